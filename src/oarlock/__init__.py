@@ -1,0 +1,63 @@
+"""Train a PyTorch model on many devices. Most of the API is in `oarlock.distributed`."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from oarlock.base.errors import (
+    CollectiveMismatchError,
+    CollectiveTimeoutError,
+    OarlockError,
+    RankLostError,
+)
+
+if TYPE_CHECKING:
+    from oarlock.framework import (
+        CPUPlace,
+        CUDAPinnedPlace,
+        CUDAPlace,
+        CustomPlace,
+        get_default_dtype,
+        get_flags,
+        grad,
+        is_compiled_with_cuda,
+        no_grad,
+        seed,
+        set_default_dtype,
+        set_flags,
+    )
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CPUPlace",
+    "CUDAPinnedPlace",
+    "CUDAPlace",
+    "CollectiveMismatchError",
+    "CollectiveTimeoutError",
+    "CustomPlace",
+    "OarlockError",
+    "RankLostError",
+    "__version__",
+    "get_default_dtype",
+    "get_flags",
+    "grad",
+    "is_compiled_with_cuda",
+    "no_grad",
+    "seed",
+    "set_default_dtype",
+    "set_flags",
+]
+
+
+def __getattr__(name: str) -> object:
+    # Whatever needs torch loads on first use: the launcher passes through here, and has no use
+    # for the seconds that importing torch takes.
+    if name in ("distributed", "framework", "testing"):
+        return importlib.import_module(f"oarlock.{name}")
+    if name in __all__:
+        return getattr(importlib.import_module("oarlock.framework"), name)
+    raise AttributeError(f"module 'oarlock' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""The C core. It works on raw buffers, so one build serves every PyTorch."""

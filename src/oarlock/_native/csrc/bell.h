@@ -1,0 +1,34 @@
+/* A counter in shared memory that other processes can wait on. */
+#ifndef OARLOCK_BELL_H
+#define OARLOCK_BELL_H
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#define CACHE_LINE 64
+
+typedef struct {
+    _Atomic uint32_t rings;
+    _Atomic uint32_t sleepers;
+} bell;
+
+/* What a waiter does before it sleeps. Waking from sleep costs ten times a small collective. */
+typedef enum {
+    WAIT_SLEEP, /* a background thread: the core is wanted for computing */
+    WAIT_YIELD, /* ranks outnumber cores: the awaited rank may need this core */
+    WAIT_SPIN,  /* every rank has a core */
+} wait_style;
+
+static inline uint32_t bell_rings(const bell *b) {
+    return atomic_load_explicit(&b->rings, memory_order_acquire);
+}
+
+/* Whoever sees this ring also sees all that the caller wrote before it. */
+void bell_ring(bell *b);
+
+/* Waits until the count differs from `seen`. Gives up, returning false, after about 50 ms or on a
+ * signal, so that the caller can look for dead peers and Ctrl-C. */
+bool bell_await(bell *b, uint32_t seen, wait_style style);
+
+#endif

@@ -1,0 +1,82 @@
+from collections.abc import Callable
+from mmap import mmap
+from typing import TypeAlias
+
+Span: TypeAlias = tuple[int, int]
+"""An address and a length in bytes."""
+
+OnStall: TypeAlias = Callable[[int], None]
+"""Called about every 50 ms of a wait, with a count from 0. It raises to end the wait."""
+
+MAX_RANKS: int
+SLOT_BYTES: int
+ENVELOPE_BYTES: int
+
+def segment_bytes(size: int, /) -> int: ...
+def select_kernels(portable: bool, /) -> str: ...
+def mark_background_thread() -> None:
+    """From now on the calling thread sleeps at once when it has to wait."""
+
+class Channel:
+    """See collectives.h and ring.h. A collective returns False if the ranks' claims disagree.
+
+    One thread at a time may be in a collective, and one in the rings.
+    """
+
+    def __new__(cls, segment: mmap, rank: int, size: int, spin: bool, /) -> Channel: ...
+    def barrier(self, on_stall: OnStall, signature: int, balance: int, /) -> bool: ...
+    def all_gather(
+        self, on_stall: OnStall, signature: int, balance: int, mine: Span, theirs: list[Span], /
+    ) -> bool: ...
+    def exchange(
+        self,
+        on_stall: OnStall,
+        signature: int,
+        balance: int,
+        sends: list[Span],
+        receives: list[Span],
+        /,
+    ) -> bool: ...
+    def reduce_scatter(
+        self,
+        on_stall: OnStall,
+        signature: int,
+        balance: int,
+        element_type: int,
+        op: int,
+        inputs: list[Span],
+        output: Span,
+        /,
+    ) -> bool: ...
+    def all_reduce(
+        self,
+        on_stall: OnStall,
+        signature: int,
+        balance: int,
+        element_type: int,
+        op: int,
+        data: Span,
+        /,
+    ) -> bool: ...
+    def all_reduce_mapped(
+        self,
+        on_stall: OnStall,
+        signature: int,
+        balance: int,
+        element_type: int,
+        op: int,
+        copies: list[Span],
+        /,
+    ) -> bool: ...
+    def is_late(self, rank: int, /) -> bool:
+        """Whether `rank` has yet to publish the round that this rank is in."""
+
+    def write(self, peer: int, envelope: bytes, payload: Span, /) -> int: ...
+    def read(self, peer: int, into: Span, /) -> int: ...
+    def read_envelope(self, peer: int, /) -> bytes | None: ...
+    def mail_count(self) -> int: ...
+    def await_mail(self, seen: int, /) -> bool:
+        """Waits up to 50 ms for `mail_count()` to differ from `seen`, and says whether it does."""
+
+    def wake(self) -> None:
+        """Ends the `await_mail` of this rank's other threads."""

@@ -1,0 +1,1 @@
+"""The ground floor. `errors`, `flags`, `environment`, `host` and `jobdir` load without torch."""

@@ -1,0 +1,57 @@
+"""This room's use of PyTorch's private interfaces. Tried on 2.11 and 2.13."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from oarlock.base.errors import NotFiniteError
+
+
+def tensors_in(tree: object) -> list[torch.Tensor]:
+    """The tensors anywhere in nested tuples, lists, dicts and model outputs."""
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+class NanCheck(TorchDispatchMode):
+    """Stops at the first operator, forward or backward, that computes a NaN or an infinity."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._on = False
+
+    def switch(self, on: bool) -> None:
+        if on and not self._on:
+            self.__enter__()
+        elif self._on and not on:
+            self.__exit__(None, None, None)
+        self._on = on
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        # Uninitialised memory may hold anything, and a view computes nothing.
+        if func.is_view or func.namespace != "aten" or "empty" in func.__name__:
+            return func(*args, **(kwargs or {}))
+        # An infinity that the program supplied, as attention masks do, is not a fault.
+        given_infinity = any(map(_is_infinite, tree_leaves((args, kwargs))))
+        result = func(*args, **(kwargs or {}))
+        for output in filter(_holds_floats, tensors_in(result)):
+            if output.isnan().any():
+                raise NotFiniteError(f"{func} produced a NaN (FLAGS_check_nan_inf is set).")
+            if not given_infinity and output.isinf().any():
+                raise NotFiniteError(f"{func} produced an infinity (FLAGS_check_nan_inf is set).")
+        return result
+
+
+def _holds_floats(tensor: torch.Tensor) -> bool:
+    readable = tensor.layout is torch.strided and not tensor.is_meta
+    return readable and tensor.is_floating_point() and tensor.element_size() > 1
+
+
+def _is_infinite(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return _holds_floats(value) and bool(value.isinf().any())
+    return isinstance(value, float) and abs(value) == torch.inf

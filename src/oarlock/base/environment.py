@@ -1,0 +1,160 @@
+"""This process's place in its job, as its launcher described it. Paddle's variables come first,
+then PyTorch's."""
+
+import os
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from oarlock.base.errors import ArgumentError
+from oarlock.base.flags import flag
+
+if TYPE_CHECKING:
+    import torch
+
+_RANK = ("PADDLE_TRAINER_ID", "RANK")
+_WORLD_SIZE = ("PADDLE_TRAINERS_NUM", "WORLD_SIZE")
+
+
+def _integer(*names: str, default: int, least: int = 0) -> int:
+    for name in names:
+        if text := os.environ.get(name, "").strip():
+            if not text.isdecimal() or int(text) < least:
+                raise ArgumentError(f"{name} must be a whole number from {least} up, not {text!r}.")
+            return int(text)
+    return default
+
+
+def rank() -> int:
+    return _integer(*_RANK, default=0)
+
+
+def world_size() -> int:
+    return _integer(*_WORLD_SIZE, default=1, least=1)
+
+
+def local_size(default: int) -> int:
+    """How many ranks of the job run on this host."""
+    return _integer("PADDLE_LOCAL_SIZE", "LOCAL_WORLD_SIZE", default=default, least=1)
+
+
+def restart_count() -> int:
+    return _integer("TORCHELASTIC_RESTART_COUNT", default=0)
+
+
+def group_timeout() -> timedelta:
+    return timedelta(milliseconds=_integer("PADDLE_PG_TIMEOUT", default=1_800_000, least=1))
+
+
+def checked_rank_and_size() -> tuple[int, int]:
+    size = world_size()
+    mine = _integer(*_RANK, default=0 if size == 1 else -1)
+    if not 0 <= mine < size:
+        raise ArgumentError(
+            f"The job has {size} rank(s) ({' or '.join(_WORLD_SIZE)}), but this process's rank "
+            f"({' or '.join(_RANK)}) is {'not set' if mine < 0 else mine}. "
+            "`oarlock run` sets both."
+        )
+    return mine, size
+
+
+def parse_endpoint(endpoint: str, source: str) -> tuple[str, int]:
+    host, _, port = str(endpoint).strip().rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise ArgumentError(f"{source} must have the form host:port, but is {endpoint!r}.")
+    return host.strip("[]"), int(port)
+
+
+def master_endpoint() -> tuple[str, int]:
+    """Where rank 0 serves the store in which the ranks meet."""
+    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    if host and port:
+        return parse_endpoint(f"{host}:{port}", "MASTER_ADDR:MASTER_PORT")
+    for name in ("PADDLE_MASTER", "PADDLE_TRAINER_ENDPOINTS"):
+        if endpoints := os.environ.get(name):
+            return parse_endpoint(endpoints.split(",")[0], name)
+    raise ArgumentError(
+        "The ranks have nowhere to meet. Start the job with `oarlock run`, or set MASTER_ADDR and "
+        "MASTER_PORT, PADDLE_MASTER, or PADDLE_TRAINER_ENDPOINTS."
+    )
+
+
+def _selected_gpu() -> int | None:
+    if not (selected := flag("FLAGS_selected_gpus")):
+        return None
+    if not (first := selected.split(",")[0].strip()).isdecimal():
+        raise ArgumentError(f"FLAGS_selected_gpus must list GPU numbers, but is {selected!r}.")
+    return int(first)
+
+
+class ParallelEnv:
+    """A snapshot of the job's environment. It needs no `init_parallel_env`."""
+
+    def __init__(self) -> None:
+        self._rank = rank()
+        self._world_size = world_size()
+        self._local_rank = _integer(
+            "PADDLE_LOCAL_RANK", "PADDLE_RANK_IN_NODE", "LOCAL_RANK", default=self._rank
+        )
+        self._selected_gpu = _selected_gpu()
+        self._variables = dict(os.environ)
+        self._nrings: int = flag("FLAGS_nccl_nrings")
+        self._timeout = group_timeout()
+
+    @property
+    def rank(self) -> int:
+        """This process's rank in the whole job."""
+        return self._rank
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks in the job."""
+        return self._world_size
+
+    @property
+    def local_rank(self) -> int:
+        """This process's rank among those on its host."""
+        return self._local_rank
+
+    @property
+    def device(self) -> "torch.device":
+        """Where this rank should compute: its GPU, or the CPU if PyTorch sees none."""
+        import torch
+
+        if not torch.cuda.is_available():
+            return torch.device("cpu")
+        if self._selected_gpu is not None:
+            return torch.device("cuda", self._selected_gpu)
+        return torch.device("cuda", self._local_rank % torch.cuda.device_count())
+
+    @property
+    def device_id(self) -> int:
+        """The number of this rank's GPU; 0 on a CPU."""
+        return (self.device.index or 0) if self._selected_gpu is None else self._selected_gpu
+
+    @property
+    def device_type(self) -> str:
+        """The name of a plug-in device, as in Paddle: empty for CPUs and GPUs."""
+        return self._variables.get("PADDLE_XCCL_BACKEND", "")
+
+    @property
+    def current_endpoint(self) -> str:
+        """The `host:port` set aside for this rank. oarlock itself does not listen there."""
+        return self._variables.get("PADDLE_CURRENT_ENDPOINT", "")
+
+    @property
+    def trainer_endpoints(self) -> list[str]:
+        """Every rank's endpoint, in rank order."""
+        return self._variables.get("PADDLE_TRAINER_ENDPOINTS", "").split(",")
+
+    @property
+    def nrings(self) -> int:
+        """`FLAGS_nccl_nrings`, which has no effect here."""
+        return self._nrings
+
+    @property
+    def pg_timeout(self) -> int:
+        """The default group's timeout, in milliseconds."""
+        return self._timeout // timedelta(milliseconds=1)
+
+    nranks = world_size
+    dev_id = device_id

@@ -1,0 +1,71 @@
+"""Every error that oarlock raises. Each is also the built-in that a caller would catch."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class OarlockError(Exception):
+    """The base of all of oarlock's errors."""
+
+
+class ArgumentError(OarlockError, ValueError):
+    """An argument, flag or environment variable has a value that cannot work."""
+
+
+class ArgumentTypeError(OarlockError, TypeError):
+    """An argument is of the wrong kind."""
+
+
+class UsageError(OarlockError, RuntimeError):
+    """The call cannot work now, or not in this combination."""
+
+
+class UnavailableError(OarlockError, RuntimeError):
+    """This machine, or this build of PyTorch, lacks what the call needs."""
+
+
+class NotFiniteError(OarlockError, FloatingPointError, RuntimeError):
+    """An operator produced a NaN or an infinity while `FLAGS_check_nan_inf` was set."""
+
+
+class CollectiveMismatchError(OarlockError, RuntimeError):
+    """The ranks of a group made different calls. The group cannot be used again."""
+
+
+class RankLostError(OarlockError, RuntimeError):
+    """A rank died or left while others needed it. The group cannot be used again."""
+
+
+class CollectiveTimeoutError(OarlockError, TimeoutError, RuntimeError):
+    """A rank did not arrive within the group's timeout. The group cannot be used again."""
+
+
+class RankFailedError(OarlockError, RuntimeError):
+    """A rank that this process started has failed. The message holds its traceback."""
+
+    def __init__(self, message: str, rank: int = -1, exit_code: int = 1) -> None:
+        super().__init__(message)
+        self.rank = rank
+        self.exit_code = exit_code
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> ArgumentError:
+    """The error for a name that is not among `known`, with the likeliest correction."""
+    known = sorted(known)
+    close = difflib.get_close_matches(name, known, n=1)
+    hint = f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(known)}."
+    return ArgumentError(f"Unknown {kind} {name!r}. {hint}")
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """`rank 2`, or `ranks 0, 1, 4-7`."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    text = ", ".join(
+        f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs
+    )
+    return f"rank {text}" if text.isdigit() else f"ranks {text}"

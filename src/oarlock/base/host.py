@@ -1,0 +1,48 @@
+"""Facts about the machine that this process runs on."""
+
+import contextlib
+import math
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+#: Left to themselves, Gloo and NCCL listen on an outward interface even in a job on one host.
+LOOPBACK_ONLY = dict.fromkeys(
+    ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo" if sys.platform == "linux" else "lo0"
+)
+
+
+def available_cores() -> int:
+    """The cores that this process may use, given its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    # ValueError: the quota reads "max" where there is none.
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def visible_gpus() -> list[str]:
+    """The ids of the GPUs that a child process would see, found without starting CUDA."""
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [gpu for gpu in listed.replace(" ", "").split(",") if gpu not in ("", "-1")]
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True, check=False)
+    return answer.stdout.split() if answer.returncode == 0 else []
+
+
+def host_identity() -> str:
+    """Equal for processes that can reach each other through loopback and through /proc.
+
+    A name is not enough: containers on one machine may share it, and so may two machines.
+    """
+    if sys.platform != "linux":
+        return socket.gethostname()
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    namespaces = [str(Path("/proc/self/ns", kind).readlink()) for kind in ("pid", "net")]
+    return " ".join([boot, *namespaces, str(os.geteuid())])

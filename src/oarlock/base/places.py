@@ -1,0 +1,94 @@
+"""Paddle's places. Each stands for a `torch.device`."""
+
+from dataclasses import dataclass
+
+import torch
+
+from oarlock.base.errors import ArgumentTypeError, UnavailableError
+
+
+@dataclass(frozen=True, repr=False)
+class Place:
+    """Where a tensor lives. `place.device` is what PyTorch's functions take."""
+
+    device: torch.device
+
+    def __repr__(self) -> str:
+        return f"Place({str(self.device).replace('cuda', 'gpu')})"
+
+    def get_device_id(self) -> int:
+        """The device's number; 0 for the CPU."""
+        return self.device.index or 0
+
+
+class CPUPlace(Place):
+    """The host's memory."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"))
+
+
+class CUDAPlace(Place):
+    """The GPU with this number, counted among the visible ones."""
+
+    def __init__(self, id: int) -> None:
+        super().__init__(_present_device("cuda", id))
+
+
+class CUDAPinnedPlace(Place):
+    """Page-locked host memory, which copies to and from a GPU faster."""
+
+    def __init__(self) -> None:
+        _present_device("cuda", 0)
+        super().__init__(torch.device("cpu"))
+
+    def __repr__(self) -> str:
+        return "Place(gpu_pinned)"
+
+
+class CustomPlace(Place):
+    """A device of any type that PyTorch knows, such as `mps` or a plug-in's."""
+
+    def __init__(self, device_type: str, device_id: int = 0) -> None:
+        super().__init__(_present_device(device_type, device_id))
+
+    def get_device_type(self) -> str:
+        """The type, as PyTorch spells it."""
+        return self.device.type
+
+
+class XPUPlace(Place):
+    """Kunlun's accelerator. Always an error: PyTorch's `xpu` is Intel's, and a different device."""
+
+    def __init__(self, id: int = 0) -> None:
+        raise UnavailableError(
+            "XPUPlace means a Kunlun XPU, which PyTorch does not support. "
+            f"For an Intel GPU, use CustomPlace('xpu', {id})."
+        )
+
+
+class IPUPlace(Place):
+    """Graphcore's accelerator, where a plug-in adds it to PyTorch."""
+
+    def __init__(self) -> None:
+        super().__init__(_present_device("ipu", 0))
+
+
+def is_compiled_with_cuda() -> bool:
+    """Whether this build of PyTorch supports CUDA. It does not say that a GPU is present."""
+    return bool(torch.backends.cuda.is_built())
+
+
+def _present_device(kind: str, index: int) -> torch.device:
+    if not isinstance(kind, str) or not isinstance(index, int) or isinstance(index, bool):
+        raise ArgumentTypeError(f"A device is a type's name and an int, not {kind!r}, {index!r}.")
+    try:
+        count = torch.get_device_module(kind).device_count()
+    except RuntimeError:
+        count = 0
+    if not 0 <= index < count:
+        raise UnavailableError(
+            f"There is no {kind} device {index}: PyTorch {torch.__version__} sees {count} here. "
+            "CPUPlace() works everywhere."
+        )
+    return torch.device(kind, index)

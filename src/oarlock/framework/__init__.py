@@ -1,0 +1,38 @@
+"""Places, flags, seeds and eager-mode helpers, as in `paddle.framework`."""
+
+from oarlock.base.dtypes import get_default_dtype, set_default_dtype
+from oarlock.base.eager import grad, no_grad, to_variable
+from oarlock.base.flag_effects import apply_flags
+from oarlock.base.flags import get_flags, set_flags
+from oarlock.base.places import (
+    CPUPlace,
+    CUDAPinnedPlace,
+    CUDAPlace,
+    CustomPlace,
+    IPUPlace,
+    XPUPlace,
+    is_compiled_with_cuda,
+)
+from oarlock.base.random import seed
+from oarlock.framework import random
+
+__all__ = [
+    "CPUPlace",
+    "CUDAPinnedPlace",
+    "CUDAPlace",
+    "CustomPlace",
+    "IPUPlace",
+    "XPUPlace",
+    "get_default_dtype",
+    "get_flags",
+    "grad",
+    "is_compiled_with_cuda",
+    "no_grad",
+    "random",
+    "seed",
+    "set_default_dtype",
+    "set_flags",
+    "to_variable",
+]
+
+apply_flags()

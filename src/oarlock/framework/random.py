@@ -1,0 +1,5 @@
+"""Seeds, as in `paddle.framework.random`."""
+
+from oarlock.base.random import seed
+
+__all__ = ["seed"]
