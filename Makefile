@@ -1,0 +1,55 @@
+PYTHON ?= python3
+BIN := .venv/bin
+CORE := $(wildcard src/oarlock/_native/csrc/*)
+
+.PHONY: demo test lint sanitize bench lock clean
+
+demo: .venv/built ## Train a small GPT on two ranks. ARGS="--text FILE" is passed on.
+	$(BIN)/oarlock run --nproc_per_node 2 examples/train_gpt.py $(ARGS)
+
+test: lint ## Everything that CI checks
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/built
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# A copy of the package is built, so that the usual build stays as it is. Leaks are not looked for:
+# Python and PyTorch leave memory behind by design.
+SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
+sanitize: .venv/built ## The tests of the C core, under AddressSanitizer and UBSan
+	CFLAGS="$(SANITIZE) -g -fno-omit-frame-pointer -fno-wrapv" LDFLAGS="$(SANITIZE)" \
+		$(BIN)/python setup.py -q build --force --build-base build/sanitize --build-lib build/sanitize/lib
+	PYTHONPATH=$(CURDIR)/build/sanitize/lib PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+		$(BIN)/pytest tests/shm tests/comm -k "not gloo" $(ARGS)
+
+bench: .venv/built .venv-peers/installed ## Ours beside each peer. Run nothing else meanwhile.
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+lock: ## Write requirements.lock anew, with the newest of all but torch
+	$(PYTHON) -m venv --clear .venv-lock
+	.venv-lock/bin/pip install -q $$(grep '^torch==' requirements.lock) -e '.[dev,transformers]'
+	(head -1 requirements.lock; .venv-lock/bin/pip freeze --all --exclude-editable \
+		| grep -vE '^(pip=|nvidia-|cuda-|triton)' | sed 's/+.*//') > .venv-lock/lock
+	mv .venv-lock/lock requirements.lock
+	rm -r .venv-lock
+
+clean:
+	rm -rf .venv .venv-peers build log src/*.egg-info src/oarlock/_native/*.so
+
+.venv/installed: requirements.lock
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -r requirements.lock
+	touch $@
+
+.venv/built: .venv/installed pyproject.toml setup.py $(CORE)
+	$(BIN)/pip install -q --no-deps --no-build-isolation -e .
+	touch $@
+
+.venv-peers/installed: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install -q -r benchmarks/peers.txt
+	touch $@

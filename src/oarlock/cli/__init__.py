@@ -1,0 +1,12 @@
+"""The `oarlock` command."""
+
+import click
+
+import oarlock
+from oarlock.cli.run import run
+
+
+@click.group(commands=[run], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(oarlock.__version__, prog_name="oarlock")
+def main() -> None:
+    """Train a PyTorch model on many devices."""

@@ -1,0 +1,46 @@
+"""This room's use of PyTorch's private interfaces. Tried on 2.11 and 2.13.
+
+shm/backend.py imports nothing private, but the names of the methods that it overrides are.
+"""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as c10d
+
+from oarlock.base.errors import ArgumentTypeError
+
+# 2.13 renamed these, and warns about the old names.
+all_gather_single: Callable[..., Any] = (
+    getattr(c10d, "all_gather_single", None) or c10d.all_gather_into_tensor
+)
+reduce_scatter_single: Callable[..., Any] = (
+    getattr(c10d, "reduce_scatter_single", None) or c10d.reduce_scatter_tensor
+)
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that holds the data of an instance of a subclass."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    if isinstance(tensor, AsyncCollectiveTensor):
+        return tensor.wait()
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise ArgumentTypeError(
+            f"A {type(tensor).__name__} has no memory of its own to communicate. "
+            "Pass the plain tensor inside it; for a DTensor, that is to_local()."
+        )
+    return tensor
+
+
+def standalone_gloo(
+    store: c10d.Store, rank: int, size: int, address: str, timeout: timedelta
+) -> Any:
+    """A Gloo group that listens on `address`, and of which `torch.distributed` knows nothing."""
+    gloo: Any = c10d.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=address)]
+    options._timeout = timeout
+    return gloo(store, rank, size, options)

@@ -1,0 +1,315 @@
+"""Gloo and NCCL, brought to the same behaviour as `shm`.
+
+Neither takes every dtype, uneven sizes or strided tensors. So data travels as bytes, uneven pieces
+are padded or sent through all-to-all, and a reduction runs in a type that the backend has.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as c10d
+from torch import Tensor
+
+from oarlock.base.errors import (
+    CollectiveTimeoutError,
+    RankLostError,
+    UnavailableError,
+    name_ranks,
+)
+from oarlock.comm._torch import all_gather_single, reduce_scatter_single
+from oarlock.comm.lane import Lane
+from oarlock.comm.reduce_op import REDUCTIONS, TORCH_OPS, ReduceOp
+from oarlock.comm.staging import Staging
+from oarlock.comm.task import DONE, Task
+from oarlock.comm.transport import Transfer, Transport
+
+_GLOO_WIDENS = {
+    torch.int16: torch.int32,
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+}
+_NCCL_WIDENS = {torch.int16: torch.int32}
+
+
+class _WorkTask(Task):
+    def __init__(self, work: c10d.Work | None, finish: Callable[[], None], ranks: list[int]):
+        self._work = work
+        self._finish = finish
+        self._ranks = ranks
+        self._finished = False
+
+    def wait(self) -> bool:
+        if self._finished:
+            return True
+        try:
+            if self._work is not None:
+                self._work.wait()
+        except RuntimeError as error:
+            raise _typed(error, self._ranks) from None
+        self._finish()
+        self._finished = True
+        return True
+
+    def is_completed(self) -> bool:
+        if self._finished:
+            return True
+        if self._work is not None and not self._work.is_completed():
+            return False
+        try:
+            return self.wait()  # which copies the results home
+        except RuntimeError:
+            return True
+
+
+def _typed(error: RuntimeError, ranks: list[int]) -> RuntimeError:
+    """Gloo has one class of error for everything, so its words have to tell them apart."""
+    group, words = f"the group of {name_ranks(ranks)}", str(error).lower()
+    if "timed out" in words or "timeout" in words:
+        return CollectiveTimeoutError(f"A call timed out in {group}: {error}")
+    if "by peer" in words or "broken pipe" in words:
+        return RankLostError(f"A rank has left {group}: {error}")
+    return error
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    # A contiguous tensor of one element or none may have any stride, which view(dtype) refuses.
+    return tensor.detach().as_strided((tensor.numel(),), (1,))
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return _flat(tensor).view(torch.uint8)
+
+
+def _padded(pieces: Sequence[Tensor], width: int) -> Tensor:
+    rows = pieces[0].new_zeros(len(pieces), width)
+    for row, piece in zip(rows, pieces, strict=True):
+        row[: len(piece)] = piece
+    return rows.view(-1)
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    a, b = first.data_ptr(), second.data_ptr()
+    return a < b + second.nbytes and b < a + first.nbytes
+
+
+class C10dTransport(Transport):
+    overlaps = True
+
+    def __init__(self, process_group: c10d.ProcessGroup) -> None:
+        super().__init__(process_group.rank(), c10d.get_process_group_ranks(process_group))
+        self._group = process_group
+        backends = c10d.get_backend_config(process_group)
+        self._has_nccl = "nccl" in backends
+        if "cpu:" not in backends:  # an NCCL group that the script made itself
+            self.home = torch.device("cuda", torch.cuda.current_device())
+        self._transfer_lanes: defaultdict[object, Lane] = defaultdict(Lane)
+
+    def close(self) -> None:
+        for lane in self._transfer_lanes.values():
+            lane.background.stop(seconds=1)
+
+    def barrier(self, sync: bool) -> Task:
+        if self._has_nccl:
+            torch.cuda.synchronize()
+        return self._start(sync, lambda: None, c10d.barrier)
+
+    def all_reduce(self, tensor: Tensor, op: ReduceOp, sync: bool) -> Task:
+        stage = self._stage(tensor)
+        target = stage.update(tensor)
+        values = self._operand(target, op)
+        finish = self._reduction_finisher(stage, values, target, op)
+        return self._start(sync, finish, c10d.all_reduce, values, self._op(tensor, op))
+
+    def reduce(self, tensor: Tensor, root: int, op: ReduceOp, sync: bool) -> Task:
+        stage = self._stage(tensor)
+        finish: Callable[[], None] = stage.finish
+        if self.rank == root:
+            target = stage.update(tensor)
+            values = self._operand(target, op)
+            finish = self._reduction_finisher(stage, values, target, op)
+        else:
+            # Gloo leaves partial sums in the other ranks' buffers.
+            values = self._operand(stage.read(tensor), op).clone()
+        return self._start(
+            sync, finish, c10d.reduce, values, self.ranks[root], self._op(tensor, op)
+        )
+
+    def broadcast(self, tensor: Tensor, root: int, sync: bool) -> Task:
+        stage = self._stage(tensor)
+        data = _bytes(stage.read(tensor) if self.rank == root else stage.write(tensor))
+        return self._start(sync, stage.finish, c10d.broadcast, data, self.ranks[root])
+
+    def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor, sync: bool) -> Task:
+        stage = self._stage(tensor)
+        width = max(output.nbytes for output in outputs)
+        mine = _padded([_bytes(stage.read(tensor))], width)
+        gathered = mine.new_empty(self.size, width)
+        for row, output in zip(gathered, outputs, strict=True):
+            stage.deliver(row[: output.nbytes], _bytes(stage.write(output)))
+        return self._start(sync, stage.finish, all_gather_single, gathered.view(-1), mine)
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, sync: bool) -> Task:
+        stage = self._stage(tensor)
+        gathered, mine = _bytes(stage.write(output)), _bytes(stage.read(tensor))
+        if _overlap(gathered, mine):
+            mine = mine.clone()
+        return self._start(sync, stage.finish, all_gather_single, gathered, mine)
+
+    def gather(self, outputs: Sequence[Tensor], tensor: Tensor, root: int, sync: bool) -> Task:
+        nothing = [tensor.new_empty(0)] * self.size
+        return self.alltoall(outputs or nothing, _only(tensor, root, nothing), sync)
+
+    def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int, sync: bool) -> Task:
+        nothing = [output.new_empty(0)] * self.size
+        return self.alltoall(_only(output, root, nothing), inputs or nothing, sync)
+
+    def reduce_scatter(
+        self, output: Tensor, inputs: Sequence[Tensor], op: ReduceOp, sync: bool
+    ) -> Task:
+        stage = self._stage(output)
+        pieces = [self._operand(stage.read(tensor), op) for tensor in inputs]
+        width = max(map(len, pieces))
+        reduced = pieces[0].new_empty(width)
+        own = reduced[: len(pieces[self.rank])]
+        finish = self._reduction_finisher(stage, own, stage.write(output), op)
+        return self._start(
+            sync, finish, reduce_scatter_single, reduced, _padded(pieces, width),
+            self._op(output, op),
+        )  # fmt: skip
+
+    def reduce_scatter_single(
+        self, output: Tensor, tensor: Tensor, op: ReduceOp, sync: bool
+    ) -> Task:
+        stage = self._stage(output)
+        values = self._operand(stage.read(tensor), op)
+        reduced = values.new_empty(len(values) // self.size)
+        finish = self._reduction_finisher(stage, reduced, stage.write(output), op)
+        return self._start(
+            sync, finish, reduce_scatter_single, reduced, values, self._op(output, op)
+        )
+
+    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], sync: bool) -> Task:
+        stage = self._stage(inputs[0])
+        in_sizes, out_sizes = ([each.nbytes for each in side] for side in (inputs, outputs))
+        sent = torch.cat([_bytes(stage.read(tensor)) for tensor in inputs])
+        received = sent.new_empty(sum(out_sizes))
+        for piece, output in zip(received.split(out_sizes), outputs, strict=True):
+            stage.deliver(piece, _bytes(stage.write(output)))
+        return self._start(
+            sync, stage.finish, c10d.all_to_all_single, received, sent, out_sizes, in_sizes
+        )
+
+    def alltoall_single(
+        self,
+        output: Tensor,
+        tensor: Tensor,
+        out_rows: tuple[int, ...],
+        in_rows: tuple[int, ...],
+        sync: bool,
+    ) -> Task:
+        stage = self._stage(tensor)
+        received, sent = _bytes(stage.write(output)), _bytes(stage.read(tensor))
+        if _overlap(received, sent):
+            sent = sent.clone()
+        row = math.prod(tensor.shape[1:]) * tensor.element_size()
+        sizes = ([rows * row for rows in side] for side in (out_rows, in_rows))
+        return self._start(sync, stage.finish, c10d.all_to_all_single, received, sent, *sizes)
+
+    def _send(self, tensor: Tensor, peer: int, tag: int, sync: bool) -> Task:
+        stage = self._stage(tensor)
+        work = c10d.isend(_bytes(stage.read(tensor)), self.ranks[peer], self._group, tag)
+        return self._follow_transfer(work, stage, tensor, ("to", peer, tag), sync)
+
+    def _recv(self, tensor: Tensor, peer: int | None, tag: int, sync: bool) -> Task:
+        if peer is None and self._uses_nccl(tensor):
+            raise UnavailableError("NCCL cannot receive from whichever rank sends. Name the src.")
+        stage = self._stage(tensor)
+        source = None if peer is None else self.ranks[peer]
+        work = c10d.irecv(_bytes(stage.write(tensor)), source, self._group, tag)
+        return self._follow_transfer(work, stage, tensor, ("from", peer, tag), sync)
+
+    def start_transfers(self, transfers: Sequence[Transfer]) -> list[Task]:
+        # NCCL runs transfers one after another unless they are issued as one batch.
+        batched = [self._uses_nccl(each.tensor) and each.peer != self.rank for each in transfers]
+        stage, ops = Staging(on_cpu=False), []
+        for (sending, tensor, peer), in_batch in zip(transfers, batched, strict=True):
+            if in_batch:
+                data = _bytes(stage.read(tensor) if sending else stage.write(tensor))
+                call = c10d.isend if sending else c10d.irecv
+                ops.append(c10d.P2POp(call, data, self.ranks[peer], self._group))
+        works = c10d.batch_isend_irecv(ops) if ops else []
+
+        def finish() -> None:
+            for work in works:
+                work.wait()
+            stage.finish()
+
+        batch = _WorkTask(works[-1] if works else None, finish, self.ranks)
+        alone = super().start_transfers
+        return [
+            batch if in_batch else alone([transfer])[0]
+            for transfer, in_batch in zip(transfers, batched, strict=True)
+        ]
+
+    def _follow_transfer(
+        self, work: c10d.Work | None, stage: Staging, tensor: Tensor, route: object, sync: bool
+    ) -> Task:
+        task = _WorkTask(work, stage.finish, self.ranks)
+        if sync:
+            task.wait()
+            return DONE
+        if tensor.is_cuda:
+            return task
+        # Gloo cancels a transfer that is dropped, and completes none until it is waited for.
+        return self._transfer_lanes[route].submit(task.synchronize)
+
+    def _start(
+        self, sync: bool, finish: Callable[[], Any], collective: Callable[..., Any], *args: Any
+    ) -> Task:
+        try:
+            work = collective(*args, group=self._group, async_op=not sync)
+        except RuntimeError as error:
+            raise _typed(error, self.ranks) from None
+        if not sync:
+            return _WorkTask(work, finish, self.ranks)
+        finish()
+        return DONE
+
+    def _uses_nccl(self, tensor: Tensor) -> bool:
+        return self._has_nccl and tensor.is_cuda
+
+    def _stage(self, tensor: Tensor) -> Staging:
+        # Gloo has only some collectives for GPU tensors, and those go through the host anyway.
+        return Staging(on_cpu=not self._uses_nccl(tensor))
+
+    def _operand(self, staged: Tensor, op: ReduceOp) -> Tensor:
+        """The values of a staged tensor, flat, in a type that the backend reduces well."""
+        dtype, _ = REDUCTIONS[staged.dtype, op]
+        widens = _NCCL_WIDENS if staged.is_cuda else _GLOO_WIDENS
+        return _flat(staged).view(dtype).to(widens.get(dtype, dtype))
+
+    def _op(self, tensor: Tensor, op: ReduceOp) -> Any:
+        _, op = REDUCTIONS[tensor.dtype, op]
+        return TORCH_OPS[ReduceOp.SUM if op == ReduceOp.AVG and not self._uses_nccl(tensor) else op]
+
+    def _reduction_finisher(
+        self, stage: Staging, reduced: Tensor, target: Tensor, op: ReduceOp
+    ) -> Callable[[], None]:
+        """Gets `reduced`, an operand's result, into the staged `target` and from there home."""
+        if reduced.data_ptr() != target.data_ptr():
+            stage.deliver(reduced, _flat(target).view(REDUCTIONS[target.dtype, op][0]))
+
+        def finish() -> None:
+            if op == ReduceOp.AVG and not reduced.is_cuda:
+                with torch.inference_mode():
+                    reduced.div_(self.size)
+            stage.finish()
+
+        return finish
+
+
+def _only(tensor: Tensor, position: int, nothing: list[Tensor]) -> list[Tensor]:
+    return [*nothing[:position], tensor, *nothing[position + 1 :]]

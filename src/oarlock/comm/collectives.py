@@ -1,0 +1,208 @@
+"""The collectives on tensors.
+
+Results are written into the tensors and lists passed in. `src` and `dst` are ranks in the whole
+job, and lists follow the order of the group. With `sync_op=False` a call returns at once, and its
+outputs are valid after the task's `wait()`. A rank outside the group gets a warning and None.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from oarlock.comm import arguments
+from oarlock.comm.group import Group
+from oarlock.comm.reduce_op import ReduceOp, ReduceOpLike, checked_op
+from oarlock.comm.sparse import all_reduce_sparse
+from oarlock.comm.staging import plain
+from oarlock.comm.task import DONE, Task
+from oarlock.comm.transport import Transport
+from oarlock.comm.world import transport_of
+
+
+def all_reduce(
+    tensor: Tensor,
+    op: ReduceOpLike = ReduceOp.SUM,
+    group: Group | None = None,
+    sync_op: bool = True,
+) -> Task | None:
+    """Every member's `tensor` becomes the reduction of all. It may be a sparse COO tensor."""
+    if (transport := transport_of(group)) is None:
+        return None
+    if isinstance(tensor, Tensor) and tensor.is_sparse:
+        all_reduce_sparse(transport, tensor, checked_op(op, tensor.dtype))
+        return DONE if sync_op else Task()
+    return transport.all_reduce(plain(tensor), checked_op(op, tensor.dtype), sync_op)
+
+
+def reduce(
+    tensor: Tensor,
+    dst: int,
+    op: ReduceOpLike = ReduceOp.SUM,
+    group: Group | None = None,
+    sync_op: bool = True,
+) -> Task | None:
+    """`tensor` on `dst` becomes the reduction of all. The other members' stay as they are."""
+    if (transport := transport_of(group)) is None:
+        return None
+    root = arguments.position_of(transport, "dst", dst)
+    return transport.reduce(plain(tensor), root, checked_op(op, tensor.dtype), sync_op)
+
+
+def broadcast(
+    tensor: Tensor, src: int, group: Group | None = None, sync_op: bool = True
+) -> Task | None:
+    """Every member's `tensor` takes the values that it has on `src`."""
+    if (transport := transport_of(group)) is None:
+        return None
+    root = arguments.position_of(transport, "src", src)
+    return transport.broadcast(plain(tensor), root, sync_op)
+
+
+def all_gather(
+    tensor_list: list[Tensor] | Tensor,
+    tensor: Tensor,
+    group: Group | None = None,
+    sync_op: bool = True,
+) -> Task | None:
+    """Every member gets every member's `tensor`.
+
+    An empty list is filled with new tensors shaped like this rank's. A full list is overwritten,
+    and its shapes may differ. A single tensor gets the pieces along dim 0.
+    """
+    if (transport := transport_of(group)) is None:
+        return None
+    tensor = plain(tensor)
+    if isinstance(tensor_list, Tensor):
+        whole = plain(tensor_list)
+        arguments.check_joins_all(transport, "The output", whole, tensor)
+        return transport.all_gather_single(whole, tensor, sync_op)
+    outputs = _outputs_like(transport, "tensor_list", tensor_list, tensor)
+    return transport.all_gather(outputs, tensor, sync_op)
+
+
+def gather(
+    tensor: Tensor,
+    gather_list: list[Tensor] | None = None,
+    dst: int = 0,
+    group: Group | None = None,
+    sync_op: bool = True,
+) -> Task | None:
+    """`dst` gets every member's `tensor`, in a list as `all_gather`'s. Elsewhere it is ignored."""
+    if (transport := transport_of(group)) is None:
+        return None
+    tensor, root, outputs = plain(tensor), arguments.position_of(transport, "dst", dst), []
+    if transport.rank == root:
+        outputs = _outputs_like(transport, "gather_list", gather_list, tensor)
+    return transport.gather(outputs, tensor, root, sync_op)
+
+
+def scatter(
+    tensor: Tensor,
+    tensor_list: Sequence[Tensor] | Tensor | None = None,
+    src: int = 0,
+    group: Group | None = None,
+    sync_op: bool = True,
+) -> Task | None:
+    """Member i's `tensor` becomes `tensor_list[i]` of `src`. Elsewhere the list is ignored.
+
+    The pieces' shapes may differ. A single tensor is cut evenly along dim 0.
+    """
+    if (transport := transport_of(group)) is None:
+        return None
+    tensor, root, inputs = plain(tensor), arguments.position_of(transport, "src", src), []
+    if transport.rank == root:
+        if isinstance(tensor_list, Tensor):
+            arguments.check_joins_all(transport, "The input", plain(tensor_list), tensor)
+            tensor_list = tensor_list.reshape(transport.size, *tensor.shape).unbind()
+        inputs = arguments.one_per_rank(transport, "tensor_list", tensor_list, tensor)
+    return transport.scatter(tensor, inputs, root, sync_op)
+
+
+def reduce_scatter(
+    tensor: Tensor,
+    tensor_list: Sequence[Tensor] | Tensor,
+    op: ReduceOpLike = ReduceOp.SUM,
+    group: Group | None = None,
+    sync_op: bool = True,
+) -> Task | None:
+    """Member i's `tensor` becomes the reduction of everyone's `tensor_list[i]`.
+
+    `tensor` may itself be in the list. A single tensor is cut evenly along dim 0.
+    """
+    if (transport := transport_of(group)) is None:
+        return None
+    tensor = plain(tensor)
+    op = checked_op(op, tensor.dtype)
+    if isinstance(tensor_list, Tensor):
+        whole = plain(tensor_list)
+        arguments.check_joins_all(transport, "The input", whole, tensor)
+        return transport.reduce_scatter_single(tensor, whole, op, sync_op)
+    inputs = arguments.one_per_rank(transport, "tensor_list", tensor_list, tensor)
+    return transport.reduce_scatter(tensor, inputs, op, sync_op)
+
+
+def alltoall(
+    out_tensor_list: list[Tensor],
+    in_tensor_list: Sequence[Tensor],
+    group: Group | None = None,
+    sync_op: bool = True,
+) -> Task | None:
+    """`out_tensor_list[j]` on member i becomes `in_tensor_list[i]` of member j.
+
+    An empty output list is filled with new tensors shaped like the inputs. A full one is
+    overwritten, and its shapes may differ.
+    """
+    if (transport := transport_of(group)) is None:
+        return None
+    outputs, inputs = arguments.alltoall_lists(transport, out_tensor_list, in_tensor_list)
+    return transport.alltoall(outputs, inputs, sync_op)
+
+
+def alltoall_single(
+    out_tensor: Tensor,
+    in_tensor: Tensor,
+    in_split_sizes: Sequence[int] | None = None,
+    out_split_sizes: Sequence[int] | None = None,
+    group: Group | None = None,
+    sync_op: bool = True,
+) -> Task | None:
+    """Cuts `in_tensor` along dim 0, sends piece i to member i, and joins what arrives.
+
+    The sizes count rows; None means equal pieces.
+    """
+    if (transport := transport_of(group)) is None:
+        return None
+    output, tensor = plain(out_tensor), plain(in_tensor)
+    rows = arguments.split_rows(transport, output, tensor, out_split_sizes, in_split_sizes)
+    return transport.alltoall_single(output, tensor, *rows, sync_op)
+
+
+def barrier(group: Group | None = None) -> None:
+    """Blocks until every member has called it."""
+    if isinstance(group, Group) and not group.is_member():
+        return
+    if (transport := transport_of(group)) is not None:
+        transport.barrier(sync=True)
+
+
+def wait(tensor: Tensor, group: Group | None = None, use_calc_stream: bool = True) -> None:
+    """Blocks until the GPU that holds `tensor` has run what is queued; on a CPU, returns at once.
+
+    That is the current stream's work, or with `use_calc_stream=False` every stream's. It does not
+    replace the `wait()` of a task.
+    """
+    if not plain(tensor).is_cuda or (group is not None and not group.is_member()):
+        return
+    if use_calc_stream:
+        torch.cuda.current_stream(tensor.device).synchronize()
+    else:
+        torch.cuda.synchronize(tensor.device)
+
+
+def _outputs_like(
+    transport: Transport, name: str, outputs: list[Tensor] | None, tensor: Tensor
+) -> list[Tensor]:
+    if isinstance(outputs, list) and not outputs:
+        outputs.extend(tensor.new_empty(tensor.shape) for _ in range(transport.size))
+    return arguments.one_per_rank(transport, name, outputs, tensor)

@@ -1,0 +1,48 @@
+"""Paddle's `gloo_*` functions: a barrier among CPU processes that is apart from every group."""
+
+import socket
+from typing import Any
+
+import torch.distributed as c10d
+
+from oarlock.base import environment
+from oarlock.base.errors import ArgumentError, UsageError
+from oarlock.comm import rendezvous
+from oarlock.comm._torch import standalone_gloo
+
+_gloo: Any = None
+
+
+def gloo_init_parallel_env(rank_id: int, rank_num: int, server_endpoint: str) -> None:
+    """Meets the other processes at `"ip:port"`, which rank 0 serves. Blocks until all have come."""
+    global _gloo
+    if _gloo is not None:
+        raise UsageError("gloo_init_parallel_env was called already. Call gloo_release first.")
+    if not 0 <= rank_id < rank_num:
+        raise ArgumentError(f"rank_id must be from 0 to rank_num - 1, not {rank_id} of {rank_num}.")
+    host, port = environment.parse_endpoint(server_endpoint, "server_endpoint")
+    timeout = environment.group_timeout()
+    store = rendezvous.lasting_tcp_store(host, port, rank_id == 0, timeout)
+    store = rendezvous.fresh_keys(c10d.PrefixStore("gloo_barrier", store), rank_id)
+    _gloo = standalone_gloo(store, rank_id, rank_num, _own_address_towards(host, port), timeout)
+    gloo_barrier()
+
+
+def gloo_barrier() -> None:
+    """Blocks until every process of `gloo_init_parallel_env` has called it."""
+    if _gloo is None:
+        raise UsageError("Call gloo_init_parallel_env before gloo_barrier.")
+    _gloo.barrier().wait()
+
+
+def gloo_release() -> None:
+    """Closes the connections that `gloo_init_parallel_env` made, if there are any."""
+    global _gloo
+    _gloo = None
+
+
+def _own_address_towards(host: str, port: int) -> str:
+    family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)  # picks the route, and sends nothing
+        return str(probe.getsockname()[0])

@@ -1,0 +1,292 @@
+"""The collectives as methods of an object, with the signatures of Lightning Fabric's."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Self
+
+from torch import Tensor
+
+from oarlock.base.errors import UsageError
+from oarlock.comm import arguments, collectives, world
+from oarlock.comm.group import Group
+from oarlock.comm.reduce_op import ReduceOp, ReduceOpLike, parse_op
+from oarlock.comm.staging import plain
+
+
+class Collective(ABC):
+    """Owns one group and communicates in it. Each method returns its result."""
+
+    def __init__(self) -> None:
+        self._group: Any = None
+
+    @property
+    def group(self) -> Any:
+        """The group that `create_group` made."""
+        if self._group is None:
+            raise UsageError(f"This {type(self).__name__} has no group. Call create_group().")
+        return self._group
+
+    def setup(self, **kwargs: Any) -> Self:
+        """Joins the job, unless this process already has."""
+        if not self.is_initialized():
+            self.init_group(**kwargs)
+        return self
+
+    def create_group(self, **kwargs: Any) -> Self:
+        """Makes this object's group; the arguments are `new_group`'s."""
+        if self._group is not None:
+            raise UsageError(f"This {type(self).__name__} already has a group. Call teardown().")
+        self._group = self.new_group(**kwargs)
+        return self
+
+    def teardown(self) -> Self:
+        """Destroys this object's group."""
+        self.destroy_group(self.group)
+        self._group = None
+        return self
+
+    @property
+    @abstractmethod
+    def rank(self) -> int:
+        """This process's position in the group."""
+
+    @property
+    @abstractmethod
+    def world_size(self) -> int:
+        """The size of the group."""
+
+    @abstractmethod
+    def broadcast(self, tensor: Tensor, src: int) -> Tensor:
+        """The tensor of `src`."""
+
+    @abstractmethod
+    def all_reduce(self, tensor: Tensor, op: ReduceOpLike) -> Tensor:
+        """The reduction of everyone's tensor."""
+
+    @abstractmethod
+    def reduce(self, tensor: Tensor, dst: int, op: ReduceOpLike) -> Tensor:
+        """On `dst`, the reduction of everyone's tensor."""
+
+    @abstractmethod
+    def all_gather(self, tensor_list: list[Tensor], tensor: Tensor) -> list[Tensor]:
+        """Everyone's tensor."""
+
+    @abstractmethod
+    def gather(self, tensor: Tensor, gather_list: list[Tensor], dst: int = 0) -> list[Tensor]:
+        """On `dst`, everyone's tensor."""
+
+    @abstractmethod
+    def scatter(self, tensor: Tensor, scatter_list: list[Tensor], src: int = 0) -> Tensor:
+        """This member's entry in the list of `src`."""
+
+    @abstractmethod
+    def reduce_scatter(self, output: Tensor, input_list: list[Tensor], op: ReduceOpLike) -> Tensor:
+        """The reduction of this member's entry in everyone's list."""
+
+    @abstractmethod
+    def all_to_all(
+        self, output_tensor_list: list[Tensor], input_tensor_list: list[Tensor]
+    ) -> list[Tensor]:
+        """This member's entry in everyone's list."""
+
+    @abstractmethod
+    def send(self, tensor: Tensor, dst: int, tag: int = 0) -> None:
+        """Sends to `dst`, for a `recv` with the same tag."""
+
+    @abstractmethod
+    def recv(self, tensor: Tensor, src: int | None = None, tag: int = 0) -> Tensor:
+        """The next message with this tag from `src`, or from anyone."""
+
+    @abstractmethod
+    def barrier(self, device_ids: list[int] | None = None) -> None:
+        """Waits for everyone."""
+
+    @classmethod
+    @abstractmethod
+    def is_available(cls) -> bool:
+        """Whether this kind of collective can be used here."""
+
+    @classmethod
+    @abstractmethod
+    def is_initialized(cls) -> bool:
+        """Whether this process has joined the job."""
+
+    @classmethod
+    @abstractmethod
+    def init_group(cls, **kwargs: Any) -> None:
+        """Joins the job."""
+
+    @classmethod
+    @abstractmethod
+    def new_group(cls, **kwargs: Any) -> Any:
+        """A new group."""
+
+    @classmethod
+    @abstractmethod
+    def destroy_group(cls, group: Any) -> None:
+        """Destroys a group."""
+
+    @classmethod
+    @abstractmethod
+    def _convert_to_native_op(cls, op: Any) -> Any: ...
+
+
+class SingleDeviceCollective(Collective):
+    """A group of one that returns its inputs. It never copies, and writes to no output."""
+
+    @property
+    def rank(self) -> int:
+        return 0
+
+    @property
+    def world_size(self) -> int:
+        return 1
+
+    def broadcast(self, tensor: Tensor, *_: Any, **__: Any) -> Tensor:
+        return tensor
+
+    def all_reduce(self, tensor: Tensor, *_: Any, **__: Any) -> Tensor:
+        return tensor
+
+    def reduce(self, tensor: Tensor, *_: Any, **__: Any) -> Tensor:
+        return tensor
+
+    def all_gather(self, tensor_list: list[Tensor], tensor: Tensor, **__: Any) -> list[Tensor]:
+        return [tensor]
+
+    def gather(self, tensor: Tensor, *_: Any, **__: Any) -> list[Tensor]:
+        return [tensor]
+
+    def scatter(self, tensor: Tensor, scatter_list: list[Tensor], *_: Any, **__: Any) -> Tensor:
+        return scatter_list[0]
+
+    def reduce_scatter(
+        self, output: Tensor, input_list: list[Tensor], *_: Any, **__: Any
+    ) -> Tensor:
+        return input_list[0]
+
+    def all_to_all(
+        self, output_tensor_list: list[Tensor], input_tensor_list: list[Tensor], *_: Any, **__: Any
+    ) -> list[Tensor]:
+        return input_tensor_list
+
+    def send(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def recv(self, tensor: Tensor, *_: Any, **__: Any) -> Tensor:
+        return tensor
+
+    def barrier(self, *_: Any, **__: Any) -> None:
+        pass
+
+    @classmethod
+    def is_available(cls) -> bool:
+        return True
+
+    @classmethod
+    def is_initialized(cls) -> bool:
+        return True
+
+    @classmethod
+    def init_group(cls, **_: Any) -> None:
+        pass
+
+    @classmethod
+    def new_group(cls, **_: Any) -> object:
+        return object()
+
+    @classmethod
+    def destroy_group(cls, group: Any) -> None:
+        pass
+
+    @classmethod
+    def _convert_to_native_op(cls, op: Any) -> Any:
+        return op
+
+
+class GroupCollective(Collective):
+    """The collectives of an oarlock `Group`: that of all ranks, until `create_group` is called.
+
+    Results are written in place as well as returned. `src` and `dst` are global ranks.
+    """
+
+    @property
+    def rank(self) -> int:
+        return world.get_rank(self._group)
+
+    @property
+    def world_size(self) -> int:
+        return world.get_world_size(self._group)
+
+    def broadcast(self, tensor: Tensor, src: int) -> Tensor:
+        collectives.broadcast(tensor, src, self._group)
+        return tensor
+
+    def all_reduce(self, tensor: Tensor, op: ReduceOpLike = ReduceOp.SUM) -> Tensor:
+        collectives.all_reduce(tensor, op, self._group)
+        return tensor
+
+    def reduce(self, tensor: Tensor, dst: int, op: ReduceOpLike = ReduceOp.SUM) -> Tensor:
+        collectives.reduce(tensor, dst, op, self._group)
+        return tensor
+
+    def all_gather(self, tensor_list: list[Tensor], tensor: Tensor) -> list[Tensor]:
+        collectives.all_gather(tensor_list, tensor, self._group)
+        return tensor_list
+
+    def gather(self, tensor: Tensor, gather_list: list[Tensor], dst: int = 0) -> list[Tensor]:
+        collectives.gather(tensor, gather_list, dst, self._group)
+        return gather_list
+
+    def scatter(self, tensor: Tensor, scatter_list: list[Tensor], src: int = 0) -> Tensor:
+        collectives.scatter(tensor, scatter_list, src, self._group)
+        return tensor
+
+    def reduce_scatter(
+        self, output: Tensor, input_list: list[Tensor], op: ReduceOpLike = ReduceOp.SUM
+    ) -> Tensor:
+        collectives.reduce_scatter(output, input_list, op, self._group)
+        return output
+
+    def all_to_all(
+        self, output_tensor_list: list[Tensor], input_tensor_list: list[Tensor]
+    ) -> list[Tensor]:
+        collectives.alltoall(output_tensor_list, input_tensor_list, self._group)
+        return output_tensor_list
+
+    def send(self, tensor: Tensor, dst: int, tag: int = 0) -> None:
+        if (transport := world.transport_of(self._group)) is not None:
+            transport.send(plain(tensor), arguments.position_of(transport, "dst", dst), tag, True)
+
+    def recv(self, tensor: Tensor, src: int | None = None, tag: int = 0) -> Tensor:
+        if (transport := world.transport_of(self._group)) is not None:
+            peer = None if src is None else arguments.position_of(transport, "src", src)
+            transport.recv(plain(tensor), peer, tag, True)
+        return tensor
+
+    def barrier(self, device_ids: list[int] | None = None) -> None:
+        """Waits for everyone. `device_ids` is not needed: each rank's device is already chosen."""
+        collectives.barrier(self._group)
+
+    @classmethod
+    def is_available(cls) -> bool:
+        return world.is_available()
+
+    @classmethod
+    def is_initialized(cls) -> bool:
+        return world.is_initialized()
+
+    @classmethod
+    def init_group(cls, **kwargs: Any) -> None:
+        world.init_parallel_env(**kwargs)
+
+    @classmethod
+    def new_group(cls, **kwargs: Any) -> Group:
+        return world.new_group(**kwargs)
+
+    @classmethod
+    def destroy_group(cls, group: Group) -> None:
+        world.destroy_process_group(group)
+
+    @classmethod
+    def _convert_to_native_op(cls, op: ReduceOpLike) -> ReduceOp:
+        return parse_op(op)

@@ -1,0 +1,84 @@
+"""Blocking work, run in the order in which it was asked for."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any
+
+from oarlock.comm.task import PendingTask
+
+
+class Background:
+    """A thread, started on first use, that runs `work` once after each `wake`.
+
+    It is a daemon, unlike an executor's, so that work stuck on a peer cannot block the exit.
+    """
+
+    def __init__(self, work: Callable[[], None], prepare: Callable[[], None] | None = None) -> None:
+        self._wakeups: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="oarlock", daemon=True)
+        self._started = threading.Lock()
+        self._work = work
+        if prepare:
+            self._wakeups.put(prepare)
+
+    def wake(self) -> None:
+        self._wakeups.put(self._work)
+        if self._started.acquire(blocking=False):
+            self._thread.start()
+
+    def stop(self, seconds: float) -> None:
+        """Ends the thread after the work already asked for, waiting at most `seconds` for that."""
+        self._wakeups.put(None)
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(seconds)
+
+    def _serve(self) -> None:
+        while work := self._wakeups.get():
+            work()
+
+
+class Lane:
+    """A queue of jobs. Whichever thread holds `turn` runs them, oldest first."""
+
+    def __init__(self, prepare_thread: Callable[[], None] | None = None) -> None:
+        # Re-entrant, because a future's callback may make another call.
+        self.turn = threading.RLock()
+        self.queued: deque[tuple[Callable[[], None], Future[None]]] = deque()
+        self.background = Background(self._drain_in_turn, prepare_thread)
+
+    def submit(self, job: Callable[[], None]) -> PendingTask:
+        future: Future[None] = Future()
+        self.queued.append((job, future))
+        self.background.wake()
+        return PendingTask(future, self._run_up_to)
+
+    def drain(self) -> None:
+        """Runs all that is queued. The caller holds `turn`."""
+        while self.queued:
+            self._run_next()
+
+    def _drain_in_turn(self) -> None:
+        with self.turn:
+            self.drain()
+
+    def _run_up_to(self, future: Future[Any]) -> None:
+        if self.turn.acquire(blocking=False):
+            try:
+                while self.queued and not future.done():
+                    self._run_next()
+            finally:
+                self.turn.release()
+
+    def _run_next(self) -> None:
+        job, future = self.queued.popleft()
+        try:
+            job()
+        except BaseException as error:
+            future.set_exception(error)
+            if not isinstance(error, Exception):
+                raise
+        else:
+            future.set_result(None)

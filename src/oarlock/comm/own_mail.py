@@ -1,0 +1,51 @@
+"""Messages from a rank to itself, so that a ring of one works like any other."""
+
+from collections import defaultdict, deque
+from concurrent.futures import Future
+
+from torch import Tensor
+
+from oarlock.base.errors import CollectiveMismatchError, UsageError
+from oarlock.comm.describe import describe_tensor
+from oarlock.comm.staging import Staging
+from oarlock.comm.task import DONE, PendingTask, Task
+
+
+class OwnMail:
+    def __init__(self, global_rank: int) -> None:
+        self._global_rank = global_rank
+        self._sent: defaultdict[int, deque[Tensor]] = defaultdict(deque)
+        self._posted: defaultdict[int, deque[tuple[Tensor, Future[None]]]] = defaultdict(deque)
+
+    def send(self, tensor: Tensor, tag: int, sync: bool) -> Task:
+        self._sent[tag].append(tensor.detach().clone())
+        self._deliver(tag)
+        return DONE if sync else Task()
+
+    def recv(self, tensor: Tensor, tag: int, sync: bool) -> Task:
+        if sync and not self._sent[tag]:
+            self._refuse_to_wait()
+        future: Future[None] = Future()
+        self._posted[tag].append((tensor, future))
+        self._deliver(tag)
+        task = PendingTask(future, lambda _: self._refuse_to_wait())
+        return DONE if sync and task.wait() else task
+
+    def _deliver(self, tag: int) -> None:
+        if not (self._sent[tag] and self._posted[tag]):
+            return
+        message, (target, future) = self._sent[tag].popleft(), self._posted[tag].popleft()
+        sent, expected = (describe_tensor(each.dtype, each.shape) for each in (message, target))
+        if sent != expected:
+            complaint = f"Rank {self._global_rank} sent itself {sent} but expects {expected}."
+            future.set_exception(CollectiveMismatchError(complaint))
+            return
+        stage = Staging()
+        stage.deliver(message, target)
+        stage.finish()
+        future.set_result(None)
+
+    def _refuse_to_wait(self) -> None:
+        raise UsageError(
+            f"Rank {self._global_rank} waits for a message from itself that it has not sent."
+        )

@@ -1,0 +1,77 @@
+"""Messages between two ranks. They arrive in the order sent."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from oarlock.base.errors import ArgumentError, UsageError
+from oarlock.comm import arguments
+from oarlock.comm.group import Group
+from oarlock.comm.staging import plain
+from oarlock.comm.task import Task
+from oarlock.comm.transport import Transfer, Transport
+from oarlock.comm.world import default_group, transport_of
+
+
+def send(
+    tensor: Tensor, dst: int = 0, group: Group | None = None, sync_op: bool = True
+) -> Task | None:
+    """Sends `tensor` to the global rank `dst`. It may block until `dst` receives."""
+    if (transport := transport_of(group)) is None:
+        return None
+    return transport.send(plain(tensor), arguments.position_of(transport, "dst", dst), 0, sync_op)
+
+
+def recv(
+    tensor: Tensor, src: int = 0, group: Group | None = None, sync_op: bool = True
+) -> Task | None:
+    """Fills `tensor` with the next message from `src`, which must have its dtype and shape."""
+    if (transport := transport_of(group)) is None:
+        return None
+    return transport.recv(plain(tensor), arguments.position_of(transport, "src", src), 0, sync_op)
+
+
+def isend(tensor: Tensor, dst: int, group: Group | None = None) -> Task | None:
+    """`send` with `sync_op=False`."""
+    return send(tensor, dst, group, sync_op=False)
+
+
+def irecv(tensor: Tensor, src: int | None = None, group: Group | None = None) -> Task | None:
+    """`recv` with `sync_op=False`. `src` must be given, despite its default."""
+    if src is None:
+        raise ArgumentError("irecv needs src, the rank to receive from.")
+    return recv(tensor, src, group, sync_op=False)
+
+
+class P2POp:
+    """One `isend` or `irecv`, to be started by `batch_isend_irecv`."""
+
+    def __init__(
+        self, op: Callable[..., Task | None], tensor: Tensor, peer: int, group: Group | None = None
+    ) -> None:
+        if op not in (isend, irecv):
+            raise UsageError(f"op must be oarlock.distributed.isend or irecv, not {op!r}.")
+        self.op = op
+        self.tensor = tensor
+        self.peer = peer
+        self.group = default_group() if group is None else group
+
+
+def batch_isend_irecv(p2p_op_list: Sequence[P2POp]) -> list[Task]:
+    """Starts all the transfers, which cannot block each other, and returns a task for each.
+
+    A transfer in a group that this rank is not in is skipped, and has no task.
+    """
+    listed = isinstance(p2p_op_list, list | tuple)
+    if not listed or not all(isinstance(each, P2POp) for each in p2p_op_list):
+        raise UsageError(f"batch_isend_irecv takes a list of P2POp, not {p2p_op_list!r}.")
+    batches: dict[Transport, dict[int, Transfer]] = {}
+    for index, each in enumerate(p2p_op_list):
+        if (transport := transport_of(each.group)) is not None:
+            peer = arguments.position_of(transport, "peer", each.peer)
+            transfer = Transfer(each.op is isend, plain(each.tensor), peer)
+            batches.setdefault(transport, {})[index] = transfer
+    tasks: dict[int, Task] = {}
+    for transport, batch in batches.items():
+        tasks.update(zip(batch, transport.start_transfers(list(batch.values())), strict=True))
+    return [tasks[index] for index in sorted(tasks)]

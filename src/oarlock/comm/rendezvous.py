@@ -1,0 +1,122 @@
+"""How ranks find each other before they have a transport: through a c10d store."""
+
+import functools
+import ipaddress
+import json
+import os
+import socket
+import time
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as c10d
+
+from oarlock.base import environment
+from oarlock.base.errors import (
+    CollectiveTimeoutError,
+    RankLostError,
+    UnavailableError,
+    name_ranks,
+)
+from oarlock.base.jobdir import JobDir
+
+
+def job_store(rank: int, size: int, timeout: timedelta) -> c10d.Store:
+    """The store that this job's launcher provides, or that rank 0 serves."""
+    if size == 1:
+        return c10d.HashStore()
+    if job := JobDir.current():
+        store = c10d.FileStore(str(job.store))
+        store.set_timeout(timeout)
+        return store
+    served_by_torchrun = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    host, port = environment.master_endpoint()
+    return lasting_tcp_store(host, port, rank == 0 and not served_by_torchrun, timeout)
+
+
+@functools.cache
+def lasting_tcp_store(host: str, port: int, serve: bool, timeout: timedelta) -> c10d.Store:
+    """It outlives its groups, or a rank that starts afresh might reach it just as it closes."""
+    if not serve:
+        return c10d.TCPStore(host, port, timeout=timeout)
+    try:
+        # Left to itself the store listens on every interface. A host's own name may resolve to
+        # loopback only on that host, so it is narrowed only for an address that everyone means.
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        where = address[:2] if host == "localhost" or _is_address(host) else ("", port)
+        listener = socket.create_server(where, family=family, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        raise UnavailableError(f"Rank 0 cannot serve the store at {host}:{port}: {error}") from None
+    return c10d.TCPStore(
+        host,
+        port,
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def fresh_keys(store: c10d.Store, rank: int) -> c10d.Store:
+    """A part of `store` that no earlier group of the same name has written to."""
+    attempt = environment.restart_count()
+    generation = store.add(f"oarlock/{attempt}/joins/{rank}", 1)
+    return c10d.PrefixStore(f"oarlock/{attempt}/{generation}", store)
+
+
+def has_exited(global_rank: int) -> bool:
+    """Whether the launcher has seen this rank end. Under other launchers, nobody knows."""
+    job = JobDir.current()
+    return job is not None and job.exit_marker(global_rank).exists()
+
+
+def check_arrivals(
+    missing: Callable[[], Sequence[int]],
+    is_gone: Callable[[int], bool],
+    deadline: float,
+    ranks: Sequence[int],
+) -> None:
+    """Raises if the global ranks that are `missing` from a forming group will never come."""
+    group = f"the group of {name_ranks(ranks)}"
+    # A rank may arrive and then leave between the two looks, hence the second.
+    if gone := set(filter(is_gone, missing())).intersection(missing()):
+        raise RankLostError(f"{name_ranks(gone).capitalize()} ended without joining {group}.")
+    if time.monotonic() > deadline and (late := missing()):
+        raise CollectiveTimeoutError(
+            f"{name_ranks(late).capitalize()} did not join {group} in time. Every rank must call "
+            "init_parallel_env, and then new_group with the same arguments in the same order."
+        )
+
+
+def roll_call(
+    store: c10d.Store,
+    rank: int,
+    ranks: Sequence[int],
+    answer: Any,
+    timeout: timedelta,
+    is_gone: Callable[[int], bool] = has_exited,
+) -> list[Any]:
+    """Every member's `answer`, which JSON must be able to hold."""
+    keys = [f"roll/{member}" for member in range(len(ranks))]
+    store.set(keys[rank], json.dumps(answer))
+
+    def missing() -> list[int]:
+        return [each for each, key in zip(ranks, keys, strict=True) if not store.check([key])]
+
+    # The store's own wait can neither name who is missing, nor notice a death or Ctrl-C.
+    deadline, pause = time.monotonic() + timeout.total_seconds(), 0.0002
+    while not store.check(keys):
+        if pause > 0.01:
+            check_arrivals(missing, is_gone, deadline, ranks)
+        time.sleep(pause)
+        pause = min(pause * 1.5, 0.02)
+    return [json.loads(each) for each in store.multi_get(keys)]

@@ -1,0 +1,306 @@
+"""Sends and receives over the rings.
+
+Nothing blocks inside: `_advance` moves what it can of every open transfer and returns. A thread
+that waits for one transfer advances them all, and a background thread does so while nobody waits.
+"""
+
+import contextlib
+import ctypes
+import itertools
+import struct
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from oarlock._native import shm
+from oarlock.base.errors import CollectiveMismatchError
+from oarlock.comm.describe import call_site, describe_tensor
+from oarlock.comm.lane import Background
+from oarlock.comm.shm.calls import Shape, digest
+from oarlock.comm.shm.membership import Farewell, Membership, Reason, table
+from oarlock.comm.staging import Staging
+from oarlock.comm.task import DONE, PendingTask, Task
+
+_ENVELOPE = struct.Struct("qQQ104s128s")
+
+
+class _Envelope(NamedTuple):
+    """Goes ahead of each message, so that the receiver can match it, check it and blame it."""
+
+    tag: int
+    nbytes: int
+    signature: int
+    contents: bytes
+    site: bytes
+
+
+@lru_cache(maxsize=4096)
+def _contents(dtype: torch.dtype, shape: Shape) -> tuple[str, int]:
+    text = describe_tensor(dtype, shape)
+    return text, digest(text)
+
+
+@dataclass(slots=True, eq=False)
+class _Transfer:
+    peer: int | None
+    tag: int
+    contents: str
+    signature: int
+    site: str
+    stage: Staging
+    address: int
+    remaining: int
+    sending: bool = False
+    #: The part of a send's envelope that is still to go.
+    envelope: bytes = b""
+    done: bool = False
+    #: Resolves to the peer. A blocking call has none: making one costs microseconds.
+    future: Future[int | None] | None = None
+
+
+@dataclass(slots=True, eq=False)
+class _Early:
+    """A message that stood in the way of one with another tag, and was moved to private memory."""
+
+    peer: int
+    envelope: _Envelope
+    data: Tensor
+    address: int
+    remaining: int
+
+
+class Mailbox:
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
+        self._peers = [peer for peer in range(len(membership.ranks)) if peer != membership.rank]
+        self._lock = threading.RLock()
+        self._outgoing: dict[int, deque[_Transfer]] = {}
+        self._posted: list[_Transfer] = []
+        self._incoming: dict[int, _Transfer | _Early] = {}
+        self._early: list[_Early] = []
+        self.background = Background(self._work_in_background, shm.mark_background_thread)
+
+    def send(self, tensor: Tensor, peer: int, tag: int, sync: bool) -> Task:
+        stage = Staging()
+        transfer = self._open(stage, stage.read(tensor), peer, tag, sync)
+        transfer.sending = True
+        site = transfer.site.encode(errors="replace")[-128:]
+        transfer.envelope = _ENVELOPE.pack(
+            tag, transfer.remaining, transfer.signature, transfer.contents.encode(), site
+        )
+        if self._membership.has_said_farewell(peer):
+            # A small message would fit in the ring, and nobody would ever learn that it was lost.
+            error = self._membership.lost([peer], self._describe(transfer))
+            self._membership.fail(error)
+            raise error
+        with self._lock:
+            self._outgoing.setdefault(peer, deque()).append(transfer)
+        return self._follow(transfer)
+
+    def recv(self, tensor: Tensor, peer: int | None, tag: int, sync: bool) -> Task:
+        stage = Staging()
+        transfer = self._open(stage, stage.write(tensor), peer, tag, sync)
+        with self._lock:
+            self._posted.append(transfer)
+        return self._follow(transfer)
+
+    def _open(
+        self, stage: Staging, data: Tensor, peer: int | None, tag: int, sync: bool
+    ) -> _Transfer:
+        if self._membership.failure:
+            self._membership.check_usable()
+        contents, signature = _contents(data.dtype, data.shape)
+        transfer = _Transfer(
+            peer, tag, contents, signature, call_site(), stage, data.data_ptr(), data.nbytes
+        )
+        if not sync:
+            transfer.future = Future()
+        return transfer
+
+    def _follow(self, transfer: _Transfer) -> Task:
+        if transfer.future is None:
+            self._work_until(lambda: transfer.done, transfer)
+            return DONE
+        self._work_until(lambda: True, transfer)
+        if not transfer.done:
+            self.background.wake()
+            self._membership.channel.wake()
+        return PendingTask(transfer.future, lambda future: self._work_until(future.done, transfer))
+
+    def _work_in_background(self) -> None:
+        # A failure reaches the user through the transfers' futures.
+        with contextlib.suppress(Exception):
+            self._work_until(lambda: not (self._outgoing or self._posted or self._incoming), None)
+
+    def _work_until(self, finished: Callable[[], bool], awaited: _Transfer | None) -> None:
+        membership = self._membership
+        stalled_since = None
+        try:
+            while True:
+                if membership.failure and not (awaited and awaited.done):
+                    membership.check_usable()
+                seen = membership.channel.mail_count()
+                with self._lock:
+                    self._advance()
+                    if finished():
+                        return
+                if membership.channel.await_mail(seen):
+                    stalled_since = None
+                    continue
+                stalled_since = stalled_since or time.monotonic()
+                # A receive may be posted long before its message: only a waiter can time out.
+                self._check_peers(awaited, time.monotonic() - stalled_since if awaited else 0)
+        except BaseException as error:
+            membership.fail(error)
+            self._abandon(error)
+            raise
+
+    def _advance(self) -> None:
+        for peer in tuple(self._outgoing):
+            self._write_to(peer)
+        if self._early:
+            self._deliver_early()
+        for peer in self._sources():
+            self._read_from(peer)
+
+    def _sources(self) -> list[int]:
+        sources = list(self._incoming)
+        for transfer in self._posted:
+            if transfer.peer is None:
+                return self._peers
+            if transfer.peer not in sources:
+                sources.append(transfer.peer)
+        return sources
+
+    def _write_to(self, peer: int) -> None:
+        while queue := self._outgoing.get(peer):
+            transfer = queue[0]
+            written = self._membership.channel.write(
+                peer, transfer.envelope, (transfer.address, transfer.remaining)
+            )
+            payload = max(written - len(transfer.envelope), 0)
+            transfer.envelope = transfer.envelope[written:]
+            transfer.address += payload
+            transfer.remaining -= payload
+            if transfer.envelope or transfer.remaining:
+                return
+            queue.popleft()
+            if not queue:
+                del self._outgoing[peer]
+            self._complete(transfer)
+
+    def _read_from(self, peer: int) -> None:
+        channel = self._membership.channel
+        while True:
+            if (target := self._incoming.get(peer)) is None:
+                # What nobody has asked for stays in the ring, and holds its sender back.
+                if not any(each.peer in (peer, None) for each in self._posted):
+                    return
+                if (packed := channel.read_envelope(peer)) is None:
+                    return
+                target = self._destination(peer, _Envelope._make(_ENVELOPE.unpack(packed)))
+                self._incoming[peer] = target
+            received = channel.read(peer, (target.address, target.remaining))
+            target.address += received
+            target.remaining -= received
+            if target.remaining:
+                return
+            del self._incoming[peer]
+            if isinstance(target, _Transfer):
+                self._complete(target)
+            else:
+                self._early.append(target)
+                self._deliver_early()
+
+    def _destination(self, peer: int, envelope: _Envelope) -> _Transfer | _Early:
+        if receive := self._claim_receive(peer, envelope):
+            return receive
+        data = torch.empty(envelope.nbytes, dtype=torch.uint8, device="cpu")
+        return _Early(peer, envelope, data, data.data_ptr(), envelope.nbytes)
+
+    def _deliver_early(self) -> None:
+        for message in tuple(self._early):
+            if receive := self._claim_receive(message.peer, message.envelope):
+                self._early.remove(message)
+                ctypes.memmove(receive.address, message.data.data_ptr(), receive.remaining)
+                self._complete(receive)
+
+    def _claim_receive(self, peer: int, envelope: _Envelope) -> _Transfer | None:
+        """The oldest posted receive that this message answers, taken off the list."""
+        for receive in self._posted:
+            if receive.tag == envelope.tag and receive.peer in (peer, None):
+                if receive.signature != envelope.signature:
+                    raise self._refusal(peer, envelope, receive)
+                self._posted.remove(receive)
+                receive.peer = peer
+                return receive
+        return None
+
+    @staticmethod
+    def _complete(transfer: _Transfer) -> None:
+        transfer.stage.finish()
+        transfer.done = True
+        if transfer.future:
+            transfer.future.set_result(transfer.peer)
+
+    def _open_transfers(self) -> list[_Transfer]:
+        arriving = [each for each in self._incoming.values() if isinstance(each, _Transfer)]
+        return [*itertools.chain(*self._outgoing.values()), *arriving, *self._posted]
+
+    def _check_peers(self, awaited: _Transfer | None, waited: float) -> None:
+        with self._lock:
+            for transfer in self._open_transfers():
+                self._membership.check_awaited(
+                    partial(self._needed_by, transfer),
+                    self._describe(transfer),
+                    waited if transfer is awaited else 0,
+                )
+
+    def _needed_by(self, transfer: _Transfer) -> list[int]:
+        remaining = [peer for peer in self._peers if not self._membership.is_gone(peer)]
+        self._advance()
+        if transfer.done:
+            return []
+        # Any one peer can answer a receive from anyone.
+        return (remaining or self._peers) if transfer.peer is None else [transfer.peer]
+
+    def _abandon(self, error: BaseException) -> None:
+        with self._lock:
+            transfers = self._open_transfers()
+            self._outgoing.clear()
+            self._incoming.clear()
+            self._posted.clear()
+        for transfer in transfers:
+            if transfer.future:
+                transfer.future.set_exception(error)
+
+    def _describe(self, transfer: _Transfer) -> str:
+        peer = None if transfer.peer is None else self._membership.ranks[transfer.peer]
+        name, role = ("send", "dst") if transfer.sending else ("recv", "src")
+        return f"{name}({transfer.contents}, {role}={peer})"
+
+    def _refusal(self, peer: int, sent: _Envelope, receive: _Transfer) -> CollectiveMismatchError:
+        ranks = self._membership.ranks
+        sender, receiver = ranks[peer], ranks[self._membership.rank]
+        contents, site = (
+            text.rstrip(b"\0").decode(errors="replace") for text in (sent.contents, sent.site)
+        )
+        accounts = {
+            f"send({contents}, dst={receiver})   {site}": [sender],
+            f"{self._describe(receive)}   {receive.site}": [receiver],
+        }
+        error = CollectiveMismatchError(
+            f"A message is not what its receiver expects.\n{table(accounts)}\n"
+            "Messages between two ranks arrive in the order sent, and each must have the dtype and "
+            "shape of the tensor that receives it."
+        )
+        self._membership.fail(error, Farewell(Reason.REFUSED_MESSAGE, str(error)))
+        return error

@@ -1,0 +1,244 @@
+"""One rank's place in a shared-memory group: joining it, watching the others, and leaving it."""
+
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch.distributed as c10d
+
+from oarlock._native import shm
+from oarlock.base import environment, host
+from oarlock.base.errors import (
+    CollectiveMismatchError,
+    CollectiveTimeoutError,
+    OarlockError,
+    RankLostError,
+    UnavailableError,
+    UsageError,
+    name_ranks,
+)
+from oarlock.comm import rendezvous
+from oarlock.comm.shm.shared_file import SharedFile
+
+_FAREWELL_BYTES = 4096
+_SECONDS_TO_EXPLAIN = 2.0
+
+
+class Reason(IntEnum):
+    LEFT = 1
+    FAILED = 2
+    #: In a collective that all ranks found mismatched; the text is this rank's call.
+    DISAGREED = 3
+    #: With a message that was not as expected; the text is the whole report.
+    REFUSED_MESSAGE = 4
+
+
+class Farewell(NamedTuple):
+    """What a rank leaves behind for the others when it stops taking part."""
+
+    reason: Reason
+    text: str
+
+
+class Membership:
+    """The first failure ends the group for this rank, and the others learn why."""
+
+    def __init__(
+        self,
+        store: c10d.Store,
+        rank: int,
+        ranks: Sequence[int],
+        timeout: timedelta,
+        is_default: bool,
+    ) -> None:
+        if len(ranks) > shm.MAX_RANKS:
+            raise UnavailableError(f"shm takes up to {shm.MAX_RANKS} ranks, not {len(ranks)}.")
+        self.rank = rank
+        self.ranks = list(ranks)
+        self.is_default = is_default
+        self.failure: BaseException | None = None
+        self.cores_per_rank = host.available_cores() / environment.local_size(default=len(ranks))
+        self._timeout = timeout.total_seconds()
+        self._name = f"the group of {name_ranks(ranks)}"
+        self._failing = threading.Lock()
+        self._farewells_at = shm.segment_bytes(len(ranks))
+
+        self._file = self._find_segment(rendezvous.fresh_keys(store, rank), timeout)
+        self._memory = self._file.map()
+        self._file.hold(rank)
+        self.channel = shm.Channel(self._memory, rank, len(ranks), self.cores_per_rank >= 1)
+        # Only after this does a lock that nobody holds mean a rank that has died.
+        deadline = time.monotonic() + self._timeout
+        self.channel.barrier(
+            lambda _: rendezvous.check_arrivals(
+                lambda: self._globally(self.late()), _is_gone_from_job, deadline, ranks
+            ),
+            0,
+            0,
+        )
+        _memberships.append(self)
+
+    def _find_segment(self, store: c10d.Store, timeout: timedelta) -> SharedFile:
+        size = self._farewells_at + len(self.ranks) * _FAREWELL_BYTES
+        created = SharedFile.create(size) if self.rank == 0 else None
+        answer = [host.host_identity(), self.ranks, created.address if created else None]
+        hosts, memberships, addresses = zip(
+            *rendezvous.roll_call(store, self.rank, self.ranks, answer, timeout, _is_gone_from_job),
+            strict=True,
+        )
+        if other := next((each for each in memberships if each != self.ranks), None):
+            raise CollectiveMismatchError(
+                f"This rank is making a group of {name_ranks(self.ranks)}, and another one of "
+                f"{name_ranks(other)}. Every rank must make the same groups in the same order."
+            )
+        if apart := [rank for rank, each in enumerate(hosts) if each != hosts[0]]:
+            raise UnavailableError(
+                f"shm needs all ranks on one host, under one user, but rank {self.ranks[0]} "
+                f"is apart from {name_ranks(self._globally(apart))}. Use the gloo backend."
+            )
+        return created or SharedFile.open(addresses[0])
+
+    def late(self) -> list[int]:
+        """The members that the current round of a collective is waiting for."""
+        return [member for member in range(len(self.ranks)) if self.channel.is_late(member)]
+
+    def has_said_farewell(self, member: int) -> bool:
+        return bool(self._memory[self._farewells_at + member * _FAREWELL_BYTES])
+
+    def has_ended(self, member: int) -> bool:
+        """Whether a peer has destroyed the group, exited or died."""
+        return not self._file.is_held(member)
+
+    def is_gone(self, member: int) -> bool:
+        """Whether a peer has ended, or has given up on the group."""
+        return self.has_said_farewell(member) or self.has_ended(member)
+
+    def check_usable(self) -> None:
+        if isinstance(self.failure, UsageError):
+            raise UsageError(str(self.failure))
+        if self.failure is not None:
+            kind = type(self.failure) if isinstance(self.failure, OarlockError) else UsageError
+            raise kind(
+                f"An earlier failure ended {self._name}. Destroy it and make a new one. "
+                f"The failure was:\n{_summary(self.failure)}"
+            )
+
+    def check_awaited(self, awaited: Callable[[], Sequence[int]], call: str, waited: float) -> None:
+        """Raises if the members that `call` is waiting for are gone, or have taken too long."""
+        self.check_usable()
+        # A member may do its part and then leave between the two looks, hence the second.
+        if gone := set(filter(self.is_gone, awaited())).intersection(awaited()):
+            raise self.lost(sorted(gone), call)
+        if waited > self._timeout and (late := awaited()):
+            raise CollectiveTimeoutError(
+                f"Rank {self.ranks[self.rank]} waited {self._timeout:g} s for "
+                f"{name_ranks(self._globally(late))} in {call}, in {self._name}. Look for a rank "
+                "that is stuck or in another call, or give the group a longer timeout."
+            )
+
+    def lost(self, gone: Sequence[int], call: str) -> OarlockError:
+        fates: dict[str, list[int]] = {}
+        for member in gone:
+            farewell = self._farewell_of(member)
+            if farewell is None:
+                fate = "died"
+            elif farewell.reason == Reason.REFUSED_MESSAGE:
+                return CollectiveMismatchError(farewell.text)
+            else:
+                fate = farewell.text if farewell.reason != Reason.DISAGREED else "gave up"
+            fates.setdefault(fate, []).append(self.ranks[member])
+        story = "\n".join(f"  {name_ranks(ranks)} {fate}" for fate, ranks in fates.items())
+        return RankLostError(
+            f"Rank {self.ranks[self.rank]} cannot finish {call}, in {self._name}:\n{story}"
+        )
+
+    def disagreement(self, number: int, call: str, site: str) -> CollectiveMismatchError:
+        """Trades accounts with the other members, all of whom are here too, and fails the group."""
+        self._say_farewell(Farewell(Reason.DISAGREED, f"{site}\n{call}"))
+        others = [member for member in range(len(self.ranks)) if member != self.rank]
+        deadline = time.monotonic() + _SECONDS_TO_EXPLAIN
+        while not all(map(self.is_gone, others)) and time.monotonic() < deadline:
+            time.sleep(0.001)
+        accounts: dict[str, list[int]] = {}
+        for member, rank in enumerate(self.ranks):
+            account = "(did not say)"
+            if (farewell := self._farewell_of(member)) and farewell.reason == Reason.DISAGREED:
+                their_site, _, their_call = farewell.text.partition("\n")
+                account = f"{their_call}   {their_site}"
+            accounts.setdefault(account, []).append(rank)
+        return CollectiveMismatchError(
+            f"The ranks disagree on collective {number} of {self._name}.\n"
+            f"{table(accounts)}\n"
+            "Every rank in a group must make the same calls in the same order, with the same "
+            "dtypes and shapes."
+        )
+
+    def fail(self, error: BaseException, farewell: Farewell | None = None) -> None:
+        """Ends the group for this rank, unless something else already has."""
+        with self._failing:
+            if self.failure is None:
+                self.failure = error
+                self._say_farewell(
+                    farewell or Farewell(Reason.FAILED, f"gave up: {_summary(error)}")
+                )
+
+    def leave(self, how: str) -> None:
+        self.fail(UsageError(f"This rank has left {self._name}."), Farewell(Reason.LEFT, how))
+
+    def release(self) -> None:
+        """Lets go of the memory, after `leave`. A thread inside the C core keeps it mapped."""
+        if self in _memberships:
+            _memberships.remove(self)
+        self._file.close()
+        del self.channel, self._memory
+
+    def _say_farewell(self, farewell: Farewell) -> None:
+        if self.has_said_farewell(self.rank):
+            return
+        offset = self._farewells_at + self.rank * _FAREWELL_BYTES
+        self._file.write(offset + 1, farewell.text.encode(errors="replace")[: _FAREWELL_BYTES - 1])
+        self._file.write(offset, bytes([farewell.reason]))  # last, as it announces the text
+
+    def _farewell_of(self, member: int) -> Farewell | None:
+        if not self.has_said_farewell(member):
+            return None
+        record = self._file.read(self._farewells_at + member * _FAREWELL_BYTES, _FAREWELL_BYTES)
+        return Farewell(Reason(record[0]), record[1:].rstrip(b"\0").decode(errors="replace"))
+
+    def _globally(self, members: Iterable[int]) -> list[int]:
+        return [self.ranks[member] for member in members]
+
+
+def table(accounts: dict[str, list[int]]) -> str:
+    """One line for each thing that some ranks did."""
+    labels = {account: f"{name_ranks(ranks)}:" for account, ranks in accounts.items()}
+    width = max(map(len, labels.values()))
+    return "\n".join(f"  {label:{width}} {account}" for account, label in labels.items())
+
+
+def _summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+_memberships: list[Membership] = []
+
+
+def _is_gone_from_job(global_rank: int) -> bool:
+    """Whether a rank that a new group is waiting for has ended, or has left the default group."""
+    if rendezvous.has_exited(global_rank):
+        return True
+    world = next((each for each in _memberships if each.is_default), None)
+    return world is not None and global_rank != world.rank and world.has_ended(global_rank)
+
+
+def _disown_after_fork() -> None:
+    for membership in _memberships:
+        membership.failure = UsageError("A forked process cannot use its parent's groups.")
+    _memberships.clear()
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)

@@ -1,0 +1,292 @@
+"""Each collective, expressed as one of the C core's few."""
+
+import atexit
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock._native import shm
+from oarlock.comm.describe import call_site
+from oarlock.comm.lane import Lane
+from oarlock.comm.reduce_op import REDUCTIONS, ReduceOp
+from oarlock.comm.shm import calls
+from oarlock.comm.shm.calls import Call
+from oarlock.comm.shm.mailbox import Mailbox
+from oarlock.comm.shm.membership import Membership
+from oarlock.comm.shm.shared_file import SharedFile
+from oarlock.comm.staging import Staging
+from oarlock.comm.task import DONE, Task
+from oarlock.comm.transport import Bucket, BucketSpec, Transport
+
+Span = tuple[int, int]
+
+# In the order of `element_type` in reduce.h.
+_ELEMENT_TYPES = (
+    *(torch.float32, torch.float64, torch.float16, torch.bfloat16),
+    *(torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64),
+)
+_KERNELS = {key: (_ELEMENT_TYPES.index(dtype), op.value) for key, (dtype, op) in REDUCTIONS.items()}
+_NOTHING: Span = (0, 0)
+_BUCKET_ALIGNMENT = 4096
+_SECONDS_TO_FINISH = 5.0
+
+_barrier = shm.Channel.barrier
+_all_gather = shm.Channel.all_gather
+_exchange = shm.Channel.exchange
+_reduce_scatter = shm.Channel.reduce_scatter
+_all_reduce = shm.Channel.all_reduce
+_all_reduce_mapped = shm.Channel.all_reduce_mapped
+
+
+def _span(tensor: Tensor) -> Span:
+    return tensor.data_ptr(), tensor.nbytes
+
+
+def _cut(tensor: Tensor, sizes: Iterable[int], unit: int) -> list[Span]:
+    """Consecutive spans of `tensor`, each of so many `unit`s of bytes."""
+    address, spans = tensor.data_ptr(), []
+    for size in sizes:
+        spans.append((address, size * unit))
+        address += size * unit
+    return spans
+
+
+def _shapes(tensors: Iterable[Tensor]) -> tuple[calls.Shape, ...]:
+    return tuple([tensor.shape for tensor in tensors])
+
+
+class ShmTransport(Transport):
+    """A GPU's tensors are accepted too, and pass through host memory."""
+
+    def __init__(self, membership: Membership) -> None:
+        super().__init__(membership.rank, membership.ranks)
+        # Copying takes a core, so it runs beside the computing only where one is idle.
+        self.overlaps = membership.cores_per_rank >= torch.get_num_threads() + 1
+        self._membership = membership
+        self._lane = Lane(shm.mark_background_thread)
+        self._mailbox = Mailbox(membership)
+        self._each = (1,) * self.size
+        self._calls_made = 0
+        self._buckets_made = 0
+        self._current = ""
+        self._stalled_since = 0.0
+        self._closed = False
+        atexit.register(self._close_at_exit)
+
+    def close(self, how: str = "destroyed the group without making that call") -> None:
+        """Gives unfinished calls a few seconds, and then leaves the group."""
+        if self._closed:
+            return
+        self._closed = True
+        atexit.unregister(self._close_at_exit)
+        threads = (self._lane.background, self._mailbox.background)
+        for thread in threads:
+            thread.stop(_SECONDS_TO_FINISH)
+        self._membership.leave(how)
+        for thread in threads:
+            thread.stop(_SECONDS_TO_FINISH)  # one that was stuck notices the leaving, and ends
+        self._membership.release()
+
+    def _close_at_exit(self) -> None:
+        self.close("exited without making that call")
+
+    def barrier(self, sync: bool) -> Task:
+        return self._issue(sync, Staging(), calls.uniform("barrier"), _barrier)
+
+    def all_reduce(self, tensor: Tensor, op: ReduceOp, sync: bool) -> Task:
+        stage, dtype = Staging(), tensor.dtype
+        call = calls.uniform("all_reduce", dtype, (tensor.shape,), op)
+        data = _span(stage.update(tensor))
+        return self._issue(sync, stage, call, _all_reduce, *_KERNELS[dtype, op], data)
+
+    def reduce(self, tensor: Tensor, root: int, op: ReduceOp, sync: bool) -> Task:
+        stage, dtype = Staging(), tensor.dtype
+        call = calls.uniform("reduce", dtype, (tensor.shape,), op, ("dst", self.ranks[root]))
+        data = _span(stage.update(tensor) if self.rank == root else stage.read(tensor))
+        inputs = self._only(data, root, _NOTHING)
+        return self._issue(
+            sync, stage, call, _reduce_scatter, *_KERNELS[dtype, op], inputs, inputs[self.rank]
+        )
+
+    def broadcast(self, tensor: Tensor, root: int, sync: bool) -> Task:
+        stage = Staging()
+        source = ("src", self.ranks[root])
+        call = calls.uniform("broadcast", tensor.dtype, (tensor.shape,), None, source)
+        data = _span(stage.read(tensor) if self.rank == root else stage.write(tensor))
+        outputs = self._only(data, root, _NOTHING)
+        return self._issue(sync, stage, call, _all_gather, outputs[self.rank], outputs)
+
+    def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor, sync: bool) -> Task:
+        stage = Staging()
+        call = calls.uniform("all_gather", tensor.dtype, _shapes(outputs))
+        theirs = [_span(stage.write(output)) for output in outputs]
+        return self._issue(sync, stage, call, _all_gather, _span(stage.read(tensor)), theirs)
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, sync: bool) -> Task:
+        stage = Staging()
+        call = calls.uniform("all_gather", tensor.dtype, (tensor.shape,))
+        theirs = _cut(stage.write(output), self._each, tensor.nbytes)
+        return self._issue(sync, stage, call, _all_gather, _span(stage.read(tensor)), theirs)
+
+    def gather(self, outputs: Sequence[Tensor], tensor: Tensor, root: int, sync: bool) -> Task:
+        inputs = self._only(tensor, root, None)
+        return self._trade("gather", tensor.dtype, outputs, inputs, sync, ("dst", self.ranks[root]))
+
+    def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int, sync: bool) -> Task:
+        outputs = self._only(output, root, None)
+        return self._trade(
+            "scatter", output.dtype, outputs, inputs, sync, ("src", self.ranks[root])
+        )
+
+    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], sync: bool) -> Task:
+        return self._trade("alltoall", inputs[0].dtype, outputs, inputs, sync)
+
+    def _trade(
+        self,
+        name: str,
+        dtype: torch.dtype,
+        outputs: Sequence[Tensor | None],
+        inputs: Sequence[Tensor | None],
+        sync: bool,
+        root: calls.Root | None = None,
+    ) -> Task:
+        stage = Staging()
+        outputs, inputs = outputs or [None] * self.size, inputs or [None] * self.size
+        sent, expected = (
+            tuple([None if each is None else each.shape for each in side])
+            for side in (inputs, outputs)
+        )
+        call = calls.pairwise(name, dtype, self.rank, sent, expected, root)
+        sends = [_NOTHING if each is None else _span(stage.read(each)) for each in inputs]
+        receives = [_NOTHING if each is None else _span(stage.write(each)) for each in outputs]
+        return self._issue(sync, stage, call, _exchange, sends, receives)
+
+    def alltoall_single(
+        self,
+        output: Tensor,
+        tensor: Tensor,
+        out_rows: tuple[int, ...],
+        in_rows: tuple[int, ...],
+        sync: bool,
+    ) -> Task:
+        stage, row = Staging(), tuple(tensor.shape)[1:]
+        call = calls.by_rows(tensor.dtype, row, self.rank, in_rows, out_rows)
+        row_bytes = math.prod(row) * tensor.element_size()
+        sends = _cut(stage.read(tensor), in_rows, row_bytes)
+        receives = _cut(stage.write(output), out_rows, row_bytes)
+        return self._issue(sync, stage, call, _exchange, sends, receives)
+
+    def reduce_scatter(
+        self, output: Tensor, inputs: Sequence[Tensor], op: ReduceOp, sync: bool
+    ) -> Task:
+        stage, dtype = Staging(), output.dtype
+        call = calls.uniform("reduce_scatter", dtype, _shapes(inputs), op)
+        pieces, own = [_span(stage.read(each)) for each in inputs], _span(stage.write(output))
+        return self._issue(sync, stage, call, _reduce_scatter, *_KERNELS[dtype, op], pieces, own)
+
+    def reduce_scatter_single(
+        self, output: Tensor, tensor: Tensor, op: ReduceOp, sync: bool
+    ) -> Task:
+        stage, dtype = Staging(), output.dtype
+        call = calls.uniform("reduce_scatter", dtype, (output.shape,), op)
+        own = _span(stage.write(output))
+        pieces = _cut(stage.read(tensor), self._each, own[1])
+        return self._issue(sync, stage, call, _reduce_scatter, *_KERNELS[dtype, op], pieces, own)
+
+    def _send(self, tensor: Tensor, peer: int, tag: int, sync: bool) -> Task:
+        return self._mailbox.send(tensor, peer, tag, sync)
+
+    def _recv(self, tensor: Tensor, peer: int | None, tag: int, sync: bool) -> Task:
+        return self._mailbox.recv(tensor, peer, tag, sync)
+
+    def allocate_buckets(self, specs: Sequence[BucketSpec]) -> list[Bucket]:
+        """Buckets that all ranks have mapped, so that each reduces its share where it lies."""
+        if not specs or any(spec.device.type != "cpu" for spec in specs):
+            return super().allocate_buckets(specs)
+        sizes = [spec.numel * spec.dtype.itemsize for spec in specs]
+        strides = [max(-(-size // _BUCKET_ALIGNMENT), 1) * _BUCKET_ALIGNMENT for size in sizes]
+        memory = self._share(self.size * sum(strides))
+        base = torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
+
+        buckets, offset = [], 0
+        for (numel, dtype, _), size, stride in zip(specs, sizes, strides, strict=True):
+            own = torch.frombuffer(
+                memory, dtype=dtype, count=max(numel, 1), offset=offset + self.rank * stride
+            )[:numel]
+            copies = [(base + offset + rank * stride, size) for rank in range(self.size)]
+            self._buckets_made += 1
+            name = f"all_reduce of gradient bucket {self._buckets_made}"
+            buckets.append(Bucket(own, partial(self._all_reduce_bucket, name, own, copies)))
+            offset += self.size * stride
+        return buckets
+
+    def _share(self, size: int) -> Any:
+        self._issue(True, Staging(), calls.uniform(f"allocate {size} shared bytes"), _barrier)
+        created = SharedFile.create(size) if self.rank == 0 else None
+        address = torch.tensor(created.address if created else [0, 0], device="cpu")
+        self.broadcast(address, 0, sync=True)
+        shared = created or SharedFile.open(address.tolist())
+        try:
+            self.barrier(sync=True)  # rank 0 must hold the file until all have opened it
+            return shared.map()
+        finally:
+            shared.close()
+
+    def _all_reduce_bucket(
+        self, name: str, own: Tensor, copies: list[Span], op: ReduceOp, sync: bool
+    ) -> Task:
+        stage = Staging()
+        stage.read(own)  # keeps the mapping alive while the call runs
+        call = calls.uniform(name, own.dtype, (own.shape,), op)
+        return self._issue(sync, stage, call, _all_reduce_mapped, *_KERNELS[own.dtype, op], copies)
+
+    def _only(self, item: Any, position: int, filler: Any) -> list[Any]:
+        items = [filler] * self.size
+        items[position] = item
+        return items
+
+    def _issue(
+        self, sync: bool, stage: Staging, call: Call, collective: Callable[..., bool], *args: Any
+    ) -> Task:
+        lane = self._lane
+        if not sync:
+            self._membership.check_usable()
+            return lane.submit(partial(self._run, stage, call, collective, args, call_site()))
+        with lane.turn:
+            if lane.queued:
+                lane.drain()
+            self._run(stage, call, collective, args, None)
+        return DONE
+
+    def _run(
+        self,
+        stage: Staging,
+        call: Call,
+        collective: Callable[..., bool],
+        args: tuple[Any, ...],
+        site: str | None,
+    ) -> None:
+        membership = self._membership
+        if membership.failure:
+            membership.check_usable()
+        self._calls_made += 1
+        self._current, signature, balance = call
+        try:
+            if not collective(membership.channel, self._on_stall, signature, balance, *args):
+                # A blocking call is still on the stack, so its site costs nothing until now.
+                raise membership.disagreement(self._calls_made, call.text, site or call_site())
+        except BaseException as error:
+            membership.fail(error)
+            raise
+        stage.finish()
+
+    def _on_stall(self, naps: int) -> None:
+        if naps == 0:
+            self._stalled_since = time.monotonic()
+        waited = time.monotonic() - self._stalled_since
+        self._membership.check_awaited(self._membership.late, self._current, waited)

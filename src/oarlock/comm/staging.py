@@ -1,0 +1,85 @@
+"""Transports move plain runs of bytes. This turns any tensor into one, and back."""
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from oarlock.base.errors import ArgumentTypeError
+from oarlock.comm._torch import unwrapped
+
+
+def plain(tensor: object) -> Tensor:
+    """`tensor`, once it is known to be a dense tensor with memory of its own."""
+    if type(tensor) is not Tensor and type(tensor) is not Parameter:
+        if not isinstance(tensor, Tensor):
+            raise ArgumentTypeError(
+                f"Expected a torch.Tensor, not {type(tensor).__name__}. Wrap it in torch.tensor(), "
+                "or use all_gather_object or broadcast_object_list."
+            )
+        tensor = unwrapped(tensor)
+    if tensor.layout is not torch.strided or tensor.is_meta or tensor.is_quantized:
+        raise ArgumentTypeError(
+            f"Expected a dense tensor that holds data, not one of {tensor.dtype} with layout "
+            f"{tensor.layout} on {tensor.device}. Only all_reduce takes sparse tensors."
+        )
+    return tensor
+
+
+class Staging:
+    """The contiguous stand-ins for one call's tensors. A tensor that qualifies stands for itself.
+
+    It keeps them alive while the call runs; `finish` then copies the results home.
+    """
+
+    __slots__ = ("_held", "_on_cpu", "_returns")
+
+    def __init__(self, on_cpu: bool = True) -> None:
+        self._on_cpu = on_cpu
+        self._held: list[Tensor] = []
+        self._returns: list[tuple[Tensor, Tensor]] = []
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """A stand-in with the tensor's values."""
+        if not self._qualifies(tensor):
+            resolved = tensor.detach().resolve_conj().resolve_neg()
+            tensor = resolved.to(self._device_for(tensor)).contiguous()
+        self._held.append(tensor)
+        return tensor
+
+    def write(self, tensor: Tensor) -> Tensor:
+        """A stand-in whose values the tensor will get."""
+        buffer = tensor
+        if not self._qualifies(tensor):
+            buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device_for(tensor))
+            self.deliver(buffer, tensor)
+        self._held.append(buffer)
+        return buffer
+
+    def update(self, tensor: Tensor) -> Tensor:
+        """Both."""
+        buffer = self.read(tensor)
+        if buffer is not tensor:
+            self.deliver(buffer, tensor)
+        return buffer
+
+    def deliver(self, source: Tensor, target: Tensor) -> None:
+        """Has `finish` copy `source` to `target`, before the copies that were asked for earlier."""
+        self._returns.append((source, target))
+
+    def finish(self) -> None:
+        while self._returns:
+            source, target = self._returns.pop()
+            # Only this mode may write to inference tensors as well as to leaves that need grad.
+            with torch.inference_mode():
+                target.copy_(source)
+        self._held.clear()
+
+    def _qualifies(self, tensor: Tensor) -> bool:
+        return (
+            tensor.is_contiguous()
+            and (tensor.is_cpu or not self._on_cpu)
+            and not (tensor.is_conj() or tensor.is_neg())
+        )
+
+    def _device_for(self, tensor: Tensor) -> torch.device:
+        return torch.device("cpu") if self._on_cpu else tensor.device

@@ -1,0 +1,49 @@
+"""What a collective returns."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+
+class Task:
+    """A call that may still be running. Leave its tensors alone until `wait` has returned."""
+
+    def wait(self) -> bool:
+        """Blocks until the outputs are valid, and returns True or raises what went wrong."""
+        return True
+
+    def is_completed(self) -> bool:
+        """Whether `wait` would return, or raise, at once."""
+        return True
+
+    def is_sync(self) -> bool:
+        """Whether the call was made with `sync_op=True`."""
+        return self is DONE
+
+    def synchronize(self) -> None:
+        """The same as `wait`."""
+        self.wait()
+
+
+DONE = Task()
+"""What every blocking call returns."""
+
+
+class PendingTask(Task):
+    """Work that a background thread will finish, unless its waiter gets to it first.
+
+    `lend_a_hand` does the work in the waiting thread, which saves two switches between threads.
+    """
+
+    def __init__(self, future: Future[Any], lend_a_hand: Callable[[Future[Any]], None]) -> None:
+        self.future = future
+        self._lend_a_hand = lend_a_hand
+
+    def wait(self) -> bool:
+        if not self.future.done():
+            self._lend_a_hand(self.future)
+        self.future.result()
+        return True
+
+    def is_completed(self) -> bool:
+        return self.future.done()

@@ -1,0 +1,130 @@
+"""What a group needs from whatever moves its bytes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from oarlock.comm.own_mail import OwnMail
+from oarlock.comm.reduce_op import ReduceOp
+from oarlock.comm.task import Task
+
+
+class BucketSpec(NamedTuple):
+    numel: int
+    dtype: torch.dtype
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """A flat tensor, kept wherever its transport can all-reduce it fastest."""
+
+    tensor: Tensor
+    all_reduce: Callable[[ReduceOp, bool], Task]
+
+
+class Transfer(NamedTuple):
+    sending: bool
+    tensor: Tensor
+    peer: int
+
+
+class Transport(ABC):
+    """The collectives of one group, as one member sees them.
+
+    Roots and peers are positions in the group. Tensors have passed `staging.plain`, ops have passed
+    `checked_op`, and lists hold one tensor for each member, or none where only the root has a list.
+    Sizes in a list may differ. With `sync`, the outputs are valid on return.
+    """
+
+    #: Whether a call in the background runs beside the caller's computing, not instead of it.
+    overlaps: bool
+    #: Where to put the small tensors that carry counts, flags and pickles.
+    home = torch.device("cpu")
+
+    def __init__(self, rank: int, ranks: Sequence[int]) -> None:
+        self.rank = rank
+        self.size = len(ranks)
+        self.ranks = list(ranks)
+        self._own_mail = OwnMail(ranks[rank])
+
+    @abstractmethod
+    def barrier(self, sync: bool) -> Task: ...
+
+    @abstractmethod
+    def all_reduce(self, tensor: Tensor, op: ReduceOp, sync: bool) -> Task: ...
+
+    @abstractmethod
+    def reduce(self, tensor: Tensor, root: int, op: ReduceOp, sync: bool) -> Task: ...
+
+    @abstractmethod
+    def broadcast(self, tensor: Tensor, root: int, sync: bool) -> Task: ...
+
+    @abstractmethod
+    def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor, sync: bool) -> Task: ...
+
+    @abstractmethod
+    def all_gather_single(self, output: Tensor, tensor: Tensor, sync: bool) -> Task: ...
+
+    @abstractmethod
+    def gather(self, outputs: Sequence[Tensor], tensor: Tensor, root: int, sync: bool) -> Task: ...
+
+    @abstractmethod
+    def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int, sync: bool) -> Task: ...
+
+    @abstractmethod
+    def reduce_scatter(
+        self, output: Tensor, inputs: Sequence[Tensor], op: ReduceOp, sync: bool
+    ) -> Task: ...
+
+    @abstractmethod
+    def reduce_scatter_single(
+        self, output: Tensor, tensor: Tensor, op: ReduceOp, sync: bool
+    ) -> Task: ...
+
+    @abstractmethod
+    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], sync: bool) -> Task: ...
+
+    @abstractmethod
+    def alltoall_single(
+        self,
+        output: Tensor,
+        tensor: Tensor,
+        out_rows: tuple[int, ...],
+        in_rows: tuple[int, ...],
+        sync: bool,
+    ) -> Task: ...
+
+    @abstractmethod
+    def _send(self, tensor: Tensor, peer: int, tag: int, sync: bool) -> Task: ...
+
+    @abstractmethod
+    def _recv(self, tensor: Tensor, peer: int | None, tag: int, sync: bool) -> Task: ...
+
+    def send(self, tensor: Tensor, peer: int, tag: int, sync: bool) -> Task:
+        if peer == self.rank:
+            return self._own_mail.send(tensor, tag, sync)
+        return self._send(tensor, peer, tag, sync)
+
+    def recv(self, tensor: Tensor, peer: int | None, tag: int, sync: bool) -> Task:
+        """`peer=None` takes the first message with this tag from any other member."""
+        if peer == self.rank or self.size == 1:
+            return self._own_mail.recv(tensor, tag, sync)
+        return self._recv(tensor, peer, tag, sync)
+
+    def start_transfers(self, transfers: Sequence[Transfer]) -> list[Task]:
+        """Starts sends and receives that must not wait for each other, whatever their order."""
+        return [
+            (self.send if sending else self.recv)(tensor, peer, 0, False)
+            for sending, tensor, peer in transfers
+        ]
+
+    def allocate_buckets(self, specs: Sequence[BucketSpec]) -> list[Bucket]:
+        """Zeroed buckets. Every member must call this, with the same sizes."""
+        tensors = [torch.zeros(numel, dtype=dtype, device=device) for numel, dtype, device in specs]
+        return [Bucket(tensor, partial(self.all_reduce, tensor)) for tensor in tensors]

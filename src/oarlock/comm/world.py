@@ -1,0 +1,260 @@
+"""This process's groups: making them, finding them and destroying them."""
+
+import atexit
+import itertools
+import operator
+import os
+import sys
+import warnings
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as c10d
+
+from oarlock.base import environment, host
+from oarlock.base.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    UnavailableError,
+    UsageError,
+    name_ranks,
+    unknown_name,
+)
+from oarlock.comm import rendezvous
+from oarlock.comm.group import Group
+from oarlock.comm.transport import Transport
+
+# An NCCL group keeps Gloo beside it, for CPU tensors and objects.
+_TORCH_BACKENDS = {"shm": "shm", "gloo": "gloo", "nccl": "cpu:gloo,cuda:nccl"}
+_FIRST_SUBGROUP_ID = 10
+
+_groups: dict[int, Group] = {}
+_subgroup_ids = itertools.count(_FIRST_SUBGROUP_ID)
+_owner = os.getpid()
+
+
+class ParallelMode:
+    """Paddle's numbers for the kinds of parallelism."""
+
+    DATA_PARALLEL = 0
+    TENSOR_PARALLEL = 1
+    PIPELINE_PARALLEL = 2
+    SHARDING_PARALLEL = 3
+    SEGMENT_PARALLEL = 4
+
+
+def init_parallel_env(nccl_config: None = None) -> Group:
+    """Joins the job, and returns the group of all its ranks. Calling it again returns the same.
+
+    It selects this rank's GPU, and starts `torch.distributed`'s default group, or adopts it if the
+    script has started one. The backend is NCCL if each rank has a GPU of its own, `shm` for CPU
+    ranks on one Linux host, and Gloo otherwise; `PADDLE_DISTRI_BACKEND` overrides the choice.
+    """
+    _refuse_nccl_options(nccl_config=nccl_config)
+    if not c10d.is_initialized():
+        _start_torch_default_group()
+    process_group = c10d.group.WORLD
+    if 0 not in _groups or _groups[0].process_group is not process_group:
+        _forget_all()
+        backend = c10d.get_backend_config()
+        name = next((name for name in ("nccl", "gloo", "shm") if name in backend), backend)
+        _groups[0] = Group(0, range(c10d.get_world_size()), name, process_group)
+    return _groups[0]
+
+
+def _start_torch_default_group() -> None:
+    rank, size = environment.checked_rank_and_size()
+    requested = os.environ.get("PADDLE_DISTRI_BACKEND", "").strip().lower() or "auto"
+    if requested != "auto":
+        _check_backend(requested)
+    device, gpu = environment.ParallelEnv().device, None
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        gpu = str(torch.cuda.get_device_properties(device).uuid)
+
+    timeout = environment.group_timeout()
+    store = rendezvous.fresh_keys(rendezvous.job_store(rank, size, timeout), rank)
+    answer = [host.host_identity(), gpu, requested]
+    hosts, gpus, requests = zip(
+        *rendezvous.roll_call(store, rank, range(size), answer, timeout), strict=True
+    )
+    if len(set(requests)) > 1:
+        raise ArgumentError(f"PADDLE_DISTRI_BACKEND differs between the ranks: {list(requests)}.")
+    if len(set(hosts)) == 1:
+        for variable, interface in host.LOOPBACK_ONLY.items():
+            os.environ.setdefault(variable, interface)
+    backend = choose_backend(hosts, gpus) if requested == "auto" else requested
+    c10d.init_process_group(
+        _TORCH_BACKENDS[backend], store=store, rank=rank, world_size=size, timeout=timeout
+    )
+
+
+def choose_backend(hosts: Sequence[str], gpus: Sequence[str | None]) -> str:
+    """The best backend for ranks on these hosts, with these GPUs."""
+    if not any(gpus):
+        return "shm" if len(set(hosts)) == 1 and sys.platform == "linux" else "gloo"
+    # NCCL refuses two ranks on one GPU.
+    each_has_its_own = all(gpus) and len(set(gpus)) == len(gpus)
+    return "nccl" if each_has_its_own and c10d.is_nccl_available() else "gloo"
+
+
+def _check_backend(name: str) -> None:
+    if name not in _TORCH_BACKENDS:
+        raise unknown_name("backend", name, _TORCH_BACKENDS)
+    if name == "nccl" and not (c10d.is_nccl_available() and torch.cuda.is_available()):
+        raise UnavailableError(f"NCCL needs a GPU, and PyTorch {torch.__version__} sees none here.")
+
+
+def _refuse_nccl_options(**options: Any) -> None:
+    for name, value in options.items():
+        if value:
+            raise ArgumentError(f"{name} is not supported. Set NCCL's own NCCL_* variables.")
+
+
+def is_available() -> bool:
+    """Whether this build of PyTorch has distributed support."""
+    return c10d.is_available()
+
+
+def is_initialized() -> bool:
+    """Whether the default group exists."""
+    return c10d.is_initialized()
+
+
+def get_rank(group: Group | None = None) -> int:
+    """This process's rank in the job, or its position in `group` (-1 if it is not a member)."""
+    if group is not None:
+        return _checked(group).rank
+    return c10d.get_rank() if c10d.is_initialized() else environment.rank()
+
+
+def get_world_size(group: Group | None = None) -> int:
+    """The number of ranks in the job, or in `group` (-1 if this process is not a member)."""
+    if group is not None:
+        return _checked(group).world_size
+    return c10d.get_world_size() if c10d.is_initialized() else environment.world_size()
+
+
+def get_backend(group: Group | None = None) -> str:
+    """`"SHM"`, `"GLOO"` or `"NCCL"`."""
+    group = default_group() if group is None else _checked(group)
+    if not group.is_member():
+        raise UsageError(f"Rank {get_rank()} is not in the group of {name_ranks(group.ranks)}.")
+    return group.backend
+
+
+def new_group(
+    ranks: Iterable[int] | None = None,
+    backend: str | None = None,
+    timeout: timedelta = timedelta(seconds=1800),
+    nccl_comm_init_option: int = 0,
+    nccl_config: None = None,
+) -> Group:
+    """Makes a group of these global ranks, sorted; of all ranks if None.
+
+    Every rank of the job must make the same groups in the same order, member or not. A call on the
+    group fails once it has waited `timeout` for another rank.
+    """
+    _refuse_nccl_options(nccl_comm_init_option=nccl_comm_init_option, nccl_config=nccl_config)
+    world = default_group()
+    members = world.ranks if ranks is None else _checked_ranks(ranks, world.nranks)
+    if not isinstance(timeout, timedelta):
+        raise ArgumentTypeError(f"timeout must be a datetime.timedelta, not {timeout!r}.")
+    if timeout <= timedelta(0):
+        raise ArgumentError(f"timeout must be positive, not {timeout}.")
+    name = str(backend or world.backend).lower()
+    if backend:
+        _check_backend(name)
+    made = c10d.new_group(members, timeout, _TORCH_BACKENDS[name] if backend else None)
+    group = Group(next(_subgroup_ids), members, name, made if world.rank in members else None)
+    _groups[group.id] = group
+    return group
+
+
+def _checked_ranks(ranks: Iterable[int], world_size: int) -> list[int]:
+    try:
+        members = sorted(map(operator.index, ranks))
+    except TypeError:
+        raise ArgumentTypeError(f"ranks must be a list of ints, not {ranks!r}.") from None
+    if not members:
+        raise ArgumentError("A group needs at least one rank.")
+    if repeated := {rank for rank, after in itertools.pairwise(members) if rank == after}:
+        raise ArgumentError(f"ranks lists {name_ranks(repeated)} more than once.")
+    if outside := [rank for rank in members if not 0 <= rank < world_size]:
+        raise ArgumentError(
+            f"ranks lists {outside}, but the job has {name_ranks(range(world_size))}."
+        )
+    return members
+
+
+def get_group(id: int = 0) -> Group | None:
+    """The group with this id, or None, with a warning, if there is none."""
+    if c10d.is_initialized():
+        init_parallel_env()
+        if id in _groups:
+            return _groups[id]
+    warnings.warn(f"There is no group with id {id}.", stacklevel=2)
+    return None
+
+
+def destroy_process_group(group: Group | None = None) -> None:
+    """Destroys one group or, by default, all. `init_parallel_env` can then start afresh."""
+    if group is not None and _checked(group)._destroyed:
+        raise UsageError(f"The group of {name_ranks(group.ranks)} is already destroyed.")
+    if group is None or group.id == 0:
+        if c10d.is_initialized():
+            c10d.destroy_process_group()
+        _forget_all()
+        return
+    if group.process_group is not None:
+        c10d.destroy_process_group(group.process_group)
+    _groups.pop(group.id)._forget()
+
+
+@atexit.register
+def _destroy_at_exit() -> None:
+    # Gloo's threads can abort a process that finalises under them, and NCCL warns. After an
+    # uncaught error, though, destroying a group might wait for a call that will never finish.
+    if _groups and _owner == os.getpid() and not hasattr(sys, "last_value"):
+        destroy_process_group()
+
+
+def _forget_all() -> None:
+    global _subgroup_ids
+    _subgroup_ids = itertools.count(_FIRST_SUBGROUP_ID)
+    while _groups:
+        _groups.popitem()[1]._forget()
+
+
+def default_group() -> Group:
+    """The group of all ranks. A job of one rank needs no `init_parallel_env`."""
+    if not c10d.is_initialized() and environment.world_size() > 1:
+        raise UsageError("Call init_parallel_env() first, on every rank.")
+    return init_parallel_env()
+
+
+def transport_of(group: Group | None) -> Transport | None:
+    """How this rank talks to `group`; None, with a warning, if it is not a member."""
+    if group is None:
+        group = _groups.get(0)
+        if group is None or group._process_group is not c10d.group.WORLD:
+            group = default_group()
+    if (transport := _checked(group)._transport) is not None:
+        return transport
+    if group._destroyed:
+        raise UsageError(f"The group of {name_ranks(group.ranks)} has been destroyed.")
+    warnings.warn(
+        f"Rank {get_rank()} is not in the group of {name_ranks(group.ranks)}, and skips the call.",
+        stacklevel=3,
+    )
+    return None
+
+
+def _checked(group: Group) -> Group:
+    if not isinstance(group, Group):
+        raise ArgumentTypeError(
+            f"group must come from new_group or init_parallel_env, not be {group!r}."
+        )
+    return group

@@ -1,0 +1,94 @@
+"""Distributed training, as in `paddle.distributed`.
+
+Importing it also makes `"shm"` a backend of `torch.distributed`.
+"""
+
+from oarlock.base.environment import ParallelEnv
+from oarlock.base.flag_effects import apply_flags
+from oarlock.comm.collectives import (
+    all_gather,
+    all_reduce,
+    alltoall,
+    alltoall_single,
+    barrier,
+    broadcast,
+    gather,
+    reduce,
+    reduce_scatter,
+    scatter,
+    wait,
+)
+from oarlock.comm.gloo_barrier import gloo_barrier, gloo_init_parallel_env, gloo_release
+from oarlock.comm.group import Group
+from oarlock.comm.interface import Collective, GroupCollective, SingleDeviceCollective
+from oarlock.comm.objects import all_gather_object, broadcast_object_list, scatter_object_list
+from oarlock.comm.point_to_point import P2POp, batch_isend_irecv, irecv, isend, recv, send
+from oarlock.comm.reduce_op import ReduceOp
+from oarlock.comm.shm.backend import register_shm
+from oarlock.comm.world import (
+    ParallelMode,
+    destroy_process_group,
+    get_backend,
+    get_group,
+    get_rank,
+    get_world_size,
+    init_parallel_env,
+    is_available,
+    is_initialized,
+    new_group,
+)
+from oarlock.distributed import stream
+from oarlock.distributed.launch import launch
+from oarlock.launch.spawn import spawn
+from oarlock.parallel.data_parallel import DataParallel
+from oarlock.parallel.weighted_mean import weighted_mean
+
+__all__ = [
+    "Collective",
+    "DataParallel",
+    "Group",
+    "GroupCollective",
+    "P2POp",
+    "ParallelEnv",
+    "ParallelMode",
+    "ReduceOp",
+    "SingleDeviceCollective",
+    "all_gather",
+    "all_gather_object",
+    "all_reduce",
+    "alltoall",
+    "alltoall_single",
+    "barrier",
+    "batch_isend_irecv",
+    "broadcast",
+    "broadcast_object_list",
+    "destroy_process_group",
+    "gather",
+    "get_backend",
+    "get_group",
+    "get_rank",
+    "get_world_size",
+    "gloo_barrier",
+    "gloo_init_parallel_env",
+    "gloo_release",
+    "init_parallel_env",
+    "irecv",
+    "is_available",
+    "is_initialized",
+    "isend",
+    "launch",
+    "new_group",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "scatter",
+    "scatter_object_list",
+    "send",
+    "spawn",
+    "stream",
+    "wait",
+    "weighted_mean",
+]
+
+apply_flags()
+register_shm()

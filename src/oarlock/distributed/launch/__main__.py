@@ -1,0 +1,3 @@
+from oarlock.cli.run import launch
+
+launch()

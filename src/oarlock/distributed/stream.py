@@ -1,0 +1,29 @@
+"""The collectives with `use_calc_stream`, as in `paddle.distributed.stream`."""
+
+from oarlock.comm.stream import (
+    all_gather,
+    all_reduce,
+    alltoall,
+    alltoall_single,
+    broadcast,
+    gather,
+    recv,
+    reduce,
+    reduce_scatter,
+    scatter,
+    send,
+)
+
+__all__ = [
+    "all_gather",
+    "all_reduce",
+    "alltoall",
+    "alltoall_single",
+    "broadcast",
+    "gather",
+    "recv",
+    "reduce",
+    "reduce_scatter",
+    "scatter",
+    "send",
+]

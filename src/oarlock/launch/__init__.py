@@ -1,0 +1,1 @@
+"""Starting and supervising the ranks of one host. Nothing here imports torch."""

@@ -1,0 +1,141 @@
+"""The life of a job on one host: its resources, its first failure, and its end."""
+
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+import signal
+import socket
+import tempfile
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from oarlock.base import jobdir
+from oarlock.base.errors import RankFailedError
+from oarlock.launch.layout import LOOPBACK, Layout
+
+SECONDS_TO_STOP = 3.0
+_SECONDS_FOR_CAUSE_TO_EXIT = 3.0
+
+# What our transport, Gloo, NCCL and c10d's store say when it is another rank that has gone.
+_LOST_A_PEER = re.compile(
+    r"RankLostError|Connection (closed|reset) by peer|remote process exited|DistNetworkError"
+)
+
+
+@dataclass(frozen=True)
+class Failure:
+    rank: int
+    #: As `subprocess` gives it, negative for a signal; None if the process lives on.
+    status: int | None
+    last_words: str
+    noticed_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def is_knock_on(self) -> bool:
+        """Whether this rank only failed because another one went away."""
+        final_error = self.last_words.rpartition("Traceback (most recent call last)")[2]
+        return bool(_LOST_A_PEER.search(final_error))
+
+    def as_error(self) -> RankFailedError:
+        if self.status is None:
+            how, exit_code = "failed", 1
+        elif self.status >= 0:
+            how, exit_code = f"exited with code {self.status}", self.status
+        else:
+            names = {number.value: number.name for number in signal.Signals}
+            how = f"was killed by {names.get(-self.status, f'signal {-self.status}')}"
+            exit_code = 128 - self.status
+        ending = f":\n\n{self.last_words.rstrip()}" if self.last_words.strip() else "."
+        return RankFailedError(f"Rank {self.rank} {how}{ending}", self.rank, exit_code)
+
+
+class Job(ABC):
+    """Ranks that stand or fall together. A subclass says how they are started and watched."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.dir = jobdir.JobDir(Path(tempfile.mkdtemp(prefix="oarlock-")))
+        self._resources = contextlib.ExitStack()
+        self._resources.callback(shutil.rmtree, self.dir.path, ignore_errors=True)
+        self._lifeline = self._resources.enter_context(self.dir.lifeline.open("w"))
+        fcntl.lockf(self._lifeline, fcntl.LOCK_EX)
+        self._ports = [self._reserve_port() for _ in range(layout.size + 1)]
+        self._failures: dict[int, Failure] = {}
+
+    @abstractmethod
+    def statuses(self) -> list[int | None]:
+        """Each started rank's exit status, or None while it runs."""
+
+    @abstractmethod
+    def await_change(self, seconds: float | None) -> None:
+        """Returns when a rank ends, if not before."""
+
+    @abstractmethod
+    def _last_words(self, rank: int) -> str: ...
+
+    @abstractmethod
+    def _keeper_pid(self, rank: int) -> int: ...
+
+    def variables(self, rank: int) -> dict[str, str]:
+        """What the launcher adds to a rank's environment."""
+        return self.layout.variables(rank, self._ports) | {jobdir.VARIABLE: str(self.dir.path)}
+
+    def environment(self, rank: int) -> dict[str, str]:
+        # These would describe an outer job, if the launcher itself runs under torchrun.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("TORCHELASTIC_")}
+        return inherited | self.variables(rank)
+
+    def is_running(self) -> bool:
+        return None in self.statuses()
+
+    def failure_of(self, rank: int) -> Failure:
+        """How a rank that has ended did so."""
+        return Failure(rank, self.statuses()[rank], self._last_words(rank))
+
+    def send_signal(self, rank: int, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._keeper_pid(rank), number)
+
+    def first_real_failure(self) -> Failure | None:
+        """The failure that caused the others, if any rank has failed.
+
+        The rank at fault is often not the first to exit: its peers notice at once, while it is
+        still unwinding. So a knock-on failure is reported only if no other follows it soon.
+        """
+        while True:
+            statuses = self.statuses()
+            for rank, status in enumerate(statuses):
+                if status and rank not in self._failures:
+                    self._failures[rank] = self.failure_of(rank)
+            first = min(self._failures.values(), key=lambda each: each.is_knock_on, default=None)
+            if first is None or not first.is_knock_on or None not in statuses:
+                return first
+            if (left := first.noticed_at + _SECONDS_FOR_CAUSE_TO_EXIT - time.monotonic()) <= 0:
+                return first
+            self.await_change(left)
+
+    def stop(self, number: int = signal.SIGTERM, grace: float = SECONDS_TO_STOP) -> None:
+        """Signals the ranks still running, kills those that outlast `grace`, and cleans up."""
+        try:
+            for rank, status in enumerate(self.statuses()):
+                if status is None:
+                    self.send_signal(rank, number)
+            deadline = time.monotonic() + grace
+            while self.is_running() and (left := deadline - time.monotonic()) > 0:
+                self.await_change(left)
+        finally:
+            self._lifeline.close()
+            while self.is_running():
+                self.await_change(None)
+            self._resources.close()
+
+    def _reserve_port(self) -> int:
+        # Bound but not listening: the kernel gives it to nobody else, yet a rank may serve it.
+        holder = self._resources.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((LOOPBACK, 0))
+        return int(holder.getsockname()[1])

@@ -1,0 +1,115 @@
+"""The process between a launcher and a rank, which sees that nothing outlives the job.
+
+A launcher that is killed cannot clean up, and a parent-death signal reaches only direct children.
+So each rank gets a keeper: a subreaper, to which the kernel hands every orphan of the rank's,
+daemons included. It waits on the launcher's lifeline, a file lock, which unlike a pipe is not kept
+open by the launcher's forked children. When the lifeline is cut or the rank ends, the keeper kills
+all that is left and ends as the rank did.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import json
+import os
+import resource
+import shutil
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import NoReturn
+
+from oarlock.base.jobdir import VARIABLE, JobDir
+
+#: The command is not in the keeper's own arguments, so that `pkill -f train.py` spares the keeper.
+COMMAND_VARIABLE = "OARLOCK_RANK_COMMAND"
+
+_FORWARDED = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+def fork_kept_rank(job: JobDir, rank: int) -> None:
+    """Returns in a new process, the rank. The calling process stays behind as its keeper."""
+    # A session of its own puts the keeper out of reach of signals sent to the launcher's group.
+    os.setsid()
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
+    child = os.fork()
+    # Both do this, as either may run first. The child may have called exec by now.
+    with contextlib.suppress(OSError):
+        os.setpgid(child, child)
+    if child == 0:
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return
+    for number in _FORWARDED:
+        signal.signal(number, lambda number, _: _signal_group(child, number))
+    cut = threading.Event()
+    threading.Thread(target=_kill_when_cut, args=(job, child, cut), daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    while (ended := os.wait())[0] != child:
+        pass
+    with contextlib.suppress(OSError):
+        job.exit_marker(rank).touch()
+    _signal_group(child, signal.SIGKILL)
+    _kill_descendants()
+    if cut.is_set():
+        shutil.rmtree(job.path, ignore_errors=True)
+    _end_with(os.waitstatus_to_exitcode(ended[1]))
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def _signal_group(leader: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, number)
+
+
+def _kill_when_cut(job: JobDir, child: int, cut: threading.Event) -> None:
+    with contextlib.suppress(FileNotFoundError), job.lifeline.open() as lifeline:
+        fcntl.lockf(lifeline, fcntl.LOCK_SH)
+    cut.set()
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(child, signal.SIGKILL)
+
+
+def _kill_descendants() -> None:
+    with contextlib.suppress(ChildProcessError):  # which says that none is left
+        while True:
+            if os.waitpid(-1, os.WNOHANG)[0]:
+                continue
+            import psutil  # late, as it is slow to load and seldom needed
+
+            for process in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            os.wait()
+
+
+def _end_with(exit_code: int) -> NoReturn:
+    if exit_code < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the rank's core is the one to keep
+        if -exit_code != signal.SIGKILL:
+            signal.signal(-exit_code, signal.SIG_DFL)
+        signal.raise_signal(-exit_code)
+    os._exit(exit_code)
+
+
+def _keep_command(job: JobDir, rank: int) -> None:
+    command = json.loads(os.environ.pop(COMMAND_VARIABLE))
+    fork_kept_rank(job, rank)
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)  # Python ignores these, and exec would pass that on
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        sys.exit(f"Cannot run {command[0]}: {error.strerror}")
+
+
+if __name__ == "__main__":
+    _keep_command(JobDir(Path(os.environ[VARIABLE])), int(sys.argv[1]))

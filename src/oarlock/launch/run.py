@@ -1,0 +1,188 @@
+"""`oarlock run`: a command on every rank, with its output in log files."""
+
+import contextlib
+import json
+import logging
+import os
+import selectors
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import IO, Any
+
+from oarlock.base.errors import ArgumentError
+from oarlock.launch import keeper
+from oarlock.launch.job import Job
+from oarlock.launch.layout import Layout
+
+_TAIL_BYTES = 32 * 1024
+_LINES_WITHOUT_TRACEBACK = 20
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+log = logging.getLogger("oarlock.run")
+
+
+@dataclass(frozen=True)
+class Logs:
+    folder: Path
+    job_id: str
+    level: str
+    overwrite: bool
+
+    @property
+    def mode(self) -> str:
+        return "w" if self.overwrite else "a"
+
+
+class _Output:
+    """Copies one rank's output to where it should go, and remembers how it ended."""
+
+    def __init__(self, sinks: list[int]) -> None:
+        self._sinks = sinks
+        self._tail = b""
+
+    def add(self, data: bytes) -> None:
+        self._tail = (self._tail + data)[-_TAIL_BYTES:]
+        for sink in tuple(self._sinks):
+            try:
+                rest = data
+                while rest:
+                    rest = rest[os.write(sink, rest) :]
+            except OSError as error:
+                # A full disk or a closed pipe is no reason to lose a training run.
+                self._sinks.remove(sink)
+                log.warning("Some output can no longer be written: %s", error.strerror)
+
+    def last_words(self) -> str:
+        lines = self._tail.decode(errors="replace").splitlines()
+        starts = [i for i, line in enumerate(lines) if "Traceback (most recent call last)" in line]
+        # Keep the tracebacks of the errors that led to the last one, but no earlier ones.
+        while len(starts) > 1 and "above exception" in "".join(lines[: starts[-1]][-2:]):
+            starts.pop()
+        return "\n".join(lines[starts[-1] if starts else -_LINES_WITHOUT_TRACEBACK :])
+
+
+class CommandJob(Job):
+    def __init__(self, layout: Layout, logs: Logs) -> None:
+        super().__init__(layout)
+        self._logs = logs
+        self._keepers: list[subprocess.Popen[bytes]] = []
+        self._outputs: list[_Output] = []
+        self._pipes = self._resources.enter_context(selectors.DefaultSelector())
+
+    def start(self, command: Sequence[str]) -> None:
+        for rank in range(self.layout.size):
+            # Only what the launcher sets: the rest of the environment may hold secrets.
+            settings = "".join(f"{k}={v}\n" for k, v in sorted(self.variables(rank).items()))
+            self._open_log(f"envlog.{rank}").write(settings.encode())
+            sinks = [self._open_log(f"workerlog.{rank}").fileno()]
+            self._outputs.append(_Output([*sinks, 1] if rank == 0 else sinks))
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", keeper.__name__, str(rank)],
+                env=self.environment(rank) | {keeper.COMMAND_VARIABLE: json.dumps(command)},
+                stdin=None if rank == 0 else subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+            )
+            self._keepers.append(process)
+            assert process.stdout is not None
+            self._resources.enter_context(process.stdout)
+            self._pipes.register(process.stdout, selectors.EVENT_READ, rank)
+
+    def variables(self, rank: int) -> dict[str, str]:
+        own = {"PADDLE_LOG_DIR": str(self._logs.folder.resolve())}
+        return super().variables(rank) | own | {"PADDLE_JOB_ID": self._logs.job_id}
+
+    def statuses(self) -> list[int | None]:
+        return [process.returncode for process in self._keepers]
+
+    def await_change(self, seconds: float | None) -> None:
+        ready = self._pipes.select(1.0 if seconds is None else min(seconds, 1.0))
+        for key, _ in ready:
+            if data := os.read(key.fd, 1 << 16):
+                self._outputs[key.data].add(data)
+            else:
+                self._pipes.unregister(key.fileobj)
+                self._keepers[key.data].wait()
+        if not ready:
+            # A keeper that was itself killed may have left a child holding its pipe open.
+            for process in self._keepers:
+                process.poll()
+
+    def _last_words(self, rank: int) -> str:
+        return self._outputs[rank].last_words()
+
+    def _keeper_pid(self, rank: int) -> int:
+        return self._keepers[rank].pid
+
+    def _open_log(self, name: str) -> IO[Any]:
+        path = self._logs.folder / name
+        return self._resources.enter_context(path.open(f"{self._logs.mode}b", buffering=0))
+
+
+class _Signalled(BaseException):
+    def __init__(self, number: int) -> None:
+        self.number = signal.Signals(number)
+
+
+def run(command: Sequence[str], layout: Layout, logs: Logs) -> int:
+    """Runs the job to its end, and returns its exit code."""
+    with _logging_to(logs), _raising_on_signals():
+        job, stop_signal = CommandJob(layout, logs), signal.SIGTERM
+        try:
+            log.info(
+                "Starting %d rank(s). Rank 0's output follows; every rank's is in %s.",
+                *(layout.size, logs.folder / "workerlog.N"),
+            )
+            job.start(command)
+            while job.is_running() and job.first_real_failure() is None:
+                job.await_change(None)
+            failure = job.first_real_failure()
+        except _Signalled as signalled:
+            stop_signal = signalled.number
+            log.warning("Stopping the ranks on %s.", stop_signal.name)
+            return 128 + stop_signal
+        finally:
+            with contextlib.suppress(_Signalled):  # a second signal cuts the grace short
+                job.stop(stop_signal)
+        if failure is None:
+            return 0
+        error = failure.as_error()
+        log.error(
+            "%s\n\nIts whole output is in %s.", error, logs.folder / f"workerlog.{error.rank}"
+        )
+        return error.exit_code
+
+
+@contextlib.contextmanager
+def _raising_on_signals() -> Iterator[None]:
+    def interrupt(number: int, _: FrameType | None) -> None:
+        raise _Signalled(number)
+
+    with contextlib.ExitStack() as handlers:
+        for number in _STOP_SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                handlers.callback(signal.signal, number, signal.signal(number, interrupt))
+        yield
+
+
+@contextlib.contextmanager
+def _logging_to(logs: Logs) -> Iterator[None]:
+    try:
+        logs.folder.mkdir(parents=True, exist_ok=True)
+        file = logging.FileHandler(logs.folder / f"{logs.job_id}.log", logs.mode, "utf-8")
+    except OSError as error:
+        raise ArgumentError(
+            f"Cannot write logs in {logs.folder}: {error.strerror}. Choose another --log_dir."
+        ) from None
+    console = logging.StreamHandler()
+    file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    console.setFormatter(logging.Formatter("oarlock: %(message)s"))
+    log.setLevel(logs.level)
+    log.handlers, log.propagate = [file, console], False
+    with contextlib.closing(file):
+        yield

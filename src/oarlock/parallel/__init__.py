@@ -1,0 +1,1 @@
+"""Eager training on several ranks."""

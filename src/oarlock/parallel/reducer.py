@@ -1,0 +1,287 @@
+"""Averages a module's gradients over a group, during backward.
+
+Every rank makes the same collectives in the same order, whatever its own backward did: the buckets
+from first to last, then one small report of what happened to each parameter. Only what the report
+shows, and so all ranks know, may lead to further collectives.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import Parameter
+from torch.utils.hooks import RemovableHandle
+
+from oarlock.base._torch import tensors_in
+from oarlock.base.errors import UsageError
+from oarlock.comm.reduce_op import ReduceOp
+from oarlock.comm.sparse import all_reduce_sparse
+from oarlock.comm.task import Task
+from oarlock.comm.transport import Bucket, Transport
+from oarlock.parallel import buckets
+from oarlock.parallel._torch import after_backward, backward_reaches_every_leaf, in_backward
+
+_NAMES_SHOWN = 8
+
+_made_among: Counter[tuple[int, ...]] = Counter()
+_live: weakref.WeakSet["Reducer"] = weakref.WeakSet()
+
+
+def reducers_on(transport: Transport) -> list["Reducer"]:
+    """The live reducers of this transport's ranks, newest first."""
+    own = (each for each in _live if each.transport.ranks == transport.ranks)
+    return sorted(own, key=lambda each: each.serial, reverse=True)
+
+
+class _Report(NamedTuple):
+    """What became of one parameter on one rank or, after a MAX over the group, on any."""
+
+    dense: int
+    sparse_dims: int
+    #: One more than the rank that should have produced a gradient and did not; else 0.
+    missed_by: int
+    #: It gained more gradient after its bucket had left.
+    overtaken: int
+
+
+class Reducer:
+    def __init__(
+        self,
+        module: nn.Module,
+        transport: Transport,
+        cap_bytes: float,
+        last_cap_bytes: float,
+        allow_unused: bool,
+    ) -> None:
+        self.transport = transport
+        _made_among[tuple(transport.ranks)] += 1
+        #: The same on every rank.
+        self.serial = _made_among[tuple(transport.ranks)]
+        #: Whether the latest forward ran outside `no_sync`.
+        self.syncs = True
+        self._names: dict[Parameter, str] = {}
+        self._module = module
+        self._mark = object()
+        self._caps = (cap_bytes, last_cap_bytes)
+        self._allow_unused = allow_unused
+        self._forms: dict[Parameter, object] = {}
+        self._groups: list[list[Parameter]] = []
+        self._buckets: list[Bucket] = []
+        self._slots: dict[Parameter, buckets.Slot] = {}
+        self._hooks: list[RemovableHandle] = []
+        self._used: set[Parameter] = set()
+        self._reset()
+        self._follow_parameters()
+        weakref.finalize(self, _remove_all, self._hooks)
+        _live.add(self)
+
+    def before_forward(self, syncs: bool) -> None:
+        self.syncs = syncs
+        if self._reducing and not in_backward():  # the last backward raised half-way
+            self._wait_for_buckets()
+            self._reset()
+        self._follow_parameters()
+
+    def after_forward(self, outputs: object) -> None:
+        # Re-entrant checkpointing runs backward passes within backward. A parameter's hook may be
+        # in an inner one, which ends too early; an output's hook is in the outermost.
+        for output in tensors_in(outputs):
+            if output.grad_fn is not None:
+                cast(Any, output.grad_fn).metadata[self._mark] = True
+                if self.syncs:
+                    output.register_hook(_weakly(self._begin))
+
+    def is_among(self, nodes: Iterable[Any]) -> bool:
+        """Whether a backward through these nodes would reach the module."""
+        return any(
+            self._mark in node.metadata or getattr(node, "variable", None) in self._names
+            for node in nodes
+        )
+
+    def sit_out(self) -> None:
+        """Takes part in a reduction although this rank has run no backward through the module."""
+        self._follow_parameters()
+        self._finish(absent=True)
+
+    def _reset(self) -> None:
+        self._reducing = self._is_full_backward = False
+        self._arrived: set[Parameter] = set()
+        self._arrivals: Counter[int] = Counter()
+        self._overtaken: set[Parameter] = set()
+        self._tasks: list[Task] = []
+
+    def _follow_parameters(self) -> None:
+        """Lays the buckets out, and again if a parameter has been added, unfrozen or converted."""
+        names = {
+            parameter: name
+            for name, parameter in self._module.named_parameters()
+            if (parameter.requires_grad or parameter in self._names)
+            and not getattr(parameter, "no_sync", False)
+        }
+        forms = {each: (each.shape, each.stride(), each.dtype, each.device) for each in names}
+        if forms.keys() == self._forms.keys() and list(forms.values()) == list(
+            self._forms.values()
+        ):
+            return
+        self._names, self._forms = names, dict(forms)
+        embeddings = (nn.Embedding, nn.EmbeddingBag)
+        sparse = {
+            each.weight
+            for each in self._module.modules()
+            if isinstance(each, embeddings) and each.sparse
+        }
+        dense = [parameter for parameter in names if parameter not in sparse]
+        self._groups = buckets.assign_to_buckets(dense, *self._caps)
+        self._buckets, self._slots = buckets.allocate(self.transport, self._groups)
+
+        _remove_all(self._hooks)
+        on_gradient = _weakly(self._on_gradient)
+        for parameter in names:
+            trainable = parameter.requires_grad
+            parameter.requires_grad_(True)  # a frozen parameter refuses hooks, but keeps them
+            self._hooks.append(parameter.register_post_accumulate_grad_hook(on_gradient))
+            if self.transport.overlaps:
+                early = _weakly(self._before_gradient, weakref.ref(parameter))
+                self._hooks.append(parameter.register_hook(early))
+            parameter.requires_grad_(trainable)
+
+    def _begin(self, _: object = None) -> None:
+        if not self._reducing:
+            self._reducing = True
+            self._is_full_backward = backward_reaches_every_leaf()
+            after_backward(self._end_of_backward)
+
+    def _before_gradient(self, reference: Callable[[], Parameter], _: Tensor) -> None:
+        """A weight shared between checkpointed segments gets its gradient in instalments."""
+        parameter = reference()
+        if (slot := self._slots.get(parameter)) and slot.bucket < len(self._tasks):
+            self._tasks[slot.bucket].wait()
+            self._overtaken.add(parameter)
+
+    def _on_gradient(self, parameter: Parameter) -> None:
+        if parameter.grad is None:
+            return
+        self._used.add(parameter)
+        if slot := self._slots.get(parameter):
+            slot.take(parameter)
+        if self.syncs:
+            self._begin()
+        if not self._reducing or parameter in self._arrived:
+            return
+        self._arrived.add(parameter)
+        if slot and self.transport.overlaps:
+            self._arrivals[slot.bucket] += 1
+            while (index := len(self._tasks)) < len(self._buckets):
+                if self._arrivals[index] < len(self._groups[index]):
+                    break
+                self._send_next_bucket()
+
+    def _send_next_bucket(self) -> None:
+        index = len(self._tasks)
+        for parameter in self._groups[index]:
+            if parameter not in self._arrived:
+                self._slots[parameter].take(parameter)
+        blocking = not self.transport.overlaps
+        self._tasks.append(self._buckets[index].all_reduce(ReduceOp.AVG, blocking))
+
+    def _wait_for_buckets(self) -> None:
+        for task in self._tasks:
+            task.wait()
+
+    def _end_of_backward(self) -> None:
+        owes_gradients = self._is_full_backward and any(each.requires_grad for each in self._names)
+        if self._arrived or owes_gradients:
+            self._finish(absent=False)
+        else:
+            self._reset()
+
+    @torch.no_grad()
+    def _finish(self, absent: bool) -> None:
+        try:
+            while len(self._tasks) < len(self._buckets):
+                self._send_next_bucket()
+            reports = self._trade_reports(absent)
+            self._wait_for_buckets()
+        finally:
+            self._reset()
+            self._used.clear()
+        # The part that was averaged already is equal on all ranks, and survives a second average.
+        for index in sorted(
+            {self._slots[each].bucket for each in reports if reports[each].overtaken}
+        ):
+            self._buckets[index].all_reduce(ReduceOp.AVG, True)
+        for parameter, report in reports.items():
+            self._settle(parameter, report)
+        if not self._allow_unused:
+            self._refuse_unused(reports)
+
+    def _trade_reports(self, absent: bool) -> dict[Parameter, _Report]:
+        rank = self.transport.ranks[self.transport.rank]
+        own: list[int] = []
+        for parameter in self._names:
+            gradient = parameter.grad if parameter in self._used else None
+            missed = gradient is None and parameter.requires_grad and not absent
+            own += (
+                int(gradient is not None and not gradient.is_sparse),
+                gradient.sparse_dim() if gradient is not None and gradient.is_sparse else 0,
+                rank + 1 if missed else 0,
+                int(parameter in self._overtaken),
+            )
+        table = torch.tensor(own, dtype=torch.int32, device=self.transport.home)
+        self.transport.all_reduce(table, ReduceOp.MAX, sync=True)
+        rows = table.view(-1, len(_Report._fields)).tolist()
+        return dict(zip(self._names, map(_Report._make, rows), strict=True))
+
+    def _settle(self, parameter: Parameter, report: _Report) -> None:
+        """Gives the parameter its average gradient, unless no rank produced one."""
+        slot, own = self._slots.get(parameter), parameter.grad
+        if report.dense and slot and not report.sparse_dims:
+            if own is not slot.view:
+                parameter.grad = slot.view
+        elif report.dense:
+            total = slot.view if slot else torch.zeros_like(parameter)
+            parameter.grad = total if own is None or own is total else total.add_(own)
+            self.transport.all_reduce(total, ReduceOp.AVG, sync=True)
+        elif report.sparse_dims:
+            if own is None:
+                own = _empty_sparse(parameter, report.sparse_dims)
+            parameter.grad = own if own.is_sparse else own.to_sparse(report.sparse_dims)
+            all_reduce_sparse(self.transport, parameter.grad, ReduceOp.AVG)
+
+    def _refuse_unused(self, reports: dict[Parameter, _Report]) -> None:
+        missed = [
+            f"{self._names[parameter]} (on rank {report.missed_by - 1})"
+            for parameter, report in reports.items()
+            if report.missed_by
+        ]
+        if missed:
+            more = f" and {len(missed) - _NAMES_SHOWN} more" if len(missed) > _NAMES_SHOWN else ""
+            raise UsageError(
+                f"Backward gave no gradient to {', '.join(missed[:_NAMES_SHOWN])}{more}. If that "
+                "is intended, pass find_unused_parameters=True to DataParallel, or freeze them."
+            )
+
+
+def _empty_sparse(parameter: Parameter, sparse_dims: int) -> Tensor:
+    indices = torch.empty(sparse_dims, 0, dtype=torch.int64, device=parameter.device)
+    values = parameter.new_empty(0, *parameter.shape[sparse_dims:])
+    return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
+
+
+def _weakly(method: Callable[..., None], *leading: object) -> Callable[..., None]:
+    """A hook that does not keep its reducer alive, so that unwrapping a model ends the syncing."""
+    reference = weakref.WeakMethod(method)
+
+    def hook(*args: Any) -> None:
+        if alive := reference():
+            alive(*leading, *args)
+
+    return torch.utils.hooks.unserializable_hook(hook)  # type: ignore[no-any-return]
+
+
+def _remove_all(hooks: list[RemovableHandle]) -> None:
+    while hooks:
+        hooks.pop().remove()

@@ -1,0 +1,5 @@
+"""Tools for testing distributed code with real processes."""
+
+from oarlock.testing.ranks import Ranks
+
+__all__ = ["Ranks"]
