@@ -38,7 +38,7 @@ class Case:
         if self.random.random() < 0.6:
             return self.random.choice([(), (0,), (1,), (7,), (3, 5), (2, 0, 3), (4, 3, 11)])
         piece = SLOT_BYTES // self.size // 64 * 64
-        boundary = self.random.choice([2048, 16384, piece, piece * self.size, SLOT_BYTES])
+        boundary = self.random.choice([256, 16384, piece, piece * self.size, SLOT_BYTES])
         elements = self.random.choice([1, 1, 2, 3]) * boundary // self.dtype.itemsize
         return (elements + self.random.choice([-1, 0, 1]),)
 

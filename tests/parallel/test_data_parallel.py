@@ -17,8 +17,8 @@ import oarlock.distributed as dist
 from oarlock import CollectiveMismatchError
 from oarlock.comm.world import transport_of
 
-# Small enough that these models need several buckets.
-TINY_BUCKETS = {"comm_buffer_size": 0.001, "last_comm_buffer_size": 0.0001}
+# These models then have several buckets, some with one gradient and some with more.
+TINY_BUCKETS = {"comm_buffer_size": 0.0012, "last_comm_buffer_size": 0.0001}
 
 
 @pytest.fixture(params=["shm", "shm with overlap", "gloo"])

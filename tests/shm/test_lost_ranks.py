@@ -1,4 +1,4 @@
-"""A rank that will never come is named. The group's timeout is half an hour, so these would hang."""
+"""A rank that will never come is named. The timeout is half an hour, so these would hang."""
 
 import os
 import signal

@@ -147,7 +147,7 @@ def _program(script: str, module: bool) -> list[str]:
         if not Path(script).is_file():
             raise ArgumentError(f"There is no script at {script!r}.")
         return [sys.executable, "-u", script]
-    if not (found := shutil.which(script) or shutil.which(Path(script).absolute())):
+    if not (found := shutil.which(script) or shutil.which(str(Path(script).absolute()))):
         raise ArgumentError(f"{script!r} is neither a .py file nor an executable program.")
     return [found]
 

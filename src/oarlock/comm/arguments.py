@@ -27,7 +27,7 @@ def one_per_rank(
     transport: Transport, name: str, tensors: Sequence[Tensor] | None, own: Tensor
 ) -> list[Tensor]:
     """A tensor for each member, of `own`'s dtype and device, and this rank's of `own`'s shape."""
-    if not isinstance(tensors, list | tuple) or len(tensors) != transport.size:
+    if not isinstance(tensors, (list, tuple)) or len(tensors) != transport.size:
         raise _not_a_full_list(transport, name, tensors)
     checked = [plain(tensor) for tensor in tensors]
     for tensor in checked:
@@ -62,7 +62,7 @@ def alltoall_lists(
 ) -> tuple[list[Tensor], list[Tensor]]:
     if isinstance(inputs, list) and not inputs:
         raise ArgumentError(f"alltoall was given an empty in_tensor_list. {_OUTPUT_FIRST}")
-    if not isinstance(inputs, list | tuple) or len(inputs) != transport.size:
+    if not isinstance(inputs, (list, tuple)) or len(inputs) != transport.size:
         raise _not_a_full_list(transport, "in_tensor_list", inputs)
     own = plain(inputs[transport.rank])
     inputs = one_per_rank(transport, "in_tensor_list", inputs, own)
@@ -125,7 +125,7 @@ def _words(tensor: Tensor) -> str:
 
 def _not_a_full_list(transport: Transport, name: str, given: object) -> Exception:
     wanted = f"{name} must be a list of {transport.size} tensors, one for each rank of the group"
-    if isinstance(given, list | tuple):
+    if isinstance(given, (list, tuple)):
         return ArgumentError(f"{wanted}, but has {len(given)}.")
     if given is None:
         return ArgumentError(f"{wanted}, but is None.")

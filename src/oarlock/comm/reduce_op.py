@@ -33,6 +33,7 @@ _BY_NAME = {op.name: op for op in ReduceOp} | {"PRODUCT": ReduceOp.PROD, "MEAN":
 _BY_NUMBER = {op.value: op for op in ReduceOp}
 # PyTorch numbers its ops differently, so they must never be looked up as plain ints.
 _BY_TORCH_NUMBER = {theirs.value: ours for ours, theirs in TORCH_OPS.items()}
+_TORCH_TYPES = (c10d.ReduceOp, c10d.ReduceOp.RedOpType)
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
@@ -67,9 +68,8 @@ def checked_op(op: ReduceOpLike, dtype: torch.dtype) -> ReduceOp:
 
 def parse_op(op: ReduceOpLike) -> ReduceOp:
     found = None
-    if isinstance(op, c10d.ReduceOp | c10d.ReduceOp.RedOpType):
-        op = getattr(op, "op", op)
-        found = _BY_TORCH_NUMBER.get(op.value)  # type: ignore[union-attr]
+    if type(op) in _TORCH_TYPES:
+        found = _BY_TORCH_NUMBER.get(getattr(op, "op", op).value)  # type: ignore[union-attr]
     elif isinstance(op, str):
         found = _BY_NAME.get(op.upper())
     elif type(op) is int:

@@ -56,4 +56,8 @@ class Layout:
         # Each rank would otherwise start a thread for every core of the machine.
         threads = max(host.available_cores() // self.size, 1)
         defaults = {"OMP_NUM_THREADS": str(threads), **host.LOOPBACK_ONLY}
+        if not self.gpus:
+            # A CPU step allocates its large tensors anew. In 4 KiB pages, faulting them in can
+            # take a third of the step.
+            defaults["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
         return variables | {name: os.environ.get(name) or each for name, each in defaults.items()}

@@ -33,7 +33,7 @@ class DataParallel(nn.Module):
     not synchronised again. A tensor whose `no_sync` attribute is true is left alone throughout.
     In a job of one rank, and on a rank outside `group`, the wrapper only passes calls through.
 
-    Each `.grad` is a view of a bucket that the next backward reuses: clone one to keep it.
+    A `.grad` may be a view of a bucket that the next backward reuses: clone one to keep it.
 
     Args:
         layers: The module, already on its device.

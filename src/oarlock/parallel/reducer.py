@@ -20,7 +20,7 @@ from oarlock.base.errors import UsageError
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.sparse import all_reduce_sparse
 from oarlock.comm.task import Task
-from oarlock.comm.transport import Bucket, Transport
+from oarlock.comm.transport import Transport
 from oarlock.parallel import buckets
 from oarlock.parallel._torch import after_backward, backward_reaches_every_leaf, in_backward
 
@@ -69,7 +69,7 @@ class Reducer:
         self._allow_unused = allow_unused
         self._forms: dict[Parameter, object] = {}
         self._groups: list[list[Parameter]] = []
-        self._buckets: list[Bucket] = []
+        self._all_reduces: list[buckets.AllReduce] = []
         self._slots: dict[Parameter, buckets.Slot] = {}
         self._hooks: list[RemovableHandle] = []
         self._used: set[Parameter] = set()
@@ -135,7 +135,7 @@ class Reducer:
         }
         dense = [parameter for parameter in names if parameter not in sparse]
         self._groups = buckets.assign_to_buckets(dense, *self._caps)
-        self._buckets, self._slots = buckets.allocate(self.transport, self._groups)
+        self._all_reduces, self._slots = buckets.allocate(self.transport, self._groups)
 
         _remove_all(self._hooks)
         on_gradient = _weakly(self._on_gradient)
@@ -174,7 +174,7 @@ class Reducer:
         self._arrived.add(parameter)
         if slot and self.transport.overlaps:
             self._arrivals[slot.bucket] += 1
-            while (index := len(self._tasks)) < len(self._buckets):
+            while (index := len(self._tasks)) < len(self._all_reduces):
                 if self._arrivals[index] < len(self._groups[index]):
                     break
                 self._send_next_bucket()
@@ -185,7 +185,7 @@ class Reducer:
             if parameter not in self._arrived:
                 self._slots[parameter].take(parameter)
         blocking = not self.transport.overlaps
-        self._tasks.append(self._buckets[index].all_reduce(ReduceOp.AVG, blocking))
+        self._tasks.append(self._all_reduces[index](ReduceOp.AVG, blocking))
 
     def _wait_for_buckets(self) -> None:
         for task in self._tasks:
@@ -201,7 +201,7 @@ class Reducer:
     @torch.no_grad()
     def _finish(self, absent: bool) -> None:
         try:
-            while len(self._tasks) < len(self._buckets):
+            while len(self._tasks) < len(self._all_reduces):
                 self._send_next_bucket()
             reports = self._trade_reports(absent)
             self._wait_for_buckets()
@@ -212,9 +212,11 @@ class Reducer:
         for index in sorted(
             {self._slots[each].bucket for each in reports if reports[each].overtaken}
         ):
-            self._buckets[index].all_reduce(ReduceOp.AVG, True)
+            self._all_reduces[index](ReduceOp.AVG, True)
         for parameter, report in reports.items():
             self._settle(parameter, report)
+        for slot in self._slots.values():
+            slot.release()
         if not self._allow_unused:
             self._refuse_unused(reports)
 

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import importlib
 import io
 import marshal
 import multiprocessing
@@ -11,7 +12,7 @@ import sys
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, Self, TypeVar
 
 import cloudpickle
@@ -130,10 +131,12 @@ class Ranks:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Keeps the names of source files, which cloudpickle drops and tracebacks need."""
-
     def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, ModuleType) and type(obj) is not ModuleType:
+            # cloudpickle fails on these, and `torch.backends.cudnn` is one.
+            return importlib.import_module, (obj.__name__,)
         if isinstance(obj, CodeType):
+            # cloudpickle drops the source file's name, which tracebacks need.
             return marshal.loads, (marshal.dumps(obj),)
         return super().reducer_override(obj)
 

@@ -116,6 +116,8 @@ outcome barrier(call *c) { return meet(c, true); }
 
 outcome all_gather(call *c, span mine, span *theirs) {
     channel *ch = c->channel;
+    /* With one reader a shared slot saves no copy, and `exchange` is kinder to the caches. */
+    if (ch->size == 2) return exchange(c, (span[]){mine, mine}, theirs);
     SPARE char *spare;
     TRY(unalias(&mine, 1, theirs, ch->size, &spare));
     c->claim.longest = mine.bytes;
@@ -129,14 +131,25 @@ outcome all_gather(call *c, span mine, span *theirs) {
     return DONE;
 }
 
-static void publish_pieces(const channel *ch, const span *sends, size_t at) {
+/* Where the piece from `sender` to `receiver` lies in `round`, which is the call's `nth`.
+ *
+ * The two swap places each time a slot comes round again, so that a rank writes to the cache lines
+ * that it last read, and need not fetch them back from the other core. */
+static char *piece_at(const channel *ch, uint32_t round, size_t nth, int sender, int receiver) {
+    bool swapped = nth / 2 % 2;
+    char *slot = ch->stations[swapped ? receiver : sender].slots[round % 2];
+    return slot + (size_t)(swapped ? sender : receiver) * piece_bytes(ch);
+}
+
+static void publish_pieces(const channel *ch, const span *sends, size_t nth) {
     size_t piece = piece_bytes(ch);
-    EACH_PEER(peer, ch) copy_out(next_slot(ch) + (size_t)peer * piece, part(sends[peer], at, piece));
+    EACH_PEER(peer, ch)
+        copy_out(piece_at(ch, ch->round + 1, nth, ch->rank, peer), part(sends[peer], nth * piece, piece));
 }
 
 /* What `peer` published for this rank in the round just met. */
-static char *piece_from(const channel *ch, int peer) {
-    return slot_of(ch, peer) + (size_t)ch->rank * piece_bytes(ch);
+static char *piece_from(const channel *ch, int peer, size_t nth) {
+    return piece_at(ch, ch->round, nth, peer, ch->rank);
 }
 
 outcome exchange(call *c, span *sends, span *receives) {
@@ -146,11 +159,11 @@ outcome exchange(call *c, span *sends, span *receives) {
     TRY(unalias(sends, ch->size, receives, ch->size, &spare));
     c->claim.longest = longest(sends, ch->size);
     for (size_t at = 0; at == 0 || at < c->claim.longest; at += piece) {
-        publish_pieces(ch, sends, at);
+        publish_pieces(ch, sends, at / piece);
         TRY(meet(c, at == 0));
         span kept = part(sends[ch->rank], at, piece);
         copy_in(part(receives[ch->rank], at, kept.bytes), kept.start);
-        EACH_PEER(peer, ch) copy_in(part(receives[peer], at, piece), piece_from(ch, peer));
+        EACH_PEER(peer, ch) copy_in(part(receives[peer], at, piece), piece_from(ch, peer, at / piece));
     }
     return DONE;
 }
@@ -163,11 +176,11 @@ outcome reduce_scatter(call *c, reduction how, span *inputs, span output) {
     TRY(unalias(inputs, ch->size, &output, 1, &spare));
     c->claim.longest = longest(inputs, ch->size);
     for (size_t at = 0; at == 0 || at < c->claim.longest; at += piece) {
-        publish_pieces(ch, inputs, at);
+        publish_pieces(ch, inputs, at / piece);
         TRY(meet(c, at == 0));
         span own = part(inputs[ch->rank], at, piece), target = part(output, at, own.bytes);
         sources[ch->rank] = own.start;
-        EACH_PEER(peer, ch) sources[peer] = piece_from(ch, peer);
+        EACH_PEER(peer, ch) sources[peer] = piece_from(ch, peer, at / piece);
         reduce(how, sources, ch->size, &target.start, 1, target.bytes);
     }
     return DONE;
@@ -201,7 +214,7 @@ outcome all_reduce(call *c, reduction how, span data) {
 
         span own = share(ch, current, ch->rank);
         copies[ch->rank] = own.start;
-        EACH_PEER(peer, ch) copies[peer] = piece_from(ch, peer);
+        EACH_PEER(peer, ch) copies[peer] = slot_of(ch, peer) + (size_t)ch->rank * piece;
         reduce(how, copies, ch->size, copies, ch->size, own.bytes);
 
         if (at == 0) continue;

@@ -10,8 +10,8 @@
 
 #define KERNEL static inline __attribute__((always_inline)) void
 
-/* Work goes block by block through an accumulator that stays in the first-level cache. */
-enum { BLOCK_BYTES = 2048, BLOCK_HALVES = BLOCK_BYTES / sizeof(uint16_t) };
+/* Work goes block by block through an accumulator. A small one keeps all the buffers streaming. */
+enum { BLOCK_BYTES = 256, BLOCK_HALVES = BLOCK_BYTES / sizeof(uint16_t) };
 
 /* out = a op b, where `out` may be `a`. Integers are added and multiplied as `Wrapping`, an
  * unsigned type, because signed overflow is undefined. MAX and MIN pass a NaN on, as torch's do. */
@@ -112,56 +112,78 @@ KERNEL fold(reduction how, half_format float16, void *out, char *const *sources,
     }
 }
 
-static void fold_portable(reduction how, void *out, char *const *sources, int n, size_t at,
-                          size_t bytes) {
-    fold(how, (half_format){widen_float16s, narrow_float16s}, out, sources, n, at, bytes);
+typedef struct {
+    reduction how;
+    char *const *sources, *const *targets;
+    int source_count, target_count;
+    size_t bytes;
+} task;
+
+/* A full block has a constant size, so its loops unroll. `volatile` keeps its copy as vector moves:
+ * the compiler would pick `rep movs`, which is slow to start. */
+KERNEL reduce_block(const task *t, half_format float16, size_t at, size_t bytes) {
+    typedef char vector __attribute__((vector_size(32), aligned(1)));
+    _Alignas(64) char block[BLOCK_BYTES];
+    fold(t->how, float16, block, t->sources, t->source_count, at, bytes);
+    for (int k = 0; k < t->target_count; k++) {
+        volatile vector *target = (volatile vector *)(t->targets[k] + at);
+        if (bytes < BLOCK_BYTES) memcpy(t->targets[k] + at, block, bytes);
+        else for (size_t i = 0; i < BLOCK_BYTES / sizeof(vector); i++) target[i] = ((vector *)block)[i];
+    }
+}
+
+KERNEL reduce_blocks(const task *t, half_format float16) {
+    size_t at = 0;
+    for (; at + BLOCK_BYTES <= t->bytes; at += BLOCK_BYTES) reduce_block(t, float16, at, BLOCK_BYTES);
+    if (at < t->bytes) reduce_block(t, float16, at, t->bytes - at);
+}
+
+static void reduce_portable(const task *t) {
+    reduce_blocks(t, (half_format){widen_float16s, narrow_float16s});
 }
 
 #if defined(__x86_64__)
 #define AVX2 __attribute__((target("avx2,f16c")))
 
 AVX2 static void widen_float16s_avx2(float *out, const uint16_t *in, size_t count) {
-    size_t i = 0;
-    for (; i + 8 <= count; i += 8)
+    size_t whole = count - count % 8;
+    for (size_t i = 0; i < whole; i += 8)
         _mm256_storeu_ps(out + i, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(in + i))));
-    for (; i < count; i++) out[i] = _cvtsh_ss(in[i]);
+    for (size_t i = whole; i < count; i++) out[i] = _cvtsh_ss(in[i]);
 }
 
 AVX2 static void narrow_float16s_avx2(uint16_t *out, const float *in, size_t count) {
-    size_t i = 0;
-    for (; i + 8 <= count; i += 8)
+    size_t whole = count - count % 8;
+    for (size_t i = 0; i < whole; i += 8)
         _mm_storeu_si128((__m128i *)(out + i),
                          _mm256_cvtps_ph(_mm256_loadu_ps(in + i), _MM_FROUND_TO_NEAREST_INT));
-    for (; i < count; i++) out[i] = _cvtss_sh(in[i], _MM_FROUND_TO_NEAREST_INT);
+    for (size_t i = whole; i < count; i++) out[i] = _cvtss_sh(in[i], _MM_FROUND_TO_NEAREST_INT);
 }
 
-AVX2 static void fold_avx2(reduction how, void *out, char *const *sources, int n, size_t at,
-                           size_t bytes) {
-    fold(how, (half_format){widen_float16s_avx2, narrow_float16s_avx2}, out, sources, n, at, bytes);
+AVX2 static void reduce_avx2(const task *t) {
+    reduce_blocks(t, (half_format){widen_float16s_avx2, narrow_float16s_avx2});
 }
 #endif
 
-static void (*selected_fold)(reduction, void *, char *const *, int, size_t, size_t) = fold_portable;
+static void (*selected)(const task *) = reduce_portable;
 
 const char *reduce_select_kernels(bool portable) {
 #if defined(__x86_64__)
     /* Every CPU with AVX2 also has F16C. */
     if (!portable && __builtin_cpu_supports("avx2")) {
-        selected_fold = fold_avx2;
+        selected = reduce_avx2;
         return "avx2";
     }
 #endif
-    selected_fold = fold_portable;
+    selected = reduce_portable;
     return "portable";
 }
 
 void reduce(reduction how, char *const *sources, int source_count, char *const *targets,
             int target_count, size_t bytes) {
-    _Alignas(64) char block[BLOCK_BYTES];
-    for (size_t at = 0; at < bytes; at += BLOCK_BYTES) {
-        size_t size = bytes - at < BLOCK_BYTES ? bytes - at : BLOCK_BYTES;
-        if (source_count == 1) memcpy(block, sources[0] + at, size);
-        else selected_fold(how, block, sources, source_count, at, size);
-        for (int k = 0; k < target_count; k++) memcpy(targets[k] + at, block, size);
+    if (source_count > 1) {
+        selected(&(task){how, sources, targets, source_count, target_count, bytes});
+        return;
     }
+    for (int k = 0; k < target_count && bytes; k++) memmove(targets[k], sources[0], bytes);
 }

@@ -1,0 +1,16 @@
+"""One rank of the collectives benchmark: Open MPI through mpi4py."""
+
+from functools import partial
+
+import numpy as np
+from mpi4py import MPI
+from worker import serve
+
+
+def make_call(in_place, nbytes):
+    sent, received = (np.full(nbytes // 4, 0, np.float32) for _ in range(2))
+    source = MPI.IN_PLACE if in_place else [sent, MPI.FLOAT]
+    return partial(MPI.COMM_WORLD.Allreduce, source, [received, MPI.FLOAT], MPI.SUM)
+
+
+serve(make_call, MPI.COMM_WORLD.Barrier)

@@ -1,0 +1,72 @@
+"""Runs the benchmarks, and prints ours beside each peer. Run nothing else meanwhile."""
+
+import argparse
+import importlib
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+SUITES = ("collectives", "data_parallel", "startup")
+
+
+def duration(seconds):
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
+
+
+def table_of(results):
+    columns = ("Work", "oarlock", "Peer", "Peer's time", "Speed-up", "Quartiles", "Target")
+    table = Table(*columns, box=box.MARKDOWN)
+    for each in results:
+        verdict = "met" if each.target and each.speedup >= each.target else "MISSED"
+        table.add_row(
+            each.work,
+            duration(each.ours_seconds),
+            each.peer,
+            duration(each.peer_seconds),
+            f"{each.speedup:.3g}x",
+            "{:.3g}-{:.3g}".format(*each.quartiles),
+            f"{each.target:.3g}x: {verdict}" if each.target else "",
+        )
+    return table
+
+
+def plot(results, path):
+    import matplotlib.pyplot as plt
+    from collectives import ALL_REDUCE_TARGETS, size_name
+
+    works = {f"all_reduce, {size_name(nbytes)}": nbytes for nbytes in ALL_REDUCE_TARGETS}
+    lines = {}
+    for each in results:
+        if each.work in works:
+            lines.setdefault(each.peer, {})[works[each.work]] = each.peer_seconds * 1e6
+            lines.setdefault("oarlock", {})[works[each.work]] = each.ours_seconds * 1e6
+    _, axes = plt.subplots(figsize=(7, 4), layout="constrained")
+    for name, points in lines.items():
+        axes.loglog(*zip(*points.items(), strict=True), marker="o", label=name)
+    axes.set_xticks(list(works.values()), map(size_name, works.values()))
+    axes.set(title="all_reduce of float32 on 2 CPU ranks", ylabel="µs a call (lower is better)")
+    axes.minorticks_off()
+    axes.grid(alpha=0.3)
+    axes.legend()
+    plt.savefig(path, dpi=110)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SUITES, default=SUITES)
+    parser.add_argument("--plot", metavar="PNG", help="where to draw all_reduce against its size")
+    options = parser.parse_args()
+    console, everything = Console(width=140), []
+    for suite in map(importlib.import_module, options.only):
+        console.print(suite.__doc__, highlight=False)
+        results = list(suite.results())
+        console.print(table_of(results))
+        everything += results
+    if options.plot:
+        plot(everything, options.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,25 @@
+"""The ranks' side of `harness.Job`. It needs no torch, so that Open MPI's ranks can use it too."""
+
+import contextlib
+import functools
+import statistics
+import sys
+import time
+from multiprocessing.connection import Client
+
+
+def serve(make_call, barrier):
+    """Answers `(repeats, *case)` with the median seconds of back-to-back `make_call(*case)()`."""
+    make_call = functools.lru_cache(maxsize=8)(make_call)
+    with Client(sys.argv[-1]) as harness, contextlib.suppress(EOFError):
+        while True:
+            repeats, *case = harness.recv()
+            call, times = make_call(*case), []
+            barrier()
+            for _ in range(max(repeats // 4, 1)):
+                call()
+            for _ in range(repeats):
+                start = time.perf_counter()
+                call()
+                times.append(time.perf_counter() - start)
+            harness.send(statistics.median(times))

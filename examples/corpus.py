@@ -1,0 +1,69 @@
+"""The text that the examples train on, and the progress line that they print."""
+
+import sysconfig
+import time
+from pathlib import Path
+
+import torch
+
+import oarlock.distributed as dist
+
+
+def add_text_options(parser):
+    parser.add_argument("--text", type=Path, help="a text file (default: Python's own sources)")
+    parser.add_argument("--encoding", default="utf-8-sig", help="that file's (default: UTF-8)")
+
+
+def read_text(options):
+    if options.text is None:
+        sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+        return "".join(source.read_text("utf-8") for source in sources)
+    try:
+        return options.text.read_text(options.encoding)
+    except UnicodeError as error:
+        raise SystemExit(f"Cannot read {options.text}: {error}. Name its --encoding.") from None
+    except (OSError, LookupError) as error:
+        raise SystemExit(f"Cannot read {options.text}: {error}") from None
+
+
+def own_share_of_batches(tokens, batch, length, steps):
+    """Every rank draws the same batches and keeps its own rows, however many ranks there are."""
+    if len(tokens) < length:
+        raise SystemExit(f"The text has {len(tokens)} tokens, and training needs {length} or more.")
+    generator, windows = torch.Generator().manual_seed(0), tokens.unfold(0, length, 1)
+    for _ in range(steps):
+        starts = torch.randint(len(windows), (batch,), generator=generator)
+        yield windows[starts.tensor_split(dist.get_world_size())[dist.get_rank()]]
+
+
+def positive(text):
+    """An argparse type."""
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def say(*words):
+    if dist.get_rank() == 0:
+        print(*words, flush=True)
+
+
+class Progress:
+    """Prints twenty lines or so in a run."""
+
+    def __init__(self, steps, tokens_per_step):
+        self._steps, self._tokens_per_step = steps, tokens_per_step
+        self._step, self._losses, self._since = 0, [], time.perf_counter()
+
+    def update(self, loss):
+        self._step += 1
+        self._losses.append(loss.item())
+        if self._step % max(self._steps // 20, 1) and self._step not in (1, self._steps):
+            return
+        now, count = time.perf_counter(), len(self._losses)
+        bar = "#" * (20 * self._step // self._steps)
+        say(
+            f"[{bar:.<20}] step {self._step:>4}/{self._steps}  loss {sum(self._losses) / count:.4f}"
+            f"  {count * self._tokens_per_step / (now - self._since):>7,.0f} tokens/s"
+        )
+        self._losses, self._since = [], now

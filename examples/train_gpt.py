@@ -1,0 +1,62 @@
+"""Trains a character-level GPT, and prints a sample of what it writes.
+
+oarlock run --nproc_per_node 2 examples/train_gpt.py
+"""
+
+import argparse
+
+import torch
+import torch.nn.functional as F
+from corpus import Progress, add_text_options, own_share_of_batches, positive, read_text, say
+from gpt import GPT
+
+import oarlock
+import oarlock.distributed as dist
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add_text_options(parser)
+    parser.add_argument("--steps", type=positive, default=800)
+    parser.add_argument(
+        "--batch", type=positive, default=16, help="sequences a step, over all ranks"
+    )
+    options = parser.parse_args()
+
+    text = read_text(options)
+    alphabet = sorted(set(text))
+    number_of = {character: number for number, character in enumerate(alphabet)}
+    tokens = torch.tensor([number_of[character] for character in text], dtype=torch.int64)
+
+    group = dist.init_parallel_env()
+    device = dist.ParallelEnv().device
+    oarlock.seed(0)
+    model = dist.DataParallel(GPT(len(alphabet)).to(device))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, betas=(0.9, 0.95), fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / 50, 1, 3 * (1 - step / options.steps))
+    )
+    say(
+        f"Training {sum(p.numel() for p in model.parameters()):,} parameters on {len(text):,} "
+        f"characters, with {group.nranks} {device.type} rank(s) over {group.backend.lower()}."
+    )
+
+    progress = Progress(options.steps, options.batch * model.context)
+    for rows in own_share_of_batches(tokens, options.batch, model.context + 1, options.steps):
+        inputs, labels = rows[:, :-1].to(device), rows[:, 1:].to(device)
+        loss = F.cross_entropy(model(inputs).flatten(0, 1), labels.flatten())
+        loss = dist.weighted_mean(loss, labels.numel())
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+        progress.update(loss)
+
+    if dist.get_rank() == 0:
+        start = torch.tensor([number_of.get("\n", 0)], device=device)
+        say("\nA sample:", "".join(alphabet[each] for each in model.generate(start, 500).tolist()))
+
+
+if __name__ == "__main__":
+    main()

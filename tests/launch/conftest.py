@@ -1,0 +1,103 @@
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+import time
+
+import psutil
+import pytest
+
+
+class Shell:
+    """Runs commands in a folder of their own, and ends those that a test leaves running."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.temporary = folder / "tmp"
+        self.temporary.mkdir()
+        self.started = []
+
+    def write(self, source, name="script.py"):
+        (self.folder / name).write_text(textwrap.dedent(source))
+        return name
+
+    def start(self, *arguments, **variables):
+        process = subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            cwd=self.folder,
+            env=os.environ | {"TMPDIR": str(self.temporary)} | variables,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        self.started.append(process)
+        return process
+
+    def finish(self, process):
+        output = process.communicate(timeout=90)
+        return subprocess.CompletedProcess(process.args, process.returncode, *output)
+
+    def python(self, *arguments, **variables):
+        return self.finish(self.start(*arguments, **variables))
+
+    def start_job(self, size, *arguments, **variables):
+        return self.start("-m", "oarlock", "run", "--nproc_per_node", size, *arguments, **variables)
+
+    def job(self, size, *arguments, **variables):
+        return self.finish(self.start_job(size, *arguments, **variables))
+
+    def read(self, name):
+        return (self.folder / name).read_text()
+
+    def eventually(self, condition):
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline, "waited a minute in vain"
+            time.sleep(0.02)
+
+    def await_pids(self, count):
+        """The processes that have left a `<pid>.pid` file, once there are `count` of them."""
+        self.eventually(lambda: len(list(self.folder.glob("*.pid"))) >= count)
+        return [int(path.stem) for path in self.folder.glob("*.pid")]
+
+    def survivors(self, pids):
+        found = []
+        for pid in pids:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                    found.append(pid)
+        return found
+
+
+@pytest.fixture
+def shell(tmp_path):
+    shell = Shell(tmp_path)
+    yield shell
+    for process in shell.started:
+        with process:
+            process.kill()
+
+
+@pytest.fixture
+def family():
+    """Source for a rank that has a child and a daemon, none of which minds SIGTERM: 3 pids."""
+    return """
+        import os, pathlib, signal, time
+
+        def found_family():
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            rank = os.getpid()
+            if os.fork() and os.fork() == 0:
+                os.setsid()
+                if os.fork():
+                    os._exit(0)
+            pathlib.Path(f"{os.getpid()}.pid").touch()
+            if os.getpid() != rank:
+                time.sleep(120)
+                os._exit(0)
+            while len(list(pathlib.Path().glob("*.pid"))) < 6:
+                time.sleep(0.01)
+    """.rstrip(" ")

@@ -1,0 +1,106 @@
+"""Whole jobs that communicate, under each way of starting them."""
+
+import socket
+
+import pytest
+
+SUM_AND_LIST_SOCKETS = """
+    import psutil, torch, oarlock.distributed as dist
+
+    for _ in range(2):
+        dist.destroy_process_group()
+        dist.init_parallel_env()
+        dist.all_reduce(total := torch.tensor(dist.get_rank() + 1))
+    sockets = psutil.Process().net_connections()
+    listening = sorted({each.laddr.ip for each in sockets if each.status == "LISTEN"})
+    dist.barrier()
+    print(dist.get_backend(), total.item(), listening)
+"""
+
+pytestmark = pytest.mark.usefixtures("no_gpus")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def test_plain_python_is_a_job_of_one_rank_without_sockets(shell):
+    done = shell.python(shell.write(SUM_AND_LIST_SOCKETS))
+    assert (done.stdout, done.stderr) == ("SHM 1 []\n", "")
+
+
+def test_q19_jobs_side_by_side_listen_on_loopback_or_not_at_all(shell):
+    script = shell.write(SUM_AND_LIST_SOCKETS)
+    paddles_spelling = ("-m", "oarlock.distributed.launch", "--nproc_per_node=2", script)
+    jobs = [
+        shell.start(*paddles_spelling),
+        shell.start_job(2, script, PADDLE_DISTRI_BACKEND="gloo"),
+    ]
+    results = [(done.returncode, done.stdout) for done in map(shell.finish, jobs)]
+    assert results == [(0, "SHM 3 []\n"), (0, "GLOO 3 ['127.0.0.1']\n")]
+
+
+def test_ranks_started_by_hand_with_paddles_variables(shell):
+    script, endpoints = shell.write(SUM_AND_LIST_SOCKETS), f"127.0.0.1:{free_port()},127.0.0.1:1"
+    common = {"PADDLE_TRAINERS_NUM": "2", "PADDLE_TRAINER_ENDPOINTS": endpoints}
+    ranks = [shell.start(script, PADDLE_TRAINER_ID=str(rank), **common) for rank in range(2)]
+    outputs = [shell.finish(rank).stdout for rank in ranks]
+    assert outputs == ["SHM 3 ['127.0.0.1']\n", "SHM 3 []\n"]
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "oarlock"])
+def test_a_plain_pytorch_script_gets_shm(shell, launcher):
+    script = """
+        import torch, torch.distributed as c10d, oarlock.distributed
+
+        c10d.init_process_group("shm")
+        c10d.all_reduce(total := torch.tensor(1))
+        oarlock.distributed.all_reduce(total)
+        assert (total, oarlock.distributed.get_backend()) == (4, "SHM")
+        c10d.destroy_process_group()
+    """
+    meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command = ["torch.distributed.run", *meeting] if launcher == "torchrun" else ["oarlock", "run"]
+    done = shell.python("-m", *command, "--nproc_per_node=2", shell.write(script))
+    assert done.returncode == 0, done.stderr
+
+
+def test_q20_the_cause_is_reported_although_its_victim_exits_first(shell, backend):
+    script = """
+        import os, time, oarlock.distributed as dist
+
+        dist.init_parallel_env()
+        dist.barrier()
+        if dist.get_rank() == 1:
+            dist.destroy_process_group()
+            while "Error" not in open("log/workerlog.0").read():
+                time.sleep(0.05)
+            time.sleep(1.2)
+            os._exit(7)
+        dist.barrier()
+    """
+    done = shell.job(2, shell.write(script), PADDLE_DISTRI_BACKEND=backend)
+    assert "RankLostError" in done.stdout
+    assert (done.returncode, "Rank 1 exited with code 7" in done.stderr) == (7, True), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("before_exit", "words"),
+    [
+        ("pass", "Rank 1 ended without joining the group of ranks 0, 1."),
+        ("import oarlock; oarlock.distributed.init_parallel_env()", "rank 1 exited without making"),
+    ],
+    ids=["before init", "after init"],
+)
+def test_a_rank_that_exits_early_is_named(shell, before_exit, words):
+    script = f"""
+        import os
+        if os.environ["RANK"] == "1":
+            {before_exit}
+            raise SystemExit
+        import oarlock.distributed as dist
+        dist.barrier(dist.init_parallel_env())
+    """
+    done = shell.job(2, shell.write(script))
+    assert (done.returncode, words in done.stderr) == (1, True), done.stderr

@@ -1,0 +1,111 @@
+import os
+import signal
+
+import pytest
+
+import oarlock.distributed as dist
+
+pytestmark = pytest.mark.usefixtures("no_gpus")
+
+
+def spawning(function, main):
+    """A script that uses the launcher's `spawn` directly, and so starts without torch."""
+    return f"""{function}
+        if __name__ == "__main__":
+            from oarlock.launch.spawn import spawn
+            {main}
+    """
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_q16_large_results_come_back_and_no_rank_is_stale(shell, method):
+    script = f"""
+        import torch, oarlock.distributed as dist
+
+        def work(size):
+            rank = dist.get_rank()
+            dist.init_parallel_env()
+            dist.all_reduce(total := torch.tensor(rank + 1))
+            return rank, torch.get_num_threads(), total.repeat(size)
+
+        if __name__ == "__main__":
+            dist.init_parallel_env()
+            context = dist.spawn(work, (10**6,), nprocs=2, start_method="{method}")
+            for queue in context.return_queues:
+                rank, threads, tensor = queue.get()
+                print(rank, threads, tensor.sum().item(), queue.empty())
+    """
+    done = shell.python(shell.write(script), OMP_NUM_THREADS="1")
+    assert (done.stdout, done.stderr) == ("0 1 3000000 True\n1 1 3000000 True\n", "")
+    assert not list(shell.temporary.glob("oarlock-*"))
+
+
+def test_variables_are_set_before_the_main_module_loads(shell):
+    function = """
+        import os
+        seen = os.environ.get("RANK"), os.environ.get("PADDLE_DISTRI_BACKEND")
+        def work(queue): queue.put(seen)
+    """
+    main = """import multiprocessing
+            queue = multiprocessing.get_context("spawn").Queue()
+            context = spawn(work, (queue,), 2, join=False, backend="gloo")
+            print(sorted([queue.get(), queue.get()]), seen)
+            while not context.join(): pass
+            print([process.exitcode for process in context.processes])"""
+    done = shell.python(shell.write(spawning(function, main)))
+    assert done.stdout == "[('0', 'gloo'), ('1', 'gloo')] (None, None)\n[0, 0]\n", done.stderr
+
+
+@pytest.mark.parametrize(
+    ("ending", "words"),
+    [
+        ("1 / 0", "ZeroDivisionError: division by zero"),
+        ("os._exit(5)", "Rank 1 exited with code 5"),
+        ("os.abort()", "Rank 1 was killed by SIGABRT"),
+    ],
+)
+@pytest.mark.parametrize(
+    "wait", ["spawn(work, (), 2)", "spawn(work, (), 2, False).return_queues[0].get()"]
+)
+def test_a_failure_stops_the_rest_and_is_raised(shell, ending, words, wait):
+    function = f"""
+        import os, time
+        def work(): time.sleep(600) if os.environ["RANK"] == "0" else {ending}
+    """
+    done = shell.python(shell.write(spawning(function, wait)))
+    assert (done.returncode, words in done.stderr) == (1, True), done.stderr
+
+
+def test_join_gives_up_at_its_timeout_and_daemons_end_with_their_parent(shell):
+    function = """
+        import time
+    """
+    main = "print(spawn(time.sleep, (600,), 2, join=False, daemon=True).join(timeout=0.1))"
+    done = shell.python(shell.write(spawning(function, main)))
+    assert (done.returncode, done.stdout) == (0, "False\n")
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork", "forkserver"])
+def test_nothing_outlives_a_killed_parent(shell, family, method):
+    function = f"{family}\n        def work(): found_family(); time.sleep(120)"
+    main = f"spawn(work, nprocs=2, start_method='{method}')"
+    parent = shell.start(shell.write(spawning(function, main)))
+    pids = shell.await_pids(6)
+    assert len(shell.survivors(pids)) == 6
+    os.kill(parent.pid, signal.SIGKILL)
+    shell.eventually(lambda: not shell.survivors(pids))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"start_methd": "fork"}, "Did you mean 'start_method'"),
+        ({"start_method": "thread"}, "Unknown start_method"),
+        ({"ips": "10.0.0.1,10.0.0.2"}, "this host only"),
+        ({"gpus": "0"}, "not among the visible GPUs"),
+        ({"nprocs": 0}, "from 1 to"),
+    ],
+)
+def test_bad_options_are_refused(options, words):
+    with pytest.raises(ValueError, match=words):
+        dist.spawn(print, **options)

@@ -1,0 +1,72 @@
+"""The examples, run as scripts on pooled ranks."""
+
+import contextlib
+import io
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+TEXT = "Row, row, row your boat,\ngently down the stream. Café?\n" * 20
+
+
+def run_example(name, *arguments):
+    sys.path.insert(0, str(EXAMPLES))
+    sys.argv = [name, *map(str, arguments)]
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    return output.getvalue()
+
+
+def losses(outputs):
+    assert "A sample:" in outputs[0]
+    return [float(each) for each in re.findall(r"loss (\S+)", outputs[0])]
+
+
+@pytest.fixture
+def text(tmp_path):
+    (path := tmp_path / "text.txt").write_text(TEXT, "utf-8")
+    return path
+
+
+def test_the_demo_learns_the_same_on_one_rank_and_on_three(ranks, text):
+    options = ("train_gpt.py", "--steps", 12, "--batch", 2, "--text", text)
+    alone = losses(ranks(1).run(run_example, *options))
+    text.write_text(TEXT, "utf-8-sig", newline="\r\n")  # as Windows saves it
+    assert losses(ranks(3).run(run_example, *options)) == pytest.approx(alone, abs=1e-3)
+    assert alone[-1] < 0.9 * alone[0]
+
+
+@pytest.mark.parametrize(
+    ("contents", "words"), [(TEXT.encode("utf-16"), "Name its --encoding"), (b"short", "needs 65")]
+)
+def test_the_demo_explains_a_text_that_it_cannot_use(ranks, text, contents, words):
+    text.write_bytes(contents)
+    with pytest.raises(RuntimeError, match=words):
+        ranks(1).run(run_example, "train_gpt.py", "--text", text)
+
+
+def save_tiny_gpt2(folder):
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import GPT2Config, GPT2LMHeadModel, GPT2Tokenizer
+
+    vocabulary = {
+        each: index for index, each in enumerate(["<|endoftext|>", *ByteLevel.alphabet()])
+    }
+    GPT2Tokenizer(vocabulary, []).save_pretrained(folder)
+    sizes = {"vocab_size": len(vocabulary), "n_embd": 16, "n_head": 2, "n_layer": 2}
+    no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+    config = GPT2Config(**sizes, **no_dropout, bos_token_id=0, eos_token_id=0)
+    GPT2LMHeadModel(config).save_pretrained(folder)
+
+
+def test_fine_tuning_is_the_same_on_one_rank_and_on_two_of_which_one_is_idle(ranks, text, tmp_path):
+    ranks(1).run(save_tiny_gpt2, tmp_path / "model")
+    options = ("finetune_hf.py", "--model", tmp_path / "model", "--text", text, "--batch", 1)
+    alone = losses(ranks(1).run(run_example, *options))
+    together = losses(ranks(2).run(run_example, *options, "--output", tmp_path / "tuned"))
+    assert together == pytest.approx(alone, abs=2e-4)
+    assert (tmp_path / "tuned" / "model.safetensors").exists()

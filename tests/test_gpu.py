@@ -1,0 +1,91 @@
+"""NCCL with one rank, and two ranks sharing a GPU over Gloo."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import oarlock
+import oarlock.distributed as dist
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(params=[(1, "nccl"), (2, "gloo")], ids=str)
+def gpu_ranks(request, ranks):
+    return ranks(*request.param)
+
+
+def test_places():
+    assert (repr(oarlock.CUDAPlace(0)), oarlock.CUDAPlace(0).device.type) == (
+        "Place(gpu:0)",
+        "cuda",
+    )
+    assert repr(oarlock.CUDAPinnedPlace()) == "Place(gpu_pinned)"
+
+
+def test_nccl_is_chosen_unless_ranks_share_a_gpu(ranks):
+    assert ranks(1).run(dist.get_backend) == ["NCCL"]
+    assert set(ranks(torch.cuda.device_count() + 1).run(dist.get_backend)) == {"GLOO"}
+
+
+@pytest.mark.parametrize("sync_op", [True, False])
+def test_collectives(gpu_ranks, sync_op):
+    def check(dtype, shape, device):
+        rank, size = dist.get_rank(), dist.get_world_size()
+        values = torch.randint(2, (size, size, *shape)).to(device, dtype)
+        total = values.sum(0).to(dtype)
+
+        def own():
+            """This rank's row, not contiguous."""
+            return values.new_zeros(size, *shape, 2)[..., 0].copy_(values[rank])
+
+        dist.all_reduce(tensor := own(), sync_op=sync_op).wait()
+        assert_close(tensor, total)
+        dist.reduce(tensor := own(), 0, sync_op=sync_op).wait()
+        assert_close(tensor, values[rank] if rank else total)
+        dist.broadcast(tensor := own(), 0, sync_op=sync_op).wait()
+        assert_close(tensor, values[0])
+        dist.all_gather(outputs := [], own(), sync_op=sync_op).wait()
+        assert_close(outputs, list(values))
+        dist.gather(own(), outputs := [], 0, sync_op=sync_op).wait()
+        assert_close(outputs, [] if rank else list(values))
+        dist.scatter(tensor := own()[0], list(own()), 0, sync_op=sync_op).wait()
+        assert_close(tensor, values[0, rank])
+        dist.reduce_scatter(tensor := own()[0], list(own()), sync_op=sync_op).wait()
+        assert_close(tensor, total[rank])
+        dist.alltoall_single(tensor := own(), own(), sync_op=sync_op).wait()
+        assert_close(tensor, values[:, rank])
+        ring = [(dist.isend, own(), (rank + 1) % size), (dist.irecv, tensor, (rank - 1) % size)]
+        for task in dist.batch_isend_irecv([dist.P2POp(*op) for op in ring]):
+            task.wait()
+        dist.wait(tensor)
+        assert_close(tensor, values[rank - 1])
+
+    def on_each_rank():
+        torch.manual_seed(0)
+        for device in (dist.ParallelEnv().device, "cpu"):
+            for dtype in (torch.float32, torch.bfloat16, torch.half, torch.int16, torch.bool):
+                for shape in ((), (0,), (3, 5)):
+                    check(dtype, shape, device)
+        dist.all_gather_object(objects := [], dist.get_rank())
+        dist.barrier()
+        assert objects == list(range(dist.get_world_size()))
+
+    gpu_ranks.run(on_each_rank)
+
+
+def test_data_parallel_equals_one_process(gpu_ranks):
+    def on_each_rank():
+        torch.manual_seed(0)
+        device = dist.ParallelEnv().device
+        reference = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 2)).to(device)
+        model, batch = dist.DataParallel(copy.deepcopy(reference)), torch.randn(5, 5).to(device)
+        reference(batch).square().mean().backward()
+        rows = batch.tensor_split(dist.get_world_size())[dist.get_rank()]
+        dist.weighted_mean(model(rows).square().mean(), len(rows)).backward()
+        assert_close(*([each.grad for each in m.parameters()] for m in (model, reference)))
+
+    gpu_ranks.run(on_each_rank)
