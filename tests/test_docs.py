@@ -1,0 +1,39 @@
+"""Every Python block in the docs runs, and every link leads somewhere."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+BLOCKS = {
+    f"{page.name}-{number}": block
+    for page in PAGES
+    for number, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S), 1)
+}
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_example(name, ranks, tmp_path):
+    source = BLOCKS[name]
+    if "__main__" in source:
+        (tmp_path / "example.py").write_text(source)
+        subprocess.run([sys.executable, "example.py"], cwd=tmp_path, check=True, timeout=100)
+    elif test := re.search(r"def (test_\w+)\(ranks\)", source):
+        exec(source, names := {})
+        names[test[1]](ranks)
+    else:
+        for size in (1, 3):
+            ranks(size).run(lambda: exec(compile(source, name, "exec"), {}))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
+        assert (target := page.parent / path).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
