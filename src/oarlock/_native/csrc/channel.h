@@ -26,7 +26,7 @@ typedef struct {
     /* Rung once a round. The claims share its cache line, so checking them costs no extra miss. */
     _Alignas(PAGE_BYTES) bell rounds;
     claim claims[2];
-    /* Rung by any peer that has added to, or taken from, a ring of this rank's. */
+    /* Rung by a peer that has sent this rank something, or has made room in a ring that was full. */
     _Alignas(2 * CACHE_LINE) bell mail;
     _Alignas(PAGE_BYTES) char slots[2][SLOT_BYTES];
 } station;
@@ -36,6 +36,7 @@ _Static_assert(offsetof(station, claims) + sizeof(claim[2]) <= CACHE_LINE, "clai
 typedef struct {
     _Alignas(2 * CACHE_LINE) _Atomic uint64_t written;
     _Alignas(2 * CACHE_LINE) _Atomic uint64_t read;
+    _Atomic bool was_full; /* the sender wants to hear when there is room */
     _Alignas(2 * CACHE_LINE) char data[];
 } ring;
 

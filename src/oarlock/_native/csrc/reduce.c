@@ -132,7 +132,21 @@ KERNEL reduce_block(const task *t, half_format float16, size_t at, size_t bytes)
     }
 }
 
+/* Adding two ranks' float32 is most of training's work, and needs no accumulator. */
+KERNEL add_float32_pair(const task *t) {
+    const float *a = (const float *)t->sources[0], *b = (const float *)t->sources[1];
+    float *first = (float *)t->targets[0], *last = (float *)t->targets[t->target_count - 1];
+    float scale = t->how.op == OP_AVG ? 0.5f : 1.0f;
+    size_t count = t->bytes / sizeof(float);
+    EACH first[i] = last[i] = (a[i] + b[i]) * scale;
+}
+
 KERNEL reduce_blocks(const task *t, half_format float16) {
+    bool adds = t->how.op == OP_SUM || t->how.op == OP_AVG;
+    if (adds && t->how.type == FLOAT32 && t->source_count == 2 && t->target_count <= 2) {
+        add_float32_pair(t);
+        return;
+    }
     size_t at = 0;
     for (; at + BLOCK_BYTES <= t->bytes; at += BLOCK_BYTES) reduce_block(t, float16, at, BLOCK_BYTES);
     if (at < t->bytes) reduce_block(t, float16, at, t->bytes - at);

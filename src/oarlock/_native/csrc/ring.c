@@ -5,10 +5,17 @@
 /* Progress is announced this often, so that the two ends copy at the same time. */
 enum { STRIDE_BYTES = 64 * 1024 };
 
-static void announce(_Atomic uint64_t *cursor, uint64_t position, station *peer) {
-    if (position == atomic_load_explicit(cursor, memory_order_relaxed)) return;
-    atomic_store_explicit(cursor, position, memory_order_release);
-    bell_ring(&peer->mail);
+static void announce(ring *r, uint64_t written, station *receiver) {
+    if (written == atomic_load_explicit(&r->written, memory_order_relaxed)) return;
+    atomic_store_explicit(&r->written, written, memory_order_release);
+    bell_ring(&receiver->mail);
+}
+
+/* Sequentially consistent, as in ring_read: either the second look finds room, or the receiver
+ * finds the flag. */
+static size_t room(ring *r, size_t capacity, uint64_t written) {
+    if (written - atomic_load(&r->read) == capacity) atomic_store(&r->was_full, true);
+    return capacity - (written - atomic_load(&r->read));
 }
 
 /* How much can be copied in one go at `position`, a ring's capacity being a power of two. */
@@ -23,9 +30,9 @@ size_t ring_write(const channel *c, int receiver, const span *parts, int part_co
     uint64_t first = atomic_load_explicit(&r->written, memory_order_relaxed), position = first;
     for (int i = 0; i < part_count; i++) {
         for (size_t done = 0; done < parts[i].bytes;) {
-            if (done) announce(&r->written, position, &c->stations[receiver]);
-            size_t used = position - atomic_load_explicit(&r->read, memory_order_acquire);
-            size_t stride = next_stride(position, capacity, capacity - used, parts[i].bytes - done);
+            if (done) announce(r, position, &c->stations[receiver]);
+            size_t available = room(r, capacity, position);
+            size_t stride = next_stride(position, capacity, available, parts[i].bytes - done);
             if (!stride) goto full;
             memcpy(r->data + (position & (capacity - 1)), parts[i].start + done, stride);
             position += stride;
@@ -33,7 +40,7 @@ size_t ring_write(const channel *c, int receiver, const span *parts, int part_co
         }
     }
 full:
-    announce(&r->written, position, &c->stations[receiver]);
+    announce(r, position, &c->stations[receiver]);
     return position - first;
 }
 
@@ -51,7 +58,9 @@ size_t ring_read(const channel *c, int sender, span into) {
         memcpy(into.start + done, r->data + (position & (capacity - 1)), stride);
         position += stride;
         done += stride;
-        announce(&r->read, position, &c->stations[sender]);
+        atomic_store(&r->read, position);
+        if (atomic_load(&r->was_full) && atomic_exchange(&r->was_full, false))
+            bell_ring(&c->stations[sender].mail);
     }
     return done;
 }

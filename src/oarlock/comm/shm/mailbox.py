@@ -7,6 +7,7 @@ that waits for one transfer advances them all, and a background thread does so w
 import contextlib
 import ctypes
 import itertools
+import math
 import struct
 import threading
 import time
@@ -42,28 +43,50 @@ class _Envelope(NamedTuple):
     site: bytes
 
 
+class _Contents(NamedTuple):
+    text: str
+    signature: int
+
+
 @lru_cache(maxsize=4096)
-def _contents(dtype: torch.dtype, shape: Shape) -> tuple[str, int]:
+def _contents(dtype: torch.dtype, shape: Shape) -> _Contents:
     text = describe_tensor(dtype, shape)
-    return text, digest(text)
+    return _Contents(text, digest(text))
+
+
+@lru_cache(maxsize=4096)
+def _envelope(tag: int, dtype: torch.dtype, shape: Shape, site: str) -> tuple[_Contents, bytes]:
+    contents, nbytes = _contents(dtype, shape), math.prod(shape) * dtype.itemsize
+    words = contents.text.encode(), site.encode(errors="replace")[-128:]
+    return contents, _ENVELOPE.pack(tag, nbytes, contents.signature, *words)
+
+
+@lru_cache(maxsize=4096)
+def _opened(packed: bytes) -> _Envelope:
+    return _Envelope._make(_ENVELOPE.unpack(packed))
 
 
 @dataclass(slots=True, eq=False)
 class _Transfer:
+    sending: bool
     peer: int | None
     tag: int
-    contents: str
-    signature: int
+    contents: _Contents
     site: str
     stage: Staging
     address: int
     remaining: int
-    sending: bool = False
     #: The part of a send's envelope that is still to go.
     envelope: bytes = b""
     done: bool = False
     #: Resolves to the peer. A blocking call has none: making one costs microseconds.
     future: Future[int | None] | None = None
+
+    def count_written(self, nbytes: int) -> None:
+        payload = max(nbytes - len(self.envelope), 0)
+        self.envelope = self.envelope[nbytes:]
+        self.address += payload
+        self.remaining -= payload
 
 
 @dataclass(slots=True, eq=False)
@@ -89,41 +112,38 @@ class Mailbox:
         self.background = Background(self._work_in_background, shm.mark_background_thread)
 
     def send(self, tensor: Tensor, peer: int, tag: int, sync: bool) -> Task:
-        stage = Staging()
-        transfer = self._open(stage, stage.read(tensor), peer, tag, sync)
-        transfer.sending = True
-        site = transfer.site.encode(errors="replace")[-128:]
-        transfer.envelope = _ENVELOPE.pack(
-            tag, transfer.remaining, transfer.signature, transfer.contents.encode(), site
-        )
-        if self._membership.has_said_farewell(peer):
+        membership, stage, site = self._membership, Staging(), call_site()
+        data = stage.read(tensor)
+        contents, envelope = _envelope(tag, data.dtype, data.shape, site)
+        if membership.failure:
+            membership.check_usable()
+        if membership.has_said_farewell(peer):
             # A small message would fit in the ring, and nobody would ever learn that it was lost.
-            error = self._membership.lost([peer], self._describe(transfer))
-            self._membership.fail(error)
+            error = membership.lost([peer], self._describe(True, contents, peer))
+            membership.fail(error)
             raise error
+        address, nbytes = data.data_ptr(), data.nbytes
         with self._lock:
+            written = 0
+            if peer not in self._outgoing:
+                written = membership.channel.write(peer, envelope, (address, nbytes))
+                if written == len(envelope) + nbytes:
+                    return DONE if sync else Task()
+            transfer = _Transfer(True, peer, tag, contents, site, stage, address, nbytes, envelope)
+            transfer.future = None if sync else Future()
+            transfer.count_written(written)
             self._outgoing.setdefault(peer, deque()).append(transfer)
         return self._follow(transfer)
 
     def recv(self, tensor: Tensor, peer: int | None, tag: int, sync: bool) -> Task:
         stage = Staging()
-        transfer = self._open(stage, stage.write(tensor), peer, tag, sync)
+        data = stage.write(tensor)
+        contents, address = _contents(data.dtype, data.shape), data.data_ptr()
+        transfer = _Transfer(False, peer, tag, contents, call_site(), stage, address, data.nbytes)
+        transfer.future = None if sync else Future()
         with self._lock:
             self._posted.append(transfer)
         return self._follow(transfer)
-
-    def _open(
-        self, stage: Staging, data: Tensor, peer: int | None, tag: int, sync: bool
-    ) -> _Transfer:
-        if self._membership.failure:
-            self._membership.check_usable()
-        contents, signature = _contents(data.dtype, data.shape)
-        transfer = _Transfer(
-            peer, tag, contents, signature, call_site(), stage, data.data_ptr(), data.nbytes
-        )
-        if not sync:
-            transfer.future = Future()
-        return transfer
 
     def _follow(self, transfer: _Transfer) -> Task:
         if transfer.future is None:
@@ -164,8 +184,9 @@ class Mailbox:
             raise
 
     def _advance(self) -> None:
-        for peer in tuple(self._outgoing):
-            self._write_to(peer)
+        if self._outgoing:
+            for peer in tuple(self._outgoing):
+                self._write_to(peer)
         if self._early:
             self._deliver_early()
         for peer in self._sources():
@@ -186,10 +207,7 @@ class Mailbox:
             written = self._membership.channel.write(
                 peer, transfer.envelope, (transfer.address, transfer.remaining)
             )
-            payload = max(written - len(transfer.envelope), 0)
-            transfer.envelope = transfer.envelope[written:]
-            transfer.address += payload
-            transfer.remaining -= payload
+            transfer.count_written(written)
             if transfer.envelope or transfer.remaining:
                 return
             queue.popleft()
@@ -199,14 +217,12 @@ class Mailbox:
 
     def _read_from(self, peer: int) -> None:
         channel = self._membership.channel
+        # What nobody has asked for stays in the ring, and holds its sender back.
         while True:
             if (target := self._incoming.get(peer)) is None:
-                # What nobody has asked for stays in the ring, and holds its sender back.
-                if not any(each.peer in (peer, None) for each in self._posted):
-                    return
                 if (packed := channel.read_envelope(peer)) is None:
                     return
-                target = self._destination(peer, _Envelope._make(_ENVELOPE.unpack(packed)))
+                target = self._destination(peer, _opened(packed))
                 self._incoming[peer] = target
             received = channel.read(peer, (target.address, target.remaining))
             target.address += received
@@ -219,6 +235,8 @@ class Mailbox:
             else:
                 self._early.append(target)
                 self._deliver_early()
+            if not self._posted or peer not in self._sources():
+                return
 
     def _destination(self, peer: int, envelope: _Envelope) -> _Transfer | _Early:
         if receive := self._claim_receive(peer, envelope):
@@ -237,7 +255,7 @@ class Mailbox:
         """The oldest posted receive that this message answers, taken off the list."""
         for receive in self._posted:
             if receive.tag == envelope.tag and receive.peer in (peer, None):
-                if receive.signature != envelope.signature:
+                if receive.contents.signature != envelope.signature:
                     raise self._refusal(peer, envelope, receive)
                 self._posted.remove(receive)
                 receive.peer = peer
@@ -260,7 +278,7 @@ class Mailbox:
             for transfer in self._open_transfers():
                 self._membership.check_awaited(
                     partial(self._needed_by, transfer),
-                    self._describe(transfer),
+                    self._describe(transfer.sending, transfer.contents, transfer.peer),
                     waited if transfer is awaited else 0,
                 )
 
@@ -282,10 +300,9 @@ class Mailbox:
             if transfer.future:
                 transfer.future.set_exception(error)
 
-    def _describe(self, transfer: _Transfer) -> str:
-        peer = None if transfer.peer is None else self._membership.ranks[transfer.peer]
-        name, role = ("send", "dst") if transfer.sending else ("recv", "src")
-        return f"{name}({transfer.contents}, {role}={peer})"
+    def _describe(self, sending: bool, contents: _Contents, peer: int | None) -> str:
+        rank = None if peer is None else self._membership.ranks[peer]
+        return f"send({contents.text}, dst={rank})" if sending else f"recv({contents.text}, src={rank})"
 
     def _refusal(self, peer: int, sent: _Envelope, receive: _Transfer) -> CollectiveMismatchError:
         ranks = self._membership.ranks
@@ -295,7 +312,7 @@ class Mailbox:
         )
         accounts = {
             f"send({contents}, dst={receiver})   {site}": [sender],
-            f"{self._describe(receive)}   {receive.site}": [receiver],
+            f"{self._describe(False, receive.contents, receive.peer)}   {receive.site}": [receiver],
         }
         error = CollectiveMismatchError(
             f"A message is not what its receiver expects.\n{table(accounts)}\n"
