@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import io
 from pathlib import Path
@@ -24,6 +25,9 @@ TINY_BUCKETS = {"comm_buffer_size": 0.0012, "last_comm_buffer_size": 0.0001}
 @pytest.fixture(params=["shm", "shm with overlap", "gloo"])
 def run(request, ranks):
     def on_each_rank(function):
+        from oarlock.parallel import direct_write
+
+        direct_write._SMALLEST_BYTES = 0  # so that these small layers take that path too
         transport_of(None).overlaps = request_param != "shm"
         torch.manual_seed(0)
         return function()
@@ -394,3 +398,55 @@ class TestWeightedMean:
                     dist.weighted_mean(loss, count)
 
         run(2, on_each_rank)
+
+
+class TestGradientsWrittenDirectly:
+    """Square batches and weights, where every product in backward has the weight's shape."""
+
+    class Square(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights = nn.ParameterList(torch.randn(4, 4) / 2 for _ in range(3))
+
+        def forward(self, x, segment=lambda function, x: function(x)):
+            plain, transposed, shared = self.weights
+            x = segment(lambda x: F.linear(x, shared).tanh(), x)
+            x = F.linear((x.T.contiguous().T @ plain).tanh(), transposed, x[0])
+            return F.linear(x.tanh(), shared)
+
+    @pytest.mark.parametrize("reentrant", [None, True, False])
+    def test_equal_one_process(self, run, reentrant):
+        def on_each_rank():
+            reference, x = self.Square(), torch.randn(2, 4, 4, requires_grad=True)
+            model = wrapped(reference)
+            segment = [functools.partial(checkpoint, use_reentrant=reentrant)]
+            for loss in (torch.sum, torch.norm):
+                (sum(loss(reference(each)) for each in x) / 2).backward()
+                loss(model(x[dist.get_rank()], *segment * (reentrant is not None))).backward()
+                assert_same_gradients(model, reference)
+                model.zero_grad()
+                reference.zero_grad()
+
+        run(2, on_each_rank)
+
+    def test_gradients_that_the_user_holds_are_not_overwritten(self, run):
+        def on_each_rank():
+            model, x, seen = wrapped(self.Square()), torch.randn(2, 4, 4), []
+            model.weights[0].register_hook(lambda each: seen.append((each, each.clone())))
+            for each in torch.autograd.grad(model(x[0]).norm(), list(model.weights)):
+                seen.append((each, each.clone()))
+            model(x[dist.get_rank()]).norm().backward()
+            assert all(torch.equal(*pair) for pair in seen)
+
+        run(2, on_each_rank)
+
+    def test_no_gradient_is_allocated(self, ranks):
+        def on_each_rank():
+            transport_of(None).overlaps = False
+            model = dist.DataParallel(nn.Linear(1024, 1024))
+            loss = model(torch.randn(2, 1024)).norm()
+            with torch.profiler.profile(profile_memory=True) as profile:
+                loss.backward()
+            return max(event.self_cpu_memory_usage for event in profile.events())
+
+        assert max(ranks(2, "shm").run(on_each_rank)) < 2**20

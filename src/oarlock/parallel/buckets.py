@@ -1,60 +1,37 @@
 """Gradients packed into a few flat tensors, so that a few collectives reduce them all."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from oarlock.comm.reduce_op import ReduceOp
-from oarlock.comm.task import Task
-from oarlock.comm.transport import BucketSpec, Transport
-
-AllReduce: TypeAlias = Callable[[ReduceOp, bool], Task]
+from oarlock.comm.transport import Bucket, BucketSpec, Transport
 
 _ALIGNMENT_BYTES = 64
-_NOTHING = torch.empty(0, device="cpu")
 
 
 @dataclass
 class Slot:
-    """Where one parameter's gradient is while its bucket is reduced."""
+    """Where one parameter's gradient lives."""
 
     bucket: int
     view: Tensor
+    #: Backward has written a gradient here, which may still be on its way to `.grad`.
+    lent: bool = False
 
     def take(self, parameter: Parameter) -> None:
         """Moves the gradient here and leaves `.grad` a view. A missing or sparse one adds zeros."""
-        gradient = parameter.grad
+        gradient, self.lent = parameter.grad, False
         if gradient is self.view:
             return
         if gradient is None or gradient.is_sparse:
             self.view.zero_()
         else:
-            self.view.copy_(gradient.detach())
+            if not gradient.is_set_to(self.view):
+                self.view.copy_(gradient.detach())
             parameter.grad = self.view
-
-    def release(self) -> None:
-        """The reduction is over."""
-
-
-class _LoneSlot(Slot):
-    """A gradient that has a collective to itself gains nothing by moving, and stays where it is."""
-
-    def take(self, parameter: Parameter) -> None:
-        gradient = parameter.grad
-        if gradient is None or gradient.is_sparse:
-            gradient = torch.zeros_like(parameter)
-        self.view = gradient
-
-    def all_reduce(self, transport: Transport, op: ReduceOp, sync: bool) -> Task:
-        return transport.all_reduce(self.view, op, sync)
-
-    def release(self) -> None:
-        self.view = _NOTHING  # or `zero_grad` could not free it
 
 
 def assign_to_buckets(
@@ -68,9 +45,6 @@ def assign_to_buckets(
     groups: list[list[Parameter]] = []
     filling: dict[tuple[torch.dtype, torch.device], tuple[list[Parameter], float]] = {}
     for parameter in parameters:
-        if parameter.nbytes > cap_bytes / 2:
-            groups.append([parameter])
-            continue
         kind = (parameter.dtype, parameter.device)
         group, room = filling.get(kind, ([], 0))
         if not group or parameter.nbytes > room:
@@ -83,30 +57,22 @@ def assign_to_buckets(
 
 def allocate(
     transport: Transport, groups: Sequence[Sequence[Parameter]]
-) -> tuple[list[AllReduce], dict[Parameter, Slot]]:
-    """How to reduce each group, and each parameter's slot. Every member must call this."""
-    specs = [
-        BucketSpec(sum(map(_aligned_numel, group)), group[0].dtype, group[0].device)
-        for group in groups
-        if len(group) > 1
-    ]
-    buckets = iter(transport.allocate_buckets(specs))
-    all_reduces: list[AllReduce] = []
-    slots: dict[Parameter, Slot] = {}
-    for index, group in enumerate(groups):
-        if len(group) == 1:
-            lone = slots[group[0]] = _LoneSlot(index, _NOTHING)
-            all_reduces.append(partial(lone.all_reduce, transport))
-            continue
-        bucket = next(buckets)
-        all_reduces.append(bucket.all_reduce)
-        pieces = bucket.tensor.split([_aligned_numel(parameter) for parameter in group])
-        for parameter, piece in zip(group, pieces, strict=True):
+) -> tuple[list[Bucket], dict[Parameter, Slot]]:
+    sizes = [[_aligned_numel(parameter) for parameter in group] for group in groups]
+    buckets = transport.allocate_buckets(
+        [
+            BucketSpec(sum(numels), group[0].dtype, group[0].device)
+            for group, numels in zip(groups, sizes, strict=True)
+        ]
+    )
+    slots = {}
+    for index, bucket in enumerate(buckets):
+        for parameter, piece in zip(groups[index], bucket.tensor.split(sizes[index]), strict=True):
             # Fused optimizers need a gradient laid out as its parameter is: channels last, say.
             strides = torch.empty_like(parameter, device="meta").stride()
             # `.data` gives each view a version of its own, and lets `zero_grad` detach it.
             slots[parameter] = Slot(index, piece.as_strided(parameter.shape, strides).data)
-    return all_reduces, slots
+    return buckets, slots
 
 
 def _aligned_numel(parameter: Parameter) -> int:

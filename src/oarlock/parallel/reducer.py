@@ -20,9 +20,10 @@ from oarlock.base.errors import UsageError
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.sparse import all_reduce_sparse
 from oarlock.comm.task import Task
-from oarlock.comm.transport import Transport
-from oarlock.parallel import buckets
+from oarlock.comm.transport import Bucket, Transport
+from oarlock.parallel import buckets, direct_write
 from oarlock.parallel._torch import after_backward, backward_reaches_every_leaf, in_backward
+from oarlock.parallel.graph import leaf_of
 
 _NAMES_SHOWN = 8
 
@@ -69,8 +70,9 @@ class Reducer:
         self._allow_unused = allow_unused
         self._forms: dict[Parameter, object] = {}
         self._groups: list[list[Parameter]] = []
-        self._all_reduces: list[buckets.AllReduce] = []
+        self._buckets: list[Bucket] = []
         self._slots: dict[Parameter, buckets.Slot] = {}
+        self._written_directly: dict[Parameter, buckets.Slot] = {}
         self._hooks: list[RemovableHandle] = []
         self._used: set[Parameter] = set()
         self._reset()
@@ -88,18 +90,17 @@ class Reducer:
     def after_forward(self, outputs: object) -> None:
         # Re-entrant checkpointing runs backward passes within backward. A parameter's hook may be
         # in an inner one, which ends too early; an output's hook is in the outermost.
-        for output in tensors_in(outputs):
-            if output.grad_fn is not None:
-                cast(Any, output.grad_fn).metadata[self._mark] = True
-                if self.syncs:
-                    output.register_hook(_weakly(self._begin))
+        results = [each for each in tensors_in(outputs) if each.grad_fn is not None]
+        for result in results:
+            cast(Any, result.grad_fn).metadata[self._mark] = True
+            if self.syncs:
+                result.register_hook(_weakly(self._begin))
+        if self._written_directly:
+            direct_write.redirect_products(results, self._written_directly)
 
     def is_among(self, nodes: Iterable[Any]) -> bool:
         """Whether a backward through these nodes would reach the module."""
-        return any(
-            self._mark in node.metadata or getattr(node, "variable", None) in self._names
-            for node in nodes
-        )
+        return any(self._mark in node.metadata or leaf_of(node) in self._names for node in nodes)
 
     def sit_out(self) -> None:
         """Takes part in a reduction although this rank has run no backward through the module."""
@@ -135,7 +136,13 @@ class Reducer:
         }
         dense = [parameter for parameter in names if parameter not in sparse]
         self._groups = buckets.assign_to_buckets(dense, *self._caps)
-        self._all_reduces, self._slots = buckets.allocate(self.transport, self._groups)
+        self._buckets, self._slots = buckets.allocate(self.transport, self._groups)
+        # Not with overlap: a bucket could then leave while a gradient in it is still on its way.
+        self._written_directly = {
+            parameter: slot
+            for parameter, slot in self._slots.items()
+            if direct_write.worth_it(parameter) and not self.transport.overlaps
+        }
 
         _remove_all(self._hooks)
         on_gradient = _weakly(self._on_gradient)
@@ -165,7 +172,7 @@ class Reducer:
         if parameter.grad is None:
             return
         self._used.add(parameter)
-        if slot := self._slots.get(parameter):
+        if (slot := self._slots.get(parameter)) and not slot.lent:
             slot.take(parameter)
         if self.syncs:
             self._begin()
@@ -174,7 +181,7 @@ class Reducer:
         self._arrived.add(parameter)
         if slot and self.transport.overlaps:
             self._arrivals[slot.bucket] += 1
-            while (index := len(self._tasks)) < len(self._all_reduces):
+            while (index := len(self._tasks)) < len(self._buckets):
                 if self._arrivals[index] < len(self._groups[index]):
                     break
                 self._send_next_bucket()
@@ -182,10 +189,9 @@ class Reducer:
     def _send_next_bucket(self) -> None:
         index = len(self._tasks)
         for parameter in self._groups[index]:
-            if parameter not in self._arrived:
-                self._slots[parameter].take(parameter)
+            self._slots[parameter].take(parameter)
         blocking = not self.transport.overlaps
-        self._tasks.append(self._all_reduces[index](ReduceOp.AVG, blocking))
+        self._tasks.append(self._buckets[index].all_reduce(ReduceOp.AVG, blocking))
 
     def _wait_for_buckets(self) -> None:
         for task in self._tasks:
@@ -201,7 +207,7 @@ class Reducer:
     @torch.no_grad()
     def _finish(self, absent: bool) -> None:
         try:
-            while len(self._tasks) < len(self._all_reduces):
+            while len(self._tasks) < len(self._buckets):
                 self._send_next_bucket()
             reports = self._trade_reports(absent)
             self._wait_for_buckets()
@@ -212,11 +218,9 @@ class Reducer:
         for index in sorted(
             {self._slots[each].bucket for each in reports if reports[each].overtaken}
         ):
-            self._all_reduces[index](ReduceOp.AVG, True)
+            self._buckets[index].all_reduce(ReduceOp.AVG, True)
         for parameter, report in reports.items():
             self._settle(parameter, report)
-        for slot in self._slots.values():
-            slot.release()
         if not self._allow_unused:
             self._refuse_unused(reports)
 

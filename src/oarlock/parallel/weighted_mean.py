@@ -1,12 +1,11 @@
 """The mean of a loss over ranks that hold different amounts of data."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 
 from oarlock.base.errors import ArgumentError
 from oarlock.comm import world
@@ -14,6 +13,7 @@ from oarlock.comm.group import Group
 from oarlock.comm.objects import everyones
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
+from oarlock.parallel.graph import nodes_behind
 from oarlock.parallel.reducer import Reducer, reducers_on
 
 
@@ -81,18 +81,8 @@ class _Weighted(torch.autograd.Function):
         return share, None, None, None
 
 
-def _nodes_behind(tensor: Tensor) -> Iterator[Node]:
-    pending = [tensor.grad_fn] if tensor.grad_fn else []
-    seen = set(pending)
-    while pending:
-        yield (node := pending.pop())
-        following = {each for each, _ in node.next_functions if each is not None} - seen
-        seen |= following
-        pending += following
-
-
 def _reducers_behind(loss: Tensor, transport: Transport) -> list[Reducer]:
-    nodes = list(_nodes_behind(loss))
+    nodes = list(nodes_behind([loss]))
     return [each for each in reducers_on(transport) if each.is_among(nodes)]
 
 
@@ -108,6 +98,6 @@ def _keep_zero_gradients_zero(loss: Tensor) -> None:
             return None
         return tuple(None if each is None else each.nan_to_num(0, 0, 0) for each in produced)
 
-    for node in _nodes_behind(loss):
+    for node in nodes_behind([loss]):
         if node.next_functions:
             node.register_hook(clean)

@@ -302,7 +302,11 @@ class Mailbox:
 
     def _describe(self, sending: bool, contents: _Contents, peer: int | None) -> str:
         rank = None if peer is None else self._membership.ranks[peer]
-        return f"send({contents.text}, dst={rank})" if sending else f"recv({contents.text}, src={rank})"
+        return (
+            f"send({contents.text}, dst={rank})"
+            if sending
+            else f"recv({contents.text}, src={rank})"
+        )
 
     def _refusal(self, peer: int, sent: _Envelope, receive: _Transfer) -> CollectiveMismatchError:
         ranks = self._membership.ranks
