@@ -165,3 +165,27 @@ def test_nothing_outlives_the_launcher(shell, family, end):
 def test_the_command_starts_without_torch(shell):
     code = "import sys, oarlock, oarlock.cli; print('torch' in sys.modules)"
     assert shell.python("-c", code).stdout == "False\n"
+
+
+def test_a_warning_signal_is_passed_on_and_the_job_goes_on(shell):
+    script = """
+        import os, pathlib, signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        pathlib.Path(f"{os.getpid()}.pid").touch()
+        signal.sigwait([signal.SIGUSR1])
+    """
+    job = shell.start_job(2, shell.write(script))
+    shell.await_pids(2)
+    job.send_signal(signal.SIGUSR1)
+    assert shell.finish(job).returncode == 0
+
+
+def test_a_ranks_own_network_error_is_a_real_failure(shell):
+    script = """
+        import os, sys, time
+        if os.environ["RANK"] == "0":
+            sys.exit("RankLostError: rank 1 has left")
+        time.sleep(0.5)
+        raise ConnectionResetError(104, "Connection reset by peer")
+    """
+    assert "Rank 1 exited" in shell.job(2, shell.write(script)).stderr

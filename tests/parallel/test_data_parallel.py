@@ -450,3 +450,54 @@ class TestGradientsWrittenDirectly:
             return max(event.self_cpu_memory_usage for event in profile.events())
 
         assert max(ranks(2, "shm").run(on_each_rank)) < 2**20
+
+
+@pytest.mark.parametrize("second_rank", ["skips a layer", "has no samples"])
+def test_two_wrappers_in_one_backward(run, second_rank):
+    def on_each_rank():
+        references, x, rank = [Experts(), Experts()], torch.randn(2, 12), dist.get_rank()
+        models = [wrapped(each, find_unused_parameters=True) for each in references]
+        counts = [1, int(second_rank == "skips a layer")]
+
+        def loss_on(pair, rank):
+            return pair[1](pair[0](x[rank], range(4)), range(4 - rank)).sum()
+
+        (
+            sum(loss_on(references, each) * counts[each] for each in range(2)) / sum(counts)
+        ).backward()
+        dist.weighted_mean(loss_on(models, rank) if counts[rank] else 0, counts[rank]).backward()
+        for model, reference in zip(models, references, strict=True):
+            assert_same_gradients(model, reference)
+
+    run(2, on_each_rank)
+
+
+def test_a_loss_of_several_terms_with_a_rank_that_skips_the_model(run):
+    def on_each_rank():
+        reference, x, count = Experts(), torch.randn(12), 1 - dist.get_rank()
+        model = wrapped(reference)
+        for each, mean in ((reference, lambda loss, _: loss), (model, dist.weighted_mean)):
+            penalty = sum(parameter.square().sum() for parameter in each.parameters())
+            output = each(x, range(4)) if count or each is reference else torch.zeros(1)
+            (penalty + mean(output.sum(), count) + mean(output.norm(), count)).backward()
+        assert_same_gradients(model, reference)
+
+    run(2, on_each_rank)
+
+
+def test_the_models_own_methods_and_attributes_work_through_the_wrapper(run):
+    def on_each_rank():
+        reference, x = Experts(), torch.randn(2, 12)
+        model = wrapped(reference, find_unused_parameters=True)
+        with model.no_sync():
+            model(x[dist.get_rank()], [0]).mean().backward()
+        model.experts[1](x[dist.get_rank()]).mean().backward()
+        (reference(x, [0]).mean() + reference.experts[1](x).mean()).backward()
+        assert_same_gradients(model, reference)
+
+        torch.manual_seed(dist.get_rank())
+        model.experts = nn.ModuleList([nn.Linear(12, 1)])
+        return model(x[0], [0]).detach()
+
+    first, second = run(2, on_each_rank)
+    assert first == second

@@ -138,3 +138,24 @@ def test_a_forked_child_cannot_disturb_the_group(ranks):
         return status
 
     assert ranks(2, "shm").run(on_each_rank) == [7, 7]
+
+
+def test_a_signal_handler_cannot_slip_a_call_into_another(ranks):
+    def on_each_rank():
+        aside, tensor, refusals = dist.new_group(), torch.ones(1), []
+
+        def handler(*_):
+            with pytest.raises(RuntimeError, match="from a signal handler") as refusal:
+                dist.all_reduce(torch.ones(1))
+            refusals.append(refusal)
+            dist.barrier(aside)
+
+        if dist.get_rank() == 0:
+            signal.signal(signal.SIGALRM, handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+        else:
+            dist.barrier(aside)
+        dist.all_reduce(tensor)
+        return tensor.item(), len(refusals)
+
+    assert ranks(2, "shm").run(on_each_rank) == [(2, 1), (2, 0)]

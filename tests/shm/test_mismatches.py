@@ -130,3 +130,12 @@ def test_a_wrong_message_is_reported_at_both_ends(ranks):
     assert sent.startswith("  rank 0: send(float32[4], dst=1)")
     assert sent.endswith(f"test_mismatches.py:{lines[0]}")
     assert expected == f"  rank 1: recv(int32[4], src=0)   {__file__}:{lines[1]}"
+
+
+def test_a_mismatch_that_nobody_waited_for_is_still_reported(ranks):
+    def on_each_rank():
+        dist.all_reduce(ones(1 + dist.get_rank()), sync_op=False)
+        with pytest.warns(RuntimeWarning, match="nothing waited for it. The ranks disagree"):
+            dist.destroy_process_group()
+
+    ranks(2, "shm").run(on_each_rank)

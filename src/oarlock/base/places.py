@@ -79,6 +79,13 @@ def is_compiled_with_cuda() -> bool:
     return bool(torch.backends.cuda.is_built())
 
 
+def to_device(place: Place | torch.device | str) -> torch.device:
+    """Takes Paddle's strings, such as `"gpu:1"`, as well as PyTorch's."""
+    if isinstance(place, Place):
+        return place.device
+    return torch.device(str(place).replace("gpu_pinned", "cpu").replace("gpu", "cuda"))
+
+
 def _present_device(kind: str, index: int) -> torch.device:
     if not isinstance(kind, str) or not isinstance(index, int) or isinstance(index, bool):
         raise ArgumentTypeError(f"A device is a type's name and an int, not {kind!r}, {index!r}.")

@@ -3,6 +3,7 @@
 shm/backend.py imports nothing private, but the names of the methods that it overrides are.
 """
 
+import hashlib
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -33,6 +34,21 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
             "Pass the plain tensor inside it; for a DTensor, that is to_local()."
         )
     return tensor
+
+
+def new_group_among(ranks: list[int], timeout: timedelta) -> c10d.ProcessGroup:
+    """A group that only its members make, with the ranks in the order given.
+
+    `new_group` names groups by counting them, so it needs every rank of the job, and 2.11 sorts.
+    """
+    internals: Any = c10d.distributed_c10d
+    backend, store = internals._world.pg_map[c10d.group.WORLD]
+    name = f"oarlock-{hashlib.blake2b(str(ranks).encode(), digest_size=8).hexdigest()}"
+    group: c10d.ProcessGroup = internals._new_process_group_helper(
+        len(ranks), ranks.index(c10d.get_rank()), ranks, backend, store, name, timeout=timeout
+    )[0]
+    internals._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    return group
 
 
 def standalone_gloo(

@@ -18,7 +18,7 @@ def position_of(transport: Transport, name: str, global_rank: int | None) -> int
     if global_rank not in transport.ranks:
         raise ArgumentError(
             f"{name}={global_rank!r} is not in the group of {name_ranks(transport.ranks)}. "
-            f"{name} is a rank in the whole job, not a position in the group."
+            f"{name} is an int: a rank in the whole job, not a position in the group."
         )
     return transport.ranks.index(global_rank)
 

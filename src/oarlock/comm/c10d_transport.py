@@ -108,6 +108,7 @@ class C10dTransport(Transport):
         self._transfer_lanes: defaultdict[object, Lane] = defaultdict(Lane)
 
     def close(self) -> None:
+        self.closed = True
         for lane in self._transfer_lanes.values():
             lane.background.stop(seconds=1)
 

@@ -32,7 +32,7 @@ class Group:
 
     @property
     def id(self) -> int:
-        """0 for the default group; 10, 11, ... for the others, in the order made."""
+        """0 for the default group; 10, 11, ... for those of `new_group`; negative for a mesh's."""
         return self._id
 
     @property

@@ -69,7 +69,8 @@ def checked_op(op: ReduceOpLike, dtype: torch.dtype) -> ReduceOp:
 def parse_op(op: ReduceOpLike) -> ReduceOp:
     found = None
     if type(op) in _TORCH_TYPES:
-        found = _BY_TORCH_NUMBER.get(getattr(op, "op", op).value)  # type: ignore[union-attr]
+        op = getattr(op, "op", op)
+        found = _BY_TORCH_NUMBER.get(op.value)  # type: ignore[union-attr]
     elif isinstance(op, str):
         found = _BY_NAME.get(op.upper())
     elif type(op) is int:

@@ -37,9 +37,11 @@ class PendingTask(Task):
 
     def __init__(self, future: Future[Any], lend_a_hand: Callable[[Future[Any]], None]) -> None:
         self.future = future
+        self.was_awaited = False
         self._lend_a_hand = lend_a_hand
 
     def wait(self) -> bool:
+        self.was_awaited = True
         if not self.future.done():
             self._lend_a_hand(self.future)
         self.future.result()

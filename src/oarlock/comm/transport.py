@@ -51,7 +51,11 @@ class Transport(ABC):
         self.rank = rank
         self.size = len(ranks)
         self.ranks = list(ranks)
+        self.closed = False
         self._own_mail = OwnMail(ranks[rank])
+
+    @abstractmethod
+    def close(self) -> None: ...
 
     @abstractmethod
     def barrier(self, sync: bool) -> Task: ...

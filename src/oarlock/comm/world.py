@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as c10d
@@ -23,6 +23,7 @@ from oarlock.base.errors import (
     unknown_name,
 )
 from oarlock.comm import rendezvous
+from oarlock.comm._torch import new_group_among
 from oarlock.comm.group import Group
 from oarlock.comm.transport import Transport
 
@@ -32,6 +33,9 @@ _FIRST_SUBGROUP_ID = 10
 
 _groups: dict[int, Group] = {}
 _subgroup_ids = itertools.count(_FIRST_SUBGROUP_ID)
+_by_ranks: dict[tuple[int, ...], Group] = {}
+# Ranks make different numbers of these, so they must not use up the ids that all ranks agree on.
+_own_group_ids = itertools.count(-1, -1)
 _owner = os.getpid()
 
 
@@ -52,6 +56,8 @@ def init_parallel_env(nccl_config: None = None) -> Group:
     script has started one. The backend is NCCL if each rank has a GPU of its own, `shm` for CPU
     ranks on one Linux host, and Gloo otherwise; `PADDLE_DISTRI_BACKEND` overrides the choice.
     """
+    if isinstance(nccl_config, str):
+        raise ArgumentError("Choose a backend with the variable PADDLE_DISTRI_BACKEND instead.")
     _refuse_nccl_options(nccl_config=nccl_config)
     if not c10d.is_initialized():
         _start_torch_default_group()
@@ -89,6 +95,13 @@ def _start_torch_default_group() -> None:
     c10d.init_process_group(
         _TORCH_BACKENDS[backend], store=store, rank=rank, world_size=size, timeout=timeout
     )
+    _await_connections(None)
+
+
+def _await_connections(process_group: c10d.ProcessGroup | None) -> None:
+    """Gloo lets a rank go on, and perhaps exit, while its peers are still connecting to it."""
+    if "cpu:gloo" in c10d.get_backend_config(process_group):
+        c10d.all_reduce(torch.zeros(1, device="cpu"), group=process_group)
 
 
 def choose_backend(hosts: Sequence[str], gpus: Sequence[str | None]) -> str:
@@ -148,18 +161,20 @@ def get_backend(group: Group | None = None) -> str:
 def new_group(
     ranks: Iterable[int] | None = None,
     backend: str | None = None,
-    timeout: timedelta = timedelta(seconds=1800),
+    timeout: timedelta | None = None,
     nccl_comm_init_option: int = 0,
     nccl_config: None = None,
 ) -> Group:
     """Makes a group of these global ranks, sorted; of all ranks if None.
 
     Every rank of the job must make the same groups in the same order, member or not. A call on the
-    group fails once it has waited `timeout` for another rank.
+    group fails once it has waited `timeout` for another rank: by default as long as in the default
+    group.
     """
     _refuse_nccl_options(nccl_comm_init_option=nccl_comm_init_option, nccl_config=nccl_config)
     world = default_group()
     members = world.ranks if ranks is None else _checked_ranks(ranks, world.nranks)
+    timeout = environment.group_timeout() if timeout is None else timeout
     if not isinstance(timeout, timedelta):
         raise ArgumentTypeError(f"timeout must be a datetime.timedelta, not {timeout!r}.")
     if timeout <= timedelta(0):
@@ -168,9 +183,24 @@ def new_group(
     if backend:
         _check_backend(name)
     made = c10d.new_group(members, timeout, _TORCH_BACKENDS[name] if backend else None)
+    if world.rank in members:
+        _await_connections(made)
     group = Group(next(_subgroup_ids), members, name, made if world.rank in members else None)
     _groups[group.id] = group
     return group
+
+
+def group_of(ranks: Sequence[int]) -> Group:
+    """The one lasting group of these ranks in this order. Only they call this, when they like."""
+    default = default_group()
+    if (key := tuple(ranks)) == default._ranks:
+        return default
+    if key not in _by_ranks or _by_ranks[key]._destroyed:
+        made = new_group_among(list(key), environment.group_timeout())
+        _await_connections(made)
+        group = _by_ranks[key] = Group(next(_own_group_ids), key, default.backend, made)
+        _groups[group.id] = group
+    return _by_ranks[key]
 
 
 def _checked_ranks(ranks: Iterable[int], world_size: int) -> list[int]:
@@ -224,6 +254,7 @@ def _destroy_at_exit() -> None:
 def _forget_all() -> None:
     global _subgroup_ids
     _subgroup_ids = itertools.count(_FIRST_SUBGROUP_ID)
+    _by_ranks.clear()
     while _groups:
         _groups.popitem()[1]._forget()
 
@@ -250,6 +281,13 @@ def transport_of(group: Group | None) -> Transport | None:
         stacklevel=3,
     )
     return None
+
+
+def member_transport(group: Group | None) -> Transport:
+    """`transport_of`, for a call that a non-member cannot skip."""
+    if group is not None and not _checked(group).is_member():
+        raise UsageError(f"Rank {get_rank()} is not in the group of {name_ranks(group.ranks)}.")
+    return cast(Transport, transport_of(group))
 
 
 def _checked(group: Group) -> Group:

@@ -3,6 +3,9 @@
 Importing it also makes `"shm"` a backend of `torch.distributed`.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from oarlock.base.environment import ParallelEnv
 from oarlock.base.flag_effects import apply_flags
 from oarlock.comm.collectives import (
@@ -43,15 +46,43 @@ from oarlock.launch.spawn import spawn
 from oarlock.parallel.data_parallel import DataParallel
 from oarlock.parallel.weighted_mean import weighted_mean
 
+if TYPE_CHECKING:
+    from oarlock.distributed._sharding import (
+        DistAttr,
+        Partial,
+        Placement,
+        ProcessMesh,
+        ReduceType,
+        Replicate,
+        Shard,
+        clip_grad_norm_,
+        dtensor_from_fn,
+        group_sharded_parallel,
+        reshard,
+        shard_dataloader,
+        shard_layer,
+        shard_op,
+        shard_optimizer,
+        shard_tensor,
+        unshard_dtensor,
+    )
+
 __all__ = [
     "Collective",
     "DataParallel",
+    "DistAttr",
     "Group",
     "GroupCollective",
     "P2POp",
     "ParallelEnv",
     "ParallelMode",
+    "Partial",
+    "Placement",
+    "ProcessMesh",
     "ReduceOp",
+    "ReduceType",
+    "Replicate",
+    "Shard",
     "SingleDeviceCollective",
     "all_gather",
     "all_gather_object",
@@ -62,7 +93,9 @@ __all__ = [
     "batch_isend_irecv",
     "broadcast",
     "broadcast_object_list",
+    "clip_grad_norm_",
     "destroy_process_group",
+    "dtensor_from_fn",
     "gather",
     "get_backend",
     "get_group",
@@ -71,6 +104,7 @@ __all__ = [
     "gloo_barrier",
     "gloo_init_parallel_env",
     "gloo_release",
+    "group_sharded_parallel",
     "init_parallel_env",
     "irecv",
     "is_available",
@@ -81,14 +115,32 @@ __all__ = [
     "recv",
     "reduce",
     "reduce_scatter",
+    "reshard",
     "scatter",
     "scatter_object_list",
     "send",
+    "shard_dataloader",
+    "shard_layer",
+    "shard_op",
+    "shard_optimizer",
+    "shard_tensor",
     "spawn",
     "stream",
+    "unshard_dtensor",
     "wait",
     "weighted_mean",
 ]
 
 apply_flags()
 register_shm()
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise AttributeError(f"module 'oarlock.distributed' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}._sharding"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -22,7 +22,7 @@ _SECONDS_FOR_CAUSE_TO_EXIT = 3.0
 
 # What our transport, Gloo, NCCL and c10d's store say when it is another rank that has gone.
 _LOST_A_PEER = re.compile(
-    r"RankLostError|Connection (closed|reset) by peer|remote process exited|DistNetworkError"
+    r"RankLostError|DistNetworkError|remote process exited|gloo.*Connection (closed|reset) by peer"
 )
 
 
@@ -100,6 +100,11 @@ class Job(ABC):
         with contextlib.suppress(ProcessLookupError):
             os.kill(self._keeper_pid(rank), number)
 
+    def signal_all(self, number: int) -> None:
+        for rank, status in enumerate(self.statuses()):
+            if status is None:
+                self.send_signal(rank, number)
+
     def first_real_failure(self) -> Failure | None:
         """The failure that caused the others, if any rank has failed.
 
@@ -121,9 +126,7 @@ class Job(ABC):
     def stop(self, number: int = signal.SIGTERM, grace: float = SECONDS_TO_STOP) -> None:
         """Signals the ranks still running, kills those that outlast `grace`, and cleans up."""
         try:
-            for rank, status in enumerate(self.statuses()):
-                if status is None:
-                    self.send_signal(rank, number)
+            self.signal_all(number)
             deadline = time.monotonic() + grace
             while self.is_running() and (left := deadline - time.monotonic()) > 0:
                 self.await_change(left)

@@ -57,13 +57,16 @@ class _Output:
                 self._sinks.remove(sink)
                 log.warning("Some output can no longer be written: %s", error.strerror)
 
-    def last_words(self) -> str:
+    def last_words(self, was_killed: bool) -> str:
         lines = self._tail.decode(errors="replace").splitlines()
         starts = [i for i, line in enumerate(lines) if "Traceback (most recent call last)" in line]
         # Keep the tracebacks of the errors that led to the last one, but no earlier ones.
         while len(starts) > 1 and "above exception" in "".join(lines[: starts[-1]][-2:]):
             starts.pop()
-        return "\n".join(lines[starts[-1] if starts else -_LINES_WITHOUT_TRACEBACK :])
+        # A traceback did not end a rank that was killed.
+        return "\n".join(
+            lines[starts[-1] if starts and not was_killed else -_LINES_WITHOUT_TRACEBACK :]
+        )
 
 
 class CommandJob(Job):
@@ -114,7 +117,7 @@ class CommandJob(Job):
                 process.poll()
 
     def _last_words(self, rank: int) -> str:
-        return self._outputs[rank].last_words()
+        return self._outputs[rank].last_words(was_killed=self._keepers[rank].returncode < 0)
 
     def _keeper_pid(self, rank: int) -> int:
         return self._keepers[rank].pid
@@ -131,8 +134,8 @@ class _Signalled(BaseException):
 
 def run(command: Sequence[str], layout: Layout, logs: Logs) -> int:
     """Runs the job to its end, and returns its exit code."""
-    with _logging_to(logs), _raising_on_signals():
-        job, stop_signal = CommandJob(layout, logs), signal.SIGTERM
+    with _logging_to(logs), _handling_signals(job := CommandJob(layout, logs)):
+        stop_signal = signal.SIGTERM
         try:
             log.info(
                 "Starting %d rank(s). Rank 0's output follows; every rank's is in %s.",
@@ -159,11 +162,16 @@ def run(command: Sequence[str], layout: Layout, logs: Logs) -> int:
 
 
 @contextlib.contextmanager
-def _raising_on_signals() -> Iterator[None]:
+def _handling_signals(job: Job) -> Iterator[None]:
     def interrupt(number: int, _: FrameType | None) -> None:
         raise _Signalled(number)
 
+    def pass_on(number: int, _: FrameType | None) -> None:
+        job.signal_all(number)
+
     with contextlib.ExitStack() as handlers:
+        for number in (signal.SIGUSR1, signal.SIGUSR2):  # schedulers warn of preemption with these
+            handlers.callback(signal.signal, number, signal.signal(number, pass_on))
         for number in _STOP_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 handlers.callback(signal.signal, number, signal.signal(number, interrupt))

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import math
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -153,11 +154,14 @@ class _OutcomeQueue:
     def empty(self) -> bool:
         return self._taken or self._job.statuses()[self._rank] != self._status
 
-    def get(self) -> Any:
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
         """Waits for the item. Raises the job's failure, or `queue.Empty`, if it will not come."""
-        while self._job.statuses()[self._rank] is None:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout) if block else 0
+        while (
+            self._job.statuses()[self._rank] is None and (left := deadline - time.monotonic()) > 0
+        ):
             try:
-                self._context.join()
+                self._context.join(left)
             except RankFailedError:
                 break
         if self.empty():
@@ -188,7 +192,7 @@ class SpawnContext:
         """
         job = self._job
         if self._error is None:
-            deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+            deadline = time.monotonic() + (math.inf if timeout is None else timeout)
             before = job.statuses()
             while job.statuses() == before and None in before and not any(before):
                 if (left := deadline - time.monotonic()) <= 0:

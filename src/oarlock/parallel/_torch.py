@@ -1,6 +1,7 @@
 """This room's use of PyTorch's private interfaces. Tried on 2.11 and 2.13."""
 
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -12,8 +13,13 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def current_backward() -> int:
+    """A number for the innermost backward pass under way; -1 outside any."""
+    return int(torch._C._current_graph_task_id())
+
+
 def in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
+    return current_backward() != -1
 
 
 def backward_reaches_every_leaf() -> bool:
@@ -45,3 +51,55 @@ class Interceptor(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         return self.intercept(func, args, kwargs or {})
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+class _InterceptedParameters(dict[str, Any]):
+    read: Callable[[torch.Tensor], torch.Tensor]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.read(super().__getitem__(name))
+
+
+def intercept_parameter_reads(
+    module: torch.nn.Module, read: Callable[[torch.Tensor], torch.Tensor]
+) -> None:
+    """`module.weight` becomes `read(weight)`. `parameters()` and `state_dict()` are unaffected."""
+    parameters = module._parameters = _InterceptedParameters(module._parameters)
+    parameters.read = read
+
+
+def scaler_over_pieces(
+    scaler: torch.amp.GradScaler,
+    piece_of: Callable[[torch.Tensor], torch.Tensor],
+    agree: Callable[[torch.Tensor], object],
+) -> torch.amp.GradScaler:
+    """A scaler with `scaler`'s state that unscales pieces of gradients, and has the ranks `agree`
+    on whether any overflowed."""
+
+    class ShardedScaler(type(scaler)):  # type: ignore[misc]
+        def _unscale_grads_(
+            self, optimizer: Any, inverse: Any, found: Any, allow_fp16: bool
+        ) -> Any:
+            parameters = (each for group in optimizer.param_groups for each in group["params"])
+            pieces = [piece_of(each.grad) for each in parameters if each.grad is not None]
+            holders = [piece.detach() for piece in pieces]
+            for holder, piece in zip(holders, pieces, strict=True):
+                holder.grad = piece
+            stand_in = SimpleNamespace(param_groups=[{"params": holders}])
+            by_device = super()._unscale_grads_(stand_in, inverse, found, allow_fp16)
+            for overflowed in by_device.values():
+                agree(overflowed)
+            return by_device
+
+    sharded: torch.amp.GradScaler = object.__new__(ShardedScaler)
+    sharded.__dict__ = scaler.__dict__
+    return sharded

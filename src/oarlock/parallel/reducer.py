@@ -7,34 +7,22 @@ shows, and so all ranks know, may lead to further collectives.
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import Parameter
-from torch.utils.hooks import RemovableHandle
 
-from oarlock.base._torch import tensors_in
 from oarlock.base.errors import UsageError
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.sparse import all_reduce_sparse
 from oarlock.comm.task import Task
 from oarlock.comm.transport import Bucket, Transport
 from oarlock.parallel import buckets, direct_write
-from oarlock.parallel._torch import after_backward, backward_reaches_every_leaf, in_backward
-from oarlock.parallel.graph import leaf_of
+from oarlock.parallel.sync import GradientSync, syncs_among, weakly
 
 _NAMES_SHOWN = 8
-
-_made_among: Counter[tuple[int, ...]] = Counter()
-_live: weakref.WeakSet["Reducer"] = weakref.WeakSet()
-
-
-def reducers_on(transport: Transport) -> list["Reducer"]:
-    """The live reducers of this transport's ranks, newest first."""
-    own = (each for each in _live if each.transport.ranks == transport.ranks)
-    return sorted(own, key=lambda each: each.serial, reverse=True)
 
 
 class _Report(NamedTuple):
@@ -48,7 +36,9 @@ class _Report(NamedTuple):
     overtaken: int
 
 
-class Reducer:
+class Reducer(GradientSync):
+    precedence = 1  # after ZeRO, whose peers may still be in backward and need serving
+
     def __init__(
         self,
         module: nn.Module,
@@ -57,15 +47,11 @@ class Reducer:
         last_cap_bytes: float,
         allow_unused: bool,
     ) -> None:
+        super().__init__(transport.ranks)
         self.transport = transport
-        _made_among[tuple(transport.ranks)] += 1
-        #: The same on every rank.
-        self.serial = _made_among[tuple(transport.ranks)]
-        #: Whether the latest forward ran outside `no_sync`.
-        self.syncs = True
         self._names: dict[Parameter, str] = {}
         self._module = module
-        self._mark = object()
+        self._copied = set(module.parameters())
         self._caps = (cap_bytes, last_cap_bytes)
         self._allow_unused = allow_unused
         self._forms: dict[Parameter, object] = {}
@@ -73,46 +59,35 @@ class Reducer:
         self._buckets: list[Bucket] = []
         self._slots: dict[Parameter, buckets.Slot] = {}
         self._written_directly: dict[Parameter, buckets.Slot] = {}
-        self._hooks: list[RemovableHandle] = []
         self._used: set[Parameter] = set()
-        self._reset()
-        self._follow_parameters()
-        weakref.finalize(self, _remove_all, self._hooks)
-        _live.add(self)
-
-    def before_forward(self, syncs: bool) -> None:
-        self.syncs = syncs
-        if self._reducing and not in_backward():  # the last backward raised half-way
-            self._wait_for_buckets()
-            self._reset()
+        self._prepare()
         self._follow_parameters()
 
-    def after_forward(self, outputs: object) -> None:
-        # Re-entrant checkpointing runs backward passes within backward. A parameter's hook may be
-        # in an inner one, which ends too early; an output's hook is in the outermost.
-        results = [each for each in tensors_in(outputs) if each.grad_fn is not None]
-        for result in results:
-            cast(Any, result.grad_fn).metadata[self._mark] = True
-            if self.syncs:
-                result.register_hook(_weakly(self._begin))
+    def before_forward(self) -> None:
+        super().before_forward()
+        self._follow_parameters()
+
+    def after_forward(self, outputs: object) -> Sequence[Tensor]:
+        results = super().after_forward(outputs)
         if self._written_directly:
             direct_write.redirect_products(results, self._written_directly)
-
-    def is_among(self, nodes: Iterable[Any]) -> bool:
-        """Whether a backward through these nodes would reach the module."""
-        return any(self._mark in node.metadata or leaf_of(node) in self._names for node in nodes)
+        return results
 
     def sit_out(self) -> None:
-        """Takes part in a reduction although this rank has run no backward through the module."""
         self._follow_parameters()
-        self._finish(absent=True)
+        super().sit_out()
 
-    def _reset(self) -> None:
-        self._reducing = self._is_full_backward = False
+    def _abandon(self) -> None:
+        self._wait_for_buckets()
+        self._prepare()
+
+    def _prepare(self) -> None:
         self._arrived: set[Parameter] = set()
         self._arrivals: Counter[int] = Counter()
         self._overtaken: set[Parameter] = set()
         self._tasks: list[Task] = []
+        # With two modules, the ranks' buckets might fill, and so leave, in different orders.
+        self._sends_early = self.transport.overlaps and syncs_among(self.ranks) == [self]
 
     def _follow_parameters(self) -> None:
         """Lays the buckets out, and again if a parameter has been added, unfrozen or converted."""
@@ -127,6 +102,9 @@ class Reducer:
             self._forms.values()
         ):
             return
+        for parameter in (each for each in names if each not in self._copied):
+            self.transport.broadcast(parameter, 0, sync=True)  # added since the wrapping
+        self._copied = set(self._module.parameters())
         self._names, self._forms = names, dict(forms)
         embeddings = (nn.Embedding, nn.EmbeddingBag)
         sparse = {
@@ -144,22 +122,12 @@ class Reducer:
             if direct_write.worth_it(parameter) and not self.transport.overlaps
         }
 
-        _remove_all(self._hooks)
-        on_gradient = _weakly(self._on_gradient)
+        self._unwatch_all()
         for parameter in names:
-            trainable = parameter.requires_grad
-            parameter.requires_grad_(True)  # a frozen parameter refuses hooks, but keeps them
-            self._hooks.append(parameter.register_post_accumulate_grad_hook(on_gradient))
-            if self.transport.overlaps:
-                early = _weakly(self._before_gradient, weakref.ref(parameter))
-                self._hooks.append(parameter.register_hook(early))
-            parameter.requires_grad_(trainable)
-
-    def _begin(self, _: object = None) -> None:
-        if not self._reducing:
-            self._reducing = True
-            self._is_full_backward = backward_reaches_every_leaf()
-            after_backward(self._end_of_backward)
+            before = weakly(self._before_gradient, weakref.ref(parameter))
+            self._watch(
+                parameter, before if self.transport.overlaps else None, weakly(self._on_gradient)
+            )
 
     def _before_gradient(self, reference: Callable[[], Parameter], _: Tensor) -> None:
         """A weight shared between checkpointed segments gets its gradient in instalments."""
@@ -174,12 +142,12 @@ class Reducer:
         self._used.add(parameter)
         if (slot := self._slots.get(parameter)) and not slot.lent:
             slot.take(parameter)
-        if self.syncs:
-            self._begin()
-        if not self._reducing or parameter in self._arrived:
+        if self.syncs and not self._stays_local:
+            self.begin()
+        if not self.in_progress or parameter in self._arrived:
             return
         self._arrived.add(parameter)
-        if slot and self.transport.overlaps:
+        if slot and self._sends_early:
             self._arrivals[slot.bucket] += 1
             while (index := len(self._tasks)) < len(self._buckets):
                 if self._arrivals[index] < len(self._groups[index]):
@@ -197,12 +165,10 @@ class Reducer:
         for task in self._tasks:
             task.wait()
 
-    def _end_of_backward(self) -> None:
+    def _conclude(self) -> None:
         owes_gradients = self._is_full_backward and any(each.requires_grad for each in self._names)
         if self._arrived or owes_gradients:
-            self._finish(absent=False)
-        else:
-            self._reset()
+            self._finish(absent=self._is_excused)
 
     @torch.no_grad()
     def _finish(self, absent: bool) -> None:
@@ -212,7 +178,7 @@ class Reducer:
             reports = self._trade_reports(absent)
             self._wait_for_buckets()
         finally:
-            self._reset()
+            self._prepare()
             self._used.clear()
         # The part that was averaged already is equal on all ranks, and survives a second average.
         for index in sorted(
@@ -275,19 +241,3 @@ def _empty_sparse(parameter: Parameter, sparse_dims: int) -> Tensor:
     indices = torch.empty(sparse_dims, 0, dtype=torch.int64, device=parameter.device)
     values = parameter.new_empty(0, *parameter.shape[sparse_dims:])
     return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False)
-
-
-def _weakly(method: Callable[..., None], *leading: object) -> Callable[..., None]:
-    """A hook that does not keep its reducer alive, so that unwrapping a model ends the syncing."""
-    reference = weakref.WeakMethod(method)
-
-    def hook(*args: Any) -> None:
-        if alive := reference():
-            alive(*leading, *args)
-
-    return torch.utils.hooks.unserializable_hook(hook)  # type: ignore[no-any-return]
-
-
-def _remove_all(hooks: list[RemovableHandle]) -> None:
-    while hooks:
-        hooks.pop().remove()

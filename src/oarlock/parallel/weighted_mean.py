@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -14,7 +14,8 @@ from oarlock.comm.objects import everyones
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
 from oarlock.parallel.graph import nodes_behind
-from oarlock.parallel.reducer import Reducer, reducers_on
+from oarlock.parallel.sync import GradientSync, syncs_among
+from oarlock.parallel.zero.agenda import serve_until_the_loss
 
 
 def weighted_mean(
@@ -22,9 +23,9 @@ def weighted_mean(
 ) -> Tensor:
     """The mean over all ranks' items, given this rank's mean `loss` over its `count` items.
 
-    Every rank gets the same value. Its `backward()`, with `DataParallel` averaging over the same
-    group, leaves the gradients that one process would get from the whole batch. A plain average of
-    the ranks' losses does not, unless their counts are equal.
+    Every rank gets the same value. Its `backward()`, with `DataParallel` or ZeRO averaging over the
+    same ranks, leaves the gradients that one process would get from the whole batch. A plain
+    average of the ranks' losses does not, unless their counts are equal.
 
     A rank with no items passes `count=0`, and calls `backward()` like the others. Its `loss` is
     then ignored: it may be the NaN that a mean of nothing gives, or 0 without running the model.
@@ -37,27 +38,33 @@ def weighted_mean(
             f"loss must be one floating-point number, this rank's mean, but is {loss.dtype} of "
             f"shape {list(loss.shape)}."
         )
-    if (isinstance(count, Tensor) and count.numel() != 1) or not 0 <= float(count) < math.inf:
+    is_number = (
+        count.numel() == 1 if isinstance(count, Tensor) else isinstance(count, SupportsFloat)
+    )
+    if not (is_number and 0 <= float(count) < math.inf):
         raise ArgumentError(f"count must be one number, zero or more, but is {count}.")
     if (transport := world.transport_of(group)) is None:
         return loss
 
+    serve_until_the_loss(transport.ranks)
     count, differentiable = float(count), torch.is_grad_enabled()
-    absent = differentiable and not count and not _reducers_behind(loss, transport)
+    absent = differentiable and not count and not _syncs_behind(loss, transport)
     own = [loss.item() * count if count else 0.0, count, float(absent)]
     totals = torch.tensor(own, dtype=torch.float64, device=transport.home)
     transport.all_reduce(totals, ReduceOp.SUM, sync=True)
     total, total_count, absentees = totals.tolist()
 
-    to_join: list[Reducer] = []
+    to_join: list[GradientSync] = []
     if 0 < absentees < transport.size:
-        syncing = [each.serial for each in _reducers_behind(loss, transport) if each.syncs]
+        syncing = [each.serial for each, syncs in _syncs_behind(loss, transport).items() if syncs]
         serials = set().union(*everyones(transport, syncing))
-        to_join = [each for each in reducers_on(transport) if absent and each.serial in serials]
+        to_join = [
+            each for each in syncs_among(transport.ranks) if absent and each.serial in serials
+        ]
     if differentiable and not count:
         _keep_zero_gradients_zero(loss)
         loss = loss if loss.requires_grad else loss.detach().requires_grad_()
-    # DataParallel will divide by the number of ranks.
+    # The wrapper will divide by the number of ranks.
     weight = count * transport.size / total_count if count else 0.0
     mean = total / total_count if total_count else math.nan
     return _Weighted.apply(loss, mean, weight, to_join)  # type: ignore[no-any-return]
@@ -68,22 +75,24 @@ class _Weighted(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, loss: Tensor, mean: float, weight: float, to_join: Sequence[Reducer]
+        ctx: Any, loss: Tensor, mean: float, weight: float, to_join: Sequence[GradientSync]
     ) -> Tensor:
         ctx.weight, ctx.to_join = weight, to_join
         return loss.new_tensor(mean).reshape(loss.shape)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        for reducer in ctx.to_join:
-            reducer.sit_out()
+        for sync in ctx.to_join:
+            sync.sit_out()
         share = gradient * ctx.weight if ctx.weight else torch.zeros_like(gradient)
         return share, None, None, None
 
 
-def _reducers_behind(loss: Tensor, transport: Transport) -> list[Reducer]:
+def _syncs_behind(loss: Tensor, transport: Transport) -> dict[GradientSync, bool]:
+    """The modules that a backward from `loss` would reach, and whether each would average."""
     nodes = list(nodes_behind([loss]))
-    return [each for each in reducers_on(transport) if each.is_among(nodes)]
+    verdicts = {each: each.would_sync(nodes) for each in syncs_among(transport.ranks)}
+    return {each: verdict for each, verdict in verdicts.items() if verdict is not None}
 
 
 def _keep_zero_gradients_zero(loss: Tensor) -> None:

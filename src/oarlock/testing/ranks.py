@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, Self, TypeVar
 
@@ -27,7 +28,7 @@ from oarlock.testing import worker
 _T = TypeVar("_T")
 
 # Importing these takes each rank seconds, unless it is forked from a process that already has.
-_PRELOADED = ["oarlock.distributed", "oarlock.testing.worker", "torch._dynamo"]
+_PRELOADED = ["oarlock.distributed._sharding", "oarlock.testing.worker", "torch._dynamo"]
 _SECONDS_TO_START = 120.0
 _SECONDS_AFTER_FAILURE = 1.0
 
@@ -58,7 +59,7 @@ class Ranks:
         raises or dies, the error names it and shows its traceback. If the run hangs, it is a
         `TimeoutError` that shows where each unfinished rank stands.
         """
-        request = pickle.dumps((sys.path, _pickled_call(function, args, kwargs)))
+        request = pickle.dumps((sys.path, Path.cwd(), _pickled_call(function, args, kwargs)))
         try:
             job = self._job or self._start()
             for pipe in self._pipes:

@@ -2,6 +2,8 @@
 
 import contextlib
 import faulthandler
+import multiprocessing
+import os
 import pickle
 import signal
 import sys
@@ -28,11 +30,13 @@ def serve(pipe: Connection) -> None:
     job = JobDir.current()
     assert job is not None
     faulthandler.register(DUMP_STACKS, stacks_path(job, environment.rank()).open("w"))
+    multiprocessing.set_start_method(None, force=True)  # as in a script, for a loader's workers
     pipe.send((True, None))
     with contextlib.suppress(EOFError):
         while True:
-            sys.path[:], call = pickle.loads(pipe.recv_bytes())
+            sys.path[:], folder, call = pickle.loads(pipe.recv_bytes())
             try:
+                os.chdir(folder)
                 function, args, kwargs = pickle.loads(call)
                 dist.init_parallel_env()
                 reply = cloudpickle.dumps((True, function(*args, **kwargs)))

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 
 from oarlock._native import shm
-from oarlock.base.errors import CollectiveMismatchError
+from oarlock.base.errors import CollectiveMismatchError, UsageError
 from oarlock.comm.describe import call_site, describe_tensor
 from oarlock.comm.lane import Background
 from oarlock.comm.shm.calls import Shape, digest
@@ -30,6 +30,11 @@ from oarlock.comm.shm.membership import Farewell, Membership, Reason, table
 from oarlock.comm.staging import Staging
 from oarlock.comm.task import DONE, PendingTask, Task
 
+# Python runs a handler in the middle of a wait, so nothing else can get there.
+IN_SIGNAL_HANDLER = (
+    "{} was called from a signal handler, in the middle of another call of the same group. "
+    "Have the handler set a flag, and communicate from the main loop."
+)
 _ENVELOPE = struct.Struct("qQQ104s128s")
 
 
@@ -105,6 +110,7 @@ class Mailbox:
         self._membership = membership
         self._peers = [peer for peer in range(len(membership.ranks)) if peer != membership.rank]
         self._lock = threading.RLock()
+        self._advancing = False
         self._outgoing: dict[int, deque[_Transfer]] = {}
         self._posted: list[_Transfer] = []
         self._incoming: dict[int, _Transfer | _Early] = {}
@@ -184,6 +190,15 @@ class Mailbox:
             raise
 
     def _advance(self) -> None:
+        if self._advancing:
+            raise UsageError(IN_SIGNAL_HANDLER.format("A send or receive"))
+        self._advancing = True
+        try:
+            self._move_what_can_move()
+        finally:
+            self._advancing = False
+
+    def _move_what_can_move(self) -> None:
         if self._outgoing:
             for peer in tuple(self._outgoing):
                 self._write_to(peer)

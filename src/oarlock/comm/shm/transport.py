@@ -3,6 +3,7 @@
 import atexit
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -11,16 +12,17 @@ import torch
 from torch import Tensor
 
 from oarlock._native import shm
+from oarlock.base.errors import UsageError
 from oarlock.comm.describe import call_site
 from oarlock.comm.lane import Lane
 from oarlock.comm.reduce_op import REDUCTIONS, ReduceOp
 from oarlock.comm.shm import calls
 from oarlock.comm.shm.calls import Call
-from oarlock.comm.shm.mailbox import Mailbox
+from oarlock.comm.shm.mailbox import IN_SIGNAL_HANDLER, Mailbox
 from oarlock.comm.shm.membership import Membership
 from oarlock.comm.shm.shared_file import SharedFile
 from oarlock.comm.staging import Staging
-from oarlock.comm.task import DONE, Task
+from oarlock.comm.task import DONE, PendingTask, Task
 from oarlock.comm.transport import Bucket, BucketSpec, Transport
 
 Span = tuple[int, int]
@@ -73,20 +75,23 @@ class ShmTransport(Transport):
         self._each = (1,) * self.size
         self._calls_made = 0
         self._buckets_made = 0
+        self._latest: PendingTask | None = None
         self._current = ""
         self._stalled_since = 0.0
-        self._closed = False
         atexit.register(self._close_at_exit)
 
     def close(self, how: str = "destroyed the group without making that call") -> None:
         """Gives unfinished calls a few seconds, and then leaves the group."""
-        if self._closed:
+        if self.closed:
             return
-        self._closed = True
+        self.closed = True
         atexit.unregister(self._close_at_exit)
         threads = (self._lane.background, self._mailbox.background)
         for thread in threads:
             thread.stop(_SECONDS_TO_FINISH)
+        if self._membership.failure and self._latest and not self._latest.was_awaited:
+            unheard = f"A call failed, and nothing waited for it. {self._membership.failure}"
+            warnings.warn(unheard, RuntimeWarning, stacklevel=1)
         self._membership.leave(how)
         for thread in threads:
             thread.stop(_SECONDS_TO_FINISH)  # one that was stuck notices the leaving, and ends
@@ -256,7 +261,11 @@ class ShmTransport(Transport):
         lane = self._lane
         if not sync:
             self._membership.check_usable()
-            return lane.submit(partial(self._run, stage, call, collective, args, call_site()))
+            self._latest = lane.submit(
+                partial(self._run, stage, call, collective, args, call_site())
+            )
+            return self._latest
+        self._latest = None
         with lane.turn:
             if lane.queued:
                 lane.drain()
@@ -274,6 +283,8 @@ class ShmTransport(Transport):
         membership = self._membership
         if membership.failure:
             membership.check_usable()
+        if self._current:
+            raise UsageError(IN_SIGNAL_HANDLER.format(call.text))
         self._calls_made += 1
         self._current, signature, balance = call
         try:
@@ -283,6 +294,8 @@ class ShmTransport(Transport):
         except BaseException as error:
             membership.fail(error)
             raise
+        finally:
+            self._current = ""
         stage.finish()
 
     def _on_stall(self, naps: int) -> None:

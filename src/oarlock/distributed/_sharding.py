@@ -1,0 +1,30 @@
+"""The names of `oarlock.distributed` that need DTensor, which takes PyTorch a second to load."""
+
+from oarlock.parallel.clip import clip_grad_norm_
+from oarlock.parallel.loader.api import shard_dataloader
+from oarlock.parallel.optimizer import shard_optimizer
+from oarlock.parallel.zero.api import group_sharded_parallel
+from oarlock.tensor.annotate import shard_layer, shard_op
+from oarlock.tensor.api import dtensor_from_fn, reshard, shard_tensor, unshard_dtensor
+from oarlock.tensor.mesh import ProcessMesh
+from oarlock.tensor.placements import DistAttr, Partial, Placement, ReduceType, Replicate, Shard
+
+__all__ = [
+    "DistAttr",
+    "Partial",
+    "Placement",
+    "ProcessMesh",
+    "ReduceType",
+    "Replicate",
+    "Shard",
+    "clip_grad_norm_",
+    "dtensor_from_fn",
+    "group_sharded_parallel",
+    "reshard",
+    "shard_dataloader",
+    "shard_layer",
+    "shard_op",
+    "shard_optimizer",
+    "shard_tensor",
+    "unshard_dtensor",
+]

@@ -1,0 +1,1 @@
+"""A `DataLoader` of which each rank reads only its share."""

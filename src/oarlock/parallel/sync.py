@@ -1,0 +1,152 @@
+"""What the ways of averaging gradients share: following backward, and being found by the loss."""
+
+import weakref
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from torch.utils.hooks import RemovableHandle
+
+from oarlock.base._torch import tensors_in
+from oarlock.parallel._torch import (
+    after_backward,
+    backward_reaches_every_leaf,
+    current_backward,
+    in_backward,
+)
+from oarlock.parallel.graph import leaf_of
+
+_made_among: Counter[frozenset[int]] = Counter()
+_live: weakref.WeakSet["GradientSync"] = weakref.WeakSet()
+
+
+def syncs_among(ranks: Iterable[int]) -> list["GradientSync"]:
+    """Those that average over exactly these ranks, newest first."""
+    wanted = frozenset(ranks)
+    return sorted((each for each in _live if each.ranks == wanted), key=lambda each: -each.serial)
+
+
+class GradientSync(ABC):
+    """Averages one module's gradients over some ranks, by the end of each backward."""
+
+    #: Those with a lower number conclude first.
+    precedence = 0
+
+    def __init__(self, ranks: Iterable[int]) -> None:
+        self.ranks = frozenset(ranks)
+        _made_among[self.ranks] += 1
+        #: The same on every rank.
+        self.serial = _made_among[self.ranks]
+        #: False inside `no_sync`.
+        self.syncs = True
+        #: The backward pass that must end in an average, if one is under way.
+        self._backward: int | None = None
+        self._is_full_backward = self._is_excused = self._stays_local = False
+        self._watched: set[Tensor] = set()
+        self._hooks: list[RemovableHandle] = []
+        self._mark = object()
+        weakref.finalize(self, _remove_all, self._hooks)
+        _live.add(self)
+
+    @property
+    def in_progress(self) -> bool:
+        return self._backward is not None
+
+    def before_forward(self) -> None:
+        if not in_backward():  # so what is still set is from a backward that raised half-way
+            self._stays_local = False
+            if self.in_progress:
+                self._backward = None
+                self._abandon()
+
+    def after_forward(self, outputs: object) -> Sequence[Tensor]:
+        """Arranges to hear of the backward through these outputs, and returns their tensors."""
+        # Re-entrant checkpointing runs backward passes within backward. A parameter's hook may be
+        # in an inner one, which ends too early; an output's hook is in the outermost.
+        results = [each for each in tensors_in(outputs) if each.grad_fn is not None]
+        for result in results:
+            cast(Any, result.grad_fn).metadata[self._mark] = self.syncs
+            result.register_hook(weakly(self.begin if self.syncs else self._stay_local))
+        return results
+
+    def would_sync(self, nodes: Sequence[Any]) -> bool | None:
+        """Whether a backward through these nodes would average; None if it misses the module."""
+        if marks := [node.metadata[self._mark] for node in nodes if self._mark in node.metadata]:
+            return any(marks)
+        return self.syncs if any(leaf_of(node) in self._watched for node in nodes) else None
+
+    def begin(self, _: object = None) -> None:
+        """Notes that the backward now under way must end in an average."""
+        if not self.in_progress:
+            self._backward = current_backward()
+            self._is_full_backward, self._is_excused = backward_reaches_every_leaf(), False
+            self._prepare()
+            after_backward(partial(_conclude_all, self._backward))
+
+    def sit_out(self) -> None:
+        """Joins the average although this rank's backward may not reach the module."""
+        self.begin()
+        self._is_excused = True
+
+    def _stay_local(self, _: object) -> None:
+        self._stays_local = True
+        after_backward(partial(setattr, self, "_stays_local", False))
+
+    @abstractmethod
+    def _prepare(self) -> None: ...
+
+    @abstractmethod
+    def _conclude(self) -> None: ...
+
+    @abstractmethod
+    def _abandon(self) -> None: ...
+
+    def _watch(
+        self,
+        parameter: Parameter,
+        before: Callable[[Tensor], None] | None,
+        after: Callable[[Tensor], None],
+    ) -> None:
+        """Hooks each side of the accumulation of the parameter's gradient, frozen now or not."""
+        self._watched.add(parameter)
+        trainable = parameter.requires_grad
+        parameter.requires_grad_(True)  # a frozen parameter refuses hooks, but keeps them
+        self._hooks.append(parameter.register_post_accumulate_grad_hook(after))
+        if before is not None:
+            self._hooks.append(parameter.register_hook(before))
+        parameter.requires_grad_(trainable)
+
+    def _unwatch_all(self) -> None:
+        self._watched.clear()
+        _remove_all(self._hooks)
+
+
+def _conclude_all(backward: int) -> None:
+    """In an order that all ranks agree on, whichever module their own backward reached first."""
+    begun = [each for each in _live if each._backward == backward]
+    for sync in sorted(begun, key=lambda each: (each.precedence, sorted(each.ranks), each.serial)):
+        try:
+            sync._conclude()
+        finally:
+            sync._backward = None
+
+
+def weakly(method: Callable[..., None], *leading: object) -> Callable[..., None]:
+    """A hook that does not keep its owner alive, so that unwrapping a model ends the syncing."""
+    reference = weakref.WeakMethod(method)
+
+    def hook(*args: Any) -> None:
+        if alive := reference():
+            alive(*leading, *args)
+
+    return torch.utils.hooks.unserializable_hook(hook)  # type: ignore[no-any-return]
+
+
+def _remove_all(hooks: list[RemovableHandle]) -> None:
+    while hooks:
+        hooks.pop().remove()

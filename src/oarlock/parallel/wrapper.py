@@ -1,0 +1,140 @@
+"""What `DataParallel` and ZeRO's model share: standing in for the module inside."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from oarlock.base.errors import (
+    ArgumentError,
+    CollectiveMismatchError,
+    UsageError,
+)
+from oarlock.comm.describe import describe_tensor
+from oarlock.comm.objects import everyones
+from oarlock.comm.staging import plain
+from oarlock.comm.transport import Transport
+from oarlock.parallel.reducer import Reducer
+from oarlock.parallel.sync import GradientSync
+
+
+class Wrapper(nn.Module):
+    def __init__(self, layers: nn.Module) -> None:
+        super().__init__()
+        self._layers = layers
+        self.training = layers.training
+        self._sync: GradientSync | None = None
+        self.register_load_state_dict_pre_hook(_restore_prefix)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the module."""
+        if self._sync is None or not torch.is_grad_enabled():
+            return self._layers(*args, **kwargs)
+        self._sync.before_forward()
+        outputs = self._layers(*args, **kwargs)
+        self._sync.after_forward(outputs)
+        return outputs
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Gradients of a forward run inside pile up locally. The next one outside averages all.
+
+        Where gradients are shared out there is nowhere for them to pile up, and it does nothing.
+        """
+        with contextlib.ExitStack() as restore:
+            if isinstance(self._sync, Reducer):
+                restore.callback(setattr, self._sync, "syncs", self._sync.syncs)
+                self._sync.syncs = False
+            yield
+
+    def state_dict(  # type: ignore[override]
+        self,
+        destination: dict[str, Any] | None = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+        *,
+        prefix: str = "",
+        keep_vars: bool = False,
+    ) -> dict[str, Any]:
+        """The module's state under the module's own keys, so that it loads without the wrapper."""
+        prefix += structured_name_prefix
+        if include_sublayers:
+            return self._layers.state_dict(
+                destination=destination,  # type: ignore[arg-type]
+                prefix=prefix,
+                keep_vars=keep_vars,
+            )
+        state = {} if destination is None else destination
+        whole = self._layers.state_dict(keep_vars=keep_vars)
+        state.update({prefix + key: value for key, value in whole.items() if "." not in key})
+        return state
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Loads state with the module's own keys, on this rank."""
+        return self._layers.load_state_dict(state_dict, strict, assign)
+
+    def set_state_dict(
+        self, state_dict: Mapping[str, Any], use_structured_name: bool = True
+    ) -> Any:
+        """Paddle's name for `load_state_dict`."""
+        if not use_structured_name:
+            raise ArgumentError("PyTorch's parameters have only structured names.")
+        return self.load_state_dict(state_dict)
+
+    set_dict = load_dict = set_state_dict
+
+    def __getattr__(self, name: str) -> Any:
+        """The module's own attributes, such as `config` and `generate`, show through."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_"):
+                raise
+            return getattr(self._layers, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """What shows through is also set through, or the module would go on with the old value."""
+        is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        if not is_own and hasattr(self._layers, name):
+            setattr(self._layers, name, value)
+        else:
+            super().__setattr__(name, value)
+
+
+def _restore_prefix(_: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
+    """Lets a model that has a wrapper inside it load its own `state_dict`."""
+    keys = [key for key in state if key.startswith(prefix)]
+    state.update({f"{prefix}_layers.{key.removeprefix(prefix)}": state.pop(key) for key in keys})
+
+
+def copy_from_first_rank(module: nn.Module, transport: Transport, buffers: bool) -> None:
+    named = itertools.chain(module.named_parameters(), module.named_buffers() if buffers else ())
+    tensors = {name: each for name, each in named if not getattr(each, "no_sync", False)}
+    for name, tensor in tensors.items():
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise UsageError(f"{name} has no values yet. Materialise the model before wrapping it.")
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        raise ArgumentError("The module has no trainable parameter, so it needs no wrapper.")
+    _check_same_model(tensors, transport)
+    for tensor in tensors.values():
+        transport.broadcast(plain(tensor), 0, sync=True)
+
+
+def _check_same_model(tensors: dict[str, Tensor], transport: Transport) -> None:
+    own = [
+        f"{name}: {'trainable ' * each.requires_grad}{describe_tensor(each.dtype, each.shape)}"
+        for name, each in tensors.items()
+    ]
+    first, *others = everyones(transport, own)
+    for rank, other in zip(transport.ranks[1:], others, strict=True):
+        for expected, found in itertools.zip_longest(first, other, fillvalue="nothing"):
+            if expected != found:
+                raise CollectiveMismatchError(
+                    f"Every rank must have the same model, but rank "
+                    f"{transport.ranks[0]} has {expected} where rank {rank} has {found}."
+                )

@@ -1,0 +1,78 @@
+"""Lets ranks that need different collectives, or the same in different orders, help each other.
+
+A rank that routes to other experts, skips a layer or has no samples does not ask for the gathers
+and reductions that its peers do. So before each, the ranks trade one number that says what each
+wants, and then all carry out everything wanted. A rank that wants nothing more goes on serving
+until the others have come as far. When the ranks agree, this costs one tiny collective.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable
+from enum import IntEnum
+
+import torch
+
+from oarlock.base.errors import CollectiveMismatchError
+from oarlock.comm.transport import Transport
+
+
+class Milestone(IntEnum):
+    FORWARD = 1
+    LOSS = 2
+    BACKWARD = 3
+
+
+class Agenda:
+    def __init__(self, transport: Transport) -> None:
+        self._transport = weakref.ref(transport)
+        self._numbers = itertools.count(1)
+        self._items: dict[int, weakref.WeakMethod[Callable[[bool], None]]] = {}
+        #: The sets of ranks whose loss may come while a peer's forward still needs serving.
+        self.losses_over: set[frozenset[int]] = set()
+
+    def add(self, item: Callable[[bool], None]) -> int:
+        """All ranks add the same items in order. An item is told whether this rank asked for it."""
+        number = next(self._numbers)
+        self._items[number] = weakref.WeakMethod(item)
+        return number
+
+    def carry_out(self, number: int) -> None:
+        self._serve(number)
+
+    def reach(self, milestone: Milestone) -> None:
+        """Serves the other ranks until they have all come this far."""
+        while max(self._serve(-milestone)) > -milestone:
+            pass
+
+    @torch.no_grad()
+    def _serve(self, wish: int) -> list[int]:
+        transport = self._transport()
+        assert transport is not None
+        table = torch.empty(transport.size, dtype=torch.int64, device=transport.home)
+        transport.all_gather_single(table, torch.tensor([wish], device=transport.home), sync=True)
+        wishes = table.tolist()
+        for number in sorted({each for each in wishes if each > 0}):
+            if (item := self._items[number]() if number in self._items else None) is None:
+                raise CollectiveMismatchError(
+                    "Another rank runs a sharded model that this one lacks."
+                )
+            item(number == wish)
+        return wishes
+
+
+_agendas: weakref.WeakKeyDictionary[Transport, Agenda] = weakref.WeakKeyDictionary()
+
+
+def agenda_of(transport: Transport) -> Agenda:
+    """One for all models of a group, whose forward and backward passes may interleave."""
+    if transport not in _agendas:
+        _agendas[transport] = Agenda(transport)
+    return _agendas[transport]
+
+
+def serve_until_the_loss(ranks: Iterable[int]) -> None:
+    """A rank that skipped the model still holds pieces of it that the others' forward needs."""
+    for transport, agenda in list(_agendas.items()):
+        if frozenset(ranks) in agenda.losses_over and not transport.closed:
+            agenda.reach(Milestone.LOSS)

@@ -1,0 +1,204 @@
+"""`group_sharded_parallel`, and the model and optimizer that it returns."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+from torch.amp import GradScaler
+from torch.distributed.tensor import DTensor
+
+from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError, unknown_name
+from oarlock.comm.group import Group
+from oarlock.comm.reduce_op import ReduceOp
+from oarlock.parallel import _torch, buckets
+from oarlock.parallel.optimizer import ShardedOptimizer, StandIn, check_optimizer, is_elementwise
+from oarlock.parallel.reducer import Reducer
+from oarlock.parallel.sync import GradientSync
+from oarlock.parallel.wrapper import Wrapper, copy_from_first_rank
+from oarlock.parallel.zero import rows
+from oarlock.parallel.zero.gradients import GradientScatterer
+from oarlock.parallel.zero.parameters import ParameterGatherer
+from oarlock.parallel.zero.sharding import Sharding, blocks, cut_parameters, kept_whole
+from oarlock.tensor._torch import local_of
+from oarlock.tensor.api import whole_value
+from oarlock.tensor.dtensors import device_mesh, laid_out, layout_of, piece_of
+from oarlock.tensor.layout import Layout
+from oarlock.tensor.move import transport_over
+
+_LEVELS = ("os", "os_g", "p_g_os")
+
+
+class GroupSharded(Wrapper):
+    """The model that `group_sharded_parallel` returns."""
+
+    def __init__(self, layers: nn.Module, sync: GradientSync) -> None:
+        super().__init__(layers)
+        self._sync = sync
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """Loads what `state_dict` gives at any level, or the plain model's. All ranks call it."""
+        if assign:
+            raise ArgumentError(
+                "assign=True would replace the parameters that the optimizer holds."
+            )
+        own, fitted = self._layers.state_dict(), dict(state_dict)
+        for name, target in own.items():
+            value = fitted.get(name)
+            if (
+                isinstance(value, Tensor)
+                and isinstance(target, Tensor)
+                and value.shape == target.shape
+            ):
+                value = value.to(target.device)
+                distributed = isinstance(target, DTensor)
+                fitted[name] = (
+                    laid_out(value, layout_of(target)) if distributed else whole_value(value)
+                )
+        return super().load_state_dict(fitted, strict)
+
+    @torch.no_grad()
+    def get_all_parameters(self, convert2cpu: bool = False) -> list[Tensor]:
+        """Whole copies of the parameters, in their order. The model stays as it is."""
+        wholes = (whole_value(each.detach()) for each in self.parameters())
+        return [each.to("cpu" if convert2cpu else each.device, copy=True) for each in wholes]
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise UsageError("A group-sharded model cannot be copied or pickled. Use its state_dict.")
+
+
+class _ZeroOptimizer(ShardedOptimizer):
+    """Updates each rank's rows, and then gathers the parameters that are kept whole."""
+
+    def __init__(
+        self,
+        inner: optim.Optimizer,
+        sharding: Sharding,
+        batches: Sequence[Sequence[Tensor]],
+        offload: bool,
+    ) -> None:
+        self._sharding = sharding
+        self._whole_batches = batches
+        self._offload = offload
+        super().__init__(inner)
+
+    def _home(self, parameter: Tensor) -> Layout:
+        return self._sharding.layout(parameter)
+
+    def _device_of_update(self, parameter: Tensor) -> torch.device:
+        return torch.device("cpu") if self._offload else parameter.device
+
+    def _publish(self, stand_ins: list[StandIn]) -> None:
+        if not self._elementwise:
+            super()._publish(stand_ins)
+            return
+        pieces = {}
+        for each in stand_ins:
+            if each.value.grad is not None:
+                own = pieces[each.parameter] = piece_of(each.parameter, each.layout)
+                if own.data_ptr() != each.value.data_ptr():
+                    own.copy_(each.value)
+        for batch in self._whole_batches:
+            changed = [each for each in batch if each in pieces]
+            wholes = [local_of(each) for each in changed]
+            rows.all_gather(self._sharding.transport, [pieces[each] for each in changed], wholes)
+
+
+def group_sharded_parallel(
+    model: nn.Module,
+    optimizer: optim.Optimizer,
+    level: str,
+    scaler: GradScaler | None = None,
+    group: Group | None = None,
+    offload: bool = False,
+    sync_buffers: bool = False,
+    buffer_max_size: int = 2**23,
+    segment_size: int = 2**20,
+    sync_comm: bool = False,
+    dp_group: Group | None = None,
+    exclude_layer: Iterable[Any] | None = None,
+) -> tuple[GroupSharded, ShardedOptimizer, GradScaler | None]:
+    """Data parallelism in which each rank keeps only its rows of the training state (ZeRO).
+
+    Returns the model, optimizer and scaler to use from now on. As with `DataParallel`, the first
+    rank's parameters are copied to the others, and gradients are averaged.
+
+    Args:
+        level: What is shared out. `"os"`: optimizer state. `"os_g"`: gradients too. `"p_g_os"`:
+            parameters too. Whatever is shared out is a distributed tensor.
+        scaler: A `GradScaler`, which is made to notice an overflow on any rank.
+        group: The ranks that share one copy; all by default.
+        offload: Keep the optimizer's state, and run its step, on the CPU.
+        sync_buffers: Copy the first rank's buffers too.
+        buffer_max_size: The most elements that are gathered or reduced together.
+        segment_size: At `p_g_os`, parameters of fewer elements stay whole.
+        sync_comm: No effect: gathers and reductions always block.
+        dp_group: The ranks that hold this rank's rows in other copies.
+        exclude_layer: At `p_g_os`, layers whose parameters stay whole, each given as a module, its
+            `id`, a class or a class's name.
+    """
+    if level not in _LEVELS:
+        raise unknown_name("level", str(level), _LEVELS)
+    _check_model_and_optimizer(model, optimizer)
+    if scaler is not None and not isinstance(scaler, GradScaler):
+        raise ArgumentTypeError(f"scaler must be a torch.amp.GradScaler, not {scaler!r}.")
+    if buffer_max_size < 1 or segment_size < 0:
+        raise ArgumentError("buffer_max_size must be positive, and segment_size not negative.")
+    parameters = list(model.parameters())
+    stay_whole = kept_whole(model, segment_size, list(exclude_layer or ()))
+    whole = [each for each in parameters if level != "p_g_os" or each in stay_whole]
+
+    sharding = Sharding.over(group, dp_group)
+    everyone = sharding.transport if dp_group is None else transport_over(sharding.mesh)
+    copy_from_first_rank(model, everyone, buffers=sync_buffers)
+    device_mesh(sharding.mesh, parameters[0].device.type)  # now, while all ranks are here
+    cap_bytes = buffer_max_size * parameters[0].element_size()
+    batches = buckets.assign_to_buckets(whole, cap_bytes, cap_bytes)
+
+    sync: GradientSync
+    if level == "os":
+        sync = Reducer(model, everyone, cap_bytes, cap_bytes, allow_unused=True)
+    else:
+        sync = scatterer = GradientScatterer(sharding)
+        for batch in batches:
+            scatterer.add_batch(batch)
+        if level == "p_g_os":
+            cut_parameters(model, optimizer, stay_whole, sharding)
+            cut = (
+                [p for p in block if p not in stay_whole]
+                for block in blocks(model, buffer_max_size)
+            )
+            ParameterGatherer(model, [block for block in cut if block], sharding, scatterer)
+    if scaler is not None:
+        scaler = _torch.scaler_over_pieces(
+            scaler, local_of, lambda found: everyone.all_reduce(found, ReduceOp.MAX, sync=True)
+        )
+    sharded_optimizer = _ZeroOptimizer(optimizer, sharding, batches, offload)
+    return GroupSharded(model, sync), sharded_optimizer, scaler
+
+
+def _check_model_and_optimizer(model: nn.Module, optimizer: optim.Optimizer) -> None:
+    if not isinstance(model, nn.Module) or isinstance(model, Wrapper):
+        raise ArgumentTypeError(
+            f"Expected an unwrapped torch.nn.Module, not a {type(model).__name__}."
+        )
+    check_optimizer(optimizer)
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, DTensor):
+            raise ArgumentError(
+                f"{name} is distributed already. Use shard_optimizer for such a model."
+            )
+        if getattr(parameter, "no_sync", False):
+            raise ArgumentError(f"{name} has no_sync set, but ZeRO shares out every parameter.")
+    known = set(model.parameters())
+    if any(each not in known for group in optimizer.param_groups for each in group["params"]):
+        raise ArgumentError("The optimizer holds a parameter that is not the model's.")
+    if not is_elementwise(optimizer):
+        warnings.warn(
+            f"{type(optimizer).__name__} is not known to be elementwise, so each rank will hold "
+            "whole parameters, gradients and state during its step.",
+            stacklevel=3,
+        )

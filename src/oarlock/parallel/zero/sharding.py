@@ -1,0 +1,117 @@
+"""Over which ranks a model is shared out, and which of its parameters belong together."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn, optim
+from torch.distributed.tensor import Replicate, Shard
+
+from oarlock.base.errors import ArgumentError, name_ranks, unknown_name
+from oarlock.comm import world
+from oarlock.comm.group import Group
+from oarlock.comm.objects import everyones
+from oarlock.comm.transport import Transport
+from oarlock.parallel.clip import retire
+from oarlock.tensor.dtensors import laid_out
+from oarlock.tensor.layout import Layout
+from oarlock.tensor.mesh import ProcessMesh
+
+
+@dataclass(frozen=True)
+class Sharding:
+    mesh: ProcessMesh
+    #: The ranks that share one copy of the model.
+    transport: Transport
+    #: The ranks that hold the same rows as this one, if there are others.
+    replicas: Transport | None
+
+    @staticmethod
+    def over(group: Group | None, dp_group: Group | None) -> "Sharding":
+        transport = world.member_transport(group)
+        if dp_group is None:
+            return Sharding(ProcessMesh(transport.ranks, ["shard"]), transport, None)
+        replicas = world.member_transport(dp_group)
+        grid = everyones(replicas, transport.ranks)
+        column = [row[transport.rank] if len(row) == transport.size else None for row in grid]
+        if (
+            column != replicas.ranks
+            or len({rank for row in grid for rank in row}) < len(grid) * transport.size
+        ):
+            raise ArgumentError(
+                f"dp_group ({name_ranks(replicas.ranks)}) must join the ranks at one position in "
+                f"separate groups of one size, but their groups are {grid}."
+            )
+        return Sharding(ProcessMesh(grid, ["replica", "shard"]), transport, replicas)
+
+    def layout(self, parameter: Tensor) -> Layout:
+        rows = Shard(0) if parameter.dim() else Replicate()
+        return Layout(self.mesh, (Replicate(), rows)[-self.mesh.ndim :])
+
+
+def blocks(module: nn.Module, most: int) -> list[list[nn.Parameter]]:
+    """The parameters, grouped as a forward pass is likely to need them. A tied one appears once.
+
+    A group is one of a series of like layers, or any other part that has no such series in it. One
+    of more than `most` elements is divided among its children.
+    """
+    seen: set[nn.Parameter] = set()
+    groups = []
+    for parameters in _parts(module, most, in_series=False):
+        if fresh := [each for each in parameters if each not in seen]:
+            seen.update(fresh)
+            groups.append(fresh)
+    return groups
+
+
+def _parts(module: nn.Module, most: int, in_series: bool) -> Iterator[list[nn.Parameter]]:
+    everything = list(module.parameters())
+    is_one_part = in_series or not any(map(_is_series, module.modules()))
+    if is_one_part and sum(each.numel() for each in everything) <= most:
+        yield everything
+        return
+    yield list(module.parameters(recurse=False))
+    for child in module.children():
+        yield from _parts(child, most, _is_series(module))
+
+
+def _is_series(module: nn.Module) -> bool:
+    if not isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential):
+        return False
+    kinds = [type(child) for child in module.children() if list(child.parameters())]
+    return len(set(kinds)) < len(kinds)
+
+
+def kept_whole(module: nn.Module, segment_size: int, excluded: Sequence[Any]) -> set[nn.Parameter]:
+    """The parameters that `p_g_os` does not cut. Their gradients and state are still shared out."""
+    whole = {each for each in module.parameters() if not each.dim() or each.numel() < segment_size}
+    # A recurrent layer keeps references to its weights, and expects them to lie side by side.
+    layers: list[nn.Module] = [each for each in module.modules() if isinstance(each, nn.RNNBase)]
+    for entry in excluded:
+        found = [m for m in module.modules() if entry in (type(m).__name__, id(m), type(m), m)]
+        if not found:
+            known = {type(each).__name__ for each in module.modules()}
+            raise unknown_name("layer in exclude_layer:", str(entry), known)
+        layers += found
+    return whole.union(*(layer.parameters() for layer in layers))
+
+
+def cut_parameters(
+    module: nn.Module, optimizer: optim.Optimizer, kept: set[nn.Parameter], sharding: Sharding
+) -> None:
+    """Replaces all other parameters by distributed ones, wherever they are tied or optimized."""
+    pieces: dict[Tensor, nn.Parameter] = {}
+    for whole in module.parameters():
+        if whole not in kept:
+            pieces[whole] = nn.Parameter(
+                laid_out(whole, sharding.layout(whole)), whole.requires_grad
+            )
+            vars(pieces[whole]).update(vars(whole))
+            retire(whole)
+    for layer in module.modules():
+        for name, whole in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(layer, name, pieces.get(whole, whole))
+    for group in optimizer.param_groups:
+        group["params"][:] = [pieces.get(each, each) for each in group["params"]]
+    for whole in [each for each in optimizer.state if each in pieces]:
+        optimizer.state[pieces[whole]] = optimizer.state.pop(whole)

@@ -1,0 +1,1 @@
+"""Meshes, placements and distributed tensors. A distributed tensor is PyTorch's `DTensor`."""

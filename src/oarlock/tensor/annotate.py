@@ -1,0 +1,138 @@
+"""Laying out a whole module, or a function's inputs and outputs."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from oarlock.base.errors import ArgumentError, OarlockError
+from oarlock.comm.describe import describe_tensor
+from oarlock.tensor.api import checked_layout, relaid, shard_tensor
+from oarlock.tensor.dtensors import layout_of
+from oarlock.tensor.mesh import ProcessMesh, checked_mesh, current_mesh
+from oarlock.tensor.placements import DistAttr, Replicate
+
+Spec: TypeAlias = list[str | None] | None
+
+
+def shard_layer(
+    layer: nn.Module,
+    process_mesh: ProcessMesh,
+    shard_fn: Callable[[str, nn.Module, ProcessMesh], None] | None = None,
+    input_fn: Callable[[Any, ProcessMesh], Any] | None = None,
+    output_fn: Callable[[Any, ProcessMesh], Any] | None = None,
+) -> nn.Module:
+    """Turns the module's parameters and buffers into distributed tensors, and returns it.
+
+    Tied weights stay tied, so laying out one of them is enough. The parameters are new objects:
+    make the optimizer afterwards.
+
+    Args:
+        shard_fn: Called as `shard_fn(name, sublayer, process_mesh)` for each submodule, the root
+            first. It assigns the results of `shard_tensor`. What it leaves plain is replicated.
+        input_fn: `input_fn(inputs, process_mesh)` replaces the positional inputs of each call.
+        output_fn: `output_fn(outputs, process_mesh)` replaces the outputs.
+    """
+    mesh = checked_mesh(process_mesh)
+    ties = _names_by_tensor(layer)
+    for name, sublayer in list(layer.named_modules()) if shard_fn else ():
+        try:
+            shard_fn(name, sublayer, mesh)  # type: ignore[misc]
+        except OarlockError as error:
+            error.args = (f"In layer {name or '(root)'}: {error}",)
+            raise
+    current = {name: each for each, names in _names_by_tensor(layer).items() for name in names}
+    for names in ties.values():
+        chosen = {n: each for n in names if isinstance(each := current.get(n), DTensor)}
+        if len({layout_of(each) for each in chosen.values()}) > 1:
+            found = "; ".join(f"{n} as {_describe_layout(each)}" for n, each in chosen.items())
+            raise ArgumentError(f"Tied weights are one tensor, with one layout, but got {found}.")
+        if chosen:
+            _assign(layer, [name for name in names if name in current], next(iter(chosen.values())))
+    for tensor, names in _names_by_tensor(layer).items():
+        if not isinstance(tensor, DTensor):
+            _assign(layer, names, shard_tensor(tensor, mesh, [Replicate()] * mesh.ndim))
+
+    if input_fn is not None:
+        layer.register_forward_pre_hook(lambda _, inputs: _as_tuple(input_fn(inputs, mesh)))
+    if output_fn is not None:
+        layer.register_forward_hook(lambda _, __, outputs: output_fn(outputs, mesh))
+    return layer
+
+
+def shard_op(
+    op: Callable[..., Any],
+    process_mesh: ProcessMesh | None = None,
+    in_shard_specs: Sequence[Spec] | None = None,
+    out_shard_specs: Sequence[Spec] | None = None,
+    **kwargs: Any,
+) -> Callable[..., Any]:
+    """`op`, with its positional inputs and its outputs laid out as the specs say.
+
+    There is one spec for each input or output: a list with a mesh axis's name or None for each of
+    its dims, or None to leave it as it is. The mesh defaults to that of the enclosing `with mesh:`.
+    """
+    if kwargs:
+        raise ArgumentError(f"shard_op has no option {', '.join(kwargs)}.")
+    if (given := current_mesh() if process_mesh is None else process_mesh) is None:
+        raise ArgumentError("shard_op needs a process_mesh, or to be called inside `with mesh:`.")
+    inputs, outputs = (
+        None if specs is None else [None if s is None else DistAttr(given, s) for s in specs]
+        for specs in (in_shard_specs, out_shard_specs)
+    )
+
+    @functools.wraps(op, updated=())
+    def annotated(*args: Any, **keywords: Any) -> Any:
+        result = op(*_apply(inputs, args, "input"), **keywords)
+        if outputs is None:
+            return result
+        if not isinstance(result, tuple | list):
+            return _apply(outputs, [result], "output")[0]
+        return type(result)(_apply(outputs, result, "output"))
+
+    return annotated
+
+
+def _apply(specs: list[DistAttr | None] | None, values: Sequence[Any], kind: str) -> list[Any]:
+    results = list(values)
+    if specs is not None and len(specs) != len(values):
+        raise ArgumentError(f"shard_op has {len(specs)} specs for {len(values)} {kind}s.")
+    for index, spec in enumerate(specs or ()):
+        if spec is None:
+            continue
+        value = values[index]
+        if not isinstance(value, Tensor) or value.dim() != len(spec.sharding_specs):
+            found = (
+                describe_tensor(value.dtype, value.shape) if isinstance(value, Tensor) else value
+            )
+            raise ArgumentError(
+                f"The spec {spec.sharding_specs} on {spec.process_mesh!r} needs an entry for each "
+                f"dim of a tensor, but {kind} {index} is {found}."
+            )
+        results[index] = relaid(value, checked_layout(value, spec.process_mesh, spec.placements))
+    return results
+
+
+def _names_by_tensor(layer: nn.Module) -> dict[Tensor, list[str]]:
+    names = defaultdict(list)
+    for listing in (layer.named_parameters, layer.named_buffers):
+        for name, tensor in listing(remove_duplicate=False):
+            names[tensor].append(name)
+    return names
+
+
+def _assign(layer: nn.Module, names: list[str], tensor: Tensor) -> None:
+    for name in names:
+        owner, _, attribute = name.rpartition(".")
+        setattr(layer.get_submodule(owner), attribute, tensor)
+
+
+def _describe_layout(tensor: DTensor) -> str:
+    return f"{list(tensor.placements)} on {layout_of(tensor).mesh!r}"
+
+
+def _as_tuple(inputs: Any) -> Any:
+    return tuple(inputs) if isinstance(inputs, list) else inputs

@@ -1,0 +1,143 @@
+"""Making distributed tensors, changing their layout, and making them whole again."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DeviceMesh, DTensor, Placement
+from torch.nn import Parameter
+
+from oarlock.base import environment
+from oarlock.base.dtypes import DTypeLike
+from oarlock.base.eager import to_variable
+from oarlock.base.errors import ArgumentError, ArgumentTypeError
+from oarlock.base.places import Place, to_device
+from oarlock.comm import world
+from oarlock.comm.describe import describe_tensor
+from oarlock.tensor import dtensors
+from oarlock.tensor._torch import local_of
+from oarlock.tensor.layout import Layout
+from oarlock.tensor.mesh import ProcessMesh, checked_mesh
+from oarlock.tensor.operators import teach_dtensor
+from oarlock.tensor.placements import checked_placements
+
+
+def shard_tensor(
+    data: Any,
+    mesh: ProcessMesh,
+    placements: Sequence[Placement],
+    dtype: DTypeLike | None = None,
+    place: Place | torch.device | str | None = None,
+    stop_gradient: bool | None = None,
+) -> DTensor:
+    """A distributed tensor with the value `data`, of which each rank keeps a copy of its piece.
+
+    Nothing is sent: `data` must be the same on every rank. A parameter gives a new parameter. For
+    any other tensor that needs a gradient, the gradient flows back to it.
+
+    Args:
+        data: A tensor, array, list or number.
+        placements: One for each axis of the mesh.
+        place: The device; by default a tensor's own, and for other data this rank's.
+        stop_gradient: The opposite of `requires_grad`; by default, as `data` has it.
+    """
+    tensor = to_variable(data, dtype=dtype)
+    if place is not None or not isinstance(data, Tensor):
+        tensor = tensor.to(environment.ParallelEnv().device if place is None else to_device(place))
+    layout = checked_layout(tensor, mesh, placements)
+    trainable = tensor.requires_grad if stop_gradient is None else not stop_gradient
+    if isinstance(data, Parameter):
+        return Parameter(dtensors.laid_out(tensor, layout), trainable)  # type: ignore[return-value]
+    if not (trainable and tensor.requires_grad and torch.is_grad_enabled()):
+        return dtensors.laid_out(tensor, layout).requires_grad_(trainable)  # type: ignore[return-value]
+    result = relaid(tensor, layout)
+    if data.is_leaf:
+        result.retain_grad()
+    return result
+
+
+def dtensor_from_fn(
+    fn: Callable[..., Any],
+    mesh: ProcessMesh,
+    placements: Sequence[Placement],
+    *args: Any,
+    **kwargs: Any,
+) -> DTensor:
+    """`shard_tensor(fn(*args, **kwargs), mesh, placements)`. Each rank makes the whole value."""
+    made = fn(*args, **kwargs)
+    if isinstance(made, Tensor) and made.is_leaf and not isinstance(made, Parameter):
+        return shard_tensor(made.detach(), mesh, placements, stop_gradient=not made.requires_grad)
+    return shard_tensor(made, mesh, placements)
+
+
+def reshard(dist_tensor: DTensor, mesh: ProcessMesh, placements: Sequence[Placement]) -> DTensor:
+    """A new tensor with the same value, laid out as given. Gradients flow back through it.
+
+    `mesh` may be any mesh: the tensor's own, or one that shares some of its ranks or none. Every
+    rank of both must make the call, and later the `backward()`.
+    """
+    if not isinstance(dist_tensor, DTensor):
+        raise ArgumentTypeError(
+            f"reshard takes a distributed tensor, not a {type(dist_tensor).__name__}. "
+            "Make one with shard_tensor."
+        )
+    return relaid(dist_tensor, checked_layout(dist_tensor, mesh, placements))
+
+
+def unshard_dtensor(dist_tensor: Tensor) -> Tensor:
+    """The whole value, as a plain tensor. Gradients flow back through it.
+
+    A rank outside the mesh gets the shape, filled with NaN (or zeros, if it has no NaN). A plain
+    tensor is returned as it is.
+    """
+    if not isinstance(dist_tensor, Tensor):
+        raise ArgumentTypeError(f"Expected a tensor, not a {type(dist_tensor).__name__}.")
+    if not isinstance(dist_tensor, DTensor):
+        return dist_tensor
+    return _Convert.apply(dtensors.simplified(dist_tensor), None)  # type: ignore[no-any-return]
+
+
+def checked_layout(tensor: Tensor, mesh: object, placements: Sequence[Placement]) -> Layout:
+    name = f"the tensor {describe_tensor(tensor.dtype, tensor.shape)}"
+    if tensor.layout is not torch.strided:
+        raise ArgumentError(f"Only a dense tensor can be distributed, and {name} is sparse.")
+    mesh = dtensors.process_mesh(mesh) if isinstance(mesh, DeviceMesh) else checked_mesh(mesh)
+    layout = Layout(mesh, checked_placements(placements, mesh, tensor.dim(), name))
+    dtensors.check_in_job(mesh, name)
+    teach_dtensor(tensor.device)
+    return layout
+
+
+def relaid(tensor: Tensor, layout: Layout) -> DTensor:
+    source = dtensors.simplified(tensor) if isinstance(tensor, DTensor) else tensor
+    return _Convert.apply(source, layout)  # type: ignore[no-any-return]
+
+
+def whole_value(tensor: Tensor) -> Tensor:
+    """`unshard_dtensor`, outside autograd."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    mesh = dtensors.layout_of(tensor).mesh
+    if world.get_rank() in mesh:
+        return local_of(dtensors.laid_out(tensor, Layout.replicated(mesh)))
+    filler = math.nan if tensor.is_floating_point() else 0
+    return local_of(tensor).new_full((), filler).expand(tensor.shape)
+
+
+class _Convert(torch.autograd.Function):
+    """Forward, the same value in another layout, None standing for a plain tensor. Backward, the
+    gradient in the layout that the value came from."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, target: Layout | None) -> Tensor:
+        result = whole_value(tensor) if target is None else dtensors.laid_out(tensor, target)
+        # Afterwards, when a rank outside the tensor's mesh has been told its layout.
+        ctx.source = dtensors.layout_of(tensor).reduced() if isinstance(tensor, DTensor) else None
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        source = ctx.source
+        return unshard_dtensor(gradient) if source is None else relaid(gradient, source), None

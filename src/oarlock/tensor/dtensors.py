@@ -1,0 +1,120 @@
+"""Between our `Layout` and PyTorch's `DTensor`."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard
+
+from oarlock.base.errors import ArgumentError, name_ranks
+from oarlock.comm import world
+from oarlock.comm.group import Group
+from oarlock.tensor import _torch
+from oarlock.tensor._torch import local_of
+from oarlock.tensor.layout import Layout, box_shape, part
+from oarlock.tensor.mesh import ProcessMesh
+from oarlock.tensor.move import COMBINE, move, transport_over
+from oarlock.tensor.routes import NEUTRAL
+
+
+def check_in_job(mesh: ProcessMesh, tensor: str) -> None:
+    size = world.default_group().nranks
+    if absent := [rank for rank in mesh.process_ids if rank >= size]:
+        raise ArgumentError(
+            f"Cannot put {tensor} on {mesh!r}: the job has {name_ranks(range(size))}, and not "
+            f"{name_ranks(absent)}."
+        )
+
+
+def device_mesh(mesh: ProcessMesh, device_type: str) -> DeviceMesh:
+    """The first call makes the mesh's groups, so every rank of the mesh must make it."""
+    if device_type == "meta":
+        device_type = "cuda" if torch.cuda.is_available() else "cpu"
+    return _device_mesh(mesh, device_type, world.default_group())
+
+
+@lru_cache(maxsize=1024)
+def _device_mesh(mesh: ProcessMesh, device_type: str, _job: Group) -> DeviceMesh:
+    # Equal meshes share one, under the names of the first: DTensor would hold them to be different.
+    axes = mesh.dim_names if world.get_rank() in mesh else []
+    lines = [line for name in axes if (line := mesh.get_group(name).process_group)]
+    return _torch.device_mesh(device_type, mesh.mesh, mesh.dim_names, lines)
+
+
+@lru_cache(maxsize=1024)
+def process_mesh(mesh: DeviceMesh) -> ProcessMesh:
+    return ProcessMesh(mesh.mesh.tolist(), mesh.mesh_dim_names)
+
+
+def layout_of(tensor: Tensor) -> Layout:
+    assert isinstance(tensor, DTensor)
+    return Layout(process_mesh(tensor.device_mesh), tuple(tensor.placements))
+
+
+def wrap(local: Tensor, layout: Layout, shape: Sequence[int]) -> DTensor:
+    """The distributed tensor of which `local` is this rank's piece. It shares `local`'s memory."""
+    stride, step = [], 1
+    for size in reversed(shape):
+        stride.append(step)
+        step *= max(size, 1)
+    mesh = device_mesh(layout.mesh, local.device.type)
+    return _torch.assemble(local, mesh, layout.placements, shape, stride[::-1])
+
+
+def simplified(tensor: DTensor) -> DTensor:
+    """The tensor without the placements that only DTensor's own operators produce and resolve."""
+    simple = [
+        p if type(p) in (Shard, Replicate, Partial) else Replicate() for p in tensor.placements
+    ]
+    if all(a is b for a, b in zip(simple, tensor.placements, strict=True)):
+        return tensor
+    return tensor.redistribute(placements=simple)
+
+
+def agreed_layout(tensor: DTensor, other: ProcessMesh) -> Layout:
+    """The tensor's layout, as told by its mesh to the ranks of `other`.
+
+    DTensor picks a result's placements by what they cost this rank, so a rank outside the mesh,
+    to which all cost nothing, may believe in others.
+    """
+    layout, rank = layout_of(tensor), world.get_rank()
+    mesh = layout.mesh
+    if all(each in mesh for each in other.process_ids) or not (rank in mesh or rank in other):
+        return layout
+    known = [Replicate(), *map(Partial, COMBINE), *map(Shard, range(tensor.dim()))]
+    transport = transport_over(mesh, other)
+    codes = torch.tensor([known.index(each) for each in layout.placements], device=transport.home)
+    transport.broadcast(codes, transport.ranks.index(mesh.process_ids[0]), sync=True)
+    _torch.relabel(tensor, [known[code] for code in codes.tolist()])
+    return layout_of(tensor)
+
+
+def piece_of(tensor: Tensor, layout: Layout) -> Tensor:
+    """This rank's piece under `layout`, sharing the tensor's memory if it lies so already.
+
+    A plain tensor is taken to be the whole value, on every rank.
+    """
+    if isinstance(tensor, DTensor):
+        tensor = simplified(tensor)
+        if (source := layout_of(tensor)) == layout:
+            return local_of(tensor)
+        source = agreed_layout(tensor, layout.mesh)
+        return move(local_of(tensor), tensor.shape, source, layout)
+    rank = world.get_rank()
+    if (box := layout.box(tensor.shape, rank)) is None:
+        return tensor.new_empty(0)
+    mesh, op = layout.mesh, layout.reduce_op
+    if op in NEUTRAL and any(
+        mesh.get_rank_by_dim_and_process_id(a, rank) for a in layout.partial_axes
+    ):
+        return tensor.new_full(box_shape(box), NEUTRAL[op])
+    return part(tensor.detach(), box)
+
+
+def laid_out(tensor: Tensor, layout: Layout) -> DTensor:
+    """A copy of the tensor under `layout`, outside autograd."""
+    piece, held = piece_of(tensor, layout), local_of(tensor)
+    if piece.is_meta or piece.untyped_storage().data_ptr() == held.untyped_storage().data_ptr():
+        piece = piece.clone(memory_format=torch.contiguous_format)
+    return wrap(piece.contiguous(), layout, tensor.shape)

@@ -1,0 +1,91 @@
+"""Which elements of a tensor each rank holds."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from torch import Tensor
+from torch.distributed.tensor import Partial, Placement, Replicate, Shard
+
+from oarlock.tensor.mesh import ProcessMesh, coordinates_of
+
+Box: TypeAlias = tuple[range, ...]
+"""A block of a tensor: a range of indices in each dim."""
+
+Cut: TypeAlias = tuple[int, int]
+"""A mesh axis, and the tensor dim that is cut over it."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    mesh: ProcessMesh
+    placements: tuple[Placement, ...]
+
+    @staticmethod
+    def replicated(mesh: ProcessMesh) -> "Layout":
+        return Layout(mesh, (Replicate(),) * mesh.ndim)
+
+    @property
+    def cuts(self) -> list[Cut]:
+        return [(axis, p.dim) for axis, p in enumerate(self.placements) if isinstance(p, Shard)]
+
+    @property
+    def partial_axes(self) -> list[int]:
+        return [axis for axis, each in enumerate(self.placements) if each.is_partial()]
+
+    @property
+    def reduce_op(self) -> str | None:
+        return next((p.reduce_op for p in self.placements if isinstance(p, Partial)), None)
+
+    def reduced(self) -> "Layout":
+        """The same with every reduction done: the layout of a gradient."""
+        kept = (Replicate() if each.is_partial() else each for each in self.placements)
+        return Layout(self.mesh, tuple(kept))
+
+    def box(self, shape: Iterable[int], rank: int) -> Box | None:
+        """What `rank` holds; None if it is outside the mesh."""
+        place = coordinates_of(self.mesh, rank)
+        return None if place is None else cut_box(shape, self.cuts, self.mesh, place)
+
+    def is_first_copy(self, rank: int) -> bool:
+        """Whether `rank` is the one that speaks for all replicas of its piece."""
+        place = coordinates_of(self.mesh, rank)
+        if place is None:
+            return False
+        return not any(i and p.is_replicate() for i, p in zip(place, self.placements, strict=True))
+
+
+def chunk(whole: range, parts: int, index: int) -> range:
+    """One of `parts` pieces, of the size rounded up, as DTensor and Paddle 3 cut them."""
+    size = -(-len(whole) // parts)
+    return whole[index * size : (index + 1) * size]
+
+
+def cut_box(shape: Iterable[int], cuts: Iterable[Cut], mesh: ProcessMesh, place: Any) -> Box:
+    box, lengths = [range(size) for size in shape], mesh.shape
+    for axis, dim in cuts:
+        box[dim] = chunk(box[dim], lengths[axis], place[axis])
+    return tuple(box)
+
+
+def overlap(first: Box, second: Box) -> Box | None:
+    """The elements in both, or None if there are none."""
+    both = tuple(
+        range(max(a.start, b.start), min(a.stop, b.stop))
+        for a, b in zip(first, second, strict=True)
+    )
+    return both if all(both) else None
+
+
+def box_shape(box: Box) -> tuple[int, ...]:
+    return tuple(map(len, box))
+
+
+def part(tensor: Tensor, box: Box, within: Box | None = None) -> Tensor:
+    """The view of `box` in a tensor that holds `within`, or else everything."""
+    for dim, indices in enumerate(box):
+        if len(indices) != tensor.shape[dim]:
+            tensor = tensor.narrow(
+                dim, indices.start - (within[dim].start if within else 0), len(indices)
+            )
+    return tensor

@@ -1,0 +1,93 @@
+"""Carries a rank's piece of a tensor from one layout to another. Autograd does not see this."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from oarlock.comm import world
+from oarlock.comm.reduce_op import checked_op
+from oarlock.comm.transport import Transport
+from oarlock.tensor.layout import Box, Layout, box_shape, part
+from oarlock.tensor.mesh import ProcessMesh
+from oarlock.tensor.routes import NEUTRAL, Hop, route
+
+COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "sum": torch.add,
+    "avg": torch.add,
+    "product": torch.mul,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
+
+
+def transport_over(*meshes: ProcessMesh) -> Transport:
+    """This rank's way to all ranks of the meshes, of which it must be one."""
+    ranks = sorted({rank for mesh in meshes for rank in mesh.process_ids})
+    return world.member_transport(world.group_of(ranks))
+
+
+@torch.no_grad()
+def move(local: Tensor, shape: Sequence[int], source: Layout, target: Layout) -> Tensor:
+    """This rank's piece under `target`: a new tensor, and an empty one outside its mesh.
+
+    Every rank of both meshes must call it.
+    """
+    rank = world.get_rank()
+    if rank not in source.mesh and rank not in target.mesh:
+        return local.new_empty(0)
+    if source.partial_axes and target == source.reduced():
+        return _all_reduced(local, source)
+    dims = tuple(shape) or (1,)
+    piece = local if shape or rank not in source.mesh else local.reshape(1)
+    for hop in route(dims, source, target, rank):
+        piece = _run(hop, piece, rank, (source.mesh, target.mesh))
+    if (box := target.box(shape, rank)) is None:
+        return local.new_empty(0)
+    if hop.wanted is None:
+        return local.new_full(box_shape(box), NEUTRAL[str(target.reduce_op)])
+    return piece if shape else piece.reshape(())
+
+
+def _all_reduced(local: Tensor, layout: Layout) -> Tensor:
+    """The commonest change, in one collective for each axis instead of two hops."""
+    result, op = local.clone(), checked_op(str(layout.reduce_op), local.dtype)
+    for axis in layout.partial_axes:
+        line = layout.mesh.get_group(layout.mesh.dim_names[axis])
+        world.member_transport(line).all_reduce(result, op, sync=True)
+    return result
+
+
+def _run(hop: Hop, local: Tensor, rank: int, meshes: tuple[ProcessMesh, ProcessMesh]) -> Tensor:
+    result = local.new_empty(0 if hop.wanted is None else box_shape(hop.wanted))
+    outgoing = {receiver: part(local, box, hop.held) for receiver, box in hop.sends.items()}
+    own = outgoing.pop(rank, None)
+    incoming: dict[int, Tensor] = {}
+    terms: dict[Box, list[Tensor]] = {}
+    for sender, box in hop.receives:
+        if sender == rank and own is not None:
+            terms.setdefault(box, []).append(own)
+        elif hop.reduce_op:
+            incoming[sender] = local.new_empty(box_shape(box))
+            terms.setdefault(box, []).append(incoming[sender])
+        else:
+            incoming[sender] = part(result, box, hop.wanted)
+    if hop.communicates:
+        transport, nothing = transport_over(*meshes), local.new_empty(0)
+        outputs, inputs = (
+            [side.get(peer, nothing) for peer in transport.ranks] for side in (incoming, outgoing)
+        )
+        transport.alltoall(outputs, inputs, sync=True)
+    for box, tensors in terms.items():
+        part(result, box, hop.wanted).copy_(_reduced(tensors, hop.reduce_op))
+    return result
+
+
+def _reduced(terms: list[Tensor], op: str | None) -> Tensor:
+    if op is None:
+        return terms[0]
+    checked_op(op, terms[0].dtype)
+    first = terms[0].float() if terms[0].dtype in (torch.float16, torch.bfloat16) else terms[0]
+    total = functools.reduce(COMBINE[op], terms[1:], first)
+    return total / len(terms) if op == "avg" else total

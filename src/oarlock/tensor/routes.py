@@ -1,0 +1,120 @@
+"""Who sends what to whom when a tensor changes its layout. This is geometry: it moves nothing.
+
+Each rank gets exactly the elements that it needs and lacks. Where partial values must be reduced
+for several replicas, the replicas first reduce a share each and then trade their results, as an
+all-reduce does.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from oarlock.tensor.layout import Box, Cut, Layout, cut_box, overlap
+from oarlock.tensor.mesh import ProcessMesh, coordinates_of, rank_at
+
+#: The reductions whose value one rank can hold alone, with what the others then hold.
+NEUTRAL = {"sum": 0, "product": 1}
+
+
+class Piece(NamedTuple):
+    sender: int
+    box: Box
+
+
+@dataclass(frozen=True)
+class Hop:
+    """One all-to-all, as one rank sees it."""
+
+    held: Box | None
+    wanted: Box | None
+    sends: dict[int, Box]
+    #: Pieces with the same box are terms of one reduction, in the order of the mesh.
+    receives: list[Piece]
+    reduce_op: str | None
+    #: Whether any rank sends to another. If none does, there is no collective.
+    communicates: bool
+
+
+@dataclass(frozen=True)
+class _Holding:
+    """A layout in more detail. An axis that is in none of these holds replicas."""
+
+    mesh: ProcessMesh
+    cuts: Sequence[Cut]
+    #: Axes whose ranks hold terms that are to be reduced now.
+    terms: Sequence[int] = ()
+    #: Axes that stay partial: data never crosses them.
+    lanes: Sequence[int] = ()
+    #: Axes along which only the first rank holds anything.
+    firsts: Sequence[int] = ()
+
+    @property
+    def replica_axes(self) -> list[int]:
+        taken = {*(axis for axis, _ in self.cuts), *self.terms, *self.lanes, *self.firsts}
+        return [axis for axis, n in enumerate(self.mesh.shape) if axis not in taken and n > 1]
+
+    def box(self, shape: Sequence[int], rank: int) -> Box | None:
+        place = coordinates_of(self.mesh, rank)
+        if place is None or any(place[axis] for axis in self.firsts):
+            return None
+        return cut_box(shape, self.cuts, self.mesh, place)
+
+    def nearest(self, receiver: int, turn: int) -> list[int]:
+        """The place of the replica that serves `receiver`: its own, or each in turn."""
+        if (place := coordinates_of(self.mesh, receiver)) is not None:
+            return list(place)
+        return [turn % length for length in self.mesh.shape]
+
+    def senders(self, near: list[int]) -> Iterator[int]:
+        """One holder of every distinct piece and term."""
+        free = {*(axis for axis, _ in self.cuts), *self.terms}
+        choices = [
+            range(length) if axis in free else [0 if axis in self.firsts else near[axis]]
+            for axis, length in enumerate(self.mesh.shape)
+        ]
+        return (rank_at(self.mesh, place) for place in itertools.product(*choices))
+
+    def serves(self, sender: int, near: list[int]) -> bool:
+        place = coordinates_of(self.mesh, sender)
+        fixed = (*self.replica_axes, *self.lanes)
+        return place is not None and all(place[axis] == near[axis] for axis in fixed)
+
+
+@lru_cache(maxsize=4096)
+def route(shape: tuple[int, ...], source: Layout, target: Layout, rank: int) -> list[Hop]:
+    """The hops that take a tensor of at least one dim from `source` to `target`."""
+    same_reduction = source.mesh == target.mesh and source.reduce_op == target.reduce_op
+    lanes = [axis for axis in source.partial_axes if same_reduction and axis in target.partial_axes]
+    terms = [a for a in source.partial_axes if a not in lanes and source.mesh.shape[a] > 1]
+    firsts = [a for a in target.partial_axes if a not in lanes and target.reduce_op in NEUTRAL]
+    start = _Holding(source.mesh, source.cuts, terms, lanes)
+    end = _Holding(target.mesh, target.cuts, (), lanes, firsts)
+    if not (terms and end.replica_axes):
+        return [_hop(shape, start, end, source.reduce_op if terms else None, rank)]
+    largest = cut_box(shape, end.cuts, end.mesh, [0] * end.mesh.ndim)
+    longest = max(range(len(shape)), key=lambda dim: len(largest[dim]))
+    shares = [*end.cuts, *((axis, longest) for axis in end.replica_axes)]
+    between = _Holding(end.mesh, shares, (), lanes, firsts)
+    return [
+        _hop(shape, start, between, source.reduce_op, rank),
+        _hop(shape, between, end, None, rank),
+    ]
+
+
+def _hop(shape: Sequence[int], start: _Holding, end: _Holding, op: str | None, rank: int) -> Hop:
+    held, wanted = start.box(shape, rank), end.box(shape, rank)
+    sends, receives, communicates = {}, [], bool(op)
+    for turn, receiver in enumerate(end.mesh.process_ids):
+        if (needed := end.box(shape, receiver)) is None or not all(needed):
+            continue
+        near, own = start.nearest(receiver, turn), start.box(shape, receiver)
+        communicates |= own is None or overlap(own, needed) != needed
+        if held is not None and start.serves(rank, near) and (box := overlap(held, needed)):
+            sends[receiver] = box
+        if receiver == rank:
+            for sender in start.senders(near):
+                if box := overlap(start.box(shape, sender) or (), needed):
+                    receives.append(Piece(sender, box))
+    return Hop(held, wanted, sends, receives, op, communicates)
