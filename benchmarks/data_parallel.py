@@ -11,7 +11,7 @@ ALLOCATORS = {"": {}, ", 4 KiB pages": {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=
 
 def results():
     for label, variables in ALLOCATORS.items():
-        with torch_job("data_parallel_torch.py", 2, **variables) as job:
+        with torch_job("steps_torch.py", 2, **variables) as job:
             times = take_turns({name: partial(job.time, 3, name) for name in WRAPPERS}, 15)
         ddp, work = [times["ddp"], times["ddp with views"]], f"DataParallel step{label}"
         yield compare(work, times["oarlock"], "torch DDP on Gloo", ddp, 1.4)

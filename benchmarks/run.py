@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-SUITES = ("collectives", "data_parallel", "startup")
+SUITES = ("collectives", "data_parallel", "zero", "zero_memory", "startup")
 
 
 def duration(seconds):
@@ -61,6 +61,9 @@ def main():
     console, everything = Console(width=140), []
     for suite in map(importlib.import_module, options.only):
         console.print(suite.__doc__, highlight=False)
+        if hasattr(suite, "table"):
+            console.print(suite.table())
+            continue
         results = list(suite.results())
         console.print(table_of(results))
         everything += results

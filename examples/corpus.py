@@ -26,11 +26,22 @@ def read_text(options):
         raise SystemExit(f"Cannot read {options.text}: {error}") from None
 
 
-def own_share_of_batches(tokens, batch, length, steps):
-    """Every rank draws the same batches and keeps its own rows, however many ranks there are."""
+def encode(text):
+    """The text's alphabet, and each character's number in it."""
+    alphabet = sorted(set(text))
+    number_of = {character: number for number, character in enumerate(alphabet)}
+    return alphabet, torch.tensor([number_of[character] for character in text], dtype=torch.int64)
+
+
+def windows_of(tokens, length):
     if len(tokens) < length:
         raise SystemExit(f"The text has {len(tokens)} tokens, and training needs {length} or more.")
-    generator, windows = torch.Generator().manual_seed(0), tokens.unfold(0, length, 1)
+    return tokens.unfold(0, length, 1)
+
+
+def own_share_of_batches(tokens, batch, length, steps):
+    """Every rank draws the same batches and keeps its own rows, however many ranks there are."""
+    generator, windows = torch.Generator().manual_seed(0), windows_of(tokens, length)
     for _ in range(steps):
         starts = torch.randint(len(windows), (batch,), generator=generator)
         yield windows[starts.tensor_split(dist.get_world_size())[dist.get_rank()]]

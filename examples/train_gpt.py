@@ -7,7 +7,15 @@ import argparse
 
 import torch
 import torch.nn.functional as F
-from corpus import Progress, add_text_options, own_share_of_batches, positive, read_text, say
+from corpus import (
+    Progress,
+    add_text_options,
+    encode,
+    own_share_of_batches,
+    positive,
+    read_text,
+    say,
+)
 from gpt import GPT
 
 import oarlock
@@ -23,10 +31,7 @@ def main():
     )
     options = parser.parse_args()
 
-    text = read_text(options)
-    alphabet = sorted(set(text))
-    number_of = {character: number for number, character in enumerate(alphabet)}
-    tokens = torch.tensor([number_of[character] for character in text], dtype=torch.int64)
+    alphabet, tokens = encode(read_text(options))
 
     group = dist.init_parallel_env()
     device = dist.ParallelEnv().device
@@ -37,7 +42,7 @@ def main():
         optimizer, lambda step: min((step + 1) / 50, 1, 3 * (1 - step / options.steps))
     )
     say(
-        f"Training {sum(p.numel() for p in model.parameters()):,} parameters on {len(text):,} "
+        f"Training {sum(p.numel() for p in model.parameters()):,} parameters on {len(tokens):,} "
         f"characters, with {group.nranks} {device.type} rank(s) over {group.backend.lower()}."
     )
 
@@ -54,7 +59,7 @@ def main():
         progress.update(loss)
 
     if dist.get_rank() == 0:
-        start = torch.tensor([number_of.get("\n", 0)], device=device)
+        start = torch.tensor([alphabet.index("\n") if "\n" in alphabet else 0], device=device)
         say("\nA sample:", "".join(alphabet[each] for each in model.generate(start, 500).tolist()))
 
 

@@ -89,3 +89,42 @@ def test_data_parallel_equals_one_process(gpu_ranks):
         assert_close(*([each.grad for each in m.parameters()] for m in (model, reference)))
 
     gpu_ranks.run(on_each_rank)
+
+
+@pytest.mark.parametrize("level", ["os", "os_g", "p_g_os"])
+@pytest.mark.parametrize("offload", [False, True])
+def test_zero_equals_one_process(gpu_ranks, level, offload):
+    def on_each_rank():
+        torch.manual_seed(0)
+        device = dist.ParallelEnv().device
+        reference = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 2)).to(device)
+        twin = copy.deepcopy(reference)
+        plain, inner = (torch.optim.SGD(each.parameters(), 0.1, 0.9) for each in (reference, twin))
+        model, optimizer, _ = dist.group_sharded_parallel(
+            twin, inner, level, offload=offload, segment_size=0
+        )
+        for batch in torch.randn(3, 5, 5).to(device):
+            reference(batch).square().mean().backward()
+            rows = batch.tensor_split(dist.get_world_size())[dist.get_rank()]
+            dist.weighted_mean(model(rows).square().mean(), len(rows)).backward()
+            assert_close(*(dist.clip_grad_norm_(m.parameters(), 0.1) for m in (model, reference)))
+            for each in (plain, optimizer):
+                each.step()
+                each.zero_grad()
+        assert_close(model.get_all_parameters(), list(reference.parameters()))
+        state = optimizer.state[next(model.parameters())]["momentum_buffer"]
+        assert state.is_cuda != offload
+
+    gpu_ranks.run(on_each_rank)
+
+
+def test_reshard(gpu_ranks):
+    def on_each_rank():
+        mesh = dist.ProcessMesh(list(range(dist.get_world_size()))[::-1])
+        value = torch.arange(15.0, device=dist.ParallelEnv().device).view(5, 3)
+        tensor = dist.shard_tensor(value, mesh, [dist.Partial()])
+        for placement in (dist.Shard(0), dist.Shard(1), dist.Replicate()):
+            tensor = dist.reshard(tensor, mesh, [placement])
+            assert_close(dist.unshard_dtensor(tensor), value)
+
+    gpu_ranks.run(on_each_rank)

@@ -35,7 +35,8 @@ def shard_tensor(
     """A distributed tensor with the value `data`, of which each rank keeps a copy of its piece.
 
     Nothing is sent: `data` must be the same on every rank. A parameter gives a new parameter. For
-    any other tensor that needs a gradient, the gradient flows back to it.
+    any other tensor that needs a gradient, the gradient flows back to it. A `.grad` is laid out as
+    its tensor is.
 
     Args:
         data: A tensor, array, list or number.
@@ -48,14 +49,31 @@ def shard_tensor(
         tensor = tensor.to(environment.ParallelEnv().device if place is None else to_device(place))
     layout = checked_layout(tensor, mesh, placements)
     trainable = tensor.requires_grad if stop_gradient is None else not stop_gradient
-    if isinstance(data, Parameter):
-        return Parameter(dtensors.laid_out(tensor, layout), trainable)  # type: ignore[return-value]
-    if not (trainable and tensor.requires_grad and torch.is_grad_enabled()):
-        return dtensors.laid_out(tensor, layout).requires_grad_(trainable)  # type: ignore[return-value]
+    if isinstance(data, Parameter) or not (
+        trainable and tensor.requires_grad and torch.is_grad_enabled()
+    ):
+        return _new_leaf(tensor, layout, isinstance(data, Parameter), trainable)
     result = relaid(tensor, layout)
     if data.is_leaf:
         result.retain_grad()
     return result
+
+
+def _new_leaf(value: Tensor, layout: Layout, is_parameter: bool, trainable: bool) -> DTensor:
+    leaf: Any = dtensors.laid_out(value, layout)
+    leaf = Parameter(leaf, requires_grad=False) if is_parameter else leaf
+    if leaf.is_floating_point() or leaf.is_complex():
+        # DTensor leaves a gradient in whatever layout was cheapest, and may then be unable to add
+        # the next one to it.
+        settled = layout.reduced()
+
+        @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
+        def settle(gradient: Tensor | None) -> Tensor | None:
+            in_place = isinstance(gradient, DTensor) and gradient.placements == settled.placements
+            return gradient if gradient is None or in_place else relaid(gradient, settled)
+
+        leaf.requires_grad_(True).register_hook(settle)
+    return leaf.requires_grad_(trainable)  # type: ignore[no-any-return]
 
 
 def dtensor_from_fn(

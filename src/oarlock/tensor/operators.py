@@ -32,6 +32,7 @@ def _register(on_cpu: bool) -> None:
         {
             aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
             aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
+            aten.cat.default: _cat,
             aten.view.default: view,
             aten._unsafe_view.default: view,
             aten.nll_loss_forward.default: _nll_loss,
@@ -59,6 +60,24 @@ def _cut_dims(tensor: Tensor, mesh: ProcessMesh) -> list[int | None]:
 
 def _layout(mesh: ProcessMesh, dims: Sequence[int | None]) -> Layout:
     return Layout(mesh, tuple(Replicate() if dim is None else Shard(dim) for dim in dims))
+
+
+def _cat(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    """DTensor trips over the `tensor([])` that a key-value cache starts from."""
+    given, dim = _torch.arguments_by_name(operator, args, kwargs).values()
+    mesh, result = _mesh_among(given), operator([_meta_like(each) for each in given], dim)
+    tensors = [each for each in given if each.dim() == result.dim()]
+    leader = next((each for each in tensors if isinstance(each, DTensor)), tensors[0])
+    layout = _layout(
+        mesh, [None if each == dim % result.dim() else each for each in _cut_dims(leader, mesh)]
+    )
+    pieces = [dtensors.piece_of(each, layout) for each in tensors]
+    local = operator(pieces, dim) if world.get_rank() in mesh else pieces[0].new_empty(0)
+    return dtensors.wrap(local.to(result.dtype).contiguous(), layout, result.shape)
+
+
+def _meta_like(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
 def _attention_pieces(

@@ -13,6 +13,7 @@ from torch.distributed.tensor import placement_types as native
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
 from oarlock.tensor.mesh import ProcessMesh, axis_of, checked_mesh
 
+#: The base of all placements, ours and PyTorch's.
 Placement = native.Placement
 
 

@@ -113,5 +113,5 @@ def cut_parameters(
             setattr(layer, name, pieces.get(whole, whole))
     for group in optimizer.param_groups:
         group["params"][:] = [pieces.get(each, each) for each in group["params"]]
-    for whole in [each for each in optimizer.state if each in pieces]:
-        optimizer.state[pieces[whole]] = optimizer.state.pop(whole)
+    for stepped in [each for each in optimizer.state if each in pieces]:
+        optimizer.state[pieces[stepped]] = optimizer.state.pop(stepped)

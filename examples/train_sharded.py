@@ -1,0 +1,97 @@
+"""Trains the demo's GPT in each way of sharding. Every way prints the losses of one process.
+
+oarlock run --nproc_per_node 2 examples/train_sharded.py p_g_os
+oarlock run --nproc_per_node 4 examples/train_sharded.py tensor
+"""
+
+import argparse
+
+import torch
+import torch.nn.functional as F
+from corpus import Progress, add_text_options, encode, positive, read_text, windows_of
+from gpt import GPT
+from torch.utils.data import DataLoader, TensorDataset
+
+import oarlock
+import oarlock.distributed as dist
+from oarlock.distributed import ProcessMesh, Replicate, Shard
+
+
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
+
+
+def zero(model, loader, level):
+    """Each rank runs its share of the batch, and keeps only its rows of the training state."""
+    # This model is so small that by default all its weights would stay whole.
+    model, optimizer, _ = dist.group_sharded_parallel(model, adamw(model), level, segment_size=0)
+    return model, optimizer, dist.shard_dataloader(loader)
+
+
+def tensor(model, loader):
+    """Pairs of ranks share the batch out. Within a pair, each computes half of every MLP."""
+    ranks = torch.arange(dist.get_world_size())
+    mesh = ProcessMesh(ranks.view(-1, 1 if len(ranks) % 2 else 2).tolist(), ["dp", "tp"])
+
+    def shard_fn(name, layer, mesh):
+        # The first layer's outputs are cut, and the second's inputs: one reduction joins them.
+        if (dim := {"mlp.1": 0, "mlp.3": 1}.get(name[-5:])) is not None:
+            layer.weight = dist.shard_tensor(layer.weight, mesh, [Replicate(), Shard(dim)])
+
+    dist.shard_layer(model, mesh, shard_fn)
+    loader = dist.shard_dataloader(loader, mesh, shard_dims="dp")
+    return model, dist.shard_optimizer(adamw(model)), loader
+
+
+def stages(model, loader):
+    """The middle block lives on the last rank, and the rest of the model on the others."""
+    last = dist.get_world_size() - 1
+    home, away = ProcessMesh(list(range(last)) or [0]), ProcessMesh([last])
+    dist.shard_layer(
+        model.blocks[1],
+        away,
+        input_fn=lambda inputs, mesh: dist.reshard(inputs[0], mesh, [Shard(0)]),
+        output_fn=lambda output, _: dist.reshard(output, home, [Shard(0)]),
+    )
+    dist.shard_layer(model, home)
+    loader = dist.shard_dataloader(loader, home, shard_dims=0)
+    return model, dist.shard_optimizer(adamw(model)), loader
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("way", choices=["os", "os_g", "p_g_os", "tensor", "stages"])
+    add_text_options(parser)
+    parser.add_argument("--steps", type=positive, default=100)
+    options = parser.parse_args()
+
+    dist.init_parallel_env()
+    device = dist.ParallelEnv().device
+    oarlock.seed(0)
+    alphabet, tokens = encode(read_text(options))
+    model = GPT(len(alphabet)).to(device)
+    windows = TensorDataset(windows_of(tokens, model.context + 1))
+    sampler = torch.utils.data.RandomSampler(
+        windows, replacement=True, num_samples=16 * options.steps
+    )
+    loader = DataLoader(windows, batch_size=16, sampler=sampler)
+    progress = Progress(options.steps, 16 * model.context)
+
+    by_hand = {"tensor": tensor, "stages": stages}.get(options.way)
+    model, optimizer, loader = (
+        by_hand(model, loader) if by_hand else zero(model, loader, options.way)
+    )
+    for (rows,) in loader:
+        inputs, labels = rows[:, :-1].to(device), rows[:, 1:].to(device)
+        loss = F.cross_entropy(model(inputs).flatten(0, 1), labels.flatten())
+        if not by_hand:  # distributed tensors stand for the whole batch already
+            loss = dist.weighted_mean(loss, labels.numel())
+        loss.backward()
+        dist.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        progress.update(loss)
+
+
+if __name__ == "__main__":
+    main()
