@@ -90,7 +90,7 @@ def main():
         dist.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        progress.update(loss)
+        progress.update(dist.unshard_dtensor(loss))
 
 
 if __name__ == "__main__":
