@@ -63,9 +63,9 @@ def test_the_shares_make_up_one_processes_batches(ranks, options):
 def test_a_short_last_batch_trains_as_in_one_process(ranks):
     def train(sharded):
         torch.manual_seed(0)
-        model, loader = torch.nn.Linear(2, 1), DataLoader(Numbers(13), 6, shuffle=True)
-        if sharded:
-            model, loader = dist.DataParallel(model), dist.shard_dataloader(loader)
+        loader = DataLoader(Numbers(13), 6, shuffle=True)
+        loader = dist.shard_dataloader(loader) if sharded else loader
+        model = dist.DataParallel(torch.nn.Linear(2, 1)) if sharded else torch.nn.Linear(2, 1)
         optimizer = torch.optim.SGD(model.parameters(), 1e-3)
         for batch in loader:
             loss = model(batch["x"]).square().mean()

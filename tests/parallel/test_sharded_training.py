@@ -39,23 +39,6 @@ class Transformer(nn.Module):
         return F.cross_entropy(self.head(x).flatten(0, 1), labels.flatten())
 
 
-def hugging_face(architecture):
-    import transformers
-
-    if architecture == "gpt2":
-        no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
-        config = transformers.GPT2Config(
-            vocab_size=11, n_embd=12, n_head=2, n_layer=2, **no_dropout
-        )
-    else:
-        sizes = {"hidden_size": 24, "intermediate_size": 22, "num_hidden_layers": 2}
-        heads = {"num_attention_heads": 12, "num_key_value_heads": 6}
-        config = transformers.LlamaConfig(vocab_size=11, **sizes, **heads, tie_word_embeddings=True)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    list(model.parameters())[3].requires_grad_(False)
-    return model
-
-
 # The dim of each layer's weight that is cut over the tensor axis. GPT-2 keeps its as [in, out].
 CUTS = {
     "plain": {"q": 0, "k": 0, "v": 0, "out": 1, "up": 0, "down": 1, "head": 0},
@@ -82,7 +65,7 @@ def check_step(model, reference, optimizers, close):
 
 @pytest.mark.parametrize("architecture", CUTS)
 @pytest.mark.parametrize("grid", [[[0, 1], [2, 3]], [[2, 0, 1]], [[0], [1], [2]]], ids=str)
-def test_a_data_and_tensor_parallel_transformer(ranks, architecture, grid):
+def test_a_data_and_tensor_parallel_transformer(ranks, hugging_face, architecture, grid):
     mesh = ProcessMesh(grid, ["dp", "tp"])
 
     def shard_fn(name, layer, mesh):

@@ -151,29 +151,13 @@ def test_checkpointing_and_a_penalty_on_the_weights(ranks, level, reentrant):
     ranks(3, "shm").run(on_each_rank)
 
 
-def tiny(architecture):
-    import transformers
-
-    if architecture == "gpt2":
-        no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
-        sizes = {"n_embd": 16, "n_head": 2, "n_layer": 2, "n_positions": 8}
-        config = transformers.GPT2Config(vocab_size=11, **sizes, **no_dropout)
-    else:
-        sizes = {"hidden_size": 16, "intermediate_size": 22, "num_hidden_layers": 2}
-        heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-        config = transformers.LlamaConfig(vocab_size=11, **sizes, **heads, tie_word_embeddings=True)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    list(model.parameters())[3].requires_grad_(False)
-    return model
-
-
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
-def test_hugging_face_models(ranks, level, architecture):
+def test_hugging_face_models(ranks, level, hugging_face, architecture):
     def on_each_rank():
         # These compute their loss in float32, and SGD does not magnify its rounding as Adam would.
         near = functools.partial(assert_close, rtol=1e-4, atol=1e-6)
         sgd = functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9)
-        pair = Pair(level, lambda: tiny(architecture), sgd)
+        pair = Pair(level, lambda: hugging_face(architecture), sgd)
         for counts in ([2, 1, 2], [1, 0, 2]):
             for _ in range(2):
                 pair.backward(counts, lambda model, tokens: model(tokens, labels=tokens).loss)

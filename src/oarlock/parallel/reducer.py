@@ -98,9 +98,7 @@ class Reducer(GradientSync):
             and not getattr(parameter, "no_sync", False)
         }
         forms = {each: (each.shape, each.stride(), each.dtype, each.device) for each in names}
-        if forms.keys() == self._forms.keys() and list(forms.values()) == list(
-            self._forms.values()
-        ):
+        if forms == self._forms:
             return
         for parameter in (each for each in names if each not in self._copied):
             self.transport.broadcast(parameter, 0, sync=True)  # added since the wrapping
@@ -181,9 +179,8 @@ class Reducer(GradientSync):
             self._prepare()
             self._used.clear()
         # The part that was averaged already is equal on all ranks, and survives a second average.
-        for index in sorted(
-            {self._slots[each].bucket for each in reports if reports[each].overtaken}
-        ):
+        overtaken = {self._slots[each].bucket for each in reports if reports[each].overtaken}
+        for index in sorted(overtaken):
             self._buckets[index].all_reduce(ReduceOp.AVG, True)
         for parameter, report in reports.items():
             self._settle(parameter, report)

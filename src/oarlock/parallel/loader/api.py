@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, CollectiveMismatchError
 from oarlock.comm import world
-from oarlock.comm.objects import everyones
+from oarlock.comm.objects import broadcast_object_list, everyones
 from oarlock.parallel.loader.batches import count_rows, take_rows
 from oarlock.parallel.loader.order import Randomness
 from oarlock.parallel.loader.shares import MeshShare, PlainShare, Share
@@ -31,26 +31,20 @@ class ShardedLoader:
         self._is_indexed = (
             not isinstance(loader.dataset, IterableDataset) and loader.batch_sampler is not None
         )
+        self._lengths = everyones(world.member_transport(None), _length(loader))
+        if not is_split and len(set(self._lengths)) > 1:
+            raise CollectiveMismatchError(
+                f"The ranks' loaders have {self._lengths} batches. Give all the same dataset and "
+                "batch size, or pass is_dataset_splitted=True."
+            )
         self._randomness = Randomness(loader)
-        torch.rand((), device="cpu")  # or a second loader would repeat this one's order
-        self._lengths, states = zip(
-            *everyones(world.member_transport(None), (_length(loader), self._randomness.state)),
-            strict=True,
-        )
-        if not is_split:
-            self._randomness.state = states[0]
-            if len(set(self._lengths)) > 1:
-                raise CollectiveMismatchError(
-                    f"The ranks' loaders have {list(self._lengths)} batches. Give all the same "
-                    "dataset and batch size, or pass is_dataset_splitted=True."
-                )
         self._indices = _Indices()
         self._reader = _reader(loader, self._indices) if self._is_indexed and not is_split else None
         #: The epoch under way or, between epochs, the next; counted from 0.
         self.epoch = 0
-        self._start = self._randomness.state
+        self._start = self._agreed(self._randomness.state)
         self._position = 0
-        self._resuming = False
+        self._resuming = self._has_run = self._start_is_promised = False
 
     def __len__(self) -> int:
         if None in self._lengths:
@@ -58,6 +52,12 @@ class ShardedLoader:
         return int(max(self._lengths))
 
     def __iter__(self) -> Iterator[Any]:
+        if not (self._has_run or self._resuming):
+            # A plain loader reads the generators only now, perhaps after the model was made.
+            fresh = self._start if self._start_is_promised else Randomness(self._loader).state
+            self._start = self._agreed(fresh)
+            torch.rand((), device="cpu")  # or the next loader would repeat this one's order
+        self._has_run = True
         if self._position and not self._resuming:  # the last epoch was broken off
             self._end_epoch()
         self._resuming, self._randomness.state = False, self._start
@@ -75,6 +75,7 @@ class ShardedLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loader stands. It is the same on every rank, unless the dataset is split."""
+        self._start_is_promised = True
         return {
             "version": STATE_VERSION,
             "epoch": self.epoch,
@@ -103,6 +104,12 @@ class ShardedLoader:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._loader, name)
+
+    def _agreed(self, state: dict[str, Any]) -> dict[str, Any]:
+        states = [state]
+        if not self._is_split:
+            broadcast_object_list(states, src=0)
+        return states[0]
 
     def _circumstances(self) -> dict[str, Any]:
         part = [world.get_rank(), world.get_world_size()] if self._is_split else None
