@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -194,5 +195,29 @@ def test_any_view_of_any_layout(ranks):
         heads = dist.shard_tensor(torch.zeros(4, 5, 12), GRID, [Shard(0), Shard(2)])
         assert heads.view(20, 6, 2).add_(1).placements == (Shard(0), Shard(1))
         assert whole(heads).min() == 1
+
+    ranks(4, "shm").run(on_each_rank)
+
+
+@pytest.mark.parametrize(
+    "placements", [[Shard(0), Shard(0)], [Shard(1), Shard(0)], [Replicate(), Shard(1)]], ids=str
+)
+def test_embedding_padding_and_joining(ranks, placements):
+    def on_each_rank():
+        torch.manual_seed(0)
+        ids = torch.randint(5, (3, 4))
+
+        def look_up(table):
+            rows = (
+                dist.shard_tensor(ids, GRID, [Shard(0), Replicate()])
+                if isinstance(table, DTensor)
+                else ids
+            )
+            found = F.embedding(rows, table, padding_idx=1) + torch.arange(3)
+            return torch.cat(
+                [torch.tensor([]), F.pad(found, (1, 0), value=2), F.pad(found, (0, 1))], 1
+            )
+
+        check(look_up, [torch.randn(5, 3)], GRID, placements)
 
     ranks(4, "shm").run(on_each_rank)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
+from oarlock.base.errors import ArgumentError
 from oarlock.comm import world
 from oarlock.tensor import _torch, dtensors
 from oarlock.tensor.layout import Layout
@@ -33,6 +34,8 @@ def _register(on_cpu: bool) -> None:
             aten._scaled_dot_product_flash_attention_for_cpu.default: _attention,
             aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward,
             aten.cat.default: _cat,
+            aten.constant_pad_nd.default: _pad,
+            aten.embedding.default: _embedding,
             aten.view.default: view,
             aten._unsafe_view.default: view,
             aten.nll_loss_forward.default: _nll_loss,
@@ -74,6 +77,44 @@ def _cat(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     pieces = [dtensors.piece_of(each, layout) for each in tensors]
     local = operator(pieces, dim) if world.get_rank() in mesh else pieces[0].new_empty(0)
     return dtensors.wrap(local.to(result.dtype).contiguous(), layout, result.shape)
+
+
+def _pad(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    """PyTorch 2.11 can pad on a mesh of one axis only."""
+    tensor, widths, mesh = args[0], args[1], _mesh_among(args)
+    untouched = range(tensor.dim() - len(widths) // 2)
+    layout = _layout(mesh, [dim if dim in untouched else None for dim in _cut_dims(tensor, mesh)])
+    local = dtensors.piece_of(tensor, layout)
+    if world.get_rank() in mesh:
+        local = operator(local, *args[1:], **kwargs).contiguous()
+    return dtensors.wrap(local, layout, operator(_meta_like(tensor), widths).shape)
+
+
+def _embedding(operator: Any, args: Sequence[Any], _: dict[str, Any]) -> Tensor:
+    """For a table cut by rows, DTensor puts off the reduction in a way that few operators survive."""
+    table, ids, mesh = args[0], args[1], _mesh_among(args)
+    table_cuts = _cut_dims(table, mesh)
+    id_cuts = [
+        dim if cut is None else None
+        for dim, cut in zip(_cut_dims(ids, mesh), table_cuts, strict=True)
+    ]
+    cuts = [ids.dim() if cut == 1 else dim for dim, cut in zip(id_cuts, table_cuts, strict=True)]
+    layout, shape = _layout(mesh, cuts), (*ids.shape, table.shape[1])
+    own_table = dtensors.piece_of(table, table_layout := _layout(mesh, table_cuts))
+    own_ids = dtensors.piece_of(ids, _layout(mesh, id_cuts))
+    if (box := table_layout.box(table.shape, world.get_rank())) is None:
+        return dtensors.wrap(own_table.new_empty(0), layout, shape)
+    if 0 not in table_cuts:
+        return dtensors.wrap(operator(own_table, own_ids), layout, shape)
+    if ((own_ids < 0) | (own_ids >= len(table))).any():
+        raise ArgumentError(f"An id is out of range for a table of {len(table)} rows on {mesh!r}.")
+    held = (own_ids >= box[0].start) & (own_ids < box[0].stop)
+    term = own_table.new_zeros(*own_ids.shape, own_table.shape[1])
+    term[held] = own_table[own_ids[held] - box[0].start]
+    terms = tuple(
+        Partial() if cut == 0 else p for cut, p in zip(table_cuts, layout.placements, strict=True)
+    )
+    return dtensors.wrap(move(term, shape, Layout(mesh, terms), layout), layout, shape)
 
 
 def _meta_like(tensor: Tensor) -> Tensor:
