@@ -191,3 +191,31 @@ def test_mistakes_are_explained(ranks):
             list(dist.shard_dataloader(DataLoader(data, 2), [mesh, mesh]))
 
     ranks(2, "shm").run(on_each_rank)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_augmentation_agrees_between_replicas_only(ranks, workers):
+    def noisy(samples):
+        return torch.rand(len(samples)) + random.random()
+
+    def on_each_rank():
+        torch.manual_seed(dist.get_rank() % 2)
+        plain = DataLoader(range(4), 4, collate_fn=noisy, num_workers=workers)
+        (batch,) = dist.shard_dataloader(plain, ProcessMesh([[0, 1], [2, 3]]), shard_dims=0)
+        return batch.to_local().tolist()
+
+    a, b, c, d = ranks(4, "shm").run(on_each_rank)
+    assert a == b != c == d
+
+
+def test_batches_that_are_not_tensors_of_rows(ranks):
+    def on_each_rank():
+        time_first = DataLoader(range(1), 2, collate_fn=lambda samples: torch.ones(5, len(samples)))
+        if dist.get_rank():
+            with pytest.raises(ValueError, match="one row for each sample"):
+                list(dist.shard_dataloader(time_first))
+        else:
+            list(dist.shard_dataloader(time_first))
+        return list(dist.shard_dataloader(DataLoader(range(3), 2, collate_fn=list)))
+
+    assert ranks(2, "shm").run(on_each_rank) == [[[0], [2]], [[1], []]]

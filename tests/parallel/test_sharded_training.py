@@ -237,7 +237,13 @@ def test_gradient_accumulation_steps(ranks, steps_every_time):
         optimizer = dist.shard_optimizer(torch.optim.Adam(model.parameters()), None, 3)
         for index in range(1, 7):
             backward(model, reference)
+            if index == 1:
+                scaler = torch.amp.GradScaler("cpu")
+                scaler.scale(torch.ones(()))
+                with pytest.raises(RuntimeError, match="only after every 3"):
+                    scaler.step(optimizer)
             for each in [plain, optimizer] if index % 3 == 0 else [optimizer] * steps_every_time:
+                dist.clip_grad_norm_((reference if each is plain else model).parameters(), 0.1)
                 each.step()
                 each.zero_grad()
             close([whole(each) for each in model.parameters()], list(reference.parameters()))

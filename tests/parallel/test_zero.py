@@ -358,3 +358,40 @@ def test_mistakes_are_explained(ranks):
         pair.step()
 
     ranks(2, "shm").run(on_each_rank)
+
+
+@pytest.mark.parametrize("write", ["in place", "through data", "by assigning data"])
+def test_a_forward_may_write_to_its_weights(ranks, level, write):
+    class Clamped(nn.Embedding):
+        def forward(self, tokens):
+            if write == "by assigning data":
+                self.weight.data = self.weight.data.clamp(-0.5, 0.5)
+            else:
+                with torch.no_grad():
+                    (self.weight if write == "in place" else self.weight.data).clamp_(-0.5, 0.5)
+            return (super().forward(tokens) @ self.weight.T).square().mean()
+
+    def on_each_rank():
+        pair = Pair(level, lambda: Clamped(11, 3))
+        for _ in range(2):
+            pair.backward([1, 1, 2])
+            pair.step()
+
+    ranks(3, "shm").run(on_each_rank)
+
+
+def test_gradient_hooks_and_later_groups(ranks, level):
+    def on_each_rank():
+        model = nn.Linear(3, 3)
+        model.weight.register_hook(torch.zeros_like)
+        with pytest.warns(UserWarning, match="bias needs a gradient but is not in this optimizer"):
+            model, optimizer, _ = dist.group_sharded_parallel(
+                model, adamw([model.weight]), level, segment_size=0
+            )
+        optimizer.add_param_group({"params": [model.bias]})
+        with pytest.raises(ValueError, match="Only parameters of the sharded model"):
+            optimizer.add_param_group({"params": [nn.Parameter(torch.ones(2))]})
+        model(torch.ones(3)).sum().backward()
+        return [whole(each.grad).sum().item() for each in model.parameters()]
+
+    assert ranks(2, "shm").run(on_each_rank) == [[0, 3]] * 2

@@ -89,7 +89,9 @@ def test_other_means_over_uneven_shards(ranks, rows, loss):
 
 
 @pytest.mark.parametrize("same_seed", [True, False])
-@pytest.mark.parametrize("draw", [F.dropout, nn.init.normal_, torch.rand_like])
+@pytest.mark.parametrize(
+    "draw", [F.dropout, nn.init.normal_, torch.rand_like, lambda x: (x / 2).bernoulli()]
+)
 def test_randomness_differs_between_shards_and_agrees_between_replicas(ranks, same_seed, draw):
     def on_each_rank():
         torch.manual_seed(0 if same_seed else dist.get_rank())
@@ -155,6 +157,10 @@ def test_shard_layer_explains_mistakes(ranks):
             dist.shard_layer(tied_model(), LINE, cutting({"0": 0, "2": 1}))
         with pytest.raises(ValueError, match=r"In layer 1: .*has no dim 1"):
             dist.shard_layer(tied_model(), LINE, cutting({"1": 1}))
+        too_early = torch.optim.SGD((model := tied_model()).parameters())
+        dist.shard_layer(model, LINE)
+        with pytest.raises(ValueError, match="Make it afterwards"):
+            dist.shard_optimizer(too_early)
         with pytest.raises(ValueError, match="Expected a ProcessMesh"):
             dist.shard_layer(tied_model(), None)
 
@@ -221,3 +227,31 @@ def test_embedding_padding_and_joining(ranks, placements):
         check(look_up, [torch.randn(5, 3)], GRID, placements)
 
     ranks(4, "shm").run(on_each_rank)
+
+
+@pytest.mark.parametrize("placement", [Shard(0), Shard(1), Shard(2), Partial()], ids=str)
+def test_convolution(ranks, placement):
+    def on_each_rank():
+        torch.manual_seed(0)
+        inputs = [torch.randn(4, 4, 5), torch.randn(4, 4, 3)]
+        check(
+            lambda x, weight: F.conv1d(x, weight, weight.sum((1, 2)), padding=1),
+            inputs,
+            LINE,
+            [placement],
+        )
+
+    ranks(3, "shm").run(on_each_rank)
+
+
+def test_item_gives_the_whole_value(ranks):
+    def on_each_rank():
+        tensor = dist.shard_tensor(torch.arange(6.0), LINE, [Shard(0)])
+        return (
+            tensor.mean().item(),
+            float(tensor.max()),
+            int((tensor > 0).sum()),
+            bool(tensor.min() > 0),
+        )
+
+    assert ranks(3, "shm").run(on_each_rank) == [(2.5, 5, 5, False)] * 3

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from oarlock.base.errors import ArgumentError, NotFiniteError
 from oarlock.comm import world
+from oarlock.parallel.optimizer import is_accumulating
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.api import whole_value
 from oarlock.tensor.dtensors import laid_out, layout_of, simplified
@@ -41,6 +42,8 @@ def clip_grad_norm_(
     norm = _joint_norm(gradients, norm_type)
     if error_if_nonfinite and not norm.isfinite():
         raise NotFiniteError(f"The gradients' norm is {norm.item()}, so they cannot be clipped.")
+    if any(map(is_accumulating, listed)):  # only the finished sum is to be clipped
+        return norm
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     if not norm.is_cpu or factor != 1:  # looking at it would make a GPU wait
         for gradient in gradients:

@@ -7,6 +7,7 @@ Between steps they are the model's parameters, with distributed state.
 
 import contextlib
 import inspect
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
 
-from oarlock.base.errors import ArgumentError, ArgumentTypeError
+from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError
 from oarlock.comm import world
 from oarlock.parallel.sync import weakly
 from oarlock.tensor._torch import local_of
@@ -30,6 +31,9 @@ _ELEMENTWISE = (
     *(optim.SGD, optim.ASGD, optim.Rprop, optim.RMSprop, optim.Adagrad, optim.Adadelta),
     *(optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
 )
+
+
+_accumulators: weakref.WeakSet["ShardedOptimizer"] = weakref.WeakSet()
 
 
 def is_elementwise(optimizer: optim.Optimizer) -> bool:
@@ -64,6 +68,8 @@ class ShardedOptimizer(optim.Optimizer):
         self._steps_asked = 0
         self._backward_passes: Counter[Tensor] = Counter()
         self._distribute_state()
+        if accumulation_steps > 1:
+            _accumulators.add(self)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the parameters, unless `gradient_accumulation_steps` says that it is too soon."""
@@ -103,7 +109,13 @@ class ShardedOptimizer(optim.Optimizer):
         self._inner.add_param_group(param_group)
 
     def __getattr__(self, name: str) -> Any:
-        # A GradScaler that saw the second would leave its work to a fused step, which it skips.
+        # A GradScaler asks this just before it unscales. Given a yes it would leave that to a fused
+        # step, and pass the scale to this wrapper instead of to that step.
+        if name == "_step_supports_amp_scaling" and self._is_accumulating():
+            raise UsageError(
+                "A GradScaler would unscale the same gradients again at each pass. Call its step "
+                f"and update only after every {self._accumulation_steps} backward passes."
+            )
         if name in ("_inner", "_step_supports_amp_scaling"):
             raise AttributeError(name)
         return getattr(self._inner, name)
@@ -240,8 +252,15 @@ class ShardedOptimizer(optim.Optimizer):
             if isinstance(each.parameter, DTensor) and layout_of(each.parameter) != each.layout:
                 value = wrap(value.to(own.device), each.layout, each.parameter.shape)
                 value = piece_of(value, layout_of(each.parameter))
-            if value.data_ptr() != own.data_ptr() and own.numel() == value.numel():
+            if value.data_ptr() != own.data_ptr() and value.numel():
                 own.copy_(value)
+
+
+def is_accumulating(parameter: Tensor) -> bool:
+    """Whether its optimizer expects more backward passes before the next update."""
+    return any(
+        parameter in each._backward_passes and each._is_accumulating() for each in _accumulators
+    )
 
 
 def _is_shaped_like(value: object, tensor: Tensor) -> bool:
@@ -261,6 +280,12 @@ def check_optimizer(optimizer: object) -> None:
         raise ArgumentError("This optimizer is sharded already.")
     if not isinstance(optimizer, optim.Optimizer):
         raise ArgumentTypeError(f"Expected a torch.optim optimizer, not {optimizer!r}.")
+    if any(
+        hasattr(p, "_was_replaced") for group in optimizer.param_groups for p in group["params"]
+    ):
+        raise ArgumentError(
+            "shard_layer has replaced this optimizer's parameters. Make it afterwards."
+        )
 
 
 def shard_optimizer(

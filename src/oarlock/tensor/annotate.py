@@ -55,6 +55,8 @@ def shard_layer(
     for tensor, names in _names_by_tensor(layer).items():
         if not isinstance(tensor, DTensor):
             _assign(layer, names, shard_tensor(tensor, mesh, [Replicate()] * mesh.ndim))
+    for replaced in ties.keys() - _names_by_tensor(layer).keys():
+        replaced._was_replaced = True  # type: ignore[attr-defined]
 
     if input_fn is not None:
         layer.register_forward_pre_hook(lambda _, inputs: _as_tuple(input_fn(inputs, mesh)))
@@ -91,7 +93,8 @@ def shard_op(
             return result
         if not isinstance(result, tuple | list):
             return _apply(outputs, [result], "output")[0]
-        return type(result)(_apply(outputs, result, "output"))
+        values = _apply(outputs, result, "output")
+        return type(result)(*values) if hasattr(result, "_fields") else type(result)(values)
 
     return annotated
 

@@ -1,6 +1,7 @@
 """`shard_dataloader`."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, CollectiveMismatchError
 from oarlock.comm import world
 from oarlock.comm.objects import broadcast_object_list, everyones
-from oarlock.parallel.loader.batches import count_rows, take_rows
+from oarlock.parallel.loader.batches import checked_rows, take_rows
 from oarlock.parallel.loader.order import Randomness
 from oarlock.parallel.loader.shares import MeshShare, PlainShare, Share
 from oarlock.tensor.mesh import ProcessMesh
@@ -130,7 +131,11 @@ class ShardedLoader:
                 torch.empty((), dtype=torch.int64, device="cpu").random_(generator=loader.generator)
             )
         assert reader.generator is not None
-        reader.generator.manual_seed(hash((seed, world.get_rank(), self._position)) % 2**63)
+        # Random augmentation must agree on ranks that read the same rows, and differ on others.
+        seed = hash((seed, self._share.rows(2**30).start, self._position)) % 2**63
+        reader.generator.manual_seed(seed)
+        augmentation = Randomness(loader)
+        augmentation.seed(seed)
         order = self._randomness.draw(lambda: loader.batch_sampler or (), _INDEX_BATCHES_AT_A_TIME)
         ahead, behind = itertools.tee(map(list, itertools.islice(order, self._position, None)))
 
@@ -142,11 +147,14 @@ class ShardedLoader:
                     yield indices[rows.start : rows.stop] or indices[:1]
 
         self._indices.batches = own_indices()
-        read, batch = iter(reader), None
+        read, batch, count = iter(reader), None, 0
         for step, indices in enumerate(behind):
             rows = self._share.rows(len(indices))
             if rows or step == 0:
-                batch = next(read)
+                with augmentation.in_force():
+                    batch, count = next(read), len(rows) or 1
+            if not rows:
+                checked_rows(batch, count, count)
             yield self._share.deliver(
                 batch if rows else take_rows(batch, range(0)), rows, len(indices)
             )
@@ -158,7 +166,9 @@ class ShardedLoader:
 
     def _read_everything(self) -> Iterator[Any]:
         for batch in self._remaining_batches():
-            rows = self._share.rows(total := count_rows(batch))
+            rows = self._share.rows(
+                total := checked_rows(batch, 1, self._loader.batch_size or math.inf)
+            )
             yield self._share.deliver(take_rows(batch, rows), rows, total)
 
     def _read_own_dataset(self) -> Iterator[Any]:

@@ -1,6 +1,6 @@
 """Working on a batch of any structure, column by column.
 
-A column is a tensor or an array with a row for each sample, or a list of strings.
+A column is a tensor or an array with a row for each sample, or a list of strings or numbers.
 """
 
 import copy
@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from oarlock.base.errors import ArgumentError
+
 
 def map_columns(function: Callable[[Any], Any], batch: Any) -> Any:
     """The same structure, with `function` applied to each column."""
@@ -18,7 +20,7 @@ def map_columns(function: Callable[[Any], Any], batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return with_items(batch, {key: map_columns(function, each) for key, each in batch.items()})
     if isinstance(batch, list | tuple):
-        if all(isinstance(each, str | bytes) for each in batch):
+        if all(isinstance(each, str | bytes | int | float) for each in batch):
             return function(batch)
         return with_items(batch, dict(enumerate(map_columns(function, each) for each in batch)))
     return batch
@@ -42,6 +44,17 @@ def columns(batch: Any) -> list[Any]:
 
 def count_rows(batch: Any) -> int:
     return max(map(len, columns(batch)), default=0)
+
+
+def checked_rows(batch: Any, fewest: int, most: float) -> int:
+    """The number of samples, in a batch that is about to be cut."""
+    lengths = {len(column) for column in columns(batch)} - {0}
+    if len(lengths) != 1 or not fewest <= min(lengths) <= most:
+        raise ArgumentError(
+            "To be shared out, each tensor of a batch must have one row for each sample in dim 0. "
+            f"A batch of up to {most} samples has tensors of {sorted(lengths)} rows."
+        )
+    return lengths.pop()
 
 
 def take_rows(batch: Any, rows: range) -> Any:

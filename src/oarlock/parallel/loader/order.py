@@ -43,6 +43,12 @@ class Randomness:
             self.state = self._capture()
             self._restore(outside)
 
+    def seed(self, seed: int) -> None:
+        with self.in_force():
+            torch.default_generator.manual_seed(seed)
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+
     def draw(self, source: Callable[[], Iterable[Any]], at_a_time: int) -> Iterator[Any]:
         """The items of `source()`, each made with this state in force."""
         with self.in_force():

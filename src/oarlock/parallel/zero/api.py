@@ -85,6 +85,14 @@ class _ZeroOptimizer(ShardedOptimizer):
         self._offload = offload
         super().__init__(inner)
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds a group of the model's own parameters."""
+        super().add_param_group(param_group)
+        known = {each for batch in self._whole_batches for each in batch}
+        if any(not (p in known or isinstance(p, DTensor)) for p in self.param_groups[-1]["params"]):
+            self.param_groups.pop()
+            raise ArgumentError("Only parameters of the sharded model can be added.")
+
     def _home(self, parameter: Tensor) -> Layout:
         return self._sharding.layout(parameter)
 
@@ -193,9 +201,17 @@ def _check_model_and_optimizer(model: nn.Module, optimizer: optim.Optimizer) -> 
             )
         if getattr(parameter, "no_sync", False):
             raise ArgumentError(f"{name} has no_sync set, but ZeRO shares out every parameter.")
-    known = set(model.parameters())
-    if any(each not in known for group in optimizer.param_groups for each in group["params"]):
+    optimized = {each for group in optimizer.param_groups for each in group["params"]}
+    if not optimized.issubset(model.parameters()):
         raise ArgumentError("The optimizer holds a parameter that is not the model's.")
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and parameter not in optimized:
+            warnings.warn(
+                f"{name} needs a gradient but is not in this optimizer, and no other optimizer can "
+                "update a sharded model. Freeze it, or add it to this one.",
+                stacklevel=3,
+            )
+            break
     if not is_elementwise(optimizer):
         warnings.warn(
             f"{type(optimizer).__name__} is not known to be elementwise, so each rank will hold "

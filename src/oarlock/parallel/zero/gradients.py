@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn import Parameter
 
+from oarlock.base.errors import UsageError
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
 from oarlock.parallel.sync import GradientSync, weakly
@@ -35,6 +36,11 @@ class Batch:
         self._number = self._agenda.add(self._reduce)
 
     def add(self, parameter: Tensor, gradient: Tensor) -> None:
+        if isinstance(gradient, DTensor):
+            raise UsageError(
+                "A distributed weight was mixed with this rank's own activations. Outside a "
+                "module's forward, use unshard_dtensor on it, or list its layer in exclude_layer."
+            )
         gradient = gradient.detach().to_dense() if gradient.is_sparse else gradient.detach()
         earlier = self.pending.get(parameter)
         self.pending[parameter] = gradient if earlier is None else earlier + gradient

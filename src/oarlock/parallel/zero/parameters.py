@@ -22,6 +22,7 @@ from oarlock.parallel.zero.agenda import Milestone, agenda_of
 from oarlock.parallel.zero.gradients import GradientScatterer
 from oarlock.parallel.zero.sharding import Sharding
 from oarlock.tensor._torch import local_of
+from oarlock.tensor.layout import chunk
 
 # Two, so that a module may go back and forth between its own weights and a child's.
 _BLOCKS_KEPT = 2
@@ -54,6 +55,17 @@ class _Block:
             for index, weight in enumerate(self._tracked):
                 weight._gathered_as = (self, index)  # type: ignore[attr-defined]
         return self._tracked
+
+    def keep_changes(self) -> None:
+        """A forward may write to a weight, as `max_norm` does, and leave no trace of it."""
+        for index, (parameter, whole) in enumerate(
+            zip(self.parameters, self._wholes, strict=False)
+        ):
+            if self._tracked and not self._tracked[index].is_set_to(whole):  # `.data` was assigned
+                whole = self._tracked[index].detach()
+            own = local_of(parameter)
+            start = chunk(range(len(whole)), self._transport.size, self._transport.rank).start
+            own.data.copy_(whole[start : start + len(own)])
 
     def release(self) -> None:
         self._wholes, self._tracked = [], ()
@@ -121,6 +133,7 @@ class ParameterGatherer:
         self._places: dict[Tensor, tuple[_Block, int]] = {}
         self._recent: list[_Block] = []
         self._depth = 0
+        self._in_forward = False
         self._saving = contextlib.ExitStack()
         for group in groups:
             block = _Block(group, sharding, scatterer)
@@ -149,17 +162,23 @@ class ParameterGatherer:
             self._recent.remove(block)
         self._recent.append(block)
         if len(self._recent) > _BLOCKS_KEPT:
-            self._recent.pop(0).release()
+            self._release(self._recent.pop(0))
         return block
 
     def _release_all(self) -> None:
         while self._recent:
-            self._recent.pop().release()
+            self._release(self._recent.pop())
+
+    def _release(self, block: _Block) -> None:
+        if self._in_forward:
+            block.keep_changes()
+        block.release()
 
     def _enter(self, *_: Any) -> None:
         self._depth += 1
         if self._depth == 1 and not _torch.in_backward():
             self._release_all()  # after a backward that raised, and perhaps a step since
+            self._in_forward = True
             self._scatterer.before_forward()
             hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
             self._saving.enter_context(hooks)
@@ -169,6 +188,7 @@ class ParameterGatherer:
         if self._depth == 0 and not _torch.in_backward():
             self._saving.close()
             self._release_all()
+            self._in_forward = False
             self._scatterer.after_forward(outputs)
             if sys.exception() is None or outputs is not None:  # or the forward has raised
                 self._agenda.reach(Milestone.FORWARD)

@@ -12,6 +12,7 @@ from oarlock.comm import world
 from oarlock.comm.group import Group
 from oarlock.comm.objects import everyones
 from oarlock.comm.transport import Transport
+from oarlock.parallel._torch import has_hooks
 from oarlock.parallel.clip import retire
 from oarlock.tensor.dtensors import laid_out
 from oarlock.tensor.layout import Layout
@@ -85,6 +86,8 @@ def _is_series(module: nn.Module) -> bool:
 def kept_whole(module: nn.Module, segment_size: int, excluded: Sequence[Any]) -> set[nn.Parameter]:
     """The parameters that `p_g_os` does not cut. Their gradients and state are still shared out."""
     whole = {each for each in module.parameters() if not each.dim() or each.numel() < segment_size}
+    # A gradient hook expects the whole gradient, from the object that it was put on.
+    whole.update(filter(has_hooks, module.parameters()))
     # A recurrent layer keeps references to its weights, and expects them to lie side by side.
     layers: list[nn.Module] = [each for each in module.modules() if isinstance(each, nn.RNNBase)]
     for entry in excluded:

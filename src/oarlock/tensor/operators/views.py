@@ -21,7 +21,7 @@ from oarlock.tensor.layout import Layout, box_shape, chunk
 Shape = tuple[int, ...]
 
 
-def view(_operator: Any, args: Sequence[Any], _kwargs: dict[str, Any]) -> DTensor:
+def _view(_operator: Any, args: Sequence[Any], _kwargs: dict[str, Any]) -> DTensor:
     tensor = dtensors.simplified(args[0])
     shape, stride, before, after = _plan(
         tuple(tensor.shape), tensor.stride(), tuple(args[1]), dtensors.layout_of(tensor)
@@ -68,3 +68,6 @@ def _runs(shape: Shape, dim: int, ways: Sequence[int]) -> tuple[int, list[int]]:
             indices = chunk(indices, parts, index)
         lengths.append(len(indices) * math.prod(shape[dim + 1 :]))
     return math.prod(shape[:dim]), lengths
+
+
+HANDLERS = dict.fromkeys((torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default), _view)

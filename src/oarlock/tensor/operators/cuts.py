@@ -1,0 +1,30 @@
+"""A layout as the handlers think of it: for each mesh axis, the dim that it cuts or None."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from oarlock.tensor import dtensors
+from oarlock.tensor.layout import Layout
+from oarlock.tensor.mesh import ProcessMesh
+
+
+def mesh_among(args: Sequence[Any]) -> ProcessMesh:
+    return dtensors.layout_of(next(each for each in args if isinstance(each, DTensor))).mesh
+
+
+def cut_dims(tensor: Tensor, mesh: ProcessMesh) -> list[int | None]:
+    if not isinstance(tensor, DTensor):
+        return [None] * mesh.ndim
+    return [each.dim if type(each) is Shard else None for each in tensor.placements]
+
+
+def cut_layout(mesh: ProcessMesh, dims: Sequence[int | None]) -> Layout:
+    return Layout(mesh, tuple(Replicate() if dim is None else Shard(dim) for dim in dims))
+
+
+def meta_like(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

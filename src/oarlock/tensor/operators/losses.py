@@ -1,0 +1,93 @@
+"""Losses whose mean is over all ranks' items, and reading such a number."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import Partial
+
+from oarlock.base.errors import UsageError
+from oarlock.comm import world
+from oarlock.tensor import _torch, dtensors
+from oarlock.tensor.layout import Layout
+from oarlock.tensor.move import move
+from oarlock.tensor.operators.cuts import cut_dims, cut_layout, mesh_among
+
+aten = torch.ops.aten
+
+
+_NO_REDUCTION, _MEAN, _SUM = range(3)
+
+
+def _nll_loss(operator: Any, args: Sequence[Any], _: dict[str, Any]) -> Any:
+    """DTensor averages the ranks' means, which is wrong unless they have equally many labels."""
+    scores, labels, weights, reduction, ignored = args
+    mesh = mesh_among(args)
+    rows = [0 if dim == 0 and scores.dim() > 1 else None for dim in cut_dims(scores, mesh)]
+    layout, everywhere = cut_layout(mesh, rows), Layout.replicated(mesh)
+    own_scores, own_labels = (dtensors.piece_of(each, layout) for each in (scores, labels))
+    weights = None if weights is None else dtensors.piece_of(weights, everywhere)
+    local_reduction = _NO_REDUCTION if reduction == _NO_REDUCTION else _SUM
+    if own_labels.numel():
+        loss, count = operator(own_scores, own_labels, weights, local_reduction, ignored)
+    else:
+        loss = own_scores.new_zeros(own_labels.shape if reduction == _NO_REDUCTION else ())
+        count = own_scores.new_zeros(())
+    if reduction == _NO_REDUCTION:
+        return dtensors.wrap(loss, layout, labels.shape), dtensors.wrap(count, everywhere, ())
+    total, weight = _summed(torch.stack([loss, count]), layout)
+    loss = (total / weight if reduction == _MEAN else total).to(loss.dtype)
+    count = weight.to(count.dtype, copy=True)
+    return dtensors.wrap(loss, everywhere, ()), dtensors.wrap(count, everywhere, ())
+
+
+def _elementwise_loss(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+    """Forward or backward. A mean is over all elements, however unevenly the ranks hold them."""
+    named = _torch.arguments_by_name(operator, args, kwargs)
+    prediction, reduction, mesh = named["self"], named["reduction"], mesh_among(args)
+    layout, everywhere = cut_layout(mesh, cut_dims(prediction, mesh)), Layout.replicated(mesh)
+    for name, value in named.items():
+        if isinstance(value, Tensor) and value.dim():
+            named[name] = dtensors.piece_of(value.expand(prediction.shape), layout)
+        elif isinstance(value, Tensor):
+            named[name] = dtensors.piece_of(value, everywhere)
+    named["reduction"] = _NO_REDUCTION if reduction == _NO_REDUCTION else _SUM
+    inside, count = world.get_rank() in mesh, prediction.numel() if reduction == _MEAN else 1
+    if "grad_output" in named or reduction == _NO_REDUCTION:
+        result = operator(*named.values()) / count if inside else named["self"]
+        return dtensors.wrap(result.contiguous(), layout, prediction.shape)
+    own = operator(*named.values()) if inside else named["self"].new_zeros(())
+    return dtensors.wrap((_summed(own, layout) / count).to(own.dtype), everywhere, ())
+
+
+def _summed(own: Tensor, layout: Layout) -> Tensor:
+    """The sum, in float32 or better, of what each distinct piece under `layout` gave."""
+    own, mesh = own.to(torch.promote_types(own.dtype, torch.float32)), layout.mesh
+    if world.get_rank() not in mesh:
+        return own.fill_(math.nan)
+    terms = tuple(Partial() if each.is_shard() else each for each in layout.placements)
+    return move(own, own.shape, Layout(mesh, terms), Layout.replicated(mesh))
+
+
+def _item(_operator: Any, args: Sequence[Any], _: dict[str, Any]) -> Any:
+    """DTensor returns this rank's term of a partial value, as if it were the value."""
+    mesh = mesh_among(args)
+    if world.get_rank() not in mesh:
+        raise UsageError(f"Rank {world.get_rank()} is outside {mesh!r}, and has no value to read.")
+    return dtensors.piece_of(args[0], Layout.replicated(mesh)).item()
+
+
+_ELEMENTWISE = ("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy")
+HANDLERS = {
+    aten._local_scalar_dense.default: _item,
+    aten.nll_loss_forward.default: _nll_loss,
+    aten.nll_loss2d_forward.default: _nll_loss,
+    aten.binary_cross_entropy_with_logits.default: _elementwise_loss,
+    **{
+        getattr(aten, name + direction).default: _elementwise_loss
+        for name in _ELEMENTWISE
+        for direction in ("", "_backward")
+    },
+}
