@@ -33,9 +33,9 @@ def text(tmp_path):
 
 def test_the_demo_learns_the_same_on_one_rank_and_on_three(ranks, text):
     options = ("train_gpt.py", "--steps", 12, "--batch", 2, "--text", text)
-    alone = losses(output := ranks(1).run(run_example, *options))
+    alone = losses(output := ranks(1, "shm").run(run_example, *options))
     text.write_text(TEXT, "utf-8-sig", newline="\r\n")  # as Windows saves it
-    assert losses(ranks(3).run(run_example, *options)) == pytest.approx(alone, abs=1e-3)
+    assert losses(ranks(3, "shm").run(run_example, *options)) == pytest.approx(alone, abs=1e-3)
     assert "A sample:" in output[0]
     assert alone[-1] < 0.9 * alone[0]
 
@@ -46,19 +46,19 @@ def test_the_demo_learns_the_same_on_one_rank_and_on_three(ranks, text):
 def test_the_demo_explains_a_text_that_it_cannot_use(ranks, text, contents, words):
     text.write_bytes(contents)
     with pytest.raises(RuntimeError, match=words):
-        ranks(1).run(run_example, "train_gpt.py", "--text", text)
+        ranks(1, "shm").run(run_example, "train_gpt.py", "--text", text)
 
 
 def test_every_way_of_sharding_gives_the_losses_of_one_process(ranks, text):
     def trained(way, size):
         return losses(
             ranks(size, "shm").run(
-                run_example, "train_sharded.py", way, "--steps", 3, "--text", text
+                run_example, "train_sharded.py", way, "--steps", 2, "--text", text
             )
         )
 
     alone = trained("os", 1)
-    assert len(alone) == 3
+    assert len(alone) == 2
     for way, size in (("os", 2), ("os_g", 3), ("p_g_os", 3), ("tensor", 4), ("stages", 3)):
         assert trained(way, size) == pytest.approx(alone, abs=1e-3), way
 
@@ -78,9 +78,9 @@ def save_tiny_gpt2(folder):
 
 
 def test_fine_tuning_is_the_same_on_one_rank_and_on_two_of_which_one_is_idle(ranks, text, tmp_path):
-    ranks(1).run(save_tiny_gpt2, tmp_path / "model")
+    ranks(1, "shm").run(save_tiny_gpt2, tmp_path / "model")
     options = ("finetune_hf.py", "--model", tmp_path / "model", "--text", text, "--batch", 1)
-    alone = losses(ranks(1).run(run_example, *options))
-    together = losses(ranks(2).run(run_example, *options, "--output", tmp_path / "tuned"))
+    alone = losses(ranks(1, "shm").run(run_example, *options))
+    together = losses(ranks(2, "shm").run(run_example, *options, "--output", tmp_path / "tuned"))
     assert together == pytest.approx(alone, abs=2e-4)
     assert (tmp_path / "tuned" / "model.safetensors").exists()

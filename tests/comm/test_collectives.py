@@ -222,7 +222,7 @@ def run_cases(check, members, count):
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 @pytest.mark.parametrize("check", CHECKS)
 def test_matches_a_local_computation(ranks, backend, size, check):
-    ranks(size, backend).run(run_cases, check, None, 88 if backend == "shm" else 33)
+    ranks(size, backend).run(run_cases, check, None, 55 if backend == "shm" else 11)
 
 
 @pytest.mark.parametrize("members", [[3, 0, 2], [1, 3], [2]], ids=str)

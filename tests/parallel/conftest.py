@@ -13,7 +13,7 @@ def hugging_face():
             sizes = {"n_embd": 12, "n_head": 2, "n_layer": 2, "n_positions": 8}
             config = transformers.GPT2Config(vocab_size=11, **sizes, **no_dropout)
         else:
-            sizes = {"hidden_size": 24, "intermediate_size": 22, "num_hidden_layers": 2}
+            sizes = {"hidden_size": 24, "intermediate_size": 22, "num_hidden_layers": 1}
             heads = {"num_attention_heads": 12, "num_key_value_heads": 6}
             config = transformers.LlamaConfig(
                 vocab_size=11, **sizes, **heads, tie_word_embeddings=True

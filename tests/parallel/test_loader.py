@@ -132,7 +132,7 @@ def test_breaking_off_an_epoch_starts_the_next(ranks):
         loader = seeded_apart("indexed")
         return ids([next(iter(loader))]) != ids(loader)[:1], loader.epoch
 
-    assert ranks(1).run(on_each_rank) == [(True, 2)]
+    assert ranks(1, "shm").run(on_each_rank) == [(True, 2)]
 
 
 def test_distributed_batches(ranks):

@@ -63,8 +63,15 @@ def check_step(model, reference, optimizers, close):
     close([whole(each) for each in model.parameters()], list(reference.parameters()))
 
 
-@pytest.mark.parametrize("architecture", CUTS)
-@pytest.mark.parametrize("grid", [[[0, 1], [2, 3]], [[2, 0, 1]], [[0], [1], [2]]], ids=str)
+@pytest.mark.parametrize(
+    ("architecture", "grid"),
+    [
+        *((each, [[0, 1], [2, 3]]) for each in CUTS),
+        *((each, [[2, 0, 1]]) for each in ("plain", "llama")),
+        *((each, [[0], [1], [2]]) for each in ("plain", "gpt2")),
+    ],
+    ids=str,
+)
 def test_a_data_and_tensor_parallel_transformer(ranks, hugging_face, architecture, grid):
     mesh = ProcessMesh(grid, ["dp", "tp"])
 

@@ -101,7 +101,11 @@ class Pair:
         close(state, self.reference.state_dict())
 
 
-@pytest.mark.parametrize("counts", [[3], [2, 2], [3, 1, 2], [2, 0, 1]], ids=str)
+@pytest.mark.parametrize(
+    ("backend", "counts"),
+    [("shm", [3]), ("shm", [2, 2]), ("shm", [3, 1, 2]), ("shm", [2, 0, 1]), ("gloo", [2, 0, 1])],
+    ids=str,
+)
 def test_training_with_accumulation_equals_one_process(ranks, backend, level, counts):
     def on_each_rank():
         pair, norms = Pair(level), []

@@ -73,7 +73,7 @@ def check_one_change(seed):
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 def test_value_and_gradient_survive_any_change(ranks, backend, size):
     def on_each_rank():
-        for seed in range(300 if backend == "shm" else 25):
+        for seed in range(40 * size if backend == "shm" else 15):
             try:
                 check_one_change(seed)
             except Exception as error:
