@@ -1,6 +1,7 @@
 """This room's use of PyTorch's private interfaces. Tried on 2.11 and 2.13."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -33,9 +34,20 @@ def assemble(
     stride: Sequence[int],
 ) -> DTensor:
     """A DTensor around `local` itself, with no copy, check or autograd history."""
-    meta = TensorMeta(torch.Size(shape), tuple(stride), local.dtype)
-    spec = DTensorSpec(mesh, tuple(placements), tensor_meta=meta)
+    spec = _spec(mesh, tuple(placements), tuple(shape), tuple(stride), local.dtype)
     return DTensor(local.detach(), spec, requires_grad=False)
+
+
+@lru_cache(maxsize=4096)
+def _spec(
+    mesh: DeviceMesh,
+    placements: tuple[Placement, ...],
+    shape: tuple[int, ...],
+    stride: tuple[int, ...],
+    dtype: torch.dtype,
+) -> DTensorSpec:
+    """Slow to make, and DTensor's own results share theirs too."""
+    return DTensorSpec(mesh, placements, tensor_meta=TensorMeta(torch.Size(shape), stride, dtype))
 
 
 def local_of(tensor: Tensor) -> Tensor:

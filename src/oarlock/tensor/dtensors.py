@@ -96,9 +96,9 @@ def piece_of(tensor: Tensor, layout: Layout) -> Tensor:
     A plain tensor is taken to be the whole value, on every rank.
     """
     if isinstance(tensor, DTensor):
-        tensor = simplified(tensor)
-        if (source := layout_of(tensor)) == layout:
+        if layout_of(tensor) == layout:
             return local_of(tensor)
+        tensor = simplified(tensor)
         source = agreed_layout(tensor, layout.mesh)
         return move(local_of(tensor), tensor.shape, source, layout)
     rank = world.get_rank()

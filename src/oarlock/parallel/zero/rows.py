@@ -34,7 +34,10 @@ def all_gather(transport: Transport, pieces: Sequence[Tensor], wholes: Sequence[
         transport.all_gather(packs, own, sync=True)
         by_rank = [pack.split(numels) for pack, numels in zip(packs, sizes, strict=True)]
         for index, parts in zip(batch, zip(*by_rank, strict=True), strict=True):
-            if (whole := wholes[index]).dim():
+            whole = wholes[index]
+            if whole.dim() and whole.is_contiguous():
+                torch.cat(parts, out=whole.view(-1))
+            elif whole.dim():
                 whole.copy_(torch.cat(parts).view(whole.shape))
 
 
