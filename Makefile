@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CORE := $(wildcard src/oarlock/_native/csrc/*)
 
-.PHONY: demo test lint sanitize bench lock clean
+.PHONY: demo test lint sanitize interop bench lock clean
 
 demo: .venv/built ## Train a small GPT on two ranks. ARGS="--text FILE" is passed on.
 	$(BIN)/oarlock run --nproc_per_node 2 examples/train_gpt.py $(ARGS)
@@ -26,6 +26,10 @@ sanitize: .venv/built ## The tests of the C core, under AddressSanitizer and UBS
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 		$(BIN)/pytest tests/shm tests/comm -k "not gloo" $(ARGS)
 
+interop: .venv/built .venv-paddle-2.6.2/installed .venv-paddle-3.3.1/installed ## Trade files with Paddle
+	PADDLE_PYTHONS="$(CURDIR)/.venv-paddle-2.6.2/bin/python $(CURDIR)/.venv-paddle-3.3.1/bin/python" \
+		$(BIN)/pytest tests/interop $(ARGS)
+
 bench: .venv/built .venv-peers/installed ## Ours beside each peer. Run nothing else meanwhile.
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
@@ -38,7 +42,7 @@ lock: ## Write requirements.lock anew, with the newest of all but torch
 	rm -r .venv-lock
 
 clean:
-	rm -rf .venv .venv-peers build log src/*.egg-info src/oarlock/_native/*.so
+	rm -rf .venv .venv-* build log src/*.egg-info src/oarlock/_native/*.so
 
 .venv/installed: requirements.lock
 	$(PYTHON) -m venv .venv
@@ -52,4 +56,9 @@ clean:
 .venv-peers/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install -q -r benchmarks/peers.txt
+	touch $@
+
+.venv-paddle-%/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q paddlepaddle==$* setuptools $(if $(filter 2.%,$*),'numpy<2')
 	touch $@

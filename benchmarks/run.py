@@ -7,7 +7,15 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-SUITES = ("collectives", "data_parallel", "zero", "zero_memory", "startup")
+SUITES = (
+    "collectives",
+    "data_parallel",
+    "zero",
+    "zero_memory",
+    "checkpoints",
+    "checkpoint_memory",
+    "startup",
+)
 
 
 def duration(seconds):

@@ -9,17 +9,23 @@ from multiprocessing.connection import Client
 
 
 def serve(make_call, barrier):
-    """Answers `(repeats, *case)` with the median seconds of back-to-back `make_call(*case)()`."""
+    """Answers `(repeats, *case)` with the median seconds of back-to-back `make_call(*case)()`.
+
+    If the call has a `tidy`, that runs after it, off the clock.
+    """
     make_call = functools.lru_cache(maxsize=8)(make_call)
     with Client(sys.argv[-1]) as harness, contextlib.suppress(EOFError):
         while True:
             repeats, *case = harness.recv()
             call, times = make_call(*case), []
+            tidy = getattr(call, "tidy", lambda: None)
             barrier()
             for _ in range(max(repeats // 4, 1)):
                 call()
+                tidy()
             for _ in range(repeats):
                 start = time.perf_counter()
                 call()
                 times.append(time.perf_counter() - start)
+                tidy()
             harness.send(statistics.median(times))

@@ -39,11 +39,10 @@ def windows_of(tokens, length):
     return tokens.unfold(0, length, 1)
 
 
-def own_share_of_batches(tokens, batch, length, steps):
+def own_share_of_batches(tokens, batch, length, steps, done=0):
     """Every rank draws the same batches and keeps its own rows, however many ranks there are."""
     generator, windows = torch.Generator().manual_seed(0), windows_of(tokens, length)
-    for _ in range(steps):
-        starts = torch.randint(len(windows), (batch,), generator=generator)
+    for starts in torch.randint(len(windows), (steps, batch), generator=generator)[done:]:
         yield windows[starts.tensor_split(dist.get_world_size())[dist.get_rank()]]
 
 
@@ -62,9 +61,9 @@ def say(*words):
 class Progress:
     """Prints twenty lines or so in a run."""
 
-    def __init__(self, steps, tokens_per_step):
+    def __init__(self, steps, tokens_per_step, done=0):
         self._steps, self._tokens_per_step = steps, tokens_per_step
-        self._step, self._losses, self._since = 0, [], time.perf_counter()
+        self._step, self._losses, self._since = done, [], time.perf_counter()
 
     def update(self, loss):
         self._step += 1

@@ -1,9 +1,13 @@
 """Trains a character-level GPT, and prints a sample of what it writes.
 
 oarlock run --nproc_per_node 2 examples/train_gpt.py
+
+Stop it with Ctrl-C, and the same command goes on from the last checkpoint.
 """
 
 import argparse
+import hashlib
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -29,9 +33,11 @@ def main():
     parser.add_argument(
         "--batch", type=positive, default=16, help="sequences a step, over all ranks"
     )
+    parser.add_argument("--checkpoints", type=Path, default="checkpoints", metavar="FOLDER")
+    parser.add_argument("--save_every", type=positive, default=20, metavar="STEPS")
     options = parser.parse_args()
 
-    alphabet, tokens = encode(read_text(options))
+    alphabet, tokens = encode(text := read_text(options))
 
     group = dist.init_parallel_env()
     device = dist.ParallelEnv().device
@@ -46,8 +52,17 @@ def main():
         f"characters, with {group.nranks} {device.type} rank(s) over {group.backend.lower()}."
     )
 
-    progress = Progress(options.steps, options.batch * model.context)
-    for rows in own_share_of_batches(tokens, options.batch, model.context + 1, options.steps):
+    # Another text or schedule is another run, which must not resume from this one.
+    run = hashlib.sha256(repr((text, options.steps, options.batch)).encode()).hexdigest()[:8]
+    checkpointer = dist.Checkpointer(
+        options.checkpoints / f"gpt-{run}", model=model, optimizer=optimizer, schedule=schedule
+    )
+    if done := checkpointer.resume():
+        say(f"Resuming after step {done}. To start afresh, remove {checkpointer.folder}.")
+
+    progress = Progress(options.steps, options.batch * model.context, done)
+    batches = own_share_of_batches(tokens, options.batch, model.context + 1, options.steps, done)
+    for step, rows in enumerate(batches, done + 1):
         inputs, labels = rows[:, :-1].to(device), rows[:, 1:].to(device)
         loss = F.cross_entropy(model(inputs).flatten(0, 1), labels.flatten())
         loss = dist.weighted_mean(loss, labels.numel())
@@ -57,6 +72,8 @@ def main():
         schedule.step()
         optimizer.zero_grad()
         progress.update(loss)
+        if step % options.save_every == 0 or step == options.steps:
+            checkpointer.save(step)
 
     if dist.get_rank() == 0:
         start = torch.tensor([alphabet.index("\n") if "\n" in alphabet else 0], device=device)

@@ -25,3 +25,48 @@ def backend(request):
 def no_gpus(monkeypatch):
     """Processes that the test starts see a machine without GPUs."""
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture
+def hugging_face():
+    """Makes a tiny "gpt2" or "llama", with tied embeddings, a frozen weight and no dropout."""
+
+    def make(architecture):
+        import transformers
+
+        if architecture == "gpt2":
+            no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
+            sizes = {"n_embd": 12, "n_head": 2, "n_layer": 2, "n_positions": 8}
+            config = transformers.GPT2Config(vocab_size=11, **sizes, **no_dropout)
+        else:
+            sizes = {"hidden_size": 24, "intermediate_size": 22, "num_hidden_layers": 1}
+            heads = {"num_attention_heads": 12, "num_key_value_heads": 6}
+            config = transformers.LlamaConfig(
+                vocab_size=11, **sizes, **heads, tie_word_embeddings=True
+            )
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        list(model.parameters())[3].requires_grad_(False)
+        return model
+
+    return make
+
+
+@pytest.fixture
+def paddle_twin():
+    """The model of tests/interop/paddle_side.py, in PyTorch."""
+    from torch import nn
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            norm = nn.InstanceNorm1d(3, affine=True)
+            self.image = nn.Sequential(nn.Conv1d(2, 3, 1), nn.BatchNorm1d(3), nn.PReLU(3), norm)
+            self.square = nn.Linear(4, 4)
+            self.attention = nn.MultiheadAttention(4, 2, batch_first=True)
+            self.lstm = nn.LSTM(4, 2, batch_first=True)
+
+        def forward(self, x):
+            x = self.square(self.image(x))
+            return self.lstm(self.attention(x, x, x)[0])[0]
+
+    return Model

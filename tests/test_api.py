@@ -9,11 +9,13 @@ PUBLIC = {
     "oarlock": """
         CPUPlace CUDAPinnedPlace CUDAPlace CollectiveMismatchError CollectiveTimeoutError
         CustomPlace OarlockError RankLostError __version__ get_default_dtype get_flags grad
-        is_compiled_with_cuda no_grad seed set_default_dtype set_flags
+        is_compiled_with_cuda no_grad seed set_default_dtype set_flags CheckpointError
+        async_save clear_async_save_task_queue load load_paddle_weights save
     """,
     "oarlock.framework": """
         CPUPlace CUDAPinnedPlace CUDAPlace CustomPlace IPUPlace XPUPlace get_default_dtype get_flags
         grad is_compiled_with_cuda no_grad random seed set_default_dtype set_flags to_variable
+        async_save clear_async_save_task_queue load load_paddle_weights save
     """,
     "oarlock.distributed": """
         Collective DataParallel Group GroupCollective P2POp ParallelEnv ParallelMode ReduceOp
@@ -25,6 +27,7 @@ PUBLIC = {
         DistAttr Partial Placement ProcessMesh ReduceType Replicate Shard clip_grad_norm_
         dtensor_from_fn group_sharded_parallel reshard shard_dataloader shard_layer shard_op
         shard_optimizer shard_tensor unshard_dtensor
+        Checkpointer load_state_dict save_group_sharded_model save_state_dict
     """,
     "oarlock.distributed.stream": """
         all_gather all_reduce alltoall alltoall_single broadcast gather recv reduce reduce_scatter

@@ -17,7 +17,7 @@ BLOCKS = {
 
 
 @pytest.mark.parametrize("name", BLOCKS)
-def test_example(name, ranks, tmp_path):
+def test_example(name, ranks, tmp_path, monkeypatch):
     source = BLOCKS[name]
     if "__main__" in source:
         (tmp_path / "example.py").write_text(source)
@@ -27,6 +27,8 @@ def test_example(name, ranks, tmp_path):
         names[test[1]](ranks)
     else:
         for size in (1, 3):
+            (folder := tmp_path / str(size)).mkdir()
+            monkeypatch.chdir(folder)
             ranks(size).run(lambda: exec(compile(source, name, "exec"), {}))
 
 

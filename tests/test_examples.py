@@ -4,6 +4,7 @@ import contextlib
 import io
 import re
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -31,13 +32,16 @@ def text(tmp_path):
     return path
 
 
-def test_the_demo_learns_the_same_on_one_rank_and_on_three(ranks, text):
+def test_the_demo_learns_the_same_on_one_rank_and_when_resumed_on_three(ranks, text, tmp_path):
     options = ("train_gpt.py", "--steps", 12, "--batch", 2, "--text", text)
+    options += ("--checkpoints", tmp_path, "--save_every", 6)
     alone = losses(output := ranks(1, "shm").run(run_example, *options))
-    text.write_text(TEXT, "utf-8-sig", newline="\r\n")  # as Windows saves it
-    assert losses(ranks(3, "shm").run(run_example, *options)) == pytest.approx(alone, abs=1e-3)
     assert "A sample:" in output[0]
     assert alone[-1] < 0.9 * alone[0]
+
+    shutil.rmtree(*tmp_path.glob("*/step-00000012"))
+    text.write_text(TEXT, "utf-8-sig", newline="\r\n")  # as Windows saves it
+    assert losses(ranks(3, "shm").run(run_example, *options)) == pytest.approx(alone[6:], abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,18 @@ class CollectiveTimeoutError(OarlockError, TimeoutError, RuntimeError):
     """A rank did not arrive within the group's timeout. The group cannot be used again."""
 
 
+class CheckpointError(OarlockError, OSError, ValueError, RuntimeError):
+    """State could not be saved, or a checkpoint could not be read or does not fit."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A file of a checkpoint is missing, cut short or changed."""
+
+
+class MissingCheckpointError(CheckpointError, FileNotFoundError):
+    """There is nothing to load at that path."""
+
+
 class RankFailedError(OarlockError, RuntimeError):
     """A rank that this process started has failed. The message holds its traceback."""
 

@@ -3,10 +3,11 @@
 import click
 
 import oarlock
+from oarlock.cli.checkpoint import checkpoint
 from oarlock.cli.run import run
 
 
-@click.group(commands=[run], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(commands=[run, checkpoint], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(oarlock.__version__, prog_name="oarlock")
 def main() -> None:
     """Train a PyTorch model on many devices."""

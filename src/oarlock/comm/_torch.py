@@ -36,6 +36,10 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def default_store() -> c10d.Store:
+    return c10d.distributed_c10d._get_default_store()
+
+
 def new_group_among(ranks: list[int], timeout: timedelta) -> c10d.ProcessGroup:
     """A group that only its members make, with the ranks in the order given.
 

@@ -48,6 +48,7 @@ from oarlock.parallel.weighted_mean import weighted_mean
 
 if TYPE_CHECKING:
     from oarlock.distributed._sharding import (
+        Checkpointer,
         DistAttr,
         Partial,
         Placement,
@@ -58,7 +59,10 @@ if TYPE_CHECKING:
         clip_grad_norm_,
         dtensor_from_fn,
         group_sharded_parallel,
+        load_state_dict,
         reshard,
+        save_group_sharded_model,
+        save_state_dict,
         shard_dataloader,
         shard_layer,
         shard_op,
@@ -68,6 +72,7 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "Checkpointer",
     "Collective",
     "DataParallel",
     "DistAttr",
@@ -111,11 +116,14 @@ __all__ = [
     "is_initialized",
     "isend",
     "launch",
+    "load_state_dict",
     "new_group",
     "recv",
     "reduce",
     "reduce_scatter",
     "reshard",
+    "save_group_sharded_model",
+    "save_state_dict",
     "scatter",
     "scatter_object_list",
     "send",

@@ -1,15 +1,20 @@
 """The names of `oarlock.distributed` that need DTensor, which takes PyTorch a second to load."""
 
+from oarlock.checkpoint.checkpointer import Checkpointer
+from oarlock.checkpoint.load import load_state_dict
+from oarlock.checkpoint.save import save_state_dict
 from oarlock.parallel.clip import clip_grad_norm_
 from oarlock.parallel.loader.api import shard_dataloader
 from oarlock.parallel.optimizer import shard_optimizer
 from oarlock.parallel.zero.api import group_sharded_parallel
+from oarlock.parallel.zero.saving import save_group_sharded_model
 from oarlock.tensor.annotate import shard_layer, shard_op
 from oarlock.tensor.api import dtensor_from_fn, reshard, shard_tensor, unshard_dtensor
 from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.placements import DistAttr, Partial, Placement, ReduceType, Replicate, Shard
 
 __all__ = [
+    "Checkpointer",
     "DistAttr",
     "Partial",
     "Placement",
@@ -20,7 +25,10 @@ __all__ = [
     "clip_grad_norm_",
     "dtensor_from_fn",
     "group_sharded_parallel",
+    "load_state_dict",
     "reshard",
+    "save_group_sharded_model",
+    "save_state_dict",
     "shard_dataloader",
     "shard_layer",
     "shard_op",

@@ -14,6 +14,9 @@ from oarlock.base.places import (
     is_compiled_with_cuda,
 )
 from oarlock.base.random import seed
+from oarlock.checkpoint.background import clear_async_save_task_queue
+from oarlock.checkpoint.paddle.objects import async_save, load, save
+from oarlock.checkpoint.paddle.weights import load_paddle_weights
 from oarlock.framework import random
 
 __all__ = [
@@ -23,12 +26,17 @@ __all__ = [
     "CustomPlace",
     "IPUPlace",
     "XPUPlace",
+    "async_save",
+    "clear_async_save_task_queue",
     "get_default_dtype",
     "get_flags",
     "grad",
     "is_compiled_with_cuda",
+    "load",
+    "load_paddle_weights",
     "no_grad",
     "random",
+    "save",
     "seed",
     "set_default_dtype",
     "set_flags",

@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError
 from oarlock.comm import world
@@ -23,7 +24,7 @@ from oarlock.parallel.sync import weakly
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.api import unshard_dtensor, whole_value
 from oarlock.tensor.dtensors import laid_out, layout_of, piece_of, wrap
-from oarlock.tensor.layout import Layout
+from oarlock.tensor.layout import Layout, box_shape
 
 ShardFn: TypeAlias = Callable[[str, Tensor, Tensor], Tensor]
 
@@ -67,6 +68,7 @@ class ShardedOptimizer(optim.Optimizer):
         self._accumulation_steps = accumulation_steps
         self._steps_asked = 0
         self._backward_passes: Counter[Tensor] = Counter()
+        self._in_position: WeakIdKeyDictionary = WeakIdKeyDictionary()
         self._distribute_state()
         if accumulation_steps > 1:
             _accumulators.add(self)
@@ -103,6 +105,14 @@ class ShardedOptimizer(optim.Optimizer):
         """Takes what `state_dict` gives, or a plain optimizer's state for the same model."""
         self._inner.load_state_dict(state_dict)
         self._distribute_state()
+
+    def empty_state(self, parameter: Tensor, name: str, dtype: torch.dtype) -> Tensor:
+        """Room for state of the parameter's shape, where it will lie. A checkpoint fills it."""
+        if (home := self._home(parameter)) is None:
+            return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
+        box = home.box(parameter.shape, world.get_rank())
+        local = local_of(parameter).new_empty(0 if box is None else box_shape(box), dtype=dtype)
+        return self._placed(name, parameter, wrap(local, home, parameter.shape))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group to the inner optimizer."""
@@ -142,21 +152,20 @@ class ShardedOptimizer(optim.Optimizer):
         for parameter, state in self._inner.state.items():
             if (home := self._home(parameter)) is not None:
                 for name, value in state.items():
-                    if _is_shaped_like(value, parameter):
+                    if _is_shaped_like(value, parameter) and value not in self._in_position:
                         state[name] = self._placed(name, parameter, laid_out(value, home))
 
     def _placed(self, name: str, parameter: Tensor, accumulator: DTensor) -> Tensor:
         if (device := self._device_of_update(parameter)) != accumulator.device:
             local = local_of(accumulator).to(device)
             accumulator = wrap(local, layout_of(accumulator), accumulator.shape)
-        if self._shard_fn is None:
-            return accumulator
-        placed = self._shard_fn(name, parameter, accumulator)
+        placed = self._shard_fn(name, parameter, accumulator) if self._shard_fn else accumulator
         if not isinstance(placed, DTensor) or placed.shape != parameter.shape:
             raise ArgumentError(
                 f"shard_fn must return {name} as a distributed tensor of shape "
                 f"{list(parameter.shape)}, but returned a {type(placed).__name__}."
             )
+        self._in_position[placed] = True
         return placed
 
     @contextlib.contextmanager

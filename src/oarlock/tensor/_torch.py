@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.tensor import DeviceMesh, DTensor, Placement
+from torch.distributed.tensor import DeviceMesh, DTensor, Placement, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard
 
 
 def device_mesh(
@@ -54,6 +55,13 @@ def local_of(tensor: Tensor) -> Tensor:
     """The memory that this rank holds of a tensor, distributed or not, outside autograd."""
     local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
     return (local.wait() if isinstance(local, AsyncCollectiveTensor) else local).detach()
+
+
+def groups_of(placement: Placement) -> int:
+    """Into how many groups a placement divides its dim before it cuts each; 0 if it cuts none."""
+    if isinstance(placement, _StridedShard):
+        return int(placement.split_factor)
+    return int(isinstance(placement, Shard))
 
 
 def relabel(tensor: DTensor, placements: Sequence[Placement]) -> None:

@@ -101,15 +101,18 @@ def piece_of(tensor: Tensor, layout: Layout) -> Tensor:
         tensor = simplified(tensor)
         source = agreed_layout(tensor, layout.mesh)
         return move(local_of(tensor), tensor.shape, source, layout)
-    rank = world.get_rank()
-    if (box := layout.box(tensor.shape, rank)) is None:
+    if (box := layout.box(tensor.shape, world.get_rank())) is None:
         return tensor.new_empty(0)
-    mesh, op = layout.mesh, layout.reduce_op
-    if op in NEUTRAL and any(
-        mesh.get_rank_by_dim_and_process_id(a, rank) for a in layout.partial_axes
-    ):
-        return tensor.new_full(box_shape(box), NEUTRAL[op])
+    if (neutral := neutral_term(layout)) is not None:
+        return tensor.new_full(box_shape(box), neutral)
     return part(tensor.detach(), box)
+
+
+def neutral_term(layout: Layout) -> int | None:
+    """What this rank holds of a partial tensor whose value is given; None if it holds the value."""
+    mesh, rank = layout.mesh, world.get_rank()
+    is_later = any(mesh.get_rank_by_dim_and_process_id(axis, rank) for axis in layout.partial_axes)
+    return NEUTRAL.get(layout.reduce_op or "") if is_later else None
 
 
 def laid_out(tensor: Tensor, layout: Layout) -> DTensor:

@@ -33,8 +33,9 @@ _LEVELS = ("os", "os_g", "p_g_os")
 class GroupSharded(Wrapper):
     """The model that `group_sharded_parallel` returns."""
 
-    def __init__(self, layers: nn.Module, sync: GradientSync) -> None:
+    def __init__(self, layers: nn.Module, sync: GradientSync, ranks: Sequence[int]) -> None:
         super().__init__(layers)
+        self._ranks = ranks
         self._sync = sync
 
     def load_state_dict(
@@ -185,7 +186,7 @@ def group_sharded_parallel(
             scaler, local_of, lambda found: everyone.all_reduce(found, ReduceOp.MAX, sync=True)
         )
     sharded_optimizer = _ZeroOptimizer(optimizer, sharding, batches, offload)
-    return GroupSharded(model, sync), sharded_optimizer, scaler
+    return GroupSharded(model, sync, everyone.ranks), sharded_optimizer, scaler
 
 
 def _check_model_and_optimizer(model: nn.Module, optimizer: optim.Optimizer) -> None:

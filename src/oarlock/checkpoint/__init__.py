@@ -1,0 +1,1 @@
+"""Keeping state on disk: distributed checkpoints, and Paddle's files."""

@@ -1,0 +1,82 @@
+"""Blocks: the runs of a piece's bytes that are copied, hashed and verified one at a time."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+import xxhash
+from torch import Tensor
+
+from oarlock.tensor.layout import Box, part
+
+# A block is copied, hashed and written while it stays in the core's cache.
+BLOCK_BYTES = 256 * 2**10
+# Large pieces get larger blocks, or checksums would swell the manifest.
+LARGEST_BLOCK_BYTES = 2**20
+
+
+def whole_box(shape: Sequence[int]) -> Box:
+    return tuple(map(range, shape))
+
+
+def box_at(offset: Sequence[int], shape: Sequence[int]) -> Box:
+    return tuple(range(start, start + size) for start, size in zip(offset, shape, strict=True))
+
+
+def volume(box: Box) -> int:
+    return math.prod(map(len, box))
+
+
+def block_shape(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    """Ones, then part of a dim, then whole dims: so each block is contiguous in its piece."""
+    nbytes = min(max(math.prod(shape) * itemsize // 16, BLOCK_BYTES), LARGEST_BLOCK_BYTES)
+    room, lengths = nbytes // itemsize, []
+    for size in reversed(shape):
+        lengths.append(max(min(size, room), 1))
+        room //= max(size, 1)
+    return tuple(reversed(lengths))
+
+
+def blocks_of(box: Box, block: Sequence[int]) -> Iterator[Box]:
+    """In the order of their bytes. Those at the far edges may be smaller."""
+    runs = (
+        [indices[start : start + length] for start in range(0, len(indices), length)]
+        for indices, length in zip(box, block, strict=True)
+    )
+    return itertools.product(*runs)
+
+
+def checksum(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+class Scratch:
+    """Room for one block, as bytes and as a tensor."""
+
+    def __init__(self) -> None:
+        self._memory = torch.empty(LARGEST_BLOCK_BYTES, dtype=torch.uint8, device="cpu")
+        self._views: dict[tuple[object, ...], tuple[memoryview, Tensor]] = {}
+
+    def room(self, shape: Sequence[int], dtype: torch.dtype) -> tuple[memoryview, Tensor]:
+        if (key := (dtype, *shape)) not in self._views:
+            memory = self._memory[: math.prod(shape) * dtype.itemsize]
+            self._views[key] = memory.numpy().data, memory.view(dtype).view(shape)
+        return self._views[key]
+
+    def bytes_of(self, tensor: Tensor) -> Iterator[memoryview]:
+        """A tensor's blocks, whatever its device and strides. Each is valid until the next."""
+        for box in blocks_of(whole_box(tensor.shape), block_shape(tensor.shape, tensor.itemsize)):
+            block = part(tensor, box)
+            if block.is_cpu and block.is_contiguous() and not (block.is_conj() or block.is_neg()):
+                yield block.as_strided([block.numel()], [1]).view(torch.uint8).numpy().data
+            else:
+                data, room = self.room(block.shape, block.dtype)
+                room.copy_(block)
+                yield data
+
+    def fingerprint(self, tensor: Tensor) -> str:
+        digest = xxhash.xxh3_128()
+        for data in self.bytes_of(tensor):
+            digest.update(data)
+        return digest.hexdigest()

@@ -1,0 +1,153 @@
+"""`Checkpointer`."""
+
+import contextlib
+import functools
+import operator
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from oarlock.base.errors import ArgumentError, CheckpointError, DamagedCheckpointError
+from oarlock.checkpoint import background, durable
+from oarlock.checkpoint.commit import Commit
+from oarlock.checkpoint.load import agreed_source, load
+from oarlock.checkpoint.manifest import MANIFEST
+from oarlock.checkpoint.save import save
+from oarlock.checkpoint.sources.native import NativeSource
+from oarlock.checkpoint.team import Team
+from oarlock.comm.group import Group
+
+_STEP_FOLDER = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
+
+
+class Checkpointer:
+    """Saves by step into `folder`, keeps the last few, and resumes from the newest that is whole.
+
+    Every rank makes the same calls. What it keeps is given as `save_state_dict` takes it, or as
+    keywords: `Checkpointer("checkpoints", model=model, optimizer=optimizer)`.
+
+    Args:
+        keep: How many checkpoints stay; None for all.
+        async_save: Write in the background.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        state: Mapping[str, Any] | None = None,
+        *,
+        keep: int | None = 3,
+        async_save: bool = False,
+        process_group: Group | None = None,
+        **objects: Any,
+    ) -> None:
+        if keep is not None and (type(keep) is not int or keep < 1):
+            raise ArgumentError(f"keep must be 1 or more, or None for all, not {keep!r}.")
+        for name, value in objects.items():
+            if isinstance(value, int | float | str | None):  # likelier a misspelt setting
+                raise ArgumentError(
+                    f"{name} is not a setting: those are keep, async_save and process_group. To "
+                    "keep a plain value, put it in the dict of state."
+                )
+        if (state is None) == (not objects):
+            raise ArgumentError("Give what is to be kept either as one dict or as keywords.")
+        self.folder = durable.checked_path(folder)
+        #: What is saved and loaded. Plain values in it are read by `save`, and set by `resume`.
+        self.state = objects or state
+        self._keep = keep
+        self._async_save = async_save
+        self._group = process_group
+        self._passed_over: set[int] = set()
+        self._has_saved = False
+
+    def path(self, step: int) -> Path:
+        """The folder of that step's checkpoint, which `load_state_dict` reads."""
+        return self.folder / f"step-{step:08d}"
+
+    def steps(self) -> list[int]:
+        """The steps whose saves have finished, oldest first."""
+        return list(finished_steps(self.folder))
+
+    def save(self, step: int) -> None:
+        """Saves the state as it is after `step` steps, and then removes the oldest checkpoints."""
+        if not hasattr(step, "__index__") or (step := operator.index(step)) < 0:
+            raise ArgumentError(f"A step is an int from 0 up, not {step!r}.")
+        if (team := Team.of(self._group)) is None:
+            return
+        if not self._has_saved and team.coordinates:
+            self._warn_of_later_steps(step)
+        self._has_saved = True
+        save(self.state, self.path(step), team, self._async_save, lambda: self._prune(step))
+
+    def resume(self, *, strict: bool = True) -> int:
+        """Loads the newest checkpoint that verifies, and returns its step; 0 if there is none yet.
+
+        It warns of each that it passes over. If all are damaged it raises, and changes nothing.
+        """
+        if (team := Team.of(self._group)) is None:
+            return 0
+        team.each(f"resume from {self.folder}", background.clear_async_save_task_queue)
+        faults = []
+        for step, is_finished in reversed(team.first(f"resume from {self.folder}", self._survey)):
+            try:
+                if is_finished:
+                    self._load(step, team, strict)
+                    return step
+                reason = f"It has no {MANIFEST}: its save did not finish."
+            except DamagedCheckpointError as error:
+                faults.append(reason := str(error))
+            self._passed_over.add(step)
+            if team.coordinates:
+                warnings.warn(f"Passing over {self.path(step)}. {reason}", stacklevel=2)
+        if faults:
+            raise DamagedCheckpointError(
+                f"No checkpoint in {self.folder} verifies. To start afresh, move it away.\n"
+                + "\n".join(faults)
+            )
+        return 0
+
+    def wait(self) -> None:
+        """Returns once the saves in the background are on disk, or raises their error."""
+        background.clear_async_save_task_queue()
+
+    def _survey(self) -> list[tuple[int, bool]]:
+        return [(step, (path / MANIFEST).exists()) for step, path in _step_folders(self.folder)]
+
+    def _load(self, step: int, team: Team, strict: bool) -> None:
+        path = self.path(step)
+        source = agreed_source(path, functools.partial(NativeSource, path), team)
+        team.each(f"load {path}", lambda: source.verify(team.position, team.size))
+        load(self.state, path, lambda: source, team, strict, random_state=True)
+
+    def _warn_of_later_steps(self, step: int) -> None:
+        if later := [
+            each for each in self.steps() if each > step and each not in self._passed_over
+        ]:
+            warnings.warn(
+                f"Saving step {step}, but {self.path(later[-1])} is there from another run, and is "
+                "what resume() would load. Call resume() first, or use another folder.",
+                stacklevel=3,
+            )
+
+    def _prune(self, saved: int) -> None:
+        """Later steps are left alone, and a damaged checkpoint does not count as one kept."""
+        self._passed_over.discard(saved)
+        sound = [each for each in self.steps() if each <= saved and each not in self._passed_over]
+        kept = sound[-(self._keep or 0) :]
+        for step, is_finished in self._survey():
+            if step < kept[0] or not is_finished:
+                with contextlib.suppress(CheckpointError, OSError):  # the next save tries again
+                    Commit(self.path(step)).discard()
+
+
+def finished_steps(folder: Path) -> dict[int, Path]:
+    return {step: path for step, path in _step_folders(folder) if (path / MANIFEST).exists()}
+
+
+def _step_folders(folder: Path) -> list[tuple[int, Path]]:
+    paths = folder.iterdir() if folder.exists() else ()
+    matches = ((_STEP_FOLDER.fullmatch(path.name), path) for path in paths)
+    return sorted((int(match[1]), path) for match, path in matches if match and path.is_dir())

@@ -1,0 +1,118 @@
+"""The coordinator's part of a save: replacing a folder's checkpoint in one rename.
+
+A save writes files under names that no other save uses, and then renames its manifest over the old
+one. Until then the old manifest names the old files, which nobody touches.
+"""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from oarlock.base.errors import CheckpointError
+from oarlock.checkpoint import durable
+from oarlock.checkpoint.manifest import MANIFEST, OWN_FILE, Manifest
+
+# A network file system may take a moment to show one host what another has made.
+_SECONDS_TO_APPEAR = 3.0
+
+
+def piece_file(save_id: str, position: int) -> str:
+    return f"oarlock-{save_id}-{position}.safetensors"
+
+
+def _draft(folder: Path, save_id: str) -> Path:
+    return folder / f"oarlock-{save_id}.draft"
+
+
+class Commit:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._id = secrets.token_hex(8)
+        self._held = contextlib.ExitStack()
+
+    def begin(self) -> str:
+        """Takes the folder, clears what failed saves have left, and returns this save's id."""
+        if self._folder.is_file():
+            raise CheckpointError("A checkpoint is a folder, and that is a file.")
+        durable.make_folder(self._folder)
+        self._lock()
+        self._held.callback(self._clear_unless_committed)
+        durable.sync_folder(self._folder)  # the last save may have been killed before it could
+        with contextlib.suppress(CheckpointError):  # nobody can tell what that manifest needs
+            committed = self._committed_id()
+            _remove_files(self._folder, lambda save_id: save_id != committed)
+        _draft(self._folder, self._id).touch(exist_ok=False)
+        return self._id
+
+    def complete(self, manifest: Manifest) -> None:
+        for name, entry in manifest.files.items():
+            if not _appears(path := self._folder / name) or path.stat().st_size != entry.size:
+                raise CheckpointError(f"The coordinator does not see {name} as it was written.")
+        with (draft := _draft(self._folder, self._id)).open("wb") as file:
+            file.write(manifest.to_bytes())
+            durable.sync_file(file)
+        durable.sync_folder(self._folder)
+        draft.replace(self._folder / MANIFEST)
+        durable.sync_folder(self._folder)
+        _remove_files(self._folder, lambda save_id: save_id != self._id)
+
+    def close(self) -> None:
+        self._held.close()
+
+    def discard(self) -> None:
+        """Removes the checkpoint, and the folder too unless it holds files of someone else's."""
+        with contextlib.closing(self):
+            self._lock()
+            (self._folder / MANIFEST).unlink(missing_ok=True)
+            _remove_files(self._folder, lambda _: True)
+            with contextlib.suppress(OSError):
+                self._folder.rmdir()
+
+    def _lock(self) -> None:
+        descriptor = os.open(self._folder, os.O_RDONLY)
+        self._held.callback(os.close, descriptor)
+        if durable.is_taken(descriptor):
+            raise CheckpointError("Another job or group is saving into that folder.")
+        self._held.callback(_unlock, descriptor)
+
+    def _committed_id(self) -> str | None:
+        return Manifest.read(self._folder).id if (self._folder / MANIFEST).exists() else None
+
+    def _clear_unless_committed(self) -> None:
+        if os.path.lexists(_draft(self._folder, self._id)):
+            _remove_files(self._folder, lambda save_id: save_id == self._id)
+
+
+def check_shared(folder: Path, save_id: str) -> None:
+    """Raises unless this rank's `folder` is the coordinator's."""
+    if not _appears(_draft(folder, save_id)):
+        raise CheckpointError(
+            "The folder is not shared: the file that the coordinator has just made in it is not "
+            "there. All ranks must name one folder, on a file system that their hosts share."
+        )
+
+
+def _appears(path: Path) -> bool:
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR
+    while not path.exists():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+    return True
+
+
+def _unlock(descriptor: int) -> None:
+    """Closing would not do: a loader's workers, forked meanwhile, share the descriptor."""
+    with contextlib.suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+def _remove_files(folder: Path, of_save: Callable[[str], bool]) -> None:
+    for path in list(folder.iterdir()):
+        if (match := OWN_FILE.fullmatch(path.name)) and of_save(match["id"]):
+            with contextlib.suppress(OSError):  # the next save tries again
+                path.unlink()

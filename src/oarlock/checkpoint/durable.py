@@ -1,0 +1,92 @@
+"""Writing files so that a kill or a power cut leaves the old one or the new one."""
+
+import contextlib
+import errno
+import fcntl
+import glob
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from oarlock.base.errors import ArgumentError, ArgumentTypeError
+
+_UNFINISHED = ".oarlock-unfinished"
+
+
+def checked_path(path: object) -> Path:
+    """Absolute, so that a write in the background does not mind a change of directory."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(f"Expected a path, not a {type(path).__name__}.")
+    if not os.fspath(path) or "://" in str(path):
+        raise ArgumentError(f"Expected the path of a file or folder on this host, not {path!r}.")
+    return Path(path).expanduser().absolute()
+
+
+def make_folder(folder: Path) -> None:
+    missing = [each for each in (folder, *folder.parents) if not each.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for each in missing:
+        sync_folder(each.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes the names in a folder durable, as `fsync` does a file's bytes."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # network mounts that have nothing to sync
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def sync_file(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+
+
+def is_taken(descriptor: int) -> bool:
+    """Locks a file or folder until it is closed, unless someone else has."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # any other error comes from a file system without locks
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once the block has ended well."""
+    path = path.resolve()
+    if path.exists() and not path.is_file():  # renaming would destroy a pipe, or /dev/null
+        with path.open("wb") as stream:
+            yield stream
+        return
+    make_folder(path.parent)
+    stem = f".{path.name[:50]}."
+    _clear_abandoned(path.parent.glob(f"{glob.escape(stem)}*{_UNFINISHED}"))
+    draft = path.with_name(f"{stem}{secrets.token_hex(8)}{_UNFINISHED}")
+    try:
+        with draft.open("xb") as file:
+            is_taken(file.fileno())
+            if path.exists():
+                shutil.copymode(path, draft)
+            yield file
+            sync_file(file)
+            draft.replace(path)
+        sync_folder(path.parent)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _clear_abandoned(drafts: Iterator[Path]) -> None:
+    """A living writer locks its draft before it writes the first byte."""
+    for draft in drafts:
+        with contextlib.suppress(OSError), draft.open("r+b") as file:
+            if draft.stat().st_size:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                draft.unlink()

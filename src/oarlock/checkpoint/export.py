@@ -1,0 +1,129 @@
+"""Writes a checkpoint's model as the ordinary safetensors files that `from_pretrained` loads."""
+
+import contextlib
+import json
+import math
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from oarlock.base.dtypes import dtype_name
+from oarlock.base.errors import ArgumentError, CheckpointError, UnavailableError, unknown_name
+from oarlock.checkpoint import durable
+from oarlock.checkpoint.manifest import TensorEntry
+from oarlock.checkpoint.sources.hugging_face import INDEX, WEIGHTS
+from oarlock.checkpoint.sources.source import Source
+from oarlock.checkpoint.tensor_file import Slot, TensorFile, TensorWriter
+
+_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+def export(
+    source: Source,
+    output: Path,
+    key: str | None,
+    config_of: str | None,
+    dtype: torch.dtype | None,
+    shard_bytes: int,
+    overwrite: bool,
+) -> dict[str, Slot]:
+    """Holds one tensor at a time. No file takes its place until all have been written."""
+    tensors = _model_tensors(source, key)
+    earlier = [each for each in output.glob("model*") if _WEIGHT_FILE.fullmatch(each.name)]
+    if earlier and not overwrite:
+        raise ArgumentError(f"{earlier[0]} exists. Pass --overwrite to replace it.")
+    config = None if config_of is None else _read_config(config_of)
+    slots = {name: _slot(source, *each, dtype) for name, each in tensors.items()}
+    files = _files(slots, shard_bytes)
+    texts = {}
+    if len(files) > 1:
+        weight_map = {name: file for file, names in files.items() for name in names}
+        size = sum(each.nbytes for each in slots.values())
+        texts[INDEX] = {"metadata": {"total_size": size}, "weight_map": weight_map}
+    if config is not None:
+        texts["config.json"] = _with_dtype(config, slots)
+    with contextlib.ExitStack() as drafts:
+        for name, content in texts.items():  # entered first, so that they appear last
+            text = json.dumps(content, indent=2) + "\n"
+            drafts.enter_context(durable.replacing(output / name)).write(text.encode())
+        for file, names in files.items():
+            layout = TensorFile({name: slots[name] for name in names})
+            writer = TensorWriter(drafts.enter_context(durable.replacing(output / file)), layout)
+            for name in layout.starts:
+                writer.append(source.whole(*tensors[name], slots[name].dtype))
+    for path in earlier:
+        if path.name not in (*files, *texts):
+            path.unlink()
+    return slots
+
+
+def _model_tensors(source: Source, key: str | None) -> dict[str, tuple[str, TensorEntry]]:
+    """By name within the model: the key in the checkpoint, and its entry."""
+    tensors = {name: e for name, e in source.entries.items() if isinstance(e, TensorEntry)}
+    if key is None and len(source.models) > 1:
+        raise ArgumentError(f"It holds the models {', '.join(source.models)}. Choose with --key.")
+    if key is None:
+        is_nested = any(each.path[0] == "model" and each.path[1:] for each in tensors.values())
+        key = source.models[0] if source.models else "model" * is_nested
+    prefix = f"{key}." if key else ""
+    chosen = {k.removeprefix(prefix): (k, e) for k, e in tensors.items() if k.startswith(prefix)}
+    if not tensors:
+        raise CheckpointError(f"{source.folder} holds no tensors.")
+    if not chosen:
+        raise unknown_name("key", key, {str(each.path[0]) for each in tensors.values()})
+    return chosen
+
+
+def _slot(source: Source, key: str, entry: TensorEntry, dtype: torch.dtype | None) -> Slot:
+    own = source.dtype_of(key, entry)
+    return Slot(entry.shape, dtype if dtype and own.is_floating_point else own)
+
+
+def _files(slots: dict[str, Slot], shard_bytes: int) -> dict[str, list[str]]:
+    shards: list[list[str]] = []
+    room = -1
+    for name, slot in slots.items():
+        if slot.nbytes > room:
+            shards.append([])
+            room = shard_bytes
+        shards[-1].append(name)
+        room -= slot.nbytes
+    if len(shards) == 1:
+        return {WEIGHTS: shards[0]}
+    return {
+        f"model-{number:05d}-of-{len(shards):05d}.safetensors": names
+        for number, names in enumerate(shards, 1)
+    }
+
+
+def _read_config(model: str) -> dict[str, Any]:
+    path = Path(model) / "config.json" if Path(model).is_dir() else Path(model)
+    try:
+        config = json.loads((path if Path(model).exists() else _download(model)).read_bytes())
+    except (OSError, ValueError) as error:
+        raise ArgumentError(f"Cannot read the config.json of {model}: {error}") from None
+    if not isinstance(config, dict):
+        raise ArgumentError(f"The config.json of {model} is not a JSON object.")
+    return config
+
+
+def _download(model: str) -> Path:
+    try:
+        from transformers.utils.hub import cached_file
+    except ImportError:
+        raise UnavailableError(
+            f"There is no file or folder {model}, and finding a model by name needs transformers."
+        ) from None
+    return Path(str(cached_file(model, "config.json")))
+
+
+def _with_dtype(config: dict[str, Any], slots: dict[str, Slot]) -> dict[str, Any]:
+    """`from_pretrained` casts to the config's dtype, which may be narrower than the weights are."""
+    sizes: Counter[torch.dtype] = Counter()
+    for slot in slots.values():
+        sizes[slot.dtype] += math.prod(slot.shape) * slot.dtype.is_floating_point
+    name = dtype_name(sizes.most_common(1)[0][0])
+    return config | {key: name for key in ("dtype", "torch_dtype") if key in config}

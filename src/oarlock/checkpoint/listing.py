@@ -1,0 +1,42 @@
+"""What a checkpoint holds, in words."""
+
+import reprlib
+from collections.abc import Iterator
+
+from oarlock.base.sizes import format_size
+from oarlock.checkpoint.manifest import TensorEntry
+from oarlock.checkpoint.sources.source import Source
+from oarlock.checkpoint.state import values
+from oarlock.checkpoint.state.saved import marker_of
+from oarlock.checkpoint.tensor_file import Slot
+
+
+def totals(source: Source) -> str:
+    entries = source.entries.values()
+    tensors = {each.pieces or each.path: each for each in entries if isinstance(each, TensorEntry)}
+    files = {piece.file for each in tensors.values() for piece in each.pieces}
+    slots = [Slot(each.shape, each.torch_dtype) for each in tensors.values() if each.dtype]
+    size = f" of {format_size(sum(each.nbytes for each in slots))}" if slots else ""
+    return f"{len(tensors)} tensor(s){size} in {len(files)} file(s)"
+
+
+def rows(source: Source) -> Iterator[tuple[str, str]]:
+    """Each key, and a line about it. Neither has a character that a terminal would obey."""
+    varying = {key for own in source.own.values() for key in own}
+    first_key: dict[object, str] = {}
+    short = reprlib.Repr()
+    short.maxdict, short.maxstring = 12, 60
+    for key, entry in source.entries.items():
+        if isinstance(entry, TensorEntry):
+            text = f"{entry.dtype or ''}{list(entry.shape)}"
+            if entry.pieces and (first := first_key.setdefault(entry.pieces, key)) != key:
+                text += f", tied to {first}"
+        elif marker_of(entry) is None:
+            text = short.repr(values.decode(entry.value))
+        else:
+            continue
+        yield _printable(key), _printable(text + ", differs between ranks" * (key in varying))
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else ascii(text)

@@ -1,0 +1,102 @@
+"""`load_state_dict`."""
+
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from oarlock.base.errors import ArgumentError, CheckpointError
+from oarlock.checkpoint import background, durable
+from oarlock.checkpoint.sources import open_source
+from oarlock.checkpoint.sources.source import Source, listed
+from oarlock.checkpoint.state import generators
+from oarlock.checkpoint.state.restore import Restoration
+from oarlock.checkpoint.team import Team
+from oarlock.comm.group import Group
+
+_MOST_KEYS_IN_A_WARNING = 10
+
+
+def load_state_dict(
+    state_dict: Any,
+    path: str | os.PathLike[str],
+    process_group: Group | None = None,
+    coordinator_rank: int = 0,
+    unique_id: int | None = None,
+    offload: bool = False,
+    mw_name_compatibility: bool = True,
+    aoa_config: None = None,
+    safetensors: bool = False,
+    worker_groups: object = None,
+    comm_method: str = "broadcast",
+    *,
+    strict: bool = True,
+    random_state: bool = True,
+) -> None:
+    """Fills `state_dict` in place from a checkpoint of any number of ranks. Every rank calls it.
+
+    Tensors are overwritten, live objects load their state, and plain values are replaced. `None` or
+    an empty dict takes whatever was saved in its place. Keys that only the checkpoint has are left.
+
+    Args:
+        path: A folder of `save_state_dict`'s, of Paddle's, or of Hugging Face's safetensors.
+        unique_id: Which of the saves in a folder of Paddle's; by default the last.
+        strict: Refuse a checkpoint that lacks a key. Otherwise that key is skipped, with a warning.
+        random_state: Also put the random generators back as they were.
+        offload, mw_name_compatibility, safetensors, worker_groups, comm_method: No effect: each
+            rank reads what it needs straight from the files.
+    """
+    if aoa_config is not None:
+        raise ArgumentError("aoa_config is not supported. Pass the tensors under their saved keys.")
+    folder, team = durable.checked_path(path), Team.of(process_group, coordinator_rank)
+    if team is not None:
+        load(state_dict, folder, lambda: open_source(folder, unique_id), team, strict, random_state)
+
+
+def load(
+    state: Any,
+    folder: Path,
+    opened: Callable[[], Source],
+    team: Team,
+    strict: bool,
+    random_state: bool,
+) -> None:
+    doing, source = f"load {folder}", agreed_source(folder, opened, team)
+    matched: list[Restoration] = []
+
+    def match() -> None:
+        matched.append(Restoration(state, source, team.position, team.size))
+        matched[0].check(strict)
+
+    team.each(doing, match)
+    (restoration,) = matched
+    team.each(doing, restoration.saved.filler.fill)
+    team.each(doing, lambda: restoration.apply() and None)
+    if random_state:
+        generators.restore(source.random, team.position)
+    if restoration.missing:
+        keys = listed(restoration.missing, _MOST_KEYS_IN_A_WARNING)
+        warnings.warn(f"{folder} lacks {keys}: left unchanged.", stacklevel=3)
+    if restoration.saved.ambiguous and team.coordinates:
+        warnings.warn(
+            f"{listed(restoration.saved.ambiguous, _MOST_KEYS_IN_A_WARNING)} differed between the "
+            f"{len(source.random)} ranks that saved {folder}. All now get the first rank's.",
+            stacklevel=3,
+        )
+
+
+def agreed_source(folder: Path, opened: Callable[[], Source], team: Team) -> Source:
+    sources: list[Source] = []
+
+    def identify() -> str:
+        background.clear_async_save_task_queue()
+        sources.append(opened())
+        return sources[0].id
+
+    if len(set(team.each(f"load {folder}", identify))) > 1:
+        raise CheckpointError(
+            f"The ranks see different checkpoints at {folder}. All must name one folder, on a file "
+            "system that their hosts share, and nothing may be saving into it."
+        )
+    return sources[0]

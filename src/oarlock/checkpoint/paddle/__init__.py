@@ -1,0 +1,1 @@
+"""Paddle's pickled files, read without running code from them."""

@@ -1,0 +1,130 @@
+"""Pickles of NumPy arrays and plain values.
+
+Reading calls nothing of NumPy's with arguments from the file: its constructors accept arrays of
+objects, and so pointers. Stand-ins take the arguments down, and arrays are built afterwards.
+"""
+
+import pickle
+import re
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import IO, Any
+
+import numpy as np
+
+from oarlock.base.errors import CheckpointError, DamagedCheckpointError
+
+_PLAIN_DTYPE = re.compile(r"[biufcSU]\d+")
+
+
+class _Dtype:
+    def __init__(self, code: str, *_: object) -> None:
+        if not _PLAIN_DTYPE.fullmatch(code):
+            raise pickle.UnpicklingError(f"it holds an array of NumPy's type {code!r}")
+        self.dtype = np.dtype(code)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.dtype = self.dtype.newbyteorder(state[1])
+
+
+class _Array:
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        _, shape, kind, is_fortran, data = state
+        order: Any = "F" if is_fortran else "C"
+        self.array = np.frombuffer(data, kind.dtype).reshape(shape, order=order)
+
+
+def _scalar(kind: _Dtype, data: bytes) -> Any:
+    return np.frombuffer(data, kind.dtype)[0]
+
+
+def _lod_tensor(expression: str, names: dict[str, Any]) -> Any:
+    """Paddle stores a `LoDTensor` as `eval("data", {"data": array})`."""
+    if expression != "data":
+        raise _RefusedError("builtins.eval")
+    return names["data"]
+
+
+def _latin1(text: str, encoding: str) -> bytes:
+    if encoding != "latin1":
+        raise _RefusedError(f"the codec {encoding}")
+    return text.encode("latin1")
+
+
+_BUILTINS = {"tuple": tuple, "set": set, "frozenset": frozenset, "complex": complex}
+_GLOBALS: dict[tuple[str, str], Any] = {
+    ("numpy", "ndarray"): _Array,
+    ("numpy", "dtype"): _Dtype,
+    ("collections", "OrderedDict"): OrderedDict,
+    ("_codecs", "encode"): _latin1,
+    **{(f"numpy.{core}.multiarray", "_reconstruct"): _Array for core in ("core", "_core")},
+    **{(f"numpy.{core}.multiarray", "scalar"): _scalar for core in ("core", "_core")},
+    **{
+        (module, name): stand_in
+        for module in ("builtins", "__builtin__")
+        for name, stand_in in {**_BUILTINS, "eval": _lod_tensor, "bytes": lambda: b""}.items()
+    },
+}
+
+
+class _RefusedError(Exception):
+    pass
+
+
+class _Unpickler(pickle.Unpickler):
+    admitted: Mapping[tuple[str, str], Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (found := self.admitted.get((module, name))) is None:
+            raise _RefusedError(f"{module}.{name}")
+        # A pickle can set attributes of whatever it names, so it gets a function of its own.
+        return found if isinstance(found, type) else lambda *arguments: found(*arguments)
+
+
+def read(file: IO[bytes], name: str, classes: Mapping[tuple[str, str], type] | None = None) -> Any:
+    """The file's object. Its arrays are read-only."""
+    unpickler = _Unpickler(file)
+    unpickler.admitted = {**_GLOBALS, **(classes or {})}
+    try:
+        return mapped(unpickler.load(), lambda each: each.array if type(each) is _Array else each)
+    except _RefusedError as error:
+        raise CheckpointError(
+            f"{name} names {error}, which Paddle's format does not need. Loading it could run code."
+        ) from None
+    except Exception as error:  # a damaged pickle can raise anything
+        raise DamagedCheckpointError(
+            f"{name} is damaged, cut short, or not a file of Paddle's: {error}"
+        ) from error
+
+
+def mapped(tree: Any, convert: Callable[[Any], Any], seen: dict[int, Any] | None = None) -> Any:
+    """A copy of nested containers, of built-in types. Whatever `convert` replaces is a leaf."""
+    seen = {} if seen is None else seen
+    if id(tree) not in seen:
+        if (result := convert(tree)) is not tree:
+            pass
+        elif isinstance(tree, Mapping):
+            kind = OrderedDict if isinstance(tree, OrderedDict) else dict
+            result = kind((key, mapped(each, convert, seen)) for key, each in tree.items())
+        elif isinstance(tree, list | tuple):
+            items = [mapped(each, convert, seen) for each in tree]
+            result = items if isinstance(tree, list) else tuple(items)
+        seen[id(tree)] = result
+    return seen[id(tree)]
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, np.ndarray):
+            # NumPy's own recipe names a module that NumPy 1, and so Paddle 2.6, may not have.
+            return np.ndarray, ((0,), "b"), np.asarray(obj).__reduce__()[2]
+        return NotImplemented
+
+
+def write(obj: Any, file: IO[bytes], protocol: int) -> None:
+    pickler = _Pickler(file, protocol)
+    pickler.fast = True  # or it would keep a copy of every array until the end
+    pickler.dump(obj)

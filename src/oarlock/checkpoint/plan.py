@@ -1,0 +1,174 @@
+"""Who writes what. Every rank works out the same plan from all ranks' offers.
+
+DCP's planner is not used: it knows one box for each rank, takes plain tensors to be equal on all
+ranks without looking, and writes tied ones twice.
+"""
+
+import json
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from oarlock.base.errors import CheckpointError, name_ranks
+from oarlock.checkpoint.blocks import BLOCK_BYTES, block_shape, volume
+from oarlock.checkpoint.commit import piece_file
+from oarlock.checkpoint.manifest import Entry, Piece, TensorEntry, ValueEntry
+from oarlock.checkpoint.state.flatten import TensorOffer, ValueOffer
+from oarlock.checkpoint.tensor_file import Slot
+from oarlock.tensor.layout import Box, box_shape, chunk
+
+_MOST_STRIPS = 16
+_NARROWEST_STRIP_BYTES = 512
+_SMALLEST_SHARE_BYTES = 2**20
+
+
+@dataclass(eq=False)
+class Write:
+    key: str
+    box: Box
+    dtype: torch.dtype
+    #: The ranks that could write it, and the one that does. As all over this module, they are
+    #: positions in the team.
+    holders: Sequence[int]
+    writer: int = -1
+
+    @property
+    def name(self) -> str:
+        return f"{self.key}@{','.join(str(each.start) for each in self.box)}"
+
+    @property
+    def slot(self) -> Slot:
+        return Slot(box_shape(self.box), self.dtype)
+
+
+@dataclass
+class _Version:
+    """One value of a key, and the ranks that have it. Most keys have only one."""
+
+    offer: TensorOffer | ValueOffer
+    ranks: list[int]
+    writes: list[Write]
+
+
+class SavePlan:
+    def __init__(
+        self, offers: Sequence[Mapping[str, TensorOffer | ValueOffer]], team: Sequence[int]
+    ) -> None:
+        self._team = team
+        self._versions: dict[str, list[_Version]] = {}
+        self._writes: list[Write] = []
+        by_key: dict[str, dict[int, TensorOffer | ValueOffer]] = {}
+        for rank, own in enumerate(offers):
+            for key, offer in own.items():
+                by_key.setdefault(key, {})[rank] = offer
+        for key, by_rank in by_key.items():
+            self._versions[key] = [self._version(key, each) for each in _alike(by_rank)]
+        for versions in self._versions.values():
+            for each in versions:
+                if isinstance(each.offer, TensorOffer) and each.offer.tied_to is not None:
+                    tied = self._versions[each.offer.tied_to]
+                    each.writes = next(v.writes for v in tied if each.ranks[0] in v.ranks)
+        loads = [0] * len(team)
+        for write in sorted(self._writes, key=lambda each: (len(each.holders), -each.slot.nbytes)):
+            write.writer = min(write.holders, key=loads.__getitem__)
+            loads[write.writer] += write.slot.nbytes
+
+    def writes_of(self, rank: int) -> dict[str, Write]:
+        return {each.name: each for each in self._writes if each.writer == rank}
+
+    def entries(
+        self, save_id: str, written: Sequence[Mapping[str, tuple[int, list[str]]]]
+    ) -> tuple[dict[str, Entry], dict[int, dict[str, Entry]]]:
+        """A manifest's `entries` and `own`, given each piece's start and checksums."""
+
+        def piece(write: Write) -> Piece:
+            start, checksums = written[write.writer][write.name]
+            offset, shape = tuple(each.start for each in write.box), box_shape(write.box)
+            block, file = (
+                block_shape(shape, write.dtype.itemsize),
+                piece_file(save_id, write.writer),
+            )
+            return Piece(file, write.name, offset, shape, start, block, tuple(checksums))
+
+        def entry(version: _Version) -> Entry:
+            if isinstance(offer := version.offer, ValueOffer):
+                return ValueEntry(offer.path, json.loads(offer.json))
+            pieces = tuple(map(piece, version.writes))
+            return TensorEntry(offer.path, offer.shape, offer.dtype, pieces, offer.is_numpy)
+
+        shared: dict[str, Entry] = {}
+        own: dict[int, dict[str, Entry]] = {}
+        for key, (first, *others) in self._versions.items():
+            holders = sorted(rank for each in (first, *others) for rank in each.ranks)
+            shared[key] = entry(first)
+            if len(holders) < len(self._team):
+                shared[key] = replace(shared[key], holders=tuple(holders))
+            for other in others:
+                for rank in other.ranks:
+                    own.setdefault(rank, {})[key] = entry(other)
+        return shared, own
+
+    def _version(self, key: str, by_rank: dict[int, TensorOffer | ValueOffer]) -> _Version:
+        offer = next(iter(by_rank.values()))
+        if isinstance(offer, ValueOffer) or offer.tied_to is not None:
+            return _Version(offer, list(by_rank), [])
+        holders: dict[Box, list[int]] = {}
+        for rank, each in by_rank.items():
+            for box in each.boxes if isinstance(each, TensorOffer) else ():
+                holders.setdefault(box, []).append(rank)
+        if sum(map(volume, holders)) != math.prod(offer.shape):
+            raise CheckpointError(
+                f"{key} lies on {name_ranks(offer.scope)}, and what "
+                f"{name_ranks(self._team[rank] for rank in by_rank)} passed does not make up its "
+                f"shape, {list(offer.shape)}. Every rank of its mesh must save it, in one layout."
+            )
+        dtype = vars(torch)[offer.dtype]
+        writes = [
+            Write(key, piece, dtype, ranks)
+            for box, ranks in holders.items()
+            for piece in _pieces(box, dtype.itemsize, len(ranks))
+        ]
+        self._writes += writes
+        return _Version(offer, list(by_rank), writes)
+
+
+def _alike(
+    by_rank: dict[int, TensorOffer | ValueOffer],
+) -> list[dict[int, TensorOffer | ValueOffer]]:
+    """The offers, grouped by the value that they are part of."""
+    contents: dict[Hashable, set[tuple[Box, str | None]]] = {}
+    for offer in by_rank.values():
+        if isinstance(offer, TensorOffer):
+            contents.setdefault(offer.scope, set()).update(offer.boxes.items())
+    frozen = {scope: frozenset(boxes) for scope, boxes in contents.items()}
+    groups: dict[Hashable, dict[int, TensorOffer | ValueOffer]] = {}
+    for rank, offer in by_rank.items():
+        if isinstance(offer, ValueOffer):
+            signature: Hashable = offer.json
+        else:
+            signature = offer.shape, offer.dtype, offer.tied_to, frozen[offer.scope]
+        groups.setdefault(signature, {})[rank] = offer
+    return list(groups.values())
+
+
+def _pieces(box: Box, itemsize: int, holders: int) -> Iterator[Box]:
+    """A wide box is cut into strips, so that a job that cuts its columns need not read whole rows.
+
+    A large one that several ranks hold is cut into rows too, so that all of them write.
+    """
+    nbytes, strips = volume(box) * itemsize, [box]
+    if len(box) > 1:
+        dim = max(range(1, len(box)), key=lambda each: len(box[each]))
+        widest = volume(box[dim:]) * itemsize // _NARROWEST_STRIP_BYTES
+        most = max(min(math.isqrt(nbytes // BLOCK_BYTES), widest, _MOST_STRIPS), 1)
+        strips = _cut(box, dim, 2 ** int(math.log2(most)))
+    shares = -(-min(holders, nbytes // _SMALLEST_SHARE_BYTES) // len(strips))
+    for strip in strips:
+        yield from _cut(strip, 0, shares) if shares > 1 else [strip]
+
+
+def _cut(box: Box, dim: int, parts: int) -> list[Box]:
+    chunks = (chunk(box[dim], parts, index) for index in range(parts))
+    return [(*box[:dim], each, *box[dim + 1 :]) for each in chunks if each]

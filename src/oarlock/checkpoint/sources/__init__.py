@@ -1,0 +1,45 @@
+"""The kinds of checkpoint that can be read, and telling which one a folder holds."""
+
+from pathlib import Path
+
+from oarlock.base.errors import CheckpointError, MissingCheckpointError
+from oarlock.checkpoint.manifest import MANIFEST, OWN_FILE
+from oarlock.checkpoint.sources.hugging_face import INDEX, HuggingFaceSource
+from oarlock.checkpoint.sources.native import NativeSource
+from oarlock.checkpoint.sources.paddle import METADATA, PaddleSource
+from oarlock.checkpoint.sources.source import Source
+
+
+def open_source(path: Path, paddle_id: int | None = None) -> Source:
+    if not path.exists():
+        raise MissingCheckpointError(f"There is no {path}.")
+    if not path.is_dir():
+        if path.suffix != ".safetensors":
+            raise CheckpointError(
+                f"{path} is a file, and a checkpoint is a folder. Try oarlock.load."
+            )
+        return HuggingFaceSource(path.parent, [path.name])
+    names = sorted(each.name for each in path.iterdir() if not each.name.startswith("."))
+    paddle_ids = [int(match[1]) for match in map(METADATA.fullmatch, names) if match]
+    if paddle_id is not None:
+        if paddle_id not in paddle_ids:
+            raise MissingCheckpointError(f"{path} has no {paddle_id}.metadata of Paddle's.")
+        return PaddleSource(path, paddle_id)
+    if MANIFEST in names:
+        return NativeSource(path)
+    if paddle_ids:
+        return PaddleSource(path, max(paddle_ids))
+    files = [name for name in names if name.endswith(".safetensors") and not OWN_FILE.match(name)]
+    if files or INDEX in names:
+        return HuggingFaceSource(path, files)
+    raise MissingCheckpointError(f"{path} holds no checkpoint{_hint(path, names)}.")
+
+
+def _hint(folder: Path, names: list[str]) -> str:
+    if any(map(OWN_FILE.fullmatch, names)):
+        return f": {MANIFEST} is missing, so it was lost or the first save did not finish"
+    if inner := [name for name in names if (folder / name / MANIFEST).is_file()]:
+        return f", but {folder / inner[-1]} does"
+    if any(name.endswith(".distcp") for name in names):
+        return " of Paddle's: no <number>.metadata. PyTorch's DCP folders are not read"
+    return " of oarlock's or Paddle's, and no safetensors file"

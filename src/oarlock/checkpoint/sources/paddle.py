@@ -1,0 +1,76 @@
+"""Reads the folders that `save_state_dict` of Paddle 2.6 and 3.3 writes."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from oarlock.base.errors import CheckpointError, DamagedCheckpointError
+from oarlock.checkpoint.manifest import Entry, Piece, TensorEntry
+from oarlock.checkpoint.paddle import pickles
+from oarlock.checkpoint.paddle.objects import read_file, to_tensor
+from oarlock.checkpoint.sources.source import Blocks, Source, Wanted
+
+METADATA = re.compile(r"(\d+)\.metadata")
+
+
+class _Record:
+    """Stands in for each of Paddle's dataclasses, and takes its fields."""
+
+
+_RECORDS = {
+    (f"paddle.distributed.{package}.metadata", name): _Record
+    for package in ("checkpoint", "flex_checkpoint.dcp")
+    for name in ("Metadata", "LocalTensorMetadata", "LocalTensorIndex")
+}
+
+
+class PaddleSource(Source):
+    def __init__(self, folder: Path, save_id: int) -> None:
+        path = folder / f"{save_id}.metadata"
+        with path.open("rb") as file:
+            metadata = pickles.read(file, str(path), _RECORDS)
+        try:
+            super().__init__(folder, _entries(metadata))
+        except CheckpointError:
+            raise
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise DamagedCheckpointError(f"{path} is not Paddle's metadata: {error!r}") from None
+        self.description = f"a Paddle checkpoint (save {save_id})"
+        self.id = str(save_id)
+
+    def _read_file(self, name: str, wanted: Wanted) -> Blocks:
+        try:
+            stored = read_file(self.folder / name)
+        except DamagedCheckpointError as error:
+            raise self._damaged(name, f"is damaged ({error.__cause__})", wanted) from None
+        for request, piece in wanted:
+            array = stored.get(piece.name) if isinstance(stored, dict) else None
+            array = array[-1] if isinstance(array, tuple) else array  # (name, array)
+            if not isinstance(array, np.ndarray) or array.shape != piece.shape:
+                fault = f"lacks the piece of shape {list(piece.shape)} that the metadata promises"
+                raise self._damaged(name, fault, [(request, piece)])
+            yield request, piece.box, to_tensor(array)
+
+
+def _entries(metadata: Any) -> dict[str, Entry]:
+    files = {
+        (index.tensor_key, tuple(index.global_offset)): Path(name).name
+        for index, name in metadata.storage_metadata.items()
+        if not getattr(index, "replica_id", None)
+    }
+    paths = getattr(metadata, "flat_mapping", None) or {}
+    entries: dict[str, Entry] = {}
+    for key, records in metadata.state_dict_metadata.items():
+        if any(getattr(each, "is_flattened", False) for each in records):
+            raise CheckpointError(
+                f"{key} was saved in flattened ranges. Merge it with Paddle first."
+            )
+        shapes = {tuple(each.global_offset): tuple(each.local_shape) for each in records}
+        pieces = tuple(Piece(files[key, at], key, at, shape) for at, shape in shapes.items())
+        ends = zip(*([each.stop for each in piece.box] for piece in pieces), strict=True)
+        shape = getattr(records[0], "global_shape", None) or map(max, ends)
+        dtype = getattr(records[0], "dtype", None)
+        entries[key] = TensorEntry(tuple(paths.get(key, [key])), tuple(shape), dtype, pieces)
+    return entries

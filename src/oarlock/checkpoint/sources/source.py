@@ -1,0 +1,117 @@
+"""What every kind of checkpoint looks like to its readers."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from oarlock.base.errors import DamagedCheckpointError
+from oarlock.checkpoint.blocks import volume, whole_box
+from oarlock.checkpoint.manifest import Entry, Piece, TensorEntry
+from oarlock.tensor.layout import Box, overlap, part
+
+_MOST_NAMES_LISTED = 5
+
+
+class Request(NamedTuple):
+    """Some boxes of a tensor."""
+
+    key: str
+    entry: TensorEntry
+    boxes: Sequence[Box]
+
+
+Wanted: TypeAlias = Sequence[tuple[Request, Piece]]
+Blocks: TypeAlias = Iterator[tuple[Request, Box, Tensor]]
+
+
+class Source(ABC):
+    #: What it is, in a few words.
+    description: str
+    #: Whether its keys are a model's own, with no name for the model in front.
+    is_bare_model = False
+    has_checksums = False
+
+    def __init__(self, folder: Path, entries: dict[str, Entry]) -> None:
+        self.folder = folder
+        self.entries = entries
+        #: The same wherever the same checkpoint is read.
+        self.id = ""
+        self.models: Sequence[str] = ()
+        self.own: Mapping[int, Mapping[str, Entry]] = {}
+        self.random: Sequence[dict[str, Any]] = ()
+
+    def check(self, requests: Sequence[Request]) -> None:
+        """Raises for whatever damage shows without reading the tensors."""
+        for key, entry, _ in requests:
+            if sum(volume(each.box) for each in entry.pieces) != math.prod(entry.shape):
+                raise DamagedCheckpointError(
+                    f"The pieces of {key} do not make up its shape, {list(entry.shape)}."
+                )
+        for name, wanted in _by_file(requests).items():
+            if not (self.folder / name).is_file():
+                raise self._damaged(name, "is missing", wanted)
+            self._check_file(name, wanted)
+
+    def read(self, requests: Sequence[Request]) -> Blocks:
+        """Blocks that cover the boxes asked for, and little else. Each is valid until the next."""
+        for name, wanted in _by_file(requests).items():
+            yield from self._read_file(name, wanted)
+
+    def dtype_of(self, key: str, entry: TensorEntry) -> torch.dtype:
+        """Where it is not on record, a piece is read to find out."""
+        if entry.dtype is None:
+            self.check(request := [Request(key, entry, [whole_box(entry.shape)])])
+            return next((block.dtype for _, _, block in self.read(request)), torch.float32)
+        return entry.torch_dtype
+
+    def whole(self, key: str, entry: TensorEntry, dtype: torch.dtype) -> Tensor:
+        tensor = torch.empty(entry.shape, dtype=dtype, device="cpu")
+        self.check(request := [Request(key, entry, [whole_box(entry.shape)])])
+        for _, box, block in self.read(request):
+            part(tensor, box).copy_(block)
+        return tensor
+
+    def verify(self, share: int = 0, shares: int = 1) -> None:
+        """Reads everything, or one share of the files."""
+        distinct = {
+            entry.pieces: Request(key, entry, [whole_box(entry.shape)])
+            for entries in (*self.own.values(), self.entries)
+            for key, entry in reversed(list(entries.items()))
+            if isinstance(entry, TensorEntry)
+        }
+        self.check(requests := list(distinct.values()))
+        for name, wanted in sorted(_by_file(requests).items())[share::shares]:
+            for _ in self._read_file(name, wanted):
+                pass
+
+    def _check_file(self, name: str, wanted: Wanted) -> None:  # noqa: B027
+        pass
+
+    @abstractmethod
+    def _read_file(self, name: str, wanted: Wanted) -> Blocks: ...
+
+    def _damaged(self, name: str, fault: str, wanted: Wanted) -> DamagedCheckpointError:
+        keys = listed(list(dict.fromkeys(request.key for request, _ in wanted)), _MOST_NAMES_LISTED)
+        return DamagedCheckpointError(f"{self.folder / name} {fault}. It holds data of {keys}.")
+
+
+def listed(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
+def touches(request: Request, box: Box) -> bool:
+    return any(overlap(box, each) is not None for each in request.boxes)
+
+
+def _by_file(requests: Sequence[Request]) -> dict[str, list[tuple[Request, Piece]]]:
+    files: dict[str, list[tuple[Request, Piece]]] = {}
+    for request in requests:
+        for piece in request.entry.pieces:
+            if touches(request, piece.box):
+                files.setdefault(piece.file, []).append((request, piece))
+    return files

@@ -1,0 +1,72 @@
+"""Copies a checkpoint's tensors into tensors that exist, whatever the layout of either."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from oarlock.base.errors import CheckpointError
+from oarlock.checkpoint.manifest import TensorEntry
+from oarlock.checkpoint.sources.source import Request, Source
+from oarlock.checkpoint.state.live import memory_of
+from oarlock.tensor.dtensors import layout_of, neutral_term
+from oarlock.tensor.layout import overlap, part
+from oarlock.tensor.patches import Patch, patches_of
+
+
+@dataclass
+class _Target:
+    request: Request
+    patches: list[Patch]
+    #: What this rank's term of a partial tensor becomes, if another rank's gets the value.
+    neutral: int | None
+    #: The key that is loaded into the same memory, and with which this one must agree.
+    tied_to: str | None
+
+
+class Filler:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._targets: list[_Target] = []
+        self._first: dict[Hashable, Request] = {}
+
+    def add(self, key: str, entry: TensorEntry, tensor: Tensor) -> None:
+        patches = patches_of(tensor, key)
+        neutral = neutral_term(layout_of(tensor)) if isinstance(tensor, DTensor) else None
+        request = Request(key, entry, [each.box for each in patches if neutral is None])
+        first = self._first.setdefault(memory_of(tensor), request)
+        if first is request or first.entry.pieces != entry.pieces:
+            tied_to = None if first is request else first.key
+            self._targets.append(_Target(request, patches, neutral, tied_to))
+
+    def has(self, tensor: Tensor) -> bool:
+        return memory_of(tensor) in self._first
+
+    def check(self) -> None:
+        self._source.check([each.request for each in self._targets])
+
+    def fill(self) -> None:
+        self._copy([each for each in self._targets if each.tied_to is None])
+        self._copy([each for each in self._targets if each.tied_to is not None])
+        for target in self._targets:
+            if target.neutral is not None:
+                for patch in target.patches:
+                    patch.view.fill_(target.neutral)
+
+    def _copy(self, targets: list[_Target]) -> None:
+        by_request = {id(each.request): each for each in targets}
+        for request, box, block in self._source.read([each.request for each in targets]):
+            target = by_request[id(request)]
+            for patch in target.patches:
+                if (both := overlap(box, patch.box)) is None:
+                    continue
+                own, stored = part(patch.view, both, patch.box), part(block, both, box)
+                if target.tied_to is None:
+                    own.copy_(stored)
+                elif not torch.allclose(own, stored.to(own), rtol=0, atol=0, equal_nan=True):
+                    raise CheckpointError(
+                        f"{request.key} and {target.tied_to} are tied here, but differ in the "
+                        "checkpoint. Untie them, or leave one out."
+                    )

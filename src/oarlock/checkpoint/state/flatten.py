@@ -1,0 +1,162 @@
+"""Turns nested state into what one rank has to offer to a checkpoint."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn, optim
+from torch.distributed.tensor import DTensor
+
+from oarlock.base.dtypes import dtype_name
+from oarlock.base.errors import ArgumentError, ArgumentTypeError
+from oarlock.checkpoint.blocks import Scratch
+from oarlock.checkpoint.manifest import KeyPath, key_of
+from oarlock.checkpoint.state import live, values
+from oarlock.comm import world
+from oarlock.tensor import dtensors
+from oarlock.tensor._torch import local_of
+from oarlock.tensor.layout import Box, overlap, part
+from oarlock.tensor.patches import Patch, patches_of
+
+
+@dataclass(frozen=True)
+class TensorOffer:
+    path: KeyPath
+    shape: tuple[int, ...]
+    dtype: str
+    is_numpy: bool
+    #: The ranks that hold one whole copy between them.
+    scope: frozenset[int]
+    #: This rank's boxes, with a fingerprint where there may be another copy to compare with.
+    boxes: dict[Box, str | None]
+    tied_to: str | None = None
+
+
+@dataclass(frozen=True)
+class ValueOffer:
+    path: KeyPath
+    json: str
+
+
+class FlatState:
+    def __init__(self, state: Any, team: Sequence[int]) -> None:
+        live.checked_state(state)
+        self.offers: dict[str, TensorOffer | ValueOffer] = {}
+        self.models: list[str] = []
+        self._team = frozenset(team)
+        self._patches: dict[str, list[Patch]] = {}
+        self._paths: dict[str, KeyPath] = {}
+        self._names = live.Names()
+        self._scratch = Scratch()
+        self._optimizers: list[tuple[KeyPath, optim.Optimizer]] = []
+        self._add((), state)
+        for path, optimizer in self._optimizers:  # last, when all parameters have names
+            self._add_optimizer(path, optimizer)
+
+    def view(self, key: str, box: Box) -> Tensor:
+        patch = next(each for each in self._patches[key] if overlap(each.box, box) is not None)
+        return part(patch.view, box, patch.box)
+
+    def _add(self, path: KeyPath, value: Any) -> None:
+        if self._paths.setdefault(key := key_of(path), path) != path:
+            raise ArgumentError(f"{list(self._paths[key])} and {list(path)} both give {key!r}.")
+        if isinstance(value, Tensor):
+            self._add_tensor(path, value)
+        elif isinstance(value, np.ndarray):
+            self._add_tensor(path, _tensor_of(value, key), is_numpy=True)
+        elif isinstance(value, torch.Generator):
+            self._add_value(path, value.get_state().numpy().tobytes())
+        elif isinstance(value, optim.Optimizer):
+            self._optimizers.append((path, value))
+        elif isinstance(value, nn.Module):
+            self.models.append(key)
+            for name, _, item in live.module_state(live.unwrapped(value)):
+                self._add((*path, name), item)
+        elif live.is_stateful(value):
+            self._add(path, value.state_dict())
+        elif (branches := live.branches_of(value)) is not None:
+            if isinstance(value, list | tuple):
+                self._add_marker(path, "list" if isinstance(value, list) else "tuple", len(value))
+            for branch, item in branches.items():
+                self._add((*path, branch), item)
+        else:
+            self._add_value(path, value)
+
+    def _add_value(self, path: KeyPath, value: Any) -> None:
+        key = key_of(path)
+        self.offers[key] = ValueOffer(path, json.dumps(values.encode(value, key)))
+
+    def _add_marker(self, path: KeyPath, kind: str, size: Any) -> None:
+        self.offers[key_of(path)] = ValueOffer(path, json.dumps({"of": kind, "size": size}))
+
+    def _add_optimizer(self, path: KeyPath, optimizer: optim.Optimizer) -> None:
+        names, saved = self._names.of_parameters(optimizer, path), dict(optimizer.state_dict())
+        state, groups = saved.pop("state"), saved.pop("param_groups")
+        self._add_value((*path, "hyperparameters"), sorted(optimizer.defaults))
+        for group, group_names in zip(groups, names, strict=True):
+            settings = {
+                name: value.tolist() if isinstance(value, Tensor) else value
+                for name, value in group.items()
+                if name not in ("params", "param_names")
+            }
+            if "betas" in settings:
+                settings["betas"] = tuple(map(float, settings["betas"]))
+            for index, (name, *_) in zip(group["params"], group_names, strict=True):
+                self._add_value((*path, "settings", name), settings)
+                if state.get(index):
+                    self._add((*path, "state", name), state[index])
+        if saved:
+            self._add((*path, "other"), saved)
+
+    def _add_tensor(self, path: KeyPath, tensor: Tensor, is_numpy: bool = False) -> None:
+        key = key_of(path)
+        if not nn.parameter.is_lazy(tensor) and tensor.is_sparse:
+            self._add_marker(path, "sparse", list(tensor.shape))
+            tensor = tensor.coalesce()
+            self._add((*path, "indices"), tensor.indices())
+            self._add((*path, "values"), tensor.values())
+            return
+        check_has_memory(tensor, key)
+        first, *others = self._names.add(tensor, path)
+        if others:
+            self.offers[key] = replace(
+                cast(TensorOffer, self.offers[first]), path=path, tied_to=first
+            )
+            return
+        scope = frozenset([world.get_rank()])
+        if isinstance(tensor, DTensor):
+            scope = frozenset(dtensors.layout_of(tensor).mesh.process_ids)
+        self._patches[key] = patches_of(_summed(tensor), key)
+        boxes = {
+            box: None if scope >= self._team else self._scratch.fingerprint(view)
+            for box, view in self._patches[key]
+        }
+        shape, dtype = tuple(tensor.shape), dtype_name(tensor.dtype)
+        self.offers[key] = TensorOffer(path, shape, dtype, is_numpy, scope, boxes)
+
+
+def check_has_memory(tensor: Tensor, key: str) -> None:
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        raise ArgumentError(f"{key} has no memory yet. Materialise it first, as to_empty does.")
+    local = local_of(tensor)
+    is_wrapper = type(local).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if is_wrapper or local.is_quantized or local.is_nested or local.layout is not torch.strided:
+        raise ArgumentTypeError(
+            f"{key} is not a dense tensor. Keep the tensors that it is made of."
+        )
+
+
+def _summed(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, DTensor) or not dtensors.layout_of(tensor).partial_axes:
+        return tensor
+    tensor = dtensors.simplified(tensor)
+    return dtensors.laid_out(tensor, dtensors.layout_of(tensor).reduced())
+
+
+def _tensor_of(array: np.ndarray, key: str) -> Tensor:
+    if array.dtype.kind not in "biufc":
+        raise ArgumentTypeError(f"{key} is an array of {array.dtype}. Only numbers can be kept.")
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))

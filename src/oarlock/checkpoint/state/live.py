@@ -1,0 +1,109 @@
+"""The state protocol: what a checkpoint asks of the live objects that it is given.
+
+Anything with `state_dict` and `load_state_dict` will do. Modules and optimizers get more care, so
+that their keys depend on parameter names alone. The rooms above may implement two more methods.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+import torch
+from torch import Tensor, nn, optim
+
+from oarlock.base.errors import ArgumentError, ArgumentTypeError
+from oarlock.checkpoint.manifest import KeyPath, key_of
+from oarlock.tensor._torch import local_of
+
+# What `torch.compile` and activation checkpointing put between a module and its name.
+_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+@runtime_checkable
+class PlacesState(Protocol):
+    """An optimizer whose state may be laid out otherwise than its parameter."""
+
+    def empty_state(self, parameter: Tensor, name: str, dtype: torch.dtype) -> Tensor: ...
+
+
+def is_stateful(value: object) -> bool:
+    methods = ("state_dict", "load_state_dict")
+    return not isinstance(value, type) and all(hasattr(value, each) for each in methods)
+
+
+def is_plain(value: object) -> bool:
+    """Whether there is no tensor, array or live object in it."""
+    if isinstance(value, Mapping | list | tuple):
+        return all(map(is_plain, value.values() if isinstance(value, Mapping) else value))
+    return not (isinstance(value, Tensor | np.ndarray | torch.Generator) or is_stateful(value))
+
+
+def branches_of(value: Any) -> Mapping[str | int, Any] | None:
+    """The items of a container whose items get keys of their own; None for anything else."""
+    if isinstance(value, list | tuple):
+        return None if is_plain(value) else dict(enumerate(value))
+    if not isinstance(value, Mapping) or not value or is_stateful(value):
+        return None
+    has_names = all(type(each) is str for each in value)
+    # Plain values under numbers, such as a scheduler's milestones, are one value.
+    is_indexed = all(type(each) in (str, int) for each in value) and not is_plain(value)
+    return value if has_names or is_indexed else None
+
+
+def checked_state(state: object) -> None:
+    if not (isinstance(state, Mapping) or is_stateful(state)):
+        raise ArgumentTypeError(
+            f'The state must be a dict such as {{"model": model}}, not a {type(state).__name__}.'
+        )
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    while True:
+        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            module = module.module
+        elif [name for name, _ in module.named_children()] == ["_orig_mod"]:
+            module = module.get_submodule("_orig_mod")
+        else:
+            return module
+
+
+def module_state(module: nn.Module) -> Iterator[tuple[str, str, Any]]:
+    """Each item's name in a checkpoint, its key in the module, and its value."""
+    for key, value in module.state_dict(keep_vars=True).items():
+        yield ".".join(each for each in key.split(".") if each not in _WRAPPER_NAMES), key, value
+
+
+def memory_of(tensor: Tensor) -> Hashable:
+    """Equal for tied tensors, and for a parameter and its entry in a `state_dict`."""
+    local = local_of(tensor)
+    if local.layout is not torch.strided:
+        return id(tensor)
+    view = local.storage_offset(), local.shape, local.stride(), local.dtype, local.is_conj()
+    return local.untyped_storage(), view, tensor.shape
+
+
+class Names:
+    """The keys under which each tensor appears in the state."""
+
+    def __init__(self) -> None:
+        self._keys: dict[Hashable, list[str]] = {}
+
+    def add(self, tensor: Tensor, path: KeyPath) -> list[str]:
+        (keys := self._keys.setdefault(memory_of(tensor), [])).append(key_of(path))
+        return keys
+
+    def of_parameters(self, optimizer: optim.Optimizer, path: KeyPath) -> list[list[list[str]]]:
+        """For each group, the names of each parameter."""
+        names = []
+        for number, group in enumerate(optimizer.param_groups):
+            names.append([self._keys.get(memory_of(each), []) for each in group["params"]])
+            for index, parameter in enumerate(group["params"]):
+                if not names[-1][index] and "param_names" in group:
+                    names[-1][index] = [group["param_names"][index]]
+                if not names[-1][index]:
+                    raise ArgumentError(
+                        f"Parameter {index} of group {number} of {key_of(path) or 'the optimizer'} "
+                        f"(shape {list(parameter.shape)}) has no name. Put the model that has it "
+                        'beside the optimizer: {"model": model, "optimizer": optimizer}.'
+                    )
+        return names

@@ -1,0 +1,108 @@
+"""Loads state that is keyed by parameter names into an optimizer, which may have taken no step."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.distributed.tensor import DTensor
+
+from oarlock.checkpoint.manifest import KeyPath, TensorEntry, key_of
+from oarlock.checkpoint.state import live
+from oarlock.checkpoint.state.saved import Later, SavedState
+from oarlock.comm.describe import describe_tensor
+
+# They choose a kernel for the machine at hand, and leave the update as it is.
+_OWN_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+
+
+class OptimizerLoad:
+    def __init__(self, path: KeyPath, optimizer: optim.Optimizer) -> None:
+        self.missing: list[str] = []
+        self.misfits: list[str] = []
+        self._path = path
+        self._optimizer = optimizer
+        self._states: dict[int, Later] = {}
+        self._other: Later = dict
+        self._groups: list[dict[str, Any]] = []
+
+    def match(self, saved: SavedState, names: live.Names) -> None:
+        path, optimizer = self._path, self._optimizer
+        if not saved.has((*path, "hyperparameters")):
+            self.missing.append(key_of(path))
+            return
+        theirs, ours = set(saved.value((*path, "hyperparameters"))), set(optimizer.defaults)
+        if theirs - ours and ours - theirs:  # releases of one optimizer only ever add to them
+            self.misfits.append(
+                f"{key_of(path)} is of another kind than the one saved, which has "
+                f"{sorted(theirs - ours)} where this has {sorted(ours - theirs)}."
+            )
+        current = optimizer.state_dict()
+        self._states = {index: (lambda s=state: s) for index, state in current["state"].items()}  # type: ignore[misc]
+        self._other = lambda: {k: v for k, v in current.items() if k != "state"}
+        if saved.has((*path, "other")):
+            self._other = saved.rebuild((*path, "other"))
+        for group, packed, group_names in zip(
+            optimizer.param_groups,
+            current["param_groups"],
+            names.of_parameters(optimizer, path),
+            strict=True,
+        ):
+            settings = {}
+            for parameter, index, aliases in zip(
+                group["params"], packed["params"], group_names, strict=True
+            ):
+                name = next((n for n in aliases if saved.has((*path, "settings", n))), None)
+                if name is None:
+                    self.missing.append(key_of((*path, "state", aliases[0])))
+                    continue
+                settings[name] = saved.value((*path, "settings", name))
+                self._states.pop(index, None)
+                if saved.has(place := (*path, "state", name)):
+                    room_for = functools.partial(self._room_for, parameter)
+                    self._states[index] = saved.rebuild(place, room_for)
+            self._groups.append(self._group(packed, settings))
+
+    def apply(self) -> optim.Optimizer:
+        if self._groups:
+            state = {index: later() for index, later in self._states.items()}
+            self._optimizer.load_state_dict(
+                {**self._other(), "state": state, "param_groups": self._groups}
+            )
+        return self._optimizer
+
+    def _group(self, packed: dict[str, Any], by_name: dict[str, dict[str, Any]]) -> dict[str, Any]:
+        first, settings = next(iter(by_name.items()), ("", {}))
+        for name, other in by_name.items():
+            if differing := [k for k in settings if repr(other.get(k)) != repr(settings[k])]:
+                self.misfits.append(
+                    f"{first} and {name} are in one group of {key_of(self._path)} here, but were "
+                    f"saved with different {', '.join(differing)}."
+                )
+                break
+        loaded = {k: _like(packed.get(k), v) for k, v in settings.items() if k not in _OWN_SETTINGS}
+        return packed | loaded
+
+    def _room_for(self, parameter: Tensor, path: KeyPath, entry: TensorEntry) -> Tensor | None:
+        name, dtype = str(path[-1]), entry.torch_dtype
+        if len(path) != len(self._path) + 3:  # inside a list, as in LBFGS's history
+            return None
+        existing = self._optimizer.state.get(parameter, {}).get(name)
+        if isinstance(existing, Tensor) and not existing.is_sparse:
+            if (existing.shape, existing.dtype) == (entry.shape, dtype):
+                return existing
+            if isinstance(existing, DTensor) and existing.shape != entry.shape:
+                self.misfits.append(
+                    f"{key_of(path)} is {describe_tensor(existing.dtype, existing.shape)} here, "
+                    f"but {describe_tensor(dtype, entry.shape)} in the checkpoint."
+                )
+        if not entry.shape or entry.shape != parameter.shape:
+            return None
+        if isinstance(self._optimizer, live.PlacesState):
+            return self._optimizer.empty_state(parameter, name, dtype)
+        return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
+
+
+def _like(current: Any, saved: Any) -> Any:
+    """A learning rate that is a tensor here stays one."""
+    return current.new_tensor(saved) if isinstance(current, Tensor) else saved

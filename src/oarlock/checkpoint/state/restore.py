@@ -1,0 +1,200 @@
+"""Matches nested state with a checkpoint. Nothing changes until all of it has been matched."""
+
+import difflib
+import functools
+import math
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn, optim
+from torch.distributed.tensor import DTensor
+
+from oarlock.base.errors import ArgumentTypeError, CheckpointError
+from oarlock.checkpoint.manifest import KeyPath, TensorEntry, key_of
+from oarlock.checkpoint.sources.source import Source, listed
+from oarlock.checkpoint.state import live
+from oarlock.checkpoint.state.flatten import check_has_memory
+from oarlock.checkpoint.state.optimizers import OptimizerLoad
+from oarlock.checkpoint.state.saved import Later, SavedState, marker_of
+from oarlock.comm.describe import describe_tensor
+
+_MOST_KEYS_LISTED = 100
+# An object's smaller tensors are replaced, not overwritten, as it may share them with others.
+_SMALLEST_REUSED_BYTES = 2**20
+
+
+class Restoration:
+    def __init__(self, state: Any, source: Source, position: int, size: int) -> None:
+        live.checked_state(state)
+        self.saved = SavedState(source, position, size)
+        self._is_bare_model = source.is_bare_model
+        self._names = live.Names()
+        self._absent: list[tuple[str, Tensor | None]] = []
+        self._misfits: list[str] = []
+        self._optimizers: list[OptimizerLoad] = []
+        # `{"model": model}` finds its weights in a folder that has no word for the model.
+        self._has_one_model = not isinstance(state, Mapping) or (
+            sum(map(_may_be_model, state.values())) == 1
+        )
+        self.apply = self._match((), state)
+        for each in self._optimizers:  # last, when all parameters have names
+            each.match(self.saved, self._names)
+            self._absent += [(key, None) for key in each.missing]
+            self._misfits += each.misfits
+        #: A tied tensor is not missing if it was saved under any of its names.
+        self.missing = [k for k, t in self._absent if t is None or not self.saved.filler.has(t)]
+
+    def check(self, strict: bool) -> None:
+        problems = list(self._misfits[:_MOST_KEYS_LISTED])
+        if self._misfits[_MOST_KEYS_LISTED:]:
+            problems.append(f"{len(self._misfits) - _MOST_KEYS_LISTED} more do not fit.")
+        if strict and self.missing:
+            close = difflib.get_close_matches(self.missing[0], list(self.saved), n=1, cutoff=0.5)
+            problems.append(
+                f"The checkpoint lacks {listed(self.missing, _MOST_KEYS_LISTED)}. "
+                + (f"Nearest to {self.missing[0]}, it has {close[0]}. " if close else "")
+                + "strict=False skips missing keys."
+            )
+        if problems:
+            raise CheckpointError("\n  ".join(["Nothing has been changed.", *problems]))
+        self.saved.filler.check()
+
+    def _match(self, path: KeyPath, value: Any) -> Later:
+        if isinstance(value, Tensor) and not value.is_sparse:
+            self._match_tensor(path, value)
+            return lambda: value
+        if isinstance(value, optim.Optimizer):
+            self._optimizers.append(load := OptimizerLoad(path, value))
+            return load.apply
+        if isinstance(value, nn.Module):
+            return self._match_module(path, value)
+        if (branches := live.branches_of(value)) is not None:
+            return self._match_branches(path, value, branches)
+        if not self.saved.has(path):
+            self._absent.append((key_of(path), None))
+            return lambda: value
+        if isinstance(value, torch.Generator):
+            data = self.saved.value(path)
+            return lambda: value.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+        if live.is_stateful(value):
+            return self._match_object(path, value)
+        if isinstance(value, Mapping) and not value:
+            return functools.partial(_updated, value, self.saved.rebuild(path))
+        return self.saved.rebuild(path)
+
+    def _match_tensor(self, path: KeyPath, tensor: Tensor, base_model: str = "") -> None:
+        check_has_memory(tensor, key := key_of(path))
+        self._names.add(tensor, path)
+        found = next((k for k in self._spellings(path, base_model) if self.saved.entry(k)), None)
+        if found is None:
+            self._absent.append((key, tensor))
+        elif not isinstance(entry := self.saved.entry(found), TensorEntry):
+            self._misfits.append(f"{key} is a tensor here, but not in the checkpoint.")
+        elif self._fits(key, entry, tensor):
+            self.saved.filler.add(found, entry, tensor)
+
+    def _spellings(self, path: KeyPath, base_model: str) -> Sequence[str]:
+        if not self._is_bare_model:
+            return [key_of(path)]
+        name = key_of(path[1:] if self._has_one_model and path[1:] else path)
+        # Hugging Face saves some models with their head, and others without.
+        prefix = f"{base_model}." if base_model else ""
+        return [key_of(path), name, name.removeprefix(prefix), prefix + name]
+
+    def _fits(self, key: str, entry: TensorEntry, tensor: Tensor) -> bool:
+        dtype = tensor.dtype if entry.dtype is None else entry.torch_dtype
+        if entry.shape == tensor.shape and torch.can_cast(dtype, tensor.dtype):
+            return True
+        self._misfits.append(
+            f"{key} is {describe_tensor(tensor.dtype, tensor.shape)} here, but "
+            f"{describe_tensor(dtype, entry.shape)} in the checkpoint."
+        )
+        return False
+
+    def _match_module(self, path: KeyPath, wrapped: nn.Module) -> Later:
+        module = live.unwrapped(wrapped)
+        in_place = {*map(id, module.parameters()), *map(id, module.buffers())}
+        base_model = getattr(module, "base_model_prefix", "")
+        handed_back: dict[str, Later] = {}
+        for name, key, value in live.module_state(module):
+            if id(value) in in_place and not value.is_sparse:
+                self._match_tensor((*path, name), value, base_model)
+            elif name.endswith("_extra_state") and self.saved.has((*path, name)):
+                handed_back[key] = self.saved.rebuild((*path, name))
+            else:  # made by a hook, which has a counterpart that must see it
+                handed_back[key] = self._match((*path, name), value)
+
+        def apply() -> nn.Module:
+            if handed_back:
+                loaded = {key: later() for key, later in handed_back.items()}
+                module.load_state_dict({**module.state_dict(), **loaded}, strict=False)
+            return wrapped
+
+        return apply
+
+    def _match_branches(self, path: KeyPath, container: Any, branches: Mapping[Any, Any]) -> Later:
+        entry = self.saved.entry(key_of(path)) if isinstance(container, list | tuple) else None
+        if entry and (marker := marker_of(entry)) and marker["size"] != len(container):
+            self._misfits.append(
+                f"{key_of(path)} has {len(container)} items here, but {marker['size']} in the "
+                "checkpoint."
+            )
+        if not isinstance(container, MutableMapping | list | tuple) and any(
+            live.is_plain(each) or isinstance(each, np.ndarray) for each in branches.values()
+        ):
+            raise ArgumentTypeError(f"{key_of(path) or 'The state'} cannot be changed. Use a dict.")
+        items = {name: self._match((*path, name), item) for name, item in branches.items()}
+
+        def apply() -> Any:
+            loaded = {name: later() for name, later in items.items()}
+            changed = {name: new for name, new in loaded.items() if new is not branches[name]}
+            if changed and isinstance(container, tuple):
+                return getattr(container, "_make", tuple)(loaded.values())
+            for name, new in changed.items():
+                container[name] = new
+            return container
+
+        return apply
+
+    def _match_object(self, path: KeyPath, stateful: Any) -> Later:
+        """It gets its state as it was saved, which may have grown, and judges that itself."""
+        current = stateful.state_dict()
+
+        def room_for(inner: KeyPath, entry: TensorEntry) -> Tensor | None:
+            like = _item_at(current, inner[len(path) :])
+            if isinstance(like, DTensor):
+                return like if self._fits(key_of(inner), entry, like) else None
+            if not isinstance(like, Tensor) or entry.dtype is None or entry.is_numpy:
+                return None
+            is_large = math.prod(entry.shape) * like.itemsize >= _SMALLEST_REUSED_BYTES
+            if is_large and (like.shape, like.dtype) == (entry.shape, entry.torch_dtype):
+                return like
+            return torch.empty(entry.shape, dtype=entry.torch_dtype, device=like.device)
+
+        later = self.saved.rebuild(path, room_for)
+
+        def apply() -> Any:
+            stateful.load_state_dict(later())
+            return stateful
+
+        return apply
+
+
+def _may_be_model(value: object) -> bool:
+    return isinstance(value, nn.Module) or (isinstance(value, Mapping) and not live.is_plain(value))
+
+
+def _item_at(tree: Any, path: KeyPath) -> Any:
+    for name in path:
+        tree = (live.branches_of(tree) or {}).get(name)
+    return tree
+
+
+def _updated(empty: Any, later: Later) -> Any:
+    """An empty dict takes whatever was saved in its place."""
+    if not (isinstance(loaded := later(), Mapping) and isinstance(empty, MutableMapping)):
+        return loaded
+    empty.update(loaded)
+    return empty

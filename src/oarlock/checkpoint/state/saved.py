@@ -1,0 +1,89 @@
+"""A checkpoint's entries as one rank sees them, and building nested state back from them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from oarlock.checkpoint.manifest import Entry, KeyPath, TensorEntry, ValueEntry, key_of
+from oarlock.checkpoint.sources.source import Source
+from oarlock.checkpoint.state import values
+from oarlock.checkpoint.state.fill import Filler
+
+Later: TypeAlias = Callable[[], Any]
+"""Gives a value, once the tensors have been filled."""
+
+RoomFor: TypeAlias = Callable[[KeyPath, TensorEntry], Tensor | None]
+"""The tensor that an entry should be loaded into; None for a new one on the CPU."""
+
+
+class SavedState:
+    def __init__(self, source: Source, position: int, size: int) -> None:
+        self.filler = Filler(source)
+        #: The keys in use that differed between the ranks of a job of another size.
+        self.ambiguous: list[str] = []
+        self._source = source
+        same_size = len(source.random) == size
+        self._position = position if same_size else None
+        self._entries = {**source.entries, **(source.own.get(position, {}) if same_size else {})}
+        self._varying = set() if same_size else {key for own in source.own.values() for key in own}
+        self._children: dict[KeyPath, dict[str | int, bool]] = {}
+        for entry in self._entries.values():
+            is_own = entry.holders is None or self._position in entry.holders
+            for depth, name in enumerate(entry.path):
+                siblings = self._children.setdefault(entry.path[:depth], {})
+                siblings[name] = siblings.get(name, False) or is_own
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def has(self, path: KeyPath) -> bool:
+        return key_of(path) in self._entries or path in self._children
+
+    def entry(self, key: str) -> Entry | None:
+        if key in self._varying:
+            self._varying.remove(key)
+            self.ambiguous.append(key)
+        return self._entries.get(key)
+
+    def value(self, path: KeyPath) -> Any:
+        entry = self.entry(key_of(path))
+        return values.decode(entry.value) if isinstance(entry, ValueEntry) else None
+
+    def rebuild(self, path: KeyPath, room_for: RoomFor = lambda *_: None) -> Later:
+        """What was saved under `path`, in the structure that it had."""
+        entry = self.entry(key := key_of(path))
+        if isinstance(entry, TensorEntry):
+            return self._rebuild_tensor(key, entry, room_for(path, entry))
+        marker = None if entry is None else marker_of(entry)
+        if entry is not None and marker is None:
+            value = values.decode(entry.value)
+            return lambda: value
+        # Where ranks kept different keys, each gets its own back, if it had any.
+        children = self._children[path]
+        names = [name for name, is_own in children.items() if is_own] or list(children)
+        items = {name: self.rebuild((*path, name), room_for) for name in names}
+        return lambda: _assembled(marker, {name: later() for name, later in items.items()})
+
+    def _rebuild_tensor(self, key: str, entry: TensorEntry, room: Tensor | None) -> Later:
+        if room is None:
+            room = torch.empty(entry.shape, dtype=self._source.dtype_of(key, entry), device="cpu")
+        self.filler.add(key, entry, room)
+        return lambda: room.numpy() if entry.is_numpy else room
+
+
+def marker_of(entry: Entry) -> Mapping[str, Any] | None:
+    """What stands for a list, a tuple or a sparse tensor whose parts have keys of their own."""
+    value = entry.value if isinstance(entry, ValueEntry) else None
+    return value if isinstance(value, dict) and "of" in value else None
+
+
+def _assembled(marker: Mapping[str, Any] | None, items: dict[Any, Any]) -> Any:
+    if marker is None:
+        return items
+    if marker["of"] == "sparse":
+        parts = items["indices"], items["values"], marker["size"]
+        return torch.sparse_coo_tensor(*parts, check_invariants=True, is_coalesced=True)
+    ordered = [items[index] for index in range(marker["size"])]
+    return tuple(ordered) if marker["of"] == "tuple" else ordered

@@ -1,0 +1,76 @@
+"""Plain values as JSON. What JSON lacks becomes an object of one key, which names the type."""
+
+import base64
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+import torch
+
+from oarlock.base.dtypes import dtype_name
+from oarlock.base.errors import ArgumentTypeError
+
+
+def encode(value: Any, key: str) -> Any:
+    def each(items: Any) -> list[Any]:
+        return [encode(item, key) for item in items]
+
+    match value:
+        case np.generic() if value.dtype.kind in "biufc" and value.itemsize <= 8:
+            return {"numpy": [value.dtype.name, encode(value.item(), key)]}
+        case float() if not math.isfinite(value):
+            return {"float": str(value)}
+        case None | bool() | int() | float() | str():
+            return value
+        case list():
+            return each(value)
+        case tuple():
+            return {"tuple": each(value)}
+        case set() | frozenset():
+            kind = "set" if isinstance(value, set) else "frozenset"
+            return {kind: sorted(each(value), key=str)}  # hashes, and so orders, differ by rank
+        case Mapping():
+            kind = "counter" if isinstance(value, Counter) else "dict"
+            return {kind: [each(item) for item in value.items()]}
+        case bytes():
+            return {"bytes": base64.b64encode(value).decode()}
+        case complex():
+            return {"complex": each([value.real, value.imag])}
+        case PurePath():
+            return {"path": str(value)}
+        case torch.dtype():
+            return {"dtype": dtype_name(value)}
+        case torch.device():
+            return {"device": str(value)}
+    raise ArgumentTypeError(
+        f"{key} holds a {type(value).__name__}, and loading one would mean running code. Use "
+        "tensors, numbers, text, lists and dicts, or an object with state_dict and load_state_dict."
+    )
+
+
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    "numpy": lambda pair: np.dtype(pair[0]).type(pair[1]),
+    "float": float,
+    "tuple": tuple,
+    "set": set,
+    "frozenset": frozenset,
+    "dict": dict,
+    "counter": lambda items: Counter(dict(items)),
+    "bytes": base64.b64decode,
+    "complex": lambda pair: complex(*pair),
+    "path": Path,
+    "dtype": lambda name: vars(torch)[name],
+    "device": torch.device,
+}
+
+
+def decode(data: Any) -> Any:
+    if isinstance(data, list):
+        return [decode(each) for each in data]
+    if isinstance(data, dict):
+        ((kind, content),) = data.items()
+        return _DECODERS[kind](decode(content))
+    return data

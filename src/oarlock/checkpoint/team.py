@@ -1,0 +1,94 @@
+"""The ranks that save or load together. They go step by step, and fail as one."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from oarlock.base import environment, errors
+from oarlock.base.errors import ArgumentError, CheckpointError, OarlockError, name_ranks
+from oarlock.comm import world
+from oarlock.comm.aside import Aside
+from oarlock.comm.group import Group
+from oarlock.comm.objects import everyones
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Team:
+    #: The members' ranks in the job, and this member's and the coordinator's positions among them.
+    ranks: Sequence[int]
+    position: int
+    coordinator: int
+    everyones: Callable[[Any], list[Any]]
+
+    @staticmethod
+    def alone() -> "Team":
+        return Team([world.get_rank()], 0, 0, lambda answer: [answer])
+
+    @staticmethod
+    def of(group: Group | None, coordinator_rank: int = 0) -> "Team | None":
+        """None, with a warning, on a rank outside the group."""
+        if group is None and world.get_world_size() == 1:
+            team = Team.alone()
+        elif (transport := world.transport_of(group or world.init_parallel_env())) is not None:
+            team = Team(transport.ranks, transport.rank, 0, functools.partial(everyones, transport))
+        else:
+            return None
+        if coordinator_rank in team.ranks:
+            return replace(team, coordinator=team.ranks.index(coordinator_rank))
+        if coordinator_rank != 0:  # the default must do for a group without rank 0
+            raise ArgumentError(
+                f"coordinator_rank is {coordinator_rank!r}, but the group has "
+                f"{name_ranks(team.ranks)}."
+            )
+        return team
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    @property
+    def coordinates(self) -> bool:
+        return self.position == self.coordinator
+
+    def aside(self, name: str) -> "Team":
+        """The same team for another thread: it uses no group. Answers must be JSON."""
+        if self.size == 1:
+            return self
+        aside = Aside(name, self.position, self.ranks, environment.group_timeout())
+        return replace(self, everyones=aside.everyones)
+
+    def each(self, doing: str, step: Callable[[], _T]) -> list[_T]:
+        """Every member's result of `step`. If it raises on any, this raises on all."""
+        result, failure, own_error = None, None, None
+        try:
+            result = step()
+        except Exception as error:
+            failure, own_error = _described(error), error
+        results, failures = zip(*self.everyones((result, failure)), strict=True)
+        if not any(failures):
+            return list(results)
+        reasons: dict[str, list[int]] = {}
+        for rank, each in zip(self.ranks, failures, strict=True):
+            if each:
+                reasons.setdefault(each[1], []).append(rank)
+        lines = [
+            reason if len(ranks) == self.size else f"On {name_ranks(ranks)}: {reason}"
+            for reason, ranks in reasons.items()
+        ]
+        kind: type[Exception] = getattr(errors, next(filter(None, failures))[0])
+        cause = own_error.__cause__ if isinstance(own_error, OarlockError) else own_error
+        raise kind(f"Cannot {doing}. " + "\n".join(lines)) from cause
+
+    def first(self, doing: str, step: Callable[[], _T]) -> _T:
+        """The same for a step that the coordinator takes alone."""
+        results = self.each(doing, step if self.coordinates else lambda: None)
+        return results[self.coordinator]  # type: ignore[return-value]
+
+
+def _described(error: Exception) -> tuple[str, str]:
+    if type(error).__module__ == errors.__name__:
+        return type(error).__name__, str(error)
+    return CheckpointError.__name__, f"{type(error).__name__}: {error}"

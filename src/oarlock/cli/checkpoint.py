@@ -1,0 +1,96 @@
+"""`oarlock checkpoint`. What needs torch is imported in each command, to keep `--help` quick."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from oarlock.base.errors import OarlockError
+from oarlock.base.sizes import format_size, parse_size
+
+if TYPE_CHECKING:
+    from oarlock.checkpoint.sources.source import Source
+
+_PATH = click.Path(path_type=Path)
+_UNCHECKED = "All can be read, but this format has no checksums to show a changed value"
+
+
+@click.group()
+def checkpoint() -> None:
+    """Look into a checkpoint of oarlock's, Paddle's or Hugging Face's.
+
+    A Checkpointer's folder stands for its newest step.
+    """
+
+
+@checkpoint.command()
+@click.argument("path", type=_PATH)
+def show(path: Path) -> None:
+    """List the tensors and values in the checkpoint at PATH."""
+    from oarlock.checkpoint import listing
+
+    with _opened(path) as source:
+        rows = list(listing.rows(source))
+        click.echo(f"{source.folder}: {source.description}. {listing.totals(source)}.\n")
+    width = max((len(key) for key, _ in rows), default=0)
+    for key, content in rows:
+        click.echo(f"{key:<{width}}  {content}")
+
+
+@checkpoint.command()
+@click.argument("path", type=_PATH)
+def verify(path: Path) -> None:
+    """Read all of the checkpoint at PATH. The exit code is 1 if it is damaged."""
+    from oarlock.checkpoint import listing
+
+    with _opened(path) as source:
+        source.verify()
+        verdict = "Every checksum matches" if source.has_checksums else _UNCHECKED
+        click.echo(f"{source.folder}: {listing.totals(source)}. {verdict}.")
+
+
+@checkpoint.command()
+@click.argument("path", type=_PATH)
+@click.argument("output", type=click.Path(path_type=Path, file_okay=False))
+@click.option(
+    "--config", metavar="MODEL", help="Copy this model's config.json: a folder or a name."
+)
+@click.option("--key", help="The key that the model was saved under, if there are several.")
+@click.option(
+    "--dtype", type=click.Choice(["float32", "float16", "bfloat16"]), help="Cast to this."
+)
+@click.option("--max_shard_size", default="5GB", show_default=True, help="The size of one file.")
+@click.option("--overwrite", is_flag=True, help="Replace the weights that OUTPUT holds.")
+def export(
+    path: Path,
+    output: Path,
+    config: str | None,
+    key: str | None,
+    dtype: str | None,
+    max_shard_size: str,
+    overwrite: bool,
+) -> None:
+    """Write the model at PATH into the folder OUTPUT, as safetensors for from_pretrained."""
+    from oarlock.base.dtypes import to_torch_dtype
+    from oarlock.checkpoint.export import export
+
+    with _opened(path) as source:
+        shard_bytes = parse_size(max_shard_size, "--max_shard_size")
+        cast = None if dtype is None else to_torch_dtype(dtype)
+        slots = export(source, output, key, config, cast, shard_bytes, overwrite)
+    size = format_size(sum(each.nbytes for each in slots.values()))
+    click.echo(f"Wrote {len(slots)} tensors ({size}) of {source.folder} to {output}.")
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator["Source"]:
+    from oarlock.checkpoint.checkpointer import finished_steps
+    from oarlock.checkpoint.sources import open_source
+
+    try:
+        steps = finished_steps(path) if path.is_dir() else {}
+        yield open_source(steps[max(steps)] if steps else path)
+    except (OarlockError, OSError) as error:
+        raise click.ClickException(str(error)) from None

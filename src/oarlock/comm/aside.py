@@ -1,0 +1,48 @@
+"""Small exchanges for a background thread, which must stay out of every group's order of calls."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as c10d
+
+from oarlock.base.errors import CollectiveTimeoutError, RankLostError, name_ranks
+from oarlock.comm._torch import default_store
+from oarlock.comm.rendezvous import has_exited, roll_call
+
+_SECONDS_FOR_OTHERS_TO_READ = 10.0
+
+
+class Aside:
+    """It goes through the job's store, and so outlives `destroy_process_group`."""
+
+    def __init__(self, name: str, position: int, ranks: Sequence[int], timeout: timedelta) -> None:
+        self._store = c10d.PrefixStore(f"aside/{name}", default_store())
+        self._position = position
+        self._ranks = ranks
+        self._timeout = timeout
+        self._rounds = itertools.count()
+
+    def everyones(self, answer: Any) -> list[Any]:
+        """Every member's `answer`, which JSON must be able to hold."""
+        store = c10d.PrefixStore(str(next(self._rounds)), self._store)
+        keys = [f"roll/{position}" for position in range(len(self._ranks))]
+        try:
+            answers = roll_call(store, self._position, self._ranks, answer, self._timeout)
+        except (RankLostError, CollectiveTimeoutError) as error:
+            late = [r for r, key in zip(self._ranks, keys, strict=True) if not store.check([key])]
+            gone = list(filter(has_exited, late))
+            what = "ended" if gone else f"did not answer within {self._timeout}"
+            raise type(error)(f"{name_ranks(gone or late).capitalize()} {what}.") from None
+        store.add("read", 1)
+        if self._position == 0:  # it may serve the store, and be about to exit
+            deadline = time.monotonic() + _SECONDS_FOR_OTHERS_TO_READ
+            while store.add("read", 0) < len(keys):
+                if time.monotonic() > deadline:
+                    return answers
+                time.sleep(0.005)
+            for key in (*keys, "read"):
+                store.delete_key(key)
+        return answers

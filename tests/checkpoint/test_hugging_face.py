@@ -1,0 +1,84 @@
+"""Reading `save_pretrained` folders, and the `oarlock checkpoint` commands."""
+
+import pytest
+import torch
+from click.testing import CliRunner
+
+import oarlock
+import oarlock.distributed as dist
+from oarlock.cli import main
+
+
+def command(*arguments):
+    return CliRunner().invoke(main, ["checkpoint", *map(str, arguments)], catch_exceptions=False)
+
+
+def sharded(model):
+    optimizer = torch.optim.AdamW(model.parameters())
+    return dist.group_sharded_parallel(model, optimizer, "p_g_os", segment_size=0)[:2]
+
+
+@pytest.mark.parametrize(("headless", "shard_size"), [(False, "4KB"), (True, "1GB")])
+def test_a_pretrained_folder_loads_into_shards(ranks, hugging_face, tmp_path, headless, shard_size):
+    def on_each_rank():
+        model, _ = sharded(hugging_face("gpt2"))
+        dist.load_state_dict({"model": model}, tmp_path)
+        return model.get_all_parameters()
+
+    original = hugging_face("gpt2")
+    saved = original.base_model if headless else original
+    saved.save_pretrained(tmp_path, max_shard_size=shard_size)
+    for loaded in ranks(3, "shm").run(on_each_rank):
+        torch.testing.assert_close(loaded, list(original.parameters()), rtol=0, atol=0)
+
+    file = max(tmp_path.glob("*.safetensors"))
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(oarlock.CheckpointError, match=file.name):
+        dist.load_state_dict(original.state_dict(), tmp_path)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+def test_an_export_is_what_from_pretrained_loads(ranks, hugging_face, tmp_path, architecture):
+    from transformers import AutoModelForCausalLM
+
+    def on_each_rank():
+        model, optimizer = sharded(hugging_face(architecture))
+        dist.Checkpointer(tmp_path / "run", net=model, optimizer=optimizer).save(3)
+        return model.get_all_parameters()
+
+    expected = ranks(2, "shm").run(on_each_rank)[0]
+    config = hugging_face(architecture).config
+    config.dtype = "bfloat16"
+    config.save_pretrained(tmp_path / "base")
+    export = ("export", tmp_path / "run", tmp_path / "out", "--config", tmp_path / "base")
+    assert command(*export, "--dtype", "float16").exit_code == 0
+    assert "--overwrite" in command(*export).output
+    assert command(*export, "--max_shard_size", "4KB", "--overwrite").exit_code == 0
+    assert not (tmp_path / "out" / "model.safetensors").exists()
+
+    model, report = AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(report.values())
+    torch.testing.assert_close(list(model.parameters()), expected, rtol=0, atol=0)
+    assert model.lm_head.weight is model.get_input_embeddings().weight
+
+
+def test_show_and_verify(tmp_path):
+    tied = torch.ones(256, dtype=torch.bfloat16)
+    dist.save_state_dict({"a": tied, "b": tied, "\x1b[2J": "[red]text"}, tmp_path)
+    assert command("show", tmp_path).output.splitlines() == [
+        f"{tmp_path}: an oarlock checkpoint, saved by rank 0. 1 tensor(s) of 512 B in 1 file(s).",
+        "",
+        "a          bfloat16[256]",
+        "b          bfloat16[256], tied to a",
+        "'\\x1b[2J'  '[red]text'",
+    ]
+    assert "Every checksum matches" in command("verify", tmp_path).output
+
+    (file,) = tmp_path.glob("*.safetensors")
+    file.write_bytes(file.read_bytes()[:-1] + b"!")
+    for arguments in (["verify", tmp_path], ["export", tmp_path, tmp_path / "out"]):
+        failed = command(*arguments)
+        assert failed.exit_code == 1
+        assert f"{file} is damaged" in failed.output
+    assert not list(tmp_path.glob("out/*"))
+    assert "There is no" in command("show", tmp_path / "nothing").output
