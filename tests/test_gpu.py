@@ -128,3 +128,19 @@ def test_reshard(gpu_ranks):
             assert_close(dist.unshard_dtensor(tensor), value)
 
     gpu_ranks.run(on_each_rank)
+
+
+@pytest.mark.parametrize("async_save", [False, True])
+def test_checkpoint(gpu_ranks, tmp_path, async_save):
+    def on_each_rank():
+        device = dist.ParallelEnv().device
+        mesh = dist.ProcessMesh(range(dist.get_world_size()))
+        value = torch.arange(7e5, device=device).view(700, 1000)
+        saved = {"cut": dist.shard_tensor(value, mesh, [dist.Shard(1)]), "whole": value}
+        dist.save_state_dict(saved, tmp_path, async_save=async_save)
+        drawn = torch.rand(3, device=device)
+        dist.load_state_dict(loaded := {k: torch.zeros_like(t) for k, t in saved.items()}, tmp_path)
+        assert_close([dist.unshard_dtensor(each) for each in loaded.values()], [value, value])
+        assert_close(torch.rand(3, device=device), drawn)
+
+    gpu_ranks.run(on_each_rank)

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from oarlock.tensor.layout import Box, part
 
-# A block is copied, hashed and written while it stays in the core's cache.
+# The least that a rank can read and verify.
 BLOCK_BYTES = 256 * 2**10
 # Large pieces get larger blocks, or checksums would swell the manifest.
 LARGEST_BLOCK_BYTES = 2**20
+# Data is copied and hashed while it stays in the cache.
+SCRATCH_BYTES = 2 * 2**20
 
 
 def whole_box(shape: Sequence[int]) -> Box:
@@ -52,10 +54,10 @@ def checksum(data: bytes | memoryview) -> str:
 
 
 class Scratch:
-    """Room for one block, as bytes and as a tensor."""
+    """Room for a few blocks, as bytes and as a tensor."""
 
     def __init__(self) -> None:
-        self._memory = torch.empty(LARGEST_BLOCK_BYTES, dtype=torch.uint8, device="cpu")
+        self._memory = torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device="cpu")
         self._views: dict[tuple[object, ...], tuple[memoryview, Tensor]] = {}
 
     def room(self, shape: Sequence[int], dtype: torch.dtype) -> tuple[memoryview, Tensor]:
@@ -68,15 +70,21 @@ class Scratch:
         """A tensor's blocks, whatever its device and strides. Each is valid until the next."""
         for box in blocks_of(whole_box(tensor.shape), block_shape(tensor.shape, tensor.itemsize)):
             block = part(tensor, box)
-            if block.is_cpu and block.is_contiguous() and not (block.is_conj() or block.is_neg()):
-                yield block.as_strided([block.numel()], [1]).view(torch.uint8).numpy().data
-            else:
+            if (data := _memory_of(block)) is None:
                 data, room = self.room(block.shape, block.dtype)
                 room.copy_(block)
-                yield data
+            yield data
 
     def fingerprint(self, tensor: Tensor) -> str:
         digest = xxhash.xxh3_128()
-        for data in self.bytes_of(tensor):
+        whole = _memory_of(tensor)
+        for data in self.bytes_of(tensor) if whole is None else [whole]:
             digest.update(data)
         return digest.hexdigest()
+
+
+def _memory_of(tensor: Tensor) -> memoryview | None:
+    """Its bytes, if they lie just as a file has them."""
+    if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
+        return None
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data

@@ -35,18 +35,23 @@ class Commit:
         self._held = contextlib.ExitStack()
 
     def begin(self) -> str:
-        """Takes the folder, clears what failed saves have left, and returns this save's id."""
+        """Takes the folder, and returns this save's id. It does not wait for the disk."""
         if self._folder.is_file():
             raise CheckpointError("A checkpoint is a folder, and that is a file.")
-        durable.make_folder(self._folder)
+        self._unsynced = durable.make_folder(self._folder)
         self._lock()
         self._held.callback(self._clear_unless_committed)
-        durable.sync_folder(self._folder)  # the last save may have been killed before it could
-        with contextlib.suppress(CheckpointError):  # nobody can tell what that manifest needs
-            committed = self._committed_id()
-            _remove_files(self._folder, lambda save_id: save_id != committed)
         _draft(self._folder, self._id).touch(exist_ok=False)
         return self._id
+
+    def clear_leftovers(self) -> None:
+        if not (self._folder / MANIFEST).exists():
+            _remove_files(self._folder, lambda save_id: save_id != self._id)
+            return
+        durable.sync_folder(self._folder)  # the last save may have been killed before it could
+        with contextlib.suppress(CheckpointError):  # nobody can tell what that manifest needs
+            in_use = self._id, Manifest.read(self._folder).id
+            _remove_files(self._folder, lambda save_id: save_id not in in_use)
 
     def complete(self, manifest: Manifest) -> None:
         for name, entry in manifest.files.items():
@@ -55,7 +60,8 @@ class Commit:
         with (draft := _draft(self._folder, self._id)).open("wb") as file:
             file.write(manifest.to_bytes())
             durable.sync_file(file)
-        durable.sync_folder(self._folder)
+        for folder in self._unsynced:
+            durable.sync_folder(folder)
         draft.replace(self._folder / MANIFEST)
         durable.sync_folder(self._folder)
         _remove_files(self._folder, lambda save_id: save_id != self._id)
@@ -78,9 +84,6 @@ class Commit:
         if durable.is_taken(descriptor):
             raise CheckpointError("Another job or group is saving into that folder.")
         self._held.callback(_unlock, descriptor)
-
-    def _committed_id(self) -> str | None:
-        return Manifest.read(self._folder).id if (self._folder / MANIFEST).exists() else None
 
     def _clear_unless_committed(self) -> None:
         if os.path.lexists(_draft(self._folder, self._id)):

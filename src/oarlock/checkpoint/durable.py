@@ -25,11 +25,11 @@ def checked_path(path: object) -> Path:
     return Path(path).expanduser().absolute()
 
 
-def make_folder(folder: Path) -> None:
-    missing = [each for each in (folder, *folder.parents) if not each.exists()]
+def make_folder(folder: Path) -> list[Path]:
+    """Returns the folders that must be synced before a new file in this one is sure to be found."""
+    changed = [each.parent for each in (folder, *folder.parents) if not each.exists()]
     folder.mkdir(parents=True, exist_ok=True)
-    for each in missing:
-        sync_folder(each.parent)
+    return [folder, *changed]
 
 
 def sync_folder(folder: Path) -> None:
@@ -66,7 +66,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         with path.open("wb") as stream:
             yield stream
         return
-    make_folder(path.parent)
+    folders = make_folder(path.parent)
     stem = f".{path.name[:50]}."
     _clear_abandoned(path.parent.glob(f"{glob.escape(stem)}*{_UNFINISHED}"))
     draft = path.with_name(f"{stem}{secrets.token_hex(8)}{_UNFINISHED}")
@@ -78,7 +78,8 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             yield file
             sync_file(file)
             draft.replace(path)
-        sync_folder(path.parent)
+        for folder in folders:
+            sync_folder(folder)
     finally:
         draft.unlink(missing_ok=True)
 

@@ -20,7 +20,8 @@ from oarlock.checkpoint.tensor_file import Slot
 from oarlock.tensor.layout import Box, box_shape, chunk
 
 _MOST_STRIPS = 16
-_NARROWEST_STRIP_BYTES = 512
+# Rows of a narrower strip are too short to copy at the speed of memory.
+_NARROWEST_STRIP_BYTES = 2048
 _SMALLEST_SHARE_BYTES = 2**20
 
 

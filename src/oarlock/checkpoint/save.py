@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from oarlock.base.errors import ArgumentError
@@ -16,6 +15,7 @@ from oarlock.checkpoint.blocks import checksum
 from oarlock.checkpoint.commit import Commit, check_shared, piece_file
 from oarlock.checkpoint.manifest import FileEntry, Manifest
 from oarlock.checkpoint.plan import SavePlan
+from oarlock.checkpoint.snapshot import snapshot_of
 from oarlock.checkpoint.state import generators
 from oarlock.checkpoint.state.flatten import FlatState
 from oarlock.checkpoint.team import Team
@@ -58,8 +58,8 @@ def save(
     after_commit: Callable[[], None] = lambda: None,
 ) -> PendingSave | None:
     with background.after_earlier_saves(), contextlib.ExitStack() as on_leaving:
-        commit = on_leaving.enter_context(contextlib.closing(Commit(folder)))
-        job = _Save(folder, commit, after_commit)
+        job = _Save(folder, after_commit)
+        on_leaving.enter_context(job.held)
         job.prepare(state, team, snapshot=in_background)
         if not in_background:
             job.finish(team)
@@ -74,9 +74,11 @@ def save(
 
 
 class _Save:
-    def __init__(self, folder: Path, commit: Commit, after_commit: Callable[[], None]) -> None:
+    def __init__(self, folder: Path, after_commit: Callable[[], None]) -> None:
+        #: The folder's lock, and the snapshot.
+        self.held = contextlib.ExitStack()
         self._folder = folder
-        self._commit = commit
+        self._commit = self.held.enter_context(contextlib.closing(Commit(folder)))
         self._after_commit = after_commit
         self._doing = f"save to {folder}"
         self._pieces: dict[str, Tensor] = {}
@@ -91,11 +93,10 @@ class _Save:
 
         def take_share() -> None:
             check_shared(self._folder, self.id)
-            for name, write in self._plan.writes_of(team.position).items():
-                view = flat[0].view(write.key, write.box)
-                if snapshot:
-                    view = torch.empty(view.shape, dtype=view.dtype, device="cpu").copy_(view)
-                self._pieces[name] = view
+            writes = self._plan.writes_of(team.position)
+            self._pieces = {name: flat[0].view(each.key, each.box) for name, each in writes.items()}
+            if snapshot:
+                self._pieces = self.held.enter_context(snapshot_of(self._pieces))
 
         offers, models, random = zip(*team.each(self._doing, offer), strict=True)
         self._models = list(dict.fromkeys(key for own in models for key in own))
@@ -105,10 +106,8 @@ class _Save:
         team.each(self._doing, take_share)
 
     def finish(self, team: Team) -> None:
-        try:
-            receipts = team.each(self._doing, lambda: self._write(team.position))
-        finally:
-            self._pieces.clear()
+        team.first(self._doing, self._commit.clear_leftovers)
+        receipts = team.each(self._doing, lambda: self._write(team.position))
         team.first(self._doing, lambda: self._publish(receipts))
 
     def _write(self, position: int) -> dict[str, Any]:

@@ -1,13 +1,15 @@
 """Reads our own checkpoints. No byte is handed on before its checksum has matched."""
 
 import os
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from oarlock.base.errors import name_ranks
-from oarlock.checkpoint.blocks import Scratch, blocks_of, checksum, volume
-from oarlock.checkpoint.manifest import Manifest
-from oarlock.checkpoint.sources.source import Blocks, Source, Wanted, touches
-from oarlock.tensor.layout import box_shape
+from oarlock.checkpoint.blocks import SCRATCH_BYTES, Scratch, blocks_of, checksum, volume
+from oarlock.checkpoint.manifest import Manifest, Piece
+from oarlock.checkpoint.sources.source import Blocks, Request, Source, Wanted, touches
+from oarlock.tensor.layout import Box, box_shape, overlap
 
 
 class NativeSource(Source):
@@ -39,19 +41,61 @@ class NativeSource(Source):
     def _read_file(self, name: str, wanted: Wanted) -> Blocks:
         with (self.folder / name).open("rb", buffering=0) as file:
             for request, piece in sorted(wanted, key=lambda each: each[1].start):
-                dtype, end = request.entry.torch_dtype, piece.start
-                blocks = blocks_of(piece.box, piece.block)
-                for box, expected in zip(blocks, piece.checksums, strict=True):
-                    start, end = end, end + volume(box) * dtype.itemsize
-                    if not touches(request, box):
-                        continue
-                    data, block = self._scratch.room(box_shape(box), dtype)
-                    try:
-                        count = os.preadv(file.fileno(), [data], start)
-                    except OSError as error:
-                        fault = f"cannot be read ({error.strerror})"
-                        raise self._damaged(name, fault, [(request, piece)]) from error
-                    if count != len(data) or checksum(data) != expected:
-                        fault = f"is damaged: bytes {start} to {end} do not match their checksum"
+                for run in _runs(request, piece):
+                    data, tensor = self._scratch.room(box_shape(run.box), request.entry.torch_dtype)
+                    if fault := _read(file.fileno(), run, data):
                         raise self._damaged(name, fault, [(request, piece)])
-                    yield request, box, block
+                    yield request, run.box, tensor
+
+
+@dataclass
+class _Run:
+    """Blocks that follow each other, in the file and along one dim. Python's cost is by the run."""
+
+    box: Box
+    start: int
+    sizes: list[int]
+    checksums: list[str]
+
+
+def _runs(request: Request, piece: Piece) -> Iterator[_Run]:
+    itemsize, whole = request.entry.torch_dtype.itemsize, piece.box
+    is_all_wanted = any(overlap(whole, each) == whole for each in request.boxes)
+    run, end = None, piece.start
+    for box, expected in zip(blocks_of(whole, piece.block), piece.checksums, strict=True):
+        start, end = end, end + volume(box) * itemsize
+        is_wanted = is_all_wanted or touches(request, box)
+        joined = run and is_wanted and end - run.start <= SCRATCH_BYTES and _joined(run.box, box)
+        if run and joined:
+            run.box = joined
+            run.sizes.append(end - start)
+            run.checksums.append(expected)
+            continue
+        if run:
+            yield run
+        run = _Run(box, start, [end - start], [expected]) if is_wanted else None
+    if run:
+        yield run
+
+
+def _joined(first: Box, second: Box) -> Box | None:
+    """The box that two consecutive ones make up, if they do."""
+    dim = next(dim for dim in range(len(first)) if first[dim] != second[dim])
+    if first[dim + 1 :] != second[dim + 1 :]:
+        return None
+    return (*first[:dim], range(first[dim].start, second[dim].stop), *first[dim + 1 :])
+
+
+def _read(descriptor: int, run: _Run, data: memoryview) -> str | None:
+    """Fills `data`, or says what is wrong."""
+    try:
+        if os.preadv(descriptor, [data], run.start) != len(data):
+            return "is cut short"
+    except OSError as error:
+        return f"cannot be read ({error.strerror})"
+    at = 0
+    for size, expected in zip(run.sizes, run.checksums, strict=True):
+        if checksum(data[at : at + size]) != expected:
+            return f"is damaged: {size} bytes from {run.start + at} do not match their checksum"
+        at += size
+    return None

@@ -1,0 +1,49 @@
+"""Copies of a rank's pieces, for a thread to write while training goes on."""
+
+import contextlib
+import mmap
+import os
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+_ALIGNMENT = 64
+
+# Faulting new pages in takes longer than filling them, so the last save's are used again.
+_spare: list[mmap.mmap] = []
+os.register_at_fork(after_in_child=_spare.clear)
+
+
+@contextlib.contextmanager
+def snapshot_of(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """Contiguous CPU copies, valid within the block. The kernel may then take their memory back."""
+    sizes = [-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors.values()]
+    memory = _memory(max(sum(sizes), 1))
+    rooms = torch.frombuffer(memory, dtype=torch.uint8)[: sum(sizes)].split(sizes)
+    copies = {
+        name: room[: each.nbytes].view(each.dtype).view(each.shape).copy_(each)
+        for (name, each), room in zip(tensors.items(), rooms, strict=True)
+    }
+    del tensors
+    yield copies
+    if _advise(memory, "MADV_FREE"):
+        _spare[:] = [memory]
+
+
+def _memory(nbytes: int) -> mmap.mmap:
+    if _spare and len(spare := _spare.pop()) >= nbytes:
+        return spare
+    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    _advise(memory, "MADV_HUGEPAGE")
+    _advise(memory, "MADV_DONTFORK")  # or a loader's workers would keep a copy alive
+    return memory
+
+
+def _advise(memory: mmap.mmap, advice: str) -> bool:
+    """Whether this system takes the advice."""
+    try:
+        memory.madvise(getattr(mmap, advice))
+    except (AttributeError, OSError):
+        return False
+    return True
