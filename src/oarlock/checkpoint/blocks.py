@@ -70,20 +70,20 @@ class Scratch:
         """A tensor's blocks, whatever its device and strides. Each is valid until the next."""
         for box in blocks_of(whole_box(tensor.shape), block_shape(tensor.shape, tensor.itemsize)):
             block = part(tensor, box)
-            if (data := _memory_of(block)) is None:
+            if (data := bytes_in_place(block)) is None:
                 data, room = self.room(block.shape, block.dtype)
                 room.copy_(block)
             yield data
 
     def fingerprint(self, tensor: Tensor) -> str:
         digest = xxhash.xxh3_128()
-        whole = _memory_of(tensor)
+        whole = bytes_in_place(tensor)
         for data in self.bytes_of(tensor) if whole is None else [whole]:
             digest.update(data)
         return digest.hexdigest()
 
 
-def _memory_of(tensor: Tensor) -> memoryview | None:
+def bytes_in_place(tensor: Tensor) -> memoryview | None:
     """Its bytes, if they lie just as a file has them."""
     if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
         return None

@@ -16,7 +16,6 @@ from oarlock.checkpoint.blocks import BLOCK_BYTES, block_shape, volume
 from oarlock.checkpoint.commit import piece_file
 from oarlock.checkpoint.manifest import Entry, Piece, TensorEntry, ValueEntry
 from oarlock.checkpoint.state.flatten import TensorOffer, ValueOffer
-from oarlock.checkpoint.tensor_file import Slot
 from oarlock.tensor.layout import Box, box_shape, chunk
 
 _MOST_STRIPS = 16
@@ -36,12 +35,18 @@ class Write:
     writer: int = -1
 
     @property
-    def name(self) -> str:
-        return f"{self.key}@{','.join(str(each.start) for each in self.box)}"
+    def nbytes(self) -> int:
+        return volume(self.box) * self.dtype.itemsize
 
-    @property
-    def slot(self) -> Slot:
-        return Slot(box_shape(self.box), self.dtype)
+    def strips(self) -> dict[str, Box]:
+        """Its pieces, by name. A job that cuts the columns then need not read whole rows."""
+        box, strips = self.box, [self.box]
+        if len(box) > 1:
+            dim = max(range(1, len(box)), key=lambda each: len(box[each]))
+            widest = volume(box[dim:]) * self.dtype.itemsize // _NARROWEST_STRIP_BYTES
+            most = max(min(math.isqrt(self.nbytes // BLOCK_BYTES), widest, _MOST_STRIPS), 1)
+            strips = _cut(box, dim, 2 ** int(math.log2(most)))
+        return {f"{self.key}@{','.join(str(at.start) for at in each)}": each for each in strips}
 
 
 @dataclass
@@ -72,31 +77,30 @@ class SavePlan:
                     tied = self._versions[each.offer.tied_to]
                     each.writes = next(v.writes for v in tied if each.ranks[0] in v.ranks)
         loads = [0] * len(team)
-        for write in sorted(self._writes, key=lambda each: (len(each.holders), -each.slot.nbytes)):
+        for write in sorted(self._writes, key=lambda each: (len(each.holders), -each.nbytes)):
             write.writer = min(write.holders, key=loads.__getitem__)
-            loads[write.writer] += write.slot.nbytes
+            loads[write.writer] += write.nbytes
 
-    def writes_of(self, rank: int) -> dict[str, Write]:
-        return {each.name: each for each in self._writes if each.writer == rank}
+    def writes_of(self, rank: int) -> list[Write]:
+        return [each for each in self._writes if each.writer == rank]
 
     def entries(
         self, save_id: str, written: Sequence[Mapping[str, tuple[int, list[str]]]]
     ) -> tuple[dict[str, Entry], dict[int, dict[str, Entry]]]:
         """A manifest's `entries` and `own`, given each piece's start and checksums."""
 
-        def piece(write: Write) -> Piece:
-            start, checksums = written[write.writer][write.name]
-            offset, shape = tuple(each.start for each in write.box), box_shape(write.box)
-            block, file = (
-                block_shape(shape, write.dtype.itemsize),
-                piece_file(save_id, write.writer),
-            )
-            return Piece(file, write.name, offset, shape, start, block, tuple(checksums))
+        def pieces_of(write: Write) -> Iterator[Piece]:
+            file = piece_file(save_id, write.writer)
+            for name, box in write.strips().items():
+                start, checksums = written[write.writer][name]
+                offset, shape = tuple(each.start for each in box), box_shape(box)
+                block = block_shape(shape, write.dtype.itemsize)
+                yield Piece(file, name, offset, shape, start, block, tuple(checksums))
 
         def entry(version: _Version) -> Entry:
             if isinstance(offer := version.offer, ValueOffer):
                 return ValueEntry(offer.path, json.loads(offer.json))
-            pieces = tuple(map(piece, version.writes))
+            pieces = tuple(piece for write in version.writes for piece in pieces_of(write))
             return TensorEntry(offer.path, offer.shape, offer.dtype, pieces, offer.is_numpy)
 
         shared: dict[str, Entry] = {}
@@ -127,9 +131,9 @@ class SavePlan:
             )
         dtype = vars(torch)[offer.dtype]
         writes = [
-            Write(key, piece, dtype, ranks)
+            Write(key, share, dtype, ranks)
             for box, ranks in holders.items()
-            for piece in _pieces(box, dtype.itemsize, len(ranks))
+            for share in _shares(box, dtype.itemsize, len(ranks))
         ]
         self._writes += writes
         return _Version(offer, list(by_rank), writes)
@@ -154,20 +158,12 @@ def _alike(
     return list(groups.values())
 
 
-def _pieces(box: Box, itemsize: int, holders: int) -> Iterator[Box]:
-    """A wide box is cut into strips, so that a job that cuts its columns need not read whole rows.
-
-    A large one that several ranks hold is cut into rows too, so that all of them write.
-    """
-    nbytes, strips = volume(box) * itemsize, [box]
-    if len(box) > 1:
-        dim = max(range(1, len(box)), key=lambda each: len(box[each]))
-        widest = volume(box[dim:]) * itemsize // _NARROWEST_STRIP_BYTES
-        most = max(min(math.isqrt(nbytes // BLOCK_BYTES), widest, _MOST_STRIPS), 1)
-        strips = _cut(box, dim, 2 ** int(math.log2(most)))
-    shares = -(-min(holders, nbytes // _SMALLEST_SHARE_BYTES) // len(strips))
-    for strip in strips:
-        yield from _cut(strip, 0, shares) if shares > 1 else [strip]
+def _shares(box: Box, itemsize: int, holders: int) -> list[Box]:
+    """A large box that several ranks hold is cut, so that all of them write."""
+    count = min(holders, volume(box) * itemsize // _SMALLEST_SHARE_BYTES)
+    if count < 2:
+        return [box]
+    return _cut(box, next((dim for dim, each in enumerate(box) if len(each) >= count), 0), count)
 
 
 def _cut(box: Box, dim: int, parts: int) -> list[Box]:

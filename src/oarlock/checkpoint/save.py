@@ -21,6 +21,7 @@ from oarlock.checkpoint.state.flatten import FlatState
 from oarlock.checkpoint.team import Team
 from oarlock.checkpoint.tensor_file import Slot, TensorFile, TensorWriter
 from oarlock.comm.group import Group
+from oarlock.tensor.layout import part
 
 
 def save_state_dict(
@@ -94,9 +95,11 @@ class _Save:
         def take_share() -> None:
             check_shared(self._folder, self.id)
             writes = self._plan.writes_of(team.position)
-            self._pieces = {name: flat[0].view(each.key, each.box) for name, each in writes.items()}
+            views = [flat[0].view(each.key, each.box) for each in writes]
             if snapshot:
-                self._pieces = self.held.enter_context(snapshot_of(self._pieces))
+                views = self.held.enter_context(snapshot_of(views))
+            for write, view in zip(writes, views, strict=True):
+                self._pieces |= {k: part(view, box, write.box) for k, box in write.strips().items()}
 
         offers, models, random = zip(*team.each(self._doing, offer), strict=True)
         self._models = list(dict.fromkeys(key for own in models for key in own))

@@ -3,10 +3,12 @@
 import contextlib
 import mmap
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
+
+from oarlock.checkpoint.blocks import bytes_in_place
 
 _ALIGNMENT = 64
 
@@ -16,19 +18,24 @@ os.register_at_fork(after_in_child=_spare.clear)
 
 
 @contextlib.contextmanager
-def snapshot_of(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+def snapshot_of(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Contiguous CPU copies, valid within the block. The kernel may then take their memory back."""
-    sizes = [-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors.values()]
+    sizes = [-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors]
     memory = _memory(max(sum(sizes), 1))
     rooms = torch.frombuffer(memory, dtype=torch.uint8)[: sum(sizes)].split(sizes)
-    copies = {
-        name: room[: each.nbytes].view(each.dtype).view(each.shape).copy_(each)
-        for (name, each), room in zip(tensors.items(), rooms, strict=True)
-    }
+    copies = [_copy(each, room[: each.nbytes]) for each, room in zip(tensors, rooms, strict=True)]
     del tensors
     yield copies
     if _advise(memory, "MADV_FREE"):
         _spare[:] = [memory]
+
+
+def _copy(tensor: Tensor, room: Tensor) -> Tensor:
+    copy = room.view(tensor.dtype).view(tensor.shape)
+    if torch.get_num_threads() > 1 or (data := bytes_in_place(tensor)) is None:
+        return copy.copy_(tensor)
+    room.numpy().data[:] = data  # `memcpy` writes past the cache, and PyTorch's loop does not
+    return copy
 
 
 def _memory(nbytes: int) -> mmap.mmap:

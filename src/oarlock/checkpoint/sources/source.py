@@ -12,6 +12,7 @@ from torch import Tensor
 from oarlock.base.errors import DamagedCheckpointError
 from oarlock.checkpoint.blocks import volume, whole_box
 from oarlock.checkpoint.manifest import Entry, Piece, TensorEntry
+from oarlock.comm import world
 from oarlock.tensor.layout import Box, overlap, part
 
 _MOST_NAMES_LISTED = 5
@@ -59,7 +60,10 @@ class Source(ABC):
 
     def read(self, requests: Sequence[Request]) -> Blocks:
         """Blocks that cover the boxes asked for, and little else. Each is valid until the next."""
-        for name, wanted in _by_file(requests).items():
+        files = sorted(_by_file(requests).items())
+        # Ranks that need the same files each fetch another from the disk, and share the cache.
+        first = world.get_rank() % max(len(files), 1)
+        for name, wanted in files[first:] + files[:first]:
             yield from self._read_file(name, wanted)
 
     def dtype_of(self, key: str, entry: TensorEntry) -> torch.dtype:
