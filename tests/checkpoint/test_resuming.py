@@ -157,3 +157,12 @@ def test_it_never_starts_afresh_or_mixes_runs_in_silence(tmp_path):
     assert not w.any()
     with pytest.raises(ValueError, match="kepe is not a setting"):
         dist.Checkpointer(tmp_path, w=w, kepe=2)
+
+
+def test_a_run_that_branches_off_leaves_the_other_whole(tmp_path):
+    (old := dist.Checkpointer(tmp_path / "old", w=torch.ones(2))).save(10)
+    new = dist.Checkpointer(tmp_path / "new", w=torch.zeros(2), keep=1)
+    new.folder.mkdir()
+    new.path(10).symlink_to(old.path(10))
+    new.save(new.resume() + 10)
+    assert old.resume() == 10

@@ -138,7 +138,8 @@ class Checkpointer:
         sound = [each for each in self.steps() if each <= saved and each not in self._passed_over]
         kept = sound[-(self._keep or 0) :]
         for step, is_finished in self._survey():
-            if step < kept[0] or not is_finished:
+            is_linked = self.path(step).is_symlink()  # its files are another run's
+            if (step < kept[0] or not is_finished) and not is_linked:
                 with contextlib.suppress(CheckpointError, OSError):  # the next save tries again
                     Commit(self.path(step)).discard()
 
