@@ -148,6 +148,8 @@ def test_it_never_starts_afresh_or_mixes_runs_in_silence(tmp_path):
     dist.Checkpointer(tmp_path, w=torch.ones(2)).save(50)
     with pytest.raises(oarlock.CheckpointError, match=r"float32\[3\] here"):
         dist.Checkpointer(tmp_path, w=torch.ones(3)).resume()
+    with pytest.raises(ValueError, match="not a folder of steps"):
+        dist.Checkpointer(tmp_path / "step-00000050", w=torch.ones(2)).resume()
     with pytest.warns(UserWarning, match="from another run"):
         dist.Checkpointer(tmp_path, w=torch.ones(2), keep=1).save(5)
     for folder in tmp_path.iterdir():

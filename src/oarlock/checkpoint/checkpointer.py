@@ -114,7 +114,13 @@ class Checkpointer:
         background.clear_async_save_task_queue()
 
     def _survey(self) -> list[tuple[int, bool]]:
-        return [(step, (path / MANIFEST).exists()) for step, path in _step_folders(self.folder)]
+        steps = [(step, (path / MANIFEST).exists()) for step, path in _step_folders(self.folder)]
+        if not steps and (self.folder / MANIFEST).exists():
+            raise ArgumentError(
+                "It is one checkpoint, not a folder of steps. Name the folder above it, or read it "
+                "with load_state_dict."
+            )
+        return steps
 
     def _load(self, step: int, team: Team, strict: bool) -> None:
         path = self.path(step)
