@@ -1,6 +1,7 @@
 """Reading `save_pretrained` folders, and the `oarlock checkpoint` commands."""
 
 import pytest
+import safetensors.torch
 import torch
 from click.testing import CliRunner
 
@@ -35,6 +36,18 @@ def test_a_pretrained_folder_loads_into_shards(ranks, hugging_face, tmp_path, he
     file.write_bytes(file.read_bytes()[:-1])
     with pytest.raises(oarlock.CheckpointError, match=file.name):
         dist.load_state_dict(original.state_dict(), tmp_path)
+
+
+def test_a_named_file_is_read_whatever_the_index_beside_it_says(tmp_path):
+    safetensors.torch.save_file({"w": torch.tensor(1.0)}, tmp_path / "shard.safetensors")
+    safetensors.torch.save_file({"w": torch.tensor(2.0)}, tmp_path / "ema.safetensors")
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text('{"weight_map": {"w": "shard.safetensors"}}')
+    for path, expected in [(tmp_path, 1), (tmp_path / "ema.safetensors", 2)]:
+        dist.load_state_dict(state := {"w": torch.zeros(())}, path)
+        assert state["w"] == expected
+    index.write_text('{"weight_map": {"w": null}}')
+    assert "to hold w" in command("show", tmp_path).output
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])

@@ -29,8 +29,8 @@ def open_source(path: Path, paddle_id: int | None = None) -> Source:
         return NativeSource(path)
     if paddle_ids:
         return PaddleSource(path, max(paddle_ids))
-    files = [name for name in names if name.endswith(".safetensors") and not OWN_FILE.match(name)]
-    if files or INDEX in names:
+    foreign = [name for name in names if not OWN_FILE.match(name)]
+    if files := [name for name in foreign if name.endswith(".safetensors") or name == INDEX]:
         return HuggingFaceSource(path, files)
     raise MissingCheckpointError(f"{path} holds no checkpoint{_hint(path, names)}.")
 

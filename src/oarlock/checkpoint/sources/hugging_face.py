@@ -27,7 +27,7 @@ class HuggingFaceSource(Source):
         super().__init__(folder, entries)
         if WEIGHTS in files:  # the order in which `from_pretrained` looks
             files = [WEIGHTS]
-        elif (folder / INDEX).exists():
+        elif INDEX in files:
             files = self._indexed_files()
         for name in files:
             with self._open(name) as file:
@@ -46,7 +46,7 @@ class HuggingFaceSource(Source):
     def _indexed_files(self) -> list[str]:
         try:
             weights = json.loads((self.folder / INDEX).read_bytes())["weight_map"]
-            files = {name: key for key, name in weights.items()}
+            files = {str(name): key for key, name in weights.items()}
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise DamagedCheckpointError(f"{self.folder / INDEX} is no index: {error!r}") from None
         for name, key in files.items():
