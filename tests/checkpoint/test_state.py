@@ -71,6 +71,15 @@ def test_tensors_are_filled_in_place_and_values_replaced(tmp_path):
     assert v.equal(weights(2))
 
 
+def test_containers_and_arrays_stay_the_users_own(tmp_path):
+    saved = {"losses": [0.5], "seen": {3}, "by_class": {1: 2}, "counts": np.ones(2), "more": [7]}
+    dist.save_state_dict(saved, tmp_path)
+    own = [], {9}, collections.defaultdict(int, {5: 5}), np.zeros(2)
+    dist.load_state_dict(state := dict(zip(saved, [*own, own[0]], strict=True)), tmp_path)
+    assert (*own[:3], own[3].tolist()) == ([0.5], {3}, {1: 2}, [1, 1])
+    assert (state["losses"] is own[0], state["more"]) == (True, [7])
+
+
 def layouts(ndim):
     line, square = ProcessMesh([2, 0, 3]), ProcessMesh([[0, 1], [2, 3]])
     kinds = [Replicate(), Partial(), *map(Shard, range(ndim))]

@@ -33,6 +33,7 @@ class Restoration:
         self._names = live.Names()
         self._absent: list[tuple[str, Tensor | None]] = []
         self._misfits: list[str] = []
+        self._refilled: set[int] = set()
         self._optimizers: list[OptimizerLoad] = []
         # `{"model": model}` finds its weights in a folder that has no word for the model.
         self._has_one_model = not isinstance(state, Mapping) or (
@@ -80,9 +81,10 @@ class Restoration:
             return lambda: value.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
         if live.is_stateful(value):
             return self._match_object(path, value)
-        if isinstance(value, Mapping) and not value:
-            return functools.partial(_updated, value, self.saved.rebuild(path))
-        return self.saved.rebuild(path)
+        if id(value) in self._refilled:  # one placeholder under several keys
+            return self.saved.rebuild(path)
+        self._refilled.add(id(value))
+        return functools.partial(_refilled, value, self.saved.rebuild(path))
 
     def _match_tensor(self, path: KeyPath, tensor: Tensor, base_model: str = "") -> None:
         check_has_memory(tensor, key := key_of(path))
@@ -192,9 +194,19 @@ def _item_at(tree: Any, path: KeyPath) -> Any:
     return tree
 
 
-def _updated(empty: Any, later: Later) -> Any:
-    """An empty dict takes whatever was saved in its place."""
-    if not (isinstance(loaded := later(), Mapping) and isinstance(empty, MutableMapping)):
-        return loaded
-    empty.update(loaded)
-    return empty
+def _refilled(own: Any, later: Later) -> Any:
+    """The user may go on with their own reference to a list, a dict, a set or an array."""
+    match own, (loaded := later()):
+        case list(), list():
+            own[:] = loaded
+        case (MutableMapping(), Mapping()) | (set(), set()):
+            own.clear()
+            own.update(loaded)
+        case np.ndarray(), np.ndarray() if own.flags.writeable and (own.shape, own.dtype) == (
+            loaded.shape,
+            loaded.dtype,
+        ):
+            own[...] = loaded
+        case _:
+            return loaded
+    return own
