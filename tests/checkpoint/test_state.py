@@ -323,6 +323,15 @@ def test_optimizers_and_schedulers_go_on_as_they_would_have(tmp_path, kind):
     torch.testing.assert_close(train(second), train(first), rtol=0, atol=0)
 
 
+def test_optimizer_state_that_is_no_parameters_comes_back(tmp_path):
+    model = nn.Linear(1, 1)
+    old, new = (torch.optim.SGD(model.parameters()) for _ in range(2))
+    old.state["k"], new.state["k"] = torch.tensor(5), torch.tensor(0)
+    dist.save_state_dict({"model": model, "optimizer": old}, tmp_path)
+    dist.load_state_dict({"model": model, "optimizer": new}, tmp_path)
+    assert new.state == {"k": 5}
+
+
 def test_an_optimizers_own_dict_can_stand_in_for_it(tmp_path):
     optimizer = torch.optim.Adam([weight := nn.Parameter(weights(2))], lr=0.5)
     weight.sum().backward()

@@ -108,6 +108,9 @@ class FlatState:
                 self._add_value((*path, "settings", name), settings)
                 if state.get(index):
                     self._add((*path, "state", name), state[index])
+        indices = {index for group in groups for index in group["params"]}
+        if shared := {key: each for key, each in state.items() if key not in indices}:
+            saved["state"] = shared  # of no one parameter, such as MADGRAD's count of steps
         if saved:
             self._add((*path, "other"), saved)
 

@@ -66,9 +66,9 @@ class OptimizerLoad:
     def apply(self) -> optim.Optimizer:
         if self._groups:
             state = {index: later() for index, later in self._states.items()}
-            self._optimizer.load_state_dict(
-                {**self._other(), "state": state, "param_groups": self._groups}
-            )
+            other = self._other()
+            state |= other.get("state", {})
+            self._optimizer.load_state_dict({**other, "state": state, "param_groups": self._groups})
         return self._optimizer
 
     def _group(self, packed: dict[str, Any], by_name: dict[str, dict[str, Any]]) -> dict[str, Any]:
