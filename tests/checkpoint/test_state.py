@@ -199,6 +199,20 @@ def test_random_state(ranks, tmp_path):
     assert ranks(2, "shm").run(load, random_state=False)[0][:3] != saved[0][:3]
 
 
+def test_one_ranks_checkpoint_does_not_make_all_draw_alike(ranks, tmp_path):
+    def load():
+        torch.manual_seed(dist.get_rank())
+        random.seed(0)
+        dist.load_state_dict({}, tmp_path)
+        return torch.rand(()).item(), random.random()
+
+    dist.save_state_dict({}, tmp_path)
+    expected = torch.rand(()).item(), random.random()
+    first, second = ranks(2, "shm").run(load)
+    assert first == expected
+    assert (second[0] == first[0], second[1] == first[1]) == (False, True)
+
+
 def test_all_faults_are_listed_before_any_rank_changes(ranks, tmp_path):
     def on_each_rank():
         state = {"fine": torch.zeros(2), "step": 0}

@@ -74,7 +74,9 @@ def load(
     team.each(doing, restoration.saved.filler.fill)
     team.each(doing, lambda: restoration.apply() and None)
     if random_state:
-        generators.restore(source.random, team.position)
+        # One saver cannot show which generators the script keeps in step, but the loaders can.
+        compared = team.each(doing, generators.capture) if len(source.random) == 1 else None
+        generators.restore(source.random, team.position, compared or source.random)
     if restoration.missing:
         keys = listed(restoration.missing, _MOST_KEYS_IN_A_WARNING)
         warnings.warn(f"{folder} lacks {keys}: left unchanged.", stacklevel=3)

@@ -22,8 +22,10 @@ def capture() -> dict[str, Any]:
     return states
 
 
-def restore(saved: Sequence[dict[str, Any]], position: int) -> None:
-    """A rank that the saving job lacked joins only the generators that were in step.
+def restore(
+    saved: Sequence[dict[str, Any]], position: int, compared: Sequence[dict[str, Any]]
+) -> None:
+    """A rank that the saving job lacked joins only the generators that are in step in `compared`.
 
     Given a copy of any other, it would repeat another rank's dropout and augmentation.
     """
@@ -31,7 +33,11 @@ def restore(saved: Sequence[dict[str, Any]], position: int) -> None:
         states = saved[position]
     else:
         first = saved[0] if saved else {}
-        states = {k: v for k, v in first.items() if all(each.get(k) == v for each in saved)}
+        states = {
+            name: state
+            for name, state in first.items()
+            if all(each.get(name) == compared[0].get(name) for each in compared)
+        }
     if "torch" in states:
         torch.set_rng_state(torch.from_numpy(_array(states["torch"], "u1")))
     if "cuda" in states and torch.cuda.is_available():
