@@ -191,3 +191,10 @@ def test_async_saves_are_snapshots_and_in_order(tmp_path):
     oarlock.async_save(weight, tmp_path / "file" / "inside")
     with pytest.raises(oarlock.CheckpointError, match="Cannot save"):
         oarlock.clear_async_save_task_queue()
+
+
+def test_a_mapping_may_make_its_items_on_demand(tmp_path):
+    np.savez(tmp_path / "lazy.npz", *map(np.array, range(20)))
+    with np.load(tmp_path / "lazy.npz") as lazy:
+        oarlock.async_save(lazy, tmp_path / "file")
+    assert [*map(int, oarlock.load(tmp_path / "file").values())] == [*range(20)]

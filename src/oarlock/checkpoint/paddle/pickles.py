@@ -112,8 +112,8 @@ def mapped(tree: Any, convert: Callable[[Any], Any], seen: dict[int, Any] | None
         elif isinstance(tree, list | tuple):
             items = [mapped(each, convert, seen) for each in tree]
             result = items if isinstance(tree, list) else tuple(items)
-        seen[id(tree)] = result
-    return seen[id(tree)]
+        seen[id(tree)] = tree, result  # a lazy mapping's items would die, and their ids be reused
+    return seen[id(tree)][1]
 
 
 class _Pickler(pickle.Pickler):
