@@ -307,6 +307,13 @@ def test_keys_ignore_wrappers_and_the_order_of_groups(tmp_path):
             dist.load_state_dict({"optimizer": other, "models": [fresh]}, tmp_path)
 
 
+def test_keys_ignore_a_wrapper_inside_the_model(tmp_path):
+    averaged = torch.optim.swa_utils.AveragedModel(nn.DataParallel(nn.Linear(1, 1, bias=False)))
+    dist.save_state_dict(averaged, tmp_path)
+    dist.load_state_dict(loaded := {}, tmp_path)
+    assert sorted(loaded) == ["module.weight", "n_averaged"]
+
+
 @pytest.mark.parametrize("kind", ["SGD", "Adagrad", "NAdam", "ASGD", "Adafactor", "LBFGS"])
 def test_optimizers_and_schedulers_go_on_as_they_would_have(tmp_path, kind):
     def make():

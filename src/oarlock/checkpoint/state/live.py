@@ -17,6 +17,7 @@ from oarlock.tensor._torch import local_of
 
 # What `torch.compile` and activation checkpointing put between a module and its name.
 _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+_TORCH_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 
 @runtime_checkable
@@ -59,7 +60,7 @@ def checked_state(state: object) -> None:
 
 def unwrapped(module: nn.Module) -> nn.Module:
     while True:
-        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        if isinstance(module, _TORCH_WRAPPERS):
             module = module.module
         elif [name for name, _ in module.named_children()] == ["_orig_mod"]:
             module = module.get_submodule("_orig_mod")
@@ -70,7 +71,16 @@ def unwrapped(module: nn.Module) -> nn.Module:
 def module_state(module: nn.Module) -> Iterator[tuple[str, str, Any]]:
     """Each item's name in a checkpoint, its key in the module, and its value."""
     for key, value in module.state_dict(keep_vars=True).items():
-        yield ".".join(each for each in key.split(".") if each not in _WRAPPER_NAMES), key, value
+        yield ".".join(_without_wrappers(module, key)), key, value
+
+
+def _without_wrappers(owner: object, key: str) -> Iterator[str]:
+    *parents, last = key.split(".")
+    for name in parents:
+        if name not in _WRAPPER_NAMES and not isinstance(owner, _TORCH_WRAPPERS):
+            yield name
+        owner = getattr(owner, name, None)
+    yield last
 
 
 def memory_of(tensor: Tensor) -> Hashable:
