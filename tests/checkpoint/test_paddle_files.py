@@ -198,3 +198,18 @@ def test_a_mapping_may_make_its_items_on_demand(tmp_path):
     with np.load(tmp_path / "lazy.npz") as lazy:
         oarlock.async_save(lazy, tmp_path / "file")
     assert [*map(int, oarlock.load(tmp_path / "file").values())] == [*range(20)]
+
+
+def test_paddles_weights_go_into_a_wrapped_layer(ranks, tmp_path):
+    def on_each_rank():
+        def sharded(layer):
+            optimizer = torch.optim.SGD(layer.parameters())
+            return dist.group_sharded_parallel(layer, optimizer, "p_g_os", segment_size=0)[0]
+
+        for wrap in (dist.DataParallel, nn.parallel.DistributedDataParallel, sharded):
+            model = wrap(nn.Linear(2, 2, bias=False))
+            oarlock.load_paddle_weights(model, tmp_path / "file")
+            assert model(torch.eye(2)).equal(weight)
+
+    oarlock.save({"weight": (weight := torch.arange(4.0).view(2, 2))}, tmp_path / "file")
+    ranks(2, "shm").run(on_each_rank)

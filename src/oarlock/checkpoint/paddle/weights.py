@@ -25,15 +25,17 @@ def load_paddle_weights(model: nn.Module, path: File, *, strict: bool = True) ->
     Args:
         strict: Refuse a file that lacks a tensor of the model's, or has one that the model lacks.
     """
+    from oarlock.checkpoint.state.live import module_state  # late: it imports DTensor
+
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"Expected a torch.nn.Module, not a {type(model).__name__}.")
     if not isinstance(stored := load(path), Mapping):
         raise CheckpointError(f"{path} holds a {type(stored).__name__}, not a layer's state.")
-    state, used, found, problems = model.state_dict(), set(), {}, []
-    for key, own in state.items():
+    state, used, found, problems = {}, set(), {}, []
+    for key, own_key, own in module_state(model):
+        state[key] = own
         prefix, _, name = key.rpartition(".")
-        recipes = _recipes(model.get_submodule(prefix), name)
-        for names, transposed in recipes:
+        for names, transposed in _recipes(_layer_of(model, own_key), name):
             keys = [f"{prefix}.{each}" if prefix else each for each in names]
             if all(isinstance(stored.get(each), Tensor) for each in keys):
                 parts = [stored[each].t() if transposed else stored[each] for each in keys]
@@ -53,6 +55,14 @@ def load_paddle_weights(model: nn.Module, path: File, *, strict: bool = True) ->
     if problems:
         raise CheckpointError("\n  ".join([f"Cannot load {path}. Nothing has changed.", *problems]))
     _copy(found, state)
+
+
+def _layer_of(model: nn.Module, key: str) -> nn.Module:
+    """The layer itself, even inside a wrapper that lists its parameters as its own."""
+    prefix, _, name = key.rpartition(".")
+    outer = model.get_submodule(prefix)
+    owners = (m for m in outer.modules() if name in dict(m.named_parameters(recurse=False)))
+    return next(owners, outer)
 
 
 def _recipes(layer: nn.Module, name: str) -> Iterator[tuple[list[str], bool]]:
