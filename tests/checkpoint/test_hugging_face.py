@@ -75,6 +75,14 @@ def test_an_export_is_what_from_pretrained_loads(ranks, hugging_face, tmp_path, 
     assert model.lm_head.weight is model.get_input_embeddings().weight
 
 
+def test_export_does_not_guess_between_models(tmp_path):
+    state = {"model": {"w": torch.ones(1)}, "loss": torch.nn.MSELoss()}
+    dist.save_state_dict(state, tmp_path)
+    assert "Wrote 1 tensors" in command("export", tmp_path, tmp_path / "out").output
+    dist.save_state_dict(state | {"teacher": torch.nn.Linear(1, 1)}, tmp_path)
+    assert "models model, teacher." in command("export", tmp_path, tmp_path / "other").output
+
+
 def test_show_and_verify(tmp_path):
     tied = torch.ones(256, dtype=torch.bfloat16)
     dist.save_state_dict({"a": tied, "b": tied, "\x1b[2J": "[red]text"}, tmp_path)

@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,11 +64,12 @@ def export(
 def _model_tensors(source: Source, key: str | None) -> dict[str, tuple[str, TensorEntry]]:
     """By name within the model: the key in the checkpoint, and its entry."""
     tensors = {name: e for name, e in source.entries.items() if isinstance(e, TensorEntry)}
-    if key is None and len(source.models) > 1:
-        raise ArgumentError(f"It holds the models {', '.join(source.models)}. Choose with --key.")
     if key is None:
-        is_nested = any(each.path[0] == "model" and each.path[1:] for each in tensors.values())
-        key = source.models[0] if source.models else "model" * is_nested
+        key, *others = _models(source.models, tensors) or [""]
+        if others:
+            raise ArgumentError(
+                f"It holds the models {key}, {', '.join(others)}. Choose with --key."
+            )
     prefix = f"{key}." if key else ""
     chosen = {k.removeprefix(prefix): (k, e) for k, e in tensors.items() if k.startswith(prefix)}
     if not tensors:
@@ -75,6 +77,17 @@ def _model_tensors(source: Source, key: str | None) -> dict[str, tuple[str, Tens
     if not chosen:
         raise unknown_name("key", key, {str(each.path[0]) for each in tensors.values()})
     return chosen
+
+
+def _models(modules: Sequence[str], tensors: dict[str, TensorEntry]) -> list[str]:
+    """The modules that have tensors, and a `state_dict` that was saved as "model"."""
+    models = {}
+    for name, entry in tensors.items():
+        if owners := [each for each in modules if not each or name.startswith(f"{each}.")]:
+            models[owners[0]] = True
+        elif entry.path[0] == "model" and entry.path[1:]:
+            models["model"] = True
+    return list(models)
 
 
 def _slot(source: Source, key: str, entry: TensorEntry, dtype: torch.dtype | None) -> Slot:
