@@ -9,7 +9,7 @@ PUBLIC = {
     "oarlock": """
         CPUPlace CUDAPinnedPlace CUDAPlace CollectiveMismatchError CollectiveTimeoutError
         CustomPlace OarlockError RankLostError __version__ get_default_dtype get_flags grad
-        is_compiled_with_cuda no_grad seed set_default_dtype set_flags CheckpointError
+        is_compiled_with_cuda no_grad seed set_default_dtype set_flags CaptureError CheckpointError
         async_save clear_async_save_task_queue load load_paddle_weights save
     """,
     "oarlock.framework": """
@@ -28,11 +28,13 @@ PUBLIC = {
         dtensor_from_fn group_sharded_parallel reshard shard_dataloader shard_layer shard_op
         shard_optimizer shard_tensor unshard_dtensor
         Checkpointer load_state_dict save_group_sharded_model save_state_dict
+        DistModel Strategy to_static
     """,
     "oarlock.distributed.stream": """
         all_gather all_reduce alltoall alltoall_single broadcast gather recv reduce reduce_scatter
         scatter send
     """,
+    "oarlock.planner": "Plan",
     "oarlock.testing": "Ranks",
 }
 

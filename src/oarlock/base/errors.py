@@ -52,6 +52,22 @@ class MissingCheckpointError(CheckpointError, FileNotFoundError):
     """There is nothing to load at that path."""
 
 
+class CaptureError(OarlockError, RuntimeError):
+    """A step cannot be recorded as one graph. The message has the model's line, and the way out."""
+
+
+class UnfitCallError(CaptureError, ValueError, TypeError):
+    """The model or the loss cannot take a step's arguments, or fails on them."""
+
+
+class PlanError(OarlockError, ValueError, RuntimeError):
+    """No plan meets the memory limit, or a saved plan does not fit this job."""
+
+
+class VerificationError(OarlockError, AssertionError):
+    """A sharded step does not compute what the unsharded one does."""
+
+
 class RankFailedError(OarlockError, RuntimeError):
     """A rank that this process started has failed. The message holds its traceback."""
 

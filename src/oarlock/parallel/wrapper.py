@@ -120,12 +120,12 @@ def copy_from_first_rank(module: nn.Module, transport: Transport, buffers: bool)
             raise UsageError(f"{name} has no values yet. Materialise the model before wrapping it.")
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise ArgumentError("The module has no trainable parameter, so it needs no wrapper.")
-    _check_same_model(tensors, transport)
+    check_same_model(tensors, transport)
     for tensor in tensors.values():
         transport.broadcast(plain(tensor), 0, sync=True)
 
 
-def _check_same_model(tensors: dict[str, Tensor], transport: Transport) -> None:
+def check_same_model(tensors: dict[str, Tensor], transport: Transport) -> None:
     own = [
         f"{name}: {'trainable ' * each.requires_grad}{describe_tensor(each.dtype, each.shape)}"
         for name, each in tensors.items()

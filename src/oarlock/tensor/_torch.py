@@ -64,6 +64,10 @@ def groups_of(placement: Placement) -> int:
     return int(isinstance(placement, Shard))
 
 
+def grouped_shard(dim: int, groups: int) -> Placement:
+    return Shard(dim) if groups == 1 else _StridedShard(dim, split_factor=groups)
+
+
 def relabel(tensor: DTensor, placements: Sequence[Placement]) -> None:
     spec = tensor._spec
     tensor._spec = DTensorSpec(spec.mesh, tuple(placements), tensor_meta=spec.tensor_meta)

@@ -1,7 +1,9 @@
 """Making distributed tensors, changing their layout, and making them whole again."""
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -22,6 +24,20 @@ from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh, checked_mesh
 from oarlock.tensor.operators import teach_dtensor
 from oarlock.tensor.placements import checked_placements
+
+_annotate: ContextVar[Callable[[Tensor, Layout], Tensor] | None] = ContextVar(
+    "annotate", default=None
+)
+
+
+@contextlib.contextmanager
+def annotations_go_to(annotate: Callable[[Tensor, Layout], Tensor]) -> Iterator[None]:
+    """Meanwhile tensors stay plain, and `annotate` is told of each layout that is asked for."""
+    token = _annotate.set(annotate)
+    try:
+        yield
+    finally:
+        _annotate.reset(token)
 
 
 def shard_tensor(
@@ -49,6 +65,8 @@ def shard_tensor(
         tensor = tensor.to(environment.ParallelEnv().device if place is None else to_device(place))
     layout = checked_layout(tensor, mesh, placements)
     trainable = tensor.requires_grad if stop_gradient is None else not stop_gradient
+    if annotate := _annotate.get():
+        return annotate(tensor if trainable else tensor.detach(), layout)  # type: ignore[return-value]
     if isinstance(data, Parameter) or not (
         trainable and tensor.requires_grad and torch.is_grad_enabled()
     ):
@@ -96,7 +114,7 @@ def reshard(dist_tensor: DTensor, mesh: ProcessMesh, placements: Sequence[Placem
     `mesh` may be any mesh: the tensor's own, or one that shares some of its ranks or none. Every
     rank of both must make the call, and later the `backward()`.
     """
-    if not isinstance(dist_tensor, DTensor):
+    if not isinstance(dist_tensor, Tensor if _annotate.get() else DTensor):
         raise ArgumentTypeError(
             f"reshard takes a distributed tensor, not a {type(dist_tensor).__name__}. "
             "Make one with shard_tensor."
@@ -129,6 +147,8 @@ def checked_layout(tensor: Tensor, mesh: object, placements: Sequence[Placement]
 
 
 def relaid(tensor: Tensor, layout: Layout) -> DTensor:
+    if annotate := _annotate.get():
+        return annotate(tensor, layout)  # type: ignore[return-value]
     source = dtensors.simplified(tensor) if isinstance(tensor, DTensor) else tensor
     return _Convert.apply(source, layout)  # type: ignore[no-any-return]
 

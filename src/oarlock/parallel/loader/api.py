@@ -1,5 +1,6 @@
 """`shard_dataloader`."""
 
+import copy
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -99,6 +100,11 @@ class ShardedLoader:
                 )
         self.epoch, self._position = state_dict["epoch"], state_dict["position"]
         self._start, self._resuming = state_dict["randomness"], True
+
+    def _distribute_over(self, mesh: ProcessMesh) -> None:
+        """From now on a plain share is a distributed tensor, which cannot be taken for the whole."""
+        if isinstance(self._share, PlainShare):
+            self._share = MeshShare(mesh, None, 0)
 
     def __getattr__(self, name: str) -> Any:
         """The loader's own attributes, such as `dataset` and `batch_size`, show through."""
@@ -211,6 +217,22 @@ def _length(loader: DataLoader[Any]) -> int | None:
         return len(loader)
     except TypeError:
         return None
+
+
+def first_batch(loader: Iterable[Any]) -> Any:
+    """None if it has none to spare. The loader and the generators are left as they were."""
+    if isinstance(loader, Iterator):
+        return None
+    if isinstance(loader, ShardedLoader):
+        twin = copy.copy(loader)
+        twin._randomness, twin._position = copy.copy(loader._randomness), 0
+        loader, inner = twin, loader._loader
+    else:
+        inner = loader  # type: ignore[assignment]
+    if isinstance(getattr(inner, "dataset", None), IterableDataset):  # a stream may not start again
+        return None
+    with Randomness(inner if isinstance(inner, DataLoader) else DataLoader([])).in_force():  # type: ignore[arg-type]
+        return next(iter(loader), None)
 
 
 def shard_dataloader(

@@ -67,16 +67,16 @@ def blocks(module: nn.Module, most: int) -> list[list[nn.Parameter]]:
 
 def _parts(module: nn.Module, most: int, in_series: bool) -> Iterator[list[nn.Parameter]]:
     everything = list(module.parameters())
-    is_one_part = in_series or not any(map(_is_series, module.modules()))
+    is_one_part = in_series or not any(map(is_series, module.modules()))
     if is_one_part and sum(each.numel() for each in everything) <= most:
         yield everything
         return
     yield list(module.parameters(recurse=False))
     for child in module.children():
-        yield from _parts(child, most, _is_series(module))
+        yield from _parts(child, most, is_series(module))
 
 
-def _is_series(module: nn.Module) -> bool:
+def is_series(module: nn.Module) -> bool:
     if not isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential):
         return False
     kinds = [type(child) for child in module.children() if list(child.parameters())]

@@ -1,0 +1,1 @@
+"""The devices of a job and the links between them, as the planner prices them."""

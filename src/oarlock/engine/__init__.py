@@ -1,0 +1,1 @@
+"""Runs programs: `to_static`, and the `DistModel` that it returns."""

@@ -1,0 +1,86 @@
+"""A step's state as one flat dict of tensors, as Paddle's `DistModel.state_dict` has it."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from oarlock.base.errors import ArgumentError, unknown_name
+from oarlock.engine.state import ModelState
+from oarlock.engine.update import sample_state
+from oarlock.parallel.optimizer import is_elementwise
+from oarlock.tensor.api import whole_value
+from oarlock.tensor.layout import part
+from oarlock.tensor.patches import patches_of
+
+_SAMPLE_SHAPE = (2, 3)
+
+
+def optimizer_state(state: ModelState, optimizer: Any) -> dict[str, Tensor]:
+    """Before the first step it is zeros that the optimizer does not have, for a load to fill."""
+    return {key: value for key, _, _, value in _entries(state, optimizer)}
+
+
+def _entries(state: ModelState, optimizer: Any) -> Iterator[tuple[str, Tensor, str, Tensor]]:
+    tensors = state.tensors()
+    keys = {id(tensors[key]): key for key in state.trained(tensors)}
+    place: Callable[..., Tensor] | None = getattr(optimizer, "empty_state", None)
+    for group in optimizer.param_groups:
+        sample = functools.cache(functools.partial(sample_state, state.optimizer, group))
+        for parameter in (each for each in group["params"] if id(each) in keys):
+            own = dict(optimizer.state.get(parameter, {}))
+            shape = _SAMPLE_SHAPE if is_elementwise(state.optimizer) else parameter.shape  # type: ignore[arg-type]
+            for name, like in () if own else sample(shape).items():
+                if not isinstance(like, Tensor) or like.shape != shape:
+                    own[name] = torch.zeros_like(torch.as_tensor(like))
+                else:
+                    room = (
+                        place(parameter, name, parameter.dtype)
+                        if place
+                        else torch.empty_like(parameter)
+                    )
+                    own[name] = room.detach().zero_()
+            for name, value in own.items():
+                if isinstance(value, Tensor | int | float):
+                    yield (
+                        f"optimizer.{keys[id(parameter)]}.{name}",
+                        parameter,
+                        name,
+                        torch.as_tensor(value),
+                    )
+
+
+def load(state: ModelState, optimizer: optim.Optimizer | None, given: Mapping[str, Any]) -> None:
+    """Takes any of the keys, with tensors in any layout. Nothing changes unless all fit."""
+    entries = [] if optimizer is None else list(_entries(state, optimizer))
+    targets = {**state.model.state_dict(), **{key: value for key, _, _, value in entries}}
+    for key, value in given.items():
+        if key not in targets:
+            raise unknown_name("key", key, targets)
+        if isinstance(targets[key], Tensor) and targets[key].shape != torch.as_tensor(value).shape:
+            raise ArgumentError(
+                f"{key} has shape {list(targets[key].shape)}, not {list(value.shape)}."
+            )
+    for key, value in given.items():
+        if not isinstance(target := targets[key], Tensor):
+            state.model.get_submodule(key.rpartition(".")[0]).set_extra_state(value)
+            continue
+        whole = whole_value(torch.as_tensor(value).detach())
+        for box, view in patches_of(target, key):
+            view.copy_(part(whole, box))
+    loaded: dict[Tensor, dict[str, Tensor]] = {}
+    for key, parameter, name, value in entries:
+        if key in given:
+            loaded.setdefault(parameter, {})[name] = value
+    if optimizer is not None and loaded:
+        for parameter, values in loaded.items():
+            optimizer.state[parameter].update(values)
+            if (
+                "step" in values
+                and values["step"] == 0
+                and not isinstance(state.optimizer, optim.Adagrad)
+            ):
+                del optimizer.state[parameter]  # it had taken no step, and starts as it would have
+        optimizer.load_state_dict(optimizer.state_dict())

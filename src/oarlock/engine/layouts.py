@@ -1,0 +1,78 @@
+"""Between a plan's placements and DTensor's."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate
+
+from oarlock.comm import world
+from oarlock.spmd.placement import (
+    PARTIAL,
+    REPLICATED,
+    Cut,
+    Placement,
+    Placements,
+    Seat,
+    are_apart,
+    cut_of,
+)
+from oarlock.tensor import dtensors
+from oarlock.tensor._torch import grouped_shard, groups_of, local_of
+from oarlock.tensor.api import whole_value
+from oarlock.tensor.layout import Layout
+from oarlock.tensor.mesh import ProcessMesh, coordinates_of
+
+
+def seat_in(mesh: ProcessMesh) -> Seat:
+    return Seat(tuple(mesh.shape), coordinates_of(mesh, world.get_rank()) or ())
+
+
+def is_whole(placements: Placements) -> bool:
+    return all(each is REPLICATED for each in placements)
+
+
+def to_layout(mesh: ProcessMesh, placements: Placements) -> Layout:
+    """DTensor cuts axis by axis, so a later axis no longer sees the groups that an earlier one cut."""
+    theirs = []
+    for axis, each in enumerate(placements):
+        if isinstance(each, Cut):
+            outer = (x.units for x in placements[:axis] if isinstance(x, Cut) and x.encloses(each))
+            theirs.append(grouped_shard(each.dim, each.groups // math.prod(outer)))
+        else:
+            theirs.append(Replicate())
+    return Layout(mesh, tuple(theirs))
+
+
+def from_layout(layout: Layout, shape: Sequence[int]) -> Placements:
+    """A cut that would leave a rank nothing, or that lies across an uneven one, is not made."""
+    ours: list[Placement] = []
+    for theirs, ranks in zip(layout.placements, layout.mesh.shape, strict=True):
+        found: Placement = PARTIAL if theirs.is_partial("sum") and ranks > 1 else REPLICATED
+        if groups := groups_of(theirs):
+            dim = theirs.dim  # type: ignore[attr-defined]
+            outer = math.prod(x.units for x in ours if isinstance(x, Cut) and x.dim == dim)
+            cuts = (cut_of(dim, shape[dim], ranks, each) for each in (groups, groups * outer))
+            found = next((x for x in cuts if x and all(are_apart(x, y) for y in ours)), REPLICATED)
+        ours.append(found)
+    return tuple(ours)
+
+
+def piece(tensor: Tensor, mesh: ProcessMesh, placements: Placements) -> Tensor:
+    """This rank's contiguous part of a tensor. If it is not the tensor's own memory, it is a copy."""
+    if isinstance(tensor, DTensor) and dtensors.layout_of(tensor) == to_layout(mesh, placements):
+        return local_of(tensor).contiguous()
+    whole = whole_value(tensor.detach())
+    if is_whole(placements):
+        return whole.contiguous()
+    return seat_in(mesh).take(whole, placements).clone(memory_format=torch.contiguous_format)
+
+
+def assembled(
+    local: Tensor, mesh: ProcessMesh, placements: Placements, shape: Sequence[int]
+) -> Tensor:
+    """The tensor of which `local` is this rank's part: a plain one, unless it is cut."""
+    return (
+        local if is_whole(placements) else dtensors.wrap(local, to_layout(mesh, placements), shape)
+    )

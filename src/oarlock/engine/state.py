@@ -1,0 +1,119 @@
+"""The model's tensors. They stay in the model: as they are if whole, and as DTensors if cut."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn, optim
+from torch.distributed.tensor import DTensor
+
+from oarlock.engine import layouts
+from oarlock.parallel.clip import retire
+from oarlock.planner.problem import can_be_stored
+from oarlock.program._torch import tensor_tables
+from oarlock.spmd.placement import REPLICATED, Placements, cut_of
+from oarlock.spmd.sharding import Residence
+from oarlock.tensor import dtensors
+from oarlock.tensor._torch import local_of
+from oarlock.tensor.mesh import ProcessMesh
+from oarlock.tensor.operators import teach_dtensor
+
+
+class ModelState:
+    def __init__(
+        self, model: nn.Module, optimizer: optim.Optimizer | None, device: torch.device
+    ) -> None:
+        self.model = model
+        self.optimizer = optimizer
+        self.device = device
+        #: For each tensor, under its first name: the modules that hold it, and as what.
+        self.holders: dict[str, list[tuple[nn.Module, str]]] = {}
+        #: Both None until a plan has been made.
+        self.mesh: ProcessMesh | None = None
+        self.residences: dict[str, Residence] = {}
+        self._tables: dict[str, tuple[Mapping[str, Any], str]] = {}
+        keys: dict[int, str] = {}
+        for kind in range(2):
+            for prefix, module in model.named_modules():
+                for name, tensor in (table := tensor_tables(module)[kind]).items():
+                    if tensor is not None:
+                        key = keys.setdefault(id(tensor), f"{prefix}.{name}".removeprefix("."))
+                        self.holders.setdefault(key, []).append((module, name))
+                        self._tables.setdefault(key, (table, name))
+        self._optimized: tuple[list[int], set[int]] = [], set()
+
+    def tensors(self) -> dict[str, Tensor]:
+        """With those that only the optimizer has, such as a loss's own parameters."""
+        self._follow_optimizer()
+        return {key: table[name] for key, (table, name) in self._tables.items()}
+
+    def trained(self, tensors: Mapping[str, Tensor]) -> tuple[str, ...]:
+        optimized = self._optimized[1]
+        return tuple([key for key, x in tensors.items() if x.requires_grad and id(x) in optimized])
+
+    def settle(self, mesh: ProcessMesh, residences: Mapping[str, Residence]) -> None:
+        """Moves each tensor to where the plan has it, one at a time."""
+        teach_dtensor(self.device)
+        dtensors.device_mesh(mesh, self.device.type)  # now, while all ranks are here
+        self.mesh, self.residences = mesh, dict(residences)
+        for key in self._tables:
+            self.place(key, mesh, residences[key].stored)
+
+    def place(self, key: str, mesh: ProcessMesh, placements: Placements) -> None:
+        table, name = self._tables[key]
+        old = table[name]
+        if old.is_meta:
+            shape = layouts.seat_in(mesh).shape(old.shape, placements)
+            local = torch.empty(shape, dtype=old.dtype, device=self.device)
+        else:
+            local = layouts.piece(old, mesh, placements)
+            is_annotated = isinstance(old, DTensor) and local.data_ptr() == local_of(old).data_ptr()
+            if is_annotated or (not isinstance(old, DTensor) and layouts.is_whole(placements)):
+                if not is_annotated:
+                    old.data = local
+                return
+        new = layouts.assembled(local, mesh, placements, old.shape)
+        if isinstance(old, nn.Parameter):
+            new = nn.Parameter(new, old.requires_grad)
+        self._replace(key, old, new)
+
+    def by_rows(self, tensor: Tensor, mesh: ProcessMesh) -> Placements:
+        """Where a tensor waits for a plan, on a mesh of one axis, if it might not fit whole."""
+        cut = cut_of(0, len(tensor), mesh.size) if tensor.dim() else None
+        return (cut if cut and can_be_stored(cut, tensor.shape, mesh.size) else REPLICATED,)
+
+    def _replace(self, key: str, old: Tensor, new: Tensor) -> None:
+        for module, name in self.holders[key]:
+            setattr(module, name, new)
+        if self.optimizer is not None and id(old) in self._optimized[1]:
+            for group in self.optimizer.param_groups:
+                group["params"][:] = [new if each is old else each for each in group["params"]]
+            if old in self.optimizer.state:
+                self.optimizer.state[new] = self.optimizer.state.pop(old)
+            self._optimized[1].remove(id(old))
+            self._optimized[1].add(id(new))
+        if not (isinstance(old, DTensor) or old.is_meta):
+            retire(old)
+
+    def _follow_optimizer(self) -> None:
+        groups = self.optimizer.param_groups if self.optimizer else []
+        if (sizes := [len(group["params"]) for group in groups]) == self._optimized[0]:
+            return
+        optimized = [each for group in groups for each in group["params"]]
+        self._optimized = sizes, set(map(id, optimized))
+        known = {id(table[name]) for table, name in self._tables.values()}
+        for index, each in enumerate(optimized):
+            if id(each) not in known:
+                self._tables[f"optimizer parameter {index}"] = {"": each}, ""
+
+
+def copy_with(model: nn.Module, convert: Callable[[str, Tensor], Tensor]) -> nn.Module:
+    """A copy of the model, in which each parameter and buffer is what `convert` makes of it."""
+    memo: dict[int, Any] = {}
+    for key, tensor in (*model.named_parameters(), *model.named_buffers()):
+        new = convert(key, tensor)
+        memo[id(tensor)] = (
+            nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
+        )
+    return copy.deepcopy(model, memo)

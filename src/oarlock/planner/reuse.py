@@ -1,0 +1,78 @@
+"""Plans from before: the cache on disk, and checking that a plan holds for this program."""
+
+import contextlib
+import itertools
+import math
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import xxhash
+
+from oarlock.base.errors import PlanError
+from oarlock.planner.plan import Plan, sharding_of
+from oarlock.planner.problem import Problem, can_be_stored
+from oarlock.spmd.placement import Cut, Placements, are_apart
+from oarlock.spmd.sharding import Residence
+
+
+def cache_file(circumstances: Iterable[object]) -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "oarlock")
+    folder = Path(os.environ.get("OARLOCK_CACHE_DIR") or home).expanduser()
+    return folder / "plans" / f"{xxhash.xxh3_128_hexdigest(repr([*circumstances]).encode())}.json"
+
+
+def remember(plan: Plan, file: Path) -> None:
+    with contextlib.suppress(OSError):  # a home that cannot be written to only costs time
+        plan.save(file)
+
+
+def residences_in(
+    plan: Plan, shapes: Mapping[str, Iterable[int]], size: int
+) -> dict[str, Residence]:
+    """Refuses a plan for another model, or for another number of ranks."""
+    if sorted(plan.ranks) != list(range(size)) or len(plan.ranks) != math.prod(plan.mesh):
+        raise PlanError(f"The plan is for a mesh of {plan.mesh}, but the job has {size} rank(s).")
+    for key in sorted(shapes.keys() | plan.parameters.keys()):
+        ours = list(shapes[key]) if key in shapes else "absent"
+        theirs = plan.parameters[key].shape if key in plan.parameters else "absent"
+        if ours != theirs:
+            raise PlanError(
+                f"The plan is for another model: {key} is {theirs} there, and {ours} here."
+            )
+        for placements in plan.parameters[key].residence:
+            pairs = zip(placements, plan.mesh, strict=False)
+            fits = all(can_be_stored(each, plan.parameters[key].shape, n) for each, n in pairs)
+            if len(placements) != len(plan.mesh) or not fits or not _are_apart(placements):
+                raise PlanError(
+                    f"The plan has {key} as {[*map(str, placements)]}, which cannot be."
+                )
+    return {key: each.residence for key, each in plan.parameters.items()}
+
+
+def holds(plan: Plan, problem: Problem, fingerprint: str) -> bool:
+    """Whether its operators' options can be used as they are. Only the rules are trusted."""
+    flow, sharding = problem.flow, sharding_of(plan)
+    if plan.fingerprint != fingerprint or sharding.mesh != problem.mesh:
+        return False
+    if any(node.name not in axis for axis in sharding.axes for node in flow.nodes):
+        return False
+    for axis, fixed, ranks in zip(sharding.axes, problem.replicated(), problem.mesh, strict=True):
+        if any(axis[node.name] != fixed[node.name] for node in flow.inputs):
+            return False
+        draws: dict[int, object] = {}
+        for node in flow.ops:
+            option = axis[node.name]
+            if not flow.offers(node, option) or any(
+                isinstance(x, Cut) and x.units < ranks for x in option.slots
+            ):
+                return False
+            if "draw" in node.meta and draws.setdefault(node.meta["draw"], option) != option:
+                return False
+    return len(problem.mesh) == 1 or all(
+        _are_apart(x) for n in flow.ops for x in sharding.of_slots(n)
+    )
+
+
+def _are_apart(placements: Placements) -> bool:
+    return all(itertools.starmap(are_apart, itertools.combinations(placements, 2)))

@@ -1,0 +1,280 @@
+"""Picks every node's option on one axis, given the others, by an integer program.
+
+Repeated layers are tied: nodes whose neighbourhoods look alike are one class, with one choice. A
+class has a binary for each option. An edge has a flow from each placement that its producer may give
+to each that its consumer may want, and consumers of one value pay for a conversion once.
+"""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+
+import numpy as np
+from scipy import optimize, sparse
+from torch import fx
+
+from oarlock.planner.costs import CostModel
+from oarlock.planner.problem import Axes
+from oarlock.program import memory
+from oarlock.program.program import Role, is_item, origin_of, type_of
+from oarlock.spmd.collectives import ALONE
+from oarlock.spmd.flow import Use, Value, type_of_value
+from oarlock.spmd.placement import REPLICATED, Cut, Placement, Placements, replaced, route
+from oarlock.spmd.rules.rule import Option
+
+# With fewer, nodes that play different parts are tied, and plans get worse.
+_HASHING_ROUNDS = 3
+# How much a value that lives briefly adds to the peak, against one that is kept for backward.
+_TRANSIENT = 0.05
+# HiGHS's tolerances are absolute, and would swallow microseconds.
+_LARGEST_COST = 1e6
+
+
+class _Model:
+    """A linear program over variables between 0 and 1."""
+
+    def __init__(self) -> None:
+        self.costs: list[float] = []
+        self._entries: list[tuple[int, int, float]] = []
+        self._bounds: list[tuple[float, float]] = []
+
+    def variable(self, cost: float = 0.0) -> int:
+        self.costs.append(cost)
+        return len(self.costs) - 1
+
+    def require(self, plus: Iterable[int], minus: Iterable[int], low: float, high: float) -> None:
+        row = len(self._bounds)
+        self._entries += [(row, each, 1.0) for each in plus] + [(row, each, -1.0) for each in minus]
+        self._bounds.append((low, high))
+
+    def solve(self, binaries: int, deadline: float) -> np.ndarray | None:
+        """The relaxation is whole, or nearly. What it leaves open is then solved exactly."""
+        rows, columns, values = zip(*self._entries, strict=True)
+        matrix = sparse.csr_array((values, (rows, columns)), (len(self._bounds), len(self.costs)))
+        constraints = optimize.LinearConstraint(matrix, *zip(*self._bounds, strict=True))
+        costs = np.array(self.costs) * _LARGEST_COST / max(*self.costs, 1e-30)
+        is_binary, lowest = np.arange(len(costs)) < binaries, np.zeros(len(costs))
+        for integrality in (None, is_binary):
+            if (seconds := deadline - time.monotonic()) <= 0:
+                return None
+            solution: np.ndarray | None = optimize.milp(
+                costs,
+                integrality=integrality,
+                bounds=optimize.Bounds(lowest, 1),
+                constraints=constraints,
+                options={"time_limit": seconds, "mip_rel_gap": 1e-3},
+            ).x
+            if solution is None or np.allclose(
+                solution[is_binary], solution[is_binary].round(), atol=1e-4
+            ):
+                return solution
+            lowest = (is_binary & (solution > 1 - 1e-6)).astype(float)
+        return None
+
+
+class AxisSolver:
+    def __init__(self, costs: CostModel, axis: int, axes: Axes) -> None:
+        self._costs, self._axis, self._axes = costs, axis, axes
+        self._problem, self._flow = costs.problem, costs.problem.flow
+        self._choices = self._problem.choices(self._seeds(), axis, axes)
+        self._kept = self._kept_for_backward()
+        self._class = self._classes()
+
+    def solve(self, price: float, deadline: float) -> dict[str, Option] | None:
+        """The options that minimise seconds plus `price` for each byte; None if time runs out."""
+        model, members = _Model(), defaultdict(list)
+        for node, number in self._class.items():
+            members[number].append(node)
+        binaries = {}
+        for number, nodes in members.items():
+            options = self._choices[nodes[0]]
+            binaries[number] = [
+                model.variable(len(nodes) * self._cost(nodes[0], x, price)) for x in options
+            ]
+            model.require(binaries[number], (), 1, 1)
+        count = len(model.costs)
+        self._add_edges(model, binaries, price)
+        if (solution := model.solve(count, deadline)) is None:
+            return None
+        best = {number: int(solution[each].argmax()) for number, each in binaries.items()}
+        return {node.name: self._choices[node][best[n]] for node, n in self._class.items()}
+
+    def _seeds(self) -> list[tuple[Value, Cut]]:
+        """Every useful cut starts at the batch, at a weight, or at an annotation."""
+        seeds = []
+        for node in self._flow.nodes:
+            cuts = [x for x in self._axes[self._axis][node.name].slots if isinstance(x, Cut)]
+            if node.op != "placeholder":
+                seeds += [((node, 0), each) for each in cuts if node.name in self._problem.pins]
+                continue
+            if node.meta["role"] in (Role.PARAMETER, Role.BATCH):
+                cuts += self._problem.cuts(
+                    node, range(len(type_of(node).shape)), self._axis, self._axes
+                )
+            seeds += [(x, cut) for x in ((node, 0), self._flow.reads[node][0]) if x for cut in cuts]
+        return seeds
+
+    def _kept_for_backward(self) -> dict[Value, float]:
+        owner = memory.owners(self._flow.program)
+        weights = {}
+        for value, reader in memory.last_readers(self._flow.program, owner).items():
+            if value.op == "call_function" and (
+                is_item(value) or not isinstance(value.meta["type"], list)
+            ):
+                is_kept = reader.meta.get("backward") and not value.meta["backward"]
+                weights[origin_of(value)] = 1.0 if is_kept else _TRANSIENT
+        return weights
+
+    def _classes(self) -> dict[fx.Node, int]:
+        flow, others = self._flow, [x for i, x in enumerate(self._axes) if i != self._axis]
+
+        def numbered(looks: Mapping[fx.Node, Hashable]) -> dict[fx.Node, int]:
+            numbers: dict[Hashable, int] = {}
+            return {node: numbers.setdefault(look, len(numbers)) for node, look in looks.items()}
+
+        def own_look(node: fx.Node) -> Hashable:
+            kind = (
+                node.target
+                if node in flow.ops
+                else self._problem.optimizer.state.get(node.meta["key"])
+            )
+            types = tuple(flow.ops[node].types) if node in flow.ops else type_of(node)
+            options = tuple(self._choices[node]), *(each[node.name] for each in others)
+            return kind, types, options, node.meta.get("backward"), self._kept.get((node, 0))
+
+        classes = numbered({node: own_look(node) for node in flow.nodes})
+        for _ in range(_HASHING_ROUNDS):
+            classes = numbered(
+                {
+                    node: (
+                        classes[node],
+                        tuple(
+                            value and (classes[value[0]], value[1]) for value in flow.reads[node]
+                        ),
+                        frozenset((classes[x.node], x.slot) for x in flow.uses.get((node, 0), ())),
+                    )
+                    for node in flow.nodes
+                }
+            )
+        return classes
+
+    def _with(self, node: fx.Node, option: Option) -> list[Placements]:
+        options = [option if i == self._axis else x[node.name] for i, x in enumerate(self._axes)]
+        return list(zip(*(each.slots for each in options), strict=True))
+
+    def _cost(self, node: fx.Node, option: Option, price: float) -> float:
+        costs, slots = self._costs, self._with(node, option)
+        # Among equals, the plainest.
+        seconds = 1e-8 * sum(1 + (x.groups > 1) for x in option.slots if isinstance(x, Cut))
+        if node in self._flow.ops:
+            results = ((node, index) for index in range(len(option.outputs)))
+            held = zip(results, slots[len(option.inputs) :], strict=True)
+            nbytes = sum(
+                self._kept[v] * type_of_value(v).nbytes * costs.share(x)
+                for v, x in held
+                if v in self._kept
+            )
+            return seconds + costs.operator(self._flow.ops[node], slots) + price * nbytes
+        (updated, stored, _), key, size = slots, node.meta["key"], type_of(node).nbytes
+        nbytes = size * costs.share(stored)
+        if key in self._flow.program.outputs.gradients:
+            nbytes += size * costs.share(updated) * (1 + self._problem.optimizer.state[key])
+            seconds += costs.update(key, size, stored, updated)
+        return seconds + price * nbytes
+
+    def _add_edges(
+        self, model: _Model, binaries: Mapping[int, Sequence[int]], price: float
+    ) -> None:
+        flow, classes = self._flow, self._class
+        edges: dict[Hashable, dict[tuple[Placement, Placement], int]] = {}
+
+        def by_placement(node: fx.Node, slot: int) -> dict[Placement, list[int]]:
+            found = defaultdict(list)
+            for option, variable in zip(self._choices[node], binaries[classes[node]], strict=True):
+                found[option.slots[slot]].append(variable)
+            return found
+
+        def edge(value: Value, use: Use) -> dict[tuple[Placement, Placement], int]:
+            if (key := (classes[value[0]], value[1], classes[use.node], use.slot)) not in edges:
+                given = by_placement(value[0], len(flow.reads[value[0]]) + value[1])
+                wanted = by_placement(*use)
+                edges[key] = {(x, y): model.variable() for x in given for y in wanted}
+                for side, marginals in enumerate((given, wanted)):
+                    for placement, variables in marginals.items():
+                        flows = [x for pair, x in edges[key].items() if pair[side] == placement]
+                        model.require(flows, variables, 0, 0)
+            return edges[key]
+
+        for value, uses, times in self._distinct_fan_outs(regather=price > 0):
+            flows = [edge(value, use) for use in uses]
+            for pair in dict.fromkeys(
+                pair for each in flows for pair in each if pair[0] != pair[1]
+            ):
+                cost = times * self._conversion(value, uses[0].node, *pair, price)
+                users = [each[pair] for each in flows if pair in each]
+                if len(users) == 1:
+                    model.costs[users[0]] += cost
+                    continue
+                shared = model.variable(cost)
+                for user in users:
+                    model.require([shared], [user], 0, np.inf)
+        for value in flow.results:
+            for placement, variables in by_placement(
+                value[0], len(flow.reads[value[0]]) + value[1]
+            ).items():
+                for variable in variables:
+                    model.costs[variable] += self._conversion(
+                        value, value[0], placement, REPLICATED, price
+                    )
+        # A draw that is repeated gives the same values only if it is cut alike.
+        draws: dict[int, fx.Node] = {}
+        for node in (each for each in flow.ops if "draw" in each.meta):
+            first = draws.setdefault(node.meta["draw"], node)
+            if classes[first] != classes[node]:
+                ours, theirs = (by_placement(each, len(flow.reads[each])) for each in (first, node))
+                for placement in ours.keys() | theirs.keys():
+                    model.require(ours[placement], theirs[placement], 0, 0)
+
+    def _distinct_fan_outs(self, regather: bool) -> list[tuple[Value, list[Use], int]]:
+        """Each value with the uses that would share its conversions, and how many are like it."""
+        examples, counts = {}, Counter[Hashable]()
+        for value, uses in self._flow.uses.items():
+            is_released = regather or value[0].op == "placeholder"
+            phases: dict[object, dict[Hashable, Use]] = defaultdict(dict)
+            for use in uses:
+                phases[is_released and use.node.meta.get("backward", True)][
+                    self._class[use.node], use.slot
+                ] = use
+            for sharing in phases.values():
+                examples[key := (self._class[value[0]], value[1], frozenset(sharing))] = (
+                    value,
+                    [*sharing.values()],
+                )
+                counts[key] += 1
+        return [(*examples[key], count) for key, count in counts.items()]
+
+    def _conversion(
+        self, value: Value, user: fx.Node, source: Placement, target: Placement, price: float
+    ) -> float:
+        costs, axis, (shape, _) = self._costs, self._axis, type_of_value(value)
+        held = tuple(each[value[0].name].outputs[value[1]] for each in self._axes)
+        whole = type_of_value(value).nbytes * costs.share(replaced(held, axis, REPLICATED))
+        is_bucketed = "placeholder" in (value[0].op, user.op)
+        starts = min(whole / costs.bucket_bytes, 1) if is_bucketed else 1
+        seconds = 0.0
+        for move in route((source,), (target,)):
+            nbytes = (
+                whole / self._problem.mesh[axis]
+                if move.collective in (None, "all_to_all")
+                else whole
+            )
+            cuts = [x for x in move[1:] if isinstance(x, Cut)]
+            copies = sum(starts < ALONE or x.groups * np.prod(shape[: x.dim]) > 1 for x in cuts)
+            if move.collective:
+                seconds += costs.collective(
+                    move.collective, axis, nbytes, starts
+                ) + copies * costs.copy(nbytes)
+            else:
+                seconds += 3 * costs.cluster.device.overhead + costs.copy(nbytes) * bool(cuts)
+            seconds += price * _TRANSIENT * nbytes
+        return float(seconds)

@@ -1,0 +1,181 @@
+"""`Strategy`: Paddle's settings for `to_static`, and ours."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt
+
+from oarlock.base.errors import ArgumentError, unknown_name
+from oarlock.base.sizes import parse_size
+from oarlock.planner.plan import Plan
+
+
+def _only(allowed: object, instead: str) -> AfterValidator:
+    def check(value: object) -> object:
+        if value != allowed:
+            raise ValueError(f"it is not supported. {instead}")
+        return value
+
+    return AfterValidator(check)
+
+
+_NO_LISTS = _only([], "PyTorch's autocast chooses. Use torch.autocast(enabled=False) in the model")
+_NO_GUARDS = _only(False, "Use torch.autocast in the model")
+_lower = BeforeValidator(lambda text: text.lower() if isinstance(text, str) else text)
+
+
+class _Settings(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(
+        validate_assignment=True, arbitrary_types_allowed=True, allow_inf_nan=False
+    )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._set(name, value)
+
+    def _set(self, name: str, value: Any, section: str = "") -> None:
+        if name not in type(self).model_fields:
+            known = [section + each for each in type(self).model_fields]
+            raise unknown_name("setting", f"{section}{name}", known)
+        if isinstance(getattr(self, name), _Settings):
+            raise ArgumentError(f"{name} is a section. Set its fields, as in {name}.enable = True.")
+        try:
+            super().__setattr__(name, value)
+        except pydantic.ValidationError as error:
+            why = error.errors()[0]["msg"].removeprefix("Value error, ").rstrip(".")
+            raise ArgumentError(f"Cannot set {section}{name} to {value!r}: {why}.") from None
+
+
+class _Section(_Settings):
+    enable: bool = False
+
+
+class _Sharding(_Section):
+    stage: Literal[1, 2, 3] = 1
+    degree: PositiveInt | None = None
+    enable_tuning: Annotated[bool, _only(False, 'auto_mode="full" searches')] = False
+    # The rest tune Paddle's buckets and streams.
+    enable_overlap: bool = False
+    param_comm_stream_num: int = 1
+    grad_comm_stream_num: int = 1
+    param_bucket_size_numel: int = 1
+    grad_bucket_size_numel: int = 1
+    enable_hierarchical_comm: bool = False
+    partition_algor: str = "greedy_even"
+    tuning_range: list[int] = []
+    release_gradients: bool = False
+    comm_buffer_size_MB: float = 256  # noqa: N815
+    enable_tensor_fusion: bool = False
+    save_unbalanced_param: bool = True
+
+
+class _GradientMerge(_Section):
+    k_steps: PositiveInt = 1
+    avg: bool = True
+
+
+class _Pipeline(_Section):
+    enable: Annotated[bool, _only(False, "gradient_merge accumulates over micro-batches")] = False
+    schedule_mode: str = "1F1B"
+    micro_batch_size: int = 1
+    accumulate_steps: int = 1
+    generation_batch_size: int = 1
+    enable_send_recv_overlap: bool = False
+    job_schedule_profiler_start: int = -1
+    job_schedule_profiler_stop: int = -1
+    pp_degree: int = 1
+    vpp_degree: int = 1
+    vpp_seg_method: str = ""
+    program_runtimes: list[int] = [61, 72, 71, 34, 3]
+    memory_limit_times: int = -1
+    split_backward: bool = False
+    auto_parallel_sync_shared_params: bool = False
+
+
+class _FusedPasses(_Section):
+    gemm_epilogue: bool = False
+    dropout_add: bool = False
+
+
+class _Amp(_Section):
+    dtype: Literal["float16", "bfloat16"] = "float16"
+    level: Annotated[Literal["o1", "o2"], _lower] = "o1"
+    init_loss_scaling: PositiveFloat = 32768.0
+    incr_every_n_steps: PositiveInt = 1000
+    decr_every_n_nan_or_inf: PositiveInt = 2
+    incr_ratio: Annotated[float, Field(gt=1)] = 2.0
+    decr_ratio: Annotated[float, Field(gt=0, lt=1)] = 0.8
+    use_dynamic_loss_scaling: bool = True
+    custom_white_list: Annotated[list[str], _NO_LISTS] = []
+    custom_black_list: Annotated[list[str], _NO_LISTS] = []
+    custom_black_varnames: Annotated[list[str], _NO_LISTS] = []
+    use_fp16_guard: Annotated[bool, _NO_GUARDS] = False
+    use_bf16_guard: Annotated[bool, _NO_GUARDS] = False
+    use_master_grad: bool = False
+    use_promote: Annotated[bool, _only(True, "PyTorch always promotes")] = True
+
+
+class _Recompute(_Section):
+    #: The modules' names; by default, each of a series of like layers.
+    layers: list[str] = []
+
+
+def _bytes(size: Any) -> int | None:
+    return None if size is None else parse_size(size, "it")
+
+
+class Strategy(_Settings):
+    """How `to_static` shards and runs a step. docs/to-static.md lists the settings.
+
+    >>> strategy = Strategy({"auto_mode": "full", "memory_limit": "4GiB", "recompute": True})
+    >>> strategy.amp.enable = True
+    >>> strategy.memory_limit, strategy.recompute.enable
+    (4294967296, True)
+    """
+
+    auto_mode: Literal["semi", "full"] = "semi"
+    full_graph: bool = True
+    memory_limit: Annotated[int | None, BeforeValidator(_bytes)] = None
+    clip_norm: PositiveFloat | None = None
+    plan: Annotated[Plan | Path | None, Field(union_mode="left_to_right")] = None
+    search_seconds: Annotated[float, Field(ge=0)] = 60.0
+    use_cache: bool = True
+    return_numpy: bool = False
+    seed: int | None = None
+    gradient_scale: Annotated[bool, _only(True, "The gradient is that of the global loss")] = True
+    split_data: Annotated[bool, _only(True, "Use shard_dataloader(is_dataset_splitted=True)")] = (
+        True
+    )
+    reinit: Annotated[bool, _only(False, "Build the model on the meta device")] = False
+    all_ranks: bool = False
+    gradient_scale_using_allreduce_avg: bool = False
+
+    sharding: _Sharding = _Sharding()
+    gradient_merge: _GradientMerge = _GradientMerge()
+    pipeline: _Pipeline = _Pipeline()
+    fused_passes: _FusedPasses = _FusedPasses()
+    amp: _Amp = _Amp()
+    recompute: _Recompute = _Recompute()
+
+    def __init__(self, config: Mapping[str, Any] | None = None) -> None:
+        super().__init__()
+        if not isinstance(config, Mapping | None):
+            raise ArgumentError(
+                f'config must be a dict such as {{"auto_mode": "full"}}, not {config!r}.'
+            )
+        for name, value in (config or {}).items():
+            if not isinstance(section := self.__dict__.get(name), _Section):
+                self._set(name, value)
+                continue
+            for field, each in (value if isinstance(value, Mapping) else {"enable": value}).items():
+                section._set(field, each, f"{name}.")
+
+    def unheeded(self) -> list[str]:
+        """The sections whose fields were set, although nobody has said whether to enable them."""
+        sections = ((name, x) for name, x in self if isinstance(x, _Section))
+        return [
+            name
+            for name, x in sections
+            if x.model_fields_set and "enable" not in x.model_fields_set
+        ]

@@ -1,0 +1,1 @@
+"""The one graph form, `Program`, and capturing a training step into it."""

@@ -1,0 +1,103 @@
+"""This room's use of PyTorch's private interfaces. Tried on 2.11 and 2.13."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["FakeTensor", "OpOverload", "TorchDispatchMode", "pytree"]
+
+
+class Signature(NamedTuple):
+    names: tuple[str, ...]
+    defaults: tuple[Any, ...]
+    positional: int
+    #: The arguments that it writes to.
+    written: tuple[str, ...]
+    is_view: bool
+
+
+@functools.cache
+def signature_of(operator: OpOverload[Any, Any]) -> Signature:
+    arguments = operator._schema.arguments
+    return Signature(
+        tuple(each.name for each in arguments),
+        tuple(each.default_value for each in arguments),
+        sum(not each.kwarg_only for each in arguments),
+        tuple(each.name for each in arguments if each.alias_info and each.alias_info.is_write),
+        operator.is_view,
+    )
+
+
+def by_name(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """All of an operator's arguments, in order, with its defaults filled in."""
+    names, defaults, *_ = signature_of(operator)
+    return dict(zip(names, (*args, *defaults[len(args) :]), strict=True)) | dict(kwargs)
+
+
+@functools.cache
+def out_of_place(operator: Any) -> Any:
+    """The operator that returns what this one writes into its first argument, if there is one."""
+
+    def arguments(each: Any) -> list[tuple[str, str]]:
+        return [(argument.name, str(argument.type)) for argument in each._schema.arguments]
+
+    name = operator.overloadpacket.__name__
+    stem = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    for spelling in (stem, f"{stem}_functional"):
+        packet = getattr(getattr(torch.ops, operator.namespace), spelling, None)
+        for each in (getattr(packet, n) for n in packet.overloads()) if packet else ():
+            if arguments(each) == arguments(operator) and not signature_of(each).written:
+                return each
+    return None
+
+
+def unchecked(operator: Any) -> Any:
+    """The operator without the Python call around it."""
+    return operator._op
+
+
+def without_autograd() -> Any:
+    """Skips autograd's layers of the dispatcher, and unlike inference mode marks no tensor."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+@contextlib.contextmanager
+def really() -> Iterator[None]:
+    """Real tensors, in the middle of a capture."""
+    with torch.utils._python_dispatch._disable_current_modes():
+        yield
+
+
+@contextlib.contextmanager
+def portable_operators() -> Iterator[None]:
+    """Keeps PyTorch from choosing fused kernels that hide their layout, or have no shape rule."""
+    log = logging.getLogger("torch._subclasses.fake_tensor")  # it logs each error that it raises
+    switches = [
+        (torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled, False),
+        (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled, False),
+        (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled, False),
+        (torch._C._is_view_replay_enabled, torch._C._set_view_replay_enabled, True),
+        (lambda: log.level, log.setLevel, logging.CRITICAL),
+    ]
+    with contextlib.ExitStack() as undo:
+        for get, set_to, value in switches:
+            undo.callback(set_to, get())  # type: ignore[operator]
+            set_to(value)  # type: ignore[operator]
+        yield
+
+
+def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Where a module keeps its own parameters and buffers."""
+    return module._parameters, module._buffers

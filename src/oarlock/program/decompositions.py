@@ -1,0 +1,215 @@
+"""Operators that are recorded as others: those that take a mean, and those that fill a tensor.
+
+A mean becomes a sum and a division by the whole count, which is right however the rows are cut.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from oarlock.program import ops
+from oarlock.program.program import TensorType
+
+aten = torch.ops.aten
+
+
+class Record(Protocol):
+    def __call__(self, target: Any, type: Any, device: torch.device, /, **arguments: Any) -> Any:
+        """Records a call of one of our own operators, and returns its results."""
+
+
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
+"""Each takes `record` and the operator's arguments by name, and may return NotImplemented."""
+
+
+def _decomposes(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        DECOMPOSITIONS.update(dict.fromkeys(operators, function))
+        return function
+
+    return register
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Any:
+    return tensor if tensor.dtype is dtype else aten._to_copy.default(tensor, dtype=dtype)
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+@_decomposes(aten.mean.default, aten.mean.dim)
+def _mean(
+    _: Record, self: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Any:
+    dtype = dtype or self.dtype
+    total = aten.sum.dim_IntList(self, dim, keepdim, dtype=_wide(dtype))
+    return _cast(aten.div.Tensor(total, self.numel() // max(total.numel(), 1)), dtype)
+
+
+@_decomposes(aten.sum.default)
+def _sum(_: Record, self: Tensor, dtype: Any) -> Any:
+    return aten.sum.dim_IntList(self, None, dtype=dtype)
+
+
+def _likelihood_loss(operator: Any) -> Callable[..., Any]:
+    def decomposed(_: Record, **arguments: Any) -> Any:
+        if arguments["reduction"] != ops.MEAN:
+            return NotImplemented
+        total, weight = operator(*(arguments | {"reduction": ops.SUM}).values())
+        return aten.div.Tensor(total, weight), weight
+
+    return decomposed
+
+
+def _elementwise_loss(operator: Any) -> Callable[..., Any]:
+    def decomposed(_: Record, **arguments: Any) -> Any:
+        if (reduction := arguments["reduction"]) not in (ops.MEAN, ops.SUM):
+            return NotImplemented
+        arguments["reduction"] = 0
+        if "grad_output" not in arguments:
+            reduce = aten.mean.default if reduction == ops.MEAN else aten.sum.default
+            return reduce(operator(*arguments.values()))
+        shape = torch.broadcast_shapes(arguments["self"].shape, arguments["target"].shape)
+        each = aten.div.Tensor(
+            arguments["grad_output"], shape.numel() if reduction == ops.MEAN else 1
+        )
+        return operator(*(arguments | {"grad_output": aten.expand.default(each, shape)}).values())
+
+    return decomposed
+
+
+ELEMENTWISE_LOSSES = [
+    getattr(aten, name + suffix).default
+    for name in (
+        "mse_loss",
+        "smooth_l1_loss",
+        "huber_loss",
+        "soft_margin_loss",
+        "binary_cross_entropy",
+    )
+    for suffix in ("", "_backward")
+] + [aten.binary_cross_entropy_with_logits.default]
+DECOMPOSITIONS.update({each: _elementwise_loss(each) for each in ELEMENTWISE_LOSSES})
+DECOMPOSITIONS.update(
+    {
+        x: _likelihood_loss(x)
+        for x in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
+    }
+)
+
+
+@_decomposes(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
+def _batch_norm(
+    record: Record,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    **affine: Tensor | None,
+) -> Any:
+    """What it saves for backward is the variance, where ATen saves the inverse deviation."""
+    channels, device, count = input.shape[1], input.device, input.numel() // input.shape[1]
+    vector = TensorType((channels,), _wide(input.dtype))
+    if training:
+        sums = record(
+            ops.channel_moments, TensorType((2, channels), torch.float64), device, input=input
+        )
+        mean, variance = record(
+            ops.channel_statistics,
+            [vector] * 2,
+            device,
+            moments=sums,
+            count=count,
+            dtype=vector.dtype,
+        )
+        unbiased = aten.mul.Tensor(variance, count / max(count - 1, 1))
+        for running, new in ((running_mean, mean), (running_var, unbiased)):
+            if running is not None:
+                aten.lerp_.Scalar(running, _cast(new, running.dtype), momentum)
+    else:
+        assert running_mean is not None
+        assert running_var is not None
+        mean, variance = (
+            aten.clone.default(_cast(x, vector.dtype)) for x in (running_mean, running_var)
+        )
+    statistics = {"mean": mean, "variance": variance, "eps": eps}
+    output = record(ops.normalize, input, device, input=input, **affine, **statistics)
+    return output, mean, variance
+
+
+@_decomposes(aten.native_batch_norm_backward.default)
+def _batch_norm_backward(
+    record: Record,
+    grad_out: Tensor,
+    input: Tensor,
+    weight: Tensor | None,
+    save_mean: Tensor,
+    save_invstd: Tensor,
+    train: bool,
+    eps: float,
+    output_mask: list[bool],
+    **_: Any,
+) -> Any:
+    device, vector = input.device, TensorType.of(save_mean)
+    common = {
+        "gradient": grad_out,
+        "input": input,
+        "mean": save_mean,
+        "variance": save_invstd,
+        "eps": eps,
+    }
+    of_weight, of_bias = record(ops.channel_gradients, [vector] * 2, device, **common)
+    of_input = record(
+        *(ops.normalize_backward, input, device),
+        **common,
+        weight=weight,
+        of_weight=of_weight if train else None,
+        of_bias=of_bias if train else None,
+        count=input.numel() // input.shape[1],
+    )
+    gradients = of_input, of_weight, of_bias
+    return tuple(x if wanted else None for x, wanted in zip(gradients, output_mask, strict=True))
+
+
+@_decomposes(aten.embedding_dense_backward.default)
+def _embedding_backward(
+    record: Record, grad_output: Tensor, num_weights: int, scale_grad_by_freq: bool, **rest: Any
+) -> Any:
+    # Added one by one, as `index_add_` does, half-precision rows would lose too much.
+    if scale_grad_by_freq or grad_output.dtype is not _wide(grad_output.dtype):
+        return NotImplemented
+    zeros = aten.new_zeros.default(grad_output, [num_weights, grad_output.shape[-1]])
+    return record(ops.add_rows, zeros, zeros.device, table=zeros, rows=grad_output, **rest)
+
+
+@_decomposes(aten.copy.default)
+def _copy(_: Record, self: Tensor, src: Tensor, **__: Any) -> Any:
+    if (src.dtype, src.device) != (self.dtype, self.device):
+        src = aten._to_copy.default(src, dtype=self.dtype, device=self.device)
+    shape = src.shape[-self.dim() :] if self.dim() else ()  # it may have leading ones to spare
+    src = aten.view.default(src, shape) if src.dim() > self.dim() else src
+    return aten.clone.default(aten.expand.default(src, self.shape))
+
+
+@_decomposes(aten.fill.Tensor)
+def _fill(_: Record, self: Tensor, value: Tensor) -> Any:
+    return aten.copy.default(self, value)
+
+
+#: Operators that make a constant tensor, with its value or the argument that gives it. Recorded as
+#: `full`, they do not depend on the tensor that they copy the shape of. `empty` may hold anything.
+FILLS: dict[Any, Any] = {
+    **dict.fromkeys([aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default], 0),
+    **dict.fromkeys([aten.ones.default, aten.ones_like.default, aten.new_ones.default], 1),
+    **dict.fromkeys(
+        [aten.full.default, aten.full_like.default, aten.new_full.default], "fill_value"
+    ),
+    **dict.fromkeys([aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default], 0),
+    **dict.fromkeys([aten.empty_strided.default, aten.new_empty_strided.default], 0),
+    aten.zero.default: 0, aten.fill.Scalar: "value", aten.scalar_tensor.default: "s",
+}

@@ -1,0 +1,153 @@
+"""Operators of our own, for where ATen's cannot be cut across ranks, or waste memory."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+MEAN, SUM = 1, 2  # ATen's codes for a loss's reduction
+_DRAWS_AT_A_TIME = 2**16
+
+
+def dropout_mask(
+    size: Sequence[int], keep: float, value: float, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """`value` with chance `keep`, and otherwise zero."""
+    mask = torch.empty(size, dtype=dtype, device=device)
+    if device.type != "cpu" or not 0 < keep < 1:
+        return mask.bernoulli_(keep) if value == 1 else mask.bernoulli_(keep).mul_(value)
+    # PyTorch's CPU generator takes several times as long, which shows in a small model's step.
+    bits, below = np.random.SFC64(int(torch.randint(2**62, ()))), np.uint32(keep * 2**32)
+    for run in mask.view(-1).split(_DRAWS_AT_A_TIME):
+        draws = bits.random_raw((len(run) + 1) // 2).view(np.uint32)[: len(run)]
+        run.copy_(torch.from_numpy((draws < below).view(np.uint8)))
+        if value != 1:
+            run.mul_(value)
+    return mask
+
+
+def channel_moments(input: Tensor) -> Tensor:
+    """Each channel's sum and sum of squares, in float64, so that shares of a batch add up."""
+    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    mean, variance = torch.stack(torch.batch_norm_update_stats(wide, None, None, 0)).double()
+    return torch.stack([mean, variance.addcmul_(mean, mean)]).mul_(input.numel() // input.shape[1])
+
+
+def channel_statistics(moments: Tensor, count: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    mean, square = moments / count
+    return mean.to(dtype), square.addcmul_(mean, mean, value=-1).clamp_(min=0).to(dtype, copy=True)
+
+
+def normalize(
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    eps: float,
+) -> Tensor:
+    weight, bias = (None if each is None else each.to(mean.dtype) for each in (weight, bias))
+    return torch.native_batch_norm(input, weight, bias, mean, variance, False, 0, eps)[0]
+
+
+def channel_gradients(
+    gradient: Tensor, input: Tensor, mean: Tensor, variance: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """Those of `normalize`'s weight and bias."""
+    saved = (mean, variance, mean, variance)
+    ones, wanted = torch.ones_like(mean), [False, True, True]
+    return aten.native_batch_norm_backward(gradient, input, ones, *saved, False, eps, wanted)[1:]  # type: ignore[no-any-return]
+
+
+def normalize_backward(
+    gradient: Tensor,
+    input: Tensor,
+    weight: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    of_weight: Tensor | None,
+    of_bias: Tensor | None,
+    eps: float,
+    count: int,
+) -> Tensor:
+    """The input's gradient. Given `channel_gradients`, it counts the statistics' dependence on it."""
+    slope = (variance + eps).rsqrt_()
+    slope = slope if weight is None else slope.mul_(weight)
+    by_channel = slope.view(-1, *[1] * (input.dim() - 2))
+    if of_weight is None or of_bias is None:
+        return (gradient * by_channel).to(input.dtype)
+    share = slope / -count
+    correction = normalize(input, share * of_weight, share * of_bias, mean, variance, eps)
+    return correction.addcmul_(gradient, by_channel)
+
+
+def cross_entropy_backward(
+    log_probabilities: Tensor,
+    target: Tensor,
+    gradient: Tensor,
+    ignore_index: int,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The backward of `nll_loss` and of `log_softmax` together, without the one-hot in between."""
+    counted = target != ignore_index
+    by_row = torch.where(counted, gradient, 0).unsqueeze(1)
+    result = torch.exp(log_probabilities, out=out).mul_(by_row)
+    return result.scatter_add_(1, (target * counted).long().unsqueeze(1), -by_row)
+
+
+def look_up(weight: Tensor, indices: Tensor, first_row: int, rows: int) -> Tensor:
+    """`embedding`, where `weight` is part of a table of `rows`. Other ranks' rows come as zeros."""
+    if indices.is_cpu and indices.numel() and not 0 <= indices.min() <= indices.max() < rows:
+        raise IndexError(f"An index is out of range for an embedding of {rows} rows.")
+    own = indices - first_row
+    foreign = (own < 0) | (own >= len(weight))
+    return torch.embedding(weight, own.masked_fill_(foreign, 0)).masked_fill_(foreign[..., None], 0)
+
+
+def add_rows(
+    table: Tensor,
+    rows: Tensor,
+    indices: Tensor,
+    padding_idx: int,
+    first_row: int | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`table` plus an embedding's gradient. With `first_row`, it is part of a larger table."""
+    result = table.clone(memory_format=torch.contiguous_format) if out is None else out
+    rows, indices = rows.reshape(-1, table.shape[1]), indices.reshape(-1)
+    if padding_idx >= 0 or first_row is not None:
+        own = indices - (first_row or 0)
+        skipped = (indices == padding_idx) | (own < 0) | (own >= len(table))
+        rows, indices = rows.masked_fill(skipped[:, None], 0), own.masked_fill_(skipped, 0)
+    return result.index_add_(0, indices, rows)
+
+
+def strided(
+    base: Tensor,
+    base_stride: Sequence[int],
+    size: Sequence[int],
+    stride: Sequence[int],
+    offset: int,
+) -> Tensor:
+    """`as_strided` of a tensor that had `base_stride` when it was captured."""
+    return _restrided(base, base_stride).as_strided(size, stride, offset).clone()
+
+
+def strided_scatter(
+    base: Tensor,
+    source: Tensor,
+    base_stride: Sequence[int],
+    size: Sequence[int],
+    stride: Sequence[int],
+    offset: int,
+) -> Tensor:
+    result = _restrided(base, base_stride)
+    result.as_strided(size, stride, offset).copy_(source)
+    return result
+
+
+def _restrided(tensor: Tensor, stride: Sequence[int]) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, stride).copy_(tensor)

@@ -1,0 +1,260 @@
+"""Writes down the operators that PyTorch dispatches on fake tensors.
+
+`make_fx` takes three times as long, and leaves in-place operators to a second trace.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from oarlock.base.errors import CaptureError
+from oarlock.program import _torch, ops
+from oarlock.program._torch import FakeTensor
+from oarlock.program.aliases import Aliases
+from oarlock.program.builder import Arguments, Builder
+from oarlock.program.decompositions import DECOMPOSITIONS, FILLS
+from oarlock.program.program import Role, TensorType, is_item, name_of
+from oarlock.program.source import call
+
+aten = torch.ops.aten
+
+_LITERALS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+_SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
+_READS_DATA = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+
+
+class FusedDropoutError(CaptureError):
+    """A GPU's attention kernel hands its backward a seed, which holds only if both are cut alike."""
+
+
+class Recorder(_torch.TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.builder = Builder()
+        self.program = self.builder.program
+        #: The real tensors that the step has reached by itself, by the keys of their inputs.
+        self.constants: dict[str, Tensor] = {}
+        #: The fake tensor of each input.
+        self.inputs: dict[str, Tensor] = {}
+        self._aliases = Aliases(self.builder)
+        self._fakes: dict[int, Tensor] = {}
+        self._literals: set[str] = set()
+        self._draws: dict[int, int] = {}
+
+    def add_input(self, key: str, role: Role, type: TensorType, device: torch.device) -> Tensor:
+        """To be called in fake mode, while nothing is being recorded."""
+        fake = self.inputs[key] = torch.empty(type.shape, dtype=type.dtype, device=device)
+        self._aliases.add(fake, self.program.add_input(key, role, type))
+        return fake
+
+    def stand_in(self, real: Tensor, fake: Tensor) -> None:
+        """Whoever has kept a reference to `real` gets `fake`."""
+        self._fakes[id(real)] = fake
+
+    def node(self, tensor: Tensor) -> fx.Node:
+        return self._aliases.node(self._fake(tensor))
+
+    def has_read(self, tensor: Tensor) -> bool:
+        return tensor in self._aliases or id(tensor) in self._fakes
+
+    def pinned(self, tensor: Tensor, layout: object) -> Tensor:
+        """The same value, which the user wants in this layout."""
+        result: Tensor = aten.clone.default(tensor)
+        arguments, type = {"self": self.node(tensor)}, TensorType.of(tensor)
+        node = self.program.add(
+            aten.alias.default, arguments, type, pin=layout, **self.builder.context
+        )
+        self._aliases.add(result, node)
+        return result
+
+    def changed_inputs(self) -> dict[str, fx.Node]:
+        now = {
+            key: self.node(fake) for key, fake in self.inputs.items() if key not in self._literals
+        }
+        return {key: node for key, node in now.items() if node is not self.program.inputs[key]}
+
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if func.namespace in ("prim", "profiler"):
+            return func(*args, **(kwargs or {}))
+        if func.namespace in ("c10d", "_c10d_functional"):
+            raise CaptureError("It calls a collective itself")
+        if func in _LITERALS and not isinstance(args[0], FakeTensor):
+            fake = self._fake(args[0])
+            self._literals.add(self._aliases.node(fake).meta["key"])
+            return fake
+        given = _torch.by_name(func, args, kwargs or {})
+        arguments = {name: _map_tensors(self._fake, value) for name, value in given.items()}
+        if written := _torch.signature_of(func).written:
+            self._write(func, arguments, written)
+            return given[written[0]]
+        return self._compute(func, arguments)
+
+    def _compute(self, func: Any, arguments: Arguments) -> Any:
+        if decomposition := DECOMPOSITIONS.get(func):
+            with self:
+                result = decomposition(self._record_own, **arguments)
+            if result is not NotImplemented:
+                return result
+        if torch.Tag.data_dependent_output in func.tags:
+            return self._known_value(func, arguments)
+        try:
+            result = call(func, arguments)
+        except RuntimeError:
+            if any(tag in func.tags for tag in _READS_DATA):
+                raise CaptureError(
+                    f"The shape of {name_of(func)}'s result depends on data"
+                ) from None
+            raise
+        tensors = [
+            x
+            for x in (result if isinstance(result, list | tuple) else [result])
+            if isinstance(x, Tensor)
+        ]
+        if any(each.layout is not torch.strided for each in tensors):
+            raise CaptureError("It makes a sparse tensor")
+        if func in FILLS:
+            self._record(
+                aten.full.default, _filling(result, arguments.get(FILLS[func], FILLS[func])), result
+            )
+        elif func is aten.bernoulli.p and arguments["generator"] is None:
+            mask = {"size": [*result.shape], "keep": arguments["p"], "value": 1}
+            self._record(
+                ops.dropout_mask, mask | {"dtype": result.dtype, "device": result.device}, result
+            )
+        elif func in _SPLITS:
+            node = self.builder.add(func, self._nodes(arguments), [*map(TensorType.of, result)])
+            self._aliases.add_parts(result, arguments["self"], node)
+        elif _torch.signature_of(func).is_view and isinstance(result, Tensor):
+            self._aliases.add_view(result, next(iter(arguments.values())), func, arguments)
+        elif tensors:
+            self._record(func, arguments, result)
+        return result
+
+    def _write(self, func: Any, arguments: Arguments, written: Sequence[str]) -> None:
+        target = arguments[written[0]]
+        functional = _torch.out_of_place(func)
+        if len(written) > 1 or not isinstance(target, Tensor) or functional is None:
+            raise CaptureError(f"It calls {name_of(func)}, which writes into its arguments")
+        if torch.Tag.inplace_view in func.tags:
+            if not _torch.signature_of(functional).is_view:
+                raise CaptureError(f"It calls {name_of(func)}, which changes a tensor's memory")
+            before = self._compute(aten.alias.default, {"self": target})
+            call(func, arguments)
+            self._aliases.add_view(target, before, functional, arguments | {"self": before})
+            return
+        value = self._compute(functional, arguments)
+        if value.dtype is not target.dtype:
+            value = self._compute(aten._to_copy.default, {"self": value, "dtype": target.dtype})
+        self._aliases.write(target, self.node(value))
+
+    def _record(self, target: Any, arguments: Arguments, result: Any) -> None:
+        draw = self._draw(arguments) if _is_random(target, arguments) else None
+        if isinstance(result, Tensor):
+            node = self.builder.add(target, self._nodes(arguments), TensorType.of(result), draw)
+            self._aliases.add(result, node)
+            return
+        types = [TensorType.of(each) if isinstance(each, Tensor) else None for each in result]
+        node = self.builder.add(target, self._nodes(arguments), types, draw)
+        for index, each in enumerate(result):
+            if isinstance(each, Tensor):
+                self._aliases.add(each, self.builder.item(node, index))
+
+    def _record_own(self, target: Any, type: Any, device: torch.device, /, **arguments: Any) -> Any:
+        """`type` may be a tensor, to take the strides of too."""
+
+        def made(like: Any) -> Any:
+            if isinstance(like, Tensor):
+                return torch.empty_like(like)
+            return torch.empty(like.shape, dtype=like.dtype, device=device)
+
+        result = [*map(made, type)] if isinstance(type, list) else made(type)
+        self._record(target, arguments, result)
+        return result
+
+    def _draw(self, arguments: Arguments) -> int:
+        """Taken from the real generator, which activation checkpointing rewinds to repeat a draw."""
+        if arguments.get("dropout_p"):
+            raise FusedDropoutError
+        if arguments.get("generator") is not None:
+            raise CaptureError("It draws from a generator of its own")
+        with _torch.really():
+            return self._draws.setdefault(
+                int(torch.randint(2**62, (), device="cpu")), len(self._draws)
+            )
+
+    def _known_value(self, func: Any, arguments: Arguments) -> Any:
+        """`.item()` and the like, of what follows from the shapes alone."""
+        values: dict[fx.Node, Any] = {}
+
+        def value(node: fx.Node) -> Any:
+            if node not in values:
+                values[node] = computed(node)
+            return values[node]
+
+        def computed(node: Any) -> Any:
+            if node.meta.get("key") in self._literals:
+                return self.constants[node.meta["key"]]
+            if _is_impossible_chance(node):
+                return torch.tensor(False)
+            if node.op == "placeholder" or "draw" in node.meta:
+                raise CaptureError("It reads a tensor's value, as `if`, item() and float() do")
+            if is_item(node):
+                return value(node.args[0])[node.args[1]]
+            return call(node.target, dict(fx.map_arg(node.kwargs, value)))
+
+        nodes = self._nodes(arguments)
+        with _torch.really():
+            return call(func, dict(fx.map_arg(nodes, value)))
+
+    def _nodes(self, arguments: Arguments) -> Arguments:
+        return {name: _map_tensors(self.node, value) for name, value in arguments.items()}
+
+    def _fake(self, tensor: Tensor) -> Tensor:
+        if tensor in self._aliases:
+            return tensor
+        if id(tensor) not in self._fakes:
+            if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+                raise CaptureError(
+                    f"It uses a {type(tensor).__name__} that is neither an input nor the model's"
+                )
+            self.constants[key := f"constant {len(self.constants)}"] = tensor
+            self.stand_in(
+                tensor, self.add_input(key, Role.CONSTANT, TensorType.of(tensor), tensor.device)
+            )
+        return self._fakes[id(tensor)]
+
+
+def _map_tensors(function: Any, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [function(each) if isinstance(each, Tensor) else each for each in value]
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def _filling(tensor: Tensor, value: Any) -> Arguments:
+    return {
+        "size": [*tensor.shape],
+        "fill_value": value,
+        "dtype": tensor.dtype,
+        "device": tensor.device,
+    }
+
+
+def _is_random(target: Any, arguments: Arguments) -> bool:
+    tags: Iterable[Any] = getattr(target, "tags", ())
+    is_seeded = target is ops.dropout_mask or torch.Tag.nondeterministic_seeded in tags
+    return is_seeded and arguments.get("dropout_p") != 0 and "backward" not in name_of(target)
+
+
+def _is_impossible_chance(node: Any) -> bool:
+    """`rand() < 0`: LayerDrop asks that even when it is off."""
+    if node.target is not aten.lt.Scalar or node.meta["type"].shape:
+        return False
+    return node.kwargs["self"].target is aten.rand.default and bool(node.kwargs["other"] <= 0)

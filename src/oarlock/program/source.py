@@ -1,0 +1,108 @@
+"""Runs a program by turning it into a Python function, which drops each value after its last use."""
+
+import linecache
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from oarlock.program import _torch
+from oarlock.program._torch import OpOverload
+from oarlock.program.program import Program, is_item, name_of
+
+aten = torch.ops.aten
+
+#: PyTorch's Python bindings parse arguments faster than `torch.ops` does. These take `out=` too.
+BINDINGS_WITH_OUT: dict[Any, Any] = {
+    **{getattr(aten, x).Tensor: getattr(torch, x) for x in ("add", "sub", "mul", "div")},
+    **{
+        getattr(aten, x).default: getattr(torch, x)
+        for x in ("neg", "exp", "tanh", "rsqrt", "sigmoid")
+    },
+    aten.pow.Tensor_Scalar: torch.pow,
+}
+_BINDINGS = BINDINGS_WITH_OUT | {
+    aten.reshape.default: torch.reshape,
+    aten.permute.default: torch.permute,
+    aten.mm.default: torch.mm,
+    aten.bmm.default: torch.bmm,
+    aten.addmm.default: torch.addmm,
+}
+
+
+def split_arguments(target: Any, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    if not isinstance(target, OpOverload):
+        return [], dict(arguments)
+    names, defaults, count, *_ = _torch.signature_of(target)
+    known = dict(zip(names, defaults, strict=True))
+    positional = [arguments.get(name, known[name]) for name in names[:count]]
+    named = ((name, value) for name, value in arguments.items() if name not in names[:count])
+    return positional, {name: value for name, value in named if value != known.get(name)}
+
+
+def call(target: Any, arguments: Mapping[str, Any]) -> Any:
+    positional, named = split_arguments(target, arguments)
+    return target(*positional, **named)
+
+
+def last_uses(program: Program) -> dict[fx.Node, list[fx.Node]]:
+    """For each node, the values that nothing needs after it."""
+    last = {each: node for node in program.graph.nodes for each in (node, *node.all_input_nodes)}
+    ending = defaultdict(list)
+    for value, user in last.items():
+        ending[user].append(value)
+    return ending
+
+
+def to_function(
+    program: Program, instead: Mapping[Any, Callable[..., Any]] | None = None
+) -> Callable[[Mapping[str, Any]], tuple[list[Tensor], dict[str, Tensor], dict[str, Tensor]]]:
+    """It takes the inputs by key, and gives the results, the gradients and the updates."""
+    scope: dict[str, Any] = {}
+
+    def text(value: Any) -> str:
+        if isinstance(value, fx.Node):
+            return f"v_{value.name}"
+        if isinstance(value, list | tuple) and any(isinstance(each, fx.Node) for each in value):
+            return f"[{', '.join(map(text, value))}]"
+        if value is None or type(value) in (int, bool):
+            return repr(value)
+        scope[name := f"k{len(scope)}"] = list(value) if isinstance(value, list) else value
+        return name
+
+    lines, ending = ["def step(inputs):"], last_uses(program)
+    for node in program.graph.nodes:
+        if node.op == "output":
+            results, *tables = node.args[0]
+            pairs = (", ".join(f"{key!r}: {text(x)}" for key, x in each.items()) for each in tables)
+            lines.append(
+                "return [{}], {{{}}}, {{{}}}".format(", ".join(map(text, results)), *pairs)
+            )
+            break
+        if node.op == "placeholder":
+            expression = f"inputs[{node.meta['key']!r}]"
+        elif is_item(node):
+            expression = f"{text(node.args[0])}[{node.args[1]}]"
+        else:
+            positional, named = split_arguments(node.target, node.kwargs)
+            function = (instead or {}).get(node.target) or _fastest(node.target, positional)
+            listed = [*map(text, positional), *(f"{name}={text(x)}" for name, x in named.items())]
+            expression = f"{text(function)}({', '.join(listed)})"
+        dropped = f"; del {', '.join(map(text, ending[node]))}" if node in ending else ""
+        where = f"  # {name_of(node.target)} {node.meta.get('layer', '')!r}" if node.kwargs else ""
+        lines.append(f"{text(node)} = {expression}{dropped}{where}")
+    source, file = "\n    ".join(lines) + "\n", f"<oarlock program {id(scope):x}>"
+    exec(compile(source, file, "exec"), scope)
+    # So that a traceback shows the operator and its layer.
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    weakref.finalize(function := scope.pop("step"), linecache.cache.pop, file, None)
+    return function  # type: ignore[no-any-return]
+
+
+def _fastest(target: Any, positional: list[Any]) -> Any:
+    if target in _BINDINGS and isinstance(positional[0], fx.Node):
+        return _BINDINGS[target]
+    return _torch.unchecked(target) if isinstance(target, OpOverload) else target

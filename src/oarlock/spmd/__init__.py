@@ -1,0 +1,1 @@
+"""One program and its `Sharding` in, one program for each rank out."""

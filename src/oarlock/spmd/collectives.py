@@ -1,0 +1,149 @@
+"""The operators that a rank's program has besides the model's: collectives, and their local kin.
+
+A collective takes one tensor, which travels where it lies, or a bucket of small ones.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from oarlock.comm.reduce_op import ReduceOp
+from oarlock.comm.transport import Transport
+from oarlock.spmd.placement import Split
+
+#: A tensor above this share of a bucket travels alone: packing it would cost more than it saves.
+ALONE = 1 / 4
+
+Steps: TypeAlias = Iterator[Any]
+"""Yields the task once it has started, and the results once that has been waited for."""
+
+
+def _collective(steps: Callable[..., Steps]) -> Callable[..., Any]:
+    """It returns its results or, with `sync=False`, something for `wait`."""
+
+    @functools.wraps(steps)
+    def run(sync: bool = True, **arguments: Any) -> Any:
+        remaining = steps(sync=sync, **arguments)
+        started = next(remaining), remaining
+        return wait(started) if sync else started
+
+    return run
+
+
+def wait(started: tuple[Any, Steps]) -> list[Tensor]:
+    task, remaining = started
+    task.wait()
+    return next(remaining)  # type: ignore[no-any-return]
+
+
+@_collective
+def all_reduce(
+    line: Transport, tensors: Sequence[Tensor], sync: bool, in_place: bool = False
+) -> Steps:
+    if len(tensors) == 1:
+        total = tensors[0] if in_place else tensors[0].clone(memory_format=torch.contiguous_format)
+        yield line.all_reduce(total, ReduceOp.SUM, sync)
+        yield [total]
+    else:
+        yield line.all_reduce(bucket := _packed(tensors), ReduceOp.SUM, sync)
+        yield _unpacked(bucket, [each.shape for each in tensors])
+
+
+@_collective
+def all_gather(
+    line: Transport,
+    tensors: Sequence[Tensor],
+    splits: Sequence[Split],
+    sync: bool,
+    into: Sequence[Tensor] = (),
+) -> Steps:
+    wholes = into or [
+        x.new_empty(split.shape(x.shape, None)) for x, split in zip(tensors, splits, strict=True)
+    ]
+    by_peer = _pieces_by_peer(wholes, splits)
+    if len(tensors) == 1:
+        rooms = [piece for (piece,) in by_peer]
+        yield line.all_gather(rooms, tensors[0].reshape(rooms[line.rank].shape), sync)
+    else:
+        buckets = [_room_for(pieces) for pieces in by_peer]
+        yield line.all_gather(buckets, _packed(tensors), sync)
+        _deliver(buckets, by_peer)
+    yield wholes
+
+
+@_collective
+def reduce_scatter(
+    line: Transport, tensors: Sequence[Tensor], splits: Sequence[Split], sync: bool
+) -> Steps:
+    buckets = [_packed(pieces) for pieces in _pieces_by_peer(tensors, splits)]
+    own = torch.empty_like(buckets[line.rank])
+    yield line.reduce_scatter(own, buckets, ReduceOp.SUM, sync)
+    yield _unpacked(
+        own, [s.shape(x.shape, line.rank) for x, s in zip(tensors, splits, strict=True)]
+    )
+
+
+@_collective
+def all_to_all(
+    line: Transport,
+    tensors: Sequence[Tensor],
+    splits: Sequence[Split],
+    joins: Sequence[Split],
+    sync: bool,
+) -> Steps:
+    """Each tensor is cut by its split, and what arrives is put together by its join."""
+    results = []
+    for tensor, split, join in zip(tensors, splits, joins, strict=True):
+        results.append(tensor.new_empty(join.shape(split.shape(tensor.shape, line.rank), None)))
+    outgoing = [_packed(pieces) for pieces in _pieces_by_peer(tensors, splits)]
+    by_peer = _pieces_by_peer(results, joins)
+    is_direct = len(tensors) == 1 and all(piece.is_contiguous() for (piece,) in by_peer)
+    buckets = [pieces[0].view(-1) if is_direct else _room_for(pieces) for pieces in by_peer]
+    yield line.alltoall(buckets, outgoing, sync)
+    if not is_direct:
+        _deliver(buckets, by_peer)
+    yield results
+
+
+COLLECTIVES = {each.__name__: each for each in (all_reduce, all_gather, reduce_scatter, all_to_all)}
+
+
+def take(whole: Tensor, split: Split, peer: int) -> Tensor:
+    """A copy of that peer's piece, so that the whole can be freed."""
+    piece = split.pieces(whole)[peer].clone(memory_format=torch.contiguous_format)
+    return piece.flatten(split.dim, split.dim + 1)
+
+
+def reseed(seed: int, salt: int, device: torch.device) -> None:
+    """The next random operator then gives the same values on all ranks that have this salt."""
+    is_cuda = device.type == "cuda"
+    generator = torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator
+    generator.manual_seed(hash((seed, salt)) % 2**63)
+
+
+def _pieces_by_peer(wholes: Sequence[Tensor], splits: Sequence[Split]) -> list[tuple[Tensor, ...]]:
+    return list(zip(*(s.pieces(x) for x, s in zip(wholes, splits, strict=True)), strict=True))
+
+
+def _packed(tensors: Sequence[Tensor]) -> Tensor:
+    flat = [each.reshape(-1) for each in tensors]
+    return torch.cat(flat) if flat[1:] else flat[0]
+
+
+def _unpacked(bucket: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    runs = bucket.split_with_sizes([math.prod(each) for each in shapes])
+    return [run.view(shape) for run, shape in zip(runs, shapes, strict=True)]
+
+
+def _room_for(pieces: Sequence[Tensor]) -> Tensor:
+    return pieces[0].new_empty(sum(each.numel() for each in pieces))
+
+
+def _deliver(buckets: Sequence[Tensor], by_peer: Sequence[Sequence[Tensor]]) -> None:
+    for bucket, pieces in zip(buckets, by_peer, strict=True):
+        for piece, values in zip(pieces, _unpacked(bucket, [x.shape for x in pieces]), strict=True):
+            piece.copy_(values)

@@ -1,0 +1,206 @@
+"""Emits whatever brings values from the layouts that they have to the layouts that are needed."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from oarlock.program.builder import is_zeros
+from oarlock.program.program import Program, Role, TensorType, type_of
+from oarlock.spmd import collectives
+from oarlock.spmd.flow import Value, type_of_value
+from oarlock.spmd.placement import (
+    PARTIAL,
+    REPLICATED,
+    Cut,
+    Move,
+    Placements,
+    Seat,
+    Split,
+    replaced,
+    route,
+)
+from oarlock.spmd.sharding import Sharding
+
+aten = torch.ops.aten
+
+
+def line_key(axis: int) -> str:
+    return f"axis {axis}"
+
+
+class Need(NamedTuple):
+    value: Value
+    placements: Placements
+
+
+@dataclass
+class _Journey:
+    value: Value
+    placements: Placements
+    node: fx.Node
+    moves: list[Move]
+    is_gathered: bool
+
+    def split(self, seat: Seat, cut: Any, beside: Any = REPLICATED) -> Split:
+        axis = self.moves[0].axis
+        held = replaced(self.placements, axis, beside)
+        return seat.split(type_of_value(self.value).shape, held, axis, cut)
+
+
+class Conversions:
+    """Every rank must group its collectives alike, so sizes are those of the first seat."""
+
+    def __init__(
+        self, program: Program, sharding: Sharding, seat: Seat, device: torch.device
+    ) -> None:
+        self.backward = False
+        self._program = program
+        self._sharding = sharding
+        self._seat = seat
+        self._device = device
+        self._versions: dict[Value, dict[Placements, fx.Node]] = defaultdict(dict)
+        self._gathered: set[Need] = set()
+        self._lines = [
+            program.add_input(line_key(a), Role.RUNTIME, None) for a in range(len(seat.mesh))
+        ]
+
+    def has(self, value: Value, placements: Placements, node: fx.Node) -> None:
+        self._versions[value][placements] = node
+
+    def __contains__(self, need: Need) -> bool:
+        return need.placements in self._versions[need.value]
+
+    def nbytes(self, need: Need) -> int:
+        shape, dtype = type_of_value(need.value)
+        return math.prod(Seat.first(self._seat.mesh).shape(shape, need.placements)) * dtype.itemsize
+
+    def begin_backward(self) -> None:
+        """What is forgotten here is freed after forward, and gathered again."""
+        self.backward = True
+        for value, placements in self._gathered:
+            if self._sharding.regather or value[0].meta.get("role") is Role.PARAMETER:
+                del self._versions[value][placements]
+
+    def fetch(self, needs: Sequence[Need]) -> list[fx.Node]:
+        journeys = [self._journey(each) for each in dict.fromkeys(needs) if each not in self]
+        while journeys:
+            for batch in self._batches(journeys):
+                for journey, node in zip(batch, self._emit(batch), strict=True):
+                    self._advance(journey, node)
+            journeys = [each for each in journeys if each.moves]
+        return [self._versions[value][placements] for value, placements in needs]
+
+    def _journey(self, need: Need) -> _Journey:
+        versions = self._versions[need.value]
+        routes = {placements: route(placements, need.placements) for placements in versions}
+        start = min(routes, key=lambda each: sum(bool(move.collective) for move in routes[each]))
+        return _Journey(
+            need.value,
+            start,
+            versions[start],
+            routes[start],
+            Need(need.value, start) in self._gathered,
+        )
+
+    def _advance(self, journey: _Journey, node: fx.Node) -> None:
+        move = journey.moves.pop(0)
+        journey.node, journey.placements = (
+            node,
+            replaced(journey.placements, move.axis, move.target),
+        )
+        journey.is_gathered |= move.collective == "all_gather"
+        if (need := Need(journey.value, journey.placements)) not in self:
+            self.has(*need, node)
+            self._gathered |= {need} if journey.is_gathered else set()
+
+    def _batches(self, journeys: list[_Journey]) -> Iterator[list[_Journey]]:
+        together = defaultdict(list)
+        for each in journeys:
+            move = each.moves[0]
+            layouts = each.placements, replaced(each.placements, move.axis, move.target)
+            nbytes = max(self.nbytes(Need(each.value, layout)) for layout in layouts)
+            if move.collective and nbytes < collectives.ALONE * self._sharding.bucket_bytes:
+                together[move.collective, move.axis, type_of(each.node).dtype].append(each)
+            else:
+                yield [each]
+        yield from together.values()
+
+    def _emit(self, batch: list[_Journey]) -> list[fx.Node]:
+        move, seat, types = batch[0].moves[0], self._seat, [self._next_type(each) for each in batch]
+        if move.collective is None:
+            return [self._locally(batch[0], types[0])]
+        arguments: dict[str, Any] = {
+            "line": self._lines[move.axis],
+            "tensors": [x.node for x in batch],
+        }
+        moves = [(each, each.moves[0]) for each in batch]
+        if move.collective == "all_to_all":
+            arguments["splits"] = [each.split(seat, m.target, m.source) for each, m in moves]
+            arguments["joins"] = [each.split(seat, m.source, m.target) for each, m in moves]
+        elif move.collective != "all_reduce":
+            cuts = (m.source if isinstance(m.source, Cut) else m.target for _, m in moves)
+            arguments["splits"] = [
+                each.split(seat, cut) for each, cut in zip(batch, cuts, strict=True)
+            ]
+        wholes = (
+            types if move.collective == "all_gather" else [type_of(each.node) for each in batch]
+        )
+        nbytes, copies = sum(each.nbytes for each in wholes), _copies(arguments, wholes)
+        node = self._program.add(
+            collectives.COLLECTIVES[move.collective],
+            arguments,
+            types,
+            backward=self.backward,
+            axis=move.axis,
+            nbytes=nbytes,
+            copied=nbytes * copies,
+            workspace=nbytes * copies,
+        )
+        return [self._program.item(node, index) for index in range(len(batch))]
+
+    def _locally(self, journey: _Journey, type: TensorType) -> fx.Node:
+        move, source, add = journey.moves[0], journey.node, self._program.add
+        peer = self._seat.place[move.axis]
+        if move.target is PARTIAL and (peer == 0 or is_zeros(source)):
+            return source
+        if move.target is PARTIAL:
+            zeros = {
+                "size": [*type.shape],
+                "fill_value": 0,
+                "dtype": type.dtype,
+                "device": self._device,
+            }
+            return add(aten.full.default, zeros, type, backward=self.backward)
+        split = journey.split(self._seat, move.target)
+        if source.op == "placeholder" and is_one_run(split, type):
+            start = sum(split.lengths[:peer])
+            rows = {
+                "self": source,
+                "dim": split.dim,
+                "start": start,
+                "end": start + split.lengths[peer],
+            }
+            return add(aten.slice.Tensor, rows, type, backward=self.backward)
+        piece = {"whole": source, "split": split, "peer": peer}
+        return add(collectives.take, piece, type, backward=self.backward)
+
+    def _next_type(self, journey: _Journey) -> TensorType:
+        move, (shape, dtype) = journey.moves[0], type_of_value(journey.value)
+        placements = replaced(journey.placements, move.axis, move.target)
+        return TensorType(self._seat.shape(shape, placements), dtype)
+
+
+def is_one_run(split: Split, type: TensorType) -> bool:
+    """Whether each peer's piece is contiguous."""
+    return split.groups * math.prod(type.shape[: split.dim]) == 1
+
+
+def _copies(arguments: dict[str, Any], types: Sequence[TensorType]) -> int:
+    """How many times a collective copies its tensors aside. An all-reduce's copy is its result."""
+    sides = [arguments[name] for name in ("splits", "joins") if name in arguments]
+    return sum(len(types) > 1 or not is_one_run(splits[0], types[0]) for splits in sides)

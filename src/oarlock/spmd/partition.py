@@ -1,0 +1,169 @@
+"""Writes one rank's program: the same operators on its shards, with collectives between them."""
+
+from collections import deque
+from typing import Any
+
+import torch
+from torch import fx
+
+from oarlock.program import memory
+from oarlock.program.program import Outputs, Program, Role, TensorType, result_types
+from oarlock.spmd import collectives
+from oarlock.spmd.conversions import Conversions, Need
+from oarlock.spmd.flow import Flow
+from oarlock.spmd.placement import REPLICATED, Cut, Placements, Seat, route
+from oarlock.spmd.rules.rule import Local
+from oarlock.spmd.sharding import Sharding
+
+aten = torch.ops.aten
+
+#: The input from which a step's random values follow. It is the same on all ranks.
+SEED = "seed"
+
+
+def partition(flow: Flow, sharding: Sharding, seat: Seat, device: torch.device) -> Program:
+    return _Partitioner(flow, sharding, seat, device).run()
+
+
+class _Partitioner:
+    def __init__(self, flow: Flow, sharding: Sharding, seat: Seat, device: torch.device) -> None:
+        self._flow = flow
+        self._sharding = sharding
+        self._seat = seat
+        self._device = device
+        self._program = Program()
+        self._values = Conversions(self._program, sharding, seat, device)
+        self._needs = {
+            node: [
+                Need(value, placements) if value else None
+                for value, placements in zip(values, sharding.of_slots(node), strict=False)
+            ]
+            for node, values in flow.reads.items()
+        }
+        #: The weights that must be gathered, in the order of their use, forward and backward.
+        self._gathers: dict[bool, deque[Need]] = {False: deque(), True: deque()}
+        #: Gradients that are ready, and wait for others to be reduced with.
+        self._open_bucket: list[Need] = []
+        self._open_bytes = 0
+
+    def run(self) -> Program:
+        flow, values = self._flow, self._values
+        for node in flow.inputs:
+            stored = self._sharding.of_value((node, 0))
+            type = self._local_type(node.meta["type"], stored)
+            values.has(
+                (node, 0),
+                stored,
+                self._program.add_input(node.meta["key"], node.meta["role"], type),
+            )
+        if any("draw" in node.meta for node in flow.ops):
+            self._program.add_input(SEED, Role.RUNTIME, None)
+        for node in flow.ops:
+            gathers = (each for each in self._needs[node] if each and self._is_gather(each))
+            self._gathers[node.meta["backward"]].extend(gathers)
+        results = [Need(each, (REPLICATED,) * len(self._seat.mesh)) for each in flow.results]
+        for node in flow.ops:
+            if node.meta["backward"] and not values.backward:
+                values.begin_backward()
+            self._emit(node)
+            self._collect_gradients(node)
+        return self._finish(results)
+
+    def _emit(self, node: fx.Node) -> None:
+        op, rule, slots = (
+            self._flow.ops[node],
+            self._flow.rules[node],
+            self._sharding.of_slots(node),
+        )
+        needs: Any = self._needs[node]
+        operands = iter(self._values.fetch([*needs, *self._gathers_with(needs)]))
+        arguments = dict(fx.map_arg(node.kwargs, lambda _: next(operands)))
+        local = Local(op, self._seat, slots, arguments)
+        target, arguments = rule.localize(local) if rule else local.call()
+        outputs = slots[len(needs) :]
+        types = [
+            t and self._local_type(t, x) for t, x in zip(result_types(node), outputs, strict=True)
+        ]
+        meta = {key: node.meta[key] for key in ("backward", "layer", "draw") if key in node.meta}
+        if "draw" in meta:
+            self._reseed(meta["draw"], outputs[0])
+        is_single = isinstance(node.meta["type"], TensorType)
+        made = self._program.add(
+            target, arguments, types[0] if is_single else types, origin=node, **meta
+        )
+        for index, placements in enumerate(outputs):
+            if (node, index) in self._flow.uses or (node, index) in self._flow.results:
+                self._values.has(
+                    (node, index),
+                    placements,
+                    made if is_single else self._program.item(made, index),
+                )
+
+    def _is_gather(self, need: Need) -> bool:
+        if need.value[0].meta.get("role") is not Role.PARAMETER:
+            return False
+        return any(
+            each.collective for each in route(self._sharding.of_value(need.value), need.placements)
+        )
+
+    def _gathers_with(self, needs: list[Need]) -> list[Need]:
+        """If a weight must be gathered now, the next few that fit in its bucket come along."""
+        if not any(each not in self._values and self._is_gather(each) for each in needs):
+            return []
+        queue, room, bucket = self._gathers[self._values.backward], self._sharding.bucket_bytes, []
+        while queue and (
+            queue[0] in self._values or self._values.nbytes(queue[0]) <= room or queue[0] in needs
+        ):
+            if (need := queue.popleft()) not in self._values:
+                room -= self._values.nbytes(need)
+                bucket.append(need)
+        return bucket
+
+    def _collect_gradients(self, node: fx.Node) -> None:
+        for index in range(len(result_types(node))):
+            for user, slot in self._flow.uses.get((node, index), ()):
+                if (
+                    user.op == "placeholder"
+                    and (need := self._needs[user][slot])
+                    and need not in self._values
+                ):
+                    self._open_bucket.append(need)
+                    as_made = Need(need.value, self._sharding.of_value(need.value))
+                    self._open_bytes += self._values.nbytes(as_made)
+        if self._open_bytes >= self._sharding.bucket_bytes:
+            self._values.fetch(self._open_bucket)
+            self._open_bucket, self._open_bytes = [], 0
+
+    def _finish(self, results: list[Need]) -> Program:
+        gradients, updates = (
+            {n.meta["key"]: need for n in self._flow.inputs if (need := self._needs[n][slot])}
+            for slot in range(2)
+        )
+        fetched = iter(self._values.fetch([*results, *gradients.values(), *updates.values()]))
+        owner, taken = memory.owners(self._program), set(self._program.inputs.values())
+
+        def next_one() -> fx.Node:
+            """In memory of its own, for the executor keeps it, or scales it in place."""
+            if owner[node := next(fetched)] not in taken:
+                taken.add(owner[node])
+                return node
+            copy = {"self": node, "memory_format": torch.contiguous_format}
+            return self._program.add(
+                aten.clone.default, copy, node.meta["type"], backward=self._values.backward
+            )
+
+        returned = [next_one() for _ in results]
+        tables = ({key: next_one() for key in table} for table in (gradients, updates))
+        self._program.finish(Outputs(returned, *tables))
+        return self._program
+
+    def _reseed(self, draw: int, placements: Placements) -> None:
+        shard = (
+            i for i, each in zip(self._seat.place, placements, strict=True) if isinstance(each, Cut)
+        )
+        arguments = {"seed": self._program.inputs[SEED], "salt": hash((draw, *shard)) % 2**32}
+        arguments["device"] = self._device
+        self._program.add(collectives.reseed, arguments, None, backward=self._values.backward)
+
+    def _local_type(self, type: TensorType, placements: Placements) -> TensorType:
+        return TensorType(self._seat.shape(type.shape, placements), type.dtype)

@@ -1,0 +1,186 @@
+"""Passes over a rank's program. None changes what it computes."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from oarlock.program import memory, ops
+from oarlock.program._torch import OpOverload
+from oarlock.program.program import Program, TensorType, is_item, operands, origin_of, type_of
+from oarlock.program.source import BINDINGS_WITH_OUT, split_arguments
+from oarlock.spmd import collectives
+
+aten = torch.ops.aten
+
+#: Operators that can write over an operand: the overload that does, and its name for the place.
+_OVERWRITING: dict[Any, tuple[Any, str]] = {
+    **{each: (each, "out") for each in BINDINGS_WITH_OUT},
+    **{
+        getattr(aten, f"{name}_backward").default: (
+            getattr(aten, f"{name}_backward").grad_input,
+            "grad_input",
+        )
+        for name in ("threshold", "gelu", "silu", "tanh", "sigmoid")
+    },
+    **{getattr(aten, name).default: (getattr(aten, name).out, "out") for name in ("gelu", "silu")},
+    aten.relu.default: (aten.relu_.default, "self"),
+    ops.cross_entropy_backward: (ops.cross_entropy_backward, "out"),
+    ops.add_rows: (ops.add_rows, "out"),
+}
+
+
+def optimize(program: Program, overlaps: bool, fuses: bool = False) -> Program:
+    if fuses:
+        _fuse(program)
+    _reduce_in_place(program)
+    if overlaps:  # before the next, which must know how long a collective reads its operands
+        _overlap(program)
+    _overwrite_operands(program)
+    return program
+
+
+def _spent_test(program: Program) -> Callable[[fx.Node, fx.Node, bool], bool]:
+    """Tells whether a value fills memory that nothing needs once this reader is done."""
+    owner = memory.owners(program)
+    last_reader = memory.last_readers(program, owner)
+
+    def is_spent(value: fx.Node, reader: fx.Node, may_be_permuted: bool) -> bool:
+        root = owner[value]
+        if root.op == "placeholder" or last_reader[root] is not reader:
+            return False
+        if any(owner[each] is root and each is not value for each in reader.all_input_nodes):
+            return False
+        dense = (aten.reshape.default, aten.permute.default)[: 1 + may_be_permuted]
+        while value is not root and (value.target in dense or _is_in_place(value)):
+            value = memory.viewed(value)  # type: ignore[assignment]
+        return value is root
+
+    return is_spent
+
+
+def _is_in_place(value: fx.Node) -> bool:
+    return "shares" in origin_of(value)[0].meta
+
+
+def _reduce_in_place(program: Program) -> None:
+    is_spent = _spent_test(program)
+    for node in program.calls():
+        if node.target is collectives.all_reduce:
+            first, *others = (each for name, each in operands(node) if name == "tensors")
+            if not others and is_spent(first, node, False):
+                node.update_kwarg("in_place", True)
+                node.meta["shares"] = [first]
+
+
+def _overwrite_operands(program: Program) -> None:
+    """It saves memory, and what it writes to is still in the cache."""
+    is_spent = _spent_test(program)
+    for node in program.calls():
+        if node.target not in _OVERWRITING:
+            continue
+        if not isinstance(next(iter(node.kwargs.values())), fx.Node):
+            continue
+        alike = [each for _, each in operands(node) if type_of(each) == type_of(node)]
+        # A result has its first operand's strides, on which later views rely.
+        for index, donor in enumerate(alike if isinstance(node.target, OpOverload) else alike[:1]):
+            if is_spent(donor, node, index == 0):
+                node.target, name = _OVERWRITING[node.target]
+                node.update_kwarg(name, donor)
+                node.meta["shares"] = [donor]
+                break
+
+
+def _overlap(program: Program) -> None:
+    """Starts each gather of weights one bucket early, and waits for each collective late.
+
+    At most two run at a time, which bounds the memory that they hold.
+    """
+    graph, waits, previous_gather = program.graph, [], None
+    for node in [each for each in program.calls() if "axis" in each.meta]:
+        tensors = [each for name, each in operands(node) if name == "tensors"]
+        is_of_weights = all(each.op == "placeholder" for each in tensors)
+        is_early = (
+            is_of_weights
+            and previous_gather
+            and previous_gather.meta["backward"] == node.meta["backward"]
+        )
+        in_flight = 0 if "shares" in node.meta else sum(each.nbytes for each in node.meta["type"])
+        with graph.inserting_before(previous_gather if is_early else node):
+            start = program.add(
+                node.target, {**node.kwargs, "sync": False}, None, **_moved_meta(node)
+            )
+        start.meta["type"] = TensorType((in_flight + start.meta.pop("workspace"),), torch.uint8)
+        node.target, node.kwargs, node.meta["holds"] = collectives.wait, {"started": start}, tensors
+        waits.append(node)
+        previous_gather = node if is_of_weights else previous_gather
+
+    waiting: list[fx.Node] = []
+    for node in list(graph.nodes):
+        if node.target is collectives.wait:
+            waiting.append(node)
+        elif not (is_item(node) and node.args[0] in waiting):
+            needed = {each.args[0] for each in node.all_input_nodes if is_item(each)}
+            overdue = waiting[:-1] if "axis" in node.meta else []
+            for wait in [each for each in waiting if each in needed or each in overdue]:
+                waiting.remove(wait)
+                for each in (wait, *wait.users):
+                    node.prepend(each)
+
+
+def _moved_meta(node: fx.Node) -> dict[str, Any]:
+    moved = {key: node.meta.pop(key) for key in ("axis", "nbytes", "copied", "workspace")}
+    return moved | {"backward": node.meta["backward"]}
+
+
+def _fuse(program: Program) -> None:
+    """Hands each run of ATen operators to Inductor. Collectives and random draws end a run."""
+
+    def is_fusable(node: fx.Node) -> bool:
+        call: Any = node.args[0] if is_item(node) else node
+        return isinstance(call.target, OpOverload) and "draw" not in call.meta
+
+    runs = [
+        list(run) for fusable, run in itertools.groupby(program.graph.nodes, is_fusable) if fusable
+    ]
+    for run in runs:
+        if sum(memory.viewed(each) is None for each in run) > 1:
+            _replace(program, run)
+    (output,) = program.graph.find_nodes(op="output")
+    results, gradients, updates = output.args[0]
+    program.outputs = program.outputs._make((list(results), dict(gradients), dict(updates)))
+
+
+def _replace(program: Program, run: Sequence[fx.Node]) -> None:
+    inside, graph = set(run), fx.Graph()
+    inputs = list(dict.fromkeys(x for node in run for x in node.all_input_nodes if x not in inside))
+    outputs = [node for node in run if any(user not in inside for user in node.users)]
+    copies = {each: graph.placeholder(f"input_{index}") for index, each in enumerate(inputs)}
+    for node in run:
+        args, kwargs = (
+            (node.args, {}) if is_item(node) else split_arguments(node.target, node.kwargs)
+        )
+        args, kwargs = fx.map_arg((tuple(args), kwargs), copies.__getitem__)
+        copies[node] = graph.call_function(node.target, args, kwargs)  # type: ignore[arg-type]
+    # A result that is a view gets memory of its own, as later passes take all results to have.
+    graph.output(
+        [
+            graph.call_function(aten.clone.default, (copies[x],)) if memory.viewed(x) else copies[x]
+            for x in outputs
+        ]
+    )
+    compiled: Callable[..., Any] = torch.compile(fx.GraphModule({}, graph), dynamic=False)
+
+    def fused(tensors: Sequence[torch.Tensor]) -> Any:
+        return compiled(*tensors)
+
+    with program.graph.inserting_before(run[0]):
+        call = program.add(
+            fused, {"tensors": inputs}, [*map(type_of, outputs)], backward=run[0].meta["backward"]
+        )
+        for index, each in enumerate(outputs):
+            each.replace_all_uses_with(program.item(call, index), lambda user: user not in inside)
+    for node in reversed(run):
+        program.graph.erase_node(node)

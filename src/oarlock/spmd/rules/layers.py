@@ -1,0 +1,163 @@
+"""Matrix products, convolutions, norms, attention, embeddings and losses."""
+
+from typing import Any
+
+from oarlock.program import ops
+from oarlock.spmd.rules.rule import Local, Op, Rule, aten, rule
+
+
+@rule(*aten("mm bmm"))
+def _product(_: Op) -> Rule:
+    return Rule({"self": "bmk", "mat2": "bkn"}, ["bmn"], summed="k")
+
+
+@rule(*aten("addmm baddbmm"))
+def _product_plus_bias(op: Op) -> Rule:
+    inputs = dict(zip(op.names, ["bmn", "bmk", "bkn"], strict=True))
+    return Rule(inputs, ["bmn"], summed="k", addends=["self"], broadcasts=True)
+
+
+def _convolution_labels(op: Op) -> tuple[str, str, str, str]:
+    """Those of the input, the weight, the bias and the output."""
+    space = "_" * (len(op.shape("weight")) - 2)
+    into, out = "io" if op["groups"] == 1 else "__"
+    weight = into + out if op["transposed"] else out + into
+    return f"n{into}{space}", weight + space, out, f"n{out}{space}"
+
+
+@rule(*aten("convolution"))
+def _convolution(op: Op) -> Rule:
+    input, weight, bias, output = _convolution_labels(op)
+    inputs = {"input": input, "weight": weight, "bias": bias}
+    return Rule(inputs, [output], summed="i", addends=["bias"])
+
+
+@rule(*aten("convolution_backward"))
+def _convolution_backward(op: Op) -> Rule:
+    input, weight, bias, output = _convolution_labels(op)
+    return Rule(
+        {"grad_output": output, "input": input, "weight": weight},
+        [input, weight, bias],
+        summed={0: "o", 1: "n", 2: "n"},
+        local=lambda call: call.call(bias_sizes=call.shape("grad_output")[1:2]),
+    )
+
+
+def _on_images(spatial: int, names: str) -> None:
+    @rule(*aten(names))
+    def _(op: Op) -> Rule:
+        labels = op.labels(whole=range(-spatial, 0))
+        sized = "input_size" if "input_size" in op.arguments else None
+        return Rule(dict.fromkeys(op.names, labels), [labels, labels], sized=sized)
+
+
+_on_images(2, """
+    max_pool2d_with_indices max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward
+    _adaptive_avg_pool2d _adaptive_avg_pool2d_backward reflection_pad2d reflection_pad2d_backward
+    upsample_nearest2d upsample_nearest2d_backward upsample_bilinear2d upsample_bilinear2d_backward
+""")  # fmt: skip
+
+
+@rule(*aten("native_layer_norm native_layer_norm_backward"))
+def _layer_norm(op: Op) -> Rule:
+    rows = op.labels("input", whole=range(-len(op["normalized_shape"]), 0))
+    inputs = dict.fromkeys(["input", "grad_out", "mean", "rstd"], rows)
+    if "grad_out" in op.names:
+        return Rule(inputs, [rows], summed=rows)
+    return Rule(inputs, [rows] * 3)
+
+
+@rule(*aten("native_group_norm native_group_norm_backward"))
+def _group_norm(op: Op) -> Rule:
+    image = op.labels("input", whole=range(1, len(op.shape("input"))))
+    inputs = {"input": image, "grad_out": image, "mean": [0, None], "rstd": [0, None]}
+    outputs = [image] if "grad_out" in op.names else [image, [0, None], [0, None]]
+    return Rule(inputs, outputs, [0], local=lambda call: call.call(N=call.shape("input")[0]))
+
+
+@rule(ops.channel_moments)
+def _channel_moments(op: Op) -> Rule:
+    image = op.labels("input")
+    return Rule({"input": image}, [[None, 1]], summed=image)
+
+
+@rule(ops.channel_statistics)
+def _channel_statistics(_: Op) -> Rule:
+    return Rule({"moments": "_c"}, ["c", "c"])
+
+
+@rule(ops.normalize, ops.normalize_backward, ops.channel_gradients)
+def _by_channel(op: Op) -> Rule:
+    image = op.labels("input")
+    inputs = dict.fromkeys(op.names, (1,)) | {"input": image, "gradient": image}
+    outputs = [[1], [1]] if op.target is ops.channel_gradients else [image]
+    return Rule(inputs, outputs, summed=image)  # type: ignore[arg-type]
+
+
+_ATTENTION = [f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")]
+_ATTENTION.append("_scaled_dot_product_flash_attention_for_cpu")
+
+
+@rule(*aten(" ".join(f"{name} {name}_backward" for name in _ATTENTION)))
+def _attention(op: Op) -> Rule:
+    """Queries can be cut too, unless a causal mask counts them, or a GPU's kernel pads them."""
+    s = "s" if "cpu" in op.target.__name__ and not op["is_causal"] else "_"
+    queries, keys = f"bh{s}_", "bh__"
+    inputs = dict.fromkeys(
+        ["query", "out", "grad_out", "grad_out_", "attn_mask", "attn_bias"], queries
+    )
+    is_forward = "out" not in op.names
+    sums = queries[: len(op.shape(1 if is_forward else "logsumexp"))]
+    inputs |= {"key": keys, "value": keys, "logsumexp": sums}
+    outputs = [queries, sums] if is_forward else [queries, keys, keys, queries]
+    return Rule(inputs, outputs, summed="s", broadcasts=True, proportional="h")
+
+
+@rule(*aten("embedding"))
+def _embedding(op: Op) -> Rule:
+    def local(call: Local) -> tuple[Any, dict[str, Any]]:
+        if (first_row := call.start("weight", 0)) is None:
+            return call.call()
+        tensors = {name: call.arguments[name] for name in ("weight", "indices")}
+        return ops.look_up, {**tensors, "first_row": first_row, "rows": op.shape("weight")[0]}
+
+    ids = op.labels("indices")
+    inputs = {"weight": "vh", "indices": ids}
+    return Rule(inputs, [[*ids, "h"]], summed="v", ungrouped="v", local=local)  # type: ignore[arg-type]
+
+
+@rule(ops.add_rows)
+def _add_rows(op: Op) -> Rule:
+    ids = op.labels("indices")
+    return Rule(
+        {"table": "vh", "rows": [*ids, "h"], "indices": ids},
+        ["vh"],
+        summed=ids,
+        addends=["table"],
+        linear=[["table", "rows"]],
+        ungrouped="v",
+        local=lambda call: call.call(first_row=call.start("table", 0)),
+    )
+
+
+@rule(*aten("embedding_dense_backward"))
+def _embedding_backward(op: Op) -> Rule:
+    ids = [None if op["scale_grad_by_freq"] else each for each in op.labels("indices")]
+    return Rule({"grad_output": [*ids, "h"], "indices": ids}, ["_h"], summed=ids)
+
+
+@rule(*aten("nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward"))
+def _likelihood_loss(op: Op) -> Rule | None:
+    if not op.shape("target"):
+        return None
+    scores = op.labels("self", whole=[1])
+    rows = [each for each in scores if each is not None]
+    inputs = {"self": scores, "target": rows, "grad_output": rows}
+    if "grad_output" in op.names:
+        return Rule(inputs, [scores])  # type: ignore[arg-type]
+    return Rule(inputs, [rows], summed=rows if op["reduction"] else ())  # type: ignore[arg-type]
+
+
+@rule(ops.cross_entropy_backward)
+def _cross_entropy_backward(_: Op) -> Rule:
+    return Rule({"log_probabilities": "n_", "target": "n", "gradient": "n"}, ["n_"])

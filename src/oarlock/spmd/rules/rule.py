@@ -1,0 +1,217 @@
+"""What a sharding rule is. Most label their operator's dims, as an einsum does."""
+
+import math
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import fx
+
+from oarlock.program.program import TensorType, operands, result_types, type_of
+from oarlock.spmd.placement import PARTIAL, REPLICATED, Cut, Placement, Placements, Seat
+
+Labels: TypeAlias = Sequence[Hashable]
+"""One for each dim. None or "_" is a dim that stays whole."""
+
+
+class Option(NamedTuple):
+    """One way to run an operator along one axis, with no communication."""
+
+    inputs: tuple[Placement, ...]
+    outputs: tuple[Placement, ...]
+
+    @property
+    def slots(self) -> tuple[Placement, ...]:
+        return self.inputs + self.outputs
+
+    def __str__(self) -> str:
+        return " ".join([*map(str, self.inputs), "->", *map(str, self.outputs)])
+
+
+class Op:
+    """A call as a rule sees it. Its slots are its tensor operands and then its results."""
+
+    def __init__(self, node: fx.Node) -> None:
+        self.target: Any = node.target
+        self.arguments: Mapping[str, Any] = node.kwargs
+        self.names = [name for name, _ in operands(node)]
+        self.types = [*(type_of(each) for _, each in operands(node)), *result_types(node)]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.arguments.get(name)
+
+    def shape(self, slot: str | int = 0) -> tuple[int, ...]:
+        """That of the operand with this name, or of the result with this number."""
+        return self.type(slot).shape
+
+    def type(self, slot: str | int = 0) -> TensorType:
+        return self.types[self.index(slot)]  # type: ignore[return-value]
+
+    def labels(self, slot: str | int = 0, whole: Collection[int] = ()) -> list[int | None]:
+        """Each dim's number as its label, except the dims in `whole`."""
+        dims = range(len(self.shape(slot)))
+        return [None if dim in whole or dim - len(dims) in whole else dim for dim in dims]
+
+    def index(self, slot: str | int) -> int:
+        return self.names.index(slot) if isinstance(slot, str) else len(self.names) + slot
+
+    def option(self, slots: Sequence[Placement]) -> Option:
+        return Option(tuple(slots[: len(self.names)]), tuple(slots[len(self.names) :]))
+
+    @property
+    def replicated(self) -> Option:
+        return self.option([REPLICATED] * len(self.types))
+
+
+@dataclass(frozen=True)
+class Local:
+    """A call as one rank makes it. `arguments` are that rank's values."""
+
+    op: Op
+    seat: Seat
+    placements: Sequence[Placements]
+    arguments: dict[str, Any]
+
+    def shape(self, slot: str | int = 0) -> list[int]:
+        return list(self.seat.shape(self.op.shape(slot), self.placements[self.op.index(slot)]))
+
+    def start(self, slot: str | int, dim: int) -> int | None:
+        """Where this rank's part of a dim begins; None if it has all of it."""
+        if self.shape(slot)[dim] == self.op.shape(slot)[dim]:
+            return None
+        return self.seat.start(self.op.shape(slot), self.placements[self.op.index(slot)], dim)
+
+    def call(self, **changes: Any) -> tuple[Any, dict[str, Any]]:
+        return self.op.target, self.arguments | changes
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Cutting a label cuts every dim that has it. A tensor that lacks the label is replicated."""
+
+    #: By argument, aligned at the last dim. The tensors of a list share theirs.
+    inputs: Mapping[str, Labels]
+    outputs: Sequence[Labels]
+    #: Labels that are summed over: a result that lacks one is partial. For all results, or by result.
+    summed: Collection[Hashable] | Mapping[int, Collection[Hashable]] = ()
+    #: Arguments that are added to such a sum, and so must be partial too.
+    addends: Collection[str] = ()
+    #: Sets of arguments in which it is linear: if they are partial, so are the results.
+    linear: Sequence[Collection[str]] = ()
+    #: Whether an operand's dim of one stands for the whole label.
+    broadcasts: bool = False
+    #: A label whose dims may differ in size, as the heads of queries and of keys do.
+    proportional: Hashable = None
+    #: A label whose part must be one run of indices.
+    ungrouped: Hashable = None
+    #: For a label, the slot in which it is so many groups side by side.
+    joined: Mapping[Hashable, tuple[str | int, int]] = field(default_factory=dict)
+    #: The argument that is the result's shape, or else how to make the call on a rank.
+    sized: str | None = None
+    local: Callable[[Local], tuple[Any, dict[str, Any]]] | None = None
+
+    def cut(self, op: Op, slot: int, cut: Cut) -> Option | None:
+        """The option in which that slot is cut so, if there is one."""
+        if (label := self._labels(op, slot)[cut.dim]) in (None, "_"):
+            return None
+        joined, parts = self.joined.get(label, (None, 1))
+        widths = [1] * len(op.types)
+        if joined is not None:
+            widths[op.index(joined)] = parts
+        groups, rest = divmod(cut.groups, widths[slot])
+        if rest or (label == self.ungrouped and groups > 1):
+            return None
+        size = op.types[slot].shape[cut.dim] // widths[slot]  # type: ignore[union-attr]
+        placements: list[Placement] = []
+        for index, (type, width) in enumerate(zip(op.types, widths, strict=True)):
+            labels, is_input = self._labels(op, index), index < len(op.names)
+            own = Cut(labels.index(label), groups * width, cut.units) if label in labels else None
+            if (
+                type is None
+                or own is None
+                or (is_input and self.broadcasts and type.shape[own.dim] == 1)
+            ):
+                placements.append(PARTIAL if self._is_term(op, index, label) else REPLICATED)
+            elif own.fits(type.shape[own.dim]) and (
+                label == self.proportional or type.shape[own.dim] == size * width
+            ):
+                placements.append(own)
+            else:
+                return None
+        return op.option(placements) if _can_sum(op, placements) else None
+
+    def partials(self, op: Op) -> list[Option]:
+        options = []
+        for names in self.linear:
+            slots = [PARTIAL if name in names else REPLICATED for name in op.names]
+            slots += [PARTIAL] * (len(op.types) - len(slots))
+            kinds = {
+                t.dtype.is_floating_point
+                for t, x in zip(op.types, slots, strict=True)
+                if t and x is PARTIAL
+            }
+            if set(names) <= set(op.names) and len(kinds) == 1 and _can_sum(op, slots):
+                options.append(op.option(slots))
+        return options
+
+    def localize(self, local: Local) -> tuple[Any, dict[str, Any]]:
+        if self.local is not None:
+            return self.local(local)
+        return local.call(**({self.sized: local.shape()} if self.sized else {}))
+
+    def _labels(self, op: Op, slot: int) -> Labels:
+        result, ndim = slot - len(op.names), len(type.shape) if (type := op.types[slot]) else 0
+        if result < 0:
+            labels = self.inputs.get(op.names[slot], ())
+        else:
+            labels = self.outputs[result] if result < len(self.outputs) else ()
+        return [*[None] * ndim, *labels][len(labels) :]
+
+    def _is_term(self, op: Op, slot: int, label: Hashable) -> bool:
+        result = slot - len(op.names)
+        if op.types[slot] is None or (result < 0 and op.names[slot] not in self.addends):
+            return False
+        if isinstance(self.summed, Mapping):
+            return label in list(self.summed.get(result, ()))
+        return label in list(self.summed)
+
+
+@dataclass(frozen=True)
+class Reshape(Rule):
+    """A cut survives if its units stay within one dim. What lies before them becomes its groups."""
+
+    def cut(self, op: Op, slot: int, cut: Cut) -> Option | None:
+        shapes = op.shape("self"), op.shape()
+        outer = math.prod(shapes[slot][: cut.dim]) * cut.groups
+        for dim, size in enumerate(other := shapes[1 - slot]):
+            groups, rest = divmod(outer, max(math.prod(other[:dim]), 1))
+            if groups and not rest and (found := Cut(dim, groups, cut.units)).fits(size):
+                return op.option([found, cut] if slot else [cut, found])
+        return None
+
+
+def _can_sum(op: Op, slots: Sequence[Placement]) -> bool:
+    partial = (type for type, each in zip(op.types, slots, strict=True) if type and each is PARTIAL)
+    return all(each.dtype.is_floating_point or each.dtype is torch.int64 for each in partial)
+
+
+RULES: dict[Any, Callable[[Op], Rule | None]] = {}
+
+
+def rule(*targets: Any) -> Callable[[Callable[[Op], Rule | None]], Callable[[Op], Rule | None]]:
+    """Registers the rule of these operators. It may return None for a call that it cannot cut."""
+
+    def register(describe: Callable[[Op], Rule | None]) -> Callable[[Op], Rule | None]:
+        RULES.update(dict.fromkeys(targets, describe))
+        return describe
+
+    return register
+
+
+def aten(names: str) -> list[Any]:
+    """The operators with these names, each `name` or `name.overload`."""
+    parts = (each.partition(".") for each in names.split())
+    return [
+        getattr(getattr(torch.ops.aten, name), overload or "default") for name, _, overload in parts
+    ]

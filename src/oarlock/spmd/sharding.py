@@ -1,0 +1,51 @@
+"""`Sharding`: all the choices that turn one program into each rank's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+from torch import fx
+
+from oarlock.program.program import TensorType
+from oarlock.spmd.flow import Value
+from oarlock.spmd.placement import REPLICATED, Cut, Placements, Seat, Split
+from oarlock.spmd.rules.rule import Option
+
+
+class Residence(NamedTuple):
+    """Where a tensor of the model's lives between steps."""
+
+    stored: Placements
+    #: Where its gradient goes, and its optimizer's state lies.
+    updated: Placements
+
+
+@dataclass(frozen=True)
+class Sharding:
+    mesh: tuple[int, ...]
+    #: For each axis, the option of each node, by name.
+    axes: Sequence[Mapping[str, Option]]
+    #: Small tensors travel together, in buckets of about this size.
+    bucket_bytes: int
+    #: Whether activations that were gathered in forward are gathered again in backward, not kept.
+    regather: bool = False
+
+    def of_value(self, value: Value) -> Placements:
+        return tuple(axis[value[0].name].outputs[value[1]] for axis in self.axes)
+
+    def of_slots(self, node: fx.Node) -> list[Placements]:
+        return list(zip(*(axis[node.name].slots for axis in self.axes), strict=True))
+
+    def residence(self, node: fx.Node) -> Residence:
+        updated, stored, _ = self.of_slots(node)
+        return Residence(stored, updated)
+
+
+def row_update(type: TensorType, residence: Residence, seat: Seat) -> tuple[int, Split] | None:
+    """The axis and the split, if a rank updates just one run of the rows that it stores."""
+    stored, updated = residence
+    axes = [axis for axis in range(len(stored)) if stored[axis] != updated[axis]]
+    if len(axes) != 1 or stored[axis := axes[0]] is not REPLICATED:
+        return None
+    split = seat.split(type.shape, stored, axis, cast(Cut, updated[axis]))
+    return (axis, split) if (split.dim, split.groups) == (0, 1) else None
