@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 CORE := $(wildcard src/oarlock/_native/csrc/*)
 
-.PHONY: demo test lint sanitize interop bench lock clean
+.PHONY: demo test slow lint sanitize interop bench lock clean
 
 demo: .venv/built ## Train a small GPT on two ranks. ARGS="--text FILE" is passed on.
 	$(BIN)/oarlock run --nproc_per_node 2 examples/train_gpt.py $(ARGS)
 
 test: lint ## Everything that CI checks
 	$(BIN)/pytest $(ARGS)
+
+slow: .venv/built ## More models and meshes, Inductor, and a real fine-tune
+	$(BIN)/pytest -m slow $(ARGS)
 
 lint: .venv/built
 	$(BIN)/ruff check

@@ -14,6 +14,9 @@ SUITES = (
     "zero_memory",
     "checkpoints",
     "checkpoint_memory",
+    "to_static",
+    "to_static_memory",
+    "to_static_startup",
     "startup",
 )
 

@@ -39,11 +39,16 @@ def windows_of(tokens, length):
     return tokens.unfold(0, length, 1)
 
 
-def own_share_of_batches(tokens, batch, length, steps, done=0):
-    """Every rank draws the same batches and keeps its own rows, however many ranks there are."""
+def global_batches(tokens, batch, length, steps, done=0):
+    """The same on every rank, and in every run."""
     generator, windows = torch.Generator().manual_seed(0), windows_of(tokens, length)
     for starts in torch.randint(len(windows), (steps, batch), generator=generator)[done:]:
-        yield windows[starts.tensor_split(dist.get_world_size())[dist.get_rank()]]
+        yield windows[starts]
+
+
+def own_share_of_batches(*arguments):
+    for rows in global_batches(*arguments):
+        yield rows.tensor_split(dist.get_world_size())[dist.get_rank()]
 
 
 def positive(text):

@@ -15,7 +15,7 @@ from corpus import (
     Progress,
     add_text_options,
     encode,
-    own_share_of_batches,
+    global_batches,
     positive,
     read_text,
     say,
@@ -24,6 +24,10 @@ from gpt import GPT
 
 import oarlock
 import oarlock.distributed as dist
+
+
+def next_character_loss(logits, labels):
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
 
 def main():
@@ -42,11 +46,13 @@ def main():
     group = dist.init_parallel_env()
     device = dist.ParallelEnv().device
     oarlock.seed(0)
-    model = dist.DataParallel(GPT(len(alphabet)).to(device))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, betas=(0.9, 0.95), fused=True)
+    model = GPT(len(alphabet)).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, betas=(0.9, 0.95))
     schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / 50, 1, 3 * (1 - step / options.steps))
+        optimizer, lambda done: min((done + 1) / 50, 1, 3 * (1 - done / options.steps))
     )
+    strategy = dist.Strategy({"auto_mode": "full", "clip_norm": 1.0})
+    step = dist.to_static(model, None, next_character_loss, optimizer, strategy)
     say(
         f"Training {sum(p.numel() for p in model.parameters()):,} parameters on {len(tokens):,} "
         f"characters, with {group.nranks} {device.type} rank(s) over {group.backend.lower()}."
@@ -55,26 +61,23 @@ def main():
     # Another text or schedule is another run, which must not resume from this one.
     run = hashlib.sha256(repr((text, options.steps, options.batch)).encode()).hexdigest()[:8]
     checkpointer = dist.Checkpointer(
-        options.checkpoints / f"gpt-{run}", model=model, optimizer=optimizer, schedule=schedule
+        options.checkpoints / f"gpt-{run}", model=step, schedule=schedule
     )
     if done := checkpointer.resume():
         say(f"Resuming after step {done}. To start afresh, remove {checkpointer.folder}.")
 
     progress = Progress(options.steps, options.batch * model.context, done)
-    batches = own_share_of_batches(tokens, options.batch, model.context + 1, options.steps, done)
-    for step, rows in enumerate(batches, done + 1):
-        inputs, labels = rows[:, :-1].to(device), rows[:, 1:].to(device)
-        loss = F.cross_entropy(model(inputs).flatten(0, 1), labels.flatten())
-        loss = dist.weighted_mean(loss, labels.numel())
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+    batches = global_batches(tokens, options.batch, model.context + 1, options.steps, done)
+    for number, rows in enumerate(batches, done + 1):
+        loss = step(rows[:, :-1], rows[:, 1:])
         schedule.step()
-        optimizer.zero_grad()
+        if number == done + 1:
+            say(f"\n{step.plan}\n")
         progress.update(loss)
-        if step % options.save_every == 0 or step == options.steps:
-            checkpointer.save(step)
+        if number % options.save_every == 0 or number == options.steps:
+            checkpointer.save(number)
 
+    model = step.gather_model()
     if dist.get_rank() == 0:
         start = torch.tensor([alphabet.index("\n") if "\n" in alphabet else 0], device=device)
         say("\nA sample:", "".join(alphabet[each] for each in model.generate(start, 500).tolist()))

@@ -8,12 +8,20 @@ from oarlock.testing.ranks import _PRELOADED
 
 # Each rank would take seconds to import these itself.
 _PRELOADED += [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama")]
+_PRELOADED += ["oarlock.planner.solver"]
 
 
 @pytest.fixture(autouse=True, scope="session")
 def cached_bytecode():
     """Where bytecode may not be written, every process that a test starts would compile oarlock."""
     compileall.compile_dir(Path(oarlock.__file__).parent, quiet=1)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def own_plan_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OARLOCK_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(params=["shm", "gloo"])

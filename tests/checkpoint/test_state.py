@@ -353,6 +353,13 @@ def test_optimizer_state_that_is_no_parameters_comes_back(tmp_path):
     assert new.state == {"k": 5}
 
 
+def test_a_model_with_fewer_layers_does_not_load_in_silence(tmp_path):
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1, bias=False))
+    dist.save_state_dict({"model": model}, tmp_path)
+    with pytest.warns(UserWarning, match=r"has model\.1\.weight, for which"):
+        dist.load_state_dict({"model": model[:1]}, tmp_path)
+
+
 def test_an_optimizers_own_dict_can_stand_in_for_it(tmp_path):
     optimizer = torch.optim.Adam([weight := nn.Parameter(weights(2))], lr=0.5)
     weight.sum().backward()

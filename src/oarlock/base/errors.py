@@ -87,13 +87,17 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> ArgumentError:
 
 def name_ranks(ranks: Iterable[int]) -> str:
     """`rank 2`, or `ranks 0, 1, 4-7`."""
+    text = in_ranges(ranks)
+    return f"rank {text}" if text.isdigit() else f"ranks {text}"
+
+
+def in_ranges(numbers: Iterable[int]) -> str:
     runs: list[list[int]] = []
-    for rank in sorted(ranks):
-        if runs and runs[-1][-1] == rank - 1:
-            runs[-1].append(rank)
+    for number in sorted(numbers):
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
         else:
-            runs.append([rank])
-    text = ", ".join(
+            runs.append([number])
+    return ", ".join(
         f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs
     )
-    return f"rank {text}" if text.isdigit() else f"ranks {text}"

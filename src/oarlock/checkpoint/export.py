@@ -14,7 +14,7 @@ import torch
 from oarlock.base.dtypes import dtype_name
 from oarlock.base.errors import ArgumentError, CheckpointError, UnavailableError, unknown_name
 from oarlock.checkpoint import durable
-from oarlock.checkpoint.manifest import TensorEntry
+from oarlock.checkpoint.manifest import TensorEntry, key_of
 from oarlock.checkpoint.sources.hugging_face import INDEX, WEIGHTS
 from oarlock.checkpoint.sources.source import Source
 from oarlock.checkpoint.tensor_file import Slot, TensorFile, TensorWriter
@@ -72,6 +72,8 @@ def _model_tensors(source: Source, key: str | None) -> dict[str, tuple[str, Tens
             )
     prefix = f"{key}." if key else ""
     chosen = {k.removeprefix(prefix): (k, e) for k, e in tensors.items() if k.startswith(prefix)}
+    if key in source.models:  # a step's optimizer has keys that begin with its model's
+        chosen = {name: (k, e) for name, (k, e) in chosen.items() if key_of(e.path[:-1]) == key}
     if not tensors:
         raise CheckpointError(f"{source.folder} holds no tensors.")
     if not chosen:

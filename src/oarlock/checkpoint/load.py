@@ -77,9 +77,12 @@ def load(
         # One saver cannot show which generators the script keeps in step, but the loaders can.
         compared = team.each(doing, generators.capture) if len(source.random) == 1 else None
         generators.restore(source.random, team.position, compared or source.random)
-    if restoration.missing:
-        keys = listed(restoration.missing, _MOST_KEYS_IN_A_WARNING)
+    if lacking := restoration.missing + restoration.skipped:
+        keys = listed(lacking, _MOST_KEYS_IN_A_WARNING)
         warnings.warn(f"{folder} lacks {keys}: left unchanged.", stacklevel=3)
+    if restoration.unused and strict:
+        keys = listed(restoration.unused, _MOST_KEYS_IN_A_WARNING)
+        warnings.warn(f"{folder} has {keys}, for which the model has no place.", stacklevel=3)
     if restoration.saved.ambiguous and team.coordinates:
         warnings.warn(
             f"{listed(restoration.saved.ambiguous, _MOST_KEYS_IN_A_WARNING)} differed between the "

@@ -99,6 +99,8 @@ class DistModel:
         else:
             self._runner = EagerRunner(self._task, self._state)
             self._optimizer = self._runner.optimizer
+            if isinstance(self._optimizer, ShardedOptimizer):
+                inner.empty_state = self._optimizer.empty_state  # type: ignore[union-attr]
         self._mode: Mode = "train"
         self._training_flags: dict[nn.Module, bool] = {}
         if loss is None or optimizer is None:

@@ -12,7 +12,7 @@ from typing import Annotated
 import pydantic
 from pydantic import Field, PositiveInt
 
-from oarlock.base.errors import PlanError
+from oarlock.base.errors import PlanError, in_ranges
 from oarlock.base.sizes import format_size
 from oarlock.checkpoint import durable
 from oarlock.spmd.placement import Cut, Placement, parse_placement
@@ -144,8 +144,8 @@ class Plan:
         alike = defaultdict(list)
         for key, each in self.parameters.items():
             stored, updated = (", ".join(map(_in_words, x)) for x in each.residence)
-            alike[re.sub(r"\b\d+\b", "*", key), str(each.shape), stored, updated].append(key)
-        rows = [(name if keys[1:] else keys[0], *rest) for (name, *rest), keys in alike.items()]
+            alike[re.sub(r"(?<![^.])\d+(?![^.])", "*", key), str(each.shape), stored, updated].append(key)
+        rows = [(_joint_name(keys), *rest) for (_, *rest), keys in alike.items()]
         more = [(f"and {len(rows) - _MOST_ROWS} more", "", "", "")] * (len(rows) > _MOST_ROWS)
         return [("Parameter", "Shape", "Stored", "Updated"), *rows[:_MOST_ROWS], *more]
 
@@ -164,6 +164,17 @@ def sharding_of(plan: Plan) -> Sharding:
         for axis in range(len(plan.mesh))
     ]
     return Sharding(tuple(plan.mesh), axes, plan.bucket_bytes, plan.regather)
+
+
+def _joint_name(keys: list[str]) -> str:
+    """
+    >>> _joint_name(["h.0.w", "h.1.w", "h.2.w", "h.5.w"])
+    'h.{0-2,5}.w'
+    """
+    parts = (set(column) for column in zip(*(key.split(".") for key in keys), strict=True))
+    return ".".join(
+        f"{{{in_ranges(map(int, x)).replace(' ', '')}}}" if len(x) > 1 else x.pop() for x in parts
+    )
 
 
 def _in_words(placement: Placement) -> str:

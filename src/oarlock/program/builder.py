@@ -50,7 +50,7 @@ def canonical(
         return target, {"dims": [dim % len(before.shape) for dim in others["dims"]]}
     if target is aten.expand.default:
         return target, {"size": list(type.shape), "implicit": False}
-    if target is aten.split.Tensor:
+    if target in (aten.split.Tensor, aten.unsafe_split.Tensor):
         sizes = [each.shape[others["dim"]] for each in type]
         return aten.split_with_sizes.default, {"split_sizes": sizes, "dim": others["dim"]}
     return _WITH_A_TENSOR.get(target, target), others

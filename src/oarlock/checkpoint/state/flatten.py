@@ -46,6 +46,7 @@ class FlatState:
         live.checked_state(state)
         self.offers: dict[str, TensorOffer | ValueOffer] = {}
         self.models: list[str] = []
+        self._state = state
         self._team = frozenset(team)
         self._patches: dict[str, list[Patch]] = {}
         self._paths: dict[str, KeyPath] = {}
@@ -75,6 +76,9 @@ class FlatState:
             self.models.append(key)
             for name, _, item in live.module_state(live.unwrapped(value)):
                 self._add((*path, name), item)
+        elif isinstance(value, live.HasParts):
+            for inner, item in live.parts_of(value, path, self._state, is_saving=True).items():
+                self._add(inner, item)
         elif live.is_stateful(value):
             self._add(path, value.state_dict())
         elif (branches := live.branches_of(value)) is not None:

@@ -1,7 +1,7 @@
 """The state protocol: what a checkpoint asks of the live objects that it is given.
 
 Anything with `state_dict` and `load_state_dict` will do. Modules and optimizers get more care, so
-that their keys depend on parameter names alone. The rooms above may implement two more methods.
+that their keys depend on parameter names alone. The rooms above may implement the two below.
 """
 
 from collections.abc import Hashable, Iterator, Mapping
@@ -25,6 +25,24 @@ class PlacesState(Protocol):
     """An optimizer whose state may be laid out otherwise than its parameter."""
 
     def empty_state(self, parameter: Tensor, name: str, dtype: torch.dtype) -> Tensor: ...
+
+
+@runtime_checkable
+class HasParts(Protocol):
+    """Several live objects in one. The part named "" takes its key, and the others lie beside it."""
+
+    def checkpoint_parts(self, is_saving: bool) -> dict[str, Any]: ...
+
+
+def parts_of(whole: HasParts, path: KeyPath, state: Any, is_saving: bool) -> dict[KeyPath, Any]:
+    """Without an optimizer that has a key of its own in `state`."""
+    others = state.values() if isinstance(state, Mapping) else ()
+    named = [each.param_groups for each in others if isinstance(each, optim.Optimizer)]
+    return {
+        (*path[:-1], key_of((*path[-1:], name))) if name else path: part
+        for name, part in whole.checkpoint_parts(is_saving).items()
+        if not any(getattr(part, "param_groups", None) is each for each in named)
+    }
 
 
 def is_stateful(value: object) -> bool:

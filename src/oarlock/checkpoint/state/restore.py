@@ -30,6 +30,11 @@ class Restoration:
         live.checked_state(state)
         self.saved = SavedState(source, position, size)
         self._is_bare_model = source.is_bare_model
+        #: What the checkpoint has for a module, and the module has no place for.
+        self.unused: list[str] = []
+        #: The parts of an object, such as its optimizer, of which the checkpoint has nothing.
+        self.skipped: list[str] = []
+        self._state = state
         self._names = live.Names()
         self._absent: list[tuple[str, Tensor | None]] = []
         self._misfits: list[str] = []
@@ -67,8 +72,10 @@ class Restoration:
             self._match_tensor(path, value)
             return lambda: value
         if isinstance(value, optim.Optimizer):
-            self._optimizers.append(load := OptimizerLoad(path, value))
+            self._optimizers.append(load := OptimizerLoad(self._optimizer_path(path), value))
             return load.apply
+        if isinstance(value, live.HasParts):
+            return self._match_parts(path, value)
         if isinstance(value, nn.Module):
             return self._match_module(path, value)
         if (branches := live.branches_of(value)) is not None:
@@ -85,6 +92,32 @@ class Restoration:
             return self.saved.rebuild(path)
         self._refilled.add(id(value))
         return functools.partial(_refilled, value, self.saved.rebuild(path))
+
+    def _optimizer_path(self, path: KeyPath) -> KeyPath:
+        """A step's optimizer and a plain "optimizer" stand in for each other."""
+
+        def is_so_named(each: KeyPath) -> bool:
+            return key_of(each).rpartition(".")[2] == "optimizer"
+
+        if self.saved.has(path) or not is_so_named(path):
+            return path
+        saved = [each for each in self.saved.parents_of("hyperparameters") if is_so_named(each)]
+        return saved[0] if len(saved) == 1 else path
+
+    def _match_parts(self, path: KeyPath, whole: live.HasParts) -> Later:
+        parts = []
+        for inner, part in live.parts_of(whole, path, self._state, is_saving=False).items():
+            if inner == path or self.saved.has(self._optimizer_path(inner)):
+                parts.append(self._match(inner, part))
+            elif not self._is_bare_model:
+                self.skipped.append(key_of(inner))
+
+        def apply() -> live.HasParts:
+            for later in parts:
+                later()
+            return whole
+
+        return apply
 
     def _match_tensor(self, path: KeyPath, tensor: Tensor, base_model: str = "") -> None:
         check_has_memory(tensor, key := key_of(path))
@@ -120,7 +153,11 @@ class Restoration:
         in_place = {*map(id, module.parameters()), *map(id, module.buffers())}
         base_model = getattr(module, "base_model_prefix", "")
         handed_back: dict[str, Later] = {}
-        for name, key, value in live.module_state(module):
+        items = list(live.module_state(module))
+        if not self._is_bare_model:
+            known = {key_of((*path, name)) for name, _, _ in items}
+            self.unused += [key for key in self.saved.tensors_in(path) if key not in known]
+        for name, key, value in items:
             if id(value) in in_place and not value.is_sparse:
                 self._match_tensor((*path, name), value, base_model)
             elif name.endswith("_extra_state") and self.saved.has((*path, name)):
@@ -185,7 +222,9 @@ class Restoration:
 
 
 def _may_be_model(value: object) -> bool:
-    return isinstance(value, nn.Module) or (isinstance(value, Mapping) and not live.is_plain(value))
+    return isinstance(value, nn.Module | live.HasParts) or (
+        isinstance(value, Mapping) and not live.is_plain(value)
+    )
 
 
 def _item_at(tree: Any, path: KeyPath) -> Any:

@@ -41,6 +41,15 @@ class SavedState:
     def has(self, path: KeyPath) -> bool:
         return key_of(path) in self._entries or path in self._children
 
+    def parents_of(self, name: str) -> list[KeyPath]:
+        return [path for path, children in self._children.items() if name in children]
+
+    def tensors_in(self, path: KeyPath) -> list[str]:
+        """The keys of those that lie directly under `path`, and that this rank saved."""
+        children = self._children.get(path, {})
+        keys = (key_of((*path, name)) for name, is_own in children.items() if is_own)
+        return [key for key in keys if isinstance(self._entries.get(key), TensorEntry)]
+
     def entry(self, key: str) -> Entry | None:
         if key in self._varying:
             self._varying.remove(key)

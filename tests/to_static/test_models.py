@@ -1,0 +1,149 @@
+"""Unmodified models get the gradients and weights of one process, under plans of every kind."""
+
+import random
+from pathlib import Path
+
+import pytest
+import torch
+import zoo
+
+import oarlock.distributed as dist
+
+slow = pytest.mark.slow
+MODELS = "mlp convnet encoder recurrent lora gpt2 llama llama9 bert t5 vit resnet".split()  # noqa: SIM905
+OTHERS = "bart neox gemma2 deberta bloom mamba convnext swin".split()  # noqa: SIM905
+
+
+def some_quick(cases, quick):
+    return [each if each in quick else pytest.param(*each, marks=slow) for each in cases]
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    some_quick(
+        [(name, size) for name in MODELS + OTHERS for size in (2, 3, 4)],
+        [("mlp", 4), ("convnet", 3), ("gpt2", 2), ("llama9", 2)],
+    ),
+)
+def test_a_search_with_room_to_spare_and_with_none(ranks, name, size):
+    def on_each_rank():
+        limit = zoo.smallest_limit(zoo.build(name, rows=4), auto_mode="full")
+        for settings in ({}, {"memory_limit": limit}):
+            case = zoo.build(name, rows=4)
+            step = zoo.assert_trains_alike(case, lambda: case.step(auto_mode="full", **settings))  # noqa: B023
+        assert step.plan.peak_bytes <= limit
+        assert step.plan.collectives
+
+    ranks(size, "shm").run(on_each_rank)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "sharding"),
+    some_quick(
+        [(name, *way) for name in MODELS + OTHERS for way in [(2, None), (3, 3), (4, 2)]],
+        [
+            ("recurrent", 2, None),
+            ("lora", 3, 3),
+            ("resnet", 3, 3),
+            ("t5", 2, None),
+            ("bert", 4, 2),
+            ("vit", 2, None),
+        ],
+    ),
+)
+def test_data_parallelism_and_zero(ranks, name, size, sharding):
+    def on_each_rank():
+        case = zoo.build(name, rows=6 if size == 4 else 7)
+        settings = {"sharding": {"enable": bool(sharding), "stage": 3, "degree": sharding}}
+        step = zoo.assert_trains_alike(case, lambda: case.step(**settings, recompute=size == 3))
+        assert zoo.is_sharded(step) == bool(sharding)
+        assert step.plan.mesh == ([2, 2] if size == 4 else [size])
+        return step.plan.replicated_operators
+
+    without_rules = ranks(size, "shm").run(on_each_rank)[0]
+    assert name in OTHERS or without_rules == []
+
+
+@pytest.mark.parametrize(
+    ("name", "mesh"),
+    some_quick(
+        [(name, mesh) for name in MODELS for mesh in [(2,), (3,), (2, 2)]],
+        [("gpt2", (2, 2)), ("encoder", (3,)), ("convnet", (2, 2))],
+    ),
+)
+def test_any_choice_of_options_is_right(ranks, name, mesh):
+    """Plans drawn at random reach the conversions that a sensible one avoids."""
+
+    def on_each_rank():
+        from oarlock.engine import planning
+        from oarlock.planner import search
+        from oarlock.planner.costs import CostModel
+        from oarlock.planner.solver import AxisSolver
+
+        def drawn(problems, cluster, *_):
+            chance, problem = random.Random(0), next(x for x in problems if x.mesh == mesh)
+            costs, axes = CostModel(cluster, problem), problem.replicated()
+            for axis in range(len(mesh)):
+                choices = AxisSolver(costs, axis, axes)._choices
+                axes[axis] = {node.name: chance.choice(each) for node, each in choices.items()}
+            return search.evaluate(
+                costs, search.Sharding(mesh, axes, 4096, len(mesh) == 1), "drawn"
+            )
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(planning, "search", drawn)
+            case = zoo.build(name, rows=6 if name == "gpt2" else 7)
+            zoo.assert_trains_alike(case, lambda: case.step(auto_mode="full", use_cache=False))
+
+    ranks(torch.Size(mesh).numel(), "gloo" if len(mesh) == 2 else "shm").run(on_each_rank)
+
+
+@pytest.mark.parametrize("limit", [None, 2**19 - 2**17])
+def test_a_mixture_of_experts_trains_eagerly(ranks, limit):
+    def on_each_rank():
+        case = zoo.build("mixtral")
+        step = zoo.assert_trains_alike(
+            case, lambda: case.step(full_graph=False, memory_limit=limit)
+        )
+        step.verify(**case.kwargs)
+        return step.plan.origin
+
+    assert ("ZeRO" in ranks(3, "shm").run(on_each_rank)[0]) == bool(limit)
+
+
+def test_a_fused_qkv_is_cut_in_three_groups(ranks):
+    def on_each_rank():
+        case, mesh = zoo.build("gpt2", rows=1), dist.ProcessMesh([1, 0])
+        for block in case.model.transformer.h:
+            projection = block.attn.c_proj
+            projection.weight = dist.shard_tensor(projection.weight, mesh, [dist.Shard(0)])
+        step = case.step(memory_limit=zoo.smallest_limit(case))
+        step.verify(**case.kwargs)
+        return step.plan.parameters["transformer.h.0.attn.c_attn.weight"].stored
+
+    assert ranks(2, "shm").run(on_each_rank)[0] == ["S1/3x2"]
+
+
+@slow
+@pytest.mark.timeout(900)
+def test_a_real_model_is_fine_tuned_under_a_limit_and_exported(tmp_path):
+    import subprocess
+    import sys
+
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name, script = "HuggingFaceTB/SmolLM2-135M-Instruct", Path(__file__).parents[2] / "examples"
+    (tmp_path / "text.txt").write_text(text := Path(random.__file__).read_text()[:1500])
+    run = ["run", "--nproc_per_node", "2", script / "finetune_auto.py", "--model", name]
+    export = ["checkpoint", "export", "checkpoints/finetune", "tuned", "--config", name]
+    for command in (
+        [*run, "--text", "text.txt", "--steps", "6", "--memory_limit", "1.5GiB"],
+        export,
+    ):
+        subprocess.run([sys.executable, "-m", "oarlock", *command], cwd=tmp_path, check=True)
+    before, after = (
+        AutoModelForCausalLM.from_pretrained(x, dtype="float32") for x in (name, tmp_path / "tuned")
+    )
+    assert 16 * before.num_parameters() > 1.5 * 2**30  # what data parallelism holds
+    ids = torch.tensor([AutoTokenizer.from_pretrained(name)(text).input_ids])
+    assert after(ids, labels=ids).loss < before(ids, labels=ids).loss
