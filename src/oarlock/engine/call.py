@@ -59,6 +59,10 @@ class Task:
     strategy: Strategy
     device: torch.device
 
+    @property
+    def accumulates(self) -> bool:
+        return self.strategy.gradient_merge.enable and self.strategy.gradient_merge.k_steps > 1
+
     def check(self, call: Call) -> None:
         args, kwargs, label = call.arguments(call.tensors)
         how = "Of two or more positional arguments, the last goes to the loss" * (

@@ -26,13 +26,13 @@ from oarlock.parallel._torch import has_hooks, version_of
 from oarlock.planner.plan import Plan, sharding_of
 from oarlock.program import _torch, recompute
 from oarlock.program.capture import LOSS_WEIGHT, WAY_OUT, Captured, batch_key, capture
-from oarlock.program.program import Program, TensorType
+from oarlock.program.program import Program, TensorType, type_of
 from oarlock.program.recorder import Recorder
 from oarlock.program.source import to_function
 from oarlock.spmd.conversions import line_key
 from oarlock.spmd.flow import Flow
 from oarlock.spmd.partition import SEED, partition
-from oarlock.spmd.passes import optimize
+from oarlock.spmd.passes import kept_buffers, optimize
 from oarlock.spmd.placement import Placements
 from oarlock.tensor import dtensors
 from oarlock.tensor._torch import local_of
@@ -66,6 +66,8 @@ class GraphRunner(Runner):
         self._cache: OrderedDict[Hashable, Executable] = OrderedDict()
         self._is_settled = False
         self._gradients: dict[str, Tensor] = {}
+        self._buffers: dict[str, Tensor] = {}
+        self._buffers_for: Executable | None = None
         self._update: Update | None = None
         self._recomputed = task.recomputed_layers()
         #: The tensors that were built on the meta device, and their versions when they got memory.
@@ -188,10 +190,21 @@ class GraphRunner(Runner):
             zip(call.tensors, executable.batch, strict=True)
         ):
             inputs[batch_key(index)] = layouts.piece(tensor, state.mesh, placements).to(device)
+        if executable.local.outputs.gradients and executable is not self._buffers_for:
+            self._buffers_for, self._buffers = executable, self._buffers_of(executable)
+        inputs |= self._buffers
         executable.has_run = True
         generators = torch.random.fork_rng([device] * (device.type == "cuda"), enabled=is_random)
         with generators, torch.autocast(device.type, enabled=False), _torch.without_autograd():
             return function(inputs)
+
+    def _buffers_of(self, executable: Executable) -> dict[str, Tensor]:
+        """Programs for other shapes mostly have the same ones, and take them over."""
+        wanted = {key: type_of(node) for key, node in kept_buffers(executable.local).items()}
+        old, self._buffers = self._buffers, {}
+        old = {key: each for key, each in old.items() if TensorType.of(each) == wanted.get(key)}
+        new = (key for key in wanted if key not in old)
+        return old | {key: torch.empty(wanted[key].shape, dtype=wanted[key].dtype, device=self._task.device) for key in new}
 
     def _executable(self, call: Call) -> Executable:
         tensors = self._state.tensors()
@@ -231,7 +244,7 @@ class GraphRunner(Runner):
         self._is_settled |= call.mode == "train" or state.optimizer is None
         lines = [world.member_transport(mesh.get_group(name)) for name in mesh.dim_names]
         local = partition(flow, sharding, layouts.seat_in(mesh), task.device)
-        optimize(local, plan.overlaps, task.strategy.fused_passes.enable)
+        optimize(local, plan.overlaps, plan.keeps_buffers and not task.accumulates, task.strategy.fused_passes.enable)
         placements = [sharding.of_value((inputs[batch_key(i)], 0)) for i in range(len(batch))]
         by_key = {line_key(axis): line for axis, line in enumerate(lines)}
         return Executable(captured, plan, local, to_function(local), placements, by_key)

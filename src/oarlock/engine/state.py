@@ -29,7 +29,7 @@ class ModelState:
         self.device = device
         #: For each tensor, under its first name: the modules that hold it, and as what.
         self.holders: dict[str, list[tuple[nn.Module, str]]] = {}
-        #: Both None until a plan has been made.
+        #: Empty until a plan has been made.
         self.mesh: ProcessMesh | None = None
         self.residences: dict[str, Residence] = {}
         self._tables: dict[str, tuple[Mapping[str, Any], str]] = {}
@@ -41,15 +41,18 @@ class ModelState:
                         key = keys.setdefault(id(tensor), f"{prefix}.{name}".removeprefix("."))
                         self.holders.setdefault(key, []).append((module, name))
                         self._tables.setdefault(key, (table, name))
-        self._optimized: tuple[list[int], set[int]] = [], set()
 
     def tensors(self) -> dict[str, Tensor]:
         """With those that only the optimizer has, such as a loss's own parameters."""
-        self._follow_optimizer()
-        return {key: table[name] for key, (table, name) in self._tables.items()}
+        tensors = {key: table[name] for key, (table, name) in self._tables.items()}
+        known = set(map(id, tensors.values()))
+        for index, each in enumerate(self._optimized()):
+            if id(each) not in known:
+                tensors[f"optimizer parameter {index}"] = each
+        return tensors
 
     def trained(self, tensors: Mapping[str, Tensor]) -> tuple[str, ...]:
-        optimized = self._optimized[1]
+        optimized = set(map(id, self._optimized()))
         return tuple([key for key, x in tensors.items() if x.requires_grad and id(x) in optimized])
 
     def settle(self, mesh: ProcessMesh, residences: Mapping[str, Residence]) -> None:
@@ -86,26 +89,17 @@ class ModelState:
     def _replace(self, key: str, old: Tensor, new: Tensor) -> None:
         for module, name in self.holders[key]:
             setattr(module, name, new)
-        if self.optimizer is not None and id(old) in self._optimized[1]:
+        if self.optimizer is not None:
             for group in self.optimizer.param_groups:
                 group["params"][:] = [new if each is old else each for each in group["params"]]
             if old in self.optimizer.state:
                 self.optimizer.state[new] = self.optimizer.state.pop(old)
-            self._optimized[1].remove(id(old))
-            self._optimized[1].add(id(new))
         if not (isinstance(old, DTensor) or old.is_meta):
             retire(old)
 
-    def _follow_optimizer(self) -> None:
+    def _optimized(self) -> list[Tensor]:
         groups = self.optimizer.param_groups if self.optimizer else []
-        if (sizes := [len(group["params"]) for group in groups]) == self._optimized[0]:
-            return
-        optimized = [each for group in groups for each in group["params"]]
-        self._optimized = sizes, set(map(id, optimized))
-        known = {id(table[name]) for table, name in self._tables.values()}
-        for index, each in enumerate(optimized):
-            if id(each) not in known:
-                self._tables[f"optimizer parameter {index}"] = {"": each}, ""
+        return [each for group in groups for each in group["params"]]
 
 
 def copy_with(model: nn.Module, convert: Callable[[str, Tensor], Tensor]) -> nn.Module:

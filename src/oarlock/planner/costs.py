@@ -13,6 +13,7 @@ from oarlock.planner.problem import Problem
 from oarlock.program import memory, ops
 from oarlock.program.program import Program, Role, name_of, type_of
 from oarlock.spmd import collectives
+from oarlock.spmd.passes import kept_buffers
 from oarlock.spmd.placement import Placements, Seat, largest_share
 from oarlock.spmd.rules.rule import Op, aten
 from oarlock.spmd.sharding import Sharding
@@ -26,7 +27,7 @@ _CPU_PASSES: dict[Any, float] = {
     ops.dropout_mask: 6,
 }
 #: The Python around a collective, and around each of its tensors, in units of an operator's.
-_COLLECTIVE_OVERHEADS, _TENSOR_OVERHEADS = 6, 4
+_COLLECTIVE_OVERHEADS, _TENSOR_OVERHEADS = 15, 8
 #: What one rank sends, as a share of the whole tensor, before the factor of (n - 1) / n.
 _TRIPS = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}
 
@@ -147,6 +148,7 @@ def peak_memory(problem: Problem, sharding: Sharding, local: Program) -> dict[st
             kinds["optimizer"] += int(share * traits.state[key])
             updated_sizes.append(share)
             gathered += share * (share > size)
+    kinds["other"] += sum(type_of(each).nbytes for each in kept_buffers(local).values())
     in_use = [nbytes + _workspace(problem, node) for node, nbytes in memory.bytes_in_use(local)]
     gradients = sum(type_of(each).nbytes for each in local.outputs.gradients.values())
     temporary = (

@@ -75,6 +75,7 @@ class Plan:
     bucket_bytes: PositiveInt = 1
     regather: bool = False
     overlaps: bool = False
+    keeps_buffers: bool = False
 
     @property
     def peak_bytes(self) -> int:

@@ -21,7 +21,7 @@ from oarlock.spmd.placement import (
     replaced,
 )
 from oarlock.spmd.rules.rule import Option
-from oarlock.spmd.sharding import Residence, row_update
+from oarlock.spmd.sharding import Residence, Sharding, row_update
 
 Axes = Sequence[Mapping[str, Option]]
 
@@ -52,6 +52,10 @@ class Problem:
     #: A ZeRO stage that the user has asked for, and the axes that it applies to.
     stage: int = 0
     zero_axes: tuple[int, ...] = ()
+
+    def keeps_buffers(self, sharding: Sharding) -> bool:
+        """Not where memory is tight, nor where one pass's gradients must outlast the next."""
+        return self.device.type == "cpu" and not (sharding.regather or self.optimizer.accumulates)
 
     def replicated(self) -> list[dict[str, Option]]:
         """A start for each axis, in which only what is fixed is cut."""

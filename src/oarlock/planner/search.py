@@ -46,7 +46,8 @@ def evaluate(costs: CostModel, sharding: Sharding, origin: str) -> Candidate:
     problem = costs.problem
     local = partition(problem.flow, sharding, Seat.first(problem.mesh), problem.device)
     # A collective that runs beside others holds its memory for longer.
-    optimize(local, overlaps := costs.cluster.link.overlaps and not sharding.regather)
+    overlaps = costs.cluster.link.overlaps and not sharding.regather
+    optimize(local, overlaps, problem.keeps_buffers(sharding))
     seconds, memory = costs.step(sharding, local), peak_memory(problem, sharding, local)
     return Candidate(problem, origin, sharding, local, seconds, memory, overlaps)
 
@@ -158,4 +159,5 @@ def to_plan(chosen: Candidate, ranks: Sequence[int], limit: int, fingerprint: st
         bucket_bytes=sharding.bucket_bytes,
         regather=sharding.regather,
         overlaps=chosen.overlaps,
+        keeps_buffers=chosen.problem.keeps_buffers(sharding),
     )

@@ -1,5 +1,6 @@
 """Operators of our own, for where ATen's cannot be cut across ranks, or waste memory."""
 
+import hashlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,23 +11,25 @@ aten = torch.ops.aten
 
 MEAN, SUM = 1, 2  # ATen's codes for a loss's reduction
 _DRAWS_AT_A_TIME = 2**16
+_BITS = np.random.SFC64(0)
 
 
 def dropout_mask(
     size: Sequence[int], keep: float, value: float, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    """`value` with chance `keep`, and otherwise zero."""
-    mask = torch.empty(size, dtype=dtype, device=device)
+    """`value` with chance `keep`, and otherwise zero. The generator must have just been seeded."""
     if device.type != "cpu" or not 0 < keep < 1:
-        return mask.bernoulli_(keep) if value == 1 else mask.bernoulli_(keep).mul_(value)
-    # PyTorch's CPU generator takes several times as long, which shows in a small model's step.
-    bits, below = np.random.SFC64(int(torch.randint(2**62, ()))), np.uint32(keep * 2**32)
-    for run in mask.view(-1).split(_DRAWS_AT_A_TIME):
-        draws = bits.random_raw((len(run) + 1) // 2).view(np.uint32)[: len(run)]
-        run.copy_(torch.from_numpy((draws < below).view(np.uint8)))
-        if value != 1:
-            run.mul_(value)
-    return mask
+        return torch.empty(size, dtype=dtype, device=device).bernoulli_(keep).mul_(value)
+    # PyTorch's CPU generator takes several times as long, and so would seeding a new one of NumPy's.
+    seed = hashlib.blake2b(torch.initial_seed().to_bytes(8), digest_size=32).digest()
+    _BITS.state = _BITS.state | {"state": {"state": np.frombuffer(seed, np.uint64)}}
+    mask = torch.empty(size, dtype=torch.promote_types(dtype, torch.float32), device=device)
+    flat, below = mask.numpy().reshape(-1), np.uint32(keep * 2**32)
+    for start in range(0, len(flat), _DRAWS_AT_A_TIME):
+        run = flat[start : start + _DRAWS_AT_A_TIME]
+        np.less(_BITS.random_raw((len(run) + 1) // 2).view(np.uint32)[: len(run)], below, out=run)
+        run *= value
+    return mask.to(dtype)
 
 
 def channel_moments(input: Tensor) -> Tensor:

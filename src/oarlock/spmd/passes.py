@@ -9,11 +9,13 @@ from torch import fx
 
 from oarlock.program import memory, ops
 from oarlock.program._torch import OpOverload
-from oarlock.program.program import Program, TensorType, is_item, operands, origin_of, type_of
+from oarlock.program.program import Program, Role, TensorType, is_item, operands, origin_of, type_of
 from oarlock.program.source import BINDINGS_WITH_OUT, split_arguments
 from oarlock.spmd import collectives
 
 aten = torch.ops.aten
+
+_SMALLEST_KEPT_BYTES = 2**20
 
 #: Operators that can write over an operand: the overload that does, and its name for the place.
 _OVERWRITING: dict[Any, tuple[Any, str]] = {
@@ -32,14 +34,33 @@ _OVERWRITING: dict[Any, tuple[Any, str]] = {
 }
 
 
-def optimize(program: Program, overlaps: bool, fuses: bool = False) -> Program:
+def optimize(program: Program, overlaps: bool, keeps_buffers: bool, fuses: bool = False) -> Program:
     if fuses:
         _fuse(program)
     _reduce_in_place(program)
     if overlaps:  # before the next, which must know how long a collective reads its operands
         _overlap(program)
     _overwrite_operands(program)
+    if keeps_buffers:
+        _keep_gradient_buffers(program)
     return program
+
+
+def kept_buffers(program: Program) -> dict[str, fx.Node]:
+    """The inputs that are only memory, which the executor keeps from step to step."""
+    return {key: node for key, node in program.inputs.items() if "kept" in node.meta}
+
+
+def _keep_gradient_buffers(program: Program) -> None:
+    """A CPU's allocator gives large blocks back to the kernel, and faults them in anew each step."""
+    owner = memory.owners(program)
+    for key, gradient in program.outputs.gradients.items():
+        node = owner[gradient]
+        if node.target is aten.mm.default and type_of(node).nbytes >= _SMALLEST_KEPT_BYTES:
+            with program.graph.inserting_before(next(iter(program.graph.nodes))):
+                buffer = program.add_input(f"gradient of {key}", Role.RUNTIME, type_of(node))
+            buffer.meta["kept"], node.meta["shares"] = True, [buffer]
+            node.update_kwarg("out", buffer)
 
 
 def _spent_test(program: Program) -> Callable[[fx.Node, fx.Node, bool], bool]:
