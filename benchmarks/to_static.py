@@ -1,4 +1,4 @@
-"""A training step on 2 ranks, with fused AdamW: the chosen plan against PyTorch's and our others."""
+"""A step on 2 ranks, with fused AdamW: the chosen plan against PyTorch's, and our forced ones."""
 
 import statistics
 from functools import partial

@@ -1,4 +1,4 @@
-"""A rank's tensors at their peak, on 2 ranks: with no limit, and at the smallest that has a plan."""
+"""A rank's tensors at their peak, on 2 ranks: with no limit, and with the smallest possible."""
 
 import itertools
 import re

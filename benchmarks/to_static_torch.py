@@ -91,7 +91,9 @@ def our_step(work, method):
 def make_step(name, method, backend):
     work, peers = suite.build(name), {"DDP": ddp, "FSDP2": fsdp, "TP": tensor_parallel}
     step = peer_step(work, peers[method], GROUPS[backend]) if backend else our_step(work, method)
-    step()  # DDP lays its buckets out anew after the first
+    for _ in range(2):  # DDP lays its buckets out anew after the first
+        step()
+    step.warm_ups = 0
     return step
 
 

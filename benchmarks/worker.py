@@ -11,7 +11,7 @@ from multiprocessing.connection import Client
 def serve(make_call, barrier):
     """Answers `(repeats, *case)` with the median seconds of back-to-back `make_call(*case)()`.
 
-    If the call has a `tidy`, that runs after it, off the clock.
+    If the call has a `tidy`, that runs after it, off the clock. It may set its `warm_ups`.
     """
     make_call = functools.lru_cache(maxsize=8)(make_call)
     with Client(sys.argv[-1]) as harness, contextlib.suppress(EOFError):
@@ -20,7 +20,7 @@ def serve(make_call, barrier):
             call, times = make_call(*case), []
             tidy = getattr(call, "tidy", lambda: None)
             barrier()
-            for _ in range(max(repeats // 4, 1)):
+            for _ in range(max(repeats // 4, getattr(call, "warm_ups", 1))):
                 call()
                 tidy()
             for _ in range(repeats):

@@ -79,16 +79,30 @@ EXAMPLES = {
     "prelu": (F.prelu, IMAGE, (6,)),
     "losses": (losses, MATRIX, MATRIX),
     "reductions": (reductions, CUBE),
-    "softmax": (lambda x: (x.softmax(1), x.log_softmax(0), aten._safe_softmax(x, 2), F.glu(x)), CUBE),
+    "softmax": (
+        lambda x: (x.softmax(1), x.log_softmax(0), aten._safe_softmax(x, 2), F.glu(x)),
+        CUBE,
+    ),
     "moves": (lambda x: (x.flip(1), x.roll(1, 2), x.roll(1), x.tril(), x.triu(), x.mT), CUBE),
     "reshapes": (lambda x: (x.view(42, 12), x.view(6, 7, 3, 4), x.view(2, 21, 1, 12)), CUBE),
     "expand": (lambda x: (x.expand(6, 6, 4, 7), x.repeat(2, 1, 3, 1)), (6, 1, 7)),
     "parts": (lambda x: (x[:, 1:4], x[2], x.unbind(1), x.chunk(3, -1), x.split([2, 10], 2)), CUBE),
-    "joins": (lambda x, y: (torch.cat([x, y]), torch.cat([x, y[:2]]), torch.stack([x, y], 1)), MATRIX, MATRIX),
+    "joins": (
+        lambda x, y: (torch.cat([x, y]), torch.cat([x, y[:2]]), torch.stack([x, y], 1)),
+        MATRIX,
+        MATRIX,
+    ),
     "writes": (written, MATRIX, MATRIX),
     "pad": (lambda x: F.pad(x, (0, 0, 1, 2), value=3), CUBE),
-    "gather": (lambda x: (x.gather(1, ids(6, 3)), x.gather(1, ids(1, 3)), x.index_select(0, ids(4))), MATRIX),
-    "scatter": (lambda x, y: (x.scatter(1, ids(6, 3), y), x.scatter(1, ids(6, 1), 2.0)), MATRIX, (6, 3)),
+    "gather": (
+        lambda x: (x.gather(1, ids(6, 3)), x.gather(1, ids(1, 3)), x.index_select(0, ids(4))),
+        MATRIX,
+    ),
+    "scatter": (
+        lambda x, y: (x.scatter(1, ids(6, 3), y), x.scatter(1, ids(6, 1), 2.0)),
+        MATRIX,
+        (6, 3),
+    ),
     "index": (lambda x: (x[ids(4, 1), ids(1, 6)], x[:, ids(4, 3)], x[ids(4), :, ids(4)]), CUBE),
     "linear": (F.linear, CUBE, (9, 12), (9,)),
     "bmm": (lambda x, y, z: (x @ y, torch.baddbmm(z, x, y, beta=2)), CUBE, (6, 12, 4), (6, 1, 4)),
@@ -102,11 +116,14 @@ EXAMPLES = {
     "attention": (lambda *qkv: (attention(*qkv), attention(*qkv, is_causal=True)), *[HEADS] * 3),
     "masked": (lambda *qkv: attention(*qkv, ids(3, 1, 7, 7) > 1), *[HEADS] * 3),
     "grouped": (lambda q, k: attention(q, k, k, enable_gqa=True), HEADS, (3, 3, 7, 4)),
-    "embedding": (lambda w: (F.embedding(ids(6, 4), w, padding_idx=4), F.embedding(ids(4), w)), (7, 6)),
+    "embedding": (
+        lambda w: (F.embedding(ids(6, 4), w, padding_idx=4), F.embedding(ids(4), w)),
+        (7, 6),
+    ),
     "frequencies": (lambda w: F.embedding(ids(6, 4), w, scale_grad_by_freq=True), (7, 6)),
     "likelihoods": (likelihoods, MATRIX, IMAGE),
     "random": (random, MATRIX),
-}  # fmt: skip
+}
 
 
 def captured(function, *shapes):

@@ -103,7 +103,8 @@ class Task:
                 else repr(type(loss))
             )
             raise UnfitCallError(
-                f"loss must return one floating-point number, or that and a dict of metrics, not {found}."
+                f"loss must return one floating-point number, or that and a dict of metrics, "
+                f"not {found}."
             )
         loss = loss.reshape(())
         return loss, (loss, dict(returned[1])) if has_metrics else loss

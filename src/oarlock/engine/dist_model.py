@@ -128,7 +128,7 @@ class DistModel:
         return returned
 
     def train(self) -> None:
-        """Calls now update the model. Its layers go back to training, as they were before `eval`."""
+        """Calls now update the model. Its layers are again as they were before `eval`."""
         if self._task.loss is None or self._optimizer is None:
             raise UsageError("Training needs a loss and an optimizer. Pass both to to_static.")
         self._switch("train")
@@ -234,7 +234,7 @@ class DistModel:
         self._mode = mode
 
     def _plan_from_sample(self, mode: Mode, is_needed: bool) -> None:
-        """The loader's batch may not be what the calls will pass, and then planning waits for them."""
+        """If the loader's batch is not what the calls will pass, planning waits for them."""
         sample = self._sample
         if sample is None:
             if is_needed:

@@ -176,8 +176,8 @@ def _chosen(task: Task, state: ModelState, block: int) -> tuple[int, Plan]:
     if (stage := next((stage for stage, total in totals.items() if total <= limit), None)) is None:
         least = min(totals.values())
         raise PlanError(
-            f"The state does not fit in {format_size(limit)} a rank at any ZeRO stage. The smallest "
-            f"memory_limit that would do, without activations, is {least} bytes ({format_size(least)})."
+            f"The state does not fit in {format_size(limit)} a rank at any ZeRO stage. Without "
+            f"activations, the smallest memory_limit that would do is {least} bytes."
         )
     parameters = {
         key: TensorPlan(

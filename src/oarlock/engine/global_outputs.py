@@ -17,7 +17,7 @@ from oarlock.program._torch import pytree
 
 
 class Share:
-    """A rank with no rows runs the first, for the sake of the collectives, and counts for nothing."""
+    """A rank with no rows runs the first, to join the collectives, and counts for nothing."""
 
     def __init__(self, batch: Sequence[Tensor]) -> None:
         self._transport = world.member_transport(None)
@@ -39,7 +39,7 @@ class Share:
         return _GlobalLikelihood(self._weight, self._summed)
 
     def joined(self, outputs: Any, scalars_only: bool = False) -> Any:
-        """Rows are gathered, and scalars averaged by rows. With `scalars_only`, rows have no data."""
+        """Gathers rows, and averages scalars by rows. With `scalars_only`, rows have no data."""
         leaves, spec = pytree.tree_flatten(outputs)
         serve_until_the_loss(self._transport.ranks)
         shapes = [tuple(each.shape) if isinstance(each, Tensor) else None for each in leaves]

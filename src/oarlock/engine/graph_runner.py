@@ -141,7 +141,7 @@ class GraphRunner(Runner):
         )
 
     def allocate(self) -> None:
-        """Gives memory to what is on the meta device, so that a checkpoint can be loaded into it."""
+        """Gives memory to what is on the meta device, for a checkpoint to be loaded into."""
         state, mesh = self._state, ProcessMesh(range(world.get_world_size()))
         for key, tensor in state.tensors().items():
             if tensor.is_meta:
@@ -204,7 +204,10 @@ class GraphRunner(Runner):
         old, self._buffers = self._buffers, {}
         old = {key: each for key, each in old.items() if TensorType.of(each) == wanted.get(key)}
         new = (key for key in wanted if key not in old)
-        return old | {key: torch.empty(wanted[key].shape, dtype=wanted[key].dtype, device=self._task.device) for key in new}
+        return old | {
+            key: torch.empty(wanted[key].shape, dtype=wanted[key].dtype, device=self._task.device)
+            for key in new
+        }
 
     def _executable(self, call: Call) -> Executable:
         tensors = self._state.tensors()
@@ -244,7 +247,12 @@ class GraphRunner(Runner):
         self._is_settled |= call.mode == "train" or state.optimizer is None
         lines = [world.member_transport(mesh.get_group(name)) for name in mesh.dim_names]
         local = partition(flow, sharding, layouts.seat_in(mesh), task.device)
-        optimize(local, plan.overlaps, plan.keeps_buffers and not task.accumulates, task.strategy.fused_passes.enable)
+        optimize(
+            local,
+            plan.overlaps,
+            plan.keeps_buffers and not task.accumulates,
+            task.strategy.fused_passes.enable,
+        )
         placements = [sharding.of_value((inputs[batch_key(i)], 0)) for i in range(len(batch))]
         by_key = {line_key(axis): line for axis, line in enumerate(lines)}
         return Executable(captured, plan, local, to_function(local), placements, by_key)
@@ -283,6 +291,6 @@ def _agreed(captured_here: Callable[[], Captured]) -> Captured:
     if odd := [rank for rank, outcome in enumerate(outcomes) if outcome != outcomes[0]]:
         raise CollectiveMismatchError(
             f"The step on {name_ranks(odd)} differs from rank 0's. Every rank must have the same "
-            "model, loss and settings, and a batch of the same shape: a plain tensor is the global batch."
+            "model, loss and settings, and the same global batch."
         )
     return captured

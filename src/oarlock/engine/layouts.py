@@ -34,7 +34,7 @@ def is_whole(placements: Placements) -> bool:
 
 
 def to_layout(mesh: ProcessMesh, placements: Placements) -> Layout:
-    """DTensor cuts axis by axis, so a later axis no longer sees the groups that an earlier one cut."""
+    """DTensor cuts axis by axis, so an axis does not see the groups that an earlier one cut."""
     theirs = []
     for axis, each in enumerate(placements):
         if isinstance(each, Cut):
@@ -60,7 +60,7 @@ def from_layout(layout: Layout, shape: Sequence[int]) -> Placements:
 
 
 def piece(tensor: Tensor, mesh: ProcessMesh, placements: Placements) -> Tensor:
-    """This rank's contiguous part of a tensor. If it is not the tensor's own memory, it is a copy."""
+    """This rank's contiguous part of a tensor. It is all of the tensor's memory, or a copy."""
     if isinstance(tensor, DTensor) and dtensors.layout_of(tensor) == to_layout(mesh, placements):
         return local_of(tensor).contiguous()
     whole = whole_value(tensor.detach())

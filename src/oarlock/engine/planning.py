@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -35,7 +35,7 @@ _T = TypeVar("_T")
 
 def memory_limit(strategy: Strategy, device: torch.device) -> int:
     own = strategy.memory_limit or probe.memory_of(device)
-    return min(everyones(world.member_transport(None), own))
+    return int(min(everyones(world.member_transport(None), own)))
 
 
 def mesh_of(plan: Plan) -> ProcessMesh:
@@ -134,16 +134,12 @@ class Planner:
         if named := list(dict.fromkeys(each.mesh for each in pins)):
             if named[1:] or named[0].size != size:
                 raise ArgumentError(
-                    f"to_static needs all annotations on one mesh of all {size} ranks, but they are "
-                    f"on {', '.join(map(repr, named))}."
+                    f"to_static needs all annotations on one mesh of all {size} ranks, but they "
+                    f"are on {', '.join(map(repr, named))}."
                 )
             return named
-        if sharding.enable and (sharding.degree or size) < size:
-            return [
-                ProcessMesh(
-                    shape=[size // sharding.degree, sharding.degree], process_ids=range(size)
-                )
-            ]  # type: ignore[operator, list-item]
+        if sharding.enable and (degree := sharding.degree or size) < size:
+            return [ProcessMesh(shape=[size // degree, degree], process_ids=range(size))]
         loaded_on = next((x.mesh for x in batch if x and x.mesh.size == size), None)
         if self._strategy.auto_mode == "semi" or sharding.enable:
             is_usable = loaded_on and (loaded_on.ndim == 1 or not sharding.enable)
@@ -203,8 +199,8 @@ def _storable(layout: Layout, shape: Sequence[int], annotated_key: str | bool) -
         return placements
     if annotated_key:
         warnings.warn(
-            f"{annotated_key} of shape {list(shape)} is replicated: as {list(layout.placements)} it "
-            "would be partial, or leave a rank nothing, or be cut unevenly twice.",
+            f"{annotated_key} of shape {list(shape)} is replicated: as {list(layout.placements)} "
+            "it would be partial, or leave a rank nothing, or be cut unevenly twice.",
             stacklevel=1,
         )
     return (REPLICATED,) * len(placements)
@@ -221,4 +217,4 @@ def _on_first_rank(function: Callable[[], _T]) -> _T:
     result, theirs = everyones(transport, (result, error))[0]
     if theirs is not None:
         raise error or theirs
-    return result  # type: ignore[return-value]
+    return cast(_T, result)

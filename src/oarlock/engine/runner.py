@@ -39,7 +39,7 @@ class Runner(ABC):
 
     @abstractmethod
     def rehearse(self, call: Call, loss_weight: float) -> tuple[Any, Mapping[str, Tensor]]:
-        """`run`, with no randomness and no effect. It also gives the gradients, maybe as DTensors."""
+        """`run`, with no randomness and no effect. It gives the gradients too."""
 
     @abstractmethod
     def plain_model(self) -> nn.Module:

@@ -62,7 +62,8 @@ def sample_state(optimizer: Any, group: Mapping[str, Any], shape: Sequence[int])
 def traits_of(state: ModelState, accumulates: bool) -> OptimizerTraits:
     if (optimizer := state.optimizer) is None:
         return OptimizerTraits()
-    tensors, multiples = state.tensors(), {}
+    tensors = state.tensors()
+    multiples: dict[str, float] = {}
     keys = {id(tensors[key]): key for key in state.trained(tensors)}
     for group in optimizer.param_groups:
         sample = sample_state(optimizer, group, _SAMPLE_SHAPE).values()

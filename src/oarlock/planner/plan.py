@@ -145,7 +145,9 @@ class Plan:
         alike = defaultdict(list)
         for key, each in self.parameters.items():
             stored, updated = (", ".join(map(_in_words, x)) for x in each.residence)
-            alike[re.sub(r"(?<![^.])\d+(?![^.])", "*", key), str(each.shape), stored, updated].append(key)
+            alike[
+                re.sub(r"(?<![^.])\d+(?![^.])", "*", key), str(each.shape), stored, updated
+            ].append(key)
         rows = [(_joint_name(keys), *rest) for (_, *rest), keys in alike.items()]
         more = [(f"and {len(rows) - _MOST_ROWS} more", "", "", "")] * (len(rows) > _MOST_ROWS)
         return [("Parameter", "Shape", "Stored", "Updated"), *rows[:_MOST_ROWS], *more]

@@ -121,7 +121,7 @@ def _solved(costs: CostModel, limit: int, deadline: float) -> Iterator[Candidate
 
 
 def _sharding(costs: CostModel, axes: Axes, is_tight: bool) -> Sharding:
-    """Where memory is tight, nothing depends on a measurement: a limit that did once always does."""
+    """Where memory is tight, no measurement counts, so that a limit that did once does again."""
     problem = costs.problem
     weights = sum(
         type_of(x).nbytes for x in problem.flow.inputs if x.meta["role"] is Role.PARAMETER

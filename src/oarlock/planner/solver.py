@@ -1,8 +1,8 @@
 """Picks every node's option on one axis, given the others, by an integer program.
 
 Repeated layers are tied: nodes whose neighbourhoods look alike are one class, with one choice. A
-class has a binary for each option. An edge has a flow from each placement that its producer may give
-to each that its consumer may want, and consumers of one value pay for a conversion once.
+class has a binary for each option. An edge has a flow from each placement that its producer may
+give to each that its consumer may want, and consumers of one value pay for a conversion once.
 """
 
 import time
@@ -237,7 +237,8 @@ class AxisSolver:
 
     def _distinct_fan_outs(self, regather: bool) -> list[tuple[Value, list[Use], int]]:
         """Each value with the uses that would share its conversions, and how many are like it."""
-        examples, counts = {}, Counter[Hashable]()
+        examples: dict[Hashable, tuple[Value, list[Use]]] = {}
+        counts = Counter[Hashable]()
         for value, uses in self._flow.uses.items():
             is_released = regather or value[0].op == "placeholder"
             phases: dict[object, dict[Hashable, Use]] = defaultdict(dict)

@@ -84,7 +84,7 @@ def really() -> Iterator[None]:
 def portable_operators() -> Iterator[None]:
     """Keeps PyTorch from choosing fused kernels that hide their layout, or have no shape rule."""
     log = logging.getLogger("torch._subclasses.fake_tensor")  # it logs each error that it raises
-    switches = [
+    switches: list[tuple[Any, Any, Any]] = [
         (torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled, False),
         (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled, False),
         (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled, False),
@@ -93,8 +93,8 @@ def portable_operators() -> Iterator[None]:
     ]
     with contextlib.ExitStack() as undo:
         for get, set_to, value in switches:
-            undo.callback(set_to, get())  # type: ignore[operator]
-            set_to(value)  # type: ignore[operator]
+            undo.callback(set_to, get())
+            set_to(value)
         yield
 
 

@@ -169,7 +169,7 @@ def _log_softmax_backward(
 
 
 def is_zeros(node: fx.Node) -> bool:
-    return node.target is aten.full.default and node.kwargs["fill_value"] == 0
+    return node.target is aten.full.default and bool(node.kwargs["fill_value"] == 0)
 
 
 _SIMPLIFIERS: dict[Any, Callable[[Builder, Arguments, Any], fx.Node | None]] = {

@@ -20,7 +20,7 @@ def dropout_mask(
     """`value` with chance `keep`, and otherwise zero. The generator must have just been seeded."""
     if device.type != "cpu" or not 0 < keep < 1:
         return torch.empty(size, dtype=dtype, device=device).bernoulli_(keep).mul_(value)
-    # PyTorch's CPU generator takes several times as long, and so would seeding a new one of NumPy's.
+    # PyTorch's CPU generator takes several times as long, as would seeding a new one of NumPy's.
     seed = hashlib.blake2b(torch.initial_seed().to_bytes(8), digest_size=32).digest()
     _BITS.state = _BITS.state | {"state": {"state": np.frombuffer(seed, np.uint64)}}
     mask = torch.empty(size, dtype=torch.promote_types(dtype, torch.float32), device=device)
@@ -76,7 +76,7 @@ def normalize_backward(
     eps: float,
     count: int,
 ) -> Tensor:
-    """The input's gradient. Given `channel_gradients`, it counts the statistics' dependence on it."""
+    """The input's gradient. Given `channel_gradients`, also through the statistics."""
     slope = (variance + eps).rsqrt_()
     slope = slope if weight is None else slope.mul_(weight)
     by_channel = slope.view(-1, *[1] * (input.dim() - 2))

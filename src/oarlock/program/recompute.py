@@ -1,6 +1,7 @@
 """Passes that have the backward pass compute a value again, so that it need not be kept."""
 
 from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 from torch import fx
@@ -16,10 +17,10 @@ def rederive_weights(program: Program) -> None:
     """A view or a cast of a gathered weight would keep it whole until backward."""
     derived: set[fx.Node] = set()
     for node in program.calls():
-        source = node.kwargs.get("self")
+        source: Any = node.kwargs.get("self")
         if node.target in _CHEAP and (
             source in derived or source.meta.get("role") is Role.PARAMETER
-        ):  # type: ignore[union-attr]
+        ):
             derived.add(node)
     _repeat(program, lambda node: node in derived)
 

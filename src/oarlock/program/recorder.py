@@ -26,7 +26,7 @@ _READS_DATA = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 
 class FusedDropoutError(CaptureError):
-    """A GPU's attention kernel hands its backward a seed, which holds only if both are cut alike."""
+    """A GPU's attention hands its backward a seed, which holds only if both are cut alike."""
 
 
 class Recorder(_torch.TorchDispatchMode):
@@ -180,7 +180,7 @@ class Recorder(_torch.TorchDispatchMode):
         return result
 
     def _draw(self, arguments: Arguments) -> int:
-        """Taken from the real generator, which activation checkpointing rewinds to repeat a draw."""
+        """Taken from the real generator, which checkpointing rewinds to repeat one."""
         if arguments.get("dropout_p"):
             raise FusedDropoutError
         if arguments.get("generator") is not None:

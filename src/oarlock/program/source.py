@@ -1,4 +1,4 @@
-"""Runs a program by turning it into a Python function, which drops each value after its last use."""
+"""Turns a program into a Python function, which drops each value after its last use."""
 
 import linecache
 import weakref

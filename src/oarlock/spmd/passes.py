@@ -9,7 +9,16 @@ from torch import fx
 
 from oarlock.program import memory, ops
 from oarlock.program._torch import OpOverload
-from oarlock.program.program import Program, Role, TensorType, is_item, operands, origin_of, type_of
+from oarlock.program.program import (
+    Outputs,
+    Program,
+    Role,
+    TensorType,
+    is_item,
+    operands,
+    origin_of,
+    type_of,
+)
 from oarlock.program.source import BINDINGS_WITH_OUT, split_arguments
 from oarlock.spmd import collectives
 
@@ -52,7 +61,7 @@ def kept_buffers(program: Program) -> dict[str, fx.Node]:
 
 
 def _keep_gradient_buffers(program: Program) -> None:
-    """A CPU's allocator gives large blocks back to the kernel, and faults them in anew each step."""
+    """A CPU's allocator gives large blocks back to the kernel, to fault them in again next step."""
     owner = memory.owners(program)
     for key, gradient in program.outputs.gradients.items():
         node = owner[gradient]
@@ -171,7 +180,7 @@ def _fuse(program: Program) -> None:
             _replace(program, run)
     (output,) = program.graph.find_nodes(op="output")
     results, gradients, updates = output.args[0]
-    program.outputs = program.outputs._make((list(results), dict(gradients), dict(updates)))
+    program.outputs = Outputs(list(results), dict(gradients), dict(updates))
 
 
 def _replace(program: Program, run: Sequence[fx.Node]) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
 
@@ -95,7 +96,7 @@ class Split(NamedTuple):
     def pieces(self, whole: Tensor) -> Sequence[Tensor]:
         """Views, in which the groups are a dim of their own."""
         grouped = whole.unflatten(self.dim, (self.groups, sum(self.lengths)))
-        return grouped.split_with_sizes(self.lengths, self.dim + 1)
+        return torch.split_with_sizes(grouped, self.lengths, self.dim + 1)
 
     def shape(self, like: Sequence[int], peer: int | None) -> list[int]:
         """That of a peer's piece; with None, that of the whole."""

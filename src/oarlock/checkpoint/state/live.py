@@ -29,7 +29,7 @@ class PlacesState(Protocol):
 
 @runtime_checkable
 class HasParts(Protocol):
-    """Several live objects in one. The part named "" takes its key, and the others lie beside it."""
+    """Several live objects in one. The part named "" takes its key, and the rest lie beside it."""
 
     def checkpoint_parts(self, is_saving: bool) -> dict[str, Any]: ...
 

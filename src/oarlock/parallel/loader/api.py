@@ -4,7 +4,7 @@ import copy
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
@@ -102,7 +102,7 @@ class ShardedLoader:
         self._start, self._resuming = state_dict["randomness"], True
 
     def _distribute_over(self, mesh: ProcessMesh) -> None:
-        """From now on a plain share is a distributed tensor, which cannot be taken for the whole."""
+        """Plain shares become distributed tensors, which cannot be taken for the whole batch."""
         if isinstance(self._share, PlainShare):
             self._share = MeshShare(mesh, None, 0)
 
@@ -231,7 +231,9 @@ def first_batch(loader: Iterable[Any]) -> Any:
         inner = loader  # type: ignore[assignment]
     if isinstance(getattr(inner, "dataset", None), IterableDataset):  # a stream may not start again
         return None
-    with Randomness(inner if isinstance(inner, DataLoader) else DataLoader([])).in_force():  # type: ignore[arg-type]
+    with Randomness(
+        inner if isinstance(inner, DataLoader) else DataLoader(cast(Any, []))
+    ).in_force():
         return next(iter(loader), None)
 
 

@@ -91,7 +91,7 @@ def _by_channel(op: Op) -> Rule:
     image = op.labels("input")
     inputs = dict.fromkeys(op.names, (1,)) | {"input": image, "gradient": image}
     outputs = [[1], [1]] if op.target is ops.channel_gradients else [image]
-    return Rule(inputs, outputs, summed=image)  # type: ignore[arg-type]
+    return Rule(inputs, outputs, summed=image)
 
 
 _ATTENTION = [f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")]
@@ -123,7 +123,7 @@ def _embedding(op: Op) -> Rule:
 
     ids = op.labels("indices")
     inputs = {"weight": "vh", "indices": ids}
-    return Rule(inputs, [[*ids, "h"]], summed="v", ungrouped="v", local=local)  # type: ignore[arg-type]
+    return Rule(inputs, [[*ids, "h"]], summed="v", ungrouped="v", local=local)
 
 
 @rule(ops.add_rows)

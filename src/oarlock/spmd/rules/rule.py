@@ -93,7 +93,7 @@ class Rule:
     #: By argument, aligned at the last dim. The tensors of a list share theirs.
     inputs: Mapping[str, Labels]
     outputs: Sequence[Labels]
-    #: Labels that are summed over: a result that lacks one is partial. For all results, or by result.
+    #: Labels that are summed over, for all results or for each: one that lacks them is partial.
     summed: Collection[Hashable] | Mapping[int, Collection[Hashable]] = ()
     #: Arguments that are added to such a sum, and so must be partial too.
     addends: Collection[str] = ()
@@ -161,7 +161,8 @@ class Rule:
         return local.call(**({self.sized: local.shape()} if self.sized else {}))
 
     def _labels(self, op: Op, slot: int) -> Labels:
-        result, ndim = slot - len(op.names), len(type.shape) if (type := op.types[slot]) else 0
+        result, type = slot - len(op.names), op.types[slot]
+        ndim = len(type.shape) if type else 0
         if result < 0:
             labels = self.inputs.get(op.names[slot], ())
         else:

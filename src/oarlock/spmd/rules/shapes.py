@@ -62,7 +62,7 @@ def _unselect(op: Op) -> Rule:
 @rule(*aten("cat"))
 def _cat(op: Op) -> Rule:
     joined = {op["dim"] % len(op.shape()): (0, len(op.names))}
-    return Rule({"tensors": op.labels()}, [op.labels()], linear=[["tensors"]], joined=joined)  # type: ignore[arg-type]
+    return Rule({"tensors": op.labels()}, [op.labels()], linear=[["tensors"]], joined=joined)
 
 
 @rule(*aten("split_with_sizes"))
