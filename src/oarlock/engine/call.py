@@ -63,6 +63,10 @@ class Task:
     def accumulates(self) -> bool:
         return self.strategy.gradient_merge.enable and self.strategy.gradient_merge.k_steps > 1
 
+    @property
+    def modules(self) -> list[nn.Module]:
+        return [self.model, self.loss] if isinstance(self.loss, nn.Module) else [self.model]
+
     def check(self, call: Call) -> None:
         args, kwargs, label = call.arguments(call.tensors)
         how = "Of two or more positional arguments, the last goes to the loss" * (

@@ -161,13 +161,8 @@ class DistModel:
 
         Nothing changes. Each rank needs room for the whole model. Dropout keeps every element.
         """
-        tensors = self._state.tensors()
-        outsiders = {key: each for key, each in tensors.items() if key not in self._state.holders}
-        trained, call = self._state.trained(tensors), Call(self._mode, args, kwargs)
-        del tensors
-        return verify(
-            self._task, self._runner, call, outsiders, trained, self._schedule.loss_weight
-        )
+        call = Call(self._mode, args, kwargs)
+        return verify(self._task, self._runner, self._state, call, self._schedule.loss_weight)
 
     def gather_model(self) -> nn.Module:
         """A whole copy of the model as it is now, on every rank."""
@@ -222,11 +217,10 @@ class DistModel:
         return _state_of(self.serial_main_program(mode))
 
     def _switch(self, mode: Mode) -> None:
-        model, loss = self._task.model, self._task.loss
-        roots = [model, loss] if isinstance(loss, nn.Module) else [model]
-        if mode != "train" and self._mode == "train":
+        model, roots = self._task.model, self._task.modules
+        if self._mode == "train":
             self._training_flags = {x: x.training for root in roots for x in root.modules()}
-        was_training = self._training_flags.get(model) if self._mode != "train" else False
+        was_training = self._training_flags.get(model)
         for root in roots:
             root.train(mode == "train")
         for layer, flag in self._training_flags.items() if mode == "train" and was_training else ():

@@ -1,8 +1,9 @@
 """Runs the step eagerly, under `DataParallel` or ZeRO: for a model that cannot be captured."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from oarlock.comm import world
 from oarlock.engine.call import Call, Task
 from oarlock.engine.global_outputs import Share
 from oarlock.engine.planning import memory_limit
-from oarlock.engine.runner import BatchCheck, Runner
+from oarlock.engine.runner import BatchCheck, Runner, holding_copies
 from oarlock.engine.state import ModelState, copy_with
 from oarlock.engine.update import traits_of
 from oarlock.engine.verify import WithoutRandomness
@@ -61,7 +62,7 @@ class EagerRunner(Runner):
         task = self._task
         if not self._has_run:
             task.check(call)
-        seed = self._check.agree(call.tensors, task.model.training, not self._has_run)
+        seed = self._check.agree(call.tensors, task.model.training, not self._has_run).seed
         self._has_run = True
         batch = [whole_value(each.detach()).to(task.device) for each in call.tensors]
         share = Share(batch)
@@ -79,7 +80,9 @@ class EagerRunner(Runner):
         return share.detached(returned)
 
     def gradient_norm(self) -> Tensor:
-        return clip_grad_norm_(self._trained().values(), math.inf).float()
+        tensors = self._state.tensors()
+        optimized = [tensors[key] for key in self._state.trained(tensors)]
+        return clip_grad_norm_(optimized, math.inf).float()
 
     def update(self, factor: Tensor | float) -> None:
         assert self.optimizer is not None
@@ -89,6 +92,7 @@ class EagerRunner(Runner):
                     local_of(each.grad).mul_(factor)
         self.optimizer.step()
         self.optimizer.zero_grad()
+        self.drop_gradients()  # those of parameters that the optimizer does not have
 
     def drop_gradients(self) -> None:
         for each in self._trained().values():
@@ -97,7 +101,7 @@ class EagerRunner(Runner):
     def rehearse(self, call: Call, loss_weight: float) -> tuple[Any, Mapping[str, Tensor]]:
         trained = self._trained()
         earlier = {key: each.grad.clone() for key, each in trained.items() if each.grad is not None}
-        buffers = [(each, each.clone()) for each in self._task.model.buffers()]
+        buffers = [(each, each.clone()) for root in self._task.modules for each in root.buffers()]
         self.drop_gradients()
         try:
             with WithoutRandomness():
@@ -114,7 +118,17 @@ class EagerRunner(Runner):
         model = copy_with(self._skeleton, lambda key, _: whole_value(tensors[key].detach()).clone())
         for theirs, ours in zip(model.modules(), self._task.model.modules(), strict=True):
             theirs.training = ours.training
+        for key, each in model.named_parameters():
+            each.requires_grad_(tensors[key].requires_grad)
         return model
+
+    @contextlib.contextmanager
+    def unsharded(self) -> Iterator[tuple[nn.Module, dict[int, Tensor]]]:
+        """The user's model has the wrapper's hooks, so a copy runs."""
+        model, tensors = self.plain_model(), self._state.tensors()
+        made = {id(tensors[k]): x for k, x in (*model.named_parameters(), *model.named_buffers())}
+        with holding_copies(self._task.modules, made) as copies:
+            yield model, copies
 
     def _trained(self) -> dict[str, Tensor]:
         return {key: each for key, each in self._state.tensors().items() if each.requires_grad}

@@ -1,8 +1,10 @@
 """Runs each kind of call as a captured, planned and partitioned program."""
 
+import contextlib
 import functools
+import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,13 +20,14 @@ from oarlock.engine import layouts
 from oarlock.engine.call import Call, Mode, Task
 from oarlock.engine.initialize import initialize
 from oarlock.engine.planning import Planner, mesh_of
-from oarlock.engine.runner import BatchCheck, Runner
+from oarlock.engine.runner import BatchCheck, Runner, holding_copies
 from oarlock.engine.state import ModelState, copy_with
 from oarlock.engine.update import Update
 from oarlock.engine.verify import WITHOUT_RANDOMNESS, WithoutRandomness
-from oarlock.parallel._torch import has_hooks, version_of
+from oarlock.parallel._torch import version_of
 from oarlock.planner.plan import Plan, sharding_of
 from oarlock.program import _torch, recompute
+from oarlock.program.attributes import Snapshot, modules_in
 from oarlock.program.capture import LOSS_WEIGHT, WAY_OUT, Captured, batch_key, capture
 from oarlock.program.program import Program, TensorType, type_of
 from oarlock.program.recorder import Recorder
@@ -40,6 +43,7 @@ from oarlock.tensor.api import annotations_go_to, whole_value
 from oarlock.tensor.mesh import ProcessMesh
 
 _MOST_PROGRAMS = 64
+_RECAPTURES_BEFORE_WARNING = 3
 
 
 @dataclass
@@ -51,6 +55,7 @@ class Executable:
     #: Where each tensor of the batch is expected.
     batch: Sequence[Placements]
     lines: Mapping[str, object]
+    snapshot: Snapshot
     has_run: bool = False
 
 
@@ -59,8 +64,13 @@ class GraphRunner(Runner):
         #: By mode, the latest.
         self.executables: dict[Mode, Executable] = {}
         self._task, self._state = task, state
-        self._modules = [task.model, *[task.loss] * isinstance(task.loss, nn.Module)]
-        self._layers = [each for root in self._modules for each in root.modules()]  # type: ignore[union-attr]
+        self._layers = modules_in(task.modules)
+        #: `shard_tensor` gives its parameters a hook of its own.
+        self._own_hooks = {
+            k: _torch.count_hooks(x) for k, x in state.tensors().items() if isinstance(x, DTensor)
+        }
+        #: How many calls in a row have found the model changed.
+        self._recaptures = 0
         self._planner = Planner(state, task.strategy)
         self._check = BatchCheck()
         self._cache: OrderedDict[Hashable, Executable] = OrderedDict()
@@ -74,22 +84,23 @@ class GraphRunner(Runner):
         self._unset: dict[str, int | None] = {
             k: None for k, x in state.tensors().items() if x.is_meta
         }
-        self._seed = self._check.agree([], needs_seed=bool(self._unset), is_first=True)
+        self._seed = self._check.agree([], needs_seed=bool(self._unset), is_first=True).seed
 
     def prepare(self, call: Call) -> None:
         self._executable(call)
 
     def run(self, call: Call, loss_weight: float) -> Any:
-        executable = self._executable(call)
+        executable, seed = self._agreed_executable(call)
         results, gradients, updates = self._execute(
-            executable, executable.function, call, loss_weight
+            executable, executable.function, call, loss_weight, seed
         )
         if updates:
             tensors = self._state.tensors() | executable.captured.constants
             torch._foreach_copy_([local_of(tensors[key]) for key in updates], [*updates.values()])
         for key in gradients.keys() & self._gradients.keys():
             self._gradients[key].add_(gradients.pop(key))
-        self._gradients |= gradients
+        # They will be written to, and that of a plain sum is one number, expanded.
+        self._gradients |= {key: each.contiguous() for key, each in gradients.items()}
         return executable.captured.structure(results)
 
     def gradient_norm(self) -> Tensor:
@@ -121,10 +132,10 @@ class GraphRunner(Runner):
         self._gradients = {}
 
     def rehearse(self, call: Call, loss_weight: float) -> tuple[Any, Mapping[str, Tensor]]:
-        executable, state = self._executable(call), self._state
+        (executable, seed), state = self._agreed_executable(call), self._state
         function = to_function(executable.local, WITHOUT_RANDOMNESS)
         with WithoutRandomness():
-            results, gradients, _ = self._execute(executable, function, call, loss_weight)
+            results, gradients, _ = self._execute(executable, function, call, loss_weight, seed)
         tensors, mesh = state.tensors(), mesh_of(executable.plan)
         return executable.captured.structure(results), {
             key: layouts.assembled(
@@ -139,6 +150,11 @@ class GraphRunner(Runner):
             self._task.model,
             lambda _, x: whole_value(x.detach()) if isinstance(x, DTensor) else x.detach().clone(),
         )
+
+    @contextlib.contextmanager
+    def unsharded(self) -> Iterator[tuple[nn.Module, dict[int, Tensor]]]:
+        with holding_copies(self._task.modules) as copies:
+            yield self._task.model, copies
 
     def allocate(self) -> None:
         """Gives memory to what is on the meta device, for a checkpoint to be loaded into."""
@@ -177,14 +193,19 @@ class GraphRunner(Runner):
         self._unset = {key: version_of(local_of(tensors[key])) for key in self._unset}
 
     def _execute(
-        self, executable: Executable, function: Callable[..., Any], call: Call, loss_weight: float
+        self,
+        executable: Executable,
+        function: Callable[..., Any],
+        call: Call,
+        loss_weight: float,
+        seed: int,
     ) -> Any:
         self.initialize()
         state, device, is_random = self._state, self._task.device, SEED in executable.local.inputs
         assert state.mesh is not None
         inputs: dict[str, Any] = {key: local_of(each) for key, each in state.tensors().items()}
         inputs |= {**executable.captured.constants, **executable.lines}
-        inputs[SEED] = self._check.agree(call.tensors, is_random, not executable.has_run)
+        inputs[SEED] = seed
         inputs[LOSS_WEIGHT] = torch.full((), loss_weight, dtype=torch.float32, device=device)
         for index, (tensor, placements) in enumerate(
             zip(call.tensors, executable.batch, strict=True)
@@ -208,6 +229,31 @@ class GraphRunner(Runner):
             key: torch.empty(wanted[key].shape, dtype=wanted[key].dtype, device=self._task.device)
             for key in new
         }
+
+    def _agreed_executable(self, call: Call) -> tuple[Executable, int]:
+        """With the step's seed. If any rank has changed its model, all capture it again."""
+        executable, state = self._executable(call), self._state
+        is_stale = not executable.snapshot.is_current(state.tensors())
+        seed, is_stale = self._check.agree(
+            call.tensors, SEED in executable.local.inputs, not executable.has_run, is_stale
+        )
+        self._recaptures = self._recaptures + 1 if is_stale else 0
+        if not is_stale:
+            return executable, seed
+        if self._recaptures == _RECAPTURES_BEFORE_WARNING:
+            warnings.warn(
+                "An attribute of the model or the loss changes before every step, so each is "
+                "captured again, which is slow. Make it a tensor, and change that in place.",
+                stacklevel=1,
+            )
+        self._cache.popitem()
+        self._layers = modules_in(self._task.modules)
+        assert state.mesh is not None
+        self._forget_loaded()
+        state.settle(state.mesh, state.residences)  # a tensor that was assigned is still whole
+        self._note_versions()
+        executable = self._executable(call)
+        return executable, self._check.agree([], SEED in executable.local.inputs, False).seed
 
     def _executable(self, call: Call) -> Executable:
         tensors = self._state.tensors()
@@ -255,7 +301,8 @@ class GraphRunner(Runner):
         )
         placements = [sharding.of_value((inputs[batch_key(i)], 0)) for i in range(len(batch))]
         by_key = {line_key(axis): line for axis, line in enumerate(lines)}
-        return Executable(captured, plan, local, to_function(local), placements, by_key)
+        snapshot = Snapshot(task.modules, state.tensors())
+        return Executable(captured, plan, local, to_function(local), placements, by_key, snapshot)
 
     def _capture(self, call: Call, trained: Sequence[str]) -> Captured:
         def step(tensors: list[Tensor], recorder: Recorder) -> tuple[Tensor | None, Any]:
@@ -264,12 +311,12 @@ class GraphRunner(Runner):
 
         tensors = self._state.tensors()
         for key in trained:
-            if has_hooks(tensors[key]) and not isinstance(tensors[key], DTensor):
+            if _torch.count_hooks(tensors[key]) > self._own_hooks.get(key, 0):
                 raise CaptureError(
                     f"{key} has a gradient hook, which a captured step cannot call. {WAY_OUT}"
                 )
         batch = [TensorType.of(each) for each in call.tensors]
-        captured = capture(step, self._modules, tensors, trained, batch, self._task.device)  # type: ignore[arg-type]
+        captured = capture(step, self._task.modules, tensors, trained, batch, self._task.device)
         if self._recomputed:
             recompute.recompute(captured.program, self._recomputed)
         recompute.rederive_weights(captured.program)

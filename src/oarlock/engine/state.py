@@ -110,4 +110,8 @@ def copy_with(model: nn.Module, convert: Callable[[str, Tensor], Tensor]) -> nn.
         memo[id(tensor)] = (
             nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
         )
+    # deepcopy refuses a computed tensor, such as weight norm and pruning leave until the next call.
+    for each in (x for module in model.modules() for x in vars(module).values()):
+        if isinstance(each, Tensor) and not each.is_leaf:
+            memo[id(each)] = each.detach().clone()
     return copy.deepcopy(model, memo)

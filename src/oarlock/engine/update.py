@@ -5,6 +5,7 @@ the model's parameters and, where the update is cut, DTensors over the same memo
 """
 
 import contextlib
+import operator
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -109,18 +110,19 @@ class Update:
         self._kernels = [
             {"fused": True} if is_fused(optimizer, x) else {} for x in optimizer.param_groups
         ]
-        self._addresses = self._current_addresses()
+        self._addresses, self._entries = self._current_addresses(), self._current_entries()
         self._stateless = {
             key for key, x in self._stand_ins.items() if not self._local_state[x.value]
         }
 
     def is_current(self, state: ModelState) -> bool:
-        """False after a `load_state_dict`, an `add_param_group`, a new plan or a new `.data`."""
-        optimizer = self._optimizer
+        """False after a change to the optimizer's parameters or state, a new plan or `.data`."""
+        optimizer, entries = self._optimizer, self._current_entries()
         return (
             optimizer.state is self._public_state
             and state.residences is self._residences
-            and len(optimizer.param_groups) == len(self._groups)
+            and len(entries) == len(self._entries)
+            and all(map(operator.is_, entries, self._entries))
             and self._current_addresses() == self._addresses
         )
 
@@ -139,14 +141,17 @@ class Update:
         for key in self._stateless.intersection(stepped):
             self._show_state(stepped[key])
         self._stateless.difference_update(stepped)
+        self._entries = self._current_entries()
         self._publish(list(stepped.values()))
 
     def _current_addresses(self) -> list[int]:
-        return [
-            x.parameter.data_ptr()
-            for x in self._stand_ins.values()
-            if type(x.parameter) is not DTensor
-        ]
+        parameters = (each.parameter for each in self._stand_ins.values())
+        return [(local_of(x) if type(x) is DTensor else x).data_ptr() for x in parameters]
+
+    def _current_entries(self) -> list[Any]:
+        optimizer = self._optimizer
+        entries = [x for group in optimizer.param_groups for x in (group, *group["params"])]
+        return entries + [x for each in optimizer.state.values() for x in each.values()]
 
     def _stand_in(self, key: str, parameter: Tensor, group: Mapping[str, Any]) -> Tensor:
         residence = self._residences[key]

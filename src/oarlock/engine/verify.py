@@ -11,6 +11,7 @@ from torch import Tensor
 from oarlock.base.errors import VerificationError
 from oarlock.engine.call import Call, Task
 from oarlock.engine.runner import Runner
+from oarlock.engine.state import ModelState
 from oarlock.program import _torch, ops
 from oarlock.program._torch import pytree
 from oarlock.tensor.api import annotations_go_to, whole_value
@@ -64,27 +65,25 @@ class Verification:
 
 
 def verify(
-    task: Task,
-    runner: Runner,
-    call: Call,
-    outsiders: Mapping[str, Tensor],
-    trained: Sequence[str],
-    loss_weight: float,
+    task: Task, runner: Runner, state: ModelState, call: Call, loss_weight: float
 ) -> Verification:
-    """`outsiders` are the trained tensors that the model does not hold."""
     with torch.random.fork_rng([task.device] * (task.device.type == "cuda")):
         returned, gradients = runner.rehearse(call, loss_weight)
-        model = runner.plain_model()
-        parameters = {**outsiders, **dict(model.named_parameters())}
-        wanted = {key: parameters[key] for key in trained if call.mode == "train"}
-        expected, references = _unsharded(replace(task, model=model), call, wanted, loss_weight)
+        tensors = state.tensors()
+        trained = state.trained(tensors) if call.mode == "train" else ()
+        with runner.unsharded() as (model, stand_ins):
+            # Whoever has kept a reference to a parameter reaches it as itself.
+            wanted = {key: (stand_ins.get(id(tensors[key])), tensors[key]) for key in trained}
+            expected, references = _unsharded(replace(task, model=model), call, wanted, loss_weight)
     ours, theirs = (_tensors_in(each) for each in (returned, expected))
     errors = {name: _error(ours[name], theirs[name], 0) for name in ours}
     floor = _FLOOR * max((float(each.norm()) for each in references.values()), default=0)
     for key, reference in references.items():
         own = whole_value(gradients[key]) if key in gradients else torch.zeros_like(reference)
         errors[f"the gradient of {key}"] = _error(own, reference, floor)
-    widths = [x.itemsize for x in (*parameters.values(), *ours.values()) if x.is_floating_point()]
+    widths = [
+        x.itemsize for x in (*task.model.parameters(), *ours.values()) if x.is_floating_point()
+    ]
     tolerance = _TOLERANCES[2 if task.strategy.amp.enable else max(min(widths, default=4), 2)]
     if faults := [f"{name} is off by {x:.1e}" for name, x in errors.items() if not x <= tolerance]:
         raise VerificationError(
@@ -95,7 +94,7 @@ def verify(
 
 
 def _unsharded(
-    task: Task, call: Call, wanted: Mapping[str, Tensor], weight: float
+    task: Task, call: Call, wanted: Mapping[str, tuple[Tensor | None, Tensor]], weight: float
 ) -> tuple[Any, dict[str, Tensor]]:
     batch = [whole_value(each.detach()).to(task.device, copy=True) for each in call.tensors]
     with contextlib.ExitStack() as stack:
@@ -107,8 +106,13 @@ def _unsharded(
         loss, returned = task.run(call, batch)
         if loss is None or not wanted:
             return returned, {}
-        found = torch.autograd.grad(loss * weight, [*wanted.values()], materialize_grads=True)
-    return returned, dict(zip(wanted, found, strict=True))
+        sources = [(key, x) for key, pair in wanted.items() for x in pair if x is not None]
+        found = torch.autograd.grad(loss * weight, [x for _, x in sources], allow_unused=True)
+    gradients = {key: torch.zeros(x.shape, dtype=x.dtype, device=x.device) for key, x in sources}
+    for (key, _), gradient in zip(sources, found, strict=True):
+        if gradient is not None:
+            gradients[key] += whole_value(gradient)
+    return returned, gradients
 
 
 def _tensors_in(returned: Any) -> dict[str, Tensor]:

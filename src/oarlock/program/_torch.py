@@ -44,10 +44,10 @@ def by_name(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> di
 
 @functools.cache
 def out_of_place(operator: Any) -> Any:
-    """The operator that returns what this one writes into its first argument, if there is one."""
+    """The operator that returns what this one writes into `self` or `out`, if there is one."""
 
     def arguments(each: Any) -> list[tuple[str, str]]:
-        return [(argument.name, str(argument.type)) for argument in each._schema.arguments]
+        return [(x.name, str(x.type)) for x in each._schema.arguments if not x.is_out]
 
     name = operator.overloadpacket.__name__
     stem = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
@@ -101,3 +101,15 @@ def portable_operators() -> Iterator[None]:
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """Where a module keeps its own parameters and buffers."""
     return module._parameters, module._buffers
+
+
+def call_tables(module: torch.nn.Module) -> tuple[dict[Any, Any], ...]:
+    """Where a module keeps its children, and the hooks that a call of it runs."""
+    return (
+        *(module._modules, module._forward_pre_hooks, module._forward_hooks),
+        *(module._backward_pre_hooks, module._backward_hooks),
+    )
+
+
+def count_hooks(tensor: torch.Tensor) -> int:
+    return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())

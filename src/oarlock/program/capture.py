@@ -19,10 +19,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from oarlock.base.errors import CaptureError, OarlockError, UnfitCallError
 from oarlock.program import _torch
 from oarlock.program._torch import pytree
+from oarlock.program.attributes import lending
 from oarlock.program.program import Outputs, Program, Role, TensorType, type_of
 from oarlock.program.recorder import FusedDropoutError, Recorder
 
 Step = Callable[[list[Tensor], Recorder], tuple[Tensor | None, Any]]
+#: An attribute's name, and its values before and after forward.
+_Change = tuple[str, Any, Any]
 
 #: The input that multiplies the loss before backward.
 LOSS_WEIGHT = "loss weight"
@@ -103,13 +106,13 @@ def _record(
         stack.enter_context(recorder)
         with torch.set_grad_enabled(bool(trained)), _refusing_python_randomness():
             loss, returned = step(inputs, recorder)
-        for old, new in reassigned():
-            _assign(old, new, recorder)
+            _carry_over(reassigned(), recorder)
         # Before backward, in which activation checkpointing would update statistics a second time.
         updates = recorder.changed_inputs()
         leaves, spec = pytree.tree_flatten(returned)
         results = [recorder.node(each) for each in leaves if isinstance(each, Tensor)]
         gradients = _backward(loss, weight, {key: state[key] for key in trained}, recorder)
+        updates = recorder.changed_inputs() | updates
     program = recorder.program
     kept = {k: x for k, x in updates.items() if program.inputs[k].meta["role"] is not Role.BATCH}
     program.finish(Outputs(results, gradients, kept))
@@ -136,51 +139,55 @@ def _backward(
     return gradients
 
 
-def _assign(old: Tensor, new: Tensor, recorder: Recorder) -> None:
+def _carry_over(changes: Sequence[_Change], recorder: Recorder) -> None:
     """`self.x = f(self.x)` carries state from step to step, as writing into `x` does."""
-    if recorder.has_read(old):
-        if type_of(recorder.node(old)) != TensorType.of(new):
-            raise CaptureError(
-                "It replaces a tensor that it keeps by one of another shape or dtype"
+    pairs = []
+    for name, old, new in changes:
+        if isinstance(old, Tensor) and isinstance(new, Tensor) and recorder.has_read(old):
+            if type_of(recorder.node(old)) != TensorType.of(new):
+                raise CaptureError(
+                    "It replaces a tensor that it keeps by one of another shape or dtype"
+                )
+            pairs.append((old, new.detach().clone()))  # a new value may be another's old one
+        elif _is_lost(old, new, recorder):
+            warnings.warn(
+                f"{name} changes in forward, but a captured step keeps it at {old}. Make it a "
+                f"buffer, or: {WAY_OUT}",
+                stacklevel=1,
             )
-        with torch.no_grad():
+    with torch.no_grad():
+        for old, new in pairs:
             old.copy_(new)
+
+
+def _is_lost(old: Any, new: Any, recorder: Recorder) -> bool:
+    """A counter, a flag, or a memory of the batch. A cache or a term for the loss is not missed."""
+    if (
+        old is None
+        and isinstance(new, Tensor)
+        and torch.is_grad_enabled()
+        and not new.requires_grad
+    ):
+        reached = {recorder.node(new)}
+        for node in reversed(recorder.program.graph.nodes):
+            reached.update(node.all_input_nodes if node in reached else ())
+        return any(each.meta.get("role") is Role.BATCH for each in reached)
+    return {type(old), type(new)} <= {bool, int, float} and bool(new != old)
 
 
 @contextlib.contextmanager
 def _faked(
     roots: Sequence[nn.Module], fakes: Mapping[int, Tensor]
-) -> Iterator[Callable[[], list[tuple[Tensor, Tensor]]]]:
+) -> Iterator[Callable[[], list[_Change]]]:
     """The modules hold fakes, and then all that they held before. It lists what was reassigned."""
-    modules = dict.fromkeys(each for root in roots for each in root.modules())
-    tables = [(m, table) for m in modules for table in (vars(m), *_torch.tensor_tables(m))]
-    originals = [dict(table) for _, table in tables]
-    for module in modules:
-        for table in _torch.tensor_tables(module):
-            table.update({name: fakes.get(id(each), each) for name, each in table.items()})
-    faked = [dict(table) for _, table in tables]
-
-    def reassigned() -> list[tuple[Tensor, Tensor]]:
-        pairs = []
-        for (module, table), before in zip(tables, faked, strict=True):
-            for name, old in before.items():
-                new = table.get(name, old)
-                if isinstance(old, Tensor) and isinstance(new, Tensor) and new is not old:
-                    pairs.append((old, new))
-                elif type(old) in (int, float) and type(new) in (int, float) and new != old:
-                    warnings.warn(
-                        f"{type(module).__name__}.{name} changes in forward, but a captured step "
-                        f"keeps it at {old}. Make it a buffer, or: {WAY_OUT}",
-                        stacklevel=1,
-                    )
-        return pairs
-
-    try:
-        yield reassigned
-    finally:
-        for (_, table), original in zip(tables, originals, strict=True):
-            table.clear()
-            table.update(original)
+    with lending(roots, fakes) as tables:
+        faked = [dict(table) for _, table in tables]
+        yield lambda: [
+            (f"{type(module).__name__}.{name}", old, table[name])
+            for (module, table), before in zip(tables, faked, strict=True)
+            for name, old in before.items()
+            if table.get(name, old) is not old
+        ]
 
 
 @contextlib.contextmanager

@@ -150,7 +150,10 @@ class Recorder(_torch.TorchDispatchMode):
             call(func, arguments)
             self._aliases.add_view(target, before, functional, arguments | {"self": before})
             return
-        value = self._compute(functional, arguments)
+        names = _torch.signature_of(functional).names
+        value = self._compute(functional, {name: arguments[name] for name in names})
+        if value.shape != target.shape:
+            raise CaptureError(f"It calls {name_of(func)}, which would resize its result")
         if value.dtype is not target.dtype:
             value = self._compute(aten._to_copy.default, {"self": value, "dtype": target.dtype})
         self._aliases.write(target, self.node(value))
