@@ -14,6 +14,7 @@ from oarlock.base.errors import UnfitCallError, unknown_name
 from oarlock.parallel.zero.sharding import is_series
 from oarlock.planner.strategy import Strategy
 from oarlock.program._torch import pytree
+from oarlock.program.trees import flatten
 
 Mode: TypeAlias = Literal["train", "eval", "predict"]
 
@@ -27,10 +28,10 @@ class Call:
         args = tuple(
             dict(x) if isinstance(x, Mapping) and pytree.tree_is_leaf(x) else x for x in args
         )
-        leaves, self._spec = pytree.tree_flatten((args, dict(kwargs)))
+        leaves, self._spec = flatten((args, dict(kwargs)))
         self.tensors = [torch.as_tensor(x) for x in leaves if isinstance(x, Tensor | np.ndarray)]
         self._others = tuple(Tensor if isinstance(x, Tensor | np.ndarray) else x for x in leaves)
-        if odd := [each for each in self._others if not isinstance(each, Hashable)]:
+        if odd := [each for each in self._others if not _is_plain(each)]:
             raise UnfitCallError(
                 f"A step takes tensors and plain values, not a {type(odd[0]).__name__}."
             )
@@ -129,6 +130,12 @@ class Task:
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         amp = self.strategy.amp
         return torch.autocast(self.device.type, getattr(torch, amp.dtype), enabled=amp.enable)
+
+
+def _is_plain(value: Any) -> bool:
+    """Tensors inside an unknown object would be neither cut nor read again."""
+    inside = () if isinstance(value, type | nn.Module) else getattr(value, "__dict__", {}).values()
+    return isinstance(value, Hashable) and not any(isinstance(each, Tensor) for each in inside)
 
 
 def _check_arguments(name: str, function: Any, args: Sequence[Any], kwargs: Any, how: str) -> None:

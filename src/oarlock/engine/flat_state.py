@@ -55,7 +55,11 @@ def _entries(state: ModelState, optimizer: Any) -> Iterator[tuple[str, Tensor, s
 def load(state: ModelState, optimizer: optim.Optimizer | None, given: Mapping[str, Any]) -> None:
     """Takes any of the keys, with tensors in any layout. Nothing changes unless all fit."""
     entries = [] if optimizer is None else list(_entries(state, optimizer))
-    targets = {**state.model.state_dict(), **{key: value for key, _, _, value in entries}}
+    # The tensors themselves: their versions tell what no longer needs initialising.
+    targets = {
+        **state.model.state_dict(keep_vars=True),
+        **{key: value for key, _, _, value in entries},
+    }
     for key, value in given.items():
         if key not in targets:
             raise unknown_name("key", key, targets)

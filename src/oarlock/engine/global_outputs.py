@@ -14,6 +14,7 @@ from oarlock.comm.reduce_op import ReduceOp
 from oarlock.parallel.loader.shares import PlainShare
 from oarlock.parallel.zero.agenda import serve_until_the_loss
 from oarlock.program._torch import pytree
+from oarlock.program.trees import flatten
 
 
 class Share:
@@ -40,7 +41,7 @@ class Share:
 
     def joined(self, outputs: Any, scalars_only: bool = False) -> Any:
         """Gathers rows, and averages scalars by rows. With `scalars_only`, rows have no data."""
-        leaves, spec = pytree.tree_flatten(outputs)
+        leaves, spec = flatten(outputs)
         serve_until_the_loss(self._transport.ranks)
         shapes = [tuple(each.shape) if isinstance(each, Tensor) else None for each in leaves]
         counts, *by_leaf = zip(*everyones(self._transport, [len(self._rows), *shapes]), strict=True)
@@ -58,11 +59,12 @@ class Share:
 
     @staticmethod
     def has_placeholders(tree: Any) -> bool:
-        return any(isinstance(each, Tensor) and each.is_meta for each in pytree.tree_leaves(tree))
+        return any(isinstance(each, Tensor) and each.is_meta for each in flatten(tree)[0])
 
     @staticmethod
     def detached(tree: Any) -> Any:
-        return pytree.tree_map_only(Tensor, Tensor.detach, tree)
+        leaves, spec = flatten(tree)
+        return pytree.tree_unflatten(pytree.tree_map_only(Tensor, Tensor.detach, leaves), spec)
 
     def _summed(self, count: Tensor) -> Tensor:
         serve_until_the_loss(self._transport.ranks)

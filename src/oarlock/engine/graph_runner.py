@@ -4,7 +4,7 @@ import contextlib
 import functools
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from oarlock.base.errors import CaptureError, CollectiveMismatchError, name_ranks
+from oarlock.base.errors import CaptureError, CollectiveMismatchError, UsageError, name_ranks
 from oarlock.comm import world
 from oarlock.comm.objects import everyones
 from oarlock.comm.reduce_op import ReduceOp
@@ -184,13 +184,11 @@ class GraphRunner(Runner):
 
     def _forget_loaded(self) -> None:
         tensors = self._state.tensors()
-        self._unset = {
-            k: x for k, x in self._unset.items() if x in (None, version_of(local_of(tensors[k])))
-        }
+        self._unset = {k: x for k, x in self._unset.items() if x in (None, _version(tensors[k]))}
 
     def _note_versions(self) -> None:
         tensors = self._state.tensors()
-        self._unset = {key: version_of(local_of(tensors[key])) for key in self._unset}
+        self._unset = {key: _version(tensors[key]) for key in self._unset}
 
     def _execute(
         self,
@@ -310,6 +308,7 @@ class GraphRunner(Runner):
                 return self._task.run(call, tensors)
 
         tensors = self._state.tensors()
+        _refuse_replaced(tensors.values(), "The optimizer")
         for key in trained:
             if _torch.count_hooks(tensors[key]) > self._own_hooks.get(key, 0):
                 raise CaptureError(
@@ -317,10 +316,24 @@ class GraphRunner(Runner):
                 )
         batch = [TensorType.of(each) for each in call.tensors]
         captured = capture(step, self._task.modules, tensors, trained, batch, self._task.device)
+        _refuse_replaced(captured.constants.values(), "The loss or the model")
         if self._recomputed:
             recompute.recompute(captured.program, self._recomputed)
         recompute.rederive_weights(captured.program)
         return captured
+
+
+def _version(tensor: Tensor) -> int:
+    """A write to a distributed tensor is not counted on its local one, nor the other way round."""
+    return version_of(tensor) + version_of(local_of(tensor))
+
+
+def _refuse_replaced(tensors: Iterable[Tensor], holder: str) -> None:
+    if any(hasattr(each, "_is_retired") for each in tensors):
+        raise UsageError(
+            f"{holder} has kept a parameter that has since been sharded, and is now empty. Ask the "
+            "model for its parameters anew."
+        )
 
 
 def _agreed(captured_here: Callable[[], Captured]) -> Captured:

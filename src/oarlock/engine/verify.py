@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from oarlock.engine.runner import Runner
 from oarlock.engine.state import ModelState
 from oarlock.program import _torch, ops
 from oarlock.program._torch import pytree
+from oarlock.program.trees import flatten
 from oarlock.tensor.api import annotations_go_to, whole_value
 
 aten = torch.ops.aten
@@ -116,12 +117,16 @@ def _unsharded(
 
 
 def _tensors_in(returned: Any) -> dict[str, Tensor]:
-    leaves = pytree.tree_leaves_with_path(returned)
+    leaves = pytree.tree_leaves_with_path(pytree.tree_map(_fields_of, returned))
     return {
         f"the result{pytree.keystr(path)}": x.detach()
         for path, x in leaves
         if isinstance(x, Tensor)
     }
+
+
+def _fields_of(leaf: Any) -> Any:
+    return flatten(leaf)[0] if is_dataclass(leaf) else leaf
 
 
 def _error(own: Tensor, reference: Tensor, floor: float) -> float:

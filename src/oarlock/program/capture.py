@@ -22,6 +22,7 @@ from oarlock.program._torch import pytree
 from oarlock.program.attributes import lending
 from oarlock.program.program import Outputs, Program, Role, TensorType, type_of
 from oarlock.program.recorder import FusedDropoutError, Recorder
+from oarlock.program.trees import flatten
 
 Step = Callable[[list[Tensor], Recorder], tuple[Tensor | None, Any]]
 #: An attribute's name, and its values before and after forward.
@@ -109,7 +110,7 @@ def _record(
             _carry_over(reassigned(), recorder)
         # Before backward, in which activation checkpointing would update statistics a second time.
         updates = recorder.changed_inputs()
-        leaves, spec = pytree.tree_flatten(returned)
+        leaves, spec = flatten(returned)
         results = [recorder.node(each) for each in leaves if isinstance(each, Tensor)]
         gradients = _backward(loss, weight, {key: state[key] for key in trained}, recorder)
         updates = recorder.changed_inputs() | updates
