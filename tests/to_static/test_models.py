@@ -61,7 +61,7 @@ def test_data_parallelism_and_zero(ranks, name, size, sharding):
         return step.plan.replicated_operators
 
     without_rules = ranks(size, "shm").run(on_each_rank)[0]
-    assert name in OTHERS or without_rules == []
+    assert without_rules == []
 
 
 @pytest.mark.parametrize(

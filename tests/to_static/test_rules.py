@@ -50,7 +50,7 @@ def reductions(x):
 
 def pooled(x):
     pools = F.max_pool2d(x, 2), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, 3)
-    resized = [F.interpolate(x, scale_factor=2, mode=each) for each in ("nearest", "bilinear")]
+    resized = [F.interpolate(x, scale_factor=2, mode=each) for each in ("nearest", "bilinear", "bicubic")]
     return pools, resized, F.pad(x, (1, 1, 1, 1), "reflect")
 
 
@@ -73,7 +73,7 @@ def likelihoods(x, image):
 
 attention = F.scaled_dot_product_attention
 EXAMPLES = {
-    "arithmetic": (lambda x, y: (x + y, x - 2 * x, x * y, x / y, -x + 1, 1 - x), MATRIX, (7,)),
+    "arithmetic": (lambda x, y: (x + y, x - 2 * x, x * y, x / y, -x + 1, torch.rsub(x, y)), MATRIX, (7,)),
     "casts": (lambda x: (x.float(), x.long(), x.detach() // 2, x.lerp(x * 2, 0.3)), MATRIX),
     "activations": (activations, MATRIX),
     "prelu": (F.prelu, IMAGE, (6,)),
@@ -104,6 +104,7 @@ EXAMPLES = {
         (6, 3),
     ),
     "index": (lambda x: (x[ids(4, 1), ids(1, 6)], x[:, ids(4, 3)], x[ids(4), :, ids(4)]), CUBE),
+    "index_put": (lambda x, y: x.index_put([ids(4)], y), CUBE, (4, 1, 12)),
     "linear": (F.linear, CUBE, (9, 12), (9,)),
     "bmm": (lambda x, y, z: (x @ y, torch.baddbmm(z, x, y, beta=2)), CUBE, (6, 12, 4), (6, 1, 4)),
     "convolution": (F.conv2d, IMAGE, (9, 6, 3, 3), (9,)),

@@ -1,5 +1,6 @@
 """Blocks: the runs of a piece's bytes that are copied, hashed and verified one at a time."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -57,8 +58,11 @@ class Scratch:
     """Room for a few blocks, as bytes and as a tensor."""
 
     def __init__(self) -> None:
-        self._memory = torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device="cpu")
         self._views: dict[tuple[object, ...], tuple[memoryview, Tensor]] = {}
+
+    @functools.cached_property
+    def _memory(self) -> Tensor:
+        return torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device="cpu")
 
     def room(self, shape: Sequence[int], dtype: torch.dtype) -> tuple[memoryview, Tensor]:
         if (key := (dtype, *shape)) not in self._views:

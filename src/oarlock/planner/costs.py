@@ -175,4 +175,6 @@ def _workspace(problem: Problem, node: torch.fx.Node) -> int:
     """A CPU's convolution copies its tensors into a layout of its own."""
     if problem.device.type != "cpu" or node.target not in _CONVOLUTIONS:
         return 0
-    return sum(each.nbytes for each in Op(node).types if each)
+    op = Op(node)
+    tensors = sum(each.nbytes for each in op.types if each)
+    return tensors + 2 * op.type("weight").nbytes * ("grad_output" in op.names)

@@ -55,6 +55,7 @@ _on_images(2, """
     max_pool2d_with_indices max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward
     _adaptive_avg_pool2d _adaptive_avg_pool2d_backward reflection_pad2d reflection_pad2d_backward
     upsample_nearest2d upsample_nearest2d_backward upsample_bilinear2d upsample_bilinear2d_backward
+    upsample_bicubic2d upsample_bicubic2d_backward
 """)  # fmt: skip
 
 

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import torch
+
+from oarlock.program.program import type_of
 from oarlock.spmd.rules.rule import Labels, Local, Op, Reshape, Rule, aten, rule
 
 _LINEAR = [["self"]]
@@ -91,16 +94,45 @@ def _index_select(op: Op) -> Rule | None:
     return Rule({"self": op.labels(whole=[dim]), "index": [dim]}, [op.labels()])
 
 
+@rule(*aten("index_add"))
+def _index_add(op: Op) -> Rule | None:
+    if not op.shape() or not op.shape("index"):
+        return None
+    dim = op["dim"] % len(op.shape())
+    inputs = {"self": (labels := op.labels(whole=[dim])), "index": [dim], "source": op.labels()}
+    return Rule(inputs, [labels], summed=[dim], addends=["self"], linear=[["self", "source"]])
+
+
+def _indexing(op: Op) -> tuple[Labels, Labels, Labels] | None:
+    """The labels of the tensor, of its indices, and of what they pick.
+
+    Where the indexed dims are neighbours, the indices' dims take their place.
+    """
+    indexed = [dim for dim, each in enumerate(op["indices"]) if each is not None]
+    indices = [type_of(op["indices"][dim]) for dim in indexed]
+    if indexed[-1] - indexed[0] >= len(indexed) or any(x.dtype is torch.bool for x in indices):
+        return None
+    labels, own = op.labels("self", whole=indexed), "abcdefgh"[: max(len(x.shape) for x in indices)]
+    return labels, own, [*labels[: indexed[0]], *own, *labels[indexed[-1] + 1 :]]
+
+
 @rule(*aten("index.Tensor"))
 def _index(op: Op) -> Rule | None:
-    """Where the indexed dims are neighbours, the indices' dims take their place."""
-    indexed = [dim for dim, each in enumerate(op["indices"]) if each is not None]
-    first, count, labels = indexed[0], len(indexed), op.labels()
-    if indexed[-1] - first >= count:
+    if (labels := _indexing(op)) is None:
         return None
-    end = first + len(labels) - len(op.shape("self")) + count
-    inputs = {
-        "self": [*labels[:first], *[None] * count, *labels[end:]],
-        "indices": labels[first:end],
-    }
-    return Rule(inputs, [labels], broadcasts=True)
+    tensor, indices, picked = labels
+    return Rule({"self": tensor, "indices": indices}, [picked], broadcasts=True)
+
+
+@rule(*aten("index_put"))
+def _index_put(op: Op) -> Rule | None:
+    """Only additions can be shared out by their indices: of two writes, the last must win."""
+    if (labels := _indexing(op)) is None:
+        return None
+    tensor, indices, picked = labels
+    if not op["accumulate"]:
+        picked = [each if each in tensor else None for each in picked]
+        return Rule({"self": tensor, "values": picked}, [tensor], broadcasts=True)
+    inputs = {"self": tensor, "indices": indices, "values": picked}
+    linear = [["self", "values"]]
+    return Rule(inputs, [tensor], indices, ["self"], linear, broadcasts=True)
