@@ -50,7 +50,9 @@ def reductions(x):
 
 def pooled(x):
     pools = F.max_pool2d(x, 2), F.avg_pool2d(x, 2), F.adaptive_avg_pool2d(x, 3)
-    resized = [F.interpolate(x, scale_factor=2, mode=each) for each in ("nearest", "bilinear", "bicubic")]
+    resized = [
+        F.interpolate(x, scale_factor=2, mode=each) for each in ("nearest", "bilinear", "bicubic")
+    ]
     return pools, resized, F.pad(x, (1, 1, 1, 1), "reflect")
 
 
@@ -73,7 +75,11 @@ def likelihoods(x, image):
 
 attention = F.scaled_dot_product_attention
 EXAMPLES = {
-    "arithmetic": (lambda x, y: (x + y, x - 2 * x, x * y, x / y, -x + 1, torch.rsub(x, y)), MATRIX, (7,)),
+    "arithmetic": (
+        lambda x, y: (x + y, x - 2 * x, x * y, x / y, -x + 1, torch.rsub(x, y)),
+        MATRIX,
+        (7,),
+    ),
     "casts": (lambda x: (x.float(), x.long(), x.detach() // 2, x.lerp(x * 2, 0.3)), MATRIX),
     "activations": (activations, MATRIX),
     "prelu": (F.prelu, IMAGE, (6,)),

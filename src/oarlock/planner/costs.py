@@ -1,7 +1,6 @@
-"""The cost model: seconds for operators and collectives, and bytes for a rank."""
+"""The cost model's seconds: for operators, collectives, updates and a whole step."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,16 +9,15 @@ import torch
 
 from oarlock.cluster.cluster import Cluster
 from oarlock.planner.problem import Problem
-from oarlock.program import memory, ops
-from oarlock.program.program import Program, Role, name_of, type_of
+from oarlock.program import ops
+from oarlock.program.program import Program, name_of, type_of
 from oarlock.spmd import collectives
-from oarlock.spmd.passes import kept_buffers
-from oarlock.spmd.placement import Placements, Seat, largest_share
+from oarlock.spmd.placement import Placements, largest_share
 from oarlock.spmd.rules.rule import Op, aten
 from oarlock.spmd.sharding import Sharding
 
 _PRODUCTS = aten("mm bmm addmm baddbmm")
-_CONVOLUTIONS = aten("convolution convolution_backward")
+CONVOLUTIONS = aten("convolution convolution_backward")
 #: Passes over their tensors that these are worth on a CPU, where others take one.
 _CPU_PASSES: dict[Any, float] = {
     **dict.fromkeys(aten("tanh exp log sin cos sigmoid erf silu silu_backward"), 2),
@@ -35,7 +33,7 @@ _TRIPS = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1
 def flops(op: Op) -> float:
     if op.target in _PRODUCTS:
         return 2 * op.type().numel * op.shape(op.names[-1])[-2]
-    if op.target in _CONVOLUTIONS:
+    if op.target in CONVOLUTIONS:
         output = "grad_output" if "grad_output" in op.names else 0
         positions = op.type("input" if op["transposed"] else output)
         passes = sum(op["output_mask"][:2]) if output else 1
@@ -62,30 +60,29 @@ class CostModel:
         return math.prod(map(largest_share, placements, self.problem.mesh))
 
     def operator(self, op: Op, slots: Sequence[Placements]) -> float:
-        device, shares = self.cluster.device, [self.share(each) for each in slots]
-        sizes = [x.nbytes * share if x else 0 for x, share in zip(op.types, shares, strict=True)]
+        device = self.cluster.device
         if getattr(op.target, "is_view", False):
             return device.overhead
-        if op.target in aten("embedding"):
-            sizes = [2 * sizes[-1]]
-        elif op.target is ops.add_rows:
-            sizes = [3 * sizes[1]]
-        work = flops(op) and flops(op) * math.prod(
-            min(map(largest_share, axis, [n] * len(axis)))
-            for axis, n in zip(zip(*slots, strict=True), self.problem.mesh, strict=True)
-        )
-        rate = (
-            device.half_flops
-            if work and op.type(op.names[-1]).dtype.itemsize == 2
-            else device.flops
-        )
+        computing, moving = self._computing(op, slots), self._touched(op, slots) / device.bandwidth
         if device.kind == "cpu":  # a core that waits for memory does not compute meanwhile
-            return (
-                device.overhead
-                + work / rate
-                + _CPU_PASSES.get(op.target, 1) * sum(sizes) / device.bandwidth
-            )
-        return max(device.overhead, work / rate, sum(sizes) / device.bandwidth)
+            return device.overhead + computing + _CPU_PASSES.get(op.target, 1) * moving
+        return max(device.overhead, computing, moving)
+
+    def _computing(self, op: Op, slots: Sequence[Placements]) -> float:
+        if not (work := flops(op)):
+            return 0
+        for axis, ranks in enumerate(self.problem.mesh):
+            work *= min(largest_share(each[axis], ranks) for each in slots)
+        device, is_half = self.cluster.device, op.type(op.names[-1]).dtype.itemsize == 2
+        return work / (device.half_flops if is_half else device.flops)
+
+    def _touched(self, op: Op, slots: Sequence[Placements]) -> float:
+        """The bytes that it reads and writes. Of a table, that is only the rows in use."""
+        pairs = zip(op.types, slots, strict=True)
+        sizes = [type.nbytes * self.share(each) if type else 0 for type, each in pairs]
+        if op.target is torch.ops.aten.embedding.default:
+            return 2 * sizes[op.index(0)]
+        return 3 * sizes[op.index("rows")] if op.target is ops.add_rows else sum(sizes)
 
     def copy(self, nbytes: float) -> float:
         return 2 * nbytes / self.cluster.device.bandwidth
@@ -95,11 +92,10 @@ class CostModel:
     ) -> float:
         """`starts` is below one for a tensor that shares its collective with others."""
         device, link, ranks = self.cluster.device, self.cluster.link, self.problem.mesh[axis]
-        start = link.latency * max(math.log2(ranks) / math.log2(max(self.cluster.ranks, 2)), 0)
+        start = link.latency * math.log(ranks, max(self.cluster.ranks, 2))
         python = (starts * _COLLECTIVE_OVERHEADS + tensors * _TENSOR_OVERHEADS) * device.overhead
-        return (
-            starts * start + python + _TRIPS[name] * nbytes * (ranks - 1) / ranks / link.bandwidth
-        )
+        sent = _TRIPS[name] * nbytes * (ranks - 1) / ranks
+        return starts * start + python + sent / link.bandwidth
 
     def update(self, key: str, nbytes: int, stored: Placements, updated: Placements) -> float:
         """The optimizer's step for one parameter, and bringing the result to where it is stored."""
@@ -132,49 +128,3 @@ class CostModel:
             node = flow.program.inputs[key]
             seconds += self.update(key, type_of(node).nbytes, *sharding.residence(node))
         return seconds
-
-
-def peak_memory(problem: Problem, sharding: Sharding, local: Program) -> dict[str, int]:
-    """The first seat's tensors, by kind, at the moment when they are largest."""
-    traits, seat, kinds = problem.optimizer, Seat.first(problem.mesh), Counter[str]()
-    updated_sizes, gathered = [0], 0
-    for node in problem.flow.inputs:
-        type, key, (stored, updated) = type_of(node), node.meta["key"], sharding.residence(node)
-        size, share = (
-            math.prod(seat.shape(type.shape, x)) * type.dtype.itemsize for x in (stored, updated)
-        )
-        kinds["parameters" if node.meta["role"] is Role.PARAMETER else "other"] += size
-        if key in traits.state:
-            kinds["optimizer"] += int(share * traits.state[key])
-            updated_sizes.append(share)
-            gathered += share * (share > size)
-    kinds["other"] += sum(type_of(each).nbytes for each in kept_buffers(local).values())
-    in_use = [nbytes + _workspace(problem, node) for node, nbytes in memory.bytes_in_use(local)]
-    gradients = sum(type_of(each).nbytes for each in local.outputs.gradients.values())
-    temporary = (
-        0
-        if traits.is_fused
-        else sum(updated_sizes)
-        if problem.device.type == "cuda"
-        else 2 * max(updated_sizes)
-    )
-    updating = (
-        in_use[-1]
-        + gathered
-        + max(temporary, min(sharding.bucket_bytes, gradients)) * bool(gradients)
-    )
-    peak = max(*in_use, updating) + sum(updated_sizes) * traits.accumulates
-    return {
-        "parameters": kinds["parameters"],
-        "optimizer": kinds["optimizer"],
-        "gradients and activations": peak + kinds["other"],
-    }
-
-
-def _workspace(problem: Problem, node: torch.fx.Node) -> int:
-    """A CPU's convolution copies its tensors into a layout of its own."""
-    if problem.device.type != "cpu" or node.target not in _CONVOLUTIONS:
-        return 0
-    op = Op(node)
-    tensors = sum(each.nbytes for each in op.types if each)
-    return tensors + 2 * op.type("weight").nbytes * ("grad_output" in op.names)

@@ -1,13 +1,14 @@
 """Data parallelism and ZeRO, found without the solver: cut the batch, and follow it."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from torch import fx
 
 from oarlock.planner.problem import Problem
 from oarlock.program.program import Role, type_of
-from oarlock.spmd.flow import Value, type_of_value
+from oarlock.spmd.flow import Flow, Value, type_of_value
 from oarlock.spmd.placement import PARTIAL, REPLICATED, Cut, Placement
 from oarlock.spmd.rules.rule import Option
 
@@ -18,56 +19,52 @@ def data_parallel(problem: Problem, stage: int = 0) -> list[dict[str, Option]]:
         problem = replace(problem, stage=stage, zero_axes=(len(problem.mesh) - 1,))
     flow, axes = problem.flow, problem.replicated()
     batch = [x for x in flow.inputs if x.meta["role"] is Role.BATCH and type_of(x).shape]
-    rows = max(batch, key=lambda x: type_of(x).numel).meta["type"].shape[0] if batch else 0
+    rows = max(map(type_of, batch), key=lambda each: each.numel).shape[0] if batch else 0
     for axis in range(len(problem.mesh)):
         seeds = []
         for node in (each for each in batch if type_of(each).shape[0] == rows):
             arrival = axes[axis][node.name].outputs[0]
             cuts = [arrival] if isinstance(arrival, Cut) else problem.cuts(node, [0], axis, axes)
             seeds += [((node, 0), cut) for cut in cuts]
-        axes[axis] = _follow(problem, problem.choices(seeds, axis, axes))
+        axes[axis] = _follow(flow, problem.choices(seeds, axis, axes))
     return axes
 
 
-def _follow(problem: Problem, choices: Mapping[fx.Node, list[Option]]) -> dict[str, Option]:
-    flow = problem.flow
+def _follow(flow: Flow, choices: Mapping[fx.Node, list[Option]]) -> dict[str, Option]:
+    """Each operator cuts the batch if it can, and otherwise puts off summing what is partial."""
     chosen = {node: choices[node][0] for node in flow.inputs}
     draws: dict[int, Option] = {}
 
-    def held(value: Value | None) -> Placement:
-        return chosen[value[0]].outputs[value[1]] if value else REPLICATED
+    def moves(node: fx.Node, option: Option) -> Iterator[tuple[Value, Placement, Placement]]:
+        for value, wanted in zip(flow.reads[node], option.inputs, strict=True):
+            if value and (held := chosen[value[0]].outputs[value[1]]) != wanted:
+                yield value, held, wanted
 
-    def sent(node: fx.Node, option: Option) -> int:
-        moves = zip(flow.reads[node], option.inputs, strict=True)
-        return sum(
-            type_of_value(v).nbytes for v, x in moves if v and held(v) not in (x, REPLICATED)
-        )
+    def preference(node: fx.Node, option: Option) -> tuple[bool, bool, int]:
+        cuts = any(isinstance(each, Cut) for each in option.slots)
+        changes = list(moves(node, option))
+        invents_terms = not cuts and any(wanted is PARTIAL for _, _, wanted in changes)
+        sent = sum(type_of_value(x).nbytes for x, held, _ in changes if held is not REPLICATED)
+        return not cuts, invents_terms, sent
 
-    # What follows from the batch alone, such as a mask, costs little to have whole.
-    cheap = {
-        x
-        for x in flow.inputs
-        if x.meta["role"] is not Role.PARAMETER and held((x, 0)) is REPLICATED
-    }
     for node in flow.ops:
-        cuts = [x for x in choices[node] if any(isinstance(each, Cut) for each in x.slots)]
-        sums = [
-            x
-            for x in choices[node]
-            if all(
-                held(v) is PARTIAL or each is REPLICATED
-                for v, each in zip(flow.reads[node], x.inputs, strict=True)
-            )
-        ]
-        chosen[node] = min(cuts or sums or choices[node], key=lambda option: sent(node, option))
+        chosen[node] = min(choices[node], key=functools.partial(preference, node))
         if "draw" in node.meta:
             chosen[node] = draws.setdefault(node.meta["draw"], chosen[node])
-        elif all(value and value[0] in cheap for value in flow.reads[node]):
-            cheap.add(node)
-    for node in reversed(flow.ops):
-        uses = (
-            use for i in range(len(chosen[node].outputs)) for use in flow.uses.get((node, i), ())
-        )
-        if node in cheap and any(chosen[user].inputs[slot] is REPLICATED for user, slot in uses):
+    # What follows from the batch alone, such as a mask, is cheaper to compute whole than to gather.
+    for node in reversed(_from_whole_data(flow, chosen)):
+        values = ((node, index) for index in range(len(chosen[node].outputs)))
+        uses = (use for value in values for use in flow.uses.get(value, ()))
+        if any(chosen[user].inputs[slot] is REPLICATED for user, slot in uses):
             chosen[node] = choices[node][0]
     return {node.name: option for node, option in chosen.items()}
+
+
+def _from_whole_data(flow: Flow, chosen: Mapping[fx.Node, Option]) -> list[fx.Node]:
+    """The operators that depend on no weight, no draw, and no input that arrives cut."""
+    data = (node for node in flow.inputs if node.meta["role"] is not Role.PARAMETER)
+    found = {node for node in data if chosen[node].outputs[0] is REPLICATED}
+    for node in flow.ops:
+        if "draw" not in node.meta and all(x and x[0] in found for x in flow.reads[node]):
+            found.add(node)
+    return [node for node in flow.ops if node in found]

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from oarlock.base.errors import PlanError
 from oarlock.base.sizes import format_size
 from oarlock.cluster.cluster import Cluster
-from oarlock.planner.costs import CostModel, peak_memory
+from oarlock.planner.costs import CostModel
 from oarlock.planner.data_parallel import data_parallel
+from oarlock.planner.peak import peak_memory
 from oarlock.planner.plan import Plan, TensorPlan, Traffic
 from oarlock.planner.problem import Axes, Problem
 from oarlock.program.program import Program, Role, name_of, type_of

@@ -1,20 +1,19 @@
 """Picks every node's option on one axis, given the others, by an integer program.
 
-Repeated layers are tied: nodes whose neighbourhoods look alike are one class, with one choice. A
-class has a binary for each option. An edge has a flow from each placement that its producer may
-give to each that its consumer may want, and consumers of one value pay for a conversion once.
+A class of tied nodes has a binary for each option. An edge has a flow from each placement that its
+producer may give to each that its consumer may want. Consumers pay for a conversion once.
 """
 
-import time
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
-from scipy import optimize, sparse
 from torch import fx
 
 from oarlock.planner.costs import CostModel
+from oarlock.planner.linear import LinearProgram
 from oarlock.planner.problem import Axes
+from oarlock.planner.ties import classes_of
 from oarlock.program import memory
 from oarlock.program.program import Role, is_item, origin_of, type_of
 from oarlock.spmd.collectives import ALONE
@@ -22,54 +21,8 @@ from oarlock.spmd.flow import Use, Value, type_of_value
 from oarlock.spmd.placement import REPLICATED, Cut, Placement, Placements, replaced, route
 from oarlock.spmd.rules.rule import Option
 
-# With fewer, nodes that play different parts are tied, and plans get worse.
-_HASHING_ROUNDS = 3
 # How much a value that lives briefly adds to the peak, against one that is kept for backward.
 _TRANSIENT = 0.05
-# HiGHS's tolerances are absolute, and would swallow microseconds.
-_LARGEST_COST = 1e6
-
-
-class _Model:
-    """A linear program over variables between 0 and 1."""
-
-    def __init__(self) -> None:
-        self.costs: list[float] = []
-        self._entries: list[tuple[int, int, float]] = []
-        self._bounds: list[tuple[float, float]] = []
-
-    def variable(self, cost: float = 0.0) -> int:
-        self.costs.append(cost)
-        return len(self.costs) - 1
-
-    def require(self, plus: Iterable[int], minus: Iterable[int], low: float, high: float) -> None:
-        row = len(self._bounds)
-        self._entries += [(row, each, 1.0) for each in plus] + [(row, each, -1.0) for each in minus]
-        self._bounds.append((low, high))
-
-    def solve(self, binaries: int, deadline: float) -> np.ndarray | None:
-        """The relaxation is whole, or nearly. What it leaves open is then solved exactly."""
-        rows, columns, values = zip(*self._entries, strict=True)
-        matrix = sparse.csr_array((values, (rows, columns)), (len(self._bounds), len(self.costs)))
-        constraints = optimize.LinearConstraint(matrix, *zip(*self._bounds, strict=True))
-        costs = np.array(self.costs) * _LARGEST_COST / max(*self.costs, 1e-30)
-        is_binary, lowest = np.arange(len(costs)) < binaries, np.zeros(len(costs))
-        for integrality in (None, is_binary):
-            if (seconds := deadline - time.monotonic()) <= 0:
-                return None
-            solution: np.ndarray | None = optimize.milp(
-                costs,
-                integrality=integrality,
-                bounds=optimize.Bounds(lowest, 1),
-                constraints=constraints,
-                options={"time_limit": seconds, "mip_rel_gap": 1e-3},
-            ).x
-            if solution is None or np.allclose(
-                solution[is_binary], solution[is_binary].round(), atol=1e-4
-            ):
-                return solution
-            lowest = (is_binary & (solution > 1 - 1e-6)).astype(float)
-        return None
 
 
 class AxisSolver:
@@ -78,11 +31,11 @@ class AxisSolver:
         self._problem, self._flow = costs.problem, costs.problem.flow
         self._choices = self._problem.choices(self._seeds(), axis, axes)
         self._kept = self._kept_for_backward()
-        self._class = self._classes()
+        self._class = classes_of(self._flow, self._look)
 
     def solve(self, price: float, deadline: float) -> dict[str, Option] | None:
         """The options that minimise seconds plus `price` for each byte; None if time runs out."""
-        model, members = _Model(), defaultdict(list)
+        model, members = LinearProgram(), defaultdict(list)
         for node, number in self._class.items():
             members[number].append(node)
         binaries = {}
@@ -125,38 +78,14 @@ class AxisSolver:
                 weights[origin_of(value)] = 1.0 if is_kept else _TRANSIENT
         return weights
 
-    def _classes(self) -> dict[fx.Node, int]:
-        flow, others = self._flow, [x for i, x in enumerate(self._axes) if i != self._axis]
-
-        def numbered(looks: Mapping[fx.Node, Hashable]) -> dict[fx.Node, int]:
-            numbers: dict[Hashable, int] = {}
-            return {node: numbers.setdefault(look, len(numbers)) for node, look in looks.items()}
-
-        def own_look(node: fx.Node) -> Hashable:
-            kind = (
-                node.target
-                if node in flow.ops
-                else self._problem.optimizer.state.get(node.meta["key"])
-            )
-            types = tuple(flow.ops[node].types) if node in flow.ops else type_of(node)
-            options = tuple(self._choices[node]), *(each[node.name] for each in others)
-            return kind, types, options, node.meta.get("backward"), self._kept.get((node, 0))
-
-        classes = numbered({node: own_look(node) for node in flow.nodes})
-        for _ in range(_HASHING_ROUNDS):
-            classes = numbered(
-                {
-                    node: (
-                        classes[node],
-                        tuple(
-                            value and (classes[value[0]], value[1]) for value in flow.reads[node]
-                        ),
-                        frozenset((classes[x.node], x.slot) for x in flow.uses.get((node, 0), ())),
-                    )
-                    for node in flow.nodes
-                }
-            )
-        return classes
+    def _look(self, node: fx.Node) -> Hashable:
+        """All that its costs and its options depend on."""
+        if op := self._flow.ops.get(node):
+            kind: Hashable = op.target, tuple(op.types), node.meta["backward"]
+        else:
+            kind = type_of(node), self._problem.optimizer.state.get(node.meta["key"])
+        others = (each[node.name] for axis, each in enumerate(self._axes) if axis != self._axis)
+        return kind, tuple(self._choices[node]), *others, self._kept.get((node, 0))
 
     def _with(self, node: fx.Node, option: Option) -> list[Placements]:
         options = [option if i == self._axis else x[node.name] for i, x in enumerate(self._axes)]
@@ -183,7 +112,7 @@ class AxisSolver:
         return seconds + price * nbytes
 
     def _add_edges(
-        self, model: _Model, binaries: Mapping[int, Sequence[int]], price: float
+        self, model: LinearProgram, binaries: Mapping[int, Sequence[int]], price: float
     ) -> None:
         flow, classes = self._flow, self._class
         edges: dict[Hashable, dict[tuple[Placement, Placement], int]] = {}

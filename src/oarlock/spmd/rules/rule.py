@@ -37,6 +37,7 @@ class Op:
         self.arguments: Mapping[str, Any] = node.kwargs
         self.names = [name for name, _ in operands(node)]
         self.types = [*(type_of(each) for _, each in operands(node)), *result_types(node)]
+        self.shapes = [each.shape if each else () for each in self.types]
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments.get(name)
@@ -122,22 +123,15 @@ class Rule:
         groups, rest = divmod(cut.groups, widths[slot])
         if rest or (label == self.ungrouped and groups > 1):
             return None
-        size = op.types[slot].shape[cut.dim] // widths[slot]  # type: ignore[union-attr]
+        size = op.shapes[slot][cut.dim] // widths[slot]
         placements: list[Placement] = []
-        for index, (type, width) in enumerate(zip(op.types, widths, strict=True)):
-            labels, is_input = self._labels(op, index), index < len(op.names)
-            own = Cut(labels.index(label), groups * width, cut.units) if label in labels else None
-            if (
-                type is None
-                or own is None
-                or (is_input and self.broadcasts and type.shape[own.dim] == 1)
-            ):
+        for index, (shape, width) in enumerate(zip(op.shapes, widths, strict=True)):
+            if (dim := self._dim_with(label, op, index)) is None:
                 placements.append(PARTIAL if self._is_term(op, index, label) else REPLICATED)
-            elif own.fits(type.shape[own.dim]) and (
-                label == self.proportional or type.shape[own.dim] == size * width
-            ):
-                placements.append(own)
-            else:
+                continue
+            placements.append(own := Cut(dim, groups * width, cut.units))
+            is_same_size = shape[dim] == size * width or label == self.proportional
+            if not (is_same_size and own.fits(shape[dim])):
                 return None
         return op.option(placements) if _can_sum(op, placements) else None
 
@@ -161,13 +155,18 @@ class Rule:
         return local.call(**({self.sized: local.shape()} if self.sized else {}))
 
     def _labels(self, op: Op, slot: int) -> Labels:
-        result, type = slot - len(op.names), op.types[slot]
-        ndim = len(type.shape) if type else 0
+        result, ndim = slot - len(op.names), len(op.shapes[slot])
         if result < 0:
             labels = self.inputs.get(op.names[slot], ())
         else:
             labels = self.outputs[result] if result < len(self.outputs) else ()
         return [*[None] * ndim, *labels][len(labels) :]
+
+    def _dim_with(self, label: Hashable, op: Op, slot: int) -> int | None:
+        if label not in (labels := self._labels(op, slot)):
+            return None
+        dim, may_broadcast = labels.index(label), self.broadcasts and slot < len(op.names)
+        return None if may_broadcast and op.shapes[slot][dim] == 1 else dim
 
     def _is_term(self, op: Op, slot: int, label: Hashable) -> bool:
         result = slot - len(op.names)

@@ -1,0 +1,61 @@
+"""The cost model's bytes: the tensors that the fullest rank holds, when they are largest."""
+
+import math
+
+from torch import fx
+
+from oarlock.planner.costs import CONVOLUTIONS
+from oarlock.planner.problem import Problem
+from oarlock.program import memory
+from oarlock.program.program import Program, Role, type_of
+from oarlock.spmd.passes import kept_buffers
+from oarlock.spmd.placement import Placements, Seat
+from oarlock.spmd.rules.rule import Op
+from oarlock.spmd.sharding import Sharding
+
+
+def peak_memory(problem: Problem, sharding: Sharding, local: Program) -> dict[str, int]:
+    """By kind, given the first seat's program."""
+    traits, seat = problem.optimizer, Seat.first(problem.mesh)
+
+    def nbytes(node: fx.Node, placements: Placements) -> int:
+        shape, dtype = type_of(node)
+        return math.prod(seat.shape(shape, placements)) * dtype.itemsize
+
+    residences = {node: sharding.residence(node) for node in problem.flow.inputs}
+    stored = {node: nbytes(node, each.stored) for node, each in residences.items()}
+    trained = (node for node in residences if node.meta["key"] in traits.state)
+    updated = {node: nbytes(node, residences[node].updated) for node in trained}
+    parameters = sum(size for node, size in stored.items() if node.meta["role"] is Role.PARAMETER)
+    state = sum(int(size * traits.state[node.meta["key"]]) for node, size in updated.items())
+
+    in_use = [size + _workspace(problem, node) for node, size in memory.bytes_in_use(local)]
+    if local.outputs.gradients:
+        gathered = sum(size for node, size in updated.items() if size > stored[node])
+        bucket = min(sharding.bucket_bytes, sum(updated.values()))
+        in_use.append(
+            in_use[-1] + gathered + max(_temporaries(problem, [*updated.values()]), bucket)
+        )
+    lasting = sum(stored.values()) - parameters + sum(updated.values()) * traits.accumulates
+    lasting += sum(type_of(each).nbytes for each in kept_buffers(local).values())
+    return {
+        "parameters": parameters,
+        "optimizer": state,
+        "gradients and activations": lasting + max(in_use),
+    }
+
+
+def _temporaries(problem: Problem, sizes: list[int]) -> int:
+    """Those of the optimizer's step. On a GPU it works on all parameters at once."""
+    if problem.optimizer.is_fused:
+        return 0
+    return sum(sizes) if problem.device.type == "cuda" else 2 * max(sizes)
+
+
+def _workspace(problem: Problem, node: fx.Node) -> int:
+    """A CPU's convolution copies its tensors into a layout of its own; in backward, some twice."""
+    if problem.device.type != "cpu" or node.target not in CONVOLUTIONS:
+        return 0
+    op = Op(node)
+    tensors = sum(each.nbytes for each in op.types if each)
+    return tensors + 2 * op.type("weight").nbytes * ("grad_output" in op.names)
