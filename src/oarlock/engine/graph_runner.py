@@ -209,7 +209,7 @@ class GraphRunner(Runner):
             zip(call.tensors, executable.batch, strict=True)
         ):
             inputs[batch_key(index)] = layouts.piece(tensor, state.mesh, placements).to(device)
-        if executable.local.outputs.gradients and executable is not self._buffers_for:
+        if executable is not self._buffers_for:
             self._buffers_for, self._buffers = executable, self._buffers_of(executable)
         inputs |= self._buffers
         executable.has_run = True
