@@ -8,7 +8,7 @@ demo: .venv/built ## Train a small GPT on two ranks. ARGS="--text FILE" is passe
 	$(BIN)/oarlock run --nproc_per_node 2 examples/train_gpt.py $(ARGS)
 
 test: lint ## Everything that CI checks
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 slow: .venv/built ## More models and meshes, Inductor, and a real fine-tune
 	$(BIN)/pytest -m slow $(ARGS)

@@ -75,7 +75,10 @@ def main():
         if hasattr(suite, "table"):
             console.print(suite.table())
             continue
-        results = list(suite.results())
+        results = []
+        for each in suite.results():  # as they come, for a suite takes many minutes
+            console.print(f"  {each.work}: {each.speedup:.3g}x {each.peer}", highlight=False)
+            results.append(each)
         console.print(table_of(results))
         everything += results
     if options.plot:

@@ -9,7 +9,7 @@ from suite import NAMES
 PEERS = ("DDP", "FSDP2", "TP")
 FORCED = ("data parallel", "ZeRO 2", "ZeRO 3", "tensor parallel")
 REPEATS = {"tiny GPT-2": 8}
-ROTATIONS = 7
+ROTATIONS = 5
 # "Never slower beyond the noise".
 NOISE = 0.95
 

@@ -1,5 +1,6 @@
 """The ranks of to_static.py."""
 
+import warnings
 from functools import partial
 
 import suite
@@ -14,6 +15,7 @@ from worker import serve
 
 import oarlock.distributed as dist
 
+warnings.simplefilter("ignore")  # the peers' advice, at every start
 GROUPS = {"shm": dist.init_parallel_env().process_group}
 GROUPS["gloo"] = torch.distributed.new_group(backend="gloo")
 ADAMW = {"lr": 1e-5, "fused": True}

@@ -144,3 +144,21 @@ def test_checkpoint(gpu_ranks, tmp_path, async_save):
         assert_close(torch.rand(3, device=device), drawn)
 
     gpu_ranks.run(on_each_rank)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bert", "convnet"])
+@pytest.mark.parametrize(
+    "settings", [{"auto_mode": "full"}, {"sharding": {"enable": True, "stage": 3}}]
+)
+def test_to_static(gpu_ranks, name, settings):
+    def on_each_rank():
+        import zoo
+
+        case, device = zoo.build(name), dist.ParallelEnv().device
+        case.model.to(device)
+        case.args = tuple(each.to(device) for each in case.args)
+        case.kwargs = {key: each.to(device) for key, each in case.kwargs.items()}
+        with torch.backends.cudnn.flags(allow_tf32=False):
+            zoo.assert_trains_alike(case, lambda: case.step(**settings))
+
+    gpu_ranks.run(on_each_rank)

@@ -86,6 +86,8 @@ def test_plans_are_cached_saved_and_reused(ranks, tmp_path):
             ValueError, match=r"another model: 0.bias is \[512\] there, and \[8\] here"
         ):
             planned(wide(width=8), plan=first)
+        with pytest.raises(ValueError, match="No plan fits"):
+            planned(wide(), plan=first, memory_limit=first.peak_bytes // 2)
 
     ranks(2, "shm").run(on_each_rank)
     with pytest.raises(RuntimeError, match="the job has 3 rank"):

@@ -20,8 +20,9 @@ from oarlock.checkpoint.state import live
 from oarlock.comm import world
 from oarlock.engine import flat_state
 from oarlock.engine.call import Call, Mode, Task
+from oarlock.engine.compiler import Executable
 from oarlock.engine.eager_runner import EagerRunner
-from oarlock.engine.graph_runner import Executable, GraphRunner
+from oarlock.engine.graph_runner import GraphRunner
 from oarlock.engine.runner import Runner
 from oarlock.engine.schedule import Schedule
 from oarlock.engine.state import ModelState
@@ -110,7 +111,7 @@ class DistModel:
         self._sample = None if loader is None or not strategy.full_graph else first_batch(loader)
         self._plan_from_sample(self._mode, is_needed=False)
         if isinstance(self._runner, GraphRunner):
-            self._runner.allocate()
+            self._runner.deferred.allocate()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """One step on the global batch. It returns the loss, or in `predict` mode the outputs.
@@ -256,7 +257,7 @@ class DistModel:
             raise unknown_name("mode", str(mode), get_args(Mode))
         if not isinstance(self._runner, GraphRunner):
             raise UsageError("With full_graph=False the step runs eagerly, and has no program.")
-        if mode not in self._runner.executables:
+        if mode not in self._runner.compiler.latest:
             before, plan = self._mode, self._runner.plan
             if mode != before:
                 getattr(self, mode)()
@@ -266,7 +267,7 @@ class DistModel:
                 if before != mode:
                     self._switch(before)
                 self._runner.plan = plan or self._runner.plan
-        return self._runner.executables[mode]
+        return self._runner.compiler.latest[mode]
 
 
 def _checked_model(layer: nn.Module) -> nn.Module:

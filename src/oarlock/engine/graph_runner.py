@@ -1,90 +1,51 @@
-"""Runs each kind of call as a captured, planned and partitioned program."""
+"""Runs a step as this rank's program, and updates the state with its gradients."""
 
 import contextlib
-import functools
 import warnings
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from oarlock.base.errors import CaptureError, CollectiveMismatchError, UsageError, name_ranks
 from oarlock.comm import world
-from oarlock.comm.objects import everyones
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.engine import layouts
-from oarlock.engine.call import Call, Mode, Task
-from oarlock.engine.initialize import initialize
-from oarlock.engine.planning import Planner, mesh_of
+from oarlock.engine.call import Call, Task
+from oarlock.engine.compiler import Compiler, Executable
+from oarlock.engine.initialize import DeferredValues
+from oarlock.engine.planning import mesh_of
 from oarlock.engine.runner import BatchCheck, Runner, holding_copies
 from oarlock.engine.state import ModelState, copy_with
 from oarlock.engine.update import Update
 from oarlock.engine.verify import WITHOUT_RANDOMNESS, WithoutRandomness
-from oarlock.parallel._torch import version_of
-from oarlock.planner.plan import Plan, sharding_of
-from oarlock.program import _torch, recompute
-from oarlock.program.attributes import Snapshot, modules_in
-from oarlock.program.capture import LOSS_WEIGHT, WAY_OUT, Captured, batch_key, capture
-from oarlock.program.program import Program, TensorType, type_of
-from oarlock.program.recorder import Recorder
+from oarlock.program import _torch
+from oarlock.program.capture import LOSS_WEIGHT, batch_key
+from oarlock.program.program import TensorType, type_of
 from oarlock.program.source import to_function
-from oarlock.spmd.conversions import line_key
-from oarlock.spmd.flow import Flow
-from oarlock.spmd.partition import SEED, partition
-from oarlock.spmd.passes import kept_buffers, optimize
-from oarlock.spmd.placement import Placements
-from oarlock.tensor import dtensors
+from oarlock.spmd.partition import SEED
+from oarlock.spmd.passes import kept_buffers
 from oarlock.tensor._torch import local_of
-from oarlock.tensor.api import annotations_go_to, whole_value
+from oarlock.tensor.api import whole_value
 from oarlock.tensor.mesh import ProcessMesh
 
-_MOST_PROGRAMS = 64
 _RECAPTURES_BEFORE_WARNING = 3
-
-
-@dataclass
-class Executable:
-    captured: Captured
-    plan: Plan
-    local: Program
-    function: Callable[..., Any]
-    #: Where each tensor of the batch is expected.
-    batch: Sequence[Placements]
-    lines: Mapping[str, object]
-    snapshot: Snapshot
-    has_run: bool = False
 
 
 class GraphRunner(Runner):
     def __init__(self, task: Task, state: ModelState) -> None:
-        #: By mode, the latest.
-        self.executables: dict[Mode, Executable] = {}
         self._task, self._state = task, state
-        self._layers = modules_in(task.modules)
-        #: `shard_tensor` gives its parameters a hook of its own.
-        self._own_hooks = {
-            k: _torch.count_hooks(x) for k, x in state.tensors().items() if isinstance(x, DTensor)
-        }
+        self._check = BatchCheck()
+        is_on_meta = any(each.is_meta for each in state.tensors().values())
+        self.deferred = DeferredValues(state, self._check.agree([], is_on_meta, is_first=True).seed)
+        self.compiler = Compiler(task, state, self.deferred)
         #: How many calls in a row have found the model changed.
         self._recaptures = 0
-        self._planner = Planner(state, task.strategy)
-        self._check = BatchCheck()
-        self._cache: OrderedDict[Hashable, Executable] = OrderedDict()
-        self._is_settled = False
         self._gradients: dict[str, Tensor] = {}
         self._buffers: dict[str, Tensor] = {}
         self._buffers_for: Executable | None = None
         self._update: Update | None = None
-        self._recomputed = task.recomputed_layers()
-        #: The tensors that were built on the meta device, and their versions when they got memory.
-        self._unset: dict[str, int | None] = {
-            k: None for k, x in state.tensors().items() if x.is_meta
-        }
-        self._seed = self._check.agree([], needs_seed=bool(self._unset), is_first=True).seed
 
     def prepare(self, call: Call) -> None:
         self._executable(call)
@@ -156,19 +117,8 @@ class GraphRunner(Runner):
         with holding_copies(self._task.modules) as copies:
             yield self._task.model, copies
 
-    def allocate(self) -> None:
-        """Gives memory to what is on the meta device, for a checkpoint to be loaded into."""
-        state, mesh = self._state, ProcessMesh(range(world.get_world_size()))
-        for key, tensor in state.tensors().items():
-            if tensor.is_meta:
-                state.place(key, mesh, state.by_rows(tensor, mesh))
-        self._note_versions()
-
     def initialize(self) -> None:
-        if self._unset:
-            self._forget_loaded()
-            initialize(self._state, list(self._unset), self._seed)
-            self._unset = {}
+        self.deferred.initialize()
 
     def empty_state(self, parameter: Tensor, name: str, dtype: torch.dtype) -> Tensor:
         """See `checkpoint.state.live.PlacesState`."""
@@ -181,14 +131,6 @@ class GraphRunner(Runner):
         return layouts.assembled(
             local_of(parameter).new_empty(shape, dtype=dtype), mesh, placements, parameter.shape
         )
-
-    def _forget_loaded(self) -> None:
-        tensors = self._state.tensors()
-        self._unset = {k: x for k, x in self._unset.items() if x in (None, _version(tensors[k]))}
-
-    def _note_versions(self) -> None:
-        tensors = self._state.tensors()
-        self._unset = {key: _version(tensors[key]) for key in self._unset}
 
     def _execute(
         self,
@@ -244,113 +186,11 @@ class GraphRunner(Runner):
                 "captured again, which is slow. Make it a tensor, and change that in place.",
                 stacklevel=1,
             )
-        self._cache.popitem()
-        self._layers = modules_in(self._task.modules)
-        assert state.mesh is not None
-        self._forget_loaded()
-        state.settle(state.mesh, state.residences)  # a tensor that was assigned is still whole
-        self._note_versions()
+        self.compiler.forget_latest()
         executable = self._executable(call)
         return executable, self._check.agree([], SEED in executable.local.inputs, False).seed
 
     def _executable(self, call: Call) -> Executable:
-        tensors = self._state.tensors()
-        trained = self._state.trained(tensors)
-        batch = tuple(
-            (x.shape, x.dtype, dtensors.layout_of(x) if isinstance(x, DTensor) else None)
-            for x in call.tensors
-        )
-        key = call.structure, batch, trained, tuple([each.training for each in self._layers])
-        if key not in self._cache:
-            del tensors  # or the whole weights would outlive their sharding
-            executable = self._compile(
-                call, trained if call.mode == "train" else (), [x for *_, x in batch]
-            )
-            self._cache[key] = executable
-            if len(self._cache) > _MOST_PROGRAMS:
-                self._cache.popitem(last=False)
-        self._cache.move_to_end(key)
-        executable = self.executables[call.mode] = self._cache[key]
+        executable = self.compiler.executable(call)
         self.plan = executable.plan
         return executable
-
-    def _compile(self, call: Call, trained: Sequence[str], batch: Sequence[Any]) -> Executable:
-        state, task = self._state, self._task
-        task.check(call)
-        captured = _agreed(functools.partial(self._capture, call, trained))
-        flow = Flow(captured.program)
-        plan = self._planner.plan(flow, batch, self._is_settled)
-        mesh, sharding, inputs = mesh_of(plan), sharding_of(plan), captured.program.inputs
-        residences = {key: sharding.residence(inputs[key]) for key in state.tensors()}
-        if (mesh, residences) != (state.mesh, state.residences):
-            self._forget_loaded()
-            state.settle(mesh, residences)
-            self._note_versions()
-            self._cache.clear()
-        # Only training shows what the state costs, so its plan has the last word.
-        self._is_settled |= call.mode == "train" or state.optimizer is None
-        lines = [world.member_transport(mesh.get_group(name)) for name in mesh.dim_names]
-        local = partition(flow, sharding, layouts.seat_in(mesh), task.device)
-        optimize(
-            local,
-            plan.overlaps,
-            plan.keeps_buffers and not task.accumulates,
-            task.strategy.fused_passes.enable,
-        )
-        placements = [sharding.of_value((inputs[batch_key(i)], 0)) for i in range(len(batch))]
-        by_key = {line_key(axis): line for axis, line in enumerate(lines)}
-        snapshot = Snapshot(task.modules, state.tensors())
-        return Executable(captured, plan, local, to_function(local), placements, by_key, snapshot)
-
-    def _capture(self, call: Call, trained: Sequence[str]) -> Captured:
-        def step(tensors: list[Tensor], recorder: Recorder) -> tuple[Tensor | None, Any]:
-            with annotations_go_to(recorder.pinned):
-                return self._task.run(call, tensors)
-
-        tensors = self._state.tensors()
-        _refuse_replaced(tensors.values(), "The optimizer")
-        for key in trained:
-            if _torch.count_hooks(tensors[key]) > self._own_hooks.get(key, 0):
-                raise CaptureError(
-                    f"{key} has a gradient hook, which a captured step cannot call. {WAY_OUT}"
-                )
-        batch = [TensorType.of(each) for each in call.tensors]
-        captured = capture(step, self._task.modules, tensors, trained, batch, self._task.device)
-        _refuse_replaced(captured.constants.values(), "The loss or the model")
-        if self._recomputed:
-            recompute.recompute(captured.program, self._recomputed)
-        recompute.rederive_weights(captured.program)
-        return captured
-
-
-def _version(tensor: Tensor) -> int:
-    """A write to a distributed tensor is not counted on its local one, nor the other way round."""
-    return version_of(tensor) + version_of(local_of(tensor))
-
-
-def _refuse_replaced(tensors: Iterable[Tensor], holder: str) -> None:
-    if any(hasattr(each, "_is_retired") for each in tensors):
-        raise UsageError(
-            f"{holder} has kept a parameter that has since been sharded, and is now empty. Ask the "
-            "model for its parameters anew."
-        )
-
-
-def _agreed(captured_here: Callable[[], Captured]) -> Captured:
-    """All ranks must have captured the same, or all raise."""
-    transport = world.member_transport(None)
-    try:
-        captured = captured_here()
-    except Exception as error:
-        everyones(transport, error)
-        raise
-    outcomes = everyones(transport, captured.program.fingerprint())
-    for rank, outcome in enumerate(outcomes):
-        if isinstance(outcome, Exception):
-            raise CaptureError(f"On rank {rank}: {outcome}")
-    if odd := [rank for rank, outcome in enumerate(outcomes) if outcome != outcomes[0]]:
-        raise CollectiveMismatchError(
-            f"The step on {name_ranks(odd)} differs from rank 0's. Every rank must have the same "
-            "model, loss and settings, and the same global batch."
-        )
-    return captured

@@ -8,13 +8,59 @@ import torch
 from torch import Tensor, nn
 
 from oarlock.base.errors import UsageError
+from oarlock.comm import world
 from oarlock.engine.state import ModelState
+from oarlock.parallel._torch import version_of
 from oarlock.program._torch import tensor_tables
+from oarlock.tensor._torch import local_of
 from oarlock.tensor.layout import part
+from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.patches import patches_of
 
 
-def initialize(state: ModelState, keys: Collection[str], seed: int) -> None:
+class DeferredValues:
+    """The tensors that still need values. One that a checkpoint has written to no longer does."""
+
+    def __init__(self, state: ModelState, seed: int) -> None:
+        self._state, self._seed = state, seed
+        #: Their versions when they got their memory, once they have.
+        self._unset: dict[str, int | None] = {
+            k: None for k, x in state.tensors().items() if x.is_meta
+        }
+
+    def allocate(self) -> None:
+        """Gives memory to what no plan has placed yet, for a checkpoint to be loaded into."""
+        state, mesh = self._state, ProcessMesh(range(world.get_world_size()))
+        with self.moving():
+            for key, tensor in state.tensors().items():
+                if tensor.is_meta:
+                    state.place(key, mesh, state.by_rows(tensor, mesh))
+
+    def initialize(self) -> None:
+        if self._unset:
+            self._forget_loaded()
+            _initialize(self._state, list(self._unset), self._seed)
+            self._unset = {}
+
+    @contextlib.contextmanager
+    def moving(self) -> Iterator[None]:
+        """Laying the tensors out anew must not count as writing to them."""
+        self._forget_loaded()
+        yield
+        tensors = self._state.tensors()
+        self._unset = {key: _version(tensors[key]) for key in self._unset}
+
+    def _forget_loaded(self) -> None:
+        tensors = self._state.tensors()
+        self._unset = {k: x for k, x in self._unset.items() if x in (None, _version(tensors[k]))}
+
+
+def _version(tensor: Tensor) -> int:
+    """A write to a distributed tensor is not counted on its local one, nor the other way round."""
+    return version_of(tensor) + version_of(local_of(tensor))
+
+
+def _initialize(state: ModelState, keys: Collection[str], seed: int) -> None:
     """Each layer is made whole from a seed of its own, so the values do not depend on the plan.
 
     Its own initialiser runs, and then those of the layers around it, which may rescale it.

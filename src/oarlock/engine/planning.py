@@ -19,7 +19,7 @@ from oarlock.engine.update import traits_of
 from oarlock.planner import reuse
 from oarlock.planner.plan import Plan
 from oarlock.planner.problem import Problem, can_be_stored
-from oarlock.planner.search import search, to_plan
+from oarlock.planner.search import HEADROOM, search, to_plan
 from oarlock.planner.strategy import Strategy
 from oarlock.program.capture import batch_key
 from oarlock.program.program import Role, type_of
@@ -73,7 +73,8 @@ class Planner:
             mesh: replace(self._problem(flow, mesh, batch), settled=settled) for mesh in meshes
         }
         fingerprint = flow.program.fingerprint()
-        if given and self._holds(given, problems, fingerprint):
+        fits = given and given.peak_bytes * HEADROOM <= self._limit
+        if given and fits and self._holds(given, problems, fingerprint):
             return given
         has_pins = bool(self._annotated) or any("pin" in node.meta for node in flow.ops)
         solves = strategy.auto_mode == "full" or has_pins or bool(given)

@@ -26,6 +26,10 @@ _NO_GUARDS = _only(False, "Use torch.autocast in the model")
 _lower = BeforeValidator(lambda text: text.lower() if isinstance(text, str) else text)
 
 
+class _SectionError(ArgumentError, AttributeError):
+    pass
+
+
 class _Settings(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(
         validate_assignment=True, arbitrary_types_allowed=True, allow_inf_nan=False
@@ -39,7 +43,7 @@ class _Settings(pydantic.BaseModel):
             known = [section + each for each in type(self).model_fields]
             raise unknown_name("setting", f"{section}{name}", known)
         if isinstance(getattr(self, name), _Settings):
-            raise ArgumentError(f"{name} is a section. Set its fields, as in {name}.enable = True.")
+            raise _SectionError(f"{name} is a section. Set its fields, as in {name}.enable = True.")
         try:
             super().__setattr__(name, value)
         except pydantic.ValidationError as error:

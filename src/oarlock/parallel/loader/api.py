@@ -221,7 +221,7 @@ def _length(loader: DataLoader[Any]) -> int | None:
 
 def first_batch(loader: Iterable[Any]) -> Any:
     """None if it has none to spare. The loader and the generators are left as they were."""
-    if isinstance(loader, Iterator):
+    if not isinstance(loader, DataLoader | ShardedLoader | Sequence):  # it may not start again
         return None
     if isinstance(loader, ShardedLoader):
         twin = copy.copy(loader)
@@ -229,7 +229,7 @@ def first_batch(loader: Iterable[Any]) -> Any:
         loader, inner = twin, loader._loader
     else:
         inner = loader  # type: ignore[assignment]
-    if isinstance(getattr(inner, "dataset", None), IterableDataset):  # a stream may not start again
+    if isinstance(getattr(inner, "dataset", None), IterableDataset):
         return None
     with Randomness(
         inner if isinstance(inner, DataLoader) else DataLoader(cast(Any, []))
