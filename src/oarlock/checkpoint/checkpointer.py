@@ -126,7 +126,7 @@ class Checkpointer:
         path = self.path(step)
         source = agreed_source(path, functools.partial(NativeSource, path), team)
         team.each(f"load {path}", lambda: source.verify(team.position, team.size))
-        load(self.state, path, lambda: source, team, strict, random_state=True)
+        load(self.state, path, source, team, strict, random_state=True)
 
     def _warn_of_later_steps(self, step: int) -> None:
         if later := [

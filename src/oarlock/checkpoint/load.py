@@ -51,18 +51,14 @@ def load_state_dict(
         raise ArgumentError("aoa_config is not supported. Pass the tensors under their saved keys.")
     folder, team = durable.checked_path(path), Team.of(process_group, coordinator_rank)
     if team is not None:
-        load(state_dict, folder, lambda: open_source(folder, unique_id), team, strict, random_state)
+        source = agreed_source(folder, lambda: open_source(folder, unique_id), team)
+        load(state_dict, folder, source, team, strict, random_state)
 
 
 def load(
-    state: Any,
-    folder: Path,
-    opened: Callable[[], Source],
-    team: Team,
-    strict: bool,
-    random_state: bool,
+    state: Any, folder: Path, source: Source, team: Team, strict: bool, random_state: bool
 ) -> None:
-    doing, source = f"load {folder}", agreed_source(folder, opened, team)
+    doing = f"load {folder}"
     matched: list[Restoration] = []
 
     def match() -> None:

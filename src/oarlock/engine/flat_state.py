@@ -12,8 +12,7 @@ from oarlock.engine.state import ModelState
 from oarlock.engine.update import sample_state
 from oarlock.parallel.optimizer import is_elementwise
 from oarlock.tensor.api import whole_value
-from oarlock.tensor.layout import part
-from oarlock.tensor.patches import patches_of
+from oarlock.tensor.patches import fill_from
 
 _SAMPLE_SHAPE = (2, 3)
 
@@ -71,9 +70,7 @@ def load(state: ModelState, optimizer: optim.Optimizer | None, given: Mapping[st
         if not isinstance(target := targets[key], Tensor):
             state.model.get_submodule(key.rpartition(".")[0]).set_extra_state(value)
             continue
-        whole = whole_value(torch.as_tensor(value).detach())
-        for box, view in patches_of(target, key):
-            view.copy_(part(whole, box))
+        fill_from(target, whole_value(torch.as_tensor(value).detach()), key)
     loaded: dict[Tensor, dict[str, Tensor]] = {}
     for key, parameter, name, value in entries:
         if key in given:

@@ -13,9 +13,8 @@ from oarlock.engine.state import ModelState
 from oarlock.parallel._torch import version_of
 from oarlock.program._torch import tensor_tables
 from oarlock.tensor._torch import local_of
-from oarlock.tensor.layout import part
 from oarlock.tensor.mesh import ProcessMesh
-from oarlock.tensor.patches import patches_of
+from oarlock.tensor.patches import fill_from
 
 
 class DeferredValues:
@@ -95,8 +94,7 @@ def _initialize(state: ModelState, keys: Collection[str], seed: int) -> None:
                         f"{type(layer).__name__} or of a layer around it sets it. Add one, or load "
                         "a checkpoint that has it before the first step."
                     )
-                for box, view in patches_of(tensors[key], key):
-                    view.copy_(part(values[key], box))
+                fill_from(tensors[key], values[key], key)
             for key in own:
                 put(key, values[key].to("meta"))
 

@@ -49,6 +49,12 @@ def patches_of(tensor: Tensor, name: str) -> list[Patch]:
     ]
 
 
+def fill_from(tensor: Tensor, whole: Tensor, name: str) -> None:
+    """Overwrites what this rank holds of the tensor with its part of `whole`."""
+    for box, view in patches_of(tensor, name):
+        view.copy_(part(whole, box))
+
+
 def _cut(runs: list[range], groups: int, parts: int, index: int) -> Iterator[range]:
     """Of the indices in `runs`, those that one of `parts` ranks keeps."""
     everything = range(sum(map(len, runs)))

@@ -77,11 +77,9 @@ def _recipes(layer: nn.Module, name: str) -> Iterator[tuple[list[str], bool]]:
 
 def _copy(found: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
     from oarlock.checkpoint.state.flatten import check_has_memory  # late: they import DTensor
-    from oarlock.tensor.layout import part
-    from oarlock.tensor.patches import patches_of
+    from oarlock.tensor.patches import fill_from
 
     for key in found:
         check_has_memory(state[key], key)
     for key, value in found.items():
-        for box, view in patches_of(state[key], key):
-            view.copy_(part(value, box))
+        fill_from(state[key], value, key)
