@@ -75,14 +75,13 @@ def test_any_choice_of_options_is_right(ranks, name, mesh):
     """Plans drawn at random reach the conversions that a sensible one avoids."""
 
     def on_each_rank():
-        from oarlock.engine import planning
-        from oarlock.planner import search
+        from oarlock.planner import choosing, search
         from oarlock.planner.costs import CostModel
         from oarlock.planner.solver import AxisSolver
 
-        def drawn(problems, cluster, *_):
+        def drawn(problems, hardware, *_):
             chance, problem = random.Random(0), next(x for x in problems if x.mesh == mesh)
-            costs, axes = CostModel(cluster, problem), problem.replicated()
+            costs, axes = CostModel(hardware, problem), problem.replicated()
             for axis in range(len(mesh)):
                 choices = AxisSolver(costs, axis, axes)._choices
                 axes[axis] = {node.name: chance.choice(each) for node, each in choices.items()}
@@ -91,7 +90,8 @@ def test_any_choice_of_options_is_right(ranks, name, mesh):
             )
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(planning, "search", drawn)
+            patch.setattr(choosing, "search", drawn)
+            patch.setattr(choosing, "_talks_much", lambda _: False)
             case = zoo.build(name, rows=6 if name == "gpt2" else 7)
             zoo.assert_trains_alike(case, lambda: case.step(auto_mode="full", use_cache=False))
 

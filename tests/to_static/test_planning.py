@@ -66,7 +66,7 @@ def test_recomputing_lowers_the_peak(ranks):
 
 def test_plans_are_cached_saved_and_reused(ranks, tmp_path):
     def on_each_rank():
-        from oarlock.engine import planning
+        from oarlock.planner import choosing
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setitem(os.environ, "OARLOCK_CACHE_DIR", str(tmp_path))
@@ -76,7 +76,7 @@ def test_plans_are_cached_saved_and_reused(ranks, tmp_path):
             file.write_text("{")
             dist.barrier()
             second = planned(wide(), auto_mode="full")
-            patch.delattr(planning, "search")
+            patch.delattr(choosing, "search")
             assert planned(wide(), auto_mode="full") == second
             assert planned(wide(), plan=tmp_path / "plan.json") == first
         other = wide(rows=3)
@@ -106,7 +106,7 @@ def test_a_plan_of_format_1_runs_and_an_edited_one_cannot_change_the_result(rank
     assert edited != plan
     ranks(2, "shm").run(on_each_rank, edited)
     for change, words in [
-        ({"version": 2}, "version 2"),
+        ({"version": 3}, "version 3"),
         ({"mesh": [0]}, "mesh.0"),
         ({"format": 0}, "lacks"),
     ]:
@@ -180,7 +180,7 @@ def test_a_branch_on_what_the_shapes_decide_is_captured(ranks):
         ({"amp": {"dtyp": "bfloat16"}}, "Did you mean 'amp.dtype'"),
         ({"sharding": {"stage": 4}}, "sharding.stage to 4"),
         ({"memory_limit": "lots"}, "4GiB"),
-        ({"pipeline": {"enable": True}}, "not supported"),
+        ({"pipeline": {"enable": True, "schedule_mode": "1F1"}}, "Did you mean '1F1B'"),
         ("full", "must be a dict"),
     ],
 )

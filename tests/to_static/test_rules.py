@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from oarlock.program import turns
 from oarlock.program.capture import LOSS_WEIGHT, capture
 from oarlock.program.program import is_item, operands
 from oarlock.program.source import call
 from oarlock.spmd.flow import Flow
+from oarlock.spmd.micro_batches import with_separable_sums
 from oarlock.spmd.placement import PARTIAL, Cut, Seat, cut_of
 from oarlock.spmd.rules.rule import RULES, Local
 
@@ -144,14 +146,15 @@ def captured(function, *shapes):
 
     capture_ = capture(step, [torch.nn.Identity()], state, list(state), [], torch.device("cpu"))
     inputs, values = state | capture_.constants | {LOSS_WEIGHT: torch.tensor(1.0)}, {}
-    for node in capture_.program.graph.nodes:
+    program = with_separable_sums(capture_.program) if function is likelihoods else capture_.program
+    for node in program.graph.nodes:
         if node.op == "placeholder":
             values[node] = inputs[node.meta["key"]].detach()
         elif is_item(node):
             values[node] = values[node.args[0]][node.args[1]]
         elif node.op == "call_function":
             values[node] = call(node.target, fx.map_arg(node.kwargs, values.get))
-    return capture_.program, values
+    return program, values
 
 
 def options_of(op, rule, ranks):
@@ -210,7 +213,7 @@ def test_every_option_of_every_rule_gives_the_unsharded_result():
                     check(node, op, flow.rules[node], option, ranks, values)
                     cut |= {node.target} if any(isinstance(x, Cut) for x in option.slots) else set()
     on_gpus = {each for each in RULES if "_scaled_dot" in str(each) and "cpu" not in str(each)}
-    assert RULES.keys() - cut - on_gpus == {aten.alias.default}  # the mark of an annotation
+    assert RULES.keys() - cut - on_gpus == {aten.alias.default, turns.accumulate}  # marks, not work
 
 
 @pytest.mark.parametrize("name", [each for each in EXAMPLES if each != "random"])

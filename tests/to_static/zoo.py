@@ -11,6 +11,7 @@ import transformers as hf
 from torch import nn
 
 import oarlock.distributed as dist
+from oarlock.tensor.api import on_every_rank
 
 SIZES = {"hidden_size": 24, "intermediate_size": 60, "num_hidden_layers": 2, "vocab_size": 53}
 SIZES["num_attention_heads"] = 6
@@ -194,7 +195,7 @@ def assert_trains_alike(case, make_step, steps=2):
         state = step.state_dict("opt") if number == 0 else {}
         for name, parameter in reference.named_parameters() if state else ():
             if parameter.grad is not None:
-                gradient = dist.unshard_dtensor(state[f"optimizer.{name}.momentum_buffer"])
+                gradient = on_every_rank(state[f"optimizer.{name}.momentum_buffer"])
                 torch.testing.assert_close(gradient, parameter.grad, rtol=1e-3, atol=2e-5, msg=name)
     assert_same_state(step, reference)
     return step

@@ -64,6 +64,14 @@ class PlanError(OarlockError, ValueError, RuntimeError):
     """No plan meets the memory limit, or a saved plan does not fit this job."""
 
 
+class ClusterError(OarlockError, ValueError):
+    """A cluster's description is wrong, or lacks a figure. The message names the field."""
+
+
+class PlacementError(OarlockError, ValueError, AssertionError):
+    """A cluster has too few of the devices that the ranks need."""
+
+
 class VerificationError(OarlockError, AssertionError):
     """A sharded step does not compute what the unsharded one does."""
 

@@ -10,8 +10,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from oarlock.base import durable
 from oarlock.base.errors import ArgumentError, CheckpointError, DamagedCheckpointError
-from oarlock.checkpoint import background, durable
+from oarlock.checkpoint import background
 from oarlock.checkpoint.commit import Commit
 from oarlock.checkpoint.load import agreed_source, load
 from oarlock.checkpoint.manifest import MANIFEST

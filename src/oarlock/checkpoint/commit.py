@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from oarlock.base import durable
 from oarlock.base.errors import CheckpointError
-from oarlock.checkpoint import durable
 from oarlock.checkpoint.manifest import MANIFEST, OWN_FILE, Manifest
 
 # A network file system may take a moment to show one host what another has made.

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from oarlock.base import durable
 from oarlock.base.dtypes import dtype_name
 from oarlock.base.errors import ArgumentError, CheckpointError, UnavailableError, unknown_name
-from oarlock.checkpoint import durable
 from oarlock.checkpoint.manifest import TensorEntry, key_of
 from oarlock.checkpoint.sources.hugging_face import INDEX, WEIGHTS
 from oarlock.checkpoint.sources.source import Source

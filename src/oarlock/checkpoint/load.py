@@ -6,8 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from oarlock.base import durable
 from oarlock.base.errors import ArgumentError, CheckpointError
-from oarlock.checkpoint import background, durable
+from oarlock.checkpoint import background
 from oarlock.checkpoint.sources import open_source
 from oarlock.checkpoint.sources.source import Source, listed
 from oarlock.checkpoint.state import generators

@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
+from oarlock.base import durable
 from oarlock.base.errors import ArgumentError
-from oarlock.checkpoint import background, durable
+from oarlock.checkpoint import background
 from oarlock.checkpoint.background import PendingSave
 from oarlock.checkpoint.blocks import checksum
 from oarlock.checkpoint.commit import Commit, check_shared, piece_file

@@ -4,10 +4,15 @@ import click
 
 import oarlock
 from oarlock.cli.checkpoint import checkpoint
+from oarlock.cli.cluster import cluster
+from oarlock.cli.plan import plan
 from oarlock.cli.run import run
 
 
-@click.group(commands=[run, checkpoint], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[run, plan, cluster, checkpoint],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(oarlock.__version__, prog_name="oarlock")
 def main() -> None:
     """Train a PyTorch model on many devices."""

@@ -11,6 +11,7 @@ import click
 from oarlock.base.errors import ArgumentError
 from oarlock.launch import run as launcher
 from oarlock.launch.layout import Layout
+from oarlock.launch.rank_mapping import devices_in
 
 _ONE_HOST = "oarlock run starts ranks on one host. For several, start the script with torchrun."
 _NO_RESTARTS = "oarlock run does not restart a failed job."
@@ -85,6 +86,12 @@ def _file_name(_context: Any, _option: Any, value: str) -> str:
     help="The GPUs to use, such as 0,1.  [default: all]",
 )
 @click.option(
+    "--rank_mapping",
+    type=click.Path(dir_okay=False, path_type=Path),
+    envvar="PADDLE_RANK_MAPPING_PATH",
+    help="A file that gives each rank its device, in place of --devices.",
+)
+@click.option(
     "--log_dir",
     type=click.Path(file_okay=False, path_type=Path),
     default="log",
@@ -119,6 +126,7 @@ def _file_name(_context: Any, _option: Any, value: str) -> str:
 def run(
     nproc_per_node: int | None,
     devices: str | None,
+    rank_mapping: Path | None,
     log_dir: Path,
     log_overwrite: bool,
     log_level: str,
@@ -135,9 +143,17 @@ def run(
     try:
         command = [*_program(script, module), *script_args]
         logs = launcher.Logs(log_dir, job_id, log_level, log_overwrite)
-        sys.exit(launcher.run(command, Layout.choose(nproc_per_node, devices), logs))
+        sys.exit(launcher.run(command, _layout(nproc_per_node, devices, rank_mapping), logs))
     except ArgumentError as error:
         raise click.UsageError(str(error)) from None
+
+
+def _layout(size: int | None, devices: str | None, rank_mapping: Path | None) -> Layout:
+    if rank_mapping is None:
+        return Layout.choose(size, devices)
+    if devices is not None:
+        raise ArgumentError("Give either --devices or --rank_mapping.")
+    return Layout.mapped(devices_in(rank_mapping), size)
 
 
 def _program(script: str, module: bool) -> list[str]:

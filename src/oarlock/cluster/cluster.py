@@ -1,35 +1,168 @@
 """`Cluster`."""
 
-from dataclasses import dataclass
+import functools
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from oarlock.base import durable
+from oarlock.base.errors import ArgumentError, ClusterError, unknown_name
+from oarlock.cluster import file
+from oarlock.cluster.parts import DEFAULT_BANDWIDTH, Device, DeviceType, Link, Machine
+from oarlock.cluster.routes import Routes, StarRoutes, bandwidth_of
+
+_MOST_FILE_BYTES = 2**28
+_SHORT_FORM = re.compile(r"(?:(\d+)\s*[x*×]\s*)?(\d+)\s*[x*×]\s*([^,/]+)((?:,[^,]*)*)", re.I)  # noqa: RUF001
 
 
-@dataclass(frozen=True)
-class Device:
-    #: "cpu" or "cuda".
-    kind: str
-    #: A second, in large matrix products of float32, and of 16-bit floats.
-    flops: float
-    half_flops: float
-    #: Bytes read and written a second, by an elementwise operator.
-    bandwidth: float
-    #: The seconds that the smallest operator takes.
-    overhead: float
+class _OnClassToo:
+    """A method that, called on the class, works on a new instance."""
+
+    def __init__(self, method: Callable[..., "Cluster"]) -> None:
+        self._method = method
+
+    def __get__(self, instance: "Cluster | None", owner: type) -> Callable[..., "Cluster"]:
+        return self._method.__get__(owner() if instance is None else instance)  # type: ignore[no-any-return]
 
 
-@dataclass(frozen=True)
-class Link:
-    #: The seconds that the smallest collective takes.
-    latency: float
-    #: Bytes a second that one rank sends while it receives as many.
-    bandwidth: float
-    #: Whether a collective runs beside the computing, and not instead of it.
-    overlaps: bool
-
-
-@dataclass(frozen=True)
 class Cluster:
-    """Ranks that are all alike, and as slow as the slowest."""
+    """Machines, their devices, and the directed links between those.
 
-    ranks: int
-    device: Device
-    link: Link
+    >>> cluster = Cluster.parse("2x8xA100-80GB,inter=12.5")
+    >>> cluster.bandwidth(0, 7), cluster.bandwidth(7, 8), cluster.get_device(9).memory
+    (300.0, 12.5, 80.0)
+    """
+
+    def __init__(self) -> None:
+        self.machines: dict[int, Machine] = {}
+        self._is_uniform = False
+
+    @staticmethod
+    def from_file(path: str | os.PathLike[str]) -> "Cluster":
+        """Reads Paddle's cluster JSON, or the short form as JSON."""
+        return Cluster().build_from_file(path)
+
+    @_OnClassToo
+    def build_from_file(self, json_file_path: str | os.PathLike[str]) -> "Cluster":
+        """`from_file`, into this cluster, which it returns."""
+        path = durable.checked_path(json_file_path)
+        try:
+            if path.stat().st_size > _MOST_FILE_BYTES:
+                raise ValueError("it is larger than the limit of 256 MiB")
+            return self._fill(json.loads(path.read_bytes()))
+        except (OSError, ValueError, RecursionError) as error:
+            why = getattr(error, "strerror", None) or error
+            raise ClusterError(f"Cannot read the cluster in {json_file_path}: {why}.") from None
+
+    @staticmethod
+    def uniform(
+        machines: int,
+        devices: int,
+        device: str | Mapping[str, Any],
+        intra: float | None = None,
+        inter: float | None = None,
+    ) -> "Cluster":
+        """So many machines of so many devices each.
+
+        Args:
+            device: A preset's name, or the fields of a device as a file has them.
+            intra, inter: The GB/s of one device in one direction, inside its machine and to the
+                others. By default, the preset's.
+        """
+        counts = {"machines": str(machines), "devices": devices}
+        try:
+            return Cluster()._fill(counts | {"device": device, "intra": intra, "inter": inter})
+        except file.FieldError as error:
+            raise ClusterError(f"This is not a cluster: {error}.") from None
+
+    @staticmethod
+    def parse(text: str | os.PathLike[str]) -> "Cluster":
+        """A file's path, or such as `8xH100`, `64x8xA100-80GB` and `2x4xV100,intra=16,inter=3`."""
+        match = _SHORT_FORM.fullmatch(str(text).strip())
+        if match is None or Path(text).suffix == ".json" or Path(text).is_file():
+            if not (Path(text).suffix or Path(text).exists()):
+                raise ClusterError(
+                    f"{str(text)!r} is neither a file nor a cluster such as 64x8xA100-80GB."
+                )
+            return Cluster.from_file(text)
+        rates: dict[str, Any] = {}
+        for name, _, rate in (each.partition("=") for each in match[4].split(",") if each.strip()):
+            if name.strip() not in ("intra", "inter"):
+                raise unknown_name("rate", name.strip(), ("intra", "inter"))
+            rates[name.strip()] = rate
+        return Cluster.uniform(int(match[1] or 1), int(match[2]), match[3], **rates)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes it in full, as JSON that Paddle reads too."""
+        with durable.replacing(durable.checked_path(path)) as stream:
+            stream.write(file.to_json(self.machines.values()).encode())
+
+    def add_machine(self, machine: Machine) -> None:
+        """Give it its devices and links first."""
+        self.machines[machine.id], self._is_uniform = machine, False
+        for derived in ("devices", "links", "routes"):
+            vars(self).pop(derived, None)
+
+    @functools.cached_property
+    def devices(self) -> dict[int, Device]:
+        """Those of all machines, by global id."""
+        return {id: x for each in self.machines.values() for id, x in each.devices.items()}
+
+    @functools.cached_property
+    def links(self) -> dict[tuple[int, int], Link]:
+        """Those of all machines, by the global ids of their source and target."""
+        return {ends: x for each in self.machines.values() for ends, x in each.links.items()}
+
+    @functools.cached_property
+    def routes(self) -> Routes:
+        """Internal."""
+        return (StarRoutes if self._is_uniform else Routes)(self.devices, self.links)
+
+    def get_device(self, device_global_id: int) -> Device | None:
+        """None if there is no such device."""
+        return self.devices.get(device_global_id)
+
+    def get_all_devices(self, device_type: str | DeviceType | None = None) -> list[Device]:
+        """Those of a type. By default those that run ranks: the accelerators, or else the CPUs."""
+        devices = self.devices.values()
+        if device_type is None:
+            return [each for each in devices if each.is_accelerator] or self.get_all_devices("CPU")
+        name = device_type.name if isinstance(device_type, DeviceType) else device_type.upper()
+        if name not in DeviceType.__members__:
+            raise unknown_name("device type", name, DeviceType.__members__)
+        return [each for each in devices if each.type.name == name]
+
+    def get_link(self, source_global_id: int, target_global_id: int) -> Link | None:
+        """The direct link, if there is one."""
+        return self.links.get((source_global_id, target_global_id))
+
+    def get_num_machines(self) -> int:
+        """How many machines it has."""
+        return len(self.machines)
+
+    def route(self, source_global_id: int, target_global_id: int) -> list[Link]:
+        """The direct link, or else the widest way through NICs and switches, or else nothing."""
+        for id in (source_global_id, target_global_id):
+            if id not in self.devices or not self.devices[id].can_run_a_rank:
+                raise ArgumentError(f"The cluster has no device {id!r} that can run a rank.")
+        return self.routes.between(source_global_id, target_global_id)
+
+    def bandwidth(self, source_global_id: int, target_global_id: int) -> float:
+        """The GB/s of that route while nobody else uses it, and 24 if there is none."""
+        route = self.route(source_global_id, target_global_id)
+        return min(map(bandwidth_of, route), default=DEFAULT_BANDWIDTH)
+
+    def __repr__(self) -> str:
+        devices = self.get_all_devices()
+        models = " and ".join(dict.fromkeys(each.model or each.type.name for each in devices))
+        return f"{len(devices)} x {models or 'device'} on {len(self.machines)} machine(s)"
+
+    def _fill(self, content: Any) -> "Cluster":
+        machines, self.machines = file.machines_in(content), {}
+        for machine in machines:
+            self.add_machine(machine)
+        self._is_uniform = file.is_uniform(content)
+        return self

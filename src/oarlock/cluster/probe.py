@@ -1,20 +1,53 @@
 """Measures the ranks of the running job, all at once, in a fraction of a second."""
 
+import itertools
+import math
 import platform
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import psutil
 import torch
 
-from oarlock.base import environment
-from oarlock.cluster.cluster import Cluster, Device, Link
+from oarlock.base import environment, host
+from oarlock.cluster import nvml
+from oarlock.cluster.cluster import Cluster
+from oarlock.cluster.file import connect
+from oarlock.cluster.parts import Device, DeviceType, LinkType, Machine
 from oarlock.comm import world
 from oarlock.comm.objects import everyones
 from oarlock.comm.reduce_op import ReduceOp
+from oarlock.comm.transport import Transport
 
-_measured: dict[tuple[object, ...], Cluster] = {}
+
+class Measurement(NamedTuple):
+    #: A device's global id is its rank.
+    cluster: Cluster
+    #: Whether a collective can run in the background.
+    overlaps: bool
+
+
+class _Hop(NamedTuple):
+    """In GB/s and milliseconds."""
+
+    bandwidth: float
+    latency: float
+
+
+class _Report(NamedTuple):
+    hostname: str
+    device: dict[str, Any]
+    overlaps: bool
+    #: Within its host; between hosts while the others there are silent; and while they send too.
+    inside: _Hop | None
+    alone: _Hop | None
+    together: _Hop | None
+    gpu: nvml.Gpu | None
+
+
+_measured: dict[tuple[object, ...], Measurement] = {}
 
 
 def memory_of(device: torch.device) -> int:
@@ -29,50 +62,115 @@ def name_of(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else platform.node()
 
 
-def measure(device: torch.device) -> Cluster:
+def hosts() -> list[list[int]]:
+    """The ranks of each. Every rank calls it."""
+    ranks: dict[str, list[int]] = {}
+    for rank, each in enumerate(everyones(world.member_transport(None), host.host_identity())):
+        ranks.setdefault(each, []).append(rank)
+    return list(ranks.values())
+
+
+def measure(device: torch.device, repeats: int = 3) -> Measurement:
     """Every rank calls it. It is done once in a process, and draws no random number."""
-    transport = world.member_transport(None)
-    key = device, transport.size, world.get_backend(), torch.get_num_threads()
-    if all(everyones(transport, key in _measured)):
+    job = world.member_transport(None)
+    key = device, job.size, world.get_backend(), torch.get_num_threads(), repeats
+    if all(everyones(job, key in _measured)):
         return _measured[key]
-    scale = 8 if device.type == "cuda" else 1
+    by_host, clock = hosts(), _Clock(device, job, repeats)
+    own = next(each for each in by_host if job.rank in each)
+    place = own.index(job.rank)
+    rail = [each[place] for each in by_host if each[place:]]
+    hops = clock.hop(own), clock.hop(rail if place == 0 else [job.rank]), clock.hop(rail)
+    gpu = nvml.describe(device) if device.type == "cuda" else None
+    report = _Report(platform.node(), clock.device(place), job.overlaps, *hops, gpu)
+    reports = everyones(job, report)
+    _measured[key] = Measurement(_cluster(by_host, reports), all(x.overlaps for x in reports))
+    return _measured[key]
 
-    def ones(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        return torch.ones(shape, dtype=dtype, device=device)
 
-    def seconds(call: Callable[[], object], repeats: int, inner: int = 1) -> float:
-        transport.barrier(sync=True)
+class _Clock:
+    def __init__(self, device: torch.device, job: Transport, repeats: int) -> None:
+        self._device, self._job, self._repeats = device, job, repeats
+        self._scale = 8 if device.type == "cuda" else 1
+
+    def device(self, local_rank: int) -> dict[str, Any]:
+        is_gpu = self._device.type == "cuda"
+        tiny, large = self._ones(1), self._ones(self._scale**2 * 2**21)
+        return {
+            "local_id": (self._device.index or 0) if is_gpu else local_rank,
+            "type": DeviceType.GPU if is_gpu else DeviceType.CPU,
+            "model": name_of(self._device) if is_gpu else platform.machine(),
+            "memory": memory_of(self._device) / 2**30,
+            "sp_gflops": self._gflops(384, torch.float32),
+            "hp_gflops": self._gflops(512 if is_gpu else 192, torch.bfloat16),
+            "memory_bandwidth": 2 * large.nbytes / self._seconds(lambda: large + large) / 1e9,
+            "overhead": 1e3 * self._seconds(lambda: torch.ops.aten.mul.Tensor(tiny, tiny), 30),
+            "measured": True,
+        }
+
+    def hop(self, ranks: Sequence[int]) -> _Hop | None:
+        """From all-reduces within each rank's group. Every rank calls it."""
+        size = len(ranks)
+        if not any(everyones(self._job, size > 1)):
+            return None
+        group = world.member_transport(world.group_of(ranks))
+        tiny, message = self._ones(1), self._ones(self._scale**2 * 2**19)
+        latency = self._seconds(lambda: group.all_reduce(tiny, ReduceOp.MAX, sync=True), 3)
+        bulk = self._seconds(lambda: group.all_reduce(message, ReduceOp.SUM, sync=True))
+        if size == 1:
+            return None
+        sent = 2 * message.nbytes * (size - 1) / size
+        return _Hop(sent / max(bulk - latency, bulk / 2) / 1e9, 1e3 * latency / math.log2(size))
+
+    def _gflops(self, size: int, dtype: torch.dtype) -> float:
+        matrix = self._ones(size * self._scale, size * self._scale, dtype=dtype)
+        return 2 * len(matrix) ** 3 / self._seconds(lambda: matrix @ matrix) / 1e9
+
+    def _ones(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.ones(shape, dtype=dtype, device=self._device)
+
+    def _seconds(self, call: Callable[[], object], inner: int = 1) -> float:
+        self._job.barrier(sync=True)
         times = []
-        for _ in range(repeats + 1):
+        for _ in range(self._repeats + 1):
             start = time.perf_counter()
             for _ in range(inner):
                 call()
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
+            if self._device.type == "cuda":
+                torch.cuda.synchronize(self._device)
             times.append((time.perf_counter() - start) / inner)
         return statistics.median(times[1:])
 
-    def seconds_a_flop(size: int, dtype: torch.dtype) -> float:
-        matrix = ones(size, size, dtype=dtype)
-        return seconds(lambda: matrix @ matrix, 3) / (2 * size**3)
 
-    tiny, large, message = ones(1), ones(scale**2 * 2**21), ones(scale * 2**19)
-    own = [
-        seconds_a_flop(384 * scale, torch.float32),
-        seconds_a_flop(192 * scale, torch.bfloat16),
-        seconds(lambda: large + large, 3) / (2 * large.nbytes),
-        seconds(lambda: torch.ops.aten.mul.Tensor(tiny, tiny), 3, inner=30),
-        seconds(lambda: transport.all_reduce(tiny, ReduceOp.MAX, sync=True), 7),
-        seconds(lambda: transport.all_reduce(message, ReduceOp.SUM, sync=True), 3),
-    ]
-    answers = everyones(transport, (own, transport.overlaps))
-    flop, half_flop, byte, overhead, latency, bulk = map(
-        max, zip(*(x for x, _ in answers), strict=True)
-    )
-    sent = 2 * message.nbytes * max(transport.size - 1, 1) / transport.size
-    link = Link(
-        latency, sent / max(bulk - latency, bulk / 2), all(overlaps for _, overlaps in answers)
-    )
-    kernels = Device(device.type, 1 / flop, 1 / half_flop, 1 / byte, overhead)
-    _measured[key] = Cluster(transport.size, kernels, link)
-    return _measured[key]
+def _cluster(by_host: Sequence[Sequence[int]], reports: Sequence[_Report]) -> Cluster:
+    """Each host has a switch and, if there are several, a NIC that its ranks share."""
+    machines = [Machine(id, reports[each[0]].hostname) for id, each in enumerate(by_host)]
+    ids = itertools.count(len(reports))
+
+    def passive(machine: Machine, type: DeviceType, model: str) -> Device:
+        machine.add_device(device := Device(next(ids), 0, machine, type, model))
+        return device
+
+    network = passive(machines[0], DeviceType.UNKNOWN, "network") if machines[1:] else None
+    for machine, ranks in zip(machines, by_host, strict=True):
+        own = {Device(x, machine=machine, **reports[x].device): reports[x] for x in ranks}
+        for device in own:
+            machine.add_device(device)
+        if inside := [each.inside for each in own.values() if each.inside]:
+            switch, slowest = passive(machine, DeviceType.UNKNOWN, "switch"), min(inside)
+            for device, report in own.items():
+                kind = LinkType.NVL if report.gpu and report.gpu.has_switch else LinkType.SYS
+                connect(device, switch, kind, slowest.bandwidth, slowest.latency / 2)
+        if network and (alone := reports[ranks[0]].alone):
+            nic = passive(machine, DeviceType.NIC, "")
+            shared = sum(each.together.bandwidth for each in own.values() if each.together)
+            connect(nic, network, LinkType.NET, max(shared, alone.bandwidth), alone.latency / 2)
+            # No faster than the switch, or the host's own traffic would be routed this way.
+            rate = min([alone.bandwidth, *(0.99 * each.bandwidth for each in inside)])
+            for device in own:
+                connect(device, nic, LinkType.PHB, rate)
+        nvml.add_links({device: report.gpu for device, report in own.items() if report.gpu})
+    cluster = Cluster()
+    for machine in machines:
+        cluster.add_machine(machine)
+    return cluster

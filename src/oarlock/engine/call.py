@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from oarlock.base.errors import UnfitCallError, unknown_name
-from oarlock.parallel.zero.sharding import is_series
 from oarlock.planner.strategy import Strategy
+from oarlock.planner.workload import recomputable_layers, repeated_layers
 from oarlock.program._torch import pytree
 from oarlock.program.trees import flatten
 
@@ -121,11 +121,17 @@ class Task:
             return []
         if unknown := [name for name in section.layers if name not in modules]:
             raise unknown_name("layer in recompute.layers:", unknown[0], modules)
-        repeated: list[str] = []
-        for name, module in modules.items():
-            if is_series(module) and not any(f"{name}.".startswith(f"{x}.") for x in repeated):
-                repeated += [f"{name}.{x}".removeprefix(".") for x, _ in module.named_children()]
-        return section.layers or repeated or [name for name, _ in self.model.named_children()]
+        return section.layers or recomputable_layers(self.model)
+
+    def layers_kept_together(self) -> list[str]:
+        """Those that a pipeline does not cut: of the class that is named, or else the repeated."""
+        pipeline = self.strategy.pipeline
+        if not (pipeline.enable and (kind := pipeline.vpp_seg_method)):
+            return repeated_layers(self.model)
+        kinds = {name: type(module).__name__ for name, module in self.model.named_modules()}
+        if kind not in kinds.values():
+            raise unknown_name("class in pipeline.vpp_seg_method:", kind, set(kinds.values()))
+        return [name for name in kinds if kinds[name] == kind]
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         amp = self.strategy.amp

@@ -1,10 +1,8 @@
 """Captures, plans and partitions each kind of call, once."""
 
-import contextlib
 import functools
-import gc
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,24 +13,30 @@ from oarlock.base.errors import CaptureError, CollectiveMismatchError, UsageErro
 from oarlock.comm import world
 from oarlock.comm.objects import everyones
 from oarlock.engine import layouts
+from oarlock.engine.annotations import pinned_stage
 from oarlock.engine.call import Call, Mode, Task
 from oarlock.engine.initialize import DeferredValues
-from oarlock.engine.planning import Planner, mesh_of
+from oarlock.engine.messages import address
+from oarlock.engine.pipeline import Pipeline
+from oarlock.engine.planning import Planner, mesh_of, stages_of
 from oarlock.engine.state import ModelState
-from oarlock.planner.plan import Plan, sharding_of
+from oarlock.planner.plans import Plan, sharding_of
+from oarlock.planner.staged import chunks_of, owners_in
 from oarlock.program import _torch, recompute
 from oarlock.program.attributes import Snapshot, modules_in
 from oarlock.program.capture import WAY_OUT, Captured, batch_key, capture
+from oarlock.program.compiling import without_garbage_collection
 from oarlock.program.program import Program, TensorType
 from oarlock.program.recorder import Recorder
 from oarlock.program.source import to_function
 from oarlock.spmd.conversions import line_key
-from oarlock.spmd.flow import Flow
 from oarlock.spmd.partition import partition
 from oarlock.spmd.passes import optimize
 from oarlock.spmd.placement import Placements
+from oarlock.spmd.stages import stage_of_program
 from oarlock.tensor import dtensors
 from oarlock.tensor.api import annotations_go_to
+from oarlock.tensor.mesh import ProcessMesh
 
 _MOST_PROGRAMS = 64
 
@@ -41,25 +45,17 @@ _MOST_PROGRAMS = 64
 class Executable:
     captured: Captured
     plan: Plan
+    #: That of this rank's stage.
+    mesh: ProcessMesh
     local: Program
     function: Callable[..., Any]
+    pipeline: Pipeline | None
     #: Where each tensor of the batch is expected.
     batch: Sequence[Placements]
     lines: Mapping[str, object]
     snapshot: Snapshot
+    is_random: bool
     has_run: bool = False
-
-
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """A graph is many objects that all stay, and each collection would go over all of PyTorch's."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Compiler:
@@ -71,10 +67,10 @@ class Compiler:
         self._own_hooks = {
             k: _torch.count_hooks(x) for k, x in state.tensors().items() if isinstance(x, DTensor)
         }
-        self._planner = Planner(state, task.strategy)
+        self._planner = Planner(task, state)
         self._recomputed = task.recomputed_layers()
         self._cache: OrderedDict[Hashable, Executable] = OrderedDict()
-        self._is_settled = False
+        self._settled_by: Plan | None = None
 
     def executable(self, call: Call) -> Executable:
         tensors = self._state.tensors()
@@ -102,35 +98,53 @@ class Compiler:
         self._layers, state = modules_in(self._task.modules), self._state
         assert state.mesh is not None
         with self._deferred.moving():
-            state.settle(state.mesh, state.residences)  # a tensor that was assigned is still whole
+            state.settle(state.mesh, state.residences, state.homes)  # what was assigned is whole
 
-    @_without_garbage_collection()
+    @without_garbage_collection()
     def _compile(self, call: Call, trained: Sequence[str], batch: Sequence[Any]) -> Executable:
         state, task = self._state, self._task
         task.check(call)
         captured = _agreed(functools.partial(self._capture, call, trained))
-        flow = Flow(captured.program)
-        plan = self._planner.plan(flow, batch, self._is_settled)
-        mesh, sharding, inputs = mesh_of(plan), sharding_of(plan), captured.program.inputs
+        workload = self._planner.workload(captured.program)
+        plan = self._planner.plan(workload, batch, self._settled_by)
+        flow, sharding, stages = workload.flow_under(plan), sharding_of(plan), stages_of(plan)
+        mesh = next(each for each in stages if world.get_rank() in each)
+        inputs, owners = flow.program.inputs, owners_in(plan, workload)
         residences = {key: sharding.residence(inputs[key]) for key in state.tensors()}
-        if (mesh, residences) != (state.mesh, state.residences):
+        homes = {key: stages[stage] for key, stage in owners.items() if stages[1:]}
+        if (mesh, residences, homes) != (state.mesh, state.residences, state.homes):
             with self._deferred.moving():
-                state.settle(mesh, residences)
+                state.settle(mesh, residences, homes)
             self._cache.clear()
         # Only training shows what the state costs, so its plan has the last word.
-        self._is_settled |= call.mode == "train" or state.optimizer is None
-        lines = [world.member_transport(mesh.get_group(name)) for name in mesh.dim_names]
-        local = partition(flow, sharding, layouts.seat_in(mesh), task.device)
-        optimize(
-            local,
-            plan.overlaps,
-            plan.keeps_buffers and not task.accumulates,
-            task.strategy.fused_passes.enable,
-        )
+        if self._settled_by is None and (call.mode == "train" or state.optimizer is None):
+            self._settled_by = plan
         placements = [sharding.of_value((inputs[batch_key(i)], 0)) for i in range(len(batch))]
-        by_key = {line_key(axis): line for axis, line in enumerate(lines)}
-        snapshot = Snapshot(task.modules, state.tensors())
-        return Executable(captured, plan, local, to_function(local), placements, by_key, snapshot)
+        if plan.pipeline:
+            chunks = chunks_of(workload, plan, pinned_stage(stages))
+            flow, sharding = stage_of_program(flow, sharding, chunks, owners, stages.index(mesh))
+        local = partition(flow, sharding, layouts.seat_in(mesh), task.device)
+        keeps_buffers = plan.keeps_buffers and not task.accumulates
+        optimize(local, plan.overlaps, keeps_buffers, task.strategy.fused_passes.enable)
+        lines = [world.member_transport(mesh.get_group(name)) for name in mesh.dim_names]
+        pipeline, counterparts = None, []
+        if plan.pipeline:
+            across = world.member_transport(mesh_of(plan).get_group("d0"))
+            pipeline = Pipeline(plan, local, chunks, across, workload.trains, task.device)
+            counterparts = across.ranks
+        address(local, flow, sharding, [x.ranks for x in lines], counterparts, plan)
+        return Executable(
+            captured,
+            plan,
+            mesh,
+            local,
+            to_function(local),
+            pipeline,
+            placements,
+            {line_key(axis): line for axis, line in enumerate(lines)},
+            Snapshot(task.modules, state.tensors()),
+            is_random=any("draw" in node.meta for node in workload.flow.ops),
+        )
 
     def _capture(self, call: Call, trained: Sequence[str]) -> Captured:
         def step(tensors: list[Tensor], recorder: Recorder) -> tuple[Tensor | None, Any]:
@@ -148,7 +162,8 @@ class Compiler:
         captured = capture(step, self._task.modules, tensors, trained, batch, self._task.device)
         _refuse_replaced(captured.constants.values(), "The loss or the model")
         if self._recomputed:
-            recompute.recompute(captured.program, self._recomputed)
+            is_selective = self._task.strategy.recompute.granularity == "selective"
+            recompute.recompute(captured.program, self._recomputed, is_selective)
         recompute.rederive_weights(captured.program)
         return captured
 

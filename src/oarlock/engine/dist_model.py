@@ -30,7 +30,7 @@ from oarlock.engine.verify import Verification, verify
 from oarlock.parallel.loader.api import ShardedLoader, first_batch
 from oarlock.parallel.optimizer import ShardedOptimizer, check_optimizer
 from oarlock.parallel.wrapper import Wrapper, check_same_model
-from oarlock.planner.plan import Plan
+from oarlock.planner.plans import Plan
 from oarlock.planner.strategy import Strategy
 from oarlock.program._torch import pytree
 from oarlock.program.program import Program, Role

@@ -24,7 +24,7 @@ from oarlock.engine.verify import WithoutRandomness
 from oarlock.parallel.clip import clip_grad_norm_
 from oarlock.parallel.data_parallel import DataParallel
 from oarlock.parallel.zero.api import group_sharded_parallel
-from oarlock.planner.plan import Plan, TensorPlan
+from oarlock.planner.plans import Plan, TensorPlan
 from oarlock.spmd.collectives import reseed
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.api import whole_value
@@ -153,6 +153,7 @@ def _check_settings(task: Task, state: ModelState) -> None:
     tensors = state.tensors().values()
     conflicts = {
         "fused_passes": strategy.fused_passes.enable,
+        "a pipeline": strategy.pipeline.enable,
         "a saved plan": strategy.plan is not None,
         'amp.level "o2"': strategy.amp.enable and strategy.amp.level == "o2",
         "a sharding.degree below the number of ranks": strategy.sharding.enable
@@ -194,10 +195,12 @@ def _chosen(task: Task, state: ModelState, block: int) -> tuple[int, Plan]:
             f"activations, the smallest memory_limit that would do is {least} bytes."
         )
     parameters = {
-        key: TensorPlan(
-            [*x.shape], *([f"S0/1x{len(x)}" if x.dim() and stage >= at else "R"] for at in (3, 1))
-        )
+        key: TensorPlan([*x.shape], _rows_if(stage >= 3, x), _rows_if(stage >= 1, x))
         for key, x in task.model.named_parameters()
     }
     origin = f"eager, {f'ZeRO stage {stage}' if stage else 'data parallel'}"
     return stage, Plan([size], [*range(size)], origin, parameters, None, needs[stage], limit)
+
+
+def _rows_if(is_cut: bool, tensor: Tensor) -> list[str]:
+    return [f"S0/1x{len(tensor)}" if is_cut and tensor.dim() else "R"]

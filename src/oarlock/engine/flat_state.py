@@ -11,7 +11,7 @@ from oarlock.base.errors import ArgumentError, unknown_name
 from oarlock.engine.state import ModelState
 from oarlock.engine.update import sample_state
 from oarlock.parallel.optimizer import is_elementwise
-from oarlock.tensor.api import whole_value
+from oarlock.tensor.api import on_every_rank
 from oarlock.tensor.patches import fill_from
 
 _SAMPLE_SHAPE = (2, 3)
@@ -70,7 +70,7 @@ def load(state: ModelState, optimizer: optim.Optimizer | None, given: Mapping[st
         if not isinstance(target := targets[key], Tensor):
             state.model.get_submodule(key.rpartition(".")[0]).set_extra_state(value)
             continue
-        fill_from(target, whole_value(torch.as_tensor(value).detach()), key)
+        fill_from(target, on_every_rank(torch.as_tensor(value).detach()), key)
     loaded: dict[Tensor, dict[str, Tensor]] = {}
     for key, parameter, name, value in entries:
         if key in given:

@@ -15,7 +15,6 @@ from oarlock.engine import layouts
 from oarlock.engine.call import Call, Task
 from oarlock.engine.compiler import Compiler, Executable
 from oarlock.engine.initialize import DeferredValues
-from oarlock.engine.planning import mesh_of
 from oarlock.engine.runner import BatchCheck, Runner, holding_copies
 from oarlock.engine.state import ModelState, copy_with
 from oarlock.engine.update import Update
@@ -27,7 +26,7 @@ from oarlock.program.source import to_function
 from oarlock.spmd.partition import SEED
 from oarlock.spmd.passes import kept_buffers
 from oarlock.tensor._torch import local_of
-from oarlock.tensor.api import whole_value
+from oarlock.tensor.api import on_every_rank
 from oarlock.tensor.mesh import ProcessMesh
 
 _RECAPTURES_BEFORE_WARNING = 3
@@ -67,9 +66,13 @@ class GraphRunner(Runner):
     def gradient_norm(self) -> Tensor:
         state, total = self._state, torch.zeros((), dtype=torch.float64, device=self._state.device)
         if self._gradients and state.mesh:
-            seat = layouts.seat_in(state.mesh)
+            seat, stages = layouts.seat_in(state.mesh), world.get_world_size() // state.mesh.size
             copies = total.new_tensor(
-                [seat.copies(state.residences[k].updated) for k in self._gradients]
+                [
+                    seat.copies(state.residences[key].updated)
+                    * (1 if key in state.homes else stages)
+                    for key in self._gradients
+                ]
             )
             wide = [
                 x.to(torch.promote_types(x.dtype, torch.float32)) for x in self._gradients.values()
@@ -97,10 +100,10 @@ class GraphRunner(Runner):
         function = to_function(executable.local, WITHOUT_RANDOMNESS)
         with WithoutRandomness():
             results, gradients, _ = self._execute(executable, function, call, loss_weight, seed)
-        tensors, mesh = state.tensors(), mesh_of(executable.plan)
+        tensors, mesh = state.tensors(), executable.mesh
         return executable.captured.structure(results), {
-            key: layouts.assembled(
-                x.contiguous(), mesh, state.residences[key].updated, tensors[key].shape
+            key: state.assembled(
+                key, x.contiguous(), state.residences[key].updated, tensors[key].shape, mesh
             )
             for key, x in gradients.items()
         }
@@ -109,7 +112,9 @@ class GraphRunner(Runner):
         self.initialize()
         return copy_with(
             self._task.model,
-            lambda _, x: whole_value(x.detach()) if isinstance(x, DTensor) else x.detach().clone(),
+            lambda _, x: (
+                on_every_rank(x.detach()) if isinstance(x, DTensor) else x.detach().clone()
+            ),
         )
 
     @contextlib.contextmanager
@@ -127,10 +132,9 @@ class GraphRunner(Runner):
         key = next(key for key, each in state.tensors().items() if each is parameter)
         residence = state.residences.get(key)
         placements = residence.updated if residence else state.by_rows(parameter, mesh)
-        shape = layouts.seat_in(mesh).shape(parameter.shape, placements)
-        return layouts.assembled(
-            local_of(parameter).new_empty(shape, dtype=dtype), mesh, placements, parameter.shape
-        )
+        shape = layouts.shape_of_piece(parameter.shape, state.homes.get(key, mesh), placements)
+        local = local_of(parameter).new_empty(shape, dtype=dtype)
+        return state.assembled(key, local, placements, parameter.shape, mesh)
 
     def _execute(
         self,
@@ -141,23 +145,25 @@ class GraphRunner(Runner):
         seed: int,
     ) -> Any:
         self.initialize()
-        state, device, is_random = self._state, self._task.device, SEED in executable.local.inputs
-        assert state.mesh is not None
+        state, device, is_random = self._state, self._task.device, executable.is_random
         inputs: dict[str, Any] = {key: local_of(each) for key, each in state.tensors().items()}
         inputs |= {**executable.captured.constants, **executable.lines}
         inputs[SEED] = seed
         inputs[LOSS_WEIGHT] = torch.full((), loss_weight, dtype=torch.float32, device=device)
-        for index, (tensor, placements) in enumerate(
-            zip(call.tensors, executable.batch, strict=True)
-        ):
-            inputs[batch_key(index)] = layouts.piece(tensor, state.mesh, placements).to(device)
+        for index, (tensor, wanted) in enumerate(zip(call.tensors, executable.batch, strict=True)):
+            tensor = on_every_rank(tensor) if executable.pipeline else tensor
+            inputs[batch_key(index)] = layouts.piece(tensor, executable.mesh, wanted).to(device)
         if executable is not self._buffers_for:
             self._buffers_for, self._buffers = executable, self._buffers_of(executable)
         inputs |= self._buffers
         executable.has_run = True
         generators = torch.random.fork_rng([device] * (device.type == "cuda"), enabled=is_random)
         with generators, torch.autocast(device.type, enabled=False), _torch.without_autograd():
-            return function(inputs)
+            if executable.pipeline is None:
+                return function(inputs)
+            results, gradients, updates = executable.pipeline.run(function, inputs)
+        foreign = filter(state.is_foreign, executable.captured.program.outputs.gradients)
+        return results, gradients | {key: inputs[key].new_empty(0) for key in foreign}, updates
 
     def _buffers_of(self, executable: Executable) -> dict[str, Tensor]:
         """Programs for other shapes mostly have the same ones, and take them over."""
@@ -175,7 +181,7 @@ class GraphRunner(Runner):
         executable, state = self._executable(call), self._state
         is_stale = not executable.snapshot.is_current(state.tensors())
         seed, is_stale = self._check.agree(
-            call.tensors, SEED in executable.local.inputs, not executable.has_run, is_stale
+            call.tensors, executable.is_random, not executable.has_run, is_stale
         )
         self._recaptures = self._recaptures + 1 if is_stale else 0
         if not is_stale:
@@ -188,7 +194,7 @@ class GraphRunner(Runner):
             )
         self.compiler.forget_latest()
         executable = self._executable(call)
-        return executable, self._check.agree([], SEED in executable.local.inputs, False).seed
+        return executable, self._check.agree([], executable.is_random, False).seed
 
     def _executable(self, call: Call) -> Executable:
         executable = self.compiler.executable(call)

@@ -20,7 +20,7 @@ from oarlock.spmd.placement import (
 )
 from oarlock.tensor import dtensors
 from oarlock.tensor._torch import grouped_shard, groups_of, local_of
-from oarlock.tensor.api import whole_value
+from oarlock.tensor.api import on_every_rank
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh, coordinates_of
 
@@ -63,16 +63,15 @@ def piece(tensor: Tensor, mesh: ProcessMesh, placements: Placements) -> Tensor:
     """This rank's contiguous part of a tensor. It is all of the tensor's memory, or a copy."""
     if isinstance(tensor, DTensor) and dtensors.layout_of(tensor) == to_layout(mesh, placements):
         return local_of(tensor).contiguous()
-    whole = whole_value(tensor.detach())
+    whole = on_every_rank(tensor.detach())
+    if world.get_rank() not in mesh:
+        return whole.new_empty(0)
     if is_whole(placements):
         return whole.contiguous()
     return seat_in(mesh).take(whole, placements).clone(memory_format=torch.contiguous_format)
 
 
-def assembled(
-    local: Tensor, mesh: ProcessMesh, placements: Placements, shape: Sequence[int]
-) -> Tensor:
-    """The tensor of which `local` is this rank's part: a plain one, unless it is cut."""
-    return (
-        local if is_whole(placements) else dtensors.wrap(local, to_layout(mesh, placements), shape)
-    )
+def shape_of_piece(
+    shape: Sequence[int], mesh: ProcessMesh, placements: Placements
+) -> Sequence[int]:
+    return seat_in(mesh).shape(shape, placements) if world.get_rank() in mesh else [0]

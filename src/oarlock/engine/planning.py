@@ -1,36 +1,43 @@
 """From a captured step to its plan: what the user has fixed, who searches, and what is cached."""
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar, cast
 
 import torch
-from torch.distributed.tensor import DTensor
 
 import oarlock
 from oarlock.base.errors import ArgumentError, PlanError
 from oarlock.cluster import probe
 from oarlock.comm import world
 from oarlock.comm.objects import everyones
-from oarlock.engine import layouts
+from oarlock.engine.annotations import Annotations, pinned_stage, storable
+from oarlock.engine.call import Task
+from oarlock.engine.pipeline_settings import (
+    annotated_choices,
+    micro_batches_for,
+    pins_in,
+    plain_choices,
+    zero_levels,
+)
 from oarlock.engine.state import ModelState
 from oarlock.engine.update import traits_of
-from oarlock.planner import reuse
-from oarlock.planner.plan import Plan
-from oarlock.planner.problem import Problem, can_be_stored
-from oarlock.planner.search import HEADROOM, search, to_plan
+from oarlock.planner import choosing, ordering, reuse, staged
+from oarlock.planner.hardware import Hardware
+from oarlock.planner.plans import Plan
+from oarlock.planner.problem import Problem
 from oarlock.planner.strategy import Strategy
+from oarlock.planner.workload import Workload, recomputable_layers
 from oarlock.program.capture import batch_key
-from oarlock.program.program import Role, type_of
-from oarlock.spmd.flow import Flow
-from oarlock.spmd.placement import REPLICATED, Cut, Placements
+from oarlock.program.program import Program, Role, type_of
 from oarlock.spmd.sharding import Residence
-from oarlock.tensor import dtensors
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh
 
 _T = TypeVar("_T")
+Batch = Sequence[Layout | None]
 
 
 def memory_limit(strategy: Strategy, device: torch.device) -> int:
@@ -42,169 +49,212 @@ def mesh_of(plan: Plan) -> ProcessMesh:
     return ProcessMesh(shape=plan.mesh, process_ids=plan.ranks)
 
 
+def stages_of(plan: Plan) -> list[ProcessMesh]:
+    mesh = mesh_of(plan)
+    return [ProcessMesh(each) for each in mesh.mesh] if plan.pipeline else [mesh]
+
+
 class Planner:
-    def __init__(self, state: ModelState, strategy: Strategy) -> None:
-        self._state = state
-        self._strategy = strategy
-        self._limit = memory_limit(strategy, state.device)
-        self._size = world.get_world_size()
-        tensors = state.tensors().items()
-        self._annotated = {k: dtensors.layout_of(x) for k, x in tensors if isinstance(x, DTensor)}
-        self._given = (
-            strategy.plan if isinstance(strategy.plan, Plan | None) else Plan.load(strategy.plan)
-        )
-        degree = strategy.sharding.degree
-        if strategy.sharding.enable and degree and self._size % degree:
+    def __init__(self, task: Task, state: ModelState) -> None:
+        self._task, self._state, self._strategy = task, state, task.strategy
+        self._limit, self._size = memory_limit(task.strategy, state.device), world.get_world_size()
+        self._annotations = Annotations(state.tensors())
+        self._kept_together = task.layers_kept_together()
+        given, sharding = task.strategy.plan, task.strategy.sharding
+        self._given = given if isinstance(given, Plan | None) else Plan.load(given)
+        if sharding.enable and sharding.degree and self._size % sharding.degree:
             raise ArgumentError(
-                f"sharding.degree is {degree}, which does not divide {self._size} ranks."
+                f"sharding.degree is {sharding.degree}, which does not divide {self._size} ranks."
             )
 
-    def plan(self, flow: Flow, batch: Sequence[Layout | None], is_settled: bool) -> Plan:
-        """Every rank calls it. Once the state `is_settled`, it stays where it is."""
-        state, strategy, given = self._state, self._strategy, self._given
-        if is_settled and state.mesh:
-            meshes, settled = [state.mesh], state.residences
-        elif given:
-            settled = self._residences_in(given, flow)
-            meshes = [mesh_of(given)]
-        else:
-            meshes, settled = self._meshes(flow, batch), {}
-        problems = {
-            mesh: replace(self._problem(flow, mesh, batch), settled=settled) for mesh in meshes
-        }
-        fingerprint = flow.program.fingerprint()
-        fits = given and given.peak_bytes * HEADROOM <= self._limit
-        if given and fits and self._holds(given, problems, fingerprint):
-            return given
-        has_pins = bool(self._annotated) or any("pin" in node.meta for node in flow.ops)
-        solves = strategy.auto_mode == "full" or has_pins or bool(given)
-        file = reuse.cache_file(
-            [
-                *(oarlock.__version__, fingerprint, self._limit, strategy.search_seconds),
-                *(
-                    state.device.type,
-                    torch.get_num_threads(),
-                    world.get_backend(),
-                    probe.name_of(state.device),
-                ),
-                *(
-                    (mesh, {**vars(each), "flow": None, "device": None})
-                    for mesh, each in problems.items()
-                ),
-            ]
+    def workload(self, program: Program) -> Workload:
+        state, strategy = self._state, self._strategy
+        parameters = (key for key, x in program.inputs.items() if x.meta["role"] is Role.PARAMETER)
+        return Workload(
+            program,
+            state.device,
+            traits_of(state, self._task.accumulates),
+            self._kept_together,
+            recomputable=() if strategy.recompute.enable else recomputable_layers(state.model),
+            kept_whole=tuple(key for key in parameters if key not in state.holders),
+            fuses=strategy.fused_passes.enable and state.device.type != "cpu",
+            pins=self._annotations.pins,
         )
+
+    def plan(self, workload: Workload, batch: Batch, settled_by: Plan | None) -> Plan:
+        """Every rank calls it. Once a plan has settled the state, that stays where it is."""
+        strategy, given, earlier = self._strategy, self._given, settled_by or self._given
+        if given and not settled_by:
+            self._check_given(given, workload)
+        if (
+            given
+            and replace(given, memory_limit=self._limit).fits
+            and self._holds(given, workload, batch, earlier)
+        ):
+            return given
+        meshes = (
+            stages_of(earlier)
+            if earlier
+            else self._annotations.meshes(workload.program, self._size)
+        )
+        has_pins = bool(self._annotations.layouts) or any(
+            "pin" in x.meta for x in workload.flow.ops
+        )
+        solves = strategy.auto_mode == "full" or has_pins or bool(given)
+        find = functools.partial(self._find, workload, batch, earlier, meshes, solves)
+        if not (solves and strategy.use_cache):
+            return _on_first_rank(functools.partial(find, probe.measure(self._state.device)))
+        file = reuse.cache_file(self._circumstances(workload, batch, earlier))
 
         def cached() -> Plan | None:
             try:
                 plan = Plan.load(file)
-                self._residences_in(plan, flow)
+                self._residences_in(plan, workload)
             except PlanError:
                 return None
-            return plan if self._holds(plan, problems, fingerprint) else None
+            return plan if self._holds(plan, workload, batch, earlier) else None
 
         def found() -> Plan:
-            chosen = search(
-                [*problems.values()], cluster, self._limit, solves, strategy.search_seconds
-            )
-            mesh = next(mesh for mesh, each in problems.items() if each is chosen.problem)
-            plan = to_plan(chosen, mesh.process_ids, self._limit, fingerprint)
-            if solves and strategy.use_cache:
-                reuse.remember(plan, file)
+            reuse.remember(plan := find(cluster), file)
             return plan
 
-        if solves and strategy.use_cache and (plan := _on_first_rank(cached)):
+        if plan := _on_first_rank(cached):
             return plan
-        cluster = probe.measure(state.device)
+        cluster = probe.measure(self._state.device)
         return _on_first_rank(found)
 
-    def _residences_in(self, plan: Plan, flow: Flow) -> dict[str, Residence]:
-        parameters = (x for x in flow.inputs if x.meta["role"] is Role.PARAMETER)
-        return reuse.residences_in(
-            plan, {x.meta["key"]: type_of(x).shape for x in parameters}, self._size
+    def _find(
+        self,
+        workload: Workload,
+        batch: Batch,
+        earlier: Plan | None,
+        meshes: list[ProcessMesh],
+        solves: bool,
+        measured: probe.Measurement,
+    ) -> Plan:
+        """`meshes` are the stages that `earlier` or the annotations have fixed, if any."""
+        strategy, limit, seconds = self._strategy, self._limit, self._strategy.search_seconds
+        is_staged = (
+            bool(earlier.pipeline) if earlier else strategy.pipeline.enable or bool(meshes[1:])
         )
+        loaded_on = None if is_staged or meshes else self._mesh_of_batch(batch)
+        fixed = [rank for mesh in meshes or filter(None, [loaded_on]) for rank in mesh.process_ids]
+        ranks = fixed or ordering.by_nearness(measured.cluster)
+        hardware = Hardware(measured.cluster, tuple(ranks), measured.overlaps)
+        searches = strategy.auto_mode == "full" and not meshes
+        plan, may_gain = None, True
+        if not is_staged:
+            problems = [
+                self._problem(workload, ProcessMesh(shape=shape, process_ids=ranks), batch, earlier)
+                for shape in ([meshes[0].shape] if meshes else self._shapes(loaded_on))
+            ]
+            plan, may_gain = choosing.whole_step(
+                problems, hardware, limit, solves, seconds, not fixed
+            )
+        if searches and may_gain and (is_staged or not strategy.sharding.enable):
+            pins = pins_in(strategy, self._size)
+            plan = choosing.surveyed(workload, hardware, pins, limit, seconds, plan)
+        plan = plan or self._pipeline(workload, hardware, earlier, meshes)
+        return choosing.checked(replace(plan, dtype=workload.dtype), solves)
 
-    def _holds(self, plan: Plan, problems: dict[ProcessMesh, Problem], fingerprint: str) -> bool:
-        if (problem := problems.get(mesh_of(plan))) is None:
-            return False
-        settled = problem.settled or {key: each.residence for key, each in plan.parameters.items()}
-        return reuse.holds(plan, replace(problem, settled=settled), fingerprint)
+    def _pipeline(
+        self,
+        workload: Workload,
+        hardware: Hardware,
+        earlier: Plan | None,
+        meshes: list[ProcessMesh],
+    ) -> Plan:
+        """One whose shape is known."""
+        strategy, layouts = self._strategy, self._annotations.layouts
+        complete = functools.partial(
+            staged.completed, workload, hardware, limit=self._limit, pinned_to=pinned_stage(meshes)
+        )
+        if earlier:
+            count = micro_batches_for(strategy, workload, earlier)
+            return complete(staged.choices_of(earlier, count), earlier=earlier)
+        if not meshes:
+            choices = plain_choices(strategy, workload, self._size)
+            return complete(choices, zero_levels=zero_levels(strategy, choices))
+        choices = annotated_choices(
+            strategy, workload, meshes, self._annotations.uncut_axes(meshes[0])
+        )
+        owners = {key: meshes.index(each.mesh) for key, each in layouts.items()}
+        return complete(choices, zero_levels=zero_levels(strategy, choices), owners=owners)
 
-    def _meshes(self, flow: Flow, batch: Sequence[Layout | None]) -> list[ProcessMesh]:
-        size, sharding = self._size, self._strategy.sharding
-        pins = [*self._annotated.values(), *(x.meta["pin"] for x in flow.ops if "pin" in x.meta)]
-        if named := list(dict.fromkeys(each.mesh for each in pins)):
-            if named[1:] or named[0].size != size:
-                raise ArgumentError(
-                    f"to_static needs all annotations on one mesh of all {size} ranks, but they "
-                    f"are on {', '.join(map(repr, named))}."
-                )
-            return named
-        if sharding.enable and (degree := sharding.degree or size) < size:
-            return [ProcessMesh(shape=[size // degree, degree], process_ids=range(size))]
-        loaded_on = next((x.mesh for x in batch if x and x.mesh.size == size), None)
-        if self._strategy.auto_mode == "semi" or sharding.enable:
-            is_usable = loaded_on and (loaded_on.ndim == 1 or not sharding.enable)
-            return [loaded_on if loaded_on and is_usable else ProcessMesh(range(size))]
-        ranks = loaded_on.process_ids if loaded_on else range(size)
-        shapes = [
-            [size],
-            *([size // inner, inner] for inner in range(2, size) if size % inner == 0),
-        ]
-        return [ProcessMesh(shape=shape, process_ids=ranks) for shape in shapes]
-
-    def _problem(self, flow: Flow, mesh: ProcessMesh, batch: Sequence[Layout | None]) -> Problem:
-        state, strategy, inputs = self._state, self._strategy, flow.program.inputs
-        pins = {}
-        for key, layout in (
-            *self._annotated.items(),
-            *((batch_key(i), x) for i, x in enumerate(batch)),
-        ):
+    def _problem(
+        self, workload: Workload, mesh: ProcessMesh, batch: Batch, earlier: Plan | None
+    ) -> Problem:
+        """For the whole step at once."""
+        problem, sharding = workload.problem(workload.flow, mesh.shape), self._strategy.sharding
+        pins = dict(problem.pins)
+        for index, layout in enumerate(batch):
             if layout and layout.mesh == mesh:
-                pins[inputs[key].name] = _storable(
-                    layout, type_of(inputs[key]).shape, key in self._annotated and key
-                )
-        for node in flow.ops:
-            if (layout := node.meta.get("pin")) and layout.mesh == mesh:
-                pins[node.name] = layouts.from_layout(layout, type_of(node).shape)
-        whole = (REPLICATED,) * mesh.ndim
-        outsiders = (
-            x
-            for x in flow.inputs
-            if x.meta["role"] is Role.PARAMETER and x.meta["key"] not in state.holders
-        )
-        merge = strategy.gradient_merge
-        problem = Problem(
-            flow,
-            state.device,
-            traits_of(state, merge.enable and merge.k_steps > 1),
-            tuple(mesh.shape),
-            pins,
-        )
-        problem = replace(problem, kept_whole=tuple(x.meta["key"] for x in outsiders))
-        if not strategy.sharding.enable:
+                node = workload.program.inputs[batch_key(index)]
+                pins[node.name] = storable(layout, type_of(node).shape)
+        problem = replace(problem, pins=pins, settled=self._settled(earlier, workload))
+        if not sharding.enable:
             return problem
-        # ZeRO takes the last axis along which the user has cut no weight.
-        weights = [pins.get(inputs[key].name, whole) for key in self._annotated]
-        free = [a for a in range(mesh.ndim) if not any(isinstance(x[a], Cut) for x in weights)]
-        return replace(problem, stage=strategy.sharding.stage, zero_axes=tuple(free[-1:]))
-
-
-def _storable(layout: Layout, shape: Sequence[int], annotated_key: str | bool) -> Placements:
-    """The layout as a plan has it, if a plan can; and otherwise whole."""
-    placements = layouts.from_layout(layout, shape)
-    pairs = zip(placements, layout.mesh.shape, layout.placements, strict=True)
-    if all(
-        n == 1 or (can_be_stored(x, shape, n) and (x is REPLICATED) == y.is_replicate())
-        for x, n, y in pairs
-    ):
-        return placements
-    if annotated_key:
-        warnings.warn(
-            f"{annotated_key} of shape {list(shape)} is replicated: as {list(layout.placements)} "
-            "it would be partial, or leave a rank nothing, or be cut unevenly twice.",
-            stacklevel=1,
+        return replace(
+            problem, stage=sharding.stage, zero_axes=tuple(self._annotations.uncut_axes(mesh)[-1:])
         )
-    return (REPLICATED,) * len(placements)
+
+    def _mesh_of_batch(self, batch: Batch) -> ProcessMesh | None:
+        return next((x.mesh for x in batch if x and x.mesh.size == self._size), None)
+
+    def _shapes(self, loaded_on: ProcessMesh | None) -> list[list[int]]:
+        size, sharding = self._size, self._strategy.sharding
+        if sharding.enable:
+            degree = sharding.degree or size
+            return [[size // degree, degree] if degree < size else [size]]
+        if self._strategy.auto_mode == "semi":
+            return [loaded_on.shape if loaded_on else [size]]
+        return [[size], *([size // inner, inner] for inner in range(2, size) if size % inner == 0)]
+
+    def _holds(self, plan: Plan, workload: Workload, batch: Batch, earlier: Plan | None) -> bool:
+        if earlier and (plan.mesh, plan.ranks) != (earlier.mesh, earlier.ranks):
+            return False
+        if (pipeline := plan.pipeline) is None:
+            return reuse.holds(plan, self._problem(workload, mesh_of(plan), batch, earlier or plan))
+        if not plan.operators or pipeline.rows * pipeline.micro_batches != workload.rows:
+            return False
+        problem = workload.problem(workload.flow_under(plan), plan.stage_mesh)
+        return reuse.holds(plan, replace(problem, settled=self._settled(earlier or plan, workload)))
+
+    def _settled(self, plan: Plan | None, workload: Workload) -> dict[str, Residence]:
+        return self._residences_in(plan, workload) if plan else {}
+
+    def _residences_in(self, plan: Plan, workload: Workload) -> dict[str, Residence]:
+        parameters = (x for x in workload.flow.inputs if x.meta["role"] is Role.PARAMETER)
+        shapes = {each.meta["key"]: type_of(each).shape for each in parameters}
+        return reuse.residences_in(plan, shapes, self._size)
+
+    def _check_given(self, plan: Plan, workload: Workload) -> None:
+        self._residences_in(plan, workload)
+        if plan.dtype and workload.dtype and plan.dtype != workload.dtype:
+            warnings.warn(
+                f"The plan was made for {plan.dtype}, but this step computes in {workload.dtype}. "
+                "A plan never changes that: Strategy.amp does.",
+                stacklevel=1,
+            )
+
+    def _circumstances(
+        self, workload: Workload, batch: Batch, earlier: Plan | None
+    ) -> list[object]:
+        """All that a searched plan depends on."""
+        device = self._state.device
+        settings = self._strategy.model_dump(exclude={"plan", "seed", "return_numpy", "clip_norm"})
+        return [
+            *(oarlock.__version__, workload.program.fingerprint(), self._limit, settings),
+            *(device.type, torch.get_num_threads(), world.get_backend(), probe.name_of(device)),
+            *(
+                probe.hosts(),
+                workload.optimizer,
+                workload.kept_whole,
+                self._annotations.layouts,
+                batch,
+            ),
+            earlier and (earlier.mesh, earlier.ranks, earlier.parameters, earlier.pipeline),
+        ]
 
 
 def _on_first_rank(function: Callable[[], _T]) -> _T:

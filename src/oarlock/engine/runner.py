@@ -13,10 +13,10 @@ from oarlock.base.errors import CollectiveMismatchError, name_ranks
 from oarlock.checkpoint.blocks import Scratch, checksum
 from oarlock.comm import world
 from oarlock.engine.call import Call
-from oarlock.planner.plan import Plan
+from oarlock.planner.plans import Plan
 from oarlock.program._torch import tensor_tables
 from oarlock.program.attributes import lending, modules_in
-from oarlock.tensor.api import whole_value
+from oarlock.tensor.api import on_every_rank
 
 
 class Runner(ABC):
@@ -69,7 +69,7 @@ def holding_copies(
     for module in modules_in(roots):
         for each in (x for table in (vars(module), *tensor_tables(module)) for x in table.values()):
             if isinstance(each, Tensor) and id(each) not in copies:
-                copy = whole_value(each.detach()).clone().requires_grad_(each.requires_grad)
+                copy = on_every_rank(each.detach()).clone().requires_grad_(each.requires_grad)
                 is_parameter = isinstance(each, nn.Parameter)
                 copies[id(each)] = nn.Parameter(copy, each.requires_grad) if is_parameter else copy
     with lending(roots, copies):

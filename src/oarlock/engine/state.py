@@ -1,7 +1,7 @@
 """The model's tensors. They stay in the model: as they are if whole, and as DTensors if cut."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,12 +10,14 @@ from torch.distributed.tensor import DTensor
 
 from oarlock.engine import layouts
 from oarlock.parallel.clip import retire
+from oarlock.parallel.optimizer import exchange_parameters
 from oarlock.planner.problem import can_be_stored
 from oarlock.program._torch import tensor_tables
 from oarlock.spmd.placement import REPLICATED, Placements, cut_of
 from oarlock.spmd.sharding import Residence
 from oarlock.tensor import dtensors
 from oarlock.tensor._torch import local_of
+from oarlock.tensor.api import on_every_rank
 from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.operators import teach_dtensor
 
@@ -32,6 +34,8 @@ class ModelState:
         #: Empty until a plan has been made.
         self.mesh: ProcessMesh | None = None
         self.residences: dict[str, Residence] = {}
+        #: Under a pipeline `mesh` is this rank's stage, and these are those of the parameters.
+        self.homes: dict[str, ProcessMesh] = {}
         self._tables: dict[str, tuple[Mapping[str, Any], str]] = {}
         keys: dict[int, str] = {}
         for kind in range(2):
@@ -55,31 +59,59 @@ class ModelState:
         optimized = set(map(id, self._optimized()))
         return tuple([key for key, x in tensors.items() if x.requires_grad and id(x) in optimized])
 
-    def settle(self, mesh: ProcessMesh, residences: Mapping[str, Residence]) -> None:
+    def settle(
+        self,
+        mesh: ProcessMesh,
+        residences: Mapping[str, Residence],
+        homes: Mapping[str, ProcessMesh],
+    ) -> None:
         """Moves each tensor to where the plan has it, one at a time."""
         teach_dtensor(self.device)
         dtensors.device_mesh(mesh, self.device.type)  # now, while all ranks are here
-        self.mesh, self.residences = mesh, dict(residences)
+        self.mesh, self.residences, self.homes = mesh, dict(residences), dict(homes)
         for key in self._tables:
             self.place(key, mesh, residences[key].stored)
 
     def place(self, key: str, mesh: ProcessMesh, placements: Placements) -> None:
         table, name = self._tables[key]
-        old = table[name]
+        old, mesh = table[name], self.homes.get(key, mesh)
+        is_plain = key not in self.homes and layouts.is_whole(placements)
         if old.is_meta:
-            shape = layouts.seat_in(mesh).shape(old.shape, placements)
+            shape = layouts.shape_of_piece(old.shape, mesh, placements)
             local = torch.empty(shape, dtype=old.dtype, device=self.device)
+        elif self.homes and is_plain and isinstance(old, DTensor):  # each stage needs its own copy
+            local = on_every_rank(old.detach())
         else:
             local = layouts.piece(old, mesh, placements)
-            is_annotated = isinstance(old, DTensor) and local.data_ptr() == local_of(old).data_ptr()
-            if is_annotated or (not isinstance(old, DTensor) and layouts.is_whole(placements)):
-                if not is_annotated:
-                    old.data = local
+            if is_plain and not isinstance(old, DTensor):
+                old.data = local
                 return
-        new = layouts.assembled(local, mesh, placements, old.shape)
+            is_there = isinstance(old, DTensor) and dtensors.layout_of(old) == layouts.to_layout(
+                mesh, placements
+            )
+            if is_there and local_of(old).is_contiguous():
+                return
+        new = self.assembled(key, local, placements, old.shape, mesh)
         if isinstance(old, nn.Parameter):
             new = nn.Parameter(new, old.requires_grad)
         self._replace(key, old, new)
+
+    def assembled(
+        self,
+        key: str,
+        local: Tensor,
+        placements: Placements,
+        shape: Sequence[int],
+        mesh: ProcessMesh,
+    ) -> Tensor:
+        """The tensor of which `local` is this rank's part: a plain one, if all have it all."""
+        if key not in self.homes and layouts.is_whole(placements):
+            return local
+        return dtensors.wrap(local, layouts.to_layout(self.homes.get(key, mesh), placements), shape)
+
+    def is_foreign(self, key: str) -> bool:
+        """Whether it is another stage's. Its piece here is then empty."""
+        return key in self.homes and self.homes[key] != self.mesh
 
     def by_rows(self, tensor: Tensor, mesh: ProcessMesh) -> Placements:
         """Where a tensor waits for a plan, on a mesh of one axis, if it might not fit whole."""
@@ -90,10 +122,7 @@ class ModelState:
         for module, name in self.holders[key]:
             setattr(module, name, new)
         if self.optimizer is not None:
-            for group in self.optimizer.param_groups:
-                group["params"][:] = [new if each is old else each for each in group["params"]]
-            if old in self.optimizer.state:
-                self.optimizer.state[new] = self.optimizer.state.pop(old)
+            exchange_parameters(self.optimizer, {old: new})
         if not (isinstance(old, DTensor) or old.is_meta):
             retire(old)
 

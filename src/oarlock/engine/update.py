@@ -76,17 +76,17 @@ def traits_of(state: ModelState, accumulates: bool) -> OptimizerTraits:
 
 @dataclass
 class _StandIn:
+    """That of another stage's parameter is empty. It is stepped too, so all ranks count alike."""
+
+    key: str
     parameter: Tensor
     residence: Residence
     #: What the optimizer updates.
     value: Tensor
     #: Where that is a run of the stored rows: the axis that shares them out, and how.
     rows: tuple[int, Split] | None
-
-    @property
-    def is_gathered(self) -> bool:
-        """Whether the optimizer needs more of it than this rank stores."""
-        return self.rows is None and self.residence.stored != self.residence.updated
+    #: Whether the optimizer needs more of it than this rank stores.
+    is_gathered: bool
 
 
 class Update:
@@ -97,7 +97,7 @@ class Update:
     ) -> None:
         self._optimizer, self._mesh, self._bucket_bytes = optimizer, mesh, bucket_bytes
         self._seat, self._residences = layouts.seat_in(mesh), state.residences
-        self._public_state = optimizer.state
+        self._state, self._public_state = state, optimizer.state
         self._local_state: dict[Tensor, Any] = defaultdict(dict)
         self._lines = [world.member_transport(mesh.get_group(name)) for name in mesh.dim_names]
         tensors = state.tensors()
@@ -156,16 +156,19 @@ class Update:
     def _stand_in(self, key: str, parameter: Tensor, group: Mapping[str, Any]) -> Tensor:
         residence = self._residences[key]
         value = local_of(parameter) if isinstance(parameter, DTensor) else parameter
-        if rows := row_update(TensorType.of(parameter), residence, self._seat):
+        is_own, home = not self._state.is_foreign(key), self._state.homes.get(key, self._mesh)
+        if rows := row_update(TensorType.of(parameter), residence, self._seat) if is_own else None:
             value = rows[1].pieces(value.detach())[self._seat.place[rows[0]]][0]
-        stand_in = self._stand_ins[key] = _StandIn(parameter, residence, value, rows)
+        is_gathered = is_own and rows is None and residence.stored != residence.updated
+        stand_in = _StandIn(key, parameter, residence, value, rows, is_gathered)
+        self._stand_ins[key] = stand_in
         for name, each in self._public_state.get(parameter, {}).items():
             if isinstance(each, Tensor) and each.is_meta:  # Adagrad's, of a model built there
                 each = torch.full((), group["initial_accumulator_value"], dtype=each.dtype).expand(
                     each.shape
                 )
             if isinstance(each, Tensor) and each.dim() and each.shape == parameter.shape:
-                each = layouts.piece(each, self._mesh, residence.updated).to(value.device)
+                each = layouts.piece(each, home, residence.updated).to(value.device)
             elif name == "step" and is_fused(self._optimizer, group):
                 each = torch.as_tensor(each, dtype=torch.float32, device=value.device)
             self._local_state[value][name] = each
@@ -173,16 +176,13 @@ class Update:
         return value
 
     def _show_state(self, stand_in: _StandIn) -> None:
-        local, parameter, updated = (
-            self._local_state[stand_in.value],
-            stand_in.parameter,
-            stand_in.residence.updated,
-        )
-        if local and layouts.is_whole(updated):
+        key, parameter, updated = stand_in.key, stand_in.parameter, stand_in.residence.updated
+        local = self._local_state[stand_in.value]
+        if local and layouts.is_whole(updated) and key not in self._state.homes:
             self._public_state[parameter] = local
         elif local:
             self._public_state[parameter] = {
-                name: layouts.assembled(x, self._mesh, updated, parameter.shape)
+                name: self._state.assembled(key, x, updated, parameter.shape, self._mesh)
                 if isinstance(x, Tensor) and x.dim()
                 else x
                 for name, x in local.items()

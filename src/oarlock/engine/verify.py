@@ -15,7 +15,7 @@ from oarlock.engine.state import ModelState
 from oarlock.program import _torch, ops
 from oarlock.program._torch import pytree
 from oarlock.program.trees import flatten
-from oarlock.tensor.api import annotations_go_to, whole_value
+from oarlock.tensor.api import annotations_go_to, on_every_rank
 
 aten = torch.ops.aten
 
@@ -80,7 +80,7 @@ def verify(
     errors = {name: _error(ours[name], theirs[name], 0) for name in ours}
     floor = _FLOOR * max((float(each.norm()) for each in references.values()), default=0)
     for key, reference in references.items():
-        own = whole_value(gradients[key]) if key in gradients else torch.zeros_like(reference)
+        own = on_every_rank(gradients[key]) if key in gradients else torch.zeros_like(reference)
         errors[f"the gradient of {key}"] = _error(own, reference, floor)
     widths = [
         x.itemsize for x in (*task.model.parameters(), *ours.values()) if x.is_floating_point()
@@ -97,7 +97,7 @@ def verify(
 def _unsharded(
     task: Task, call: Call, wanted: Mapping[str, tuple[Tensor | None, Tensor]], weight: float
 ) -> tuple[Any, dict[str, Tensor]]:
-    batch = [whole_value(each.detach()).to(task.device, copy=True) for each in call.tensors]
+    batch = [on_every_rank(each.detach()).to(task.device, copy=True) for each in call.tensors]
     with contextlib.ExitStack() as stack:
         stack.enter_context(WithoutRandomness())
         stack.enter_context(annotations_go_to(lambda tensor, _: tensor))
@@ -112,7 +112,7 @@ def _unsharded(
     gradients = {key: torch.zeros(x.shape, dtype=x.dtype, device=x.device) for key, x in sources}
     for (key, _), gradient in zip(sources, found, strict=True):
         if gradient is not None:
-            gradients[key] += whole_value(gradient)
+            gradients[key] += on_every_rank(gradient)
     return returned, gradients
 
 

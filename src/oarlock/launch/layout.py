@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from oarlock.base import host
 from oarlock.base.errors import ArgumentError
@@ -32,6 +32,15 @@ class Layout:
         if not isinstance(size, int) or not 1 <= size <= MAX_RANKS_PER_HOST:
             raise ArgumentError(f"A host runs from 1 to {MAX_RANKS_PER_HOST} ranks, not {size!r}.")
         return Layout(size, tuple(map(visible.index, chosen)))
+
+    @staticmethod
+    def mapped(devices: Sequence[int], size: int | None) -> "Layout":
+        """Each rank has the device with that number on this machine."""
+        if size not in (None, len(devices)):
+            raise ArgumentError(f"The rank mapping has {len(devices)} rank(s), not {size}.")
+        if host.visible_gpus():
+            return Layout.choose(len(devices), ",".join(map(str, devices)))
+        return replace(Layout.choose(len(devices), None), gpus=tuple(devices))
 
     def variables(self, rank: int, ports: Sequence[int]) -> dict[str, str]:
         """Paddle's and PyTorch's variables. `ports` has one for each rank, then the master's."""

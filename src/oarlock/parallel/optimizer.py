@@ -9,7 +9,7 @@ import contextlib
 import inspect
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -282,6 +282,14 @@ def _with_strides_of(model: Tensor, tensor: Tensor) -> Tensor:
     if tensor.stride() == model.stride() or tensor.numel() == 0:
         return tensor
     return torch.empty_like(model, dtype=tensor.dtype).copy_(tensor)
+
+
+def exchange_parameters(optimizer: optim.Optimizer, new: Mapping[Tensor, Tensor]) -> None:
+    """Each takes over the place and the state of the one that it is given under."""
+    for group in optimizer.param_groups:
+        group["params"][:] = [new.get(each, each) for each in group["params"]]
+    for stepped in [each for each in new if each in optimizer.state]:
+        optimizer.state[new[stepped]] = optimizer.state.pop(stepped)
 
 
 def check_optimizer(optimizer: object) -> None:

@@ -1,5 +1,6 @@
-"""Chooses how to shard a step."""
+"""Chooses how to spread a step over a cluster."""
 
-from oarlock.planner.plan import Plan
+from oarlock.planner.offline import plan
+from oarlock.planner.plans import Plan
 
-__all__ = ["Plan"]
+__all__ = ["Plan", "plan"]

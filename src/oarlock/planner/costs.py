@@ -1,17 +1,25 @@
 """The cost model's seconds: for operators, collectives, updates and a whole step."""
 
+import functools
+import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from torch import fx
 
-from oarlock.cluster.cluster import Cluster
+from oarlock.cluster.rates import Kernels, Line
+from oarlock.planner.fusion import shares_in_memory
+from oarlock.planner.hardware import COLLECTIVE_OVERHEADS, Hardware
 from oarlock.planner.problem import Problem
-from oarlock.program import ops
+from oarlock.program import ops, turns
 from oarlock.program.program import Program, name_of, type_of
 from oarlock.spmd import collectives
+from oarlock.spmd.conversions import is_weight
 from oarlock.spmd.placement import Placements, largest_share
 from oarlock.spmd.rules.rule import Op, aten
 from oarlock.spmd.sharding import Sharding
@@ -24,10 +32,7 @@ _CPU_PASSES: dict[Any, float] = {
     **dict.fromkeys(aten("gelu gelu_backward _softmax _safe_softmax _log_softmax"), 3),
     ops.dropout_mask: 6,
 }
-#: The Python around a collective, and around each of its tensors, in units of an operator's.
-_COLLECTIVE_OVERHEADS, _TENSOR_OVERHEADS = 15, 8
-#: What one rank sends, as a share of the whole tensor, before the factor of (n - 1) / n.
-_TRIPS = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}
+_UNHIDDEN = 0.15
 
 
 def flops(op: Op) -> float:
@@ -44,64 +49,92 @@ def flops(op: Op) -> float:
     return 0
 
 
+def overlapped(computing: Any, talking: Any) -> Any:
+    """Both at once, on an accelerator. Of the shorter, a share still shows."""
+    return np.maximum(computing, talking) + _UNHIDDEN * np.minimum(computing, talking)
+
+
 @dataclass(frozen=True)
 class CostModel:
-    cluster: Cluster
+    hardware: Hardware
     problem: Problem
+
+    @functools.cached_property
+    def kernels(self) -> Kernels:
+        return self.hardware.kernels
 
     @property
     def bucket_bytes(self) -> int:
         """A few times what could be copied in the time that a collective takes to start."""
-        device = self.cluster.device
-        start = self.cluster.link.latency + _COLLECTIVE_OVERHEADS * device.overhead
-        return int(min(max(4 * start * device.bandwidth / 2, 2**20), 2**25))
+        latency = max(self._line(axis).latency for axis in range(len(self.problem.mesh)))
+        start = latency + COLLECTIVE_OVERHEADS * self.kernels.overhead
+        return int(min(max(4 * start * self.kernels.bandwidth / 2, 2**20), 2**25))
 
     def share(self, placements: Placements) -> float:
         return math.prod(map(largest_share, placements, self.problem.mesh))
 
-    def operator(self, op: Op, slots: Sequence[Placements]) -> float:
-        device = self.cluster.device
+    def operator(self, node: fx.Node, slots: Sequence[Placements]) -> float:
+        """A roofline, but for the corner: no kernel hides all its memory traffic."""
+        op, kernels = self.problem.flow.ops[node], self.kernels
         if getattr(op.target, "is_view", False):
-            return device.overhead
-        computing, moving = self._computing(op, slots), self._touched(op, slots) / device.bandwidth
-        if device.kind == "cpu":  # a core that waits for memory does not compute meanwhile
-            return device.overhead + computing + _CPU_PASSES.get(op.target, 1) * moving
-        return max(device.overhead, computing, moving)
+            return kernels.overhead * kernels.is_cpu
+        computing, moving = (
+            self._computing(op, slots),
+            self._touched(node, slots) / kernels.bandwidth,
+        )
+        if kernels.is_cpu:  # a core that waits for memory does not compute meanwhile
+            return kernels.overhead + computing + _CPU_PASSES.get(op.target, 1) * moving
+        return moving and max(kernels.overhead, float(overlapped(computing, moving)))
 
     def _computing(self, op: Op, slots: Sequence[Placements]) -> float:
         if not (work := flops(op)):
             return 0
         for axis, ranks in enumerate(self.problem.mesh):
             work *= min(largest_share(each[axis], ranks) for each in slots)
-        device, is_half = self.cluster.device, op.type(op.names[-1]).dtype.itemsize == 2
-        return work / (device.half_flops if is_half else device.flops)
+        kernels, is_attention = self.kernels, "query" in op.names
+        is_half = op.type("query" if is_attention else op.names[-1]).dtype.itemsize == 2
+        rate = kernels.half_flops if is_half else kernels.flops
+        return work / rate / (kernels.attention if is_attention else 1)
 
-    def _touched(self, op: Op, slots: Sequence[Placements]) -> float:
+    def _touched(self, node: fx.Node, slots: Sequence[Placements]) -> float:
         """The bytes that it reads and writes. Of a table, that is only the rows in use."""
+        op = self.problem.flow.ops[node]
         pairs = zip(op.types, slots, strict=True)
         sizes = [type.nbytes * self.share(each) if type else 0 for type, each in pairs]
         if op.target is torch.ops.aten.embedding.default:
             return 2 * sizes[op.index(0)]
-        return 3 * sizes[op.index("rows")] if op.target is ops.add_rows else sum(sizes)
+        if op.target is ops.add_rows:
+            return 3 * sizes[op.index("rows")]
+        if op.target is turns.accumulate:
+            return sizes[0] + 2 * sizes[1]
+        return sum(map(operator.mul, sizes, self._fused.get(node, itertools.repeat(1))))
+
+    @functools.cached_property
+    def _fused(self) -> Mapping[fx.Node, Iterable[float]]:
+        return (
+            shares_in_memory(self.problem.flow, lambda op: bool(flops(op)))
+            if self.problem.fuses
+            else {}
+        )
 
     def copy(self, nbytes: float) -> float:
-        return 2 * nbytes / self.cluster.device.bandwidth
+        return 2 * nbytes / self.kernels.bandwidth
 
     def collective(
         self, name: str, axis: int, nbytes: float, starts: float = 1, tensors: int = 1
     ) -> float:
-        """`starts` is below one for a tensor that shares its collective with others."""
-        device, link, ranks = self.cluster.device, self.cluster.link, self.problem.mesh[axis]
-        start = link.latency * math.log(ranks, max(self.cluster.ranks, 2))
-        python = (starts * _COLLECTIVE_OVERHEADS + tensors * _TENSOR_OVERHEADS) * device.overhead
-        sent = _TRIPS[name] * nbytes * (ranks - 1) / ranks
-        return starts * start + python + sent / link.bandwidth
+        return float(
+            self.hardware.collective(name, self.problem.mesh, axis, nbytes, starts, tensors)
+        )
+
+    def _line(self, axis: int) -> Line:
+        return self.hardware.line(self.problem.mesh, axis)
 
     def update(self, key: str, nbytes: int, stored: Placements, updated: Placements) -> float:
         """The optimizer's step for one parameter, and bringing the result to where it is stored."""
         traits = self.problem.optimizer
         passes = (3 + 2 * traits.state[key]) * (1 if traits.is_fused else 2)
-        seconds = passes * nbytes * self.share(updated) / self.cluster.device.bandwidth
+        seconds = passes * nbytes * self.share(updated) / self.kernels.bandwidth
         for axis, pair in enumerate(zip(stored, updated, strict=True)):
             if pair[0] != pair[1]:
                 whole = nbytes * max(self.share(stored), self.share(updated))
@@ -110,21 +143,49 @@ class CostModel:
                 )
         return seconds
 
-    def step(self, sharding: Sharding, local: Program) -> float:
-        """Communication counts in full, even where it overlaps."""
-        flow, seconds = self.problem.flow, 0.0
-        for node in local.calls():
-            if origin := node.meta.get("origin"):
-                seconds += self.operator(flow.ops[origin], sharding.of_slots(origin))
-            elif "axis" in node.meta:
-                tensors = len(node.kwargs["tensors"])  # type: ignore[arg-type]
-                seconds += self.collective(
-                    name_of(node.target), node.meta["axis"], node.meta["nbytes"], 1, tensors
+    def call(self, node: fx.Node, sharding: Sharding) -> float:
+        """One of the calls of a rank's program."""
+        if origin := node.meta.get("origin"):
+            return self.operator(origin, sharding.of_slots(origin))
+        if "axis" in node.meta:
+            axis, nbytes, copied = (node.meta[key] for key in ("axis", "nbytes", "copied"))
+            tensors = len(node.meta["converts"])
+            return self.collective(name_of(node.target), axis, nbytes, 1, tensors) + self.copy(
+                copied
+            )
+        if node.target is collectives.take:
+            return 3 * self.kernels.overhead + self.copy(type_of(node).nbytes)
+        return 0
+
+    def moves_state(self, node: fx.Node) -> bool:
+        """Whether it is a collective on weights or gradients, for which nothing waits at once."""
+        uses = self.problem.flow.uses
+        return any(
+            is_weight(value)
+            or (
+                any(
+                    x.node.op == "placeholder" or x.node.target is turns.accumulate
+                    for x in uses.get(value, ())
                 )
-                seconds += self.copy(node.meta["copied"])
-            elif node.target is collectives.take:
-                seconds += 3 * self.cluster.device.overhead + self.copy(type_of(node).nbytes)
-        for key in flow.program.outputs.gradients:
-            node = flow.program.inputs[key]
-            seconds += self.update(key, type_of(node).nbytes, *sharding.residence(node))
-        return seconds
+                and value[0].meta["backward"]
+            )
+            for value in node.meta.get("converts", ())
+        )
+
+    def step(self, sharding: Sharding, local: Program, overlaps: bool) -> tuple[float, float]:
+        """Its seconds, and those of them in which it computes. A CPU that talks does not."""
+        flow, computing, blocking, beside = self.problem.flow, 0.0, 0.0, 0.0
+        for node in local.calls():
+            seconds = self.call(node, sharding)
+            if "axis" not in node.meta:
+                computing += seconds
+            elif overlaps and not self.kernels.is_cpu and self.moves_state(node):
+                beside += seconds
+            else:
+                blocking += seconds
+        updating = sum(
+            self.update(key, type_of(node).nbytes, *sharding.residence(node))
+            for key, node in flow.program.inputs.items()
+            if key in flow.program.outputs.gradients
+        )
+        return float(overlapped(computing + blocking, beside)) + updating, computing

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from torch import fx
 
-from oarlock.planner.problem import Problem
+from oarlock.planner.problem import Axes, Problem
 from oarlock.program.program import Role, type_of
 from oarlock.spmd.flow import Flow, Value, type_of_value
-from oarlock.spmd.placement import PARTIAL, REPLICATED, Cut, Placement
+from oarlock.spmd.placement import PARTIAL, REPLICATED, Cut, Placement, cut_of
 from oarlock.spmd.rules.rule import Option
 
 
@@ -17,17 +17,23 @@ def data_parallel(problem: Problem, stage: int = 0) -> list[dict[str, Option]]:
     """On every axis. `stage` applies on the last, unless the user has asked for another."""
     if stage and not problem.stage:
         problem = replace(problem, stage=stage, zero_axes=(len(problem.mesh) - 1,))
-    flow, axes = problem.flow, problem.replicated()
-    batch = [x for x in flow.inputs if x.meta["role"] is Role.BATCH and type_of(x).shape]
-    rows = max(map(type_of, batch), key=lambda each: each.numel).shape[0] if batch else 0
+    axes = problem.replicated()
     for axis in range(len(problem.mesh)):
-        seeds = []
-        for node in (each for each in batch if type_of(each).shape[0] == rows):
-            arrival = axes[axis][node.name].outputs[0]
-            cuts = [arrival] if isinstance(arrival, Cut) else problem.cuts(node, [0], axis, axes)
-            seeds += [((node, 0), cut) for cut in cuts]
-        axes[axis] = _follow(flow, problem.choices(seeds, axis, axes))
+        axes[axis] = batch_cut(problem, axis, axes)
     return axes
+
+
+def batch_cut(problem: Problem, axis: int, axes: Axes) -> dict[str, Option]:
+    seeds = []
+    for node, dim, groups in problem.batch():
+        arrival = axes[axis][node.name].outputs[0]
+        cuts = [arrival] if isinstance(arrival, Cut) else [*problem.cuts(node, [dim], axis, axes)]
+        if groups > 1:
+            cuts = [
+                *filter(None, [cut_of(dim, type_of(node).shape[dim], problem.mesh[axis], groups)])
+            ]
+        seeds += [((node, 0), cut) for cut in cuts]
+    return _follow(problem.flow, problem.choices(seeds, axis, axes))
 
 
 def _follow(flow: Flow, choices: Mapping[fx.Node, list[Option]]) -> dict[str, Option]:

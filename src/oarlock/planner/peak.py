@@ -29,7 +29,7 @@ def peak_memory(problem: Problem, sharding: Sharding, local: Program) -> dict[st
     parameters = sum(size for node, size in stored.items() if node.meta["role"] is Role.PARAMETER)
     state = sum(int(size * traits.state[node.meta["key"]]) for node, size in updated.items())
 
-    in_use = [size + _workspace(problem, node) for node, size in memory.bytes_in_use(local)]
+    in_use = [size + workspace_of(problem, node) for node, size in memory.bytes_in_use(local)]
     if local.outputs.gradients:
         gathered = sum(size for node, size in updated.items() if size > stored[node])
         bucket = min(sharding.bucket_bytes, sum(updated.values()))
@@ -52,7 +52,7 @@ def _temporaries(problem: Problem, sizes: list[int]) -> int:
     return sum(sizes) if problem.device.type == "cuda" else 2 * max(sizes)
 
 
-def _workspace(problem: Problem, node: fx.Node) -> int:
+def workspace_of(problem: Problem, node: fx.Node) -> int:
     """A CPU's convolution copies its tensors into a layout of its own; in backward, some twice."""
     if problem.device.type != "cpu" or node.target not in CONVOLUTIONS:
         return 0

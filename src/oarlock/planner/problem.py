@@ -1,12 +1,15 @@
 """What is to be planned, and which options that leaves each operator."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import fx
 
-from oarlock.program.program import Role, type_of
+from oarlock.program import turns
+from oarlock.program.program import Program, Role, type_of
 from oarlock.spmd.flow import Flow, Value, kept_as
 from oarlock.spmd.placement import (
     PARTIAL,
@@ -52,6 +55,22 @@ class Problem:
     #: A ZeRO stage that the user has asked for, and the axes that it applies to.
     stage: int = 0
     zero_axes: tuple[int, ...] = ()
+    #: The axes along which matrices are cut, and used where they lie.
+    tensor_axes: tuple[int, ...] = ()
+    #: By node, if not once: how often it runs for each run of the program.
+    times: Mapping[str, float] = field(default_factory=dict)
+    #: Whether the operators between products are compiled into single kernels.
+    fuses: bool = False
+
+    def batch(self) -> list[tuple[fx.Node, int, int]]:
+        """Where the rows of the batch come in, with their dim and its groups."""
+        inputs = [x for x in self.flow.inputs if x.meta["role"] is Role.BATCH and type_of(x).shape]
+        rows = rows_of(self.flow.program)
+        shares: list[Any] = [node for node in self.flow.ops if node.target is turns.share]
+        shares = [each for each in shares if each.kwargs["tensor"] in inputs] or shares
+        return [(each, each.kwargs["dim"], each.kwargs["groups"]) for each in shares] or [
+            (each, 0, 1) for each in inputs if type_of(each).shape[0] == rows
+        ]
 
     def keeps_buffers(self, sharding: Sharding) -> bool:
         """Not where memory is tight, nor where one pass's gradients must outlast the next."""
@@ -98,7 +117,7 @@ class Problem:
             for each in choices[node]:
                 may_be_partial.update((node, i) for i, x in enumerate(each.outputs) if x is PARTIAL)
         for node in flow.inputs:
-            choices[node] = self._residences(node, axis, axes, choices)
+            choices[node] = self.residences(node, axis, axes, choices)
         return choices
 
     def _fixed(self, node: fx.Node, axis: int) -> Option | None:
@@ -110,7 +129,7 @@ class Problem:
             return Option((pin[axis],), (pin[axis],))
         return kept_as(pin[axis], pin[axis] if self.optimizer.is_elementwise else REPLICATED)
 
-    def _residences(
+    def residences(
         self, node: fx.Node, axis: int, axes: Axes, choices: Mapping[fx.Node, list[Option]]
     ) -> list[Option]:
         """An input's options, from those that hold the most to those that hold the least."""
@@ -131,6 +150,8 @@ class Problem:
             [kept_as(x, x if elementwise else REPLICATED) for x in cuts if stage == 3 or not fixed],
         ]
         tiers = [[x for x in tier if self._is_workable(node, x, axis, axes)] for tier in tiers]
+        if axis in self.tensor_axes:
+            return tiers[0] * (len(shape) < 2 or not tiers[2]) + tiers[2] or [axes[axis][node.name]]
         if stage:
             return (stage == 3 and tiers[2]) or tiers[1] or tiers[0] or [axes[axis][node.name]]
         return [each for tier in tiers for each in tier] or [axes[axis][node.name]]
@@ -140,11 +161,29 @@ class Problem:
         new = Residence(
             replaced(stored, axis, option.inputs[1]), replaced(updated, axis, option.inputs[0])
         )
-        if not all(are_apart(x[axis], y) for x in new for i, y in enumerate(x) if i != axis):
+        if not all(map(nest_plainly, new)):
             return False
         if new.stored == new.updated or not self.optimizer.is_elementwise:
             return True
         return row_update(type_of(node), new, Seat.first(self.mesh)) is not None
+
+
+def rows_of(program: Program) -> int:
+    """Those of the batch's largest tensor."""
+    types = (type_of(x) for x in program.inputs.values() if x.meta["role"] is Role.BATCH)
+    largest = max((each for each in types if each.shape), key=lambda x: x.numel, default=None)
+    return largest.shape[0] if largest else 0
+
+
+def nest_plainly(placements: Placements) -> bool:
+    """Whether a dim that is cut twice is cut into plain runs. DTensor gathers no other rightly."""
+    cuts = sorted((x for x in placements if isinstance(x, Cut)), key=lambda x: (x.dim, x.groups))
+    runs = ([*each] for _, each in itertools.groupby(cuts, lambda x: x.dim))
+    return all(
+        run[0].groups == 1 and inner.groups == outer.groups * outer.units
+        for run in runs
+        for outer, inner in itertools.pairwise(run)
+    )
 
 
 def can_be_stored(placement: Placement, shape: Sequence[int], ranks: int) -> bool:

@@ -10,8 +10,8 @@ from pathlib import Path
 import xxhash
 
 from oarlock.base.errors import PlanError
-from oarlock.planner.plan import Plan, sharding_of
-from oarlock.planner.problem import Problem, can_be_stored
+from oarlock.planner.plans import Plan, sharding_of
+from oarlock.planner.problem import Problem, can_be_stored, nest_plainly
 from oarlock.spmd.placement import Cut, Placements, are_apart
 from oarlock.spmd.sharding import Residence
 
@@ -33,6 +33,9 @@ def residences_in(
     """Refuses a plan for another model, or for another number of ranks."""
     if sorted(plan.ranks) != list(range(size)) or len(plan.ranks) != math.prod(plan.mesh):
         raise PlanError(f"The plan is for a mesh of {plan.mesh}, but the job has {size} rank(s).")
+    mesh, data_axis = plan.stage_mesh, plan.pipeline and plan.pipeline.data_axis
+    if (data_axis or 0) >= len(mesh):
+        raise PlanError(f"The plan's pipeline does not suit its mesh of {plan.mesh}.")
     for key in sorted(shapes.keys() | plan.parameters.keys()):
         ours = list(shapes[key]) if key in shapes else "absent"
         theirs = plan.parameters[key].shape if key in plan.parameters else "absent"
@@ -40,20 +43,22 @@ def residences_in(
             raise PlanError(
                 f"The plan is for another model: {key} is {theirs} there, and {ours} here."
             )
+        if plan.parameters[key].stage >= plan.stages:
+            raise PlanError(f"The plan has {plan.stages} stage(s), and {key} beyond them.")
         for placements in plan.parameters[key].residence:
-            pairs = zip(placements, plan.mesh, strict=False)
+            pairs = zip(placements, mesh, strict=False)
             fits = all(can_be_stored(each, plan.parameters[key].shape, n) for each, n in pairs)
-            if len(placements) != len(plan.mesh) or not fits or not _are_apart(placements):
+            if len(placements) != len(mesh) or not fits or not nest_plainly(placements):
                 raise PlanError(
                     f"The plan has {key} as {[*map(str, placements)]}, which cannot be."
                 )
     return {key: each.residence for key, each in plan.parameters.items()}
 
 
-def holds(plan: Plan, problem: Problem, fingerprint: str) -> bool:
+def holds(plan: Plan, problem: Problem) -> bool:
     """Whether its operators' options can be used as they are. Only the rules are trusted."""
     flow, sharding = problem.flow, sharding_of(plan)
-    if plan.fingerprint != fingerprint or sharding.mesh != problem.mesh:
+    if plan.fingerprint != flow.program.fingerprint() or sharding.mesh != problem.mesh:
         return False
     if any(node.name not in axis for axis in sharding.axes for node in flow.nodes):
         return False

@@ -1,4 +1,4 @@
-"""The search: the fastest sharding that fits, among the solver's and the plain ones."""
+"""The fastest sharding of the whole step that fits, among the solver's and the plain ones."""
 
 import math
 import time
@@ -6,13 +6,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from oarlock.base.errors import PlanError
-from oarlock.base.sizes import format_size
-from oarlock.cluster.cluster import Cluster
 from oarlock.planner.costs import CostModel
 from oarlock.planner.data_parallel import data_parallel
+from oarlock.planner.hardware import Hardware
 from oarlock.planner.peak import peak_memory
-from oarlock.planner.plan import Plan, TensorPlan, Traffic
+from oarlock.planner.plans import HEADROOM, Plan, Traffic, operators_under, parameters_under
 from oarlock.planner.problem import Axes, Problem
 from oarlock.program.program import Program, Role, name_of, type_of
 from oarlock.spmd.partition import partition
@@ -20,8 +18,6 @@ from oarlock.spmd.passes import optimize
 from oarlock.spmd.placement import Seat
 from oarlock.spmd.sharding import Sharding
 
-#: A plan must fit with this much to spare, for the scratch memory of kernels.
-HEADROOM = 1.05
 _STAGES = {0: "data parallel", 1: "ZeRO stage 1", 2: "ZeRO stage 2", 3: "ZeRO stage 3"}
 #: What all of a rank's memory may cost in the solver's objective, in steps of the fastest plan.
 _PRICES = (0.03, 0.1, 0.3, 1, 3, 10, 1000)
@@ -34,6 +30,8 @@ class Candidate:
     sharding: Sharding
     local: Program
     seconds: float
+    #: The part of those that is not communication.
+    computing: float
     memory: dict[str, int]
     overlaps: bool
 
@@ -47,36 +45,29 @@ def evaluate(costs: CostModel, sharding: Sharding, origin: str) -> Candidate:
     problem = costs.problem
     local = partition(problem.flow, sharding, Seat.first(problem.mesh), problem.device)
     # A collective that runs beside others holds its memory for longer.
-    overlaps = costs.cluster.link.overlaps and not sharding.regather
+    overlaps = costs.hardware.overlaps and not sharding.regather
     optimize(local, overlaps, problem.keeps_buffers(sharding))
-    seconds, memory = costs.step(sharding, local), peak_memory(problem, sharding, local)
-    return Candidate(problem, origin, sharding, local, seconds, memory, overlaps)
+    seconds, memory = costs.step(sharding, local, overlaps), peak_memory(problem, sharding, local)
+    return Candidate(problem, origin, sharding, local, *seconds, memory, overlaps)
 
 
 def search(
-    problems: Sequence[Problem], cluster: Cluster, limit: int, solves: bool, seconds: float
+    problems: Sequence[Problem], hardware: Hardware, limit: int, solves: bool, seconds: float
 ) -> Candidate:
-    """There is a problem for each mesh. Unless it `solves`, the plan is the plainest that fits."""
+    """There is a problem for each mesh. Unless it `solves`, the plan is the plainest that fits.
+
+    If none fits, it is the one that needs the least.
+    """
     deadline, found = time.monotonic() + seconds, []
-    for candidate in _plain(CostModel(cluster, problems[0]), limit):
+    for candidate in _plain(CostModel(hardware, problems[0]), limit):
         if not solves and candidate.needs <= limit:
             return candidate
         found.append(candidate)
-    for problem in problems if solves and cluster.ranks > 1 else ():
-        found += _solved(CostModel(cluster, problem), limit, deadline)
+    for problem in problems if solves and hardware.size > 1 else ():
+        found += _solved(CostModel(hardware, problem), limit, deadline)
     if fitting := [each for each in found if each.needs <= limit]:
         return min(fitting, key=lambda each: each.seconds)
-    least = min(found, key=lambda each: each.needs)
-    hints = [
-        "a smaller batch with gradient_merge",
-        "recompute",
-        *['auto_mode="full"'] * (not solves),
-    ]
-    raise PlanError(
-        f"No plan fits in {format_size(limit)} a rank. The smallest memory_limit that would do is "
-        f"{least.needs} bytes ({format_size(least.needs)}). To need less, try {', '.join(hints)}, "
-        "or more ranks."
-    )
+    return min(found, key=lambda each: each.needs)
 
 
 def _plain(costs: CostModel, limit: int) -> Iterator[Candidate]:
@@ -131,32 +122,25 @@ def _sharding(costs: CostModel, axes: Axes, is_tight: bool) -> Sharding:
     return Sharding(problem.mesh, axes, bucket_bytes, regather=is_tight)
 
 
-def to_plan(chosen: Candidate, ranks: Sequence[int], limit: int, fingerprint: str) -> Plan:
+def to_plan(chosen: Candidate, ranks: Sequence[int], limit: int) -> Plan:
     flow, sharding = chosen.problem.flow, chosen.sharding
     counts, sizes = Counter[tuple[str, int]](), Counter[tuple[str, int]]()
     for node in chosen.local.calls():
         if "axis" in node.meta:
             counts[kind := (name_of(node.target), node.meta["axis"])] += 1
             sizes[kind] += node.meta["nbytes"]
-    parameters = {
-        node.meta["key"]: TensorPlan(
-            [*type_of(node).shape], *([*map(str, each)] for each in sharding.residence(node))
-        )
-        for node in flow.inputs
-        if node.meta["role"] is Role.PARAMETER
-    }
     return Plan(
         mesh=list(sharding.mesh),
         ranks=list(ranks),
         origin=chosen.origin,
-        parameters=parameters,
+        parameters=parameters_under(flow, sharding),
         step_seconds=chosen.seconds,
         memory=chosen.memory,
         memory_limit=limit,
         collectives=[Traffic(*kind, counts[kind], sizes[kind]) for kind in sorted(counts)],
         replicated_operators=flow.without_rules(),
-        fingerprint=fingerprint,
-        operators={x.name: [str(axis[x.name]) for axis in sharding.axes] for x in flow.nodes},
+        fingerprint=flow.program.fingerprint(),
+        operators=operators_under(flow, sharding),
         bucket_bytes=sharding.bucket_bytes,
         regather=sharding.regather,
         overlaps=chosen.overlaps,

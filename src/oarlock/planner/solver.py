@@ -4,7 +4,7 @@ A class of tied nodes has a binary for each option. An edge has a flow from each
 producer may give to each that its consumer may want. Consumers pay for a conversion once.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
@@ -16,6 +16,7 @@ from oarlock.planner.problem import Axes
 from oarlock.planner.ties import classes_of
 from oarlock.program import memory
 from oarlock.program.program import Role, is_item, origin_of, type_of
+from oarlock.program.recompute import weights_in
 from oarlock.spmd.collectives import ALONE
 from oarlock.spmd.flow import Use, Value, type_of_value
 from oarlock.spmd.placement import REPLICATED, Cut, Placement, Placements, replaced, route
@@ -23,6 +24,8 @@ from oarlock.spmd.rules.rule import Option
 
 # How much a value that lives briefly adds to the peak, against one that is kept for backward.
 _TRANSIENT = 0.05
+# Not infinite, for an operator may have no way to use a weight that is cut.
+_BARRED = 100
 
 
 class AxisSolver:
@@ -32,6 +35,8 @@ class AxisSolver:
         self._choices = self._problem.choices(self._seeds(), axis, axes)
         self._kept = self._kept_for_backward()
         self._class = classes_of(self._flow, self._look)
+        is_tensor_axis = axis in self._problem.tensor_axes
+        self._immovable = weights_in(self._flow.program) if is_tensor_axis else set()
 
     def solve(self, price: float, deadline: float) -> dict[str, Option] | None:
         """The options that minimise seconds plus `price` for each byte; None if time runs out."""
@@ -40,9 +45,9 @@ class AxisSolver:
             members[number].append(node)
         binaries = {}
         for number, nodes in members.items():
-            options = self._choices[nodes[0]]
+            options, times = self._choices[nodes[0]], sum(map(self._times, nodes))
             binaries[number] = [
-                model.variable(len(nodes) * self._cost(nodes[0], x, price)) for x in options
+                model.variable(times * self._cost(nodes[0], x, price)) for x in options
             ]
             model.require(binaries[number], (), 1, 1)
         count = len(model.costs)
@@ -54,18 +59,22 @@ class AxisSolver:
 
     def _seeds(self) -> list[tuple[Value, Cut]]:
         """Every useful cut starts at the batch, at a weight, or at an annotation."""
-        seeds = []
+        seeds, batch = [], {node for node, *_ in self._problem.batch()}
         for node in self._flow.nodes:
             cuts = [x for x in self._axes[self._axis][node.name].slots if isinstance(x, Cut)]
-            if node.op != "placeholder":
+            if node.op != "placeholder" and node not in batch:
                 seeds += [((node, 0), each) for each in cuts if node.name in self._problem.pins]
                 continue
-            if node.meta["role"] in (Role.PARAMETER, Role.BATCH):
+            if node in batch or node.meta["role"] in (Role.PARAMETER, Role.BATCH):
                 cuts += self._problem.cuts(
                     node, range(len(type_of(node).shape)), self._axis, self._axes
                 )
-            seeds += [(x, cut) for x in ((node, 0), self._flow.reads[node][0]) if x for cut in cuts]
+            gradient = self._flow.reads[node][0] if node.op == "placeholder" else None
+            seeds += [(x, cut) for x in ((node, 0), gradient) if x for cut in cuts]
         return seeds
+
+    def _times(self, node: fx.Node) -> float:
+        return self._problem.times.get(node.name, 1)
 
     def _kept_for_backward(self) -> dict[Value, float]:
         owner = memory.owners(self._flow.program)
@@ -103,7 +112,7 @@ class AxisSolver:
                 for v, x in held
                 if v in self._kept
             )
-            return seconds + costs.operator(self._flow.ops[node], slots) + price * nbytes
+            return seconds + costs.operator(node, slots) + price * nbytes
         (updated, stored, _), key, size = slots, node.meta["key"], type_of(node).nbytes
         nbytes = size * costs.share(stored)
         if key in self._flow.program.outputs.gradients:
@@ -164,10 +173,11 @@ class AxisSolver:
                 for placement in ours.keys() | theirs.keys():
                     model.require(ours[placement], theirs[placement], 0, 0)
 
-    def _distinct_fan_outs(self, regather: bool) -> list[tuple[Value, list[Use], int]]:
+    def _distinct_fan_outs(self, regather: bool) -> list[tuple[Value, list[Use], float]]:
         """Each value with the uses that would share its conversions, and how many are like it."""
         examples: dict[Hashable, tuple[Value, list[Use]]] = {}
-        counts = Counter[Hashable]()
+        counts: dict[Hashable, float] = defaultdict(float)
+        most_times = max(self._problem.times.values(), default=1)
         for value, uses in self._flow.uses.items():
             is_released = regather or value[0].op == "placeholder"
             phases: dict[object, dict[Hashable, Use]] = defaultdict(dict)
@@ -180,7 +190,7 @@ class AxisSolver:
                     value,
                     [*sharing.values()],
                 )
-                counts[key] += 1
+                counts[key] += most_times if value[0] in self._immovable else self._times(value[0])
         return [(*examples[key], count) for key, count in counts.items()]
 
     def _conversion(
@@ -205,6 +215,7 @@ class AxisSolver:
                     move.collective, axis, nbytes, starts
                 ) + copies * costs.copy(nbytes)
             else:
-                seconds += 3 * costs.cluster.device.overhead + costs.copy(nbytes) * bool(cuts)
+                seconds += 3 * costs.kernels.overhead + costs.copy(nbytes) * bool(cuts)
             seconds += price * _TRANSIENT * nbytes
-        return float(seconds)
+        is_barred = value[0] in self._immovable and source is not REPLICATED
+        return float(seconds) * (_BARRED if is_barred else 1)

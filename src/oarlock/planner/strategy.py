@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from oarlock.base.errors import ArgumentError, unknown_name
 from oarlock.base.sizes import parse_size
-from oarlock.planner.plan import Plan
+from oarlock.planner.plans import Plan
 
 
 def _only(allowed: object, instead: str) -> AfterValidator:
@@ -23,6 +23,7 @@ def _only(allowed: object, instead: str) -> AfterValidator:
 
 _NO_LISTS = _only([], "PyTorch's autocast chooses. Use torch.autocast(enabled=False) in the model")
 _NO_GUARDS = _only(False, "Use torch.autocast in the model")
+_SCHEDULES = ("FThenB", "1F1B", "VPP", "Interleaved")
 _lower = BeforeValidator(lambda text: text.lower() if isinstance(text, str) else text)
 
 
@@ -80,7 +81,6 @@ class _GradientMerge(_Section):
 
 
 class _Pipeline(_Section):
-    enable: Annotated[bool, _only(False, "gradient_merge accumulates over micro-batches")] = False
     schedule_mode: str = "1F1B"
     micro_batch_size: int = 1
     accumulate_steps: int = 1
@@ -95,6 +95,23 @@ class _Pipeline(_Section):
     memory_limit_times: int = -1
     split_backward: bool = False
     auto_parallel_sync_shared_params: bool = False
+
+    @pydantic.model_validator(mode="after")
+    def _check_if_enabled(self) -> Self:
+        counts = ("micro_batch_size", "accumulate_steps", "pp_degree", "vpp_degree")
+        if not self.enable:
+            return self
+        if self.schedule_mode.lower() not in map(str.lower, _SCHEDULES):
+            raise unknown_name("schedule_mode", self.schedule_mode, _SCHEDULES)
+        if too_low := [name for name in counts if getattr(self, name) < 1]:
+            raise ValueError(f"{too_low[0]} must be at least 1")
+        if self.split_backward:
+            raise ValueError("split_backward is not supported. vpp_degree shortens the bubble")
+        return self
+
+    def asked(self, name: str) -> int | None:
+        """Paddle's defaults are all 1. Here, what is not set is chosen."""
+        return getattr(self, name) if self.enable and name in self.model_fields_set else None
 
 
 class _FusedPasses(_Section):
@@ -123,6 +140,7 @@ class _Amp(_Section):
 class _Recompute(_Section):
     #: The modules' names; by default, each of a series of like layers.
     layers: list[str] = []
+    granularity: Literal["full", "selective"] = "full"
 
 
 def _bytes(size: Any) -> int | None:

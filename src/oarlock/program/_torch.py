@@ -69,6 +69,17 @@ def without_autograd() -> Any:
     return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
+def autograd_clock() -> int:
+    """The number that autograd's next node will have."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_autograd_node() -> int | None:
+    """The number of the node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
 def fake_mode() -> FakeTensorMode:
     return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 

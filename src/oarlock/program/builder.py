@@ -60,13 +60,13 @@ class Builder:
     def __init__(self) -> None:
         self.program = Program()
         #: What goes into each new node's `meta`.
-        self.context: dict[str, Any] = {"backward": False, "layer": ""}
+        self.context: dict[str, Any] = {"backward": False, "layer": "", "span": 0}
         self._known: dict[Hashable, fx.Node] = {}
 
     def begin_backward(self) -> None:
         # What the backward pass computes again, it does so to save memory.
         self._known.clear()
-        self.context = {"backward": True}
+        self.context = {"backward": True, "span": self.context["span"]}
 
     def add(self, target: Any, arguments: Arguments, type: Any, draw: int | None = None) -> fx.Node:
         if isinstance(source := arguments.get("self"), fx.Node):

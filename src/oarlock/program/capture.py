@@ -20,6 +20,7 @@ from oarlock.base.errors import CaptureError, OarlockError, UnfitCallError
 from oarlock.program import _torch
 from oarlock.program._torch import pytree
 from oarlock.program.attributes import lending
+from oarlock.program.constants import CausalMasks
 from oarlock.program.program import Outputs, Program, Role, TensorType, type_of
 from oarlock.program.recorder import FusedDropoutError, Recorder
 from oarlock.program.trees import flatten
@@ -105,6 +106,8 @@ def _record(
         reassigned = stack.enter_context(_faked(modules, fakes))
         stack.enter_context(_following_layers(modules[0], recorder))
         stack.enter_context(recorder)
+        # In backward too, where checkpointing must repeat what forward did.
+        stack.enter_context(CausalMasks(recorder.known, recorder.node))
         with torch.set_grad_enabled(bool(trained)), _refusing_python_randomness():
             loss, returned = step(inputs, recorder)
             _carry_over(reassigned(), recorder)
@@ -118,6 +121,7 @@ def _record(
     kept = {k: x for k, x in updates.items() if program.inputs[k].meta["role"] is not Role.BATCH}
     program.finish(Outputs(results, gradients, kept))
     program.remove_unused()
+    program.device_type = device.type
     return Captured(program, recorder.constants, _restructuring(leaves, spec))
 
 
@@ -202,10 +206,12 @@ def _following_layers(model: nn.Module, recorder: Recorder) -> Iterator[None]:
     def enter(module: nn.Module, _: Any) -> None:
         stack.append(names.get(module, stack[-1]))
         builder.context["layer"] = stack[-1]
+        recorder.begin_span()
 
     def leave(*_: Any) -> None:
         stack.pop()
         builder.context["layer"] = stack[-1]
+        recorder.begin_span()
 
     with contextlib.ExitStack() as hooks:
         for module in names:

@@ -1,12 +1,12 @@
 """Which values share memory, and how much of it a program has in use at each point."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import fx
 
 from oarlock.program._torch import OpOverload, signature_of
-from oarlock.program.program import Program, is_item, result_types, type_of
+from oarlock.program.program import Program, is_item, origin_of, result_types, type_of
 
 aten = torch.ops.aten
 
@@ -42,18 +42,21 @@ def last_readers(program: Program, owner: dict[fx.Node, fx.Node]) -> dict[fx.Nod
     }
 
 
-def bytes_in_use(program: Program) -> Iterator[tuple[fx.Node, int]]:
-    """While each call runs, and at the end. The program's inputs do not count."""
+def bytes_in_use(
+    program: Program, besides: Collection[fx.Node] = ()
+) -> Iterator[tuple[fx.Node, int]]:
+    """While each call runs, and at the end, `besides` the inputs and what those calls make."""
     owner = owners(program)
     freed: dict[fx.Node, int] = {}
     for value, reader in last_readers(program, owner).items():
-        if value.op == "call_function" and not isinstance(value.meta["type"], list | None):
+        is_counted = value.op == "call_function" and origin_of(value)[0] not in besides
+        if is_counted and not isinstance(value.meta["type"], list | None):
             freed[reader] = freed.get(reader, 0) + type_of(value).nbytes
     held = 0
     for node in program.graph.nodes:
         if node.op == "output":
             yield node, held
-        elif node.op == "call_function" and not is_item(node):
+        elif node.op == "call_function" and not is_item(node) and node not in besides:
             values = list(node.users) if isinstance(node.meta["type"], list) else [node]
             kept = sum(type_of(x).nbytes for x in values if owner[x] is x and x.meta["type"])
             is_new = viewed(node) is None and "shares" not in node.meta

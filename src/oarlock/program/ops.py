@@ -101,6 +101,14 @@ def cross_entropy_backward(
     return result.scatter_add_(1, (target * counted).long().unsqueeze(1), -by_row)
 
 
+def total_weight(
+    target: Tensor, weight: Tensor | None, ignore_index: int, dtype: torch.dtype
+) -> Tensor:
+    """What `nll_loss` divides by. Apart from the scores, it is known before they are."""
+    counted = target != ignore_index
+    return (counted if weight is None else weight[target * counted] * counted).sum().to(dtype)
+
+
 def look_up(weight: Tensor, indices: Tensor, first_row: int, rows: int) -> Tensor:
     """`embedding`, where `weight` is part of a table of `rows`. Other ranks' rows come as zeros."""
     if indices.is_cpu and indices.numel() and not 0 <= indices.min() <= indices.max() < rows:

@@ -4,8 +4,12 @@ Arguments are all given by name. A node's `meta` has its `type` and, where they 
 
 - `backward`: it belongs to the backward pass.
 - `layer`: the path of the module that was running.
+- `span`: the number of its stretch of forward, between a module's entry or exit and the next. A
+  node of the backward pass has that of the node that it differentiates.
 - `draw`: it is random. Nodes with one draw give the same values.
 - `pin`: the layout that the user has asked for.
+- `message`: what it sends or receives.
+- `when`: with micro-batches, that only the first or the last runs it.
 - `role` and `key`, on an input: what it is, and which.
 """
 
@@ -53,6 +57,25 @@ class Role(StrEnum):
     RUNTIME = "runtime"
 
 
+class When(StrEnum):
+    #: Its value then serves all micro-batches.
+    FIRST = "first"
+    EVERY = "every"
+    #: It reads what the micro-batches have added up.
+    LAST = "last"
+
+
+class Message(NamedTuple):
+    #: The name of a collective, "send" or "recv".
+    kind: str
+    #: The global ranks that take part, a root or a sender first. Planning does not know them.
+    ranks: tuple[int, ...]
+    #: Of the whole tensor, as it is before a scatter or after a gather.
+    nbytes: int
+    #: How often a step sends it.
+    times: int = 1
+
+
 class Outputs(NamedTuple):
     results: list[Any]
     #: By the key of an input: its gradient, and its new value if the step changes it.
@@ -67,6 +90,9 @@ class Program:
         self.graph = fx.Graph()
         self.inputs: dict[str, fx.Node] = {}
         self.outputs = Outputs([], {}, {})
+        #: What it needs to run: the kind of device and, once it has been planned, the bytes.
+        self.device_type, self.peak_bytes = "cpu", 0
+        self._fingerprint = -1, ""
 
     def add_input(self, key: str, role: Role, type: TensorType | None) -> fx.Node:
         node = self.inputs[key] = self.graph.create_node("placeholder", key, name=_identifier(key))
@@ -91,6 +117,16 @@ class Program:
         self.outputs = outputs
         self.graph.output((outputs.results, outputs.gradients, outputs.updates))
 
+    def replace(self, old: fx.Node, new: fx.Node) -> None:
+        """Wherever it is read or returned."""
+        old.replace_all_uses_with(new)
+        self.reread_outputs()
+
+    def reread_outputs(self) -> None:
+        (output,) = self.graph.find_nodes(op="output")
+        results, gradients, updates = output.args[0]
+        self.outputs = Outputs(list(results), dict(gradients), dict(updates))
+
     def remove_unused(self) -> None:
         for node in reversed(self.graph.nodes):
             if node.op == "call_function" and not node.users:
@@ -99,10 +135,33 @@ class Program:
     def calls(self) -> Iterator[fx.Node]:
         return (n for n in self.graph.nodes if n.op == "call_function" and not is_item(n))
 
+    def copy(self) -> "Program":
+        """Its nodes have the same names."""
+        twin, copies = Program(), dict[fx.Node, fx.Node]()
+        twin.graph.graph_copy(self.graph, copies)
+        twin.inputs = {key: copies[node] for key, node in self.inputs.items()}
+        results, *tables = self.outputs
+        copied = ({key: copies[node] for key, node in table.items()} for table in tables)
+        twin.finish(Outputs([copies[node] for node in results], *copied))
+        twin.device_type = self.device_type
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Ranks send their programs to the one that maps them."""
+        from oarlock.program import pickling
+
+        return pickling.rebuilt, (pickling.flattened(self),)
+
     def fingerprint(self) -> str:
-        """Equal for the same computation, on whichever rank or day it was captured."""
-        pins = [(n.name, str(n.meta["pin"])) for n in self.graph.nodes if "pin" in n.meta]
-        return xxhash.xxh3_128_hexdigest(f"{self}{pins}".encode())
+        """Equal for the same computation, on whichever rank or day it was captured.
+
+        It is worked out again only if the number of nodes has changed.
+        """
+        if self._fingerprint[0] != len(self.graph.nodes):
+            pins = [(n.name, str(n.meta["pin"])) for n in self.graph.nodes if "pin" in n.meta]
+            digest = xxhash.xxh3_128_hexdigest(f"{self}{pins}".encode())
+            self._fingerprint = len(self.graph.nodes), digest
+        return self._fingerprint[1]
 
     def __str__(self) -> str:
         lines = [
@@ -126,6 +185,10 @@ class Program:
 
 def type_of(node: fx.Node) -> TensorType:
     return node.meta["type"]  # type: ignore[no-any-return]
+
+
+def when_of(node: fx.Node) -> When:
+    return origin_of(node)[0].meta.get("when", When.EVERY)  # type: ignore[no-any-return]
 
 
 def result_types(node: fx.Node) -> Sequence[TensorType | None]:
@@ -177,4 +240,5 @@ def _line(node: fx.Node) -> str:
     left = ", ".join(
         f"{n}: {t}" if t and n != "_" else n for n, t in zip(names_, types, strict=False)
     )
-    return f"{left} = " * bool(node.users) + f"{name_of(node.target)}({arguments})"
+    when = f"{node.meta['when']} micro-batch: " if "when" in node.meta else ""
+    return when + f"{left} = " * bool(node.users) + f"{name_of(node.target)}({arguments})"

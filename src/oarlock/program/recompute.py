@@ -1,47 +1,55 @@
 """Passes that have the backward pass compute a value again, so that it need not be kept."""
 
 from collections.abc import Callable, Collection
-from typing import Any
 
 import torch
 from torch import fx
 
-from oarlock.program.program import Program, Role, is_item
+from oarlock.program.layers import enclosing
+from oarlock.program.program import Program, Role, When, name_of, origin_of, when_of
 
 aten = torch.ops.aten
 
 _CHEAP = (aten.reshape.default, aten.permute.default, aten.expand.default, aten._to_copy.default)
+_COSTLY = ("mm", "addmm", "convolution")
+
+
+def weights_in(program: Program) -> set[fx.Node]:
+    """The parameters, and their views and casts."""
+    found = {node for node in program.inputs.values() if node.meta["role"] is Role.PARAMETER}
+    for node in program.calls():
+        if node.target in _CHEAP and node.kwargs["self"] in found:
+            found.add(node)
+    return found
 
 
 def rederive_weights(program: Program) -> None:
     """A view or a cast of a gathered weight would keep it whole until backward."""
-    derived: set[fx.Node] = set()
-    for node in program.calls():
-        source: Any = node.kwargs.get("self")
-        if node.target in _CHEAP and (
-            source in derived or source.meta.get("role") is Role.PARAMETER
-        ):
-            derived.add(node)
-    _repeat(program, lambda node: node in derived)
+    _repeat(program, weights_in(program).__contains__)
 
 
-def recompute(program: Program, layers: Collection[str]) -> None:
-    """Of what these layers compute, only what leaves them is kept."""
+def recompute(program: Program, layers: Collection[str], is_selective: bool = False) -> None:
+    """Of what these layers compute, only what leaves them is kept.
 
-    def block_of(node: fx.Node) -> str | None:
-        layer = (node.args[0] if is_item(node) else node).meta.get("layer") or ""  # type: ignore[union-attr]
-        while layer and layer not in layers:
-            layer = layer.rpartition(".")[0]
-        return layer or None
-
-    blocks = {node: block_of(node) for node in program.graph.nodes if _is_forward(node)}
+    If it `is_selective`, so are the results of linear layers, convolutions and fused attention.
+    """
+    layers, forward = set(layers), filter(_is_forward, program.graph.nodes)
+    blocks = {node: enclosing(origin_of(node)[0].meta.get("layer", ""), layers) for node in forward}
     kept = {
         source
         for node, block in blocks.items()
         for source in node.all_input_nodes
         if blocks.get(source) != block
     }
+    kept.update(
+        x for x in blocks if when_of(x) is not When.EVERY or (is_selective and _is_costly(x))
+    )
     _repeat(program, lambda node: blocks[node] is not None and node not in kept)
+
+
+def _is_costly(node: fx.Node) -> bool:
+    name = name_of(origin_of(node)[0].target)
+    return name in _COSTLY or name.startswith("_scaled_dot_product")
 
 
 def _is_forward(node: fx.Node) -> bool:
@@ -62,7 +70,7 @@ def _repeat(program: Program, should: Callable[[fx.Node], bool]) -> None:
         with program.graph.inserting_before(user):
             for node in sorted(needed, key=order.__getitem__):
                 copies[node] = program.graph.node_copy(node, lambda each: copies.get(each, each))
-                copies[node].meta["backward"] = True
+                copies[node].meta.update(backward=True, span=user.meta["span"], repeats=node.name)
         for source in user.all_input_nodes:
             user.replace_input_with(source, copies.get(source, source))
     program.remove_unused()

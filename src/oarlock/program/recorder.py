@@ -3,6 +3,7 @@
 `make_fx` takes three times as long, and leaves in-place operators to a second trace.
 """
 
+import bisect
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from oarlock.program import _torch, ops
 from oarlock.program._torch import FakeTensor
 from oarlock.program.aliases import Aliases
 from oarlock.program.builder import Arguments, Builder
+from oarlock.program.constants import Constants
 from oarlock.program.decompositions import DECOMPOSITIONS, FILLS
 from oarlock.program.program import Role, TensorType, is_item, name_of
 from oarlock.program.source import call
@@ -40,8 +42,11 @@ class Recorder(_torch.TorchDispatchMode):
         self.inputs: dict[str, Tensor] = {}
         self._aliases = Aliases(self.builder)
         self._fakes: dict[int, Tensor] = {}
-        self._literals: set[str] = set()
+        self._literals: dict[str, Tensor] = {}
+        self.known = Constants(self._literals)
         self._draws: dict[int, int] = {}
+        #: Autograd's clock at the start of each span.
+        self._spans = [0]
 
     def add_input(self, key: str, role: Role, type: TensorType, device: torch.device) -> Tensor:
         """To be called in fake mode, while nothing is being recorded."""
@@ -59,8 +64,14 @@ class Recorder(_torch.TorchDispatchMode):
     def has_read(self, tensor: Tensor) -> bool:
         return tensor in self._aliases or id(tensor) in self._fakes
 
+    def begin_span(self) -> None:
+        if not self.builder.context["backward"]:
+            self.builder.context["span"] = len(self._spans)
+            self._spans.append(_torch.autograd_clock())
+
     def pinned(self, tensor: Tensor, layout: object) -> Tensor:
         """The same value, which the user wants in this layout."""
+        self.begin_span()
         result: Tensor = aten.clone.default(tensor)
         arguments, type = {"self": self.node(tensor)}, TensorType.of(tensor)
         node = self.program.add(
@@ -86,9 +97,12 @@ class Recorder(_torch.TorchDispatchMode):
             return func(*args, **(kwargs or {}))
         if func.namespace in ("c10d", "_c10d_functional"):
             raise CaptureError("It calls a collective itself")
+        context = self.builder.context
+        if context["backward"] and (clock := _torch.running_autograd_node()) is not None:
+            context["span"] = min(context["span"], bisect.bisect(self._spans, clock) - 1)
         if func in _LITERALS and not isinstance(args[0], FakeTensor):
             fake = self._fake(args[0])
-            self._literals.add(self._aliases.node(fake).meta["key"])
+            self._literals[self._aliases.node(fake).meta["key"]] = args[0]
             return fake
         given = _torch.by_name(func, args, kwargs or {})
         arguments = {name: _map_tensors(self._fake, value) for name, value in given.items()}
@@ -195,27 +209,9 @@ class Recorder(_torch.TorchDispatchMode):
 
     def _known_value(self, func: Any, arguments: Arguments) -> Any:
         """`.item()` and the like, of what follows from the shapes alone."""
-        values: dict[fx.Node, Any] = {}
-
-        def value(node: fx.Node) -> Any:
-            if node not in values:
-                values[node] = computed(node)
-            return values[node]
-
-        def computed(node: Any) -> Any:
-            if node.meta.get("key") in self._literals:
-                return self.constants[node.meta["key"]]
-            if _is_impossible_chance(node):
-                return torch.tensor(False)
-            if node.op == "placeholder" or "draw" in node.meta:
-                raise CaptureError("It reads a tensor's value, as `if`, item() and float() do")
-            if is_item(node):
-                return value(node.args[0])[node.args[1]]
-            return call(node.target, dict(fx.map_arg(node.kwargs, value)))
-
-        nodes = self._nodes(arguments)
+        values = self.known.evaluate(self._nodes(arguments))
         with _torch.really():
-            return call(func, dict(fx.map_arg(nodes, value)))
+            return call(func, dict(values))
 
     def _nodes(self, arguments: Arguments) -> Arguments:
         return {name: _map_tensors(self.node, value) for name, value in arguments.items()}
@@ -254,10 +250,3 @@ def _is_random(target: Any, arguments: Arguments) -> bool:
     tags: Iterable[Any] = getattr(target, "tags", ())
     is_seeded = target is ops.dropout_mask or torch.Tag.nondeterministic_seeded in tags
     return is_seeded and arguments.get("dropout_p") != 0 and "backward" not in name_of(target)
-
-
-def _is_impossible_chance(node: Any) -> bool:
-    """`rand() < 0`: LayerDrop asks that even when it is off."""
-    if node.target is not aten.lt.Scalar or node.meta["type"].shape:
-        return False
-    return node.kwargs["self"].target is aten.rand.default and bool(node.kwargs["other"] <= 0)

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
-from oarlock.program import _torch
+from oarlock.program import _torch, turns
 from oarlock.program._torch import OpOverload
-from oarlock.program.program import Program, is_item, name_of
+from oarlock.program.program import Program, When, is_item, name_of, when_of
 
 aten = torch.ops.aten
 
@@ -59,8 +59,12 @@ def last_uses(program: Program) -> dict[fx.Node, list[fx.Node]]:
 
 def to_function(
     program: Program, instead: Mapping[Any, Callable[..., Any]] | None = None
-) -> Callable[[Mapping[str, Any]], tuple[list[Tensor], dict[str, Tensor], dict[str, Tensor]]]:
-    """It takes the inputs by key, and gives the results, the gradients and the updates."""
+) -> Callable[..., Any]:
+    """It takes the inputs by key, and gives the results, the gradients and the updates.
+
+    That of a pipeline's stage also takes a `MicroBatch`, and is a generator that yields at each
+    pause. It gives its outputs if that micro-batch is the last.
+    """
     scope: dict[str, Any] = {}
 
     def text(value: Any) -> str:
@@ -73,7 +77,7 @@ def to_function(
         scope[name := f"k{len(scope)}"] = list(value) if isinstance(value, list) else value
         return name
 
-    lines, ending = ["def step(inputs):"], last_uses(program)
+    lines, ending = ["def step(inputs, batch=None):"], last_uses(program)
     for node in program.graph.nodes:
         if node.op == "output":
             results, *tables = node.args[0]
@@ -90,7 +94,9 @@ def to_function(
             positional, named = split_arguments(node.target, node.kwargs)
             function = (instead or {}).get(node.target) or _fastest(node.target, positional)
             listed = [*map(text, positional), *(f"{name}={text(x)}" for name, x in named.items())]
+            listed += ["batch=batch", f"key={node.name!r}"] * (node.target in turns.STATEFUL)
             expression = f"{text(function)}({', '.join(listed)})"
+        expression = _in_its_turn(node, expression)
         dropped = f"; del {', '.join(map(text, ending[node]))}" if node in ending else ""
         where = f"  # {name_of(node.target)} {node.meta.get('layer', '')!r}" if node.kwargs else ""
         lines.append(f"{text(node)} = {expression}{dropped}{where}")
@@ -100,6 +106,17 @@ def to_function(
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     weakref.finalize(function := scope.pop("step"), linecache.cache.pop, file, None)
     return function  # type: ignore[no-any-return]
+
+
+def _in_its_turn(node: fx.Node, expression: str) -> str:
+    if node.target is turns.pause:
+        return "yield"
+    if (when := when_of(node)) is When.EVERY or node.target in turns.COLLECTING:
+        return expression
+    if when is When.FIRST and any(when_of(x) is not when or x.op == "output" for x in node.users):
+        first, others = f"batch.shared.setdefault({node.name!r}, {expression})", "batch.shared"
+        return f"{first} if batch.is_first else {others}[{node.name!r}]"
+    return f"{expression} if batch.is_{when} else None"
 
 
 def _fastest(target: Any, positional: list[Any]) -> Any:

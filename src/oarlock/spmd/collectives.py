@@ -112,6 +112,10 @@ def all_to_all(
 COLLECTIVES = {each.__name__: each for each in (all_reduce, all_gather, reduce_scatter, all_to_all)}
 
 
+def gather_after_update() -> None:
+    """Stands for what the update, which follows the program, sends."""
+
+
 def take(whole: Tensor, split: Split, peer: int) -> Tensor:
     """A copy of that peer's piece, so that the whole can be freed."""
     piece = split.pieces(whole)[peer].clone(memory_format=torch.contiguous_format)

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from oarlock.program.builder import is_zeros
-from oarlock.program.program import Program, Role, TensorType, type_of
+from oarlock.program.program import Program, Role, TensorType, When, type_of, when_of
 from oarlock.spmd import collectives
 from oarlock.spmd.flow import Value, type_of_value
 from oarlock.spmd.placement import (
@@ -31,6 +31,11 @@ aten = torch.ops.aten
 
 def line_key(axis: int) -> str:
     return f"axis {axis}"
+
+
+def is_weight(value: Value) -> bool:
+    """A parameter, or its working copy."""
+    return value[0].meta.get("role") is Role.PARAMETER
 
 
 class Need(NamedTuple):
@@ -79,12 +84,13 @@ class Conversions:
         shape, dtype = type_of_value(need.value)
         return math.prod(Seat.first(self._seat.mesh).shape(shape, need.placements)) * dtype.itemsize
 
-    def begin_backward(self) -> None:
-        """What is forgotten here is freed after forward, and gathered again."""
-        self.backward = True
-        for value, placements in self._gathered:
-            if self._sharding.regather or value[0].meta.get("role") is Role.PARAMETER:
-                del self._versions[value][placements]
+    def forget_gathered(self) -> None:
+        """What is forgotten between two passes is freed after the one, and gathered again."""
+        sharding = self._sharding
+        for need in list(self._gathered):
+            if not sharding.keeps_weights if is_weight(need.value) else sharding.regather:
+                del self._versions[need.value][need.placements]
+                self._gathered.remove(need)
 
     def fetch(self, needs: Sequence[Need]) -> list[fx.Node]:
         journeys = [self._journey(each) for each in dict.fromkeys(needs) if each not in self]
@@ -125,7 +131,8 @@ class Conversions:
             layouts = each.placements, replaced(each.placements, move.axis, move.target)
             nbytes = max(self.nbytes(Need(each.value, layout)) for layout in layouts)
             if move.collective and nbytes < collectives.ALONE * self._sharding.bucket_bytes:
-                together[move.collective, move.axis, type_of(each.node).dtype].append(each)
+                dtype, when = type_of(each.node).dtype, self._meta(each).get("when")
+                together[move.collective, move.axis, dtype, when].append(each)
             else:
                 yield [each]
         yield from together.values()
@@ -155,8 +162,9 @@ class Conversions:
             collectives.COLLECTIVES[move.collective],
             arguments,
             types,
-            backward=self.backward,
+            **self._meta(batch[0]),
             axis=move.axis,
+            converts=[each.value for each in batch],
             nbytes=nbytes,
             copied=nbytes * copies,
             workspace=nbytes * copies,
@@ -175,7 +183,7 @@ class Conversions:
                 "dtype": type.dtype,
                 "device": self._device,
             }
-            return add(aten.full.default, zeros, type, backward=self.backward)
+            return add(aten.full.default, zeros, type, **self._meta(journey))
         split = journey.split(self._seat, move.target)
         if source.op == "placeholder" and is_one_run(split, type):
             start = sum(split.lengths[:peer])
@@ -185,9 +193,15 @@ class Conversions:
                 "start": start,
                 "end": start + split.lengths[peer],
             }
-            return add(aten.slice.Tensor, rows, type, backward=self.backward)
+            return add(aten.slice.Tensor, rows, type, **self._meta(journey))
         piece = {"whole": source, "split": split, "peer": peer}
-        return add(collectives.take, piece, type, backward=self.backward)
+        return add(collectives.take, piece, type, **self._meta(journey))
+
+    def _meta(self, journey: _Journey) -> dict[str, Any]:
+        when = when_of(journey.node)
+        if is_weight(journey.value):
+            when = When.FIRST if self._sharding.keeps_weights else When.EVERY
+        return {"backward": self.backward} | ({} if when is When.EVERY else {"when": when})
 
     def _next_type(self, journey: _Journey) -> TensorType:
         move, (shape, dtype) = journey.moves[0], type_of_value(journey.value)

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from torch import fx
 
+from oarlock.program import turns
 from oarlock.program.program import Program, TensorType, name_of, operands, origin_of, result_types
 from oarlock.spmd.placement import REPLICATED, Cut
 from oarlock.spmd.rules import rule_of
@@ -48,6 +49,12 @@ class Flow:
             for slot, value in enumerate(values):
                 if value is not None:
                     self.uses[value].append(Use(node, slot))
+        self._constants: set[fx.Node] = set()
+        for node in self.ops:
+            if "draw" not in node.meta and all(
+                x[0] in self._constants for x in self.reads[node] if x
+            ):
+                self._constants.add(node)
 
     def replicated(self, node: fx.Node) -> Option:
         return self.ops[node].replicated if node in self.ops else kept_as(REPLICATED, REPLICATED)
@@ -63,10 +70,9 @@ class Flow:
         while frontier:
             value, cut = frontier.pop()
             producer, index = value
-            for node, slot in (
-                Use(producer, len(self.reads[producer]) + index),
-                *self.uses.get(value, ()),
-            ):
+            # One `arange` serves for both rows and positions, if there are as many of each.
+            onward = () if producer in self._constants else self.uses.get(value, ())
+            for node, slot in (Use(producer, len(self.reads[producer]) + index), *onward):
                 if (node, slot, cut) in tried or not (rule := self.rules.get(node)):
                     continue
                 if (option := rule.cut(self.ops[node], slot, cut)) is None:
@@ -98,9 +104,8 @@ class Flow:
 
     def without_rules(self) -> list[str]:
         """Those that take tensors. Others, such as `arange`, have nothing to gather."""
-        return sorted(
-            {name_of(n.target) for n, rule in self.rules.items() if not rule and self.reads[n]}
-        )
+        bare = (node for node, rule in self.rules.items() if not rule and self.reads[node])
+        return sorted({name_of(x.target) for x in bare if x.target not in turns.STATEFUL})
 
 
 def kept_as(stored: object, updated: object) -> Option:

@@ -1,15 +1,15 @@
 """Writes one rank's program: the same operators on its shards, with collectives between them."""
 
-from collections import deque
+from collections import defaultdict, deque
 from typing import Any
 
 import torch
 from torch import fx
 
-from oarlock.program import memory
-from oarlock.program.program import Outputs, Program, Role, TensorType, result_types
+from oarlock.program import memory, turns
+from oarlock.program.program import Outputs, Program, Role, TensorType, When, result_types, when_of
 from oarlock.spmd import collectives
-from oarlock.spmd.conversions import Conversions, Need
+from oarlock.spmd.conversions import Conversions, Need, is_weight
 from oarlock.spmd.flow import Flow
 from oarlock.spmd.placement import REPLICATED, Cut, Placements, Seat, route
 from oarlock.spmd.rules.rule import Local
@@ -19,6 +19,7 @@ aten = torch.ops.aten
 
 #: The input from which a step's random values follow. It is the same on all ranks.
 SEED = "seed"
+_KEPT_META = ("backward", "layer", "draw", "when", "role", "arrival")
 
 
 def partition(flow: Flow, sharding: Sharding, seat: Seat, device: torch.device) -> Program:
@@ -40,11 +41,14 @@ class _Partitioner:
             ]
             for node, values in flow.reads.items()
         }
-        #: The weights that must be gathered, in the order of their use, forward and backward.
-        self._gathers: dict[bool, deque[Need]] = {False: deque(), True: deque()}
+        #: The weights that must be gathered, in the order of their use, for each pass.
+        self._gathers: dict[tuple[int, bool], deque[Need]] = defaultdict(deque)
+        self._pass = 0, False
         #: Gradients that are ready, and wait for others to be reduced with.
         self._open_bucket: list[Need] = []
         self._open_bytes = 0
+        #: The operators that will add some of those to the earlier micro-batches'.
+        self._put_off: dict[fx.Node, None] = {}
 
     def run(self) -> Program:
         flow, values = self._flow, self._values
@@ -58,15 +62,30 @@ class _Partitioner:
             )
         if any("draw" in node.meta for node in flow.ops):
             self._program.add_input(SEED, Role.RUNTIME, None)
+        passes, pauses = {}, 0
         for node in flow.ops:
+            passes[node] = pauses, node.meta["backward"]
+            pauses += node.target is turns.pause
             gathers = (each for each in self._needs[node] if each and self._is_gather(each))
-            self._gathers[node.meta["backward"]].extend(gathers)
+            self._gathers[passes[node]].extend(gathers)
         results = [Need(each, (REPLICATED,) * len(self._seat.mesh)) for each in flow.results]
         for node in flow.ops:
-            if node.meta["backward"] and not values.backward:
-                values.begin_backward()
-            self._emit(node)
-            self._collect_gradients(node)
+            if passes[node] != self._pass:
+                self._pass, values.backward = passes[node], node.meta["backward"]
+                values.forget_gathered()
+            needs: Any = self._needs[node]
+            if node.target is turns.pause or any(x.value[0] in self._put_off for x in needs):
+                self._close_bucket()
+            if node.target is turns.accumulate and needs[0] not in values:
+                self._put_off[node] = None
+                self._add_to_bucket(needs[0])
+            else:
+                self._emit(node)
+                self._collect_gradients(node)
+            if self._open_bytes >= self._sharding.bucket_bytes:
+                self._close_bucket()
+        if self._put_off:
+            self._close_bucket()
         return self._finish(results)
 
     def _emit(self, node: fx.Node) -> None:
@@ -84,7 +103,7 @@ class _Partitioner:
         types = [
             t and self._local_type(t, x) for t, x in zip(result_types(node), outputs, strict=True)
         ]
-        meta = {key: node.meta[key] for key in ("backward", "layer", "draw") if key in node.meta}
+        meta = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
         if "draw" in meta:
             self._reseed(meta["draw"], outputs[0])
         is_single = isinstance(node.meta["type"], TensorType)
@@ -100,7 +119,7 @@ class _Partitioner:
                 )
 
     def _is_gather(self, need: Need) -> bool:
-        if need.value[0].meta.get("role") is not Role.PARAMETER:
+        if not is_weight(need.value):
             return False
         return any(
             each.collective for each in route(self._sharding.of_value(need.value), need.placements)
@@ -110,7 +129,7 @@ class _Partitioner:
         """If a weight must be gathered now, the next few that fit in its bucket come along."""
         if not any(each not in self._values and self._is_gather(each) for each in needs):
             return []
-        queue, room, bucket = self._gathers[self._values.backward], self._sharding.bucket_bytes, []
+        queue, room, bucket = self._gathers[self._pass], self._sharding.bucket_bytes, []
         while queue and (
             queue[0] in self._values or self._values.nbytes(queue[0]) <= room or queue[0] in needs
         ):
@@ -127,12 +146,19 @@ class _Partitioner:
                     and (need := self._needs[user][slot])
                     and need not in self._values
                 ):
-                    self._open_bucket.append(need)
-                    as_made = Need(need.value, self._sharding.of_value(need.value))
-                    self._open_bytes += self._values.nbytes(as_made)
-        if self._open_bytes >= self._sharding.bucket_bytes:
-            self._values.fetch(self._open_bucket)
-            self._open_bucket, self._open_bytes = [], 0
+                    self._add_to_bucket(need)
+
+    def _add_to_bucket(self, need: Need) -> None:
+        self._open_bucket.append(need)
+        as_made = Need(need.value, self._sharding.of_value(need.value))
+        self._open_bytes += self._values.nbytes(as_made)
+
+    def _close_bucket(self) -> None:
+        self._values.fetch(self._open_bucket)
+        put_off, self._put_off, self._open_bucket, self._open_bytes = self._put_off, {}, [], 0
+        for node in put_off:
+            self._emit(node)
+            self._collect_gradients(node)
 
     def _finish(self, results: list[Need]) -> Program:
         gradients, updates = (
@@ -148,13 +174,14 @@ class _Partitioner:
                 taken.add(owner[node])
                 return node
             copy = {"self": node, "memory_format": torch.contiguous_format}
-            return self._program.add(
-                aten.clone.default, copy, node.meta["type"], backward=self._values.backward
-            )
+            meta: dict[str, Any] = {"backward": self._values.backward}
+            meta |= {"when": When.LAST} if when_of(node) is When.LAST else {}
+            return self._program.add(aten.clone.default, copy, node.meta["type"], **meta)
 
         returned = [next_one() for _ in results]
         tables = ({key: next_one() for key in table} for table in (gradients, updates))
         self._program.finish(Outputs(returned, *tables))
+        self._program.device_type = self._device.type
         return self._program
 
     def _reseed(self, draw: int, placements: Placements) -> None:

@@ -7,17 +7,18 @@ from typing import Any
 import torch
 from torch import fx
 
-from oarlock.program import memory, ops
+from oarlock.program import memory, ops, turns
 from oarlock.program._torch import OpOverload
 from oarlock.program.program import (
-    Outputs,
     Program,
     Role,
     TensorType,
+    When,
     is_item,
     operands,
     origin_of,
     type_of,
+    when_of,
 )
 from oarlock.program.source import BINDINGS_WITH_OUT, split_arguments
 from oarlock.spmd import collectives
@@ -76,10 +77,13 @@ def _spent_test(program: Program) -> Callable[[fx.Node, fx.Node, bool], bool]:
     """Tells whether a value fills memory that nothing needs once this reader is done."""
     owner = memory.owners(program)
     last_reader = memory.last_readers(program, owner)
+    # Other micro-batches read these later, or a message that is on its way does.
+    lasting = {node for node in owner if when_of(node) is When.FIRST}
+    lasting |= {owner[x.all_input_nodes[0]] for x in program.calls() if x.target is turns.send}
 
     def is_spent(value: fx.Node, reader: fx.Node, may_be_permuted: bool) -> bool:
         root = owner[value]
-        if root.op == "placeholder" or last_reader[root] is not reader:
+        if root.op == "placeholder" or root in lasting or last_reader[root] is not reader:
             return False
         if any(owner[each] is root and each is not value for each in reader.all_input_nodes):
             return False
@@ -128,10 +132,15 @@ def _overlap(program: Program) -> None:
 
     At most two run at a time, which bounds the memory that they hold.
     """
-    graph, waits, previous_gather = program.graph, [], None
-    for node in [each for each in program.calls() if "axis" in each.meta]:
+    graph, previous_gather = program.graph, None
+    for node in [x for x in program.calls() if "axis" in x.meta or x.target is turns.pause]:
+        if node.target is turns.pause:
+            previous_gather = None
+            continue
         tensors = [each for name, each in operands(node) if name == "tensors"]
-        is_of_weights = all(each.op == "placeholder" for each in tensors)
+        is_of_weights = node.target is collectives.all_gather and all(
+            "role" in x.meta for x in tensors
+        )
         is_early = (
             is_of_weights
             and previous_gather
@@ -144,43 +153,51 @@ def _overlap(program: Program) -> None:
             )
         start.meta["type"] = TensorType((in_flight + start.meta.pop("workspace"),), torch.uint8)
         node.target, node.kwargs, node.meta["holds"] = collectives.wait, {"started": start}, tensors
-        waits.append(node)
         previous_gather = node if is_of_weights else previous_gather
+    _wait_late(graph)
 
-    waiting: list[fx.Node] = []
+
+def _wait_late(graph: fx.Graph) -> None:
+    #: Each wait that is put off, with what only passes its results on.
+    trains: list[list[fx.Node]] = []
     for node in list(graph.nodes):
+        needed = [train for train in trains if any(x in train for x in node.all_input_nodes)]
         if node.target is collectives.wait:
-            waiting.append(node)
-        elif not (is_item(node) and node.args[0] in waiting):
-            needed = {each.args[0] for each in node.all_input_nodes if is_item(each)}
-            overdue = waiting[:-1] if "axis" in node.meta else []
-            for wait in [each for each in waiting if each in needed or each in overdue]:
-                waiting.remove(wait)
-                for each in (wait, *wait.users):
+            trains.append([node])
+        elif needed and (is_item(node) or node.target is turns.accumulate):
+            needed[0].append(node)
+        else:
+            overdue = trains if node.target is turns.pause else trains[:-1] * ("axis" in node.meta)
+            for train in [each for each in trains if each in needed or each in overdue]:
+                trains.remove(train)
+                for each in train:
                     node.prepend(each)
 
 
 def _moved_meta(node: fx.Node) -> dict[str, Any]:
-    moved = {key: node.meta.pop(key) for key in ("axis", "nbytes", "copied", "workspace")}
-    return moved | {"backward": node.meta["backward"]}
+    moved = {
+        key: node.meta.pop(key) for key in ("axis", "nbytes", "copied", "workspace", "converts")
+    }
+    return moved | _timing_of(node)
+
+
+def _timing_of(node: fx.Node) -> dict[str, Any]:
+    return {key: node.meta[key] for key in ("backward", "when") if key in node.meta}
 
 
 def _fuse(program: Program) -> None:
     """Hands each run of ATen operators to Inductor. Collectives and random draws end a run."""
 
-    def is_fusable(node: fx.Node) -> bool:
-        call: Any = node.args[0] if is_item(node) else node
-        return isinstance(call.target, OpOverload) and "draw" not in call.meta
+    def kind_of(node: fx.Node) -> When | None:
+        call = origin_of(node)[0]
+        is_fusable = isinstance(call.target, OpOverload) and not call.meta.keys() & {"draw", "role"}
+        return when_of(node) if is_fusable else None
 
-    runs = [
-        list(run) for fusable, run in itertools.groupby(program.graph.nodes, is_fusable) if fusable
-    ]
+    runs = [list(run) for kind, run in itertools.groupby(program.graph.nodes, kind_of) if kind]
     for run in runs:
         if sum(memory.viewed(each) is None for each in run) > 1:
             _replace(program, run)
-    (output,) = program.graph.find_nodes(op="output")
-    results, gradients, updates = output.args[0]
-    program.outputs = Outputs(list(results), dict(gradients), dict(updates))
+    program.reread_outputs()
 
 
 def _replace(program: Program, run: Sequence[fx.Node]) -> None:
@@ -208,7 +225,7 @@ def _replace(program: Program, run: Sequence[fx.Node]) -> None:
 
     with program.graph.inserting_before(run[0]):
         call = program.add(
-            fused, {"tensors": inputs}, [*map(type_of, outputs)], backward=run[0].meta["backward"]
+            fused, {"tensors": inputs}, [*map(type_of, outputs)], **_timing_of(run[0])
         )
         for index, each in enumerate(outputs):
             each.replace_all_uses_with(program.item(call, index), lambda user: user not in inside)

@@ -29,6 +29,8 @@ class Sharding:
     bucket_bytes: int
     #: Whether activations that were gathered in forward are gathered again in backward, not kept.
     regather: bool = False
+    #: Whether weights are gathered once for all micro-batches, and not for each pass.
+    keeps_weights: bool = False
 
     def of_value(self, value: Value) -> Placements:
         return tuple(axis[value[0].name].outputs[value[1]] for axis in self.axes)

@@ -164,6 +164,19 @@ def whole_value(tensor: Tensor) -> Tensor:
     return local_of(tensor).new_full((), filler).expand(tensor.shape)
 
 
+def on_every_rank(tensor: Tensor) -> Tensor:
+    """`whole_value`, also for the ranks outside its mesh. All ranks of the job call it."""
+    whole, transport = whole_value(tensor), world.member_transport(None)
+    if (
+        not isinstance(tensor, DTensor)
+        or (mesh := dtensors.layout_of(tensor).mesh).size == transport.size
+    ):
+        return whole
+    whole = whole.clone(memory_format=torch.contiguous_format)
+    transport.broadcast(whole, mesh.process_ids[0], sync=True)
+    return whole
+
+
 class _Convert(torch.autograd.Function):
     """Forward, the same value in another layout, None standing for a plain tensor. Backward, the
     gradient in the layout that the value came from."""

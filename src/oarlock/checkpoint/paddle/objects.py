@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from oarlock.base import durable
 from oarlock.base.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -20,7 +21,7 @@ from oarlock.base.errors import (
     MissingCheckpointError,
     unknown_name,
 )
-from oarlock.checkpoint import background, durable
+from oarlock.checkpoint import background
 from oarlock.checkpoint.paddle import pickles
 from oarlock.checkpoint.paddle.pickles import mapped
 

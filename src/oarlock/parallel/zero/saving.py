@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
+from oarlock.base import durable
 from oarlock.base.errors import ArgumentError
-from oarlock.checkpoint import durable
 from oarlock.checkpoint.paddle import objects, pickles
 from oarlock.checkpoint.team import Team
 from oarlock.comm import world

@@ -14,6 +14,7 @@ from oarlock.comm.objects import everyones
 from oarlock.comm.transport import Transport
 from oarlock.parallel._torch import has_hooks
 from oarlock.parallel.clip import retire
+from oarlock.parallel.optimizer import exchange_parameters
 from oarlock.tensor.dtensors import laid_out
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh
@@ -114,7 +115,4 @@ def cut_parameters(
     for layer in module.modules():
         for name, whole in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
             setattr(layer, name, pieces.get(whole, whole))
-    for group in optimizer.param_groups:
-        group["params"][:] = [pieces.get(each, each) for each in group["params"]]
-    for stepped in [each for each in optimizer.state if each in pieces]:
-        optimizer.state[pieces[stepped]] = optimizer.state.pop(stepped)
+    exchange_parameters(optimizer, pieces)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from oarlock.program import ops
+from oarlock.program import ops, turns
 from oarlock.program.decompositions import ELEMENTWISE_LOSSES
 from oarlock.spmd.rules.rule import Op, Rule, aten, rule
 
@@ -11,6 +11,7 @@ _LINEAR: dict[Any, Sequence[Sequence[str]]] = {
     **dict.fromkeys(aten("add.Tensor sub.Tensor"), (("self", "other"),)),
     **dict.fromkeys(aten("mul.Tensor"), (("self",), ("other",))),
     **dict.fromkeys(aten("div.Tensor neg clone alias _to_copy"), (("self",),)),
+    turns.accumulate: (("tensor",),),
 }
 # PyTorch tags most others as pointwise.
 _UNTAGGED = aten("""

@@ -159,6 +159,11 @@ def _likelihood_loss(op: Op) -> Rule | None:
     return Rule(inputs, [rows], summed=rows if op["reduction"] else ())  # type: ignore[arg-type]
 
 
+@rule(ops.total_weight)
+def _total_weight(op: Op) -> Rule:
+    return Rule({"target": (rows := op.labels("target"))}, [], summed=rows)
+
+
 @rule(ops.cross_entropy_backward)
 def _cross_entropy_backward(_: Op) -> Rule:
     return Rule({"log_probabilities": "n_", "target": "n", "gradient": "n"}, ["n_"])

@@ -2,24 +2,31 @@
 
 import dataclasses
 import json
+import math
 import os
 import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal, TypeAlias
 
 import pydantic
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
+from oarlock.base import durable
 from oarlock.base.errors import PlanError, in_ranges
 from oarlock.base.sizes import format_size
-from oarlock.checkpoint import durable
+from oarlock.program.program import Role, type_of
+from oarlock.spmd.flow import Flow
 from oarlock.spmd.placement import Cut, Placement, parse_placement
 from oarlock.spmd.rules.rule import Option
+from oarlock.spmd.schedules import ScheduleName
 from oarlock.spmd.sharding import Residence, Sharding
 
-VERSION = 1
+VERSION = 2
+#: A plan must fit with this much to spare, for the scratch memory of kernels.
+HEADROOM = 1.05
+Recompute: TypeAlias = Literal["none", "selective", "full"]
 _FORMAT = "oarlock-plan"
 _MOST_ROWS = 40
 
@@ -34,6 +41,8 @@ class TensorPlan:
     #: For each axis of the mesh.
     stored: list[_PlacementText]
     updated: list[_PlacementText]
+    #: The stage of the pipeline that holds it.
+    stage: NonNegativeInt = 0
 
     @property
     def residence(self) -> Residence:
@@ -46,6 +55,23 @@ class Traffic:
     axis: int
     count: int
     nbytes: int
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """How a step runs in micro-batches. The plan's first axis is then that of the stages."""
+
+    schedule: ScheduleName
+    virtual_stages: PositiveInt
+    micro_batches: PositiveInt
+    #: The rows of one, over all ranks. Another batch is cut into no larger ones.
+    rows: NonNegativeInt
+    #: Among a stage's axes, the one along which the batch is cut, and its ZeRO level.
+    data_axis: NonNegativeInt | None
+    zero: Literal[0, 1, 2, 3]
+    recompute: Recompute
+    #: Whether its other axes cut all matrices, and never gather them.
+    is_tensor_parallel: bool
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,6 +102,24 @@ class Plan:
     regather: bool = False
     overlaps: bool = False
     keeps_buffers: bool = False
+    pipeline: Pipeline | None = None
+    #: What its matrix products were predicted in.
+    dtype: str | None = None
+
+    @property
+    def stages(self) -> int:
+        """Those of its pipeline; 1 if it has none."""
+        return self.mesh[0] if self.pipeline else 1
+
+    @property
+    def stage_mesh(self) -> list[int]:
+        """The axes within a stage, to which placements refer."""
+        return self.mesh[1:] if self.pipeline else self.mesh
+
+    @property
+    def fits(self) -> bool:
+        """Whether the peak is under the limit, with 5% to spare."""
+        return math.ceil(self.peak_bytes * HEADROOM) <= self.memory_limit
 
     @property
     def peak_bytes(self) -> int:
@@ -101,8 +145,10 @@ class Plan:
             content = json.loads(text)
             if not isinstance(content, dict) or content.pop("format", None) != _FORMAT:
                 raise ValueError(f'it lacks "format": "{_FORMAT}"')
-            if (version := content.pop("version", None)) != VERSION:
-                raise ValueError(f"it has version {version}, and this release reads {VERSION}")
+            if (version := content.pop("version", None)) not in range(1, VERSION + 1):
+                raise ValueError(
+                    f"it has version {version}, and this release reads up to {VERSION}"
+                )
             return _SCHEMA.validate_python(content)
         except pydantic.ValidationError as error:
             fault = error.errors()[0]
@@ -127,6 +173,7 @@ class Plan:
     def __repr__(self) -> str:
         mesh = "x".join(map(str, self.mesh))
         lines = [f"Mesh {mesh}: {self.origin}.", "", *_aligned(self._rows()), ""]
+        lines += self._stages()
         for each in self.collectives:
             axis = f" on axis {each.axis}" * (len(self.mesh) > 1)
             lines.append(
@@ -145,15 +192,36 @@ class Plan:
         alike = defaultdict(list)
         for key, each in self.parameters.items():
             stored, updated = (", ".join(map(_in_words, x)) for x in each.residence)
-            alike[
-                re.sub(r"(?<![^.])\d+(?![^.])", "*", key), str(each.shape), stored, updated
-            ].append(key)
+            pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", key)
+            alike[pattern, str(each.shape), stored, updated].append(key)
         rows = [(_joint_name(keys), *rest) for (_, *rest), keys in alike.items()]
         more = [(f"and {len(rows) - _MOST_ROWS} more", "", "", "")] * (len(rows) > _MOST_ROWS)
         return [("Parameter", "Shape", "Stored", "Updated"), *rows[:_MOST_ROWS], *more]
 
+    def _stages(self) -> list[str]:
+        held = defaultdict(list)
+        for key, each in self.parameters.items():
+            held[each.stage].append(re.sub(r"((?<![^.])\d+)\..*|\.[^.]*$", r"\1", key))
+        lines = [f"Stage {x}: {_in_short(held[x])}" for x in range(self.stages) if self.stages > 1]
+        return [*lines[:_MOST_ROWS], ""] if lines else []
+
 
 _SCHEMA = pydantic.TypeAdapter(Plan)
+
+
+def parameters_under(flow: Flow, sharding: Sharding) -> dict[str, TensorPlan]:
+    return {
+        node.meta["key"]: TensorPlan(
+            [*type_of(node).shape],
+            *([*map(str, each)] for each in sharding.residence(node)),  # type: ignore[arg-type]
+        )
+        for node in flow.inputs
+        if node.meta["role"] is Role.PARAMETER
+    }
+
+
+def operators_under(flow: Flow, sharding: Sharding) -> dict[str, list[str]]:
+    return {node.name: [str(axis[node.name]) for axis in sharding.axes] for node in flow.nodes}
 
 
 def sharding_of(plan: Plan) -> Sharding:
@@ -164,9 +232,21 @@ def sharding_of(plan: Plan) -> Sharding:
     }
     axes = [
         {name: parsed[each[axis]] for name, each in plan.operators.items() if each[axis:]}
-        for axis in range(len(plan.mesh))
+        for axis in range(len(plan.stage_mesh))
     ]
-    return Sharding(tuple(plan.mesh), axes, plan.bucket_bytes, plan.regather)
+    keeps_weights = plan.pipeline is not None and plan.pipeline.zero < 3
+    return Sharding(tuple(plan.stage_mesh), axes, plan.bucket_bytes, plan.regather, keeps_weights)
+
+
+def _in_short(layers: list[str]) -> str:
+    """
+    >>> _in_short(["wte", "h.0", "h.0", "h.1", "h.4"])
+    'wte, h.{0,1,4}'
+    """
+    alike = defaultdict(list)
+    for each in dict.fromkeys(layers):
+        alike[re.sub(r"(?<![^.])\d+$", "*", each)].append(each)
+    return ", ".join(map(_joint_name, alike.values()))
 
 
 def _joint_name(keys: list[str]) -> str:

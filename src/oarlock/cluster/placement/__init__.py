@@ -1,0 +1,1 @@
+"""Which device each rank should have, so that heavy traffic takes fast links."""

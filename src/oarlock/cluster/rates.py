@@ -1,0 +1,151 @@
+"""What ranks really get out of a cluster, in seconds and bytes: the cost model's constants."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+from oarlock.base.errors import ClusterError
+from oarlock.cluster.cluster import Cluster
+from oarlock.cluster.parts import DEFAULT_BANDWIDTH, Device
+from oarlock.cluster.presets import PRESETS, Efficiency, preset_for
+from oarlock.cluster.routes import bandwidth_of
+
+#: The share of a link's stated bandwidth that a collective gets: in a machine, and between two.
+_INSIDE, _BETWEEN = 0.70, 0.85
+#: The seconds of one hop, where the cluster does not say.
+_HOP_INSIDE, _HOP_BETWEEN = 2e-6, 10e-6
+#: The seconds of the smallest operator, on a CPU and on an accelerator.
+_OVERHEADS = 2e-6, 6e-6
+_MEASURED = Efficiency(products=1, attention=0.55, memory=1)
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Those of the slowest device, for which all wait."""
+
+    is_cpu: bool
+    #: A second: in large matrix products of float32 and of 16-bit floats.
+    flops: float
+    half_flops: float
+    #: As multiples of those: fused attention's rate, and the data sheet's.
+    attention: float
+    peak: float
+    #: Bytes read and written a second, by an elementwise operator.
+    bandwidth: float
+    #: The seconds that the smallest operator takes.
+    overhead: float
+
+
+@dataclass(frozen=True)
+class Line:
+    """What the slowest of several groups gets, while all of them communicate."""
+
+    #: The seconds that the smallest collective, or message, takes.
+    latency: float = 0.0
+    #: Bytes a second that one rank sends while it receives as many.
+    bandwidth: float = math.inf
+
+
+def kernels_of(devices: Iterable[Device]) -> Kernels:
+    kinds = {_kernels(each) for each in devices}
+    rates = (
+        min(getattr(each, name) for each in kinds)
+        for name in ("flops", "half_flops", "attention", "peak", "bandwidth")
+    )
+    is_cpu, overhead = any(x.is_cpu for x in kinds), max(x.overhead for x in kinds)
+    return Kernels(is_cpu, *rates, overhead=overhead)  # type: ignore[misc]
+
+
+def memory_of(devices: Iterable[Device]) -> int:
+    """The bytes of the smallest."""
+    return int(min(_figure(each, "memory") for each in devices) * 2**30)
+
+
+def _kernels(device: Device) -> Kernels:
+    preset = preset_for(device.model, device.memory)
+    like = preset or PRESETS["A100-80GB" if device.is_accelerator else "CPU"]
+    efficiency = _MEASURED if device.measured else like.efficiency
+    single = device.sp_gflops or (preset and preset.sp_gflops) or _figure(device, "hp_gflops")
+    half = device.hp_gflops or (preset and preset.hp_gflops) or single
+    # An unknown device is taken to have as many bytes for each FLOP as a common one.
+    bandwidth = device.memory_bandwidth or like.memory_bandwidth * (
+        1 if preset else half / like.hp_gflops
+    )
+    return Kernels(
+        not device.is_accelerator,
+        single * 1e9 * efficiency.products,
+        half * 1e9 * efficiency.products,
+        efficiency.attention / efficiency.products,
+        1 / efficiency.products,
+        bandwidth * 1e9 * efficiency.memory,
+        device.overhead * 1e-3 or _OVERHEADS[device.is_accelerator],
+    )
+
+
+def _figure(device: Device, name: str) -> float:
+    if figure := getattr(device, name) or getattr(preset_for(device.model, device.memory), name, 0):
+        return float(figure)
+    raise ClusterError(
+        f"Device {device.global_id} of machine {device.machine.id} has no {name}, and its model "
+        f"({device.model!r}) is none of {', '.join(PRESETS)}. Planning needs one or the other."
+    )
+
+
+def ring_of(cluster: Cluster, groups: Sequence[Sequence[int]]) -> Line:
+    """For collectives within each of these groups of devices.
+
+    GPUs run several rings at once, so that a group leaves a machine through all its members' NICs.
+    """
+    if (size := len(groups[0])) == 1:
+        return Line()
+    hops = [hop for group in groups for hop in _hops(cluster, group)]
+    latencies = [_latency(cluster, *flows[0]) for flows in hops]
+    latency = max(latencies) * math.log2(size)
+    if cluster.devices[groups[0][0]].is_accelerator:
+        latency = max(latency, sum(latencies) / len(groups) * (size - 1) / size)
+    return Line(latency, _slowest(cluster, hops))
+
+
+def messages_of(cluster: Cluster, pairs: Sequence[tuple[int, int]]) -> Line:
+    """For one message between each of these pairs of devices."""
+    if not pairs:
+        return Line()
+    latency = max(_latency(cluster, *pair) for pair in pairs)
+    return Line(latency, _slowest(cluster, [[pair] for pair in pairs]))
+
+
+def _hops(cluster: Cluster, group: Sequence[int]) -> list[list[tuple[int, int]]]:
+    """Each step around the ring, as the pairs of devices that share its bytes."""
+    devices, members = cluster.devices, defaultdict(list)
+    for id in group:
+        members[devices[id].machine].append(id)
+    hops = []
+    for source, target in zip(group, [*group[1:], group[0]], strict=True):
+        here, there = devices[source].machine, devices[target].machine
+        is_spread = here is not there and devices[source].is_accelerator
+        rails = zip(members[here], members[there], strict=False)
+        hops.append(list(rails) if is_spread else [(source, target)])
+    return hops
+
+
+def _slowest(cluster: Cluster, hops: Sequence[Sequence[tuple[int, int]]]) -> float:
+    """The bytes a second of the slowest hop, when each link is shared among all that use it."""
+    loads, widths = Counter[Hashable](), dict[Hashable, float]()
+    for flows in hops:
+        for pair in flows:
+            source, target = (cluster.devices[id] for id in pair)
+            share = (
+                1 if source.measured else _INSIDE if source.machine is target.machine else _BETWEEN
+            )
+            route = {link: bandwidth_of(link) for link in cluster.routes.between(*pair)}
+            for link, bandwidth in route.items() or [(pair, DEFAULT_BANDWIDTH)]:
+                loads[link] += 1 / len(flows)  # type: ignore[assignment]
+                widths[link] = bandwidth * 1e9 * share
+    return min(widths[link] / load for link, load in loads.items())
+
+
+def _latency(cluster: Cluster, source: int, target: int) -> float:
+    is_inside = cluster.devices[source].machine is cluster.devices[target].machine
+    stated = sum(link.latency for link in cluster.routes.between(source, target))
+    return stated * 1e-3 or (_HOP_INSIDE if is_inside else _HOP_BETWEEN)

@@ -1,0 +1,52 @@
+"""Cuts a row of layers into chunks that take equally long, within the memory that there is."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from oarlock.cluster.routes import Matrix
+
+#: Of more layers than this, and than four a chunk, only some are tried as a chunk's first.
+_MOST_PLACES = 512
+#: What overflowing by all the memory costs, against a chunk that takes all the time.
+_OVERFLOW = 1e9
+
+
+def balanced_starts(
+    seconds: Matrix,
+    delays: Matrix,
+    lasting: Matrix,
+    kept: Matrix,
+    in_flight: Sequence[int],
+    room: float,
+) -> list[int]:
+    """Each chunk's first layer. The sum of the squares of their times and overflows is least.
+
+    Args:
+        delays: For each layer, the seconds of a cut before it.
+        lasting, kept: Each layer's bytes: held throughout, and for each micro-batch in flight.
+        in_flight: For each chunk.
+    """
+    count, chunks = len(seconds), len(in_flight)
+    if chunks == 1:
+        return [0]
+    places = np.unique(np.linspace(0, count, max(_MOST_PLACES, 4 * chunks)).round().astype(int))
+
+    def between(values: Matrix) -> Matrix:
+        sums = np.concatenate([[0], values.cumsum()])[places]
+        return np.array(sums - sums[:, None])
+
+    times = between(seconds) + np.append(delays, 0)[places, None]
+    times = np.where(places > places[:, None], (times / seconds.sum()) ** 2, np.inf)
+    held, each, scale = between(lasting), between(kept), lasting.sum() + kept.sum() + 1
+    totals, origins = np.where(places == 0, 0, np.inf), []
+    for waiting in in_flight:
+        costs = totals[:, None] + times
+        if room < np.inf:
+            costs += _OVERFLOW * (np.maximum(held + waiting * each - room, 0) / scale) ** 2
+        origins.append(costs.argmin(axis=0))
+        totals = costs.min(axis=0)
+    starts = [len(places) - 1]
+    for origin in reversed(origins):
+        starts.append(origin[starts[-1]])
+    return places[starts[:0:-1]].tolist()  # type: ignore[no-any-return]

@@ -1,0 +1,51 @@
+"""Which values never reach memory, once the operators between products are compiled together."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from torch import fx
+
+from oarlock.program import turns
+from oarlock.spmd.flow import Flow, Value
+from oarlock.spmd.rules.rule import Op
+
+
+def shares_in_memory(flow: Flow, is_product: Callable[[Op], bool]) -> dict[fx.Node, list[float]]:
+    """For each operator that is fused, the share of each slot's bytes that it is charged for.
+
+    A value is written if anything outside its kernel reads it, and a kernel reads it once.
+    """
+    views = {node for node, op in flow.ops.items() if getattr(op.target, "is_view", False)}
+    fused = {
+        node
+        for node, op in flow.ops.items()
+        if not (
+            node in views or is_product(op) or op.target in turns.STATEFUL or "role" in node.meta
+        )
+    }
+
+    def under_views(value: Value | None) -> Value | None:
+        while value and value[0] in views:
+            value = flow.reads[value[0]][0]
+        return value
+
+    def is_inside(value: Value, user: fx.Node) -> bool:
+        return {value[0], user} <= fused and value[0].meta["backward"] == user.meta["backward"]
+
+    reads = {x: [*map(under_views, flow.reads[x])] for x in flow.nodes if x not in views}
+    outside = [(v, x) for x, values in reads.items() for v in values if v and not is_inside(v, x)]
+    written = {value for value, _ in outside} | set(map(under_views, flow.results))
+    readers = Counter((value, node.meta["backward"]) for value, node in outside if node in fused)
+    return {
+        node: [
+            *(
+                1 / readers[v, node.meta["backward"]] if v and not is_inside(v, node) else 0
+                for v in reads[node]
+            ),
+            *(
+                (node, index) in written
+                for index in range(len(flow.ops[node].types) - len(reads[node]))
+            ),
+        ]
+        for node in fused
+    }

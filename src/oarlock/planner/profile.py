@@ -1,0 +1,223 @@
+"""What each layer costs its fullest rank, read off that rank's program for one micro-batch.
+
+The data axis's work on weights and gradients is left out. It follows from their sizes, so that one
+profile serves for any number of replicas and stages, and any ZeRO level.
+"""
+
+import dataclasses
+import functools
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+from torch import fx
+
+from oarlock.cluster.routes import Matrix
+from oarlock.planner.costs import CostModel
+from oarlock.planner.peak import workspace_of
+from oarlock.planner.stage_sharding import StageSharding, sum_of_gradients
+from oarlock.program import memory, turns
+from oarlock.program.layers import Layers, forward_calls, parameters_read
+from oarlock.program.program import When, name_of, origin_of, type_of, when_of
+from oarlock.spmd import collectives
+from oarlock.spmd.flow import type_of_value
+from oarlock.spmd.partition import partition
+from oarlock.spmd.passes import optimize
+from oarlock.spmd.placement import REPLICATED, Placements, Seat, replaced
+from oarlock.spmd.stages import free_nodes
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Each array has an entry for each layer."""
+
+    names: list[str]
+    #: By parameter, the captured layer that reads it first.
+    homes: dict[str, int]
+    #: By collective and axis, for a micro-batch: how many there are, and their bytes.
+    calls: list[Counter[tuple[str, int]]]
+    volumes: list[Counter[tuple[str, int]]]
+
+    #: Seconds for each micro-batch, and the parts of those that collectives and recomputing take.
+    forward: Matrix
+    backward: Matrix
+    talking: Matrix
+    recomputing: Matrix
+    #: Seconds once a step: apart from the update, and of the update of all its weights.
+    once: Matrix
+    update: Matrix
+
+    #: Bytes for each micro-batch: kept for backward, kept for all layers' backward, needed besides
+    #: while it runs, and taken in from the layers before.
+    kept: Matrix
+    shared: Matrix
+    transient: Matrix
+    crossing: Matrix
+    #: Bytes for the whole step, other than the below.
+    lasting: Matrix
+
+    #: Bytes of its weights: as stored, as used, and of these the ones that are casts.
+    stored: Matrix
+    used: Matrix
+    cast: Matrix
+    #: Of weights that an earlier layer holds, as stored and as used.
+    borrowed: Matrix
+    #: Of its gradients: summed, and as a micro-batch makes them. Of the optimizer's state.
+    gradients: Matrix
+    terms: Matrix
+    state: Matrix
+    #: Of its largest weight; and how many weights and buckets there are.
+    largest: Matrix
+    tensors: Matrix
+    buckets: Matrix
+
+
+_ARRAYS = [each.name for each in dataclasses.fields(Profile) if each.type is Matrix]
+
+
+def profile_of(
+    stage: StageSharding, costs: CostModel, layers: Layers, bucket_bytes: int
+) -> Profile:
+    profiler = _Profiler(stage, costs, layers, bucket_bytes)
+    profiler.add_weights()
+    profiler.add_seconds()
+    profiler.add_activations()
+    profiler.add_crossings()
+    names, likes = zip(*stage.workload.all_layers(layers), strict=True)
+    profile = profiler.profile
+    return dataclasses.replace(
+        profile,
+        names=list(names),
+        calls=[profile.calls[each] for each in likes],
+        volumes=[profile.volumes[each] for each in likes],
+        **{name: getattr(profile, name)[list(likes)] for name in _ARRAYS},
+    )
+
+
+class _Profiler:
+    def __init__(
+        self, stage: StageSharding, costs: CostModel, layers: Layers, bucket_bytes: int
+    ) -> None:
+        self._stage, self._costs, self._layers = stage, costs, layers
+        self._problem, self._flow = stage.problem, stage.problem.flow
+        self._sharding = stage.sharding(bucket_bytes)
+        seat = Seat.first(self._problem.mesh)
+        self._local = partition(self._flow, self._sharding, seat, self._problem.device)
+        optimize(self._local, overlaps=False, keeps_buffers=False)
+        calls, volumes = ([Counter[tuple[str, int]]() for _ in layers.names] for _ in range(2))
+        arrays = {name: np.zeros(len(layers.names)) for name in _ARRAYS}
+        self.profile = Profile(layers.names, {}, calls, volumes, **arrays)
+        #: A conversion belongs to the layer that needs it.
+        self._layer: dict[fx.Node, int] = {}
+        layer = 0
+        for node in reversed(list(self._local.calls())):
+            layer = layers.index_of(node.meta["origin"]) if "origin" in node.meta else layer
+            self._layer[node] = layer
+        sums = {sum_of_gradients(self._flow, each) for each in self._flow.inputs}
+        self._on_state = {x for x in self._layer if self._is_on_state(x, sums)}
+
+    def add_weights(self) -> None:
+        profile, flow, traits = self.profile, self._flow, self._problem.optimizer
+        readers: dict[fx.Node, set[int]] = {}
+        for node in forward_calls(flow.program):
+            for source in (x for x in node.all_input_nodes if "role" in x.meta):
+                for key in parameters_read(node if source.op == "placeholder" else source):
+                    readers.setdefault(flow.program.inputs[key], set()).add(
+                        self._layers.index_of(node)
+                    )
+        for node in flow.inputs:
+            key, stored = node.meta["key"], self._bytes(node)
+            if key not in flow.program.outputs.gradients and node not in readers:
+                profile.lasting[0] += stored
+                continue
+            profile.homes[key] = home = min(readers.get(node, [0]))
+            cast = sum(self._bytes(each) for each in node.users if "role" in each.meta)
+            profile.stored[home] += stored
+            profile.used[home] += cast or stored
+            profile.cast[home] += cast
+            profile.borrowed[sorted(readers.get(node, []))[1:]] += stored + cast
+            profile.largest[home] = max(profile.largest[home], stored)
+            profile.tensors[home] += 1
+            share = (cast or stored) / self._sharding.bucket_bytes
+            profile.buckets[home] += share if share < collectives.ALONE else 1
+            if key in flow.program.outputs.gradients:
+                total, residence = sum_of_gradients(flow, node), self._sharding.residence(node)
+                whole = [self._without_data_axis(each) for each in residence]
+                updated = type_of(node).nbytes * self._costs.share(whole[1])
+                term = type_of(total.all_input_nodes[0] if total else node).dtype
+                profile.gradients[home] += updated
+                profile.terms[home] += updated * term.itemsize / type_of(node).dtype.itemsize
+                profile.state[home] += updated * traits.state[key]
+                profile.update[home] += self._costs.update(key, type_of(node).nbytes, *whole)
+
+    def add_seconds(self) -> None:
+        profile = self.profile
+        for node, layer in self._layer.items():
+            if node in self._on_state:
+                continue
+            seconds = self._costs.call(node, self._sharding)
+            if when_of(node) is not When.EVERY and node.target not in turns.COLLECTING:
+                profile.once[layer] += seconds
+                continue
+            (profile.backward if node.meta["backward"] else profile.forward)[layer] += seconds
+            if "axis" in node.meta:
+                profile.talking[layer] += seconds
+                profile.calls[layer][kind := (name_of(node.target), node.meta["axis"])] += 1
+                profile.volumes[layer][kind] += node.meta["nbytes"]
+            elif "origin" in node.meta and "repeats" in node.meta["origin"].meta:
+                profile.recomputing[layer] += seconds
+
+    def add_activations(self) -> None:
+        profile, owner = self.profile, memory.owners(self._local)
+        apart = self._on_state | {x for x in self._layer if when_of(x) is not When.EVERY}
+        readers: dict[fx.Node, set[int]] = {}
+        for node in (each for each in self._layer if each.meta["backward"]):
+            for source in node.all_input_nodes:
+                readers.setdefault(owner[source], set()).add(self._layer[node])
+        for value in set(owner.values()):
+            maker = origin_of(value)[0]
+            if maker not in self._layer or isinstance(value.meta["type"], list | None):
+                continue
+            if maker in apart:
+                profile.lasting[self._layer[maker]] += type_of(value).nbytes * (
+                    maker not in self._on_state
+                )
+            elif value in readers and not maker.meta["backward"]:
+                if len(readers[value]) > 1 and self._is_of_data(maker):
+                    profile.shared[:] += type_of(value).nbytes
+                else:
+                    profile.kept[max(readers[value])] += type_of(value).nbytes
+        held = profile.kept.cumsum() + profile.shared
+        for node, nbytes in memory.bytes_in_use(self._local, besides=apart):
+            if (layer := self._layer.get(node)) is not None:
+                needed = nbytes + workspace_of(self._problem, node) - held[layer]
+                profile.transient[layer] = max(profile.transient[layer], needed)
+
+    def add_crossings(self) -> None:
+        flow, free, index_of = self._flow, self._free, self._layers.index_of
+        for value, uses in flow.uses.items():
+            if value[0] in flow.ops and value[0] not in free and not value[0].meta["backward"]:
+                reach = (index_of(x.node) for x in uses if x.node in flow.ops)
+                share = self._costs.share(self._sharding.of_value(value))
+                passed = slice(index_of(value[0]) + 1, max(reach, default=0) + 1)
+                self.profile.crossing[passed] += type_of_value(value).nbytes * share
+
+    @functools.cached_property
+    def _free(self) -> set[fx.Node]:
+        return free_nodes(self._flow.program, self.profile.homes)
+
+    def _is_of_data(self, node: fx.Node) -> bool:
+        return node.meta.get("origin") in self._free
+
+    def _is_on_state(self, node: fx.Node, sums: set[fx.Node | None]) -> bool:
+        if origin := node.meta.get("origin"):
+            return "role" in origin.meta or origin in sums
+        return node.meta.get("axis", -1) == self._stage.data_axis and self._costs.moves_state(node)
+
+    def _without_data_axis(self, placements: Placements) -> Placements:
+        axis = self._stage.data_axis
+        return placements if axis is None else replaced(placements, axis, REPLICATED)
+
+    def _bytes(self, node: fx.Node) -> float:
+        placements = self._without_data_axis(self._sharding.of_value((node, 0)))
+        return type_of(node).nbytes * self._costs.share(placements)

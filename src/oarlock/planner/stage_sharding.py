@@ -1,0 +1,122 @@
+"""How a micro-batch's program is sharded within a stage: by rows on one axis, and by the solver."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from torch import fx
+
+from oarlock.planner.costs import CostModel
+from oarlock.planner.data_parallel import batch_cut
+from oarlock.planner.hardware import Hardware
+from oarlock.planner.plans import Recompute
+from oarlock.planner.problem import Problem
+from oarlock.planner.workload import Workload
+from oarlock.program import turns
+from oarlock.program.layers import parameters_read
+from oarlock.program.program import When, when_of
+from oarlock.spmd.flow import Flow
+from oarlock.spmd.placement import PARTIAL
+from oarlock.spmd.rules.rule import Option
+from oarlock.spmd.sharding import Residence, Sharding
+
+#: Without a solution there is no plan, so the search's own time limit does not hold here.
+_SECONDS_TO_SOLVE = 120
+
+
+@dataclass(frozen=True)
+class StageSharding:
+    workload: Workload
+    micro_batches: int
+    problem: Problem
+    axes: Sequence[Mapping[str, Option]]
+    data_axis: int | None
+
+    @staticmethod
+    def solved(
+        workload: Workload,
+        hardware: Hardware,
+        micro_batches: int,
+        mesh: Sequence[int],
+        data_axis: int | None,
+        is_tensor_parallel: bool,
+        settled: Mapping[str, Residence] | None = None,
+    ) -> "StageSharding":
+        flow = workload.in_micro_batches(micro_batches)
+        others = tuple(axis for axis, ranks in enumerate(mesh) if axis != data_axis and ranks > 1)
+        problem = replace(
+            workload.problem(flow, mesh),
+            settled=settled or {},
+            tensor_axes=others * is_tensor_parallel,
+            times=_times(workload, flow, micro_batches),
+        )
+        axes = problem.replicated()
+        if data_axis is not None and mesh[data_axis] > 1:
+            axes[data_axis] = batch_cut(problem, data_axis, axes)
+        for axis in others:
+            from oarlock.planner.solver import AxisSolver  # late: SciPy takes half a second to load
+
+            solver = AxisSolver(CostModel(hardware, problem), axis, axes)
+            axes[axis] = solver.solve(0, time.monotonic() + _SECONDS_TO_SOLVE) or axes[axis]
+        return StageSharding(workload, micro_batches, problem, axes, data_axis)
+
+    def recomputing(self, mode: Recompute) -> "StageSharding":
+        """What is computed again is sharded as it was the first time."""
+        flow = self.workload.in_micro_batches(self.micro_batches, mode)
+        axes = [
+            {x.name: axis.get(x.name) or axis[x.meta["repeats"]] for x in flow.nodes}
+            for axis in self.axes
+        ]
+        return replace(self, problem=replace(self.problem, flow=flow), axes=axes)
+
+    def with_zero(self, level: int, ranks: int | None = None) -> "StageSharding":
+        """From level 1 the weights are stored cut, and the levels differ in when they travel.
+
+        Given `ranks` for the data axis, only the inputs' options hold.
+        """
+        axis, axes, problem = self.data_axis, [dict(each) for each in self.axes], self.problem
+        flow = problem.flow
+        if axis is not None and ranks:
+            problem = replace(
+                problem, mesh=(*problem.mesh[:axis], ranks, *problem.mesh[axis + 1 :])
+            )
+        if axis is not None and level:
+            cutting = replace(problem, stage=3, zero_axes=(axis,))
+            for node in flow.inputs:
+                axes[axis][node.name] = cutting.residences(node, axis, axes, {})[0]
+        for node in flow.ops:
+            if "role" in node.meta:
+                for each in axes:
+                    stored = each[node.all_input_nodes[0].name].outputs
+                    each[node.name] = Option(stored, stored)
+        for node in flow.inputs if reduces_early(level, self.micro_batches) else ():
+            if total := sum_of_gradients(flow, node):
+                for index, each in enumerate(axes):
+                    if index == axis or each[total.name].outputs != (PARTIAL,):
+                        updated = each[node.name].inputs[:1]
+                        each[total.name] = Option(updated, updated)
+        return replace(self, problem=problem, axes=axes)
+
+    def sharding(self, bucket_bytes: int, zero: int = 0) -> Sharding:
+        return Sharding(self.problem.mesh, self.axes, bucket_bytes, keeps_weights=zero < 3)
+
+
+def reduces_early(zero: int, micro_batches: int) -> bool:
+    """Whether each micro-batch's gradients are reduced over the data axis, or only their sum."""
+    return zero >= 2 or micro_batches == 1
+
+
+def sum_of_gradients(flow: Flow, parameter: fx.Node) -> fx.Node | None:
+    """The operator that adds up its gradient, if that is all there is to it."""
+    gradient = flow.reads[parameter][0]
+    return gradient[0] if gradient and gradient[0].target is turns.accumulate else None
+
+
+def _times(workload: Workload, flow: Flow, micro_batches: int) -> dict[str, float]:
+    times: dict[str, float] = {}
+    for node in flow.ops:
+        repeats = workload.repeats[workload.layers.index_of(node)]
+        times[node.name] = repeats / (1 if when_of(node) is When.EVERY else micro_batches)
+        for key in parameters_read(node):
+            times.setdefault(flow.program.inputs[key].name, repeats / micro_batches)
+    return times

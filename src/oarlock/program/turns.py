@@ -1,0 +1,79 @@
+"""The operators of a step that runs in micro-batches, each of which takes turns with the others."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+
+class Post(Protocol):
+    """Carries tensors between a rank and its counterparts in the other stages."""
+
+    def send(self, tensor: Tensor, stage: int) -> None: ...
+
+    def collect(self, micro_batch: int, key: str) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    index: int
+    count: int
+    #: By node: what the first has computed for all, and what all have added up so far.
+    shared: dict[str, Any]
+    post: Post
+
+    @property
+    def is_first(self) -> bool:
+        return self.index == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.index == self.count - 1
+
+
+def pause() -> None:
+    """The schedule decides which micro-batch goes on."""
+
+
+def share(tensor: Tensor, dim: int, groups: int, batch: MicroBatch, key: str) -> Tensor:
+    """This micro-batch's rows."""
+    rows: Tensor = tensor.unflatten(dim, (groups, batch.count, -1)).select(dim + 1, batch.index)
+    return rows.clone(memory_format=torch.contiguous_format).flatten(dim, dim + 1)
+
+
+def accumulate(tensor: Tensor, dtype: torch.dtype, batch: MicroBatch, key: str) -> Tensor | None:
+    """The sum over the micro-batches, which the last gets."""
+    if batch.is_first:
+        wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+        kept = wide if batch.count > 1 and not tensor.dim() else dtype
+        batch.shared[key] = tensor.to(kept, memory_format=torch.contiguous_format, copy=True)
+    else:
+        batch.shared[key].add_(tensor)
+    return batch.shared.pop(key).to(dtype) if batch.is_last else None
+
+
+def concatenate(
+    tensor: Tensor, dim: int, groups: int, batch: MicroBatch, key: str
+) -> Tensor | None:
+    """The reverse of `share`. The last micro-batch gets it."""
+    rows = tensor.unflatten(dim, (groups, 1, -1))
+    if batch.is_first:
+        shape = [*rows.shape[: dim + 1], batch.count, *rows.shape[dim + 2 :]]
+        batch.shared[key] = tensor.new_empty(shape)
+    batch.shared[key].narrow(dim + 1, batch.index, 1).copy_(rows)
+    return batch.shared.pop(key).flatten(dim, dim + 2) if batch.is_last else None
+
+
+def send(tensor: Tensor, stage: int, batch: MicroBatch, key: str) -> None:
+    batch.post.send(tensor, stage)
+
+
+def recv(stage: int, batch: MicroBatch, key: str) -> Tensor:
+    return batch.post.collect(batch.index, key)
+
+
+#: These are given the micro-batch, and their node's name as `key`.
+STATEFUL = (share, accumulate, concatenate, send, recv)
+#: Every micro-batch runs these, although only the last has the result.
+COLLECTING = (accumulate, concatenate)
