@@ -10,7 +10,10 @@ from torch import nn
 
 import oarlock.distributed as dist
 
-MODELS = "mlp encoder lora gpt2 llama llama9 bert t5 vit bart neox gemma2 deberta bloom mamba convnext swin"  # fmt: skip
+MODELS = (
+    "mlp encoder lora gpt2 llama llama9 bert t5 vit "
+    "bart neox gemma2 deberta bloom mamba convnext swin"
+)
 
 
 def pipeline(mode="1F1B", **fields):

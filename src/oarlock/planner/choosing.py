@@ -35,7 +35,7 @@ def whole_step(
     chosen = search(problems, hardware, limit, solves, seconds)
     plan = to_plan(chosen, hardware.devices, limit)
     if may_reorder and len(hardware.cluster.machines) > 1:
-        moved = ordering.placed(hardware, ordering.traffic_in(plan.mesh, plan.collectives))
+        moved = ordering.placed(hardware, ordering.flows_in(plan.mesh, plan.collectives))
         rival = evaluate(CostModel(moved, chosen.problem), chosen.sharding, chosen.origin)
         if rival.seconds < chosen.seconds:
             chosen, plan = rival, to_plan(rival, moved.devices, limit)

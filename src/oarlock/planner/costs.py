@@ -1,9 +1,7 @@
 """The cost model's seconds: for operators, collectives, updates and a whole step."""
 
 import functools
-import itertools
 import math
-import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -107,7 +105,7 @@ class CostModel:
             return 3 * sizes[op.index("rows")]
         if op.target is turns.accumulate:
             return sizes[0] + 2 * sizes[1]
-        return sum(map(operator.mul, sizes, self._fused.get(node, itertools.repeat(1))))
+        return sum(map(math.prod, zip(sizes, self._fused.get(node, [1] * len(sizes)), strict=True)))
 
     @functools.cached_property
     def _fused(self) -> Mapping[fx.Node, Iterable[float]]:

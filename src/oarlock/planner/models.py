@@ -1,4 +1,4 @@
-"""The model to plan for, with a batch and a loss: from a name, a folder, a function, or as it is."""
+"""The model to plan for, with a batch and a loss: from a name, a folder or a function."""
 
 import contextlib
 import importlib.util
@@ -106,8 +106,8 @@ def _from_configuration(name: str) -> nn.Module:
         known = [x for x in classes if type(config) in x._model_mapping]
         if not known:
             raise ArgumentError(
-                f"{name} is neither a language model nor an image classifier. Give file.py:function,"
-                " and have that return (model, inputs, loss)."
+                f"{name} is neither a language model nor an image classifier. Give "
+                "file.py:function, and have that return (model, inputs, loss)."
             )
         kind = next((x for x in known if x._model_mapping[type(config)] is named), known[0])
         return kind.from_config(config, dtype=torch.float32, trust_remote_code=False)  # type: ignore[no-any-return]

@@ -1,9 +1,11 @@
 """Which device takes which place in a mesh."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 
 from oarlock.cluster.cluster import Cluster
 from oarlock.cluster.placement.place import MOST_PLACED_DEVICES, place_on
@@ -16,6 +18,7 @@ from oarlock.program.program import Message
 
 #: Of more ranks than this, the mesh is only laid along the cluster's levels.
 MOST_PLACED_RANKS = 1024
+_Part: TypeAlias = tuple[npt.ArrayLike, npt.ArrayLike, npt.ArrayLike]
 
 
 def by_nearness(cluster: Cluster) -> list[int]:
@@ -31,31 +34,46 @@ def by_nearness(cluster: Cluster) -> list[int]:
     return [ids[each] for each in hierarchy.by_nearness(costs)]
 
 
-def traffic_in(mesh: Sequence[int], collectives: Iterable[Traffic]) -> Matrix:
-    """Between the places of a mesh, row by row."""
+class Flows(NamedTuple):
+    """Bytes between places of a mesh, counted row by row. A pair may come up more than once."""
+
+    sources: npt.NDArray[np.intp]
+    targets: npt.NDArray[np.intp]
+    nbytes: Matrix
+
+    @staticmethod
+    def joined(parts: Iterable[_Part]) -> "Flows":
+        nothing = np.zeros(0, np.intp), np.zeros(0, np.intp), 0.0
+        columns = zip(*(np.broadcast_arrays(*each) for each in (nothing, *parts)), strict=True)
+        return Flows(*(np.concatenate([x.ravel() for x in column]) for column in columns))
+
+    def as_matrix(self, size: int) -> Matrix:
+        matrix = np.zeros((size, size))
+        np.add.at(matrix, (self.sources, self.targets), self.nbytes)
+        return matrix
+
+
+def flows_in(mesh: Sequence[int], collectives: Iterable[Traffic]) -> Flows:
     places = np.arange(np.prod(mesh)).reshape(mesh)
-    traffic = np.zeros((places.size, places.size))
-    for each in collectives:
-        _add(traffic, places, each.collective, each.axis, each.nbytes)
-    return traffic
+    return Flows.joined(
+        part for x in collectives for part in _sent(places, x.collective, x.axis, x.nbytes)
+    )
 
 
-def traffic_of(prediction: Prediction) -> Matrix:
-    choices, size = prediction.choices, prediction.hardware.size
-    stages, traffic = np.arange(size).reshape(choices.stages, *choices.mesh), np.zeros((size, size))
+def flows_of(prediction: Prediction) -> Flows:
+    choices, parts = prediction.choices, list[_Part]()
+    stages = np.arange(prediction.hardware.size).reshape(choices.stages, *choices.mesh)
     for places, collectives in zip(stages, prediction.collectives(), strict=True):
         for (name, axis), (_, nbytes) in collectives.items():
-            _add(traffic, places, name, axis, nbytes)
-    for source, target, nbytes in prediction.messages():
-        traffic[stages[source], stages[target]] += nbytes * choices.micro_batches
-        traffic[stages[target], stages[source]] += (
-            nbytes * choices.micro_batches * prediction.workload.trains
-        )
-    return traffic
+            parts += _sent(places, name, axis, nbytes)
+    for source, target, each in prediction.messages():
+        parts.append((stages[source], stages[target], sent := each * choices.micro_batches))
+        parts.append((stages[target], stages[source], sent * prediction.workload.trains))
+    return Flows.joined(parts)
 
 
-def placed(hardware: Hardware, traffic: Matrix) -> Hardware:
-    devices = place_on(traffic, hardware.cluster, hardware.devices)
+def placed(hardware: Hardware, flows: Flows) -> Hardware:
+    devices = place_on(flows.as_matrix(hardware.size), hardware.cluster, hardware.devices)
     return replace(hardware, devices=tuple(devices))
 
 
@@ -64,13 +82,13 @@ def well_placed(prediction: Prediction) -> Prediction:
     hardware = prediction.hardware
     if not 2 < hardware.size <= MOST_PLACED_RANKS:
         return prediction
-    moved = replace(prediction, hardware=placed(hardware, traffic_of(prediction)))
+    moved = replace(prediction, hardware=placed(hardware, flows_of(prediction)))
     return moved if moved.seconds < 0.995 * prediction.seconds else prediction
 
 
-def _add(traffic: Matrix, places: np.ndarray, name: str, axis: int, nbytes: int) -> None:
+def _sent(places: npt.NDArray[np.intp], name: str, axis: int, nbytes: int) -> Iterator[_Part]:
     groups = np.moveaxis(places, axis, -1).reshape(-1, places.shape[axis])
     message = Message(name, tuple(range(groups.shape[1])), nbytes)
     for source in message.ranks:
-        for target, sent in sent_by(message, source).items():
-            traffic[groups[:, source], groups[:, target]] += sent
+        sent = sent_by(message, source)
+        yield groups[:, [source]], groups[:, list(sent)], np.array([*sent.values()], float)

@@ -1,1 +1,102 @@
-def page_of(study): ...
+"""A study as one self-contained page. This works out the geometry, and page.html draws it."""
+
+import math
+from collections import defaultdict
+from importlib import resources
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+
+from oarlock.base.sizes import format_size
+from oarlock.planner import ordering, plan_text, summary
+from oarlock.planner.offline import Study
+from oarlock.planner.prediction import Prediction
+
+_MOST_CELLS, _SHADES = 256, 4
+_MOST_MACHINES, _MOST_ROWS = 128, 400
+
+
+class _Bar(NamedTuple):
+    """In shares of the whole width."""
+
+    start: float
+    width: float
+    kind: str
+    label: str
+
+
+def page_of(study: Study) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"size": format_size, "duration": summary.duration}
+    template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
+    best = study.best
+    return environment.from_string(template).render(
+        study=study,
+        summary=summary,
+        figures=summary.figures(study, best),
+        timeline=_timeline(best),
+        before=_traffic(study.unplaced),
+        after=_traffic(best),
+        machines=_machines(study),
+        layers=plan_text.parameter_rows(study.plan, _MOST_ROWS),
+        stages=plan_text.layers_by_stage(study.plan),
+        most_machines=_MOST_MACHINES,
+    )
+
+
+def _timeline(found: Prediction) -> dict[str, Any]:
+    lines, updates, stages = found.timelines, found.updates, found.choices.stages
+    seconds = max(line[-1].end + update for line, update in zip(lines, updates, strict=True))
+    rows = []
+    for line, update in zip(lines, updates, strict=True):
+        bars = [
+            _Bar(
+                start / seconds,
+                (end - start) / seconds,
+                ("backward" if turn.is_backward else "forward")
+                + " odd" * (turn.chunk // stages % 2),
+                str(turn.micro_batch),
+            )
+            for start, end, turn in line
+        ]
+        rows.append([*bars, _Bar(line[-1].end / seconds, update / seconds, "update", "")])
+    return {
+        "rows": rows,
+        "seconds": seconds,
+        "shown": 1 + max(x.turn.micro_batch for x in lines[0]),
+    }
+
+
+def _traffic(found: Prediction) -> dict[str, Any]:
+    """Between devices in the order of their ids, which is that of the ranks."""
+    devices, size = found.hardware.devices, found.hardware.size
+    hosts = np.array([found.hardware.cluster.devices[each].machine.id for each in devices])
+    sources, targets, nbytes = ordering.flows_of(found)
+    cells = np.argsort(np.argsort(devices)) // (each := math.ceil(size / _MOST_CELLS))
+    matrix = ordering.Flows(cells[sources], cells[targets], nbytes).as_matrix(cells.max() + 1)
+    shades = defaultdict(list)
+    for row, column in np.argwhere(matrix):
+        shade = min(int(math.log10(matrix.max() / matrix[row, column])), _SHADES - 1)
+        shades[shade].append((column, row))
+    spans = ((cells[hosts == x].min(), cells[hosts == x].max() + 1) for x in np.unique(hosts))
+    return {
+        "cells": len(matrix),
+        "ranks_in_a_cell": each,
+        "shades": shades,
+        "machines": sorted(set(spans)),
+        "between_machines": int(nbytes[hosts[sources] != hosts[targets]].sum()),
+        "seconds": found.seconds,
+    }
+
+
+def _machines(study: Study) -> dict[Any, list[dict[str, int]]]:
+    hardware, plan, machines = study.best.hardware, study.plan, defaultdict(list)
+    seats = zip(plan.ranks, hardware.devices, np.ndindex(*plan.mesh), strict=True)
+    for rank, id, (stage, replica, shard) in sorted(seats):
+        device = hardware.cluster.devices[id]
+        place = {"stage": stage, "replica": replica, "shard": shard}
+        machines[device.machine].append({"rank": rank, "device": device.local_id, **place})
+    return machines

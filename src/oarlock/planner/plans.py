@@ -1,11 +1,9 @@
-"""`Plan`: what the planner chose and predicts, as a table and as JSON."""
+"""`Plan`: what the planner chose and predicts, and its JSON."""
 
 import dataclasses
 import json
 import math
 import os
-import re
-from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal, TypeAlias
@@ -14,11 +12,11 @@ import pydantic
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from oarlock.base import durable
-from oarlock.base.errors import PlanError, in_ranges
-from oarlock.base.sizes import format_size
+from oarlock.base.errors import PlanError
+from oarlock.planner import plan_text
 from oarlock.program.program import Role, type_of
 from oarlock.spmd.flow import Flow
-from oarlock.spmd.placement import Cut, Placement, parse_placement
+from oarlock.spmd.placement import parse_placement
 from oarlock.spmd.rules.rule import Option
 from oarlock.spmd.schedules import ScheduleName
 from oarlock.spmd.sharding import Residence, Sharding
@@ -28,7 +26,6 @@ VERSION = 2
 HEADROOM = 1.05
 Recompute: TypeAlias = Literal["none", "selective", "full"]
 _FORMAT = "oarlock-plan"
-_MOST_ROWS = 40
 
 _ONE = r"(R|P|S\d+/[1-9]\d*x[1-9]\d*)"
 _PlacementText = Annotated[str, Field(pattern=f"^{_ONE}$")]
@@ -171,39 +168,7 @@ class Plan:
             raise PlanError(f"Cannot read {path}. {error}") from None
 
     def __repr__(self) -> str:
-        mesh = "x".join(map(str, self.mesh))
-        lines = [f"Mesh {mesh}: {self.origin}.", "", *_aligned(self._rows()), ""]
-        lines += self._stages()
-        for each in self.collectives:
-            axis = f" on axis {each.axis}" * (len(self.mesh) > 1)
-            lines.append(
-                f"{each.count} x {each.collective}{axis}, {format_size(each.nbytes)} in all"
-            )
-        if self.replicated_operators:
-            lines.append(f"Replicated for want of a rule: {', '.join(self.replicated_operators)}")
-        if self.step_seconds is not None:
-            lines.append(f"Predicted step: {self.step_seconds * 1e3:,.1f} ms")
-        kinds = ", ".join(f"{kind} {format_size(x)}" for kind, x in self.memory.items() if x)
-        peak, limit = format_size(self.peak_bytes), format_size(self.memory_limit)
-        return "\n".join([*lines, f"Predicted memory: {peak} of {limit} a rank ({kinds})"])
-
-    def _rows(self) -> list[tuple[str, ...]]:
-        """Layers that differ only in their number, and are placed alike, share a row."""
-        alike = defaultdict(list)
-        for key, each in self.parameters.items():
-            stored, updated = (", ".join(map(_in_words, x)) for x in each.residence)
-            pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", key)
-            alike[pattern, str(each.shape), stored, updated].append(key)
-        rows = [(_joint_name(keys), *rest) for (_, *rest), keys in alike.items()]
-        more = [(f"and {len(rows) - _MOST_ROWS} more", "", "", "")] * (len(rows) > _MOST_ROWS)
-        return [("Parameter", "Shape", "Stored", "Updated"), *rows[:_MOST_ROWS], *more]
-
-    def _stages(self) -> list[str]:
-        held = defaultdict(list)
-        for key, each in self.parameters.items():
-            held[each.stage].append(re.sub(r"((?<![^.])\d+)\..*|\.[^.]*$", r"\1", key))
-        lines = [f"Stage {x}: {_in_short(held[x])}" for x in range(self.stages) if self.stages > 1]
-        return [*lines[:_MOST_ROWS], ""] if lines else []
+        return plan_text.text_of(self)
 
 
 _SCHEMA = pydantic.TypeAdapter(Plan)
@@ -236,36 +201,3 @@ def sharding_of(plan: Plan) -> Sharding:
     ]
     keeps_weights = plan.pipeline is not None and plan.pipeline.zero < 3
     return Sharding(tuple(plan.stage_mesh), axes, plan.bucket_bytes, plan.regather, keeps_weights)
-
-
-def _in_short(layers: list[str]) -> str:
-    """
-    >>> _in_short(["wte", "h.0", "h.0", "h.1", "h.4"])
-    'wte, h.{0,1,4}'
-    """
-    alike = defaultdict(list)
-    for each in dict.fromkeys(layers):
-        alike[re.sub(r"(?<![^.])\d+$", "*", each)].append(each)
-    return ", ".join(map(_joint_name, alike.values()))
-
-
-def _joint_name(keys: list[str]) -> str:
-    """
-    >>> _joint_name(["h.0.w", "h.1.w", "h.2.w", "h.5.w"])
-    'h.{0-2,5}.w'
-    """
-    parts = (set(column) for column in zip(*(key.split(".") for key in keys), strict=True))
-    return ".".join(
-        f"{{{in_ranges(map(int, x)).replace(' ', '')}}}" if len(x) > 1 else x.pop() for x in parts
-    )
-
-
-def _in_words(placement: Placement) -> str:
-    if not isinstance(placement, Cut):
-        return "Replicate"
-    return f"Shard({placement.dim})" + f" in {placement.groups} groups" * (placement.groups > 1)
-
-
-def _aligned(rows: list[tuple[str, ...]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

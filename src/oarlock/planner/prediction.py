@@ -109,11 +109,16 @@ class Prediction:
             seconds, [*self._delays[np.minimum(self.starts, len(self._delays) - 1)]]
         )
 
+    @property
+    def updates(self) -> Matrix:
+        """For each stage, the seconds of what it does once a step, after its last turn."""
+        return self._by_stage(self._once)
+
     @functools.cached_property
     def seconds(self) -> float:
         simulated = 1 + max(each.turn.micro_batch for each in self.timelines[0])
         pace = self._by_stage(self._usual.sum(0)).max()
-        ends = np.array([line[-1].end for line in self.timelines]) + self._by_stage(self._once)
+        ends = np.array([line[-1].end for line in self.timelines]) + self.updates
         return float(ends.max() + (self.choices.micro_batches - simulated) * pace)
 
     @functools.cached_property

@@ -93,8 +93,8 @@ def _rehearse(example: Example, dtype: torch.dtype, is_cpu: bool, stand_ins: Sta
         stand_ins=stand_ins,
     )
     note = (
-        "Attention's dropout is predicted as fused. to_static unfuses it, which takes more time and "
-        "much more memory: set it to 0."
+        "Attention's dropout is predicted as fused. to_static unfuses it, which takes more time "
+        "and much more memory: set it to 0."
     )
     return Rehearsal(workload, [note] * attention.has_dropped)
 

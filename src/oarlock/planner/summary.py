@@ -8,7 +8,16 @@ from oarlock.planner.offline import Study
 from oarlock.planner.prediction import Prediction
 
 _MOST_SHOWN = 6
-COLUMNS = ("dp", "tp", "pp", "Virtual", "Micro-batch", "ZeRO", "Recompute", "Step", "Tokens/s", "Use", "Memory", "Why not")  # fmt: skip
+_CHOICES = {
+    "dp": "dp",
+    "tp": "tp",
+    "pp": "pp",
+    "virtual_stages": "Virtual",
+    "micro_batch": "Micro-batch",
+    "zero": "ZeRO",
+    "recompute": "Recompute",
+}
+COLUMNS = (*_CHOICES.values(), "Step", "Tokens/s", "Use", "Memory", "Why not")
 
 
 def figures(study: Study, found: Prediction) -> dict[str, Any]:
@@ -56,11 +65,10 @@ def table(study: Study) -> list[tuple[str, ...]]:
     rows = []
     for found in study.ranked[:_MOST_SHOWN]:
         each = figures(study, found)
-        names = ("dp", "tp", "pp", "virtual_stages", "micro_batch", "zero", "recompute")
         rate = f"{each['tokens_per_second']:,.0f}" if study.tokens else ""
         speed = duration(found.seconds), rate, f"{each['utilisation']:.0%}"
         rest = format_size(found.peak_bytes), _why_not(study, found)
-        rows.append((*(str(each[name]) for name in names), *speed, *rest))
+        rows.append((*(str(each[name]) for name in _CHOICES), *speed, *rest))
     return rows
 
 

@@ -45,7 +45,8 @@ class Constants:
             raise CaptureError("It reads a tensor's value, as `if`, item() and float() do")
         if is_item(node):
             return value(node.args[0])[node.args[1]]
-        if torch.Tag.pointwise not in getattr(node.target, "tags", ()) or isinstance(node.meta["type"], list):
+        is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+        if not is_pointwise or isinstance(node.meta["type"], list):
             return call(node.target, dict(fx.map_arg(node.kwargs, value)))
         # A mask for a large batch would take gigabytes, and all its rows are alike.
         operands = fx.map_arg(node.kwargs, lambda each: _one_row_if_alike(value(each)))
@@ -67,12 +68,18 @@ class CausalMasks(TorchFunctionMode):
         if func is not F.scaled_dot_product_attention:
             return func(*args, **(kwargs or {}))
         given = attention_arguments(args, kwargs)
+        if self._has_causal_mask(given):
+            given |= {"attn_mask": None, "is_causal": True}
+        return F.scaled_dot_product_attention(**given)
+
+    def _has_causal_mask(self, given: Mapping[str, Any]) -> bool:
         mask, square = given.get("attn_mask"), (given["query"].shape[-2], given["key"].shape[-2])
         if mask is None or mask.dtype is not torch.bool or mask.shape[-2:] != square:
-            return func(**given)
+            return False
         if (node := self._node_of(mask)) not in self._is_causal:
-            self._is_causal[node] = square[0] == square[1] <= _LONGEST_MASK_READ and self._check(node)
-        return func(**given | ({"attn_mask": None, "is_causal": True} if self._is_causal[node] else {}))
+            is_readable = square[0] == square[1] <= _LONGEST_MASK_READ
+            self._is_causal[node] = is_readable and self._check(node)
+        return self._is_causal[node]
 
     def _check(self, node: fx.Node) -> bool:
         try:

@@ -17,7 +17,7 @@ from oarlock.program.aliases import Aliases
 from oarlock.program.builder import Arguments, Builder
 from oarlock.program.constants import Constants
 from oarlock.program.decompositions import DECOMPOSITIONS, FILLS
-from oarlock.program.program import Role, TensorType, is_item, name_of
+from oarlock.program.program import Role, TensorType, name_of
 from oarlock.program.source import call
 
 aten = torch.ops.aten
