@@ -1,6 +1,7 @@
 """`to_static` on what models and training loops do besides the usual."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -142,3 +143,25 @@ def test_dataclasses_and_a_meta_model_that_is_set(ranks):
         assert_close(step(x), model.layer(x))
 
     ranks(2, "shm").run(on_each_rank)
+
+
+@pytest.mark.parametrize("hole", [None, (1, 4, 2), (0, 1, 0)])
+def test_a_constant_mask_is_dropped_only_if_it_is_causal(ranks, hole):
+    class Attention(nn.Linear):
+        def forward(self, x):
+            row, query, key = (
+                torch.arange(n).view(-1, *[1] * d) for n, d in [(3, 3), (6, 1), (6, 0)]
+            )
+            mask = (key <= query).expand(3, 1, 6, 6)
+            if hole:
+                mask = mask & ((row != hole[0]) | (query != hole[1]) | (key != hole[2]))
+            return F.scaled_dot_product_attention(*[super().forward(x)] * 3, mask)
+
+    def on_each_rank():
+        torch.manual_seed(0)
+        case = zoo.Case(Attention(4, 4), F.mse_loss, tuple(torch.randn(2, 3, 2, 6, 4)))
+        with mock.patch("oarlock.program.causal_masks._BAND", 24):
+            program = zoo.assert_trains_alike(case, case.step).serial_main_program()
+        return any(each.kwargs.get("is_causal") for each in program.calls())
+
+    assert ranks(2, "shm").run(on_each_rank) == [hole is None] * 2

@@ -29,12 +29,11 @@ def probe(out: Path) -> None:
     Start it as a job's script:
         oarlock run --nproc_per_node 8 -m oarlock cluster probe
     """
-    from oarlock.base.environment import ParallelEnv
     from oarlock.cluster.probe import measure
-    from oarlock.comm import world
+    from oarlock.distributed import ParallelEnv, init_parallel_env
 
     try:
-        is_first = world.init_parallel_env().rank == 0
+        is_first = init_parallel_env().rank == 0
         measured = measure(ParallelEnv().device, _REPEATS).cluster
         if is_first:
             measured.save(out)

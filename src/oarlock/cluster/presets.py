@@ -14,6 +14,8 @@ class Efficiency(NamedTuple):
     attention: float
     #: Of the memory's bandwidth.
     memory: float
+    #: Of the time that activations take to travel within a stage: what passes beside products.
+    hidden: float
 
 
 class Preset(NamedTuple):
@@ -29,8 +31,8 @@ class Preset(NamedTuple):
     efficiency: Efficiency
 
 
-_AMPERE = Efficiency(products=0.80, attention=0.45, memory=0.80)
-_HOPPER = Efficiency(products=0.62, attention=0.32, memory=0.80)
+_AMPERE = Efficiency(products=0.80, attention=0.45, memory=0.80, hidden=0.3)
+_HOPPER = Efficiency(products=0.62, attention=0.32, memory=0.80, hidden=0.7)
 
 #: Of two with one chip, the first is what the chip's name alone means.
 PRESETS = {

@@ -17,7 +17,7 @@ _INSIDE, _BETWEEN = 0.70, 0.85
 _HOP_INSIDE, _HOP_BETWEEN = 2e-6, 10e-6
 #: The seconds of the smallest operator, on a CPU and on an accelerator.
 _OVERHEADS = 2e-6, 6e-6
-_MEASURED = Efficiency(products=1, attention=0.55, memory=1)
+_MEASURED = Efficiency(products=1, attention=0.55, memory=1, hidden=0)
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Kernels:
     peak: float
     #: Bytes read and written a second, by an elementwise operator.
     bandwidth: float
+    #: The share of a collective on activations that costs no time.
+    hidden: float
     #: The seconds that the smallest operator takes.
     overhead: float
 
@@ -51,7 +53,7 @@ def kernels_of(devices: Iterable[Device]) -> Kernels:
     kinds = {_kernels(each) for each in devices}
     rates = (
         min(getattr(each, name) for each in kinds)
-        for name in ("flops", "half_flops", "attention", "peak", "bandwidth")
+        for name in ("flops", "half_flops", "attention", "peak", "bandwidth", "hidden")
     )
     is_cpu, overhead = any(x.is_cpu for x in kinds), max(x.overhead for x in kinds)
     return Kernels(is_cpu, *rates, overhead=overhead)  # type: ignore[misc]
@@ -79,6 +81,7 @@ def _kernels(device: Device) -> Kernels:
         efficiency.attention / efficiency.products,
         1 / efficiency.products,
         bandwidth * 1e9 * efficiency.memory,
+        efficiency.hidden * device.is_accelerator,
         device.overhead * 1e-3 or _OVERHEADS[device.is_accelerator],
     )
 

@@ -32,6 +32,13 @@ _GLOO_WIDENS = {
     torch.bfloat16: torch.float32,
 }
 _NCCL_WIDENS = {torch.int16: torch.int32}
+_OVER_ROWS: dict[ReduceOp, Callable[..., Tensor]] = {
+    ReduceOp.SUM: torch.sum,
+    ReduceOp.AVG: torch.sum,
+    ReduceOp.MAX: torch.amax,
+    ReduceOp.MIN: torch.amin,
+    ReduceOp.PROD: torch.prod,
+}
 
 
 class _WorkTask(Task):
@@ -173,24 +180,36 @@ class C10dTransport(Transport):
         stage = self._stage(output)
         pieces = [self._operand(stage.read(tensor), op) for tensor in inputs]
         width = max(map(len, pieces))
-        reduced = pieces[0].new_empty(width)
-        own = reduced[: len(pieces[self.rank])]
-        finish = self._reduction_finisher(stage, own, stage.write(output), op)
-        return self._start(
-            sync, finish, reduce_scatter_single, reduced, _padded(pieces, width),
-            self._op(output, op),
-        )  # fmt: skip
+        return self._reduce_rows(
+            stage, output, _padded(pieces, width), len(pieces[self.rank]), op, sync
+        )
 
     def reduce_scatter_single(
         self, output: Tensor, tensor: Tensor, op: ReduceOp, sync: bool
     ) -> Task:
         stage = self._stage(output)
         values = self._operand(stage.read(tensor), op)
+        return self._reduce_rows(stage, output, values, len(values) // self.size, op, sync)
+
+    def _reduce_rows(
+        self, stage: Staging, output: Tensor, values: Tensor, length: int, op: ReduceOp, sync: bool
+    ) -> Task:
+        """`values` has a row for each rank. This one's begins with `length` that count."""
         reduced = values.new_empty(len(values) // self.size)
-        finish = self._reduction_finisher(stage, reduced, stage.write(output), op)
-        return self._start(
-            sync, finish, reduce_scatter_single, reduced, values, self._op(output, op)
-        )
+        deliver = self._reduction_finisher(stage, reduced[:length], stage.write(output), op)
+        if values.is_cuda:
+            given = reduced, values, self._op(output, op)
+            return self._start(sync, deliver, reduce_scatter_single, *given)
+        # Gloo's own is an all-reduce, which sends twice as much.
+        terms = torch.empty_like(values)
+
+        def finish() -> None:
+            combine = _OVER_ROWS[REDUCTIONS[output.dtype, op][1]]
+            with torch.inference_mode():
+                combine(terms.view(self.size, len(reduced)), 0, out=reduced)
+            deliver()
+
+        return self._start(sync, finish, c10d.all_to_all_single, terms, values)
 
     def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], sync: bool) -> Task:
         stage = self._stage(inputs[0])

@@ -72,7 +72,7 @@ class CostModel:
         return math.prod(map(largest_share, placements, self.problem.mesh))
 
     def operator(self, node: fx.Node, slots: Sequence[Placements]) -> float:
-        """A roofline, but for the corner: no kernel hides all its memory traffic."""
+        """A roofline with a round corner: the times of arithmetic and of memory traffic add up."""
         op, kernels = self.problem.flow.ops[node], self.kernels
         if getattr(op.target, "is_view", False):
             return kernels.overhead * kernels.is_cpu
@@ -80,9 +80,9 @@ class CostModel:
             self._computing(op, slots),
             self._touched(node, slots) / kernels.bandwidth,
         )
-        if kernels.is_cpu:  # a core that waits for memory does not compute meanwhile
+        if kernels.is_cpu:
             return kernels.overhead + computing + _CPU_PASSES.get(op.target, 1) * moving
-        return moving and max(kernels.overhead, float(overlapped(computing, moving)))
+        return moving and max(kernels.overhead, computing + moving)
 
     def _computing(self, op: Op, slots: Sequence[Placements]) -> float:
         if not (work := flops(op)):
@@ -148,9 +148,9 @@ class CostModel:
         if "axis" in node.meta:
             axis, nbytes, copied = (node.meta[key] for key in ("axis", "nbytes", "copied"))
             tensors = len(node.meta["converts"])
-            return self.collective(name_of(node.target), axis, nbytes, 1, tensors) + self.copy(
-                copied
-            )
+            shown = 1 if self.moves_state(node) else 1 - self.kernels.hidden
+            travelling = self.collective(name_of(node.target), axis, nbytes, 1, tensors)
+            return shown * travelling + self.copy(copied)
         if node.target is collectives.take:
             return 3 * self.kernels.overhead + self.copy(type_of(node).nbytes)
         return 0

@@ -59,6 +59,8 @@ class Problem:
     tensor_axes: tuple[int, ...] = ()
     #: By node, if not once: how often it runs for each run of the program.
     times: Mapping[str, float] = field(default_factory=dict)
+    #: Pairs of values that must be placed alike.
+    twins: Sequence[tuple[Value, Value]] = ()
     #: Whether the operators between products are compiled into single kernels.
     fuses: bool = False
 

@@ -18,9 +18,10 @@ from oarlock.planner.problem import OptimizerTraits
 from oarlock.planner.workload import Workload, recomputable_layers, repeated_layers
 from oarlock.program import _torch
 from oarlock.program.capture import WAY_OUT, capture
-from oarlock.program.constants import attention_arguments
+from oarlock.program.causal_masks import CausalMasks, attention_arguments
 from oarlock.program.program import TensorType
 from oarlock.program.recompute import rederive_weights
+from oarlock.program.recorder import Recorder
 from oarlock.program.trees import flatten
 
 _ADAMS_STATE = 2
@@ -65,7 +66,7 @@ def _rehearse(example: Example, dtype: torch.dtype, is_cpu: bool, stand_ins: Sta
     model, cpu, attention = example.model, torch.device("cpu"), _FusedAttention()
     leaves, spec = flatten((example.args, dict(example.kwargs)))
 
-    def step(tensors: list[Tensor], _: Any) -> tuple[Tensor, Tensor]:
+    def step(tensors: list[Tensor], recorder: Recorder) -> tuple[Tensor, Tensor]:
         given = iter(tensors)
         filled = [next(given) if isinstance(each, Tensor) else each for each in leaves]
         args, kwargs = _torch.pytree.tree_unflatten(filled, spec)
@@ -73,6 +74,7 @@ def _rehearse(example: Example, dtype: torch.dtype, is_cpu: bool, stand_ins: Sta
         with (
             torch.autocast("cpu", dtype, enabled=dtype.itemsize == 2),
             contextlib.nullcontext() if is_cpu else attention,
+            CausalMasks(recorder, glances=True),
         ):
             returned = example.loss(model(*inputs, **kwargs), *label)
         loss = returned[0] if isinstance(returned, tuple) else returned

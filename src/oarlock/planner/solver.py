@@ -5,7 +5,7 @@ producer may give to each that its consumer may want. Consumers pay for a conver
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 from torch import fx
@@ -164,14 +164,17 @@ class AxisSolver:
                     model.costs[variable] += self._conversion(
                         value, value[0], placement, REPLICATED, price
                     )
-        # A draw that is repeated gives the same values only if it is cut alike.
-        draws: dict[int, fx.Node] = {}
-        for node in (each for each in flow.ops if "draw" in each.meta):
-            first = draws.setdefault(node.meta["draw"], node)
-            if classes[first] != classes[node]:
-                ours, theirs = (by_placement(each, len(flow.reads[each])) for each in (first, node))
+        for twins in (*self._problem.twins, *self._repeated_draws()):
+            if len({(classes[node], index) for node, index in twins}) > 1:
+                ours, theirs = (by_placement(x, len(flow.reads[x]) + index) for x, index in twins)
                 for placement in ours.keys() | theirs.keys():
                     model.require(ours[placement], theirs[placement], 0, 0)
+
+    def _repeated_draws(self) -> Iterator[tuple[Value, Value]]:
+        """A draw that is repeated gives the same values only if it is cut alike."""
+        draws: dict[int, fx.Node] = {}
+        for node in (each for each in self._flow.ops if "draw" in each.meta):
+            yield (draws.setdefault(node.meta["draw"], node), 0), (node, 0)
 
     def _distinct_fan_outs(self, regather: bool) -> list[tuple[Value, list[Use], float]]:
         """Each value with the uses that would share its conversions, and how many are like it."""
@@ -190,7 +193,10 @@ class AxisSolver:
                     value,
                     [*sharing.values()],
                 )
-                counts[key] += most_times if value[0] in self._immovable else self._times(value[0])
+                # A layer that stands for many takes in what one like it gives, as often as it runs.
+                ends = (value[0], *(use.node for use in sharing.values()))
+                times = max(map(self._times, ends))
+                counts[key] += most_times if value[0] in self._immovable else times
         return [(*examples[key], count) for key, count in counts.items()]
 
     def _conversion(

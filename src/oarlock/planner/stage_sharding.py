@@ -1,8 +1,10 @@
 """How a micro-batch's program is sharded within a stage: by rows on one axis, and by the solver."""
 
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import fx
 
@@ -15,7 +17,7 @@ from oarlock.planner.workload import Workload
 from oarlock.program import turns
 from oarlock.program.layers import parameters_read
 from oarlock.program.program import When, when_of
-from oarlock.spmd.flow import Flow
+from oarlock.spmd.flow import Flow, Value, type_of_value
 from oarlock.spmd.placement import PARTIAL
 from oarlock.spmd.rules.rule import Option
 from oarlock.spmd.sharding import Residence, Sharding
@@ -49,6 +51,7 @@ class StageSharding:
             settled=settled or {},
             tensor_axes=others * is_tensor_parallel,
             times=_times(workload, flow, micro_batches),
+            twins=_seams(workload, flow),
         )
         axes = problem.replicated()
         if data_axis is not None and mesh[data_axis] > 1:
@@ -120,3 +123,25 @@ def _times(workload: Workload, flow: Flow, micro_batches: int) -> dict[str, floa
         for key in parameters_read(node):
             times.setdefault(flow.program.inputs[key].name, repeats / micro_batches)
     return times
+
+
+def _seams(workload: Workload, flow: Flow) -> list[tuple[Value, Value]]:
+    """What a layer takes in with what it hands on, if it stands for many that follow each other."""
+    layer_of = {node: workload.layers.index_of(node) for node in flow.ops}
+    taken: dict[Any, list[Value]] = defaultdict(list)
+    handed_on: dict[Any, list[Value]] = defaultdict(list)
+    for value, uses in flow.uses.items():
+        if (maker := layer_of.get(value[0])) is not None:
+            is_backward = value[0].meta["backward"]
+            readers = {
+                layer_of.get(x.node) for x in uses if x.node.meta.get("backward") == is_backward
+            }
+            if (following := maker + (-1 if is_backward else 1)) in readers:
+                taken[following, is_backward, type_of_value(value)].append(value)
+                handed_on[maker, is_backward, type_of_value(value)].append(value)
+    return [
+        pair
+        for seam, values in taken.items()
+        if workload.repeats[seam[0]] > 1
+        for pair in zip(values, handed_on[seam], strict=False)
+    ]

@@ -21,7 +21,7 @@ from oarlock.planner.stage_sharding import StageSharding
 from oarlock.planner.workload import Workload
 from oarlock.spmd.schedules import ScheduleName
 
-_WIDEST_TENSOR_AXIS, _MOST_VIRTUAL_STAGES = 16, 4
+_WIDEST_TENSOR_AXIS, _MOST_VIRTUAL_STAGES = 16, 8
 #: A plan that is less plain must be this much faster, and one this much slower is of no interest.
 _WORTH_IT, _HOPELESS = 0.995, 1.25
 

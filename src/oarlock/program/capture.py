@@ -20,7 +20,7 @@ from oarlock.base.errors import CaptureError, OarlockError, UnfitCallError
 from oarlock.program import _torch
 from oarlock.program._torch import pytree
 from oarlock.program.attributes import lending
-from oarlock.program.constants import CausalMasks
+from oarlock.program.causal_masks import CausalMasks
 from oarlock.program.program import Outputs, Program, Role, TensorType, type_of
 from oarlock.program.recorder import FusedDropoutError, Recorder
 from oarlock.program.trees import flatten
@@ -107,7 +107,7 @@ def _record(
         stack.enter_context(_following_layers(modules[0], recorder))
         stack.enter_context(recorder)
         # In backward too, where checkpointing must repeat what forward did.
-        stack.enter_context(CausalMasks(recorder.known, recorder.node))
+        stack.enter_context(CausalMasks(recorder))
         with torch.set_grad_enabled(bool(trained)), _refusing_python_randomness():
             loss, returned = step(inputs, recorder)
             _carry_over(reassigned(), recorder)

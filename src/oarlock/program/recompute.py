@@ -48,6 +48,9 @@ def recompute(program: Program, layers: Collection[str], is_selective: bool = Fa
 
 
 def _is_costly(node: fx.Node) -> bool:
+    """A reshaped result counts too, or the ranks would add up its partial sums a second time."""
+    if node.target is aten.reshape.default:
+        return _is_costly(node.kwargs["self"])  # type: ignore[arg-type]
     name = name_of(origin_of(node)[0].target)
     return name in _COSTLY or name.startswith("_scaled_dot_product")
 

@@ -1,0 +1,109 @@
+"""`oarlock plan`, and its page in a real browser."""
+
+import json
+import os
+import shutil
+
+import pytest
+from click.testing import CliRunner
+from selenium import webdriver
+from selenium.webdriver.common.by import By
+
+from oarlock.cli import main
+from oarlock.cluster import Cluster
+from oarlock.planner import Plan
+
+PINS = "--dp 2 --tp 1 --pp 4 --micro-batch 1 --virtual-stages 2 --zero 1 --recompute full"
+MARKUP = "<img src=x onerror=alert(1)>&amp;[bold]"
+SCRIPT = """
+from torch import nn
+
+def build():
+    print("building")
+    return nn.Sequential(nn.Embedding(99, 64), nn.Linear(64, 64), nn.Linear(64, 99))
+"""
+QUIET = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-sync"
+
+
+def run(model, options, cluster="2x4xA100"):
+    arguments = ["plan", "--model", model, "--cluster", cluster, "--batch", "16", "--seq", "512"]
+    return CliRunner().invoke(main, [*arguments, *options.split()], catch_exceptions=False)
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(SCRIPT)
+
+
+def test_a_search_shows_progress_the_best_plans_and_why_the_others_lost():
+    result = run("mine.py:build", "--out plan.json")
+    assert "Trying tensor parallel 1" in result.stderr
+    assert " ms more " in result.stdout
+    assert "Strategy({'plan': 'plan.json'" in result.stdout
+    assert Plan.load("plan.json").fits
+
+
+def test_json_is_all_that_it_prints():
+    found = json.loads(run("mine.py:build", "--json --pp 2").stdout)
+    assert (found["pp"], found["dp"] * found["tp"], found["fits"]) == (2, 4, True)
+    assert found["tokens_per_second"] * found["step_seconds"] == pytest.approx(16 * 512)
+    assert sum(found["memory"].values()) == found["peak_bytes"]
+
+
+def test_a_plan_that_does_not_fit_is_predicted_if_all_is_pinned(llama):
+    pinned = run(llama(), f"{PINS} --memory-limit 1GiB")
+    assert (pinned.exit_code, "It does not fit" in pinned.stdout) == (0, True)
+    searched = run("mine.py:build", "--memory-limit 1KiB --json --out plan.json")
+    assert (searched.exit_code, json.loads(searched.stdout)["fits"]) == (1, False)
+    assert not os.path.lexists("plan.json")
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("mine.py", "mine.py:build"),
+        ("mine.py:make", "no function 'make'"),
+        ("./absent", "no folder"),
+        (".", "no config.json"),
+    ],
+)
+def test_a_model_that_is_not_there(model, message):
+    result = run(model, "")
+    assert (result.exit_code, message in result.stderr) == (1, True)
+
+
+@pytest.fixture
+def browser(tmp_path):
+    if not (shutil.which("chromium") and (driver := shutil.which("chromedriver"))):
+        pytest.skip("needs chromium and chromedriver")
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    flags = [*QUIET.split(), "disable-component-update", f"user-data-dir={tmp_path / 'profile'}"]
+    for flag in flags + ["no-sandbox"] * (os.geteuid() == 0):
+        options.add_argument(f"--{flag}")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chromium:
+        yield chromium
+
+
+def test_the_page(browser, llama, tmp_path):
+    cluster = Cluster.parse("2x4xA100")
+    cluster.machines[1].hostname = MARKUP
+    cluster.save("cluster.json")
+    assert MARKUP in run(llama(MARKUP), f"{PINS} --html plan.html", "cluster.json").stdout
+    browser.get((tmp_path / "plan.html").as_uri())
+
+    def shown(selector):
+        return [x for x in browser.find_elements(By.CSS_SELECTOR, selector) if x.is_displayed()]
+
+    assert len(shown("#timeline rect.forward")) == len(shown("#timeline rect.backward")) == 8 * 8
+    assert len(shown("#memory rect.optimizer")) == 4
+    assert all(shown(f"#{each} path") for each in ("before", "after"))
+    assert sorted(int(each.text) for each in shown("#machines span")) == list(range(8))
+    assert "model.layers.{0-31}.mlp.up_proj.weight" in shown("#layers")[0].text
+    assert all(MARKUP in shown(each)[0].text for each in ("h1", "#machines"))
+    assert browser.find_elements(By.CSS_SELECTOR, "img, script, link") == []
+    assert browser.get_log("browser") == []
+    browser.set_window_size(500, 800)
+    assert browser.execute_script("return document.documentElement.scrollWidth <= innerWidth")

@@ -1,0 +1,126 @@
+"""`plan`: its predictions against arithmetic that is known, and its plans in real jobs."""
+
+import contextlib
+from pathlib import Path
+
+import pytest
+import torch
+import zoo
+from torch import nn
+
+from oarlock.cluster import Cluster
+from oarlock.planner import Plan, plan, rehearsal
+
+PLAIN = {"tp": 1, "pp": 1, "micro_batch": 1, "virtual_stages": 1, "zero": 0, "recompute": "none"}
+PARAMETERS_7B = 6_738_415_616
+
+
+def test_memory_follows_zeros_formulas(llama):
+    plans = [plan(llama(), "8xA100", 8, 128, **PLAIN | {"zero": zero}) for zero in (0, 3)]
+    for each, shards in zip(plans, (1, 8), strict=True):
+        assert each.memory["optimizer"] == pytest.approx(8 * PARAMETERS_7B / shards, rel=1e-3)
+        assert each.memory["gradients"] == pytest.approx(4 * PARAMETERS_7B / shards, rel=1e-3)
+    assert [each.fits for each in plans] == [False, True]
+
+
+def test_tensor_parallelism_cuts_the_sequence_too(llama):
+    pins = PLAIN | {"recompute": "selective"}
+    one, eight = (plan(llama(), f"{x}xA100", 1, 32768, **pins | {"tp": x}) for x in (1, 8))
+    assert eight.memory["activations"] < one.memory["activations"] / 6
+    layer = {
+        key.split(".")[-2]: x.stored[1] for key, x in eight.parameters.items() if ".31." in key
+    }
+    assert [layer[x][:2] for x in ("q_proj", "o_proj", "up_proj", "down_proj")] == ["S0", "S1"] * 2
+
+
+def test_a_slow_network_leads_to_a_pipeline(llama):
+    fast, slow = (plan(llama(), f"4x2xA100,inter={x}", 64, 2048, tp=1) for x in (200, 0.2))
+    assert (fast.stages, slow.stages, fast.fits, slow.fits) == (1, 4, True, True)
+    least = 6 * PARAMETERS_7B * 64 * 2048 / (8 * 312e12)
+    assert least < fast.step_seconds < slow.step_seconds < 10 * least
+
+
+def test_the_mesh_follows_the_links_and_not_the_listing(tmp_path):
+    uniform = Cluster.parse("2x2xA100,inter=1")
+    uniform.devices[1].global_id, uniform.devices[2].global_id = 2, 1
+    uniform.save(tmp_path / "crossed.json")
+    model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4)))
+    found = plan(model, tmp_path / "crossed.json", 8, pp=2, dp=2)
+    assert sorted(map(sorted, (found.ranks[:2], found.ranks[2:]))) == [[0, 2], [1, 3]]
+
+
+def test_the_layers_that_are_not_captured_change_nothing(llama, monkeypatch):
+    given = llama(num_hidden_layers=6), "4xA100", 8, 1024
+    short = plan(*given, **PLAIN | {"pp": 2, "zero": 1})
+    monkeypatch.setattr(rehearsal, "_shortened", lambda model: contextlib.nullcontext({}))
+    whole = plan(*given, **PLAIN | {"pp": 2, "zero": 1})
+    assert short.parameters == whole.parameters
+    assert short.step_seconds == pytest.approx(whole.step_seconds, rel=0.01)
+    assert short.peak_bytes == pytest.approx(whole.peak_bytes, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "pins"),
+    [
+        ("llama", 4, {"pp": 2, "tp": 2, "recompute": "selective"}),
+        ("gpt2", 3, {"dp": 3, "zero": 3, "micro_batch": 1}),
+        *(
+            pytest.param(name, 4, pins, marks=pytest.mark.slow)
+            for name in ("gpt2", "bert", "t5", "neox", "gemma2")
+            for pins in ({"tp": 2, "dp": 2, "zero": 1}, {"pp": 2, "tp": 2, "recompute": "full"}, {})
+        ),
+    ],
+)
+def test_a_saved_plan_runs_as_it_was_made(ranks, tmp_path, name, size, pins):
+    made = plan(zoo.build(name).model, f"{size}xCPU", 6, 6, **pins)
+    made.save(tmp_path / "plan.json")
+
+    def on_each_rank():
+        case = zoo.build(name, rows=6)
+        return zoo.assert_trains_alike(case, lambda: case.step(plan=tmp_path / "plan.json")).plan
+
+    run = ranks(size, "shm").run(on_each_rank)[0]
+    assert (run.mesh, run.ranks, run.pipeline) == (made.mesh, made.ranks, made.pipeline)
+    assert run.parameters == made.parameters
+
+
+def test_a_plan_of_version_2_runs(ranks):
+    saved = Plan.load(Path(__file__).parent / "plan-2.json")
+
+    def on_each_rank():
+        case = zoo.build("mlp", rows=8)
+        return zoo.assert_trains_alike(case, lambda: case.step(plan=saved)).plan
+
+    run = ranks(4, "shm").run(on_each_rank)[0]
+    assert (run.mesh, run.pipeline.zero, run.parameters) == ([2, 2, 1], 1, saved.parameters)
+
+
+def test_a_full_search_uses_micro_batches_when_nothing_else_fits(ranks):
+    def on_each_rank():
+        torch.manual_seed(0)
+        layers = (nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(4))
+        case = zoo.Case(nn.Sequential(*layers), nn.MSELoss(), tuple(torch.randn(2, 8, 512, 16)))
+        limit = zoo.smallest_limit(case, auto_mode="full")
+        assert limit < zoo.smallest_limit(case)
+        return zoo.assert_trains_alike(
+            case, lambda: case.step(auto_mode="full", memory_limit=limit)
+        ).plan
+
+    found = ranks(2, "shm").run(on_each_rank)[0]
+    assert found.fits
+    assert found.pipeline.micro_batches > 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"tp": 3}, "must make 8 ranks"),
+        ({"pp": 8}, "too few"),
+        ({"dp": 8, "micro_batch": 3}, "cannot be shared out"),
+        ({"recompute": "ful"}, "full"),
+        ({"memory_limit": 100}, "No plan fits .* The smallest needs"),
+    ],
+)
+def test_what_cannot_be_is_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        plan(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), "8xA100", 16, **arguments)
