@@ -33,7 +33,7 @@ interop: .venv/built .venv-paddle-2.6.2/installed .venv-paddle-3.3.1/installed #
 	PADDLE_PYTHONS="$(CURDIR)/.venv-paddle-2.6.2/bin/python $(CURDIR)/.venv-paddle-3.3.1/bin/python" \
 		$(BIN)/pytest tests/interop $(ARGS)
 
-bench: .venv/built .venv-peers/installed ## Ours beside each peer. Run nothing else meanwhile.
+bench: .venv/built .venv-peers/installed .venv-paddle-3.3.1/installed ## Ours beside each peer. Run nothing else meanwhile.
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 lock: ## Write requirements.lock anew, with the newest of all but torch

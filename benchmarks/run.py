@@ -17,6 +17,11 @@ SUITES = (
     "to_static",
     "to_static_memory",
     "to_static_startup",
+    "predicted_steps",
+    "published_runs",
+    "planning",
+    "placement",
+    "two_hosts",
     "startup",
 )
 

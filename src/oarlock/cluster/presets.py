@@ -31,8 +31,8 @@ class Preset(NamedTuple):
     efficiency: Efficiency
 
 
-_AMPERE = Efficiency(products=0.80, attention=0.45, memory=0.80, hidden=0.3)
-_HOPPER = Efficiency(products=0.62, attention=0.32, memory=0.80, hidden=0.7)
+_AMPERE = Efficiency(products=0.80, attention=0.32, memory=0.70, hidden=0.1)
+_HOPPER = Efficiency(products=0.68, attention=0.18, memory=0.70, hidden=0.9)
 
 #: Of two with one chip, the first is what the chip's name alone means.
 PRESETS = {

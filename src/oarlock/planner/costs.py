@@ -30,7 +30,7 @@ _CPU_PASSES: dict[Any, float] = {
     **dict.fromkeys(aten("gelu gelu_backward _softmax _safe_softmax _log_softmax"), 3),
     ops.dropout_mask: 6,
 }
-_UNHIDDEN = 0.15
+_UNHIDDEN = 0.1
 
 
 def flops(op: Op) -> float:

@@ -1,0 +1,41 @@
+"""Predicted against measured step time on 2 CPU ranks, each time in new processes."""
+
+import statistics
+import time
+
+import suite
+import torch
+from rich import box
+from rich.table import Table
+
+import oarlock.distributed as dist
+
+STRATEGIES = {
+    "chosen": {"auto_mode": "full", "use_cache": False},
+    "pipeline": {"pipeline": {"enable": True, "accumulate_steps": 2}},
+}
+JOBS, SECONDS, TOLERANCE = 3, 2, 0.2
+
+
+def measure(name, method):
+    dist.init_parallel_env()
+    work, times = suite.build(name), []
+    optimizer = torch.optim.AdamW(work.model.parameters(), lr=1e-5)
+    strategy = dist.Strategy(STRATEGIES[method])
+    step = dist.to_static(work.model, [work.batch], suite.loss_of, optimizer, strategy)
+    for _ in range(2 + max(round(SECONDS / step.plan.step_seconds), 3)):
+        start = time.perf_counter()
+        step(**work.batch)
+        times.append(time.perf_counter() - start)
+    return step.plan.step_seconds, statistics.median(times[2:])
+
+
+def table():
+    shown = Table("Model", "Plan", "Predicted", "Measured", "Error", "Target", box=box.MARKDOWN)
+    for name, method in ((x, y) for y in STRATEGIES for x in suite.NAMES):
+        runs = [dist.spawn(measure, (name, method), 2).return_queues[0].get() for _ in range(JOBS)]
+        error = statistics.median(predicted / measured for predicted, measured in runs) - 1
+        times = (f"{statistics.median(each) * 1e3:.0f} ms" for each in zip(*runs, strict=True))
+        verdict = "met" if abs(error) < TOLERANCE else "MISSED"
+        shown.add_row(name, method, *times, f"{error:+.0%}", f"{TOLERANCE:.0%}: {verdict}")
+    return shown
