@@ -34,7 +34,12 @@ PUBLIC = {
         all_gather all_reduce alltoall alltoall_single broadcast gather recv reduce reduce_scatter
         scatter send
     """,
-    "oarlock.planner": "Plan",
+    "oarlock.cluster": """
+        Cluster Device DeviceType Link LinkType Machine analyze_comm_requirements_from_op
+        analyze_requirements_for_program build_cluster_graph build_process_graph get_comm_volume
+        get_dtype_bytes is_collective_comm_op is_p2p_comm_op mapping place
+    """,
+    "oarlock.planner": "Plan plan",
     "oarlock.testing": "Ranks",
 }
 
@@ -48,7 +53,7 @@ def test_every_public_name_is_listed_and_documented(name):
     ] == []
 
 
-@pytest.mark.parametrize("name", ["oarlock", "oarlock.framework", "oarlock.distributed"])
+@pytest.mark.parametrize("name", ["oarlock", "oarlock.framework", "oarlock.distributed", "oarlock.cluster"])
 def test_every_name_is_compared_with_paddles(name):
     page = (Path(__file__).parents[1] / "docs" / "from-paddle.md").read_text()
     assert [each for each in PUBLIC[name].split() if f"`{each}`" not in page] == []

@@ -66,7 +66,7 @@ __all__ = [
 def __getattr__(name: str) -> object:
     # Whatever needs torch loads on first use: the launcher passes through here, and has no use
     # for the seconds that importing torch takes.
-    if name in ("distributed", "framework", "planner", "testing"):
+    if name in ("cluster", "distributed", "framework", "planner", "testing"):
         return importlib.import_module(f"oarlock.{name}")
     if name in __all__:
         return getattr(importlib.import_module("oarlock.framework"), name)

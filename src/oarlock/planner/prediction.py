@@ -20,7 +20,7 @@ from oarlock.planner.workload import Workload
 from oarlock.spmd.schedules import Schedule, ScheduleName, Timed, Turn
 
 #: Beyond this, further micro-batches are taken to pass at the busiest stage's pace.
-_MOST_TURNS = 20_000
+_MOST_TURNS = 10_000
 #: Uneven chunks can fill a pipeline in this share of the time that even ones take.
 _SHORTEST_FILL = 0.8
 

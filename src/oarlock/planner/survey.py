@@ -94,7 +94,10 @@ class Survey:
                 report(f"tensor parallel {tp}, micro-batch {rows}")
                 before = findings.best_seconds(tp)
                 any_fits = self._try(findings, rows, outlines)
-                if not any_fits or findings.best_seconds(tp) > before * _WORTH_IT:
+                after = findings.best_seconds(tp)
+                # Each doubling gains about half of what the last did, so all to come gain as much.
+                cannot_win = after - (before - after) > findings.best_seconds()
+                if not any_fits or after > before * _WORTH_IT or cannot_win:
                     break
             if math.inf > findings.best_seconds(tp) > findings.best_seconds() * _HOPELESS:
                 break

@@ -48,7 +48,9 @@ class Swaps:
         ranks, chance = np.arange(len(self.seats)), np.random.default_rng(0)
         banned_until = np.zeros(self._bills.shape, int)
         best, above_best = self.seats.copy(), 0.0
-        for turn in range(min(int(_LOOKS / self._bills.size), _MOST_MOVES)):
+        moves = min(int(_LOOKS / self._bills.size), _MOST_MOVES)
+        # With fewer, it would not get out of the valley that it starts in.
+        for turn in range(moves if moves >= 2 * len(ranks) else 0):
             changes, is_banned = self._changes(slice(None)), banned_until > turn
             is_banned[:, self.seats] |= is_banned[:, self.seats].T
             # Seats that are all alike offer endless moves that change nothing.
