@@ -1,4 +1,4 @@
-"""Predicted against measured step time on 2 CPU ranks, each time in new processes."""
+"""Predicted against measured step time on 2 CPU ranks."""
 
 import statistics
 import time
@@ -9,16 +9,18 @@ from rich import box
 from rich.table import Table
 
 import oarlock.distributed as dist
+from oarlock.cluster import probe
 
 STRATEGIES = {
     "chosen": {"auto_mode": "full", "use_cache": False},
     "pipeline": {"pipeline": {"enable": True, "accumulate_steps": 2}},
 }
+CASES = [(name, method) for method in STRATEGIES for name in suite.NAMES]
 JOBS, SECONDS, TOLERANCE = 3, 2, 0.2
 
 
 def measure(name, method):
-    dist.init_parallel_env()
+    probe._measured.clear()  # as in a new job
     work, times = suite.build(name), []
     optimizer = torch.optim.AdamW(work.model.parameters(), lr=1e-5)
     strategy = dist.Strategy(STRATEGIES[method])
@@ -30,10 +32,15 @@ def measure(name, method):
     return step.plan.step_seconds, statistics.median(times[2:])
 
 
+def measure_all():
+    dist.init_parallel_env()
+    return [measure(*case) for case in CASES]
+
+
 def table():
     shown = Table("Model", "Plan", "Predicted", "Measured", "Error", "Target", box=box.MARKDOWN)
-    for name, method in ((x, y) for y in STRATEGIES for x in suite.NAMES):
-        runs = [dist.spawn(measure, (name, method), 2).return_queues[0].get() for _ in range(JOBS)]
+    jobs = [dist.spawn(measure_all, (), 2).return_queues[0].get() for _ in range(JOBS)]
+    for (name, method), runs in zip(CASES, zip(*jobs, strict=True), strict=True):
         error = statistics.median(predicted / measured for predicted, measured in runs) - 1
         times = (f"{statistics.median(each) * 1e3:.0f} ms" for each in zip(*runs, strict=True))
         verdict = "met" if abs(error) < TOLERANCE else "MISSED"

@@ -53,7 +53,9 @@ def test_every_public_name_is_listed_and_documented(name):
     ] == []
 
 
-@pytest.mark.parametrize("name", ["oarlock", "oarlock.framework", "oarlock.distributed", "oarlock.cluster"])
+@pytest.mark.parametrize(
+    "name", ["oarlock", "oarlock.framework", "oarlock.distributed", "oarlock.cluster"]
+)
 def test_every_name_is_compared_with_paddles(name):
     page = (Path(__file__).parents[1] / "docs" / "from-paddle.md").read_text()
     assert [each for each in PUBLIC[name].split() if f"`{each}`" not in page] == []

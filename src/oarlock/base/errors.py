@@ -109,3 +109,11 @@ def in_ranges(numbers: Iterable[int]) -> str:
     return ", ".join(
         f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs
     )
+
+
+def counted(number: int, noun: str) -> str:
+    """
+    >>> counted(1, "row"), counted(3, "micro-batch")
+    ('1 row', '3 micro-batches')
+    """
+    return f"{number} {noun}" + ("" if number == 1 else "es" if noun.endswith("h") else "s")

@@ -6,7 +6,7 @@ import click
 
 from oarlock.base.errors import OarlockError
 
-_REPEATS = 15
+_REPEATS = 45
 
 
 @click.group()

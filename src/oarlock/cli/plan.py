@@ -1,6 +1,7 @@
 """`oarlock plan`. What needs torch is imported in the command, to keep `--help` quick."""
 
 import contextlib
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ import click
 
 from oarlock.base import durable
 from oarlock.base.errors import OarlockError
+from oarlock.program.compiling import without_garbage_collection
 
 _COUNT = click.IntRange(min=1)
 _FILE = click.Path(path_type=Path, dir_okay=False)
@@ -63,12 +65,17 @@ def plan(
     """
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
-        with _progress() as report, contextlib.redirect_stdout(sys.stderr):  # a model may print
+        with (
+            _progress() as report,
+            contextlib.redirect_stdout(sys.stderr),  # a model may print
+            without_garbage_collection(),
+        ):
             from oarlock.planner import offline, page, summary
             from oarlock.planner.survey import Pins
 
             pins = Pins(**pinned)
             study = offline.study(model, cluster, batch, seq, dtype, memory_limit, pins, report)
+            gc.freeze()  # or the exit would spend seconds on looking for garbage
         if as_json:
             click.echo(summary.as_json(study))
         else:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.base import durable
-from oarlock.base.errors import ArgumentError, ClusterError, unknown_name
+from oarlock.base.errors import ArgumentError, ClusterError, counted, unknown_name
 from oarlock.cluster import file
 from oarlock.cluster.parts import DEFAULT_BANDWIDTH, Device, DeviceType, Link, Machine
 from oarlock.cluster.routes import Routes, StarRoutes, bandwidth_of
@@ -158,7 +158,7 @@ class Cluster:
     def __repr__(self) -> str:
         devices = self.get_all_devices()
         models = " and ".join(dict.fromkeys(each.model or each.type.name for each in devices))
-        return f"{len(devices)} x {models or 'device'} on {len(self.machines)} machine(s)"
+        return f"{len(devices)} x {models or 'device'} on {counted(len(self.machines), 'machine')}"
 
     def _fill(self, content: Any) -> "Cluster":
         machines, self.machines = file.machines_in(content), {}

@@ -21,6 +21,8 @@ from oarlock.comm.objects import everyones
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
 
+_WARM_UPS, _CALLS = 2, 100
+
 
 class Measurement(NamedTuple):
     #: A device's global id is its rank.
@@ -70,7 +72,7 @@ def hosts() -> list[list[int]]:
     return list(ranks.values())
 
 
-def measure(device: torch.device, repeats: int = 3) -> Measurement:
+def measure(device: torch.device, repeats: int = 9) -> Measurement:
     """Every rank calls it. It is done once in a process, and draws no random number."""
     job = world.member_transport(None)
     key = device, job.size, world.get_backend(), torch.get_num_threads(), repeats
@@ -94,17 +96,26 @@ class _Clock:
         self._scale = 8 if device.type == "cuda" else 1
 
     def device(self, local_rank: int) -> dict[str, Any]:
-        is_gpu = self._device.type == "cuda"
-        tiny, large = self._ones(1), self._ones(self._scale**2 * 2**21)
+        is_gpu, tiny = self._device.type == "cuda", self._ones(1)
+        # Larger than a CPU's caches, and written in place, as fresh pages would cost more.
+        large, other = self._ones(2, self._scale * 2**23)
+        single = self._ones(*[self._scale * 512] * 2)
+        half = self._ones(*[4096 if is_gpu else 192] * 2, dtype=torch.bfloat16)
+        seconds = self._seconds(
+            lambda: single @ single,
+            lambda: half @ half,
+            lambda: large.add_(other),
+            lambda: [torch.ops.aten.mul.Tensor(tiny, tiny) for _ in range(_CALLS)],
+        )
         return {
             "local_id": (self._device.index or 0) if is_gpu else local_rank,
             "type": DeviceType.GPU if is_gpu else DeviceType.CPU,
             "model": name_of(self._device) if is_gpu else platform.machine(),
             "memory": memory_of(self._device) / 2**30,
-            "sp_gflops": self._gflops(384, torch.float32),
-            "hp_gflops": self._gflops(512 if is_gpu else 192, torch.bfloat16),
-            "memory_bandwidth": 2 * large.nbytes / self._seconds(lambda: large + large) / 1e9,
-            "overhead": 1e3 * self._seconds(lambda: torch.ops.aten.mul.Tensor(tiny, tiny), 30),
+            "sp_gflops": 2 * len(single) ** 3 / seconds[0] / 1e9,
+            "hp_gflops": 2 * len(half) ** 3 / seconds[1] / 1e9,
+            "memory_bandwidth": 3 * large.nbytes / seconds[2] / 1e9,
+            "overhead": 1e3 * seconds[3] / _CALLS,
             "measured": True,
         }
 
@@ -115,31 +126,28 @@ class _Clock:
             return None
         group = world.member_transport(world.group_of(ranks))
         tiny, message = self._ones(1), self._ones(self._scale**2 * 2**19)
-        latency = self._seconds(lambda: group.all_reduce(tiny, ReduceOp.MAX, sync=True), 3)
-        bulk = self._seconds(lambda: group.all_reduce(message, ReduceOp.SUM, sync=True))
+        (latency,) = self._seconds(lambda: group.all_reduce(tiny, ReduceOp.MAX, sync=True))
+        (bulk,) = self._seconds(lambda: group.all_reduce(message, ReduceOp.MAX, sync=True))
         if size == 1:
             return None
         sent = 2 * message.nbytes * (size - 1) / size
         return _Hop(sent / max(bulk - latency, bulk / 2) / 1e9, 1e3 * latency / math.log2(size))
 
-    def _gflops(self, size: int, dtype: torch.dtype) -> float:
-        matrix = self._ones(size * self._scale, size * self._scale, dtype=dtype)
-        return 2 * len(matrix) ** 3 / self._seconds(lambda: matrix @ matrix) / 1e9
-
     def _ones(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.ones(shape, dtype=dtype, device=self._device)
 
-    def _seconds(self, call: Callable[[], object], inner: int = 1) -> float:
+    def _seconds(self, *calls: Callable[[], object]) -> list[float]:
+        """They take turns, so that a hiccup of the machine spoils no more than one of each."""
         self._job.barrier(sync=True)
-        times = []
-        for _ in range(self._repeats + 1):
-            start = time.perf_counter()
-            for _ in range(inner):
+        times: list[list[float]] = [[] for _ in calls]
+        for _ in range(_WARM_UPS + self._repeats):
+            for call, own in zip(calls, times, strict=True):
+                start = time.perf_counter()
                 call()
-            if self._device.type == "cuda":
-                torch.cuda.synchronize(self._device)
-            times.append((time.perf_counter() - start) / inner)
-        return statistics.median(times[1:])
+                if self._device.type == "cuda":
+                    torch.cuda.synchronize(self._device)
+                own.append(time.perf_counter() - start)
+        return [statistics.median(each[_WARM_UPS:]) for each in times]
 
 
 def _cluster(by_host: Sequence[Sequence[int]], reports: Sequence[_Report]) -> Cluster:

@@ -17,7 +17,8 @@ _INSIDE, _BETWEEN = 0.70, 0.85
 _HOP_INSIDE, _HOP_BETWEEN = 2e-6, 10e-6
 #: The seconds of the smallest operator, on a CPU and on an accelerator.
 _OVERHEADS = 2e-6, 6e-6
-_MEASURED = Efficiency(products=1, attention=0.55, memory=1, hidden=0)
+#: Of what the probe reaches. In a step, operands are cold and ranks wait for each other.
+_MEASURED = Efficiency(products=0.9, attention=0.5, memory=0.8, hidden=0)
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,8 @@ _CPU_PASSES: dict[Any, float] = {
     **dict.fromkeys(aten("gelu gelu_backward _softmax _safe_softmax _log_softmax"), 3),
     ops.dropout_mask: 6,
 }
+#: From this size on, glibc maps every allocation anew.
+_FRESH_BYTES = 2**25
 _UNHIDDEN = 0.1
 
 
@@ -81,8 +83,15 @@ class CostModel:
             self._touched(node, slots) / kernels.bandwidth,
         )
         if kernels.is_cpu:
-            return kernels.overhead + computing + _CPU_PASSES.get(op.target, 1) * moving
+            passes = _CPU_PASSES.get(op.target, 1)
+            return kernels.overhead + computing + passes * moving + self._faulting(op, slots)
         return moving and max(kernels.overhead, computing + moving)
+
+    def _faulting(self, op: Op, slots: Sequence[Placements]) -> float:
+        """A large result gets fresh pages, which the kernel clears first."""
+        results = list(zip(op.types, slots, strict=True))[len(op.names) :]
+        sizes = (type.nbytes * self.share(each) for type, each in results if type)
+        return self.copy(sum(each for each in sizes if each >= _FRESH_BYTES))
 
     def _computing(self, op: Op, slots: Sequence[Placements]) -> float:
         if not (work := flops(op)):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from torch import fx
 
-from oarlock.base.errors import PlanError
+from oarlock.base.errors import PlanError, counted
 from oarlock.planner.costs import CostModel
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.plans import (
@@ -152,15 +152,13 @@ def in_words(choices: Choices, rows: int) -> str:
     schedule = f"{choices.schedule}" + f", {choices.virtual_stages} chunks each" * (
         choices.virtual_stages > 1
     )
+    count = choices.micro_batches
     parts = [
         (f"{choices.stages} stages ({schedule})", choices.stages > 1),
         (f"data parallel {choices.dp}", choices.dp > 1),
         (f"ZeRO {choices.zero}", choices.dp > 1 and choices.zero),
         (f"tensor parallel {choices.tp}", choices.tp > 1),
-        (
-            f"{choices.micro_batches} micro-batch(es) of {rows // choices.micro_batches} row(s)",
-            True,
-        ),
+        (f"{counted(count, 'micro-batch')} of {counted(rows // count, 'row')}", True),
         (f"{choices.recompute} recomputation", choices.recompute != "none"),
     ]
     return ", ".join(text for text, applies in parts if applies)
