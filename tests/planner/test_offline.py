@@ -1,6 +1,5 @@
 """`plan`: its predictions against arithmetic that is known, and its plans in real jobs."""
 
-import contextlib
 from pathlib import Path
 
 import pytest
@@ -52,11 +51,34 @@ def test_the_mesh_follows_the_links_and_not_the_listing(tmp_path):
 def test_the_layers_that_are_not_captured_change_nothing(llama, monkeypatch):
     given = llama(num_hidden_layers=6), "4xA100", 8, 1024
     short = plan(*given, **PLAIN | {"pp": 2, "zero": 1})
-    monkeypatch.setattr(rehearsal, "_shortened", lambda model: contextlib.nullcontext({}))
+    monkeypatch.setattr(rehearsal, "kinds_of_layers", lambda *_: {})
     whole = plan(*given, **PLAIN | {"pp": 2, "zero": 1})
     assert short.parameters == whole.parameters
     assert short.step_seconds == pytest.approx(whole.step_seconds, rel=0.01)
     assert short.peak_bytes == pytest.approx(whole.peak_bytes, rel=0.01)
+
+
+def test_like_layers_that_see_other_shapes_are_not_alike(monkeypatch):
+    class Growing(nn.Sequential):
+        def forward(self, x):
+            for layer in self:
+                x = layer(x).repeat(1, 2, 1)
+            return x
+
+    given = Growing(*(nn.Linear(64, 64) for _ in range(6))), "1xA100", 4, 16
+    short = plan(*given, **PLAIN)
+    monkeypatch.setattr(rehearsal, "kinds_of_layers", lambda *_: {})
+    assert short.peak_bytes == plan(*given, **PLAIN).peak_bytes
+
+
+def test_a_small_mesh_takes_the_best_part_of_the_cluster(tmp_path):
+    cluster = Cluster.parse("3x4xA100,inter=1")
+    for slow in (0, 1, 5):
+        cluster.devices[slow].hp_gflops /= 4
+    cluster.save(tmp_path / "mixed.json")
+    model, pins = nn.Linear(4096, 4096), {"dp": 4, "tp": 1, "pp": 1}
+    part, alone = (plan(model, x, 64, **pins) for x in (tmp_path / "mixed.json", "4xA100"))
+    assert part.step_seconds == pytest.approx(alone.step_seconds)
 
 
 @pytest.mark.parametrize(

@@ -48,9 +48,10 @@ def test_the_limit_raises_the_zero_stage_and_the_smallest_limit_is_exact(ranks):
         least, roomy = zoo.smallest_limit(wide()), planned(wide())
         with pytest.raises(ValueError, match="No plan fits"):
             planned(wide(), memory_limit=least - 1)
-        return [
-            planned(wide(), memory_limit=each).origin for each in ("1GB", roomy.peak_bytes, least)
-        ]
+        tighter = roomy
+        while tighter.origin == roomy.origin:  # at first, smaller buckets may do
+            tighter = planned(wide(), memory_limit=tighter.peak_bytes)
+        return [roomy.origin, tighter.origin, planned(wide(), memory_limit=least).origin]
 
     assert ranks(3, "shm").run(on_each_rank)[0] == ["data parallel", "ZeRO stage 2", "ZeRO stage 3"]
 

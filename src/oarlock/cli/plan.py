@@ -31,7 +31,7 @@ _FILE = click.Path(path_type=Path, dir_okay=False)
 @click.option(
     "--dtype",
     type=click.Choice(["bfloat16", "float16", "float32"]),
-    help="To compute in.  [default: bfloat16, and on CPUs float32]",
+    help="To compute in.  [default: bfloat16, if the devices have it]",
 )
 @click.option("--memory-limit", metavar="SIZE", help="For a rank.  [default: the device's]")
 @click.option("--dp", type=_COUNT, help="Pin the number of replicas.")

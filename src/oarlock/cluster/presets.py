@@ -66,6 +66,13 @@ def full_name(name: str) -> str:
 
 def preset_for(model: str, memory: float) -> Preset | None:
     """That of a model as its driver names it, such as "NVIDIA A100-SXM4-40GB"."""
-    words = re.findall(r"[A-Z0-9]+", model.upper().replace("RTX ", "RTX"))
-    alike = [each for name, each in PRESETS.items() if name.partition("-")[0] in words]
+    alike = [each for name, each in PRESETS.items() if name.partition("-")[0] in _words(model)]
     return min(alike, key=lambda each: memory and abs(each.memory - memory), default=None)
+
+
+def lacks_bfloat16(model: str) -> bool:
+    return not {"V100", "T4"}.isdisjoint(_words(model))
+
+
+def _words(model: str) -> list[str]:
+    return re.findall(r"[A-Z0-9]+", model.upper().replace("RTX ", "RTX"))

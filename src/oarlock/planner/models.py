@@ -64,8 +64,15 @@ def example_of(source: ModelSource, batch: int, seq: int | None) -> Example:
 
 
 def _called(function: Callable[..., Any], batch: int, seq: int | None) -> Any:
-    wanted = inspect.signature(function).parameters
-    return function(**{k: x for k, x in (("batch", batch), ("seq", seq)) if k in wanted and x})
+    signature, sizes = inspect.signature(function), {"batch": batch, "seq": seq}
+    given = {name: size for name, size in sizes.items() if name in signature.parameters and size}
+    try:
+        signature.bind(**given)
+    except TypeError as error:
+        raise ArgumentError(
+            f"The model's function is {error}. It gets only batch and, if you give that, seq."
+        ) from None
+    return function(**given)
 
 
 def _from_script(name: str, batch: int, seq: int | None) -> Any:

@@ -1,19 +1,28 @@
 """Planning for a cluster that is not at hand: `plan`, and the study behind it."""
 
 import functools
-import math
 import os
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 import torch
 
 from oarlock.base.dtypes import DTypeLike, dtype_name, to_torch_dtype
-from oarlock.base.errors import ArgumentError, ClusterError, PlanError, unknown_name
+from oarlock.base.errors import (
+    ArgumentError,
+    ClusterError,
+    PlanError,
+    counted,
+    in_ranges,
+    unknown_name,
+)
 from oarlock.base.sizes import format_size, parse_size
 from oarlock.cluster import rates
 from oarlock.cluster.cluster import Cluster
+from oarlock.cluster.parts import Device
+from oarlock.cluster.presets import lacks_bfloat16
 from oarlock.planner import ordering, staged
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.models import Example, ModelSource, example_of
@@ -26,6 +35,7 @@ from oarlock.spmd.schedules import ScheduleName
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _MOST_ROWS, _MOST_TOKENS = 2**20, 2**31
+_SECONDS_TO_SEARCH = 90
 
 
 @dataclass(frozen=True)
@@ -80,7 +90,7 @@ def plan(
             or such a function itself.
         cluster: A `Cluster`, a file, or such as `"64x8xA100-80GB"`.
         batch, seq: The rows of the global batch, and their tokens.
-        dtype: That of `Strategy.amp`. By default bfloat16, and on CPUs float32.
+        dtype: That of `Strategy.amp`. By default bfloat16, if the devices have it.
         memory_limit: For a rank; by default the smallest device's.
         micro_batch: The rows that one replica takes at a time.
     """
@@ -110,7 +120,7 @@ def study(
         if memory_limit is None
         else parse_size(memory_limit, "memory_limit")
     )
-    dtype = dtype_name(to_torch_dtype(dtype or ("float32" if is_cpu else "bfloat16")))
+    dtype = dtype_name(to_torch_dtype(dtype or _usual_dtype(devices)))
     if dtype not in _DTYPES:
         raise unknown_name("dtype", dtype, _DTYPES)
     report("Building the model")
@@ -122,12 +132,14 @@ def study(
             f"The batch is {batch}, but the inputs of {example.name} have {rows} rows."
         )
     survey = Survey(rehearsal.workload, hardware, pins)
-    best, *others = survey.run(limit, report=lambda what: report(f"Trying {what}")).ranked()
+    deadline = time.monotonic() + _SECONDS_TO_SEARCH
+    best, *others = survey.run(limit, deadline, report=lambda x: report(f"Trying {x}")).ranked()
+    notes = rehearsal.notes + _notes(best, limit, was_cut_short=time.monotonic() > deadline)
     report("Placing the ranks")
     placed = ordering.well_placed(best) if best.needs <= limit else best
     listed = replace(best, hardware=replace(hardware, devices=tuple(sorted(hardware.devices))))
-    tokens = batch * seq if seq else None
-    return Study(example, tokens, dtype, limit, [placed, *others], listed, rehearsal.notes, survey)
+    tokens = batch * seq if seq and "pixel_values" not in example.kwargs else None
+    return Study(example, tokens, dtype, limit, [placed, *others], listed, notes, survey)
 
 
 def check_fit(found: Study, pins: Pins) -> None:
@@ -153,9 +165,29 @@ def _hardware(cluster: Cluster, pins: Pins) -> Hardware:
     """All devices, unless the pinned mesh is smaller."""
     if not (devices := ordering.by_nearness(cluster)):
         raise ClusterError("The cluster has no device of type GPU, XPU, DCU or CPU.")
-    size = math.prod(each or len(devices) for each in (pins.dp, pins.tp, pins.pp))
+    if pins.dp and pins.tp and pins.pp:
+        devices = ordering.best_of(cluster, devices, (pins.pp, pins.dp, pins.tp))
     overlaps = cluster.devices[devices[0]].is_accelerator or len(cluster.machines) > 1
-    return Hardware(cluster, tuple(devices[:size]), overlaps)
+    return Hardware(cluster, tuple(devices), overlaps)
+
+
+def _usual_dtype(devices: Sequence[Device]) -> str:
+    if not all(each.is_accelerator for each in devices):
+        return "float32"
+    return "float16" if any(lacks_bfloat16(each.model) for each in devices) else "bfloat16"
+
+
+def _notes(best: Prediction, limit: int, was_cut_short: bool) -> list[str]:
+    cluster, used = best.hardware.cluster, best.hardware.devices
+    devices, idle = [cluster.devices[each] for each in used], best.choices.dp - best.workload.rows
+    is_oversold = any(0 < each.memory * 2**30 < limit for each in devices)
+    notes = {
+        f"It uses only the devices {in_ranges(used)}.": len(used) < len(cluster.get_all_devices()),
+        f"The batch leaves {counted(idle, 'replica')} without a row.": idle > 0,
+        "The memory limit is more than the devices have.": is_oversold,
+        f"The search ended after {_SECONDS_TO_SEARCH} s. Pin a choice to narrow it.": was_cut_short,
+    }
+    return [note for note, applies in notes.items() if applies]
 
 
 def _check_sizes(batch: int, seq: int | None, pins: Pins) -> None:

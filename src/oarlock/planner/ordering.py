@@ -1,5 +1,6 @@
 """Which device takes which place in a mesh."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
@@ -7,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from oarlock.cluster import rates
 from oarlock.cluster.cluster import Cluster
 from oarlock.cluster.placement.place import MOST_PLACED_DEVICES, place_on
 from oarlock.cluster.routes import Matrix
@@ -18,6 +20,8 @@ from oarlock.program.program import Message
 
 #: Of more ranks than this, the mesh is only laid along the cluster's levels.
 MOST_PLACED_RANKS = 1024
+#: Measured devices of one kind differ by this much.
+_AS_FAST = 0.8
 _Part: TypeAlias = tuple[npt.ArrayLike, npt.ArrayLike, npt.ArrayLike]
 
 
@@ -32,6 +36,19 @@ def by_nearness(cluster: Cluster) -> list[int]:
     from oarlock.cluster.placement import hierarchy  # late: SciPy takes half a second to load
 
     return [ids[each] for each in hierarchy.by_nearness(costs)]
+
+
+def best_of(cluster: Cluster, ids: Sequence[int], mesh: Sequence[int]) -> list[int]:
+    """For a mesh that needs only some of these devices: the fastest, and of those the nearest."""
+    if (size := math.prod(mesh)) >= len(ids) or cluster.routes.is_listed_by_nearness:
+        return list(ids[:size])
+    speeds = {id: rates.kernels_of([cluster.devices[id]]).half_flops for id in ids}
+    slowest = _AS_FAST * sorted(speeds.values())[-size]
+    chosen = [id for id in ids if speeds[id] >= slowest]
+    if len(chosen) <= MOST_PLACED_RANKS:
+        typical = (Traffic("all_reduce", axis, 1, 1000 * 10**axis) for axis in range(len(mesh)))
+        chosen = place_on(flows_in(mesh, typical).as_matrix(size), cluster, chosen)
+    return chosen[:size]
 
 
 class Flows(NamedTuple):

@@ -127,12 +127,13 @@ class Prediction:
         profile, count, stages = self.profile, self.choices.micro_batches, self.choices.stages
         own = count * (profile.forward + profile.backward + self._accumulating).sum() / stages
         passes = (count - 1) * self._usual + self._at_the_ends
+        recomputing = profile.recomputing.sum() * (self.choices.recompute != "none")
         parts = {
             "tensor-parallel traffic": count * profile.talking.sum() / stages,
-            "recomputation": count * profile.recomputing.sum() / stages,
+            "recomputation": count * recomputing / stages,
         }
         parts["computing"] = own - sum(parts.values()) + self._once.sum() / stages
-        parts["data-parallel traffic"] = np.sum(passes) / stages - own
+        parts["data-parallel traffic"] = max(np.sum(passes) / stages - own, 0)
         return parts | {"waiting for other stages": max(self.seconds - sum(parts.values()), 0)}
 
     @functools.cached_property

@@ -1,32 +1,31 @@
 """Captures a step without a job, and of a deep model only the layers that differ."""
 
 import contextlib
-import re
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from oarlock.base.errors import CaptureError
 from oarlock.planner.models import Example
 from oarlock.planner.problem import OptimizerTraits
+from oarlock.planner.shortening import StandIns, kinds_of_layers, shortened
 from oarlock.planner.workload import Workload, recomputable_layers, repeated_layers
 from oarlock.program import _torch
 from oarlock.program.capture import WAY_OUT, capture
 from oarlock.program.causal_masks import CausalMasks, attention_arguments
-from oarlock.program.program import TensorType
+from oarlock.program.program import Program, TensorType
 from oarlock.program.recompute import rederive_weights
 from oarlock.program.recorder import Recorder
 from oarlock.program.trees import flatten
 
 _ADAMS_STATE = 2
-_NUMBERING = re.compile("layer|block|idx|index|(^|_)id$")
-StandIns = dict[str, list[tuple[str, str]]]
+_NO_EXPERTS = (
+    "A model that cannot be captured, such as most mixtures of experts, cannot be planned."
+)
 
 
 class _FusedAttention(TorchFunctionMode):
@@ -51,19 +50,26 @@ class Rehearsal:
 
 def rehearse(example: Example, dtype: torch.dtype, is_cpu: bool) -> Rehearsal:
     """The optimizer is taken to be Adam."""
-    with contextlib.suppress(CaptureError), _shortened(example.model) as stand_ins:
-        # It fails for a model that counts on its number of layers.
-        found = _rehearse(example, dtype, is_cpu, stand_ins)
+    # It fails for a model that counts on its number of layers.
+    with contextlib.suppress(CaptureError):
+        kinds = kinds_of_layers(example.model, lambda: _captured(example, dtype, is_cpu, []))
+        with shortened(example.model, kinds) as stand_ins:
+            found = _rehearse(example, dtype, is_cpu, stand_ins)
         if stand_ins.keys() <= set(found.workload.layers.names):
             return found
     try:
         return _rehearse(example, dtype, is_cpu, {})
     except CaptureError as error:
-        raise type(error)(str(error).removesuffix(WAY_OUT).rstrip()) from error.__cause__
+        raise type(error)(
+            f"{str(error).removesuffix(WAY_OUT).rstrip()}\n{_NO_EXPERTS}"
+        ) from error.__cause__
 
 
-def _rehearse(example: Example, dtype: torch.dtype, is_cpu: bool, stand_ins: StandIns) -> Rehearsal:
-    model, cpu, attention = example.model, torch.device("cpu"), _FusedAttention()
+def _captured(
+    example: Example, dtype: torch.dtype, is_cpu: bool, trained: list[str]
+) -> tuple[Program, bool]:
+    """The step, and whether its attention has dropout."""
+    model, attention = example.model, _FusedAttention()
     leaves, spec = flatten((example.args, dict(example.kwargs)))
 
     def step(tensors: list[Tensor], recorder: Recorder) -> tuple[Tensor, Tensor]:
@@ -81,13 +87,19 @@ def _rehearse(example: Example, dtype: torch.dtype, is_cpu: bool, stand_ins: Sta
         return loss, loss
 
     state: dict[str, Tensor] = dict([*model.named_parameters(), *model.named_buffers()])
-    trained = [key for key, each in state.items() if each.requires_grad]
     batch = [TensorType.of(each) for each in leaves if isinstance(each, Tensor)]
-    program = capture(step, [model], state, trained, batch, cpu).program
+    captured = capture(step, [model], state, trained, batch, torch.device("cpu"))
+    return captured.program, attention.has_dropped
+
+
+def _rehearse(example: Example, dtype: torch.dtype, is_cpu: bool, stand_ins: StandIns) -> Rehearsal:
+    model = example.model
+    trained = [key for key, each in model.named_parameters() if each.requires_grad]
+    program, has_dropped = _captured(example, dtype, is_cpu, trained)
     rederive_weights(program)
     workload = Workload(
         program,
-        cpu if is_cpu else torch.device("cuda"),
+        torch.device("cpu" if is_cpu else "cuda"),
         OptimizerTraits(dict.fromkeys(trained, _ADAMS_STATE)),
         repeated_layers(model),
         recomputable_layers(model),
@@ -98,52 +110,4 @@ def _rehearse(example: Example, dtype: torch.dtype, is_cpu: bool, stand_ins: Sta
         "Attention's dropout is predicted as fused. to_static unfuses it, which takes more time "
         "and much more memory: set it to 0."
     )
-    return Rehearsal(workload, [note] * attention.has_dropped)
-
-
-@contextlib.contextmanager
-def _shortened(model: nn.Module) -> Iterator[StandIns]:
-    """Each series keeps its first layer, and as many more as it takes to have one of each kind."""
-    series: dict[str, list[str]] = defaultdict(list)
-    for name in repeated_layers(model):
-        series[name.rpartition(".")[0]].append(name)
-    stand_ins: StandIns = {}
-    with contextlib.ExitStack() as undo:
-        for path, names in series.items():
-            children = _torch.call_tables(model.get_submodule(path))[0]
-            likes = _likes(dict(zip(names, children.values(), strict=False)))
-            kept = 1 + max(map(names.index, set(likes.values())))
-            if kept < len(names) == len(children):
-                stand_ins[names[kept - 1]] = [
-                    (names[kept - 1],) * 2,
-                    *((x, likes[x]) for x in names[kept:]),
-                ]
-                undo.callback(children.update, dict(children))
-                for name in list(children)[kept:]:
-                    del children[name]
-        yield stand_ins
-
-
-def _likes(layers: Mapping[str, nn.Module]) -> dict[str, str]:
-    """For each, the earliest of its kind. The first is alone: it makes what the others share."""
-    earliest: dict[Hashable, str] = {}
-    owners = {id(x): name for name, layer in layers.items() for x in layer.parameters()}
-    is_apart = len(owners) == sum(len([*each.parameters()]) for each in layers.values())
-    return {
-        name: earliest.setdefault(_kind_of(layer), name) if index and is_apart else name
-        for index, (name, layer) in enumerate(layers.items())
-    }
-
-
-def _kind_of(layer: nn.Module) -> Hashable:
-    """Its structure and its settings, but for those that number it."""
-    parts: list[Sequence[Any]] = [(x.shape, x.dtype, x.requires_grad) for x in layer.parameters()]
-    for module in layer.modules():
-        plain = ((k, x) for k, x in vars(module).items() if type(x) in (bool, str, int))
-        parts.append(
-            (
-                type(module),
-                *((k, x) for k, x in plain if type(x) is not int or not _NUMBERING.search(k)),
-            )
-        )
-    return tuple(parts)
+    return Rehearsal(workload, [note] * has_dropped)

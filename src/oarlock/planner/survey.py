@@ -159,7 +159,10 @@ class Survey:
             given = ", ".join(
                 f"{x} {getattr(pins, x)}" for x in ("dp", "tp", "pp") if getattr(pins, x)
             )
-            raise PlanError(f"dp x tp x pp must make {size} ranks, and with {given} it cannot.")
+            raise PlanError(
+                f"dp x tp x pp must make {size} ranks, and with {given} it cannot. To use only "
+                "part of a cluster, pin all three."
+            )
         most_chunks = len(workload.all_layers(workload.layers_for(size)))
         if not (shapes := [x for x in shapes if x[0] * (pins.virtual_stages or 1) <= most_chunks]):
             raise PlanError(f"The model has {most_chunks} layer(s): too few for so many stages.")
@@ -190,7 +193,7 @@ class Survey:
         virtuals = range(1, max(min(most, _MOST_VIRTUAL_STAGES), 1) + 1) if interleaves else [1]
         levels = [0] if outline.dp == 1 else range(4) if workload.trains else [0, 3]
         for virtual, zero in itertools.product(
-            [pins.virtual_stages] if pins.virtual_stages else virtuals,
+            [pins.virtual_stages] if pins.virtual_stages and outline.stages > 1 else virtuals,
             levels if pins.zero is None else [pins.zero],
         ):
             yield replace(outline, virtual_stages=virtual, zero=zero, recompute=mode)

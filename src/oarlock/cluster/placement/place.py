@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from oarlock.base.errors import ArgumentError, PlacementError, unknown_name
+from oarlock.base.errors import ArgumentError, ArgumentTypeError, PlacementError, unknown_name
+from oarlock.base.sizes import parse_size
 from oarlock.cluster.cluster import Cluster
 from oarlock.cluster.parts import Device, DeviceType
 from oarlock.cluster.routes import Matrix
@@ -31,6 +32,8 @@ def place(
             By default a rank takes any accelerator or, if the cluster has none, any CPU.
     """
     matrix = _checked_traffic(traffic)
+    if not isinstance(cluster, Cluster):
+        raise ArgumentTypeError(f"Expected a Cluster, not {cluster!r}. Cluster.parse makes one.")
     needs = [{}] * len(matrix) if requirements is None else list(requirements)
     if len(needs) != len(matrix):
         raise ArgumentError(f"There are requirements for {len(needs)} of {len(matrix)} ranks.")
@@ -79,7 +82,8 @@ def is_occupied(device: Device) -> bool:
 def _suitable(cluster: Cluster, devices: Sequence[Device], need: Mapping[str, Any]) -> list[bool]:
     if unknown := [name for name in need if name not in _REQUIREMENTS]:
         raise unknown_name("requirement", unknown[0], _REQUIREMENTS)
-    of_type, nbytes = set(cluster.get_all_devices(need.get("device_type"))), need.get("memory", 0)
+    of_type = set(cluster.get_all_devices(need.get("device_type")))
+    nbytes = parse_size(need["memory"], "memory") if need.get("memory") else 0
     return [x in of_type and (not x.memory or x.memory * 2**30 >= nbytes) for x in devices]
 
 

@@ -1,0 +1,91 @@
+"""Cuts a deep model down to one layer of each kind, for as long as it is captured."""
+
+import contextlib
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from torch import Tensor, nn
+
+from oarlock.planner.workload import repeated_layers
+from oarlock.program import _torch
+
+_NUMBERING = re.compile("layer|block|idx|index|(^|_)id$|drop|^p$|^scaling$")
+_PLAIN = (bool, str, int, float, tuple)
+#: For a series's last captured layer: those that come in its turn, each with its like.
+StandIns: TypeAlias = dict[str, list[tuple[str, str]]]
+
+
+def kinds_of_layers(model: nn.Module, run_forward: Callable[[], object]) -> dict[str, Hashable]:
+    """Layers of one kind have the same structure and settings, and are given the same shapes.
+
+    Only the first of each kind runs. The others repeat what it returned, so depth costs little.
+    """
+    layers = {name: model.get_submodule(name) for name in repeated_layers(model)}
+    calls: dict[str, list[Hashable]] = {name: [] for name in layers}
+    returned: dict[Hashable, Any] = {}
+
+    def skimming(name: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        leaves = _torch.pytree.tree_leaves((args, kwargs))
+        shapes = tuple((each.shape, each.dtype) for each in leaves if isinstance(each, Tensor))
+        calls[name].append(call := (_structure(layers[name]), shapes))
+        if call not in returned:
+            returned[call] = forward(*args, **kwargs)
+        return returned[call]
+
+    with contextlib.ExitStack() as undo:
+        for name, layer in layers.items():
+            if "forward" not in vars(layer):
+                vars(layer)["forward"] = functools.partial(skimming, name, layer.forward)
+                undo.callback(vars(layer).pop, "forward")
+        if layers:
+            run_forward()
+    return {name: tuple(each) or name for name, each in calls.items()}
+
+
+@contextlib.contextmanager
+def shortened(model: nn.Module, kinds: Mapping[str, Hashable]) -> Iterator[StandIns]:
+    """Each series keeps its first layer, and as many more as it takes to have one of each kind."""
+    series: dict[str, list[str]] = defaultdict(list)
+    for name in kinds:
+        series[name.rpartition(".")[0]].append(name)
+    stand_ins: StandIns = {}
+    with contextlib.ExitStack() as undo:
+        for path, names in series.items():
+            children = _torch.call_tables(model.get_submodule(path))[0]
+            likes = _likes(dict(zip(names, children.values(), strict=False)), kinds)
+            kept = 1 + max(map(names.index, set(likes.values())))
+            if kept < len(names) == len(children):
+                last = names[kept - 1]
+                stand_ins[last] = [(last, last), *((x, likes[x]) for x in names[kept:])]
+                undo.callback(children.update, dict(children))
+                for name in list(children)[kept:]:
+                    del children[name]
+        yield stand_ins
+
+
+def _likes(layers: Mapping[str, nn.Module], kinds: Mapping[str, Hashable]) -> dict[str, str]:
+    """For each, the earliest of its kind. The first is alone: it makes what the others share."""
+    earliest: dict[Hashable, str] = {}
+    owners = {id(x): name for name, layer in layers.items() for x in layer.parameters()}
+    is_apart = len(owners) == sum(len([*each.parameters()]) for each in layers.values())
+    return {
+        name: earliest.setdefault(kinds[name], name) if index and is_apart else name
+        for index, name in enumerate(layers)
+    }
+
+
+def _structure(layer: nn.Module) -> Hashable:
+    """With its settings, but for those that number it, or scale or drop by its depth."""
+    parts: list[Sequence[Any]] = [(x.shape, x.dtype, x.requires_grad) for x in layer.parameters()]
+    for module in layer.modules():
+        plain = ((k, x) for k, x in vars(module).items() if type(x) in _PLAIN)
+        settings = (
+            (k, repr(x))
+            for k, x in plain
+            if type(x) in (bool, str, tuple) or not _NUMBERING.search(k)
+        )
+        parts.append((type(module), *settings))
+    return tuple(parts)
