@@ -50,7 +50,7 @@ def recompute(program: Program, layers: Collection[str], is_selective: bool = Fa
 def _is_costly(node: fx.Node) -> bool:
     """A reshaped result counts too, or the ranks would add up its partial sums a second time."""
     if node.target is aten.reshape.default:
-        return _is_costly(node.kwargs["self"])  # type: ignore[arg-type]
+        return any(_is_forward(each) and _is_costly(each) for each in node.all_input_nodes)
     name = name_of(origin_of(node)[0].target)
     return name in _COSTLY or name.startswith("_scaled_dot_product")
 
