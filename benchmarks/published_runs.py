@@ -17,7 +17,7 @@ RUNS = Path(os.environ.get("PUBLISHED_RUNS", Path(__file__).parents[2] / "shared
 RUNS /= "published-runs.json"
 TARGET = 0.10
 RECOMPUTE = {"attention": "selective"}
-ZERO = {"FULL_SHARD": 3}
+ZERO = {"FULL_SHARD": 3, "SHARD_GRAD_OP": 2}
 
 
 def measured_runs():
