@@ -74,8 +74,7 @@ def main():
         if number == done + 1:
             say(f"\n{step.plan}\n")
         progress.update(loss)
-        if number % options.save_every == 0 or number == options.steps:
-            checkpointer.save(number)
+        checkpointer.maybe_save(number, every=1 if number == options.steps else options.save_every)
 
     model = step.gather_model()
     if dist.get_rank() == 0:

@@ -1,23 +1,33 @@
 """This process's place in its job, as its launcher described it. Paddle's variables come first,
-then PyTorch's."""
+then PyTorch's, and then those of MPI and Slurm."""
 
 import os
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
+from oarlock.base import schedulers
 from oarlock.base.errors import ArgumentError
 from oarlock.base.flags import flag
 
 if TYPE_CHECKING:
     import torch
 
+#: The endpoint of the store that `oarlock run` serves for a job on several hosts.
+STORE_VARIABLE = "OARLOCK_STORE"
 _RANK = ("PADDLE_TRAINER_ID", "RANK")
 _WORLD_SIZE = ("PADDLE_TRAINERS_NUM", "WORLD_SIZE")
 
 
+def _variable(name: str) -> str:
+    is_described = any(os.environ.get(each) for each in _WORLD_SIZE)
+    return (
+        os.environ.get(name) or ({} if is_described else schedulers.translated()).get(name, "")
+    ).strip()
+
+
 def _integer(*names: str, default: int, least: int = 0) -> int:
     for name in names:
-        if text := os.environ.get(name, "").strip():
+        if text := _variable(name):
             if not text.isdecimal() or int(text) < least:
                 raise ArgumentError(f"{name} must be a whole number from {least} up, not {text!r}.")
             return int(text)
@@ -64,12 +74,17 @@ def parse_endpoint(endpoint: str, source: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
+def launchers_store() -> tuple[str, int] | None:
+    endpoint = os.environ.get(STORE_VARIABLE)
+    return parse_endpoint(endpoint, STORE_VARIABLE) if endpoint else None
+
+
 def master_endpoint() -> tuple[str, int]:
     """Where rank 0 serves the store in which the ranks meet."""
-    host, port = os.environ.get("MASTER_ADDR"), os.environ.get("MASTER_PORT")
+    host, port = _variable("MASTER_ADDR"), _variable("MASTER_PORT")
     if host and port:
         return parse_endpoint(f"{host}:{port}", "MASTER_ADDR:MASTER_PORT")
-    for name in ("PADDLE_MASTER", "PADDLE_TRAINER_ENDPOINTS"):
+    for name in ("PADDLE_MASTER", "PADDLE_TRAINER_ENDPOINTS", "DISTRIBUTED_TRAINER_ENDPOINTS"):
         if endpoints := os.environ.get(name):
             return parse_endpoint(endpoints.split(",")[0], name)
     raise ArgumentError(

@@ -85,6 +85,22 @@ class RankFailedError(OarlockError, RuntimeError):
         self.exit_code = exit_code
 
 
+class RpcError(OarlockError, ConnectionError, RuntimeError):
+    """A worker is gone, cannot be reached, or does not know the job's secret."""
+
+
+class RpcTimeoutError(OarlockError, TimeoutError, RuntimeError):
+    """A worker did not answer in time. Both live on."""
+
+
+class RemoteError(OarlockError, RuntimeError):
+    """A remote function raised what cannot be rebuilt here. The message is its traceback."""
+
+
+class UnknownWorkerError(OarlockError, IndexError, ValueError):
+    """No worker has that name."""
+
+
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> ArgumentError:
     """The error for a name that is not among `known`, with the likeliest correction."""
     known = sorted(known)

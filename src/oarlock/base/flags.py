@@ -10,11 +10,15 @@ FlagValue: TypeAlias = bool | int | float | str
 
 # A flag's type is that of its default. docs/from-paddle.md says what each one does.
 _DEFAULTS: dict[str, FlagValue] = {
+    "FLAGS_check_collectives": False,
     "FLAGS_check_nan_inf": False,
     "FLAGS_cpu_deterministic": False,
     "FLAGS_cudnn_deterministic": False,
     "FLAGS_paddle_num_threads": 1,
+    "FLAGS_preemption_seconds": 30.0,
     "FLAGS_selected_gpus": "",
+    "FLAGS_stall_seconds": 30.0,
+    "FLAGS_timeline": "",
     # These tune parts of Paddle that are not here, and cannot change a result.
     "FLAGS_allocator_strategy": "auto_growth",
     "FLAGS_benchmark": False,
@@ -97,4 +101,6 @@ def _checked(name: str, value: Any) -> FlagValue:
         raise ArgumentTypeError(f"{name} must be of type {kind.__name__}, not {value!r}.")
     if name in _AT_LEAST_ONE and value < 1:
         raise ArgumentError(f"{name} must be at least 1, not {value}.")
+    if name.endswith("_seconds") and not value > 0:
+        raise ArgumentError(f"{name} must be more than 0, not {value}.")
     return kind(value)

@@ -25,6 +25,11 @@ def available_cores() -> int:
     return cores
 
 
+def cache_folder() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "oarlock")
+    return Path(os.environ.get("OARLOCK_CACHE_DIR") or home).expanduser()
+
+
 def visible_gpus() -> list[str]:
     """The ids of the GPUs that a child process would see, found without starting CUDA."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:

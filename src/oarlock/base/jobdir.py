@@ -1,21 +1,46 @@
 """The private folder through which oarlock's launchers and their ranks find each other."""
 
+import contextlib
+import fcntl
 import os
+import tempfile
+import threading
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from oarlock.base.beats import Beat
+
 VARIABLE = "OARLOCK_JOB_DIR"
+_PREFIX = "oarlock-"
 
 
 @dataclass(frozen=True)
 class JobDir:
+    """There is one on each host, for each start of the job. Ranks are those of the whole job."""
+
     path: Path
+
+    @staticmethod
+    def create() -> "JobDir":
+        return JobDir(Path(tempfile.mkdtemp(prefix=_PREFIX)))
 
     @staticmethod
     def current() -> "JobDir | None":
         """The folder of the job that this process is a rank of, if oarlock started it."""
         path = os.environ.get(VARIABLE)
         return JobDir(Path(path)) if path else None
+
+    @staticmethod
+    def running() -> Iterator["JobDir"]:
+        """Those of this user's jobs. A launcher must not ask: closing the file would unlock it."""
+        for job in map(JobDir, sorted(Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"))):
+            with contextlib.suppress(OSError), job.lifeline.open() as lifeline:
+                try:
+                    fcntl.lockf(lifeline, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    if job.path.stat().st_uid == os.getuid():
+                        yield job
 
     @property
     def store(self) -> Path:
@@ -27,10 +52,53 @@ class JobDir:
         """Locked by the launcher for as long as the ranks may live."""
         return self.path / "lifeline"
 
+    @property
+    def description(self) -> Path:
+        """What the launcher has started, as JSON."""
+        return self.path / "job.json"
+
+    @property
+    def secret(self) -> Path:
+        """RPC's, for a job on one host."""
+        return self.path / "secret"
+
+    @property
+    def reports(self) -> Path:
+        """If this folder exists, the launcher shows whatever a rank puts into it."""
+        return self.path / "reports"
+
+    @property
+    def failure_marker(self) -> Path:
+        """Appears when the job has failed, so that no rank tries to save on being stopped."""
+        return self.path / "failed"
+
+    @property
+    def status_request(self) -> Path:
+        """Asks a rank to copy here the beats of those on other hosts, and then to remove this."""
+        return self.path / "status"
+
     def exit_marker(self, rank: int) -> Path:
         """Appears when the rank has ended, for peers that still expect it to join them."""
         return self.path / f"exited.{rank}"
 
+    def saving_marker(self, rank: int) -> Path:
+        """Appears if the rank answers SIGTERM by saving a checkpoint."""
+        return self.path / f"saves.{rank}"
+
     def outcome(self, rank: int) -> Path:
         """What the rank's function returned, or its traceback, under `spawn`."""
         return self.path / f"outcome.{rank}"
+
+    def beat_file(self, rank: int) -> Path:
+        return self.path / f"beat.{rank}"
+
+    def beat(self, rank: int) -> Beat | None:
+        """The rank's latest, if it has joined a group."""
+        with contextlib.suppress(FileNotFoundError):
+            return Beat.from_json(self.beat_file(rank).read_bytes())
+        return None
+
+    def post(self, file: Path, content: bytes) -> None:
+        """A reader sees all of it or nothing."""
+        (draft := self.path / f"draft.{os.getpid()}.{threading.get_ident()}").write_bytes(content)
+        draft.replace(file)

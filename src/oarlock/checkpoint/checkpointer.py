@@ -12,7 +12,7 @@ from typing import Any
 
 from oarlock.base import durable
 from oarlock.base.errors import ArgumentError, CheckpointError, DamagedCheckpointError
-from oarlock.checkpoint import background
+from oarlock.checkpoint import background, preemption
 from oarlock.checkpoint.commit import Commit
 from oarlock.checkpoint.load import agreed_source, load
 from oarlock.checkpoint.manifest import MANIFEST
@@ -29,6 +29,9 @@ class Checkpointer:
 
     Every rank makes the same calls. What it keeps is given as `save_state_dict` takes it, or as
     keywords: `Checkpointer("checkpoints", model=model, optimizer=optimizer)`.
+
+    From then on SIGTERM is held back, for `FLAGS_preemption_seconds` at most, unless the program
+    handles it: the next `save` or `maybe_save` saves, and exits with code 143.
 
     Args:
         keep: How many checkpoints stay; None for all.
@@ -63,6 +66,7 @@ class Checkpointer:
         self._group = process_group
         self._passed_over: set[int] = set()
         self._has_saved = False
+        preemption.hold_back()
 
     def path(self, step: int) -> Path:
         """The folder of that step's checkpoint, which `load_state_dict` reads."""
@@ -74,10 +78,26 @@ class Checkpointer:
 
     def save(self, step: int) -> None:
         """Saves the state as it is after `step` steps, and then removes the oldest checkpoints."""
+        self.maybe_save(step, every=1)
+
+    def maybe_save(self, step: int, every: int) -> bool:
+        """For after each step: saves at multiples of `every`, and when any rank has got SIGTERM."""
         if not hasattr(step, "__index__") or (step := operator.index(step)) < 0:
             raise ArgumentError(f"A step is an int from 0 up, not {step!r}.")
+        if type(every) is not int or every < 1:
+            raise ArgumentError(f"every must be an int from 1 up, not {every!r}.")
         if (team := Team.of(self._group)) is None:
-            return
+            return False
+        is_preempted = any(team.everyones(preemption.has_come()))
+        if is_due := is_preempted or step % every == 0:
+            self._save(step, team)
+        if is_preempted:
+            self.wait()
+            team.everyones(None)  # a rank that exits has the others stopped
+            preemption.give_in()
+        return is_due
+
+    def _save(self, step: int, team: Team) -> None:
         if not self._has_saved and team.coordinates:
             self._warn_of_later_steps(step)
         self._has_saved = True

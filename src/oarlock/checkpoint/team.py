@@ -10,7 +10,7 @@ from oarlock.base.errors import ArgumentError, CheckpointError, OarlockError, na
 from oarlock.comm import world
 from oarlock.comm.aside import Aside
 from oarlock.comm.group import Group
-from oarlock.comm.objects import everyones
+from oarlock.comm.pickles import everyones
 
 _T = TypeVar("_T")
 

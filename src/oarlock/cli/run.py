@@ -9,23 +9,18 @@ from typing import Any, NoReturn
 import click
 
 from oarlock.base.errors import ArgumentError
-from oarlock.launch import run as launcher
+from oarlock.launch.command_job import Logs
+from oarlock.launch.hosts import HostFlags
 from oarlock.launch.layout import Layout
-from oarlock.launch.rank_mapping import devices_in
+from oarlock.launch.rank_mapping import machines_in
+from oarlock.launch.run import Launcher
 
-_ONE_HOST = "oarlock run starts ranks on one host. For several, start the script with torchrun."
-_NO_RESTARTS = "oarlock run does not restart a failed job."
-_COLLECTIVE_ONLY = "oarlock run starts collective jobs only."
+_COLLECTIVE_ONLY = "oarlock run starts collective and rpc jobs only."
 _NO_TUNER = "oarlock has no tuner that reads this."
 
 # Flag, variable, the values that ask for what happens anyway, and the reason to refuse any other.
 _LIMITED: tuple[tuple[str, str | None, tuple[str, ...], str], ...] = (
-    ("nnodes", "PADDLE_NNODES", ("1", "1:1"), _ONE_HOST),
-    ("rank", "PADDLE_RANK", ("-1", "0"), _ONE_HOST),
-    ("ips", "PADDLE_IPS", ("127.0.0.1", "localhost"), _ONE_HOST),
-    ("max_restart", "PADDLE_MAX_RESTART", ("0",), _NO_RESTARTS),
-    ("elastic_level", "PADDLE_ELASTIC_LEVEL", ("-1",), _NO_RESTARTS),
-    ("run_mode", "PADDLE_RUN_MODE", ("collective",), _COLLECTIVE_ONLY),
+    ("run_mode", "PADDLE_RUN_MODE", ("collective", "rpc"), _COLLECTIVE_ONLY),
     ("server_num", "PADDLE_SERVER_NUM", (), _COLLECTIVE_ONLY),
     ("trainer_num", "PADDLE_TRAINER_NUM", (), _COLLECTIVE_ONLY),
     ("servers", "PADDLE_SERVERS_ENDPOINTS", (), _COLLECTIVE_ONLY),
@@ -38,8 +33,41 @@ _LIMITED: tuple[tuple[str, str | None, tuple[str, ...], str], ...] = (
     ("legacy", None, ("0", "false"), "There is only one launcher."),
     ("enable_gpu_log", None, ("0", "false"), "Run `nvidia-smi dmon` beside the job instead."),
 )
-# These concern the meeting of several hosts, or servers, and cannot change a job on one host.
-_INERT = ("master", "host", "start_port", "sort_ip", "elastic_timeout", "gloo_port", "with_gloo")
+# These concern parameter servers, and cannot change any other job.
+_INERT = ("gloo_port", "with_gloo")
+
+# Flag, type, default, variables and help. They make a `HostFlags`.
+_HOSTS: tuple[tuple[str, Any, Any, str, str], ...] = (
+    ("nnodes", str, None, "PADDLE_NNODES", "How many hosts, or MIN:MAX.  [default: 1]"),
+    ("master", str, None, "PADDLE_MASTER", "HOST:PORT, on one of them, where they meet."),
+    ("rank", click.IntRange(-1), -1, "PADDLE_RANK", "This host's place. -1 is by arrival."),
+    ("host", str, None, "POD_IP", "This host's address.  [default: toward the master]"),
+    ("ips", str, None, "PADDLE_IPS PADDLE_TRAINERS", "All addresses, in place of --master."),
+    ("start_port", click.IntRange(1, 65535), 6070, "PADDLE_START_PORT", "The port for --ips."),
+    ("sort_ip", bool, False, "PADDLE_SORT_IP", "With true, order the hosts by address."),
+    ("max_restart", click.IntRange(0), None, "PADDLE_MAX_RESTART", "Restart up to so often."),
+    (
+        "elastic_level",
+        click.IntRange(-1, 1),
+        None,
+        "PADDLE_ELASTIC_LEVEL",
+        "-1: never restart. 0: without the host that failed. 1: with it.",
+    ),
+    (
+        "elastic_timeout",
+        click.FloatRange(0, min_open=True),
+        30,
+        "PADDLE_ELASTIC_TIMEOUT",
+        "Seconds to wait for more hosts; ten times that for enough.",
+    ),
+)
+
+
+def _host_flags(command: Callable[..., None]) -> Callable[..., None]:
+    for name, type, default, variables, help in reversed(_HOSTS):
+        settings = {"type": type, "default": default, "envvar": variables.split(), "help": help}
+        command = click.option(f"--{name}", **settings)(command)
+    return command
 
 
 def _paddle_only_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -91,6 +119,7 @@ def _file_name(_context: Any, _option: Any, value: str) -> str:
     envvar="PADDLE_RANK_MAPPING_PATH",
     help="A file that gives each rank its device, in place of --devices.",
 )
+@_host_flags
 @click.option(
     "--log_dir",
     type=click.Path(file_okay=False, path_type=Path),
@@ -134,31 +163,35 @@ def run(
     module: bool,
     script: str,
     script_args: tuple[str, ...],
+    **hosts: Any,
 ) -> NoReturn:
-    """Run SCRIPT on several ranks of this host.
+    """Run SCRIPT on several ranks. For several hosts, run the same command on each.
 
     A .py file runs under this Python; anything else is executed directly. If a rank fails, the
     others are stopped, and its traceback and exit code are the job's.
     """
     try:
         command = [*_program(script, module), *script_args]
-        logs = launcher.Logs(log_dir, job_id, log_level, log_overwrite)
-        sys.exit(launcher.run(command, _layout(nproc_per_node, devices, rank_mapping), logs))
+        flags, mapped = HostFlags(**hosts), dict[int, int]()
+        if rank_mapping is None:
+            layout = Layout.choose(nproc_per_node, devices)
+        elif devices is None:
+            flags, (*_, mapped) = flags.under(machines_in(rank_mapping))
+            layout = Layout.mapped(list(mapped.values()), nproc_per_node)
+        else:
+            raise ArgumentError("Give either --devices or --rank_mapping.")
+        (meeting := flags.meeting(job_id)).say(ranks=tuple(mapped))
+        logs = Logs(log_dir, job_id, log_level, log_overwrite)
+        sys.exit(Launcher(command, layout, logs, meeting).run())
     except ArgumentError as error:
         raise click.UsageError(str(error)) from None
-
-
-def _layout(size: int | None, devices: str | None, rank_mapping: Path | None) -> Layout:
-    if rank_mapping is None:
-        return Layout.choose(size, devices)
-    if devices is not None:
-        raise ArgumentError("Give either --devices or --rank_mapping.")
-    return Layout.mapped(devices_in(rank_mapping), size)
 
 
 def _program(script: str, module: bool) -> list[str]:
     if module:
         return [sys.executable, "-u", "-m", script]
+    if script == "run_check" and not shutil.which(script):  # Paddle's name for it
+        return [sys.executable, "-m", "oarlock", "check"]
     if script.endswith(".py"):
         if not Path(script).is_file():
             raise ArgumentError(f"There is no script at {script!r}.")

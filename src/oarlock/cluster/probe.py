@@ -17,7 +17,7 @@ from oarlock.cluster.cluster import Cluster
 from oarlock.cluster.file import connect
 from oarlock.cluster.parts import Device, DeviceType, LinkType, Machine
 from oarlock.comm import world
-from oarlock.comm.objects import everyones
+from oarlock.comm.pickles import everyones
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
 

@@ -40,14 +40,14 @@ def default_store() -> c10d.Store:
     return c10d.distributed_c10d._get_default_store()
 
 
-def new_group_among(ranks: list[int], timeout: timedelta) -> c10d.ProcessGroup:
+def new_group_among(ranks: list[int], timeout: timedelta, purpose: str = "") -> c10d.ProcessGroup:
     """A group that only its members make, with the ranks in the order given.
 
     `new_group` names groups by counting them, so it needs every rank of the job, and 2.11 sorts.
     """
     internals: Any = c10d.distributed_c10d
     backend, store = internals._world.pg_map[c10d.group.WORLD]
-    name = f"oarlock-{hashlib.blake2b(str(ranks).encode(), digest_size=8).hexdigest()}"
+    name = "oarlock-" + hashlib.blake2b(f"{ranks}{purpose}".encode(), digest_size=8).hexdigest()
     group: c10d.ProcessGroup = internals._new_process_group_helper(
         len(ranks), ranks.index(c10d.get_rank()), ranks, backend, store, name, timeout=timeout
     )[0]

@@ -1,7 +1,6 @@
 """Small exchanges for a background thread, which must stay out of every group's order of calls."""
 
 import itertools
-import time
 from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
@@ -10,9 +9,7 @@ import torch.distributed as c10d
 
 from oarlock.base.errors import CollectiveTimeoutError, RankLostError, name_ranks
 from oarlock.comm._torch import default_store
-from oarlock.comm.rendezvous import has_exited, roll_call
-
-_SECONDS_FOR_OTHERS_TO_READ = 10.0
+from oarlock.comm.rendezvous import await_readers, has_exited, roll_call
 
 
 class Aside:
@@ -36,13 +33,7 @@ class Aside:
             gone = list(filter(has_exited, late))
             what = "ended" if gone else f"did not answer within {self._timeout}"
             raise type(error)(f"{name_ranks(gone or late).capitalize()} {what}.") from None
-        store.add("read", 1)
-        if self._position == 0:  # it may serve the store, and be about to exit
-            deadline = time.monotonic() + _SECONDS_FOR_OTHERS_TO_READ
-            while store.add("read", 0) < len(keys):
-                if time.monotonic() > deadline:
-                    return answers
-                time.sleep(0.005)
+        if await_readers(store, self._position, len(keys)):
             for key in (*keys, "read"):
                 store.delete_key(key)
         return answers

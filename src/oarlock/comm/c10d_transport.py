@@ -4,9 +4,11 @@ Neither takes every dtype, uneven sizes or strided tensors. So data travels as b
 are padded or sent through all-to-all, and a reduction runs in a type that the backend has.
 """
 
+import contextlib
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from torch import Tensor
 
 from oarlock.base.errors import (
     CollectiveTimeoutError,
+    OarlockError,
     RankLostError,
     UnavailableError,
     name_ranks,
@@ -26,6 +29,7 @@ from oarlock.comm.staging import Staging
 from oarlock.comm.task import DONE, Task
 from oarlock.comm.transport import Transfer, Transport
 
+_UNUSED_TAG = 2**31 - 1
 _GLOO_WIDENS = {
     torch.int16: torch.int32,
     torch.float16: torch.float32,
@@ -60,6 +64,9 @@ class _WorkTask(Task):
         self._finished = True
         return True
 
+    def has_arrived(self) -> bool:
+        return self._finished or self._work is None or self._work.is_completed()
+
     def is_completed(self) -> bool:
         if self._finished:
             return True
@@ -76,7 +83,7 @@ def _typed(error: RuntimeError, ranks: list[int]) -> RuntimeError:
     group, words = f"the group of {name_ranks(ranks)}", str(error).lower()
     if "timed out" in words or "timeout" in words:
         return CollectiveTimeoutError(f"A call timed out in {group}: {error}")
-    if "by peer" in words or "broken pipe" in words:
+    if "by peer" in words or "broken pipe" in words or "socket closed" in words:
         return RankLostError(f"A rank has left {group}: {error}")
     return error
 
@@ -118,6 +125,16 @@ class C10dTransport(Transport):
         self.closed = True
         for lane in self._transfer_lanes.values():
             lane.background.stop(seconds=1)
+
+    def break_off(self, error: OarlockError) -> None:
+        """Makes every call that is under way fail, on all members. Any thread may call it."""
+        if self._has_nccl:
+            self._group.abort()
+        # Gloo cannot abort, but closes all its connections when a receive times out.
+        for peer in (each for each in range(self.size) if each != self.rank):
+            with contextlib.suppress(RuntimeError):
+                nothing = torch.empty(1, device="cpu")
+                self._group.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     def barrier(self, sync: bool) -> Task:
         if self._has_nccl:
@@ -244,7 +261,7 @@ class C10dTransport(Transport):
         return self._follow_transfer(work, stage, tensor, ("to", peer, tag), sync)
 
     def _recv(self, tensor: Tensor, peer: int | None, tag: int, sync: bool) -> Task:
-        if peer is None and self._uses_nccl(tensor):
+        if peer is None and self.uses_nccl(tensor):
             raise UnavailableError("NCCL cannot receive from whichever rank sends. Name the src.")
         stage = self._stage(tensor)
         source = None if peer is None else self.ranks[peer]
@@ -253,7 +270,7 @@ class C10dTransport(Transport):
 
     def start_transfers(self, transfers: Sequence[Transfer]) -> list[Task]:
         # NCCL runs transfers one after another unless they are issued as one batch.
-        batched = [self._uses_nccl(each.tensor) and each.peer != self.rank for each in transfers]
+        batched = [self.uses_nccl(each.tensor) and each.peer != self.rank for each in transfers]
         stage, ops = Staging(on_cpu=False), []
         for (sending, tensor, peer), in_batch in zip(transfers, batched, strict=True):
             if in_batch:
@@ -298,12 +315,12 @@ class C10dTransport(Transport):
         finish()
         return DONE
 
-    def _uses_nccl(self, tensor: Tensor) -> bool:
+    def uses_nccl(self, tensor: Tensor) -> bool:
         return self._has_nccl and tensor.is_cuda
 
     def _stage(self, tensor: Tensor) -> Staging:
         # Gloo has only some collectives for GPU tensors, and those go through the host anyway.
-        return Staging(on_cpu=not self._uses_nccl(tensor))
+        return Staging(on_cpu=not self.uses_nccl(tensor))
 
     def _operand(self, staged: Tensor, op: ReduceOp) -> Tensor:
         """The values of a staged tensor, flat, in a type that the backend reduces well."""
@@ -313,7 +330,7 @@ class C10dTransport(Transport):
 
     def _op(self, tensor: Tensor, op: ReduceOp) -> Any:
         _, op = REDUCTIONS[tensor.dtype, op]
-        return TORCH_OPS[ReduceOp.SUM if op == ReduceOp.AVG and not self._uses_nccl(tensor) else op]
+        return TORCH_OPS[ReduceOp.SUM if op == ReduceOp.AVG and not self.uses_nccl(tensor) else op]
 
     def _reduction_finisher(
         self, stage: Staging, reduced: Tensor, target: Tensor, op: ReduceOp

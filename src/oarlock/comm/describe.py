@@ -1,15 +1,19 @@
-"""Words for tensors and for the line of the user's program that made a call."""
+"""Words for tensors, for calls that differ, and for where the user's program stands."""
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import FrameType
 
 import torch
 
 from oarlock.base.dtypes import dtype_name
+from oarlock.base.errors import name_ranks
 
 _LIBRARIES = (f"{Path(__file__).parents[1]}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}")
+_MOST_FRAMES = 12
+RAN_OUT = "It may have run out of batches before the others."
 
 
 def describe_tensor(dtype: torch.dtype, shape: Sequence[int]) -> str:
@@ -22,3 +26,30 @@ def call_site() -> str:
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def frames_of(frame: FrameType | None) -> list[str]:
+    """The innermost last. Of oarlock and PyTorch, only where the user's code has called them."""
+    lines, was_library = list[str](), False
+    while frame:
+        code, is_library = frame.f_code, frame.f_code.co_filename.startswith(_LIBRARIES)
+        if is_library and was_library:
+            lines.pop()
+        lines.append(f'File "{code.co_filename}", line {frame.f_lineno}, in {code.co_name}')
+        frame, was_library = frame.f_back, is_library
+    return lines[:_MOST_FRAMES][::-1]
+
+
+def table(ranks_by_call: Mapping[str, Sequence[int]]) -> str:
+    """One line for each thing that some ranks did."""
+    labels = {call: f"{name_ranks(ranks)}:" for call, ranks in ranks_by_call.items()}
+    width = max(map(len, labels.values()))
+    return "\n".join(f"  {label:{width}} {call}" for call, label in labels.items())
+
+
+def disagreement(which: str, group: str, ranks_by_call: Mapping[str, Sequence[int]]) -> str:
+    return (
+        f"The ranks disagree on {which} of {group}.\n{table(ranks_by_call)}\n"
+        "Every rank in a group must make the same calls in the same order, with the same dtypes "
+        "and shapes. One that has left its loop may have run out of batches before the others."
+    )

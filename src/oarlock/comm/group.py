@@ -8,6 +8,7 @@ import torch.distributed as c10d
 
 from oarlock.base.errors import ArgumentError, name_ranks
 from oarlock.comm.c10d_transport import C10dTransport
+from oarlock.comm.checked_transport import CheckedTransport
 from oarlock.comm.shm.backend import ShmProcessGroup
 from oarlock.comm.transport import Transport
 
@@ -16,7 +17,12 @@ class Group:
     """What `init_parallel_env` and `new_group` return, to members and to the other ranks alike."""
 
     def __init__(
-        self, id: int, ranks: Sequence[int], backend: str, process_group: c10d.ProcessGroup | None
+        self,
+        id: int,
+        ranks: Sequence[int],
+        backend: str,
+        process_group: c10d.ProcessGroup | None,
+        carrier: C10dTransport | None = None,
     ) -> None:
         self._id = id
         self._ranks = tuple(ranks)
@@ -27,7 +33,7 @@ class Group:
         if isinstance(process_group, ShmProcessGroup):
             self._transport = process_group.transport
         elif process_group is not None:
-            self._transport = C10dTransport(process_group)
+            self._transport = CheckedTransport(carrier or C10dTransport(process_group))
         self._rank = self._transport.rank if self._transport else -1
 
     @property
@@ -101,7 +107,7 @@ class Group:
 
     def _forget(self) -> None:
         """Drops c10d's group, which closes its sockets only once nothing refers to it."""
-        if isinstance(self._transport, C10dTransport):
+        if isinstance(self._transport, CheckedTransport):
             self._transport.close()
         self._transport = self._process_group = None
         self._destroyed = True

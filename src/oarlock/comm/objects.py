@@ -1,16 +1,12 @@
 """Collectives on picklable objects. They always block, and trust the other ranks."""
 
-import pickle
 from collections.abc import Sequence
 from typing import Any
-
-import torch
-from torch import Tensor
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
 from oarlock.comm import arguments
 from oarlock.comm.group import Group
-from oarlock.comm.transport import Transport
+from oarlock.comm.pickles import buffer_of, everyones, pickled, size_of, unpickled
 from oarlock.comm.world import transport_of
 
 
@@ -27,13 +23,13 @@ def broadcast_object_list(object_list: list[Any], src: int, group: Group | None 
         return
     _check_list("object_list", object_list)
     root = arguments.position_of(transport, "src", src)
-    data = _pickled(object_list, transport) if transport.rank == root else _buffer(transport, 0)
-    size = _size(data)
+    data = pickled(object_list, transport) if transport.rank == root else buffer_of(transport, 0)
+    size = size_of(data)
     transport.broadcast(size, root, sync=True)
     if transport.rank != root:
-        data = _buffer(transport, int(size))
+        data = buffer_of(transport, int(size))
     transport.broadcast(data, root, sync=True)
-    received = _unpickled(data)
+    received = unpickled(data)
     if len(received) != len(object_list):
         raise ArgumentError(
             f"Rank {src} sent {len(received)} objects, but this rank's list has room for "
@@ -60,45 +56,14 @@ def scatter_object_list(
                 f"in_object_list on rank {src} must hold {transport.size} objects, one for each "
                 f"rank of the group, but has {len(in_object_list)}."
             )
-        pieces = [_pickled(each, transport) for each in in_object_list]
-    size = _size(_buffer(transport, 0))
-    transport.scatter(size, [_size(piece) for piece in pieces], root, sync=True)
-    data = _buffer(transport, int(size))
+        pieces = [pickled(each, transport) for each in in_object_list]
+    size = size_of(buffer_of(transport, 0))
+    transport.scatter(size, [size_of(piece) for piece in pieces], root, sync=True)
+    data = buffer_of(transport, int(size))
     transport.scatter(data, pieces, root, sync=True)
-    out_object_list[:] = [_unpickled(data)]
-
-
-def everyones(transport: Transport, obj: Any) -> list[Any]:
-    """Every member's `obj`."""
-    data = _pickled(obj, transport)
-    size = _size(data)
-    sizes = size.new_empty(transport.size)
-    transport.all_gather_single(sizes, size, sync=True)
-    pieces = [_buffer(transport, each) for each in sizes.tolist()]
-    transport.all_gather(pieces, data, sync=True)
-    return [_unpickled(piece) for piece in pieces]
+    out_object_list[:] = [unpickled(data)]
 
 
 def _check_list(name: str, given: object) -> None:
     if not isinstance(given, list):
         raise ArgumentTypeError(f"{name} must be a list, not a {type(given).__name__}.")
-
-
-def _pickled(obj: Any, transport: Transport) -> Tensor:
-    try:
-        data = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
-    except (pickle.PicklingError, TypeError, AttributeError) as error:
-        raise ArgumentTypeError(f"Only what pickle can hold can be sent: {error}") from error
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(transport.home)
-
-
-def _unpickled(data: Tensor) -> Any:
-    return pickle.loads(data.cpu().numpy().data)
-
-
-def _buffer(transport: Transport, size: int) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, device=transport.home)
-
-
-def _size(data: Tensor) -> Tensor:
-    return torch.tensor(len(data), device=data.device)

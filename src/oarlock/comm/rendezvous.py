@@ -1,10 +1,8 @@
 """How ranks find each other before they have a transport: through a c10d store."""
 
 import functools
-import ipaddress
 import json
 import os
-import socket
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -12,7 +10,7 @@ from typing import Any
 
 import torch.distributed as c10d
 
-from oarlock.base import environment
+from oarlock.base import environment, network
 from oarlock.base.errors import (
     CollectiveTimeoutError,
     RankLostError,
@@ -21,18 +19,25 @@ from oarlock.base.errors import (
 )
 from oarlock.base.jobdir import JobDir
 
+_SECONDS_FOR_OTHERS_TO_READ = 10.0
+
 
 def job_store(rank: int, size: int, timeout: timedelta) -> c10d.Store:
     """The store that this job's launcher provides, or that rank 0 serves."""
     if size == 1:
         return c10d.HashStore()
+    if endpoint := environment.launchers_store():
+        return lasting_tcp_store(*endpoint, False, timeout)
     if job := JobDir.current():
         store = c10d.FileStore(str(job.store))
         store.set_timeout(timeout)
         return store
+    return lasting_tcp_store(*environment.master_endpoint(), is_stores_server(rank), timeout)
+
+
+def is_stores_server(rank: int) -> bool:
     served_by_torchrun = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    host, port = environment.master_endpoint()
-    return lasting_tcp_store(host, port, rank == 0 and not served_by_torchrun, timeout)
+    return rank == 0 and not (served_by_torchrun or environment.launchers_store())
 
 
 @functools.cache
@@ -41,11 +46,7 @@ def lasting_tcp_store(host: str, port: int, serve: bool, timeout: timedelta) -> 
     if not serve:
         return c10d.TCPStore(host, port, timeout=timeout)
     try:
-        # Left to itself the store listens on every interface. A host's own name may resolve to
-        # loopback only on that host, so it is narrowed only for an address that everyone means.
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        where = address[:2] if host == "localhost" or _is_address(host) else ("", port)
-        listener = socket.create_server(where, family=family, backlog=socket.SOMAXCONN)
+        listener = network.listener(host, port)  # left to itself, it listens on every interface
     except OSError as error:
         raise UnavailableError(f"Rank 0 cannot serve the store at {host}:{port}: {error}") from None
     return c10d.TCPStore(
@@ -56,14 +57,6 @@ def lasting_tcp_store(host: str, port: int, serve: bool, timeout: timedelta) -> 
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
-
-
-def _is_address(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True
 
 
 def fresh_keys(store: c10d.Store, rank: int) -> c10d.Store:
@@ -120,3 +113,14 @@ def roll_call(
         time.sleep(pause)
         pause = min(pause * 1.5, 0.02)
     return [json.loads(each) for each in store.multi_get(keys)]
+
+
+def await_readers(store: c10d.Store, position: int, size: int) -> bool:
+    """The first member may serve the store, and be about to exit. True for it, once all came."""
+    store.add("read", 1)
+    deadline = time.monotonic() + _SECONDS_FOR_OTHERS_TO_READ
+    while position == 0 and time.monotonic() < deadline:
+        if store.add("read", 0) >= size:
+            return True
+        time.sleep(0.005)
+    return False

@@ -16,6 +16,10 @@ class Task:
         """Whether `wait` would return, or raise, at once."""
         return True
 
+    def has_arrived(self) -> bool:
+        """Internal: `is_completed` for another thread, which must not touch the outputs."""
+        return self.is_completed()
+
     def is_sync(self) -> bool:
         """Whether the call was made with `sync_op=True`."""
         return self is DONE

@@ -1,9 +1,11 @@
 """This process's groups: making them, finding them and destroying them."""
 
 import atexit
+import contextlib
 import itertools
 import operator
 import os
+import socket
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
@@ -13,7 +15,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as c10d
 
-from oarlock.base import environment, host
+from oarlock.base import environment, host, network
 from oarlock.base.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -23,9 +25,11 @@ from oarlock.base.errors import (
     unknown_name,
 )
 from oarlock.comm import rendezvous
-from oarlock.comm._torch import new_group_among
+from oarlock.comm._torch import default_store, new_group_among
 from oarlock.comm.group import Group
 from oarlock.comm.transport import Transport
+from oarlock.comm.watch import process
+from oarlock.comm.watch.ledger import JOURNAL
 
 # An NCCL group keeps Gloo beside it, for CPU tensors and objects.
 _TORCH_BACKENDS = {"shm": "shm", "gloo": "gloo", "nccl": "cpu:gloo,cuda:nccl"}
@@ -37,6 +41,8 @@ _by_ranks: dict[tuple[int, ...], Group] = {}
 # Ranks make different numbers of these, so they must not use up the ids that all ranks agree on.
 _own_group_ids = itertools.count(-1, -1)
 _owner = os.getpid()
+#: Each rank's host, while CPU collectives go in two levels.
+_hosts: Sequence[str] = ()
 
 
 class ParallelMode:
@@ -59,18 +65,38 @@ def init_parallel_env(nccl_config: None = None) -> Group:
     if isinstance(nccl_config, str):
         raise ArgumentError("Choose a backend with the variable PADDLE_DISTRI_BACKEND instead.")
     _refuse_nccl_options(nccl_config=nccl_config)
+    global _hosts
+    if _groups and (0 not in _groups or _groups[0].process_group is not c10d.group.WORLD):
+        _forget_all()  # the script has destroyed them through PyTorch
     if not c10d.is_initialized():
-        _start_torch_default_group()
-    process_group = c10d.group.WORLD
-    if 0 not in _groups or _groups[0].process_group is not process_group:
-        _forget_all()
+        _hosts = _start_torch_default_group()
+    if 0 not in _groups:
         backend = c10d.get_backend_config()
         name = next((name for name in ("nccl", "gloo", "shm") if name in backend), backend)
-        _groups[0] = Group(0, range(c10d.get_world_size()), name, process_group)
+        _add_group(0, range(c10d.get_world_size()), name, c10d.group.WORLD)
+        process.start(default_store(), c10d.get_rank(), c10d.get_world_size())
     return _groups[0]
 
 
-def _start_torch_default_group() -> None:
+def _add_group(
+    id: int,
+    ranks: Sequence[int],
+    backend: str,
+    made: c10d.ProcessGroup | None,
+    timeout: timedelta | None = None,
+    is_flat: bool = False,
+) -> Group:
+    carrier = None
+    if _hosts and made is not None and not is_flat:
+        from oarlock.comm.two_level import in_two_levels  # late: it needs Linux
+
+        carrier = in_two_levels(made, _hosts, timeout or environment.group_timeout())
+    group = _groups[id] = Group(id, ranks, backend, made, carrier)
+    return group
+
+
+def _start_torch_default_group() -> Sequence[str]:
+    """Returns the ranks' hosts, if its collectives are to go in two levels."""
     rank, size = environment.checked_rank_and_size()
     requested = os.environ.get("PADDLE_DISTRI_BACKEND", "").strip().lower() or "auto"
     if requested != "auto":
@@ -91,11 +117,25 @@ def _start_torch_default_group() -> None:
     if len(set(hosts)) == 1:
         for variable, interface in host.LOOPBACK_ONLY.items():
             os.environ.setdefault(variable, interface)
+    elif outward := _interface_toward_master():
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", outward)
     backend = choose_backend(hosts, gpus) if requested == "auto" else requested
     c10d.init_process_group(
         _TORCH_BACKENDS[backend], store=store, rank=rank, world_size=size, timeout=timeout
     )
     _await_connections(None)
+    has_levels = (backend, requested, sys.platform) == ("gloo", "auto", "linux") and not any(gpus)
+    return hosts if has_levels else ()
+
+
+def _interface_toward_master() -> str | None:
+    """Gloo goes by this host's name, which often resolves to loopback or to nothing."""
+    name = socket.gethostname()
+    if network.is_own(name) and not network.is_loopback(name):
+        return None
+    with contextlib.suppress(OSError, ArgumentError):
+        return network.interface_with(network.address_toward(environment.master_endpoint()[0]))
+    return None
 
 
 def _await_connections(process_group: c10d.ProcessGroup | None) -> None:
@@ -185,9 +225,8 @@ def new_group(
     made = c10d.new_group(members, timeout, _TORCH_BACKENDS[name] if backend else None)
     if world.rank in members:
         _await_connections(made)
-    group = Group(next(_subgroup_ids), members, name, made if world.rank in members else None)
-    _groups[group.id] = group
-    return group
+    own = made if world.rank in members else None
+    return _add_group(next(_subgroup_ids), members, name, own, timeout, is_flat=bool(backend))
 
 
 def group_of(ranks: Sequence[int]) -> Group:
@@ -198,8 +237,7 @@ def group_of(ranks: Sequence[int]) -> Group:
     if key not in _by_ranks or _by_ranks[key]._destroyed:
         made = new_group_among(list(key), environment.group_timeout())
         _await_connections(made)
-        group = _by_ranks[key] = Group(next(_own_group_ids), key, default.backend, made)
-        _groups[group.id] = group
+        _by_ranks[key] = _add_group(next(_own_group_ids), key, default.backend, made)
     return _by_ranks[key]
 
 
@@ -230,13 +268,19 @@ def get_group(id: int = 0) -> Group | None:
 
 
 def destroy_process_group(group: Group | None = None) -> None:
-    """Destroys one group or, by default, all. `init_parallel_env` can then start afresh."""
+    """Destroys one group or, by default, all. `init_parallel_env` can then start afresh.
+
+    It raises, after destroying all, if only now the ranks' last calls prove to have differed.
+    """
     if group is not None and _checked(group)._destroyed:
         raise UsageError(f"The group of {name_ranks(group.ranks)} is already destroyed.")
     if group is None or group.id == 0:
+        mismatch = process.stop("destroyed its groups")
         if c10d.is_initialized():
             c10d.destroy_process_group()
         _forget_all()
+        if mismatch:
+            raise mismatch
         return
     if group.process_group is not None:
         c10d.destroy_process_group(group.process_group)
@@ -248,15 +292,19 @@ def _destroy_at_exit() -> None:
     # Gloo's threads can abort a process that finalises under them, and NCCL warns. After an
     # uncaught error, though, destroying a group might wait for a call that will never finish.
     if _groups and _owner == os.getpid() and not hasattr(sys, "last_value"):
+        process.stop("exited")
         destroy_process_group()
 
 
 def _forget_all() -> None:
-    global _subgroup_ids
-    _subgroup_ids = itertools.count(_FIRST_SUBGROUP_ID)
+    global _subgroup_ids, _hosts
+    _subgroup_ids, _hosts = itertools.count(_FIRST_SUBGROUP_ID), ()
+    if 0 in _groups and _groups[0].backend != "SHM":  # whose transport does that
+        process.stop("destroyed its groups")
     _by_ranks.clear()
     while _groups:
         _groups.popitem()[1]._forget()
+    JOURNAL.forget()
 
 
 def default_group() -> Group:

@@ -40,13 +40,14 @@ from oarlock.comm.world import (
     is_initialized,
     new_group,
 )
-from oarlock.distributed import stream
+from oarlock.distributed import cloud_utils, stream
 from oarlock.distributed.launch import launch
 from oarlock.launch.spawn import spawn
 from oarlock.parallel.data_parallel import DataParallel
 from oarlock.parallel.weighted_mean import weighted_mean
 
 if TYPE_CHECKING:
+    from oarlock.distributed import rpc
     from oarlock.distributed._sharding import (
         Checkpointer,
         DistAttr,
@@ -104,6 +105,7 @@ __all__ = [
     "broadcast",
     "broadcast_object_list",
     "clip_grad_norm_",
+    "cloud_utils",
     "destroy_process_group",
     "dtensor_from_fn",
     "gather",
@@ -127,6 +129,7 @@ __all__ = [
     "reduce",
     "reduce_scatter",
     "reshard",
+    "rpc",
     "save_group_sharded_model",
     "save_state_dict",
     "scatter",
@@ -152,6 +155,8 @@ register_shm()
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'oarlock.distributed' has no attribute {name!r}")
+    if name == "rpc":
+        return importlib.import_module(f"{__name__}.rpc")
     value = globals()[name] = getattr(importlib.import_module(f"{__name__}._sharding"), name)
     return value
 

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from oarlock.base.errors import CaptureError, CollectiveMismatchError, UsageError, name_ranks
 from oarlock.comm import world
-from oarlock.comm.objects import everyones
+from oarlock.comm.pickles import everyones
 from oarlock.engine import layouts
 from oarlock.engine.annotations import pinned_stage
 from oarlock.engine.call import Call, Mode, Task

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from oarlock.comm import world
-from oarlock.comm.objects import everyones
+from oarlock.comm.pickles import everyones
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.parallel.loader.shares import PlainShare
 from oarlock.parallel.zero.agenda import serve_until_the_loss

@@ -12,7 +12,7 @@ import oarlock
 from oarlock.base.errors import ArgumentError, PlanError
 from oarlock.cluster import probe
 from oarlock.comm import world
-from oarlock.comm.objects import everyones
+from oarlock.comm.pickles import everyones
 from oarlock.engine.annotations import Annotations, pinned_stage, storable
 from oarlock.engine.call import Task
 from oarlock.engine.pipeline_settings import (

@@ -2,20 +2,23 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import re
+import secrets
 import shutil
 import signal
 import socket
-import tempfile
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from oarlock.base import jobdir
 from oarlock.base.errors import RankFailedError
-from oarlock.launch.layout import LOOPBACK, Layout
+from oarlock.base.flags import flag
+from oarlock.base.network import LOOPBACK
+from oarlock.launch.layout import Layout, Site
+from oarlock.launch.orders import Member
 
 SECONDS_TO_STOP = 3.0
 _SECONDS_FOR_CAUSE_TO_EXIT = 3.0
@@ -28,10 +31,13 @@ _LOST_A_PEER = re.compile(
 
 @dataclass(frozen=True)
 class Failure:
+    #: In the whole job.
     rank: int
     #: As `subprocess` gives it, negative for a signal; None if the process lives on.
     status: int | None
     last_words: str
+    #: What is wrong with one that lives on.
+    ailment: str = "failed"
     noticed_at: float = field(default_factory=time.monotonic)
 
     @property
@@ -42,7 +48,7 @@ class Failure:
 
     def as_error(self) -> RankFailedError:
         if self.status is None:
-            how, exit_code = "failed", 1
+            how, exit_code = self.ailment, 1
         elif self.status >= 0:
             how, exit_code = f"exited with code {self.status}", self.status
         else:
@@ -54,16 +60,21 @@ class Failure:
 
 
 class Job(ABC):
-    """Ranks that stand or fall together. A subclass says how they are started and watched."""
+    """Ranks that stand or fall together. A subclass says how they are started and watched.
 
-    def __init__(self, layout: Layout) -> None:
+    Its methods number the ranks of this host from 0.
+    """
+
+    def __init__(self, layout: Layout, address: str = LOOPBACK) -> None:
         self.layout = layout
-        self.dir = jobdir.JobDir(Path(tempfile.mkdtemp(prefix="oarlock-")))
+        self.dir = jobdir.JobDir.create()
+        self.dir.secret.write_text(secrets.token_hex())
         self._resources = contextlib.ExitStack()
         self._resources.callback(shutil.rmtree, self.dir.path, ignore_errors=True)
         self._lifeline = self._resources.enter_context(self.dir.lifeline.open("w"))
         fcntl.lockf(self._lifeline, fcntl.LOCK_EX)
-        self._ports = [self._reserve_port() for _ in range(layout.size + 1)]
+        self.ports = tuple(self._reserve_port(address) for _ in range(layout.size + 1))
+        self.site = Site([Member(0, address, self.ports, tuple(range(layout.size)))])
         self._failures: dict[int, Failure] = {}
 
     @abstractmethod
@@ -78,27 +89,46 @@ class Job(ABC):
     def _last_words(self, rank: int) -> str: ...
 
     @abstractmethod
-    def _keeper_pid(self, rank: int) -> int: ...
+    def keeper_pid(self, rank: int) -> int: ...
 
     def variables(self, rank: int) -> dict[str, str]:
         """What the launcher adds to a rank's environment."""
-        return self.layout.variables(rank, self._ports) | {jobdir.VARIABLE: str(self.dir.path)}
+        return self.layout.variables(rank, self.site) | {jobdir.VARIABLE: str(self.dir.path)}
 
     def environment(self, rank: int) -> dict[str, str]:
         # These would describe an outer job, if the launcher itself runs under torchrun.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("TORCHELASTIC_")}
         return inherited | self.variables(rank)
 
+    def describe(self, command: str, job_id: str) -> None:
+        """For `oarlock status`."""
+        content = {"command": command, "job_id": job_id, "pid": os.getpid()}
+        content |= {"size": self.site.size, "hosts": len(self.site.members)}
+        self.dir.post(self.dir.description, json.dumps(content).encode())
+
+    def ranks_that_succeeded(self) -> list[int]:
+        """As the whole job numbers them."""
+        return [
+            x for x, status in zip(self.site.ranks, self.statuses(), strict=False) if status == 0
+        ]
+
+    def grace(self, may_save: bool) -> float:
+        """The seconds to give `stop`. It also lets the ranks know if they are not to save."""
+        if not may_save:
+            self.dir.failure_marker.touch()
+        saves = may_save and any(self.dir.saving_marker(rank).exists() for rank in self.site.ranks)
+        return float(flag("FLAGS_preemption_seconds")) if saves else SECONDS_TO_STOP
+
     def is_running(self) -> bool:
         return None in self.statuses()
 
     def failure_of(self, rank: int) -> Failure:
         """How a rank that has ended did so."""
-        return Failure(rank, self.statuses()[rank], self._last_words(rank))
+        return Failure(self.site.ranks[rank], self.statuses()[rank], self._last_words(rank))
 
     def send_signal(self, rank: int, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
-            os.kill(self._keeper_pid(rank), number)
+            os.kill(self.keeper_pid(rank), number)
 
     def signal_all(self, number: int) -> None:
         for rank, status in enumerate(self.statuses()):
@@ -136,9 +166,11 @@ class Job(ABC):
                 self.await_change(None)
             self._resources.close()
 
-    def _reserve_port(self) -> int:
+    def _reserve_port(self, address: str) -> int:
         # Bound but not listening: the kernel gives it to nobody else, yet a rank may serve it.
-        holder = self._resources.enter_context(socket.socket())
+        holder = self._resources.enter_context(
+            socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+        )
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((LOOPBACK, 0))
+        holder.bind((LOOPBACK if address == LOOPBACK else "", 0))
         return int(holder.getsockname()[1])

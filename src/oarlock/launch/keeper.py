@@ -44,7 +44,7 @@ def fork_kept_rank(job: JobDir, rank: int) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return
     for number in _FORWARDED:
-        signal.signal(number, lambda number, _: _signal_group(child, number))
+        signal.signal(number, lambda number, _: _forward(job, rank, child, number))
     cut = threading.Event()
     threading.Thread(target=_kill_when_cut, args=(job, child, cut), daemon=True).start()
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -63,6 +63,13 @@ def fork_kept_rank(job: JobDir, rank: int) -> None:
 def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def _forward(job: JobDir, rank: int, child: int, number: int) -> None:
+    # A rank that saves at its next step needs its loader's workers until then.
+    is_alone = number == signal.SIGTERM and job.saving_marker(rank).exists()
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        (os.kill if is_alone else os.killpg)(child, number)
 
 
 def _signal_group(leader: int, number: int) -> None:

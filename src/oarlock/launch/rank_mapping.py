@@ -2,27 +2,37 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from oarlock.base.errors import ArgumentError, name_ranks
 
 
-def devices_in(file: Path) -> list[int]:
-    """Each rank's local id. The file has `mapping`'s result, or the list of its values."""
+class Machine(NamedTuple):
+    hostname: str | None
+    addr: str | None
+    #: The local id of each rank's device, in rank order.
+    devices: dict[int, int]
+
+
+def machines_in(file: Path) -> list[Machine]:
+    """Those with ranks. The file has `mapping`'s result, or the list of its values."""
     try:
         content = json.loads(file.read_bytes())
-        machines = list(content.values()) if isinstance(content, dict) else content
-        if not isinstance(machines, list):
+        entries = list(content.values()) if isinstance(content, dict) else content
+        if not isinstance(entries, list):
             raise ValueError("it must be a list of machines")
-        in_use = list(filter(None, map(_ranks_of, machines, range(len(machines)))))
-        if len(in_use) != 1:
-            raise ValueError(f"it has ranks on {len(in_use)} machines, and oarlock run starts one")
-        if absent := set(range(len(ranks := in_use[0]))) - ranks.keys():
+        machines = [
+            Machine(entry.get("hostname"), entry.get("addr"), dict(sorted(devices.items())))
+            for number, entry in enumerate(entries)
+            if (devices := _ranks_of(entry, number))
+        ]
+        ranks = [rank for each in machines for rank in each.devices]
+        if absent := set(range(len(ranks) or 1)) - set(ranks):
             raise ValueError(f"it lacks {name_ranks(absent)}")
     except (OSError, ValueError) as error:
         why = getattr(error, "strerror", None) or error
         raise ArgumentError(f"Cannot use the rank mapping in {file}: {why}.") from None
-    return [ranks[rank] for rank in range(len(ranks))]
+    return machines
 
 
 def _ranks_of(machine: Any, number: int) -> dict[int, int]:

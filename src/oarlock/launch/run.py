@@ -1,130 +1,24 @@
-"""`oarlock run`: a command on every rank, with its output in log files."""
+"""`oarlock run` on one of a job's hosts: it starts and stops the ranks as it is ordered to."""
 
 import contextlib
-import json
 import logging
-import os
-import selectors
 import signal
-import subprocess
-import sys
+import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from types import FrameType
-from typing import IO, Any
 
-from oarlock.base.errors import ArgumentError
-from oarlock.launch import keeper
-from oarlock.launch.job import Job
-from oarlock.launch.layout import Layout
+from oarlock.base.errors import ArgumentError, UnavailableError, counted, name_ranks
+from oarlock.launch.command_job import CommandJob, Logs
+from oarlock.launch.frozen import FrozenRanks
+from oarlock.launch.job import Failure
+from oarlock.launch.layout import Layout, Site
+from oarlock.launch.meeting import Meeting
+from oarlock.launch.orders import Fault, Order
 
-_TAIL_BYTES = 32 * 1024
-_LINES_WITHOUT_TRACEBACK = 20
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_SECONDS_BETWEEN_LOOKS = 0.1
 
 log = logging.getLogger("oarlock.run")
-
-
-@dataclass(frozen=True)
-class Logs:
-    folder: Path
-    job_id: str
-    level: str
-    overwrite: bool
-
-    @property
-    def mode(self) -> str:
-        return "w" if self.overwrite else "a"
-
-
-class _Output:
-    """Copies one rank's output to where it should go, and remembers how it ended."""
-
-    def __init__(self, sinks: list[int]) -> None:
-        self._sinks = sinks
-        self._tail = b""
-
-    def add(self, data: bytes) -> None:
-        self._tail = (self._tail + data)[-_TAIL_BYTES:]
-        for sink in tuple(self._sinks):
-            try:
-                rest = data
-                while rest:
-                    rest = rest[os.write(sink, rest) :]
-            except OSError as error:
-                # A full disk or a closed pipe is no reason to lose a training run.
-                self._sinks.remove(sink)
-                log.warning("Some output can no longer be written: %s", error.strerror)
-
-    def last_words(self, was_killed: bool) -> str:
-        lines = self._tail.decode(errors="replace").splitlines()
-        starts = [i for i, line in enumerate(lines) if "Traceback (most recent call last)" in line]
-        # Keep the tracebacks of the errors that led to the last one, but no earlier ones.
-        while len(starts) > 1 and "above exception" in "".join(lines[: starts[-1]][-2:]):
-            starts.pop()
-        # A traceback did not end a rank that was killed.
-        return "\n".join(
-            lines[starts[-1] if starts and not was_killed else -_LINES_WITHOUT_TRACEBACK :]
-        )
-
-
-class CommandJob(Job):
-    def __init__(self, layout: Layout, logs: Logs) -> None:
-        super().__init__(layout)
-        self._logs = logs
-        self._keepers: list[subprocess.Popen[bytes]] = []
-        self._outputs: list[_Output] = []
-        self._pipes = self._resources.enter_context(selectors.DefaultSelector())
-
-    def start(self, command: Sequence[str]) -> None:
-        for rank in range(self.layout.size):
-            # Only what the launcher sets: the rest of the environment may hold secrets.
-            settings = "".join(f"{k}={v}\n" for k, v in sorted(self.variables(rank).items()))
-            self._open_log(f"envlog.{rank}").write(settings.encode())
-            sinks = [self._open_log(f"workerlog.{rank}").fileno()]
-            self._outputs.append(_Output([*sinks, 1] if rank == 0 else sinks))
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", keeper.__name__, str(rank)],
-                env=self.environment(rank) | {keeper.COMMAND_VARIABLE: json.dumps(command)},
-                stdin=None if rank == 0 else subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-            )
-            self._keepers.append(process)
-            assert process.stdout is not None
-            self._resources.enter_context(process.stdout)
-            self._pipes.register(process.stdout, selectors.EVENT_READ, rank)
-
-    def variables(self, rank: int) -> dict[str, str]:
-        own = {"PADDLE_LOG_DIR": str(self._logs.folder.resolve())}
-        return super().variables(rank) | own | {"PADDLE_JOB_ID": self._logs.job_id}
-
-    def statuses(self) -> list[int | None]:
-        return [process.returncode for process in self._keepers]
-
-    def await_change(self, seconds: float | None) -> None:
-        ready = self._pipes.select(1.0 if seconds is None else min(seconds, 1.0))
-        for key, _ in ready:
-            if data := os.read(key.fd, 1 << 16):
-                self._outputs[key.data].add(data)
-            else:
-                self._pipes.unregister(key.fileobj)
-                self._keepers[key.data].wait()
-        if not ready:
-            # A keeper that was itself killed may have left a child holding its pipe open.
-            for process in self._keepers:
-                process.poll()
-
-    def _last_words(self, rank: int) -> str:
-        return self._outputs[rank].last_words(was_killed=self._keepers[rank].returncode < 0)
-
-    def _keeper_pid(self, rank: int) -> int:
-        return self._keepers[rank].pid
-
-    def _open_log(self, name: str) -> IO[Any]:
-        path = self._logs.folder / name
-        return self._resources.enter_context(path.open(f"{self._logs.mode}b", buffering=0))
 
 
 class _Signalled(BaseException):
@@ -132,50 +26,153 @@ class _Signalled(BaseException):
         self.number = signal.Signals(number)
 
 
-def run(command: Sequence[str], layout: Layout, logs: Logs) -> int:
-    """Runs the job to its end, and returns its exit code."""
-    with _logging_to(logs), _handling_signals(job := CommandJob(layout, logs)):
-        stop_signal = signal.SIGTERM
+class Launcher:
+    def __init__(
+        self, command: Sequence[str], layout: Layout, logs: Logs, meeting: Meeting
+    ) -> None:
+        self._command, self._layout, self._logs, self._meeting = command, layout, logs, meeting
+        self._job: CommandJob | None = None
+        #: The last that was shown: of the orders' messages, and of each host's reports.
+        self._message = ""
+        self._reports: dict[int, str] = {}
+
+    def run(self) -> int:
+        """Runs the job to its end, and returns its exit code."""
+        exit_code = 1
+        with _logging_to(self._logs), self._handling_signals():
+            try:
+                self._meeting.open()
+                while (ended := self._round()) is None:
+                    pass
+                exit_code = ended
+            except _Signalled as signalled:
+                exit_code = 128 + signalled.number
+            except UnavailableError as error:
+                log.error("%s", error)
+            finally:
+                with contextlib.suppress(_Signalled):
+                    self._meeting.close(exit_code)
+        return exit_code
+
+    def _round(self) -> int | None:
+        """Waits for a start, and sees it through. Returns the exit code, if this host is done."""
+        meeting, stop_signal, is_gentle = self._meeting, signal.SIGTERM, False
+        self._job = job = CommandJob(self._layout, self._logs, meeting.host.address)
         try:
-            log.info(
-                "Starting %d rank(s). Rank 0's output follows; every rank's is in %s.",
-                *(layout.size, logs.folder / "workerlog.N"),
-            )
-            job.start(command)
-            while job.is_running() and job.first_real_failure() is None:
-                job.await_change(None)
-            failure = job.first_real_failure()
+            meeting.say(ports=job.ports, is_running=False)
+            if (order := self._await_start()).action == "run":
+                order = self._supervise(job, order)
+            is_gentle = order.is_gentle
         except _Signalled as signalled:
             stop_signal = signalled.number
+            is_gentle = stop_signal == signal.SIGTERM
             log.warning("Stopping the ranks on %s.", stop_signal.name)
-            return 128 + stop_signal
+            message = f"Host {meeting.host} got {stop_signal.name}."
+            fault = Fault(message, 128 + stop_signal, "preempted" if is_gentle else "lost")
+            meeting.say(fault=fault, is_leaving=True)
+            raise
         finally:
-            with contextlib.suppress(_Signalled):  # a second signal cuts the grace short
-                job.stop(stop_signal)
-        if failure is None:
-            return 0
-        error = failure.as_error()
-        log.error(
-            "%s\n\nIts whole output is in %s.", error, logs.folder / f"workerlog.{error.rank}"
+            self._job = None
+            job.stop(stop_signal, job.grace(is_gentle))  # a second signal cuts that short
+        if order.action == "end":
+            return order.exit_code
+        fault_here = meeting.host.fault
+        if meeting.policy.drops_failed_hosts and fault_here and fault_here.kind == "failed":
+            log.error("%s", fault_here.message)
+            return fault_here.exit_code
+        return None
+
+    def _await_start(self) -> Order:
+        meeting = self._meeting
+        while (order := self._order()).action != "end":
+            if order.round > meeting.host.round and order.position_of(meeting.number) is not None:
+                fresh = {"has_succeeded": False, "fault": None, "exited_ranks": ()}
+                meeting.say(round=order.round, is_running=order.action == "run", **fresh)
+                if order.action == "run":
+                    break
+            time.sleep(meeting.pause)
+        return order
+
+    def _supervise(self, job: CommandJob, start: Order) -> Order:
+        """Until this host's ranks have all succeeded, or one has failed, or the orders change."""
+        meeting, order = self._meeting, start
+        site = Site(
+            start.members,
+            start.position_of(meeting.number) or 0,
+            start.round,
+            meeting.store_endpoint,
         )
-        return error.exit_code
+        self._announce(site)
+        job.start(self._command, site)
+        frozen = FrozenRanks(job) if meeting.policy.max_restarts else None
+        while (order.action, order.round) == ("run", start.round):
+            job.await_change(_SECONDS_BETWEEN_LOOKS)
+            failure = job.first_real_failure() or (frozen and frozen.failure())
+            self._relay(job, order)
+            if failure:
+                meeting.say(fault=self._fault(job, failure))
+                return self._order()
+            if not job.is_running():
+                meeting.say(has_succeeded=True)
+                break
+            order = self._order()
+        return order
 
+    def _order(self) -> Order:
+        order = self._meeting.order()
+        if order.message != self._message and order.message:
+            log.log(logging.ERROR if order.exit_code else logging.WARNING, "%s", order.message)
+        for number, report in order.reports.items():
+            if report != self._reports.get(number) and number != self._meeting.number:
+                log.warning("%s", report)
+        self._message, self._reports = order.message, order.reports
+        return order
 
-@contextlib.contextmanager
-def _handling_signals(job: Job) -> Iterator[None]:
-    def interrupt(number: int, _: FrameType | None) -> None:
-        raise _Signalled(number)
+    def _relay(self, job: CommandJob, order: Order) -> None:
+        """What this host's ranks have to tell the other hosts, and what they hear of those."""
+        for report in job.take_reports():
+            log.warning("%s", report)
+            self._meeting.say(report=report)
+        self._meeting.say(exited_ranks=tuple(job.ranks_that_succeeded()))
+        for rank in order.exited_ranks:
+            job.dir.exit_marker(rank).touch()
 
-    def pass_on(number: int, _: FrameType | None) -> None:
-        job.signal_all(number)
+    def _announce(self, site: Site) -> None:
+        ranks, what = site.ranks, f"{self._layout.size} rank(s)"
+        if site.store_endpoint:
+            what = f"{name_ranks(ranks)} of {site.size}, on {counted(len(site.members), 'host')}"
+        files = self._logs.folder / "workerlog.N"
+        log.info(
+            "Starting %s. Rank %d's output follows; every rank's is in %s.", what, ranks[0], files
+        )
 
-    with contextlib.ExitStack() as handlers:
-        for number in (signal.SIGUSR1, signal.SIGUSR2):  # schedulers warn of preemption with these
-            handlers.callback(signal.signal, number, signal.signal(number, pass_on))
-        for number in _STOP_SIGNALS:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                handlers.callback(signal.signal, number, signal.signal(number, interrupt))
-        yield
+    def _fault(self, job: CommandJob, failure: Failure) -> Fault:
+        error, file = failure.as_error(), f"workerlog.{job.site.ranks.index(failure.rank)}"
+        where = f" on {self._meeting.host}" * bool(job.site.store_endpoint)
+        message = f"{error}\n\nIts whole output is in {self._logs.folder / file}{where}."
+        if not failure.is_knock_on:
+            return Fault(message, error.exit_code)
+        if early := {*job.ranks_that_succeeded(), *self._order().exited_ranks}:
+            cause = f"{name_ranks(early).capitalize()} exited early, with code 0"
+            message = f"{cause}, while others still had calls to make. As a result:\n{message}"
+        return Fault(message, error.exit_code, "knock-on")
+
+    @contextlib.contextmanager
+    def _handling_signals(self) -> Iterator[None]:
+        def interrupt(number: int, _: FrameType | None) -> None:
+            raise _Signalled(number)
+
+        def pass_on(number: int, _: FrameType | None) -> None:
+            if self._job:
+                self._job.signal_all(number)
+
+        with contextlib.ExitStack() as handlers:
+            for number in (signal.SIGUSR1, signal.SIGUSR2):  # schedulers warn of preemption so
+                handlers.callback(signal.signal, number, signal.signal(number, pass_on))
+            for number in _STOP_SIGNALS:
+                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                    handlers.callback(signal.signal, number, signal.signal(number, interrupt))
+            yield
 
 
 @contextlib.contextmanager

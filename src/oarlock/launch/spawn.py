@@ -8,6 +8,7 @@ import multiprocessing.connection
 import os
 import pickle
 import queue
+import shlex
 import sys
 import time
 import traceback
@@ -21,9 +22,10 @@ import cloudpickle
 from oarlock.base import host
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, RankFailedError, unknown_name
 from oarlock.base.jobdir import JobDir
+from oarlock.base.network import LOOPBACK
 from oarlock.launch.job import Job
 from oarlock.launch.keeper import fork_kept_rank
-from oarlock.launch.layout import LOOPBACK, Layout
+from oarlock.launch.layout import Layout
 
 _OPTIONS = ("start_method", "gpus", "xpus", "ips", "backend", "print_config")
 _DEPRECATED = ("selected_devices", "started_port", "cluster_node_ips", "node_ip", "use_paddlecloud")
@@ -76,7 +78,11 @@ def _run_rank(
     try:
         if forked:
             _reset_inherited_torch()
-        job.outcome(rank).write_bytes(cloudpickle.dumps(func(*args)))
+        result = func(*args)
+        # `multiprocessing` runs no exit handlers, and the last calls have yet to be compared.
+        if watch := sys.modules.get("oarlock.comm.watch.process"):
+            watch.finish_process()
+        job.outcome(rank).write_bytes(cloudpickle.dumps(result))
     except Exception:
         job.outcome(rank).write_bytes(pickle.dumps(traceback.format_exc()))
         sys.exit(1)
@@ -97,6 +103,7 @@ class FunctionJob(Job):
         daemon: bool,
     ) -> None:
         context: Any = multiprocessing.get_context(start_method)
+        self.describe(shlex.join(sys.orig_argv), "spawn")
         try:
             for rank, args in enumerate(args_by_rank):
                 name = _RankName(self.dir, rank, self.environment(rank))
@@ -137,7 +144,7 @@ class FunctionJob(Job):
     def _last_words(self, rank: int) -> str:
         return (self.outcome(rank) or "") if self.processes[rank].exitcode == 1 else ""
 
-    def _keeper_pid(self, rank: int) -> int:
+    def keeper_pid(self, rank: int) -> int:
         return self.processes[rank].pid or 0
 
 

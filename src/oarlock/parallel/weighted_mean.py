@@ -10,7 +10,7 @@ from torch import Tensor
 from oarlock.base.errors import ArgumentError
 from oarlock.comm import world
 from oarlock.comm.group import Group
-from oarlock.comm.objects import everyones
+from oarlock.comm.pickles import everyones
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
 from oarlock.parallel.graph import nodes_behind

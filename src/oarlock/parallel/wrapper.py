@@ -14,7 +14,7 @@ from oarlock.base.errors import (
     UsageError,
 )
 from oarlock.comm.describe import describe_tensor
-from oarlock.comm.objects import everyones
+from oarlock.comm.pickles import everyones
 from oarlock.comm.staging import plain
 from oarlock.comm.transport import Transport
 from oarlock.parallel.reducer import Reducer

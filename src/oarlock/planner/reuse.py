@@ -3,12 +3,12 @@
 import contextlib
 import itertools
 import math
-import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import xxhash
 
+from oarlock.base import host
 from oarlock.base.errors import PlanError
 from oarlock.planner.plans import Plan, sharding_of
 from oarlock.planner.problem import Problem, can_be_stored, nest_plainly
@@ -17,8 +17,7 @@ from oarlock.spmd.sharding import Residence
 
 
 def cache_file(circumstances: Iterable[object]) -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "oarlock")
-    folder = Path(os.environ.get("OARLOCK_CACHE_DIR") or home).expanduser()
+    folder = host.cache_folder()
     return folder / "plans" / f"{xxhash.xxh3_128_hexdigest(repr([*circumstances]).encode())}.json"
 
 

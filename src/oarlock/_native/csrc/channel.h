@@ -15,7 +15,7 @@ enum {
 };
 
 /* What a rank says it is doing. A collective goes ahead only if the signatures are equal and the
- * balances sum to zero; see comm/shm/calls.py. */
+ * balances sum to zero; see comm/calls.py. */
 typedef struct {
     uint64_t signature;
     uint64_t balance;

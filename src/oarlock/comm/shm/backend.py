@@ -22,6 +22,7 @@ from oarlock.comm.reduce_op import checked_op
 from oarlock.comm.sparse import all_reduce_sparse
 from oarlock.comm.staging import plain
 from oarlock.comm.task import DONE, PendingTask, Task
+from oarlock.comm.watch import process
 
 if TYPE_CHECKING:
     from oarlock.comm.shm.transport import ShmTransport
@@ -227,7 +228,10 @@ def _create(options: Any, _: Any) -> ShmProcessGroup:
     is_default = not options.global_ranks_in_group
     ranks = options.global_ranks_in_group or range(options.group_size)
     membership = Membership(options.store, options.group_rank, ranks, options.timeout, is_default)
-    return ShmProcessGroup(ShmTransport(membership))
+    group = ShmProcessGroup(ShmTransport(membership))
+    if is_default:
+        process.start(options.store, options.group_rank, options.group_size)
+    return group
 
 
 def register_shm() -> None:

@@ -23,10 +23,10 @@ from torch import Tensor
 
 from oarlock._native import shm
 from oarlock.base.errors import CollectiveMismatchError, UsageError
-from oarlock.comm.describe import call_site, describe_tensor
+from oarlock.comm.calls import Shape, digest
+from oarlock.comm.describe import call_site, describe_tensor, table
 from oarlock.comm.lane import Background
-from oarlock.comm.shm.calls import Shape, digest
-from oarlock.comm.shm.membership import Farewell, Membership, Reason, table
+from oarlock.comm.shm.membership import Farewell, Membership, Reason
 from oarlock.comm.staging import Staging
 from oarlock.comm.task import DONE, PendingTask, Task
 

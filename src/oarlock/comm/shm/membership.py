@@ -22,6 +22,7 @@ from oarlock.base.errors import (
     name_ranks,
 )
 from oarlock.comm import rendezvous
+from oarlock.comm.describe import RAN_OUT, disagreement
 from oarlock.comm.shm.shared_file import SharedFile
 
 _FAREWELL_BYTES = 4096
@@ -148,6 +149,8 @@ class Membership:
                 fate = "died"
             elif farewell.reason == Reason.REFUSED_MESSAGE:
                 return CollectiveMismatchError(farewell.text)
+            elif farewell.reason == Reason.LEFT:
+                fate = f"{farewell.text}. {RAN_OUT}"
             else:
                 fate = farewell.text if farewell.reason != Reason.DISAGREED else "gave up"
             fates.setdefault(fate, []).append(self.ranks[member])
@@ -170,12 +173,7 @@ class Membership:
                 their_site, _, their_call = farewell.text.partition("\n")
                 account = f"{their_call}   {their_site}"
             accounts.setdefault(account, []).append(rank)
-        return CollectiveMismatchError(
-            f"The ranks disagree on collective {number} of {self._name}.\n"
-            f"{table(accounts)}\n"
-            "Every rank in a group must make the same calls in the same order, with the same "
-            "dtypes and shapes."
-        )
+        return CollectiveMismatchError(disagreement(f"collective {number}", self._name, accounts))
 
     def fail(self, error: BaseException, farewell: Farewell | None = None) -> None:
         """Ends the group for this rank, unless something else already has."""
@@ -211,13 +209,6 @@ class Membership:
 
     def _globally(self, members: Iterable[int]) -> list[int]:
         return [self.ranks[member] for member in members]
-
-
-def table(accounts: dict[str, list[int]]) -> str:
-    """One line for each thing that some ranks did."""
-    labels = {account: f"{name_ranks(ranks)}:" for account, ranks in accounts.items()}
-    width = max(map(len, labels.values()))
-    return "\n".join(f"  {label:{width}} {account}" for account, label in labels.items())
 
 
 def _summary(error: BaseException) -> str:

@@ -12,18 +12,20 @@ import torch
 from torch import Tensor
 
 from oarlock._native import shm
-from oarlock.base.errors import UsageError
+from oarlock.base.errors import CollectiveMismatchError, UsageError
+from oarlock.comm import calls
+from oarlock.comm.calls import Call
 from oarlock.comm.describe import call_site
 from oarlock.comm.lane import Lane
 from oarlock.comm.reduce_op import REDUCTIONS, ReduceOp
-from oarlock.comm.shm import calls
-from oarlock.comm.shm.calls import Call
 from oarlock.comm.shm.mailbox import IN_SIGNAL_HANDLER, Mailbox
 from oarlock.comm.shm.membership import Membership
 from oarlock.comm.shm.shared_file import SharedFile
 from oarlock.comm.staging import Staging
 from oarlock.comm.task import DONE, PendingTask, Task
 from oarlock.comm.transport import Bucket, BucketSpec, Transport
+from oarlock.comm.watch import process
+from oarlock.comm.watch.ledger import Book, Entry
 
 Span = tuple[int, int]
 
@@ -58,14 +60,22 @@ def _cut(tensor: Tensor, sizes: Iterable[int], unit: int) -> list[Span]:
     return spans
 
 
-def _shapes(tensors: Iterable[Tensor]) -> tuple[calls.Shape, ...]:
-    return tuple([tensor.shape for tensor in tensors])
+def _noted(entry: Entry, start: Callable[..., Task], *args: Any) -> Task:
+    task = DONE
+    try:
+        return (task := start(*args))
+    finally:
+        if isinstance(task, PendingTask):
+            task.future.add_done_callback(lambda _: entry.finish())
+        else:
+            entry.end = time.monotonic()
 
 
 class ShmTransport(Transport):
     """A GPU's tensors are accepted too, and pass through host memory."""
 
-    def __init__(self, membership: Membership) -> None:
+    def __init__(self, membership: Membership, is_listed: bool = True) -> None:
+        """One that is part of another transport is not listed among this process's groups."""
         super().__init__(membership.rank, membership.ranks)
         # Copying takes a core, so it runs beside the computing only where one is idle.
         self.overlaps = membership.cores_per_rank >= torch.get_num_threads() + 1
@@ -73,7 +83,7 @@ class ShmTransport(Transport):
         self._lane = Lane(shm.mark_background_thread)
         self._mailbox = Mailbox(membership)
         self._each = (1,) * self.size
-        self._calls_made = 0
+        self._book = Book(self.ranks, is_listed=is_listed)
         self._buckets_made = 0
         self._latest: PendingTask | None = None
         self._current = ""
@@ -92,10 +102,20 @@ class ShmTransport(Transport):
         if self._membership.failure and self._latest and not self._latest.was_awaited:
             unheard = f"A call failed, and nothing waited for it. {self._membership.failure}"
             warnings.warn(unheard, RuntimeWarning, stacklevel=1)
+            if isinstance(self._membership.failure, CollectiveMismatchError):
+                process.note_unmended(self._membership.failure)
+        if self._membership.is_default:
+            process.stop(how.removesuffix(" without making that call"))
+        self._book.close()
         self._membership.leave(how)
         for thread in threads:
             thread.stop(_SECONDS_TO_FINISH)  # one that was stuck notices the leaving, and ends
         self._membership.release()
+
+    def break_off(self, error: BaseException) -> None:
+        """Ends the group, and the call that another thread may be waiting in."""
+        if not self.closed:
+            self._membership.fail(error)
 
     def _close_at_exit(self) -> None:
         self.close("exited without making that call")
@@ -128,7 +148,7 @@ class ShmTransport(Transport):
 
     def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor, sync: bool) -> Task:
         stage = Staging()
-        call = calls.uniform("all_gather", tensor.dtype, _shapes(outputs))
+        call = calls.uniform("all_gather", tensor.dtype, calls.shapes_of(outputs))
         theirs = [_span(stage.write(output)) for output in outputs]
         return self._issue(sync, stage, call, _all_gather, _span(stage.read(tensor)), theirs)
 
@@ -190,7 +210,7 @@ class ShmTransport(Transport):
         self, output: Tensor, inputs: Sequence[Tensor], op: ReduceOp, sync: bool
     ) -> Task:
         stage, dtype = Staging(), output.dtype
-        call = calls.uniform("reduce_scatter", dtype, _shapes(inputs), op)
+        call = calls.uniform("reduce_scatter", dtype, calls.shapes_of(inputs), op)
         pieces, own = [_span(stage.read(each)) for each in inputs], _span(stage.write(output))
         return self._issue(sync, stage, call, _reduce_scatter, *_KERNELS[dtype, op], pieces, own)
 
@@ -204,10 +224,15 @@ class ShmTransport(Transport):
         return self._issue(sync, stage, call, _reduce_scatter, *_KERNELS[dtype, op], pieces, own)
 
     def _send(self, tensor: Tensor, peer: int, tag: int, sync: bool) -> Task:
-        return self._mailbox.send(tensor, peer, tag, sync)
+        call = calls.message(True, tensor.dtype, tensor.shape, self.ranks[peer])
+        entry = self._book.route(self.rank, peer, tag).begin(call, None)
+        return _noted(entry, self._mailbox.send, tensor, peer, tag, sync)
 
     def _recv(self, tensor: Tensor, peer: int | None, tag: int, sync: bool) -> Task:
-        return self._mailbox.recv(tensor, peer, tag, sync)
+        source = None if peer is None else self.ranks[peer]
+        call = calls.message(False, tensor.dtype, tensor.shape, source)
+        entry = self._book.route(peer, self.rank, tag).begin(call, None)
+        return _noted(entry, self._mailbox.recv, tensor, peer, tag, sync)
 
     def allocate_buckets(self, specs: Sequence[BucketSpec]) -> list[Bucket]:
         """Buckets that all ranks have mapped, so that each reduces its share where it lies."""
@@ -285,17 +310,17 @@ class ShmTransport(Transport):
             membership.check_usable()
         if self._current:
             raise UsageError(IN_SIGNAL_HANDLER.format(call.text))
-        self._calls_made += 1
+        entry = self._book.collectives.begin(call, site)
         self._current, signature, balance = call
         try:
             if not collective(membership.channel, self._on_stall, signature, balance, *args):
                 # A blocking call is still on the stack, so its site costs nothing until now.
-                raise membership.disagreement(self._calls_made, call.text, site or call_site())
+                raise membership.disagreement(entry.number, call.text, site or call_site())
         except BaseException as error:
             membership.fail(error)
             raise
         finally:
-            self._current = ""
+            self._current, entry.end = "", time.monotonic()
         stage.finish()
 
     def _on_stall(self, naps: int) -> None:

@@ -11,7 +11,8 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, CollectiveMismatchError
 from oarlock.comm import world
-from oarlock.comm.objects import broadcast_object_list, everyones
+from oarlock.comm.objects import broadcast_object_list
+from oarlock.comm.pickles import everyones
 from oarlock.parallel.loader.batches import checked_rows, take_rows
 from oarlock.parallel.loader.order import Randomness
 from oarlock.parallel.loader.shares import MeshShare, PlainShare, Share

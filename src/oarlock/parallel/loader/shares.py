@@ -11,7 +11,7 @@ from torch.distributed.tensor import Replicate, Shard
 from oarlock.base import environment
 from oarlock.base.errors import ArgumentError
 from oarlock.comm import world
-from oarlock.comm.objects import everyones
+from oarlock.comm.pickles import everyones
 from oarlock.parallel.loader.batches import columns, count_rows, map_columns, take_rows, with_items
 from oarlock.tensor import dtensors
 from oarlock.tensor.layout import Layout

@@ -10,7 +10,7 @@ from torch.distributed.tensor import Replicate, Shard
 from oarlock.base.errors import ArgumentError, name_ranks, unknown_name
 from oarlock.comm import world
 from oarlock.comm.group import Group
-from oarlock.comm.objects import everyones
+from oarlock.comm.pickles import everyones
 from oarlock.comm.transport import Transport
 from oarlock.parallel._torch import has_hooks
 from oarlock.parallel.clip import retire

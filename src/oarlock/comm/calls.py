@@ -1,4 +1,4 @@
-"""What each rank claims to be doing, in a form that the C core compares in a few instructions.
+"""What each rank claims to be doing, in a form that is compared in a few instructions.
 
 The `signature` is a hash of what must be equal on all ranks. Where sizes are a matter between pairs
 of ranks, as in `gather`, no rank knows them all. There each rank adds a hash for every piece that
@@ -72,6 +72,18 @@ def by_rows(
 ) -> Call:
     sends, receives = (tuple((rows, *row) for rows in side) for side in (in_rows, out_rows))
     return pairwise("alltoall_single", dtype, rank, sends, receives)
+
+
+@_cached
+def message(sending: bool, dtype: torch.dtype, shape: Shape, peer: int | None) -> Call:
+    """A send has the signature of its receive."""
+    contents = describe_tensor(dtype, shape)
+    text = f"send({contents}, dst={peer})" if sending else f"recv({contents}, src={peer})"
+    return Call(text, digest(contents))
+
+
+def shapes_of(tensors: Iterable[torch.Tensor]) -> tuple[Shape, ...]:
+    return tuple([tensor.shape for tensor in tensors])
 
 
 def digest(text: str) -> int:

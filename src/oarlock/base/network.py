@@ -1,0 +1,61 @@
+"""Which of this host's addresses and interfaces a job should use."""
+
+import contextlib
+import ipaddress
+import socket
+
+LOOPBACK = "127.0.0.1"
+
+
+def endpoint(host: str, port: int) -> str:
+    """
+    >>> endpoint("::1", 80), endpoint("m0", 80)
+    ('[::1]:80', 'm0:80')
+    """
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    """False for a name that cannot be resolved."""
+    with contextlib.suppress(OSError):
+        return ipaddress.ip_address(_resolved(host)[1]).is_loopback
+    return False
+
+
+def is_own(host: str) -> bool:
+    with contextlib.suppress(OSError):
+        family, address = _resolved(host)
+        with socket.socket(family) as probe:
+            probe.bind((address, 0))
+        return True
+    return False
+
+
+def address_toward(host: str) -> str:
+    """The one from which this host would reach that one. Nothing is sent."""
+    family, address = _resolved(host)
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((address, 9))
+        return str(probe.getsockname()[0])
+
+
+def interface_with(address: str) -> str | None:
+    import psutil  # late, as it is slow to load and seldom needed
+
+    wanted = LOOPBACK if is_loopback(address) else address
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, own in interfaces if any(x.address == wanted for x in own)), None)
+
+
+def listener(host: str, port: int) -> socket.socket:
+    """A host's own name may resolve to loopback on that host alone, so a name means everywhere."""
+    family, address = _resolved(host)
+    where = address if host in (address, "localhost") else ""
+    return socket.create_server((where, port), family=family, backlog=socket.SOMAXCONN)
+
+
+def _resolved(host: str) -> tuple[socket.AddressFamily, str]:
+    """IPv4 first: a name such as localhost has both, and all hosts must choose alike."""
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+    return family, str(address[0])

@@ -1,0 +1,57 @@
+"""Holds SIGTERM back until the ranks have saved, or until their time is up."""
+
+import os
+import signal
+import sys
+import threading
+from types import FrameType
+from typing import NoReturn
+
+from oarlock.base import environment
+from oarlock.base.flags import flag
+from oarlock.base.jobdir import JobDir
+
+_has_come = False
+
+
+def hold_back() -> None:
+    """Unless the program handles that signal itself."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, _on_signal)
+        if job := JobDir.current():
+            job.saving_marker(environment.rank()).touch()
+
+
+def has_come() -> bool:
+    return _has_come
+
+
+def give_in() -> NoReturn:
+    sys.exit(128 + signal.SIGTERM)
+
+
+def _on_signal(number: int, _: FrameType | None) -> None:
+    global _has_come
+    if _is_too_late():
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+    elif not _has_come:
+        _has_come = True
+        timer = threading.Timer(flag("FLAGS_preemption_seconds"), os._exit, [128 + number])
+        timer.daemon = True
+        timer.start()
+
+
+def _is_too_late() -> bool:
+    """The launcher also sends it to the survivors of a failure, who cannot save."""
+    job = JobDir.current()
+    return job is not None and job.failure_marker.exists()
+
+
+def _release_after_fork() -> None:
+    if signal.getsignal(signal.SIGTERM) is _on_signal:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_release_after_fork)

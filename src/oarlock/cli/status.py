@@ -1,0 +1,67 @@
+"""`oarlock status`."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import click
+
+from oarlock.base.beats import Beat
+from oarlock.base.errors import counted
+from oarlock.base.jobdir import JobDir
+
+_SECONDS_TO_ANSWER, _SECONDS_TO_SEEM_FROZEN = 1.5, 3.0
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"]})
+@click.option("--job_id", "--job-id", help="Show only the jobs with this id.")
+def status(job_id: str | None) -> None:
+    """Show the ranks of your jobs that run on this host, with their last calls and their stacks.
+
+    It knows those of `oarlock run` and `spawn`. The exit code is 1 if there is none.
+    """
+    found = []
+    for job in JobDir.running():
+        with contextlib.suppress(FileNotFoundError):  # it has yet to start, or has just ended
+            description = json.loads(job.description.read_bytes())
+            if job_id in (None, description["job_id"]):
+                found.append("\n".join(map(_printable, _lines(job, description))))
+    if not found:
+        raise click.ClickException(f"No job{f' {job_id!r}' * bool(job_id)} of yours runs here.")
+    click.echo("\n\n".join(found))
+
+
+def _lines(job: JobDir, description: dict[str, Any]) -> Iterator[str]:
+    ranks = range(description["size"])
+    if description["hosts"] > 1:
+        job.status_request.touch()
+        deadline = time.monotonic() + _SECONDS_TO_ANSWER
+        while job.status_request.exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+    size, pid = counted(len(ranks), "rank"), description["pid"]
+    yield f"Job {description['job_id']}, {size}, launcher's pid {pid}: {description['command']}"
+    for rank in ranks:
+        beat, has_ended = job.beat(rank), job.exit_marker(rank).exists()
+        if beat is None:
+            yield f"Rank {rank}: {'has ended' if has_ended else 'has not joined yet'}"
+            continue
+        yield f"Rank {rank} (pid {beat.pid} on {beat.host}): {_state(beat, has_ended)}"
+        yield from ["  Last calls:", *(f"    {x}" for x in beat.recent)] if beat.recent else ()
+        if not beat.farewell:
+            yield from ["  Stack:", *(f"    {frame}" for frame in beat.stack)]
+
+
+def _state(beat: Beat, has_ended: bool) -> str:
+    if beat.farewell or has_ended:
+        return f"has {beat.farewell or 'died'}"
+    if (silence := time.time() - beat.time) > _SECONDS_TO_SEEM_FROZEN:
+        return f"frozen, with no heartbeat for {silence:.0f} s"
+    if wait := max(beat.waits, key=lambda each: each.seconds, default=None):
+        return f"waiting {wait.seconds:.1f} s in call {wait.number} of {wait.title}"
+    return "busy"
+
+
+def _printable(line: str) -> str:
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)

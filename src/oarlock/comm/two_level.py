@@ -1,0 +1,183 @@
+"""CPU collectives across hosts: shared memory within each, and Gloo between their first ranks.
+
+A sum or a broadcast then crosses the network once for each host, and not once for each rank.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as c10d
+from torch import Tensor
+
+from oarlock.base.errors import OarlockError
+from oarlock.comm._torch import default_store, new_group_among
+from oarlock.comm.c10d_transport import C10dTransport
+from oarlock.comm.lane import Lane
+from oarlock.comm.reduce_op import ReduceOp
+from oarlock.comm.shm.membership import Membership
+from oarlock.comm.shm.transport import ShmTransport
+from oarlock.comm.staging import Staging
+from oarlock.comm.task import DONE, Task
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def in_two_levels(
+    process_group: c10d.ProcessGroup, host_of: Sequence[str], timeout: timedelta
+) -> "TwoLevelTransport | None":
+    """Every member calls it. None if no two of them share a host."""
+    ranks, by_host = c10d.get_process_group_ranks(process_group), dict[str, list[int]]()
+    for position, rank in enumerate(ranks):
+        by_host.setdefault(host_of[rank], []).append(position)
+    if len(by_host) == len(ranks):
+        return None
+    hosts, name = list(by_host.values()), f"levels of {process_group.group_name}"
+    own, position = by_host[host_of[c10d.get_rank()]], process_group.rank()
+    store = c10d.PrefixStore(f"{name}/{own[0]}", default_store())
+    membership = Membership(store, own.index(position), [ranks[x] for x in own], timeout, False)
+    between = None
+    if position == own[0] and len(hosts) > 1:
+        between = C10dTransport(new_group_among([ranks[x[0]] for x in hosts], timeout, name))
+        between.barrier(sync=True)  # Gloo lets a rank go on while its peers are still connecting
+    return TwoLevelTransport(
+        process_group, hosts, ShmTransport(membership, is_listed=False), between
+    )
+
+
+class TwoLevelTransport(C10dTransport):
+    """What has no use for the levels, such as a message or an all-to-all, goes through Gloo."""
+
+    def __init__(
+        self,
+        process_group: c10d.ProcessGroup,
+        hosts: Sequence[Sequence[int]],
+        inside: ShmTransport,
+        between: C10dTransport | None,
+    ) -> None:
+        """`hosts` are the positions on each. Only a host's first rank has `between`."""
+        super().__init__(process_group)
+        self._hosts, self._inside, self._between, self._lane = hosts, inside, between, Lane()
+        self._host_of = {x: number for number, each in enumerate(hosts) for x in each}
+        self._own = hosts[self._host_of[self.rank]]
+
+    def close(self) -> None:
+        super().close()
+        self._lane.background.stop(seconds=1)
+        self._inside.close()
+        if self._between:
+            self._between.close()
+            if c10d.is_initialized():
+                with contextlib.suppress(ValueError):  # it has gone with the default group
+                    c10d.destroy_process_group(self._between._group)
+
+    def break_off(self, error: OarlockError) -> None:
+        self._inside.break_off(error)
+        super().break_off(error)
+        if self._between:
+            self._between.break_off(error)
+
+    def barrier(self, sync: bool) -> Task:
+        return self.all_reduce(torch.zeros(1, device="cpu"), ReduceOp.SUM, sync)
+
+    def all_reduce(self, tensor: Tensor, op: ReduceOp, sync: bool) -> Task:
+        return self._in_turn(sync, functools.partial(self._all_reduce, tensor, op))
+
+    def reduce(self, tensor: Tensor, root: int, op: ReduceOp, sync: bool) -> Task:
+        return self.all_reduce(tensor if self.rank == root else tensor.detach().clone(), op, sync)
+
+    def broadcast(self, tensor: Tensor, root: int, sync: bool) -> Task:
+        def job() -> None:
+            if root in self._own:
+                self._inside.broadcast(tensor, self._own.index(root), True)
+            if self._between:
+                self._between.broadcast(tensor, self._host_of[root], True)
+            if root not in self._own:
+                self._inside.broadcast(tensor, 0, True)
+
+        return self._in_turn(sync, job)
+
+    def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor, sync: bool) -> Task:
+        def job() -> None:
+            stage, order = Staging(), [x for each in self._hosts for x in each]
+            whole = torch.empty(sum(x.numel() for x in outputs), dtype=tensor.dtype, device="cpu")
+            pieces = dict(zip(order, whole.split([outputs[x].numel() for x in order]), strict=True))
+            own = [pieces[x] for x in self._own] if self._own[0] == self.rank else []
+            self._inside.gather(own, stage.read(tensor).detach().reshape(-1), 0, True)
+            if self._between:
+                shares = whole.split([sum(len(pieces[x]) for x in each) for each in self._hosts])
+                self._between.all_gather(shares, shares[self._between.rank], True)
+            self._inside.broadcast(whole, 0, True)
+            for position, output in enumerate(outputs):
+                stage.deliver(pieces[position].view(output.shape), output)
+            stage.finish()
+
+        return self._in_turn(sync, job)
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, sync: bool) -> Task:
+        if not output.is_contiguous():
+            return super().all_gather_single(output, tensor, sync)
+        return self.all_gather(
+            output.detach().view(self.size, tensor.numel()).unbind(), tensor, sync
+        )
+
+    def reduce_scatter(
+        self, output: Tensor, inputs: Sequence[Tensor], op: ReduceOp, sync: bool
+    ) -> Task:
+        def job() -> None:
+            stage, order = Staging(), list(itertools.chain(*self._hosts))
+            whole = _widened(torch.cat([stage.read(inputs[x]).detach().reshape(-1) for x in order]))
+            shares = whole.split([sum(inputs[x].numel() for x in each) for each in self._hosts])
+            share, summing = shares[self._host_of[self.rank]], _without_average(op)
+            self._inside.reduce(whole, 0, summing, True)
+            if self._between:
+                self._between.reduce_scatter(share, shares, summing, True)
+            pieces = share.split([inputs[x].numel() for x in self._own])
+            result = whole.new_empty(output.numel())
+            self._inside.scatter(result, pieces if self._own[0] == self.rank else [], 0, True)
+            stage.deliver(
+                (result / self.size if op == ReduceOp.AVG else result).view(output.shape), output
+            )
+            stage.finish()
+
+        return self._in_turn(sync, job)
+
+    def reduce_scatter_single(
+        self, output: Tensor, tensor: Tensor, op: ReduceOp, sync: bool
+    ) -> Task:
+        inputs = tensor.detach().reshape(self.size, output.numel()).unbind()
+        return self.reduce_scatter(output, inputs, op, sync)
+
+    def _all_reduce(self, tensor: Tensor, op: ReduceOp) -> None:
+        stage, summing = Staging(), _without_average(op)
+        values = _widened(target := stage.update(tensor).detach())
+        self._inside.reduce(values, 0, summing, True)
+        if self._between:
+            self._between.all_reduce(values, summing, True)
+        self._inside.broadcast(values, 0, True)
+        if op == ReduceOp.AVG:
+            with torch.inference_mode():
+                values.div_(self.size)
+        if values is not target:
+            stage.deliver(values, target)
+        stage.finish()
+
+    def _in_turn(self, sync: bool, job: Callable[[], None]) -> Task:
+        if not sync:
+            return self._lane.submit(job)
+        with self._lane.turn:
+            self._lane.drain()
+            job()
+        return DONE
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """So that half precision is rounded once."""
+    return tensor.float() if tensor.dtype in _HALVES else tensor
+
+
+def _without_average(op: ReduceOp) -> ReduceOp:
+    return ReduceOp.SUM if op == ReduceOp.AVG else op

@@ -1,0 +1,30 @@
+"""This rank's `Beat`, as of now."""
+
+import os
+import platform
+import sys
+import threading
+import time
+
+from oarlock.base.beats import Beat
+from oarlock.comm.describe import frames_of
+from oarlock.comm.watch.ledger import JOURNAL
+
+_RECENT = 4
+
+
+def current_beat(rank: int, farewell: str | None) -> Beat:
+    ledgers = JOURNAL.ledgers()
+    latest = ((x.start, str(x)) for each in ledgers for x in each.latest(_RECENT))
+    main = sys._current_frames().get(threading.main_thread().ident or 0)
+    return Beat(
+        rank,
+        platform.node(),
+        os.getpid(),
+        time.time(),
+        farewell,
+        tallies={each.key: each.tally for each in ledgers},
+        waits=[] if farewell else [wait for each in ledgers if (wait := each.wait())],
+        recent=[words for _, words in sorted(latest)[-_RECENT:]],
+        stack=frames_of(main),
+    )

@@ -1,0 +1,89 @@
+"""This process's one watchdog, which lives as long as its default group."""
+
+import atexit
+import itertools
+import os
+import sys
+
+import torch.distributed as c10d
+
+from oarlock.base import environment
+from oarlock.base.beats import Wait
+from oarlock.base.errors import CollectiveMismatchError, OarlockError
+from oarlock.base.jobdir import JobDir
+from oarlock.comm import rendezvous
+from oarlock.comm.watch.board import Board, FolderBoard, StoreBoard
+from oarlock.comm.watch.ledger import JOURNAL
+from oarlock.comm.watch.watchdog import Watchdog, end_with
+
+_watchdog: Watchdog | None = None
+_starts = itertools.count()
+#: A mismatch that may have spoilt results. Only a new default group makes up for it.
+_unmended: OarlockError | None = None
+
+
+def start(store: c10d.Store, rank: int, size: int) -> None:
+    """Every rank calls it, once for each default group."""
+    global _watchdog, _unmended
+    if _watchdog is None and (board := _board(store, size)):
+        serves_store = isinstance(board, StoreBoard) and rendezvous.is_stores_server(rank)
+        _watchdog, _unmended = Watchdog(board, rank, size, serves_store), None
+
+
+def stop(farewell: str) -> CollectiveMismatchError | None:
+    """Returns a mismatch that has only now come to light."""
+    global _watchdog
+    watchdog, _watchdog = _watchdog, None
+    if watchdog is None:
+        return None
+    known = watchdog.mismatch
+    watchdog.stop(farewell)
+    if watchdog.mismatch:
+        note_unmended(watchdog.mismatch)
+    return None if known else watchdog.mismatch
+
+
+def explain(wait: Wait, error: OarlockError) -> OarlockError:
+    return _watchdog.explain(wait, error) if _watchdog else error
+
+
+def note_unmended(error: OarlockError) -> None:
+    global _unmended
+    _unmended = _unmended or error
+
+
+def finish_process() -> None:
+    """Stops the watchdog. It raises if the job must not count as a success."""
+    error = getattr(sys, "last_value", None)
+    stop(f"failed with {type(error).__name__}" if error else "exited")
+    if _unmended:
+        raise _unmended
+
+
+@atexit.register
+def _finish_at_exit() -> None:
+    try:
+        finish_process()
+    except OarlockError as error:
+        if not hasattr(sys, "last_value"):  # or it fails anyway
+            end_with(error)
+
+
+def _board(store: c10d.Store, size: int) -> Board | None:
+    name, job = f"board.{environment.restart_count()}.{next(_starts)}", JobDir.current()
+    if job and not environment.launchers_store() and size == environment.world_size():
+        return FolderBoard(job, name)
+    while isinstance(store, c10d.PrefixStore):
+        store = store.underlying_store
+    return StoreBoard(store, f"oarlock/{name}") if isinstance(store, c10d.TCPStore) else None
+
+
+def _disown_after_fork() -> None:
+    global _watchdog, _unmended, _starts
+    if _watchdog:
+        _watchdog.disown()
+    _watchdog, _unmended, _starts = None, None, itertools.count()
+    JOURNAL.forget(everything=True)
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)

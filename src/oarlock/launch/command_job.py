@@ -1,0 +1,134 @@
+"""A command on each of this host's ranks, with its output in log files."""
+
+import json
+import logging
+import os
+import selectors
+import shlex
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from oarlock.launch import keeper
+from oarlock.launch.job import Job
+from oarlock.launch.layout import Layout, Site
+
+_TAIL_BYTES = 32 * 1024
+_LINES_WITHOUT_TRACEBACK = 20
+
+log = logging.getLogger("oarlock.run")
+
+
+@dataclass(frozen=True)
+class Logs:
+    folder: Path
+    job_id: str
+    level: str
+    overwrite: bool
+
+    @property
+    def mode(self) -> str:
+        return "w" if self.overwrite else "a"
+
+
+class _Output:
+    """Copies one rank's output to where it should go, and remembers how it ended."""
+
+    def __init__(self, sinks: list[int]) -> None:
+        self._sinks = sinks
+        self._tail = b""
+
+    def add(self, data: bytes) -> None:
+        self._tail = (self._tail + data)[-_TAIL_BYTES:]
+        for sink in tuple(self._sinks):
+            try:
+                rest = data
+                while rest:
+                    rest = rest[os.write(sink, rest) :]
+            except OSError as error:
+                # A full disk or a closed pipe is no reason to lose a training run.
+                self._sinks.remove(sink)
+                log.warning("Some output can no longer be written: %s", error.strerror)
+
+    def last_words(self, was_killed: bool) -> str:
+        lines = self._tail.decode(errors="replace").splitlines()
+        starts = [i for i, line in enumerate(lines) if "Traceback (most recent call last)" in line]
+        # Keep the tracebacks of the errors that led to the last one, but no earlier ones.
+        while len(starts) > 1 and "above exception" in "".join(lines[: starts[-1]][-2:]):
+            starts.pop()
+        # A traceback did not end a rank that was killed.
+        return "\n".join(
+            lines[starts[-1] if starts and not was_killed else -_LINES_WITHOUT_TRACEBACK :]
+        )
+
+
+class CommandJob(Job):
+    def __init__(self, layout: Layout, logs: Logs, address: str) -> None:
+        super().__init__(layout, address)
+        self.dir.reports.mkdir()
+        self._logs = logs
+        self._keepers: list[subprocess.Popen[bytes]] = []
+        self._outputs: list[_Output] = []
+        self._pipes = self._resources.enter_context(selectors.DefaultSelector())
+
+    def start(self, command: Sequence[str], site: Site) -> None:
+        self.site = site
+        self.describe(shlex.join(command), self._logs.job_id)
+        for rank in range(self.layout.size):
+            # Only what the launcher sets: the rest of the environment may hold secrets.
+            settings = "".join(f"{k}={v}\n" for k, v in sorted(self.variables(rank).items()))
+            self._open_log(f"envlog.{rank}").write(settings.encode())
+            sinks = [self._open_log(f"workerlog.{rank}").fileno()]
+            self._outputs.append(_Output([*sinks, 1] if rank == 0 else sinks))
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", keeper.__name__, str(site.ranks[rank])],
+                env=self.environment(rank) | {keeper.COMMAND_VARIABLE: json.dumps(command)},
+                stdin=None if rank == 0 else subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+            )
+            self._keepers.append(process)
+            assert process.stdout is not None
+            self._resources.enter_context(process.stdout)
+            self._pipes.register(process.stdout, selectors.EVENT_READ, rank)
+
+    def variables(self, rank: int) -> dict[str, str]:
+        own = {"PADDLE_LOG_DIR": str(self._logs.folder.resolve())}
+        return super().variables(rank) | own | {"PADDLE_JOB_ID": self._logs.job_id}
+
+    def statuses(self) -> list[int | None]:
+        return [process.returncode for process in self._keepers]
+
+    def await_change(self, seconds: float | None) -> None:
+        ready = self._pipes.select(1.0 if seconds is None else min(seconds, 1.0))
+        for key, _ in ready:
+            if data := os.read(key.fd, 1 << 16):
+                self._outputs[key.data].add(data)
+            else:
+                self._pipes.unregister(key.fileobj)
+                self._keepers[key.data].wait()
+        if not ready:
+            # A keeper that was itself killed may have left a child holding its pipe open.
+            for process in self._keepers:
+                process.poll()
+
+    def take_reports(self) -> list[str]:
+        files = sorted(self.dir.reports.iterdir())
+        texts = [each.read_text("utf-8") for each in files]
+        for each in files:
+            each.unlink()
+        return texts
+
+    def _last_words(self, rank: int) -> str:
+        return self._outputs[rank].last_words(was_killed=self._keepers[rank].returncode < 0)
+
+    def keeper_pid(self, rank: int) -> int:
+        return self._keepers[rank].pid
+
+    def _open_log(self, name: str) -> IO[Any]:
+        path = self._logs.folder / name
+        mode = "a" if self.site.round else self._logs.mode
+        return self._resources.enter_context(path.open(f"{mode}b", buffering=0))

@@ -1,0 +1,145 @@
+"""Decides when a job starts, stops, starts again and ends. It reads no clock and does no I/O."""
+
+import itertools
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import get_args, get_type_hints
+
+from oarlock.base import network
+from oarlock.base.errors import counted, in_ranges
+from oarlock.launch.orders import Fault, Host, Member, Order, Policy
+
+_SECONDS_FOR_CAUSE_TO_SHOW = 3.0
+#: A job that starts at once need not say that it waits.
+_SECONDS_OF_QUIET = 1.0
+_CAUSES_FIRST = get_args(get_type_hints(Fault)["kind"])
+
+
+class Coordinator:
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._order = Order()
+        self._restarts = 0
+        self._names: dict[int, str] = {}
+        #: What has ended this round so far, by host; and when the first came.
+        self._faults: dict[int, Fault] = {}
+        self._first_fault_at = 0.0
+        #: The hosts that wait for a start, and since when it has been these.
+        self._gathered: list[int] = []
+        self._gathered_at = 0.0
+
+    def decide(self, hosts: Mapping[int, Host], now: float) -> Order:
+        """`hosts` are those that have lately been heard from."""
+        self._names |= {number: str(each) for number, each in hosts.items()}
+        if self._order.action in ("run", "stop"):
+            self._note_faults(hosts, now)
+        if self._order.action == "run":
+            self._order = self._while_running(hosts, now)
+        if self._order.action == "stop":
+            self._order = self._while_stopping(hosts)
+        elif self._order.action == "wait":
+            self._order = self._while_waiting(hosts, now)
+        return replace(self._order, reports={n: x.report for n, x in hosts.items() if x.report})
+
+    def _note_faults(self, hosts: Mapping[int, Host], now: float) -> None:
+        if not self._faults:
+            self._first_fault_at = now
+        for number in (each.number for each in self._order.members):
+            if (host := hosts.get(number)) is None:
+                lost = Fault(f"Host {self._names[number]} no longer answers.", kind="lost")
+                self._faults.setdefault(number, lost)
+            elif host.fault and host.round == self._order.round:
+                self._faults[number] = host.fault
+
+    def _while_running(self, hosts: Mapping[int, Host], now: float) -> Order:
+        order = self._order
+        members = [hosts[x.number] for x in order.members if x.number in hosts]
+        started = [each for each in members if each.round == order.round]
+        order = replace(order, exited_ranks=tuple(x for each in started for x in each.exited_ranks))
+        if self._faults:
+            cause = self._cause()
+            may_wait = now < self._first_fault_at + _SECONDS_FOR_CAUSE_TO_SHOW
+            if cause.kind == "knock-on" and may_wait and any(x.is_running for x in members):
+                return order
+            return replace(order, action="stop", is_gentle=cause.kind == "preempted", message="")
+        if succeeded := sum(each.has_succeeded for each in started):
+            return replace(order, action="end", message="") if succeeded == len(members) else order
+        newcomers = [x for x in _ready(hosts) if order.position_of(x) is None]
+        if self._policy.grows and newcomers and len(members) < self._policy.most:
+            message = f"Host {hosts[newcomers[0]]} has come. Stopping the ranks, to take it in."
+            return replace(order, action="stop", is_gentle=True, message=message)
+        return order
+
+    def _while_stopping(self, hosts: Mapping[int, Host]) -> Order:
+        order, most = self._order, self._policy.max_restarts
+        members = (hosts[x.number] for x in order.members if x.number in hosts)
+        if any(each.is_running or each.round != order.round for each in members):
+            return order
+        # Ranks that save and exit when they are asked to have not failed.
+        cause = self._cause() if self._faults and not order.message else None
+        self._faults, self._gathered = {}, []
+        if cause is None:
+            return replace(order, action="wait")
+        if self._restarts == most:
+            message = cause.message + f"\nGiving up after {counted(most, 'restart')}." * bool(most)
+            return replace(order, action="end", message=message, exit_code=cause.exit_code)
+        self._restarts += 1
+        message = f"{cause.message}\nRestarting the job ({self._restarts} of {most})."
+        return replace(order, action="wait", message=message)
+
+    def _while_waiting(self, hosts: Mapping[int, Host], now: float) -> Order:
+        policy, order, ready = self._policy, self._order, _ready(hosts)
+        if ready != self._gathered:
+            self._gathered, self._gathered_at = ready, now
+        waited, asked = now - self._gathered_at, [hosts[x].rank for x in ready]
+        is_contested = any(each is not None and asked.count(each) > 1 for each in asked)
+        has_waited = order.round >= 0 or waited >= policy.seconds_for_more
+        if len(ready) >= (policy.least if has_waited else policy.most) and not is_contested:
+            members = self._members(hosts, ready[: policy.most])
+            return Order(
+                "run", order.round + 1, members, order.message * (waited < _SECONDS_OF_QUIET)
+            )
+        if waited > policy.seconds_for_enough:
+            message = f"Giving up after {policy.seconds_for_enough:g} s. {self._roll(hosts, ready)}"
+            return replace(order, action="end", message=message, exit_code=1)
+        return (
+            replace(order, message=self._roll(hosts, ready))
+            if waited > _SECONDS_OF_QUIET
+            else order
+        )
+
+    def _members(self, hosts: Mapping[int, Host], chosen: list[int]) -> tuple[Member, ...]:
+        addresses = {number: hosts[number].address for number in chosen}
+        # The master's own name may have resolved to loopback. The others know better.
+        outward = [x.master_address for x in hosts.values() if not network.is_loopback(x.address)]
+        if outward and 0 in addresses and network.is_loopback(addresses[0]):
+            addresses[0] = outward[0]
+        if self._policy.sorts_by_address:
+            chosen = sorted(chosen, key=lambda x: [*map(int, re.findall(r"\d+", addresses[x]))])
+        ordered = [each for each in chosen if hosts[each].rank is None]
+        for rank, number in sorted((x, n) for n in chosen if (x := hosts[n].rank) is not None):
+            ordered.insert(rank, number)
+        members, in_turn = [], itertools.count()
+        for number in ordered:
+            ranks = hosts[number].ranks or tuple(next(in_turn) for _ in hosts[number].ports[1:])
+            members.append(Member(number, addresses[number], hosts[number].ports, ranks))
+        return tuple(members)
+
+    def _roll(self, hosts: Mapping[int, Host], ready: list[int]) -> str:
+        policy, here = self._policy, [hosts[each] for each in ready]
+        wanted = f"{policy.least} to " * (policy.least < policy.most) + counted(policy.most, "host")
+        joined = ", ".join(f"{x}" + f" as rank {x.rank}" * (x.rank is not None) for x in here)
+        absent = sorted(set(range(policy.most)) - {each.rank for each in here})
+        missing = f"{policy.most - len(here)} more"
+        if absent and all(each.rank is not None for each in here):
+            addresses = ", ".join(policy.expected[x] for x in absent) if policy.expected else ""
+            missing = f"rank {in_ranges(absent)}" + f" ({addresses})" * bool(addresses)
+        return f"Waiting for {wanted}. Joined: {joined}. Missing: {missing}."
+
+    def _cause(self) -> Fault:
+        return min(self._faults.values(), key=lambda each: _CAUSES_FIRST.index(each.kind))
+
+
+def _ready(hosts: Mapping[int, Host]) -> list[int]:
+    return sorted(n for n, x in hosts.items() if x.ports and not (x.is_running or x.is_leaving))

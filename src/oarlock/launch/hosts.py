@@ -1,0 +1,120 @@
+"""From the flags and variables about hosts and restarts to how the launchers meet."""
+
+import os
+import re
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from oarlock.base import network
+from oarlock.base.environment import parse_endpoint
+from oarlock.base.errors import ArgumentError
+from oarlock.launch.meeting import Meeting
+from oarlock.launch.orders import Policy
+from oarlock.launch.rank_mapping import Machine
+
+_MOST_HOSTS, _PADDLES_RESTARTS = 4096, 3
+
+
+@dataclass(frozen=True)
+class HostFlags:
+    nnodes: str | None
+    master: str | None
+    rank: int
+    host: str | None
+    ips: str | None
+    start_port: int
+    sort_ip: bool
+    max_restart: int | None
+    elastic_level: int | None
+    elastic_timeout: float
+
+    def meeting(self, job_id: str) -> Meeting:
+        policy = self._policy(addresses := self._addresses())
+        if self.rank >= policy.most:
+            raise ArgumentError(f"--rank is {self.rank}, but the job has {policy.most} host(s).")
+        if self.master and "etcd://" in self.master:
+            raise ArgumentError(
+                "oarlock needs no etcd. Pass --master HOST:PORT, with a free port on one of the "
+                "job's own hosts: the launcher there then serves the others."
+            )
+        if policy.most == 1:
+            return Meeting(policy)
+        from oarlock.launch.store_meeting import Master, StoreMeeting  # late: it loads pydantic
+
+        rank = self.rank if self.rank >= 0 else self._position_in(addresses)
+        if rank is None and (inherited := os.environ.get("PADDLE_TRAINER_ID", "")).isdecimal():
+            rank = int(inherited)  # Paddle's cloud numbers the hosts with it
+        if self.master:
+            host, port = parse_endpoint(re.sub(r"^\w+://", "", self.master.strip()), "--master")
+        elif addresses:
+            host, port = addresses[0], self.start_port
+        elif rank:
+            raise ArgumentError("Give --master HOST:PORT, as the first host has it or printed it.")
+        else:
+            host, port, rank = self.host or socket.gethostname(), 0, 0
+        return StoreMeeting(policy, Master(host, port, rank, self.host, job_id))
+
+    def under(self, machines: Sequence[Machine]) -> tuple["HostFlags", Machine]:
+        """The flags with what a rank mapping says of the hosts, and this host's part of it."""
+        if len(machines) == 1:
+            return self, machines[0]
+        if self.nnodes not in (None, str(len(machines))):
+            raise ArgumentError(f"The rank mapping has {len(machines)} hosts, not {self.nnodes}.")
+        named = [number for number, each in enumerate(machines) if self._is_here(each)]
+        rank = named[0] if self.rank < 0 and len(named) == 1 else self.rank
+        if not 0 <= rank < len(machines):
+            raise ArgumentError("Say with --rank which machine of the rank mapping this host is.")
+        return replace(self, nnodes=str(len(machines)), rank=rank), machines[rank]
+
+    def _is_here(self, machine: Machine) -> bool:
+        if self.host:
+            return self.host in (machine.hostname, machine.addr)
+        is_named = machine.hostname == socket.gethostname()
+        return is_named or bool(machine.addr and network.is_own(machine.addr))
+
+    def _addresses(self) -> list[str]:
+        """Those of --ips, or else of the hosts in the endpoints that Paddle's cloud gives."""
+        if self.ips:
+            return self.ips.replace(",", " ").split()
+        names = ("DISTRIBUTED_TRAINER_ENDPOINTS", "PADDLE_TRAINER_ENDPOINTS")
+        name = next(filter(os.environ.get, names), None)
+        if name is None or self.nnodes or self.master:
+            return []
+        endpoints = filter(str.strip, os.environ[name].split(","))
+        return list(dict.fromkeys(parse_endpoint(each, name)[0] for each in endpoints))
+
+    def _position_in(self, addresses: list[str]) -> int | None:
+        own = [x for x in addresses if (x == self.host if self.host else network.is_own(x))]
+        if addresses and not own:
+            raise ArgumentError(
+                f"This host is none of {', '.join(addresses)}. Give its place there as --rank."
+            )
+        return addresses.index(own[0]) if len(own) == 1 else None
+
+    def _policy(self, addresses: list[str]) -> Policy:
+        counts = re.fullmatch(
+            r"(\d+)(?::(\d+))?", (self.nnodes or f"{len(addresses) or 1}").strip()
+        )
+        least, most = (int(counts[1]), int(counts[2] or counts[1])) if counts else (0, 0)
+        if not 1 <= least <= most <= _MOST_HOSTS:
+            raise ArgumentError(
+                f"--nnodes must be a count or MIN:MAX, up to {_MOST_HOSTS}, not {self.nnodes!r}."
+            )
+        if addresses and len(addresses) != most:
+            raise ArgumentError(f"--ips lists {len(addresses)} host(s), but --nnodes is {most}.")
+        if self.elastic_level == -1 and self.max_restart:
+            raise ArgumentError("--elastic_level -1 turns restarts off. Drop it, or --max_restart.")
+        level = self.elastic_level
+        is_elastic = level >= 0 if level is not None else bool(self.max_restart) or least < most
+        restarts = _PADDLES_RESTARTS if self.max_restart is None else self.max_restart
+        return Policy(
+            least,
+            most,
+            max_restarts=restarts * is_elastic,
+            grows=is_elastic,
+            drops_failed_hosts=level == 0,
+            seconds_for_more=self.elastic_timeout,
+            sorts_by_address=self.sort_ip,
+            expected=tuple(addresses),
+        )

@@ -1,0 +1,36 @@
+"""Where a launcher says how its host is doing, and learns its orders. This is for one host."""
+
+import platform
+import time
+from dataclasses import replace
+from typing import Any
+
+from oarlock.base.network import LOOPBACK
+from oarlock.launch.coordinator import Coordinator
+from oarlock.launch.orders import Host, Order, Policy
+
+
+class Meeting:
+    #: This launcher's, among those of the job.
+    number = 0
+    #: Where the ranks meet, if not in their folder.
+    store_endpoint: str | None = None
+    #: How long to wait before asking for the orders again.
+    pause = 0.0
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.host = Host(platform.node(), LOOPBACK, LOOPBACK)
+        self._coordinator = Coordinator(policy)
+
+    def open(self) -> None:
+        """Returns once the master has been reached."""
+
+    def say(self, **changes: Any) -> None:
+        self.host = replace(self.host, **changes)
+
+    def order(self) -> Order:
+        return self._coordinator.decide({self.number: self.host}, time.monotonic())
+
+    def close(self, exit_code: int) -> None:
+        """Lets the others know that this launcher ends."""

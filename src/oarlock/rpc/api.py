@@ -1,0 +1,231 @@
+"""Joining the other workers, calling them, and leaving."""
+
+import contextlib
+import functools
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch.distributed as c10d
+
+from oarlock.base import environment, network
+from oarlock.base.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    CollectiveTimeoutError,
+    RpcError,
+    UnavailableError,
+    UnknownWorkerError,
+    UsageError,
+    unknown_name,
+)
+from oarlock.base.jobdir import JobDir
+from oarlock.comm import rendezvous
+from oarlock.rpc import wire
+from oarlock.rpc.client import Client, WorkerInfo
+from oarlock.rpc.futures import Callers, Future
+from oarlock.rpc.packing import Parts, packed
+from oarlock.rpc.secret import secret_for
+from oarlock.rpc.server import Server
+
+
+@dataclass
+class _Agent:
+    own: WorkerInfo
+    workers: dict[str, WorkerInfo]
+    server: Server
+    client: Client
+    callers: Callers = field(default_factory=Callers)
+    #: Set once this worker's own calls are over.
+    is_done: threading.Event = field(default_factory=threading.Event)
+
+
+_agent: _Agent | None = None
+
+
+def init_rpc(
+    name: str,
+    rank: int | None = None,
+    world_size: int | None = None,
+    master_endpoint: str | None = None,
+) -> None:
+    """Joins the other workers under this name, and returns once all have.
+
+    The defaults are those that the launcher gives. The worker listens at `PADDLE_WORKER_ENDPOINT`,
+    or else on a free port of the address from which it reaches the master.
+    """
+    global _agent
+    if _agent is not None:
+        raise UsageError("init_rpc has been called already. Call shutdown first.")
+    if not isinstance(name, str) or not name:
+        raise ArgumentTypeError(f"A worker's name must be some text, not {name!r}.")
+    size = environment.world_size() if world_size is None else world_size
+    rank = environment.rank() if rank is None else rank
+    if not (isinstance(rank, int) and isinstance(size, int) and 0 <= rank < size):
+        raise ArgumentError(f"rank must be from 0 to world_size - 1, but is {rank!r} of {size!r}.")
+    master = _master(master_endpoint, size)
+    address, port = _own_endpoint(master)
+    hosts = [address, *(each[0] for each in (master, environment.launchers_store()) if each)]
+    secret = secret_for(is_loopback_only=all(map(network.is_loopback, hosts)))
+    try:
+        listener = network.listener(address, port)
+    except OSError as error:
+        where = network.endpoint(address, port)
+        raise UnavailableError(f"Worker {name!r} cannot listen at {where}: {error}") from None
+    with contextlib.ExitStack() as undo:
+        undo.callback(listener.close)
+        workers = _meet(WorkerInfo(name, rank, address, listener.getsockname()[1]), size, master)
+        undo.pop_all()
+    _agent = _Agent(workers[name], workers, Server(listener, secret), Client(secret))
+    _agent.server.start()
+
+
+def rpc_sync(
+    to: str,
+    fn: Callable[..., Any],
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    timeout: float | None = -1,
+) -> Any:
+    """Runs `fn(*args, **kwargs)` on the worker with that name, and returns the result.
+
+    What `fn` raises is raised here, with the remote traceback as a note. After `timeout` seconds,
+    if that is more than 0, it is a `TimeoutError`; a worker that is gone is a `ConnectionError`.
+    """
+    return _joined().client.call(
+        get_worker_info(to), _request(fn, args, kwargs), _deadline(timeout)
+    )
+
+
+def rpc_async(
+    to: str,
+    fn: Callable[..., Any],
+    args: Sequence[Any] | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    timeout: float | None = -1,
+) -> Future:
+    """`rpc_sync` in the background. The future's `wait()` gives the result.
+
+    The arguments are copied before it returns, so they may be changed at once.
+    """
+    agent, worker, deadline = _joined(), get_worker_info(to), _deadline(timeout)
+    request = [bytes(each) for each in _request(fn, args, kwargs)]
+    return agent.callers.start(functools.partial(agent.client.call, worker, request, deadline))
+
+
+def get_worker_info(name: str) -> WorkerInfo:
+    """That worker's `name`, `rank`, `ip` and `port`."""
+    if not isinstance(name, str):
+        raise ArgumentTypeError(f"A worker is called by its name, not by {name!r}.")
+    if name not in (workers := _joined().workers):
+        raise UnknownWorkerError(str(unknown_name("worker", name, workers)))
+    return workers[name]
+
+
+def get_current_worker_info() -> WorkerInfo:
+    """`get_worker_info` for this worker."""
+    return _joined().own
+
+
+def get_all_worker_infos() -> list[WorkerInfo]:
+    """`get_worker_info` for every worker, in rank order."""
+    return list(_joined().workers.values())
+
+
+def shutdown() -> None:
+    """Serves calls until every worker has called this or is gone, and then stops."""
+    global _agent
+    agent = _joined()
+    try:
+        agent.callers.finish()
+        agent.is_done.set()
+        for worker in agent.workers.values():
+            with contextlib.suppress(RpcError):
+                agent.client.call(worker, _request(_await_shutdown, None, None), None)
+    finally:
+        _agent = None
+        for each in (agent.callers, agent.client, agent.server):
+            each.close()
+
+
+def _await_shutdown() -> None:
+    if agent := _agent:
+        agent.is_done.wait()
+
+
+def _joined() -> _Agent:
+    if _agent is None:
+        raise UsageError("Call init_rpc first, on every worker.")
+    return _agent
+
+
+def _request(fn: Any, args: Sequence[Any] | None, kwargs: Mapping[str, Any] | None) -> Parts:
+    if not callable(fn):
+        raise ArgumentTypeError(f"fn must be callable, not {fn!r}.")
+    if not isinstance(args, list | tuple | None):
+        raise ArgumentTypeError(f"args must be a tuple or a list, not a {type(args).__name__}.")
+    try:
+        request = packed((fn, args or (), kwargs or {}))
+    except Exception as error:  # an object's own __reduce__ may raise anything
+        raise ArgumentTypeError(f"Only what pickle can hold can be sent: {error}") from error
+    wire.check_size(request)
+    return request
+
+
+def _deadline(timeout: float | None) -> float | None:
+    return time.monotonic() + timeout if timeout and 0 < timeout < threading.TIMEOUT_MAX else None
+
+
+def _master(given: str | None, size: int) -> tuple[str, int] | None:
+    """None if the workers meet where the job's ranks do."""
+    if given is not None:
+        return environment.parse_endpoint(given, "master_endpoint")
+    if JobDir.current() or size == 1:
+        return None
+    if listed := os.environ.get("PADDLE_MASTER_ENDPOINT"):
+        return environment.parse_endpoint(listed, "PADDLE_MASTER_ENDPOINT")
+    return environment.master_endpoint()
+
+
+def _own_endpoint(master: tuple[str, int] | None) -> tuple[str, int]:
+    if listed := os.environ.get("PADDLE_WORKER_ENDPOINT"):
+        return environment.parse_endpoint(listed, "PADDLE_WORKER_ENDPOINT")
+    try:
+        return (network.address_toward(master[0]) if master else network.LOOPBACK), 0
+    except OSError as error:
+        raise UnavailableError(f"There is no way to the master at {master}: {error}") from None
+
+
+def _meet(own: WorkerInfo, size: int, master: tuple[str, int] | None) -> dict[str, WorkerInfo]:
+    timeout = environment.group_timeout()
+    if master is None:
+        store = rendezvous.job_store(own.rank, size, timeout)
+    else:
+        is_jobs = not JobDir.current() and os.environ.get("MASTER_PORT") == str(master[1])
+        serves = rendezvous.is_stores_server(own.rank) if is_jobs else own.rank == 0
+        store = rendezvous.lasting_tcp_store(*master, serves, timeout)
+    store = rendezvous.fresh_keys(c10d.PrefixStore("rpc", store), own.rank)
+    try:
+        answers = rendezvous.roll_call(store, own.rank, range(size), vars(own), timeout)
+    except CollectiveTimeoutError as error:
+        late = str(error).partition(" did not")[0]
+        raise CollectiveTimeoutError(f"{late} did not call init_rpc in time.") from None
+    for name, count in Counter(each["name"] for each in answers).items():
+        if count > 1:
+            rendezvous.await_readers(store, own.rank, size)
+            raise ArgumentError(f"{count} workers are called {name!r}. Each needs its own name.")
+    return {each["name"]: WorkerInfo(**each) for each in answers}
+
+
+def _disown_after_fork() -> None:
+    global _agent
+    if _agent:
+        _agent.server.disown()
+    _agent = None
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)

@@ -1,0 +1,91 @@
+"""Serves calls. Each connection has a thread, so nobody waits for another's call or silence."""
+
+import collections
+import contextlib
+import socket
+import threading
+import time
+import traceback
+
+import cloudpickle
+
+from oarlock.rpc import wire
+from oarlock.rpc.packing import Parts, packed, unpacked
+from oarlock.rpc.wire import Wire
+
+#: Of more connections that have yet to prove the secret, the oldest is dropped.
+_MOST_STRANGERS = 256
+
+
+class Server:
+    def __init__(self, listener: socket.socket, secret: bytes) -> None:
+        self._listener, self._secret = listener, secret
+        self._strangers = collections.OrderedDict[socket.socket, None]()
+        self._connections: set[socket.socket] = set()
+        self._lock, self._is_closed = threading.Lock(), False
+
+    def start(self) -> None:
+        threading.Thread(target=self._accept, name="oarlock rpc", daemon=True).start()
+
+    def close(self) -> None:
+        """Answers that are being sent still arrive."""
+        self._is_closed = True
+        _interrupt(self._listener, socket.SHUT_RDWR)
+        self._listener.close()
+        with self._lock:
+            for connection in self._connections:
+                _interrupt(connection, socket.SHUT_RD)
+
+    def disown(self) -> None:
+        """In a forked child, which would keep a dead worker's connections open."""
+        for each in (self._listener, *self._connections):
+            each.close()
+
+    def _accept(self) -> None:
+        while not self._is_closed:
+            try:
+                connection, _ = self._listener.accept()
+            except OSError:  # it is closed, or out of files for now
+                time.sleep(0.01)
+                continue
+            with self._lock:
+                self._connections.add(connection)
+                self._strangers[connection] = None
+                if len(self._strangers) > _MOST_STRANGERS:
+                    _interrupt(self._strangers.popitem(last=False)[0], socket.SHUT_RDWR)
+            threading.Thread(target=self._serve, args=[connection], daemon=True).start()
+
+    def _serve(self, connection: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            link = Wire(connection)
+            link.deadline = time.monotonic() + wire.SECONDS_TO_GREET
+            link.greeted(self._secret, is_server=True).deadline = None
+            with self._lock:
+                self._strangers.pop(connection, None)
+            while True:
+                link.send(_answer(link.receive()))
+        with self._lock:
+            self._strangers.pop(connection, None)
+            self._connections.discard(connection)
+            connection.close()
+
+
+def _answer(request: Parts) -> Parts:
+    """The result, or the error's pickle and its traceback."""
+    try:
+        function, args, kwargs = unpacked(request)
+        wire.check_size(answer := packed((function(*args, **kwargs), None, None)))
+        return answer
+    except BaseException as error:  # even SystemExit must not end the worker
+        frames = error.__traceback__ and error.__traceback__.tb_next
+        text = "".join(traceback.format_exception(type(error), error, frames))
+        pickled = None
+        if isinstance(error, Exception):
+            with contextlib.suppress(Exception):
+                pickled = cloudpickle.dumps(error)
+        return packed((None, pickled, text))
+
+
+def _interrupt(connection: socket.socket, how: int) -> None:
+    with contextlib.suppress(OSError):
+        connection.shutdown(how)

@@ -1,0 +1,114 @@
+"""A connection on which both ends have proved the secret, and its messages.
+
+`multiprocessing.connection` would do, but it copies what it receives, and has no time limits.
+"""
+
+import hmac
+import secrets
+import socket
+import struct
+import time
+from typing import Any, Self
+
+import numpy as np
+
+from oarlock.base.errors import ArgumentError, RpcError
+from oarlock.base.sizes import format_size
+from oarlock.rpc.packing import Parts
+
+MOST_BYTES, _MOST_PARTS = 2**31, 2**20
+SECONDS_TO_GREET = 10.0
+_GREETING, _NONCE = b"oarlock rpc 1\n", 32
+#: The number of parts, and the length of the first.
+_HEADER = struct.Struct("<QQ")
+#: Parts below this size are joined, as a copy costs less than a packet.
+_SMALL = 2**15
+#: A host that vanishes is noticed after about half a minute.
+_KEEPALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
+
+
+def check_size(parts: Parts) -> None:
+    if (nbytes := sum(map(len, parts))) > MOST_BYTES or len(parts) > _MOST_PARTS:
+        raise ArgumentError(
+            f"A message may have {format_size(MOST_BYTES)} in {_MOST_PARTS} tensors, but this has "
+            f"{format_size(nbytes)} in {len(parts) - 1}. Send it in pieces."
+        )
+
+
+class Wire:
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        #: By `time.monotonic`, for all that is sent and received until it is changed.
+        self.deadline: float | None = None
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _KEEPALIVE.items():
+            if hasattr(socket, name):
+                connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
+    def greeted(self, secret: bytes, is_server: bool) -> Self:
+        """Each signs both ends' nonces. The client goes first, so a stranger gets nothing."""
+        own = _GREETING + secrets.token_bytes(_NONCE)
+        self._write(own)
+        if not (theirs := bytes(self._read(len(own)))).startswith(_GREETING):
+            raise RpcError("it does not speak oarlock's RPC")
+        both = theirs + own if is_server else own + theirs
+        by_client, by_server = (
+            hmac.digest(secret, x + both, "sha256") for x in (b"client", b"server")
+        )
+        if not is_server:
+            self._write(by_client)
+        try:
+            proof = bytes(self._read(len(by_client)))
+        except ConnectionError:
+            proof = b""
+        if not hmac.compare_digest(proof, by_client if is_server else by_server):
+            raise RpcError("it has another secret")
+        if is_server:
+            self._write(by_server)
+        return self
+
+    def send(self, parts: Parts) -> None:
+        lengths = struct.pack(f"<{len(parts) - 1}Q", *map(len, parts[1:]))
+        small = [_HEADER.pack(len(parts), len(parts[0])), lengths]
+        for part in parts:
+            if len(part) < _SMALL:
+                small.append(part)
+            else:
+                self._write(b"".join(small))
+                self._write(part)
+                small = []
+        self._write(b"".join(small))
+
+    def receive(self) -> Parts:
+        """Each buffer is read straight into the memory that its tensor will have."""
+        count, first = _HEADER.unpack(self._read(_HEADER.size))
+        if not 0 < count <= _MOST_PARTS:
+            raise RpcError(f"its message has {count} parts")
+        lengths = [first, *struct.unpack(f"<{count - 1}Q", self._read(8 * (count - 1)))]
+        if sum(lengths) > MOST_BYTES:
+            raise RpcError(f"its message has more than {format_size(MOST_BYTES)}")
+        return [self._read(each) for each in lengths]
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def _write(self, data: Any) -> None:
+        if len(data):
+            self._limit_time()
+            self.socket.sendall(data)
+
+    def _read(self, nbytes: int) -> Any:
+        rest = memoryview(buffer := np.empty(nbytes, np.uint8))  # type: ignore[arg-type]
+        while rest:
+            self._limit_time()
+            if not (count := self.socket.recv_into(rest, 0, socket.MSG_WAITALL)):
+                raise ConnectionResetError("it has closed the connection")
+            rest = rest[count:]
+        return buffer
+
+    def _limit_time(self) -> None:
+        if self.deadline is not None:
+            self.socket.settimeout(max(self.deadline - time.monotonic(), 1e-6))
+        elif self.socket.gettimeout() is not None:
+            self.socket.settimeout(None)
