@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CORE := $(wildcard src/oarlock/_native/csrc/*)
 
-.PHONY: demo test slow lint sanitize interop bench lock clean
+.PHONY: demo test slow chaos lint sanitize interop bench lock clean
 
 demo: .venv/built ## Train a small GPT on two ranks. ARGS="--text FILE" is passed on.
 	$(BIN)/oarlock run --nproc_per_node 2 examples/train_gpt.py $(ARGS)
@@ -12,6 +12,9 @@ test: lint ## Everything that CI checks
 
 slow: .venv/built ## More models and meshes, Inductor, and a real fine-tune
 	$(BIN)/pytest -m slow $(ARGS)
+
+chaos: .venv/built ## Fifty faults in one job. CHAOS_SEED chooses them.
+	$(BIN)/pytest -m chaos -s $(ARGS)
 
 lint: .venv/built
 	$(BIN)/ruff check

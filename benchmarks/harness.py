@@ -16,6 +16,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 PEERS = HERE.parent / ".venv-peers" / "bin"
+RUN = sys.executable, "-m", "oarlock", "run"
 # `oarlock run` gives this to its ranks, so the peer gets it too.
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
@@ -23,7 +24,7 @@ HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 class Job:
     """Ranks that run `worker.serve`, and wait for cases to time."""
 
-    def __init__(self, command, size, variables):
+    def __init__(self, commands, size, variables):
         self._resources = contextlib.ExitStack()
         folder = self._resources.enter_context(tempfile.TemporaryDirectory())
         listener = self._resources.enter_context(Listener(f"{folder}/socket"))
@@ -32,10 +33,9 @@ class Job:
             "PADDLE_LOG_LEVEL": "WARNING",
             "OMP_NUM_THREADS": "1",
         }
-        process = subprocess.Popen(
-            [*map(str, command), listener.address], env=os.environ | variables
-        )
-        self._resources.callback(process.wait)
+        for command in commands:
+            words = [*map(str, command), listener.address]
+            self._resources.callback(subprocess.Popen(words, env=os.environ | variables).wait)
         self._ranks = [self._resources.enter_context(listener.accept()) for _ in range(size)]
 
     def time(self, *case):
@@ -52,11 +52,7 @@ class Job:
 
 
 def torch_job(script, size, **variables):
-    return Job(
-        [sys.executable, "-m", "oarlock", "run", "--nproc_per_node", size, HERE / script],
-        size,
-        variables,
-    )
+    return Job([[*RUN, "--nproc_per_node", size, HERE / script]], size, variables)
 
 
 def mpi_job(script, size):
@@ -66,7 +62,7 @@ def mpi_job(script, size):
     )
     shared_memory_only = ["--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
     command = [PEERS / "mpirun", *root, *placement, *shared_memory_only, "-n", size]
-    return Job([*command, PEERS / "python", HERE / script], size, HUGE_PAGES)
+    return Job([[*command, PEERS / "python", HERE / script]], size, HUGE_PAGES)
 
 
 @dataclass

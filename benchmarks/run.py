@@ -23,6 +23,9 @@ SUITES = (
     "placement",
     "two_hosts",
     "startup",
+    "restarts",
+    "watchdog",
+    "remote_calls",
 )
 
 

@@ -1,64 +1,49 @@
-"""A pipeline on two hosts with a slow link between them: placed, against rank order.
+"""Two hosts of two ranks: a sum against flat Gloo, and a placed pipeline against rank order.
 
-The hosts are network namespaces, which takes root and iproute2. The ranks alternate between them.
+The hosts are network namespaces, which takes root and iproute2.
 """
 
-import contextlib
-import os
-import subprocess
 import sys
 from functools import partial
 
-from harness import HERE, Job, compare, take_turns
+from harness import HERE, RUN, Job, compare, take_turns
 
-RATE, ROTATIONS, SIZE = "200mbit", 7, 4
-OWNER = os.environ.setdefault("TWO_HOSTS_OWNER", str(os.getpid()))
-HOSTS = [f"oarlock-{OWNER}-{number}" for number in range(2)]
-ADDRESSES = ["10.213.0.1", "10.213.0.2"]
+sys.path.append(str(HERE.parent / "tests/launch"))
+import namespaces
 
-
-def run(command):
-    subprocess.run(command.split(), check=True)
+SIZE = 4
 
 
-@contextlib.contextmanager
-def network():
-    with contextlib.ExitStack() as undo:
-        for host in HOSTS:
-            run(f"ip netns add {host}")
-            undo.callback(run, f"ip netns delete {host}")
-        run(f"ip -n {HOSTS[0]} link add wire type veth peer name wire netns {HOSTS[1]}")
-        for host, address in zip(HOSTS, ADDRESSES, strict=True):
-            run(f"ip -n {host} address add {address}/24 dev wire")
-            for interface in ("lo", "wire"):
-                run(f"ip -n {host} link set {interface} up")
-            run(f"tc -n {host} qdisc add dev wire root tbf rate {RATE} burst 256kb latency 200ms")
-        yield
+def sum_over(link, rate):
+    with namespaces.Network(2, rate) as network:
+        flags = "--ips", ",".join(network.addresses), "--nproc_per_node", SIZE // 2
+        hosts = [[*network.inside(x), *RUN, *flags, HERE / "collectives_torch.py"] for x in (0, 1)]
+        with Job(hosts, SIZE, {}) as job:
+            turns = {x: partial(job.time, 10, x, "all_reduce", 2**22) for x in ("oarlock", "gloo")}
+            times = take_turns(turns, 15)
+    return compare(f"all_reduce, 4 MiB, {link}", times["oarlock"], "flat Gloo", [times["gloo"]], 1.3)
 
 
-def start_ranks(harness):
-    job = {"WORLD_SIZE": str(SIZE), "MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": "29500"}
-    job |= {"GLOO_SOCKET_IFNAME": "wire", "LOCAL_WORLD_SIZE": str(SIZE // 2)}
-    script = [sys.executable, HERE / "two_hosts_torch.py", harness]
-    ranks = [
-        subprocess.Popen(
-            ["ip", "netns", "exec", HOSTS[rank % 2], *script],
-            env=os.environ | job | {"RANK": str(rank), "LOCAL_RANK": str(rank // 2)},
-        )
-        for rank in range(SIZE)
-    ]
-    sys.exit(max(each.wait() for each in ranks))
+def placed_pipeline():
+    """The ranks alternate between the hosts."""
+    with namespaces.Network(2, "200mbit") as network:
+        variables = {"MASTER_ADDR": network.addresses[0], "MASTER_PORT": "29500"}
+        variables |= {"WORLD_SIZE": str(SIZE), "LOCAL_WORLD_SIZE": str(SIZE // 2)}
+        script = sys.executable, HERE / "two_hosts_torch.py"
+        ranks = [
+            [*network.inside(x % 2), "env", f"RANK={x}", f"LOCAL_RANK={x // 2}", *script]
+            for x in range(SIZE)
+        ]
+        with Job(ranks, SIZE, variables) as job:
+            times = take_turns({x: partial(job.time, 2, x) for x in ("placed", "rank order")}, 7)
+    work = "2 stages of 2 replicas, 200 Mbit/s"
+    return compare(work, times["placed"], "rank order", [times["rank order"]], 1)
 
 
 def results():
-    if os.geteuid() != 0:
-        print("Skipped: network namespaces take root.")
+    if not namespaces.is_possible():
+        print("Skipped: network namespaces take root and iproute2.")
         return
-    with network(), Job([sys.executable, __file__], SIZE, {}) as job:
-        turns = {name: partial(job.time, 2, name) for name in ("placed", "rank order")}
-        times = take_turns(turns, ROTATIONS)
-    yield compare("2 stages of 2 replicas", times["placed"], "rank order", [times["rank order"]], 1)
-
-
-if __name__ == "__main__":
-    start_ranks(sys.argv[-1])
+    yield sum_over("link not limited", None)
+    yield sum_over("1 Gbit/s", "1gbit")
+    yield placed_pipeline()

@@ -28,7 +28,12 @@ PUBLIC = {
         dtensor_from_fn group_sharded_parallel reshard shard_dataloader shard_layer shard_op
         shard_optimizer shard_tensor unshard_dtensor
         Checkpointer load_state_dict save_group_sharded_model save_state_dict
-        DistModel Strategy to_static
+        DistModel Strategy to_static cloud_utils rpc
+    """,
+    "oarlock.distributed.cloud_utils": "get_cloud_cluster get_cluster_and_pod",
+    "oarlock.distributed.rpc": """
+        get_all_worker_infos get_current_worker_info get_worker_info init_rpc rpc_async rpc_sync
+        shutdown
     """,
     "oarlock.distributed.stream": """
         all_gather all_reduce alltoall alltoall_single broadcast gather recv reduce reduce_scatter

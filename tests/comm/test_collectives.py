@@ -2,12 +2,14 @@
 
 import functools
 import random
+from unittest import mock
 
 import pytest
 import torch
 
 import oarlock.distributed as dist
 from oarlock._native.shm import SLOT_BYTES
+from oarlock.comm.two_level import TwoLevelTransport
 from oarlock.distributed import ReduceOp
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -228,6 +230,21 @@ def test_matches_a_local_computation(ranks, backend, size, check):
 @pytest.mark.parametrize("members", [[3, 0, 2], [1, 3], [2]], ids=str)
 def test_matches_a_local_computation_in_a_subgroup(ranks, backend, members):
     ranks(4, backend).run(lambda: [run_cases(check, members, 11) for check in CHECKS])
+
+
+@pytest.mark.parametrize(
+    ("hosts", "members"), [("aab", None), ("abab", None), ("abab", [0, 1, 2]), ("abab", [1, 3])]
+)
+def test_matches_a_local_computation_in_two_levels(ranks, no_gpus, hosts, members):
+    def on_each_rank():
+        own = hosts[dist.get_rank()]
+        dist.destroy_process_group()
+        with mock.patch("oarlock.base.host.host_identity", lambda: own):
+            assert isinstance(dist.init_parallel_env()._transport, TwoLevelTransport)
+        for check in CHECKS:
+            run_cases(check, members, 11)
+
+    ranks(len(hosts)).run(on_each_rank)
 
 
 def test_outputs_may_overlap_inputs(ranks, backend):

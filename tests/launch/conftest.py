@@ -1,5 +1,6 @@
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -22,9 +23,9 @@ class Shell:
         (self.folder / name).write_text(textwrap.dedent(source))
         return name
 
-    def start(self, *arguments, **variables):
+    def start(self, *arguments, inside=(), **variables):
         process = subprocess.Popen(
-            [sys.executable, *map(str, arguments)],
+            [*inside, sys.executable, *map(str, arguments)],
             cwd=self.folder,
             env=os.environ | {"TMPDIR": str(self.temporary)} | variables,
             stdin=subprocess.DEVNULL,
@@ -52,11 +53,14 @@ class Shell:
     def read(self, name):
         return (self.folder / name).read_text()
 
-    def eventually(self, condition):
-        deadline = time.monotonic() + 60
+    def eventually(self, condition, seconds=60, pause=0.02):
+        deadline = time.monotonic() + seconds
         while not condition():
-            assert time.monotonic() < deadline, "waited a minute in vain"
-            time.sleep(0.02)
+            assert time.monotonic() < deadline, f"waited {seconds} s in vain"
+            time.sleep(pause)
+
+    def await_text(self, name, words):
+        self.eventually(lambda: (self.folder / name).exists() and words in self.read(name))
 
     def await_pids(self, count):
         """The processes that have left a `<pid>.pid` file, once there are `count` of them."""
@@ -79,6 +83,12 @@ def shell(tmp_path):
     for process in shell.started:
         with process:
             process.kill()
+
+
+@pytest.fixture
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 @pytest.fixture

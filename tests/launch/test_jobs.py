@@ -1,7 +1,5 @@
 """Whole jobs that communicate, under each way of starting them."""
 
-import socket
-
 import pytest
 
 SUM_AND_LIST_SOCKETS = """
@@ -20,11 +18,6 @@ SUM_AND_LIST_SOCKETS = """
 pytestmark = pytest.mark.usefixtures("no_gpus")
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
 def test_plain_python_is_a_job_of_one_rank_without_sockets(shell):
     done = shell.python(shell.write(SUM_AND_LIST_SOCKETS))
     assert (done.stdout, done.stderr) == ("SHM 1 []\n", "")
@@ -41,8 +34,8 @@ def test_q19_jobs_side_by_side_listen_on_loopback_or_not_at_all(shell):
     assert results == [(0, "SHM 3 []\n"), (0, "GLOO 3 ['127.0.0.1']\n")]
 
 
-def test_ranks_started_by_hand_with_paddles_variables(shell):
-    script, endpoints = shell.write(SUM_AND_LIST_SOCKETS), f"127.0.0.1:{free_port()},127.0.0.1:1"
+def test_ranks_started_by_hand_with_paddles_variables(shell, free_port):
+    script, endpoints = shell.write(SUM_AND_LIST_SOCKETS), f"127.0.0.1:{free_port},127.0.0.1:1"
     common = {"PADDLE_TRAINERS_NUM": "2", "PADDLE_TRAINER_ENDPOINTS": endpoints}
     ranks = [shell.start(script, PADDLE_TRAINER_ID=str(rank), **common) for rank in range(2)]
     outputs = [shell.finish(rank).stdout for rank in ranks]
@@ -50,7 +43,7 @@ def test_ranks_started_by_hand_with_paddles_variables(shell):
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "oarlock"])
-def test_a_plain_pytorch_script_gets_shm(shell, launcher):
+def test_a_plain_pytorch_script_gets_shm(shell, launcher, free_port):
     script = """
         import torch, torch.distributed as c10d, oarlock.distributed
 
@@ -60,7 +53,7 @@ def test_a_plain_pytorch_script_gets_shm(shell, launcher):
         assert (total, oarlock.distributed.get_backend()) == (4, "SHM")
         c10d.destroy_process_group()
     """
-    meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port}"]
     command = ["torch.distributed.run", *meeting] if launcher == "torchrun" else ["oarlock", "run"]
     done = shell.python("-m", *command, "--nproc_per_node=2", shell.write(script))
     assert done.returncode == 0, done.stderr
@@ -104,3 +97,44 @@ def test_a_rank_that_exits_early_is_named(shell, before_exit, words):
     """
     done = shell.job(2, shell.write(script))
     assert (done.returncode, words in done.stderr) == (1, True), done.stderr
+
+
+@pytest.mark.parametrize(
+    "calls",
+    [
+        "dist.all_reduce(torch.ones(4), ['sum', 'max'][rank])",
+        "dist.all_reduce(torch.ones(10 ** (1 + 4 * rank)))",
+    ],
+    ids=["which Gloo does not notice", "at which Gloo ends the process"],
+)
+def test_a_job_whose_last_calls_differ_never_succeeds(shell, calls):
+    script = f"""
+        import contextlib, torch, oarlock.distributed as dist
+
+        rank = dist.init_parallel_env().rank
+        with contextlib.suppress(Exception):
+            {calls}
+    """
+    done = shell.job(2, shell.write(script), PADDLE_DISTRI_BACKEND="gloo")
+    assert (done.returncode, "ranks disagree on call 1" in done.stderr) == (1, True), done.stderr
+
+
+def test_an_rpc_job_listens_on_loopback_and_keeps_its_secret(shell):
+    script = """
+        import os, psutil
+        from oarlock.distributed import rpc
+
+        rpc.init_rpc(f"worker{os.environ['PADDLE_TRAINER_ID']}")
+        sockets = rpc.rpc_sync("worker1", lambda: psutil.Process().net_connections())
+        print({each.laddr.ip for each in sockets if each.status == "LISTEN"})
+        rpc.shutdown()
+    """
+    done = shell.job(2, "--run_mode", "rpc", shell.write(script), OARLOCK_SECRET="hunter2")
+    assert (done.returncode, done.stdout) == (0, "{'127.0.0.1'}\n"), done.stderr
+    assert not any("hunter2" in each.read_text() for each in (shell.folder / "log").iterdir())
+
+
+def test_check_trains_on_each_transport(shell):
+    done = shell.python("-m", "oarlock", "check")
+    ending = "Trained on 2 ranks over shm.\nTrained on 2 ranks over gloo.\nIt works.\n"
+    assert (done.returncode, done.stdout.endswith(ending)) == (0, True), done.stdout + done.stderr

@@ -1,0 +1,130 @@
+"""No silent hang. The timeout is half an hour, so without the watchdog these would hang."""
+
+import contextlib
+import io
+import json
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+from torch import ones
+
+import oarlock
+import oarlock.distributed as dist
+from oarlock import CollectiveMismatchError, CollectiveTimeoutError, RankLostError
+
+
+@contextlib.contextmanager
+def flags(**values):
+    values = {f"FLAGS_{name}": value for name, value in values.items()}
+    before = oarlock.get_flags(list(values))
+    oarlock.set_flags(values)
+    try:
+        yield
+    finally:
+        oarlock.set_flags(before)
+
+
+def start_afresh():
+    with contextlib.suppress(CollectiveMismatchError):
+        dist.destroy_process_group()
+    dist.init_parallel_env()
+    dist.all_reduce(total := ones(1))
+    assert total == dist.get_world_size()
+
+
+def test_a_slow_rank_is_reported_once_and_not_killed(ranks, backend):
+    def dawdle():
+        time.sleep(3.5)
+
+    def on_each_rank():
+        with flags(stall_seconds=1.0), contextlib.redirect_stderr(said := io.StringIO()):
+            dist.barrier()
+            if dist.get_rank() == 2:
+                dawdle()
+            dist.all_reduce(total := ones(3))
+        assert (total == 3).all()
+        return said.getvalue()
+
+    (report,) = filter(None, ranks(3, backend).run(on_each_rank))
+    assert report.count("The job has stalled.") == 1
+    for words in ("Call 2 of the group of ranks 0-2", "all_reduce(float32[3], SUM)", ": busy."):
+        assert words in report
+    assert "Waiting: ranks 0, 1\n  Missing: rank 2\n" in report
+    assert report.endswith("in dawdle\n")
+
+
+def test_ranks_that_wait_for_each_other_in_different_calls_are_reported(ranks, backend):
+    def on_each_rank():
+        group = dist.new_group(timeout=timedelta(seconds=3.5))
+        with (
+            flags(stall_seconds=1.0),
+            contextlib.redirect_stderr(said := io.StringIO()),
+            pytest.raises((CollectiveTimeoutError, RankLostError)),
+        ):
+            dist.recv(ones(1), 0, group) if dist.get_rank() else dist.barrier(group)
+        start_afresh()
+        return said.getvalue()
+
+    report = "".join(ranks(2, backend).run(on_each_rank))
+    assert "waiting in another call, of the messages from rank 0 to rank 1" in report
+    assert "waiting in another call, of the group of ranks 0, 1" in report
+
+
+# What ranks 0 and 1 do, and what rank 2 does.
+DISAGREEMENTS = {
+    "operation": (lambda: dist.all_reduce(ones(4)), lambda: dist.broadcast(ones(4), 0)),
+    "reduce op": (lambda: dist.all_reduce(ones(4)), lambda: dist.all_reduce(ones(4), "max")),
+    "dtype": (lambda: dist.all_reduce(ones(4)), lambda: dist.all_reduce(ones(4).int())),
+    "shape": (lambda: dist.all_gather([], ones(2, 3)), lambda: dist.all_gather([], ones(3, 2))),
+}
+
+
+@pytest.mark.parametrize("beforehand", [False, True])
+@pytest.mark.parametrize("case", DISAGREEMENTS)
+def test_on_gloo_every_rank_hears_of_a_mismatch_and_can_start_afresh(ranks, case, beforehand):
+    def go_on_until_it_shows():
+        DISAGREEMENTS[case][dist.get_rank() == 2]()
+        while not beforehand:
+            dist.barrier()
+
+    def on_each_rank():
+        with flags(check_collectives=beforehand), pytest.raises(CollectiveMismatchError) as caught:
+            go_on_until_it_shows()
+        start_afresh()
+        return str(caught.value)
+
+    (report,) = set(ranks(3, "gloo").run(on_each_rank))
+    first, most, odd = report.splitlines()[:3]
+    assert first == "The ranks disagree on call 1 of the group of ranks 0-2."
+    assert (most[:14], odd[:14]) == ("  ranks 0, 1: ", "  rank 2:     ")
+    assert __file__ in most
+
+
+def test_on_gloo_a_rank_that_runs_out_of_batches_is_named(ranks):
+    def on_each_rank():
+        dist.all_reduce(ones(1))
+        if dist.get_rank() != 2:
+            with pytest.raises(RankLostError, match=r"rank 2 .* after 1 call\. It may have run out"):
+                dist.all_reduce(ones(1))
+
+    ranks(3, "gloo").run(on_each_rank)
+
+
+def test_the_timeline_shows_the_straggler(ranks, backend, tmp_path):
+    def on_each_rank():
+        with flags(timeline=str(tmp_path / "timeline.json")):
+            start_afresh()
+        if dist.get_rank() == 1:
+            while not all((tmp_path / each).exists() for each in "02"):
+                time.sleep(0.01)
+        task = dist.all_gather([], torch.zeros(5), sync_op=False)
+        (tmp_path / str(dist.get_rank())).touch()
+        task.wait()
+        dist.destroy_process_group()
+
+    ranks(3, backend).run(on_each_rank)
+    events = json.loads((tmp_path / "timeline.json").read_text())
+    starts = {each["pid"]: each["ts"] for each in events if each["name"] == "all_gather"}
+    assert (sorted(starts), max(starts, key=starts.get)) == ([0, 1, 2], 1)

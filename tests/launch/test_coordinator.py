@@ -1,0 +1,137 @@
+"""When a job starts, stops and ends. The coordinator does no I/O, so a test plays its hosts."""
+
+from dataclasses import replace
+
+import pytest
+
+from oarlock.launch.coordinator import Coordinator
+from oarlock.launch.orders import Fault, Host, Policy
+
+
+class Job:
+    def __init__(self, **policy):
+        self.coordinator, self.hosts, self.now = Coordinator(Policy(**policy)), {}, 0.0
+
+    def arrive(self, number, ranks=1, **more):
+        address = more.pop("address", f"10.0.0.{number + 1}")
+        ports = tuple(range(ranks + 1))
+        self.hosts[number] = Host(f"m{number}", address, "10.0.0.1", ports=ports, **more)
+
+    def say(self, *numbers, **changes):
+        self.hosts |= {each: replace(self.hosts[each], **changes) for each in numbers}
+
+    def order(self, after=0.0):
+        self.coordinator.decide(self.hosts, self.now)
+        self.now += after
+        return self.coordinator.decide(self.hosts, self.now)
+
+    def start(self, after=0.0):
+        order = self.order(after)
+        assert order.action == "run"
+        numbers = [each.number for each in order.members]
+        self.say(*numbers, round=order.round, is_running=True, fault=None)
+        return {each.number: each.ranks for each in order.members}
+
+    def stop(self):
+        assert self.order().action == "stop"
+        self.say(*self.hosts, is_running=False)
+        return self.coordinator.decide(self.hosts, self.now)
+
+
+def running(hosts, **policy):
+    job = Job(**{"least": hosts, "most": hosts} | policy)
+    for number in range(hosts):
+        job.arrive(number)
+    job.start(after=30)
+    return job
+
+
+def test_ranks_are_numbered_host_by_host_and_a_host_gets_the_place_that_it_asks_for():
+    job = Job(least=3, most=3)
+    job.arrive(0, ranks=2)
+    job.arrive(1, ranks=1)
+    job.arrive(2, ranks=3, rank=1)
+    assert job.start() == {0: (0, 1), 2: (2, 3, 4), 1: (5,)}
+
+
+def test_addresses_sort_as_numbers():
+    job = Job(least=2, most=2, sorts_by_address=True)
+    job.arrive(0, address="10.0.0.10")
+    job.arrive(1, address="10.0.0.9")
+    assert job.start() == {1: (0,), 0: (1,)}
+
+
+def test_it_says_who_is_missing_and_gives_up_in_the_end():
+    job = Job(least=3, most=3, expected=("10.0.0.1", "10.0.0.2", "10.0.0.3"))
+    job.arrive(0, rank=0)
+    job.arrive(1, rank=2, address="10.0.0.3")
+    assert job.order().message == ""
+    assert job.order(after=2).message == (
+        "Waiting for 3 hosts. Joined: m0 (10.0.0.1) as rank 0, m1 (10.0.0.3) as rank 2. "
+        "Missing: rank 1 (10.0.0.2)."
+    )
+    order = job.order(after=300)
+    assert (order.action, order.exit_code, "Missing: rank 1" in order.message) == ("end", 1, True)
+
+
+def test_two_hosts_with_one_rank_do_not_start():
+    job = Job(least=2, most=2)
+    job.arrive(0, rank=0)
+    job.arrive(1, rank=0)
+    assert job.order(after=2).message.endswith("Missing: rank 1.")
+
+
+def test_an_elastic_job_waits_for_more_at_first_and_takes_in_a_late_host_for_free():
+    job = Job(least=1, most=2, grows=True)
+    job.arrive(0)
+    assert job.order(after=29).action == "wait"
+    assert job.start(after=1) == {0: (0,)}
+    job.arrive(1)
+    assert job.order().is_gentle
+    job.say(0, fault=Fault("It has saved, and exited.", 143))
+    assert job.stop().action == "wait"
+    assert job.start() == {0: (0,), 1: (1,)}
+
+
+def test_a_spare_host_waits_until_one_is_lost():
+    job = running(2, max_restarts=1, grows=True)
+    job.arrive(2)
+    assert job.order().action == "run"
+    del job.hosts[1]
+    assert job.stop().message == "Host m1 (10.0.0.2) no longer answers.\nRestarting the job (1 of 1)."
+    assert job.start() == {0: (0,), 2: (1,)}
+
+
+def test_nobody_starts_again_until_all_have_stopped():
+    job = running(2, max_restarts=1)
+    job.say(0, fault=Fault("Boom."), is_running=False)
+    assert job.order(after=100).action == "stop"
+
+
+def test_the_last_failure_ends_the_job_with_its_exit_code():
+    job = running(2, max_restarts=1)
+    job.say(1, fault=Fault("First.", 3))
+    job.stop()
+    job.start()
+    job.say(0, fault=Fault("Second.", 7))
+    order = job.stop()
+    assert (order.action, order.exit_code) == ("end", 7)
+    assert order.message == "Second.\nGiving up after 1 restart."
+
+
+@pytest.mark.parametrize(("cause", "exit_code"), [(Fault("Cause.", 7), 7), (None, 1)])
+def test_q20_a_victim_on_another_host_is_blamed_only_if_no_cause_shows(cause, exit_code):
+    job = running(2)
+    job.say(0, fault=Fault("Victim.", 1, "knock-on"), is_running=False)
+    assert job.order(after=1).action == "run"
+    job.say(1, fault=cause)
+    job.now += 0 if cause else 3
+    assert job.stop().exit_code == exit_code
+
+
+def test_a_job_succeeds_only_once_all_its_hosts_have():
+    job = running(2)
+    job.say(0, has_succeeded=True, is_running=False)
+    assert job.order().action == "run"
+    job.say(1, has_succeeded=True, is_running=False)
+    assert (job.order().action, job.order().exit_code) == ("end", 0)
