@@ -63,7 +63,9 @@ def seconds_after_kill(name, restarts):
 
 
 def against_torchrun(work, restarts, rotations, target=None):
-    times = take_turns({x: partial(seconds_after_kill, x, restarts) for x in CONTESTANTS}, rotations)
+    times = take_turns(
+        {x: partial(seconds_after_kill, x, restarts) for x in CONTESTANTS}, rotations
+    )
     return compare(work, times["oarlock"], "torchrun", [times["torchrun"]], target)
 
 

@@ -21,7 +21,9 @@ def sum_over(link, rate):
         with Job(hosts, SIZE, {}) as job:
             turns = {x: partial(job.time, 10, x, "all_reduce", 2**22) for x in ("oarlock", "gloo")}
             times = take_turns(turns, 15)
-    return compare(f"all_reduce, 4 MiB, {link}", times["oarlock"], "flat Gloo", [times["gloo"]], 1.3)
+    return compare(
+        f"all_reduce, 4 MiB, {link}", times["oarlock"], "flat Gloo", [times["gloo"]], 1.3
+    )
 
 
 def placed_pipeline():

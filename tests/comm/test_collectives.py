@@ -239,8 +239,8 @@ def test_matches_a_local_computation_in_two_levels(ranks, no_gpus, hosts, member
     def on_each_rank():
         own = hosts[dist.get_rank()]
         dist.destroy_process_group()
-        with mock.patch("oarlock.base.host.host_identity", lambda: own):
-            assert isinstance(dist.init_parallel_env()._transport, TwoLevelTransport)
+        with mock.patch("oarlock.base.host.host_identity", return_value=own):
+            assert isinstance(dist.init_parallel_env()._transport._inner, TwoLevelTransport)
         for check in CHECKS:
             run_cases(check, members, 11)
 

@@ -106,7 +106,9 @@ def test_on_gloo_a_rank_that_runs_out_of_batches_is_named(ranks):
     def on_each_rank():
         dist.all_reduce(ones(1))
         if dist.get_rank() != 2:
-            with pytest.raises(RankLostError, match=r"rank 2 .* after 1 call\. It may have run out"):
+            with pytest.raises(
+                RankLostError, match=r"rank 2 .* after 1 call\. It may have run out"
+            ):
                 dist.all_reduce(ones(1))
 
     ranks(3, "gloo").run(on_each_rank)

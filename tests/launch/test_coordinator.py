@@ -10,7 +10,7 @@ from oarlock.launch.orders import Fault, Host, Policy
 
 class Job:
     def __init__(self, **policy):
-        self.coordinator, self.hosts, self.now = Coordinator(Policy(**policy)), {}, 0.0
+        self.coordinator, self.hosts, self.now = Coordinator(Policy(**policy)), {}, 1000.0
 
     def arrive(self, number, ranks=1, **more):
         address = more.pop("address", f"10.0.0.{number + 1}")
@@ -74,6 +74,10 @@ def test_it_says_who_is_missing_and_gives_up_in_the_end():
     assert (order.action, order.exit_code, "Missing: rank 1" in order.message) == ("end", 1, True)
 
 
+def test_the_master_is_not_impatient_before_it_is_ready_itself():
+    assert Job(least=2, most=2).order().action == "wait"
+
+
 def test_two_hosts_with_one_rank_do_not_start():
     job = Job(least=2, most=2)
     job.arrive(0, rank=0)
@@ -98,7 +102,9 @@ def test_a_spare_host_waits_until_one_is_lost():
     job.arrive(2)
     assert job.order().action == "run"
     del job.hosts[1]
-    assert job.stop().message == "Host m1 (10.0.0.2) no longer answers.\nRestarting the job (1 of 1)."
+    assert (
+        job.stop().message == "Host m1 (10.0.0.2) no longer answers.\nRestarting the job (1 of 1)."
+    )
     assert job.start() == {0: (0,), 2: (1,)}
 
 

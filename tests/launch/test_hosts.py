@@ -1,4 +1,4 @@
-"""Several launchers, each standing for a host. They meet on loopback, so this takes no privilege."""
+"""Several launchers, each standing for a host. They meet on loopback, which takes no root."""
 
 import json
 import signal
@@ -37,13 +37,17 @@ def test_hosts_of_different_sizes_say_what_they_wait_for_and_then_run(shell, hos
     shell.await_text("1/default.log", "as rank 1. Missing: rank 2.")
     third = host(2, 2, "script.py", nnodes=3)
     assert [shell.finish(each).returncode for each in (first, second, third)] == [0, 0, 0]
-    places = [json.loads(shell.read(f"{x}/workerlog.{y}")) for x, y in ("00", "01", "10", "20", "21")]
+    places = [
+        json.loads(shell.read(f"{x}/workerlog.{y}")) for x, y in ("00", "01", "10", "20", "21")
+    ]
     port = places[0][-1]
     assert places == [[rank, 5, local, 3, port] for rank, local in enumerate([0, 1, 0, 0, 1])]
 
 
 def test_q20_a_failure_stops_every_host_with_its_traceback_and_exit_code(shell, host):
-    script = "import os, time\nif os.environ['RANK'] == '1': print('boom'); exit(7)\ntime.sleep(100)"
+    script = (
+        "import os, time\nif os.environ['RANK'] == '1': print('boom'); exit(7)\ntime.sleep(100)"
+    )
     hosts = [host(rank, 1, shell.write(script)) for rank in range(2)]
     for done in map(shell.finish, hosts):
         assert (done.returncode, "Rank 1 exited with code 7:\n\nboom" in done.stderr) == (7, True)

@@ -46,7 +46,9 @@ class Training:
     def processes(self):
         """All that the job has ever started, and that are still there."""
         found = psutil.process_iter(["environ"])
-        return [x for x in found if (x.info["environ"] or {}).get("TRAINING") == str(self._shell.folder)]
+        return [
+            x for x in found if (x.info["environ"] or {}).get("TRAINING") == str(self._shell.folder)
+        ]
 
     def finish(self, hosts):
         (self._shell.folder / "enough").touch()

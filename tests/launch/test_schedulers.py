@@ -73,7 +73,11 @@ def test_ranks_meet_from_slurms_variables_alone(shell, no_gpus):
         ({}, [7000, 7001]),
         ({"PADDLE_PORT": "8000"}, [8000, 8001]),
         (
-            {"DISTRIBUTED_TRAINER_ENDPOINTS": ",".join(f"10.0.0.{x}:{y}" for x in "12" for y in "579")},
+            {
+                "DISTRIBUTED_TRAINER_ENDPOINTS": ",".join(
+                    f"10.0.0.{x}:{y}" for x in "12" for y in "579"
+                )
+            },
             [5, 7],
         ),
     ],

@@ -31,7 +31,9 @@ def test_workers_know_each_other(on_first_worker):
     @on_first_worker
     def _():
         workers = rpc.get_all_worker_infos()
-        assert [(x.name, x.rank, x.ip) for x in workers] == [(f"w{x}", x, "127.0.0.1") for x in range(3)]
+        assert [(x.name, x.rank, x.ip) for x in workers] == [
+            (f"w{x}", x, "127.0.0.1") for x in range(3)
+        ]
         assert repr(workers[0]) == f"{{name: w0, rank: 0, ip: 127.0.0.1, port: {workers[0].port}}}"
         assert [rpc.rpc_sync(x.name, rpc.get_current_worker_info) for x in workers] == workers
         with pytest.raises(IndexError, match="w22"):
@@ -43,7 +45,10 @@ def test_closures_and_nested_calls(on_first_worker):
     def _():
         def relay(hops):
             me = rpc.get_current_worker_info()
-            return [me.name, *(rpc.rpc_sync(f"w{(me.rank + 1) % 3}", relay, [hops - 1]) if hops else ())]
+            return [
+                me.name,
+                *(rpc.rpc_sync(f"w{(me.rank + 1) % 3}", relay, [hops - 1]) if hops else ()),
+            ]
 
         assert rpc.rpc_sync("w1", relay, kwargs={"hops": 4}) == ["w1", "w2", "w0", "w1", "w2"]
 
@@ -64,7 +69,9 @@ def test_tensors_arrive_whole_and_writable(on_first_worker):
         big = torch.randn(300, 1001)
         tensors = [big, big.T, big[5, 3], big[:0], big.bfloat16(), big > 0, big[:9].to_sparse()]
         tensors += [torch.complex(big, big).conj(), big[0].expand(3, -1), torch.arange(3)[1:]]
-        torch.testing.assert_close(rpc.rpc_sync("w1", lambda x: x, [tensors]), tensors, rtol=0, atol=0)
+        torch.testing.assert_close(
+            rpc.rpc_sync("w1", lambda x: x, [tensors]), tensors, rtol=0, atol=0
+        )
         assert rpc.rpc_sync("w1", torch.Tensor.add_, [torch.ones(2), 1]).tolist() == [2, 2]
         layer = rpc.rpc_sync("w1", torch.nn.Linear, (2, 3))
         assert isinstance(layer.weight, torch.nn.Parameter)

@@ -5,6 +5,7 @@ are padded or sent through all-to-all, and a reduction runs in a type that the b
 """
 
 import contextlib
+import ctypes
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -30,6 +31,7 @@ from oarlock.comm.task import DONE, Task
 from oarlock.comm.transport import Transfer, Transport
 
 _UNUSED_TAG = 2**31 - 1
+_PATIENCE = timedelta(seconds=0.5)
 _GLOO_WIDENS = {
     torch.int16: torch.int32,
     torch.float16: torch.float32,
@@ -46,8 +48,14 @@ _OVER_ROWS: dict[ReduceOp, Callable[..., Tensor]] = {
 
 
 class _WorkTask(Task):
-    def __init__(self, work: c10d.Work | None, finish: Callable[[], None], ranks: list[int]):
-        self._work = work
+    def __init__(
+        self,
+        work: c10d.Work | None,
+        finish: Callable[[], None],
+        ranks: list[int],
+        wait_for: Callable[[c10d.Work], object] = lambda work: work.wait(),
+    ):
+        self._work, self._wait_for = work, wait_for
         self._finish = finish
         self._ranks = ranks
         self._finished = False
@@ -57,7 +65,7 @@ class _WorkTask(Task):
             return True
         try:
             if self._work is not None:
-                self._work.wait()
+                self._wait_for(self._work)
         except RuntimeError as error:
             raise _typed(error, self._ranks) from None
         self._finish()
@@ -114,7 +122,7 @@ class C10dTransport(Transport):
 
     def __init__(self, process_group: c10d.ProcessGroup) -> None:
         super().__init__(process_group.rank(), c10d.get_process_group_ranks(process_group))
-        self._group = process_group
+        self._group, self._is_broken_off = process_group, False
         backends = c10d.get_backend_config(process_group)
         self._has_nccl = "nccl" in backends
         if "cpu:" not in backends:  # an NCCL group that the script made itself
@@ -128,6 +136,7 @@ class C10dTransport(Transport):
 
     def break_off(self, error: OarlockError) -> None:
         """Makes every call that is under way fail, on all members. Any thread may call it."""
+        self._is_broken_off = True
         if self._has_nccl:
             self._group.abort()
         # Gloo cannot abort, but closes all its connections when a receive times out.
@@ -307,13 +316,29 @@ class C10dTransport(Transport):
         self, sync: bool, finish: Callable[[], Any], collective: Callable[..., Any], *args: Any
     ) -> Task:
         try:
-            work = collective(*args, group=self._group, async_op=not sync)
+            work = collective(*args, group=self._group, async_op=not (sync and self._has_nccl))
         except RuntimeError as error:
             raise _typed(error, self.ranks) from None
-        if not sync:
-            return _WorkTask(work, finish, self.ranks)
-        finish()
-        return DONE
+        task = _WorkTask(work, finish, self.ranks, self._wait_for_collective)
+        return DONE if sync and task.wait() else task
+
+    def _wait_for_collective(self, work: c10d.Work) -> None:
+        """Gloo may never end a call whose connection has closed in the middle of a message."""
+        if self._has_nccl:  # its timeouts are fatal
+            work.wait()
+            return
+        while True:
+            was_broken_off = self._is_broken_off
+            try:
+                work.wait(_PATIENCE)
+                return
+            except RuntimeError as error:
+                if not str(error).startswith("Operation timed out!"):
+                    raise
+            if was_broken_off:
+                # Freeing the group would wait for that call too.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
+                raise RuntimeError("The call was broken off.")
 
     def uses_nccl(self, tensor: Tensor) -> bool:
         return self._has_nccl and tensor.is_cuda

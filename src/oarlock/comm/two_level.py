@@ -101,28 +101,15 @@ class TwoLevelTransport(C10dTransport):
         return self._in_turn(sync, job)
 
     def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor, sync: bool) -> Task:
+        return self._in_turn(sync, functools.partial(self._all_gather, outputs, tensor))
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, sync: bool) -> Task:
         def job() -> None:
-            stage, order = Staging(), [x for each in self._hosts for x in each]
-            whole = torch.empty(sum(x.numel() for x in outputs), dtype=tensor.dtype, device="cpu")
-            pieces = dict(zip(order, whole.split([outputs[x].numel() for x in order]), strict=True))
-            own = [pieces[x] for x in self._own] if self._own[0] == self.rank else []
-            self._inside.gather(own, stage.read(tensor).detach().reshape(-1), 0, True)
-            if self._between:
-                shares = whole.split([sum(len(pieces[x]) for x in each) for each in self._hosts])
-                self._between.all_gather(shares, shares[self._between.rank], True)
-            self._inside.broadcast(whole, 0, True)
-            for position, output in enumerate(outputs):
-                stage.deliver(pieces[position].view(output.shape), output)
+            rows = (stage := Staging()).update(output).detach().view(self.size, tensor.numel())
+            self._all_gather(rows.unbind(), tensor)
             stage.finish()
 
         return self._in_turn(sync, job)
-
-    def all_gather_single(self, output: Tensor, tensor: Tensor, sync: bool) -> Task:
-        if not output.is_contiguous():
-            return super().all_gather_single(output, tensor, sync)
-        return self.all_gather(
-            output.detach().view(self.size, tensor.numel()).unbind(), tensor, sync
-        )
 
     def reduce_scatter(
         self, output: Tensor, inputs: Sequence[Tensor], op: ReduceOp, sync: bool
@@ -150,6 +137,20 @@ class TwoLevelTransport(C10dTransport):
     ) -> Task:
         inputs = tensor.detach().reshape(self.size, output.numel()).unbind()
         return self.reduce_scatter(output, inputs, op, sync)
+
+    def _all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
+        stage, order = Staging(), [x for each in self._hosts for x in each]
+        whole = torch.empty(sum(x.numel() for x in outputs), dtype=tensor.dtype, device="cpu")
+        pieces = dict(zip(order, whole.split([outputs[x].numel() for x in order]), strict=True))
+        own = [pieces[x] for x in self._own] if self._own[0] == self.rank else []
+        self._inside.gather(own, stage.read(tensor).detach().reshape(-1), 0, True)
+        if self._between:
+            shares = whole.split([sum(len(pieces[x]) for x in each) for each in self._hosts])
+            self._between.all_gather(shares, shares[self._between.rank], True)
+        self._inside.broadcast(whole, 0, True)
+        for position, output in enumerate(outputs):
+            stage.deliver(pieces[position].view(output.shape), output)
+        stage.finish()
 
     def _all_reduce(self, tensor: Tensor, op: ReduceOp) -> None:
         stage, summing = Staging(), _without_average(op)

@@ -26,7 +26,7 @@ class Coordinator:
         self._faults: dict[int, Fault] = {}
         self._first_fault_at = 0.0
         #: The hosts that wait for a start, and since when it has been these.
-        self._gathered: list[int] = []
+        self._gathered: list[int] | None = None
         self._gathered_at = 0.0
 
     def decide(self, hosts: Mapping[int, Host], now: float) -> Order:
@@ -78,7 +78,7 @@ class Coordinator:
             return order
         # Ranks that save and exit when they are asked to have not failed.
         cause = self._cause() if self._faults and not order.message else None
-        self._faults, self._gathered = {}, []
+        self._faults, self._gathered = {}, None
         if cause is None:
             return replace(order, action="wait")
         if self._restarts == most:
