@@ -54,3 +54,4 @@ def results():
     for work in WORKS:
         ours, *theirs = ([each[work] for each in turns] for turns in medians.values())
         yield compare(f"RPC round trip, {work}", ours, "torch.distributed.rpc", theirs, 1)
+        yield compare(f"RPC round trip, {work}", ours, "the same over TCP", theirs[-1:])

@@ -3,6 +3,7 @@
 The hosts are network namespaces, which takes root and iproute2.
 """
 
+import os
 import sys
 from functools import partial
 
@@ -14,10 +15,16 @@ import namespaces
 SIZE = 4
 
 
+def on_own_cores(host):
+    """Real hosts share none, and ranks that believe so would spin on each other's."""
+    return "taskset", "-c", ",".join(map(str, sorted(os.sched_getaffinity(0))[host::2]))
+
+
 def sum_over(link, rate):
     with namespaces.Network(2, rate) as network:
         flags = "--ips", ",".join(network.addresses), "--nproc_per_node", SIZE // 2
-        hosts = [[*network.inside(x), *RUN, *flags, HERE / "collectives_torch.py"] for x in (0, 1)]
+        command = *RUN, *flags, HERE / "collectives_torch.py"
+        hosts = [[*network.inside(x), *on_own_cores(x), *command] for x in (0, 1)]
         with Job(hosts, SIZE, {}) as job:
             turns = {x: partial(job.time, 10, x, "all_reduce", 2**22) for x in ("oarlock", "gloo")}
             times = take_turns(turns, 15)

@@ -48,13 +48,11 @@ class Network(contextlib.ExitStack):
 
     def _plug_in(self, number):
         host, port = self._hosts[number], f"port{number}"
-        run(
-            f"ip -n {self._switch} link add {port} up master switch type veth peer wire netns {host}"
-        )
+        cable = f"type veth peer wire netns {host}"
+        run(f"ip -n {self._switch} link add {port} up master switch {cable}")
         run(f"ip -n {host} address add {self.addresses[number]}/24 dev wire")
         for interface in ("lo", "wire"):
             run(f"ip -n {host} link set {interface} up")
         if self._rate:
-            run(
-                f"tc -n {host} qdisc add dev wire root tbf rate {self._rate} burst 256kb latency 200ms"
-            )
+            limit = f"tbf rate {self._rate} burst 256kb latency 200ms"
+            run(f"tc -n {host} qdisc add dev wire root {limit}")

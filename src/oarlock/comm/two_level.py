@@ -23,6 +23,8 @@ from oarlock.comm.shm.transport import ShmTransport
 from oarlock.comm.staging import Staging
 from oarlock.comm.task import DONE, Task
 
+#: While one piece of a sum crosses the network, the hosts work on others.
+_PIECE_BYTES = 2**21
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -155,10 +157,15 @@ class TwoLevelTransport(C10dTransport):
     def _all_reduce(self, tensor: Tensor, op: ReduceOp) -> None:
         stage, summing = Staging(), _without_average(op)
         values = _widened(target := stage.update(tensor).detach())
-        self._inside.reduce(values, 0, summing, True)
-        if self._between:
-            self._between.all_reduce(values, summing, True)
-        self._inside.broadcast(values, 0, True)
+        pieces, crossings = values.view(-1).split(_PIECE_BYTES // values.itemsize), []
+        for piece in pieces:
+            self._inside.reduce(piece, 0, summing, True)
+            crossings += [
+                self._between.all_reduce(piece, summing, False) if self._between else DONE
+            ]
+        for piece, crossing in zip(pieces, crossings, strict=True):
+            crossing.wait()
+            self._inside.broadcast(piece, 0, True)
         if op == ReduceOp.AVG:
             with torch.inference_mode():
                 values.div_(self.size)
