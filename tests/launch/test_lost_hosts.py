@@ -23,7 +23,8 @@ class Training:
         (shell.folder / "progress").touch()
 
     def start(self, number, size=1, inside=()):
-        own = "--log_dir", f"log{number}", *(("--rank", 0) if number == 0 else ())
+        # On loopback, any launcher could take itself for the master.
+        own = "--log_dir", f"log{number}", *(() if inside else ("--rank", number))
         variables = {"FLAGS_stall_seconds": "5", "TRAINING": str(self._shell.folder)}
         flags = *self._flags, *own, "--elastic_timeout", 10
         return self._shell.start_job(size, *flags, trainee.__file__, inside=inside, **variables)
