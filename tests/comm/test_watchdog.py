@@ -130,3 +130,15 @@ def test_the_timeline_shows_the_straggler(ranks, backend, tmp_path):
     events = json.loads((tmp_path / "timeline.json").read_text())
     starts = {each["pid"]: each["ts"] for each in events if each["name"] == "all_gather"}
     assert (sorted(starts), max(starts, key=starts.get)) == ([0, 1, 2], 1)
+
+
+def test_a_rank_that_is_late_for_a_new_group_is_reported(ranks, backend):
+    def on_each_rank():
+        with flags(stall_seconds=0.5), contextlib.redirect_stderr(said := io.StringIO()):
+            dist.barrier()
+            time.sleep(2 * (dist.get_rank() == 0))
+            dist.new_group()
+        return said.getvalue()
+
+    report = "".join(ranks(3, backend).run(on_each_rank))
+    assert report.count("rank 0 has not joined the group of ranks 0-2") == 1

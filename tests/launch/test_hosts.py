@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 
 import pytest
 
@@ -73,3 +74,24 @@ def test_hosts_from_ips_and_from_paddles_cloud_meet(shell, free_port):
         shell.start_job(2, "--log_dir", 1, script, PADDLE_START_PORT=str(free_port), **cloud),
     ]
     assert [json.loads(shell.finish(each).stdout)[:2] for each in hosts] == [[0, 3], [1, 3]]
+
+
+def test_hosts_that_are_preempted_moments_apart_still_save(shell, host):
+    script = """
+        import os, pathlib, time, oarlock.distributed as dist
+
+        dist.init_parallel_env()
+        checkpointer = dist.Checkpointer("saved", {"size": dist.get_world_size()})
+        pathlib.Path(f"{os.getpid()}.pid").touch()
+        while not os.path.exists("step over"):
+            time.sleep(0.01)
+        checkpointer.maybe_save(1, every=100)
+    """
+    hosts = [host(rank, 1, shell.write(script)) for rank in range(2)]
+    shell.await_pids(2)
+    for each in hosts:
+        each.terminate()
+        time.sleep(0.7)
+    (shell.folder / "step over").touch()
+    assert [shell.finish(each).returncode for each in hosts] == [143, 143]
+    assert list(shell.folder.glob("saved/step-00000001/*manifest.json"))

@@ -76,6 +76,7 @@ def test_a_flag_wins_over_its_variable(shell):
         (["--log_dri", "x", "script.py"], "--log_dir"),
         (["--nnodes", "3:2", "script.py"], "a count or MIN:MAX"),
         (["--nnodes", "2", "--rank", "2", "script.py"], "the job has 2 host"),
+        (["--elastic_level", "0", "--max_restart", "2", "script.py"], "One host needs 1"),
         (["--nnodes", "2", "--rank", "1", "script.py"], "Give --master"),
         (["--nnodes", "2", "--master", "etcd://127.0.0.1:2379", "script.py"], "needs no etcd"),
         (["--max_restart", "3", "--elastic_level", "-1", "script.py"], "turns restarts off"),

@@ -137,3 +137,34 @@ def test_a_repeated_name_is_refused_everywhere(ranks):
             rpc.init_rpc(f"w{dist.get_rank() % 2}")
 
     ranks(3).run(on_each_rank)
+
+
+def test_a_class_that_comes_home_is_left_as_it_is(on_first_worker):
+    @on_first_worker
+    def _():
+        class CountedError(Exception):
+            count = 0
+
+        def fail():
+            raise CountedError(torch.ones(2))
+
+        def late(function):
+            time.sleep(0.2)
+            return function()
+
+        futures = [rpc.rpc_async("w1", late, [each]) for each in (CountedError, fail)]
+        CountedError.count = 5
+        assert type(futures[0].wait()) is CountedError
+        with pytest.raises(CountedError, match=r"1\., 1\."):
+            futures[1].wait()
+        assert CountedError.count == 5
+
+
+def test_workers_with_different_secrets_all_say_so(ranks):
+    def on_each_rank():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("OARLOCK_SECRET", "aab"[dist.get_rank()])
+            with pytest.raises(ConnectionError, match="another secret"):
+                rpc.init_rpc(f"w{dist.get_rank()}")
+
+    ranks(3).run(on_each_rank)

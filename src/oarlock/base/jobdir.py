@@ -3,8 +3,10 @@
 import contextlib
 import fcntl
 import os
+import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -102,3 +104,11 @@ class JobDir:
         """A reader sees all of it or nothing."""
         (draft := self.path / f"draft.{os.getpid()}.{threading.get_ident()}").write_bytes(content)
         draft.replace(file)
+
+
+def announce(report: str) -> None:
+    """Through the launcher, which shows it whichever rank has made it, if there is one."""
+    if (job := JobDir.current()) and job.reports.is_dir():
+        job.post(job.reports / f"{time.time_ns()}.{os.getpid()}", report.encode(errors="replace"))
+    else:
+        print(f"oarlock: {report}", file=sys.stderr, flush=True)

@@ -15,12 +15,12 @@ _has_come = False
 
 
 def hold_back() -> None:
-    """Unless the program handles that signal itself."""
+    """A program that handles that signal itself keeps its handler, and gets the same time."""
     is_main = threading.current_thread() is threading.main_thread()
     if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
         signal.signal(signal.SIGTERM, _on_signal)
-        if job := JobDir.current():
-            job.saving_marker(environment.rank()).touch()
+    if job := JobDir.current():
+        job.saving_marker(environment.rank()).touch()
 
 
 def has_come() -> bool:

@@ -27,7 +27,9 @@ class Aside:
         store = c10d.PrefixStore(str(next(self._rounds)), self._store)
         keys = [f"roll/{position}" for position in range(len(self._ranks))]
         try:
-            answers = roll_call(store, self._position, self._ranks, answer, self._timeout)
+            answers = roll_call(
+                store, self._position, self._ranks, answer, self._timeout, may_take_long=True
+            )
         except (RankLostError, CollectiveTimeoutError) as error:
             late = [r for r, key in zip(self._ranks, keys, strict=True) if not store.check([key])]
             gone = list(filter(has_exited, late))

@@ -17,9 +17,14 @@ from oarlock.base.errors import (
     UnavailableError,
     name_ranks,
 )
-from oarlock.base.jobdir import JobDir
+from oarlock.base.flags import flag
+from oarlock.base.jobdir import JobDir, announce
 
 _SECONDS_FOR_OTHERS_TO_READ = 10.0
+_RULE = (
+    "Every rank must call init_parallel_env or init_rpc, and then new_group with the same "
+    "arguments in the same order."
+)
 
 
 def job_store(rank: int, size: int, timeout: timedelta) -> c10d.Store:
@@ -72,22 +77,45 @@ def has_exited(global_rank: int) -> bool:
     return job is not None and job.exit_marker(global_rank).exists()
 
 
-def check_arrivals(
-    missing: Callable[[], Sequence[int]],
-    is_gone: Callable[[int], bool],
-    deadline: float,
-    ranks: Sequence[int],
-) -> None:
-    """Raises if the global ranks that are `missing` from a forming group will never come."""
-    group = f"the group of {name_ranks(ranks)}"
-    # A rank may arrive and then leave between the two looks, hence the second.
-    if gone := set(filter(is_gone, missing())).intersection(missing()):
-        raise RankLostError(f"{name_ranks(gone).capitalize()} ended without joining {group}.")
-    if time.monotonic() > deadline and (late := missing()):
-        raise CollectiveTimeoutError(
-            f"{name_ranks(late).capitalize()} did not join {group} in time. Every rank must call "
-            "init_parallel_env, and then new_group with the same arguments in the same order."
-        )
+class Arrivals:
+    """Watches the global ranks that are `missing` from a forming group."""
+
+    def __init__(
+        self,
+        missing: Callable[[], Sequence[int]],
+        is_gone: Callable[[int], bool],
+        timeout: timedelta,
+        ranks: Sequence[int],
+        speaker: int | None,
+    ) -> None:
+        """The rank `speaker`, which is this one, reports a stall if it is the first to be there."""
+        self._missing, self._is_gone, self._ranks, self._speaker = missing, is_gone, ranks, speaker
+        self._start, self._seconds = time.monotonic(), timeout.total_seconds()
+
+    def check(self) -> None:
+        """Raises if they will never come."""
+        group, missing = f"the group of {name_ranks(self._ranks)}", self._missing
+        # A rank may arrive and then leave between the two looks, hence the second.
+        if gone := set(filter(self._is_gone, missing())).intersection(missing()):
+            raise RankLostError(f"{name_ranks(gone).capitalize()} ended without joining {group}.")
+        if (waited := time.monotonic() - self._start) > self._seconds and (late := missing()):
+            who = name_ranks(late).capitalize()
+            raise CollectiveTimeoutError(f"{who} did not join {group} in time. {_RULE}")
+        is_due = self._speaker is not None and waited > flag("FLAGS_stall_seconds")
+        if is_due and (late := missing()):
+            if self._speaker == min(set(self._ranks).difference(late)):
+                waiting = f"For {waited:.0f} s, {name_ranks(late)} has not joined {group}."
+                announce(
+                    "\n".join([f"The job has stalled. {waiting} {_RULE}", *_stack_of(late[0])])
+                )
+            self._speaker = None
+
+
+def _stack_of(rank: int) -> list[str]:
+    beat = job.beat(rank) if (job := JobDir.current()) else None
+    if beat is None or beat.farewell:
+        return []
+    return [f"Rank {rank} stands at:", *(f"  {frame}" for frame in beat.stack)]
 
 
 def roll_call(
@@ -97,6 +125,7 @@ def roll_call(
     answer: Any,
     timeout: timedelta,
     is_gone: Callable[[int], bool] = has_exited,
+    may_take_long: bool = False,
 ) -> list[Any]:
     """Every member's `answer`, which JSON must be able to hold."""
     keys = [f"roll/{member}" for member in range(len(ranks))]
@@ -106,10 +135,11 @@ def roll_call(
         return [each for each, key in zip(ranks, keys, strict=True) if not store.check([key])]
 
     # The store's own wait can neither name who is missing, nor notice a death or Ctrl-C.
-    deadline, pause = time.monotonic() + timeout.total_seconds(), 0.0002
+    speaker = None if may_take_long else ranks[rank]
+    arrivals, pause = Arrivals(missing, is_gone, timeout, ranks, speaker), 0.0002
     while not store.check(keys):
         if pause > 0.01:
-            check_arrivals(missing, is_gone, deadline, ranks)
+            arrivals.check()
         time.sleep(pause)
         pause = min(pause * 1.5, 0.02)
     return [json.loads(each) for each in store.multi_get(keys)]

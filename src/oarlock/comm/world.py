@@ -222,11 +222,15 @@ def new_group(
     name = str(backend or world.backend).lower()
     if backend:
         _check_backend(name)
+    id = next(_subgroup_ids)
+    if name != "shm" and world.rank in members:  # Gloo would wait without a word
+        store = c10d.PrefixStore(f"forming/{id}", default_store())
+        rendezvous.roll_call(store, members.index(world.rank), members, None, timeout)
     made = c10d.new_group(members, timeout, _TORCH_BACKENDS[name] if backend else None)
     if world.rank in members:
         _await_connections(made)
     own = made if world.rank in members else None
-    return _add_group(next(_subgroup_ids), members, name, own, timeout, is_flat=bool(backend))
+    return _add_group(id, members, name, own, timeout, is_flat=bool(backend))
 
 
 def group_of(ranks: Sequence[int]) -> Group:

@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -39,6 +40,8 @@ class HostFlags:
                 "job's own hosts: the launcher there then serves the others."
             )
         if policy.most == 1:
+            if self.master and not self.nnodes:
+                print("oarlock: Without --nnodes, this host trains alone.", file=sys.stderr)
             return Meeting(policy)
         from oarlock.launch.store_meeting import Master, StoreMeeting  # late: it loads pydantic
 
@@ -105,6 +108,8 @@ class HostFlags:
             raise ArgumentError(f"--ips lists {len(addresses)} host(s), but --nnodes is {most}.")
         if self.elastic_level == -1 and self.max_restart:
             raise ArgumentError("--elastic_level -1 turns restarts off. Drop it, or --max_restart.")
+        if self.elastic_level == 0 and self.max_restart and most == 1:
+            raise ArgumentError("At --elastic_level 0 a host that fails leaves. One host needs 1.")
         level = self.elastic_level
         is_elastic = level >= 0 if level is not None else bool(self.max_restart) or least < most
         restarts = _PADDLES_RESTARTS if self.max_restart is None else self.max_restart

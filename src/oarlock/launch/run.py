@@ -35,6 +35,8 @@ class Launcher:
         #: The last that was shown: of the orders' messages, and of each host's reports.
         self._message = ""
         self._reports: dict[int, str] = {}
+        #: Hosts are preempted moments apart, so SIGTERM may come while the ranks already save.
+        self._is_saving = self._is_preempted = False
 
     def run(self) -> int:
         """Runs the job to its end, and returns its exit code."""
@@ -62,18 +64,19 @@ class Launcher:
             meeting.say(ports=job.ports, is_running=False)
             if (order := self._await_start()).action == "run":
                 order = self._supervise(job, order)
-            is_gentle = order.is_gentle
+            is_gentle = self._is_saving = order.is_gentle
         except _Signalled as signalled:
             stop_signal = signalled.number
             is_gentle = stop_signal == signal.SIGTERM
-            log.warning("Stopping the ranks on %s.", stop_signal.name)
-            message = f"Host {meeting.host} got {stop_signal.name}."
-            fault = Fault(message, 128 + stop_signal, "preempted" if is_gentle else "lost")
-            meeting.say(fault=fault, is_leaving=True)
+            self._leave(stop_signal)
             raise
         finally:
             self._job = None
             job.stop(stop_signal, job.grace(is_gentle))  # a second signal cuts that short
+            self._is_saving = False
+        if self._is_preempted:
+            self._leave(signal.SIGTERM)
+            raise _Signalled(signal.SIGTERM)
         if order.action == "end":
             return order.exit_code
         fault_here = meeting.host.fault
@@ -82,9 +85,19 @@ class Launcher:
             return fault_here.exit_code
         return None
 
+    def _leave(self, cause: signal.Signals) -> None:
+        log.warning("Stopping the ranks on %s.", cause.name)
+        message = f"Host {self._meeting.host} got {cause.name}."
+        fault = Fault(message, 128 + cause, "preempted" if cause == signal.SIGTERM else "lost")
+        self._meeting.say(fault=fault, is_leaving=True)
+
     def _await_start(self) -> Order:
-        meeting = self._meeting
+        meeting, is_spare = self._meeting, False
         while (order := self._order()).action != "end":
+            is_left_out = order.action == "run" and order.position_of(meeting.number) is None
+            if is_left_out and len(order.members) == meeting.policy.most and not is_spare:
+                log.warning("The job has all its hosts. This one is a spare, and runs nothing yet.")
+                is_spare = True
             if order.round > meeting.host.round and order.position_of(meeting.number) is not None:
                 fresh = {"has_succeeded": False, "fault": None, "exited_ranks": ()}
                 meeting.say(round=order.round, is_running=order.action == "run", **fresh)
@@ -160,7 +173,9 @@ class Launcher:
     @contextlib.contextmanager
     def _handling_signals(self) -> Iterator[None]:
         def interrupt(number: int, _: FrameType | None) -> None:
-            raise _Signalled(number)
+            if number != signal.SIGTERM or not self._is_saving or self._is_preempted:
+                raise _Signalled(number)
+            self._is_preempted = True
 
         def pass_on(number: int, _: FrameType | None) -> None:
             if self._job:

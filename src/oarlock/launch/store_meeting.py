@@ -106,7 +106,7 @@ class StoreMeeting(Meeting):
         heard_at = self._ticks + 2
         self._await(lambda: self._ticks >= heard_at)
         # The others must read that before the store goes.
-        self._await(lambda: all(each.is_leaving for each in self._others.values()))
+        self._await(lambda: all(x.is_leaving and not x.is_running for x in self._others.values()))
         self._is_closed = True
         self._await(lambda: False)
 

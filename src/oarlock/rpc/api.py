@@ -78,10 +78,13 @@ def init_rpc(
         raise UnavailableError(f"Worker {name!r} cannot listen at {where}: {error}") from None
     with contextlib.ExitStack() as undo:
         undo.callback(listener.close)
-        workers = _meet(WorkerInfo(name, rank, address, listener.getsockname()[1]), size, master)
+        store = _store(rank, size, master)
+        workers = _meet(store, WorkerInfo(name, rank, address, listener.getsockname()[1]), size)
+        _agent = _Agent(workers[name], workers, Server(listener, secret), Client(secret))
+        undo.callback(_close, _agent)
+        _agent.server.start()
+        _try_neighbours(store, _agent)
         undo.pop_all()
-    _agent = _Agent(workers[name], workers, Server(listener, secret), Client(secret))
-    _agent.server.start()
 
 
 def rpc_sync(
@@ -138,7 +141,6 @@ def get_all_worker_infos() -> list[WorkerInfo]:
 
 def shutdown() -> None:
     """Serves calls until every worker has called this or is gone, and then stops."""
-    global _agent
     agent = _joined()
     try:
         agent.callers.finish()
@@ -147,9 +149,14 @@ def shutdown() -> None:
             with contextlib.suppress(RpcError):
                 agent.client.call(worker, _request(_await_shutdown, None, None), None)
     finally:
-        _agent = None
-        for each in (agent.callers, agent.client, agent.server):
-            each.close()
+        _close(agent)
+
+
+def _close(agent: _Agent) -> None:
+    global _agent
+    _agent = None
+    for each in (agent.callers, agent.client, agent.server):
+        each.close()
 
 
 def _await_shutdown() -> None:
@@ -200,15 +207,33 @@ def _own_endpoint(master: tuple[str, int] | None) -> tuple[str, int]:
         raise UnavailableError(f"There is no way to the master at {master}: {error}") from None
 
 
-def _meet(own: WorkerInfo, size: int, master: tuple[str, int] | None) -> dict[str, WorkerInfo]:
+def _store(rank: int, size: int, master: tuple[str, int] | None) -> c10d.Store:
     timeout = environment.group_timeout()
     if master is None:
-        store = rendezvous.job_store(own.rank, size, timeout)
+        store = rendezvous.job_store(rank, size, timeout)
     else:
         is_jobs = not JobDir.current() and os.environ.get("MASTER_PORT") == str(master[1])
-        serves = rendezvous.is_stores_server(own.rank) if is_jobs else own.rank == 0
+        serves = rendezvous.is_stores_server(rank) if is_jobs else rank == 0
         store = rendezvous.lasting_tcp_store(*master, serves, timeout)
-    store = rendezvous.fresh_keys(c10d.PrefixStore("rpc", store), own.rank)
+    return rendezvous.fresh_keys(c10d.PrefixStore("rpc", store), rank)
+
+
+def _try_neighbours(store: c10d.Store, agent: _Agent) -> None:
+    """A wrong secret or a firewall is every worker's error, and at once."""
+    workers, rank, fault = [*agent.workers.values()], agent.own.rank, None
+    try:
+        agent.client.call(workers[rank - 1], _request(int, None, None), None)
+    except RpcError as error:
+        fault = str(error)
+    timeout, store = environment.group_timeout(), c10d.PrefixStore("tried", store)
+    faults = rendezvous.roll_call(store, rank, range(len(workers)), fault, timeout)
+    if any(faults):
+        rendezvous.await_readers(store, rank, len(workers))
+        raise RpcError(next(filter(None, faults)))
+
+
+def _meet(store: c10d.Store, own: WorkerInfo, size: int) -> dict[str, WorkerInfo]:
+    timeout = environment.group_timeout()
     try:
         answers = rendezvous.roll_call(store, own.rank, range(size), vars(own), timeout)
     except CollectiveTimeoutError as error:

@@ -1,7 +1,6 @@
 """Makes calls. Each has a connection to itself, and is answered in the thread that waits for it."""
 
 import contextlib
-import pickle
 import socket
 import time
 from collections import defaultdict, deque
@@ -84,10 +83,10 @@ class Client:
         return link
 
 
-def _remote_error(pickled: bytes | None, traceback: str) -> Exception:
+def _remote_error(pickled: Parts | None, traceback: str) -> Exception:
     """The error itself, if it can be rebuilt here."""
     with contextlib.suppress(Exception):
-        error: Exception = pickle.loads(pickled or b"")
+        error: Exception = unpacked(pickled or [])
         error.add_note(traceback)
         return error
     return RemoteError(traceback)

@@ -3,29 +3,46 @@
 import io
 import pickle
 import types
+import weakref
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 from torch import Tensor
 
 Parts = list[Any]
+#: For each class that has travelled by value, whether it was defined here.
+_IS_OWN = weakref.WeakKeyDictionary[type, bool]()
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: object) -> Any:
         if type(obj) is not Tensor and type(obj) is not torch.nn.Parameter:
-            return (
-                super().reducer_override(obj)
-                if isinstance(obj, type | types.FunctionType)
-                else NotImplemented
-            )
+            if isinstance(obj, type):
+                return _sparing_our_own(obj, super().reducer_override(obj))
+            is_function = isinstance(obj, types.FunctionType)
+            return super().reducer_override(obj) if is_function else NotImplemented
         if obj.layout is not torch.strided or obj.is_meta or obj.is_quantized or vars(obj):
             return NotImplemented
         flat = obj.detach().resolve_conj().resolve_neg().cpu().contiguous()
         data: Any = flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
         kind = obj.dtype, tuple(obj.shape), str(obj.device), obj.requires_grad
         return _tensor, (pickle.PickleBuffer(data), *kind, type(obj) is not Tensor)
+
+
+def _sparing_our_own(kind: type, reduced: Any) -> Any:
+    """When a class comes home, cloudpickle would overwrite it with the copy that it has sent."""
+    if reduced is NotImplemented or len(reduced) < 6:
+        return reduced
+    _IS_OWN.setdefault(kind, True)
+    make, args, state, *items, set_state = reduced
+    return make, args, (set_state, state), *items, _set_class_state
+
+
+def _set_class_state(kind: type, how: tuple[Any, Any]) -> None:
+    if not _IS_OWN.setdefault(kind, False):
+        how[0](kind, how[1])
 
 
 def _tensor(
@@ -36,7 +53,10 @@ def _tensor(
     trains: bool,
     is_weight: bool,
 ) -> Tensor:
-    flat = torch.from_numpy(data.obj if isinstance(data, memoryview) else data)
+    data = data.obj if isinstance(data, memoryview) else data
+    flat = torch.from_numpy(
+        np.frombuffer(bytearray(data), np.uint8) if isinstance(data, bytes) else data
+    )
     tensor = (flat.view(dtype) if len(flat) else flat.to(dtype)).view(shape).to(device)
     return torch.nn.Parameter(tensor, trains) if is_weight else tensor.requires_grad_(trains)
 

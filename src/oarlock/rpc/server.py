@@ -7,8 +7,6 @@ import threading
 import time
 import traceback
 
-import cloudpickle
-
 from oarlock.rpc import wire
 from oarlock.rpc.packing import Parts, packed, unpacked
 from oarlock.rpc.wire import Wire
@@ -82,7 +80,7 @@ def _answer(request: Parts) -> Parts:
         pickled = None
         if isinstance(error, Exception):
             with contextlib.suppress(Exception):
-                pickled = cloudpickle.dumps(error)
+                pickled = [bytes(each) for each in packed(error)]
         return packed((None, pickled, text))
 
 

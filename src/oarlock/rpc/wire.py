@@ -23,8 +23,8 @@ _GREETING, _NONCE = b"oarlock rpc 1\n", 32
 _HEADER = struct.Struct("<QQ")
 #: Parts below this size are joined, as a copy costs less than a packet.
 _SMALL = 2**15
-#: A host that vanishes is noticed after about half a minute.
-_KEEPALIVE = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}
+#: A host that vanishes is noticed after a minute, whether or not anything is being sent to it.
+_KEEPALIVE = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 60_000}
 
 
 def check_size(parts: Parts) -> None:

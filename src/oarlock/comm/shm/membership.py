@@ -73,14 +73,10 @@ class Membership:
         self._file.hold(rank)
         self.channel = shm.Channel(self._memory, rank, len(ranks), self.cores_per_rank >= 1)
         # Only after this does a lock that nobody holds mean a rank that has died.
-        deadline = time.monotonic() + self._timeout
-        self.channel.barrier(
-            lambda _: rendezvous.check_arrivals(
-                lambda: self._globally(self.late()), _is_gone_from_job, deadline, ranks
-            ),
-            0,
-            0,
+        arrivals = rendezvous.Arrivals(
+            lambda: self._globally(self.late()), _is_gone_from_job, timeout, ranks, ranks[rank]
         )
+        self.channel.barrier(lambda _: arrivals.check(), 0, 0)
         _memberships.append(self)
 
     def _find_segment(self, store: c10d.Store, timeout: timedelta) -> SharedFile:

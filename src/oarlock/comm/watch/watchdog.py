@@ -12,7 +12,7 @@ from typing import NoReturn
 from oarlock.base.beats import Beat, Wait
 from oarlock.base.errors import CollectiveMismatchError, OarlockError, RankLostError, name_ranks
 from oarlock.base.flags import flag
-from oarlock.base.jobdir import JobDir
+from oarlock.base.jobdir import JobDir, announce
 from oarlock.comm.rendezvous import has_exited
 from oarlock.comm.watch import disputes, stalls
 from oarlock.comm.watch.board import Board, StoreBoard, UnreachableError
@@ -137,7 +137,7 @@ class Watchdog:
                 self._verdicts[ledger.key] = verdict = CollectiveMismatchError(report)
                 self.mismatch = self.mismatch or verdict
                 if self._board.claim(f"announced.{ledger.key}"):
-                    self._announce(report)
+                    announce(report)
                 if ledger.book.fail and not self._is_terminating:  # Gloo then holds its locks
                     ledger.book.fail(verdict)
 
@@ -177,13 +177,13 @@ class Watchdog:
         self._board.put(f"stall.{self._reports}", covered.encode())
         if overdue:
             ended = set(filter(has_exited, range(self._size)))
-            self._announce(stalls.report(beats, earlier, ended, patience))
+            announce(stalls.report(beats, earlier, ended, patience))
 
     def _report_alone(self, waits: list[Wait]) -> None:
         for wait in (each for each in waits if each.seconds > flag("FLAGS_stall_seconds")):
             if (wait.key, wait.number) not in self._reported:
                 self._reported.add((wait.key, wait.number))
-                self._announce(
+                announce(
                     f"The job has stalled. {self._stuck_in(wait)}, after {wait.seconds:.0f} s. The "
                     "job's store does not answer, so whoever serves it (rank 0, or the master's "
                     "launcher) is dead, frozen or cut off."
@@ -228,13 +228,6 @@ class Watchdog:
             time.sleep(_PAUSE)
         if self.mismatch:
             end_with(self.mismatch)
-
-    def _announce(self, report: str) -> None:
-        if self._job and self._job.reports.is_dir():
-            name = f"{time.time_ns()}.{self._rank}"
-            self._job.post(self._job.reports / name, report.encode(errors="replace"))
-        else:
-            print(f"oarlock: {report}", file=sys.stderr, flush=True)
 
 
 def end_with(error: BaseException) -> NoReturn:
