@@ -32,11 +32,11 @@ sanitize: .venv/built ## The tests of the C core, under AddressSanitizer and UBS
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 		$(BIN)/pytest tests/shm tests/comm -k "not gloo" $(ARGS)
 
-interop: .venv/built .venv-paddle-2.6.2/installed .venv-paddle-3.3.1/installed ## Trade files with Paddle
+interop: .venv/built .venv-paddle-2.6.2/installed .venv-paddle-3.3.1/installed ## Trade files and losses with Paddle
 	PADDLE_PYTHONS="$(CURDIR)/.venv-paddle-2.6.2/bin/python $(CURDIR)/.venv-paddle-3.3.1/bin/python" \
 		$(BIN)/pytest tests/interop $(ARGS)
 
-bench: .venv/built .venv-peers/installed .venv-paddle-3.3.1/installed ## Ours beside each peer. Run nothing else meanwhile.
+bench: .venv/built .venv-peers/installed .venv-paddle-2.6.2/installed .venv-paddle-3.3.1/installed ## Ours beside each peer. Run nothing else meanwhile.
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 lock: ## Write requirements.lock anew, with the newest of all but torch

@@ -22,6 +22,7 @@ SUITES = (
     "planning",
     "placement",
     "two_hosts",
+    "static_programs",
     "startup",
     "restarts",
     "watchdog",

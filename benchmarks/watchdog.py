@@ -16,8 +16,8 @@ from rich import box
 from rich.table import Table
 
 import oarlock.distributed as dist
+from oarlock.base.sites import call_site
 from oarlock.comm import calls
-from oarlock.comm.describe import call_site
 from oarlock.comm.watch.ledger import JOURNAL, Book
 
 sys.path.append(str(HERE.parent / "examples"))

@@ -11,11 +11,14 @@ PUBLIC = {
         CustomPlace OarlockError RankLostError __version__ get_default_dtype get_flags grad
         is_compiled_with_cuda no_grad seed set_default_dtype set_flags CaptureError CheckpointError
         async_save clear_async_save_task_queue load load_paddle_weights save
+        ParamAttr batch disable_static enable_static in_dynamic_mode reader
     """,
     "oarlock.framework": """
         CPUPlace CUDAPinnedPlace CUDAPlace CustomPlace IPUPlace XPUPlace get_default_dtype get_flags
         grad is_compiled_with_cuda no_grad random seed set_default_dtype set_flags to_variable
         async_save clear_async_save_task_queue load load_paddle_weights save
+        Block ParamAttr Parameter Program disable_static enable_static in_dynamic_mode
+        switch_main_program switch_startup_program
     """,
     "oarlock.distributed": """
         Collective DataParallel Group GroupCollective P2POp ParallelEnv ParallelMode ReduceOp
@@ -28,7 +31,7 @@ PUBLIC = {
         dtensor_from_fn group_sharded_parallel reshard shard_dataloader shard_layer shard_op
         shard_optimizer shard_tensor unshard_dtensor
         Checkpointer load_state_dict save_group_sharded_model save_state_dict
-        DistModel Strategy to_static cloud_utils rpc
+        DistModel Strategy to_static cloud_utils rpc io split
     """,
     "oarlock.distributed.cloud_utils": "get_cloud_cluster get_cluster_and_pod",
     "oarlock.distributed.rpc": """
@@ -43,6 +46,102 @@ PUBLIC = {
         Cluster Device DeviceType Link LinkType Machine analyze_comm_requirements_from_op
         analyze_requirements_for_program build_cluster_graph build_process_graph get_comm_volume
         get_dtype_bytes is_collective_comm_op is_p2p_comm_op mapping place
+    """,
+    "oarlock.distributed.io": """
+        is_persistable load_inference_model_distributed load_persistables save_persistables
+    """,
+    "oarlock.static": """
+        BuildStrategy CompiledProgram Executor Program Scope Variable append_backward cpu_places
+        cuda_places data default_main_program default_startup_program device_guard global_scope
+        gradients load load_inference_model load_program_state name_scope nn program_guard save
+        save_inference_model scope_guard set_program_state
+    """,
+    "oarlock.static.nn": """
+        batch_norm case cond conv2d embedding fc layer_norm sequence_conv sequence_pool switch_case
+        while_loop
+    """,
+    "oarlock.fluid": """
+        Block BuildStrategy CPUPlace CUDAPinnedPlace CUDAPlace CompiledProgram CustomPlace
+        DataFeeder DistributeTranspiler DistributeTranspilerConfig ExecutionStrategy Executor
+        Generator IPUPlace LoDTensor LoDTensorArray MLUPlace NPUPlace ParallelExecutor ParamAttr
+        Parameter Program Scope Tensor Variable WeightNormParamAttr XPUPlace append_backward average
+        backward clip compiler core cpu_places create_lod_tensor create_random_int_lodtensor
+        cuda_pinned_places cuda_places data default_main_program default_startup_program
+        device_guard disable_dygraph disable_imperative dygraph embedding enable_dygraph
+        enable_imperative evaluator executor framework generator get_flags global_scope gradients
+        in_dygraph_mode initializer install_check io is_compiled_with_cuda layers load load_dygraph
+        load_program_state memory_optimize metrics name_scope nets one_hot optimizer param_attr
+        profiler program_guard regularizer release_memory require_version save save_dygraph
+        scope_guard set_flags set_global_initializer set_program_state switch_main_program
+        switch_startup_program transpiler unique_name
+    """,
+    "oarlock.fluid.layers": """
+        Print abs accuracy acos argmax argmin argsort asin assign atan auc batch_norm brelu case
+        cast ceil chunk_eval clip clip_by_norm concat cond continuous_value_model conv2d
+        conv2d_transpose cos cos_sim cosh cosine_decay create_global_var create_parameter
+        create_tensor cross_entropy cumsum data dropout dynamic_gru dynamic_lstm edit_distance
+        elementwise_add elementwise_div elementwise_floordiv elementwise_max elementwise_min
+        elementwise_mod elementwise_mul elementwise_pow elementwise_sub elu embedding equal erf exp
+        expand exponential_decay fc fill_constant fill_constant_batch_size_like flatten floor gather
+        gaussian_random gelu greater_equal greater_than group_norm hard_sigmoid hard_swish
+        huber_loss increment inverse_time_decay l2_normalize label_smooth layer_norm leaky_relu
+        less_equal less_than linear_lr_warmup lod_reset log log_loss logical_and logical_not
+        logical_or logical_xor logsigmoid matmul mean mse_loss mul natural_exp_decay noam_decay
+        not_equal one_hot ones ones_like pad piecewise_decay polynomial_decay pool2d pow range
+        reciprocal reduce_all reduce_any reduce_max reduce_mean reduce_min reduce_prod reduce_sum
+        relu relu6 reshape reverse round rsqrt scale sequence_concat sequence_conv sequence_expand
+        sequence_expand_as sequence_first_step sequence_last_step sequence_mask sequence_pad
+        sequence_pool sequence_reverse sequence_softmax sequence_unpad shape sigmoid
+        sigmoid_cross_entropy_with_logits sign sin sinh slice smooth_l1 softmax
+        softmax_with_cross_entropy softplus softsign split sqrt square square_error_cost squeeze
+        stack sum sums swish switch_case tanh topk transpose uniform_random unsqueeze unstack
+        while_loop zeros zeros_like
+    """,
+    "oarlock.fluid.nets": """
+        glu img_conv_group scaled_dot_product_attention sequence_conv_pool simple_img_conv_pool
+    """,
+    "oarlock.fluid.initializer": """
+        Bilinear BilinearInitializer Constant ConstantInitializer Initializer MSRA MSRAInitializer
+        Normal NormalInitializer NumpyArrayInitializer TruncatedNormal TruncatedNormalInitializer
+        Uniform UniformInitializer Xavier XavierInitializer set_global_initializer
+    """,
+    "oarlock.fluid.optimizer": """
+        Adadelta AdadeltaOptimizer Adagrad AdagradOptimizer Adam AdamOptimizer AdamW AdamWOptimizer
+        Adamax AdamaxOptimizer Momentum MomentumOptimizer Optimizer PipelineOptimizer RMSProp
+        RMSPropOptimizer SGD SGDOptimizer
+    """,
+    "oarlock.fluid.regularizer": """
+        L1Decay L1DecayRegularizer L2Decay L2DecayRegularizer
+    """,
+    "oarlock.fluid.clip": """
+        ErrorClipByValue GradientClipByGlobalNorm GradientClipByNorm GradientClipByValue
+        set_gradient_clip
+    """,
+    "oarlock.fluid.metrics": """
+        Accuracy Auc ChunkEvaluator CompositeMetric DetectionMAP EditDistance MetricBase Precision
+        Recall
+    """,
+    "oarlock.fluid.evaluator": """
+        ChunkEvaluator DetectionMAP EditDistance
+    """,
+    "oarlock.fluid.profiler": """
+        cuda_profiler profiler reset_profiler start_profiler stop_profiler
+    """,
+    "oarlock.fluid.unique_name": """
+        UniqueNameGenerator generate guard switch
+    """,
+    "oarlock.fluid.io": """
+        DataLoader PyReader batch buffered cache chain compose firstn is_belong_to_optimizer
+        is_parameter is_persistable load load_inference_model load_params load_persistables
+        load_program_state load_vars map_readers save save_inference_model save_params
+        save_persistables save_vars set_program_state shuffle xmap_readers
+    """,
+    "oarlock.fluid.dygraph": """
+        BatchNorm BilinearTensorProduct Conv2D Conv2DTranspose Conv3D Conv3DTranspose Dropout
+        Embedding Flatten GRUUnit GroupNorm InstanceNorm Layer LayerList LayerNorm Linear PRelu
+        ParameterList
+        Pool2D Sequential base disable_dygraph enable_dygraph enabled grad guard load_dygraph nn
+        no_grad save_dygraph to_variable
     """,
     "oarlock.planner": "Plan plan",
     "oarlock.testing": "Ranks",
@@ -59,7 +158,11 @@ def test_every_public_name_is_listed_and_documented(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["oarlock", "oarlock.framework", "oarlock.distributed", "oarlock.cluster"]
+    "name",
+    [
+        "oarlock",
+        *(f"oarlock.{x}" for x in ("framework", "distributed", "cluster", "static", "fluid")),
+    ],
 )
 def test_every_name_is_compared_with_paddles(name):
     page = (Path(__file__).parents[1] / "docs" / "from-paddle.md").read_text()

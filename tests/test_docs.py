@@ -6,6 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from building import fresh
+
+import oarlock.fluid as fluid
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -14,6 +17,12 @@ BLOCKS = {
     for page in PAGES
     for number, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S), 1)
 }
+
+
+def run_example(code):
+    """As in a new process, whose default programs would be empty."""
+    with fresh(), fluid.dygraph.guard():
+        exec(code, {})
 
 
 @pytest.mark.parametrize("name", BLOCKS)
@@ -29,7 +38,7 @@ def test_example(name, ranks, tmp_path, monkeypatch):
         for size in (1, 3):
             (folder := tmp_path / str(size)).mkdir()
             monkeypatch.chdir(folder)
-            ranks(size).run(lambda: exec(compile(source, name, "exec"), {}))
+            ranks(size).run(run_example, compile(source, name, "exec"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

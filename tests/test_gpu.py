@@ -2,13 +2,16 @@
 
 import copy
 
+import curves
 import pytest
 import torch
+from building import fresh
 from torch import nn
 from torch.testing import assert_close
 
 import oarlock
 import oarlock.distributed as dist
+import oarlock.fluid as fluid
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -162,3 +165,14 @@ def test_to_static(gpu_ranks, name, settings):
             zoo.assert_trains_alike(case, lambda: case.step(**settings))
 
     gpu_ranks.run(on_each_rank)
+
+
+@pytest.mark.parametrize("name", [*curves.CASES, *curves.OPTIMIZERS])
+def test_a_static_program_trains_as_on_the_cpu(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    losses = []
+    for place in (fluid.CPUPlace(), fluid.CUDAPlace(0)):
+        monkeypatch.setattr(fluid, "CPUPlace", lambda place=place: place)
+        with fresh():
+            losses.append(curves.curve(name, fluid)["losses"])
+    assert losses[1] == pytest.approx(losses[0], rel=1e-3)

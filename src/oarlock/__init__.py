@@ -18,20 +18,26 @@ if TYPE_CHECKING:
         CUDAPinnedPlace,
         CUDAPlace,
         CustomPlace,
+        ParamAttr,
         async_save,
         clear_async_save_task_queue,
+        disable_static,
+        enable_static,
         get_default_dtype,
         get_flags,
         grad,
+        in_dynamic_mode,
         is_compiled_with_cuda,
         load,
         load_paddle_weights,
         no_grad,
+        reader,
         save,
         seed,
         set_default_dtype,
         set_flags,
     )
+    from oarlock.framework.reader import batch
 
 __version__ = "0.1.0"
 
@@ -45,17 +51,23 @@ __all__ = [
     "CollectiveTimeoutError",
     "CustomPlace",
     "OarlockError",
+    "ParamAttr",
     "RankLostError",
     "__version__",
     "async_save",
+    "batch",
     "clear_async_save_task_queue",
+    "disable_static",
+    "enable_static",
     "get_default_dtype",
     "get_flags",
     "grad",
+    "in_dynamic_mode",
     "is_compiled_with_cuda",
     "load",
     "load_paddle_weights",
     "no_grad",
+    "reader",
     "save",
     "seed",
     "set_default_dtype",
@@ -66,8 +78,11 @@ __all__ = [
 def __getattr__(name: str) -> object:
     # Whatever needs torch loads on first use: the launcher passes through here, and has no use
     # for the seconds that importing torch takes.
-    if name in ("cluster", "distributed", "framework", "planner", "testing"):
+    if name in ("cluster", "distributed", "fluid", "framework", "planner", "static", "testing"):
         return importlib.import_module(f"oarlock.{name}")
+    if name in ("batch", "reader"):
+        reader = importlib.import_module("oarlock.framework.reader")
+        return reader if name == "reader" else reader.batch
     if name in __all__:
         return getattr(importlib.import_module("oarlock.framework"), name)
     raise AttributeError(f"module 'oarlock' has no attribute {name!r}")

@@ -60,6 +60,18 @@ class UnfitCallError(CaptureError, ValueError, TypeError):
     """The model or the loss cannot take a step's arguments, or fails on them."""
 
 
+class ModeError(UsageError, AssertionError):
+    """The call belongs to static mode, and this is eager mode."""
+
+
+class NoValueError(UsageError, TypeError):
+    """Python has asked for a variable's value while its program is still being built."""
+
+
+class OperatorError(OarlockError, RuntimeError, ValueError, IndexError):
+    """A program's operator cannot take its inputs. The message has the line that made it."""
+
+
 class PlanError(OarlockError, ValueError, RuntimeError):
     """No plan meets the memory limit, or a saved plan does not fit this job."""
 

@@ -1,10 +1,13 @@
 """Paddle's places. Each stands for a `torch.device`."""
 
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
-from oarlock.base.errors import ArgumentTypeError, UnavailableError
+from oarlock.base.errors import ArgumentError, ArgumentTypeError, UnavailableError
+from oarlock.base.flags import flag
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,6 +75,46 @@ class IPUPlace(Place):
 
     def __init__(self) -> None:
         super().__init__(_present_device("ipu", 0))
+
+
+class NPUPlace(Place):
+    """Huawei's accelerator, where a plug-in adds it to PyTorch."""
+
+    def __init__(self, id: int = 0) -> None:
+        super().__init__(_present_device("npu", id))
+
+
+class MLUPlace(Place):
+    """Cambricon's accelerator, where a plug-in adds it to PyTorch."""
+
+    def __init__(self, id: int = 0) -> None:
+        super().__init__(_present_device("mlu", id))
+
+
+def cpu_places(device_count: int | None = None) -> list[Place]:
+    """So many: by default `CPU_NUM`, or 1."""
+    count = str(
+        os.environ.get("CPU_NUM", "").strip() or 1 if device_count is None else device_count
+    )
+    if not count.isdecimal() or int(count) < 1:
+        raise ArgumentError(f"CPU_NUM and device_count are counts from 1 up, not {count!r}.")
+    return [CPUPlace()] * int(count)
+
+
+def cuda_places(device_ids: Iterable[int] | None = None) -> list[Place]:
+    """Those GPUs: by default the ones of `FLAGS_selected_gpus`, or all."""
+    selected = [*map(int, flag("FLAGS_selected_gpus").replace(",", " ").split())]
+    return [*map(CUDAPlace, device_ids or selected or range(max(get_cuda_device_count(), 1)))]
+
+
+def cuda_pinned_places(device_count: int | None = None) -> list[Place]:
+    """As many as `cpu_places`."""
+    return [CUDAPinnedPlace() for _ in cpu_places(device_count)]
+
+
+def get_cuda_device_count() -> int:
+    """How many GPUs are visible."""
+    return torch.cuda.device_count()
 
 
 def is_compiled_with_cuda() -> bool:

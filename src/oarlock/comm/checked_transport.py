@@ -14,10 +14,11 @@ from oarlock.base.errors import (
     RankLostError,
 )
 from oarlock.base.flags import flag
+from oarlock.base.sites import call_site
 from oarlock.comm import calls
 from oarlock.comm.c10d_transport import C10dTransport
 from oarlock.comm.calls import Call
-from oarlock.comm.describe import call_site, disagreement
+from oarlock.comm.describe import disagreement
 from oarlock.comm.pickles import everyones
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.task import DONE, Task

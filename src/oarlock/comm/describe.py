@@ -1,17 +1,14 @@
 """Words for tensors, for calls that differ, and for where the user's program stands."""
 
-import os
-import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from types import FrameType
 
 import torch
 
 from oarlock.base.dtypes import dtype_name
 from oarlock.base.errors import name_ranks
+from oarlock.base.sites import LIBRARIES
 
-_LIBRARIES = (f"{Path(__file__).parents[1]}{os.sep}", f"{Path(torch.__file__).parent}{os.sep}")
 _MOST_FRAMES = 12
 RAN_OUT = "It may have run out of batches before the others."
 
@@ -20,19 +17,11 @@ def describe_tensor(dtype: torch.dtype, shape: Sequence[int]) -> str:
     return f"{dtype_name(dtype)}{list(shape)}"
 
 
-def call_site() -> str:
-    """`file:line` of the innermost caller outside oarlock and PyTorch."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
 def frames_of(frame: FrameType | None) -> list[str]:
     """The innermost last. Of oarlock and PyTorch, only where the user's code has called them."""
     lines, was_library = list[str](), False
     while frame:
-        code, is_library = frame.f_code, frame.f_code.co_filename.startswith(_LIBRARIES)
+        code, is_library = frame.f_code, frame.f_code.co_filename.startswith(LIBRARIES)
         if is_library and was_library:
             lines.pop()
         lines.append(f'File "{code.co_filename}", line {frame.f_lineno}, in {code.co_name}')

@@ -47,7 +47,7 @@ from oarlock.parallel.data_parallel import DataParallel
 from oarlock.parallel.weighted_mean import weighted_mean
 
 if TYPE_CHECKING:
-    from oarlock.distributed import rpc
+    from oarlock.distributed import io, rpc
     from oarlock.distributed._sharding import (
         Checkpointer,
         DistAttr,
@@ -74,6 +74,7 @@ if TYPE_CHECKING:
         to_static,
         unshard_dtensor,
     )
+    from oarlock.layers.split import split
 
 __all__ = [
     "Checkpointer",
@@ -118,6 +119,7 @@ __all__ = [
     "gloo_release",
     "group_sharded_parallel",
     "init_parallel_env",
+    "io",
     "irecv",
     "is_available",
     "is_initialized",
@@ -141,6 +143,7 @@ __all__ = [
     "shard_optimizer",
     "shard_tensor",
     "spawn",
+    "split",
     "stream",
     "to_static",
     "unshard_dtensor",
@@ -155,9 +158,10 @@ register_shm()
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'oarlock.distributed' has no attribute {name!r}")
-    if name == "rpc":
-        return importlib.import_module(f"{__name__}.rpc")
-    value = globals()[name] = getattr(importlib.import_module(f"{__name__}._sharding"), name)
+    if name in ("io", "rpc"):
+        return importlib.import_module(f"{__name__}.{name}")
+    module = "oarlock.layers.split" if name == "split" else f"{__name__}._sharding"
+    value = globals()[name] = getattr(importlib.import_module(module), name)
     return value
 
 

@@ -95,6 +95,20 @@ class GraphRunner(Runner):
     def drop_gradients(self) -> None:
         self._gradients = {}
 
+    def take_gradients(self) -> dict[str, Tensor]:
+        """For an update that is made elsewhere: this rank's pieces, cut as their parameters are."""
+        state, (gradients, self._gradients) = self._state, (self._gradients, {})
+        for key, piece in gradients.items():
+            if (residence := state.residences[key]).stored != residence.updated:
+                assert state.mesh is not None
+                whole = state.assembled(
+                    key, piece, residence.updated, state.tensors()[key].shape, state.mesh
+                )
+                gradients[key] = layouts.piece(
+                    whole, state.homes.get(key, state.mesh), residence.stored
+                )
+        return gradients
+
     def rehearse(self, call: Call, loss_weight: float) -> tuple[Any, Mapping[str, Tensor]]:
         (executable, seed), state = self._agreed_executable(call), self._state
         function = to_function(executable.local, WITHOUT_RANDOMNESS)

@@ -18,19 +18,36 @@ from oarlock.checkpoint.background import clear_async_save_task_queue
 from oarlock.checkpoint.paddle.objects import async_save, load, save
 from oarlock.checkpoint.paddle.weights import load_paddle_weights
 from oarlock.framework import random
+from oarlock.layers.parameters import ParamAttr
+from oarlock.program.static.block import Block
+from oarlock.program.static.building import (
+    in_dynamic_mode,
+    switch_main_program,
+    switch_startup_program,
+)
+from oarlock.program.static.modes import disable_static, enable_static
+from oarlock.program.static.program import StaticProgram as Program
+from oarlock.program.static.variable import Parameter
 
 __all__ = [
+    "Block",
     "CPUPlace",
     "CUDAPinnedPlace",
     "CUDAPlace",
     "CustomPlace",
     "IPUPlace",
+    "ParamAttr",
+    "Parameter",
+    "Program",
     "XPUPlace",
     "async_save",
     "clear_async_save_task_queue",
+    "disable_static",
+    "enable_static",
     "get_default_dtype",
     "get_flags",
     "grad",
+    "in_dynamic_mode",
     "is_compiled_with_cuda",
     "load",
     "load_paddle_weights",
@@ -40,6 +57,8 @@ __all__ = [
     "seed",
     "set_default_dtype",
     "set_flags",
+    "switch_main_program",
+    "switch_startup_program",
     "to_variable",
 ]
 

@@ -69,6 +69,28 @@ def without_autograd() -> Any:
     return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
+def without_overrides() -> Any:
+    """No `__torch_function__` is called."""
+    return torch._C.DisableTorchFunction()
+
+
+def unchecked_grad(
+    targets: Sequence[torch.Tensor],
+    seeds: Sequence[torch.Tensor],
+    sources: Sequence[torch.Tensor],
+    retain_graph: bool,
+    create_graph: bool,
+) -> Any:
+    """`torch.autograd.grad`, whose Python takes longer than a small model's backward."""
+    run = torch.autograd.graph._engine_run_backward
+    given = tuple(seeds), retain_graph or create_graph, create_graph, tuple(sources)
+    return run(tuple(targets), *given, allow_unreachable=True, accumulate_grad=False)
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
 def autograd_clock() -> int:
     """The number that autograd's next node will have."""
     return torch.autograd._get_sequence_nr()

@@ -215,6 +215,12 @@ def operands(node: fx.Node) -> list[tuple[str, fx.Node]]:
     ]
 
 
+def nodes_in(value: Any) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    fx.map_arg(value, found.append)
+    return found
+
+
 def name_of(target: Any) -> str:
     return str(target.__name__).removesuffix(".default")
 

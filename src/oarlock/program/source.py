@@ -11,7 +11,7 @@ from torch import fx
 
 from oarlock.program import _torch, turns
 from oarlock.program._torch import OpOverload
-from oarlock.program.program import Program, When, is_item, name_of, when_of
+from oarlock.program.program import Program, When, is_item, name_of, nodes_in, when_of
 
 aten = torch.ops.aten
 
@@ -70,8 +70,8 @@ def to_function(
     def text(value: Any) -> str:
         if isinstance(value, fx.Node):
             return f"v_{value.name}"
-        if isinstance(value, list | tuple) and any(isinstance(each, fx.Node) for each in value):
-            return f"[{', '.join(map(text, value))}]"
+        if isinstance(value, list | tuple | dict | slice) and nodes_in(value):
+            return _display(value, text)
         if value is None or type(value) in (int, bool):
             return repr(value)
         scope[name := f"k{len(scope)}"] = list(value) if isinstance(value, list) else value
@@ -92,6 +92,7 @@ def to_function(
             expression = f"{text(node.args[0])}[{node.args[1]}]"
         else:
             positional, named = split_arguments(node.target, node.kwargs)
+            positional = positional or list(node.args)
             function = (instead or {}).get(node.target) or _fastest(node.target, positional)
             listed = [*map(text, positional), *(f"{name}={text(x)}" for name, x in named.items())]
             listed += ["batch=batch", f"key={node.name!r}"] * (node.target in turns.STATEFUL)
@@ -106,6 +107,15 @@ def to_function(
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     weakref.finalize(function := scope.pop("step"), linecache.cache.pop, file, None)
     return function  # type: ignore[no-any-return]
+
+
+def _display(container: Any, text: Callable[[Any], str]) -> str:
+    if isinstance(container, dict):
+        return f"{{{', '.join(f'{key!r}: {text(each)}' for key, each in container.items())}}}"
+    if isinstance(container, slice):
+        return f"slice({text(container.start)}, {text(container.stop)}, {text(container.step)})"
+    items = ", ".join(map(text, container))
+    return f"[{items}]" if isinstance(container, list) else f"({items},)"
 
 
 def _in_its_turn(node: fx.Node, expression: str) -> str:

@@ -57,6 +57,11 @@ def local_of(tensor: Tensor) -> Tensor:
     return (local.wait() if isinstance(local, AsyncCollectiveTensor) else local).detach()
 
 
+def set_local(tensor: Tensor, memory: Tensor) -> None:
+    """Has the tensor, distributed or not, hold that memory from now on."""
+    (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).data = memory
+
+
 def groups_of(placement: Placement) -> int:
     """Into how many groups a placement divides its dim before it cuts each; 0 if it cuts none."""
     if isinstance(placement, _StridedShard):

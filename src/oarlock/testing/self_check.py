@@ -2,6 +2,7 @@
 
 import importlib
 import platform
+import subprocess
 import sys
 from collections.abc import Callable
 
@@ -11,7 +12,7 @@ from torch import nn
 
 import oarlock
 from oarlock.base import host
-from oarlock.base.errors import OarlockError, counted
+from oarlock.base.errors import OarlockError, UnavailableError, counted
 from oarlock.testing.ranks import Ranks
 
 _STEPS = 5
@@ -37,6 +38,19 @@ def run_check(say: Callable[[str], None]) -> bool:
         return False
     say(f"FAILED: two ranks over {wrong[0]} got other weights than one." if wrong else "It works.")
     return not wrong
+
+
+def check_installation() -> None:
+    """Prints what `oarlock check` does, and raises if something is wrong.
+
+    It runs that command, so a script that calls it needs no `__main__` guard.
+    """
+    done = subprocess.run(
+        [sys.executable, "-m", "oarlock", "check"], capture_output=True, text=True
+    )
+    print(done.stdout, end="")
+    if done.returncode:
+        raise UnavailableError(f"oarlock check has failed.\n{done.stdout}{done.stderr}")
 
 
 def _lacks(has_gpu: bool) -> dict[str, str]:

@@ -23,8 +23,9 @@ from torch import Tensor
 
 from oarlock._native import shm
 from oarlock.base.errors import CollectiveMismatchError, UsageError
+from oarlock.base.sites import call_site
 from oarlock.comm.calls import Shape, digest
-from oarlock.comm.describe import call_site, describe_tensor, table
+from oarlock.comm.describe import describe_tensor, table
 from oarlock.comm.lane import Background
 from oarlock.comm.shm.membership import Farewell, Membership, Reason
 from oarlock.comm.staging import Staging

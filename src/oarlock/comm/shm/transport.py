@@ -13,9 +13,9 @@ from torch import Tensor
 
 from oarlock._native import shm
 from oarlock.base.errors import CollectiveMismatchError, UsageError
+from oarlock.base.sites import call_site
 from oarlock.comm import calls
 from oarlock.comm.calls import Call
-from oarlock.comm.describe import call_site
 from oarlock.comm.lane import Lane
 from oarlock.comm.reduce_op import REDUCTIONS, ReduceOp
 from oarlock.comm.shm.mailbox import IN_SIGNAL_HANDLER, Mailbox

@@ -1,0 +1,13 @@
+"""`paddle.distributed.io`."""
+
+from oarlock.engine.static.inference import (
+    fluid_load_inference_model as load_inference_model_distributed,
+)
+from oarlock.engine.static.saving import is_persistable, load_persistables, save_persistables
+
+__all__ = [
+    "is_persistable",
+    "load_inference_model_distributed",
+    "load_persistables",
+    "save_persistables",
+]

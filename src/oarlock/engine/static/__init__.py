@@ -1,0 +1,1 @@
+"""Runs, distributes and saves the programs that users build."""

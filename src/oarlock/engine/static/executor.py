@@ -1,0 +1,149 @@
+"""`Executor`."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oarlock.base.errors import UsageError
+from oarlock.base.places import Place, to_device
+from oarlock.engine.static.compiled import CompiledProgram
+from oarlock.engine.static.cuts import Cuts
+from oarlock.engine.static.inputs import Feeds, state_in, state_names
+from oarlock.engine.static.replicas import Replicas
+from oarlock.engine.static.rewrites import pooling_before_relu
+from oarlock.engine.static.selection import Selection, fetches_in
+from oarlock.program.static.building import NOW, checked_program
+from oarlock.program.static.lod import LoDTensor, to_array
+from oarlock.program.static.parts import function_of
+from oarlock.program.static.program import StaticProgram, store
+from oarlock.program.static.scope import Scope, global_scope
+from oarlock.program.static.sequences import Sequences
+from oarlock.program.static.variable import Variable
+
+#: From a feed and a scope to the results, and the new state by name.
+Runner = Callable[[Any, Scope], tuple[list[Any], Mapping[str, Tensor]]]
+_MOST_PREPARED = 64
+
+
+class Scalar(np.ndarray):
+    """An array of shape `()` that also answers `[0]`, as a loss did up to Paddle 2.4."""
+
+    def __getitem__(self, index: Any) -> Any:
+        is_old_style = self.ndim == 0 and isinstance(index, int) and index == 0
+        return super().__getitem__(() if is_old_style else index)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+
+class Executor:
+    """Runs programs on one place: by default the GPU, if there is one."""
+
+    def __init__(self, place: Place | str | None = None) -> None:
+        self.place = place
+        device = to_device(place or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self._device = torch.empty(0, device=device).device  # which has its number
+        self._prepared: dict[Any, tuple[Selection, Runner]] = {}
+        self._generators = weakref.WeakKeyDictionary[StaticProgram, torch.Generator]()
+        self._is_closed = False
+
+    def run(
+        self,
+        program: StaticProgram | CompiledProgram | None = None,
+        feed: Any = None,
+        fetch_list: Any = None,
+        feed_var_name: str = "feed",
+        fetch_var_name: str = "fetch",
+        scope: Scope | None = None,
+        return_numpy: bool = True,
+        use_program_cache: bool = False,
+        use_prune: bool = False,
+    ) -> list[Any]:
+        """Runs the program once, by default the main one, and returns copies of what is fetched.
+
+        It trains whatever is fetched, unless `use_prune` is set and none of the optimizer's
+        operators is. A parameter is fetched after its update.
+        """
+        if self._is_closed:
+            raise UsageError("This executor has been closed.")
+        given = NOW.main if program is None else program
+        source = given.program if isinstance(given, CompiledProgram) else checked_program(given)
+        fetches, scope = tuple(fetches_in(fetch_list)), scope or global_scope()
+        key = given, source.version, fetches, not use_prune or None in fetches
+        selection, runner = self._prepared.get(key) or self._prepare(source, key)
+        for name in feed if isinstance(feed, Mapping) else ():
+            if getattr(selection.block.variables.get(name), "persistable", False):
+                source.set_state_dict({name: feed[name]}, scope)
+        if source.random_seed:
+            runner = self._seeded(source)(runner)
+        if not torch.is_grad_enabled():  # the program decides what is differentiated
+            runner = torch.inference_mode(False)(runner)
+        results, updates = runner({} if feed is None else feed, scope)
+        for name, value in updates.items():
+            if source.is_startup:
+                (scope.find_var(name) or scope.var(name)).tensor.value = value.detach()
+            else:
+                store(scope, name, value.detach())
+        return _fetched(selection.fetched, results, return_numpy)
+
+    def close(self) -> None:
+        """Frees what it has prepared. It cannot run again."""
+        self._is_closed = True
+        self._prepared.clear()
+
+    def _prepare(self, program: StaticProgram, key: Any) -> tuple[Selection, Runner]:
+        given, _, fetches, trains = key
+        selection = Selection.of(program, [name for name in fetches if name], trains)
+        places = (
+            given.devices(self._device) if isinstance(given, CompiledProgram) else [self._device]
+        )
+        if cuts := Cuts.of(selection, len(places)):
+            from oarlock.engine.static.partitioned import Partitioned  # late: it loads DTensor
+
+            runner: Runner = Partitioned(program, selection, cuts, self._device)
+        elif len(places) > 1 or getattr(given, "is_data_parallel", False):
+            runner = Replicas(selection, places, given.averages)
+        else:
+            runner = _alone(selection, self._device)
+        if len(self._prepared) == _MOST_PREPARED:
+            del self._prepared[next(iter(self._prepared))]
+        return self._prepared.setdefault(key, (selection, runner))
+
+    @contextlib.contextmanager
+    def _seeded(self, program: StaticProgram) -> Iterator[None]:
+        """A startup program draws the same again. Any other goes on in each run."""
+        if program not in self._generators or program.is_startup:
+            self._generators[program] = torch.Generator().manual_seed(program.random_seed)
+        with torch.random.fork_rng([self._device] * (self._device.type == "cuda")):
+            torch.manual_seed(int(torch.randint(2**62, (), generator=self._generators[program])))
+            yield
+
+
+def _alone(selection: Selection, device: torch.device) -> Runner:
+    function, feeds, names = (
+        function_of(pooling_before_relu(selection.whole())),
+        Feeds(selection),
+        state_names(selection),
+    )
+    return lambda feed, scope: function(feeds.inputs(feed, device) | state_in(scope, names, device))
+
+
+def _fetched(variables: Sequence[Variable], results: list[Any], as_arrays: bool) -> list[Any]:
+    lods, fetched = iter(results[len(variables) :]), list[Any]()
+    for variable, tensor in zip(variables, results, strict=False):
+        lod: Sequences | None = next(lods) if variable.lod else None
+        levels = lod.levels if lod and tensor.shape[:1] == (lod.rows,) else ()
+        if not as_arrays:
+            fetched.append(LoDTensor(tensor.detach().to("cpu", copy=True), levels))
+        elif levels:
+            raise UsageError(
+                f"{variable.name} has a LoD, which an array lacks. Pass return_numpy=False."
+            )
+        else:
+            fetched.append(to_array(tensor) if tensor.dim() else to_array(tensor).view(Scalar))
+    return fetched

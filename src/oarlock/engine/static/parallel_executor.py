@@ -1,0 +1,48 @@
+"""`ParallelExecutor`."""
+
+from typing import Any
+
+from oarlock.base.places import cpu_places, cuda_places
+from oarlock.engine.static.compiled import BuildStrategy, CompiledProgram, ExecutionStrategy
+from oarlock.engine.static.executor import Executor
+from oarlock.program.static.building import NOW
+from oarlock.program.static.program import StaticProgram
+from oarlock.program.static.scope import Scope, global_scope
+
+
+class ParallelExecutor:
+    """An `Executor` of one program `with_data_parallel`, on all GPUs or on `CPU_NUM` CPUs."""
+
+    def __init__(
+        self,
+        use_cuda: bool,
+        loss_name: str | None = None,
+        main_program: StaticProgram | None = None,
+        share_vars_from: "ParallelExecutor | None" = None,
+        exec_strategy: ExecutionStrategy | None = None,
+        build_strategy: BuildStrategy | None = None,
+        num_trainers: int = 1,
+        trainer_id: int = 0,
+        scope: Scope | None = None,
+    ) -> None:
+        places, compiled = (
+            cuda_places() if use_cuda else cpu_places(),
+            CompiledProgram(main_program or NOW.main),
+        )
+        self._program = compiled.with_data_parallel(loss_name, build_strategy, places=places)
+        self._executor, self.device_count = Executor(places[0]), len(places)
+        self._scope: Scope = scope or (
+            share_vars_from._scope if share_vars_from else global_scope()
+        )
+
+    def run(
+        self, fetch_list: Any, feed: Any = None, feed_dict: Any = None, return_numpy: bool = True
+    ) -> list[Any]:
+        feed, options = (
+            feed_dict if feed is None else feed,
+            {"scope": self._scope, "return_numpy": return_numpy},
+        )
+        return self._executor.run(self._program, feed, fetch_list, **options)  # type: ignore[arg-type]
+
+    def drop_local_exe_scopes(self) -> None:
+        """There are none: a run frees each value after its last use."""

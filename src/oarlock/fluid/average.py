@@ -1,0 +1,5 @@
+"""`paddle.fluid.average`."""
+
+from oarlock.layers.measures.metrics import WeightedAverage
+
+__all__ = ["WeightedAverage"]

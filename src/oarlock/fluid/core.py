@@ -1,0 +1,32 @@
+"""What old programs import from `paddle.fluid.core`."""
+
+from oarlock.base.places import (
+    CPUPlace,
+    CUDAPinnedPlace,
+    CUDAPlace,
+    CustomPlace,
+    IPUPlace,
+    MLUPlace,
+    NPUPlace,
+    XPUPlace,
+    get_cuda_device_count,
+    is_compiled_with_cuda,
+)
+from oarlock.program.static.lod import LoDTensor, LoDTensorArray
+from oarlock.program.static.scope import Scope
+
+__all__ = [
+    "CPUPlace",
+    "CUDAPinnedPlace",
+    "CUDAPlace",
+    "CustomPlace",
+    "IPUPlace",
+    "LoDTensor",
+    "LoDTensorArray",
+    "MLUPlace",
+    "NPUPlace",
+    "Scope",
+    "XPUPlace",
+    "get_cuda_device_count",
+    "is_compiled_with_cuda",
+]

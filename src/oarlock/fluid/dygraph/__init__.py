@@ -1,0 +1,64 @@
+"""PyTorch's eager mode, with the layers of `paddle.fluid.dygraph`."""
+
+from oarlock.base.eager import grad, no_grad, to_variable
+from oarlock.fluid.dygraph import base, nn
+from oarlock.layers.eager.layer import Layer, load_dygraph, save_dygraph
+from oarlock.layers.eager.nn import (
+    BatchNorm,
+    BilinearTensorProduct,
+    Conv2D,
+    Conv2DTranspose,
+    Conv3D,
+    Conv3DTranspose,
+    Dropout,
+    Embedding,
+    Flatten,
+    GroupNorm,
+    GRUUnit,
+    InstanceNorm,
+    LayerList,
+    LayerNorm,
+    Linear,
+    ParameterList,
+    Pool2D,
+    PRelu,
+    Sequential,
+)
+from oarlock.program.static.building import in_dynamic_mode as enabled
+from oarlock.program.static.modes import disable_static as enable_dygraph
+from oarlock.program.static.modes import enable_static as disable_dygraph
+from oarlock.program.static.modes import guard
+
+__all__ = [
+    "BatchNorm",
+    "BilinearTensorProduct",
+    "Conv2D",
+    "Conv2DTranspose",
+    "Conv3D",
+    "Conv3DTranspose",
+    "Dropout",
+    "Embedding",
+    "Flatten",
+    "GRUUnit",
+    "GroupNorm",
+    "InstanceNorm",
+    "Layer",
+    "LayerList",
+    "LayerNorm",
+    "Linear",
+    "PRelu",
+    "ParameterList",
+    "Pool2D",
+    "Sequential",
+    "base",
+    "disable_dygraph",
+    "enable_dygraph",
+    "enabled",
+    "grad",
+    "guard",
+    "load_dygraph",
+    "nn",
+    "no_grad",
+    "save_dygraph",
+    "to_variable",
+]

@@ -1,0 +1,17 @@
+"""`paddle.fluid.dygraph.base`."""
+
+from oarlock.base.eager import grad, no_grad, to_variable
+from oarlock.program.static.building import in_dynamic_mode as enabled
+from oarlock.program.static.modes import disable_static as enable_dygraph
+from oarlock.program.static.modes import enable_static as disable_dygraph
+from oarlock.program.static.modes import guard
+
+__all__ = [
+    "disable_dygraph",
+    "enable_dygraph",
+    "enabled",
+    "grad",
+    "guard",
+    "no_grad",
+    "to_variable",
+]

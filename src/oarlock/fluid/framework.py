@@ -1,0 +1,41 @@
+"""What old programs import from `paddle.fluid.framework`."""
+
+from oarlock.base.flags import get_flags, set_flags
+from oarlock.base.places import cpu_places, cuda_pinned_places, cuda_places, is_compiled_with_cuda
+from oarlock.base.versions import require_version
+from oarlock.program.static.block import Block, Operator
+from oarlock.program.static.building import (
+    default_main_program,
+    default_startup_program,
+    device_guard,
+    name_scope,
+    program_guard,
+    switch_main_program,
+    switch_startup_program,
+)
+from oarlock.program.static.building import in_dynamic_mode as in_dygraph_mode
+from oarlock.program.static.program import StaticProgram as Program
+from oarlock.program.static.variable import Parameter, Variable
+
+__all__ = [
+    "Block",
+    "Operator",
+    "Parameter",
+    "Program",
+    "Variable",
+    "cpu_places",
+    "cuda_pinned_places",
+    "cuda_places",
+    "default_main_program",
+    "default_startup_program",
+    "device_guard",
+    "get_flags",
+    "in_dygraph_mode",
+    "is_compiled_with_cuda",
+    "name_scope",
+    "program_guard",
+    "require_version",
+    "set_flags",
+    "switch_main_program",
+    "switch_startup_program",
+]

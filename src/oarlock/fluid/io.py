@@ -1,0 +1,60 @@
+"""`paddle.fluid.io`."""
+
+from oarlock.engine.static.feeder import DataLoader, PyReader
+from oarlock.engine.static.inference import fluid_load_inference_model as load_inference_model
+from oarlock.engine.static.inference import fluid_save_inference_model as save_inference_model
+from oarlock.engine.static.saving import (
+    is_belong_to_optimizer,
+    is_parameter,
+    is_persistable,
+    load,
+    load_params,
+    load_persistables,
+    load_program_state,
+    load_vars,
+    save,
+    save_params,
+    save_persistables,
+    save_vars,
+    set_program_state,
+)
+from oarlock.layers.readers import (
+    batch,
+    buffered,
+    cache,
+    chain,
+    compose,
+    firstn,
+    map_readers,
+    shuffle,
+    xmap_readers,
+)
+
+__all__ = [
+    "DataLoader",
+    "PyReader",
+    "batch",
+    "buffered",
+    "cache",
+    "chain",
+    "compose",
+    "firstn",
+    "is_belong_to_optimizer",
+    "is_parameter",
+    "is_persistable",
+    "load",
+    "load_inference_model",
+    "load_params",
+    "load_persistables",
+    "load_program_state",
+    "load_vars",
+    "map_readers",
+    "save",
+    "save_inference_model",
+    "save_params",
+    "save_persistables",
+    "save_vars",
+    "set_program_state",
+    "shuffle",
+    "xmap_readers",
+]

@@ -1,0 +1,4 @@
+"""`paddle.fluid.optimizer`."""
+
+from oarlock.layers.training.optimizers import *
+from oarlock.layers.training.optimizers import __all__ as __all__

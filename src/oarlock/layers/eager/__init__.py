@@ -1,0 +1,1 @@
+"""Paddle's `dygraph`, which is PyTorch's eager mode."""

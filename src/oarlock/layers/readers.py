@@ -1,0 +1,130 @@
+"""A reader is a function that returns a fresh iterator of samples. These make one from others."""
+
+import functools
+import itertools
+import queue
+import random
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from oarlock.base.errors import ArgumentError
+
+__all__ = ["batch", "buffered", "cache", "chain", "compose", "firstn", "map_readers", "shuffle"]
+__all__ += ["xmap_readers"]
+
+Reader = Callable[[], Iterable[Any]]
+
+
+def batch(reader: Reader, batch_size: int, drop_last: bool = False) -> Reader:
+    """Lists of so many samples.
+
+    >>> list(batch(lambda: range(5), 2)())
+    [[0, 1], [2, 3], [4]]
+    """
+    if (size := int(batch_size)) < 1:
+        raise ArgumentError(f"A size must be 1 or more, not {batch_size}.")
+
+    def batches() -> Iterator[list[Any]]:
+        samples = iter(reader())
+        while len(chunk := list(itertools.islice(samples, size))) >= (size if drop_last else 1):
+            yield chunk
+
+    return batches
+
+
+def shuffle(reader: Reader, buf_size: int) -> Reader:
+    """Shuffles each run of so many samples, with Python's `random`."""
+    runs = batch(reader, buf_size)
+
+    def shuffled() -> Iterator[Any]:
+        for run in runs():
+            random.shuffle(run)
+            yield from run
+
+    return shuffled
+
+
+def firstn(reader: Reader, n: int) -> Reader:
+    """Only the first `n`."""
+    return lambda: itertools.islice(reader(), n)
+
+
+def chain(*readers: Reader) -> Reader:
+    """One after another."""
+    return lambda: itertools.chain.from_iterable(each() for each in readers)
+
+
+def compose(*readers: Reader, check_alignment: bool = True) -> Reader:
+    """Side by side, as flat tuples. By default they must be equally long."""
+    return lambda: (
+        tuple(field for each in samples for field in (each if isinstance(each, tuple) else (each,)))
+        for samples in zip(*(each() for each in readers), strict=check_alignment)
+    )
+
+
+def map_readers(func: Callable[..., Any], *readers: Reader) -> Reader:
+    """`func` of a sample from each."""
+    return lambda: map(func, *(each() for each in readers))
+
+
+def cache(reader: Reader) -> Reader:
+    """Reads it once, and then from memory."""
+    samples = functools.cache(lambda: tuple(reader()))
+    return lambda: iter(samples())
+
+
+def buffered(reader: Reader, size: int) -> Reader:
+    """A thread reads up to so many samples ahead. Its error is raised here."""
+
+    def ahead() -> Iterator[Any]:
+        waiting, is_unwanted = (
+            queue.Queue[tuple[Any, Exception | None]](max(size, 1)),
+            threading.Event(),
+        )
+
+        def read() -> None:
+            ending: Exception = StopIteration()
+            try:
+                for sample in reader():
+                    waiting.put((sample, None))
+                    if is_unwanted.is_set():
+                        return
+            except Exception as error:
+                ending = error
+            waiting.put((None, ending))
+
+        threading.Thread(target=read, name="oarlock reader", daemon=True).start()
+        try:
+            while (item := waiting.get())[1] is None:
+                yield item[0]
+        finally:
+            is_unwanted.set()
+            while not waiting.empty():
+                waiting.get()
+        if not isinstance(item[1], StopIteration):
+            raise item[1]
+
+    return ahead
+
+
+def xmap_readers(
+    mapper: Callable[[Any], Any],
+    reader: Reader,
+    process_num: int,
+    buffer_size: int,
+    order: bool = False,
+) -> Reader:
+    """`mapper` of each sample, on so many threads. The order is always kept."""
+
+    def mapped() -> Iterator[Any]:
+        with ThreadPoolExecutor(process_num) as threads:
+            futures = (threads.submit(mapper, each) for each in reader())
+            pending = deque(itertools.islice(futures, max(buffer_size, process_num)))
+            while pending:
+                yield pending.popleft().result()
+                pending.extend(itertools.islice(futures, 1))
+
+    return mapped

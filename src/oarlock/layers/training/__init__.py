@@ -1,0 +1,1 @@
+"""Gradients, and all that turns them into updates."""

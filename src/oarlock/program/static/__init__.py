@@ -1,0 +1,1 @@
+"""Programs that users build call by call, as in Paddle's static mode."""

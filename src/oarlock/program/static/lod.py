@@ -1,0 +1,109 @@
+"""A batch of sequences as one unpadded tensor, with the offsets at which they begin."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oarlock.base.eager import to_variable
+from oarlock.base.errors import ArgumentError, UsageError
+from oarlock.base.places import Place, to_device
+
+#: For each level, the offsets into the next; the last are into the rows.
+Offsets: TypeAlias = Sequence[Sequence[int]]
+
+
+class Share(Protocol):
+    """This rank's part of a tensor."""
+
+    @property
+    def shape(self) -> Sequence[int]: ...
+
+    def gathered(self) -> Tensor: ...
+
+
+class LoDTensor:
+    """A tensor and its levels of offsets. `np.array` reads it."""
+
+    def __init__(self, value: Tensor | Share | None = None, lod: Offsets = ()) -> None:
+        self.value, self._lod = value, lod
+
+    def whole(self) -> Tensor:
+        """If the ranks have shared it out, they must all ask."""
+        if self.value is None:
+            raise UsageError("This tensor has no value yet. Run the startup program first.")
+        return self.value if isinstance(self.value, Tensor) else self.value.gathered()
+
+    def set(self, array: Any, place: Place | str | None = None) -> None:
+        """Takes a copy."""
+        self.value = to_variable(array).detach().to(to_device(place or "cpu"), copy=True)
+
+    def shape(self) -> list[int]:
+        return [] if self.value is None else list(self.value.shape)
+
+    def lod(self) -> list[list[int]]:
+        return [list(level) for level in self._lod]
+
+    def set_lod(self, lod: Offsets) -> None:
+        self._lod = [list(map(int, level)) for level in lod]
+
+    def recursive_sequence_lengths(self) -> list[list[int]]:
+        return [[end - start for start, end in itertools.pairwise(x)] for x in self._lod]
+
+    def set_recursive_sequence_lengths(self, recursive_sequence_lengths: Offsets) -> None:
+        self.set_lod([[0, *itertools.accumulate(each)] for each in recursive_sequence_lengths])
+
+    def has_valid_recursive_sequence_lengths(self) -> bool:
+        counts = [*(len(level) - 1 for level in self._lod[1:]), *(self.shape() or [0])[:1]]
+        return all(
+            [*level[:1], *level[-1:]] == [0, count] and list(level) == sorted(level)
+            for level, count in zip(self._lod, counts, strict=False)
+        )
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(to_array(self.whole()), dtype)
+
+    def __repr__(self) -> str:
+        return f"LoDTensor({self.value}, lod={self.lod()})"
+
+
+class LoDTensorArray(list[LoDTensor]):
+    """A list of `LoDTensor`s."""
+
+
+def to_array(tensor: Tensor) -> np.ndarray:
+    """A copy."""
+    tensor = tensor.to_dense() if tensor.is_sparse else tensor
+    return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy(force=True).copy()
+
+
+def create_lod_tensor(data: Any, recursive_seq_lens: Offsets, place: Place | str) -> LoDTensor:
+    """From an array with a row for each step, or from a list of sequences.
+
+    >>> create_lod_tensor([[1, 2], [3]], [[2, 1]], "cpu").lod()
+    [[0, 2, 3]]
+    """
+    if isinstance(data, list):
+        if [[len(each) for each in data]] != [list(level) for level in recursive_seq_lens]:
+            raise ArgumentError(f"The lists do not have the lengths {recursive_seq_lens}.")
+        rows = np.array([step for each in data for step in each])
+        data = rows[:, None] if rows.ndim == 1 else rows
+    tensor = LoDTensor()
+    tensor.set(np.asarray(data) if isinstance(data, LoDTensor) else data, place)
+    tensor.set_recursive_sequence_lengths(recursive_seq_lens)
+    if not tensor.has_valid_recursive_sequence_lengths():
+        raise ArgumentError(
+            f"The lengths {recursive_seq_lens} do not fit the shape {tensor.shape()}."
+        )
+    return tensor
+
+
+def create_random_int_lodtensor(
+    recursive_seq_lens: Offsets, base_shape: Sequence[int], place: Place | str, low: int, high: int
+) -> LoDTensor:
+    """Each step has `base_shape`, and values from `low` to `high`, both included."""
+    values = torch.randint(low, high + 1, (sum(recursive_seq_lens[-1]), *base_shape))
+    return create_lod_tensor(values, recursive_seq_lens, place)

@@ -1,0 +1,35 @@
+"""Switching between static and eager mode."""
+
+import contextlib
+from collections.abc import Iterator
+
+from oarlock.base.places import Place, to_device
+from oarlock.program.static.building import NOW
+from oarlock.program.static.modules import follow_modules
+
+_following = contextlib.ExitStack()
+
+
+def enable_static() -> None:
+    """From now on, layers append to programs and compute nothing."""
+    if not NOW.is_static:
+        _following.enter_context(follow_modules())
+    NOW.is_static = True
+
+
+def disable_static(place: Place | str | None = None) -> None:
+    """From now on, layers compute at once, and make their tensors on that place."""
+    _following.close()
+    NOW.is_static, NOW.device = False, NOW.device if place is None else to_device(place)
+
+
+@contextlib.contextmanager
+def guard(place: Place | str | None = None) -> Iterator[None]:
+    """Eager mode, inside a `with`."""
+    was_static, device = NOW.is_static, NOW.device
+    disable_static(place)
+    try:
+        yield
+    finally:
+        NOW.device = device
+        enable_static() if was_static else disable_static()

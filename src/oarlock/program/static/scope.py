@@ -1,0 +1,68 @@
+"""Where persistable variables keep their values between runs."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from oarlock.base.errors import ArgumentTypeError
+from oarlock.program.static.lod import LoDTensor
+
+
+class Slot:
+    """A scope's variable."""
+
+    def __init__(self) -> None:
+        self.tensor = LoDTensor()
+
+    def get_tensor(self) -> LoDTensor:
+        return self.tensor
+
+
+class Scope:
+    """Values by name. A scope also sees those of its parents."""
+
+    def __init__(self) -> None:
+        self._slots: dict[str, Slot] = {}
+        self._parent: Scope | None = None
+        self._kids: list[Scope] = []
+
+    def var(self, name: str) -> Slot:
+        """This scope's own, which is made if need be."""
+        return self._slots.setdefault(name, Slot())
+
+    def find_var(self, name: str) -> Slot | None:
+        return self._slots.get(name) or (self._parent.find_var(name) if self._parent else None)
+
+    def local_var_names(self) -> list[str]:
+        return list(self._slots)
+
+    def erase(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._slots.pop(name, None)
+
+    def new_scope(self) -> "Scope":
+        self._kids.append(kid := Scope())
+        kid._parent = self
+        return kid
+
+    def drop_kids(self) -> None:
+        self._kids.clear()
+
+
+_scopes = [Scope()]
+
+
+def global_scope() -> Scope:
+    """The one that runs use, unless they are given another."""
+    return _scopes[-1]
+
+
+@contextlib.contextmanager
+def scope_guard(scope: Scope) -> Iterator[None]:
+    """Makes that the global scope, inside a `with`."""
+    if not isinstance(scope, Scope):
+        raise ArgumentTypeError(f"Expected a Scope, not a {type(scope).__name__}.")
+    _scopes.append(scope)
+    try:
+        yield
+    finally:
+        _scopes.pop()

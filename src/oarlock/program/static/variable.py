@@ -1,0 +1,200 @@
+"""`Variable`: stands for a tensor while a program is built. Calls on it are recorded."""
+
+import functools
+import numbers
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oarlock.base.dtypes import DTypeLike, to_torch_dtype
+from oarlock.base.errors import NoValueError
+from oarlock.program.program import TensorType
+
+if TYPE_CHECKING:
+    from oarlock.program.static.block import Block
+
+FREE = -1
+_OF_SIZES = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+_ARITHMETIC = (*_OF_SIZES, "matmul", "and", "or", "xor")
+_OTHER_OPERATORS = ("lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "invert")
+OPERATORS = [getattr(operator, f"__{each}__") for each in (*_ARITHMETIC, *_OTHER_OPERATORS)]
+_READ_VALUES = ("item", "tolist", "numpy", "backward", "register_hook")
+
+
+def _record(function: Any, *args: Any, **kwargs: Any) -> Any:
+    from oarlock.program.static.torch_calls import record_torch_call  # late: it makes Variables
+
+    return record_torch_call(function, args, kwargs)
+
+
+class FreeSize(int):
+    """The -1 of a free axis. An operator that is given it gets the real size."""
+
+    function: Callable[..., Any]
+    args: Sequence[Any]
+
+    def __new__(cls, function: Callable[..., Any], *args: Any) -> "FreeSize":
+        size = super().__new__(cls, FREE)
+        size.function, size.args = function, args
+        return size
+
+    def __float__(self) -> float:
+        raise NoValueError("A free axis has no size until its program runs.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (FREE,)
+
+
+class Variable:
+    """It has a `name`, a `shape` with -1 for free axes, a `dtype`, and the methods of a tensor."""
+
+    __array_ufunc__ = None  # so that `array + variable` comes here
+    __hash__ = object.__hash__
+    device, is_nested, is_cuda = torch.device("cpu"), False, False  # modules ask
+
+    def __init__(self, block: "Block", name: str, type: TensorType | None) -> None:
+        """Without a type it is no tensor, but such as a LoD or the device."""
+        self.block, self.name, self.tensor_type = block, name, type
+        self.persistable, self.is_data, self._stops = False, False, False
+        #: The name of the variable that holds its offsets, and their levels.
+        self.lod: str | None = None
+        self.lod_level = 0
+        #: For an optimizer's state: the parameter whose shape, and so whose cut, it has.
+        self.follows: str | None = None
+        self.error_clip: Any = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        sizes = enumerate(self.tensor_type.shape if self.tensor_type else ())
+        return tuple(FreeSize(Tensor.size, self, dim) if x == FREE else x for dim, x in sizes)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        assert self.tensor_type is not None
+        return self.tensor_type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def T(self) -> "Variable":  # noqa: N802
+        return self.permute(*reversed(range(self.ndim)))  # type: ignore[no-any-return]
+
+    @property
+    def mT(self) -> "Variable":  # noqa: N802
+        return self.transpose(-2, -1)  # type: ignore[no-any-return]
+
+    @property
+    def data(self) -> "Variable":
+        return self.detach()  # type: ignore[no-any-return]
+
+    @property
+    def stop_gradient(self) -> bool:
+        """No gradient flows to it, or through it."""
+        return self._stops
+
+    @stop_gradient.setter
+    def stop_gradient(self, stops: bool) -> None:
+        self._stops = bool(stops)
+        self.block.stop_gradient_at(self.name, self._stops)
+
+    @property
+    def requires_grad(self) -> bool:
+        return not self._stops
+
+    def astype(self, dtype: DTypeLike) -> "Variable":
+        return self.to(to_torch_dtype(dtype))  # type: ignore[no-any-return]
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Any,
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        return _record(func, *args, **(kwargs or {}))
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _READ_VALUES:
+            self._refuse(f"{name}() needs its value. Fetch it, with Executor.run")
+        if name.startswith("_") or not callable(method := getattr(Tensor, name, None)):
+            raise AttributeError(f"A Variable has no attribute {name!r}.")
+        return functools.partial(_record, method, self)
+
+    def __getitem__(self, index: Any) -> "Variable":
+        return _record(Tensor.__getitem__, self, index)  # type: ignore[no-any-return]
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        _record(Tensor.__setitem__, self, index, value)
+
+    def __len__(self) -> int:
+        if self.shape[:1] in ((), (FREE,)):
+            self._refuse("it has no len(). Use shape[0]")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Variable"]:
+        if self.shape[:1] == (FREE,):
+            self._refuse("Python cannot loop over its free axis. Use while_loop")
+        return iter(list(self.unbind(0)))
+
+    def __bool__(self) -> bool:
+        self._refuse("a Python `if` or `while` cannot branch on it. Use cond or while_loop")
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.tensor_type}"
+
+    def _refuse(self, why: str) -> NoReturn:
+        raise NoValueError(f"{self.name} has no value until its program runs, so {why}.")
+
+    if TYPE_CHECKING:
+
+        def __add__(self, other: Any) -> "Variable": ...
+
+
+class Parameter(Variable):
+    """A persistable `Variable` with the fields of its `ParamAttr`."""
+
+    def __init__(self, block: "Block", name: str, type: TensorType) -> None:
+        super().__init__(block, name, type)
+        self.persistable, self.need_clip = True, True
+        self.optimize_attr = {"learning_rate": 1.0}
+        self.regularizer: Any = None
+        self.gradient_clip_attr: Any = None
+        #: The dim along which `split` has cut it, and into how many parts.
+        self.cut: tuple[int, int] | None = None
+
+    @property
+    def trainable(self) -> bool:
+        return not self.stop_gradient
+
+    @trainable.setter
+    def trainable(self, trains: bool) -> None:
+        self.stop_gradient = not trains
+
+
+def _operator(apply: Callable[..., Any], function: Any, operands: Any, step: int) -> Any:
+    def method(self: Any, *others: Any) -> Any:
+        if not all(isinstance(each, operands) for each in others):
+            return NotImplemented
+        return apply(function, *(self, *others)[::step])
+
+    return method
+
+
+def _add_operators(kind: type, names: Sequence[str], apply: Any, operands: Any) -> None:
+    for name in names:
+        function = getattr(operator, f"__{name}__")
+        setattr(kind, f"__{name}__", _operator(apply, function, operands, 1))
+        if name in _ARITHMETIC:
+            setattr(kind, f"__r{name}__", _operator(apply, function, operands, -1))
+
+
+_OPERANDS = Variable, Tensor, np.ndarray, numbers.Number
+_add_operators(Variable, (*_ARITHMETIC, *_OTHER_OPERATORS), _record, _OPERANDS)
+_add_operators(FreeSize, (*_OF_SIZES, "neg"), FreeSize, numbers.Real)

@@ -1,0 +1,49 @@
+"""`paddle.static`: programs that are built first, and then run."""
+
+import oarlock.distributed  # noqa: F401  which puts the flags into effect, and registers shm
+from oarlock.base.places import cpu_places, cuda_places
+from oarlock.engine.static.compiled import BuildStrategy, CompiledProgram
+from oarlock.engine.static.executor import Executor
+from oarlock.engine.static.inference import load_inference_model, save_inference_model
+from oarlock.engine.static.saving import load, load_program_state, save, set_program_state
+from oarlock.layers.training.backward import append_backward, gradients
+from oarlock.program.static.building import (
+    default_main_program,
+    default_startup_program,
+    device_guard,
+    name_scope,
+    program_guard,
+)
+from oarlock.program.static.program import StaticProgram as Program
+from oarlock.program.static.scope import Scope, global_scope, scope_guard
+from oarlock.program.static.state import data
+from oarlock.program.static.variable import Variable
+from oarlock.static import nn
+
+__all__ = [
+    "BuildStrategy",
+    "CompiledProgram",
+    "Executor",
+    "Program",
+    "Scope",
+    "Variable",
+    "append_backward",
+    "cpu_places",
+    "cuda_places",
+    "data",
+    "default_main_program",
+    "default_startup_program",
+    "device_guard",
+    "global_scope",
+    "gradients",
+    "load",
+    "load_inference_model",
+    "load_program_state",
+    "name_scope",
+    "nn",
+    "program_guard",
+    "save",
+    "save_inference_model",
+    "scope_guard",
+    "set_program_state",
+]

@@ -1,0 +1,211 @@
+"""Runs under Paddle 2.6, which has dropped `fluid` but still has its kernels.
+
+`curves FILE` records tests/static/curves.py. `files FOLDER` trades a program's files.
+"""
+
+import contextlib
+import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import paddle
+from paddle import base, static
+from paddle.base.layer_helper import LayerHelper
+from paddle.optimizer import lr
+
+sys.path.append(str(Path(__file__).parents[1] / "static"))
+import curves
+
+paddle.enable_static()
+
+
+def kernel(type, inputs, outputs=("Out",), dtype="float32", **attrs):
+    helper = LayerHelper(f"{type}_op")
+    made = {name: helper.create_variable_for_type_inference(dtype) for name in outputs}
+    given = {name: each for name, each in inputs.items() if each is not None}
+    helper.append_op(type=type, inputs=given, outputs=made, attrs=attrs)
+    return made[outputs[0]]
+
+
+def fc(input, size, num_flatten_dims=1, param_attr=None, bias_attr=None, act=None):
+    return static.nn.fc(input, size, num_flatten_dims, param_attr, bias_attr, act)
+
+
+def embedding(input, size, is_sparse=False):
+    table = LayerHelper("embedding").create_parameter(paddle.ParamAttr(), size, "float32")
+    return kernel("lookup_table", {"Ids": input, "W": table}, is_sparse=is_sparse)
+
+
+def pool2d(input, size, kind, stride=1, padding=0, global_pooling=False, **attrs):
+    attrs |= (
+        {"padding_algorithm": padding} if isinstance(padding, str) else {"paddings": [padding] * 2}
+    )
+    sizes = {"ksize": [size] * 2, "strides": [stride] * 2, "global_pooling": global_pooling}
+    return kernel("pool2d", {"X": input}, pooling_type=kind, **sizes, **attrs)
+
+
+def recurrent(type, input, shapes, first, outputs, **attrs):
+    helper = LayerHelper(type)
+    weight, bias = (
+        helper.create_parameter(paddle.ParamAttr(), shape, "float32", is_bias=bool(index))
+        for index, shape in enumerate(shapes)
+    )
+    return kernel(type, {"Input": input, "Weight": weight, "Bias": bias, **first}, outputs, **attrs)
+
+
+def dynamic_lstm(input, size, h_0=None, c_0=None, use_peepholes=True, **attrs):
+    shapes = [size // 4, size], [1, size // 4 * (7 if use_peepholes else 4)]
+    outputs, first = ("Hidden", "Cell", "BatchGate", "BatchCellPreAct"), {"H0": h_0, "C0": c_0}
+    return [recurrent("lstm", input, shapes, first, outputs, use_peepholes=use_peepholes, **attrs)]
+
+
+def dynamic_gru(input, size, h_0=None, **attrs):
+    outputs = "Hidden", "BatchGate", "BatchResetHiddenPrev", "BatchHidden"
+    return recurrent("gru", input, ([size, 3 * size], [1, 3 * size]), {"H0": h_0}, outputs, **attrs)
+
+
+def elementwise(type):
+    return lambda x, y, axis=-1: kernel(type, {"X": x, "Y": y}, axis=axis)
+
+
+def reduction(type):
+    return lambda x, dim, keep_dim: kernel(type, {"X": x}, dim=dim, keep_dim=keep_dim)
+
+
+def loss(type, scores, target, outputs):
+    return lambda x, label, **attrs: kernel(type, {scores: x, target: label}, outputs, **attrs)
+
+
+def increment(x, in_place):
+    return x + 1
+
+
+OWN = {
+    **{
+        each.__name__: each
+        for each in (fc, embedding, pool2d, dynamic_lstm, dynamic_gru, increment)
+    },
+    **{name: lambda x, name=name: kernel(name, {"X": x}) for name in curves.ACTIVATIONS.split()},
+    **{name: elementwise(name) for name in curves.CASES if name.startswith("elementwise_")},
+    **{name: reduction(name) for name in curves.CASES if name.startswith("reduce_")},
+    "cross_entropy": loss("cross_entropy", "X", "Label", ["Y"]),
+    "softmax_with_cross_entropy": loss(
+        "softmax_with_cross_entropy", "Logits", "Label", ["Loss", "Softmax"]
+    ),
+    "sigmoid_cross_entropy_with_logits": loss(
+        "sigmoid_cross_entropy_with_logits", "X", "Label", ["Out"]
+    ),
+    "huber_loss": lambda x, y, delta: kernel(
+        "huber_loss", {"X": x, "Y": y}, ["Out", "Residual"], delta=delta
+    ),
+    "dropout": lambda x, p, is_test: kernel(
+        "dropout", {"X": x}, ["Out", "Mask"], dropout_prob=p, is_test=is_test
+    ),
+    "matmul": lambda x, y, first=False, second=False, alpha=1.0: kernel(
+        "matmul", {"X": x, "Y": y}, transpose_X=first, transpose_Y=second, alpha=alpha
+    ),
+    "mul": lambda x, y, dims: kernel("mul", {"X": x, "Y": y}, x_num_col_dims=dims),
+    "one_hot": lambda x, depth: paddle.nn.functional.one_hot(x.squeeze(-1), depth),
+    "pad": lambda x, paddings, value: kernel("pad", {"X": x}, paddings=paddings, pad_value=value),
+    "split": lambda x, sections: paddle.split(x, sections, -1),
+    "expand": paddle.tile,
+    "sums": paddle.add_n,
+    "fill_constant": paddle.tensor.fill_constant,
+    "exponential_decay": lambda rate, steps, decay: lr.ExponentialDecay(rate, decay ** (1 / steps)),
+    "natural_exp_decay": lambda rate, steps, decay: lr.NaturalExpDecay(rate, decay / steps),
+    "inverse_time_decay": lambda rate, steps, decay: lr.InverseTimeDecay(rate, decay / steps),
+    "polynomial_decay": lr.PolynomialDecay,
+    "piecewise_decay": lr.PiecewiseDecay,
+    "linear_lr_warmup": lr.LinearWarmup,
+}
+
+
+class Layers:
+    def __getattr__(self, name):
+        homes = static.nn, static.nn.common, paddle, paddle.nn.functional
+        return OWN.get(name) or next(getattr(each, name) for each in homes if hasattr(each, name))
+
+
+def put_sparse_adam_in_step():
+    """Unlike the dense kernel, and the documented formula, it multiplies the powers before use."""
+    block = static.default_main_program().global_block()
+    for op in block.ops:
+        if op.type == "adam" and block.var(*op.input("Grad")).type.name == "SELECTED_ROWS":
+            for name in (*op.input("Beta1Pow"), *op.input("Beta2Pow")):
+                tensor = static.global_scope().find_var(name).get_tensor()
+                tensor.set(np.ones(1, "float32"), paddle.CPUPlace())
+
+
+class Executor(static.Executor):
+    def run(self, program, feed=None, fetch_list=None):
+        results = super().run(program, feed, fetch_list)
+        if program is static.default_startup_program():
+            put_sparse_adam_in_step()
+        if schedule := getattr(program, "lr_scheduler", None):
+            schedule.step()
+        return results
+
+
+fluid = SimpleNamespace(
+    **{name: getattr(static, name) for name in ("data", "global_scope")},
+    ParamAttr=paddle.ParamAttr,
+    default_main_program=static.default_main_program,
+    default_startup_program=static.default_startup_program,
+    layers=Layers(),
+    embedding=static.nn.embedding,
+    Executor=Executor,
+    CPUPlace=paddle.CPUPlace,
+    create_lod_tensor=base.create_lod_tensor,
+    optimizer=paddle.optimizer,
+    regularizer=paddle.regularizer,
+    clip=SimpleNamespace(
+        **{
+            f"GradientClipBy{x}": getattr(paddle.nn, f"ClipGradBy{x}")
+            for x in ("GlobalNorm", "Norm", "Value")
+        }
+    ),
+)
+
+
+@contextlib.contextmanager
+def fresh():
+    programs = static.program_guard(static.Program(), static.Program())
+    with programs, base.unique_name.guard(), static.scope_guard(static.Scope()):
+        yield
+
+
+def record_curves(file):
+    lines = []
+    for name in (*curves.CASES, *curves.OPTIMIZERS):
+        with fresh():
+            lines.append(f"{json.dumps(name)}: {json.dumps(curves.curve(name, fluid))}")
+    Path(file).write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def trade_files(folder):
+    """Loads ours in three ways, takes a step after each, and saves that in the same way."""
+    exe, main, folder = static.Executor(), static.default_main_program(), Path(folder)
+    curves.curve("AdamW", fluid)
+    io = paddle.distributed.io
+    ways = {
+        "prefix": (lambda x: static.load(main, x), lambda x: static.save(main, x)),
+        "folder": (
+            lambda x: io.load_persistables(exe, x, main),
+            lambda x: io.save_persistables(exe, x, main),
+        ),
+        "file": (
+            lambda x: io.load_persistables(exe, x, main, "all"),
+            lambda x: io.save_persistables(exe, x, main, "all"),
+        ),
+    }
+    for name, (load, save) in ways.items():
+        exe.run(static.default_startup_program())
+        load(str(folder / f"ours-{name}"))
+        exe.run(main, curves.feed_at(0, fluid))
+        save(str(folder / f"theirs-{name}"))
+
+
+if __name__ == "__main__":
+    {"curves": record_curves, "files": trade_files}[sys.argv[1]](sys.argv[2])
