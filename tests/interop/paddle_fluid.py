@@ -110,6 +110,14 @@ OWN = {
     "one_hot": lambda x, depth: paddle.nn.functional.one_hot(x.squeeze(-1), depth),
     "pad": lambda x, paddings, value: kernel("pad", {"X": x}, paddings=paddings, pad_value=value),
     "split": lambda x, sections: paddle.split(x, sections, -1),
+    "argsort": lambda x, axis, descending: [paddle.sort(x, axis, descending)],
+    "flatten": lambda x, axis: x.flatten(axis).flatten(0, -2),
+    "l2_normalize": lambda x, axis: kernel(
+        "norm", {"X": x}, ["Out", "Norm"], axis=axis, epsilon=1e-12
+    ),
+    "cos_sim": lambda x, y: paddle.nn.functional.cosine_similarity(x, y),
+    "noam_decay": lambda *given: lr.NoamDecay(*given, last_epoch=0),
+    "cosine_decay": lambda rate, steps, epochs: lr.CosineAnnealingDecay(rate, steps * epochs),
     "expand": paddle.tile,
     "sums": paddle.add_n,
     "fill_constant": paddle.tensor.fill_constant,

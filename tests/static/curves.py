@@ -5,6 +5,7 @@ unevenly. tests/interop/paddle_curves.py records Paddle's losses in curves.json.
 """
 
 import zlib
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -57,9 +58,13 @@ def looped(f, L, d):
     return L.while_loop(lambda i, h: L.less_than(i, three), steps, [zero, L.fc(d.x, 4)])[1]
 
 
+def is_low(L, d):
+    return L.less_than(L.mean(d.x), L.fill_constant([1], "float32", 0))
+
+
 def branched(f, L, d):
-    h, is_low = L.fc(d.x, 4), L.less_than(L.mean(d.x), L.fill_constant([1], "float32", 0))
-    return L.cond(is_low, lambda: L.tanh(h), lambda: L.scale(h, 0.5))
+    h = L.fc(d.x, 4)
+    return L.cond(is_low(L, d), lambda: L.tanh(h), lambda: L.scale(h, 0.5))
 
 
 def with_attrs(f, L, d):
@@ -155,6 +160,24 @@ cases(
         "matmul": lambda f, L, d: L.matmul(L.fc(d.x, 3), d.x, True, False, 0.3),
         "mul": lambda f, L, d: L.mul(d.image, L.create_parameter([25, 3], "float32"), 2),
         "topk": lambda f, L, d: L.topk(L.fc(d.x, 5), 2)[0],
+        "argsort": lambda f, L, d: L.argsort(L.fc(d.x, 5), -1, True)[0],
+        "reverse and unstack": lambda f, L, d: L.unstack(L.reverse(L.fc(d.x, 3), [0, 1]), 1)[0],
+        "flatten": lambda f, L, d: L.fc(L.flatten(d.image, 2), 3),
+        "pow": lambda f, L, d: L.pow(bounded(L, d), 1.5),
+        "roundings": lambda f, L, d: L.fc(
+            [each(d.x) for each in (L.ceil, L.floor, L.round, L.sign)], 3
+        ),
+        "argmax": lambda f, L, d: f.embedding(L.argmax(d.x, 1), [5, 4]),
+        "l2_normalize": lambda f, L, d: L.l2_normalize(L.fc(d.x, 3), 1),
+        "cos_sim": lambda f, L, d: L.cos_sim(L.fc(d.x, 5), d.x),
+        "mse_loss": lambda f, L, d: L.mse_loss(L.fc(d.x, 5), d.x),
+        "sequence_expand_as": lambda f, L, d: L.sequence_expand_as(L.fc(d.x, 3), d.words),
+        "case": lambda f, L, d: L.case(
+            [(is_low(L, d), partial(L.tanh, h := L.fc(d.x, 4)))], partial(L.sin, h)
+        ),
+        "switch_case": lambda f, L, d: L.switch_case(
+            L.cast(is_low(L, d), "int32"), [partial(L.tanh, h := L.fc(d.x, 4)), partial(L.sin, h)]
+        ),
         "cond": branched,
         "while_loop": looped,
         "sequence_conv": lambda f, L, d: L.sequence_conv(words(f, L, d), 3, 4, act="tanh"),
@@ -216,6 +239,8 @@ OPTIMIZERS.update(
         "natural_exp_decay": lambda f, o: o.SGD(f.layers.natural_exp_decay(0.2, 1, 0.2)),
         "inverse_time_decay": lambda f, o: o.SGD(f.layers.inverse_time_decay(0.2, 1, 0.5)),
         "polynomial_decay": lambda f, o: o.SGD(f.layers.polynomial_decay(0.2, 6, 0.01, 2.0, True)),
+        "noam_decay": lambda f, o: o.SGD(f.layers.noam_decay(16, 5)),
+        "cosine_decay": lambda f, o: o.SGD(f.layers.cosine_decay(0.2, 1, 25)),
         "piecewise_decay": lambda f, o: o.SGD(f.layers.piecewise_decay([3, 9], [0.2, 0.02, 0.1])),
         "linear_lr_warmup": lambda f, o: o.SGD(f.layers.linear_lr_warmup(0.1, 5, 0.0, 0.3)),
     }

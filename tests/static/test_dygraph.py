@@ -1,9 +1,12 @@
 """Eager layers and optimizers, against the same in a program."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from building import floats, started
 
+import oarlock
 import oarlock.fluid as fluid
 from oarlock.fluid import dygraph, layers
 
@@ -81,3 +84,18 @@ def test_a_misspelt_argument_and_missing_parameters_are_explained():
         fluid.optimizer.SGD(0.1, regularisation=0.1)
     with dygraph.guard(), pytest.raises(ValueError, match="needs parameter_list"):
         fluid.optimizer.SGD(0.1).step()
+
+
+def test_what_paddle_saved_of_a_layer_loads_as_it_is(paddle_twin):
+    file = Path(__file__).parents[1] / "checkpoint/written-by-paddle/2.6.2/model.pdparams"
+    oarlock.load_paddle_weights(twin := paddle_twin().eval(), file)
+    (saved, optimizers), x = fluid.load_dygraph(file), torch.randn(2, 3, 4)
+    for prefix, layer in {
+        "square": dygraph.Linear(4, 4),
+        "image.1": dygraph.BatchNorm(3, is_test=True),
+    }.items():
+        layer.set_dict(
+            {k.removeprefix(f"{prefix}."): v for k, v in saved.items() if k.startswith(prefix)}
+        )
+        torch.testing.assert_close(layer(x), twin.get_submodule(prefix)(x))
+    assert optimizers is None

@@ -208,3 +208,28 @@ def test_a_clone_for_a_test_switches_off_pytorchs_dropouts():
     test, values = fluid.default_main_program().clone(for_test=True), torch.randn(3, 2, 5, 4)
     expected = nn.functional.scaled_dot_product_attention(values, values, values)
     torch.testing.assert_close(started().run(test, {"x": values}, [out]), [expected.numpy()])
+
+
+def test_nets():
+    x, values = fluid.data("x", [None, 4, 6]), torch.randn(3, 4, 6)
+    image = layers.unsqueeze(x, 1)
+    group = fluid.nets.img_conv_group(
+        image, [2, 5], 2, conv_with_batchnorm=[False, True], pool_stride=2
+    )
+    assert group.shape == (-1, 5, 2, 3)
+    assert fluid.nets.scaled_dot_product_attention(x, x, x, num_heads=2).shape == x.shape
+    fetches = fluid.nets.glu(x), fluid.nets.scaled_dot_product_attention(x, x, x)
+    attended = nn.functional.scaled_dot_product_attention(values, values, values)
+    expected = values[..., :3] * values[..., 3:].sigmoid(), attended
+    results = started().run(feed={"x": values}, fetch_list=fetches)
+    torch.testing.assert_close(results, [each.numpy() for each in expected])
+
+
+def test_versions_places_and_generators(monkeypatch):
+    fluid.require_version("1.6.0", "1.8")
+    with pytest.raises(RuntimeError, match=r"needs Paddle 3\.0"):
+        fluid.require_version("3.0")
+    monkeypatch.setenv("CPU_NUM", "3")
+    assert fluid.cpu_places() == [fluid.CPUPlace()] * 3
+    first, second, other = (fluid.Generator().manual_seed(seed).random() for seed in (1, 1, 2))
+    assert first == second != other
