@@ -2,6 +2,7 @@ import compileall
 from pathlib import Path
 
 import pytest
+import torch
 
 import oarlock
 from oarlock.testing.ranks import _PRELOADED
@@ -23,6 +24,7 @@ def own_plan_cache_and_one_thread(tmp_path_factory):
         patch.setenv("OARLOCK_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         # Threads that spin while other tests hold the cores make a rank ten times slower.
         patch.setenv("OMP_NUM_THREADS", "1")
+        torch.set_num_threads(1)
         yield
 
 

@@ -78,10 +78,9 @@ def network():
         yield network
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize(
-    "fault", ["killed", *(pytest.param(x, marks=pytest.mark.slow) for x in ("frozen", "cut off"))]
-)
+@pytest.mark.parametrize("fault", ["killed", "frozen", "cut off"])
 def test_a_job_goes_on_without_a_lost_host(shell, network, fault):
     job = Training(shell, f"{network.addresses[0]}:6070", "2:3")
     *others, victim = [job.start(each, inside=network.inside(each)) for each in range(3)]
