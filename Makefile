@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-CORE := $(wildcard src/oarlock/_native/csrc/*)
+CORE := $(wildcard src/oarlock/_native/csrc/*/*)
 
 .PHONY: demo test slow chaos lint sanitize interop bench lock clean
 

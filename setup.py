@@ -2,28 +2,35 @@
 
 import sys
 from glob import glob
+from pathlib import Path
 
 from setuptools import Extension, setup
 
-shm = Extension(
-    "oarlock._native.shm",
-    sources=sorted(glob("src/oarlock/_native/csrc/*.c")),
-    depends=sorted(glob("src/oarlock/_native/csrc/*.h")),
-    define_macros=[("Py_LIMITED_API", "0x030B0000"), ("_GNU_SOURCE", None)],
-    extra_compile_args=[
-        "-std=c11",
-        "-O3",
-        "-Wall",
-        "-Wextra",
-        "-fvisibility=hidden",
-        "-fno-strict-aliasing",  # the kernels view byte buffers as numbers
-        "-ffp-contract=off",  # every CPU must round alike
-    ],
-    py_limited_api=True,
-)
+SOURCES = "src/oarlock/_native/csrc"
 
+
+def extension(name):
+    return Extension(
+        f"oarlock._native.{name}",
+        sources=sorted(glob(f"{SOURCES}/{name}/*.c")),
+        depends=sorted(glob(f"{SOURCES}/{name}/*.h")),
+        define_macros=[("Py_LIMITED_API", "0x030B0000"), ("_GNU_SOURCE", None)],
+        extra_compile_args=[
+            "-std=c11",
+            "-O3",
+            "-Wall",
+            "-Wextra",
+            "-fvisibility=hidden",
+            "-fno-strict-aliasing",  # the kernels view byte buffers as numbers
+            "-ffp-contract=off",  # every CPU must round alike
+        ],
+        py_limited_api=True,
+    )
+
+
+names = sorted(each.name for each in Path(SOURCES).iterdir())
 setup(
     # The transport needs futexes and memfd. Elsewhere, CPU ranks use Gloo.
-    ext_modules=[shm] if sys.platform == "linux" else [],
+    ext_modules=[extension(name) for name in names if name != "shm" or sys.platform == "linux"],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

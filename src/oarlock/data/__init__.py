@@ -1,0 +1,1 @@
+"""Slot files, and the datasets that read them."""
