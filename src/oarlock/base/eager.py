@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,8 +10,6 @@ from torch import Tensor
 
 from oarlock.base.dtypes import DTypeLike, to_torch_dtype
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
-
-_T = TypeVar("_T")
 
 no_grad = torch.no_grad
 
@@ -70,20 +68,22 @@ def grad(
     """
     if not only_inputs:
         raise ArgumentError("only_inputs=False is not supported, as in Paddle. Use backward().")
-    outputs = _as_list(outputs)
-    given = [None] * len(outputs) if grad_outputs is None else _as_list(grad_outputs)
+    outputs = as_list(outputs)
+    given = [None] * len(outputs) if grad_outputs is None else as_list(grad_outputs)
     if len(given) != len(outputs):
         raise ArgumentError(f"There are {len(outputs)} outputs but {len(given)} grad_outputs.")
     seeds = [torch.ones_like(y) if dy is None else dy for y, dy in zip(outputs, given, strict=True)]
-    with _gradients_stopped_at([] if no_grad_vars is None else _as_list(no_grad_vars)):
+    with _gradients_stopped_at([] if no_grad_vars is None else as_list(no_grad_vars)):
         gradients = torch.autograd.grad(
-            outputs, _as_list(inputs), seeds, retain_graph, create_graph, allow_unused=allow_unused
+            outputs, as_list(inputs), seeds, retain_graph, create_graph, allow_unused=allow_unused
         )
     return list(gradients)
 
 
-def _as_list(tensors: Tensor | Iterable[_T]) -> list[Tensor | _T]:
-    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+def as_list(given: Any) -> list[Any]:
+    """Of an argument that takes one or several. A name, a tensor or a variable is one."""
+    is_one = isinstance(given, str) or hasattr(given, "shape") or not isinstance(given, Iterable)
+    return [given] if is_one else list(given)
 
 
 @contextmanager

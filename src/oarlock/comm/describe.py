@@ -10,7 +10,8 @@ from oarlock.base.errors import name_ranks
 from oarlock.base.sites import LIBRARIES
 
 _MOST_FRAMES = 12
-RAN_OUT = "It may have run out of batches before the others."
+_FEWER_BATCHES = "may have run out of batches before the others."
+RAN_OUT = f"It {_FEWER_BATCHES}"
 
 
 def describe_tensor(dtype: torch.dtype, shape: Sequence[int]) -> str:
@@ -40,5 +41,5 @@ def disagreement(which: str, group: str, ranks_by_call: Mapping[str, Sequence[in
     return (
         f"The ranks disagree on {which} of {group}.\n{table(ranks_by_call)}\n"
         "Every rank in a group must make the same calls in the same order, with the same dtypes "
-        "and shapes. One that has left its loop may have run out of batches before the others."
+        f"and shapes. One that has left its loop {_FEWER_BATCHES}"
     )

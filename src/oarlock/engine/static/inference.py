@@ -7,8 +7,10 @@ from typing import Any
 
 import oarlock.layers.vocabulary  # noqa: F401  it has the kernels that a file may name
 from oarlock.base import durable
+from oarlock.base.eager import as_list
 from oarlock.base.errors import ArgumentError
-from oarlock.engine.static.saving import AnyProgram, Where, checked_prefix, program_of, values_of
+from oarlock.base.prefixes import MODEL, checked_prefix
+from oarlock.engine.static.saving import AnyProgram, Where, program_of, values_of
 from oarlock.program.static import file
 from oarlock.program.static.parts import needed_for
 from oarlock.program.static.program import DEVICE, StaticProgram
@@ -26,12 +28,12 @@ def save_inference_model(
 ) -> None:
     """Writes the pruned graph and its weights, as one file of oarlock's:
     `<path_prefix>.pdmodel`."""
-    _save(Path(f"{checked_prefix(path_prefix)}.pdmodel"), feed_vars, fetch_vars, program)
+    _save(Path(checked_prefix(path_prefix) + MODEL), feed_vars, fetch_vars, program)
 
 
 def load_inference_model(path_prefix: Where, executor: Any) -> list[Any]:
     """`[program, feed names, fetch variables]`. The weights go into the scope. No code is run."""
-    return _load(Path(f"{checked_prefix(path_prefix)}.pdmodel"))
+    return _load(Path(checked_prefix(path_prefix) + MODEL))
 
 
 def fluid_save_inference_model(
@@ -61,10 +63,7 @@ def fluid_load_inference_model(
 
 
 def _names(given: Any) -> list[str]:
-    return [
-        x if isinstance(x, str) else x.name
-        for x in (given if isinstance(given, list | tuple) else [given])
-    ]
+    return [each if isinstance(each, str) else each.name for each in as_list(given)]
 
 
 def _save(path: Path, fed: Any, fetched: Any, given: AnyProgram) -> list[str]:

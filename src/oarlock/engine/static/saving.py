@@ -10,6 +10,7 @@ from torch import Tensor
 
 from oarlock.base import durable
 from oarlock.base.errors import ArgumentError, CheckpointError, MissingCheckpointError
+from oarlock.base.prefixes import OPTIMIZER, PARAMETERS, checked_prefix
 from oarlock.checkpoint.paddle import objects, tensors
 from oarlock.engine.static.compiled import CompiledProgram
 from oarlock.program.static.building import NOW, checked_program
@@ -38,7 +39,7 @@ def is_belong_to_optimizer(var: Variable) -> bool:
     return var.persistable and not is_parameter(var)
 
 
-_SUFFIXES = {".pdparams": is_parameter, ".pdopt": is_belong_to_optimizer}
+_SUFFIXES = {PARAMETERS: is_parameter, OPTIMIZER: is_belong_to_optimizer}
 
 
 def program_of(given: AnyProgram) -> StaticProgram:
@@ -151,15 +152,6 @@ save_params = _for_all(save_vars, is_parameter, "save_params", "the parameters")
 load_params = _for_all(load_vars, is_parameter, "load_params", "the parameters")
 save_persistables = _for_all(save_vars, is_persistable, "save_persistables", "all state")
 load_persistables = _for_all(load_vars, is_persistable, "load_persistables", "all state")
-
-
-def checked_prefix(model_path: Where) -> str:
-    if os.fspath(model_path).endswith(os.sep):
-        raise ArgumentError(
-            f"{model_path} is a folder, but the files need a name, as in {model_path}model."
-        )
-    prefix = durable.checked_path(model_path)
-    return str(prefix.with_suffix("") if prefix.suffix in (*_SUFFIXES, ".pdmodel") else prefix)
 
 
 def _chosen(

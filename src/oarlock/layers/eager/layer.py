@@ -12,6 +12,7 @@ from torch import nn
 from oarlock.base.dtypes import DTypeLike
 from oarlock.base.eager import to_variable
 from oarlock.base.errors import MissingCheckpointError
+from oarlock.base.prefixes import OPTIMIZER, PARAMETERS, checked_prefix
 from oarlock.checkpoint.paddle import objects
 from oarlock.layers.initializer import Initializer
 from oarlock.layers.parameters import Attr, EagerWeights
@@ -93,16 +94,15 @@ def _snake_case(name: str) -> str:
 
 def save_dygraph(state_dict: Mapping[str, Any], model_path: str | os.PathLike[str]) -> None:
     """Writes a layer's state to `<model_path>.pdparams`, or an optimizer's to `.pdopt`."""
-    suffix = ".pdopt" if isinstance(state_dict, OptimizerState) else ".pdparams"
-    objects.save(dict(state_dict), os.fspath(model_path) + suffix, protocol=2)
+    suffix = OPTIMIZER if isinstance(state_dict, OptimizerState) else PARAMETERS
+    objects.save(dict(state_dict), checked_prefix(model_path) + suffix, protocol=2)
 
 
 def load_dygraph(
     model_path: str | os.PathLike[str], keep_name_table: bool = False
 ) -> tuple[dict[str, np.ndarray] | None, ...]:
     """The arrays in those two files; None for one that is absent."""
-    prefix = os.fspath(model_path).removesuffix(".pdparams").removesuffix(".pdopt")
-    files = [Path(prefix + suffix).expanduser() for suffix in (".pdparams", ".pdopt")]
+    files = [Path(checked_prefix(model_path) + suffix) for suffix in (PARAMETERS, OPTIMIZER)]
     if not any(each.exists() for each in files):
         raise MissingCheckpointError(f"There is neither {files[0]} nor {files[1]}.")
     options = {"return_numpy": True, "keep_name_table": keep_name_table}

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from oarlock.base.eager import as_list
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
 from oarlock.program._torch import unchecked_grad
 from oarlock.program.program import is_item, result_types
@@ -81,8 +82,8 @@ def gradients(
 
     Data needs `stop_gradient = False`.
     """
-    targets, inputs = _as_list(targets), _as_list(inputs)
-    seeds = [None] * len(targets) if target_gradients is None else _as_list(target_gradients)
+    targets, inputs = as_list(targets), as_list(inputs)
+    seeds = [None] * len(targets) if target_gradients is None else as_list(target_gradients)
     if len(seeds) != len(targets):
         raise ArgumentError(f"There are {len(targets)} targets, but {len(seeds)} target_gradients.")
     block = _block_of(targets[0])
@@ -191,7 +192,3 @@ def _block_of(target: object) -> Block:
 def _listed(block: Block, given: Iterable[Any]) -> list[Variable]:
     with program_guard(block.program):
         return [block.var(x) if isinstance(x, str) else own(adopted(x), block) for x in given]
-
-
-def _as_list(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [given]

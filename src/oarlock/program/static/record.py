@@ -29,20 +29,20 @@ KERNELS: dict[str, Callable[..., Any]] = {}
 _INFERRED: Any = object()
 
 
-def kernel(function: Callable[..., Any], name: str | None = None) -> Callable[..., Any]:
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Lets saved programs call it."""
-    name = name or function.__name__.strip("_")
+    name = function.__name__.strip("_")
     assert KERNELS.setdefault(name, function) is function, name
     function.op_type = name  # type: ignore[attr-defined]
     return function
 
 
-def op(function: Callable[..., Any], name: str | None = None) -> Callable[..., Any]:
+def op(function: Callable[..., Any]) -> Callable[..., Any]:
     """A layer from a function on tensors. Given any variable it is recorded, and otherwise called.
 
     It also takes `name=`, for its results.
     """
-    signature = inspect.signature(kernel(function, name))
+    signature = inspect.signature(kernel(function))
 
     @functools.wraps(function)
     def layer(*args: Any, name: str | None = None, **kwargs: Any) -> Any:
