@@ -24,6 +24,10 @@ class UnavailableError(OarlockError, RuntimeError):
     """This machine, or this build of PyTorch, lacks what the call needs."""
 
 
+class UnsupportedError(UsageError, NotImplementedError):
+    """This kind of object has no such operation."""
+
+
 class NotFiniteError(OarlockError, FloatingPointError, RuntimeError):
     """An operator produced a NaN or an infinity while `FLAGS_check_nan_inf` was set."""
 
@@ -50,6 +54,22 @@ class DamagedCheckpointError(CheckpointError):
 
 class MissingCheckpointError(CheckpointError, FileNotFoundError):
     """There is nothing to load at that path."""
+
+
+class DatasetError(OarlockError, OSError, ValueError, RuntimeError):
+    """A dataset's file cannot be read."""
+
+
+class MissingDataError(DatasetError, FileNotFoundError):
+    """A dataset lists a file that does not exist."""
+
+
+class SlotFormatError(DatasetError):
+    """A line does not fit the dataset's slots. The message has its file, number and slot."""
+
+
+class PipeError(DatasetError):
+    """A command that a file goes through has failed. The message has its status and stderr."""
 
 
 class CaptureError(OarlockError, RuntimeError):

@@ -13,7 +13,7 @@ from oarlock.base.errors import ArgumentError, UsageError
 from oarlock.base.places import Place, to_device
 
 #: For each level, the offsets into the next; the last are into the rows.
-Offsets: TypeAlias = Sequence[Sequence[int]]
+Offsets: TypeAlias = Sequence[Sequence[int] | np.ndarray]
 
 
 class Share(Protocol):
@@ -21,6 +21,10 @@ class Share(Protocol):
 
     @property
     def shape(self) -> Sequence[int]: ...
+
+    @property
+    def tensor(self) -> Tensor:
+        """Distributed."""
 
     def gathered(self) -> Tensor: ...
 
@@ -37,6 +41,28 @@ class LoDTensor:
             raise UsageError("This tensor has no value yet. Run the startup program first.")
         return self.value if isinstance(self.value, Tensor) else self.value.gathered()
 
+    def in_place(self) -> Tensor:
+        """The tensor itself, distributed or not."""
+        return getattr(self.value, "tensor", self.value)  # type: ignore[arg-type]
+
+    @property
+    def values(self) -> Tensor:
+        """The rows, and flat if each is one number: `embedding_bag`'s `input`."""
+        rows = self.whole()
+        return rows.squeeze(1) if rows.ndim == 2 else rows
+
+    @property
+    def offsets(self) -> Tensor:
+        """The row at which each innermost sequence begins: `embedding_bag`'s `offsets`."""
+        if not self._lod:
+            raise UsageError("This tensor has no LoD, and so no offsets. Give it one with set_lod.")
+        return torch.from_numpy(self.levels[-1][:-1].copy()).to(self.whole().device)
+
+    @property
+    def levels(self) -> tuple[np.ndarray, ...]:
+        """`lod()` as int64 arrays, which may be shared and must not be changed."""
+        return tuple([np.asarray(level, np.int64) for level in self._lod])
+
     def set(self, array: Any, place: Place | str | None = None) -> None:
         """Takes a copy."""
         self.value = to_variable(array).detach().to(to_device(place or "cpu"), copy=True)
@@ -45,13 +71,13 @@ class LoDTensor:
         return [] if self.value is None else list(self.value.shape)
 
     def lod(self) -> list[list[int]]:
-        return [list(level) for level in self._lod]
+        return [level.tolist() for level in self.levels]
 
     def set_lod(self, lod: Offsets) -> None:
         self._lod = [list(map(int, level)) for level in lod]
 
     def recursive_sequence_lengths(self) -> list[list[int]]:
-        return [[end - start for start, end in itertools.pairwise(x)] for x in self._lod]
+        return [np.diff(level).tolist() for level in self.levels]
 
     def set_recursive_sequence_lengths(self, recursive_sequence_lengths: Offsets) -> None:
         self.set_lod([[0, *itertools.accumulate(each)] for each in recursive_sequence_lengths])
@@ -59,8 +85,8 @@ class LoDTensor:
     def has_valid_recursive_sequence_lengths(self) -> bool:
         counts = [*(len(level) - 1 for level in self._lod[1:]), *(self.shape() or [0])[:1]]
         return all(
-            [*level[:1], *level[-1:]] == [0, count] and list(level) == sorted(level)
-            for level, count in zip(self._lod, counts, strict=False)
+            [*level[:1], *level[-1:]] == [0, count] and (level[:-1] <= level[1:]).all()
+            for level, count in zip(self.levels, counts, strict=False)
         )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:

@@ -1,0 +1,109 @@
+"""Examples, stored column by column."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+LENGTH = np.dtype(np.uint16)
+#: Examples that are moved at once, which bounds the memory for the indices of their rows.
+_STRIDE = 2**14
+
+
+class Column(NamedTuple):
+    """One field of many examples."""
+
+    rows: np.ndarray
+    #: How many rows each example has, which is never 0. None if each has one, as is common.
+    lengths: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, rows: np.ndarray, lengths: np.ndarray) -> "Column":
+        return cls(rows, lengths if 0 < len(lengths) < len(rows) else None)
+
+    @property
+    def size(self) -> int:
+        """The number of examples."""
+        return len(self.rows if self.lengths is None else self.lengths)
+
+    def all_lengths(self) -> np.ndarray:
+        return np.ones(len(self.rows), LENGTH) if self.lengths is None else self.lengths
+
+    def offsets(self) -> np.ndarray:
+        """Where each example's rows begin, and where the last one's end."""
+        if self.lengths is None:
+            return np.arange(len(self.rows) + 1)
+        offsets = np.zeros(len(self.lengths) + 1, np.int64)
+        self.lengths.cumsum(dtype=np.int64, out=offsets[1:])
+        return offsets
+
+    def take(self, examples: np.ndarray) -> "Column":
+        if self.lengths is None:
+            return Column(self.rows.take(examples, axis=0))
+        starts, lengths = self.offsets(), self.lengths[examples]
+        taken = Column(np.empty((lengths.sum(), *self.rows.shape[1:]), self.rows.dtype), lengths)
+        firsts = range(0, len(examples), _STRIDE)
+        for first, piece in zip(firsts, taken.split([_STRIDE] * len(firsts)), strict=True):
+            shifts = starts[examples[first : first + _STRIDE]] - piece.offsets()[:-1]
+            sources = shifts.repeat(piece.all_lengths()) + np.arange(len(piece.rows))
+            self.rows.take(sources, axis=0, out=piece.rows)
+        return Column.of(taken.rows, lengths)
+
+    def split(self, sizes: Iterable[int]) -> Iterator["Column"]:
+        """Views of so many examples each, or of as many as are left."""
+        example = row = 0
+        for size in sizes:
+            lengths = None if self.lengths is None else self.lengths[example : example + size]
+            stop = row + (size if lengths is None else int(lengths.sum()))
+            yield Column(self.rows[row:stop], lengths)
+            example, row = example + size, stop
+
+
+def words_in(column: Column) -> list[bytes]:
+    text, offsets = column.rows.tobytes(), column.offsets().tolist()
+    return [text[start:stop] for start, stop in itertools.pairwise(offsets)]
+
+
+#: Equally long columns, by name. Names that begin with @ are not slots.
+Examples: TypeAlias = dict[str, Column]
+
+
+def count_of(examples: Examples) -> int:
+    return next(iter(examples.values())).size
+
+
+def rearrange(examples: Examples, order: np.ndarray) -> None:
+    """In place, so that only one column at a time is held twice."""
+    for name in examples:
+        examples[name] = examples[name].take(order)
+
+
+class _GrowingColumn:
+    """A large bytearray grows by remapping its pages, so nothing is held twice."""
+
+    def __init__(self, like: Column) -> None:
+        self._dtype, self._shape = like.rows.dtype, like.rows.shape[1:]
+        self._rows, self._lengths, self._size = bytearray(), bytearray(), 0
+
+    def append(self, column: Column) -> None:
+        if column.lengths is not None and not self._lengths:
+            self._lengths += np.ones(self._size, LENGTH).data
+        if column.lengths is not None or self._lengths:
+            self._lengths += column.all_lengths().data
+        self._rows += column.rows.data
+        self._size += column.size
+
+    def finish(self) -> Column:
+        rows = np.frombuffer(self._rows, self._dtype).reshape(-1, *self._shape)
+        return Column.of(rows, np.frombuffer(self._lengths, LENGTH))
+
+
+def joined(blocks: Iterable[Examples]) -> Examples:
+    """Each block is let go once it has been copied."""
+    growing: dict[str, _GrowingColumn] = {}
+    for block in blocks:
+        growing = growing or {name: _GrowingColumn(column) for name, column in block.items()}
+        for name, column in block.items():
+            growing[name].append(column)
+    return {name: column.finish() for name, column in growing.items()}

@@ -1,0 +1,114 @@
+"""What all datasets share, and the one that streams."""
+
+import abc
+import contextlib
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar, NoReturn
+
+from oarlock.base.errors import ArgumentTypeError, UnsupportedError, UsageError
+from oarlock.data import reading
+from oarlock.data.batches import Batch, batch_sizes, batches_of, in_whole_batches
+from oarlock.data.columns import count_of
+from oarlock.data.feed_desc import describe
+from oarlock.data.layout import Layout
+from oarlock.data.settings import Settings
+from oarlock.data.slot import Slot
+from oarlock.data.sources import Source
+from oarlock.program.static.variable import Variable
+
+
+class Dataset(abc.ABC):
+    """Batches of the examples in slot files. Each maps a slot's name to its tensor."""
+
+    _FEED: ClassVar[str]
+    _settings = Settings()
+    _files: tuple[str, ...] | None = None
+
+    @abc.abstractmethod
+    def __iter__(self) -> Iterator[Batch]: ...
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return self._settings.use_var
+
+    @property
+    def batch_size(self) -> int:
+        return self._settings.batch_size
+
+    @property
+    def thread_num(self) -> int:
+        return self._settings.thread_num
+
+    @property
+    def filelist(self) -> list[str]:
+        return list(self._files or ())
+
+    def init(self, **settings: Any) -> None:
+        """Takes `batch_size`, `thread_num`, `use_var`, `pipe_command`, `download_cmd`, `fs_name`
+        and `fs_ugi`, which have their defaults unless given, and a subclass's own settings."""
+        self._change(**dict(Settings()) | settings)
+
+    def set_filelist(self, filelist: Iterable[str | os.PathLike[str]]) -> None:
+        if isinstance(filelist, str | bytes) or not isinstance(filelist, Iterable):
+            raise ArgumentTypeError(f"set_filelist takes a list of files: try [{filelist!r}].")
+        try:
+            self._files = tuple(map(os.fsdecode, filelist))
+        except TypeError as error:
+            raise ArgumentTypeError(f"set_filelist takes the names of files: {error}.") from None
+
+    def set_batch_size(self, batch_size: int) -> None:
+        self._change(batch_size=batch_size)
+
+    def set_thread(self, thread_num: int) -> None:
+        self._change(thread_num=thread_num)
+
+    def set_use_var(self, var_list: Sequence[Slot | Variable]) -> None:
+        self._change(use_var=var_list)
+
+    def set_pipe_command(self, pipe_command: str) -> None:
+        self._change(pipe_command=pipe_command)
+
+    def set_download_cmd(self, download_cmd: str) -> None:
+        self._change(download_cmd=download_cmd)
+
+    def set_hdfs_config(self, fs_name: str, fs_ugi: str) -> None:
+        self._change(fs_name=fs_name, fs_ugi=fs_ugi)
+
+    def desc(self) -> str:
+        """The settings, as the text of a `DataFeedDesc`."""
+        return describe(self._FEED, self._settings)
+
+    _desc = desc
+
+    def _change(self, **changes: Any) -> None:
+        self._settings = self._settings.changed(**changes)
+
+    def _sources(self) -> list[Source]:
+        if not self.slots:
+            raise UsageError("The dataset has no slots. List them in init(use_var=...).")
+        if self._files is None:
+            raise UsageError("The dataset has no files. Call set_filelist, if only with [].")
+        return [Source(name, self._settings) for name in self._files]
+
+
+class QueueDataset(Dataset):
+    """Reads its files anew in each pass, in constant memory."""
+
+    _FEED = "MultiSlotDataFeed"
+
+    def __iter__(self) -> Iterator[Batch]:
+        slots, batch_size = self.slots, self.batch_size
+        blocks = reading.stream(self._sources(), Layout(slots), self.thread_num)
+        with contextlib.closing(blocks):
+            for block in in_whole_batches(blocks, batch_size):
+                yield from batches_of(block, slots, batch_sizes(count_of(block), batch_size))
+
+    def local_shuffle(self) -> NoReturn:
+        raise UnsupportedError(
+            "A QueueDataset holds no examples to shuffle. Use an InMemoryDataset, or shuffle the "
+            "list of files."
+        )
+
+    def global_shuffle(self, fleet: object = None) -> NoReturn:
+        self.local_shuffle()

@@ -1,0 +1,66 @@
+"""Trades examples between the ranks of the default group."""
+
+import numpy as np
+import torch
+
+from oarlock.base.errors import UsageError
+from oarlock.comm.collectives import alltoall_single
+from oarlock.comm.objects import all_gather_object
+from oarlock.comm.world import get_rank, get_world_size
+from oarlock.data.columns import Column, Examples
+
+
+def from_every_rank(count: int) -> list[int]:
+    counts: list[int] = []
+    all_gather_object(counts, count)
+    return counts
+
+
+def dealt(count: int, random: np.random.Generator) -> np.ndarray:
+    """A random rank for each example, such that the ranks' shares differ by one at most."""
+    before = sum(from_every_rank(count)[: get_rank()])
+    return random.permutation(np.arange(before, before + count) % get_world_size())
+
+
+def by_key(keys: np.ndarray) -> np.ndarray:
+    """A rank for each example, which is the same for equal keys."""
+    return (keys % np.uint64(get_world_size())).astype(np.int64)
+
+
+def trade(examples: Examples, destinations: np.ndarray) -> None:
+    """Sends each example to its rank. In place, and column by column, to spare memory."""
+    ragged = _ragged_anywhere(examples)
+    order = destinations.argsort(kind="stable")
+    counts = np.bincount(destinations, minlength=get_world_size()).tolist()
+    for name in examples:
+        sent = examples[name] = examples[name].take(order)
+        rows = _exchange(sent.rows, [len(piece.rows) for piece in sent.split(counts)])
+        if name in ragged:
+            examples[name] = Column.of(rows, _exchange(sent.all_lengths(), counts))
+        else:
+            examples[name] = Column(rows)
+
+
+def _ragged_anywhere(examples: Examples) -> set[str]:
+    """The columns that have lengths on some rank. All ranks must have the same columns."""
+    types = [f"{name}: {x.rows.dtype}{list(x.rows.shape[1:])}" for name, x in examples.items()]
+    ragged = {name for name, column in examples.items() if column.lengths is not None}
+    answers: list[tuple[list[str], set[str]]] = []
+    all_gather_object(answers, (types, ragged))
+    for rank, (theirs, their_ragged) in enumerate(answers):
+        if theirs != answers[0][0]:
+            raise UsageError(
+                "global_shuffle needs the same slots on every rank, but rank 0 has "
+                f"{answers[0][0]} and rank {rank} has {theirs}."
+            )
+        ragged |= their_ragged
+    return ragged
+
+
+def _exchange(rows: np.ndarray, counts: list[int]) -> np.ndarray:
+    """Rank i gets the next `counts[i]` rows."""
+    arriving = torch.empty(len(counts), dtype=torch.int64, device="cpu")
+    alltoall_single(arriving, torch.tensor(counts, device="cpu"))
+    received = np.empty((int(arriving.sum()), *rows.shape[1:]), rows.dtype)
+    alltoall_single(torch.from_numpy(received), torch.from_numpy(rows), counts, arriving.tolist())
+    return received
