@@ -135,6 +135,24 @@ def test_q20_a_victim_on_another_host_is_blamed_only_if_no_cause_shows(cause, ex
     assert job.stop().exit_code == exit_code
 
 
+def test_servers_are_numbered_apart_and_a_job_waits_for_a_host_that_has_some():
+    job = Job(least=1, most=3, needs_servers=True)
+    job.arrive(0, ranks=2)
+    assert job.order(after=31).message.endswith("Missing: 2 more, with a server.")
+    job.arrive(1, ranks=0, server_ports=(7, 8))
+    job.arrive(2, ranks=1, server_ports=(7,))
+    members = job.order().members
+    assert [(x.ranks, x.servers) for x in members] == [((0, 1), ()), ((), (0, 1)), ((2,), (2,))]
+
+
+def test_a_job_whose_hosts_have_no_trainer_ends():
+    job = Job(least=2, most=2, needs_servers=True)
+    for number in range(2):
+        job.arrive(number, ranks=0, server_ports=(7,))
+    order = job.order()
+    assert (order.action, order.exit_code, "--trainer_num" in order.message) == ("end", 2, True)
+
+
 def test_a_job_succeeds_only_once_all_its_hosts_have():
     job = running(2)
     job.say(0, has_succeeded=True, is_running=False)

@@ -6,7 +6,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from oarlock.base import schedulers
-from oarlock.base.errors import ArgumentError
+from oarlock.base.errors import ArgumentError, UsageError
 from oarlock.base.flags import flag
 
 if TYPE_CHECKING:
@@ -55,7 +55,18 @@ def group_timeout() -> timedelta:
     return timedelta(milliseconds=_integer("PADDLE_PG_TIMEOUT", default=1_800_000, least=1))
 
 
+def is_server() -> bool:
+    """Whether this process is a parameter server, and so no rank."""
+    role = os.environ.get("TRAINING_ROLE") or os.environ.get("PADDLE_ROLE", "")
+    return role.strip().upper() == "PSERVER"
+
+
 def checked_rank_and_size() -> tuple[int, int]:
+    if is_server():
+        raise UsageError(
+            "This process is a parameter server (TRAINING_ROLE is PSERVER), and only trainers form "
+            "groups. Call init_parallel_env, and all that needs it, under `if fleet.is_worker():`."
+        )
     size = world_size()
     mine = _integer(*_RANK, default=0 if size == 1 else -1)
     if not 0 <= mine < size:

@@ -75,6 +75,11 @@ class JobDir:
         return self.path / "failed"
 
     @property
+    def release_marker(self) -> Path:
+        """Appears when no trainer needs the servers any more, before the launcher stops those."""
+        return self.path / "released"
+
+    @property
     def status_request(self) -> Path:
         """Asks a rank to copy here the beats of those on other hosts, and then to remove this."""
         return self.path / "status"
@@ -82,6 +87,10 @@ class JobDir:
     def exit_marker(self, rank: int) -> Path:
         """Appears when the rank has ended, for peers that still expect it to join them."""
         return self.path / f"exited.{rank}"
+
+    def server_exit_marker(self, index: int) -> Path:
+        """Appears when that parameter server has ended, for trainers that still wait for it."""
+        return self.path / f"exited.server.{index}"
 
     def saving_marker(self, rank: int) -> Path:
         """Appears if the rank answers SIGTERM by saving a checkpoint."""

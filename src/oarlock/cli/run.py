@@ -11,20 +11,16 @@ import click
 from oarlock.base.errors import ArgumentError
 from oarlock.launch.command_job import Logs
 from oarlock.launch.hosts import HostFlags
-from oarlock.launch.layout import Layout
+from oarlock.launch.layout import MAX_RANKS_PER_HOST, Layout
+from oarlock.launch.meeting import Meeting
 from oarlock.launch.rank_mapping import machines_in
+from oarlock.launch.roles import RoleFlags
 from oarlock.launch.run import Launcher
 
-_COLLECTIVE_ONLY = "oarlock run starts collective and rpc jobs only."
 _NO_TUNER = "oarlock has no tuner that reads this."
 
 # Flag, variable, the values that ask for what happens anyway, and the reason to refuse any other.
 _LIMITED: tuple[tuple[str, str | None, tuple[str, ...], str], ...] = (
-    ("run_mode", "PADDLE_RUN_MODE", ("collective", "rpc"), _COLLECTIVE_ONLY),
-    ("server_num", "PADDLE_SERVER_NUM", (), _COLLECTIVE_ONLY),
-    ("trainer_num", "PADDLE_TRAINER_NUM", (), _COLLECTIVE_ONLY),
-    ("servers", "PADDLE_SERVERS_ENDPOINTS", (), _COLLECTIVE_ONLY),
-    ("trainers", "PADDLE_TRAINERS_ENDPOINTS", (), _COLLECTIVE_ONLY),
     ("auto_parallel_config", "PADDLE_AUTO_PARALLEL_CONFIG", (), _NO_TUNER),
     ("auto_tuner_json", None, (), _NO_TUNER),
     ("auto_cluster_config", None, ("0", "false"), _NO_TUNER),
@@ -33,11 +29,25 @@ _LIMITED: tuple[tuple[str, str | None, tuple[str, ...], str], ...] = (
     ("legacy", None, ("0", "false"), "There is only one launcher."),
     ("enable_gpu_log", None, ("0", "false"), "Run `nvidia-smi dmon` beside the job instead."),
 )
-# These concern parameter servers, and cannot change any other job.
+# With these, Paddle's trainers meet. Ours form a group in any case.
 _INERT = ("gloo_port", "with_gloo")
 
-# Flag, type, default, variables and help. They make a `HostFlags`.
-_HOSTS: tuple[tuple[str, Any, Any, str, str], ...] = (
+# Flag, type, default, variables and help.
+_Table = tuple[tuple[str, Any, Any, str, str], ...]
+_Command = Callable[..., None]
+
+_COUNT = click.IntRange(0, MAX_RANKS_PER_HOST)
+_MODE = click.Choice(["collective", "rpc", "ps"], case_sensitive=False)
+# These make a `RoleFlags`.
+_ROLES: _Table = (
+    ("run_mode", _MODE, None, "PADDLE_RUN_MODE", "ps has parameter servers, as the next four do."),
+    ("server_num", _COUNT, None, "PADDLE_SERVER_NUM", "This host's servers.  [default: 1]"),
+    ("trainer_num", _COUNT, None, "PADDLE_TRAINER_NUM", "This host's trainers.  [default: 1]"),
+    ("servers", str, None, "PADDLE_SERVERS_ENDPOINTS", "HOST:PORT of each server of the job."),
+    ("trainers", str, None, "PADDLE_TRAINERS_ENDPOINTS", "HOST:PORT of each trainer of the job."),
+)
+# These make a `HostFlags`.
+_HOSTS: _Table = (
     ("nnodes", str, None, "PADDLE_NNODES", "How many hosts, or MIN:MAX.  [default: 1]"),
     ("master", str, None, "PADDLE_MASTER", "HOST:PORT, on one of them, where they meet."),
     ("rank", click.IntRange(-1), -1, "PADDLE_RANK", "This host's place. -1 is by arrival."),
@@ -63,14 +73,14 @@ _HOSTS: tuple[tuple[str, Any, Any, str, str], ...] = (
 )
 
 
-def _host_flags(command: Callable[..., None]) -> Callable[..., None]:
-    for name, type, default, variables, help in reversed(_HOSTS):
+def _host_and_role_flags(command: _Command) -> _Command:
+    for name, type, default, variables, help in reversed(_HOSTS + _ROLES):
         settings = {"type": type, "default": default, "envvar": variables.split(), "help": help}
         command = click.option(f"--{name}", **settings)(command)
     return command
 
 
-def _paddle_only_flags(command: Callable[..., None]) -> Callable[..., None]:
+def _paddle_only_flags(command: _Command) -> _Command:
     def refuser(allowed: tuple[str, ...], reason: str) -> Callable[[Any, Any, str | None], None]:
         def check(_context: Any, _option: Any, value: str | None) -> None:
             if value and value.lower() not in allowed:
@@ -103,7 +113,7 @@ def _file_name(_context: Any, _option: Any, value: str) -> str:
 )
 @click.option(
     "--nproc_per_node",
-    type=int,
+    type=click.IntRange(0),
     envvar="PADDLE_NPROC_PER_NODE",
     help="How many ranks to start.  [default: one for each GPU, or 1]",
 )
@@ -119,7 +129,7 @@ def _file_name(_context: Any, _option: Any, value: str) -> str:
     envvar="PADDLE_RANK_MAPPING_PATH",
     help="A file that gives each rank its device, in place of --devices.",
 )
-@_host_flags
+@_host_and_role_flags
 @click.option(
     "--log_dir",
     type=click.Path(file_okay=False, path_type=Path),
@@ -163,7 +173,7 @@ def run(
     module: bool,
     script: str,
     script_args: tuple[str, ...],
-    **hosts: Any,
+    **others: Any,
 ) -> NoReturn:
     """Run SCRIPT on several ranks. For several hosts, run the same command on each.
 
@@ -172,19 +182,33 @@ def run(
     """
     try:
         command = [*_program(script, module), *script_args]
-        flags, mapped = HostFlags(**hosts), dict[int, int]()
-        if rank_mapping is None:
-            layout = Layout.choose(nproc_per_node, devices)
-        elif devices is None:
-            flags, (*_, mapped) = flags.under(machines_in(rank_mapping))
-            layout = Layout.mapped(list(mapped.values()), nproc_per_node)
+        roles = RoleFlags(**{name: others.pop(name) for name, *_ in _ROLES})
+        hosts = HostFlags(**others)
+        if not roles.ask_for_servers():
+            layout, meeting = _place_ranks(hosts, job_id, nproc_per_node, devices, rank_mapping)
+        elif rank_mapping is None:
+            layout, meeting = roles.place(hosts, job_id, nproc_per_node, devices)
         else:
-            raise ArgumentError("Give either --devices or --rank_mapping.")
-        (meeting := flags.meeting(job_id)).say(ranks=tuple(mapped))
+            raise ArgumentError("A rank mapping places no servers. Give --devices instead.")
         logs = Logs(log_dir, job_id, log_level, log_overwrite)
         sys.exit(Launcher(command, layout, logs, meeting).run())
     except ArgumentError as error:
         raise click.UsageError(str(error)) from None
+
+
+def _place_ranks(
+    hosts: HostFlags, job_id: str, size: int | None, devices: str | None, rank_mapping: Path | None
+) -> tuple[Layout, Meeting]:
+    mapped: dict[int, int] = {}
+    if rank_mapping is None:
+        layout = Layout.choose(size, devices)
+    elif devices is None:
+        hosts, (*_, mapped) = hosts.under(machines_in(rank_mapping))
+        layout = Layout.mapped(list(mapped.values()), size)
+    else:
+        raise ArgumentError("Give either --devices or --rank_mapping.")
+    (meeting := hosts.meeting(f"--job_id {job_id}")).say(ranks=tuple(mapped))
+    return layout, meeting
 
 
 def _program(script: str, module: bool) -> list[str]:
@@ -199,8 +223,3 @@ def _program(script: str, module: bool) -> list[str]:
     if not (found := shutil.which(script) or shutil.which(str(Path(script).absolute()))):
         raise ArgumentError(f"{script!r} is neither a .py file nor an executable program.")
     return [found]
-
-
-def launch() -> None:
-    """Does what `oarlock run` does, with the arguments in `sys.argv`, and exits."""
-    run.main(sys.argv[1:])

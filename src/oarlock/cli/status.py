@@ -11,8 +11,11 @@ import click
 from oarlock.base.beats import Beat
 from oarlock.base.errors import counted
 from oarlock.base.jobdir import JobDir
+from oarlock.launch.frozen import is_stopped
+from oarlock.launch.seats import RANK, SERVER, TRAINER
 
 _SECONDS_TO_ANSWER, _SECONDS_TO_SEEM_FROZEN = 1.5, 3.0
+_ELSEWHERE = "on another host"
 
 
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
@@ -35,22 +38,37 @@ def status(job_id: str | None) -> None:
 
 def _lines(job: JobDir, description: dict[str, Any]) -> Iterator[str]:
     ranks = range(description["size"])
-    if description["hosts"] > 1:
+    if description["hosts"] > 1 and description["ranks_here"]:
         job.status_request.touch()
         deadline = time.monotonic() + _SECONDS_TO_ANSWER
         while job.status_request.exists() and time.monotonic() < deadline:
             time.sleep(0.05)
-    size, pid = counted(len(ranks), "rank"), description["pid"]
+    servers, pid = description["servers"], description["pid"]
+    size = counted(len(ranks), role := TRAINER if servers else RANK)
+    size += f" and {counted(len(servers), SERVER)}" * bool(servers)
     yield f"Job {description['job_id']}, {size}, launcher's pid {pid}: {description['command']}"
     for rank in ranks:
         beat, has_ended = job.beat(rank), job.exit_marker(rank).exists()
+        name = f"{role.capitalize()} {rank}"
         if beat is None:
-            yield f"Rank {rank}: {'has ended' if has_ended else 'has not joined yet'}"
+            # Only a rank fetches the beats from other hosts, and this host may have none.
+            unheard = "has not joined yet" if description["ranks_here"] else _ELSEWHERE
+            yield f"{name}: {'has ended' if has_ended else unheard}"
             continue
-        yield f"Rank {rank} (pid {beat.pid} on {beat.host}): {_state(beat, has_ended)}"
+        yield f"{name} (pid {beat.pid} on {beat.host}): {_state(beat, has_ended)}"
         yield from ["  Last calls:", *(f"    {x}" for x in beat.recent)] if beat.recent else ()
         if not beat.farewell:
             yield from ["  Stack:", *(f"    {frame}" for frame in beat.stack)]
+    for index, endpoint in enumerate(servers):
+        keeper = description["keepers_of_servers"].get(str(index))
+        state = "has ended" if job.server_exit_marker(index).exists() else _server_state(keeper)
+        yield f"Server {index} (at {endpoint}): {state}"
+
+
+def _server_state(keeper: int | None) -> str:
+    if keeper is None:
+        return _ELSEWHERE
+    return "frozen by a signal" if is_stopped(keeper) else "running"
 
 
 def _state(beat: Beat, has_ended: bool) -> str:

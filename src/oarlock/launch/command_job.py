@@ -1,4 +1,4 @@
-"""A command on each of this host's ranks, with its output in log files."""
+"""A command on each of this host's ranks and servers, with its output in log files."""
 
 import json
 import logging
@@ -76,15 +76,15 @@ class CommandJob(Job):
 
     def start(self, command: Sequence[str], site: Site) -> None:
         self.site = site
-        self.describe(shlex.join(command), self._logs.job_id)
-        for rank in range(self.layout.size):
+        for rank, seat in enumerate(site.seats):
             # Only what the launcher sets: the rest of the environment may hold secrets.
             settings = "".join(f"{k}={v}\n" for k, v in sorted(self.variables(rank).items()))
-            self._open_log(f"envlog.{rank}").write(settings.encode())
-            sinks = [self._open_log(f"workerlog.{rank}").fileno()]
+            output_log, settings_log = self.log_names(rank)
+            self._open_log(settings_log).write(settings.encode())
+            sinks = [self._open_log(output_log).fileno()]
             self._outputs.append(_Output([*sinks, 1] if rank == 0 else sinks))
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", keeper.__name__, str(site.ranks[rank])],
+                [sys.executable, "-P", "-m", keeper.__name__, seat.role, str(seat.number)],
                 env=self.environment(rank) | {keeper.COMMAND_VARIABLE: json.dumps(command)},
                 stdin=None if rank == 0 else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
@@ -94,6 +94,13 @@ class CommandJob(Job):
             assert process.stdout is not None
             self._resources.enter_context(process.stdout)
             self._pipes.register(process.stdout, selectors.EVENT_READ, rank)
+        self.describe(shlex.join(command), self._logs.job_id)
+
+    def log_names(self, rank: int) -> tuple[str, str]:
+        """Of the files with its output, and with its variables."""
+        if (server := rank - self.layout.size) >= 0:
+            return f"serverlog.{server}", f"envlog.server.{server}"
+        return f"workerlog.{rank}", f"envlog.{rank}"
 
     def variables(self, rank: int) -> dict[str, str]:
         own = {"PADDLE_LOG_DIR": str(self._logs.folder.resolve())}

@@ -9,6 +9,7 @@ from typing import get_args, get_type_hints
 from oarlock.base import network
 from oarlock.base.errors import counted, in_ranges
 from oarlock.launch.orders import Fault, Host, Member, Order, Policy
+from oarlock.launch.seats import SERVER, TRAINER
 
 _SECONDS_FOR_CAUSE_TO_SHOW = 3.0
 #: A job that starts at once need not say that it waits.
@@ -40,7 +41,15 @@ class Coordinator:
             self._order = self._while_stopping(hosts)
         elif self._order.action == "wait":
             self._order = self._while_waiting(hosts, now)
-        return replace(self._order, reports={n: x.report for n, x in hosts.items() if x.report})
+        reports = {number: each.report for number, each in hosts.items() if each.report}
+        return replace(self._order, reports=reports, has_ranks_left=self._has_ranks_left(hosts))
+
+    def _has_ranks_left(self, hosts: Mapping[int, Host]) -> bool:
+        order = self._order
+        members = (hosts[x.number] for x in order.members if x.number in hosts)
+        return order.action in ("run", "stop") and any(
+            x.round != order.round or (x.is_running and not x.has_stopped_ranks) for x in members
+        )
 
     def _note_faults(self, hosts: Mapping[int, Host], now: float) -> None:
         if not self._faults:
@@ -56,7 +65,7 @@ class Coordinator:
         order = self._order
         members = [hosts[x.number] for x in order.members if x.number in hosts]
         started = [each for each in members if each.round == order.round]
-        order = replace(order, exited_ranks=tuple(x for each in started for x in each.exited_ranks))
+        order = replace(order, exited=tuple(x for each in started for x in each.exited))
         if self._faults:
             cause = self._cause()
             may_wait = now < self._first_fault_at + _SECONDS_FOR_CAUSE_TO_SHOW
@@ -95,7 +104,12 @@ class Coordinator:
         waited, asked = now - self._gathered_at, [hosts[x].rank for x in ready]
         is_contested = any(each is not None and asked.count(each) > 1 for each in asked)
         has_waited = order.round >= 0 or waited >= policy.seconds_for_more
-        if len(ready) >= (policy.least if has_waited else policy.most) and not is_contested:
+        lacking = self._lacking_role(hosts, ready[: policy.most])
+        if lacking and len(ready) >= policy.most:
+            message = f"No host has a {lacking}. Give one of them a --{lacking}_num above 0."
+            return replace(order, action="end", message=message, exit_code=2)
+        is_enough = len(ready) >= (policy.least if has_waited else policy.most)
+        if is_enough and not is_contested and not lacking:
             members = self._members(hosts, ready[: policy.most])
             return Order(
                 "run", order.round + 1, members, order.message * (waited < _SECONDS_OF_QUIET)
@@ -109,6 +123,13 @@ class Coordinator:
             else order
         )
 
+    def _lacking_role(self, hosts: Mapping[int, Host], chosen: list[int]) -> str | None:
+        if self._policy.needs_servers and not any(hosts[x].server_ports for x in chosen):
+            return SERVER
+        if self._policy.needs_servers and not any(hosts[x].ports[1:] for x in chosen):
+            return TRAINER
+        return None
+
     def _members(self, hosts: Mapping[int, Host], chosen: list[int]) -> tuple[Member, ...]:
         addresses = {number: hosts[number].address for number in chosen}
         # The master's own name may have resolved to loopback. The others know better.
@@ -120,10 +141,14 @@ class Coordinator:
         ordered = [each for each in chosen if hosts[each].rank is None]
         for rank, number in sorted((x, n) for n in chosen if (x := hosts[n].rank) is not None):
             ordered.insert(rank, number)
-        members, in_turn = [], itertools.count()
+        members, next_rank, next_server = [], itertools.count(), itertools.count()
         for number in ordered:
-            ranks = hosts[number].ranks or tuple(next(in_turn) for _ in hosts[number].ports[1:])
-            members.append(Member(number, addresses[number], hosts[number].ports, ranks))
+            host = hosts[number]
+            ranks = host.ranks or tuple(next(next_rank) for _ in host.ports[1:])
+            servers = host.servers or tuple(next(next_server) for _ in host.server_ports)
+            members.append(
+                Member(number, addresses[number], host.ports, ranks, host.server_ports, servers)
+            )
         return tuple(members)
 
     def _roll(self, hosts: Mapping[int, Host], ready: list[int]) -> str:
@@ -135,6 +160,8 @@ class Coordinator:
         if absent and all(each.rank is not None for each in here):
             addresses = ", ".join(policy.expected[x] for x in absent) if policy.expected else ""
             missing = f"rank {in_ranges(absent)}" + f" ({addresses})" * bool(addresses)
+        if lacking := self._lacking_role(hosts, ready):
+            missing += f", with a {lacking}"
         return f"Waiting for {wanted}. Joined: {joined}. Missing: {missing}."
 
     def _cause(self) -> Fault:

@@ -30,8 +30,9 @@ class HostFlags:
     elastic_level: int | None
     elastic_timeout: float
 
-    def meeting(self, job_id: str) -> Meeting:
-        policy = self._policy(addresses := self._addresses())
+    def meeting(self, terms: str, needs_servers: bool = False) -> Meeting:
+        """`terms` are the other flags that all hosts must have alike."""
+        policy = replace(self._policy(addresses := self._addresses()), needs_servers=needs_servers)
         if self.rank >= policy.most:
             raise ArgumentError(f"--rank is {self.rank}, but the job has {policy.most} host(s).")
         if self.master and "etcd://" in self.master:
@@ -48,15 +49,15 @@ class HostFlags:
         rank = self.rank if self.rank >= 0 else self._position_in(addresses)
         if rank is None and (inherited := os.environ.get("PADDLE_TRAINER_ID", "")).isdecimal():
             rank = int(inherited)  # Paddle's cloud numbers the hosts with it
-        if self.master:
-            host, port = parse_endpoint(re.sub(r"^\w+://", "", self.master.strip()), "--master")
+        if master := self._master():
+            host, port = master
         elif addresses:
             host, port = addresses[0], self.start_port
         elif rank:
             raise ArgumentError("Give --master HOST:PORT, as the first host has it or printed it.")
         else:
             host, port, rank = self.host or socket.gethostname(), 0, 0
-        return StoreMeeting(policy, Master(host, port, rank, self.host, job_id))
+        return StoreMeeting(policy, Master(host, port, rank, self.host, terms))
 
     def under(self, machines: Sequence[Machine]) -> tuple["HostFlags", Machine]:
         """The flags with what a rank mapping says of the hosts, and this host's part of it."""
@@ -69,6 +70,39 @@ class HostFlags:
         if not 0 <= rank < len(machines):
             raise ArgumentError("Say with --rank which machine of the rank mapping this host is.")
         return replace(self, nnodes=str(len(machines)), rank=rank), machines[rank]
+
+    def among(self, endpoints: Sequence[tuple[str, int]]) -> "HostFlags":
+        """The flags of a job on the hosts of these endpoints, with this one's address as `host`."""
+        named = [*(self.ips or "").replace(",", " ").split(), *(host for host, _ in endpoints)]
+        master = self._master() or (named[0], self.start_port)
+        addresses = sorted(dict.fromkeys(named), key=lambda each: each != master[0])
+        if self.nnodes not in (None, str(len(addresses))):
+            raise ArgumentError(
+                f"--nnodes is {self.nnodes}, but the endpoints are on {', '.join(addresses)}. "
+                "Drop it, and name any other hosts with --ips."
+            )
+        if addresses[1:] and master in endpoints:
+            raise ArgumentError(
+                f"The hosts meet at {network.endpoint(*master)}, which is also listed as an "
+                "endpoint. Choose another --start_port or --master."
+            )
+        if self.host in addresses:
+            own = [self.host]
+        elif addresses[1:] and 0 <= self.rank < len(addresses):
+            own = [addresses[self.rank]]
+        else:
+            own = list(filter(network.is_own, addresses))
+        if len(own) != 1:
+            raise ArgumentError(
+                f"This host has {'several' if own else 'none'} of the addresses "
+                f"{', '.join(addresses)}. List each host under one, and give this one's as --host."
+            )
+        return replace(self, ips=",".join(addresses), host=own[0], rank=addresses.index(own[0]))
+
+    def _master(self) -> tuple[str, int] | None:
+        if not self.master:
+            return None
+        return parse_endpoint(re.sub(r"^\w+://", "", self.master.strip()), "--master")
 
     def _is_here(self, machine: Machine) -> bool:
         if self.host:

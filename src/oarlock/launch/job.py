@@ -11,17 +11,22 @@ import signal
 import socket
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from oarlock.base import jobdir
-from oarlock.base.errors import RankFailedError
+from oarlock.base import jobdir, network
+from oarlock.base.errors import ArgumentError, RankFailedError
 from oarlock.base.flags import flag
 from oarlock.base.network import LOOPBACK
 from oarlock.launch.layout import Layout, Site
 from oarlock.launch.orders import Member
+from oarlock.launch.seats import Seat
 
-SECONDS_TO_STOP = 3.0
+SECONDS_TO_STOP, SECONDS_BETWEEN_LOOKS = 3.0, 0.1
 _SECONDS_FOR_CAUSE_TO_EXIT = 3.0
+
+#: A server must not inherit these. Paddle's cloud, for one, numbers its hosts with the first.
+_OF_A_RANK = ("PADDLE_TRAINER_ID", "RANK", "LOCAL_RANK", "WORLD_SIZE", "FLAGS_selected_gpus")
 
 # What our transport, Gloo, NCCL and c10d's store say when it is another rank that has gone.
 _LOST_A_PEER = re.compile(
@@ -31,8 +36,7 @@ _LOST_A_PEER = re.compile(
 
 @dataclass(frozen=True)
 class Failure:
-    #: In the whole job.
-    rank: int
+    seat: Seat
     #: As `subprocess` gives it, negative for a signal; None if the process lives on.
     status: int | None
     last_words: str
@@ -56,13 +60,14 @@ class Failure:
             how = f"was killed by {names.get(-self.status, f'signal {-self.status}')}"
             exit_code = 128 - self.status
         ending = f":\n\n{self.last_words.rstrip()}" if self.last_words.strip() else "."
-        return RankFailedError(f"Rank {self.rank} {how}{ending}", self.rank, exit_code)
+        message = f"{str(self.seat).capitalize()} {how}{ending}"
+        return RankFailedError(message, self.seat.number, exit_code)
 
 
 class Job(ABC):
     """Ranks that stand or fall together. A subclass says how they are started and watched.
 
-    Its methods number the ranks of this host from 0.
+    Its methods number the ranks of this host from 0. Any parameter servers follow them.
     """
 
     def __init__(self, layout: Layout, address: str = LOOPBACK) -> None:
@@ -73,7 +78,8 @@ class Job(ABC):
         self._resources.callback(shutil.rmtree, self.dir.path, ignore_errors=True)
         self._lifeline = self._resources.enter_context(self.dir.lifeline.open("w"))
         fcntl.lockf(self._lifeline, fcntl.LOCK_EX)
-        self.ports = tuple(self._reserve_port(address) for _ in range(layout.size + 1))
+        self.server_ports = tuple(self._reserve_port(address, x) for x in layout.server_ports)
+        self.ports = tuple(self._reserve_port(address, x) for x in (*layout.ports, 0))
         self.site = Site([Member(0, address, self.ports, tuple(range(layout.size)))])
         self._failures: dict[int, Failure] = {}
 
@@ -98,19 +104,22 @@ class Job(ABC):
     def environment(self, rank: int) -> dict[str, str]:
         # These would describe an outer job, if the launcher itself runs under torchrun.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("TORCHELASTIC_")}
+        if self.site.seats[rank].is_server:
+            inherited = {k: v for k, v in inherited.items() if k not in _OF_A_RANK}
         return inherited | self.variables(rank)
 
     def describe(self, command: str, job_id: str) -> None:
         """For `oarlock status`."""
         content = {"command": command, "job_id": job_id, "pid": os.getpid()}
         content |= {"size": self.site.size, "hosts": len(self.site.members)}
+        servers = ((i, x) for i, x in enumerate(self.site.seats) if x.is_server)
+        content |= {"ranks_here": self.site.ranks, "servers": self.site.server_endpoints}
+        content |= {"keepers_of_servers": {x.number: self.keeper_pid(i) for i, x in servers}}
         self.dir.post(self.dir.description, json.dumps(content).encode())
 
-    def ranks_that_succeeded(self) -> list[int]:
-        """As the whole job numbers them."""
-        return [
-            x for x, status in zip(self.site.ranks, self.statuses(), strict=False) if status == 0
-        ]
+    def succeeded(self) -> list[Seat]:
+        seats = zip(self.site.seats, self.statuses(), strict=False)
+        return [seat for seat, status in seats if status == 0]
 
     def grace(self, may_save: bool) -> float:
         """The seconds to give `stop`. It also lets the ranks know if they are not to save."""
@@ -122,16 +131,20 @@ class Job(ABC):
     def is_running(self) -> bool:
         return None in self.statuses()
 
+    def has_running_ranks(self) -> bool:
+        return None in self.statuses()[: self.layout.size]
+
     def failure_of(self, rank: int) -> Failure:
         """How a rank that has ended did so."""
-        return Failure(self.site.ranks[rank], self.statuses()[rank], self._last_words(rank))
+        return Failure(self.site.seats[rank], self.statuses()[rank], self._last_words(rank))
 
     def send_signal(self, rank: int, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.kill(self.keeper_pid(rank), number)
 
-    def signal_all(self, number: int) -> None:
-        for rank, status in enumerate(self.statuses()):
+    def signal_all(self, number: int, spare_servers: bool = False) -> None:
+        statuses = self.statuses()[: self.layout.size if spare_servers else None]
+        for rank, status in enumerate(statuses):
             if status is None:
                 self.send_signal(rank, number)
 
@@ -153,24 +166,37 @@ class Job(ABC):
                 return first
             self.await_change(left)
 
+    def wait_while(self, condition: Callable[[], bool], seconds: float) -> None:
+        """For no longer than `seconds`. Output is taken in meanwhile, so that no process blocks."""
+        deadline = time.monotonic() + seconds
+        while condition() and (left := deadline - time.monotonic()) > 0:
+            self.await_change(min(left, SECONDS_BETWEEN_LOOKS))
+
     def stop(self, number: int = signal.SIGTERM, grace: float = SECONDS_TO_STOP) -> None:
-        """Signals the ranks still running, kills those that outlast `grace`, and cleans up."""
+        """Signals all that still run, kills those that outlast `grace`, and cleans up."""
         try:
+            with contextlib.suppress(OSError):  # the job may have been stopped before
+                self.dir.release_marker.touch()
             self.signal_all(number)
-            deadline = time.monotonic() + grace
-            while self.is_running() and (left := deadline - time.monotonic()) > 0:
-                self.await_change(left)
+            self.wait_while(self.is_running, grace)
         finally:
             self._lifeline.close()
             while self.is_running():
                 self.await_change(None)
             self._resources.close()
 
-    def _reserve_port(self, address: str) -> int:
+    def _reserve_port(self, address: str, port: int) -> int:
         # Bound but not listening: the kernel gives it to nobody else, yet a rank may serve it.
         holder = self._resources.enter_context(
             socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
         )
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((LOOPBACK if address == LOOPBACK else "", 0))
+        try:
+            holder.bind((address if port or address == LOOPBACK else "", port))
+        except OSError as error:
+            self._resources.close()
+            raise ArgumentError(
+                f"Cannot listen at {network.endpoint(address, port)}: {error.strerror}. "
+                "Choose another endpoint, or end what is using it."
+            ) from None
         return int(holder.getsockname()[1])

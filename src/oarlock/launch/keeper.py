@@ -4,7 +4,7 @@ A launcher that is killed cannot clean up, and a parent-death signal reaches onl
 So each rank gets a keeper: a subreaper, to which the kernel hands every orphan of the rank's,
 daemons included. It waits on the launcher's lifeline, a file lock, which unlike a pipe is not kept
 open by the launcher's forked children. When the lifeline is cut or the rank ends, the keeper kills
-all that is left and ends as the rank did.
+all that is left and ends as the rank did. A parameter server is kept as a rank is.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from oarlock.base.jobdir import VARIABLE, JobDir
+from oarlock.launch.seats import Seat
 
 #: The command is not in the keeper's own arguments, so that `pkill -f train.py` spares the keeper.
 COMMAND_VARIABLE = "OARLOCK_RANK_COMMAND"
@@ -29,7 +30,7 @@ _FORWARDED = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, sign
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
-def fork_kept_rank(job: JobDir, rank: int) -> None:
+def fork_kept_rank(job: JobDir, seat: Seat) -> None:
     """Returns in a new process, the rank. The calling process stays behind as its keeper."""
     # A session of its own puts the keeper out of reach of signals sent to the launcher's group.
     os.setsid()
@@ -44,7 +45,7 @@ def fork_kept_rank(job: JobDir, rank: int) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return
     for number in _FORWARDED:
-        signal.signal(number, lambda number, _: _forward(job, rank, child, number))
+        signal.signal(number, lambda number, _: _forward(job, seat, child, number))
     cut = threading.Event()
     threading.Thread(target=_kill_when_cut, args=(job, child, cut), daemon=True).start()
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -52,7 +53,7 @@ def fork_kept_rank(job: JobDir, rank: int) -> None:
     while (ended := os.wait())[0] != child:
         pass
     with contextlib.suppress(OSError):
-        job.exit_marker(rank).touch()
+        seat.exit_marker(job).touch()
     _signal_group(child, signal.SIGKILL)
     _kill_descendants()
     if cut.is_set():
@@ -65,9 +66,10 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
-def _forward(job: JobDir, rank: int, child: int, number: int) -> None:
+def _forward(job: JobDir, seat: Seat, child: int, number: int) -> None:
     # A rank that saves at its next step needs its loader's workers until then.
-    is_alone = number == signal.SIGTERM and job.saving_marker(rank).exists()
+    saves = not seat.is_server and job.saving_marker(seat.number).exists()
+    is_alone = number == signal.SIGTERM and saves
     with contextlib.suppress(ProcessLookupError, PermissionError):
         (os.kill if is_alone else os.killpg)(child, number)
 
@@ -107,9 +109,9 @@ def _end_with(exit_code: int) -> NoReturn:
     os._exit(exit_code)
 
 
-def _keep_command(job: JobDir, rank: int) -> None:
+def _keep_command(job: JobDir, seat: Seat) -> None:
     command = json.loads(os.environ.pop(COMMAND_VARIABLE))
-    fork_kept_rank(job, rank)
+    fork_kept_rank(job, seat)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)  # Python ignores these, and exec would pass that on
     try:
@@ -119,4 +121,4 @@ def _keep_command(job: JobDir, rank: int) -> None:
 
 
 if __name__ == "__main__":
-    _keep_command(JobDir(Path(os.environ[VARIABLE])), int(sys.argv[1]))
+    _keep_command(JobDir(Path(os.environ[VARIABLE])), Seat(sys.argv[1], int(sys.argv[2])))

@@ -1,13 +1,14 @@
-"""How many ranks to start, and what each is told about its place."""
+"""How many ranks and servers to start, and what each is told about its place."""
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from oarlock.base import environment, host, network
 from oarlock.base.errors import ArgumentError
 from oarlock.launch.orders import Member
+from oarlock.launch.seats import RANK, SERVER, TRAINER, Seat
 
 MAX_RANKS_PER_HOST = 512
 
@@ -28,13 +29,22 @@ class Site:
         return self.members[self.position].ranks
 
     @functools.cached_property
+    def seats(self) -> list[Seat]:
+        """Those of this host's ranks, and then of its servers."""
+        servers = (Seat(SERVER, each) for each in self.members[self.position].servers)
+        return [*(Seat(self.role_of_ranks, each) for each in self.ranks), *servers]
+
+    @property
+    def role_of_ranks(self) -> str:
+        return TRAINER if self.server_endpoints else RANK
+
+    @functools.cached_property
     def endpoints(self) -> list[str]:
-        seats = (
-            (x, m.address, port)
-            for m in self.members
-            for x, port in zip(m.ranks, m.ports, strict=False)
-        )
-        return [network.endpoint(address, port) for _, address, port in sorted(seats)]
+        return _in_order((x.address, x.ranks, x.ports) for x in self.members)
+
+    @functools.cached_property
+    def server_endpoints(self) -> list[str]:
+        return _in_order((x.address, x.servers, x.server_ports) for x in self.members)
 
     @property
     def size(self) -> int:
@@ -42,17 +52,34 @@ class Site:
 
     def interfaces(self) -> dict[str, str]:
         """Gloo would choose by the host's name. Between hosts, NCCL knows best."""
-        if all(network.is_loopback(each.address) for each in self.members):
+        if not self.store_endpoint or all(network.is_loopback(x.address) for x in self.members):
             return host.LOOPBACK_ONLY
         interface = network.interface_with(self.members[self.position].address)
         return {"GLOO_SOCKET_IFNAME": interface} if interface else {}
 
 
+def _in_order(hosts: Iterable[tuple[str, Sequence[int], Sequence[int]]]) -> list[str]:
+    """The endpoints, from each host's address and the numbers and ports of its processes."""
+    by_number = {
+        number: network.endpoint(address, port)
+        for address, numbers, ports in hosts
+        for number, port in zip(numbers, ports, strict=False)
+    }
+    return [by_number[number] for number in sorted(by_number)]
+
+
 @dataclass(frozen=True)
 class Layout:
-    size: int
+    #: One for each of this host's ranks, and 0 where the kernel is to choose.
+    ports: tuple[int, ...]
     #: Positions among the visible GPUs. Ranks take them in turn.
     gpus: tuple[int, ...]
+    server_ports: tuple[int, ...] = ()
+
+    @property
+    def size(self) -> int:
+        """The number of this host's ranks."""
+        return len(self.ports)
 
     @staticmethod
     def choose(size: int | None, devices: str | None, without_gpus: int = 1) -> "Layout":
@@ -68,7 +95,7 @@ class Layout:
             size = len(chosen) or without_gpus
         if not isinstance(size, int) or not 1 <= size <= MAX_RANKS_PER_HOST:
             raise ArgumentError(f"A host runs from 1 to {MAX_RANKS_PER_HOST} ranks, not {size!r}.")
-        return Layout(size, tuple(map(visible.index, chosen)))
+        return Layout((0,) * size, tuple(map(visible.index, chosen)))
 
     @staticmethod
     def mapped(devices: Sequence[int], size: int | None) -> "Layout":
@@ -79,34 +106,68 @@ class Layout:
             return Layout.choose(len(devices), ",".join(map(str, devices)))
         return replace(Layout.choose(len(devices), None), gpus=tuple(devices))
 
-    def variables(self, rank: int, site: Site) -> dict[str, str]:
-        """Paddle's and PyTorch's variables, for that rank of this host's."""
-        endpoints, overall = site.endpoints, site.ranks[rank]
-        address, port = next((x.address, x.ports[-1]) for x in site.members if 0 in x.ranks)
-        names_by_value = (
-            (overall, "PADDLE_TRAINER_ID PADDLE_GLOBAL_RANK RANK ROLE_RANK"),
-            (rank, "PADDLE_LOCAL_RANK PADDLE_RANK_IN_NODE LOCAL_RANK"),
-            (site.size, "PADDLE_TRAINERS_NUM PADDLE_GLOBAL_SIZE WORLD_SIZE ROLE_WORLD_SIZE"),
-            (self.size, "PADDLE_LOCAL_SIZE LOCAL_WORLD_SIZE"),
-            (len(site.members), "PADDLE_NNODES GROUP_WORLD_SIZE"),
-            (site.position, "GROUP_RANK"),
+    @staticmethod
+    def with_servers(
+        ports: tuple[int, ...], server_ports: tuple[int, ...], devices: str | None
+    ) -> "Layout":
+        """A host may have only trainers, or only servers."""
+        if not ports and not server_ports:
+            raise ArgumentError("This host has neither a server nor a trainer to start.")
+        return Layout(ports, Layout.choose(len(ports) or 1, devices).gpus, server_ports)
+
+    def variables(self, process: int, site: Site) -> dict[str, str]:
+        """Paddle's and PyTorch's variables, for the one at that place among the site's seats."""
+        seat = site.seats[process]
+        endpoint = (site.server_endpoints if seat.is_server else site.endpoints)[seat.number]
+        variables = _named(
+            (site.size, "PADDLE_TRAINERS_NUM"),
+            (len(site.members), "PADDLE_NNODES"),
             (site.round, "TORCHELASTIC_RESTART_COUNT"),
             (site.store_endpoint or "", environment.STORE_VARIABLE),
-            (network.endpoint(address, port), "PADDLE_MASTER PADDLE_MASTER_ENDPOINT"),
-            (address, "MASTER_ADDR"),
-            (port, "MASTER_PORT"),
-            (endpoints[overall], "PADDLE_CURRENT_ENDPOINT PADDLE_WORKER_ENDPOINT"),
-            (",".join(endpoints), "PADDLE_TRAINER_ENDPOINTS"),
+            (endpoint, "PADDLE_CURRENT_ENDPOINT"),
+            (",".join(site.endpoints), "PADDLE_TRAINER_ENDPOINTS"),
         )
-        variables = {name: str(value) for value, names in names_by_value for name in names.split()}
-        if self.gpus:
-            own = self.gpus if self.size == 1 else [self.gpus[rank % len(self.gpus)]]
-            variables["FLAGS_selected_gpus"] = ",".join(map(str, own))
-        # Each rank would otherwise start a thread for every core of the machine.
-        threads = max(host.available_cores() // self.size, 1)
+        if site.server_endpoints:
+            address, port = environment.parse_endpoint(endpoint, "An endpoint")
+            variables |= _named(
+                ("PSERVER" if seat.is_server else "TRAINER", "TRAINING_ROLE PADDLE_ROLE"),
+                (",".join(site.server_endpoints), "PADDLE_PSERVERS_IP_PORT_LIST"),
+                (address, "POD_IP"),
+                (port, "PADDLE_PORT"),
+            )
+        if seat.is_server:
+            variables["CUDA_VISIBLE_DEVICES"] = ""
+        else:
+            variables |= self._rank_variables(process, site)
+        # Each process would otherwise start a thread for every core of the machine.
+        threads = max(host.available_cores() // len(site.seats), 1)
         defaults = {"OMP_NUM_THREADS": str(threads), **site.interfaces()}
-        if not self.gpus:
+        if seat.is_server or not self.gpus:
             # A CPU step allocates its large tensors anew. In 4 KiB pages, faulting them in can
             # take a third of the step.
             defaults["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
         return variables | {name: os.environ.get(name) or each for name, each in defaults.items()}
+
+    def _rank_variables(self, rank: int, site: Site) -> dict[str, str]:
+        overall = site.ranks[rank]
+        address, port = next((x.address, x.ports[-1]) for x in site.members if 0 in x.ranks)
+        variables = _named(
+            (overall, "PADDLE_TRAINER_ID PADDLE_GLOBAL_RANK RANK ROLE_RANK"),
+            (rank, "PADDLE_LOCAL_RANK PADDLE_RANK_IN_NODE LOCAL_RANK"),
+            (site.size, "PADDLE_GLOBAL_SIZE WORLD_SIZE ROLE_WORLD_SIZE"),
+            (self.size, "PADDLE_LOCAL_SIZE LOCAL_WORLD_SIZE"),
+            (len(site.members), "GROUP_WORLD_SIZE"),
+            (site.position, "GROUP_RANK"),
+            (network.endpoint(address, port), "PADDLE_MASTER PADDLE_MASTER_ENDPOINT"),
+            (address, "MASTER_ADDR"),
+            (port, "MASTER_PORT"),
+            (site.endpoints[overall], "PADDLE_WORKER_ENDPOINT"),
+        )
+        if self.gpus:
+            own = self.gpus if self.size == 1 else [self.gpus[rank % len(self.gpus)]]
+            variables["FLAGS_selected_gpus"] = ",".join(map(str, own))
+        return variables
+
+
+def _named(*names_by_value: tuple[object, str]) -> dict[str, str]:
+    return {name: str(value) for value, names in names_by_value for name in names.split()}

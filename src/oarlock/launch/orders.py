@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from oarlock.launch.seats import Seat
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -18,6 +20,8 @@ class Policy:
     sorts_by_address: bool = False
     #: The hosts' addresses by rank, if they are known.
     expected: tuple[str, ...] = ()
+    #: Whether it takes a parameter server and a trainer to start.
+    needs_servers: bool = False
 
     @property
     def seconds_for_enough(self) -> float:
@@ -42,16 +46,21 @@ class Host:
     master_address: str
     #: The rank among the hosts that it has asked for.
     rank: int | None = None
-    #: Those that a rank mapping gives it.
+    #: Those that a rank mapping or a list of endpoints gives it.
     ranks: tuple[int, ...] = ()
-    #: For its next start: one for each rank, and one more.
+    servers: tuple[int, ...] = ()
+    #: For its next start: one for each rank, and one more; and one for each server.
     ports: tuple[int, ...] = ()
+    server_ports: tuple[int, ...] = ()
     #: The last round that it was part of, and how that stands or has ended.
     round: int = -1
     is_running: bool = False
     has_succeeded: bool = False
     fault: Fault | None = None
-    exited_ranks: tuple[int, ...] = ()
+    #: Its processes that have exited with 0.
+    exited: tuple[Seat, ...] = ()
+    #: Whether it runs on only so that its servers outlast the trainers of other hosts.
+    has_stopped_ranks: bool = False
     #: The latest that one of its ranks has made.
     report: str = ""
     is_leaving: bool = False
@@ -67,6 +76,8 @@ class Member:
     address: str
     ports: tuple[int, ...]
     ranks: tuple[int, ...]
+    server_ports: tuple[int, ...] = ()
+    servers: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -80,7 +91,9 @@ class Order:
     exit_code: int = 0
     #: Whether the ranks that it stops may save first.
     is_gentle: bool = False
-    exited_ranks: tuple[int, ...] = ()
+    #: Whether any host's ranks may still run, and so need the servers.
+    has_ranks_left: bool = False
+    exited: tuple[Seat, ...] = ()
     reports: dict[int, str] = field(default_factory=dict)
 
     def position_of(self, number: int) -> int | None:

@@ -2,21 +2,23 @@
 
 import contextlib
 import logging
+import math
 import signal
 import time
 from collections.abc import Iterator, Sequence
 from types import FrameType
 
-from oarlock.base.errors import ArgumentError, UnavailableError, counted, name_ranks
+from oarlock.base.errors import ArgumentError, UnavailableError, counted
+from oarlock.base.flags import flag
 from oarlock.launch.command_job import CommandJob, Logs
 from oarlock.launch.frozen import FrozenRanks
-from oarlock.launch.job import Failure
+from oarlock.launch.job import SECONDS_BETWEEN_LOOKS, SECONDS_TO_STOP, Failure
 from oarlock.launch.layout import Layout, Site
 from oarlock.launch.meeting import Meeting
 from oarlock.launch.orders import Fault, Order
+from oarlock.launch.seats import name_seats
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_SECONDS_BETWEEN_LOOKS = 0.1
 
 log = logging.getLogger("oarlock.run")
 
@@ -61,7 +63,7 @@ class Launcher:
         meeting, stop_signal, is_gentle = self._meeting, signal.SIGTERM, False
         self._job = job = CommandJob(self._layout, self._logs, meeting.host.address)
         try:
-            meeting.say(ports=job.ports, is_running=False)
+            meeting.say(ports=job.ports, server_ports=job.server_ports, is_running=False)
             if (order := self._await_start()).action == "run":
                 order = self._supervise(job, order)
             is_gentle = self._is_saving = order.is_gentle
@@ -72,7 +74,7 @@ class Launcher:
             raise
         finally:
             self._job = None
-            job.stop(stop_signal, job.grace(is_gentle))  # a second signal cuts that short
+            self._stop(job, stop_signal, is_gentle)  # a second signal cuts that short
             self._is_saving = False
         if self._is_preempted:
             self._leave(signal.SIGTERM)
@@ -84,6 +86,23 @@ class Launcher:
             log.error("%s", fault_here.message)
             return fault_here.exit_code
         return None
+
+    def _stop(self, job: CommandJob, number: int, is_gentle: bool) -> None:
+        grace = job.grace(is_gentle)
+        if not (is_gentle and job.site.server_endpoints):
+            return job.stop(number, grace)
+        # What trainers save, they read from the servers: so those go last, on every host.
+        meeting, rest = self._meeting, 0.0
+        try:
+            job.signal_all(number, spare_servers=True)
+            job.wait_while(job.has_running_ranks, grace)
+            if not job.has_running_ranks():
+                meeting.say(has_stopped_ranks=True)
+                longest = flag("FLAGS_preemption_seconds") + SECONDS_TO_STOP
+                job.wait_while(lambda: meeting.order().has_ranks_left, longest)
+                rest = SECONDS_TO_STOP
+        finally:
+            job.stop(number, rest)
 
     def _leave(self, cause: signal.Signals) -> None:
         log.warning("Stopping the ranks on %s.", cause.name)
@@ -99,8 +118,14 @@ class Launcher:
                 log.warning("The job has all its hosts. This one is a spare, and runs nothing yet.")
                 is_spare = True
             if order.round > meeting.host.round and order.position_of(meeting.number) is not None:
-                fresh = {"has_succeeded": False, "fault": None, "exited_ranks": ()}
-                meeting.say(round=order.round, is_running=order.action == "run", **fresh)
+                meeting.say(
+                    round=order.round,
+                    is_running=order.action == "run",
+                    has_succeeded=False,
+                    has_stopped_ranks=False,
+                    fault=None,
+                    exited=(),
+                )
                 if order.action == "run":
                     break
             time.sleep(meeting.pause)
@@ -117,19 +142,38 @@ class Launcher:
         )
         self._announce(site)
         job.start(self._command, site)
-        frozen = FrozenRanks(job) if meeting.policy.max_restarts else None
+        frozen, deadline = FrozenRanks(job), math.inf
         while (order.action, order.round) == ("run", start.round):
-            job.await_change(_SECONDS_BETWEEN_LOOKS)
-            failure = job.first_real_failure() or (frozen and frozen.failure())
+            job.await_change(SECONDS_BETWEEN_LOOKS)
+            failure = job.first_real_failure() or self._fatal_freeze(job, frozen)
             self._relay(job, order)
             if failure:
                 meeting.say(fault=self._fault(job, failure))
                 return self._order()
-            if not job.is_running():
+            if sum(not each.is_server for each in order.exited) == site.size:
+                job.dir.release_marker.touch()
+                # A server may have something to save before it exits.
+                deadline = min(deadline, time.monotonic() + flag("FLAGS_preemption_seconds"))
+            if not job.is_running() or time.monotonic() > deadline:
+                if left := [each for each in site.seats if each not in job.succeeded()]:
+                    log.warning("All trainers have succeeded. Stopping %s.", name_seats(left))
                 meeting.say(has_succeeded=True)
                 break
             order = self._order()
         return order
+
+    def _fatal_freeze(self, job: CommandJob, frozen: FrozenRanks) -> Failure | None:
+        """A job that cannot restart waits for the thaw."""
+        if self._meeting.policy.max_restarts:
+            return frozen.failure()
+        # Ranks report each other, but only in collectives, which a job with servers may never make.
+        if job.site.server_endpoints and (failure := frozen.failure()):
+            self._report(f"{failure.as_error()}\nThe job waits. With --max_restart it restarts.")
+        return None
+
+    def _report(self, report: str) -> None:
+        log.warning("%s", report)
+        self._meeting.say(report=report)
 
     def _order(self) -> Order:
         order = self._meeting.order()
@@ -144,29 +188,31 @@ class Launcher:
     def _relay(self, job: CommandJob, order: Order) -> None:
         """What this host's ranks have to tell the other hosts, and what they hear of those."""
         for report in job.take_reports():
-            log.warning("%s", report)
-            self._meeting.say(report=report)
-        self._meeting.say(exited_ranks=tuple(job.ranks_that_succeeded()))
-        for rank in order.exited_ranks:
-            job.dir.exit_marker(rank).touch()
+            self._report(report)
+        self._meeting.say(exited=tuple(job.succeeded()))
+        for seat in order.exited:
+            seat.exit_marker(job.dir).touch()
 
     def _announce(self, site: Site) -> None:
-        ranks, what = site.ranks, f"{self._layout.size} rank(s)"
+        here, whose = name_seats(site.seats), "every rank's"
+        what, files = f"{site.size} rank(s)", str(self._logs.folder / "workerlog.N")
+        if servers := len(site.server_endpoints):
+            what = f"{counted(site.size, 'trainer')} and {counted(servers, 'server')}"
+            whose, files = "all output", f"{files} and serverlog.N"
         if site.store_endpoint:
-            what = f"{name_ranks(ranks)} of {site.size}, on {counted(len(site.members), 'host')}"
-        files = self._logs.folder / "workerlog.N"
-        log.info(
-            "Starting %s. Rank %d's output follows; every rank's is in %s.", what, ranks[0], files
-        )
+            of = what if servers else site.size
+            what = f"{here} of {of}, on {counted(len(site.members), 'host')}"
+        first = str(site.seats[0]).capitalize()
+        log.info("Starting %s. %s's output follows; %s is in %s.", what, first, whose, files)
 
     def _fault(self, job: CommandJob, failure: Failure) -> Fault:
-        error, file = failure.as_error(), f"workerlog.{job.site.ranks.index(failure.rank)}"
+        error, (file, _) = failure.as_error(), job.log_names(job.site.seats.index(failure.seat))
         where = f" on {self._meeting.host}" * bool(job.site.store_endpoint)
         message = f"{error}\n\nIts whole output is in {self._logs.folder / file}{where}."
         if not failure.is_knock_on:
             return Fault(message, error.exit_code)
-        if early := {*job.ranks_that_succeeded(), *self._order().exited_ranks}:
-            cause = f"{name_ranks(early).capitalize()} exited early, with code 0"
+        if early := sorted({*job.succeeded(), *self._order().exited}):
+            cause = f"{name_seats(early).capitalize()} exited early, with code 0"
             message = f"{cause}, while others still had calls to make. As a result:\n{message}"
         return Fault(message, error.exit_code, "knock-on")
 

@@ -26,6 +26,7 @@ from oarlock.base.network import LOOPBACK
 from oarlock.launch.job import Job
 from oarlock.launch.keeper import fork_kept_rank
 from oarlock.launch.layout import Layout
+from oarlock.launch.seats import RANK, Seat
 
 _OPTIONS = ("start_method", "gpus", "xpus", "ips", "backend", "print_config")
 _DEPRECATED = ("selected_devices", "started_port", "cluster_node_ips", "node_ip", "use_paddlecloud")
@@ -53,7 +54,7 @@ def _become_rank(job: JobDir, rank: int, environment: dict[str, str]) -> str:
     if JobDir.current() != job:
         os.environ.clear()
         os.environ.update(environment)
-        fork_kept_rank(job, rank)
+        fork_kept_rank(job, Seat(RANK, rank))
     return f"rank {rank}"
 
 

@@ -39,7 +39,8 @@ class Master:
     #: This host's rank and address, if they were given.
     rank: int | None
     own_address: str | None
-    job_id: str
+    #: The flags, beside --nnodes, that all hosts must have alike.
+    terms: str
 
 
 class _Silence:
@@ -161,7 +162,7 @@ class StoreMeeting(Meeting):
             raise UnavailableError(f"No master answers at {self.store_endpoint}: {why}") from None
 
     def _check_terms(self, is_master: bool) -> None:
-        ours = f"--job_id {self._master.job_id} --nnodes {self.policy.least}:{self.policy.most}"
+        ours = f"{self._master.terms} --nnodes {self.policy.least}:{self.policy.most}"
         if is_master:
             self._store.set("launchers/terms", ours)
         if (theirs := self._store.get("launchers/terms").decode()) != ours:

@@ -121,7 +121,7 @@ class Ranks:
                 if succeeded:
                     results[rank] = outcome
                 else:
-                    failures.append(Failure(rank, None, outcome))
+                    failures.append(Failure(job.site.seats[rank], None, outcome))
             if failures:
                 deadline = min(deadline, time.monotonic() + _SECONDS_AFTER_FAILURE)
         if failures:

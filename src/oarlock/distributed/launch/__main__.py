@@ -1,3 +1,3 @@
-from oarlock.cli.run import launch
+from oarlock.distributed.launch import launch
 
 launch()
