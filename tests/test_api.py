@@ -32,6 +32,14 @@ PUBLIC = {
         shard_optimizer shard_tensor unshard_dtensor
         Checkpointer load_state_dict save_group_sharded_model save_state_dict
         DistModel Strategy to_static cloud_utils rpc io split
+        BoxPSDataset InMemoryDataset QueueDataset Slot
+        CountFilterEntry ProbabilityEntry ShowClickEntry SparseEmbedding fleet
+    """,
+    "oarlock.distributed.fleet": """
+        DistributedStrategy MultiSlotDataGenerator MultiSlotStringDataGenerator barrier_worker
+        distributed_optimizer init init_server init_worker is_first_worker is_server is_worker
+        load_persistables run_server save_persistables server_index server_num shrink stop_worker
+        weigh_batch worker_index worker_num
     """,
     "oarlock.distributed.cloud_utils": "get_cloud_cluster get_cluster_and_pod",
     "oarlock.distributed.rpc": """
@@ -58,7 +66,7 @@ PUBLIC = {
     """,
     "oarlock.static.nn": """
         batch_norm case cond conv2d embedding fc layer_norm sequence_conv sequence_pool switch_case
-        while_loop
+        while_loop sparse_embedding
     """,
     "oarlock.fluid": """
         Block BuildStrategy CPUPlace CUDAPinnedPlace CUDAPlace CompiledProgram CustomPlace
@@ -74,7 +82,12 @@ PUBLIC = {
         profiler program_guard regularizer release_memory require_version save save_dygraph
         scope_guard set_flags set_global_initializer set_program_state switch_main_program
         switch_startup_program transpiler unique_name
+        DistMultiTrainer FetchHandler HashName HeterPipelineTrainer HeterXpuTrainer MultiTrainer
+        PipelineTrainer RoundRobin TrainerDesc contrib fleet incubate
+        DataFeedDesc DatasetFactory dataset
     """,
+    "oarlock.fluid.dataset": "BoxPSDataset DatasetFactory InMemoryDataset QueueDataset",
+    "oarlock.data.generators": "MultiSlotDataGenerator MultiSlotStringDataGenerator",
     "oarlock.fluid.layers": """
         Print abs accuracy acos argmax argmin argsort asin assign atan auc batch_norm brelu case
         cast ceil chunk_eval clip clip_by_norm concat cond continuous_value_model conv2d

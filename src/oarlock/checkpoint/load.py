@@ -68,7 +68,7 @@ def load(
 
     team.each(doing, match)
     (restoration,) = matched
-    team.each(doing, restoration.saved.filler.fill)
+    team.each(doing, restoration.fill)
     team.each(doing, lambda: restoration.apply() and None)
     if random_state:
         # One saver cannot show which generators the script keeps in step, but the loaders can.

@@ -19,6 +19,7 @@ from oarlock.checkpoint.plan import SavePlan
 from oarlock.checkpoint.snapshot import snapshot_of
 from oarlock.checkpoint.state import generators
 from oarlock.checkpoint.state.flatten import FlatState
+from oarlock.checkpoint.state.streamed import fetched
 from oarlock.checkpoint.team import Team
 from oarlock.checkpoint.tensor_file import Slot, TensorFile, TensorWriter
 from oarlock.comm.group import Group
@@ -90,7 +91,7 @@ class _Save:
         flat: list[FlatState] = []
 
         def offer() -> tuple[Any, ...]:
-            flat.append(FlatState(state, team.ranks))
+            flat[0].add_streams(team.position, team.size)
             return flat[0].offers, flat[0].models, generators.capture()
 
         def take_share() -> None:
@@ -102,6 +103,7 @@ class _Save:
             for write, view in zip(writes, views, strict=True):
                 self._pieces |= {k: part(view, box, write.box) for k, box in write.strips().items()}
 
+        team.each(self._doing, lambda: flat.append(FlatState(state, team.ranks)))
         offers, models, random = zip(*team.each(self._doing, offer), strict=True)
         self._models = list(dict.fromkeys(key for own in models for key in own))
         self._random = list(random)
@@ -121,7 +123,7 @@ class _Save:
         with (self._folder / piece_file(self.id, position)).open("xb") as file:
             writer = TensorWriter(file, layout)
             pieces = {
-                name: (start, writer.append(self._pieces.pop(name)))
+                name: (start, writer.append(fetched(self._pieces.pop(name))))
                 for name, start in layout.starts.items()
             }
             durable.sync_file(file)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from oarlock.checkpoint.blocks import bytes_in_place
+from oarlock.checkpoint.state.streamed import fetched
 
 _ALIGNMENT = 64
 
@@ -23,7 +24,7 @@ def snapshot_of(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     sizes = [-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors]
     memory = _memory(max(sum(sizes), 1))
     rooms = torch.frombuffer(memory, dtype=torch.uint8)[: sum(sizes)].split(sizes)
-    copies = [_copy(each, room[: each.nbytes]) for each, room in zip(tensors, rooms, strict=True)]
+    copies = [_copy(fetched(x), room[: x.nbytes]) for x, room in zip(tensors, rooms, strict=True)]
     del tensors
     yield copies
     if _advise(memory, "MADV_FREE"):

@@ -47,7 +47,8 @@ from oarlock.parallel.data_parallel import DataParallel
 from oarlock.parallel.weighted_mean import weighted_mean
 
 if TYPE_CHECKING:
-    from oarlock.distributed import io, rpc
+    from oarlock.distributed import fleet, io, rpc
+    from oarlock.distributed._datasets import BoxPSDataset, InMemoryDataset, QueueDataset, Slot
     from oarlock.distributed._sharding import (
         Checkpointer,
         DistAttr,
@@ -75,26 +76,36 @@ if TYPE_CHECKING:
         unshard_dtensor,
     )
     from oarlock.layers.split import split
+    from oarlock.sparse.embedding import SparseEmbedding
+    from oarlock.sparse.entries import CountFilterEntry, ProbabilityEntry, ShowClickEntry
 
 __all__ = [
+    "BoxPSDataset",
     "Checkpointer",
     "Collective",
+    "CountFilterEntry",
     "DataParallel",
     "DistAttr",
     "DistModel",
     "Group",
     "GroupCollective",
+    "InMemoryDataset",
     "P2POp",
     "ParallelEnv",
     "ParallelMode",
     "Partial",
     "Placement",
+    "ProbabilityEntry",
     "ProcessMesh",
+    "QueueDataset",
     "ReduceOp",
     "ReduceType",
     "Replicate",
     "Shard",
+    "ShowClickEntry",
     "SingleDeviceCollective",
+    "Slot",
+    "SparseEmbedding",
     "Strategy",
     "all_gather",
     "all_gather_object",
@@ -109,6 +120,7 @@ __all__ = [
     "cloud_utils",
     "destroy_process_group",
     "dtensor_from_fn",
+    "fleet",
     "gather",
     "get_backend",
     "get_group",
@@ -150,6 +162,14 @@ __all__ = [
     "wait",
     "weighted_mean",
 ]
+#: Where the names come from that are imported on first use, if not from `_sharding`.
+_HOMES = {
+    "CountFilterEntry": "oarlock.sparse.entries",
+    "ProbabilityEntry": "oarlock.sparse.entries",
+    "ShowClickEntry": "oarlock.sparse.entries",
+    "SparseEmbedding": "oarlock.sparse.embedding",
+    "split": "oarlock.layers.split",
+}
 
 apply_flags()
 register_shm()
@@ -158,9 +178,9 @@ register_shm()
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'oarlock.distributed' has no attribute {name!r}")
-    if name in ("io", "rpc"):
+    if name in ("fleet", "io", "rpc"):
         return importlib.import_module(f"{__name__}.{name}")
-    module = "oarlock.layers.split" if name == "split" else f"{__name__}._sharding"
+    module = _HOMES.get(name, f"{__name__}._sharding")
     value = globals()[name] = getattr(importlib.import_module(module), name)
     return value
 

@@ -1,6 +1,5 @@
 """`paddle.fluid`: programs written for it run here, on PyTorch."""
 
-import oarlock.distributed  # noqa: F401  which puts the flags into effect, and registers shm
 from oarlock.base.flags import get_flags, set_flags
 from oarlock.base.places import (
     CPUPlace,
@@ -18,6 +17,9 @@ from oarlock.base.places import (
 )
 from oarlock.base.random import Generator
 from oarlock.base.versions import require_version
+from oarlock.data.factory import DatasetFactory
+from oarlock.data.feed_desc import DataFeedDesc
+from oarlock.distributed import fleet
 from oarlock.engine.static.compiled import BuildStrategy, CompiledProgram, ExecutionStrategy
 from oarlock.engine.static.executor import Executor
 from oarlock.engine.static.feeder import DataFeeder
@@ -29,17 +31,29 @@ from oarlock.engine.static.transpiler import (
     memory_optimize,
     release_memory,
 )
+from oarlock.engine.trainers.descriptions import (
+    DistMultiTrainer,
+    HeterPipelineTrainer,
+    HeterXpuTrainer,
+    MultiTrainer,
+    PipelineTrainer,
+    TrainerDesc,
+)
+from oarlock.engine.trainers.progress import FetchHandler
 from oarlock.fluid import (
     average,
     backward,
     clip,
     compiler,
+    contrib,
     core,
+    dataset,
     dygraph,
     evaluator,
     executor,
     framework,
     generator,
+    incubate,
     initializer,
     install_check,
     io,
@@ -85,6 +99,7 @@ from oarlock.program.static.program import StaticProgram as Program
 from oarlock.program.static.scope import Scope, global_scope, scope_guard
 from oarlock.program.static.state import data
 from oarlock.program.static.variable import Parameter, Variable
+from oarlock.sparse.servers.blocks import HashName, RoundRobin
 
 __all__ = [
     "Block",
@@ -94,23 +109,34 @@ __all__ = [
     "CUDAPlace",
     "CompiledProgram",
     "CustomPlace",
+    "DataFeedDesc",
     "DataFeeder",
+    "DatasetFactory",
+    "DistMultiTrainer",
     "DistributeTranspiler",
     "DistributeTranspilerConfig",
     "ExecutionStrategy",
     "Executor",
+    "FetchHandler",
     "Generator",
+    "HashName",
+    "HeterPipelineTrainer",
+    "HeterXpuTrainer",
     "IPUPlace",
     "LoDTensor",
     "LoDTensorArray",
     "MLUPlace",
+    "MultiTrainer",
     "NPUPlace",
     "ParallelExecutor",
     "ParamAttr",
     "Parameter",
+    "PipelineTrainer",
     "Program",
+    "RoundRobin",
     "Scope",
     "Tensor",
+    "TrainerDesc",
     "Variable",
     "WeightNormParamAttr",
     "XPUPlace",
@@ -119,6 +145,7 @@ __all__ = [
     "backward",
     "clip",
     "compiler",
+    "contrib",
     "core",
     "cpu_places",
     "create_lod_tensor",
@@ -126,6 +153,7 @@ __all__ = [
     "cuda_pinned_places",
     "cuda_places",
     "data",
+    "dataset",
     "default_main_program",
     "default_startup_program",
     "device_guard",
@@ -137,12 +165,14 @@ __all__ = [
     "enable_imperative",
     "evaluator",
     "executor",
+    "fleet",
     "framework",
     "generator",
     "get_flags",
     "global_scope",
     "gradients",
     "in_dygraph_mode",
+    "incubate",
     "initializer",
     "install_check",
     "io",

@@ -6,10 +6,13 @@ from oarlock.engine.static.transpiler import (
     memory_optimize,
     release_memory,
 )
+from oarlock.sparse.servers.blocks import HashName, RoundRobin
 
 __all__ = [
     "DistributeTranspiler",
     "DistributeTranspilerConfig",
+    "HashName",
+    "RoundRobin",
     "memory_optimize",
     "release_memory",
 ]

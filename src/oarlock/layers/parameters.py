@@ -83,7 +83,7 @@ class Weights:
     ) -> Value:
         if given is False:
             return None
-        attr, type = _as_attr(given), state.type_with(list(shape), self._dtype)
+        attr, type = as_attr(given), state.type_with(list(shape), self._dtype)
         name = attr.name or names.generate(f"{self.name}.{letter}")
         if FREE in type.shape:
             raise ArgumentError(f"{name} would be {type}. Only the input's batch axis may be free.")
@@ -139,7 +139,7 @@ def create_parameter(
     return make(name if attr is None else attr, shape, checked_initializer(default_initializer))
 
 
-def _as_attr(given: Attr) -> ParamAttr:
+def as_attr(given: Attr) -> ParamAttr:
     if given is None or given is True:
         return ParamAttr()
     if isinstance(given, str | Initializer):

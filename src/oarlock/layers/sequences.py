@@ -43,7 +43,11 @@ def checked(lod: Sequences, x: Tensor) -> Sequences:
 
 @kernel
 def _sequence_pool(input: Tensor, lod: Sequences, pool_type: str, pad_value: float) -> Tensor:
-    rows, lengths = input.reshape(len(input), input.shape[1:].numel()), checked(lod, input).lengths
+    if (
+        checked(lod, input).rows == lod.count and lod.sizes.all()
+    ):  # as a click log's slots mostly are
+        return input
+    rows, lengths = input.reshape(len(input), input.shape[1:].numel()), lod.lengths
     if not lod.rows:
         pooled = rows.sum(0).expand(lod.count, -1)
     elif pool_type in ("first", "last"):

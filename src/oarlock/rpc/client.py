@@ -4,6 +4,7 @@ import contextlib
 import socket
 import time
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,42 +34,42 @@ class Client:
         self._idle: dict[int, deque[Wire]] = defaultdict(deque)
 
     def call(self, worker: WorkerInfo, request: Parts, deadline: float | None) -> Any:
+        return self.call_all([(worker, request)], deadline)[0]
+
+    def call_all(
+        self, calls: Sequence[tuple[WorkerInfo, Parts]], deadline: float | None
+    ) -> list[Any]:
+        """All requests leave before an answer is awaited, so the workers work at the same time."""
+        links, answers = list[tuple[WorkerInfo, Wire]](), []
         try:
-            answer = self._exchange(worker, request, deadline)
-        except OSError as error:
-            who = f"Worker {worker.name!r} at {network.endpoint(worker.ip, worker.port)}"
-            if deadline is not None and time.monotonic() >= deadline:
-                message = f"{who} did not answer in time. It may still be running the call."
-                raise RpcTimeoutError(message) from None
-            raise RpcError(f"{who} cannot be called: {error.strerror or error}.") from None
-        result, pickled, traceback = unpacked(answer)
-        if traceback is None:
-            return result
-        raise _remote_error(pickled, f"On worker {worker.name!r}:\n{traceback.rstrip()}")
+            for worker, request in calls:
+                links.append((worker, link := self._link_to(worker, deadline)))
+                link.send(request)
+            for worker, link in links:
+                answers.append((worker, link.receive()))
+        except BaseException as error:
+            for _, link in links:  # their answers would go to the next calls
+                link.close()
+            if isinstance(error, OSError):
+                raise _unreachable(worker, error, deadline) from None
+            raise
+        for worker, link in links:
+            idle = self._idle[worker.rank]
+            idle.append(link) if len(idle) < _MOST_IDLE else link.close()
+        return [_result(*each) for each in answers]
 
     def close(self) -> None:
         for idle in self._idle.values():
             while idle:
                 idle.pop().close()
 
-    def _exchange(self, worker: WorkerInfo, request: Parts, deadline: float | None) -> Parts:
-        idle = self._idle[worker.rank]
+    def _link_to(self, worker: WorkerInfo, deadline: float | None) -> Wire:
         try:
-            link = idle.pop()
+            link = self._idle[worker.rank].pop()
         except IndexError:
             link = self._connect(worker, deadline)
-        try:
-            link.deadline = deadline
-            link.send(request)
-            answer = link.receive()
-        except BaseException:  # its answer would go to the next call
-            link.close()
-            raise
-        if len(idle) < _MOST_IDLE:
-            idle.append(link)
-        else:
-            link.close()
-        return answer
+        link.deadline = deadline
+        return link
 
     def _connect(self, worker: WorkerInfo, deadline: float | None) -> Wire:
         seconds = (
@@ -81,6 +82,20 @@ class Client:
             link.greeted(self._secret, is_server=False)
             undo.pop_all()
         return link
+
+
+def _unreachable(worker: WorkerInfo, error: OSError, deadline: float | None) -> Exception:
+    who = f"Worker {worker.name!r} at {network.endpoint(worker.ip, worker.port)}"
+    if deadline is not None and time.monotonic() >= deadline:
+        return RpcTimeoutError(f"{who} did not answer in time. It may still be running the call.")
+    return RpcError(f"{who} cannot be called: {error.strerror or error}.")
+
+
+def _result(worker: WorkerInfo, answer: Parts) -> Any:
+    result, pickled, traceback = unpacked(answer)
+    if traceback is None:
+        return result
+    raise _remote_error(pickled, f"On worker {worker.name!r}:\n{traceback.rstrip()}")
 
 
 def _remote_error(pickled: Parts | None, traceback: str) -> Exception:

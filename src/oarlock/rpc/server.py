@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 import traceback
+from collections.abc import Callable
 
 from oarlock.rpc import wire
 from oarlock.rpc.packing import Parts, packed, unpacked
@@ -16,8 +17,15 @@ _MOST_STRANGERS = 256
 
 
 class Server:
-    def __init__(self, listener: socket.socket, secret: bytes) -> None:
-        self._listener, self._secret = listener, secret
+    """Each connection's thread serves inside `with session()`, and leaves it on a hang-up."""
+
+    def __init__(
+        self,
+        listener: socket.socket,
+        secret: bytes,
+        session: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+    ) -> None:
+        self._listener, self._secret, self._session = listener, secret, session
         self._strangers = collections.OrderedDict[socket.socket, None]()
         self._connections: set[socket.socket] = set()
         self._lock, self._is_closed = threading.Lock(), False
@@ -54,7 +62,7 @@ class Server:
             threading.Thread(target=self._serve, args=[connection], daemon=True).start()
 
     def _serve(self, connection: socket.socket) -> None:
-        with contextlib.suppress(OSError):
+        with self._session(), contextlib.suppress(OSError):
             link = Wire(connection)
             link.deadline = time.monotonic() + wire.SECONDS_TO_GREET
             link.greeted(self._secret, is_server=True).deadline = None

@@ -9,6 +9,7 @@ from oarlock.layers.neural import (
 from oarlock.layers.neural import embedding_v2 as embedding
 from oarlock.layers.neural import static_fc as fc
 from oarlock.layers.sequences import sequence_conv, sequence_pool
+from oarlock.layers.tables import sparse_embedding
 
 __all__ = [
     "batch_norm",
@@ -20,6 +21,7 @@ __all__ = [
     "layer_norm",
     "sequence_conv",
     "sequence_pool",
+    "sparse_embedding",
     "switch_case",
     "while_loop",
 ]

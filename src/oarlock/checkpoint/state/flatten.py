@@ -12,9 +12,10 @@ from torch.distributed.tensor import DTensor
 
 from oarlock.base.dtypes import dtype_name
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
-from oarlock.checkpoint.blocks import Scratch
+from oarlock.checkpoint.blocks import Scratch, whole_box
 from oarlock.checkpoint.manifest import KeyPath, key_of
 from oarlock.checkpoint.state import live, values
+from oarlock.checkpoint.state.streamed import Deferred, Streamed
 from oarlock.comm import world
 from oarlock.tensor import dtensors
 from oarlock.tensor._torch import local_of
@@ -53,9 +54,15 @@ class FlatState:
         self._names = live.Names()
         self._scratch = Scratch()
         self._optimizers: list[tuple[KeyPath, optim.Optimizer]] = []
+        self._streams: dict[KeyPath, Streamed] = {}
         self._add((), state)
         for path, optimizer in self._optimizers:  # last, when all parameters have names
             self._add_optimizer(path, optimizer)
+
+    def add_streams(self, position: int, size: int) -> None:
+        """Once every rank has got this far, and so has settled them."""
+        for path, stream in self._streams.items():
+            self._add(path, stream.share_to_save(position, size))
 
     def view(self, key: str, box: Box) -> Tensor:
         patch = next(each for each in self._patches[key] if overlap(each.box, box) is not None)
@@ -66,6 +73,12 @@ class FlatState:
             raise ArgumentError(f"{list(self._paths[key])} and {list(path)} both give {key!r}.")
         if isinstance(value, Tensor):
             self._add_tensor(path, value)
+        elif isinstance(value, Deferred):
+            self._add_deferred(path, value)
+        elif isinstance(value, Streamed):
+            self._streams.setdefault(path, value).settle()
+        elif isinstance(value, live.LendsState):
+            self._add(path, value.live_state())
         elif isinstance(value, np.ndarray):
             self._add_tensor(path, _tensor_of(value, key), is_numpy=True)
         elif isinstance(value, torch.Generator):
@@ -117,6 +130,12 @@ class FlatState:
             saved["state"] = shared  # of no one parameter, such as MADGRAD's count of steps
         if saved:
             self._add((*path, "other"), saved)
+
+    def _add_deferred(self, path: KeyPath, tensor: Deferred) -> None:
+        key, box, own = key_of(path), whole_box(tensor.shape), frozenset([world.get_rank()])
+        self._patches[key] = [Patch(box, cast(Tensor, tensor))]
+        dtype = dtype_name(tensor.dtype)
+        self.offers[key] = TensorOffer(path, tensor.shape, dtype, False, own, {box: None})
 
     def _add_tensor(self, path: KeyPath, tensor: Tensor, is_numpy: bool = False) -> None:
         key = key_of(path)

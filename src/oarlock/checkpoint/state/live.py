@@ -1,7 +1,8 @@
 """The state protocol: what a checkpoint asks of the live objects that it is given.
 
 Anything with `state_dict` and `load_state_dict` will do. Modules and optimizers get more care, so
-that their keys depend on parameter names alone. The rooms above may implement the two below.
+that their keys depend on parameter names alone. The rooms above may implement those below,
+or `Streamed`.
 """
 
 from collections.abc import Hashable, Iterator, Mapping
@@ -13,6 +14,7 @@ from torch import Tensor, nn, optim
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
 from oarlock.checkpoint.manifest import KeyPath, key_of
+from oarlock.checkpoint.state.streamed import Deferred, Streamed
 from oarlock.tensor._torch import local_of
 
 # What `torch.compile` and activation checkpointing put between a module and its name.
@@ -32,6 +34,13 @@ class HasParts(Protocol):
     """Several live objects in one. The part named "" takes its key, and the rest lie beside it."""
 
     def checkpoint_parts(self, is_saving: bool) -> dict[str, Any]: ...
+
+
+@runtime_checkable
+class LendsState(Protocol):
+    """It has no state of its own, but knows where that is, as a static program does."""
+
+    def live_state(self) -> dict[str, Any]: ...
 
 
 def parts_of(whole: HasParts, path: KeyPath, state: Any, is_saving: bool) -> dict[KeyPath, Any]:
@@ -54,7 +63,10 @@ def is_plain(value: object) -> bool:
     """Whether there is no tensor, array or live object in it."""
     if isinstance(value, Mapping | list | tuple):
         return all(map(is_plain, value.values() if isinstance(value, Mapping) else value))
-    return not (isinstance(value, Tensor | np.ndarray | torch.Generator) or is_stateful(value))
+    if isinstance(value, int | float | str | None):
+        return True
+    kinds = Tensor, np.ndarray, torch.Generator, Deferred, Streamed, LendsState
+    return not (isinstance(value, kinds) or is_stateful(value))
 
 
 def branches_of(value: Any) -> Mapping[str | int, Any] | None:
@@ -70,7 +82,7 @@ def branches_of(value: Any) -> Mapping[str | int, Any] | None:
 
 
 def checked_state(state: object) -> None:
-    if not (isinstance(state, Mapping) or is_stateful(state)):
+    if not (isinstance(state, Mapping | LendsState) or is_stateful(state)):
         raise ArgumentTypeError(
             f'The state must be a dict such as {{"model": model}}, not a {type(state).__name__}.'
         )

@@ -18,6 +18,7 @@ from oarlock.checkpoint.state import live
 from oarlock.checkpoint.state.flatten import check_has_memory
 from oarlock.checkpoint.state.optimizers import OptimizerLoad
 from oarlock.checkpoint.state.saved import Later, SavedState, marker_of
+from oarlock.checkpoint.state.streamed import Streamed
 from oarlock.comm.describe import describe_tensor
 
 _MOST_KEYS_LISTED = 100
@@ -34,7 +35,8 @@ class Restoration:
         self.unused: list[str] = []
         #: The parts of an object, such as its optimizer, of which the checkpoint has nothing.
         self.skipped: list[str] = []
-        self._state = state
+        self._state, self._position, self._size = state, position, size
+        self._streams: list[tuple[Streamed, Mapping[str, Any]]] = []
         self._names = live.Names()
         self._absent: list[tuple[str, Tensor | None]] = []
         self._misfits: list[str] = []
@@ -67,6 +69,11 @@ class Restoration:
             raise CheckpointError("\n  ".join(["Nothing has been changed.", *problems]))
         self.saved.filler.check()
 
+    def fill(self) -> None:
+        self.saved.filler.fill()
+        for stream, saved in self._streams:
+            stream.make_room(saved, self._position)
+
     def _match(self, path: KeyPath, value: Any) -> Later:
         if isinstance(value, Tensor) and not value.is_sparse:
             self._match_tensor(path, value)
@@ -76,6 +83,9 @@ class Restoration:
             return load.apply
         if isinstance(value, live.HasParts):
             return self._match_parts(path, value)
+        if isinstance(value, live.LendsState):
+            later = self._match(path, value.live_state())
+            return lambda: (later(), value)[1]
         if isinstance(value, nn.Module):
             return self._match_module(path, value)
         if (branches := live.branches_of(value)) is not None:
@@ -86,6 +96,8 @@ class Restoration:
         if isinstance(value, torch.Generator):
             data = self.saved.value(path)
             return lambda: value.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+        if isinstance(value, Streamed):
+            return self._match_stream(path, value)
         if live.is_stateful(value):
             return self._match_object(path, value)
         if id(value) in self._refilled:  # one placeholder under several keys
@@ -194,6 +206,17 @@ class Restoration:
             for name, new in changed.items():
                 container[name] = new
             return container
+
+        return apply
+
+    def _match_stream(self, path: KeyPath, stream: Streamed) -> Later:
+        self._streams.append((stream, saved := self.saved.deferred(path)))
+        if misfit := stream.misfit(saved):
+            self._misfits.append(f"{key_of(path)} {misfit}")
+
+        def apply() -> Streamed:
+            stream.load_share(saved, self._position, self._size)
+            return stream
 
         return apply
 

@@ -1,15 +1,18 @@
 """A checkpoint's entries as one rank sees them, and building nested state back from them."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from oarlock.checkpoint.blocks import whole_box
 from oarlock.checkpoint.manifest import Entry, KeyPath, TensorEntry, ValueEntry, key_of
-from oarlock.checkpoint.sources.source import Source
+from oarlock.checkpoint.sources.source import Request, Source
 from oarlock.checkpoint.state import values
 from oarlock.checkpoint.state.fill import Filler
+from oarlock.checkpoint.state.streamed import Deferred
 
 Later: TypeAlias = Callable[[], Any]
 """Gives a value, once the tensors have been filled."""
@@ -74,6 +77,17 @@ class SavedState:
         names = [name for name, is_own in children.items() if is_own] or list(children)
         items = {name: self.rebuild((*path, name), room_for) for name in names}
         return lambda: _assembled(marker, {name: later() for name, later in items.items()})
+
+    def deferred(self, path: KeyPath) -> Any:
+        """What any rank saved under `path`, as nested dicts. No tensor is read yet."""
+        if (entry := self.entry(key := key_of(path))) is None:
+            return {name: self.deferred((*path, name)) for name in self._children[path]}
+        if isinstance(entry, ValueEntry):
+            return values.decode(entry.value)
+        self._source.check([Request(key, entry, [whole_box(entry.shape)])])
+        dtype = self._source.dtype_of(key, entry)
+        fetch = functools.partial(self._source.whole, key, entry, dtype)
+        return Deferred(tuple(entry.shape), dtype, fetch)
 
     def _rebuild_tensor(self, key: str, entry: TensorEntry, room: Tensor | None) -> Later:
         if room is None:

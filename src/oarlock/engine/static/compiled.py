@@ -1,5 +1,6 @@
 """`CompiledProgram`, and its settings."""
 
+import copy
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -96,6 +97,12 @@ class CompiledProgram:
             )
         self.is_data_parallel = True
         return self
+
+    def over(self, program: StaticProgram) -> Self:
+        """Another program, with these settings."""
+        twin = copy.copy(self)
+        twin.program = program
+        return twin
 
     @property
     def averages(self) -> bool:

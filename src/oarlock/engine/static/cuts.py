@@ -8,7 +8,7 @@ from oarlock.base.errors import ArgumentError, counted
 from oarlock.comm import world
 from oarlock.engine.static.selection import Selection
 from oarlock.program.program import Role
-from oarlock.program.static.block import Phase
+from oarlock.program.static.block import Block, Phase
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,7 @@ class Cuts:
     def of(selection: Selection, places: int) -> "Cuts | None":
         """None if this rank runs it all: in a job of one, or for a program that reads no weight."""
         parameters, size = selection.inputs(Role.PARAMETER), world.get_world_size()
-        forward = (
-            x for x in selection.block.body.graph.nodes if x.meta.get("phase") is Phase.FORWARD
-        )
-        numbers = sorted({x.meta["stage"] for x in forward if x.meta.get("stage") is not None}) or [
-            0
-        ]
+        numbers = stage_numbers(selection.block)
         counts = {cut[1] for x in selection.block.all_parameters() if (cut := x.cut)} - {1}
         if size == 1 or not parameters or not (counts or numbers[1:]):
             return None
@@ -46,3 +41,8 @@ class Cuts:
             )
         ranks = np.arange(size).reshape(len(numbers), -1, parts)
         return Cuts(ranks, {number: stage for stage, number in enumerate(numbers)})
+
+
+def stage_numbers(block: Block) -> list[int]:
+    forward = (each for each in block.body.graph.nodes if each.meta.get("phase") is Phase.FORWARD)
+    return sorted({x.meta["stage"] for x in forward if x.meta.get("stage") is not None}) or [0]

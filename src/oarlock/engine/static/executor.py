@@ -9,21 +9,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oarlock.base.errors import UsageError
+from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError
 from oarlock.base.places import Place, to_device
+from oarlock.data.batches import Batch
+from oarlock.data.dataset import Dataset
+from oarlock.engine.fleet.programs import take_role
 from oarlock.engine.static.compiled import CompiledProgram
 from oarlock.engine.static.cuts import Cuts
 from oarlock.engine.static.inputs import Feeds, state_in, state_names
 from oarlock.engine.static.replicas import Replicas
-from oarlock.engine.static.rewrites import pooling_before_relu
+from oarlock.engine.static.rewrites import rewritten
 from oarlock.engine.static.selection import Selection, fetches_in
+from oarlock.engine.trainers.descriptions import Pass, TrainerDesc, run_pass
+from oarlock.engine.trainers.progress import FetchHandler, Progress
 from oarlock.program.static.building import NOW, checked_program
 from oarlock.program.static.lod import LoDTensor, to_array
 from oarlock.program.static.parts import function_of
-from oarlock.program.static.program import StaticProgram, store
+from oarlock.program.static.program import ROWS, SCOPE, StaticProgram, store
 from oarlock.program.static.scope import Scope, global_scope
 from oarlock.program.static.sequences import Sequences
 from oarlock.program.static.variable import Variable
+from oarlock.sparse.servers import connection
 
 #: From a feed and a scope to the results, and the new state by name.
 Runner = Callable[[Any, Scope], tuple[list[Any], Mapping[str, Tensor]]]
@@ -50,7 +56,7 @@ class Executor:
         self._device = torch.empty(0, device=device).device  # which has its number
         self._prepared: dict[Any, tuple[Selection, Runner]] = {}
         self._generators = weakref.WeakKeyDictionary[StaticProgram, torch.Generator]()
-        self._is_closed = False
+        self._is_closed = self._has_taken_role = False
 
     def run(
         self,
@@ -69,10 +75,7 @@ class Executor:
         It trains whatever is fetched, unless `use_prune` is set and none of the optimizer's
         operators is. A parameter is fetched after its update.
         """
-        if self._is_closed:
-            raise UsageError("This executor has been closed.")
-        given = NOW.main if program is None else program
-        source = given.program if isinstance(given, CompiledProgram) else checked_program(given)
+        given, source = self._program(program)
         fetches, scope = tuple(fetches_in(fetch_list)), scope or global_scope()
         key = given, source.version, fetches, not use_prune or None in fetches
         selection, runner = self._prepared.get(key) or self._prepare(source, key)
@@ -84,17 +87,82 @@ class Executor:
         if not torch.is_grad_enabled():  # the program decides what is differentiated
             runner = torch.inference_mode(False)(runner)
         results, updates = runner({} if feed is None else feed, scope)
-        for name, value in updates.items():
-            if source.is_startup:
-                (scope.find_var(name) or scope.var(name)).tensor.value = value.detach()
-            else:
-                store(scope, name, value.detach())
+        _store(updates, scope, source.is_startup)
         return _fetched(selection.fetched, results, return_numpy)
 
+    def train_from_dataset(
+        self,
+        program: StaticProgram | CompiledProgram | None = None,
+        dataset: Dataset | None = None,
+        scope: Scope | None = None,
+        thread: int = 0,
+        debug: bool = False,
+        fetch_list: Any = None,
+        fetch_info: Sequence[str] | None = None,
+        print_period: int = 100,
+        fetch_handler: FetchHandler | None = None,
+        *,
+        trainer: TrainerDesc | type[TrainerDesc] | None = None,
+    ) -> None:
+        """Runs the program on each of the dataset's batches.
+
+        Args:
+            thread: How many batches may run at once. 0 takes the dataset's `thread_num`.
+            debug: Also prints how much of the time goes to reading.
+            fetch_list: Printed with the progress, under the labels in `fetch_info`.
+            print_period: The batches between printed lines. 0 prints none.
+            trainer: How the pass runs. By default, the program decides.
+        """
+        given, source = self._program(program)
+        if not isinstance(dataset, Dataset):
+            raise ArgumentTypeError(f"Expected a dataset, such as a QueueDataset, not {dataset!r}.")
+        if not isinstance(thread, int) or thread < 0:
+            raise ArgumentError(f"thread is a number of threads, or 0, not {thread!r}.")
+        progress = Progress(fetch_list, fetch_info, print_period, fetch_handler, debug)
+        key, scope = (given, source.version, progress.fetches, True), scope or global_scope()
+        selection, runner = self._prepared.get(key) or self._prepare(source, key)
+        feeds = Feeds(selection)
+
+        def run(batch: Batch) -> None:
+            results, updates = runner(batch, scope)
+            _store(updates, scope, source.is_startup)
+            progress.note(feeds.of_batch(batch, torch.device("cpu"))[ROWS], results)
+
+        threads, has_replicas = thread or dataset.thread_num, isinstance(runner, Replicas)
+        work = Pass(selection, dataset, scope, self._device, threads, progress, run, has_replicas)
+        seeded = self._seeded(source) if source.random_seed else contextlib.nullcontext()
+        with seeded, torch.inference_mode(False):
+            run_pass(trainer, work)
+
+    def infer_from_dataset(
+        self, program: StaticProgram | CompiledProgram | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        """`train_from_dataset`, with its arguments, on the program's clone for tests.
+
+        So it never trains, whatever the program has. Metrics count on.
+        """
+        given, source = self._program(program)
+        test = source.clone(for_test=True)
+        tested = given.over(test) if isinstance(given, CompiledProgram) else test
+        self.train_from_dataset(tested, *args, **kwargs)
+
     def close(self) -> None:
-        """Frees what it has prepared. It cannot run again."""
+        """Frees what it has prepared, and takes a transpiled trainer's leave of its servers.
+
+        It cannot run again.
+        """
+        if self._has_taken_role and not self._is_closed and (servers := connection.current()):
+            servers.stop()
         self._is_closed = True
         self._prepared.clear()
+
+    def _program(self, given: Any) -> tuple[StaticProgram | CompiledProgram, StaticProgram]:
+        if self._is_closed:
+            raise UsageError("This executor has been closed.")
+        given = NOW.main if given is None else given
+        return given, given.program if isinstance(given, CompiledProgram) else checked_program(
+            given
+        )
 
     def _prepare(self, program: StaticProgram, key: Any) -> tuple[Selection, Runner]:
         given, _, fetches, trains = key
@@ -102,11 +170,19 @@ class Executor:
         places = (
             given.devices(self._device) if isinstance(given, CompiledProgram) else [self._device]
         )
-        if cuts := Cuts.of(selection, len(places)):
+        cuts = Cuts.of(selection, len(places))
+        is_replicated = len(places) > 1 or getattr(given, "is_data_parallel", False)
+        if (cuts or is_replicated) and any(x.meta.get("key") == SCOPE for x in selection.nodes):
+            raise UsageError(
+                "A program with tables or servers runs whole, on one place of each trainer. "
+                "Drop with_data_parallel, split and device_guard, and start more trainers."
+            )
+        self._has_taken_role |= any(each.target is take_role for each in selection.nodes)
+        if cuts:
             from oarlock.engine.static.partitioned import Partitioned  # late: it loads DTensor
 
             runner: Runner = Partitioned(program, selection, cuts, self._device)
-        elif len(places) > 1 or getattr(given, "is_data_parallel", False):
+        elif is_replicated:
             runner = Replicas(selection, places, given.averages)
         else:
             runner = _alone(selection, self._device)
@@ -125,12 +201,19 @@ class Executor:
 
 
 def _alone(selection: Selection, device: torch.device) -> Runner:
-    function, feeds, names = (
-        function_of(pooling_before_relu(selection.whole())),
-        Feeds(selection),
-        state_names(selection),
+    function = function_of(rewritten(selection.whole()))
+    feeds, names = Feeds(selection), state_names(selection)
+    return lambda feed, scope: function(
+        feeds.inputs(feed, device) | state_in(scope, names, device) | {SCOPE: scope}
     )
-    return lambda feed, scope: function(feeds.inputs(feed, device) | state_in(scope, names, device))
+
+
+def _store(updates: Mapping[str, Tensor], scope: Scope, makes_slots: bool) -> None:
+    for name, value in updates.items():
+        if makes_slots:
+            (scope.find_var(name) or scope.var(name)).tensor.value = value.detach()
+        else:
+            store(scope, name, value.detach())
 
 
 def _fetched(variables: Sequence[Variable], results: list[Any], as_arrays: bool) -> list[Any]:

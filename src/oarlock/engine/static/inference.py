@@ -10,6 +10,7 @@ from oarlock.base import durable
 from oarlock.base.eager import as_list
 from oarlock.base.errors import ArgumentError
 from oarlock.base.prefixes import MODEL, checked_prefix
+from oarlock.engine.static import table_files
 from oarlock.engine.static.saving import AnyProgram, Where, program_of, values_of
 from oarlock.program.static import file
 from oarlock.program.static.parts import needed_for
@@ -70,13 +71,16 @@ def _save(path: Path, fed: Any, fetched: Any, given: AnyProgram) -> list[str]:
     feeds, fetches = _names(fed), _names(fetched)
     program = _pruned(program_of(given).clone(for_test=True), feeds, fetches)
     state = values_of(each for each in program.list_vars() if each.persistable)
+    table_files.save_tables(program.list_vars(), str(path))
     file.write(file.Model(program, feeds, fetches, state), path)
     return fetches
 
 
 def _load(path: Path) -> list[Any]:
     program, feeds, fetches, state = file.read(path)
+    tables = table_files.read_tables(program.list_vars(), str(path))
     program.set_state_dict(state)
+    table_files.set_tables(tables)
     return [program, feeds, [*map(program.global_block().var, fetches)]]
 
 

@@ -54,6 +54,19 @@ class Feeds:
                 inputs[ROWS] = len(lod.levels[0]) - 1 if lod else len(tensor)
         return inputs
 
+    def of_batch(self, batch: Mapping[str, Any], device: torch.device) -> Inputs:
+        """`inputs` without its checks, for a dataset whose first batch has passed them."""
+        inputs: Inputs = {DEVICE: device, ROWS: 1}
+        for variable in self.variables:
+            value, lod = batch[name := variable.name], None
+            if isinstance(value, LoDTensor):
+                lod, value = Sequences(value.levels, device), value.whole()
+                value = value[:, 0] if variable.ndim == 1 else value
+            inputs[name], inputs[lod_key(name)] = value.to(device), lod
+            if variable is self._counted:
+                inputs[ROWS] = lod.count if lod else len(value)
+        return inputs
+
     def _sequences(self, variable: Variable, value: Any, device: torch.device) -> Sequences | None:
         levels = value.lod() if isinstance(value, LoDTensor) else []
         if not levels and variable.name not in self._needs_lod:

@@ -12,6 +12,7 @@ from oarlock.base import durable
 from oarlock.base.errors import ArgumentError, CheckpointError, MissingCheckpointError
 from oarlock.base.prefixes import OPTIMIZER, PARAMETERS, checked_prefix
 from oarlock.checkpoint.paddle import objects, tensors
+from oarlock.engine.static import table_files
 from oarlock.engine.static.compiled import CompiledProgram
 from oarlock.program.static.building import NOW, checked_program
 from oarlock.program.static.lod import to_array
@@ -40,6 +41,8 @@ def is_belong_to_optimizer(var: Variable) -> bool:
 
 
 _SUFFIXES = {PARAMETERS: is_parameter, OPTIMIZER: is_belong_to_optimizer}
+#: How the tables' names begin among a file for each variable.
+_IN_A_FOLDER = "_"
 
 
 def program_of(given: AnyProgram) -> StaticProgram:
@@ -59,6 +62,7 @@ def save(program: AnyProgram, model_path: Where, protocol: int = 4) -> None:
         suffix: objects.to_content(values_of(filter(belongs, variables)), protocol)
         for suffix, belongs in _SUFFIXES.items()
     }
+    table_files.save_tables(variables, prefix)
     for suffix, content in contents.items():
         del content[objects.NAME_TABLE]
         objects.save(content, prefix + suffix, protocol)
@@ -74,20 +78,18 @@ def load(
     wanted = list(
         filter(is_persistable, program_of(program).list_vars()) if var_list is None else var_list
     )
-    _set(
-        program_of(program),
-        _state_at(model_path, [each.name for each in wanted]),
-        wanted,
-        model_path,
-    )
+    state = _state_at(model_path, [each.name for each in wanted])
+    _set(program_of(program), state, wanted, model_path, _tables_prefix(model_path))
 
 
 def load_program_state(
     model_path: Where, var_list: Iterable[Variable] | None = None
 ) -> dict[str, Any]:
-    """The arrays in those files, by name. One file of `io.save_*` needs `var_list`."""
+    """The arrays and tables in those files, by name. One file of `io.save_*` needs `var_list`."""
     names = None if var_list is None else [each.name for each in var_list]
-    return {name: to_array(each) for name, each in _state_at(model_path, names).items()}
+    arrays = {name: to_array(each) for name, each in _state_at(model_path, names).items()}
+    tables = table_files.tables_at(_tables_prefix(model_path))
+    return {name: tables.get(name, each) for name, each in arrays.items()}
 
 
 def set_program_state(program: AnyProgram, state_dict: Mapping[str, Any]) -> None:
@@ -107,10 +109,9 @@ def save_vars(
     filename: str | None = None,
 ) -> None:
     """Writes those variables: each to a file of its name, or all to `filename`."""
-    values, folder = (
-        values_of(_chosen(main_program, vars, predicate)),
-        durable.checked_path(dirname),
-    )
+    chosen, folder = _chosen(main_program, vars, predicate), durable.checked_path(dirname)
+    values = values_of(chosen)
+    table_files.save_tables(chosen, str(folder / (filename or _IN_A_FOLDER)))
     if filename is not None:
         tensors.write([values[name] for name in sorted(values)], folder / filename)
     for name, value in values.items() if filename is None else ():
@@ -134,7 +135,8 @@ def load_vars(
         durable.checked_path(dirname) / (filename or ""),
     )
     program = wanted[0].block.program if wanted else program_of(main_program)
-    _set(program, _raw_state_at(path, [each.name for each in wanted]), wanted, path)
+    state = _raw_state_at(path, [each.name for each in wanted])
+    _set(program, state, wanted, path, str(path if filename else path / _IN_A_FOLDER))
 
 
 def _for_all(function: Callable[..., None], predicate: Predicate, name: str, about: str) -> Any:
@@ -172,10 +174,21 @@ def _file_for(folder: Path, name: str) -> Path:
     return folder / name
 
 
+def _is_raw(path: Path) -> bool:
+    """Whether `io.save_*` has written there, and not `save`."""
+    return path.exists() and not Path(checked_prefix(path) + PARAMETERS).exists()
+
+
+def _tables_prefix(model_path: Where) -> str:
+    if not _is_raw(path := durable.checked_path(model_path)):
+        return checked_prefix(path)
+    return str(path / _IN_A_FOLDER if path.is_dir() else path)
+
+
 def _state_at(model_path: Where, names: list[str] | None) -> dict[str, Tensor]:
     path = durable.checked_path(model_path)
     files = [Path(checked_prefix(path) + suffix) for suffix in _SUFFIXES]
-    if path.exists() and not files[0].exists():
+    if _is_raw(path):
         return _raw_state_at(path, names)
     state: dict[str, Tensor] = {}
     for file in files if files[1].exists() else files[:1]:
@@ -205,10 +218,16 @@ def _raw_state_at(path: Path, names: list[str] | None) -> dict[str, Tensor]:
 
 
 def _set(
-    program: StaticProgram, state: Mapping[str, Tensor], wanted: Iterable[Variable], path: Where
+    program: StaticProgram,
+    state: Mapping[str, Tensor],
+    wanted: list[Variable],
+    path: Where,
+    tables_prefix: str,
 ) -> None:
     if missing := [each.name for each in wanted if each.name not in state]:
         raise CheckpointError(
             f"{path} lacks {', '.join(missing)}. To load only some variables, list them."
         )
+    tables = table_files.read_tables(wanted, tables_prefix)
     program.set_state_dict(state)
+    table_files.set_tables(tables)

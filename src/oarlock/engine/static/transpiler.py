@@ -1,37 +1,39 @@
-"""`DistributeTranspiler`: makes a program one of a job's data-parallel trainers."""
+"""`DistributeTranspiler`: makes a program one of a job's trainers, and writes its servers'."""
 
-import operator
+import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor, fx
-
 from oarlock.base.errors import ArgumentError, UsageError, unknown_name
-from oarlock.comm import collectives, world
-from oarlock.layers.training.backward import parameter_gradients
-from oarlock.program.program import Message, is_item
-from oarlock.program.static.block import Block, Phase
+from oarlock.engine.fleet.programs import Deployment, listen_and_serv, take_role
+from oarlock.engine.static.gradients import average_over_ranks
+from oarlock.program.program import TensorType
 from oarlock.program.static.building import NOW, checked_program, program_guard
-from oarlock.program.static.program import ROWS, StaticProgram
+from oarlock.program.static.program import StaticProgram
 from oarlock.program.static.record import record
+from oarlock.program.static.variable import Variable
+from oarlock.sparse.servers import blocks
+from oarlock.sparse.servers.connection import Mode
+from oarlock.sparse.servers.role import Role, endpoints, index_among
 
-_COLLECTIVE_MODES = ("nccl2", "collective")
+_MODES = ("pserver", "nccl2", "collective")
 
 
 @dataclass(slots=True)
 class DistributeTranspilerConfig:
-    """Set `mode` to `"nccl2"` or `"collective"`.
+    """`mode` is `"pserver"`, or without servers `"nccl2"` or `"collective"`.
 
-    The fields after `collective_mode` change nothing.
+    With servers, a parameter is cut into blocks of at least `min_block_size` elements, which
+    `split_method` deals out. `sync_mode` and the two `geo_sgd` fields choose how trainers step.
+    `wait_port` and the last three fields change nothing.
     """
 
     mode: str = "pserver"
     collective_mode: str | None = None
     slice_var_up: bool = True
-    min_block_size: int = 8192
+    min_block_size: int = blocks.MIN_BLOCK_SIZE
     split_method: Any = None
     sync_mode: bool = True
     wait_port: bool = True
@@ -46,11 +48,12 @@ class DistributeTranspilerConfig:
 
 
 class DistributeTranspiler:
-    """Each rank feeds its own share of the batch, and the gradients are averaged by rows."""
+    """Each trainer feeds its own batches. In step, their gradients are averaged by rows."""
 
     def __init__(self, config: DistributeTranspilerConfig | None = None) -> None:
         self.config = config or DistributeTranspilerConfig()
         self._program: StaticProgram | None = None
+        self._served: tuple[Role, Deployment] | None = None
 
     def transpile(
         self,
@@ -62,84 +65,88 @@ class DistributeTranspiler:
         startup_program: StaticProgram | None = None,
         current_endpoint: str = "127.0.0.1:6174",
     ) -> None:
-        """Call it after `minimize`.
+        """Call it after `minimize`, in every process.
 
         It changes both programs. `trainers` is their endpoints, or a count.
         """
-        if self.config.mode not in _COLLECTIVE_MODES:
-            raise ArgumentError(
-                f"There are no parameter servers. Set config.mode to one of {_COLLECTIVE_MODES}."
-            )
+        if self.config.mode not in _MODES:
+            raise unknown_name("mode", str(self.config.mode), _MODES)
         if (mode := self.config.collective_mode) not in (None, "grad_allreduce"):
             raise unknown_name("collective_mode", str(mode), ["grad_allreduce"])
         listed = trainers.replace(",", " ").split() if isinstance(trainers, str) else trainers
         size = listed if isinstance(listed, int) else len(listed)
         if not 0 <= trainer_id < size:
             raise ArgumentError(f"trainer_id is {trainer_id}, but there are {size} trainers.")
-        block = checked_program(program or NOW.main).global_block()
-        if any("message" in each.meta for each in block.body.graph.nodes):
-            raise UsageError("This program has been transpiled already.")
-        if not parameter_gradients(block):
-            raise UsageError("The program has no gradients to average. Call minimize first.")
-        for node in parameter_gradients(block):
-            _average_after(block, node, size)
-        with program_guard(startup := startup_program or NOW.startup):
-            arguments = {"tensors": startup.all_parameters(), "rank": trainer_id, "size": size}
-            record(c_broadcast, (), arguments, [], effect=True)
-        self._program = block.program
+        main, startup = checked_program(program or NOW.main), startup_program or NOW.startup
+        if self.config.mode == "pserver":
+            role = Role(endpoints(pservers, "pservers"), size, False, trainer_id)
+            self._served = role, self._deploy(main, role, sync_mode, pservers)
+            with program_guard(startup):
+                record(take_role, (), {"role": role}, [], effect=True)
+        else:
+            average_over_ranks(main, startup, trainer_id, size)
+        self._program = main
 
     def get_trainer_program(self, wait_port: bool = True) -> StaticProgram:
-        """The program that `transpile` has changed."""
+        """The program that `transpile` has changed. With servers, end with `Executor.close`."""
         if self._program is None:
             raise UsageError("Call transpile first.")
         return self._program
 
+    def get_pserver_program(self, endpoint: str) -> StaticProgram:
+        """Running it serves, until all trainers have ended. Its variables are its blocks."""
+        if self._served is None:
+            raise UsageError('Call transpile first, with config.mode = "pserver".')
+        (trainer, deployment), program = self._served, StaticProgram()
+        index, root = index_among(trainer.servers, endpoint, "The endpoint"), program.global_block()
+        for block in (each for each in deployment.blocks if each.server == index):
+            shape, dtype = (whole := deployment.trained[block.parameter]).shape, whole.dtype
+            shape = shape if block.rows is None else (len(block.rows), *shape[1:])
+            root.declare(Variable(root, block.name, TensorType(shape, dtype)))
+        with program_guard(program):
+            role = Role(trainer.servers, trainer.trainers, True, index)
+            record(listen_and_serv, (), {"role": role}, [], effect=True)
+        return program
 
-def c_broadcast(tensors: list[Tensor], rank: int, size: int) -> None:
-    group = world.init_parallel_env()
-    if (group.rank, group.nranks) != (rank, size):
-        raise ArgumentError(
-            f"It was transpiled for trainer {rank} of {size}, but this is rank {group.rank} of "
-            f"{group.nranks}. Start it with oarlock run --nproc_per_node {size}."
+    def get_startup_program(
+        self, endpoint: str, pserver_program: Any = None, startup_program: Any = None
+    ) -> StaticProgram:
+        """It is empty: the first values come from trainer 0."""
+        self.get_pserver_program(endpoint)
+        return StaticProgram()
+
+    def get_pserver_programs(self, endpoint: str) -> tuple[StaticProgram, StaticProgram]:
+        """That server's main program, and its startup program."""
+        return self.get_pserver_program(endpoint), self.get_startup_program(endpoint)
+
+    def _deploy(
+        self, program: StaticProgram, role: Role, is_sync: bool, pservers: str
+    ) -> Deployment:
+        config, mode = self.config, _mode_of(self.config, is_sync)
+        if not role.servers or config.min_block_size < 1:
+            raise ArgumentError("It takes a server in pservers, and a min_block_size from 1 up.")
+        names = pservers.replace(",", " ").split() if isinstance(pservers, str) else list(pservers)
+        deployment = Deployment(
+            program,
+            mode,
+            names,
+            split_method=config.split_method or blocks.RoundRobin,
+            min_block_size=config.min_block_size if config.slice_var_up else math.inf,
         )
-    for each in tensors:
-        collectives.broadcast(each, 0)
+        for each in deployment.blocks if config.print_log else ():
+            print(f"{each.name} is on {names[each.server]}")
+        return deployment
 
 
-def c_allreduce_mean(gradients: list[Tensor], rows: int) -> list[Tensor]:
-    """One collective for all dense ones, whose last element counts the rows."""
-    world.init_parallel_env()
-    dense = [each for each in gradients if not each.is_sparse]
-    one = gradients[0].new_ones(1, dtype=torch.float32, layout=torch.strided)
-    flat = torch.cat([*(each.reshape(-1) for each in dense), one])
-    collectives.all_reduce(flat.mul_(rows) if rows else flat.zero_())  # the mean of no rows is NaN
-    *pieces, total = flat.split([*(each.numel() for each in dense), 1])
-    flat[:-1].div_(total.clamp_(min=1))
-
-    def averaged(gradient: Tensor) -> Any:
-        if not gradient.is_sparse:
-            return pieces.pop(0).view(gradient.shape).to(gradient.dtype)
-        collectives.all_reduce(share := (gradient * (rows / total[0])).coalesce())
-        return share
-
-    return [*map(averaged, gradients)]
-
-
-def _average_after(block: Block, node: fx.Node, size: int) -> None:
-    gradients, rows = sorted(filter(is_item, node.users)), block.read(ROWS)
-    node.prepend(rows)
-    types = [each.meta["type"] for each in gradients]
-    message = Message("all_reduce", tuple(range(size)), sum(each.nbytes for each in types))
-    meta = {key: node.meta[key] for key in ("site", "layer", "phase", "backward")}
-    meta |= {"op": c_allreduce_mean.__name__, "type": types, "message": message}
-    with block.body.graph.inserting_before(gradients[-1].next):
-        mean = block.add(c_allreduce_mean, (), {"gradients": gradients, "rows": rows}, **meta)
-        for index, old in enumerate(gradients):
-            new = block.add(
-                operator.getitem, (mean, index), {}, **old.meta | {"phase": Phase.BACKWARD}
-            )
-            old.replace_all_uses_with(new, lambda user: user is not mean)
-            block.values |= {name: new for name, each in block.values.items() if each is old}
+def _mode_of(config: DistributeTranspilerConfig, is_sync: bool) -> Mode:
+    is_sync = is_sync and config.sync_mode and not config.geo_sgd_mode
+    if config.enable_dc_asgd:
+        raise ArgumentError("There is no delay compensation (enable_dc_asgd). Try geo_sgd_mode.")
+    if config.runtime_split_send_recv and is_sync:
+        raise ArgumentError("runtime_split_send_recv is for sync_mode=False.")
+    if config.geo_sgd_mode and config.geo_sgd_need_push_nums < 1:
+        raise ArgumentError("geo_sgd_need_push_nums is a number of steps, from 1 up.")
+    return Mode(not is_sync, config.geo_sgd_need_push_nums * config.geo_sgd_mode)
 
 
 def memory_optimize(input_program: StaticProgram, *args: Any, **kwargs: Any) -> None:

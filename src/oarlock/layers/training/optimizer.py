@@ -10,9 +10,10 @@ from torch import Tensor
 from oarlock.base.eager import to_variable
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError, unknown_name
 from oarlock.layers.creation import fill_constant
+from oarlock.layers.tables import table_of, update_table
 from oarlock.layers.training import rules
 from oarlock.layers.training.backward import Names, append_backward
-from oarlock.layers.training.clip import GradientClip, checked_clip
+from oarlock.layers.training.clip import GradientClip, GradientClipByValue, checked_clip
 from oarlock.layers.training.decays import Decay
 from oarlock.layers.training.regularizer import L1Decay, L2Decay
 from oarlock.program.program import TensorType
@@ -23,6 +24,8 @@ from oarlock.program.static.program import StaticProgram
 from oarlock.program.static.record import Value, record
 from oarlock.program.static.state import TENSOR_NAMES, persistable, type_of
 from oarlock.program.static.variable import Variable
+from oarlock.sparse import embedding
+from oarlock.sparse.rules import Rule
 
 _K = TypeVar("_K")
 Pairs = list[tuple[Value, Value]]
@@ -122,11 +125,18 @@ class Optimizer:
         )
         with marking(phase=Phase.OPTIMIZE), torch.no_grad():
             for clip, chosen in _grouped(parameters, self._clip_of).items():
+                if isinstance(clip, GradientClipByValue):  # a table's rule bounds its rows
+                    chosen = [each for each in chosen if not _is_table(parameters[each])]
                 labels = [self._name_of(parameters[each]) for each in chosen]
                 _replace(gradients, chosen, clip.clipped([gradients[x] for x in chosen], labels))
             for decay, chosen in _grouped(parameters, lambda x: self._decay_of(x, L1Decay)).items():
+                if any(_is_table(parameters[each]) for each in chosen):
+                    raise ArgumentError("A table's rows take L2Decay, but not L1Decay.")
                 operands = ([each[x] for x in chosen] for each in (gradients, parameters))
                 _replace(gradients, chosen, decay.added_to(*operands))
+            for pair in zip(parameters, gradients, strict=True):
+                if _is_table(pair[0]):
+                    self._update_table(*pair)
             for (factor, l2, *_), chosen in _grouped(parameters, self._kind_of).items():
                 self._update(
                     [parameters[x] for x in chosen], [gradients[x] for x in chosen], factor, l2
@@ -199,17 +209,42 @@ class Optimizer:
             raise ArgumentTypeError(f"Expected an L1Decay or an L2Decay, not {decay!r}.")
         return decay if isinstance(decay, kind) else None
 
-    def _kind_of(self, parameter: Value) -> tuple[Any, ...]:
+    def _kind_of(self, parameter: Value) -> tuple[Any, ...] | None:
         """Those of one kind are updated together. An eager one may have missed steps."""
+        if _is_table(parameter):
+            return None
         powers = [] if isinstance(parameter, Variable) else self._powers
+        steps = (float(self._state(parameter, each)) for each in powers)
+        return *self._factor_and_l2(parameter), parameter.dtype, *steps
+
+    def _factor_and_l2(self, parameter: Value) -> tuple[float, float]:
         factor = getattr(parameter, "optimize_attr", {}).get("learning_rate", 1.0)
-        l2 = (self._decay_of(parameter, L2Decay) or L2Decay()).regularization_coeff
-        return (
+        return factor, (self._decay_of(parameter, L2Decay) or L2Decay()).regularization_coeff
+
+    def _update_table(self, anchor: Value, gradient: Value) -> None:
+        kind: Any = type(self)._rule.__name__
+        if kind not in ("sgd", "adagrad", "adam"):
+            raise ArgumentError(
+                f"{type(self).__name__} cannot train a table. Use SGD, Adagrad, Adam or AdamW."
+            )
+        (factor, l2), clip = self._factor_and_l2(anchor), self._clip_of(anchor)
+        settings = defaultdict(float, self._settings)
+        rule = Rule(
+            kind,
             factor,
-            l2,
-            parameter.dtype,
-            *(float(self._state(parameter, each)) for each in powers),
+            settings["epsilon"],
+            (settings["beta1"], settings["beta2"]),
+            first_sum=self._states.get("moment", 0.0),
+            bounds=(clip.min, clip.max) if isinstance(clip, GradientClipByValue) else None,
+            l2=l2,
+            decay=settings["decay"],
         )
+        if table := embedding.table_with(anchor):
+            embedding.step(table, gradient, rule.times(self.current_step_lr()))
+            return
+        arguments = {"table": table_of(anchor), "anchors": gradient, "rule": rule}
+        arguments["learning_rate"] = self._global_learning_rate()
+        record(update_table, (), arguments, [], effect=True, op_type=f"sparse_{kind}")
 
     def _update(
         self, parameters: list[Value], gradients: list[Value], factor: float, l2: float
@@ -263,6 +298,10 @@ class Optimizer:
             TENSOR_NAMES.get(parameter)
             or TENSOR_NAMES.setdefault(parameter, names.generate("parameter"))
         )
+
+
+def _is_table(parameter: Value) -> bool:
+    return table_of(parameter) is not None or embedding.table_with(parameter) is not None
 
 
 def _is_trained(parameter: Tensor) -> bool:

@@ -35,6 +35,9 @@ def update(
     `l2` is the coefficient of weight decay, which a fused kernel adds in passing.
     """
     with without_autograd():
+        if rule is sgd and not l2:  # a sparse gradient is added as it is, unsorted
+            sgd(parameters, gradients, float(learning_rate) * factor, l2)
+            return
         wholes, dense, gathered = [parameters, *states], [], []
         pieces = [list(each) for each in wholes]
         for index, gradient in enumerate(gradients):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.fx.node import map_aggregate
 
 from oarlock.base.eager import to_variable
@@ -14,8 +14,8 @@ from oarlock.program.static.lod import LoDTensor
 from oarlock.program.static.scope import Scope, global_scope
 from oarlock.program.static.variable import Parameter, Variable
 
-#: What an executor provides: its device, and how many examples the feed has.
-DEVICE, ROWS = "@DEVICE", "@ROWS"
+#: What an executor provides: its device, how many examples the feed has, and the run's scope.
+DEVICE, ROWS, SCOPE = "@DEVICE", "@ROWS", "@SCOPE"
 #: The arguments that tell an operator to train or not, in Paddle's spelling and in PyTorch's.
 _FOR_TEST = {
     "is_test": True,
@@ -37,12 +37,14 @@ class StaticProgram(Program):
         self.version = 0
         #: Whether it has the initialisers of persistable variables.
         self.is_startup = False
+        #: Whether its gradients pass through other processes.
+        self.is_transpiled = False
         self.micro_batches: int | None = None
         #: This rank's share, once the program has run with `split` or stages.
         self.partitioned: Program | None = None
         self.blocks: list[Block] = []
         self.current = root = Block(self, None)
-        for name in (DEVICE, ROWS):
+        for name in (DEVICE, ROWS, SCOPE):
             root.declare(Variable(root, name, None))
 
     @property
@@ -71,28 +73,35 @@ class StaticProgram(Program):
         """It shares this one's values, by name. For a test, nothing in it trains or drops out."""
         twin = StaticProgram()
         twin.random_seed, twin.micro_batches = self.random_seed, self.micro_batches
-        twin.is_startup = self.is_startup
+        twin.is_startup, twin.is_transpiled = self.is_startup, self.is_transpiled and not for_test
         for block in self.blocks[1:]:
             Block(twin, twin.blocks[block.parent_idx])
         for block, copy in zip(self.blocks, twin.blocks, strict=True):
             _copy(block, copy, for_test)
         return twin
 
-    def state_dict(self, mode: str = "all", scope: Scope | None = None) -> dict[str, LoDTensor]:
-        """The scope's tensors: of the parameters (`"param"`), of the rest (`"opt"`), or all."""
+    def state_dict(self, mode: str = "all", scope: Scope | None = None) -> dict[str, Any]:
+        """The scope's tensors and tables: of parameters (`"param"`), the rest (`"opt"`), or all."""
         if mode not in ("all", "param", "opt"):
             raise unknown_name("mode", str(mode), ("all", "param", "opt"))
         return {
-            each.name: held_in(scope or global_scope(), each.name)
+            each.name: _table_or_tensor(scope or global_scope(), each.name)
             for each in self.list_vars()
             if each.persistable
             and mode in ("all", "param" if isinstance(each, Parameter) else "opt")
         }
 
+    def live_state(self) -> dict[str, Any]:
+        """What a checkpoint saves, and loads into: the global scope's own tensors and rows."""
+        return {
+            name: each.in_place() if isinstance(each, LoDTensor) else each.state_dict()["rows"]
+            for name, each in self.state_dict().items()
+        }
+
     def set_state_dict(self, state_dict: Mapping[str, Any], scope: Scope | None = None) -> None:
         """Copies values into the scope. If any has another shape or dtype, none is copied."""
-        tensors = {}
-        for name, value in state_dict.items():
+        tensors, tables = {}, {k: x for k, x in state_dict.items() if isinstance(x, nn.Module)}
+        for name, value in (each for each in state_dict.items() if each[0] not in tables):
             wanted = self.global_block().var(name).tensor_type
             tensor = to_variable(value.whole() if isinstance(value, LoDTensor) else value)
             tensors[name] = tensor = tensor.detach().clone().contiguous()
@@ -104,6 +113,10 @@ class StaticProgram(Program):
         scope = scope or global_scope()
         for name, tensor in tensors.items():
             store(scope, name, tensor)
+        for name, table in tables.items():
+            if not isinstance(own := _table_or_tensor(scope, name), nn.Module):
+                raise ArgumentError(f"{name} is no table in the program, but the value is.")
+            own.load_state_dict(table.state_dict())
 
     def to_string(self, throw_on_error: bool = True, with_details: bool = False) -> str:
         """With details, each operator has the line that made it."""
@@ -150,6 +163,10 @@ def held_in(scope: Scope, name: str) -> LoDTensor:
     if slot is None or slot.tensor.value is None:
         raise UsageError(f"{name} has no value in this scope. Run the startup program first.")
     return slot.tensor
+
+
+def _table_or_tensor(scope: Scope, name: str) -> Any:
+    return getattr(scope.find_var(name), "table", None) or held_in(scope, name)
 
 
 def _copy(block: Block, twin: Block, for_test: bool) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from oarlock.base.errors import ArgumentTypeError
 from oarlock.program.static.lod import LoDTensor
@@ -12,6 +13,8 @@ class Slot:
 
     def __init__(self) -> None:
         self.tensor = LoDTensor()
+        #: For a parameter of `sparse_embedding`, the `SparseEmbedding` with its rows.
+        self.table: Any = None
 
     def get_tensor(self) -> LoDTensor:
         return self.tensor

@@ -31,13 +31,17 @@ class Sequences:
     def with_lengths(self, lengths: Tensor) -> "Sequences":
         return Sequences([[0, *lengths.cumsum(0).tolist()]], self.device)
 
+    @property
+    def sizes(self) -> np.ndarray:
+        return self._offsets[1:] - self._offsets[:-1]
+
     @functools.cached_property
     def starts(self) -> Tensor:
         return torch.from_numpy(self._offsets[:-1]).to(self.device)
 
     @functools.cached_property
     def lengths(self) -> Tensor:
-        return torch.from_numpy(np.diff(self._offsets)).to(self.device)
+        return torch.from_numpy(self.sizes).to(self.device)
 
     @functools.cached_property
     def owners(self) -> Tensor:

@@ -1,0 +1,16 @@
+"""The id index. Ids and positions are contiguous arrays of int64."""
+
+from numpy import ndarray
+
+class Index:
+    """Numbers ids 0, 1, 2... as they are added. One thread at a time may use it."""
+
+    def __len__(self) -> int: ...
+    def find(self, ids: ndarray, positions: ndarray, adds: bool, /) -> None:
+        """Writes each id's position. One that is absent gets -1, or with `adds` the next."""
+
+    def read(self, start: int, ids: ndarray, /) -> None:
+        """Writes the ids from that position on."""
+
+def add_rows(target: ndarray, positions: ndarray, source: ndarray, scale: float, /) -> None:
+    """`target[positions[i]] += scale * source[i]`, for float32 rows that are each contiguous."""

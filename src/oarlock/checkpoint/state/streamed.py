@@ -1,0 +1,50 @@
+"""State that is too large to hold twice, or that lies in other processes, such as a table's rows.
+
+It is saved and loaded in parts, of which the ranks each take a share.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A tensor that is fetched when its turn comes."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    fetch: Callable[[], Tensor]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def narrow(self, dim: int, start: int, length: int) -> "Deferred":
+        shape = (*self.shape[:dim], length, *self.shape[dim + 1 :])
+        return Deferred(shape, self.dtype, lambda: self.fetch().narrow(dim, start, length))
+
+
+def fetched(tensor: Tensor | Deferred) -> Tensor:
+    return tensor.fetch() if isinstance(tensor, Deferred) else tensor
+
+
+@runtime_checkable
+class Streamed(Protocol):
+    """All ranks finish each call before any makes the next. Saved tensors are `Deferred`."""
+
+    def settle(self) -> None:
+        """Before a save: hands in what only this rank knows."""
+
+    def share_to_save(self, position: int, size: int) -> Mapping[str, Any]: ...
+
+    def misfit(self, saved: Mapping[str, Any]) -> str | None:
+        """Why it cannot be loaded, if so."""
+
+    def make_room(self, saved: Mapping[str, Any], position: int) -> None: ...
+
+    def load_share(self, saved: Mapping[str, Any], position: int, size: int) -> None: ...

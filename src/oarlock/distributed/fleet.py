@@ -1,0 +1,48 @@
+"""`paddle.distributed.fleet`: the roles of a job with parameter servers."""
+
+from oarlock.data.generators import MultiSlotDataGenerator, MultiSlotStringDataGenerator
+from oarlock.engine.fleet.api import (
+    barrier_worker,
+    distributed_optimizer,
+    init,
+    init_server,
+    init_worker,
+    is_first_worker,
+    is_server,
+    is_worker,
+    load_persistables,
+    run_server,
+    save_persistables,
+    server_index,
+    server_num,
+    shrink,
+    stop_worker,
+    weigh_batch,
+    worker_index,
+    worker_num,
+)
+from oarlock.engine.fleet.strategy import DistributedStrategy
+
+__all__ = [
+    "DistributedStrategy",
+    "MultiSlotDataGenerator",
+    "MultiSlotStringDataGenerator",
+    "barrier_worker",
+    "distributed_optimizer",
+    "init",
+    "init_server",
+    "init_worker",
+    "is_first_worker",
+    "is_server",
+    "is_worker",
+    "load_persistables",
+    "run_server",
+    "save_persistables",
+    "server_index",
+    "server_num",
+    "shrink",
+    "stop_worker",
+    "weigh_batch",
+    "worker_index",
+    "worker_num",
+]

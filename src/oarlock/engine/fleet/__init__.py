@@ -1,0 +1,1 @@
+"""`fleet`: roles, and training against parameter servers."""

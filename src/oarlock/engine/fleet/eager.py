@@ -1,0 +1,96 @@
+"""Keeps a PyTorch optimizer's parameters in step with the other trainers'."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from oarlock.base.errors import UsageError
+from oarlock.parallel._torch import after_backward, current_backward
+from oarlock.sparse.embedding import access_of, gradient_of, tables_of
+from oarlock.sparse.servers.blocks import blocks_of
+from oarlock.sparse.servers.connection import Mode, Servers
+from oarlock.sparse.servers.replica import Replica
+
+
+class _Backward:
+    """At its end all optimizers' gradients are averaged, in the same order on every trainer."""
+
+    def __init__(self) -> None:
+        self.replicas: list[OptimizerReplica] = []
+        self.weight = 1.0
+        self._queued_in = -1
+
+    def notice(self, _: Tensor) -> None:
+        if self._queued_in != current_backward():
+            self._queued_in = current_backward()
+            after_backward(self._average)
+
+    def _average(self) -> None:
+        for each in self.replicas:
+            each.average(self.weight)
+
+
+BACKWARD = _Backward()
+
+
+class OptimizerReplica(Replica):
+    def __init__(self, optimizer: optim.Optimizer, servers: Servers, mode: Mode) -> None:
+        if any(getattr(each, "optimizer", None) is optimizer for each in servers.members):
+            raise UsageError("This optimizer has been distributed already.")
+        self.optimizer, self._tables = optimizer, [table for table, _ in tables_of(optimizer)]
+        self._all, anchors = _parameters_of(optimizer), {id(each.anchor) for each in self._tables}
+        stem = f"optimizer_{len(servers.members)}.parameter"
+        self._dense = {f"{stem}_{i}": x for i, x in enumerate(self._all) if id(x) not in anchors}
+        shapes = {name: each.shape for name, each in self._dense.items()}
+        super().__init__(servers, mode, blocks_of(shapes, range(servers.count)))
+        self._hooked: set[int] = set()
+        self.begin()
+        optimizer.register_step_pre_hook(self._before_step)
+        if mode.is_async:
+            optimizer.register_step_post_hook(lambda *_: self.stepped())
+        elif self.is_in_step:
+            BACKWARD.replicas.append(self)
+            self._hook()
+
+    def parameters(self) -> dict[str, Tensor]:
+        return self._dense
+
+    def state(self) -> Any:
+        return [each.detach().cpu() for each in self._dense.values()], self.optimizer.state_dict()
+
+    @torch.no_grad()
+    def adopt(self, state: Any) -> None:
+        for own, theirs in zip(self._dense.values(), state[0], strict=True):
+            own.copy_(theirs)
+        self.optimizer.load_state_dict(state[1])
+
+    def average(self, weight: float) -> None:
+        for anchor in (each.anchor for each in self._tables if each.anchor.requires_grad):
+            anchor.grad = torch.zeros_like(anchor) if anchor.grad is None else anchor.grad
+        tables = {
+            access_of(each).opened_name(): (gradient_of(each), each.anchor.grad)
+            for each in self._tables
+            if each.anchor.grad is not None
+        }
+        own = {name: each.grad for name, each in self._dense.items() if each.grad is not None}
+        rates = [float(group["lr"]) for group in self.optimizer.param_groups if "lr" in group]
+        means = self.averaged(own, tables, weight, f"a backward pass at the learning rates {rates}")
+        for name, each in self._dense.items():
+            each.grad = means[name].to(each.device) if name in means else None
+
+    def _hook(self) -> None:
+        for each in (x for x in self._all if x.requires_grad and id(x) not in self._hooked):
+            each.register_post_accumulate_grad_hook(BACKWARD.notice)
+            self._hooked.add(id(each))
+
+    def _before_step(self, *_: Any) -> None:
+        if len(_parameters_of(self.optimizer)) != len(self._all):
+            raise UsageError("An optimizer cannot gain parameters once it has been distributed.")
+        self.notice_loads()
+        if self.is_in_step:
+            self._hook()  # some may have been unfrozen
+
+
+def _parameters_of(optimizer: optim.Optimizer) -> list[Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"]]

@@ -1,0 +1,60 @@
+"""`DistributedStrategy`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from oarlock.base.errors import ArgumentError, ArgumentTypeError, unknown_name
+from oarlock.sparse.servers.connection import Mode
+
+_SETTINGS = ("a_sync", "a_sync_configs")
+#: They tune Paddle's queues and threads.
+_WITHOUT_EFFECT = (
+    "independent_recv_thread",
+    "launch_barrier",
+    "max_merge_var_num",
+    "min_send_grad_num_before_recv",
+    "runtime_split_send_recv",
+    "send_queue_size",
+    "send_wait_times",
+    "thread_pool_size",
+)
+
+
+class DistributedStrategy:
+    """How trainers work with their servers. By default they step together, like one process.
+
+    With `a_sync = True` each steps when it is ready. With `a_sync_configs = {"k_steps": k}` as
+    well, each trains alone for k steps, and then trades differences (geo).
+    """
+
+    def __init__(self) -> None:
+        self.a_sync: bool = False
+        self.a_sync_configs: Mapping[str, Any] = {"k_steps": 0}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in _SETTINGS:
+            raise unknown_name("setting of DistributedStrategy:", name, _SETTINGS)
+        if not isinstance(value, kind := bool if name == "a_sync" else Mapping):
+            raise ArgumentTypeError(f"{name} is a {'bool' if kind is bool else 'dict'}: {value!r}")
+        if isinstance(value, Mapping):
+            _local_steps(value)
+        super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        return f"DistributedStrategy(a_sync={self.a_sync}, a_sync_configs={self.a_sync_configs})"
+
+
+def mode_of(strategy: DistributedStrategy) -> Mode:
+    if not isinstance(strategy, DistributedStrategy):
+        raise ArgumentTypeError(f"Expected a DistributedStrategy, not {strategy!r}.")
+    if (steps := _local_steps(strategy.a_sync_configs)) and not strategy.a_sync:
+        raise ArgumentError(f"k_steps is {steps}, which needs a_sync = True.")
+    return Mode(strategy.a_sync, steps)
+
+
+def _local_steps(configs: Mapping[str, Any]) -> int:
+    if unknown := [each for each in configs if each not in ("k_steps", *_WITHOUT_EFFECT)]:
+        raise unknown_name("key of a_sync_configs:", unknown[0], ("k_steps", *_WITHOUT_EFFECT))
+    if type(steps := configs.get("k_steps", 0)) is not int:
+        raise ArgumentTypeError(f"k_steps is an int, not {steps!r}.")
+    return max(steps, 0)

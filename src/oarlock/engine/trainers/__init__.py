@@ -1,0 +1,1 @@
+"""Passes of a program over a dataset."""

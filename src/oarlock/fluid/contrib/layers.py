@@ -1,0 +1,5 @@
+"""The first home of `sparse_embedding`."""
+
+from oarlock.layers.tables import sparse_embedding
+
+__all__ = ["sparse_embedding"]

@@ -1,0 +1,130 @@
+"""A table as it is saved: a header, and parts of a bounded size. See docs/formats.md."""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock.base.errors import CheckpointError
+from oarlock.checkpoint.state.streamed import Deferred, fetched
+from oarlock.sparse.access import Access
+from oarlock.sparse.rows import COUNTS, Part
+from oarlock.sparse.spec import TableSpec
+
+FORMAT, VERSION = "oarlock-table", 1
+_PART_BYTES = 32 * 2**20
+Saved = Mapping[str, Any]
+
+
+class Contents:
+    """In a `state_dict` it stands for the rows, and is `Streamed`. Pickled, it is plain data."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    @staticmethod
+    def private(saved: Saved) -> Access:
+        """A copy in this process."""
+        Contents(access := Access(spec_in(saved), is_private=True)).load(saved)
+        return access
+
+    def ids(self) -> Tensor:
+        parts = (part for _, part in self._parts(0, 1) if "values" in part)
+        return torch.cat([torch.empty(0, dtype=torch.int64), *(x["ids"].fetch() for x in parts)])
+
+    def load(self, saved: "Saved | Contents") -> None:
+        """In place of all that it has."""
+        if isinstance(saved, Contents):
+            if saved._access is self._access:
+                return
+            saved = saved._whole()  # first: the two may share their rows on the servers
+        if why := self.misfit(saved):
+            raise CheckpointError(f"{self._access.spec.name} {why}")
+        self.make_room(saved, 0)
+        self.load_share(saved, 0, 1)
+
+    def settle(self) -> None:
+        self._access.settle()
+
+    def share_to_save(self, position: int, size: int) -> Saved:
+        parts: dict[str, Any] = dict(self._parts(position, size))
+        if position == 0:
+            lookups = max(each.lookups for each in self._access.store.census())
+            header = self._access.spec.as_plain() | {"lookups": lookups}
+            parts["header"] = {"format": FORMAT, "version": VERSION, **header}
+        return parts
+
+    def misfit(self, saved: Saved) -> str | None:
+        return misfit(saved, self._access.spec.width)
+
+    def make_room(self, saved: Saved, position: int) -> None:
+        store, lookups = self._access.store, saved["header"]["lookups"]
+        if self._access.loan:
+            self._access.loan.forget(lookups)
+        if position == 0 or not store.is_shared:
+            store.clear(lookups)
+
+    def load_share(self, saved: Saved, position: int, size: int) -> None:
+        store = self._access.store
+        for part in parts_in(saved, *(position, size) if store.is_shared else (0, 1)):
+            store.put(part)
+
+    def _parts(self, position: int, size: int) -> Iterator[tuple[str, dict[str, Deferred]]]:
+        store = self._access.store
+        for shard, census in list(enumerate(store.census()))[position::size]:
+            of_rows = {"counts": COUNTS, "values": store.spec.width, "state": census.state_width}
+            kinds = ("rows", census.rows, of_rows), ("waiting", census.waiting, {"counts": COUNTS})
+            for kind, count, widths in kinds:
+                most = _PART_BYTES // (4 * sum(widths.values())) + 1
+                for number, start in enumerate(range(0, count, most)):
+                    run = range(start, min(start + most, count))
+                    read = functools.partial(store.read, shard, kind == "waiting", run)
+                    yield f"{kind}-{shard}-{number}", _deferred(len(run), widths, read)
+
+    def _whole(self) -> Saved:
+        self.settle()
+        return {
+            name: part if name == "header" else {field: x.fetch() for field, x in part.items()}
+            for name, part in self.share_to_save(0, 1).items()
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, iter(self._whole().items())
+
+
+def is_table(saved: Any) -> bool:
+    header = saved.get("header") if isinstance(saved, Mapping) else None
+    return isinstance(header, Mapping) and header.get("format") == FORMAT
+
+
+def misfit(saved: Saved, width: int | None = None) -> str | None:
+    if not is_table(saved):
+        return "is a table here, but what was saved is not."
+    if (version := saved["header"]["version"]) != VERSION:
+        return f"was saved in version {version} of its format. Upgrade oarlock."
+    if width not in (None, theirs := saved["header"]["width"]):
+        return f"has rows of width {width} here, but was saved with {theirs}."
+    return None
+
+
+def spec_in(saved: Saved) -> TableSpec:
+    return TableSpec.from_plain(saved["header"])
+
+
+def parts_in(saved: Saved, position: int = 0, size: int = 1) -> Iterator[Part]:
+    for name in sorted(saved.keys() - {"header"})[position::size]:
+        fields = {field: fetched(each).cpu() for field, each in saved[name].items()}
+        nothing = fields["counts"][:, :0]
+        rows = torch.cat([fields["counts"], fields.get("values", nothing)], 1)
+        yield Part(fields["ids"], rows, fields.get("state", nothing))
+
+
+def _deferred(count: int, widths: Mapping[str, int], read: Any) -> dict[str, Deferred]:
+    types = {name: ((count, width), torch.float32) for name, width in widths.items() if width}
+    return {
+        name: Deferred(*type, functools.partial(read, name))
+        for name, type in {"ids": ((count,), torch.int64), **types}.items()
+    }

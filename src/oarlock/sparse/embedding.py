@@ -1,0 +1,251 @@
+"""`SparseEmbedding`."""
+
+import itertools
+import warnings
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+import torch
+from torch import Tensor, nn, optim
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from oarlock.base.errors import ArgumentError, ArgumentTypeError, unknown_name
+from oarlock.program.static.lod import LoDTensor
+from oarlock.sparse import bags
+from oarlock.sparse.access import Access
+from oarlock.sparse.contents import Contents, Saved
+from oarlock.sparse.entries import Entry, ShowClickEntry
+from oarlock.sparse.gradient import Gradient
+from oarlock.sparse.ids import as_id, flat_ids
+from oarlock.sparse.rules import Rule, Shrink
+from oarlock.sparse.spec import DEFAULT_INIT, Init, TableSpec
+
+Ids = Tensor | LoDTensor
+_TABLES = weakref.WeakSet["SparseEmbedding"]()
+_numbers = itertools.count()
+
+
+class _Slot(NamedTuple):
+    ids: Tensor
+    #: How many of them each example has.
+    lengths: np.ndarray
+    #: Of the result, without its last axis.
+    shape: Sequence[int]
+
+
+class SparseEmbedding(nn.Module):
+    """An embedding with a row for any 64-bit id. A row is made when training first meets its id.
+
+    Give its `parameters()` to an SGD, Adagrad, Adam or AdamW: a step then updates the rows that
+    were looked up. In `eval()` nothing changes, and an unknown id reads as zeros. In a job with
+    parameter servers, those hold the rows.
+
+    Args:
+        mode: Pools each example's rows: `"sum"`, `"mean"` or `"max"`.
+        entry: Which ids get a row. By default all do.
+        padding_idx: An id that reads as zeros, and that pooling leaves out.
+        init: `("uniform", low, high)` or `("normal", mean, deviation)`.
+        seed: A row's starting value depends on this and on its id alone.
+        name: By which servers know it. By default, tables are numbered as they are built.
+
+    >>> table = SparseEmbedding(8, mode="sum")
+    >>> table(torch.tensor([[2**62, -5], [-5, 7]])).shape, table.num_rows
+    (torch.Size([2, 8]), 3)
+    """
+
+    #: Returns the anchor that has the hook.
+    _hooked: Callable[[], Tensor | None]
+
+    def __init__(
+        self,
+        embedding_dim: int,
+        mode: str | None = None,
+        *,
+        entry: Entry | None = None,
+        padding_idx: int | None = None,
+        init: Init = DEFAULT_INIT,
+        seed: int = 0,
+        name: str | None = None,
+    ) -> None:
+        super().__init__()
+        if mode not in (None, *bags.MODES):
+            raise unknown_name("mode", str(mode), bags.MODES)
+        name = name or f"SparseEmbedding_{next(_numbers)}"
+        self.embedding_dim, self.mode = embedding_dim, mode
+        self.padding_idx = None if padding_idx is None else as_id(padding_idx)
+        #: It stands for the rows, to optimizers and to clipping. Its value means nothing.
+        self.anchor = nn.Parameter(torch.zeros(1))
+        self._attach(Access(TableSpec(name, embedding_dim, init, seed, entry)))
+
+    @property
+    def num_rows(self) -> int:
+        """How many ids have a row."""
+        self._access.settle()
+        return sum(each.rows for each in self._access.store.census())
+
+    def ids(self) -> Tensor:
+        """Those that have a row, in no particular order."""
+        self._access.settle()
+        return Contents(self._access).ids()
+
+    def shrink(self, threshold: float = 0.0, max_age: int = 30, decay: float = 1.0) -> int:
+        """Drops rows, and returns how many. With servers, every trainer calls it.
+
+        Shows and clicks are first multiplied by `decay`. A row then goes if its score,
+        `0.1 * (show - click) + click`, is under `threshold`, or if training has not looked it up
+        for more than `max_age` shrinks.
+        """
+        return self._access.shrink(Shrink(threshold, max_age, decay))
+
+    @overload
+    def forward(self, ids: Ids, offsets: Tensor | None = None, **counts: Tensor) -> Tensor: ...
+    @overload
+    def forward(self, ids: Sequence[Ids], **counts: Tensor) -> list[Tensor]: ...
+    def forward(
+        self, ids: Ids | Sequence[Ids], offsets: Tensor | None = None, **counts: Tensor
+    ) -> Tensor | list[Tensor]:
+        """The rows, as a new last axis, or with a `mode` one row for each example.
+
+        Args:
+            ids: A tensor with the examples along axis 0, or a dataset's `LoDTensor`. A list of
+                them gives a list, and is faster than a call for each.
+            offsets: Where each example starts in flat ids, as for `nn.EmbeddingBag`.
+            counts: Each example's show and click, under the names that a `ShowClickEntry` has.
+        """
+        if not isinstance(ids, list | tuple):
+            return self._rows([self._slot(ids, offsets)], counts)[0]
+        if offsets is not None or not ids:
+            raise ArgumentError("A list of ids cannot be empty, and takes no offsets.")
+        return self._rows([self._slot(each, None) for each in ids], counts)
+
+    def extra_repr(self) -> str:
+        settings = {"mode": self.mode, "entry": self._access.spec.entry}
+        given = (f"{name}={value!r}" for name, value in settings.items() if value)
+        return ", ".join([str(self.embedding_dim), *given])
+
+    def _slot(self, given: Any, offsets: Tensor | None) -> _Slot:
+        if isinstance(given, LoDTensor) and given.levels:
+            ids, bounds = flat_ids(given.whole()), given.levels[-1]
+            lengths, shape = bounds[1:] - bounds[:-1], ids.shape
+        elif offsets is not None:
+            ids = flat_ids(given)
+            lengths, shape = np.diff(flat_ids(offsets).numpy(), append=len(ids)), given.shape
+        else:
+            ids = flat_ids(given := given.whole() if isinstance(given, LoDTensor) else given)
+            if self.mode and given.dim() != 2:
+                raise ArgumentError(
+                    "To pool, give ids of shape [examples, ids], a LoDTensor, or offsets, not the "
+                    f"shape {list(given.shape)} alone."
+                )
+            shape = given.shape
+            lengths = np.full(shape[:1].numel(), shape[1:].numel())
+        if lengths.sum() != len(ids) or lengths.min(initial=0) < 0:
+            raise ArgumentError(f"The offsets must rise from 0, and stay within {len(ids)} ids.")
+        return _Slot(ids, lengths, lengths.shape if self.mode else shape)
+
+    def _rows(self, slots: Sequence[_Slot], counts: Mapping[str, Tensor]) -> list[Tensor]:
+        ids = torch.cat([each.ids for each in slots])
+        lengths = np.concatenate([each.lengths for each in slots])
+        gradient = self._hooked_gradient() if self.training and self.anchor.requires_grad else None
+        events = self._events(slots, counts) if gradient else None
+        rows = self._access.lookup(ids, events, self.padding_idx, self.anchor, gradient)
+        if self.mode and self.padding_idx is not None:
+            rows = rows[(is_real := ids != self.padding_idx).to(rows.device)]
+            lengths = bags.owners_of(lengths)[is_real].bincount(minlength=len(lengths)).numpy()
+        rows = bags.pooled(rows, lengths, self.mode) if self.mode else rows
+        return bags.shaped(rows, [each.shape for each in slots])
+
+    def _events(self, slots: Sequence[_Slot], counts: Mapping[str, Tensor]) -> Tensor | None:
+        entry = self._access.spec.entry
+        names = (entry.show_name, entry.click_name) if isinstance(entry, ShowClickEntry) else ()
+        if unknown := [each for each in counts if each not in names]:
+            raise ArgumentTypeError(f"{unknown[0]} is no name of this table's ShowClickEntry.")
+        if missing := [each for each in names if each not in counts]:
+            warnings.warn(bags.uncounted(missing), stacklevel=2)
+        if missing or not names:
+            return None
+        pair = [counts[name] for name in names]
+        return torch.cat([bags.events_by_id(pair, each.lengths) for each in slots])
+
+    def _hooked_gradient(self) -> Gradient:
+        """A parameter loses its hooks when it is copied or replaced."""
+        if self._hooked() is not self.anchor:
+            gradient, self._hooked = self._gradient, weakref.ref(self.anchor)
+
+            def settle(anchor: Any) -> None:
+                gradient.settle(anchor.grad)
+
+            self.anchor.register_post_accumulate_grad_hook(settle)
+        return self._gradient
+
+    def _attach(self, access: Access) -> None:
+        self._access, self._gradient = access, Gradient()
+        self._hooked = lambda: None
+        _TABLES.add(self)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[f"{prefix}rows"] = Contents(self._access)
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, metadata: Any, strict: bool, missing: Any, *rest: Any
+    ) -> None:
+        if (saved := state_dict.pop(f"{prefix}rows", None)) is None:
+            missing.append(f"{prefix}rows")
+        else:
+            Contents(self._access).load(saved)
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {k: x for k, x in vars(self).items() if k not in ("_gradient", "_hooked")}
+        return state | {"_access": Contents(self._access)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy has rows of its own, in this process."""
+        super().__setstate__(state)
+        self._attach(Contents.private(state["_access"]))
+
+
+def access_of(table: SparseEmbedding) -> Access:
+    return table._access
+
+
+def gradient_of(table: SparseEmbedding) -> Gradient:
+    return table._gradient
+
+
+def private_table(saved: Saved) -> SparseEmbedding:
+    """With the saved rows, in this process."""
+    access = Contents.private(saved)
+    table = SparseEmbedding(access.spec.width, name=access.spec.name)
+    table._attach(access)
+    return table
+
+
+def table_with(anchor: object) -> SparseEmbedding | None:
+    return next((each for each in list(_TABLES) if each.anchor is anchor), None)
+
+
+def step(table: SparseEmbedding, anchors: Tensor, rule: Rule) -> None:
+    table.anchor.detach().zero_()  # so that a penalty on all parameters adds no gradient
+    table._access.step(table._gradient, anchors, rule)
+
+
+def tables_of(optimizer: optim.Optimizer) -> list[tuple[SparseEmbedding, dict[str, Any]]]:
+    """Those that it trains, in the order of its parameters, each with its group."""
+    if not (by_anchor := {id(each.anchor): each for each in list(_TABLES)}):
+        return []
+    pairs = ((id(x), group) for group in optimizer.param_groups for x in group["params"])
+    return [(by_anchor[key], group) for key, group in pairs if key in by_anchor]
+
+
+def _after_step(optimizer: optim.Optimizer, *_: Any) -> None:
+    has_overflowed = getattr(optimizer, "found_inf", None)  # a fused one skips the step itself
+    for table, group in tables_of(optimizer):
+        if table.anchor.grad is not None and not has_overflowed:
+            step(table, table.anchor.grad, Rule.of(optimizer, group))
+
+
+register_optimizer_step_post_hook(_after_step)

@@ -1,0 +1,68 @@
+"""A table's gradient, from its lookups until the optimizer's step.
+
+PyTorch sees a table as one parameter of one element, the anchor, whose `grad` holds the norm of
+the rows' gradient. So clipping by norm counts the rows, and whatever scales that number scales
+them: clipping, a `GradScaler`, and `zero_grad`.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import Function, once_differentiable
+
+from oarlock.sparse.ids import ByIds, add_rows, summed
+
+
+class Terms(NamedTuple):
+    rows: ByIds | None = None
+    #: How many times it includes the trainers' mean gradient, which the servers hold.
+    averaged: float = 0.0
+
+
+class Gradient:
+    def __init__(self) -> None:
+        #: What backward has found since `settle`.
+        self.fresh: list[ByIds] = []
+        self._terms, self._norm = Terms(), 0.0
+
+    def settle(self, anchors: Tensor) -> Tensor:
+        """Adds what is fresh, and writes the new norm into the anchor's gradient."""
+        earlier = self.take(anchors)
+        parts, self.fresh = [earlier.rows] * bool(earlier.rows) + self.fresh, []
+        rows = summed(parts) if parts else None  # type: ignore[arg-type]
+        norm = float(rows.rows.norm()) if rows else 0.0
+        return self.set(Terms(rows, earlier.averaged), norm, anchors)
+
+    def set(self, terms: Terms, norm: float, anchors: Tensor) -> Tensor:
+        self._terms, self._norm = terms, float(anchors.fill_(norm))  # as that has rounded it
+        return anchors
+
+    def take(self, anchors: Tensor) -> Terms:
+        """It is scaled as the anchor's gradient has been. Nothing is left."""
+        (rows, averaged), norm, now = self._terms, self._norm, float(anchors)
+        self._terms, self._norm = Terms(), 0.0
+        if now == norm or not norm:
+            return Terms(rows, averaged)
+        if not now:
+            return Terms()
+        return Terms(rows and ByIds(rows.ids, rows.rows * (now / norm)), averaged * now / norm)
+
+
+class Spread(Function):
+    """The distinct ids' rows at each of their places."""
+
+    @staticmethod
+    def forward(
+        context: Any, anchor: Tensor, found: ByIds, places: Tensor, gradient: Gradient
+    ) -> Tensor:
+        context.lookup = anchor.detach(), found.ids, places, gradient
+        return found.rows.to(anchor).index_select(0, places.to(anchor.device))
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, by_place: Tensor) -> tuple[Tensor | None, ...]:
+        anchor, ids, places, gradient = context.lookup
+        sums = by_place.new_zeros(len(ids), by_place.shape[1], dtype=torch.float32)
+        gradient.fresh.append(ByIds(ids, add_rows(sums, places, by_place)))
+        return torch.zeros_like(anchor), None, None, None

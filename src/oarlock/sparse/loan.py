@@ -1,0 +1,58 @@
+"""Rows that a worker borrows, trains by itself, and gives back as differences."""
+
+import threading
+
+import torch
+from torch import Tensor
+
+from oarlock.sparse.ids import ByIds, Index
+from oarlock.sparse.rows import COUNTS
+from oarlock.sparse.rules import Rule
+from oarlock.sparse.table import Store, Table
+
+
+class Loan:
+    """Of the values' changes, each of `workers` adds its share. Counts are added whole."""
+
+    def __init__(self, origin: Store, device: torch.device, workers: int) -> None:
+        self._origin, self._workers, self._lock = origin, workers, threading.RLock()
+        self.device = device
+        #: As they are now, and as they came.
+        self._own, self._before = Table(origin.spec, device), Table(origin.spec)
+        self._own.lookups = origin.census()[0].lookups
+        self._asked = Index()
+
+    def borrow(self, ids: Tensor) -> None:
+        with self._lock:
+            if not len(new := ids[self._asked.find(ids) < 0]):
+                return
+            for part in self._origin.parts_with(new):
+                self._own.put(part)
+                self._before.put(part._replace(state=part.state[:, :0]))
+            self._asked.find(new, adds=True)
+
+    def pull(self, ids: Tensor, seen: Tensor | None) -> Tensor:
+        with self._lock:
+            self.borrow(ids)
+            return self._own.pull(ids, seen)
+
+    def update(self, gradient: ByIds, rule: Rule) -> None:
+        with self._lock:
+            self.borrow(gradient.ids)  # they may have gone back since they were looked up
+            self._own.update(gradient, rule)
+
+    def give_back(self) -> None:
+        """Leaves it empty, so that its next rows have the other workers' changes."""
+        with self._lock:
+            own, before = self._own, self._before
+            for now, then in ((own.rows, before.rows), (own.waiting, before.waiting)):
+                changes = now.whole()
+                changes.rows.sub_(then.matrix.gather(before.positions_for(changes.ids, then)))
+                changes.rows[:, COUNTS:] /= self._workers
+                self._origin.merge(changes.at(changes.rows.any(1)), own.lookups)
+            self.forget(own.lookups)
+
+    def forget(self, lookups: int) -> None:
+        self._own.clear(lookups)
+        self._before.clear(0)
+        self._asked = Index()

@@ -1,0 +1,108 @@
+"""Rows by id, in memory that grows without being copied."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oarlock.sparse.ids import Index
+
+#: A row begins with its shows, its clicks, and the shrinks since it was last trained on.
+COUNTS, AGE = 3, 2
+CPU = torch.device("cpu")
+_MOST_SPARE_BYTES = 16 * 2**20
+_ROWS_MOVED_AT_ONCE = 2**16
+
+
+class Part(NamedTuple):
+    """Some of a table, on the CPU. Ids that wait to be admitted have counts and no values."""
+
+    ids: Tensor
+    #: The counts, and then the values.
+    rows: Tensor
+    state: Tensor
+
+    def at(self, places: Tensor) -> "Part":
+        return Part(*(each[places] for each in self))
+
+
+class Matrix:
+    """No view of `tensor` may outlive a `resize`, which can move its memory."""
+
+    def __init__(self, width: int, device: torch.device, rows: int = 0) -> None:
+        self._array = np.zeros((0, width), np.float32)
+        self.tensor = torch.zeros(0, width, dtype=torch.float32, device=device)
+        self.width = width
+        self.reserve(rows)
+
+    def reserve(self, rows: int) -> None:
+        if rows > len(self.tensor):
+            self.resize(rows + min(rows // 2, _MOST_SPARE_BYTES // (4 * self.width or 1)))
+
+    def resize(self, rows: int) -> None:
+        """New rows are zeros."""
+        if self.tensor.is_cpu:
+            # This is realloc, which remaps the pages of a large block instead of copying them.
+            self._array.resize((rows, self.width), refcheck=False)
+            self.tensor = torch.from_numpy(self._array)
+        else:
+            self.tensor = torch.nn.functional.pad(self.tensor, (0, 0, 0, rows - len(self.tensor)))
+
+    def gather(self, positions: Tensor) -> Tensor:
+        return self.tensor.index_select(0, positions.to(self.tensor.device))
+
+    def scatter(self, positions: Tensor, rows: Tensor) -> None:
+        if self.tensor.is_cpu:
+            self._array[positions.numpy()] = rows.numpy()
+        else:
+            self.tensor[positions] = rows.to(self.tensor.device)
+
+
+class Rows:
+    def __init__(self, width: int, device: torch.device = CPU) -> None:
+        self.index, self.device = Index(), device
+        self.matrix, self.state = Matrix(COUNTS + width, device), Matrix(0, device)
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def add(self, ids: Tensor) -> Tensor:
+        """Their positions. A new id's row is zeros."""
+        for each in (self.matrix, self.state):  # first, so that no id is ever without a row
+            each.reserve(len(self) + len(ids))
+        return self.index.find(ids, adds=True)
+
+    def keep_state(self, width: int) -> None:
+        """Another kind of optimizer starts afresh. One without state leaves it alone."""
+        if width not in (0, self.state.width):
+            self.state = Matrix(width, self.device, len(self))
+
+    def part_with(self, ids: Tensor) -> Part:
+        """Those of the ids that are here."""
+        is_here = (positions := self.index.find(ids)) >= 0
+        columns = (each.gather(positions[is_here]).cpu() for each in (self.matrix, self.state))
+        return Part(ids[is_here], *columns)
+
+    def whole(self) -> Part:
+        return self.part_with(self.index.ids())
+
+    def put(self, part: Part) -> None:
+        self.matrix.scatter(positions := self.add(part.ids), part.rows)
+        self.put_state(positions, part.state)
+
+    def put_state(self, positions: Tensor, state: Tensor) -> None:
+        if width := state.shape[1]:
+            self.keep_state(width)
+            self.state.scatter(positions, state)
+
+    def keep(self, is_kept: Tensor) -> None:
+        """Closes the gaps in place, and gives the rest of the memory back."""
+        kept = is_kept.cpu().nonzero()[:, 0]
+        (index := Index()).find(self.index.ids()[kept], adds=True)
+        for matrix in (self.matrix, self.state):
+            for start in range(0, len(kept), _ROWS_MOVED_AT_ONCE):
+                moved = matrix.gather(kept[start : start + _ROWS_MOVED_AT_ONCE])
+                matrix.tensor[start : start + len(moved)] = moved
+            matrix.resize(len(kept))
+        self.index = index

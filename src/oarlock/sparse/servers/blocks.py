@@ -1,0 +1,74 @@
+"""Cutting dense parameters into blocks, and dealing those out to the servers, as Paddle does."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import xxhash
+
+MIN_BLOCK_SIZE = 8192
+
+
+class Block(NamedTuple):
+    name: str
+    parameter: str
+    #: Along axis 0. None is the whole.
+    rows: range | None
+    server: int = -1
+
+
+class Dispatcher:
+    def __init__(self, pserver_endpoints: Sequence[Any]) -> None:
+        self._endpoints = pserver_endpoints
+        self.reset()
+
+    @property
+    def eps(self) -> Sequence[Any]:
+        """The endpoints."""
+        return self._endpoints
+
+    def reset(self) -> None:
+        """Begins again with the first endpoint."""
+        self._turns = itertools.cycle(self._endpoints)
+
+
+class RoundRobin(Dispatcher):
+    """Deals variables out in turn, and goes on in the next call where it stopped."""
+
+    def dispatch(self, varlist: Iterable[Any]) -> list[Any]:
+        """An endpoint for each."""
+        return [next(self._turns) for _ in varlist]
+
+
+class HashName(Dispatcher):
+    """Deals variables out by a hash of their names, which is the same in every process."""
+
+    def dispatch(self, varlist: Iterable[Any]) -> list[Any]:
+        """An endpoint for each."""
+        names = (each.name() if callable(each.name) else each.name for each in varlist)
+        hashes = (xxhash.xxh3_64_intdigest(name.encode()) for name in names)
+        return [self.eps[each % len(self.eps)] for each in hashes]
+
+
+def blocks_of(
+    shapes: Mapping[str, Sequence[int]],
+    servers: Sequence[Any],
+    split_method: Any = RoundRobin,
+    min_block_size: float = MIN_BLOCK_SIZE,
+) -> list[Block]:
+    """
+    >>> [(x.name, x.rows, x.server) for x in blocks_of({"w": (5, 4000), "b": (9,)}, "xyz")]
+    [('w.block0', range(0, 3), 0), ('w.block1', range(3, 5), 1), ('b', None, 2)]
+    """
+    blocks = []
+    for name, shape in shapes.items():
+        count = min(len(servers), int(math.prod(shape) // min_block_size))
+        if count < 2 or shape[0] == 1:
+            blocks.append(Block(name, name, None))
+            continue
+        size = -(-shape[0] // count)
+        runs = (range(shape[0])[start : start + size] for start in range(0, shape[0], size))
+        blocks += [Block(f"{name}.block{i}", name, rows) for i, rows in enumerate(runs)]
+    dealt = zip(blocks, split_method(servers).dispatch(blocks), strict=True)
+    return [block._replace(server=servers.index(endpoint)) for block, endpoint in dealt]

@@ -1,0 +1,169 @@
+"""A trainer's connection to its job's servers."""
+
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from oarlock.base import environment, network
+from oarlock.base.errors import (
+    CollectiveTimeoutError,
+    RankLostError,
+    RpcError,
+    UsageError,
+)
+from oarlock.base.jobdir import JobDir
+from oarlock.rpc import wire
+from oarlock.rpc.client import Client, WorkerInfo
+from oarlock.rpc.packing import packed
+from oarlock.sparse.loan import Loan
+from oarlock.sparse.servers.role import Role
+from oarlock.sparse.servers.service import Call, answer
+
+_SECONDS_BETWEEN_TRIES = 0.05
+
+
+@dataclass(frozen=True)
+class Mode:
+    is_async: bool = False
+    #: In geo mode, the steps that a trainer takes alone.
+    local_steps: int = 0
+
+    def __str__(self) -> str:
+        geo = f"geo, every {self.local_steps} steps"
+        return geo if self.local_steps else "asynchronous" if self.is_async else "synchronous"
+
+
+class Member(Protocol):
+    """A copy of dense parameters, which a barrier must leave equal on all trainers."""
+
+    def hand_in(self) -> None: ...
+    def progress(self) -> int: ...
+    def catch_up(self, progress: dict[int, int]) -> None: ...
+
+
+class Servers:
+    def __init__(self, role: Role) -> None:
+        self.role, self.count = role, len(role.servers)
+        #: Known once an optimizer has been distributed.
+        self.mode: Mode | None = None
+        self.members: list[Member] = []
+        self.loans = weakref.WeakSet[Loan]()
+        self._workers = [WorkerInfo(f"server {i}", i, *x) for i, x in enumerate(role.servers)]
+        self._client, self._lifeline = Client(secret := role.secret), Client(secret)
+        self._is_stopped = False
+        for each in self._workers:
+            _await_listening(each)
+        self._ask(self._lifeline, "join", [(role, each.rank) for each in self._workers])
+
+    @property
+    def is_in_step(self) -> bool:
+        """Whether each step waits for other trainers."""
+        return self.role.trainers > 1 and not (self.mode and self.mode.is_async)
+
+    @property
+    def is_geo(self) -> bool:
+        return bool(self.mode and self.mode.local_steps)
+
+    def each(self, method: str, arguments: Sequence[Sequence[Any] | None]) -> list[Any]:
+        """Calls each server with its own arguments. Those with None are left out."""
+        return self._ask(self._client, method, arguments)
+
+    def all(self, method: str, *arguments: Any) -> list[Any]:
+        return self.each(method, [arguments] * self.count)
+
+    def one(self, server: int, method: str, *arguments: Any) -> Any:
+        return self.each(method, [*[None] * server, arguments])[0]
+
+    def call(self, what: str) -> Call:
+        return self.role.index, what
+
+    def set_mode(self, mode: Mode) -> None:
+        if self.mode not in (None, mode):
+            raise UsageError(f"This job is {self.mode}, so an optimizer cannot be {mode}.")
+        self.mode = mode
+
+    def give_back(self) -> None:
+        for each in list(self.loans):
+            each.give_back()
+
+    def hand_in(self) -> None:
+        """All that this trainer has learnt alone."""
+        self.give_back()
+        for each in self.members:
+            each.hand_in()
+
+    def barrier(self) -> None:
+        self.hand_in()
+        call = self.call(f"barrier_worker, with {len(self.members)} optimizer(s)")
+        progress = self.all("gather", call, [each.progress() for each in self.members], True)[0]
+        for number, each in enumerate(self.members):
+            each.catch_up({trainer: steps[number] for trainer, steps in progress.items()})
+
+    def stop(self) -> None:
+        if not self._is_stopped:
+            self.hand_in()
+            self._ask(self._lifeline, "leave", [()] * self.count)
+            self._is_stopped = True
+            self._client.close()
+            self._lifeline.close()
+
+    def _ask(
+        self, client: Client, method: str, arguments: Sequence[Sequence[Any] | None]
+    ) -> list[Any]:
+        if self._is_stopped:
+            raise UsageError("This trainer has stopped, and the servers may be gone with its rows.")
+        pairs = zip(self._workers, arguments, strict=False)
+        calls = [(x, packed((answer, (method, *own), {}))) for x, own in pairs if own is not None]
+        # A meeting has the server's own limit, which can say who is missing.
+        patience = environment.group_timeout().total_seconds() + wire.SECONDS_TO_GREET
+        deadline = None if method in ("gather", "shrink") else time.monotonic() + patience
+        try:
+            return client.call_all(calls, deadline)
+        except RpcError as error:
+            raise RankLostError(f"Trainer {self.role.index} has lost a server. {error}") from None
+
+
+_role: Role | None = None
+_servers: Servers | None = None
+_connecting = threading.Lock()
+
+
+def role() -> Role:
+    return _role or Role.from_environment()
+
+
+def assume(new: Role) -> None:
+    """In place of what the environment says."""
+    global _role
+    if _servers and _servers.role != new:
+        raise UsageError(f"This process has joined as {_servers.role}, so it cannot be {new}.")
+    _role = new
+
+
+def current() -> Servers | None:
+    """A trainer's servers, if the job has any. The first call waits until they are up."""
+    global _servers
+    with _connecting:
+        if _servers is None and (own := role()).servers and not own.is_server:
+            _servers = Servers(own)
+        return _servers
+
+
+def _await_listening(server: WorkerInfo) -> None:
+    who = f"{server.name.capitalize()}, at {network.endpoint(server.ip, server.port)},"
+    deadline, job = time.monotonic() + environment.group_timeout().total_seconds(), JobDir.current()
+    while True:
+        try:
+            return socket.create_connection((server.ip, server.port), wire.SECONDS_TO_GREET).close()
+        except socket.gaierror as error:
+            raise RankLostError(f"{who} cannot be found: {error.strerror}.") from None
+        except OSError:
+            time.sleep(_SECONDS_BETWEEN_TRIES)
+        if job and job.server_exit_marker(server.rank).exists():
+            raise RankLostError(f"{who} has ended. A server must call fleet.run_server().")
+        if time.monotonic() > deadline:
+            raise CollectiveTimeoutError(f"{who} did not start within PADDLE_PG_TIMEOUT.")

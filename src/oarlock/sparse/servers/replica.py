@@ -1,0 +1,157 @@
+"""A trainer's dense parameters, which the servers keep in step with the other trainers'.
+
+Servers only add: gradients in a synchronous job, and otherwise the parameters' changes. The dense
+optimizer runs on each trainer, so any optimizer will do, and its state is saved as usual.
+"""
+
+import threading
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock.base.errors import CollectiveMismatchError
+from oarlock.sparse.gradient import Gradient, Terms
+from oarlock.sparse.ids import shares
+from oarlock.sparse.servers._torch import writes_to
+from oarlock.sparse.servers.blocks import Block
+from oarlock.sparse.servers.connection import Mode, Servers
+
+#: For each table by name: its gradient, and its anchor's.
+Tables = Mapping[str, tuple[Gradient, Tensor]]
+
+
+class Replica(ABC):
+    def __init__(self, servers: Servers, mode: Mode, blocks: Sequence[Block]) -> None:
+        self.mode, self._servers, self._blocks = mode, servers, blocks
+        self._steps, self._lock = 0, threading.RLock()
+        #: Of an asynchronous job: the parameters as the servers last had them.
+        self._base: dict[str, Tensor] = {}
+        self._versions: list[tuple[int, int]] = []
+        servers.set_mode(mode)
+
+    @property
+    def is_in_step(self) -> bool:
+        return self._servers.is_in_step
+
+    @abstractmethod
+    def parameters(self) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def state(self) -> Any:
+        """All that steps change: the parameters, and the optimizer's state."""
+
+    @abstractmethod
+    def adopt(self, state: Any) -> None: ...
+
+    def begin(self) -> None:
+        """All start from the first trainer's values."""
+        if self.mode.is_async and self._servers.role.index == 0:
+            self._replace()
+        shapes = [list(each.shape) for each in self.parameters().values()]
+        self._follow(0, f"the start of a job that is {self.mode}, with the shapes {shapes}")
+        self._remember()
+        self._servers.members.append(self)
+
+    def averaged(
+        self, gradients: Mapping[str, Tensor], tables: Tables, weight: float, step: str = "a step"
+    ) -> dict[str, Tensor]:
+        """The trainers' weighted mean. The servers keep the tables', and return their norms."""
+        servers, self._steps = self._servers, self._steps + 1
+        rows: list[dict[str, Any]] = [{} for _ in range(servers.count)]
+        for name, (gradient, anchors) in tables.items():
+            own, averaged = gradient.take(anchors)
+            cut = [own.at(x) for x in shares(own.ids, len(rows))] if own else [None] * len(rows)
+            for share, piece in zip(rows, cut, strict=True):
+                share[name] = Terms(piece, averaged)
+        call, dealt = servers.call(step), zip(self._dealt(gradients), rows, strict=True)
+        means, squares = zip(
+            *servers.each("average", [(call, weight, *each) for each in dealt]), strict=True
+        )
+        for name, (gradient, anchors) in tables.items():
+            gradient.set(Terms(averaged=1.0), sum(each[name] for each in squares) ** 0.5, anchors)
+        return self._joined(means)
+
+    def notice_loads(self) -> None:
+        """What has changed outside a step, as by a checkpoint, is no difference to add up."""
+        with self._lock:
+            if self.mode.is_async and self._versions != self._versions_now():
+                self._replace()
+                self._remember()
+
+    def stepped(self) -> None:
+        """After each step of an asynchronous job."""
+        with self._lock:
+            self._steps += 1
+            if self._steps % (self.mode.local_steps or 1) == 0:
+                self._trade()
+                if self.mode.local_steps:
+                    self._servers.give_back()
+            self._versions = self._versions_now()
+
+    def hand_in(self) -> None:
+        if self.mode.is_async:
+            self.notice_loads()
+            self._trade()
+
+    def progress(self) -> int:
+        return self._steps
+
+    def catch_up(self, progress: dict[int, int]) -> None:
+        if self.mode.is_async:
+            self._trade()
+        elif len(set(progress.values())) > 1:
+            leader = max(progress, key=progress.__getitem__)
+            self._follow(leader, "catching up")
+            self._steps = progress[leader]
+
+    def _follow(self, leader: int, what: str) -> None:
+        servers, leads = self._servers, self._servers.role.index == leader
+        offers = servers.one(
+            0, "gather", servers.call(what), self.state() if leads else None, False
+        )
+        if leader not in offers:
+            raise CollectiveMismatchError(f"Trainer {leader} has gone past {what}.")
+        if not leads:
+            self.adopt(offers[leader])
+
+    def _replace(self) -> None:
+        self._servers.each("trade", [(each, False) for each in self._dealt(self.parameters())])
+
+    @torch.no_grad()
+    def _trade(self) -> None:
+        parameters = self.parameters()
+        share = 1 / self._servers.role.trainers if self.mode.local_steps else 1
+        changes = {name: (x - self._base[name]).mul_(share) for name, x in parameters.items()}
+        sums = self._servers.each("trade", [(each, True) for each in self._dealt(changes)])
+        for name, value in self._joined(sums).items():
+            self._base[name] = value.to(parameters[name].device)
+            parameters[name].data.copy_(value)  # autograd must not mind: other threads go on
+        self._versions = self._versions_now()
+
+    def _remember(self) -> None:
+        if self.mode.is_async:
+            self._base = {name: x.detach().clone() for name, x in self.parameters().items()}
+            self._versions = self._versions_now()
+
+    def _versions_now(self) -> list[tuple[int, int]]:
+        return [(each.data_ptr(), writes_to(each)) for each in self.parameters().values()]
+
+    def _dealt(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
+        dealt: list[dict[str, Tensor]] = [{} for _ in range(self._servers.count)]
+        for name, parameter, rows, server in self._blocks:
+            if (tensor := tensors.get(parameter)) is not None:
+                cut = tensor.narrow_copy if tensor.is_sparse else tensor.narrow
+                piece = tensor if rows is None else cut(0, rows.start, len(rows))
+                dealt[server][name] = piece.detach().cpu()
+        return dealt
+
+    def _joined(self, answers: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        found, pieces = {k: x for each in answers for k, x in each.items()}, defaultdict(list)
+        for block in self._blocks:
+            if block.name in found:
+                pieces[block.parameter].append(found[block.name])
+        return {name: torch.cat(each) if each[1:] else each[0] for name, each in pieces.items()}

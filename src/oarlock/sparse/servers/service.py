@@ -1,0 +1,174 @@
+"""A parameter server. Its public methods are what trainers call."""
+
+import contextlib
+import functools
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock.base import network
+from oarlock.base.errors import ArgumentError, UnavailableError, counted
+from oarlock.checkpoint.state.streamed import Deferred
+from oarlock.rpc.server import Server
+from oarlock.sparse.gradient import Terms
+from oarlock.sparse.ids import ByIds, add_rows, distinct, summed
+from oarlock.sparse.rules import Rule, Shrink
+from oarlock.sparse.servers.meetings import Meetings
+from oarlock.sparse.servers.role import Role
+from oarlock.sparse.spec import TableSpec
+from oarlock.sparse.table import Table
+
+#: The trainer that is calling, and how it describes the call.
+Call = tuple[int, str]
+_connection = threading.local()
+
+
+def answer(method: str, *arguments: Any) -> Any:
+    return getattr(_connection.service, method)(*arguments)
+
+
+class Service:
+    def __init__(self, role: Role) -> None:
+        self.role = role
+        #: Its shard of each.
+        self.tables: dict[str, Table] = {}
+        #: The dense tensors that it was started with, by name.
+        self.loaded: dict[str, Deferred] = {}
+        self._opened: dict[str, TableSpec] = {}
+        self._blocks: dict[str, Tensor] = {}
+        self._averaged: dict[str, ByIds] = {}
+        self._meetings, self._lock = Meetings(role.trainers), threading.Lock()
+
+    def serve(self) -> None:
+        """Until every trainer has stopped."""
+        own, secret = self.role.servers[self.role.index], self.role.secret
+        try:
+            listener = network.listener(*own)
+        except OSError as error:
+            where = f"Server {self.role.index} cannot listen at {network.endpoint(*own)}"
+            raise UnavailableError(f"{where}: {error}") from None
+        with contextlib.closing(Server(listener, secret, self._session)) as server:
+            server.start()
+            self._meetings.await_the_end()
+
+    def join(self, trainer: Role, server: int) -> None:
+        """The connection stays open, and its end tells that the trainer is gone."""
+        own = self.role
+        if (trainer.trainers, len(trainer.servers), server) != (
+            (own.trainers, len(own.servers), own.index)
+        ):
+            raise ArgumentError(
+                f"Trainer {trainer.index} has come to {_seat(trainer, server)}, but this is "
+                f"{_seat(own, own.index)}."
+            )
+        self._meetings.join(trainer.index)
+        _connection.trainer = trainer.index
+
+    def leave(self) -> None:
+        _connection.is_leaving = True  # and not yet gone, or the server could end before it answers
+
+    def open(self, spec: TableSpec) -> None:
+        with self._lock:
+            table = self.tables.setdefault(spec.name, Table(spec))
+            if self._opened.get(spec.name, spec) != spec or table.spec.width != spec.width:
+                raise ArgumentError(
+                    f"The servers have {table.spec}, so they cannot have {spec} too. Give each "
+                    "table a name of its own, the same on all trainers."
+                )
+            table.spec = self._opened[spec.name] = spec
+
+    def on_table(self, name: str, method: str, *arguments: Any) -> Any:
+        return getattr(self.tables[name], method)(*arguments)
+
+    def pull_together(self, call: Call, name: str, ids: Tensor, seen: Tensor) -> Tensor:
+        """As one lookup, so that an id is admitted when one process would admit it."""
+
+        def combine(offers: dict[int, ByIds]) -> dict[int, Tensor]:
+            ids, places = distinct(torch.cat([each.ids for each in offers.values()]))
+            events = torch.cat([each.rows for each in offers.values()])
+            seen = add_rows(events.new_zeros(len(ids), 2), places, events)
+            rows = self.tables[name].pull(ids, seen)[places]
+            return dict(zip(offers, rows.split([len(x.ids) for x in offers.values()]), strict=True))
+
+        return self._meetings.meet(*call, ByIds(ids, seen), combine)[call[0]]  # type: ignore[no-any-return]
+
+    def average(
+        self, call: Call, weight: float, blocks: Mapping[str, Tensor], tables: Mapping[str, Terms]
+    ) -> tuple[dict[str, Tensor], dict[str, float]]:
+        """The blocks' mean gradients. Of the tables', which stay here, the squared norms."""
+
+        def combine(offers: dict[int, Any]) -> Any:
+            weights, blocks, tables = zip(*offers.values(), strict=True)
+            shares = [each and each / sum(weights) for each in weights]
+            means = {k: _mean(x) for k, x in _by_name(shares, blocks).items()}
+            return means, {k: self._keep_mean(k, x) for k, x in _by_name(shares, tables).items()}
+
+        return self._meetings.meet(*call, (weight, blocks, tables), combine)  # type: ignore[no-any-return]
+
+    def apply(self, name: str, rule: Rule) -> None:
+        """Every trainer asks, and the first is heard. None goes on before it is done."""
+        with self._lock:
+            if gradient := self._averaged.pop(name, None):
+                self.tables[name].update(gradient, rule)
+
+    def trade(self, values: Mapping[str, Tensor], are_changes: bool) -> dict[str, Tensor]:
+        """Adds to those blocks, and returns them; or replaces them."""
+        with self._lock:
+            if are_changes:  # not in place: earlier values may still be on their way
+                values = {name: self._blocks[name] + change for name, change in values.items()}
+            self._blocks |= values
+        return dict(values) if are_changes else {}
+
+    def gather(self, call: Call, offer: Any, is_barrier: bool) -> dict[int, Any]:
+        return self._meetings.meet(*call, offer, dict, is_barrier)  # type: ignore[no-any-return]
+
+    def shrink(self, call: Call, name: str | None, by: Shrink) -> int:
+        """One table, or all."""
+
+        def combine(_: object) -> int:
+            chosen = list(self.tables) if name is None else [name]
+            return sum(self.tables[each].shrink(by) for each in chosen)
+
+        return self._meetings.meet(*call, None, combine, is_barrier=True)  # type: ignore[no-any-return]
+
+    def loaded_among(self, names: Sequence[str]) -> dict[str, Tensor]:
+        return {name: self.loaded[name].fetch() for name in names if name in self.loaded}
+
+    def _keep_mean(self, name: str, terms: Sequence[tuple[float, Terms]]) -> float:
+        """It is added to what is left of the last mean, as gradients accumulate."""
+        earlier = terms[0][1].averaged, self._averaged.pop(name, None)
+        weighted = [earlier, *((share, each.rows) for share, each in terms)]
+        if not (parts := [ByIds(x.ids, x.rows * share) for share, x in weighted if share and x]):
+            return 0.0
+        mean = self._averaged[name] = summed(parts)
+        return float(mean.rows.norm()) ** 2
+
+    @contextlib.contextmanager
+    def _session(self) -> Iterator[None]:
+        _connection.service, _connection.trainer, _connection.is_leaving = self, None, False
+        yield
+        if (trainer := _connection.trainer) is not None:
+            (self._meetings.leave if _connection.is_leaving else self._meetings.hang_up)(trainer)
+
+
+def _seat(role: Role, index: int) -> str:
+    return f"server {index} of {len(role.servers)}, for {counted(role.trainers, 'trainer')}"
+
+
+def _by_name(shares: Sequence[float], offers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """What the trainers have under each name, with their shares."""
+    found = defaultdict(list)
+    for share, own in zip(shares, offers, strict=True):
+        for name, value in own.items():
+            found[name].append((share, value))
+    return found
+
+
+def _mean(terms: Sequence[tuple[float, Tensor]]) -> Tensor:
+    """A sparse tensor can be added to a dense one, but not the other way round."""
+    scaled = (x * share if share else torch.zeros_like(x) for share, x in terms)  # it may be NaN
+    return functools.reduce(torch.add, sorted(scaled, key=lambda each: each.is_sparse))
