@@ -19,7 +19,9 @@ def from_every_rank(count: int) -> list[int]:
 def dealt(count: int, random: np.random.Generator) -> np.ndarray:
     """A random rank for each example, such that the ranks' shares differ by one at most."""
     before = sum(from_every_rank(count)[: get_rank()])
-    return random.permutation(np.arange(before, before + count) % get_world_size())
+    ranks: np.ndarray = np.arange(before, before + count) % get_world_size()
+    random.shuffle(ranks)
+    return ranks
 
 
 def by_key(keys: np.ndarray) -> np.ndarray:

@@ -47,8 +47,11 @@ from oarlock.parallel.data_parallel import DataParallel
 from oarlock.parallel.weighted_mean import weighted_mean
 
 if TYPE_CHECKING:
+    from oarlock.data.box import BoxPSDataset
+    from oarlock.data.dataset import QueueDataset
+    from oarlock.data.in_memory import InMemoryDataset
+    from oarlock.data.slot import Slot
     from oarlock.distributed import fleet, io, rpc
-    from oarlock.distributed._datasets import BoxPSDataset, InMemoryDataset, QueueDataset, Slot
     from oarlock.distributed._sharding import (
         Checkpointer,
         DistAttr,
@@ -164,9 +167,13 @@ __all__ = [
 ]
 #: Where the names come from that are imported on first use, if not from `_sharding`.
 _HOMES = {
+    "BoxPSDataset": "oarlock.data.box",
     "CountFilterEntry": "oarlock.sparse.entries",
+    "InMemoryDataset": "oarlock.data.in_memory",
     "ProbabilityEntry": "oarlock.sparse.entries",
+    "QueueDataset": "oarlock.data.dataset",
     "ShowClickEntry": "oarlock.sparse.entries",
+    "Slot": "oarlock.data.slot",
     "SparseEmbedding": "oarlock.sparse.embedding",
     "split": "oarlock.layers.split",
 }
