@@ -11,7 +11,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import paddle
-from paddle import base, static
+import paddle.nn.functional as F
+from paddle import ParamAttr, base, nn, static
 from paddle.base.layer_helper import LayerHelper
 from paddle.optimizer import lr
 
@@ -34,7 +35,7 @@ def fc(input, size, num_flatten_dims=1, param_attr=None, bias_attr=None, act=Non
 
 
 def embedding(input, size, is_sparse=False):
-    table = LayerHelper("embedding").create_parameter(paddle.ParamAttr(), size, "float32")
+    table = LayerHelper("embedding").create_parameter(ParamAttr(), size, "float32")
     return kernel("lookup_table", {"Ids": input, "W": table}, is_sparse=is_sparse)
 
 
@@ -49,7 +50,7 @@ def pool2d(input, size, kind, stride=1, padding=0, global_pooling=False, **attrs
 def recurrent(type, input, shapes, first, outputs, **attrs):
     helper = LayerHelper(type)
     weight, bias = (
-        helper.create_parameter(paddle.ParamAttr(), shape, "float32", is_bias=bool(index))
+        helper.create_parameter(ParamAttr(), shape, "float32", is_bias=bool(index))
         for index, shape in enumerate(shapes)
     )
     return kernel(type, {"Input": input, "Weight": weight, "Bias": bias, **first}, outputs, **attrs)
@@ -67,7 +68,7 @@ def dynamic_gru(input, size, h_0=None, **attrs):
 
 
 def elementwise(type):
-    return lambda x, y, axis=-1: kernel(type, {"X": x, "Y": y}, axis=axis)
+    return lambda x, y, axis=-1: kernel(type, {"X": x, "Y": y}, dtype=x.dtype, axis=axis)
 
 
 def reduction(type):
@@ -80,6 +81,30 @@ def loss(type, scores, target, outputs):
 
 def increment(x, in_place):
     return x + 1
+
+
+def chunk_eval(input, label, scheme, types, excluded):
+    helper = LayerHelper("chunk_eval")
+    kinds = dict.fromkeys(["Precision", "Recall", "F1-Score"], "float32")
+    kinds |= {f"Num{each}Chunks": "int64" for each in ("Infer", "Label", "Correct")}
+    made = {name: helper.create_variable_for_type_inference(x) for name, x in kinds.items()}
+    attrs = {"chunk_scheme": scheme, "num_chunk_types": types, "excluded_chunk_types": excluded}
+    inputs = {"Inference": input, "Label": label}
+    helper.append_op(type="chunk_eval", inputs=inputs, outputs=made, attrs=attrs)
+    return made.values()
+
+
+def fill_constant_batch_size_like(input, shape, dtype, value, source, target):
+    attrs = {"shape": shape, "value": value, "input_dim_idx": source, "output_dim_idx": target}
+    return kernel("fill_constant_batch_size_like", {"Input": input}, **attrs)
+
+
+def detection_map(input, gt_label, gt_box, class_num, ap_version):
+    inputs = {"DetectRes": input, "Label": paddle.concat([gt_label, gt_box], 1)}
+    outputs = "MAP", "AccumPosCount", "AccumTruePos", "AccumFalsePos"
+    settings = {"class_num": class_num, "ap_type": ap_version, "overlap_threshold": 0.5}
+    of_batch = kernel("detection_map", inputs, outputs, **settings)
+    return SimpleNamespace(get_map_var=lambda: [of_batch])
 
 
 OWN = {
@@ -107,7 +132,7 @@ OWN = {
         "matmul", {"X": x, "Y": y}, transpose_X=first, transpose_Y=second, alpha=alpha
     ),
     "mul": lambda x, y, dims: kernel("mul", {"X": x, "Y": y}, x_num_col_dims=dims),
-    "one_hot": lambda x, depth: paddle.nn.functional.one_hot(x.squeeze(-1), depth),
+    "one_hot": lambda x, depth: F.one_hot(x.squeeze(-1), depth),
     "pad": lambda x, paddings, value: kernel("pad", {"X": x}, paddings=paddings, pad_value=value),
     "split": lambda x, sections: paddle.split(x, sections, -1),
     "argsort": lambda x, axis, descending: [paddle.sort(x, axis, descending)],
@@ -115,9 +140,18 @@ OWN = {
     "l2_normalize": lambda x, axis: kernel(
         "norm", {"X": x}, ["Out", "Norm"], axis=axis, epsilon=1e-12
     ),
-    "cos_sim": lambda x, y: paddle.nn.functional.cosine_similarity(x, y),
+    "cos_sim": lambda x, y: F.cosine_similarity(x, y),
     "noam_decay": lambda *given: lr.NoamDecay(*given, last_epoch=0),
     "cosine_decay": lambda rate, steps, epochs: lr.CosineAnnealingDecay(rate, steps * epochs),
+    "chunk_eval": chunk_eval,
+    "edit_distance": F.loss.edit_distance,
+    "fill_constant_batch_size_like": fill_constant_batch_size_like,
+    "argmin": lambda x, axis=0: paddle.argmin(x, axis),
+    "clip_by_norm": nn.clip.clip_by_norm,
+    "lod_reset": lambda x, target_lod: kernel("lod_reset", {"X": x}, target_lod=target_lod),
+    "range": paddle.arange,
+    "reduce_all": paddle.all,
+    "reduce_any": paddle.any,
     "expand": paddle.tile,
     "sums": paddle.add_n,
     "fill_constant": paddle.tensor.fill_constant,
@@ -132,8 +166,78 @@ OWN = {
 
 class Layers:
     def __getattr__(self, name):
-        homes = static.nn, static.nn.common, paddle, paddle.nn.functional
+        homes = static.nn, static.nn.common, static, paddle, F
         return OWN.get(name) or next(getattr(each, name) for each in homes if hasattr(each, name))
+
+
+def simple_img_conv_pool(input, count, size, pool_size, stride, padding, kind, act):
+    return pool2d(static.nn.conv2d(input, count, size, act=act), pool_size, kind, stride, padding)
+
+
+def img_conv_group(input, counts, pool_size, conv_act, conv_with_batchnorm, pool_stride):
+    for count, normalises in zip(counts, conv_with_batchnorm, strict=True):
+        input = static.nn.conv2d(input, count, 3, padding=1, act=None if normalises else conv_act)
+        input = static.nn.batch_norm(input, conv_act) if normalises else input
+    return pool2d(input, pool_size, "max", pool_stride)
+
+
+def attention(*inputs, num_heads):
+    width = inputs[0].shape[-1]
+    heads = [0, 0, num_heads, width // num_heads]
+    q, k, v = (fc(x, width, 2).reshape(heads).transpose([0, 2, 1, 3]) for x in inputs)
+    weights = F.softmax(paddle.matmul(q, k, transpose_y=True) * q.shape[-1] ** -0.5)
+    return paddle.matmul(weights, v).transpose([0, 2, 1, 3]).flatten(2)
+
+
+#: Paddle has dropped `nets`, so they are put together here from its layers.
+NETS = SimpleNamespace(
+    glu=F.glu,
+    img_conv_group=img_conv_group,
+    scaled_dot_product_attention=attention,
+    sequence_conv_pool=lambda *given: static.nn.sequence_pool(
+        static.nn.sequence_conv(*given, act="sigmoid"), "max"
+    ),
+    simple_img_conv_pool=simple_img_conv_pool,
+)
+
+
+def with_act(layer):
+    def made(*args, act=None, **kwargs):
+        plain = layer(*args, **kwargs)
+        return lambda x: getattr(F, act)(plain(x)) if act else plain(x)
+
+    return made
+
+
+def gru_unit(size):
+    shapes, outputs = ([size // 3, size], [1, size]), ("Hidden", "Gate", "ResetHiddenPrev")
+    return lambda x, hidden: [recurrent("gru_unit", x, shapes, {"HiddenPrev": hidden}, outputs)]
+
+
+def prelu(mode, channels):
+    slope = LayerHelper("p_re_lu").create_parameter(ParamAttr(), [1, channels, 1, 1], "float32")
+    return lambda x: kernel("prelu", {"X": x, "Alpha": slope}, mode=mode)
+
+
+DYGRAPH = SimpleNamespace(
+    **{
+        name: with_act(getattr(nn, name))
+        for name in ("Linear", "Conv2D", "Conv3D", "Conv2DTranspose", "Conv3DTranspose")
+    },
+    BatchNorm=nn.BatchNorm,
+    BilinearTensorProduct=lambda _, __, size: (
+        lambda x, y: static.nn.bilinear_tensor_product(x, y, size)
+    ),
+    Embedding=lambda size, padding_idx: nn.Embedding(*size, padding_idx),
+    Flatten=nn.Flatten,
+    GroupNorm=lambda channels, groups: nn.GroupNorm(groups, channels),
+    GRUUnit=gru_unit,
+    InstanceNorm=lambda _: lambda x: static.nn.instance_norm(x, 1e-5, ParamAttr(), ParamAttr()),
+    LayerNorm=nn.LayerNorm,
+    Pool2D=lambda *given: lambda x: pool2d(x, *given),
+    PRelu=prelu,
+    Sequential=lambda first, second: lambda x: second(first(x)),
+)
 
 
 def put_sparse_adam_in_step():
@@ -158,10 +262,13 @@ class Executor(static.Executor):
 
 fluid = SimpleNamespace(
     **{name: getattr(static, name) for name in ("data", "global_scope")},
-    ParamAttr=paddle.ParamAttr,
+    ParamAttr=ParamAttr,
     default_main_program=static.default_main_program,
     default_startup_program=static.default_startup_program,
     layers=Layers(),
+    nets=NETS,
+    metrics=SimpleNamespace(DetectionMAP=detection_map),
+    dygraph=DYGRAPH,
     embedding=static.nn.embedding,
     Executor=Executor,
     CPUPlace=paddle.CPUPlace,
@@ -169,10 +276,11 @@ fluid = SimpleNamespace(
     optimizer=paddle.optimizer,
     regularizer=paddle.regularizer,
     clip=SimpleNamespace(
+        set_gradient_clip=nn.clip.set_gradient_clip,
         **{
-            f"GradientClipBy{x}": getattr(paddle.nn, f"ClipGradBy{x}")
+            f"GradientClipBy{x}": getattr(nn, f"ClipGradBy{x}")
             for x in ("GlobalNorm", "Norm", "Value")
-        }
+        },
     ),
 )
 

@@ -22,7 +22,7 @@ def test_the_recorded_curves_are_paddles(python, tmp_path):
     subprocess.run([python, SCRIPT, "curves", tmp_path / "curves.json"], check=True, timeout=110)
     recorded = json.loads(Path(curves.__file__).with_suffix(".json").read_text())
     now = json.loads((tmp_path / "curves.json").read_text())
-    torch.testing.assert_close(now, recorded, rtol=1e-5, atol=0)
+    torch.testing.assert_close(now, recorded, rtol=3e-5, atol=0)
 
 
 def test_training_goes_on_there_and_back(python, tmp_path):

@@ -1,7 +1,7 @@
 """Small models in fluid's spelling. Paddle trains them too, from the same weights.
 
 A case takes `fluid` and the data, and returns a variable. The loss is its mean square, weighted
-unevenly. tests/interop/paddle_curves.py records Paddle's losses in curves.json.
+unevenly. tests/interop/paddle_fluid.py records Paddle's losses in curves.json.
 """
 
 import zlib
@@ -73,6 +73,90 @@ def with_attrs(f, L, d):
     return L.fc(L.fc(hidden, 5, param_attr="shared"), 5, param_attr="shared", bias_attr=False)
 
 
+def observed(L, *values):
+    """For results that have no gradient: all of them, times a parameter."""
+    joined = L.concat([L.reshape(L.cast(each, "float32"), [-1]) for each in values], 0)
+    joined.stop_gradient = True
+    return L.elementwise_mul(L.scale(joined, 0.2), L.create_parameter([1], "float32"))
+
+
+def integers(L, d):
+    """Of both signs."""
+    return L.cast(L.scale(d.x, 5.0), "int64")
+
+
+def divided(name):
+    return lambda f, L, d: observed(
+        L, getattr(L, name)(integers(L, d), L.assign(np.array([3, -3, 2, -2, 7])))
+    )
+
+
+def predicates(f, L, d):
+    x, y = L.round(d.x), L.reverse(L.round(d.x), [0])
+    results = [getattr(L, name)(x, y) for name in COMPARISONS.split()]
+    pair = L.less_equal(x, y), L.greater_equal(x, L.zeros_like(x))
+    results += [each(*pair) for each in (L.logical_and, L.logical_or, L.logical_xor)]
+    results += [L.reduce_all(pair[0], [1], False), L.reduce_any(L.logical_not(pair[1]), [1], True)]
+    return observed(L, *results)
+
+
+def constants(f, L, d):
+    filled = L.fill_constant_batch_size_like(d.image, [2, -1], "float32", 1.5, 2, 1)
+    made = L.zeros([2], "int64"), L.ones([3], "float32"), L.ones_like(d.label), filled
+    return observed(L, *made, L.range(1, 9, 3, "int32"), L.shape(d.image))
+
+
+def counted(f, L, d):
+    count = L.create_global_var([1], 0.5, "float32", persistable=True)
+    L.assign(L.scale(count, 0.9, 1.0), count)
+    return observed(L, count)
+
+
+def ranked(f, L, d):
+    scores = L.softmax(L.slice(d.x, [1], [0], [2]))
+    areas = L.auc(scores, L.cast(L.cast(d.label, "bool"), "int64"), "ROC", 50, slide_steps=3)[:2]
+    return observed(L, L.accuracy(d.x, d.label), L.accuracy(d.x, d.label, 3), *areas)
+
+
+def chunks(scheme, types, *excluded):
+    return lambda f, L, d: observed(
+        L, *L.chunk_eval(d.words, L.sequence_reverse(d.words), scheme, types, list(excluded))
+    )
+
+
+def distances(f, L, d):
+    pair = d.words, L.sequence_reverse(d.words)
+    return observed(L, *L.edit_distance(*pair), L.edit_distance(*pair, False, [3, 4])[0])
+
+
+def detected(f, L, d):
+    """It steers clear of two faults of Paddle's: class 0, the background, which it fails to leave
+    out, and a class of ten boxes, where its float32 recall falls just short of 0.7."""
+    ids = L.cast(d.words, "float32")
+    kind, position = L.elementwise_mod(ids, L.assign(np.float32([3]))) + 1, L.cumsum(ids + 1, 0)
+    waves = [L.scale(L.sin(position * (1.0 + n)), 0.1, 0.2 + 0.5 * (n % 4 > 1)) for n in range(9)]
+    found, truths = L.concat([kind, waves[8], *waves[:4]], 1), L.concat(waves[4:8], 1)
+    evaluators = (
+        f.metrics.DetectionMAP(found, kind, truths, class_num=4, ap_version=each)
+        for each in ("integral", "11point")
+    )
+    return observed(L, *(each.get_map_var()[0] for each in evaluators))
+
+
+def volume(L, d):
+    return L.reshape(d.image, [0, 2, 1, 5, 5])
+
+
+def after_conv(layer):
+    return lambda f, L, d: layer(f.dygraph)(f.dygraph.Conv2D(2, 4, 3, act="tanh")(d.image))
+
+
+def attended(f, L, d):
+    x = L.fc(L.reshape(d.image, [0, 5, 10]), 4, 2)
+    return f.nets.scaled_dot_product_attention(x, L.tanh(x), L.sin(x), num_heads=2)
+
+
+COMPARISONS = "equal not_equal less_than less_equal greater_than greater_equal"
 ACTIVATIONS = """abs atan brelu cos cosh elu erf exp gelu hard_sigmoid hard_swish leaky_relu
     logsigmoid relu relu6 sigmoid sin sinh softmax softplus softsign square swish tanh"""
 cases({name: unary(name) for name in ACTIVATIONS.split()})
@@ -215,6 +299,60 @@ cases(
         ),
     }
 )
+cases({f"elementwise_{x}": divided(f"elementwise_{x}") for x in ("mod", "floordiv")})
+cases(
+    {
+        "division of integers": divided("elementwise_div"),
+        "mod of floats": lambda f, L, d: observed(L, L.elementwise_mod(d.x, L.reverse(d.x, [0]))),
+        "predicates": predicates,
+        "constants": constants,
+        "global variable": counted,
+        "argmin": lambda f, L, d: observed(L, L.argmin(d.x), L.argmin(d.x, 1)),
+        "clip_by_norm": lambda f, L, d: observed(L, L.clip_by_norm(d.x, 5.2)),
+        "accuracy and auc": ranked,
+        "chunks, IOB": chunks("IOB", 5),
+        "chunks, IOE": chunks("IOE", 5, 1),
+        "chunks, IOBES": chunks("IOBES", 3),
+        "chunks, plain": chunks("plain", 10),
+        "edit_distance": distances,
+        "DetectionMAP": detected,
+        "sequence_mask": lambda f, L, d: observed(
+            L, L.sequence_mask(d.label), L.sequence_mask(d.label, 4)
+        ),
+        "first and last steps": lambda f, L, d: L.concat(
+            [L.sequence_first_step(rows := words(f, L, d)), L.sequence_last_step(rows)], 1
+        ),
+        "lod_reset": lambda f, L, d: L.sequence_pool(
+            L.lod_reset(words(f, L, d), target_lod=[0, 7, 9, sum(LENGTHS)]), "sqrt"
+        ),
+        "simple_img_conv_pool": lambda f, L, d: f.nets.simple_img_conv_pool(
+            d.image, 3, 2, 3, 2, 1, "avg", act="tanh"
+        ),
+        "img_conv_group": lambda f, L, d: f.nets.img_conv_group(
+            d.image, [2, 3], 2, conv_act="tanh", conv_with_batchnorm=[False, True], pool_stride=2
+        ),
+        "sequence_conv_pool": lambda f, L, d: f.nets.sequence_conv_pool(words(f, L, d), 3, 3),
+        "glu": lambda f, L, d: f.nets.glu(L.fc(d.x, 6)),
+        "attention": attended,
+        "Linear": lambda f, L, d: f.dygraph.Linear(5, 3, act="tanh")(d.image),
+        "Embedding": lambda f, L, d: f.dygraph.Embedding([3, 4], padding_idx=1)(d.label),
+        "Conv3D": lambda f, L, d: f.dygraph.Conv3D(2, 4, [2, 3, 2], 2, 1, groups=2)(volume(L, d)),
+        "Conv3DTranspose": lambda f, L, d: f.dygraph.Conv3DTranspose(
+            2, 2, [3, 2, 3], padding=1, stride=2
+        )(volume(L, d)),
+        "Conv2DTranspose": after_conv(lambda g: g.Conv2DTranspose(4, 2, 3, stride=2, groups=2)),
+        "Pool2D": after_conv(lambda g: g.Pool2D(2, "avg", 2, 1)),
+        "BatchNorm": after_conv(lambda g: g.BatchNorm(4, "tanh", momentum=0.7)),
+        "LayerNorm": after_conv(lambda g: g.LayerNorm([3, 3])),
+        "GroupNorm": after_conv(lambda g: g.GroupNorm(4, 2)),
+        "InstanceNorm": after_conv(lambda g: g.InstanceNorm(4)),
+        "PRelu": after_conv(lambda g: g.Sequential(g.PRelu("channel", 4), g.Flatten())),
+        "GRUUnit": lambda f, L, d: f.dygraph.GRUUnit(9)(L.fc(d.x, 9), first_state(L, d))[0],
+        "BilinearTensorProduct": lambda f, L, d: f.dygraph.BilinearTensorProduct(5, 3, 2)(
+            d.x, first_state(L, d)
+        ),
+    }
+)
 OPTIMIZERS.update(
     {
         "Momentum": lambda f, o: o.Momentum(0.05, 0.9),
@@ -235,6 +373,9 @@ OPTIMIZERS.update(
         ),
         "norm": lambda f, o: o.SGD(0.1, grad_clip=f.clip.GradientClipByNorm(0.1)),
         "value": lambda f, o: o.SGD(0.1, grad_clip=f.clip.GradientClipByValue(0.02, -0.05)),
+        "set_gradient_clip": lambda f, o: (
+            f.clip.set_gradient_clip(f.clip.GradientClipByGlobalNorm(0.1)) or o.SGD(0.1)
+        ),
         "exponential_decay": lambda f, o: o.SGD(f.layers.exponential_decay(0.2, 1, 0.8)),
         "natural_exp_decay": lambda f, o: o.SGD(f.layers.natural_exp_decay(0.2, 1, 0.2)),
         "inverse_time_decay": lambda f, o: o.SGD(f.layers.inverse_time_decay(0.2, 1, 0.5)),

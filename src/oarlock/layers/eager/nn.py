@@ -355,7 +355,7 @@ class GRUUnit(Layer):
         origin_mode: bool = False,
         dtype: DTypeLike | None = None,
     ) -> None:
-        super().__init__("gru_unit", dtype)
+        super().__init__(dtype=dtype)
         self.weight = self._weights.weight(param_attr, [size // 3, size])
         self.bias = self._weights.bias(bias_attr, [1, size])
         self._settings = [gate_activation, activation], origin_mode

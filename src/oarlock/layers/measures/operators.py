@@ -153,7 +153,7 @@ def _chunks(labels: Sequence[int], tags: str, types: int) -> list[tuple[int, int
         if type < types:
             goes_on = is_open and chunks[-1][2] == type and tag in "IE"
             chunks.append((chunks.pop()[0] if goes_on else position, position, type))
-        is_open = type < types and tag in "BI" and len(tags) > 1
+        is_open = type < types and tag in "BI"
     return chunks
 
 
