@@ -10,8 +10,7 @@ from oarlock.base.errors import name_ranks
 from oarlock.base.sites import LIBRARIES
 
 _MOST_FRAMES = 12
-_FEWER_BATCHES = "may have run out of batches before the others."
-RAN_OUT = f"It {_FEWER_BATCHES}"
+RAN_OUT = "It may have run out of batches before the others."
 
 
 def describe_tensor(dtype: torch.dtype, shape: Sequence[int]) -> str:
@@ -41,5 +40,5 @@ def disagreement(which: str, group: str, ranks_by_call: Mapping[str, Sequence[in
     return (
         f"The ranks disagree on {which} of {group}.\n{table(ranks_by_call)}\n"
         "Every rank in a group must make the same calls in the same order, with the same dtypes "
-        f"and shapes. One that has left its loop {_FEWER_BATCHES}"
+        "and shapes. Look for a branch that only some ranks take, or a rank with fewer batches."
     )
