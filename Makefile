@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CORE := $(wildcard src/oarlock/_native/csrc/*/*)
 
-.PHONY: demo test slow chaos lint sanitize interop bench lock clean
+.PHONY: demo test slow chaos lint sanitize packages matrix interop bench lock clean
 
 demo: .venv/built ## Train a small GPT on two ranks. ARGS="--text FILE" is passed on.
 	$(BIN)/oarlock run --nproc_per_node 2 examples/train_gpt.py $(ARGS)
@@ -32,6 +32,17 @@ sanitize: .venv/built ## The tests of the C core, under AddressSanitizer and UBS
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 		$(BIN)/pytest tests/shm tests/comm -k "not gloo" $(ARGS)
 
+packages: .venv/built ## Install the last commit as a wheel, as an sdist and from git, and train with each
+	$(BIN)/pytest -m packages $(ARGS)
+
+# Each is PYTHON-TORCH. All else is the newest that pip finds, as it would be for a user.
+MATRIX ?= 3.11-2.11 3.13-newest
+matrix: $(MATRIX:%=.venv-matrix-%/installed) ## The tests, on the oldest and the newest Python and PyTorch
+	status=0; for each in $(MATRIX); do \
+		.venv-matrix-$$each/bin/pip install -q --no-deps -e . && \
+		.venv-matrix-$$each/bin/pytest -n 2 --dist loadfile $(ARGS) || status=1; \
+	done; exit $$status
+
 interop: .venv/built .venv-paddle-2.6.2/installed .venv-paddle-3.3.1/installed ## Trade files and losses with Paddle
 	PADDLE_PYTHONS="$(CURDIR)/.venv-paddle-2.6.2/bin/python $(CURDIR)/.venv-paddle-3.3.1/bin/python" \
 		$(BIN)/pytest tests/interop $(ARGS)
@@ -57,6 +68,12 @@ clean:
 
 .venv/built: .venv/installed pyproject.toml setup.py $(CORE)
 	$(BIN)/pip install -q --no-deps --no-build-isolation -e .
+	touch $@
+
+.venv-matrix-%/installed: pyproject.toml
+	python$(firstword $(subst -, ,$*)) -m venv $(@D)
+	$(@D)/bin/pip install -q -e '.[dev,transformers]' \
+		$(patsubst %,'torch==%.*',$(filter-out newest,$(lastword $(subst -, ,$*))))
 	touch $@
 
 .venv-peers/installed: benchmarks/peers.txt

@@ -28,6 +28,9 @@ def extension(name):
     )
 
 
+if sys.platform == "win32":
+    sys.exit("oarlock needs a POSIX system, such as Linux or macOS. On Windows, install it in WSL.")
+
 names = sorted(each.name for each in Path(SOURCES).iterdir())
 setup(
     # The transport needs futexes and memfd. Elsewhere, CPU ranks use Gloo.

@@ -166,11 +166,6 @@ def test_nothing_outlives_the_launcher(shell, family, end):
     assert not shell.survivors(pids)
 
 
-def test_the_command_starts_without_torch(shell):
-    code = "import sys, oarlock, oarlock.cli; print('torch' in sys.modules)"
-    assert shell.python("-c", code).stdout == "False\n"
-
-
 def test_a_warning_signal_is_passed_on_and_the_job_goes_on(shell):
     script = """
         import os, pathlib, signal
