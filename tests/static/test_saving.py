@@ -113,6 +113,16 @@ def test_every_layer_can_be_saved(tmp_path):
     assert results_of(tmp_path / "model") == exe.run(test, curves.feed_at(0, fluid), fetches)
 
 
+def test_modules_that_pytorch_does_not_list_can_be_saved(tmp_path):
+    model = torch.nn.Sequential(
+        torch.nn.Hardswish(), torch.nn.Hardsigmoid(), torch.nn.Unflatten(1, (5, 1))
+    )
+    x = fluid.data("x", [None, 5])
+    static.save_inference_model(tmp_path / "model", x, model(x).sum(), started())
+    expected = model(torch.from_numpy(curves.feed_at(0, fluid)["x"])).sum().item()
+    assert results_of(tmp_path / "model") == [pytest.approx(expected)]
+
+
 def test_version_1_opens():
     expected = json.loads((HERE / "program-1.json").read_text())
     assert results_of(HERE / "program-1") == pytest.approx(expected, rel=1e-4, abs=1e-6)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import safetensors
 import safetensors.torch
 import torch
+import torch.nn.functional as F
 import xxhash
 from torch import Tensor, fx
 
@@ -35,6 +36,11 @@ FORMAT, VERSION = "oarlock-program", 1
 _FIELDS = ("persistable", "is_data", "stop_gradient", "lod", "lod_level")
 _META = ("op", "name", "site", "layer", "effect", "stage", "type", "key")
 _HARMLESS_DUNDERS = ("__getitem__", "T.__get__", "mT.__get__")
+#: PyTorch's list of the functions that can be overridden lacks these.
+_UNLISTED: list[Any] = [
+    *(getattr(Tensor, each) for each in ("new_zeros", "new_ones", "new_full", "unflatten")),
+    *(F.hardsigmoid, F.hardswish, torch.normal, torch.rand_like, torch.randn_like),
+]
 #: They reach outside their tensors.
 _REFUSED = ("share_memory", "storage", "hook", "backward", "from_file", "dlpack", "sparse")
 
@@ -92,9 +98,8 @@ def read(path: Path) -> Model:
 @functools.cache
 def _functions() -> dict[str, Callable[..., Any]]:
     overridable = (x for each in torch.overrides.get_overridable_functions().values() for x in each)
-    methods = (getattr(Tensor, f"new_{each}") for each in ("zeros", "ones", "full"))
     theirs = {
-        torch.overrides.resolve_name(x) or "_": x for x in (*overridable, *FACTORIES, *methods)
+        torch.overrides.resolve_name(x) or "_": x for x in (*overridable, *FACTORIES, *_UNLISTED)
     }
     return (
         {name: function for name, function in theirs.items() if _is_harmless(name)}
