@@ -30,7 +30,7 @@ sanitize: .venv/built ## The tests of the C core, under AddressSanitizer and UBS
 		$(BIN)/python setup.py -q build --force --build-base build/sanitize --build-lib build/sanitize/lib
 	PYTHONPATH=$(CURDIR)/build/sanitize/lib PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-		$(BIN)/pytest tests/shm tests/comm -k "not gloo" $(ARGS)
+		$(BIN)/pytest tests/shm tests/comm tests/data tests/sparse/test_table.py -k "not gloo" $(ARGS)
 
 packages: .venv/built ## Install the last commit as a wheel, as an sdist and from git, and train with each
 	$(BIN)/pytest -m packages $(ARGS)
