@@ -23,6 +23,8 @@ SUITES = (
     "placement",
     "two_hosts",
     "static_programs",
+    "slot_datasets",
+    "slot_dataset_memory",
     "startup",
     "restarts",
     "watchdog",

@@ -1,0 +1,32 @@
+"""Either side of slot_datasets.py: the first argument names the framework."""
+
+import importlib
+import sys
+
+import click_logs
+from worker import serve
+
+framework = importlib.import_module(sys.argv[1])
+framework.enable_static()
+use_var = click_logs.variables(framework.static.data)
+
+
+def make_load(lines, *files):
+    loaded = []
+
+    def load():
+        dataset = framework.distributed.InMemoryDataset()  # Paddle's cannot be loaded twice
+        dataset.init(batch_size=512, thread_num=2, use_var=use_var)
+        dataset.set_filelist(list(files))
+        dataset.load_into_memory()
+        loaded.append(dataset)
+
+    def tidy():
+        assert loaded[0].get_memory_data_size() == lines
+        loaded.pop().release_memory()
+
+    load.tidy = tidy
+    return load
+
+
+serve(make_load, lambda: None)
