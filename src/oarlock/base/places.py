@@ -126,7 +126,10 @@ def to_device(place: Place | torch.device | str) -> torch.device:
     """Takes Paddle's strings, such as `"gpu:1"`, as well as PyTorch's."""
     if isinstance(place, Place):
         return place.device
-    return torch.device(str(place).replace("gpu_pinned", "cpu").replace("gpu", "cuda"))
+    try:
+        return torch.device(str(place).replace("gpu_pinned", "cpu").replace("gpu", "cuda"))
+    except RuntimeError:
+        raise ArgumentError(f"A place is such as CPUPlace() or 'gpu:0', not {place!r}.") from None
 
 
 def _present_device(kind: str, index: int) -> torch.device:

@@ -1,4 +1,7 @@
 """`paddle.fluid.layers`."""
 
+from oarlock.fluid._left_out import explaining as _explaining
 from oarlock.layers.vocabulary import *
 from oarlock.layers.vocabulary import __all__ as __all__
+
+__getattr__ = _explaining(__name__, __all__, "PyTorch's functions and modules take variables too.")

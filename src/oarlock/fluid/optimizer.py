@@ -1,4 +1,9 @@
 """`paddle.fluid.optimizer`."""
 
+from oarlock.fluid._left_out import explaining as _explaining
 from oarlock.layers.training.optimizers import *
 from oarlock.layers.training.optimizers import __all__ as __all__
+
+__getattr__ = _explaining(
+    __name__, __all__, "An update can be built from append_backward and assign."
+)

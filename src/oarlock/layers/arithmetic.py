@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from oarlock.base.errors import unknown_name
+from oarlock.base.errors import ArgumentError, unknown_name
 from oarlock.layers.creation import into
 from oarlock.program.static.record import Value, op
 
@@ -29,7 +29,7 @@ ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "logsigmoid": lambda x: F.logsigmoid(x),
     "relu6": lambda x, threshold=6.0: F.hardtanh(x, 0, threshold),
     "round": lambda x: (x + x.sign() / 2).trunc(),  # halves go away from zero
-    "softmax": lambda input, use_cudnn=True, axis=-1: input.softmax(axis),
+    "softmax": lambda input, use_cudnn=True, name=None, axis=-1: input.softmax(axis),
     "softplus": lambda x: F.softplus(x),
     "softsign": lambda x: F.softsign(x),
     "swish": lambda x, beta=1.0: x * torch.sigmoid(beta * x),
@@ -78,7 +78,10 @@ def _predicate(function: Any, x: Tensor, y: Tensor) -> Tensor:
 
 def _reduced(function: Any, input: Tensor, dim: Dims = None, keep_dim: bool = False) -> Tensor:
     dims = [dim] if isinstance(dim, int) else dim or range(input.dim())
-    return function(input, sorted(each % max(input.dim(), 1) for each in dims), keep_dim)  # type: ignore[no-any-return]
+    rank = max(input.dim(), 1)
+    if not all(-rank <= each < rank for each in dims):
+        raise ArgumentError(f"dim={dim} is out of range, as the input has {input.dim()} axes.")
+    return function(input, sorted(each % rank for each in dims), keep_dim)  # type: ignore[no-any-return]
 
 
 def _layers(table: dict[str, Any], pattern: str, about: str, body: Any = None) -> dict[str, Any]:
@@ -136,9 +139,13 @@ def mean(x: Tensor) -> Tensor:
 
 
 @op
-def logical_not(x: Tensor) -> Tensor:
-    """Element by element."""
+def _logical_not(x: Tensor) -> Tensor:
     return x.logical_not()
+
+
+def logical_not(x: Value, out: Value = None, name: str | None = None) -> Value:
+    """Element by element."""
+    return into(out, _logical_not(x, name=name))
 
 
 @op
@@ -175,8 +182,11 @@ def l2_normalize(x: Tensor, axis: int, epsilon: float = 1e-12) -> Tensor:
 
 
 @op
-def cumsum(x: Tensor, axis: int = -1, exclusive: bool = False, reverse: bool = False) -> Tensor:
-    """Running sums along that axis: perhaps without the element itself, or from the end."""
+def cumsum(
+    x: Tensor, axis: int | None = None, exclusive: bool = False, reverse: bool = False
+) -> Tensor:
+    """Running sums, by default along the last axis: perhaps exclusive ones, or from the end."""
+    axis = -1 if axis is None else axis
     sums = (
         x.flip(axis).cumsum(axis, dtype=x.dtype).flip(axis)
         if reverse

@@ -48,6 +48,8 @@ def _while(
 
 def cond(pred: Value, true_fn: Branch = None, false_fn: Branch = None, name: Any = None) -> Any:
     """What `true_fn()` or `false_fn()` returns. Both must return the same structure."""
+    if not all(each is None or callable(each) for each in (true_fn, false_fn)):
+        raise ArgumentTypeError("A branch is a function, such as `lambda: x`, and not its result.")
     true_fn, false_fn = true_fn or type(None), false_fn or type(None)
     if not isinstance(pred, Variable):
         return true_fn() if pred else false_fn()

@@ -130,14 +130,24 @@ def ones_like(x: Value, out: Value = None) -> Value:
 
 
 def uniform_random(
-    shape: Shape, dtype: DTypeLike = "float32", min: float = -1.0, max: float = 1.0, seed: int = 0
+    shape: Shape,
+    dtype: DTypeLike = "float32",
+    min: float = -1.0,
+    max: float = 1.0,
+    seed: int = 0,
+    name: Any = None,
 ) -> Value:
     """New values in each run, unless there is a seed."""
     return random("uniform", shape, dtype, min, max, seed)
 
 
 def gaussian_random(
-    shape: Shape, mean: float = 0.0, std: float = 1.0, seed: int = 0, dtype: DTypeLike = "float32"
+    shape: Shape,
+    mean: float = 0.0,
+    std: float = 1.0,
+    seed: int = 0,
+    dtype: DTypeLike = "float32",
+    name: Any = None,
 ) -> Value:
     """New values in each run, unless there is a seed."""
     return random("normal", shape, dtype, mean, std, seed)
@@ -223,9 +233,21 @@ def _print(input: Tensor, label: str, summarize: int, first_n: int, count: Tenso
 
 
 def Print(  # noqa: N802
-    input: Value, first_n: int = -1, message: str | None = None, summarize: int = 20, **_: Any
+    input: Value,
+    first_n: int = -1,
+    message: str | None = None,
+    summarize: int = 20,
+    print_tensor_name: bool = True,
+    print_tensor_type: bool = True,
+    print_tensor_shape: bool = True,
+    print_tensor_layout: bool = True,
+    print_tensor_lod: bool = True,
+    print_phase: str = "both",
 ) -> Value:
-    """Prints the message, the name, the type and the first values in each run, and passes it on."""
+    """Prints the message, the name, the type and the first values in each run, and passes it on.
+
+    The `print_` settings have no effect, and no gradient is printed: fetch `<name>@GRAD`.
+    """
     label = " ".join(filter(None, [message, input.name]))
     settings = {
         "label": label,

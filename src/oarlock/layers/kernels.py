@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from oarlock.base.errors import ArgumentError, unknown_name
+from oarlock.base.errors import ArgumentError, OperatorError, unknown_name
 from oarlock.program.static.record import kernel, op
 
 Size = int | Sequence[int]
@@ -35,11 +35,13 @@ def fc(input: Tensor, weight: Tensor, bias: Tensor | None, num_flatten_dims: int
 
 @op
 def lookup_table(ids: Tensor, table: Tensor, padding_idx: int | None, is_sparse: bool) -> Tensor:
-    if padding_idx is None:
-        return F.embedding(ids, table, sparse=is_sparse)
-    padding_idx %= len(table)
-    rows = F.embedding(ids, table, padding_idx, sparse=is_sparse)
-    return rows.masked_fill((ids == padding_idx)[..., None], 0)
+    padding_idx = None if padding_idx is None else padding_idx % len(table)
+    try:
+        rows = F.embedding(ids, table, padding_idx, sparse=is_sparse)
+    except IndexError:
+        span = f"from {int(ids.min())} to {int(ids.max())}"
+        raise OperatorError(f"The table has {len(table)} rows, but the ids run {span}.") from None
+    return rows if padding_idx is None else rows.masked_fill((ids == padding_idx)[..., None], 0)
 
 
 def _sides(
@@ -47,6 +49,8 @@ def _sides(
 ) -> tuple[list[int], list[int]]:
     """How much goes before each axis, and after."""
     if not isinstance(padding, str):
+        if isinstance(padding, Sequence) and isinstance(padding[0], Sequence):
+            raise ArgumentError("Give the padding as a flat list: [top, bottom, left, right].")
         sizes = per_axis(padding, len(window))
         return (sizes, sizes) if len(sizes) == len(window) else (sizes[::2], sizes[1::2])
     if padding.upper() not in ("SAME", "VALID"):
@@ -77,6 +81,11 @@ def conv(
     any_strides: bool = False,
 ) -> Tensor:
     """With `any_strides`, a CPU keeps channels last in memory, where pooling is vectorised."""
+    if input.dim() != weight.dim():
+        raise ArgumentError(
+            f"This convolution needs {weight.dim()} axes, the batch and the channels among them, "
+            f"but its input has {input.dim()}."
+        )
     if any_strides and input.is_cpu and input.dim() == 4:
         weight = weight.to(memory_format=torch.channels_last)
     x, axes = input.movedim(-1, 1) if channels_last else input, input.dim() - 2

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from oarlock.base.errors import ArgumentError
 from oarlock.program.static.record import op
 
 __all__ = ["continuous_value_model", "cos_sim", "cross_entropy", "huber_loss", "label_smooth"]
@@ -18,6 +19,11 @@ _HUGE = 1e20
 
 def _negated_at(label: Tensor, scores: Tensor, ignore_index: int) -> Tensor:
     """Minus each row's score for its label; 0 where that is ignored."""
+    if label.is_floating_point() or (label.shape == scores.shape and scores.shape[-1] > 1):
+        raise ArgumentError(
+            "A label is one integer for each row: its class. For probabilities or one-hot rows, "
+            "pass soft_label=True."
+        )
     rows, labels = scores.flatten(0, -2), label.reshape(-1).long()
     picked = F.nll_loss(rows, labels, reduction="none", ignore_index=ignore_index)
     return picked.view(*scores.shape[:-1], 1)
@@ -54,18 +60,28 @@ def softmax_with_cross_entropy(
     return (loss, logs.exp()) if return_softmax else loss
 
 
+def _difference(input: Tensor, label: Tensor) -> Tensor:
+    """`[N, 1]` against `[N]` would compare every row with every label."""
+    if (difference := input - label).numel() > max(input.numel(), label.numel()):
+        raise ArgumentError(
+            f"The input has {input.dim()} axes and the label {label.dim()}, and each would be "
+            "broadcast over the other. Give both one shape, such as [N, 1]."
+        )
+    return difference
+
+
 @op
 def square_error_cost(input: Tensor, label: Tensor) -> Tensor:
     """`(input - label) ** 2`."""
     if input.shape == label.shape and input.dtype is label.dtype:
         return torch.ops.aten.mse_loss.default(input, label, 0)  # type: ignore[no-any-return]
-    return (input - label).square()
+    return _difference(input, label).square()
 
 
 @op
 def mse_loss(input: Tensor, label: Tensor) -> Tensor:
     """The mean of `square_error_cost`."""
-    return (input - label).square().mean()
+    return _difference(input, label).square().mean()
 
 
 @op
@@ -78,7 +94,7 @@ def sigmoid_cross_entropy_with_logits(
 ) -> Tensor:
     """For each element. `normalize` divides by the number of those that are not ignored."""
     counts = label != ignore_index
-    loss = F.binary_cross_entropy_with_logits(x, label, reduction="none") * counts
+    loss = F.binary_cross_entropy_with_logits(x, label.to(x.dtype), reduction="none") * counts
     return loss / counts.sum().clamp(min=1) if normalize else loss
 
 
@@ -107,7 +123,9 @@ def smooth_l1(
 
 
 @op
-def label_smooth(label: Tensor, prior_dist: Any = None, epsilon: float = 0.1) -> Tensor:
+def label_smooth(
+    label: Tensor, prior_dist: Any = None, epsilon: float = 0.1, dtype: Any = None
+) -> Tensor:
     """Moves `epsilon` of each one-hot label to the prior, which is uniform by default."""
     return (1 - epsilon) * label + epsilon * (
         1 / label.shape[-1] if prior_dist is None else prior_dist

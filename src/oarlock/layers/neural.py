@@ -1,7 +1,7 @@
 """The layers that have parameters, and dropout."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import torch.nn.functional as F
@@ -28,6 +28,11 @@ def size_of(shape: Sequence[int]) -> int:
     return FREE if FREE in shape else math.prod(shape)
 
 
+def require_channels_first(layer: str, data_format: str) -> None:
+    if is_channels_last(data_format):
+        raise ArgumentError(f"{layer} takes only NCHW. Transpose its input and its result.")
+
+
 def fc(
     input: Value | Sequence[Value],
     size: int,
@@ -42,6 +47,8 @@ def fc(
     Each of a list of inputs has a weight of its own, and their products are added.
     """
     inputs = list(input) if isinstance(input, Sequence) else [input]
+    if not getattr(inputs[0].dtype, "is_floating_point", False):
+        raise ArgumentError(f"fc takes variables of floats, not {inputs[0]!r}. Cast or feed it.")
     attrs = list(param_attr) if isinstance(param_attr, list | tuple) else [param_attr] * len(inputs)
     if len(attrs) != len(inputs):
         raise ArgumentError(f"fc has {len(inputs)} inputs, but {len(attrs)} of param_attr.")
@@ -76,6 +83,8 @@ def embedding_v2(
     dtype: DTypeLike = "float32",
 ) -> Value:
     """The rows of a `[vocabulary, dim]` table, as a new last axis. `padding_idx` gives zeros."""
+    if not isinstance(size, Sized) or len(size) != 2:
+        raise ArgumentError(f"An embedding's size is [vocabulary, dim], not {size}.")
     layer = Weights("embedding", None, dtype)
     table = layer.weight(param_attr, size)
     return kernels.lookup_table(input, table, padding_idx, is_sparse, name=layer.name)
@@ -140,8 +149,10 @@ def conv2d_transpose(
     use_cudnn: bool = True,
     act: str | None = None,
     name: str | None = None,
+    data_format: str = "NCHW",
 ) -> Value:
     """A transposed convolution. Without `filter_size`, that follows from `output_size`."""
+    require_channels_first("conv2d_transpose", data_format)
     if filter_size is None:
         if output_size is None:
             raise ArgumentError("conv2d_transpose needs an output_size or a filter_size.")
@@ -223,12 +234,14 @@ def group_norm(
     param_attr: Attr = None,
     bias_attr: Attr = None,
     act: str | None = None,
+    data_layout: str = "NCHW",
     name: str | None = None,
 ) -> Value:
     """Over each group of channels.
 
     As in Paddle, it has only the parameters that are given attrs.
     """
+    require_channels_first("group_norm", data_layout)
     layer, shape = Weights("group_norm", name, input.dtype), [input.shape[1]]
     weight, bias = (
         layer.weight(param_attr or False, shape, Constant(1.0)),

@@ -83,7 +83,7 @@ class Weights:
     ) -> Value:
         if given is False:
             return None
-        attr, type = as_attr(given), state.type_with(list(shape), self._dtype)
+        attr, type = as_attr(given), state.type_with(shape, self._dtype)
         name = attr.name or names.generate(f"{self.name}.{letter}")
         if FREE in type.shape:
             raise ArgumentError(f"{name} would be {type}. Only the input's batch axis may be free.")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from oarlock.base.errors import ArgumentError
+from oarlock.base.errors import ArgumentError, ArgumentTypeError
 
 __all__ = ["batch", "buffered", "cache", "chain", "compose", "firstn", "map_readers", "shuffle"]
 __all__ += ["xmap_readers"]
@@ -24,6 +24,11 @@ def batch(reader: Reader, batch_size: int, drop_last: bool = False) -> Reader:
     >>> list(batch(lambda: range(5), 2)())
     [[0, 1], [2, 3], [4]]
     """
+    if not callable(reader):
+        raise ArgumentTypeError(
+            f"A reader is a function that returns the samples, not a {type(reader).__name__}. "
+            "Pass `lambda: samples`, or the function without calling it."
+        )
     if (size := int(batch_size)) < 1:
         raise ArgumentError(f"A size must be 1 or more, not {batch_size}.")
 

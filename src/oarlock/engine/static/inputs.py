@@ -45,6 +45,8 @@ class Feeds:
         inputs: Inputs = {DEVICE: device, ROWS: 1}
         for variable in self.variables:
             if (value := feed.get(name := variable.name)) is None:
+                if any(isinstance(each, Variable) for each in feed):
+                    raise ArgumentTypeError("A feed's keys are names: write x.name, and not x.")
                 raise ArgumentError(f"The feed lacks {variable}. It has {list(feed) or 'nothing'}.")
             inputs[name] = tensor = _checked_tensor(variable, value).to(device)
             if variable.lod:

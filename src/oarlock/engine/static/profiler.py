@@ -76,8 +76,10 @@ def profiler(
         stop_profiler(sorted_key, profile_path)
 
 
-def cuda_profiler(output_file: Path, *_: object) -> contextlib.AbstractContextManager[None]:
-    """`profiler`, for the GPU."""
+def cuda_profiler(
+    output_file: Path, output_mode: str | None = None, config: object = None
+) -> contextlib.AbstractContextManager[None]:
+    """`profiler`, for the GPU. The file is a trace, whatever the mode and the config."""
     return profiler("GPU", "total", output_file)
 
 

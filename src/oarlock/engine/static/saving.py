@@ -226,7 +226,8 @@ def _set(
 ) -> None:
     if missing := [each.name for each in wanted if each.name not in state]:
         raise CheckpointError(
-            f"{path} lacks {', '.join(missing)}. To load only some variables, list them."
+            f"{path} lacks {', '.join(missing)}. To load only some variables, list them. If this "
+            "process has built the model before, build it under unique_name.guard()."
         )
     tables = table_files.read_tables(wanted, tables_prefix)
     program.set_state_dict(state)

@@ -31,8 +31,11 @@ class Selection:
             block, stem = program.global_block(), name.removesuffix(SUFFIX)
             if not block.has_var(name) and block.has_var(stem) and parameter_gradients(block):
                 program = with_gradient_of(program, stem)
+            elif not block.vars:
+                raise UsageError(f"This program is empty. Fetch {name} from the one that has it.")
             elif name not in block.vars:
-                raise UsageError(str(unknown_name("variable to fetch:", name, block.vars)))
+                unknown = unknown_name("variable to fetch:", name, block.vars)
+                raise UsageError(f"{unknown} Or is it another program's?")
         block = program.global_block()
         fetched = [*map(block.var, fetches)]
         results = [*map(block.read, (*fetches, *(each.lod for each in fetched if each.lod)))]
@@ -89,7 +92,10 @@ class Selection:
 
 def fetches_in(fetch_list: Any) -> Iterator[str | None]:
     """Their names, and None for an operator: it is run, and gives nothing."""
-    if isinstance(fetch_list, list | tuple):
+    # Paddle's book writes `fetch_list={loss}`. A larger set would have no order.
+    if isinstance(fetch_list, list | tuple) or (
+        isinstance(fetch_list, set) and len(fetch_list) == 1
+    ):
         for each in fetch_list:
             yield from fetches_in(each)
     elif isinstance(fetch_list, Variable | str):

@@ -1,6 +1,7 @@
 """PyTorch's eager mode, with the layers of `paddle.fluid.dygraph`."""
 
 from oarlock.base.eager import grad, no_grad, to_variable
+from oarlock.fluid._left_out import explaining as _explaining
 from oarlock.fluid.dygraph import base, nn
 from oarlock.layers.eager.layer import Layer, load_dygraph, save_dygraph
 from oarlock.layers.eager.nn import (
@@ -62,3 +63,5 @@ __all__ = [
     "save_dygraph",
     "to_variable",
 ]
+
+__getattr__ = _explaining(__name__, __all__, "Any torch.nn.Module can be part of a Layer.")

@@ -14,7 +14,7 @@ from oarlock.layers.arithmetic import activated
 from oarlock.layers.eager.layer import Layer
 from oarlock.layers.initializer import Constant
 from oarlock.layers.kernels import Padding, Size, is_channels_last, per_axis
-from oarlock.layers.neural import dropout, filters, size_of
+from oarlock.layers.neural import dropout, filters, require_channels_first, size_of
 from oarlock.layers.parameters import Attr
 from oarlock.layers.recurrent import gru_step
 from oarlock.program.static.record import Value, is_symbolic, record
@@ -231,9 +231,11 @@ class GroupNorm(Layer):
         param_attr: Attr = None,
         bias_attr: Attr = None,
         act: str | None = None,
+        data_layout: str = "NCHW",
         dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(dtype=dtype)
+        require_channels_first("GroupNorm", data_layout)
         self.weight = self._weights.weight(param_attr, [channels], Constant(1.0))
         self.bias = self._weights.bias(bias_attr, [channels])
         self._groups, self._epsilon, self._act = groups, epsilon, act

@@ -35,6 +35,8 @@ def accuracy(
 ) -> Value:
     """The share of the batch whose label is among the `k` best."""
     share, *counts = _accuracy(input, label, k)
+    if isinstance(share, Variable):
+        share.stop_gradient = True
     for out, count in zip((correct, total), counts, strict=True):
         if out is not None:
             assign(count, out)

@@ -1,7 +1,9 @@
 """What all optimizers do, to a program or to eager tensors: clip, decay, and update."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -54,12 +56,18 @@ class Optimizer:
         **settings: Any,
     ) -> None:
         """`states` have a parameter's shape, and `powers` one element. Both give first values."""
+        if len(common) > len(_COMMON):
+            raise ArgumentTypeError(
+                f"Give {type(self).__name__}'s arguments after `name` by keyword."
+            )
         given = dict(zip(_COMMON, common, strict=False)) | {
             _SPELLINGS.get(k, k): x for k, x in named.items()
         }
         if unknown := sorted(given.keys() - _COMMON):
-            raise unknown_name(f"argument of {type(self).__name__}:", unknown[0], _COMMON)
-        if not isinstance(learning_rate, int | float | Variable | Decay):
+            own = inspect.signature(type(self)).parameters.keys() - {"args", "common", "named"}
+            raise unknown_name(f"argument of {type(self).__name__}:", unknown[0], {*own, *_COMMON})
+        learning_rate = float(learning_rate) if isinstance(learning_rate, Real) else learning_rate
+        if not isinstance(learning_rate, float | Variable | Decay):
             raise ArgumentTypeError(
                 f"A learning rate is a number or a decay, not {learning_rate!r}."
             )
@@ -99,6 +107,8 @@ class Optimizer:
             if not (pairs := append_backward(loss, parameters, no_grad_set, callbacks)):
                 raise ArgumentError(f"{loss.name} depends on no trainable parameter.")
             return pairs
+        if not isinstance(loss, Tensor | None):
+            raise ArgumentTypeError(f"A loss is one variable, not a {type(loss).__name__}.")
         if parameters is None:
             raise ArgumentError(
                 "In eager mode an optimizer needs parameter_list=model.parameters()."

@@ -117,6 +117,9 @@ class Block:
     def all_parameters(self) -> list[Parameter]:
         return [each for each in self.variables.values() if isinstance(each, Parameter)]
 
+    def iter_parameters(self) -> Iterator[Parameter]:
+        return iter(self.all_parameters())
+
     def create_var(self, **fields: Any) -> Variable:
         """With `name`, `shape`, `dtype` and `persistable`. `assign` gives it a value."""
         from oarlock.program.static.state import undefined  # late: it records into blocks

@@ -1,6 +1,7 @@
 """The `Program` that users build: the one of `to_static`, with names, blocks and free axes."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -65,6 +66,12 @@ class StaticProgram(Program):
 
     def all_parameters(self) -> list[Parameter]:
         return self.global_block().all_parameters()
+
+    def _optimized_guard(self, param_and_grads: Any) -> AbstractContextManager[None]:
+        """BERT's and ERNIE's scripts decay their weights under it. A test's clone drops that."""
+        from oarlock.program.static.building import marking  # late: it has the default programs
+
+        return marking(phase=Phase.OPTIMIZE)
 
     def calls(self) -> Iterator[fx.Node]:
         return self.partitioned.calls() if self.partitioned else super().calls()

@@ -6,11 +6,18 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor, fx
 from torch.fx.node import map_aggregate
 
-from oarlock.base.errors import ArgumentError, NoValueError, OarlockError, OperatorError
+from oarlock.base.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    NoValueError,
+    OarlockError,
+    OperatorError,
+)
 from oarlock.base.sites import call_site
 from oarlock.program.program import TensorType
 from oarlock.program.static import names, shapes
@@ -40,15 +47,30 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 def op(function: Callable[..., Any]) -> Callable[..., Any]:
     """A layer from a function on tensors. Given any variable it is recorded, and otherwise called.
 
-    It also takes `name=`, for its results.
+    It also takes a last argument `name`, for its results.
     """
     signature = inspect.signature(kernel(function))
+    op_type = function.__name__.strip("_")
 
     @functools.wraps(function)
     def layer(*args: Any, name: str | None = None, **kwargs: Any) -> Any:
+        if len(args) == len(signature.parameters) + 1 and isinstance(args[-1], str | None):
+            args, name = args[:-1], args[-1]
         if not is_symbolic((args, kwargs)):
-            return function(*args, **kwargs)
-        (bound := signature.bind(*args, **kwargs)).apply_defaults()
+            try:
+                return function(*args, **kwargs)
+            except (AttributeError, TypeError) as error:
+                if any(isinstance(each, np.ndarray) for each in leaves_of((args, kwargs))):
+                    raise ArgumentTypeError(
+                        f"{op_type} cannot take an array. Convert it with dygraph.to_variable, "
+                        "or in a program feed it."
+                    ) from error
+                raise
+        try:
+            (bound := signature.bind(*args, **kwargs)).apply_defaults()
+        except TypeError as error:
+            takes = ", ".join(signature.parameters)
+            raise ArgumentTypeError(f"{op_type}({takes}): {error}.") from None
         return record(function, (), bound.arguments, name=name)
 
     return layer

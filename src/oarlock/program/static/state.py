@@ -1,6 +1,6 @@
 """The variables that no operator computes: feeds, persistables, and PyTorch's own tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -75,7 +75,7 @@ def type_of(x: Value) -> TensorType:
 
 
 def type_with(shape: Sequence[int | None], dtype: DTypeLike | None) -> TensorType:
-    sizes = [FREE if x is None else x for x in shape] if isinstance(shape, Sequence) else [shape]
+    sizes = [FREE if x is None else x for x in shape] if isinstance(shape, Iterable) else [shape]
     if not all(isinstance(each, Integral) and each >= FREE for each in sizes):
         raise ArgumentError(f"A shape is a list of sizes, with None or -1 for any, not {shape!r}.")
     kind = torch.get_default_dtype() if dtype is None else to_torch_dtype(dtype)

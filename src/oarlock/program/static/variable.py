@@ -146,6 +146,11 @@ class Variable:
     def __bool__(self) -> bool:
         self._refuse("a Python `if` or `while` cannot branch on it. Use cond or while_loop")
 
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        self._refuse("it is no number or array yet. Fetch it, with Executor.run")
+
+    __float__ = __int__ = __array__
+
     def __repr__(self) -> str:
         return f"{self.name}: {self.tensor_type}"
 

@@ -1,0 +1,57 @@
+"""The habits of Paddle's book and model zoo."""
+
+import numpy as np
+import torch
+from building import floats, started, state
+
+import oarlock.fluid as fluid
+from oarlock.fluid import layers
+
+
+def test_a_layers_name_may_come_by_position():
+    x = fluid.data("x", [None, 3])
+    named = layers.concat([x, x], 1, "a"), layers.softmax(x, False, None, 0), layers.mean(x, "b")
+    assert (named[0].name, named[2].name) == ("a.tmp_0", "b.tmp_0")
+    (columns,) = started().run(feed={"x": floats(2, 3)}, fetch_list={named[1]})
+    torch.testing.assert_close(columns.sum(0), np.ones(3, "float32"))
+
+
+def test_ernies_weight_decay_is_adamw_and_no_part_of_a_test():
+    def trained(update):
+        main = fluid.Program()
+        with fluid.program_guard(main, fluid.Program()), fluid.unique_name.guard():
+            ones = fluid.initializer.Constant(1.0)
+            update(loss := layers.mean(layers.fc(fluid.data("x", [None, 3]), 2, param_attr=ones)))
+            exe = started()
+            for program in (main, main.clone(for_test=True), main):
+                exe.run(program, {"x": floats(4, 3)}, [loss])
+            return state()["fc_0.w_0"]
+
+    def as_ernie(loss):
+        before = {each.name: each * 1.0 for each in loss.block.iter_parameters()}
+        for parameter, gradient in fluid.optimizer.Adam(np.float32(0.5)).minimize(loss)[1]:
+            with parameter.block.program._optimized_guard([parameter, gradient]):
+                layers.assign(parameter - before[parameter.name] * 0.1 * 0.5, parameter)
+
+    adamw = fluid.optimizer.AdamW(0.5, weight_decay=0.1)
+    torch.testing.assert_close(trained(as_ernie), trained(adamw.minimize))
+
+
+def test_a_gan_trains_each_side_in_a_program_of_its_own(exe):
+    def critic(x):
+        return layers.mean(layers.fc(x, 1, param_attr="critic", bias_attr=False))
+
+    def changed_by(program):
+        held = both.state_dict("param")
+        before = {name: np.array(each) for name, each in held.items()}
+        exe.run(program, {"x": floats(4, 3)})
+        return [name for name, each in held.items() if (np.array(each) != before[name]).any()]
+
+    adam = fluid.optimizer.Adam()
+    with fluid.program_guard(alone := fluid.Program()):
+        adam.minimize(critic(layers.data("x", [3])))
+    with fluid.program_guard(both := fluid.Program()):
+        fake = layers.fc(layers.data("x", [3]), 3, param_attr="maker", bias_attr=False)
+        adam.minimize(critic(fake), parameter_list=["maker"])
+    exe.run(fluid.default_startup_program())
+    assert (changed_by(alone), changed_by(both)) == (["critic"], ["maker"])
