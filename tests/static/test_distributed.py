@@ -17,6 +17,7 @@ ROWS = 7
 def minimized(scores):
     label = fluid.data("label", [None, 1], "int64")
     loss = layers.mean(layers.softmax_with_cross_entropy(scores, label))
+    loss.persistable = True
     test = fluid.default_main_program().clone(for_test=True)
     settings = {"regularization": 0.01, "grad_clip": fluid.clip.GradientClipByGlobalNorm(0.2)}
     rate = layers.exponential_decay(0.05, 1, 0.9)

@@ -1,6 +1,7 @@
 """The habits of Paddle's book and model zoo."""
 
 import numpy as np
+import pytest
 import torch
 from building import floats, started, state
 
@@ -55,3 +56,32 @@ def test_a_gan_trains_each_side_in_a_program_of_its_own(exe):
         adam.minimize(critic(fake), parameter_list=["maker"])
     exe.run(fluid.default_startup_program())
     assert (changed_by(alone), changed_by(both)) == (["critic"], ["maker"])
+
+
+def test_a_result_made_persistable_is_fetched_from_every_place_and_never_saved(tmp_path):
+    prediction = layers.fc(fluid.data("x", [None, 3]), 1)
+    fluid.optimizer.SGD(0.1).minimize(loss := layers.mean(prediction))
+    loss.persistable = prediction.persistable = True
+    exe, main = started(), fluid.default_main_program()
+    fluid.io.save_inference_model(tmp_path / "model", ["x"], [prediction], exe)
+    fluid.io.save_persistables(exe, tmp_path / "state")
+    saved = {each.name for each in (tmp_path / "state").iterdir()}
+    assert saved == state().keys() == {"fc_0.w_0", "fc_0.b_0", "learning_rate_0"}
+    compiled = fluid.CompiledProgram(main).with_data_parallel(places=fluid.cpu_places(2))
+    losses, predictions = exe.run(compiled, {"x": floats(6, 3)}, [loss, prediction])
+    torch.testing.assert_close(losses, predictions.reshape(2, 3).mean(1))
+    kept = fluid.global_scope().find_var(prediction.name).get_tensor()
+    torch.testing.assert_close(np.array(kept), predictions)
+
+
+def test_a_warmup_leads_into_any_variable():
+    rate = layers.linear_lr_warmup(layers.exponential_decay(1.0, 1, 0.5) * 2, 2, 0.0, 0.2)
+    exe = started()
+    rates = [exe.run(fetch_list=[rate])[0].item() for _ in range(4)]
+    assert rates == pytest.approx([0, 0.1, 0.5, 0.25])
+
+
+def test_print_works_at_once_in_eager_mode(capsys):
+    with fluid.dygraph.guard():
+        assert layers.Print(torch.ones(1), message="seen:") == 1
+    assert capsys.readouterr().out == "seen: float32[1] [1.0]\n"

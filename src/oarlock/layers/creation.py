@@ -47,8 +47,9 @@ def data(
     stop_gradient: bool = True,
 ) -> Variable:
     """`fluid.data`, with a batch axis put in front unless the shape has a free one."""
-    has_batch = not append_batch_size or None in shape or FREE in shape
-    variable = state.data(name, shape if has_batch else [FREE, *shape], dtype, lod_level)
+    sizes = state.type_with(shape, dtype).shape
+    has_batch = not append_batch_size or FREE in sizes
+    variable = state.data(name, sizes if has_batch else [FREE, *sizes], dtype, lod_level)
     variable.stop_gradient = stop_gradient
     return variable
 
@@ -255,5 +256,7 @@ def Print(  # noqa: N802
         "first_n": first_n,
         "count": torch.zeros(()),
     }
+    if isinstance(input, Tensor):
+        return _print(input, **settings)
     result = record(_print, (), {"input": input, **settings}, state.type_of(input), effect=True)
     return state.with_lod_of(input, result)

@@ -102,6 +102,7 @@ def _pruned(program: StaticProgram, feeds: list[str], fetches: list[str]) -> Sta
     block.values = program.inputs | {k: node for k, node in block.values.items() if node in needed}
     block.variables = {k: x for k, x in block.variables.items() if k in block.values or k == DEVICE}
     for variable in block.variables.values():
+        variable.persistable = variable.is_state
         if variable.is_data and variable.name not in feeds:
             raise ArgumentError(
                 f"{', '.join(fetches)} needs {variable.name}, which is not among the feeds."

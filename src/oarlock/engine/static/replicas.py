@@ -40,7 +40,9 @@ class Replicas:
         self._read_later = rest.inputs.keys()
         #: A running metric passes from replica to replica. Batch norm keeps the first's statistics.
         self._passed_on = {
-            k: x for k, x in selection.updates.items() if x in self._fed and x in head
+            k: x
+            for k, x in selection.updates.items()
+            if k in self._names and x in self._fed and x in head
         }
         statistics = (x for each in head if each.meta.get("effect") for x in each.all_input_nodes)
         self._statistics = {

@@ -31,13 +31,13 @@ def is_parameter(var: Variable) -> bool:
 
 
 def is_persistable(var: Variable) -> bool:
-    """Whether its value outlives a run."""
-    return var.persistable
+    """Whether its value outlives a run, and is no operator's result."""
+    return var.is_state
 
 
 def is_belong_to_optimizer(var: Variable) -> bool:
     """Whether it is persistable, but no parameter."""
-    return var.persistable and not is_parameter(var)
+    return var.is_state and not is_parameter(var)
 
 
 _SUFFIXES = {PARAMETERS: is_parameter, OPTIMIZER: is_belong_to_optimizer}
@@ -162,9 +162,7 @@ def _chosen(
     if vars is not None:
         return list(vars)
     return [
-        x
-        for x in program_of(program).list_vars()
-        if x.persistable and (not predicate or predicate(x))
+        x for x in program_of(program).list_vars() if x.is_state and (not predicate or predicate(x))
     ]
 
 

@@ -15,6 +15,7 @@ from oarlock.program.program import TensorType
 from oarlock.program.static.block import Phase
 from oarlock.program.static.building import current_block, in_dynamic_mode, marking
 from oarlock.program.static.record import Value, record
+from oarlock.program.static.variable import Variable
 
 __all__ = ["cosine_decay", "exponential_decay", "inverse_time_decay", "linear_lr_warmup"]
 __all__ += ["natural_exp_decay", "noam_decay", "piecewise_decay", "polynomial_decay"]
@@ -123,10 +124,19 @@ def cosine_decay(step: int, learning_rate: float, step_each_epoch: int, epochs: 
     return learning_rate * (math.cos(step // step_each_epoch * math.pi / epochs) + 1) / 2
 
 
-@_decay
 def linear_lr_warmup(
+    learning_rate: Any, warmup_steps: int, start_lr: float, end_lr: float
+) -> Value:
+    """From `start_lr` toward `end_lr`, and then `learning_rate`: a number, decay or variable."""
+    if not isinstance(_unwrapped(learning_rate), Variable):
+        return _warmup(learning_rate, warmup_steps, start_lr, end_lr)
+    is_warm = piecewise_decay([warmup_steps], [0, 1])
+    return _warmup(0, warmup_steps, start_lr, end_lr) + is_warm * learning_rate
+
+
+@_decay
+def _warmup(
     step: int, learning_rate: Any, warmup_steps: int, start_lr: float, end_lr: float
 ) -> float:
-    """From `start_lr` toward `end_lr`, and then `learning_rate`: a number or another decay."""
     later = learning_rate.at(step) if isinstance(learning_rate, Decay) else float(learning_rate)
     return start_lr + (end_lr - start_lr) * step / warmup_steps if step < warmup_steps else later

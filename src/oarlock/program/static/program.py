@@ -94,8 +94,7 @@ class StaticProgram(Program):
         return {
             each.name: _table_or_tensor(scope or global_scope(), each.name)
             for each in self.list_vars()
-            if each.persistable
-            and mode in ("all", "param" if isinstance(each, Parameter) else "opt")
+            if each.is_state and mode in ("all", "param" if isinstance(each, Parameter) else "opt")
         }
 
     def live_state(self) -> dict[str, Any]:

@@ -205,7 +205,9 @@ def _named(block: Block, node: fx.Node, stem: str) -> Variable:
     while block.find(name := names.generate(stem)) is not None:  # the counts may have restarted
         pass
     node.meta["name"], block.values[name] = name, node
-    return block.declare(Variable(block, name, node.meta["type"]))
+    result = block.declare(Variable(block, name, node.meta["type"]))
+    result.is_result = True
+    return result
 
 
 def _pass_lod_on(leaves: list[Any], results: list[Variable]) -> None:

@@ -60,6 +60,8 @@ class Variable:
         """Without a type it is no tensor, but such as a LoD or the device."""
         self.block, self.name, self.tensor_type = block, name, type
         self.persistable, self.is_data, self._stops = False, False, False
+        #: Whether an operator has made it.
+        self.is_result = False
         #: The name of the variable that holds its offsets, and their levels.
         self.lod: str | None = None
         self.lod_level = 0
@@ -76,6 +78,11 @@ class Variable:
     def dtype(self) -> torch.dtype:
         assert self.tensor_type is not None
         return self.tensor_type.dtype
+
+    @property
+    def is_state(self) -> bool:
+        """Whether files hold it. Scripts make results persistable too, only to fetch them."""
+        return self.persistable and not self.is_result
 
     @property
     def ndim(self) -> int:
