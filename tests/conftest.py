@@ -9,7 +9,7 @@ from oarlock.testing.ranks import _PRELOADED
 
 # Each rank would take seconds to import these itself.
 _PRELOADED += [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama")]
-_PRELOADED += ["oarlock.planner.solver"]
+_PRELOADED += ["oarlock.planner.solver", "oarlock.fluid"]
 
 
 @pytest.fixture(autouse=True, scope="session")

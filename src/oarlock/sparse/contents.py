@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from oarlock.base.errors import CheckpointError
-from oarlock.checkpoint.state.streamed import Deferred, fetched
+from oarlock.checkpoint.state.streamed import Deferred, fetched, whole
 from oarlock.sparse.access import Access
 from oarlock.sparse.rows import COUNTS, Part
 from oarlock.sparse.spec import TableSpec
@@ -28,6 +28,8 @@ class Contents:
     @staticmethod
     def private(saved: Saved) -> Access:
         """A copy in this process."""
+        if why := misfit(saved):
+            raise CheckpointError(f"What is loaded {why}")
         Contents(access := Access(spec_in(saved), is_private=True)).load(saved)
         return access
 
@@ -40,7 +42,7 @@ class Contents:
         if isinstance(saved, Contents):
             if saved._access is self._access:
                 return
-            saved = saved._whole()  # first: the two may share their rows on the servers
+            saved = whole(saved)  # first: the two may share their rows on the servers
         if why := self.misfit(saved):
             raise CheckpointError(f"{self._access.spec.name} {why}")
         self.make_room(saved, 0)
@@ -84,15 +86,8 @@ class Contents:
                     read = functools.partial(store.read, shard, kind == "waiting", run)
                     yield f"{kind}-{shard}-{number}", _deferred(len(run), widths, read)
 
-    def _whole(self) -> Saved:
-        self.settle()
-        return {
-            name: part if name == "header" else {field: x.fetch() for field, x in part.items()}
-            for name, part in self.share_to_save(0, 1).items()
-        }
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return OrderedDict, (), None, None, iter(self._whole().items())
+        return OrderedDict, (), None, None, iter(whole(self).items())
 
 
 def is_table(saved: Any) -> bool:
@@ -116,7 +111,10 @@ def spec_in(saved: Saved) -> TableSpec:
 
 def parts_in(saved: Saved, position: int = 0, size: int = 1) -> Iterator[Part]:
     for name in sorted(saved.keys() - {"header"})[position::size]:
-        fields = {field: fetched(each).cpu() for field, each in saved[name].items()}
+        fields = {
+            field: torch.as_tensor(fetched(each), device="cpu")
+            for field, each in saved[name].items()
+        }
         nothing = fields["counts"][:, :0]
         rows = torch.cat([fields["counts"], fields.get("values", nothing)], 1)
         yield Part(fields["ids"], rows, fields.get("state", nothing))

@@ -56,4 +56,4 @@ class TableSpec:
     @staticmethod
     def from_plain(plain: Mapping[str, Any]) -> "TableSpec":
         entry = plain["entry"] and entry_called(*plain["entry"])
-        return TableSpec(plain["name"], plain["width"], plain["init"], plain["seed"], entry)
+        return TableSpec(plain["name"], plain["width"], tuple(plain["init"]), plain["seed"], entry)

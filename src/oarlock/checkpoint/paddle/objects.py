@@ -24,6 +24,7 @@ from oarlock.base.errors import (
 from oarlock.checkpoint import background
 from oarlock.checkpoint.paddle import pickles
 from oarlock.checkpoint.paddle.pickles import mapped
+from oarlock.checkpoint.state.streamed import Streamed, whole
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 
@@ -124,6 +125,8 @@ def to_content(obj: Any, protocol: int, snapshot: bool = False) -> Any:
     def stored(each: Any) -> Any:
         if isinstance(each, Tensor):
             return f"generated_tensor_{next(count)}", _to_array(each, snapshot)
+        if not isinstance(each, _PLAIN) and isinstance(each, Streamed):
+            return mapped(whole(each), lambda x: x.numpy() if isinstance(x, Tensor) else x)
         return _checked_value(each, snapshot)
 
     if not isinstance(obj, Mapping) or not all(map(_belongs_in_state_dict, obj.values())):
@@ -187,7 +190,7 @@ def _checked_value(value: Any, snapshot: bool) -> Any:
 def _belongs_in_state_dict(value: Any) -> bool:
     if isinstance(value, Mapping):
         return not _holds(value, lambda each: isinstance(each, Tensor))
-    return isinstance(value, Tensor)
+    return isinstance(value, Tensor | Streamed)
 
 
 def _holds(tree: Any, is_sought: Any) -> bool:

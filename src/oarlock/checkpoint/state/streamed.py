@@ -48,3 +48,12 @@ class Streamed(Protocol):
     def make_room(self, saved: Mapping[str, Any], position: int) -> None: ...
 
     def load_share(self, saved: Mapping[str, Any], position: int, size: int) -> None: ...
+
+
+def whole(streamed: Streamed) -> dict[str, Any]:
+    """All of it at once, for a file that is written in one piece."""
+    streamed.settle()
+    return {
+        name: {field: fetched(each) for field, each in part.items()}
+        for name, part in streamed.share_to_save(0, 1).items()
+    }

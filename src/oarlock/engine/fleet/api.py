@@ -47,7 +47,8 @@ def init(
         raise ArgumentError("The role always comes from the launcher's variables. Drop role_maker.")
     if is_collective and role().servers:
         raise ArgumentError("is_collective is for jobs without servers, and this one has some.")
-    mode_of(_strategy := strategy or DistributedStrategy())
+    mode_of(strategy := strategy or DistributedStrategy())
+    _strategy = strategy
     if is_worker() and worker_num() > 1 and (JobDir.current() or not role().servers):
         world.init_parallel_env()
 

@@ -43,7 +43,7 @@ class LoDTensor:
 
     def in_place(self) -> Tensor:
         """The tensor itself, distributed or not."""
-        return getattr(self.value, "tensor", self.value)  # type: ignore[return-value]
+        return self.whole() if isinstance(self.value, Tensor | None) else self.value.tensor
 
     @property
     def values(self) -> Tensor:
