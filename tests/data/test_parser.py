@@ -143,6 +143,7 @@ def test_damaged_lines_are_refused_or_read_as_in_plain_python(seed):
         ("1 1 2 1e39 2 1 7 1 1", ", slot 'dense': '1e39' is not a number that fits in a float32"),
         (f"1 1 2 {'1' * 999} 2 1 7 1 1", f", slot 'dense': '{'1' * 40}'... is not a number"),
         (LINE.strip() + " 1 5", ": '1' follows slot 'weights', which is the last"),
+        ((LINE * 2).replace("\n", "\r"), ": it has a carriage return inside"),
     ],
 )
 def test_a_malformed_line_is_named(kind, line, complaint, write, small_chunks):

@@ -123,6 +123,7 @@ def test_a_description_keeps_any_command(write):
         ),
         ('"float"', '"double"', "slot 1 needs a name, and the type"),
         ('"words"', '"dense"', "two slots named 'dense'"),
+        (DESCRIPTION, "", "is empty"),
     ],
 )
 def test_a_bad_description_is_explained(right, wrong, complaint, write):

@@ -37,6 +37,8 @@ class DataFeedDesc:
         except (OSError, UnicodeError) as error:
             raise DatasetError(f"Cannot read {self._source} as UTF-8 text: {error}") from None
         self._feed = prototext.loads(text, _FEED, self._source)
+        if not self._feed:
+            raise ArgumentError(f"{self._source} is empty. Write a dataset's desc() to it.")
         self._feed.setdefault("pipe_command", "cat")
         self._slots: dict[str, Message] = {}
         for number, slot in enumerate(self._feed.get("multi_slot_desc", {}).get("slots", []), 1):

@@ -34,6 +34,7 @@ _FAULTS = {
     ),
     "wrong width": ", {field}: it takes {width}, but its count is {word}.",
     "bad value": ", {field}: {word} is not {value}.",
+    "lone CR": ": it has a carriage return inside. Lines must end in LF or CRLF, not in CR alone.",
     "bad key": ", {field}: {word} is not 11 characters and then 21 hexadecimal digits.",
 }
 _LONGEST_QUOTE = 40
@@ -90,6 +91,8 @@ class Layout:
             lines, columns = native.parse(text, kinds, self.drops_zeros)
         except ValueError as error:
             fault, lines, index, word = error.args
+            if b"\r" in text.split(b"\n", lines + 1)[lines].strip():
+                fault = "lone CR"
             field = self._fields[min(index, len(self._fields) - 1)]
             raise MalformedLineError(lines, field.explain(fault, word)) from None
         pairs = zip(self._fields, columns, strict=True)

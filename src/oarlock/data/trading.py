@@ -19,14 +19,12 @@ def from_every_rank(count: int) -> list[int]:
 def dealt(count: int, random: np.random.Generator) -> np.ndarray:
     """A random rank for each example, such that the ranks' shares differ by one at most."""
     before = sum(from_every_rank(count)[: get_rank()])
-    ranks: np.ndarray = np.arange(before, before + count) % get_world_size()
-    random.shuffle(ranks)
-    return ranks
+    return (random.permutation(count) + before) % get_world_size()
 
 
 def by_key(keys: np.ndarray) -> np.ndarray:
     """A rank for each example, which is the same for equal keys."""
-    return (keys % np.uint64(get_world_size())).astype(np.int64)
+    return np.asarray(keys % np.uint64(get_world_size()), np.int64)
 
 
 def trade(examples: Examples, destinations: np.ndarray) -> None:

@@ -77,7 +77,8 @@ static PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit_slots(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && (PyModule_AddIntMacro(module, MAX_COUNT) || PyModule_AddIntMacro(module, MAX_LINE)))
+    if (!module) return NULL;
+    if (PyModule_AddIntMacro(module, MAX_COUNT) || PyModule_AddIntMacro(module, MAX_LINE))
         Py_CLEAR(module);
     return module;
 }

@@ -57,7 +57,8 @@ static inline const char *read_unsigned(const char *at, const char *end, uint64_
     const char *stop = append_digits(at, end, number);
     if (stop - at <= SAFE_DIGITS) return stop > at ? stop : NULL;
     while (stop - at > SAFE_DIGITS + 1 && *at == '0') at++;
-    return stop - at == SAFE_DIGITS + 1 && memcmp(at, "18446744073709551615", 20) <= 0 ? stop : NULL;
+    bool fits = stop - at == SAFE_DIGITS + 1 && memcmp(at, "18446744073709551615", 20) <= 0;
+    return fits ? stop : NULL;
 }
 
 /* From -2^63 to 2^64 - 1, as its 64 bits. */

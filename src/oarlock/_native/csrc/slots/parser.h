@@ -16,7 +16,7 @@ typedef struct {
     enum { IDS = 'i', FLOATS = 'f', WORD = 'w' } kind;
     size_t width; /* the count that every line must have, or 0 for any */
     vector values;
-    vector lengths; /* if it has no width: a uint16_t for each example, in values or a word's bytes */
+    vector lengths; /* without a width: a uint16_t for each example, in values or a word's bytes */
 } column;
 
 typedef enum {
