@@ -142,9 +142,9 @@ def cut_outcome(stages, parts, folder):
 @pytest.mark.parametrize(
     ("size", "stages", "parts"),
     [
-        (2, 1, 2),
         (3, 1, 3),
         (3, 3, 1),
+        pytest.param(2, 1, 2, marks=pytest.mark.slow),
         pytest.param(4, 2, 2, marks=pytest.mark.slow),
         pytest.param(4, 1, 2, marks=pytest.mark.slow),
     ],

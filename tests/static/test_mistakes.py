@@ -33,6 +33,7 @@ MISTAKES = {
     "by keyword": lambda x, ids: optimizer.Adagrad(0.1, 1e-6, None, None, None, None, 0.5),
     r"A place is such as CPUPlace\(\)": lambda x, ids: fluid.Executor(fluid.CPUPlace),
     "A reader is a function": lambda x, ids: oarlock.batch(iter([1]), 2),
+    "lengths for each level": lambda x, ids: fluid.create_lod_tensor(floats(3), [2, 1], "cpu"),
     "keys are names": lambda x, ids: started().run(feed={x: floats(1, 3)}, fetch_list=[x]),
     "This program is empty": lambda x, ids: started().run(fluid.Program(), fetch_list=[x]),
     "5 rows, but the ids run from 0 to 5": lambda x, ids: started_run(

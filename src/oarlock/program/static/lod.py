@@ -80,6 +80,8 @@ class LoDTensor:
         return [np.diff(level).tolist() for level in self.levels]
 
     def set_recursive_sequence_lengths(self, recursive_sequence_lengths: Offsets) -> None:
+        if any(np.ndim(each) != 1 for each in recursive_sequence_lengths):
+            raise ArgumentError("Give a list of lengths for each level: [[2, 1]], and not [2, 1].")
         self.set_lod([[0, *itertools.accumulate(each)] for each in recursive_sequence_lengths])
 
     def has_valid_recursive_sequence_lengths(self) -> bool:
@@ -113,8 +115,8 @@ def create_lod_tensor(data: Any, recursive_seq_lens: Offsets, place: Place | str
     [[0, 2, 3]]
     """
     if isinstance(data, list):
-        if [[len(each) for each in data]] != [list(level) for level in recursive_seq_lens]:
-            raise ArgumentError(f"The lists do not have the lengths {recursive_seq_lens}.")
+        if (lengths := [[*map(len, data)]]) != [np.array(x).tolist() for x in recursive_seq_lens]:
+            raise ArgumentError(f"The lists have the lengths {lengths}, not {recursive_seq_lens}.")
         rows = np.array([step for each in data for step in each])
         data = rows[:, None] if rows.ndim == 1 else rows
     tensor = LoDTensor()
