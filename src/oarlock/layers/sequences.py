@@ -34,7 +34,7 @@ def _as_sequences(rows_and_lod: Sequence[Variable]) -> Variable:
 
 
 def checked(lod: Sequences, x: Tensor) -> Sequences:
-    if lod.rows != len(x):
+    if lod.rows != x.shape[0]:
         raise ArgumentError(
             f"Its sequences have {lod.rows} steps, but its input has {len(x)} rows."
         )
@@ -43,9 +43,7 @@ def checked(lod: Sequences, x: Tensor) -> Sequences:
 
 @kernel
 def _sequence_pool(input: Tensor, lod: Sequences, pool_type: str, pad_value: float) -> Tensor:
-    if (
-        checked(lod, input).rows == lod.count and lod.sizes.all()
-    ):  # as a click log's slots mostly are
+    if checked(lod, input).has_one_row_each:  # as a click log's slots mostly do
         return input
     rows, lengths = input.reshape(len(input), input.shape[1:].numel()), lod.lengths
     if not lod.rows:

@@ -87,6 +87,11 @@ def unchecked_grad(
     return run(tuple(targets), *given, allow_unreachable=True, accumulate_grad=False)
 
 
+def uncoalesced_rows(sparse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Their numbers and values, with repeats. The public way sorts them first."""
+    return sparse._indices()[0], sparse._values()
+
+
 def is_profiling() -> bool:
     return torch.autograd._profiler_enabled()
 

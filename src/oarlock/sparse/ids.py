@@ -77,7 +77,8 @@ def distinct(ids: Tensor) -> tuple[Tensor, Tensor]:
 
 def add_rows(target: Tensor, positions: Tensor, source: Tensor, scale: float = 1.0) -> Tensor:
     """`index_add_`, which for narrow rows on a CPU takes several times as long."""
-    if not (target.is_cpu and target.dtype is source.dtype is torch.float32 and target.dim() == 2):
+    has_plain_rows = target.is_cpu and target.stride()[1:] == (1,)
+    if not (has_plain_rows and target.dtype is source.dtype is torch.float32):
         return target.index_add_(0, positions.to(target.device), source.to(target), alpha=scale)
     terms = source.detach() if source.stride(1) == 1 else source.detach().contiguous()
     native.add_rows(target.detach().numpy(), positions.contiguous().numpy(), terms.numpy(), scale)

@@ -35,6 +35,7 @@ class Feeds:
             if (lod := read.get(lod_key(x.name)))
             and not lod.users.keys().isdisjoint(selection.nodes)
         }
+        self._keys = [(x.name, lod_key(x.name), x.ndim == 1) for x in self.variables]
         self._counted = next((each for each in self.variables if is_batched(each)), None)
 
     def inputs(self, feed: Mapping[str, Any], device: torch.device) -> Inputs:
@@ -59,14 +60,17 @@ class Feeds:
     def of_batch(self, batch: Mapping[str, Any], device: torch.device) -> Inputs:
         """`inputs` without its checks, for a dataset whose first batch has passed them."""
         inputs: Inputs = {DEVICE: device, ROWS: 1}
-        for variable in self.variables:
-            value, lod = batch[name := variable.name], None
+        lods: dict[int, Sequences] = {}  # slots with one value for each example share theirs
+        for name, key, is_flat in self._keys:
+            value, lod = batch[name], None
             if isinstance(value, LoDTensor):
-                lod, value = Sequences(value.levels, device), value.whole()
-                value = value[:, 0] if variable.ndim == 1 else value
-            inputs[name], inputs[lod_key(name)] = value.to(device), lod
-            if variable is self._counted:
-                inputs[ROWS] = lod.count if lod else len(value)
+                if (lod := lods.get(id((levels := value.levels)[0]))) is None:
+                    lod = lods[id(levels[0])] = Sequences(levels, device)
+                value = value.whole()[:, 0] if is_flat else value.whole()
+            inputs[name], inputs[key] = value if device.type == "cpu" else value.to(device), lod
+        if self._counted is not None:
+            lod = inputs[lod_key(name := self._counted.name)]
+            inputs[ROWS] = lod.count if lod else len(inputs[name])
         return inputs
 
     def _sequences(self, variable: Variable, value: Any, device: torch.device) -> Sequences | None:

@@ -11,7 +11,8 @@ from torch.optim.adagrad import adagrad as torchs_adagrad
 from torch.optim.adam import adam as torchs_adam
 from torch.optim.sgd import sgd as torchs_sgd
 
-from oarlock.program._torch import without_autograd
+from oarlock.program._torch import uncoalesced_rows, without_autograd
+from oarlock.sparse.ids import add_rows
 
 Tensors = list[Tensor]
 #: After so many steps PyTorch corrects no bias. Paddle's state has the corrections themselves.
@@ -59,7 +60,15 @@ def _steps(parameters: Tensors) -> Tensors:
 def sgd(parameters: Tensors, gradients: Tensors, rate: float, l2: float) -> None:
     if l2:
         torch._foreach_mul_(parameters, 1 - rate * l2)
-    torch._foreach_add_(parameters, gradients, alpha=-rate)
+    dense: tuple[Tensors, Tensors] = [], []
+    for parameter, gradient in zip(parameters, gradients, strict=True):
+        if gradient.is_sparse and gradient.sparse_dim() == 1:
+            add_rows(parameter, *uncoalesced_rows(gradient), -rate)
+        else:
+            dense[0].append(parameter)
+            dense[1].append(gradient)
+    if dense[0]:
+        torch._foreach_add_(*dense, alpha=-rate)
 
 
 def momentum(

@@ -36,6 +36,10 @@ class Sequences:
         return self._offsets[1:] - self._offsets[:-1]
 
     @functools.cached_property
+    def has_one_row_each(self) -> bool:
+        return self.rows == self.count and bool(self.sizes.all())
+
+    @functools.cached_property
     def starts(self) -> Tensor:
         return torch.from_numpy(self._offsets[:-1]).to(self.device)
 

@@ -1,0 +1,33 @@
+"""`train_from_dataset` on Criteo-shaped lines in memory, against Paddle 2.6.2 on 1 or 2 threads."""
+
+import sys
+import tempfile
+from functools import partial
+
+import click_logs
+from harness import HERE, HUGE_PAGES, Job, compare, take_turns
+from static_programs import PADDLE
+
+LINES = 51_200
+LAYERS = {"embedding": "1,000,001 rows", "sparse_embedding": "any id"}
+
+
+def results():
+    worker = HERE / "click_training_worker.py"
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Job([[sys.executable, worker, "oarlock"]], 1, HUGE_PAGES) as ours,
+        # Paddle aborts if a process changes its number of threads.
+        Job([[PADDLE, worker, "paddle"]], 1, HUGE_PAGES) as on_one,
+        Job([[PADDLE, worker, "paddle"]], 1, HUGE_PAGES) as on_two,
+    ):
+        files = click_logs.write(folder, LINES)
+        turns = {each: partial(ours.time, 1, each, 2, *files) for each in LAYERS}
+        turns |= {
+            threads: partial(job.time, 1, "embedding", threads, *files)
+            for threads, job in ((1, on_one), (2, on_two))
+        }
+        times = take_turns(turns, 11)
+        for layer, rows in LAYERS.items():
+            work = f"{LINES:,} examples, {rows}"
+            yield compare(work, times[layer], "Paddle 2.6.2", [times[1], times[2]], 1.5)
