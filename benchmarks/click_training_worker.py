@@ -1,6 +1,7 @@
 """Either side of click_training.py: the first argument names the framework."""
 
 import importlib
+import os
 import sys
 
 import click_logs
@@ -31,6 +32,7 @@ def build(layer):
 
 
 def make_pass(layer, threads, *files):
+    os.chdir(os.path.dirname(files[0]))  # Paddle leaves a file behind for each program
     main, startup, scope = static.Program(), static.Program(), static.Scope()
     with static.program_guard(main, startup):
         use_var = build(layer)

@@ -174,7 +174,10 @@ def test_every_public_name_is_listed_and_documented(name):
     "name",
     [
         "oarlock",
-        *(f"oarlock.{x}" for x in ("framework", "distributed", "cluster", "static", "fluid")),
+        *(
+            f"oarlock.{x}"
+            for x in ("framework", "distributed", "distributed.fleet", "cluster", "static", "fluid")
+        ),
     ],
 )
 def test_every_name_is_compared_with_paddles(name):
