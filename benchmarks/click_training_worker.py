@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from pathlib import Path
 
 import click_logs
 from worker import serve
@@ -32,7 +33,7 @@ def build(layer):
 
 
 def make_pass(layer, threads, *files):
-    os.chdir(os.path.dirname(files[0]))  # Paddle leaves a file behind for each program
+    os.chdir(Path(files[0]).parent)  # Paddle leaves a file behind for each program
     main, startup, scope = static.Program(), static.Program(), static.Scope()
     with static.program_guard(main, startup):
         use_var = build(layer)
