@@ -75,6 +75,28 @@ def test_an_export_is_what_from_pretrained_loads(ranks, hugging_face, tmp_path, 
     assert model.lm_head.weight is model.get_input_embeddings().weight
 
 
+def test_export_brings_the_tokenizer_unless_the_folder_has_one(tmp_path):
+    dist.save_state_dict({"model": {"w": torch.ones(1)}}, tmp_path / "run")
+    (base := tmp_path / "base").mkdir()
+    for name in ("config.json", "generation_config.json", "tokenizer.json", "modeling.py"):
+        (base / name).write_text("{}")
+
+    def exported(output, config):
+        assert command("export", tmp_path / "run", output, "--config", config).exit_code == 0
+        return {each.stem for each in output.iterdir()} - {"config", "model"}
+
+    assert exported(tmp_path / "new", base) == {"generation_config", "tokenizer"}
+    assert exported(tmp_path / "bare", base / "config.json") == set()
+    (own := tmp_path / "own").mkdir()
+    (own / "vocab.txt").touch()
+    assert exported(own, base) == {"generation_config", "vocab"}
+
+
+def test_a_models_name_in_place_of_a_folder_is_explained():
+    with pytest.raises(FileNotFoundError, match=r'snapshot_download\("someone/model"\)'):
+        dist.load_state_dict({}, "someone/model")
+
+
 def test_export_does_not_guess_between_models(tmp_path):
     state = {"model": {"w": torch.ones(1)}, "loss": torch.nn.MSELoss()}
     dist.save_state_dict(state, tmp_path)

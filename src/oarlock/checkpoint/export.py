@@ -13,7 +13,8 @@ import torch
 
 from oarlock.base import durable
 from oarlock.base.dtypes import dtype_name
-from oarlock.base.errors import ArgumentError, CheckpointError, UnavailableError, unknown_name
+from oarlock.base.errors import ArgumentError, CheckpointError, unknown_name
+from oarlock.checkpoint.base_model import CONFIG, BaseModel
 from oarlock.checkpoint.manifest import TensorEntry, key_of
 from oarlock.checkpoint.sources.hugging_face import INDEX, WEIGHTS
 from oarlock.checkpoint.sources.source import Source
@@ -36,20 +37,19 @@ def export(
     earlier = [each for each in output.glob("model*") if _WEIGHT_FILE.fullmatch(each.name)]
     if earlier and not overwrite:
         raise ArgumentError(f"{earlier[0]} exists. Pass --overwrite to replace it.")
-    config = None if config_of is None else _read_config(config_of)
+    base = None if config_of is None else BaseModel.find(config_of)
     slots = {name: _slot(source, *each, dtype) for name, each in tensors.items()}
     files = _files(slots, shard_bytes)
-    texts = {}
+    texts = {} if base is None else base.companions_missing_from(output)
     if len(files) > 1:
         weight_map = {name: file for file, names in files.items() for name in names}
         size = sum(each.nbytes for each in slots.values())
-        texts[INDEX] = {"metadata": {"total_size": size}, "weight_map": weight_map}
-    if config is not None:
-        texts["config.json"] = _with_dtype(config, slots)
+        texts[INDEX] = _json({"metadata": {"total_size": size}, "weight_map": weight_map})
+    if base is not None:
+        texts[CONFIG] = _json(_with_dtype(base.config, slots))
     with contextlib.ExitStack() as drafts:
         for name, content in texts.items():  # entered first, so that they appear last
-            text = json.dumps(content, indent=2) + "\n"
-            drafts.enter_context(durable.replacing(output / name)).write(text.encode())
+            drafts.enter_context(durable.replacing(output / name)).write(content)
         for file, names in files.items():
             layout = TensorFile({name: slots[name] for name in names})
             writer = TensorWriter(drafts.enter_context(durable.replacing(output / file)), layout)
@@ -114,25 +114,8 @@ def _files(slots: dict[str, Slot], shard_bytes: int) -> dict[str, list[str]]:
     }
 
 
-def _read_config(model: str) -> dict[str, Any]:
-    path = Path(model) / "config.json" if Path(model).is_dir() else Path(model)
-    try:
-        config = json.loads((path if Path(model).exists() else _download(model)).read_bytes())
-    except (OSError, ValueError) as error:
-        raise ArgumentError(f"Cannot read the config.json of {model}: {error}") from None
-    if not isinstance(config, dict):
-        raise ArgumentError(f"The config.json of {model} is not a JSON object.")
-    return config
-
-
-def _download(model: str) -> Path:
-    try:
-        from transformers.utils.hub import cached_file
-    except ImportError:
-        raise UnavailableError(
-            f"There is no file or folder {model}, and finding a model by name needs transformers."
-        ) from None
-    return Path(str(cached_file(model, "config.json")))
+def _json(content: object) -> bytes:
+    return (json.dumps(content, indent=2) + "\n").encode()
 
 
 def _with_dtype(config: dict[str, Any], slots: dict[str, Slot]) -> dict[str, Any]:

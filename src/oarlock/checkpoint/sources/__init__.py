@@ -12,7 +12,7 @@ from oarlock.checkpoint.sources.source import Source
 
 def open_source(path: Path, paddle_id: int | None = None) -> Source:
     if not path.exists():
-        raise MissingCheckpointError(f"There is no {path}.")
+        raise MissingCheckpointError(f"There is no {path}.{_hub_hint(path)}")
     if not path.is_dir():
         if path.suffix != ".safetensors":
             raise CheckpointError(
@@ -33,6 +33,13 @@ def open_source(path: Path, paddle_id: int | None = None) -> Source:
     if files := [name for name in foreign if name.endswith(".safetensors") or name == INDEX]:
         return HuggingFaceSource(path, files)
     raise MissingCheckpointError(f"{path} holds no checkpoint{_hint(path, names)}.")
+
+
+def _hub_hint(path: Path) -> str:
+    if path.parent.exists() or path.absolute().parent.parent != Path.cwd():
+        return ""
+    name = f"{path.parent.name}/{path.name}"
+    return f' If that names a Hugging Face model, pass huggingface_hub.snapshot_download("{name}").'
 
 
 def _hint(folder: Path, names: list[str]) -> str:

@@ -1,0 +1,70 @@
+"""What a Hugging Face model has beside its weights, for an export to take along."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from oarlock.base.errors import ArgumentError, UnavailableError
+
+CONFIG = "config.json"
+#: Each group is copied whole or not at all: the files of two tokenizers would not fit together.
+_COMPANIONS = (
+    ("generation_config.json",),
+    ("preprocessor_config.json", "processor_config.json"),
+    (
+        "added_tokens.json",
+        "chat_template.jinja",
+        "merges.txt",
+        "sentencepiece.bpe.model",
+        "special_tokens_map.json",
+        "spiece.model",
+        "spm.model",
+        "tokenizer.json",
+        "tokenizer.model",
+        "tokenizer_config.json",
+        "vocab.json",
+        "vocab.txt",
+    ),
+)
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    config: dict[str, Any]
+    #: None if only a config file was named, whose neighbours may be anything.
+    folder: Path | None
+
+    @classmethod
+    def find(cls, model: str) -> "BaseModel":
+        """From a folder, a config file or a Hugging Face name."""
+        try:
+            path = Path(model) if Path(model).exists() else _download(model)
+            folder = path if path.is_dir() else None
+            config = json.loads((folder / CONFIG if folder else path).read_bytes())
+        except (OSError, ValueError) as error:
+            raise ArgumentError(f"Cannot read the {CONFIG} of {model}: {error}") from None
+        if not isinstance(config, dict):
+            raise ArgumentError(f"The {CONFIG} of {model} is not a JSON object.")
+        return cls(config, folder)
+
+    def companions_missing_from(self, output: Path) -> dict[str, bytes]:
+        """The files of the tokenizer, the processor and generation, unless `output` has its own."""
+        return {
+            name: (self.folder / name).read_bytes()
+            for group in _COMPANIONS
+            if self.folder and not any((output / name).exists() for name in group)
+            for name in group
+            if (self.folder / name).is_file()
+        }
+
+
+def _download(model: str) -> Path:
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError:
+        raise UnavailableError(
+            f"There is no file or folder {model}, and finding a model by name needs transformers."
+        ) from None
+    names = [CONFIG, *(name for group in _COMPANIONS for name in group)]
+    return Path(snapshot_download(model, allow_patterns=names))
