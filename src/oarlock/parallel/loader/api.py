@@ -267,5 +267,6 @@ def shard_dataloader(
         )
     if meshes is None and (input_keys is not None or shard_dims is not None):
         raise ArgumentError("input_keys and shard_dims need meshes.")
+    world.init_parallel_env()
     share = PlainShare() if meshes is None else MeshShare(meshes, input_keys, shard_dims)
     return ShardedLoader(dataloader, share, is_dataset_splitted)
