@@ -60,7 +60,8 @@ def channel_gradients(
     gradient: Tensor, input: Tensor, mean: Tensor, variance: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
     """Those of `normalize`'s weight and bias."""
-    saved = (mean, variance, mean, variance)
+    # A CPU's kernel reads the first pair, and a GPU's the second.
+    saved = (mean, variance, mean, (variance + eps).rsqrt_())
     ones, wanted = torch.ones_like(mean), [False, True, True]
     return aten.native_batch_norm_backward(gradient, input, ones, *saved, False, eps, wanted)[1:]  # type: ignore[no-any-return]
 
