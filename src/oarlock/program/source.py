@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from oarlock.program import _torch, turns
+from oarlock.program import _torch, gpu_attention, turns
 from oarlock.program._torch import OpOverload
 from oarlock.program.program import Program, When, is_item, name_of, nodes_in, when_of
 
@@ -30,6 +30,7 @@ _BINDINGS = BINDINGS_WITH_OUT | {
     aten.mm.default: torch.mm,
     aten.bmm.default: torch.bmm,
     aten.addmm.default: torch.addmm,
+    **gpu_attention.RESTRIDING,
 }
 
 
