@@ -1,5 +1,7 @@
 """Seeds."""
 
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import SupportsIndex
 
 import torch
@@ -31,3 +33,19 @@ class Generator(torch.Generator):
 
     def random(self) -> int:
         return int(torch.randint(2**63 - 1, (), generator=self, device=self.device))
+
+
+def default_generator_of(device: torch.device) -> torch.Generator:
+    is_gpu = device.type == "cuda"
+    return torch.cuda.default_generators[device.index] if is_gpu else torch.default_generator
+
+
+def seed_only(devices: Iterable[torch.device], seed: int) -> None:
+    """The CPU's generator and theirs. `torch.manual_seed` would reach every GPU."""
+    for generator in {torch.default_generator, *map(default_generator_of, devices)}:
+        generator.manual_seed(seed)
+
+
+def forked(devices: Iterable[torch.device], enabled: bool = True) -> AbstractContextManager[None]:
+    """After the `with`, the CPU's generator and theirs are as they were."""
+    return torch.random.fork_rng([each for each in devices if each.type == "cuda"], enabled)

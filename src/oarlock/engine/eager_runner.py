@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from oarlock.base.errors import ArgumentError, PlanError
+from oarlock.base.random import forked
 from oarlock.base.sizes import format_size
 from oarlock.comm import world
 from oarlock.engine.call import Call, Task
@@ -20,7 +21,7 @@ from oarlock.engine.planning import memory_limit
 from oarlock.engine.runner import BatchCheck, Runner, holding_copies
 from oarlock.engine.state import ModelState, copy_with
 from oarlock.engine.update import traits_of
-from oarlock.engine.verify import WithoutRandomness
+from oarlock.engine.verify import WithoutRandomness, unfused_attention
 from oarlock.parallel.clip import clip_grad_norm_
 from oarlock.parallel.data_parallel import DataParallel
 from oarlock.parallel.zero.api import group_sharded_parallel
@@ -67,8 +68,7 @@ class EagerRunner(Runner):
         batch = [whole_value(each.detach()).to(task.device) for each in call.tensors]
         share = Share(batch)
         args, kwargs, _ = call.arguments([share.of(each) for each in batch])
-        generators = torch.random.fork_rng([task.device] * (task.device.type == "cuda"))
-        with generators, torch.set_grad_enabled(call.mode == "train"):
+        with forked([task.device]), torch.set_grad_enabled(call.mode == "train"):
             reseed(seed, world.get_rank(), task.device)
             with task.autocast():
                 with share.counting_globally():
@@ -104,7 +104,7 @@ class EagerRunner(Runner):
         buffers = [(each, each.clone()) for root in self._task.modules for each in root.buffers()]
         self.drop_gradients()
         try:
-            with WithoutRandomness():
+            with WithoutRandomness(), unfused_attention(self._task.device):
                 returned = self.run(call, loss_weight)
             return returned, {k: x.grad.clone() for k, x in trained.items() if x.grad is not None}
         finally:

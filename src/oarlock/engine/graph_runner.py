@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from oarlock.base.random import forked
 from oarlock.comm import world
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.engine import layouts
@@ -171,7 +172,7 @@ class GraphRunner(Runner):
             self._buffers_for, self._buffers = executable, self._buffers_of(executable)
         inputs |= self._buffers
         executable.has_run = True
-        generators = torch.random.fork_rng([device] * (device.type == "cuda"), enabled=is_random)
+        generators = forked([device], enabled=is_random)
         with generators, torch.autocast(device.type, enabled=False), _torch.without_autograd():
             if executable.pipeline is None:
                 return function(inputs)

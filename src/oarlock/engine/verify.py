@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from oarlock.base.errors import VerificationError
+from oarlock.base.random import forked, seed_only
 from oarlock.engine.call import Call, Task
 from oarlock.engine.runner import Runner
 from oarlock.engine.state import ModelState
@@ -39,14 +41,25 @@ class WithoutRandomness(_torch.TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **(kwargs or {}))
         if func is aten.native_dropout.default:
-            return args[0] / (1 - args[1]) if args[2] else args[0].clone(), torch.ones_like(
-                args[0], dtype=torch.bool
-            )
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(0)
+            values, chance, trains = args
+            kept = values / (1 - chance) if trains else values.clone()
+            return kept, torch.ones_like(values, dtype=torch.bool)
+        with forked(devices := _devices_of(args, kwargs or {})):
+            seed_only(devices, 0)
             result = func(*args, **(kwargs or {}))
         constant = _CONSTANT_DRAWS.get(func.__name__.partition(".")[0].split("_")[0])
         return result if constant is None else result.fill_(constant)
+
+
+def _devices_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.device]:
+    """Where an operator may draw, with a GPU's number filled in."""
+    asked = torch.empty(0, device=kwargs.get("device"))
+    return [*{each.device for each in (asked, *args) if isinstance(each, Tensor)}]
+
+
+def unfused_attention(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """A GPU's kernels drop out within themselves, where `WithoutRandomness` cannot reach."""
+    return sdpa_kernel(SDPBackend.MATH) if device.type == "cuda" else contextlib.nullcontext()
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,7 +81,7 @@ class Verification:
 def verify(
     task: Task, runner: Runner, state: ModelState, call: Call, loss_weight: float
 ) -> Verification:
-    with torch.random.fork_rng([task.device] * (task.device.type == "cuda")):
+    with forked([task.device]):
         returned, gradients = runner.rehearse(call, loss_weight)
         tensors = state.tensors()
         trained = state.trained(tensors) if call.mode == "train" else ()
@@ -102,8 +115,9 @@ def _unsharded(
         stack.enter_context(WithoutRandomness())
         stack.enter_context(annotations_go_to(lambda tensor, _: tensor))
         stack.enter_context(torch.set_grad_enabled(bool(wanted)))
-        if task.device.type == "cuda":  # whose dropout is an operator of its own
-            stack.enter_context(torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH))
+        stack.enter_context(unfused_attention(task.device))
+        # A GPU's backward would run in a thread that has not been told where annotations go.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         loss, returned = task.run(call, batch)
         if loss is None or not wanted:
             return returned, {}

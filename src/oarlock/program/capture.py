@@ -85,6 +85,8 @@ def _record(
         torch.random.fork_rng([]),
         torch.inference_mode(False),
         _torch.portable_operators(),
+        # Or a GPU's backward would run in a thread of its own, without this one's context.
+        torch.autograd.set_multithreading_enabled(False),
         contextlib.ExitStack() as stack,
     ):
         torch.default_generator.manual_seed(0)

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from oarlock.base.random import seed_only
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
 from oarlock.spmd.placement import Split
@@ -124,9 +125,7 @@ def take(whole: Tensor, split: Split, peer: int) -> Tensor:
 
 def reseed(seed: int, salt: int, device: torch.device) -> None:
     """The next random operator then gives the same values on all ranks that have this salt."""
-    is_cuda = device.type == "cuda"
-    generator = torch.cuda.default_generators[device.index] if is_cuda else torch.default_generator
-    generator.manual_seed(hash((seed, salt)) % 2**63)
+    seed_only([device], hash((seed, salt)) % 2**63)
 
 
 def _pieces_by_peer(wholes: Sequence[Tensor], splits: Sequence[Split]) -> list[tuple[Tensor, ...]]:

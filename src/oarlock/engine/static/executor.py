@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oarlock.base.environment import ParallelEnv
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError
 from oarlock.base.places import Place, to_device
+from oarlock.base.random import forked, seed_only
 from oarlock.data.batches import Batch
 from oarlock.data.dataset import Dataset
 from oarlock.engine.fleet.programs import take_role
@@ -48,11 +50,11 @@ class Scalar(np.ndarray):
 
 
 class Executor:
-    """Runs programs on one place: by default the GPU, if there is one."""
+    """Runs programs on one place: by default this rank's GPU, if there is one."""
 
     def __init__(self, place: Place | str | None = None) -> None:
         self.place = place
-        device = to_device(place or ("cuda" if torch.cuda.is_available() else "cpu"))
+        device = to_device(place or (ParallelEnv().device if torch.cuda.is_available() else "cpu"))
         self._device = torch.empty(0, device=device).device  # which has its number
         self._prepared: dict[Any, tuple[Selection, Runner]] = {}
         self._generators = weakref.WeakKeyDictionary[StaticProgram, torch.Generator]()
@@ -83,7 +85,7 @@ class Executor:
             if getattr(selection.block.variables.get(name), "persistable", False):
                 source.set_state_dict({name: feed[name]}, scope)
         if source.random_seed:
-            runner = self._seeded(source)(runner)
+            runner = self._seeded(source, self._places_of(given))(runner)
         if not torch.is_grad_enabled():  # the program decides what is differentiated
             runner = torch.inference_mode(False)(runner)
         results, updates = runner({} if feed is None else feed, scope)
@@ -130,7 +132,8 @@ class Executor:
 
         threads, has_replicas = thread or dataset.thread_num, isinstance(runner, Replicas)
         work = Pass(selection, dataset, scope, self._device, threads, progress, run, has_replicas)
-        seeded = self._seeded(source) if source.random_seed else contextlib.nullcontext()
+        places = self._places_of(given)
+        seeded = self._seeded(source, places) if source.random_seed else contextlib.nullcontext()
         with seeded, torch.inference_mode(False):
             run_pass(trainer, work)
 
@@ -160,16 +163,16 @@ class Executor:
         if self._is_closed:
             raise UsageError("This executor has been closed.")
         given = NOW.main if given is None else given
-        return given, given.program if isinstance(given, CompiledProgram) else checked_program(
-            given
-        )
+        source = given.program if isinstance(given, CompiledProgram) else checked_program(given)
+        return given, source
+
+    def _places_of(self, given: StaticProgram | CompiledProgram) -> list[torch.device]:
+        return given.devices(self._device) if isinstance(given, CompiledProgram) else [self._device]
 
     def _prepare(self, program: StaticProgram, key: Any) -> tuple[Selection, Runner]:
         given, _, fetches, trains = key
         selection = Selection.of(program, [name for name in fetches if name], trains)
-        places = (
-            given.devices(self._device) if isinstance(given, CompiledProgram) else [self._device]
-        )
+        places = self._places_of(given)
         cuts = Cuts.of(selection, len(places))
         is_replicated = len(places) > 1 or getattr(given, "is_data_parallel", False)
         if (cuts or is_replicated) and any(x.meta.get("key") == SCOPE for x in selection.nodes):
@@ -191,12 +194,12 @@ class Executor:
         return self._prepared.setdefault(key, (selection, runner))
 
     @contextlib.contextmanager
-    def _seeded(self, program: StaticProgram) -> Iterator[None]:
+    def _seeded(self, program: StaticProgram, places: Sequence[torch.device]) -> Iterator[None]:
         """A startup program draws the same again. Any other goes on in each run."""
         if program not in self._generators or program.is_startup:
             self._generators[program] = torch.Generator().manual_seed(program.random_seed)
-        with torch.random.fork_rng([self._device] * (self._device.type == "cuda")):
-            torch.manual_seed(int(torch.randint(2**62, (), generator=self._generators[program])))
+        with forked(places):
+            seed_only(places, int(torch.randint(2**62, (), generator=self._generators[program])))
             yield
 
 

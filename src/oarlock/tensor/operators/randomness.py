@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from oarlock.base.random import forked, seed_only
 from oarlock.comm import world
 from oarlock.tensor import _torch, dtensors
 from oarlock.tensor.mesh import coordinates_of
@@ -43,13 +44,8 @@ def _random(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         shard = [
             i for i, each in zip(place, layout.placements, strict=True) if not each.is_replicate()
         ]
-        with torch.random.fork_rng([local.device] if local.is_cuda else []):
-            own = (
-                torch.cuda.default_generators[local.get_device()]
-                if local.is_cuda
-                else torch.default_generator
-            )
-            own.manual_seed(hash((int(seed), *shard)) % 2**63)
+        with forked([local.device]):
+            seed_only([local.device], hash((int(seed), *shard)) % 2**63)
             local = operator(local, *args[1:], **kwargs)
     if not fills:
         return dtensors.wrap(local.contiguous(), layout, tensor.shape)
