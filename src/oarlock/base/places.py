@@ -39,7 +39,7 @@ class CUDAPlace(Place):
 
 
 class CUDAPinnedPlace(Place):
-    """Page-locked host memory, which copies to and from a GPU faster."""
+    """The host's memory, on a machine with a GPU. To lock a tensor's pages, call `pin_memory`."""
 
     def __init__(self) -> None:
         _present_device("cuda", 0)

@@ -1,7 +1,7 @@
 """Places, flags, seeds and eager-mode helpers, as in `paddle.framework`."""
 
 from oarlock.base.dtypes import get_default_dtype, set_default_dtype
-from oarlock.base.eager import grad, no_grad, to_variable
+from oarlock.base.eager import grad, no_grad
 from oarlock.base.flag_effects import apply_flags
 from oarlock.base.flags import get_flags, set_flags
 from oarlock.base.places import (
@@ -25,7 +25,7 @@ from oarlock.program.static.building import (
     switch_main_program,
     switch_startup_program,
 )
-from oarlock.program.static.modes import disable_static, enable_static
+from oarlock.program.static.modes import disable_static, enable_static, to_variable
 from oarlock.program.static.program import StaticProgram as Program
 from oarlock.program.static.variable import Parameter
 

@@ -12,7 +12,7 @@ from oarlock.base.eager import to_variable
 from oarlock.program.program import TensorType
 from oarlock.program.static import names, state
 from oarlock.program.static.building import device, require_static
-from oarlock.program.static.record import Value, apply, kernel, op, overwrite, record
+from oarlock.program.static.record import Value, apply, constant, kernel, op, overwrite, record
 from oarlock.program.static.variable import FREE, Variable
 
 __all__ = [
@@ -250,13 +250,11 @@ def Print(  # noqa: N802
     The `print_` settings have no effect, and no gradient is printed: fetch `<name>@GRAD`.
     """
     label = " ".join(filter(None, [message, input.name]))
-    settings = {
-        "label": label,
-        "summarize": summarize,
-        "first_n": first_n,
-        "count": torch.zeros(()),
-    }
+    settings = {"label": label, "summarize": summarize, "first_n": first_n}
     if isinstance(input, Tensor):
-        return _print(input, **settings)
+        return _print(input, count=torch.zeros(()), **settings)
+    # On the executor's GPU it would be a new copy in each run, and never count.
+    on_cpu = {"value": torch.zeros(()), "device": "cpu"}
+    settings["count"] = record(constant, (), on_cpu, TensorType.of(torch.zeros(())))
     result = record(_print, (), {"input": input, **settings}, state.type_of(input), effect=True)
     return state.with_lod_of(input, result)

@@ -1,6 +1,6 @@
 """PyTorch's eager mode, with the layers of `paddle.fluid.dygraph`."""
 
-from oarlock.base.eager import grad, no_grad, to_variable
+from oarlock.base.eager import grad, no_grad
 from oarlock.fluid._left_out import explaining as _explaining
 from oarlock.fluid.dygraph import base, nn
 from oarlock.layers.eager.layer import Layer, load_dygraph, save_dygraph
@@ -28,7 +28,7 @@ from oarlock.layers.eager.nn import (
 from oarlock.program.static.building import in_dynamic_mode as enabled
 from oarlock.program.static.modes import disable_static as enable_dygraph
 from oarlock.program.static.modes import enable_static as disable_dygraph
-from oarlock.program.static.modes import guard
+from oarlock.program.static.modes import guard, to_variable
 
 __all__ = [
     "BatchNorm",

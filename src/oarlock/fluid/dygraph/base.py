@@ -1,10 +1,10 @@
 """`paddle.fluid.dygraph.base`."""
 
-from oarlock.base.eager import grad, no_grad, to_variable
+from oarlock.base.eager import grad, no_grad
 from oarlock.program.static.building import in_dynamic_mode as enabled
 from oarlock.program.static.modes import disable_static as enable_dygraph
 from oarlock.program.static.modes import enable_static as disable_dygraph
-from oarlock.program.static.modes import guard
+from oarlock.program.static.modes import guard, to_variable
 
 __all__ = [
     "disable_dygraph",

@@ -2,7 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
+from torch import Tensor
+
+from oarlock.base import eager
+from oarlock.base.dtypes import DTypeLike
 from oarlock.base.places import Place, to_device
 from oarlock.program.static.building import NOW
 from oarlock.program.static.modules import follow_modules
@@ -33,3 +38,20 @@ def guard(place: Place | str | None = None) -> Iterator[None]:
     finally:
         NOW.device = device
         enable_static() if was_static else disable_static()
+
+
+def to_variable(
+    value: Any,
+    name: str | None = None,
+    zero_copy: bool | None = None,
+    dtype: DTypeLike | None = None,
+) -> Tensor:
+    """Makes a tensor of an array, a list or a number, on the place of eager mode.
+
+    A tensor stays where it is. An array is copied unless `zero_copy` is true and that place is the
+    CPU. `name` is unused: PyTorch's tensors have none.
+    """
+    tensor = eager.to_variable(value, name, zero_copy, dtype)
+    return (
+        tensor if isinstance(value, Tensor) or NOW.device.type == "cpu" else tensor.to(NOW.device)
+    )
