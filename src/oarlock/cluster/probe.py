@@ -54,9 +54,12 @@ _measured: dict[tuple[object, ...], Measurement] = {}
 
 def memory_of(device: torch.device) -> int:
     """A rank's share of its device's bytes."""
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    return psutil.virtual_memory().total // environment.local_size(world.get_world_size())
+    ranks = environment.local_size(world.get_world_size())
+    if device.type != "cuda":
+        return psutil.virtual_memory().total // ranks
+    # Under NCCL each rank has a GPU to itself, though a scheduler may hide the others from it.
+    sharing = 1 if world.get_backend() == "NCCL" else math.ceil(ranks / torch.cuda.device_count())
+    return int(torch.cuda.get_device_properties(device).total_memory) // sharing
 
 
 def name_of(device: torch.device) -> str:

@@ -307,8 +307,10 @@ class C10dTransport(Transport):
         if sync:
             task.wait()
             return DONE
-        if tensor.is_cuda:
+        if self.uses_nccl(tensor):
             return task
+        if tensor.is_cuda:  # another thread will copy into it, on a stream of its own
+            torch.cuda.current_stream(tensor.device).synchronize()
         # Gloo cancels a transfer that is dropped, and completes none until it is waited for.
         return self._transfer_lanes[route].submit(task.synchronize)
 

@@ -184,13 +184,13 @@ class CheckedTransport(Transport):
     ) -> Task:
         self._check_usable()
         entry = ledger.begin(call, call_site())
-        is_on_gpu = tensor is not None and self._inner.uses_nccl(tensor)
+        gpu = tensor.device if tensor is not None and self._inner.uses_nccl(tensor) else None
         task = self._guarded(ledger, entry, start)
 
         def finish(wait: Callable[[], object]) -> None:
             self._guarded(ledger, entry, wait)
-            if is_on_gpu:  # the host has not waited, but only told the stream to
-                entry.is_done = torch.cuda.current_stream().record_event().query
+            if gpu is not None:  # the host has not waited, but only told the stream to
+                entry.is_done = torch.cuda.current_stream(gpu).record_event().query
             else:
                 entry.finish()
 
