@@ -108,7 +108,7 @@ def cuda_places(device_ids: Iterable[int] | None = None) -> list[Place]:
 
 
 def cuda_pinned_places(device_count: int | None = None) -> list[Place]:
-    """As many as `cpu_places`."""
+    """A list of `CUDAPinnedPlace`s, as long as that of `cpu_places`."""
     return [CUDAPinnedPlace() for _ in cpu_places(device_count)]
 
 

@@ -32,6 +32,7 @@ class Generator(torch.Generator):
         pass
 
     def random(self) -> int:
+        """Draws an integer of up to 63 bits, such as for a seed."""
         return int(torch.randint(2**63 - 1, (), generator=self, device=self.device))
 
 

@@ -28,11 +28,27 @@ ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "leaky_relu": lambda x, alpha=0.02: F.leaky_relu(x, alpha),
     "logsigmoid": lambda x: F.logsigmoid(x),
     "relu6": lambda x, threshold=6.0: F.hardtanh(x, 0, threshold),
-    "round": lambda x: (x + x.sign() / 2).trunc(),  # halves go away from zero
+    "round": lambda x: (x + x.sign() / 2).trunc(),
     "softmax": lambda input, use_cudnn=True, name=None, axis=-1: input.softmax(axis),
     "softplus": lambda x: F.softplus(x),
     "softsign": lambda x: F.softsign(x),
     "swish": lambda x, beta=1.0: x * torch.sigmoid(beta * x),
+}
+#: What the activations compute that are not simply PyTorch's.
+_FORMULAS = {
+    "brelu": "`x`, brought between `t_min` and `t_max`.",
+    "elu": "`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.",
+    "gelu": "`x` times the normal law's distribution function, or its approximation by tanh.",
+    "hard_sigmoid": "`slope * x + offset`, brought between 0 and 1.",
+    "hard_swish": "`x * clip(x + offset, 0, threshold) / scale`.",
+    "leaky_relu": "`x` where it is positive, and `alpha * x` elsewhere.",
+    "logsigmoid": "`log(sigmoid(x))`, element by element.",
+    "relu6": "`x`, brought between 0 and `threshold`.",
+    "round": "The nearest whole numbers. Halves go away from zero, unlike PyTorch's.",
+    "softmax": "`exp(input)`, scaled to add up to 1 along `axis`.",
+    "softplus": "`log(1 + exp(x))`, element by element.",
+    "softsign": "`x / (1 + abs(x))`, element by element.",
+    "swish": "`x * sigmoid(beta * x)`, element by element.",
 }
 _ELEMENTWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "add": torch.add,
@@ -89,7 +105,7 @@ def _layers(table: dict[str, Any], pattern: str, about: str, body: Any = None) -
     for key, function in table.items():
         computes: Any = functools.partial(body, function) if body else function
         computes.__name__ = computes.__qualname__ = name = pattern.format(key)
-        computes.__doc__ = about.format(key)
+        computes.__doc__ = _FORMULAS.get(name) or about.format(key)
         layers[name] = op(computes)
     return layers
 
@@ -112,13 +128,20 @@ def _with_out(layer: Callable[..., Value]) -> Callable[..., Value]:
 
 #: The layers that differ only in a function.
 TABLED = {
-    **_layers(ACTIVATIONS, "{}", "The function {}, with Paddle's defaults."),
-    **_layers(_ELEMENTWISE, "elementwise_{}", "{}, with `y` aligned at `axis` of `x`.", _aligned),
+    **_layers(ACTIVATIONS, "{}", "`torch.{}(x)`, element by element."),
+    **_layers(
+        _ELEMENTWISE,
+        "elementwise_{}",
+        "The {} of `x` and `y`, whose axes start at `axis` of `x`, followed by `act`.",
+        _aligned,
+    ),
     **{
         k: _with_out(x)
-        for k, x in _layers(_PREDICATES, "{}", "{}, element by element.", _predicate).items()
+        for k, x in _layers(
+            _PREDICATES, "{}", "`x` {} `y`, element by element, as booleans.", _predicate
+        ).items()
     },
-    **_layers(_REDUCTIONS, "reduce_{}", "The {} over those axes, or over all.", _reduced),
+    **_layers(_REDUCTIONS, "reduce_{}", "The {} over the axes `dim`, or over all.", _reduced),
 }
 
 
@@ -134,7 +157,7 @@ def activated(x: Value, act: str | None, name: str | None = None) -> Value:
 
 @op
 def mean(x: Tensor) -> Tensor:
-    """Of all elements."""
+    """The mean of all elements, with the shape `()`."""
     return x.mean()
 
 
@@ -144,7 +167,7 @@ def _logical_not(x: Tensor) -> Tensor:
 
 
 def logical_not(x: Value, out: Value = None, name: str | None = None) -> Value:
-    """Element by element."""
+    """`not x`, element by element."""
     return into(out, _logical_not(x, name=name))
 
 
@@ -171,13 +194,13 @@ def clip(x: Tensor, min: float, max: float) -> Tensor:
 
 @op
 def clip_by_norm(x: Tensor, max_norm: float) -> Tensor:
-    """Scaled down, if its norm is larger."""
+    """`x`, scaled down to the norm `max_norm` if its own is larger."""
     return x * (max_norm / x.square().sum().sqrt().clamp(min=max_norm))
 
 
 @op
 def l2_normalize(x: Tensor, axis: int, epsilon: float = 1e-12) -> Tensor:
-    """Over its norm along that axis."""
+    """`x` divided by its Euclidean norm along `axis`."""
     return x * (x.square().sum(axis, keepdim=True) + epsilon).rsqrt()
 
 
@@ -219,12 +242,12 @@ def _sum(inputs: Sequence[Tensor]) -> Tensor:
 
 
 def sums(input: Sequence[Value], out: Value = None) -> Value:
-    """Adds up a list."""
+    """Adds up a list of tensors, element by element, perhaps into `out`."""
     return into(out, _sum(list(input) if isinstance(input, Sequence) else [input]))
 
 
 def sum(x: Sequence[Value]) -> Value:
-    """Adds up a list."""
+    """Adds up a list of tensors, element by element. For one tensor's sum, see `reduce_sum`."""
     return sums(x)
 
 

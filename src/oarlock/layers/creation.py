@@ -161,7 +161,7 @@ def _range(bounds: Sequence[Any], dtype: torch.dtype, device: Any) -> Tensor:
 
 
 def range(start: Value, end: Value, step: Value, dtype: DTypeLike, name: Any = None) -> Value:
-    """From `start` up to, but without, `end`."""
+    """The numbers from `start` up to, but without, `end`, `step` apart."""
     bounds, kind = [start, end, step], to_torch_dtype(dtype)
     size = len(np.arange(*bounds)) if all(type(x) in (int, float) for x in bounds) else FREE
     return apply(_range, TensorType((size,), kind), bounds=bounds, dtype=kind, device=device())
@@ -169,7 +169,7 @@ def range(start: Value, end: Value, step: Value, dtype: DTypeLike, name: Any = N
 
 @op
 def shape(input: Tensor) -> Tensor:
-    """The sizes, as int32."""
+    """The sizes of `input` when the program runs, as an int32 tensor."""
     return torch.tensor(input.shape, dtype=torch.int32, device=input.device)
 
 

@@ -39,15 +39,16 @@ GLOBAL: list["Initializer | None"] = [None, None]
 
 
 class Initializer(ABC):
-    """The base of all."""
+    """The base of the initialisers, which give a parameter its first value."""
 
     @abstractmethod
-    def value_for(self, type: TensorType) -> Value: ...
+    def value_for(self, type: TensorType) -> Value:
+        """The first value of a parameter of that shape and dtype."""
 
 
 @dataclass
 class Constant(Initializer):
-    """One value everywhere."""
+    """Sets every element to `value`."""
 
     value: float = 0.0
     force_cpu: bool = False
@@ -58,7 +59,7 @@ class Constant(Initializer):
 
 @dataclass
 class Uniform(Initializer):
-    """Between two bounds."""
+    """Draws each element uniformly between `low` and `high`."""
 
     low: float = -1.0
     high: float = 1.0
@@ -70,7 +71,7 @@ class Uniform(Initializer):
 
 @dataclass
 class Normal(Initializer):
-    """With that mean and deviation."""
+    """Draws each element from a normal law of mean `loc` and deviation `scale`."""
 
     loc: float = 0.0
     scale: float = 1.0
@@ -82,14 +83,14 @@ class Normal(Initializer):
 
 
 class TruncatedNormal(Normal):
-    """Normal, within two deviations."""
+    """Draws as `Normal` does, but within two deviations of the mean."""
 
     _law = "truncated"
 
 
 @dataclass
 class Xavier(Initializer):
-    """With the variance `2 / (fan_in + fan_out)`."""
+    """Draws with the variance `2 / (fan_in + fan_out)`, uniformly or normally."""
 
     uniform: bool = True
     fan_in: float | None = None
@@ -104,7 +105,7 @@ class Xavier(Initializer):
 
 @dataclass
 class MSRA(Initializer):
-    """Kaiming's: with the variance `2 / fan_in`."""
+    """Kaiming's: draws with the variance `2 / fan_in`, uniformly or normally."""
 
     uniform: bool = True
     fan_in: float | None = None
@@ -117,7 +118,7 @@ class MSRA(Initializer):
 
 @dataclass
 class NumpyArrayInitializer(Initializer):
-    """The values of an array."""
+    """Copies an array, which must be flat or have the parameter's shape."""
 
     value: Any
 

@@ -100,7 +100,7 @@ def sigmoid_cross_entropy_with_logits(
 
 @op
 def log_loss(input: Tensor, label: Tensor, epsilon: float = 1e-4) -> Tensor:
-    """Of probabilities, with `epsilon` inside both logarithms."""
+    """Binary cross-entropy of probabilities, with `epsilon` inside both logarithms."""
     return -label * (input + epsilon).log() - (1 - label) * (1 - input + epsilon).log()
 
 
@@ -114,7 +114,7 @@ def huber_loss(input: Tensor, label: Tensor, delta: float) -> Tensor:
 def smooth_l1(
     x: Tensor, y: Tensor, inside_weight: Any = None, outside_weight: Any = None, sigma: Any = None
 ) -> Tensor:
-    """Summed over each row, as `[N, 1]`."""
+    """The smooth L1 loss of `x - y`, summed over each row, as `[N, 1]`."""
     error = (x - y) if inside_weight is None else (x - y) * inside_weight
     loss = F.smooth_l1_loss(
         error, torch.zeros_like(error), reduction="none", beta=(sigma or 1) ** -2
@@ -134,7 +134,7 @@ def label_smooth(
 
 @op
 def cos_sim(X: Tensor, Y: Tensor) -> Tensor:  # noqa: N803
-    """Of each pair of rows, as `[N, 1]`. `Y` may have one row."""
+    """The cosine similarity of each pair of rows, as `[N, 1]`. `Y` may have one row."""
     return F.cosine_similarity(X.flatten(1), Y.flatten(1))[:, None]
 
 

@@ -60,19 +60,19 @@ def reshape(
 
 
 def cast(x: Value, dtype: DTypeLike) -> Value:
-    """To that dtype."""
+    """`x` converted to `dtype`, which may be a name such as "int64"."""
     return x.to(to_torch_dtype(dtype))
 
 
 @op
 def concat(input: Sequence[Tensor], axis: int = 0) -> Tensor:
-    """Joins along an axis that they have."""
+    """Joins tensors along an axis that they have."""
     return torch.cat(list(input), axis)
 
 
 @op
 def stack(x: Sequence[Tensor], axis: int = 0) -> Tensor:
-    """Joins along a new axis."""
+    """Joins tensors of one shape along a new axis."""
     return torch.stack(list(x), axis)
 
 
@@ -94,7 +94,7 @@ def split(input: Tensor, num_or_sections: int | Sequence[int], dim: int = -1) ->
 
 @op
 def transpose(x: Tensor, perm: Sequence[int]) -> Tensor:
-    """Puts the axes in that order."""
+    """`x` with its axes in the order `perm`."""
     return x.permute(*perm)
 
 
@@ -124,7 +124,7 @@ def expand(x: Tensor, expand_times: Sequence[int]) -> Tensor:
 
 @op
 def reverse(x: Tensor, axis: int | Sequence[int]) -> Tensor:
-    """Along those axes."""
+    """`x` in reverse order along one axis or several."""
     return x.flip(_listed(axis))
 
 
@@ -146,13 +146,13 @@ def slice(input: Tensor, axes: Sequence[int], starts: Sequence[Any], ends: Seque
 
 @op
 def gather(input: Tensor, index: Tensor, overwrite: bool = True) -> Tensor:
-    """The rows with those numbers."""
+    """The rows of `input` that `index` numbers."""
     return input.index_select(0, index.reshape(-1))
 
 
 @op
 def topk(input: Tensor, k: int) -> tuple[Tensor, ...]:
-    """The largest along the last axis, and their indices."""
+    """The `k` largest elements along the last axis, and their indices."""
     return tuple(input.topk(k))
 
 
@@ -164,13 +164,13 @@ def argsort(input: Tensor, axis: int = -1, descending: bool = False) -> tuple[Te
 
 @op
 def argmax(x: Tensor, axis: int = 0) -> Tensor:
-    """Along that axis."""
+    """The index of the largest element along `axis`, which is the first by default."""
     return x.argmax(axis)
 
 
 @op
 def argmin(x: Tensor, axis: int = 0) -> Tensor:
-    """Along that axis."""
+    """The index of the smallest element along `axis`, which is the first by default."""
     return x.argmin(axis)
 
 

@@ -40,6 +40,7 @@ class ParamAttr:
         checked_initializer(self.initializer)
 
     def apply_to(self, parameter: Any) -> None:
+        """Gives `parameter` the rate, regularizer and clipping that optimizers read from it."""
         parameter.optimize_attr = {"learning_rate": self.learning_rate}
         parameter.regularizer, parameter.need_clip = self.regularizer, self.need_clip
         parameter.gradient_clip_attr = self.gradient_clip

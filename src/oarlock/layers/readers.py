@@ -53,12 +53,12 @@ def shuffle(reader: Reader, buf_size: int) -> Reader:
 
 
 def firstn(reader: Reader, n: int) -> Reader:
-    """Only the first `n`."""
+    """A reader of only the first `n` samples."""
     return lambda: itertools.islice(reader(), n)
 
 
 def chain(*readers: Reader) -> Reader:
-    """One after another."""
+    """A reader of all samples of the first reader, then of the second, and so on."""
     return lambda: itertools.chain.from_iterable(each() for each in readers)
 
 
@@ -71,7 +71,7 @@ def compose(*readers: Reader, check_alignment: bool = True) -> Reader:
 
 
 def map_readers(func: Callable[..., Any], *readers: Reader) -> Reader:
-    """`func` of a sample from each."""
+    """A reader of `func` applied to one sample from each reader."""
     return lambda: map(func, *(each() for each in readers))
 
 

@@ -105,7 +105,7 @@ def _sequence_softmax(x: Tensor, lod: Sequences) -> Tensor:
 
 
 def sequence_softmax(input: Variable, use_cudnn: bool = False, name: str | None = None) -> Value:
-    """Over the steps of each sequence."""
+    """The softmax over the steps of each sequence."""
     return _row_by_row(_sequence_softmax, input)
 
 

@@ -95,11 +95,13 @@ class Program:
         self._fingerprint = -1, ""
 
     def add_input(self, key: str, role: Role, type: TensorType | None) -> fx.Node:
+        """Appends a placeholder for the input called `key`."""
         node = self.inputs[key] = self.graph.create_node("placeholder", key, name=_identifier(key))
         node.meta.update(type=type, role=role, key=key)
         return node
 
     def add(self, target: Any, arguments: dict[str, Any], type: Any, **meta: Any) -> fx.Node:
+        """Appends a call of `target`, whose result has that type."""
         name = "_" if target is operator.getitem else name_of(target).split(".")[0].strip("_")
         node = self.graph.create_node("call_function", target, (), arguments, name)
         node.meta.update(meta, type=type)
@@ -114,6 +116,7 @@ class Program:
         return item
 
     def finish(self, outputs: Outputs) -> None:
+        """Ends the graph with its results, gradients and updates."""
         self.outputs = outputs
         self.graph.output((outputs.results, outputs.gradients, outputs.updates))
 
@@ -123,16 +126,19 @@ class Program:
         self.reread_outputs()
 
     def reread_outputs(self) -> None:
+        """Brings `outputs` up to date after nodes of the graph have been replaced."""
         (output,) = self.graph.find_nodes(op="output")
         results, gradients, updates = output.args[0]
         self.outputs = Outputs(list(results), dict(gradients), dict(updates))
 
     def remove_unused(self) -> None:
+        """Erases each call whose result nothing reads."""
         for node in reversed(self.graph.nodes):
             if node.op == "call_function" and not node.users:
                 self.graph.erase_node(node)
 
     def calls(self) -> Iterator[fx.Node]:
+        """The operators' nodes, in order, without those that only pick from a tuple."""
         return (n for n in self.graph.nodes if n.op == "call_function" and not is_item(n))
 
     def copy(self) -> "Program":

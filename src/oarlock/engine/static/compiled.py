@@ -106,9 +106,11 @@ class CompiledProgram:
 
     @property
     def averages(self) -> bool:
+        """Whether the replicas' gradients are averaged, and not summed."""
         return bool(self._strategy.gradient_scale_strategy.name != "One")
 
     def devices(self, executors: torch.device) -> list[torch.device]:
+        """The device of each replica, given the executor's own."""
         if not self.is_data_parallel:
             return [executors]
         places = self._places or (cuda_places() if executors.type == "cuda" else cpu_places())

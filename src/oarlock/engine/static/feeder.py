@@ -86,6 +86,7 @@ class PyReader:
 
     @classmethod
     def from_generator(cls, *args: Any, **kwargs: Any) -> Self:
+        """Makes a loader from the constructor's arguments. Give it a generator afterwards."""
         return cls(*args, **kwargs)
 
     def set_sample_generator(

@@ -38,6 +38,7 @@ class ParallelExecutor:
     def run(
         self, fetch_list: Any, feed: Any = None, feed_dict: Any = None, return_numpy: bool = True
     ) -> list[Any]:
+        """Runs the program once, and returns the fetches. `feed_dict` is `feed`'s old name."""
         feed, options = (
             feed_dict if feed is None else feed,
             {"scope": self._scope, "return_numpy": return_numpy},

@@ -150,7 +150,7 @@ def _mode_of(config: DistributeTranspilerConfig, is_sync: bool) -> Mode:
 
 
 def memory_optimize(input_program: StaticProgram, *args: Any, **kwargs: Any) -> None:
-    """Only warns, as in Paddle."""
+    """Does nothing but warn that it is deprecated, as in Paddle."""
     warnings.warn("A run frees each value after its last use anyway.", DeprecationWarning, 2)
 
 

@@ -28,6 +28,7 @@ class Layer(nn.Module):
         self._weights = EagerWeights(name_scope or _snake_case(type(self).__name__), None, dtype)
 
     def full_name(self) -> str:
+        """The layer's unique name, such as `linear_0`."""
         return self._weights.name
 
     def create_parameter(
@@ -43,10 +44,12 @@ class Layer(nn.Module):
         return (weights.bias if is_bias else weights.weight)(attr, shape, default_initializer)
 
     def add_parameter(self, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        """Registers `parameter` under that name, and returns it."""
         self.register_parameter(name, parameter)
         return parameter
 
     def add_sublayer(self, name: str, sublayer: nn.Module) -> nn.Module:
+        """Registers `sublayer` under that name, and returns it."""
         self.add_module(name, sublayer)
         return sublayer
 
@@ -55,6 +58,7 @@ class Layer(nn.Module):
         return _Parameters(super().parameters(recurse and include_sublayers))
 
     def named_sublayers(self, prefix: str = "", include_self: bool = False) -> Iterator[Any]:
+        """Iterates over the names and layers inside it, at any depth."""
         return (
             each
             for each in self.named_modules(prefix=prefix)
@@ -62,9 +66,11 @@ class Layer(nn.Module):
         )
 
     def sublayers(self, include_self: bool = False) -> list[nn.Module]:
+        """The layers inside it, at any depth."""
         return [layer for _, layer in self.named_sublayers(include_self=include_self)]
 
     def clear_gradients(self) -> None:
+        """Clears the gradients of all its parameters, as `zero_grad` does."""
         self.zero_grad()
 
     def train(self, mode: bool = True) -> Self:
@@ -101,7 +107,7 @@ def save_dygraph(state_dict: Mapping[str, Any], model_path: str | os.PathLike[st
 def load_dygraph(
     model_path: str | os.PathLike[str], keep_name_table: bool = False
 ) -> tuple[dict[str, np.ndarray] | None, ...]:
-    """The arrays in those two files; None for one that is absent."""
+    """The arrays of `<path>.pdparams` and of `<path>.pdopt`; None for a file that is absent."""
     files = [Path(checked_prefix(model_path) + suffix) for suffix in (PARAMETERS, OPTIMIZER)]
     if not any(each.exists() for each in files):
         raise MissingCheckpointError(f"There is neither {files[0]} nor {files[1]}.")

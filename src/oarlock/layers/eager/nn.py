@@ -54,7 +54,7 @@ class Linear(Layer):
 
 
 class Conv2D(Layer):
-    """`layers.conv2d`."""
+    """A convolution over images: `layers.conv2d`, holding its own weight and bias."""
 
     _axes = 2
 
@@ -90,7 +90,7 @@ class Conv3D(Conv2D):
 
 
 class Conv2DTranspose(Layer):
-    """`layers.conv2d_transpose`."""
+    """A transposed convolution: `layers.conv2d_transpose`, holding its own weight and bias."""
 
     _axes = 2
 
@@ -134,7 +134,7 @@ class Conv3DTranspose(Conv2DTranspose):
 
 
 class Pool2D(Layer):
-    """`layers.pool2d`."""
+    """Pools over windows of an image. It takes the settings of `layers.pool2d`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
@@ -195,7 +195,7 @@ class BatchNorm(Layer):
 
 
 class LayerNorm(Layer):
-    """Over the last axes. Its parameters are flat."""
+    """Normalises over the last axes, of `normalized_shape`. Its parameters are flat."""
 
     def __init__(
         self,
@@ -221,7 +221,7 @@ class LayerNorm(Layer):
 
 
 class GroupNorm(Layer):
-    """`layers.group_norm`."""
+    """Normalises groups of channels: `layers.group_norm`, holding its own scale and bias."""
 
     def __init__(
         self,
@@ -266,7 +266,7 @@ class InstanceNorm(Layer):
 
 
 class Dropout(Layer):
-    """`layers.dropout`."""
+    """Zeroes elements at random while training, as `layers.dropout` does."""
 
     def __init__(
         self,
@@ -287,7 +287,7 @@ class Dropout(Layer):
 
 
 class Embedding(Layer):
-    """`fluid.embedding`."""
+    """A table with a row for each id: `fluid.embedding`, holding its own weight."""
 
     def __init__(
         self,
@@ -309,7 +309,7 @@ class Embedding(Layer):
 
 
 class Flatten(Layer):
-    """Joins those axes."""
+    """Joins the axes from `start_axis` to `stop_axis` into one."""
 
     def __init__(self, start_axis: int = 1, stop_axis: int = -1) -> None:
         super().__init__()

@@ -30,6 +30,7 @@ class _Evaluator:
     metrics: list[Variable]
 
     def reset(self, executor: Any, reset_program: Any = None) -> None:
+        """Forgets all runs so far."""
         self._held().value = torch.zeros(self._empty, dtype=torch.float64)
 
     def _keep(self, shape: tuple[int, ...]) -> Variable:
@@ -111,6 +112,7 @@ class DetectionMAP(_Evaluator):
         ]
 
     def get_map_var(self) -> tuple[Variable, ...]:
+        """The variables to fetch: the batch's precision, and the running one."""
         return tuple(self.metrics)
 
 

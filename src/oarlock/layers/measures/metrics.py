@@ -19,7 +19,7 @@ def _array(value: Any) -> np.ndarray:
 
 
 class MetricBase(ABC):
-    """It adds up what each batch brings."""
+    """The base of the metrics: `update` with each batch, read with `eval`, then `reset`."""
 
     def __init__(self, name: str | None = None) -> None:
         self._name, self._totals = name or type(self).__name__, np.zeros(())
@@ -28,7 +28,8 @@ class MetricBase(ABC):
         return self._name
 
     @abstractmethod
-    def eval(self) -> Any: ...
+    def eval(self) -> Any:
+        """The metric over all batches since the last `reset`."""
 
     def reset(self) -> None:
         """Also zeroes the public numbers and arrays of a subclass, as in Paddle."""
@@ -49,9 +50,10 @@ class MetricBase(ABC):
 
 
 class WeightedAverage(MetricBase):
-    """Of numbers or arrays."""
+    """A running weighted mean of numbers or arrays."""
 
     def add(self, value: Any, weight: float) -> None:
+        """Counts `value` with that weight, which may not be negative."""
         if np.any((weights := _array(weight)) < 0):
             raise ArgumentError(f"A weight cannot be negative, as {weight} is.")
         self._add(*np.broadcast_arrays(_array(value) * weights, weights))
@@ -65,13 +67,15 @@ class Accuracy(WeightedAverage):
     """The mean of batches' accuracies, weighted by their sizes."""
 
     def update(self, value: Any, weight: float) -> None:
+        """Counts a batch's accuracy. `weight` is usually its size."""
         self.add(_array(value).mean(), _array(weight).sum())
 
 
 class Precision(MetricBase):
-    """Of probabilities that the label is 1, which are rounded."""
+    """The share of predicted positives that are right. Probabilities are rounded."""
 
     def update(self, preds: Any, labels: Any) -> None:
+        """Counts a batch: the probabilities that the label is 1, and the labels."""
         said, true = np.rint(_array(preds)).ravel() == 1, _array(labels).ravel() == 1
         self._add((said & true).sum(), said.sum(), true.sum())
 
@@ -80,7 +84,7 @@ class Precision(MetricBase):
 
 
 class Recall(Precision):
-    """Of probabilities that the label is 1, which are rounded."""
+    """The share of true positives that were found. Probabilities are rounded."""
 
     def eval(self) -> float:
         return float(chunk_scores(*self._sums(3)[[1, 2, 0]])[1])
@@ -98,6 +102,7 @@ class Auc(MetricBase):
         self._thresholds = num_thresholds
 
     def update(self, preds: Any, labels: Any) -> None:
+        """Counts a batch: probabilities whose last column is the positive's, and labels."""
         scores, is_positive = _array(preds)[:, -1], _array(labels).ravel() > 0
         buckets = (scores * self._thresholds).astype(int).clip(0, self._thresholds)
         self._add(
@@ -116,6 +121,7 @@ class CompositeMetric(MetricBase):
         self._metrics: list[Any] = []
 
     def add_metric(self, metric: MetricBase) -> None:
+        """Adds a metric, whose result comes last in `eval`."""
         if not isinstance(metric, MetricBase):
             raise ArgumentTypeError(
                 f"Expected one of fluid.metrics, not a {type(metric).__name__}."
@@ -123,10 +129,12 @@ class CompositeMetric(MetricBase):
         self._metrics.append(metric)
 
     def update(self, preds: Any, labels: Any) -> None:
+        """Hands the batch to each metric."""
         for each in self._metrics:
             each.update(preds, labels)
 
     def eval(self) -> list[Any]:
+        """Each metric's result, in the order in which they were added."""
         return [each.eval() for each in self._metrics]
 
     def reset(self) -> None:
@@ -138,6 +146,7 @@ class ChunkEvaluator(MetricBase):
     """Precision, recall and F1, from the counts of `layers.chunk_eval`."""
 
     def update(self, num_infer_chunks: Any, num_label_chunks: Any, num_correct_chunks: Any) -> None:
+        """Counts a batch's predicted, labelled and correct chunks."""
         self._add(
             *(_array(x).sum() for x in (num_infer_chunks, num_label_chunks, num_correct_chunks))
         )
@@ -150,6 +159,7 @@ class EditDistance(MetricBase):
     """The mean distance and the share of wrong sequences, from `layers.edit_distance`."""
 
     def update(self, distances: Any, seq_num: Any) -> None:
+        """Counts a batch's distances, and its number of sequences."""
         distances, count = _array(distances), _array(seq_num).sum()
         self._add(distances.sum(), count - (distances == 0).sum(), count)
 

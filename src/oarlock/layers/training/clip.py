@@ -41,7 +41,8 @@ def clip_by_value(gradients: list[Tensor], min: float, max: float) -> list[Tenso
 
 class GradientClip(ABC):
     @abstractmethod
-    def clipped(self, gradients: list[Value], names: list[str]) -> list[Value]: ...
+    def clipped(self, gradients: list[Value], names: list[str]) -> list[Value]:
+        """The gradients after clipping. `names` are those of their parameters."""
 
 
 @dataclass(eq=False)

@@ -14,7 +14,7 @@ __all__ += ["Optimizer", "PipelineOptimizer"]
 
 
 class SGD(Optimizer):
-    """`p -= lr * g`."""
+    """Plain gradient descent: `parameter -= learning_rate * gradient`."""
 
     _rule = rules.sgd
 
@@ -129,7 +129,7 @@ class RMSProp(Optimizer):
 
 
 class Adadelta(Optimizer):
-    """As PyTorch's."""
+    """Scales steps by running means of squared updates and gradients, with the decay `rho`."""
 
     _rule = rules.adadelta
 
@@ -155,6 +155,7 @@ class PipelineOptimizer:
         self._optimizer, self._micro_batches = optimizer, num_microbatches
 
     def minimize(self, loss: Variable, *args: Any, **kwargs: Any) -> Any:
+        """Sets the program's micro-batches, and calls the wrapped optimizer's `minimize`."""
         loss.block.program.micro_batches = self._micro_batches
         return self._optimizer.minimize(loss, *args, **kwargs)
 

@@ -24,6 +24,7 @@ class L1Decay:
     regularization_coeff: float = 0.0
 
     def added_to(self, gradients: list[Value], parameters: list[Value]) -> Value:
+        """The gradients, each with its parameter's penalty added."""
         arguments = {"gradients": gradients, "parameters": parameters}
         return apply(
             l1_decay, [*map(type_of, gradients)], by=self.regularization_coeff, **arguments

@@ -96,28 +96,35 @@ class Block:
 
     @property
     def parent_idx(self) -> int:
+        """The index of the enclosing block, or -1 for the global one."""
         return self.parent.idx if self.parent else -1
 
     @property
     def vars(self) -> dict[str, Variable]:
+        """This block's own tensor variables, by name."""
         return {name: each for name, each in self.variables.items() if each.tensor_type}
 
     @property
     def ops(self) -> list[Operator]:
+        """This block's operators, in the order in which they run."""
         return [Operator(node) for node in self.body.graph.nodes if "op" in node.meta]
 
     def has_var(self, name: str) -> bool:
+        """Whether this block itself has a variable of that name."""
         return name in self.variables
 
     def var(self, name: str) -> Variable:
+        """This block's variable of that name. A missing one is an error, with a suggestion."""
         if name not in self.variables:
             raise unknown_name("variable", name, self.vars)
         return self.variables[name]
 
     def all_parameters(self) -> list[Parameter]:
+        """The parameters among this block's variables."""
         return [each for each in self.variables.values() if isinstance(each, Parameter)]
 
     def iter_parameters(self) -> Iterator[Parameter]:
+        """Iterates over `all_parameters()`."""
         return iter(self.all_parameters())
 
     def create_var(self, **fields: Any) -> Variable:
@@ -177,6 +184,7 @@ class Block:
         kwargs: Mapping[str, Any],
         **meta: Any,
     ) -> fx.Node:
+        """Appends a bare node to the graph. To add an operator, call PyTorch on variables."""
         name = "".join(filter(str.isalnum, getattr(target, "__name__", ""))) or "call"
         node = self.body.graph.create_node("call_function", target, tuple(args), dict(kwargs), name)
         node.meta.update(meta)

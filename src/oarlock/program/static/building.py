@@ -52,7 +52,7 @@ def device() -> Any:
 
 
 def default_main_program() -> StaticProgram:
-    """The one to which layers append their operators."""
+    """The program to which layers append their operators."""
     return NOW.main
 
 

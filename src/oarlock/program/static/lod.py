@@ -68,23 +68,29 @@ class LoDTensor:
         self.value = to_variable(array).detach().to(to_device(place or "cpu"), copy=True)
 
     def shape(self) -> list[int]:
+        """The sizes of the tensor that holds all rows; empty if none has been set."""
         return [] if self.value is None else list(self.value.shape)
 
     def lod(self) -> list[list[int]]:
+        """Each level's offsets: `[[0, 2, 3]]` for sequences of 2 rows and 1."""
         return [level.tolist() for level in self.levels]
 
     def set_lod(self, lod: Offsets) -> None:
+        """Sets each level's offsets, without checking them against the tensor."""
         self._lod = [list(map(int, level)) for level in lod]
 
     def recursive_sequence_lengths(self) -> list[list[int]]:
+        """Each level's lengths: `[[2, 1]]` for the offsets `[[0, 2, 3]]`."""
         return [np.diff(level).tolist() for level in self.levels]
 
     def set_recursive_sequence_lengths(self, recursive_sequence_lengths: Offsets) -> None:
+        """Sets the offsets from a list of lengths for each level."""
         if any(np.ndim(each) != 1 for each in recursive_sequence_lengths):
             raise ArgumentError("Give a list of lengths for each level: [[2, 1]], and not [2, 1].")
         self.set_lod([[0, *itertools.accumulate(each)] for each in recursive_sequence_lengths])
 
     def has_valid_recursive_sequence_lengths(self) -> bool:
+        """Whether each level covers just the next one, and the last just the rows."""
         counts = [*(len(level) - 1 for level in self._lod[1:]), *(self.shape() or [0])[:1]]
         return all(
             [*level[:1], *level[-1:]] == [0, count] and (level[:-1] <= level[1:]).all()

@@ -30,7 +30,7 @@ def disable_static(place: Place | str | None = None) -> None:
 
 @contextlib.contextmanager
 def guard(place: Place | str | None = None) -> Iterator[None]:
-    """Eager mode, inside a `with`."""
+    """Switches to eager mode for the length of a `with` block."""
     was_static, device = NOW.is_static, NOW.device
     disable_static(place)
     try:

@@ -50,21 +50,27 @@ class StaticProgram(Program):
 
     @property
     def num_blocks(self) -> int:
+        """How many blocks it has: the global one, and those of branches and loops."""
         return len(self.blocks)
 
     def global_block(self) -> Block:
+        """The outermost block, which holds the parameters."""
         return self.blocks[0]
 
     def block(self, index: int) -> Block:
+        """The block whose `idx` is `index`."""
         return self.blocks[index]
 
     def current_block(self) -> Block:
+        """The block to which layers are being appended."""
         return self.current
 
     def list_vars(self) -> Iterator[Variable]:
+        """Iterates over the variables of all blocks."""
         return (each for block in self.blocks for each in block.vars.values())
 
     def all_parameters(self) -> list[Parameter]:
+        """The program's parameters, trainable or not."""
         return self.global_block().all_parameters()
 
     def _optimized_guard(self, param_and_grads: Any) -> AbstractContextManager[None]:
@@ -74,6 +80,7 @@ class StaticProgram(Program):
         return marking(phase=Phase.OPTIMIZE)
 
     def calls(self) -> Iterator[fx.Node]:
+        """The operators' nodes; once it has been partitioned, those of this rank's part."""
         return self.partitioned.calls() if self.partitioned else super().calls()
 
     def clone(self, for_test: bool = False) -> "StaticProgram":

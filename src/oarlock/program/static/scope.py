@@ -33,21 +33,26 @@ class Scope:
         return self._slots.setdefault(name, Slot())
 
     def find_var(self, name: str) -> Slot | None:
+        """The variable of that name, here or in a parent, or None. See its `get_tensor()`."""
         return self._slots.get(name) or (self._parent.find_var(name) if self._parent else None)
 
     def local_var_names(self) -> list[str]:
+        """The names in this scope itself, without its parents'."""
         return list(self._slots)
 
     def erase(self, names: Iterable[str]) -> None:
+        """Removes those of the names that this scope itself has."""
         for name in names:
             self._slots.pop(name, None)
 
     def new_scope(self) -> "Scope":
+        """A child scope, which sees this one's variables."""
         self._kids.append(kid := Scope())
         kid._parent = self
         return kid
 
     def drop_kids(self) -> None:
+        """Lets go of the child scopes."""
         self._kids.clear()
 
 
@@ -55,7 +60,7 @@ _scopes = [Scope()]
 
 
 def global_scope() -> Scope:
-    """The one that runs use, unless they are given another."""
+    """The scope that runs use, unless they are given another."""
     return _scopes[-1]
 
 

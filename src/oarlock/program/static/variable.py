@@ -71,11 +71,13 @@ class Variable:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The sizes, with -1 for each free axis."""
         sizes = enumerate(self.tensor_type.shape if self.tensor_type else ())
         return tuple(FreeSize(Tensor.size, self, dim) if x == FREE else x for dim, x in sizes)
 
     @property
     def dtype(self) -> torch.dtype:
+        """The elements' type, as a `torch.dtype`."""
         assert self.tensor_type is not None
         return self.tensor_type.dtype
 
@@ -86,18 +88,22 @@ class Variable:
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def T(self) -> "Variable":  # noqa: N802
+        """A variable with the axes in reverse order."""
         return self.permute(*reversed(range(self.ndim)))  # type: ignore[no-any-return]
 
     @property
     def mT(self) -> "Variable":  # noqa: N802
+        """A variable with the last two axes swapped."""
         return self.transpose(-2, -1)  # type: ignore[no-any-return]
 
     @property
     def data(self) -> "Variable":
+        """The same value, through which no gradient flows."""
         return self.detach()  # type: ignore[no-any-return]
 
     @property
@@ -112,9 +118,11 @@ class Variable:
 
     @property
     def requires_grad(self) -> bool:
+        """The opposite of `stop_gradient`."""
         return not self._stops
 
     def astype(self, dtype: DTypeLike) -> "Variable":
+        """A variable cast to `dtype`, which may be a name such as "int64"."""
         return self.to(to_torch_dtype(dtype))  # type: ignore[no-any-return]
 
     @classmethod
@@ -183,6 +191,7 @@ class Parameter(Variable):
 
     @property
     def trainable(self) -> bool:
+        """Whether optimizers update it: the opposite of `stop_gradient`. It can be set."""
         return not self.stop_gradient
 
     @trainable.setter
