@@ -11,6 +11,7 @@ from oarlock.base.errors import (
     OarlockError,
     RankLostError,
 )
+from oarlock.base.left_out import left_out as _left_out
 
 if TYPE_CHECKING:
     from oarlock.framework import (
@@ -85,7 +86,7 @@ def __getattr__(name: str) -> object:
         return reader if name == "reader" else reader.batch
     if name in __all__:
         return getattr(importlib.import_module("oarlock.framework"), name)
-    raise AttributeError(f"module 'oarlock' has no attribute {name!r}")
+    raise _left_out(__name__, name, __all__, "Tensors and their functions are PyTorch's.")
 
 
 def __dir__() -> list[str]:

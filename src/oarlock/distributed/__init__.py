@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from oarlock.base.environment import ParallelEnv
 from oarlock.base.flag_effects import apply_flags
+from oarlock.base.left_out import left_out as _left_out
 from oarlock.comm.collectives import (
     all_gather,
     all_reduce,
@@ -184,7 +185,7 @@ register_shm()
 
 def __getattr__(name: str) -> object:
     if name not in __all__:
-        raise AttributeError(f"module 'oarlock.distributed' has no attribute {name!r}")
+        raise _left_out(__name__, name, __all__)
     if name in ("fleet", "io", "rpc"):
         return importlib.import_module(f"{__name__}.{name}")
     module = _HOMES.get(name, f"{__name__}._sharding")

@@ -1,5 +1,6 @@
 """`paddle.distributed.fleet`: the roles of a job with parameter servers."""
 
+from oarlock.base.left_out import explaining as _explaining
 from oarlock.data.generators import MultiSlotDataGenerator, MultiSlotStringDataGenerator
 from oarlock.engine.fleet.api import (
     barrier_worker,
@@ -46,3 +47,5 @@ __all__ = [
     "worker_index",
     "worker_num",
 ]
+
+__getattr__ = _explaining(__name__, __all__)

@@ -1,6 +1,6 @@
 """`paddle.fluid.layers`."""
 
-from oarlock.fluid._left_out import explaining as _explaining
+from oarlock.base.left_out import explaining as _explaining
 from oarlock.layers.vocabulary import *
 from oarlock.layers.vocabulary import __all__ as __all__
 

@@ -1,6 +1,6 @@
 """`paddle.fluid.optimizer`."""
 
-from oarlock.fluid._left_out import explaining as _explaining
+from oarlock.base.left_out import explaining as _explaining
 from oarlock.layers.training.optimizers import *
 from oarlock.layers.training.optimizers import __all__ as __all__
 

@@ -1,7 +1,7 @@
 """PyTorch's eager mode, with the layers of `paddle.fluid.dygraph`."""
 
 from oarlock.base.eager import grad, no_grad
-from oarlock.fluid._left_out import explaining as _explaining
+from oarlock.base.left_out import explaining as _explaining
 from oarlock.fluid.dygraph import base, nn
 from oarlock.layers.eager.layer import Layer, load_dygraph, save_dygraph
 from oarlock.layers.eager.nn import (
