@@ -31,7 +31,11 @@ def residences_in(
 ) -> dict[str, Residence]:
     """Refuses a plan for another model, or for another number of ranks."""
     if sorted(plan.ranks) != list(range(size)) or len(plan.ranks) != math.prod(plan.mesh):
-        raise PlanError(f"The plan is for a mesh of {plan.mesh}, but the job has {size} rank(s).")
+        raise PlanError(
+            f"The plan is for a mesh of {plan.mesh}, but the job has {size} rank(s). Plan again "
+            'for those, or leave the plan out and set auto_mode="full". Checkpoints load under '
+            "any plan."
+        )
     mesh, data_axis = plan.stage_mesh, plan.pipeline and plan.pipeline.data_axis
     if (data_axis or 0) >= len(mesh):
         raise PlanError(f"The plan's pipeline does not suit its mesh of {plan.mesh}.")
