@@ -9,12 +9,18 @@ from pathlib import Path
 
 import torch
 from corpus import Progress, add_text_options, global_batches, positive, read_text, say
+from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import cached_file
 
 import oarlock.distributed as dist
 
 CHARACTERS_A_TOKEN = 16  # at most, so that no more of a long text is tokenized than can be used
+
+
+def folder_of(model):
+    if Path(model).is_dir():
+        return model
+    return snapshot_download(model, allow_patterns="model*.safetensors*")
 
 
 def main():
@@ -22,10 +28,12 @@ def main():
     add_text_options(parser)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--memory_limit", help="for each rank, such as 1.5GiB")
+    parser.add_argument("--plan", help="a file from `oarlock plan --out`, for as many ranks")
     parser.add_argument("--steps", type=positive, default=20)
     parser.add_argument("--batch", type=positive, default=4)
     parser.add_argument("--length", type=positive, default=64)
     parser.add_argument("--checkpoints", type=Path, default="checkpoints/finetune")
+    parser.add_argument("--save_every", type=positive, default=10)
     options = parser.parse_args()
 
     text = read_text(options)[: options.steps * options.batch * options.length * CHARACTERS_A_TOKEN]
@@ -42,18 +50,19 @@ def main():
     ]
 
     strategy = dist.Strategy({"auto_mode": "full", "memory_limit": options.memory_limit})
+    strategy.plan = options.plan
     step = dist.to_static(model, batches, lambda outputs: outputs.loss, optimizer, strategy)
     say(step.plan)
     checkpointer = dist.Checkpointer(options.checkpoints, model=step, keep=1)
     if not (done := checkpointer.resume()):
-        is_folder = Path(options.model).is_dir()
-        weights = options.model if is_folder else cached_file(options.model, "model.safetensors")
-        dist.load_state_dict(step, weights)
+        dist.load_state_dict(step, folder_of(options.model))
 
     progress = Progress(options.steps, options.batch * options.length, done)
     for batch in batches[done:]:
         progress.update(step(**batch))
-    checkpointer.save(max(options.steps, done))
+        checkpointer.maybe_save(done := done + 1, options.save_every)
+    if done not in checkpointer.steps():
+        checkpointer.save(done)
 
 
 if __name__ == "__main__":
