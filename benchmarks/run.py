@@ -18,6 +18,7 @@ SUITES = (
     "to_static_memory",
     "to_static_startup",
     "predicted_steps",
+    "gpu_steps",
     "published_runs",
     "planning",
     "placement",
