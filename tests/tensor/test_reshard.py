@@ -1,3 +1,4 @@
+import itertools
 import math
 import random
 
@@ -9,6 +10,9 @@ from torch.testing import assert_close
 import oarlock.distributed as dist
 from oarlock.comm.shm.transport import ShmTransport
 from oarlock.distributed import Partial, ProcessMesh, ReduceType, Replicate, Shard
+from oarlock.tensor._torch import grouped_shard
+from oarlock.tensor.dtensors import wrap
+from oarlock.tensor.layout import Layout
 
 SHAPES = [(), (0,), (1,), (5,), (7, 3), (2, 9), (3, 0), (4, 1, 6), (8, 8)]
 MESH_SHAPES = [(1,), (2,), (3,), (4,), (2, 2), (1, 3), (2, 1), (2, 1, 2)]
@@ -198,3 +202,18 @@ def test_errors_name_the_tensor_and_the_mesh(ranks):
             dist.reshard(torch.ones(1), ProcessMesh([0]), [Replicate()])
 
     ranks(2, "shm").run(on_each_rank)
+
+
+def test_a_tensor_that_is_cut_in_groups_is_gathered_in_order(ranks):
+    def on_each_rank():
+        mesh, value = ProcessMesh([[0, 1], [2, 3]]), torch.arange(48.0)
+        for groups in itertools.product([1, 2, 3], repeat=2):
+            piece = value
+            for count, index in zip(groups, divmod(dist.get_rank(), 2), strict=True):
+                piece = torch.cat([group.chunk(2)[index] for group in piece.chunk(count)])
+            layout = Layout(mesh, tuple(grouped_shard(0, count) for count in groups))
+            tensor = wrap(piece, layout, value.shape)
+            assert tensor.full_tensor().tolist() == value.tolist(), groups
+            assert dist.unshard_dtensor(tensor.detach()).tolist() == value.tolist(), groups
+
+    ranks(4, "shm").run(on_each_rank)

@@ -48,7 +48,10 @@ def _spec(
     dtype: torch.dtype,
 ) -> DTensorSpec:
     """Slow to make, and DTensor's own results share theirs too."""
-    return DTensorSpec(mesh, placements, tensor_meta=TensorMeta(torch.Size(shape), stride, dtype))
+    meta = TensorMeta(torch.Size(shape), stride, dtype)
+    # By default, groups are read as an order among the mesh's axes. Where they are none, 2.11
+    # refuses to gather the tensor, and 2.13 scrambles a dim that two axes cut in groups.
+    return DTensorSpec(mesh, placements, tensor_meta=meta, use_strided_shard_as_shard_order=False)
 
 
 def local_of(tensor: Tensor) -> Tensor:
@@ -71,6 +74,14 @@ def groups_of(placement: Placement) -> int:
 
 def grouped_shard(dim: int, groups: int) -> Placement:
     return Shard(dim) if groups == 1 else _StridedShard(dim, split_factor=groups)
+
+
+def redistributed(tensor: DTensor, placements: Sequence[Placement]) -> DTensor:
+    """`tensor.redistribute`. On 2.11, an operator's result forgets what `_spec` says of groups."""
+    mesh, own = tensor.device_mesh, tensor.placements
+    if DTensorSpec._maybe_convert_StridedShard_to_shard_order(own, mesh) is None:
+        tensor._spec = _spec(mesh, own, tuple(tensor.shape), tensor.stride(), tensor.dtype)
+    return tensor.redistribute(placements=placements)
 
 
 def relabel(tensor: DTensor, placements: Sequence[Placement]) -> None:

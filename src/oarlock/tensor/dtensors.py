@@ -69,7 +69,7 @@ def simplified(tensor: DTensor) -> DTensor:
     ]
     if all(a is b for a, b in zip(simple, tensor.placements, strict=True)):
         return tensor
-    return tensor.redistribute(placements=simple)
+    return _torch.redistributed(tensor, simple)
 
 
 def agreed_layout(tensor: DTensor, other: ProcessMesh) -> Layout:
