@@ -331,6 +331,7 @@ def test_gradients_live_in_shared_memory_over_shm(ranks):
 
 
 def test_state_has_the_inner_keys():
+    dist.destroy_process_group()  # an earlier test may have left one in this process
     model = dist.DataParallel(nn.Sequential(nn.Linear(1, 1)))
     assert not dist.is_initialized()
     assert list(model.state_dict()) == ["0.weight", "0.bias"]
