@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CORE := $(wildcard src/oarlock/_native/csrc/*/*)
 
-.PHONY: demo test slow chaos lint sanitize packages matrix interop bench lock clean
+.PHONY: demo test slow chaos lint sanitize packages matrix interop bench docs lock clean
 
 demo: .venv/built ## Train a small GPT on two ranks. ARGS="--text FILE" is passed on.
 	$(BIN)/oarlock run --nproc_per_node 2 examples/train_gpt.py $(ARGS)
@@ -49,6 +49,10 @@ interop: .venv/built .venv-paddle-2.6.2/installed .venv-paddle-3.3.1/installed #
 
 bench: .venv/built .venv-peers/installed .venv-paddle-2.6.2/installed .venv-paddle-3.3.1/installed ## Ours beside each peer. Run nothing else meanwhile.
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+docs: .venv/built ## The API reference, from the docstrings
+	rm -rf build/docs
+	$(BIN)/python docs/reference.py build/docs
 
 lock: ## Write requirements.lock anew, with the newest of all but torch
 	$(PYTHON) -m venv --clear .venv-lock
