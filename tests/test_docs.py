@@ -12,10 +12,18 @@ import oarlock.fluid as fluid
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+
+
+def python_blocks(page):
+    """A diff stands for the script that it leaves."""
+    for language, block in re.findall(r"```(python|diff)\n(.*?)```", page.read_text(), re.S):
+        yield re.sub(r"^(-.*\n|[+ ])", "", block, flags=re.M) if language == "diff" else block
+
+
 BLOCKS = {
     f"{page.name}-{number}": block
     for page in PAGES
-    for number, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S), 1)
+    for number, block in enumerate(python_blocks(page), 1)
 }
 
 
