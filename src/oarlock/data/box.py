@@ -72,18 +72,23 @@ class BoxPSDataset(InMemoryDataset):
         self._phase = current_phase
 
     def set_rank_offset(self, rank_offset: str) -> None:
+        """Names the int32 `[examples, 7]` of ranks that each batch of page views gets."""
         self._change(rank_offset=rank_offset)
 
     def set_pv_batch_size(self, pv_batch_size: int) -> None:
+        """Sets how many page views a batch has in phase 1."""
         self._change(pv_batch_size=pv_batch_size)
 
     def set_parse_logkey(self, parse_logkey: bool) -> None:
+        """Whether a line has `1 <key>` before its slots, with its channel, rank and search."""
         self._change(parse_logkey=parse_logkey)
 
     def set_merge_by_sid(self, merge_by_sid: bool) -> None:
+        """Whether a page view has all examples of its search, or just one."""
         self._change(merge_by_sid=merge_by_sid)
 
     def set_enable_pv_merge(self, enable_pv_merge: bool) -> None:
+        """Whether `preprocess_instance` groups the examples into page views."""
         self._change(enable_pv_merge=enable_pv_merge)
 
     def release_memory(self) -> None:

@@ -16,6 +16,7 @@ class DatasetFactory:
     """fluid's way to make a dataset."""
 
     def create_dataset(self, datafeed_class: str = "QueueDataset") -> Dataset:
+        """A new "QueueDataset", "InMemoryDataset" or "BoxPSDataset"."""
         if datafeed_class not in _DATASETS:
             raise unknown_name("dataset", str(datafeed_class), _DATASETS)
         return _DATASETS[datafeed_class]()

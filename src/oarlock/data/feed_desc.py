@@ -51,15 +51,19 @@ class DataFeedDesc:
                 raise ArgumentError(f"{self._source} has two slots named {slot['name']!r}.")
 
     def set_batch_size(self, batch_size: int) -> None:
+        """Sets how many examples a batch has."""
         self._feed["batch_size"] = Settings().changed(batch_size=batch_size).batch_size
 
     def set_dense_slots(self, dense_slots_name: Iterable[str]) -> None:
+        """Marks the slots of those names as dense."""
         self._mark(dense_slots_name, "is_dense")
 
     def set_use_slots(self, use_slots_name: Iterable[str]) -> None:
+        """Marks the slots of those names as used."""
         self._mark(use_slots_name, "is_used")
 
     def desc(self) -> str:
+        """The description as text, in the format of the file that it was read from."""
         return prototext.dumps(self._feed, _FEED)
 
     def _mark(self, names: Iterable[str], flag: str) -> None:

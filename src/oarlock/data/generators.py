@@ -40,6 +40,7 @@ class MultiSlotDataGenerator:
         return samples
 
     def set_batch(self, batch_size: int) -> None:
+        """Sets how many samples `generate_batch` is given at a time."""
         if not isinstance(batch_size, Integral) or batch_size < 1:
             raise ArgumentError(f"set_batch takes a positive whole number, not {batch_size!r}.")
         self.batch_size_ = batch_size

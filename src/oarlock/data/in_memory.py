@@ -49,24 +49,31 @@ class InMemoryDataset(Dataset):
     _init_distributed_settings = update_settings
 
     def set_queue_num(self, queue_num: int) -> None:
+        """Accepted for Paddle's scripts. It cannot change a result."""
         self._change(queue_num=queue_num)
 
     def set_parse_ins_id(self, parse_ins_id: bool) -> None:
+        """Whether a line begins with `1 <id>`, by which lines can be merged."""
         self._change(parse_ins_id=parse_ins_id)
 
     def set_parse_content(self, parse_content: bool) -> None:
+        """Whether a line has `1 <word>` before its slots, which is skipped."""
         self._change(parse_content=parse_content)
 
     def set_merge_by_lineid(self, merge_size: int = 2) -> None:
+        """Has `global_shuffle` join the `merge_size` lines of each id into one example."""
         self._change(merge_size=merge_size)
 
     def set_fea_eval(self, record_candidate_size: int, fea_eval: bool = True) -> None:
+        """Allows `slots_shuffle`. `record_candidate_size` cannot change a result."""
         self._change(candidate_size=record_candidate_size, fea_eval=fea_eval)
 
     def set_fleet_send_batch_size(self, fleet_send_batch_size: int = 1024) -> None:
+        """Accepted for Paddle's scripts. It cannot change a result."""
         self._change(fleet_send_batch_size=fleet_send_batch_size)
 
     def set_fleet_send_sleep_seconds(self, fleet_send_sleep_seconds: float = 0) -> None:
+        """Accepted for Paddle's scripts. It cannot change a result."""
         self._change(fleet_send_sleep_seconds=fleet_send_sleep_seconds)
 
     def set_date(self, date: str) -> None:
@@ -92,6 +99,7 @@ class InMemoryDataset(Dataset):
         background.shutdown(wait=False)
 
     def wait_preload_done(self) -> None:
+        """Waits for `preload_into_memory`, and adds its examples or raises its error."""
         if self._preloading is None:
             raise UsageError("Nothing is being preloaded. Call preload_into_memory first.")
         preloading, self._preloading = self._preloading, None
@@ -109,6 +117,7 @@ class InMemoryDataset(Dataset):
     get_shuffle_data_size = get_memory_data_size
 
     def local_shuffle(self) -> None:
+        """Shuffles this rank's examples, in an order that follows from PyTorch's seed."""
         with self._rearranging() as examples:
             self._shuffle(examples)
 

@@ -60,6 +60,7 @@ class Slot:
 
     @property
     def is_sparse(self) -> bool:
+        """Whether the number of its values may differ from one example to the next."""
         return self.lod_level > 0
 
 

@@ -48,10 +48,12 @@ class Operator:
 
     @property
     def input_arg_names(self) -> list[str]:
+        """The names of the variables that it reads."""
         return _tensor_names(self.node.all_input_nodes)
 
     @property
     def output_arg_names(self) -> list[str]:
+        """The names of the variables that it makes."""
         return _tensor_names([self.node, *filter(is_item, self.node.users)])
 
     def all_attrs(self) -> dict[str, Any]:
@@ -59,9 +61,11 @@ class Operator:
         return {name: x for name, x in self.node.kwargs.items() if not nodes_in(x)}
 
     def has_attr(self, name: str) -> bool:
+        """Whether it has a setting of that name."""
         return name in self.all_attrs()
 
     def attr(self, name: str) -> Any:
+        """The setting of that name. A missing one is an error, with a suggestion."""
         if name not in (attributes := self.all_attrs()):
             raise unknown_name(f"attribute of {self.type}:", name, attributes)
         return attributes[name]
