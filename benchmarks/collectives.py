@@ -47,12 +47,14 @@ def results():
             field = {
                 "mpi": partial(mpi.time, count, False, nbytes),
                 "mpi in place": partial(mpi.time, count, True, nbytes),
+                "copy": partial(job.time, count, "oarlock", "copy", nbytes),
                 **contestants(job, "all_reduce", nbytes),
             }
             times = take_turns(field, ROTATIONS)
             yield against_gloo(work, times, gloo_target)
             variants = [times["mpi"], times["mpi in place"]]
             yield compare(work, times["oarlock"], "Open MPI", variants, mpi_target)
+            yield compare(work, times["oarlock"], "a memory copy", [times["copy"]])
 
         for name in ("all_gather", "reduce_scatter", "alltoall_single", "round trip"):
             for nbytes in (4 * KIB, 4 * MIB):

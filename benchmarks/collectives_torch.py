@@ -25,6 +25,7 @@ def make_call(library, name, nbytes):
     piece, pieces = other[: len(whole) // size], list(whole.chunk(size))
     if library == "oarlock":
         return {
+            "copy": partial(other.copy_, whole),
             "all_reduce": partial(dist.all_reduce, whole),
             "all_gather": partial(dist.all_gather, pieces, piece),
             "reduce_scatter": partial(dist.reduce_scatter, piece, pieces),

@@ -29,6 +29,7 @@ SUITES = (
     "click_training",
     "tables",
     "table_memory",
+    "growth",
     "startup",
     "restarts",
     "watchdog",

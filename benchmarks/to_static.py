@@ -8,6 +8,8 @@ from suite import NAMES
 
 PEERS = ("DDP", "FSDP2", "TP")
 FORCED = ("data parallel", "ZeRO 2", "ZeRO 3", "tensor parallel")
+#: Each rank trains the whole model on its own rows, eagerly.
+LIMIT = "no communication"
 REPEATS = {"tiny GPT-2": 8}
 ROTATIONS = 5
 # "Never slower beyond the noise".
@@ -22,7 +24,8 @@ def against(name, methods, backend):
         turns = {each: partial(turn, each, backend) for each in methods}
         times = take_turns({"chosen": partial(turn, "chosen", None), **turns}, ROTATIONS)
     ours = times.pop("chosen")
-    return ours, times, min(times, key=lambda each: statistics.median(times[each]))
+    rivals = times.keys() - {LIMIT}
+    return ours, times, min(rivals, key=lambda each: statistics.median(times[each]))
 
 
 def results():
@@ -33,8 +36,9 @@ def results():
         yield on_gloo[-1]
         if name == "wide MLP":
             yield compare(name, ours, "DDP on Gloo", [times["DDP"]], 2)
-        ours, times, best = against(name, PEERS, "shm")
+        ours, times, best = against(name, (*PEERS, LIMIT), "shm")
         yield compare(name, ours, f"{best} on shm", [times[best]])
+        yield compare(name, ours, LIMIT, [times[LIMIT]])
         ours, times, best = against(name, FORCED, None)
         yield compare(name, ours, f"our {best}", [times[best]], 1 / 1.1)
     columns = zip(

@@ -38,6 +38,10 @@ def styles(work):
             yield name, layer, name.endswith(work.columns)
 
 
+def alone(work, _):
+    return work.model, own_rows(work.batch)
+
+
 def ddp(work, group):
     options = {"gradient_as_bucket_view": True, "static_graph": True, "broadcast_buffers": False}
     return DistributedDataParallel(work.model, process_group=group, **options), own_rows(work.batch)
@@ -91,7 +95,8 @@ def our_step(work, method):
 
 
 def make_step(name, method, backend):
-    work, peers = suite.build(name), {"DDP": ddp, "FSDP2": fsdp, "TP": tensor_parallel}
+    work = suite.build(name)
+    peers = {"DDP": ddp, "FSDP2": fsdp, "TP": tensor_parallel, "no communication": alone}
     step = peer_step(work, peers[method], GROUPS[backend]) if backend else our_step(work, method)
     for _ in range(2):  # DDP lays its buckets out anew after the first
         step()
