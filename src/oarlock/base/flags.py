@@ -29,9 +29,8 @@ _DEFAULTS: dict[str, FlagValue] = {
     "FLAGS_use_pinned_memory": True,
 }
 _AT_LEAST_ONE = {"FLAGS_paddle_num_threads", "FLAGS_nccl_nrings"}
-_BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
-    ("0", "false", "no", "off"), False
-)
+_BOOLEANS = dict.fromkeys(("1", "true", "yes", "on"), True)
+_BOOLEANS |= dict.fromkeys(("0", "false", "no", "off"), False)
 
 _assigned: dict[str, FlagValue] = {}
 _effects: dict[str, Callable[[Any], None]] = {}

@@ -93,9 +93,8 @@ class MLUPlace(Place):
 
 def cpu_places(device_count: int | None = None) -> list[Place]:
     """So many: by default `CPU_NUM`, or 1."""
-    count = str(
-        os.environ.get("CPU_NUM", "").strip() or 1 if device_count is None else device_count
-    )
+    by_default = os.environ.get("CPU_NUM", "").strip() or "1"
+    count = by_default if device_count is None else str(device_count)
     if not count.isdecimal() or int(count) < 1:
         raise ArgumentError(f"CPU_NUM and device_count are counts from 1 up, not {count!r}.")
     return [CPUPlace()] * int(count)

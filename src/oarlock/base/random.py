@@ -36,14 +36,14 @@ class Generator(torch.Generator):
         return int(torch.randint(2**63 - 1, (), generator=self, device=self.device))
 
 
-def default_generator_of(device: torch.device) -> torch.Generator:
+def _default_generator_of(device: torch.device) -> torch.Generator:
     is_gpu = device.type == "cuda"
     return torch.cuda.default_generators[device.index] if is_gpu else torch.default_generator
 
 
 def seed_only(devices: Iterable[torch.device], seed: int) -> None:
     """The CPU's generator and theirs. `torch.manual_seed` would reach every GPU."""
-    for generator in {torch.default_generator, *map(default_generator_of, devices)}:
+    for generator in {torch.default_generator, *map(_default_generator_of, devices)}:
         generator.manual_seed(seed)
 
 

@@ -148,9 +148,8 @@ class CheckedTransport(Transport):
     ) -> tuple[Ledger, Call]:
         ends: tuple[Any, Any] = (self.rank, peer) if sending else (peer, self.rank)
         other = None if peer is None else self.ranks[peer]
-        return self._book.route(*ends, tag), calls.message(
-            sending, tensor.dtype, tensor.shape, other
-        )
+        call = calls.message(sending, tensor.dtype, tensor.shape, other)
+        return self._book.route(*ends, tag), call
 
     def _collective(
         self, call: Call, tensor: Tensor | None, sync: bool, start: Callable[..., Task], *args: Any

@@ -70,12 +70,12 @@ class Task:
 
     def check(self, call: Call) -> None:
         args, kwargs, label = call.arguments(call.tensors)
-        how = "Of two or more positional arguments, the last goes to the loss" * (
-            call.mode != "predict"
-        )
-        _check_arguments("model", self.model, args, kwargs, how or "All go to the model")
-        if call.mode != "predict":
-            _check_arguments("loss", self.loss, [None, *label], {}, how)
+        if call.mode == "predict":
+            _check_arguments("model", self.model, args, kwargs, "All go to the model")
+            return
+        how = "Of two or more positional arguments, the last goes to the loss"
+        _check_arguments("model", self.model, args, kwargs, how)
+        _check_arguments("loss", self.loss, [None, *label], {}, how)
 
     def run(self, call: Call, tensors: Sequence[Tensor]) -> tuple[Tensor | None, Any]:
         """The loss, and what the step returns."""

@@ -224,8 +224,9 @@ class DistModel:
         was_training = self._training_flags.get(model)
         for root in roots:
             root.train(mode == "train")
-        for layer, flag in self._training_flags.items() if mode == "train" and was_training else ():
-            layer.training = flag
+        if mode == "train" and was_training:
+            for layer, flag in self._training_flags.items():
+                layer.training = flag
         self._mode = mode
 
     def _plan_from_sample(self, mode: Mode, is_needed: bool) -> None:
@@ -237,17 +238,11 @@ class DistModel:
                     "There is no plan before the first call, unless a loader gives a batch."
                 )
             return
-        args = (
-            []
-            if isinstance(sample, Mapping)
-            else list(sample)
-            if isinstance(sample, list | tuple)
-            else [sample]
-        )
+        args, kwargs = _as_arguments(sample)
         if mode == "predict" and self._task.loss is not None and args[1:]:
             args.pop()
         try:
-            self._runner.prepare(Call(mode, args, sample if isinstance(sample, Mapping) else {}))
+            self._runner.prepare(Call(mode, args, kwargs))
         except UnfitCallError:
             if is_needed:
                 raise
@@ -270,10 +265,15 @@ class DistModel:
         return self._runner.compiler.latest[mode]
 
 
+def _as_arguments(batch: Any) -> tuple[list[Any], Mapping[str, Any]]:
+    if isinstance(batch, Mapping):
+        return [], batch
+    return list(batch) if isinstance(batch, list | tuple) else [batch], {}
+
+
 def _checked_model(layer: nn.Module) -> nn.Module:
-    if not isinstance(layer, nn.Module) or isinstance(
-        layer, Wrapper | nn.parallel.DistributedDataParallel
-    ):
+    is_wrapped = isinstance(layer, Wrapper | nn.parallel.DistributedDataParallel)
+    if is_wrapped or not isinstance(layer, nn.Module):
         raise ArgumentTypeError(
             f"Expected an unwrapped torch.nn.Module, not a {type(layer).__name__}."
         )

@@ -168,11 +168,9 @@ def _check_settings(task: Task, state: ModelState) -> None:
 
 def _chosen(task: Task, state: ModelState, block: int) -> tuple[int, Plan]:
     """The lowest stage at which the state fits. Activations are unknown, and not counted."""
-    size, limit, sharding = (
-        world.get_world_size(),
-        memory_limit(task.strategy, task.device),
-        task.strategy.sharding,
-    )
+    size = world.get_world_size()
+    limit = memory_limit(task.strategy, task.device)
+    sharding = task.strategy.sharding
     tensors, multiples = state.tensors(), traits_of(state, accumulates=False).state
     weights, gradients = (sum(tensors[key].nbytes for key in keys) for keys in (tensors, multiples))
     moments = int(sum(tensors[key].nbytes * multiple for key, multiple in multiples.items()))

@@ -25,7 +25,6 @@ def optimizer_state(state: ModelState, optimizer: Any) -> dict[str, Tensor]:
 def _entries(state: ModelState, optimizer: Any) -> Iterator[tuple[str, Tensor, str, Tensor]]:
     tensors = state.tensors()
     keys = {id(tensors[key]): key for key in state.trained(tensors)}
-    place: Callable[..., Tensor] | None = getattr(optimizer, "empty_state", None)
     for group in optimizer.param_groups:
         sample = functools.cache(functools.partial(sample_state, state.optimizer, group))
         for parameter in (each for each in group["params"] if id(each) in keys):
@@ -35,20 +34,16 @@ def _entries(state: ModelState, optimizer: Any) -> Iterator[tuple[str, Tensor, s
                 if not isinstance(like, Tensor) or like.shape != shape:
                     own[name] = torch.zeros_like(torch.as_tensor(like))
                 else:
-                    room = (
-                        place(parameter, name, parameter.dtype)
-                        if place
-                        else torch.empty_like(parameter)
-                    )
-                    own[name] = room.detach().zero_()
+                    own[name] = _room_for(optimizer, parameter, name).detach().zero_()
             for name, value in own.items():
                 if isinstance(value, Tensor | int | float):
-                    yield (
-                        f"optimizer.{keys[id(parameter)]}.{name}",
-                        parameter,
-                        name,
-                        torch.as_tensor(value),
-                    )
+                    key = f"optimizer.{keys[id(parameter)]}.{name}"
+                    yield key, parameter, name, torch.as_tensor(value)
+
+
+def _room_for(optimizer: Any, parameter: Tensor, name: str) -> Tensor:
+    place: Callable[..., Tensor] | None = getattr(optimizer, "empty_state", None)
+    return place(parameter, name, parameter.dtype) if place else torch.empty_like(parameter)
 
 
 def load(state: ModelState, optimizer: optim.Optimizer | None, given: Mapping[str, Any]) -> None:
@@ -78,10 +73,6 @@ def load(state: ModelState, optimizer: optim.Optimizer | None, given: Mapping[st
     if optimizer is not None and loaded:
         for parameter, values in loaded.items():
             optimizer.state[parameter].update(values)
-            if (
-                "step" in values
-                and values["step"] == 0
-                and not isinstance(state.optimizer, optim.Adagrad)
-            ):
+            if values.get("step") == 0 and not isinstance(state.optimizer, optim.Adagrad):
                 del optimizer.state[parameter]  # it had taken no step, and starts as it would have
         optimizer.load_state_dict(optimizer.state_dict())

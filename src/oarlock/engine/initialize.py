@@ -75,15 +75,8 @@ def _initialize(state: ModelState, keys: Collection[str], seed: int) -> None:
             torch.default_generator.manual_seed(hash((seed, number)) % 2**63)
             own = [key for key, holders in state.holders.items() if holders[0][0] is layer]
             for key in own:
-                put(
-                    key,
-                    torch.full(
-                        tensors[key].shape,
-                        _unset(tensors[key]),
-                        dtype=tensors[key].dtype,
-                        device="cpu",
-                    ),
-                )
+                like = tensors[key]
+                put(key, torch.full(like.shape, _unset(like), dtype=like.dtype, device="cpu"))
             for initializer in _initializers(state.model, names[layer]):
                 initializer()
             values = state.tensors()
@@ -115,15 +108,13 @@ def _initializers(model: nn.Module, path: str) -> Iterator[Callable[[], object]]
     parts = path.split(".") if path else []
     outwards = [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1)]
     for layer in outwards:
-        if reset := getattr(layer, "reset_parameters", None) or getattr(
-            layer, "_reset_parameters", None
-        ):
+        public = getattr(layer, "reset_parameters", None)
+        if reset := public or getattr(layer, "_reset_parameters", None):
             yield reset
     # Hugging Face's way: the nearest model around a layer knows how to set it.
     for depth, layer in enumerate(outwards):
-        if owner := next(
-            (each for each in outwards[depth:] if hasattr(each, "_init_weights")), None
-        ):
+        owners = (each for each in outwards[depth:] if hasattr(each, "_init_weights"))
+        if owner := next(owners, None):
             yield lambda owner=owner, layer=layer: owner._init_weights(layer)  # type: ignore[misc]
 
 

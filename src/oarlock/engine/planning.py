@@ -97,9 +97,8 @@ class Planner:
             if earlier
             else self._annotations.meshes(workload.program, self._size)
         )
-        has_pins = bool(self._annotations.layouts) or any(
-            "pin" in x.meta for x in workload.flow.ops
-        )
+        reshards = any("pin" in each.meta for each in workload.flow.ops)
+        has_pins = bool(self._annotations.layouts) or reshards
         solves = strategy.auto_mode == "full" or has_pins or bool(given)
         find = functools.partial(self._find, workload, batch, earlier, meshes, solves)
         if not (solves and strategy.use_cache):
@@ -246,13 +245,8 @@ class Planner:
         return [
             *(oarlock.__version__, workload.program.fingerprint(), self._limit, settings),
             *(device.type, torch.get_num_threads(), world.get_backend(), probe.name_of(device)),
-            *(
-                probe.hosts(),
-                workload.optimizer,
-                workload.kept_whole,
-                self._annotations.layouts,
-                batch,
-            ),
+            *(probe.hosts(), workload.optimizer, workload.kept_whole),
+            *(self._annotations.layouts, batch),
             earlier and (earlier.mesh, earlier.ranks, earlier.parameters, earlier.pipeline),
         ]
 

@@ -86,9 +86,8 @@ class ModelState:
             if is_plain and not isinstance(old, DTensor):
                 old.data = local
                 return
-            is_there = isinstance(old, DTensor) and dtensors.layout_of(old) == layouts.to_layout(
-                mesh, placements
-            )
+            wanted = layouts.to_layout(mesh, placements)
+            is_there = isinstance(old, DTensor) and dtensors.layout_of(old) == wanted
             if is_there and local_of(old).is_contiguous():
                 return
         new = self.assembled(key, local, placements, old.shape, mesh)

@@ -32,9 +32,8 @@ _SAMPLE_SHAPE = (16, 16)
 
 def is_fused(optimizer: optim.Optimizer, group: Mapping[str, Any]) -> bool:
     """Adam is fused unless the user has chosen a kernel."""
-    if group.get("fused") is not None or not (
-        isinstance(optimizer, optim.Adam) and is_elementwise(optimizer)
-    ):
+    is_adam = isinstance(optimizer, optim.Adam) and is_elementwise(optimizer)
+    if group.get("fused") is not None or not is_adam:
         return bool(group.get("fused"))
     is_unsaid = group["foreach"] is None and not group["differentiable"]
     return is_unsaid and all(each.is_floating_point() for each in group["params"])
@@ -44,13 +43,9 @@ def sample_state(optimizer: Any, group: Mapping[str, Any], shape: Sequence[int])
     """The state that a parameter of this shape gets, from a step of a twin of the optimizer."""
     parameter, twin = torch.zeros(shape, device="cpu"), object.__new__(type(optimizer))
     parameter.grad = torch.ones_like(parameter)
-    vars(twin).update(
-        {
-            k: type(x)() if k.endswith("hooks") else x
-            for k, x in vars(optimizer).items()
-            if k != "step"
-        }
-    )
+    for name, value in vars(optimizer).items():
+        if name != "step":
+            vars(twin)[name] = type(value)() if name.endswith("hooks") else value
     plain = {name: None for name in ("fused", "foreach", "capturable") if name in group}
     twin.param_groups, twin.state = [{**group, **plain, "params": [parameter]}], defaultdict(dict)
     if isinstance(optimizer, optim.Adagrad):  # the one that makes its state when it is made
@@ -164,9 +159,8 @@ class Update:
         self._stand_ins[key] = stand_in
         for name, each in self._public_state.get(parameter, {}).items():
             if isinstance(each, Tensor) and each.is_meta:  # Adagrad's, of a model built there
-                each = torch.full((), group["initial_accumulator_value"], dtype=each.dtype).expand(
-                    each.shape
-                )
+                first = torch.full((), group["initial_accumulator_value"], dtype=each.dtype)
+                each = first.expand(each.shape)
             if isinstance(each, Tensor) and each.dim() and each.shape == parameter.shape:
                 each = layouts.piece(each, home, residence.updated).to(value.device)
             elif name == "step" and is_fused(self._optimizer, group):

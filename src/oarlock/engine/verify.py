@@ -147,6 +147,5 @@ def _error(own: Tensor, reference: Tensor, floor: float) -> float:
     own, reference = (x if x.is_complex() else x.double() for x in (own, reference))
     is_same = (own == reference) | (own.isnan() & reference.isnan())
     difference = float(torch.where(is_same, 0, own - reference).norm())
-    return difference and difference / max(
-        float(reference.nan_to_num(0, 0, 0).norm()), floor, 1e-30
-    )
+    scale = max(float(reference.nan_to_num(0, 0, 0).norm()), floor, 1e-30)
+    return difference / scale

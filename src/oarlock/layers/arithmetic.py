@@ -210,11 +210,10 @@ def cumsum(
 ) -> Tensor:
     """Running sums, by default along the last axis: perhaps exclusive ones, or from the end."""
     axis = -1 if axis is None else axis
-    sums = (
-        x.flip(axis).cumsum(axis, dtype=x.dtype).flip(axis)
-        if reverse
-        else x.cumsum(axis, dtype=x.dtype)
-    )
+    if reverse:
+        sums = x.flip(axis).cumsum(axis, dtype=x.dtype).flip(axis)
+    else:
+        sums = x.cumsum(axis, dtype=x.dtype)
     return sums - x if exclusive else sums
 
 
@@ -223,9 +222,9 @@ def matmul(
     x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False, alpha: float = 1.0
 ) -> Tensor:
     """A product of matrices, or of batches of them, times `alpha`."""
-    product = (x.mT if transpose_x and x.dim() > 1 else x) @ (
-        y.mT if transpose_y and y.dim() > 1 else y
-    )
+    left = x.mT if transpose_x and x.dim() > 1 else x
+    right = y.mT if transpose_y and y.dim() > 1 else y
+    product = left @ right
     return product if alpha == 1 else product * alpha
 
 

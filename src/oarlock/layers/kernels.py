@@ -135,10 +135,8 @@ def pool2d(
     if pool_type not in ("max", "avg"):
         raise unknown_name("pool_type", str(pool_type), ("max", "avg"))
     x = input.movedim(-1, 1) if (channels_last := is_channels_last(data_format)) else input
-    window, stride = (
-        list(x.shape[2:]) if global_pooling else per_axis(pool_size, 2),
-        per_axis(pool_stride, 2),
-    )
+    window = list(x.shape[2:]) if global_pooling else per_axis(pool_size, 2)
+    stride = per_axis(pool_stride, 2)
     if min(window) < 1:
         raise ArgumentError("pool2d needs a pool_size, or global_pooling=True.")
     before, after = _sides(x, 0 if global_pooling else pool_padding, window, stride)
@@ -179,9 +177,8 @@ def batch_norm(
         own, count = [*map(torch.zeros_like, (mean, variance))], x.numel() // x.shape[1]
         y = torch.native_batch_norm(x, weight, bias, own[0], own[1], True, 1.0, epsilon)[0]
         mean.lerp_(own[0], 1 - momentum)
-        variance.lerp_(
-            own[1].nan_to_num() if count == 1 else own[1] * (1 - 1 / count), 1 - momentum
-        )
+        biased = own[1].nan_to_num() if count == 1 else own[1] * (1 - 1 / count)
+        variance.lerp_(biased, 1 - momentum)
     return y.movedim(1, -1) if channels_last else y
 
 

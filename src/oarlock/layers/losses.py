@@ -127,9 +127,8 @@ def label_smooth(
     label: Tensor, prior_dist: Any = None, epsilon: float = 0.1, dtype: Any = None
 ) -> Tensor:
     """Moves `epsilon` of each one-hot label to the prior, which is uniform by default."""
-    return (1 - epsilon) * label + epsilon * (
-        1 / label.shape[-1] if prior_dist is None else prior_dist
-    )
+    prior = 1 / label.shape[-1] if prior_dist is None else prior_dist
+    return (1 - epsilon) * label + epsilon * prior
 
 
 @op

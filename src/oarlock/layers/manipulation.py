@@ -16,19 +16,9 @@ from oarlock.program.program import TensorType
 from oarlock.program.static.record import Value, apply, op
 from oarlock.program.static.variable import FREE, Variable
 
-__all__ = [
-    "argmax",
-    "argmin",
-    "argsort",
-    "cast",
-    "concat",
-    "expand",
-    "flatten",
-    "gather",
-    "one_hot",
-]
+__all__ = ["argmax", "argmin", "argsort", "cast", "concat", "expand", "flatten", "gather"]
 __all__ += ["pad", "reshape", "reverse", "slice", "split", "squeeze", "stack", "topk", "transpose"]
-__all__ += ["unsqueeze", "unstack"]
+__all__ += ["one_hot", "unsqueeze", "unstack"]
 
 
 def _listed(axes: int | Sequence[int]) -> list[int]:

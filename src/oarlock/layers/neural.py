@@ -122,11 +122,9 @@ def conv2d(
     data_format: str = "NCHW",
 ) -> Value:
     """A convolution. `padding` may also be four sides, `"SAME"` or `"VALID"`."""
-    layer, last, groups = (
-        Weights("conv2d", name, input.dtype),
-        is_channels_last(data_format),
-        groups or 1,
-    )
+    layer = Weights("conv2d", name, input.dtype)
+    last = is_channels_last(data_format)
+    groups = groups or 1
     channels = input.shape[-1 if last else 1]
     weight = filters(layer, param_attr, channels, num_filters, per_axis(filter_size, 2), groups)
     settings = layer.bias(bias_attr, [num_filters]), stride, padding, dilation, groups, last
@@ -217,10 +215,8 @@ def layer_norm(
     name: str | None = None,
 ) -> Value:
     """Over the axes from `begin_norm_axis` on. Its parameters are flat."""
-    layer, shape = (
-        Weights("layer_norm", name, input.dtype),
-        [size_of(input.shape[begin_norm_axis:])],
-    )
+    layer = Weights("layer_norm", name, input.dtype)
+    shape = [size_of(input.shape[begin_norm_axis:])]
     weight = layer.weight(scale and param_attr, shape, Constant(1.0))
     bias = layer.bias(shift and bias_attr, shape)
     result = kernels.layer_norm(input, weight, bias, begin_norm_axis, epsilon, name=layer.name)
@@ -243,10 +239,8 @@ def group_norm(
     """
     require_channels_first("group_norm", data_layout)
     layer, shape = Weights("group_norm", name, input.dtype), [input.shape[1]]
-    weight, bias = (
-        layer.weight(param_attr or False, shape, Constant(1.0)),
-        layer.bias(bias_attr or False, shape),
-    )
+    weight = layer.weight(param_attr or False, shape, Constant(1.0))
+    bias = layer.bias(bias_attr or False, shape)
     return activated(F.group_norm(input, groups, weight, bias, epsilon), act, layer.name)
 
 

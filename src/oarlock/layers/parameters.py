@@ -103,9 +103,8 @@ class Weights:
             return declared(name, type, lambda: initializer.value_for(type))
         v = declared(f"{name}_v", type, lambda: initializer.value_for(type))
         norm = _norm_except(v, attr.dim)
-        return v * (
-            declared(f"{name}_g", norm.tensor_type, lambda: _norm_except(v, attr.dim)) / norm
-        )
+        g = declared(f"{name}_g", norm.tensor_type, lambda: _norm_except(v, attr.dim))
+        return v * (g / norm)
 
 
 class EagerWeights(Weights):

@@ -85,10 +85,8 @@ def buffered(reader: Reader, size: int) -> Reader:
     """A thread reads up to so many samples ahead. Its error is raised here."""
 
     def ahead() -> Iterator[Any]:
-        waiting, is_unwanted = (
-            queue.Queue[tuple[Any, Exception | None]](max(size, 1)),
-            threading.Event(),
-        )
+        waiting = queue.Queue[tuple[Any, Exception | None]](max(size, 1))
+        is_unwanted = threading.Event()
 
         def read() -> None:
             ending: Exception = StopIteration()

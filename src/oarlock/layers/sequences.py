@@ -68,8 +68,7 @@ def _outer_levels(lod: Sequences) -> Sequences:
 def sequence_pool(
     input: Variable, pool_type: str, is_test: bool = False, pad_value: float = 0.0
 ) -> Value:
-    """A row for each sequence: its sum, average, sqrt (sum over root of length), max, first or
-    last."""
+    """Each sequence's sum, average, sqrt (sum over root of length), max, first or last."""
     if (pool_type := str(pool_type).lower()) not in _POOLS:
         raise unknown_name("pool_type", pool_type, _POOLS)
     arguments = {
@@ -171,8 +170,7 @@ def _sequence_expand(
 
 
 def sequence_expand(x: Variable, y: Variable, ref_level: int = -1, name: Any = None) -> Value:
-    """Repeats each row of `x`, or each of its sequences, as often as that level of `y` has
-    steps."""
+    """Repeats each row or sequence of `x`, as often as that level of `y` has steps."""
     arguments = {"x": x, "lod": lod_of(x) if x.lod else None, "by": lod_of(y), "level": ref_level}
     result, lod = apply(_sequence_expand, [_rows_like(x), None], **arguments)
     return with_lod(result, lod, 1) if x.lod else result

@@ -297,9 +297,8 @@ def check_optimizer(optimizer: object) -> None:
         raise ArgumentError("This optimizer is sharded already.")
     if not isinstance(optimizer, optim.Optimizer):
         raise ArgumentTypeError(f"Expected a torch.optim optimizer, not {optimizer!r}.")
-    if any(
-        hasattr(p, "_was_replaced") for group in optimizer.param_groups for p in group["params"]
-    ):
+    parameters = (each for group in optimizer.param_groups for each in group["params"])
+    if any(hasattr(each, "_was_replaced") for each in parameters):
         raise ArgumentError(
             "shard_layer has replaced this optimizer's parameters. Make it afterwards."
         )

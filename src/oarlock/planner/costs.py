@@ -78,10 +78,8 @@ class CostModel:
         op, kernels = self.problem.flow.ops[node], self.kernels
         if getattr(op.target, "is_view", False):
             return kernels.overhead * kernels.is_cpu
-        computing, moving = (
-            self._computing(op, slots),
-            self._touched(node, slots) / kernels.bandwidth,
-        )
+        computing = self._computing(op, slots)
+        moving = self._touched(node, slots) / kernels.bandwidth
         if kernels.is_cpu:
             passes = _CPU_PASSES.get(op.target, 1)
             return kernels.overhead + computing + passes * moving + self._faulting(op, slots)

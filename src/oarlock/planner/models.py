@@ -102,11 +102,10 @@ def _from_configuration(name: str) -> nn.Module:
     if not path.exists() and name.startswith((".", "/", "~")):
         raise ArgumentError(f"There is no folder at {name!r}.")
     try:
-        config = (
-            _configuration(transformers, path)
-            if path.exists()
-            else (transformers.AutoConfig.from_pretrained(name, trust_remote_code=False))
-        )
+        if path.exists():
+            config = _configuration(transformers, path)
+        else:
+            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         config.use_cache = False
         named = getattr(transformers, (config.architectures or [""])[0], None)
         classes = (getattr(transformers, f"AutoModelFor{task}") for task in _TASKS)

@@ -154,10 +154,8 @@ def check_fit(found: Study, pins: Pins) -> None:
 def is_all_pinned(pins: Pins, choices: Choices) -> bool:
     """A choice that cannot matter need not be."""
     shape = [pins.dp, pins.tp, pins.pp].count(None) <= 1
-    virtual, zero = (
-        pins.virtual_stages or choices.stages == 1,
-        pins.zero is not None or choices.dp == 1,
-    )
+    virtual = pins.virtual_stages or choices.stages == 1
+    zero = pins.zero is not None or choices.dp == 1
     return bool(shape and pins.micro_batch and pins.recompute and virtual and zero)
 
 

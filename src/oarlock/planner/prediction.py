@@ -156,9 +156,8 @@ class Prediction:
                 for x, _ in own
             )
             largest = max((profile.largest[x].max() for x, _ in own), default=0)
-            mail = (
-                2 * max((profile.crossing[x.start] for x, _ in own), default=0) * (plan.stages > 1)
-            )
+            arriving = max((profile.crossing[x.start] for x, _ in own), default=0)
+            mail = 2 * arriving if plan.stages > 1 else 0
             travelling = largest * (1 + (chosen.zero == 3)) * (chosen.dp > 1)
             passing = held + max(excess, default=0) + mail + travelling
             state = {kind: int(each[stage]) for kind, each in kinds.items()}
@@ -262,9 +261,8 @@ class Prediction:
     def _accumulating(self) -> Matrix:
         profile, kernels = self.profile, self.hardware.kernels
         passes = 2 if self.choices.micro_batches > 1 else 1
-        nbytes = (profile.terms + passes * profile.gradients) / (
-            self._shards if self._is_early else 1
-        )
+        shards = self._shards if self._is_early else 1
+        nbytes = (profile.terms + passes * profile.gradients) / shards
         return nbytes / kernels.bandwidth + profile.tensors * kernels.overhead * (nbytes > 0)
 
     @functools.cached_property

@@ -122,9 +122,8 @@ class _Profiler:
         for node in forward_calls(flow.program):
             for source in (x for x in node.all_input_nodes if "role" in x.meta):
                 for key in parameters_read(node if source.op == "placeholder" else source):
-                    readers.setdefault(flow.program.inputs[key], set()).add(
-                        self._layers.index_of(node)
-                    )
+                    layer = self._layers.index_of(node)
+                    readers.setdefault(flow.program.inputs[key], set()).add(layer)
         for node in flow.inputs:
             key, stored = node.meta["key"], self._bytes(node)
             if key not in flow.program.outputs.gradients and node not in readers:
@@ -179,9 +178,8 @@ class _Profiler:
             if maker not in self._layer or isinstance(value.meta["type"], list | None):
                 continue
             if maker in apart:
-                profile.lasting[self._layer[maker]] += type_of(value).nbytes * (
-                    maker not in self._on_state
-                )
+                if maker not in self._on_state:
+                    profile.lasting[self._layer[maker]] += type_of(value).nbytes
             elif value in readers and not maker.meta["backward"]:
                 if len(readers[value]) > 1 and self._is_of_data(maker):
                     profile.shared[:] += type_of(value).nbytes

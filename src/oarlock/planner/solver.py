@@ -145,9 +145,8 @@ class AxisSolver:
 
         for value, uses, times in self._distinct_fan_outs(regather=price > 0):
             flows = [edge(value, use) for use in uses]
-            for pair in dict.fromkeys(
-                pair for each in flows for pair in each if pair[0] != pair[1]
-            ):
+            changes = (pair for each in flows for pair in each if pair[0] != pair[1])
+            for pair in dict.fromkeys(changes):
                 cost = times * self._conversion(value, uses[0].node, *pair, price)
                 users = [each[pair] for each in flows if pair in each]
                 if len(users) == 1:
@@ -157,13 +156,11 @@ class AxisSolver:
                 for user in users:
                     model.require([shared], [user], 0, np.inf)
         for value in flow.results:
-            for placement, variables in by_placement(
-                value[0], len(flow.reads[value[0]]) + value[1]
-            ).items():
+            given = by_placement(value[0], len(flow.reads[value[0]]) + value[1])
+            for placement, variables in given.items():
+                cost = self._conversion(value, value[0], placement, REPLICATED, price)
                 for variable in variables:
-                    model.costs[variable] += self._conversion(
-                        value, value[0], placement, REPLICATED, price
-                    )
+                    model.costs[variable] += cost
         for twins in (*self._problem.twins, *self._repeated_draws()):
             if len({(classes[node], index) for node, index in twins}) > 1:
                 ours, theirs = (by_placement(x, len(flow.reads[x]) + index) for x, index in twins)
@@ -185,14 +182,11 @@ class AxisSolver:
             is_released = regather or value[0].op == "placeholder"
             phases: dict[object, dict[Hashable, Use]] = defaultdict(dict)
             for use in uses:
-                phases[is_released and use.node.meta.get("backward", True)][
-                    self._class[use.node], use.slot
-                ] = use
+                phase = is_released and use.node.meta.get("backward", True)
+                phases[phase][self._class[use.node], use.slot] = use
             for sharing in phases.values():
-                examples[key := (self._class[value[0]], value[1], frozenset(sharing))] = (
-                    value,
-                    [*sharing.values()],
-                )
+                key = self._class[value[0]], value[1], frozenset(sharing)
+                examples[key] = value, [*sharing.values()]
                 # A layer that stands for many takes in what one like it gives, as often as it runs.
                 ends = (value[0], *(use.node for use in sharing.values()))
                 times = max(map(self._times, ends))
@@ -217,9 +211,8 @@ class AxisSolver:
             cuts = [x for x in move[1:] if isinstance(x, Cut)]
             copies = sum(starts < ALONE or x.groups * np.prod(shape[: x.dim]) > 1 for x in cuts)
             if move.collective:
-                seconds += costs.collective(
-                    move.collective, axis, nbytes, starts
-                ) + copies * costs.copy(nbytes)
+                travelling = costs.collective(move.collective, axis, nbytes, starts)
+                seconds += travelling + copies * costs.copy(nbytes)
             else:
                 seconds += 3 * costs.kernels.overhead + costs.copy(nbytes) * bool(cuts)
             seconds += price * _TRANSIENT * nbytes

@@ -76,10 +76,8 @@ def completed(
     given = choices.micro_batches, choices.mesh, choices.data_axis, is_tensor_parallel, settled
     stage = StageSharding.solved(workload, hardware, *given).recomputing(choices.recompute)
     costs, chunks = CostModel(hardware, stage.problem), choices.stages * choices.virtual_stages
-    layers, owners = (
-        workload.layers_for(chunks),
-        owners_in(earlier, workload) if earlier else owners,
-    )
+    layers = workload.layers_for(chunks)
+    owners = owners_in(earlier, workload) if earlier else owners
     profile, starts = profile_of(stage.with_zero(0), costs, layers, costs.bucket_bytes), None
     if owners is not None:
         spans = Chunks.of(workload.program, layers, choices.stages, owners, pinned_to).first_spans
@@ -149,9 +147,9 @@ def outlined(prediction: Prediction, parameters: dict[str, TensorPlan], limit: i
 
 
 def in_words(choices: Choices, rows: int) -> str:
-    schedule = f"{choices.schedule}" + f", {choices.virtual_stages} chunks each" * (
-        choices.virtual_stages > 1
-    )
+    schedule: str = choices.schedule
+    if choices.virtual_stages > 1:
+        schedule += f", {choices.virtual_stages} chunks each"
     count = choices.micro_batches
     parts = [
         (f"{choices.stages} stages ({schedule})", choices.stages > 1),

@@ -23,6 +23,7 @@ def _only(allowed: object, instead: str) -> AfterValidator:
 
 _NO_LISTS = _only([], "PyTorch's autocast chooses. Use torch.autocast(enabled=False) in the model")
 _NO_GUARDS = _only(False, "Use torch.autocast in the model")
+_ALWAYS_SPLIT = _only(True, "Use shard_dataloader(is_dataset_splitted=True)")
 _SCHEDULES = ("FThenB", "1F1B", "VPP", "Interleaved")
 _lower = BeforeValidator(lambda text: text.lower() if isinstance(text, str) else text)
 
@@ -166,9 +167,7 @@ class Strategy(_Settings):
     return_numpy: bool = False
     seed: int | None = None
     gradient_scale: Annotated[bool, _only(True, "The gradient is that of the global loss")] = True
-    split_data: Annotated[bool, _only(True, "Use shard_dataloader(is_dataset_splitted=True)")] = (
-        True
-    )
+    split_data: Annotated[bool, _ALWAYS_SPLIT] = True
     reinit: Annotated[bool, _only(False, "Build the model on the meta device")] = False
     all_ranks: bool = False
     gradient_scale_using_allreduce_avg: bool = False

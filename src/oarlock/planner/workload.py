@@ -128,9 +128,8 @@ class Workload:
         if (count, mode) not in self._flows:
             program = self._micro_step(count).program
             if mode != "none":
-                recompute.recompute(
-                    program := program.copy(), self.recomputable, mode == "selective"
-                )
+                program = program.copy()
+                recompute.recompute(program, self.recomputable, mode == "selective")
             self._flows[count, mode] = Flow(program)
         return self._flows[count, mode]
 

@@ -38,11 +38,9 @@ def canonical(
     if target in _IDENTITIES or target in _RESHAPES:
         return aten.reshape.default, {"shape": list(type.shape)}
     if target in (aten.t.default, aten.transpose.int):
-        dims, first, second = (
-            [*range(len(before.shape))],
-            others.get("dim0", 0),
-            others.get("dim1", -1),
-        )
+        dims = [*range(len(before.shape))]
+        first = others.get("dim0", 0)
+        second = others.get("dim1", -1)
         if dims:
             dims[first], dims[second] = dims[second], dims[first]
         return aten.permute.default, {"dims": dims}
@@ -130,9 +128,8 @@ def _cat(builder: Builder, arguments: Arguments, type: TensorType) -> fx.Node | 
 def _add(builder: Builder, arguments: Arguments, type: TensorType) -> fx.Node | None:
     """A tied embedding's gradient goes straight into that of the output layer."""
     pair = arguments["self"], arguments["other"]
-    if arguments["alpha"] != 1 or not all(
-        isinstance(x, fx.Node) and type_of(x) == type for x in pair
-    ):
+    are_alike = all(isinstance(x, fx.Node) and type_of(x) == type for x in pair)
+    if arguments["alpha"] != 1 or not are_alike:
         return None
     for table, rows in (pair, pair[::-1]):
         if rows.target is ops.add_rows and is_zeros(rows.kwargs["table"]):

@@ -199,11 +199,9 @@ def _faked(
 
 @contextlib.contextmanager
 def _following_layers(model: nn.Module, recorder: Recorder) -> Iterator[None]:
-    names, stack, builder = (
-        {each: name for name, each in model.named_modules()},
-        [""],
-        recorder.builder,
-    )
+    names = {each: name for name, each in model.named_modules()}
+    stack = [""]
+    builder = recorder.builder
 
     def enter(module: nn.Module, _: Any) -> None:
         stack.append(names.get(module, stack[-1]))

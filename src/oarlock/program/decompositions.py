@@ -81,24 +81,14 @@ def _elementwise_loss(operator: Any) -> Callable[..., Any]:
     return decomposed
 
 
+_LOSSES = ("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy")
 ELEMENTWISE_LOSSES = [
-    getattr(aten, name + suffix).default
-    for name in (
-        "mse_loss",
-        "smooth_l1_loss",
-        "huber_loss",
-        "soft_margin_loss",
-        "binary_cross_entropy",
-    )
-    for suffix in ("", "_backward")
-] + [aten.binary_cross_entropy_with_logits.default]
+    *(getattr(aten, name + suffix).default for name in _LOSSES for suffix in ("", "_backward")),
+    aten.binary_cross_entropy_with_logits.default,
+]
+_LIKELIHOOD_LOSSES = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 DECOMPOSITIONS.update({each: _elementwise_loss(each) for each in ELEMENTWISE_LOSSES})
-DECOMPOSITIONS.update(
-    {
-        x: _likelihood_loss(x)
-        for x in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
-    }
-)
+DECOMPOSITIONS.update({each: _likelihood_loss(each) for each in _LIKELIHOOD_LOSSES})
 
 
 @_decomposes(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)

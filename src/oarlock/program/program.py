@@ -154,7 +154,7 @@ class Program:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Ranks send their programs to the one that maps them."""
-        from oarlock.program import pickling
+        from oarlock.program import pickling  # late: it makes Programs
 
         return pickling.rebuilt, (pickling.flattened(self),)
 
@@ -176,11 +176,10 @@ class Program:
         ]
         heading = None
         for node in self.calls():
-            if (
-                now := "backward" if node.meta.get("backward") else node.meta.get("layer")
-            ) != heading:
-                lines += [f"\n# {now or 'forward'}"] * (now is not None)
-                heading = heading if now is None else now
+            now = "backward" if node.meta.get("backward") else node.meta.get("layer")
+            if now is not None and now != heading:
+                lines.append(f"\n# {now or 'forward'}")
+                heading = now
             lines.append(_line(node))
         results, gradients, updates = self.outputs
         lines += ["", f"return {', '.join(map(str, results))}"]

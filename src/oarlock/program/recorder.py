@@ -127,11 +127,8 @@ class Recorder(_torch.TorchDispatchMode):
                     f"The shape of {name_of(func)}'s result depends on data"
                 ) from None
             raise
-        tensors = [
-            x
-            for x in (result if isinstance(result, list | tuple) else [result])
-            if isinstance(x, Tensor)
-        ]
+        results = result if isinstance(result, list | tuple) else [result]
+        tensors = [each for each in results if isinstance(each, Tensor)]
         if any(each.layout is not torch.strided for each in tensors):
             raise CaptureError("It makes a sparse tensor")
         if func in FILLS:

@@ -55,7 +55,10 @@ class Client:
             raise
         for worker, link in links:
             idle = self._idle[worker.rank]
-            idle.append(link) if len(idle) < _MOST_IDLE else link.close()
+            if len(idle) < _MOST_IDLE:
+                idle.append(link)
+            else:
+                link.close()
         return [_result(*each) for each in answers]
 
     def close(self) -> None:

@@ -93,9 +93,8 @@ class Ranks:
         job = self._job = FunctionJob(self._layout, self._variables)
         self._pipes = list(ours)
         job.start(worker.serve, [(pipe,) for pipe in theirs], method, daemon=False)
-        atexit.register(
-            self.close
-        )  # after the start, so that it runs before multiprocessing's join
+        # After the start, so that it runs before multiprocessing's join.
+        atexit.register(self.close)
         for pipe in theirs:
             pipe.close()
         self._collect(job, _SECONDS_TO_START)

@@ -17,22 +17,18 @@ from oarlock.base import durable
 from oarlock.base.errors import CheckpointError, DamagedCheckpointError
 
 _DTYPES = {
-    **dict(
-        enumerate(
-            [
-                torch.bool,
-                torch.int16,
-                torch.int32,
-                torch.int64,
-                torch.float16,
-                torch.float32,
-                torch.float64,
-            ]
-        )
-    ),
-    **dict(
-        enumerate([torch.uint8, torch.int8, torch.bfloat16, torch.complex64, torch.complex128], 20)
-    ),
+    0: torch.bool,
+    1: torch.int16,
+    2: torch.int32,
+    3: torch.int64,
+    4: torch.float16,
+    5: torch.float32,
+    6: torch.float64,
+    20: torch.uint8,
+    21: torch.int8,
+    22: torch.bfloat16,
+    23: torch.complex64,
+    24: torch.complex128,
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 #: Protobuf's keys for the two fields of a tensor's description.

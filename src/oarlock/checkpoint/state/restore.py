@@ -256,6 +256,10 @@ def _item_at(tree: Any, path: KeyPath) -> Any:
     return tree
 
 
+def _can_hold(own: np.ndarray, loaded: np.ndarray) -> bool:
+    return own.flags.writeable and (own.shape, own.dtype) == (loaded.shape, loaded.dtype)
+
+
 def _refilled(own: Any, later: Later) -> Any:
     """The user may go on with their own reference to a list, a dict, a set or an array."""
     match own, (loaded := later()):
@@ -264,10 +268,7 @@ def _refilled(own: Any, later: Later) -> Any:
         case (MutableMapping(), Mapping()) | (set(), set()):
             own.clear()
             own.update(loaded)
-        case np.ndarray(), np.ndarray() if own.flags.writeable and (own.shape, own.dtype) == (
-            loaded.shape,
-            loaded.dtype,
-        ):
+        case np.ndarray(), np.ndarray() if _can_hold(own, loaded):
             own[...] = loaded
         case _:
             return loaded

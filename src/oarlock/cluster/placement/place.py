@@ -62,11 +62,10 @@ def place_on(
         seats = assign(traffic, 1 / cluster.routes.bandwidths(ids), allowed)
     if seats is None:
         hidden = sum(map(is_occupied, cluster.devices.values()))
+        hint = f" CUDA_VISIBLE_DEVICES hides {hidden}." if hidden else ""
         raise PlacementError(
             f"{len(traffic)} ranks cannot each have a device of the type and memory that they "
-            f"need. The cluster has {cluster}, and {len(ids)} of its devices suit some rank."
-            + f" CUDA_VISIBLE_DEVICES hides {hidden}."
-            * bool(hidden)
+            f"need. The cluster has {cluster}, and {len(ids)} of its devices suit some rank.{hint}"
         )
     return [ids[each] for each in seats]
 

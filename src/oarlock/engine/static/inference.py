@@ -1,5 +1,4 @@
-"""Saves what some variables need of a program, with its weights, for a process that lacks its
-code."""
+"""Saves a pruned program with its weights, for a process that lacks its code."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,8 +26,7 @@ def save_inference_model(
     executor: Any,
     program: AnyProgram = None,
 ) -> None:
-    """Writes the pruned graph and its weights, as one file of oarlock's:
-    `<path_prefix>.pdmodel`."""
+    """Writes the pruned graph and its weights, as one file: `<path_prefix>.pdmodel`."""
     _save(Path(checked_prefix(path_prefix) + MODEL), feed_vars, fetch_vars, program)
 
 

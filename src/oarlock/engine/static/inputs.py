@@ -107,9 +107,8 @@ def _checked_tensor(variable: Variable, value: Any) -> Tensor:
             tensor = value.detach() if isinstance(value, Tensor) else value.whole()
         else:  # Python's numbers have no width of their own
             tensor = to_variable(np.array(value))
-            tensor = (
-                tensor.to(wanted.dtype) if torch.can_cast(tensor.dtype, wanted.dtype) else tensor
-            )
+            if torch.can_cast(tensor.dtype, wanted.dtype):
+                tensor = tensor.to(wanted.dtype)
     except (TypeError, ValueError) as error:
         raise ArgumentError(
             f"{variable} cannot be fed this {type(value).__name__}: {error}"
@@ -117,10 +116,10 @@ def _checked_tensor(variable: Variable, value: Any) -> Tensor:
     if variable.lod and len(wanted.shape) == 1 and tensor.shape[1:] == (1,):
         tensor = tensor[:, 0]  # `create_lod_tensor` makes a column of any list
     if not fits(found := TensorType.of(tensor), wanted):
-        hint = f' Convert it with .astype("{dtype_name(wanted.dtype)}").' * (
-            found.dtype != wanted.dtype
-        )
-        raise ArgumentError(f"{variable.name} is {wanted}, but was fed {found}.{hint}")
+        message = f"{variable.name} is {wanted}, but was fed {found}."
+        if found.dtype != wanted.dtype:
+            message += f' Convert it with .astype("{dtype_name(wanted.dtype)}").'
+        raise ArgumentError(message)
     return tensor
 
 

@@ -25,10 +25,8 @@ class ParallelExecutor:
         trainer_id: int = 0,
         scope: Scope | None = None,
     ) -> None:
-        places, compiled = (
-            cuda_places() if use_cuda else cpu_places(),
-            CompiledProgram(main_program or NOW.main),
-        )
+        places = cuda_places() if use_cuda else cpu_places()
+        compiled = CompiledProgram(main_program or NOW.main)
         self._program = compiled.with_data_parallel(loss_name, build_strategy, places=places)
         self._executor, self.device_count = Executor(places[0]), len(places)
         self._scope: Scope = scope or (
@@ -39,10 +37,8 @@ class ParallelExecutor:
         self, fetch_list: Any, feed: Any = None, feed_dict: Any = None, return_numpy: bool = True
     ) -> list[Any]:
         """Runs the program once, and returns the fetches. `feed_dict` is `feed`'s old name."""
-        feed, options = (
-            feed_dict if feed is None else feed,
-            {"scope": self._scope, "return_numpy": return_numpy},
-        )
+        feed = feed_dict if feed is None else feed
+        options = {"scope": self._scope, "return_numpy": return_numpy}
         return self._executor.run(self._program, feed, fetch_list, **options)  # type: ignore[arg-type]
 
     def drop_local_exe_scopes(self) -> None:

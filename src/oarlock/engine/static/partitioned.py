@@ -64,10 +64,8 @@ class _Stretch(nn.Module):
 
     def __init__(self, nodes: Sequence[fx.Node], carried: Sequence[fx.Node]) -> None:
         super().__init__()
-        self._function, self._keys = (
-            function_of(part(nodes, carried, {}), _FOR_CAPTURE),
-            [*map(key_of, carried)],
-        )
+        self._function = function_of(part(nodes, carried, {}), _FOR_CAPTURE)
+        self._keys = [*map(key_of, carried)]
 
     def forward(self, values: Inputs) -> Inputs:
         return values | dict(zip(self._keys, self._function(values)[0], strict=True))
@@ -83,9 +81,10 @@ class _Model(nn.Module):
 
     def hold(self, name: str, tensor: Tensor) -> None:
         self.names[name] = key = name.replace(".", "/")
-        self.register_parameter(key, tensor) if isinstance(
-            tensor, nn.Parameter
-        ) else self.register_buffer(key, tensor)
+        if isinstance(tensor, nn.Parameter):
+            self.register_parameter(key, tensor)
+        else:
+            self.register_buffer(key, tensor)
 
     def held(self) -> dict[str, Tensor]:
         return {name: getattr(self, key) for name, key in self.names.items()}
@@ -131,10 +130,8 @@ class Partitioned:
     def __call__(self, feed: Any, scope: Scope) -> tuple[list[Any], Mapping[str, Tensor]]:
         fed = self._feeds.inputs(feed, self._device)
         tensors = {each.name: fed[each.name] for each in self._feeds.variables}
-        call, runner = (
-            Call("train" if self._loss else "predict", (), {"feeds": tensors}),
-            self._started(scope),
-        )
+        call = Call("train" if self._loss else "predict", (), {"feeds": tensors})
+        runner = self._started(scope)
         runner.prepare(call)
         self._program.partitioned = runner.compiler.latest[call.mode].local
         state, held = self._pieces_in(scope), self._model.held()

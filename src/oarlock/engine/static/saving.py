@@ -130,10 +130,8 @@ def load_vars(
 
     One file has no names in it, so the variables must be the same.
     """
-    wanted, path = (
-        _chosen(main_program, vars, predicate),
-        durable.checked_path(dirname) / (filename or ""),
-    )
+    wanted = _chosen(main_program, vars, predicate)
+    path = durable.checked_path(dirname) / (filename or "")
     program = wanted[0].block.program if wanted else program_of(main_program)
     state = _raw_state_at(path, [each.name for each in wanted])
     _set(program, state, wanted, path, str(path if filename else path / _IN_A_FOLDER))

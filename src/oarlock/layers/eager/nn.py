@@ -21,16 +21,8 @@ from oarlock.program.static.record import Value, is_symbolic, record
 
 __all__ = ["BatchNorm", "BilinearTensorProduct", "Conv2D", "Conv2DTranspose", "Conv3D"]
 __all__ += ["Conv3DTranspose", "Dropout", "Embedding", "Flatten", "GRUUnit", "GroupNorm"]
-__all__ += [
-    "InstanceNorm",
-    "LayerList",
-    "LayerNorm",
-    "Linear",
-    "PRelu",
-    "ParameterList",
-    "Pool2D",
-    "Sequential",
-]
+__all__ += ["InstanceNorm", "LayerList", "LayerNorm", "Linear", "PRelu", "ParameterList", "Pool2D"]
+__all__ += ["Sequential"]
 
 
 class Linear(Layer):
@@ -176,11 +168,9 @@ class BatchNorm(Layer):
             "epsilon": epsilon,
             "channels_last": is_channels_last(data_layout),
         }
-        self._act, self._is_frozen, self._always_learns = (
-            act,
-            use_global_stats,
-            trainable_statistics,
-        )
+        self._act = act
+        self._is_frozen = use_global_stats
+        self._always_learns = trainable_statistics
         self.training = not is_test
 
     def forward(self, input: Value) -> Value:
@@ -276,11 +266,9 @@ class Dropout(Layer):
         is_test: bool = False,
     ) -> None:
         super().__init__()
-        self._p, self._settings, self.training = (
-            p,
-            (seed, None, dropout_implementation),
-            not is_test,
-        )
+        self._p = p
+        self._settings = (seed, None, dropout_implementation)
+        self.training = not is_test
 
     def forward(self, input: Value) -> Value:
         return dropout(input, self._p, not self.training, *self._settings)
@@ -299,10 +287,8 @@ class Embedding(Layer):
         dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(dtype=dtype)
-        self.weight, self._settings = (
-            self._weights.weight(param_attr, size),
-            (padding_idx, is_sparse),
-        )
+        self.weight = self._weights.weight(param_attr, size)
+        self._settings = (padding_idx, is_sparse)
 
     def forward(self, input: Value) -> Value:
         return kernels.lookup_table(input, self.weight, *self._settings)

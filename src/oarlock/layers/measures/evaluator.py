@@ -148,9 +148,8 @@ def _overlaps(box: Tensor, boxes: Tensor) -> Tensor:
 def _mean_precision(records: Tensor, background: int, is_integral: bool) -> Tensor:
     averages = []
     for kind in {*records[records[:, 2] == _TRUTH, 0].tolist()} - {background}:
-        outcomes = (own := records[records[:, 0] == kind])[
-            own[:, 1].argsort(descending=True, stable=True), 2
-        ]
+        own = records[records[:, 0] == kind]
+        outcomes = own[own[:, 1].argsort(descending=True, stable=True), 2]
         is_hit, truths = outcomes[outcomes != _TRUTH] == _HIT, int((outcomes == _TRUTH).sum())
         precision = (hits := is_hit.cumsum(0)) / torch.ones_like(hits).cumsum(0)
         at_each_tenth = (

@@ -132,8 +132,7 @@ def edit_distance(
     input_length: Variable | None = None,
     label_length: Variable | None = None,
 ) -> Any:
-    """Levenshtein's, for each pair of sequences, by default over the label's length; and their
-    count."""
+    """Levenshtein's for each pair, by default over the label's length; and the count of pairs."""
     sides = [[input, _extent(input, input_length)], [label, _extent(label, label_length)]]
     types: Any = [TensorType((FREE, 1), torch.float32), _COUNT]
     return tuple(
@@ -194,8 +193,7 @@ def chunk_eval(
     excluded_chunk_types: Sequence[int] | None = None,
     seq_length: Variable | None = None,
 ) -> Any:
-    """Precision, recall and F1 of tagged chunks; and how many were inferred, labelled and
-    correct."""
+    """Precision, recall and F1 of tagged chunks; and the inferred, labelled and correct counts."""
     if chunk_scheme not in _TAGS:
         raise unknown_name("chunk_scheme", str(chunk_scheme), _TAGS)
     arguments = {

@@ -42,10 +42,8 @@ def backward(
 ) -> list[Tensor]:
     found: list[Any] = [None] * len(sources)
     if pairs := [pair for pair in zip(targets, seeds, strict=True) if pair[0].requires_grad]:
-        targets, given = (
-            [x for x, _ in pairs],
-            [torch.ones_like(x) if y is None else y for x, y in pairs],
-        )
+        targets = [x for x, _ in pairs]
+        given = [torch.ones_like(x) if y is None else y for x, y in pairs]
         hooks = [each.register_hook(torch.zeros_like) for each in blocked]
         found = unchecked_grad(targets, given, sources, retain_graph, create_graph)
         for each in hooks:

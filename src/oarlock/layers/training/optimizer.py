@@ -60,9 +60,8 @@ class Optimizer:
             raise ArgumentTypeError(
                 f"Give {type(self).__name__}'s arguments after `name` by keyword."
             )
-        given = dict(zip(_COMMON, common, strict=False)) | {
-            _SPELLINGS.get(k, k): x for k, x in named.items()
-        }
+        given = dict(zip(_COMMON, common, strict=False))
+        given |= {_SPELLINGS.get(name, name): value for name, value in named.items()}
         if unknown := sorted(given.keys() - _COMMON):
             own = inspect.signature(type(self)).parameters.keys() - {"args", "common", "named"}
             raise unknown_name(f"argument of {type(self).__name__}:", unknown[0], {*own, *_COMMON})
@@ -128,11 +127,8 @@ class Optimizer:
         """Updates the parameters, or appends the operators that do."""
         pairs = [pair for pair in params_grads if pair[1] is not None]
         parameters, gradients = [x for x, _ in pairs], [x for _, x in pairs]
-        known = (
-            len(current_block().ops)
-            if (is_static := any(isinstance(x, Variable) for x in parameters))
-            else 0
-        )
+        is_static = any(isinstance(each, Variable) for each in parameters)
+        known = len(current_block().ops) if is_static else 0
         with marking(phase=Phase.OPTIMIZE), torch.no_grad():
             for clip, chosen in _grouped(parameters, self._clip_of).items():
                 if isinstance(clip, GradientClipByValue):  # a table's rule bounds its rows
@@ -285,9 +281,8 @@ class Optimizer:
     def _state(self, parameter: Value, kind: str) -> Value:
         key, is_power = f"{self._name_of(parameter)}_{kind}", kind in self._powers
         type, first = type_of(parameter), (self._powers if is_power else self._states)[kind]
-        type = (
-            TensorType((1,), torch.promote_types(type.dtype, torch.float32)) if is_power else type
-        )
+        if is_power:
+            type = TensorType((1,), torch.promote_types(type.dtype, torch.float32))
         if isinstance(parameter, Variable):
             variable = self._variable(key, type, first)
             variable.follows = None if is_power else parameter.name

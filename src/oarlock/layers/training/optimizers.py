@@ -55,10 +55,8 @@ class Adam(Optimizer):
         lazy_mode: bool = False,
         **named: Any,
     ) -> None:
-        states, powers = (
-            {"moment1": 0, "moment2": 0},
-            {"beta1_pow_acc": beta1, "beta2_pow_acc": beta2},
-        )
+        states = {"moment1": 0, "moment2": 0}
+        powers = {"beta1_pow_acc": beta1, "beta2_pow_acc": beta2}
         settings = _betas(beta1, beta2, epsilon)
         self._set_up(learning_rate, common, named, states, powers, lazy_mode, **settings)
 
@@ -146,8 +144,7 @@ class Adadelta(Optimizer):
 
 
 class PipelineOptimizer:
-    """An optimizer for a program with `device_guard` stages, which runs in so many micro-
-    batches."""
+    """An optimizer for a program with `device_guard` stages, run in so many micro-batches."""
 
     def __init__(
         self, optimizer: Optimizer, num_microbatches: int = 1, start_cpu_core_id: int = 0
@@ -167,9 +164,7 @@ def _betas(beta1: float, beta2: float, epsilon: float) -> dict[str, float]:
 
 
 SGDOptimizer, MomentumOptimizer, AdamOptimizer, AdamWOptimizer = SGD, Momentum, Adam, AdamW
-AdamaxOptimizer, AdagradOptimizer, RMSPropOptimizer, AdadeltaOptimizer = (
-    Adamax,
-    Adagrad,
-    RMSProp,
-    Adadelta,
-)
+AdamaxOptimizer = Adamax
+AdagradOptimizer = Adagrad
+RMSPropOptimizer = RMSProp
+AdadeltaOptimizer = Adadelta

@@ -37,7 +37,10 @@ def guard(place: Place | str | None = None) -> Iterator[None]:
         yield
     finally:
         NOW.device = device
-        enable_static() if was_static else disable_static()
+        if was_static:
+            enable_static()
+        else:
+            disable_static()
 
 
 def to_variable(

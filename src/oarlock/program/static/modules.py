@@ -1,5 +1,4 @@
-"""While a `torch.nn.Module` is called with a variable, what it does to its weights is recorded
-too."""
+"""While a `torch.nn.Module` is called with a variable, its use of its weights is recorded too."""
 
 import contextlib
 import itertools

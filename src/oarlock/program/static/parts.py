@@ -92,10 +92,8 @@ def function_of(
 def run_block(block: Block, inputs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """Of a branch or a loop's body, which does not change once it is built."""
     if block.function is None:
-        results, updates = (
-            [*map(block.read, block.results)],
-            {x: block.values[x] for x in block.written()},
-        )
+        results = [*map(block.read, block.results)]
+        updates = {x: block.values[x] for x in block.written()}
         nodes = needed_for(
             [*results, *updates.values(), *effects_in(block)], block.body.graph.nodes
         )

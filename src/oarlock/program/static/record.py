@@ -160,11 +160,9 @@ def overwrite(target: Variable, fresh: Variable) -> Variable:
     """Gives a variable the result of the latest operator, as its new value."""
     block, target = current_block(), own(target)
     if not block.has_value(target.name) or not target.shape:
-        target.tensor_type, target.lod, target.lod_level = (
-            fresh.tensor_type,
-            fresh.lod,
-            fresh.lod_level,
-        )
+        target.tensor_type = fresh.tensor_type
+        target.lod = fresh.lod
+        target.lod_level = fresh.lod_level
     block.overwrite(target.name, fresh)
     return target
 

@@ -100,13 +100,8 @@ def persistable(kind: type[_V], name: str, type: TensorType, initial: Callable[[
     """Declared in both default programs. The same name twice is one variable."""
     main, startup = NOW.main.global_block(), NOW.startup.global_block()
     for block in (main, startup):
-        if (earlier := block.find(name)) is not None and (
-            earlier.tensor_type,
-            earlier.persistable,
-        ) != (
-            type,
-            True,
-        ):
+        earlier = block.find(name)
+        if earlier is not None and not (earlier.persistable and earlier.tensor_type == type):
             raise ArgumentError(f"There is already {earlier}, so that name cannot be {type} too.")
     variable = kind(main, name, type)
     variable.persistable = True
