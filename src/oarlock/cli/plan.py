@@ -12,6 +12,7 @@ import click
 
 from oarlock.base import durable
 from oarlock.base.errors import OarlockError
+from oarlock.cli.terminal import printable
 from oarlock.program.compiling import without_garbage_collection
 
 _COUNT = click.IntRange(min=1)
@@ -109,8 +110,7 @@ def _show(heading: str, columns: tuple[str, ...], rows: list[tuple[str, ...]]) -
     from rich.console import Console
     from rich.table import Column, Table
 
-    # A name may hold anything, such as a terminal's control codes.
-    click.echo("".join(each if each.isprintable() else repr(each)[1:-1] for each in heading))
+    click.echo(printable(heading))
     numbers = (Column(each, justify="right", no_wrap=True) for each in columns[:-1])
     table = Table(
         *numbers, Column(columns[-1]), box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True

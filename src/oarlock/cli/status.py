@@ -11,6 +11,7 @@ import click
 from oarlock.base.beats import Beat
 from oarlock.base.errors import counted
 from oarlock.base.jobdir import JobDir
+from oarlock.cli.terminal import printable
 from oarlock.launch.frozen import is_stopped
 from oarlock.launch.seats import RANK, SERVER, TRAINER
 
@@ -30,7 +31,7 @@ def status(job_id: str | None) -> None:
         with contextlib.suppress(FileNotFoundError):  # it has yet to start, or has just ended
             description = json.loads(job.description.read_bytes())
             if job_id in (None, description["job_id"]):
-                found.append("\n".join(map(_printable, _lines(job, description))))
+                found.append("\n".join(map(printable, _lines(job, description))))
     if not found:
         raise click.ClickException(f"No job{f' {job_id!r}' * bool(job_id)} of yours runs here.")
     click.echo("\n\n".join(found))
@@ -79,7 +80,3 @@ def _state(beat: Beat, has_ended: bool) -> str:
     if wait := max(beat.waits, key=lambda each: each.seconds, default=None):
         return f"waiting {wait.seconds:.1f} s in call {wait.number} of {wait.title}"
     return "busy"
-
-
-def _printable(line: str) -> str:
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)

@@ -1,11 +1,10 @@
 """Paddle's `gloo_*` functions: a barrier among CPU processes that is apart from every group."""
 
-import socket
 from typing import Any
 
 import torch.distributed as c10d
 
-from oarlock.base import environment
+from oarlock.base import environment, network
 from oarlock.base.errors import ArgumentError, UsageError
 from oarlock.comm import rendezvous
 from oarlock.comm._torch import standalone_gloo
@@ -24,7 +23,7 @@ def gloo_init_parallel_env(rank_id: int, rank_num: int, server_endpoint: str) ->
     timeout = environment.group_timeout()
     store = rendezvous.lasting_tcp_store(host, port, rank_id == 0, timeout)
     store = rendezvous.fresh_keys(c10d.PrefixStore("gloo_barrier", store), rank_id)
-    _gloo = standalone_gloo(store, rank_id, rank_num, _own_address_towards(host, port), timeout)
+    _gloo = standalone_gloo(store, rank_id, rank_num, network.address_toward(host), timeout)
     gloo_barrier()
 
 
@@ -39,10 +38,3 @@ def gloo_release() -> None:
     """Closes the connections that `gloo_init_parallel_env` made, if there are any."""
     global _gloo
     _gloo = None
-
-
-def _own_address_towards(host: str, port: int) -> str:
-    family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as probe:
-        probe.connect(address)  # picks the route, and sends nothing
-        return str(probe.getsockname()[0])
