@@ -14,12 +14,13 @@ from oarlock.comm import world
 from oarlock.comm.pickles import everyones
 from oarlock.engine import layouts
 from oarlock.engine.annotations import pinned_stage
-from oarlock.engine.call import Call, Mode, Task
+from oarlock.engine.call import Call, Mode
 from oarlock.engine.initialize import DeferredValues
 from oarlock.engine.messages import address
 from oarlock.engine.pipeline import Pipeline
 from oarlock.engine.planning import Planner, mesh_of, stages_of
 from oarlock.engine.state import ModelState
+from oarlock.engine.task import Task
 from oarlock.planner.plans import Plan, sharding_of
 from oarlock.planner.staged import chunks_of, owners_in
 from oarlock.program import _torch, recompute

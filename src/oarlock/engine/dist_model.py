@@ -19,13 +19,14 @@ from oarlock.base.errors import (
 from oarlock.checkpoint.state import live
 from oarlock.comm import world
 from oarlock.engine import flat_state
-from oarlock.engine.call import Call, Mode, Task
+from oarlock.engine.call import Call, Mode
 from oarlock.engine.compiler import Executable
 from oarlock.engine.eager_runner import EagerRunner
 from oarlock.engine.graph_runner import GraphRunner
 from oarlock.engine.runner import Runner
 from oarlock.engine.schedule import Schedule
 from oarlock.engine.state import ModelState
+from oarlock.engine.task import Task
 from oarlock.engine.verify import Verification, verify
 from oarlock.parallel.loader.api import ShardedLoader, first_batch
 from oarlock.parallel.optimizer import ShardedOptimizer, check_optimizer

@@ -15,13 +15,15 @@ from oarlock.base.errors import ArgumentError, PlanError
 from oarlock.base.random import forked
 from oarlock.base.sizes import format_size
 from oarlock.comm import world
-from oarlock.engine.call import Call, Task
+from oarlock.engine.batch_check import BatchCheck
+from oarlock.engine.call import Call
 from oarlock.engine.global_outputs import Share
 from oarlock.engine.planning import memory_limit
-from oarlock.engine.runner import BatchCheck, Runner, holding_copies
+from oarlock.engine.runner import Runner, holding_copies
 from oarlock.engine.state import ModelState, copy_with
+from oarlock.engine.task import Task
 from oarlock.engine.update import traits_of
-from oarlock.engine.verify import WithoutRandomness, unfused_attention
+from oarlock.engine.without_randomness import WithoutRandomness, unfused_attention
 from oarlock.parallel.clip import clip_grad_norm_
 from oarlock.parallel.data_parallel import DataParallel
 from oarlock.parallel.zero.api import group_sharded_parallel

@@ -13,13 +13,15 @@ from oarlock.base.random import forked
 from oarlock.comm import world
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.engine import layouts
-from oarlock.engine.call import Call, Task
+from oarlock.engine.batch_check import BatchCheck
+from oarlock.engine.call import Call
 from oarlock.engine.compiler import Compiler, Executable
 from oarlock.engine.initialize import DeferredValues
-from oarlock.engine.runner import BatchCheck, Runner, holding_copies
+from oarlock.engine.runner import Runner, holding_copies
 from oarlock.engine.state import ModelState, copy_with
+from oarlock.engine.task import Task
 from oarlock.engine.update import Update
-from oarlock.engine.verify import WITHOUT_RANDOMNESS, WithoutRandomness
+from oarlock.engine.without_randomness import WITHOUT_RANDOMNESS, WithoutRandomness
 from oarlock.program import _torch
 from oarlock.program.capture import LOSS_WEIGHT, batch_key
 from oarlock.program.program import TensorType, type_of

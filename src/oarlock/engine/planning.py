@@ -14,7 +14,6 @@ from oarlock.cluster import probe
 from oarlock.comm import world
 from oarlock.comm.pickles import everyones
 from oarlock.engine.annotations import Annotations, pinned_stage, storable
-from oarlock.engine.call import Task
 from oarlock.engine.pipeline_settings import (
     annotated_choices,
     micro_batches_for,
@@ -23,6 +22,7 @@ from oarlock.engine.pipeline_settings import (
     zero_levels,
 )
 from oarlock.engine.state import ModelState
+from oarlock.engine.task import Task
 from oarlock.engine.update import traits_of
 from oarlock.planner import choosing, ordering, reuse, staged
 from oarlock.planner.hardware import Hardware

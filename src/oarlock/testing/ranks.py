@@ -20,9 +20,9 @@ import cloudpickle
 
 from oarlock.base import host
 from oarlock.base.errors import CollectiveTimeoutError, name_ranks
+from oarlock.launch.function_job import FunctionJob
 from oarlock.launch.job import Failure
 from oarlock.launch.layout import Layout
-from oarlock.launch.spawn import FunctionJob
 from oarlock.testing import worker
 
 _T = TypeVar("_T")

@@ -14,12 +14,13 @@ from torch.distributed.tensor import DTensor
 from oarlock.base.errors import UsageError
 from oarlock.comm import world
 from oarlock.comm.reduce_op import ReduceOp
-from oarlock.engine.call import Call, Task
+from oarlock.engine.call import Call
 from oarlock.engine.graph_runner import GraphRunner
 from oarlock.engine.state import ModelState
 from oarlock.engine.static.cuts import Cuts
 from oarlock.engine.static.inputs import Feeds, Inputs, state_in, state_names
 from oarlock.engine.static.selection import Selection
+from oarlock.engine.task import Task
 from oarlock.layers import kernels
 from oarlock.layers.training.backward import backward, tap
 from oarlock.layers.training.clip import squared_norms

@@ -1,0 +1,137 @@
+"""A function on each of this host's ranks, through `multiprocessing`."""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import shlex
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from multiprocessing.process import BaseProcess
+from typing import Any, Self
+
+import cloudpickle
+
+from oarlock.base.jobdir import JobDir
+from oarlock.launch.job import Job
+from oarlock.launch.keeper import fork_kept_rank
+from oarlock.launch.layout import Layout
+from oarlock.launch.seats import RANK, Seat
+
+
+class _RankName(str):
+    """A process's name, which on arrival in the child makes that process a rank.
+
+    The keeper must fork, and OMP_NUM_THREADS be set, before the child imports the user's main
+    module, which may start CUDA or a thread pool. The name is all that arrives before that.
+    """
+
+    arrival: tuple[JobDir, int, dict[str, str]]
+
+    def __new__(cls, job: JobDir, rank: int, environment: dict[str, str]) -> Self:
+        name = super().__new__(cls, f"rank {rank}")
+        name.arrival = (job, rank, environment)
+        return name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _become_rank, self.arrival
+
+
+def _become_rank(job: JobDir, rank: int, environment: dict[str, str]) -> str:
+    if JobDir.current() != job:
+        os.environ.clear()
+        os.environ.update(environment)
+        fork_kept_rank(job, Seat(RANK, rank))
+    return f"rank {rank}"
+
+
+def _reset_inherited_torch() -> None:
+    """A forked rank starts with its parent's threads and groups."""
+    if torch := sys.modules.get("torch"):
+        if (threads := os.environ["OMP_NUM_THREADS"]).isdecimal():
+            torch.set_num_threads(int(threads))
+        if torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()
+
+
+def _run_rank(
+    arrival: tuple[JobDir, int, dict[str, str]],
+    forked: bool,
+    func: Callable[..., Any],
+    args: Sequence[Any],
+) -> None:
+    _become_rank(*arrival)  # under fork, nothing was unpickled
+    job, rank, _ = arrival
+    # A file, unlike a pipe, takes a result of any size while the parent is not reading.
+    try:
+        if forked:
+            _reset_inherited_torch()
+        result = func(*args)
+        # `multiprocessing` runs no exit handlers, and the last calls have yet to be compared.
+        if watch := sys.modules.get("oarlock.comm.watch.process"):
+            watch.finish_process()
+        job.outcome(rank).write_bytes(cloudpickle.dumps(result))
+    except Exception:
+        job.outcome(rank).write_bytes(pickle.dumps(traceback.format_exc()))
+        sys.exit(1)
+
+
+class FunctionJob(Job):
+    def __init__(self, layout: Layout, extra_variables: Mapping[str, str]) -> None:
+        super().__init__(layout)
+        self._extra_variables = dict(extra_variables)
+        self.processes: list[BaseProcess] = []
+        self._outcomes: dict[int, bytes] = {}
+
+    def start(
+        self,
+        func: Callable[..., Any],
+        args_by_rank: Iterable[Sequence[Any]],
+        start_method: str,
+        daemon: bool,
+    ) -> None:
+        context: Any = multiprocessing.get_context(start_method)
+        self.describe(shlex.join(sys.orig_argv), "spawn")
+        try:
+            for rank, args in enumerate(args_by_rank):
+                name = _RankName(self.dir, rank, self.environment(rank))
+                bound = (name.arrival, start_method != "spawn", func, args)
+                process = context.Process(target=_run_rank, name=name, args=bound, daemon=daemon)
+                process.start()
+                self.processes.append(process)
+        except BaseException:
+            self.stop(grace=0)
+            raise
+
+    def variables(self, rank: int) -> dict[str, str]:
+        return super().variables(rank) | self._extra_variables
+
+    def statuses(self) -> list[int | None]:
+        statuses = [process.exitcode for process in self.processes]
+        for rank, status in enumerate(statuses):
+            # Read at once, as the folder goes when the job stops.
+            if status is not None and rank not in self._outcomes:
+                path = self.dir.outcome(rank)
+                self._outcomes[rank] = path.read_bytes() if path.exists() else b""
+        return statuses
+
+    def await_change(self, seconds: float | None) -> None:
+        running = [process for process in self.processes if process.exitcode is None]
+        if running:
+            # Not for ever: a keeper that was killed may have left a child holding its sentinel.
+            limit = 1.0 if seconds is None else min(seconds, 1.0)
+            ready = multiprocessing.connection.wait([each.sentinel for each in running], limit)
+            for process in running:
+                if process.sentinel in ready:
+                    process.join()
+
+    def outcome(self, rank: int) -> Any:
+        """What an ended rank returned, or its traceback; None if it exited in some other way."""
+        return pickle.loads(self._outcomes[rank]) if self._outcomes[rank] else None
+
+    def _last_words(self, rank: int) -> str:
+        return (self.outcome(rank) or "") if self.processes[rank].exitcode == 1 else ""
+
+    def keeper_pid(self, rank: int) -> int:
+        return self.processes[rank].pid or 0
