@@ -18,3 +18,9 @@ import oarlock.distributed as dist
 def test_a_name_of_paddles_says_what_takes_its_place(module, name, words):
     with pytest.raises(AttributeError, match=words):
         getattr(module, name)
+
+
+@pytest.mark.parametrize("name", ["hybrid_configs", "sharding", "sharding_configs"])
+def test_fleets_collective_settings_point_to_to_static(name):
+    with pytest.raises(ValueError, match=f"For {name}, use to_static"):
+        setattr(dist.fleet.DistributedStrategy(), name, {})

@@ -7,6 +7,18 @@ from oarlock.base.errors import ArgumentError, ArgumentTypeError, unknown_name
 from oarlock.sparse.servers.connection import Mode
 
 _SETTINGS = ("a_sync", "a_sync_configs")
+_TO_STATIC = "to_static, with a Strategy"
+#: Paddle's settings for jobs without servers, and what does their work here.
+_COLLECTIVE = {
+    "amp": _TO_STATIC,
+    "find_unused_parameters": "DataParallel(model, find_unused_parameters=True)",
+    "gradient_merge": _TO_STATIC,
+    "hybrid_configs": _TO_STATIC,
+    "pipeline": _TO_STATIC,
+    "recompute": _TO_STATIC,
+    "sharding": _TO_STATIC,
+    "tensor_parallel": _TO_STATIC,
+}
 #: They tune Paddle's queues and threads.
 _WITHOUT_EFFECT = (
     "independent_recv_thread",
@@ -32,6 +44,10 @@ class DistributedStrategy:
         self.a_sync_configs: Mapping[str, Any] = {"k_steps": 0}
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if instead := _COLLECTIVE.get(name) or _COLLECTIVE.get(name.removesuffix("_configs")):
+            raise ArgumentError(
+                f"DistributedStrategy is only for parameter servers. For {name}, use {instead}."
+            )
         if name not in _SETTINGS:
             raise unknown_name("setting of DistributedStrategy:", name, _SETTINGS)
         if not isinstance(value, kind := bool if name == "a_sync" else Mapping):
