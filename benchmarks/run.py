@@ -1,7 +1,9 @@
 """Runs the benchmarks, and prints ours beside each peer. Run nothing else meanwhile."""
 
 import argparse
+import compileall
 import importlib
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -85,6 +87,8 @@ def main():
     parser.add_argument("--only", nargs="+", choices=SUITES, default=SUITES)
     parser.add_argument("--plot", metavar="PNG", help="where to draw all_reduce against its size")
     options = parser.parse_args()
+    # As pip has done for the peers. Where bytecode may not be written, each start would compile.
+    compileall.compile_dir(Path(__file__).parents[1] / "src", quiet=1)
     console, everything = Console(width=140), []
     for suite in map(importlib.import_module, options.only):
         console.print(suite.__doc__, highlight=False)

@@ -47,10 +47,17 @@ def update(
                 for whole, piece in zip(wholes, pieces, strict=True):
                     piece[index] = whole[index].index_select(0, rows)
                     gathered.append((whole[index], rows, piece[index]))
-            dense.append(gradient.to_dense() if gradient.is_sparse else gradient.contiguous())
+            dense.append(_dense(gradient))
         rule(pieces[0], dense, float(learning_rate) * factor, l2, *pieces[1:], *powers, **settings)
         for tensor, rows, changed in gathered:
             tensor.index_copy_(0, rows, changed)
+
+
+def _dense(gradient: Tensor) -> Tensor:
+    if gradient.is_sparse and gradient.sparse_dim() == 1:
+        zeros = gradient.new_zeros(gradient.shape, layout=torch.strided)
+        return add_rows(zeros, *uncoalesced_rows(gradient))
+    return gradient.to_dense().contiguous()
 
 
 def _steps(parameters: Tensors) -> Tensors:
