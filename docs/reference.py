@@ -3,10 +3,13 @@
 import importlib
 import inspect
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import get_type_hints
 
+import pydantic
 from pdoc import doc, render
 
 #: These are public, and so is each module that a public one lists in its `__all__`.
@@ -32,17 +35,27 @@ def with_submodules(module: ModuleType) -> Iterator[ModuleType]:
             yield from with_submodules(member)
 
 
+def completed(shown: doc.Class) -> doc.Class:
+    # Most base classes have no page of their own, to which pdoc could link.
+    shown.own_members = [
+        each for each in shown.members.values() if each.taken_from[0].startswith("oarlock")
+    ]
+    shown.inherited_members = {}
+    if issubclass(shown.obj, pydantic.BaseModel):
+        plain_types = get_type_hints(shown.obj)  # without their validators
+        for name in shown.obj.model_fields:
+            shown.members[name].annotation = plain_types[name]
+    return shown
+
+
 def page_of(module: ModuleType) -> doc.Module:
     page = doc.Module(module)
     for name, member in page.members.items():
         if inspect.isclass(value := getattr(module, name)):
             # pdoc takes a class under another name for a variable.
-            page.members[name] = shown = doc.Class(page.modulename, name, value, member.taken_from)
-            # Most base classes have no page of their own, to which pdoc could link.
-            shown.own_members = [
-                each for each in shown.members.values() if each.taken_from[0].startswith("oarlock")
-            ]
-            shown.inherited_members = {}
+            page.members[name] = completed(
+                doc.Class(module.__name__, name, value, member.taken_from)
+            )
         elif isinstance(member, doc.Function):
             # They are internal, and pdoc cannot parse a function that comes from a table.
             member.decorators = []
@@ -68,5 +81,7 @@ def write(pages: dict[str, doc.Module], folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    # NetworkX's classes are generic only to a type checker.
+    warnings.filterwarnings("ignore", "Error parsing type annotation nx")
     write(pages(), folder := Path(sys.argv[1]))
     print(f"Open {folder / 'index.html'}")
