@@ -60,6 +60,16 @@ def test_it_trains_as_one_process_does(gpu_ranks, name, way):
     gpu_ranks.run(on_each_rank)
 
 
+def test_the_devices_own_kernels_have_rules(sharing_ranks):
+    def on_each_rank():
+        layer, batch = dropping_out()
+        step = step_of(nn.Sequential(layer, nn.RMSNorm(16, device=layer.linear1.weight.device)))
+        step.verify(batch)
+        return step.plan.replicated_operators
+
+    assert sharing_ranks.run(on_each_rank) == [[], []]
+
+
 def test_a_pipeline_trains_as_one_process_does(sharing_ranks):
     def on_each_rank():
         case, pipeline = on_device("gpt2", rows=6), {"enable": True, "accumulate_steps": 3}

@@ -213,6 +213,7 @@ def test_every_option_of_every_rule_gives_the_unsharded_result():
                     check(node, op, flow.rules[node], option, ranks, values)
                     cut |= {node.target} if any(isinstance(x, Cut) for x in option.slots) else set()
     on_gpus = {each for each in RULES if "_scaled_dot" in str(each) and "cpu" not in str(each)}
+    on_gpus |= {aten._fused_rms_norm.default, aten._fused_rms_norm_backward.default}
     assert RULES.keys() - cut - on_gpus == {aten.alias.default, turns.accumulate}  # marks, not work
 
 

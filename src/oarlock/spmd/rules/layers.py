@@ -60,12 +60,13 @@ _on_images(2, """
 
 
 @rule(*aten("native_layer_norm native_layer_norm_backward"))
+@rule(*aten("_fused_rms_norm _fused_rms_norm_backward"))  # a GPU's; a CPU spells it out
 def _layer_norm(op: Op) -> Rule:
     rows = op.labels("input", whole=range(-len(op["normalized_shape"]), 0))
     inputs = dict.fromkeys(["input", "grad_out", "mean", "rstd"], rows)
     if "grad_out" in op.names:
         return Rule(inputs, [rows], summed=rows)
-    return Rule(inputs, [rows] * 3)
+    return Rule(inputs, [rows] * (len(op.types) - len(op.names)))
 
 
 @rule(*aten("native_group_norm native_group_norm_backward"))
