@@ -387,3 +387,16 @@ def test_dispatchers():
     turns = fluid.RoundRobin(["a", "b", "c"])
     assert [turns.dispatch(variables[:2]) for _ in range(2)] == [["a", "b"], ["c", "a"]]
     assert "".join(fluid.HashName(["a", "b", "c"]).dispatch(variables)) == "bccbb"
+
+
+def test_an_inference_model_needs_no_shows_or_clicks(tmp_path):
+    ids, show, click = (fluid.data(name, [None, 1], "int64") for name in ("ids", "show", "click"))
+    start = fluid.ParamAttr(initializer=fluid.initializer.TruncatedNormal())
+    entry = dist.ShowClickEntry(show.name, click.name)
+    rows = static.nn.sparse_embedding(ids, [1, 4], entry=entry, param_attr=start)
+    exe, ones = started(), np.ones([1, 1], np.int64)
+    expected = exe.run(feed={"ids": ones, "show": ones, "click": ones}, fetch_list=[rows])
+    static.save_inference_model(tmp_path / "model", [ids], [rows], exe)
+    with fresh():
+        program, _, fetches = static.load_inference_model(tmp_path / "model", exe)
+        torch.testing.assert_close(exe.run(program, {"ids": ones}, fetches), expected)

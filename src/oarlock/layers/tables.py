@@ -155,10 +155,13 @@ def _first_values(given: initializer.Initializer | None) -> tuple[Init, int]:
             return ("uniform", value, value), seed
         case initializer.Uniform(low, high):
             return ("uniform", low, high), seed
-        case initializer.Normal(mean, deviation) if type(given) is initializer.Normal:
+        case initializer.TruncatedNormal(mean, deviation):
+            return ("truncated", mean, deviation), seed
+        case initializer.Normal(mean, deviation):
             return ("normal", mean, deviation), seed
     raise ArgumentError(
-        f"A table's rows start as Uniform, Normal or Constant, not {type(given).__name__}."
+        "A table's rows start as Uniform, Normal, TruncatedNormal or Constant, not "
+        f"{type(given).__name__}."
     )
 
 

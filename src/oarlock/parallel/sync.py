@@ -31,6 +31,11 @@ def syncs_among(ranks: Iterable[int]) -> list["GradientSync"]:
     return sorted((each for each in _live if each.ranks == wanted), key=lambda each: -each.serial)
 
 
+def are_averaged(parameters: Iterable[Tensor]) -> bool:
+    """Whether a wrapper averages the gradient of any."""
+    return bool(_live) and any(x in sync._watched for x in parameters for sync in _live)
+
+
 class GradientSync(ABC):
     """Averages one module's gradients over some ranks, by the end of each backward."""
 

@@ -3,7 +3,7 @@
 import functools
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -45,8 +45,12 @@ class Contents:
             saved = whole(saved)  # first: the two may share their rows on the servers
         if why := self.misfit(saved):
             raise CheckpointError(f"{self._access.spec.name} {why}")
-        self.make_room(saved, 0)
-        self.load_share(saved, 0, 1)
+        if self._access.loan:
+            self._access.loan.forget(saved["header"]["lookups"])
+        with self._access.store.loading() as falls_to_me:
+            if falls_to_me:
+                self.make_room(saved, 0)
+                self.load_share(saved, 0, 1)
 
     def settle(self) -> None:
         self._access.settle()
@@ -85,6 +89,12 @@ class Contents:
                     run = range(start, min(start + most, count))
                     read = functools.partial(store.read, shard, kind == "waiting", run)
                     yield f"{kind}-{shard}-{number}", _deferred(len(run), widths, read)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"A table's rows are no tensor, and have no {name!r}. To keep a copy of a state_dict, "
+            "use copy.deepcopy."
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OrderedDict, (), None, None, iter(whole(self).items())

@@ -46,7 +46,8 @@ class SparseEmbedding(nn.Module):
         mode: Pools each example's rows: `"sum"`, `"mean"` or `"max"`.
         entry: Which ids get a row. By default all do.
         padding_idx: An id that reads as zeros, and that pooling leaves out.
-        init: `("uniform", low, high)` or `("normal", mean, deviation)`.
+        init: `("uniform", low, high)` or `("normal", mean, deviation)`. `"truncated"` is normal,
+            within two deviations.
         seed: A row's starting value depends on this and on its id alone.
         name: By which servers know it. By default, tables are numbered as they are built.
 
@@ -70,6 +71,10 @@ class SparseEmbedding(nn.Module):
         name: str | None = None,
     ) -> None:
         super().__init__()
+        if isinstance(mode, int):
+            raise ArgumentError(
+                f"A table takes a width and a mode, and no size. Write SparseEmbedding({mode})."
+            )
         if mode not in (None, *bags.MODES):
             raise unknown_name("mode", str(mode), bags.MODES)
         name = name or f"SparseEmbedding_{next(_numbers)}"
@@ -114,6 +119,8 @@ class SparseEmbedding(nn.Module):
             offsets: Where each example starts in flat ids, as for `nn.EmbeddingBag`.
             counts: Each example's show and click, under the names that a `ShowClickEntry` has.
         """
+        if torch.compiler.is_compiling():  # a decorator would import the compiler for everyone
+            return torch.compiler.disable(self.forward)(ids, offsets, **counts)  # type: ignore[no-any-return]
         if not isinstance(ids, list | tuple):
             return self._rows([self._slot(ids, offsets)], counts)[0]
         if offsets is not None or not ids:
@@ -183,6 +190,7 @@ class SparseEmbedding(nn.Module):
     def _attach(self, access: Access) -> None:
         self._access, self._gradient = access, Gradient()
         self._hooked = lambda: None
+        self.anchor.no_sync = True  # type: ignore[attr-defined]  # a mean of norms is no norm
         _TABLES.add(self)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -242,6 +250,9 @@ def tables_of(optimizer: optim.Optimizer) -> list[tuple[SparseEmbedding, dict[st
 
 
 def _after_step(optimizer: optim.Optimizer, *_: Any) -> None:
+    if _TABLES and torch.compiler.is_compiling():
+        torch.compiler.disable(_after_step)(optimizer)
+        return
     has_overflowed = getattr(optimizer, "found_inf", None)  # a fused one skips the step itself
     for table, group in tables_of(optimizer):
         if table.anchor.grad is not None and not has_overflowed:

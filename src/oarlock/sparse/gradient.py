@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
+from oarlock.sparse._torch import after_backward
 from oarlock.sparse.ids import ByIds, add_rows, summed
 
 
@@ -23,13 +24,18 @@ class Terms(NamedTuple):
 class Gradient:
     def __init__(self) -> None:
         #: What backward has found since `settle`.
-        self.fresh: list[ByIds] = []
+        self._fresh: list[ByIds] = []
         self._terms, self._norm = Terms(), 0.0
+
+    def add(self, rows: ByIds) -> None:
+        if not self._fresh:  # `autograd.grad` settles nothing, and must leave nothing behind
+            after_backward(self._fresh.clear)
+        self._fresh.append(rows)
 
     def settle(self, anchors: Tensor) -> Tensor:
         """Adds what is fresh, and writes the new norm into the anchor's gradient."""
         earlier = self.take(anchors)
-        parts, self.fresh = [earlier.rows] * bool(earlier.rows) + self.fresh, []
+        parts, self._fresh = [earlier.rows] * bool(earlier.rows) + self._fresh, []
         rows = summed(parts) if parts else None  # type: ignore[arg-type]
         norm = float(rows.rows.norm()) if rows else 0.0
         return self.set(Terms(rows, earlier.averaged), norm, anchors)
@@ -64,5 +70,5 @@ class Spread(Function):
     def backward(context: Any, by_place: Tensor) -> tuple[Tensor | None, ...]:
         anchor, ids, places, gradient = context.lookup
         sums = by_place.new_zeros(len(ids), by_place.shape[1], dtype=torch.float32)
-        gradient.fresh.append(ByIds(ids, add_rows(sums, places, by_place)))
+        gradient.add(ByIds(ids, add_rows(sums, places, by_place)))
         return torch.zeros_like(anchor), None, None, None

@@ -50,6 +50,11 @@ def flat_ids(given: object) -> Tensor:
     if not isinstance(given, Tensor):
         hint = " In a program, use static.nn.sparse_embedding." * hasattr(given, "block")
         raise ArgumentTypeError(f"Ids are a tensor, not a {type(given).__name__}.{hint}")
+    if type(given) is not Tensor and type(given).__torch_dispatch__ != Tensor.__torch_dispatch__:
+        raise ArgumentTypeError(
+            f"A SparseEmbedding needs its ids' values, which a {type(given).__name__} does not "
+            "give. So to_static cannot capture one: use a plain loop, or a static program."
+        )
     if given.is_floating_point() or given.is_complex():
         raise ArgumentTypeError(f"Ids are integers, not {given.dtype}.")
     return given.reshape(-1).to("cpu", torch.int64)

@@ -30,6 +30,7 @@ class Part(NamedTuple):
 class Matrix:
     """No view of `tensor` may outlive a `resize`, which can move its memory."""
 
+    @torch.inference_mode(False)  # or nothing could change it outside that mode
     def __init__(self, width: int, device: torch.device, rows: int = 0) -> None:
         self._array = np.zeros((0, width), np.float32)
         self.tensor = torch.zeros(0, width, dtype=torch.float32, device=device)
@@ -40,6 +41,7 @@ class Matrix:
         if rows > len(self.tensor):
             self.resize(rows + min(rows // 2, _MOST_SPARE_BYTES // (4 * self.width or 1)))
 
+    @torch.inference_mode(False)
     def resize(self, rows: int) -> None:
         """New rows are zeros."""
         if self.tensor.is_cpu:

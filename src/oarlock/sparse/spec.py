@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
 from numbers import Integral, Real
+from statistics import NormalDist
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ from oarlock.base.errors import ArgumentError, ArgumentTypeError
 from oarlock.sparse.entries import Entry, entry_called
 from oarlock.sparse.ids import uniforms
 
-#: `("uniform", low, high)` or `("normal", mean, deviation)`.
+#: `("uniform", low, high)`, or `"normal"` or `"truncated"` with a mean and a deviation.
 Init = tuple[str, float, float]
 DEFAULT_INIT: Init = ("uniform", -0.01, 0.01)
+#: The share of a normal law that lies more than two deviations below its mean.
+_TAIL = NormalDist().cdf(-2)
 
 
 @dataclass(frozen=True)
@@ -36,16 +39,19 @@ class TableSpec:
                 f"{self.entry!r}."
             )
         match self.init:
-            case ("uniform" | "normal", Real(), Real()):
+            case ("uniform" | "normal" | "truncated", Real(), Real()):
                 return
         raise ArgumentError(
-            f'init is ("uniform", low, high) or ("normal", mean, deviation), not {self.init!r}.'
+            'init is ("uniform", low, high), ("normal", mean, deviation) or ("truncated", mean, '
+            f"deviation), not {self.init!r}."
         )
 
     def first_values(self, ids: Tensor) -> Tensor:
         (law, first, second), draws = self.init, uniforms(ids, self.seed, self.width)
         if law == "uniform":
             return draws.mul_(second - first).add_(first)
+        if law == "truncated":
+            draws.mul_(1 - 2 * _TAIL).add_(_TAIL)
         return torch.special.ndtri(draws).mul_(second).add_(first)  # type: ignore[no-any-return]
 
     def as_plain(self) -> dict[str, Any]:

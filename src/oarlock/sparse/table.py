@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, Protocol
 
 import torch
@@ -45,6 +46,9 @@ class Store(Protocol):
     def read(self, shard: int, is_waiting: bool, run: range, field: str) -> Tensor:
         """The `ids`, `counts`, `values` or `state` of a run of positions."""
 
+    def loading(self) -> AbstractContextManager[bool]:
+        """Around a load that other processes may make too. It says whether this one is to."""
+
     def clear(self, lookups: int) -> None: ...
 
     def put(self, part: Part) -> None: ...
@@ -64,6 +68,9 @@ class Table:
     def __init__(self, spec: TableSpec, device: torch.device = CPU) -> None:
         self.spec, self._device, self._lock = spec, device, threading.Lock()
         self.clear(lookups=0)
+
+    def loading(self) -> AbstractContextManager[bool]:
+        return nullcontext(True)
 
     def clear(self, lookups: int) -> None:
         with self._lock:

@@ -1,12 +1,16 @@
 """Keeps a PyTorch optimizer's parameters in step with the other trainers'."""
 
+import warnings
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, optim
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from oarlock.base.errors import UsageError
 from oarlock.parallel._torch import after_backward, current_backward
+from oarlock.parallel.sync import are_averaged
 from oarlock.sparse.embedding import access_of, gradient_of, tables_of
 from oarlock.sparse.servers.blocks import blocks_of
 from oarlock.sparse.servers.connection import Mode, Servers
@@ -31,7 +35,31 @@ class _Backward:
             each.average(self.weight)
 
 
-BACKWARD = _Backward()
+class _Strays:
+    """Points out, once each, the optimizers that train a copy on every trainer."""
+
+    def __init__(self) -> None:
+        self._seen, self._shared = weakref.WeakSet[optim.Optimizer](), set[Tensor]()
+
+    def excuse(self, parameters: list[Tensor]) -> None:
+        if not self._shared:
+            register_optimizer_step_pre_hook(self._before_step)
+        self._shared.update(parameters)
+
+    def _before_step(self, optimizer: optim.Optimizer, *_: Any) -> None:
+        if optimizer in self._seen:
+            return
+        self._seen.add(optimizer)
+        anchors = {table.anchor for table, _ in tables_of(optimizer)}
+        if (own := {*_parameters_of(optimizer)} - self._shared - anchors) and not are_averaged(own):
+            warnings.warn(
+                f"Each trainer trains its own copy of this {type(optimizer).__name__}'s "
+                "parameters. To train one model, pass it through fleet.distributed_optimizer too.",
+                stacklevel=3,
+            )
+
+
+BACKWARD, _STRAYS = _Backward(), _Strays()
 
 
 class OptimizerReplica(Replica):
@@ -47,6 +75,8 @@ class OptimizerReplica(Replica):
         self._hooked: set[int] = set()
         self.begin()
         optimizer.register_step_pre_hook(self._before_step)
+        if servers.role.trainers > 1:
+            _STRAYS.excuse(self._all)
         if mode.is_async:
             optimizer.register_step_post_hook(lambda *_: self.stepped())
         elif self.is_in_step:
@@ -87,6 +117,11 @@ class OptimizerReplica(Replica):
     def _before_step(self, *_: Any) -> None:
         if len(_parameters_of(self.optimizer)) != len(self._all):
             raise UsageError("An optimizer cannot gain parameters once it has been distributed.")
+        if are_averaged(self._all):
+            raise UsageError(
+                "Both DataParallel and the servers average this optimizer's gradients. Drop "
+                "DataParallel, or distribute only an optimizer that has the tables alone."
+            )
         self.notice_loads()
         if self.is_in_step:
             self._hook()  # some may have been unfrozen

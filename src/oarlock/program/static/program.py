@@ -24,6 +24,7 @@ _FOR_TEST = {
     "train": False,
     "dropout_p": 0.0,
     "use_input_stats": False,
+    "events": None,  # a table's shows and clicks, which only training counts
 }
 
 

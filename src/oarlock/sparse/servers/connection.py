@@ -1,10 +1,12 @@
 """A trainer's connection to its job's servers."""
 
+import contextlib
 import socket
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -22,6 +24,7 @@ from oarlock.rpc.packing import packed
 from oarlock.sparse.loan import Loan
 from oarlock.sparse.servers.role import Role
 from oarlock.sparse.servers.service import Call, answer
+from oarlock.sparse.servers.stalls import report_stalls
 
 _SECONDS_BETWEEN_TRIES = 0.05
 
@@ -41,8 +44,8 @@ class Member(Protocol):
     """A copy of dense parameters, which a barrier must leave equal on all trainers."""
 
     def hand_in(self) -> None: ...
-    def progress(self) -> int: ...
-    def catch_up(self, progress: dict[int, int]) -> None: ...
+    def progress(self) -> Any: ...
+    def catch_up(self, progress: dict[int, Any]) -> None: ...
 
 
 class Servers:
@@ -54,10 +57,13 @@ class Servers:
         self.loans = weakref.WeakSet[Loan]()
         self._workers = [WorkerInfo(f"server {i}", i, *x) for i, x in enumerate(role.servers)]
         self._client, self._lifeline = Client(secret := role.secret), Client(secret)
-        self._is_stopped = False
+        self._stopped = threading.Event()
+        self._meetings, self._loads = 0, Counter[str]()
         for each in self._workers:
             _await_listening(each)
         self._ask(self._lifeline, "join", [(role, each.rank) for each in self._workers])
+        if role.index == 0 and role.trainers > 1:  # its output is the one that is shown
+            report_stalls(lambda seconds: self.one(0, "stall", seconds), self._stopped)
 
     @property
     def is_in_step(self) -> bool:
@@ -86,6 +92,25 @@ class Servers:
             raise UsageError(f"This job is {self.mode}, so an optimizer cannot be {mode}.")
         self.mode = mode
 
+    @contextlib.contextmanager
+    def once(self, what: str) -> Iterator[bool]:
+        """Whether this trainer is the first to load `what`. If not, the first has finished.
+
+        All may make the same load, and a late one would undo what the others have learnt since.
+        """
+        self._loads[what] += 1
+        is_first = self.one(0, "claim", what, (self._meetings, self._loads[what]))
+        try:
+            yield is_first
+        finally:
+            if is_first:
+                self.one(0, "release", what)
+
+    def note_meeting(self) -> None:
+        """Loads that only some trainers have made no longer set their counts apart."""
+        self._meetings += 1
+        self._loads.clear()
+
     def give_back(self) -> None:
         for each in list(self.loans):
             each.give_back()
@@ -100,27 +125,28 @@ class Servers:
         self.hand_in()
         call = self.call(f"barrier_worker, with {len(self.members)} optimizer(s)")
         progress = self.all("gather", call, [each.progress() for each in self.members], True)[0]
+        self.note_meeting()
         for number, each in enumerate(self.members):
-            each.catch_up({trainer: steps[number] for trainer, steps in progress.items()})
+            each.catch_up({trainer: own[number] for trainer, own in progress.items()})
 
     def stop(self) -> None:
-        if not self._is_stopped:
+        if not self._stopped.is_set():
             self.hand_in()
             self._ask(self._lifeline, "leave", [()] * self.count)
-            self._is_stopped = True
+            self._stopped.set()
             self._client.close()
             self._lifeline.close()
 
     def _ask(
         self, client: Client, method: str, arguments: Sequence[Sequence[Any] | None]
     ) -> list[Any]:
-        if self._is_stopped:
+        if self._stopped.is_set():
             raise UsageError("This trainer has stopped, and the servers may be gone with its rows.")
         pairs = zip(self._workers, arguments, strict=False)
         calls = [(x, packed((answer, (method, *own), {}))) for x, own in pairs if own is not None]
         # A meeting has the server's own limit, which can say who is missing.
         patience = environment.group_timeout().total_seconds() + wire.SECONDS_TO_GREET
-        deadline = None if method in ("gather", "shrink") else time.monotonic() + patience
+        deadline = None if method in ("gather", "shrink", "claim") else time.monotonic() + patience
         try:
             return client.call_all(calls, deadline)
         except RpcError as error:

@@ -21,8 +21,13 @@ from oarlock.base.errors import (
 from oarlock.base.jobdir import JobDir
 
 _SECONDS_BETWEEN_LOOKS = 0.1
+_USUAL_CAUSE = (
+    "A trainer with fewer batches than the others must call fleet.barrier_worker() after its last."
+)
 #: From the offers, by trainer and in order, to what each of them gets.
 Combine = Callable[[dict[int, Any]], Any]
+#: How often all trainers have met, and how often one has loaded something since.
+Turn = tuple[int, int]
 
 
 @dataclass
@@ -32,6 +37,8 @@ class _Meeting:
     combine: Combine = dict
     is_over: bool = False
     result: Any = None
+    began: float = 0.0
+    is_reported: bool = False
 
 
 class Meetings:
@@ -42,6 +49,8 @@ class Meetings:
         self._step, self._barrier = _Meeting(), _Meeting()
         self._changed, self._job = threading.Condition(), JobDir.current()
         self._failure: Exception | None = None
+        self._claimed: dict[str, Turn] = {}
+        self._loading: set[str] = set()
 
     def join(self, trainer: int) -> None:
         with self._changed:
@@ -65,12 +74,41 @@ class Meetings:
         deadline = time.monotonic() + environment.group_timeout().total_seconds()
         with self._changed:
             meeting = self._barrier if is_barrier else self._step
+            meeting.began = meeting.began or time.monotonic()
             meeting.calls[trainer], meeting.offers[trainer], meeting.combine = call, offer, combine
             self._advance()
             while not meeting.is_over:
                 self._check(meeting, deadline)
                 self._changed.wait(_SECONDS_BETWEEN_LOOKS)
             return meeting.result
+
+    def stall(self, seconds: float) -> str | None:
+        """Describes, once, a step that has waited so long."""
+        with self._changed:
+            step = self._step
+            if step.is_reported or not step.calls or time.monotonic() < step.began + seconds:
+                return None
+            step.is_reported = True
+            return (
+                f"{_named(step.calls).capitalize()} began {min(step.calls.values())}, and had to "
+                f"wait over {seconds:g} s for {self._absent()}. {_USUAL_CAUSE}"
+            )
+
+    def claim(self, what: str, turn: Turn) -> bool:
+        """True for the first to reach this turn. The others wait until it has released `what`."""
+        with self._changed:
+            while what in self._loading:
+                self._check_health()
+                self._changed.wait(_SECONDS_BETWEEN_LOOKS)
+            if is_first := turn > self._claimed.get(what, (0, 0)):
+                self._claimed[what] = turn
+                self._loading.add(what)
+            return is_first
+
+    def release(self, what: str) -> None:
+        with self._changed:
+            self._loading.discard(what)
+            self._changed.notify_all()
 
     def await_the_end(self) -> None:
         """Under a launcher, that tells who has died, and why."""
@@ -98,22 +136,26 @@ class Meetings:
         meeting.is_over = True
         self._step, self._barrier = _Meeting(), barrier if meeting is step else _Meeting()
 
-    def _check(self, meeting: _Meeting, deadline: float) -> None:
+    def _check_health(self) -> None:
         if self._failure:
             raise self._failure
         if job := self._job:  # it may have ended before it joined
             self._lost |= {x for x in self._members - self._joined if job.exit_marker(x).exists()}
         if self._lost:
             raise self._loss()
+
+    def _check(self, meeting: _Meeting, deadline: float) -> None:
+        self._check_health()
         # A barrier lasts as long as the others have steps to take.
         if time.monotonic() > deadline and meeting is self._step:
-            absent = self._members - meeting.calls.keys() - self._barrier.calls.keys()
             self._failure = CollectiveTimeoutError(
-                f"{_named(absent).capitalize()} did not come to {min(meeting.calls.values())} "
-                "within PADDLE_PG_TIMEOUT. A trainer with fewer batches than the others must call "
-                "fleet.barrier_worker() after its last."
+                f"{self._absent().capitalize()} did not come to {min(meeting.calls.values())} "
+                f"within PADDLE_PG_TIMEOUT. {_USUAL_CAUSE}"
             )
             raise self._failure
+
+    def _absent(self) -> str:
+        return _named(self._members - self._step.calls.keys() - self._barrier.calls.keys())
 
     def _loss(self) -> RankLostError:
         who = _named(self._lost).capitalize()

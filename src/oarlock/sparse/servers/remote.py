@@ -1,6 +1,7 @@
 """A table whose ids are shared out between the servers, by a hash."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -70,6 +71,9 @@ class RemoteTable:
     def read(self, shard: int, is_waiting: bool, run: range, field: str) -> Tensor:
         arguments = self.spec.name, "read", 0, is_waiting, run, field
         return self._servers.one(shard, "on_table", *arguments)  # type: ignore[no-any-return]
+
+    def loading(self) -> AbstractContextManager[bool]:
+        return self._servers.once(f"the table {self.spec.name}")
 
     def clear(self, lookups: int) -> None:
         self._servers.all("on_table", self.spec.name, "clear", lookups)

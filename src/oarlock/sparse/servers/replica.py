@@ -5,18 +5,20 @@ optimizer runs on each trainer, so any optimizer will do, and its state is saved
 """
 
 import threading
+import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from oarlock.base.errors import CollectiveMismatchError
+from oarlock.sparse._torch import writes_to
 from oarlock.sparse.gradient import Gradient, Terms
 from oarlock.sparse.ids import shares
-from oarlock.sparse.servers._torch import writes_to
 from oarlock.sparse.servers.blocks import Block
 from oarlock.sparse.servers.connection import Mode, Servers
 
@@ -24,13 +26,20 @@ from oarlock.sparse.servers.connection import Mode, Servers
 Tables = Mapping[str, tuple[Gradient, Tensor]]
 
 
+class Progress(NamedTuple):
+    steps: int
+    #: Of each parameter. They show whether two trainers have the same.
+    norms: list[float]
+
+
 class Replica(ABC):
     def __init__(self, servers: Servers, mode: Mode, blocks: Sequence[Block]) -> None:
         self.mode, self._servers, self._blocks = mode, servers, blocks
-        self._steps, self._lock = 0, threading.RLock()
+        self._steps = self._steps_at_barrier = 0
+        self._lock = threading.RLock()
         #: Of an asynchronous job: the parameters as the servers last had them.
         self._base: dict[str, Tensor] = {}
-        self._versions: list[tuple[int, int]] = []
+        self._versions: dict[str, tuple[int, int]] = {}
         servers.set_mode(mode)
 
     @property
@@ -50,10 +59,12 @@ class Replica(ABC):
     def begin(self) -> None:
         """All start from the first trainer's values."""
         if self.mode.is_async and self._servers.role.index == 0:
-            self._replace()
+            self._replace(self.parameters())
         shapes = [list(each.shape) for each in self.parameters().values()]
         self._follow(0, f"the start of a job that is {self.mode}, with the shapes {shapes}")
-        self._remember()
+        if self.mode.is_async:
+            self._remember(self.parameters())
+        self._servers.note_meeting()
         self._servers.members.append(self)
 
     def averaged(
@@ -78,9 +89,13 @@ class Replica(ABC):
     def notice_loads(self) -> None:
         """What has changed outside a step, as by a checkpoint, is no difference to add up."""
         with self._lock:
-            if self.mode.is_async and self._versions != self._versions_now():
-                self._replace()
-                self._remember()
+            if not self.mode.is_async or self._versions == (now := self._versions_now()):
+                return
+            loaded = {k: x for k, x in self.parameters().items() if now[k] != self._versions[k]}
+            with self._servers.once(", ".join(loaded)) as is_first:
+                if is_first:
+                    self._replace(loaded)
+            self._remember(loaded)
 
     def stepped(self) -> None:
         """After each step of an asynchronous job."""
@@ -97,16 +112,20 @@ class Replica(ABC):
             self.notice_loads()
             self._trade()
 
-    def progress(self) -> int:
-        return self._steps
+    def progress(self) -> Progress:
+        compared = self.parameters().values() if self.is_in_step else ()
+        return Progress(self._steps, [float(each.detach().float().norm()) for each in compared])
 
-    def catch_up(self, progress: dict[int, int]) -> None:
+    def catch_up(self, progress: dict[int, Progress]) -> None:
         if self.mode.is_async:
             self._trade()
-        elif len(set(progress.values())) > 1:
-            leader = max(progress, key=progress.__getitem__)
+            return
+        leader = max(progress, key=lambda each: progress[each].steps)
+        if any(each != progress[leader] for each in progress.values()):
             self._follow(leader, "catching up")
-            self._steps = progress[leader]
+        if progress[leader].steps > self._steps_at_barrier:
+            _warn_of_drift(progress, leader)
+        self._steps = self._steps_at_barrier = progress[leader].steps
 
     def _follow(self, leader: int, what: str) -> None:
         servers, leads = self._servers, self._servers.role.index == leader
@@ -118,8 +137,8 @@ class Replica(ABC):
         if not leads:
             self.adopt(offers[leader])
 
-    def _replace(self) -> None:
-        self._servers.each("trade", [(each, False) for each in self._dealt(self.parameters())])
+    def _replace(self, parameters: Mapping[str, Tensor]) -> None:
+        self._servers.each("trade", [(each, False) for each in self._dealt(parameters)])
 
     @torch.no_grad()
     def _trade(self) -> None:
@@ -132,13 +151,12 @@ class Replica(ABC):
             parameters[name].data.copy_(value)  # autograd must not mind: other threads go on
         self._versions = self._versions_now()
 
-    def _remember(self) -> None:
-        if self.mode.is_async:
-            self._base = {name: x.detach().clone() for name, x in self.parameters().items()}
-            self._versions = self._versions_now()
+    def _remember(self, parameters: Mapping[str, Tensor]) -> None:
+        self._base |= {name: x.detach().clone() for name, x in parameters.items()}
+        self._versions = self._versions_now()
 
-    def _versions_now(self) -> list[tuple[int, int]]:
-        return [(each.data_ptr(), writes_to(each)) for each in self.parameters().values()]
+    def _versions_now(self) -> dict[str, tuple[int, int]]:
+        return {name: (x.data_ptr(), writes_to(x)) for name, x in self.parameters().items()}
 
     def _dealt(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
         dealt: list[dict[str, Tensor]] = [{} for _ in range(self._servers.count)]
@@ -155,3 +173,16 @@ class Replica(ABC):
             if block.name in found:
                 pieces[block.parameter].append(found[block.name])
         return {name: torch.cat(each) if each[1:] else each[0] for name, each in pieces.items()}
+
+
+def _warn_of_drift(progress: Mapping[int, Progress], leader: int) -> None:
+    """Machines may round differently, which is no reason."""
+    steps, norms = progress[leader]
+    for trainer, own in progress.items():
+        if own.steps == steps and not np.allclose(own.norms, norms, rtol=1e-3, equal_nan=True):
+            warnings.warn(
+                f"After the same steps, trainer {trainer} had other parameters than trainer "
+                f"{leader}, and has now taken those. Look for a load or a change that only some "
+                "trainers make, and call fleet.barrier_worker() after it.",
+                stacklevel=2,
+            )

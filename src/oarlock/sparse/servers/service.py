@@ -17,7 +17,7 @@ from oarlock.rpc.server import Server
 from oarlock.sparse.gradient import Terms
 from oarlock.sparse.ids import ByIds, add_rows, distinct, summed
 from oarlock.sparse.rules import Rule, Shrink
-from oarlock.sparse.servers.meetings import Meetings
+from oarlock.sparse.servers.meetings import Meetings, Turn
 from oarlock.sparse.servers.role import Role
 from oarlock.sparse.spec import TableSpec
 from oarlock.sparse.table import Table
@@ -125,6 +125,15 @@ class Service:
 
     def gather(self, call: Call, offer: Any, is_barrier: bool) -> dict[int, Any]:
         return self._meetings.meet(*call, offer, dict, is_barrier)  # type: ignore[no-any-return]
+
+    def stall(self, seconds: float) -> str | None:
+        return self._meetings.stall(seconds)
+
+    def claim(self, what: str, turn: Turn) -> bool:
+        return self._meetings.claim(what, turn)
+
+    def release(self, what: str) -> None:
+        self._meetings.release(what)
 
     def shrink(self, call: Call, name: str | None, by: Shrink) -> int:
         """One table, or all."""

@@ -1,0 +1,23 @@
+"""Tells the user whom a step waits for, which the trainers inside that call cannot."""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable
+
+from oarlock.base.errors import OarlockError
+from oarlock.base.flags import flag
+
+_LEAST_SECONDS = 0.1
+
+
+def report_stalls(ask: Callable[[float], str | None], stopped: threading.Event) -> None:
+    """`ask` describes a step that has waited for so many seconds, if there is one."""
+
+    def watch() -> None:
+        with contextlib.suppress(OarlockError):  # the main thread meets the same, and raises it
+            while not stopped.wait(max(flag("FLAGS_stall_seconds") / 4, _LEAST_SECONDS)):
+                if stall := ask(flag("FLAGS_stall_seconds")):
+                    warnings.warn(stall, stacklevel=1)
+
+    threading.Thread(target=watch, name="oarlock-stalls", daemon=True).start()
