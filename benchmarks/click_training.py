@@ -9,6 +9,7 @@ from harness import HERE, HUGE_PAGES, Job, compare, take_turns
 from static_programs import PADDLE
 
 LINES = 51_200
+QUIET = HUGE_PAGES | {"GLOG_minloglevel": "2"}
 LAYERS = {"embedding": "1,000,001 rows", "sparse_embedding": "any id"}
 
 
@@ -18,8 +19,8 @@ def results():
         tempfile.TemporaryDirectory() as folder,
         Job([[sys.executable, worker, "oarlock"]], 1, HUGE_PAGES) as ours,
         # Paddle aborts if a process changes its number of threads.
-        Job([[PADDLE, worker, "paddle"]], 1, HUGE_PAGES) as on_one,
-        Job([[PADDLE, worker, "paddle"]], 1, HUGE_PAGES) as on_two,
+        Job([[PADDLE, worker, "paddle"]], 1, QUIET) as on_one,
+        Job([[PADDLE, worker, "paddle"]], 1, QUIET) as on_two,
     ):
         files = click_logs.write(folder, LINES)
         turns = {each: partial(ours.time, 1, each, 2, *files) for each in LAYERS}

@@ -1,13 +1,15 @@
 """A lookup and an update among 10 million rows, against `torch.nn.Embedding(sparse=True)`."""
 
-import time
+import sys
 import warnings
-from functools import partial
+from contextlib import ExitStack
+from functools import cache, partial
 
 import numpy as np
 import torch
-from harness import compare, take_turns
+from harness import HUGE_PAGES, Job, compare, take_turns
 from torch import nn, optim
+from worker import serve
 
 import oarlock.distributed as dist
 
@@ -39,29 +41,40 @@ def filled(kind, rows=ROWS):
     return table, optimizer
 
 
-def seconds(table, optimizer, draw, random, factor):
-    batches = [torch.from_numpy(draw(random)) * factor for _ in range(30)]
-    start = time.perf_counter()
-    for ids in batches:
-        step(table, optimizer, ids)
-    return (time.perf_counter() - start) / len(batches)
+@cache
+def built(is_ours, name):
+    ours, theirs = OPTIMIZERS[name]
+    if is_ours:
+        return filled(ours)
+    return (fixed := nn.Embedding(ROWS, WIDTH, sparse=True)), theirs(fixed.parameters(), 0.01)
+
+
+def make_step(is_ours, name, law):
+    table, optimizer = built(is_ours, name)
+    random, ids = np.random.default_rng(0), torch.empty(BATCH, dtype=torch.int64)
+
+    def draw():
+        ids.copy_(torch.from_numpy(DRAWS[law](random) * (ODD if is_ours else 1)))
+
+    (call := partial(step, table, optimizer, ids)).tidy = draw
+    draw()
+    return call
 
 
 def results():
-    warnings.filterwarnings("ignore", "Sparse invariant")
-    random, cores = np.random.default_rng(0), torch.get_num_threads()
-
-    def on_threads(threads, *arguments):
-        torch.set_num_threads(threads)
-        return seconds(*arguments)
-
-    for name, (our_kind, their_kind) in OPTIMIZERS.items():
-        ours, fixed = filled(our_kind), nn.Embedding(ROWS, WIDTH, sparse=True)
-        theirs = fixed, their_kind(fixed.parameters(), 0.01)
-        for law, draw in DRAWS.items():
-            turns = {x: partial(on_threads, x, *theirs, draw, random, 1) for x in (1, cores)}
-            times = take_turns(
-                turns | {0: partial(on_threads, cores, *ours, draw, random, ODD)}, 15
+    for name in OPTIMIZERS:
+        with ExitStack() as jobs:
+            ours, *theirs = (
+                jobs.enter_context(Job([[sys.executable, __file__, threads]], 1, HUGE_PAGES))
+                for threads in (2, 1, 2)
             )
-            work = f"{name}, {law} ids"
-            yield compare(work, times.pop(0), "nn.Embedding", list(times.values()), 1 / 1.5)
+            for law in DRAWS:
+                turns = {x: partial(x.time, 30, x is ours, name, law) for x in (ours, *theirs)}
+                times, work = take_turns(turns, 21), f"{name}, {law} ids"
+                yield compare(work, times.pop(ours), "nn.Embedding", times.values(), 1 / 1.5)
+
+
+if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "Sparse invariant")
+    torch.set_num_threads(int(sys.argv[1]))
+    serve(make_step, lambda: None)

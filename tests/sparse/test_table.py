@@ -58,6 +58,10 @@ def test_the_c_core_refuses_buffers_that_do_not_fit():
         lambda: native.add_rows(rows, ids + 1, rows.copy(), 1.0),
         lambda: native.add_rows(rows, ids - 1, rows.copy(), 1.0),
         lambda: native.add_rows(rows, ids, rows[:, :1].copy(), 1.0),
+        lambda: native.add_rows(rows, ids, rows.astype("float64"), 1.0),
+        lambda: native.visit_rows(np.zeros((4, 5), "float32"), ids + 1, rows, rows.copy()),
+        lambda: native.visit_rows(np.zeros((4, 4), "float32"), ids, rows, rows.copy()),
+        lambda: native.visit_rows(rows, ids, rows.copy(), rows.copy()),
     ):
         with pytest.raises((ValueError, TypeError, IndexError)):
             call()
@@ -203,6 +207,15 @@ def test_shrink_by_score_and_age_keeps_the_rest_as_it_was():
     step([4])
     assert table.ids().tolist() == [4]
     assert torch.equal(rows_of(table, torch.tensor([4])), rows_of(twin, torch.tensor([4])))
+
+
+def test_a_step_finds_the_rows_that_a_shrink_has_moved_since_their_lookup():
+    table = dist.SparseEmbedding(2, init=("uniform", 0, 0))
+    table(torch.tensor([1, 2, 3, 3]))
+    table(torch.tensor([2, 3])).sum(1).dot(torch.tensor([1.0, 2.0])).backward()
+    assert table.shrink(threshold=0.15) == 1
+    torch.optim.SGD(table.parameters(), 1).step()
+    assert table.eval()(torch.tensor([2, 3])).tolist() == [[-1, -1], [-2, -2]]
 
 
 def test_a_table_grows_across_many_reallocations():

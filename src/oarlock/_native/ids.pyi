@@ -14,3 +14,6 @@ class Index:
 
 def add_rows(target: ndarray, positions: ndarray, source: ndarray, scale: float, /) -> None:
     """`target[positions[i]] += scale * source[i]`, for float32 rows that are each contiguous."""
+
+def visit_rows(table: ndarray, positions: ndarray, seen: ndarray, values: ndarray, /) -> None:
+    """Writes those rows' values, adds `seen` to their shows and clicks, and zeroes their ages."""

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oarlock.sparse.ids import Index
+from oarlock._native import ids as native
+from oarlock.sparse.ids import Index, add_rows
 
 #: A row begins with its shows, its clicks, and the shrinks since it was last trained on.
 COUNTS, AGE = 3, 2
@@ -74,6 +75,18 @@ class Rows:
         for each in (self.matrix, self.state):  # first, so that no id is ever without a row
             each.reserve(len(self) + len(ids))
         return self.index.find(ids, adds=True)
+
+    def visit(self, positions: Tensor, seen: Tensor | None) -> Tensor:
+        """Their values. With `seen`, it adds to their shows and clicks, and makes them young."""
+        if seen is None:
+            return self.matrix.gather(positions)[:, COUNTS:]
+        if (table := self.matrix.tensor).is_cpu:
+            values = table.new_empty(len(positions), self.matrix.width - COUNTS)
+            native.visit_rows(*(x.contiguous().numpy() for x in (table, positions, seen, values)))
+            return values
+        add_rows(table[:, :AGE], positions, seen)
+        table[positions, AGE] = 0
+        return self.visit(positions, None)
 
     def keep_state(self, width: int) -> None:
         """Another kind of optimizer starts afresh. One without state leaves it alone."""

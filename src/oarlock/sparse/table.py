@@ -15,6 +15,7 @@ from oarlock.sparse.rules import Rule, Shrink
 from oarlock.sparse.spec import TableSpec
 
 _LOOKUP_SALT = 0xD1342543DE82EF95
+_NOTHING_FOUND = (torch.empty(0, dtype=torch.int64, device=CPU),) * 2
 
 
 class Census(NamedTuple):
@@ -77,6 +78,8 @@ class Table:
             #: In training. A draw for admission depends on it, so that each lookup draws anew.
             self.lookups = lookups
             self.rows, self.waiting = Rows(self.spec.width, self._device), Rows(0)
+            #: Ids and their positions. A step most often updates what has just been looked up.
+            self._last_found = _NOTHING_FOUND
 
     def pull(self, ids: Tensor, seen: Tensor | None) -> Tensor:
         with self._lock:
@@ -87,15 +90,19 @@ class Table:
                     admitted = unknown[self._admitted(ids[unknown], seen[unknown])]
                     positions[admitted] = self._make_rows(ids[admitted])
             if _unknown(positions) is None:
-                return _seen_rows(self.rows, positions, seen)[:, COUNTS:]
+                self._last_found = ids, positions
+                return self.rows.visit(positions, seen)
             known = (positions >= 0).nonzero()[:, 0]
-            rows = _seen_rows(self.rows, positions[known], None if seen is None else seen[known])
-        return add_rows(rows.new_zeros(len(ids), self.spec.width), known, rows[:, COUNTS:])
+            rows = self.rows.visit(positions[known], None if seen is None else seen[known])
+        return add_rows(rows.new_zeros(len(ids), self.spec.width), known, rows)
 
     def update(self, gradient: ByIds, rule: Rule) -> None:
         with self._lock:
             rows, steps = self.rows, gradient.rows.to(self._device)
-            if _unknown(positions := rows.index.find(gradient.ids)) is not None:
+            ids, positions = self._last_found
+            if ids is not gradient.ids:
+                positions = rows.index.find(gradient.ids)
+            if _unknown(positions) is not None:
                 positions, steps = positions[positions >= 0], steps[positions >= 0]
             if rule.is_plain_sgd:
                 add_rows(rows.matrix.tensor[:, COUNTS:], positions, steps, -rule.rate * rule.scale)
@@ -108,7 +115,7 @@ class Table:
 
     def shrink(self, by: Shrink) -> int:
         with self._lock:
-            before = len(self.rows)
+            before, self._last_found = len(self.rows), _NOTHING_FOUND
             for rows in (self.rows, self.waiting):
                 counts = rows.matrix.tensor[: len(rows), :COUNTS]
                 counts[:, :AGE] *= by.decay
@@ -164,7 +171,7 @@ class Table:
         totals = seen.clone()
         totals[has_waited] += self.waiting.matrix.gather(positions[has_waited])[:, :AGE]
         waits = entry.chance(totals) == 0
-        _seen_rows(self.waiting, self.waiting.add(ids[waits]), seen[waits])
+        self.waiting.visit(self.waiting.add(ids[waits]), seen[waits])
         return ~waits
 
     def _make_rows(self, ids: Tensor) -> Tensor:
@@ -180,12 +187,3 @@ class Table:
 def _unknown(positions: Tensor) -> Tensor | None:
     """The places of those that were not found, if there are any."""
     return (positions < 0).nonzero()[:, 0] if positions.numpy().min(initial=0) < 0 else None
-
-
-def _seen_rows(rows: Rows, positions: Tensor, seen: Tensor | None) -> Tensor:
-    """Returns them, adds to their shows and clicks, and makes them young again."""
-    found = rows.matrix.gather(positions)
-    if seen is not None:
-        add_rows(rows.matrix.tensor[:, :AGE], positions, seen)
-        add_rows(rows.matrix.tensor[:, AGE:COUNTS], positions, found[:, AGE:COUNTS], -1)
-    return found

@@ -1,11 +1,10 @@
-/* The Python face of the id index; ids.pyi documents it. Each batch is done without the GIL. */
+/* The Python face of the index and the rows; ids.pyi documents it. Batches run without the GIL. */
 #include <Python.h>
 
 #include <string.h>
 
 #include "index.h"
-
-enum { ROWS_AHEAD = 8 };
+#include "rows.h"
 
 typedef struct {
     PyObject_HEAD
@@ -72,54 +71,66 @@ static PyType_Spec index_spec = {
     },
 };
 
-static bool has_float_rows(const Py_buffer *matrix) {
-    return matrix->ndim == 2 && !strcmp(matrix->format, "f") &&
-           (matrix->strides[1] == sizeof(float) || matrix->shape[1] < 2 || !matrix->len);
+/* An "O&" converter. It is called again, without an object, if a later argument is refused. */
+static int as_floats(PyObject *given, Py_buffer *view) {
+    if (given && PyObject_GetBuffer(given, view, PyBUF_RECORDS)) return 0;
+    if (given && view->ndim == 2 && !strcmp(view->format, "f") &&
+        (view->strides[1] == sizeof(float) || view->shape[1] < 2 || !view->len))
+        return Py_CLEANUP_SUPPORTED;
+    if (given) PyErr_SetString(PyExc_ValueError, "rows are contiguous runs of float32");
+    PyBuffer_Release(view);
+    return 0;
 }
 
-static inline float *row_of(const Py_buffer *matrix, int64_t position) {
-    return (float *)((char *)matrix->buf + position * matrix->strides[0]);
+static rows rows_in(Py_buffer view) {
+    return (rows){view.buf, view.strides[0], (size_t)view.shape[0], (size_t)view.shape[1]};
 }
 
-static bool add_rows(const Py_buffer *target, const int64_t *positions, const Py_buffer *source,
-                     float scale) {
-    Py_ssize_t count = source->shape[0], width = source->shape[1];
-    for (Py_ssize_t i = 0; i < count; i++)
-        if (positions[i] < 0 || positions[i] >= target->shape[0]) return false;
-    for (Py_ssize_t i = 0; i < count; i++) {
-        if (i + ROWS_AHEAD < count) __builtin_prefetch(row_of(target, positions[i + ROWS_AHEAD]), 1);
-        float *restrict sum = row_of(target, positions[i]), *restrict term = row_of(source, i);
-        for (Py_ssize_t j = 0; j < width; j++) sum[j] += scale * term[j];
-    }
-    return true;
+static PyObject *outcome(bool fits) {
+    if (fits) Py_RETURN_NONE;
+    return PyErr_Format(PyExc_ValueError, "the rows or their positions do not fit");
 }
 
-static PyObject *module_add_rows(PyObject *Py_UNUSED(module), PyObject *args) {
-    PyObject *sums, *terms;
-    Py_buffer target = {0}, positions, source = {0};
+static PyObject *add_rows(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer target, at, source;
     float scale;
-    if (!PyArg_ParseTuple(args, "Oy*Of", &sums, &positions, &terms, &scale)) return NULL;
-    if (!PyObject_GetBuffer(sums, &target, PyBUF_RECORDS) &&
-        !PyObject_GetBuffer(terms, &source, PyBUF_RECORDS_RO)) {
-        bool fits = has_float_rows(&target) && has_float_rows(&source) &&
-                    target.shape[1] == source.shape[1] &&
-                    count_of(&positions) == (size_t)source.shape[0];
-        Py_BEGIN_ALLOW_THREADS
-        fits = fits && add_rows(&target, positions.buf, &source, scale);
-        Py_END_ALLOW_THREADS
-        if (!fits) PyErr_SetString(PyExc_ValueError, "the rows or their positions do not fit");
-    }
+    bool fits;
+    if (!PyArg_ParseTuple(args, "O&y*O&f", as_floats, &target, &at, as_floats, &source, &scale))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    fits = rows_add(rows_in(target), at.buf, count_of(&at), rows_in(source), scale);
+    Py_END_ALLOW_THREADS
     PyBuffer_Release(&target);
-    PyBuffer_Release(&positions);
+    PyBuffer_Release(&at);
     PyBuffer_Release(&source);
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    return outcome(fits);
+}
+
+static PyObject *visit_rows(PyObject *Py_UNUSED(module), PyObject *args) {
+    Py_buffer table, at, seen, values;
+    bool fits;
+    if (!PyArg_ParseTuple(args, "O&y*O&O&", as_floats, &table, &at, as_floats, &seen, as_floats,
+                          &values))
+        return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    fits = rows_visit(rows_in(table), at.buf, count_of(&at), rows_in(seen), rows_in(values));
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&table);
+    PyBuffer_Release(&at);
+    PyBuffer_Release(&seen);
+    PyBuffer_Release(&values);
+    return outcome(fits);
 }
 
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "oarlock._native.ids",
     .m_size = -1,
-    .m_methods = (PyMethodDef[]){{"add_rows", module_add_rows, METH_VARARGS, NULL}, {NULL}},
+    .m_methods = (PyMethodDef[]){
+        {"add_rows", add_rows, METH_VARARGS, NULL},
+        {"visit_rows", visit_rows, METH_VARARGS, NULL},
+        {NULL},
+    },
 };
 
 PyMODINIT_FUNC PyInit_ids(void) {
