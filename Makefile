@@ -1,17 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CORE := $(wildcard src/oarlock/_native/csrc/*/*)
+ON_TWO_CORES := -n 2 --dist loadfile
 
-.PHONY: demo test slow chaos lint sanitize packages matrix interop bench docs lock clean
+.PHONY: demo test jobs slow chaos lint sanitize packages matrix interop bench docs lock clean
 
 demo: .venv/built ## Train a small GPT on two ranks. ARGS="--text FILE" is passed on.
 	$(BIN)/oarlock run --nproc_per_node 2 examples/train_gpt.py $(ARGS)
 
-test: lint ## Everything that CI checks
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+test: lint ## The linters, and the tests that fit in five minutes
+	$(BIN)/pytest $(ON_TWO_CORES) $(ARGS)
+
+jobs: .venv/built ## Whole jobs: launching, several hosts, restarts and the examples
+	$(BIN)/pytest $(ON_TWO_CORES) -m "jobs and not slow" $(ARGS)
 
 slow: .venv/built ## More models and meshes, Inductor, and a real fine-tune
-	$(BIN)/pytest -m slow $(ARGS)
+	$(BIN)/pytest $(ON_TWO_CORES) -m slow $(ARGS)
 
 chaos: .venv/built ## Fifty faults in one job. CHAOS_SEED chooses them.
 	$(BIN)/pytest -m chaos -s $(ARGS)
@@ -40,7 +44,8 @@ MATRIX ?= 3.11-2.11 3.13-newest
 matrix: $(MATRIX:%=.venv-matrix-%/installed) ## The tests, on the oldest and the newest Python and PyTorch
 	status=0; for each in $(MATRIX); do \
 		.venv-matrix-$$each/bin/pip install -q --no-deps -e . && \
-		.venv-matrix-$$each/bin/pytest -n 2 --dist loadfile $(ARGS) || status=1; \
+		.venv-matrix-$$each/bin/pytest $(ON_TWO_CORES) -m "not (slow or chaos or packages)" $(ARGS) \
+			|| status=1; \
 	done; exit $$status
 
 interop: .venv/built .venv-paddle-2.6.2/installed .venv-paddle-3.3.1/installed ## Trade files and losses with Paddle

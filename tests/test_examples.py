@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.jobs
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TEXT = "Row, row, row your boat,\ngently down the stream. Café?\n" * 20
 

@@ -26,6 +26,7 @@ jobs:
       matrix:
         include:
           - target: test
+          - target: jobs
           - target: slow
           - target: sanitize
           - target: packages

@@ -4,12 +4,14 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import pytest
 from torch import nn
 
 from oarlock.cluster import Cluster, DeviceType, LinkType, nvml
 from oarlock.planner import plan
 
 
+@pytest.mark.jobs
 def test_the_probe_writes_a_file_that_the_planner_takes(tmp_path, no_gpus):
     launcher = [sys.executable, "-m", "oarlock", "run", "--nproc_per_node", "3"]
     probe = ["-m", "oarlock", "cluster", "probe", "--out", "here.json"]

@@ -19,7 +19,7 @@ SLEEP = """
     time.sleep(100)
 """
 
-pytestmark = pytest.mark.usefixtures("no_gpus")
+pytestmark = [pytest.mark.jobs, pytest.mark.usefixtures("no_gpus")]
 
 
 @pytest.fixture

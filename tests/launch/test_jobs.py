@@ -15,7 +15,7 @@ SUM_AND_LIST_SOCKETS = """
     print(dist.get_backend(), total.item(), listening)
 """
 
-pytestmark = pytest.mark.usefixtures("no_gpus")
+pytestmark = [pytest.mark.jobs, pytest.mark.usefixtures("no_gpus")]
 
 
 def test_plain_python_is_a_job_of_one_rank_without_sockets(shell):

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+pytestmark = pytest.mark.jobs
+
 TRAIN = """
     import os, pathlib, signal, sys
     import torch

@@ -54,6 +54,7 @@ def test_a_rank_finds_its_place(under, variables, place, master):
     assert master is None or environment.master_endpoint()[0] == master
 
 
+@pytest.mark.jobs
 def test_ranks_meet_from_slurms_variables_alone(shell, no_gpus):
     script = """
         import torch, oarlock.distributed as dist

@@ -44,7 +44,7 @@ SAVE = f"""{ROLES}
     sys.exit(143)
 """
 
-pytestmark = pytest.mark.usefixtures("no_gpus")
+pytestmark = [pytest.mark.jobs, pytest.mark.usefixtures("no_gpus")]
 
 
 @pytest.fixture

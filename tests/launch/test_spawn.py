@@ -5,7 +5,7 @@ import pytest
 
 import oarlock.distributed as dist
 
-pytestmark = pytest.mark.usefixtures("no_gpus")
+pytestmark = [pytest.mark.jobs, pytest.mark.usefixtures("no_gpus")]
 
 
 def spawning(function, main):

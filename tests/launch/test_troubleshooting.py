@@ -22,7 +22,7 @@ for step in range(4):
     dist.all_reduce(load_batch(step))
 """
 
-pytestmark = pytest.mark.usefixtures("no_gpus")
+pytestmark = [pytest.mark.jobs, pytest.mark.usefixtures("no_gpus")]
 
 
 @pytest.fixture
