@@ -1,6 +1,6 @@
 """This room's use of PyTorch's private interfaces. Tried on 2.11 and 2.13."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,25 @@ from oarlock.base.errors import NotFiniteError
 def tensors_in(tree: object) -> list[torch.Tensor]:
     """The tensors anywhere in nested tuples, lists, dicts and model outputs."""
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Runs `callback` at the end of the backward pass now under way."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def current_backward() -> int:
+    """A number for the innermost backward pass under way; -1 outside any."""
+    return int(torch._C._current_graph_task_id())
+
+
+def in_backward() -> bool:
+    return current_backward() != -1
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows whenever the tensor is changed in place."""
+    return tensor._version
 
 
 class NanCheck(TorchDispatchMode):

@@ -140,29 +140,3 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> ArgumentError:
     close = [each for each in known if each.lower() == name.lower()] or close
     hint = f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(known)}."
     return ArgumentError(f"Unknown {kind} {name!r}. {hint}")
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 2`, or `ranks 0, 1, 4-7`."""
-    text = in_ranges(ranks)
-    return f"rank {text}" if text.isdigit() else f"ranks {text}"
-
-
-def in_ranges(numbers: Iterable[int]) -> str:
-    runs: list[list[int]] = []
-    for number in sorted(numbers):
-        if runs and runs[-1][-1] == number - 1:
-            runs[-1].append(number)
-        else:
-            runs.append([number])
-    return ", ".join(
-        f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs
-    )
-
-
-def counted(number: int, noun: str) -> str:
-    """
-    >>> counted(1, "row"), counted(3, "micro-batch")
-    ('1 row', '3 micro-batches')
-    """
-    return f"{number} {noun}" + ("" if number == 1 else "es" if noun.endswith("h") else "s")

@@ -8,9 +8,10 @@ from typing import Any
 
 from oarlock.base import durable
 from oarlock.base.errors import ArgumentError, CheckpointError
+from oarlock.base.words import listed
 from oarlock.checkpoint import background
 from oarlock.checkpoint.sources import open_source
-from oarlock.checkpoint.sources.source import Source, listed
+from oarlock.checkpoint.sources.source import Source
 from oarlock.checkpoint.state import generators
 from oarlock.checkpoint.state.restore import Restoration
 from oarlock.checkpoint.team import Team

@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from oarlock.base.errors import CheckpointError, name_ranks
+from oarlock.base.errors import CheckpointError
+from oarlock.base.words import name_ranks
 from oarlock.checkpoint.blocks import BLOCK_BYTES, block_shape, volume
 from oarlock.checkpoint.commit import piece_file
 from oarlock.checkpoint.manifest import Entry, Piece, TensorEntry, ValueEntry

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from oarlock.base import environment, errors
-from oarlock.base.errors import ArgumentError, CheckpointError, OarlockError, name_ranks
+from oarlock.base.errors import ArgumentError, CheckpointError, OarlockError
+from oarlock.base.words import name_ranks
 from oarlock.comm import world
 from oarlock.comm.aside import Aside
 from oarlock.comm.group import Group

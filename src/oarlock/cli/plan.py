@@ -12,7 +12,7 @@ import click
 
 from oarlock.base import durable
 from oarlock.base.errors import OarlockError
-from oarlock.cli.terminal import printable
+from oarlock.base.words import printable
 from oarlock.program.compiling import without_garbage_collection
 
 _COUNT = click.IntRange(min=1)

@@ -9,9 +9,8 @@ from typing import Any
 import click
 
 from oarlock.base.beats import Beat
-from oarlock.base.errors import counted
 from oarlock.base.jobdir import JobDir
-from oarlock.cli.terminal import printable
+from oarlock.base.words import counted, printable
 from oarlock.launch.frozen import is_stopped
 from oarlock.launch.seats import RANK, SERVER, TRAINER
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from oarlock.base import durable
-from oarlock.base.errors import ArgumentError, ClusterError, counted, unknown_name
+from oarlock.base.errors import ArgumentError, ClusterError, unknown_name
+from oarlock.base.words import counted
 from oarlock.cluster import file
 from oarlock.cluster.parts import DEFAULT_BANDWIDTH, Device, DeviceType, Link, Machine
 from oarlock.cluster.routes import Routes, StarRoutes, bandwidth_of

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from torch import fx
 
-from oarlock.base.errors import ArgumentError, ArgumentTypeError, name_ranks
+from oarlock.base.errors import ArgumentError, ArgumentTypeError
+from oarlock.base.words import name_ranks
 from oarlock.cluster.cluster import Cluster
 from oarlock.cluster.parts import DeviceType
 from oarlock.cluster.placement.place import is_occupied, place

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from oarlock.base.errors import ArgumentError, ArgumentTypeError, name_ranks
+from oarlock.base.errors import ArgumentError, ArgumentTypeError
+from oarlock.base.words import name_ranks
 from oarlock.comm.describe import describe_tensor
 from oarlock.comm.staging import plain
 from oarlock.comm.transport import Transport

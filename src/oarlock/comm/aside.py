@@ -7,7 +7,8 @@ from typing import Any
 
 import torch.distributed as c10d
 
-from oarlock.base.errors import CollectiveTimeoutError, RankLostError, name_ranks
+from oarlock.base.errors import CollectiveTimeoutError, RankLostError
+from oarlock.base.words import name_ranks
 from oarlock.comm._torch import default_store
 from oarlock.comm.rendezvous import await_readers, has_exited, roll_call
 

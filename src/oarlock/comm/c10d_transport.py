@@ -21,8 +21,8 @@ from oarlock.base.errors import (
     OarlockError,
     RankLostError,
     UnavailableError,
-    name_ranks,
 )
+from oarlock.base.words import name_ranks
 from oarlock.comm._torch import all_gather_single, reduce_scatter_single
 from oarlock.comm.lane import Lane
 from oarlock.comm.reduce_op import REDUCTIONS, TORCH_OPS, ReduceOp

@@ -6,8 +6,8 @@ from types import FrameType
 import torch
 
 from oarlock.base.dtypes import dtype_name
-from oarlock.base.errors import name_ranks
 from oarlock.base.sites import LIBRARIES
+from oarlock.base.words import name_ranks
 
 _MOST_FRAMES = 12
 RAN_OUT = "It may have run out of batches before the others."

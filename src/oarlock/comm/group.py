@@ -6,7 +6,8 @@ from typing import Self
 
 import torch.distributed as c10d
 
-from oarlock.base.errors import ArgumentError, name_ranks
+from oarlock.base.errors import ArgumentError
+from oarlock.base.words import name_ranks
 from oarlock.comm.c10d_transport import C10dTransport
 from oarlock.comm.checked_transport import CheckedTransport
 from oarlock.comm.shm.backend import ShmProcessGroup

@@ -11,14 +11,10 @@ from typing import Any
 import torch.distributed as c10d
 
 from oarlock.base import environment, network
-from oarlock.base.errors import (
-    CollectiveTimeoutError,
-    RankLostError,
-    UnavailableError,
-    name_ranks,
-)
+from oarlock.base.errors import CollectiveTimeoutError, RankLostError, UnavailableError
 from oarlock.base.flags import flag
 from oarlock.base.jobdir import JobDir, announce
+from oarlock.base.words import name_ranks
 
 _SECONDS_FOR_OTHERS_TO_READ = 10.0
 _RULE = (

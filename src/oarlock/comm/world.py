@@ -21,9 +21,9 @@ from oarlock.base.errors import (
     ArgumentTypeError,
     UnavailableError,
     UsageError,
-    name_ranks,
     unknown_name,
 )
+from oarlock.base.words import name_ranks
 from oarlock.comm import rendezvous
 from oarlock.comm._torch import default_store, new_group_among
 from oarlock.comm.group import Group

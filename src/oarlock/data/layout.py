@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from oarlock._native import slots as native
-from oarlock.base.errors import counted
 from oarlock.base.sizes import format_size
+from oarlock.base.words import counted
 from oarlock.data import page_views
 from oarlock.data.columns import LENGTH, Column, Examples, words_in
 from oarlock.data.slot import Slot

@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import xxhash
 
-from oarlock.base.errors import counted
+from oarlock.base.words import counted
 from oarlock.data.columns import Column, Examples, words_in
 from oarlock.data.layout import INS_ID
 from oarlock.data.slot import Slot

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from oarlock.base.errors import CollectiveMismatchError, name_ranks
+from oarlock.base.errors import CollectiveMismatchError
+from oarlock.base.words import name_ranks
 from oarlock.checkpoint.blocks import Scratch, checksum
 from oarlock.comm import world
 

@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from oarlock.base.errors import CaptureError, CollectiveMismatchError, UsageError, name_ranks
+from oarlock.base.errors import CaptureError, CollectiveMismatchError, UsageError
+from oarlock.base.words import name_ranks
 from oarlock.comm import world
 from oarlock.comm.pickles import everyones
 from oarlock.engine import layouts

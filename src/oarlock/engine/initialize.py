@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Iterator
 import torch
 from torch import Tensor, nn
 
+from oarlock.base._torch import version_of
 from oarlock.base.errors import UsageError
 from oarlock.comm import world
 from oarlock.engine.state import ModelState
-from oarlock.parallel._torch import version_of
 from oarlock.program._torch import tensor_tables
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.mesh import ProcessMesh

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import get_args, get_type_hints
 
 from oarlock.base import network
-from oarlock.base.errors import counted, in_ranges
+from oarlock.base.words import counted, in_ranges
 from oarlock.launch.orders import Fault, Host, Member, Order, Policy
 from oarlock.launch.seats import SERVER, TRAINER
 

@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from oarlock.base.errors import ArgumentError, name_ranks
+from oarlock.base.errors import ArgumentError
+from oarlock.base.words import name_ranks
 
 
 class Machine(NamedTuple):

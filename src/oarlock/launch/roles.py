@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from oarlock.base import network
 from oarlock.base.environment import parse_endpoint
-from oarlock.base.errors import ArgumentError, counted
+from oarlock.base.errors import ArgumentError
+from oarlock.base.words import counted
 from oarlock.launch.hosts import HostFlags
 from oarlock.launch.layout import Layout
 from oarlock.launch.meeting import Meeting

@@ -8,8 +8,9 @@ import time
 from collections.abc import Iterator, Sequence
 from types import FrameType
 
-from oarlock.base.errors import ArgumentError, UnavailableError, counted
+from oarlock.base.errors import ArgumentError, UnavailableError
 from oarlock.base.flags import flag
+from oarlock.base.words import counted
 from oarlock.launch.command_job import CommandJob, Logs
 from oarlock.launch.frozen import FrozenRanks
 from oarlock.launch.job import SECONDS_BETWEEN_LOOKS, SECONDS_TO_STOP, Failure

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from oarlock.base.errors import in_ranges
 from oarlock.base.jobdir import JobDir
+from oarlock.base.words import in_ranges
 
 #: The ranks of a job with parameter servers are called its trainers. Its servers are no ranks.
 RANK, TRAINER, SERVER = "rank", "trainer", "server"

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from oarlock.base.eager import as_list
 from oarlock.base.errors import ArgumentError, unknown_name
 from oarlock.layers.creation import into
 from oarlock.program.static.record import Value, op
@@ -242,7 +243,7 @@ def _sum(inputs: Sequence[Tensor]) -> Tensor:
 
 def sums(input: Sequence[Value], out: Value = None) -> Value:
     """Adds up a list of tensors, element by element, perhaps into `out`."""
-    return into(out, _sum(list(input) if isinstance(input, Sequence) else [input]))
+    return into(out, _sum(as_list(input)))
 
 
 def sum(x: Sequence[Value]) -> Value:

@@ -7,6 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 
 from oarlock.base.dtypes import DTypeLike
+from oarlock.base.eager import as_list
 from oarlock.base.errors import ArgumentError, unknown_name
 from oarlock.layers import kernels
 from oarlock.layers.arithmetic import activated, sums
@@ -46,7 +47,7 @@ def fc(
 
     Each of a list of inputs has a weight of its own, and their products are added.
     """
-    inputs = list(input) if isinstance(input, Sequence) else [input]
+    inputs = as_list(input)
     if not getattr(inputs[0].dtype, "is_floating_point", False):
         raise ArgumentError(f"fc takes variables of floats, not {inputs[0]!r}. Cast or feed it.")
     attrs = list(param_attr) if isinstance(param_attr, list | tuple) else [param_attr] * len(inputs)

@@ -8,20 +8,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
-def after_backward(callback: Callable[[], None]) -> None:
-    """Runs `callback` at the end of the backward pass now under way."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def current_backward() -> int:
-    """A number for the innermost backward pass under way; -1 outside any."""
-    return int(torch._C._current_graph_task_id())
-
-
-def in_backward() -> bool:
-    return current_backward() != -1
-
-
 def backward_reaches_every_leaf() -> bool:
     """False inside `torch.autograd.grad`, and inside `backward(inputs=...)`."""
     return bool(torch.autograd._is_checkpoint_valid())
@@ -56,10 +42,6 @@ class Interceptor(TorchDispatchMode):
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this one is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    return tensor._version
 
 
 class _InterceptedParameters(dict[str, Any]):

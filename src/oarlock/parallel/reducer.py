@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import Parameter
 
 from oarlock.base.errors import UsageError
+from oarlock.base.words import listed
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.sparse import all_reduce_sparse
 from oarlock.comm.task import Task
@@ -227,9 +228,8 @@ class Reducer(GradientSync):
             if report.missed_by
         ]
         if missed:
-            more = f" and {len(missed) - _NAMES_SHOWN} more" if len(missed) > _NAMES_SHOWN else ""
             raise UsageError(
-                f"Backward gave no gradient to {', '.join(missed[:_NAMES_SHOWN])}{more}. If that "
+                f"Backward gave no gradient to {listed(missed, _NAMES_SHOWN)}. If that "
                 "is intended, pass find_unused_parameters=True to DataParallel, or freeze them."
             )
 

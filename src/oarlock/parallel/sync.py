@@ -12,13 +12,8 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils.hooks import RemovableHandle
 
-from oarlock.base._torch import tensors_in
-from oarlock.parallel._torch import (
-    after_backward,
-    backward_reaches_every_leaf,
-    current_backward,
-    in_backward,
-)
+from oarlock.base._torch import after_backward, current_backward, in_backward, tensors_in
+from oarlock.parallel._torch import backward_reaches_every_leaf
 from oarlock.parallel.graph import leaf_of
 
 _made_among: Counter[frozenset[int]] = Counter()

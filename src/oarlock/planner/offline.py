@@ -10,15 +10,9 @@ from typing import Any, get_args
 import torch
 
 from oarlock.base.dtypes import DTypeLike, dtype_name, to_torch_dtype
-from oarlock.base.errors import (
-    ArgumentError,
-    ClusterError,
-    PlanError,
-    counted,
-    in_ranges,
-    unknown_name,
-)
+from oarlock.base.errors import ArgumentError, ClusterError, PlanError, unknown_name
 from oarlock.base.sizes import format_size, parse_size
+from oarlock.base.words import counted, in_ranges
 from oarlock.cluster import rates
 from oarlock.cluster.cluster import Cluster
 from oarlock.cluster.parts import Device

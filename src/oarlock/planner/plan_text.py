@@ -4,8 +4,8 @@ import re
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
-from oarlock.base.errors import in_ranges
 from oarlock.base.sizes import format_size
+from oarlock.base.words import in_ranges
 from oarlock.spmd.placement import Cut, Placement
 
 if TYPE_CHECKING:

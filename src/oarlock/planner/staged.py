@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from torch import fx
 
-from oarlock.base.errors import PlanError, counted
+from oarlock.base.errors import PlanError
+from oarlock.base.words import counted
 from oarlock.planner.costs import CostModel
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.plans import (

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
-from oarlock.sparse._torch import after_backward
+from oarlock.base._torch import after_backward
 from oarlock.sparse.ids import ByIds, add_rows, summed
 
 

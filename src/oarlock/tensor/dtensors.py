@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard
 
-from oarlock.base.errors import ArgumentError, name_ranks
+from oarlock.base.errors import ArgumentError
+from oarlock.base.words import name_ranks
 from oarlock.comm import world
 from oarlock.comm.group import Group
 from oarlock.tensor import _torch

@@ -19,7 +19,8 @@ from typing import Any, Self, TypeVar
 import cloudpickle
 
 from oarlock.base import host
-from oarlock.base.errors import CollectiveTimeoutError, name_ranks
+from oarlock.base.errors import CollectiveTimeoutError
+from oarlock.base.words import name_ranks
 from oarlock.launch.function_job import FunctionJob
 from oarlock.launch.job import Failure
 from oarlock.launch.layout import Layout

@@ -12,7 +12,8 @@ from torch import nn
 
 import oarlock
 from oarlock.base import host
-from oarlock.base.errors import OarlockError, UnavailableError, counted
+from oarlock.base.errors import OarlockError, UnavailableError
+from oarlock.base.words import counted
 from oarlock.testing.ranks import Ranks
 
 _STEPS = 5

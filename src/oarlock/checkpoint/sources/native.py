@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from oarlock.base.errors import name_ranks
+from oarlock.base.words import name_ranks
 from oarlock.checkpoint.blocks import SCRATCH_BYTES, Scratch, blocks_of, checksum, volume
 from oarlock.checkpoint.manifest import Manifest, Piece
 from oarlock.checkpoint.sources.source import Blocks, Request, Source, Wanted, touches

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from oarlock.base.errors import DamagedCheckpointError
+from oarlock.base.words import listed
 from oarlock.checkpoint.blocks import volume, whole_box
 from oarlock.checkpoint.manifest import Entry, Piece, TensorEntry
 from oarlock.comm import world
@@ -102,10 +103,6 @@ class Source(ABC):
     def _damaged(self, name: str, fault: str, wanted: Wanted) -> DamagedCheckpointError:
         keys = listed(list(dict.fromkeys(request.key for request, _ in wanted)), _MOST_NAMES_LISTED)
         return DamagedCheckpointError(f"{self.folder / name} {fault}. It holds data of {keys}.")
-
-
-def listed(names: Sequence[str], most: int) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
 def touches(request: Request, box: Box) -> bool:

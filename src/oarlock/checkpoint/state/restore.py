@@ -12,8 +12,9 @@ from torch import Tensor, nn, optim
 from torch.distributed.tensor import DTensor
 
 from oarlock.base.errors import ArgumentTypeError, CheckpointError
+from oarlock.base.words import listed
 from oarlock.checkpoint.manifest import KeyPath, TensorEntry, key_of
-from oarlock.checkpoint.sources.source import Source, listed
+from oarlock.checkpoint.sources.source import Source
 from oarlock.checkpoint.state import live
 from oarlock.checkpoint.state.flatten import check_has_memory
 from oarlock.checkpoint.state.optimizers import OptimizerLoad

@@ -19,8 +19,8 @@ from oarlock.base.errors import (
     RankLostError,
     UnavailableError,
     UsageError,
-    name_ranks,
 )
+from oarlock.base.words import name_ranks
 from oarlock.comm import rendezvous
 from oarlock.comm.describe import RAN_OUT, disagreement
 from oarlock.comm.shm.shared_file import SharedFile

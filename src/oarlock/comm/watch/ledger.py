@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 
 from oarlock.base.beats import Tally, Wait
-from oarlock.base.errors import OarlockError, name_ranks
+from oarlock.base.errors import OarlockError
+from oarlock.base.words import name_ranks
 from oarlock.comm.calls import Call
 
 #: A ledger that is compared must still have the call that a peer's last heartbeat has counted.

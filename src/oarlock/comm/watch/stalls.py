@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from oarlock.base.beats import Beat, Wait
-from oarlock.base.errors import counted, name_ranks
+from oarlock.base.words import counted, name_ranks
 from oarlock.comm.describe import RAN_OUT
 
 _MOST_CALLS, _MOST_STACKS = 6, 4

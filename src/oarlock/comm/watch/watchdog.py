@@ -10,9 +10,10 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from oarlock.base.beats import Beat, Wait
-from oarlock.base.errors import CollectiveMismatchError, OarlockError, RankLostError, name_ranks
+from oarlock.base.errors import CollectiveMismatchError, OarlockError, RankLostError
 from oarlock.base.flags import flag
 from oarlock.base.jobdir import JobDir, announce
+from oarlock.base.words import name_ranks
 from oarlock.comm.rendezvous import has_exited
 from oarlock.comm.watch import disputes, stalls
 from oarlock.comm.watch.board import Board, StoreBoard, UnreachableError

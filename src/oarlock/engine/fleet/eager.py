@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, optim
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from oarlock.base._torch import after_backward, current_backward
 from oarlock.base.errors import UsageError
-from oarlock.parallel._torch import after_backward, current_backward
 from oarlock.parallel.sync import are_averaged
 from oarlock.sparse.embedding import access_of, gradient_of, tables_of
 from oarlock.sparse.servers.blocks import blocks_of

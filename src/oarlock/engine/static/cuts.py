@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from oarlock.base.errors import ArgumentError, counted
+from oarlock.base.errors import ArgumentError
+from oarlock.base.words import counted
 from oarlock.comm import world
 from oarlock.engine.static.selection import Selection
 from oarlock.program.program import Role

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
-from oarlock.base.errors import ArgumentError, ArgumentTypeError, counted
+from oarlock.base.errors import ArgumentError, ArgumentTypeError
+from oarlock.base.words import counted
 from oarlock.engine.static.selection import fetches_in
 from oarlock.program.static.lod import to_array
 from oarlock.program.static.variable import Variable

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import Parameter
 
+from oarlock.base._torch import after_backward, in_backward, version_of
 from oarlock.base.errors import UsageError
 from oarlock.parallel import _torch
 from oarlock.parallel.zero import rows
@@ -149,15 +150,15 @@ class ParameterGatherer:
         raise UsageError("A model at level p_g_os cannot be copied or pickled. Use its state_dict.")
 
     def _read(self, parameter: Tensor) -> Tensor:
-        running = self._depth or (self._scatterer.in_progress and _torch.in_backward())
+        running = self._depth or (self._scatterer.in_progress and in_backward())
         if not running or parameter not in self._places:
             return parameter
         block, index = self._places[parameter]
         return self._using(block).weights()[index]
 
     def _using(self, block: _Block) -> _Block:
-        if not self._recent and _torch.in_backward():
-            _torch.after_backward(self._release_all)
+        if not self._recent and in_backward():
+            after_backward(self._release_all)
         if block in self._recent:
             self._recent.remove(block)
         self._recent.append(block)
@@ -176,7 +177,7 @@ class ParameterGatherer:
 
     def _enter(self, *_: Any) -> None:
         self._depth += 1
-        if self._depth == 1 and not _torch.in_backward():
+        if self._depth == 1 and not in_backward():
             self._release_all()  # after a backward that raised, and perhaps a step since
             self._in_forward = True
             self._scatterer.before_forward()
@@ -185,7 +186,7 @@ class ParameterGatherer:
 
     def _leave(self, _module: nn.Module, _inputs: Any, outputs: Any) -> None:
         self._depth -= 1
-        if self._depth == 0 and not _torch.in_backward():
+        if self._depth == 0 and not in_backward():
             self._saving.close()
             self._release_all()
             self._in_forward = False
@@ -197,14 +198,14 @@ class ParameterGatherer:
         base = _torch.base_of(tensor)
         if (place := getattr(base, "_gathered_as", None)) and tensor.dtype is base.dtype:
             return _SavedWeight(*place, (tensor.shape, tensor.stride(), tensor.storage_offset()))  # type: ignore[call-arg]
-        return _SavedTensor(tensor.detach(), _torch.version_of(tensor))
+        return _SavedTensor(tensor.detach(), version_of(tensor))
 
     def _unpack(self, saved: _SavedWeight | _SavedTensor) -> Tensor:
         if isinstance(saved, _SavedWeight):
             self._scatterer.begin()
             return self._using(saved.block).wholes()[saved.position].as_strided(*saved.view)
         # Autograd makes this check itself only for what it saves itself.
-        if _torch.version_of(saved.tensor) != saved.version:
+        if version_of(saved.tensor) != saved.version:
             raise UsageError(
                 "A tensor that backward needs has been modified by an inplace operation."
             )

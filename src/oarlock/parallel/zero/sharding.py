@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor, nn, optim
 from torch.distributed.tensor import Replicate, Shard
 
-from oarlock.base.errors import ArgumentError, name_ranks, unknown_name
+from oarlock.base.errors import ArgumentError, unknown_name
+from oarlock.base.words import name_ranks
 from oarlock.comm import world
 from oarlock.comm.group import Group
 from oarlock.comm.pickles import everyones

@@ -16,9 +16,9 @@ from oarlock.base.errors import (
     CollectiveMismatchError,
     CollectiveTimeoutError,
     RankLostError,
-    name_ranks,
 )
 from oarlock.base.jobdir import JobDir
+from oarlock.base.words import name_ranks
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 _USUAL_CAUSE = (

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oarlock.base._torch import version_of
 from oarlock.base.errors import CollectiveMismatchError
-from oarlock.sparse._torch import writes_to
 from oarlock.sparse.gradient import Gradient, Terms
 from oarlock.sparse.ids import shares
 from oarlock.sparse.servers.blocks import Block
@@ -156,7 +156,7 @@ class Replica(ABC):
         self._versions = self._versions_now()
 
     def _versions_now(self) -> dict[str, tuple[int, int]]:
-        return {name: (x.data_ptr(), writes_to(x)) for name, x in self.parameters().items()}
+        return {name: (x.data_ptr(), version_of(x)) for name, x in self.parameters().items()}
 
     def _dealt(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
         dealt: list[dict[str, Tensor]] = [{} for _ in range(self._servers.count)]

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from oarlock.base import network
-from oarlock.base.errors import ArgumentError, UnavailableError, counted
+from oarlock.base.errors import ArgumentError, UnavailableError
+from oarlock.base.words import counted
 from oarlock.checkpoint.state.streamed import Deferred
 from oarlock.rpc.server import Server
 from oarlock.sparse.gradient import Terms
