@@ -81,6 +81,21 @@ def test_a_warmup_leads_into_any_variable():
     assert rates == pytest.approx([0, 0.1, 0.5, 0.25])
 
 
+def test_a_schedule_is_built_from_the_step_counter_which_a_test_leaves_alone():
+    from oarlock.fluid.layers import ops
+    from oarlock.fluid.layers.learning_rate_scheduler import _decay_step_counter
+
+    loss = layers.mean(layers.fc(fluid.data("x", [None, 3]), 1))
+    rate = 0.1 * (ops.cos(ops.floor(_decay_step_counter() / 2) * (np.pi / 4)) + 1) / 2
+    fetches = [rate, layers.cosine_decay(0.1, 2, 4), _decay_step_counter(begin=1)]
+    fluid.optimizer.SGD(rate).minimize(loss)
+    exe, test = started(), fluid.default_main_program().clone(for_test=True)
+    for step in range(5):
+        own, builtin, count = exe.run(feed={"x": floats(2, 3)}, fetch_list=fetches)
+        assert (own.item(), count.item()) == pytest.approx((builtin.item(), step + 1))
+        exe.run(test, {"x": floats(2, 3)}, [loss])
+
+
 def test_print_works_at_once_in_eager_mode(capsys):
     with fluid.dygraph.guard():
         assert layers.Print(torch.ones(1), message="seen:") == 1

@@ -124,6 +124,12 @@ def cosine_decay(step: int, learning_rate: float, step_each_epoch: int, epochs: 
     return learning_rate * (math.cos(step // step_each_epoch * math.pi / epochs) + 1) / 2
 
 
+@_decay
+def _decay_step_counter(step: int, begin: int = 0) -> float:
+    """The step itself, from which a static program builds a schedule of its own."""
+    return begin + step
+
+
 def linear_lr_warmup(
     learning_rate: Any, warmup_steps: int, start_lr: float, end_lr: float
 ) -> Value:

@@ -1,6 +1,8 @@
 """`paddle.fluid.layers`."""
 
 from oarlock.base.left_out import explaining as _explaining
+from oarlock.fluid.layers import learning_rate_scheduler as learning_rate_scheduler
+from oarlock.fluid.layers import ops as ops
 from oarlock.layers.vocabulary import *
 from oarlock.layers.vocabulary import __all__ as __all__
 
