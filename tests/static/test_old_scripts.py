@@ -96,6 +96,17 @@ def test_a_schedule_is_built_from_the_step_counter_which_a_test_leaves_alone():
         exe.run(test, {"x": floats(2, 3)}, [loss])
 
 
+def test_an_auc_is_reset_through_the_scope():
+    scores, label = fluid.data("scores", [None, 2]), fluid.data("label", [None, 1], "int64")
+    auc, _, counts = layers.auc(scores, label)
+    exe, rows = started(), [[0.9, 0.1], [0.2, 0.8]]
+    assert exe.run(feed={"scores": rows, "label": [[1], [0]]}, fetch_list=[auc])[0] == 0
+    for each in counts:
+        tensor = fluid.global_scope().var(each.name).get_tensor()
+        tensor.set(np.zeros(tensor._get_dims(), "int64"), fluid.CPUPlace())
+    assert exe.run(feed={"scores": rows, "label": [[0], [1]]}, fetch_list=[auc])[0] == 1
+
+
 def test_print_works_at_once_in_eager_mode(capsys):
     with fluid.dygraph.guard():
         assert layers.Print(torch.ones(1), message="seen:") == 1

@@ -71,6 +71,9 @@ class LoDTensor:
         """The sizes of the tensor that holds all rows; empty if none has been set."""
         return [] if self.value is None else list(self.value.shape)
 
+    #: Paddle's click-through models size the zeros that reset an AUC with this.
+    _get_dims = shape
+
     def lod(self) -> list[list[int]]:
         """Each level's offsets: `[[0, 2, 3]]` for sequences of 2 rows and 1."""
         return [level.tolist() for level in self.levels]
