@@ -76,7 +76,7 @@ def test_a_fresh_process_runs_a_pruned_model(tmp_path):
     test = fluid.default_main_program().clone(for_test=True)
     fluid.optimizer.Adam().minimize(layers.mean(layers.cross_entropy(scores, label)))
     (expected,) = (exe := started()).run(test, {"x": np.ones((3, 4), "float32")}, [scores])
-    with pytest.raises(ValueError, match="needs x, which is not among the feeds"):
+    with pytest.raises(ValueError, match=r"needs x, which is not among the feeds\. Add it"):
         io.save_inference_model(tmp_path, ["label"], [scores], exe)
     io.save_inference_model(tmp_path, ["x"], [scores], exe)
     script = f"""

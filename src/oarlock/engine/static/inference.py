@@ -103,7 +103,9 @@ def _pruned(program: StaticProgram, feeds: list[str], fetches: list[str]) -> Sta
         variable.persistable = variable.is_state
         if variable.is_data and variable.name not in feeds:
             raise ArgumentError(
-                f"{', '.join(fetches)} needs {variable.name}, which is not among the feeds."
+                f"{', '.join(fetches)} needs {variable.name}, which is not among the feeds. "
+                "Add it to them, or save a target that is computed without it: `softmax(logits)`, "
+                "say, and not the softmax that `softmax_with_cross_entropy` returns."
             )
         if variable.lod not in block.variables:
             variable.lod, variable.lod_level = None, 0
