@@ -5,8 +5,10 @@
 enum {
     POSITION_BITS = 40,
     /* A large index misses the cache twice for each id: on its slot, and then on the stored id. */
-    SLOTS_AHEAD = 16,
-    IDS_AHEAD = 8,
+    SLOTS_AHEAD = 32,
+    IDS_AHEAD = 16,
+    /* A probe often runs on into the next cache line, so that is fetched too. */
+    SLOTS_IN_A_LINE = 8,
     /* Below this size short probes are worth more than memory. */
     SMALL = 1 << 18,
 };
@@ -30,18 +32,33 @@ static inline uint64_t slot_for(uint64_t hash, size_t position) {
 
 static inline size_t position_in(uint64_t slot) { return (slot & POSITION_MASK) - 1; }
 
+static inline size_t after(const id_index *index, size_t at) {
+    return at + 1 == index->capacity ? 0 : at + 1;
+}
+
+/* The first slot from `at` on that is empty or has this hash's bits. It looks at no id. */
+static inline size_t candidate(const id_index *index, size_t at, uint64_t hash) {
+    while (index->slots[at] && (index->slots[at] ^ hash << POSITION_BITS) > POSITION_MASK)
+        at = after(index, at);
+    return at;
+}
+
 /* The id's slot, or the empty one where it belongs. */
 static inline uint64_t *probe(const id_index *index, uint64_t id, uint64_t hash) {
-    for (size_t at = home_of(index, hash);; at = at + 1 == index->capacity ? 0 : at + 1) {
-        uint64_t slot = index->slots[at];
-        if (!slot || ((slot ^ hash << POSITION_BITS) <= POSITION_MASK &&
-                      index->ids[position_in(slot)] == id))
-            return &index->slots[at];
+    for (size_t at = home_of(index, hash);; at = after(index, at)) {
+        uint64_t *slot = &index->slots[at = candidate(index, at, hash)];
+        if (!*slot || index->ids[position_in(*slot)] == id) return slot;
     }
 }
 
 static inline uint64_t *first_slot(const id_index *index, uint64_t id) {
     return &index->slots[home_of(index, hash_of(id))];
+}
+
+/* Where `probe` will look first, if at any. */
+static inline uint64_t *likely_id(const id_index *index, uint64_t id) {
+    uint64_t hash = hash_of(id), slot = index->slots[candidate(index, home_of(index, hash), hash)];
+    return &index->ids[slot ? position_in(slot) : 0];
 }
 
 bool index_reserve(id_index *index, size_t more) {
@@ -54,7 +71,7 @@ bool index_reserve(id_index *index, size_t more) {
     uint64_t *ids = realloc(index->ids, capacity * sizeof *ids);
     if (!ids) return false;
     index->ids = ids;
-    uint64_t *slots = calloc(capacity, sizeof *slots);
+    uint64_t *slots = calloc(capacity + SLOTS_IN_A_LINE, sizeof *slots);
     if (!slots) return false;
     free(index->slots);
     index->slots = slots;
@@ -72,9 +89,10 @@ void index_find(id_index *index, const uint64_t *ids, size_t count, int64_t *pos
     size_t prefetched = index->count >= SMALL && count > SLOTS_AHEAD ? count - SLOTS_AHEAD : 0;
     for (size_t i = 0; i < count; i++) {
         if (i < prefetched) {
-            __builtin_prefetch(first_slot(index, ids[i + SLOTS_AHEAD]));
-            uint64_t next = *first_slot(index, ids[i + IDS_AHEAD]);
-            if (next) __builtin_prefetch(&index->ids[position_in(next)]);
+            uint64_t *later = first_slot(index, ids[i + SLOTS_AHEAD]);
+            __builtin_prefetch(later);
+            __builtin_prefetch(later + SLOTS_IN_A_LINE - 1);
+            __builtin_prefetch(likely_id(index, ids[i + IDS_AHEAD]));
         }
         uint64_t hash = hash_of(ids[i]), *slot = probe(index, ids[i], hash);
         if (!*slot && adds) {
