@@ -1,5 +1,6 @@
 import itertools
 import random
+import warnings
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 import oarlock.distributed as dist
 from oarlock.distributed import ProcessMesh, Replicate, Shard
 from oarlock.distributed import unshard_dtensor as whole
+from oarlock.parallel import uneven
 
 SAVED_BY_VERSION_1 = Path(__file__).with_name("loader-state-1.pt")
 
@@ -75,6 +77,23 @@ def test_a_short_last_batch_trains_as_in_one_process(ranks):
         return model.state_dict()
 
     assert_close(ranks(3, "shm").run(train, True), [train(False)] * 3)
+
+
+@pytest.mark.parametrize(
+    ("rows", "is_weighed", "expected"), [(13, False, 1), (12, False, 0), (13, True, 0)]
+)
+def test_uneven_shares_that_are_not_weighed_are_pointed_out_once(ranks, rows, is_weighed, expected):
+    def train():
+        vars(uneven.SHARES).clear()  # as in a new process
+        loader = dist.shard_dataloader(DataLoader(Numbers(rows), 6))
+        model = dist.DataParallel(torch.nn.Linear(2, 1))
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            for batch in itertools.chain(loader, loader):
+                loss = model(batch["x"]).mean()
+                (dist.weighted_mean(loss, len(batch["x"])) if is_weighed else loss).backward()
+        return sum("weighted_mean" in str(each.message) for each in caught)
+
+    assert ranks(3, "shm").run(train) == [expected] * 3
 
 
 def seeded_apart(kind):

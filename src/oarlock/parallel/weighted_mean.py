@@ -15,6 +15,7 @@ from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
 from oarlock.parallel.graph import nodes_behind
 from oarlock.parallel.sync import GradientSync, syncs_among
+from oarlock.parallel.uneven import SHARES
 from oarlock.parallel.zero.agenda import serve_until_the_loss
 
 
@@ -46,6 +47,7 @@ def weighted_mean(
     if (transport := world.transport_of(group)) is None:
         return loss
 
+    SHARES.are_minded = True
     serve_until_the_loss(transport.ranks)
     count, differentiable = float(count), torch.is_grad_enabled()
     absent = differentiable and not count and not _syncs_behind(loss, transport)

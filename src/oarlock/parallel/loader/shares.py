@@ -13,6 +13,7 @@ from oarlock.base.errors import ArgumentError
 from oarlock.comm import world
 from oarlock.comm.pickles import everyones
 from oarlock.parallel.loader.batches import columns, count_rows, map_columns, take_rows, with_items
+from oarlock.parallel.uneven import SHARES
 from oarlock.tensor import dtensors
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh, axis_of, checked_mesh
@@ -39,6 +40,7 @@ class PlainShare:
         return range(start, start + each + (rank < extra))
 
     def deliver(self, batch: Any, rows: range, total: int) -> Any:
+        SHARES.are_uneven = bool(total % world.get_world_size())
         return batch
 
     def deliver_own(self, batch: Any) -> Any:
