@@ -39,6 +39,13 @@ def test_a_slow_network_leads_to_a_pipeline(llama):
     assert least < fast.step_seconds < slow.step_seconds < 10 * least
 
 
+def test_a_width_that_wins_only_with_its_largest_micro_batch_is_found():
+    model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256))
+    given = model, "2x1xA100,inter=1", 256, 65536
+    pinned = [plan(*given, pp=1, tp=tp).step_seconds for tp in (1, 2)]
+    assert plan(*given, pp=1).step_seconds == pinned[1] < pinned[0]
+
+
 def test_the_mesh_follows_the_links_and_not_the_listing(tmp_path):
     uniform = Cluster.parse("2x2xA100,inter=1")
     uniform.devices[1].global_id, uniform.devices[2].global_id = 2, 1

@@ -58,6 +58,8 @@ class Findings:
     to_beat: float
     fastest: dict[tuple[int, ...], Prediction] = field(default_factory=dict)
     least: dict[tuple[int, ...], Prediction] = field(default_factory=dict)
+    #: For each width of the tensor axis: none of its plans that may fit takes fewer seconds.
+    floors: dict[int, float] = field(default_factory=dict)
 
     def ranked(self) -> list[Prediction]:
         """Those that fit, by time, and then the shapes that do not, by memory."""
@@ -70,6 +72,11 @@ class Findings:
     def best_seconds(self, tp: int | None = None) -> float:
         found = (x.seconds for x in self.fastest.values() if tp in (None, x.choices.tp))
         return min(found, default=math.inf)
+
+    def is_hopeless(self, tp: int) -> bool:
+        seconds = self.best_seconds(tp)
+        floor = seconds if seconds < math.inf else self.floors.get(tp, 0)
+        return floor > self.best_seconds() * _HOPELESS
 
 
 class Survey:
@@ -88,19 +95,25 @@ class Survey:
         """Wider tensor axes and larger micro-batches are tried for as long as they pay."""
         findings, shapes = Findings(limit, to_beat), self._shapes()
         for tp in sorted({each[2] for each in shapes}):
+            # Only multiples: 3 may be hopeless for not dividing the heads, where 4 is best.
+            if any(map(findings.is_hopeless, _divisors(tp))):
+                continue
             for rows, outlines in self._outlines([each for each in shapes if each[2] == tp]):
                 if time.monotonic() > deadline and (findings.least or to_beat < math.inf):
                     return findings
                 report(f"tensor parallel {tp}, micro-batch {rows}")
-                before = findings.best_seconds(tp)
-                any_fits = self._try(findings, rows, outlines)
-                after = findings.best_seconds(tp)
+                before, floor = findings.best_seconds(tp), findings.floors.get(tp, math.inf)
+                if not self._try(findings, rows, outlines):
+                    break
+                if (after := findings.best_seconds(tp)) == math.inf:
+                    # All were ruled out by their bounds, so only those show whether size pays.
+                    if findings.floors[tp] > floor * _WORTH_IT:
+                        break
+                    continue
                 # Each doubling gains about half of what the last did, so all to come gain as much.
                 cannot_win = after - (before - after) > findings.best_seconds()
-                if not any_fits or after > before * _WORTH_IT or cannot_win:
+                if after > before * _WORTH_IT or cannot_win:
                     break
-            if math.inf > findings.best_seconds(tp) > findings.best_seconds() * _HOPELESS:
-                break
         return findings
 
     def sharding_of(self, choices: Choices) -> StageSharding:
@@ -125,7 +138,9 @@ class Survey:
                     findings.best_seconds() * _HOPELESS,
                     findings.to_beat,
                 )
-                any_fits |= guess.least_bytes <= findings.limit
+                if guess.least_bytes <= findings.limit:
+                    any_fits, floor = True, findings.floors.get(choices.tp, math.inf)
+                    findings.floors[choices.tp] = min(floor, guess.lower_bound)
                 if guess.lower_bound > bar * _WORTH_IT:
                     continue
                 least = findings.least.get(shape)
