@@ -14,6 +14,7 @@ import oarlock.fluid as fluid
 from oarlock import OarlockError
 from oarlock._native import ids as native
 from oarlock.sparse.ids import Index, add_rows, shares
+from oarlock.sparse.rows import Matrix
 
 IDS = torch.tensor([0, -1, 2**63 - 1, -(2**63), 2**32, 7, 2**40 + 7])
 
@@ -268,3 +269,12 @@ def test_entries_read_as_paddles():
     assert [each._to_attr() for each in entries] == (
         ["count_filter_entry:10", "probability_entry:0.1", "show_click_entry:a:b"]
     )
+
+
+def test_a_large_matrix_keeps_its_rows_and_grows_by_zeros():
+    matrix = Matrix(13, torch.device("cpu"), 100_000)
+    matrix.tensor.fill_(1)
+    matrix.resize(99_990)
+    matrix.resize(400_000)
+    assert matrix.tensor[:99_990].all()
+    assert not matrix.tensor[99_990:].any()

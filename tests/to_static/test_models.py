@@ -25,6 +25,7 @@ def some_quick(cases, quick):
         [("mlp", 4), ("convnet", 3), ("gpt2", 2), ("llama9", 2)],
     ),
 )
+@pytest.mark.timeout(300)
 def test_a_search_with_room_to_spare_and_with_none(ranks, name, size):
     def on_each_rank():
         limit = zoo.smallest_limit(zoo.build(name, rows=4), auto_mode="full")
@@ -34,7 +35,8 @@ def test_a_search_with_room_to_spare_and_with_none(ranks, name, size):
         assert step.plan.peak_bytes <= limit
         assert step.plan.collectives
 
-    ranks(size, "shm").run(on_each_rank)
+    # A mesh of two axes is solved too, and on two cores that may take most of a minute.
+    (ranks(size, "shm", 240) if size == 4 else ranks(size, "shm")).run(on_each_rank)
 
 
 @pytest.mark.parametrize(

@@ -17,3 +17,9 @@ def add_rows(target: ndarray, positions: ndarray, source: ndarray, scale: float,
 
 def visit_rows(table: ndarray, positions: ndarray, seen: ndarray, values: ndarray, /) -> None:
     """Writes those rows' values, adds `seen` to their shows and clicks, and zeroes their ages."""
+
+def rounded_to_pages(nbytes: int, /) -> int:
+    """The next size at which a block keeps its huge pages when realloc moves it."""
+
+def prefer_huge_pages(block: ndarray, /) -> None:
+    """For what a large block gains from now on, where the system has them."""

@@ -3,6 +3,7 @@
 import threading
 import weakref
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -107,6 +108,8 @@ class Access:
 
 def _seen(places: Tensor, count: int, events: Tensor | None) -> Tensor:
     """Each distinct id's shows and clicks."""
-    if events is None:
-        events = torch.tensor([1, 0], dtype=torch.float32, device=CPU).expand(len(places), 2)
-    return add_rows(events.new_zeros(count, 2), places, events)
+    if events is not None:
+        return add_rows(events.new_zeros(count, 2), places, events)
+    seen = np.zeros((count, 2), np.float32)
+    seen[:, 0] = np.bincount(places.numpy(), minlength=count)
+    return torch.from_numpy(seen)

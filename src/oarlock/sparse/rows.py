@@ -33,7 +33,7 @@ class Matrix:
 
     @torch.inference_mode(False)  # or nothing could change it outside that mode
     def __init__(self, width: int, device: torch.device, rows: int = 0) -> None:
-        self._array = np.zeros((0, width), np.float32)
+        self._block = np.zeros(0, np.float32)
         self.tensor = torch.zeros(0, width, dtype=torch.float32, device=device)
         self.width = width
         self.reserve(rows)
@@ -46,9 +46,12 @@ class Matrix:
     def resize(self, rows: int) -> None:
         """New rows are zeros."""
         if self.tensor.is_cpu:
+            block, used = self._block, rows * self.width
             # This is realloc, which remaps the pages of a large block instead of copying them.
-            self._array.resize((rows, self.width), refcheck=False)
-            self.tensor = torch.from_numpy(self._array)
+            block.resize(native.rounded_to_pages(4 * used) // 4, refcheck=False)
+            native.prefer_huge_pages(block)
+            block[used:] = 0  # what a shrink has left there
+            self.tensor = torch.from_numpy(block[:used].reshape(rows, self.width))
         else:
             self.tensor = torch.nn.functional.pad(self.tensor, (0, 0, 0, rows - len(self.tensor)))
 
@@ -57,7 +60,7 @@ class Matrix:
 
     def scatter(self, positions: Tensor, rows: Tensor) -> None:
         if self.tensor.is_cpu:
-            self._array[positions.numpy()] = rows.numpy()
+            self.tensor.numpy()[positions.numpy()] = rows.numpy()
         else:
             self.tensor[positions] = rows.to(self.tensor.device)
 

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "pages.h"
+
 enum {
     POSITION_BITS = 40,
     /* A large index misses the cache twice for each id: on its slot, and then on the stored id. */
@@ -68,11 +70,14 @@ bool index_reserve(id_index *index, size_t more) {
     size_t capacity = count < SMALL ? 4 * count + 16 : count / 8 * 15;
     /* Pages that are never touched cost nothing, so neither does the room for later ids, nor the
      * new slots until the old ones are gone. */
-    uint64_t *ids = realloc(index->ids, capacity * sizeof *ids);
+    size_t bytes = pages_rounded((capacity + SLOTS_IN_A_LINE) * sizeof(uint64_t));
+    uint64_t *ids = realloc(index->ids, bytes);
     if (!ids) return false;
     index->ids = ids;
-    uint64_t *slots = calloc(capacity + SLOTS_IN_A_LINE, sizeof *slots);
+    uint64_t *slots = calloc(bytes, 1);
     if (!slots) return false;
+    pages_prefer_huge(ids, bytes);
+    pages_prefer_huge(slots, bytes);
     free(index->slots);
     index->slots = slots;
     index->capacity = capacity;

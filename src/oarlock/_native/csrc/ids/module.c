@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "index.h"
+#include "pages.h"
 #include "rows.h"
 
 typedef struct {
@@ -122,6 +123,19 @@ static PyObject *visit_rows(PyObject *Py_UNUSED(module), PyObject *args) {
     return outcome(fits);
 }
 
+static PyObject *rounded_to_pages(PyObject *Py_UNUSED(module), PyObject *given) {
+    size_t bytes = PyLong_AsSize_t(given);
+    return PyErr_Occurred() ? NULL : PyLong_FromSize_t(pages_rounded(bytes));
+}
+
+static PyObject *prefer_huge_pages(PyObject *Py_UNUSED(module), PyObject *given) {
+    Py_buffer block;
+    if (PyObject_GetBuffer(given, &block, PyBUF_SIMPLE)) return NULL;
+    pages_prefer_huge(block.buf, (size_t)block.len);
+    PyBuffer_Release(&block);
+    Py_RETURN_NONE;
+}
+
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "oarlock._native.ids",
@@ -129,6 +143,8 @@ static PyModuleDef definition = {
     .m_methods = (PyMethodDef[]){
         {"add_rows", add_rows, METH_VARARGS, NULL},
         {"visit_rows", visit_rows, METH_VARARGS, NULL},
+        {"rounded_to_pages", rounded_to_pages, METH_O, NULL},
+        {"prefer_huge_pages", prefer_huge_pages, METH_O, NULL},
         {NULL},
     },
 };
