@@ -111,9 +111,9 @@ def test_show_and_verify(tmp_path):
     assert command("show", tmp_path).output.splitlines() == [
         f"{tmp_path}: an oarlock checkpoint, saved by rank 0. 1 tensor(s) of 512 B in 1 file(s).",
         "",
-        "a        bfloat16[256]",
-        "b        bfloat16[256], tied to a",
-        "\\x1b[2J  '[red]text'",
+        "a          bfloat16[256]",
+        "b          bfloat16[256], tied to a",
+        "'\\x1b[2J'  '[red]text'",
     ]
     assert "Every checksum matches" in command("verify", tmp_path).output
 

@@ -4,7 +4,6 @@ import reprlib
 from collections.abc import Iterator
 
 from oarlock.base.sizes import format_size
-from oarlock.base.words import printable
 from oarlock.checkpoint.manifest import TensorEntry
 from oarlock.checkpoint.sources.source import Source
 from oarlock.checkpoint.state import values
@@ -36,4 +35,8 @@ def rows(source: Source) -> Iterator[tuple[str, str]]:
             text = short.repr(values.decode(entry.value))
         else:
             continue
-        yield printable(key), printable(text + ", differs between ranks" * (key in varying))
+        yield _printable(key), _printable(text + ", differs between ranks" * (key in varying))
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else ascii(text)
