@@ -3,13 +3,16 @@ BIN := .venv/bin
 CORE := $(wildcard src/oarlock/_native/csrc/*/*)
 ON_TWO_CORES := -n 2 --dist loadfile
 
-.PHONY: demo test jobs slow chaos lint sanitize packages matrix interop bench docs lock clean
+.PHONY: demo test thorough jobs slow chaos lint sanitize packages matrix interop bench docs lock clean
 
 demo: .venv/built ## Train a small GPT on two ranks. ARGS="--text FILE" is passed on.
 	$(BIN)/oarlock run --nproc_per_node 2 examples/train_gpt.py $(ARGS)
 
 test: lint ## The linters, and the tests that fit in five minutes
 	$(BIN)/pytest $(ON_TWO_CORES) $(ARGS)
+
+thorough: .venv/built ## The other cases of those tests, and the tests that take seconds each
+	$(BIN)/pytest $(ON_TWO_CORES) -m "thorough and not (jobs or slow)" $(ARGS)
 
 jobs: .venv/built ## Whole jobs: launching, several hosts, restarts and the examples
 	$(BIN)/pytest $(ON_TWO_CORES) -m "jobs and not slow" $(ARGS)
@@ -34,7 +37,8 @@ sanitize: .venv/built ## The tests of the C core, under AddressSanitizer and UBS
 		$(BIN)/python setup.py -q build --force --build-base build/sanitize --build-lib build/sanitize/lib
 	PYTHONPATH=$(CURDIR)/build/sanitize/lib PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-		$(BIN)/pytest tests/shm tests/comm tests/data tests/sparse/test_table.py -k "not gloo" $(ARGS)
+		$(BIN)/pytest $(ON_TWO_CORES) -m "not (jobs or slow)" -k "not gloo" \
+		tests/shm tests/comm tests/data tests/sparse/test_table.py $(ARGS)
 
 packages: .venv/built ## Install the last commit as a wheel, as an sdist and from git, and train with each
 	$(BIN)/pytest -m packages $(ARGS)

@@ -12,6 +12,15 @@ _PRELOADED += [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2"
 _PRELOADED += ["oarlock.planner.solver", "oarlock.fluid"]
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if quick := item.get_closest_marker("quick_with"):
+            case = item.callspec.params
+            if any(case[name] != value for name, value in quick.kwargs.items()):
+                item.add_marker(pytest.mark.thorough)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def cached_bytecode():
     """Where bytecode may not be written, every process that a test starts would compile oarlock."""

@@ -33,7 +33,13 @@ def run_example(code):
         exec(code, {})
 
 
-@pytest.mark.parametrize("name", BLOCKS)
+def marks_of(name):
+    if "__main__" in BLOCKS[name]:
+        return pytest.mark.jobs
+    return () if name.startswith("README") else pytest.mark.thorough
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in BLOCKS])
 def test_example(name, ranks, tmp_path, monkeypatch):
     source = BLOCKS[name]
     if "__main__" in source:

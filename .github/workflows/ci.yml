@@ -26,6 +26,7 @@ jobs:
       matrix:
         include:
           - target: test
+          - target: thorough
           - target: jobs
           - target: slow
           - target: sanitize

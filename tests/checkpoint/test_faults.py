@@ -52,6 +52,7 @@ def disk_full_on(rank, nbytes=100):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_kill_at_every_step_leaves_the_old_or_the_new(ranks, tmp_path, victim):
     def save_and_die(step):
@@ -189,6 +190,7 @@ def test_an_async_error_reaches_every_rank_once_and_costs_no_other_save(ranks, t
     assert version_in(tmp_path) == 2
 
 
+@pytest.mark.jobs
 def test_exit_waits_for_async_saves_and_fails_if_one_did(tmp_path):
     script = """
 import resource, torch, oarlock, oarlock.distributed as dist

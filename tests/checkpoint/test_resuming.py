@@ -61,6 +61,7 @@ def train(way, folder, until, dropout=0.0, seed=0):
     }
 
 
+@pytest.mark.quick_with(way="p_g_os")
 @pytest.mark.parametrize("way", ["data", "os", "p_g_os", "tensor"])
 def test_on_as_many_ranks_it_is_bit_identical(ranks, tmp_path, way):
     unbroken = ranks(2, "shm").run(train, way, tmp_path / "unbroken", 7, dropout=0.3)
@@ -69,6 +70,7 @@ def test_on_as_many_ranks_it_is_bit_identical(ranks, tmp_path, way):
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
 
 
+@pytest.mark.quick_with(before="data")
 @pytest.mark.parametrize(
     ("before", "after", "size"),
     [("p_g_os", "os_g", 3), ("data", "p_g_os", 3), ("os", "tensor", 3), ("tensor", "plain", 1)],

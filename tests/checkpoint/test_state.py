@@ -281,6 +281,7 @@ class Counting(nn.Linear):
         self.seen = state["seen"].tolist()
 
 
+@pytest.mark.thorough
 def test_keys_ignore_wrappers_and_the_order_of_groups(tmp_path):
     def groups(model):
         return [{"params": [model[0].weight], "lr": 0.5}, {"params": [model[0].bias], "lr": 0.25}]

@@ -41,6 +41,7 @@ def bytes_received():
     return total
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's counters")
 @pytest.mark.parametrize(
     "settings",

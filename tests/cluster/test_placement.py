@@ -62,6 +62,7 @@ def test_it_is_the_optimum_on_few_ranks(cluster_with, ranks, devices):
     assert cost(traffic, cluster, place(traffic, cluster)) == pytest.approx(best)
 
 
+@pytest.mark.quick_with(machines=4)
 @pytest.mark.parametrize(
     ("mesh", "machines", "devices"),
     [((2, 2, 4), 4, 4), ((3, 5, 6), 15, 6), ((4, 8, 2), 8, 8), ((2, 3, 4), 9, 4)],

@@ -4,6 +4,7 @@ import functools
 import random
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -15,6 +16,7 @@ from oarlock.distributed import ReduceOp
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
 DTYPES = [*FLOATS, *INTEGERS, torch.bool, torch.complex64]
+STOCKS, STOCK_SIZE = {}, 16 * SLOT_BYTES
 
 
 class Case:
@@ -22,7 +24,7 @@ class Case:
 
     def __init__(self, seed, group):
         self.random = random.Random(seed)
-        self.generator = torch.Generator().manual_seed(seed)
+        self.starts = random.Random(seed)
         self.group, self.size, self.me = group, group.nranks, group.rank
         self.dtype = DTYPES[seed % len(DTYPES)]
         self.root = self.random.randrange(self.size)
@@ -50,12 +52,19 @@ class Case:
 
     def values(self, shape):
         # Small whole numbers: their sums and products are exact in any order.
-        draw = functools.partial(torch.randint, size=shape, generator=self.generator)
+        draw = functools.partial(self.whole_numbers, torch.Size(shape))
         if self.dtype.is_complex:
             return torch.complex(draw(-3, 4).float(), draw(-3, 4).float())
-        return draw(-3 if self.dtype.is_signed else 0, 2 if self.dtype is torch.bool else 4).to(
-            self.dtype
-        )
+        low, high = -3 if self.dtype.is_signed else 0, 2 if self.dtype is torch.bool else 4
+        return draw(low, high).to(self.dtype, copy=True)
+
+    def whole_numbers(self, shape, low, high):
+        """A run from a stock: to draw each tensor afresh would take most of these tests' time."""
+        if (low, high) not in STOCKS:
+            numbers = np.random.default_rng(0).integers(low, high, STOCK_SIZE, dtype=np.int8)
+            STOCKS[low, high] = torch.from_numpy(numbers)
+        start = self.starts.randrange(STOCK_SIZE - shape.numel())
+        return STOCKS[low, high][start : start + shape.numel()].view(shape)
 
     def laid_out(self, tensor):
         """A copy, which is not contiguous half of the time."""
@@ -221,17 +230,20 @@ def run_cases(check, members, count):
             raise
 
 
+@pytest.mark.quick_with(size=3)
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 @pytest.mark.parametrize("check", CHECKS)
 def test_matches_a_local_computation(ranks, backend, size, check):
     ranks(size, backend).run(run_cases, check, None, 55 if backend == "shm" else 11)
 
 
+@pytest.mark.quick_with(members=[1, 3])
 @pytest.mark.parametrize("members", [[3, 0, 2], [1, 3], [2]], ids=str)
 def test_matches_a_local_computation_in_a_subgroup(ranks, backend, members):
     ranks(4, backend).run(lambda: [run_cases(check, members, 11) for check in CHECKS])
 
 
+@pytest.mark.quick_with(hosts="aab")
 @pytest.mark.parametrize(
     ("hosts", "members"), [("aab", None), ("abab", None), ("abab", [0, 1, 2]), ("abab", [1, 3])]
 )

@@ -34,6 +34,7 @@ def start_afresh():
     assert total == dist.get_world_size()
 
 
+@pytest.mark.quick_with(backend="shm")
 def test_a_slow_rank_is_reported_once_and_not_killed(ranks, backend):
     def dawdle():
         time.sleep(3.5)
@@ -55,6 +56,7 @@ def test_a_slow_rank_is_reported_once_and_not_killed(ranks, backend):
     assert report.endswith("in dawdle\n")
 
 
+@pytest.mark.quick_with(backend="shm")
 def test_ranks_that_wait_for_each_other_in_different_calls_are_reported(ranks, backend):
     def on_each_rank():
         group = dist.new_group(timeout=timedelta(seconds=3.5))
@@ -81,6 +83,7 @@ DISAGREEMENTS = {
 }
 
 
+@pytest.mark.quick_with(case="shape")
 @pytest.mark.parametrize("beforehand", [False, True])
 @pytest.mark.parametrize("case", DISAGREEMENTS)
 def test_on_gloo_every_rank_hears_of_a_mismatch_and_can_start_afresh(ranks, case, beforehand):
@@ -132,6 +135,7 @@ def test_the_timeline_shows_the_straggler(ranks, backend, tmp_path):
     assert (sorted(starts), max(starts, key=starts.get)) == ([0, 1, 2], 1)
 
 
+@pytest.mark.thorough
 def test_a_rank_that_is_late_for_a_new_group_is_reported(ranks, backend):
     def on_each_rank():
         with flags(stall_seconds=0.5), contextlib.redirect_stderr(said := io.StringIO()):

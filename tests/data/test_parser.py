@@ -105,6 +105,7 @@ def strict_value(word, kind):
     return word
 
 
+@pytest.mark.quick_with(seed=0)
 @pytest.mark.parametrize("seed", range(4))
 def test_damaged_lines_are_refused_or_read_as_in_plain_python(seed):
     rng, refusals = random.Random(seed), 0

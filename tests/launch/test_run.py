@@ -54,6 +54,7 @@ def test_modules_and_programs_run_too(shell):
     assert shell.job(2, "task.sh").stdout == "rank 0\n"
 
 
+@pytest.mark.thorough
 def test_logs_are_appended_to_unless_overwritten(shell):
     script = shell.write("import sys; print('out'); print('err', file=sys.stderr)")
     for flags, copies in (([], 1), ([], 2), (["--log_overwrite", "true"], 1)):
@@ -61,12 +62,14 @@ def test_logs_are_appended_to_unless_overwritten(shell):
         assert shell.read("a b/c/workerlog.1") == "out\nerr\n" * copies
 
 
+@pytest.mark.thorough
 def test_a_flag_wins_over_its_variable(shell):
     script = shell.write("import os; print(os.environ['WORLD_SIZE'])")
     assert shell.python("-m", "oarlock", "run", script, PADDLE_NPROC_PER_NODE="3").stdout == "3\n"
     assert shell.job(2, script, PADDLE_NPROC_PER_NODE="3").stdout == "2\n"
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -98,6 +101,7 @@ def test_q19_secrets_stay_out_of_the_logs(shell):
     assert "hunter2" not in logs + done.stdout + done.stderr
 
 
+@pytest.mark.quick_with(exit_code=1)
 @pytest.mark.parametrize(
     ("ending", "exit_code", "words"),
     [
@@ -113,6 +117,7 @@ def test_q20_the_failed_rank_gives_the_exit_code(shell, ending, exit_code, words
     assert (done.returncode, words in done.stderr) == (exit_code, True), done.stderr
 
 
+@pytest.mark.thorough
 def test_the_report_keeps_the_chain_of_errors_and_drops_older_ones(shell):
     script = """
         import traceback
@@ -130,6 +135,7 @@ def test_the_report_keeps_the_chain_of_errors_and_drops_older_ones(shell):
     )
 
 
+@pytest.mark.thorough
 def test_a_closed_console_does_not_end_the_job(shell):
     job = shell.start_job(1, shell.write("for line in range(100_000): print(line)"))
     job.stdout.close()
@@ -152,6 +158,7 @@ def test_a_signal_reaches_the_ranks(shell, number):
     assert shell.read("log/workerlog.1") == "tidied up\n"
 
 
+@pytest.mark.quick_with(end="SIGKILL")
 @pytest.mark.parametrize("end", ["success", "failure", "SIGKILL"])
 def test_nothing_outlives_the_launcher(shell, family, end):
     ending = {"success": "pass", "failure": "os.environ['RANK'] == '1' or time.sleep(120); exit(3)"}

@@ -87,6 +87,7 @@ def assert_same_gradients(model, reference):
             assert_close(ours.grad.to_dense(), expected.grad.to_dense(), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.quick_with(counts=[4, 1, 2])
 @pytest.mark.parametrize("counts", [[6], [3, 3], [4, 1, 2], [2, 0, 3]], ids=str)
 def test_twenty_steps_equal_one_process(run, counts):
     def on_each_rank():

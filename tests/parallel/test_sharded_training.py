@@ -63,6 +63,7 @@ def check_step(model, reference, optimizers, close):
     close([whole(each) for each in model.parameters()], list(reference.parameters()))
 
 
+@pytest.mark.quick_with(architecture="plain", grid=[[2, 0, 1]])
 @pytest.mark.parametrize(
     ("architecture", "grid"),
     [
@@ -109,6 +110,7 @@ def test_a_data_and_tensor_parallel_transformer(ranks, hugging_face, architectur
     ranks(mesh.size, "shm").run(on_each_rank)
 
 
+@pytest.mark.quick_with(backend="shm")
 @pytest.mark.parametrize("meshes", [([0, 1], [2, 3]), ([2, 0, 1], [3, 1])], ids=str)
 def test_a_model_may_cross_from_one_mesh_to_another(ranks, backend, meshes):
     first, second = map(ProcessMesh, meshes)
@@ -174,6 +176,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.quick_with(name="AdamW")
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_q15_any_optimizer_with_groups_and_a_schedule(ranks, name):
     def on_each_rank():

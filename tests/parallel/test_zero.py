@@ -101,6 +101,7 @@ class Pair:
         close(state, self.reference.state_dict())
 
 
+@pytest.mark.quick_with(backend="shm", counts=[3, 1, 2])
 @pytest.mark.parametrize(
     ("backend", "counts"),
     [("shm", [3]), ("shm", [2, 2]), ("shm", [3, 1, 2]), ("shm", [2, 0, 1]), ("gloo", [2, 0, 1])],
@@ -123,6 +124,7 @@ def test_training_with_accumulation_equals_one_process(ranks, backend, level, co
     assert all(other == first for other in others)
 
 
+@pytest.mark.quick_with(backend="shm")
 def test_ranks_may_take_different_paths(ranks, backend, level):
     def on_each_rank():
         pair = Pair(level, buffer_max_size=300)
@@ -135,6 +137,7 @@ def test_ranks_may_take_different_paths(ranks, backend, level):
     ranks(3, backend).run(on_each_rank)
 
 
+@pytest.mark.quick_with(reentrant=False)
 @pytest.mark.parametrize("reentrant", [True, False])
 def test_checkpointing_and_a_penalty_on_the_weights(ranks, level, reentrant):
     def forward(model, tokens):
@@ -155,6 +158,7 @@ def test_checkpointing_and_a_penalty_on_the_weights(ranks, level, reentrant):
     ranks(3, "shm").run(on_each_rank)
 
 
+@pytest.mark.quick_with(architecture="llama")
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 def test_hugging_face_models(ranks, level, hugging_face, architecture):
     def on_each_rank():
@@ -173,6 +177,7 @@ def test_hugging_face_models(ranks, level, hugging_face, architecture):
     ranks(3, "shm").run(on_each_rank)
 
 
+@pytest.mark.quick_with(backend="shm", level="p_g_os")
 def test_sharding_within_replicas(ranks, backend, level):
     def on_each_rank():
         rank = dist.get_rank()
@@ -189,6 +194,7 @@ def test_sharding_within_replicas(ranks, backend, level):
     ranks(4, backend).run(on_each_rank)
 
 
+@pytest.mark.quick_with(name="Adafactor")
 @pytest.mark.parametrize("name", ["Adafactor", "LBFGS", "Adagrad", "NAdam"])
 def test_other_optimizers_are_right(ranks, level, name):
     def on_each_rank():
@@ -253,6 +259,7 @@ def test_gathered_weights_do_not_outlive_their_use(ranks):
     assert ranks(2, "shm").run(on_each_rank) == [[1, 2, 2, 2, 0]] * 2
 
 
+@pytest.mark.thorough
 def test_state_moves_between_levels_and_from_a_plain_model(ranks, level):
     def on_each_rank():
         first = Pair("p_g_os")

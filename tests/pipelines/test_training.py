@@ -40,6 +40,7 @@ def skips(rows, loss=F.mse_loss):
     return zoo.Case(Skips(), loss, (torch.randn(rows, 6), torch.randn(rows, 6)))
 
 
+@pytest.mark.quick_with(name="gpt2")
 @pytest.mark.parametrize(
     ("name", "size", "settings"),
     [
@@ -67,6 +68,7 @@ def test_unmodified_models_with_padding_and_tied_weights(ranks, name, size, sett
     assert plan.pipeline.micro_batches > 1
 
 
+@pytest.mark.quick_with(backend="shm", size=3)
 @pytest.mark.parametrize(
     ("size", "mode", "steps"), [(3, "1F1B", 7), (2, "FThenB", 2), (3, "VPP", 7), (2, "VPP", 1)]
 )
@@ -80,6 +82,7 @@ def test_skip_connections_and_a_shared_layer(ranks, backend, size, mode, steps):
     assert (found.micro_batches, found.virtual_stages) == (steps, 2 if mode == "VPP" else 1)
 
 
+@pytest.mark.quick_with(backend="shm", stage=2)
 @pytest.mark.parametrize(("stage", "rows"), [(None, 6), (1, 8), (2, 9), (3, 8)])
 def test_with_data_parallelism_and_zero(ranks, backend, stage, rows):
     def on_each_rank():
@@ -106,6 +109,7 @@ def annotate(case, meshes):
             layer.weight = dist.shard_tensor(layer.weight, mesh, placements)
 
 
+@pytest.mark.thorough
 @pytest.mark.timeout(240)
 def test_two_by_two_by_two_from_annotations(ranks):
     def on_each_rank():
@@ -158,6 +162,7 @@ def test_stages_follow_shard_layer_and_reshard(ranks):
     assert ranks(3, "shm").run(on_each_rank) == [([2, 0, 1], each) for each in (0, 0, 16)]
 
 
+@pytest.mark.thorough
 def test_evaluation_prediction_metrics_and_a_short_batch(ranks):
     def on_each_rank():
         case = zoo.build("gpt2", rows=8)
@@ -237,6 +242,7 @@ def test_dropout_differs_between_micro_batches_and_is_repeated_by_recomputation(
     ranks(2, "shm").run(on_each_rank)
 
 
+@pytest.mark.thorough
 def test_bfloat16_merged_gradients_and_a_sharded_loader(ranks):
     def on_each_rank():
         case = skips(8)
@@ -263,6 +269,7 @@ def test_bfloat16_merged_gradients_and_a_sharded_loader(ranks):
         assert not any("float32" in line for line in gathers)
 
 
+@pytest.mark.thorough
 def test_a_checkpoint_moves_between_a_pipeline_and_other_plans(ranks, tmp_path):
     def on_each_rank():
         def adamw(case):
@@ -302,6 +309,7 @@ def test_a_model_on_the_meta_device_is_initialised_stage_by_stage(ranks):
     ranks(3, "shm").run(on_each_rank)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

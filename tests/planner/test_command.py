@@ -51,6 +51,7 @@ def test_json_is_all_that_it_prints():
     assert sum(found["memory"].values()) == found["peak_bytes"]
 
 
+@pytest.mark.thorough
 def test_a_plan_that_does_not_fit_is_predicted_if_all_is_pinned(llama):
     pinned = run(llama(), f"{PINS} --memory-limit 1GiB")
     assert (pinned.exit_code, "It does not fit" in pinned.stdout) == (0, True)
@@ -87,6 +88,7 @@ def browser(tmp_path):
         yield chromium
 
 
+@pytest.mark.thorough
 def test_the_page(browser, llama, tmp_path):
     cluster = Cluster.parse("2x4xA100")
     cluster.machines[1].hostname = MARKUP

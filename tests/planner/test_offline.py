@@ -14,6 +14,7 @@ PLAIN = {"tp": 1, "pp": 1, "micro_batch": 1, "virtual_stages": 1, "zero": 0, "re
 PARAMETERS_7B = 6_738_415_616
 
 
+@pytest.mark.thorough
 def test_memory_follows_zeros_formulas(llama):
     plans = [plan(llama(), "8xA100", 8, 128, **PLAIN | {"zero": zero}) for zero in (0, 3)]
     for each, shards in zip(plans, (1, 8), strict=True):
@@ -22,6 +23,7 @@ def test_memory_follows_zeros_formulas(llama):
     assert [each.fits for each in plans] == [False, True]
 
 
+@pytest.mark.thorough
 def test_tensor_parallelism_cuts_the_sequence_too(llama):
     pins = PLAIN | {"recompute": "selective"}
     one, eight = (plan(llama(), f"{x}xA100", 1, 32768, **pins | {"tp": x}) for x in (1, 8))
@@ -32,6 +34,7 @@ def test_tensor_parallelism_cuts_the_sequence_too(llama):
     assert [layer[x][:2] for x in ("q_proj", "o_proj", "up_proj", "down_proj")] == ["S0", "S1"] * 2
 
 
+@pytest.mark.thorough
 def test_a_slow_network_leads_to_a_pipeline(llama):
     fast, slow = (plan(llama(), f"4x2xA100,inter={x}", 64, 2048, tp=1) for x in (200, 0.2))
     assert (fast.stages, slow.stages, fast.fits, slow.fits) == (1, 4, True, True)
@@ -39,6 +42,7 @@ def test_a_slow_network_leads_to_a_pipeline(llama):
     assert least < fast.step_seconds < slow.step_seconds < 10 * least
 
 
+@pytest.mark.thorough
 def test_a_width_that_wins_only_with_its_largest_micro_batch_is_found():
     model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256))
     given = model, "2x1xA100,inter=1", 256, 65536
@@ -55,6 +59,7 @@ def test_the_mesh_follows_the_links_and_not_the_listing(tmp_path):
     assert sorted(map(sorted, (found.ranks[:2], found.ranks[2:]))) == [[0, 2], [1, 3]]
 
 
+@pytest.mark.thorough
 def test_the_layers_that_are_not_captured_change_nothing(llama, monkeypatch):
     given = llama(num_hidden_layers=6), "4xA100", 8, 1024
     short = plan(*given, **PLAIN | {"pp": 2, "zero": 1})
@@ -88,6 +93,7 @@ def test_a_small_mesh_takes_the_best_part_of_the_cluster(tmp_path):
     assert part.step_seconds == pytest.approx(alone.step_seconds)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "size", "pins"),
     [

@@ -21,6 +21,7 @@ def aucs(*arguments):
     return [float(each) for each in re.findall(r"AUC (\S+)", output.getvalue())]
 
 
+@pytest.mark.thorough
 def test_it_learns_made_up_clicks_against_servers(job):
     first, second = job(2, 2, aucs, "--batch", 32, "--epochs", 2)
     assert (first[-1] > 0.75, second) == (True, [])

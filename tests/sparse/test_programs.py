@@ -283,6 +283,7 @@ def by_steps(steps, **settings):
         return values()
 
 
+@pytest.mark.quick_with(way="fleet")
 @pytest.mark.parametrize("sizes", [(7, 10), (9, 0, 4)])
 @pytest.mark.parametrize("way", ["fleet", "transpiler"])
 def test_synchronous_trainers_compute_what_one_process_does(job, tmp_path, sizes, way):
@@ -320,6 +321,7 @@ def test_synchronous_trainers_compute_what_one_process_does(job, tmp_path, sizes
     torch.testing.assert_close(results, [by_steps(steps)] * len(sizes))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("k_steps", "trainer", "kind"),
     [

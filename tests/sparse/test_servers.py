@@ -116,6 +116,7 @@ def asynchronous(k_steps=0):
     return strategy
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("k_steps", [0, 4], ids=["async", "geo"])
 def test_the_other_modes_learn_a_planted_signal(job, k_steps):
     def train():
@@ -135,6 +136,7 @@ def test_the_other_modes_learn_a_planted_signal(job, k_steps):
     torch.testing.assert_close(others, [first] * 2, rtol=0, atol=0)
 
 
+@pytest.mark.thorough
 def test_a_checkpoint_resumes_on_other_servers_and_in_one_process(job, tmp_path):
     def train(stop, folder):
         model, optimizer = started(dist.CountFilterEntry(4))

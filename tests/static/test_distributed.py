@@ -139,6 +139,7 @@ def cut_outcome(stages, parts, folder):
         )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("size", "stages", "parts"),
     [

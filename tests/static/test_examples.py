@@ -16,6 +16,7 @@ EXAMPLES = {
 }
 
 
+@pytest.mark.quick_with(name="fit_a_line")
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_it_learns(name, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples/fluid")

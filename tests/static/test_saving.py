@@ -65,6 +65,7 @@ def test_a_load_that_does_not_fit_changes_nothing(tmp_path):
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
 
 
+@pytest.mark.jobs
 def test_a_fresh_process_runs_a_pruned_model(tmp_path):
     x, label = fluid.data("x", [None, 4]), fluid.data("label", [None, 1], "int64")
     hidden = (
@@ -106,6 +107,7 @@ def results_of(prefix):
         return [*map(float, exe.run(program, curves.feed_at(0, fluid), fetches))]
 
 
+@pytest.mark.thorough
 def test_every_layer_can_be_saved(tmp_path):
     feeds, fetches = every_layer()
     static.save_inference_model(tmp_path / "model", feeds, fetches, exe := started())

@@ -52,6 +52,7 @@ def test_attention(ranks, mesh, placements):
     ranks(mesh.size, "shm").run(on_each_rank)
 
 
+@pytest.mark.quick_with(reduction="mean")
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("shape", [(7, 5), (4, 5), (4, 5, 3)], ids=str)
 def test_cross_entropy_with_padding(ranks, reduction, shape):
@@ -69,6 +70,7 @@ def test_cross_entropy_with_padding(ranks, reduction, shape):
     ranks(3, "shm").run(on_each_rank)
 
 
+@pytest.mark.quick_with(rows=4)
 @pytest.mark.parametrize("rows", [7, 4])
 @pytest.mark.parametrize(
     "loss",
@@ -186,6 +188,7 @@ def test_shard_op(ranks):
     ranks(4, "shm").run(on_each_rank)
 
 
+@pytest.mark.thorough
 def test_any_view_of_any_layout(ranks):
     shapes = [(36,), (6, 6), (3, 12), (9, 4), (3, 2, 6), (1, 9, 2, 2), (4, 1, 9), (2, 18, 1)]
 

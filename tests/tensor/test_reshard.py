@@ -74,6 +74,7 @@ def check_one_change(seed):
         assert_close(tensor.grad.to_local(), expected_piece(weights, *source))
 
 
+@pytest.mark.quick_with(size=3)
 @pytest.mark.parametrize("size", [1, 2, 3, 4])
 def test_value_and_gradient_survive_any_change(ranks, backend, size):
     def on_each_rank():

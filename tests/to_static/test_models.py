@@ -14,13 +14,14 @@ MODELS = "mlp convnet encoder recurrent lora gpt2 llama llama9 bert t5 vit resne
 OTHERS = "bart neox gemma2 deberta bloom mamba convnext swin".split()  # noqa: SIM905
 
 
-def some_quick(cases, quick):
-    return [each if each in quick else pytest.param(*each, marks=slow) for each in cases]
+def slow_but(cases, kept):
+    return [each if each in kept else pytest.param(*each, marks=slow) for each in cases]
 
 
+@pytest.mark.quick_with(name="convnet")
 @pytest.mark.parametrize(
     ("name", "size"),
-    some_quick(
+    slow_but(
         [(name, size) for name in MODELS + OTHERS for size in (2, 3, 4)],
         [("mlp", 4), ("convnet", 3), ("gpt2", 2), ("llama9", 2)],
     ),
@@ -39,9 +40,10 @@ def test_a_search_with_room_to_spare_and_with_none(ranks, name, size):
     (ranks(size, "shm", 240) if size == 4 else ranks(size, "shm")).run(on_each_rank)
 
 
+@pytest.mark.quick_with(size=2)
 @pytest.mark.parametrize(
     ("name", "size", "sharding"),
-    some_quick(
+    slow_but(
         [(name, *way) for name in MODELS + OTHERS for way in [(2, None), (3, 3), (4, 2)]],
         [
             ("recurrent", 2, None),
@@ -66,9 +68,10 @@ def test_data_parallelism_and_zero(ranks, name, size, sharding):
     assert without_rules == []
 
 
+@pytest.mark.quick_with(name="convnet")
 @pytest.mark.parametrize(
     ("name", "mesh"),
-    some_quick(
+    slow_but(
         [(name, mesh) for name in MODELS for mesh in [(2,), (3,), (2, 2)]],
         [("gpt2", (2, 2)), ("encoder", (3,)), ("convnet", (2, 2))],
     ),
@@ -113,6 +116,7 @@ def test_a_mixture_of_experts_trains_eagerly(ranks, limit):
     assert ("ZeRO" in ranks(3, "shm").run(on_each_rank)[0]) == bool(limit)
 
 
+@pytest.mark.thorough
 def test_a_fused_qkv_is_cut_in_three_groups(ranks):
     def on_each_rank():
         case, mesh = zoo.build("gpt2", rows=1), dist.ProcessMesh([1, 0])

@@ -197,6 +197,7 @@ def check(node, op, rule, option, ranks, values):
         )
 
 
+@pytest.mark.thorough
 def test_every_option_of_every_rule_gives_the_unsharded_result():
     cut = set()
     for example in EXAMPLES.values():

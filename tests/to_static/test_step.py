@@ -21,6 +21,7 @@ ZERO_3 = {"sharding": {"enable": True, "stage": 3}}
 WAYS = pytest.mark.parametrize("graph", [True, False], ids=["graph", "eager"])
 
 
+@pytest.mark.quick_with(stage=3)
 @WAYS
 @pytest.mark.parametrize("stage", [1, 3])
 def test_schedulers_groups_merging_clipping_and_short_batches(ranks, graph, stage):
@@ -217,6 +218,7 @@ def adam_step(name="mlp", seed=0, **settings):
     )
 
 
+@pytest.mark.quick_with(form="step")
 @pytest.mark.parametrize("form", ["step", "both", "parts", "flat"])
 def test_state_moves_between_plans_and_into_the_plain_model(ranks, tmp_path, form):
     def state_of(case, step, optimizer):
@@ -264,6 +266,7 @@ def test_resuming_with_dropout_is_bit_identical(ranks, tmp_path, graph):
     assert_close(resumed, unbroken, rtol=0, atol=0)
 
 
+@pytest.mark.thorough
 def test_a_model_on_the_meta_device_is_initialised_or_loaded_by_shards(ranks, tmp_path):
     def on_meta(name):
         case = zoo.build(name)
