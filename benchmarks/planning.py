@@ -24,6 +24,8 @@ CASES = {
     "all pinned, the same with 800 layers": (LARGE | {"num_hidden_layers": 800}, 128, PINS, 10),
 }
 MOST_BYTES = 2**31
+#: With the garbage collector off and no clean-up at the end, which is as quick as it can be.
+IMPORTS = "import gc, os; gc.disable(); from transformers import LlamaForCausalLM; os._exit(0)"
 
 
 def measure(sizes, machines, pins):
@@ -38,6 +40,12 @@ def measure(sizes, machines, pins):
         return time.perf_counter() - start, usage.ru_maxrss * 1024
 
 
+def imports_seconds():
+    start = time.perf_counter()
+    subprocess.run([sys.executable, "-c", IMPORTS], check=True)
+    return time.perf_counter() - start
+
+
 def table():
     shown = Table("Work", "Time", "Memory", "Target", box=box.MARKDOWN)
     for work, (*case, most) in CASES.items():
@@ -45,4 +53,6 @@ def table():
         seconds, nbytes = map(statistics.median, zip(*runs, strict=True))
         verdict = "met" if seconds < most and nbytes < MOST_BYTES else "MISSED"
         shown.add_row(work, f"{seconds:.1f} s", f"{nbytes / 2**20:.0f} MiB", f"{most} s: {verdict}")
+    seconds = statistics.median(imports_seconds() for _ in range(3))
+    shown.add_row("the limit: importing PyTorch and transformers' Llama", f"{seconds:.1f} s")
     return shown

@@ -1,5 +1,8 @@
 """`plan`: its predictions against arithmetic that is known, and its plans in real jobs."""
 
+import itertools
+import statistics
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,7 +11,9 @@ import zoo
 from torch import nn
 
 from oarlock.cluster import Cluster
-from oarlock.planner import Plan, plan, rehearsal
+from oarlock.planner import Plan, offline, plan, rehearsal
+from oarlock.planner.prediction import Choices
+from oarlock.planner.survey import Pins
 
 PLAIN = {"tp": 1, "pp": 1, "micro_batch": 1, "virtual_stages": 1, "zero": 0, "recompute": "none"}
 PARAMETERS_7B = 6_738_415_616
@@ -48,6 +53,22 @@ def test_a_width_that_wins_only_with_its_largest_micro_batch_is_found():
     given = model, "2x1xA100,inter=1", 256, 65536
     pinned = [plan(*given, pp=1, tp=tp).step_seconds for tp in (1, 2)]
     assert plan(*given, pp=1).step_seconds == pinned[1] < pinned[0]
+
+
+def test_the_bound_that_spares_a_simulation_holds_and_is_close():
+    widths = [64, 512, 128, 1024, 64, 256, 256, 2048, 64, 128, 64, 512, 64]
+    model = nn.Sequential(*map(nn.Linear, widths, widths[1:]))
+    pins = Pins(tp=1, pp=2, micro_batch=1)
+    study = offline.study(model, "6x2xA100,inter=1", 120, 4096, None, None, pins)
+    shares = []
+    for stages, count, virtual, zero, schedule in itertools.product(
+        (1, 2, 3, 4), (1, 2, 5, 12), (1, 2, 3), (0, 1, 3), ("1F1B", "FThenB")
+    ):
+        choices = Choices(stages, (12 // stages, 1), 0, count, virtual, zero, "none", schedule)
+        found = replace(study.best, choices=choices).balanced(study.limit)
+        shares.append(found.least_seconds / found.seconds)
+    assert max(shares) == pytest.approx(1)
+    assert statistics.median(shares) > 0.8
 
 
 def test_the_mesh_follows_the_links_and_not_the_listing(tmp_path):

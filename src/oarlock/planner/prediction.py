@@ -85,6 +85,19 @@ class Prediction:
         return float((plan.micro_batches * each + self._once.sum()) / plan.stages + filling)
 
     @property
+    def least_seconds(self) -> float:
+        """A close bound on `seconds`, with no simulation: each stage waits only at its two ends."""
+        stages, trains = self.choices.stages, self.workload.trains
+        passes = (self.choices.micro_batches - 1) * self._usual + self._at_the_ends
+        busy = self._by_stage(passes[: 1 + trains].sum(0))
+        filling, draining = (
+            np.cumsum([0, *self._by_chunk(x)[: stages - 1] + self._chunk_delays[1:stages]])
+            for x in self._at_the_ends
+        )
+        afterwards = np.maximum(self.updates, (draining + self.updates[0]) * trains)
+        return float((filling + busy + afterwards).max())
+
+    @property
     def least_bytes(self) -> float:
         """A bound on `needs`, however the layers are cut."""
         lasting = sum(each.sum() for each in self._state.values()) + self.profile.kept.sum()
@@ -105,9 +118,7 @@ class Prediction:
             is_at_an_end = turn.micro_batch == (plan.micro_batches - 1) * turn.is_backward
             return float((ends if is_at_an_end else usual)[turn.is_backward][turn.chunk])
 
-        return plan.simulate(
-            seconds, [*self._delays[np.minimum(self.starts, len(self._delays) - 1)]]
-        )
+        return plan.simulate(seconds, self._chunk_delays.tolist())
 
     @property
     def updates(self) -> Matrix:
@@ -278,6 +289,10 @@ class Prediction:
         line, stages = self.hardware.between_stages(self.choices.stages), self.choices.stages
         start = line.latency + self.hardware.python(2, 2) * (stages > 1)
         return start + self.profile.crossing / line.bandwidth
+
+    @property
+    def _chunk_delays(self) -> Matrix:
+        return self._delays.take(self.starts, mode="clip")
 
     @functools.cached_property
     def _state(self) -> dict[str, Matrix]:

@@ -152,7 +152,7 @@ class Survey:
                     findings.least[shape] = found
                 if found.needs > findings.limit:
                     is_memory_bound |= guess.lower_bound < findings.best_seconds()
-                elif rival is None or found.seconds < rival.seconds * _WORTH_IT:
+                elif rival is None or _is_faster(found, than=rival.seconds * _WORTH_IT):
                     findings.fastest[shape] = found
             if not is_memory_bound:
                 break
@@ -239,6 +239,10 @@ class Survey:
             costs = CostModel(self._hardware, stage.problem)
             self._profiles[key] = profile_of(stage, costs, layers, costs.bucket_bytes)
         return self._profiles[key]
+
+
+def _is_faster(prediction: Prediction, than: float) -> bool:
+    return prediction.least_seconds < than and prediction.seconds < than
 
 
 def _divisors(number: int) -> list[int]:
