@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import shutil
 import subprocess
 import tempfile
 import time
@@ -108,6 +109,8 @@ def trial(mesh, tree, seed, folder):
 
 
 def table():
+    if not shutil.which("scotch_gmap"):
+        return "Skipped: one peer is Scotch. Install it, as with `apt-get install scotch`."
     columns = "Mesh", "Cluster", "Time", "oarlock", "Rank order", "Paddle", "SciPy", "Scotch"
     shown = Table(*columns, "Targets", box=box.MARKDOWN)
     for mesh, tree in CASES:
