@@ -16,7 +16,7 @@ from oarlock.planner.shortening import StandIns, kinds_of_layers, shortened
 from oarlock.planner.workload import Workload, recomputable_layers, repeated_layers
 from oarlock.program import _torch
 from oarlock.program.capture import WAY_OUT, capture
-from oarlock.program.causal_masks import CausalMasks, attention_arguments
+from oarlock.program.causal_masks import CausalMasks, Reading, attention_arguments
 from oarlock.program.program import Program, TensorType
 from oarlock.program.recompute import rederive_weights
 from oarlock.program.recorder import Recorder
@@ -52,7 +52,9 @@ def rehearse(example: Example, dtype: torch.dtype, is_cpu: bool) -> Rehearsal:
     """The optimizer is taken to be Adam."""
     # It fails for a model that counts on its number of layers.
     with contextlib.suppress(CaptureError):
-        kinds = kinds_of_layers(example.model, lambda: _captured(example, dtype, is_cpu, []))
+        kinds = kinds_of_layers(
+            example.model, lambda: _captured(example, dtype, is_cpu, [], "nothing")
+        )
         with shortened(example.model, kinds) as stand_ins:
             found = _rehearse(example, dtype, is_cpu, stand_ins)
         if stand_ins.keys() <= set(found.workload.layers.names):
@@ -66,7 +68,7 @@ def rehearse(example: Example, dtype: torch.dtype, is_cpu: bool) -> Rehearsal:
 
 
 def _captured(
-    example: Example, dtype: torch.dtype, is_cpu: bool, trained: list[str]
+    example: Example, dtype: torch.dtype, is_cpu: bool, trained: list[str], masks: Reading
 ) -> tuple[Program, bool]:
     """The step, and whether its attention has dropout."""
     model, attention = example.model, _FusedAttention()
@@ -80,7 +82,7 @@ def _captured(
         with (
             torch.autocast("cpu", dtype, enabled=dtype.itemsize == 2),
             contextlib.nullcontext() if is_cpu else attention,
-            CausalMasks(recorder, glances=True),
+            CausalMasks(recorder, masks),
         ):
             returned = example.loss(model(*inputs, **kwargs), *label)
         loss = returned[0] if isinstance(returned, tuple) else returned
@@ -95,7 +97,7 @@ def _captured(
 def _rehearse(example: Example, dtype: torch.dtype, is_cpu: bool, stand_ins: StandIns) -> Rehearsal:
     model = example.model
     trained = [key for key, each in model.named_parameters() if each.requires_grad]
-    program, has_dropped = _captured(example, dtype, is_cpu, trained)
+    program, has_dropped = _captured(example, dtype, is_cpu, trained, "ends")
     rederive_weights(program)
     workload = Workload(
         program,

@@ -5,7 +5,7 @@ Hugging Face's models would, but leave out that shortcut when they see fake tens
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -21,13 +21,15 @@ from oarlock.program.source import call
 _ATTENTIONS_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 #: A long text's mask takes gigabytes, so it is worked out in bands of so many elements.
 _BAND, _MOST_AT_ONCE = 2**22, 2**30
+#: How much of a mask is read. Its ends do for a step that will not run, and nothing does for a
+#: capture that only looks at shapes.
+Reading: TypeAlias = Literal["all", "ends", "nothing"]
 
 
 class CausalMasks(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, glances: bool = False) -> None:
-        """If it `glances`, it reads only a mask's ends. That does for a step that will not run."""
+    def __init__(self, recorder: Recorder, reading: Reading = "all") -> None:
         super().__init__()
-        self._recorder, self._glances = recorder, glances
+        self._recorder, self._reading = recorder, reading
         self._is_causal: dict[fx.Node, bool] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -49,11 +51,12 @@ class CausalMasks(TorchFunctionMode):
         return self._is_causal[node]
 
     def _check(self, mask: fx.Node, length: int) -> bool:
-        height, whole = max(_BAND // length, 1), functools.cache(self._whole)
+        height = max(_BAND // length, 1)
         starts = range(0, length, height)[::-1]
+        whole = functools.cache(functools.partial(self._whole, earlier={}))
         try:
             with _torch.really():
-                for start in (starts[0], 0) if self._glances else starts:
+                for start in {"all": starts, "ends": (starts[0], 0), "nothing": ()}[self._reading]:
                     band = _band(mask, slice(start, start + height), whole)
                     rows = min(height, length - start)
                     if (band != torch.ones(rows, length, dtype=torch.bool).tril_(start)).any():
@@ -62,11 +65,11 @@ class CausalMasks(TorchFunctionMode):
             return False
         return True
 
-    def _whole(self, node: fx.Node) -> Tensor:
+    def _whole(self, node: fx.Node, earlier: dict[fx.Node, Any]) -> Tensor:
         """Of a batch whose rows are alike, only one."""
         if type_of(node).numel > _MOST_AT_ONCE:
             raise CaptureError("The mask is too large to read")
-        tensor: Tensor = self._recorder.known.evaluate(node).cpu()
+        tensor: Tensor = self._recorder.known.evaluate(node, earlier).cpu()
         return tensor[:1] if tensor.dim() > 2 and bool((tensor == tensor[:1]).all()) else tensor
 
 

@@ -19,9 +19,12 @@ class Constants:
         """`literals` are by the key of their input, and may grow."""
         self._literals = literals
 
-    def evaluate(self, arguments: Any) -> Any:
-        """With a value in place of each node. It raises if one depends on data or on chance."""
-        values: dict[fx.Node, Any] = {}
+    def evaluate(self, arguments: Any, earlier: dict[fx.Node, Any] | None = None) -> Any:
+        """With a value in place of each node. It raises if one depends on data or on chance.
+
+        Calls that are given the same `earlier` work each value out once between them.
+        """
+        values = {} if earlier is None else earlier
 
         def value(node: fx.Node) -> Any:
             if node not in values:
