@@ -255,6 +255,9 @@ def test_matches_a_local_computation_in_two_levels(ranks, no_gpus, hosts, member
             assert isinstance(dist.init_parallel_env()._transport._inner, TwoLevelTransport)
         for check in CHECKS:
             run_cases(check, members, 11)
+        several_pieces = torch.arange(2**20 + 3) + dist.get_rank()
+        dist.all_reduce(several_pieces)
+        assert several_pieces.equal(sum(torch.arange(2**20 + 3) + x for x in range(len(hosts))))
 
     ranks(len(hosts)).run(on_each_rank)
 

@@ -24,7 +24,7 @@ from oarlock.comm.staging import Staging
 from oarlock.comm.task import DONE, Task
 
 #: While one piece of a sum crosses the network, the hosts work on others.
-_PIECE_BYTES = 2**21
+_PIECE_BYTES = 2**22
 _HALVES = (torch.float16, torch.bfloat16)
 
 
