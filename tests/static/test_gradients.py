@@ -6,6 +6,7 @@ from building import floats, started, state
 
 import oarlock.fluid as fluid
 from oarlock.fluid import layers
+from oarlock.program import products
 from oarlock.program.static.record import KERNELS
 from oarlock.program.static.sequences import Sequences
 
@@ -167,3 +168,19 @@ def test_a_clone_for_a_test_keeps_a_gradient_penalty(x):
         9,
         0,
     ]
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_a_large_layer_has_the_same_gradients_through_onednn(monkeypatch):
+    monkeypatch.setattr(products, "_is_mkl_held_back", lambda: True)
+    x = fluid.data("x", [None, 300])
+    pairs = fluid.append_backward(layers.reduce_sum(layers.fc(x, 200, act="tanh")))
+    exe, feed = started(), floats(100, 300)
+    with torch.profiler.profile() as profile:
+        gradients = exe.run(feed={"x": feed}, fetch_list=[each for _, each in pairs])
+    assert "mkldnn::_linear_pointwise" in {each.name for each in profile.events()}
+    weight, bias = (torch.tensor(state()[each.name], requires_grad=True) for each, _ in pairs)
+    expected = torch.autograd.grad(
+        (torch.tensor(feed) @ weight + bias).tanh().sum(), [weight, bias]
+    )
+    torch.testing.assert_close([*map(torch.tensor, gradients)], expected, rtol=1e-4, atol=1e-4)

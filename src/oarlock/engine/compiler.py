@@ -24,7 +24,7 @@ from oarlock.engine.state import ModelState
 from oarlock.engine.task import Task
 from oarlock.planner.plans import Plan, sharding_of
 from oarlock.planner.staged import chunks_of, owners_in
-from oarlock.program import _torch, recompute
+from oarlock.program import _torch, products, recompute
 from oarlock.program.attributes import Snapshot, modules_in
 from oarlock.program.capture import WAY_OUT, Captured, batch_key, capture
 from oarlock.program.compiling import without_garbage_collection
@@ -140,7 +140,7 @@ class Compiler:
             plan,
             mesh,
             local,
-            to_function(local),
+            to_function(local, products.faster_on(task.device)),
             pipeline,
             placements,
             {line_key(axis): line for axis, line in enumerate(lines)},

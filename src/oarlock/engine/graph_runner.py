@@ -22,7 +22,7 @@ from oarlock.engine.state import ModelState, copy_with
 from oarlock.engine.task import Task
 from oarlock.engine.update import Update
 from oarlock.engine.without_randomness import WITHOUT_RANDOMNESS, WithoutRandomness
-from oarlock.program import _torch
+from oarlock.program import _torch, products
 from oarlock.program.capture import LOSS_WEIGHT, batch_key
 from oarlock.program.program import TensorType, type_of
 from oarlock.program.source import to_function
@@ -114,7 +114,8 @@ class GraphRunner(Runner):
 
     def rehearse(self, call: Call, loss_weight: float) -> tuple[Any, Mapping[str, Tensor]]:
         (executable, seed), state = self._agreed_executable(call), self._state
-        function = to_function(executable.local, WITHOUT_RANDOMNESS)
+        instead = products.faster_on(self._task.device) | WITHOUT_RANDOMNESS
+        function = to_function(executable.local, instead)
         with WithoutRandomness():
             results, gradients, _ = self._execute(executable, function, call, loss_weight, seed)
         tensors, mesh = state.tensors(), executable.mesh

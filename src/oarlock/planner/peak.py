@@ -2,12 +2,13 @@
 
 import math
 
+import torch
 from torch import fx
 
 from oarlock.planner.costs import CONVOLUTIONS
 from oarlock.planner.problem import Problem
-from oarlock.program import memory
-from oarlock.program.program import Program, Role, type_of
+from oarlock.program import memory, products
+from oarlock.program.program import Program, Role, operands, type_of
 from oarlock.spmd.passes import kept_buffers
 from oarlock.spmd.placement import Placements, Seat
 from oarlock.spmd.rules.rule import Op
@@ -53,9 +54,16 @@ def _temporaries(problem: Problem, sizes: list[int]) -> int:
 
 
 def workspace_of(problem: Problem, node: fx.Node) -> int:
-    """A CPU's convolution copies its tensors into a layout of its own; in backward, some twice."""
-    if problem.device.type != "cpu" or node.target not in CONVOLUTIONS:
+    """What oneDNN copies. It counts on any CPU, so that a plan fits wherever it is run."""
+    if problem.device.type != "cpu":
         return 0
+    if node.target is torch.ops.aten.mm.default:
+        left, right = (each for _, each in operands(node)[:2])
+        copies = "out" in node.kwargs or left.target is torch.ops.aten.permute.default
+        return products.workspace(type_of(left), type_of(right)) * copies
+    if node.target not in CONVOLUTIONS:
+        return 0
+    # A convolution's tensors go into a layout of its own; in backward, some twice.
     op = Op(node)
     tensors = sum(each.nbytes for each in op.types if each)
     return tensors + 2 * op.type("weight").nbytes * ("grad_output" in op.names)

@@ -64,6 +64,14 @@ def unchecked(operator: Any) -> Any:
     return operator._op
 
 
+def onednn_linear(
+    input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    """`F.linear`, with no gradient. The public way into oneDNN copies the weight at every call."""
+    linear = torch.ops.mkldnn._linear_pointwise.default._op
+    return linear(input, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+
+
 def without_autograd() -> Any:
     """Skips autograd's layers of the dispatcher, and unlike inference mode marks no tensor."""
     return torch._C._AutoDispatchBelowADInplaceOrView()

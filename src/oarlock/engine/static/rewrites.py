@@ -11,9 +11,11 @@ from torch import Tensor, fx
 
 from oarlock.layers import kernels, tables
 from oarlock.layers.training.backward import backward
+from oarlock.program import products
 from oarlock.program.program import Program, nodes_in
 from oarlock.sparse import bags
 
+_FC = inspect.unwrap(kernels.fc)
 _LOOKUPS = (inspect.unwrap(kernels.lookup_table), tables.sparse_lookup)
 #: A lookup's arguments that have an item for each id.
 _BY_ID = ("ids", "events")
@@ -24,6 +26,8 @@ _ARRANGING = ("squeeze", "unsqueeze", "reshape", "view", "cast", "events_by_id")
 def rewritten(program: Program) -> Program:
     _pool_before_relu(program)
     _join_lookups(program)
+    if products.is_onednn_faster():
+        _multiply_with_onednn(program)
     program.reread_outputs()
     return program
 
@@ -39,6 +43,19 @@ def lookups(lookup: Callable[..., Tensor], ids: Sequence[Tensor], **rest: Any) -
         rest["events"] = torch.cat(rest["events"])
     flat = torch.cat([each if each.dim() == 1 else each.reshape(-1) for each in ids])
     return bags.shaped(lookup(ids=flat, **rest), [each.shape for each in ids])
+
+
+def fc(input: Tensor, weight: Tensor, bias: Tensor | None, num_flatten_dims: int = -1) -> Tensor:
+    is_plain = input.dim() == 2 and num_flatten_dims and not torch.is_autocast_enabled("cpu")
+    if is_plain and products.suits(input, weight):
+        return products.Affine.apply(input, weight, bias)  # type: ignore[no-any-return]
+    return _FC(input, weight, bias, num_flatten_dims)  # type: ignore[no-any-return]
+
+
+def _multiply_with_onednn(program: Program) -> None:
+    for node in program.calls():
+        if node.target is _FC:
+            node.target = fc
 
 
 def _pool_before_relu(program: Program) -> None:
