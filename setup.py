@@ -35,5 +35,6 @@ names = sorted(each.name for each in Path(SOURCES).iterdir())
 setup(
     # The transport needs futexes and memfd. Elsewhere, CPU ranks use Gloo.
     ext_modules=[extension(name) for name in names if name != "shm" or sys.platform == "linux"],
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    # A build is only promised to work on the Python whose headers it saw, and on later ones.
+    options={"bdist_wheel": {"py_limited_api": "cp{}{}".format(*sys.version_info)}},
 )

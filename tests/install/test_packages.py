@@ -48,8 +48,8 @@ def environment(tmp_path):
     shutil.rmtree(tmp_path / "environment")  # pytest would keep these gigabytes
 
 
-def test_one_wheel_serves_every_python_and_has_every_file(clone):
-    [wheel] = clone.glob("dist/*-cp311-abi3-*.whl")
+def test_one_wheel_serves_every_later_python_and_has_every_file(clone):
+    [wheel] = clone.glob("dist/*-cp{}{}-abi3-*.whl".format(*sys.version_info))
     with zipfile.ZipFile(wheel) as archive:
         packed = {f"src/{name}" for name in archive.namelist()}
     tracked = run("git", "ls-files", "src", ":!*/csrc/*", folder=clone).split()

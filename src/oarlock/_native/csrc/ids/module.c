@@ -88,7 +88,7 @@ static rows rows_in(Py_buffer view) {
 }
 
 static PyObject *outcome(bool fits) {
-    if (fits) Py_RETURN_NONE;
+    if (fits) return Py_NewRef(Py_None);
     return PyErr_Format(PyExc_ValueError, "the rows or their positions do not fit");
 }
 
@@ -133,7 +133,7 @@ static PyObject *prefer_huge_pages(PyObject *Py_UNUSED(module), PyObject *given)
     if (PyObject_GetBuffer(given, &block, PyBUF_SIMPLE)) return NULL;
     pages_prefer_huge(block.buf, (size_t)block.len);
     PyBuffer_Release(&block);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyModuleDef definition = {

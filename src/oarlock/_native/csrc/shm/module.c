@@ -198,7 +198,7 @@ METHOD(read_envelope) {
     int peer;
     char envelope[ENVELOPE_BYTES];
     if (!expect_count(count, 1) || !read_peer(self, args[0], &peer)) return NULL;
-    if (ring_readable(&self->channel, peer) < ENVELOPE_BYTES) Py_RETURN_NONE;
+    if (ring_readable(&self->channel, peer) < ENVELOPE_BYTES) return Py_NewRef(Py_None);
     ring_read(&self->channel, peer, (span){envelope, ENVELOPE_BYTES});
     return PyBytes_FromStringAndSize(envelope, ENVELOPE_BYTES);
 }
@@ -211,7 +211,7 @@ static PyObject *Channel_mail_count(Channel *self, PyObject *Py_UNUSED(none)) {
 
 static PyObject *Channel_wake(Channel *self, PyObject *Py_UNUSED(none)) {
     bell_ring(own_mail(self));
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *Channel_await_mail(Channel *self, PyObject *count) {
@@ -293,7 +293,7 @@ static PyObject *module_select_kernels(PyObject *Py_UNUSED(module), PyObject *po
 
 static PyObject *module_mark_background(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(none)) {
     in_background = true;
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyModuleDef definition = {

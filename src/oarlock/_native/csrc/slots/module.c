@@ -1,5 +1,4 @@
 /* The Python face of the MultiSlot parser; slots.pyi documents it. It parses without the GIL. */
-#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include <stdlib.h>
@@ -42,9 +41,9 @@ static PyObject *result_of(const parser *parser) {
 
 static PyObject *raise_fault(const parser *parser, outcome fault) {
     if (fault == OUT_OF_MEMORY) return PyErr_NoMemory();
-    PyObject *arguments =
-        Py_BuildValue("snny#", FAULTS[fault], (Py_ssize_t)parser->lines, (Py_ssize_t)parser->column,
-                      parser->at, (Py_ssize_t)(word_end(parser) - parser->at));
+    PyObject *word = PyBytes_FromStringAndSize(parser->at, word_end(parser) - parser->at);
+    PyObject *arguments = Py_BuildValue("snnN", FAULTS[fault], (Py_ssize_t)parser->lines,
+                                        (Py_ssize_t)parser->column, word);
     if (arguments) PyErr_SetObject(PyExc_ValueError, arguments);
     Py_XDECREF(arguments);
     return NULL;
