@@ -1,9 +1,11 @@
 """No silent hang. The timeout is half an hour, so without the watchdog these would hang."""
 
 import contextlib
+import gc
 import io
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -13,6 +15,7 @@ from torch import ones
 import oarlock
 import oarlock.distributed as dist
 from oarlock import CollectiveMismatchError, CollectiveTimeoutError, RankLostError
+from oarlock.comm.watch.heartbeat import current_beat
 
 
 @contextlib.contextmanager
@@ -146,3 +149,34 @@ def test_a_rank_that_is_late_for_a_new_group_is_reported(ranks, backend):
 
     report = "".join(ranks(3, backend).run(on_each_rank))
     assert report.count("rank 0 has not joined the group of ranks 0-2") == 1
+
+
+def test_a_beat_reads_the_stack_of_a_running_thread_while_garbage_is_collected(ranks):
+    def descend(depth):
+        return descend(depth - 1) if depth else time.sleep(0)
+
+    def descend_in_other_frames(depth, *padding):
+        return descend_in_other_frames(depth - 1, depth) if depth else time.sleep(0)
+
+    def let_others_run(phase, counts):  # as the finalizer of a tensor or a file does
+        time.sleep(0)
+
+    def beat_at(threshold):
+        gc.set_threshold(threshold)
+        return current_beat(0, None).stack
+
+    def on_each_rank():
+        thresholds = gc.get_threshold()
+        gc.callbacks.append(let_others_run)
+        with ThreadPoolExecutor(1) as thread:
+            beats = [thread.submit(beat_at, 1 + each % 20) for each in range(400)]
+            while not beats[-1].done():
+                descend(30)
+                descend_in_other_frames(20)
+        gc.callbacks.remove(let_others_run)
+        gc.set_threshold(*thresholds)
+        return [each.result() for each in beats]
+
+    [stacks] = ranks(1, "shm").run(on_each_rank)
+    assert all(stacks)
+    assert any(stack[-1].endswith("in descend") for stack in stacks)

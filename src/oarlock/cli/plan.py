@@ -12,8 +12,8 @@ import click
 
 from oarlock.base import durable
 from oarlock.base.errors import OarlockError
+from oarlock.base.garbage import without_garbage_collection
 from oarlock.base.words import printable
-from oarlock.program.compiling import without_garbage_collection
 
 _COUNT = click.IntRange(min=1)
 _FILE = click.Path(path_type=Path, dir_okay=False)

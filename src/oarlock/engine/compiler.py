@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from oarlock.base.errors import CaptureError, CollectiveMismatchError, UsageError
+from oarlock.base.garbage import without_garbage_collection
 from oarlock.base.words import name_ranks
 from oarlock.comm import world
 from oarlock.comm.pickles import everyones
@@ -27,7 +28,6 @@ from oarlock.planner.staged import chunks_of, owners_in
 from oarlock.program import _torch, products, recompute
 from oarlock.program.attributes import Snapshot, modules_in
 from oarlock.program.capture import WAY_OUT, Captured, batch_key, capture
-from oarlock.program.compiling import without_garbage_collection
 from oarlock.program.program import Program, TensorType
 from oarlock.program.recorder import Recorder
 from oarlock.program.source import to_function

@@ -11,6 +11,7 @@ import torch
 
 from oarlock.base.dtypes import DTypeLike, dtype_name, to_torch_dtype
 from oarlock.base.errors import ArgumentError, ClusterError, PlanError, unknown_name
+from oarlock.base.garbage import without_garbage_collection
 from oarlock.base.sizes import format_size, parse_size
 from oarlock.base.words import counted, in_ranges
 from oarlock.cluster import rates
@@ -24,7 +25,6 @@ from oarlock.planner.plans import Plan, Recompute
 from oarlock.planner.prediction import Choices, Prediction
 from oarlock.planner.rehearsal import rehearse
 from oarlock.planner.survey import Pins, Survey
-from oarlock.program.compiling import without_garbage_collection
 from oarlock.spmd.schedules import ScheduleName
 
 _DTYPES = ("bfloat16", "float16", "float32")
