@@ -1,4 +1,4 @@
-"""This room's use of PyTorch's private interfaces. Tried on 2.11 and 2.13."""
+"""This room's use of PyTorch's private interfaces. Tried on 2.11, 2.13 and 2.14."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache

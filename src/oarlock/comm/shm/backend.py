@@ -1,6 +1,6 @@
 """`shm` as a backend of `torch.distributed`, for DDP, FSDP, DTensor and plain PyTorch scripts.
 
-The overridden names are c10d's own and change between releases. Tried on 2.11 and 2.13.
+The overridden names are c10d's own and change between releases. Tried on 2.11, 2.13 and 2.14.
 """
 
 # Every override narrows or renames the arguments of an overloaded C++ method.
@@ -84,6 +84,8 @@ def _first(tensors: Tensor | Sequence[Tensor]) -> Tensor:
 
 
 class ShmProcessGroup(c10d.ProcessGroup):
+    supports_coalescing = supports_splitting = supports_shrinking = supports_time_estimate = False
+
     def __init__(self, transport: "ShmTransport") -> None:
         super().__init__(transport.rank, transport.size)  # type: ignore[call-arg]
         self.transport = transport
@@ -103,6 +105,10 @@ class ShmProcessGroup(c10d.ProcessGroup):
 
     def setGroupDesc(self, description: str) -> None:  # noqa: N802
         self._description = description
+
+    def _get_backend(self, device: torch.device) -> Any:
+        """The group is its own backend. PyTorch asks for that to learn what it supports."""
+        return self
 
     def shutdown(self) -> None:
         self.transport.close()
