@@ -45,6 +45,10 @@ class Wire:
         for name, value in _KEEPALIVE.items():
             if hasattr(socket, name):
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        is_within_host = connection.getsockname()[0] == connection.getpeername()[0]
+        if is_within_host and hasattr(socket, "TCP_CONGESTION"):
+            # BBR, where it is the default, would pace packets that cross no link. Reno never does.
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
     def greeted(self, secret: bytes, is_server: bool) -> Self:
         """Each signs both ends' nonces. The client goes first, so a stranger gets nothing."""
