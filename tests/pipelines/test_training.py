@@ -82,6 +82,23 @@ def test_skip_connections_and_a_shared_layer(ranks, backend, size, mode, steps):
     assert (found.micro_batches, found.virtual_stages) == (steps, 2 if mode == "VPP" else 1)
 
 
+def test_two_weights_whose_gradients_come_from_one_product(ranks):
+    class Twins(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.left, self.right = (nn.Parameter(torch.randn(6, 6) / 6) for _ in range(2))
+
+        def forward(self, x):
+            return torch.tanh(x @ (2 * self.left + self.right))
+
+    def on_each_rank():
+        case = skips(9)
+        case.model = nn.Sequential(*(Twins() for _ in range(4)))
+        zoo.assert_trains_alike(case, lambda: case.step(pipeline=pipeline(accumulate_steps=3)))
+
+    ranks(2, "shm").run(on_each_rank)
+
+
 @pytest.mark.quick_with(backend="shm", stage=2)
 @pytest.mark.parametrize(("stage", "rows"), [(None, 6), (1, 8), (2, 9), (3, 8)])
 def test_with_data_parallelism_and_zero(ranks, backend, stage, rows):

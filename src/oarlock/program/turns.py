@@ -42,12 +42,16 @@ def share(tensor: Tensor, dim: int, groups: int, batch: MicroBatch, key: str) ->
     return rows.clone(memory_format=torch.contiguous_format).flatten(dim, dim + 1)
 
 
-def accumulate(tensor: Tensor, dtype: torch.dtype, batch: MicroBatch, key: str) -> Tensor | None:
-    """The sum over the micro-batches, which the last gets."""
+def accumulate(
+    tensor: Tensor, dtype: torch.dtype, batch: MicroBatch, key: str, in_place: bool = False
+) -> Tensor | None:
+    """The sum over the micro-batches, which the last gets. `in_place`, it grows in the first's."""
     if batch.is_first:
         wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
         kept = wide if batch.count > 1 and not tensor.dim() else dtype
-        batch.shared[key] = tensor.to(kept, memory_format=torch.contiguous_format, copy=True)
+        batch.shared[key] = tensor.to(
+            kept, memory_format=torch.contiguous_format, copy=not in_place
+        )
     else:
         batch.shared[key].add_(tensor)
     return batch.shared.pop(key).to(dtype) if batch.is_last else None

@@ -51,6 +51,7 @@ def optimize(program: Program, overlaps: bool, keeps_buffers: bool, fuses: bool 
     if overlaps:  # before the next, which must know how long a collective reads its operands
         _overlap(program)
     _overwrite_operands(program)
+    _start_sums_in_place(program)
     if keeps_buffers:
         _keep_gradient_buffers(program)
     return program
@@ -125,6 +126,15 @@ def _overwrite_operands(program: Program) -> None:
                 node.update_kwarg(name, donor)
                 node.meta["shares"] = [donor]
                 break
+
+
+def _start_sums_in_place(program: Program) -> None:
+    """The first micro-batch's gradient becomes the sum, where it is a product of its own."""
+    is_spent, owner = _spent_test(program), memory.owners(program)
+    for node in (each for each in program.calls() if each.target is turns.accumulate):
+        term = node.all_input_nodes[0]
+        if owner[term].target is aten.mm.default and is_spent(term, node, False):
+            node.update_kwarg("in_place", True)
 
 
 def _overlap(program: Program) -> None:
