@@ -14,6 +14,10 @@ from oarlock.spmd.placement import Placements, Seat
 from oarlock.spmd.rules.rule import Op
 from oarlock.spmd.sharding import Sharding
 
+aten = torch.ops.aten
+#: The views whose elements may not lie in order.
+_STRIDING = (aten.permute.default, aten.select.int, aten.slice.Tensor, aten.expand.default)
+
 
 def peak_memory(problem: Problem, sharding: Sharding, local: Program) -> dict[str, int]:
     """By kind, given the first seat's program."""
@@ -57,9 +61,10 @@ def workspace_of(problem: Problem, node: fx.Node) -> int:
     """What oneDNN copies. It counts on any CPU, so that a plan fits wherever it is run."""
     if problem.device.type != "cpu":
         return 0
-    if node.target is torch.ops.aten.mm.default:
-        left, right = (each for _, each in operands(node)[:2])
-        copies = "out" in node.kwargs or left.target is torch.ops.aten.permute.default
+    if node.target in (aten.mm.default, aten.addmm.default):
+        named = dict(operands(node))
+        left, right = named.get("mat1") or named["self"], named["mat2"]
+        copies = "out" in node.kwargs or left.target in _STRIDING
         return products.workspace(type_of(left), type_of(right)) * copies
     if node.target not in CONVOLUTIONS:
         return 0

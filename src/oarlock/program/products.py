@@ -74,7 +74,7 @@ def suits(left: Tensor, right: Tensor) -> bool:
 
 
 def workspace(left: TensorType, right: TensorType) -> int:
-    """The bytes of the copies that `mm` makes, given `out` or a transposed left operand."""
+    """The bytes of the copies that `mm` makes, given `out` or a left operand that is strided."""
     rows = min(left.shape[0], _ROWS_AT_A_TIME)
     return rows * sum(right.shape) * left.dtype.itemsize if _is_worthwhile(left, right) else 0
 

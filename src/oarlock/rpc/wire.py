@@ -3,6 +3,7 @@
 `multiprocessing.connection` would do, but it copies what it receives, and has no time limits.
 """
 
+import contextlib
 import hmac
 import secrets
 import socket
@@ -48,7 +49,8 @@ class Wire:
         is_within_host = connection.getsockname()[0] == connection.getpeername()[0]
         if is_within_host and hasattr(socket, "TCP_CONGESTION"):
             # BBR, where it is the default, would pace packets that cross no link. Reno never does.
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+            with contextlib.suppress(OSError):  # a system may forbid the choice
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
     def greeted(self, secret: bytes, is_server: bool) -> Self:
         """Each signs both ends' nonces. The client goes first, so a stranger gets nothing."""

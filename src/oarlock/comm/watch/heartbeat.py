@@ -1,5 +1,6 @@
 """This rank's `Beat`, as of now."""
 
+import contextlib
 import os
 import platform
 import sys
@@ -33,5 +34,5 @@ def current_beat(rank: int, farewell: str | None) -> Beat:
 def _main_stack() -> list[str]:
     # Python 3.11 may collect garbage while it makes a frame's object. A finalizer then lets the
     # main thread leave that frame, and the process crashes or hangs (CPython's gh-106883).
-    with without_garbage_collection():
+    with without_garbage_collection() if sys.version_info < (3, 12) else contextlib.nullcontext():
         return frames_of(sys._current_frames().get(threading.main_thread().ident or 0))
