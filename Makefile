@@ -30,14 +30,15 @@ lint: .venv/built
 	$(BIN)/lint-imports
 
 # A copy of the package is built, so that the usual build stays as it is. Leaks are not looked for:
-# Python and PyTorch leave memory behind by design.
+# Python and PyTorch leave memory behind by design. One pytest process runs them: each keeps dozens of
+# ranks, which hold on to freed memory here, and two of them can exhaust 24 GiB.
 SANITIZE := -fsanitize=address,undefined -fno-sanitize-recover=all
 sanitize: .venv/built ## The tests of the C core, under AddressSanitizer and UBSan
 	CFLAGS="$(SANITIZE) -g -fno-omit-frame-pointer -fno-wrapv" LDFLAGS="$(SANITIZE)" \
 		$(BIN)/python setup.py -q build --force --build-base build/sanitize --build-lib build/sanitize/lib
 	PYTHONPATH=$(CURDIR)/build/sanitize/lib PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-		$(BIN)/pytest $(ON_TWO_CORES) -m "not (jobs or slow)" -k "not gloo" \
+		$(BIN)/pytest -m "not (jobs or slow)" -k "not gloo" \
 		tests/shm tests/comm tests/data tests/sparse/test_table.py $(ARGS)
 
 packages: .venv/built ## Install the last commit as a wheel, as an sdist and from git, and train with each
