@@ -26,8 +26,8 @@ from oarlock.engine.task import Task
 from oarlock.planner.plans import Plan, sharding_of
 from oarlock.planner.staged import chunks_of, owners_in
 from oarlock.program import _torch, products, recompute
-from oarlock.program.attributes import Snapshot, modules_in
-from oarlock.program.capture import WAY_OUT, Captured, batch_key, capture
+from oarlock.program.attributes import modules_in
+from oarlock.program.capture import Captured, batch_key, capture
 from oarlock.program.program import Program, TensorType
 from oarlock.program.recorder import Recorder
 from oarlock.program.source import to_function

@@ -15,7 +15,7 @@ from oarlock.planner.problem import OptimizerTraits
 from oarlock.planner.shortening import StandIns, kinds_of_layers, shortened
 from oarlock.planner.workload import Workload, recomputable_layers, repeated_layers
 from oarlock.program import _torch
-from oarlock.program.capture import WAY_OUT, capture
+from oarlock.program.capture import capture
 from oarlock.program.causal_masks import CausalMasks, Reading, attention_arguments
 from oarlock.program.program import Program, TensorType
 from oarlock.program.recompute import rederive_weights
@@ -62,9 +62,7 @@ def rehearse(example: Example, dtype: torch.dtype, is_cpu: bool) -> Rehearsal:
     try:
         return _rehearse(example, dtype, is_cpu, {})
     except CaptureError as error:
-        raise type(error)(
-            f"{str(error).removesuffix(WAY_OUT).rstrip()}\n{_NO_EXPERTS}"
-        ) from error.__cause__
+        raise type(error)(f"{error}\n{_NO_EXPERTS}") from error.__cause__
 
 
 def _captured(

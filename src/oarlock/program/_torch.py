@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch._dispatch.python  # which provides the Python dispatcher
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils import _pytree as pytree
@@ -115,8 +116,19 @@ def running_autograd_node() -> int | None:
     return None if node is None else int(node._sequence_nr())
 
 
-def fake_mode() -> FakeTensorMode:
-    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+def fake_mode(shape_env: Any = None) -> FakeTensorMode:
+    return FakeTensorMode(
+        allow_non_fake_inputs=True, allow_fallback_kernels=False, shape_env=shape_env
+    )
+
+
+def symbolic_shape_functions(enabled: bool) -> contextlib.AbstractContextManager[Any]:
+    """Those in Python. Many of those in C++ would fix each size at its present value."""
+    return torch._C._EnablePythonDispatcher() if enabled else contextlib.nullcontext()
+
+
+def returns_nothing(operator: Any) -> bool:
+    return not operator._schema.returns
 
 
 @contextlib.contextmanager
@@ -149,13 +161,7 @@ def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
     return module._parameters, module._buffers
 
 
-def call_tables(module: torch.nn.Module) -> tuple[dict[Any, Any], ...]:
-    """Where a module keeps its children, and the hooks that a call of it runs."""
-    return (
-        *(module._modules, module._forward_pre_hooks, module._forward_hooks),
-        *(module._backward_pre_hooks, module._backward_hooks),
-    )
-
-
-def count_hooks(tensor: torch.Tensor) -> int:
-    return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
+def refresh_weight_cache(module: torch.nn.Module) -> None:
+    """A recurrent layer lists its weights again when it finds that they have been replaced."""
+    if isinstance(module, torch.nn.RNNBase):
+        module._update_flat_weights()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from oarlock.base.errors import CaptureError
+from oarlock.graph._torch import lowered
 from oarlock.program import ops
 from oarlock.program.builder import Arguments, Builder, canonical
 from oarlock.program.program import TensorType, name_of, type_of
@@ -84,7 +85,7 @@ class Aliases:
 
     def add(self, tensor: Tensor, node: fx.Node) -> None:
         """A tensor with memory of its own."""
-        self._put(tensor, _Memory(node, tensor.stride(), tensor.is_contiguous()), (), node)
+        self._put(tensor, _Memory(node, lowered(tensor.stride()), _is_contiguous(tensor)), (), node)
 
     def add_view(self, view: Tensor, parent: Tensor, target: Any, arguments: Arguments) -> None:
         source, type = self.node(parent), TensorType.of(view)
@@ -93,6 +94,7 @@ class Aliases:
         if target is aten.as_strided.default:
             source, views, step = memory.base, (), _strided(view, memory)
         else:
+            arguments = {name: lowered(each) for name, each in arguments.items()}
             step = _View(*canonical(target, arguments, type_of(source), type), type)
         self._put(view, memory, (*views, step), step.of(source, self._builder))
 
@@ -103,7 +105,8 @@ class Aliases:
             if node.target is aten.unbind.int:
                 step = _View(aten.select.int, {"dim": dim, "index": index}, TensorType.of(part))
             else:
-                bounds = {"dim": dim, "start": start, "end": start + part.shape[dim], "step": 1}  # type: ignore[index]
+                length = TensorType.of(part).shape[dim]  # type: ignore[index]
+                bounds = {"dim": dim, "start": start, "end": start + length, "step": 1}
                 step, start = _View(aten.slice.Tensor, bounds, TensorType.of(part)), bounds["end"]  # type: ignore[assignment]
             self._put(part, alias.memory, (*alias.views, step), self._builder.item(node, index))
 
@@ -138,9 +141,22 @@ class Aliases:
 def _strided(view: Tensor, memory: _Memory) -> _View:
     """Autograd takes such views of whole tensors, which then need not be held whole."""
     type, base = TensorType.of(view), type_of(memory.base)
-    is_same = (type.shape, view.stride()) == (base.shape, memory.stride)
-    is_flat = memory.is_contiguous and view.is_contiguous() and type.numel == base.numel
-    if (is_same or is_flat) and not view.storage_offset():
+    stride, offset = lowered(view.stride()), lowered(view.storage_offset())
+    is_same = (type.shape, stride) == (base.shape, memory.stride)
+    is_flat = memory.is_contiguous and _is_contiguous(view) and type.numel == base.numel
+    if (is_same or is_flat) and not offset:
         return _View(aten.reshape.default, {"shape": list(type.shape)}, type)
-    geometry = {"size": type.shape, "stride": view.stride(), "offset": view.storage_offset()}
+    geometry = {"size": type.shape, "stride": stride, "offset": offset}
     return _View(ops.strided, {"base_stride": memory.stride, **geometry}, type)
+
+
+def _is_contiguous(tensor: Tensor) -> bool:
+    """At every size. PyTorch's own answer would assume what it takes of a symbolic one."""
+    step = 1
+    for size, stride in zip(
+        *map(lowered, (tensor.shape[::-1], tensor.stride()[::-1])), strict=True
+    ):
+        if size != 1 and stride != step:
+            return False
+        step *= size
+    return True

@@ -2,48 +2,75 @@
 
 import contextlib
 import os
-import random
 import sysconfig
 import traceback
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, fx, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from oarlock.base.errors import CaptureError, OarlockError, UnfitCallError
+from oarlock.graph._torch import ShapeEnvironment, lowered
+from oarlock.graph.guards import is_plain
+from oarlock.graph.reachable import Reachable, Slot, UnwatchableError
+from oarlock.graph.sizes import Size, Sizes, evaluated, symbolic_in
+from oarlock.graph.watch import Watch, Write
 from oarlock.program import _torch
 from oarlock.program._torch import pytree
 from oarlock.program.attributes import lending
 from oarlock.program.causal_masks import CausalMasks
-from oarlock.program.program import Outputs, Program, Role, TensorType, type_of
+from oarlock.program.program import Outputs, Program, Role, TensorType
 from oarlock.program.recorder import FusedDropoutError, Recorder
 from oarlock.program.trees import flatten
 
 Step = Callable[[list[Tensor], Recorder], tuple[Tensor | None, Any]]
-#: An attribute's name, and its values before and after forward.
-_Change = tuple[str, Any, Any]
 
 #: The input that multiplies the loss before backward.
 LOSS_WEIGHT = "loss weight"
-WAY_OUT = 'Strategy({"full_graph": False}) runs the same step eagerly.'
 _NOT_THE_MODELS = tuple(
     f"{Path(each).parent}{os.sep}" for each in (torch.__file__, Path(__file__).parent)
 )
 
 
+class SideEffectError(CaptureError):
+    """The capture was stopped before it could do what must happen just once a step."""
+
+
 @dataclass(frozen=True)
 class Captured:
+    """The program's results are the step's, then the tensors that it assigns, then its checks."""
+
     program: Program
     #: The real tensors behind the inputs whose role is CONSTANT.
     constants: dict[str, Tensor]
     #: Puts the program's results back into the structure that the step returned.
-    structure: Callable[[Sequence[Tensor]], Any]
+    structure: Callable[[Sequence[Tensor], Sizes], Any]
+    #: What the step assigns: a plain value, or as a `_Result` one of the program's.
+    writes: Sequence[Write]
+    #: The truth value that the step took each check to have.
+    assumed: Sequence[bool]
+    #: Whether the model's Python would take the same path at other sizes.
+    holds_at: Callable[[Sizes], bool]
+    reachable: Reachable
+    #: What the step does that the program does not. The program can then be planned, but not run.
+    side_effect: str | None
+
+    def passes_checks(self, results: Sequence[Tensor]) -> bool:
+        found = results[len(results) - len(self.assumed) :]
+        return [*map(bool, found)] == self.assumed
+
+    def assign(self, results: Sequence[Tensor]) -> None:
+        for slot, value in self.writes:
+            slot.set(results[value.index] if isinstance(value, _Result) else value)
+
+
+@dataclass(frozen=True)
+class _Result:
+    index: int
 
 
 def batch_key(index: int) -> str:
@@ -57,19 +84,23 @@ def capture(
     trained: Sequence[str],
     batch: Sequence[TensorType],
     device: torch.device,
+    roots: Iterable[Any] = (),
 ) -> Captured:
     """Records `step(batch, recorder)`, which returns the loss to differentiate and its results.
 
     Args:
         state: The modules' parameters and buffers, and any other tensor that is trained.
         trained: The keys of those that get gradients.
+        batch: A size may be a symbol, and the program then holds for its other values.
+        roots: What else leads to Python values that the step may read, such as its loss.
     """
+    given = step, modules, state, trained, batch, device, [*modules, *roots]
     with _explaining_failures():
         try:
-            return _record(step, modules, state, trained, batch, device)
+            return _record(*given)
         except FusedDropoutError:
             with sdpa_kernel(SDPBackend.MATH):
-                return _record(step, modules, state, trained, batch, device)
+                return _record(*given)
 
 
 def _record(
@@ -79,8 +110,12 @@ def _record(
     trained: Sequence[str],
     batch: Sequence[TensorType],
     device: torch.device,
+    roots: Sequence[Any],
 ) -> Captured:
-    recorder = Recorder()
+    symbols = [x for x in dict.fromkeys(symbolic_in([*batch])) if isinstance(x, Size)]
+    shapes = ShapeEnvironment(symbols) if symbols else None
+    recorder, watch = Recorder(shapes.symints if shapes else {}), Watch(roots)
+    fake_mode = _torch.fake_mode(shapes.env if shapes else None)
     with (
         torch.random.fork_rng([]),
         torch.inference_mode(False),
@@ -89,42 +124,74 @@ def _record(
         torch.autograd.set_multithreading_enabled(False),
         contextlib.ExitStack() as stack,
     ):
+        stack.callback(torch.clear_autocast_cache)  # an outer autocast would keep the fakes
         torch.default_generator.manual_seed(0)
-        stack.enter_context(_torch.fake_mode())
-        fakes = {}
-        for key, real in state.items():
-            role = (
-                Role.PARAMETER if isinstance(real, nn.Parameter) or key in trained else Role.BUFFER
+        with fake_mode:
+            fakes = _fakes_for(state, trained, recorder, device)
+            inputs = [
+                recorder.add_input(batch_key(i), Role.BATCH, x, device) for i, x in enumerate(batch)
+            ]
+            weight = recorder.add_input(
+                LOSS_WEIGHT, Role.RUNTIME, TensorType((), torch.float32), device
             )
-            fake = fakes[id(real)] = recorder.add_input(key, role, TensorType.of(real), device)
-            fake.requires_grad_(real.requires_grad)
-            recorder.stand_in(real, fake)
-        inputs = [
-            recorder.add_input(batch_key(i), Role.BATCH, x, device) for i, x in enumerate(batch)
-        ]
-        weight = recorder.add_input(
-            LOSS_WEIGHT, Role.RUNTIME, TensorType((), torch.float32), device
-        )
-        reassigned = stack.enter_context(_faked(modules, fakes))
-        stack.enter_context(_following_layers(modules[0], recorder))
-        stack.enter_context(recorder)
-        # In backward too, where checkpointing must repeat what forward did.
-        stack.enter_context(CausalMasks(recorder))
-        with torch.set_grad_enabled(bool(trained)), _refusing_python_randomness():
-            loss, returned = step(inputs, recorder)
-            _carry_over(reassigned(), recorder)
-        # Before backward, in which activation checkpointing would update statistics a second time.
-        updates = recorder.changed_inputs()
-        leaves, spec = flatten(returned)
-        results = [recorder.node(each) for each in leaves if isinstance(each, Tensor)]
-        gradients = _backward(loss, weight, {key: state[key] for key in trained}, recorder)
-        updates = recorder.changed_inputs() | updates
+        stack.enter_context(lending(modules, fakes))
+        hooks = stack.enter_context(_following_layers(modules[0], recorder))
+        # Causal masks in backward too, where checkpointing must repeat what forward did.
+        with watch.watching(hooks), fake_mode, recorder, CausalMasks(recorder):
+            with torch.set_grad_enabled(bool(trained)):
+                loss, returned = step(inputs, recorder)
+            # Before backward, in which checkpointing would update statistics a second time.
+            updates = recorder.changed_inputs()
+            leaves, spec = flatten(returned)
+            results = [recorder.node(each) for each in leaves if isinstance(each, Tensor)]
+            gradients = _backward(loss, weight, {key: state[key] for key in trained}, recorder)
+            updates = recorder.changed_inputs() | updates
+        with fake_mode:
+            writes = [_as_result(*each, recorder, results) for each in watch.writes]
     program = recorder.program
     kept = {k: x for k, x in updates.items() if program.inputs[k].meta["role"] is not Role.BATCH}
-    program.finish(Outputs(results, gradients, kept))
+    program.finish(Outputs([*results, *recorder.assumed], gradients, kept))
     program.remove_unused()
     program.device_type = device.type
-    return Captured(program, recorder.constants, _restructuring(leaves, spec))
+    leaves = [*map(lowered, leaves)]
+    return Captured(
+        program,
+        recorder.constants,
+        _restructuring(leaves, spec),
+        writes,
+        [*recorder.assumed.values()],
+        shapes.assumptions() if shapes else lambda _: True,
+        watch.reachable,
+        watch.side_effect or _left_out(leaves, watch.writes, len(kept) < len(updates)),
+    )
+
+
+def _fakes_for(
+    state: Mapping[str, Tensor], trained: Sequence[str], recorder: Recorder, device: torch.device
+) -> dict[int, Tensor]:
+    fakes = {}
+    for key, real in state.items():
+        role = Role.PARAMETER if isinstance(real, nn.Parameter) or key in trained else Role.BUFFER
+        fake = fakes[id(real)] = recorder.add_input(key, role, TensorType.of(real), device)
+        recorder.stand_in(real, fake.requires_grad_(real.requires_grad))
+    return fakes
+
+
+def _as_result(slot: Slot, value: Any, recorder: Recorder, results: list[fx.Node]) -> Write:
+    if not isinstance(value, Tensor):
+        return Write(slot, value)
+    results.append(recorder.node(value))
+    return Write(slot, _Result(len(results) - 1))
+
+
+def _left_out(leaves: Sequence[Any], writes: Sequence[Write], writes_batch: bool) -> str | None:
+    """What no program can do for the step."""
+    if odd := [each for each in leaves if not (isinstance(each, Tensor) or is_plain(each))]:
+        return f"It returns a {type(odd[0]).__name__}, which is not a container that can be rebuilt"
+    for slot, value in writes:
+        if isinstance(value, Tensor) and value.requires_grad and value.is_leaf:
+            return f"It assigns a parameter to {slot.key!r}"
+    return "It writes into a tensor of its batch" if writes_batch else None
 
 
 def _backward(
@@ -137,7 +204,7 @@ def _backward(
     recorder.builder.begin_backward()
     # A tensor that no module holds, or that someone has kept, is reached as itself.
     sources = [each for key, real in trained.items() for each in (recorder.inputs[key], real)]
-    with torch.enable_grad():
+    with torch.enable_grad(), torch.autocast(weight.device.type, enabled=False):
         found = torch.autograd.grad(loss, sources, weight.to(loss.dtype), allow_unused=True)
     gradients = {}
     for key, *pair in zip(trained, found[::2], found[1::2], strict=True):
@@ -146,59 +213,8 @@ def _backward(
     return gradients
 
 
-def _carry_over(changes: Sequence[_Change], recorder: Recorder) -> None:
-    """`self.x = f(self.x)` carries state from step to step, as writing into `x` does."""
-    pairs = []
-    for name, old, new in changes:
-        if isinstance(old, Tensor) and isinstance(new, Tensor) and recorder.has_read(old):
-            if type_of(recorder.node(old)) != TensorType.of(new):
-                raise CaptureError(
-                    "It replaces a tensor that it keeps by one of another shape or dtype"
-                )
-            pairs.append((old, new.detach().clone()))  # a new value may be another's old one
-        elif _is_lost(old, new, recorder):
-            warnings.warn(
-                f"{name} changes in forward, but a captured step keeps it at {old}. Make it a "
-                f"buffer, or: {WAY_OUT}",
-                stacklevel=1,
-            )
-    with torch.no_grad():
-        for old, new in pairs:
-            old.copy_(new)
-
-
-def _is_lost(old: Any, new: Any, recorder: Recorder) -> bool:
-    """A counter, a flag, or a memory of the batch. A cache or a term for the loss is not missed."""
-    if (
-        old is None
-        and isinstance(new, Tensor)
-        and torch.is_grad_enabled()
-        and not new.requires_grad
-    ):
-        reached = {recorder.node(new)}
-        for node in reversed(recorder.program.graph.nodes):
-            reached.update(node.all_input_nodes if node in reached else ())
-        return any(each.meta.get("role") is Role.BATCH for each in reached)
-    return {type(old), type(new)} <= {bool, int, float} and bool(new != old)
-
-
 @contextlib.contextmanager
-def _faked(
-    roots: Sequence[nn.Module], fakes: Mapping[int, Tensor]
-) -> Iterator[Callable[[], list[_Change]]]:
-    """The modules hold fakes, and then all that they held before. It lists what was reassigned."""
-    with lending(roots, fakes) as tables:
-        faked = [dict(table) for _, table in tables]
-        yield lambda: [
-            (f"{type(module).__name__}.{name}", old, table[name])
-            for (module, table), before in zip(tables, faked, strict=True)
-            for name, old in before.items()
-            if table.get(name, old) is not old
-        ]
-
-
-@contextlib.contextmanager
-def _following_layers(model: nn.Module, recorder: Recorder) -> Iterator[None]:
+def _following_layers(model: nn.Module, recorder: Recorder) -> Iterator[Sequence[Any]]:
     names = {each: name for name, each in model.named_modules()}
     stack = [""]
     builder = recorder.builder
@@ -217,51 +233,41 @@ def _following_layers(model: nn.Module, recorder: Recorder) -> Iterator[None]:
         for module in names:
             hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
             hooks.enter_context(module.register_forward_hook(leave, always_call=True))
-        yield
-
-
-@contextlib.contextmanager
-def _refusing_python_randomness() -> Iterator[None]:
-    def state() -> Any:
-        _, keys, *rest = np.random.get_state()
-        return random.getstate(), np.asarray(keys).tobytes(), rest
-
-    before = state()
-    yield
-    if state() != before:
-        raise CaptureError("It draws from Python's or NumPy's generator, and would do so only once")
+        yield enter, leave
 
 
 @contextlib.contextmanager
 def _explaining_failures() -> Iterator[None]:
     try:
         yield
-    except Exception as error:
-        is_ours = type(error) is CaptureError
+    except (Exception, UnwatchableError) as error:
+        is_ours = type(error) in (CaptureError, UnwatchableError)
         if isinstance(error, OarlockError) and not is_ours:
             raise
-        libraries = (
-            *_NOT_THE_MODELS,
-            str(Path(sysconfig.get_path("stdlib"), "contextlib.py")),
-            "<",
-        )
+        libraries = (*_NOT_THE_MODELS, "<")
         frames = traceback.extract_tb(error.__traceback__)
-        own = [each for each in frames if not each.filename.startswith(libraries)]
+        own = [
+            x for x in frames if not (x.filename.startswith(libraries) or _is_standard(x.filename))
+        ]
         where = f" At {own[-1].filename}:{own[-1].lineno}:\n    {own[-1].line}\n" if own else " "
         why = str(error) if is_ours else f"{type(error).__name__}: {error}"
-        raise (CaptureError if is_ours else UnfitCallError)(
-            f"The step cannot be captured.{where}{why.rstrip('.')}. {WAY_OUT}"
+        kind = SideEffectError if isinstance(error, UnwatchableError) else CaptureError
+        raise (kind if is_ours else UnfitCallError)(
+            f"The step cannot be captured.{where}{why.rstrip('.')}."
         ) from error
 
 
-def _restructuring(leaves: list[Any], spec: Any) -> Callable[[Sequence[Tensor]], Any]:
-    """An object that is not a container may hold fakes, as a cache does, and becomes None."""
-    is_tensor = [isinstance(each, Tensor) for each in leaves]
-    plain = [each if isinstance(each, int | float | str) else None for each in leaves]
+def _is_standard(file: str) -> bool:
+    return file.startswith(sysconfig.get_path("stdlib")) and "site-packages" not in file
 
-    def structure(results: Sequence[Tensor]) -> Any:
-        tensors = iter(results)
-        filled = (next(tensors) if flag else x for flag, x in zip(is_tensor, plain, strict=True))
+
+def _restructuring(leaves: list[Any], spec: Any) -> Callable[[Sequence[Tensor], Sizes], Any]:
+    is_tensor = [isinstance(each, Tensor) for each in leaves]
+    plain = [each if is_plain(each) else None for each in leaves]
+
+    def structure(results: Sequence[Tensor], sizes: Sizes) -> Any:
+        tensors, values = iter(results), evaluated(plain, sizes)
+        filled = (next(tensors) if flag else x for flag, x in zip(is_tensor, values, strict=True))
         return pytree.tree_unflatten(filled, spec)
 
     return structure

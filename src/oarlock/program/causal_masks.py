@@ -44,6 +44,8 @@ class CausalMasks(TorchFunctionMode):
         mask, length = given.get("attn_mask"), given["query"].shape[-2]
         if mask is None or mask.dtype is not torch.bool:
             return False
+        if isinstance(length, torch.SymInt):  # a mask can be read only at one size
+            return False
         if (*mask.shape[-2:], given["key"].shape[-2]) != (length,) * 3 or not length:
             return False
         if (node := self._recorder.node(mask)) not in self._is_causal:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from oarlock.base.errors import CaptureError
+from oarlock.graph.sizes import is_symbolic
 from oarlock.program import _torch
 from oarlock.program.program import is_item
 from oarlock.program.source import call
@@ -41,6 +42,8 @@ class Constants:
             return torch.tensor(False)
         if node.op == "placeholder" or "draw" in node.meta:
             raise CaptureError("It reads a tensor's value, as `if`, item() and float() do")
+        if is_symbolic([*node.kwargs.values()]):
+            raise CaptureError("It reads a value that follows from a size which changes")
         if is_item(node):
             return value(node.args[0])[node.args[1]]
         return call(node.target, dict(fx.map_arg(node.kwargs, value)))

@@ -24,7 +24,9 @@ import xxhash
 from torch import Tensor, fx
 
 from oarlock.base.dtypes import dtype_name
-from oarlock.program._torch import OpOverload, signature_of
+from oarlock.graph._torch import lowered
+from oarlock.graph.sizes import evaluated, is_symbolic
+from oarlock.program._torch import FakeTensor, OpOverload, signature_of
 
 
 class TensorType(NamedTuple):
@@ -33,7 +35,8 @@ class TensorType(NamedTuple):
 
     @staticmethod
     def of(tensor: Tensor) -> "TensorType":
-        return TensorType(tuple(tensor.shape), tensor.dtype)
+        shape = tuple(tensor.shape)
+        return TensorType(lowered(shape) if type(tensor) is FakeTensor else shape, tensor.dtype)
 
     @property
     def numel(self) -> int:
@@ -150,6 +153,17 @@ class Program:
         copied = ({key: copies[node] for key, node in table.items()} for table in tables)
         twin.finish(Outputs([copies[node] for node in results], *copied))
         twin.device_type = self.device_type
+        return twin
+
+    def with_fixed_sizes(self) -> "Program":
+        """Itself or, if its sizes are symbolic, a copy at those of its capture."""
+        if not any(is_symbolic(node.meta["type"]) for node in self.inputs.values()):
+            return self
+        twin = self.copy()
+        for node in twin.graph.nodes:
+            if node.op != "output":
+                node.meta["type"] = evaluated(node.meta["type"])
+                node.kwargs = {name: evaluated(each) for name, each in node.kwargs.items()}
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@
 """
 
 import bisect
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,10 @@ import torch
 from torch import Tensor, fx
 
 from oarlock.base.errors import CaptureError
+from oarlock.graph._torch import lowered
+from oarlock.graph.assertions import value_that_does_not_raise
+from oarlock.graph.sizes import evaluated
+from oarlock.graph.watch import unwatched
 from oarlock.program import _torch, ops
 from oarlock.program._torch import FakeTensor
 from oarlock.program.aliases import Aliases
@@ -24,6 +29,9 @@ aten = torch.ops.aten
 
 _LITERALS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
+_ASSERTS = (aten._assert_async.default, aten._assert_async.msg)
+#: The frames between the model's and ours.
+_PLUMBING = ("oarlock.", "torch._compile", "torch._dynamo", "torch._ops", "torch.utils._")
 _READS_DATA = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 
@@ -32,8 +40,12 @@ class FusedDropoutError(CaptureError):
 
 
 class Recorder(_torch.TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, symints: Mapping[str, Any]) -> None:
+        """`symints` are PyTorch's for the symbols in the batch's sizes."""
         super().__init__()
+        self._symints = symints
+        #: The truth values that the step has been given, which a program must find at each step.
+        self.assumed: dict[fx.Node, bool] = {}
         self.builder = Builder()
         self.program = self.builder.program
         #: The real tensors that the step has reached by itself, by the keys of their inputs.
@@ -50,7 +62,7 @@ class Recorder(_torch.TorchDispatchMode):
 
     def add_input(self, key: str, role: Role, type: TensorType, device: torch.device) -> Tensor:
         """To be called in fake mode, while nothing is being recorded."""
-        fake = self.inputs[key] = torch.empty(type.shape, dtype=type.dtype, device=device)
+        fake = self.inputs[key] = self._empty(type, device)
         self._aliases.add(fake, self.program.add_input(key, role, type))
         return fake
 
@@ -60,9 +72,6 @@ class Recorder(_torch.TorchDispatchMode):
 
     def node(self, tensor: Tensor) -> fx.Node:
         return self._aliases.node(self._fake(tensor))
-
-    def has_read(self, tensor: Tensor) -> bool:
-        return tensor in self._aliases or id(tensor) in self._fakes
 
     def begin_span(self) -> None:
         if not self.builder.context["backward"]:
@@ -93,6 +102,10 @@ class Recorder(_torch.TorchDispatchMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
+        with unwatched():
+            return self._dispatch(func, args, kwargs)
+
+    def _dispatch(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
         if func.namespace in ("prim", "profiler"):
             return func(*args, **(kwargs or {}))
         if func.namespace in ("c10d", "_c10d_functional"):
@@ -109,7 +122,20 @@ class Recorder(_torch.TorchDispatchMode):
         if written := _torch.signature_of(func).written:
             self._write(func, arguments, written)
             return given[written[0]]
+        if _torch.returns_nothing(func):
+            return self._check(func, arguments)
         return self._compute(func, arguments)
+
+    def _check(self, func: Any, arguments: Arguments) -> None:
+        """An operator without results is there to raise, or for a side effect."""
+        if func in _ASSERTS:
+            self.assumed[self.node(arguments["self"])] = True
+        elif func is aten._linalg_check_errors.default:
+            self.assumed[
+                self.node(self._compute(aten.any.default, {"self": arguments["info"]}))
+            ] = False
+        elif func is not aten._assert_tensor_metadata.default:
+            raise CaptureError(f"It calls {name_of(func)}, which has side effects")
 
     def _compute(self, func: Any, arguments: Arguments) -> Any:
         if decomposition := DECOMPOSITIONS.get(func):
@@ -120,7 +146,8 @@ class Recorder(_torch.TorchDispatchMode):
         if torch.Tag.data_dependent_output in func.tags:
             return self._known_value(func, arguments)
         try:
-            result = call(func, arguments)
+            with _torch.symbolic_shape_functions(bool(self._symints)):
+                result = call(func, arguments)
         except RuntimeError:
             if any(tag in func.tags for tag in _READS_DATA):
                 raise CaptureError(
@@ -187,7 +214,7 @@ class Recorder(_torch.TorchDispatchMode):
         def made(like: Any) -> Any:
             if isinstance(like, Tensor):
                 return torch.empty_like(like)
-            return torch.empty(like.shape, dtype=like.dtype, device=device)
+            return self._empty(like, device)
 
         result = [*map(made, type)] if isinstance(type, list) else made(type)
         self._record(target, arguments, result)
@@ -206,12 +233,24 @@ class Recorder(_torch.TorchDispatchMode):
 
     def _known_value(self, func: Any, arguments: Arguments) -> Any:
         """`.item()` and the like, of what follows from the shapes alone."""
-        values = self.known.evaluate(self._nodes(arguments))
+        try:
+            values = self.known.evaluate(self._nodes(arguments))
+        except CaptureError:
+            if (
+                func is not aten._local_scalar_dense.default
+                or (passing := _passing_value()) is None
+            ):
+                raise
+            self.assumed[self.node(arguments["self"])] = passing
+            return passing
         with _torch.really():
             return call(func, dict(values))
 
+    def _empty(self, type: TensorType, device: torch.device) -> Tensor:
+        return torch.empty(evaluated(type.shape, self._symints), dtype=type.dtype, device=device)
+
     def _nodes(self, arguments: Arguments) -> Arguments:
-        return {name: _map_tensors(self.node, value) for name, value in arguments.items()}
+        return {name: _map_tensors(self.node, lowered(each)) for name, each in arguments.items()}
 
     def _fake(self, tensor: Tensor) -> Tensor:
         if tensor in self._aliases:
@@ -226,6 +265,16 @@ class Recorder(_torch.TorchDispatchMode):
                 tensor, self.add_input(key, Role.CONSTANT, TensorType.of(tensor), tensor.device)
             )
         return self._fakes[id(tensor)]
+
+
+def _passing_value() -> bool | None:
+    """If the model is asking for a tensor's truth only to raise an error, what lets it go on."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_PLUMBING):
+        frame = frame.f_back
+    if frame.f_code is torch._check_tensor_all_with.__code__:
+        return True
+    return value_that_does_not_raise(frame)
 
 
 def _map_tensors(function: Any, value: Any) -> Any:

@@ -9,11 +9,17 @@ from typing import Any
 import torch
 from torch import fx
 
+from oarlock.graph.sizes import FUNCTIONS, Ratio, Size, is_symbolic
 from oarlock.program import _torch, gpu_attention, turns
 from oarlock.program._torch import OpOverload
 from oarlock.program.program import Program, When, is_item, name_of, nodes_in, when_of
 
 aten = torch.ops.aten
+
+#: The input that has the value of each symbol in the program's sizes.
+SIZES = "sizes"
+#: The input that is called with an operator's error and its result's type, and gives a stand-in.
+ON_ERROR = "on error"
 
 #: PyTorch's Python bindings parse arguments faster than `torch.ops` does. These take `out=` too.
 BINDINGS_WITH_OUT: dict[Any, Any] = {
@@ -59,14 +65,32 @@ def last_uses(program: Program) -> dict[fx.Node, list[fx.Node]]:
 
 
 def to_function(
-    program: Program, instead: Mapping[Any, Callable[..., Any]] | None = None
+    program: Program,
+    instead: Mapping[Any, Callable[..., Any]] | None = None,
+    may_fail: Callable[[fx.Node], bool] = lambda _: False,
 ) -> Callable[..., Any]:
     """It takes the inputs by key, and gives the results, the gradients and the updates.
 
     That of a pipeline's stage also takes a `MicroBatch`, and is a generator that yields at each
     pause. It gives its outputs if that micro-batch is the last.
+
+    It goes on after an error in a node that `may_fail`, for other ranks wait for its collectives.
     """
-    scope: dict[str, Any] = {}
+    scope: dict[str, Any] = dict(FUNCTIONS)
+    #: The source of each argument that has symbolic sizes. All are worked out at the start.
+    sized: dict[str, int] = {}
+
+    def constant(value: Any) -> str:
+        scope[name := f"k{len(scope)}"] = list(value) if isinstance(value, list) else value
+        return name
+
+    def formula(value: Any) -> str:
+        if isinstance(value, Size | Ratio):
+            return repr(value)
+        if hasattr(value, "_make") and is_symbolic(value):
+            scope[name := type(value).__name__] = type(value)
+            return f"{name}({', '.join(map(formula, value))})"
+        return _display(value, formula) if is_symbolic(value) else text(value)
 
     def text(value: Any) -> str:
         if isinstance(value, fx.Node):
@@ -75,8 +99,9 @@ def to_function(
             return _display(value, text)
         if value is None or type(value) in (int, bool):
             return repr(value)
-        scope[name := f"k{len(scope)}"] = list(value) if isinstance(value, list) else value
-        return name
+        if is_symbolic(value):
+            return f"sized[{sized.setdefault(formula(value), len(sized))}]"
+        return constant(value)
 
     lines, ending = ["def step(inputs, batch=None):"], last_uses(program)
     for node in program.graph.nodes:
@@ -101,7 +126,16 @@ def to_function(
         expression = _in_its_turn(node, expression)
         dropped = f"; del {', '.join(map(text, ending[node]))}" if node in ending else ""
         where = f"  # {name_of(node.target)} {node.meta.get('layer', '')!r}" if node.kwargs else ""
-        lines.append(f"{text(node)} = {expression}{dropped}{where}")
+        if not (node.op == "call_function" and may_fail(node)):
+            lines.append(f"{text(node)} = {expression}{dropped}{where}")
+            continue
+        stand_in = f"inputs[{ON_ERROR!r}](error, {constant(node.meta['type'])}, inputs)"
+        lines.append(f"try: {text(node)} = {expression}{where}")
+        lines.append(f"except Exception as error: {text(node)} = {stand_in}")
+        lines += [dropped.removeprefix("; ")] * bool(dropped)
+    if sized:
+        formulas = constant(compile(f"[{', '.join(sized)}]", "<oarlock sizes>", "eval"))
+        lines.insert(1, f"sized = eval({formulas}, globals(), inputs[{SIZES!r}])")
     source, file = "\n    ".join(lines) + "\n", f"<oarlock program {id(scope):x}>"
     exec(compile(source, file, "exec"), scope)
     # So that a traceback shows the operator and its layer.

@@ -6,6 +6,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from oarlock.graph.sizes import symbolic
+
+#: The symbols for the number of micro-batches, and for that of the one that is running.
+COUNT, INDEX = "micro_batches", "micro_batch"
+
 
 class Post(Protocol):
     """Carries tensors between a rank and its counterparts in the other stages."""
@@ -32,14 +37,25 @@ class MicroBatch:
         return self.index == self.count - 1
 
 
+@symbolic
+def samples_before(samples: int, count: int, index: int) -> int:
+    """Micro-batches differ by at most one sample, and the larger ones come first."""
+    return samples // count * index + min(index, samples % count)
+
+
+@symbolic
+def samples_in(samples: int, count: int, index: int) -> int:
+    return samples // count + (index < samples % count)
+
+
 def pause() -> None:
     """The schedule decides which micro-batch goes on."""
 
 
-def share(tensor: Tensor, dim: int, groups: int, batch: MicroBatch, key: str) -> Tensor:
+def share(tensor: Tensor, dim: int, groups: int, units: int, batch: MicroBatch, key: str) -> Tensor:
     """This micro-batch's rows."""
-    rows: Tensor = tensor.unflatten(dim, (groups, batch.count, -1)).select(dim + 1, batch.index)
-    return rows.clone(memory_format=torch.contiguous_format).flatten(dim, dim + 1)
+    rows = _own_units(tensor.unflatten(dim, (groups, units, -1)), dim + 1, batch)
+    return rows.clone(memory_format=torch.contiguous_format).flatten(dim, dim + 2)
 
 
 def accumulate(
@@ -58,15 +74,20 @@ def accumulate(
 
 
 def concatenate(
-    tensor: Tensor, dim: int, groups: int, batch: MicroBatch, key: str
+    tensor: Tensor, dim: int, groups: int, units: int, batch: MicroBatch, key: str
 ) -> Tensor | None:
     """The reverse of `share`. The last micro-batch gets it."""
-    rows = tensor.unflatten(dim, (groups, 1, -1))
+    rows = tensor.unflatten(dim, (groups, samples_in(units, batch.count, batch.index), -1))
     if batch.is_first:
-        shape = [*rows.shape[: dim + 1], batch.count, *rows.shape[dim + 2 :]]
+        shape = [*rows.shape[: dim + 1], units, *rows.shape[dim + 2 :]]
         batch.shared[key] = tensor.new_empty(shape)
-    batch.shared[key].narrow(dim + 1, batch.index, 1).copy_(rows)
+    _own_units(batch.shared[key], dim + 1, batch).copy_(rows)
     return batch.shared.pop(key).flatten(dim, dim + 2) if batch.is_last else None
+
+
+def _own_units(tensor: Tensor, dim: int, batch: MicroBatch) -> Tensor:
+    where = tensor.shape[dim], batch.count, batch.index
+    return tensor.narrow(dim, samples_before(*where), samples_in(*where))
 
 
 def send(tensor: Tensor, stage: int, batch: MicroBatch, key: str) -> None:

@@ -15,14 +15,13 @@ from oarlock.spmd import collectives
 from oarlock.spmd.flow import Value, type_of_value
 from oarlock.spmd.placement import (
     PARTIAL,
-    REPLICATED,
-    Cut,
     Move,
     Placements,
     Seat,
     Split,
     replaced,
     route,
+    splits_for,
 )
 from oarlock.spmd.sharding import Sharding
 
@@ -51,10 +50,8 @@ class _Journey:
     moves: list[Move]
     is_gathered: bool
 
-    def split(self, seat: Seat, cut: Any, beside: Any = REPLICATED) -> Split:
-        axis = self.moves[0].axis
-        held = replaced(self.placements, axis, beside)
-        return seat.split(type_of_value(self.value).shape, held, axis, cut)
+    def splits(self, seat: Seat) -> dict[str, Split]:
+        return splits_for(self.moves[0], seat, type_of_value(self.value).shape, self.placements)
 
 
 class Conversions:
@@ -145,15 +142,9 @@ class Conversions:
             "line": self._lines[move.axis],
             "tensors": [x.node for x in batch],
         }
-        moves = [(each, each.moves[0]) for each in batch]
-        if move.collective == "all_to_all":
-            arguments["splits"] = [each.split(seat, m.target, m.source) for each, m in moves]
-            arguments["joins"] = [each.split(seat, m.source, m.target) for each, m in moves]
-        elif move.collective != "all_reduce":
-            cuts = (m.source if isinstance(m.source, Cut) else m.target for _, m in moves)
-            arguments["splits"] = [
-                each.split(seat, cut) for each, cut in zip(batch, cuts, strict=True)
-            ]
+        for each in batch:
+            for name, split in each.splits(seat).items():
+                arguments.setdefault(name, []).append(split)
         wholes = (
             types if move.collective == "all_gather" else [type_of(each.node) for each in batch]
         )
@@ -184,7 +175,7 @@ class Conversions:
                 "device": self._device,
             }
             return add(aten.full.default, zeros, type, **self._meta(journey))
-        split = journey.split(self._seat, move.target)
+        split = journey.splits(self._seat)["splits"]
         if source.op == "placeholder" and is_one_run(split, type):
             start = sum(split.lengths[:peer])
             rows = {

@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from oarlock.base.errors import PlanError
+from oarlock.graph.sizes import Size, quotient
 from oarlock.program import ops, turns
 from oarlock.program.builder import is_zeros
 from oarlock.program.program import (
@@ -78,15 +79,30 @@ def with_separable_sums(program: Program) -> Program:
     return program
 
 
-def in_micro_batches(flow: Flow, options: Mapping[str, Option], count: int) -> MicroStep:
-    """`options` cut the batch into `count` equal parts."""
-    return _Rewriter(flow, options, count).run()
+def in_micro_batches(
+    flow: Flow, options: Mapping[str, Option], count: int, for_any: bool = False
+) -> MicroStep:
+    """`options` cut the batch into `count` parts.
+
+    The program is that of the first, which is the largest. `for_any`, sizes that differ between
+    them are symbolic.
+    """
+    index = Size.opaque(turns.INDEX, 0) if for_any else 0
+    return _Rewriter(flow, options, _MicroBatchSeat((count,), (index,))).run()
+
+
+class _MicroBatchSeat(Seat):
+    def _run(self, cut: Cut, axis: int) -> tuple[int, int]:
+        where = cut.units, self.mesh[axis], self.place[axis]
+        if cut.units == where[1]:
+            return where[2], 1
+        return turns.samples_before(*where), turns.samples_in(*where)
 
 
 class _Rewriter:
-    def __init__(self, flow: Flow, options: Mapping[str, Option], count: int) -> None:
-        self._flow, self._options, self._count = flow, options, count
-        self._seat, self._program = Seat.first([count]), Program()
+    def __init__(self, flow: Flow, options: Mapping[str, Option], seat: Seat) -> None:
+        self._flow, self._options, self._count = flow, options, seat.mesh[0]
+        self._seat, self._program = seat, Program()
         self._made: dict[Value, tuple[Placement, fx.Node]] = {}
         self._converted: dict[tuple[Any, ...], fx.Node] = {}
         #: BatchNorm's statistics, and what follows from them alone: whole, but each micro-batch's.
@@ -179,10 +195,11 @@ class _Rewriter:
         if held == wanted or (wanted is PARTIAL and is_zeros(node)):
             return node
         if isinstance(wanted, Cut):
-            rows = {"tensor": node, "dim": wanted.dim, "groups": wanted.groups}
+            rows = {"tensor": node, **wanted._asdict()}
             type = type._replace(shape=self._seat.shape(type.shape, (wanted,)))
             return self._once(turns.share, rows, type, user)
-        scaled = self._scaled(node, 1 / self._count if wanted is PARTIAL else self._count, user)
+        factor = quotient(1, self._count) if wanted is PARTIAL else self._samples_over_own()
+        scaled = self._scaled(node, factor, user)
         self._own.update([scaled] * (held is PARTIAL))
         return scaled
 
@@ -196,16 +213,23 @@ class _Rewriter:
         if isinstance(held, Cut):
             if is_gradient or user in self._feed_gradients:
                 raise MixedRowsError(self._how_rows_mix(user or source))
-            rows = {"tensor": node, "dim": held.dim, "groups": held.groups}
+            rows = {"tensor": node, **held._asdict()}
             return self._once(turns.concatenate, rows, type, source, when=When.LAST)
         if held is REPLICATED and not (is_gradient or node in self._own):
             return node
         if held is REPLICATED and self._count > 1:
-            node = self._scaled(node, 1 / self._count, source)
+            node = self._scaled(node, quotient(1, self._count), source)
         if node.target is aten._to_copy.default and type_of(node).dtype.is_floating_point:
             node = node.kwargs["self"]  # type: ignore[assignment]
         terms = {"tensor": node, "dtype": type.dtype}
         return self._once(turns.accumulate, terms, type, source, when=When.LAST)
+
+    def _samples_over_own(self) -> float:
+        """BatchNorm divides its sums by the whole batch's count, so they are scaled to match."""
+        slots = (x for option in self._options.values() for x in option.slots)
+        cut = next(each for each in slots if isinstance(each, Cut))
+        own = self._seat.shape([cut.units], (Cut(0, 1, cut.units),))[0]
+        return quotient(cut.units, own)
 
     def _scaled(self, node: fx.Node, factor: float, beside: fx.Node) -> fx.Node:
         return self._once(aten.mul.Tensor, {"self": node, "other": factor}, type_of(node), beside)
@@ -237,7 +261,7 @@ class _Rewriter:
         waiting = (x for x in self._program.calls() if when_of(x) is When.LAST)
         first = next((x for x in waiting if x.target not in turns.COLLECTING), node)
         return (
-            f"The step cannot run in {self._count} micro-batches: {name_of(first.target)} in "
+            f"The step cannot run in {int(self._count)} micro-batches: {name_of(first.target)} in "
             f"{first.meta.get('layer') or 'the loss'} needs all rows of the batch, and the "
             "gradients depend on it. Use one micro-batch, with gradient_merge if each part of the "
             "batch may have a loss of its own."

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from oarlock.graph.sizes import is_symbolic
 from oarlock.program import memory, ops, turns
 from oarlock.program._torch import OpOverload
 from oarlock.program.program import (
@@ -201,7 +202,7 @@ def _fuse(program: Program) -> None:
     def kind_of(node: fx.Node) -> When | None:
         call = origin_of(node)[0]
         is_fusable = isinstance(call.target, OpOverload) and not call.meta.keys() & {"draw", "role"}
-        return when_of(node) if is_fusable else None
+        return when_of(node) if is_fusable and not is_symbolic([*call.kwargs.values()]) else None
 
     runs = [list(run) for kind, run in itertools.groupby(program.graph.nodes, kind_of) if kind]
     for run in runs:
@@ -228,7 +229,8 @@ def _replace(program: Program, run: Sequence[fx.Node]) -> None:
             for x in outputs
         ]
     )
-    compiled: Callable[..., Any] = torch.compile(fx.GraphModule({}, graph), dynamic=False)
+    is_dynamic = is_symbolic([each.meta["type"] for each in inputs])
+    compiled: Callable[..., Any] = torch.compile(fx.GraphModule({}, graph), dynamic=is_dynamic)
 
     def fused(tensors: Sequence[torch.Tensor]) -> Any:
         return compiled(*tensors)

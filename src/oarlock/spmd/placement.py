@@ -10,6 +10,8 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from oarlock.graph.sizes import symbolic
+
 
 class Uncut(Enum):
     REPLICATED = "R"
@@ -35,7 +37,7 @@ class Cut(NamedTuple):
     units: int
 
     def __str__(self) -> str:
-        return f"S{self.dim}/{self.groups}x{self.units}"
+        return f"S{self.dim}/{int(self.groups)}x{int(self.units)}"
 
     def fits(self, size: int) -> bool:
         return size > 0 and size % (self.groups * self.units) == 0
@@ -70,12 +72,21 @@ def are_apart(first: Placement, second: Placement) -> bool:
     return first.encloses(second) or second.encloses(first)
 
 
-def shares(units: int, ranks: int) -> list[int]:
-    """Each rank's units: as DTensor has them, or evenly where that would leave a rank none."""
-    most = -(-units // ranks)
+@symbolic
+def units_before(units: int, ranks: int, rank: int) -> int:
+    """Those of the lower ranks: as DTensor has them, or evenly where that would leave one none."""
     if is_chunked(units, ranks):
-        return [most] * (ranks - 1) + [units - most * (ranks - 1)]
-    return [units // ranks + (rank < units % ranks) for rank in range(ranks)]
+        return min(-(-units // ranks) * rank, units)
+    return units // ranks * rank + min(rank, units % ranks)
+
+
+@symbolic
+def units_of(units: int, ranks: int, rank: int) -> int:
+    return units_before(units, ranks, rank + 1) - units_before(units, ranks, rank)
+
+
+def shares(units: int, ranks: int) -> list[int]:
+    return [units_of(units, ranks, rank) for rank in range(ranks)]
 
 
 def is_chunked(units: int, ranks: int) -> bool:
@@ -146,17 +157,21 @@ class Seat:
         """Where this rank's part begins, of a dim that is cut once and in one group."""
         for axis, each in enumerate(placements):
             if isinstance(each, Cut) and each.dim == dim:
-                before = shares(each.units, self.mesh[axis])[: self.place[axis]]
-                return whole[dim] // each.units * sum(before)
+                return whole[dim] // each.units * self._run(each, axis)[0]
         return 0
 
     def copies(self, placements: Placements) -> int:
         return math.prod(n for n, x in zip(self.mesh, placements, strict=True) if x is REPLICATED)
 
     def _own_units(self, placements: Placements) -> Iterator[tuple[Cut, int]]:
-        for each, ranks, index in zip(placements, self.mesh, self.place, strict=True):
+        for axis, each in enumerate(placements):
             if isinstance(each, Cut):
-                yield each, shares(each.units, ranks)[index]
+                yield each, self._run(each, axis)[1]
+
+    def _run(self, cut: Cut, axis: int) -> tuple[int, int]:
+        """This rank's first unit, and how many it has."""
+        where = cut.units, self.mesh[axis], self.place[axis]
+        return (where[2], 1) if cut.units == where[1] else (units_before(*where), units_of(*where))
 
 
 def replaced(placements: Placements, axis: int, placement: Placement) -> Placements:
@@ -177,6 +192,19 @@ class Move(NamedTuple):
         if self.source is PARTIAL:
             return "all_reduce" if self.target is REPLICATED else "reduce_scatter"
         return "all_gather" if self.target is REPLICATED else "all_to_all"
+
+
+def splits_for(move: Move, seat: Seat, shape: Sequence[int], held: Placements) -> dict[str, Split]:
+    """How a move divides a value of that shape, by the name of its collective's argument."""
+
+    def split(cut: Placement, beside: Placement = REPLICATED) -> Split:
+        assert isinstance(cut, Cut)
+        return seat.split(shape, replaced(held, move.axis, beside), move.axis, cut)
+
+    if move.collective == "all_to_all":
+        return {"splits": split(move.target, move.source), "joins": split(move.source, move.target)}
+    cuts = [each for each in (move.source, move.target) if isinstance(each, Cut)]
+    return {"splits": split(cuts[0])} if cuts else {}
 
 
 def route(source: Placements, target: Placements) -> list[Move]:

@@ -1,0 +1,297 @@
+"""The Python state that a step can have read: what it can reach by the names in the code it ran.
+
+State outlives a step only if the model, the loss, an argument or a global leads to it. Containers
+are followed whole. Of an object, only the attributes are followed that some code has named, so a
+loss that is a trainer's method does not depend on the trainer's step count unless it reads that.
+"""
+
+import collections
+import contextlib
+import functools
+import logging
+import random
+import sys
+import types
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+MISSING: Any = object()
+#: Comparing more at every step would cost more than running eagerly does.
+MOST_VALUES, MOST_BYTES = 200_000, 2**26
+
+PLAIN = (
+    *(type(None), bool, int, float, complex, str, bytes, range, np.generic),
+    *(torch.dtype, torch.device, torch.Size),
+)
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "sympy", "oarlock"}
+#: The attributes through which these built-in types lead on.
+_LINKS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__self__", "__func__"),
+    types.BuiltinMethodType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
+
+
+class UnwatchableError(BaseException):
+    """Ends a capture before it does what cannot be undone. No `except Exception` may stop it."""
+
+
+class Slot(NamedTuple):
+    """A place that holds one value: an attribute, a global, a closure's variable or an item."""
+
+    #: It has a dict's `get`, and can be assigned to.
+    table: Any
+    key: Any
+
+    @property
+    def getter(self) -> Callable[[Any, Any], Any]:
+        """Not a subclass's own `get`, which may compute anything."""
+        table = self.table
+        return dict.get.__get__(table) if isinstance(table, dict) else table.get
+
+    def get(self) -> Any:
+        return self.getter(self.key, MISSING)
+
+    def set(self, value: Any) -> None:
+        if value is MISSING:
+            del self.table[self.key]
+        else:
+            self.table[self.key] = value
+
+
+class _Attributes:
+    """As a table, those that no `__dict__` holds, or that cannot be assigned there."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def get(self, name: str, default: Any) -> Any:
+        if isinstance(self._owner, type):
+            return vars(self._owner).get(name, default)
+        if isinstance(self._owner, ContextVar):
+            return self._owner.get(default)
+        try:
+            return getattr(self._owner, name)
+        except (AttributeError, ValueError):  # the second is that of an empty cell
+            return default
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if isinstance(self._owner, ContextVar):
+            self._owner.set(value)
+        else:
+            setattr(self._owner, name, value)
+
+    def __delitem__(self, name: str) -> None:
+        if not isinstance(self._owner, ContextVar):
+            delattr(self._owner, name)
+
+
+def is_library(module: str | None) -> bool:
+    """Whether it is one whose globals are not the user's to change."""
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
+class Reachable:
+    """It grows as names come, and keeps each value as it was when it was first reached."""
+
+    def __init__(self, unwatched: Iterable[object]) -> None:
+        self.names: set[str] = set()
+        self.slots: list[tuple[Slot, Any]] = []
+        #: The dicts that may gain keys, with those that they had, and whether any new one counts.
+        self.tables: dict[int, tuple[dict[Any, Any], Collection[Any], bool]] = {}
+        self.sequences: list[tuple[Any, tuple[Any, ...]]] = []
+        self.buffers: list[tuple[Any, bytes]] = []
+        self.generators: list[tuple[Any, Any]] = []
+        #: The tensors that are held where no other can take their place, as in a tuple.
+        self.fixed_tensors: list[Tensor] = []
+        #: The functions under `functools.cache`, by their code.
+        self.memoized: dict[types.CodeType, Any] = {}
+        #: Held, so that their ids stay their own.
+        self._seen: dict[int, Any] = {id(each): each for each in unwatched}
+        self._watched: set[tuple[int, Any]] = set()
+        self._unnamed: dict[str, list[Any]] = collections.defaultdict(list)
+        self._namespaces: dict[int, tuple[Any, list[str]]] = {}
+        self._frontier: list[Any] = []
+        self._count = 0
+
+    def add_roots(self, roots: Iterable[Any]) -> None:
+        self._hold(roots)
+        self._explore()
+
+    def add_globals(self, table: dict[str, Any], names: Iterable[str]) -> None:
+        for name in names:
+            self._watch(table, name)
+        self._explore()
+
+    def add_names(self, names: Collection[str]) -> None:
+        self.names.update(names)
+        for name in self._unnamed.keys() & names:
+            for table in self._unnamed.pop(name):
+                self._watch(table, name)
+        self._explore()
+
+    def add_all_attributes(self, owners: Iterable[Any], names: Collection[str]) -> None:
+        """For code that computes names: of these objects, and of what `names` lead to from them."""
+        frontier, met = list(owners), set()
+        while frontier:
+            owner = frontier.pop()
+            if id(owner) in met or id(owner) not in self._namespaces:
+                continue
+            met.add(id(owner))
+            table, unwatched = self._namespaces[id(owner)]
+            while unwatched:
+                self._watch(table, unwatched.pop())
+            if id(table) in self.tables:
+                self.tables[id(table)] = *self.tables[id(table)][:2], True
+            frontier += [table.get(name, None) for name in names]
+            frontier.append(type(owner))
+            self._explore()
+
+    def _watch(self, table: Any, key: Any) -> None:
+        if (id(table), key) not in self._watched:
+            self._watched.add((id(table), key))
+            slot = Slot(table, key)
+            self.slots.append((slot, value := slot.get()))
+            self._frontier.append(value)
+
+    def _hold(self, values: Iterable[Any]) -> None:
+        self._frontier += (held := list(values))
+        self.fixed_tensors += [each for each in held if isinstance(each, Tensor)]
+
+    def _explore(self) -> None:
+        while self._frontier:
+            value = self._frontier.pop()
+            if type(value) not in PLAIN and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                self._visit(value)
+
+    def _visit(self, value: Any) -> None:
+        kind = type(value)
+        if issubclass(kind, (Tensor, np.generic)) or value is MISSING:
+            return
+        if issubclass(kind, _GENERATORS):
+            self.generators.append((value, state_of(value)))
+        elif issubclass(kind, types.ModuleType):
+            if not is_library(value.__name__):
+                self._add_namespace(value, vars(value), filter(_is_plain_name, vars(value)))
+        elif issubclass(kind, type):
+            self._visit_class(value)
+        elif issubclass(kind, logging.Logger):  # the rest of it changes with every question
+            for name in ("level", "parent", "disabled"):
+                self._watch(vars(value), name)
+            self._frontier.append(kind)
+        elif issubclass(kind, Iterator):
+            raise UnwatchableError(f"It reaches a {kind.__name__}, which changes as it is read")
+        else:
+            self._visit_contents(value)
+            if kind is not collections.OrderedDict:  # modules have thousands
+                self._visit_attributes(value)
+
+    def _visit_class(self, kind: type) -> None:
+        for name, each in vars(kind).items():
+            if isinstance(each, functools._lru_cache_wrapper):
+                self._frontier.append(each)
+            elif not (_is_plain_name(name) or is_library(kind.__module__)) and callable(each):
+                self._frontier.append(each)  # Python calls these, and names none
+        if not is_library(kind.__module__):
+            self._add_namespace(kind, _Attributes(kind), filter(_is_plain_name, vars(kind)))
+        self._frontier += kind.__bases__
+
+    def _visit_contents(self, value: Any) -> None:
+        kind = type(value)
+        if issubclass(kind, (dict, list, set, collections.deque, tuple, frozenset)):
+            self._count += len(value)
+            if self._count > MOST_VALUES:
+                raise UnwatchableError("It reaches more Python values than can be watched")
+        if issubclass(kind, dict):
+            self.tables[id(value)] = value, set(value), True
+            for key in list(value):
+                self._watch(value, key)
+        elif issubclass(kind, (list, set, collections.deque)):
+            self.sequences.append((value, tuple(value)))
+            self._hold(value)
+        elif issubclass(kind, (tuple, frozenset)):
+            self._hold(value)
+        elif kind is types.FunctionType:
+            for cell in value.__closure__ or ():
+                self._frontier.append(cell)
+            self._hold([value.__defaults__, value.__kwdefaults__])
+        elif kind is types.CellType or kind is ContextVar:
+            self._watch(_Attributes(value), "cell_contents")
+        elif kind is weakref.ref:
+            self._hold([value()])
+        elif kind is functools._lru_cache_wrapper:
+            self.memoized[getattr(value.__wrapped__, "__code__", MISSING)] = value
+        elif (data := bytes_of(value)) is not None:
+            self.buffers.append((value, data))
+        self._hold(getattr(value, name) for name in _LINKS.get(kind, ()))
+
+    def _visit_attributes(self, value: Any) -> None:
+        kind = type(value)
+        self._frontier.append(kind)
+        with contextlib.suppress(AttributeError):
+            table = object.__getattribute__(value, "__dict__")
+            self.tables.setdefault(id(table), (table, set(table), False))
+            self._add_namespace(value, table, table)
+        members = (
+            x for each in kind.__mro__ if "__slots__" in vars(each) for x in vars(each).items()
+        )
+        for name, member in members:
+            if isinstance(member, types.MemberDescriptorType):
+                self._watch(_Attributes(value), name)
+
+    def _add_namespace(self, owner: Any, table: Any, names: Iterable[str]) -> None:
+        self._namespaces[id(owner)] = table, (listed := list(names))
+        for name in listed:
+            if name in self.names:
+                self._watch(table, name)
+            else:
+                self._unnamed[name].append(table)
+
+
+def _is_plain_name(name: str) -> bool:
+    return not name.startswith("__")
+
+
+def bytes_of(value: Any) -> bytes | None:
+    """The contents of an array, or of anything else that has a buffer."""
+    try:
+        view = memoryview(value)
+    except (TypeError, ValueError):
+        return None
+    with view:
+        if view.nbytes > MOST_BYTES:
+            raise UnwatchableError("It reaches an array that is too large to be watched")
+        return view.tobytes()
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, random.SystemRandom):
+        return None
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    return generator.get_state(legacy=False)
+
+
+def restore_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)

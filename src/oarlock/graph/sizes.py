@@ -1,0 +1,235 @@
+"""Symbolic sizes: integers that remember how they follow from the sizes of the batch.
+
+A `Size` is an `int`, whose value is the one that it had at capture. So costs, buckets and messages
+need not know of it, while the sharding rules and the partitioner, by doing their usual arithmetic,
+write a program that holds at every size.
+"""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType
+from typing import Any, ParamSpec, Self, TypeAlias
+
+import torch
+
+_P = ParamSpec("_P")
+#: A polynomial: the coefficient of each product of factors. A factor is Python source.
+Terms: TypeAlias = Mapping[tuple[str, ...], int]
+#: The value of each symbol in one step.
+Sizes: TypeAlias = Mapping[str, int]
+
+#: What the source of a factor may call.
+FUNCTIONS: dict[str, Any] = {"math": math, "torch": torch}
+
+
+class Size(int):
+    """`==` and `%` answer for all values of the symbols, and `<` for those at capture.
+
+    >>> rows, length = Size.opaque("rows", 4), Size.opaque("length", 6)
+    >>> rows * length * 8 // (2 * rows), int(rows * length)
+    (4*length, 24)
+    >>> rows * length % rows == 0, length % 2 == 0, rows == 4
+    (True, False, False)
+    """
+
+    terms: Terms
+
+    @staticmethod
+    def opaque(source: str, value: int) -> int:
+        """A symbol, or any expression in brackets, as one factor."""
+        return _size({(source,): 1}, value)
+
+    def __add__(self, other: int) -> int:
+        if not isinstance(other, int):
+            return NotImplemented
+        terms = Counter(self.terms)
+        terms.update(terms_of(other))
+        return _size(terms, int(self) + int(other))
+
+    def __mul__(self, other: int) -> int:
+        if not isinstance(other, int):
+            return NotImplemented
+        terms = Counter[tuple[str, ...]]()
+        for left, a in self.terms.items():
+            for right, b in terms_of(other).items():
+                terms[tuple(sorted(left + right))] += a * b
+        return _size(terms, int(self) * int(other))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> int:
+        return self * -1
+
+    def __sub__(self, other: int) -> int:
+        return self + -other
+
+    def __rsub__(self, other: int) -> int:
+        return -self + other
+
+    def __divmod__(self, other: int) -> tuple[int, int]:
+        return _divided(self, other) if isinstance(other, int) else divmod(int(self), other)
+
+    def __rdivmod__(self, other: int) -> tuple[int, int]:
+        return _divided(other, self)
+
+    def __floordiv__(self, other: int) -> int:
+        return divmod(self, other)[0]
+
+    def __rfloordiv__(self, other: int) -> int:
+        return divmod(other, self)[0]
+
+    def __mod__(self, other: int) -> int:
+        return divmod(self, other)[1]
+
+    def __rmod__(self, other: int) -> int:
+        return divmod(other, self)[1]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Size) and self.terms == other.terms
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __bool__(self) -> bool:
+        return True  # it cannot be shown to be zero
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def __repr__(self) -> str:
+        return self._source
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+    @functools.cached_property
+    def _source(self) -> str:
+        return " + ".join(
+            "*".join(factors if coefficient == 1 and factors else (str(coefficient), *factors))
+            for factors, coefficient in sorted(self.terms.items())
+        )
+
+
+class Ratio(float):
+    """A float that follows from sizes, such as attention's scale. It can only be passed on."""
+
+    source: str
+
+    def __new__(cls, source: str, value: float) -> Self:
+        ratio = super().__new__(cls, value)
+        ratio.source = source
+        return ratio
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Ratio) and self.source == other.source
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.source)
+
+    def __repr__(self) -> str:
+        return self.source
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return float, (float(self),)
+
+
+def symbolic(function: Callable[_P, int]) -> Callable[_P, int]:
+    """Given a `Size`, the function returns one that calls it again at each step."""
+    FUNCTIONS[function.__name__] = function
+
+    @functools.wraps(function)
+    def call(*args: Any) -> int:
+        if Size not in map(type, args):
+            return function(*args)  # type: ignore[call-arg]
+        source = f"{function.__name__}({', '.join(map(repr, args))})"
+        return Size.opaque(source, function(*map(int, args)))  # type: ignore[call-arg]
+
+    return call  # type: ignore[return-value]
+
+
+def quotient(dividend: int, divisor: int) -> float:
+    """`/`, which by itself would give the value at capture."""
+    value = dividend / divisor
+    return (
+        Ratio(f"(({dividend!r}) / ({divisor!r}))", value)
+        if is_symbolic((dividend, divisor))
+        else value
+    )
+
+
+def terms_of(size: int) -> Terms:
+    return size.terms if isinstance(size, Size) else {(): size}
+
+
+def symbolic_in(value: Any) -> Iterator[Size | Ratio]:
+    """Those in an argument or a type, however deeply they lie in its lists and tuples."""
+    if isinstance(value, Size | Ratio):
+        yield value
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from symbolic_in(each)
+
+
+def is_symbolic(value: Any) -> bool:
+    return any(True for _ in symbolic_in(value))
+
+
+def evaluated(value: Any, sizes: Mapping[str, Any] | None = None) -> Any:
+    """An argument or a type with plain numbers: at these sizes, or else at those of the capture."""
+    if isinstance(value, Size | Ratio):
+        if sizes is None:
+            return int(value) if isinstance(value, Size) else float(value)
+        return evaluate(repr(value), sizes)
+    if not is_symbolic(value):
+        return value
+    items = [evaluated(each, sizes) for each in value]
+    if hasattr(value, "_make"):
+        return value._make(items)
+    return items if isinstance(value, list) else tuple(items)
+
+
+def evaluate(source: str, sizes: Mapping[str, Any]) -> Any:
+    return eval(_compiled(source), FUNCTIONS, sizes)
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(source: str) -> CodeType:
+    return compile(source, "<oarlock sizes>", "eval")
+
+
+def _size(terms: Terms, value: int) -> int:
+    terms = {factors: coefficient for factors, coefficient in terms.items() if coefficient}
+    if not any(terms):
+        return value
+    size = Size(value)
+    size.terms = terms
+    return size
+
+
+def _divided(dividend: int, divisor: int) -> tuple[int, int]:
+    quotient, rest = divmod(int(dividend), int(divisor))
+    if (terms := _exact_quotient(terms_of(dividend), terms_of(divisor))) is not None:
+        return _size(terms, quotient), 0
+    return (
+        Size.opaque(f"(({dividend!r}) // ({divisor!r}))", quotient),
+        Size.opaque(f"(({dividend!r}) % ({divisor!r}))", rest),
+    )
+
+
+def _exact_quotient(dividend: Terms, divisor: Terms) -> Terms | None:
+    """None unless the divisor is one product, which divides every term."""
+    if len(divisor) != 1:
+        return None
+    ((common, scale),), quotient = divisor.items(), {}
+    for factors, coefficient in dividend.items():
+        rest = Counter(factors)
+        rest.subtract(common)
+        if coefficient and (coefficient % scale or min(rest.values(), default=0) < 0):
+            return None
+        quotient[tuple(sorted(rest.elements()))] = coefficient // scale
+    return quotient

@@ -1,0 +1,237 @@
+"""Follows the Python that runs during a capture: what it can read, and what else it does.
+
+A program repeats a step's tensor operators and its assignments of tensors and plain values. Any
+other side effect is undone, or stopped before it happens, so that the eager step has it just once.
+"""
+
+import contextlib
+import dis
+import functools
+import logging
+import os
+import pickle
+import random
+import sys
+import types
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oarlock.graph import _torch
+from oarlock.graph.guards import is_plain, is_same
+from oarlock.graph.reachable import (
+    MISSING,
+    Reachable,
+    Slot,
+    UnwatchableError,
+    bytes_of,
+    is_library,
+    restore_state,
+    state_of,
+)
+
+#: The modules whose built-in functions touch nothing but their arguments.
+_PURE = frozenset(
+    """
+    builtins sys gc torch numpy math cmath operator itertools functools collections re sre abc ast
+    typing types string struct bisect heapq weakref thread contextvars warnings imp opcode json
+    unicodedata hashlib decimal statistics optree fspath getpid
+    """.split()  # noqa: SIM905
+)
+#: Those that answer differently each time, but leave nothing behind.
+_VOLATILE = frozenset(["time", "datetime", "random", "urandom", "manual_seed", "seed"])
+_OUTPUT = (print, open, input, breakpoint)
+#: On a real tensor these reach its memory without the dispatcher, where the recorder would see it.
+_RAW_READS = ("tolist", "numpy", "__dlpack__")
+_REFLECTIVE = frozenset(
+    """
+    getattr hasattr setattr delattr vars __dict__ __getattribute__ attrgetter asdict astuple format
+    """.split()  # noqa: SIM905
+)
+_LOG = logging.Logger._log.__code__
+#: What happens in these happens once in one process too.
+_ONCE = ("<frozen importlib._bootstrap>", warnings.__file__)
+#: These run only because the tensors are fake.
+_TRACING = ("torch._subclasses", "torch.fx", "sympy")
+
+
+class Write(NamedTuple):
+    slot: Slot
+    value: Any
+
+
+class _Names(NamedTuple):
+    attributes: frozenset[str]
+    globals: frozenset[str]
+
+
+class Watch:
+    def __init__(self, roots: Iterable[Any]) -> None:
+        #: Why a program cannot stand for the step, if it cannot.
+        self.side_effect: str | None = None
+        #: The assignments that a program must repeat.
+        self.writes: list[Write] = []
+        self._roots = [*roots, *_torch.global_hooks(), os.environ, random.random, np.random.random]
+        self._ran: set[tuple[types.CodeType, int]] = set()
+        self._muted_by: types.FrameType | None = None
+        self._spoiled_caches: list[Any] = []
+        self._stopped: UnwatchableError | None = None
+
+    @contextlib.contextmanager
+    def watching(self, unwatched: Iterable[object]) -> Iterator[None]:
+        """Afterwards all that the step has changed is as it was before."""
+        self.reachable, profiler = Reachable(unwatched), sys.getprofile()
+        try:
+            self.reachable.add_roots([*self._roots, np.random.mtrand._rand])
+            sys.setprofile(self._on_event)
+            try:
+                yield
+            finally:
+                sys.setprofile(None)
+                getattr(profiler, "enable", lambda: sys.setprofile(profiler))()
+            if self._stopped:  # and the model has swallowed that
+                raise self._stopped
+        finally:
+            self._undo()
+
+    def _on_event(self, frame: types.FrameType, event: str, argument: Any) -> None:
+        try:
+            if self._muted_by is not None:
+                if event == "return" and frame is self._muted_by:
+                    self._unmute(frame, argument)
+            elif event == "call":
+                self._on_call(frame)
+            elif event == "c_call":
+                self._on_builtin(argument)
+        except UnwatchableError as error:
+            self._stopped = error
+            raise
+
+    def _unmute(self, frame: types.FrameType, returned: Any) -> None:
+        self._muted_by = None
+        if frame.f_code in self.reachable.memoized and _torch.holds_fakes(returned):
+            self._spoiled_caches.append(self.reachable.memoized[frame.f_code])
+
+    def _on_call(self, frame: types.FrameType) -> None:
+        code, reachable = frame.f_code, self.reachable
+        if code is _LOG:
+            raise UnwatchableError("It writes to a log")
+        module = str(frame.f_globals.get("__name__"))
+        if code in reachable.memoized or code.co_filename in _ONCE or module.startswith(_TRACING):
+            self._muted_by = frame
+            return
+        names, is_users = _names_in(code), not is_library(module)
+        if (code, id(frame.f_globals)) not in self._ran:
+            self._ran.add((code, id(frame.f_globals)))
+            reachable.add_names(names.attributes)
+            reachable.add_globals(frame.f_globals, names.globals if is_users else ())
+        if is_users and not _REFLECTIVE.isdisjoint(code.co_names):
+            in_scope = [*frame.f_locals.values(), *map(frame.f_globals.get, names.globals)]
+            reachable.add_all_attributes(in_scope, names.attributes)
+
+    def _on_builtin(self, function: Any) -> None:
+        owner, name = getattr(function, "__self__", None), function.__name__
+        if isinstance(owner, Tensor):
+            if name in _RAW_READS and not _torch.is_fake(owner):
+                raise UnwatchableError(f"It reads a tensor's values with {name}()")
+            return
+        module = _module_of(function).partition(".")[0].lstrip("_")
+        if module in _VOLATILE or name in _VOLATILE:
+            self._found(f"It calls {function.__qualname__}, whose result differs from step to step")
+        elif function in _OUTPUT or not (module in _PURE or name in _PURE):
+            raise UnwatchableError(f"It calls {function.__qualname__}, which has side effects")
+
+    def _found(self, side_effect: str) -> None:
+        self.side_effect = self.side_effect or side_effect
+
+    def _undo(self) -> None:
+        reachable = self.reachable
+        known = {(id(slot.table), slot.key) for slot, _ in reachable.slots}
+        for table, keys, _ in reachable.tables.values():
+            added = [x for x in table if x not in keys]
+            for key in added:
+                self._undo_write(Slot(table, key), MISSING)
+            reachable.slots += [
+                (Slot(table, x), MISSING) for x in added if (id(table), x) not in known
+            ]
+        for slot, before in reachable.slots:
+            self._undo_write(slot, before)
+        for sequence, items in reachable.sequences:
+            if len(sequence) != len(items) or not all(map(is_same, sequence, items)):
+                self._found(f"It changes a {type(sequence).__name__} that outlives the step")
+                sequence.clear()
+                sequence.update(items) if isinstance(sequence, set) else sequence.extend(items)
+        for array, data in reachable.buffers:
+            if bytes_of(array) != data:
+                self._found(f"It writes into a {type(array).__name__}")
+                view = np.asarray(array)
+                view[...] = np.frombuffer(data, view.dtype).reshape(view.shape)
+        for generator, state in reachable.generators:
+            is_default = generator is torch.default_generator  # whose draws the recorder follows
+            if not is_default and _differ(state_of(generator), state):
+                self._found("It draws from a random generator of Python's or NumPy's")
+                restore_state(generator, state)
+        for each in self._spoiled_caches:
+            each.cache_clear()
+
+    def _undo_write(self, slot: Slot, before: Any) -> None:
+        if not is_same(now := slot.get(), before):
+            if isinstance(now, Tensor) or is_plain(now):
+                self.writes.append(Write(slot, now))
+            else:
+                self._found(f"It keeps a {type(now).__name__} as {slot.key!r}")
+            slot.set(before)
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """For our own work within a capture, which would be several times slower under a watch."""
+    if not isinstance(getattr(callback := sys.getprofile(), "__self__", None), Watch):
+        yield
+        return
+    sys.setprofile(None)
+    try:
+        yield
+    finally:
+        sys.setprofile(callback)
+
+
+@functools.lru_cache(maxsize=2**14)
+def _names_in(code: types.CodeType) -> _Names:
+    """A string counts as an attribute's name, for it may go to `getattr`."""
+    attributes = {each for each in code.co_consts if isinstance(each, str)}
+    attributes.update(x for each in code.co_consts if isinstance(each, tuple) for x in each)
+    globals_ = set()
+    for each in dis.get_instructions(code):
+        if each.opcode in dis.hasname:
+            is_global = each.opname.endswith(("_GLOBAL", "_NAME")) and "IMPORT" not in each.opname
+            (globals_ if is_global else attributes).add(each.argval)
+    return _Names(frozenset(x for x in attributes if isinstance(x, str)), frozenset(globals_))
+
+
+def _module_of(function: Any) -> str:
+    """That which defines a built-in function, or the class that defines a built-in method."""
+    owner = getattr(function, "__self__", None)
+    if owner is None or isinstance(owner, types.ModuleType):
+        return function.__module__ or "builtins"
+    classes = (
+        (*getattr(owner, "__mro__", ()), *type(owner).__mro__)
+        if isinstance(owner, type)
+        else type(owner).__mro__
+    )
+    written_in_c = (
+        x
+        for x in classes
+        if callable(m := vars(x).get(function.__name__)) and not isinstance(m, types.FunctionType)
+    )
+    return next((each.__module__ for each in written_in_c), function.__module__ or "builtins")
+
+
+def _differ(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor):
+        return not first.equal(second)
+    return pickle.dumps(first) != pickle.dumps(second)
