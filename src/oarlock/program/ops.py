@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -129,12 +130,24 @@ def add_rows(
 ) -> Tensor:
     """`table` plus an embedding's gradient. With `first_row`, it is part of a larger table."""
     result = table.clone(memory_format=torch.contiguous_format) if out is None else out
-    rows, indices = rows.reshape(-1, table.shape[1]), indices.reshape(-1)
+    rows, indices = rows.reshape(indices.numel(), table.shape[1]), indices.reshape(-1)
     if padding_idx >= 0 or first_row is not None:
         own = indices - (first_row or 0)
         skipped = (indices == padding_idx) | (own < 0) | (own >= len(table))
         rows, indices = rows.masked_fill(skipped[:, None], 0), own.masked_fill_(skipped, 0)
     return result.index_add_(0, indices, rows)
+
+
+def determinant(input: Tensor, is_contiguous: bool) -> Any:
+    return aten._linalg_det.default(_ordered(input, is_contiguous))
+
+
+def log_determinant(input: Tensor, is_contiguous: bool) -> Any:
+    return aten._linalg_slogdet.default(_ordered(input, is_contiguous))
+
+
+def _ordered(matrices: Tensor, by_rows: bool) -> Tensor:
+    return matrices.contiguous() if by_rows else matrices.mT.contiguous().mT
 
 
 def strided(

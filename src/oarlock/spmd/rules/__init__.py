@@ -2,14 +2,16 @@
 
 import torch
 
-from oarlock.spmd.rules import elementwise, layers, shapes
+from oarlock.spmd.rules import elementwise, images, layers, linalg, shapes
 from oarlock.spmd.rules.rule import RULES, Op, Rule
 
-__all__ = ["elementwise", "layers", "rule_of", "shapes"]
+__all__ = ["elementwise", "images", "layers", "linalg", "rule_of", "shapes"]
 
 
 def rule_of(op: Op) -> Rule | None:
     """None for an operator without one, which runs replicated."""
-    is_pointwise = torch.Tag.pointwise in getattr(op.target, "tags", ())
+    tags = getattr(op.target, "tags", ())
+    # `equal` is tagged pointwise, but gives one answer for all elements.
+    is_pointwise = torch.Tag.pointwise in tags and torch.Tag.data_dependent_output not in tags
     describe = RULES.get(op.target, elementwise.pointwise if is_pointwise else None)
     return describe(op) if describe else None

@@ -1,6 +1,7 @@
 """Operators that work on each element, along some dims, or that reduce some dims."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from oarlock.program import ops, turns
@@ -19,7 +20,10 @@ _UNTAGGED = aten("""
     leaky_relu leaky_relu_backward elu elu_backward softplus softplus_backward mish mish_backward
     hardtanh hardtanh_backward hardswish hardswish_backward hardsigmoid hardsigmoid_backward
     _prelu_kernel _prelu_kernel_backward native_dropout native_dropout_backward
-    rand_like randn_like uniform normal_functional bernoulli
+    rand_like randn_like uniform normal_functional bernoulli bernoulli.Tensor exponential
+    normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor
+    log_sigmoid_forward log_sigmoid_backward hardshrink_backward softshrink_backward
+    complex polar _conj
 """)
 
 
@@ -31,6 +35,17 @@ def pointwise(op: Op) -> Rule:
     return Rule(dict.fromkeys(op.names, labels), outputs, linear=linear, broadcasts=True)
 
 
+@rule(*aten("bucketize.Tensor isin.Tensor_Tensor"))
+def _look_up_each(op: Op) -> Rule:
+    return Rule({op.names[0]: op.labels()}, [op.labels()])
+
+
+@rule(*aten("searchsorted.Tensor"))
+def _search(op: Op) -> Rule:
+    rows = op.labels(whole=[-1])
+    return Rule({"sorted_sequence": rows, "sorter": rows, "self": op.labels()}, [op.labels()])
+
+
 @rule(*aten("full rand randn"), ops.dropout_mask)
 def _factory(op: Op) -> Rule:
     return Rule({}, [op.labels()], sized="size")
@@ -40,15 +55,14 @@ def _dims(op: Op, name: str) -> list[int]:
     """The dims that it works along: all of them if it names none."""
     dims = op["dims"] if "dims" in op.arguments else op["dim"]
     ndim = len(op.shape(name))
-    return [
-        dim % max(ndim, 1) for dim in ([dims] if isinstance(dims, int) else dims or range(ndim))
-    ]
+    return [dim % (ndim or 1) for dim in ([dims] if isinstance(dims, int) else dims or range(ndim))]
 
 
 @rule(*aten("""
     _softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data
-    cumsum cumprod flip roll sort sort.stable topk glu glu_backward
-    gather scatter.src scatter.value scatter_add
+    cumsum cumprod cummax cummin logcumsumexp flip roll sort sort.stable topk glu glu_backward
+    gather scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_add
+    scatter_reduce.two linalg_cross _fft_r2c _fft_c2r _fft_c2c
 """))  # fmt: skip
 def _along_dims(op: Op) -> Rule:
     labels = op.labels(whole=_dims(op, op.names[0]))
@@ -65,14 +79,26 @@ def _reduced(op: Op) -> list[int | None]:
     return labels if op["keepdim"] else [each for each in labels if each is not None]
 
 
+@rule(*aten("nansum count_nonzero count_nonzero.dim_IntList"))
+def _sum_of_some(op: Op) -> Rule:
+    return Rule({"self": op.labels("self")}, [_reduced(op)], _dims(op, "self"))
+
+
 @rule(*aten("sum.dim_IntList"))
 def _sum(op: Op) -> Rule:
-    return Rule({"self": op.labels("self")}, [_reduced(op)], _dims(op, "self"), linear=[["self"]])
+    return replace(_sum_of_some(op), linear=[["self"]])
 
 
 @rule(*aten("""
     amax amin max.dim min.dim argmax argmin any.dim all.dim logsumexp linalg_vector_norm
-    var.correction std.correction var_mean.correction
+    var.correction std.correction var_mean.correction std_mean.correction
+    aminmax prod.dim_int median.dim nanmedian.dim kthvalue mode
 """))  # fmt: skip
 def _reduction(op: Op) -> Rule:
     return Rule({"self": op.labels("self", whole=_dims(op, "self"))}, [_reduced(op)] * 2)
+
+
+@rule(*aten("any.dims all.dims"))
+def _truth(op: Op) -> Rule:
+    """Unlike other reductions, these take an empty list of dims to mean none."""
+    return _reduction(op) if op["dim"] is None or op["dim"] else pointwise(op)

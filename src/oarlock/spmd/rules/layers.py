@@ -17,6 +17,16 @@ def _product_plus_bias(op: Op) -> Rule:
     return Rule(inputs, ["bmn"], summed="k", addends=["self"], broadcasts=True)
 
 
+@rule(*aten("dot"))
+def _dot(_: Op) -> Rule:
+    return Rule({"self": "k", "tensor": "k"}, [""], summed="k")
+
+
+@rule(*aten("mv"))
+def _matrix_by_vector(_: Op) -> Rule:
+    return Rule({"self": "mk", "vec": "k"}, ["m"], summed="k")
+
+
 def _convolution_labels(op: Op) -> tuple[str, str, str, str]:
     """Those of the input, the weight, the bias and the output."""
     space = "_" * (len(op.shape("weight")) - 2)
@@ -41,22 +51,6 @@ def _convolution_backward(op: Op) -> Rule:
         summed={0: "o", 1: "n", 2: "n"},
         local=lambda call: call.call(bias_sizes=call.shape("grad_output")[1:2]),
     )
-
-
-def _on_images(spatial: int, names: str) -> None:
-    @rule(*aten(names))
-    def _(op: Op) -> Rule:
-        labels = op.labels(whole=range(-spatial, 0))
-        sized = "input_size" if "input_size" in op.arguments else None
-        return Rule(dict.fromkeys(op.names, labels), [labels, labels], sized=sized)
-
-
-_on_images(2, """
-    max_pool2d_with_indices max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward
-    _adaptive_avg_pool2d _adaptive_avg_pool2d_backward reflection_pad2d reflection_pad2d_backward
-    upsample_nearest2d upsample_nearest2d_backward upsample_bilinear2d upsample_bilinear2d_backward
-    upsample_bicubic2d upsample_bicubic2d_backward
-""")  # fmt: skip
 
 
 @rule(*aten("native_layer_norm native_layer_norm_backward"))
@@ -150,7 +144,7 @@ def _embedding_backward(op: Op) -> Rule:
 
 @rule(*aten("nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward"))
 def _likelihood_loss(op: Op) -> Rule | None:
-    if not op.shape("target"):
+    if len(op.shape("self")) == 1:
         return None
     scores = op.labels("self", whole=[1])
     rows = [each for each in scores if each is not None]

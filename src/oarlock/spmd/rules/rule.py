@@ -1,4 +1,7 @@
-"""What a sharding rule is. Most label their operator's dims, as an einsum does."""
+"""What a sharding rule is. Most label their operator's dims, as an einsum does.
+
+Sizes may be symbolic, so a rule only adds, multiplies and divides them, and asks if they are equal.
+"""
 
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -10,9 +13,12 @@ from torch import fx
 
 from oarlock.program.program import TensorType, operands, result_types, type_of
 from oarlock.spmd.placement import PARTIAL, REPLICATED, Cut, Placement, Placements, Seat
+from oarlock.spmd.rules.strides import TWINS
 
 Labels: TypeAlias = Sequence[Hashable]
 """One for each dim. None or "_" is a dim that stays whole."""
+
+_SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)
 
 
 class Option(NamedTuple):
@@ -84,7 +90,7 @@ class Local:
         return self.seat.start(self.op.shape(slot), self.placements[self.op.index(slot)], dim)
 
     def call(self, **changes: Any) -> tuple[Any, dict[str, Any]]:
-        return self.op.target, self.arguments | changes
+        return TWINS.get(self.op.target, self.op.target), self.arguments | changes
 
 
 @dataclass(frozen=True)
@@ -120,8 +126,8 @@ class Rule:
         widths = [1] * len(op.types)
         if joined is not None:
             widths[op.index(joined)] = parts
-        groups, rest = divmod(cut.groups, widths[slot])
-        if rest or (label == self.ungrouped and groups > 1):
+        groups = cut.groups // widths[slot]
+        if cut.groups % widths[slot] != 0 or (label == self.ungrouped and groups != 1):
             return None
         size = op.shapes[slot][cut.dim] // widths[slot]
         placements: list[Placement] = []
@@ -140,12 +146,9 @@ class Rule:
         for names in self.linear:
             slots = [PARTIAL if name in names else REPLICATED for name in op.names]
             slots += [PARTIAL] * (len(op.types) - len(slots))
-            kinds = {
-                t.dtype.is_floating_point
-                for t, x in zip(op.types, slots, strict=True)
-                if t and x is PARTIAL
-            }
-            if set(names) <= set(op.names) and len(kinds) == 1 and _can_sum(op, slots):
+            terms = (t for name, t in zip(op.names, op.types, strict=False) if t and name in names)
+            is_exact = all(_holds(op.type().dtype, each.dtype) for each in terms)
+            if set(names) <= set(op.names) and is_exact and _can_sum(op, slots):
                 options.append(op.option(slots))
         return options
 
@@ -185,15 +188,22 @@ class Reshape(Rule):
         shapes = op.shape("self"), op.shape()
         outer = math.prod(shapes[slot][: cut.dim]) * cut.groups
         for dim, size in enumerate(other := shapes[1 - slot]):
-            groups, rest = divmod(outer, max(math.prod(other[:dim]), 1))
-            if groups and not rest and (found := Cut(dim, groups, cut.units)).fits(size):
+            if 0 in (outer, before := math.prod(other[:dim])):
+                break
+            if outer % before == 0 and (found := Cut(dim, outer // before, cut.units)).fits(size):
                 return op.option([found, cut] if slot else [cut, found])
         return None
 
 
+def _holds(result: torch.dtype, term: torch.dtype) -> bool:
+    """Whether terms can be cast before they are added. Narrowed, each would round or overflow."""
+    is_same_kind = result.is_floating_point == term.is_floating_point
+    return result is term or (is_same_kind and result.itemsize > term.itemsize)
+
+
 def _can_sum(op: Op, slots: Sequence[Placement]) -> bool:
     partial = (type for type, each in zip(op.types, slots, strict=True) if type and each is PARTIAL)
-    return all(each.dtype.is_floating_point or each.dtype is torch.int64 for each in partial)
+    return all(each.dtype in _SUMMABLE for each in partial)
 
 
 RULES: dict[Any, Callable[[Op], Rule | None]] = {}
@@ -203,7 +213,8 @@ def rule(*targets: Any) -> Callable[[Callable[[Op], Rule | None]], Callable[[Op]
     """Registers the rule of these operators. It may return None for a call that it cannot cut."""
 
     def register(describe: Callable[[Op], Rule | None]) -> Callable[[Op], Rule | None]:
-        RULES.update(dict.fromkeys(targets, describe))
+        twins = (TWINS[each] for each in targets if each in TWINS)
+        RULES.update(dict.fromkeys([*targets, *twins], describe))
         return describe
 
     return register

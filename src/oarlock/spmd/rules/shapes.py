@@ -21,7 +21,8 @@ def _reshape(_: Op) -> Rule:
 
 @rule(*aten("permute"))
 def _permute(op: Op) -> Rule:
-    return Rule({"self": op.labels("self")}, [op["dims"]], linear=_LINEAR)
+    labels = op.labels("self")
+    return Rule({"self": labels}, [[labels[dim] for dim in op["dims"] if labels]], linear=_LINEAR)
 
 
 @rule(*aten("expand"))
@@ -62,6 +63,47 @@ def _unselect(op: Op) -> Rule:
     )
 
 
+@rule(*aten("view_as_real"))
+def _as_real(op: Op) -> Rule:
+    return Rule({"self": op.labels("self")}, [op.labels(whole=[-1])])
+
+
+@rule(*aten("view_as_complex"))
+def _as_complex(op: Op) -> Rule:
+    return Rule({"self": op.labels("self", whole=[-1])}, [op.labels()])
+
+
+@rule(*aten("unfold"))
+def _unfold(op: Op) -> Rule:
+    labels = op.labels("self", whole=[op["dimension"]])
+    return Rule({"self": labels}, [[*labels, None]])
+
+
+@rule(*aten("unfold_backward"))
+def _unfold_backward(op: Op) -> Rule:
+    labels = op.labels(whole=[op["dim"]])
+    return Rule({"grad_in": [*labels, None]}, [labels], sized="input_sizes")
+
+
+def _diagonal_labels(op: Op, matrices: str | int) -> tuple[Labels, Labels]:
+    """Those of the matrices, and of their diagonals."""
+    labels = op.labels(matrices, whole=[op["dim1"], op["dim2"]])
+    return labels, [*(each for each in labels if each is not None), None]
+
+
+@rule(*aten("diagonal"))
+def _diagonal(op: Op) -> Rule:
+    matrices, diagonals = _diagonal_labels(op, "self")
+    return Rule({"self": matrices}, [diagonals])
+
+
+@rule(*aten("diag_embed diagonal_backward diagonal_scatter"))
+def _onto_diagonal(op: Op) -> Rule:
+    matrices, diagonals = _diagonal_labels(op, 0)
+    inputs = {"self": matrices, op.names[-1]: diagonals}
+    return Rule(inputs, [matrices], sized="input_sizes" if op["input_sizes"] else None)
+
+
 @rule(*aten("cat"))
 def _cat(op: Op) -> Rule:
     joined = {op["dim"] % len(op.shape()): (0, len(op.names))}
@@ -82,7 +124,7 @@ def _split(op: Op) -> Rule:
 
 @rule(*aten("constant_pad_nd"))
 def _pad(op: Op) -> Rule:
-    labels = op.labels(whole=[-1 - index // 2 for index, width in enumerate(op["pad"]) if width])
+    labels = op.labels(whole=[-1 - at // 2 for at, width in enumerate(op["pad"]) if width != 0])
     return Rule({"self": labels}, [labels])
 
 
@@ -103,17 +145,42 @@ def _index_add(op: Op) -> Rule | None:
     return Rule(inputs, [labels], summed=[dim], addends=["self"], linear=[["self", "source"]])
 
 
+@rule(*aten("index_copy index_fill.int_Scalar index_fill.int_Tensor"))
+def _index_write(op: Op) -> Rule:
+    labels = op.labels(whole=[op["dim"]])
+    return Rule({"self": labels, "source": labels}, [labels])
+
+
+def _is_mask(index: Any) -> bool:
+    return type_of(index).dtype in (torch.bool, torch.uint8)
+
+
 def _indexing(op: Op) -> tuple[Labels, Labels, Labels] | None:
     """The labels of the tensor, of its indices, and of what they pick.
 
-    Where the indexed dims are neighbours, the indices' dims take their place.
+    Where the indexed dims are neighbours, the indices' dims take their place. Otherwise they lead.
     """
     indexed = [dim for dim, each in enumerate(op["indices"]) if each is not None]
-    indices = [type_of(op["indices"][dim]) for dim in indexed]
-    if indexed[-1] - indexed[0] >= len(indexed) or any(x.dtype is torch.bool for x in indices):
+    indices = [op["indices"][dim] for dim in indexed]
+    if not indices or any(map(_is_mask, indices)):
         return None
-    labels, own = op.labels("self", whole=indexed), "abcdefgh"[: max(len(x.shape) for x in indices)]
-    return labels, own, [*labels[: indexed[0]], *own, *labels[indexed[-1] + 1 :]]
+    own = [f"index {dim}" for dim in range(max(len(type_of(each).shape) for each in indices))]
+    labels = op.labels("self", whole=indexed)
+    others = [each for each in labels if each is not None]
+    at = indexed[0] if indexed[-1] - indexed[0] < len(indexed) else 0
+    return labels, own, [*others[:at], *own, *others[at:]]
+
+
+def _masked_put(op: Op) -> Rule | None:
+    """`x[mask] = values`, where every element that the mask picks gets the same values."""
+    *skipped, mask = op["indices"]
+    if mask is None or any(each is not None for each in skipped):
+        return None
+    labels, end = op.labels(), len(skipped) + len(type_of(mask).shape)
+    if len(op.shape("values")) > len(labels) - end:
+        return None
+    inputs = {"self": labels, "indices": labels[:end], "values": labels}
+    return Rule(inputs, [labels], broadcasts=True)
 
 
 @rule(*aten("index.Tensor"))
@@ -128,7 +195,7 @@ def _index(op: Op) -> Rule | None:
 def _index_put(op: Op) -> Rule | None:
     """Only additions can be shared out by their indices: of two writes, the last must win."""
     if (labels := _indexing(op)) is None:
-        return None
+        return _masked_put(op)
     tensor, indices, picked = labels
     if not op["accumulate"]:
         picked = [each if each in tensor else None for each in picked]

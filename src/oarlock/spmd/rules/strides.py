@@ -1,0 +1,122 @@
+"""Twins of the operators whose kernels take their operands' strides for granted.
+
+PyTorch arranges the strides before it calls one, but resharding does not keep them, and most of
+these kernels would misread an operand in silence. The twins are composite operators, so Inductor
+sees through them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+#: By ATen's operator, the one of the same name that takes any strides.
+TWINS: dict[Any, Any] = {}
+_LIBRARY = torch.library.Library("oarlock", "FRAGMENT")
+
+
+def _twin(schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        name = _LIBRARY.define(schema)
+        _LIBRARY.impl(name, function, "CompositeImplicitAutograd")
+        TWINS[getattr(aten, name).default] = getattr(torch.ops.oarlock, name).default
+        return function
+
+    return register
+
+
+def _memory_format(image: Tensor) -> torch.memory_format:
+    """Its own, where a kernel has a path for that."""
+    last = torch.channels_last if image.dim() == 4 else torch.channels_last_3d
+    return (
+        last
+        if image.is_cpu and image.is_contiguous(memory_format=last)
+        else torch.contiguous_format
+    )
+
+
+def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
+    return [None if each is None else each.contiguous() for each in tensors]
+
+
+def _dense_rows(*tensors: Tensor) -> list[Tensor]:
+    return [each if each.stride(-1) == 1 else each.contiguous() for each in tensors]
+
+
+@_twin(
+    "native_group_norm(Tensor input, Tensor? weight, Tensor? bias, SymInt N, SymInt C, SymInt HxW,"
+    " int group, float eps) -> (Tensor, Tensor, Tensor)"
+)
+def _group_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Any:
+    input = input.contiguous(memory_format=_memory_format(input))
+    return aten.native_group_norm.default(input, *_dense(weight, bias), *rest)
+
+
+@_twin(
+    "native_group_norm_backward(Tensor grad_out, Tensor input, Tensor mean, Tensor rstd,"
+    " Tensor? weight, SymInt N, SymInt C, SymInt HxW, int group, bool[3] output_mask)"
+    " -> (Tensor, Tensor, Tensor)"
+)
+def _group_norm_backward(gradient: Tensor, input: Tensor, *rest: Any) -> Any:
+    images = (each.contiguous(memory_format=_memory_format(input)) for each in (gradient, input))
+    return aten.native_group_norm_backward.default(*images, *_dense(*rest[:3]), *rest[3:])
+
+
+@_twin(
+    "native_layer_norm_backward(Tensor grad_out, Tensor input, SymInt[] normalized_shape,"
+    " Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, bool[3] output_mask)"
+    " -> (Tensor, Tensor, Tensor)"
+)
+def _layer_norm_backward(*given: Any) -> Any:
+    return aten.native_layer_norm_backward.default(*given[:3], *_dense(*given[3:5]), *given[5:])
+
+
+@_twin(
+    "nll_loss2d_backward(Tensor grad_output, Tensor self, Tensor target, Tensor? weight,"
+    " int reduction, SymInt ignore_index, Tensor total_weight) -> Tensor"
+)
+def _nll_loss2d_backward(gradient: Tensor, scores: Tensor, *rest: Any) -> Any:
+    return aten.nll_loss2d_backward.default(gradient, scores.contiguous(), *rest)
+
+
+@_twin("adaptive_max_pool3d_backward(Tensor grad_output, Tensor self, Tensor indices) -> Tensor")
+def _adaptive_max_pool3d_backward(*given: Tensor) -> Any:
+    return aten.adaptive_max_pool3d_backward.default(*_dense(*given))
+
+
+@_twin("linalg_matrix_exp(Tensor self) -> Tensor")
+def _matrix_exp(matrices: Tensor) -> Any:
+    return aten.linalg_matrix_exp.default(matrices.contiguous())
+
+
+@_twin(
+    "linalg_lu_solve(Tensor LU, Tensor pivots, Tensor B, *, bool left=True, bool adjoint=False)"
+    " -> Tensor"
+)
+def _lu_solve(factors: Tensor, pivots: Tensor, right: Tensor, **named: Any) -> Any:
+    """The kernel reads even the stride of a dim of one, which `contiguous` leaves as it is."""
+    columns, pivots = (x.clone(memory_format=torch.contiguous_format) for x in (factors.mT, pivots))
+    return aten.linalg_lu_solve.default(columns.mT, pivots, right, **named)
+
+
+@_twin(
+    "_scaled_dot_product_flash_attention_for_cpu(Tensor query, Tensor key, Tensor value,"
+    " float dropout_p=0., bool is_causal=False, *, Tensor? attn_mask=None, float? scale=None)"
+    " -> (Tensor, Tensor)"
+)
+def _attention(*given: Any, **named: Any) -> Any:
+    forward = aten._scaled_dot_product_flash_attention_for_cpu.default
+    return forward(*_dense_rows(*given[:3]), *given[3:], **named)
+
+
+@_twin(
+    "_scaled_dot_product_flash_attention_for_cpu_backward(Tensor grad_out, Tensor query,"
+    " Tensor key, Tensor value, Tensor out, Tensor logsumexp, float dropout_p, bool is_causal, *,"
+    " Tensor? attn_mask=None, float? scale=None) -> (Tensor, Tensor, Tensor)"
+)
+def _attention_backward(*given: Any, **named: Any) -> Any:
+    backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+    return backward(*_dense_rows(*given[:5]), *given[5:], **named)

@@ -1,0 +1,198 @@
+"""Runs a captured program in one process: whole, and each operator as each rank would run it."""
+
+import itertools
+
+import torch
+from torch import fx
+
+from oarlock.program.capture import LOSS_WEIGHT, capture
+from oarlock.program.program import Outputs, Program, Role, TensorType, is_item, operands
+from oarlock.program.source import call
+from oarlock.spmd.flow import Flow
+from oarlock.spmd.placement import PARTIAL, Cut, Seat, cut_of
+from oarlock.spmd.rules.rule import Local
+
+aten = torch.ops.aten
+
+
+def captured(step, state):
+    """The program of `step()`, which returns a loss and results, and its inputs by key."""
+    trained = [key for key, each in state.items() if each.requires_grad]
+    found = capture(
+        lambda *_: step(), [torch.nn.Identity()], state, trained, [], torch.device("cpu")
+    )
+    return found.program, state | found.constants | {LOSS_WEIGHT: torch.tensor(1.0)}
+
+
+def evaluated(program, inputs):
+    """The value of every node."""
+    values = {}
+    for node in program.graph.nodes:
+        if node.op == "placeholder":
+            values[node] = inputs[node.meta["key"]].detach()
+        elif is_item(node):
+            values[node] = values[node.args[0]][node.args[1]]
+        elif node.op == "call_function":
+            values[node] = call(node.target, fx.map_arg(node.kwargs, values.get))
+    return values
+
+
+def tolerances(tensors):
+    """As tight as the least precise of them allows."""
+    inexact = (x.dtype for x in tensors if x.is_floating_point() or x.is_complex())
+    epsilon = max((torch.finfo(each).eps for each in inexact), default=0)
+    tolerance = 1e-7 if epsilon < 1e-10 else 1e-4 if epsilon < 1e-6 else 0.1
+    return {"rtol": tolerance, "atol": tolerance, "equal_nan": True}
+
+
+class StrategyChecker:
+    """Checks each strategy that a rule offers against the unsharded operator."""
+
+    def __init__(self):
+        #: The operators that have been checked with a sharded operand or result.
+        self.sharded = set()
+        self.count = 0
+        self._seen = set()
+
+    def check(self, program, values):
+        flow = Flow(program)
+        for node, op in flow.ops.items():
+            look = node.target, str(op.types), str(fx.map_arg(node.kwargs, lambda _: 0))
+            look += (*_used_results(node),)
+            if (rule := flow.rules[node]) is None or look in self._seen:
+                continue
+            self._seen.add(look)
+            for ranks in (2, 3):
+                for strategy in _strategies(op, rule, ranks):
+                    assert flow.offers(node, strategy), f"{node.target} disowns {strategy}"
+                    _check(node, op, rule, strategy, ranks, values)
+                    self.count += 1
+                    if any(isinstance(each, Cut) for each in strategy.slots):
+                        self.sharded.add(node.target)
+
+
+def check_pointwise_operators(checker):
+    """Calls each operator that has the tag, with operands that broadcast, and returns them."""
+    names = (
+        x[6:].partition(".") for x in torch._C._dispatch_get_all_op_names() if x[:6] == "aten::"
+    )
+    operators = (getattr(getattr(aten, name), overload or "default") for name, _, overload in names)
+    tagged = {each for each in operators if _reaches_the_pointwise_rule(each)}
+    for each in sorted(tagged, key=str):
+        checker.check(*_one_call(each))
+    return tagged
+
+
+def _reaches_the_pointwise_rule(operator):
+    """A composite operator has been taken apart by then, and a write made functional."""
+    keys = "CompositeImplicitAutograd", "CompositeExplicitAutograd", "CPU"
+    implicit, *others = (operator.has_kernel_for_dispatch_key(each) for each in keys)
+    is_tagged = (
+        torch.Tag.pointwise in operator.tags
+        and torch.Tag.data_dependent_output not in operator.tags
+    )
+    return is_tagged and not operator._schema.is_mutable and (any(others) or not implicit)
+
+
+def _one_call(operator):
+    is_integral = any(each in str(operator) for each in ("bitwise", "shift", "gcd", "lcm"))
+    program, arguments, inputs = Program(), {}, {}
+    shapes = iter([(6, 7, 4), (7, 1), (6, 1, 4)])
+    for each in operator._schema.arguments:
+        if "Tensor" in str(each.type):
+            value = torch.rand(next(shapes), dtype=torch.float64) * 3 + 1
+            is_mask = each.name in ("condition", "mask")
+            inputs[each.name] = value > 2 if is_mask else value.long() if is_integral else value
+            type = TensorType.of(inputs[each.name])
+            arguments[each.name] = program.add_input(each.name, Role.BATCH, type)
+        elif each.has_default_value() and each.name not in ("min", "max"):
+            arguments[each.name] = each.default_value
+        else:
+            arguments[each.name] = "floor" if each.name == "rounding_mode" else 2
+    result = call(operator, arguments | inputs)
+    if isinstance(result, torch.Tensor):
+        results = [program.add(operator, arguments, TensorType.of(result))]
+    else:
+        node = program.add(operator, arguments, [*map(TensorType.of, result)])
+        results = [program.item(node, index) for index in range(len(result))]
+    program.finish(Outputs(results, {}, {}))
+    return program, evaluated(program, inputs)
+
+
+def _used_results(node):
+    return sorted({user.args[1] for user in node.users if is_item(user)}) or [0]
+
+
+def _strategies(op, rule, ranks):
+    dims = ((slot, *dim) for slot, x in enumerate(op.types) if x for dim in enumerate(x.shape))
+    shards = (
+        (slot, cut_of(*dim, ranks, groups))
+        for (slot, *dim), groups in itertools.product(dims, (1, 2, 3))
+    )
+    offered = {rule.cut(op, slot, shard) for slot, shard in shards if shard} - {None}
+    return sorted({*offered, *rule.partials(op), op.replicated}, key=str)
+
+
+def _part(whole, placement, seat):
+    if placement is not PARTIAL:
+        return seat.take(whole, (placement,))
+    # Terms that nearly cancel show an operator that rounds each one before they are added.
+    scale = 1e5 / 3 if whole.dtype is torch.float64 else 1
+    term = (torch.arange(whole.numel()).view(whole.shape) % 5 + 1).to(whole.dtype) * scale
+    return whole - term * (seat.mesh[0] - 1) if seat.place[0] == 0 else term
+
+
+def _restrided(tensor, turn):
+    """Resharding does not keep strides, so an operator must take any, and any mixture of them."""
+    dims = [*range(tensor.dim())]
+    order = (dims, dims[:1] + dims[2:] + dims[1:2], dims[::-1])[turn % 3]
+    dense = tensor.permute(order).clone(memory_format=torch.contiguous_format)
+    return dense.permute([order.index(dim) for dim in dims])
+
+
+def _check(node, op, rule, strategy, ranks, values):
+    seats, results = [Seat((ranks,), (rank,)) for rank in range(ranks)], []
+    wholes = [values[each] for _, each in operands(node)]
+    what = f"{node.target}{node.kwargs} of {op.types} as {strategy} on {ranks} ranks"
+    for rank, seat in enumerate(seats):
+        parts = [_part(*each, seat) for each in zip(wholes, strategy.inputs, strict=True)]
+        # This one reinterprets memory, and raises unless the last dim is dense.
+        turn = 0 if node.target is aten.view_as_complex.default else rank
+        given = (_restrided(x, turn * (1 + slot * (ranks - 2))) for slot, x in enumerate(parts))
+        arguments = dict(fx.map_arg(node.kwargs, lambda _: next(given)))  # noqa: B023
+        local = Local(op, seat, [(each,) for each in strategy.slots], arguments)
+        try:
+            result = call(*rule.localize(local))
+        except Exception as error:
+            raise AssertionError(f"{what}: {error!r}") from error
+        results.append([result] if isinstance(result, torch.Tensor) else result)
+    expected = [values[node]] if isinstance(values[node], torch.Tensor) else values[node]
+    for index in _used_results(node):
+        placement, whole = strategy.outputs[index], expected[index]
+        got = [each[index] for each in results]
+        if placement is PARTIAL:
+            got, wanted = [_total(got, whole, wholes, strategy)], [whole]
+        else:
+            wanted = [_part(whole, placement, seat) for seat in seats]
+        if "draw" in node.meta:
+            got, wanted = ([torch.zeros_like(x) for x in side] for side in (got, wanted))
+        if not all(map(_is_same, got, wanted)):
+            close = tolerances([*wholes, whole])
+            torch.testing.assert_close(got, wanted, **close, msg=lambda why: f"{what}: {why}")
+
+
+def _total(terms, whole, inputs, strategy):
+    """Their sum; or `whole`, where they differ only as the operand's own terms must."""
+    total = sum(terms[1:], terms[0])
+    dtypes = [x.dtype for x, each in zip(inputs, strategy.inputs, strict=True) if each is PARTIAL]
+    if not (dtypes and dtypes[0].is_floating_point) or total.shape != whole.shape:
+        return total
+    rounding = 16 * torch.finfo(dtypes[0]).eps * terms[0].abs()
+    # Terms of both signs, each times an infinity, add up to a NaN.
+    is_lost = ~terms[0].isfinite() & ~whole.isfinite()
+    return torch.where(((total - whole).abs() <= rounding) | is_lost, whole, total)
+
+
+def _is_same(first, second):
+    """Many times faster than `assert_close`, and mostly enough."""
+    return first.dtype is second.dtype is not torch.complex32 and torch.equal(first, second)
