@@ -1,4 +1,4 @@
-"""This room's use of PyTorch's private interfaces. Tried on 2.11, 2.13 and 2.14."""
+"""This package's use of PyTorch's private interfaces. Tried on 2.11, 2.13 and 2.14."""
 
 import contextlib
 import functools
@@ -96,6 +96,12 @@ def unchecked_grad(
     return run(tuple(targets), *given, allow_unreachable=True, accumulate_grad=False)
 
 
+def backward_under_modes(loss: torch.Tensor, seed: torch.Tensor) -> None:
+    """`backward`, which by itself would run without the caller's `TorchFunctionMode`s."""
+    run = torch.autograd.graph._engine_run_backward
+    run((loss,), (seed,), True, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
 def uncoalesced_rows(sparse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Their numbers and values, with repeats. The public way sorts them first."""
     return sparse._indices()[0], sparse._values()
@@ -125,6 +131,11 @@ def fake_mode(shape_env: Any = None) -> FakeTensorMode:
 def symbolic_shape_functions(enabled: bool) -> contextlib.AbstractContextManager[Any]:
     """Those in Python. Many of those in C++ would fix each size at its present value."""
     return torch._C._EnablePythonDispatcher() if enabled else contextlib.nullcontext()
+
+
+def is_tensor_check(code: Any) -> bool:
+    """Whether it is that of `torch._check_tensor_all`, which reads first and raises elsewhere."""
+    return code is torch._check_tensor_all_with.__code__
 
 
 def returns_nothing(operator: Any) -> bool:

@@ -22,7 +22,9 @@ from oarlock.graph.watch import Watch, Write
 from oarlock.program import _torch
 from oarlock.program._torch import pytree
 from oarlock.program.attributes import lending
+from oarlock.program.backward import record_backward
 from oarlock.program.causal_masks import CausalMasks
+from oarlock.program.checks import ComparedItems
 from oarlock.program.program import Outputs, Program, Role, TensorType
 from oarlock.program.recorder import FusedDropoutError, Recorder
 from oarlock.program.trees import flatten
@@ -137,14 +139,16 @@ def _record(
         stack.enter_context(lending(modules, fakes))
         hooks = stack.enter_context(_following_layers(modules[0], recorder))
         # Causal masks in backward too, where checkpointing must repeat what forward did.
-        with watch.watching(hooks), fake_mode, recorder, CausalMasks(recorder):
+        with watch.watching(hooks), fake_mode, recorder, CausalMasks(recorder), ComparedItems():
             with torch.set_grad_enabled(bool(trained)):
                 loss, returned = step(inputs, recorder)
             # Before backward, in which checkpointing would update statistics a second time.
             updates = recorder.changed_inputs()
             leaves, spec = flatten(returned)
             results = [recorder.node(each) for each in leaves if isinstance(each, Tensor)]
-            gradients = _backward(loss, weight, {key: state[key] for key in trained}, recorder)
+            gradients = record_backward(
+                loss, weight, {key: state[key] for key in trained}, recorder
+            )
             updates = recorder.changed_inputs() | updates
         with fake_mode:
             writes = [_as_result(*each, recorder, results) for each in watch.writes]
@@ -192,25 +196,6 @@ def _left_out(leaves: Sequence[Any], writes: Sequence[Write], writes_batch: bool
         if isinstance(value, Tensor) and value.requires_grad and value.is_leaf:
             return f"It assigns a parameter to {slot.key!r}"
     return "It writes into a tensor of its batch" if writes_batch else None
-
-
-def _backward(
-    loss: Tensor | None, weight: Tensor, trained: Mapping[str, Tensor], recorder: Recorder
-) -> dict[str, fx.Node]:
-    if not trained:
-        return {}
-    if loss is None or not loss.requires_grad:
-        raise CaptureError("The loss does not depend on any of the optimizer's parameters")
-    recorder.builder.begin_backward()
-    # A tensor that no module holds, or that someone has kept, is reached as itself.
-    sources = [each for key, real in trained.items() for each in (recorder.inputs[key], real)]
-    with torch.enable_grad(), torch.autocast(weight.device.type, enabled=False):
-        found = torch.autograd.grad(loss, sources, weight.to(loss.dtype), allow_unused=True)
-    gradients = {}
-    for key, *pair in zip(trained, found[::2], found[1::2], strict=True):
-        if terms := [each for each in pair if each is not None]:
-            gradients[key] = recorder.node(sum(terms[1:], terms[0]))
-    return gradients
 
 
 @contextlib.contextmanager

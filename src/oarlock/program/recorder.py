@@ -4,7 +4,6 @@
 """
 
 import bisect
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,10 +12,9 @@ from torch import Tensor, fx
 
 from oarlock.base.errors import CaptureError
 from oarlock.graph._torch import lowered
-from oarlock.graph.assertions import value_that_does_not_raise
 from oarlock.graph.sizes import evaluated
 from oarlock.graph.watch import unwatched
-from oarlock.program import _torch, ops
+from oarlock.program import _torch, checks, grouped_matmul, ops
 from oarlock.program._torch import FakeTensor
 from oarlock.program.aliases import Aliases
 from oarlock.program.builder import Arguments, Builder
@@ -30,8 +28,6 @@ aten = torch.ops.aten
 _LITERALS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
 _ASSERTS = (aten._assert_async.default, aten._assert_async.msg)
-#: The frames between the model's and ours.
-_PLUMBING = ("oarlock.", "torch._compile", "torch._dynamo", "torch._ops", "torch.utils._")
 _READS_DATA = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 
@@ -50,6 +46,8 @@ class Recorder(_torch.TorchDispatchMode):
         self.program = self.builder.program
         #: The real tensors that the step has reached by itself, by the keys of their inputs.
         self.constants: dict[str, Tensor] = {}
+        #: Those, and the modules' own where someone has kept a reference, by `id`.
+        self.reached: dict[int, Tensor] = {}
         #: The fake tensor of each input.
         self.inputs: dict[str, Tensor] = {}
         self._aliases = Aliases(self.builder)
@@ -129,16 +127,18 @@ class Recorder(_torch.TorchDispatchMode):
     def _check(self, func: Any, arguments: Arguments) -> None:
         """An operator without results is there to raise, or for a side effect."""
         if func in _ASSERTS:
-            self.assumed[self.node(arguments["self"])] = True
+            self._assume(arguments["self"], True)
         elif func is aten._linalg_check_errors.default:
-            self.assumed[
-                self.node(self._compute(aten.any.default, {"self": arguments["info"]}))
-            ] = False
+            self._assume(self._compute(aten.any.default, {"self": arguments["info"]}), False)
         elif func is not aten._assert_tensor_metadata.default:
             raise CaptureError(f"It calls {name_of(func)}, which has side effects")
 
+    def _assume(self, truth: Tensor, value: bool) -> None:
+        if self.assumed.setdefault(self.node(truth), value) != value:
+            raise CaptureError("It raises whether a condition holds or not")
+
     def _compute(self, func: Any, arguments: Arguments) -> Any:
-        if decomposition := DECOMPOSITIONS.get(func):
+        if decomposition := DECOMPOSITIONS.get(func) or grouped_matmul.DECOMPOSITIONS.get(func):
             with self:
                 result = decomposition(self._record_own, **arguments)
             if result is not NotImplemented:
@@ -236,12 +236,11 @@ class Recorder(_torch.TorchDispatchMode):
         try:
             values = self.known.evaluate(self._nodes(arguments))
         except CaptureError:
-            if (
-                func is not aten._local_scalar_dense.default
-                or (passing := _passing_value()) is None
-            ):
+            if (passing := checks.passing_value(func, arguments)) is None:
                 raise
-            self.assumed[self.node(arguments["self"])] = passing
+            with self:
+                truth = checks.truth_of(func, arguments)
+            self._assume(truth, passing)
             return passing
         with _torch.really():
             return call(func, dict(values))
@@ -255,6 +254,7 @@ class Recorder(_torch.TorchDispatchMode):
     def _fake(self, tensor: Tensor) -> Tensor:
         if tensor in self._aliases:
             return tensor
+        self.reached[id(tensor)] = tensor
         if id(tensor) not in self._fakes:
             if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
                 raise CaptureError(
@@ -265,16 +265,6 @@ class Recorder(_torch.TorchDispatchMode):
                 tensor, self.add_input(key, Role.CONSTANT, TensorType.of(tensor), tensor.device)
             )
         return self._fakes[id(tensor)]
-
-
-def _passing_value() -> bool | None:
-    """If the model is asking for a tensor's truth only to raise an error, what lets it go on."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_PLUMBING):
-        frame = frame.f_back
-    if frame.f_code is torch._check_tensor_all_with.__code__:
-        return True
-    return value_that_does_not_raise(frame)
 
 
 def _map_tensors(function: Any, value: Any) -> Any:
