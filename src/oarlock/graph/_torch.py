@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oarlock.graph.sizes import Ratio, Size, Sizes
+from oarlock.graph.sizes import Ratio, Size, Sizes, terms_of
 
 
 class ShapeEnvironment:
@@ -55,7 +55,7 @@ def lowered(value: Any) -> Any:
 @functools.lru_cache(maxsize=4096, typed=True)
 def _lowered(expression: Any, names: frozenset[tuple[Any, str]], value: Any) -> Any:
     """A size becomes one product, so that dividing it by one of its factors is seen to be exact."""
-    import sympy
+    import sympy  # type: ignore[import-untyped]
     from torch.utils._sympy.printers import PythonPrinter
 
     if not names:
@@ -71,9 +71,8 @@ def _lowered(expression: Any, names: frozenset[tuple[Any, str]], value: Any) -> 
     for base, exponent in powers:
         source = text(base) if base.is_Symbol else f"({text(base)})"
         factors += [int(base) if base.is_Integer else Size.opaque(source, 1)] * int(exponent)
-    product = math.prod(factors)
     size = Size(value)
-    size.terms = product.terms
+    size.terms = terms_of(math.prod(factors))
     return size
 
 

@@ -21,6 +21,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oarlock.graph._torch import is_fake
+
 MISSING: Any = object()
 #: Comparing more at every step would cost more than running eagerly does.
 MOST_VALUES, MOST_BYTES = 200_000, 2**26
@@ -57,8 +59,11 @@ class Slot(NamedTuple):
     @property
     def getter(self) -> Callable[[Any, Any], Any]:
         """Not a subclass's own `get`, which may compute anything."""
-        table = self.table
-        return dict.get.__get__(table) if isinstance(table, dict) else table.get
+        is_dict = isinstance(self.table, dict)
+        getter: Callable[[Any, Any], Any] = (
+            dict.get.__get__(self.table) if is_dict else self.table.get
+        )
+        return getter
 
     def get(self) -> Any:
         return self.getter(self.key, MISSING)
@@ -97,6 +102,9 @@ class _Attributes:
             delattr(self._owner, name)
 
 
+_LOGGING = _Attributes(logging.Logger.manager)
+
+
 def is_library(module: str | None) -> bool:
     """Whether it is one whose globals are not the user's to change."""
     return str(module).partition(".")[0] in _LIBRARIES
@@ -117,6 +125,8 @@ class Reachable:
         self.fixed_tensors: list[Tensor] = []
         #: The functions under `functools.cache`, by their code.
         self.memoized: dict[types.CodeType, Any] = {}
+        #: Those under a `functools.partial`, whose calls no profiler sees.
+        self.wrapped_builtins: list[Any] = []
         #: Held, so that their ids stay their own.
         self._seen: dict[int, Any] = {id(each): each for each in unwatched}
         self._watched: set[tuple[int, Any]] = set()
@@ -128,6 +138,12 @@ class Reachable:
     def add_roots(self, roots: Iterable[Any]) -> None:
         self._hold(roots)
         self._explore()
+
+    def add_attributes_of(self, tensor: Tensor) -> None:
+        """Those that someone has set on it. The tensor is not held, for it may be large."""
+        if id(table := vars(tensor)) not in self.tables:
+            self.tables[id(table)] = table, set(table), False
+            self._add_namespace(table, table, table)
 
     def add_globals(self, table: dict[str, Any], names: Iterable[str]) -> None:
         for name in names:
@@ -178,9 +194,11 @@ class Reachable:
 
     def _visit(self, value: Any) -> None:
         kind = type(value)
-        if issubclass(kind, (Tensor, np.generic)) or value is MISSING:
+        if issubclass(kind, np.generic) or value is MISSING or is_fake(value):
             return
-        if issubclass(kind, _GENERATORS):
+        if issubclass(kind, Tensor):
+            self.add_attributes_of(value)
+        elif issubclass(kind, _GENERATORS):
             self.generators.append((value, state_of(value)))
         elif issubclass(kind, types.ModuleType):
             if not is_library(value.__name__):
@@ -190,12 +208,14 @@ class Reachable:
         elif issubclass(kind, logging.Logger):  # the rest of it changes with every question
             for name in ("level", "parent", "disabled"):
                 self._watch(vars(value), name)
+            self._watch(_LOGGING, "disable")
             self._frontier.append(kind)
         elif issubclass(kind, Iterator):
             raise UnwatchableError(f"It reaches a {kind.__name__}, which changes as it is read")
         else:
             self._visit_contents(value)
-            if kind is not collections.OrderedDict:  # modules have thousands
+            # Modules have thousands of the first, and PyTorch keeps caches on its functions.
+            if kind is not collections.OrderedDict and not _is_librarys_function(value):
                 self._visit_attributes(value)
 
     def _visit_class(self, kind: type) -> None:
@@ -229,6 +249,8 @@ class Reachable:
             self._hold([value.__defaults__, value.__kwdefaults__])
         elif kind is types.CellType or kind is ContextVar:
             self._watch(_Attributes(value), "cell_contents")
+        elif kind is functools.partial and isinstance(value.func, types.BuiltinFunctionType):
+            self.wrapped_builtins.append(value.func)
         elif kind is weakref.ref:
             self._hold([value()])
         elif kind is functools._lru_cache_wrapper:
@@ -258,6 +280,10 @@ class Reachable:
                 self._watch(table, name)
             else:
                 self._unnamed[name].append(table)
+
+
+def _is_librarys_function(value: Any) -> bool:
+    return type(value) is types.FunctionType and is_library(value.__module__)
 
 
 def _is_plain_name(name: str) -> bool:

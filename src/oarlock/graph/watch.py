@@ -42,9 +42,14 @@ _PURE = frozenset(
     unicodedata hashlib decimal statistics optree fspath getpid
     """.split()  # noqa: SIM905
 )
-#: Those that answer differently each time, but leave nothing behind.
+#: The exceptions in those modules.
+_IMPURE = {
+    "builtins": ("print", "input", "breakpoint"),
+    "thread": ("start_new_thread", "start_joinable_thread"),
+    "numpy": ("tofile", "fromfile"),
+}
+#: The modules and functions that answer differently each time, but leave nothing behind.
 _VOLATILE = frozenset(["time", "datetime", "random", "urandom", "manual_seed", "seed"])
-_OUTPUT = (print, open, input, breakpoint)
 #: On a real tensor these reach its memory without the dispatcher, where the recorder would see it.
 _RAW_READS = ("tolist", "numpy", "__dlpack__")
 _REFLECTIVE = frozenset(
@@ -52,7 +57,7 @@ _REFLECTIVE = frozenset(
     getattr hasattr setattr delattr vars __dict__ __getattribute__ attrgetter asdict astuple format
     """.split()  # noqa: SIM905
 )
-_LOG = logging.Logger._log.__code__
+_LOG, _ASKS_LEVEL = logging.Logger._log.__code__, logging.Logger.isEnabledFor.__code__
 #: What happens in these happens once in one process too.
 _ONCE = ("<frozen importlib._bootstrap>", warnings.__file__)
 #: These run only because the tensors are fake.
@@ -70,13 +75,20 @@ class _Names(NamedTuple):
 
 
 class Watch:
-    def __init__(self, roots: Iterable[Any]) -> None:
+    def __init__(self, roots: Iterable[Any], replaced: Iterable[Tensor] = ()) -> None:
+        """`replaced` are the tensors that the roots will hold again once the watch is over."""
         #: Why a program cannot stand for the step, if it cannot.
         self.side_effect: str | None = None
         #: The assignments that a program must repeat.
         self.writes: list[Write] = []
         self._roots = [*roots, *_torch.global_hooks(), os.environ, random.random, np.random.random]
-        self._ran: set[tuple[types.CodeType, int]] = set()
+        self._replaced = [*replaced]
+        #: The code that has run, by its `id` and that of its globals. Hashing code is slow.
+        self._ran: dict[tuple[int, int], types.CodeType] = {}
+        #: Of those, the ones whose further calls can show nothing new.
+        self._settled: set[tuple[int, int]] = set()
+        #: The built-ins that have been let through, with their owners, to keep those `id`s.
+        self._allowed: dict[tuple[int, str | None, str], Any] = {}
         self._muted_by: types.FrameType | None = None
         self._spoiled_caches: list[Any] = []
         self._stopped: UnwatchableError | None = None
@@ -86,6 +98,8 @@ class Watch:
         """Afterwards all that the step has changed is as it was before."""
         self.reachable, profiler = Reachable(unwatched), sys.getprofile()
         try:
+            for each in self._replaced:
+                self.reachable.add_attributes_of(each)
             self.reachable.add_roots([*self._roots, np.random.mtrand._rand])
             sys.setprofile(self._on_event)
             try:
@@ -104,7 +118,8 @@ class Watch:
                 if event == "return" and frame is self._muted_by:
                     self._unmute(frame, argument)
             elif event == "call":
-                self._on_call(frame)
+                if (key := (id(frame.f_code), id(frame.f_globals))) not in self._settled:
+                    self._on_call(frame, key)
             elif event == "c_call":
                 self._on_builtin(argument)
         except UnwatchableError as error:
@@ -116,22 +131,29 @@ class Watch:
         if frame.f_code in self.reachable.memoized and _torch.holds_fakes(returned):
             self._spoiled_caches.append(self.reachable.memoized[frame.f_code])
 
-    def _on_call(self, frame: types.FrameType) -> None:
+    def _on_call(self, frame: types.FrameType, key: tuple[int, int]) -> None:
         code, reachable = frame.f_code, self.reachable
         if code is _LOG:
             raise UnwatchableError("It writes to a log")
+        if code is _ASKS_LEVEL:  # `getLogger` may have given it, out of the library's globals
+            reachable.add_roots([frame.f_locals["self"]])
+            return
         module = str(frame.f_globals.get("__name__"))
-        if code in reachable.memoized or code.co_filename in _ONCE or module.startswith(_TRACING):
+        if module.startswith(_TRACING) or code.co_filename in _ONCE or code in reachable.memoized:
             self._muted_by = frame
             return
         names, is_users = _names_in(code), not is_library(module)
-        if (code, id(frame.f_globals)) not in self._ran:
-            self._ran.add((code, id(frame.f_globals)))
+        if key not in self._ran:
+            self._ran[key] = code
             reachable.add_names(names.attributes)
             reachable.add_globals(frame.f_globals, names.globals if is_users else ())
         if is_users and not _REFLECTIVE.isdisjoint(code.co_names):
             in_scope = [*frame.f_locals.values(), *map(frame.f_globals.get, names.globals)]
             reachable.add_all_attributes(in_scope, names.attributes)
+        else:
+            self._settled.add(key)
+        while reachable.wrapped_builtins:
+            self._on_builtin(reachable.wrapped_builtins.pop())
 
     def _on_builtin(self, function: Any) -> None:
         owner, name = getattr(function, "__self__", None), function.__name__
@@ -139,11 +161,16 @@ class Watch:
             if name in _RAW_READS and not _torch.is_fake(owner):
                 raise UnwatchableError(f"It reads a tensor's values with {name}()")
             return
+        is_own_kind = owner is None or isinstance(owner, (type, types.ModuleType))
+        key = id(owner if is_own_kind else type(owner)), function.__module__, name
+        if key in self._allowed:
+            return
         module = _module_of(function).partition(".")[0].lstrip("_")
         if module in _VOLATILE or name in _VOLATILE:
             self._found(f"It calls {function.__qualname__}, whose result differs from step to step")
-        elif function in _OUTPUT or not (module in _PURE or name in _PURE):
+        elif name in _IMPURE.get(module, ()) or not (module in _PURE or name in _PURE):
             raise UnwatchableError(f"It calls {function.__qualname__}, which has side effects")
+        self._allowed[key] = owner if is_own_kind else type(owner)
 
     def _found(self, side_effect: str) -> None:
         self.side_effect = self.side_effect or side_effect
@@ -183,7 +210,7 @@ class Watch:
             if isinstance(now, Tensor) or is_plain(now):
                 self.writes.append(Write(slot, now))
             else:
-                self._found(f"It keeps a {type(now).__name__} as {slot.key!r}")
+                self._found(_describe(slot, now))
             slot.set(before)
 
 
@@ -205,7 +232,7 @@ def _names_in(code: types.CodeType) -> _Names:
     """A string counts as an attribute's name, for it may go to `getattr`."""
     attributes = {each for each in code.co_consts if isinstance(each, str)}
     attributes.update(x for each in code.co_consts if isinstance(each, tuple) for x in each)
-    globals_ = set()
+    globals_ = set[str]()
     for each in dis.get_instructions(code):
         if each.opcode in dis.hasname:
             is_global = each.opname.endswith(("_GLOBAL", "_NAME")) and "IMPORT" not in each.opname
@@ -229,6 +256,13 @@ def _module_of(function: Any) -> str:
         if callable(m := vars(x).get(function.__name__)) and not isinstance(m, types.FunctionType)
     )
     return next((each.__module__ for each in written_in_c), function.__module__ or "builtins")
+
+
+def _describe(slot: Slot, value: Any) -> str:
+    if value is MISSING:
+        return f"It deletes {slot.key!r}"
+    what = value.__name__ if isinstance(value, types.FunctionType) else f"a {type(value).__name__}"
+    return f"It keeps {what} " + (f"as {slot.key!r}" if isinstance(slot.key, str) else "for later")
 
 
 def _differ(first: Any, second: Any) -> bool:

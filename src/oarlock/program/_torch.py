@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch._dispatch.python  # which provides the Python dispatcher
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -123,9 +123,28 @@ def running_autograd_node() -> int | None:
 
 
 def fake_mode(shape_env: Any = None) -> FakeTensorMode:
-    return FakeTensorMode(
+    mode = FakeTensorMode(
         allow_non_fake_inputs=True, allow_fallback_kernels=False, shape_env=shape_env
     )
+    mode.cache_enabled = False  # a capture has a faster one
+    return mode
+
+
+def shallow_copy(fake: FakeTensor) -> FakeTensor:
+    """Another tensor on the same storage, with no history."""
+    with in_kernel_invocation_manager(fake.fake_mode), without_autograd(), without_overrides():
+        meta = torch.Tensor.detach(fake)
+    return FakeTensor(fake.fake_mode, meta, fake.fake_device)
+
+
+def mark_as_parameter(fake: torch.Tensor) -> None:
+    """For `isinstance`."""
+    fake._is_param = True
+
+
+def expression_of(symbolic: Any) -> Any:
+    """Unlike a `SymInt`, it can be hashed, and comparing it assumes nothing."""
+    return symbolic.node._expr
 
 
 def symbolic_shape_functions(enabled: bool) -> contextlib.AbstractContextManager[Any]:

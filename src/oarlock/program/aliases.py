@@ -67,7 +67,6 @@ class _Memory:
 class _Alias:
     #: Held so that its `id` stays its own.
     tensor: Tensor
-    storage: torch.UntypedStorage
     memory: _Memory
     views: tuple[_View, ...]
     node: fx.Node
@@ -112,11 +111,13 @@ class Aliases:
 
     def node(self, tensor: Tensor) -> fx.Node:
         alias = self._aliases[id(tensor)]
-        if tensor.untyped_storage() is not alias.storage:
-            raise CaptureError("It has assigned to a tensor's .data. Use copy_")
         if alias.as_of is not alias.memory.base:
             alias.node, alias.as_of = self._chain(alias)[-1], alias.memory.base
         return alias.node
+
+    def is_same_view(self, first: Tensor, second: Tensor) -> bool:
+        is_shared = self._aliases[id(first)].memory is self._aliases[id(second)].memory
+        return is_shared and self.node(first) is self.node(second)
 
     def write(self, tensor: Tensor, value: fx.Node) -> None:
         alias = self._aliases[id(tensor)]
@@ -134,8 +135,7 @@ class Aliases:
     def _put(
         self, tensor: Tensor, memory: _Memory, views: tuple[_View, ...], node: fx.Node
     ) -> None:
-        storage = tensor.untyped_storage()
-        self._aliases[id(tensor)] = _Alias(tensor, storage, memory, views, node, memory.base)
+        self._aliases[id(tensor)] = _Alias(tensor, memory, views, node, memory.base)
 
 
 def _strided(view: Tensor, memory: _Memory) -> _View:

@@ -27,8 +27,6 @@ def record_backward(
         return {}
     if loss is None or not loss.requires_grad:
         raise CaptureError("The loss does not depend on any of the optimizer's parameters")
-    if any(each.is_leaf and each.grad is not None for each in recorder.inputs.values()):
-        raise CaptureError("It calls backward itself")
     recorder.builder.begin_backward()
     # What a checkpoint reads is not in the loss's graph until it runs again.
     roots = [loss, *recorder.inputs.values(), *recorder.reached.values()]

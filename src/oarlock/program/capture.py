@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from oarlock.base.errors import CaptureError, OarlockError, UnfitCallError
 from oarlock.graph._torch import ShapeEnvironment, lowered
 from oarlock.graph.guards import is_plain
-from oarlock.graph.reachable import Reachable, Slot, UnwatchableError
+from oarlock.graph.reachable import Reachable, UnwatchableError
 from oarlock.graph.sizes import Size, Sizes, evaluated, symbolic_in
 from oarlock.graph.watch import Watch, Write
 from oarlock.program import _torch
@@ -25,8 +25,10 @@ from oarlock.program.attributes import lending
 from oarlock.program.backward import record_backward
 from oarlock.program.causal_masks import CausalMasks
 from oarlock.program.checks import ComparedItems
+from oarlock.program.ordering import in_canonical_order
 from oarlock.program.program import Outputs, Program, Role, TensorType
 from oarlock.program.recorder import FusedDropoutError, Recorder
+from oarlock.program.stand_ins import StandIns
 from oarlock.program.trees import flatten
 
 Step = Callable[[list[Tensor], Recorder], tuple[Tensor | None, Any]]
@@ -116,7 +118,8 @@ def _record(
 ) -> Captured:
     symbols = [x for x in dict.fromkeys(symbolic_in([*batch])) if isinstance(x, Size)]
     shapes = ShapeEnvironment(symbols) if symbols else None
-    recorder, watch = Recorder(shapes.symints if shapes else {}), Watch(roots)
+    recorder, watch = Recorder(shapes.symints if shapes else {}), Watch(roots, state.values())
+    stand_ins = StandIns(recorder)
     fake_mode = _torch.fake_mode(shapes.env if shapes else None)
     with (
         torch.random.fork_rng([]),
@@ -129,17 +132,25 @@ def _record(
         stack.callback(torch.clear_autocast_cache)  # an outer autocast would keep the fakes
         torch.default_generator.manual_seed(0)
         with fake_mode:
-            fakes = _fakes_for(state, trained, recorder, device)
+            for key, real in state.items():
+                stand_ins.add(key, real, key in trained, device)
             inputs = [
                 recorder.add_input(batch_key(i), Role.BATCH, x, device) for i, x in enumerate(batch)
             ]
             weight = recorder.add_input(
                 LOSS_WEIGHT, Role.RUNTIME, TensorType((), torch.float32), device
             )
-        stack.enter_context(lending(modules, fakes))
+        stack.enter_context(lending(modules, stand_ins.fakes))
         hooks = stack.enter_context(_following_layers(modules[0], recorder))
         # Causal masks in backward too, where checkpointing must repeat what forward did.
-        with watch.watching(hooks), fake_mode, recorder, CausalMasks(recorder), ComparedItems():
+        with (
+            watch.watching(hooks),
+            fake_mode,
+            recorder,
+            stand_ins,
+            CausalMasks(recorder),
+            ComparedItems(),
+        ):
             with torch.set_grad_enabled(bool(trained)):
                 loss, returned = step(inputs, recorder)
             # Before backward, in which checkpointing would update statistics a second time.
@@ -151,41 +162,37 @@ def _record(
             )
             updates = recorder.changed_inputs() | updates
         with fake_mode:
-            writes = [_as_result(*each, recorder, results) for each in watch.writes]
+            writes = _as_results(watch.writes, recorder, results)
     program = recorder.program
     kept = {k: x for k, x in updates.items() if program.inputs[k].meta["role"] is not Role.BATCH}
     program.finish(Outputs([*results, *recorder.assumed], gradients, kept))
     program.remove_unused()
+    program, constants = in_canonical_order(program, recorder.constants)
     program.device_type = device.type
     leaves = [*map(lowered, leaves)]
+    assumptions = [shapes.assumptions(), recorder.known.assumptions()] if shapes else []
     return Captured(
         program,
-        recorder.constants,
+        constants,
         _restructuring(leaves, spec),
         writes,
         [*recorder.assumed.values()],
-        shapes.assumptions() if shapes else lambda _: True,
+        lambda sizes: all(each(sizes) for each in assumptions),
         watch.reachable,
-        watch.side_effect or _left_out(leaves, watch.writes, len(kept) < len(updates)),
+        watch.side_effect
+        or stand_ins.side_effect()
+        or _left_out(leaves, watch.writes, len(kept) < len(updates)),
     )
 
 
-def _fakes_for(
-    state: Mapping[str, Tensor], trained: Sequence[str], recorder: Recorder, device: torch.device
-) -> dict[int, Tensor]:
-    fakes = {}
-    for key, real in state.items():
-        role = Role.PARAMETER if isinstance(real, nn.Parameter) or key in trained else Role.BUFFER
-        fake = fakes[id(real)] = recorder.add_input(key, role, TensorType.of(real), device)
-        recorder.stand_in(real, fake.requires_grad_(real.requires_grad))
-    return fakes
-
-
-def _as_result(slot: Slot, value: Any, recorder: Recorder, results: list[fx.Node]) -> Write:
-    if not isinstance(value, Tensor):
-        return Write(slot, value)
-    results.append(recorder.node(value))
-    return Write(slot, _Result(len(results) - 1))
+def _as_results(writes: Sequence[Write], recorder: Recorder, results: list[fx.Node]) -> list[Write]:
+    """Appends the tensors to the results, sorted because the order of `writes` follows hashes."""
+    plain = [each for each in writes if not isinstance(each.value, Tensor)]
+    nodes = [(recorder.node(x), slot) for slot, x in writes if isinstance(x, Tensor)]
+    nodes.sort(key=lambda pair: (str(pair[1].key), pair[0]))
+    tensors = [Write(slot, _Result(i)) for i, (_, slot) in enumerate(nodes, len(results))]
+    results += [node for node, _ in nodes]
+    return plain + tensors
 
 
 def _left_out(leaves: Sequence[Any], writes: Sequence[Write], writes_batch: bool) -> str | None:

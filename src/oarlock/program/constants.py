@@ -1,52 +1,116 @@
 """Works out, during a capture, the values that follow from shapes and literals alone."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from oarlock.base.errors import CaptureError
-from oarlock.graph.sizes import is_symbolic
+from oarlock.graph.sizes import Sizes, evaluated, is_symbolic
 from oarlock.program import _torch
-from oarlock.program.program import is_item
+from oarlock.program.program import is_item, nodes_in
 from oarlock.program.source import call
 
 aten = torch.ops.aten
+
+_MOST_REMEMBERED_SIZES = 4096
+
+
+class Evaluation:
+    """The nodes' values at some sizes, or else at those of the capture. Each is computed once."""
+
+    def __init__(self, literals: Mapping[str, Tensor], sizes: Sizes | None) -> None:
+        self._literals, self._sizes = literals, sizes
+        self._values: dict[fx.Node, Any] = {}
+
+    def sized(self, value: Any) -> Any:
+        """An argument or a type, with plain numbers."""
+        return evaluated(value, self._sizes)
+
+    def value(self, node: fx.Node) -> Any:
+        """It raises if that depends on data or on chance."""
+        if node not in self._values:
+            missing = _ancestors([node], self._values)
+            if any(self._is_unknown(each) for each in missing):
+                raise CaptureError("It reads a tensor's value, as `if`, item() and float() do")
+            for each in missing:
+                self._values[each] = self._computed(each)
+        return self._values[node]
+
+    def call(self, target: Any, arguments: Mapping[str, Any], value: Callable[..., Any]) -> Any:
+        sized = {name: self.sized(each) for name, each in arguments.items()}
+        return call(target, fx.map_arg(sized, value))
+
+    def _is_unknown(self, node: fx.Node) -> bool:
+        is_data = node.op == "placeholder" and node.meta["key"] not in self._literals
+        return is_data or "draw" in node.meta
+
+    def _computed(self, node: Any) -> Any:
+        if node.op == "placeholder":
+            return self._literals[node.meta["key"]]
+        if _is_impossible_chance(node):
+            return torch.tensor(False)
+        if is_item(node):
+            return self.value(node.args[0])[node.args[1]]
+        return self.call(node.target, node.kwargs, self.value)
+
+
+Question = Callable[[Evaluation, Any], Any]
 
 
 class Constants:
     def __init__(self, literals: Mapping[str, Tensor]) -> None:
         """`literals` are by the key of their input, and may grow."""
         self._literals = literals
+        #: What has been relied on, and may be otherwise at other sizes.
+        self._answers: list[tuple[Question, Any, Any]] = []
 
-    def evaluate(self, arguments: Any, earlier: dict[fx.Node, Any] | None = None) -> Any:
-        """With a value in place of each node. It raises if one depends on data or on chance.
-
-        Calls that are given the same `earlier` work each value out once between them.
-        """
-        values = {} if earlier is None else earlier
-
-        def value(node: fx.Node) -> Any:
-            if node not in values:
-                values[node] = self._computed(node, value)
-            return values[node]
-
+    def ask(self, question: Question, subject: Any) -> Any:
+        """`question(evaluation, subject)`, where the subject is a node, or holds some."""
         with _torch.really():
-            return fx.map_arg(arguments, value)
+            return question(Evaluation(self._literals, None), subject)
 
-    def _computed(self, node: Any, value: Callable[[fx.Node], Any]) -> Any:
-        if node.meta.get("key") in self._literals:
-            return self._literals[node.meta["key"]]
-        if _is_impossible_chance(node):
-            return torch.tensor(False)
-        if node.op == "placeholder" or "draw" in node.meta:
-            raise CaptureError("It reads a tensor's value, as `if`, item() and float() do")
-        if is_symbolic([*node.kwargs.values()]):
-            raise CaptureError("It reads a value that follows from a size which changes")
-        if is_item(node):
-            return value(node.args[0])[node.args[1]]
-        return call(node.target, dict(fx.map_arg(node.kwargs, value)))
+    def rely_on(self, question: Question, subject: Any, answer: Any) -> None:
+        """The program is then right only at the sizes at which the answer is the same."""
+        nodes = _ancestors(nodes_in(subject))
+        if any(is_symbolic([*node.kwargs.values()]) for node in nodes):
+            # Copied, for the program will drop these nodes if nothing else reads them.
+            graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+
+            def copy_of(node: fx.Node) -> fx.Node:
+                if node not in copies:
+                    copies[node] = graph.node_copy(node, copy_of)
+                return copies[node]
+
+            for node in nodes:
+                copy_of(node)
+            self._answers.append((question, fx.map_arg(subject, copy_of), answer))
+
+    def assumptions(self) -> Callable[[Sizes], bool]:
+        """Tells whether all that has been relied on holds at other sizes."""
+        answers, literals = self._answers, self._literals
+
+        @functools.lru_cache(_MOST_REMEMBERED_SIZES)
+        def holds_at(sizes: tuple[tuple[str, int], ...]) -> bool:
+            evaluation = Evaluation(literals, dict(sizes))
+            try:
+                return all(question(evaluation, x) == answer for question, x, answer in answers)
+            except (RuntimeError, IndexError):  # the step will raise that by itself
+                return False
+
+        return lambda sizes: not answers or holds_at(tuple(sizes.items()))
+
+
+def _ancestors(nodes: list[fx.Node], known: Container[fx.Node] = ()) -> list[fx.Node]:
+    """These nodes and those that their values take, in order. It stops at those that are known."""
+    found, frontier = set[fx.Node](), list(nodes)
+    while frontier:
+        if (node := frontier.pop()) not in found and node not in known:
+            found.add(node)
+            frontier += [] if _is_impossible_chance(node) else node.all_input_nodes
+    return sorted(found)
 
 
 def _is_impossible_chance(node: Any) -> bool:

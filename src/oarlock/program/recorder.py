@@ -4,6 +4,7 @@
 """
 
 import bisect
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -18,9 +19,11 @@ from oarlock.program import _torch, checks, grouped_matmul, ops
 from oarlock.program._torch import FakeTensor
 from oarlock.program.aliases import Aliases
 from oarlock.program.builder import Arguments, Builder
-from oarlock.program.constants import Constants
+from oarlock.program.constants import Constants, Evaluation
 from oarlock.program.decompositions import DECOMPOSITIONS, FILLS
+from oarlock.program.ordering import constant_key
 from oarlock.program.program import Role, TensorType, name_of
+from oarlock.program.shape_cache import ShapeCache
 from oarlock.program.source import call
 
 aten = torch.ops.aten
@@ -51,6 +54,7 @@ class Recorder(_torch.TorchDispatchMode):
         #: The fake tensor of each input.
         self.inputs: dict[str, Tensor] = {}
         self._aliases = Aliases(self.builder)
+        self._shapes = ShapeCache(is_symbolic=bool(symints))
         self._fakes: dict[int, Tensor] = {}
         self._literals: dict[str, Tensor] = {}
         self.known = Constants(self._literals)
@@ -70,6 +74,9 @@ class Recorder(_torch.TorchDispatchMode):
 
     def node(self, tensor: Tensor) -> fx.Node:
         return self._aliases.node(self._fake(tensor))
+
+    def is_same_view(self, first: Tensor, second: Tensor) -> bool:
+        return self._aliases.is_same_view(self._fake(first), self._fake(second))
 
     def begin_span(self) -> None:
         if not self.builder.context["backward"]:
@@ -100,7 +107,7 @@ class Recorder(_torch.TorchDispatchMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        with unwatched():
+        with unwatched(), _torch.without_overrides():
             return self._dispatch(func, args, kwargs)
 
     def _dispatch(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
@@ -146,8 +153,7 @@ class Recorder(_torch.TorchDispatchMode):
         if torch.Tag.data_dependent_output in func.tags:
             return self._known_value(func, arguments)
         try:
-            with _torch.symbolic_shape_functions(bool(self._symints)):
-                result = call(func, arguments)
+            result = self._shapes.result_of(func, arguments)
         except RuntimeError:
             if any(tag in func.tags for tag in _READS_DATA):
                 raise CaptureError(
@@ -233,8 +239,9 @@ class Recorder(_torch.TorchDispatchMode):
 
     def _known_value(self, func: Any, arguments: Arguments) -> Any:
         """`.item()` and the like, of what follows from the shapes alone."""
+        question, subject = functools.partial(_result_of, func), self._nodes(arguments)
         try:
-            values = self.known.evaluate(self._nodes(arguments))
+            answer = self.known.ask(question, subject)
         except CaptureError:
             if (passing := checks.passing_value(func, arguments)) is None:
                 raise
@@ -242,8 +249,8 @@ class Recorder(_torch.TorchDispatchMode):
                 truth = checks.truth_of(func, arguments)
             self._assume(truth, passing)
             return passing
-        with _torch.really():
-            return call(func, dict(values))
+        self.known.rely_on(question, subject, answer)
+        return answer
 
     def _empty(self, type: TensorType, device: torch.device) -> Tensor:
         return torch.empty(evaluated(type.shape, self._symints), dtype=type.dtype, device=device)
@@ -260,11 +267,15 @@ class Recorder(_torch.TorchDispatchMode):
                 raise CaptureError(
                     f"It uses a {type(tensor).__name__} that is neither an input nor the model's"
                 )
-            self.constants[key := f"constant {len(self.constants)}"] = tensor
+            self.constants[key := constant_key(len(self.constants))] = tensor
             self.stand_in(
                 tensor, self.add_input(key, Role.CONSTANT, TensorType.of(tensor), tensor.device)
             )
         return self._fakes[id(tensor)]
+
+
+def _result_of(func: Any, evaluation: Evaluation, arguments: Arguments) -> Any:
+    return evaluation.call(func, arguments, evaluation.value)
 
 
 def _map_tensors(function: Any, value: Any) -> Any:
