@@ -308,10 +308,12 @@ def test_grouped_matmul(dtype):
 
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_a_checkpoint_is_computed_again(use_reentrant):
-    def function(self, x):
-        return checkpoint(self.block, self.layer(x), use_reentrant=use_reentrant)
+    """So BatchNorm's statistics move twice, as they do in PyTorch."""
 
-    model = Net(function, block=nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)))
+    def function(self, x):
+        return checkpoint(self.block, self.layer(x).flatten(0, 1), use_reentrant=use_reentrant)
+
+    model = Net(function, block=nn.Sequential(nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 4)))
     result = captured(model, symbolic=True)
     assert count_of(result, "tanh") - count_of(result, "tanh_backward") == 2
     assert all(each.grad is None for each in model.parameters())

@@ -153,14 +153,12 @@ def _record(
         ):
             with torch.set_grad_enabled(bool(trained)):
                 loss, returned = step(inputs, recorder)
-            # Before backward, in which checkpointing would update statistics a second time.
-            updates = recorder.changed_inputs()
             leaves, spec = flatten(returned)
             results = [recorder.node(each) for each in leaves if isinstance(each, Tensor)]
             gradients = record_backward(
                 loss, weight, {key: state[key] for key in trained}, recorder
             )
-            updates = recorder.changed_inputs() | updates
+            updates = recorder.changed_inputs()
         with fake_mode:
             writes = _as_results(watch.writes, recorder, results)
     program = recorder.program
