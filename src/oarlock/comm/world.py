@@ -8,7 +8,8 @@ import os
 import socket
 import sys
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any, cast
 
@@ -318,8 +319,23 @@ def default_group() -> Group:
     return init_parallel_env()
 
 
+_refusal = ContextVar("refusal", default="")
+
+
+@contextlib.contextmanager
+def refusing_collectives(reason: str) -> Iterator[None]:
+    """Meanwhile this thread is given no transport. An empty reason allows them again."""
+    token = _refusal.set(reason)
+    try:
+        yield
+    finally:
+        _refusal.reset(token)
+
+
 def transport_of(group: Group | None) -> Transport | None:
     """How this rank talks to `group`; None, with a warning, if it is not a member."""
+    if reason := _refusal.get():
+        raise UsageError(reason)
     if group is None:
         group = _groups.get(0)
         if group is None or group._process_group is not c10d.group.WORLD:

@@ -3,13 +3,13 @@
 from oarlock.checkpoint.checkpointer import Checkpointer
 from oarlock.checkpoint.load import load_state_dict
 from oarlock.checkpoint.save import save_state_dict
-from oarlock.engine.dist_model import DistModel, to_static
 from oarlock.parallel.clip import clip_grad_norm_
 from oarlock.parallel.loader.api import shard_dataloader
 from oarlock.parallel.optimizer import shard_optimizer
 from oarlock.parallel.zero.api import group_sharded_parallel
 from oarlock.parallel.zero.saving import save_group_sharded_model
 from oarlock.planner.strategy import Strategy
+from oarlock.runtime.dist_model import DistModel, to_static
 from oarlock.tensor.annotate import shard_layer, shard_op
 from oarlock.tensor.api import dtensor_from_fn, reshard, shard_tensor, unshard_dtensor
 from oarlock.tensor.mesh import ProcessMesh

@@ -1,1 +1,1 @@
-"""Runs programs: `to_static`, and the `DistModel` that it returns."""
+"""Runs Paddle's static programs: the executor, the trainers and fleet."""

@@ -58,6 +58,13 @@ class Guards:
             *(hash(bytes_of(array)) for array, _ in self._buffers),
         ]
 
+    def changed(self) -> Any:
+        """The name or the key of a plain value that has changed, if one has."""
+        triples = zip(self._keys, self._values, self._current_values(), strict=True)
+        return next(
+            (key for key, old, new in triples if is_plain(new) and not is_same(old, new)), None
+        )
+
     def _replaced_among(self, values: Sequence[Any]) -> dict[int, Tensor] | None:
         successors: dict[int, Tensor] = {}
         for old, new in zip(self._values, values, strict=True):

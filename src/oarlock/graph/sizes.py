@@ -8,10 +8,11 @@ write a program that holds at every size.
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType
 from typing import Any, ParamSpec, Self, TypeAlias
 
+import numpy as np
 import torch
 
 _P = ParamSpec("_P")
@@ -136,6 +137,24 @@ class Ratio(float):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return float, (float(self),)
+
+
+class Largest:
+    """The largest of thousands of sizes, at whatever values their symbols take.
+
+    >>> length = Size.opaque("length", 6)
+    >>> Largest([length * length, 8 * length + 1]).at({"length": 10})
+    100
+    """
+
+    def __init__(self, sizes: Iterable[int]) -> None:
+        polynomials = [*map(terms_of, set(sizes))]
+        products = sorted({factors for each in polynomials for factors in each})
+        self._source = f"[{', '.join('*'.join(each) or '1' for each in products)}]"
+        self._coefficients = np.array([[x.get(each, 0) for each in products] for x in polynomials])
+
+    def at(self, sizes: Sizes) -> int:
+        return int((self._coefficients @ evaluate(self._source, sizes)).max())
 
 
 def symbolic(function: Callable[_P, int]) -> Callable[_P, int]:

@@ -21,6 +21,14 @@ _STRIDING = (aten.permute.default, aten.select.int, aten.slice.Tensor, aten.expa
 
 def peak_memory(problem: Problem, sharding: Sharding, local: Program) -> dict[str, int]:
     """By kind, given the first seat's program."""
+    state, passing = memory_over_time(problem, sharding, local)
+    return state | {"gradients and activations": int(max(passing))}
+
+
+def memory_over_time(
+    problem: Problem, sharding: Sharding, local: Program
+) -> tuple[dict[str, int], list[int]]:
+    """The state by kind, and all else while each call runs. Those sizes may be symbolic."""
     traits, seat = problem.optimizer, Seat.first(problem.mesh)
 
     def nbytes(node: fx.Node, placements: Placements) -> int:
@@ -43,11 +51,7 @@ def peak_memory(problem: Problem, sharding: Sharding, local: Program) -> dict[st
         )
     lasting = sum(stored.values()) - parameters + sum(updated.values()) * traits.accumulates
     lasting += sum(type_of(each).nbytes for each in kept_buffers(local).values())
-    return {
-        "parameters": parameters,
-        "optimizer": state,
-        "gradients and activations": lasting + max(in_use),
-    }
+    return {"parameters": parameters, "optimizer": state}, [lasting + each for each in in_use]
 
 
 def _temporaries(problem: Problem, sizes: list[int]) -> int:

@@ -114,6 +114,11 @@ class Plan:
         return self.mesh[1:] if self.pipeline else self.mesh
 
     @property
+    def residences(self) -> dict[str, Residence]:
+        """Where each parameter is stored and updated."""
+        return {key: each.residence for key, each in self.parameters.items()}
+
+    @property
     def fits(self) -> bool:
         """Whether the peak is under the limit, with 5% to spare."""
         return math.ceil(self.peak_bytes * HEADROOM) <= self.memory_limit

@@ -55,7 +55,7 @@ def residences_in(
                 raise PlanError(
                     f"The plan has {key} as {[*map(str, placements)]}, which cannot be."
                 )
-    return {key: each.residence for key, each in plan.parameters.items()}
+    return plan.residences
 
 
 def holds(plan: Plan, problem: Problem) -> bool:

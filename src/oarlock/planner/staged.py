@@ -72,7 +72,7 @@ def completed(
             "A pipeline's stages need an optimizer that updates each element by itself, as SGD and "
             "Adam do."
         )
-    settled = {key: each.residence for key, each in earlier.parameters.items()} if earlier else None
+    settled = earlier.residences if earlier else None
     is_tensor_parallel = bool(earlier and earlier.pipeline and earlier.pipeline.is_tensor_parallel)
     given = choices.micro_batches, choices.mesh, choices.data_axis, is_tensor_parallel, settled
     stage = StageSharding.solved(workload, hardware, *given).recomputing(choices.recompute)
@@ -157,7 +157,7 @@ def in_words(choices: Choices, rows: int) -> str:
         (f"data parallel {choices.dp}", choices.dp > 1),
         (f"ZeRO {choices.zero}", choices.dp > 1 and choices.zero),
         (f"tensor parallel {choices.tp}", choices.tp > 1),
-        (f"{counted(count, 'micro-batch')} of {counted(rows // count, 'row')}", True),
+        (f"{counted(count, 'micro-batch')} of {counted(-(-rows // count), 'row')}", True),
         (f"{choices.recompute} recomputation", choices.recompute != "none"),
     ]
     return ", ".join(text for text, applies in parts if applies)
@@ -169,7 +169,7 @@ def _pipeline(prediction: Prediction, is_tensor_parallel: bool) -> Pipeline:
         chosen.schedule,
         chosen.virtual_stages,
         chosen.micro_batches,
-        prediction.workload.rows // chosen.micro_batches,
+        -(-prediction.workload.rows // chosen.micro_batches),
         chosen.data_axis,
         chosen.zero,  # type: ignore[arg-type]
         chosen.recompute,

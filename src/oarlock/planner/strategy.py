@@ -158,7 +158,7 @@ class Strategy(_Settings):
     """
 
     auto_mode: Literal["semi", "full"] = "semi"
-    full_graph: bool = True
+    full_graph: bool | None = None
     memory_limit: Annotated[int | None, BeforeValidator(_bytes)] = None
     clip_norm: PositiveFloat | None = None
     plan: Annotated[Plan | Path | None, Field(union_mode="left_to_right")] = None

@@ -18,7 +18,7 @@ from oarlock.planner.plans import Recompute
 from oarlock.planner.prediction import Choices, Prediction
 from oarlock.planner.profile import Profile, profile_of
 from oarlock.planner.stage_sharding import StageSharding
-from oarlock.planner.workload import Workload
+from oarlock.planner.workload import Workload, micro_batches_in
 from oarlock.spmd.schedules import ScheduleName
 
 _WIDEST_TENSOR_AXIS, _MOST_VIRTUAL_STAGES = 16, 8
@@ -42,11 +42,11 @@ class Pins:
     schedule: ScheduleName = "1F1B"
     least_stages: int = 1
 
-    def count_for(self, workload: Workload, dp: int) -> int | None:
+    def count_for(self, samples: int, dp: int) -> int | None:
         """How many micro-batches they ask for. Of two sizes, the smaller holds."""
-        sizes = [self.micro_batch * dp] if self.micro_batch else []
-        sizes += [workload.rows // self.micro_batches] if self.micro_batches else []
-        return workload.count_for(min(sizes)) if sizes else None
+        counts = [micro_batches_in(samples, self.micro_batch * dp)] if self.micro_batch else []
+        counts += [min(self.micro_batches, max(samples, 1))] if self.micro_batches else []
+        return max(counts, default=None)
 
 
 @dataclass
@@ -189,7 +189,7 @@ class Survey:
         workload, pins, rows = self._workload, self._pins, max(self._workload.rows, 1)
         outlines: dict[int, list[Choices]] = {}
         for pp, dp, tp in shapes:
-            if asked := pins.count_for(workload, dp):
+            if asked := pins.count_for(workload.rows, dp):
                 counts = {asked}
             elif rows > 1 and workload.splits_exactly(rows):
                 counts = {workload.count_for(dp * 2**x) for x in range(rows.bit_length() + 1)}

@@ -15,7 +15,7 @@ from oarlock.planner.plans import Plan, Recompute
 from oarlock.planner.problem import OptimizerTraits, Problem, rows_of
 from oarlock.program import recompute
 from oarlock.program.layers import Layers, enclosing
-from oarlock.program.program import Program
+from oarlock.program.program import Program, Role, type_of
 from oarlock.spmd.flow import Flow
 from oarlock.spmd.micro_batches import (
     MicroStep,
@@ -37,6 +37,11 @@ def repeated_layers(model: nn.Module) -> list[str]:
 
 def recomputable_layers(model: nn.Module) -> list[str]:
     return repeated_layers(model) or [name for name, _ in model.named_children()]
+
+
+def micro_batches_in(samples: int, most_samples: int) -> int:
+    """The fewest that have no more samples than that. They differ by at most one."""
+    return max(-(-samples // max(most_samples, 1)), 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +68,12 @@ class Workload:
 
     @property
     def rows(self) -> int:
-        return rows_of(self.program)
+        return int(rows_of(self.program))
+
+    @functools.cached_property
+    def batch_elements(self) -> int:
+        inputs = (each for each in self.program.inputs.values() if each.meta["role"] is Role.BATCH)
+        return int(sum(type_of(each).numel for each in inputs))
 
     @property
     def trains(self) -> bool:
@@ -113,9 +123,7 @@ class Workload:
         return Problem(*given, kept_whole=self.kept_whole, fuses=self.fuses)
 
     def count_for(self, most_rows: int) -> int:
-        """The fewest equal micro-batches that have no more rows than that."""
-        sizes = range(max(min(most_rows, self.rows), 1), 0, -1)
-        return max(self.rows // next(each for each in sizes if self.rows % each == 0), 1)
+        return micro_batches_in(self.rows, most_rows)
 
     def splits_exactly(self, count: int) -> bool:
         try:
@@ -124,7 +132,10 @@ class Workload:
             return False
 
     def in_micro_batches(self, count: int, mode: Recompute = "none") -> Flow:
-        """The versions with recomputation keep the names of the one without."""
+        """The versions with recomputation keep the names of the one without.
+
+        The program is that of the first and largest. If `count` is a symbol, it is that of any.
+        """
         if (count, mode) not in self._flows:
             program = self._micro_step(count).program
             if mode != "none":

@@ -1,6 +1,7 @@
 """Passes that have the backward pass compute a value again, so that it need not be kept."""
 
 from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 from torch import fx
@@ -51,7 +52,12 @@ def _is_costly(node: fx.Node) -> bool:
     """A reshaped result counts too, or the ranks would add up its partial sums a second time."""
     if node.target is aten.reshape.default:
         return any(_is_forward(each) and _is_costly(each) for each in node.all_input_nodes)
-    name = name_of(origin_of(node)[0].target)
+    return is_costly(origin_of(node)[0].target)
+
+
+def is_costly(target: Any) -> bool:
+    """Whether selective recomputation keeps this operator's results."""
+    name = name_of(target)
     return name in _COSTLY or name.startswith("_scaled_dot_product")
 
 

@@ -1,1 +1,1 @@
-"""The parts of a running step that the captured and the eager way rest on."""
+"""`to_static`: the state, the optimizer's step, and the captured and the eager way to run."""

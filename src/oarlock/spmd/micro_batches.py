@@ -79,15 +79,13 @@ def with_separable_sums(program: Program) -> Program:
     return program
 
 
-def in_micro_batches(
-    flow: Flow, options: Mapping[str, Option], count: int, for_any: bool = False
-) -> MicroStep:
+def in_micro_batches(flow: Flow, options: Mapping[str, Option], count: int) -> MicroStep:
     """`options` cut the batch into `count` parts.
 
-    The program is that of the first, which is the largest. `for_any`, sizes that differ between
-    them are symbolic.
+    The program is that of the first, which is the largest. If `count` is a symbol, so are the sizes
+    that differ between them.
     """
-    index = Size.opaque(turns.INDEX, 0) if for_any else 0
+    index = Size.opaque(turns.INDEX, 0) if isinstance(count, Size) else 0
     return _Rewriter(flow, options, _MicroBatchSeat((count,), (index,))).run()
 
 

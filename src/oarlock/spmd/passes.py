@@ -237,7 +237,11 @@ def _replace(program: Program, run: Sequence[fx.Node]) -> None:
 
     with program.graph.inserting_before(run[0]):
         call = program.add(
-            fused, {"tensors": inputs}, [*map(type_of, outputs)], **_timing_of(run[0])
+            fused,
+            {"tensors": inputs},
+            [*map(type_of, outputs)],
+            is_fused=True,
+            **_timing_of(run[0]),
         )
         for index, each in enumerate(outputs):
             each.replace_all_uses_with(program.item(call, index), lambda user: user not in inside)

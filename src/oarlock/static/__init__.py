@@ -18,12 +18,14 @@ from oarlock.program.static.program import StaticProgram as Program
 from oarlock.program.static.scope import Scope, global_scope, scope_guard
 from oarlock.program.static.state import data
 from oarlock.program.static.variable import Variable
+from oarlock.runtime.input_spec import InputSpec
 from oarlock.static import nn
 
 __all__ = [
     "BuildStrategy",
     "CompiledProgram",
     "Executor",
+    "InputSpec",
     "Program",
     "Scope",
     "Variable",

@@ -90,6 +90,7 @@ def _new_leaf(value: Tensor, layout: Layout, is_parameter: bool, trainable: bool
             in_place = isinstance(gradient, DTensor) and gradient.placements == settled.placements
             return gradient if gradient is None or in_place else relaid(gradient, settled)
 
+        settle.keeps_layout = True
         leaf.requires_grad_(True).register_hook(settle)
     return leaf.requires_grad_(trainable)  # type: ignore[no-any-return]
 
@@ -130,7 +131,7 @@ def unshard_dtensor(dist_tensor: Tensor) -> Tensor:
     """
     if not isinstance(dist_tensor, Tensor):
         raise ArgumentTypeError(f"Expected a tensor, not a {type(dist_tensor).__name__}.")
-    if not isinstance(dist_tensor, DTensor):
+    if not isinstance(dist_tensor, DTensor) or _annotate.get():
         return dist_tensor
     return _Convert.apply(dtensors.simplified(dist_tensor), None)  # type: ignore[no-any-return]
 

@@ -14,13 +14,9 @@ from torch.distributed.tensor import DTensor
 from oarlock.base.errors import UsageError
 from oarlock.comm import world
 from oarlock.comm.reduce_op import ReduceOp
-from oarlock.engine.call import Call
-from oarlock.engine.graph_runner import GraphRunner
-from oarlock.engine.state import ModelState
 from oarlock.engine.static.cuts import Cuts
 from oarlock.engine.static.inputs import Feeds, Inputs, state_in, state_names
 from oarlock.engine.static.selection import Selection
-from oarlock.engine.task import Task
 from oarlock.layers import kernels
 from oarlock.layers.training.backward import backward, tap
 from oarlock.layers.training.clip import squared_norms
@@ -31,6 +27,10 @@ from oarlock.program.static.parts import function_of, key_of, needed_for, part, 
 from oarlock.program.static.program import DEVICE, StaticProgram, held_in
 from oarlock.program.static.scope import Scope
 from oarlock.program.static.variable import Parameter
+from oarlock.runtime.call import Call
+from oarlock.runtime.runner import Runner
+from oarlock.runtime.state import ModelState
+from oarlock.runtime.task import Task
 from oarlock.tensor import dtensors
 from oarlock.tensor._torch import local_of, set_local
 from oarlock.tensor.api import on_every_rank, shard_tensor
@@ -101,7 +101,7 @@ class Partitioned:
     ) -> None:
         self._program, self._selection, self._cuts, self._device = program, selection, cuts, device
         self._feeds, self._published = Feeds(selection), dict[str, Any]()
-        self._runner: GraphRunner | None = None
+        self._runner: Runner | None = None
         nodes, self._names = selection.nodes, state_names(selection)
         differentiated = [node for node in nodes if node.target is backward]
         late = reached_from(differentiated, nodes)
@@ -134,10 +134,10 @@ class Partitioned:
         call = Call("train" if self._loss else "predict", (), {"feeds": tensors})
         runner = self._started(scope)
         runner.prepare(call)
-        self._program.partitioned = runner.compiler.latest[call.mode].local
+        self._program.partitioned = runner.programs.latest[call.mode].local
         state, held = self._pieces_in(scope), self._model.held()
         carried = runner.run(call, 1.0)
-        carried, found = carried[1] if self._loss else carried, runner.take_gradients()
+        carried, found = carried[1] if self._loss else carried, runner.gradients.take()
         for node, name in self._gradients.items():
             gradient = found.get(self._model.names[name])
             carried[key_of(node)] = torch.zeros_like(state[name]) if gradient is None else gradient
@@ -167,7 +167,7 @@ class Partitioned:
             stages[node] = stage = self._cuts.stages.get(node.meta.get("stage", -1), stage)
         return stages
 
-    def _started(self, scope: Scope) -> GraphRunner:
+    def _started(self, scope: Scope) -> Runner:
         if self._runner is not None:
             return self._runner
         world.init_parallel_env()
@@ -182,9 +182,10 @@ class Partitioned:
         trained = [self._model.held()[name] for name in self._gradients.values()]
         pipeline = {"enable": True, "accumulate_steps": self._program.micro_batches}
         strategy = Strategy({"pipeline": pipeline} if self._program.micro_batches else {})
+        strategy.full_graph = True
         task = Task(self._model, lambda out: (out[self._loss].sum(), out), strategy, self._device)
         optimizer = torch.optim.SGD(trained) if trained else None  # which only says what is trained
-        self._runner = GraphRunner(task, ModelState(self._model, optimizer, self._device))
+        self._runner = Runner(task, ModelState(self._model, optimizer, self._device))
         return self._runner
 
     def _annotated(self, name: str, value: Tensor, stage: int) -> Tensor:

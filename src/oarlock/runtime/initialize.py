@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from oarlock.base._torch import version_of
 from oarlock.base.errors import UsageError
 from oarlock.comm import world
-from oarlock.engine.state import ModelState
 from oarlock.program._torch import tensor_tables
+from oarlock.runtime.state import ModelState
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.patches import fill_from

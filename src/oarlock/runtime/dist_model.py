@@ -1,7 +1,7 @@
 """`to_static`, and the `DistModel` that it returns."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, get_args
 
 import torch
@@ -18,16 +18,6 @@ from oarlock.base.errors import (
 )
 from oarlock.checkpoint.state import live
 from oarlock.comm import world
-from oarlock.engine import flat_state
-from oarlock.engine.call import Call, Mode
-from oarlock.engine.compiler import Executable
-from oarlock.engine.eager_runner import EagerRunner
-from oarlock.engine.graph_runner import GraphRunner
-from oarlock.engine.runner import Runner
-from oarlock.engine.schedule import Schedule
-from oarlock.engine.state import ModelState
-from oarlock.engine.task import Task
-from oarlock.engine.verify import Verification, verify
 from oarlock.parallel.loader.api import ShardedLoader, first_batch
 from oarlock.parallel.optimizer import ShardedOptimizer, check_optimizer
 from oarlock.parallel.wrapper import Wrapper, check_same_model
@@ -35,6 +25,16 @@ from oarlock.planner.plans import Plan
 from oarlock.planner.strategy import Strategy
 from oarlock.program._torch import pytree
 from oarlock.program.program import Program, Role
+from oarlock.runtime import flat_state
+from oarlock.runtime.call import Call, Mode
+from oarlock.runtime.captured.compiler import Executable
+from oarlock.runtime.input_spec import StatedSizes
+from oarlock.runtime.runner import Runner
+from oarlock.runtime.schedule import Schedule
+from oarlock.runtime.state import ModelState, copy_with
+from oarlock.runtime.task import Task
+from oarlock.runtime.verify import Verification, verify
+from oarlock.tensor.api import on_every_rank
 from oarlock.tensor.mesh import ProcessMesh
 
 
@@ -44,7 +44,7 @@ def to_static(
     loss: Callable[..., Any] | None = None,
     optimizer: optim.Optimizer | None = None,
     strategy: Strategy | None = None,
-    input_spec: None = None,
+    input_spec: Sequence[Any] | Mapping[str, Any] | None = None,
 ) -> "DistModel":
     """Shards an unmodified model, and returns its training step. Every rank calls it.
 
@@ -56,12 +56,10 @@ def to_static(
         loss: `loss(outputs, label)` or `loss(outputs)`. It returns the loss, or that and a dict of
             metrics.
         optimizer: Any `torch.optim` optimizer that needs no closure.
+        input_spec: The largest shapes that the batch will have, which the plan then allows for: a
+            list by position or a dict by keyword, of shapes, `InputSpec`s or tensors.
     """
-    if input_spec is not None:
-        raise ArgumentError(
-            "input_spec is not supported. The loader or the first call gives the shapes."
-        )
-    return DistModel(layer, loader, loss, optimizer, strategy)
+    return DistModel(layer, loader, loss, optimizer, strategy, input_spec)
 
 
 class DistModel:
@@ -78,53 +76,48 @@ class DistModel:
         loss: Callable[..., Any] | None = None,
         optimizer: optim.Optimizer | None = None,
         strategy: Strategy | None = None,
+        input_spec: Sequence[Any] | Mapping[str, Any] | None = None,
     ) -> None:
         model, strategy = _checked_model(layer), _checked_strategy(strategy)
         if loss is not None and not callable(loss):
             raise ArgumentTypeError(
                 f"loss must be a function or a module, not a {type(loss).__name__}."
             )
-        self._given_optimizer, inner = optimizer, _checked_optimizer(optimizer)
+        stated = None if input_spec is None else StatedSizes(input_spec)
+        self._given_optimizer, self._optimizer = optimizer, _checked_optimizer(optimizer)
         size = world.init_parallel_env().nranks
         if strategy.seed is not None:
             torch.manual_seed(strategy.seed)
         self._task = Task(model, loss, strategy, _device_of(model))
-        self._state = ModelState(model, inner, self._task.device)
+        self._state = ModelState(model, self._optimizer, self._task.device)
         self._schedule = Schedule(strategy)
         _start_alike(self._state)
-        self._runner: Runner
-        if strategy.full_graph:
-            self._runner = GraphRunner(self._task, self._state)
-            self._optimizer = inner
-            if inner is not None:
-                inner.empty_state = self._runner.empty_state  # type: ignore[attr-defined]
-        else:
-            self._runner = EagerRunner(self._task, self._state)
-            self._optimizer = self._runner.optimizer
-            if isinstance(self._optimizer, ShardedOptimizer):
-                inner.empty_state = self._optimizer.empty_state  # type: ignore[union-attr]
+        self._runner = Runner(self._task, self._state, stated)
+        if self._optimizer is not None:
+            self._optimizer.empty_state = self._state.empty_state  # type: ignore[attr-defined]
         self._mode: Mode = "train"
         self._training_flags: dict[nn.Module, bool] = {}
         if loss is None or optimizer is None:
             self._switch("predict" if loss is None else "eval")
         if isinstance(loader, ShardedLoader):
             loader._distribute_over(ProcessMesh(range(size)))
-        self._sample = None if loader is None or not strategy.full_graph else first_batch(loader)
+        self._sample = None if loader is None else first_batch(loader)
         self._plan_from_sample(self._mode, is_needed=False)
-        if isinstance(self._runner, GraphRunner):
-            self._runner.deferred.allocate()
+        self._runner.deferred.allocate()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """One step on the global batch. It returns the loss, or in `predict` mode the outputs.
 
         Keywords go to the model. Of two or more positional arguments the last goes to the loss,
-        except in `predict` mode.
+        except in `predict` mode. Under `no_grad` or `inference_mode`, it does not train.
         """
-        returned = self._runner.run(Call(self._mode, args, kwargs), self._schedule.loss_weight)
-        if self._mode == "train":
-            # Or a scheduler would warn of an update that merging or an overflow has put off.
-            self._given_optimizer._opt_called = True  # type: ignore[union-attr]
-            self._schedule.after_backward(self._runner)
+        call = Call(self._mode_now(), args, kwargs)
+        with torch.inference_mode(False), torch.no_grad():
+            returned = self._runner.run(call, self._schedule.loss_weight)
+            if call.mode == "train":
+                # Or a scheduler would warn of an update that merging or an overflow has put off.
+                self._given_optimizer._opt_called = True  # type: ignore[union-attr]
+                self._schedule.after_backward(self._runner.gradients)
         if self._task.strategy.return_numpy:
             return pytree.tree_map_only(Tensor, _to_numpy, returned)
         return returned
@@ -154,6 +147,11 @@ class DistModel:
         return self._runner.plan
 
     @property
+    def is_captured(self) -> bool:
+        """Whether the latest call ran as a captured program. If not, it ran eagerly."""
+        return self._runner.is_captured
+
+    @property
     def grad_norm(self) -> Tensor | None:
         """The gradients' norm at the last update, before clipping; None without `clip_norm`."""
         return self._schedule.grad_norm
@@ -163,12 +161,14 @@ class DistModel:
 
         Nothing changes. Each rank needs room for the whole model. Dropout keeps every element.
         """
-        call = Call(self._mode, args, kwargs)
-        return verify(self._task, self._runner, self._state, call, self._schedule.loss_weight)
+        call = Call(self._mode_now(), args, kwargs)
+        with torch.inference_mode(False):
+            return verify(self._task, self._runner, self._state, call, self._schedule.loss_weight)
 
     def gather_model(self) -> nn.Module:
         """A whole copy of the model as it is now, on every rank."""
-        return self._runner.plain_model()
+        self._runner.deferred.initialize()
+        return copy_with(self._task.model, lambda _, each: _whole_copy(each.detach()))
 
     def state_dict(self, mode: str = "all", split_fusion: bool = True) -> dict[str, Any]:
         """`"param"`: the model's own. `"opt"`: `optimizer.<parameter>.<name>`. `"all"`: both.
@@ -177,7 +177,7 @@ class DistModel:
         """
         if mode not in ("param", "opt", "all"):
             raise unknown_name("mode", str(mode), ("param", "opt", "all"))
-        self._runner.initialize()
+        self._runner.deferred.initialize()
         state = {} if mode == "opt" else dict(self._task.model.state_dict())
         if mode != "param" and self._optimizer is not None:
             state |= flat_state.optimizer_state(self._state, self._optimizer)
@@ -192,7 +192,7 @@ class DistModel:
     def checkpoint_parts(self, is_saving: bool) -> dict[str, Any]:
         """What a checkpoint keeps: the model under the step's own key, and the rest beside it."""
         if is_saving:
-            self._runner.initialize()
+            self._runner.deferred.initialize()
             if self._schedule.passes:
                 warnings.warn("Gradients that are still being merged are not saved.", stacklevel=1)
         parts = {
@@ -218,6 +218,15 @@ class DistModel:
         """The same before it was partitioned."""
         return _state_of(self.serial_main_program(mode))
 
+    def _mode_now(self) -> Mode:
+        """A script says whether it trains through PyTorch's switches too."""
+        if self._mode == "predict":
+            return "predict"
+        trains = self._mode == "train" or (
+            self._optimizer is not None and self._task.model.training
+        )
+        return "train" if trains and torch.is_grad_enabled() else "eval"
+
     def _switch(self, mode: Mode) -> None:
         model, roots = self._task.model, self._task.modules
         if self._mode == "train":
@@ -242,8 +251,10 @@ class DistModel:
         args, kwargs = _as_arguments(sample)
         if mode == "predict" and self._task.loss is not None and args[1:]:
             args.pop()
+        call = Call(mode, args, kwargs)
         try:
-            self._runner.prepare(Call(mode, args, kwargs))
+            if is_needed or not call.obstacle:
+                self._runner.prepare(call)
         except UnfitCallError:
             if is_needed:
                 raise
@@ -251,9 +262,10 @@ class DistModel:
     def _executable(self, mode: Mode | None) -> Executable:
         if (mode := mode or self._mode) not in get_args(Mode):
             raise unknown_name("mode", str(mode), get_args(Mode))
-        if not isinstance(self._runner, GraphRunner):
+        programs = self._runner.programs
+        if self._task.strategy.full_graph is False:
             raise UsageError("With full_graph=False the step runs eagerly, and has no program.")
-        if mode not in self._runner.compiler.latest:
+        if mode not in programs.latest and mode not in programs.obstacles:
             before, plan = self._mode, self._runner.plan
             if mode != before:
                 getattr(self, mode)()
@@ -263,7 +275,10 @@ class DistModel:
                 if before != mode:
                     self._switch(before)
                 self._runner.plan = plan or self._runner.plan
-        return self._runner.compiler.latest[mode]
+        if mode not in programs.latest:
+            why = programs.obstacles.get(mode, "")
+            raise UsageError(f"The step runs eagerly, and has no program. {why}")
+        return programs.latest[mode]
 
 
 def _as_arguments(batch: Any) -> tuple[list[Any], Mapping[str, Any]]:
@@ -332,6 +347,10 @@ def _state_of(program: Program) -> Program:
         if node.meta["role"] in (Role.PARAMETER, Role.BUFFER):
             startup.add_input(key, node.meta["role"], node.meta["type"])
     return startup
+
+
+def _whole_copy(tensor: Tensor) -> Tensor:
+    return on_every_rank(tensor) if isinstance(tensor, DTensor) else tensor.clone()
 
 
 def _to_numpy(tensor: Tensor) -> Any:

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from oarlock.engine.runner import Runner
 from oarlock.planner.strategy import Strategy
+from oarlock.runtime.gradients import Gradients
 
 
 class LossScale:
@@ -49,21 +49,21 @@ class Schedule:
     def loss_weight(self) -> float:
         return self._share * (self.loss_scale.scale if self.loss_scale else 1)
 
-    def after_backward(self, runner: Runner) -> None:
+    def after_backward(self, gradients: Gradients) -> None:
         self.passes = (self.passes + 1) % self._merged
         if self.passes:
             return
         if self.loss_scale is None and self._clip_norm is None:
-            runner.update(1)
+            gradients.apply(1)
             return
         unscale = 1 / self.loss_scale.scale if self.loss_scale else 1.0
-        norm = self.grad_norm = runner.gradient_norm() * unscale
+        norm = self.grad_norm = gradients.norm() * unscale
         if self.loss_scale:
             self.loss_scale.record(is_finite := bool(norm.isfinite()))
             if not is_finite:
-                runner.drop_gradients()
+                gradients.drop()
                 return
         factor: Any = unscale
         if self._clip_norm is not None:
             factor = (self._clip_norm / (norm + 1e-6)).clamp(max=1.0) * unscale
-        runner.update(float(factor) if norm.is_cpu else factor)  # reading it would make a GPU wait
+        gradients.apply(float(factor) if norm.is_cpu else factor)  # a GPU would have to wait

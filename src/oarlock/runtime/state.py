@@ -1,6 +1,7 @@
 """The model's tensors. They stay in the model: as they are if whole, and as DTensors if cut."""
 
 import copy
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,11 +9,13 @@ import torch
 from torch import Tensor, nn, optim
 from torch.distributed.tensor import DTensor
 
-from oarlock.engine import layouts
+from oarlock.comm import world
 from oarlock.parallel.clip import retire
 from oarlock.parallel.optimizer import exchange_parameters
 from oarlock.planner.problem import can_be_stored
 from oarlock.program._torch import tensor_tables
+from oarlock.runtime import layouts
+from oarlock.runtime._torch import hand_over_hooks
 from oarlock.spmd.placement import REPLICATED, Placements, cut_of
 from oarlock.spmd.sharding import Residence
 from oarlock.tensor import dtensors
@@ -20,6 +23,11 @@ from oarlock.tensor._torch import local_of
 from oarlock.tensor.api import on_every_rank
 from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.operators import teach_dtensor
+
+RETIRED = (
+    "{} has kept a parameter that has since been sharded, and is now empty. Ask the model for its "
+    "parameters anew."
+)
 
 
 class ModelState:
@@ -36,6 +44,8 @@ class ModelState:
         self.residences: dict[str, Residence] = {}
         #: Under a pipeline `mesh` is this rank's stage, and these are those of the parameters.
         self.homes: dict[str, ProcessMesh] = {}
+        #: By key, the distributed tensors that `place` has left in the model.
+        self._distributed: dict[str, Tensor] = {}
         self._tables: dict[str, tuple[Mapping[str, Any], str]] = {}
         keys: dict[int, str] = {}
         for kind in range(2):
@@ -48,7 +58,8 @@ class ModelState:
 
     def tensors(self) -> dict[str, Tensor]:
         """With those that only the optimizer has, such as a loss's own parameters."""
-        tensors = {key: table[name] for key, (table, name) in self._tables.items()}
+        held = ((key, table.get(name)) for key, (table, name) in self._tables.items())
+        tensors = {key: each for key, each in held if each is not None}
         known = set(map(id, tensors.values()))
         for index, each in enumerate(self._optimized()):
             if id(each) not in known:
@@ -69,8 +80,30 @@ class ModelState:
         teach_dtensor(self.device)
         dtensors.device_mesh(mesh, self.device.type)  # now, while all ranks are here
         self.mesh, self.residences, self.homes = mesh, dict(residences), dict(homes)
-        for key in self._tables:
+        tensors = self._tables.keys() & self.tensors().keys()
+        for key in filter(tensors.__contains__, self._tables):
             self.place(key, mesh, residences[key].stored)
+        self._distributed = _distributed_among(self.tensors())
+
+    def is_settled(self, tensors: Mapping[str, Tensor]) -> bool:
+        """False if the user has assigned a tensor since, or given the optimizer a new one."""
+        now, before = _distributed_among(tensors), self._distributed
+        return (
+            len(now) == len(before)
+            and all(map(operator.is_, now.values(), before.values()))
+            and tensors.keys() <= self.residences.keys()
+        )
+
+    def settle_again(self) -> None:
+        assert self.mesh is not None
+        whole = Residence(*[(REPLICATED,) * self.mesh.ndim] * 2)
+        self.settle(self.mesh, dict.fromkeys(self.tensors(), whole) | self.residences, self.homes)
+
+    def put_back(self, tensors: Mapping[str, Tensor]) -> None:
+        """Undoes assignments since `tensors` gave these."""
+        for key, (table, name) in self._tables.items():
+            if key in tensors and table.get(name) is not tensors[key]:
+                setattr(self.holders[key][0][0], name, tensors[key])
 
     def place(self, key: str, mesh: ProcessMesh, placements: Placements) -> None:
         table, name = self._tables[key]
@@ -108,6 +141,16 @@ class ModelState:
             return local
         return dtensors.wrap(local, layouts.to_layout(self.homes.get(key, mesh), placements), shape)
 
+    def empty_state(self, parameter: Tensor, name: str, dtype: torch.dtype) -> Tensor:
+        """See `checkpoint.state.live.PlacesState`."""
+        mesh = self.mesh or ProcessMesh(range(world.get_world_size()))
+        key = next(key for key, each in self.tensors().items() if each is parameter)
+        residence = self.residences.get(key)
+        placements = residence.updated if residence else self.by_rows(parameter, mesh)
+        shape = layouts.shape_of_piece(parameter.shape, self.homes.get(key, mesh), placements)
+        local = local_of(parameter).new_empty(shape, dtype=dtype)
+        return self.assembled(key, local, placements, parameter.shape, mesh)
+
     def is_foreign(self, key: str) -> bool:
         """Whether it is another stage's. Its piece here is then empty."""
         return key in self.homes and self.homes[key] != self.mesh
@@ -120,6 +163,7 @@ class ModelState:
     def _replace(self, key: str, old: Tensor, new: Tensor) -> None:
         for module, name in self.holders[key]:
             setattr(module, name, new)
+        hand_over_hooks(old, new)
         if self.optimizer is not None:
             exchange_parameters(self.optimizer, {old: new})
         if not (isinstance(old, DTensor) or old.is_meta):
@@ -128,6 +172,10 @@ class ModelState:
     def _optimized(self) -> list[Tensor]:
         groups = self.optimizer.param_groups if self.optimizer else []
         return [each for group in groups for each in group["params"]]
+
+
+def _distributed_among(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key: each for key, each in tensors.items() if type(each) is DTensor}
 
 
 def copy_with(model: nn.Module, convert: Callable[[str, Tensor], Tensor]) -> nn.Module:

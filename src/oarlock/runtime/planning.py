@@ -7,31 +7,35 @@ from dataclasses import replace
 from typing import TypeVar, cast
 
 import torch
+from torch import nn
 
 import oarlock
 from oarlock.base.errors import ArgumentError, PlanError
 from oarlock.cluster import probe
 from oarlock.comm import world
 from oarlock.comm.pickles import everyones
-from oarlock.engine.annotations import Annotations, pinned_stage, storable
-from oarlock.engine.pipeline_settings import (
+from oarlock.graph.sizes import Sizes
+from oarlock.planner import choosing, ordering, planned, reuse, search, staged
+from oarlock.planner.hardware import Hardware
+from oarlock.planner.planned import Planned
+from oarlock.planner.plans import Plan, sharding_of
+from oarlock.planner.problem import Problem
+from oarlock.planner.strategy import Strategy
+from oarlock.planner.workload import Workload, recomputable_layers
+from oarlock.program.capture import batch_key
+from oarlock.program.program import Outputs, Program, Role, TensorType, type_of
+from oarlock.runtime.annotations import Annotations, pinned_stage, storable
+from oarlock.runtime.pipeline_settings import (
     annotated_choices,
+    has_asked_for_micro_batches,
     micro_batches_for,
     pins_in,
     plain_choices,
     zero_levels,
 )
-from oarlock.engine.state import ModelState
-from oarlock.engine.task import Task
-from oarlock.engine.update import traits_of
-from oarlock.planner import choosing, ordering, reuse, staged
-from oarlock.planner.hardware import Hardware
-from oarlock.planner.plans import Plan
-from oarlock.planner.problem import Problem
-from oarlock.planner.strategy import Strategy
-from oarlock.planner.workload import Workload, recomputable_layers
-from oarlock.program.capture import batch_key
-from oarlock.program.program import Program, Role, type_of
+from oarlock.runtime.state import ModelState
+from oarlock.runtime.task import Task
+from oarlock.runtime.update import traits_of
 from oarlock.spmd.sharding import Residence
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh
@@ -57,8 +61,8 @@ def stages_of(plan: Plan) -> list[ProcessMesh]:
 class Planner:
     def __init__(self, task: Task, state: ModelState) -> None:
         self._task, self._state, self._strategy = task, state, task.strategy
-        self._limit, self._size = memory_limit(task.strategy, state.device), world.get_world_size()
-        self._annotations = Annotations(state.tensors())
+        self.limit, self._size = memory_limit(task.strategy, state.device), world.get_world_size()
+        self.annotations = Annotations(state.tensors())
         self._kept_together = task.layers_kept_together()
         given, sharding = task.strategy.plan, task.strategy.sharding
         self._given = given if isinstance(given, Plan | None) else Plan.load(given)
@@ -78,32 +82,90 @@ class Planner:
             recomputable=() if strategy.recompute.enable else recomputable_layers(state.model),
             kept_whole=tuple(key for key in parameters if key not in state.holders),
             fuses=strategy.fused_passes.enable and state.device.type != "cpu",
-            pins=self._annotations.pins,
+            pins=self.annotations.pins,
         )
 
-    def plan(self, workload: Workload, batch: Batch, settled_by: Plan | None) -> Plan:
+    @property
+    def solves(self) -> bool:
+        """Whether a plan depends on more than the size of the state."""
+        asked = self._strategy.auto_mode == "full" or self._strategy.memory_limit
+        return bool(asked or self.annotations.layouts or self._given)
+
+    @property
+    def wants_pipeline(self) -> bool:
+        meshes = {each.mesh for each in self.annotations.layouts.values()}
+        return self._strategy.pipeline.enable or len(meshes) > 1
+
+    def annotated_axes(self, plan: Plan) -> set[int]:
+        """Those of its stages along which the user has sharded a weight."""
+        mesh = stages_of(plan)[0]
+        return set(range(mesh.ndim)) - set(self.annotations.uncut_axes(mesh))
+
+    def plan_for_weights(self) -> Planned:
+        """Every rank calls it. Activations are unknown, so they are left half of the memory."""
+        workload, given = self.workload(_of_weights_alone(self._state)), self._given
+        if given:
+            self._residences_in(given, workload)
+            problem = replace(
+                workload.problem(workload.flow, given.stage_mesh), settled=given.residences
+            )
+            sharding = replace(sharding_of(given), axes=problem.replicated())
+            return Planned(workload, given, workload.flow, sharding, lambda _: given.peak_bytes)
+        meshes = (
+            [] if self.wants_pipeline else self.annotations.meshes(workload.program, self._size)
+        )
+        measured = probe.measure(self._state.device)
+        ranks = meshes[0].process_ids if meshes else ordering.by_nearness(measured.cluster)
+        mesh = ProcessMesh(
+            shape=meshes[0].shape if meshes else self._shapes(None)[0], process_ids=ranks
+        )
+        problem = self._problem(workload, mesh, (), None)
+        problem = replace(problem, pins={}) if self.wants_pipeline else problem
+        hardware = Hardware(measured.cluster, tuple(ranks), measured.overlaps)
+
+        def find() -> Plan:
+            chosen = search.search([problem], hardware, self.limit // 2, solves=False, seconds=0)
+            return choosing.checked(search.to_plan(chosen, ranks, self.limit), has_searched=True)
+
+        return Planned.of(workload, _on_first_rank(find))
+
+    def carried_over(
+        self, basis: Planned, workload: Workload, batch: Batch, sizes: Sizes
+    ) -> Planned:
+        """Every rank calls it. It is the same plan for another capture, and may not fit."""
+        plan = basis.plan
+        if plan.pipeline:
+            count_for = functools.partial(micro_batches_for, self._strategy, plan)
+            count = self._micro_batches(workload, plan)
+            return planned.for_micro_batches(basis, workload, sizes, count_for, count)
+        measured = probe.measure(self._state.device)
+        hardware = Hardware(measured.cluster, tuple(plan.ranks), measured.overlaps)
+        problem = self._problem(workload, mesh_of(plan), batch, plan)
+        return planned.for_whole_step(basis, workload, problem, hardware)
+
+    def plan(
+        self, workload: Workload, batch: Batch, settled_by: Plan | None, runs_eagerly: bool
+    ) -> Plan:
         """Every rank calls it. Once a plan has settled the state, that stays where it is."""
         strategy, given, earlier = self._strategy, self._given, settled_by or self._given
         if given and not settled_by:
             self._check_given(given, workload)
         if (
             given
-            and replace(given, memory_limit=self._limit).fits
+            and replace(given, memory_limit=self.limit).fits
             and self._holds(given, workload, batch, earlier)
         ):
             return given
         meshes = (
-            stages_of(earlier)
-            if earlier
-            else self._annotations.meshes(workload.program, self._size)
+            stages_of(earlier) if earlier else self.annotations.meshes(workload.program, self._size)
         )
         reshards = any("pin" in each.meta for each in workload.flow.ops)
-        has_pins = bool(self._annotations.layouts) or reshards
+        has_pins = bool(self.annotations.layouts) or reshards
         solves = strategy.auto_mode == "full" or has_pins or bool(given)
-        find = functools.partial(self._find, workload, batch, earlier, meshes, solves)
+        find = functools.partial(self._find, workload, batch, earlier, meshes, solves, runs_eagerly)
         if not (solves and strategy.use_cache):
             return _on_first_rank(functools.partial(find, probe.measure(self._state.device)))
-        file = reuse.cache_file(self._circumstances(workload, batch, earlier))
+        file = reuse.cache_file([*self._circumstances(workload, batch, earlier), runs_eagerly])
 
         def cached() -> Plan | None:
             try:
@@ -129,10 +191,11 @@ class Planner:
         earlier: Plan | None,
         meshes: list[ProcessMesh],
         solves: bool,
+        runs_eagerly: bool,
         measured: probe.Measurement,
     ) -> Plan:
         """`meshes` are the stages that `earlier` or the annotations have fixed, if any."""
-        strategy, limit, seconds = self._strategy, self._limit, self._strategy.search_seconds
+        strategy, limit, seconds = self._strategy, self.limit, self._strategy.search_seconds
         is_staged = (
             bool(earlier.pipeline) if earlier else strategy.pipeline.enable or bool(meshes[1:])
         )
@@ -150,7 +213,8 @@ class Planner:
             plan, may_gain = choosing.whole_step(
                 problems, hardware, limit, solves, seconds, not fixed
             )
-        if searches and may_gain and (is_staged or not strategy.sharding.enable):
+        may_stage = is_staged or not (strategy.sharding.enable or runs_eagerly)
+        if searches and may_gain and may_stage:
             pins = pins_in(strategy, self._size)
             plan = choosing.surveyed(workload, hardware, pins, limit, seconds, plan)
         plan = plan or self._pipeline(workload, hardware, earlier, meshes)
@@ -164,21 +228,31 @@ class Planner:
         meshes: list[ProcessMesh],
     ) -> Plan:
         """One whose shape is known."""
-        strategy, layouts = self._strategy, self._annotations.layouts
+        strategy, layouts = self._strategy, self.annotations.layouts
         complete = functools.partial(
-            staged.completed, workload, hardware, limit=self._limit, pinned_to=pinned_stage(meshes)
+            staged.completed, workload, hardware, limit=self.limit, pinned_to=pinned_stage(meshes)
         )
         if earlier:
-            count = micro_batches_for(strategy, workload, earlier)
-            return complete(staged.choices_of(earlier, count), earlier=earlier)
+            count = self._micro_batches(workload, earlier)
+            choices = staged.choices_of(earlier, count)
+            while not (plan := complete(choices, earlier=earlier)).fits and count < workload.rows:
+                if not workload.splits_exactly(count := min(2 * count, workload.rows)):
+                    break
+                choices = staged.choices_of(earlier, count)
+            return plan
         if not meshes:
             choices = plain_choices(strategy, workload, self._size)
             return complete(choices, zero_levels=zero_levels(strategy, choices))
         choices = annotated_choices(
-            strategy, workload, meshes, self._annotations.uncut_axes(meshes[0])
+            strategy, workload, meshes, self.annotations.uncut_axes(meshes[0])
         )
         owners = {key: meshes.index(each.mesh) for key, each in layouts.items()}
         return complete(choices, zero_levels=zero_levels(strategy, choices), owners=owners)
+
+    def _micro_batches(self, workload: Workload, earlier: Plan) -> int:
+        count = micro_batches_for(self._strategy, earlier, workload.rows)
+        is_asked = has_asked_for_micro_batches(self._strategy)
+        return count if is_asked or workload.splits_exactly(count) else 1
 
     def _problem(
         self, workload: Workload, mesh: ProcessMesh, batch: Batch, earlier: Plan | None
@@ -190,11 +264,11 @@ class Planner:
             if layout and layout.mesh == mesh:
                 node = workload.program.inputs[batch_key(index)]
                 pins[node.name] = storable(layout, type_of(node).shape)
-        problem = replace(problem, pins=pins, settled=self._settled(earlier, workload))
+        problem = replace(problem, pins=pins, settled=earlier.residences if earlier else {})
         if not sharding.enable:
             return problem
         return replace(
-            problem, stage=sharding.stage, zero_axes=tuple(self._annotations.uncut_axes(mesh)[-1:])
+            problem, stage=sharding.stage, zero_axes=tuple(self.annotations.uncut_axes(mesh)[-1:])
         )
 
     def _mesh_of_batch(self, batch: Batch) -> ProcessMesh | None:
@@ -214,13 +288,10 @@ class Planner:
             return False
         if (pipeline := plan.pipeline) is None:
             return reuse.holds(plan, self._problem(workload, mesh_of(plan), batch, earlier or plan))
-        if not plan.operators or pipeline.rows * pipeline.micro_batches != workload.rows:
+        if not plan.operators or pipeline.rows != -(-workload.rows // pipeline.micro_batches):
             return False
         problem = workload.problem(workload.flow_under(plan), plan.stage_mesh)
-        return reuse.holds(plan, replace(problem, settled=self._settled(earlier or plan, workload)))
-
-    def _settled(self, plan: Plan | None, workload: Workload) -> dict[str, Residence]:
-        return self._residences_in(plan, workload) if plan else {}
+        return reuse.holds(plan, replace(problem, settled=(earlier or plan).residences))
 
     def _residences_in(self, plan: Plan, workload: Workload) -> dict[str, Residence]:
         parameters = (x for x in workload.flow.inputs if x.meta["role"] is Role.PARAMETER)
@@ -243,12 +314,34 @@ class Planner:
         device = self._state.device
         settings = self._strategy.model_dump(exclude={"plan", "seed", "return_numpy", "clip_norm"})
         return [
-            *(oarlock.__version__, workload.program.fingerprint(), self._limit, settings),
+            *(oarlock.__version__, workload.program.fingerprint(), self.limit, settings),
             *(device.type, torch.get_num_threads(), world.get_backend(), probe.name_of(device)),
             *(probe.hosts(), workload.optimizer, workload.kept_whole),
-            *(self._annotations.layouts, batch),
+            *(self.annotations.layouts, batch),
             earlier and (earlier.mesh, earlier.ranks, earlier.parameters, earlier.pipeline),
         ]
+
+
+def _of_weights_alone(state: ModelState) -> Program:
+    """What is known of a step that cannot be captured: its state, and that gradients come."""
+    program, tensors = Program(), state.tensors()
+    trained, gradients = state.trained(tensors), {}
+    for key, each in tensors.items():
+        role = Role.PARAMETER if isinstance(each, nn.Parameter) or key in trained else Role.BUFFER
+        program.add_input(key, role, TensorType.of(each))
+    for key in trained:
+        type = TensorType.of(tensors[key])
+        blank = {
+            "size": [*type.shape],
+            "fill_value": 0,
+            "dtype": type.dtype,
+            "device": state.device,
+        }
+        gradients[key] = program.add(
+            torch.ops.aten.full.default, blank, type, backward=True, span=0
+        )
+    program.finish(Outputs([], gradients, {}))
+    return program
 
 
 def _on_first_rank(function: Callable[[], _T]) -> _T:

@@ -8,7 +8,7 @@ from oarlock.planner.prediction import Choices
 from oarlock.planner.staged import choices_of
 from oarlock.planner.strategy import Strategy
 from oarlock.planner.survey import Pins
-from oarlock.planner.workload import Workload
+from oarlock.planner.workload import Workload, micro_batches_in
 from oarlock.tensor.mesh import ProcessMesh
 
 #: The bubble is then under a fifth of the step.
@@ -61,16 +61,21 @@ def zero_levels(strategy: Strategy, choices: Choices) -> Sequence[int]:
     )
 
 
-def micro_batches_for(strategy: Strategy, workload: Workload, earlier: Plan) -> int:
+def micro_batches_for(strategy: Strategy, earlier: Plan, samples: int) -> int:
     """For another batch or mode than that which `earlier` was made for."""
     assert earlier.pipeline is not None
     pins, choices = pins_in(strategy, len(earlier.ranks)), choices_of(earlier, 1)
-    if strategy.plan is None and (asked := pins.count_for(workload, choices.dp)):
+    if strategy.plan is None and (asked := pins.count_for(samples, choices.dp)):
         return asked
-    if earlier.pipeline.micro_batches == 1:
-        return 1
-    count = workload.count_for(earlier.pipeline.rows)
-    return count if strategy.plan or workload.splits_exactly(count) else 1
+    is_whole = earlier.pipeline.micro_batches == 1
+    return 1 if is_whole else micro_batches_in(samples, earlier.pipeline.rows)
+
+
+def has_asked_for_micro_batches(strategy: Strategy) -> bool:
+    """Then the step has them, even if that changes what BatchNorm sees."""
+    return any(map(strategy.pipeline.asked, ("micro_batch_size", "accumulate_steps"))) or bool(
+        strategy.plan
+    )
 
 
 def _choices(
@@ -79,7 +84,7 @@ def _choices(
     dp = 1 if data_axis is None else mesh[data_axis]
     if pins.dp not in (None, dp):
         raise ArgumentError(f"sharding.degree is {pins.dp}, but each stage has {dp} replica(s).")
-    if (count := pins.count_for(workload, dp)) is None:
+    if (count := pins.count_for(workload.rows, dp)) is None:
         count = workload.count_for(max(workload.rows // (_MICRO_BATCHES_A_STAGE * stages), dp))
         count = count if workload.splits_exactly(count) else 1
     virtual_stages = (pins.virtual_stages or 1) if stages > 1 else 1

@@ -1,22 +1,23 @@
 """Compares a sharded step with the same step in one process."""
 
 import contextlib
-from collections.abc import Mapping
-from dataclasses import dataclass, is_dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from oarlock.base.errors import VerificationError
 from oarlock.base.random import forked
-from oarlock.engine.call import Call
-from oarlock.engine.runner import Runner
-from oarlock.engine.state import ModelState
-from oarlock.engine.task import Task
-from oarlock.engine.without_randomness import WithoutRandomness, unfused_attention
-from oarlock.program._torch import pytree
+from oarlock.program._torch import pytree, tensor_tables
+from oarlock.program.attributes import lending, modules_in
 from oarlock.program.trees import flatten
+from oarlock.runtime.call import Call
+from oarlock.runtime.runner import Runner
+from oarlock.runtime.state import ModelState
+from oarlock.runtime.task import Task
+from oarlock.runtime.without_randomness import WithoutRandomness, unfused_attention
 from oarlock.tensor.api import annotations_go_to, on_every_rank
 
 # Rounding, by the bytes of the narrowest float in use.
@@ -46,18 +47,22 @@ def verify(
     task: Task, runner: Runner, state: ModelState, call: Call, loss_weight: float
 ) -> Verification:
     with forked([task.device]):
-        returned, gradients = runner.rehearse(call, loss_weight)
+        returned, gradients = runner.dry_run(call, loss_weight)
         tensors = state.tensors()
         trained = state.trained(tensors) if call.mode == "train" else ()
-        with runner.unsharded() as (model, stand_ins):
+        with _holding_copies(task.modules) as stand_ins:
             # Whoever has kept a reference to a parameter reaches it as itself.
             wanted = {key: (stand_ins.get(id(tensors[key])), tensors[key]) for key in trained}
-            expected, references = _unsharded(replace(task, model=model), call, wanted, loss_weight)
+            expected, references = _unsharded(task, call, wanted, loss_weight)
     ours, theirs = (_tensors_in(each) for each in (returned, expected))
     errors = {name: _error(ours[name], theirs[name], 0) for name in ours}
     floor = _FLOOR * max((float(each.norm()) for each in references.values()), default=0)
     for key, reference in references.items():
-        own = on_every_rank(gradients[key]) if key in gradients else torch.zeros_like(reference)
+        own = (
+            on_every_rank(gradients[key]).to_dense()
+            if key in gradients
+            else torch.zeros_like(reference)
+        )
         errors[f"the gradient of {key}"] = _error(own, reference, floor)
     widths = [
         x.itemsize for x in (*task.model.parameters(), *ours.values()) if x.is_floating_point()
@@ -69,6 +74,20 @@ def verify(
             f"{tolerance:g} of their norm:\n  " + "\n  ".join(faults[:_MOST_FAULTS_LISTED])
         )
     return Verification(errors, tolerance)
+
+
+@contextlib.contextmanager
+def _holding_copies(roots: Sequence[nn.Module]) -> Iterator[dict[int, Tensor]]:
+    """The modules hold whole copies of their tensors, so that running them changes nothing."""
+    copies: dict[int, Tensor] = {}
+    for module in modules_in(roots):
+        for each in (x for table in (vars(module), *tensor_tables(module)) for x in table.values()):
+            if isinstance(each, Tensor) and id(each) not in copies:
+                copy = on_every_rank(each.detach()).clone().requires_grad_(each.requires_grad)
+                is_parameter = isinstance(each, nn.Parameter)
+                copies[id(each)] = nn.Parameter(copy, each.requires_grad) if is_parameter else copy
+    with lending(roots, copies):
+        yield copies
 
 
 def _unsharded(

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from oarlock.base.errors import UnfitCallError, unknown_name
-from oarlock.engine.call import Call
 from oarlock.planner.strategy import Strategy
 from oarlock.planner.workload import recomputable_layers, repeated_layers
+from oarlock.runtime.call import Call
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,9 @@ class Task:
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         amp = self.strategy.amp
-        return torch.autocast(self.device.type, getattr(torch, amp.dtype), enabled=amp.enable)
+        if not amp.enable:
+            return contextlib.nullcontext()  # so that an autocast around the step holds
+        return torch.autocast(self.device.type, getattr(torch, amp.dtype))
 
 
 def _check_arguments(name: str, function: Any, args: Sequence[Any], kwargs: Any, how: str) -> None:

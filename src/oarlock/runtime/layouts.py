@@ -17,6 +17,7 @@ from oarlock.spmd.placement import (
     Seat,
     are_apart,
     cut_of,
+    is_chunked,
 )
 from oarlock.tensor import dtensors
 from oarlock.tensor._torch import grouped_shard, groups_of, local_of
@@ -59,9 +60,19 @@ def from_layout(layout: Layout, shape: Sequence[int]) -> Placements:
     return tuple(ours)
 
 
+def lies_so(tensor: Tensor, mesh: ProcessMesh, placements: Placements) -> bool:
+    """Where DTensor's chunks would leave a rank nothing, ours are other ones."""
+    pairs = zip(placements, mesh.shape, strict=True)
+    return (
+        isinstance(tensor, DTensor)
+        and dtensors.layout_of(tensor) == to_layout(mesh, placements)
+        and all(is_chunked(x.units, ranks) for x, ranks in pairs if isinstance(x, Cut))
+    )
+
+
 def piece(tensor: Tensor, mesh: ProcessMesh, placements: Placements) -> Tensor:
     """This rank's contiguous part of a tensor. It is all of the tensor's memory, or a copy."""
-    if isinstance(tensor, DTensor) and dtensors.layout_of(tensor) == to_layout(mesh, placements):
+    if lies_so(tensor, mesh, placements):
         return local_of(tensor).contiguous()
     whole = on_every_rank(tensor.detach())
     if world.get_rank() not in mesh:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, optim
 
 from oarlock.base.errors import ArgumentError, unknown_name
-from oarlock.engine.state import ModelState
-from oarlock.engine.update import sample_state
 from oarlock.parallel.optimizer import is_elementwise
+from oarlock.runtime.state import ModelState
+from oarlock.runtime.update import sample_state
 from oarlock.tensor.api import on_every_rank
 from oarlock.tensor.patches import fill_from
 

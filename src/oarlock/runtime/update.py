@@ -16,11 +16,11 @@ from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
 
 from oarlock.comm import world
-from oarlock.engine import layouts
-from oarlock.engine.state import ModelState
 from oarlock.parallel.optimizer import is_elementwise
 from oarlock.planner.problem import OptimizerTraits
 from oarlock.program.program import TensorType
+from oarlock.runtime import layouts
+from oarlock.runtime.state import ModelState
 from oarlock.spmd import collectives
 from oarlock.spmd.placement import Split
 from oarlock.spmd.sharding import Residence, row_update
@@ -126,7 +126,7 @@ class Update:
         for key, each in stepped.items():
             if each.is_gathered:
                 each.value.data = layouts.piece(each.parameter, self._mesh, each.residence.updated)
-            each.value.grad = gradients.pop(key).contiguous()
+            each.value.grad = gradients.pop(key)
         try:
             with self._standing_in():
                 self._optimizer.step()

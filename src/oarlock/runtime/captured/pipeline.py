@@ -1,7 +1,8 @@
 """Runs a stage's program for each micro-batch, in the turns that the schedule gives them."""
 
+import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,15 +10,19 @@ from torch import Tensor, fx
 
 from oarlock.comm.task import Task
 from oarlock.comm.transport import Transport
+from oarlock.graph.sizes import Sizes, evaluated
 from oarlock.planner.plans import Plan
 from oarlock.program.program import Program, When, type_of, when_of
-from oarlock.program.turns import MicroBatch
+from oarlock.program.source import SIZES
+from oarlock.program.turns import COUNT, INDEX, MicroBatch
 from oarlock.spmd.partition import SEED
 from oarlock.spmd.schedules import Schedule
 from oarlock.spmd.stages import OPENING, Arrival, Chunks
 
 #: Not 0, which the user's own messages have by default.
 _TAG = 7007
+#: A micro-batch, with the receives to post for it, or with None to run it on.
+_Action = tuple[int, list[fx.Node] | None]
 
 
 class Pipeline:
@@ -33,62 +38,65 @@ class Pipeline:
         device: torch.device,
     ) -> None:
         assert plan.pipeline is not None
-        self._across, self._device, self._count = across, device, plan.pipeline.micro_batches
+        self._across, self._device, self._chunks = across, device, chunks
         virtual_stages = len(chunks.first_spans) // chunks.stages
-        schedule = Schedule(
-            plan.pipeline.schedule, chunks.stages, virtual_stages, self._count, trains
+        self._schedule = functools.partial(
+            Schedule, plan.pipeline.schedule, chunks.stages, virtual_stages, trains=trains
         )
-        receives = defaultdict(list)
+        self._receives = defaultdict(list)
         for node in sorted((x for x in local.calls() if "arrival" in x.meta), key=_arrival):
-            receives[_arrival(node)[:2]].append(node)
-        everyones = [(0, OPENING, stage) for stage in range(chunks.stages)] + [
-            (each, chunks.section_of(chunk, is_backward), chunk % chunks.stages)
-            for each, chunk, is_backward in schedule.in_one_order()
-        ]
-        #: In order: a micro-batch with the receives to post for it, or with None to run it on.
-        self._agenda: list[tuple[int, list[fx.Node] | None]] = []
-        for each, section, stage in everyones:
-            due = [x for x in receives[section, stage] if self._runs(x, each)]
-            if stage == across.rank or due:
-                self._agenda.append((each, None if stage == across.rank else due))
+            self._receives[_arrival(node)[:2]].append(node)
+        #: By the number of micro-batches.
+        self._actions: dict[int, list[_Action]] = {}
 
     def run(
         self, function: Callable[..., Generator[None, None, Any]], inputs: Mapping[str, Any]
     ) -> Any:
-        post, shared = _Post(self._across, self._device), dict[str, Any]()
+        sizes, shared = inputs[SIZES], dict[str, Any]()
+        post, count = _Post(self._across, self._device, sizes), sizes[COUNT]
+        if count not in self._actions:
+            self._actions[count] = [*self._in_order(count)]
         running: dict[int, Generator[None, None, Any]] = {}
-        turns_left = Counter(each for each, due in self._agenda if due is None)
-        for each, due in self._agenda:
+        turns_left = Counter(each for each, due in self._actions[count] if due is None)
+        for each, due in self._actions[count]:
             if due is not None:
                 post.expect(each, due)
                 continue
             if each not in running:
-                batch = MicroBatch(each, self._count, shared, post)
-                running[each] = function({**inputs, SEED: inputs[SEED] + each}, batch)
+                own = {SEED: inputs[SEED] + each, SIZES: {**sizes, INDEX: each}}
+                running[each] = function({**inputs, **own}, MicroBatch(each, count, shared, post))
                 if each:  # only the first has work to do in the opening, and a turn for it
                     next(running[each])
             next(running[each])
             turns_left[each] -= 1
-            if not turns_left[each] and each < self._count - 1:
+            if not turns_left[each] and each < count - 1:
                 _finish(running.pop(each))
-        outputs = _finish(running.pop(self._count - 1))
+        outputs = _finish(running.pop(count - 1))
         post.close()
         return outputs
 
-    def _runs(self, node: fx.Node, micro_batch: int) -> bool:
-        turn = {When.FIRST: 0, When.EVERY: micro_batch, When.LAST: self._count - 1}
-        return micro_batch == turn[when_of(node)]
+    def _in_order(self, count: int) -> Iterator[_Action]:
+        chunks, own_stage = self._chunks, self._across.rank
+        sections = [(0, OPENING, stage) for stage in range(chunks.stages)] + [
+            (each, chunks.section_of(chunk, is_backward), chunk % chunks.stages)
+            for each, chunk, is_backward in self._schedule(count).in_one_order()
+        ]
+        for each, section, stage in sections:
+            receivers = {When.FIRST: 0, When.EVERY: each, When.LAST: count - 1}
+            due = [x for x in self._receives[section, stage] if receivers[when_of(x)] == each]
+            if stage == own_stage or due:
+                yield each, None if stage == own_stage else due
 
 
 class _Post:
-    def __init__(self, across: Transport, device: torch.device) -> None:
-        self._across, self._device = across, device
+    def __init__(self, across: Transport, device: torch.device, sizes: Sizes) -> None:
+        self._across, self._device, self._sizes = across, device, sizes
         self._expected: dict[tuple[int, str], tuple[Task, Tensor]] = {}
         self._under_way: list[Task] = []
 
     def expect(self, micro_batch: int, receives: list[fx.Node]) -> None:
         for node in receives:
-            shape, dtype = type_of(node)
+            shape, dtype = evaluated(type_of(node), {**self._sizes, INDEX: micro_batch})
             tensor = torch.empty(shape, dtype=dtype, device=self._device)
             task = self._across.recv(tensor, _arrival(node).stage, _TAG, sync=False)
             self._expected[micro_batch, node.name] = task, tensor

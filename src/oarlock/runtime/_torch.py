@@ -1,0 +1,87 @@
+"""This package's use of PyTorch's private interfaces. Tried on 2.11 and 2.13."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+#: For a subclass whose operators need not pass through Python twice.
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def wrapper(
+    kind: Any,
+    shape: Sequence[int],
+    stride: Sequence[int],
+    offset: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Any:
+    """A tensor of that class, with no memory."""
+    return Tensor._make_wrapper_subclass(kind, shape, stride, offset, dtype=dtype, device=device)
+
+
+def restride(tensor: Tensor, shape: Sequence[int], stride: Sequence[int], offset: int) -> None:
+    """Changes what such a tensor says of itself."""
+    with torch._C._DisableTorchDispatch():
+        torch.ops.aten.as_strided_.default(tensor, shape, stride, offset)
+
+
+@contextlib.contextmanager
+def below_dispatch() -> Iterator[None]:
+    """As inside `__torch_dispatch__`: operators reach their kernels, and autograd sees none."""
+    with (
+        torch.utils._python_dispatch._disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch._C._AutoDispatchBelowADInplaceOrView(),
+        torch._C._DisableAutocast(),
+    ):
+        yield
+
+
+def backward(loss: Tensor, gradient: Tensor) -> None:
+    """`Tensor.backward` would run without the caller's `TorchFunctionMode`s."""
+    run = torch.autograd.graph._engine_run_backward
+    run((loss,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its elements fill one run of memory, in some order."""
+    return bool(torch._prims_common.is_non_overlapping_and_dense_or_false(tensor))
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """Besides the one that `shard_tensor` adds."""
+    hooks = (tensor._backward_hooks or {}).values()
+    return bool(tensor._post_accumulate_grad_hooks) or not all(map(_keeps_layout, hooks))
+
+
+def _keeps_layout(hook: Any) -> bool:
+    return hasattr(hook, "keeps_layout")
+
+
+def hand_over_hooks(old: Tensor, new: Tensor) -> None:
+    """The tables themselves, so that the handles that the user has still remove them."""
+    if new.requires_grad and (hooks := old._backward_hooks):
+        for number in [number for number, each in hooks.items() if _keeps_layout(each)]:
+            del hooks[number]
+        new._backward_hooks = hooks
+    if new.requires_grad and old._post_accumulate_grad_hooks:
+        new._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
+
+
+def attention_backends() -> tuple[bool, ...]:
+    """Those that `sdpa_kernel` has left on."""
+    flags = torch._C
+    return (
+        *(flags._get_flash_sdp_enabled(), flags._get_mem_efficient_sdp_enabled()),
+        *(flags._get_math_sdp_enabled(), flags._get_cudnn_sdp_enabled()),
+    )
+
+
+@functools.cache
+def returns_list(operator: Any) -> bool:
+    return isinstance(operator._schema.returns[0].type, torch.ListType)

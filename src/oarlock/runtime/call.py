@@ -1,0 +1,86 @@
+"""One call of a step: which arguments go to the model, and which to the loss."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from oarlock.program._torch import pytree
+from oarlock.program.trees import flatten
+
+Mode: TypeAlias = Literal["train", "eval", "predict"]
+Shapes: TypeAlias = tuple[tuple[int, ...], ...]
+
+
+class Call:
+    """The arguments, as a list of tensors and all that is not a tensor."""
+
+    def __init__(self, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.mode = mode
+        # A tokenizer's batch is a mapping that pytree does not know.
+        args = tuple(
+            dict(x) if isinstance(x, Mapping) and pytree.tree_is_leaf(x) else x for x in args
+        )
+        leaves, self._spec = flatten((args, dict(kwargs)))
+        self.tensors = [torch.as_tensor(x) for x in leaves if isinstance(x, Tensor | np.ndarray)]
+        self.others = tuple(Tensor if isinstance(x, Tensor | np.ndarray) else x for x in leaves)
+
+    @property
+    def structure(self) -> Hashable:
+        """Only for a call that has no `obstacle`."""
+        return self.mode, self._spec, self.others, tuple(map(type, self.others))
+
+    @property
+    def shapes(self) -> Shapes:
+        return tuple([tuple(each.shape) for each in self.tensors])
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why no program can take these arguments, if none can."""
+        if odd := [each for each in self.others if not _is_plain(each)]:
+            return f"It is given a {type(odd[0]).__name__}, which is not a plain container"
+        if self.mode == "train" and any(each.requires_grad for each in self.tensors):
+            return "A tensor of its batch needs a gradient"
+        if any(each.layout is not torch.strided or each.is_nested for each in self.tensors):
+            return "A tensor of its batch is sparse or nested"
+        return None
+
+    def arguments(
+        self, tensors: Sequence[Tensor]
+    ) -> tuple[Sequence[Any], dict[str, Any], Sequence[Any]]:
+        """The model's positional and keyword arguments, and the loss's after the outputs."""
+        args, kwargs = self._with(tensors)
+        has_label = self.mode != "predict" and len(args) > 1
+        return args[: len(args) - has_label], kwargs, args[len(args) - has_label :]
+
+    def numbers_of_tensors(self) -> dict[int | str, int]:
+        """Where each lies in `tensors`, by its position among them and by its keyword."""
+        args, kwargs = self._with([_Numbered(index) for index in range(len(self.tensors))])
+        tables = (each for each in (*args, kwargs) if isinstance(each, Mapping))
+        named = {
+            k: x.number for each in tables for k, x in each.items() if isinstance(x, _Numbered)
+        }
+        return {**{index: index for index in range(len(self.tensors))}, **named}
+
+    def _with(self, tensors: Sequence[Any]) -> Any:
+        given = iter(tensors)
+        leaves = [next(given) if each is Tensor else each for each in self.others]
+        return pytree.tree_unflatten(leaves, self._spec)
+
+
+@dataclass
+class _Numbered:
+    number: int
+
+
+def _is_plain(value: Any) -> bool:
+    """Tensors inside an unknown object would not be among a program's inputs."""
+    inside = () if isinstance(value, type | nn.Module) else getattr(value, "__dict__", {}).values()
+    return (
+        isinstance(value, Hashable)
+        and not isinstance(value, Iterator)
+        and not any(isinstance(each, Tensor) for each in inside)
+    )

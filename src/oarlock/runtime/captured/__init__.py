@@ -1,0 +1,1 @@
+"""The fast way to run a step: as a program that was captured, planned and partitioned."""

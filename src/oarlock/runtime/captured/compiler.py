@@ -1,0 +1,128 @@
+"""From a call to this rank's program for it: capture, plan, partition, and generate code."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor, fx
+
+from oarlock.base.errors import UsageError
+from oarlock.comm import world
+from oarlock.comm.pickles import everyones
+from oarlock.planner.planned import Planned
+from oarlock.planner.staged import chunks_of, owners_in
+from oarlock.program import products, recompute, turns
+from oarlock.program._torch import OpOverload
+from oarlock.program.capture import Captured, batch_key, capture
+from oarlock.program.program import Program, TensorType
+from oarlock.program.recorder import Recorder
+from oarlock.program.source import to_function
+from oarlock.runtime import layouts
+from oarlock.runtime._torch import has_gradient_hooks
+from oarlock.runtime.annotations import pinned_stage
+from oarlock.runtime.call import Call, Shapes
+from oarlock.runtime.captured.messages import address
+from oarlock.runtime.captured.pipeline import Pipeline
+from oarlock.runtime.digests import digest_of
+from oarlock.runtime.error_barrier import ErrorBarrier
+from oarlock.runtime.planning import mesh_of, stages_of
+from oarlock.runtime.state import RETIRED, ModelState
+from oarlock.runtime.task import Task
+from oarlock.spmd.conversions import line_key
+from oarlock.spmd.partition import partition
+from oarlock.spmd.passes import optimize
+from oarlock.spmd.placement import Placements
+from oarlock.spmd.stages import stage_of_program
+from oarlock.tensor.api import annotations_go_to
+from oarlock.tensor.mesh import ProcessMesh
+
+
+@dataclass(eq=False)
+class Executable:
+    captured: Captured
+    planned: Planned
+    #: That of this rank's stage.
+    mesh: ProcessMesh
+    local: Program
+    function: Callable[..., Any]
+    pipeline: Pipeline | None
+    #: Where each tensor of the batch is expected.
+    batch: Sequence[Placements]
+    lines: Mapping[str, object]
+    is_random: bool
+
+
+def capture_on_all_ranks(task: Task, state: ModelState, call: Call, shapes: Shapes) -> Captured:
+    """All ranks capture the same, or all raise the same."""
+    barrier = ErrorBarrier(job := world.member_transport(None))
+    with barrier.guarding():
+        captured = _capture(task, state, call, shapes)
+        barrier.check(digest_of(captured.program.fingerprint()))
+    side_effects = everyones(job, captured.side_effect)
+    return replace(captured, side_effect=next(filter(None, side_effects), None))
+
+
+def compiled(task: Task, captured: Captured, planned: Planned, count: int) -> Executable:
+    """For a batch of `count` tensors."""
+    plan, flow, sharding, workload = planned.plan, planned.flow, planned.sharding, planned.workload
+    stages = stages_of(plan)
+    mesh = next(each for each in stages if world.get_rank() in each)
+    batch = [sharding.of_value((flow.program.inputs[batch_key(i)], 0)) for i in range(count)]
+    if plan.pipeline:
+        chunks, owners = chunks_of(workload, plan, pinned_stage(stages)), owners_in(plan, workload)
+        flow, sharding = stage_of_program(flow, sharding, chunks, owners, stages.index(mesh))
+    local = partition(flow, sharding, layouts.seat_in(mesh), task.device)
+    keeps_buffers = plan.keeps_buffers and not task.accumulates
+    optimize(local, plan.overlaps, keeps_buffers, task.strategy.fused_passes.enable)
+    lines = [world.member_transport(mesh.get_group(name)) for name in mesh.dim_names]
+    pipeline, counterparts = None, []
+    if plan.pipeline:
+        across = world.member_transport(mesh_of(plan).get_group("d0"))
+        pipeline = Pipeline(plan, local, chunks, across, workload.trains, task.device)
+        counterparts = across.ranks
+    address(local, flow, sharding, [x.ranks for x in lines], counterparts, plan)
+    return Executable(
+        captured,
+        planned,
+        mesh,
+        local,
+        to_function(local, products.faster_on(task.device), may_fail),
+        pipeline,
+        batch,
+        {line_key(axis): line for axis, line in enumerate(lines)},
+        is_random=any("draw" in node.meta for node in workload.flow.ops),
+    )
+
+
+def may_fail(node: fx.Node) -> bool:
+    """Whether it is one of the model's operators, which may refuse one rank's data."""
+    is_models = "origin" in node.meta and node.target not in (*turns.STATEFUL, turns.pause)
+    is_view = isinstance(node.target, OpOverload) and node.target.is_view
+    return (is_models and not is_view) or node.meta.get("is_fused", False)
+
+
+def _capture(task: Task, state: ModelState, call: Call, shapes: Shapes) -> Captured:
+    def step(tensors: list[Tensor], recorder: Recorder) -> tuple[Tensor | None, Any]:
+        with annotations_go_to(recorder.pinned):
+            return task.run(call, tensors)
+
+    tensors = state.tensors()
+    _refuse_replaced(tensors.values(), "The optimizer")
+    trained = state.trained(tensors) if call.mode == "train" else ()
+    batch = [TensorType(shape, x.dtype) for shape, x in zip(shapes, call.tensors, strict=True)]
+    captured = capture(
+        step, task.modules, tensors, trained, batch, task.device, [task.loss, *call.others]
+    )
+    _refuse_replaced(captured.constants.values(), "The loss or the model")
+    if layers := task.recomputed_layers():
+        is_selective = task.strategy.recompute.granularity == "selective"
+        recompute.recompute(captured.program, layers, is_selective)
+    recompute.rederive_weights(captured.program)
+    if hooked := [key for key in trained if has_gradient_hooks(tensors[key])]:
+        return replace(captured, side_effect=f"{hooked[0]} has a gradient hook")
+    return captured
+
+
+def _refuse_replaced(tensors: Iterable[Tensor], holder: str) -> None:
+    if any(hasattr(each, "_is_retired") for each in tensors):
+        raise UsageError(RETIRED.format(holder))

@@ -1,0 +1,124 @@
+"""Runs a step as this rank's program."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock.base.random import forked
+from oarlock.comm import world
+from oarlock.graph.sizes import evaluated
+from oarlock.program import _torch, products
+from oarlock.program.capture import LOSS_WEIGHT, batch_key
+from oarlock.program.program import TensorType, type_of
+from oarlock.program.source import ON_ERROR, SIZES, to_function
+from oarlock.runtime import layouts
+from oarlock.runtime.call import Call
+from oarlock.runtime.captured.compiler import Executable, may_fail
+from oarlock.runtime.captured.programs import Ready
+from oarlock.runtime.error_barrier import ErrorBarrier
+from oarlock.runtime.outcome import Outcome
+from oarlock.runtime.state import ModelState
+from oarlock.runtime.without_randomness import WITHOUT_RANDOMNESS, WithoutRandomness
+from oarlock.spmd.partition import SEED
+from oarlock.spmd.passes import kept_buffers
+from oarlock.tensor._torch import local_of
+from oarlock.tensor.api import on_every_rank
+
+
+class CapturedRunner:
+    def __init__(self, state: ModelState) -> None:
+        self._state, self._device = state, state.device
+        self._buffers: dict[str, Tensor] = {}
+        self._buffers_for: Executable | None = None
+
+    def run(
+        self, ready: Ready, call: Call, loss_weight: float, seed: int, is_dry: bool
+    ) -> Outcome | None:
+        """A dry run draws constants and changes nothing.
+
+        None if one of the model's own checks has failed. Nothing has changed then either, and the
+        eager way raises the error as the model words it.
+        """
+        executable, state = ready.executable, self._state
+        captured, function = executable.captured, executable.function
+        if is_dry:
+            instead = products.faster_on(self._device) | WITHOUT_RANDOMNESS
+            function = to_function(executable.local, instead, may_fail)
+        inputs = self._inputs(ready, call, loss_weight, seed)
+        inputs[ON_ERROR] = failure = _Failure(self._device)
+        with WithoutRandomness() if is_dry else contextlib.nullcontext():
+            results, gradients, updates = self._execute(executable, function, inputs)
+        if error := ErrorBarrier(world.member_transport(None)).first_error(failure.error):
+            if captured.assumed:  # a check may have been there to catch it
+                return None
+            raise error
+        if not captured.passes_checks(results):
+            return None
+        if updates and not is_dry:
+            tensors = {**state.tensors(), **ready.constants}
+            torch._foreach_copy_([local_of(tensors[key]) for key in updates], [*updates.values()])
+        if not is_dry:
+            captured.assign(results)
+        returned = captured.structure(results, ready.sizes)
+        return Outcome(returned, gradients, executable.is_random, executable.planned.plan)
+
+    def release(self) -> None:
+        """Frees the memory that is kept from one captured step to the next."""
+        self._buffers_for, self._buffers = None, {}
+
+    def _inputs(self, ready: Ready, call: Call, loss_weight: float, seed: int) -> dict[str, Any]:
+        executable, device = ready.executable, self._device
+        inputs: dict[str, Any] = {key: local_of(x) for key, x in self._state.tensors().items()}
+        inputs |= {**ready.constants, **executable.lines, SEED: seed, SIZES: ready.sizes}
+        inputs[LOSS_WEIGHT] = torch.full((), loss_weight, dtype=torch.float32, device=device)
+        for index, (tensor, wanted) in enumerate(zip(call.tensors, executable.batch, strict=True)):
+            tensor = on_every_rank(tensor) if executable.pipeline else tensor
+            wanted = evaluated(wanted, ready.sizes)
+            inputs[batch_key(index)] = layouts.piece(tensor, executable.mesh, wanted).to(device)
+        if executable is not self._buffers_for:
+            self._buffers_for, self._buffers = executable, self._buffers_of(executable)
+        return inputs | self._buffers
+
+    def _execute(
+        self, executable: Executable, function: Callable[..., Any], inputs: Mapping[str, Any]
+    ) -> Any:
+        device = self._device
+        generators = forked([device], enabled=executable.is_random)
+        with generators, torch.autocast(device.type, enabled=False), _torch.without_autograd():
+            if executable.pipeline is None:
+                return function(inputs)
+            results, gradients, updates = executable.pipeline.run(function, inputs)
+        foreign = filter(self._state.is_foreign, executable.captured.program.outputs.gradients)
+        return results, gradients | {key: inputs[key].new_empty(0) for key in foreign}, updates
+
+    def _buffers_of(self, executable: Executable) -> dict[str, Tensor]:
+        """Programs for other shapes mostly have the same ones, and take them over."""
+        wanted = {key: type_of(node) for key, node in kept_buffers(executable.local).items()}
+        old, self._buffers = self._buffers, {}
+        old = {key: each for key, each in old.items() if TensorType.of(each) == wanted.get(key)}
+        new = (key for key in wanted if key not in old)
+        return old | {
+            key: torch.empty(wanted[key].shape, dtype=wanted[key].dtype, device=self._device)
+            for key in new
+        }
+
+
+class _Failure:
+    """Keeps an operator's error, and gives zeros in place of its results.
+
+    The rank then still takes part in the step's collectives, at whose end all ranks raise.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.error: Exception | None = None
+        self._device = device
+
+    def __call__(self, error: Exception, type: Any, inputs: Mapping[str, Any]) -> Any:
+        self.error = self.error or error
+        if isinstance(type, list):
+            return [each and self(error, each, inputs) for each in type]
+        shape, dtype = evaluated(type, inputs[SIZES])
+        return torch.zeros(shape, dtype=dtype, device=self._device)

@@ -1,0 +1,82 @@
+"""What the interpreter must learn above the dispatcher, from the functions that the model calls."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from oarlock.base.errors import UnsupportedError
+from oarlock.program._torch import portable_operators
+from oarlock.program.causal_masks import attention_arguments
+from oarlock.runtime.eager.interpreter import Interpreter
+from oarlock.runtime.eager.values import GlobalTensor
+from oarlock.spmd.placement import Placements
+
+#: Left to themselves, these choose a vendor's kernel that has no sharding rule.
+_WITH_VENDOR_KERNELS = frozenset(
+    [
+        F.batch_norm,
+        F.instance_norm,
+        torch.batch_norm,
+        torch.lstm,
+        torch.gru,
+        torch.rnn_tanh,
+        torch.rnn_relu,
+    ]
+)
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_READ_MEMORY = (Tensor.tolist, Tensor.numpy)
+_SPECIAL = frozenset(
+    [*_WITH_VENDOR_KERNELS, F.scaled_dot_product_attention, _SET_DATA, *_READ_MEMORY]
+)
+
+
+class Functions(TorchFunctionMode):
+    def __init__(self, interpreter: Interpreter) -> None:
+        super().__init__()
+        self._interpreter = interpreter
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _SPECIAL:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        kwargs = kwargs or {}
+        if func == _SET_DATA:
+            return self._set_data(*args)
+        if func in _READ_MEMORY:
+            tensor = args[0].detach() if isinstance(args[0], DTensor) else args[0]
+            return getattr(tensor, func.__name__)(**kwargs)
+        if func in _WITH_VENDOR_KERNELS:
+            with portable_operators():
+                return func(*args, **kwargs)
+        if not attention_arguments(args, kwargs).get("dropout_p"):
+            return func(*args, **kwargs)
+        # A fused kernel hands its backward a seed, which holds only if both are sharded alike.
+        with sdpa_kernel(SDPBackend.MATH):
+            return func(*args, **kwargs)
+
+    def _set_data(self, tensor: Tensor, new: Tensor) -> None:
+        if not isinstance(tensor, GlobalTensor | DTensor):
+            is_sharded = isinstance(new, GlobalTensor | DTensor)
+            tensor.data = self._interpreter.whole(new).clone() if is_sharded else new
+        elif (new.shape, new.dtype) == (tensor.shape, tensor.dtype):
+            tensor.data.copy_(new.detach())
+        else:
+            raise UnsupportedError("A sharded tensor's .data cannot take another shape or dtype.")
+
+
+class Reshard(torch.autograd.Function):
+    """Forward, the same value under other placements. Backward, the gradient wherever it lies."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, tensor: Tensor, interpreter: Interpreter, placements: Placements
+    ) -> Tensor:
+        return interpreter.resharded(tensor, placements)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient, None, None

@@ -1,0 +1,87 @@
+"""Takes each parameter's gradient from autograd, and brings it to where it is updated."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from oarlock.runtime._torch import below_dispatch
+from oarlock.runtime.eager.interpreter import Interpreter
+from oarlock.runtime.eager.kernels import Kernels
+from oarlock.runtime.eager.values import Value
+from oarlock.spmd import collectives
+from oarlock.spmd.placement import Placements
+from oarlock.spmd.resharder import Resharder
+
+
+class _Pending(NamedTuple):
+    key: str
+    value: Value
+
+
+class GradientCollector:
+    def __init__(
+        self,
+        interpreter: Interpreter,
+        kernels: Kernels,
+        resharder: Resharder,
+        updated: Mapping[str, Placements],
+        bucket_bytes: int,
+    ) -> None:
+        """`updated` has the placements of the parameters that are trained."""
+        self._interpreter, self._kernels, self._resharder = interpreter, kernels, resharder
+        self._updated, self._bucket_bytes = updated, bucket_bytes
+        self._bucket: list[_Pending] = []
+        self._open_bytes = 0
+        #: This rank's part of each, in memory of its own.
+        self.reduced: dict[str, Tensor] = {}
+        self.digest = 0
+
+    @contextlib.contextmanager
+    def collecting(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+        """The user's own hooks were there first, so they see each gradient as one process would."""
+        trainable = {key: x for key, x in tensors.items() if x.requires_grad and x.is_leaf}
+        with contextlib.ExitStack() as hooks:
+            for key, each in trainable.items():
+                hooks.callback(setattr, each, "grad", each.grad)
+                each.grad, take = None, functools.partial(self._take, key)
+                hooks.enter_context(each.register_post_accumulate_grad_hook(take))
+            yield
+            with below_dispatch():
+                self._reduce(self._bucket)
+
+    def _take(self, key: str, parameter: Tensor) -> None:
+        gradient, parameter.grad = parameter.grad, None
+        if gradient is None or key not in self._updated:
+            return
+        with below_dispatch():
+            if gradient.is_sparse and self._updated[key] != self._kernels.whole:
+                gradient = gradient.to_dense()
+            pending = _Pending(key, self._interpreter.value_of(gradient))
+            # Ranks must close buckets alike, so this is the size of the whole.
+            nbytes = gradient.numel() * gradient.itemsize
+            if nbytes >= collectives.ALONE * self._bucket_bytes:
+                self._reduce([pending])
+                return
+            self._bucket.append(pending)
+            self._open_bytes += nbytes
+            if self._open_bytes >= self._bucket_bytes:
+                self._reduce(self._bucket)
+                self._bucket, self._open_bytes = [], 0
+
+    def _reduce(self, bucket: list[_Pending]) -> None:
+        self.digest = hash((self.digest, *(each.value.digest for each in bucket)))
+        paths = [self._kernels.path(value.spec, self._updated[key]) for key, value in bucket]
+        reduced = self._resharder.reshard_together(
+            [x.value.local for x in bucket], paths, self.digest
+        )
+        for (key, _), path, local in zip(bucket, paths, reduced, strict=True):
+            if local.is_sparse:
+                local = local.coalesce()
+            elif not (path and path[-1].move.collective):  # a hook may have kept it
+                local = local.clone(memory_format=torch.contiguous_format)
+            # Reentrant checkpointing gives a shared weight its gradient in several parts.
+            self.reduced[key] = self.reduced[key] + local if key in self.reduced else local

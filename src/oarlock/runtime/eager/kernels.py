@@ -1,0 +1,235 @@
+"""Works out, once for each kind of call, how this rank takes part in it."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from oarlock.program import _torch, gpu_attention, ops
+from oarlock.program._torch import OpOverload
+from oarlock.program.builder import canonical
+from oarlock.program.program import Program, Role, TensorType, name_of
+from oarlock.program.source import call, split_arguments
+from oarlock.runtime._torch import below_dispatch
+from oarlock.runtime.digests import digest_of
+from oarlock.runtime.eager import strategies
+from oarlock.runtime.eager.values import Activation, Source, Spec, Use, Weight
+from oarlock.spmd.placement import REPLICATED, Placements, Seat
+from oarlock.spmd.resharder import Hop, reshard_path
+from oarlock.spmd.rules import rule_of
+from oarlock.spmd.rules.rule import Local, Op
+
+#: A step has a few hundred kinds of call, and each new shape brings as many.
+_MOST_KERNELS = 4096
+
+
+class Result(NamedTuple):
+    """A tensor that a call returns, as one process would see it."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Result":
+        return Result(
+            tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype
+        )
+
+
+@dataclass(eq=False)
+class Kernel:
+    name: str
+    digest: int
+    source: Source
+    is_random: bool
+    #: Where each tensor among the arguments is needed, in the order of the operator's schema.
+    inputs: Sequence[Placements]
+    #: It takes this rank's part of those. None if all are whole, and the call is made as it came.
+    function: Callable[[Sequence[Tensor]], Any] | None = None
+    outputs: Sequence[Placements] = ()
+    results: Sequence[Result | None] = ()
+    has_rule: bool = True
+    #: Made at the first call, for a shape function may be wrong about a dtype.
+    specs: list[Spec | None] = field(default_factory=list)
+
+
+class Kernels:
+    """The caches that outlive a step."""
+
+    def __init__(self, seat: Seat, instead: Mapping[Any, Callable[..., Any]]) -> None:
+        self.seat, self.whole = seat, (REPLICATED,) * len(seat.mesh)
+        self.by_call: dict[Hashable, Kernel] = {}
+        self._instead = {**gpu_attention.RESTRIDING, **instead}
+        self._specs: dict[tuple[Any, ...], Spec] = {}
+        self._paths: dict[tuple[Spec, Placements], Sequence[Hop]] = {}
+
+    def trim(self) -> None:
+        """Between steps."""
+        if len(self.by_call) > _MOST_KERNELS:
+            for cache in (self.by_call, self._specs, self._paths):
+                cache.clear()
+
+    def spec(self, *fields: Any) -> Spec:
+        """Specs that are equal are the same object, which makes a call's key cheap to hash."""
+        if (found := self._specs.get(fields)) is None:
+            found = self._specs[fields] = Spec(*fields)
+        return found
+
+    def path(self, spec: Spec, target: Placements) -> Sequence[Hop]:
+        if (found := self._paths.get((spec, target))) is None:
+            found = reshard_path(self.seat, spec.shape, spec.placements, target)
+            self._paths[spec, target] = found
+        return found
+
+    def build(self, target: Any, arguments: Mapping[str, Any], results: Any = None) -> Kernel:
+        """`arguments` have a `Spec` for each tensor. `results` are found, unless they are given."""
+        operands: list[Spec] = []
+        described = _map_specs(lambda x: operands.append(x) or (x.shape, x.dtype), arguments)  # type: ignore[func-returns-value]
+        kernel = Kernel(
+            name_of(target),
+            digest_of((name_of(target), [*map(_portable, described.values())])),
+            strategies.source_of(operands),
+            is_random(target, arguments),
+            [self.whole] * len(operands),
+        )
+        if kernel.is_random and kernel.source is None:
+            kernel.source = Activation(0)
+        if _may_be_sharded(operands) and arguments.get("generator") is None:
+            with below_dispatch():
+                self._shard(kernel, target, arguments, operands, results)
+        return kernel
+
+    def _shard(
+        self,
+        kernel: Kernel,
+        target: Any,
+        arguments: Mapping[str, Any],
+        operands: Sequence[Spec],
+        results: Any,
+    ) -> None:
+        results = _inferred(target, arguments) if results is None else results
+        listed = results if isinstance(results, list | tuple) else [results]
+        kernel.results = [Result.of(x) if isinstance(x, Tensor) else None for x in listed]
+        if not any(kernel.results):
+            kernel.has_rule = torch.Tag.data_dependent_output in getattr(target, "tags", ())
+            return
+        op, inputs = _as_op(target, arguments, results)
+        rule = rule_of(op)
+        kernel.has_rule = rule is not None
+        is_view = isinstance(target, OpOverload) and _torch.signature_of(target).is_view
+        options = strategies.choose(op, rule, operands, self.seat.mesh, is_view)
+        slots = list(zip(*(each.slots for each in options), strict=True))
+        if rule is None or all(each == self.whole for each in slots):
+            return
+        kernel.inputs, kernel.outputs = slots[: len(operands)], slots[len(operands) :]
+        function, local = rule.localize(Local(op, self.seat, slots, dict(op.arguments)))
+        kernel.function = _bound(self._instead.get(function, function), function, local, inputs)
+
+    def as_it_came(self, target: Any) -> Callable[..., Any]:
+        return self._instead.get(target, target)  # type: ignore[no-any-return]
+
+
+def is_random(target: Any, arguments: Mapping[str, Any]) -> bool:
+    is_seeded = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+    return (is_seeded and arguments.get("dropout_p") != 0) or target is ops.dropout_mask
+
+
+def _may_be_sharded(operands: Sequence[Spec]) -> bool:
+    """Replicated values stay so, until an activation meets a weight."""
+    if not all(each.is_plain for each in operands):
+        return True
+    uses = (use for x in operands if isinstance(x.source, Weight) for use in x.source.uses)
+    return isinstance(strategies.source_of(operands), Activation) and Use.BY_SAMPLES in uses
+
+
+def _inferred(target: Any, arguments: Mapping[str, Any]) -> Any:
+    """Meta tensors. None if shapes depend on data, or the call is wrong: it then runs whole."""
+    on_meta = _map_specs(meta_like, arguments)
+    if on_meta.get("device") is not None:
+        on_meta["device"] = torch.device("meta")
+    try:
+        return call(target, on_meta)
+    except Exception:
+        return None
+
+
+def meta_like(spec: Spec) -> Tensor:
+    if not spec.offset:
+        return torch.empty_strided(spec.shape, spec.stride, dtype=spec.dtype, device="meta")
+    reach = sum(max(size - 1, 0) * step for size, step in zip(spec.shape, spec.stride, strict=True))
+    memory = torch.empty(spec.offset + reach + 1, dtype=spec.dtype, device="meta")
+    return memory.as_strided(spec.shape, spec.stride, spec.offset)
+
+
+def _as_op(target: Any, arguments: Mapping[str, Any], results: Any) -> tuple[Op, list[fx.Node]]:
+    """The call as a capture would have recorded it, and the nodes that stand for its tensors."""
+    program = Program()
+
+    def node_for(spec: Spec) -> fx.Node:
+        return program.add_input(
+            f"x{len(program.inputs)}", Role.BATCH, TensorType(spec.shape, spec.dtype)
+        )
+
+    nodes = _map_specs(node_for, arguments)
+    type: Any = (
+        TensorType.of(results)
+        if isinstance(results, Tensor)
+        else [TensorType.of(each) if isinstance(each, Tensor) else None for each in results]
+    )
+    if next(iter(nodes)) == "self" and isinstance(source := nodes["self"], fx.Node):
+        target, others = canonical(target, nodes, source.meta["type"], type)
+        nodes = {"self": source, **others}
+    return Op(program.add(target, nodes, type)), [*program.inputs.values()]
+
+
+def _bound(
+    function: Any, target: Any, arguments: Mapping[str, Any], inputs: Sequence[fx.Node]
+) -> Callable[[Sequence[Tensor]], Any]:
+    """Calls it with `arguments`, in which the tensors that it is given take the nodes' places."""
+    function = _torch.unchecked(function) if isinstance(function, OpOverload) else function
+    positional, named = split_arguments(target, arguments)
+    numbers = {node: number for number, node in enumerate(inputs)}
+    filled = functools.partial(_filled, numbers)
+    by_position = [(i, x) for i, x in enumerate(positional) if _has_nodes(x)]
+    by_name = [(name, x) for name, x in named.items() if _has_nodes(x)]
+
+    def run(tensors: Sequence[Tensor]) -> Any:
+        args, kwargs = positional.copy(), named.copy()
+        for index, each in by_position:
+            args[index] = filled(each, tensors)
+        for name, each in by_name:
+            kwargs[name] = filled(each, tensors)
+        return function(*args, **kwargs)
+
+    return run
+
+
+def _has_nodes(value: Any) -> bool:
+    return any(map(_has_nodes, value)) if isinstance(value, list) else isinstance(value, fx.Node)
+
+
+def _filled(numbers: Mapping[fx.Node, int], value: Any, tensors: Sequence[Tensor]) -> Any:
+    if type(value) is fx.Node:
+        return tensors[numbers[value]]
+    return [tensors[numbers[each]] if type(each) is fx.Node else each for each in value]
+
+
+def _map_specs(function: Callable[[Spec], Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    def one(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [*map(one, value)]
+        return function(value) if isinstance(value, Spec) else value
+
+    return {name: one(value) for name, value in arguments.items()}
+
+
+def _portable(value: Any) -> Any:
+    """Without what is this process's own: a GPU's number, or an address."""
+    if isinstance(value, torch.device):
+        return value.type
+    return type(value).__name__ if " at 0x" in repr(value) else value

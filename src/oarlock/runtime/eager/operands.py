@@ -1,0 +1,142 @@
+"""The `Value` behind each tensor that a step touches, and bringing it to where it is needed."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from oarlock.base.errors import UsageError
+from oarlock.runtime import _torch
+from oarlock.runtime.digests import Contents
+from oarlock.runtime.eager.kernels import Kernels, Result, meta_like
+from oarlock.runtime.eager.values import Alias, GlobalTensor, Source, Spec, Value, Weight
+from oarlock.runtime.state import RETIRED
+from oarlock.spmd.placement import PARTIAL, Placements
+from oarlock.spmd.resharder import Resharder
+
+
+class Operands:
+    def __init__(
+        self,
+        kernels: Kernels,
+        resharder: Resharder,
+        contents: Contents,
+        adopt: Callable[[DTensor], tuple[Tensor, Placements]],
+        other_weights: Weight,
+        keeps_gathered: bool,
+    ) -> None:
+        """`adopt` gives this rank's part of a distributed tensor that is not the model's.
+
+        `other_weights` is the source of another model's parameters, such as a teacher's.
+        """
+        self._kernels, self._resharder, self._contents = kernels, resharder, contents
+        self._adopt, self._other_weights, self._keeps_gathered = (
+            adopt,
+            other_weights,
+            keeps_gathered,
+        )
+        #: By a plain tensor's memory, so that a write through any view counts: digest and source.
+        self._lineage = weakref.WeakKeyDictionary[Any, tuple[int, Source]]()
+        #: The memory of the plain tensors that were there before the step.
+        self._given = weakref.WeakSet[Any]()
+        #: By id, the distributed tensors that the step has met.
+        self.distributed: dict[int, tuple[Tensor, Alias]] = {}
+        #: Every `GlobalTensor` that has been made.
+        self.made: list[weakref.ref[GlobalTensor]] = []
+
+    def declare(self, tensor: Tensor, digest: int, source: Source) -> None:
+        """Says where a plain tensor's values come from."""
+        if tensor.layout is torch.strided:
+            self._lineage[tensor.untyped_storage()] = digest, source
+
+    def declare_given(self, tensor: Tensor, digest: int, source: Source) -> None:
+        if tensor.layout is torch.strided and not tensor.is_nested:
+            self._lineage[memory := tensor.untyped_storage()] = digest, source
+            self._given.add(memory)
+
+    def is_given(self, tensor: Tensor) -> bool:
+        return tensor.layout is torch.strided and tensor.untyped_storage() in self._given
+
+    def digest_of_memory(self, memory: torch.UntypedStorage) -> int:
+        return self._lineage.get(memory, (0,))[0]
+
+    def forget(self, tensor: Tensor) -> None:
+        """Its values will be read, to be compared between ranks."""
+        self._lineage.pop(tensor.untyped_storage(), None)
+
+    def declare_distributed(
+        self, tensor: Tensor, local: Tensor, placements: Placements, digest: int, source: Source
+    ) -> Alias:
+        spec = self.spec(Result.of(tensor), local.device, placements, source)
+        self.distributed[id(tensor)] = tensor, (alias := Alias(Value(local, spec, digest)))
+        return alias
+
+    def spec(
+        self, like: Result, device: torch.device, placements: Placements, source: Source
+    ) -> Spec:
+        return self._kernels.spec(*like, device, placements, source, False)
+
+    def alias_of(self, tensor: Tensor) -> Alias | None:
+        """None for a plain tensor."""
+        if type(tensor) is GlobalTensor:
+            return tensor.alias
+        if not isinstance(tensor, DTensor):
+            return None
+        if id(tensor) in self.distributed:
+            return self.distributed[id(tensor)][1]
+        return self.declare_distributed(tensor, *self._adopt(tensor), 0, self._source_of(tensor))
+
+    def plain_value(self, tensor: Tensor) -> Value:
+        tensor = tensor.kept() if type(tensor) is GlobalTensor else tensor
+        whole, spec = self._kernels.whole, self._kernels.spec
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            return Value(tensor, spec((), (), 0, tensor.dtype, tensor.device, whole, None, True), 0)
+        if (found := self._lineage.get(memory := tensor.untyped_storage())) is None:
+            if hasattr(tensor, "_is_retired"):
+                raise UsageError(RETIRED.format("The loss or the model"))
+            self.declare_given(tensor, self._contents.digest(tensor), self._source_of(tensor))
+            found = self._lineage[memory]
+        geometry = tensor.shape, tensor.stride(), 0, tensor.dtype, tensor.device
+        digest = hash((found[0], tensor.storage_offset()))
+        return Value(tensor, spec(*geometry, whole, found[1], True), digest)
+
+    def wrap(self, alias: Alias) -> GlobalTensor:
+        self.made.append(weakref.ref(tensor := GlobalTensor.of(alias)))
+        return tensor
+
+    def local(self, value: Value, placements: Placements, purpose: str = "") -> Tensor:
+        """This rank's part of the value under those placements."""
+        spec = value.spec
+        if spec.placements == placements:
+            return value.local
+        if value.resharded is not None and value.resharded[0] == placements:
+            return value.resharded[1]
+        path = self._kernels.path(spec, placements)
+        local = self._resharder.reshard(value.local, path, value.digest, purpose)
+        # A weight is gathered for each use, which is all that ZeRO 3 is.
+        if isinstance(spec.source, Weight) or not any(hop.move.collective for hop in path):
+            return local
+        if PARTIAL in spec.placements:
+            value.local, value.spec = local, self.placed(spec, placements)
+        elif self._keeps_gathered:
+            value.resharded = placements, local
+        return local
+
+    def whole(self, value: Value, purpose: str = "") -> Tensor:
+        """With the strides that it has in one process, for they decide those of what follows."""
+        spec, tensor = value.spec, self.local(value, self._kernels.whole, purpose)
+        if spec.is_plain or tensor.stride() == spec.stride:
+            return tensor
+        if not _torch.is_dense(meta_like(spec)):
+            return tensor.contiguous()
+        return tensor.new_empty_strided(spec.shape, spec.stride).copy_(tensor)
+
+    def _source_of(self, stranger: Tensor) -> Source:
+        return self._other_weights if isinstance(stranger, nn.Parameter) else None
+
+    def placed(self, spec: Spec, placements: Placements) -> Spec:
+        like = Result(spec.shape, spec.stride, spec.offset, spec.dtype)
+        return self.spec(like, spec.device, placements, spec.source)

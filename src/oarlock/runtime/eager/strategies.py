@@ -1,0 +1,96 @@
+"""Chooses an operator's strategy from where its operands lie, among those that its rule offers.
+
+Any of them gives the same result. This choice has no view of what comes later, so it takes from the
+plan only how each weight is used, and otherwise moves as little as it can.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from oarlock.runtime.eager.values import Activation, Source, Spec, Use, Weight
+from oarlock.spmd.placement import PARTIAL, REPLICATED, Cut, Placement, are_apart, cut_of
+from oarlock.spmd.rules.rule import Op, Option, Rule
+
+
+def choose(
+    op: Op, rule: Rule | None, operands: Sequence[Spec], mesh: Sequence[int], is_view: bool
+) -> list[Option]:
+    """One for each axis of the mesh."""
+    chosen: list[Option] = []
+    for axis, ranks in enumerate(mesh):
+        on_axis = _Axis(op, operands, axis, ranks, chosen)
+        chosen.append(on_axis.best(rule, is_view) if rule and ranks > 1 else op.replicated)
+    return chosen
+
+
+def source_of(operands: Sequence[Spec]) -> Source:
+    sources = [each.source for each in operands if each.source is not None]
+    return next((x for x in sources if isinstance(x, Activation)), next(iter(sources), None))
+
+
+class _Axis:
+    def __init__(
+        self, op: Op, operands: Sequence[Spec], axis: int, ranks: int, earlier: Sequence[Option]
+    ) -> None:
+        self._op, self._operands, self._ranks, self._earlier = op, operands, ranks, earlier
+        meets_batch = isinstance(source_of(operands), Activation)
+        self._uses = [
+            x.source.uses[axis] if meets_batch and isinstance(x.source, Weight) else None
+            for x in operands
+        ]
+        #: A weight that is gathered here anyway counts as whole.
+        self._held = [
+            x.placements[axis] if use in (None, Use.IN_PLACE) else REPLICATED
+            for x, use in zip(operands, self._uses, strict=True)
+        ]
+
+    def best(self, rule: Rule, is_view: bool) -> Option:
+        shards = [(slot, x) for slot, x in enumerate(self._held) if isinstance(x, Cut)]
+        options = self._sharded(rule, shards)
+        # An activation that cannot stay as it is sharded need not become whole.
+        if not options and (Use.BY_SAMPLES in self._uses or (shards and not is_view)):
+            options = self._sharded(rule, list(self._by_samples()))
+        if not options and PARTIAL in self._held:
+            options = [each for each in rule.partials(self._op) if self._stays_partial(each)]
+        return min(options, key=self._cost, default=self._op.replicated)
+
+    def _sharded(self, rule: Rule, shards: Sequence[tuple[int, Cut]]) -> list[Option]:
+        offered = filter(None, (rule.cut(self._op, slot, cut) for slot, cut in shards))
+        return [
+            option
+            for option in offered
+            if all(all(map(are_apart, option.slots, other.slots)) for other in self._earlier)
+        ]
+
+    def _by_samples(self) -> Iterator[tuple[int, Cut]]:
+        """Dim 0 of each activation, between samples if it may be a batch that was flattened."""
+        for slot, spec in enumerate(self._operands):
+            if not (isinstance(spec.source, Activation) and spec.shape):
+                continue
+            outer = (each.inputs[slot] for each in self._earlier)
+            groups = math.prod(x.units for x in outer if isinstance(x, Cut) and x.dim == 0)
+            samples, size = spec.source.batch_size, spec.shape[0]
+            is_flattened = samples > 0 and size > 0 and size % samples == 0
+            if cut := cut_of(0, samples if is_flattened else size, self._ranks, groups):
+                yield slot, cut
+
+    def _stays_partial(self, option: Option) -> bool:
+        """Whether it puts off a sum, without making a new one or a larger."""
+        terms = [slot for slot, each in enumerate(option.inputs) if each is PARTIAL]
+        return all(self._held[slot] is PARTIAL for slot in terms) and (
+            self._op.type().numel <= sum(math.prod(self._operands[x].shape) for x in terms)
+        )
+
+    def _cost(self, option: Option) -> tuple[int, int]:
+        """The weights that it moves against the plan, and then the bytes that it sends."""
+        moved = [
+            slot for slot, each in enumerate(option.inputs) if _is_sent(self._held[slot], each)
+        ]
+        results = enumerate(option.outputs, len(option.inputs))
+        sent = (self._op.types[x] for x in (*moved, *(x for x, each in results if each is PARTIAL)))
+        weights = sum(self._uses[slot] is Use.IN_PLACE for slot in moved)
+        return weights, sum(each.nbytes for each in sent if each)
+
+
+def _is_sent(held: Placement, wanted: Placement) -> bool:
+    return held is not REPLICATED and held != wanted

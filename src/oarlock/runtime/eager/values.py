@@ -1,0 +1,148 @@
+"""The tensors of an eager step. A replicated one is plain; any other is a `GlobalTensor`."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oarlock.base.errors import UsageError
+from oarlock.program._torch import pytree
+from oarlock.runtime import _torch
+from oarlock.spmd.placement import Placements
+
+
+class Use(StrEnum):
+    """What happens along one mesh axis where a weight meets an activation."""
+
+    #: The weight stays sharded, as in tensor parallelism.
+    IN_PLACE = "in place"
+    #: The weight is whole and the samples are sharded, as in data parallelism and ZeRO.
+    BY_SAMPLES = "by samples"
+    REPLICATED = "replicated"
+
+
+class Weight(NamedTuple):
+    """The source of a parameter, and of what follows from parameters alone."""
+
+    uses: tuple[Use, ...]
+
+
+class Activation(NamedTuple):
+    """The source of what follows from the batch, or from chance."""
+
+    batch_size: int
+
+
+#: None is that of a constant. A source only guides the choice of placements, never a result.
+Source: TypeAlias = Weight | Activation | None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Spec:
+    """All that is known of a value, but its numbers. Equal ones are one object: see `Kernels`."""
+
+    shape: tuple[int, ...]
+    #: These are as one process would have them, and decide whether `reshape` gives a view.
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    device: torch.device
+    placements: Placements
+    source: Source
+    #: Whether the step holds it as a plain tensor.
+    is_plain: bool
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """This rank's part of a tensor. Only that of a plain tensor is ever written to."""
+
+    local: Tensor
+    spec: Spec
+    #: Of how it was computed, which must be the same on all ranks.
+    digest: int
+    #: The last other placement that it was brought to, with this rank's part there.
+    resharded: tuple[Placements, Tensor] | None = None
+
+
+class Alias:
+    """What a tensor holds now. Shards cannot share memory as views do, so a view remembers how it
+    was taken: a write goes up to the base, and other views are taken again when they are read."""
+
+    __slots__ = ("parent", "taken_by", "value", "version", "writes")
+
+    def __init__(self, value: Value, parent: "Alias | None" = None, taken_by: Any = None) -> None:
+        self.value, self.parent, self.taken_by = value, parent, taken_by
+        #: The number of writes to the base, which all its views share.
+        self.writes: list[int] = parent.writes if parent else [0]
+        #: That number when `value` was taken.
+        self.version = self.writes[0]
+
+    @property
+    def base(self) -> "Alias":
+        return self.parent.base if self.parent else self
+
+
+class GlobalTensor(Tensor):
+    """It has the shape that the tensor has in one process, and only a shard of its values.
+
+    One that the model keeps beyond its step is given all its values then, and acts as a plain one.
+    """
+
+    __torch_function__ = _torch.NO_TORCH_FUNCTION
+    #: None once its step has ended.
+    alias: Alias | None
+    #: From then on, its value; None if a rank that had a shard has not kept it.
+    whole: Tensor | None = None
+
+    @staticmethod
+    def of(alias: Alias) -> "GlobalTensor":
+        spec = alias.value.spec
+        geometry = spec.shape, spec.stride, spec.offset
+        tensor: GlobalTensor = _torch.wrapper(GlobalTensor, *geometry, spec.dtype, spec.device)
+        tensor.alias = alias
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        plain_args, plain_kwargs = pytree.tree_map_only(cls, cls.kept, (args, kwargs or {}))
+        return func(*plain_args, **plain_kwargs)
+
+    def kept(self) -> Tensor:
+        if self.whole is not None:
+            return self.whole
+        if self.alias is not None:
+            raise UsageError(
+                "A sharded tensor of a running step was used outside the step's thread."
+            )
+        raise UsageError(
+            "This tensor was sharded in its step, which failed, or after which not all ranks kept "
+            "it. Keep it on every rank, or return it among the loss's metrics."
+        )
+
+    def plain(self) -> Tensor:
+        """A copy of its whole value, outside autograd. During a step all ranks must ask."""
+        return torch.empty(self.shape, dtype=self.dtype, device=self.device).copy_(self.detach())
+
+    def tolist(self) -> Any:
+        return self.plain().tolist()
+
+    def numpy(self, *, force: bool = False) -> np.ndarray:
+        array = self.plain().requires_grad_(self.requires_grad).numpy(force=force)
+        array.flags.writeable = False  # the tensor would not see a write
+        return array
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return repr(self.plain())
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.plain(), format_spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.plain().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.plain().requires_grad_(self.requires_grad)

@@ -1,0 +1,115 @@
+"""Views of sharded tensors, and writes through them."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from oarlock.runtime.eager.kernels import Kernel, Kernels, Result
+from oarlock.runtime.eager.operands import Operands
+from oarlock.runtime.eager.values import Alias, Spec, Value
+from oarlock.spmd.placement import PARTIAL, REPLICATED, Placements
+
+aten = torch.ops.aten
+
+
+class View(NamedTuple):
+    """How an alias follows from its parent."""
+
+    target: Any
+    #: Those after the tensor.
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    kernel: Kernel
+    #: Which of the results, if there are several.
+    index: int | None
+
+
+class Views:
+    def __init__(self, kernels: Kernels, operands: Operands) -> None:
+        self._kernels, self._operands = kernels, operands
+
+    def current(self, alias: Alias) -> Value:
+        if alias.version != alias.writes[0]:
+            assert alias.parent is not None
+            view: View = alias.taken_by
+            taken = self._taken(view, self.current(alias.parent))
+            alias.value, alias.version = taken[view.index or 0], alias.writes[0]
+        return alias.value
+
+    def take(self, parent: Alias, view: View) -> Alias | list[Alias]:
+        taken = self._taken(view, self.current(parent))
+        if view.index is None:
+            return Alias(taken[0], parent, view)
+        return [Alias(each, parent, view._replace(index=i)) for i, each in enumerate(taken)]
+
+    def write(self, alias: Alias, new: Value) -> None:
+        """Each parent in turn becomes a copy of itself, in which the view has the new value."""
+        while alias.parent is not None:
+            parent, view = self.current(alias.parent), alias.taken_by
+            held, wanted = self._placements(view)
+            if PARTIAL in held:  # as the parent was when the view was taken
+                held, wanted = _summed(held), _summed(wanted)
+            local = self._own_copy(parent, view, held)
+            parts = self._applied(view, local)
+            parts[view.index or 0].copy_(self._operands.local(new, wanted))
+            spec = self._like(parent.spec, held, new.spec)
+            alias, new = (
+                alias.parent,
+                Value(
+                    local,
+                    spec,
+                    hash((parent.digest, view.kernel.digest, view.index or 0, new.digest)),
+                ),
+            )
+        spec = self._like(alias.value.spec, new.spec.placements, new.spec)
+        alias.value = Value(new.local, spec, new.digest)
+        alias.writes[0] += 1
+        alias.version = alias.writes[0]
+
+    def _taken(self, view: View, parent: Value) -> list[Value]:
+        kernel, operands = view.kernel, self._operands
+        if kernel.function is not None:
+            local = operands.local(parent, kernel.inputs[0])
+        elif view.target is aten.as_strided.default:
+            local = self._own_copy(parent, view, self._kernels.whole)
+        else:
+            local = operands.whole(parent, "" if kernel.has_rule else kernel.name)
+        parts = self._applied(view, local)
+        if not kernel.specs:
+            results = kernel.results if any(kernel.results) else map(Result.of, parts)
+            outputs = kernel.outputs or [self._kernels.whole] * len(parts)
+            for like, placements in zip(results, outputs, strict=True):
+                assert like is not None
+                kernel.specs.append(operands.spec(like, local.device, placements, kernel.source))
+        digest = hash((kernel.digest, parent.digest))
+        if kernel.function is None:  # no kernel below would look at these flags
+            parts = [each.resolve_conj().resolve_neg() for each in parts]
+        return [Value(x, kernel.specs[i], digest + i >> 1) for i, x in enumerate(parts)]  # type: ignore[arg-type]
+
+    def _applied(self, view: View, local: Tensor) -> list[Tensor]:
+        function = view.kernel.function
+        parts = function([local]) if function else view.target(local, *view.args, **view.kwargs)
+        return [parts] if view.index is None else parts  # type: ignore[no-any-return]
+
+    def _placements(self, view: View) -> tuple[Placements, Placements]:
+        kernel, whole = view.kernel, self._kernels.whole
+        return kernel.inputs[0], kernel.outputs[view.index or 0] if kernel.function else whole
+
+    def _own_copy(self, value: Value, view: View, placements: Placements) -> Tensor:
+        """One in which the view is a view: contiguous, or if it is whole, as in one process."""
+        if view.kernel.function is not None:
+            return self._operands.local(value, placements).clone(
+                memory_format=torch.contiguous_format
+            )
+        whole = self._operands.whole(value)
+        return whole.new_empty_strided(whole.shape, whole.stride()).copy_(whole)
+
+    def _like(self, old: Spec, placements: Placements, written: Spec) -> Spec:
+        like = Result(old.shape, old.stride, old.offset, old.dtype)
+        return self._operands.spec(like, old.device, placements, old.source or written.source)
+
+
+def _summed(placements: Placements) -> Placements:
+    return tuple(REPLICATED if each is PARTIAL else each for each in placements)

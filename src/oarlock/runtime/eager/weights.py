@@ -1,0 +1,78 @@
+"""What the eager way takes from a plan: where each weight lies, and how it is used."""
+
+from collections.abc import Collection, Iterator
+
+import torch
+from torch import Tensor, fx
+
+from oarlock.planner.planned import Planned
+from oarlock.program.recompute import weights_in
+from oarlock.runtime import layouts
+from oarlock.runtime.eager.values import Use, Weight
+from oarlock.runtime.planning import mesh_of
+from oarlock.runtime.state import ModelState
+from oarlock.spmd.placement import PARTIAL, REPLICATED, Cut, Placements
+from oarlock.tensor._torch import local_of
+
+
+class Weights:
+    """A pipeline's stages share the samples here. A weight is then a sum over the stages, to which
+    all but its own give zeros."""
+
+    def __init__(self, state: ModelState, planned: Planned, tensor_axes: Collection[int]) -> None:
+        """`tensor_axes` are those along which the user has sharded a weight."""
+        self.mesh = mesh_of(planned.plan)
+        self._state, self._planned = state, planned
+        self._stage_axes = int(planned.plan.pipeline is not None)
+        derived, inputs = weights_in(planned.flow.program), planned.flow.program.inputs
+        readers = {
+            key: next(self._readers(node, derived), None)
+            for key, node in inputs.items()
+            if node in derived
+        }
+        axes = range(len(planned.sharding.mesh))
+        uses = {key: [self._use(*x, axis) for axis in axes] for key, x in readers.items() if x}
+        in_place = {axis for axis in axes if any(x[axis] is Use.IN_PLACE for x in uses.values())}
+        usual = [
+            Use.IN_PLACE if axis in {*in_place, *tensor_axes} else Use.BY_SAMPLES for axis in axes
+        ]
+        outer = (Use.BY_SAMPLES,) * self._stage_axes
+        #: For a weight of which the plan knows nothing.
+        self.usual = Weight((*outer, *usual))
+        self._sources = {
+            key: Weight((*outer, *(own or other for own, other in zip(each, usual, strict=True))))
+            for key, each in uses.items()
+        }
+
+    def source(self, key: str) -> Weight:
+        return self._sources.get(key, self.usual)
+
+    def stored(self, key: str, tensor: Tensor) -> tuple[Tensor, Placements]:
+        """This rank's part of a distributed tensor of the model's."""
+        state, local = self._state, local_of(tensor).detach()
+        placements = state.residences[key].stored
+        if state.is_foreign(key):
+            assert state.mesh is not None
+            shape = layouts.shape_of_piece(tensor.shape, state.mesh, placements)
+            local = torch.zeros((), dtype=local.dtype, device=local.device).expand(shape)
+        return local, (
+            PARTIAL if key in state.homes else REPLICATED,
+        ) * self._stage_axes + placements
+
+    def on_every_stage(self, placements: Placements) -> Placements:
+        return (REPLICATED,) * self._stage_axes + placements
+
+    def _readers(
+        self, node: fx.Node, derived: Collection[fx.Node]
+    ) -> Iterator[tuple[fx.Node, int]]:
+        """The operators of forward that take the weight, or a view or a cast of it."""
+        for user, slot in self._planned.flow.uses.get((node, 0), ()):
+            if user.op == "placeholder" or user.meta["backward"]:
+                continue
+            yield from self._readers(user, derived) if user in derived else [(user, slot)]
+
+    def _use(self, reader: fx.Node, slot: int, axis: int) -> Use | None:
+        option = self._planned.sharding.axes[axis][reader.name]
+        if isinstance(option.inputs[slot], Cut):
+            return Use.IN_PLACE
+        return Use.BY_SAMPLES if any(isinstance(each, Cut) for each in option.slots) else None

@@ -1,0 +1,87 @@
+"""Makes one rank's exception every rank's, so that a loop which skips a bad batch goes on."""
+
+import contextlib
+import pickle
+from collections.abc import Iterator
+
+import torch
+
+from oarlock.base.errors import (
+    CollectiveMismatchError,
+    CollectiveTimeoutError,
+    RankFailedError,
+    RankLostError,
+)
+from oarlock.base.words import name_ranks
+from oarlock.comm.pickles import everyones
+from oarlock.comm.transport import Transport
+
+#: After these the group cannot tell anyone anything.
+_FATAL = (CollectiveMismatchError, CollectiveTimeoutError, RankLostError)
+
+
+class ErrorBarrier:
+    """For one step. A rank that fails takes part in the others' next `check`, and in no more."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._own = torch.zeros(2, dtype=torch.int64, device=transport.home)
+        self._all = self._own.new_empty(transport.size, 2)
+        self._error: Exception | None = None
+
+    def check(self, digest: int = 0, error: Exception | None = None) -> None:
+        """Raises on all ranks if one has an `error`, or another `digest` of what it computes."""
+        if self._error is None:  # or the model has caught it, and gone on
+            self._error = self._exchange(digest, error)
+        if self._error is not None:
+            raise self._error
+
+    def first_error(self, own: Exception | None) -> Exception | None:
+        """What `check` would raise."""
+        return self._exchange(0, own)
+
+    @contextlib.contextmanager
+    def guarding(self) -> Iterator[None]:
+        """The block must end with a `check`, at which the other ranks would learn of an error."""
+        try:
+            yield
+        except _FATAL:
+            raise
+        except Exception as error:
+            self.check(error=error)
+
+    def _exchange(self, digest: int, error: Exception | None) -> Exception | None:
+        transport = self._transport
+        if transport.size == 1:
+            return error
+        self._own.copy_(torch.tensor([error is not None, digest], device="cpu"))
+        transport.all_gather_single(self._all, self._own, sync=True)
+        failed, digests = zip(*self._all.tolist(), strict=True)
+        if any(failed):
+            return self._shared(error, failed.index(1))
+        if odd := [rank for rank, each in enumerate(digests) if each != digests[0]]:
+            return CollectiveMismatchError(
+                f"The step on {name_ranks(odd)} differs from rank 0's. Every rank must compute "
+                "the same from the same Python values. Look for a value or a branch that depends "
+                "on the rank, or on a random generator that the ranks have not seeded alike."
+            )
+        return None
+
+    def _shared(self, own: Exception | None, rank: int) -> Exception:
+        """All ranks raise the same class, so that all take the same `except`."""
+        first: Exception = everyones(self._transport, own and _portable(own))[rank]
+        if type(own) is type(first):
+            return own
+        first.add_note(f"It was raised on rank {rank}.")
+        first.__cause__ = own
+        return first
+
+
+def _portable(error: Exception) -> Exception:
+    """Itself if pickle can rebuild it, and otherwise one of the nearest class that it can."""
+    for kind in type(error).__mro__:
+        with contextlib.suppress(Exception):
+            twin = error if kind is type(error) else kind(f"{type(error).__name__}: {error}")
+            if isinstance(pickle.loads(pickle.dumps(twin)), Exception):
+                return twin
+    return RankFailedError(repr(error))

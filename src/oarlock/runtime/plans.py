@@ -1,0 +1,97 @@
+"""Which plan each capture gets, and which of them says where the state lies."""
+
+from collections.abc import Hashable
+from enum import IntEnum
+
+from oarlock.comm import world
+from oarlock.graph.sizes import Sizes
+from oarlock.planner import choosing
+from oarlock.planner.planned import Planned
+from oarlock.planner.staged import owners_in
+from oarlock.program.program import Program
+from oarlock.runtime.call import Mode
+from oarlock.runtime.initialize import DeferredValues
+from oarlock.runtime.planning import Batch, Planner, stages_of
+from oarlock.runtime.state import ModelState
+from oarlock.runtime.task import Task
+
+
+class _Knowledge(IntEnum):
+    """What a plan was made from. It gives way to one that knows more of what the state costs."""
+
+    NOTHING = 0
+    FORWARD = 1
+    WEIGHTS = 2
+    WHOLE_STEP = 3
+
+
+class Plans:
+    def __init__(self, task: Task, state: ModelState, deferred: DeferredValues) -> None:
+        self.planner = Planner(task, state)
+        #: That under which the state lies, and how many have moved it.
+        self.current: Planned | None = None
+        self.moves = 0
+        self._task, self._state, self._deferred = task, state, deferred
+        self._knowledge = _Knowledge.NOTHING
+        #: For each mode and set of trained parameters, the plan that was solved.
+        self._solved: dict[Hashable, Planned] = {}
+
+    @property
+    def is_final(self) -> bool:
+        """Whether the state will stay where it is."""
+        return self._knowledge is _Knowledge.WHOLE_STEP
+
+    def for_program(
+        self, program: Program, mode: Mode, batch: Batch, sizes: Sizes, runs_eagerly: bool
+    ) -> Planned:
+        """Every rank calls it. `sizes` are those of the capture."""
+        planner, workload = self.planner, self.planner.workload(program)
+        knowledge = _Knowledge.WHOLE_STEP if self._is_main(mode) else _Knowledge.FORWARD
+        stays = self.is_final or self._knowledge > knowledge
+        kind, planned = (mode, tuple(program.outputs.gradients)), None
+        basis = self._solved.get(kind)
+        # A batch that was too small to be sharded says nothing of how to shard a larger one.
+        if basis and basis.workload.rows >= min(workload.rows, world.get_world_size()):
+            planned = planner.carried_over(basis, workload, batch, sizes)
+        if planned is None or planned.within(planner.limit, sizes) is None:
+            fixed = planner.workload(program.with_fixed_sizes()) if sizes else workload
+            earlier = self.current.plan if self.current and stays else None
+            planned = basis = Planned.of(fixed, planner.plan(fixed, batch, earlier, runs_eagerly))
+            if sizes or (basis.plan.pipeline and fixed.rows % basis.plan.pipeline.micro_batches):
+                planned = planner.carried_over(basis, workload, batch, sizes)
+                if planned.within(planner.limit, sizes) is None:
+                    choosing.checked(planned.plan, has_searched=True)
+            self._move_state(basis)
+            self._solved[kind] = basis
+        if knowledge >= self._knowledge:
+            self.current, self._knowledge = planned, knowledge
+        return planned
+
+    def for_eager_step(self, mode: Mode) -> Planned:
+        """Every rank calls it."""
+        if self.current is None or (self._is_main(mode) and self._knowledge < _Knowledge.WEIGHTS):
+            self._move_state(planned := self.planner.plan_for_weights())
+            self.current, self._knowledge = planned, _Knowledge.WEIGHTS
+        return self.current
+
+    def take_in_assignments(self) -> None:
+        """A tensor that the user has put in a sharded one's place is sharded likewise."""
+        if self.current and not self._state.is_settled(self._state.tensors()):
+            with self._deferred.moving():
+                self._state.settle_again()
+
+    def _is_main(self, mode: Mode) -> bool:
+        return mode == "train" or self._state.optimizer is None
+
+    def _move_state(self, planned: Planned) -> None:
+        state, plan, inputs = self._state, planned.plan, planned.flow.program.inputs
+        stages = stages_of(plan)
+        mesh = next(each for each in stages if world.get_rank() in each)
+        residences = {key: planned.sharding.residence(inputs[key]) for key in state.tensors()}
+        owners = owners_in(plan, planned.workload) if stages[1:] else {}
+        homes = {key: stages[stage] for key, stage in owners.items()}
+        if (mesh, residences, homes) != (state.mesh, state.residences, state.homes):
+            with self._deferred.moving():
+                state.settle(mesh, residences, homes)
+            self._solved.clear()
+            self.moves += 1

@@ -1,0 +1,118 @@
+"""Runs each step as a captured program where one holds, and otherwise eagerly.
+
+Both ways have the same state, sharding rules and gradients, so a job may take either at any step.
+"""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from oarlock.base.errors import ArgumentError
+from oarlock.comm import world
+from oarlock.comm.pickles import everyones
+from oarlock.planner.plans import Plan
+from oarlock.runtime.agreement import Agreement, draw_seed
+from oarlock.runtime.call import Call, Mode
+from oarlock.runtime.captured.programs import Programs, Ready
+from oarlock.runtime.captured.runner import CapturedRunner
+from oarlock.runtime.digests import Contents
+from oarlock.runtime.eager.runner import EagerRunner, as_eager
+from oarlock.runtime.gradients import Gradients
+from oarlock.runtime.initialize import DeferredValues
+from oarlock.runtime.input_spec import StatedSizes
+from oarlock.runtime.outcome import Outcome
+from oarlock.runtime.plans import Plans
+from oarlock.runtime.state import ModelState
+from oarlock.runtime.task import Task
+
+log = logging.getLogger("oarlock.to_static")
+
+
+class Runner:
+    def __init__(self, task: Task, state: ModelState, stated: StatedSizes | None = None) -> None:
+        is_on_meta = any(each.is_meta for each in state.tensors().values())
+        seed = everyones(world.member_transport(None), draw_seed())[0] if is_on_meta else 0
+        self.deferred, self.gradients = DeferredValues(state, seed), Gradients(state)
+        self._task, self._state, self._contents = task, state, Contents()
+        self._agreement = Agreement(state.optimizer, self._contents)
+        self._plans = Plans(task, state, self.deferred)
+        self.programs = Programs(task, state, self._plans, stated)
+        self._captured = CapturedRunner(state)
+        self._eager: EagerRunner | None = None
+        self._logged: set[str] = set()
+        #: Those of the latest call.
+        self.plan: Plan | None = None
+        self.is_captured = False
+        if task.strategy.full_graph is False:
+            _refuse_what_needs_capture(task, self._plans)
+
+    def prepare(self, call: Call) -> None:
+        """Plans for such a call, without making it."""
+        ready, _ = self._agree_on_way(call, compares_batches=False)
+        planned = ready.executable.planned if ready else self._plans.for_eager_step(call.mode)
+        self.plan = planned.plan if ready else as_eager(planned.plan)
+
+    def run(self, call: Call, loss_weight: float) -> Any:
+        """What the step returns. In training, it adds to the gradients."""
+        outcome = self._run(call, loss_weight, is_dry=False)
+        self.gradients.add(outcome.gradients, outcome.plan.bucket_bytes)
+        if outcome.has_used_seed:
+            draw_seed()
+        return outcome.returned
+
+    def dry_run(self, call: Call, loss_weight: float) -> tuple[Any, Mapping[str, Tensor]]:
+        """`run`, with no randomness and no effect. It gives the gradients too."""
+        returned, shards, *_ = self._run(call, loss_weight, is_dry=True)
+        return returned, {key: self.gradients.distributed(key, x) for key, x in shards.items()}
+
+    def _run(self, call: Call, loss_weight: float, is_dry: bool) -> Outcome:
+        ready, seed = self._agree_on_way(call, compares_batches=True)
+        outcome = None
+        if ready:
+            self.deferred.initialize()
+            outcome = self._captured.run(ready, call, loss_weight, seed, is_dry)
+        self.is_captured = outcome is not None
+        if outcome is None:
+            runner = self._eager_runner(call.mode)
+            self.deferred.initialize()
+            outcome = runner.run(call, loss_weight, seed, is_dry)
+            self._log_obstacle(call.mode)  # only now, for a step that fails both ways has none
+        self.plan = outcome.plan
+        return outcome
+
+    def _agree_on_way(self, call: Call, compares_batches: bool) -> tuple[Ready | None, int]:
+        """The program that all ranks will run, if any, and the step's seed."""
+        self._plans.take_in_assignments()
+        batch, ready = call.tensors if compares_batches else [], self.programs.find(call)
+        seed, has_same_program = self._agreement.reach(batch, *_identity(ready))
+        if not (ready and has_same_program):
+            ready = self.programs.after_miss(call, self._plans.is_final or not self.gradients)
+            if ready:
+                self._agreement.reach([], *_identity(ready))
+        return ready, seed
+
+    def _eager_runner(self, mode: Mode) -> EagerRunner:
+        planned = self._plans.for_eager_step(mode)
+        if self._eager is None or self._eager.planned is not planned:
+            axes = self._plans.planner.annotated_axes(planned.plan)
+            self._eager = EagerRunner(self._task, self._state, planned, axes, self._contents)
+        self._captured.release()
+        return self._eager
+
+    def _log_obstacle(self, mode: Mode) -> None:
+        obstacle = self.programs.obstacles.get(mode)
+        if obstacle and obstacle not in self._logged and world.get_rank() == 0:
+            self._logged.add(obstacle)
+            log.warning("to_static runs the step eagerly. %s", " ".join(obstacle.split()))
+
+
+def _identity(ready: Ready | None) -> tuple[int, list[Tensor]]:
+    return (ready.number, [*ready.constants.values()]) if ready else (0, [])
+
+
+def _refuse_what_needs_capture(task: Task, plans: Plans) -> None:
+    if plans.planner.wants_pipeline or task.strategy.fused_passes.enable:
+        what = "a pipeline" if plans.planner.wants_pipeline else "fused_passes"
+        raise ArgumentError(f"full_graph=False cannot be combined with {what}.")
