@@ -98,6 +98,11 @@ def channels_last(x, weight):
     return F.group_norm(x, 2, weight), F.group_norm(torch.zeros_like(x).copy_(x), 3, weight)
 
 
+def memory_order(x):
+    view, fixed = ([2, 3], [1, 7], 8), x.detach()
+    return torch.as_strided_copy(x.T, *view), fixed[1:].T.as_strided_scatter(fixed[:2, :3], *view)
+
+
 def gradient_penalty(x, weight):
     normalized = F.batch_norm(x, None, None, weight, None, True)
     return torch.autograd.grad(normalized.pow(3).sum(), x, create_graph=True)
@@ -233,6 +238,9 @@ EXAMPLES = {
     "resampling_1d": (resampled, (6, 3, 4)),
     "resampling_2d": (resampled, IMAGE),
     "resampling_3d": (resampled, (6, 3, 4, 4, 4)),
+    "one_volume": (lambda x: F.max_pool3d(x, 3), (6, 3, 6, 6)),
+    "pairwise": (F.pdist, MATRIX),
+    "memory_order": (memory_order, (6, 6)),
     "pictures": (pictures, IMAGE),
     "warp_2d": (warped, IMAGE, (6, 2, 3)),
     "warp_3d": (warped, (3, 2, 2, 3, 4), (3, 3, 4)),

@@ -46,7 +46,10 @@ def tolerances(tensors):
 
 
 class StrategyChecker:
-    """Checks each strategy that a rule offers against the unsharded operator."""
+    """Checks each strategy that a rule offers against the unsharded operator.
+
+    An operator without a rule runs whole, but must still take the strides that resharding leaves.
+    """
 
     def __init__(self):
         #: The operators that have been checked with a sharded operand or result.
@@ -59,9 +62,12 @@ class StrategyChecker:
         for node, op in flow.ops.items():
             look = node.target, str(op.types), str(fx.map_arg(node.kwargs, lambda _: 0))
             look += (*_used_results(node),)
-            if (rule := flow.rules[node]) is None or look in self._seen:
+            if look in self._seen:
                 continue
             self._seen.add(look)
+            if (rule := flow.rules[node]) is None:
+                _check(node, op, rule, op.replicated, 3, values)
+                continue
             for ranks in (2, 3):
                 for strategy in _strategies(op, rule, ranks):
                     assert flow.offers(node, strategy), f"{node.target} disowns {strategy}"
@@ -162,7 +168,7 @@ def _check(node, op, rule, strategy, ranks, values):
         arguments = dict(fx.map_arg(node.kwargs, lambda _: next(given)))  # noqa: B023
         local = Local(op, seat, [(each,) for each in strategy.slots], arguments)
         try:
-            result = call(*rule.localize(local))
+            result = call(*(rule.localize(local) if rule else local.call()))
         except Exception as error:
             raise AssertionError(f"{what}: {error!r}") from error
         results.append([result] if isinstance(result, torch.Tensor) else result)

@@ -256,6 +256,22 @@ DECOMPOSITIONS[aten._linalg_det.default] = _determinant(ops.determinant, [False]
 DECOMPOSITIONS[aten._linalg_slogdet.default] = _determinant(ops.log_determinant, [False, True])
 
 
+@_decomposes(aten.as_strided_copy.default)
+def _strided_copy(_: Record, self: Tensor, size: Any, stride: Any, storage_offset: Any) -> Any:
+    """As a view, which is taken of the memory that one process has, and not of a resharded one."""
+    view = aten.as_strided.default(self, size, stride, storage_offset)
+    return aten.clone.default(view, memory_format=torch.contiguous_format)
+
+
+@_decomposes(aten.as_strided_scatter.default)
+def _strided_scatter(
+    record: Record, self: Tensor, src: Tensor, storage_offset: Any, **view: Any
+) -> Any:
+    offset = 0 if storage_offset is None else storage_offset - self.storage_offset()
+    geometry = {"base_stride": [*self.stride()], **view, "offset": offset}
+    return record(ops.strided_scatter, self, self.device, base=self, source=src, **geometry)
+
+
 @_decomposes(aten.copy.default)
 def _copy(_: Record, self: Tensor, src: Tensor, **__: Any) -> Any:
     if (src.dtype, src.device) != (self.dtype, self.device):

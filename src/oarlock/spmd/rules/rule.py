@@ -6,7 +6,7 @@ Sizes may be symbolic, so a rule only adds, multiplies and divides them, and ask
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import fx
@@ -207,12 +207,13 @@ def _can_sum(op: Op, slots: Sequence[Placement]) -> bool:
 
 
 RULES: dict[Any, Callable[[Op], Rule | None]] = {}
+_Describe = TypeVar("_Describe", bound=Callable[[Op], Rule | None])
 
 
-def rule(*targets: Any) -> Callable[[Callable[[Op], Rule | None]], Callable[[Op], Rule | None]]:
+def rule(*targets: Any) -> Callable[[_Describe], _Describe]:
     """Registers the rule of these operators. It may return None for a call that it cannot cut."""
 
-    def register(describe: Callable[[Op], Rule | None]) -> Callable[[Op], Rule | None]:
+    def register(describe: _Describe) -> _Describe:
         twins = (TWINS[each] for each in targets if each in TWINS)
         RULES.update(dict.fromkeys([*targets, *twins], describe))
         return describe

@@ -42,6 +42,11 @@ def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
     return [None if each is None else each.contiguous() for each in tensors]
 
 
+def _dense_unless_batched(*volumes: Tensor) -> list[Tensor]:
+    """The kernel may take a single volume for channels-last images, even by a dim of one."""
+    return [x if x.dim() == 5 else x.clone(memory_format=torch.contiguous_format) for x in volumes]
+
+
 def _dense_rows(*tensors: Tensor) -> list[Tensor]:
     return [each if each.stride(-1) == 1 else each.contiguous() for each in tensors]
 
@@ -82,9 +87,36 @@ def _nll_loss2d_backward(gradient: Tensor, scores: Tensor, *rest: Any) -> Any:
     return aten.nll_loss2d_backward.default(gradient, scores.contiguous(), *rest)
 
 
+@_twin(
+    "max_pool3d_with_indices(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=0,"
+    " int[3] dilation=1, bool ceil_mode=False) -> (Tensor, Tensor)"
+)
+def _max_pool3d(volumes: Tensor, *rest: Any) -> Any:
+    return aten.max_pool3d_with_indices.default(*_dense_unless_batched(volumes), *rest)
+
+
+@_twin(
+    "max_pool3d_with_indices_backward(Tensor grad_output, Tensor self, int[3] kernel_size,"
+    " int[3] stride, int[3] padding, int[3] dilation, bool ceil_mode, Tensor indices) -> Tensor"
+)
+def _max_pool3d_backward(*given: Any) -> Any:
+    gradient, volumes, indices = _dense_unless_batched(*given[:2], given[-1])
+    return aten.max_pool3d_with_indices_backward.default(gradient, volumes, *given[2:-1], indices)
+
+
 @_twin("adaptive_max_pool3d_backward(Tensor grad_output, Tensor self, Tensor indices) -> Tensor")
 def _adaptive_max_pool3d_backward(*given: Tensor) -> Any:
     return aten.adaptive_max_pool3d_backward.default(*_dense(*given))
+
+
+@_twin("_pdist_forward(Tensor self, float p=2) -> Tensor")
+def _pdist(points: Tensor, *rest: Any) -> Any:
+    return aten._pdist_forward.default(points.contiguous(), *rest)
+
+
+@_twin("_pdist_backward(Tensor grad, Tensor self, float p, Tensor pdist) -> Tensor")
+def _pdist_backward(gradient: Tensor, points: Tensor, p: float, distances: Tensor) -> Any:
+    return aten._pdist_backward.default(gradient, points.contiguous(), p, distances.contiguous())
 
 
 @_twin("linalg_matrix_exp(Tensor self) -> Tensor")
