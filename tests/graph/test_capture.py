@@ -281,6 +281,7 @@ def test_a_size_that_python_has_counted_to_is_fixed():
     result = captured(model, symbolic=True)
     assert_computes_the_same(result, model, sample(6, 5))
     assert not result.holds_at(sizes_of(sample(3, 6)))
+    assert "length" not in str(result.program)
 
 
 def test_a_causal_mask_is_not_made_even_if_its_size_changes():

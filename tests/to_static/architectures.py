@@ -1,6 +1,7 @@
 """Transformers' architectures, each made tiny by one rule from its default config, with batches."""
 
 import copy
+import functools
 
 import torch
 import transformers
@@ -89,7 +90,8 @@ def _with_image_tokens(size, length):
 
 _images, _waves = _classified("pixel_values", 3, 24, 24), _classified("input_values", ...)
 _TOWERS = {"text_config": _TEXT, "vision_config": _VISION}
-#: The class that builds each, what the rule does not set, and its batches.
+#: The class that builds each, what the rule does not set, and its batches. A slash sets a name
+#: apart from that of a text model.
 OTHERS = {
     "vit": ("AutoModelForImageClassification", _VISION, _images),
     "dinov2": ("AutoModelForImageClassification", {"image_size": 24, "patch_size": 8}, _images),
@@ -125,7 +127,7 @@ OTHERS = {
         {"max_length": 26, "num_mel_bins": 26},
         _classified("input_values", 26, 26),
     ),
-    "whisper": (
+    "whisper/speech": (
         "AutoModelForSpeechSeq2Seq",
         {"num_mel_bins": 10, "max_source_positions": 12, "decoder_start_token_id": 1},
         _transcribed,
@@ -155,7 +157,8 @@ def batch(name, size, length):
 
 def build(name, **overrides):
     """The model, in training mode and without dropout. Every call gives the same weights."""
-    settings = _tiny(transformers.AutoConfig.for_model(name).to_dict())
+    config_for = functools.partial(transformers.AutoConfig.for_model, name.partition("/")[0])
+    settings = _tiny(config_for().to_dict())
     if name in OTHERS:
         task, own, _ = OTHERS[name]
         settings |= copy.deepcopy(own) | {"num_labels": _CLASSES}
@@ -163,7 +166,7 @@ def build(name, **overrides):
         task = next(task for task, each in _TEXT_TASKS.items() if name in each)
     if task == "AutoModelForSeq2SeqLM":
         settings |= {"decoder_start_token_id": 0, "pad_token_id": 0}
-    config = transformers.AutoConfig.for_model(name, **settings | overrides)
+    config = config_for(**settings | overrides)
     from_config = getattr(transformers, task).from_config
     with torch.device("meta"):
         if from_config(config).num_parameters() > _MOST_PARAMETERS:

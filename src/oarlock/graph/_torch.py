@@ -27,6 +27,13 @@ class ShapeEnvironment:
             symbol = self.env.create_symbol(value, source, DimDynamic.DYNAMIC)
             self.symints[repr(each)] = self.env.create_symintnode(symbol, hint=value, source=source)
 
+    def simplified(self, size: int) -> int:
+        """The number or the other symbol that the step has found a symbol to be, if any."""
+        if not isinstance(size, Size):
+            return size
+        now: int = lowered(self.symints[repr(size)])
+        return now if not isinstance(now, Size) or repr(now) in self.symints else size
+
     def assumptions(self) -> Callable[[Sizes], bool]:
         """Tells whether all that has been assumed holds at other sizes."""
         from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP

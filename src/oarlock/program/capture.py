@@ -5,7 +5,7 @@ import os
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -98,13 +98,25 @@ def capture(
         batch: A size may be a symbol, and the program then holds for its other values.
         roots: What else leads to Python values that the step may read, such as its loss.
     """
+    roots = [*roots]
     given = step, modules, state, trained, batch, device, [*modules, *roots]
+    symbols = [x for x in dict.fromkeys(symbolic_in([*batch])) if isinstance(x, Size)]
     with _explaining_failures():
         try:
-            return _record(*given)
+            captured = _record(*given, shapes := _environment_for(symbols))
         except FusedDropoutError:
             with sdpa_kernel(SDPBackend.MATH):
-                return _record(*given)
+                captured = _record(*given, shapes := _environment_for(symbols))
+    if not shapes or captured.side_effect or [*map(shapes.simplified, symbols)] == symbols:
+        return captured
+    # The program has one size under two names, which the sharding rules could not match.
+    batch = [each._replace(shape=(*map(shapes.simplified, each.shape),)) for each in batch]
+    again, held = capture(step, modules, state, trained, batch, device, roots), captured.holds_at
+    return replace(again, holds_at=lambda sizes: held(sizes) and again.holds_at(sizes))
+
+
+def _environment_for(symbols: Sequence[Size]) -> ShapeEnvironment | None:
+    return ShapeEnvironment(symbols) if symbols else None
 
 
 def _record(
@@ -115,9 +127,8 @@ def _record(
     batch: Sequence[TensorType],
     device: torch.device,
     roots: Sequence[Any],
+    shapes: ShapeEnvironment | None,
 ) -> Captured:
-    symbols = [x for x in dict.fromkeys(symbolic_in([*batch])) if isinstance(x, Size)]
-    shapes = ShapeEnvironment(symbols) if symbols else None
     recorder, watch = Recorder(shapes.symints if shapes else {}), Watch(roots, state.values())
     stand_ins = StandIns(recorder)
     fake_mode = _torch.fake_mode(shapes.env if shapes else None)
