@@ -243,7 +243,8 @@ def _names_in(code: types.CodeType) -> _Names:
 def _module_of(function: Any) -> str:
     """That which defines a built-in function, or the class that defines a built-in method."""
     owner = getattr(function, "__self__", None)
-    if owner is None or isinstance(owner, types.ModuleType):
+    is_pybind = type(owner).__name__.startswith("pybind11_")  # which binds each to a record
+    if owner is None or isinstance(owner, types.ModuleType) or is_pybind:
         return function.__module__ or "builtins"
     classes = (
         (*getattr(owner, "__mro__", ()), *type(owner).__mro__)
