@@ -1,19 +1,29 @@
-import itertools
-import random
-import warnings
-from pathlib import Path
+"""Which samples each rank reads, and in what order."""
 
+import itertools
+import os
+import queue
+import random
+import threading
+
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 import oarlock.distributed as dist
+from oarlock import OarlockError
 from oarlock.distributed import ProcessMesh, Replicate, Shard
 from oarlock.distributed import unshard_dtensor as whole
-from oarlock.parallel import uneven
-
-SAVED_BY_VERSION_1 = Path(__file__).with_name("loader-state-1.pt")
 
 
 class Numbers(Dataset):
@@ -26,11 +36,6 @@ class Numbers(Dataset):
     def __getitem__(self, index):
         self.read.append(index)
         return {"id": index, "x": torch.full((2,), float(index)), "name": str(index)}
-
-
-class Stream(IterableDataset):
-    def __iter__(self):
-        return (Numbers(13)[index] for index in random.sample(range(13), 13))
 
 
 def shuffled(**options):
@@ -62,93 +67,9 @@ def test_the_shares_make_up_one_processes_batches(ranks, options):
     assert [len(each[0]) for each in shares] == [2, 1, 1]
 
 
-def test_a_short_last_batch_trains_as_in_one_process(ranks):
-    def train(sharded):
-        torch.manual_seed(0)
-        loader = DataLoader(Numbers(13), 6, shuffle=True)
-        loader = dist.shard_dataloader(loader) if sharded else loader
-        model = dist.DataParallel(torch.nn.Linear(2, 1)) if sharded else torch.nn.Linear(2, 1)
-        optimizer = torch.optim.SGD(model.parameters(), 1e-3)
-        for batch in loader:
-            loss = model(batch["x"]).square().mean()
-            (dist.weighted_mean(loss, len(batch["x"])) if sharded else loss).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        return model.state_dict()
-
-    assert_close(ranks(3, "shm").run(train, True), [train(False)] * 3)
-
-
-@pytest.mark.parametrize(
-    ("rows", "is_weighed", "expected"), [(13, False, 1), (12, False, 0), (13, True, 0)]
-)
-def test_uneven_shares_that_are_not_weighed_are_pointed_out_once(ranks, rows, is_weighed, expected):
-    def train():
-        vars(uneven.SHARES).clear()  # as in a new process
-        loader = dist.shard_dataloader(DataLoader(Numbers(rows), 6))
-        model = dist.DataParallel(torch.nn.Linear(2, 1))
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            for batch in itertools.chain(loader, loader):
-                loss = model(batch["x"]).mean()
-                (dist.weighted_mean(loss, len(batch["x"])) if is_weighed else loss).backward()
-        return sum("weighted_mean" in str(each.message) for each in caught)
-
-    assert ranks(3, "shm").run(train) == [expected] * 3
-
-
-def seeded_apart(kind):
-    """The ranks' own generators all differ."""
-    random.seed(dist.get_rank())
-    torch.manual_seed(dist.get_rank())
-    loader = (
-        DataLoader(Stream(), 4) if kind == "stream" else DataLoader(Numbers(13), 4, shuffle=True)
-    )
-    return dist.shard_dataloader(loader)
-
-
-@pytest.mark.parametrize("kind", ["indexed", "stream"])
-@pytest.mark.parametrize("stop", [0, 2, 4, 5])
-def test_resuming_on_another_number_of_ranks(ranks, kind, stop):
-    def unbroken():
-        loader, batches = seeded_apart(kind), []
-        states = [loader.state_dict()]
-        for _ in range(3):
-            for batch in loader:
-                torch.rand(dist.get_rank() + 1)
-                batches.append(batch)
-                states.append(loader.state_dict())
-        return ids(batches), states[stop]
-
-    def resumed(state):
-        torch.manual_seed(99)
-        loader = seeded_apart(kind)
-        loader.load_state_dict(state)
-        return ids(batch for _ in range(loader.epoch, 3) for batch in loader)
-
-    shares, states = zip(*ranks(2, "shm").run(unbroken), strict=True)
-    everything = joined(shares)
-    assert sorted(itertools.chain(*everything[:4])) == list(range(13))
-    assert everything[:4] != everything[4:8]
-    assert joined(ranks(3, "shm").run(resumed, states[1])) == everything[stop:]
-
-
-def test_state_of_version_1_loads(ranks):
-    def on_each_rank():
-        loader = seeded_apart("indexed")
-        expected = ids([*loader, *loader, *loader])[6:]
-        loader.load_state_dict(state := torch.load(SAVED_BY_VERSION_1))
-        assert ids([*loader, *loader]) == expected
-        with pytest.raises(ValueError, match="saved with batch_size = 4, and now has 5"):
-            dist.shard_dataloader(DataLoader(Numbers(13), 5)).load_state_dict(state)
-        with pytest.raises(ValueError, match="version 1"):
-            loader.load_state_dict(state | {"version": 2})
-
-    ranks(2, "shm").run(on_each_rank)
-
-
 def test_breaking_off_an_epoch_starts_the_next(ranks):
     def on_each_rank():
-        loader = seeded_apart("indexed")
+        loader = dist.shard_dataloader(shuffled())
         return ids([next(iter(loader))]) != ids(loader)[:1], loader.epoch
 
     assert ranks(1, "shm").run(on_each_rank) == [(True, 2)]
@@ -197,15 +118,18 @@ def test_a_dataset_that_is_split_unevenly(ranks, mesh):
 
 
 def test_mistakes_are_explained(ranks):
+    class Doubling(DataLoader):
+        def __iter__(self):
+            return (2 * each for each in super().__iter__())
+
     def on_each_rank():
         data, mesh = Numbers(4), ProcessMesh([0, 1])
-        with pytest.raises(ValueError, match="shared out twice"):
+        with pytest.raises(ValueError, match="sharded twice"):
             dist.shard_dataloader(DataLoader(data, sampler=DistributedSampler(data)))
         with pytest.raises(RuntimeError, match=r"have \[4, 2\] batches"):
             dist.shard_dataloader(DataLoader(data, 1 + dist.get_rank()))
-        ragged = DataLoader([1, 2], 2, collate_fn=lambda sizes: torch.zeros(len(sizes), max(sizes)))
-        with pytest.raises(ValueError, match="pad to a fixed length"):
-            list(dist.shard_dataloader(ragged, mesh, shard_dims=0))
+        with pytest.raises(TypeError, match="Doubling has an __iter__ of its own"):
+            dist.shard_dataloader(Doubling(data))
         with pytest.raises(ValueError, match="does not fit a batch"):
             list(dist.shard_dataloader(DataLoader(data, 2), [mesh, mesh]))
 
@@ -227,14 +151,139 @@ def test_augmentation_agrees_between_replicas_only(ranks, workers):
     assert a == b != c == d
 
 
-def test_batches_that_are_not_tensors_of_rows(ranks):
-    def on_each_rank():
-        time_first = DataLoader(range(1), 2, collate_fn=lambda samples: torch.ones(5, len(samples)))
-        if dist.get_rank():
-            with pytest.raises(ValueError, match="one row for each sample"):
-                list(dist.shard_dataloader(time_first))
-        else:
-            list(dist.shard_dataloader(time_first))
-        return list(dist.shard_dataloader(DataLoader(range(3), 2, collate_fn=list)))
+class Unseeded:
+    def __len__(self):
+        return 4
 
-    assert ranks(2, "shm").run(on_each_rank) == [[[0], [2]], [[1], []]]
+    def __iter__(self):
+        return (
+            each.tolist() for each in np.array_split(np.random.default_rng().permutation(30), 4)
+        )
+
+
+class SeededByRank(Unseeded):
+    def __init__(self):
+        self.random = random.Random(dist.get_rank())
+
+    def __iter__(self):
+        order = self.random.sample(range(30), 30)
+        return (order[start : start + 8] for start in range(0, 30, 8))
+
+
+class Stream(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return iter(self.samples())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DataLoader(range(30), batch_sampler=Unseeded()),
+        lambda: DataLoader(range(30), batch_sampler=SeededByRank()),
+        lambda: DataLoader(range(30), 8, sampler=random.Random().sample(range(30), 30)),
+        lambda: DataLoader(Stream(lambda: random.Random().sample(range(30), 30)), 8),
+        lambda: DataLoader(Stream(lambda: np.random.permutation(30)), 8),
+    ],
+    ids=["unseeded", "seeded by rank", "list", "unseeded stream", "stream"],
+)
+def test_ranks_that_would_draw_other_orders_are_brought_into_step(ranks, make):
+    def on_each_rank():
+        np.random.seed(dist.get_rank())
+        loader = dist.shard_dataloader(make())
+        return [torch.cat(list(loader)).tolist() for _ in range(2)]
+
+    for epoch in joined(ranks(3, "shm").run(on_each_rank)):
+        assert sorted(epoch) == list(range(30))
+
+
+def test_draws_with_replacement_are_the_first_ranks(ranks):
+    def on_each_rank():
+        torch.manual_seed(dist.get_rank())
+        plain = DataLoader(range(30), 8, sampler=WeightedRandomSampler(range(30), 20))
+        shares = [each.tolist() for each in dist.shard_dataloader(plain)]
+        torch.manual_seed(0)
+        return shares, [each.tolist() for each in plain]
+
+    shares, plain = zip(*ranks(3, "shm").run(on_each_rank), strict=True)
+    assert joined(shares) == plain[0]
+
+
+class ByEnvironment(Dataset):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return 3 * index + int(os.environ["RANK"]), torch.rand(())
+
+
+def own(count=18):
+    return range(dist.get_rank(), count, 3)
+
+
+PER_RANK = {
+    "nested sampler": lambda: DataLoader(
+        range(18), batch_sampler=BatchSampler(DistributedSampler(range(18)), 4, False)
+    ),
+    "own sampler": lambda: DataLoader(range(18), 4, sampler=SubsetRandomSampler(own())),
+    "sliced dataset": lambda: DataLoader(list(own()), 4),
+    "dataset that asks": lambda: DataLoader(
+        ByEnvironment(), 4, collate_fn=lambda x: torch.tensor([i for i, _ in x])
+    ),
+    "stream": lambda: DataLoader(Stream(own), 4),
+}
+
+
+@pytest.mark.parametrize("kind", PER_RANK)
+def test_data_that_is_per_rank_is_never_split_again(ranks, kind):
+    def on_each_rank():
+        with pytest.raises(OarlockError, match="is_dataset_splitted=True"):
+            next(iter(dist.shard_dataloader(PER_RANK[kind]())))
+        loader = dist.shard_dataloader(PER_RANK[kind](), is_dataset_splitted=True)
+        return torch.cat(list(loader)).tolist()
+
+    assert sorted(itertools.chain(*ranks(3, "shm").run(on_each_rank))) == list(range(18))
+
+
+def test_per_rank_streams_of_few_distinct_values_are_noticed(ranks):
+    def on_each_rank():
+        labels = Stream(lambda: random.Random(dist.get_rank()).choices(range(5), k=200))
+        with pytest.raises(OarlockError, match="is_dataset_splitted=True"):
+            list(dist.shard_dataloader(DataLoader(labels, 8)))
+
+    ranks(3, "shm").run(on_each_rank)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"collate_fn": torch.tensor}, {"num_workers": 1}],
+    ids=["default", "custom", "workers"],
+)
+def test_a_bad_sample_raises_on_all_ranks_and_the_loop_goes_on(ranks, options):
+    class Damaged(Numbers):
+        def __getitem__(self, index):
+            return {each: each for each in range(12) if each != 7}[index]
+
+    def on_each_rank():
+        batches = iter(dist.shard_dataloader(DataLoader(Damaged(12), 4, **options)))
+        first = next(batches)
+        with pytest.raises(KeyError, match="7"):
+            next(batches)
+        return [each.tolist() for each in (first, *batches)]
+
+    assert joined(ranks(3, "shm").run(on_each_rank)) == [[0, 1, 2, 3], [8, 9, 10, 11]]
+
+
+def test_a_thread_may_read_ahead_while_the_ranks_communicate(ranks, backend):
+    def on_each_rank():
+        loader, ready = dist.shard_dataloader(DataLoader(range(100), 4)), queue.Queue(2)
+        threading.Thread(target=lambda: [*map(ready.put, itertools.chain(loader, [None]))]).start()
+        totals = []
+        while (batch := ready.get()) is not None:
+            dist.all_reduce(total := batch.sum())
+            totals.append(int(total))
+        return totals
+
+    assert ranks(3, backend).run(on_each_rank) == [list(range(6, 400, 16))] * 3

@@ -1,5 +1,6 @@
 """Cuts examples into batches of tensors."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from oarlock.data.columns import Examples, count_of, joined
 from oarlock.data.slot import Slot
+from oarlock.parallel import provenance
+from oarlock.parallel.deals import Deal, Dealer
 from oarlock.program.static.lod import LoDTensor
 
 Batch: TypeAlias = dict[str, Tensor | LoDTensor]
@@ -27,6 +30,17 @@ def batches_of(examples: Examples, slots: Sequence[Slot], sizes: Sequence[int]) 
                 levels = one_row_each if piece.lengths is None else (piece.offsets(),)
                 batch[name] = LoDTensor(rows, levels)
         yield batch
+
+
+def as_shares(batches: Iterator[Batch], slots: Sequence[Slot]) -> Iterator[Batch]:
+    """The same batches, each as this rank's share of a step, by whose size it is weighted."""
+    (dealer := Dealer()).begin()
+    with contextlib.closing(batches):  # type: ignore[type-var]
+        for batch in batches:
+            first = batch[slots[0].name]
+            size = len(first.levels[0]) - 1 if isinstance(first, LoDTensor) else len(first)
+            dealer.note(deal := Deal(size, counts=None))
+            yield provenance.dealt(batch, deal)
 
 
 def batch_sizes(count: int, batch_size: int) -> list[int]:

@@ -27,9 +27,9 @@ class BoxPSDataset(InMemoryDataset):
     _is_grouped = False
     _is_in_pass = False
 
-    def __iter__(self) -> Iterator[Batch]:
+    def _batches(self) -> Iterator[Batch]:
         if not (self._is_grouped and self._phase == _JOIN):
-            return super().__iter__()
+            return super()._batches()
         return self._page_view_batches(dict(self._loaded()), self._page_view_sizes())
 
     def begin_pass(self) -> None:

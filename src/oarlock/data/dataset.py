@@ -6,16 +6,19 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NoReturn
 
+from oarlock.base import environment
 from oarlock.base.errors import ArgumentTypeError, UnsupportedError, UsageError
 from oarlock.data import reading
-from oarlock.data.batches import Batch, batch_sizes, batches_of, in_whole_batches
+from oarlock.data.batches import Batch, as_shares, batch_sizes, batches_of, in_whole_batches
 from oarlock.data.columns import count_of
 from oarlock.data.feed_desc import describe
 from oarlock.data.layout import Layout
 from oarlock.data.settings import Settings
 from oarlock.data.slot import Slot
 from oarlock.data.sources import Source
+from oarlock.program.static.building import in_dynamic_mode
 from oarlock.program.static.variable import Variable
+from oarlock.sparse.servers.connection import is_asynchronous
 
 
 class Dataset(abc.ABC):
@@ -25,8 +28,13 @@ class Dataset(abc.ABC):
     _settings = Settings()
     _files: tuple[str, ...] | None = None
 
+    def __iter__(self) -> Iterator[Batch]:
+        # A program weights its gradients by itself.
+        is_averaged = in_dynamic_mode() and environment.world_size() > 1 and not is_asynchronous()
+        return as_shares(self._batches(), self.slots) if is_averaged else self._batches()
+
     @abc.abstractmethod
-    def __iter__(self) -> Iterator[Batch]: ...
+    def _batches(self) -> Iterator[Batch]: ...
 
     @property
     def slots(self) -> tuple[Slot, ...]:
@@ -108,7 +116,7 @@ class QueueDataset(Dataset):
 
     _FEED = "MultiSlotDataFeed"
 
-    def __iter__(self) -> Iterator[Batch]:
+    def _batches(self) -> Iterator[Batch]:
         slots, batch_size = self.slots, self.batch_size
         blocks = reading.stream(self._sources(), Layout(slots), self.thread_num)
         with contextlib.closing(blocks):

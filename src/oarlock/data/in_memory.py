@@ -37,7 +37,7 @@ class InMemoryDataset(Dataset):
     _examples: Examples | None = None
     _preloading: Future[Examples] | None = None
 
-    def __iter__(self) -> Iterator[Batch]:
+    def _batches(self) -> Iterator[Batch]:
         examples = self._loaded()
         sizes = batch_sizes(count_of(examples), self.batch_size)
         return batches_of(dict(examples), self.slots, sizes)

@@ -1,16 +1,34 @@
 """This room's use of PyTorch's private interfaces. Tried on 2.11, 2.13 and 2.14."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import get_worker_info
+from torch.utils.data._utils.pin_memory import pin_memory
 
 
 def backward_reaches_every_leaf() -> bool:
     """False inside `torch.autograd.grad`, and inside `backward(inputs=...)`."""
     return bool(torch.autograd._is_checkpoint_valid())
+
+
+def ignoring_subclasses() -> AbstractContextManager[None]:
+    """Inside, no tensor's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def pinned(batch: Any) -> Any:
+    """As a `DataLoader` with `pin_memory` would yield it."""
+    return pin_memory(batch) if torch.accelerator.is_available() else batch
+
+
+def set_worker_dataset(dataset: Any) -> None:
+    """What `get_worker_info().dataset` is in this worker, whose loader has a wrapper of it."""
+    object.__setattr__(get_worker_info(), "dataset", dataset)
 
 
 def has_hooks(tensor: torch.Tensor) -> bool:

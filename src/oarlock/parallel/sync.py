@@ -15,10 +15,13 @@ from torch.utils.hooks import RemovableHandle
 from oarlock.base._torch import after_backward, current_backward, in_backward, tensors_in
 from oarlock.parallel._torch import backward_reaches_every_leaf
 from oarlock.parallel.graph import leaf_of
-from oarlock.parallel.uneven import SHARES
 
 _made_among: Counter[frozenset[int]] = Counter()
 _live: weakref.WeakSet["GradientSync"] = weakref.WeakSet()
+
+
+def live_syncs() -> list["GradientSync"]:
+    return list(_live)
 
 
 def syncs_among(ranks: Iterable[int]) -> list["GradientSync"]:
@@ -84,7 +87,6 @@ class GradientSync(ABC):
     def begin(self, _: object = None) -> None:
         """Notes that the backward now under way must end in an average."""
         if not self.in_progress:
-            SHARES.before_averaging()
             self._backward = current_backward()
             self._is_full_backward, self._is_excused = backward_reaches_every_leaf(), False
             self._prepare()

@@ -13,9 +13,9 @@ from oarlock.comm.group import Group
 from oarlock.comm.pickles import everyones
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
-from oarlock.parallel.graph import nodes_behind
+from oarlock.parallel import provenance, uneven
+from oarlock.parallel.graph import keep_zero_gradients_zero, nodes_behind
 from oarlock.parallel.sync import GradientSync, syncs_among
-from oarlock.parallel.uneven import SHARES
 from oarlock.parallel.zero.agenda import serve_until_the_loss
 
 
@@ -26,7 +26,8 @@ def weighted_mean(
 
     Every rank gets the same value. Its `backward()`, with `DataParallel` or ZeRO averaging over the
     same ranks, leaves the gradients that one process would get from the whole batch. A plain
-    average of the ranks' losses does not, unless their counts are equal.
+    average of the ranks' losses does not, unless their counts are equal. It takes the place of
+    the weighting by samples that a batch from the sharded loader or a dataset gets unasked.
 
     A rank with no items passes `count=0`, and calls `backward()` like the others. Its `loss` is
     then ignored: it may be the NaN that a mean of nothing gives, or 0 without running the model.
@@ -47,7 +48,6 @@ def weighted_mean(
     if (transport := world.transport_of(group)) is None:
         return loss
 
-    SHARES.are_minded = True
     serve_until_the_loss(transport.ranks)
     count, differentiable = float(count), torch.is_grad_enabled()
     absent = differentiable and not count and not _syncs_behind(loss, transport)
@@ -64,12 +64,15 @@ def weighted_mean(
             each for each in syncs_among(transport.ranks) if absent and each.serial in serials
         ]
     if differentiable and not count:
-        _keep_zero_gradients_zero(loss)
+        keep_zero_gradients_zero(nodes_behind([loss]))
         loss = loss if loss.requires_grad else loss.detach().requires_grad_()
     # The wrapper will divide by the number of ranks.
     weight = count * transport.size / total_count if count else 0.0
     mean = total / total_count if total_count else math.nan
-    return _Weighted.apply(loss, mean, weight, to_join)  # type: ignore[no-any-return]
+    with provenance.as_plain([loss]):
+        result: Tensor = _Weighted.apply(loss, mean, weight, to_join)
+    provenance.mark_weighted(result, loss)
+    return result
 
 
 class _Weighted(torch.autograd.Function):
@@ -84,6 +87,7 @@ class _Weighted(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        uneven.note_weighted_by_hand()
         for sync in ctx.to_join:
             sync.sit_out()
         share = gradient * ctx.weight if ctx.weight else torch.zeros_like(gradient)
@@ -95,20 +99,3 @@ def _syncs_behind(loss: Tensor, transport: Transport) -> dict[GradientSync, bool
     nodes = list(nodes_behind([loss]))
     verdicts = {each: each.would_sync(nodes) for each in syncs_among(transport.ranks)}
     return {each: verdict for each, verdict in verdicts.items() if verdict is not None}
-
-
-def _keep_zero_gradients_zero(loss: Tensor) -> None:
-    """A zero gradient turns to NaN on its way back through `total / 0`, and would reach all ranks.
-
-    Backward is linear, so a node that is given only zeros has nothing true to lose here. Nodes
-    that another loss also reaches are not touched.
-    """
-
-    def clean(produced: Any, given: Any) -> Any:
-        if any(each is not None and each.any() for each in given):
-            return None
-        return tuple(None if each is None else each.nan_to_num(0, 0, 0) for each in produced)
-
-    for node in nodes_behind([loss]):
-        if node.next_functions:
-            node.register_hook(clean)

@@ -17,6 +17,7 @@ from oarlock.comm.describe import describe_tensor
 from oarlock.comm.pickles import everyones
 from oarlock.comm.staging import plain
 from oarlock.comm.transport import Transport
+from oarlock.parallel import provenance, uneven
 from oarlock.parallel.reducer import Reducer
 from oarlock.parallel.sync import GradientSync
 
@@ -31,11 +32,16 @@ class Wrapper(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Calls the module."""
-        if self._sync is None or not torch.is_grad_enabled():
-            return self._layers(*args, **kwargs)
-        self._sync.before_forward()
-        outputs = self._layers(*args, **kwargs)
-        self._sync.after_forward(outputs)
+        sync = self._sync if torch.is_grad_enabled() else None
+        if sync is not None:
+            sync.before_forward()
+        outputs, origin = provenance.run_model(self._layers, args, kwargs)
+        if sync is not None:
+            results = sync.after_forward(outputs)
+            if origin is not None and not all(each.is_even for each in origin.deals):
+                uneven.refuse_unweighted(results, origin.deals, sync.ranks)
+        if origin is not None:
+            provenance.pass_on(origin, outputs)
         return outputs
 
     @contextlib.contextmanager

@@ -1,78 +1,59 @@
-"""The order of the batches, which all ranks must draw alike and a resumed job must draw again."""
+"""The batches of indices of one epoch, which are the first rank's."""
 
-import contextlib
 import itertools
-import random
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-import torch
-from torch.utils.data import DataLoader
+from oarlock.parallel.loader.agreement import check_same_indices
+from oarlock.parallel.loader.packing import digest
+from oarlock.parallel.loader.peers import Peers
+from oarlock.parallel.loader.randomness import Randomness
+
+# A sampler may be endless.
+_MOST_INDICES_COMPARED = 2**21
 
 
-class Randomness:
-    """A private copy of every random state that a sampler may use.
+class Order:
+    def __init__(
+        self, batches: Iterator[Any], randomness: Randomness, peers: Peers, at_a_time: int
+    ) -> None:
+        self._batches, self._randomness, self._peers = batches, randomness, peers
+        self._at_a_time = at_a_time
+        self._follows_first = self._has_ended = False
+        #: Drawn and agreed on, and not yet taken.
+        self.coming: deque[list[Any]] = deque()
 
-    The model's own use of randomness, which differs between ranks, then cannot change the order.
-    The state is made of tensors, lists and numbers, so that any kind of checkpoint can hold it.
-    """
+    def fill(self, count: int) -> None:
+        """Draws until so many are coming, or the sampler ends. All ranks call it alike."""
+        while len(self.coming) < count and not self._has_ended:
+            drawn = self._agreed()
+            self._has_ended = len(drawn) < self._at_a_time
+            self.coming += drawn
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        owners = (
-            loader,
-            loader.sampler,
-            loader.batch_sampler,
-            getattr(loader.batch_sampler, "sampler", None),
-        )
-        own = [
-            each
-            for owner in owners
-            if isinstance(each := getattr(owner, "generator", None), torch.Generator)
-        ]
-        self._generators = list(dict.fromkeys([torch.default_generator, *own]))
-        self.state = self._capture()
+    def _agreed(self) -> list[list[Any]]:
+        drawn: list[list[Any]] = []
 
-    @contextlib.contextmanager
-    def in_force(self) -> Iterator[None]:
-        outside = self._capture()
-        self._restore(self.state)
-        try:
-            yield
-        finally:
-            self.state = self._capture()
-            self._restore(outside)
+        def draw() -> str:
+            with self._randomness.in_force():
+                drawn.extend(map(list, itertools.islice(self._batches, self._at_a_time)))
+            return digest(drawn)
 
-    def seed(self, seed: int) -> None:
-        with self.in_force():
-            torch.default_generator.manual_seed(seed)
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
+        if len(set(self._peers.each(draw))) == 1:
+            return drawn
+        if not self._follows_first:
+            indices = itertools.chain.from_iterable(drawn + self._look_ahead())
+            keys = [each if isinstance(each, int) else digest(each) for each in indices]
+            check_same_indices(self._peers, keys)
+            self._follows_first = True
+        return self._peers.first(drawn)
 
-    def draw(self, source: Callable[[], Iterable[Any]], at_a_time: int) -> Iterator[Any]:
-        """The items of `source()`, each made with this state in force."""
-        with self.in_force():
-            items = iter(source())
-        while True:
-            with self.in_force():
-                drawn = list(itertools.islice(items, at_a_time))
-            yield from drawn
-            if len(drawn) < at_a_time:
-                return
-
-    def _capture(self) -> dict[str, Any]:
-        version, words, gaussian = random.getstate()
-        name, keys, *rest = np.random.get_state()
-        return {
-            "torch": [generator.get_state() for generator in self._generators],
-            "python": [version, torch.tensor(words, device="cpu"), gaussian],
-            "numpy": [name, torch.from_numpy(np.asarray(keys, np.int64)), *rest],
-        }
-
-    def _restore(self, state: dict[str, Any]) -> None:
-        for generator, saved in zip(self._generators, state["torch"], strict=True):
-            generator.set_state(saved.cpu())
-        version, words, gaussian = state["python"]
-        random.setstate((version, tuple(words.tolist()), gaussian))
-        name, keys, *rest = state["numpy"]
-        np.random.set_state((name, keys.cpu().numpy().astype(np.uint32), *rest))
+    def _look_ahead(self) -> list[list[Any]]:
+        ahead, count = [], 0
+        with self._randomness.in_force():
+            for batch in map(list, self._batches):
+                ahead.append(batch)
+                if (count := count + len(batch) + 1) > _MOST_INDICES_COMPARED:
+                    break
+        self._batches = itertools.chain(ahead, self._batches)
+        return ahead

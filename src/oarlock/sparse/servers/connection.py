@@ -170,6 +170,11 @@ def assume(new: Role) -> None:
     _role = new
 
 
+def is_asynchronous() -> bool:
+    """Whether this trainer is connected to servers, and steps without waiting for the others."""
+    return _servers is not None and not _servers.is_in_step
+
+
 def current() -> Servers | None:
     """A trainer's servers, if the job has any. The first call waits until they are up."""
     global _servers

@@ -1,0 +1,79 @@
+"""A loader's `collate_fn`, and what is known of the batches that it makes."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from torch.utils.data import DataLoader, default_collate, default_convert
+
+from oarlock.base.errors import ArgumentError
+from oarlock.parallel._torch import pinned
+from oarlock.parallel.loader import columns
+from oarlock.parallel.loader.columns import Schema
+from oarlock.parallel.loader.peers import Peers
+from oarlock.parallel.loader.randomness import generators_in, seed_all, undisturbed
+from oarlock.parallel.loader.readers import Samples
+
+
+class Collation:
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._function, self._pins = loader.collate_fn, loader.pin_memory
+        #: Whether the dataset's items are batches themselves.
+        self.is_ready_made = loader.batch_sampler is None
+        #: Whether the batch of some samples is provably those rows of the batch of all.
+        self.is_default = self._function is default_collate and not self.is_ready_made
+        self.roots = {"collate_fn": self._function}
+        self._generators = [*generators_in(self.roots).values()]
+        self._probed: Schema | None = None
+
+    def __call__(self, samples: Samples) -> Any:
+        return self._function(samples.take(range(samples.total)))
+
+    def seeded(self, samples: Samples, seed: int) -> Any:
+        """As a worker would collate them: with random numbers of the batch's own."""
+        with undisturbed(self._generators):
+            seed_all(seed, self._generators)
+            return self(samples)
+
+    def aside(self, samples: Samples, positions: Sequence[int], seed: int) -> Any:
+        """A batch that one process would not have made, and so must leave no trace of."""
+        generators = [*generators_in(self.roots).values()]
+        with undisturbed(generators, [self._function]):
+            seed_all(seed, generators)
+            return self._function(samples.take(positions))
+
+    def finished(self, batch: Any) -> Any:
+        """What is left to do to a batch once it has been sharded."""
+        if self._function is default_convert:
+            batch = default_convert(batch)
+        return pinned(batch) if self._pins else batch
+
+    def schema(self, batch: Any, samples: Samples | None, peers: Peers | None) -> "Schema | None":
+        """None if it has no samples to be found. With `peers`, they all have this batch."""
+        if self.is_default:
+            return columns.default_schema(batch)
+        if samples is None:
+            return columns.ready_made_schema(batch)
+        if batch is None:
+            return None
+        known = self._probed
+        is_told = known is not None and not columns.can_be_sliced(known)
+        if known is None or not (is_told or columns.count_samples(known, batch) is not None):
+
+            def probe() -> "Schema | None":
+                return columns.probed_schema(lambda *x: self.aside(samples, *x), samples.total)
+
+            known = peers.first(probe()) if peers else probe()
+            self._probed = known or self._probed
+        return known
+
+    def emptied(self, batch: Any, schema: "Schema | None") -> Any:
+        """A batch like this one, without samples."""
+        for each in (schema, columns.default_schema(batch)):
+            with contextlib.suppress(LookupError, TypeError, AttributeError):  # it does not fit
+                if each is not None:
+                    return columns.sliced(each, batch, range(0))
+        raise ArgumentError(
+            f"A rank has no samples, and no empty {type(batch).__name__} can be made for it. "
+            "Pass drop_last=True, and a batch_size of at least the number of ranks."
+        )

@@ -1,0 +1,93 @@
+"""What every kind of pass over a loader does: drawing as PyTorch would, and counting batches."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from oarlock.base.errors import UsageError
+from oarlock.parallel.loader.collation import Collation
+from oarlock.parallel.loader.packing import digest
+from oarlock.parallel.loader.peers import Peers
+from oarlock.parallel.loader.progress import Progress
+from oarlock.parallel.loader.randomness import Randomness, seed_for
+from oarlock.parallel.loader.shares import Delivery, Share
+
+
+@dataclass
+class Setup:
+    """What a loader's epochs share."""
+
+    loader: DataLoader[Any]
+    share: Share
+    collation: Collation
+    peers: Peers
+    is_split: bool
+    #: The most batches that any rank's workers are given ahead.
+    prefetched: int
+    #: Whether the ranks' datasets look different, and have yet to be read to make sure.
+    is_suspect: bool
+    #: It is kept so that its workers can persist.
+    reader: Any = None
+
+
+def is_indexed(loader: DataLoader[Any], is_split: bool) -> bool:
+    """Whether a rank can read its share of a batch alone."""
+    has_indices = not isinstance(loader.dataset, IterableDataset)
+    return has_indices and loader.batch_sampler is not None and not is_split
+
+
+def is_pytorchs(sampler: Any) -> bool:
+    return type(sampler).__module__.startswith("torch.") or isinstance(sampler, Sequence)
+
+
+class Epoch(ABC):
+    def __init__(self, setup: Setup, progress: Progress) -> None:
+        self._setup, self._progress = setup, progress
+        self._loader, self._peers, self._share = setup.loader, setup.peers, setup.share
+        self._collation = setup.collation
+        self._randomness = progress.order = Randomness(progress.start)
+        self._digest = ""
+        loader = self._loader
+        has_old_workers = loader.persistent_workers and progress.epoch > 0
+        sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        source = loader.generator or torch.default_generator
+        is_as_loader = progress.begun_at_version > 1 or not is_indexed(loader, setup.is_split)
+        # These are a DataLoader's own draws, in its order.
+        with self._randomness.in_force():
+            self._keys = iter(sampler) if is_as_loader else iter(())
+            self._source_state = source.get_state()
+            seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=source))
+            if is_as_loader and has_old_workers:
+                source.set_state(self._source_state)
+            elif loader.num_workers or not is_as_loader:
+                self._keys = iter(sampler)
+        self._seed = seed_for(seed, progress.epoch)
+
+    @abstractmethod
+    def next(self) -> Delivery | None:
+        """None at the end. After an error, which all ranks raise, it goes on with the next."""
+
+    def _pass(self, drawn: Any) -> None:
+        self._digest = digest([self._digest, drawn])
+
+    def _count(self, drawn: Any) -> int:
+        """Returns the batch's seed."""
+        self._pass(drawn)
+        self._progress.position += 1
+        self._progress.digest = self._digest
+        return seed_for(self._seed, self._progress.position - 1)
+
+    def _check_replay(self, source: str) -> None:
+        if not self._progress.position:
+            return
+        if not all(self._peers.gathered(self._progress.digest in (None, self._digest))):
+            raise UsageError(
+                f"The {source} does not repeat the {self._progress.position} batches that it gave "
+                "before the loader was saved, so resuming would skip some samples and repeat "
+                "others. Have it draw from a global generator, from one that it keeps as an "
+                "attribute, or from a seed and set_epoch."
+            )

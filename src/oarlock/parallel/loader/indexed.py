@@ -1,0 +1,119 @@
+"""A pass over a dataset that has indices."""
+
+import itertools
+import pickle
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from oarlock.parallel.loader import agreement, columns
+from oarlock.parallel.loader.epoch import Epoch, Setup, is_pytorchs
+from oarlock.parallel.loader.order import Order
+from oarlock.parallel.loader.progress import Progress
+from oarlock.parallel.loader.randomness import Randomness, restore_generators, seed_for
+from oarlock.parallel.loader.readers import (
+    IndexedReader,
+    Samples,
+    Task,
+    result_of,
+)
+from oarlock.parallel.loader.shares import Delivery, Part, Whole, even_rows
+
+# Swapping random states and comparing orders cost as much as drawing many batches of indices.
+_INDEX_BATCHES_AT_A_TIME = 256
+_SAMPLES_COMPARED = 4
+
+
+class IndexedEpoch(Epoch):
+    """Each rank reads only its share of the samples."""
+
+    def __init__(self, setup: Setup, progress: Progress) -> None:
+        super().__init__(setup, progress)
+        loader, peers = self._loader, self._peers
+        # A user's sampler may follow the training, so it is asked no earlier than in one process.
+        is_fixed = all(map(is_pytorchs, agreement.samplers_of(loader)))
+        at_a_time = _INDEX_BATCHES_AT_A_TIME if is_fixed else 1
+        self._order = Order(self._keys, self._randomness, peers, at_a_time)
+        self._order.fill(1)
+        forked_from = self._randomness.state
+        if not loader.num_workers:
+            progress.collation = progress.collation or Randomness(forked_from)
+            progress.forked_from = forked_from
+        if setup.is_suspect and self._order.coming:
+            self._compare_datasets(self._order.coming[0][:_SAMPLES_COMPARED])
+        for _ in range(progress.position):
+            self._order.fill(1)
+            self._pass(self._order.coming.popleft() if self._order.coming else None)
+        self._check_replay("sampler")
+        restore_generators(self._collation.roots, progress.collation_generators)
+        self._takes_parts = self._collation.is_default and self._share.takes_parts
+        self._is_alone = peers.size == 1 and (loader.num_workers > 0 or self._collation.is_default)
+        self._asked = progress.position
+        self._reader = setup.reader = setup.reader or IndexedReader(loader)
+        self._order.fill(setup.prefetched)
+        self._results = self._reader.results(self._tasks())
+
+    def next(self) -> Delivery | None:
+        self._order.fill(self._setup.prefetched + 1)
+        if not self._order.coming:
+            return None
+        # The reader must be asked once for each batch, whatever becomes of it.
+        try:
+            result, error = result_of(self._results), None
+        except Exception as raised:
+            result, error = None, raised
+        seed = self._count(indices := self._order.coming.popleft())
+
+        def read() -> Any:
+            if error is not None:
+                raise error
+            return result
+
+        def read_part() -> Part | None:
+            batch, size = read(), len(self._share.rows(len(indices)))
+            return Part(batch, size, columns.default_schema(batch)) if size else None
+
+        if indices and self._takes_parts:
+            return self._share.of_parts(read_part, self._collation, self._peers, is_split=False)
+        if indices and self._is_alone:
+            return self._share.of_whole(Whole(read(), None, seed), self._collation, self._peers)
+        samples = self._exchanged(self._peers.each(read), indices, seed)
+        batch = self._peers.agreed(lambda: self._collated(samples, seed))
+        return self._share.of_whole(Whole(batch, samples, seed), self._collation, self._peers)
+
+    def _tasks(self) -> Iterator[Task]:
+        while (ahead := self._asked - self._progress.position) < len(self._order.coming):
+            indices, seed = self._order.coming[ahead], seed_for(self._seed, self._asked)
+            rows = even_rows(len(indices), self._peers.rank, self._peers.size)
+            rows = self._share.rows(len(indices)) if self._takes_parts else rows
+            self._asked += 1
+            collates = bool(indices) and (self._takes_parts or self._is_alone)
+            yield Task(indices[rows.start : rows.stop], rows, seed, collates)
+
+    def _exchanged(self, shares: Sequence[Any], indices: Sequence[Any], seed: int) -> Samples:
+        if None not in shares:
+            return Samples.of(list(itertools.chain.from_iterable(shares)))
+
+        # Samples that cannot be sent, or that the dataset only gives collated, are read by all.
+        def take(positions: Sequence[int]) -> Any:
+            task = Task([indices[each] for each in positions], positions, seed, collates=False)
+            return self._reader.direct.samples(task)
+
+        return Samples(len(indices), take)
+
+    def _collated(self, samples: Samples, seed: int) -> Any:
+        if self._loader.num_workers or self._progress.collation is None:
+            return self._collation.seeded(samples, seed)
+        with self._progress.collation.in_force():
+            return self._collation(samples)
+
+    def _compare_datasets(self, indices: Sequence[Any]) -> None:
+        def read(times: int) -> list[Any]:
+            tasks = [Task(indices, range(len(indices)), 0, collates=False)] * times
+            results = IndexedReader(self._loader).results(tasks)
+            try:
+                return [[*map(pickle.loads, result_of(results) or ())] for _ in tasks]
+            except Exception:  # it is raised when its batch is due
+                return [[]] * times
+
+        agreement.check_same_samples(self._peers, read)
+        self._setup.is_suspect = False

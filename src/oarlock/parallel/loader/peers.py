@@ -1,0 +1,95 @@
+"""What one loader's ranks tell each other."""
+
+import itertools
+import pickle
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from oarlock.base import environment
+from oarlock.base.errors import DatasetError
+from oarlock.comm import world
+from oarlock.comm._torch import new_group_among
+from oarlock.comm.group import Group
+from oarlock.comm.pickles import everyones
+from oarlock.comm.transport import Transport
+from oarlock.parallel.loader.packing import digest, packed_anyhow
+
+_T = TypeVar("_T")
+_serials = itertools.count()
+
+
+class Failure(NamedTuple):
+    """An exception, in a form that leaves its process whatever it holds."""
+
+    pickled: bytes
+    text: str
+
+    @staticmethod
+    def of(error: Exception) -> "Failure":
+        text = "".join(traceback.format_exception(error))
+        try:
+            return Failure(packed_anyhow(error), text)
+        except Exception:
+            return Failure(b"", text)
+
+    def error(self, where: str) -> Exception:
+        try:
+            error: Exception = pickle.loads(self.pickled)
+        except Exception:
+            error = DatasetError("A batch could not be loaded.")
+        error.add_note(f"It was raised {where}:\n{self.text}")
+        return error
+
+
+class Peers:
+    def __init__(self) -> None:
+        self.rank, self.size = world.get_rank(), world.get_world_size()
+        self._own_group: Group | None = None
+        self._serial = everyones(world.member_transport(None), next(_serials))[0]
+
+    def each(self, report: Callable[[], _T]) -> list[_T]:
+        """What it returns on every rank. If it raises on any, it raises on all."""
+        if self.size == 1:
+            return [report()]
+        try:
+            data = packed_anyhow(own := report())
+        except Exception as error:
+            everyones(self._transport(), Failure.of(error))
+            raise
+        told = everyones(self._transport(), data)
+        for rank, each in enumerate(told):
+            if isinstance(each, Failure):
+                raise each.error(f"in the loader on rank {rank}")
+        return [own if rank == self.rank else pickle.loads(x) for rank, x in enumerate(told)]
+
+    def gathered(self, value: _T) -> list[_T]:
+        return self.each(lambda: value)
+
+    def first(self, value: _T) -> _T:
+        """The first rank's."""
+        sent: Any = None if self.rank else value
+        return self.gathered(sent)[0]  # type: ignore[no-any-return]
+
+    def agreed(self, make: Callable[[], _T]) -> _T:
+        """What it returns on the first rank, which is sent only if another has made otherwise."""
+        if self.size == 1:
+            return make()
+        made: list[_T] = []
+
+        def report() -> str:
+            made.append(make())
+            return digest(made[0])
+
+        return made[0] if len(set(self.each(report))) == 1 else self.first(made[0])
+
+    def _transport(self) -> Transport:
+        if threading.current_thread() is threading.main_thread():
+            return world.member_transport(None)
+        # A thread that reads ahead would mix its collectives up with those of the training.
+        if self._own_group is None:
+            job, purpose = world.default_group(), f"loader {self._serial}"
+            made = new_group_among(job.ranks, environment.group_timeout(), purpose)
+            self._own_group = Group(job.id, job.ranks, job.backend, made)
+        return world.member_transport(self._own_group)

@@ -1,0 +1,162 @@
+"""The random states that loading draws from, which ranks must share and a checkpoint must hold."""
+
+import contextlib
+import json
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from oarlock.parallel.loader.references import references
+
+Generator: TypeAlias = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
+_GLOBAL = (torch.default_generator, random.shuffle.__self__, np.random.shuffle.__self__)  # type: ignore[attr-defined]
+
+
+class GlobalState(NamedTuple):
+    """That of the three global generators."""
+
+    torch: Tensor
+    python: Any
+    numpy: Any
+
+    @staticmethod
+    def now() -> "GlobalState":
+        return GlobalState(torch.get_rng_state(), random.getstate(), np.random.get_state())
+
+    def restore(self) -> None:
+        torch.set_rng_state(self.torch)
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+
+    def stored(self) -> dict[str, Any]:
+        """As tensors, lists and numbers, which any kind of checkpoint can hold."""
+        (version, words, gaussian), (name, keys, *rest) = self.python, self.numpy
+        return {
+            "torch": [self.torch],
+            "python": [version, torch.tensor(words, device="cpu"), gaussian],
+            "numpy": [name, torch.from_numpy(np.asarray(keys, np.int64)), *rest],
+        }
+
+    @staticmethod
+    def from_stored(stored: Mapping[str, Any]) -> "GlobalState":
+        (version, words, gaussian), (name, keys, *rest) = stored["python"], stored["numpy"]
+        return GlobalState(
+            stored["torch"][0].cpu(),
+            (version, tuple(words.tolist()), gaussian),
+            (name, keys.cpu().numpy().astype(np.uint32), *rest),
+        )
+
+
+class Randomness:
+    """A private copy of the global generators.
+
+    The model's own use of them, which differs between ranks, then cannot change the batches.
+    """
+
+    def __init__(self, state: GlobalState) -> None:
+        self.state = state
+
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        outside = GlobalState.now()
+        self.state.restore()
+        try:
+            yield
+        finally:
+            self.state = GlobalState.now()
+            outside.restore()
+
+
+def generators_in(roots: Mapping[str, Any]) -> dict[str, Generator]:
+    """Those that the roots keep for themselves, by path."""
+    return {each.path: each.value for each in references(roots) if _is_own(each.value)}
+
+
+def generator_states(roots: Mapping[str, Any]) -> str:
+    """As JSON."""
+    states = {path: state_of(each) for path, each in generators_in(roots).items()}
+    return json.dumps(states, default=np.ndarray.tolist)
+
+
+def restore_generators(roots: Mapping[str, Any], states: str) -> None:
+    saved = json.loads(states)
+    for path, value, holder in list(references(roots)) if saved else ():
+        if path not in saved:
+            continue
+        # Some make their generator when they are first called, as transformers' collators do.
+        if value is None and (name := path.rpartition(".")[2]) in getattr(holder, "__dict__", ()):
+            setattr(holder, name, value := _new_generator(saved[path]))
+        if _is_own(value):
+            _set_state(value, saved[path])
+
+
+def state_of(generator: Generator) -> list[Any]:
+    if isinstance(generator, torch.Generator):
+        return ["torch", generator.get_state().numpy().tobytes().hex()]
+    if isinstance(generator, random.Random):
+        return ["python", generator.getstate()]
+    if isinstance(generator, np.random.Generator):
+        return ["numpy", generator.bit_generator.state]
+    return ["numpy.RandomState", generator.get_state(legacy=False)]
+
+
+def seed_for(*numbers: int) -> int:
+    return xxhash.xxh3_64_intdigest(repr(numbers).encode()) >> 2
+
+
+def seed_all(seed: int, generators: Iterable[Generator]) -> None:
+    """The global ones too. Each gets another seed, as several use the same algorithm."""
+    for number, each in enumerate([*_GLOBAL, *generators], seed):
+        if isinstance(each, torch.Generator):
+            each.manual_seed(number)
+        elif isinstance(each, np.random.Generator):
+            each.bit_generator.state = type(each.bit_generator)(number).state
+        else:
+            each.seed(number % 2**32)
+
+
+@contextlib.contextmanager
+def undisturbed(generators: Sequence[Generator], owners: Iterable[Any] = ()) -> Iterator[None]:
+    """Afterwards the global generators, these, and the owners' attributes are as they were."""
+    outside, states = GlobalState.now(), [state_of(each) for each in generators]
+    dicts = (getattr(each, "__dict__", None) for each in owners)
+    attributes = [(each, dict(each)) for each in dicts if isinstance(each, dict)]
+    try:
+        yield
+    finally:
+        outside.restore()
+        for generator, state in zip(generators, states, strict=True):
+            _set_state(generator, state)
+        for now, before in attributes:
+            now.clear()
+            now.update(before)
+
+
+def _is_own(value: Any) -> bool:
+    is_stateless = isinstance(value, random.SystemRandom)
+    return isinstance(value, Generator) and not is_stateless and value not in _GLOBAL
+
+
+def _set_state(generator: Generator, saved: Sequence[Any]) -> None:
+    _, state = saved
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
+    elif isinstance(generator, random.Random):
+        generator.setstate((state[0], tuple(state[1]), state[2]))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
+
+
+def _new_generator(saved: Sequence[Any]) -> Generator:
+    kind, state = saved
+    if kind in ("torch", "python"):
+        return torch.Generator() if kind == "torch" else random.Random()
+    bits = getattr(np.random, state["bit_generator"])()
+    return np.random.Generator(bits) if kind == "numpy" else np.random.RandomState(bits)

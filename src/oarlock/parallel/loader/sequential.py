@@ -1,0 +1,166 @@
+"""A pass over a stream, or over a dataset that is split already."""
+
+import contextlib
+from abc import abstractmethod
+from collections import deque
+from typing import Any
+
+from oarlock.base.errors import ArgumentError
+from oarlock.parallel.loader import agreement, columns
+from oarlock.parallel.loader.epoch import Epoch, Setup
+from oarlock.parallel.loader.mesh_share import MeshShare
+from oarlock.parallel.loader.packing import digest
+from oarlock.parallel.loader.progress import Progress
+from oarlock.parallel.loader.randomness import seed_for
+from oarlock.parallel.loader.readers import (
+    Read,
+    Samples,
+    SequentialReader,
+)
+from oarlock.parallel.loader.shares import Delivery, Part, Whole
+from oarlock.parallel.trees import leaves
+
+# How far ranks whose streams differ read ahead, to see whether they have the same samples.
+_MOST_SAMPLES_AHEAD, _MOST_BYTES_AHEAD = 2**15, 2**28
+
+
+class SequentialEpoch(Epoch):
+    """Each rank reads its loader from the start, as one process would."""
+
+    def __init__(self, setup: Setup, progress: Progress, joins_samples: bool = False) -> None:
+        super().__init__(setup, progress)
+        loader, collation = self._loader, self._collation
+        is_custom = not (collation.is_default or collation.is_ready_made)
+        packs = is_custom and (self._peers.size > 1 or joins_samples)
+        setup.reader = setup.reader or SequentialReader(loader, not joins_samples, packs)
+        seed = self._seed if loader.persistent_workers and progress.epoch else 0
+        with self._randomness.in_force():
+            self._reads = setup.reader.reads(self._keys, self._source_state, seed)
+        self._ahead: deque[Read] = deque()
+        for _ in range(progress.position):
+            self._pass(self._replayed())
+        self._check_replay("dataset")
+
+    def _read(self) -> Read | None:
+        return self._ahead.popleft() if self._ahead else self._fresh()
+
+    def _fresh(self) -> Read | None:
+        with self._randomness.in_force():
+            return next(self._reads, None)
+
+    @abstractmethod
+    def _replayed(self) -> Any:
+        """Reads a batch that was yielded before the save, and returns what `_count` got for it."""
+
+
+class StreamEpoch(SequentialEpoch):
+    """Every rank reads the same stream, or is given the first rank's batches."""
+
+    _follows_first = False
+
+    def next(self) -> Delivery | None:
+        try:
+            read = self._agreed()
+        except Exception:
+            self._count(None)
+            raise
+        if read is None:
+            return None
+        samples = None if read.pickles is None else Samples.of(read.pickles)
+        whole = Whole(read.batch, samples, self._count(read.digests))
+        return self._share.of_whole(whole, self._collation, self._peers)
+
+    def _replayed(self) -> Any:
+        with contextlib.suppress(Exception):  # as it did before the save
+            return (read := self._read()) and read.digests
+        return None
+
+    def _agreed(self) -> Read | None:
+        if self._peers.size == 1:
+            return self._read()
+        reads: list[Read | None] = []
+
+        def report() -> tuple[str, str]:
+            reads.append(read := self._read())
+            return digest(read and read.digests), digest(read and read.batch)
+
+        of_samples, of_batches = zip(*self._peers.each(report), strict=True)
+        if len(set(of_samples)) > 1 and not self._follows_first:
+            self._peers.each(self._look_ahead)
+            drawn = [x for each in (*reads, *self._ahead) if each for x in each.digests]
+            agreement.check_same_stream(self._peers, drawn)
+            self._follows_first = True
+        is_same = len(set(of_samples)) == len(set(of_batches)) == 1
+        return reads[0] if is_same else self._peers.first(reads[0])
+
+    def _look_ahead(self) -> None:
+        samples = size = 0
+        while (
+            samples < _MOST_SAMPLES_AHEAD and size < _MOST_BYTES_AHEAD and (read := self._fresh())
+        ):
+            self._ahead.append(read)
+            samples += len(read.digests) or 1
+            size += sum(getattr(each, "nbytes", 0) for each in leaves(read.batch))
+            size += sum(map(len, read.pickles or ()))
+
+
+class SplitEpoch(SequentialEpoch):
+    """Each rank's loader yields its share already."""
+
+    def __init__(self, setup: Setup, progress: Progress) -> None:
+        is_custom = not (setup.collation.is_default or setup.collation.is_ready_made)
+        self._joins_samples = is_custom and isinstance(setup.share, MeshShare)
+        super().__init__(setup, progress, self._joins_samples)
+
+    def next(self) -> Delivery | None:
+        try:
+            if isinstance(self._share, MeshShare) and self._joins_samples:
+                delivery = self._of_all_samples(self._share)
+            else:
+                delivery = self._share.of_parts(self._part, self._collation, self._peers, True)
+        except Exception:
+            self._count(None)
+            raise
+        if delivery is not None:
+            self._count(None)
+        return delivery
+
+    def _replayed(self) -> None:
+        with contextlib.suppress(Exception):  # as it did before the save
+            self._read()
+
+    def _part(self) -> Part | None:
+        if (read := self._read()) is None:
+            return None
+        if self._peers.size == 1:
+            return Part(read.batch, len(read.digests), columns.default_schema(read.batch))
+        samples = None if read.pickles is None else Samples.of(read.pickles)
+        schema = size = None
+        if samples or self._collation.is_default or self._collation.is_ready_made:
+            with contextlib.suppress(ArgumentError):  # it need not be taken apart
+                schema = self._collation.schema(read.batch, samples, None)
+        if schema is not None:
+            size = columns.count_samples(schema, read.batch)
+        if size is None and not self._collation.is_ready_made:
+            size = 0 if read.batch is None else len(read.digests)
+        return Part(read.batch, size, schema)
+
+    def _of_all_samples(self, share: MeshShare) -> Delivery | None:
+        def report() -> tuple[list[bytes], list[str]] | None:
+            if (read := self._read()) is None:
+                return None
+            if read.pickles is None:
+                raise ArgumentError(
+                    "collate_fn must see every rank's samples, and these cannot be pickled to be "
+                    "sent. Make them of tensors, arrays and classes that can be imported."
+                )
+            return read.pickles, read.digests
+
+        reports = self._peers.each(report)
+        held = [reports[rank] for rank in share.holders([x and x[1] for x in reports])]
+        if not any(held):
+            return None
+        samples = Samples.of([sample for each in held if each for sample in each[0]])
+        seed = seed_for(self._seed, self._progress.position)
+        batch = self._peers.agreed(lambda: self._collation.seeded(samples, seed))
+        return share.of_whole(Whole(batch, samples, seed), self._collation, self._peers)
