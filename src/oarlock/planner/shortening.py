@@ -54,7 +54,7 @@ def shortened(model: nn.Module, kinds: Mapping[str, Hashable]) -> Iterator[Stand
     stand_ins: StandIns = {}
     with contextlib.ExitStack() as undo:
         for path, names in series.items():
-            children = _torch.call_tables(model.get_submodule(path))[0]
+            children = _torch.children_of(model.get_submodule(path))
             likes = _likes(dict(zip(names, children.values(), strict=False)), kinds)
             kept = 1 + max(map(names.index, set(likes.values())))
             if kept < len(names) == len(children):

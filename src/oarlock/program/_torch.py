@@ -191,6 +191,11 @@ def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
     return module._parameters, module._buffers
 
 
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The table itself, which may be changed."""
+    return module._modules
+
+
 def refresh_weight_cache(module: torch.nn.Module) -> None:
     """A recurrent layer lists its weights again when it finds that they have been replaced."""
     if isinstance(module, torch.nn.RNNBase):
