@@ -227,3 +227,30 @@ def test_transformers_collators(ranks, masks):
     batches = [{key: in_rows([x[key] for x in each]) for key in each[0]} for each in shares]
     plain = make()
     assert_close(batches, [dict(batch) for _ in range(2) for batch in plain])
+
+
+@pytest.mark.parametrize("way", ["to_static", "DataParallel"])
+def test_padding_and_a_token_count_train_as_in_one_process(ranks, way):
+    class Model(torch.nn.Embedding):
+        def forward(self, ids, tokens):
+            rows = super().forward(ids)
+            # The mean runs over the padding too, so its width matters.
+            return ((rows - rows.mean(1, keepdim=True)).square().sum(2) * (ids > 0)).sum() / tokens
+
+    def train(way):
+        loader = plain_loader("indexed", "token count")
+        loader = dist.shard_dataloader(loader) if way else loader
+        optimizer = torch.optim.SGD((model := Model(200, 3)).parameters(), 0.5)
+        if way == "to_static":
+            step = dist.to_static(model, loader, lambda loss: loss, optimizer)
+            return [step(**batch) for batch in loader], dist.unshard_dtensor(model.weight).detach()
+        losses, wrapped = [], dist.DataParallel(model) if way else model
+        for batch in loader:
+            loss = wrapped(**batch)
+            losses.append(loss := dist.weighted_mean(loss, batch["tokens"]) if way else loss)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return [each.detach() for each in losses], model.weight.detach()
+
+    assert_close(ranks(3, "shm").run(train, way), [train(None)] * 3)

@@ -131,6 +131,36 @@ def checkpointing(job):
         job.step(F.mse_loss(checkpoint(job.model, batch[0], use_reentrant=False), batch[1]))
 
 
+def with_a_custom_function(job):
+    class MeanSquare(torch.autograd.Function):
+        @staticmethod
+        def forward(context, errors):
+            context.save_for_backward(errors)
+            return errors.square().mean()
+
+        @staticmethod
+        def backward(context, gradient):
+            (errors,) = context.saved_tensors
+            return gradient * 2 * errors / errors.numel()
+
+    for x, y in job.loader():
+        job.step(MeanSquare.apply(job.model(x) - y))
+
+
+def with_a_state_from_the_last_batch(job):
+    batches, state = list(job.loader()), torch.zeros(1)
+    for x, y in batches * 2:
+        outputs = job.model(x + state)
+        state = outputs.detach().sum(0)[:1] * 0
+        job.step(F.mse_loss(outputs, y))
+
+
+def with_a_sum(job):
+    for x, y in job.loader():
+        loss = (job.model(x) - y).square().sum() / 7
+        job.step(loss if job.way == "alone" else 3 * dist.weighted_mean(loss, 1))
+
+
 def weighting_by_hand(job):
     for x, y in job.loader():
         errors = (job.model(x) - y)[y > -0.5].square()
@@ -171,6 +201,7 @@ def gradients(script, way):
         *(plainly, reading_ahead, from_stored_batches, evaluating_in_between, accumulating),
         *(adding_losses, with_two_loaders, concatenating, with_a_penalty_and_a_scaler),
         *(making_tensors_in_the_loop, with_a_tensor_that_outlives_the_batch, checkpointing),
+        *(with_a_custom_function, with_a_state_from_the_last_batch, with_a_sum),
         *(weighting_by_hand, dropping_samples),
         *(pytest.param(x, marks=pytest.mark.thorough) for x in (compiled, with_a_compiled_loss)),
     ],
@@ -251,3 +282,18 @@ def test_a_share_acts_as_a_plain_tensor(ranks):
         assert_close((torch.cat(shares), total), (X[:6], X[:6].sum(0)))
 
     ranks(3, "shm").run(on_each_rank)
+
+
+@pytest.mark.thorough
+def test_a_model_that_computes_its_own_loss(ranks, hugging_face):
+    def train(is_alone):
+        torch.manual_seed(0)
+        model, texts = hugging_face("llama"), torch.randint(11, (11, 5))
+        loader = DataLoader([{"input_ids": each, "labels": each} for each in texts], 7)
+        if not is_alone:
+            model, loader = dist.DataParallel(model), dist.shard_dataloader(loader)
+        for batch in loader:
+            model(**{key: each.to("cpu") for key, each in batch.items()}).loss.backward()
+        return [each.grad for each in model.parameters()]
+
+    assert_close(ranks(3, "shm").run(train, False), [train(True)] * 3)

@@ -21,6 +21,11 @@ def ignoring_subclasses() -> AbstractContextManager[None]:
     return torch._C.DisableTorchFunctionSubclass()
 
 
+def is_in_custom_function() -> bool:
+    """Whether this is the `forward` of a `torch.autograd.Function`."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def pinned(batch: Any) -> Any:
     """As a `DataLoader` with `pin_memory` would yield it."""
     return pin_memory(batch) if torch.accelerator.is_available() else batch

@@ -144,7 +144,9 @@ def _mark(values: Iterable[Any], origin: Origin) -> None:
     with _torch.ignoring_subclasses():
         for each in values:
             # A count or a logged loss outlives its batch, and says nothing of the next.
-            if type(each) in (Tensor, ShareTensor) and (each.ndim or each.requires_grad):
+            if type(each) in (Tensor, ShareTensor) and (
+                each.ndim or each.requires_grad or _torch.is_in_custom_function()
+            ):
                 each._origin, each.__class__ = origin, ShareTensor
 
 

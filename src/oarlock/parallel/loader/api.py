@@ -173,7 +173,9 @@ class ShardedLoader:
 
     def _peek(self) -> Any:
         setup = dataclasses.replace(self._setup, reader=None)
-        delivery = self._epoch(setup, Progress(self.epoch, self._progress.start)).next()
+        now = self._progress
+        start = Progress(now.epoch, now.start, begun_at_version=now.begun_at_version)
+        delivery = self._epoch(setup, start).next()
         self._setup.is_suspect = setup.is_suspect
         return delivery and delivery.batch
 

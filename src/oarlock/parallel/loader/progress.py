@@ -27,7 +27,7 @@ class Progress:
     position: int = 0
     #: Of the indices, or a stream's samples, so far. A resumed job must come to the same.
     digest: str | None = ""
-    #: One that began at version 1 drew its workers' seed before it called the sampler.
+    #: A run that began at version 1 keeps its order: each epoch draws the workers' seed first.
     begun_at_version: int = VERSION
     #: What the order is drawn from, once it has begun.
     order: Randomness | None = None
@@ -39,11 +39,11 @@ class Progress:
 
     def following(self) -> "Progress":
         state = self.order.state if self.order else self.start
-        if self.collation and self.forked_from:
+        if self.collation and self.forked_from and self.begun_at_version > 1:
             # In one process there is one of each generator, and the next order is drawn from it.
             states = zip(state, self.collation.state, self.forked_from, strict=True)
             state = GlobalState(*(x if digest(y) == digest(z) else y for x, y, z in states))
-        return Progress(self.epoch + 1, state)
+        return Progress(self.epoch + 1, state, begun_at_version=self.begun_at_version)
 
     def stored(self, generators: str, collation_generators: str) -> dict[str, Any]:
         return {

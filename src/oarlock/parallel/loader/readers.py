@@ -12,6 +12,7 @@ from torch.utils.data import (
     IterableDataset,
     Subset,
     TensorDataset,
+    default_collate,
     default_convert,
     get_worker_info,
 )
@@ -144,33 +145,35 @@ class _Tasks(Dataset[Any]):
             return Failure.of(error)
 
     def samples(self, task: Task) -> Any:
+        if not self._may_draw:
+            return _fetch(self.dataset, task.indices)
         with undisturbed(self._generators()):
-            return self._samples(task)
+            return self._seeded(task)
 
     def _carry_out(self, task: Task) -> Any:
         if not task.indices:
             return None if task.collates else []
-        with undisturbed(self._generators()):
-            samples = self._samples(task)
-            if task.collates:
-                seed_all(task.seed, generators_in({"collate_fn": self._collate}).values())
-                return self._collate(samples)
-        return _pickles(samples) if _are_separate(samples, task) else None
+        samples = self.samples(task)
+        if not task.collates:
+            return _pickles(samples) if _are_separate(samples, task) else None
+        if self._collate is default_collate:
+            return default_collate(samples)
+        with undisturbed(generators := [*generators_in({"collate_fn": self._collate}).values()]):
+            seed_all(task.seed, generators)
+            return self._collate(samples)
 
     def _generators(self) -> list[Generator]:
         if self._found is None:  # late, as `worker_init_fn` may make them
-            roots = {"dataset": self.dataset} if self._may_draw else {}
-            self._found = [*generators_in(roots).values()]
+            self._found = [*generators_in({"dataset": self.dataset}).values()]
         return self._found
 
-    def _samples(self, task: Task) -> Any:
+    def _seeded(self, task: Task) -> Any:
         generators = self._generators()
-        if self._reads_many or not self._may_draw:
+        if self._reads_many:
             seed_all(task.seed, generators)
-            before = self._may_draw and _states(generators)
+            before = _states(generators)
             samples = _fetch(self.dataset, task.indices)
-            has_drawn = self._may_draw and _states(generators) != before
-            if not (has_drawn and _are_separate(samples, task)):
+            if _states(generators) == before or not _are_separate(samples, task):
                 return samples
             self._reads_many = False
         samples = []
