@@ -17,6 +17,8 @@ SUITES = (
     "checkpoints",
     "checkpoint_memory",
     "to_static",
+    "changing_shapes",
+    "shapes_memory",
     "to_static_memory",
     "to_static_startup",
     "predicted_steps",

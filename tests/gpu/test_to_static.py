@@ -97,9 +97,8 @@ def test_dropout_is_drawn_anew_and_verify_sees_through_it(gpu_ranks, full_graph)
         model, batch = dropping_out()
         step = step_of(model, full_graph=full_graph)
         assert step.verify(batch).errors
-        step.eval()
-        model.train()
-        return [step(batch).item() for _ in range(2)]
+        with torch.no_grad():
+            return [step(batch).item() for _ in range(2)]
 
     losses, *others = gpu_ranks.run(on_each_rank)
     assert losses[0] != losses[1]

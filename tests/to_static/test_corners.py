@@ -77,16 +77,8 @@ def test_state_that_forward_and_backward_change(ranks):
         parametrizations.spectral_norm(model.layer)
         return model
 
-    def remembering(self, x):
-        self.is_ready, self.memory = True, x.mean(0)
-        return self.layer(x)
-
     def on_each_rank():
         compare(build)
-        model = Net(remembering)
-        with pytest.warns(UserWarning, match="changes in forward") as caught:
-            dist.to_static(model, None, torch.sum, zoo.sgd(model))(torch.ones(2, 3))
-        assert len(caught) == 2
 
     ranks(2, "shm").run(on_each_rank)
 

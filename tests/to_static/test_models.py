@@ -103,17 +103,17 @@ def test_any_choice_of_options_is_right(ranks, name, mesh):
     ranks(torch.Size(mesh).numel(), "gloo" if len(mesh) == 2 else "shm").run(on_each_rank)
 
 
-@pytest.mark.parametrize("limit", [None, 2**19 - 2**17])
-def test_a_mixture_of_experts_trains_eagerly(ranks, limit):
+@pytest.mark.quick_with(full_graph=False)
+@pytest.mark.parametrize("full_graph", [True, False])
+def test_a_mixture_of_experts_trains_both_ways(ranks, full_graph):
     def on_each_rank():
-        case = zoo.build("mixtral")
+        case, zero = zoo.build("mixtral"), {"enable": True, "stage": 3}
         step = zoo.assert_trains_alike(
-            case, lambda: case.step(full_graph=False, memory_limit=limit)
+            case, lambda: case.step(full_graph=full_graph, sharding=zero)
         )
         step.verify(**case.kwargs)
-        return step.plan.origin
 
-    assert ("ZeRO" in ranks(3, "shm").run(on_each_rank)[0]) == bool(limit)
+    ranks(3, "shm").run(on_each_rank)
 
 
 @pytest.mark.thorough

@@ -118,7 +118,7 @@ def test_a_plan_of_format_1_runs_and_an_edited_one_cannot_change_the_result(rank
 def test_plans_and_programs_read_well(ranks):
     def on_each_rank():
         case = wide(width=8)
-        case.loss = lambda y, _: y.kthvalue(2).values.sum()
+        case.loss = lambda y, _: y.renorm(2, 0, 1.0).sum()
         step = case.step(loader=[case.args], sharding={"enable": True, "stage": 3})
         programs = (
             step.serial_main_program(),
@@ -129,7 +129,7 @@ def test_plans_and_programs_read_well(ranks):
 
     plan, serial, evaluation, startup = ranks(2, "shm").run(on_each_rank)[0]
     assert "{0,2,4,6}.weight  [8, 8]  Shard(0)  Shard(0)" in plan
-    assert "Replicated for want of a rule: kthvalue" in plan
+    assert "Replicated for want of a rule: renorm" in plan
     assert "addmm: float32[4, 8] = addmm(_0_bias, batch_0, permute)" in serial
     assert "# backward" in serial
     assert "all_gather(" in evaluation
@@ -148,17 +148,16 @@ class Branching(nn.Linear):
         (lambda y: y if y.sum() > 0 else -y, r"test_planning.py:\d+:\n.*y if y.sum\(\) > 0"),
         (lambda y: y / y.max().item(), r"y.max\(\).item\(\)"),
         (lambda y: y[y > 0], "depends on data"),
-        (lambda y: y * random.random(), "Python's or NumPy's generator"),
+        (lambda y: y * random.random(), "random generator of Python's"),
     ],
 )
-def test_what_cannot_be_captured_names_the_line_and_the_way_out(ranks, then, words):
+def test_full_graph_refuses_what_cannot_be_captured_and_names_the_line(ranks, then, words):
     def on_each_rank():
         case = zoo.Case(Branching(2, 2), torch.sum, (torch.ones(3, 2),))
         case.model.then, weight = then, case.model.weight
-        with pytest.raises(oarlock.CaptureError, match=f'(?s){words}.*"full_graph": False'):
-            case.step(loader=[case.args])
+        with pytest.raises(oarlock.CaptureError, match=f"(?s){words}"):
+            case.step(loader=[case.args], full_graph=True)
         assert case.model.weight is weight
-        assert case.run(case.step(full_graph=False)).isfinite()
 
     ranks(2, "shm").run(on_each_rank)
 

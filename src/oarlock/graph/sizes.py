@@ -166,7 +166,7 @@ def symbolic(function: Callable[_P, int]) -> Callable[_P, int]:
         if Size not in map(type, args):
             return function(*args)  # type: ignore[call-arg]
         source = f"{function.__name__}({', '.join(map(repr, args))})"
-        return Size.opaque(source, function(*map(int, args)))  # type: ignore[call-arg]
+        return Size.opaque(source, function(*map(int, args)))  # type: ignore[arg-type, call-arg]
 
     return call  # type: ignore[return-value]
 

@@ -48,6 +48,16 @@ class Planned:
         fitting = (x for x in tried if math.ceil(self.peak_bytes_at(x) * HEADROOM) <= limit)
         return next(fitting, None)
 
+    def plan_at(self, sizes: Sizes) -> Plan:
+        """With the memory and the micro-batches of another batch, for sizes that `within` gave."""
+        plan = self.plan
+        if growth := self.peak_bytes_at(sizes) - plan.peak_bytes:
+            kind = next(each for each in plan.memory if each.endswith("activations"))
+            plan = replace(plan, memory=plan.memory | {kind: plan.memory[kind] + growth})
+        if plan.pipeline and self.counts_for:
+            plan = _in_micro_batches(plan, evaluated(self._samples, sizes), sizes[turns.COUNT])
+        return plan
+
     def leaves_no_rank_empty(self, sizes: Sizes) -> bool:
         smallest = _of_last_micro_batch(sizes)
         return all(evaluated(units, smallest) >= ranks for units, ranks in self._symbolic_shards)
@@ -94,13 +104,11 @@ def for_micro_batches(
     )
     sharding, activations = replace(basis.sharding, axes=axes), _scaled_activations(basis, flow)
     plan = replace(
-        plan,
-        origin=staged.in_words(staged.choices_of(plan, count), workload.rows),
+        _in_micro_batches(plan, workload.rows, count),
         step_seconds=(plan.step_seconds or 0) * workload.flops / (basis.workload.flops or 1),
         memory=plan.memory | {"activations": activations(sizes)},
         fingerprint=flow.program.fingerprint(),
         operators=operators_under(flow, sharding),
-        pipeline=replace(plan.pipeline, micro_batches=count, rows=-(-workload.rows // count)),
     )
     held = plan.peak_bytes - plan.memory["activations"]
     # More of them would change what BatchNorm sees, or leave a replica no sample.
@@ -111,6 +119,13 @@ def for_micro_batches(
         return range(least, max(least, samples // replicas * may_add) + 1)
 
     return Planned(workload, plan, flow, sharding, lambda x: held + activations(x), counts_for)
+
+
+def _in_micro_batches(plan: Plan, samples: int, count: int) -> Plan:
+    assert plan.pipeline is not None
+    pipeline = replace(plan.pipeline, micro_batches=count, rows=-(-samples // count))
+    origin = staged.in_words(staged.choices_of(plan, count), samples)
+    return replace(plan, origin=origin, pipeline=pipeline)
 
 
 def _of_last_micro_batch(sizes: Sizes) -> Sizes:

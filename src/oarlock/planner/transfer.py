@@ -50,7 +50,7 @@ def _counterparts(flow: Flow, source: Flow) -> Iterator[tuple[fx.Node, fx.Node]]
 
 
 def _by_kind(flow: Flow) -> dict[Hashable, list[fx.Node]]:
-    kinds = defaultdict(list)
+    kinds = defaultdict[Hashable, list[fx.Node]](list)
     for node, op in flow.ops.items():
         where = node.meta.get("layer"), node.meta["backward"]
         kinds[where, op.target, *map(len, op.shapes)].append(node)

@@ -98,7 +98,8 @@ def _reshape(builder: Builder, arguments: Arguments, type: TensorType) -> fx.Nod
 
 
 def _unless_changed(_: Builder, arguments: Arguments, type: TensorType) -> fx.Node | None:
-    return arguments["self"] if type_of(arguments["self"]) == type else None
+    source: fx.Node = arguments.get("self") or arguments["grad_output"]
+    return source if type_of(source) == type else None
 
 
 def _permute(builder: Builder, arguments: Arguments, type: TensorType) -> fx.Node | None:
@@ -174,6 +175,7 @@ _SIMPLIFIERS: dict[Any, Callable[[Builder, Arguments, Any], fx.Node | None]] = {
     aten.permute.default: _permute,
     aten.expand.default: _unless_changed,
     aten.slice.Tensor: _unless_changed,
+    aten.slice_backward.default: _unless_changed,
     aten.cat.default: _cat,
     aten.add.Tensor: _add,
     aten.div.Tensor: _div,

@@ -2,14 +2,33 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 #: For a subclass whose operators need not pass through Python twice.
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+class UncompiledDispatchMode(TorchDispatchMode):
+    """PyTorch would wrap each call to keep `torch.compile` out, which takes as long as a kernel.
+
+    Use it under `without_compiling`.
+    """
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def without_compiling() -> Any:
+    """What `torch.compile` has wrapped runs as it is. If nothing was, Dynamo is not loaded."""
+    is_loaded = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_loaded else contextlib.nullcontext()
 
 
 def wrapper(
@@ -40,6 +59,17 @@ def below_dispatch() -> Iterator[None]:
         torch._C._DisableAutocast(),
     ):
         yield
+
+
+def heeding_conjugates(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Inside `__torch_dispatch__`, a kernel would ignore the lazy conjugates that it takes itself."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+        with guard(keys.Conjugate, False), guard(keys.Negative, False):
+            return function(*args, **kwargs)
+
+    return run
 
 
 def backward(loss: Tensor, gradient: Tensor) -> None:

@@ -14,6 +14,11 @@ from oarlock.planner.strategy import Strategy
 from oarlock.planner.workload import recomputable_layers, repeated_layers
 from oarlock.runtime.call import Call
 
+NO_COLLECTIVES = (
+    "A step is written for one device, and its tensors are the whole batch's, so it cannot call a "
+    "collective itself. Remove the call; use BatchNorm in place of SyncBatchNorm."
+)
+
 
 @dataclass(frozen=True)
 class Task:

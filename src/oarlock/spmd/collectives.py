@@ -14,7 +14,7 @@ from torch import Tensor
 from oarlock.base.random import seed_only
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
-from oarlock.spmd.placement import Split
+from oarlock.spmd.placement import Cut, Placements, Seat, Split
 
 #: A tensor above this share of a bucket travels alone: packing it would cost more than it saves.
 ALONE = 1 / 4
@@ -121,6 +121,12 @@ def take(whole: Tensor, split: Split, peer: int) -> Tensor:
     """A copy of that peer's piece, so that the whole can be freed."""
     piece = split.pieces(whole)[peer].clone(memory_format=torch.contiguous_format)
     return piece.flatten(split.dim, split.dim + 1)
+
+
+def salt_of(draw: int, seat: Seat, placements: Placements) -> int:
+    """The same for ranks that hold the same part of a random value."""
+    shard = (i for i, each in zip(seat.place, placements, strict=True) if isinstance(each, Cut))
+    return hash((draw, *shard)) % 2**32
 
 
 def reseed(seed: int, salt: int, device: torch.device) -> None:

@@ -11,7 +11,7 @@ from oarlock.program.program import Outputs, Program, Role, TensorType, When, re
 from oarlock.spmd import collectives
 from oarlock.spmd.conversions import Conversions, Need, is_weight
 from oarlock.spmd.flow import Flow
-from oarlock.spmd.placement import REPLICATED, Cut, Placements, Seat, route
+from oarlock.spmd.placement import REPLICATED, Placements, Seat, route
 from oarlock.spmd.rules.rule import Local
 from oarlock.spmd.sharding import Sharding
 
@@ -185,11 +185,8 @@ class _Partitioner:
         return self._program
 
     def _reseed(self, draw: int, placements: Placements) -> None:
-        shard = (
-            i for i, each in zip(self._seat.place, placements, strict=True) if isinstance(each, Cut)
-        )
-        arguments = {"seed": self._program.inputs[SEED], "salt": hash((draw, *shard)) % 2**32}
-        arguments["device"] = self._device
+        salt = collectives.salt_of(draw, self._seat, placements)
+        arguments = {"seed": self._program.inputs[SEED], "salt": salt, "device": self._device}
         self._program.add(collectives.reseed, arguments, None, backward=self._values.backward)
 
     def _local_type(self, type: TensorType, placements: Placements) -> TensorType:

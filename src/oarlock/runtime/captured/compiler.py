@@ -13,7 +13,7 @@ from oarlock.planner.planned import Planned
 from oarlock.planner.staged import chunks_of, owners_in
 from oarlock.program import products, recompute, turns
 from oarlock.program._torch import OpOverload
-from oarlock.program.capture import Captured, batch_key, capture
+from oarlock.program.capture import Captured, SideEffectError, batch_key, capture
 from oarlock.program.program import Program, TensorType
 from oarlock.program.recorder import Recorder
 from oarlock.program.source import to_function
@@ -27,7 +27,7 @@ from oarlock.runtime.digests import digest_of
 from oarlock.runtime.error_barrier import ErrorBarrier
 from oarlock.runtime.planning import mesh_of, stages_of
 from oarlock.runtime.state import RETIRED, ModelState
-from oarlock.runtime.task import Task
+from oarlock.runtime.task import NO_COLLECTIVES, Task
 from oarlock.spmd.conversions import line_key
 from oarlock.spmd.partition import partition
 from oarlock.spmd.passes import optimize
@@ -57,9 +57,27 @@ def capture_on_all_ranks(task: Task, state: ModelState, call: Call, shapes: Shap
     barrier = ErrorBarrier(job := world.member_transport(None))
     with barrier.guarding():
         captured = _capture(task, state, call, shapes)
-        barrier.check(digest_of(captured.program.fingerprint()))
-    side_effects = everyones(job, captured.side_effect)
-    return replace(captured, side_effect=next(filter(None, side_effects), None))
+        barrier.check()
+    own = digest_of(captured.program.fingerprint()), captured.side_effect
+    fingerprints, side_effects = zip(*everyones(job, own), strict=True)
+    side_effect = next(filter(None, side_effects), None)
+    if side_effect and len(set(fingerprints)) > 1:  # an eager step will tell whether that matters
+        raise refusal(side_effect)
+    barrier.check(own[0])
+    return replace(captured, side_effect=side_effect)
+
+
+def gradient_hook_in(state: ModelState, call: Call) -> str | None:
+    """A program cannot call one."""
+    tensors = state.tensors()
+    trained = state.trained(tensors) if call.mode == "train" else ()
+    return next(
+        (f"{x} has a gradient hook" for x in trained if has_gradient_hooks(tensors[x])), None
+    )
+
+
+def refusal(side_effect: str | None) -> SideEffectError:
+    return SideEffectError(f"The step cannot be captured. {side_effect}.")
 
 
 def compiled(task: Task, captured: Captured, planned: Planned, count: int) -> Executable:
@@ -103,7 +121,7 @@ def may_fail(node: fx.Node) -> bool:
 
 def _capture(task: Task, state: ModelState, call: Call, shapes: Shapes) -> Captured:
     def step(tensors: list[Tensor], recorder: Recorder) -> tuple[Tensor | None, Any]:
-        with annotations_go_to(recorder.pinned):
+        with annotations_go_to(recorder.pinned), world.refusing_collectives(NO_COLLECTIVES):
             return task.run(call, tensors)
 
     tensors = state.tensors()
@@ -118,9 +136,7 @@ def _capture(task: Task, state: ModelState, call: Call, shapes: Shapes) -> Captu
         is_selective = task.strategy.recompute.granularity == "selective"
         recompute.recompute(captured.program, layers, is_selective)
     recompute.rederive_weights(captured.program)
-    if hooked := [key for key in trained if has_gradient_hooks(tensors[key])]:
-        return replace(captured, side_effect=f"{hooked[0]} has a gradient hook")
-    return captured
+    return replace(captured, side_effect=captured.side_effect or gradient_hook_in(state, call))
 
 
 def _refuse_replaced(tensors: Iterable[Tensor], holder: str) -> None:

@@ -18,11 +18,17 @@ from oarlock.base.garbage import without_garbage_collection
 from oarlock.comm import world
 from oarlock.comm.pickles import everyones
 from oarlock.graph.guards import Guards
-from oarlock.graph.sizes import Sizes, is_symbolic
-from oarlock.program.capture import Captured, SideEffectError
+from oarlock.graph.sizes import Sizes, is_symbolic, symbolic_in
+from oarlock.program.capture import SideEffectError
 from oarlock.runtime._torch import attention_backends
 from oarlock.runtime.call import Call, Mode, Shapes
-from oarlock.runtime.captured.compiler import Executable, capture_on_all_ranks, compiled
+from oarlock.runtime.captured.compiler import (
+    Executable,
+    capture_on_all_ranks,
+    compiled,
+    gradient_hook_in,
+    refusal,
+)
 from oarlock.runtime.captured.policy import CapturePolicy, Miss
 from oarlock.runtime.captured.shapes import ShapeHistory, sizes_in
 from oarlock.runtime.input_spec import StatedSizes
@@ -30,6 +36,7 @@ from oarlock.runtime.planning import Batch
 from oarlock.runtime.plans import Plans
 from oarlock.runtime.state import ModelState
 from oarlock.runtime.task import Task
+from oarlock.spmd.micro_batches import MixedRowsError
 from oarlock.tensor import dtensors
 
 _MOST_PROGRAMS = 16
@@ -97,12 +104,16 @@ class Programs:
     def after_miss(self, call: Call, may_move_state: bool) -> Ready | None:
         """Every rank calls it, if any has found no program. With None the step runs eagerly."""
         self._task.check(call)
-        if obstacle := call.obstacle:
-            self._give_up(call.mode, CaptureError(f"The step cannot be captured. {obstacle}."))
+        # Until there is a plan, a capture is worth having even if it cannot be run.
+        own = call.obstacle or (self._plans.is_final and gradient_hook_in(self._state, call))
+        if obstacle := next(
+            filter(None, everyones(job := world.member_transport(None), own)), None
+        ):
+            self._give_up(call.mode, refusal(obstacle))
             return None
         miss = self._miss(call)
         self._histories[call.mode].note(call.shapes)
-        votes = everyones(world.member_transport(None), self._vote(call, miss))
+        votes = everyones(job, self._vote(call, miss))
         if _Vote.INSIST not in votes and (_Vote.EAGER in votes or not may_move_state):
             return None
         try:
@@ -160,41 +171,36 @@ class Programs:
 
     @without_garbage_collection()
     def _capture(self, call: Call, shapes: Shapes) -> Ready | None:
-        self._tried.add(mode := call.mode)
-        captured, pattern = self._captured(call, shapes)
-        if captured.side_effect and self._full_graph:
-            raise _refusal(captured)
-        sizes, runs_eagerly = sizes_in(shapes, pattern), self._full_graph is False
-        assert sizes is not None
-        runs_eagerly |= bool(captured.side_effect)
-        if not (runs_eagerly and self._plans.is_final):
-            planned = self._plans.for_program(
-                captured.program, mode, _layouts(call), sizes, runs_eagerly
-            )
+        """With symbols for the sizes that vary, unless the step takes only fixed ones."""
+        self._tried.add(call.mode)
+        policy, pattern = self._policies[call.mode], self._histories[call.mode].generalised(shapes)
+        if not (policy.generalises and is_symbolic(pattern)):
+            return self._compile(call, shapes)
+        with contextlib.suppress(CaptureError, MixedRowsError):
+            return self._compile(call, pattern)
+        ready = self._compile(call, shapes)
+        policy.generalises = False
+        return ready
+
+    def _compile(self, call: Call, shapes: Shapes) -> Ready | None:
+        mode, captured = call.mode, capture_on_all_ranks(self._task, self._state, call, shapes)
+        runs_eagerly = bool(captured.side_effect) or self._full_graph is False
+        if runs_eagerly:
+            if not (self._full_graph or self._plans.is_final or is_symbolic(shapes)):
+                self._plans.for_program(captured.program, mode, _layouts(call), {}, runs_eagerly)
+            self._guards[mode] = Guards(captured.reachable)
+            raise refusal(captured.side_effect)
+        sizes = {repr(each): int(each) for each in symbolic_in(shapes)}
+        planned = self._plans.for_program(captured.program, mode, _layouts(call), sizes, False)
         self._forget_moved()
         # Only now, for the plan may have replaced the model's tensors.
         self._guards[mode] = guards = Guards(captured.reachable)
-        if runs_eagerly:
-            raise _refusal(captured)
         executable = self.latest[mode] = compiled(self._task, captured, planned, len(shapes))
-        entry = _Entry(next(self._numbers), self._kind_of(call), pattern, guards, executable)
+        entry = _Entry(next(self._numbers), self._kind_of(call), shapes, guards, executable)
         self._entries = [entry, *self._entries[: _MOST_PROGRAMS - 1]]
         self._policies[mode].has_captured(self._miss(call))
         self.obstacles.pop(mode, None)
         return self._ready(entry, call.shapes)
-
-    def _captured(self, call: Call, shapes: Shapes) -> tuple[Captured, Shapes]:
-        """With symbols for the sizes that vary, unless the step takes only fixed ones."""
-        policy, pattern = self._policies[call.mode], self._histories[call.mode].generalised(shapes)
-        if generalises := policy.generalises and is_symbolic(pattern):
-            with contextlib.suppress(CaptureError):
-                captured = capture_on_all_ranks(self._task, self._state, call, pattern)
-                if not captured.side_effect:
-                    return captured, pattern
-        captured = capture_on_all_ranks(self._task, self._state, call, shapes)
-        if generalises and not captured.side_effect:
-            policy.generalises = False
-        return captured, shapes
 
     def _give_up(self, mode: Mode, error: CaptureError) -> None:
         if self._full_graph:
@@ -242,7 +248,3 @@ class Programs:
 
 def _layouts(call: Call) -> Batch:
     return [dtensors.layout_of(x) if isinstance(x, DTensor) else None for x in call.tensors]
-
-
-def _refusal(captured: Captured) -> SideEffectError:
-    return SideEffectError(f"The step cannot be captured. {captured.side_effect}.")

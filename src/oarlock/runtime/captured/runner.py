@@ -63,7 +63,8 @@ class CapturedRunner:
         if not is_dry:
             captured.assign(results)
         returned = captured.structure(results, ready.sizes)
-        return Outcome(returned, gradients, executable.is_random, executable.planned.plan)
+        plan = executable.planned.plan_at(ready.sizes)
+        return Outcome(returned, gradients, executable.is_random, plan)
 
     def release(self) -> None:
         """Frees the memory that is kept from one captured step to the next."""

@@ -1,7 +1,7 @@
 """Works out, once for each kind of call, how this rank takes part in it."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,10 +13,11 @@ from oarlock.program._torch import OpOverload
 from oarlock.program.builder import canonical
 from oarlock.program.program import Program, Role, TensorType, name_of
 from oarlock.program.source import call, split_arguments
-from oarlock.runtime._torch import below_dispatch
+from oarlock.runtime._torch import below_dispatch, heeding_conjugates
 from oarlock.runtime.digests import digest_of
 from oarlock.runtime.eager import strategies
-from oarlock.runtime.eager.values import Activation, Source, Spec, Use, Weight
+from oarlock.runtime.eager.arguments import with_tensors
+from oarlock.runtime.eager.values import Activation, Source, Spec, Use, Value, Weight
 from oarlock.spmd.placement import REPLICATED, Placements, Seat
 from oarlock.spmd.resharder import Hop, reshard_path
 from oarlock.spmd.rules import rule_of
@@ -46,7 +47,9 @@ class Kernel:
     name: str
     digest: int
     source: Source
-    is_random: bool
+    #: Whether it draws from the default generator, or from one that it is given.
+    draws: bool
+    has_own_generator: bool
     #: Where each tensor among the arguments is needed, in the order of the operator's schema.
     inputs: Sequence[Placements]
     #: It takes this rank's part of those. None if all are whole, and the call is made as it came.
@@ -54,6 +57,7 @@ class Kernel:
     outputs: Sequence[Placements] = ()
     results: Sequence[Result | None] = ()
     has_rule: bool = True
+    is_complex: bool = False
     #: Made at the first call, for a shape function may be wrong about a dtype.
     specs: list[Spec | None] = field(default_factory=list)
 
@@ -62,16 +66,17 @@ class Kernels:
     """The caches that outlive a step."""
 
     def __init__(self, seat: Seat, instead: Mapping[Any, Callable[..., Any]]) -> None:
-        self.seat, self.whole = seat, (REPLICATED,) * len(seat.mesh)
-        self.by_call: dict[Hashable, Kernel] = {}
-        self._instead = {**gpu_attention.RESTRIDING, **instead}
+        self.seat = seat
+        self.whole: Placements = (REPLICATED,) * len(seat.mesh)
+        self._by_call: dict[Hashable, Kernel] = {}
+        self._instead: dict[Any, Callable[..., Any]] = {**gpu_attention.RESTRIDING, **instead}
         self._specs: dict[tuple[Any, ...], Spec] = {}
         self._paths: dict[tuple[Spec, Placements], Sequence[Hop]] = {}
 
     def trim(self) -> None:
         """Between steps."""
-        if len(self.by_call) > _MOST_KERNELS:
-            for cache in (self.by_call, self._specs, self._paths):
+        if len(self._by_call) > _MOST_KERNELS:
+            for cache in (self._by_call, self._specs, self._paths):
                 cache.clear()
 
     def spec(self, *fields: Any) -> Spec:
@@ -86,22 +91,46 @@ class Kernels:
             self._paths[spec, target] = found
         return found
 
-    def build(self, target: Any, arguments: Mapping[str, Any], results: Any = None) -> Kernel:
+    def for_call(
+        self,
+        target: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        value_of: Callable[[Tensor], Value],
+        results: Any = None,
+    ) -> tuple[Kernel, list[Value]]:
+        """With the values of the tensors among the arguments."""
+        values: list[Value] = []
+        key = _key(args, value_of, values, [target])
+        if kwargs:
+            key += _key(kwargs.values(), value_of, values, [*kwargs])
+        if (kernel := self._by_call.get(key)) is None:
+            args, named = with_tensors(args, kwargs, (each.spec for each in values))
+            named = _torch.by_name(target, args, named) if isinstance(target, OpOverload) else named
+            kernel = self._by_call[key] = self._build(target, named, results)
+        return kernel, values
+
+    def _build(self, target: Any, arguments: Mapping[str, Any], results: Any = None) -> Kernel:
         """`arguments` have a `Spec` for each tensor. `results` are found, unless they are given."""
         operands: list[Spec] = []
         described = _map_specs(lambda x: operands.append(x) or (x.shape, x.dtype), arguments)  # type: ignore[func-returns-value]
+        has_own_generator = arguments.get("generator") is not None
         kernel = Kernel(
             name_of(target),
             digest_of((name_of(target), [*map(_portable, described.values())])),
             strategies.source_of(operands),
-            is_random(target, arguments),
+            _is_random(target, arguments) and not has_own_generator,
+            has_own_generator,
             [self.whole] * len(operands),
         )
-        if kernel.is_random and kernel.source is None:
+        if kernel.draws and kernel.source is None:
             kernel.source = Activation(0)
-        if _may_be_sharded(operands) and arguments.get("generator") is None:
+        if _may_be_sharded(operands) and not has_own_generator:
             with below_dispatch():
                 self._shard(kernel, target, arguments, operands, results)
+        kernel.is_complex = any(each.dtype.is_complex for each in operands)
+        if kernel.is_complex and kernel.function:
+            kernel.function = heeding_conjugates(kernel.function)
         return kernel
 
     def _shard(
@@ -131,10 +160,31 @@ class Kernels:
         kernel.function = _bound(self._instead.get(function, function), function, local, inputs)
 
     def as_it_came(self, target: Any) -> Callable[..., Any]:
-        return self._instead.get(target, target)  # type: ignore[no-any-return]
+        return self._instead.get(target, target)
 
 
-def is_random(target: Any, arguments: Mapping[str, Any]) -> bool:
+def _key(
+    arguments: Iterable[Any],
+    value_of: Callable[[Tensor], Value],
+    values: list[Value],
+    parts: list[Any],
+) -> tuple[Any, ...]:
+    """It adds the tensors' values to `values`."""
+    for each in arguments:
+        kind = type(each)
+        if kind is int:
+            parts.append(each)
+        elif isinstance(each, Tensor):
+            values.append(value := value_of(each))
+            parts.append(value.spec)
+        elif kind is list or kind is tuple:
+            parts.append(_key(each, value_of, values, []))
+        else:  # 1, 1.0 and True are equal, and so are 0.0 and -0.0
+            parts.append(repr(each))
+    return tuple(parts)
+
+
+def _is_random(target: Any, arguments: Mapping[str, Any]) -> bool:
     is_seeded = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
     return (is_seeded and arguments.get("dropout_p") != 0) or target is ops.dropout_mask
 

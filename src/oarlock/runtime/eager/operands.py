@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 from oarlock.base.errors import UsageError
 from oarlock.runtime import _torch
 from oarlock.runtime.digests import Contents
-from oarlock.runtime.eager.kernels import Kernels, Result, meta_like
+from oarlock.runtime.eager.kernels import Kernel, Kernels, Result, meta_like
 from oarlock.runtime.eager.values import Alias, GlobalTensor, Source, Spec, Value, Weight
 from oarlock.runtime.state import RETIRED
 from oarlock.spmd.placement import PARTIAL, Placements
@@ -47,12 +47,8 @@ class Operands:
         #: Every `GlobalTensor` that has been made.
         self.made: list[weakref.ref[GlobalTensor]] = []
 
-    def declare(self, tensor: Tensor, digest: int, source: Source) -> None:
-        """Says where a plain tensor's values come from."""
-        if tensor.layout is torch.strided:
-            self._lineage[tensor.untyped_storage()] = digest, source
-
     def declare_given(self, tensor: Tensor, digest: int, source: Source) -> None:
+        """Says where the values of a plain tensor come from that was there before the step."""
         if tensor.layout is torch.strided and not tensor.is_nested:
             self._lineage[memory := tensor.untyped_storage()] = digest, source
             self._given.add(memory)
@@ -63,9 +59,12 @@ class Operands:
     def digest_of_memory(self, memory: torch.UntypedStorage) -> int:
         return self._lineage.get(memory, (0,))[0]
 
-    def forget(self, tensor: Tensor) -> None:
-        """Its values will be read, to be compared between ranks."""
-        self._lineage.pop(tensor.untyped_storage(), None)
+    def declare_result(self, tensor: Tensor, digest: int, kernel: Kernel) -> None:
+        """For a plain one. If the ranks may have drawn it differently, its values will be read."""
+        if kernel.has_own_generator:
+            self._lineage.pop(tensor.untyped_storage(), None)
+        elif tensor.layout is torch.strided:
+            self._lineage[tensor.untyped_storage()] = digest, kernel.source
 
     def declare_distributed(
         self, tensor: Tensor, local: Tensor, placements: Placements, digest: int, source: Source

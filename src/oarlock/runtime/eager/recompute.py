@@ -50,7 +50,7 @@ class _Made(NamedTuple):
     """Stands for a tensor that a call on the tape has returned."""
 
     call: int
-    index: int
+    result: int
 
 
 class _Saved:
@@ -138,7 +138,7 @@ class _Tape(_torch.TorchDispatchMode):
         results: list[list[Any]] = []
 
         def real(value: Any) -> Any:
-            return results[value.call][value.index] if isinstance(value, _Made) else value
+            return results[value.call][value.result] if isinstance(value, _Made) else value
 
         with (
             forked([self._device]),
@@ -165,6 +165,6 @@ class _Tape(_torch.TorchDispatchMode):
 def _check_unchanged(tensor: Tensor, version: int) -> None:
     if version_of(tensor) != version:
         raise UsageError(
-            f"A tensor of shape {list(tensor.shape)} that a recomputed layer needs for backward has "
-            "been modified by an in-place operator."
+            f"A tensor of shape {list(tensor.shape)} that a recomputed layer needs for backward "
+            "has been modified by an in-place operator."
         )

@@ -22,9 +22,10 @@ from oarlock.runtime import _torch, layouts
 from oarlock.runtime.call import Call
 from oarlock.runtime.digests import Contents
 from oarlock.runtime.eager import survivors
+from oarlock.runtime.eager.draws import Draws
 from oarlock.runtime.eager.functions import Functions, Reshard
 from oarlock.runtime.eager.gradients import GradientCollector
-from oarlock.runtime.eager.interpreter import NO_COLLECTIVES, Interpreter
+from oarlock.runtime.eager.interpreter import Interpreter
 from oarlock.runtime.eager.kernels import Kernels
 from oarlock.runtime.eager.memory import MemoryMeter
 from oarlock.runtime.eager.operands import Operands
@@ -34,7 +35,7 @@ from oarlock.runtime.eager.weights import Weights
 from oarlock.runtime.error_barrier import ErrorBarrier
 from oarlock.runtime.outcome import Outcome
 from oarlock.runtime.state import RETIRED, ModelState
-from oarlock.runtime.task import Task
+from oarlock.runtime.task import NO_COLLECTIVES, Task
 from oarlock.runtime.without_randomness import (
     WITHOUT_RANDOMNESS,
     WithoutRandomness,
@@ -84,11 +85,11 @@ class EagerRunner:
                 stack.enter_context(lending(task.modules, {}))
                 stack.enter_context(WithoutRandomness())
                 stack.enter_context(unfused_attention(task.device))
-            return _Step(self, kernels, call).run(loss_weight, is_dry)
+            return _Step(self, kernels, call, seed).run(loss_weight, is_dry)
 
 
 class _Step:
-    def __init__(self, runner: EagerRunner, kernels: Kernels, call: Call) -> None:
+    def __init__(self, runner: EagerRunner, kernels: Kernels, call: Call, seed: int) -> None:
         self._runner, self._kernels, self._call = runner, kernels, call
         self._task, self._state, self._weights = runner.task, runner.state, runner.weights
         self._plan, self._tensors = runner.planned.plan, runner.state.tensors()
@@ -105,9 +106,16 @@ class _Step:
         )
         #: By their memory, the plain tensors that the step has written to, with their old values.
         self._overwritten: dict[int, tuple[Any, Any]] = {}
-        self._meter = self._memory_meter()
+        self._meter, self._draws = (
+            self._memory_meter(),
+            Draws(seed, kernels.seat, self._task.device),
+        )
         self._interpreter = Interpreter(
-            kernels, self._operands, self._back_up, self._meter and self._meter.count
+            kernels,
+            self._operands,
+            self._draws,
+            self._back_up,
+            self._meter.count if self._meter else None,
         )
 
     def run(self, loss_weight: float, is_dry: bool) -> Outcome:
@@ -119,14 +127,13 @@ class _Step:
                 returned, gradients = self._forward_and_backward(batch, loss_weight)
             if not is_dry:
                 self._write_back()
-            kept = survivors.survivors_of(self._operands)
-            survivors.make_whole(kept, self._interpreter, self._job)
+            survivors.make_whole(self._operands, self._interpreter, self._job)
             is_kept = not is_dry
         finally:
-            survivors.release(survivors.survivors_of(self._operands))
+            survivors.release(self._operands)
             if not is_kept:
                 self._undo()
-        return Outcome(returned, gradients, self._interpreter.has_drawn, self._as_it_ran())
+        return Outcome(returned, gradients, bool(self._draws), self._as_it_ran())
 
     def _declare_inputs(self) -> list[Tensor]:
         """Tells the interpreter of the state and the batch, and returns the second."""
@@ -201,6 +208,7 @@ class _Step:
             torch.autograd.set_multithreading_enabled(False),
             annotations_go_to(self._annotated),
             world.refusing_collectives(NO_COLLECTIVES),
+            _torch.without_compiling(),
             Functions(self._interpreter),
             self._interpreter,
         ):

@@ -1,7 +1,6 @@
 """The sharded tensors that the model keeps after a step. Each rank may then read them alone."""
 
 import contextlib
-from collections.abc import Sequence
 
 import torch
 
@@ -12,12 +11,13 @@ from oarlock.runtime.eager.operands import Operands
 from oarlock.runtime.eager.values import GlobalTensor
 
 
-def survivors_of(operands: Operands) -> list[GlobalTensor]:
+def _survivors_of(operands: Operands) -> list[GlobalTensor]:
     return [tensor for each in operands.made if (tensor := each()) is not None]
 
 
-def make_whole(tensors: Sequence[GlobalTensor], interpreter: Interpreter, job: Transport) -> None:
+def make_whole(operands: Operands, interpreter: Interpreter, job: Transport) -> None:
     """Those that every rank has kept. Which have yet to be collected as garbage may differ too."""
+    tensors = _survivors_of(operands)
     digests = [interpreter.last_digest(each) for each in tensors]
     common = set.intersection(*everyones(job, set(digests)))
     wholes: dict[int, torch.Tensor] = {}
@@ -28,11 +28,13 @@ def make_whole(tensors: Sequence[GlobalTensor], interpreter: Interpreter, job: T
             tensor.whole = wholes[digest].clone()
 
 
-def release(tensors: Sequence[GlobalTensor]) -> None:
+def release(operands: Operands) -> None:
     """Each becomes a plain tensor where PyTorch allows that, and otherwise acts as one."""
+    tensors = _survivors_of(operands)
+    operands.made.clear()  # a weak reference would forbid the swap
     for tensor in tensors:
         tensor.alias = None
-    for tensor in tensors:
+    for tensor in reversed(tensors):  # a view holds on to its base
         if tensor.whole is not None:
-            with contextlib.suppress(RuntimeError):  # a view or autograd still refers to it
+            with contextlib.suppress(RuntimeError):  # autograd still refers to it
                 torch.utils.swap_tensors(tensor, tensor.whole.detach())

@@ -135,7 +135,7 @@ class GlobalTensor(Tensor):
         array.flags.writeable = False  # the tensor would not see a write
         return array
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.plain())
 
     def __format__(self, format_spec: str) -> str:

@@ -1,11 +1,13 @@
 """Views of sharded tensors, and writes through them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from oarlock.program import _torch
+from oarlock.runtime._torch import returns_list
 from oarlock.runtime.eager.kernels import Kernel, Kernels, Result
 from oarlock.runtime.eager.operands import Operands
 from oarlock.runtime.eager.values import Alias, Spec, Value
@@ -13,17 +15,20 @@ from oarlock.spmd.placement import PARTIAL, REPLICATED, Placements
 
 aten = torch.ops.aten
 
+_SETTING_FLAGS = (aten._conj.default, aten._neg_view.default)
+_REPEATING = (aten.expand.default, aten.unfold.default, aten.as_strided.default)
+
 
 class View(NamedTuple):
     """How an alias follows from its parent."""
 
     target: Any
     #: Those after the tensor.
-    args: tuple[Any, ...]
+    args: Sequence[Any]
     kwargs: Mapping[str, Any]
     kernel: Kernel
     #: Which of the results, if there are several.
-    index: int | None
+    result: int | None
 
 
 class Views:
@@ -35,14 +40,26 @@ class Views:
             assert alias.parent is not None
             view: View = alias.taken_by
             taken = self._taken(view, self.current(alias.parent))
-            alias.value, alias.version = taken[view.index or 0], alias.writes[0]
+            alias.value, alias.version = taken[view.result or 0], alias.writes[0]
         return alias.value
 
-    def take(self, parent: Alias, view: View) -> Alias | list[Alias]:
-        taken = self._taken(view, self.current(parent))
-        if view.index is None:
+    def value_of(self, tensor: Tensor) -> Value:
+        if (alias := self._operands.alias_of(tensor)) is None:
+            return self._operands.plain_value(tensor)
+        return alias.value if alias.version == alias.writes[0] else self.current(alias)
+
+    def take(self, parent: Alias, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """An alias, or a list of them. The first of `args` is the parent's tensor."""
+        if func is aten.as_strided.default:  # which counts from the start of the base's memory
+            _, size, stride, offset = _torch.by_name(func, args, kwargs).values()
+            offset, parent = parent.value.spec.offset if offset is None else offset, parent.base
+            args, kwargs = (self._operands.wrap(parent), size, stride, offset), {}
+        kernel, (value,) = self._kernels.for_call(func, args, kwargs, self.value_of)
+        view = View(func, args[1:], kwargs, kernel, 0 if returns_list(func) else None)
+        taken = self._taken(view, value)
+        if view.result is None:
             return Alias(taken[0], parent, view)
-        return [Alias(each, parent, view._replace(index=i)) for i, each in enumerate(taken)]
+        return [Alias(each, parent, view._replace(result=i)) for i, each in enumerate(taken)]
 
     def write(self, alias: Alias, new: Value) -> None:
         """Each parent in turn becomes a copy of itself, in which the view has the new value."""
@@ -53,20 +70,24 @@ class Views:
                 held, wanted = _summed(held), _summed(wanted)
             local = self._own_copy(parent, view, held)
             parts = self._applied(view, local)
-            parts[view.index or 0].copy_(self._operands.local(new, wanted))
+            parts[view.result or 0].copy_(self._operands.local(new, wanted))
             spec = self._like(parent.spec, held, new.spec)
             alias, new = (
                 alias.parent,
                 Value(
                     local,
                     spec,
-                    hash((parent.digest, view.kernel.digest, view.index or 0, new.digest)),
+                    hash((parent.digest, view.kernel.digest, view.result or 0, new.digest)),
                 ),
             )
         spec = self._like(alias.value.spec, new.spec.placements, new.spec)
         alias.value = Value(new.local, spec, new.digest)
         alias.writes[0] += 1
         alias.version = alias.writes[0]
+
+    def whole_copy(self, value: Value) -> Tensor:
+        whole = self._operands.whole(value)
+        return whole.new_empty_strided(whole.shape, whole.stride()).copy_(whole)
 
     def _taken(self, view: View, parent: Value) -> list[Value]:
         kernel, operands = view.kernel, self._operands
@@ -84,18 +105,18 @@ class Views:
                 assert like is not None
                 kernel.specs.append(operands.spec(like, local.device, placements, kernel.source))
         digest = hash((kernel.digest, parent.digest))
-        if kernel.function is None:  # no kernel below would look at these flags
+        if view.target in _SETTING_FLAGS:  # which no kernel below would look at
             parts = [each.resolve_conj().resolve_neg() for each in parts]
         return [Value(x, kernel.specs[i], digest + i >> 1) for i, x in enumerate(parts)]  # type: ignore[arg-type]
 
     def _applied(self, view: View, local: Tensor) -> list[Tensor]:
         function = view.kernel.function
         parts = function([local]) if function else view.target(local, *view.args, **view.kwargs)
-        return [parts] if view.index is None else parts  # type: ignore[no-any-return]
+        return [parts] if view.result is None else parts
 
     def _placements(self, view: View) -> tuple[Placements, Placements]:
         kernel, whole = view.kernel, self._kernels.whole
-        return kernel.inputs[0], kernel.outputs[view.index or 0] if kernel.function else whole
+        return kernel.inputs[0], kernel.outputs[view.result or 0] if kernel.function else whole
 
     def _own_copy(self, value: Value, view: View, placements: Placements) -> Tensor:
         """One in which the view is a view: contiguous, or if it is whole, as in one process."""
@@ -103,12 +124,33 @@ class Views:
             return self._operands.local(value, placements).clone(
                 memory_format=torch.contiguous_format
             )
-        whole = self._operands.whole(value)
-        return whole.new_empty_strided(whole.shape, whole.stride()).copy_(whole)
+        return self.whole_copy(value)
 
     def _like(self, old: Spec, placements: Placements, written: Spec) -> Spec:
         like = Result(old.shape, old.stride, old.offset, old.dtype)
         return self._operands.spec(like, old.device, placements, old.source or written.source)
+
+
+def taken_of(alias: Alias, base: Tensor) -> Tensor:
+    """The same view of a plain tensor that stands for its base."""
+    if alias.parent is None:
+        return base
+    view: View = alias.taken_by
+    taken = view.target(taken_of(alias.parent, base), *view.args, **view.kwargs)
+    return taken if view.result is None else taken[view.result]  # type: ignore[no-any-return]
+
+
+def may_overlap(alias: Alias) -> bool:
+    """Whether it or a parent shows an element twice. A copy of that would miss a write to one."""
+    if alias.parent is None:
+        return False
+    if alias.taken_by.target in _REPEATING:
+        spec, reach = alias.value.spec, 0
+        for stride, size in sorted(zip(spec.stride, spec.shape, strict=True)):
+            if size > 1 and stride <= reach:
+                return True
+            reach += stride * (size - 1)
+    return may_overlap(alias.parent)
 
 
 def _summed(placements: Placements) -> Placements:

@@ -1,0 +1,39 @@
+"""Seeds an eager step's random operators as a captured step's are, so both give the same masks."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import torch
+
+from oarlock.base.random import forked
+from oarlock.runtime.agreement import draw_seed
+from oarlock.spmd.collectives import reseed, salt_of
+from oarlock.spmd.placement import Placements, Seat
+
+
+class Draws:
+    """For one step, at whose start the default generator has been given `seed`."""
+
+    def __init__(self, seed: int, seat: Seat, device: torch.device) -> None:
+        self._seed, self._seat, self._device = seed, seat, device
+        #: Each draw's number, by a value from the default generator: checkpointing rewinds that.
+        self._numbers: dict[int, int] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._numbers)
+
+    @contextlib.contextmanager
+    def seeded(self, placements: Placements) -> Iterator[None]:
+        """For one operator, whose result lies so. Shards then differ, and replicas agree."""
+        is_models_seed = torch.initial_seed() != self._seed
+        if is_models_seed and self._seat.copies(placements) == math.prod(self._seat.mesh):
+            yield
+            return
+        token = draw_seed()
+        seed, number = token, 0
+        if not is_models_seed:
+            seed, number = self._seed, self._numbers.setdefault(token, len(self._numbers))
+        with forked([self._device]):
+            reseed(seed, salt_of(number, self._seat, placements), self._device)
+            yield

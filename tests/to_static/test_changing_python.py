@@ -1,0 +1,257 @@
+"""Whatever a step reads of Python's either has not changed, or takes effect at that step."""
+
+import contextlib
+import functools
+import io
+import random
+import types
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import zoo
+from torch import nn
+from torch.testing import assert_close
+from twins import ZERO, Net, Twins, energy
+
+import oarlock
+import oarlock.distributed as dist
+from oarlock.runtime.captured import programs
+
+PIPELINE = {"pipeline": {"enable": True, "pp_degree": 2, "accumulate_steps": 2}}
+SETTINGS = {"weight": 1.0}
+
+
+def counting_captures():
+    return mock.patch.object(programs, "capture_on_all_ranks", wraps=programs.capture_on_all_ranks)
+
+
+def in_closure():
+    weight = 1.0
+
+    def change(value):
+        nonlocal weight
+        weight = value
+
+    return lambda: weight, change
+
+
+def in_nested_containers():
+    config = types.SimpleNamespace(losses={"terms": [0, 1.0]})
+    return lambda: config.losses["terms"][1], lambda x: config.losses["terms"].__setitem__(1, x)
+
+
+def in_array():
+    weights = np.ones(2)
+    return lambda: float(weights[1]), weights.fill
+
+
+def in_global():
+    return lambda: SETTINGS["weight"], lambda value: SETTINGS.update(weight=value)
+
+
+def in_class():
+    kind = type("Settings", (), {"weight": 1.0})
+    return lambda: kind().weight, functools.partial(setattr, kind, "weight")
+
+
+def in_new_tensor():
+    holder = types.SimpleNamespace(weight=torch.ones(()))
+    return lambda: holder.weight, lambda value: setattr(holder, "weight", torch.tensor(value))
+
+
+def weighted(read):
+    return lambda: (Net(), lambda outputs: energy(outputs) + read() * outputs.abs().mean())
+
+
+def test_a_value_that_changes_once_is_followed_and_captured_again(ranks):
+    def on_each_rank():
+        for place in (in_closure, in_nested_containers, in_array, in_global, in_class):
+            read, change = place()
+            twins = Twins(weighted(read), **ZERO[3])
+            for number in range(5):
+                change(1.0 if number < 2 else 3.0)
+                twins.train(torch.randn(7, 6))
+            twins.assert_same_state()
+            assert twins.ways == [True, True, False, True, True], place.__name__
+
+    ranks(3, "shm").run(on_each_rank)
+
+
+@pytest.mark.parametrize(
+    ("place", "settings", "most"),
+    [(in_closure, {}, 1), (in_closure, PIPELINE, 4), (in_new_tensor, {}, 1)],
+)
+def test_a_value_that_changes_at_every_step_costs_few_captures(ranks, place, settings, most):
+    def on_each_rank():
+        read, change = place()
+        twins = Twins(weighted(read), **settings)
+        with counting_captures() as capture:
+            for number in range(12):
+                change(number / 10)
+                twins.train(torch.randn(7, 6))
+        twins.assert_same_state()
+        assert capture.call_count <= most
+        assert twins.ways[-1] == (place is in_new_tensor)
+
+    ranks(2, "shm").run(on_each_rank)
+
+
+def test_arguments_and_flags_that_alternate_each_keep_a_program(ranks):
+    def build():
+        model = Net(lambda self, x, power: self.norm(self.first(x)) ** power)
+        model.norm = nn.BatchNorm1d(9)
+        return model
+
+    def on_each_rank():
+        twins = Twins(build)
+        for number in range(12):
+            for model in twins.both:
+                model.norm.train(number % 2 == 0)
+            twins.train(x=torch.randn(7, 6), power=1 + (number % 4 == 3))
+        twins.assert_same_state()
+        assert all(twins.ways[-4:])
+
+    ranks(2, "shm").run(on_each_rank)
+
+
+def counts(self, x):
+    self.calls = getattr(self, "calls", 0) + 1
+    return self.first(x) / self.calls
+
+
+def keeps_history(self, x):
+    self.__dict__.setdefault("history", []).append(len(x))
+    return self.first(x) / len(self.history)
+
+
+def prints(self, x):
+    print("forward", len(x))
+    return self.first(x)
+
+
+def draws(self, x):
+    if not hasattr(self, "generators"):
+        self.generators = np.random.default_rng(0), random.Random(0), torch.Generator()
+    first, second, third = self.generators
+    return self.first(x) * first.random() + second.random() + torch.rand(9, generator=third)
+
+
+def remembers(self, x):
+    y = self.first(x) + getattr(self, "memory", 0)
+    self.memory, self.is_ready = y.detach().mean(0), True
+    return y
+
+
+def test_side_effects_happen_once_a_step(ranks):
+    def on_each_rank():
+        for forward in (counts, keeps_history, prints, draws, remembers):
+            twins = Twins(functools.partial(Net, forward), recompute=True, **ZERO[2])
+            with contextlib.redirect_stdout(io.StringIO()) as printed:
+                for _ in range(5):
+                    twins.train(torch.randn(7, 6))
+            twins.assert_same_state()
+            assert printed.getvalue() == "forward 7\n" * 10 * (forward is prints)
+        assert twins.ways[-1]
+        assert_close(twins.model.memory, twins.plain.memory)
+
+    ranks(2, "shm").run(on_each_rank)
+
+
+@pytest.mark.parametrize("full_graph", [None, False])
+def test_pytorchs_switches_say_whether_a_step_trains(ranks, full_graph):
+    def on_each_rank():
+        twins = Twins(full_graph=full_graph, **ZERO[3])
+        for switch in (torch.inference_mode, torch.no_grad):
+            with switch():
+                assert_close(twins.step(x := torch.randn(7, 6)), energy(twins.plain(x)))
+            twins.train(torch.randn(7, 6))
+        twins.step.eval()
+        assert_close(twins.step(x), energy(twins.plain(x)))
+        twins.model.train()
+        twins.train(torch.randn(7, 6))
+        twins.assert_same_state()
+
+    ranks(2, "shm").run(on_each_rank)
+
+
+@pytest.mark.parametrize("full_graph", [None, False])
+def test_an_autocast_around_the_step_holds(ranks, full_graph):
+    def on_each_rank():
+        torch.manual_seed(0)
+        model, x = Net(), torch.randn(7, 6)
+        strategy = dist.Strategy({"full_graph": full_graph})
+        step = dist.to_static(model, None, lambda y: (y.sum(), {"y": y}), zoo.sgd(model), strategy)
+        assert step(x)[1]["y"].dtype is torch.float32
+        with torch.autocast("cpu", torch.bfloat16):
+            for _ in range(3):  # with no stale cast of a weight
+                with torch.no_grad():
+                    expected = step.gather_model()(x)
+                assert_close(step(x)[1]["y"], expected)
+
+    ranks(2, "shm").run(on_each_rank)
+
+
+def test_a_weight_that_is_assigned_or_frozen_between_steps(ranks):
+    def on_each_rank():
+        twins = Twins(**ZERO[3])
+        for number in range(6):
+            for model in twins.both if number == 1 else ():
+                model.first.weight.requires_grad_(False)
+            for model in twins.both if number == 4 else ():
+                model.first.weight = nn.Parameter(torch.ones(9, 6) / 3, requires_grad=False)
+            twins.train(torch.randn(7, 6))
+        twins.assert_same_state()
+
+    ranks(3, "shm").run(on_each_rank)
+
+
+@pytest.mark.parametrize("full_graph", [None, False])
+def test_ranks_whose_python_disagrees_all_raise(ranks, full_graph):
+    def on_each_rank():
+        own = 1.0 + (dist.get_rank() == 2)
+        for place in (in_closure, in_new_tensor, None):
+            read, change = (place or in_closure)()
+            twins = Twins(weighted(read), full_graph=full_graph)
+            twins.train(x := torch.randn(7, 6))
+            if place:
+                change(own)
+            else:
+                twins.optimizer.param_groups[0]["lr"] *= own
+            for _ in range(3):
+                with pytest.raises(oarlock.CollectiveMismatchError, match="rank 2"):
+                    twins.step(x)
+            twins.assert_same_state()
+
+    ranks(3, "shm").run(on_each_rank)
+
+
+def classifier():
+    def forward(self, x):
+        if x.isnan().any():
+            raise AssertionError("A sample is not a number.")
+        return self.second(self.norm(self.first(x)))
+
+    model = Net(forward)
+    model.norm = nn.BatchNorm1d(9)
+    return model, F.cross_entropy
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, ZERO[3], {"full_graph": False}, {"pipeline": {"enable": True, "accumulate_steps": 1}}],
+)
+def test_a_loop_that_skips_bad_batches_goes_on(ranks, settings):
+    def on_each_rank():
+        twins = Twins(classifier, **settings)
+        for fault in (None, IndexError, None, AssertionError, RuntimeError, None):
+            x, y = torch.randn(7, 5 if fault is RuntimeError else 6), torch.randint(6, (7,))
+            y[-1] += 99 * (fault is IndexError)  # only the last rank has that sample
+            x[-1, 0] = torch.nan if fault is AssertionError else 0
+            with pytest.raises(fault) if fault else contextlib.nullcontext():
+                twins.step(x, y) if fault else twins.train(x, y)
+        twins.assert_same_state()
+
+    ranks(2, "shm").run(on_each_rank)
