@@ -123,6 +123,7 @@ def test_plain_shares_make_up_the_batch(ranks, source, name):
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("name", COLLATIONS)
 @pytest.mark.parametrize("is_for_to_static", [False, True])
+@pytest.mark.quick_with(source="indexed", is_for_to_static=True)
 def test_on_a_mesh_it_is_the_whole_batch(ranks, source, name, is_for_to_static):
     def on_each_rank():
         expected, mesh = list(plain_loader(source, name)), dist.ProcessMesh([0, 1, 2])

@@ -213,6 +213,7 @@ def test_data_parallel(ranks, script):
 
 @pytest.mark.parametrize("level", ["os", "os_g", "p_g_os"])
 @pytest.mark.parametrize("script", [plainly, accumulating, adding_losses])
+@pytest.mark.quick_with(script=plainly)
 def test_zero(ranks, level, script):
     assert_close(ranks(3, "shm").run(gradients, script, level), [gradients(script, "alone")] * 3)
 
