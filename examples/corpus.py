@@ -66,19 +66,19 @@ def say(*words):
 class Progress:
     """Prints twenty lines or so in a run."""
 
-    def __init__(self, steps, tokens_per_step, done=0):
-        self._steps, self._tokens_per_step = steps, tokens_per_step
-        self._step, self._losses, self._since = done, [], time.perf_counter()
+    def __init__(self, steps, done=0):
+        self._steps, self._step = steps, done
+        self._losses, self._tokens, self._since = [], 0, time.perf_counter()
 
-    def update(self, loss):
-        self._step += 1
+    def update(self, loss, tokens):
+        self._step, self._tokens = self._step + 1, self._tokens + tokens
         self._losses.append(loss.item())
         if self._step % max(self._steps // 20, 1) and self._step not in (1, self._steps):
             return
-        now, count = time.perf_counter(), len(self._losses)
+        now, mean = time.perf_counter(), sum(self._losses) / len(self._losses)
         bar = "#" * (20 * self._step // self._steps)
         say(
-            f"[{bar:.<20}] step {self._step:>4}/{self._steps}  loss {sum(self._losses) / count:.4f}"
-            f"  {count * self._tokens_per_step / (now - self._since):>7,.0f} tokens/s"
+            f"[{bar:.<20}] step {self._step:>4}/{self._steps}  loss {mean:.4f}"
+            f"  {self._tokens / (now - self._since):>7,.0f} tokens/s"
         )
-        self._losses, self._since = [], now
+        self._losses, self._tokens, self._since = [], 0, now

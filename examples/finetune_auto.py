@@ -5,16 +5,52 @@ oarlock checkpoint export checkpoints/finetune tuned --config HuggingFaceTB/Smol
 """
 
 import argparse
+import re
 from pathlib import Path
 
 import torch
-from corpus import Progress, add_text_options, global_batches, positive, read_text, say
+from corpus import Progress, add_text_options, positive, read_text, say
 from huggingface_hub import snapshot_download
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from torch.utils.data import DataLoader
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    DataCollatorForLanguageModeling,
+)
 
 import oarlock.distributed as dist
 
-CHARACTERS_A_TOKEN = 16  # at most, so that no more of a long text is tokenized than can be used
+
+class Paragraphs(torch.utils.data.Dataset):
+    """Each is tokenized by the rank that reads it."""
+
+    def __init__(self, text, tokenizer, most_tokens):
+        paragraphs = (each.strip() for each in re.split(r"\n\s*\n", text))
+        self._paragraphs = [each for each in paragraphs if len(each.split()) > 1]
+        self._tokenizer, self._most_tokens = tokenizer, most_tokens
+        if not self._paragraphs:
+            raise SystemExit("The text has no paragraph of two words or more.")
+
+    def __len__(self):
+        return len(self._paragraphs)
+
+    def __getitem__(self, index):
+        text = self._paragraphs[index]
+        return self._tokenizer(text, truncation=True, max_length=self._most_tokens)
+
+
+def loader_for(options):
+    """The collator pads each batch to its own longest paragraph."""
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return DataLoader(
+        Paragraphs(read_text(options), tokenizer, options.length),
+        options.batch,
+        shuffle=True,
+        collate_fn=DataCollatorForLanguageModeling(tokenizer, mlm=False),
+        generator=torch.Generator().manual_seed(0),
+    )
 
 
 def folder_of(model):
@@ -31,36 +67,33 @@ def main():
     parser.add_argument("--plan", help="a file from `oarlock plan --out`, for as many ranks")
     parser.add_argument("--steps", type=positive, default=20)
     parser.add_argument("--batch", type=positive, default=4)
-    parser.add_argument("--length", type=positive, default=64)
+    parser.add_argument("--length", type=positive, default=96, help="a paragraph's most tokens")
     parser.add_argument("--checkpoints", type=Path, default="checkpoints/finetune")
     parser.add_argument("--save_every", type=positive, default=10)
     options = parser.parse_args()
 
-    text = read_text(options)[: options.steps * options.batch * options.length * CHARACTERS_A_TOKEN]
-    tokens = torch.tensor(
-        AutoTokenizer.from_pretrained(options.model)(text, verbose=False).input_ids
-    )
+    loader = dist.shard_dataloader(loader_for(options))
     with torch.device("meta"):
         config = AutoConfig.from_pretrained(options.model, use_cache=False)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
-    batches = [
-        {"input_ids": rows, "labels": rows}
-        for rows in global_batches(tokens, options.batch, options.length, options.steps)
-    ]
 
     strategy = dist.Strategy({"auto_mode": "full", "memory_limit": options.memory_limit})
     strategy.plan = options.plan
-    step = dist.to_static(model, batches, lambda outputs: outputs.loss, optimizer, strategy)
+    largest = {"input_ids": [options.batch, options.length]}
+    step = dist.to_static(model, loader, lambda out: out.loss, optimizer, strategy, largest)
     say(step.plan)
-    checkpointer = dist.Checkpointer(options.checkpoints, model=step, keep=1)
+    checkpointer = dist.Checkpointer(options.checkpoints, model=step, loader=loader, keep=1)
     if not (done := checkpointer.resume()):
         dist.load_state_dict(step, folder_of(options.model))
 
-    progress = Progress(options.steps, options.batch * options.length, done)
-    for batch in batches[done:]:
-        progress.update(step(**batch))
-        checkpointer.maybe_save(done := done + 1, options.save_every)
+    progress = Progress(options.steps, done)
+    while done < options.steps:
+        for batch in loader:
+            progress.update(step(**batch), batch["input_ids"].numel())
+            checkpointer.maybe_save(done := done + 1, options.save_every)
+            if done == options.steps:
+                break
     if done not in checkpointer.steps():
         checkpointer.save(done)
 

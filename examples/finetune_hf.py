@@ -36,7 +36,7 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     oarlock.seed(dist.get_rank())  # or every rank would drop out the same units
 
-    progress = Progress(options.steps, options.batch * options.length)
+    progress = Progress(options.steps)
     for rows in own_share_of_batches(tokens, options.batch, options.length, options.steps):
         rows = rows.to(device)
         # These models cannot run on no rows at all, and need not.
@@ -45,7 +45,7 @@ def main():
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        progress.update(loss)
+        progress.update(loss, options.batch * options.length)
 
     if dist.get_rank() == 0:
         if options.output:

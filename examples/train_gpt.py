@@ -66,14 +66,14 @@ def main():
     if done := checkpointer.resume():
         say(f"Resuming after step {done}. To start afresh, remove {checkpointer.folder}.")
 
-    progress = Progress(options.steps, options.batch * model.context, done)
+    progress = Progress(options.steps, done)
     batches = global_batches(tokens, options.batch, model.context + 1, options.steps, done)
     for number, rows in enumerate(batches, done + 1):
         loss = step(rows[:, :-1], rows[:, 1:])
         schedule.step()
         if number == done + 1:
             say(f"\n{step.plan}\n")
-        progress.update(loss)
+        progress.update(loss, options.batch * model.context)
         checkpointer.maybe_save(number, every=1 if number == options.steps else options.save_every)
 
     model = step.gather_model()

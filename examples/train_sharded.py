@@ -75,7 +75,7 @@ def main():
         windows, replacement=True, num_samples=16 * options.steps
     )
     loader = DataLoader(windows, batch_size=16, sampler=sampler)
-    progress = Progress(options.steps, 16 * model.context)
+    progress = Progress(options.steps)
 
     by_hand = {"tensor": tensor, "stages": stages}.get(options.way)
     model, optimizer, loader = (
@@ -90,7 +90,7 @@ def main():
         dist.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        progress.update(dist.unshard_dtensor(loss))
+        progress.update(dist.unshard_dtensor(loss), 16 * model.context)
 
 
 if __name__ == "__main__":

@@ -59,7 +59,8 @@ PUBLIC = {
         is_persistable load_inference_model_distributed load_persistables save_persistables
     """,
     "oarlock.static": """
-        BuildStrategy CompiledProgram Executor Program Scope Variable append_backward cpu_places
+        BuildStrategy CompiledProgram Executor InputSpec Program Scope Variable append_backward
+        cpu_places
         cuda_places data default_main_program default_startup_program device_guard global_scope
         gradients load load_inference_model load_program_state name_scope nn program_guard save
         save_inference_model scope_guard set_program_state

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from building import fresh
+from test_story import save_tiny_llama
 
 import oarlock.fluid as fluid
 
@@ -34,9 +35,7 @@ def run_example(code):
 
 
 def marks_of(name):
-    if "__main__" in BLOCKS[name]:
-        return pytest.mark.jobs
-    return () if name.startswith("README") else pytest.mark.thorough
+    return pytest.mark.jobs if "__main__" in BLOCKS[name] else pytest.mark.thorough
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in BLOCKS])
@@ -52,6 +51,8 @@ def test_example(name, ranks, tmp_path, monkeypatch):
         for size in (1, 3):
             (folder := tmp_path / str(size)).mkdir()
             monkeypatch.chdir(folder)
+            for model in re.findall(r'"(HuggingFaceTB/.*?)"', source):  # a folder takes its place
+                save_tiny_llama(model)
             ranks(size).run(run_example, compile(source, name, "exec"))
 
 

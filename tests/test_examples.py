@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from test_story import save_tiny_llama
 
 pytestmark = pytest.mark.jobs
 
@@ -81,6 +82,21 @@ def save_tiny_gpt2(folder):
     no_dropout = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}
     config = GPT2Config(**sizes, **no_dropout, bos_token_id=0, eos_token_id=0)
     GPT2LMHeadModel(config).save_pretrained(folder)
+
+
+def test_automatic_fine_tuning_is_the_same_on_one_rank_and_resumed_on_three(ranks, tmp_path):
+    ranks(1, "shm").run(save_tiny_llama, tmp_path / "model")
+    paragraphs = (TEXT[start : 3 * start + 9] for start in range(14))
+    (text := tmp_path / "text.txt").write_text("\n\n".join(paragraphs), "utf-8")
+
+    def run(size, folder, steps):
+        options = ("--model", tmp_path / "model", "--text", text, "--steps", steps)
+        options += ("--checkpoints", tmp_path / folder)
+        return losses(ranks(size, "shm").run(run_example, "finetune_auto.py", *options))
+
+    alone = run(1, "alone", 6)
+    assert run(2, "together", 3) + run(3, "together", 6) == pytest.approx(alone, abs=2e-4)
+    assert len(alone) == 6
 
 
 def test_fine_tuning_is_the_same_on_one_rank_and_on_two_of_which_one_is_idle(ranks, text, tmp_path):

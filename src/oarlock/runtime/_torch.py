@@ -26,7 +26,7 @@ class UncompiledDispatchMode(TorchDispatchMode):
 
 
 def without_compiling() -> Any:
-    """What `torch.compile` has wrapped runs as it is. If nothing was, Dynamo is not loaded."""
+    """What `torch.compile` has wrapped runs as it is. It does not load Dynamo."""
     is_loaded = "torch._dynamo" in sys.modules
     return torch.compiler.set_stance("force_eager") if is_loaded else contextlib.nullcontext()
 
