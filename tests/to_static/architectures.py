@@ -24,6 +24,8 @@ _SETTINGS = [
     (32, "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size"),
     (32, "kv_lora_rank q_lora_rank"),
     (16, "head_dim v_head_dim d_kv linear_key_head_dim linear_value_head_dim"),
+    (16, "mamba_d_state ssm_state_size"),
+    (8, "mamba_chunk_size chunk_size"),
     (8, "qk_rope_head_dim qk_nope_head_dim rotary_dim"),
     (4, "num_attention_heads num_key_value_heads num_heads n_head n_heads attention_heads"),
     (4, "encoder_attention_heads decoder_attention_heads"),

@@ -39,7 +39,8 @@ class Position:
         now = self._code[self._index]
         if now.opname == "CONTAINS_OP":
             return self._passing(self._index + 1, is_negated=bool(now.arg))
-        return self._passing(self._index + self.is_call)
+        # From Python 3.13 on, a comparison takes its own result's truth value.
+        return self._passing(self._index + (self.is_call or now.opname == "COMPARE_OP"))
 
     def is_only_compared(self) -> bool:
         """Whether the call's result goes into a comparison that decides whether to raise."""

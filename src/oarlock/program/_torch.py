@@ -10,6 +10,7 @@ import torch
 import torch._dispatch.python  # which provides the Python dispatcher
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -150,6 +151,27 @@ def expression_of(symbolic: Any) -> Any:
 def symbolic_shape_functions(enabled: bool) -> contextlib.AbstractContextManager[Any]:
     """Those in Python. Many of those in C++ would fix each size at its present value."""
     return torch._C._EnablePythonDispatcher() if enabled else contextlib.nullcontext()
+
+
+class _MatmulsInPython(TorchFunctionMode):
+    _MATMULS = (
+        *(torch.matmul, torch.linalg.matmul, torch.nn.functional.linear),
+        *(torch.Tensor.matmul, torch.Tensor.__matmul__, torch.Tensor.__rmatmul__),
+    )
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, multiplies = kwargs or {}, func in self._MATMULS
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            # Dropout in Python is another operator, which would draw another mask.
+            multiplies = not (args[4] if args[4:] else kwargs.get("dropout_p"))
+        with symbolic_shape_functions(multiplies):
+            return func(*args, **kwargs)
+
+
+def symbolic_matmuls(enabled: bool) -> contextlib.AbstractContextManager[Any]:
+    """In older releases, the C++ that turns `matmul` into `mm` or `bmm` fixes every size."""
+    is_needed = enabled and torch.__version__ < "2.13"
+    return _MatmulsInPython() if is_needed else contextlib.nullcontext()
 
 
 def is_tensor_check(code: Any) -> bool:

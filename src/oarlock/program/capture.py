@@ -158,6 +158,7 @@ def _record(
             watch.watching(hooks),
             fake_mode,
             recorder,
+            _torch.symbolic_matmuls(shapes is not None),
             stand_ins,
             CausalMasks(recorder),
             ComparedItems(),
