@@ -212,3 +212,35 @@ def test_a_server_answers_nobody_without_the_secret(job):
 )
 def test_mistakes(mistake, words):
     assert words in caught(mistake, fleet.DistributedStrategy())
+
+
+@pytest.mark.parametrize("source", ["loader", "dataset"])
+def test_shares_that_were_dealt_are_weighted_unasked(job, tmp_path, source):
+    def shares(ids, clicks):
+        if source == "loader":  # of 4, 3 and 3 samples, and then of 1 and none
+            data = torch.utils.data.TensorDataset(ids, clicks)
+            return dist.shard_dataloader(torch.utils.data.DataLoader(data, 10))
+        lines = [
+            f"3 {' '.join(map(str, x.tolist()))} 1 {y}" for x, y in zip(ids, clicks, strict=True)
+        ]
+        own = lines[fleet.worker_index() :: fleet.worker_num()]
+        (file := tmp_path / str(os.getpid())).write_text("\n".join(own))
+        dataset = dist.QueueDataset()
+        dataset.init(batch_size=ROWS, use_var=[dist.Slot("ids", lod_level=1), dist.Slot("click")])
+        dataset.set_filelist([file])
+        return ((each["ids"], each["click"][:, 0]) for each in dataset)
+
+    def train():
+        model, optimizer = started(make=lambda x: optim.SGD(x, 0.01))
+        gradients = []
+        for ids, clicks in shares(*batch(0)):
+            model(ids, clicks).backward()
+            gradients.append([each.grad.clone() for each in model.parameters()])
+            optimizer.step()
+            optimizer.zero_grad()
+        return stopped((gradients, values_of(model)))
+
+    with Ranks(1) as alone:
+        (expected,) = alone.run(train)
+    for each in job(1, 3, train):
+        torch.testing.assert_close(each, expected, atol=1e-5, rtol=1e-4)

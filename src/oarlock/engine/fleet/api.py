@@ -129,7 +129,7 @@ def weigh_batch(weight: float) -> None:
     """Until the next call, this trainer's gradients count so much in a synchronous mean.
 
     Pass the batch's size before `backward()`, and batches of different sizes give the gradient of
-    one process. Programs do this by themselves.
+    one process. Programs need no call, nor do batches from a dataset or the sharded loader.
     """
     if not 0 <= float(weight) < math.inf:
         raise ArgumentError(f"A batch's weight is a number from 0 up, not {weight!r}.")

@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from oarlock.base._torch import after_backward, current_backward
 from oarlock.base.errors import UsageError
 from oarlock.parallel.sync import are_averaged
+from oarlock.parallel.uneven import weight_on_servers
 from oarlock.sparse.embedding import access_of, gradient_of, tables_of
 from oarlock.sparse.servers.blocks import blocks_of
 from oarlock.sparse.servers.connection import Mode, Servers
@@ -22,7 +23,8 @@ class _Backward:
 
     def __init__(self) -> None:
         self.replicas: list[OptimizerReplica] = []
-        self.weight = 1.0
+        #: What `weigh_batch` has asked for.
+        self.weight: float | None = None
         self._queued_in = -1
 
     def notice(self, _: Tensor) -> None:
@@ -31,8 +33,9 @@ class _Backward:
             after_backward(self._average)
 
     def _average(self) -> None:
+        weight = weight_on_servers(self.weight)
         for each in self.replicas:
-            each.average(self.weight)
+            each.average(weight)
 
 
 class _Strays:
