@@ -73,6 +73,34 @@ def hugging_face():
 
 
 @pytest.fixture
+def save_tiny_llama():
+    """Saves a checkpoint to a folder, with a tokenizer that knows only bytes."""
+
+    def save(folder):
+        import transformers
+        from tokenizers.pre_tokenizers import ByteLevel
+
+        letters = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
+        numbers = {letter: number for number, letter in enumerate(letters)}
+        transformers.GPT2Tokenizer(numbers, [], pad_token=letters[0]).save_pretrained(folder)
+        config = transformers.LlamaConfig(
+            vocab_size=len(letters),
+            hidden_size=64,
+            intermediate_size=128,
+            num_hidden_layers=3,
+            num_attention_heads=4,
+            num_key_value_heads=2,
+            tie_word_embeddings=True,
+            bos_token_id=0,
+            eos_token_id=0,
+        )
+        torch.manual_seed(0)
+        transformers.LlamaForCausalLM(config).save_pretrained(folder)
+
+    return save
+
+
+@pytest.fixture
 def paddle_twin():
     """The model of tests/interop/paddle_side.py, in PyTorch."""
     from torch import nn

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 from building import fresh
-from test_story import save_tiny_llama
 
 import oarlock.fluid as fluid
 
@@ -39,7 +38,7 @@ def marks_of(name):
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in BLOCKS])
-def test_example(name, ranks, tmp_path, monkeypatch):
+def test_example(name, ranks, tmp_path, monkeypatch, save_tiny_llama):
     source = BLOCKS[name]
     if "__main__" in source:
         (tmp_path / "example.py").write_text(source)

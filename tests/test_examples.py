@@ -9,7 +9,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from test_story import save_tiny_llama
 
 pytestmark = pytest.mark.jobs
 
@@ -84,8 +83,10 @@ def save_tiny_gpt2(folder):
     GPT2LMHeadModel(config).save_pretrained(folder)
 
 
-def test_automatic_fine_tuning_is_the_same_on_one_rank_and_resumed_on_three(ranks, tmp_path):
-    ranks(1, "shm").run(save_tiny_llama, tmp_path / "model")
+def test_automatic_fine_tuning_is_the_same_on_one_rank_and_resumed_on_three(
+    ranks, tmp_path, save_tiny_llama
+):
+    save_tiny_llama(tmp_path / "model")
     paragraphs = (TEXT[start : 3 * start + 9] for start in range(14))
     (text := tmp_path / "text.txt").write_text("\n\n".join(paragraphs), "utf-8")
 

@@ -10,7 +10,6 @@ import sys
 import pytest
 import torch
 import transformers
-from tokenizers.pre_tokenizers import ByteLevel
 
 TEXT = "Row, row, row your boat, gently down the stream. Merrily, life is but a dream. " * 10
 BATCH, LENGTH, STEPS = 5, 8, 10
@@ -81,24 +80,6 @@ def losses_by_step(ended):
     return {int(n): float(loss) for n, loss in re.findall(r"step (\d+) loss (\S+)", ended.stdout)}
 
 
-def save_tiny_llama(folder):
-    letters = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
-    transformers.GPT2Tokenizer({x: n for n, x in enumerate(letters)}, []).save_pretrained(folder)
-    config = transformers.LlamaConfig(
-        vocab_size=len(letters),
-        hidden_size=64,
-        intermediate_size=128,
-        num_hidden_layers=3,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        tie_word_embeddings=True,
-        bos_token_id=0,
-        eos_token_id=0,
-    )
-    torch.manual_seed(0)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
-
-
 def train_in_one_process():
     data, losses = runpy.run_path("data.py"), {}
     model = transformers.AutoModelForCausalLM.from_pretrained("base").train()
@@ -119,7 +100,7 @@ def continuation(model, tokenizer_folder):
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-def test_plan_tune_kill_resume_export_and_generate(tmp_path, monkeypatch, no_gpus):
+def test_plan_tune_kill_resume_export_and_generate(tmp_path, monkeypatch, no_gpus, save_tiny_llama):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     (tmp_path / "data.py").write_text(DATA)

@@ -13,6 +13,7 @@ import oarlock
 from oarlock.base.errors import ArgumentError, PlanError
 from oarlock.cluster import probe
 from oarlock.comm import world
+from oarlock.comm.error_barrier import ErrorBarrier
 from oarlock.comm.pickles import everyones
 from oarlock.graph.sizes import Sizes
 from oarlock.planner import choosing, ordering, planned, reuse, search, staged
@@ -346,13 +347,8 @@ def _of_weights_alone(state: ModelState) -> Program:
 
 def _on_first_rank(function: Callable[[], _T]) -> _T:
     """Its result, or its error, on every rank."""
-    transport, result, error = world.member_transport(None), None, None
-    if transport.rank == 0:
-        try:
-            result = function()
-        except Exception as caught:
-            error = caught
-    result, theirs = everyones(transport, (result, error))[0]
-    if theirs is not None:
-        raise error or theirs
-    return cast(_T, result)
+    barrier = ErrorBarrier(job := world.member_transport(None))
+    with barrier.guarding():
+        result = function() if job.rank == 0 else None
+        barrier.check()
+    return cast(_T, everyones(job, result)[0])

@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from oarlock.base.errors import UsageError
 from oarlock.comm import world
+from oarlock.comm.error_barrier import ErrorBarrier
 from oarlock.comm.pickles import everyones
 from oarlock.planner.planned import Planned
 from oarlock.planner.staged import chunks_of, owners_in
@@ -24,7 +25,6 @@ from oarlock.runtime.call import Call, Shapes
 from oarlock.runtime.captured.messages import address
 from oarlock.runtime.captured.pipeline import Pipeline
 from oarlock.runtime.digests import digest_of
-from oarlock.runtime.error_barrier import ErrorBarrier
 from oarlock.runtime.planning import mesh_of, stages_of
 from oarlock.runtime.state import RETIRED, ModelState
 from oarlock.runtime.task import NO_COLLECTIVES, Task

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from oarlock.base.random import forked
 from oarlock.comm import world
+from oarlock.comm.error_barrier import ErrorBarrier
 from oarlock.graph.sizes import evaluated
 from oarlock.program import _torch, products
 from oarlock.program.capture import LOSS_WEIGHT, batch_key
@@ -18,7 +19,6 @@ from oarlock.runtime import layouts
 from oarlock.runtime.call import Call
 from oarlock.runtime.captured.compiler import Executable, may_fail
 from oarlock.runtime.captured.programs import Ready
-from oarlock.runtime.error_barrier import ErrorBarrier
 from oarlock.runtime.outcome import Outcome
 from oarlock.runtime.state import ModelState
 from oarlock.runtime.without_randomness import WITHOUT_RANDOMNESS, WithoutRandomness

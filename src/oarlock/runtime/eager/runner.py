@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from oarlock.base.errors import UsageError
 from oarlock.base.random import forked, seed_only
 from oarlock.comm import world
+from oarlock.comm.error_barrier import ErrorBarrier
 from oarlock.planner.planned import Planned
 from oarlock.planner.plans import Plan, Traffic
 from oarlock.program import products
@@ -32,7 +33,6 @@ from oarlock.runtime.eager.operands import Operands
 from oarlock.runtime.eager.recompute import recomputing
 from oarlock.runtime.eager.values import Activation
 from oarlock.runtime.eager.weights import Weights
-from oarlock.runtime.error_barrier import ErrorBarrier
 from oarlock.runtime.outcome import Outcome
 from oarlock.runtime.state import RETIRED, ModelState
 from oarlock.runtime.task import NO_COLLECTIVES, Task

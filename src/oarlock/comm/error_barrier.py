@@ -69,7 +69,7 @@ class ErrorBarrier:
 
     def _shared(self, own: Exception | None, rank: int) -> Exception:
         """All ranks raise the same class, so that all take the same `except`."""
-        first: Exception = everyones(self._transport, own and _portable(own))[rank]
+        first: Exception = everyones(self._transport, own and portable(own))[rank]
         if type(own) is type(first):
             return own
         first.add_note(f"It was raised on rank {rank}.")
@@ -77,7 +77,7 @@ class ErrorBarrier:
         return first
 
 
-def _portable(error: Exception) -> Exception:
+def portable(error: Exception) -> Exception:
     """Itself if pickle can rebuild it, and otherwise one of the nearest class that it can."""
     for kind in type(error).__mro__:
         with contextlib.suppress(Exception):
