@@ -4,6 +4,8 @@ import contextlib
 import functools
 import io
 import random
+import sys
+import threading
 import types
 from unittest import mock
 
@@ -18,14 +20,14 @@ from twins import ZERO, Net, Twins, energy
 
 import oarlock
 import oarlock.distributed as dist
-from oarlock.runtime.captured import programs
+from oarlock.runtime.captured import capturer
 
 PIPELINE = {"pipeline": {"enable": True, "pp_degree": 2, "accumulate_steps": 2}}
 SETTINGS = {"weight": 1.0}
 
 
 def counting_captures():
-    return mock.patch.object(programs, "capture_on_all_ranks", wraps=programs.capture_on_all_ranks)
+    return mock.patch.object(capturer, "capture_on_all_ranks", wraps=capturer.capture_on_all_ranks)
 
 
 def in_closure():
@@ -57,6 +59,40 @@ def in_class():
     return lambda: kind().weight, functools.partial(setattr, kind, "weight")
 
 
+def in_imported_module():
+    sys.modules["run_settings"] = module = types.ModuleType("run_settings")
+    module.weight = 1.0
+
+    def read():
+        import run_settings
+
+        return run_settings.weight
+
+    return read, functools.partial(setattr, module, "weight")
+
+
+def in_thread_and_proxy():
+    local, table = threading.local(), {"weight": 1.0}
+    local.table = types.MappingProxyType(table)
+    return lambda: local.table["weight"], lambda value: table.update(weight=value)
+
+
+def in_globals_by_name():
+    names = {"weight": 1.0}
+    return eval('lambda: globals()["wei" + "ght".lower()]', names), lambda x: names.update(weight=x)
+
+
+def in_subclass_later():
+    kind = type("Child", (type("Base", (), {"weight": 1.0}),), {})
+    return lambda: kind.weight, lambda x: None if x == 1 else setattr(kind, "weight", x)
+
+
+PLACES = [
+    *(in_closure, in_nested_containers, in_array, in_global, in_class, in_imported_module),
+    *(in_thread_and_proxy, in_globals_by_name, in_subclass_later),
+]
+
+
 def in_new_tensor():
     holder = types.SimpleNamespace(weight=torch.ones(()))
     return lambda: holder.weight, lambda value: setattr(holder, "weight", torch.tensor(value))
@@ -68,7 +104,7 @@ def weighted(read):
 
 def test_a_value_that_changes_once_is_followed_and_captured_again(ranks):
     def on_each_rank():
-        for place in (in_closure, in_nested_containers, in_array, in_global, in_class):
+        for place in PLACES:
             read, change = place()
             twins = Twins(weighted(read), **ZERO[3])
             for number in range(5):
@@ -226,6 +262,75 @@ def test_ranks_whose_python_disagrees_all_raise(ranks, full_graph):
             twins.assert_same_state()
 
     ranks(3, "shm").run(on_each_rank)
+
+
+def test_a_buffer_that_ranks_fill_differently_is_an_error(ranks):
+    def build():
+        model = Net(lambda self, x: self.first(x) * self.share)
+        model.share = nn.Buffer(torch.ones(()))
+        return model
+
+    def on_each_rank():
+        twins = Twins(build)
+        for share in (0.5, 0.25):
+            for model in twins.both:
+                model.share.fill_(share)
+            twins.train(x := torch.randn(7, 6))
+        if dist.get_rank() == 1:
+            twins.model.share.fill_(3)
+        with pytest.raises(oarlock.CollectiveMismatchError, match=r"share has .* on rank 1"):
+            twins.step(x)
+
+    ranks(3, "shm").run(on_each_rank)
+
+
+def test_a_tensor_outside_the_optimizer_gets_its_gradient(ranks):
+    def on_each_rank():
+        temperatures = []
+
+        def build():
+            temperatures.append(own := torch.ones((), requires_grad=True))
+            return Net(), lambda outputs: energy(outputs / own)
+
+        twins = Twins(build)
+        for _ in range(3):
+            twins.train(torch.randn(7, 6))
+        assert_close(*(each.grad for each in temperatures))
+
+    ranks(2, "shm").run(on_each_rank)
+
+
+def test_a_kept_view_of_a_weight_follows_it_or_is_refused(ranks):
+    def forward(self, x):
+        if not hasattr(self, "transposed"):
+            self.transposed = self.first.weight.detach().T
+        return self.first(x) + x @ self.transposed
+
+    def on_each_rank():
+        twins = Twins(functools.partial(Net, forward))
+        for _ in range(4):
+            twins.train(x := torch.randn(7, 6))
+        twins = Twins(functools.partial(Net, forward), **ZERO[3])
+        twins.train(x)
+        with pytest.raises(RuntimeError, match="view of a sharded weight"):
+            twins.step(x)
+
+    ranks(2, "shm").run(on_each_rank)
+
+
+def test_batch_norm_keeps_its_micro_batches_when_a_value_changes(ranks):
+    def on_each_rank():
+        read, change = in_closure()
+        torch.manual_seed(0)
+        model, x = classifier()[0], torch.randn(8, 6)
+        optimizer, strategy = torch.optim.SGD(model.parameters(), 0), dist.Strategy(PIPELINE)
+        step = dist.to_static(model, None, lambda y: energy(y) * read(), optimizer, strategy)
+        first = step(x)
+        for weight in range(2, 8):
+            change(weight)
+            assert_close(step(x), first * weight)
+
+    ranks(2, "shm").run(on_each_rank)
 
 
 def classifier():

@@ -106,9 +106,25 @@ def renormalizes_weight(self, x):
     return self.second(hidden(self, x))
 
 
+def binarizes_weight(self, x):
+    real = self.first.weight.data
+    self.first.weight.data = real.sign()
+    h = hidden(self, x)
+    self.first.weight.data = real
+    return self.second(h)
+
+
+def calls_backward_itself(self, x):
+    energy(self.second(hidden(self, x))).backward()
+    push = self.first.bias.grad.sign()
+    self.first.zero_grad()
+    return self.second((self.first(x) + push).tanh())
+
+
 FORWARDS = [
     *(branches, selects, routes, contrasts, writes_through_views, penalizes_gradient),
     *(hooks_activation, checkpoints, goes_through_numpy, renormalizes_weight),
+    *(binarizes_weight, calls_backward_itself),
 ]
 
 
@@ -221,6 +237,19 @@ def test_what_the_model_keeps_is_whole_on_every_rank(ranks):
             assert_close(twins.model.kept[1]["detached"].tolist(), twins.plain.kept[0][1:].tolist())
 
     ranks(3, "shm").run(on_each_rank)
+
+
+def test_two_draws_that_are_kept_stay_two(ranks):
+    def remembers(self, x):
+        self.views = [F.dropout(h := hidden(self, x)), F.dropout(h)]
+        return self.views[0] - self.views[1]
+
+    def on_each_rank():
+        twins = Twins(functools.partial(Net, remembers), full_graph=False)
+        loss, (first, second) = twins.step(torch.randn(7, 6)), twins.model.views
+        assert_close(energy(first - second), loss)
+
+    ranks(2, "shm").run(on_each_rank)
 
 
 def test_arguments_that_no_program_can_take(ranks):

@@ -36,6 +36,11 @@ class Generator(torch.Generator):
         return int(torch.randint(2**63 - 1, (), generator=self, device=self.device))
 
 
+def draw_seed() -> int:
+    """From the CPU's default generator."""
+    return int(torch.randint(2**62, (), device="cpu"))
+
+
 def _default_generator_of(device: torch.device) -> torch.Generator:
     is_gpu = device.type == "cuda"
     return torch.cuda.default_generators[device.index] if is_gpu else torch.default_generator

@@ -8,9 +8,11 @@ loss that is a trainer's method does not depend on the trainer's step count unle
 import collections
 import contextlib
 import functools
+import gc
 import logging
 import random
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -32,7 +34,13 @@ PLAIN = (
     *(torch.dtype, torch.device, torch.Size),
 )
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "sympy", "oarlock"}
+_LIBRARIES = ("torch", "numpy", "sympy", "oarlock")
+_VIEWS: tuple[type, ...] = (
+    types.MappingProxyType,
+    type({}.keys()),
+    type({}.values()),
+    type({}.items()),
+)
 #: The attributes through which these built-in types lead on.
 _LINKS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
@@ -91,6 +99,15 @@ class _Attributes:
         except (AttributeError, ValueError):  # the second is that of an empty cell
             return default
 
+    def keys(self) -> Collection[str]:
+        return vars(self._owner).keys()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __len__(self) -> int:
+        return len(vars(self._owner))
+
     def __setitem__(self, name: str, value: Any) -> None:
         if isinstance(self._owner, ContextVar):
             self._owner.set(value)
@@ -105,9 +122,14 @@ class _Attributes:
 _LOGGING = _Attributes(logging.Logger.manager)
 
 
+@functools.lru_cache(maxsize=4096)
 def is_library(module: str | None) -> bool:
     """Whether it is one whose globals are not the user's to change."""
-    return str(module).partition(".")[0] in _LIBRARIES
+    package = str(module).partition(".")[0]
+    if package not in sys.stdlib_module_names:
+        return package in _LIBRARIES
+    file = getattr(sys.modules.get(package), "__file__", None)  # a script's may have such a name
+    return file is None or file.startswith((sys.base_prefix, sys.base_exec_prefix))
 
 
 class Reachable:
@@ -132,6 +154,8 @@ class Reachable:
         self._watched: set[tuple[int, Any]] = set()
         self._unnamed: dict[str, list[Any]] = collections.defaultdict(list)
         self._namespaces: dict[int, tuple[Any, list[str]]] = {}
+        #: The ids of the tables of modules and classes.
+        self._definitions: set[int] = set()
         self._frontier: list[Any] = []
         self._count = 0
 
@@ -174,6 +198,13 @@ class Reachable:
             frontier.append(type(owner))
             self._explore()
 
+    def is_loaded_lazily(self, table: Any, key: Any) -> bool:
+        """Whether a new key is one that a module or a class gains on first use, in any process."""
+        if id(table) not in self._definitions:
+            return False
+        value = table.get(key, None)
+        return not _is_plain_name(key) or callable(value) or isinstance(value, types.ModuleType)
+
     def _watch(self, table: Any, key: Any) -> None:
         if (id(table), key) not in self._watched:
             self._watched.add((id(table), key))
@@ -202,7 +233,7 @@ class Reachable:
             self.generators.append((value, state_of(value)))
         elif issubclass(kind, types.ModuleType):
             if not is_library(value.__name__):
-                self._add_namespace(value, vars(value), filter(_is_plain_name, vars(value)))
+                self._add_definitions(value, vars(value))
         elif issubclass(kind, type):
             self._visit_class(value)
         elif issubclass(kind, logging.Logger):  # the rest of it changes with every question
@@ -225,7 +256,7 @@ class Reachable:
             elif not (_is_plain_name(name) or is_library(kind.__module__)) and callable(each):
                 self._frontier.append(each)  # Python calls these, and names none
         if not is_library(kind.__module__):
-            self._add_namespace(kind, _Attributes(kind), filter(_is_plain_name, vars(kind)))
+            self._add_definitions(kind, _Attributes(kind))
         self._frontier += kind.__bases__
 
     def _visit_contents(self, value: Any) -> None:
@@ -251,6 +282,8 @@ class Reachable:
             self._watch(_Attributes(value), "cell_contents")
         elif kind is functools.partial and isinstance(value.func, types.BuiltinFunctionType):
             self.wrapped_builtins.append(value.func)
+        elif kind in _VIEWS:
+            self._hold(gc.get_referents(value))
         elif kind is weakref.ref:
             self._hold([value()])
         elif kind is functools._lru_cache_wrapper:
@@ -263,7 +296,8 @@ class Reachable:
         kind = type(value)
         self._frontier.append(kind)
         with contextlib.suppress(AttributeError):
-            table = object.__getattribute__(value, "__dict__")
+            base: Any = threading.local if issubclass(kind, threading.local) else object
+            table = base.__getattribute__(value, "__dict__")
             self.tables.setdefault(id(table), (table, set(table), False))
             self._add_namespace(value, table, table)
         members = (
@@ -272,6 +306,11 @@ class Reachable:
         for name, member in members:
             if isinstance(member, types.MemberDescriptorType):
                 self._watch(_Attributes(value), name)
+
+    def _add_definitions(self, owner: types.ModuleType | type, table: Any) -> None:
+        self.tables.setdefault(id(table), (table, set(table), False))
+        self._definitions.add(id(table))
+        self._add_namespace(owner, table, filter(_is_plain_name, table))
 
     def _add_namespace(self, owner: Any, table: Any, names: Iterable[str]) -> None:
         self._namespaces[id(owner)] = table, (listed := list(names))

@@ -72,6 +72,7 @@ class Write(NamedTuple):
 class _Names(NamedTuple):
     attributes: frozenset[str]
     globals: frozenset[str]
+    imports: frozenset[str]
 
 
 class Watch:
@@ -90,6 +91,7 @@ class Watch:
         #: The built-ins that have been let through, with their owners, to keep those `id`s.
         self._allowed: dict[tuple[int, str | None, str], Any] = {}
         self._muted_by: types.FrameType | None = None
+        self._imports: set[str] = set()
         self._spoiled_caches: list[Any] = []
         self._stopped: UnwatchableError | None = None
 
@@ -128,6 +130,8 @@ class Watch:
 
     def _unmute(self, frame: types.FrameType, returned: Any) -> None:
         self._muted_by = None
+        if frame.f_code.co_filename in _ONCE:
+            self._add_imported()
         if frame.f_code in self.reachable.memoized and _torch.holds_fakes(returned):
             self._spoiled_caches.append(self.reachable.memoized[frame.f_code])
 
@@ -146,7 +150,8 @@ class Watch:
         if key not in self._ran:
             self._ran[key] = code
             reachable.add_names(names.attributes)
-            reachable.add_globals(frame.f_globals, names.globals if is_users else ())
+            if is_users:
+                self._add_globals(frame.f_globals, names)
         if is_users and not _REFLECTIVE.isdisjoint(code.co_names):
             in_scope = [*frame.f_locals.values(), *map(frame.f_globals.get, names.globals)]
             reachable.add_all_attributes(in_scope, names.attributes)
@@ -154,6 +159,19 @@ class Watch:
             self._settled.add(key)
         while reachable.wrapped_builtins:
             self._on_builtin(reachable.wrapped_builtins.pop())
+
+    def _add_globals(self, table: dict[str, Any], names: _Names) -> None:
+        reads_any = not names.globals.isdisjoint(("globals", "eval", "exec"))
+        every = [name for name in table if not name.startswith("__")] if reads_any else []
+        self.reachable.add_globals(table, [*names.globals, *every])
+        self._imports |= _imported_by(names.imports, table.get("__package__"))
+        self._add_imported()
+
+    def _add_imported(self) -> None:
+        """A module that a function imports is in none of its globals, and may not be loaded yet."""
+        loaded = self._imports & sys.modules.keys() if self._imports else set()
+        self._imports -= loaded
+        self.reachable.add_roots([sys.modules[name] for name in loaded])
 
     def _on_builtin(self, function: Any) -> None:
         owner, name = getattr(function, "__self__", None), function.__name__
@@ -179,7 +197,7 @@ class Watch:
         reachable = self.reachable
         known = {(id(slot.table), slot.key) for slot, _ in reachable.slots}
         for table, keys, _ in reachable.tables.values():
-            added = [x for x in table if x not in keys]
+            added = [x for x in table if x not in keys and not reachable.is_loaded_lazily(table, x)]
             for key in added:
                 self._undo_write(Slot(table, key), MISSING)
             reachable.slots += [
@@ -232,12 +250,22 @@ def _names_in(code: types.CodeType) -> _Names:
     """A string counts as an attribute's name, for it may go to `getattr`."""
     attributes = {each for each in code.co_consts if isinstance(each, str)}
     attributes.update(x for each in code.co_consts if isinstance(each, tuple) for x in each)
-    globals_ = set[str]()
+    globals_, imports = set[str](), set[str]()
     for each in dis.get_instructions(code):
         if each.opcode in dis.hasname:
             is_global = each.opname.endswith(("_GLOBAL", "_NAME")) and "IMPORT" not in each.opname
             (globals_ if is_global else attributes).add(each.argval)
-    return _Names(frozenset(x for x in attributes if isinstance(x, str)), frozenset(globals_))
+            imports.update([each.argval] * (each.opname == "IMPORT_NAME"))
+    named = frozenset(each for each in attributes if isinstance(each, str))
+    return _Names(named, frozenset(globals_), frozenset(imports))
+
+
+def _imported_by(imports: Iterable[str], package: str | None) -> set[str]:
+    """The modules that those names may stand for, in absolute and in relative imports."""
+    parts = package.split(".") if package else []
+    prefixes = [parts[:depth] for depth in range(len(parts) + 1)]
+    whole = {".".join([*prefix, name]).strip(".") for name in imports for prefix in prefixes}
+    return whole | {name.partition(".")[0] for name in imports}
 
 
 def _module_of(function: Any) -> str:

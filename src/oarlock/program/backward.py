@@ -21,10 +21,13 @@ from oarlock.program.recorder import Recorder
 
 def record_backward(
     loss: Tensor | None, weight: Tensor, trained: Mapping[str, Tensor], recorder: Recorder
-) -> dict[str, fx.Node]:
-    """The gradients of `weight * loss`, by the keys of `trained`, which has the real tensors."""
+) -> tuple[dict[str, fx.Node], set[Tensor]]:
+    """The gradients of `weight * loss`, by the keys of `trained`, which has the real tensors.
+
+    Also all the real tensors that a gradient would have reached.
+    """
     if not trained:
-        return {}
+        return {}, set()
     if loss is None or not loss.requires_grad:
         raise CaptureError("The loss does not depend on any of the optimizer's parameters")
     recorder.builder.begin_backward()
@@ -39,18 +42,20 @@ def record_backward(
     gradients = {}
     for key, real in trained.items():
         # A tensor that no module holds, or that someone has kept, is reached as itself.
-        if terms := found[id(recorder.inputs[key])] + found[id(real)]:
+        if terms := found[recorder.inputs[key]] + found[real]:
             gradients[key] = recorder.node(sum(terms[1:], terms[0]))
-    return gradients
+    return gradients, {
+        x for x, terms in found.items() if terms and type(x) is not _torch.FakeTensor
+    }
 
 
 @contextlib.contextmanager
-def _intercepting_gradients(roots: Iterable[Tensor]) -> Iterator[Mapping[int, list[Tensor]]]:
-    """Gives the terms of each leaf's gradient, by the leaf's `id`."""
-    found = defaultdict[int, list[Tensor]](list)
+def _intercepting_gradients(roots: Iterable[Tensor]) -> Iterator[Mapping[Tensor, list[Tensor]]]:
+    """Gives the terms of each leaf's gradient, by the leaf."""
+    found = defaultdict[Tensor, list[Tensor]](list)
 
     def take(leaf: Tensor, gradients: Sequence[Tensor | None]) -> tuple[None]:
-        found[id(leaf)] += [each for each in gradients if each is not None]
+        found[leaf] += [each for each in gradients if each is not None]
         return (None,)
 
     with contextlib.ExitStack() as hooks:

@@ -35,6 +35,7 @@ Step = Callable[[list[Tensor], Recorder], tuple[Tensor | None, Any]]
 
 #: The input that multiplies the loss before backward.
 LOSS_WEIGHT = "loss weight"
+_STRANGER = "A tensor that neither the model nor the optimizer has gets a gradient"
 _NOT_THE_MODELS = tuple(
     f"{Path(each).parent}{os.sep}" for each in (torch.__file__, Path(__file__).parent)
 )
@@ -167,12 +168,13 @@ def _record(
                 loss, returned = step(inputs, recorder)
             leaves, spec = flatten(returned)
             results = [recorder.node(each) for each in leaves if isinstance(each, Tensor)]
-            gradients = record_backward(
+            gradients, with_gradients = record_backward(
                 loss, weight, {key: state[key] for key in trained}, recorder
             )
             updates = recorder.changed_inputs()
         with fake_mode:
             writes = _as_results(watch.writes, recorder, results)
+            aliased = _kept_view(watch.writes, stand_ins.fakes.values())
     program = recorder.program
     kept = {k: x for k, x in updates.items() if program.inputs[k].meta["role"] is not Role.BATCH}
     program.finish(Outputs([*results, *recorder.assumed], gradients, kept))
@@ -191,6 +193,8 @@ def _record(
         watch.reachable,
         watch.side_effect
         or stand_ins.side_effect()
+        or aliased
+        or (_STRANGER if with_gradients - {*state.values()} else None)
         or _left_out(leaves, watch.writes, len(kept) < len(updates)),
     )
 
@@ -203,6 +207,16 @@ def _as_results(writes: Sequence[Write], recorder: Recorder, results: list[fx.No
     tensors = [Write(slot, _Result(i)) for i, (_, slot) in enumerate(nodes, len(results))]
     results += [node for node, _ in nodes]
     return plain + tensors
+
+
+def _kept_view(writes: Sequence[Write], state: Iterable[Tensor]) -> str | None:
+    """A program's result would be a copy, which does not follow the weight's updates."""
+    memories = {id(each.untyped_storage()) for each in state}
+    tensors = (
+        (slot, x) for slot, x in writes if isinstance(x, Tensor) and x.layout is torch.strided
+    )
+    views = (slot.key for slot, each in tensors if id(each.untyped_storage()) in memories)
+    return next((f"It keeps a view of a weight or a buffer as {key!r}" for key in views), None)
 
 
 def _left_out(leaves: Sequence[Any], writes: Sequence[Write], writes_batch: bool) -> str | None:

@@ -62,7 +62,7 @@ def below_dispatch() -> Iterator[None]:
 
 
 def heeding_conjugates(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Inside `__torch_dispatch__`, a kernel would ignore the lazy conjugates that it takes itself."""
+    """Inside `__torch_dispatch__`, a kernel would ignore the lazy conjugates that it takes."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard

@@ -1,18 +1,22 @@
 """Before each step the ranks compare their inputs, and settle on a seed and a way to run."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, optim
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from oarlock.base._torch import version_of
 from oarlock.base.errors import CollectiveMismatchError
+from oarlock.base.random import draw_seed
 from oarlock.base.words import name_ranks
 from oarlock.checkpoint.blocks import Scratch
 from oarlock.comm import world
+from oarlock.comm.pickles import everyones
 from oarlock.graph.guards import is_plain
-from oarlock.runtime.digests import Contents, digest_of
+from oarlock.runtime.digests import Contents, byte_sums, digest_of
+from oarlock.runtime.state import ModelState
 
 _BATCH = (
     "The batch on {} differs from rank 0's. A plain tensor is the global batch, the same on every "
@@ -27,6 +31,10 @@ _CONSTANTS = (
     "A tensor that the model or the loss reads has other values on {} than on rank 0. Every rank "
     "must compute the same step: seed the ranks alike before making it."
 )
+_STATE = (
+    "{key} has been given other values on {} than on rank 0. Every rank must change the model "
+    "alike: seed the ranks alike, or broadcast the new values."
+)
 
 
 class Agreed(NamedTuple):
@@ -38,9 +46,13 @@ class Agreed(NamedTuple):
 class Agreement:
     """Ranks that differ in any of this would drift apart in silence."""
 
-    def __init__(self, optimizer: optim.Optimizer | None, contents: Contents) -> None:
-        self._optimizer, self._contents, self._scratch = optimizer, contents, Scratch()
-        self._is_first = True
+    def __init__(self, state: ModelState, contents: Contents) -> None:
+        self._state, self._contents, self._scratch = state, contents, Scratch()
+        #: By key, each replicated tensor of the state and its version, when the ranks last agreed.
+        self._versions: dict[str, tuple[int, int]] | None = None
+
+    def note_state(self) -> None:
+        self._versions = self._current_versions()
 
     def reach(self, batch: Sequence[Tensor], program: int, constants: Iterable[Tensor]) -> Agreed:
         """`program` is the number of the one that this rank would run, and `constants` its inputs.
@@ -51,27 +63,46 @@ class Agreement:
             seed = draw_seed()
         if (transport := world.member_transport(None)).size == 1:
             return Agreed(seed, True)
-        values = [*map(self._contents.digest, constants)]
-        digests = map(digest_of, (self._summary(batch), self._settings(), values))
-        own = torch.tensor([seed, program, *digests], device=transport.home)
-        transport.all_gather_single(gathered := own.new_empty(transport.size, 5), own, sync=True)
-        seeds, programs, batches, settings, values = gathered.T.tolist()
+        values, written = [*map(self._contents.digest, constants)], self._written()
+        digests = map(digest_of, ([*map(self._summary, batch)], self._settings(), values))
+        own = torch.tensor([seed, program, bool(written), *digests], device=transport.home)
+        gathered = own.new_empty(transport.size, len(own))
+        transport.all_gather_single(gathered, own, sync=True)
+        seeds, programs, have_written, batches, settings, values = gathered.T.tolist()
         _check_equal(batches, _BATCH)
         _check_equal(settings, _OPTIMIZER)
         if has_same_program := len(set(programs)) == 1:
             _check_equal(values, _CONSTANTS)
-        self._is_first &= not batch
+        if any(have_written):
+            self._compare_state({key for each in everyones(transport, written) for key in each})
         return Agreed(seeds[0], has_same_program)
 
-    def _summary(self, batch: Sequence[Tensor]) -> list[Any]:
-        # Reading a GPU's tensors would stall every step.
-        plain = (x for x in batch if not isinstance(x, DTensor) and (x.is_cpu or self._is_first))
-        dense = (each.detach() for each in plain if not each.is_nested)
-        shapes = [each.is_nested or each.shape for each in batch]
-        return [shapes, [self._scratch.fingerprint(each.to_dense()) for each in dense]]
+    def _summary(self, tensor: Tensor) -> Any:
+        if tensor.is_nested or isinstance(tensor, DTensor):
+            return tensor.is_nested or tensor.shape
+        dense = tensor.detach().to_dense()
+        return dense.shape, self._scratch.fingerprint(dense) if dense.is_cpu else byte_sums(dense)
+
+    def _current_versions(self) -> dict[str, tuple[int, int]]:
+        tensors = self._state.tensors().items()
+        return {key: (id(x), version_of(x)) for key, x in tensors if type(x) is not DTensor}
+
+    def _written(self) -> list[str]:
+        """What the script has changed between steps, such as a buffer that it has filled."""
+        if (before := self._versions) is None or (now := self._current_versions()) == before:
+            return []
+        return [key for key, each in now.items() if before.get(key) != each]
+
+    def _compare_state(self, keys: Collection[str]) -> None:
+        tensors = self._state.tensors()
+        own = {key: self._contents.digest(tensors[key]) for key in keys if key in tensors}
+        everyone = everyones(world.member_transport(None), own)
+        for key in sorted(keys):
+            _check_equal([each.get(key, 0) for each in everyone], _STATE.replace("{key}", key))
+        self.note_state()
 
     def _settings(self) -> list[Any]:
-        groups = self._optimizer.param_groups if self._optimizer else []
+        groups = optimizer.param_groups if (optimizer := self._state.optimizer) else []
         return [
             self._contents.digest(each) if isinstance(each, Tensor) else each
             for group in groups
@@ -80,10 +111,6 @@ class Agreement:
         ]
 
 
-def draw_seed() -> int:
-    return int(torch.randint(2**62, (), device="cpu"))
-
-
 def _check_equal(digests: Sequence[int], message: str) -> None:
     if odd := [rank for rank, each in enumerate(digests) if each != digests[0]]:
-        raise CollectiveMismatchError(message.format(name_ranks(odd)))
+        raise CollectiveMismatchError(message.replace("{}", name_ranks(odd)))

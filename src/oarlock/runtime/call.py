@@ -7,9 +7,12 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from oarlock.program._torch import pytree
 from oarlock.program.trees import flatten
+from oarlock.tensor import dtensors
+from oarlock.tensor.layout import Layout
 
 Mode: TypeAlias = Literal["train", "eval", "predict"]
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
@@ -36,6 +39,10 @@ class Call:
     @property
     def shapes(self) -> Shapes:
         return tuple([tuple(each.shape) for each in self.tensors])
+
+    @property
+    def layouts(self) -> list[Layout | None]:
+        return [dtensors.layout_of(x) if isinstance(x, DTensor) else None for x in self.tensors]
 
     @property
     def obstacle(self) -> str | None:

@@ -104,6 +104,7 @@ class DistModel:
         self._sample = None if loader is None else first_batch(loader)
         self._plan_from_sample(self._mode, is_needed=False)
         self._runner.deferred.allocate()
+        self._runner.note_state()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """One step on the global batch. It returns the loss, or in `predict` mode the outputs.
@@ -118,6 +119,7 @@ class DistModel:
                 # Or a scheduler would warn of an update that merging or an overflow has put off.
                 self._given_optimizer._opt_called = True  # type: ignore[union-attr]
                 self._schedule.after_backward(self._runner.gradients)
+        self._runner.note_state()
         if self._task.strategy.return_numpy:
             return pytree.tree_map_only(Tensor, _to_numpy, returned)
         return returned
@@ -262,10 +264,10 @@ class DistModel:
     def _executable(self, mode: Mode | None) -> Executable:
         if (mode := mode or self._mode) not in get_args(Mode):
             raise unknown_name("mode", str(mode), get_args(Mode))
-        programs = self._runner.programs
+        programs, obstacles = self._runner.programs, self._runner.capturer.obstacles
         if self._task.strategy.full_graph is False:
             raise UsageError("With full_graph=False the step runs eagerly, and has no program.")
-        if mode not in programs.latest and mode not in programs.obstacles:
+        if mode not in programs.latest and mode not in obstacles:
             before, plan = self._mode, self._runner.plan
             if mode != before:
                 getattr(self, mode)()
@@ -276,7 +278,7 @@ class DistModel:
                     self._switch(before)
                 self._runner.plan = plan or self._runner.plan
         if mode not in programs.latest:
-            why = programs.obstacles.get(mode, "")
+            why = obstacles.get(mode, "")
             raise UsageError(f"The step runs eagerly, and has no program. {why}")
         return programs.latest[mode]
 

@@ -27,6 +27,10 @@ class DeferredValues:
             k: None for k, x in state.tensors().items() if x.is_meta
         }
 
+    @property
+    def is_done(self) -> bool:
+        return not self._unset
+
     def allocate(self) -> None:
         """Gives memory to what no plan has placed yet, for a checkpoint to be loaded into."""
         state, mesh = self._state, ProcessMesh(range(world.get_world_size()))

@@ -1,6 +1,5 @@
 """Which plan each capture gets, and which of them says where the state lies."""
 
-from collections.abc import Hashable
 from enum import IntEnum
 
 from oarlock.comm import world
@@ -9,7 +8,8 @@ from oarlock.planner import choosing
 from oarlock.planner.planned import Planned
 from oarlock.planner.staged import owners_in
 from oarlock.program.program import Program
-from oarlock.runtime.call import Mode
+from oarlock.runtime.call import Call, Mode
+from oarlock.runtime.captured.cache import ProgramCache
 from oarlock.runtime.initialize import DeferredValues
 from oarlock.runtime.planning import Batch, Planner, stages_of
 from oarlock.runtime.state import ModelState
@@ -28,18 +28,38 @@ class _Knowledge(IntEnum):
 class Plans:
     def __init__(self, task: Task, state: ModelState, deferred: DeferredValues) -> None:
         self.planner = Planner(task, state)
-        #: That under which the state lies, and how many have moved it.
+        #: They hold only while the state stays where it is.
+        self.programs = ProgramCache(state, self.planner.limit)
+        #: That under which the state lies.
         self.current: Planned | None = None
-        self.moves = 0
-        self._task, self._state, self._deferred = task, state, deferred
+        self._state, self._deferred = state, deferred
         self._knowledge = _Knowledge.NOTHING
         #: For each mode and set of trained parameters, the plan that was solved.
-        self._solved: dict[Hashable, Planned] = {}
+        self._solved: dict[tuple[Mode, tuple[str, ...]], Planned] = {}
 
     @property
     def is_final(self) -> bool:
         """Whether the state will stay where it is."""
         return self._knowledge is _Knowledge.WHOLE_STEP
+
+    def is_memory_tight(self, call: Call) -> bool:
+        """Whether an eager step, which has no micro-batches and frees less, might not fit."""
+        if (current := self.current) is None or not (
+            planned_for := current.workload.batch_elements
+        ):
+            return False
+        growth = max(sum(each.numel() for each in call.tensors) / planned_for, 1)
+        needs = 2 * current.plan.peak_bytes * growth**2  # attention's scores grow as the square
+        return bool(current.plan.pipeline) or needs > self.planner.limit
+
+    def has_batch_norm_in_micro_batches(self, mode: Mode) -> bool:
+        """The user has then asked for other results than an eager step would give."""
+        return any(
+            (pipeline := each.plan.pipeline)
+            and not each.workload.splits_exactly(pipeline.micro_batches)
+            for (own_mode, _), each in self._solved.items()
+            if own_mode == mode
+        )
 
     def for_program(
         self, program: Program, mode: Mode, batch: Batch, sizes: Sizes, runs_eagerly: bool
@@ -94,4 +114,4 @@ class Plans:
             with self._deferred.moving():
                 state.settle(mesh, residences, homes)
             self._solved.clear()
-            self.moves += 1
+            self.programs.clear()

@@ -10,12 +10,14 @@ from typing import Any
 from torch import Tensor
 
 from oarlock.base.errors import ArgumentError
+from oarlock.base.random import draw_seed
 from oarlock.comm import world
 from oarlock.comm.pickles import everyones
 from oarlock.planner.plans import Plan
-from oarlock.runtime.agreement import Agreement, draw_seed
+from oarlock.runtime.agreement import Agreement
 from oarlock.runtime.call import Call, Mode
-from oarlock.runtime.captured.programs import Programs, Ready
+from oarlock.runtime.captured.cache import Ready
+from oarlock.runtime.captured.capturer import Capturer
 from oarlock.runtime.captured.runner import CapturedRunner
 from oarlock.runtime.digests import Contents
 from oarlock.runtime.eager.runner import EagerRunner, as_eager
@@ -36,9 +38,10 @@ class Runner:
         seed = everyones(world.member_transport(None), draw_seed())[0] if is_on_meta else 0
         self.deferred, self.gradients = DeferredValues(state, seed), Gradients(state)
         self._task, self._state, self._contents = task, state, Contents()
-        self._agreement = Agreement(state.optimizer, self._contents)
+        self._agreement = Agreement(state, self._contents)
         self._plans = Plans(task, state, self.deferred)
-        self.programs = Programs(task, state, self._plans, stated)
+        self.programs = self._plans.programs
+        self.capturer = Capturer(task, state, self._plans, self.programs, stated)
         self._captured = CapturedRunner(state)
         self._eager: EagerRunner | None = None
         self._logged: set[str] = set()
@@ -61,6 +64,11 @@ class Runner:
         if outcome.has_used_seed:
             draw_seed()
         return outcome.returned
+
+    def note_state(self) -> None:
+        """It is the same on all ranks now. What the script changes from here on is compared."""
+        if self.deferred.is_done:
+            self._agreement.note_state()
 
     def dry_run(self, call: Call, loss_weight: float) -> tuple[Any, Mapping[str, Tensor]]:
         """`run`, with no randomness and no effect. It gives the gradients too."""
@@ -85,10 +93,11 @@ class Runner:
     def _agree_on_way(self, call: Call, compares_batches: bool) -> tuple[Ready | None, int]:
         """The program that all ranks will run, if any, and the step's seed."""
         self._plans.take_in_assignments()
+        self.capturer.count_step(call.mode)
         batch, ready = call.tensors if compares_batches else [], self.programs.find(call)
         seed, has_same_program = self._agreement.reach(batch, *_identity(ready))
         if not (ready and has_same_program):
-            ready = self.programs.after_miss(call, self._plans.is_final or not self.gradients)
+            ready = self.capturer.after_miss(call, self._plans.is_final or not self.gradients)
             if ready:
                 self._agreement.reach([], *_identity(ready))
         return ready, seed
@@ -96,13 +105,13 @@ class Runner:
     def _eager_runner(self, mode: Mode) -> EagerRunner:
         planned = self._plans.for_eager_step(mode)
         if self._eager is None or self._eager.planned is not planned:
-            axes = self._plans.planner.annotated_axes(planned.plan)
-            self._eager = EagerRunner(self._task, self._state, planned, axes, self._contents)
+            planner = self._plans.planner
+            self._eager = EagerRunner(self._task, self._state, planned, planner, self._contents)
         self._captured.release()
         return self._eager
 
     def _log_obstacle(self, mode: Mode) -> None:
-        obstacle = self.programs.obstacles.get(mode)
+        obstacle = self.capturer.obstacles.get(mode)
         if obstacle and obstacle not in self._logged and world.get_rank() == 0:
             self._logged.add(obstacle)
             log.warning("to_static runs the step eagerly. %s", " ".join(obstacle.split()))

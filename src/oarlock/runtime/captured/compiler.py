@@ -48,7 +48,8 @@ class Executable:
     pipeline: Pipeline | None
     #: Where each tensor of the batch is expected.
     batch: Sequence[Placements]
-    lines: Mapping[str, object]
+    #: This rank's group along each axis, by the key of the program's input.
+    groups: Mapping[str, object]
     is_random: bool
 
 
@@ -92,13 +93,13 @@ def compiled(task: Task, captured: Captured, planned: Planned, count: int) -> Ex
     local = partition(flow, sharding, layouts.seat_in(mesh), task.device)
     keeps_buffers = plan.keeps_buffers and not task.accumulates
     optimize(local, plan.overlaps, keeps_buffers, task.strategy.fused_passes.enable)
-    lines = [world.member_transport(mesh.get_group(name)) for name in mesh.dim_names]
+    groups = [world.member_transport(mesh.get_group(name)) for name in mesh.dim_names]
     pipeline, counterparts = None, []
     if plan.pipeline:
         across = world.member_transport(mesh_of(plan).get_group("d0"))
         pipeline = Pipeline(plan, local, chunks, across, workload.trains, task.device)
         counterparts = across.ranks
-    address(local, flow, sharding, [x.ranks for x in lines], counterparts, plan)
+    address(local, flow, sharding, [x.ranks for x in groups], counterparts, plan)
     return Executable(
         captured,
         planned,
@@ -107,7 +108,7 @@ def compiled(task: Task, captured: Captured, planned: Planned, count: int) -> Ex
         to_function(local, products.faster_on(task.device), may_fail),
         pipeline,
         batch,
-        {line_key(axis): line for axis, line in enumerate(lines)},
+        {line_key(axis): each for axis, each in enumerate(groups)},
         is_random=any("draw" in node.meta for node in workload.flow.ops),
     )
 

@@ -17,8 +17,8 @@ from oarlock.program.program import TensorType, type_of
 from oarlock.program.source import ON_ERROR, SIZES, to_function
 from oarlock.runtime import layouts
 from oarlock.runtime.call import Call
+from oarlock.runtime.captured.cache import Ready
 from oarlock.runtime.captured.compiler import Executable, may_fail
-from oarlock.runtime.captured.programs import Ready
 from oarlock.runtime.outcome import Outcome
 from oarlock.runtime.state import ModelState
 from oarlock.runtime.without_randomness import WITHOUT_RANDOMNESS, WithoutRandomness
@@ -73,7 +73,7 @@ class CapturedRunner:
     def _inputs(self, ready: Ready, call: Call, loss_weight: float, seed: int) -> dict[str, Any]:
         executable, device = ready.executable, self._device
         inputs: dict[str, Any] = {key: local_of(x) for key, x in self._state.tensors().items()}
-        inputs |= {**ready.constants, **executable.lines, SEED: seed, SIZES: ready.sizes}
+        inputs |= {**ready.constants, **executable.groups, SEED: seed, SIZES: ready.sizes}
         inputs[LOSS_WEIGHT] = torch.full((), loss_weight, dtype=torch.float32, device=device)
         for index, (tensor, wanted) in enumerate(zip(call.tensors, executable.batch, strict=True)):
             tensor = on_every_rank(tensor) if executable.pipeline else tensor

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from oarlock.base.random import forked
-from oarlock.runtime.agreement import draw_seed
+from oarlock.base.random import draw_seed, forked
 from oarlock.spmd.collectives import reseed, salt_of
 from oarlock.spmd.placement import Placements, Seat
 
@@ -19,13 +18,15 @@ class Draws:
         self._seed, self._seat, self._device = seed, seat, device
         #: Each draw's number, by a value from the default generator: checkpointing rewinds that.
         self._numbers: dict[int, int] = {}
+        self._count = 0
 
-    def __bool__(self) -> bool:
-        return bool(self._numbers)
+    def __len__(self) -> int:
+        return self._count
 
     @contextlib.contextmanager
     def seeded(self, placements: Placements) -> Iterator[None]:
         """For one operator, whose result lies so. Shards then differ, and replicas agree."""
+        self._count += 1
         is_models_seed = torch.initial_seed() != self._seed
         if is_models_seed and self._seat.copies(placements) == math.prod(self._seat.mesh):
             yield

@@ -63,7 +63,7 @@ class Functions(TorchFunctionMode):
             is_sharded = isinstance(new, GlobalTensor | DTensor)
             tensor.data = self._interpreter.whole(new).clone() if is_sharded else new
         elif (new.shape, new.dtype) == (tensor.shape, tensor.dtype):
-            tensor.data.copy_(new.detach())
+            self._interpreter.assign_data(tensor, new.detach())
         else:
             raise UnsupportedError("A sharded tensor's .data cannot take another shape or dtype.")
 

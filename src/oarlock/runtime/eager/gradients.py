@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from oarlock.runtime._torch import below_dispatch
+from oarlock.runtime._torch import backward, below_dispatch
 from oarlock.runtime.eager.interpreter import Interpreter
 from oarlock.runtime.eager.kernels import Kernels
 from oarlock.runtime.eager.values import Value
@@ -22,6 +22,19 @@ class _Pending(NamedTuple):
     value: Value
 
 
+@contextlib.contextmanager
+def without_gradients(tensors: Collection[Tensor]) -> Iterator[None]:
+    """Their `.grad` is None at the start, and at the end what it was before."""
+    before = [each.grad for each in tensors]
+    try:
+        for each in tensors:
+            each.grad = None
+        yield
+    finally:
+        for each, gradient in zip(tensors, before, strict=True):
+            each.grad = gradient
+
+
 class GradientCollector:
     def __init__(
         self,
@@ -29,29 +42,32 @@ class GradientCollector:
         kernels: Kernels,
         resharder: Resharder,
         updated: Mapping[str, Placements],
+        is_foreign: Callable[[str], bool],
         bucket_bytes: int,
     ) -> None:
         """`updated` has the placements of the parameters that are trained."""
         self._interpreter, self._kernels, self._resharder = interpreter, kernels, resharder
-        self._updated, self._bucket_bytes = updated, bucket_bytes
+        self._updated, self._is_foreign, self._bucket_bytes = updated, is_foreign, bucket_bytes
         self._bucket: list[_Pending] = []
         self._open_bytes = 0
         #: This rank's part of each, in memory of its own.
         self.reduced: dict[str, Tensor] = {}
         self.digest = 0
 
-    @contextlib.contextmanager
-    def collecting(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    def run_backward(self, loss: Tensor, weight: float, trainable: Mapping[str, Tensor]) -> None:
         """The user's own hooks were there first, so they see each gradient as one process would."""
-        trainable = {key: x for key, x in tensors.items() if x.requires_grad and x.is_leaf}
+        for each in trainable.values():
+            if each.grad is not None and weight != 1:  # the model has called `backward` itself
+                each.grad.mul_(weight)
         with contextlib.ExitStack() as hooks:
             for key, each in trainable.items():
-                hooks.callback(setattr, each, "grad", each.grad)
-                each.grad, take = None, functools.partial(self._take, key)
+                take = functools.partial(self._take, key)
                 hooks.enter_context(each.register_post_accumulate_grad_hook(take))
-            yield
-            with below_dispatch():
-                self._reduce(self._bucket)
+            backward(loss, torch.full((), weight, dtype=loss.dtype, device=loss.device))
+        for key, each in trainable.items():
+            self._take(key, each)
+        with below_dispatch():
+            self._reduce(self._bucket)
 
     def _take(self, key: str, parameter: Tensor) -> None:
         gradient, parameter.grad = parameter.grad, None
@@ -79,7 +95,9 @@ class GradientCollector:
             [x.value.local for x in bucket], paths, self.digest
         )
         for (key, _), path, local in zip(bucket, paths, reduced, strict=True):
-            if local.is_sparse:
+            if self._is_foreign(key):
+                local = local.new_empty(0)
+            elif local.is_sparse:
                 local = local.coalesce()
             elif not (path and path[-1].move.collective):  # a hook may have kept it
                 local = local.clone(memory_format=torch.contiguous_format)

@@ -65,21 +65,15 @@ class Interpreter(UncompiledDispatchMode):
         operands: Operands,
         draws: Draws,
         before_write: Callable[[Tensor], None],
-        on_allocation: Callable[[Tensor], None] | None,
     ) -> None:
         """`before_write` is told of each plain tensor that is about to be written to."""
         super().__init__()
         self._kernels, self._operands, self._views = kernels, operands, Views(kernels, operands)
         self._writes = Writes(kernels, operands, self._views, draws, before_write)
-        self._draws, self._on_allocation = draws, on_allocation
+        self._draws, self._on_allocation = draws, operands.on_allocation
         self.value_of = self._views.value_of
         #: The operators that ran on whole operands for want of a rule.
         self.without_rules: set[str] = set()
-
-    def last_digest(self, tensor: GlobalTensor) -> int:
-        """It tells the tensor's value from others, and takes no communication to find."""
-        assert tensor.alias is not None
-        return hash((tensor.alias.value.digest, tensor.alias.base.value.digest))
 
     def digest_of(self, tensor: Tensor) -> int:
         with below_dispatch():
@@ -99,6 +93,27 @@ class Interpreter(UncompiledDispatchMode):
             like = Result.of(_dense(tensor))
             spec = self._operands.spec(like, local.device, placements, value.spec.source)
             return self._operands.wrap(Alias(Value(local, spec, value.digest)))
+
+    def assign_data(self, tensor: Tensor, new: Tensor) -> None:
+        """To a sharded tensor, which then shares the new one's value, and leaves its old alone."""
+        operands = self._operands
+        if (alias := operands.alias_of(new)) is None or new.stride() != tensor.stride():
+            alias = operands.alias_of(torch.empty_like(tensor).copy_(new))
+        assert alias is not None
+        if type(tensor) is GlobalTensor:
+            tensor.alias = alias
+        else:
+            operands.distributed[id(tensor)] = tensor, alias
+            operands.assigned.add(id(tensor))
+
+    def written_distributed(self) -> dict[int, tuple[Tensor, Value]]:
+        """By id, the distributed tensors that the step has given new values."""
+        operands = self._operands
+        return {
+            key: (tensor, self._views.current(alias))
+            for key, (tensor, alias) in operands.distributed.items()
+            if alias.writes[0] or key in operands.assigned
+        }
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -127,11 +142,12 @@ class Interpreter(UncompiledDispatchMode):
     ) -> Any:
         kernel, values = self._kernels.for_call(target, args, kwargs, self.value_of, results)
         digest = hash((kernel.digest, *[each.digest for each in values]))
+        digest = hash((digest, len(self._draws))) if kernel.draws else digest
         if kernel.function is None:
             made = self._run_whole(kernel, target, args, kwargs, values)
             for index, each in enumerate(listed(made)):
                 if isinstance(each, Tensor):
-                    self._declare(each, digest + index >> 1, kernel)
+                    self._operands.declare_result(each, digest + index >> 1, kernel)
             return made
         tensors = [*map(self._operands.local, values, kernel.inputs)]
         if kernel.draws:
@@ -169,11 +185,6 @@ class Interpreter(UncompiledDispatchMode):
         function = heeding_conjugates(function) if kernel.is_complex else function
         with self._draws.seeded(self._kernels.whole) if kernel.draws else contextlib.nullcontext():
             return function(*args, **kwargs)
-
-    def _declare(self, tensor: Tensor, digest: int, kernel: Kernel) -> None:
-        self._operands.declare_result(tensor, digest, kernel)
-        if self._on_allocation:
-            self._on_allocation(tensor)
 
     def _spec(
         self, kernel: Kernel, local: Any, like: Result | None, placements: Placements
@@ -230,7 +241,9 @@ class Interpreter(UncompiledDispatchMode):
             local = torch.full((), number, dtype=result.dtype, device=device).expand(shape)
         spec = self._operands.spec(result, local.device, placements, like.spec.source)
         # Not a plain tensor, even if it is replicated: what is written into it may stay sharded.
-        return self._operands.wrap(Alias(Value(local, spec, kernel.digest)))
+        return self._operands.wrap(
+            Alias(Value(local, spec, hash((kernel.digest, len(self._draws)))))
+        )
 
     def _view(self, func: Any, kind: _Kind, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         operands = self._operands

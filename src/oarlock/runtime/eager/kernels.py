@@ -69,7 +69,7 @@ class Kernels:
         self.seat = seat
         self.whole: Placements = (REPLICATED,) * len(seat.mesh)
         self._by_call: dict[Hashable, Kernel] = {}
-        self._instead: dict[Any, Callable[..., Any]] = {**gpu_attention.RESTRIDING, **instead}
+        self._instead: dict[Any, Any] = {**gpu_attention.RESTRIDING, **instead}
         self._specs: dict[tuple[Any, ...], Spec] = {}
         self._paths: dict[tuple[Spec, Placements], Sequence[Hop]] = {}
 
@@ -159,7 +159,7 @@ class Kernels:
         function, local = rule.localize(Local(op, self.seat, slots, dict(op.arguments)))
         kernel.function = _bound(self._instead.get(function, function), function, local, inputs)
 
-    def as_it_came(self, target: Any) -> Callable[..., Any]:
+    def as_it_came(self, target: Any) -> Any:
         return self._instead.get(target, target)
 
 

@@ -16,8 +16,7 @@ class MemoryMeter:
 
     def __init__(self, held: int, limit: int) -> None:
         """`held` is what the rank has besides."""
-        self.peak = self._in_use = held
-        self._limit = limit
+        self._in_use, self._limit = held, limit
         self._alive: dict[int, weakref.ref[Any]] = {}
 
     def ignore(self, tensor: Tensor) -> None:
@@ -31,7 +30,6 @@ class MemoryMeter:
         ):
             return
         self._add(memory, memory.nbytes())
-        self.peak = max(self.peak, self._in_use)
         if self._in_use > self._limit:
             raise PlanError(
                 f"The step needs more than the memory_limit of {format_size(self._limit)} a rank, "

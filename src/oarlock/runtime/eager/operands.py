@@ -27,6 +27,7 @@ class Operands:
         adopt: Callable[[DTensor], tuple[Tensor, Placements]],
         other_weights: Weight,
         keeps_gathered: bool,
+        on_allocation: Callable[[Tensor], None] | None,
     ) -> None:
         """`adopt` gives this rank's part of a distributed tensor that is not the model's.
 
@@ -38,12 +39,15 @@ class Operands:
             other_weights,
             keeps_gathered,
         )
+        self.on_allocation = on_allocation
         #: By a plain tensor's memory, so that a write through any view counts: digest and source.
         self._lineage = weakref.WeakKeyDictionary[Any, tuple[int, Source]]()
         #: The memory of the plain tensors that were there before the step.
         self._given = weakref.WeakSet[Any]()
         #: By id, the distributed tensors that the step has met.
         self.distributed: dict[int, tuple[Tensor, Alias]] = {}
+        #: The ids of those whose `.data` has been assigned.
+        self.assigned: set[int] = set()
         #: Every `GlobalTensor` that has been made.
         self.made: list[weakref.ref[GlobalTensor]] = []
 
@@ -61,6 +65,8 @@ class Operands:
 
     def declare_result(self, tensor: Tensor, digest: int, kernel: Kernel) -> None:
         """For a plain one. If the ranks may have drawn it differently, its values will be read."""
+        if self.on_allocation:
+            self.on_allocation(tensor)
         if kernel.has_own_generator:
             self._lineage.pop(tensor.untyped_storage(), None)
         elif tensor.layout is torch.strided:
@@ -86,7 +92,9 @@ class Operands:
             return None
         if id(tensor) in self.distributed:
             return self.distributed[id(tensor)][1]
-        return self.declare_distributed(tensor, *self._adopt(tensor), 0, self._source_of(tensor))
+        return self.declare_distributed(
+            tensor, *self._adopt(tensor), -len(self.distributed), self._source_of(tensor)
+        )
 
     def plain_value(self, tensor: Tensor) -> Value:
         tensor = tensor.kept() if type(tensor) is GlobalTensor else tensor
@@ -99,7 +107,7 @@ class Operands:
             self.declare_given(tensor, self._contents.digest(tensor), self._source_of(tensor))
             found = self._lineage[memory]
         geometry = tensor.shape, tensor.stride(), 0, tensor.dtype, tensor.device
-        digest = hash((found[0], tensor.storage_offset()))
+        digest = hash((found[0], tensor.storage_offset(), geometry[1]))
         return Value(tensor, spec(*geometry, whole, found[1], True), digest)
 
     def wrap(self, alias: Alias) -> GlobalTensor:
@@ -115,6 +123,8 @@ class Operands:
             return value.resharded[1]
         path = self._kernels.path(spec, placements)
         local = self._resharder.reshard(value.local, path, value.digest, purpose)
+        if self.on_allocation:
+            self.on_allocation(local)
         # A weight is gathered for each use, which is all that ZeRO 3 is.
         if isinstance(spec.source, Weight) or not any(hop.move.collective for hop in path):
             return local

@@ -1,7 +1,7 @@
 """Runs a step as the user's own Python, with each operator sharded as it is called."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -22,18 +22,20 @@ from oarlock.program.trees import flatten
 from oarlock.runtime import _torch, layouts
 from oarlock.runtime.call import Call
 from oarlock.runtime.digests import Contents
-from oarlock.runtime.eager import survivors
+from oarlock.runtime.eager import kept
 from oarlock.runtime.eager.draws import Draws
 from oarlock.runtime.eager.functions import Functions, Reshard
-from oarlock.runtime.eager.gradients import GradientCollector
+from oarlock.runtime.eager.gradients import GradientCollector, without_gradients
 from oarlock.runtime.eager.interpreter import Interpreter
 from oarlock.runtime.eager.kernels import Kernels
 from oarlock.runtime.eager.memory import MemoryMeter
 from oarlock.runtime.eager.operands import Operands
 from oarlock.runtime.eager.recompute import recomputing
+from oarlock.runtime.eager.state_changes import StateChanges
 from oarlock.runtime.eager.values import Activation
 from oarlock.runtime.eager.weights import Weights
 from oarlock.runtime.outcome import Outcome
+from oarlock.runtime.planning import Planner
 from oarlock.runtime.state import RETIRED, ModelState
 from oarlock.runtime.task import NO_COLLECTIVES, Task
 from oarlock.runtime.without_randomness import (
@@ -47,7 +49,6 @@ from oarlock.tensor import dtensors
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.api import annotations_go_to, on_every_rank
 from oarlock.tensor.layout import Layout
-from oarlock.tensor.patches import fill_from
 
 
 class EagerRunner:
@@ -58,11 +59,12 @@ class EagerRunner:
         task: Task,
         state: ModelState,
         planned: Planned,
-        tensor_axes: Collection[int],
+        planner: Planner,
         contents: Contents,
     ) -> None:
         self.task, self.state, self.planned, self.contents = task, state, planned, contents
-        self.weights = Weights(state, planned, tensor_axes)
+        self.weights = Weights(state, planned, planner.annotated_axes(planned.plan))
+        self.memory_limit = planner.limit
         mesh = self.weights.mesh
         self.groups = [world.member_transport(mesh.get_group(name)) for name in mesh.dim_names]
         self._kernels = Kernels(layouts.seat_in(mesh), products.faster_on(task.device))
@@ -96,43 +98,34 @@ class _Step:
         self._job = world.member_transport(None)
         self._barrier = ErrorBarrier(self._job)
         self._resharder = Resharder(kernels.seat, runner.groups, self._barrier.check)
-        self._operands = Operands(
+        self._operands = operands = Operands(
             kernels,
             self._resharder,
             runner.contents,
             self._adopt,
             self._weights.usual,
-            not self._plan.regather,
+            keeps_gathered=not self._plan.regather,
+            on_allocation=self._memory_meter(),
         )
-        #: By their memory, the plain tensors that the step has written to, with their old values.
-        self._overwritten: dict[int, tuple[Any, Any]] = {}
-        self._meter, self._draws = (
-            self._memory_meter(),
-            Draws(seed, kernels.seat, self._task.device),
-        )
-        self._interpreter = Interpreter(
-            kernels,
-            self._operands,
-            self._draws,
-            self._back_up,
-            self._meter.count if self._meter else None,
-        )
+        self._changes = StateChanges(self._state, self._tensors, self._weights, operands)
+        self._draws = Draws(seed, kernels.seat, self._task.device)
+        self._interpreter = Interpreter(kernels, operands, self._draws, self._changes.before_write)
 
     def run(self, loss_weight: float, is_dry: bool) -> Outcome:
         """It ends on all ranks alike. If it raises, no tensor has changed."""
-        is_kept = False
+        is_committed = False
         try:
-            batch = self._declare_inputs()
             with self._barrier.guarding():
-                returned, gradients = self._forward_and_backward(batch, loss_weight)
+                returned, gradients = self._forward_and_backward(loss_weight)
+            self._operands.on_allocation = None  # it is too late to stop
+            kept.gather_kept(self._operands, self._interpreter, self._job)
             if not is_dry:
-                self._write_back()
-            survivors.make_whole(self._operands, self._interpreter, self._job)
-            is_kept = not is_dry
+                self._changes.commit(self._interpreter.written_distributed())
+                is_committed = True
         finally:
-            survivors.release(self._operands)
-            if not is_kept:
-                self._undo()
+            kept.release(self._operands)
+            if not is_committed:
+                self._changes.undo()
         return Outcome(returned, gradients, bool(self._draws), self._as_it_ran())
 
     def _declare_inputs(self) -> list[Tensor]:
@@ -140,7 +133,8 @@ class _Step:
         operands, device = self._operands, self._task.device
         largest = max(self._call.tensors, key=Tensor.numel, default=None)
         from_batch = Activation(len(largest) if largest is not None and largest.dim() else 0)
-        batch = [x if isinstance(x, DTensor) else x.to(device) for x in self._call.tensors]
+        with torch.enable_grad():
+            batch = [x if isinstance(x, DTensor) else x.to(device) for x in self._call.tensors]
         for digest, (key, each) in enumerate(self._tensors.items()):
             source = self._weights.source(key) if isinstance(each, nn.Parameter) else None
             if type(each) is DTensor:
@@ -162,43 +156,45 @@ class _Step:
             operands.declare_given(each, digest, from_batch)
         return batch
 
-    def _forward_and_backward(
-        self, batch: list[Tensor], loss_weight: float
-    ) -> tuple[Any, dict[str, Tensor]]:
-        state, interpreter, trains = self._state, self._interpreter, self._call.mode == "train"
-        updated = {
-            key: self._weights.on_every_stage(state.residences[key].updated)
-            for key in (state.trained(self._tensors) if trains else ())
-        }
-        collector = GradientCollector(
-            interpreter, self._kernels, self._resharder, updated, self._plan.bucket_bytes
-        )
+    def _forward_and_backward(self, loss_weight: float) -> tuple[Any, dict[str, Tensor]]:
+        task, batch, trains = self._task, self._declare_inputs(), self._call.mode == "train"
+        trainable = {key: x for key, x in self._tensors.items() if x.requires_grad and x.is_leaf}
+        collector = self._gradient_collector()
         with (
-            collector.collecting(self._tensors),
+            without_gradients(trainable.values()),
             self._interpreting(),
             torch.set_grad_enabled(trains),
         ):
-            with recomputing(*self._runner.recomputed, self._task.device):
-                loss, returned = self._task.run(self._call, batch)
-            leaves, spec = flatten(returned)
-            tensors = [each for each in leaves if isinstance(each, Tensor)]
-            wholes = iter([interpreter.whole(each) for each in tensors])
-            digests = [interpreter.digest_of(each) for each in tensors]
-            del returned, tensors
-            leaves = [next(wholes) if isinstance(each, Tensor) else each for each in leaves]
+            with recomputing(*self._runner.recomputed, task.device):
+                loss, returned = task.run(self._call, batch)
+            returned, digest = self._made_whole(returned)
             if loss is not None and trains:
-                with torch.autocast(self._task.device.type, enabled=False):
-                    _torch.backward(
-                        loss, torch.full((), loss_weight, dtype=loss.dtype, device=loss.device)
-                    )
-        written = [
-            self._operands.digest_of_memory(memory) for memory, _ in self._overwritten.values()
-        ]
-        self._barrier.check(hash((collector.digest, *digests, *written)))
-        gradients = {
-            k: x.new_empty(0) if state.is_foreign(k) else x for k, x in collector.reduced.items()
+                with torch.autocast(task.device.type, enabled=False):
+                    collector.run_backward(loss, loss_weight, trainable)
+        self._barrier.check(hash((digest, collector.digest, self._changes.digest())))
+        return returned, collector.reduced
+
+    def _gradient_collector(self) -> GradientCollector:
+        state, on_every_stage = self._state, self._weights.on_every_stage
+        updated = {
+            key: on_every_stage(state.residences[key].updated)
+            for key in state.trained(self._tensors)
         }
-        return pytree.tree_unflatten(leaves, spec), gradients
+        return GradientCollector(
+            self._interpreter,
+            self._kernels,
+            self._resharder,
+            updated,
+            state.is_foreign,
+            self._plan.bucket_bytes,
+        )
+
+    def _made_whole(self, returned: Any) -> tuple[Any, int]:
+        """With a digest of its tensors."""
+        (leaves, spec), interpreter = flatten(returned), self._interpreter
+        wholes = [interpreter.whole(x) if isinstance(x, Tensor) else x for x in leaves]
+        digests = [interpreter.digest_of(each) for each in leaves if isinstance(each, Tensor)]
+        return pytree.tree_unflatten(wholes, spec), hash((*digests,))
 
     @contextlib.contextmanager
     def _interpreting(self) -> Iterator[None]:
@@ -238,53 +234,16 @@ class _Step:
             self._barrier.check()
             return on_every_rank(tensor.detach()), self._kernels.whole
 
-    def _back_up(self, tensor: Tensor) -> None:
-        """A rank that fails stops sooner than the others, whose writes must then be taken back."""
-        if (
-            self._operands.is_given(tensor)
-            and id(memory := tensor.untyped_storage()) not in self._overwritten
-        ):
-            self._overwritten[id(memory)] = memory, memory.clone()
-
-    def _undo(self) -> None:
-        for memory, before in self._overwritten.values():
-            if memory.nbytes() == before.nbytes():
-                memory.copy_(before)
-        self._state.put_back(self._tensors)
-
-    def _write_back(self) -> None:
-        """A write to a distributed tensor has so far only changed what the step sees of it."""
-        keys = {id(each): key for key, each in self._tensors.items()}
-        for tensor, alias in self._operands.distributed.values():
-            if not alias.writes[0]:
-                continue
-            with torch.no_grad():
-                if (key := keys.get(id(tensor))) is None:
-                    fill_from(
-                        tensor,
-                        self._operands.whole(alias.value),
-                        "A tensor that the step writes to",
-                    )
-                    continue
-                stored = self._weights.on_every_stage(self._state.residences[key].stored)
-                new = self._operands.local(alias.value, stored)
-                if not self._state.is_foreign(key):
-                    local_of(tensor).copy_(new)
-
-    def _memory_meter(self) -> MemoryMeter | None:
+    def _memory_meter(self) -> Callable[[Tensor], None] | None:
         if self._task.strategy.memory_limit is None:
             return None
-        memory, stored = self._plan.memory, [local_of(each) for each in self._tensors.values()]
-        gradients = sum(
-            local_of(self._tensors[key]).nbytes for key in self._state.trained(self._tensors)
-        )
-        gradients *= self._call.mode == "train"
-        meter = MemoryMeter(
-            memory["parameters"] + memory["optimizer"] + gradients, self._plan.memory_limit
-        )
-        for each in stored:
+        shards, memory = {key: local_of(x) for key, x in self._tensors.items()}, self._plan.memory
+        trained = self._state.trained(self._tensors) if self._call.mode == "train" else ()
+        held = memory["parameters"] + memory["optimizer"] + sum(shards[x].nbytes for x in trained)
+        meter = MemoryMeter(held, self._runner.memory_limit)
+        for each in shards.values():
             meter.ignore(each)
-        return meter
+        return meter.count
 
     def _as_it_ran(self) -> Plan:
         plan, (calls, nbytes) = self._plan, (self._resharder.calls, self._resharder.nbytes)

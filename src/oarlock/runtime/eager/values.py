@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oarlock.base.errors import UsageError
+from oarlock.base.errors import UnsupportedError, UsageError
 from oarlock.program._torch import pytree
 from oarlock.runtime import _torch
 from oarlock.spmd.placement import Placements
@@ -21,7 +21,6 @@ class Use(StrEnum):
     IN_PLACE = "in place"
     #: The weight is whole and the samples are sharded, as in data parallelism and ZeRO.
     BY_SAMPLES = "by samples"
-    REPLICATED = "replicated"
 
 
 class Weight(NamedTuple):
@@ -119,13 +118,25 @@ class GlobalTensor(Tensor):
                 "A sharded tensor of a running step was used outside the step's thread."
             )
         raise UsageError(
-            "This tensor was sharded in its step, which failed, or after which not all ranks kept "
-            "it. Keep it on every rank, or return it among the loss's metrics."
+            "This tensor was sharded in its step, and has no value after it. Either that step "
+            "failed, or not all ranks kept the tensor, or it is a view of a sharded weight. Keep a "
+            "clone() on every rank, or return it among the loss's metrics."
         )
 
     def plain(self) -> Tensor:
         """A copy of its whole value, outside autograd. During a step all ranks must ask."""
         return torch.empty(self.shape, dtype=self.dtype, device=self.device).copy_(self.detach())
+
+    def data_ptr(self) -> int:
+        if self.alias is not None:
+            raise UnsupportedError(
+                "A sharded tensor has no memory for a kernel to be given. Register the kernel with "
+                "torch.library.custom_op, and it will get whole tensors."
+            )
+        return self.kept().data_ptr()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.plain().__dlpack__(*args, **kwargs)
 
     def tolist(self) -> Any:
         return self.plain().tolist()

@@ -67,7 +67,7 @@ class Writes:
         """The operator itself runs, on whole operands, and on copies of those that are sharded."""
         operands, given = self._operands, tensors_in(args, kwargs)
         kernel, values = self._kernels.for_call(func, args, kwargs, self._views.value_of, ())
-        digest = hash((kernel.digest, *[each.digest for each in values]))
+        digest = hash((kernel.digest, len(self._draws), *[each.digest for each in values]))
         targets = {id(each): each for each in written if isinstance(each, Tensor)}
         wholes: dict[int, Tensor] = {}
         bases: dict[Alias, Tensor] = {}

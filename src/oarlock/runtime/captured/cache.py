@@ -1,0 +1,106 @@
+"""The programs that have been captured, and which of them holds for a call."""
+
+import itertools
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from oarlock.graph.guards import Guards
+from oarlock.graph.sizes import Sizes
+from oarlock.runtime._torch import attention_backends
+from oarlock.runtime.call import Call, Mode, Shapes
+from oarlock.runtime.captured.compiler import Executable
+from oarlock.runtime.captured.shapes import sizes_in
+from oarlock.runtime.state import ModelState
+
+_MOST_PROGRAMS = 16
+
+
+class Ready(NamedTuple):
+    """A program that holds for a call."""
+
+    #: The same on all ranks for the same program.
+    number: int
+    executable: Executable
+    sizes: Sizes
+    constants: Mapping[str, Tensor]
+
+
+@dataclass(eq=False)
+class _Entry:
+    number: int
+    kind: Hashable
+    shapes: Shapes
+    guards: Guards
+    executable: Executable
+
+
+class ProgramCache:
+    """As this rank sees it. Nothing here communicates."""
+
+    def __init__(self, state: ModelState, memory_limit: int) -> None:
+        #: By mode, the program that last held.
+        self.latest: dict[Mode, Executable] = {}
+        self._state, self._limit, self._numbers = state, memory_limit, itertools.count(1)
+        #: The most recently used comes first.
+        self._entries: list[_Entry] = []
+
+    def add(self, call: Call, shapes: Shapes, guards: Guards, executable: Executable) -> None:
+        entry = _Entry(next(self._numbers), self.kind_of(call), shapes, guards, executable)
+        self._entries = [entry, *self._entries[: _MOST_PROGRAMS - 1]]
+        self.latest[call.mode] = executable
+
+    def clear(self) -> None:
+        self._entries.clear()
+        self.latest.clear()
+
+    def find(self, call: Call) -> Ready | None:
+        for entry, symbols, replaced in self._holding(call):
+            executable, planned = entry.executable, entry.executable.planned
+            sizes = planned.within(self._limit, symbols)
+            if sizes is not None and planned.leaves_no_rank_empty(sizes):
+                self._entries.remove(entry)
+                self._entries.insert(0, entry)
+                self.latest[call.mode] = executable
+                constants = executable.captured.constants.items()
+                return Ready(
+                    entry.number,
+                    executable,
+                    sizes,
+                    {k: replaced.get(id(x), x) for k, x in constants},
+                )
+        return None
+
+    def is_too_large(self, call: Call) -> bool:
+        """Whether programs would hold, but for the memory limit."""
+        fits = [
+            x.executable.planned.within(self._limit, sizes) for x, sizes, _ in self._holding(call)
+        ]
+        return bool(fits) and all(each is None for each in fits)
+
+    def kind_of(self, call: Call) -> Hashable:
+        """All that a program depends on, but for sizes and what its guards watch."""
+        state, device = self._state, self._state.device.type
+        autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        return (
+            call.structure,
+            tuple([(each.dim(), each.dtype) for each in call.tensors]),
+            tuple(call.layouts),
+            state.trained(state.tensors()) if call.mode == "train" else (),
+            (autocast, torch.get_default_dtype(), attention_backends()),
+        )
+
+    def _holding(self, call: Call) -> Iterator[tuple[_Entry, Sizes, Mapping[int, Tensor]]]:
+        """With the values of its symbols, and the tensors that have taken others' places."""
+        if not self._entries or call.obstacle:
+            return
+        kind, shapes = self.kind_of(call), call.shapes
+        for entry in (each for each in self._entries if each.kind == kind):
+            sizes = sizes_in(shapes, entry.shapes)
+            if sizes is None or not entry.executable.captured.holds_at(sizes):
+                continue
+            if (replaced := entry.guards.replacements()) is not None:
+                yield entry, sizes, replaced

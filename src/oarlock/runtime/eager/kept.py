@@ -1,0 +1,44 @@
+"""The sharded tensors that the model keeps after a step. Each rank may then read them alone."""
+
+import contextlib
+from collections import Counter
+
+import torch
+
+from oarlock.comm.pickles import everyones
+from oarlock.comm.transport import Transport
+from oarlock.runtime.eager.interpreter import Interpreter
+from oarlock.runtime.eager.operands import Operands
+from oarlock.runtime.eager.values import GlobalTensor
+
+
+def gather_kept(operands: Operands, interpreter: Interpreter, job: Transport) -> None:
+    """Those that every rank has kept. Which have yet to be collected as garbage may differ too.
+
+    A view of a sharded weight is left out: a copy would not follow the weight's updates.
+    """
+    weights = {id(alias.base) for _, alias in operands.distributed.values()}
+    named, occurrences = {}, Counter[int]()
+    for tensor in _alive(operands):
+        if (alias := tensor.alias) is not None and id(alias.base) not in weights:
+            digest = hash((alias.value.digest, alias.base.value.digest))
+            occurrences[digest] += 1
+            named[digest, occurrences[digest]] = tensor
+    for name in sorted(set.intersection(*everyones(job, set(named)))):
+        named[name].whole = interpreter.whole(named[name]).clone()
+
+
+def release(operands: Operands) -> None:
+    """Each becomes a plain tensor where PyTorch allows that, and otherwise acts as one."""
+    tensors = _alive(operands)
+    operands.made.clear()  # a weak reference would forbid the swap
+    for tensor in tensors:
+        tensor.alias = None
+    for tensor in reversed(tensors):  # a view holds on to its base
+        if tensor.whole is not None:
+            with contextlib.suppress(RuntimeError):  # autograd still refers to it
+                torch.utils.swap_tensors(tensor, tensor.whole.detach())
+
+
+def _alive(operands: Operands) -> list[GlobalTensor]:
+    return [tensor for each in operands.made if (tensor := each()) is not None]
