@@ -203,6 +203,9 @@ FOUND_EAGERLY = {
         "v1 = torch.view_as_real(torch.linalg.pinv(z.mT @ z + 9 * torch.eye(3)).resolve_conj())",
     ),
     "an operator that writes beside its result": ("v1 = F.rrelu(v0, 0.2, 0.2, training=True)",),
+    "indices that C++ reads from memory": (
+        "v1 = v0.tensor_split(place(torch.tensor([1, 3, 4]), Shard(0)), 2)[1]",
+    ),
     "no gradient through an annotation": ("v1 = v0 + place(self.scale * 2, Shard(0)).norm(0)",),
 }
 

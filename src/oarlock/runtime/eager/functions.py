@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from oarlock.base.errors import UnsupportedError
-from oarlock.program._torch import portable_operators
+from oarlock.program._torch import portable_operators, pytree
 from oarlock.program.causal_masks import attention_arguments
 from oarlock.runtime.eager.interpreter import Interpreter
 from oarlock.runtime.eager.values import GlobalTensor
@@ -30,9 +30,10 @@ _WITH_VENDOR_KERNELS = frozenset(
 )
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _READ_MEMORY = (Tensor.tolist, Tensor.numpy)
+_READ_INDICES_MEMORY = (torch.tensor_split, Tensor.tensor_split)
 _SPECIAL = frozenset(
     [*_WITH_VENDOR_KERNELS, F.scaled_dot_product_attention, _SET_DATA, *_READ_MEMORY]
-)
+).union(_READ_INDICES_MEMORY)
 
 
 class Functions(TorchFunctionMode):
@@ -49,6 +50,13 @@ class Functions(TorchFunctionMode):
         if func in _READ_MEMORY:
             tensor = args[0].detach() if isinstance(args[0], DTensor) else args[0]
             return getattr(tensor, func.__name__)(**kwargs)
+        if func in _READ_INDICES_MEMORY:
+            rest, kwargs = pytree.tree_map_only(
+                GlobalTensor,
+                lambda x: x if x is kwargs.get("input") else self._interpreter.whole(x),
+                (args[1:], kwargs),
+            )
+            return func(*args[:1], *rest, **kwargs)
         if func in _WITH_VENDOR_KERNELS:
             with portable_operators():
                 return func(*args, **kwargs)
