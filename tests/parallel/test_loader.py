@@ -5,6 +5,7 @@ import os
 import queue
 import random
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -245,6 +246,87 @@ def test_data_that_is_per_rank_is_never_split_again(ranks, kind):
         return torch.cat(list(loader)).tolist()
 
     assert sorted(itertools.chain(*ranks(3, "shm").run(on_each_rank))) == list(range(18))
+
+
+class FromFile(Dataset):
+    def __init__(self, path):
+        self.path = path
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        return int(Path(self.path).read_text()) + index
+
+
+class Unpicklable(FromFile):
+    def __getitem__(self, index):
+        return super().__getitem__(index), threading.Lock()
+
+
+class PartlyDamaged(FromFile):
+    def __getitem__(self, index):
+        return super().__getitem__(index) // index
+
+
+def test_datasets_that_look_alike_are_compared_by_their_samples(ranks, tmp_path):
+    def on_each_rank():
+        start = 1000 * dist.get_rank()
+        (path := tmp_path / f"part{start}").write_text(str(start))
+        alike_at_first = {index: index + start * (index > 8) for index in range(64)}
+        for data in (FromFile(path), Unpicklable(path), PartlyDamaged(path), alike_at_first):
+            with pytest.raises(OarlockError, match="is_dataset_splitted=True"):
+                next(iter(dist.shard_dataloader(DataLoader(data, 4, collate_fn=list))))
+
+    ranks(3, "shm").run(on_each_rank)
+
+
+def test_augmentation_that_cannot_be_seeded_is_not_taken_for_other_data(ranks):
+    class Noisy(Numbers):
+        def __getitem__(self, index):
+            return index, random.SystemRandom().random()
+
+    def on_each_rank():
+        return [x.tolist() for x, _ in dist.shard_dataloader(DataLoader(Noisy(7), 7))]
+
+    assert joined(ranks(3, "shm").run(on_each_rank)) == [list(range(7))]
+
+
+class FromEpoch:
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        return iter(range(self.epoch, self.epoch + 4))
+
+
+@pytest.mark.parametrize(
+    ("before_wrapping", "calls", "expected"),
+    [
+        (None, [None, None, None], [0, 1, 2]),
+        (None, [5, None, 2], [5, 5, 2]),
+        (None, [None, 0, 0], [0, 0, 0]),
+        (5, [None, None, 7], [5, 5, 7]),
+    ],
+)
+def test_the_scripts_own_set_epoch_holds(ranks, before_wrapping, calls, expected):
+    def on_each_rank():
+        sampler, batches = FromEpoch(), []
+        if before_wrapping:
+            sampler.set_epoch(before_wrapping)
+        loader = dist.shard_dataloader(DataLoader(range(20), 4, sampler=sampler))
+        for epoch in calls:
+            if epoch is not None:
+                sampler.set_epoch(epoch)
+            batches += [each.tolist() for each in loader]
+        return batches
+
+    assert joined(ranks(3, "shm").run(on_each_rank)) == [[*range(x, x + 4)] for x in expected]
 
 
 def test_per_rank_streams_of_few_distinct_values_are_noticed(ranks):

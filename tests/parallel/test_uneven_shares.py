@@ -1,4 +1,4 @@
-"""Gradients of the shares that the loader dealt are one process's, without `weighted_mean`."""
+"""Gradients of the loader's shares are one process's, without `weighted_mean`."""
 
 import contextlib
 import copy
@@ -118,10 +118,10 @@ def with_a_tensor_that_outlives_the_batch(job):
     scale = torch.ones(4)
     for x, y in job.loader():
         job.step(job.loss((x * scale.to(x), y)))
-    job.step(job.loss((X[:2] * scale, Y[:2])) if job.way == "alone" else own_rows(job, scale))
+    job.step(job.loss((X[:2] * scale, Y[:2])) if job.way == "alone" else own_samples(job, scale))
 
 
-def own_rows(job, scale):
+def own_samples(job, scale):
     rows = [[0], [1], [0, 1]][dist.get_rank()]
     return job.loss((X[rows] * scale, Y[rows]))
 
@@ -131,20 +131,41 @@ def checkpointing(job):
         job.step(F.mse_loss(checkpoint(job.model, batch[0], use_reentrant=False), batch[1]))
 
 
-def with_a_custom_function(job):
-    class MeanSquare(torch.autograd.Function):
-        @staticmethod
-        def forward(context, errors):
-            context.save_for_backward(errors)
-            return errors.square().mean()
+class MeanSquare(torch.autograd.Function):
+    @staticmethod
+    def forward(context, errors):
+        context.save_for_backward(errors)
+        return errors.square().mean()
 
-        @staticmethod
-        def backward(context, gradient):
-            (errors,) = context.saved_tensors
-            return gradient * 2 * errors / errors.numel()
+    @staticmethod
+    def backward(context, gradient):
+        (errors,) = context.saved_tensors
+        return gradient * 2 * errors / errors.numel()
 
-    for x, y in job.loader():
+
+def with_a_custom_function_on_even_shares(job):
+    for x, y in job.loader(6, drop_last=True):
         job.step(MeanSquare.apply(job.model(x) - y))
+
+
+def with_a_batch_of_its_own(job):
+    noise = X[:6].flip(1) if job.way == "alone" else X[:6].flip(1).chunk(3)[dist.get_rank()]
+    for batch in job.loader():
+        job.step(job.loss(batch))
+        job.step(job.model(noise).square().mean())
+        job.step(job.loss(batch) + job.model(noise).square().mean())
+        job.step(MeanSquare.apply(job.model(noise)))
+
+
+def from_stored_batches_without_tensors(job):
+    for indices in reversed(list(job.loader(data=range(16), collate_fn=list))):
+        job.step(job.loss((X[indices], Y[indices])))
+
+
+def with_a_learned_scale(job):
+    for batch in job.loader():
+        scale = next(job.model.parameters()).sum() / 10
+        job.step(torch.exp(-scale) * job.loss(batch) + scale)
 
 
 def with_a_state_from_the_last_batch(job):
@@ -201,7 +222,8 @@ def gradients(script, way):
         *(plainly, reading_ahead, from_stored_batches, evaluating_in_between, accumulating),
         *(adding_losses, with_two_loaders, concatenating, with_a_penalty_and_a_scaler),
         *(making_tensors_in_the_loop, with_a_tensor_that_outlives_the_batch, checkpointing),
-        *(with_a_custom_function, with_a_state_from_the_last_batch, with_a_sum),
+        *(with_a_custom_function_on_even_shares, with_a_state_from_the_last_batch, with_a_sum),
+        *(with_a_batch_of_its_own, from_stored_batches_without_tensors, with_a_learned_scale),
         *(weighting_by_hand, dropping_samples),
         *(pytest.param(x, marks=pytest.mark.thorough) for x in (compiled, with_a_compiled_loss)),
     ],
@@ -212,7 +234,7 @@ def test_data_parallel(ranks, script):
 
 
 @pytest.mark.parametrize("level", ["os", "os_g", "p_g_os"])
-@pytest.mark.parametrize("script", [plainly, accumulating, adding_losses])
+@pytest.mark.parametrize("script", [plainly, accumulating, adding_losses, with_a_batch_of_its_own])
 @pytest.mark.quick_with(script=plainly)
 def test_zero(ranks, level, script):
     assert_close(ranks(3, "shm").run(gradients, script, level), [gradients(script, "alone")] * 3)
@@ -249,25 +271,92 @@ def test_slot_files_of_different_lengths(ranks, tmp_path, way):
     assert_close(ranks(3, "shm").run(on_each_rank), [alone.gradients] * 3)
 
 
-def test_batches_that_the_script_dealt_keep_their_plain_mean(ranks):
+def test_batches_that_the_script_made_keep_their_plain_mean(ranks):
     def on_each_rank():
         job = Job("replicated")
         for _ in job.loader():
             break
-        job.step(own_rows(job, 1.0))
+        job.step(own_samples(job, 1.0))
         return job.gradients
 
     (alone := Job("alone")).step(alone.loss((X[:2], Y[:2])))
     assert_close(ranks(3, "shm").run(on_each_rank), [alone.gradients] * 3)
 
 
-@pytest.mark.parametrize("drop_last", [False, True])
-def test_a_loss_that_cannot_be_traced_to_its_batch_is_refused(ranks, drop_last):
+def labels(y):
+    return y.argmax(1).masked_fill(y[:, 0] > 0.5, -100)
+
+
+MEANS = {
+    "sum over its length": lambda out, y: (out - y).square().sum() / len(y),
+    "divided first": lambda out, y: ((out - y).square() / len(y)).sum(),
+    "mean of sums": lambda out, y: (out - y).square().sum(1).mean(),
+    "sum of means": lambda out, y: (out - y).square().mean(0).sum(),
+    "mean again": lambda out, y: F.l1_loss(out, y)[None].mean(),
+    "masked": lambda out, y: (out - y)[y > -0.5].square().mean(),
+    "ignored labels": lambda out, y: F.cross_entropy(out, labels(y)),
+    "smoothed labels": lambda out, y: F.cross_entropy(out, y.argmax(1), label_smoothing=0.1),
+    "batchmean": lambda out, y: F.kl_div(out, y.softmax(1), reduction="batchmean"),
+    "guarded": lambda out, y: F.huber_loss(out, y) if len(y) else out.sum() * 0,
+}
+#: The ranks multiply these by their number, as the wrapper averages.
+SUMS = {
+    "sum": lambda out, y: (out - y).square().sum() / 7,
+    "of a loss function": lambda out, y: F.cross_entropy(out, labels(y), reduction="sum"),
+    "sum of means": lambda out, y: (out - y).square().mean(1).sum(),
+    "mean of sums": lambda out, y: (out - y).square().sum(0).mean(),
+    "mean weighted by hand": lambda out, y: F.mse_loss(out, y) * len(y) / 7,
+}
+
+
+def test_means_are_weighted_and_sums_are_not(ranks):
+    def train(way):
+        results = {}
+        times = 1 if way == "alone" else 3
+        for mean, total in [
+            *((x, None) for x in MEANS),
+            *((None, x) for x in SUMS),
+            ("masked", "sum"),
+        ]:
+            job = Job(way)
+            for x, y in job.loader():
+                out = job.model(x)
+                loss = MEANS[mean](out, y) if mean else 0
+                job.step(loss + times * SUMS[total](out, y) if total else loss)
+            results[mean, total] = job.gradients
+        return results
+
+    assert_close(ranks(3, "shm").run(train, "replicated"), [train("alone")] * 3)
+
+
+UNKNOWN = {
+    "custom function": lambda errors: MeanSquare.apply(errors),
+    "root of a mean": lambda errors: errors.square().mean().sqrt(),
+    "square of a mean": lambda errors: errors.mean(0).square().sum(),
+    "maximum": lambda errors: errors.max(),
+    "over tokens": lambda errors: errors.sum() / (5 + dist.get_rank()),
+    "sample by sample": lambda errors: sum(each.sum() for each in errors) / len(errors),
+    "class lost": lambda errors: errors.mean().as_subclass(torch.Tensor),
+}
+
+
+@pytest.mark.parametrize("kind", UNKNOWN)
+def test_a_loss_that_is_not_known_to_be_a_mean_or_a_sum_is_refused(ranks, kind):
     def on_each_rank():
         job = Job("replicated")
-        first, *_ = job.loader(data=range(16), collate_fn=list, drop_last=drop_last)
+        x, y = next(iter(job.loader()))
         with pytest.raises(OarlockError, match="weighted_mean"):
-            job.loss((X[first], Y[first])).backward()
+            UNKNOWN[kind](job.model(x) - y).backward()
+
+    ranks(3, "shm").run(on_each_rank)
+
+
+def test_a_guarded_division_is_not_taken_for_a_sum(ranks):
+    def on_each_rank():
+        job = Job("replicated")
+        x, _ = next(iter(job.loader(2)))
+        with pytest.raises(OarlockError, match="weighted_mean"):
+            (job.model(x).sum() / max(len(x), 1)).backward()
 
     ranks(3, "shm").run(on_each_rank)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from oarlock.data.columns import Examples, count_of, joined
 from oarlock.data.slot import Slot
 from oarlock.parallel import provenance
-from oarlock.parallel.deals import Deal, Dealer
+from oarlock.parallel.origins import Origin, UnevenShares
 from oarlock.program.static.lod import LoDTensor
 
 Batch: TypeAlias = dict[str, Tensor | LoDTensor]
@@ -34,13 +34,12 @@ def batches_of(examples: Examples, slots: Sequence[Slot], sizes: Sequence[int]) 
 
 def as_shares(batches: Iterator[Batch], slots: Sequence[Slot]) -> Iterator[Batch]:
     """The same batches, each as this rank's share of a step, by whose size it is weighted."""
-    (dealer := Dealer()).begin()
+    epoch = UnevenShares()
     with contextlib.closing(batches):  # type: ignore[type-var]
         for batch in batches:
             first = batch[slots[0].name]
             size = len(first.levels[0]) - 1 if isinstance(first, LoDTensor) else len(first)
-            dealer.note(deal := Deal(size, counts=None))
-            yield provenance.dealt(batch, deal)
+            yield provenance.as_share(batch, Origin(size, is_in_step=False), epoch)
 
 
 def batch_sizes(count: int, batch_size: int) -> list[int]:

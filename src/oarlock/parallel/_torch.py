@@ -1,4 +1,4 @@
-"""This room's use of PyTorch's private interfaces. Tried on 2.11, 2.13 and 2.14."""
+"""This package's use of PyTorch's private interfaces. Tried on 2.11, 2.13 and 2.14."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -24,6 +24,22 @@ def ignoring_subclasses() -> AbstractContextManager[None]:
 def is_in_custom_function() -> bool:
     """Whether this is the `forward` of a `torch.autograd.Function`."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def output_shapes(node: Any) -> list[tuple[int, ...]]:
+    """Those of the results of the operator that this autograd node is the backward of."""
+    return [(-1,) if each.is_nested_tensor else tuple(each.shape) for each in node._input_metadata]
+
+
+def unit_gradient(node: Any) -> torch.Tensor:
+    """Ones, like the one result of this autograd node's operator."""
+    (result,) = node._input_metadata
+    return torch.ones(result.shape, dtype=result.dtype, device=result.device)
+
+
+def saved(node: Any, argument: str) -> Any:
+    """What an autograd node has kept of its operator's argument; None if nothing."""
+    return getattr(node, f"_saved_{argument}", None)
 
 
 def pinned(batch: Any) -> Any:

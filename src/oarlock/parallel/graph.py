@@ -1,6 +1,6 @@
 """Walking an autograd graph."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -11,11 +11,13 @@ def nodes_behind(tensors: Iterable[Tensor]) -> Iterator[Any]:
     return nodes_from(tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None)
 
 
-def nodes_from(roots: Iterable[Any]) -> Iterator[Any]:
+def nodes_from(roots: Iterable[Any], is_last: Callable[[Any], bool] | None = None) -> Iterator[Any]:
     seen = set(roots)
     pending = list(seen)
     while pending:
         yield (node := pending.pop())
+        if is_last and is_last(node):
+            continue
         following = {each for each, _ in node.next_functions if each is not None} - seen
         seen |= following
         pending += following

@@ -27,7 +27,7 @@ def weighted_mean(
     Every rank gets the same value. Its `backward()`, with `DataParallel` or ZeRO averaging over the
     same ranks, leaves the gradients that one process would get from the whole batch. A plain
     average of the ranks' losses does not, unless their counts are equal. It takes the place of
-    the weighting by samples that a batch from the sharded loader or a dataset gets unasked.
+    the weighting that a mean over a batch from the sharded loader or a dataset gets unasked.
 
     A rank with no items passes `count=0`, and calls `backward()` like the others. Its `loss` is
     then ignored: it may be the NaN that a mean of nothing gives, or 0 without running the model.
@@ -71,7 +71,6 @@ def weighted_mean(
     mean = total / total_count if total_count else math.nan
     with provenance.as_plain([loss]):
         result: Tensor = _Weighted.apply(loss, mean, weight, to_join)
-    provenance.mark_weighted(result, loss)
     return result
 
 
@@ -82,7 +81,7 @@ class _Weighted(torch.autograd.Function):
     def forward(
         ctx: Any, loss: Tensor, mean: float, weight: float, to_join: Sequence[GradientSync]
     ) -> Tensor:
-        ctx.weight, ctx.to_join = weight, to_join
+        ctx.weight, ctx.to_join, ctx.is_weighted_mean = weight, to_join, True
         return loss.new_tensor(mean).reshape(loss.shape)
 
     @staticmethod

@@ -38,8 +38,8 @@ class Wrapper(nn.Module):
         outputs, origin = provenance.run_model(self._layers, args, kwargs)
         if sync is not None:
             results = sync.after_forward(outputs)
-            if origin is not None and not all(each.is_even for each in origin.deals):
-                uneven.refuse_unweighted(results, origin.deals, sync.ranks)
+            if origin is not None and origin.sizes is not None:
+                uneven.refuse_unweighted(results, origin, sync.ranks)
         if origin is not None:
             provenance.pass_on(origin, outputs)
         return outputs

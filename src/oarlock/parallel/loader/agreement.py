@@ -1,22 +1,24 @@
 """Tells ranks that have drawn the same data in other orders from ranks that have other data."""
 
-import types
+import copy
+import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from oarlock.base.errors import ArgumentError, CollectiveMismatchError
 from oarlock.base.words import name_ranks
+from oarlock.parallel.loader.communicator import Communicator
 from oarlock.parallel.loader.packing import digest
-from oarlock.parallel.loader.peers import Peers
-from oarlock.parallel.loader.references import names_in, references
-from oarlock.parallel.trees import leaves
+from oarlock.parallel.loader.readers import IndexedReader, Task, result_of
 
-_ENTRIES_COMPARED, _REPEATS = 8, 16
+_SAMPLES_COMPARED, _REPEATS = 4, 16
+_DATA = (type(None), int, float, str, bytes, range, PurePath, Tensor, np.ndarray)
 _IF_PER_RANK = "If each rank has its own data, pass is_dataset_splitted=True."
 
 
@@ -38,72 +40,94 @@ def refuse_distributed_sampler(loader: DataLoader[Any]) -> None:
         )
 
 
-def check_same_indices(peers: Peers, drawn: Sequence[Hashable]) -> None:
+def check_same_indices(comm: Communicator, drawn: Sequence[Hashable]) -> None:
     """Raises unless all ranks draw from the same samples, so that the first's order loses none.
 
     Data that is dealt out to ranks overlaps only by the few samples that even out the shares. Two
     draws from the same data overlap by more than half, even with replacement.
     """
-    first = peers.first(drawn)
+    first = comm.first(drawn)
     common = len(set(first) & set(drawn))
-    is_same = Counter(first) == Counter(drawn) or common >= max(peers.size, len(drawn) / 3)
-    _refuse_unless(is_same, peers, "sampler")
+    is_same = Counter(first) == Counter(drawn) or common >= max(comm.size, len(drawn) / 3)
+    _refuse_unless(is_same, comm, "sampler")
 
 
-def check_same_stream(peers: Peers, digests: Sequence[str]) -> None:
+def check_same_stream(comm: Communicator, digests: Sequence[str]) -> None:
     """Raises unless the ranks' streams have the very same samples, in whatever order.
 
     An overlap proves nothing here, as different data may well have equal samples.
     """
     content = digest(sorted(digests))
-    _refuse_unless(content == peers.first(content), peers, "dataset")
+    _refuse_unless(content == comm.first(content), comm, "dataset")
 
 
-def _refuse_unless(is_same: bool, peers: Peers, source: str) -> None:
-    if odd := [rank for rank, each in enumerate(peers.gathered(is_same)) if not each]:
+def _refuse_unless(is_same: bool, comm: Communicator, source: str) -> None:
+    if odd := [rank for rank, each in enumerate(comm.gathered(is_same)) if not each]:
         raise CollectiveMismatchError(
             f"The {source} gives {name_ranks(odd)} other samples than rank 0, so sharding its "
             f"batches would lose some. {_IF_PER_RANK} Otherwise seed it alike on all ranks."
         )
 
 
-def outline(dataset: Any) -> str | None:
-    """A digest of what it holds, made without reading it; None if its code asks for a rank."""
-    parts = []
-    for _, value, _ in references({"dataset": dataset}):
-        if isinstance(value, types.FunctionType):
-            texts = (x for x in value.__code__.co_consts if isinstance(x, str) and x.isupper())
-            if any("rank" in x.lower() for x in (*names_in(value.__code__), *texts)):
+def check_same_samples(comm: Communicator, loader: DataLoader[Any], drawn: Sequence[Any]) -> None:
+    """Raises if some of these indices give the ranks other samples, and not by chance."""
+    places = np.linspace(0, len(drawn) - 1, min(len(drawn), _SAMPLES_COMPARED), dtype=int)
+    tasks = [Task([drawn[each]], [0], 0, collates=False, digests=True) for each in places]
+    dataset = loader.dataset
+    if not loader.num_workers and _holds_only_data(dataset):
+        dataset = _scratch_copy(dataset)
+
+    def read(times: int) -> list[list[list[str] | None]]:
+        """For each sample and each reading, its leaves' digests."""
+        results = IndexedReader(loader, dataset).results(x for x in tasks for _ in range(times))
+
+        def reading() -> list[str] | None:
+            try:
+                return list(result_of(results))
+            except Exception:  # it is raised when its batch is due
                 return None
-        elif isinstance(value, int | float | str | range):
-            parts.append(repr(value))
-        elif type(value) in (list, tuple, Tensor, np.ndarray) and getattr(value, "ndim", None) != 0:
-            step = len(value) // _ENTRIES_COMPARED + 1
-            if not getattr(value, "is_sparse", False):
-                parts.append(digest([len(value), *value[::step]]))
-    return digest(parts)
 
+        return [[reading() for _ in range(times)] for _ in tasks]
 
-def check_same_samples(peers: Peers, read: Callable[[int], list[Any]]) -> None:
-    """Raises if the same indices give the ranks other samples, and not by chance.
-
-    `read(times)` reads some samples so many times.
-    """
-
-    def digests(times: int) -> list[list[str]]:
-        return [[digest(leaf) for leaf in leaves(each)] for each in read(times)]
-
-    if len(set(peers.each(lambda: digest(digests(1))))) == 1:
+    if len(set(comm.each(lambda: digest(read(1))))) == 1:
         return
-    by_rank = peers.each(lambda: digests(_REPEATS))
-    if any(len({*map(len, readings)}) > 1 for readings in by_rank):
-        return
-    # For each rank and each leaf, the values that it took.
-    values = [[set(leaf) for leaf in zip(*readings, strict=True)] for readings in by_rank]
-    steady = [each for each in zip(*values, strict=False) if all(len(x) == 1 for x in each)]
-    if len({*map(len, values)}) > 1 or any(len(set.union(*each)) > 1 for each in steady):
+    # Augmentation may draw from a generator that cannot be seeded.
+    if any(map(_differ_steadily, zip(*comm.each(lambda: read(_REPEATS)), strict=True))):
         raise CollectiveMismatchError(
             "The ranks' datasets have different samples at the same index, so sharding the batches "
             f"would lose some. {_IF_PER_RANK} Otherwise make it alike on all ranks: seed them "
             "before you generate or split it."
         )
+
+
+def _differ_steadily(by_rank: Sequence[Sequence[Any]]) -> bool:
+    """Whether a sample has a leaf that each rank always reads alike, and two ranks do not."""
+    if any(None in each or len({*map(len, each)}) > 1 for each in by_rank):
+        return False
+    # For each rank and each leaf, the values that it took.
+    values = [[set(leaf) for leaf in zip(*readings, strict=True)] for readings in by_rank]
+    steady = [each for each in zip(*values, strict=False) if all(len(x) == 1 for x in each)]
+    return len({*map(len, values)}) > 1 or any(len(set.union(*each)) > 1 for each in steady)
+
+
+def _holds_only_data(value: Any, depth: int = 0) -> bool:
+    """A copy would share anything else, such as an open file, and fall out of step with it."""
+    if depth > 8 or hasattr(value, "__del__"):
+        return False
+    if isinstance(value, Dataset):
+        if isinstance(value, list | tuple | dict) or any(getattr(value, "__slots__", ())):
+            return False
+        return all(_holds_only_data(each, depth + 1) for each in vars(value).values())
+    if isinstance(value, list | tuple | set | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return all(_holds_only_data(each, depth + 1) for each in itertools.islice(items, 8))
+    return isinstance(value, _DATA)
+
+
+def _scratch_copy(value: Any) -> Any:
+    """Reading it leaves the dataset's own caches and counters as they were."""
+    if not isinstance(value, Dataset):
+        return copy.copy(value) if isinstance(value, list | set | dict) else value
+    twin = object.__new__(type(value))
+    vars(twin).update({name: _scratch_copy(each) for name, each in vars(value).items()})
+    return twin

@@ -11,13 +11,12 @@ from torch.utils.data import DataLoader, IterableDataset
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, CollectiveMismatchError
 from oarlock.comm import world
 from oarlock.parallel import provenance
-from oarlock.parallel.deals import Dealer
 from oarlock.parallel.loader import agreement
 from oarlock.parallel.loader.collation import Collation
+from oarlock.parallel.loader.communicator import Communicator
 from oarlock.parallel.loader.epoch import Epoch, Setup, is_indexed, is_pytorchs
 from oarlock.parallel.loader.indexed import IndexedEpoch
 from oarlock.parallel.loader.mesh_share import MeshShare
-from oarlock.parallel.loader.peers import Peers
 from oarlock.parallel.loader.plain_share import PlainShare
 from oarlock.parallel.loader.progress import Progress
 from oarlock.parallel.loader.randomness import (
@@ -27,8 +26,10 @@ from oarlock.parallel.loader.randomness import (
     restore_generators,
     undisturbed,
 )
+from oarlock.parallel.loader.sampler_epochs import SamplerEpochs
 from oarlock.parallel.loader.sequential import SplitEpoch, StreamEpoch
 from oarlock.parallel.loader.shares import Share
+from oarlock.parallel.origins import EVEN, Origin, UnevenShares
 from oarlock.tensor.mesh import ProcessMesh
 
 
@@ -37,26 +38,21 @@ class ShardedLoader:
 
     def __init__(self, loader: DataLoader[Any], share: Share, is_split: bool) -> None:
         self._loader, self._is_split = loader, is_split
-        self._is_indexed, peers = is_indexed(loader, is_split), Peers()
-        self._lengths = peers.gathered(_length(loader))
+        self._is_indexed, comm = is_indexed(loader, is_split), Communicator()
+        self._lengths = comm.gathered(_length(loader))
         if not is_split and len(set(self._lengths)) > 1:
             raise CollectiveMismatchError(
                 f"The ranks' loaders have {self._lengths} batches. Give all the same dataset and "
                 "batch size, or pass is_dataset_splitted=True."
             )
-        prefetched = max(peers.gathered(loader.num_workers * (loader.prefetch_factor or 0)))
-        is_suspect = False
-        if self._is_indexed and peers.size > 1:
-            outlines = set(peers.gathered(agreement.outline(loader.dataset)))
-            is_suspect = len(outlines) > 1 or None in outlines
-        collation = Collation(loader)
-        self._setup = Setup(loader, share, collation, peers, is_split, prefetched, is_suspect)
+        prefetched = max(comm.gathered(loader.num_workers * (loader.prefetch_factor or 0)))
+        self._setup = Setup(loader, share, Collation(loader), comm, is_split, prefetched)
+        self._sampler_epochs = SamplerEpochs(loader)
         self._progress = Progress(0, GlobalState.now())
         self._agree(self._progress)
         self._progress.generators = None
         self._resuming = self._start_is_promised = False
         self._epochs_begun = 0
-        self._dealer = Dealer()
 
     @property
     def epoch(self) -> int:
@@ -135,7 +131,7 @@ class ShardedLoader:
         """Has the epoch start from the first rank's random states."""
         start = progress.start, progress.generators or generator_states(self._roots())
         progress.start, progress.generators = (
-            start if self._is_split else self._setup.peers.first(start)
+            start if self._is_split else self._setup.comm.first(start)
         )
         restore_generators(self._roots(), progress.generators)
 
@@ -159,13 +155,10 @@ class ShardedLoader:
         if not self._resuming and self._progress.order is not None:  # the last was broken off
             self._progress = self._progress.following()
         self._resuming, self._epochs_begun = False, self._epochs_begun + 1
-        self._dealer.begin()
         return self._epoch(self._setup, self._progress), self._progress
 
     def _epoch(self, setup: Setup, progress: Progress) -> Epoch:
-        for sampler in (self._loader.sampler, self._loader.batch_sampler):
-            if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(progress.epoch)  # type: ignore[union-attr]
+        self._sampler_epochs.set(progress.epoch)
         self._agree(progress)
         if self._is_indexed:
             return IndexedEpoch(setup, progress)
@@ -176,7 +169,7 @@ class ShardedLoader:
         now = self._progress
         start = Progress(now.epoch, now.start, begun_at_version=now.begun_at_version)
         delivery = self._epoch(setup, start).next()
-        self._setup.is_suspect = setup.is_suspect
+        self._setup.is_compared = setup.is_compared
         return delivery and delivery.batch
 
 
@@ -186,7 +179,7 @@ class _Batches:
     def __init__(self, loader: ShardedLoader) -> None:
         self._loader = loader
         self._under_way: tuple[Epoch, Progress] | None = None
-        self._has_ended, self._has_tensors = False, True
+        self._has_ended, self._uneven = False, UnevenShares()
 
     def __iter__(self) -> "_Batches":
         return self
@@ -204,19 +197,15 @@ class _Batches:
             if loader._progress is progress:
                 loader._progress = progress.following()
             raise StopIteration
-        if delivery.deal is None:
-            return delivery.batch
-        batch = provenance.dealt(delivery.batch, delivery.deal)
-        self._has_tensors = provenance.has_tensors(batch)
-        loader._dealer.note(delivery.deal)
-        return batch
-
-    def __del__(self) -> None:
-        self._end()
+        batch, counts = delivery
+        if counts is None:
+            return batch
+        is_even = len(set(counts)) == 1 and counts[0] > 0
+        origin = EVEN if is_even else Origin(counts[world.get_rank()])
+        return provenance.as_share(batch, origin, self._uneven)
 
     def _end(self) -> None:
-        if self._under_way and self._under_way[1] is self._loader._progress:
-            self._loader._dealer.end(self._has_tensors)
+        self._uneven.close()
         self._under_way, self._has_ended = None, True
 
 

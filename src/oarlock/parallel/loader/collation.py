@@ -10,7 +10,7 @@ from oarlock.base.errors import ArgumentError
 from oarlock.parallel._torch import pinned
 from oarlock.parallel.loader import columns
 from oarlock.parallel.loader.columns import Schema
-from oarlock.parallel.loader.peers import Peers
+from oarlock.parallel.loader.communicator import Communicator
 from oarlock.parallel.loader.randomness import generators_in, seed_all, undisturbed
 from oarlock.parallel.loader.readers import Samples
 
@@ -20,7 +20,7 @@ class Collation:
         self._function, self._pins = loader.collate_fn, loader.pin_memory
         #: Whether the dataset's items are batches themselves.
         self.is_ready_made = loader.batch_sampler is None
-        #: Whether the batch of some samples is provably those rows of the batch of all.
+        #: Whether the batch of some samples is provably their part of the batch of all.
         self.is_default = self._function is default_collate and not self.is_ready_made
         self.roots = {"collate_fn": self._function}
         self._generators = [*generators_in(self.roots).values()]
@@ -48,8 +48,10 @@ class Collation:
             batch = default_convert(batch)
         return pinned(batch) if self._pins else batch
 
-    def schema(self, batch: Any, samples: Samples | None, peers: Peers | None) -> "Schema | None":
-        """None if it has no samples to be found. With `peers`, they all have this batch."""
+    def schema(
+        self, batch: Any, samples: Samples | None, comm: Communicator | None
+    ) -> "Schema | None":
+        """None if it has no samples to be found. With `comm`, they all have this batch."""
         if self.is_default:
             return columns.default_schema(batch)
         if samples is None:
@@ -63,7 +65,7 @@ class Collation:
             def probe() -> "Schema | None":
                 return columns.probed_schema(lambda *x: self.aside(samples, *x), samples.total)
 
-            known = peers.first(probe()) if peers else probe()
+            known = comm.first(probe()) if comm else probe()
             self._probed = known or self._probed
         return known
 

@@ -102,15 +102,15 @@ def count_samples(schema: Schema, batch: Any) -> int | None:
     return lengths.pop() if len(lengths) == 1 else None
 
 
-def sliced(schema: Schema, batch: Any, rows: range) -> Any:
+def sliced(schema: Schema, batch: Any, positions: range) -> Any:
     """The batch of those samples. Only for none at all can it have a `Summary`."""
     if isinstance(schema, dict):
         inner = children(batch) or {}
-        return with_children(batch, {k: sliced(x, inner[k], rows) for k, x in schema.items()})
+        return with_children(batch, {k: sliced(x, inner[k], positions) for k, x in schema.items()})
     if isinstance(schema, Constant):
         return batch
     if isinstance(schema, Column):
-        return _narrowed(batch, schema.dim, rows)
+        return _narrowed(batch, schema.dim, positions)
     for dim in schema.dims:
         batch = _narrowed(batch, dim, range(0))
     is_count = isinstance(batch, int | float | np.number | Tensor) and not _shape(batch)
@@ -124,18 +124,18 @@ def summaries(schema: Schema, batch: Any) -> list[Any]:
     return [batch] if isinstance(schema, Summary) else []
 
 
-def repadded(schema: Schema, own: Any, whole: Any, rows: range) -> Any:
+def repadded(schema: Schema, own: Any, whole: Any, positions: range) -> Any:
     """The batch `own`, with the columns and constants that its samples have in `whole`.
 
     Raises a `LookupError` unless the columns differ by padding alone, at one end or the other.
     """
     if isinstance(schema, dict):
         mine, theirs = children(own) or {}, children(whole) or {}
-        parts = {key: repadded(x, mine[key], theirs[key], rows) for key, x in schema.items()}
+        parts = {key: repadded(x, mine[key], theirs[key], positions) for key, x in schema.items()}
         return with_children(own, parts)
     if isinstance(schema, Summary):
         return own
-    wide = sliced(schema, whole, rows)
+    wide = sliced(schema, whole, positions)
     if isinstance(schema, Constant):
         return wide
     corners = [wide]
@@ -177,13 +177,13 @@ def _shape(value: Any) -> tuple[int, ...]:
     return (len(value),) if isinstance(value, list | tuple) else ()
 
 
-def _narrowed(column: Any, dim: int, rows: range) -> Any:
+def _narrowed(column: Any, dim: int, positions: range) -> Any:
     if isinstance(column, list | tuple):
-        return column[rows.start : rows.stop]
+        return column[positions.start : positions.stop]
     # A view would keep the whole batch alive, and could not be viewed in turn.
     if isinstance(column, Tensor):
-        return column.narrow_copy(dim, rows.start, len(rows)).contiguous()
-    return column.take(rows, dim) if rows else column[(*[slice(None)] * dim, slice(0))]
+        return column.narrow_copy(dim, positions.start, len(positions)).contiguous()
+    return column.take(positions, dim) if positions else column[(*[slice(None)] * dim, slice(0))]
 
 
 def _parts(schema: Schema) -> Iterator[Column | Constant | Summary]:

@@ -10,8 +10,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from oarlock.base.errors import UsageError
 from oarlock.parallel.loader.collation import Collation
+from oarlock.parallel.loader.communicator import Communicator
 from oarlock.parallel.loader.packing import digest
-from oarlock.parallel.loader.peers import Peers
 from oarlock.parallel.loader.progress import Progress
 from oarlock.parallel.loader.randomness import Randomness, seed_for
 from oarlock.parallel.loader.shares import Delivery, Share
@@ -24,12 +24,12 @@ class Setup:
     loader: DataLoader[Any]
     share: Share
     collation: Collation
-    peers: Peers
+    comm: Communicator
     is_split: bool
     #: The most batches that any rank's workers are given ahead.
     prefetched: int
-    #: Whether the ranks' datasets look different, and have yet to be read to make sure.
-    is_suspect: bool
+    #: Whether the ranks' datasets are known to have the same samples.
+    is_compared: bool = False
     #: It is kept so that its workers can persist.
     reader: Any = None
 
@@ -47,7 +47,7 @@ def is_pytorchs(sampler: Any) -> bool:
 class Epoch(ABC):
     def __init__(self, setup: Setup, progress: Progress) -> None:
         self._setup, self._progress = setup, progress
-        self._loader, self._peers, self._share = setup.loader, setup.peers, setup.share
+        self._loader, self._comm, self._share = setup.loader, setup.comm, setup.share
         self._collation = setup.collation
         self._randomness = progress.order = Randomness(progress.start)
         self._digest = ""
@@ -84,7 +84,7 @@ class Epoch(ABC):
     def _check_replay(self, source: str) -> None:
         if not self._progress.position:
             return
-        if not all(self._peers.gathered(self._progress.digest in (None, self._digest))):
+        if not all(self._comm.gathered(self._progress.digest in (None, self._digest))):
             raise UsageError(
                 f"The {source} does not repeat the {self._progress.position} batches that it gave "
                 "before the loader was saved, so resuming would skip some samples and repeat "

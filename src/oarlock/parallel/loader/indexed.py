@@ -1,7 +1,6 @@
 """A pass over a dataset that has indices."""
 
 import itertools
-import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,11 +15,10 @@ from oarlock.parallel.loader.readers import (
     Task,
     result_of,
 )
-from oarlock.parallel.loader.shares import Delivery, Part, Whole, even_rows
+from oarlock.parallel.loader.shares import Delivery, Part, Whole, even_positions
 
 # Swapping random states and comparing orders cost as much as drawing many batches of indices.
 _INDEX_BATCHES_AT_A_TIME = 256
-_SAMPLES_COMPARED = 4
 
 
 class IndexedEpoch(Epoch):
@@ -28,27 +26,28 @@ class IndexedEpoch(Epoch):
 
     def __init__(self, setup: Setup, progress: Progress) -> None:
         super().__init__(setup, progress)
-        loader, peers = self._loader, self._peers
+        loader, comm = self._loader, self._comm
         # A user's sampler may follow the training, so it is asked no earlier than in one process.
         is_fixed = all(map(is_pytorchs, agreement.samplers_of(loader)))
         at_a_time = _INDEX_BATCHES_AT_A_TIME if is_fixed else 1
-        self._order = Order(self._keys, self._randomness, peers, at_a_time)
+        self._order = Order(self._keys, self._randomness, comm, at_a_time)
         self._order.fill(1)
         forked_from = self._randomness.state
         if not loader.num_workers:
             progress.collation = progress.collation or Randomness(forked_from)
             progress.forked_from = forked_from
-        if setup.is_suspect and self._order.coming:
-            self._compare_datasets(self._order.coming[0][:_SAMPLES_COMPARED])
+        if comm.size > 1 and not setup.is_compared and self._order.coming:
+            agreement.check_same_samples(comm, loader, [*itertools.chain(*self._order.coming)])
+            setup.is_compared = True
         for _ in range(progress.position):
             self._order.fill(1)
             self._pass(self._order.coming.popleft() if self._order.coming else None)
         self._check_replay("sampler")
         restore_generators(self._collation.roots, progress.collation_generators)
         self._takes_parts = self._collation.is_default and self._share.takes_parts
-        self._is_alone = peers.size == 1 and (loader.num_workers > 0 or self._collation.is_default)
+        self._is_alone = comm.size == 1 and (loader.num_workers > 0 or self._collation.is_default)
         self._asked = progress.position
-        self._reader = setup.reader = setup.reader or IndexedReader(loader)
+        self._reader = setup.reader = setup.reader or IndexedReader(loader, loader.dataset)
         self._order.fill(setup.prefetched)
         self._results = self._reader.results(self._tasks())
 
@@ -69,25 +68,25 @@ class IndexedEpoch(Epoch):
             return result
 
         def read_part() -> Part | None:
-            batch, size = read(), len(self._share.rows(len(indices)))
+            batch, size = read(), len(self._share.positions(len(indices)))
             return Part(batch, size, columns.default_schema(batch)) if size else None
 
         if indices and self._takes_parts:
-            return self._share.of_parts(read_part, self._collation, self._peers, is_split=False)
+            return self._share.of_parts(read_part, self._collation, self._comm, is_split=False)
         if indices and self._is_alone:
-            return self._share.of_whole(Whole(read(), None, seed), self._collation, self._peers)
-        samples = self._exchanged(self._peers.each(read), indices, seed)
-        batch = self._peers.agreed(lambda: self._collated(samples, seed))
-        return self._share.of_whole(Whole(batch, samples, seed), self._collation, self._peers)
+            return self._share.of_whole(Whole(read(), None, seed), self._collation, self._comm)
+        samples = self._exchanged(self._comm.each(read), indices, seed)
+        batch = self._comm.agreed(lambda: self._collated(samples, seed))
+        return self._share.of_whole(Whole(batch, samples, seed), self._collation, self._comm)
 
     def _tasks(self) -> Iterator[Task]:
         while (ahead := self._asked - self._progress.position) < len(self._order.coming):
             indices, seed = self._order.coming[ahead], seed_for(self._seed, self._asked)
-            rows = even_rows(len(indices), self._peers.rank, self._peers.size)
-            rows = self._share.rows(len(indices)) if self._takes_parts else rows
+            positions = even_positions(len(indices), self._comm.rank, self._comm.size)
+            positions = self._share.positions(len(indices)) if self._takes_parts else positions
             self._asked += 1
             collates = bool(indices) and (self._takes_parts or self._is_alone)
-            yield Task(indices[rows.start : rows.stop], rows, seed, collates)
+            yield Task(indices[positions.start : positions.stop], positions, seed, collates)
 
     def _exchanged(self, shares: Sequence[Any], indices: Sequence[Any], seed: int) -> Samples:
         if None not in shares:
@@ -105,15 +104,3 @@ class IndexedEpoch(Epoch):
             return self._collation.seeded(samples, seed)
         with self._progress.collation.in_force():
             return self._collation(samples)
-
-    def _compare_datasets(self, indices: Sequence[Any]) -> None:
-        def read(times: int) -> list[Any]:
-            tasks = [Task(indices, range(len(indices)), 0, collates=False)] * times
-            results = IndexedReader(self._loader).results(tasks)
-            try:
-                return [[*map(pickle.loads, result_of(results) or ())] for _ in tasks]
-            except Exception:  # it is raised when its batch is due
-                return [[]] * times
-
-        agreement.check_same_samples(self._peers, read)
-        self._setup.is_suspect = False

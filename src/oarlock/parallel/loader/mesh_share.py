@@ -13,8 +13,8 @@ from oarlock.base.errors import ArgumentError, CollectiveMismatchError
 from oarlock.comm import world
 from oarlock.parallel.loader import columns
 from oarlock.parallel.loader.collation import Collation
+from oarlock.parallel.loader.communicator import Communicator
 from oarlock.parallel.loader.packing import digest
-from oarlock.parallel.loader.peers import Peers
 from oarlock.parallel.loader.shares import Delivery, Part, Whole
 from oarlock.parallel.trees import leaves, map_leaves, with_children
 from oarlock.tensor import dtensors
@@ -52,7 +52,7 @@ class MeshShare:
         self._device = environment.ParallelEnv().device
         teach_dtensor(self._device)
 
-    def rows(self, total: int) -> range:
+    def positions(self, total: int) -> range:
         box = self._layouts[0].box((total,), world.get_rank())
         return box[0] if box else range(0)
 
@@ -65,20 +65,24 @@ class MeshShare:
         layout = self._layouts[0]
         if digests is not None and (pair := self._replicas_that_differ(digests)):
             raise CollectiveMismatchError(
-                f"Ranks {pair[0]} and {pair[1]} hold the same rows of the batch, but their loaders "
-                "yield different ones. Split the dataset, and seed the ranks, by their position "
+                f"Ranks {pair[0]} and {pair[1]} hold the same share, but their loaders "
+                "yield different samples. Split the dataset, and seed the ranks, by their position "
                 "along shard_dims alone."
             )
         return [rank for rank in layout.mesh.process_ids if layout.is_first_copy(rank)]
 
-    def of_whole(self, whole: Whole, collation: Collation, peers: Peers) -> Delivery:
+    def of_whole(self, whole: Whole, collation: Collation, comm: Communicator) -> Delivery:
         batch = collation.finished(whole.batch)
         if self._keeps_whole and not collation.is_default:
             return Delivery(map_leaves(self._on_device, batch))
         return Delivery(self._by_item(batch, self._sharded))
 
     def of_parts(
-        self, read: Callable[[], Part | None], collation: Collation, peers: Peers, is_split: bool
+        self,
+        read: Callable[[], Part | None],
+        collation: Collation,
+        comm: Communicator,
+        is_split: bool,
     ) -> Delivery | None:
         parts: list[Part | None] = []
         holders, layout = self.holders(), self._layouts[0]
@@ -88,10 +92,10 @@ class MeshShare:
             parts.append(part := read())
             if part is None:
                 return None
-            rest = map_leaves(_without_rows, part.batch) if collation.is_default else None
+            rest = map_leaves(_without_samples, part.batch) if collation.is_default else None
             return _Outline(part.size, rest, digest(part.batch) if has_replicas else "")
 
-        outlines = peers.each(report)
+        outlines = comm.each(report)
         digests = [each and each.digest for each in outlines] if has_replicas else None
         self.holders(digests if is_split else None)
         if not (held := [x for x in (outlines[rank] for rank in holders) if x is not None]):
@@ -108,12 +112,12 @@ class MeshShare:
             rests = [each.rest for each in held]
             rest = columns.joined(columns.default_schema(rests[0]), rests)
             return Delivery(self._assembled(rest, own, total))
-        # The ranks' rows do not lie as a distributed tensor's do: a split last batch, usually.
-        everyones = peers.gathered(own if peers.rank in holders else None)
-        given = [x for x in (everyones[rank] for rank in holders) if x is not None]
+        # The ranks' samples do not lie as a distributed tensor's do: a split last batch, usually.
+        gathered = comm.gathered(own if comm.rank in holders else None)
+        given = [x for x in (gathered[rank] for rank in holders) if x is not None]
         schema = given[0].schema or columns.ready_made_schema(given[0].batch)
         batch = columns.joined(schema, [each.batch for each in given])
-        return self.of_whole(Whole(batch, None, 0), collation, peers)
+        return self.of_whole(Whole(batch, None, 0), collation, comm)
 
     def _replicas_that_differ(self, digests: Sequence[Any]) -> tuple[int, int] | None:
         layout, firsts = self._layouts[0], dict[Any, int]()
@@ -125,7 +129,7 @@ class MeshShare:
         return None
 
     def _assembled(self, rest: Any, own: Part | None, total: int) -> Any:
-        """`rest` is the whole batch, but for its tensors' rows."""
+        """`rest` is the whole batch, but for its tensors' samples."""
         pieces = (x for x in leaves(own.batch if own else rest) if isinstance(x, Tensor))
         is_outside = world.get_rank() not in self._layouts[0].mesh
 
@@ -180,12 +184,12 @@ class _Outline(NamedTuple):
     """What the other ranks must know of a part."""
 
     size: int | None
-    #: Its batch, but for the tensors' rows.
+    #: Its batch, but for the tensors' samples.
     rest: Any
     digest: str
 
 
-def _without_rows(leaf: Any) -> Any:
+def _without_samples(leaf: Any) -> Any:
     return leaf[:0] if isinstance(leaf, Tensor) else leaf
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from oarlock.parallel.loader.agreement import check_same_indices
+from oarlock.parallel.loader.communicator import Communicator
 from oarlock.parallel.loader.packing import digest
-from oarlock.parallel.loader.peers import Peers
 from oarlock.parallel.loader.randomness import Randomness
 
 # A sampler may be endless.
@@ -16,9 +16,9 @@ _MOST_INDICES_COMPARED = 2**21
 
 class Order:
     def __init__(
-        self, batches: Iterator[Any], randomness: Randomness, peers: Peers, at_a_time: int
+        self, batches: Iterator[Any], randomness: Randomness, comm: Communicator, at_a_time: int
     ) -> None:
-        self._batches, self._randomness, self._peers = batches, randomness, peers
+        self._batches, self._randomness, self._comm = batches, randomness, comm
         self._at_a_time = at_a_time
         self._follows_first = self._has_ended = False
         #: Drawn and agreed on, and not yet taken.
@@ -39,14 +39,14 @@ class Order:
                 drawn.extend(map(list, itertools.islice(self._batches, self._at_a_time)))
             return digest(drawn)
 
-        if len(set(self._peers.each(draw))) == 1:
+        if len(set(self._comm.each(draw))) == 1:
             return drawn
         if not self._follows_first:
             indices = itertools.chain.from_iterable(drawn + self._look_ahead())
             keys = [each if isinstance(each, int) else digest(each) for each in indices]
-            check_same_indices(self._peers, keys)
+            check_same_indices(self._comm, keys)
             self._follows_first = True
-        return self._peers.first(drawn)
+        return self._comm.first(drawn)
 
     def _look_ahead(self) -> list[list[Any]]:
         ahead, count = [], 0

@@ -9,13 +9,12 @@ from torch import Tensor
 
 from oarlock.base.errors import ArgumentError
 from oarlock.comm import world
-from oarlock.parallel.deals import Deal
 from oarlock.parallel.loader import columns
 from oarlock.parallel.loader.collation import Collation
-from oarlock.parallel.loader.peers import Peers
+from oarlock.parallel.loader.communicator import Communicator
 from oarlock.parallel.loader.randomness import seed_for
 from oarlock.parallel.loader.readers import Samples
-from oarlock.parallel.loader.shares import Delivery, Part, Whole, even_rows
+from oarlock.parallel.loader.shares import Delivery, Part, Whole, even_positions
 
 
 class PlainShare:
@@ -23,28 +22,32 @@ class PlainShare:
 
     takes_parts = True
 
-    def rows(self, total: int) -> range:
-        return even_rows(total, world.get_rank(), world.get_world_size())
+    def positions(self, total: int) -> range:
+        return even_positions(total, world.get_rank(), world.get_world_size())
 
-    def of_whole(self, whole: Whole, collation: Collation, peers: Peers) -> Delivery:
+    def of_whole(self, whole: Whole, collation: Collation, comm: Communicator) -> Delivery:
         batch, samples, _ = whole
-        if peers.size == 1 or batch is None:
+        if comm.size == 1 or batch is None:
             return Delivery(collation.finished(batch))
-        schema = collation.schema(batch, samples, peers)
+        schema = collation.schema(batch, samples, comm)
         total = None if schema is None else columns.count_samples(schema, batch)
         if schema is not None and total is not None and columns.can_be_sliced(schema):
-            counts = [len(even_rows(total, rank, peers.size)) for rank in range(peers.size)]
-            own = columns.sliced(schema, batch, self.rows(total))
-            return Delivery(collation.finished(own), Deal(counts[peers.rank], tuple(counts)))
+            counts = [len(even_positions(total, rank, comm.size)) for rank in range(comm.size)]
+            own = columns.sliced(schema, batch, self.positions(total))
+            return Delivery(collation.finished(own), counts)
         if samples is None:
             raise ArgumentError(
-                "To be sharded, each tensor of a batch that the dataset makes must have one row "
+                "To be sharded, each tensor of a batch that the dataset makes must have one entry "
                 "for each sample in dim 0. Or yield samples, and give the loader a batch_size."
             )
-        return self._collated_apart(whole, samples, schema, total, collation, peers)
+        return self._collated_apart(whole, samples, schema, total, collation, comm)
 
     def of_parts(
-        self, read: Callable[[], Part | None], collation: Collation, peers: Peers, is_split: bool
+        self,
+        read: Callable[[], Part | None],
+        collation: Collation,
+        comm: Communicator,
+        is_split: bool,
     ) -> Delivery | None:
         parts: list[Part | None] = []
 
@@ -52,7 +55,7 @@ class PlainShare:
             parts.append(part := read())
             return (False, 0) if part is None else (True, part.size)
 
-        has_part, counts = zip(*peers.each(report), strict=True)
+        has_part, counts = zip(*comm.each(report), strict=True)
         if not any(has_part):
             return None
         own, lender = parts[0], has_part.index(True)
@@ -60,14 +63,12 @@ class PlainShare:
         if not all(has_part):
 
             def lend() -> Any:
-                return collation.emptied(batch, own.schema) if own and peers.rank == lender else 0
+                return collation.emptied(batch, own.schema) if own and comm.rank == lender else 0
 
-            empty = peers.each(lend)[lender]
+            empty = comm.each(lend)[lender]
             batch = batch if own else empty
-        is_known = peers.size > 1 and None not in counts
-        return Delivery(
-            collation.finished(batch), Deal(counts[peers.rank], counts) if is_known else None
-        )
+        is_known = comm.size > 1 and None not in counts
+        return Delivery(collation.finished(batch), counts if is_known else None)
 
     def _collated_apart(
         self,
@@ -76,34 +77,34 @@ class PlainShare:
         schema: "columns.Schema | None",
         total: int | None,
         collation: Collation,
-        peers: Peers,
+        comm: Communicator,
     ) -> Delivery:
         """A count or an offset holds only for the samples that it was made from."""
-        rows, batches = self.rows(samples.total), []
+        positions, batches = self.positions(samples.total), []
         drops_samples = total is not None and total < samples.total
 
         def collate() -> tuple[int, list[float] | None]:
             try:
-                batch = collation.aside(samples, rows, seed_for(whole.seed, rows.start))
+                batch = collation.aside(samples, positions, seed_for(whole.seed, positions.start))
             except Exception:
-                if rows and not drops_samples:
+                if positions and not drops_samples:
                     raise
                 batch = None  # it has been left with no samples, which one process never was
             batches.append(collation.emptied(whole.batch, schema) if batch is None else batch)
             if schema is None:
-                return 0 if batch is None else len(rows), None
+                return 0 if batch is None else len(positions), None
             count = columns.count_samples(schema, batches[0])
-            count = 0 if batch is None else len(rows) if count is None else count
+            count = 0 if batch is None else len(positions) if count is None else count
             return count, _numbers(columns.summaries(schema, batches[0]))
 
-        counts, numbers = zip(*peers.each(collate), strict=True)
-        batch, own = batches[0], counts[peers.rank]
+        counts, numbers = zip(*comm.each(collate), strict=True)
+        batch, own = batches[0], counts[comm.rank]
         if schema is not None and total == sum(counts) and _add_up(numbers, schema, whole.batch):
             # They are counts that padding does not change, so it can be the whole batch's.
-            start = sum(counts[: peers.rank])
+            start = sum(counts[: comm.rank])
             with contextlib.suppress(LookupError):
                 batch = columns.repadded(schema, batch, whole.batch, range(start, start + own))
-        return Delivery(collation.finished(batch), Deal(own, counts))
+        return Delivery(collation.finished(batch), counts)
 
 
 def _numbers(values: Sequence[Any]) -> list[float] | None:

@@ -11,6 +11,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from oarlock.graph.reachable import restore_state, state_of
 from oarlock.parallel.loader.references import references
 
 Generator: TypeAlias = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
@@ -79,7 +80,7 @@ def generators_in(roots: Mapping[str, Any]) -> dict[str, Generator]:
 
 def generator_states(roots: Mapping[str, Any]) -> str:
     """As JSON."""
-    states = {path: state_of(each) for path, each in generators_in(roots).items()}
+    states = {path: _stored(each) for path, each in generators_in(roots).items()}
     return json.dumps(states, default=np.ndarray.tolist)
 
 
@@ -92,17 +93,7 @@ def restore_generators(roots: Mapping[str, Any], states: str) -> None:
         if value is None and (name := path.rpartition(".")[2]) in getattr(holder, "__dict__", ()):
             setattr(holder, name, value := _new_generator(saved[path]))
         if _is_own(value):
-            _set_state(value, saved[path])
-
-
-def state_of(generator: Generator) -> list[Any]:
-    if isinstance(generator, torch.Generator):
-        return ["torch", generator.get_state().numpy().tobytes().hex()]
-    if isinstance(generator, random.Random):
-        return ["python", generator.getstate()]
-    if isinstance(generator, np.random.Generator):
-        return ["numpy", generator.bit_generator.state]
-    return ["numpy.RandomState", generator.get_state(legacy=False)]
+            restore_state(value, _from_stored(*saved[path]))
 
 
 def seed_for(*numbers: int) -> int:
@@ -131,7 +122,7 @@ def undisturbed(generators: Sequence[Generator], owners: Iterable[Any] = ()) -> 
     finally:
         outside.restore()
         for generator, state in zip(generators, states, strict=True):
-            _set_state(generator, state)
+            restore_state(generator, state)
         for now, before in attributes:
             now.clear()
             now.update(before)
@@ -142,16 +133,19 @@ def _is_own(value: Any) -> bool:
     return isinstance(value, Generator) and not is_stateless and value not in _GLOBAL
 
 
-def _set_state(generator: Generator, saved: Sequence[Any]) -> None:
-    _, state = saved
+def _stored(generator: Generator) -> list[Any]:
+    state = state_of(generator)
     if isinstance(generator, torch.Generator):
-        generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))
-    elif isinstance(generator, random.Random):
-        generator.setstate((state[0], tuple(state[1]), state[2]))
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        generator.set_state(state)
+        return ["torch", state.numpy().tobytes().hex()]
+    if isinstance(generator, random.Random):
+        return ["python", state]
+    return ["numpy" if isinstance(generator, np.random.Generator) else "numpy.RandomState", state]
+
+
+def _from_stored(kind: str, state: Any) -> Any:
+    if kind == "torch":
+        return torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8)
+    return (state[0], tuple(state[1]), state[2]) if kind == "python" else state
 
 
 def _new_generator(saved: Sequence[Any]) -> Generator:

@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,18 +18,19 @@ from torch.utils.data import (
     get_worker_info,
 )
 
+from oarlock.comm.error_barrier import portable
+from oarlock.graph.reachable import state_of
 from oarlock.parallel._torch import set_worker_dataset
 from oarlock.parallel.loader.packing import UNPICKLABLE, digest, packed
-from oarlock.parallel.loader.peers import Failure
 from oarlock.parallel.loader.randomness import (
     Generator,
     GlobalState,
     generators_in,
     seed_all,
     seed_for,
-    state_of,
     undisturbed,
 )
+from oarlock.parallel.trees import leaves
 
 _KEPT_SETTINGS = (
     *("num_workers", "pin_memory", "timeout", "multiprocessing_context"),
@@ -58,13 +60,15 @@ class Task(NamedTuple):
     seed: int
     #: Whether to return their batch, and not each one's pickle.
     collates: bool
+    #: Whether to return only a digest of each of their leaves.
+    digests: bool = False
 
 
 class IndexedReader:
     """Carries out tasks, on a dataset that has indices."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self.direct = _Tasks(loader.dataset, loader.collate_fn)
+    def __init__(self, loader: DataLoader[Any], dataset: Any) -> None:
+        self.direct = _Tasks(dataset, loader.collate_fn)
         self._tasks = _Feed()
         self._loader = _like(loader, self.direct, sampler=self._tasks, collate_fn=_same)
 
@@ -111,8 +115,8 @@ class SequentialReader:
 
 
 def result_of(results: Iterator[Any]) -> Any:
-    if isinstance(result := next(results), Failure):
-        raise result.error("in a worker")
+    if isinstance(result := next(results), Exception):
+        raise result
     return result
 
 
@@ -142,7 +146,9 @@ class _Tasks(Dataset[Any]):
         except Exception as error:
             if get_worker_info() is None:
                 raise
-            return Failure.of(error)
+            sent = portable(error)
+            sent.add_note(f"It was raised in a worker:\n{traceback.format_exc()}")
+            return sent
 
     def samples(self, task: Task) -> Any:
         if not self._may_draw:
@@ -154,6 +160,8 @@ class _Tasks(Dataset[Any]):
         if not task.indices:
             return None if task.collates else []
         samples = self.samples(task)
+        if task.digests:
+            return [digest(each) for each in leaves(samples)]
         if not task.collates:
             return _pickles(samples) if _are_separate(samples, task) else None
         if self._collate is default_collate:

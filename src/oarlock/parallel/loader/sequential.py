@@ -31,7 +31,7 @@ class SequentialEpoch(Epoch):
         super().__init__(setup, progress)
         loader, collation = self._loader, self._collation
         is_custom = not (collation.is_default or collation.is_ready_made)
-        packs = is_custom and (self._peers.size > 1 or joins_samples)
+        packs = is_custom and (self._comm.size > 1 or joins_samples)
         setup.reader = setup.reader or SequentialReader(loader, not joins_samples, packs)
         seed = self._seed if loader.persistent_workers and progress.epoch else 0
         with self._randomness.in_force():
@@ -68,7 +68,7 @@ class StreamEpoch(SequentialEpoch):
             return None
         samples = None if read.pickles is None else Samples.of(read.pickles)
         whole = Whole(read.batch, samples, self._count(read.digests))
-        return self._share.of_whole(whole, self._collation, self._peers)
+        return self._share.of_whole(whole, self._collation, self._comm)
 
     def _replayed(self) -> Any:
         with contextlib.suppress(Exception):  # as it did before the save
@@ -76,7 +76,7 @@ class StreamEpoch(SequentialEpoch):
         return None
 
     def _agreed(self) -> Read | None:
-        if self._peers.size == 1:
+        if self._comm.size == 1:
             return self._read()
         reads: list[Read | None] = []
 
@@ -84,14 +84,14 @@ class StreamEpoch(SequentialEpoch):
             reads.append(read := self._read())
             return digest(read and read.digests), digest(read and read.batch)
 
-        of_samples, of_batches = zip(*self._peers.each(report), strict=True)
+        of_samples, of_batches = zip(*self._comm.each(report), strict=True)
         if len(set(of_samples)) > 1 and not self._follows_first:
-            self._peers.each(self._look_ahead)
+            self._comm.each(self._look_ahead)
             drawn = [x for each in (*reads, *self._ahead) if each for x in each.digests]
-            agreement.check_same_stream(self._peers, drawn)
+            agreement.check_same_stream(self._comm, drawn)
             self._follows_first = True
         is_same = len(set(of_samples)) == len(set(of_batches)) == 1
-        return reads[0] if is_same else self._peers.first(reads[0])
+        return reads[0] if is_same else self._comm.first(reads[0])
 
     def _look_ahead(self) -> None:
         samples = size = 0
@@ -117,7 +117,7 @@ class SplitEpoch(SequentialEpoch):
             if isinstance(self._share, MeshShare) and self._joins_samples:
                 delivery = self._of_all_samples(self._share)
             else:
-                delivery = self._share.of_parts(self._part, self._collation, self._peers, True)
+                delivery = self._share.of_parts(self._part, self._collation, self._comm, True)
         except Exception:
             self._count(None)
             raise
@@ -132,7 +132,7 @@ class SplitEpoch(SequentialEpoch):
     def _part(self) -> Part | None:
         if (read := self._read()) is None:
             return None
-        if self._peers.size == 1:
+        if self._comm.size == 1:
             return Part(read.batch, len(read.digests), columns.default_schema(read.batch))
         samples = None if read.pickles is None else Samples.of(read.pickles)
         schema = size = None
@@ -156,11 +156,11 @@ class SplitEpoch(SequentialEpoch):
                 )
             return read.pickles, read.digests
 
-        reports = self._peers.each(report)
+        reports = self._comm.each(report)
         held = [reports[rank] for rank in share.holders([x and x[1] for x in reports])]
         if not any(held):
             return None
         samples = Samples.of([sample for each in held if each for sample in each[0]])
         seed = seed_for(self._seed, self._progress.position)
-        batch = self._peers.agreed(lambda: self._collation.seeded(samples, seed))
-        return share.of_whole(Whole(batch, samples, seed), self._collation, self._peers)
+        batch = self._comm.agreed(lambda: self._collation.seeded(samples, seed))
+        return share.of_whole(Whole(batch, samples, seed), self._collation, self._comm)

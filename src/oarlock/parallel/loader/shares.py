@@ -1,12 +1,11 @@
 """Which samples of a batch a rank needs, and what it makes of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from oarlock.parallel.deals import Deal
 from oarlock.parallel.loader import columns
 from oarlock.parallel.loader.collation import Collation
-from oarlock.parallel.loader.peers import Peers
+from oarlock.parallel.loader.communicator import Communicator
 from oarlock.parallel.loader.readers import Samples
 
 
@@ -30,25 +29,29 @@ class Part(NamedTuple):
 
 class Delivery(NamedTuple):
     batch: Any
-    #: Of plain shares, whose gradients must be weighted.
-    deal: Deal | None = None
+    #: Of plain shares, whose gradients must be weighted: each rank's number of samples.
+    counts: Sequence[int] | None = None
 
 
 class Share(Protocol):
-    #: Whether a rank can do with the rows that `rows` names, where those can be collated apart.
+    #: Whether a rank can do with the samples at its `positions`, if they can be collated apart.
     takes_parts: bool
 
-    def rows(self, total: int) -> range: ...
+    def positions(self, total: int) -> range: ...
 
-    def of_whole(self, whole: Whole, collation: Collation, peers: Peers) -> Delivery: ...
+    def of_whole(self, whole: Whole, collation: Collation, comm: Communicator) -> Delivery: ...
 
     def of_parts(
-        self, read: Callable[[], Part | None], collation: Collation, peers: Peers, is_split: bool
+        self,
+        read: Callable[[], Part | None],
+        collation: Collation,
+        comm: Communicator,
+        is_split: bool,
     ) -> Delivery | None:
         """None if no rank has a part."""
 
 
-def even_rows(total: int, rank: int, size: int) -> range:
+def even_positions(total: int, rank: int, size: int) -> range:
     each, extra = divmod(total, size)
     start = rank * each + min(rank, extra)
     return range(start, start + each + (rank < extra))

@@ -3,14 +3,13 @@
 import itertools
 import pickle
 import threading
-import traceback
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from oarlock.base import environment
-from oarlock.base.errors import DatasetError
 from oarlock.comm import world
 from oarlock.comm._torch import new_group_among
+from oarlock.comm.error_barrier import ErrorBarrier
 from oarlock.comm.group import Group
 from oarlock.comm.pickles import everyones
 from oarlock.comm.transport import Transport
@@ -20,30 +19,7 @@ _T = TypeVar("_T")
 _serials = itertools.count()
 
 
-class Failure(NamedTuple):
-    """An exception, in a form that leaves its process whatever it holds."""
-
-    pickled: bytes
-    text: str
-
-    @staticmethod
-    def of(error: Exception) -> "Failure":
-        text = "".join(traceback.format_exception(error))
-        try:
-            return Failure(packed_anyhow(error), text)
-        except Exception:
-            return Failure(b"", text)
-
-    def error(self, where: str) -> Exception:
-        try:
-            error: Exception = pickle.loads(self.pickled)
-        except Exception:
-            error = DatasetError("A batch could not be loaded.")
-        error.add_note(f"It was raised {where}:\n{self.text}")
-        return error
-
-
-class Peers:
+class Communicator:
     def __init__(self) -> None:
         self.rank, self.size = world.get_rank(), world.get_world_size()
         self._own_group: Group | None = None
@@ -53,15 +29,11 @@ class Peers:
         """What it returns on every rank. If it raises on any, it raises on all."""
         if self.size == 1:
             return [report()]
-        try:
+        barrier = ErrorBarrier(transport := self._transport())
+        with barrier.guarding():
             data = packed_anyhow(own := report())
-        except Exception as error:
-            everyones(self._transport(), Failure.of(error))
-            raise
-        told = everyones(self._transport(), data)
-        for rank, each in enumerate(told):
-            if isinstance(each, Failure):
-                raise each.error(f"in the loader on rank {rank}")
+        barrier.check()
+        told = everyones(transport, data)
         return [own if rank == self.rank else pickle.loads(x) for rank, x in enumerate(told)]
 
     def gathered(self, value: _T) -> list[_T]:
