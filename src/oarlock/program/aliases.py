@@ -115,9 +115,12 @@ class Aliases:
             alias.node, alias.as_of = self._chain(alias)[-1], alias.memory.base
         return alias.node
 
+    def share_memory(self, first: Tensor, second: Tensor) -> bool:
+        """The fake tensors' own storages do not tell, because of the shape cache."""
+        return self._aliases[id(first)].memory is self._aliases[id(second)].memory
+
     def is_same_view(self, first: Tensor, second: Tensor) -> bool:
-        is_shared = self._aliases[id(first)].memory is self._aliases[id(second)].memory
-        return is_shared and self.node(first) is self.node(second)
+        return self.share_memory(first, second) and self.node(first) is self.node(second)
 
     def write(self, tensor: Tensor, value: fx.Node) -> None:
         alias = self._aliases[id(tensor)]
