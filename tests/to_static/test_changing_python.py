@@ -1,8 +1,10 @@
 """Whatever a step reads of Python's either has not changed, or takes effect at that step."""
 
+import collections
 import contextlib
 import functools
 import io
+import operator
 import random
 import sys
 import threading
@@ -87,9 +89,34 @@ def in_subclass_later():
     return lambda: kind.weight, lambda x: None if x == 1 else setattr(kind, "weight", x)
 
 
+def in_cached_object():
+    settings = functools.cache(lambda: types.SimpleNamespace(weight=1.0))
+    return lambda: settings().weight, lambda value: setattr(settings(), "weight", value)
+
+
+def in_cache_that_is_refilled():
+    table = {"weight": 1.0}
+    cached = functools.lru_cache(8)(lambda: table["weight"] + 0)
+
+    def change(value):
+        if value != cached():
+            table["weight"] = value
+            cached.cache_clear()
+            cached()
+
+    return cached, change
+
+
+def behind_attrgetter():
+    root, getter = types.SimpleNamespace(), operator.attrgetter("inner_part.own_number")
+    root.inner_part = types.SimpleNamespace(own_number=1.0)
+    return lambda: getter(root), functools.partial(setattr, root.inner_part, "own_number")
+
+
 PLACES = [
     *(in_closure, in_nested_containers, in_array, in_global, in_class, in_imported_module),
-    *(in_thread_and_proxy, in_globals_by_name, in_subclass_later),
+    *(in_thread_and_proxy, in_globals_by_name, in_subclass_later, in_cached_object),
+    *(in_cache_that_is_refilled, behind_attrgetter),
 ]
 
 
@@ -329,6 +356,72 @@ def test_batch_norm_keeps_its_micro_batches_when_a_value_changes(ranks):
         for weight in range(2, 8):
             change(weight)
             assert_close(step(x), first * weight)
+
+    ranks(2, "shm").run(on_each_rank)
+
+
+@pytest.mark.parametrize("as_array", [False, True])
+def test_what_the_step_writes_into_its_arguments_reaches_the_caller(ranks, as_array):
+    def carries(self, batch, state, log):
+        y = self.first(batch.pop("x")) + state.get("last", 0)
+        state["last"] = y.detach().mean(0)
+        log.append(len(y))
+        return y
+
+    def on_each_rank():
+        for forward in (carries, lambda self, batch, **_: self.first(batch.pop("x"))):
+            twins, ours, theirs = Twins(functools.partial(Net, forward)), ({}, []), ({}, [])
+            for x in torch.randn(3, 7, 6):
+                batch = collections.UserDict(x=x.numpy() if as_array else x)
+                plain = twins.step.gather_model()
+                expected = energy(plain({"x": x}, state=theirs[0], log=theirs[1]))
+                assert_close(twins.step(batch, state=ours[0], log=ours[1]), expected)
+                assert not batch
+            assert_close(ours, theirs)
+            assert twins.step.is_captured == (forward is not carries)
+
+    ranks(2, "shm").run(on_each_rank)
+
+
+def test_a_write_is_seen_through_every_tensor_on_that_memory(ranks):
+    def through_view(self, x):
+        self.row.add_(1)
+        return self.first(x) * self.table.sum()
+
+    def through_array(self, x):
+        torch.from_numpy(self.array).add_(1)
+        return self.first(x) * float(self.array.sum())
+
+    def build(forward):
+        model = Net(forward)
+        model.table, model.array = nn.Buffer(torch.zeros(2, 2)), np.zeros(2)
+        model.row = model.table[0]
+        return model
+
+    def on_each_rank():
+        for forward in (through_view, through_array):
+            twins = Twins(functools.partial(build, forward))
+            for _ in range(2):
+                twins.train(torch.randn(7, 6) / 9)
+
+    ranks(2, "shm").run(on_each_rank)
+
+
+def test_an_error_of_a_local_class_is_caught_as_that_on_every_rank(ranks):
+    def on_each_rank():
+        class BadBatchError(Exception):
+            def __init__(self, what, number):
+                super().__init__(f"{what} {number}")
+                self.number = number
+
+        def forward(self, x):
+            if x.sum().item() and dist.get_rank() == 1:
+                raise BadBatchError("batch", 5)
+            return self.first(x)
+
+        with pytest.raises(BadBatchError, match="batch 5") as caught:
+            Twins(functools.partial(Net, forward)).step(torch.ones(7, 6))
+        assert caught.value.number == 5
 
     ranks(2, "shm").run(on_each_rank)
 

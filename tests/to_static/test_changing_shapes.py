@@ -106,6 +106,26 @@ def test_python_that_depends_on_a_size_is_followed(ranks):
     ranks(2, "shm").run(on_each_rank)
 
 
+def test_python_that_can_tell_a_symbol_from_a_number_gets_numbers(ranks):
+    def by_variable(self, x):
+        length = x.shape[1]
+        return self.first(x) + (type(length) is int)
+
+    forwards = [
+        by_variable,
+        lambda self, x: self.first(x) + isinstance(x.size(1), int),
+        lambda self, x: self.first(x) + f"{x.shape[1]}".isdigit(),
+    ]
+
+    def on_each_rank():
+        for forward in forwards:
+            twins = Twins(lambda forward=forward: Net(forward))
+            for shape in SHAPES[:3]:
+                twins.train(torch.randn(*shape, 6))
+
+    ranks(2, "shm").run(on_each_rank)
+
+
 def test_a_prime_batch_has_unequal_micro_batches(ranks):
     def on_each_rank():
         twins = Twins(language_model("gpt2"), **pipeline(accumulate_steps=3))

@@ -121,10 +121,14 @@ def calls_backward_itself(self, x):
     return self.second((self.first(x) + push).tanh())
 
 
+def turns_complex(self, x):
+    return self.second((torch.fft.fft(hidden(self, x)) * 1j).real)
+
+
 FORWARDS = [
     *(branches, selects, routes, contrasts, writes_through_views, penalizes_gradient),
     *(hooks_activation, checkpoints, goes_through_numpy, renormalizes_weight),
-    *(binarizes_weight, calls_backward_itself),
+    *(binarizes_weight, calls_backward_itself, turns_complex),
 ]
 
 
@@ -237,6 +241,21 @@ def test_what_the_model_keeps_is_whole_on_every_rank(ranks):
             assert_close(twins.model.kept[1]["detached"].tolist(), twins.plain.kept[0][1:].tolist())
 
     ranks(3, "shm").run(on_each_rank)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_modules_run_eagerly(ranks):
+    def build():
+        traced = torch.jit.trace(nn.GELU(), torch.ones(1, 9))
+        return nn.Sequential(torch.jit.script(nn.Linear(6, 9)), traced, nn.Linear(9, 6))
+
+    def on_each_rank():
+        twins = Twins(build)
+        for _ in range(4):
+            twins.train(x := torch.randn(7, 6))
+        twins.step.verify(x)
+
+    ranks(2, "shm").run(on_each_rank)
 
 
 def test_two_draws_that_are_kept_stay_two(ranks):

@@ -2,14 +2,14 @@
 
 import contextlib
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
 from oarlock.base.errors import (
     CollectiveMismatchError,
     CollectiveTimeoutError,
-    RankFailedError,
     RankLostError,
 )
 from oarlock.base.words import name_ranks
@@ -70,7 +70,7 @@ class ErrorBarrier:
     def _shared(self, own: Exception | None, rank: int) -> Exception:
         """All ranks raise the same class, so that all take the same `except`."""
         first: Exception = everyones(self._transport, own and portable(own))[rank]
-        if type(own) is type(first):
+        if own is not None and _name_of(type(own)) == _name_of(type(first)):
             return own
         first.add_note(f"It was raised on rank {rank}.")
         first.__cause__ = own
@@ -78,10 +78,33 @@ class ErrorBarrier:
 
 
 def portable(error: Exception) -> Exception:
-    """Itself if pickle can rebuild it, and otherwise one of the nearest class that it can."""
-    for kind in type(error).__mro__:
-        with contextlib.suppress(Exception):
-            twin = error if kind is type(error) else kind(f"{type(error).__name__}: {error}")
-            if isinstance(pickle.loads(pickle.dumps(twin)), Exception):
-                return twin
-    return RankFailedError(repr(error))
+    """One that can be pickled, and that comes out as an error of the same class if that exists."""
+    with contextlib.suppress(Exception):
+        if type(pickle.loads(pickle.dumps(error))) is type(error):
+            return error
+    attributes = {}
+    with contextlib.suppress(Exception):
+        attributes = pickle.loads(pickle.dumps(vars(error)))
+    return _ByName([*map(_name_of, type(error).__mro__)], str(error), attributes)
+
+
+class _ByName(Exception):  # noqa: N818
+    """Stands for an error of a local class, or of one that takes other arguments than it keeps."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuilt, self.args
+
+
+def _rebuilt(names: Sequence[str], message: str, attributes: dict[str, Any]) -> Exception:
+    kinds, frontier = {}, [Exception]
+    for kind in frontier:  # of two with one name, the later definition holds
+        kinds[_name_of(kind)] = kind
+        frontier += type.__subclasses__(kind)
+    kind = next(kinds[name] for name in names if name in kinds)
+    error = kind.__new__(kind, message)
+    vars(error).update(attributes)
+    return error
+
+
+def _name_of(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"

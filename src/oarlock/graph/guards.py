@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from oarlock.graph._torch import count_hooks
-from oarlock.graph.reachable import MISSING, PLAIN, Reachable, bytes_of
+from oarlock.graph.reachable import MISSING, PLAIN, Reachable, bytes_of, cached_by
 
 
 def is_plain(value: Any) -> bool:
@@ -34,6 +34,9 @@ class Guards:
         self._containers = [*(table for table, *_ in self._tables), *self._sequences]
         self._lengths, self._items = [*map(len, self._containers)], self._current_items()
         self._buffers, self._names = reachable.buffers, reachable.names
+        self._objects, self._classes = reachable.objects, [*map(type, reachable.objects)]
+        cached = ((each, cached_by(each)) for each in reachable.memoized.values())
+        self._cached = [(each, held, set(map(id, held))) for each, held in cached if held]
         self._fixed = set(map(id, reachable.fixed_tensors))
         self._tensors = [each for each in (*self._values, *self._items) if isinstance(each, Tensor)]
         self._kinds = [*map(_kind, self._tensors)]
@@ -51,7 +54,8 @@ class Guards:
 
     def observed(self) -> list[Any]:
         """For `have_settled`. A tensor counts as its kind, so that it is not kept alive."""
-        found = (*self._current_values(), *self._current_items())
+        cached = (x for each, *_ in self._cached for x in cached_by(each))
+        found = (*self._current_values(), *self._current_items(), *cached)
         return [
             *(_kind(each) if isinstance(each, Tensor) else each for each in found),
             *map(len, self._containers),
@@ -92,7 +96,11 @@ class Guards:
             all(map(operator.is_, items, self._items)) or all(map(is_same, items, self._items))
         ):
             return False
-        return all(bytes_of(array) == data for array, data in self._buffers)
+        return (
+            all(map(operator.is_, map(type, self._objects), self._classes))
+            and all(ids.issubset(map(id, cached_by(each))) for each, _, ids in self._cached)
+            and all(bytes_of(array) == data for array, data in self._buffers)
+        )
 
     def _current_values(self) -> list[Any]:
         return [*map(operator.call, self._getters, self._keys, itertools.repeat(MISSING))]

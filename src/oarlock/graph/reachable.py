@@ -5,11 +5,13 @@ are followed whole. Of an object, only the attributes are followed that some cod
 loss that is a trainer's method does not depend on the trainer's step count unless it reads that.
 """
 
+import builtins
 import collections
 import contextlib
 import functools
 import gc
 import logging
+import operator
 import random
 import sys
 import threading
@@ -100,7 +102,8 @@ class _Attributes:
             return default
 
     def keys(self) -> Collection[str]:
-        return vars(self._owner).keys()
+        names: Collection[str] = vars(self._owner).keys()
+        return names
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())
@@ -156,6 +159,9 @@ class Reachable:
         self._namespaces: dict[int, tuple[Any, list[str]]] = {}
         #: The ids of the tables of modules and classes.
         self._definitions: set[int] = set()
+        #: The objects whose attributes are followed, and whose class may be changed.
+        self.objects: list[Any] = []
+        self._late_names: list[str] = []
         self._frontier: list[Any] = []
         self._count = 0
 
@@ -172,6 +178,8 @@ class Reachable:
     def add_globals(self, table: dict[str, Any], names: Iterable[str]) -> None:
         for name in names:
             self._watch(table, name)
+            if name not in table:
+                self._watch(vars(builtins), name)
         self._explore()
 
     def add_names(self, names: Collection[str]) -> None:
@@ -222,6 +230,9 @@ class Reachable:
             if type(value) not in PLAIN and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 self._visit(value)
+        if late := self._late_names:
+            self._late_names = []
+            self.add_names(late)
 
     def _visit(self, value: Any) -> None:
         kind = type(value)
@@ -232,7 +243,7 @@ class Reachable:
         elif issubclass(kind, _GENERATORS):
             self.generators.append((value, state_of(value)))
         elif issubclass(kind, types.ModuleType):
-            if not is_library(value.__name__):
+            if not is_library(value.__name__) or value is torch.nn.functional:  # which is patched
                 self._add_definitions(value, vars(value))
         elif issubclass(kind, type):
             self._visit_class(value)
@@ -288,6 +299,9 @@ class Reachable:
             self._hold([value()])
         elif kind is functools._lru_cache_wrapper:
             self.memoized[getattr(value.__wrapped__, "__code__", MISSING)] = value
+            self._hold(cached_by(value))
+        elif kind is operator.attrgetter:
+            self._late_names += ".".join(value.__reduce__()[1]).split(".")
         elif (data := bytes_of(value)) is not None:
             self.buffers.append((value, data))
         self._hold(getattr(value, name) for name in _LINKS.get(kind, ()))
@@ -295,6 +309,7 @@ class Reachable:
     def _visit_attributes(self, value: Any) -> None:
         kind = type(value)
         self._frontier.append(kind)
+        self.objects.append(value)
         with contextlib.suppress(AttributeError):
             base: Any = threading.local if issubclass(kind, threading.local) else object
             table = base.__getattribute__(value, "__dict__")
@@ -327,6 +342,13 @@ def _is_librarys_function(value: Any) -> bool:
 
 def _is_plain_name(name: str) -> bool:
     return not name.startswith("__")
+
+
+def cached_by(memoized: Any) -> list[Any]:
+    """The arguments and the results that a function under `functools.cache` holds."""
+    _, *held = gc.get_referents(memoized)  # a bounded one's entries, the table, the function
+    last = next(i for i, each in enumerate(held) if each is memoized.__wrapped__) - 1
+    return held[:last] if memoized.cache_parameters()["maxsize"] else [*held[last].values()]
 
 
 def bytes_of(value: Any) -> bytes | None:

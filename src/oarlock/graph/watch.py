@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oarlock.graph import _torch
+from oarlock.graph import _torch, size_tests
 from oarlock.graph.guards import is_plain, is_same
 from oarlock.graph.reachable import (
     MISSING,
@@ -76,14 +76,25 @@ class _Names(NamedTuple):
 
 
 class Watch:
-    def __init__(self, roots: Iterable[Any], replaced: Iterable[Tensor] = ()) -> None:
+    def __init__(
+        self, roots: Iterable[Any], replaced: Iterable[Tensor] = (), has_symbols: bool = False
+    ) -> None:
         """`replaced` are the tensors that the roots will hold again once the watch is over."""
         #: Why a program cannot stand for the step, if it cannot.
         self.side_effect: str | None = None
         #: The assignments that a program must repeat.
         self.writes: list[Write] = []
-        self._roots = [*roots, *_torch.global_hooks(), os.environ, random.random, np.random.random]
-        self._replaced = [*replaced]
+        self._roots = [
+            *roots,
+            *_torch.global_hooks(),
+            os.environ,
+            random.random,
+            np.random.random,
+            torch.nn.functional,
+        ]
+        self._replaced, self._has_symbols = [*replaced], has_symbols
+        #: The `id`s of the user's code that has run.
+        self._users: set[int] = set()
         #: The code that has run, by its `id` and that of its globals. Hashing code is slow.
         self._ran: dict[tuple[int, int], types.CodeType] = {}
         #: Of those, the ones whose further calls can show nothing new.
@@ -124,16 +135,27 @@ class Watch:
                     self._on_call(frame, key)
             elif event == "c_call":
                 self._on_builtin(argument)
+            elif self._has_symbols and event == "return":
+                self._on_return(frame)
         except UnwatchableError as error:
             self._stopped = error
             raise
+
+    def _on_return(self, frame: types.FrameType) -> None:
+        if id(frame.f_code) in size_tests.SPELLING:
+            if frame.f_back and id(frame.f_back.f_code) in self._users:
+                self._found("It turns a size into text")
+        elif id(frame.f_code) in self._users and size_tests.has_tested_a_size(frame):
+            self._found("It asks whether a size is an int")
 
     def _unmute(self, frame: types.FrameType, returned: Any) -> None:
         self._muted_by = None
         if frame.f_code.co_filename in _ONCE:
             self._add_imported()
-        if frame.f_code in self.reachable.memoized and _torch.holds_fakes(returned):
+        elif frame.f_code in self.reachable.memoized and _torch.holds_fakes(returned):
             self._spoiled_caches.append(self.reachable.memoized[frame.f_code])
+        elif frame.f_code in self.reachable.memoized:
+            self.reachable.add_roots([returned])
 
     def _on_call(self, frame: types.FrameType, key: tuple[int, int]) -> None:
         code, reachable = frame.f_code, self.reachable
@@ -151,6 +173,7 @@ class Watch:
             self._ran[key] = code
             reachable.add_names(names.attributes)
             if is_users:
+                self._users.add(id(code))
                 self._add_globals(frame.f_globals, names)
         if is_users and not _REFLECTIVE.isdisjoint(code.co_names):
             in_scope = [*frame.f_locals.values(), *map(frame.f_globals.get, names.globals)]
@@ -165,6 +188,8 @@ class Watch:
         every = [name for name in table if not name.startswith("__")] if reads_any else []
         self.reachable.add_globals(table, [*names.globals, *every])
         self._imports |= _imported_by(names.imports, table.get("__package__"))
+        if "modules" in names.attributes and "sys" in names.globals:
+            self._imports |= names.attributes
         self._add_imported()
 
     def _add_imported(self) -> None:
@@ -249,6 +274,7 @@ def unwatched() -> Iterator[None]:
 def _names_in(code: types.CodeType) -> _Names:
     """A string counts as an attribute's name, for it may go to `getattr`."""
     attributes = {each for each in code.co_consts if isinstance(each, str)}
+    attributes.update([x for each in attributes if " " not in each for x in each.split(".")])
     attributes.update(x for each in code.co_consts if isinstance(each, tuple) for x in each)
     globals_, imports = set[str](), set[str]()
     for each in dis.get_instructions(code):

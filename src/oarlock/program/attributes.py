@@ -17,14 +17,17 @@ def lending(roots: Sequence[nn.Module], stand_ins: Mapping[int, Tensor]) -> Iter
     """The modules hold the stand-ins, given by `id`, and afterwards all that they held before."""
     modules = modules_in(roots)
     tables = [table for each in modules for table in (vars(each), *_torch.tensor_tables(each))]
-    originals = [dict(table) for table in tables]
-    for table in tables:
-        table.update({name: stand_ins.get(id(each), each) for name, each in table.items()})
+    originals = [dict(table.items()) for table in tables]
     try:
+        for table, original in zip(tables, originals, strict=True):
+            for name in (name for name, each in original.items() if id(each) in stand_ins):
+                table[name] = stand_ins[id(original[name])]
         for each in modules:
             _torch.refresh_weight_cache(each)
         yield
     finally:
         for table, original in zip(tables, originals, strict=True):
-            table.clear()
-            table.update(original)
+            if isinstance(table, dict):  # TorchScript's cannot gain or lose a name
+                table.clear()
+            for name, each in original.items():
+                table[name] = each

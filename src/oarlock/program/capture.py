@@ -63,6 +63,8 @@ class Captured:
     reachable: Reachable
     #: What the step does that the program does not. The program can then be planned, but not run.
     side_effect: str | None
+    #: The keys that it pops from the mappings among its arguments, each with that mapping's number.
+    removals: Sequence[tuple[int, Any]] = ()
 
     def passes_checks(self, results: Sequence[Tensor]) -> bool:
         found = results[len(results) - len(self.assumed) :]
@@ -130,7 +132,10 @@ def _record(
     roots: Sequence[Any],
     shapes: ShapeEnvironment | None,
 ) -> Captured:
-    recorder, watch = Recorder(shapes.symints if shapes else {}), Watch(roots, state.values())
+    recorder, watch = (
+        Recorder(shapes.symints if shapes else {}),
+        Watch(roots, state.values(), has_symbols=shapes is not None),
+    )
     stand_ins = StandIns(recorder)
     fake_mode = _torch.fake_mode(shapes.env if shapes else None)
     with (
@@ -174,7 +179,7 @@ def _record(
             updates = recorder.changed_inputs()
         with fake_mode:
             writes = _as_results(watch.writes, recorder, results)
-            aliased = _kept_view(watch.writes, stand_ins.fakes.values())
+            aliased = _kept_view(watch.writes, [*stand_ins.fakes.values()], recorder)
     program = recorder.program
     kept = {k: x for k, x in updates.items() if program.inputs[k].meta["role"] is not Role.BATCH}
     program.finish(Outputs([*results, *recorder.assumed], gradients, kept))
@@ -194,6 +199,7 @@ def _record(
         watch.side_effect
         or stand_ins.side_effect()
         or aliased
+        or ("It writes into a NumPy array" if recorder.has_written_to_array() else None)
         or (_STRANGER if with_gradients - {*state.values()} else None)
         or _left_out(leaves, watch.writes, len(kept) < len(updates)),
     )
@@ -209,13 +215,10 @@ def _as_results(writes: Sequence[Write], recorder: Recorder, results: list[fx.No
     return plain + tensors
 
 
-def _kept_view(writes: Sequence[Write], state: Iterable[Tensor]) -> str | None:
+def _kept_view(writes: Sequence[Write], state: Sequence[Tensor], recorder: Recorder) -> str | None:
     """A program's result would be a copy, which does not follow the weight's updates."""
-    memories = {id(each.untyped_storage()) for each in state}
-    tensors = (
-        (slot, x) for slot, x in writes if isinstance(x, Tensor) and x.layout is torch.strided
-    )
-    views = (slot.key for slot, each in tensors if id(each.untyped_storage()) in memories)
+    tensors = ((slot.key, each) for slot, each in writes if isinstance(each, Tensor))
+    views = (key for key, x in tensors if any(recorder.share_memory(x, each) for each in state))
     return next((f"It keeps a view of a weight or a buffer as {key!r}" for key in views), None)
 
 
@@ -226,6 +229,8 @@ def _left_out(leaves: Sequence[Any], writes: Sequence[Write], writes_batch: bool
     for slot, value in writes:
         if isinstance(value, Tensor) and value.requires_grad and value.is_leaf:
             return f"It assigns a parameter to {slot.key!r}"
+        if isinstance(value, Tensor) and value.retains_grad:
+            return f"It keeps {slot.key!r} with its gradient"
     return "It writes into a tensor of its batch" if writes_batch else None
 
 

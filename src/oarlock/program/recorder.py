@@ -75,6 +75,9 @@ class Recorder(_torch.TorchDispatchMode):
     def node(self, tensor: Tensor) -> fx.Node:
         return self._aliases.node(self._fake(tensor))
 
+    def share_memory(self, first: Tensor, second: Tensor) -> bool:
+        return self._aliases.share_memory(self._fake(first), self._fake(second))
+
     def is_same_view(self, first: Tensor, second: Tensor) -> bool:
         return self._aliases.is_same_view(self._fake(first), self._fake(second))
 
@@ -93,6 +96,11 @@ class Recorder(_torch.TorchDispatchMode):
         )
         self._aliases.add(result, node)
         return result
+
+    def has_written_to_array(self) -> bool:
+        """Through `from_numpy`, whose tensor has memory that PyTorch cannot resize."""
+        borrowed = (k for k, x in self._literals.items() if not x.untyped_storage().resizable())
+        return any(self.node(self.inputs[key]) is not self.program.inputs[key] for key in borrowed)
 
     def changed_inputs(self) -> dict[str, fx.Node]:
         now = {

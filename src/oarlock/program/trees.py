@@ -1,7 +1,11 @@
-"""Flattens arguments and results. PyTorch's own function takes a dataclass for a single value."""
+"""Flattens arguments and results.
 
+PyTorch's takes a dataclass or a tokenizer's batch for one value.
+"""
+
+import contextlib
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableMapping
 from typing import Any
 
 from oarlock.program._torch import pytree
@@ -20,13 +24,18 @@ def flatten(tree: Any) -> tuple[list[Any], Any]:
 
 
 def _is_record(value: Any) -> bool:
-    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+    if isinstance(value, MutableMapping):
+        with contextlib.suppress(Exception):  # or it cannot be made again from its items
+            return bool(type(value)(dict(value)).keys() == value.keys())  # type: ignore[call-arg]
+    return dataclasses.is_dataclass(value) and not isinstance(value, type | MutableMapping)
 
 
 def _opened(tree: Any) -> Any:
     def one(leaf: Any) -> Any:
         if not _is_record(leaf):
             return leaf
+        if isinstance(leaf, MutableMapping):
+            return _Opened(type(leaf), _opened(dict(leaf)))
         slots = {each.name: getattr(leaf, each.name, None) for each in dataclasses.fields(leaf)}
         return _Opened(type(leaf), _opened(slots | getattr(leaf, "__dict__", {})))
 
@@ -35,6 +44,8 @@ def _opened(tree: Any) -> Any:
 
 def _closed(values: Iterable[Any], context: Any) -> Any:
     kind, names = context
+    if issubclass(kind, MutableMapping):
+        return kind(dict(zip(names, values, strict=True)))
     record = object.__new__(kind)
     for name, value in zip(names, values, strict=True):
         object.__setattr__(record, name, value)  # it may be frozen

@@ -1,4 +1,4 @@
-"""One call of a step: which arguments go to the model, and which to the loss."""
+"""One call of a step: its tensors, and all else that it was given."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,12 +23,11 @@ class Call:
 
     def __init__(self, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.mode = mode
-        # A tokenizer's batch is a mapping that pytree does not know.
-        args = tuple(
-            dict(x) if isinstance(x, Mapping) and pytree.tree_is_leaf(x) else x for x in args
-        )
-        leaves, self._spec = flatten((args, dict(kwargs)))
-        self.tensors = [torch.as_tensor(x) for x in leaves if isinstance(x, Tensor | np.ndarray)]
+        #: The caller's own containers.
+        self.given = tuple(args), dict(kwargs)
+        leaves, self._spec = flatten(self.given)
+        self.given_tensors = [each for each in leaves if isinstance(each, Tensor | np.ndarray)]
+        self.tensors = [*map(torch.as_tensor, self.given_tensors)]
         self.others = tuple(Tensor if isinstance(x, Tensor | np.ndarray) else x for x in leaves)
 
     @property
@@ -55,24 +54,17 @@ class Call:
             return "A tensor of its batch is sparse or nested"
         return None
 
-    def arguments(
-        self, tensors: Sequence[Tensor]
-    ) -> tuple[Sequence[Any], dict[str, Any], Sequence[Any]]:
-        """The model's positional and keyword arguments, and the loss's after the outputs."""
-        args, kwargs = self._with(tensors)
-        has_label = self.mode != "predict" and len(args) > 1
-        return args[: len(args) - has_label], kwargs, args[len(args) - has_label :]
-
     def numbers_of_tensors(self) -> dict[int | str, int]:
         """Where each lies in `tensors`, by its position among them and by its keyword."""
-        args, kwargs = self._with([_Numbered(index) for index in range(len(self.tensors))])
+        args, kwargs = self.with_tensors([_Numbered(index) for index in range(len(self.tensors))])
         tables = (each for each in (*args, kwargs) if isinstance(each, Mapping))
         named = {
             k: x.number for each in tables for k, x in each.items() if isinstance(x, _Numbered)
         }
         return {**{index: index for index in range(len(self.tensors))}, **named}
 
-    def _with(self, tensors: Sequence[Any]) -> Any:
+    def with_tensors(self, tensors: Sequence[Any]) -> Any:
+        """A copy of the positional and the keyword arguments."""
         given = iter(tensors)
         leaves = [next(given) if each is Tensor else each for each in self.others]
         return pytree.tree_unflatten(leaves, self._spec)

@@ -58,7 +58,7 @@ class ModelState:
 
     def tensors(self) -> dict[str, Tensor]:
         """With those that only the optimizer has, such as a loss's own parameters."""
-        held = ((key, table.get(name)) for key, (table, name) in self._tables.items())
+        held = ((key, table[name]) for key, (table, name) in self._tables.items() if name in table)
         tensors = {key: each for key, each in held if each is not None}
         known = set(map(id, tensors.values()))
         for index, each in enumerate(self._optimized()):
@@ -102,7 +102,7 @@ class ModelState:
     def put_back(self, tensors: Mapping[str, Tensor]) -> None:
         """Undoes assignments since `tensors` gave these."""
         for key, (table, name) in self._tables.items():
-            if key in tensors and table.get(name) is not tensors[key]:
+            if key in tensors and name in table and table[name] is not tensors[key]:
                 setattr(self.holders[key][0][0], name, tensors[key])
 
     def place(self, key: str, mesh: ProcessMesh, placements: Placements) -> None:

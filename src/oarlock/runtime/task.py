@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from oarlock.base.errors import UnfitCallError, unknown_name
 from oarlock.planner.strategy import Strategy
 from oarlock.planner.workload import recomputable_layers, repeated_layers
-from oarlock.runtime.call import Call
+from oarlock.runtime.arguments import Arguments
+from oarlock.runtime.call import Call, Mode
 
 NO_COLLECTIVES = (
     "A step is written for one device, and its tensors are the whole batch's, so it cannot call a "
@@ -38,7 +39,8 @@ class Task:
         return [self.model, self.loss] if isinstance(self.loss, nn.Module) else [self.model]
 
     def check(self, call: Call) -> None:
-        args, kwargs, label = call.arguments(call.tensors)
+        given = Arguments(call, call.tensors, may_share=True)
+        args, kwargs, label = given.inputs, given.keywords, given.label
         if call.mode == "predict":
             _check_arguments("model", self.model, args, kwargs, "All go to the model")
             return
@@ -46,13 +48,12 @@ class Task:
         _check_arguments("model", self.model, args, kwargs, how)
         _check_arguments("loss", self.loss, [None, *label], {}, how)
 
-    def run(self, call: Call, tensors: Sequence[Tensor]) -> tuple[Tensor | None, Any]:
+    def run(self, mode: Mode, given: Arguments) -> tuple[Tensor | None, Any]:
         """The loss, and what the step returns."""
-        args, kwargs, label = call.arguments(tensors)
         with self.autocast():
-            return self.finish(call, self.forward(args, kwargs), label)
+            return self._finish(mode, self._forward(given.inputs, given.keywords), given.label)
 
-    def forward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _forward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         amp = self.strategy.amp
         if not (amp.enable and amp.level == "o2"):
             return self.model(*args, **kwargs)
@@ -62,8 +63,8 @@ class Task:
         }
         return torch.func.functional_call(self.model, cast, tuple(args), kwargs)
 
-    def finish(self, call: Call, outputs: Any, label: Sequence[Any]) -> tuple[Tensor | None, Any]:
-        if call.mode == "predict" or self.loss is None:
+    def _finish(self, mode: Mode, outputs: Any, label: Sequence[Any]) -> tuple[Tensor | None, Any]:
+        if mode == "predict" or self.loss is None:
             return None, outputs
         returned = self.loss(outputs, *label)
         has_metrics = (

@@ -13,6 +13,7 @@ from oarlock.base.random import forked
 from oarlock.program._torch import pytree, tensor_tables
 from oarlock.program.attributes import lending, modules_in
 from oarlock.program.trees import flatten
+from oarlock.runtime.arguments import Arguments
 from oarlock.runtime.call import Call
 from oarlock.runtime.runner import Runner
 from oarlock.runtime.state import ModelState
@@ -101,7 +102,7 @@ def _unsharded(
         stack.enter_context(unfused_attention(task.device))
         # A GPU's backward would run in a thread that has not been told where annotations go.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        loss, returned = task.run(call, batch)
+        loss, returned = task.run(call.mode, Arguments(call, batch))
         if loss is None or not wanted:
             return returned, {}
         sources = [(key, x) for key, pair in wanted.items() for x in pair if x is not None]

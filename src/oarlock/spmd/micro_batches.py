@@ -260,9 +260,9 @@ class _Rewriter:
         first = next((x for x in waiting if x.target not in turns.COLLECTING), node)
         return (
             f"The step cannot run in {int(self._count)} micro-batches: {name_of(first.target)} in "
-            f"{first.meta.get('layer') or 'the loss'} needs all rows of the batch, and the "
-            "gradients depend on it. Use one micro-batch, with gradient_merge if each part of the "
-            "batch may have a loss of its own."
+            f"{first.meta.get('layer') or 'forward or the loss'} needs all rows of the batch, "
+            "and the gradients depend on it. Use one micro-batch, with gradient_merge if each part "
+            "of the batch may have a loss of its own."
         )
 
 

@@ -1,12 +1,15 @@
 """From a call to this rank's program for it: capture, plan, partition, and generate code."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, fx
+from torch.distributed.tensor import DTensor
 
-from oarlock.base.errors import UsageError
+from oarlock.base.errors import CaptureError, UsageError
 from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
 from oarlock.comm.pickles import everyones
@@ -14,6 +17,7 @@ from oarlock.planner.planned import Planned
 from oarlock.planner.staged import chunks_of, owners_in
 from oarlock.program import products, recompute, turns
 from oarlock.program._torch import OpOverload
+from oarlock.program.attributes import modules_in
 from oarlock.program.capture import Captured, SideEffectError, batch_key, capture
 from oarlock.program.program import Program, TensorType
 from oarlock.program.recorder import Recorder
@@ -21,6 +25,7 @@ from oarlock.program.source import to_function
 from oarlock.runtime import layouts
 from oarlock.runtime._torch import has_gradient_hooks
 from oarlock.runtime.annotations import pinned_stage
+from oarlock.runtime.arguments import Arguments
 from oarlock.runtime.call import Call, Shapes
 from oarlock.runtime.captured.messages import address
 from oarlock.runtime.captured.pipeline import Pipeline
@@ -123,9 +128,12 @@ def may_fail(node: fx.Node) -> bool:
 def _capture(task: Task, state: ModelState, call: Call, shapes: Shapes) -> Captured:
     def step(tensors: list[Tensor], recorder: Recorder) -> tuple[Tensor | None, Any]:
         with annotations_go_to(recorder.pinned), world.refusing_collectives(NO_COLLECTIVES):
-            return task.run(call, tensors)
+            given.append(Arguments(call, tensors))
+            return task.run(call.mode, given[-1])
 
-    tensors = state.tensors()
+    if any(isinstance(each, torch.jit.ScriptModule) for each in modules_in(task.modules)):
+        raise CaptureError("The step cannot be captured. It has a TorchScript module.")
+    tensors, given = state.tensors(), list[Arguments]()
     _refuse_replaced(tensors.values(), "The optimizer")
     trained = state.trained(tensors) if call.mode == "train" else ()
     batch = [TensorType(shape, x.dtype) for shape, x in zip(shapes, call.tensors, strict=True)]
@@ -137,7 +145,24 @@ def _capture(task: Task, state: ModelState, call: Call, shapes: Shapes) -> Captu
         is_selective = task.strategy.recompute.granularity == "selective"
         recompute.recompute(captured.program, layers, is_selective)
     recompute.rederive_weights(captured.program)
-    return replace(captured, side_effect=captured.side_effect or gradient_hook_in(state, call))
+    removals = given[-1].removals()
+    side_effect = (
+        captured.side_effect
+        or gradient_hook_in(state, call)
+        or _shared_memory(captured.program, tensors | captured.constants)
+        or ("It changes a container among its arguments" if removals is None else None)
+    )
+    return replace(captured, side_effect=side_effect, removals=removals or ())
+
+
+def _shared_memory(program: Program, tensors: Mapping[str, Tensor]) -> str | None:
+    """A program takes its inputs to be apart, and would not see a write to one in another."""
+    updates, inputs = program.outputs.updates, program.inputs
+    plain = {k: x for k, x in tensors.items() if type(x) is not DTensor and not x.is_sparse}
+    used = {k: id(x.untyped_storage()) for k, x in plain.items() if inputs[k].users or k in updates}
+    counts = Counter(used.values())
+    is_shared = any(counts[used[key]] > 1 for key in updates if key in used)
+    return "It writes into a tensor whose memory another one shares" if is_shared else None
 
 
 def _refuse_replaced(tensors: Iterable[Tensor], holder: str) -> None:

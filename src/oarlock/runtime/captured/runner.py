@@ -15,7 +15,7 @@ from oarlock.program import _torch, products
 from oarlock.program.capture import LOSS_WEIGHT, batch_key
 from oarlock.program.program import TensorType, type_of
 from oarlock.program.source import ON_ERROR, SIZES, to_function
-from oarlock.runtime import layouts
+from oarlock.runtime import arguments, layouts
 from oarlock.runtime.call import Call
 from oarlock.runtime.captured.cache import Ready
 from oarlock.runtime.captured.compiler import Executable, may_fail
@@ -52,7 +52,8 @@ class CapturedRunner:
         with WithoutRandomness() if is_dry else contextlib.nullcontext():
             results, gradients, updates = self._execute(executable, function, inputs)
         if error := ErrorBarrier(world.member_transport(None)).first_error(failure.error):
-            if captured.assumed:  # a check may have been there to catch it
+            # A check may have been there to catch it, or an assignment may have come before it.
+            if captured.assumed or captured.writes:
                 return None
             raise error
         if not captured.passes_checks(results):
@@ -62,6 +63,7 @@ class CapturedRunner:
             torch._foreach_copy_([local_of(tensors[key]) for key in updates], [*updates.values()])
         if not is_dry:
             captured.assign(results)
+            arguments.remove(call, captured.removals)
         returned = captured.structure(results, ready.sizes)
         plan = executable.planned.plan_at(ready.sizes)
         return Outcome(returned, gradients, executable.is_random, plan)

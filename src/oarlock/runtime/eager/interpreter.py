@@ -247,6 +247,8 @@ class Interpreter(UncompiledDispatchMode):
 
     def _view(self, func: Any, kind: _Kind, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         operands = self._operands
+        if isinstance(args[0], complex):  # autograd conjugates a factor as if it were a tensor
+            return func(torch.tensor(args[0], dtype=torch.complex128))
         if (parent := operands.alias_of(args[0])) is None:
             return func(operands.plain_value(args[0]).local, *args[1:], **kwargs)
         if kind is _Kind.IDENTITY:

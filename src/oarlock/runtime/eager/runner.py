@@ -20,6 +20,7 @@ from oarlock.program._torch import pytree
 from oarlock.program.attributes import lending
 from oarlock.program.trees import flatten
 from oarlock.runtime import _torch, layouts
+from oarlock.runtime.arguments import Arguments
 from oarlock.runtime.call import Call
 from oarlock.runtime.digests import Contents
 from oarlock.runtime.eager import kept
@@ -116,11 +117,13 @@ class _Step:
         is_committed = False
         try:
             with self._barrier.guarding():
-                returned, gradients = self._forward_and_backward(loss_weight)
+                given = Arguments(self._call, self._declare_inputs(), may_share=not is_dry)
+                returned, gradients = self._forward_and_backward(given, loss_weight)
             self._operands.on_allocation = None  # it is too late to stop
             kept.gather_kept(self._operands, self._interpreter, self._job)
             if not is_dry:
                 self._changes.commit(self._interpreter.written_distributed())
+                given.write_back()
                 is_committed = True
         finally:
             kept.release(self._operands)
@@ -156,8 +159,10 @@ class _Step:
             operands.declare_given(each, digest, from_batch)
         return batch
 
-    def _forward_and_backward(self, loss_weight: float) -> tuple[Any, dict[str, Tensor]]:
-        task, batch, trains = self._task, self._declare_inputs(), self._call.mode == "train"
+    def _forward_and_backward(
+        self, given: Arguments, loss_weight: float
+    ) -> tuple[Any, dict[str, Tensor]]:
+        task, trains = self._task, self._call.mode == "train"
         trainable = {key: x for key, x in self._tensors.items() if x.requires_grad and x.is_leaf}
         collector = self._gradient_collector()
         with (
@@ -166,7 +171,7 @@ class _Step:
             torch.set_grad_enabled(trains),
         ):
             with recomputing(*self._runner.recomputed, task.device):
-                loss, returned = task.run(self._call, batch)
+                loss, returned = task.run(self._call.mode, given)
             returned, digest = self._made_whole(returned)
             if loss is not None and trains:
                 with torch.autocast(task.device.type, enabled=False):
@@ -205,6 +210,7 @@ class _Step:
             annotations_go_to(self._annotated),
             world.refusing_collectives(NO_COLLECTIVES),
             _torch.without_compiling(),
+            torch.jit.optimized_execution(False),  # a fused kernel would read a tensor's memory
             Functions(self._interpreter),
             self._interpreter,
         ):
