@@ -296,6 +296,7 @@ MEANS = {
     "masked": lambda out, y: (out - y)[y > -0.5].square().mean(),
     "ignored labels": lambda out, y: F.cross_entropy(out, labels(y)),
     "smoothed labels": lambda out, y: F.cross_entropy(out, y.argmax(1), label_smoothing=0.1),
+    "soft labels": lambda out, y: F.cross_entropy(out, y.softmax(1)),
     "batchmean": lambda out, y: F.kl_div(out, y.softmax(1), reduction="batchmean"),
     "guarded": lambda out, y: F.huber_loss(out, y) if len(y) else out.sum() * 0,
 }

@@ -162,6 +162,9 @@ def _scaled(path: _Path) -> _Path | None:
     path, slot = path._replace(edge=inputs[0]), inputs[0].slot
     if name in _COPIES or name == "Neg":
         return path._replace(factor=-path.factor) if name == "Neg" else path
+    # This is how cross_entropy with soft labels divides by no samples.
+    if name == "Fill" and _has_no_dims(node):
+        return path._replace(factor=math.inf)
     if (name, slot) not in (("Mul", 0), ("Mul", 1), ("Div", 0)):
         return None
     other = saved(node, "self" if slot else "other")

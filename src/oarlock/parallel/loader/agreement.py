@@ -43,7 +43,7 @@ def refuse_distributed_sampler(loader: DataLoader[Any]) -> None:
 def check_same_indices(comm: Communicator, drawn: Sequence[Hashable]) -> None:
     """Raises unless all ranks draw from the same samples, so that the first's order loses none.
 
-    Data that is dealt out to ranks overlaps only by the few samples that even out the shares. Two
+    Data that is split among ranks overlaps only by the few samples that even out the shares. Two
     draws from the same data overlap by more than half, even with replacement.
     """
     first = comm.first(drawn)
