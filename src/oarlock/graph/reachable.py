@@ -43,6 +43,17 @@ _VIEWS: tuple[type, ...] = (
     type({}.values()),
     type({}.items()),
 )
+#: Each module has these, which only saving and loading read.
+_NEVER_READ = frozenset(
+    f"_{name}"
+    for name in (
+        "state_dict_hooks",
+        "state_dict_pre_hooks",
+        "non_persistent_buffers_set",
+        "load_state_dict_pre_hooks",
+        "load_state_dict_post_hooks",
+    )
+)
 #: The attributes through which these built-in types lead on.
 _LINKS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
@@ -90,15 +101,19 @@ class _Attributes:
 
     def __init__(self, owner: Any) -> None:
         self._owner = owner
+        #: Like a dict's. Guards call it at every step, so it is one of C's where it can be.
+        self.get: Callable[[Any, Any], Any] = functools.partial(getattr, owner)
+        if isinstance(owner, type):
+            self.get = vars(owner).get
+        elif isinstance(owner, ContextVar | types.CellType):
+            self.get = self._content
 
-    def get(self, name: str, default: Any) -> Any:
-        if isinstance(self._owner, type):
-            return vars(self._owner).get(name, default)
+    def _content(self, _: str, default: Any) -> Any:
         if isinstance(self._owner, ContextVar):
             return self._owner.get(default)
         try:
-            return getattr(self._owner, name)
-        except (AttributeError, ValueError):  # the second is that of an empty cell
+            return self._owner.cell_contents
+        except ValueError:  # it is empty
             return default
 
     def keys(self) -> Collection[str]:
@@ -328,7 +343,7 @@ class Reachable:
         self._add_namespace(owner, table, filter(_is_plain_name, table))
 
     def _add_namespace(self, owner: Any, table: Any, names: Iterable[str]) -> None:
-        self._namespaces[id(owner)] = table, (listed := list(names))
+        self._namespaces[id(owner)] = table, (listed := [x for x in names if x not in _NEVER_READ])
         for name in listed:
             if name in self.names:
                 self._watch(table, name)
