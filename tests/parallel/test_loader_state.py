@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 import random
 from pathlib import Path
 
@@ -174,3 +175,26 @@ def test_released_states_load(ranks, version):
             loader.load_state_dict(state | {"version": 3})
 
     ranks(3, "shm").run(on_each_rank)
+
+
+class SeedsItselfOnFirstUse:
+    def __init__(self):
+        self.generator = self.made_in = None
+
+    def __call__(self, samples):
+        if self.made_in != os.getpid():
+            self.generator, self.made_in = torch.Generator().manual_seed(3), os.getpid()
+        return torch.rand(len(samples), generator=self.generator)
+
+
+def test_a_collator_that_makes_its_generator_on_first_use_is_resumed(ranks):
+    def make():
+        plain = DataLoader(range(18), batch_size=6, collate_fn=SeedsItselfOnFirstUse())
+        return dist.shard_dataloader(plain)
+
+    def on_each_rank():
+        next(batches := iter(unbroken := make()))
+        (resumed := make()).load_state_dict(unbroken.state_dict())
+        assert torch.equal(torch.cat(list(resumed)), torch.cat(list(batches)))
+
+    ranks(3).run(on_each_rank)

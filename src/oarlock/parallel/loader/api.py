@@ -95,7 +95,7 @@ class ShardedLoader:
         if not progress.position:
             # Now, as other loaders may draw from them before this one's epoch begins.
             restore_generators(self._roots(), progress.generators or "{}")
-            restore_generators(self._setup.collation.roots, progress.collation_generators)
+            self._setup.collation.resume(progress.collation_generators)
             progress.generators, progress.collation_generators = None, "{}"
         self._progress, self._resuming, self._start_is_promised = progress, True, True
 

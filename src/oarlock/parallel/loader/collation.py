@@ -1,6 +1,7 @@
 """A loader's `collate_fn`, and what is known of the batches that it makes."""
 
 import contextlib
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,12 @@ from oarlock.parallel._torch import pinned
 from oarlock.parallel.loader import columns
 from oarlock.parallel.loader.columns import Schema
 from oarlock.parallel.loader.communicator import Communicator
-from oarlock.parallel.loader.randomness import generators_in, seed_all, undisturbed
+from oarlock.parallel.loader.randomness import (
+    generators_in,
+    restore_generators,
+    seed_all,
+    undisturbed,
+)
 from oarlock.parallel.loader.readers import Samples
 
 
@@ -25,9 +31,23 @@ class Collation:
         self.roots = {"collate_fn": self._function}
         self._generators = [*generators_in(self.roots).values()]
         self._probed: Schema | None = None
+        #: Saved states of generators that it has yet to make.
+        self._pending: str | None = None
 
     def __call__(self, samples: Samples) -> Any:
+        if states := self._pending:
+            # Its first call would make them anew, as transformers' collators do.
+            with undisturbed([]):
+                self._function(samples.take(range(samples.total)))
+            self._pending = None
+            restore_generators(self.roots, states)
         return self._function(samples.take(range(samples.total)))
+
+    def resume(self, states: str) -> None:
+        """With what `generator_states` gave for its roots."""
+        if json.loads(states).keys() - generators_in(self.roots).keys():
+            self._pending = states
+        restore_generators(self.roots, states)
 
     def seeded(self, samples: Samples, seed: int) -> Any:
         """As a worker would collate them: with random numbers of the batch's own."""

@@ -8,7 +8,7 @@ from oarlock.parallel.loader import agreement, columns
 from oarlock.parallel.loader.epoch import Epoch, Setup, is_pytorchs
 from oarlock.parallel.loader.order import Order
 from oarlock.parallel.loader.progress import Progress
-from oarlock.parallel.loader.randomness import Randomness, restore_generators, seed_for
+from oarlock.parallel.loader.randomness import Randomness, seed_for
 from oarlock.parallel.loader.readers import (
     IndexedReader,
     Samples,
@@ -43,7 +43,7 @@ class IndexedEpoch(Epoch):
             self._order.fill(1)
             self._pass(self._order.coming.popleft() if self._order.coming else None)
         self._check_replay("sampler")
-        restore_generators(self._collation.roots, progress.collation_generators)
+        self._collation.resume(progress.collation_generators)
         self._takes_parts = self._collation.is_default and self._share.takes_parts
         self._is_alone = comm.size == 1 and (loader.num_workers > 0 or self._collation.is_default)
         self._asked = progress.position
