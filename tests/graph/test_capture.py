@@ -396,6 +396,17 @@ def test_assignments_wait_until_the_program_has_run():
     assert_close((model.calls, model.notes), (1, {"mean": x.mean()}))
 
 
+def test_a_kept_view_of_a_weight_is_told_from_one_of_a_result_of_the_same_shape():
+    def keeping(index):
+        def action(self, _):
+            self.kept = [each.t() for each in (self.layer.weight * 2, self.layer.weight)][index]
+
+        return captured(after(action)).side_effect
+
+    assert keeping(0) is None
+    assert "view of a weight" in keeping(1)
+
+
 @dataclasses.dataclass
 class Options:
     scale: float = 2.0
