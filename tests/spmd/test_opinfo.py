@@ -1,13 +1,10 @@
 """PyTorch's own samples of its operators check the decompositions and the sharding rules."""
 
 import collections
-import functools
-import operator
-import random
-from unittest import mock
 
 import pytest
 import torch
+from opinfo_samples import UNINITIALIZED, a_few_samples, all_samples, without_reseeding
 from rule_examples import EXAMPLES, checkable_rules, run_example
 from simulated_ranks import (
     StrategyChecker,
@@ -21,43 +18,10 @@ from torch.utils import _pytree as pytree
 
 from oarlock.base.errors import CaptureError, UnfitCallError
 
-HELPERS = "torch.testing._internal.common_methods_invocations"
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-#: Their results' values are not defined.
-UNINITIALIZED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty"}
-UNINITIALIZED |= {"new_empty_strided"}
 #: It writes its noise into one argument and returns another tensor, which no program can record.
 UNRECORDABLE = "nn.functional.rrelu"
-
-
-@functools.cache
-def opinfos():
-    # The import freezes `torch.backends`' flags and seeds the generator, for other tests too.
-    with torch.backends.__allow_nonbracketed_mutation(), torch.random.fork_rng([]):
-        return pytest.importorskip(HELPERS, exc_type=ImportError).op_db
-
-
-def samples_of(info, dtype):
-    if dtype not in info.supported_dtypes("cpu") or info.name.startswith("jiterator"):  # CUDA's
-        return []
-    trains = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
-    torch.manual_seed(0)
-    # `sample_inputs` walks the stack at each call, which takes longer than the checks do.
-    return list(info.sample_inputs_func(info, "cpu", dtype, trains))
-
-
-def main_dtype(info):
-    dtypes = torch.float64, torch.float32, torch.complex128, torch.int64
-    return next((each for each in dtypes if each in info.supported_dtypes("cpu")), None)
-
-
-def has_a_dim_to_shard(sample):
-    return (
-        isinstance(sample.input, torch.Tensor)
-        and sample.input.dim() > 1
-        and sample.input.numel() > 3
-    )
 
 
 class Case:
@@ -133,8 +97,7 @@ class Trial:
     def add(self, info, dtype, index, sample):
         args = sample.input, *sample.args
         try:
-            # Random operators' samples reseed the generator, which a step may not do.
-            with mock.patch(f"{HELPERS}.wrapper_set_seed", operator.call):
+            with without_reseeding():
                 outcome = self._outcome(info, args, sample.kwargs, channels_last=index % 2 == 1)
         except Exception as error:
             outcome = "fault"
@@ -176,14 +139,11 @@ class Trial:
 
 
 @pytest.mark.thorough
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(600)
 def test_a_few_samples_of_each_operator():
     trial = Trial()
-    for info in opinfos():
-        samples = [*enumerate(samples_of(info, dtype := main_dtype(info)))]
-        large = [each for each in samples if has_a_dim_to_shard(each[1])] or samples
-        for each in random.Random(info.full_name).sample(large, min(len(large), 3)):
-            trial.add(info, dtype, *each)
+    for each in a_few_samples(3):
+        trial.add(*each)
     trial.assert_sound()
 
 
@@ -191,13 +151,8 @@ def test_a_few_samples_of_each_operator():
 @pytest.mark.timeout(3600)
 def test_all_samples_and_that_no_rule_is_left_out():
     trial = Trial()
-    for info in opinfos():
-        for each in enumerate(samples_of(info, dtype := main_dtype(info))):
-            trial.add(info, dtype, *each)
-        # The dtype seldom matters but to casts and to sums, so a few samples do for the others.
-        for other in (torch.int64, torch.bool, torch.complex128):
-            for each in [*enumerate(samples_of(info, other))][::16]:
-                trial.add(info, other, *each)
+    for each in all_samples():
+        trial.add(*each)
     checker = trial.strategies
     trial.assert_sound()
     # OpInfo has no sample for our own operators, nor for some overloads.

@@ -296,6 +296,7 @@ FILLS: dict[Any, Any] = {
     ),
     **dict.fromkeys([aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default], 0),
     **dict.fromkeys([aten.empty_strided.default, aten.new_empty_strided.default], 0),
+    aten.empty_permuted.default: 0,
     aten.zero.default: 0,
     aten.fill.Scalar: "value",
     aten.scalar_tensor.default: "s",
