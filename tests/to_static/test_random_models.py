@@ -93,7 +93,14 @@ WAYS = {
     "reading_data": (None, [False] * 4),
     "switching": (None, [True, False, False, False, True]),
 }
-QUICK = {(3, "captured"), (5, "reading_data"), (6, "switching")}
+#: The seeds of each way in `make test`, and those in `make thorough`. Together they have each plan.
+QUICK = {"captured": [3], "eager": [], "reading_data": [5], "switching": [6]}
+THOROUGH = {
+    "captured": [2, 4, 6, 9, 10],
+    "eager": [0, 3, 12],
+    "reading_data": [1, 4],
+    "switching": [5, 7, 8, 11, 13],
+}
 
 
 def script_for(seed, plan, way):
@@ -155,8 +162,11 @@ def train_both(script, seed, plan, way):
 def check(ranks, seed, name, way, script=None):
     plan = PLANS[name]
     script = script or script_for(seed, plan, way)
+    size, is_in_ci = torch.Size(plan.mesh).numel(), seed in QUICK[way] + THOROUGH[way]
+    # Some models take ten seconds to capture with symbols, on each rank, and the ranks share cores.
+    pool = ranks(size, "shm", 240) if not is_in_ci or size == 4 else ranks(size, "shm")
     try:
-        ranks(torch.Size(plan.mesh).numel(), "shm").run(train_both, script, seed, plan, way)
+        pool.run(train_both, script, seed, plan, way)
     except BaseException as error:
         error.add_note(f"Seed {seed}, {name}, {way}, sizes {script.sizes}:\n\n{script.text}")
         raise
@@ -168,17 +178,15 @@ def ways_of(name):
 
 
 def cases():
-    """CI has a seed for each plan, which is captured and runs in one other way."""
     for seed in range(10 * len(PLANS)):
         name = [*PLANS][seed % len(PLANS)]
-        _, *others = ways = ways_of(name)
-        for way in ways:
-            is_in_ci = seed < len(PLANS) and way in ("captured", others[seed % len(others)])
-            mark = pytest.mark.thorough if is_in_ci else pytest.mark.slow
-            marks = [] if (seed, way) in QUICK else [mark]
+        for way in ways_of(name):
+            mark = pytest.mark.thorough if seed in THOROUGH[way] else pytest.mark.slow
+            marks = [] if seed in QUICK[way] else [mark]
             yield pytest.param(seed, name, way, marks=marks, id=f"seed{seed}-{name}-{way}")
 
 
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize(("seed", "plan", "way"), [*cases()])
 def test_a_random_model_trains_as_in_one_process(ranks, seed, plan, way):
     check(ranks, seed, plan, way)
