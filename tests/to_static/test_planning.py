@@ -148,7 +148,7 @@ class Branching(nn.Linear):
         (lambda y: y if y.sum() > 0 else -y, r"test_planning.py:\d+:\n.*y if y.sum\(\) > 0"),
         (lambda y: y / y.max().item(), r"y.max\(\).item\(\)"),
         (lambda y: y[y > 0], "depends on data"),
-        (lambda y: y * random.random(), "random generator of Python's"),
+        (lambda y: y * random.random(), "Random.random, whose result differs"),
     ],
 )
 def test_full_graph_refuses_what_cannot_be_captured_and_names_the_line(ranks, then, words):

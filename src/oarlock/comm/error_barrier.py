@@ -63,7 +63,8 @@ class ErrorBarrier:
             return CollectiveMismatchError(
                 f"The step on {name_ranks(odd)} differs from rank 0's. Every rank must compute "
                 "the same from the same Python values. Look for a value or a branch that depends "
-                "on the rank, or on a random generator that the ranks have not seeded alike."
+                "on the rank, on a random generator that the ranks have not seeded alike, or on "
+                "the order of a set."
             )
         return None
 
