@@ -37,4 +37,4 @@ def eager(name):
 def results():
     yield from map(new_lengths, STEPS)
     yield first_step("8-layer Qwen2")
-    yield from map(eager, ("Llama at 1,024 tokens", "Llama at 1,024 tokens, bfloat16"))
+    yield eager("Llama at 1,024 tokens")

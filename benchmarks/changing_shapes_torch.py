@@ -82,8 +82,7 @@ def started(name, is_ours):
 
 def make_call(name, method, steps):
     if method in ("eager", "captured"):
-        amp = {"enable": name.endswith("bfloat16"), "dtype": "bfloat16"}
-        step = our_step(build(name), full_graph=method == "captured", amp=amp)
+        step = our_step(build(name), full_graph=method == "captured")
         return functools.partial(step, **text(32000, 4, 256))
     step, batches, latest = started(name, method != "DDP")
 

@@ -78,6 +78,12 @@ def backward(loss: Tensor, gradient: Tensor) -> None:
     run((loss,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
+def is_sole_owner(tensor: Tensor) -> bool:
+    """Whether no other tensor lies in its memory. The storage's own object counts as a user too."""
+    memory = tensor.untyped_storage()
+    return bool(torch._C._storage_Use_Count(memory._cdata) == 2)
+
+
 def is_dense(tensor: Tensor) -> bool:
     """Whether its elements fill one run of memory, in some order."""
     return bool(torch._prims_common.is_non_overlapping_and_dense_or_false(tensor))

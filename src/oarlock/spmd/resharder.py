@@ -1,5 +1,6 @@
 """Reshards tensors at once, along the paths for which `conversions` writes a program."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -44,14 +45,20 @@ class Resharder:
         #: By collective, axis and purpose: the calls so far, and their bytes.
         self.calls, self.nbytes = Counter[tuple[str, int, str]](), Counter[tuple[str, int, str]]()
 
-    def reshard(self, local: Tensor, path: Sequence[Hop], digest: int, purpose: str = "") -> Tensor:
-        """It may be `local` itself, or a view of it."""
+    def reshard(
+        self, local: Tensor, path: Sequence[Hop], digest: int, purpose: str, is_transposed: bool
+    ) -> Tensor:
+        """It may be `local` itself, or a view of it. All ranks must agree if it `is_transposed`."""
         for hop in path:
-            (local,) = self._hop([local], [hop], digest, purpose)
+            (local,) = self._hop([local], [hop], digest, purpose, is_transposed=is_transposed)
         return local
 
     def reshard_together(
-        self, tensors: Sequence[Tensor], paths: Sequence[Sequence[Hop]], digest: int
+        self,
+        tensors: Sequence[Tensor],
+        paths: Sequence[Sequence[Hop]],
+        digest: int,
+        may_overwrite: bool,
     ) -> list[Tensor]:
         """Those that take the same collective share one."""
         tensors = list(tensors)
@@ -63,21 +70,41 @@ class Resharder:
                     buckets[move.collective or index, move.axis, tensors[index].dtype].append(index)
             for bucket in buckets.values():
                 hops = [paths[index][step] for index in bucket]
-                results = self._hop([tensors[index] for index in bucket], hops, digest, "")
+                results = self._hop(
+                    [tensors[index] for index in bucket], hops, digest, "", may_overwrite
+                )
                 for index, result in zip(bucket, results, strict=True):
                     tensors[index] = result
         return tensors
 
     def _hop(
-        self, tensors: list[Tensor], hops: Sequence[Hop], digest: int, purpose: str
+        self,
+        tensors: list[Tensor],
+        hops: Sequence[Hop],
+        digest: int,
+        purpose: str,
+        may_overwrite: bool = False,
+        is_transposed: bool = False,
     ) -> list[Tensor]:
         move, splits = hops[0]
         if (name := move.collective) is None:
             return [self._locally(tensors[0], hops[0])]
         self._before_collective(hash((digest, move.axis)))
-        arguments = {key: [each.splits[key] for each in hops] for key in splits}
-        run = collectives.COLLECTIVES[name]
-        results: list[Tensor] = run(line=self._groups[move.axis], tensors=tensors, **arguments)
+        arguments: dict[str, Any] = {key: [each.splits[key] for each in hops] for key in splits}
+        run = functools.partial(collectives.COLLECTIVES[name], line=self._groups[move.axis])
+        results: list[Tensor]
+        if (
+            name == "all_gather"
+            and tensors[0].dim() == 2
+            and splits["splits"].dim == 1
+            and is_transposed
+        ):
+            # A linear layer's transposed weight travels as it is stored, with no copy.
+            results = [run(tensors=[tensors[0].T], splits=[splits["splits"]._replace(dim=0)])[0].T]
+        elif name == "all_reduce":
+            results = run(tensors=tensors, in_place=may_overwrite and tensors[0].is_contiguous())
+        else:
+            results = run(tensors=tensors, **arguments)
         wholes = results if name == "all_gather" else tensors
         self.calls[name, move.axis, purpose] += 1
         self.nbytes[name, move.axis, purpose] += sum(each.nbytes for each in wholes)

@@ -2,24 +2,25 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from oarlock.runtime._torch import backward, below_dispatch
+from oarlock.runtime._torch import backward, below_dispatch, is_sole_owner
 from oarlock.runtime.eager.interpreter import Interpreter
 from oarlock.runtime.eager.kernels import Kernels
-from oarlock.runtime.eager.values import Value
 from oarlock.spmd import collectives
 from oarlock.spmd.placement import Placements
-from oarlock.spmd.resharder import Resharder
+from oarlock.spmd.resharder import Hop, Resharder
 
 
 class _Pending(NamedTuple):
     key: str
-    value: Value
+    local: Tensor
+    path: Sequence[Hop]
+    digest: int
 
 
 @contextlib.contextmanager
@@ -49,6 +50,7 @@ class GradientCollector:
         self._interpreter, self._kernels, self._resharder = interpreter, kernels, resharder
         self._updated, self._is_foreign, self._bucket_bytes = updated, is_foreign, bucket_bytes
         self._bucket: list[_Pending] = []
+        self._large: list[_Pending] = []
         self._open_bytes = 0
         #: This rank's part of each, in memory of its own.
         self.reduced: dict[str, Tensor] = {}
@@ -67,6 +69,7 @@ class GradientCollector:
         for key, each in trainable.items():
             self._take(key, each)
         with below_dispatch():
+            self._reduce(self._large)
             self._reduce(self._bucket)
 
     def _take(self, key: str, parameter: Tensor) -> None:
@@ -76,30 +79,39 @@ class GradientCollector:
         with below_dispatch():
             if gradient.is_sparse and self._updated[key] != self._kernels.whole:
                 gradient = gradient.to_dense()
-            pending = _Pending(key, self._interpreter.value_of(gradient))
+            value = self._interpreter.value_of(gradient)
+            path = self._kernels.path(value.spec, self._updated[key])
+            pending = _Pending(key, value.local.detach(), path, value.digest)
+            # Only now has autograd let go of the large one before, which can be summed in place.
+            self._reduce(self._large)
             # Ranks must close buckets alike, so this is the size of the whole.
             nbytes = gradient.numel() * gradient.itemsize
             if nbytes >= collectives.ALONE * self._bucket_bytes:
-                self._reduce([pending])
+                self._large.append(pending)
                 return
             self._bucket.append(pending)
             self._open_bytes += nbytes
             if self._open_bytes >= self._bucket_bytes:
                 self._reduce(self._bucket)
-                self._bucket, self._open_bytes = [], 0
+                self._open_bytes = 0
 
     def _reduce(self, bucket: list[_Pending]) -> None:
-        self.digest = hash((self.digest, *(each.value.digest for each in bucket)))
-        paths = [self._kernels.path(value.spec, self._updated[key]) for key, value in bucket]
-        reduced = self._resharder.reshard_together(
-            [x.value.local for x in bucket], paths, self.digest
-        )
-        for (key, _), path, local in zip(bucket, paths, reduced, strict=True):
+        """It empties the bucket."""
+        if not bucket:
+            return
+        keys, terms, paths, digests = zip(*bucket, strict=True)
+        bucket.clear()
+        self.digest = hash((self.digest, *digests))
+        # A hook may have kept one, or another parameter may have the same gradient.
+        is_own = all(each.is_sparse or is_sole_owner(each) for each in terms)
+        reduced = self._resharder.reshard_together(terms, paths, self.digest, is_own)
+        for key, path, local in zip(keys, paths, reduced, strict=True):
+            is_new = path[-1].move.collective if path else is_own
             if self._is_foreign(key):
                 local = local.new_empty(0)
             elif local.is_sparse:
                 local = local.coalesce()
-            elif not (path and path[-1].move.collective):  # a hook may have kept it
+            elif not is_new:
                 local = local.clone(memory_format=torch.contiguous_format)
             # Reentrant checkpointing gives a shared weight its gradient in several parts.
             self.reduced[key] = self.reduced[key] + local if key in self.reduced else local

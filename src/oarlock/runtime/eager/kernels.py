@@ -17,7 +17,15 @@ from oarlock.runtime._torch import below_dispatch, heeding_conjugates
 from oarlock.runtime.digests import digest_of
 from oarlock.runtime.eager import strategies
 from oarlock.runtime.eager.arguments import with_tensors
-from oarlock.runtime.eager.values import Activation, Source, Spec, Use, Value, Weight
+from oarlock.runtime.eager.values import (
+    Activation,
+    GradientShards,
+    Source,
+    Spec,
+    Use,
+    Value,
+    Weight,
+)
 from oarlock.spmd.placement import REPLICATED, Placements, Seat
 from oarlock.spmd.resharder import Hop, reshard_path
 from oarlock.spmd.rules import rule_of
@@ -65,8 +73,10 @@ class Kernel:
 class Kernels:
     """The caches that outlive a step."""
 
-    def __init__(self, seat: Seat, instead: Mapping[Any, Callable[..., Any]]) -> None:
-        self.seat = seat
+    def __init__(
+        self, seat: Seat, gradient_shards: GradientShards, instead: Mapping[Any, Callable[..., Any]]
+    ) -> None:
+        self.seat, self._gradient_shards = seat, gradient_shards
         self.whole: Placements = (REPLICATED,) * len(seat.mesh)
         self._by_call: dict[Hashable, Kernel] = {}
         self._instead: dict[Any, Any] = {**gpu_attention.RESTRIDING, **instead}
@@ -151,7 +161,9 @@ class Kernels:
         rule = rule_of(op)
         kernel.has_rule = rule is not None
         is_view = isinstance(target, OpOverload) and _torch.signature_of(target).is_view
-        options = strategies.choose(op, rule, operands, self.seat.mesh, is_view)
+        options = strategies.choose(
+            op, rule, operands, self.seat.mesh, is_view, self._gradient_shards
+        )
         slots = list(zip(*(each.slots for each in options), strict=True))
         if rule is None or all(each == self.whole for each in slots):
             return

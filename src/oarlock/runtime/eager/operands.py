@@ -122,7 +122,8 @@ class Operands:
         if value.resharded is not None and value.resharded[0] == placements:
             return value.resharded[1]
         path = self._kernels.path(spec, placements)
-        local = self._resharder.reshard(value.local, path, value.digest, purpose)
+        is_transposed = len(spec.shape) == 2 and spec.stride[0] < spec.stride[1]
+        local = self._resharder.reshard(value.local, path, value.digest, purpose, is_transposed)
         if self.on_allocation:
             self.on_allocation(local)
         # A weight is gathered for each use, which is all that ZeRO 3 is.

@@ -1,7 +1,7 @@
 """Runs a step as the user's own Python, with each operator sharded as it is called."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -68,7 +68,7 @@ class EagerRunner:
         self.memory_limit = planner.limit
         mesh = self.weights.mesh
         self.groups = [world.member_transport(mesh.get_group(name)) for name in mesh.dim_names]
-        self._kernels = Kernels(layouts.seat_in(mesh), products.faster_on(task.device))
+        self._kernels = self._kernels_with({})
         names, granularity = task.recomputed_layers(), task.strategy.recompute.granularity
         if (pipeline := planned.plan.pipeline) and pipeline.recompute != "none":
             names, granularity = [*planned.workload.recomputable], pipeline.recompute
@@ -82,13 +82,15 @@ class EagerRunner:
             stack.enter_context(forked([task.device]))
             seed_only([task.device], seed)
             if is_dry:
-                kernels = Kernels(
-                    kernels.seat, products.faster_on(task.device) | WITHOUT_RANDOMNESS
-                )
+                kernels = self._kernels_with(WITHOUT_RANDOMNESS)
                 stack.enter_context(lending(task.modules, {}))
                 stack.enter_context(WithoutRandomness())
                 stack.enter_context(unfused_attention(task.device))
             return _Step(self, kernels, call, seed).run(loss_weight, is_dry)
+
+    def _kernels_with(self, instead: Mapping[Any, Callable[..., Any]]) -> Kernels:
+        seat, shards = layouts.seat_in(self.weights.mesh), self.weights.gradient_shards()
+        return Kernels(seat, shards, {**products.faster_on(self.task.device), **instead})
 
 
 class _Step:

@@ -7,19 +7,27 @@ plan only how each weight is used, and otherwise moves as little as it can.
 import math
 from collections.abc import Iterator, Sequence
 
-from oarlock.runtime.eager.values import Activation, Source, Spec, Use, Weight
+from oarlock.runtime.eager.values import Activation, GradientShards, Source, Spec, Use, Weight
 from oarlock.spmd.placement import PARTIAL, REPLICATED, Cut, Placement, are_apart, cut_of
 from oarlock.spmd.rules.rule import Op, Option, Rule
 
 
 def choose(
-    op: Op, rule: Rule | None, operands: Sequence[Spec], mesh: Sequence[int], is_view: bool
+    op: Op,
+    rule: Rule | None,
+    operands: Sequence[Spec],
+    mesh: Sequence[int],
+    is_view: bool,
+    gradient_shards: GradientShards,
 ) -> list[Option]:
     """One for each axis of the mesh."""
     chosen: list[Option] = []
     for axis, ranks in enumerate(mesh):
         on_axis = _Axis(op, operands, axis, ranks, chosen)
-        chosen.append(on_axis.best(rule, is_view) if rule and ranks > 1 else op.replicated)
+        as_gradient = gradient_shards.get((op.shapes[len(operands)], axis))
+        chosen.append(
+            on_axis.best(rule, is_view, as_gradient) if rule and ranks > 1 else op.replicated
+        )
     return chosen
 
 
@@ -44,12 +52,15 @@ class _Axis:
             for x, use in zip(operands, self._uses, strict=True)
         ]
 
-    def best(self, rule: Rule, is_view: bool) -> Option:
+    def best(self, rule: Rule, is_view: bool, as_gradient: Cut | None) -> Option:
+        """`as_gradient` is how the result is wanted, if it has the shape of a sharded weight."""
         shards = [(slot, x) for slot, x in enumerate(self._held) if isinstance(x, Cut)]
         options = self._sharded(rule, shards)
         # An activation that cannot stay as it is sharded need not become whole.
-        if not options and (Use.BY_SAMPLES in self._uses or (shards and not is_view)):
-            options = self._sharded(rule, list(self._by_samples()))
+        if Use.BY_SAMPLES in self._uses or (shards and not (options or is_view)):
+            options += self._sharded(rule, list(self._by_samples()))
+        if as_gradient and any(PARTIAL in each.outputs for each in options):
+            options += self._sharded(rule, [(len(self._operands), as_gradient)])
         if not options and PARTIAL in self._held:
             options = [each for each in rule.partials(self._op) if self._stays_partial(each)]
         return min(options, key=self._cost, default=self._op.replicated)
@@ -81,15 +92,19 @@ class _Axis:
             self._op.type().numel <= sum(math.prod(self._operands[x].shape) for x in terms)
         )
 
-    def _cost(self, option: Option) -> tuple[int, int]:
-        """The weights that it moves against the plan, and then the bytes that it sends."""
+    def _cost(self, option: Option) -> tuple[int, int, bool]:
+        """The weights that it moves against the plan, and then the bytes that it sends.
+
+        Among equals, samples are best sharded: most operators that follow can keep them so.
+        """
         moved = [
             slot for slot, each in enumerate(option.inputs) if _is_sent(self._held[slot], each)
         ]
         results = enumerate(option.outputs, len(option.inputs))
         sent = (self._op.types[x] for x in (*moved, *(x for x, each in results if each is PARTIAL)))
         weights = sum(self._uses[slot] is Use.IN_PLACE for slot in moved)
-        return weights, sum(each.nbytes for each in sent if each)
+        is_by_samples = any(isinstance(each, Cut) and each.dim == 0 for each in option.outputs)
+        return weights, sum(each.nbytes for each in sent if each), not is_by_samples
 
 
 def _is_sent(held: Placement, wanted: Placement) -> bool:

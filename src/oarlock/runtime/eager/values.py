@@ -1,5 +1,6 @@
 """The tensors of an eager step. A replicated one is plain; any other is a `GlobalTensor`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple, TypeAlias
@@ -11,7 +12,7 @@ from torch import Tensor
 from oarlock.base.errors import UnsupportedError, UsageError
 from oarlock.program._torch import pytree
 from oarlock.runtime import _torch
-from oarlock.spmd.placement import Placements
+from oarlock.spmd.placement import Cut, Placements
 
 
 class Use(StrEnum):
@@ -35,6 +36,8 @@ class Activation(NamedTuple):
     batch_size: int
 
 
+#: By a weight's shape and a mesh axis.
+GradientShards: TypeAlias = Mapping[tuple[tuple[int, ...], int], Cut]
 #: None is that of a constant. A source only guides the choice of placements, never a result.
 Source: TypeAlias = Weight | Activation | None
 

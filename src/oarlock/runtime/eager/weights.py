@@ -8,7 +8,7 @@ from torch import Tensor, fx
 from oarlock.planner.planned import Planned
 from oarlock.program.recompute import weights_in
 from oarlock.runtime import layouts
-from oarlock.runtime.eager.values import Use, Weight
+from oarlock.runtime.eager.values import GradientShards, Use, Weight
 from oarlock.runtime.planning import mesh_of
 from oarlock.runtime.state import ModelState
 from oarlock.spmd.placement import PARTIAL, REPLICATED, Cut, Placements
@@ -47,6 +47,16 @@ class Weights:
     def source(self, key: str) -> Weight:
         return self._sources.get(key, self.usual)
 
+    def gradient_shards(self) -> GradientShards:
+        """By shape, how the weights are sharded that stay so, and therefore their gradients."""
+        state, tensors, shards = self._state, self._state.tensors(), {}
+        for key, residence in state.residences.items():
+            placements, uses = self.on_every_stage(residence.stored), self.source(key).uses
+            for axis, (each, use) in enumerate(zip(placements, uses, strict=True)):
+                if isinstance(each, Cut) and use is Use.IN_PLACE and key in tensors:
+                    shards[tuple(tensors[key].shape), axis] = each
+        return shards
+
     def stored(self, key: str, tensor: Tensor) -> tuple[Tensor, Placements]:
         """This rank's part of a distributed tensor of the model's."""
         state, local = self._state, local_of(tensor).detach()
@@ -55,9 +65,8 @@ class Weights:
             assert state.mesh is not None
             shape = layouts.shape_of_piece(tensor.shape, state.mesh, placements)
             local = torch.zeros((), dtype=local.dtype, device=local.device).expand(shape)
-        return local, (
-            PARTIAL if key in state.homes else REPLICATED,
-        ) * self._stage_axes + placements
+        across_stages = PARTIAL if key in state.homes else REPLICATED
+        return local, (across_stages,) * self._stage_axes + placements
 
     def on_every_stage(self, placements: Placements) -> Placements:
         return (REPLICATED,) * self._stage_axes + placements
