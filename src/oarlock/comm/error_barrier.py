@@ -25,8 +25,6 @@ class ErrorBarrier:
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self._own = torch.zeros(2, dtype=torch.int64, device=transport.home)
-        self._all = self._own.new_empty(transport.size, 2)
         self._error: Exception | None = None
 
     def check(self, digest: int = 0, error: Exception | None = None) -> None:
@@ -54,9 +52,9 @@ class ErrorBarrier:
         transport = self._transport
         if transport.size == 1:
             return error
-        self._own.copy_(torch.tensor([error is not None, digest], device="cpu"))
-        transport.all_gather_single(self._all, self._own, sync=True)
-        failed, digests = zip(*self._all.tolist(), strict=True)
+        own = torch.tensor([error is not None, digest], device=transport.home)
+        transport.all_gather_single(gathered := own.new_empty(transport.size, 2), own, sync=True)
+        failed, digests = zip(*gathered.tolist(), strict=True)
         if any(failed):
             return self._shared(error, failed.index(1))
         if odd := [rank for rank, each in enumerate(digests) if each != digests[0]]:

@@ -43,16 +43,13 @@ _VIEWS: tuple[type, ...] = (
     type({}.values()),
     type({}.items()),
 )
-#: Each module has these, which only saving and loading read.
+#: Each module has these. They are for saving and loading, or change only with a table of hooks.
 _NEVER_READ = frozenset(
-    f"_{name}"
-    for name in (
-        "state_dict_hooks",
-        "state_dict_pre_hooks",
-        "non_persistent_buffers_set",
-        "load_state_dict_pre_hooks",
-        "load_state_dict_post_hooks",
-    )
+    """
+    _state_dict_hooks _state_dict_pre_hooks _load_state_dict_pre_hooks _load_state_dict_post_hooks
+    _non_persistent_buffers_set _forward_hooks_with_kwargs _forward_pre_hooks_with_kwargs
+    _forward_hooks_always_called
+    """.split()  # noqa: SIM905
 )
 #: The attributes through which these built-in types lead on.
 _LINKS: dict[type, tuple[str, ...]] = {
@@ -177,6 +174,9 @@ class Reachable:
         #: The objects whose attributes are followed, and whose class may be changed.
         self.objects: list[Any] = []
         self._late_names: list[str] = []
+        #: By the id of their code.
+        self._run_code: dict[int, types.CodeType] = {}
+        self._not_run = collections.defaultdict[int, list[types.FunctionType]](list)
         self._frontier: list[Any] = []
         self._count = 0
 
@@ -193,8 +193,15 @@ class Reachable:
     def add_globals(self, table: dict[str, Any], names: Iterable[str]) -> None:
         for name in names:
             self._watch(table, name)
-            if name not in table:
+            if name not in table and not _is_pythons(vars(builtins).get(name)):
                 self._watch(vars(builtins), name)
+        self._explore()
+
+    def add_code(self, code: types.CodeType) -> None:
+        """It is about to run."""
+        self._run_code[id(code)] = code
+        for function in self._not_run.pop(id(code), ()):
+            self._visit_function(function)
         self._explore()
 
     def add_names(self, names: Collection[str]) -> None:
@@ -267,13 +274,26 @@ class Reachable:
                 self._watch(vars(value), name)
             self._watch(_LOGGING, "disable")
             self._frontier.append(kind)
+        elif kind is types.FunctionType:
+            self._visit_function(value)
         elif issubclass(kind, Iterator):
             raise UnwatchableError(f"It reaches a {kind.__name__}, which changes as it is read")
         else:
             self._visit_contents(value)
-            # Modules have thousands of the first, and PyTorch keeps caches on its functions.
-            if kind is not collections.OrderedDict and not _is_librarys_function(value):
+            if kind is not collections.OrderedDict:  # modules have thousands
                 self._visit_attributes(value)
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        """Only its own code can read its closure, and most functions that are reached never run."""
+        has_run = id(function.__code__) in self._run_code
+        if has_run:
+            self._frontier += function.__closure__ or ()
+            self._hold([function.__defaults__, function.__kwdefaults__])
+        else:
+            self._not_run[id(function.__code__)].append(function)
+        # PyTorch keeps caches on its functions.
+        if (has_run or vars(function)) and not is_library(function.__module__):
+            self._visit_attributes(function)
 
     def _visit_class(self, kind: type) -> None:
         for name, each in vars(kind).items():
@@ -300,10 +320,6 @@ class Reachable:
             self._hold(value)
         elif issubclass(kind, (tuple, frozenset)):
             self._hold(value)
-        elif kind is types.FunctionType:
-            for cell in value.__closure__ or ():
-                self._frontier.append(cell)
-            self._hold([value.__defaults__, value.__kwdefaults__])
         elif kind is types.CellType or kind is ContextVar:
             self._watch(_Attributes(value), "cell_contents")
         elif kind is functools.partial and isinstance(value.func, types.BuiltinFunctionType):
@@ -324,7 +340,7 @@ class Reachable:
     def _visit_attributes(self, value: Any) -> None:
         kind = type(value)
         self._frontier.append(kind)
-        self.objects.append(value)
+        self.objects += [value] * (kind.__module__ != "builtins")
         with contextlib.suppress(AttributeError):
             base: Any = threading.local if issubclass(kind, threading.local) else object
             table = base.__getattribute__(value, "__dict__")
@@ -351,8 +367,8 @@ class Reachable:
                 self._unnamed[name].append(table)
 
 
-def _is_librarys_function(value: Any) -> bool:
-    return type(value) is types.FunctionType and is_library(value.__module__)
+def _is_pythons(value: Any) -> bool:
+    return isinstance(value, type | types.BuiltinFunctionType)
 
 
 def _is_plain_name(name: str) -> bool:

@@ -171,6 +171,7 @@ class Watch:
         names, is_users = _names_in(code), not is_library(module)
         if key not in self._ran:
             self._ran[key] = code
+            reachable.add_code(code)
             reachable.add_names(names.attributes)
             if is_users:
                 self._users.add(id(code))

@@ -59,8 +59,9 @@ class Agreement:
 
         The seed is the default generator's next draw, which is left for `draw_seed` to take.
         """
-        with torch.random.fork_rng([]):
-            seed = draw_seed()
+        before = torch.get_rng_state()
+        seed = draw_seed()
+        torch.set_rng_state(before)
         if (transport := world.member_transport(None)).size == 1:
             return Agreed(seed, True)
         values, written = [*map(self._contents.digest, constants)], self._written()

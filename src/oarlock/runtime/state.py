@@ -58,12 +58,15 @@ class ModelState:
 
     def tensors(self) -> dict[str, Tensor]:
         """With those that only the optimizer has, such as a loss's own parameters."""
-        held = ((key, table[name]) for key, (table, name) in self._tables.items() if name in table)
-        tensors = {key: each for key, each in held if each is not None}
+        tensors = {
+            key: each
+            for key, (table, name) in self._tables.items()
+            if name in table and (each := table[name]) is not None
+        }
         known = set(map(id, tensors.values()))
-        for index, each in enumerate(self._optimized()):
-            if id(each) not in known:
-                tensors[f"optimizer parameter {index}"] = each
+        if not known.issuperset(map(id, optimized := self._optimized())):
+            others = ((index, x) for index, x in enumerate(optimized) if id(x) not in known)
+            tensors |= {f"optimizer parameter {index}": each for index, each in others}
         return tensors
 
     def trained(self, tensors: Mapping[str, Tensor]) -> tuple[str, ...]:

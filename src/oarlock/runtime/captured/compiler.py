@@ -37,6 +37,7 @@ from oarlock.spmd.conversions import line_key
 from oarlock.spmd.partition import partition
 from oarlock.spmd.passes import optimize
 from oarlock.spmd.placement import Placements
+from oarlock.spmd.rules import strides
 from oarlock.spmd.stages import stage_of_program
 from oarlock.tensor.api import annotations_go_to
 from oarlock.tensor.mesh import ProcessMesh
@@ -110,7 +111,7 @@ def compiled(task: Task, captured: Captured, planned: Planned, count: int) -> Ex
         planned,
         mesh,
         local,
-        to_function(local, products.faster_on(task.device), may_fail),
+        to_function(local, products.faster_on(task.device) | strides.FUNCTIONS, may_fail),
         pipeline,
         batch,
         {line_key(axis): each for axis, each in enumerate(groups)},

@@ -15,6 +15,8 @@ aten = torch.ops.aten
 
 #: By ATen's operator, the one of the same name that takes any strides.
 TWINS: dict[Any, Any] = {}
+#: By twin, its function, for callers that can spare themselves the dispatcher.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 _LIBRARY = torch.library.Library("oarlock", "FRAGMENT")
 
 
@@ -22,7 +24,8 @@ def _twin(schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         name = _LIBRARY.define(schema)
         _LIBRARY.impl(name, function, "CompositeImplicitAutograd")
-        TWINS[getattr(aten, name).default] = getattr(torch.ops.oarlock, name).default
+        TWINS[getattr(aten, name).default] = twin = getattr(torch.ops.oarlock, name).default
+        FUNCTIONS[twin] = function
         return function
 
     return register
