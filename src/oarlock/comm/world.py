@@ -38,7 +38,7 @@ _FIRST_SUBGROUP_ID = 10
 
 _groups: dict[int, Group] = {}
 _subgroup_ids = itertools.count(_FIRST_SUBGROUP_ID)
-_by_ranks: dict[tuple[int, ...], Group] = {}
+_by_ranks: dict[tuple[tuple[int, ...], str], Group] = {}
 # Ranks make different numbers of these, so they must not use up the ids that all ranks agree on.
 _own_group_ids = itertools.count(-1, -1)
 _owner = os.getpid()
@@ -234,15 +234,18 @@ def new_group(
     return _add_group(id, members, name, own, timeout, is_flat=bool(backend))
 
 
-def group_of(ranks: Sequence[int]) -> Group:
-    """The one lasting group of these ranks in this order. Only they call this, when they like."""
-    default = default_group()
-    if (key := tuple(ranks)) == default._ranks:
+def group_of(ranks: Sequence[int], purpose: str = "") -> Group:
+    """The one lasting group of these ranks in this order. Only they call this, when they like.
+
+    With a `purpose` it is a group apart, whose calls cannot get mixed up with any other's.
+    """
+    default, members = default_group(), tuple(ranks)
+    if members == default._ranks and not purpose:
         return default
-    if key not in _by_ranks or _by_ranks[key]._destroyed:
-        made = new_group_among(list(key), environment.group_timeout())
+    if (key := (members, purpose)) not in _by_ranks or _by_ranks[key]._destroyed:
+        made = new_group_among(list(members), environment.group_timeout(), purpose)
         _await_connections(made)
-        _by_ranks[key] = _add_group(next(_own_group_ids), key, default.backend, made)
+        _by_ranks[key] = _add_group(next(_own_group_ids), members, default.backend, made)
     return _by_ranks[key]
 
 

@@ -6,11 +6,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from oarlock.base import environment
 from oarlock.comm import world
-from oarlock.comm._torch import new_group_among
 from oarlock.comm.error_barrier import ErrorBarrier
-from oarlock.comm.group import Group
 from oarlock.comm.pickles import everyones
 from oarlock.comm.transport import Transport
 from oarlock.parallel.loader.packing import digest, packed_anyhow
@@ -22,7 +19,6 @@ _serials = itertools.count()
 class Communicator:
     def __init__(self) -> None:
         self.rank, self.size = world.get_rank(), world.get_world_size()
-        self._own_group: Group | None = None
         self._serial = everyones(world.member_transport(None), next(_serials))[0]
 
     def each(self, report: Callable[[], _T]) -> list[_T]:
@@ -60,8 +56,4 @@ class Communicator:
         if threading.current_thread() is threading.main_thread():
             return world.member_transport(None)
         # A thread that reads ahead would mix its collectives up with those of the training.
-        if self._own_group is None:
-            job, purpose = world.default_group(), f"loader {self._serial}"
-            made = new_group_among(job.ranks, environment.group_timeout(), purpose)
-            self._own_group = Group(job.id, job.ranks, job.backend, made)
-        return world.member_transport(self._own_group)
+        return world.member_transport(world.group_of(range(self.size), f"loader {self._serial}"))
