@@ -1,4 +1,4 @@
-"""`group_sharded_parallel`, and the model and optimizer that it returns."""
+"""`group_sharded_parallel`, and the model that it returns."""
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,18 +13,17 @@ from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError, un
 from oarlock.comm.group import Group
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.parallel import _torch, buckets
-from oarlock.parallel.optimizer import ShardedOptimizer, StandIn, check_optimizer, is_elementwise
+from oarlock.parallel.optimizer import ShardedOptimizer, check_optimizer, is_elementwise
 from oarlock.parallel.reducer import Reducer
 from oarlock.parallel.sync import GradientSync
 from oarlock.parallel.wrapper import Wrapper, copy_from_first_rank
-from oarlock.parallel.zero import rows
 from oarlock.parallel.zero.gradients import GradientScatterer
+from oarlock.parallel.zero.optimizer import ZeroOptimizer
 from oarlock.parallel.zero.parameters import ParameterGatherer
 from oarlock.parallel.zero.sharding import Sharding, blocks, cut_parameters, kept_whole
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.api import whole_value
-from oarlock.tensor.dtensors import device_mesh, laid_out, layout_of, piece_of
-from oarlock.tensor.layout import Layout
+from oarlock.tensor.dtensors import device_mesh, laid_out, layout_of
 from oarlock.tensor.move import transport_over
 
 _LEVELS = ("os", "os_g", "p_g_os")
@@ -69,51 +68,6 @@ class GroupSharded(Wrapper):
 
     def __getstate__(self) -> dict[str, Any]:
         raise UsageError("A group-sharded model cannot be copied or pickled. Use its state_dict.")
-
-
-class _ZeroOptimizer(ShardedOptimizer):
-    """Updates each rank's rows, and then gathers the parameters that are kept whole."""
-
-    def __init__(
-        self,
-        inner: optim.Optimizer,
-        sharding: Sharding,
-        batches: Sequence[Sequence[Tensor]],
-        offload: bool,
-    ) -> None:
-        self._sharding = sharding
-        self._whole_batches = batches
-        self._offload = offload
-        super().__init__(inner)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Adds a group of the model's own parameters."""
-        super().add_param_group(param_group)
-        known = {each for batch in self._whole_batches for each in batch}
-        if any(not (p in known or isinstance(p, DTensor)) for p in self.param_groups[-1]["params"]):
-            self.param_groups.pop()
-            raise ArgumentError("Only parameters of the sharded model can be added.")
-
-    def _home(self, parameter: Tensor) -> Layout:
-        return self._sharding.layout(parameter)
-
-    def _device_of_update(self, parameter: Tensor) -> torch.device:
-        return torch.device("cpu") if self._offload else parameter.device
-
-    def _publish(self, stand_ins: list[StandIn]) -> None:
-        if not self._elementwise:
-            super()._publish(stand_ins)
-            return
-        pieces = {}
-        for each in stand_ins:
-            if each.value.grad is not None:
-                own = pieces[each.parameter] = piece_of(each.parameter, each.layout)
-                if own.data_ptr() != each.value.data_ptr():
-                    own.copy_(each.value)
-        for batch in self._whole_batches:
-            changed = [each for each in batch if each in pieces]
-            wholes = [local_of(each) for each in changed]
-            rows.all_gather(self._sharding.transport, [pieces[each] for each in changed], wholes)
 
 
 def group_sharded_parallel(
@@ -185,7 +139,7 @@ def group_sharded_parallel(
         scaler = _torch.scaler_over_pieces(
             scaler, local_of, lambda found: everyone.all_reduce(found, ReduceOp.MAX, sync=True)
         )
-    sharded_optimizer = _ZeroOptimizer(optimizer, sharding, batches, offload)
+    sharded_optimizer = ZeroOptimizer(optimizer, sharding, batches, offload)
     return GroupSharded(model, sync, everyone.ranks), sharded_optimizer, scaler
 
 
