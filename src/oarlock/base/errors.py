@@ -3,9 +3,15 @@
 import difflib
 from collections.abc import Iterable
 
+from oarlock.base.words import printable_lines
+
 
 class OarlockError(Exception):
     """The base of all of oarlock's errors."""
+
+    def __str__(self) -> str:
+        # Messages quote names from models, files and peers.
+        return printable_lines(super().__str__())
 
 
 class ArgumentError(OarlockError, ValueError):

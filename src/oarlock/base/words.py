@@ -1,5 +1,6 @@
 """Numbers, names and others' text, as messages show them."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 
@@ -35,4 +36,11 @@ def listed(names: Sequence[str], most: int) -> str:
 
 def printable(text: str) -> str:
     """Text that others have chosen, with escapes for a terminal's control codes."""
+    if text.isprintable():
+        return text
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def printable_lines(text: str) -> str:
+    """`printable`, but line ends and tabs stay."""
+    return re.sub(r"[^\n\t]+", lambda part: printable(part[0]), text)

@@ -1,0 +1,51 @@
+"""Reading files that others wrote, within limits of size and depth.
+
+Whatever is wrong with the content is a `ValueError`, whose text follows "Cannot read FILE: ".
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from oarlock.base.sizes import format_size
+
+#: What walks a value later recurses, at several frames for each level.
+MOST_DEPTH = 100
+_CHUNK = 2**20
+
+
+def read_bytes(path: Path, most_bytes: int) -> bytes:
+    """It stops at the limit even in a pipe or a device, whose size is not known beforehand."""
+    chunks, size = [], 0
+    is_too_large = path.stat().st_size > most_bytes
+    with path.open("rb") as file:
+        while not is_too_large and (chunk := file.read(_CHUNK)):
+            chunks.append(chunk)
+            is_too_large = (size := size + len(chunk)) > most_bytes
+    if is_too_large:
+        raise ValueError(f"it is larger than the limit of {format_size(most_bytes)}")
+    return b"".join(chunks)
+
+
+def parse_json(text: str | bytes) -> Any:
+    """Bytes may be in whichever Unicode an editor has saved.
+
+    >>> parse_json("[" * 101 + "]" * 101)
+    Traceback (most recent call last):
+    ValueError: it is nested deeper than the limit of 100 levels
+    """
+    too_deep = ValueError(f"it is nested deeper than the limit of {MOST_DEPTH} levels")
+    try:
+        content = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    level: list[Any] = [[content]]
+    for _ in range(MOST_DEPTH + 1):
+        items = (x for each in level for x in (each.values() if type(each) is dict else each))
+        if not (level := [x for x in items if type(x) is dict or type(x) is list]):
+            return content
+    raise too_deep
+
+
+def read_json(path: Path, most_bytes: int) -> Any:
+    return parse_json(read_bytes(path, most_bytes))
