@@ -5,6 +5,7 @@ import errno
 import fcntl
 import glob
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -14,19 +15,34 @@ from typing import IO
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
 
 _UNFINISHED = ".oarlock-unfinished"
+_SCHEME = re.compile(r"(?<![^/])[A-Za-z][\w+.:-]+:(?![^/])")
 
 
 def checked_path(path: object) -> Path:
     """Absolute, so that a write in the background does not mind a change of directory."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"Expected a path, not a {type(path).__name__}.")
-    if not os.fspath(path) or "://" in str(path):
-        raise ArgumentError(f"Expected the path of a file or folder on this host, not {path!r}.")
+    refuse_url(path)
+    if not os.fspath(path):
+        raise ArgumentError("Expected the path of a file or folder, not an empty one.")
     return Path(path).expanduser().absolute()
+
+
+def refuse_url(path: str | os.PathLike[str]) -> None:
+    """Also one that has been through `Path`, which makes `/cwd/s3:/bucket` of `s3://bucket`."""
+    # A cloud library's path may download its file to give `fspath` an answer.
+    text = str(path) if "://" in str(path) else os.fsdecode(path)
+    schemes = _SCHEME.finditer(text)
+    if "://" in text or any(not (x.start() and os.path.lexists(text[: x.end()])) for x in schemes):
+        raise ArgumentError(
+            f"Expected the path of a file or folder on this host, not the URL {text!r}. Mount that "
+            "store, or copy the files to or from a local folder."
+        )
 
 
 def make_folder(folder: Path) -> list[Path]:
     """Returns the folders that must be synced before a new file in this one is sure to be found."""
+    refuse_url(folder)
     changed = [each.parent for each in (folder, *folder.parents) if not each.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     return [folder, *changed]

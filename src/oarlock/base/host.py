@@ -9,6 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from oarlock.base import durable
+
 #: Left to themselves, Gloo and NCCL listen on an outward interface even in a job on one host.
 LOOPBACK_ONLY = dict.fromkeys(
     ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo" if sys.platform == "linux" else "lo0"
@@ -27,7 +29,7 @@ def available_cores() -> int:
 
 def cache_folder() -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "oarlock")
-    return Path(os.environ.get("OARLOCK_CACHE_DIR") or home).expanduser()
+    return durable.checked_path(os.environ.get("OARLOCK_CACHE_DIR") or home)
 
 
 def visible_gpus() -> list[str]:

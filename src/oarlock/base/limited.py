@@ -7,6 +7,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from oarlock.base.durable import refuse_url
 from oarlock.base.sizes import format_size
 
 #: What walks a value later recurses, at several frames for each level.
@@ -16,6 +17,7 @@ _CHUNK = 2**20
 
 def read_bytes(path: Path, most_bytes: int) -> bytes:
     """It stops at the limit even in a pipe or a device, whose size is not known beforehand."""
+    refuse_url(path)
     chunks, size = [], 0
     is_too_large = path.stat().st_size > most_bytes
     with path.open("rb") as file:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from oarlock.base import durable
 from oarlock.base.errors import ArgumentError, UnavailableError
 
 CONFIG = "config.json"
@@ -38,6 +39,7 @@ class BaseModel:
     @classmethod
     def find(cls, model: str) -> "BaseModel":
         """From a folder, a config file or a Hugging Face name."""
+        durable.refuse_url(model)
         try:
             path = Path(model) if Path(model).exists() else _download(model)
             folder = path if path.is_dir() else None

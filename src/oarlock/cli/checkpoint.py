@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from oarlock.base import durable
 from oarlock.base.errors import OarlockError
 from oarlock.base.sizes import format_size, parse_size
 
@@ -77,6 +78,7 @@ def export(
     from oarlock.checkpoint.export import export
 
     with _opened(path) as source:
+        durable.refuse_url(output)
         shard_bytes = parse_size(max_shard_size, "--max_shard_size")
         cast = None if dtype is None else to_torch_dtype(dtype)
         slots = export(source, output, key, config, cast, shard_bytes, overwrite)
@@ -90,6 +92,7 @@ def _opened(path: Path) -> Iterator["Source"]:
     from oarlock.checkpoint.sources import open_source
 
     try:
+        durable.refuse_url(path)
         steps = finished_steps(path) if path.is_dir() else {}
         yield open_source(steps[max(steps)] if steps else path)
     except (OarlockError, OSError) as error:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import click
 
+from oarlock.base import durable
 from oarlock.base.errors import ArgumentError
 from oarlock.launch.command_job import Logs
 from oarlock.launch.hosts import HostFlags
@@ -190,6 +191,7 @@ def run(
             layout, meeting = roles.place(hosts, job_id, nproc_per_node, devices)
         else:
             raise ArgumentError("A rank mapping places no servers. Give --devices instead.")
+        durable.refuse_url(log_dir)
         logs = Logs(log_dir, job_id, log_level, log_overwrite)
         sys.exit(Launcher(command, layout, logs, meeting).run())
     except ArgumentError as error:

@@ -6,9 +6,9 @@ import json
 import os
 import platform
 import time
-from pathlib import Path
 from typing import Any
 
+from oarlock.base import durable
 from oarlock.base.errors import ArgumentError
 from oarlock.comm.watch.ledger import Entry, Ledger
 
@@ -20,7 +20,7 @@ class Timeline:
 
     def __init__(self, path: str, rank: int) -> None:
         self.pending = collections.deque[tuple[Ledger, Entry]]()
-        self._path, self._rank, self._tracks = Path(path).absolute(), rank, dict[str, int]()
+        self._path, self._rank, self._tracks = durable.checked_path(path), rank, dict[str, int]()
         self._epoch = time.time() - time.monotonic()
         try:
             self._append([self._naming("process_name", 0, f"rank {rank} on {platform.node()}")])
