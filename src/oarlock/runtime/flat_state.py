@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from oarlock.base.casts import check_cast, may_overflow
 from oarlock.base.errors import ArgumentError, unknown_name
 from oarlock.parallel.optimizer import is_elementwise
 from oarlock.runtime.state import ModelState
@@ -61,6 +62,10 @@ def load(state: ModelState, optimizer: optim.Optimizer | None, given: Mapping[st
             raise ArgumentError(
                 f"{key} has shape {list(targets[key].shape)}, not {list(value.shape)}."
             )
+        if isinstance(targets[key], Tensor):
+            value, dtype = torch.as_tensor(value).detach(), targets[key].dtype
+            if may_overflow(value.dtype, dtype):
+                check_cast(key, on_every_rank(value), dtype)
     for key, value in given.items():
         if not isinstance(target := targets[key], Tensor):
             state.model.get_submodule(key.rpartition(".")[0]).set_extra_state(value)

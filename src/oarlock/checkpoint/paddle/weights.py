@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from oarlock.base.casts import check_casts
 from oarlock.base.errors import ArgumentTypeError, CheckpointError
 from oarlock.checkpoint.paddle.objects import File, load
 
@@ -81,5 +82,6 @@ def _copy(found: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
 
     for key in found:
         check_has_memory(state[key], key)
+    check_casts(found, state)
     for key, value in found.items():
         fill_from(state[key], value, key)

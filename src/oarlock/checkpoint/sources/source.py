@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from oarlock.base.casts import check_cast
 from oarlock.base.errors import DamagedCheckpointError
 from oarlock.base.words import listed
 from oarlock.checkpoint.blocks import volume, whole_box
@@ -78,6 +79,7 @@ class Source(ABC):
         tensor = torch.empty(entry.shape, dtype=dtype, device="cpu")
         self.check(request := [Request(key, entry, [whole_box(entry.shape)])])
         for _, box, block in self.read(request):
+            check_cast(key, block, dtype)
             part(tensor, box).copy_(block)
         return tensor
 

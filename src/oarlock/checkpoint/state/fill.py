@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from oarlock.base.casts import check_cast, may_overflow
 from oarlock.base.errors import CheckpointError
 from oarlock.checkpoint.manifest import TensorEntry
 from oarlock.checkpoint.sources.source import Request, Source
@@ -31,8 +32,12 @@ class Filler:
         self._source = source
         self._targets: list[_Target] = []
         self._first: dict[Hashable, Request] = {}
+        self._narrowed: list[tuple[Request, torch.dtype]] = []
 
-    def add(self, key: str, entry: TensorEntry, tensor: Tensor) -> None:
+    def add(
+        self, key: str, entry: TensorEntry, tensor: Tensor, cast_to: torch.dtype | None = None
+    ) -> None:
+        """`cast_to` is what the tensor's owner will make of it afterwards."""
         patches = patches_of(tensor, key)
         neutral = neutral_term(layout_of(tensor)) if isinstance(tensor, DTensor) else None
         request = Request(key, entry, [each.box for each in patches if neutral is None])
@@ -40,12 +45,19 @@ class Filler:
         if first is request or first.entry.pieces != entry.pieces:
             tied_to = None if first is request else first.key
             self._targets.append(_Target(request, patches, neutral, tied_to))
+        dtype = cast_to or tensor.dtype
+        if entry.dtype is None or may_overflow(entry.torch_dtype, dtype):
+            self._narrowed.append((request, dtype))
 
     def has(self, tensor: Tensor) -> bool:
         return memory_of(tensor) in self._first
 
     def check(self) -> None:
+        """What goes into a narrower dtype is read twice, so that an overflow changes nothing."""
         self._source.check([each.request for each in self._targets])
+        dtypes = {id(request): dtype for request, dtype in self._narrowed}
+        for request, _, block in self._source.read([request for request, _ in self._narrowed]):
+            check_cast(request.key, block, dtypes[id(request)])
 
     def fill(self) -> None:
         self._copy([each for each in self._targets if each.tied_to is None])

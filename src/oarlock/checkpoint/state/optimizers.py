@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from oarlock.checkpoint.manifest import KeyPath, TensorEntry, key_of
 from oarlock.checkpoint.state import live
-from oarlock.checkpoint.state.saved import Later, SavedState
+from oarlock.checkpoint.state.saved import Later, Room, SavedState
 from oarlock.comm.describe import describe_tensor
 
 # They choose a kernel for the machine at hand, and leave the update as it is.
@@ -83,7 +83,15 @@ class OptimizerLoad:
         loaded = {k: _like(packed.get(k), v) for k, v in settings.items() if k not in _OWN_SETTINGS}
         return packed | loaded
 
-    def _room_for(self, parameter: Tensor, path: KeyPath, entry: TensorEntry) -> Tensor | None:
+    def _room_for(self, parameter: Tensor, path: KeyPath, entry: TensorEntry) -> Room:
+        # PyTorch's `load_state_dict` casts all but the count of steps to the parameter's dtype.
+        is_cast = path[-1] != "step" and parameter.is_floating_point()
+        is_cast &= isinstance(self._optimizer, live.PlacesState) or (
+            type(self._optimizer).load_state_dict is optim.Optimizer.load_state_dict
+        )
+        return Room(self._tensor_for(parameter, path, entry), parameter.dtype if is_cast else None)
+
+    def _tensor_for(self, parameter: Tensor, path: KeyPath, entry: TensorEntry) -> Tensor | None:
         name, dtype = str(path[-1]), entry.torch_dtype
         if len(path) != len(self._path) + 3:  # inside a list, as in LBFGS's history
             return None

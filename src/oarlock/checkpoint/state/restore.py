@@ -18,7 +18,7 @@ from oarlock.checkpoint.sources.source import Source
 from oarlock.checkpoint.state import live
 from oarlock.checkpoint.state.flatten import check_has_memory
 from oarlock.checkpoint.state.optimizers import OptimizerLoad
-from oarlock.checkpoint.state.saved import Later, SavedState, marker_of
+from oarlock.checkpoint.state.saved import Later, Room, SavedState, marker_of
 from oarlock.checkpoint.state.streamed import Streamed
 from oarlock.comm.describe import describe_tensor
 
@@ -225,16 +225,17 @@ class Restoration:
         """It gets its state as it was saved, which may have grown, and judges that itself."""
         current = stateful.state_dict()
 
-        def room_for(inner: KeyPath, entry: TensorEntry) -> Tensor | None:
+        def room_for(inner: KeyPath, entry: TensorEntry) -> Room:
             like = _item_at(current, inner[len(path) :])
             if isinstance(like, DTensor):
-                return like if self._fits(key_of(inner), entry, like) else None
+                return Room(like if self._fits(key_of(inner), entry, like) else None)
             if not isinstance(like, Tensor) or entry.dtype is None or entry.is_numpy:
-                return None
+                return Room()
             is_large = math.prod(entry.shape) * like.itemsize >= _SMALLEST_REUSED_BYTES
             if is_large and (like.shape, like.dtype) == (entry.shape, entry.torch_dtype):
-                return like
-            return torch.empty(entry.shape, dtype=entry.torch_dtype, device=like.device)
+                return Room(like)
+            new = torch.empty(entry.shape, dtype=entry.torch_dtype, device=like.device)
+            return Room(new, like.dtype if like.shape == entry.shape else None)
 
         later = self.saved.rebuild(path, room_for)
 

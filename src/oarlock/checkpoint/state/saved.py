@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -17,8 +17,15 @@ from oarlock.checkpoint.state.streamed import Deferred
 Later: TypeAlias = Callable[[], Any]
 """Gives a value, once the tensors have been filled."""
 
-RoomFor: TypeAlias = Callable[[KeyPath, TensorEntry], Tensor | None]
-"""The tensor that an entry should be loaded into; None for a new one on the CPU."""
+
+class Room(NamedTuple):
+    #: What an entry should be loaded into; None for a new tensor on the CPU.
+    tensor: Tensor | None = None
+    #: The dtype that its owner will then give it.
+    cast_to: torch.dtype | None = None
+
+
+RoomFor: TypeAlias = Callable[[KeyPath, TensorEntry], Room]
 
 
 class SavedState:
@@ -63,7 +70,7 @@ class SavedState:
         entry = self.entry(key_of(path))
         return values.decode(entry.value) if isinstance(entry, ValueEntry) else None
 
-    def rebuild(self, path: KeyPath, room_for: RoomFor = lambda *_: None) -> Later:
+    def rebuild(self, path: KeyPath, room_for: RoomFor = lambda *_: Room()) -> Later:
         """What was saved under `path`, in the structure that it had."""
         entry = self.entry(key := key_of(path))
         if isinstance(entry, TensorEntry):
@@ -89,11 +96,11 @@ class SavedState:
         fetch = functools.partial(self._source.whole, key, entry, dtype)
         return Deferred(tuple(entry.shape), dtype, fetch)
 
-    def _rebuild_tensor(self, key: str, entry: TensorEntry, room: Tensor | None) -> Later:
-        if room is None:
-            room = torch.empty(entry.shape, dtype=self._source.dtype_of(key, entry), device="cpu")
-        self.filler.add(key, entry, room)
-        return lambda: room.numpy() if entry.is_numpy else room
+    def _rebuild_tensor(self, key: str, entry: TensorEntry, room: Room) -> Later:
+        if (tensor := room.tensor) is None:
+            tensor = torch.empty(entry.shape, dtype=self._source.dtype_of(key, entry), device="cpu")
+        self.filler.add(key, entry, tensor, room.cast_to)
+        return lambda: tensor.numpy() if entry.is_numpy else tensor
 
 
 def marker_of(entry: Entry) -> Mapping[str, Any] | None:

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from torch import nn
 
+from oarlock.base.casts import check_casts
 from oarlock.base.dtypes import DTypeLike
 from oarlock.base.eager import to_variable
 from oarlock.base.errors import MissingCheckpointError
@@ -83,6 +84,7 @@ class Layer(nn.Module):
     ) -> None:
         """Takes arrays too. A key that is missing, or left over, is an error."""
         tensors = {k: to_variable(x) for k, x in state_dict.items() if k != objects.NAME_TABLE}
+        check_casts(tensors, self.state_dict())
         self.load_state_dict(tensors)
 
     set_dict = load_dict = set_state_dict

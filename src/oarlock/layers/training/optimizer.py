@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
+from oarlock.base.casts import check_casts
 from oarlock.base.eager import to_variable
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError, unknown_name
 from oarlock.layers.creation import fill_constant
@@ -191,6 +192,7 @@ class Optimizer:
             values = [to_variable(state_dict[key]) for key in keys]
             if [x.numel() for x in values] != [x.numel() for x in own.values()]:
                 raise ArgumentError(f"The state's {kind} does not fit these {len(own)} parameters.")
+            check_casts(dict(zip(own, values, strict=True)), own)
             copies += zip(own.values(), values, strict=True)
         for tensor, value in copies:
             tensor.copy_(value.view_as(tensor))
