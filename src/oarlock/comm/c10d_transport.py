@@ -75,6 +75,14 @@ class _WorkTask(Task):
     def has_arrived(self) -> bool:
         return self._finished or self._work is None or self._work.is_completed()
 
+    def failure(self) -> BaseException | None:
+        try:
+            if self._work is not None and not self._finished:
+                self._wait_for(self._work)
+        except RuntimeError as error:
+            return _typed(error, self._ranks)
+        return None
+
     def is_completed(self) -> bool:
         if self._finished:
             return True

@@ -1,6 +1,7 @@
 """Gloo and NCCL compare nothing and remember nothing. This keeps their calls in ledgers."""
 
 import functools
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ from oarlock.comm.describe import disagreement
 from oarlock.comm.pickles import everyones
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.task import DONE, Task
-from oarlock.comm.transport import Transfer, Transport
+from oarlock.comm.transport import SECONDS_TO_FINISH, Transfer, Transport
 from oarlock.comm.watch import process
 from oarlock.comm.watch.ledger import Book, Entry, Ledger
 
@@ -51,11 +52,35 @@ class CheckedTransport(Transport):
         self._ledger = self._book.collectives
         self._failure: OarlockError | None = None
         self._has_raised = False
+        #: The first that a call in the background has ended with.
+        self._task_failure: BaseException | None = None
+        process.OPEN_TRANSPORTS.add(self)
 
     def close(self) -> None:
+        if self.closed:
+            return
         self.closed = True
+        failure = self._unheard_failure()
         self._book.close()
         self._inner.close()
+        if failure:
+            process.note_unheard(failure)
+
+    def _unheard_failure(self) -> BaseException | None:
+        """Gloo waits for its collectives before it lets a group go, so they get no deadline."""
+        if self._has_raised or self not in process.OPEN_TRANSPORTS:
+            return None
+        deadline = time.monotonic() + SECONDS_TO_FINISH
+        while (unfinished := self._book.unfinished()) and not self._failure:
+            if time.monotonic() > deadline and not self._ledger.wait():
+                self._fail(unfinished)
+            time.sleep(0.001)
+        return self._failure or self._task_failure or self._own_mail.unheard_failure()
+
+    def _has_ended(self, task: Task) -> bool:
+        if has_arrived := task.has_arrived():
+            self._task_failure = self._task_failure or task.failure()
+        return has_arrived
 
     def barrier(self, sync: bool) -> Task:
         return self._collective(calls.uniform("barrier"), None, sync, self._inner.barrier)
@@ -196,7 +221,8 @@ class CheckedTransport(Transport):
         if sync:
             finish(DONE.wait)
             return DONE
-        entry.is_done = task.has_arrived
+        # NCCL ends the process itself when a call fails.
+        entry.is_done = task.has_arrived if gpu else functools.partial(self._has_ended, task)
         return _CheckedTask(task, finish)
 
     def _guarded(self, ledger: Ledger, entry: Entry, action: Callable[[], Any]) -> Any:
@@ -208,6 +234,7 @@ class CheckedTransport(Transport):
                 self._fail(process.explain(wait, error))
             entry.finish()
             if self._failure is None or not isinstance(error, RuntimeError):
+                self._has_raised |= not isinstance(error, Exception)  # such as Ctrl-C
                 raise
         self._has_raised = True
         raise self._failure from None

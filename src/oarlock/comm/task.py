@@ -20,6 +20,10 @@ class Task:
         """Internal: `is_completed` for another thread, which must not touch the outputs."""
         return self.is_completed()
 
+    def failure(self) -> BaseException | None:
+        """Internal: what `wait` would raise, once it has arrived. Any thread may ask."""
+        return None
+
     def is_sync(self) -> bool:
         """Whether the call was made with `sync_op=True`."""
         return self is DONE
@@ -41,15 +45,23 @@ class PendingTask(Task):
 
     def __init__(self, future: Future[Any], lend_a_hand: Callable[[Future[Any]], None]) -> None:
         self.future = future
-        self.was_awaited = False
+        #: Called when `wait` raises.
+        self.on_raise: Callable[[], object] | None = None
         self._lend_a_hand = lend_a_hand
 
     def wait(self) -> bool:
-        self.was_awaited = True
-        if not self.future.done():
-            self._lend_a_hand(self.future)
-        self.future.result()
+        try:
+            if not self.future.done():
+                self._lend_a_hand(self.future)
+            self.future.result()
+        except BaseException:
+            if self.on_raise:
+                self.on_raise()
+            raise
         return True
+
+    def failure(self) -> BaseException | None:
+        return self.future.exception()
 
     def is_completed(self) -> bool:
         return self.future.done()

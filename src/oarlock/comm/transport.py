@@ -13,6 +13,9 @@ from oarlock.comm.own_mail import OwnMail
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.task import Task
 
+#: What a call that nobody waits for is given when its group is closed.
+SECONDS_TO_FINISH = 5.0
+
 
 class BucketSpec(NamedTuple):
     numel: int

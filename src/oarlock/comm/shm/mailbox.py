@@ -72,6 +72,10 @@ def _opened(packed: bytes) -> _Envelope:
     return _Envelope._make(_ENVELOPE.unpack(packed))
 
 
+def _text(field: bytes) -> str:
+    return field.rstrip(b"\0").decode(errors="replace")
+
+
 @dataclass(slots=True, eq=False)
 class _Transfer:
     sending: bool
@@ -151,6 +155,23 @@ class Mailbox:
         with self._lock:
             self._posted.append(transfer)
         return self._follow(transfer)
+
+    def never_received(self) -> UsageError | None:
+        """When the group ends. A small message's sender has long taken it for delivered."""
+        with self._lock:
+            parked = [each for each in self._incoming.values() if isinstance(each, _Early)]
+            left = [(each.peer, each.envelope) for each in (*self._early, *parked)] or [
+                (peer, _opened(packed))
+                for peer in self._peers
+                if (packed := self._membership.channel.read_envelope(peer))
+            ]
+        if not left:
+            return None
+        (peer, sent), ranks = left[0], self._membership.ranks
+        return UsageError(
+            f"Rank {ranks[self._membership.rank]} never received the {_text(sent.contents)} that "
+            f"rank {ranks[peer]} sent it at {_text(sent.site)}."
+        )
 
     def _follow(self, transfer: _Transfer) -> Task:
         if transfer.future is None:
@@ -327,9 +348,7 @@ class Mailbox:
     def _refusal(self, peer: int, sent: _Envelope, receive: _Transfer) -> CollectiveMismatchError:
         ranks = self._membership.ranks
         sender, receiver = ranks[peer], ranks[self._membership.rank]
-        contents, site = (
-            text.rstrip(b"\0").decode(errors="replace") for text in (sent.contents, sent.site)
-        )
+        contents, site = _text(sent.contents), _text(sent.site)
         accounts = {
             f"send({contents}, dst={receiver})   {site}": [sender],
             f"{self._describe(False, receive.contents, receive.peer)}   {receive.site}": [receiver],

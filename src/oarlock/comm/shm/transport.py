@@ -3,7 +3,6 @@
 import atexit
 import math
 import time
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from oarlock._native import shm
-from oarlock.base.errors import CollectiveMismatchError, UsageError
+from oarlock.base.errors import UsageError
 from oarlock.base.sites import call_site
 from oarlock.comm import calls
 from oarlock.comm.calls import Call
@@ -23,7 +22,7 @@ from oarlock.comm.shm.membership import Membership
 from oarlock.comm.shm.shared_file import SharedFile
 from oarlock.comm.staging import Staging
 from oarlock.comm.task import DONE, PendingTask, Task
-from oarlock.comm.transport import Bucket, BucketSpec, Transport
+from oarlock.comm.transport import SECONDS_TO_FINISH, Bucket, BucketSpec, Transport
 from oarlock.comm.watch import process
 from oarlock.comm.watch.ledger import Book, Entry
 
@@ -37,7 +36,6 @@ _ELEMENT_TYPES = (
 _KERNELS = {key: (_ELEMENT_TYPES.index(dtype), op.value) for key, (dtype, op) in REDUCTIONS.items()}
 _NOTHING: Span = (0, 0)
 _BUCKET_ALIGNMENT = 4096
-_SECONDS_TO_FINISH = 5.0
 
 _barrier = shm.Channel.barrier
 _all_gather = shm.Channel.all_gather
@@ -60,17 +58,6 @@ def _cut(tensor: Tensor, sizes: Iterable[int], unit: int) -> list[Span]:
     return spans
 
 
-def _noted(entry: Entry, start: Callable[..., Task], *args: Any) -> Task:
-    task = DONE
-    try:
-        return (task := start(*args))
-    finally:
-        if isinstance(task, PendingTask):
-            task.future.add_done_callback(lambda _: entry.finish())
-        else:
-            entry.end = time.monotonic()
-
-
 class ShmTransport(Transport):
     """A GPU's tensors are accepted too, and pass through host memory."""
 
@@ -85,10 +72,12 @@ class ShmTransport(Transport):
         self._each = (1,) * self.size
         self._book = Book(self.ranks, is_listed=is_listed)
         self._buckets_made = 0
-        self._latest: PendingTask | None = None
+        self._has_raised = False
         self._current = ""
         self._stalled_since = 0.0
         atexit.register(self._close_at_exit)
+        if is_listed:
+            process.OPEN_TRANSPORTS.add(self)
 
     def close(self, how: str = "destroyed the group without making that call") -> None:
         """Gives unfinished calls a few seconds, and then leaves the group."""
@@ -98,19 +87,30 @@ class ShmTransport(Transport):
         atexit.unregister(self._close_at_exit)
         threads = (self._lane.background, self._mailbox.background)
         for thread in threads:
-            thread.stop(_SECONDS_TO_FINISH)
-        if self._membership.failure and self._latest and not self._latest.was_awaited:
-            unheard = f"A call failed, and nothing waited for it. {self._membership.failure}"
-            warnings.warn(unheard, RuntimeWarning, stacklevel=1)
-            if isinstance(self._membership.failure, CollectiveMismatchError):
-                process.note_unmended(self._membership.failure)
+            thread.stop(SECONDS_TO_FINISH)
+        failure = self._unheard_failure()
         if self._membership.is_default:
             process.stop(how.removesuffix(" without making that call"))
         self._book.close()
         self._membership.leave(how)
         for thread in threads:
-            thread.stop(_SECONDS_TO_FINISH)  # one that was stuck notices the leaving, and ends
+            thread.stop(SECONDS_TO_FINISH)  # one that was stuck notices the leaving, and ends
         self._membership.release()
+        if failure:
+            process.note_unheard(failure)
+
+    def _unheard_failure(self) -> BaseException | None:
+        if self._has_raised or self not in process.OPEN_TRANSPORTS:
+            return None
+        return (
+            self._membership.failure
+            or self._book.unfinished()
+            or self._mailbox.never_received()
+            or self._own_mail.unheard_failure()
+        )
+
+    def _note_raised(self) -> None:
+        self._has_raised = True
 
     def break_off(self, error: BaseException) -> None:
         """Ends the group, and the call that another thread may be waiting in."""
@@ -226,13 +226,27 @@ class ShmTransport(Transport):
     def _send(self, tensor: Tensor, peer: int, tag: int, sync: bool) -> Task:
         call = calls.message(True, tensor.dtype, tensor.shape, self.ranks[peer])
         entry = self._book.route(self.rank, peer, tag).begin(call, None)
-        return _noted(entry, self._mailbox.send, tensor, peer, tag, sync)
+        return self._noted(entry, self._mailbox.send, tensor, peer, tag, sync)
 
     def _recv(self, tensor: Tensor, peer: int | None, tag: int, sync: bool) -> Task:
         source = None if peer is None else self.ranks[peer]
         call = calls.message(False, tensor.dtype, tensor.shape, source)
         entry = self._book.route(peer, self.rank, tag).begin(call, None)
-        return _noted(entry, self._mailbox.recv, tensor, peer, tag, sync)
+        return self._noted(entry, self._mailbox.recv, tensor, peer, tag, sync)
+
+    def _noted(self, entry: Entry, start: Callable[..., Task], *args: Any) -> Task:
+        task = DONE
+        try:
+            return (task := start(*args))
+        except BaseException:
+            self._has_raised |= self._membership.failure is not None
+            raise
+        finally:
+            if isinstance(task, PendingTask):
+                task.on_raise = self._note_raised
+                task.future.add_done_callback(lambda _: entry.finish())
+            else:
+                entry.end = time.monotonic()
 
     def allocate_buckets(self, specs: Sequence[BucketSpec]) -> list[Bucket]:
         """Buckets that all ranks have mapped, so that each reduces its share where it lies."""
@@ -284,17 +298,19 @@ class ShmTransport(Transport):
         self, sync: bool, stage: Staging, call: Call, collective: Callable[..., bool], *args: Any
     ) -> Task:
         lane = self._lane
-        if not sync:
-            self._membership.check_usable()
-            self._latest = lane.submit(
-                partial(self._run, stage, call, collective, args, call_site())
-            )
-            return self._latest
-        self._latest = None
-        with lane.turn:
-            if lane.queued:
-                lane.drain()
-            self._run(stage, call, collective, args, None)
+        try:
+            if not sync:
+                self._membership.check_usable()
+                task = lane.submit(partial(self._run, stage, call, collective, args, call_site()))
+                task.on_raise = self._note_raised
+                return task
+            with lane.turn:
+                if lane.queued:
+                    lane.drain()
+                self._run(stage, call, collective, args, None)
+        except BaseException:
+            self._has_raised |= self._membership.failure is not None
+            raise
         return DONE
 
     def _run(

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from oarlock.base.beats import Tally, Wait
-from oarlock.base.errors import OarlockError
+from oarlock.base.errors import OarlockError, UsageError
 from oarlock.base.words import name_ranks
 from oarlock.comm.calls import Call
 
@@ -116,6 +116,13 @@ class Book:
             for route, each in self.routes.items():
                 each.is_compared &= route[1:] != (target, tag)
         return ledger
+
+    def unfinished(self) -> UsageError | None:
+        """The error for leaving the group now, if a call is still under way."""
+        ledgers = (self.collectives, *self.routes.copy().values())
+        if (wait := next(filter(None, map(Ledger.wait, ledgers)), None)) is None:
+            return None
+        return UsageError(f"This rank left before {wait.call} had finished, in {wait.title}.")
 
     def close(self) -> None:
         self.is_closed, self.fail = True, None

@@ -4,14 +4,17 @@ import atexit
 import itertools
 import os
 import sys
+import warnings
+import weakref
 
 import torch.distributed as c10d
 
 from oarlock.base import environment
 from oarlock.base.beats import Wait
-from oarlock.base.errors import CollectiveMismatchError, OarlockError
+from oarlock.base.errors import CollectiveMismatchError, OarlockError, UsageError
 from oarlock.base.jobdir import JobDir
 from oarlock.comm import rendezvous
+from oarlock.comm.transport import Transport
 from oarlock.comm.watch.board import Board, FolderBoard, StoreBoard
 from oarlock.comm.watch.ledger import JOURNAL
 from oarlock.comm.watch.watchdog import Watchdog, end_with
@@ -20,6 +23,12 @@ _watchdog: Watchdog | None = None
 _starts = itertools.count()
 #: A mismatch that may have spoilt results. Only a new default group makes up for it.
 _unmended: OarlockError | None = None
+#: A failure that no call has raised. The script cannot have made up for that.
+_unheard: OarlockError | None = None
+#: What `stop` has returned, for its caller to raise.
+_found_last: CollectiveMismatchError | None = None
+#: Closing one brings its last calls' failures to light.
+OPEN_TRANSPORTS = weakref.WeakSet[Transport]()
 
 
 def start(store: c10d.Store, rank: int, size: int) -> None:
@@ -32,32 +41,40 @@ def start(store: c10d.Store, rank: int, size: int) -> None:
 
 def stop(farewell: str) -> CollectiveMismatchError | None:
     """Returns a mismatch that has only now come to light."""
-    global _watchdog
+    global _watchdog, _unmended, _found_last
     watchdog, _watchdog = _watchdog, None
     if watchdog is None:
         return None
     known = watchdog.mismatch
     watchdog.stop(farewell)
-    if watchdog.mismatch:
-        note_unmended(watchdog.mismatch)
-    return None if known else watchdog.mismatch
+    _unmended = _unmended or watchdog.mismatch
+    _found_last = None if known else watchdog.mismatch
+    return _found_last
 
 
 def explain(wait: Wait, error: OarlockError) -> OarlockError:
     return _watchdog.explain(wait, error) if _watchdog else error
 
 
-def note_unmended(error: OarlockError) -> None:
-    global _unmended
-    _unmended = _unmended or error
+def note_unheard(failure: BaseException) -> None:
+    """The process goes on, but will not exit with 0."""
+    global _unheard
+    if failure is _found_last:
+        return
+    kind = type(failure) if isinstance(failure, OarlockError) else UsageError
+    error = kind(f"A call failed, and nothing waited for it. {failure}")
+    _unheard = _unheard or error
+    warnings.warn(str(error), RuntimeWarning, stacklevel=1)
 
 
 def finish_process() -> None:
     """Stops the watchdog. It raises if the job must not count as a success."""
     error = getattr(sys, "last_value", None)
     stop(f"failed with {type(error).__name__}" if error else "exited")
-    if _unmended:
-        raise _unmended
+    for transport in [] if error else list(OPEN_TRANSPORTS):
+        transport.close()
+    if failure := _unmended or _unheard:
+        raise failure
 
 
 @atexit.register
@@ -79,10 +96,11 @@ def _board(store: c10d.Store, size: int) -> Board | None:
 
 
 def _disown_after_fork() -> None:
-    global _watchdog, _unmended, _starts
+    global _watchdog, _unmended, _unheard, _starts
     if _watchdog:
         _watchdog.disown()
-    _watchdog, _unmended, _starts = None, None, itertools.count()
+    _watchdog, _unmended, _unheard, _starts = None, None, None, itertools.count()
+    OPEN_TRANSPORTS.clear()
     JOURNAL.forget(everything=True)
 
 
