@@ -141,7 +141,7 @@ class UnknownWorkerError(OarlockError, IndexError, ValueError):
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> ArgumentError:
     """The error for a name that is not among `known`, with the likeliest correction."""
-    known = sorted(known)
+    known, name = sorted(known), name[:200]
     close = difflib.get_close_matches(name, known, n=1)
     close = [each for each in known if each.lower() == name.lower()] or close
     hint = f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(known)}."

@@ -4,6 +4,7 @@ Whatever is wrong with the content is a `ValueError`, whose text follows "Cannot
 """
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +30,18 @@ def read_bytes(path: Path, most_bytes: int) -> bytes:
     return b"".join(chunks)
 
 
-def parse_json(text: str | bytes) -> Any:
+def parse_json(text: str | bytes, most_objects: float = math.inf) -> Any:
     """Bytes may be in whichever Unicode an editor has saved.
+
+    `most_objects` counts arrays too. In memory each takes many times its size in the text.
 
     >>> parse_json("[" * 101 + "]" * 101)
     Traceback (most recent call last):
     ValueError: it is nested deeper than the limit of 100 levels
     """
+    openers: Any = "[{" if isinstance(text, str) else b"[{"
+    if len(text) > most_objects and sum(map(text.count, openers)) > most_objects:
+        raise ValueError(f"it has more objects and arrays than the limit of {most_objects:,}")
     too_deep = ValueError(f"it is nested deeper than the limit of {MOST_DEPTH} levels")
     try:
         content = json.loads(text)
@@ -49,5 +55,5 @@ def parse_json(text: str | bytes) -> Any:
     raise too_deep
 
 
-def read_json(path: Path, most_bytes: int) -> Any:
-    return parse_json(read_bytes(path, most_bytes))
+def read_json(path: Path, most_bytes: int, most_objects: float = math.inf) -> Any:
+    return parse_json(read_bytes(path, most_bytes), most_objects)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 
 from oarlock.base.errors import ArgumentError
 
@@ -17,7 +18,7 @@ def parse_size(size: str | float, setting: str) -> int:
     if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
         power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
         nbytes = float(match[1]) * (1024 if match[3] else 1000) ** power
-    if not 1 <= float(nbytes) < math.inf:
+    if not 1 <= nbytes <= sys.float_info.max:  # type: ignore[operator]
         raise ArgumentError(
             f'{setting} must be a number of bytes, or a size like "4GiB" or "500MB", not {size!r}.'
         )

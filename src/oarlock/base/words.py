@@ -44,3 +44,9 @@ def printable(text: str) -> str:
 def printable_lines(text: str) -> str:
     """`printable`, but line ends and tabs stay."""
     return re.sub(r"[^\n\t]+", lambda part: printable(part[0]), text)
+
+
+def excerpt(text: object, most: int = 200) -> str:
+    """For quoting, in one line, what may be of any length."""
+    shown = printable(str(text)[: most + 1])
+    return shown[:most] + "..." * (len(shown) > most)

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from oarlock.base.errors import OarlockError
+from oarlock.base.words import printable
 
 _REPEATS = 45
 
@@ -37,6 +38,6 @@ def probe(out: Path) -> None:
         measured = measure(ParallelEnv().device, _REPEATS).cluster
         if is_first:
             measured.save(out)
-            click.echo(f"Wrote {out}: {measured}.")
+            click.echo(printable(f"Wrote {out}: {measured}."))
     except (OarlockError, OSError) as error:
         raise click.ClickException(str(error)) from None

@@ -1,21 +1,20 @@
 """`Cluster`."""
 
 import functools
-import json
 import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from oarlock.base import durable
+from oarlock.base import durable, limited
 from oarlock.base.errors import ArgumentError, ClusterError, unknown_name
-from oarlock.base.words import counted
+from oarlock.base.words import counted, excerpt, printable
 from oarlock.cluster import file
 from oarlock.cluster.parts import DEFAULT_BANDWIDTH, Device, DeviceType, Link, Machine
 from oarlock.cluster.routes import Routes, StarRoutes, bandwidth_of
 
-_MOST_FILE_BYTES = 2**28
+_MOST_FILE_BYTES, _MOST_OBJECTS = 2**28, 2**22
 _SHORT_FORM = re.compile(r"(?:(\d+)\s*[x*×]\s*)?(\d+)\s*[x*×]\s*([^,/]+)((?:,[^,]*)*)", re.I)  # noqa: RUF001
 
 
@@ -51,11 +50,9 @@ class Cluster:
         """`from_file`, into this cluster, which it returns."""
         path = durable.checked_path(json_file_path)
         try:
-            if path.stat().st_size > _MOST_FILE_BYTES:
-                raise ValueError("it is larger than the limit of 256 MiB")
-            return self._fill(json.loads(path.read_bytes()))
-        except (OSError, ValueError, RecursionError) as error:
-            why = getattr(error, "strerror", None) or error
+            return self._fill(limited.read_json(path, _MOST_FILE_BYTES, _MOST_OBJECTS))
+        except (OSError, ValueError) as error:
+            why = excerpt(getattr(error, "strerror", None) or error, 400)
             raise ClusterError(f"Cannot read the cluster in {json_file_path}: {why}.") from None
 
     @staticmethod
@@ -83,18 +80,20 @@ class Cluster:
     def parse(text: str | os.PathLike[str]) -> "Cluster":
         """A file's path, or such as `8xH100`, `64x8xA100-80GB` and `2x4xV100,intra=16,inter=3`."""
         match = _SHORT_FORM.fullmatch(str(text).strip())
-        if match is None or Path(text).suffix == ".json" or Path(text).is_file():
-            if not (Path(text).suffix or Path(text).exists()):
+        exists = os.access(text, os.F_OK)  # Path's tests raise for a name that is too long
+        if match is None or Path(text).suffix == ".json" or (exists and Path(text).is_file()):
+            if not (Path(text).suffix or exists):
                 raise ClusterError(
                     f"{str(text)!r} is neither a file nor a cluster such as 64x8xA100-80GB."
                 )
             return Cluster.from_file(text)
+        counts = match[1] or 1, match[2]  # as text, since int() refuses a very long number
         rates: dict[str, Any] = {}
         for name, _, rate in (each.partition("=") for each in match[4].split(",") if each.strip()):
             if name.strip() not in ("intra", "inter"):
                 raise unknown_name("rate", name.strip(), ("intra", "inter"))
             rates[name.strip()] = rate
-        return Cluster.uniform(int(match[1] or 1), int(match[2]), match[3], **rates)
+        return Cluster.uniform(*counts, match[3], **rates)  # type: ignore[arg-type]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes it in full, as JSON that Paddle reads too."""
@@ -158,7 +157,7 @@ class Cluster:
 
     def __repr__(self) -> str:
         devices = self.get_all_devices()
-        models = " and ".join(dict.fromkeys(each.model or each.type.name for each in devices))
+        models = " and ".join(dict.fromkeys(printable(x.model or x.type.name) for x in devices))
         return f"{len(devices)} x {models or 'device'} on {counted(len(self.machines), 'machine')}"
 
     def _fill(self, content: Any) -> "Cluster":

@@ -2,11 +2,12 @@
 
 import dataclasses
 import json
+from collections import Counter
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, FailFast, Field
 
 from oarlock.cluster import presets
 from oarlock.cluster.parts import Device, DeviceType, Link, LinkType, Machine
@@ -14,10 +15,10 @@ from oarlock.cluster.parts import Device, DeviceType, Link, LinkType, Machine
 VERSION = 1
 MOST_DEVICES = 65_536
 
-_Figure = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-_Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-_Id = Annotated[int, Field(ge=0)]
-_Count = Annotated[int, Field(ge=1)]
+_Figure = Annotated[float, Field(ge=0, le=1e18, allow_inf_nan=False)]
+_Rate = Annotated[float, Field(ge=1e-9, le=1e18, allow_inf_nan=False)]
+_Id = Annotated[int, Field(ge=0, lt=2**63)]
+_Count = Annotated[int, Field(ge=1, lt=2**63)]
 
 
 class FieldError(ValueError):
@@ -74,13 +75,13 @@ class _Machine(_Entry):
     hostname: str = ""
     addr: str = ""
     port: int | str | None = None
-    devices: list[_Device] = []
-    links: list[_Link] = []
+    devices: Annotated[list[_Device], FailFast()] = []
+    links: Annotated[list[_Link], FailFast()] = []
 
 
 class _Listed(_Entry):
     version: Literal[1] = 1
-    machines: Annotated[list[_Machine], Field(min_length=1)]
+    machines: Annotated[list[_Machine], Field(min_length=1, max_length=MOST_DEVICES), FailFast()]
 
 
 def _spelt_out(device: Any) -> Any:
@@ -126,6 +127,7 @@ def _listed_machines(listed: _Listed) -> list[Machine]:
     machines, devices = [], {}
     for number, entry in enumerate(listed.machines):
         machines.append(machine := Machine(number, entry.hostname, entry.addr, entry.port))
+        earlier = Counter[DeviceType]()
         for index, each in enumerate(entry.devices):
             if each.global_id in devices:
                 raise FieldError(
@@ -133,7 +135,8 @@ def _listed_machines(listed: _Listed) -> list[Machine]:
                 )
             fields: dict[str, Any] = vars(each) | {"machine": machine}
             if each.local_id is None:
-                fields["local_id"] = sum(x.type is each.type for x in machine.devices.values())
+                fields["local_id"] = earlier[each.type]
+            earlier[each.type] += 1
             devices[each.global_id] = device = Device(**fields)
             machine.add_device(device)
     for number, entry in enumerate(listed.machines):

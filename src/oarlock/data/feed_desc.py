@@ -1,16 +1,20 @@
 """Paddle's description of a dataset's slots, in the text format of Protocol Buffers."""
 
+import io
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from oarlock.base import limited
 from oarlock.base.eager import as_list
 from oarlock.base.errors import ArgumentError, DatasetError, MissingDataError, unknown_name
+from oarlock.base.words import excerpt
 from oarlock.data import prototext
 from oarlock.data.prototext import Message
 from oarlock.data.settings import BoxSettings, Settings
 from oarlock.data.slot import Slot
 
+_MOST_BYTES = 2**22
 _SLOT = {"name": str, "type": str, "is_dense": bool, "is_used": bool, "shape": [int]}
 _FEED = {
     "name": str,
@@ -31,24 +35,27 @@ class DataFeedDesc:
     def __init__(self, proto_file: str | os.PathLike[str]) -> None:
         self._source = os.fspath(proto_file)
         try:
-            text = Path(proto_file).read_text("utf-8-sig")
+            data = limited.read_bytes(Path(proto_file), _MOST_BYTES)
+            text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
         except FileNotFoundError:
             raise MissingDataError(f"There is no file {self._source!r}.") from None
-        except (OSError, UnicodeError) as error:
+        except (OSError, ValueError) as error:
             raise DatasetError(f"Cannot read {self._source} as UTF-8 text: {error}") from None
         self._feed = prototext.loads(text, _FEED, self._source)
         if not self._feed:
             raise ArgumentError(f"{self._source} is empty. Write a dataset's desc() to it.")
+        for name in self._feed.keys() & {"batch_size", "thread_num"}:
+            Settings().changed(**{name: self._feed[name]})
         self._feed.setdefault("pipe_command", "cat")
         self._slots: dict[str, Message] = {}
         for number, slot in enumerate(self._feed.get("multi_slot_desc", {}).get("slots", []), 1):
             if not slot.get("name") or slot.get("type") not in ("uint64", "float"):
                 raise ArgumentError(
                     f'{self._source}: slot {number} needs a name, and the type "uint64" or '
-                    f'"float". It has {slot}.'
+                    f'"float". It has {excerpt(slot)}.'
                 )
             if self._slots.setdefault(slot["name"], slot) is not slot:
-                raise ArgumentError(f"{self._source} has two slots named {slot['name']!r}.")
+                raise ArgumentError(f"{self._source} has two slots named {slot['name']!r:.200}.")
 
     def set_batch_size(self, batch_size: int) -> None:
         """Sets how many examples a batch has."""

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn, TypeAlias
 
 from oarlock.base.errors import ArgumentError, unknown_name
+from oarlock.base.words import excerpt
 
 #: Each field's type, in the order of printing: a scalar's, a message's, or a list of one of those.
 Schema: TypeAlias = Mapping[str, Any]
 Message: TypeAlias = dict[str, Any]
 
-_TOKEN = re.compile(r"""#.*|"(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|[\w.+-]+|\S""")
+_TOKEN = re.compile(r"""#.*|"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'|[\w.+-]+|\S""")
 _STRING = re.compile(r"""(["']).*\1""")
 _CLOSERS = {"{": "}", "<": ">"}
 _TRUTHS = dict.fromkeys(["true", "True", "t", "1"], True) | dict.fromkeys(
@@ -45,7 +46,11 @@ def _lines(message: Message, schema: Schema) -> Iterator[str]:
 
 def _quoted(text: str) -> str:
     escapes = {"\\": "\\\\", '"': '\\"', "'": "\\'", "\n": "\\n", "\r": "\\r", "\t": "\\t"}
-    return f'"{text.translate(str.maketrans(escapes))}"'
+    spelt = (
+        each if each.isprintable() else "".join(f"\\{byte:03o}" for byte in each.encode())
+        for each in text.translate(str.maketrans(escapes))
+    )
+    return f'"{"".join(spelt)}"'
 
 
 class _Parser:
@@ -121,4 +126,4 @@ class _Parser:
 
     def _fail(self, problem: str) -> NoReturn:
         line = self._text.count("\n", 0, self._position) + 1
-        raise ArgumentError(f"{self._source}, line {line}: {problem}")
+        raise ArgumentError(f"{self._source}, line {line}: {excerpt(problem, 400)}")

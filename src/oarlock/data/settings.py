@@ -1,10 +1,11 @@
 """The datasets' settings, under Paddle's names."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
     BaseModel,
     ConfigDict,
+    Field,
     InstanceOf,
     NonNegativeFloat,
     PositiveInt,
@@ -18,8 +19,8 @@ from oarlock.data.slot import Slot, slots_of
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    batch_size: PositiveInt = 1
-    thread_num: PositiveInt = 1
+    batch_size: Annotated[int, Field(gt=0, lt=2**63)] = 1
+    thread_num: Annotated[int, Field(gt=0, le=1024)] = 1
     use_var: tuple[InstanceOf[Slot], ...] = ()
     pipe_command: str = "cat"
     input_type: int = 0

@@ -14,6 +14,7 @@ from typing import IO, NamedTuple
 
 from oarlock._native.slots import MAX_LINE
 from oarlock.base.errors import DatasetError, MissingDataError, PipeError
+from oarlock.base.words import printable_lines
 from oarlock.data.settings import Settings
 
 CHUNK_BYTES = 2**20
@@ -128,4 +129,4 @@ class Source:
                 said = f"Its stderr ends:\n{stderr}" if stderr else "It wrote nothing to stderr."
                 raise PipeError(f"{command.label} failed on {self.name}, with {how}. {said}")
             if stderr:
-                print(stderr, file=sys.stderr)
+                print(printable_lines(stderr), file=sys.stderr)

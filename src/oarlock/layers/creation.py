@@ -9,6 +9,7 @@ from torch import Tensor
 
 from oarlock.base.dtypes import DTypeLike, to_torch_dtype
 from oarlock.base.eager import to_variable
+from oarlock.base.words import printable_lines
 from oarlock.program.program import TensorType
 from oarlock.program.static import names, state
 from oarlock.program.static.building import device, require_static
@@ -229,7 +230,7 @@ def create_global_var(
 def _print(input: Tensor, label: str, summarize: int, first_n: int, count: Tensor) -> Tensor:
     if first_n < 0 or count.add_(1) <= first_n:
         values = input.detach().flatten()[: summarize if summarize >= 0 else None].tolist()
-        print(f"{label} {TensorType.of(input)} {values}")
+        print(f"{printable_lines(label)} {TensorType.of(input)} {values}")
     return input.view_as(input)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import inspect
-import json
 import os
 import runpy
 import sys
@@ -17,6 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, OarlockError, UnavailableError
+from oarlock.base.words import excerpt
+from oarlock.planner import model_config
 
 ModelSource: TypeAlias = str | os.PathLike[str] | nn.Module | Callable[..., Any]
 
@@ -102,10 +103,7 @@ def _from_configuration(name: str) -> nn.Module:
     if not path.exists() and name.startswith((".", "/", "~")):
         raise ArgumentError(f"There is no folder at {name!r}.")
     try:
-        if path.exists():
-            config = _configuration(transformers, path)
-        else:
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = model_config.read(path) if path.exists() else model_config.fetch(name)
         config.use_cache = False
         named = getattr(transformers, (config.architectures or [""])[0], None)
         classes = (getattr(transformers, f"AutoModelFor{task}") for task in _TASKS)
@@ -116,20 +114,13 @@ def _from_configuration(name: str) -> nn.Module:
                 "file.py:function, and have that return (model, inputs, loss)."
             )
         kind = next((x for x in known if x._model_mapping[type(config)] is named), known[0])
-        return kind.from_config(config, dtype=torch.float32, trust_remote_code=False)  # type: ignore[no-any-return]
+        with model_config.limiting_modules():
+            return kind.from_config(config, dtype=torch.float32, trust_remote_code=False)  # type: ignore[no-any-return]
     except OarlockError:
         raise
     except Exception as error:  # transformers has no class of its own for a bad configuration
-        why = " ".join(str(error).split("\n\n")[0].split()[:60])
+        why = excerpt(" ".join(str(error).split("\n\n")[0].split()), 400)
         raise ArgumentError(f"Cannot build the model {name}: {why}") from error
-
-
-def _configuration(transformers: Any, path: Path) -> Any:
-    """Unlike `from_pretrained`, it reads the file in whichever Unicode an editor has saved it."""
-    fields = json.loads((path / "config.json" if path.is_dir() else path).read_bytes())
-    if not isinstance(fields, dict) or fields.get("model_type") not in transformers.CONFIG_MAPPING:
-        raise ValueError('its "model_type" is missing, or unknown to this release of transformers.')
-    return transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
 
 
 def _inputs_for(model: nn.Module, batch: int, seq: int | None) -> Any:

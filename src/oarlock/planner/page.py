@@ -9,6 +9,7 @@ import jinja2
 import numpy as np
 
 from oarlock.base.sizes import format_size
+from oarlock.base.words import printable
 from oarlock.planner import ordering, plan_text, summary
 from oarlock.planner.offline import Study
 from oarlock.planner.prediction import Prediction
@@ -28,7 +29,11 @@ class _Bar(NamedTuple):
 
 def page_of(study: Study) -> str:
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        autoescape=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
     environment.filters |= {"size": format_size, "duration": summary.duration}
     template = resources.files(__package__).joinpath("page.html").read_text("utf-8")

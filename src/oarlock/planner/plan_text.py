@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from oarlock.base.sizes import format_size
-from oarlock.base.words import in_ranges
+from oarlock.base.words import in_ranges, printable
 from oarlock.spmd.placement import Cut, Placement
 
 if TYPE_CHECKING:
@@ -29,7 +29,8 @@ def text_of(plan: "Plan") -> str:
         lines.append(f"Predicted step: {plan.step_seconds * 1e3:,.1f} ms")
     kinds = ", ".join(f"{kind} {format_size(x)}" for kind, x in plan.memory.items() if x)
     peak, limit = format_size(plan.peak_bytes), format_size(plan.memory_limit)
-    return "\n".join([*lines, f"Predicted memory: {peak} of {limit} a rank ({kinds})"])
+    lines.append(f"Predicted memory: {peak} of {limit} a rank ({kinds})")
+    return "\n".join(map(printable, lines))
 
 
 def parameter_rows(plan: "Plan", most: int) -> list[tuple[str, ...]]:
@@ -37,9 +38,9 @@ def parameter_rows(plan: "Plan", most: int) -> list[tuple[str, ...]]:
     alike = defaultdict(list)
     for key, each in plan.parameters.items():
         stored, updated = (", ".join(map(_in_words, x)) for x in each.residence)
-        pattern = re.sub(r"(?<![^.])\d+(?![^.])", "*", key)
+        pattern = re.sub(r"(?<![^.])\d{1,9}(?![^.])", "\n", printable(key))
         alike[pattern, str(each.shape), stored, updated].append(key)
-    rows = [(_joint_name(keys), *rest) for (_, *rest), keys in alike.items()]
+    rows = [(printable(_joint_name(keys)), *rest) for (_, *rest), keys in alike.items()]
     more = [(f"and {len(rows) - most} more", "", "", "")] * (len(rows) > most)
     return [("Parameter", "Shape", "Stored", "Updated"), *rows[:most], *more]
 
@@ -58,7 +59,7 @@ def _in_short(layers: list[str]) -> str:
     """
     alike = defaultdict(list)
     for each in dict.fromkeys(layers):
-        alike[re.sub(r"(?<![^.])\d+$", "*", each)].append(each)
+        alike[re.sub(r"(?<![^.])\d{1,9}$", "\n", printable(each))].append(each)
     return ", ".join(map(_joint_name, alike.values()))
 
 

@@ -6,13 +6,14 @@ import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Literal, TypeAlias, TypeVar
 
 import pydantic
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import FailFast, Field
 
-from oarlock.base import durable
+from oarlock.base import durable, limited
 from oarlock.base.errors import PlanError
+from oarlock.base.words import excerpt
 from oarlock.planner import plan_text
 from oarlock.program.program import Role, type_of
 from oarlock.spmd.flow import Flow
@@ -26,20 +27,26 @@ VERSION = 2
 HEADROOM = 1.05
 Recompute: TypeAlias = Literal["none", "selective", "full"]
 _FORMAT = "oarlock-plan"
+_MOST_BYTES, _MOST_OBJECTS = 2**27, 2**21
 
-_ONE = r"(R|P|S\d+/[1-9]\d*x[1-9]\d*)"
+_T = TypeVar("_T")
+_List = Annotated[list[_T], FailFast()]
+_Index = Annotated[int, Field(ge=0, le=2**24)]
+_Count = Annotated[int, Field(ge=1, le=2**24)]
+_Size = Annotated[int, Field(ge=0, le=2**128)]
+_ONE = r"(R|P|S[0-9]{1,2}/[1-9][0-9]{0,18}x[1-9][0-9]{0,18})"
 _PlacementText = Annotated[str, Field(pattern=f"^{_ONE}$")]
 _OptionText = Annotated[str, Field(pattern=f"^({_ONE} )*->( {_ONE})*$")]
 
 
 @dataclass(frozen=True)
 class TensorPlan:
-    shape: list[int]
+    shape: _List[_Size]
     #: For each axis of the mesh.
-    stored: list[_PlacementText]
-    updated: list[_PlacementText]
+    stored: _List[_PlacementText]
+    updated: _List[_PlacementText]
     #: The stage of the pipeline that holds it.
-    stage: NonNegativeInt = 0
+    stage: _Index = 0
 
     @property
     def residence(self) -> Residence:
@@ -50,8 +57,8 @@ class TensorPlan:
 class Traffic:
     collective: str
     axis: int
-    count: int
-    nbytes: int
+    count: _Size
+    nbytes: _Size
 
 
 @dataclass(frozen=True)
@@ -59,12 +66,12 @@ class Pipeline:
     """How a step runs in micro-batches. The plan's first axis is then that of the stages."""
 
     schedule: ScheduleName
-    virtual_stages: PositiveInt
-    micro_batches: PositiveInt
+    virtual_stages: Annotated[int, Field(ge=1, le=2**12)]
+    micro_batches: _Count
     #: The rows of one, over all ranks. Another batch is cut into no larger ones.
-    rows: NonNegativeInt
+    rows: _Size
     #: Among a stage's axes, the one along which the batch is cut, and its ZeRO level.
-    data_axis: NonNegativeInt | None
+    data_axis: _Index | None
     zero: Literal[0, 1, 2, 3]
     recompute: Recompute
     #: Whether its other axes cut all matrices, and never gather them.
@@ -79,23 +86,23 @@ class Plan:
     """
 
     #: The length of each axis, and the ranks row by row.
-    mesh: Annotated[list[PositiveInt], Field(min_length=1)]
-    ranks: list[int]
+    mesh: Annotated[list[_Count], Field(min_length=1, max_length=64)]
+    ranks: _List[_Index]
     #: How it was found, in a few words.
     origin: str
     parameters: dict[str, TensorPlan]
     #: Predicted for one step; None for one that runs eagerly.
     step_seconds: float | None
     #: Predicted for the fullest rank at its peak, by kind, in bytes.
-    memory: dict[str, int]
-    memory_limit: int
-    collectives: list[Traffic] = field(default_factory=list)
+    memory: dict[str, _Size]
+    memory_limit: _Size
+    collectives: _List[Traffic] = field(default_factory=list)
     #: The operators that have no sharding rule, and so run whole on every rank.
-    replicated_operators: list[str] = field(default_factory=list)
+    replicated_operators: _List[str] = field(default_factory=list)
     #: The program that `operators` are for, and each one's option on each axis.
     fingerprint: str = ""
-    operators: dict[str, list[_OptionText]] = field(default_factory=dict)
-    bucket_bytes: PositiveInt = 1
+    operators: dict[str, _List[_OptionText]] = field(default_factory=dict)
+    bucket_bytes: Annotated[_Size, Field(ge=1)] = 1
     regather: bool = False
     overlaps: bool = False
     keeps_buffers: bool = False
@@ -144,17 +151,20 @@ class Plan:
     def from_json(text: str | bytes) -> "Plan":
         """The reverse of `to_json`."""
         try:
-            content = json.loads(text)
+            content = limited.parse_json(text, _MOST_OBJECTS)
             if not isinstance(content, dict) or content.pop("format", None) != _FORMAT:
                 raise ValueError(f'it lacks "format": "{_FORMAT}"')
             if (version := content.pop("version", None)) not in range(1, VERSION + 1):
                 raise ValueError(
-                    f"it has version {version}, and this release reads up to {VERSION}"
+                    f"it has version {excerpt(version)}, and this release reads up to {VERSION}"
                 )
-            return _SCHEMA.validate_python(content)
+            plan = _SCHEMA.validate_python(content)
+            if len(plan.ranks) != math.prod(plan.mesh):
+                raise ValueError(f"it has {len(plan.ranks)} rank(s) for a mesh of {plan.mesh}")
+            return plan
         except pydantic.ValidationError as error:
             fault = error.errors()[0]
-            where = ".".join(map(str, fault["loc"]))
+            where = excerpt(".".join(map(str, fault["loc"])))
             raise PlanError(f"This is not a valid plan: {where}: {fault['msg']}.") from None
         except ValueError as error:
             raise PlanError(f"This is not a valid plan: {error}.") from None
@@ -168,9 +178,11 @@ class Plan:
     def load(path: str | os.PathLike[str]) -> "Plan":
         """Reads what `save` wrote."""
         try:
-            return Plan.from_json(Path(path).read_bytes())
+            return Plan.from_json(limited.read_bytes(Path(path), _MOST_BYTES))
         except (OSError, PlanError) as error:
             raise PlanError(f"Cannot read {path}. {error}") from None
+        except ValueError as error:
+            raise PlanError(f"Cannot read {path}: {error}.") from None
 
     def __repr__(self) -> str:
         return plan_text.text_of(self)

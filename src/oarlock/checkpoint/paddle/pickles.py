@@ -4,17 +4,22 @@ Reading calls nothing of NumPy's with arguments from the file: its constructors 
 objects, and so pointers. Stand-ins take the arguments down, and arrays are built afterwards.
 """
 
+import itertools
 import pickle
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
-from typing import IO, Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import IO, Any, NoReturn
 
 import numpy as np
 
 from oarlock.base.errors import CheckpointError, DamagedCheckpointError
+from oarlock.base.limited import MOST_DEPTH
+from oarlock.base.words import excerpt
 
 _PLAIN_DTYPE = re.compile(r"[biufcSU]\d+")
+_MOST_TUPLES = 2**22
+_MAKE_TUPLES = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
 
 
 class _Dtype:
@@ -54,7 +59,19 @@ def _latin1(text: str, encoding: str) -> bytes:
     return text.encode("latin1")
 
 
-_BUILTINS = {"tuple": tuple, "set": set, "frozenset": frozenset, "complex": complex}
+def _tuple(items: Iterable[Any] = ()) -> tuple[Any, ...]:
+    """Hashing a tuple recurses in C, unchecked, and visits a shared part each time it occurs."""
+    level = [made := tuple(items)]
+    for _ in range(MOST_DEPTH):
+        inner = (x for each in level for x in each if type(x) is tuple)
+        if not (level := [*itertools.islice(inner, _MOST_TUPLES + 1)]):
+            return made
+        if len(level) > _MOST_TUPLES:
+            break
+    raise pickle.UnpicklingError("its tuples are nested too deeply")
+
+
+_BUILTINS = {"tuple": _tuple, "set": set, "frozenset": frozenset, "complex": complex}
 _GLOBALS: dict[tuple[str, str], Any] = {
     ("numpy", "ndarray"): _Array,
     ("numpy", "dtype"): _Dtype,
@@ -74,8 +91,28 @@ class _RefusedError(Exception):
     pass
 
 
-class _Unpickler(pickle.Unpickler):
+def _then_checking_tuple(load: Callable[[Any], None]) -> Callable[[Any], None]:
+    def checked(unpickler: Any) -> None:
+        load(unpickler)
+        _tuple(unpickler.stack[-1])
+
+    return checked
+
+
+class _Opcodes(dict[int, Callable[[Any], None]]):
+    def __missing__(self, code: int) -> NoReturn:
+        raise pickle.UnpicklingError(f"it has the unknown instruction {code:#04x}")
+
+
+class _Unpickler(pickle._Unpickler):
+    """The one in Python. That in C fills a table as long as the largest index that a file names."""
+
     admitted: Mapping[tuple[str, str], Any]
+    dispatch = _Opcodes(
+        (code, _then_checking_tuple(load) if code in _MAKE_TUPLES else load)
+        for code, load in pickle._Unpickler.dispatch.items()
+        if code not in pickle.BYTEARRAY8  # which fills its memory before it reads
+    )
 
     def find_class(self, module: str, name: str) -> Any:
         if (found := self.admitted.get((module, name))) is None:
@@ -92,11 +129,13 @@ def read(file: IO[bytes], name: str, classes: Mapping[tuple[str, str], type] | N
         return mapped(unpickler.load(), lambda each: each.array if type(each) is _Array else each)
     except _RefusedError as error:
         raise CheckpointError(
-            f"{name} names {error}, which Paddle's format does not need. Loading it could run code."
+            f"{name} names {excerpt(error)}, which Paddle's format does not need. Loading it "
+            "could run code."
         ) from None
     except Exception as error:  # a damaged pickle can raise anything
+        why = excerpt(error) or "it ends too soon"  # an EOFError, or a length past any memory
         raise DamagedCheckpointError(
-            f"{name} is damaged, cut short, or not a file of Paddle's: {error}"
+            f"{name} is damaged, cut short, or not a file of Paddle's: {why}"
         ) from error
 
 

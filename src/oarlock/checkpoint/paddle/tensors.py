@@ -15,6 +15,7 @@ from torch import Tensor
 
 from oarlock.base import durable
 from oarlock.base.errors import CheckpointError, DamagedCheckpointError
+from oarlock.base.words import excerpt
 
 _DTYPES = {
     0: torch.bool,
@@ -33,6 +34,7 @@ _DTYPES = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 #: Protobuf's keys for the two fields of a tensor's description.
 _DTYPE_KEY, _SIZE_KEY = 8, 16
+_LONGEST_DESCRIPTION = 1024
 
 
 def write(tensors: Sequence[Tensor], path: Path) -> None:
@@ -54,9 +56,9 @@ def read(path: Path, count: int) -> list[Tensor]:
         try:
             while file.tell() < size:
                 tensors.append(_read_one(file, size))
-        except (ValueError, KeyError) as error:
+        except (ValueError, KeyError, RuntimeError, TypeError) as error:
             raise DamagedCheckpointError(
-                f"{path} is damaged, or is no tensor file of Paddle's: {error}"
+                f"{path} is damaged, or is no tensor file of Paddle's: {excerpt(error)}"
             ) from None
     if len(tensors) != count:
         raise CheckpointError(f"{path} holds {len(tensors)} tensors, but {count} are wanted.")
@@ -73,7 +75,7 @@ def _read_one(file: IO[bytes], size: int) -> Tensor:
     for _ in range(levels):
         take(*struct.unpack("<Q", take(8)))
     inner_version, length = struct.unpack("<Ii", take(8))
-    numbers = list(_numbers_in(take(length)))
+    numbers = list(_numbers_in(take(length))) if length <= _LONGEST_DESCRIPTION else []
     if version or inner_version or len(numbers) % 2 or numbers[:1] != [_DTYPE_KEY]:
         raise ValueError("its header is unknown")
     dtype, shape = _DTYPES[numbers[1]], numbers[3::2]

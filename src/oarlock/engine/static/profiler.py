@@ -9,6 +9,7 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from oarlock.base.errors import unknown_name
+from oarlock.base.words import printable
 from oarlock.program.static.parts import PROFILE_PREFIX
 
 __all__ = ["cuda_profiler", "profiler", "reset_profiler", "start_profiler", "stop_profiler"]
@@ -47,7 +48,7 @@ def stop_profiler(sorted_key: str | None = None, profile_path: Path = None) -> N
         rows.sort(key=lambda row: row[1 + _COLUMNS.index(sorted_key)], reverse=True)
     print(f"{'Event':32}", *(f"{each.capitalize():>10}" for each in _COLUMNS))
     for name, calls, *figures in rows:
-        print(f"{name:32} {calls:10}", *(f"{each:10.4f}" for each in figures))
+        print(f"{printable(name):32} {calls:10}", *(f"{each:10.4f}" for each in figures))
     if profile_path:
         profile.export_chrome_trace(os.fspath(profile_path))
 

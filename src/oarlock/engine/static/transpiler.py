@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from oarlock.base.errors import ArgumentError, UsageError, unknown_name
+from oarlock.base.words import printable
 from oarlock.engine.fleet.programs import Deployment, listen_and_serv, take_role
 from oarlock.engine.static.gradients import average_over_ranks
 from oarlock.program.program import TensorType
@@ -134,7 +135,7 @@ class DistributeTranspiler:
             min_block_size=config.min_block_size if config.slice_var_up else math.inf,
         )
         for each in deployment.blocks if config.print_log else ():
-            print(f"{each.name} is on {names[each.server]}")
+            print(printable(f"{each.name} is on {names[each.server]}"))
         return deployment
 
 

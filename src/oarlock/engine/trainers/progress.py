@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
-from oarlock.base.words import counted
+from oarlock.base.words import counted, printable
 from oarlock.engine.static.selection import fetches_in
 from oarlock.program.static.lod import to_array
 from oarlock.program.static.variable import Variable
@@ -111,4 +111,5 @@ def _names(fetch_list: Any) -> list[str]:
 
 def _listed(values: Iterable[tuple[str, np.ndarray]]) -> str:
     options: Any = {"max_line_width": 10**6, "precision": 5, "threshold": _MOST_PRINTED}
-    return ", ".join(f"{k} = {np.array2string(x.ravel().squeeze(), **options)}" for k, x in values)
+    texts = (f"{k} = {np.array2string(x.ravel().squeeze(), **options)}" for k, x in values)
+    return printable(", ".join(texts))

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from torch import Tensor, fx
 
 from oarlock.base.errors import ArgumentError, unknown_name
+from oarlock.base.words import printable
 from oarlock.program.program import Program, Role, is_item, nodes_in
 from oarlock.program.static.variable import Parameter, Variable
 
@@ -76,7 +77,7 @@ class Operator:
 
         named = (f"{name}={shown(x)}" for name, x in self.node.kwargs.items() if x is not None)
         call = f"{self.type}({', '.join([*map(shown, self.node.args), *named])})"
-        return f"{', '.join(self.output_arg_names)} = {call}".removeprefix(" = ")
+        return printable(f"{', '.join(self.output_arg_names)} = {call}".removeprefix(" = "))
 
 
 class _Bare(str):

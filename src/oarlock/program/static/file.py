@@ -17,7 +17,7 @@ import torch.nn.functional as F
 import xxhash
 from torch import Tensor, fx
 
-from oarlock.base import durable
+from oarlock.base import durable, limited
 from oarlock.base.dtypes import dtype_name, to_torch_dtype
 from oarlock.base.errors import (
     ArgumentError,
@@ -25,6 +25,7 @@ from oarlock.base.errors import (
     DamagedCheckpointError,
     MissingCheckpointError,
 )
+from oarlock.base.words import excerpt
 from oarlock.program.program import Role, TensorType
 from oarlock.program.static.block import Block, Phase, stopped
 from oarlock.program.static.program import StaticProgram
@@ -74,25 +75,30 @@ def read(path: Path) -> Model:
             metadata, tensors = file.metadata() or {}, {x: file.get_tensor(x) for x in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise CheckpointError(
-            f"{path} is damaged, or is no inference model of oarlock's ({error}). For one of "
-            "Paddle's, build the program, and load its parameters with io.load_params."
+            f"{path} is damaged, or is no inference model of oarlock's ({excerpt(error)}). For "
+            "one of Paddle's, build the program, and load its parameters with io.load_params."
         ) from None
     if metadata.get("format") != FORMAT:
         raise CheckpointError(f"{path} holds tensors, but no inference model.")
     if metadata.get("version") != str(VERSION):
-        raise CheckpointError(f"{path} has version {metadata.get('version')}. Upgrade oarlock.")
+        version = excerpt(metadata.get("version"))
+        raise CheckpointError(f"{path} has version {version}. Upgrade oarlock.")
     if metadata.get("checksum") != _checksum(metadata.get("graph", ""), tensors):
         raise DamagedCheckpointError(f"{path} has changed since it was saved.")
     try:
-        graph, program = json.loads(metadata["graph"]), StaticProgram()
+        graph, program = limited.parse_json(metadata["graph"]), StaticProgram()
         for each in graph["blocks"][1:]:
             Block(program, program.blocks[each["parent"]])
         for block, each in zip(program.blocks, graph["blocks"], strict=True):
             _restore(block, each, tensors)
         state = {k.removeprefix("state/"): x for k, x in tensors.items() if k.startswith("state/")}
-        return Model(program, graph["feeds"], graph["fetches"], state)
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise DamagedCheckpointError(f"The graph in {path} cannot be used: {error}") from error
+        feeds, fetches = (
+            [program.global_block().var(x).name for x in graph[key]] for key in ("feeds", "fetches")
+        )
+        return Model(program, feeds, fetches, state)
+    except Exception as error:  # no part of a graph is trusted to be of its kind
+        why = excerpt(error)
+        raise DamagedCheckpointError(f"The graph in {path} cannot be used: {why}") from error
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from torch.fx.node import map_aggregate
 
 from oarlock.base.eager import to_variable
 from oarlock.base.errors import ArgumentError, UsageError, unknown_name
+from oarlock.base.words import printable
 from oarlock.program.program import Program, TensorType
 from oarlock.program.static.block import Block, Phase
 from oarlock.program.static.lod import LoDTensor
@@ -140,7 +141,7 @@ class StaticProgram(Program):
             given = (each for each in block.vars.values() if each.persistable or each.is_data)
             lines += [f"  {'data' if x.is_data else type(x).__name__.lower()} {x}" for x in given]
             lines += [f"  {x}" + f"  # {x.node.meta['site']}" * with_details for x in block.ops]
-        return "\n".join(lines)
+        return "\n".join(map(printable, lines))
 
     __str__ = to_string
 

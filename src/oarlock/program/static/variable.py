@@ -12,6 +12,7 @@ from torch import Tensor
 
 from oarlock.base.dtypes import DTypeLike, to_torch_dtype
 from oarlock.base.errors import NoValueError
+from oarlock.base.words import printable
 from oarlock.program.program import TensorType
 
 if TYPE_CHECKING:
@@ -167,7 +168,7 @@ class Variable:
     __float__ = __int__ = __array__
 
     def __repr__(self) -> str:
-        return f"{self.name}: {self.tensor_type}"
+        return f"{printable(self.name)}: {self.tensor_type}"
 
     def _refuse(self, why: str) -> NoReturn:
         raise NoValueError(f"{self.name} has no value until its program runs, so {why}.")
