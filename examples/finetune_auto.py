@@ -19,6 +19,7 @@ from transformers import (
     DataCollatorForLanguageModeling,
 )
 
+import oarlock
 import oarlock.distributed as dist
 
 
@@ -73,9 +74,10 @@ def main():
     options = parser.parse_args()
 
     loader = dist.shard_dataloader(loader_for(options))
-    with torch.device("meta"):
-        config = AutoConfig.from_pretrained(options.model, use_cache=False)
+    config = AutoConfig.from_pretrained(options.model, use_cache=False)
+    with oarlock.LazyGuard():
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model.to(dist.ParallelEnv().device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
 
     strategy = dist.Strategy({"auto_mode": "full", "memory_limit": options.memory_limit})

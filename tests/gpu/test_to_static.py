@@ -121,6 +121,7 @@ def test_a_checkpoint_resumes_fused_adam_and_dropout(gpu_ranks, tmp_path):
 def test_a_model_on_the_meta_device_comes_to_this_one(gpu_ranks, device):
     def on_each_rank():
         step = step_of(nn.Linear(4, 3, device="meta"))
+        step.set_state_dict(nn.Linear(4, 3).state_dict())
         assert step(torch.ones(5, 4)).isfinite()
         return step.gather_model().weight.device.type
 

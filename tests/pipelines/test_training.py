@@ -312,20 +312,6 @@ def test_a_checkpoint_moves_between_a_pipeline_and_other_plans(ranks, tmp_path):
     ranks(2, "shm").run(on_each_rank)
 
 
-def test_a_model_on_the_meta_device_is_initialised_stage_by_stage(ranks):
-    def on_each_rank():
-        def first_loss(**settings):
-            data = zoo.build("mlp", rows=6).args
-            with torch.device("meta"):
-                case = zoo.build("mlp", rows=6)
-            case.args = data
-            return case.run(case.step(seed=0, **settings))
-
-        torch.testing.assert_close(first_loss(pipeline=pipeline()), first_loss())
-
-    ranks(3, "shm").run(on_each_rank)
-
-
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("settings", "message"),

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from twins import ZERO, Net, Twins, energy, tensor_parallel
 
+import oarlock
 import oarlock.distributed as dist
 from oarlock.base import errors
 
@@ -328,9 +329,10 @@ def test_a_seed_that_the_model_sets_gives_its_noise(ranks):
 
 
 @pytest.mark.thorough
-def test_the_meta_device_autocast_and_a_mesh_of_two_axes(ranks):
+def test_a_lazy_model_autocast_and_a_mesh_of_two_axes(ranks):
     def on_each_rank():
-        with torch.device("meta"):
+        torch.manual_seed(0)
+        with oarlock.LazyGuard():
             model = Net(branches)
         mesh = dist.ProcessMesh([[0, 1], [2, 3]])
         placements = [dist.Replicate(), dist.Shard(0)]

@@ -266,40 +266,6 @@ def test_resuming_with_dropout_is_bit_identical(ranks, tmp_path, graph):
     assert_close(resumed, unbroken, rtol=0, atol=0)
 
 
-@pytest.mark.thorough
-def test_a_model_on_the_meta_device_is_initialised_or_loaded_by_shards(ranks, tmp_path):
-    def on_meta(name):
-        case = zoo.build(name)
-        with torch.device("meta"):
-            case.model = zoo.build(name).model
-        return case
-
-    def initialised():
-        case = on_meta("gpt2")
-        case.run(step := case.step(torch.optim.SGD(case.model.parameters(), lr=0), **ZERO_3))
-        return step.gather_model().state_dict()
-
-    def loaded():
-        case = on_meta("llama")
-        step = case.step(**ZERO_3)
-        dist.load_state_dict({"model": step}, tmp_path)
-        assert zoo.is_sharded(step)
-        return case.run(step)
-
-    alone, together = (ranks(size, "shm").run(initialised)[0] for size in (1, 3))
-    assert_close(together, alone, rtol=0, atol=0)
-    for name, usual in zoo.build("gpt2").model.state_dict().items():
-        assert alone[name].std().item() == pytest.approx(usual.std().item(), rel=0.2), name
-
-    (case := zoo.build("llama")).model.save_pretrained(tmp_path)
-    assert_close(ranks(2, "shm").run(loaded)[1], case.eager_loss(case.model))
-
-    model = nn.Linear(1, 1, device="meta")
-    model.scale = nn.Parameter(torch.ones(1, device="meta"))
-    with pytest.raises(RuntimeError, match="scale is on the meta device, and no reset_parameters"):
-        ranks(1, "shm").run(lambda: dist.to_static(model)(torch.ones(1)))
-
-
 def test_verify_changes_nothing_and_can_fail(ranks):
     class Fickle(nn.Linear):
         calls = None

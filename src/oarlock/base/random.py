@@ -41,14 +41,14 @@ def draw_seed() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
 
 
-def _default_generator_of(device: torch.device) -> torch.Generator:
+def default_generator_of(device: torch.device) -> torch.Generator:
     is_gpu = device.type == "cuda"
     return torch.cuda.default_generators[device.index] if is_gpu else torch.default_generator
 
 
 def seed_only(devices: Iterable[torch.device], seed: int) -> None:
     """The CPU's generator and theirs. `torch.manual_seed` would reach every GPU."""
-    for generator in {torch.default_generator, *map(_default_generator_of, devices)}:
+    for generator in {torch.default_generator, *map(default_generator_of, devices)}:
         generator.manual_seed(seed)
 
 

@@ -19,6 +19,7 @@ from oarlock.checkpoint.paddle.objects import async_save, load, save
 from oarlock.checkpoint.paddle.weights import load_paddle_weights
 from oarlock.framework import random
 from oarlock.layers.parameters import ParamAttr
+from oarlock.lazy.guard import LazyGuard
 from oarlock.program.static.block import Block
 from oarlock.program.static.building import (
     in_dynamic_mode,
@@ -36,6 +37,7 @@ __all__ = [
     "CUDAPlace",
     "CustomPlace",
     "IPUPlace",
+    "LazyGuard",
     "ParamAttr",
     "Parameter",
     "Program",

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from oarlock.comm.describe import describe_tensor
 from oarlock.comm.pickles import everyones
 from oarlock.comm.staging import plain
 from oarlock.comm.transport import Transport
+from oarlock.lazy.guard import initialize_module
 from oarlock.parallel import provenance, uneven
 from oarlock.parallel.reducer import Reducer
 from oarlock.parallel.sync import GradientSync
@@ -118,17 +119,24 @@ def _restore_prefix(_: nn.Module, state: dict[str, Any], prefix: str, *__: Any) 
     state.update({f"{prefix}_layers.{key.removeprefix(prefix)}": state.pop(key) for key in keys})
 
 
-def copy_from_first_rank(module: nn.Module, transport: Transport, buffers: bool) -> None:
+def copy_from_first_rank(
+    module: nn.Module, transport: Transport, buffers: bool, but: Set[Tensor] = frozenset()
+) -> None:
+    initialize_module(module, but)
     named = itertools.chain(module.named_parameters(), module.named_buffers() if buffers else ())
     tensors = {name: each for name, each in named if not getattr(each, "no_sync", False)}
     for name, tensor in tensors.items():
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-            raise UsageError(f"{name} has no values yet. Materialise the model before wrapping it.")
+            raise UsageError(
+                f"{name} has no values yet. Build the model under oarlock.LazyGuard in place of "
+                "the meta device, and run it once if it has lazy layers."
+            )
     if not any(parameter.requires_grad for parameter in module.parameters()):
         raise ArgumentError("The module has no trainable parameter, so it needs no wrapper.")
     check_same_model(tensors, transport)
     for tensor in tensors.values():
-        transport.broadcast(plain(tensor), 0, sync=True)
+        if tensor not in but:
+            transport.broadcast(plain(tensor), 0, sync=True)
 
 
 def check_same_model(tensors: dict[str, Tensor], transport: Transport) -> None:

@@ -168,7 +168,7 @@ class Strategy(_Settings):
     seed: int | None = None
     gradient_scale: Annotated[bool, _only(True, "The gradient is that of the global loss")] = True
     split_data: Annotated[bool, _ALWAYS_SPLIT] = True
-    reinit: Annotated[bool, _only(False, "Build the model on the meta device")] = False
+    reinit: Annotated[bool, _only(False, "Build the model under LazyGuard")] = False
     all_ranks: bool = False
     gradient_scale_using_allreduce_avg: bool = False
 

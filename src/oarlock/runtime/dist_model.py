@@ -18,6 +18,7 @@ from oarlock.base.errors import (
 )
 from oarlock.checkpoint.state import live
 from oarlock.comm import world
+from oarlock.lazy.tensor import is_lazy
 from oarlock.parallel.loader.api import ShardedLoader, first_batch
 from oarlock.parallel.optimizer import ShardedOptimizer, check_optimizer
 from oarlock.parallel.wrapper import Wrapper, check_same_model
@@ -51,7 +52,7 @@ def to_static(
     The model keeps its weights. Those that the plan cuts become distributed tensors.
 
     Args:
-        layer: The model: on this rank's device, or on the meta device.
+        layer: The model: on this rank's device, from `LazyGuard`, or on the meta device.
         loader: Its first batch gives the shapes to plan for. Without one, the first call does.
         loss: `loss(outputs, label)` or `loss(outputs)`. It returns the loss, or that and a dict of
             metrics.
@@ -339,7 +340,7 @@ def _start_alike(state: ModelState) -> None:
     check_same_model(tensors, transport)
     for tensor in tensors.values():
         tensor.grad = None
-        if not (isinstance(tensor, DTensor) or tensor.is_meta):
+        if not (isinstance(tensor, DTensor) or tensor.is_meta or is_lazy(tensor)):
             transport.broadcast(tensor.detach(), 0, sync=True)
 
 

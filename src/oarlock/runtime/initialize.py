@@ -1,27 +1,45 @@
-"""Gives values to a model that was built on the meta device, one layer at a time."""
+"""Gives values to a model that came without: from `LazyGuard`, or from the meta device."""
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 
 from oarlock.base._torch import version_of
 from oarlock.base.errors import UsageError
+from oarlock.base.random import forked
+from oarlock.base.words import listed
 from oarlock.comm import world
+from oarlock.lazy.guard import initialize_module
+from oarlock.lazy.tensor import initialize, is_lazy
 from oarlock.program._torch import tensor_tables
 from oarlock.runtime.state import ModelState
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.patches import fill_from
 
+_MOST_KEYS_LISTED = 5
+
+
+def shard_lazy_tensors(state: ModelState) -> None:
+    """One at a time, each gets the first rank's values, and waits for a plan sharded by rows."""
+    lazy = {key: each for key, each in state.tensors().items() if is_lazy(each)}
+    initialize_module(state.model, but=lazy.values())
+    transport, mesh = world.member_transport(None), ProcessMesh(range(world.get_world_size()))
+    for key, tensor in lazy.items():
+        initialize(tensor)
+        transport.broadcast(tensor.detach(), 0, sync=True)
+        if key in state.holders and isinstance(tensor, nn.Parameter):
+            state.place(key, mesh, state.by_rows(tensor, mesh))
+
 
 class DeferredValues:
-    """The tensors that still need values. One that a checkpoint has written to no longer does."""
+    """The tensors from the meta device that have not been loaded yet."""
 
-    def __init__(self, state: ModelState, seed: int) -> None:
-        self._state, self._seed = state, seed
+    def __init__(self, state: ModelState) -> None:
+        self._state = state
         #: Their versions when they got their memory, once they have.
         self._unset: dict[str, int | None] = {
             k: None for k, x in state.tensors().items() if x.is_meta
@@ -40,10 +58,20 @@ class DeferredValues:
                     state.place(key, mesh, state.by_rows(tensor, mesh))
 
     def initialize(self) -> None:
-        if self._unset:
-            self._forget_loaded()
-            _initialize(self._state, list(self._unset), self._seed)
-            self._unset = {}
+        """Computes the buffers that no checkpoint has. Any other tensor must have been loaded."""
+        if not self._unset:
+            return
+        self._forget_loaded()
+        state, tensors = self._state, self._state.tensors()
+        saved = set(map(id, state.model.state_dict(keep_vars=True).values()))
+        unset = [key for key in self._unset if local_of(tensors[key]).numel()]
+        if lacking := [key for key in unset if id(tensors[key]) in saved]:
+            raise _no_values(lacking, "and load a checkpoint that has them before any other use")
+        for key in unset:
+            if (value := _computed_buffer(state, key)) is None:
+                raise _no_values([key], "and compute this buffer in its layer's reset_parameters()")
+            fill_from(tensors[key], value, key)
+        self._unset = {}
 
     @contextlib.contextmanager
     def moving(self) -> Iterator[None]:
@@ -51,6 +79,8 @@ class DeferredValues:
         self._forget_loaded()
         yield
         tensors = self._state.tensors()
+        for key in self._unset:  # or whoever reads one too early gets plausible numbers
+            local_of(tensors[key]).fill_(_unset(tensors[key]))
         self._unset = {key: _version(tensors[key]) for key in self._unset}
 
     def _forget_loaded(self) -> None:
@@ -58,42 +88,35 @@ class DeferredValues:
         self._unset = {k: x for k, x in self._unset.items() if x in (None, _version(tensors[k]))}
 
 
+def _no_values(keys: list[str], other_way: str) -> UsageError:
+    return UsageError(
+        f"The model has no values for {listed(keys, _MOST_KEYS_LISTED)}: the meta device forgets "
+        "what a constructor does. Build the model under `with oarlock.LazyGuard():`, which "
+        f"remembers. Or keep the meta device, {other_way}."
+    )
+
+
 def _version(tensor: Tensor) -> int:
     """A write to a distributed tensor is not counted on its local one, nor the other way round."""
     return version_of(tensor) + version_of(local_of(tensor))
 
 
-def _initialize(state: ModelState, keys: Collection[str], seed: int) -> None:
-    """Each layer is made whole from a seed of its own, so the values do not depend on the plan.
-
-    Its own initialiser runs, and then those of the layers around it, which may rescale it.
-    """
-    tensors, names = state.tensors(), {each: name for name, each in state.model.named_modules()}
-    layers: dict[nn.Module, list[str]] = {}
-    for key in keys:
-        layers.setdefault(state.holders[key][0][0], []).append(key)
-    with torch.no_grad(), torch.random.fork_rng([]), _all_on_meta(state) as put:
-        for number, layer in enumerate(names):
-            if layer not in layers:
-                continue
-            torch.default_generator.manual_seed(hash((seed, number)) % 2**63)
-            own = [key for key, holders in state.holders.items() if holders[0][0] is layer]
-            for key in own:
-                like = tensors[key]
-                put(key, torch.full(like.shape, _unset(like), dtype=like.dtype, device="cpu"))
-            for initializer in _initializers(state.model, names[layer]):
+def _computed_buffer(state: ModelState, key: str) -> Tensor | None:
+    """What the model's own methods for the purpose set it to, unless that is left to chance."""
+    layer, like = state.holders[key][0][0], state.tensors()[key]
+    path = next(name for name, each in state.model.named_modules() if each is layer)
+    values = []
+    with torch.no_grad(), forked([]), _all_on_meta(state) as put:
+        for _ in range(2):
+            put(key, torch.full(like.shape, _unset(like), dtype=like.dtype, device="cpu"))
+            for initializer in _initializers(state.model, path):
                 initializer()
-            values = state.tensors()
-            for key in layers[layer]:
-                if _has_unset(values[key]):
-                    raise UsageError(
-                        f"{key} is on the meta device, and no reset_parameters() of "
-                        f"{type(layer).__name__} or of a layer around it sets it. Add one, or load "
-                        "a checkpoint that has it before the first step."
-                    )
-                fill_from(tensors[key], values[key], key)
-            for key in own:
-                put(key, values[key].to("meta"))
+            values.append(state.tensors()[key])
+    return (
+        None
+        if values[0].is_meta or _has_unset(values[0]) or not torch.equal(*values)
+        else values[0]
+    )
 
 
 def _unset(tensor: Tensor) -> float:

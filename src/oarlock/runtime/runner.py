@@ -12,7 +12,6 @@ from torch import Tensor
 from oarlock.base.errors import ArgumentError
 from oarlock.base.random import draw_seed
 from oarlock.comm import world
-from oarlock.comm.pickles import everyones
 from oarlock.planner.plans import Plan
 from oarlock.runtime.agreement import Agreement
 from oarlock.runtime.call import Call, Mode
@@ -22,7 +21,7 @@ from oarlock.runtime.captured.runner import CapturedRunner
 from oarlock.runtime.digests import Contents
 from oarlock.runtime.eager.runner import EagerRunner, as_eager
 from oarlock.runtime.gradients import Gradients
-from oarlock.runtime.initialize import DeferredValues
+from oarlock.runtime.initialize import DeferredValues, shard_lazy_tensors
 from oarlock.runtime.input_spec import StatedSizes
 from oarlock.runtime.outcome import Outcome
 from oarlock.runtime.plans import Plans
@@ -34,12 +33,11 @@ log = logging.getLogger("oarlock.to_static")
 
 class Runner:
     def __init__(self, task: Task, state: ModelState, stated: StatedSizes | None = None) -> None:
-        is_on_meta = any(each.is_meta for each in state.tensors().values())
-        seed = everyones(world.member_transport(None), draw_seed())[0] if is_on_meta else 0
-        self.deferred, self.gradients = DeferredValues(state, seed), Gradients(state)
+        self.deferred, self.gradients = DeferredValues(state), Gradients(state)
         self._task, self._state, self._contents = task, state, Contents()
         self._agreement = Agreement(state, self._contents)
         self._plans = Plans(task, state, self.deferred)
+        shard_lazy_tensors(state)  # now that what the user has sharded is noted
         self.programs = self._plans.programs
         self.capturer = Capturer(task, state, self._plans, self.programs, stated)
         self._captured = CapturedRunner(state)

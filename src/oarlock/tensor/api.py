@@ -18,6 +18,8 @@ from oarlock.base.errors import ArgumentError, ArgumentTypeError
 from oarlock.base.places import Place, to_device
 from oarlock.comm import world
 from oarlock.comm.describe import describe_tensor
+from oarlock.lazy.guard import unguarded
+from oarlock.lazy.tensor import for_one_use
 from oarlock.tensor import dtensors
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.layout import Layout
@@ -40,6 +42,7 @@ def annotations_go_to(annotate: Callable[[Tensor, Layout], Tensor]) -> Iterator[
         _annotate.reset(token)
 
 
+@unguarded()
 def shard_tensor(
     data: Any,
     mesh: ProcessMesh,
@@ -60,7 +63,7 @@ def shard_tensor(
         place: The device; by default a tensor's own, and for other data this rank's.
         stop_gradient: The opposite of `requires_grad`; by default, as `data` has it.
     """
-    tensor = to_variable(data, dtype=dtype)
+    tensor = to_variable(for_one_use(data), dtype=dtype)
     if place is not None or not isinstance(data, Tensor):
         tensor = tensor.to(environment.ParallelEnv().device if place is None else to_device(place))
     layout = checked_layout(tensor, mesh, placements)

@@ -17,6 +17,7 @@ from oarlock.checkpoint.manifest import KeyPath, key_of
 from oarlock.checkpoint.state import live, values
 from oarlock.checkpoint.state.streamed import Deferred, Streamed
 from oarlock.comm import world
+from oarlock.lazy.tensor import initialize
 from oarlock.tensor import dtensors
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.layout import Box, overlap, part
@@ -165,6 +166,7 @@ class FlatState:
 
 
 def check_has_memory(tensor: Tensor, key: str) -> None:
+    initialize(tensor)
     if nn.parameter.is_lazy(tensor) or tensor.is_meta:
         raise ArgumentError(f"{key} has no memory yet. Materialise it first, as to_empty does.")
     local = local_of(tensor)

@@ -116,7 +116,7 @@ def group_sharded_parallel(
 
     sharding = Sharding.over(group, dp_group)
     everyone = sharding.transport if dp_group is None else transport_over(sharding.mesh)
-    copy_from_first_rank(model, everyone, buffers=sync_buffers)
+    copy_from_first_rank(model, everyone, sync_buffers, but={*parameters} - {*whole})
     device_mesh(sharding.mesh, parameters[0].device.type)  # now, while all ranks are here
     cap_bytes = buffer_max_size * parameters[0].element_size()
     batches = buckets.assign_to_buckets(whole, cap_bytes, cap_bytes)
@@ -129,7 +129,7 @@ def group_sharded_parallel(
         for batch in batches:
             scatterer.add_batch(batch)
         if level == "p_g_os":
-            cut_parameters(model, optimizer, stay_whole, sharding)
+            cut_parameters(model, optimizer, stay_whole, sharding, everyone)
             cut = (
                 [p for p in block if p not in stay_whole]
                 for block in blocks(model, buffer_max_size)

@@ -12,7 +12,9 @@ from oarlock.base.words import name_ranks
 from oarlock.comm import world
 from oarlock.comm.group import Group
 from oarlock.comm.pickles import everyones
+from oarlock.comm.staging import plain
 from oarlock.comm.transport import Transport
+from oarlock.lazy.tensor import initialize
 from oarlock.parallel._torch import has_hooks
 from oarlock.parallel.clip import retire
 from oarlock.parallel.optimizer import exchange_parameters
@@ -102,12 +104,21 @@ def kept_whole(module: nn.Module, segment_size: int, excluded: Sequence[Any]) ->
 
 
 def cut_parameters(
-    module: nn.Module, optimizer: optim.Optimizer, kept: set[nn.Parameter], sharding: Sharding
+    module: nn.Module,
+    optimizer: optim.Optimizer,
+    kept: set[nn.Parameter],
+    sharding: Sharding,
+    everyone: Transport,
 ) -> None:
-    """Replaces all other parameters by distributed ones, wherever they are tied or optimized."""
+    """Replaces all other parameters by distributed ones, wherever they are tied or optimized.
+
+    They get the first rank's values, one at a time, so that a lazy model is never whole.
+    """
     pieces: dict[Tensor, nn.Parameter] = {}
     for whole in module.parameters():
         if whole not in kept:
+            initialize(whole)
+            everyone.broadcast(plain(whole), 0, sync=True)
             pieces[whole] = nn.Parameter(
                 laid_out(whole, sharding.layout(whole)), whole.requires_grad
             )

@@ -1,0 +1,1 @@
+"""`LazyGuard`: tensors that have a history in place of memory, until their values are needed."""

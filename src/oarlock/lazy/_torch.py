@@ -1,0 +1,106 @@
+"""This package's use of PyTorch's private interfaces. Tried on 2.11 and 2.13."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
+
+T = TypeVar("T", bound=Tensor)
+
+ignoring_subclasses = torch._C.DisableTorchFunctionSubclass
+
+
+@contextlib.contextmanager
+def natively() -> Iterator[None]:
+    """Inside, PyTorch takes every tensor for a plain one."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Inside, no mode of the caller's sees or changes an operator."""
+    with (
+        torch._C.DisableTorchFunction(),
+        _disable_current_modes(),
+        torch._C._DisableAutocast(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def is_under_a_dispatch_mode() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
+def without_memory(kind: type[T], like: Tensor, device: torch.device) -> T:
+    return Tensor._make_wrapper_subclass(  # type: ignore[no-any-return]
+        kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+@functools.cache
+def before_data_is_assigned(hook: Callable[[Tensor, Tensor], None]) -> torch.library.Library:
+    """From now on, `target.data = source` calls the hook first, if either is of a subclass.
+
+    Nothing tells the class of `source`, but for the check that the assignment makes.
+    """
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def kernel(target: Tensor, source: Tensor) -> Any:
+        hook(target, source)
+        return check.decompose(target, source)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(check, kernel, "PythonTLSSnapshot")
+    return library
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage:
+    with torch._C.DisableTorchFunction():
+        return tensor.untyped_storage()
+
+
+def alias_as(kind: type[T], tensor: Tensor) -> T:
+    with natively():
+        return Tensor._make_subclass(kind, tensor)
+
+
+def is_shared(tensor: Tensor) -> bool:
+    """Whether it is part of an autograd graph, or a view or a running operator refers to it."""
+    with natively():
+        return not tensor.is_leaf or tensor._use_count() > 1
+
+
+def make_plain(tensor: Tensor) -> None:
+    """The same object becomes a `Tensor` or a `Parameter`, with its attributes and its hooks.
+
+    `torch.utils.swap_tensors` refuses a tensor with weak references, as a recurrent layer's have.
+    """
+    with natively(), torch.inference_mode(False):
+        kind = nn.Parameter if vars(tensor).pop("_is_param", False) else Tensor
+        plain = Tensor._make_subclass(kind, tensor, tensor.requires_grad)
+        plain.grad = tensor.grad
+        plain.__class__, tensor.__class__ = type(tensor), kind
+        torch._C._swap_tensor_impl(tensor, plain)
+        for table in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+            if hooks := getattr(tensor, table):
+                setattr(tensor, table, hooks)  # which attaches them anew
+
+
+def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    given = [
+        args[index] if index < len(args) else kwargs.get(each.name)
+        for index, each in enumerate(operator._schema.arguments)
+        # Batch norm's schema does not own up to it.
+        if each.is_write or each.name in ("running_mean", "running_var")
+    ]
+    return [each for each in tree_leaves(given) if each is not None]
