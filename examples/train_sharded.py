@@ -69,7 +69,8 @@ def main():
     device = dist.ParallelEnv().device
     oarlock.seed(0)
     alphabet, tokens = encode(read_text(options))
-    model = GPT(len(alphabet)).to(device)
+    with oarlock.LazyGuard():  # each weight gets its values only as it is sharded
+        model = GPT(len(alphabet)).to(device)
     windows = TensorDataset(windows_of(tokens, model.context + 1))
     sampler = torch.utils.data.RandomSampler(
         windows, replacement=True, num_samples=16 * options.steps

@@ -11,13 +11,13 @@ PUBLIC = {
         CustomPlace OarlockError RankLostError __version__ get_default_dtype get_flags grad
         is_compiled_with_cuda no_grad seed set_default_dtype set_flags CaptureError CheckpointError
         async_save clear_async_save_task_queue load load_paddle_weights save
-        ParamAttr batch disable_static enable_static in_dynamic_mode reader
+        LazyGuard ParamAttr batch disable_static enable_static in_dynamic_mode reader
     """,
     "oarlock.framework": """
         CPUPlace CUDAPinnedPlace CUDAPlace CustomPlace IPUPlace XPUPlace get_default_dtype get_flags
         grad is_compiled_with_cuda no_grad random seed set_default_dtype set_flags to_variable
         async_save clear_async_save_task_queue load load_paddle_weights save
-        Block ParamAttr Parameter Program disable_static enable_static in_dynamic_mode
+        Block LazyGuard ParamAttr Parameter Program disable_static enable_static in_dynamic_mode
         switch_main_program switch_startup_program
     """,
     "oarlock.distributed": """
