@@ -28,9 +28,11 @@ def cached_bytecode():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def own_plan_cache_and_one_thread(tmp_path_factory):
+def own_cache_and_one_thread(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OARLOCK_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        for name in ("OARLOCK_SECRET", "OARLOCK_SECRET_FILE"):
+            patch.delenv(name, raising=False)
         # Threads that spin while other tests hold the cores make a rank ten times slower.
         patch.setenv("OMP_NUM_THREADS", "1")
         torch.set_num_threads(1)

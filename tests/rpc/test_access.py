@@ -3,12 +3,13 @@
 import contextlib
 import socket
 import struct
+from unittest import mock
 
 import pytest
 
 from oarlock.distributed import rpc
 from oarlock.rpc.packing import packed
-from oarlock.rpc.secret import secret_for
+from oarlock.rpc.server import Server
 from oarlock.rpc.wire import Wire
 
 
@@ -53,24 +54,30 @@ def test_a_huge_length_is_refused_before_its_payload(visit):
         link.receive()
 
 
-def test_without_a_secret_only_loopback_is_served(monkeypatch):
-    monkeypatch.setenv("PADDLE_WORKER_ENDPOINT", "0.0.0.0:6170")
-    with pytest.raises(ValueError, match="beyond loopback it needs a secret"):
-        rpc.init_rpc("exposed")
+def test_between_hosts_a_message_that_was_changed_or_repeated_is_not_run(tmp_path):
+    """Two addresses of loopback stand for two hosts."""
+    server = Server(listener := socket.create_server(("127.0.0.1", 0)), b"key")
+    server.start()
 
+    def recorded(name):
+        """A greeted link, and the bytes with which it would ask to touch that file."""
+        connection = socket.create_connection(listener.getsockname(), 30, ("127.0.0.2", 0))
+        link = sockets.enter_context(contextlib.closing(Wire(connection)))
+        link.greeted(b"key", is_server=False)
+        with mock.patch.object(link, "_write") as write:
+            link.send(packed(((tmp_path / name).touch, (), {})))
+        return link, write.call_args.args[0]
 
-def test_the_users_key_is_private(monkeypatch, tmp_path):
-    monkeypatch.setenv("OARLOCK_CACHE_DIR", str(tmp_path))
-    assert secret_for(is_loopback_only=True) == secret_for(is_loopback_only=True)
-    (key,) = tmp_path.iterdir()
-    assert key.stat().st_mode & 0o777 == 0o600
-    key.chmod(0o644)
-    with pytest.raises(ValueError, match="Others may know"):
-        secret_for(is_loopback_only=True)
+    with contextlib.closing(server), contextlib.ExitStack() as sockets:
+        link, message = recorded("genuine")
+        link.socket.sendall(message.replace(b"genuine", b"changed"))
+        read_to_the_end(link.socket)
+        assert not (tmp_path / "changed").exists()
 
-
-@pytest.mark.parametrize("saved", ["sésame", "sésame\n", "\ufeffsésame\r\n"])
-def test_a_secret_is_the_same_however_its_file_was_saved(monkeypatch, tmp_path, saved):
-    (tmp_path / "secret").write_bytes(saved.encode())
-    monkeypatch.setenv("OARLOCK_SECRET_FILE", str(tmp_path / "secret"))
-    assert secret_for(is_loopback_only=False) == "sésame".encode()
+        link, message = recorded("genuine")
+        link.socket.sendall(message)
+        link.receive()
+        (tmp_path / "genuine").unlink()
+        link.socket.sendall(message)
+        read_to_the_end(link.socket)
+        assert not (tmp_path / "genuine").exists()

@@ -5,7 +5,7 @@ import os
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from oarlock.base import schedulers
+from oarlock.base import network, schedulers
 from oarlock.base.errors import ArgumentError, UsageError
 from oarlock.base.flags import flag
 
@@ -94,6 +94,8 @@ def master_endpoint() -> tuple[str, int]:
     """Where rank 0 serves the store in which the ranks meet."""
     host, port = _variable("MASTER_ADDR"), _variable("MASTER_PORT")
     if host and port:
+        if local_size(default=0) == world_size() > 1 and network.is_own(host):
+            host = network.LOOPBACK  # no other host has to reach it
         return parse_endpoint(f"{host}:{port}", "MASTER_ADDR:MASTER_PORT")
     for name in ("PADDLE_MASTER", "PADDLE_TRAINER_ENDPOINTS", "DISTRIBUTED_TRAINER_ENDPOINTS"):
         if endpoints := os.environ.get(name):

@@ -123,6 +123,10 @@ class RankFailedError(OarlockError, RuntimeError):
         self.exit_code = exit_code
 
 
+class SecretError(OarlockError, ConnectionError, RuntimeError):
+    """A peer has not proved that it knows the job's secret. Nothing of its has been unpickled."""
+
+
 class RpcError(OarlockError, ConnectionError, RuntimeError):
     """A worker is gone, cannot be reached, or does not know the job's secret."""
 

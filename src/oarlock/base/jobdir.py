@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from oarlock.base.beats import Beat
+from oarlock.base.words import printable_lines
 
 VARIABLE = "OARLOCK_JOB_DIR"
 _PREFIX = "oarlock-"
@@ -61,7 +62,7 @@ class JobDir:
 
     @property
     def secret(self) -> Path:
-        """RPC's, for a job on one host."""
+        """That of a job on one host, unless the user has given one."""
         return self.path / "secret"
 
     @property
@@ -120,4 +121,4 @@ def announce(report: str) -> None:
     if (job := JobDir.current()) and job.reports.is_dir():
         job.post(job.reports / f"{time.time_ns()}.{os.getpid()}", report.encode(errors="replace"))
     else:
-        print(f"oarlock: {report}", file=sys.stderr, flush=True)
+        print(f"oarlock: {printable_lines(report)}", file=sys.stderr, flush=True)

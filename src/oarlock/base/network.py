@@ -3,8 +3,13 @@
 import contextlib
 import ipaddress
 import socket
+import time
+from collections.abc import Callable
+
+from oarlock.base.errors import UnavailableError
 
 LOOPBACK = "127.0.0.1"
+_SECONDS_TO_CONNECT = 5.0
 
 
 def endpoint(host: str, port: int) -> str:
@@ -48,10 +53,36 @@ def interface_with(address: str) -> str | None:
 
 
 def listener(host: str, port: int) -> socket.socket:
-    """A host's own name may resolve to loopback on that host alone, so a name means everywhere."""
+    """At that address alone, unless it is a name that does not tell where others will arrive.
+
+    A host's own name may resolve to loopback on that host alone, and a service's to a proxy.
+    """
     family, address = _resolved(host)
-    where = address if host in (address, "localhost") else ""
+    is_known = host in (address, "localhost") or (is_own(address) and not is_loopback(address))
+    where = address if is_known else ""
     return socket.create_server((where, port), family=family, backlog=socket.SOMAXCONN)
+
+
+def reach_master(
+    host: str, port: int, seconds: float, quiet_seconds: float, complain: Callable[[str], None]
+) -> tuple[str, str]:
+    """Waits until something listens there, and returns the addresses of both ends.
+
+    It complains once, after `quiet_seconds`. Even a name that is unknown may yet be registered.
+    """
+    start, has_complained = time.monotonic(), False
+    while True:
+        try:
+            with socket.create_connection((host, port), _SECONDS_TO_CONNECT) as probe:
+                return probe.getsockname()[0], probe.getpeername()[0]
+        except OSError as error:
+            why = f"the master at {endpoint(host, port)}: {error.strerror or error}"
+        if (waited := time.monotonic() - start) > seconds:
+            raise UnavailableError(f"For {waited:.0f} s, could not reach {why}.")
+        if waited >= quiet_seconds and not has_complained:
+            complain(f"Still trying to reach {why}. It has {seconds:g} s to come up.")
+            has_complained = True
+        time.sleep(min(0.01 + waited / 10, 0.2))
 
 
 def _resolved(host: str) -> tuple[socket.AddressFamily, str]:

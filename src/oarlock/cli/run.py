@@ -10,9 +10,10 @@ import click
 
 from oarlock.base import durable
 from oarlock.base.errors import ArgumentError
-from oarlock.launch.command_job import Logs
+from oarlock.base.words import printable
 from oarlock.launch.hosts import HostFlags
 from oarlock.launch.layout import MAX_RANKS_PER_HOST, Layout
+from oarlock.launch.logs import Logs
 from oarlock.launch.meeting import Meeting
 from oarlock.launch.rank_mapping import machines_in
 from oarlock.launch.roles import RoleFlags
@@ -192,10 +193,14 @@ def run(
         else:
             raise ArgumentError("A rank mapping places no servers. Give --devices instead.")
         durable.refuse_url(log_dir)
-        logs = Logs(log_dir, job_id, log_level, log_overwrite)
-        sys.exit(Launcher(command, layout, logs, meeting).run())
     except ArgumentError as error:
         raise click.UsageError(str(error)) from None
+    logs = Logs(log_dir, job_id, log_level, log_overwrite)
+    try:
+        sys.exit(Launcher(command, layout, logs, meeting).run())
+    except ArgumentError as error:  # the flags were well formed, so their usage would not help
+        click.echo(f"oarlock: {printable(str(error))}", err=True)
+        sys.exit(click.UsageError.exit_code)
 
 
 def _place_ranks(

@@ -1,4 +1,4 @@
-"""Collectives on picklable objects. They always block, and trust the other ranks."""
+"""Collectives on picklable objects. They always block."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -29,7 +29,7 @@ def broadcast_object_list(object_list: list[Any], src: int, group: Group | None 
     if transport.rank != root:
         data = buffer_of(transport, int(size))
     transport.broadcast(data, root, sync=True)
-    received = unpickled(data)
+    received = unpickled(data, transport, root)
     if len(received) != len(object_list):
         raise ArgumentError(
             f"Rank {src} sent {len(received)} objects, but this rank's list has room for "
@@ -61,7 +61,7 @@ def scatter_object_list(
     transport.scatter(size, [size_of(piece) for piece in pieces], root, sync=True)
     data = buffer_of(transport, int(size))
     transport.scatter(data, pieces, root, sync=True)
-    out_object_list[:] = [unpickled(data)]
+    out_object_list[:] = [unpickled(data, transport, root)]
 
 
 def _check_list(name: str, given: object) -> None:

@@ -1,4 +1,4 @@
-"""Objects as tensors of bytes, on any transport."""
+"""Objects as tensors of bytes, on any transport. Where others could reach it, they are signed."""
 
 import pickle
 from typing import Any
@@ -6,8 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oarlock.base.errors import ArgumentTypeError
+from oarlock.base import secret
+from oarlock.base.errors import ArgumentTypeError, SecretError
 from oarlock.comm.transport import Transport
+
+_key = b""
+
+
+def sign_with(key: bytes) -> None:
+    """For all groups, until there is a new default group."""
+    global _key
+    _key = key
 
 
 def everyones(transport: Transport, obj: Any) -> list[Any]:
@@ -18,7 +27,7 @@ def everyones(transport: Transport, obj: Any) -> list[Any]:
     transport.all_gather_single(sizes, size, sync=True)
     pieces = [buffer_of(transport, each) for each in sizes.tolist()]
     transport.all_gather(pieces, data, sync=True)
-    return [unpickled(piece) for piece in pieces]
+    return [unpickled(piece, transport, sender) for sender, piece in enumerate(pieces)]
 
 
 def pickled(obj: Any, transport: Transport) -> Tensor:
@@ -26,11 +35,26 @@ def pickled(obj: Any, transport: Transport) -> Tensor:
         data = pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise ArgumentTypeError(f"Only what pickle can hold can be sent: {error}") from error
+    if _signs(transport):
+        data = secret.signed(_key, f"pickle of rank {transport.ranks[transport.rank]}", data)
     return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(transport.home)
 
 
-def unpickled(data: Tensor) -> Any:
-    return pickle.loads(data.cpu().numpy().data)
+def unpickled(data: Tensor, transport: Transport, sender: int) -> Any:
+    """`sender` is a position in the group."""
+    message = data.cpu().numpy().data
+    if not _signs(transport):
+        return pickle.loads(message)
+    rank = transport.ranks[sender]
+    if not _key or (content := secret.verified(_key, f"pickle of rank {rank}", message)) is None:
+        raise SecretError(
+            f"An object from rank {rank} is not signed with this rank's secret. {secret.ADVICE}"
+        )
+    return pickle.loads(content)
+
+
+def _signs(transport: Transport) -> bool:
+    return transport.size > 1 and not transport.is_private
 
 
 def buffer_of(transport: Transport, size: int) -> Tensor:

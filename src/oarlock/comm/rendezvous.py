@@ -1,22 +1,30 @@
 """How ranks find each other before they have a transport: through a c10d store."""
 
 import functools
+import hmac
 import json
 import os
+import secrets
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as c10d
 
-from oarlock.base import environment, network
-from oarlock.base.errors import CollectiveTimeoutError, RankLostError, UnavailableError
+from oarlock.base import environment, host, network, secret
+from oarlock.base.errors import (
+    ArgumentError,
+    CollectiveTimeoutError,
+    RankLostError,
+    SecretError,
+    UnavailableError,
+)
 from oarlock.base.flags import flag
 from oarlock.base.jobdir import JobDir, announce
 from oarlock.base.words import name_ranks
 
-_SECONDS_FOR_OTHERS_TO_READ = 10.0
+_SECONDS_FOR_OTHERS_TO_READ, _SECONDS_OF_QUIET = 10.0, 10.0
 _RULE = (
     "Every rank must call init_parallel_env or init_rpc, and then new_group with the same "
     "arguments in the same order."
@@ -42,16 +50,19 @@ def is_stores_server(rank: int) -> bool:
 
 
 @functools.cache
-def lasting_tcp_store(host: str, port: int, serve: bool, timeout: timedelta) -> c10d.Store:
+def lasting_tcp_store(address: str, port: int, serve: bool, timeout: timedelta) -> c10d.Store:
     """It outlives its groups, or a rank that starts afresh might reach it just as it closes."""
     if not serve:
-        return c10d.TCPStore(host, port, timeout=timeout)
+        # The store's own retries would fill the screen, and never name the cause.
+        network.reach_master(address, port, timeout.total_seconds(), _SECONDS_OF_QUIET, announce)
+        return c10d.TCPStore(address, port, timeout=timeout)
     try:
-        listener = network.listener(host, port)  # left to itself, it listens on every interface
+        listener = network.listener(address, port)  # left to itself, it listens everywhere
     except OSError as error:
-        raise UnavailableError(f"Rank 0 cannot serve the store at {host}:{port}: {error}") from None
+        where = network.endpoint(address, port)
+        raise UnavailableError(f"Rank 0 cannot serve the store at {where}: {error}") from None
     return c10d.TCPStore(
-        host,
+        address,
         port,
         is_master=True,
         timeout=timeout,
@@ -139,6 +150,55 @@ def roll_call(
         time.sleep(pause)
         pause = min(pause * 1.5, 0.02)
     return [json.loads(each) for each in store.multi_get(keys)]
+
+
+class Admission(NamedTuple):
+    #: Of each member.
+    hosts: Sequence[str]
+    answers: Sequence[Any]
+    #: Known to the members alone, and new with each admission. Empty if there is only one.
+    key: bytes
+
+
+def admit(
+    store: c10d.Store,
+    rank: int,
+    ranks: Sequence[int],
+    answer: Any,
+    timeout: timedelta,
+    is_gone: Callable[[int], bool] = has_exited,
+) -> Admission:
+    """A `roll_call` at which all prove the job's secret, since anybody may write to a store.
+
+    Each signs all that was said, which includes a nonce of every member's. So no answer can be
+    changed, and no proof can be used again.
+    """
+    own = [host.host_identity(), answer, secrets.token_hex(16)]
+    if len(ranks) == 1:
+        return Admission([own[0]], [answer], b"")
+    said = roll_call(store, rank, ranks, own, timeout, is_gone)
+    said[rank] = own  # or a stranger could replay a whole earlier admission
+    hosts, answers, _ = zip(*said, strict=True)
+    store = c10d.PrefixStore("proofs", store)
+
+    def exchange(proof: str) -> list[str]:
+        return [str(each) for each in roll_call(store, rank, ranks, proof, timeout, is_gone)]
+
+    try:
+        shared = secret.secret_for(is_one_host=len(set(hosts)) == 1)
+    except ArgumentError:
+        exchange("")  # so that the others do not wait
+        await_readers(store, rank, len(ranks))
+        raise
+    key = secret.signature(shared, "admission", json.dumps(said).encode())
+    due = [secret.signature(key, f"rank {each}", b"").hex() for each in ranks]
+    proofs = zip(ranks, exchange(due[rank]), due, strict=True)
+    if strangers := [x for x, a, b in proofs if not hmac.compare_digest(a.encode(), b.encode())]:
+        await_readers(store, rank, len(ranks))
+        raise SecretError(
+            f"Rank {ranks[rank]} has another secret than {name_ranks(strangers)}. {secret.ADVICE}"
+        )
+    return Admission(hosts, answers, key)
 
 
 def await_readers(store: c10d.Store, position: int, size: int) -> bool:

@@ -49,6 +49,8 @@ class Transport(ABC):
     overlaps: bool
     #: Where to put the small tensors that carry counts, flags and pickles.
     home = torch.device("cpu")
+    #: Whether nobody but this user can put bytes into it.
+    is_private = False
 
     def __init__(self, rank: int, ranks: Sequence[int]) -> None:
         self.rank = rank

@@ -24,8 +24,10 @@ from oarlock.base.errors import (
     UsageError,
     unknown_name,
 )
+from oarlock.base.jobdir import JobDir
+from oarlock.base.secret import secret_for
 from oarlock.base.words import name_ranks
-from oarlock.comm import rendezvous
+from oarlock.comm import pickles, rendezvous
 from oarlock.comm._torch import default_store, new_group_among
 from oarlock.comm.group import Group
 from oarlock.comm.transport import Transport
@@ -71,6 +73,8 @@ def init_parallel_env(nccl_config: None = None) -> Group:
         _forget_all()  # the script has destroyed them through PyTorch
     if not c10d.is_initialized():
         _hosts = _start_torch_default_group()
+    elif 0 not in _groups:
+        pickles.sign_with(_key_of_adopted_group())
     if 0 not in _groups:
         backend = c10d.get_backend_config()
         name = next((name for name in ("nccl", "gloo", "shm") if name in backend), backend)
@@ -109,10 +113,8 @@ def _start_torch_default_group() -> Sequence[str]:
 
     timeout = environment.group_timeout()
     store = rendezvous.fresh_keys(rendezvous.job_store(rank, size, timeout), rank)
-    answer = [host.host_identity(), gpu, requested]
-    hosts, gpus, requests = zip(
-        *rendezvous.roll_call(store, rank, range(size), answer, timeout), strict=True
-    )
+    hosts, answers, key = rendezvous.admit(store, rank, range(size), [gpu, requested], timeout)
+    gpus, requests = zip(*answers, strict=True)
     if len(set(requests)) > 1:
         raise ArgumentError(f"PADDLE_DISTRI_BACKEND differs between the ranks: {list(requests)}.")
     if len(set(hosts)) == 1:
@@ -125,8 +127,17 @@ def _start_torch_default_group() -> Sequence[str]:
         _TORCH_BACKENDS[backend], store=store, rank=rank, world_size=size, timeout=timeout
     )
     _await_connections(None)
+    pickles.sign_with(key)
     has_levels = (backend, requested, sys.platform) == ("gloo", "auto", "linux") and not any(gpus)
     return hosts if has_levels else ()
+
+
+def _key_of_adopted_group() -> bytes:
+    """Each rank adopts the group when it likes, so they cannot meet to make a key of its own."""
+    if (size := c10d.get_world_size()) == 1:
+        return b""
+    # Scripts join the ranks of several `spawn`s, whose launchers each have a secret of their own.
+    return secret_for(is_one_host=not JobDir.current() or size == environment.world_size())
 
 
 def _interface_toward_master() -> str | None:

@@ -1,57 +1,33 @@
 """A command on each of this host's ranks and servers, with its output in log files."""
 
 import json
-import logging
 import os
 import selectors
 import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, Any
 
 from oarlock.launch import keeper
 from oarlock.launch.job import Job
 from oarlock.launch.layout import Layout, Site
+from oarlock.launch.logs import Logs, Sink
 
 _TAIL_BYTES = 32 * 1024
 _LINES_WITHOUT_TRACEBACK = 20
-
-log = logging.getLogger("oarlock.run")
-
-
-@dataclass(frozen=True)
-class Logs:
-    folder: Path
-    job_id: str
-    level: str
-    overwrite: bool
-
-    @property
-    def mode(self) -> str:
-        return "w" if self.overwrite else "a"
 
 
 class _Output:
     """Copies one rank's output to where it should go, and remembers how it ended."""
 
-    def __init__(self, sinks: list[int]) -> None:
+    def __init__(self, sinks: list[Sink]) -> None:
         self._sinks = sinks
         self._tail = b""
 
     def add(self, data: bytes) -> None:
         self._tail = (self._tail + data)[-_TAIL_BYTES:]
-        for sink in tuple(self._sinks):
-            try:
-                rest = data
-                while rest:
-                    rest = rest[os.write(sink, rest) :]
-            except OSError as error:
-                # A full disk or a closed pipe is no reason to lose a training run.
-                self._sinks.remove(sink)
-                log.warning("Some output can no longer be written: %s", error.strerror)
+        for sink in self._sinks:
+            sink.write(data)
 
     def last_words(self, was_killed: bool) -> str:
         lines = self._tail.decode(errors="replace").splitlines()
@@ -80,9 +56,9 @@ class CommandJob(Job):
             # Only what the launcher sets: the rest of the environment may hold secrets.
             settings = "".join(f"{k}={v}\n" for k, v in sorted(self.variables(rank).items()))
             output_log, settings_log = self.log_names(rank)
-            self._open_log(settings_log).write(settings.encode())
-            sinks = [self._open_log(output_log).fileno()]
-            self._outputs.append(_Output([*sinks, 1] if rank == 0 else sinks))
+            self._open_log(settings_log).write(os.fsencode(settings))
+            shown = [Sink(self._logs, "standard output", 1)] if rank == 0 else []
+            self._outputs.append(_Output([self._open_log(output_log), *shown]))
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", keeper.__name__, seat.role, str(seat.number)],
                 env=self.environment(rank) | {keeper.COMMAND_VARIABLE: json.dumps(command)},
@@ -135,7 +111,5 @@ class CommandJob(Job):
     def keeper_pid(self, rank: int) -> int:
         return self._keepers[rank].pid
 
-    def _open_log(self, name: str) -> IO[Any]:
-        path = self._logs.folder / name
-        mode = "a" if self.site.round else self._logs.mode
-        return self._resources.enter_context(path.open(f"{mode}b", buffering=0))
+    def _open_log(self, name: str) -> Sink:
+        return self._resources.enter_context(self._logs.open(name, not self.site.round))

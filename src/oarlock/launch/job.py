@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from oarlock.base import jobdir, network
-from oarlock.base.errors import ArgumentError, RankFailedError
+from oarlock.base.errors import ArgumentError, RankFailedError, UnavailableError
 from oarlock.base.flags import flag
 from oarlock.base.network import LOOPBACK
 from oarlock.launch.layout import Layout, Site
@@ -72,10 +72,16 @@ class Job(ABC):
 
     def __init__(self, layout: Layout, address: str = LOOPBACK) -> None:
         self.layout = layout
-        self.dir = jobdir.JobDir.create()
-        self.dir.secret.write_text(secrets.token_hex())
         self._resources = contextlib.ExitStack()
-        self._resources.callback(shutil.rmtree, self.dir.path, ignore_errors=True)
+        try:
+            self.dir = jobdir.JobDir.create()
+            self._resources.callback(shutil.rmtree, self.dir.path, ignore_errors=True)
+            self.dir.secret.write_text(secrets.token_hex())
+        except OSError as error:
+            self._resources.close()
+            raise UnavailableError(
+                f"Cannot make the job's temporary folder: {error.strerror}. Set TMPDIR to another."
+            ) from None
         self._lifeline = self._resources.enter_context(self.dir.lifeline.open("w"))
         fcntl.lockf(self._lifeline, fcntl.LOCK_EX)
         self.server_ports = tuple(self._reserve_port(address, x) for x in layout.server_ports)

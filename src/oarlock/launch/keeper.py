@@ -117,7 +117,7 @@ def _keep_command(job: JobDir, seat: Seat) -> None:
     try:
         os.execvp(command[0], command)
     except OSError as error:
-        sys.exit(f"Cannot run {command[0]}: {error.strerror}")
+        sys.exit(f"Cannot run {command[0]!r}: {error.strerror}")
 
 
 if __name__ == "__main__":

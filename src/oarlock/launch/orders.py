@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from oarlock.base.words import printable
 from oarlock.launch.seats import Seat
 
 
@@ -66,7 +67,8 @@ class Host:
     is_leaving: bool = False
 
     def __str__(self) -> str:
-        return self.name if self.name == self.address else f"{self.name} ({self.address})"
+        name, address = printable(self.name), printable(self.address)
+        return name if name == address else f"{name} ({address})"
 
 
 @dataclass(frozen=True)

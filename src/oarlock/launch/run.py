@@ -8,20 +8,19 @@ import time
 from collections.abc import Iterator, Sequence
 from types import FrameType
 
-from oarlock.base.errors import ArgumentError, UnavailableError
+from oarlock.base.errors import UnavailableError
 from oarlock.base.flags import flag
 from oarlock.base.words import counted
-from oarlock.launch.command_job import CommandJob, Logs
+from oarlock.launch.command_job import CommandJob
 from oarlock.launch.frozen import FrozenRanks
 from oarlock.launch.job import SECONDS_BETWEEN_LOOKS, SECONDS_TO_STOP, Failure
 from oarlock.launch.layout import Layout, Site
+from oarlock.launch.logs import Logs, log
 from oarlock.launch.meeting import Meeting
 from oarlock.launch.orders import Fault, Order
 from oarlock.launch.seats import name_seats
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-
-log = logging.getLogger("oarlock.run")
 
 
 class _Signalled(BaseException):
@@ -44,7 +43,7 @@ class Launcher:
     def run(self) -> int:
         """Runs the job to its end, and returns its exit code."""
         exit_code = 1
-        with _logging_to(self._logs), self._handling_signals():
+        with self._logs.recording(), self._handling_signals():
             try:
                 self._meeting.open()
                 while (ended := self._round()) is None:
@@ -52,7 +51,7 @@ class Launcher:
                 exit_code = ended
             except _Signalled as signalled:
                 exit_code = 128 + signalled.number
-            except UnavailableError as error:
+            except (UnavailableError, OSError) as error:  # a SecretError is the latter
                 log.error("%s", error)
             finally:
                 with contextlib.suppress(_Signalled):
@@ -196,7 +195,7 @@ class Launcher:
 
     def _announce(self, site: Site) -> None:
         here, whose = name_seats(site.seats), "every rank's"
-        what, files = f"{site.size} rank(s)", str(self._logs.folder / "workerlog.N")
+        what, files = f"{site.size} rank(s)", self._logs.path_of("workerlog.N")
         if servers := len(site.server_endpoints):
             what = f"{counted(site.size, 'trainer')} and {counted(servers, 'server')}"
             whose, files = "all output", f"{files} and serverlog.N"
@@ -209,7 +208,7 @@ class Launcher:
     def _fault(self, job: CommandJob, failure: Failure) -> Fault:
         error, (file, _) = failure.as_error(), job.log_names(job.site.seats.index(failure.seat))
         where = f" on {self._meeting.host}" * bool(job.site.store_endpoint)
-        message = f"{error}\n\nIts whole output is in {self._logs.folder / file}{where}."
+        message = f"{error}\n\nIts whole output is in {self._logs.path_of(file)}{where}."
         if not failure.is_knock_on:
             return Fault(message, error.exit_code)
         if early := sorted({*job.succeeded(), *self._order().exited}):
@@ -235,21 +234,3 @@ class Launcher:
                 if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                     handlers.callback(signal.signal, number, signal.signal(number, interrupt))
             yield
-
-
-@contextlib.contextmanager
-def _logging_to(logs: Logs) -> Iterator[None]:
-    try:
-        logs.folder.mkdir(parents=True, exist_ok=True)
-        file = logging.FileHandler(logs.folder / f"{logs.job_id}.log", logs.mode, "utf-8")
-    except OSError as error:
-        raise ArgumentError(
-            f"Cannot write logs in {logs.folder}: {error.strerror}. Choose another --log_dir."
-        ) from None
-    console = logging.StreamHandler()
-    file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    console.setFormatter(logging.Formatter("oarlock: %(message)s"))
-    log.setLevel(logs.level)
-    log.handlers, log.propagate = [file, console], False
-    with contextlib.closing(file):
-        yield

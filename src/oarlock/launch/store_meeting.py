@@ -2,33 +2,39 @@
 
 A thread does all the talking. A store's call cannot be interrupted, and blocks for minutes when
 the other end is frozen or cut off.
+
+Anybody who reaches a store can write to it. So whatever a launcher posts is signed, with a key that
+is new for each job, and is numbered, so that an old post cannot pass for the latest.
 """
 
 import contextlib
 import errno
-import logging
+import os
+import secrets
 import socket
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import pydantic
 
-from oarlock.base import network
-from oarlock.base.errors import ArgumentError, UnavailableError
+from oarlock.base import network, secret
+from oarlock.base.errors import ArgumentError, SecretError, UnavailableError
 from oarlock.base.flags import flag
+from oarlock.launch.logs import log
 from oarlock.launch.meeting import Meeting
 from oarlock.launch.orders import Host, Order, Policy
 
-_TICK, _SECONDS_TO_PART, _SECONDS_BETWEEN_COMPLAINTS = 0.05, 3.0, 10.0
+_T = TypeVar("_T")
+_TICK, _SECONDS_TO_PART, _LEAST_SECONDS_TO_JOIN = 0.05, 3.0, 10.0
 #: The bounds on the silence after which a host counts as lost.
 _LEAST_SILENCE, _MOST_SILENCE = 3.0, 10.0
-_WORD, _ORDER = pydantic.TypeAdapter(tuple[int, Host]), pydantic.TypeAdapter(Order)
-
-log = logging.getLogger("oarlock.run")
+_WORD, _ORDER = pydantic.TypeAdapter(tuple[int, Host]), pydantic.TypeAdapter(tuple[int, Order])
+_TERMS = "launchers/terms"
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,29 @@ class _Silence:
         return self._seconds
 
 
+class _Mailbox(Generic[_T]):
+    """A place in the store that one launcher writes, and others read."""
+
+    def __init__(self, name: str, form: pydantic.TypeAdapter[tuple[int, _T]], key: bytes) -> None:
+        self.name, self._form, self._key = f"launchers/{name}", form, key
+        #: The latest that was read and is genuine, and its writer's count.
+        self.content: _T | None = None
+        self.ticks = -1
+
+    def post(self, store: Any, ticks: int, content: _T) -> None:
+        text = self._form.dump_json((ticks, content))
+        store.set(self.name, secret.signed(self._key, self.name, text))
+
+    def take(self, found: bytes) -> bool:
+        """False for what is forged or outdated."""
+        if (text := secret.verified(self._key, self.name, found)) is None:
+            return False
+        ticks, content = self._form.validate_json(bytes(text))
+        if ticks >= self.ticks:
+            self.ticks, self.content = ticks, content
+        return ticks == self.ticks
+
+
 class StoreMeeting(Meeting):
     pause = _TICK
 
@@ -65,13 +94,17 @@ class StoreMeeting(Meeting):
         self._master, self._order, self._ticks = master, Order(), 0
         self._patience = min(max(flag("FLAGS_stall_seconds"), _LEAST_SILENCE), _MOST_SILENCE)
         self._silences: dict[int, _Silence] = {}
+        self._words: dict[int, _Mailbox[Host]] = {}
         self._others: dict[int, Host] = {}
         self._last_order: Order | None = None
         self._thread = threading.Thread(target=self._talk, daemon=True)
         self._is_closed = False
 
     def open(self) -> None:
-        master, listener = self._master, self._listener()
+        master = self._master
+        shared = secret.secret_for(is_one_host=network.is_loopback(master.host))
+        _import_torch_quietly()  # before listening, so that a master that listens also answers
+        listener = self._listener()
         port = listener.getsockname()[1] if listener else master.port
         self.store_endpoint = network.endpoint(master.host, port)
         if not master.port:
@@ -79,11 +112,10 @@ class StoreMeeting(Meeting):
         if listener:
             own, theirs = network.address_toward(master.host), ""
         else:
-            own, theirs = self._reach()
+            seconds = self.policy.seconds_for_enough
+            own, theirs = network.reach_master(master.host, port, seconds, 1.0, log.warning)
         self.say(address=master.own_address or own, master_address=theirs or own, rank=master.rank)
-        self._store = self._connect(port, listener)
-        self._check_terms(is_master=listener is not None)
-        self.number = 0 if listener else self._store.add("launchers/count", 1)
+        self._in_time(lambda: self._join(port, listener, shared))
         self._thread.start()
 
     def order(self) -> Order:
@@ -129,68 +161,96 @@ class StoreMeeting(Meeting):
             where = network.endpoint(master.host, master.port)
             raise ArgumentError(f"The master cannot listen at {where}: {error.strerror}.") from None
 
-    def _reach(self) -> tuple[str, str]:
-        """The addresses of both ends."""
-        start, complaints = time.monotonic(), 0
-        while True:
+    def _in_time(self, join: Callable[[], None]) -> None:
+        """Whatever holds the master's port may be no store, and never answer."""
+        outcome = Future[None]()
+
+        def attempt() -> None:
             try:
-                with socket.create_connection((self._master.host, self._master.port), 2) as probe:
-                    return probe.getsockname()[0], probe.getpeername()[0]
-            except OSError as error:
-                why = f"the master at {self.store_endpoint}: {error.strerror or error}"
-            if (waited := time.monotonic() - start) > self.policy.seconds_for_enough:
-                raise UnavailableError(f"For {waited:.0f} s, could not reach {why}.")
-            if waited >= complaints * _SECONDS_BETWEEN_COMPLAINTS:
-                log.warning("Still trying to reach %s.", why)
-                complaints += 1
-            time.sleep(4 * _TICK)
+                outcome.set_result(join())
+            except Exception as error:
+                outcome.set_exception(error)
 
-    def _connect(self, port: int, listener: socket.socket | None) -> Any:
-        from torch.distributed import TCPStore  # late: a job on one host starts without torch
-
+        threading.Thread(target=attempt, daemon=True).start()
         try:
-            return TCPStore(
-                self._master.host,
-                port,
-                is_master=listener is not None,
-                timeout=timedelta(seconds=max(self.policy.seconds_for_more, 30)),
-                wait_for_workers=False,
-                master_listen_fd=listener.detach() if listener else None,
-            )
-        except RuntimeError as error:
-            why = str(error).partition("\n")[0]
-            raise UnavailableError(f"No master answers at {self.store_endpoint}: {why}") from None
+            outcome.result(max(self.policy.seconds_for_more, _LEAST_SECONDS_TO_JOIN))
+        except SecretError:
+            raise
+        except (TimeoutError, RuntimeError):
+            raise UnavailableError(
+                f"Something listens at {self.store_endpoint}, but no master answers there. "
+                "Check --master, and that no other program has that port."
+            ) from None
 
-    def _check_terms(self, is_master: bool) -> None:
+    def _join(self, port: int, listener: socket.socket | None, shared: bytes) -> None:
+        """A launcher that is refused has written nothing."""
+        from torch.distributed import TCPStore
+
+        self._store: Any = TCPStore(
+            self._master.host,
+            port,
+            is_master=listener is not None,
+            timeout=timedelta(seconds=max(self.policy.seconds_for_more, 30)),
+            wait_for_workers=False,
+            master_listen_fd=listener.detach() if listener else None,
+        )
         ours = f"{self._master.terms} --nnodes {self.policy.least}:{self.policy.most}"
-        if is_master:
-            self._store.set("launchers/terms", ours)
-        if (theirs := self._store.get("launchers/terms").decode()) != ours:
+        if listener:
+            text = os.fsencode(f"{secrets.token_hex(16)} {ours}")
+            self._store.set(_TERMS, secret.signed(shared, _TERMS, text))
+        if (terms := secret.verified(shared, _TERMS, self._store.get(_TERMS))) is None:
+            raise SecretError(
+                f"The job at {self.store_endpoint} has another secret than this host. "
+                + secret.ADVICE
+            )
+        if (theirs := os.fsdecode(bytes(terms)).partition(" ")[2]) != ours:
             raise ArgumentError(
                 f"The job at {self.store_endpoint} has {theirs}, but this host has {ours}."
             )
+        self._key = secret.signature(shared, "launchers", terms)
+        self.number = 0 if listener else self._store.add("launchers/count", 1)
 
     def _talk(self) -> None:
+        orders, own = _Mailbox("order", _ORDER, self._key), self._mailbox_of(self.number)
         with contextlib.suppress(RuntimeError):  # the store is gone, which `order` tells
             while not self._is_closed:
                 if self.number == 0:
                     self._order = self._decide()
-                    self._store.set("launchers/order", _ORDER.dump_json(self._order))
+                    orders.post(self._store, self._ticks, self._order)
+                    self._ticks += 1
                 else:
-                    word = _WORD.dump_json((self._ticks, self.host))
-                    self._store.set(f"launchers/{self.number}", word)
-                    self._order = _ORDER.validate_json(self._store.get("launchers/order"))
-                self._ticks += 1
+                    own.post(self._store, self._ticks, self.host)
+                    if orders.take(self._store.get(orders.name)) and orders.content:
+                        self._order = orders.content
+                        self._ticks += 1
                 time.sleep(_TICK)
 
+    def _mailbox_of(self, number: int) -> _Mailbox[Host]:
+        return _Mailbox(str(number), _WORD, self._key)
+
     def _decide(self) -> Order:
-        numbers = range(1, 1 + self._store.add("launchers/count", 0))
-        known = [x for x in numbers if x in self._silences or self._store.check([f"launchers/{x}"])]
-        words = self._store.multi_get([f"launchers/{each}" for each in known]) if known else []
+        store, words = self._store, self._words
+        for number in range(1, 1 + store.add("launchers/count", 0)):
+            if number not in words and store.check([(word := self._mailbox_of(number)).name]):
+                words[number] = word
+        found = store.multi_get([each.name for each in words.values()]) if words else []
+        for word, each in zip(words.values(), found, strict=True):
+            word.take(each)
         self._others = {
-            number: host
-            for number, (ticks, host) in zip(known, map(_WORD.validate_json, words), strict=True)
-            if self._silences.setdefault(number, _Silence()).after(ticks) < self._patience
+            number: word.content
+            for number, word in sorted(words.items())
+            if word.content
+            and self._silences.setdefault(number, _Silence()).after(word.ticks) < self._patience
         }
         hosts = {0: self.host} | self._others
         return self._last_order or self._coordinator.decide(hosts, time.monotonic())
+
+
+def _import_torch_quietly() -> None:
+    """Its store prints a C++ stack for each call that fails, where we have one line to say."""
+    variable = "TORCH_CPP_LOG_LEVEL"
+    with contextlib.ExitStack() as undo:
+        if variable not in os.environ:
+            os.environ[variable] = "FATAL"
+            undo.callback(os.environ.pop, variable)  # the ranks are not to inherit it
+        import torch.distributed  # noqa: F401  # late: a job on one host starts without torch

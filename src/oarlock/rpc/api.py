@@ -24,12 +24,12 @@ from oarlock.base.errors import (
     unknown_name,
 )
 from oarlock.base.jobdir import JobDir
+from oarlock.base.secret import secret_for
 from oarlock.comm import rendezvous
 from oarlock.rpc import wire
 from oarlock.rpc.client import Client, WorkerInfo
 from oarlock.rpc.futures import Callers, Future
 from oarlock.rpc.packing import Parts, packed
-from oarlock.rpc.secret import secret_for
 from oarlock.rpc.server import Server
 
 
@@ -69,8 +69,6 @@ def init_rpc(
         raise ArgumentError(f"rank must be from 0 to world_size - 1, but is {rank!r} of {size!r}.")
     master = _master(master_endpoint, size)
     address, port = _own_endpoint(master)
-    hosts = [address, *(each[0] for each in (master, environment.launchers_store()) if each)]
-    secret = secret_for(is_loopback_only=all(map(network.is_loopback, hosts)))
     try:
         listener = network.listener(address, port)
     except OSError as error:
@@ -79,7 +77,8 @@ def init_rpc(
     with contextlib.ExitStack() as undo:
         undo.callback(listener.close)
         store = _store(rank, size, master)
-        workers = _meet(store, WorkerInfo(name, rank, address, listener.getsockname()[1]), size)
+        own = WorkerInfo(name, rank, address, listener.getsockname()[1])
+        workers, secret = _meet(store, own, size)
         _agent = _Agent(workers[name], workers, Server(listener, secret), Client(secret))
         undo.callback(_close, _agent)
         _agent.server.start()
@@ -189,6 +188,8 @@ def _deadline(timeout: float | None) -> float | None:
 
 def _master(given: str | None, size: int) -> tuple[str, int] | None:
     """None if the workers meet where the job's ranks do."""
+    if given == f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}":
+        return environment.master_endpoint()
     if given is not None:
         return environment.parse_endpoint(given, "master_endpoint")
     if JobDir.current() or size == 1:
@@ -219,7 +220,7 @@ def _store(rank: int, size: int, master: tuple[str, int] | None) -> c10d.Store:
 
 
 def _try_neighbours(store: c10d.Store, agent: _Agent) -> None:
-    """A wrong secret or a firewall is every worker's error, and at once."""
+    """A firewall is every worker's error, and at once."""
     workers, rank, fault = [*agent.workers.values()], agent.own.rank, None
     try:
         agent.client.call(workers[rank - 1], _request(int, None, None), None)
@@ -232,10 +233,11 @@ def _try_neighbours(store: c10d.Store, agent: _Agent) -> None:
         raise RpcError(next(filter(None, faults)))
 
 
-def _meet(store: c10d.Store, own: WorkerInfo, size: int) -> dict[str, WorkerInfo]:
+def _meet(store: c10d.Store, own: WorkerInfo, size: int) -> tuple[dict[str, WorkerInfo], bytes]:
+    """The workers, and what their connections must prove."""
     timeout = environment.group_timeout()
     try:
-        answers = rendezvous.roll_call(store, own.rank, range(size), vars(own), timeout)
+        hosts, answers, _ = rendezvous.admit(store, own.rank, range(size), vars(own), timeout)
     except CollectiveTimeoutError as error:
         late = str(error).partition(" did not")[0]
         raise CollectiveTimeoutError(f"{late} did not call init_rpc in time.") from None
@@ -243,7 +245,8 @@ def _meet(store: c10d.Store, own: WorkerInfo, size: int) -> dict[str, WorkerInfo
         if count > 1:
             rendezvous.await_readers(store, own.rank, size)
             raise ArgumentError(f"{count} workers are called {name!r}. Each needs its own name.")
-    return {each["name"]: WorkerInfo(**each) for each in answers}
+    workers = {each["name"]: WorkerInfo(**each) for each in answers}
+    return workers, secret_for(is_one_host=len(set(hosts)) == 1)
 
 
 def _disown_after_fork() -> None:

@@ -1,10 +1,12 @@
 """A connection on which both ends have proved the secret, and its messages.
 
+Between hosts, each message's pickle is signed too. Its tensors are not: they cannot run code.
 `multiprocessing.connection` would do, but it copies what it receives, and has no time limits.
 """
 
 import contextlib
 import hmac
+import itertools
 import secrets
 import socket
 import struct
@@ -14,12 +16,13 @@ from typing import Any, Self
 import numpy as np
 
 from oarlock.base.errors import ArgumentError, RpcError
+from oarlock.base.secret import ADVICE, SIGNATURE_BYTES, signature
 from oarlock.base.sizes import format_size
 from oarlock.rpc.packing import Parts
 
 MOST_BYTES, _MOST_PARTS = 2**31, 2**20
 SECONDS_TO_GREET = 10.0
-_GREETING, _NONCE = b"oarlock rpc 1\n", 32
+_GREETING, _NONCE = b"oarlock rpc 2\n", 32
 #: The number of parts, and the length of the first.
 _HEADER = struct.Struct("<QQ")
 #: Parts below this size are joined, as a copy costs less than a packet.
@@ -36,6 +39,17 @@ def check_size(parts: Parts) -> None:
         )
 
 
+class _Signer:
+    """For one direction of one connection. It counts the messages, so none can be sent again."""
+
+    def __init__(self, key: bytes) -> None:
+        self._key, self._count = key, itertools.count()
+
+    def sign(self, parts: Parts) -> bytes:
+        purpose = f"message {next(self._count)} of {[*map(len, parts)]}"
+        return signature(self._key, purpose, memoryview(parts[0]))
+
+
 class Wire:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
@@ -46,32 +60,37 @@ class Wire:
         for name, value in _KEEPALIVE.items():
             if hasattr(socket, name):
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-        is_within_host = connection.getsockname()[0] == connection.getpeername()[0]
-        if is_within_host and hasattr(socket, "TCP_CONGESTION"):
+        self._is_within_host = connection.getsockname()[0] == connection.getpeername()[0]
+        #: For what it sends and for what it receives, if that is signed.
+        self._outgoing: _Signer | None = None
+        self._incoming: _Signer | None = None
+        if self._is_within_host and hasattr(socket, "TCP_CONGESTION"):
             # BBR, where it is the default, would pace packets that cross no link. Reno never does.
             with contextlib.suppress(OSError):  # a system may forbid the choice
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
     def greeted(self, secret: bytes, is_server: bool) -> Self:
         """Each signs both ends' nonces. The client goes first, so a stranger gets nothing."""
-        own = _GREETING + secrets.token_bytes(_NONCE)
+        own = _GREETING + secrets.token_bytes(_NONCE) + bytes([self._is_within_host])
         self._write(own)
         if not (theirs := bytes(self._read(len(own)))).startswith(_GREETING):
             raise RpcError("it does not speak oarlock's RPC")
         both = theirs + own if is_server else own + theirs
-        by_client, by_server = (
-            hmac.digest(secret, x + both, "sha256") for x in (b"client", b"server")
-        )
+        sides = ("server", "client") if is_server else ("client", "server")
+        own_proof, due = (signature(secret, f"proof of the {x}", both) for x in sides)
         if not is_server:
-            self._write(by_client)
+            self._write(own_proof)
         try:
-            proof = bytes(self._read(len(by_client)))
+            proof = bytes(self._read(len(due)))
         except ConnectionError:
             proof = b""
-        if not hmac.compare_digest(proof, by_client if is_server else by_server):
-            raise RpcError("it has another secret")
+        if not hmac.compare_digest(proof, due):
+            raise RpcError(f"it has another secret. {ADVICE}".removesuffix("."))
         if is_server:
-            self._write(by_server)
+            self._write(own_proof)
+        if not (own[-1] and theirs[-1]):  # behind a proxy, only one end may know
+            keys = (signature(secret, f"messages of the {x}", both) for x in sides)
+            self._outgoing, self._incoming = map(_Signer, keys)
         return self
 
     def send(self, parts: Parts) -> None:
@@ -84,6 +103,8 @@ class Wire:
                 self._write(b"".join(small))
                 self._write(part)
                 small = []
+        if self._outgoing:
+            small.append(self._outgoing.sign(parts))
         self._write(b"".join(small))
 
     def receive(self) -> Parts:
@@ -94,7 +115,12 @@ class Wire:
         lengths = [first, *struct.unpack(f"<{count - 1}Q", self._read(8 * (count - 1)))]
         if sum(lengths) > MOST_BYTES:
             raise RpcError(f"its message has more than {format_size(MOST_BYTES)}")
-        return [self._read(each) for each in lengths]
+        parts = [self._read(each) for each in lengths]
+        if self._incoming:
+            theirs = bytes(self._read(SIGNATURE_BYTES))
+            if not hmac.compare_digest(theirs, self._incoming.sign(parts)):
+                raise RpcError("its message was changed on the way")
+        return parts
 
     def close(self) -> None:
         self.socket.close()

@@ -82,11 +82,11 @@ class Membership:
     def _find_segment(self, store: c10d.Store, timeout: timedelta) -> SharedFile:
         size = self._farewells_at + len(self.ranks) * _FAREWELL_BYTES
         created = SharedFile.create(size) if self.rank == 0 else None
-        answer = [host.host_identity(), self.ranks, created.address if created else None]
-        hosts, memberships, addresses = zip(
-            *rendezvous.roll_call(store, self.rank, self.ranks, answer, timeout, _is_gone_from_job),
-            strict=True,
+        answer = [self.ranks, created.address if created else None]
+        hosts, answers, _ = rendezvous.admit(
+            store, self.rank, self.ranks, answer, timeout, _is_gone_from_job
         )
+        memberships, addresses = zip(*answers, strict=True)
         if other := next((each for each in memberships if each != self.ranks), None):
             raise CollectiveMismatchError(
                 f"This rank is making a group of {name_ranks(self.ranks)}, and another one of "

@@ -61,6 +61,8 @@ def _cut(tensor: Tensor, sizes: Iterable[int], unit: int) -> list[Span]:
 class ShmTransport(Transport):
     """A GPU's tensors are accepted too, and pass through host memory."""
 
+    is_private = True
+
     def __init__(self, membership: Membership, is_listed: bool = True) -> None:
         """One that is part of another transport is not listed among this process's groups."""
         super().__init__(membership.rank, membership.ranks)

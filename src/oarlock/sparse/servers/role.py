@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from oarlock.base import environment, network
 from oarlock.base.errors import ArgumentError
-from oarlock.rpc.secret import secret_for
+from oarlock.base.secret import secret_for
 
 Endpoint = tuple[str, int]
 _SERVERS = "PADDLE_PSERVERS_IP_PORT_LIST"
