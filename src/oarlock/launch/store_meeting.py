@@ -167,7 +167,8 @@ class StoreMeeting(Meeting):
 
         def attempt() -> None:
             try:
-                outcome.set_result(join())
+                join()
+                outcome.set_result(None)
             except Exception as error:
                 outcome.set_exception(error)
 
@@ -186,7 +187,7 @@ class StoreMeeting(Meeting):
         """A launcher that is refused has written nothing."""
         from torch.distributed import TCPStore
 
-        self._store: Any = TCPStore(
+        store: Any = TCPStore(
             self._master.host,
             port,
             is_master=listener is not None,
@@ -197,8 +198,8 @@ class StoreMeeting(Meeting):
         ours = f"{self._master.terms} --nnodes {self.policy.least}:{self.policy.most}"
         if listener:
             text = os.fsencode(f"{secrets.token_hex(16)} {ours}")
-            self._store.set(_TERMS, secret.signed(shared, _TERMS, text))
-        if (terms := secret.verified(shared, _TERMS, self._store.get(_TERMS))) is None:
+            store.set(_TERMS, secret.signed(shared, _TERMS, text))
+        if (terms := secret.verified(shared, _TERMS, store.get(_TERMS))) is None:
             raise SecretError(
                 f"The job at {self.store_endpoint} has another secret than this host. "
                 + secret.ADVICE
@@ -207,8 +208,8 @@ class StoreMeeting(Meeting):
             raise ArgumentError(
                 f"The job at {self.store_endpoint} has {theirs}, but this host has {ours}."
             )
-        self._key = secret.signature(shared, "launchers", terms)
-        self.number = 0 if listener else self._store.add("launchers/count", 1)
+        self._store, self._key = store, secret.signature(shared, "launchers", terms)
+        self.number = 0 if listener else store.add("launchers/count", 1)
 
     def _talk(self) -> None:
         orders, own = _Mailbox("order", _ORDER, self._key), self._mailbox_of(self.number)
