@@ -303,6 +303,7 @@ MEANS = {
 #: The ranks multiply these by their number, as the wrapper averages.
 SUMS = {
     "sum": lambda out, y: (out - y).square().sum() / 7,
+    "weighted": lambda out, y: (out * y.abs()).sum(),
     "of a loss function": lambda out, y: F.cross_entropy(out, labels(y), reduction="sum"),
     "sum of means": lambda out, y: (out - y).square().mean(1).sum(),
     "mean of sums": lambda out, y: (out - y).square().sum(0).mean(),
@@ -334,6 +335,8 @@ UNKNOWN = {
     "custom function": lambda errors: MeanSquare.apply(errors),
     "root of a mean": lambda errors: errors.square().mean().sqrt(),
     "square of a mean": lambda errors: errors.mean(0).square().sum(),
+    "normalised weights": lambda errors: (errors[:, 0] * errors[:, 1].detach().softmax(0)).sum(),
+    "uniform weights": lambda errors: (errors * torch.full_like(errors, 1 / errors.numel())).sum(),
     "maximum": lambda errors: errors.max(),
     "over tokens": lambda errors: errors.sum() / (5 + dist.get_rank()),
     "sample by sample": lambda errors: sum(each.sum() for each in errors) / len(errors),

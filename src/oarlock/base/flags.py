@@ -12,6 +12,7 @@ FlagValue: TypeAlias = bool | int | float | str
 _DEFAULTS: dict[str, FlagValue] = {
     "FLAGS_check_collectives": False,
     "FLAGS_check_nan_inf": False,
+    "FLAGS_check_replicas": True,
     "FLAGS_cpu_deterministic": False,
     "FLAGS_cudnn_deterministic": False,
     "FLAGS_paddle_num_threads": 1,

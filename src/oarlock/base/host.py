@@ -27,6 +27,11 @@ def available_cores() -> int:
     return cores
 
 
+def cpu_name() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return next((x.partition(":")[2].strip() for x in lines if x.startswith("model name")), "")
+
+
 def cache_folder() -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "oarlock")
     return durable.checked_path(os.environ.get("OARLOCK_CACHE_DIR") or home)

@@ -56,6 +56,25 @@ def has_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable` as a decorator would import the compiler for everyone."""
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+
+
+def gradient_hooks(tensor: torch.Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The tables of those that run before its gradient is accumulated, and after."""
+    return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+
+
+def users_of(storage: torch.UntypedStorage) -> int:
+    """It grows with each tensor or array that lies in the storage."""
+    return int(torch._C._storage_Use_Count(storage._cdata))
+
+
+def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
 class Interceptor(TorchDispatchMode):
     """Sees this thread's operators between `start` and `stop`.
 

@@ -1,37 +1,75 @@
 """Gradients packed into a few flat tensors, so that a few collectives reduce them all."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
 from oarlock.comm.transport import Bucket, BucketSpec, Transport
+from oarlock.parallel._torch import users_of
 
 _ALIGNMENT_BYTES = 64
 
 
-@dataclass
 class Slot:
-    """Where one parameter's gradient lives."""
+    """One parameter's place in a bucket.
 
-    bucket: int
-    view: Tensor
-    #: Backward has written a gradient here, which may still be on its way to `.grad`.
-    lent: bool = False
+    Its `.grad` is usually an alias of that memory, and is reduced where it lies. If the script
+    has kept an earlier alias, or has assigned a tensor of its own, the gradient is copied in and
+    out instead.
+    """
 
-    def take(self, parameter: Parameter) -> None:
-        """Moves the gradient here and leaves `.grad` a view. A missing or sparse one adds zeros."""
-        gradient, self.lent = parameter.grad, False
-        if gradient is self.view:
+    def __init__(self, bucket: int, piece: Tensor, parameter: Parameter) -> None:
+        self.bucket = bucket
+        # A storage of its own counts the tensors and arrays that lie in this slot alone.
+        start = piece.storage_offset() * piece.itemsize
+        self._storage = piece.untyped_storage()[start : start + piece.nbytes]
+        # Fused optimizers need a gradient laid out as its parameter is: channels last, say.
+        strides = torch.empty_like(parameter, device="meta").stride()
+        #: Only aliases are handed out, as assigning to a `.grad.data` would repoint it.
+        self.memory = piece.new_empty(0).set_(self._storage, 0, parameter.shape, strides)
+        self._own_users = users_of(self._storage)
+        self._kept: Tensor | None = None
+
+    def is_free(self) -> bool:
+        return users_of(self._storage) == self._own_users
+
+    def holds(self, gradient: Tensor | None) -> bool:
+        return _is_dense(gradient) and gradient.is_set_to(self.memory)
+
+    def adopt(self, parameter: Parameter) -> None:
+        """Moves a gradient that nobody else has here, if there is room."""
+        if _is_dense(gradient := parameter.grad) and self.is_free():
+            self.memory.copy_(gradient.detach())
+            parameter.grad = self.memory.data
+
+    def fill(self, gradient: Tensor | None) -> None:
+        """Before the reduction. A missing or sparse gradient adds zeros."""
+        if self.holds(gradient):
             return
-        if gradient is None or gradient.is_sparse:
-            self.view.zero_()
+        self._kept = None if self.is_free() else self.memory.clone()
+        if _is_dense(gradient):
+            self.memory.copy_(gradient.detach())
         else:
-            if not gradient.is_set_to(self.view):
-                self.view.copy_(gradient.detach())
-            parameter.grad = self.view
+            self.memory.zero_()
+
+    def drain(self, gradient: Tensor | None) -> Tensor:
+        """After the reduction: its result, in `gradient` itself if that is dense."""
+        if _is_dense(gradient):
+            return gradient if self.holds(gradient) else gradient.copy_(self.memory)
+        return self.memory.data if self._kept is None else self.memory.clone()
+
+    def restore(self) -> None:
+        """Puts back what the script had kept here."""
+        if self._kept is not None:
+            self.memory.copy_(self._kept)
+            self._kept = None
+
+
+def _is_dense(gradient: Tensor | None) -> TypeGuard[Tensor]:
+    return gradient is not None and not gradient.is_sparse
 
 
 def assign_to_buckets(
@@ -68,10 +106,7 @@ def allocate(
     slots = {}
     for index, bucket in enumerate(buckets):
         for parameter, piece in zip(groups[index], bucket.tensor.split(sizes[index]), strict=True):
-            # Fused optimizers need a gradient laid out as its parameter is: channels last, say.
-            strides = torch.empty_like(parameter, device="meta").stride()
-            # `.data` gives each view a version of its own, and lets `zero_grad` detach it.
-            slots[parameter] = Slot(index, piece.as_strided(parameter.shape, strides).data)
+            slots[parameter] = Slot(index, piece, parameter)
     return buckets, slots
 
 

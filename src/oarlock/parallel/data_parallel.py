@@ -22,11 +22,11 @@ _MEBIBYTE = 2**20
 class DataParallel(Wrapper):
     """Wraps a module so that `backward()` leaves each `.grad` averaged over the group.
 
-    Wrapping copies the parameters and buffers of the group's first rank to the others. Buffers are
-    not synchronised again. A tensor whose `no_sync` attribute is true is left alone throughout.
-    In a job of one rank, and on a rank outside `group`, the wrapper only passes calls through.
-
-    A `.grad` may be a view of a bucket that the next backward reuses: clone one to keep it.
+    Wrapping copies the parameters and buffers of the group's first rank to the others. From then on
+    they are compared now and then, except for BatchNorm's statistics, and a difference is an error.
+    A tensor whose `no_sync` attribute is true is left alone throughout. Each rank draws dropout
+    masks of its own. In a job of one rank, and on a rank outside `group`, the wrapper only passes
+    calls through.
 
     Args:
         layers: The module, already on its device.
@@ -77,10 +77,11 @@ class DataParallel(Wrapper):
         warnings.warn("apply_collective_grads is not needed.", FutureWarning, stacklevel=2)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_sync": None}
+        return {**super().__getstate__(), "_sync": None, "_position": None}
 
     def _start_syncing(self, transport: Transport) -> None:
-        self._sync = Reducer(self._layers, transport, *self._caps, self._find_unused_parameters)
+        reducer = Reducer(self._layers, transport, *self._caps, self._find_unused_parameters)
+        self._keep_in_sync(reducer, transport)
 
     def _transport(self) -> Transport | None:
         if world.get_world_size(self._group) <= 1:

@@ -62,14 +62,13 @@ class _Redirection(_torch.Interceptor):
 
     def intercept(self, operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if operator is torch.ops.aten.mm.default and self._is_weight_gradient(*args):
-            self._slot.lent = True
-            return torch.mm(*args, out=self._slot.view.data)
+            return torch.mm(*args, out=self._slot.memory.data)
         return operator(*args, **kwargs)
 
     def _is_weight_gradient(self, left: Tensor, right: Tensor) -> bool:
         """It is `dy.T @ x` or `x.T @ dy`. The input's gradient has `dy` the other way round."""
-        dy, view = self._incoming, self._slot.view
-        if dy is None or self._slot.lent or not _both_plain(left, right):
+        dy, view = self._incoming, self._slot.memory
+        if dy is None or not self._slot.is_free() or not _both_plain(left, right):
             return False
         fits = (len(left), right.shape[1]) == view.shape and left.dtype is view.dtype
         has_a_direction = dy.stride(0) != dy.stride(1)

@@ -12,16 +12,28 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from oarlock.base._torch import in_backward
+from oarlock.comm import world
 from oarlock.parallel import _torch, origins, uneven
+from oarlock.parallel.draws import RankStream
 from oarlock.parallel.origins import Origin, UnevenShares
 from oarlock.parallel.trees import leaves, map_leaves
 
 _BACKWARDS = {Tensor.backward, torch.autograd.backward}
 # These look at the class, or would store it.
 _AS_PLAIN = {Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__deepcopy__}
+# These draw a number for each element, and so for each of the rank's own samples.
+_RANDOM = {
+    *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout),
+    *(torch.dropout, F.rrelu, F.gumbel_softmax, torch.normal, torch.poisson),
+    *(F.scaled_dot_product_attention, F.multi_head_attention_forward),
+    *(torch.rand_like, torch.randn_like, torch.randint_like, torch.bernoulli, torch.multinomial),
+    *(Tensor.bernoulli, Tensor.multinomial, Tensor.bernoulli_, Tensor.normal_, Tensor.uniform_),
+    *(Tensor.random_, Tensor.exponential_),
+}
 
 
 class ShareTensor(Tensor):
@@ -100,7 +112,11 @@ def _call(func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     is_with_others = any(each not in (ShareTensor, Tensor) for each in types)
     has_plain_turn = shares and (is_with_others or func in _AS_PLAIN)
     with as_plain(shares) if has_plain_turn else _torch.ignoring_subclasses():
-        result = func(*args, **kwargs)
+        if func in _RANDOM and world.get_world_size() > 1:
+            with RankStream(world.get_rank()):
+                result = func(*args, **kwargs)
+        else:
+            result = func(*args, **kwargs)
     if origin is not None and not _is_kept_by_script(result, args):
         _mark(result if isinstance(result, tuple | list) else [result], origin)
     return result

@@ -5,15 +5,17 @@ from first to last, then one small report of what happened to each parameter. On
 shows, and so all ranks know, may lead to further collectives.
 """
 
+import contextlib
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import Parameter
 
+from oarlock.base._torch import version_of
 from oarlock.base.errors import UsageError
 from oarlock.base.words import listed
 from oarlock.comm.reduce_op import ReduceOp
@@ -21,6 +23,9 @@ from oarlock.comm.sparse import all_reduce_sparse
 from oarlock.comm.task import Task
 from oarlock.comm.transport import Bucket, Transport
 from oarlock.parallel import buckets, direct_write
+from oarlock.parallel.draws import DRAWS
+from oarlock.parallel.hooks import DeferredHooks
+from oarlock.parallel.step_guard import StepGuard
 from oarlock.parallel.sync import GradientSync, syncs_among, weakly
 
 _NAMES_SHOWN = 8
@@ -61,8 +66,20 @@ class Reducer(GradientSync):
         self._slots: dict[Parameter, buckets.Slot] = {}
         self._written_directly: dict[Parameter, buckets.Slot] = {}
         self._used: set[Parameter] = set()
-        self._prepare()
+        self._had_gradient: set[Parameter] = set()
+        self._averaged: list[Parameter] = []
+        self._deferred, self._guard = DeferredHooks(self), StepGuard(self, transport)
+        self._reset()
         self._follow_parameters()
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before, self.syncs = self.syncs, False
+        self._deferred.note_no_sync()
+        try:
+            yield
+        finally:
+            self.syncs = before
 
     def before_forward(self) -> None:
         super().before_forward()
@@ -80,9 +97,22 @@ class Reducer(GradientSync):
 
     def _abandon(self) -> None:
         self._wait_for_buckets()
-        self._prepare()
+        self._reset()
 
     def _prepare(self) -> None:
+        self._reset()
+        self._note_gradients()
+        self._deferred.take_over(self._names)
+
+    def _stay_local(self, gradient: object) -> None:
+        if not self._stays_local:
+            self._note_gradients()
+        super()._stay_local(gradient)
+
+    def _note_gradients(self) -> None:
+        self._had_gradient = {each for each in self._names if each.grad is not None}
+
+    def _reset(self) -> None:
         self._arrived: set[Parameter] = set()
         self._arrivals: Counter[int] = Counter()
         self._overtaken: set[Parameter] = set()
@@ -105,6 +135,7 @@ class Reducer(GradientSync):
             self.transport.broadcast(parameter, 0, sync=True)  # added since the wrapping
         self._copied = set(self._module.parameters())
         self._names, self._forms = names, dict(forms)
+        self._guard.names = names
         embeddings = (nn.Embedding, nn.EmbeddingBag)
         sparse = {
             each.weight
@@ -136,17 +167,20 @@ class Reducer(GradientSync):
             self._overtaken.add(parameter)
 
     def _on_gradient(self, parameter: Parameter) -> None:
-        if parameter.grad is None:
+        if (gradient := parameter.grad) is None:
             return
         self._used.add(parameter)
-        if (slot := self._slots.get(parameter)) and not slot.lent:
-            slot.take(parameter)
-        if self.syncs and not self._stays_local:
+        self._guard.note_local(parameter)
+        if self.will_average:
             self.begin()
+        # What backward has added to, and not made, may be the script's: a view of its own buffer.
+        is_new = parameter not in self._had_gradient or not version_of(gradient)
+        if (slot := self._slots.get(parameter)) and is_new:
+            slot.adopt(parameter)
         if not self.in_progress or parameter in self._arrived:
             return
         self._arrived.add(parameter)
-        if slot and self._sends_early:
+        if slot and self._sends_early and slot.holds(parameter.grad):
             self._arrivals[slot.bucket] += 1
             while (index := len(self._tasks)) < len(self._buckets):
                 if self._arrivals[index] < len(self._groups[index]):
@@ -156,7 +190,7 @@ class Reducer(GradientSync):
     def _send_next_bucket(self) -> None:
         index = len(self._tasks)
         for parameter in self._groups[index]:
-            self._slots[parameter].take(parameter)
+            self._slots[parameter].fill(parameter.grad)
         blocking = not self.transport.overlaps
         self._tasks.append(self._buckets[index].all_reduce(ReduceOp.AVG, blocking))
 
@@ -164,10 +198,16 @@ class Reducer(GradientSync):
         for task in self._tasks:
             task.wait()
 
-    def _conclude(self) -> None:
+    def _conclude(self) -> bool:
         owes_gradients = self._is_full_backward and any(each.requires_grad for each in self._names)
-        if self._arrived or owes_gradients:
-            self._finish(absent=self._is_excused)
+        if not (self._arrived or owes_gradients):
+            return False
+        self._finish(absent=self._is_excused)
+        return True
+
+    def _after_average(self) -> None:
+        super()._after_average()
+        self._deferred.run(self._averaged)
 
     @torch.no_grad()
     def _finish(self, absent: bool) -> None:
@@ -177,7 +217,7 @@ class Reducer(GradientSync):
             reports = self._trade_reports(absent)
             self._wait_for_buckets()
         finally:
-            self._prepare()
+            self._reset()
             self._used.clear()
         # The part that was averaged already is equal on all ranks, and survives a second average.
         overtaken = {self._slots[each].bucket for each in reports if reports[each].overtaken}
@@ -185,6 +225,8 @@ class Reducer(GradientSync):
             self._buckets[index].all_reduce(ReduceOp.AVG, True)
         for parameter, report in reports.items():
             self._settle(parameter, report)
+        self._averaged = [each for each, x in reports.items() if x.dense or x.sparse_dims]
+        self._guard.note_averaged(self._averaged)
         if not self._allow_unused:
             self._refuse_unused(reports)
 
@@ -200,19 +242,22 @@ class Reducer(GradientSync):
                 rank + 1 if missed else 0,
                 int(parameter in self._overtaken),
             )
+        own.append(DRAWS.count)
         table = torch.tensor(own, dtype=torch.int32, device=self.transport.home)
         self.transport.all_reduce(table, ReduceOp.MAX, sync=True)
-        rows = table.view(-1, len(_Report._fields)).tolist()
+        *cells, most_draws = table.tolist()
+        DRAWS.catch_up(most_draws)
+        rows = zip(*[iter(cells)] * len(_Report._fields), strict=True)
         return dict(zip(self._names, map(_Report._make, rows), strict=True))
 
     def _settle(self, parameter: Parameter, report: _Report) -> None:
         """Gives the parameter its average gradient, unless no rank produced one."""
         slot, own = self._slots.get(parameter), parameter.grad
         if report.dense and slot and not report.sparse_dims:
-            if own is not slot.view:
-                parameter.grad = slot.view
+            if (average := slot.drain(own)) is not own:
+                parameter.grad = average
         elif report.dense:
-            total = slot.view if slot else torch.zeros_like(parameter)
+            total = slot.drain(own) if slot else torch.zeros_like(parameter)
             parameter.grad = total if own is None or own is total else total.add_(own)
             self.transport.all_reduce(total, ReduceOp.AVG, sync=True)
         elif report.sparse_dims:
@@ -220,6 +265,8 @@ class Reducer(GradientSync):
                 own = _empty_sparse(parameter, report.sparse_dims)
             parameter.grad = own if own.is_sparse else own.to_sparse(report.sparse_dims)
             all_reduce_sparse(self.transport, parameter.grad, ReduceOp.AVG)
+        if slot:
+            slot.restore()
 
     def _refuse_unused(self, reports: dict[Parameter, _Report]) -> None:
         missed = [

@@ -41,6 +41,8 @@ class Reduction(NamedTuple):
     factor: float
     #: Whether it was divided by 1, as by `max(len(share), 1)`.
     is_divided_by_one: bool
+    #: The largest of the weights that it was multiplied by, if they add up to 1 or are all 0.
+    unit_weight: float | None
 
 
 class Edge(NamedTuple):
@@ -120,7 +122,8 @@ class Terms:
     def _note(self, start: _Path, levels: tuple[Level, ...], end: _Path) -> list[_Path]:
         found, node = self.reductions.setdefault(start.term or start.edge, {}), start.edge.node
         factor = end.factor + (found[node].factor if node in found else 0)
-        found[node] = Reduction(levels, factor, end.is_divided_by_one)
+        unit_weight = _unit_weight(end.edge.node) if levels else None
+        found[node] = Reduction(levels, factor, end.is_divided_by_one, unit_weight)
         return []
 
 
@@ -178,6 +181,16 @@ def _scaled(path: _Path) -> _Path | None:
         return path._replace(factor=path.factor * number)
     factor = path.factor / number if number else path.factor * math.inf
     return path._replace(factor=factor, is_divided_by_one=path.is_divided_by_one or number == 1)
+
+
+def _unit_weight(node: Any) -> float | None:
+    if _name(node) != "Mul" or len(inputs := _inputs(node)) != 1:
+        return None
+    weights = saved(node, "self" if inputs[0].slot else "other")
+    if not (isinstance(weights, torch.Tensor) and weights.is_floating_point() and weights.numel()):
+        return None
+    is_unit = abs(weights.double().sum().item() - 1) <= 8 * torch.finfo(weights.dtype).eps
+    return weights.max().item() if is_unit or not weights.any() else None
 
 
 def _inputs(node: Any) -> list[Edge]:

@@ -4,6 +4,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -15,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from oarlock.base._torch import after_backward, current_backward, in_backward, tensors_in
 from oarlock.parallel._torch import backward_reaches_every_leaf
 from oarlock.parallel.graph import leaf_of
+from oarlock.parallel.replicas import ModuleCheck
 
 _made_among: Counter[frozenset[int]] = Counter()
 _live: weakref.WeakSet["GradientSync"] = weakref.WeakSet()
@@ -46,6 +48,8 @@ class GradientSync(ABC):
         _made_among[self.ranks] += 1
         #: The same on every rank.
         self.serial = _made_among[self.ranks]
+        #: Its wrapper's, which counts each average as a step.
+        self.replica_check: ModuleCheck | None = None
         #: False inside `no_sync`.
         self.syncs = True
         #: The backward pass that must end in an average, if one is under way.
@@ -60,6 +64,14 @@ class GradientSync(ABC):
     @property
     def in_progress(self) -> bool:
         return self._backward is not None
+
+    @property
+    def will_average(self) -> bool:
+        """Whether a backward that accumulates a gradient now ends in an average."""
+        return self._backward is not None or (self.syncs and not self._stays_local)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def before_forward(self) -> None:
         if not in_backward():  # so what is still set is from a backward that raised half-way
@@ -105,7 +117,12 @@ class GradientSync(ABC):
     def _prepare(self) -> None: ...
 
     @abstractmethod
-    def _conclude(self) -> None: ...
+    def _conclude(self) -> bool:
+        """Whether it has averaged, which all ranks then have."""
+
+    def _after_average(self) -> None:
+        if self.replica_check is not None:
+            self.replica_check.step()
 
     @abstractmethod
     def _abandon(self) -> None: ...
@@ -133,11 +150,15 @@ class GradientSync(ABC):
 def _conclude_all(backward: int) -> None:
     """In an order that all ranks agree on, whichever module their own backward reached first."""
     begun = [each for each in _live if each._backward == backward]
+    averaged = []
     for sync in sorted(begun, key=lambda each: (each.precedence, sorted(each.ranks), each.serial)):
         try:
-            sync._conclude()
+            if sync._conclude():
+                averaged.append(sync)
         finally:
             sync._backward = None
+    for sync in averaged:
+        sync._after_average()
 
 
 def weakly(method: Callable[..., None], *leading: object) -> Callable[..., None]:

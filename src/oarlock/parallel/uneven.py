@@ -208,7 +208,14 @@ def _weights_at(depth: int, reductions: Sequence[Reduction]) -> _Weights | None:
         is_sum = is_by_hand or (_are_equal(slopes) and not may_be_guarded)
     if is_mean:  # the wrapper will divide by the number of ranks
         return tuple((items * len(items) / items.sum()).tolist())
-    return (1.0,) * len(items) if is_sum else None
+    return (1.0,) * len(items) if is_sum and not _are_normalised(reductions, has_items) else None
+
+
+def _are_normalised(reductions: Sequence[Reduction], has_items: np.ndarray) -> bool:
+    """Whether each rank has scaled its weights to add up to 1. Their old total is then lost."""
+    largest = {x.unit_weight for x, has in zip(reductions, has_items, strict=True) if has} - {0}
+    # A single 1 may be a mask's. That comes to the same, unless a rank has no samples.
+    return None not in largest and bool(largest - {1} if has_items.all() else largest)
 
 
 def _are_equal(values: np.ndarray) -> bool:

@@ -19,11 +19,15 @@ from oarlock.comm.staging import plain
 from oarlock.comm.transport import Transport
 from oarlock.lazy.guard import initialize_module
 from oarlock.parallel import provenance, uneven
-from oarlock.parallel.reducer import Reducer
+from oarlock.parallel.draws import DRAWS, RankStream
+from oarlock.parallel.replicas import ModuleCheck
 from oarlock.parallel.sync import GradientSync
 
 
 class Wrapper(nn.Module):
+    #: This rank's among those that share the batch; None if it is alone.
+    _position: int | None = None
+
     def __init__(self, layers: nn.Module) -> None:
         super().__init__()
         self._layers = layers
@@ -36,7 +40,8 @@ class Wrapper(nn.Module):
         sync = self._sync if torch.is_grad_enabled() else None
         if sync is not None:
             sync.before_forward()
-        outputs, origin = provenance.run_model(self._layers, args, kwargs)
+        with self._rank_stream():
+            outputs, origin = provenance.run_model(self._layers, args, kwargs)
         if sync is not None:
             results = sync.after_forward(outputs)
             if origin is not None and origin.sizes is not None:
@@ -51,11 +56,19 @@ class Wrapper(nn.Module):
 
         Where gradients are shared out there is nowhere for them to pile up, and it does nothing.
         """
-        with contextlib.ExitStack() as restore:
-            if isinstance(self._sync, Reducer):
-                restore.callback(setattr, self._sync, "syncs", self._sync.syncs)
-                self._sync.syncs = False
+        with self._sync.no_sync() if self._sync else contextlib.nullcontext():
             yield
+
+    def _keep_in_sync(self, sync: GradientSync, transport: Transport) -> None:
+        sync.replica_check = ModuleCheck(self._layers, transport)
+        self._sync = sync
+        DRAWS.count = 0
+        self._position = transport.rank if transport.size > 1 else None
+
+    def _rank_stream(self) -> contextlib.AbstractContextManager[None]:
+        if self._position is None:
+            return contextlib.nullcontext()
+        return RankStream(self._position)
 
     def state_dict(  # type: ignore[override]
         self,

@@ -11,11 +11,12 @@ from oarlock.base._torch import version_of
 from oarlock.base.errors import CollectiveMismatchError
 from oarlock.base.random import draw_seed
 from oarlock.base.words import name_ranks
-from oarlock.checkpoint.blocks import Scratch
 from oarlock.comm import world
 from oarlock.comm.pickles import everyones
 from oarlock.graph.guards import is_plain
-from oarlock.runtime.digests import Contents, byte_sums, digest_of
+from oarlock.parallel.fingerprints import digest_of, fingerprint
+from oarlock.parallel.replicas import ReplicaCheck
+from oarlock.runtime.digests import Contents
 from oarlock.runtime.state import ModelState
 
 _BATCH = (
@@ -35,6 +36,7 @@ _STATE = (
     "{key} has been given other values on {} than on rank 0. Every rank must change the model "
     "alike: seed the ranks alike, or broadcast the new values."
 )
+_PARTED = "Every rank must change the model alike, also through .data or in a hook."
 
 
 class Agreed(NamedTuple):
@@ -47,7 +49,8 @@ class Agreement:
     """Ranks that differ in any of this would drift apart in silence."""
 
     def __init__(self, state: ModelState, contents: Contents) -> None:
-        self._state, self._contents, self._scratch = state, contents, Scratch()
+        self._state, self._contents = state, contents
+        self._replicas = ReplicaCheck(_PARTED, repeats_gradients=True)
         #: By key, each replicated tensor of the state and its version, when the ranks last agreed.
         self._versions: dict[str, tuple[int, int]] | None = None
 
@@ -78,11 +81,16 @@ class Agreement:
             self._compare_state({key for each in everyones(transport, written) for key in each})
         return Agreed(seeds[0], has_same_program)
 
+    def check_replicas(self) -> None:
+        """Before each step, for what no version counts: a write through `.data`, or a fault."""
+        if self._replicas.is_due() and (transport := world.member_transport(None)).size > 1:
+            self._replicas.run(self._state.tensors(), transport)
+
     def _summary(self, tensor: Tensor) -> Any:
         if tensor.is_nested or isinstance(tensor, DTensor):
             return tensor.is_nested or tensor.shape
         dense = tensor.detach().to_dense()
-        return dense.shape, self._scratch.fingerprint(dense) if dense.is_cpu else byte_sums(dense)
+        return dense.shape, fingerprint(dense)
 
     def _current_versions(self) -> dict[str, tuple[int, int]]:
         tensors = self._state.tensors().items()

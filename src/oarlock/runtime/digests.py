@@ -1,31 +1,14 @@
 """Digests that are equal on all ranks for equal values, by which the ranks compare their steps."""
 
-import torch
-import xxhash
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from oarlock.base._torch import version_of
 from oarlock.checkpoint.blocks import Scratch
+from oarlock.parallel.fingerprints import digest_of
 
 #: A tensor of this size is read again only once PyTorch has counted a write to it.
 _LARGE_BYTES = 2**16
-_PARTS = 8
-
-
-def digest_of(value: object) -> int:
-    """Unlike `hash`, it does not depend on the process."""
-    return xxhash.xxh3_64_intdigest(repr(value).encode()) >> 1
-
-
-def byte_sums(tensor: Tensor) -> list[int]:
-    """A coarse digest, for which a GPU's tensor need not be copied to the host.
-
-    >>> byte_sums(torch.arange(40)) == byte_sums(torch.arange(40).flip(0))
-    False
-    """
-    parts = tensor.contiguous().view(-1).view(torch.uint8).tensor_split(_PARTS)
-    return torch.stack([each.sum() for each in parts]).tolist()
 
 
 class Contents:

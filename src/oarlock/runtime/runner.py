@@ -57,6 +57,8 @@ class Runner:
 
     def run(self, call: Call, loss_weight: float) -> Any:
         """What the step returns. In training, it adds to the gradients."""
+        if self.deferred.is_done:
+            self._agreement.check_replicas()
         outcome = self._run(call, loss_weight, is_dry=False)
         self.gradients.add(outcome.gradients, outcome.plan.bucket_bytes)
         if outcome.has_used_seed:

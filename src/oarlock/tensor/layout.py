@@ -54,6 +54,14 @@ class Layout:
             return False
         return not any(i and p.is_replicate() for i, p in zip(place, self.placements, strict=True))
 
+    def replicas_of(self, rank: int) -> tuple[int, ...]:
+        """The ranks that hold the same piece as `rank`, with it; none outside the mesh."""
+        if (place := coordinates_of(self.mesh, rank)) is None:
+            return ()
+        pairs = zip(place, self.placements, strict=True)
+        index = tuple(slice(None) if each.is_replicate() else i for i, each in pairs)
+        return tuple(sorted(self.mesh.mesh[index].ravel().tolist()))
+
 
 def chunk(whole: range, parts: int, index: int) -> range:
     """One of `parts` pieces, of the size rounded up, as DTensor and Paddle 3 cut them."""

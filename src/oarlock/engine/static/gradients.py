@@ -10,7 +10,8 @@ from torch import Tensor, fx
 from oarlock.base.errors import ArgumentError, UsageError
 from oarlock.comm import collectives, world
 from oarlock.layers.training.backward import parameter_gradients
-from oarlock.program.program import Message, is_item
+from oarlock.parallel.replicas import ReplicaCheck
+from oarlock.program.program import Message, Role, is_item, nodes_in
 from oarlock.program.static.block import Block, Phase
 from oarlock.program.static.building import program_guard
 from oarlock.program.static.program import ROWS, StaticProgram
@@ -31,7 +32,10 @@ def average_over_ranks(
     program: StaticProgram, startup: StaticProgram, rank: int, size: int
 ) -> None:
     for node in checked_gradients(block := program.global_block()):
-        mean = exchange_after(block, node, c_allreduce_mean)
+        sources = (x for x in nodes_in(node.kwargs["sources"]) if x.op == "placeholder")
+        parameters = {x.meta["key"]: x for x in sources if x.meta["role"] is Role.PARAMETER}
+        check = ReplicaCheck("Every trainer must run the startup program, and set or load alike.")
+        mean = exchange_after(block, node, c_allreduce_mean, parameters=parameters, check=check)
         nbytes = sum(each.nbytes for each in mean.meta["type"])
         mean.meta["message"] = Message("all_reduce", tuple(range(size)), nbytes)
     with program_guard(startup):
@@ -69,9 +73,13 @@ def c_broadcast(tensors: list[Tensor], rank: int, size: int) -> None:
         collectives.broadcast(each, 0)
 
 
-def c_allreduce_mean(gradients: list[Tensor], rows: int) -> list[Tensor]:
+def c_allreduce_mean(
+    gradients: list[Tensor], rows: int, parameters: dict[str, Tensor], check: ReplicaCheck
+) -> list[Tensor]:
     """One collective for all dense ones, whose last element counts the rows."""
-    world.init_parallel_env()
+    group = world.init_parallel_env()
+    if check.is_due():
+        check.run(parameters, world.member_transport(group))
     dense = [each for each in gradients if not each.is_sparse]
     one = gradients[0].new_ones(1, dtype=torch.float32, layout=torch.strided)
     flat = torch.cat([*(each.reshape(-1) for each in dense), one])

@@ -1,7 +1,7 @@
 """`group_sharded_parallel`, and the model that it returns."""
 
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError, unknown_name
 from oarlock.comm.group import Group
 from oarlock.comm.reduce_op import ReduceOp
+from oarlock.comm.transport import Transport
 from oarlock.parallel import _torch, buckets
 from oarlock.parallel.optimizer import ShardedOptimizer, check_optimizer, is_elementwise
 from oarlock.parallel.reducer import Reducer
@@ -32,10 +33,10 @@ _LEVELS = ("os", "os_g", "p_g_os")
 class GroupSharded(Wrapper):
     """The model that `group_sharded_parallel` returns."""
 
-    def __init__(self, layers: nn.Module, sync: GradientSync, ranks: Sequence[int]) -> None:
+    def __init__(self, layers: nn.Module, sync: GradientSync, transport: Transport) -> None:
         super().__init__(layers)
-        self._ranks = ranks
-        self._sync = sync
+        self._ranks = transport.ranks
+        self._keep_in_sync(sync, transport)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -140,7 +141,7 @@ def group_sharded_parallel(
             scaler, local_of, lambda found: everyone.all_reduce(found, ReduceOp.MAX, sync=True)
         )
     sharded_optimizer = ZeroOptimizer(optimizer, sharding, batches, offload)
-    return GroupSharded(model, sync, everyone.ranks), sharded_optimizer, scaler
+    return GroupSharded(model, sync, everyone), sharded_optimizer, scaler
 
 
 def _check_model_and_optimizer(model: nn.Module, optimizer: optim.Optimizer) -> None:

@@ -14,6 +14,7 @@ from torch.nn import Parameter
 from oarlock.base.errors import UsageError
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
+from oarlock.parallel.draws import DRAWS
 from oarlock.parallel.sync import GradientSync, weakly
 from oarlock.parallel.zero import rows
 from oarlock.parallel.zero.agenda import Milestone, agenda_of
@@ -124,7 +125,7 @@ class GradientScatterer(GradientSync):
                 parameter.grad = None
 
     @torch.no_grad()
-    def _conclude(self) -> None:
+    def _conclude(self) -> bool:
         try:
             # A term of the loss that is computed on distributed parameters, as a penalty may be,
             # has put its gradient straight into `.grad`.
@@ -137,6 +138,7 @@ class GradientScatterer(GradientSync):
             for parameter in self._averaged() if averages else self._had_gradient:
                 layout = self._sharding.layout(parameter)
                 parameter.grad = wrap(self._totals[parameter], layout, parameter.shape)
+            return averages
         finally:
             self._abandon()
 
@@ -144,10 +146,12 @@ class GradientScatterer(GradientSync):
         """The parameters that any rank has a gradient for, once averaged over the replicas."""
         sharding = self._sharding
         flags = [each in self._used or each in self._had_gradient for each in self._batch_of]
-        table = torch.tensor(flags, device=sharding.transport.home)
+        table = torch.tensor([*flags, DRAWS.count], device=sharding.transport.home)
         for transport in filter(None, (sharding.transport, sharding.replicas)):
             transport.all_reduce(table, ReduceOp.MAX, sync=True)
-        used = [each for each, flag in zip(self._batch_of, table.tolist(), strict=True) if flag]
+        *flags, most_draws = table.tolist()
+        DRAWS.catch_up(most_draws)
+        used = [each for each, flag in zip(self._batch_of, flags, strict=True) if flag]
         if sharding.replicas is not None:
             for parameter in used:
                 if parameter not in self._totals:

@@ -13,6 +13,7 @@ from oarlock.base.errors import CaptureError, UsageError
 from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
 from oarlock.comm.pickles import everyones
+from oarlock.parallel.fingerprints import digest_of
 from oarlock.planner.planned import Planned
 from oarlock.planner.staged import chunks_of, owners_in
 from oarlock.program import products, recompute, turns
@@ -29,7 +30,6 @@ from oarlock.runtime.arguments import Arguments
 from oarlock.runtime.call import Call, Shapes
 from oarlock.runtime.captured.messages import address
 from oarlock.runtime.captured.pipeline import Pipeline
-from oarlock.runtime.digests import digest_of
 from oarlock.runtime.planning import mesh_of, stages_of
 from oarlock.runtime.state import RETIRED, ModelState
 from oarlock.runtime.task import NO_COLLECTIVES, Task

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from oarlock.parallel.fingerprints import digest_of
 from oarlock.program import _torch, gpu_attention, ops
 from oarlock.program._torch import OpOverload
 from oarlock.program.builder import canonical
 from oarlock.program.program import Program, Role, TensorType, name_of
 from oarlock.program.source import call, split_arguments
 from oarlock.runtime._torch import below_dispatch, heeding_conjugates
-from oarlock.runtime.digests import digest_of
 from oarlock.runtime.eager import strategies
 from oarlock.runtime.eager.arguments import with_tensors
 from oarlock.runtime.eager.values import (

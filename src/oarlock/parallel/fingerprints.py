@@ -1,0 +1,42 @@
+"""Numbers that are equal on all ranks for equal values."""
+
+import ctypes
+
+import torch
+import xxhash
+from torch import Tensor
+
+_PARTS = 8
+
+
+def digest_of(value: object) -> int:
+    """Unlike `hash`, it does not depend on the process."""
+    return xxhash.xxh3_64_intdigest(repr(value).encode()) >> 1
+
+
+def fingerprint(tensor: Tensor) -> int:
+    """Of a plain tensor's bytes, in the order of its elements.
+
+    >>> fingerprint(torch.eye(3)[:, 0]) == fingerprint(torch.tensor([1.0, 0.0, 0.0]))
+    True
+    """
+    if tensor.layout is not torch.strided:
+        entries = tensor.to_sparse().coalesce()
+        return digest_of([fingerprint(entries.indices()), fingerprint(entries.values())])
+    dense = tensor.resolve_conj().contiguous()
+    if not dense.is_cpu:
+        return digest_of(_byte_sums(dense))
+    if not dense.data_ptr():  # it is empty, or a subclass that keeps its values elsewhere
+        return 0
+    # Not through NumPy, after which a storage can never be resized.
+    return xxhash.xxh3_64_intdigest((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
+
+
+def _byte_sums(tensor: Tensor) -> list[int]:
+    """A coarse digest, for which a GPU's tensor need not be copied to the host.
+
+    >>> _byte_sums(torch.arange(40)) == _byte_sums(torch.arange(40).flip(0))
+    False
+    """
+    parts = tensor.detach().view(-1).view(torch.uint8).tensor_split(_PARTS)
+    return torch.stack([each.sum() for each in parts]).tolist()

@@ -1,0 +1,229 @@
+"""Checks now and then that the ranks' copies of a model are still equal, bit for bit.
+
+Whatever has parted them shows here: a write on one rank, a gradient that was not averaged, a fault
+of the hardware. An optimizer's state is left out, as a difference in it reaches the weights in one
+step.
+"""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from oarlock.base.errors import CollectiveMismatchError
+from oarlock.base.flags import flag
+from oarlock.base.host import cpu_name
+from oarlock.base.words import listed, name_ranks
+from oarlock.comm import world
+from oarlock.comm.pickles import everyones
+from oarlock.comm.transport import Transport
+from oarlock.parallel._torch import is_persistent
+from oarlock.parallel.fingerprints import digest_of, fingerprint
+
+#: Checks come at steps 1, 2, 4 and so on, until they are this far apart,
+_INTERVAL = 50
+#: or as much further as keeps them to this share of the time.
+_BUDGET = 0.005
+_NAMES_SHOWN = 4
+
+#: For each tensor whose copies differ, the ranks that hold each value.
+Differences: TypeAlias = dict[str, list[list[int]]]
+
+
+class _Copy(NamedTuple):
+    local: Tensor
+    #: Those that hold the same elements, this one among them.
+    ranks: tuple[int, ...]
+
+
+class ReplicaCheck:
+    """Every rank of the transport counts the same steps.
+
+    Args:
+        way_out: What the error advises.
+        repeats_gradients: Whether replicas may each compute a gradient, instead of sharing one.
+    """
+
+    def __init__(self, way_out: str, repeats_gradients: bool = False) -> None:
+        self._way_out, self._repeats_gradients = way_out, repeats_gradients
+        self.steps, self._next = 0, 1
+        self._last = (0, time.perf_counter())
+        self._cost = math.inf
+
+    def is_due(self) -> bool:
+        """Counts a step."""
+        self.steps += 1
+        if self.steps < self._next:
+            return False
+        self._next = self.steps + _INTERVAL
+        return bool(flag("FLAGS_check_replicas"))
+
+    @torch.no_grad()
+    def run(self, tensors: Mapping[str, Tensor], transport: Transport) -> None:
+        """Raises on all ranks if any copies differ by more than their rounding can."""
+        started = time.thread_time()
+        copies = _copies(tensors, transport)
+        differences, intervals = _compare(copies, transport, self._affordable_interval())
+        # The least, as the time may include a wait for a peer, or for a GPU's queue.
+        self._cost = min(self._cost, time.thread_time() - started)
+        self._next = self.steps + min(self.steps, max(_INTERVAL, *intervals))
+        if differences and (differences := self._beyond_rounding(differences, copies, transport)):
+            raise CollectiveMismatchError(
+                f"The replicas have parted by step {self.steps}: {described(differences)}. "
+                f"{self._way_out} If the script does so, suspect those ranks' hardware."
+            )
+
+    def _affordable_interval(self) -> int:
+        (steps, then), now = self._last, time.perf_counter()
+        self._last = self.steps, now
+        if self._cost == math.inf:
+            return 0
+        return math.ceil(self._cost / _BUDGET * (self.steps - steps) / (now - then))
+
+    def _beyond_rounding(
+        self, differences: Differences, copies: Mapping[str, _Copy], transport: Transport
+    ) -> Differences:
+        """Where ranks may round differently, those that are close take the first one's value."""
+        device = next((each.local.device for each in copies.values()), torch.device("cpu"))
+        forms = {name: _form(copies[name].local) for name in differences if name in copies}
+        processors, all_forms = zip(*everyones(transport, (_processor(device), forms)), strict=True)
+        # Kernels that add in parallel may do so in any order.
+        is_unordered = self._repeats_gradients and any(x.is_parallel for x in processors)
+        if len(set(processors)) == 1 and not is_unordered:
+            return differences
+        forms_on, far = dict(zip(transport.ranks, all_forms, strict=True)), set()
+        for name in sorted(forms):
+            local, ranks = copies[name]
+            is_alike = all(forms_on[each].get(name) == forms[name] for each in ranks)
+            if not (is_alike and _take_if_close(local, ranks, is_unordered)):
+                far.add(name)
+        far = far.union(*everyones(transport, far))
+        return {name: each for name, each in differences.items() if name in far}
+
+
+class ModuleCheck:
+    """That of a module which each rank runs on its own samples."""
+
+    def __init__(self, module: nn.Module, transport: Transport) -> None:
+        self._module, self._transport = module, transport
+        self._check = ReplicaCheck(
+            "Every rank must change parameters and buffers alike: all-reduce what forward or the "
+            "loop computes from a rank's own samples before writing it, or set no_sync = True on "
+            "a tensor that is meant to differ."
+        )
+        #: By name, since a buffer that is assigned anew loses the attribute.
+        self._exempt: set[str] = set()
+        self._tensors()
+
+    def step(self) -> None:
+        if self._check.is_due():
+            self._check.run(self._tensors(), self._transport)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        tensors = dict(self._module.named_parameters()) | dict(self._shared_buffers())
+        self._exempt.update(key for key, x in tensors.items() if getattr(x, "no_sync", False))
+        return {key: each for key, each in tensors.items() if key not in self._exempt}
+
+    def _shared_buffers(self) -> Iterator[tuple[str, Tensor]]:
+        """Not BatchNorm's statistics, nor those that `state_dict` leaves out, which are caches."""
+        for prefix, layer in self._module.named_modules():
+            if not hasattr(layer, "track_running_stats"):
+                for name, buffer in layer.named_buffers(recurse=False):
+                    if is_persistent(layer, name):
+                        yield f"{prefix}.{name}".removeprefix("."), buffer
+
+
+def compare(tensors: Mapping[str, Tensor], transport: Transport) -> Differences:
+    """The same on all ranks. A plain tensor has a copy on each."""
+    return _compare(_copies(tensors, transport), transport, None)[0]
+
+
+def described(differences: Differences) -> str:
+    """
+    >>> described({"bias": [[0, 1, 3], [2]], "weight": [[0], [1, 2, 3]]})
+    'bias differs between ranks 0, 1, 3 and rank 2 (so does weight)'
+    """
+    (name, holders), *others = differences.items()
+    ranks = " and ".join(map(name_ranks, holders[:_NAMES_SHOWN]))
+    ranks += " and others" if holders[_NAMES_SHOWN:] else ""
+    names = listed([each for each, _ in others], _NAMES_SHOWN)
+    also = f" (so {'do' if others[1:] else 'does'} {names})" if others else ""
+    return f"{name} differs between {ranks}{also}"
+
+
+def _copies(tensors: Mapping[str, Tensor], transport: Transport) -> dict[str, _Copy]:
+    everyone, copies = tuple(transport.ranks), {}
+    for name, tensor in tensors.items():
+        copy = _piece(tensor) if hasattr(tensor, "placements") else _Copy(tensor, everyone)
+        if copy.ranks[1:] and not copy.local.is_meta:
+            copies[name] = copy
+    return copies
+
+
+def _piece(tensor: Tensor) -> _Copy:
+    # Late: these load DTensor, which DataParallel has no need of.
+    from oarlock.tensor._torch import local_of
+    from oarlock.tensor.dtensors import layout_of
+
+    return _Copy(local_of(tensor), layout_of(tensor).replicas_of(world.get_rank()))
+
+
+def _compare(
+    copies: Mapping[str, _Copy], transport: Transport, note: Any
+) -> tuple[Differences, Iterable[Any]]:
+    """With every rank's `note`. Names travel only if a digest of them all differs."""
+    digests: defaultdict[tuple[int, ...], dict[str, int]] = defaultdict(dict)
+    for name, (local, ranks) in copies.items():
+        digests[ranks][name] = fingerprint(local)
+    summary = {digest_of(ranks): digest_of(sorted(x.items())) for ranks, x in digests.items()}
+    summaries, notes = zip(*everyones(transport, (summary, note)), strict=True)
+    pairs = {pair for each in summaries for pair in each.items()}
+    if len(pairs) == len(dict(pairs)):
+        return {}, notes
+    on_rank = dict(zip(transport.ranks, everyones(transport, dict(digests)), strict=True))
+    differences: Differences = {}
+    for ranks in dict.fromkeys(x for each in on_rank.values() for x in each):
+        held = {rank: on_rank[rank].get(ranks, {}) for rank in ranks}
+        for name in dict.fromkeys(x for each in held.values() for x in each):
+            holders = defaultdict(list)
+            for rank in ranks:
+                holders[held[rank].get(name)].append(rank)
+            if len(holders) > 1:
+                differences.setdefault(name, list(holders.values()))
+    return differences, notes
+
+
+class _Processor(NamedTuple):
+    """What decides how a rank rounds."""
+
+    kind: tuple[object, ...]
+    is_parallel: bool
+
+
+def _processor(device: torch.device) -> _Processor:
+    if device.type == "cuda":
+        return _Processor((str(torch.__version__), torch.cuda.get_device_name(device)), True)
+    threads = torch.get_num_threads()
+    kind = str(torch.__version__), cpu_name(), torch.backends.cpu.get_cpu_capability(), threads
+    return _Processor(kind, threads > 1)
+
+
+def _form(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tuple(tensor.shape), tensor.is_sparse
+
+
+def _take_if_close(local: Tensor, ranks: tuple[int, ...], is_unordered: bool) -> bool:
+    if local.is_sparse or not (local.is_floating_point() or local.is_complex()):
+        return False
+    first = local.detach().clone()
+    world.member_transport(world.group_of(ranks)).broadcast(first, 0, sync=True)
+    largest = first.abs().nan_to_num(0, 0).max().item() if first.numel() else 0.0
+    # Adam makes whole steps of a gradient that is nothing but rounding.
+    slack = max(1e-5, 2 * torch.finfo(local.dtype).eps) * largest + 1e-3 * is_unordered
+    if is_close := torch.allclose(local, first, rtol=0, atol=slack, equal_nan=True):
+        local.data.copy_(first)
+    return is_close

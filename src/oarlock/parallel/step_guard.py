@@ -1,0 +1,81 @@
+"""Refuses an optimizer's step on gradients that differ between the ranks."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from torch import Tensor, optim
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from oarlock.base._torch import in_backward
+from oarlock.base.errors import UsageError
+from oarlock.comm.transport import Transport
+from oarlock.parallel._torch import uncompiled
+from oarlock.parallel.replicas import compare, described
+from oarlock.parallel.sync import GradientSync
+
+_guards: weakref.WeakValueDictionary[int, "StepGuard"] = weakref.WeakValueDictionary()
+
+
+class StepGuard:
+    """Only a `.grad` that is not the one that the last average left is compared.
+
+    It may be right all the same, as the script may have scaled the average, or taken one itself.
+    Nor can it be averaged now, as the script may have clipped it.
+    """
+
+    def __init__(self, sync: GradientSync, transport: Transport) -> None:
+        self.names: Mapping[Any, str] = {}
+        self._sync, self._transport = weakref.ref(sync), transport
+        self._averages: dict[Tensor, Callable[[], Tensor | None]] = {}
+        _guards[max(_guards, default=0) + 1] = self
+        _watch_optimizers()
+
+    def note_local(self, parameter: Tensor) -> None:
+        self._averages.pop(parameter, None)
+
+    def note_averaged(self, parameters: Iterable[Tensor]) -> None:
+        self._averages.update({each: weakref.ref(each.grad) for each in parameters})
+
+    def before_step(self, parameters: Iterable[Tensor]) -> None:
+        suspects = {
+            self.names[each]: gradient
+            for each in parameters
+            if (gradient := each.grad) is not None
+            and gradient is not self._averages.get(each, _nothing)()
+            and each in self.names
+        }
+        if not suspects or (sync := self._sync()) is None or self._transport.closed:
+            return
+        if sync.in_progress and in_backward():
+            raise UsageError(
+                f"An optimizer steps inside backward, before the gradient of {min(suspects)} has "
+                "been averaged. Step in a hook from register_post_accumulate_grad_hook, which "
+                "waits for the average, or after backward()."
+            )
+        if differences := compare(suspects, self._transport):
+            raise UsageError(
+                f"The optimizer would step on a gradient that has not been averaged: that of "
+                f"{described(differences)}. Run the last forward before each step outside "
+                "no_sync(), at the end of an epoch too. Average a gradient from "
+                "torch.autograd.grad with dist.all_reduce before you assign it."
+            )
+
+
+def _nothing() -> None:
+    return None
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def _before_step(optimizer: optim.Optimizer, *_: Any) -> None:
+    uncompiled(_check)(optimizer)
+
+
+def _check(optimizer: optim.Optimizer) -> None:
+    for guard in list(_guards.values()):
+        guard.before_step(each for group in optimizer.param_groups for each in group["params"])
