@@ -1,11 +1,13 @@
 """This room's use of PyTorch's private interfaces. Tried on 2.11, 2.13 and 2.14."""
 
+import multiprocessing
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.data._utils.worker import _worker_loop
 
 from oarlock.base.errors import NotFiniteError
 
@@ -32,6 +34,11 @@ def in_backward() -> bool:
 def version_of(tensor: torch.Tensor) -> int:
     """It grows whenever the tensor is changed in place."""
     return tensor._version
+
+
+def is_loader_worker() -> bool:
+    """It is true from the process's start, which `get_worker_info` is not."""
+    return getattr(multiprocessing.current_process(), "_target", None) is _worker_loop
 
 
 class NanCheck(TorchDispatchMode):

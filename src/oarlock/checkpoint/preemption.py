@@ -16,11 +16,16 @@ _has_come = False
 
 def hold_back() -> None:
     """A program that handles that signal itself keeps its handler, and gets the same time."""
+    catch()
+    if job := JobDir.current():
+        job.saving_marker(environment.rank()).touch()
+
+
+def catch() -> None:
+    """All that a parameter server needs, from which the ranks read as they save."""
     is_main = threading.current_thread() is threading.main_thread()
     if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
         signal.signal(signal.SIGTERM, _on_signal)
-    if job := JobDir.current():
-        job.saving_marker(environment.rank()).touch()
 
 
 def has_come() -> bool:

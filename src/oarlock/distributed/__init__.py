@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from oarlock.base.environment import ParallelEnv
 from oarlock.base.flag_effects import apply_flags
 from oarlock.base.left_out import left_out as _left_out
+from oarlock.base.workers import spare_loader_workers
 from oarlock.comm.collectives import (
     all_gather,
     all_reduce,
@@ -181,6 +182,7 @@ _HOMES = {
 
 apply_flags()
 register_shm()
+spare_loader_workers()
 
 
 def __getattr__(name: str) -> object:

@@ -19,6 +19,7 @@ from oarlock.base.errors import (
 )
 from oarlock.base.jobdir import JobDir
 from oarlock.base.words import name_ranks
+from oarlock.checkpoint import preemption
 
 _SECONDS_BETWEEN_LOOKS = 0.1
 _USUAL_CAUSE = (
@@ -114,9 +115,13 @@ class Meetings:
         """Under a launcher, that tells who has died, and why."""
         with self._changed:
             while self._members - self._lost:
+                if preemption.has_come() and not self._joined & self._members - self._lost:
+                    break
                 if self._job and self._job.release_marker.exists():
                     return
                 self._changed.wait(_SECONDS_BETWEEN_LOOKS)
+            if preemption.has_come():  # it has outlived the trainers, who read from it to save
+                preemption.give_in()
             if self._lost and not self._job:
                 raise self._loss()
 

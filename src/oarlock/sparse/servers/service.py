@@ -13,6 +13,7 @@ from torch import Tensor
 from oarlock.base import network
 from oarlock.base.errors import ArgumentError, UnavailableError
 from oarlock.base.words import counted
+from oarlock.checkpoint import preemption
 from oarlock.checkpoint.state.streamed import Deferred
 from oarlock.rpc.server import Server
 from oarlock.sparse.gradient import Terms
@@ -53,6 +54,7 @@ class Service:
             where = f"Server {self.role.index} cannot listen at {network.endpoint(*own)}"
             raise UnavailableError(f"{where}: {error}") from None
         with contextlib.closing(Server(listener, secret, self._session)) as server:
+            preemption.catch()
             server.start()
             self._meetings.await_the_end()
 

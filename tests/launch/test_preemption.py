@@ -1,0 +1,111 @@
+"""SIGTERM to every process of a job at once, as Slurm and cgroups send it."""
+
+import contextlib
+import os
+
+import psutil
+import pytest
+
+pytestmark = [pytest.mark.jobs, pytest.mark.usefixtures("no_gpus")]
+
+LOADERS = """
+    import itertools, os, pathlib, time
+    import torch
+    from torch.utils.data import DataLoader
+    import oarlock.distributed as dist
+
+    def endless(loader):
+        return itertools.chain.from_iterable(itertools.repeat(loader))
+
+    def main():
+        rows, rank = torch.arange(10**5), dist.init_parallel_env().rank
+        plain = iter(DataLoader(rows, 6, num_workers=1, persistent_workers=True))
+        checkpointer = dist.Checkpointer("saved", {"rank": rank})
+        sharded = dist.shard_dataloader(DataLoader(rows, 6, num_workers=2))
+        context = "fork" if rank else "spawn"
+        spawned = iter(DataLoader(rows, 6, num_workers=1, multiprocessing_context=context))
+        globals()["left_running"] = plain, spawned
+        for step, (batch, *_) in enumerate(zip(plain, endless(sharded), spawned), 1):
+            assert batch[0] == 6 * (step - 1)
+            pathlib.Path(f"{os.getpid()}.pid").touch()
+            time.sleep(0.01)
+            if step % 20 == 0:  # more batches than the workers can have read ahead
+                checkpointer.maybe_save(step, every=10**9)
+
+    if __name__ == "__main__":
+        main()
+"""
+
+
+def terminate_all(job):
+    launcher = psutil.Process(job.pid)
+    family = [*launcher.children(recursive=True), launcher]
+    for each in reversed(family):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            each.terminate()
+    return [each.pid for each in family]
+
+
+def test_workers_of_any_loader_last_until_the_save(shell):
+    job = shell.start_job(2, shell.write(LOADERS), FLAGS_preemption_seconds="1000")
+    shell.await_pids(2)
+    family = terminate_all(job)
+    done = shell.finish(job)
+    assert (done.returncode, "Error" in done.stderr) == (143, False), done.stderr
+    (saved,) = os.listdir(shell.folder / "saved")
+    assert (shell.folder / "saved" / saved / "oarlock-manifest.json").exists()
+    assert not shell.survivors(family)
+
+
+def test_a_worker_that_is_stuck_does_not_hold_up_the_exit(shell):
+    script = """
+        import ctypes, pathlib, time
+        from torch.utils.data import DataLoader
+        import oarlock.distributed as dist
+
+        def never_return(samples):
+            pathlib.Path("stuck").touch()
+            libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+            libc.pthread_mutex_lock(mutex), libc.pthread_mutex_lock(mutex)
+
+        def main():
+            global batches
+            dist.Checkpointer("saved", {"step": 1})
+            batches = iter(DataLoader(range(4), num_workers=1, collate_fn=never_return))
+            while not pathlib.Path("stuck").exists():
+                time.sleep(0.01)
+
+        main()
+    """
+    done = shell.python(shell.write(script))
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_servers_last_until_the_save(shell):
+    script = """
+        import itertools, os, pathlib, sys, time
+        import torch
+        import oarlock.distributed as dist
+        from oarlock.distributed import fleet
+
+        fleet.init()
+        if fleet.is_server():
+            fleet.run_server()
+            sys.exit()
+        model = torch.nn.Sequential(dist.SparseEmbedding(3, "sum"), torch.nn.Linear(3, 1))
+        optimizer = fleet.distributed_optimizer(torch.optim.SGD(model.parameters(), 0.01))
+        checkpointer = dist.Checkpointer("saved", model=model)
+        for step in itertools.count(1):
+            model(torch.arange(6)[:, None]).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            pathlib.Path(f"{os.getpid()}.pid").touch()
+            checkpointer.maybe_save(step, every=10**9)
+    """
+    flags = "--server_num", 1, "--trainer_num", 1
+    job = shell.start("-m", "oarlock", "run", *flags, shell.write(script))
+    shell.await_pids(1)
+    terminate_all(job)
+    done = shell.finish(job)
+    assert done.returncode == 143, done.stderr
+    assert len(list(shell.folder.glob("saved/*/oarlock-manifest.json"))) == 1
