@@ -17,6 +17,12 @@ BLOCK_BYTES = 256 * 2**10
 LARGEST_BLOCK_BYTES = 2**20
 # Data is copied and hashed while it stays in the cache.
 SCRATCH_BYTES = 2 * 2**20
+_INFINITY_BITS = {
+    torch.float64: 0x7FF0 << 48,
+    torch.float32: 0x7F80 << 16,
+    torch.bfloat16: 0x7F80,
+    torch.float16: 0x7C00,
+}
 
 
 def whole_box(shape: Sequence[int]) -> Box:
@@ -52,6 +58,21 @@ def blocks_of(box: Box, block: Sequence[int]) -> Iterator[Box]:
 
 def checksum(data: bytes | memoryview) -> str:
     return xxhash.xxh3_64_hexdigest(data)
+
+
+def is_finite(block: Tensor, but_for_masks: bool = False) -> bool:
+    """With `but_for_masks`, minus infinity passes too."""
+    if block.is_complex():
+        block = torch.view_as_real(block)
+    elif "float8" in str(block.dtype):
+        block = block.float()
+    if (infinity := _INFINITY_BITS.get(block.dtype)) is None:
+        return True
+    # Read as integers, an infinity comes after all finite values of its sign, and then NaNs do.
+    data, size = block.reshape(-1).view(torch.uint8).numpy(), block.itemsize
+    end_of_negatives = (1 << 8 * size - 1) + infinity + but_for_masks
+    largest_signed, largest_unsigned = (int(data.view(f"{x}{size}").max()) for x in "iu")
+    return largest_signed < infinity and largest_unsigned < end_of_negatives
 
 
 class Scratch:

@@ -13,9 +13,11 @@ from typing import Any
 from oarlock.base import durable
 from oarlock.base.errors import ArgumentError, CheckpointError, DamagedCheckpointError
 from oarlock.checkpoint import background, preemption
-from oarlock.checkpoint.commit import Commit
+from oarlock.checkpoint.commit import Commit, reading
+from oarlock.checkpoint.finite import how_spoilt, last_finite
 from oarlock.checkpoint.load import agreed_source, load
 from oarlock.checkpoint.manifest import MANIFEST
+from oarlock.checkpoint.ownership import Ownership
 from oarlock.checkpoint.save import save
 from oarlock.checkpoint.sources.native import NativeSource
 from oarlock.checkpoint.team import Team
@@ -25,13 +27,16 @@ _STEP_FOLDER = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
 
 
 class Checkpointer:
-    """Saves by step into `folder`, keeps the last few, and resumes from the newest that is whole.
+    """Saves by step into `folder`, keeps the last few, and resumes from the newest that is good.
 
     Every rank makes the same calls. What it keeps is given as `save_state_dict` takes it, or as
     keywords: `Checkpointer("checkpoints", model=model, optimizer=optimizer)`.
 
-    From then on SIGTERM is held back, for `FLAGS_preemption_seconds` at most, unless the program
-    handles it: the next `save` or `maybe_save` saves, and exits with code 143.
+    The last checkpoint whose tensors are finite always stays. From the first `save` or `maybe_save`
+    the folder belongs to this job, for as long as this object lives. Other jobs can only read it.
+
+    It holds SIGTERM back, for `FLAGS_preemption_seconds` at most, unless the program handles that
+    itself: the next `save` or `maybe_save` saves, and exits with code 143.
 
     Args:
         keep: How many checkpoints stay; None for all.
@@ -65,7 +70,8 @@ class Checkpointer:
         self._async_save = async_save
         self._group = process_group
         self._passed_over: set[int] = set()
-        self._has_saved = False
+        self._has_saved = self._has_claimed = False
+        self._ownership: Ownership | None = None
         preemption.hold_back()
 
     def path(self, step: int) -> Path:
@@ -74,7 +80,7 @@ class Checkpointer:
 
     def steps(self) -> list[int]:
         """The steps whose saves have finished, oldest first."""
-        return list(finished_steps(self.folder))
+        return list(_finished_steps(self.folder))
 
     def save(self, step: int) -> None:
         """Saves the state as it is after `step` steps, and then removes the oldest checkpoints."""
@@ -88,6 +94,9 @@ class Checkpointer:
             raise ArgumentError(f"every must be an int from 1 up, not {every!r}.")
         if (team := Team.of(self._group)) is None:
             return False
+        if not self._has_claimed:  # a second job hears of it at its first step
+            team.first(f"save to {self.folder}", self._claim)
+            self._has_claimed = True
         is_preempted = any(team.everyones(preemption.has_come()))
         if is_due := is_preempted or step % every == 0:
             self._save(step, team)
@@ -98,31 +107,37 @@ class Checkpointer:
         return is_due
 
     def _save(self, step: int, team: Team) -> None:
+        team.first(f"save to {self.folder}", self._claim)  # the lock may have been removed
         if not self._has_saved and team.coordinates:
             self._warn_of_later_steps(step)
         self._has_saved = True
-        save(self.state, self.path(step), team, self._async_save, lambda: self._prune(step))
+        prune = functools.partial(self._prune, step)
+        save(self.state, self.path(step), team, self._async_save, prune)
 
     def resume(self, *, strict: bool = True) -> int:
-        """Loads the newest checkpoint that verifies, and returns its step; 0 if there is none yet.
+        """Loads the newest good checkpoint, and returns its step; 0 if there is none yet.
 
-        It warns of each that it passes over. If all are damaged it raises, and changes nothing.
+        It warns of each that it passes over: one that is damaged, or in which a tensor has turned
+        NaN or infinite. If all are damaged it raises, and changes nothing.
         """
         if (team := Team.of(self._group)) is None:
             return 0
-        team.each(f"resume from {self.folder}", background.clear_async_save_task_queue)
-        faults = []
-        for step, is_finished in reversed(team.first(f"resume from {self.folder}", self._survey)):
-            try:
-                if is_finished:
-                    self._load(step, team, strict)
-                    return step
-                reason = f"It has no {MANIFEST}: its save did not finish."
-            except DamagedCheckpointError as error:
-                faults.append(reason := str(error))
-            self._passed_over.add(step)
-            if team.coordinates:
-                warnings.warn(f"Passing over {self.path(step)}. {reason}", stacklevel=2)
+        doing = f"resume from {self.folder}"
+        team.each(doing, background.clear_async_save_task_queue)
+        steps, faults = None, list[str]()
+        # The job that owns the folder may replace all that this one has seen.
+        while steps != (steps := team.first(doing, self._survey)):
+            faults, self._passed_over = [], set()
+            for step, _ in reversed(steps):
+                try:
+                    with reading(self.path(step)):
+                        if (reason := self._load(step, team, strict)) is None:
+                            return step
+                except DamagedCheckpointError as error:
+                    faults.append(reason := str(error))
+                self._passed_over.add(step)
+                if team.coordinates:
+                    warnings.warn(f"Passing over {self.path(step)}. {reason}", stacklevel=2)
         if faults:
             raise DamagedCheckpointError(
                 f"No checkpoint in {self.folder} verifies. To start afresh, move it away.\n"
@@ -134,6 +149,9 @@ class Checkpointer:
         """Returns once the saves in the background are on disk, or raises their error."""
         background.clear_async_save_task_queue()
 
+    def _claim(self) -> None:
+        self._ownership = Ownership.of(self.folder)
+
     def _survey(self) -> list[tuple[int, bool]]:
         steps = [(step, (path / MANIFEST).exists()) for step, path in _step_folders(self.folder)]
         if not steps and (self.folder / MANIFEST).exists():
@@ -143,11 +161,25 @@ class Checkpointer:
             )
         return steps
 
-    def _load(self, step: int, team: Team, strict: bool) -> None:
-        path = self.path(step)
+    def _load(self, step: int, team: Team, strict: bool) -> str | None:
+        """Or says why not."""
+        path, share = self.path(step), (team.position, team.size)
+        doing = f"load {path}"
+        team.everyones(None)  # all are reading it from here on
+        if not team.first(doing, (path / MANIFEST).exists):
+            return f"It has no {MANIFEST}: its save has not finished."
         source = agreed_source(path, functools.partial(NativeSource, path), team)
-        team.each(f"load {path}", lambda: source.verify(team.position, team.size))
+        keys = set().union(*team.each(doing, lambda: source.not_finite(None, *share)))
+        if fault := team.first(doing, lambda: how_spoilt(keys, self._earlier(step).values())):
+            return f"It has {fault}. If that is meant, move the earlier steps away."
+        team.each(doing, lambda: source.verify(*share))
         load(self.state, path, source, team, strict, random_state=True)
+        return None
+
+    def _earlier(self, step: int) -> dict[int, Path]:
+        """Newest first."""
+        steps = (each for each in reversed(self.steps()) if each not in self._passed_over)
+        return {each: self.path(each) for each in steps if each < step}
 
     def _warn_of_later_steps(self, step: int) -> None:
         if later := [
@@ -159,19 +191,30 @@ class Checkpointer:
                 stacklevel=3,
             )
 
-    def _prune(self, saved: int) -> None:
-        """Later steps are left alone, and a damaged checkpoint does not count as one kept."""
+    def _prune(self, saved: int, not_finite: list[str]) -> None:
+        """Later steps are left alone, and one that was passed over does not count as kept."""
         self._passed_over.discard(saved)
-        sound = [each for each in self.steps() if each <= saved and each not in self._passed_over]
-        kept = sound[-(self._keep or 0) :]
+        earlier = self._earlier(saved)
+        oldest = [saved, *earlier][: self._keep][-1]
+        finite = dict(last_finite(not_finite, earlier.values()))
         for step, is_finished in self._survey():
-            is_linked = self.path(step).is_symlink()  # its files are another run's
-            if (step < kept[0] or not is_finished) and not is_linked:
+            path = self.path(step)
+            is_spent = step < oldest and path not in finite
+            # A link's files are another run's.
+            if (is_spent or not is_finished) and not path.is_symlink():
                 with contextlib.suppress(CheckpointError, OSError):  # the next save tries again
-                    Commit(self.path(step)).discard()
+                    Commit(path).discard()
 
 
-def finished_steps(folder: Path) -> dict[int, Path]:
+def newest_good(folder: Path) -> Path | None:
+    """The step that `resume` would take, unless its tensors prove damaged."""
+    paths = list(_finished_steps(folder).values())
+    while paths[1:] and how_spoilt(NativeSource(paths[-1]).not_finite(), paths[-2::-1]):
+        paths.pop()
+    return paths[-1] if paths else None
+
+
+def _finished_steps(folder: Path) -> dict[int, Path]:
     return {step: path for step, path in _step_folders(folder) if (path / MANIFEST).exists()}
 
 

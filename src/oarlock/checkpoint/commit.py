@@ -9,7 +9,7 @@ import fcntl
 import os
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from oarlock.base import durable
@@ -70,10 +70,15 @@ class Commit:
         self._held.close()
 
     def discard(self) -> None:
-        """Removes the checkpoint, and the folder too unless it holds files of someone else's."""
+        """Removes the checkpoint, unless it is being read; and the folder, if that empties it."""
         with contextlib.closing(self):
             self._lock()
-            (self._folder / MANIFEST).unlink(missing_ok=True)
+            manifest = self._folder / MANIFEST
+            # NFS gives an exclusive lock only to a writer.
+            with contextlib.suppress(FileNotFoundError), manifest.open("r+b") as file:
+                if durable.is_taken(file.fileno()):
+                    return
+                manifest.unlink()
             _remove_files(self._folder, lambda _: True)
             with contextlib.suppress(OSError):
                 self._folder.rmdir()
@@ -88,6 +93,18 @@ class Commit:
     def _clear_unless_committed(self) -> None:
         if os.path.lexists(_draft(self._folder, self._id)):
             _remove_files(self._folder, lambda save_id: save_id == self._id)
+
+
+@contextlib.contextmanager
+def reading(folder: Path) -> Iterator[None]:
+    """Meanwhile the job that saved this checkpoint does not discard it."""
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):  # reading it will tell what is wrong
+            descriptor = os.open(folder / MANIFEST, os.O_RDONLY | os.O_NONBLOCK)
+            held.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+            held.callback(_unlock, descriptor)
+        yield
 
 
 def check_shared(folder: Path, save_id: str) -> None:

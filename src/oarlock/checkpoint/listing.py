@@ -23,6 +23,7 @@ def totals(source: Source) -> str:
 def rows(source: Source) -> Iterator[tuple[str, str]]:
     """Each key, and a line about it. Neither has a character that a terminal would obey."""
     varying = {key for own in source.own.values() for key in own}
+    not_finite = set(source.known_not_finite or ())
     first_key: dict[object, str] = {}
     short = reprlib.Repr()
     short.maxdict, short.maxstring = 12, 60
@@ -31,6 +32,7 @@ def rows(source: Source) -> Iterator[tuple[str, str]]:
             text = f"{entry.dtype or ''}{list(entry.shape)}"
             if entry.pieces and (first := first_key.setdefault(entry.pieces, key)) != key:
                 text += f", tied to {first}"
+            text += ", not finite" * (key in not_finite)
         elif marker_of(entry) is None:
             text = short.repr(values.decode(entry.value))
         else:

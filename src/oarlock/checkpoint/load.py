@@ -10,6 +10,7 @@ from oarlock.base import durable
 from oarlock.base.errors import ArgumentError, CheckpointError
 from oarlock.base.words import listed
 from oarlock.checkpoint import background
+from oarlock.checkpoint.commit import reading
 from oarlock.checkpoint.sources import open_source
 from oarlock.checkpoint.sources.source import Source
 from oarlock.checkpoint.state import generators
@@ -53,8 +54,9 @@ def load_state_dict(
         raise ArgumentError("aoa_config is not supported. Pass the tensors under their saved keys.")
     folder, team = durable.checked_path(path), Team.of(process_group, coordinator_rank)
     if team is not None:
-        source = agreed_source(folder, lambda: open_source(folder, unique_id), team)
-        load(state_dict, folder, source, team, strict, random_state)
+        with reading(folder):
+            source = agreed_source(folder, lambda: open_source(folder, unique_id), team)
+            load(state_dict, folder, source, team, strict, random_state)
 
 
 def load(

@@ -96,9 +96,11 @@ class Manifest:
     own: dict[int, dict[str, Entry]] = field(default_factory=dict)
     #: For each rank, the state of each of its generators.
     random: list[dict[str, Any]] = field(default_factory=list)
+    #: The tensors with a NaN or an infinity that may be a fault. None if the saver did not look.
+    not_finite: list[str] | None = None
 
     def to_bytes(self) -> bytes:
-        content = {"format": "oarlock-checkpoint", "version": VERSION, **vars(self)}
+        content = {"format": "oarlock-checkpoint", "version": VERSION, **_without_defaults(self)}
         text = json.dumps(content, default=_without_defaults, separators=(",", ":"))
         body = f"{text.removeprefix('{')}\n".encode()
         return _first_line(body) + b"\n" + body

@@ -1,20 +1,22 @@
 """`save_state_dict`."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
 from oarlock.base import durable
-from oarlock.base.errors import ArgumentError
+from oarlock.base.errors import ArgumentError, CheckpointError
 from oarlock.checkpoint import background
 from oarlock.checkpoint.background import PendingSave
-from oarlock.checkpoint.blocks import checksum
+from oarlock.checkpoint.blocks import checksum, is_finite
 from oarlock.checkpoint.commit import Commit, check_shared, piece_file
-from oarlock.checkpoint.manifest import FileEntry, Manifest
+from oarlock.checkpoint.finite import how_spoilt
+from oarlock.checkpoint.manifest import MANIFEST, FileEntry, Manifest
 from oarlock.checkpoint.plan import SavePlan
 from oarlock.checkpoint.snapshot import snapshot_of
 from oarlock.checkpoint.state import generators
@@ -24,6 +26,9 @@ from oarlock.checkpoint.team import Team
 from oarlock.checkpoint.tensor_file import Slot, TensorFile, TensorWriter
 from oarlock.comm.group import Group
 from oarlock.tensor.layout import part
+
+AfterCommit: TypeAlias = Callable[[list[str]], None]
+"""The coordinator calls it, with the keys of the tensors that are not finite."""
 
 
 def save_state_dict(
@@ -37,6 +42,8 @@ def save_state_dict(
     save_replicas: bool = False,
 ) -> PendingSave | None:
     """Replaces the checkpoint in the folder `path`, wholly or not at all. Every rank calls it.
+
+    It raises rather than replace a finite tensor by one with a NaN or an infinity.
 
     Args:
         state_dict: Nested dicts and lists of tensors, distributed or not, of plain values, and of
@@ -58,7 +65,7 @@ def save(
     folder: Path,
     team: Team,
     in_background: bool,
-    after_commit: Callable[[], None] = lambda: None,
+    after_commit: AfterCommit | None = None,
 ) -> PendingSave | None:
     with background.after_earlier_saves(), contextlib.ExitStack() as on_leaving:
         job = _Save(folder, after_commit)
@@ -77,14 +84,16 @@ def save(
 
 
 class _Save:
-    def __init__(self, folder: Path, after_commit: Callable[[], None]) -> None:
+    def __init__(self, folder: Path, after_commit: AfterCommit | None) -> None:
         #: The folder's lock, and the snapshot.
         self.held = contextlib.ExitStack()
         self._folder = folder
         self._commit = self.held.enter_context(contextlib.closing(Commit(folder)))
         self._after_commit = after_commit
         self._doing = f"save to {folder}"
-        self._pieces: dict[str, Tensor] = {}
+        #: By name, each piece and the key of its tensor.
+        self._pieces: dict[str, tuple[Tensor, str]] = {}
+        self._not_finite: set[str] = set()
 
     def prepare(self, state: Any, team: Team, snapshot: bool) -> None:
         """All that needs the user's state or groups."""
@@ -101,10 +110,13 @@ class _Save:
             if snapshot:
                 views = self.held.enter_context(snapshot_of(views))
             for write, view in zip(writes, views, strict=True):
-                self._pieces |= {k: part(view, box, write.box) for k, box in write.strips().items()}
+                for name, box in write.strips().items():
+                    self._pieces[name] = part(view, box, write.box), write.key
 
         team.each(self._doing, lambda: flat.append(FlatState(state, team.ranks)))
         offers, models, random = zip(*team.each(self._doing, offer), strict=True)
+        team.confirm_calls(self._doing)
+        self._buffers, self._numbers = flat[0].buffers, flat[0].numbers
         self._models = list(dict.fromkeys(key for own in models for key in own))
         self._random = list(random)
         self._plan = SavePlan(offers, team.ranks)
@@ -112,34 +124,52 @@ class _Save:
         team.each(self._doing, take_share)
 
     def finish(self, team: Team) -> None:
-        team.first(self._doing, self._commit.clear_leftovers)
-        receipts = team.each(self._doing, lambda: self._write(team.position))
-        team.first(self._doing, lambda: self._publish(receipts))
+        def begin() -> bool:
+            self._commit.clear_leftovers()
+            return self._after_commit is not None or (self._folder / MANIFEST).exists()
 
-    def _write(self, position: int) -> dict[str, Any]:
+        # Looking for NaNs takes a pass over the data, which only matters if something may go.
+        may_replace = team.first(self._doing, begin)
+        receipts = team.each(self._doing, lambda: self._write(team.position, may_replace))
+        team.first(self._doing, lambda: self._publish(receipts, may_replace))
+
+    def _write(self, position: int, looks: bool) -> dict[str, Any]:
         if not self._pieces:
-            return {"file": None, "pieces": {}}
-        layout = TensorFile({name: Slot(t.shape, t.dtype) for name, t in self._pieces.items()})
+            return {"file": None, "pieces": {}, "not_finite": []}
+        layout = TensorFile({k: Slot(t.shape, t.dtype) for k, (t, _) in self._pieces.items()})
+        pieces = {}
         with (self._folder / piece_file(self.id, position)).open("xb") as file:
             writer = TensorWriter(file, layout)
-            pieces = {
-                name: (start, writer.append(fetched(self._pieces.pop(name))))
-                for name, start in layout.starts.items()
-            }
+            for name, start in layout.starts.items():
+                piece, key = self._pieces.pop(name)
+                look = functools.partial(self._look, key) if looks else None
+                pieces[name] = start, writer.append(fetched(piece), look)
             durable.sync_file(file)
         return {
             "file": (layout.size, len(layout.header), checksum(layout.header)),
             "pieces": pieces,
+            "not_finite": list(self._not_finite),
         }
 
-    def _publish(self, receipts: list[dict[str, Any]]) -> None:
+    def _look(self, key: str, block: Tensor) -> None:
+        """A single number may be the best loss so far, and a buffer may be a mask."""
+        if key not in self._numbers and not is_finite(block, but_for_masks=key in self._buffers):
+            self._not_finite.add(key)
+
+    def _publish(self, receipts: list[dict[str, Any]], has_looked: bool) -> None:
+        not_finite = sorted({key for each in receipts for key in each["not_finite"]})
+        if fault := how_spoilt(not_finite, [self._folder]):
+            raise CheckpointError(
+                f"The state has {fault}. That checkpoint stays. To keep this state as well, save "
+                "it into another folder."
+            )
         files = {
             piece_file(self.id, position): FileEntry(*each["file"])
             for position, each in enumerate(receipts)
             if each["file"]
         }
         entries, own = self._plan.entries(self.id, [each["pieces"] for each in receipts])
-        self._commit.complete(
-            Manifest(self.id, len(receipts), files, self._models, entries, own, self._random)
-        )
-        self._after_commit()
+        contents = self._models, entries, own, self._random, not_finite if has_looked else None
+        self._commit.complete(Manifest(self.id, len(receipts), files, *contents))
+        if self._after_commit:
+            self._after_commit(not_finite)

@@ -6,12 +6,18 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from oarlock.base import environment, errors
-from oarlock.base.errors import ArgumentError, CheckpointError, OarlockError
+from oarlock.base.errors import (
+    ArgumentError,
+    CheckpointError,
+    CollectiveMismatchError,
+    OarlockError,
+)
 from oarlock.base.words import name_ranks
 from oarlock.comm import world
 from oarlock.comm.aside import Aside
 from oarlock.comm.group import Group
 from oarlock.comm.pickles import everyones
+from oarlock.comm.watch import audit, process
 
 _T = TypeVar("_T")
 
@@ -87,6 +93,35 @@ class Team:
         """The same for a step that the coordinator takes alone."""
         results = self.each(doing, step if self.coordinates else lambda: None)
         return results[self.coordinator]  # type: ignore[return-value]
+
+    def confirm_calls(self, doing: str) -> None:
+        """Raises unless every call that a member has made so far, in any group, has matched.
+
+        On Gloo and NCCL a call that the ranks made differently returns, with a wrong result.
+        """
+        watchdog, ledgers, members = process.watchdog(), audit.compared_ledgers(), set(self.ranks)
+
+        def count() -> tuple[audit.Counts, set[int]]:
+            process.raise_known_failure()
+            unsure = (each for each in ledgers if watchdog and not watchdog.has_cleared(each))
+            outsiders = {rank for each in unsure for rank in each.ranks} - members
+            return {each.key: each.tally.calls for each in ledgers}, outsiders
+
+        def tally() -> dict[int, audit.Tallies]:
+            is_to_ask = self.coordinates and any(outsiders)
+            theirs = watchdog.ask(set().union(*outsiders), common) if watchdog and is_to_ask else {}
+            return theirs | {self.ranks[self.position]: audit.tallies_at(common)}
+
+        def compare() -> None:
+            if ledger := audit.differing(tallies):
+                raise (watchdog and watchdog.verdict_on(ledger)) or CollectiveMismatchError(
+                    f"The ranks have made different calls in {ledger.title}."
+                )
+
+        counts, outsiders = zip(*self.each(doing, count), strict=True)
+        if common := audit.common_counts(counts):
+            tallies = {rank: x for some in self.each(doing, tally) for rank, x in some.items()}
+            self.each(doing, compare)
 
 
 def _described(error: Exception) -> tuple[str, str]:

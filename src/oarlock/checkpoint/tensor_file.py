@@ -6,7 +6,7 @@ The library's writer needs all tensors at once, contiguous and on the CPU, and c
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import IO, NamedTuple
 
 import torch
@@ -73,11 +73,16 @@ class TensorWriter:
         self._flushed = 0
         self._written = file.write(layout.header)
 
-    def append(self, tensor: Tensor) -> list[str]:
-        """Writes the next tensor, and returns its blocks' checksums."""
+    def append(self, tensor: Tensor, look: Callable[[Tensor], None] | None = None) -> list[str]:
+        """Writes the next tensor, and returns its blocks' checksums.
+
+        `look` is shown each block while it is in the cache.
+        """
         checksums = []
         for data in self._scratch.bytes_of(tensor):
             checksums.append(checksum(data))
+            if look:
+                look(torch.frombuffer(data, dtype=tensor.dtype))
             self._written += self._file.write(data)
             if self._written - self._flushed >= _FLUSH_BYTES and hasattr(os, "posix_fadvise"):
                 # Linux then starts writing these pages, so the disk works while we copy and hash.

@@ -22,7 +22,7 @@ _UNCHECKED = "All can be read, but this format has no checksums to show a change
 def checkpoint() -> None:
     """Look into a checkpoint of oarlock's, Paddle's or Hugging Face's.
 
-    A Checkpointer's folder stands for its newest step.
+    A Checkpointer's folder stands for its newest step whose tensors have not turned NaN.
     """
 
 
@@ -88,12 +88,14 @@ def export(
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator["Source"]:
-    from oarlock.checkpoint.checkpointer import finished_steps
+    from oarlock.checkpoint.checkpointer import newest_good
+    from oarlock.checkpoint.commit import reading
     from oarlock.checkpoint.sources import open_source
 
     try:
         durable.refuse_url(path)
-        steps = finished_steps(path) if path.is_dir() else {}
-        yield open_source(steps[max(steps)] if steps else path)
+        path = (path.is_dir() and newest_good(path)) or path
+        with reading(path):
+            yield open_source(path)
     except (OarlockError, OSError) as error:
         raise click.ClickException(str(error)) from None

@@ -59,6 +59,10 @@ class Transport(ABC):
         self.closed = False
         self._own_mail = OwnMail(ranks[rank])
 
+    def unraised_failure(self) -> BaseException | None:
+        """What has ended the group, if no call has raised that yet."""
+        return None
+
     @abstractmethod
     def close(self) -> None: ...
 

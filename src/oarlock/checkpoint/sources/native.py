@@ -21,6 +21,7 @@ class NativeSource(Source):
         self.description = f"an oarlock checkpoint, saved by {name_ranks(range(manifest.ranks))}"
         self.id, self.models = manifest.id, manifest.models
         self.own, self.random = manifest.own, manifest.random
+        self.known_not_finite = manifest.not_finite
         self._files = manifest.files
         self._sound_files: set[str] = set()
         self._scratch = Scratch()

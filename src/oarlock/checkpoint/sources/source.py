@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from oarlock.base.casts import check_cast
 from oarlock.base.errors import DamagedCheckpointError
 from oarlock.base.words import listed
-from oarlock.checkpoint.blocks import volume, whole_box
+from oarlock.checkpoint.blocks import is_finite, volume, whole_box
 from oarlock.checkpoint.manifest import Entry, Piece, TensorEntry
 from oarlock.comm import world
 from oarlock.tensor.layout import Box, overlap, part
@@ -47,6 +47,7 @@ class Source(ABC):
         self.models: Sequence[str] = ()
         self.own: Mapping[int, Mapping[str, Entry]] = {}
         self.random: Sequence[dict[str, Any]] = ()
+        self.known_not_finite: Sequence[str] | None = None
 
     def check(self, requests: Sequence[Request]) -> None:
         """Raises for whatever damage shows without reading the tensors."""
@@ -85,16 +86,28 @@ class Source(ABC):
 
     def verify(self, share: int = 0, shares: int = 1) -> None:
         """Reads everything, or one share of the files."""
+        for _ in self._read_all(None, share, shares):
+            pass
+
+    def not_finite(
+        self, among: Collection[str] | None = None, share: int = 0, shares: int = 1
+    ) -> set[str]:
+        """The tensors with a NaN or an infinity that may be a fault, which a number's is not."""
+        if self.known_not_finite is not None:
+            return set(self.known_not_finite)
+        blocks = self._read_all(among, share, shares)
+        return {x.key for x, _, block in blocks if x.entry.shape and not is_finite(block)}
+
+    def _read_all(self, keys: Collection[str] | None, share: int, shares: int) -> Blocks:
         distinct = {
             entry.pieces: Request(key, entry, [whole_box(entry.shape)])
             for entries in (*self.own.values(), self.entries)
             for key, entry in reversed(list(entries.items()))
-            if isinstance(entry, TensorEntry)
+            if isinstance(entry, TensorEntry) and (keys is None or key in keys)
         }
         self.check(requests := list(distinct.values()))
         for name, wanted in sorted(_by_file(requests).items())[share::shares]:
-            for _ in self._read_file(name, wanted):
-                pass
+            yield from self._read_file(name, wanted)
 
     def _check_file(self, name: str, wanted: Wanted) -> None:  # noqa: B027
         pass

@@ -48,6 +48,9 @@ class FlatState:
         live.checked_state(state)
         self.offers: dict[str, TensorOffer | ValueOffer] = {}
         self.models: list[str] = []
+        #: The keys of modules' buffers, and of tensors that are one number and not trained.
+        self.buffers: set[str] = set()
+        self.numbers: set[str] = set()
         self._state = state
         self._team = frozenset(team)
         self._patches: dict[str, list[Patch]] = {}
@@ -88,8 +91,11 @@ class FlatState:
             self._optimizers.append((path, value))
         elif isinstance(value, nn.Module):
             self.models.append(key)
+            buffers = set(map(id, value.buffers()))
             for name, _, item in live.module_state(live.unwrapped(value)):
                 self._add((*path, name), item)
+                if id(item) in buffers:
+                    self.buffers.add(key_of((*path, name)))
         elif isinstance(value, live.HasParts):
             for inner, item in live.parts_of(value, path, self._state, is_saving=True).items():
                 self._add(inner, item)
@@ -147,6 +153,8 @@ class FlatState:
             self._add((*path, "values"), tensor.values())
             return
         check_has_memory(tensor, key)
+        if not tensor.ndim and not tensor.requires_grad:
+            self.numbers.add(key)
         first, *others = self._names.add(tensor, path)
         if others:
             self.offers[key] = replace(

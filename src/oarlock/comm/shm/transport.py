@@ -101,6 +101,9 @@ class ShmTransport(Transport):
         if failure:
             process.note_unheard(failure)
 
+    def unraised_failure(self) -> BaseException | None:
+        return None if self._has_raised else self._membership.failure
+
     def _unheard_failure(self) -> BaseException | None:
         if self._has_raised or self not in process.OPEN_TRANSPORTS:
             return None

@@ -63,6 +63,17 @@ class Ledger:
     def tally(self) -> Tally:
         return self._tally if self.is_compared else Tally(self.calls, 0, 0)
 
+    def tally_at(self, calls: int) -> Tally | None:
+        """After that many calls at most; None if that is too long ago."""
+        now = self._tally
+        if calls >= now.calls:
+            return now
+        since = [each for each in self.entries(after=calls - 1) if each.number <= now.calls]
+        if not since or since[0].number != calls:
+            return None
+        balance = now.balance - sum(each.call.balance for each in since[1:])
+        return Tally(calls, since[0].chain, balance % MODULUS)
+
     def entries(self, after: int = 0) -> list[Entry]:
         """Those that it still has. Another thread may be appending, which only a copy survives."""
         kept = list(self._entries.copy())

@@ -52,6 +52,17 @@ def stop(farewell: str) -> CollectiveMismatchError | None:
     return _found_last
 
 
+def watchdog() -> Watchdog | None:
+    return _watchdog
+
+
+def raise_known_failure() -> None:
+    """If a call so far may have given a wrong result, or none without the script's knowing."""
+    failures = [each.unraised_failure() for each in OPEN_TRANSPORTS if not each.closed]
+    if failure := next(filter(None, [_watchdog and _watchdog.mismatch, *failures]), None):
+        raise failure
+
+
 def explain(wait: Wait, error: OarlockError) -> OarlockError:
     return _watchdog.explain(wait, error) if _watchdog else error
 

@@ -1,24 +1,31 @@
 """A thread that beats, compares this rank's calls with its peers', and reports what stalls."""
 
 import contextlib
+import itertools
 import json
 import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NoReturn
 
-from oarlock.base.beats import Beat, Wait
-from oarlock.base.errors import CollectiveMismatchError, OarlockError, RankLostError
+from oarlock.base import environment
+from oarlock.base.beats import Beat, Tally, Wait
+from oarlock.base.errors import (
+    CollectiveMismatchError,
+    CollectiveTimeoutError,
+    OarlockError,
+    RankLostError,
+)
 from oarlock.base.flags import flag
 from oarlock.base.jobdir import JobDir, announce
 from oarlock.base.words import name_ranks
 from oarlock.comm.rendezvous import has_exited
-from oarlock.comm.watch import disputes, stalls
+from oarlock.comm.watch import audit, disputes, stalls
 from oarlock.comm.watch.board import Board, StoreBoard, UnreachableError
 from oarlock.comm.watch.heartbeat import current_beat
-from oarlock.comm.watch.ledger import JOURNAL
+from oarlock.comm.watch.ledger import JOURNAL, Ledger
 from oarlock.comm.watch.termination import before_termination
 from oarlock.comm.watch.timeline import Timeline
 
@@ -40,6 +47,8 @@ class Watchdog:
         self._agreed: dict[str, int] = {}
         #: The stalls' reports so far, and the calls that they were about.
         self._reports, self._reported = 0, set[tuple[str, int]]()
+        #: The audits that it has seen.
+        self._audits = 0
         self._suspicion: tuple[float, dict[int, Beat]] | None = None
         self._timeline: Timeline | None = None
         self._turn, self._stopping = threading.RLock(), threading.Event()
@@ -92,6 +101,41 @@ class Watchdog:
                 time.sleep(_PAUSE)
         return self.mismatch or error
 
+    def has_cleared(self, ledger: Ledger) -> bool:
+        """Whether the heartbeats of all its other members have matched all its calls."""
+        is_everyone = len(disputes.peers_in(ledger, self._rank)) + 1 == len(ledger.ranks)
+        return is_everyone and self._agreed.get(ledger.key) == ledger.tally.calls
+
+    def ask(self, ranks: Collection[int], counts: audit.Counts) -> dict[int, audit.Tallies]:
+        """The tallies of ranks that take no part in the audit. Their watchdogs answer for them."""
+        deadline = time.monotonic() + environment.group_timeout().total_seconds()
+        answers: dict[int, audit.Tallies] = {}
+        try:
+            with self._turn:
+                number = next(
+                    x for x in itertools.count(self._audits) if self._board.claim(f"audit.{x}")
+                )
+                self._board.put(f"audit.{number}", json.dumps([list(ranks), counts]).encode())
+            while silent := [each for each in ranks if each not in answers]:
+                if time.monotonic() > deadline:
+                    raise CollectiveTimeoutError(_unconfirmed(silent, "did not answer in time"))
+                time.sleep(_PAUSE)
+                with self._turn:
+                    answers |= self._answers(number, silent)
+        except UnreachableError:
+            raise RankLostError(_unconfirmed(ranks, "cannot be reached")) from None
+        return answers
+
+    def verdict_on(self, ledger: Ledger) -> CollectiveMismatchError | None:
+        """For a ledger that an audit has found to differ. As any mismatch, it ends the group."""
+        with self._looking():
+            disputes.open_dispute(self._board, ledger, self._rank)
+            deadline = time.monotonic() + _SECONDS_TO_TELL
+            while not self.mismatch and time.monotonic() < deadline:
+                time.sleep(_PAUSE)  # another member may be opening it
+                self._compare()
+        return self.mismatch
+
     @contextlib.contextmanager
     def _looking(self) -> Iterator[None]:
         """The job's folder may go before the rank does, and its store too."""
@@ -106,6 +150,7 @@ class Watchdog:
                     self._beat(beat=beat)
                     self._compare()
                     self._look_after(beat.waits)
+                    self._answer_audits()
                     self._answer_status()
                 except UnreachableError:
                     self._report_alone(beat.waits)
@@ -210,6 +255,24 @@ class Watchdog:
         beats = self._board.beats(range(self._size))
         return len(beats) < self._size or not all(each.farewell for each in beats.values())
 
+    def _answer_audits(self) -> None:
+        while request := self._board.get(f"audit.{self._audits}"):
+            ranks, counts = json.loads(request)
+            if self._rank in ranks:
+                answer = json.dumps(audit.tallies_at(counts)).encode()
+                self._board.put(f"audit.{self._audits}.{self._rank}", answer)
+            self._audits += 1
+
+    def _answers(self, number: int, ranks: list[int]) -> dict[int, audit.Tallies]:
+        exited = set(filter(has_exited, ranks))  # before their beats, which are then their last
+        answers = {x: beat.tallies for x, beat in self._board.beats(ranks).items() if beat.farewell}
+        for rank in ranks:
+            if text := self._board.get(f"audit.{number}.{rank}"):
+                answers[rank] = {key: Tally(*each) for key, each in json.loads(text).items()}
+        if dead := exited - answers.keys():
+            raise RankLostError(_unconfirmed(dead, "died"))
+        return answers
+
     def _answer_status(self) -> None:
         if self._job and self._job.status_request.exists():
             for rank, beat in self._board.beats(range(self._size)).items():
@@ -229,6 +292,10 @@ class Watchdog:
             time.sleep(_PAUSE)
         if self.mismatch:
             end_with(self.mismatch)
+
+
+def _unconfirmed(ranks: Collection[int], fate: str) -> str:
+    return f"{name_ranks(ranks).capitalize()} {fate}, so the last calls may not have matched."
 
 
 def end_with(error: BaseException) -> NoReturn:

@@ -44,6 +44,7 @@ def save_group_sharded_model(
         for name, x in states.items()
         if x is not None
     }
+    team.confirm_calls(f"save to {folder}")
     team.first(f"save to {folder}", lambda: _write(folder, wholes))
 
 

@@ -1,0 +1,36 @@
+"""Telling a checkpoint that a NaN or an infinity has spoilt from one whose state just holds them.
+
+A tensor may be infinite from the start. So it spoils a checkpoint only if an earlier one has it
+finite, and that earlier one is what must stay.
+"""
+
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+
+from oarlock.base.words import listed
+from oarlock.checkpoint.sources.native import NativeSource
+
+_MOST_KEYS_LISTED = 3
+
+
+def last_finite(keys: Collection[str], folders: Iterable[Path]) -> Iterator[tuple[Path, list[str]]]:
+    """The first of these checkpoints to have each key finite, with the keys for which it is."""
+    left = set(keys)
+    for folder in folders if left else ():
+        try:
+            source = NativeSource(folder)
+            held = left & source.entries.keys()
+            finite = held - source.not_finite(held)
+        except OSError:  # one that cannot be read is no way back
+            continue
+        if finite:
+            yield folder, sorted(finite)
+        if not (left := left - finite):
+            return
+
+
+def how_spoilt(keys: Collection[str], earlier: Iterable[Path]) -> str | None:
+    """In words, if a checkpoint in which these keys are not finite is worse than an earlier one."""
+    for folder, spoilt in last_finite(keys, earlier):
+        return f"a NaN or an infinity in {listed(spoilt, _MOST_KEYS_LISTED)}, and {folder} has none"
+    return None

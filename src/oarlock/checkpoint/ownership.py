@@ -1,0 +1,114 @@
+"""The lock by which a `Checkpointer`'s folder belongs to one live job.
+
+The kernel drops it when its process ends, however that happens. It is on a file, because NFS keeps
+a lock on a folder to the host that took it.
+"""
+
+import contextlib
+import json
+import os
+import platform
+import time
+import weakref
+from pathlib import Path
+from typing import IO, Any
+
+from oarlock.base import durable, environment
+from oarlock.base.errors import CheckpointError
+
+OWNER = ".oarlock-owner"
+# A process that has just been killed takes a moment to let go.
+_SECONDS_TO_WAIT, _PAUSE = 2.0, 0.05
+_MOST_BYTES = 1000
+
+_owned = weakref.WeakValueDictionary[Path, "Ownership"]()
+
+
+class Ownership:
+    """It lasts until nothing refers to it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / OWNER
+        self._file = _locked(self._path)
+        self._release = weakref.finalize(self, _release, self._path, self._file)
+
+    @staticmethod
+    def of(folder: Path) -> "Ownership":
+        """Takes the folder, unless this process has it already."""
+        owned = _owned.get(folder := folder.resolve())
+        if owned is None or not _is_at(owned._path, owned._file):
+            for each in durable.make_folder(folder)[1:]:
+                durable.sync_folder(each)
+            owned = _owned[folder] = Ownership(folder)
+        return owned
+
+
+def _locked(path: Path) -> IO[bytes]:
+    deadline = time.monotonic() + _SECONDS_TO_WAIT
+    while True:
+        with contextlib.ExitStack() as on_failure:
+            file = on_failure.enter_context(path.open("a+b", buffering=0))
+            is_taken = durable.is_taken(file.fileno())
+            if not _is_at(path, file):  # its last owner has removed it meanwhile
+                continue
+            if not is_taken:
+                file.truncate(0)
+                file.write(json.dumps(_this_job()).encode())
+                on_failure.pop_all()
+                return file
+            owner = _owner_in(file)
+        if _has_replaced(owner):
+            path.unlink(missing_ok=True)
+        elif time.monotonic() < deadline:
+            time.sleep(_PAUSE)
+        else:
+            who = f" ({owner['process']})" if "process" in owner else ""
+            raise CheckpointError(
+                f"The folder belongs to another job that is still running{who}. Stop that one, or "
+                "give each job a folder of its own."
+            )
+
+
+def _this_job() -> dict[str, Any]:
+    return {
+        "process": f"process {os.getpid()} on {platform.node()}",
+        "job": os.environ.get(environment.STORE_VARIABLE),
+        "restarts": environment.restart_count(),
+    }
+
+
+def _owner_in(file: IO[bytes]) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, TypeError, RecursionError):
+        return dict(json.loads(os.pread(file.fileno(), _MOST_BYTES, 0)))
+    return {}
+
+
+def _has_replaced(owner: dict[str, Any]) -> bool:
+    """A job of several hosts restarts without one that is frozen or cut off, and so still alive."""
+    own = _this_job()
+    is_same_job = own["job"] is not None and owner.get("job") == own["job"]
+    return is_same_job and owner.get("restarts") in range(own["restarts"])
+
+
+def _is_at(path: Path, file: IO[bytes]) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(file.fileno()))
+    except OSError:
+        return False
+
+
+def _release(path: Path, file: IO[bytes]) -> None:
+    with file, contextlib.suppress(OSError):
+        if _is_at(path, file):
+            path.unlink()
+
+
+def _disown_after_fork() -> None:
+    """Or a loader's workers, which outlive a killed rank, would keep the lock."""
+    for owned in _owned.values():
+        owned._release.detach()
+        owned._file.close()
+    _owned.clear()
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)
