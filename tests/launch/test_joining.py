@@ -106,10 +106,17 @@ def test_a_master_that_never_comes_gets_one_notice_and_one_error(shell, host, fr
 
 
 @pytest.mark.jobs
-def test_a_port_that_another_program_holds_gets_one_line(shell, host, free_port):
+def test_a_port_that_another_program_holds_gets_one_notice_and_one_error(shell, host, free_port):
     with socket.create_server(("127.0.0.1", free_port)):
         done = shell.finish(host(1, shell.write("")))
-    assert (done.returncode, "no master answers there" in only_line(done)) == (1, True)
+    notice, error = done.stderr.splitlines()
+    assert "Still waiting for an answer" in notice
+    assert (done.returncode, "no master answers there" in error) == (1, True)
+
+
+def test_a_master_that_cannot_be_a_hosts_name_is_refused(shell):
+    done = shell.job(1, "--nnodes", 2, "--master", "m0..example:6070", shell.write(""))
+    assert (done.returncode, "neither a host's name nor" in only_line(done)) == (2, True)
 
 
 def test_a_rank_names_the_master_that_it_cannot_reach(monkeypatch, free_port):

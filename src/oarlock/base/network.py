@@ -6,7 +6,7 @@ import socket
 import time
 from collections.abc import Callable
 
-from oarlock.base.errors import UnavailableError
+from oarlock.base.errors import ArgumentError, UnavailableError
 
 LOOPBACK = "127.0.0.1"
 _SECONDS_TO_CONNECT = 5.0
@@ -70,6 +70,8 @@ def reach_master(
 
     It complains once, after `quiet_seconds`. Even a name that is unknown may yet be registered.
     """
+    with contextlib.suppress(OSError):
+        _resolved(host)  # refuses what could never be a name
     start, has_complained = time.monotonic(), False
     while True:
         try:
@@ -87,6 +89,9 @@ def reach_master(
 
 def _resolved(host: str) -> tuple[socket.AddressFamily, str]:
     """IPv4 first: a name such as localhost has both, and all hosts must choose alike."""
-    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    try:
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except UnicodeError:
+        raise ArgumentError(f"{host!r} is neither a host's name nor an address.") from None
     family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
     return family, str(address[0])

@@ -15,7 +15,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Generic, TypeVar
@@ -30,7 +30,7 @@ from oarlock.launch.meeting import Meeting
 from oarlock.launch.orders import Host, Order, Policy
 
 _T = TypeVar("_T")
-_TICK, _SECONDS_TO_PART, _LEAST_SECONDS_TO_JOIN = 0.05, 3.0, 10.0
+_TICK, _SECONDS_TO_PART, _SECONDS_TO_ANSWER = 0.05, 3.0, 5.0
 #: The bounds on the silence after which a host counts as lost.
 _LEAST_SILENCE, _MOST_SILENCE = 3.0, 10.0
 _WORD, _ORDER = pydantic.TypeAdapter(tuple[int, Host]), pydantic.TypeAdapter(tuple[int, Order])
@@ -173,8 +173,10 @@ class StoreMeeting(Meeting):
                 outcome.set_exception(error)
 
         threading.Thread(target=attempt, daemon=True).start()
+        if not wait([outcome], _SECONDS_TO_ANSWER).done:  # a slow name server can take that long
+            log.warning("Still waiting for an answer from %s.", self.store_endpoint)
         try:
-            outcome.result(max(self.policy.seconds_for_more, _LEAST_SECONDS_TO_JOIN))
+            outcome.result(max(self.policy.seconds_for_more, _SECONDS_TO_ANSWER))
         except SecretError:
             raise
         except (TimeoutError, RuntimeError):
