@@ -37,6 +37,7 @@ SUITES = (
     "startup",
     "restarts",
     "watchdog",
+    "replica_check",
     "remote_calls",
 )
 

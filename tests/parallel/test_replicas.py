@@ -256,7 +256,7 @@ class TestTheCheck:
                 flip_a_bit(job.layers[2].bias)
             message = r"2\.bias differs between ranks 0, 2 and rank 1"
             with pytest.raises(CollectiveMismatchError, match=message):
-                job.steps(70)
+                job.steps(128 - 70)  # no interval is longer than the run so far
 
         ranks(3, backend).run(on_each_rank)
 

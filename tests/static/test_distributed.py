@@ -101,6 +101,25 @@ def test_transpiled_trainers_with_uneven_shares(ranks, size):
     assert sent == 2 * (36 + 12 + 3) * 4 * (size - 1) // size
 
 
+@pytest.mark.parametrize("random_seed", [0, 7])
+def test_transpiled_trainers_draw_their_own_masks_and_compare_their_weights(ranks, random_seed):
+    def on_each_rank():
+        with fresh():
+            oarlock.seed(0)
+            fluid.default_main_program().random_seed = random_seed
+            dropped = layers.dropout(fluid.data("x", [None, 64]), 0.5)
+            fluid.optimizer.SGD(0.1).minimize(layers.mean(layers.fc(dropped, 1)))
+            program, exe = transpiled(rank := dist.get_rank(), 2), started()
+            feed = {"x": np.ones((1, 64), "float32")}
+            (mask,) = exe.run(program, feed, [dropped])
+            program.set_state_dict({"fc_0.b_0": np.full(1, rank, "float32")})
+            with pytest.raises(oarlock.OarlockError, match=r"fc_0\.b_0 differs between rank 0 and"):
+                exe.run(program, feed)
+            return mask
+
+    assert not np.array_equal(*ranks(2).run(on_each_rank))
+
+
 def cut_model(stages, parts):
     """The sizes do not divide."""
     with fluid.device_guard("gpu:0"):

@@ -70,7 +70,7 @@ class ReplicaCheck:
         differences, intervals = _compare(copies, transport, self._affordable_interval())
         # The least, as the time may include a wait for a peer, or for a GPU's queue.
         self._cost = min(self._cost, time.thread_time() - started)
-        self._next = self.steps + min(self.steps, max(_INTERVAL, *intervals))
+        self._next = self.steps + min(self.steps, max(_INTERVAL, min(intervals)))
         if differences and (differences := self._beyond_rounding(differences, copies, transport)):
             raise CollectiveMismatchError(
                 f"The replicas have parted by step {self.steps}: {described(differences)}. "

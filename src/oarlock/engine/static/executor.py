@@ -13,6 +13,7 @@ from oarlock.base.environment import ParallelEnv
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError
 from oarlock.base.places import Place, to_device
 from oarlock.base.random import forked, seed_only
+from oarlock.comm import world
 from oarlock.data.batches import Batch
 from oarlock.data.dataset import Dataset
 from oarlock.engine.fleet.programs import take_role
@@ -24,6 +25,7 @@ from oarlock.engine.static.rewrites import rewritten
 from oarlock.engine.static.selection import Selection, fetches_in
 from oarlock.engine.trainers.descriptions import Pass, TrainerDesc, run_pass
 from oarlock.engine.trainers.progress import FetchHandler, Progress
+from oarlock.parallel.draws import RankStream
 from oarlock.program.static.building import NOW, checked_program
 from oarlock.program.static.lod import LoDTensor, to_array
 from oarlock.program.static.parts import function_of
@@ -84,7 +86,7 @@ class Executor:
         for name in feed if isinstance(feed, Mapping) else ():
             if getattr(selection.block.variables.get(name), "persistable", False):
                 source.set_state_dict({name: feed[name]}, scope)
-        if source.random_seed:
+        if source.random_seed or source.is_transpiled:
             runner = self._seeded(source, self._places_of(given))(runner)
         if not torch.is_grad_enabled():  # the program decides what is differentiated
             runner = torch.inference_mode(False)(runner)
@@ -132,9 +134,7 @@ class Executor:
 
         threads, has_replicas = thread or dataset.thread_num, isinstance(runner, Replicas)
         work = Pass(selection, dataset, scope, self._device, threads, progress, run, has_replicas)
-        places = self._places_of(given)
-        seeded = self._seeded(source, places) if source.random_seed else contextlib.nullcontext()
-        with seeded, torch.inference_mode(False):
+        with self._seeded(source, self._places_of(given)), torch.inference_mode(False):
             run_pass(trainer, work)
 
     def infer_from_dataset(
@@ -196,10 +196,15 @@ class Executor:
     @contextlib.contextmanager
     def _seeded(self, program: StaticProgram, places: Sequence[torch.device]) -> Iterator[None]:
         """A startup program draws the same again. Any other goes on in each run."""
-        if program not in self._generators or program.is_startup:
-            self._generators[program] = torch.Generator().manual_seed(program.random_seed)
-        with forked(places):
-            seed_only(places, int(torch.randint(2**62, (), generator=self._generators[program])))
+        with contextlib.ExitStack() as stack:
+            if program.random_seed:
+                if program not in self._generators or program.is_startup:
+                    self._generators[program] = torch.Generator().manual_seed(program.random_seed)
+                stack.enter_context(forked(places))
+                generator = self._generators[program]
+                seed_only(places, int(torch.randint(2**62, (), generator=generator)))
+            if program.is_transpiled and world.get_world_size() > 1:
+                stack.enter_context(RankStream(world.get_rank()))  # each has its own samples
             yield
 
 

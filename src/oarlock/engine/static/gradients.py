@@ -11,7 +11,7 @@ from oarlock.base.errors import ArgumentError, UsageError
 from oarlock.comm import collectives, world
 from oarlock.layers.training.backward import parameter_gradients
 from oarlock.parallel.replicas import ReplicaCheck
-from oarlock.program.program import Message, Role, is_item, nodes_in
+from oarlock.program.program import Message, is_item, nodes_in
 from oarlock.program.static.block import Block, Phase
 from oarlock.program.static.building import program_guard
 from oarlock.program.static.program import ROWS, StaticProgram
@@ -32,8 +32,8 @@ def average_over_ranks(
     program: StaticProgram, startup: StaticProgram, rank: int, size: int
 ) -> None:
     for node in checked_gradients(block := program.global_block()):
-        sources = (x for x in nodes_in(node.kwargs["sources"]) if x.op == "placeholder")
-        parameters = {x.meta["key"]: x for x in sources if x.meta["role"] is Role.PARAMETER}
+        sources = {each.meta["name"]: each for each in nodes_in(node.kwargs["sources"])}
+        parameters = {name: each for name, each in sources.items() if block.var(name).persistable}
         check = ReplicaCheck("Every trainer must run the startup program, and set or load alike.")
         mean = exchange_after(block, node, c_allreduce_mean, parameters=parameters, check=check)
         nbytes = sum(each.nbytes for each in mean.meta["type"])
