@@ -9,7 +9,8 @@ PUBLIC = {
     "oarlock": """
         CPUPlace CUDAPinnedPlace CUDAPlace CollectiveMismatchError CollectiveTimeoutError
         CustomPlace OarlockError RankLostError __version__ get_default_dtype get_flags grad
-        is_compiled_with_cuda no_grad seed set_default_dtype set_flags CaptureError CheckpointError
+        is_compiled_with_cuda no_grad seed set_default_dtype set_flags CaptureError
+        NotFiniteError CheckpointError
         async_save clear_async_save_task_queue load load_paddle_weights save
         LazyGuard ParamAttr batch disable_static enable_static in_dynamic_mode reader
     """,

@@ -8,6 +8,7 @@ from oarlock.base.errors import (
     CheckpointError,
     CollectiveMismatchError,
     CollectiveTimeoutError,
+    NotFiniteError,
     OarlockError,
     RankLostError,
 )
@@ -53,6 +54,7 @@ __all__ = [
     "CollectiveTimeoutError",
     "CustomPlace",
     "LazyGuard",
+    "NotFiniteError",
     "OarlockError",
     "ParamAttr",
     "RankLostError",

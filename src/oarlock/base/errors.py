@@ -35,7 +35,7 @@ class UnsupportedError(UsageError, NotImplementedError):
 
 
 class NotFiniteError(OarlockError, FloatingPointError, RuntimeError):
-    """An operator produced a NaN or an infinity while `FLAGS_check_nan_inf` was set."""
+    """A NaN or an infinity: in a step's gradients, or anywhere under `FLAGS_check_nan_inf`."""
 
 
 class CollectiveMismatchError(OarlockError, RuntimeError):

@@ -1,7 +1,8 @@
 """Gradient clipping that counts each element once, however the gradients are laid out."""
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from oarlock.base.errors import ArgumentError, NotFiniteError
 from oarlock.comm import world
+from oarlock.comm.transport import Transport
 from oarlock.parallel.optimizer import is_accumulating
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.api import whole_value
@@ -39,17 +41,53 @@ def clip_grad_norm_(
     gradients = [_settled_gradient(each) for each in listed if each.grad is not None]
     if not gradients:
         return torch.tensor(0.0)
-    norm = _joint_norm(gradients, norm_type)
+    norm = _norm_of(gradients, norm_type)
     if error_if_nonfinite and not norm.isfinite():
         raise NotFiniteError(f"The gradients' norm is {norm.item()}, so they cannot be clipped.")
     if any(map(is_accumulating, listed)):  # only the finished sum is to be clipped
         return norm
-    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-    if not norm.is_cpu or factor != 1:  # looking at it would make a GPU wait
-        for gradient in gradients:
-            local = gradient if gradient.is_sparse else local_of(gradient)
-            local.mul_(factor.to(local.device))
+    scale_([x if x.is_sparse else local_of(x) for x in gradients], clip_factor(norm, max_norm))
     return norm
+
+
+def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
+    return (max_norm / (norm + 1e-6)).clamp(max=1.0)
+
+
+def scale_(shards: Sequence[Tensor], factor: Tensor | float) -> None:
+    if isinstance(factor, Tensor) and not factor.is_cpu:  # looking at it would make a GPU wait
+        for device in {each.device for each in shards}:
+            torch._foreach_mul_([x for x in shards if x.device == device], factor.to(device))
+    elif shards and factor != 1:
+        torch._foreach_mul_([*shards], float(factor))
+
+
+def joint_norm(
+    shards: Sequence[Tensor], order: float, transport: Transport | None, like: Tensor
+) -> Tensor:
+    """That of the shards of all ranks, in which each element appears once.
+
+    It has the dtype and the device of `like`, and makes no GPU wait.
+    """
+    values = (each.coalesce().values() if each.is_sparse else each for each in shards)
+    by_dtype = defaultdict(list)
+    for each in filter(Tensor.numel, values):
+        by_dtype[each.dtype, each.device].append(each)
+    norms = [like.new_zeros(1)]
+    for (dtype, _), tensors in by_dtype.items():
+        wide = torch.promote_types(dtype, like.dtype)
+        norms.append(torch.stack(torch._foreach_norm(tensors, order, dtype=wide)).to(like))
+    own: Tensor = torch.linalg.vector_norm(torch.cat(norms), order)
+    if transport is None or transport.size == 1:
+        return own
+    # Gathered, not summed: every rank then rounds alike, and a NaN survives an infinity norm.
+    transport.all_gather_single(everyones := own.new_empty(transport.size), own[None], sync=True)
+    return torch.linalg.vector_norm(everyones, order)  # type: ignore[no-any-return]
+
+
+def room_for_norm(gradients: Iterable[Tensor], device: torch.device) -> Tensor:
+    is_double = any(each.dtype is torch.float64 for each in gradients)
+    return torch.empty((), dtype=torch.float64 if is_double else torch.float32, device=device)
 
 
 def retire(parameter: Tensor) -> None:
@@ -73,33 +111,15 @@ def _settled_gradient(parameter: Tensor) -> Tensor:
     return gradient
 
 
-def _joint_norm(gradients: list[Tensor], order: float) -> Tensor:
-    rank, device = world.get_rank(), gradients[0].device
-    wide = torch.float64 if any(g.dtype is torch.float64 for g in gradients) else torch.float32
-
-    def norm_of(tensors: list[Tensor]) -> Tensor:
-        values = (each.coalesce().values() if each.is_sparse else each for each in tensors)
-        norms = [
-            torch.linalg.vector_norm(v, order, dtype=torch.promote_types(v.dtype, wide)).to(device)
-            for v in values
-            if v.numel()
-        ]
-        return torch.linalg.vector_norm(  # type: ignore[no-any-return]
-            torch.stack([*norms, torch.zeros((), dtype=wide, device=device)]), order
-        )
-
+def _norm_of(gradients: list[Tensor], order: float) -> Tensor:
+    rank, like = world.get_rank(), room_for_norm(gradients, gradients[0].device)
     layouts = {each: layout_of(each) for each in gradients if isinstance(each, DTensor)}
-    plain = norm_of([each for each in gradients if each not in layouts])
+    plain = [each for each in gradients if each not in layouts]
     if not layouts:
-        return plain
+        return joint_norm(plain, order, None, like)
     meshes = {layout.mesh for layout in layouts.values()}
     if not any(rank in mesh for mesh in meshes):
-        return plain.fill_(math.nan)
-    own = norm_of(
-        [local_of(each) for each, layout in layouts.items() if layout.is_first_copy(rank)]
-    )
+        return like.fill_(math.nan)
     transport = transport_over(*meshes)
-    # Gathered, not summed: every rank then rounds alike, and a NaN survives an infinity norm.
-    norms = own.new_empty(transport.size, 2)
-    transport.all_gather_single(norms, torch.stack([own, plain]), sync=True)
-    return torch.linalg.vector_norm(torch.cat([norms[:, 0], norms[:1, 1]]), order)  # type: ignore[no-any-return]
+    own = [local_of(each) for each, layout in layouts.items() if layout.is_first_copy(rank)]
+    return joint_norm(own + plain * (transport.rank == 0), order, transport, like)

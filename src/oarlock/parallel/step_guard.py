@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, optim
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import unserializable_hook
 
 from oarlock.base._torch import in_backward
 from oarlock.base.errors import UsageError
@@ -72,6 +73,7 @@ def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_step)
 
 
+@unserializable_hook  # type: ignore[untyped-decorator]  # the mark of this package's own
 def _before_step(optimizer: optim.Optimizer, *_: Any) -> None:
     uncompiled(_check)(optimizer)
 

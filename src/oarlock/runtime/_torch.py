@@ -121,3 +121,12 @@ def attention_backends() -> tuple[bool, ...]:
 @functools.cache
 def returns_list(operator: Any) -> bool:
     return isinstance(operator._schema.returns[0].type, torch.ListType)
+
+
+def accumulating_parameter() -> Tensor | None:
+    """That to whose `.grad` autograd is adding just now."""
+    return getattr(torch._C._current_autograd_node(), "variable", None)
+
+
+def has_post_accumulate_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)

@@ -1,5 +1,6 @@
 """`to_static`, and the `DistModel` that it returns."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, get_args
@@ -21,6 +22,7 @@ from oarlock.comm import world
 from oarlock.lazy.tensor import is_lazy
 from oarlock.parallel.loader.api import ShardedLoader, first_batch
 from oarlock.parallel.optimizer import ShardedOptimizer, check_optimizer
+from oarlock.parallel.update.optimizers import with_inner
 from oarlock.parallel.wrapper import Wrapper, check_same_model
 from oarlock.planner.plans import Plan
 from oarlock.planner.strategy import Strategy
@@ -29,7 +31,9 @@ from oarlock.program.program import Program, Role
 from oarlock.runtime import flat_state
 from oarlock.runtime.call import Call, Mode
 from oarlock.runtime.captured.compiler import Executable
+from oarlock.runtime.combined import CombinedOptimizer
 from oarlock.runtime.input_spec import StatedSizes
+from oarlock.runtime.merging import Merging
 from oarlock.runtime.runner import Runner
 from oarlock.runtime.schedule import Schedule
 from oarlock.runtime.state import ModelState, copy_with
@@ -43,7 +47,7 @@ def to_static(
     layer: nn.Module,
     loader: Iterable[Any] | None = None,
     loss: Callable[..., Any] | None = None,
-    optimizer: optim.Optimizer | None = None,
+    optimizer: optim.Optimizer | Sequence[optim.Optimizer] | None = None,
     strategy: Strategy | None = None,
     input_spec: Sequence[Any] | Mapping[str, Any] | None = None,
 ) -> "DistModel":
@@ -56,7 +60,7 @@ def to_static(
         loader: Its first batch gives the shapes to plan for. Without one, the first call does.
         loss: `loss(outputs, label)` or `loss(outputs)`. It returns the loss, or that and a dict of
             metrics.
-        optimizer: Any `torch.optim` optimizer that needs no closure.
+        optimizer: Any `torch.optim` optimizer, or a list of several with parameters of their own.
         input_spec: The largest shapes that the batch will have, which the plan then allows for: a
             list by position or a dict by keyword, of shapes, `InputSpec`s or tensors.
     """
@@ -75,7 +79,7 @@ class DistModel:
         layer: nn.Module,
         loader: Iterable[Any] | None = None,
         loss: Callable[..., Any] | None = None,
-        optimizer: optim.Optimizer | None = None,
+        optimizer: optim.Optimizer | Sequence[optim.Optimizer] | None = None,
         strategy: Strategy | None = None,
         input_spec: Sequence[Any] | Mapping[str, Any] | None = None,
     ) -> None:
@@ -85,15 +89,18 @@ class DistModel:
                 f"loss must be a function or a module, not a {type(loss).__name__}."
             )
         stated = None if input_spec is None else StatedSizes(input_spec)
-        self._given_optimizer, self._optimizer = optimizer, _checked_optimizer(optimizer)
+        if isinstance(optimizer, Sequence):
+            optimizer = CombinedOptimizer([*map(_checked_optimizer, optimizer)])
+        self._optimizer = None if optimizer is None else _checked_optimizer(optimizer)
+        self._scheduled = [] if optimizer is None else with_inner(optimizer)
         size = world.init_parallel_env().nranks
         if strategy.seed is not None:
             torch.manual_seed(strategy.seed)
         self._task = Task(model, loss, strategy, _device_of(model))
         self._state = ModelState(model, self._optimizer, self._task.device)
-        self._schedule = Schedule(strategy)
         _start_alike(self._state)
         self._runner = Runner(self._task, self._state, stated)
+        self._schedule = Schedule(strategy, self._state, self._runner.gradients)
         if self._optimizer is not None:
             self._optimizer.empty_state = self._state.empty_state  # type: ignore[attr-defined]
         self._mode: Mode = "train"
@@ -112,14 +119,22 @@ class DistModel:
 
         Keywords go to the model. Of two or more positional arguments the last goes to the loss,
         except in `predict` mode. Under `no_grad` or `inference_mode`, it does not train.
+
+        Raises:
+            NotFiniteError: On all ranks, if a gradient is NaN or infinite outside loss scaling.
+                Nothing has changed then. On a GPU it may be the next call that raises.
         """
         call = Call(self._mode_now(), args, kwargs)
         with torch.inference_mode(False), torch.no_grad():
-            returned = self._runner.run(call, self._schedule.loss_weight)
+            run = functools.partial(self._runner.run, call, self._schedule.loss_weight)
             if call.mode == "train":
                 # Or a scheduler would warn of an update that merging or an overflow has put off.
-                self._given_optimizer._opt_called = True  # type: ignore[union-attr]
-                self._schedule.after_backward(self._runner.gradients)
+                for each in self._scheduled:
+                    each._opt_called = True  # type: ignore[attr-defined]
+                returned = self._schedule.train(run)
+            else:
+                self._schedule.raise_late_error()
+                returned = run()
         self._runner.note_state()
         if self._task.strategy.return_numpy:
             return pytree.tree_map_only(Tensor, _to_numpy, returned)
@@ -184,11 +199,17 @@ class DistModel:
         state = {} if mode == "opt" else dict(self._task.model.state_dict())
         if mode != "param" and self._optimizer is not None:
             state |= flat_state.optimizer_state(self._state, self._optimizer)
+            if (merging := self._merging(is_saving=True)) and self._schedule.passes:
+                state |= merging.flat()
         return state
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes what `state_dict` gives in any mode, under any plan, or the plain model's."""
-        flat_state.load(self._state, self._optimizer, state_dict)
+        rest, merged = Merging.split_flat(state_dict)
+        flat_state.load(self._state, self._optimizer, rest)
+        merging = self._merging(is_saving=False)
+        if merging and (merged["passes"] or any(key.startswith("optimizer.") for key in rest)):
+            merging.load_state_dict(merged)
 
     load_state_dict = set_state_dict
 
@@ -196,12 +217,11 @@ class DistModel:
         """What a checkpoint keeps: the model under the step's own key, and the rest beside it."""
         if is_saving:
             self._runner.deferred.initialize()
-            if self._schedule.passes:
-                warnings.warn("Gradients that are still being merged are not saved.", stacklevel=1)
         parts = {
             "": self._task.model,
             "optimizer": self._optimizer,
             "loss_scale": self._schedule.loss_scale,
+            "merging": self._merging(is_saving),
         }
         return {name: each for name, each in parts.items() if each is not None}
 
@@ -220,6 +240,10 @@ class DistModel:
     def serial_startup_program(self, mode: Mode | None = None) -> Program:
         """The same before it was partitioned."""
         return _state_of(self.serial_main_program(mode))
+
+    def _merging(self, is_saving: bool) -> Merging | None:
+        is_merging = self._optimizer is not None and self._schedule.merged > 1
+        return Merging(self._schedule, self._state, is_saving) if is_merging else None
 
     def _mode_now(self) -> Mode:
         """A script says whether it trains through PyTorch's switches too."""
@@ -312,18 +336,15 @@ def _checked_strategy(strategy: Strategy | None) -> Strategy:
     return strategy
 
 
-def _checked_optimizer(optimizer: optim.Optimizer | None) -> optim.Optimizer | None:
+def _checked_optimizer(optimizer: optim.Optimizer) -> optim.Optimizer:
     if isinstance(optimizer, ShardedOptimizer):
-        if optimizer._shard_fn or optimizer._accumulation_steps > 1:
+        if optimizer._update.shard_fn or optimizer._accumulation_steps > 1:
             raise ArgumentError(
                 "Under to_static, Strategy.sharding and Strategy.gradient_merge take the place of "
                 "shard_optimizer's shard_fn and gradient_accumulation_steps."
             )
         optimizer = optimizer._inner
-    if optimizer is not None:
-        check_optimizer(optimizer)
-    if isinstance(optimizer, optim.LBFGS):
-        raise ArgumentError("LBFGS runs the model from within its step, which to_static cannot do.")
+    check_optimizer(optimizer)
     return optimizer
 
 

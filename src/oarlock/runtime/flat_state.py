@@ -9,9 +9,9 @@ from torch import Tensor, optim
 
 from oarlock.base.casts import check_cast, may_overflow
 from oarlock.base.errors import ArgumentError, unknown_name
-from oarlock.parallel.optimizer import is_elementwise
+from oarlock.parallel.update.optimizers import is_elementwise
+from oarlock.runtime.optimizer_traits import sample_state
 from oarlock.runtime.state import ModelState
-from oarlock.runtime.update import sample_state
 from oarlock.tensor.api import on_every_rank
 from oarlock.tensor.patches import fill_from
 

@@ -1,84 +1,163 @@
-"""The gradients since the last update, whichever way each step ran, and the update itself."""
+"""The gradients since the last update, whichever way each step ran."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from oarlock.comm import world
-from oarlock.comm.reduce_op import ReduceOp
-from oarlock.runtime import layouts
+from oarlock.comm.pickles import everyones
+from oarlock.parallel.clip import joint_norm, room_for_norm, scale_
+from oarlock.parallel.update.optimizers import parameters_of
+from oarlock.runtime import _torch, layouts
+from oarlock.runtime.spent import SpentGradient, gradient_of
 from oarlock.runtime.state import ModelState
-from oarlock.runtime.update import Update
+from oarlock.runtime.update import PlannedUpdate
+from oarlock.spmd.placement import REPLICATED
+from oarlock.tensor.api import on_every_rank
+
+#: The replicas of a gradient of this many elements each read a part of it for the norm.
+_SPLIT_FROM = 2**16
+
+
+class _Replicas(NamedTuple):
+    """The ranks that hold the same shard of a gradient as this one."""
+
+    ranks: int
+    own: int
+    #: Whether this is the one that reads it, if it is too small to split.
+    has_turn: bool
 
 
 class Gradients:
-    """Each is this rank's shard of it, where its parameter is updated."""
+    """Each is this rank's shard of it, where its parameter is updated.
+
+    They lie in the parameters' `.grad` whenever the user's code runs: between merged steps, and
+    during an optimizer's hooks.
+    """
 
     def __init__(self, state: ModelState) -> None:
+        self.shards: dict[str, Tensor] = {}
         self._state = state
-        self._shards: dict[str, Tensor] = {}
-        self._update: Update | None = None
+        self._update: PlannedUpdate | None = None
+        #: With the residences for which they hold.
+        self._replicas: tuple[object, dict[str, _Replicas]] = None, {}
         self._bucket_bytes = 1
 
-    def __bool__(self) -> bool:
-        return bool(self._shards)
-
-    def add(self, shards: dict[str, Tensor], bucket_bytes: int) -> None:
-        """It takes their memory over. `bucket_bytes` are those of the plan that gave them."""
-        self._bucket_bytes = bucket_bytes
-        for key, new in shards.items():
-            if (old := self._shards.get(key)) is None:
-                # It will be written to, and that of a plain sum is one number, expanded.
-                self._shards[key] = new if new.is_sparse else new.contiguous()
-            else:
-                self._shards[key] = new + old if old.is_sparse else old.add_(new)
-
-    def norm(self) -> Tensor:
-        state, total = self._state, torch.zeros((), dtype=torch.float64, device=self._state.device)
-        if self._shards and state.mesh:
-            seat, stages = layouts.seat_in(state.mesh), world.get_world_size() // state.mesh.size
-            copies = total.new_tensor(
-                [
-                    seat.copies(state.residences[key].updated)
-                    * (1 if key in state.homes else stages)
-                    for key in self._shards
-                ]
-            )
-            dense = (x.coalesce().values() if x.is_sparse else x for x in self._shards.values())
-            wide = [each.to(torch.promote_types(each.dtype, torch.float32)) for each in dense]
-            total = (torch.stack(torch._foreach_norm(wide)).double().square() / copies).sum()
-        world.member_transport(None).all_reduce(total, ReduceOp.SUM, sync=True)
-        return total.sqrt().float()
-
-    def apply(self, factor: Tensor | float) -> None:
-        """Steps the optimizer with the gradients times `factor`, and drops them."""
+    @property
+    def update(self) -> PlannedUpdate:
         state = self._state
         assert state.optimizer and state.mesh  # noqa: PT018
-        if self._shards and (isinstance(factor, Tensor) or factor != 1):
-            torch._foreach_mul_([*self._shards.values()], factor)
-        if self._update is None or not self._update.is_current(state):
-            self._update = None  # its views of the old state go first
-            self._update = Update(state, state.optimizer, state.mesh, self._bucket_bytes)
-        shards, self._shards = self._shards, {}
-        with torch.autocast(state.device.type, enabled=False):
-            self._update.step(shards)
+        if self._update is None or self._update.residences is not state.residences:
+            self._update = PlannedUpdate(state, state.optimizer, state.mesh, self._bucket_bytes)
+        return self._update
 
-    def drop(self) -> None:
-        self._shards = {}
+    def set(self, shards: Mapping[str, Tensor], bucket_bytes: int) -> None:
+        """It takes their memory over. `bucket_bytes` are those of the plan that gave them."""
+        self._bucket_bytes = bucket_bytes
+        # They will be written to, and that of a plain sum is one number, expanded.
+        self.shards = {key: x if x.is_sparse else x.contiguous() for key, x in shards.items()}
+
+    def add_earlier(self) -> None:
+        """Adds what the script has left in `.grad` of the steps that are merged with this one."""
+        tensors = self._state.tensors()
+        for key in self._state.trained(tensors):
+            parameter, new = tensors[key], self.shards.get(key)
+            earlier, parameter.grad = gradient_of(parameter), None
+            # For a hook's sake, backward has added it already.
+            if earlier is None or (new is not None and _torch.has_post_accumulate_hooks(parameter)):
+                continue
+            old = self.update.shard_of(parameter, earlier)
+            self.shards[key] = old if new is None else new + old if old.is_sparse else old.add_(new)
+
+    def show(self, as_stored: bool = False) -> None:
+        """Moves them into `.grad`. With `as_stored`, a plain parameter gets a plain one."""
+        tensors = self._state.tensors()
+        self.clear()
+        for key in [*self.shards]:
+            parameter, gradient = tensors[key], self.distributed(key, self.shards.pop(key), tensors)
+            is_plain = as_stored and not isinstance(parameter, DTensor)
+            parameter.grad = on_every_rank(gradient) if is_plain else gradient
+
+    def clear(self, keeps_spent: bool = False) -> None:
+        """Empties the `.grad` of the optimizer's parameters."""
+        for each in parameters_of(self._state.optimizer) if self._state.optimizer else ():
+            if not (keeps_spent and type(each.grad) is SpentGradient):
+                each.grad = None
+
+    def mark_spent(self, is_merging: bool) -> None:
+        """In each empty `.grad`. While merging, the optimizer's own are empty by right."""
+        tensors = self._state.tensors()
+        shown = set(self._state.trained(tensors)) if is_merging else ()
+        for key, each in tensors.items():
+            if each.requires_grad and each.is_leaf and each.grad is None and key not in shown:
+                each.grad = SpentGradient.like(each, key)
+
+    def norm(self, shards: Mapping[str, Tensor]) -> Tensor:
+        if self._replicas[0] is not (state := self._state).residences:
+            self._replicas = state.residences, _replicas_in(state)
+        own = []
+        for key, shard in shards.items():
+            count, index, has_turn = self._replicas[1][key]
+            if count > 1 and not shard.is_sparse and shard.numel() >= _SPLIT_FROM:
+                own.append(shard.reshape(-1).tensor_split(count)[index])
+            elif has_turn:
+                own.append(shard)
+        like = room_for_norm(shards.values(), state.device)
+        return joint_norm(own, 2, world.member_transport(None), like)
+
+    def first_not_finite(self, shards: Mapping[str, Tensor]) -> str | None:
+        """On any rank. It is slow, and so for when the norm has given cause."""
+        values = {key: x.coalesce().values() if x.is_sparse else x for key, x in shards.items()}
+        own = [key for key, each in values.items() if not each.isfinite().all()]
+        found = {key for each in everyones(world.member_transport(None), own) for key in each}
+        return next((key for key in self._state.residences if key in found), None)
+
+    def scale(self, factor: Tensor | float) -> None:
+        scale_([*self.shards.values()], factor)
+
+    def apply(self) -> None:
+        """Steps an optimizer that nobody observes, and drops them."""
+        tensors, (shards, self.shards) = self._state.tensors(), (self.shards, {})
+        with torch.autocast(self._state.device.type, enabled=False):
+            self.update.step_on({tensors[key]: each for key, each in shards.items()})
 
     def take(self) -> dict[str, Tensor]:
         """For an update that is made elsewhere: sharded as their parameters are stored."""
-        state, (shards, self._shards) = self._state, (self._shards, {})
+        state, (shards, self.shards) = self._state, (self.shards, {})
+        tensors = state.tensors()
         for key, shard in shards.items():
             if (residence := state.residences[key]).stored != residence.updated:
                 assert state.mesh is not None
                 mesh = state.homes.get(key, state.mesh)
-                shards[key] = layouts.piece(self.distributed(key, shard), mesh, residence.stored)
+                shards[key] = layouts.piece(
+                    self.distributed(key, shard, tensors), mesh, residence.stored
+                )
         return shards
 
-    def distributed(self, key: str, shard: Tensor) -> Tensor:
-        """The gradient of which this rank has that shard."""
+    def distributed(self, key: str, shard: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
+        """The gradient of which this rank has that shard. `tensors` are the state's."""
         state = self._state
         assert state.mesh is not None
-        shard = shard if shard.is_sparse else shard.contiguous()
-        updated, shape = state.residences[key].updated, state.tensors()[key].shape
-        return state.assembled(key, shard, updated, shape, state.mesh)
+        if not shard.is_sparse or key in state.homes:
+            shard = shard.to_dense().contiguous()
+        updated = state.residences[key].updated
+        return state.assembled(key, shard, updated, tensors[key].shape, state.mesh)
+
+
+def _replicas_in(state: ModelState) -> dict[str, _Replicas]:
+    assert state.mesh is not None
+    seat, found = layouts.seat_in(state.mesh), {}
+    firsts = everyones(world.member_transport(None), state.mesh.process_ids[0])
+    stages = sorted(set(firsts))
+    for number, (key, residence) in enumerate(state.residences.items()):
+        count, index = len(stages), stages.index(state.mesh.process_ids[0])
+        if key in state.homes:
+            count, index = 1, 0
+        for size, place, placement in zip(seat.mesh, seat.place, residence.updated, strict=True):
+            if placement is REPLICATED:
+                count, index = count * size, index * size + place
+        found[key] = _Replicas(count, index, has_turn=index == number % count)
+    return found

@@ -1,10 +1,14 @@
 """What a step gives, whichever way it ran."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
 from oarlock.planner.plans import Plan
+
+Check: TypeAlias = Callable[[Mapping[str, Tensor], bool], None]
+"""Gets a step's gradients, and whether it changes anything else. If it raises, nothing changes."""
 
 
 class Outcome(NamedTuple):

@@ -26,6 +26,7 @@ from oarlock.planner.workload import Workload, recomputable_layers
 from oarlock.program.capture import batch_key
 from oarlock.program.program import Outputs, Program, Role, TensorType, type_of
 from oarlock.runtime.annotations import Annotations, pinned_stage, storable
+from oarlock.runtime.optimizer_traits import traits_of
 from oarlock.runtime.pipeline_settings import (
     annotated_choices,
     has_asked_for_micro_batches,
@@ -36,7 +37,6 @@ from oarlock.runtime.pipeline_settings import (
 )
 from oarlock.runtime.state import ModelState
 from oarlock.runtime.task import Task
-from oarlock.runtime.update import traits_of
 from oarlock.spmd.sharding import Residence
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh

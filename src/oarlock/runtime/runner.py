@@ -23,7 +23,7 @@ from oarlock.runtime.eager.runner import EagerRunner, as_eager
 from oarlock.runtime.gradients import Gradients
 from oarlock.runtime.initialize import DeferredValues, shard_lazy_tensors
 from oarlock.runtime.input_spec import StatedSizes
-from oarlock.runtime.outcome import Outcome
+from oarlock.runtime.outcome import Check, Outcome
 from oarlock.runtime.plans import Plans
 from oarlock.runtime.state import ModelState
 from oarlock.runtime.task import Task
@@ -55,12 +55,12 @@ class Runner:
         planned = ready.executable.planned if ready else self._plans.for_eager_step(call.mode)
         self.plan = planned.plan if ready else as_eager(planned.plan)
 
-    def run(self, call: Call, loss_weight: float) -> Any:
-        """What the step returns. In training, it adds to the gradients."""
+    def run(self, call: Call, loss_weight: float, check: Check | None = None) -> Any:
+        """What the step returns. In training, it sets the gradients."""
         if self.deferred.is_done:
             self._agreement.check_replicas()
-        outcome = self._run(call, loss_weight, is_dry=False)
-        self.gradients.add(outcome.gradients, outcome.plan.bucket_bytes)
+        outcome = self._run(call, loss_weight, is_dry=False, check=check)
+        self.gradients.set(outcome.gradients, outcome.plan.bucket_bytes)
         if outcome.has_used_seed:
             draw_seed()
         return outcome.returned
@@ -72,20 +72,21 @@ class Runner:
 
     def dry_run(self, call: Call, loss_weight: float) -> tuple[Any, Mapping[str, Tensor]]:
         """`run`, with no randomness and no effect. It gives the gradients too."""
-        returned, shards, *_ = self._run(call, loss_weight, is_dry=True)
-        return returned, {key: self.gradients.distributed(key, x) for key, x in shards.items()}
+        returned, shards, *_ = self._run(call, loss_weight, is_dry=True, check=None)
+        tensors, distributed = self._state.tensors(), self.gradients.distributed
+        return returned, {key: distributed(key, x, tensors) for key, x in shards.items()}
 
-    def _run(self, call: Call, loss_weight: float, is_dry: bool) -> Outcome:
+    def _run(self, call: Call, loss_weight: float, is_dry: bool, check: Check | None) -> Outcome:
         ready, seed = self._agree_on_way(call, compares_batches=True)
         outcome = None
         if ready:
             self.deferred.initialize()
-            outcome = self._captured.run(ready, call, loss_weight, seed, is_dry)
+            outcome = self._captured.run(ready, call, loss_weight, seed, is_dry, check)
         self.is_captured = outcome is not None
         if outcome is None:
             runner = self._eager_runner(call.mode)
             self.deferred.initialize()
-            outcome = runner.run(call, loss_weight, seed, is_dry)
+            outcome = runner.run(call, loss_weight, seed, is_dry, check)
             self._log_obstacle(call.mode)  # only now, for a step that fails both ways has none
         self.plan = outcome.plan
         return outcome
@@ -97,7 +98,7 @@ class Runner:
         batch, ready = call.tensors if compares_batches else [], self.programs.find(call)
         seed, has_same_program = self._agreement.reach(batch, *_identity(ready))
         if not (ready and has_same_program):
-            ready = self.capturer.after_miss(call, self._plans.is_final or not self.gradients)
+            ready = self.capturer.after_miss(call)
             if ready:
                 self._agreement.reach([], *_identity(ready))
         return ready, seed

@@ -1,12 +1,25 @@
 """When the optimizer steps, and by how much: gradient merging, loss scaling and clipping."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from oarlock.base.errors import NotFiniteError, UsageError
+from oarlock.parallel.clip import clip_factor
 from oarlock.planner.strategy import Strategy
 from oarlock.runtime.gradients import Gradients
+from oarlock.runtime.late_verdict import LateVerdict
+from oarlock.runtime.observed_step import ObservedStep
+from oarlock.runtime.outcome import Check
+from oarlock.runtime.state import ModelState
+
+_NOT_FINITE = (
+    "{} not finite, so the weights and the optimizer's state are as they were. To skip such a "
+    "batch and go on, catch oarlock.NotFiniteError around the step."
+)
 
 
 class LossScale:
@@ -35,35 +48,98 @@ class LossScale:
 
 
 class Schedule:
-    def __init__(self, strategy: Strategy) -> None:
+    def __init__(self, strategy: Strategy, state: ModelState, gradients: Gradients) -> None:
         merge, amp = strategy.gradient_merge, strategy.amp
         self.loss_scale = LossScale(strategy) if amp.enable and amp.dtype == "float16" else None
         self.grad_norm: Tensor | None = None
+        self.merged = merge.k_steps if merge.enable else 1
         #: The backward passes since the last update.
         self.passes = 0
-        self._merged = merge.k_steps if merge.enable else 1
-        self._share = 1 / self._merged if merge.avg else 1.0
+        self._gradients = gradients
+        self._share = 1 / self.merged if merge.avg else 1.0
         self._clip_norm = strategy.clip_norm
+        self._observed, self._late = ObservedStep(state, gradients), LateVerdict()
+        #: That of the latest pass, outside loss scaling.
+        self._norm = torch.zeros(())
 
     @property
     def loss_weight(self) -> float:
         return self._share * (self.loss_scale.scale if self.loss_scale else 1)
 
-    def after_backward(self, gradients: Gradients) -> None:
-        self.passes = (self.passes + 1) % self._merged
-        if self.passes:
-            return
-        if self.loss_scale is None and self._clip_norm is None:
-            gradients.apply(1)
-            return
-        unscale = 1 / self.loss_scale.scale if self.loss_scale else 1.0
-        norm = self.grad_norm = gradients.norm() * unscale
+    def train(self, run: Callable[[Check], Any]) -> Any:
+        """`run` is a forward and a backward pass."""
+        gradients = self._gradients
+        if not self.passes:
+            gradients.clear(keeps_spent=True)
+        try:
+            returned = run(self._check)
+            if self.passes:
+                gradients.add_earlier()
+            self.passes = (self.passes + 1) % self.merged
+            if self.passes:
+                gradients.show()
+            elif self._settle():
+                self._update(run, returned)
+            return returned
+        finally:
+            gradients.shards = {}
+            gradients.mark_spent(is_merging=bool(self.passes))
+
+    def raise_late_error(self) -> None:
+        if self._late.was_skipped():
+            what = "This call has done nothing. The gradients of the one before were"
+            raise NotFiniteError(_NOT_FINITE.format(what))
+
+    def _check(self, shards: Mapping[str, Tensor], has_other_effects: bool) -> None:
+        """Only now, with this step's work queued, is a GPU sure to have finished the one before."""
+        self.raise_late_error()
         if self.loss_scale:
-            self.loss_scale.record(is_finite := bool(norm.isfinite()))
+            return
+        self._norm = self._gradients.norm(shards)
+        can_wait = not (self._norm.is_cpu or has_other_effects) and self.merged == 1
+        if can_wait and self._gradients.update.can_skip_on_device:
+            self._late.expect(self._norm)
+        else:
+            self._check_finite(self._norm, shards, "The gradient of {} is")
+
+    def _check_finite(self, norm: Tensor, shards: Mapping[str, Tensor], what: str) -> None:
+        if not math.isfinite(norm) and (key := self._gradients.first_not_finite(shards)):
+            raise NotFiniteError(_NOT_FINITE.format(what.format(key)))
+
+    def _settle(self) -> bool:
+        """Unscales and clips the gradients. False if the scaled loss has overflowed."""
+        gradients, norm = self._gradients, self._norm
+        factor: Any = 1 / self.loss_scale.scale if self.loss_scale else 1.0
+        if self.loss_scale:
+            norm = self.grad_norm = gradients.norm(gradients.shards) * factor
+            self.loss_scale.record(is_finite := math.isfinite(norm))
             if not is_finite:
-                gradients.drop()
-                return
-        factor: Any = unscale
+                return False
+        elif self.merged > 1:
+            norm = gradients.norm(gradients.shards)
+            self._check_finite(norm, gradients.shards, "The merged gradients of {} are dropped as")
         if self._clip_norm is not None:
-            factor = (self._clip_norm / (norm + 1e-6)).clamp(max=1.0) * unscale
-        gradients.apply(float(factor) if norm.is_cpu else factor)  # a GPU would have to wait
+            self.grad_norm, factor = norm, clip_factor(norm, self._clip_norm) * factor
+        gradients.scale(factor)
+        return True
+
+    def _update(self, run: Callable[[Check], Any], returned: Any) -> None:
+        gradients = self._gradients
+
+        def run_again() -> Any:
+            if self.loss_scale or self.merged > 1:
+                raise UsageError(
+                    "An optimizer that runs the model from within its step cannot be combined with "
+                    "gradient_merge or with float16's loss scaling. Use pipeline.accumulate_steps, "
+                    "and bfloat16."
+                )
+            returned = run(self._check)
+            self._settle()
+            gradients.show(as_stored=True)
+            return returned
+
+        if gradients.update.is_observed:
+            self._observed.step(returned, run_again)
+        else:
+            with self._late.skipping(gradients.update.optimizer):
+                gradients.apply()

@@ -16,6 +16,7 @@ from oarlock.planner.problem import can_be_stored
 from oarlock.program._torch import tensor_tables
 from oarlock.runtime import layouts
 from oarlock.runtime._torch import hand_over_hooks
+from oarlock.runtime.spent import gradient_of
 from oarlock.spmd.placement import REPLICATED, Placements, cut_of
 from oarlock.spmd.sharding import Residence
 from oarlock.tensor import dtensors
@@ -167,6 +168,7 @@ class ModelState:
         for module, name in self.holders[key]:
             setattr(module, name, new)
         hand_over_hooks(old, new)
+        new.grad = gradient_of(old) if old.is_leaf else None  # of steps that are being merged
         if self.optimizer is not None:
             exchange_parameters(self.optimizer, {old: new})
         if not (isinstance(old, DTensor) or old.is_meta):

@@ -1,5 +1,6 @@
 """`SparseEmbedding`."""
 
+import functools
 import itertools
 import warnings
 import weakref
@@ -192,6 +193,7 @@ class SparseEmbedding(nn.Module):
         self._hooked = lambda: None
         self.anchor.no_sync = True  # type: ignore[attr-defined]  # a mean of norms is no norm
         _TABLES.add(self)
+        _watch_optimizers()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -259,4 +261,7 @@ def _after_step(optimizer: optim.Optimizer, *_: Any) -> None:
             step(table, table.anchor.grad, Rule.of(optimizer, group))
 
 
-register_optimizer_step_post_hook(_after_step)
+@functools.cache
+def _watch_optimizers() -> None:
+    """Not before there is a table, since a hook slows the step of a sharded model."""
+    register_optimizer_step_post_hook(_after_step)

@@ -14,9 +14,10 @@ from oarlock.comm.group import Group
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
 from oarlock.parallel import _torch, buckets
-from oarlock.parallel.optimizer import ShardedOptimizer, check_optimizer, is_elementwise
+from oarlock.parallel.optimizer import ShardedOptimizer, check_optimizer
 from oarlock.parallel.reducer import Reducer
 from oarlock.parallel.sync import GradientSync
+from oarlock.parallel.update.optimizers import is_elementwise
 from oarlock.parallel.wrapper import Wrapper, copy_from_first_rank
 from oarlock.parallel.zero.gradients import GradientScatterer
 from oarlock.parallel.zero.optimizer import ZeroOptimizer

@@ -8,7 +8,9 @@ from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
 
 from oarlock.base.errors import ArgumentError
-from oarlock.parallel.optimizer import ShardedOptimizer, StandIn
+from oarlock.parallel.optimizer import ShardedOptimizer
+from oarlock.parallel.update.by_layout import LayoutUpdate
+from oarlock.parallel.update.step import StandIn
 from oarlock.parallel.zero import rows
 from oarlock.parallel.zero.sharding import Sharding
 from oarlock.tensor._torch import local_of
@@ -17,8 +19,6 @@ from oarlock.tensor.layout import Layout
 
 
 class ZeroOptimizer(ShardedOptimizer):
-    """Updates each rank's rows, and then gathers the parameters that are kept whole."""
-
     def __init__(
         self,
         inner: optim.Optimizer,
@@ -26,10 +26,8 @@ class ZeroOptimizer(ShardedOptimizer):
         batches: Sequence[Sequence[Tensor]],
         offload: bool,
     ) -> None:
-        self._sharding = sharding
         self._whole_batches = batches
-        self._offload = offload
-        super().__init__(inner)
+        super().__init__(_RowUpdate(inner, sharding, batches, offload))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group of the model's own parameters."""
@@ -39,22 +37,31 @@ class ZeroOptimizer(ShardedOptimizer):
             self.param_groups.pop()
             raise ArgumentError("Only parameters of the sharded model can be added.")
 
+
+class _RowUpdate(LayoutUpdate):
+    """Updates each rank's rows, and then gathers the parameters that are kept whole."""
+
+    def __init__(
+        self,
+        optimizer: optim.Optimizer,
+        sharding: Sharding,
+        batches: Sequence[Sequence[Tensor]],
+        offload: bool,
+    ) -> None:
+        super().__init__(optimizer)
+        self._sharding, self._whole_batches = sharding, batches
+        self.device = torch.device("cpu") if offload else None
+
     def _home(self, parameter: Tensor) -> Layout:
         return self._sharding.layout(parameter)
 
-    def _device_of_update(self, parameter: Tensor) -> torch.device:
-        return torch.device("cpu") if self._offload else parameter.device
-
-    def _publish(self, stand_ins: list[StandIn]) -> None:
-        if not self._elementwise:
-            super()._publish(stand_ins)
-            return
+    def _publish(self, stepped: list[StandIn[Layout | None]]) -> None:
         pieces = {}
-        for each in stand_ins:
-            if each.value.grad is not None:
-                own = pieces[each.parameter] = piece_of(each.parameter, each.layout)
-                if own.data_ptr() != each.value.data_ptr():
-                    own.copy_(each.value)
+        for each in stepped:
+            own = each.value
+            if not each.is_view:
+                own = piece_of(each.parameter, self._home(each.parameter)).copy_(own)
+            pieces[each.parameter] = own
         for batch in self._whole_batches:
             changed = [each for each in batch if each in pieces]
             wholes = [local_of(each) for each in changed]

@@ -66,7 +66,7 @@ class Capturer:
     def count_step(self, mode: Mode) -> None:
         self._records[mode].policy.steps += 1
 
-    def after_miss(self, call: Call, may_move_state: bool) -> Ready | None:
+    def after_miss(self, call: Call) -> Ready | None:
         """Every rank calls it, if any has found no program. With None the step runs eagerly."""
         self._task.check(call)
         job, record = world.member_transport(None), self._records[call.mode]
@@ -78,7 +78,7 @@ class Capturer:
         miss = self._miss(call)
         record.shapes.note(call.shapes)
         votes = everyones(job, self._vote(call, miss))
-        if _Vote.INSIST not in votes and (_Vote.EAGER in votes or not may_move_state):
+        if _Vote.INSIST not in votes and _Vote.EAGER in votes:
             return None
         try:
             if (largest := self._largest(call)) != call.shapes:

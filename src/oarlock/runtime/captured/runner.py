@@ -19,7 +19,7 @@ from oarlock.runtime import arguments, layouts
 from oarlock.runtime.call import Call
 from oarlock.runtime.captured.cache import Ready
 from oarlock.runtime.captured.compiler import Executable, may_fail
-from oarlock.runtime.outcome import Outcome
+from oarlock.runtime.outcome import Check, Outcome
 from oarlock.runtime.state import ModelState
 from oarlock.runtime.without_randomness import WITHOUT_RANDOMNESS, WithoutRandomness
 from oarlock.spmd.partition import SEED
@@ -35,7 +35,13 @@ class CapturedRunner:
         self._buffers_for: Executable | None = None
 
     def run(
-        self, ready: Ready, call: Call, loss_weight: float, seed: int, is_dry: bool
+        self,
+        ready: Ready,
+        call: Call,
+        loss_weight: float,
+        seed: int,
+        is_dry: bool,
+        check: Check | None,
     ) -> Outcome | None:
         """A dry run draws constants and changes nothing.
 
@@ -58,6 +64,8 @@ class CapturedRunner:
             raise error
         if not captured.passes_checks(results):
             return None
+        if check:
+            check(gradients, bool(captured.program.outputs.updates or captured.writes))
         if updates and not is_dry:
             tensors = {**state.tensors(), **ready.constants}
             torch._foreach_copy_([local_of(tensors[key]) for key in updates], [*updates.values()])

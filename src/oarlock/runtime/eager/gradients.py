@@ -2,15 +2,21 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from oarlock.runtime._torch import backward, below_dispatch, is_sole_owner
+from oarlock.runtime._torch import (
+    backward,
+    below_dispatch,
+    has_post_accumulate_hooks,
+    is_sole_owner,
+)
 from oarlock.runtime.eager.interpreter import Interpreter
 from oarlock.runtime.eager.kernels import Kernels
+from oarlock.runtime.spent import gradient_of
 from oarlock.spmd import collectives
 from oarlock.spmd.placement import Placements
 from oarlock.spmd.resharder import Hop, Resharder
@@ -24,16 +30,20 @@ class _Pending(NamedTuple):
 
 
 @contextlib.contextmanager
-def without_gradients(tensors: Collection[Tensor]) -> Iterator[None]:
-    """Their `.grad` is None at the start, and at the end what it was before."""
-    before = [each.grad for each in tensors]
+def without_gradients(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """Their `.grad` is None at the start, and at the end what it was before.
+
+    It gives those that a hook would expect to find added to the new ones.
+    """
+    before = {key: each.grad for key, each in tensors.items()}
+    hooked = {key: gradient_of(x) for key, x in tensors.items() if has_post_accumulate_hooks(x)}
     try:
-        for each in tensors:
+        for each in tensors.values():
             each.grad = None
-        yield
+        yield {key: each for key, each in hooked.items() if each is not None}
     finally:
-        for each, gradient in zip(tensors, before, strict=True):
-            each.grad = gradient
+        for key, each in tensors.items():
+            each.grad = before[key]
 
 
 class GradientCollector:
@@ -56,11 +66,20 @@ class GradientCollector:
         self.reduced: dict[str, Tensor] = {}
         self.digest = 0
 
-    def run_backward(self, loss: Tensor, weight: float, trainable: Mapping[str, Tensor]) -> None:
+    def run_backward(
+        self,
+        loss: Tensor,
+        weight: float,
+        trainable: Mapping[str, Tensor],
+        earlier: Mapping[str, Tensor],
+    ) -> None:
         """The user's own hooks were there first, so they see each gradient as one process would."""
         for each in trainable.values():
             if each.grad is not None and weight != 1:  # the model has called `backward` itself
                 each.grad.mul_(weight)
+        for key, gradient in earlier.items():
+            own = trainable[key].grad
+            trainable[key].grad = gradient.clone() if own is None else own + gradient
         with contextlib.ExitStack() as hooks:
             for key, each in trainable.items():
                 take = functools.partial(self._take, key)

@@ -35,7 +35,7 @@ from oarlock.runtime.eager.recompute import recomputing
 from oarlock.runtime.eager.state_changes import StateChanges
 from oarlock.runtime.eager.values import Activation
 from oarlock.runtime.eager.weights import Weights
-from oarlock.runtime.outcome import Outcome
+from oarlock.runtime.outcome import Check, Outcome
 from oarlock.runtime.planning import Planner
 from oarlock.runtime.state import RETIRED, ModelState
 from oarlock.runtime.task import NO_COLLECTIVES, Task
@@ -74,7 +74,9 @@ class EagerRunner:
             names, granularity = [*planned.workload.recomputable], pipeline.recompute
         self.recomputed = [*map(task.model.get_submodule, names)], granularity == "selective"
 
-    def run(self, call: Call, loss_weight: float, seed: int, is_dry: bool) -> Outcome:
+    def run(
+        self, call: Call, loss_weight: float, seed: int, is_dry: bool, check: Check | None
+    ) -> Outcome:
         """A dry run draws constants, and leaves the model's tensors and attributes as they were."""
         task, kernels = self.task, self._kernels
         kernels.trim()
@@ -86,7 +88,7 @@ class EagerRunner:
                 stack.enter_context(lending(task.modules, {}))
                 stack.enter_context(WithoutRandomness())
                 stack.enter_context(unfused_attention(task.device))
-            return _Step(self, kernels, call, seed).run(loss_weight, is_dry)
+            return _Step(self, kernels, call, seed).run(loss_weight, is_dry, check)
 
     def _kernels_with(self, instead: Mapping[Any, Callable[..., Any]]) -> Kernels:
         seat, shards = layouts.seat_in(self.weights.mesh), self.weights.gradient_shards()
@@ -114,7 +116,7 @@ class _Step:
         self._draws = Draws(seed, kernels.seat, self._task.device)
         self._interpreter = Interpreter(kernels, operands, self._draws, self._changes.before_write)
 
-    def run(self, loss_weight: float, is_dry: bool) -> Outcome:
+    def run(self, loss_weight: float, is_dry: bool, check: Check | None) -> Outcome:
         """It ends on all ranks alike. If it raises, no tensor has changed."""
         is_committed = False
         try:
@@ -123,6 +125,8 @@ class _Step:
                 returned, gradients = self._forward_and_backward(given, loss_weight)
             self._operands.on_allocation = None  # it is too late to stop
             kept.gather_kept(self._operands, self._interpreter, self._job)
+            if check:
+                check(gradients, True)
             if not is_dry:
                 self._changes.commit(self._interpreter.written_distributed())
                 given.write_back()
@@ -168,7 +172,7 @@ class _Step:
         trainable = {key: x for key, x in self._tensors.items() if x.requires_grad and x.is_leaf}
         collector = self._gradient_collector()
         with (
-            without_gradients(trainable.values()),
+            without_gradients(trainable) as earlier,
             self._interpreting(),
             torch.set_grad_enabled(trains),
         ):
@@ -177,7 +181,7 @@ class _Step:
             returned, digest = self._made_whole(returned)
             if loss is not None and trains:
                 with torch.autocast(task.device.type, enabled=False):
-                    collector.run_backward(loss, loss_weight, trainable)
+                    collector.run_backward(loss, loss_weight, trainable, earlier)
         self._barrier.check(hash((digest, collector.digest, self._changes.digest())))
         return returned, collector.reduced
 

@@ -1,0 +1,69 @@
+"""This package's use of PyTorch's private interfaces. Tried on 2.13."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils.hooks import RemovableHandle
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    """Of the script's. A replaced `step` counts as one, unless a scheduler only notes its calls."""
+    replaced = vars(optimizer).get("step")
+    is_counted = getattr(replaced, "__wrapped__", None) is type(optimizer).step and hasattr(
+        replaced, "_wrapped_by_lr_sched"
+    )
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or any(
+            not hasattr(x, "__torch_unserializable__") for x in _global_optimizer_pre_hooks.values()
+        )
+        or _global_optimizer_post_hooks
+        or (replaced and not is_counted)
+    )
+
+
+def register_first_post_hook(optimizer: Any, hook: Callable[..., None]) -> RemovableHandle:
+    handle: RemovableHandle = optim.Optimizer.register_step_post_hook(optimizer, hook)
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+    return handle
+
+
+@contextlib.contextmanager
+def without_global_hooks() -> Iterator[None]:
+    both: list[Any] = [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+    tables = [(each, dict(each)) for each in both]
+    for table, _ in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in tables:
+            table.update(hooks)
+
+
+class GatheredParameter(Tensor):
+    """A plain tensor. An object can change its class only to one that has the same slots."""
+
+    __slots__ = DTensor.__slots__
+    __torch_function__: Any = torch._C._disabled_torch_function_impl
+
+
+def swappable_with(parameter: Tensor, value: Tensor) -> Tensor:
+    kind = GatheredParameter if isinstance(parameter, DTensor) else type(parameter)
+    return Tensor._make_subclass(kind, value, parameter.requires_grad)
+
+
+def swap(first: Tensor, second: Tensor) -> None:
+    """Each object becomes the other tensor, and keeps its attributes.
+
+    Unlike `torch.utils.swap_tensors` it leaves autograd's graph alone, so it must be undone before
+    any backward.
+    """
+    torch._C._swap_tensor_impl(first, second)
+    first.__class__, second.__class__ = type(second), type(first)

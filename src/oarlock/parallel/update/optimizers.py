@@ -1,0 +1,39 @@
+"""What can be known of an optimizer without running it."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+
+from torch import Tensor, optim
+
+_ELEMENTWISE = (
+    *(optim.SGD, optim.ASGD, optim.Rprop, optim.RMSprop, optim.Adagrad, optim.Adadelta),
+    *(optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
+)
+_ELEMENTWISE_STEPS = {inspect.unwrap(each.step) for each in _ELEMENTWISE}
+
+
+def is_elementwise(optimizer: optim.Optimizer) -> bool:
+    """Only for certain: a subclass with a `step` of its own may do anything."""
+    return inspect.unwrap(type(optimizer).step) in _ELEMENTWISE_STEPS
+
+
+def with_inner(optimizer: optim.Optimizer) -> list[optim.Optimizer]:
+    """It, and all that it wraps: those in its attributes, alone or in a list or a dict."""
+    found = [optimizer]
+    for outer in found:
+        for value in vars(outer).values():
+            items = value.values() if isinstance(value, Mapping) else value
+            for each in items if isinstance(value, Mapping | list | tuple) else [value]:
+                if isinstance(each, optim.Optimizer) and each not in found:
+                    found.append(each)
+    return found
+
+
+def parameters_of(optimizer: optim.Optimizer) -> Iterator[Tensor]:
+    return (each for group in optimizer.param_groups for each in group["params"])
+
+
+def is_shaped_like(value: object, tensor: Tensor) -> bool:
+    """Whether it is state that can be sharded as that parameter is."""
+    dense = isinstance(value, Tensor) and not value.is_sparse
+    return dense and tensor.dim() > 0 and value.shape == tensor.shape  # type: ignore[attr-defined]

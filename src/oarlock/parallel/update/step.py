@@ -1,0 +1,238 @@
+"""`Update`, through which `shard_optimizer`, ZeRO and `to_static` all step an optimizer.
+
+PyTorch's elementwise optimizers update each rank's shards, which stand in for the parameters only
+after the last pre-hook and before the first post-hook. Any other optimizer gets the parameters
+themselves, made whole. So no code of the user's ever sees a stand-in.
+"""
+
+import contextlib
+import operator
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor, optim
+from torch.distributed.tensor import DTensor
+
+from oarlock.parallel.update import _torch
+from oarlock.parallel.update.gathered import Gathered
+from oarlock.parallel.update.optimizers import is_elementwise, parameters_of
+from oarlock.tensor._torch import local_of
+from oarlock.tensor.api import whole_value
+from oarlock.tensor.dtensors import layout_of
+
+Closure: TypeAlias = Callable[[], Any]
+Where = TypeVar("Where")
+"""However a subclass says which shard of a parameter this rank updates."""
+
+#: Beside a parameter without dims, only the name tells these from state that has its shape.
+_COUNTERS = ("step", "mu", "mu_product", "eta")
+
+
+@dataclass
+class StandIn(Generic[Where]):
+    """The shard of a parameter that this rank updates, with the same shard of its state."""
+
+    parameter: Tensor
+    where: Where
+    value: Tensor
+    state: dict[str, Any]
+    #: What it was made from: the address of the parameter's memory, and the entries of its state.
+    address: int
+    entries: list[Any]
+    #: Whether it lies in their memory, and so serves for as long as they do.
+    is_view: bool
+
+
+class Update(ABC, Generic[Where]):
+    """A subclass says how the tensors are sharded."""
+
+    #: That of the step, if not each parameter's own.
+    device: torch.device | None = None
+
+    def __init__(self, optimizer: optim.Optimizer) -> None:
+        self.optimizer = optimizer
+        self._is_elementwise = is_elementwise(optimizer)
+        self._stand_ins: dict[Tensor, StandIn[Where]] = {}
+
+    @property
+    def is_observed(self) -> bool:
+        """Whether a step runs code that may read the parameters' `.grad`."""
+        return not self._is_elementwise or _torch.has_step_hooks(self.optimizer)
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        """The optimizer's own `step`, on the parameters' `.grad`."""
+        if self._is_elementwise and not (self.is_observed and self._spans_meshes()):
+            return self._step_between_hooks(*args, **kwargs)
+        return self._step_gathered(*args, **kwargs)
+
+    def step_on(self, shards: Mapping[Tensor, Tensor]) -> None:
+        """Unless `is_observed`, the gradients may be given as the shards that this rank updates."""
+        with self._standing_in(shards):
+            self.optimizer.step()
+
+    @abstractmethod
+    def placed(self, parameter: Tensor, name: str, state: Tensor) -> Tensor:
+        """State of the parameter's shape, as it is kept between steps. It may be so already."""
+
+    @abstractmethod
+    def _where(self, parameter: Tensor) -> Where: ...
+
+    @abstractmethod
+    def _shard(self, tensor: Tensor, where: Where) -> Tensor:
+        """Of a tensor in any layout; in its memory, if it lies so."""
+
+    @abstractmethod
+    def _assembled(self, shard: Tensor, where: Where, shape: torch.Size) -> Tensor:
+        """The tensor of which this rank has that shard."""
+
+    @abstractmethod
+    def _publish(self, stepped: list[StandIn[Where]]) -> None:
+        """Brings the updated values to wherever the parameters are stored."""
+
+    def _value(self, parameter: Tensor, where: Where) -> Tensor:
+        return self._shard(parameter, where)
+
+    def _kernel(self, group: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Settings that the group has for the length of a step on shards."""
+        return {}
+
+    def _spans_meshes(self) -> bool:
+        """No operator takes tensors on two meshes, so a hook could not take their joint norm."""
+        distributed = (x for x in parameters_of(self.optimizer) if isinstance(x, DTensor))
+        return len({layout_of(each).mesh for each in distributed}) > 1
+
+    def _step_gathered(self, *args: Any, **kwargs: Any) -> Any:
+        self._stand_ins.clear()
+        gathered = Gathered(self.optimizer, self.device)
+
+        def on_shards(closure: Closure) -> Closure:
+            def evaluate() -> Any:
+                whole.close()
+                loss = closure()
+                whole.enter_context(gathered.parameters())
+                return whole_value(loss.detach()) if isinstance(loss, DTensor) else loss
+
+            return evaluate
+
+        if args and callable(args[0]):
+            args = on_shards(args[0]), *args[1:]
+        elif kwargs.get("closure"):
+            kwargs["closure"] = on_shards(kwargs["closure"])
+        with gathered.state(self.placed), contextlib.ExitStack() as whole:
+            whole.enter_context(gathered.parameters())
+            return self.optimizer.step(*args, **kwargs)
+
+    def _step_between_hooks(self, *args: Any, **kwargs: Any) -> Any:
+        def enter(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            replaced: Any = None
+            if closure := args[1] if args[1:] else kwargs.get("closure"):
+                with torch.enable_grad():
+                    loss = closure()
+                replaced = (args[0], lambda: loss), {}
+            standing_in.enter_context(self._standing_in(None))
+            return replaced
+
+        with (
+            contextlib.ExitStack() as standing_in,
+            self.optimizer.register_step_pre_hook(enter),
+            _torch.register_first_post_hook(self.optimizer, lambda *_: standing_in.close()),
+        ):
+            return self.optimizer.step(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _standing_in(self, shards: Mapping[Tensor, Tensor] | None) -> Iterator[None]:
+        optimizer, groups = self.optimizer, self.optimizer.param_groups
+        with torch.no_grad():
+            by_group = [self._with_gradients(group, shards) for group in groups]
+        stepped = [each for group in by_group for each in group]
+        state, replaced = optimizer.state, []
+        for group, stand_ins in zip(groups, by_group, strict=True):
+            kernel = self._kernel(group)
+            replaced.append((group, {name: group[name] for name in ("params", *kernel)}))
+            group.update(kernel, params=[each.value for each in stand_ins])
+        optimizer.state = defaultdict(dict, {each.value: each.state for each in stepped})
+        try:
+            yield
+        finally:
+            optimizer.state = state
+            for group, original in replaced:
+                group.update(original)
+            for each in stepped:
+                each.value.grad = None
+        with torch.no_grad():
+            for each in stepped:
+                if not each.is_view or len(each.state) != len(each.entries):
+                    self._keep_state(each)
+            self._publish(stepped)
+
+    def _with_gradients(
+        self, group: Mapping[str, Any], shards: Mapping[Tensor, Tensor] | None
+    ) -> list[StandIn[Where]]:
+        found = []
+        for parameter in group["params"]:
+            gradient = parameter.grad if shards is None else shards.get(parameter)
+            if gradient is None:
+                continue
+            each = self._stand_ins.get(parameter)
+            if each is None or not self._is_current(each):
+                each = self._stand_ins[parameter] = self._stand_in(parameter, group)
+            if shards is None:
+                gradient = self._shard(gradient, each.where)
+            each.value.grad = _with_strides_of(each.value, gradient)
+            found.append(each)
+        return found
+
+    def _is_current(self, stand_in: StandIn[Where]) -> bool:
+        parameter = stand_in.parameter
+        entries = self.optimizer.state.get(parameter, {}).values()
+        return (
+            stand_in.is_view
+            and len(entries) == len(stand_in.entries)
+            and all(map(operator.is_, entries, stand_in.entries))
+            and _address(parameter) == stand_in.address
+        )
+
+    def _stand_in(self, parameter: Tensor, group: Mapping[str, Any]) -> StandIn[Where]:
+        state = self.optimizer.state.get(parameter, {})
+        sharded = [x for x, each in state.items() if _is_accumulator(x, each, parameter.shape)]
+        for name in sharded:
+            state[name] = self.placed(parameter, name, state[name])
+        where = self._where(parameter)
+        value = self._value(parameter, where)
+        shards = {x: _with_strides_of(value, self._shard(state[x], where)) for x in sharded}
+        pairs = [(value, parameter), *((shards[name], state[name]) for name in sharded)]
+        is_view = all(a.untyped_storage() is local_of(b).untyped_storage() for a, b in pairs)
+        entries = [*state.values()]
+        is_view &= not any(each is None for each in entries)  # the step will replace it
+        return StandIn(
+            parameter, where, value, state | shards, _address(parameter), entries, is_view
+        )
+
+    def _keep_state(self, stand_in: StandIn[Where]) -> None:
+        parameter = stand_in.parameter
+        self._stand_ins.pop(parameter, None)
+        for name, value in stand_in.state.items():
+            if _is_accumulator(name, value, stand_in.value.shape):
+                new = self._assembled(value, stand_in.where, parameter.shape)
+                value = self.placed(parameter, name, new)
+            self.optimizer.state[parameter][name] = value
+
+
+def _is_accumulator(name: str, state: object, shape: torch.Size) -> bool:
+    is_dense = isinstance(state, Tensor) and not state.is_sparse
+    return is_dense and state.shape == shape and name not in _COUNTERS  # type: ignore[attr-defined]
+
+
+def _address(tensor: Tensor) -> int:
+    return (local_of(tensor) if isinstance(tensor, DTensor) else tensor).data_ptr()
+
+
+def _with_strides_of(model: Tensor, tensor: Tensor) -> Tensor:
+    """Fused kernels walk a parameter, its gradient and its state in the order of memory."""
+    if tensor.is_sparse or tensor.stride() == model.stride() or tensor.numel() == 0:
+        return tensor
+    return torch.empty_like(model, dtype=tensor.dtype).copy_(tensor)

@@ -1,0 +1,54 @@
+"""What a checkpoint keeps of gradient merging: the passes so far, and their gradients' sum."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock.runtime.schedule import Schedule
+from oarlock.runtime.spent import gradient_of
+from oarlock.runtime.state import ModelState
+
+_PASSES, _GRADIENT = "merging.passes", "merging.gradients."
+
+
+class Merging:
+    def __init__(self, schedule: Schedule, state: ModelState, is_saving: bool) -> None:
+        self._schedule, self._state, self._is_saving = schedule, state, is_saving
+        tensors = state.tensors()
+        self._trained = {key: tensors[key] for key in state.trained(tensors)}
+
+    def state_dict(self) -> dict[str, Any]:
+        """For a load, it has room for every gradient, so that each rank reads only its shards."""
+        passes, trained = self._schedule.passes, self._trained.items()
+        if not self._is_saving:
+            rooms = {key: self._state.empty_state(x, "grad", x.dtype) for key, x in trained}
+            return {"passes": passes, "gradients": rooms}
+        found = {key: gradient_of(each) for key, each in trained if passes}
+        return {"passes": passes, "gradients": {k: x for k, x in found.items() if x is not None}}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._schedule.passes = min(int(saved["passes"]), self._schedule.merged - 1)
+        for key, parameter in self._trained.items():
+            gradient = saved["gradients"].get(key)
+            parameter.grad = None if gradient is None else self._own(gradient, parameter)
+
+    def flat(self) -> dict[str, Tensor]:
+        state = self.state_dict()
+        gradients = {_GRADIENT + key: each for key, each in state["gradients"].items()}
+        return {_PASSES: torch.tensor(state["passes"]), **gradients}
+
+    @staticmethod
+    def split_flat(flat: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """All else that it has, and what `load_state_dict` takes."""
+        own = {key: x for key, x in flat.items() if key.startswith(_GRADIENT)}
+        rest = {key: x for key, x in flat.items() if key not in own and key != _PASSES}
+        gradients = {key.removeprefix(_GRADIENT): each for key, each in own.items()}
+        return rest, {"passes": int(flat.get(_PASSES, 0)), "gradients": gradients}
+
+    @staticmethod
+    def _own(gradient: Any, parameter: Tensor) -> Tensor:
+        """A copy, for the next pass is added to it in place."""
+        gradient = torch.as_tensor(gradient)
+        return gradient.detach().to(parameter.device, parameter.dtype, copy=True)  # type: ignore[no-any-return]

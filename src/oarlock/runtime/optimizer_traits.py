@@ -1,0 +1,78 @@
+"""What the planner and a checkpoint need to know of an optimizer before its first step."""
+
+import contextlib
+import copy
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+
+from oarlock.parallel.update._torch import without_global_hooks
+from oarlock.parallel.update.optimizers import is_elementwise, with_inner
+from oarlock.planner.problem import OptimizerTraits
+from oarlock.runtime.state import ModelState
+
+_SAMPLE_SHAPE = (16, 16)
+
+
+def is_fused(optimizer: optim.Optimizer, group: Mapping[str, Any]) -> bool:
+    """Adam is fused unless the user has chosen a kernel."""
+    is_adam = isinstance(optimizer, optim.Adam) and is_elementwise(optimizer)
+    if group.get("fused") is not None or not is_adam:
+        return bool(group.get("fused"))
+    is_unsaid = group["foreach"] is None and not group["differentiable"]
+    return is_unsaid and all(map(Tensor.is_floating_point, group["params"]))
+
+
+def sample_state(optimizer: Any, group: Mapping[str, Any], shape: Sequence[int]) -> dict[str, Any]:
+    """The state that a parameter of this shape gets, from a step of a twin of the optimizer."""
+    if inner := with_inner(optimizer)[1:]:  # its twin would step the real ones
+        sharing = (x for x in inner if x.state is optimizer.state and not with_inner(x)[1:])
+        return next((sample_state(each, group, shape) for each in sharing), {})
+    parameter, twin = torch.zeros(shape, device="cpu"), object.__new__(type(optimizer))
+    parameter.grad = torch.ones_like(parameter)
+    if isinstance(optimizer, optim.Adagrad):  # the one that makes its state when it is made
+        return {"step": torch.zeros(()), "sum": parameter}
+    for name, value in vars(optimizer).items():
+        if name != "step":
+            vars(twin)[name] = type(value)() if name.endswith("hooks") else _own_copy(value)
+    settings = {name: _own_copy(value) for name, value in group.items()}
+    settings |= {name: None for name in ("fused", "foreach", "capturable") if name in group}
+    twin.param_groups, twin.state = [{**settings, "params": [parameter]}], defaultdict(dict)
+    # If it fails, the real step will say why.
+    with torch.random.fork_rng([]), without_global_hooks(), contextlib.suppress(Exception):
+        twin.step()
+    return dict(twin.state[parameter])
+
+
+def _own_copy(value: Any) -> Any:
+    """A step may count itself in any attribute, or draw from a generator."""
+    if isinstance(value, torch.Generator):
+        return value.clone_state()
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    return copy.copy(value) if isinstance(value, list | dict | set) else value
+
+
+def traits_of(state: ModelState, accumulates: bool) -> OptimizerTraits:
+    if (optimizer := state.optimizer) is None:
+        return OptimizerTraits()
+    tensors = state.tensors()
+    keys = {id(tensors[key]): key for key in state.trained(tensors)}
+    multiples: dict[str, float] = dict.fromkeys(keys.values(), 0)
+    for each in with_inner(optimizer):
+        for group in each.param_groups:
+            multiple = _state_multiple(each, group)
+            for key in (keys[id(x)] for x in group["params"] if id(x) in keys):
+                multiples[key] += multiple
+    fused = all(is_fused(optimizer, group) for group in optimizer.param_groups)
+    return OptimizerTraits(multiples, is_elementwise(optimizer), fused, accumulates)
+
+
+def _state_multiple(optimizer: optim.Optimizer, group: Mapping[str, Any]) -> int:
+    if with_inner(optimizer)[1:]:
+        return 1  # SAM and Lookahead each keep a copy of the weights
+    sample = sample_state(optimizer, group, _SAMPLE_SHAPE).values()
+    return sum(isinstance(each, Tensor) and each.shape == _SAMPLE_SHAPE for each in sample)
