@@ -159,10 +159,6 @@ def test_shard_layer_explains_mistakes(ranks):
             dist.shard_layer(tied_model(), LINE, cutting({"0": 0, "2": 1}))
         with pytest.raises(ValueError, match=r"In layer 1: .*has no dim 1"):
             dist.shard_layer(tied_model(), LINE, cutting({"1": 1}))
-        too_early = torch.optim.SGD((model := tied_model()).parameters())
-        dist.shard_layer(model, LINE)
-        with pytest.raises(ValueError, match="Make it afterwards"):
-            dist.shard_optimizer(too_early)
         with pytest.raises(ValueError, match="Expected a ProcessMesh"):
             dist.shard_layer(tied_model(), None)
 

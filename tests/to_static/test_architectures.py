@@ -12,7 +12,7 @@ import zoo
 from torch.testing import assert_close
 
 import oarlock.distributed as dist
-from oarlock.tensor.api import on_every_rank
+from oarlock.tensor.gather import on_every_rank
 
 #: Those that no program can stand for, with what their Python reads from a tensor.
 EAGER = {

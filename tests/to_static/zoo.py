@@ -11,7 +11,7 @@ import transformers as hf
 from torch import nn
 
 import oarlock.distributed as dist
-from oarlock.tensor.api import on_every_rank
+from oarlock.tensor.gather import on_every_rank
 
 SIZES = {"hidden_size": 24, "intermediate_size": 60, "num_hidden_layers": 2, "vocab_size": 53}
 SIZES["num_attention_heads"] = 6

@@ -13,9 +13,10 @@ from oarlock.comm import world
 from oarlock.comm.transport import Transport
 from oarlock.parallel.optimizer import is_accumulating
 from oarlock.tensor._torch import local_of
-from oarlock.tensor.api import whole_value
 from oarlock.tensor.dtensors import laid_out, layout_of, simplified
+from oarlock.tensor.gather import whole_value
 from oarlock.tensor.move import transport_over
+from oarlock.tensor.replaced import current
 
 
 @torch.no_grad()
@@ -33,11 +34,8 @@ def clip_grad_norm_(
     norm_type = float(norm_type)
     if not (max_norm >= 0 and norm_type > 0):
         raise ArgumentError(f"max_norm and norm_type must be positive: {max_norm}, {norm_type}.")
-    listed = [parameters] if isinstance(parameters, Tensor) else dict.fromkeys(parameters)
-    if any(hasattr(each, "_is_retired") for each in listed):
-        raise ArgumentError(
-            "These parameters are from before sharding. Ask the model for them anew."
-        )
+    listed = [parameters] if isinstance(parameters, Tensor) else parameters
+    listed = dict.fromkeys(map(current, listed))
     gradients = [_settled_gradient(each) for each in listed if each.grad is not None]
     if not gradients:
         return torch.tensor(0.0)
@@ -88,12 +86,6 @@ def joint_norm(
 def room_for_norm(gradients: Iterable[Tensor], device: torch.device) -> Tensor:
     is_double = any(each.dtype is torch.float64 for each in gradients)
     return torch.empty((), dtype=torch.float64 if is_double else torch.float32, device=device)
-
-
-def retire(parameter: Tensor) -> None:
-    """Frees a parameter that has been replaced. Clipping it would silently clip nothing."""
-    parameter.data, parameter.grad = parameter.new_empty(0), None
-    parameter._is_retired = True  # type: ignore[attr-defined]
 
 
 def _settled_gradient(parameter: Tensor) -> Tensor:

@@ -13,8 +13,10 @@ from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError
 from oarlock.parallel.sync import weakly
 from oarlock.parallel.update.by_layout import LayoutUpdate, ShardFn
 from oarlock.parallel.update.optimizers import parameters_of, with_inner
-from oarlock.tensor.api import unshard_dtensor, whole_value
+from oarlock.tensor.api import unshard_dtensor
 from oarlock.tensor.dtensors import laid_out, layout_of
+from oarlock.tensor.gather import whole_value
+from oarlock.tensor.replaced import current
 
 _accumulators: weakref.WeakSet["ShardedOptimizer"] = weakref.WeakSet()
 
@@ -135,10 +137,7 @@ def check_optimizer(optimizer: object) -> None:
     if not isinstance(optimizer, optim.Optimizer):
         raise ArgumentTypeError(f"Expected a torch.optim optimizer, not {optimizer!r}.")
     parameters = (each for group in optimizer.param_groups for each in group["params"])
-    if any(hasattr(each, "_was_replaced") for each in parameters):
-        raise ArgumentError(
-            "shard_layer has replaced this optimizer's parameters. Make it afterwards."
-        )
+    exchange_parameters(optimizer, {x: current(x) for x in parameters if current(x) is not x})
 
 
 def shard_optimizer(

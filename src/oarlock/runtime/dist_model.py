@@ -39,7 +39,7 @@ from oarlock.runtime.schedule import Schedule
 from oarlock.runtime.state import ModelState, copy_with
 from oarlock.runtime.task import Task
 from oarlock.runtime.verify import Verification, verify
-from oarlock.tensor.api import on_every_rank
+from oarlock.tensor.gather import on_every_rank
 from oarlock.tensor.mesh import ProcessMesh
 
 

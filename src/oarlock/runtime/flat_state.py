@@ -12,7 +12,7 @@ from oarlock.base.errors import ArgumentError, unknown_name
 from oarlock.parallel.update.optimizers import is_elementwise
 from oarlock.runtime.optimizer_traits import sample_state
 from oarlock.runtime.state import ModelState
-from oarlock.tensor.api import on_every_rank
+from oarlock.tensor.gather import on_every_rank
 from oarlock.tensor.patches import fill_from
 
 _SAMPLE_SHAPE = (2, 3)

@@ -16,7 +16,7 @@ from oarlock.runtime.spent import SpentGradient, gradient_of
 from oarlock.runtime.state import ModelState
 from oarlock.runtime.update import PlannedUpdate
 from oarlock.spmd.placement import REPLICATED
-from oarlock.tensor.api import on_every_rank
+from oarlock.tensor.gather import on_every_rank
 
 #: The replicas of a gradient of this many elements each read a part of it for the norm.
 _SPLIT_FROM = 2**16

@@ -21,7 +21,7 @@ from oarlock.spmd.placement import (
 )
 from oarlock.tensor import dtensors
 from oarlock.tensor._torch import grouped_shard, groups_of, local_of
-from oarlock.tensor.api import on_every_rank
+from oarlock.tensor.gather import on_every_rank
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh, coordinates_of
 

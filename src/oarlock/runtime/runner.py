@@ -27,6 +27,7 @@ from oarlock.runtime.outcome import Check, Outcome
 from oarlock.runtime.plans import Plans
 from oarlock.runtime.state import ModelState
 from oarlock.runtime.task import Task
+from oarlock.tensor import aliases
 
 log = logging.getLogger("oarlock.to_static")
 
@@ -67,6 +68,7 @@ class Runner:
 
     def note_state(self) -> None:
         """It is the same on all ranks now. What the script changes from here on is compared."""
+        aliases.after_write(self._state)
         if self.deferred.is_done:
             self._agreement.note_state()
 
@@ -93,6 +95,7 @@ class Runner:
 
     def _agree_on_way(self, call: Call, compares_batches: bool) -> tuple[Ready | None, int]:
         """The program that all ranks will run, if any, and the step's seed."""
+        aliases.before_step(self._state)
         self._plans.take_in_assignments()
         self.capturer.count_step(call.mode)
         batch, ready = call.tensors if compares_batches else [], self.programs.find(call)

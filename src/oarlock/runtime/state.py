@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,6 @@ from torch import Tensor, nn, optim
 from torch.distributed.tensor import DTensor
 
 from oarlock.comm import world
-from oarlock.parallel.clip import retire
 from oarlock.parallel.optimizer import exchange_parameters
 from oarlock.planner.problem import can_be_stored
 from oarlock.program._torch import tensor_tables
@@ -21,14 +20,10 @@ from oarlock.spmd.placement import REPLICATED, Placements, cut_of
 from oarlock.spmd.sharding import Residence
 from oarlock.tensor import dtensors
 from oarlock.tensor._torch import local_of
-from oarlock.tensor.api import on_every_rank
+from oarlock.tensor.gather import declare_stage_meshes, on_every_rank
 from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.operators import teach_dtensor
-
-RETIRED = (
-    "{} has kept a parameter that has since been sharded, and is now empty. Ask the model for its "
-    "parameters anew."
-)
+from oarlock.tensor.replaced import replace
 
 
 class ModelState:
@@ -70,6 +65,10 @@ class ModelState:
             tensors |= {f"optimizer parameter {index}": each for index, each in others}
         return tensors
 
+    def __iter__(self) -> Iterator[Tensor]:
+        """`tensors`, at no cost to a caller that never asks for the first."""
+        yield from self.tensors().values()
+
     def trained(self, tensors: Mapping[str, Tensor]) -> tuple[str, ...]:
         optimized = set(map(id, self._optimized()))
         return tuple([key for key, x in tensors.items() if x.requires_grad and id(x) in optimized])
@@ -81,7 +80,8 @@ class ModelState:
         homes: Mapping[str, ProcessMesh],
     ) -> None:
         """Moves each tensor to where the plan has it, one at a time."""
-        teach_dtensor(self.device)
+        teach_dtensor()
+        declare_stage_meshes(homes.values())
         dtensors.device_mesh(mesh, self.device.type)  # now, while all ranks are here
         self.mesh, self.residences, self.homes = mesh, dict(residences), dict(homes)
         tensors = self._tables.keys() & self.tensors().keys()
@@ -171,8 +171,7 @@ class ModelState:
         new.grad = gradient_of(old) if old.is_leaf else None  # of steps that are being merged
         if self.optimizer is not None:
             exchange_parameters(self.optimizer, {old: new})
-        if not (isinstance(old, DTensor) or old.is_meta):
-            retire(old)
+        replace(old, new)
 
     def _optimized(self) -> list[Tensor]:
         groups = self.optimizer.param_groups if self.optimizer else []

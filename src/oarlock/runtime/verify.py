@@ -19,7 +19,8 @@ from oarlock.runtime.runner import Runner
 from oarlock.runtime.state import ModelState
 from oarlock.runtime.task import Task
 from oarlock.runtime.without_randomness import WithoutRandomness, unfused_attention
-from oarlock.tensor.api import annotations_go_to, on_every_rank
+from oarlock.tensor.api import annotations_go_to
+from oarlock.tensor.gather import on_every_rank
 
 # Rounding, by the bytes of the narrowest float in use.
 _TOLERANCES = {2: 5e-2, 4: 1e-3, 8: 1e-7}

@@ -1,16 +1,22 @@
-"""This room's use of PyTorch's private interfaces. Tried on 2.11, 2.13 and 2.14."""
+"""This package's use of PyTorch's private interfaces. Tried on 2.11, 2.13 and 2.14."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import UnsupportedOperatorException, is_fake
 from torch.distributed import ProcessGroup
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DeviceMesh, DTensor, Placement, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor._redistribute import redistribute_local_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
+
+_HANDLERS: dict[Any, Callable[..., Any]] = DTensor._op_dispatcher._custom_op_handlers
+_BUILT_IN_HANDLERS = dict(_HANDLERS)
+_ASSIGNMENTS = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
 
 
 def device_mesh(
@@ -24,7 +30,12 @@ def device_mesh(
     mesh = DeviceMesh(device_type, ranks, mesh_dim_names=tuple(names), _init_backend=False)
     mesh._dim_group_names = [line.group_name for line in lines]
     getattr(mesh, "_pg_registry", {}).update({line.group_name: line for line in lines})
+    mesh._is_ours = True  # type: ignore[attr-defined]
     return mesh
+
+
+def is_on_our_mesh(tensor: DTensor) -> bool:
+    return hasattr(tensor.device_mesh, "_is_ours")
 
 
 def assemble(
@@ -35,7 +46,9 @@ def assemble(
     stride: Sequence[int],
 ) -> DTensor:
     """A DTensor around `local` itself, with no copy, check or autograd history."""
-    spec = _spec(mesh, tuple(placements), tuple(shape), tuple(stride), local.dtype)
+    # Under `torch.compile` they may be symbols, which this fixes at their present values.
+    shape, stride = tuple(map(int, shape)), tuple(map(int, stride))
+    spec = _spec(mesh, tuple(placements), shape, stride, local.dtype)
     return DTensor(local.detach(), spec, requires_grad=False)
 
 
@@ -89,9 +102,119 @@ def relabel(tensor: DTensor, placements: Sequence[Placement]) -> None:
     tensor._spec = DTensorSpec(spec.mesh, tuple(placements), tensor_meta=spec.tensor_meta)
 
 
-def register_handlers(handlers: Mapping[Any, Callable[..., Any]]) -> None:
-    """DTensor calls `handler(operator, args, kwargs)` in place of its own rule."""
-    DTensor._op_dispatcher._custom_op_handlers.update(handlers)
+def rebind(tensor: DTensor, other: DTensor) -> None:
+    """Has `tensor` lie where `other` does. Its earlier aliases keep the earlier memory."""
+    tensor._local_tensor, tensor._spec = other._local_tensor, other._spec
+
+
+def set_data(tensor: Tensor, data: Tensor) -> None:
+    """`tensor.data = data`, of which DTensor and `intercept_data_assignment` see nothing."""
+    with torch._C._DisableTorchDispatch():
+        tensor.data = data
+
+
+def drop_borrowed_memory(tensor: DTensor) -> None:
+    """A DTensor has no memory besides its shard, unless `.data` was assigned to it."""
+    set_data(tensor, DTensor(tensor._local_tensor, tensor._spec, requires_grad=False))
+
+
+def intercept_data_assignment(before: Callable[[Tensor, Tensor], None]) -> None:
+    """`before(tensor, data)` is called in `tensor.data = data`, if either is a DTensor.
+
+    The assignment is no operator, and swaps only the memory of the outer tensors. But it first asks
+    an operator whether the two are compatible, and an operator can be given a kernel.
+    """
+
+    def are_compatible(tensor: Tensor, data: Tensor) -> bool:
+        with torch._C._DisableTorchDispatch():
+            compatible = torch._has_compatible_shallow_copy_type(tensor, data)
+        pair = (tensor, data)
+        if compatible and DTensor in map(type, pair) and not any(map(is_traced, pair)):
+            with torch.no_grad():
+                before(tensor, data)
+        return compatible
+
+    _ASSIGNMENTS.impl(  # type: ignore[no-untyped-call]
+        "_has_compatible_shallow_copy_type", are_compatible, "PythonTLSSnapshot"
+    )
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether `torch.compile` is working out what will happen to it, so that it has no values."""
+    inner = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    return type(inner) is not Tensor and is_fake(inner)
+
+
+def untraceable(operator: Any) -> Exception:
+    """`torch.compile` takes this as a reason to leave the operator out of its graph."""
+    return UnsupportedOperatorException(operator)
+
+
+def traced_move(
+    local: Tensor,
+    mesh: DeviceMesh,
+    source: Sequence[Placement],
+    target: Sequence[Placement],
+    shape: Sequence[int],
+) -> Tensor:
+    """A shard under other placements, by collectives that `torch.compile` can put in a graph."""
+    whole = torch.empty(shape, device="meta")
+    meta = TensorMeta(whole.shape, whole.stride(), local.dtype)
+    specs = (DTensorSpec(mesh, tuple(each), tensor_meta=meta) for each in (source, target))
+    return redistribute_local_tensor(local, *specs)
+
+
+def aten_operators() -> Iterator[Any]:
+    """All that can reach DTensor. Autograd breaks the others up first."""
+    for name in torch._C._dispatch_get_all_op_names():
+        is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(
+            name, torch._C.DispatchKey.CompositeImplicitAutograd
+        )
+        if name.startswith("aten::") and not is_composite:
+            packet, _, overload = name.removeprefix("aten::").partition(".")
+            yield getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def register_handler(operators: Iterable[Any], handler: Callable[..., Any]) -> None:
+    """DTensor calls `handler(operator, args, kwargs)` in place of its own rules for these."""
+    _HANDLERS.update(dict.fromkeys(operators, handler))
+
+
+def by_own_rule(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """What DTensor does without our handler; `NotImplemented` if it has no rule that fits."""
+    if operator in _BUILT_IN_HANDLERS:
+        return _BUILT_IN_HANDLERS[operator](operator, args, kwargs)
+    handler = _HANDLERS.pop(operator, None)
+    try:
+        return operator(*args, **kwargs)
+    except RuntimeError as error:
+        # These come before anything has run, and on all ranks alike. A kernel's error does not.
+        if any(each in str(error) for each in ("sharding strategy", "Sharding propagation failed")):
+            return NotImplemented
+        raise
+    finally:
+        if handler:
+            _HANDLERS[operator] = handler
+
+
+@cache
+def written_arguments(operator: Any) -> tuple[str, ...]:
+    """The names of those that it writes to. Batch norm's schema does not admit to its own."""
+    is_batch_norm = "batch_norm" in operator.name() and "backward" not in operator.name()
+    return tuple(
+        each.name
+        for each in operator._schema.arguments
+        if (each.alias_info and each.alias_info.is_write)
+        or (is_batch_norm and each.name in ("running_mean", "running_var"))
+    )
+
+
+def returns_anything(operator: Any) -> bool:
+    return bool(operator._schema.returns)
+
+
+def returns_tensors(operator: Any) -> bool:
+    return any("Tensor" in str(each.type) for each in operator._schema.returns)
 
 
 def arguments_by_name(

@@ -1,23 +1,33 @@
 """Laying out a whole module, or a function's inputs and outputs."""
 
+import copy
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from oarlock.base.errors import ArgumentError, OarlockError
 from oarlock.comm.describe import describe_tensor
-from oarlock.tensor.api import checked_layout, relaid, shard_tensor
+from oarlock.program._torch import tensor_tables
+from oarlock.tensor.api import (
+    checked_layout,
+    keep_gradient_layout,
+    laying_out_state,
+    relaid,
+    shard_tensor,
+)
 from oarlock.tensor.dtensors import layout_of
 from oarlock.tensor.mesh import ProcessMesh, checked_mesh, current_mesh
 from oarlock.tensor.placements import DistAttr, Replicate
+from oarlock.tensor.replaced import replace
 
 Spec: TypeAlias = list[str | None] | None
 
 
+@laying_out_state()
 def shard_layer(
     layer: nn.Module,
     process_mesh: ProcessMesh,
@@ -27,8 +37,8 @@ def shard_layer(
 ) -> nn.Module:
     """Turns the module's parameters and buffers into distributed tensors, and returns it.
 
-    Tied weights stay tied, so laying out one of them is enough. The parameters are new objects:
-    make the optimizer afterwards.
+    Tied weights stay tied, so laying out one of them is enough. Every rank gets the values of the
+    mesh's first rank.
 
     Args:
         shard_fn: Called as `shard_fn(name, sublayer, process_mesh)` for each submodule, the root
@@ -44,7 +54,7 @@ def shard_layer(
         except OarlockError as error:
             error.args = (f"In layer {name or '(root)'}: {error}",)
             raise
-    current = {name: each for each, names in _names_by_tensor(layer).items() for name in names}
+    current = _tensors_by_name(layer)
     for names in ties.values():
         chosen = {n: each for n in names if isinstance(each := current.get(n), DTensor)}
         if len({layout_of(each) for each in chosen.values()}) > 1:
@@ -55,14 +65,34 @@ def shard_layer(
     for tensor, names in _names_by_tensor(layer).items():
         if not isinstance(tensor, DTensor):
             _assign(layer, names, shard_tensor(tensor, mesh, [Replicate()] * mesh.ndim))
-    for replaced in ties.keys() - _names_by_tensor(layer).keys():
-        replaced._was_replaced = True  # type: ignore[attr-defined]
+    laid_out = _tensors_by_name(layer)
+    for old, names in ties.items():
+        if (new := laid_out.get(names[0], old)) is not old and new.shape == old.shape:
+            replace(old, new)
+    for sublayer in layer.modules():
+        if next(sublayer.parameters(recurse=False), None) is not None:
+            sublayer._gradient_layouts = _GradientLayouts(sublayer)  # type: ignore[assignment]
 
     if input_fn is not None:
         layer.register_forward_pre_hook(lambda _, inputs: _as_tuple(input_fn(inputs, mesh)))
     if output_fn is not None:
         layer.register_forward_hook(lambda _, __, outputs: output_fn(outputs, mesh))
     return layer
+
+
+class _GradientLayouts:
+    """`deepcopy` drops a tensor's hooks. As an attribute of its layer, this puts ours back."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self._parameters = tensor_tables(layer)[0]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = copy.copy(self)
+        twin._parameters = copy.deepcopy(self._parameters, memo)
+        for each in twin._parameters.values():
+            if isinstance(each, DTensor):
+                keep_gradient_layout(each)
+        return twin
 
 
 def shard_op(
@@ -125,6 +155,10 @@ def _names_by_tensor(layer: nn.Module) -> dict[Tensor, list[str]]:
         for name, tensor in listing(remove_duplicate=False):
             names[tensor].append(name)
     return names
+
+
+def _tensors_by_name(layer: nn.Module) -> dict[str, Tensor]:
+    return {name: each for each, names in _names_by_tensor(layer).items() for name in names}
 
 
 def _assign(layer: nn.Module, names: list[str], tensor: Tensor) -> None:

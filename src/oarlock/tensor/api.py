@@ -1,7 +1,6 @@
 """Making distributed tensors, changing their layout, and making them whole again."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -16,12 +15,12 @@ from oarlock.base.dtypes import DTypeLike
 from oarlock.base.eager import to_variable
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
 from oarlock.base.places import Place, to_device
-from oarlock.comm import world
 from oarlock.comm.describe import describe_tensor
 from oarlock.lazy.guard import unguarded
 from oarlock.lazy.tensor import for_one_use
-from oarlock.tensor import dtensors
-from oarlock.tensor._torch import local_of
+from oarlock.tensor import aliases, dtensors
+from oarlock.tensor.first_rank import check_same_as_first_rank, from_first_rank
+from oarlock.tensor.gather import can_read, is_staged, on_every_rank, readers_of, whole_value
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh, checked_mesh
 from oarlock.tensor.operators import teach_dtensor
@@ -30,6 +29,7 @@ from oarlock.tensor.placements import checked_placements
 _annotate: ContextVar[Callable[[Tensor, Layout], Tensor] | None] = ContextVar(
     "annotate", default=None
 )
+_is_state = ContextVar("is_state", default=False)
 
 
 @contextlib.contextmanager
@@ -40,6 +40,16 @@ def annotations_go_to(annotate: Callable[[Tensor, Layout], Tensor]) -> Iterator[
         yield
     finally:
         _annotate.reset(token)
+
+
+@contextlib.contextmanager
+def laying_out_state() -> Iterator[None]:
+    """Meanwhile any tensor starts as on the first rank, as a parameter does."""
+    token = _is_state.set(True)
+    try:
+        yield
+    finally:
+        _is_state.reset(token)
 
 
 @unguarded()
@@ -53,9 +63,9 @@ def shard_tensor(
 ) -> DTensor:
     """A distributed tensor with the value `data`, of which each rank keeps a copy of its piece.
 
-    Nothing is sent: `data` must be the same on every rank. A parameter gives a new parameter. For
-    any other tensor that needs a gradient, the gradient flows back to it. A `.grad` is laid out as
-    its tensor is.
+    A parameter gives a new parameter, with the values of the mesh's first rank. Other data must be
+    the same on every rank, which is checked, and a gradient flows back to it. A `.grad` is laid out
+    as its tensor is.
 
     Args:
         data: A tensor, array, list or number.
@@ -70,32 +80,37 @@ def shard_tensor(
     trainable = tensor.requires_grad if stop_gradient is None else not stop_gradient
     if annotate := _annotate.get():
         return annotate(tensor if trainable else tensor.detach(), layout)  # type: ignore[return-value]
-    if isinstance(data, Parameter) or not (
-        trainable and tensor.requires_grad and torch.is_grad_enabled()
-    ):
-        return _new_leaf(tensor, layout, isinstance(data, Parameter), trainable)
+    if isinstance(data, Parameter) or (_is_state.get() and not tensor.requires_grad):
+        return _new_leaf(from_first_rank(tensor, layout), isinstance(data, Parameter), trainable)
+    check_same_as_first_rank(tensor, layout)
+    if not (trainable and tensor.requires_grad and torch.is_grad_enabled()):
+        return _new_leaf(dtensors.laid_out(tensor, layout), False, trainable)
     result = relaid(tensor, layout)
     if data.is_leaf:
         result.retain_grad()
     return result
 
 
-def _new_leaf(value: Tensor, layout: Layout, is_parameter: bool, trainable: bool) -> DTensor:
-    leaf: Any = dtensors.laid_out(value, layout)
-    leaf = Parameter(leaf, requires_grad=False) if is_parameter else leaf
-    if leaf.is_floating_point() or leaf.is_complex():
-        # DTensor leaves a gradient in whatever layout was cheapest, and may then be unable to add
-        # the next one to it.
-        settled = layout.reduced()
-
-        @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
-        def settle(gradient: Tensor | None) -> Tensor | None:
-            in_place = isinstance(gradient, DTensor) and gradient.placements == settled.placements
-            return gradient if gradient is None or in_place else relaid(gradient, settled)
-
-        settle.keeps_layout = True
-        leaf.requires_grad_(True).register_hook(settle)
+def _new_leaf(value: DTensor, is_parameter: bool, trainable: bool) -> DTensor:
+    leaf: Any = Parameter(value, requires_grad=False) if is_parameter else value
+    keep_gradient_layout(leaf)
     return leaf.requires_grad_(trainable)  # type: ignore[no-any-return]
+
+
+def keep_gradient_layout(leaf: DTensor) -> None:
+    """DTensor would leave a gradient in whatever layout was cheapest, such as partial."""
+    if not (leaf.is_floating_point() or leaf.is_complex()):
+        return
+    settled, trainable = dtensors.layout_of(leaf).reduced(), leaf.requires_grad
+
+    @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
+    def settle(gradient: Tensor | None) -> Tensor | None:
+        in_place = isinstance(gradient, DTensor) and gradient.placements == settled.placements
+        return gradient if gradient is None or in_place else relaid(gradient, settled)
+
+    settle.keeps_layout = True
+    leaf.requires_grad_(True).register_hook(settle)  # type: ignore[no-untyped-call]
+    leaf.requires_grad_(trainable)
 
 
 def dtensor_from_fn(
@@ -105,11 +120,14 @@ def dtensor_from_fn(
     *args: Any,
     **kwargs: Any,
 ) -> DTensor:
-    """`shard_tensor(fn(*args, **kwargs), mesh, placements)`. Each rank makes the whole value."""
+    """`shard_tensor` of `fn(*args, **kwargs)`. Each rank makes it, and the first's counts."""
     made = fn(*args, **kwargs)
-    if isinstance(made, Tensor) and made.is_leaf and not isinstance(made, Parameter):
-        return shard_tensor(made.detach(), mesh, placements, stop_gradient=not made.requires_grad)
-    return shard_tensor(made, mesh, placements)
+    with laying_out_state():
+        if isinstance(made, Tensor) and made.is_leaf and not isinstance(made, Parameter):
+            return shard_tensor(
+                made.detach(), mesh, placements, stop_gradient=not made.requires_grad
+            )
+        return shard_tensor(made, mesh, placements)
 
 
 def reshard(dist_tensor: DTensor, mesh: ProcessMesh, placements: Sequence[Placement]) -> DTensor:
@@ -129,14 +147,16 @@ def reshard(dist_tensor: DTensor, mesh: ProcessMesh, placements: Sequence[Placem
 def unshard_dtensor(dist_tensor: Tensor) -> Tensor:
     """The whole value, as a plain tensor. Gradients flow back through it.
 
-    A rank outside the mesh gets the shape, filled with NaN (or zeros, if it has no NaN). A plain
-    tensor is returned as it is.
+    A rank outside the mesh gets a distributed tensor, with the shape and no value: it can call
+    `backward()`, and reading it is an error. A plain tensor is returned as it is.
     """
     if not isinstance(dist_tensor, Tensor):
         raise ArgumentTypeError(f"Expected a tensor, not a {type(dist_tensor).__name__}.")
     if not isinstance(dist_tensor, DTensor) or _annotate.get():
         return dist_tensor
-    return _Convert.apply(dtensors.simplified(dist_tensor), None)  # type: ignore[no-any-return]
+    aliases.before_read([dist_tensor])
+    outside = None if can_read(dist_tensor) else Layout.replicated(readers_of(dist_tensor))
+    return _Convert.apply(dtensors.simplified(dist_tensor), outside)  # type: ignore[no-any-return]
 
 
 def checked_layout(tensor: Tensor, mesh: object, placements: Sequence[Placement]) -> Layout:
@@ -146,7 +166,7 @@ def checked_layout(tensor: Tensor, mesh: object, placements: Sequence[Placement]
     mesh = dtensors.process_mesh(mesh) if isinstance(mesh, DeviceMesh) else checked_mesh(mesh)
     layout = Layout(mesh, checked_placements(placements, mesh, tensor.dim(), name))
     dtensors.check_in_job(mesh, name)
-    teach_dtensor(tensor.device)
+    teach_dtensor()
     return layout
 
 
@@ -157,37 +177,16 @@ def relaid(tensor: Tensor, layout: Layout) -> DTensor:
     return _Convert.apply(source, layout)  # type: ignore[no-any-return]
 
 
-def whole_value(tensor: Tensor) -> Tensor:
-    """`unshard_dtensor`, outside autograd."""
-    if not isinstance(tensor, DTensor):
-        return tensor
-    mesh = dtensors.layout_of(tensor).mesh
-    if world.get_rank() in mesh:
-        return local_of(dtensors.laid_out(tensor, Layout.replicated(mesh)))
-    filler = math.nan if tensor.is_floating_point() else 0
-    return local_of(tensor).new_full((), filler).expand(tensor.shape)
-
-
-def on_every_rank(tensor: Tensor) -> Tensor:
-    """`whole_value`, also for the ranks outside its mesh. All ranks of the job call it."""
-    whole, transport = whole_value(tensor), world.member_transport(None)
-    if (
-        not isinstance(tensor, DTensor)
-        or (mesh := dtensors.layout_of(tensor).mesh).size == transport.size
-    ):
-        return whole
-    whole = whole.clone(memory_format=torch.contiguous_format)
-    transport.broadcast(whole, mesh.process_ids[0], sync=True)
-    return whole
-
-
 class _Convert(torch.autograd.Function):
     """Forward, the same value in another layout, None standing for a plain tensor. Backward, the
     gradient in the layout that the value came from."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, target: Layout | None) -> Tensor:
-        result = whole_value(tensor) if target is None else dtensors.laid_out(tensor, target)
+        if target is None:
+            result = on_every_rank(tensor) if is_staged(tensor) else whole_value(tensor)
+        else:
+            result = dtensors.laid_out(tensor, target)
         # Afterwards, when a rank outside the tensor's mesh has been told its layout.
         ctx.source = dtensors.layout_of(tensor).reduced() if isinstance(tensor, DTensor) else None
         return result

@@ -101,12 +101,22 @@ def piece_of(tensor: Tensor, layout: Layout) -> Tensor:
             return local_of(tensor)
         tensor = simplified(tensor)
         source = agreed_layout(tensor, layout.mesh)
-        return move(local_of(tensor), tensor.shape, source, layout)
+        return moved(local_of(tensor), tensor.shape, source, layout)
     if (box := layout.box(tensor.shape, world.get_rank())) is None:
         return tensor.new_empty(0)
     if (neutral := neutral_term(layout)) is not None:
         return tensor.new_full(box_shape(box), neutral)
     return part(tensor.detach(), box)
+
+
+def moved(local: Tensor, shape: Sequence[int], source: Layout, target: Layout) -> Tensor:
+    """`move`, which `torch.compile` can trace too."""
+    if not _torch.is_traced(local):
+        return move(local, shape, source, target)
+    if source.mesh != target.mesh:
+        raise _torch.untraceable(torch.ops.aten.copy_.default)
+    mesh = device_mesh(source.mesh, local.device.type)
+    return _torch.traced_move(local, mesh, source.placements, target.placements, shape)
 
 
 def neutral_term(layout: Layout) -> int | None:
@@ -119,6 +129,6 @@ def neutral_term(layout: Layout) -> int | None:
 def laid_out(tensor: Tensor, layout: Layout) -> DTensor:
     """A copy of the tensor under `layout`, outside autograd."""
     piece, held = piece_of(tensor, layout), local_of(tensor)
-    if piece.is_meta or piece.untyped_storage().data_ptr() == held.untyped_storage().data_ptr():
+    if piece.is_meta or piece.untyped_storage() is held.untyped_storage():
         piece = piece.clone(memory_format=torch.contiguous_format)
     return wrap(piece.contiguous(), layout, tensor.shape)

@@ -33,7 +33,8 @@ from oarlock.runtime.state import ModelState
 from oarlock.runtime.task import Task
 from oarlock.tensor import dtensors
 from oarlock.tensor._torch import local_of, set_local
-from oarlock.tensor.api import on_every_rank, shard_tensor
+from oarlock.tensor.api import shard_tensor
+from oarlock.tensor.gather import on_every_rank
 from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.placements import Replicate, Shard
 

@@ -50,7 +50,7 @@ class MeshShare:
         self._keys, self._keeps_whole = input_keys, keeps_whole
         self.takes_parts = len(set(self._layouts)) == 1 and input_keys is None
         self._device = environment.ParallelEnv().device
-        teach_dtensor(self._device)
+        teach_dtensor()
 
     def positions(self, total: int) -> range:
         box = self._layouts[0].box((total,), world.get_rank())

@@ -12,8 +12,8 @@ from oarlock.comm import world
 from oarlock.parallel.update.optimizers import is_shaped_like, with_inner
 from oarlock.parallel.update.step import StandIn, Update
 from oarlock.tensor._torch import local_of
-from oarlock.tensor.api import whole_value
 from oarlock.tensor.dtensors import laid_out, layout_of, piece_of, wrap
+from oarlock.tensor.gather import whole_value
 from oarlock.tensor.layout import Layout, box_shape
 
 ShardFn: TypeAlias = Callable[[str, Tensor, Tensor], Tensor]

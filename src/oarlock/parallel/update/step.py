@@ -21,8 +21,8 @@ from oarlock.parallel.update import _torch
 from oarlock.parallel.update.gathered import Gathered
 from oarlock.parallel.update.optimizers import is_elementwise, parameters_of
 from oarlock.tensor._torch import local_of
-from oarlock.tensor.api import whole_value
 from oarlock.tensor.dtensors import layout_of
+from oarlock.tensor.gather import whole_value
 
 Closure: TypeAlias = Callable[[], Any]
 Where = TypeVar("Where")

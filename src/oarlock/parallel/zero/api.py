@@ -24,8 +24,8 @@ from oarlock.parallel.zero.optimizer import ZeroOptimizer
 from oarlock.parallel.zero.parameters import ParameterGatherer
 from oarlock.parallel.zero.sharding import Sharding, blocks, cut_parameters, kept_whole
 from oarlock.tensor._torch import local_of
-from oarlock.tensor.api import whole_value
 from oarlock.tensor.dtensors import device_mesh, laid_out, layout_of
+from oarlock.tensor.gather import whole_value
 from oarlock.tensor.move import transport_over
 
 _LEVELS = ("os", "os_g", "p_g_os")

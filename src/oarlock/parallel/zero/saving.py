@@ -14,7 +14,7 @@ from oarlock.checkpoint.team import Team
 from oarlock.comm import world
 from oarlock.parallel.optimizer import ShardedOptimizer
 from oarlock.parallel.zero.api import GroupSharded
-from oarlock.tensor.api import whole_value
+from oarlock.tensor.gather import whole_value
 
 _PROTOCOL = 4
 

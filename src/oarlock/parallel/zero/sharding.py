@@ -16,11 +16,11 @@ from oarlock.comm.staging import plain
 from oarlock.comm.transport import Transport
 from oarlock.lazy.tensor import initialize
 from oarlock.parallel._torch import has_hooks
-from oarlock.parallel.clip import retire
 from oarlock.parallel.optimizer import exchange_parameters
 from oarlock.tensor.dtensors import laid_out
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh
+from oarlock.tensor.replaced import replace
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def cut_parameters(
                 laid_out(whole, sharding.layout(whole)), whole.requires_grad
             )
             vars(pieces[whole]).update(vars(whole))
-            retire(whole)
+            replace(whole, pieces[whole])
     for layer in module.modules():
         for name, whole in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
             setattr(layer, name, pieces.get(whole, whole))

@@ -1,7 +1,7 @@
 """From a call to this rank's program for it: capture, plan, partition, and generate code."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.distributed.tensor import DTensor
 
-from oarlock.base.errors import CaptureError, UsageError
+from oarlock.base.errors import CaptureError
 from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
 from oarlock.comm.pickles import everyones
@@ -31,7 +31,7 @@ from oarlock.runtime.call import Call, Shapes
 from oarlock.runtime.captured.messages import address
 from oarlock.runtime.captured.pipeline import Pipeline
 from oarlock.runtime.planning import mesh_of, stages_of
-from oarlock.runtime.state import RETIRED, ModelState
+from oarlock.runtime.state import ModelState
 from oarlock.runtime.task import NO_COLLECTIVES, Task
 from oarlock.spmd.conversions import line_key
 from oarlock.spmd.partition import partition
@@ -135,13 +135,11 @@ def _capture(task: Task, state: ModelState, call: Call, shapes: Shapes) -> Captu
     if any(isinstance(each, torch.jit.ScriptModule) for each in modules_in(task.modules)):
         raise CaptureError("The step cannot be captured. It has a TorchScript module.")
     tensors, given = state.tensors(), list[Arguments]()
-    _refuse_replaced(tensors.values(), "The optimizer")
     trained = state.trained(tensors) if call.mode == "train" else ()
     batch = [TensorType(shape, x.dtype) for shape, x in zip(shapes, call.tensors, strict=True)]
     captured = capture(
         step, task.modules, tensors, trained, batch, task.device, [task.loss, *call.others]
     )
-    _refuse_replaced(captured.constants.values(), "The loss or the model")
     if layers := task.recomputed_layers():
         is_selective = task.strategy.recompute.granularity == "selective"
         recompute.recompute(captured.program, layers, is_selective)
@@ -164,8 +162,3 @@ def _shared_memory(program: Program, tensors: Mapping[str, Tensor]) -> str | Non
     counts = Counter(used.values())
     is_shared = any(counts[used[key]] > 1 for key in updates if key in used)
     return "It writes into a tensor whose memory another one shares" if is_shared else None
-
-
-def _refuse_replaced(tensors: Iterable[Tensor], holder: str) -> None:
-    if any(hasattr(each, "_is_retired") for each in tensors):
-        raise UsageError(RETIRED.format(holder))

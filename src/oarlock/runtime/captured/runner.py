@@ -25,7 +25,7 @@ from oarlock.runtime.without_randomness import WITHOUT_RANDOMNESS, WithoutRandom
 from oarlock.spmd.partition import SEED
 from oarlock.spmd.passes import kept_buffers
 from oarlock.tensor._torch import local_of
-from oarlock.tensor.api import on_every_rank
+from oarlock.tensor.gather import on_every_rank
 
 
 class CapturedRunner:

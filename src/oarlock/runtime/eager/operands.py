@@ -8,12 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from oarlock.base.errors import UsageError
 from oarlock.runtime import _torch
 from oarlock.runtime.digests import Contents
 from oarlock.runtime.eager.kernels import Kernel, Kernels, Result, meta_like
 from oarlock.runtime.eager.values import Alias, GlobalTensor, Source, Spec, Value, Weight
-from oarlock.runtime.state import RETIRED
 from oarlock.spmd.placement import PARTIAL, Placements
 from oarlock.spmd.resharder import Resharder
 
@@ -102,8 +100,6 @@ class Operands:
         if tensor.layout is not torch.strided or tensor.is_nested:
             return Value(tensor, spec((), (), 0, tensor.dtype, tensor.device, whole, None, True), 0)
         if (found := self._lineage.get(memory := tensor.untyped_storage())) is None:
-            if hasattr(tensor, "_is_retired"):
-                raise UsageError(RETIRED.format("The loss or the model"))
             self.declare_given(tensor, self._contents.digest(tensor), self._source_of(tensor))
             found = self._lineage[memory]
         geometry = tensor.shape, tensor.stride(), 0, tensor.dtype, tensor.device

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from oarlock.base.errors import UsageError
 from oarlock.base.random import forked, seed_only
 from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
@@ -37,7 +36,7 @@ from oarlock.runtime.eager.values import Activation
 from oarlock.runtime.eager.weights import Weights
 from oarlock.runtime.outcome import Check, Outcome
 from oarlock.runtime.planning import Planner
-from oarlock.runtime.state import RETIRED, ModelState
+from oarlock.runtime.state import ModelState
 from oarlock.runtime.task import NO_COLLECTIVES, Task
 from oarlock.runtime.without_randomness import (
     WITHOUT_RANDOMNESS,
@@ -48,7 +47,8 @@ from oarlock.spmd.placement import PARTIAL, Placements
 from oarlock.spmd.resharder import Resharder
 from oarlock.tensor import dtensors
 from oarlock.tensor._torch import local_of
-from oarlock.tensor.api import annotations_go_to, on_every_rank
+from oarlock.tensor.api import annotations_go_to
+from oarlock.tensor.gather import on_every_rank
 from oarlock.tensor.layout import Layout
 
 
@@ -148,8 +148,6 @@ class _Step:
             source = self._weights.source(key) if isinstance(each, nn.Parameter) else None
             if type(each) is DTensor:
                 operands.declare_distributed(each, *self._weights.stored(key, each), digest, source)
-            elif hasattr(each, "_is_retired"):
-                raise UsageError(RETIRED.format("The optimizer"))
             else:
                 operands.declare_given(each, digest, source)
         for digest, each in enumerate(batch, len(self._tensors)):

@@ -1,22 +1,25 @@
-"""The operators that DTensor lacks or gets wrong, done on each rank's piece."""
+"""What DTensor lacks or gets wrong, so that a distributed tensor behaves as a plain one does."""
 
+import copyreg
 import functools
 
-import torch
+from torch.distributed.tensor import DTensor
 
 from oarlock.tensor import _torch
-from oarlock.tensor.operators import joins, layers, losses, randomness, views
+from oarlock.tensor.assignment import before_assignment
+from oarlock.tensor.operators.dispatch import dispatch, is_left_to_dtensor
+from oarlock.tensor.pickling import reduce_distributed
 
 
-def teach_dtensor(device: torch.device) -> None:
+def teach_dtensor() -> None:
     """Called when a tensor is put on a mesh, so a program that puts none there is unaffected."""
     _torch.treat_plain_tensors_as_replicated()
-    _register(on_cpu=device.type == "cpu")
+    _register()
 
 
 @functools.cache
-def _register(on_cpu: bool) -> None:
-    for kind in (views, joins, layers, losses):
-        _torch.register_handlers(kind.HANDLERS)
-    if on_cpu:
-        _torch.register_handlers(randomness.HANDLERS)
+def _register() -> None:
+    operators = [each for each in _torch.aten_operators() if not is_left_to_dtensor(each)]
+    _torch.register_handler(operators, dispatch)
+    _torch.intercept_data_assignment(before_assignment)
+    copyreg.pickle(DTensor, reduce_distributed)

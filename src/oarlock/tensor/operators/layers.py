@@ -10,9 +10,8 @@ from torch.distributed.tensor import Partial
 
 from oarlock.base.errors import ArgumentError
 from oarlock.comm import world
-from oarlock.tensor import dtensors
+from oarlock.tensor import _torch, dtensors
 from oarlock.tensor.layout import Layout
-from oarlock.tensor.move import move
 from oarlock.tensor.operators.cuts import cut_dims, cut_layout, mesh_among, meta_like
 
 aten = torch.ops.aten
@@ -83,6 +82,8 @@ def _embedding(operator: Any, args: Sequence[Any], _: dict[str, Any]) -> Tensor:
         return dtensors.wrap(own_table.new_empty(0), layout, shape)
     if 0 not in table_cuts:
         return dtensors.wrap(operator(own_table, own_ids), layout, shape)
+    if _torch.is_traced(table):
+        raise _torch.untraceable(operator)
     if ((own_ids < 0) | (own_ids >= len(table))).any():
         raise ArgumentError(f"An id is out of range for a table of {len(table)} rows on {mesh!r}.")
     held = (own_ids >= box[0].start) & (own_ids < box[0].stop)
@@ -91,7 +92,7 @@ def _embedding(operator: Any, args: Sequence[Any], _: dict[str, Any]) -> Tensor:
     terms = tuple(
         Partial() if cut == 0 else p for cut, p in zip(table_cuts, layout.placements, strict=True)
     )
-    return dtensors.wrap(move(term, shape, Layout(mesh, terms), layout), layout, shape)
+    return dtensors.wrap(dtensors.moved(term, shape, Layout(mesh, terms), layout), layout, shape)
 
 
 def _convolution(operator: Any, args: Sequence[Any], _: dict[str, Any]) -> Tensor:

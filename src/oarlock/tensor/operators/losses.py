@@ -1,4 +1,4 @@
-"""Losses whose mean is over all ranks' items, and reading such a number."""
+"""Losses whose mean is over all ranks' items."""
 
 import math
 from collections.abc import Sequence
@@ -8,11 +8,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import Partial
 
-from oarlock.base.errors import UsageError
 from oarlock.comm import world
 from oarlock.tensor import _torch, dtensors
 from oarlock.tensor.layout import Layout
-from oarlock.tensor.move import move
 from oarlock.tensor.operators.cuts import cut_dims, cut_layout, mesh_among
 
 aten = torch.ops.aten
@@ -68,20 +66,11 @@ def _summed(own: Tensor, layout: Layout) -> Tensor:
     if world.get_rank() not in mesh:
         return own.fill_(math.nan)
     terms = tuple(Partial() if each.is_shard() else each for each in layout.placements)
-    return move(own, own.shape, Layout(mesh, terms), Layout.replicated(mesh))
-
-
-def _item(_operator: Any, args: Sequence[Any], _: dict[str, Any]) -> Any:
-    """DTensor returns this rank's term of a partial value, as if it were the value."""
-    mesh = mesh_among(args)
-    if world.get_rank() not in mesh:
-        raise UsageError(f"Rank {world.get_rank()} is outside {mesh!r}, and has no value to read.")
-    return dtensors.piece_of(args[0], Layout.replicated(mesh)).item()
+    return dtensors.moved(own, own.shape, Layout(mesh, terms), Layout.replicated(mesh))
 
 
 _ELEMENTWISE = ("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy")
 HANDLERS = {
-    aten._local_scalar_dense.default: _item,
     aten.nll_loss_forward.default: _nll_loss,
     aten.nll_loss2d_forward.default: _nll_loss,
     aten.binary_cross_entropy_with_logits.default: _elementwise_loss,

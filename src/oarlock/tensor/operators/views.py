@@ -1,73 +1,81 @@
-"""`view` on a distributed tensor, which every linear layer does to a batch of sequences.
+"""Views. One that crosses the shards lies in a gathered copy, which is kept equal to its base."""
 
-DTensor refuses, or miscounts, when the pieces of the old shape are not the pieces of the new: seven
-sequences over two ranks flattened into tokens, say, or nine heads over two. Here a cut that carries
-over is kept, and any other is gathered first, which makes the result a copy as `reshape`'s may be.
-"""
-
-import itertools
-import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from oarlock.comm import world
 from oarlock.tensor import _torch, dtensors
-from oarlock.tensor.layout import Layout, box_shape, chunk
+from oarlock.tensor.aliases import linked_copy
+from oarlock.tensor.gather import readers_of
+from oarlock.tensor.layout import Layout, box_shape
+from oarlock.tensor.operators.cuts import meta_like
+from oarlock.tensor.operators.operands import mapped
+from oarlock.tensor.operators.reshaping import plan_view
 
-Shape = tuple[int, ...]
+aten = torch.ops.aten
+
+_IDENTITIES = {aten.alias, aten.detach}
+_ALONG_NO_DIM = {aten.permute, aten.t, aten.transpose, aten.unsqueeze, aten._conj, aten._neg_view}
+_ALONG_ONE_DIM = {aten.select, aten.slice, aten.split, aten.split_with_sizes, aten.unbind}
 
 
-def _view(_operator: Any, args: Sequence[Any], _kwargs: dict[str, Any]) -> DTensor:
-    tensor = dtensors.simplified(args[0])
-    shape, stride, before, after = _plan(
-        tuple(tensor.shape), tensor.stride(), tuple(args[1]), dtensors.layout_of(tensor)
-    )
-    local = dtensors.piece_of(tensor, before)
+def in_place(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Gathers only the dims along which the view is taken."""
+    if operator in (aten.view.default, aten._unsafe_view.default):
+        return _reshaped(args[0], args[1])
+    if (crossed := _crossed_dims(operator, args, kwargs)) is None:
+        return NotImplemented
+    layout = dtensors.layout_of(args[0])
+    kept = (Replicate() if any(map(p.is_shard, crossed)) else p for p in layout.placements)
+    base = _base(args[0], Layout(layout.mesh, tuple(kept)))
+    return _torch.by_own_rule(operator, (base, *args[1:]), kwargs)
+
+
+def in_whole_copy(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    tensor = args[0]
+    if operator.overloadpacket in _IDENTITIES:
+        return _view_of(tensor, _torch.local_of(tensor), tensor)
+    base = _base(tensor, Layout.replicated(mesh := readers_of(tensor)))
+    local, is_inside = _torch.local_of(base), world.get_rank() in mesh
+    views = operator(local if is_inside else meta_like(base), *args[1:], **kwargs)
+    return mapped(lambda x: _view_of(base, x if is_inside else local.to(x.dtype), x), views)
+
+
+def _crossed_dims(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[int] | None:
+    """Those whose shards DTensor's rule would gather, silently. None if it is not to be trusted."""
+    kind, shape = operator.overloadpacket, args[0].shape
+    if kind in _IDENTITIES or kind in _ALONG_NO_DIM or kind is aten.view_as_real or not shape:
+        return []
+    if kind in (aten.expand, aten.squeeze):
+        return [dim for dim, size in enumerate(shape) if size == 1]
+    if kind is aten.view_as_complex:
+        return [len(shape) - 1]
+    if kind not in _ALONG_ONE_DIM:
+        return None
+    named = _torch.arguments_by_name(operator, args, kwargs)
+    dim = named["dim"] % len(shape)
+    if kind is aten.slice and named["step"] == 1 and named["start"] in (0, None):
+        return [] if named["end"] is None or named["end"] >= shape[dim] else [dim]
+    return [dim]
+
+
+def _reshaped(tensor: DTensor, asked: Sequence[int]) -> DTensor:
+    tensor = dtensors.simplified(tensor)
+    sizes = (tuple(map(int, each)) for each in (tensor.shape, tensor.stride(), asked))
+    shape, stride, before, after = plan_view(*sizes, dtensors.layout_of(tensor))
+    local = _torch.local_of(_base(tensor, before))
     if (box := after.box(shape, world.get_rank())) is not None:
         local = local.reshape(box_shape(box))
     return _torch.assemble(local, tensor.device_mesh, after.placements, shape, stride)
 
 
-@lru_cache(maxsize=4096)
-def _plan(
-    old: Shape, stride: Shape, asked: Shape, layout: Layout
-) -> tuple[Shape, Shape, Layout, Layout]:
-    """The new shape and stride, the layout to view the tensor in, and the layout that results."""
-    viewed = torch.empty_strided(old, stride, device="meta").view(asked)
-    new, before, after = tuple(viewed.shape), list(layout.placements), list(layout.placements)
-    free = list(range(len(new)))
-    for dim in sorted({dim for _, dim in layout.cuts}):
-        axes = [axis for axis, each in layout.cuts if each == dim]
-        # Cuts over later axes lie within those over earlier ones, so they are given up first.
-        for kept in range(len(axes), 0, -1):
-            ways = [layout.mesh.shape[axis] for axis in axes[:kept]]
-            if heirs := [each for each in free if _runs(old, dim, ways) == _runs(new, each, ways)]:
-                free.remove(heirs[0])
-                for axis in axes[:kept]:
-                    after[axis] = Shard(heirs[0])
-                break
-            before[axes[kept - 1]] = after[axes[kept - 1]] = Replicate()
-    return (
-        new,
-        viewed.stride(),
-        Layout(layout.mesh, tuple(before)),
-        Layout(layout.mesh, tuple(after)),
-    )
+def _base(tensor: DTensor, layout: Layout) -> DTensor:
+    return tensor if dtensors.layout_of(tensor) == layout else linked_copy(tensor, layout)
 
 
-def _runs(shape: Shape, dim: int, ways: Sequence[int]) -> tuple[int, list[int]]:
-    """Cutting `dim` gives each rank a number of runs of consecutive elements, of these lengths."""
-    lengths = []
-    for place in itertools.product(*map(range, ways)):
-        indices = range(shape[dim])
-        for parts, index in zip(ways, place, strict=True):
-            indices = chunk(indices, parts, index)
-        lengths.append(len(indices) * math.prod(shape[dim + 1 :]))
-    return math.prod(shape[:dim]), lengths
-
-
-HANDLERS = dict.fromkeys((torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default), _view)
+def _view_of(base: DTensor, local: Tensor, whole: Tensor) -> DTensor:
+    return _torch.assemble(local, base.device_mesh, base.placements, whole.shape, whole.stride())

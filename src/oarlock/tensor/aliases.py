@@ -1,0 +1,176 @@
+"""Keeps equal the tensors that one process would have in one memory, and the ranks have in two.
+
+A view along a sharded dim lies in a gathered copy of its base. So does a plain tensor after
+`parameter.data = plain`. Each such pair is linked for as long as both live, and a write to either
+is carried to the other.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.distributed.tensor import DTensor
+
+from oarlock.comm.reduce_op import ReduceOp
+from oarlock.tensor._torch import is_traced, local_of
+from oarlock.tensor.dtensors import laid_out, layout_of, wrap
+from oarlock.tensor.gather import can_read, readers_of
+from oarlock.tensor.layout import Layout
+from oarlock.tensor.move import transport_over
+from oarlock.tensor.scatter import shard_like, store
+
+
+class _WeakTensor:
+    """Refers to a tensor's memory, which `.data` and views keep alive after the tensor is gone."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        local = local_of(tensor)
+        self.storage = weakref.ref(local.untyped_storage())
+        self.layout = layout_of(tensor) if isinstance(tensor, DTensor) else None
+        self.shape, self.dtype, self.device = tensor.shape, local.dtype, local.device
+        self.geometry = local.storage_offset(), local.shape, local.stride()
+
+    def get(self) -> Tensor:
+        """Once the memory is gone, a blank, so that this rank can join the others' transfers."""
+        local = torch.empty(self.geometry[1], dtype=self.dtype, device=self.device)
+        if (storage := self.storage()) is not None:
+            local.set_(storage, *self.geometry)
+        return local if self.layout is None else wrap(local, self.layout, self.shape)
+
+
+class _Link:
+    def __init__(self, base: DTensor, copy: Tensor) -> None:
+        self.base, self.copy = _WeakTensor(base), _WeakTensor(copy)
+        self.meshes = [readers_of(each) for each in (base, copy) if isinstance(each, DTensor)]
+        #: Nothing tells of a write to a plain tensor, so it is compared with what it was.
+        self.last_seen: Tensor | None = None
+        #: And the script may write to it, and then drop it, before we look.
+        self.kept: Tensor | None = None
+        if not isinstance(copy, DTensor):
+            self.last_seen, self.kept = bytes_of(shard_like(copy, base)), copy.detach()
+
+
+@dataclass
+class _Survivor:
+    link: _Link
+    #: The end at which we are, and the other.
+    near: _WeakTensor
+    far: _WeakTensor
+    is_on_all_ranks: bool
+
+
+_FEW_LINKS = 16
+_links: weakref.WeakKeyDictionary[UntypedStorage, list[_Link]] = weakref.WeakKeyDictionary()
+
+
+def link(base: DTensor, copy: Tensor) -> None:
+    """From now on the two, which are equal, stay so. All ranks that can read them call it."""
+    if can_read(base) and can_read(copy) and not (base.is_meta or is_traced(base)):
+        new = _Link(base, copy)
+        for each in (base, copy) if isinstance(copy, DTensor) else (base,):
+            _links.setdefault(local_of(each).untyped_storage(), []).append(new)
+
+
+def linked_copy(tensor: DTensor, layout: Layout) -> DTensor:
+    """The tensor in another layout, for a view to lie in."""
+    if (count := len(_links_of(tensor))) >= _FEW_LINKS and count.bit_count() == 1:
+        _survivors(tensor)  # or those of a tensor that nobody writes to would pile up
+    link(tensor, copy := laid_out(tensor, layout))
+    return copy
+
+
+@contextlib.contextmanager
+def kept_equal_if_shared(new: Tensor, old: Tensor) -> Iterator[None]:
+    """Links `new` to the memory of `old`, if that outlives the `with`, in which `old` lets go."""
+    if (
+        isinstance(new, DTensor)
+        and not old.is_meta
+        and old.nbytes == old.untyped_storage().nbytes()
+    ):
+        link(new, old)
+    for each in _links_of(new):
+        each.kept = None
+    yield
+    _survivors(new)
+
+
+def after_write(tensors: Iterable[Tensor]) -> None:
+    """Carries what was written to these to their aliases. All ranks that wrote call it."""
+    if _links:
+        for tensor in tensors:
+            _spread(tensor, None, towards_bases=True)
+
+
+def before_read(tensors: Iterable[Tensor]) -> None:
+    """Takes in what was written to their plain aliases. It sends nothing."""
+    if _links:
+        for each in _plain_links(tensors):
+            base = each.base.get()
+            shard = shard_like(each.copy.get(), base)
+            if not torch.equal(seen := bytes_of(shard), each.last_seen):  # type: ignore[arg-type]
+                local_of(base).copy_(shard)
+                each.last_seen = seen
+
+
+def before_step(tensors: Iterable[Tensor]) -> None:
+    """`before_read`, which also lets go of the plain aliases that the script has dropped."""
+    if _links:
+        before_read(tensors := list(tensors))
+        for each in list(_plain_links(tensors)):
+            each.kept = None
+
+
+def _spread(written: Tensor, source: _Link | None, towards_bases: bool) -> None:
+    for each in _links_of(written):
+        each.kept = None
+    for survivor in _survivors(written, source):
+        is_to_base = survivor.far is survivor.link.base
+        if is_to_base and not towards_bases:
+            continue
+        store(far := survivor.far.get(), near := survivor.near.get())
+        if not isinstance(far, DTensor):
+            survivor.link.last_seen = bytes_of(shard_like(far, near))
+        elif survivor.is_on_all_ranks:
+            _spread(far, survivor.link, towards_bases=is_to_base)
+
+
+def _survivors(tensor: Tensor, but: _Link | None = None) -> list[_Survivor]:
+    """The tensor's links whose other end lives on some rank. The rest are forgotten.
+
+    The ranks have to agree on that, for each frees its garbage at its own time.
+    """
+    survivors, links = [], _links_of(tensor)
+    for each in [each for each in links if each is not but]:
+        is_base = each.base.storage() is local_of(tensor).untyped_storage()
+        near, far = (each.base, each.copy) if is_base else (each.copy, each.base)
+        transport = transport_over(*each.meshes)
+        holders = torch.tensor(int(far.storage() is not None), device=transport.home)
+        transport.all_reduce(holders, ReduceOp.SUM, sync=True)
+        if count := int(holders):
+            survivors.append(_Survivor(each, near, far, count == transport.size))
+        else:
+            links.remove(each)
+            if not links:
+                del _links[local_of(tensor).untyped_storage()]
+    return survivors
+
+
+def _links_of(tensor: Tensor) -> list[_Link]:
+    if not isinstance(tensor, DTensor) or is_traced(tensor):
+        return []
+    return _links.get(local_of(tensor).untyped_storage(), [])
+
+
+def _plain_links(tensors: Iterable[Tensor]) -> Iterator[_Link]:
+    for tensor in tensors:
+        for each in _links_of(tensor):
+            if each.last_seen is not None and each.copy.storage() is not None:
+                yield each
+
+
+def bytes_of(tensor: Tensor) -> Tensor:
+    """A copy, in which NaN equals itself."""
+    return tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)

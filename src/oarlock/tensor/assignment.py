@@ -1,0 +1,81 @@
+"""`tensor.data = value`, where either is distributed."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from oarlock.comm import world
+from oarlock.tensor import _torch, aliases
+from oarlock.tensor.dtensors import layout_of, wrap
+from oarlock.tensor.gather import is_staged, read
+from oarlock.tensor.layout import Layout, box_shape
+from oarlock.tensor.scatter import shard_like
+
+#: PyTorch ends an assignment by handing over the outer tensor's memory, after our last chance to
+#: act. These distributed tensors have such memory, which they must not keep.
+_borrowers: list[DTensor] = []
+
+
+def before_assignment(tensor: Tensor, value: Tensor) -> None:
+    """A distributed tensor keeps its layout, and a plain one gets the whole value."""
+    return_borrowed_memory()
+    aliases.before_read([value])
+    if isinstance(tensor, DTensor):
+        _torch.rebind(tensor, _in_layout_of(tensor, value))
+        _note_borrower(tensor)
+    elif isinstance(value, DTensor):
+        whole = read(value)
+        if not _is_whole(value):
+            aliases.link(value, whole)
+        _torch.set_data(value, whole)
+        _note_borrower(value)
+
+
+def return_borrowed_memory() -> None:
+    while _borrowers:
+        del (tensor := _borrowers.pop()).__deepcopy__
+        _torch.drop_borrowed_memory(tensor)
+
+
+def _note_borrower(tensor: DTensor) -> None:
+    # `deepcopy` would take the borrowed memory for the tensor's, before any operator is called.
+    tensor.__deepcopy__ = functools.partial(_deep_copy, tensor)  # type: ignore[method-assign]
+    _borrowers.append(tensor)
+
+
+def _deep_copy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
+    return_borrowed_memory()
+    return copy.deepcopy(tensor, memo)
+
+
+def _in_layout_of(tensor: DTensor, value: Tensor) -> DTensor:
+    like = tensor if value.shape == tensor.shape else _blank(layout_of(tensor), value)
+    layout, shard = layout_of(like), shard_like(value, like)
+    is_in_place = _is_whole(like) and _is_whole(value)
+    is_in_place |= isinstance(value, DTensor) and layout_of(value) == layout
+    if is_in_place and value.is_contiguous():
+        return wrap(shard.contiguous(), layout, value.shape)
+    new = wrap(shard.clone(memory_format=torch.contiguous_format), layout, value.shape)
+    aliases.link(new, value)
+    return new
+
+
+def _blank(layout: Layout, value: Tensor) -> DTensor:
+    """A tensor of the value's shape, with as much of the layout as fits that."""
+    kept = (
+        p if type(p) is Shard and p.dim < value.dim() else Replicate() for p in layout.placements
+    )
+    layout = Layout(layout.mesh, tuple(kept))
+    box = layout.box(value.shape, world.get_rank())
+    local = torch.empty([0] if box is None else box_shape(box), device="meta")
+    return wrap(local, layout, value.shape)
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    if not isinstance(tensor, DTensor):
+        return True
+    return all(each.is_replicate() for each in tensor.placements) and not is_staged(tensor)

@@ -1,0 +1,41 @@
+"""The tensors among an operator's arguments, which are never nested deeper than one list."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from oarlock.tensor import _torch
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    found: list[Tensor] = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += [each for each in value if isinstance(each, Tensor)]
+    return found
+
+
+def distributed_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[DTensor]:
+    return [each for each in tensors_in((*args, *kwargs.values())) if isinstance(each, DTensor)]
+
+
+def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    if not (names := _torch.written_arguments(operator)):
+        return []
+    named = _torch.arguments_by_name(operator, args, kwargs)
+    return tensors_in(named[name] for name in names)
+
+
+def mapped(convert: Callable[[Tensor], Any], value: Any) -> Any:
+    """Arguments, keywords or results, with each tensor converted."""
+    if isinstance(value, Tensor):
+        return convert(value)
+    if isinstance(value, dict):
+        return {name: mapped(convert, each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(mapped(convert, x) for x in value)
+    return value

@@ -1,0 +1,33 @@
+"""`torch.save` and `pickle` of a distributed tensor keep the whole value, or raise."""
+
+from typing import Any
+
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from oarlock.base.errors import UsageError
+from oarlock.comm import world
+from oarlock.comm.describe import describe_tensor
+from oarlock.tensor._torch import is_on_our_mesh, is_traced, local_of
+from oarlock.tensor.dtensors import layout_of
+from oarlock.tensor.gather import is_staged
+
+_PROTOCOL = 2
+
+
+def reduce_distributed(tensor: DTensor) -> Any:
+    """It cannot gather: scripts save on the first rank alone."""
+    if is_traced(tensor) or not is_on_our_mesh(tensor):
+        return tensor.__reduce_ex__(_PROTOCOL)
+    is_here = world.get_rank() in layout_of(tensor).mesh and not is_staged(tensor)
+    if not (is_here and all(each.is_replicate() for each in tensor.placements)):
+        raise UsageError(
+            f"The tensor {describe_tensor(tensor.dtype, tensor.shape)} is sharded, so rank "
+            f"{world.get_rank()} would save only a part of it. Call dist.save_state_dict on all "
+            "ranks. For one plain file, first gather on all ranks, with step.gather_model() or "
+            "dist.unshard_dtensor."
+        )
+    plain = local_of(tensor).requires_grad_(tensor.requires_grad)
+    if isinstance(tensor, nn.Parameter):
+        plain = nn.Parameter(plain, tensor.requires_grad)
+    return plain.__reduce_ex__(_PROTOCOL)

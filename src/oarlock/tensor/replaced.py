@@ -1,0 +1,62 @@
+"""A tensor that sharding has replaced in its module goes on standing for its replacement.
+
+Scripts keep parameters: in a list, an average of weights, or an optimizer that was made earlier.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from oarlock.tensor import _torch, aliases
+from oarlock.tensor.dtensors import wrap
+from oarlock.tensor.gather import readers_of
+from oarlock.tensor.layout import Layout
+from oarlock.tensor.operators.operands import mapped
+
+
+class Replaced(Tensor):
+    """Every function, method and attribute of it is its replacement's."""
+
+    _replacement: Tensor
+
+    @classmethod
+    def __torch_function__(  # type: ignore[override]
+        cls,
+        function: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        return function(*mapped(current, args), **mapped(current, kwargs or {}))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._replacement, name)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(current(self), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return copy.copy, (current(self),)
+
+
+def current(tensor: Tensor) -> Tensor:
+    while type(tensor) is Replaced:
+        tensor = tensor._replacement
+    return tensor
+
+
+def replace(old: Tensor, new: Tensor) -> None:
+    """Frees `old`, and has it stand for `new`. All ranks that hold `new` call it."""
+    if isinstance(old, DTensor):  # its class cannot change, but what it holds can
+        if not isinstance(new, DTensor):
+            new = wrap(new, Layout.replicated(readers_of(old)), new.shape)
+        _torch.rebind(old, new)
+    elif type(old) in (nn.Parameter, Tensor) and old.is_leaf:
+        # An earlier `state_dict()` has the memory too.
+        with aliases.kept_equal_if_shared(new, old):
+            old.grad, old.data = None, old.new_empty(0)
+        vars(old).update(_replacement=new, _is_param=isinstance(old, nn.Parameter))
+        old.__class__ = Replaced

@@ -1,0 +1,50 @@
+"""Bringing any value into the layout of a given tensor."""
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from oarlock.comm import world
+from oarlock.tensor._torch import assemble, groups_of, local_of
+from oarlock.tensor.dtensors import layout_of, piece_of
+from oarlock.tensor.gather import read
+from oarlock.tensor.layout import Layout
+from oarlock.tensor.patches import fill_from
+
+
+def is_grouped(tensor: DTensor) -> bool:
+    """Whether a dim is sharded in groups, as the planner shards a fused QKV."""
+    return any(groups_of(each) > 1 for each in tensor.placements)
+
+
+def shard_like(value: Tensor, like: Tensor) -> Tensor:
+    """The elements of `value` that meet those that this rank holds of `like`. They may be a view.
+
+    `value` is broadcast to the shape of `like`, unless it is a scalar, which would then promote
+    dtypes otherwise.
+    """
+    if not isinstance(like, DTensor):
+        return read(value)
+    layout = layout_of(like)
+    if isinstance(value, DTensor):
+        if value.shape == like.shape and (layout_of(value) == layout or not is_grouped(like)):
+            return piece_of(value, layout)
+        whole = piece_of(value, Layout.replicated(layout.mesh))
+    else:
+        whole = value
+    if world.get_rank() not in layout.mesh:
+        return whole.new_zeros(0 if value.dim() else ())
+    if like.dim() and not whole.dim():
+        return whole
+    if not is_grouped(like):
+        return piece_of(whole.expand(like.shape), layout)
+    shard = whole.new_empty(local_of(like).shape)
+    home = assemble(shard, like.device_mesh, like.placements, like.shape, like.stride())
+    fill_from(home, whole.expand(like.shape), "a tensor")
+    return shard
+
+
+@torch.no_grad()
+def store(target: Tensor, value: Tensor) -> None:
+    """`target.copy_(value)`, for tensors of one shape, which tells no alias of it."""
+    local_of(target).copy_(shard_like(value, target))

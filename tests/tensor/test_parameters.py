@@ -1,0 +1,278 @@
+"""What scripts do to parameters, done to sharded ones and compared with one process."""
+
+import copy
+import io
+import itertools
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.testing import assert_close
+
+import oarlock
+import oarlock.distributed as dist
+from oarlock.distributed import ProcessMesh, Shard
+from oarlock.distributed import unshard_dtensor as whole
+
+ZERO_3 = {"sharding": {"enable": True, "stage": 3}}
+STRATEGIES = {
+    "captured": ZERO_3,
+    "eager": ZERO_3 | {"full_graph": False},
+    "pipeline": {"pipeline": True},
+}
+WAYS = [*STRATEGIES, "shard_layer"]
+
+
+def build():
+    torch.manual_seed(0)
+    widths = (7, 13, 13, 13, 5)
+    layers = [(nn.Linear(*each), nn.Tanh()) for each in itertools.pairwise(widths)]
+    return nn.Sequential(*(each for pair in layers for each in pair)).double()
+
+
+def trainer(way, model, loss=F.mse_loss):
+    """Shards the model, and returns a function that takes one step."""
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
+    generator = torch.Generator().manual_seed(1)
+    x, y = (torch.randn(12, width, generator=generator).double() for width in (7, 5))
+    if way in STRATEGIES:
+        step = dist.to_static(model, [(x, y)], loss, optimizer, dist.Strategy(STRATEGIES[way]))
+        return lambda: step(x, y).item()
+    if way == "shard_layer":
+
+        def shard_fn(name, layer, mesh):
+            if name in ("0", "2", "6"):
+                layer.weight = dist.shard_tensor(layer.weight, mesh, [Shard(int(name == "2"))])
+
+        dist.shard_layer(model, ProcessMesh([2, 0, 1]), shard_fn)
+
+    def by_hand():
+        (value := loss(model(x), y)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return value.item()
+
+    return by_hand
+
+
+def weights(model):
+    return [whole(each.detach()).clone() for each in model.parameters()]
+
+
+def assign_data(model, shard):
+    step = shard()
+    for _ in range(2):
+        for each in model.parameters():
+            each.data = each.data * 0.5 + 0.1
+        yield step()
+    for each in model.parameters():
+        each.data = torch.randn(each.shape, dtype=each.dtype)
+    yield weights(copy.deepcopy(model)), step(), step()
+
+
+def swap_in_an_average(model, shard):
+    shadow = [each.detach().clone() for each in model.parameters()]
+    step = shard()
+    for _ in range(3):
+        yield step()
+        backup = [each.data for each in model.parameters()]
+        for average, each in zip(shadow, model.parameters(), strict=True):
+            average.mul_(0.9).add_(each.data, alpha=0.1)
+            each.data = average
+        yield weights(model)
+        for old, each in zip(backup, model.parameters(), strict=True):
+            each.data = old
+    yield shadow
+
+
+def through_a_vector(model, shard):
+    step = shard()
+    vector = parameters_to_vector(model.parameters()).detach() * 0.5
+    vector_to_parameters(vector, model.parameters())
+    yield step(), whole(vector).clone()  # the parameters lie in it
+    vector += 0.25
+    yield weights(model), step()
+
+
+def write_to_what_was_assigned(model, shard):
+    step = shard()
+    for each in model.parameters():
+        each.data = fresh = torch.empty(each.shape, dtype=each.dtype)
+        nn.init.normal_(fresh, std=0.3)
+    del fresh
+    yield step(), step()
+
+
+def write_through_views(model, shard):
+    step = shard()
+    row, column = model[0].weight.data[8], model[2].weight.data[:, 3]
+    yield step()
+    with torch.no_grad():
+        model[0].weight[0].zero_()
+        model[0].weight[-3:] = model[0].weight[:-3].mean(0)
+        model[2].weight.diagonal().add_(1)
+        model[2].weight.view(-1)[::7] = 0.5
+        model[2].weight.t()[2].mul_(2)
+        model[4].weight[[1, 11]] = 0.1
+        model[4].weight[model[4].weight.abs() < 0.1] = 0
+        model[6].weight.data.index_fill_(1, torch.tensor([0, 12]), 0.3)
+        for index, part in enumerate(model[6].bias.chunk(2)):
+            part.fill_(index)
+        row += 1
+    yield whole(column).clone(), step(), whole(row), whole(column)
+
+
+def initialize_anew(model, shard):
+    step = shard()
+    torch.manual_seed(5)
+    model[0].reset_parameters()
+    nn.init.orthogonal_(model[2].weight)
+    nn.init.trunc_normal_(model[4].weight, std=0.3)
+    nn.init.eye_(model[6].weight)
+    for each in model.parameters():
+        each.data.add_(torch.randn_like(each), alpha=0.01).clamp_(-0.5, 0.5)
+    yield step()
+
+
+def average_models(model, shard):
+    before = AveragedModel(model), AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.5))
+    teacher = copy.deepcopy(model).requires_grad_(False)
+    step = shard()
+    after = AveragedModel(model), AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.5))
+    for _ in range(3):
+        yield step()
+        for each in (*before, *after):
+            each.update_parameters(model)
+        for old, new in zip(teacher.parameters(), model.parameters(), strict=True):
+            old.data = old.data * 0.5 + new.data * 0.5
+    yield [weights(each) for each in (*before, *after)], teacher(torch.ones(7).double())
+
+
+def keep_parameters_from_before(model, shard):
+    kept, state = list(model.parameters()), model.state_dict()
+    step = shard()
+    for _ in range(2):
+        yield step()
+        for each in kept:
+            each.data.clamp_(-0.2, 0.2)
+    yield [whole(each.detach()) for each in kept], [each.shape for each in kept], dict(state)
+
+
+def penalize_kept_parameters(model, shard):
+    kept = list(model.parameters())
+    step = shard(lambda out, y: F.mse_loss(out, y) + sum(each.square().sum() for each in kept))
+    yield step(), step()
+
+
+def read(model, shard):
+    step = shard()
+    yield step()
+    yield [(each.norm().item(), each.abs().max().item()) for each in model.parameters()]
+    yield whole(sum(each.square().sum() for each in model.parameters())).detach()
+    yield whole(model(torch.ones(3, 7).double())).detach()
+    twin = copy.deepcopy(model)
+    twin[4].weight.data[12, 12] = 3
+    yield list(map(torch.equal, model.parameters(), twin.parameters()))
+    yield list(map(torch.allclose, model.parameters(), twin.parameters()))
+
+
+def load_plain_weights(model, shard):
+    plain = build()
+    step = shard()
+    yield step()
+    plain.load_state_dict(model.state_dict())
+    model.load_state_dict(build().state_dict())
+    yield weights(plain), step()
+
+
+HABITS = [
+    *(assign_data, swap_in_an_average, through_a_vector, write_to_what_was_assigned),
+    *(write_through_views, initialize_anew, average_models, keep_parameters_from_before),
+    *(penalize_kept_parameters, read, load_plain_weights),
+]
+
+
+def observed(habit, way):
+    model = build()
+
+    def shard(*loss):
+        step = trainer(way, model, *loss)
+        torch.manual_seed(2)
+        return step
+
+    seen = list(habit(model, shard))
+    return seen, weights(model)
+
+
+@pytest.mark.quick_with(way="captured")
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("habit", HABITS)
+def test_a_habit_has_the_effect_that_it_has_in_one_process(ranks, habit, way):
+    expected = observed(habit, "plain")
+    for each in ranks(3, "shm").run(observed, habit, way):
+        assert_close(each, expected)
+
+
+@pytest.mark.parametrize("way", ["captured", "pipeline"])
+def test_saving_a_part_of_a_model_is_refused(ranks, way):
+    def on_each_rank():
+        trainer(way, model := build())()
+        for save in (pickle.dump, torch.save):
+            with pytest.raises(oarlock.OarlockError, match="gather_model"):
+                save(model.state_dict(), io.BytesIO())
+
+    ranks(3, "shm").run(on_each_rank)
+
+
+def test_replicated_weights_are_saved_as_plain_ones(ranks):
+    def on_each_rank():
+        model = dist.shard_layer(build(), ProcessMesh(range(3)))
+        torch.save(model.state_dict(), file := io.BytesIO())
+        return file.getvalue()
+
+    saved = torch.load(io.BytesIO(ranks(3, "shm").run(on_each_rank)[0]))
+    assert_close(saved, build().state_dict())
+
+
+def test_unseeded_ranks_start_from_the_first_ranks_weights(ranks):
+    def on_each_rank():
+        torch.manual_seed(dist.get_rank())
+        model, mesh = nn.Linear(4, 5), ProcessMesh([2, 0, 1])
+        model.register_buffer("table", torch.randn(3))
+        own = copy.deepcopy(model.state_dict())
+        model.weight = dist.shard_tensor(model.weight, mesh, [Shard(0)])
+        dist.shard_layer(model, mesh)
+        with pytest.raises(oarlock.OarlockError, match="than on rank 2"):
+            dist.shard_tensor(torch.randn(6, 2), mesh, [Shard(0)])
+        return own, {name: whole(each) for name, each in model.state_dict().items()}
+
+    results = ranks(3, "shm").run(on_each_rank)
+    assert_close([shared for _, shared in results], [results[2][0]] * 3)
+
+
+def test_a_copy_keeps_its_gradients_in_the_layout_of_its_weights(ranks):
+    def on_each_rank():
+        mesh, plain, x = ProcessMesh(range(3)), build(), torch.randn(8, 7).double()
+        model = copy.deepcopy(dist.shard_layer(build(), mesh))
+        model(dist.shard_tensor(x, mesh, [Shard(0)])).square().mean().backward()
+        plain(x).square().mean().backward()
+        assert_close(model[0].weight.grad.to_local(), plain[0].weight.grad)
+
+    ranks(3, "shm").run(on_each_rank)
+
+
+def test_a_rank_outside_a_mesh_cannot_read(ranks):
+    def on_each_rank():
+        value = whole(dist.shard_tensor(torch.ones(5), ProcessMesh([0, 1]), [Shard(0)]))
+        if dist.get_rank() < 2:
+            return value.sum().item()
+        for reading in (lambda: value.sum().item(), lambda: torch.zeros(5).copy_(value)):
+            with pytest.raises(oarlock.OarlockError, match="Rank 2 is outside"):
+                reading()
+        return None
+
+    assert ranks(3, "shm").run(on_each_rank) == [5, 5, None]
