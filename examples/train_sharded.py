@@ -76,7 +76,7 @@ def main():
         windows, replacement=True, num_samples=16 * options.steps
     )
     loader = DataLoader(windows, batch_size=16, sampler=sampler)
-    progress = Progress(options.steps)
+    progress, everyone = Progress(options.steps), ProcessMesh(range(dist.get_world_size()))
 
     by_hand = {"tensor": tensor, "stages": stages}.get(options.way)
     model, optimizer, loader = (
@@ -91,7 +91,9 @@ def main():
         dist.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        progress.update(dist.unshard_dtensor(loss), 16 * model.context)
+        if by_hand:  # a rank outside the loss's mesh could not read it
+            loss = dist.reshard(loss.detach(), everyone, [Replicate()])
+        progress.update(loss, 16 * model.context)
 
 
 if __name__ == "__main__":

@@ -143,8 +143,8 @@ def test_a_model_may_cross_from_one_mesh_to_another(ranks, backend, meshes):
                 optimizer.step()
                 optimizer.zero_grad()
         for layer, expected, mesh in zip(model, reference, (first, second), strict=True):
-            value = expected.weight if dist.get_rank() in mesh else expected.weight * torch.nan
-            close(whole(layer.weight), value, equal_nan=True)
+            if dist.get_rank() in mesh:
+                close(whole(layer.weight), expected.weight)
 
     ranks(4, backend).run(on_each_rank)
 

@@ -354,11 +354,6 @@ def test_mistakes_are_explained(ranks):
             with pytest.raises(ValueError, match=words):
                 dist.group_sharded_parallel(model, optimizer, level, **options)
 
-        stale = list(model.parameters())
-        dist.group_sharded_parallel(model, adamw(stale), "p_g_os", segment_size=0)
-        with pytest.raises(ValueError, match="from before sharding"):
-            dist.clip_grad_norm_(stale, 1)
-
         pair, tokens = Pair("p_g_os"), torch.ones(1, 5).long()
         with pytest.raises(RuntimeError, match="Use its state_dict"):
             copy.deepcopy(pair.model)

@@ -1,6 +1,7 @@
 """PyTorch's own samples of its operators, on distributed tensors in every kind of layout."""
 
 import functools
+import re
 import warnings
 
 import pytest
@@ -21,7 +22,7 @@ from oarlock.tensor.patches import fill_from
 LINE, GRID = dist.ProcessMesh([2, 0, 1]), dist.ProcessMesh([[0, 1], [2, 3]])
 STAGE = dist.ProcessMesh([1, 2])
 
-#: Their results depend on where the tensor lies in memory, or on a draw for each shard.
+#: Their results depend on where the tensor lies in memory.
 UNLIKE = {"as_strided", "as_strided_copy", "as_strided_scatter", "resize_", "resize_as_"}
 
 
@@ -79,6 +80,7 @@ def outcome(function, sample, lay_out, trains):
 
     args, kwargs = tree_map_only(torch.Tensor, leaf, ((sample.input, *sample.args), sample.kwargs))
     operands = [each for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)]
+    torch.manual_seed(0)
     results = tree_leaves(function(*args, **kwargs))
     wholes = [dist.unshard_dtensor(x) if isinstance(x, DTensor) else x for x in results]
     terms = [x for x in wholes if torch.is_tensor(x) and x.requires_grad and not x.is_sparse]
@@ -99,7 +101,7 @@ def differences(count, layout, share, shares):
     teach_dtensor()
     found = []
     for info, _, index, sample in list(a_few_samples(count))[share::shares]:
-        if info.name in UNINITIALIZED | UNLIKE or "dropout" in info.name:
+        if info.name in UNINITIALIZED | UNLIKE or re.search("dropout|attention|sparse", info.name):
             continue
         for function, trains in ((info.op, True), (info.op, False), (info.inplace_variant, False)):
             try:

@@ -113,8 +113,8 @@ def set_data(tensor: Tensor, data: Tensor) -> None:
         tensor.data = data
 
 
-def drop_borrowed_memory(tensor: DTensor) -> None:
-    """A DTensor has no memory besides its shard, unless `.data` was assigned to it."""
+def match_outside(tensor: DTensor) -> None:
+    """After `rebind`, gives the outer tensor the new shape and dtype, and no memory of its own."""
     set_data(tensor, DTensor(tensor._local_tensor, tensor._spec, requires_grad=False))
 
 

@@ -38,7 +38,7 @@ def before_assignment(tensor: Tensor, value: Tensor) -> None:
 def return_borrowed_memory() -> None:
     while _borrowers:
         del (tensor := _borrowers.pop()).__deepcopy__
-        _torch.drop_borrowed_memory(tensor)
+        _torch.match_outside(tensor)
 
 
 def _note_borrower(tensor: DTensor) -> None:

@@ -29,7 +29,7 @@ _ABOUT_MEMORY = {
 def is_left_to_dtensor(operator: Any) -> bool:
     return (
         operator.overloadpacket in _ABOUT_MEMORY
-        or torch.Tag.inplace_view in operator.tags
+        or (torch.Tag.inplace_view in operator.tags and operator not in views.TWINS)
         or operator is aten._amp_foreach_non_finite_check_and_unscale_.default
     )
 
@@ -52,8 +52,10 @@ def _is_planned(tensor: DTensor) -> bool:
 
 @functools.cache
 def _handlers(operator: Any, is_planned: bool) -> tuple[Handler, ...]:
+    if operator in views.TWINS:
+        return (views.become_view,)
     if operator.is_view or operator is aten._unsafe_view.default:
-        return (views.in_whole_copy,) if is_planned else (views.in_place, views.in_whole_copy)
+        return (views.in_whole_copy,) if is_planned else (views.of_shards, views.in_whole_copy)
     if randomness.draws(operator):
         return (randomness.as_one_process,) if is_planned else randomness.HANDLERS
     if _torch.written_arguments(operator):

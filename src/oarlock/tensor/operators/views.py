@@ -21,9 +21,26 @@ aten = torch.ops.aten
 _IDENTITIES = {aten.alias, aten.detach}
 _ALONG_NO_DIM = {aten.permute, aten.t, aten.transpose, aten.unsqueeze, aten._conj, aten._neg_view}
 _ALONG_ONE_DIM = {aten.select, aten.slice, aten.split, aten.split_with_sizes, aten.unbind}
+#: The operators that turn a tensor into a view of itself, and those that return that view.
+TWINS = {
+    aten.squeeze_.default: aten.squeeze.default,
+    aten.squeeze_.dim: aten.squeeze.dim,
+    aten.squeeze_.dims: aten.squeeze.dims,
+    aten.t_.default: aten.t.default,
+    aten.transpose_.default: aten.transpose.int,
+    aten.unsqueeze_.default: aten.unsqueeze.default,
+}
 
 
-def in_place(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def become_view(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> DTensor:
+    if _torch.is_traced(tensor := args[0]):
+        raise _torch.untraceable(operator)
+    _torch.rebind(tensor, TWINS[operator](*args, **kwargs))
+    _torch.match_outside(tensor)
+    return tensor  # type: ignore[no-any-return]
+
+
+def of_shards(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Gathers only the dims along which the view is taken."""
     if operator in (aten.view.default, aten._unsafe_view.default):
         return _reshaped(args[0], args[1])
