@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 
 import psutil
 import pytest
@@ -9,7 +10,7 @@ import pytest
 pytestmark = [pytest.mark.jobs, pytest.mark.usefixtures("no_gpus")]
 
 LOADERS = """
-    import itertools, os, pathlib, time
+    import itertools, os, pathlib, sys, time
     import torch
     from torch.utils.data import DataLoader
     import oarlock.distributed as dist
@@ -33,7 +34,7 @@ LOADERS = """
                 checkpointer.maybe_save(step, every=10**9)
 
     if __name__ == "__main__":
-        main()
+        dist.spawn(main, nprocs=2, start_method="fork") if sys.argv[1:] else main()
 """
 
 
@@ -46,12 +47,16 @@ def terminate_all(job):
     return [each.pid for each in family]
 
 
-def test_workers_of_any_loader_last_until_the_save(shell):
-    job = shell.start_job(2, shell.write(LOADERS), FLAGS_preemption_seconds="1000")
+@pytest.mark.parametrize("launcher", ["run", "spawn"])
+def test_workers_of_any_loader_last_until_the_save(shell, monkeypatch, launcher):
+    monkeypatch.setenv("FLAGS_preemption_seconds", "1000")
+    script = shell.write(LOADERS)
+    job = shell.start_job(2, script) if launcher == "run" else shell.start(script, "spawn")
     shell.await_pids(2)
     family = terminate_all(job)
     done = shell.finish(job)
-    assert (done.returncode, "Error" in done.stderr) == (143, False), done.stderr
+    assert done.returncode == (143 if launcher == "run" else -signal.SIGTERM), done.stderr
+    assert "Error" not in done.stderr
     (saved,) = os.listdir(shell.folder / "saved")
     assert (shell.folder / "saved" / saved / "oarlock-manifest.json").exists()
     assert not shell.survivors(family)

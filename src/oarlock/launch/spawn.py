@@ -1,14 +1,17 @@
 """`spawn`, with its options and the context that it returns."""
 
 import atexit
+import contextlib
 import functools
 import math
 import multiprocessing
 import multiprocessing.connection
 import queue
+import signal
+import threading
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from oarlock.base import host
@@ -95,10 +98,27 @@ class SpawnContext:
 
 def _join_all(context: SpawnContext) -> None:
     try:
-        while not context.join():
-            pass
+        with _passing_sigterm_on(context._job):
+            while not context.join():
+                pass
     finally:
         context._stop()
+
+
+@contextlib.contextmanager
+def _passing_sigterm_on(job: FunctionJob) -> Iterator[None]:
+    """The ranks are killed as this process ends, so it first gives them their time to save."""
+
+    def stop(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        job.stop(grace=job.grace(may_save=True))
+        signal.raise_signal(number)
+
+    with contextlib.ExitStack() as undo:
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            undo.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop))
+        yield
 
 
 def spawn(
