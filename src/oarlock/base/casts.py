@@ -9,6 +9,7 @@ from torch import Tensor
 
 from oarlock.base.dtypes import dtype_name
 from oarlock.base.errors import CheckpointError
+from oarlock.base.words import excerpt
 
 
 def may_overflow(source: torch.dtype, target: torch.dtype) -> bool:
@@ -30,8 +31,8 @@ def check_cast(name: str, values: Tensor, dtype: torch.dtype) -> None:
     for value in _extremes(values, only_finite=_is_inexact(dtype)):
         if not low < value < high:
             raise CheckpointError(
-                f"{name} holds {value}, which overflows {dtype_name(dtype)}. Use a wider dtype, "
-                f"such as its own {dtype_name(values.dtype)}."
+                f"{excerpt(name)} holds {value}, which overflows {dtype_name(dtype)}. Use a wider "
+                f"dtype, such as its own {dtype_name(values.dtype)}."
             )
 
 

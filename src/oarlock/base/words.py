@@ -31,7 +31,8 @@ def counted(number: int, noun: str) -> str:
 
 
 def listed(names: Sequence[str], most: int) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+    shown = ", ".join(map(excerpt, names[:most]))
+    return shown + (f" and {len(names) - most} more" if names[most:] else "")
 
 
 def printable(text: str) -> str:

@@ -1,14 +1,14 @@
 """What a Hugging Face model has beside its weights, for an export to take along."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from oarlock.base import durable
+from oarlock.base import durable, limited
 from oarlock.base.errors import ArgumentError, UnavailableError
 
 CONFIG = "config.json"
+_MOST_CONFIG_BYTES = 2**24
 #: Each group is copied whole or not at all: the files of two tokenizers would not fit together.
 _COMPANIONS = (
     ("generation_config.json",),
@@ -43,7 +43,7 @@ class BaseModel:
         try:
             path = Path(model) if Path(model).exists() else _download(model)
             folder = path if path.is_dir() else None
-            config = json.loads((folder / CONFIG if folder else path).read_bytes())
+            config = limited.read_json(folder / CONFIG if folder else path, _MOST_CONFIG_BYTES)
         except (OSError, ValueError) as error:
             raise ArgumentError(f"Cannot read the {CONFIG} of {model}: {error}") from None
         if not isinstance(config, dict):

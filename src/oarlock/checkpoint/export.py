@@ -14,12 +14,14 @@ import torch
 from oarlock.base import durable
 from oarlock.base.dtypes import dtype_name
 from oarlock.base.errors import ArgumentError, CheckpointError, unknown_name
+from oarlock.base.words import listed
 from oarlock.checkpoint.base_model import CONFIG, BaseModel
 from oarlock.checkpoint.manifest import TensorEntry, key_of
 from oarlock.checkpoint.sources.hugging_face import INDEX, WEIGHTS
 from oarlock.checkpoint.sources.source import Source
 from oarlock.checkpoint.tensor_file import Slot, TensorFile, TensorWriter
 
+_MOST_MODELS_LISTED = 20
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
@@ -67,9 +69,8 @@ def _model_tensors(source: Source, key: str | None) -> dict[str, tuple[str, Tens
     if key is None:
         key, *others = _models(source.models, tensors) or [""]
         if others:
-            raise ArgumentError(
-                f"It holds the models {key}, {', '.join(others)}. Choose with --key."
-            )
+            models = listed([key, *others], _MOST_MODELS_LISTED)
+            raise ArgumentError(f"It holds the models {models}. Choose with --key.")
     prefix = f"{key}." if key else ""
     chosen = {k.removeprefix(prefix): (k, e) for k, e in tensors.items() if k.startswith(prefix)}
     if key in source.models:  # a step's optimizer has keys that begin with its model's

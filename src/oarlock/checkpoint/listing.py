@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Iterator
 
 from oarlock.base.sizes import format_size
+from oarlock.base.words import excerpt
 from oarlock.checkpoint.manifest import TensorEntry
 from oarlock.checkpoint.sources.source import Source
 from oarlock.checkpoint.state import values
@@ -37,8 +38,4 @@ def rows(source: Source) -> Iterator[tuple[str, str]]:
             text = short.repr(values.decode(entry.value))
         else:
             continue
-        yield _printable(key), _printable(text + ", differs between ranks" * (key in varying))
-
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else ascii(text)
+        yield excerpt(key), excerpt(text, 1000) + ", differs between ranks" * (key in varying)

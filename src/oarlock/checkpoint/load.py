@@ -76,7 +76,8 @@ def load(
     if random_state:
         # One saver cannot show which generators the script keeps in step, but the loaders can.
         compared = team.each(doing, generators.capture) if len(source.random) == 1 else None
-        generators.restore(source.random, team.position, compared or source.random)
+        saved = source.random
+        team.each(doing, lambda: generators.restore(saved, team.position, compared or saved))
     if lacking := restoration.missing + restoration.skipped:
         keys = listed(lacking, _MOST_KEYS_IN_A_WARNING)
         warnings.warn(f"{folder} lacks {keys}: left unchanged.", stacklevel=3)

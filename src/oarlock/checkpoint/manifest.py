@@ -2,16 +2,23 @@
 
 import dataclasses
 import json
+import math
+import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 import pydantic
 import torch
+import xxhash
 
+from oarlock.base import limited
 from oarlock.base.errors import CheckpointError, DamagedCheckpointError
-from oarlock.checkpoint.blocks import box_at, checksum
+from oarlock.base.sizes import format_size
+from oarlock.base.words import excerpt
+from oarlock.checkpoint.blocks import BLOCK_BYTES, LARGEST_BLOCK_BYTES, box_at
 from oarlock.tensor.layout import Box
 
 VERSION = 1
@@ -19,7 +26,18 @@ MANIFEST = "oarlock-manifest.json"
 #: The other files that a save makes: one for each rank, and the manifest while it is a draft.
 OWN_FILE = re.compile(r"oarlock-(?P<id>[0-9a-f]{16})(-\d+\.safetensors|\.draft)")
 
-KeyPath: TypeAlias = tuple[str | int, ...]
+_MOST_BYTES = 2**30
+#: Of nested state, and of a tensor's dims.
+MOST_DEPTH = 64
+
+_T = TypeVar("_T")
+# Otherwise pydantic would describe each of a million wrong items.
+_FAIL_FAST = pydantic.Field(fail_fast=True)
+_Many: TypeAlias = Annotated[tuple[_T, ...], _FAIL_FAST]
+_Few: TypeAlias = Annotated[_Many[_T], pydantic.Field(max_length=MOST_DEPTH)]
+_Size: TypeAlias = Annotated[int, pydantic.Field(ge=0, lt=2**63)]
+
+KeyPath: TypeAlias = _Few[str | int]
 """The keys and indices that lead to something in nested state."""
 
 
@@ -33,45 +51,61 @@ class Piece:
 
     file: str
     name: str
-    offset: tuple[int, ...]
-    shape: tuple[int, ...]
+    offset: _Few[_Size]
+    shape: _Few[_Size]
     #: Where its bytes begin in the file, the shape of its blocks, and the checksum of each.
-    start: int = 0
-    block: tuple[pydantic.PositiveInt, ...] = ()
-    checksums: tuple[str, ...] = ()
+    start: _Size = 0
+    block: _Few[pydantic.PositiveInt] = ()
+    checksums: _Many[str] = ()
 
     @property
     def box(self) -> Box:
         return box_at(self.offset, self.shape)
 
+    def lies_in(self, shape: tuple[int, ...]) -> bool:
+        """And has a checksum for each of its blocks."""
+        if not len(shape) == len(self.offset) == len(self.shape) == len(self.block):
+            return False
+        blocks = 1
+        for whole, at, size, step in zip(shape, self.offset, self.shape, self.block, strict=True):
+            if at + size > whole:
+                return False
+            blocks *= -(-size // step)
+        return blocks == len(self.checksums) and math.prod(self.block) <= LARGEST_BLOCK_BYTES
+
 
 @dataclass(frozen=True)
 class TensorEntry:
     path: KeyPath
-    shape: tuple[int, ...]
+    shape: _Few[_Size]
     #: None only for Paddle 2.6, which does not record it.
     dtype: str | None
-    pieces: tuple[Piece, ...]
+    pieces: _Many[Piece]
     is_numpy: bool = False
     #: The ranks that saved this key, unless all did.
-    holders: tuple[int, ...] | None = None
+    holders: _Many[int] | None = None
 
     @property
     def torch_dtype(self) -> torch.dtype:
         dtype = vars(torch).get(self.dtype or "")
         if not isinstance(dtype, torch.dtype):
             raise CheckpointError(
-                f"{key_of(self.path)} is of dtype {self.dtype}, which PyTorch {torch.__version__} "
-                "does not have."
+                f"{excerpt(key_of(self.path))} is of dtype {excerpt(self.dtype)}, which PyTorch "
+                f"{torch.__version__} does not have."
             )
         return dtype
+
+    def is_sound(self) -> bool:
+        volume = sum(math.prod(each.shape) for each in self.pieces)
+        is_covered = self.dtype is not None and volume == math.prod(self.shape)
+        return is_covered and all(each.lies_in(self.shape) for each in self.pieces)
 
 
 @dataclass(frozen=True)
 class ValueEntry:
     path: KeyPath
     value: Any
-    holders: tuple[int, ...] | None = None
+    holders: _Many[int] | None = None
 
 
 Entry: TypeAlias = TensorEntry | ValueEntry
@@ -79,57 +113,89 @@ Entry: TypeAlias = TensorEntry | ValueEntry
 
 @dataclass(frozen=True)
 class FileEntry:
-    size: int
-    header_size: int
+    size: _Size
+    header_size: Annotated[_Size, pydantic.Field(le=_MOST_BYTES)]
     header_checksum: str
 
 
 @dataclass(frozen=True)
 class Manifest:
     id: str
-    ranks: int
+    ranks: Annotated[int, pydantic.Field(ge=1, le=2**20)]
     files: dict[Annotated[str, pydantic.Field(pattern=f"^{OWN_FILE.pattern}$")], FileEntry]
     #: The keys under which modules were saved.
-    models: list[str]
+    models: Annotated[list[str], _FAIL_FAST]
     entries: dict[str, Entry]
     #: For a rank, its entries that differ from those above.
     own: dict[int, dict[str, Entry]] = field(default_factory=dict)
     #: For each rank, the state of each of its generators.
-    random: list[dict[str, Any]] = field(default_factory=list)
+    random: Annotated[list[dict[str, Any]], _FAIL_FAST] = field(default_factory=list)
     #: The tensors with a NaN or an infinity that may be a fault. None if the saver did not look.
-    not_finite: list[str] | None = None
+    not_finite: Annotated[list[str], _FAIL_FAST] | None = None
 
     def to_bytes(self) -> bytes:
         content = {"format": "oarlock-checkpoint", "version": VERSION, **_without_defaults(self)}
         text = json.dumps(content, default=_without_defaults, separators=(",", ":"))
         body = f"{text.removeprefix('{')}\n".encode()
-        return _first_line(body) + b"\n" + body
+        if len(data := _first_line([body]) + body) > _MOST_BYTES:
+            raise CheckpointError(
+                f"The manifest would be larger than the limit of {format_size(_MOST_BYTES)}. Keep "
+                "large values as tensors or arrays."
+            )
+        return data
 
     @staticmethod
     def read(folder: Path) -> "Manifest":
         path = folder / MANIFEST
-        first_line, _, body = (data := path.read_bytes()).partition(b"\n")
-        if first_line != _first_line(body):
-            raise DamagedCheckpointError(
-                f"{path} is damaged, cut short or edited: its checksum does not match."
-            )
         try:
-            content = json.loads(data)
+            content = limited.parse_json(_verified(path))
             if (version := content.get("version")) == VERSION:
-                return _SCHEMA.validate_python(content)
+                (manifest := _SCHEMA.validate_python(content))._check_pieces()
+                return manifest
+            if type(version) is not int or version < 1:
+                raise ValueError("it has no version")
+        except pydantic.ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            fault = f"{excerpt(key_of(first['loc']))}: {first['msg']}"
         except ValueError as error:
-            raise DamagedCheckpointError(f"{path} is not a valid manifest: {error}") from None
-        raise CheckpointError(
-            f"{path} has format version {version}, and this release reads up to {VERSION}. "
-            "Upgrade oarlock."
-        )
+            fault = str(error)
+        else:
+            raise CheckpointError(
+                f"{path} has format version {excerpt(version)}, and this release reads up to "
+                f"{VERSION}. Upgrade oarlock."
+            )
+        raise DamagedCheckpointError(f"{path} is not a valid manifest: {fault}.")
+
+    def _check_pieces(self) -> None:
+        """What readers loop over and make room for is then no larger than the files claim to be."""
+        for entries in (self.entries, *self.own.values()):
+            for key, entry in entries.items():
+                if isinstance(entry, TensorEntry) and not entry.is_sound():
+                    raise ValueError(f"the pieces of {excerpt(key)} do not make up its shape")
 
 
 _SCHEMA = pydantic.TypeAdapter(Manifest)
 
 
-def _first_line(body: bytes) -> bytes:
-    return f'{{"checksum":"{checksum(body)}",'.encode()
+def _verified(path: Path) -> bytes:
+    """The file's content, which takes no memory until its checksum has matched."""
+    if path.exists() and not path.is_file():
+        raise ValueError("it is no regular file")
+    with path.open("rb") as file:
+        if os.fstat(file.fileno()).st_size > _MOST_BYTES:
+            raise ValueError(f"it is larger than the limit of {format_size(_MOST_BYTES)}")
+        first_line = file.readline(len(_first_line([])))
+        if first_line != _first_line(iter(lambda: file.read(BLOCK_BYTES), b"")):
+            raise ValueError("it is damaged, cut short or edited: its checksum does not match")
+        file.seek(0)
+        return file.read()
+
+
+def _first_line(body: Iterable[bytes]) -> bytes:
+    digest = xxhash.xxh3_64()
+    for chunk in body:
+        digest.update(chunk)
+    return f'{{"checksum":"{digest.hexdigest()}",\n'.encode()
 
 
 def _without_defaults(record: Any) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from typing import IO, Any
 
 from oarlock.base import durable, environment
 from oarlock.base.errors import CheckpointError
+from oarlock.base.words import excerpt
 
 OWNER = ".oarlock-owner"
 # A process that has just been killed takes a moment to let go.
@@ -62,7 +63,7 @@ def _locked(path: Path) -> IO[bytes]:
         elif time.monotonic() < deadline:
             time.sleep(_PAUSE)
         else:
-            who = f" ({owner['process']})" if "process" in owner else ""
+            who = f" ({excerpt(owner['process'])})" if "process" in owner else ""
             raise CheckpointError(
                 f"The folder belongs to another job that is still running{who}. Stop that one, or "
                 "give each job a folder of its own."

@@ -10,6 +10,7 @@ import click
 from oarlock.base import durable
 from oarlock.base.errors import OarlockError
 from oarlock.base.sizes import format_size, parse_size
+from oarlock.base.words import printable
 
 if TYPE_CHECKING:
     from oarlock.checkpoint.sources.source import Source
@@ -34,7 +35,7 @@ def show(path: Path) -> None:
 
     with _opened(path) as source:
         rows = list(listing.rows(source))
-        click.echo(f"{source.folder}: {source.description}. {listing.totals(source)}.\n")
+        click.echo(f"{_folder(source)}: {source.description}. {listing.totals(source)}.\n")
     width = max((len(key) for key, _ in rows), default=0)
     for key, content in rows:
         click.echo(f"{key:<{width}}  {content}")
@@ -49,7 +50,7 @@ def verify(path: Path) -> None:
     with _opened(path) as source:
         source.verify()
         verdict = "Every checksum matches" if source.has_checksums else _UNCHECKED
-        click.echo(f"{source.folder}: {listing.totals(source)}. {verdict}.")
+        click.echo(f"{_folder(source)}: {listing.totals(source)}. {verdict}.")
 
 
 @checkpoint.command()
@@ -83,7 +84,11 @@ def export(
         cast = None if dtype is None else to_torch_dtype(dtype)
         slots = export(source, output, key, config, cast, shard_bytes, overwrite)
     size = format_size(sum(each.nbytes for each in slots.values()))
-    click.echo(f"Wrote {len(slots)} tensors ({size}) of {source.folder} to {output}.")
+    click.echo(f"Wrote {len(slots)} tensors ({size}) of {_folder(source)} to {output}.")
+
+
+def _folder(source: "Source") -> str:
+    return printable(str(source.folder))
 
 
 @contextlib.contextmanager

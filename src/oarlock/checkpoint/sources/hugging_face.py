@@ -1,13 +1,15 @@
 """Reads a folder of ordinary safetensors files, as `save_pretrained` writes them."""
 
-import json
+import os
 from pathlib import Path
 from typing import Any
 
 import safetensors
 
+from oarlock.base import limited
 from oarlock.base.dtypes import dtype_name
 from oarlock.base.errors import CheckpointError, DamagedCheckpointError
+from oarlock.base.words import excerpt
 from oarlock.checkpoint.manifest import Entry, Piece, TensorEntry
 from oarlock.checkpoint.sources.source import Blocks, Source, Wanted
 from oarlock.checkpoint.tensor_file import DTYPE_CODES
@@ -15,6 +17,7 @@ from oarlock.tensor.layout import part
 
 WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
+_MOST_INDEX_BYTES, _MOST_INDEX_OBJECTS = 2**27, 10**5
 _DTYPE_NAMES = {code: dtype_name(dtype) for dtype, code in DTYPE_CODES.items()}
 
 
@@ -34,7 +37,8 @@ class HuggingFaceSource(Source):
                 for key in file.keys():  # noqa: SIM118
                     if key in entries:
                         raise CheckpointError(
-                            f"{key} is in {name} and in another file there. Name the file to read."
+                            f"{excerpt(key)} is in {excerpt(name)} and in another file there. Name "
+                            "the file to read."
                         )
                     stored = file.get_slice(key)
                     shape, code = tuple(stored.get_shape()), stored.get_dtype()
@@ -44,21 +48,28 @@ class HuggingFaceSource(Source):
                     )
 
     def _indexed_files(self) -> list[str]:
+        path = self.folder / INDEX
         try:
-            weights = json.loads((self.folder / INDEX).read_bytes())["weight_map"]
-            files = {str(name): key for key, name in weights.items()}
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise DamagedCheckpointError(f"{self.folder / INDEX} is no index: {error!r}") from None
+            index = limited.read_json(path, _MOST_INDEX_BYTES, _MOST_INDEX_OBJECTS)
+        except ValueError as error:
+            raise DamagedCheckpointError(f"{path} is no index: {error}.") from None
+        if not isinstance(weights := isinstance(index, dict) and index.get("weight_map"), dict):
+            raise DamagedCheckpointError(f"{path} is no index: it has no weight_map.")
+        files, present = {str(name): key for key, name in weights.items()}, os.listdir(self.folder)
         for name, key in files.items():
-            if Path(name).name != name or not (self.folder / name).is_file():
-                raise DamagedCheckpointError(f"{self.folder} has no file {name}, to hold {key}.")
+            if name not in present:
+                raise DamagedCheckpointError(
+                    f"{self.folder} has no file {excerpt(name)}, to hold {excerpt(key)}."
+                )
         return sorted(files)
 
     def _open(self, name: str) -> Any:
+        if not (path := self.folder / name).is_file():
+            raise DamagedCheckpointError(f"{path} is no regular file, or a link to nothing.")
         try:
-            return safetensors.safe_open(self.folder / name, "pt")
+            return safetensors.safe_open(path, "pt")
         except safetensors.SafetensorError as error:
-            raise DamagedCheckpointError(f"{self.folder / name} cannot be read: {error}") from None
+            raise DamagedCheckpointError(f"{path} cannot be read: {excerpt(error)}") from None
 
     def _read_file(self, name: str, wanted: Wanted) -> Blocks:
         for request, piece in wanted:

@@ -43,6 +43,8 @@ class NativeSource(Source):
         with (self.folder / name).open("rb", buffering=0) as file:
             for request, piece in sorted(wanted, key=lambda each: each[1].start):
                 for run in _runs(request, piece):
+                    if sum(run.sizes) > SCRATCH_BYTES:
+                        raise self._damaged(name, "has a block too large", [(request, piece)])
                     data, tensor = self._scratch.room(box_shape(run.box), request.entry.torch_dtype)
                     if fault := _read(file.fileno(), run, data):
                         raise self._damaged(name, fault, [(request, piece)])

@@ -1,5 +1,6 @@
 """Reads the folders that `save_state_dict` of Paddle 2.6 and 3.3 writes."""
 
+import operator
 import re
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,13 @@ from typing import Any
 import numpy as np
 
 from oarlock.base.errors import CheckpointError, DamagedCheckpointError
-from oarlock.checkpoint.manifest import Entry, Piece, TensorEntry
+from oarlock.base.words import excerpt
+from oarlock.checkpoint.blocks import whole_box
+from oarlock.checkpoint.manifest import MOST_DEPTH, Entry, Piece, TensorEntry
 from oarlock.checkpoint.paddle import pickles
 from oarlock.checkpoint.paddle.objects import read_file, to_tensor
 from oarlock.checkpoint.sources.source import Blocks, Source, Wanted
+from oarlock.tensor.layout import overlap
 
 METADATA = re.compile(r"(\d+)\.metadata")
 
@@ -36,7 +40,8 @@ class PaddleSource(Source):
         except CheckpointError:
             raise
         except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise DamagedCheckpointError(f"{path} is not Paddle's metadata: {error!r}") from None
+            fault = excerpt(repr(error))
+            raise DamagedCheckpointError(f"{path} is not Paddle's metadata: {fault}") from None
         self.description = f"a Paddle checkpoint (save {save_id})"
         self.id = str(save_id)
 
@@ -65,7 +70,7 @@ def _entries(metadata: Any) -> dict[str, Entry]:
     for key, records in metadata.state_dict_metadata.items():
         if any(getattr(each, "is_flattened", False) for each in records):
             raise CheckpointError(
-                f"{key} was saved in flattened ranges. Merge it with Paddle first."
+                f"{excerpt(key)} was saved in flattened ranges. Merge it with Paddle first."
             )
         shapes = {tuple(each.global_offset): tuple(each.local_shape) for each in records}
         pieces = tuple(Piece(files[key, at], key, at, shape) for at, shape in shapes.items())
@@ -73,4 +78,18 @@ def _entries(metadata: Any) -> dict[str, Entry]:
         shape = getattr(records[0], "global_shape", None) or map(max, ends)
         dtype = getattr(records[0], "dtype", None)
         entries[key] = TensorEntry(tuple(paths.get(key, [key])), tuple(shape), dtype, pieces)
+        _check(key, entries[key])
     return entries
+
+
+def _check(key: str, entry: TensorEntry) -> None:
+    sizes = [*entry.shape, *(x for each in entry.pieces for x in (*each.offset, *each.shape))]
+    if not (
+        all(isinstance(each, str | int) for each in entry.path)
+        and isinstance(key, str)
+        and isinstance(entry.dtype, str | None)
+        and max(len(entry.path), len(entry.shape)) <= MOST_DEPTH
+        and all(0 <= operator.index(each) < 2**63 for each in sizes)
+        and all(overlap(x.box, whole_box(entry.shape)) in (x.box, None) for x in entry.pieces)
+    ):
+        raise ValueError(f"its record of {key} cannot be right")

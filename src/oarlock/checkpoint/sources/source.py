@@ -1,6 +1,7 @@
 """What every kind of checkpoint looks like to its readers."""
 
 import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from oarlock.base.casts import check_cast
 from oarlock.base.errors import DamagedCheckpointError
-from oarlock.base.words import listed
+from oarlock.base.words import excerpt, listed
 from oarlock.checkpoint.blocks import is_finite, volume, whole_box
 from oarlock.checkpoint.manifest import Entry, Piece, TensorEntry
 from oarlock.comm import world
@@ -54,10 +55,10 @@ class Source(ABC):
         for key, entry, _ in requests:
             if sum(volume(each.box) for each in entry.pieces) != math.prod(entry.shape):
                 raise DamagedCheckpointError(
-                    f"The pieces of {key} do not make up its shape, {list(entry.shape)}."
+                    f"The pieces of {excerpt(key)} do not make up its shape, {list(entry.shape)}."
                 )
         for name, wanted in _by_file(requests).items():
-            if not (self.folder / name).is_file():
+            if not os.path.isfile(self.folder / name):  # noqa: PTH113  it never raises
                 raise self._damaged(name, "is missing", wanted)
             self._check_file(name, wanted)
 
@@ -117,7 +118,8 @@ class Source(ABC):
 
     def _damaged(self, name: str, fault: str, wanted: Wanted) -> DamagedCheckpointError:
         keys = listed(list(dict.fromkeys(request.key for request, _ in wanted)), _MOST_NAMES_LISTED)
-        return DamagedCheckpointError(f"{self.folder / name} {fault}. It holds data of {keys}.")
+        path = self.folder / excerpt(name)
+        return DamagedCheckpointError(f"{path} {fault}. It holds data of {keys}.")
 
 
 def touches(request: Request, box: Box) -> bool:

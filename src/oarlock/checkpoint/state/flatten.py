@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from oarlock.base.dtypes import dtype_name
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
 from oarlock.checkpoint.blocks import Scratch, whole_box
-from oarlock.checkpoint.manifest import KeyPath, key_of
+from oarlock.checkpoint.manifest import MOST_DEPTH, KeyPath, key_of
 from oarlock.checkpoint.state import live, values
 from oarlock.checkpoint.state.streamed import Deferred, Streamed
 from oarlock.comm import world
@@ -73,6 +73,8 @@ class FlatState:
         return part(patch.view, box, patch.box)
 
     def _add(self, path: KeyPath, value: Any) -> None:
+        if len(path) > MOST_DEPTH:
+            raise ArgumentError(f"{key_of(path[:3])}... is nested deeper than {MOST_DEPTH} levels.")
         if self._paths.setdefault(key := key_of(path), path) != path:
             raise ArgumentError(f"{list(self._paths[key])} and {list(path)} both give {key!r}.")
         if isinstance(value, Tensor):

@@ -12,7 +12,7 @@ from torch import Tensor, nn, optim
 from torch.distributed.tensor import DTensor
 
 from oarlock.base.errors import ArgumentTypeError, CheckpointError
-from oarlock.base.words import listed
+from oarlock.base.words import excerpt, listed
 from oarlock.checkpoint.manifest import KeyPath, TensorEntry, key_of
 from oarlock.checkpoint.sources.source import Source
 from oarlock.checkpoint.state import live
@@ -63,7 +63,7 @@ class Restoration:
             close = difflib.get_close_matches(self.missing[0], list(self.saved), n=1, cutoff=0.5)
             problems.append(
                 f"The checkpoint lacks {listed(self.missing, _MOST_KEYS_LISTED)}. "
-                + (f"Nearest to {self.missing[0]}, it has {close[0]}. " if close else "")
+                + (f"Nearest to {self.missing[0]}, it has {excerpt(close[0])}. " if close else "")
                 + "strict=False skips missing keys."
             )
         if problems:

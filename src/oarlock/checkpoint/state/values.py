@@ -2,6 +2,7 @@
 
 import base64
 import math
+import reprlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
@@ -10,13 +11,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from oarlock.base.dtypes import dtype_name
-from oarlock.base.errors import ArgumentTypeError
+from oarlock.base import limited
+from oarlock.base.dtypes import dtype_name, to_torch_dtype
+from oarlock.base.errors import ArgumentError, ArgumentTypeError, DamagedCheckpointError
+from oarlock.base.words import excerpt
+
+# A level takes up to three of the manifest's, whose reader has a limit.
+_MOST_DEPTH = (limited.MOST_DEPTH - 10) // 3
 
 
-def encode(value: Any, key: str) -> Any:
+def encode(value: Any, key: str, depth: int = 0) -> Any:
     def each(items: Any) -> list[Any]:
-        return [encode(item, key) for item in items]
+        return [encode(item, key, depth + 1) for item in items]
+
+    if depth > _MOST_DEPTH:
+        raise ArgumentError(f"{key} is nested deeper than {_MOST_DEPTH} levels.")
 
     match value:
         case np.generic() if value.dtype.kind in "biufc" and value.itemsize <= 8:
@@ -51,8 +60,14 @@ def encode(value: Any, key: str) -> Any:
     )
 
 
+def _numpy_number(pair: list[Any]) -> Any:
+    if (dtype := np.dtype(pair[0])).kind not in "biufc":
+        raise ValueError(dtype)
+    return dtype.type(pair[1])
+
+
 _DECODERS: dict[str, Callable[[Any], Any]] = {
-    "numpy": lambda pair: np.dtype(pair[0]).type(pair[1]),
+    "numpy": _numpy_number,
     "float": float,
     "tuple": tuple,
     "set": set,
@@ -62,15 +77,24 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "bytes": base64.b64decode,
     "complex": lambda pair: complex(*pair),
     "path": Path,
-    "dtype": lambda name: vars(torch)[name],
+    "dtype": to_torch_dtype,
     "device": torch.device,
 }
 
 
 def decode(data: Any) -> Any:
+    try:
+        return _decoded(data)
+    except (ValueError, TypeError, LookupError, RuntimeError, OverflowError):
+        raise DamagedCheckpointError(
+            f"The manifest has {excerpt(reprlib.repr(data))}, which stands for no value."
+        ) from None
+
+
+def _decoded(data: Any) -> Any:
     if isinstance(data, list):
-        return [decode(each) for each in data]
+        return [_decoded(each) for each in data]
     if isinstance(data, dict):
         ((kind, content),) = data.items()
-        return _DECODERS[kind](decode(content))
+        return _DECODERS[kind](_decoded(content))
     return data

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
@@ -23,6 +24,7 @@ from oarlock.parallel.loader.randomness import (
     GlobalState,
     generator_states,
     generators_in,
+    reading_field,
     restore_generators,
     undisturbed,
 )
@@ -85,10 +87,12 @@ class ShardedLoader:
         """The next iteration yields the rest of that epoch, which may be nothing, on any ranks."""
         progress = Progress.from_stored(state_dict, self._loader, self._roots())
         for name, value in self._circumstances().items():
-            if state_dict[name] != value:
+            with reading_field(name):
+                differs = bool(state_dict[name] != value)
+            if differs:
                 raise ArgumentError(
-                    f"The loader was saved with {name} = {state_dict[name]}, and now has {value}, "
-                    "so the position would mean other samples."
+                    f"The loader was saved with {name} = {reprlib.repr(state_dict[name])}, and now "
+                    f"has {value}, so the position would mean other samples."
                 )
         self._catch_up_samplers(progress.epoch)
         self._setup.reader = None  # workers that have persisted are not where new ones start

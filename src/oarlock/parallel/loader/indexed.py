@@ -41,7 +41,9 @@ class IndexedEpoch(Epoch):
             setup.is_compared = True
         for _ in range(progress.position):
             self._order.fill(1)
-            self._pass(self._order.coming.popleft() if self._order.coming else None)
+            if not self._order.coming:
+                break
+            self._pass(self._order.coming.popleft())
         self._check_replay("sampler")
         self._collation.resume(progress.collation_generators)
         self._takes_parts = self._collation.is_default and self._share.takes_parts

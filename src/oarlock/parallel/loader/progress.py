@@ -1,16 +1,25 @@
 """Where a loader stands, and its stored form."""
 
 import json
-from collections.abc import Mapping
+import numbers
+import reprlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
+from oarlock.base import limited
 from oarlock.base.errors import ArgumentError
 from oarlock.parallel.loader.packing import digest
-from oarlock.parallel.loader.randomness import GlobalState, Randomness, generators_in
+from oarlock.parallel.loader.randomness import (
+    GlobalState,
+    Randomness,
+    generators_in,
+    reading_field,
+    undisturbed,
+)
 
 VERSION = 2
 
@@ -62,21 +71,57 @@ class Progress:
     def from_stored(
         stored: Mapping[str, Any], loader: DataLoader[Any], roots: Mapping[str, Any]
     ) -> "Progress":
-        if stored.get("version") not in range(1, VERSION + 1):
+        if not isinstance(stored, Mapping) or not _is_count(stored.get("version"), 1, VERSION):
             raise ArgumentError(
                 f"This is not a loader's state of a version up to {VERSION}, the newest known here."
             )
-        collation = stored.get("collation")
+        with reading_field("randomness"):
+            start = _global_state(stored["randomness"])
+        with reading_field("collation"):
+            collation = stored.get("collation") and Randomness(_global_state(stored["collation"]))
+        with reading_field("generators"):
+            own = stored.get("generators")
+            own = _states(own or _by_path(stored["randomness"]["torch"][1:], loader, roots))
+        with reading_field("collation_generators"):
+            of_collation = _states(stored.get("collation_generators", "{}"))
+        plain: dict[str, Any] = {"digest": None, "begun_at_version": 1}
+        for name, is_sound in _PLAIN_FIELDS.items():
+            with reading_field(name):
+                plain[name] = stored.get(name, plain.get(name))
+                if not is_sound(plain[name]):
+                    raise ValueError(reprlib.repr(plain[name]))
         return Progress(
-            stored["epoch"],
-            GlobalState.from_stored(stored["randomness"]),
-            stored.get("generators") or _by_path(stored["randomness"]["torch"][1:], loader, roots),
-            stored["position"],
-            stored.get("digest"),
-            stored.get("begun_at_version", 1),
-            collation=collation and Randomness(GlobalState.from_stored(collation)),
-            collation_generators=stored.get("collation_generators", "{}"),
+            start=start,
+            generators=own,
+            collation=collation,
+            collation_generators=of_collation,
+            **plain,
         )
+
+
+def _is_count(value: object, least: int = 0, most: int = 2**40) -> bool:
+    return isinstance(value, numbers.Integral) and least <= int(value) <= most
+
+
+_PLAIN_FIELDS: dict[str, Callable[[Any], bool]] = {
+    "epoch": _is_count,
+    "position": _is_count,
+    "digest": lambda value: isinstance(value, str | None),
+    "begun_at_version": lambda value: _is_count(value, 1, VERSION),
+}
+
+
+def _global_state(stored: Mapping[str, Any]) -> GlobalState:
+    with undisturbed([]):
+        (state := GlobalState.from_stored(stored)).restore()
+    return state
+
+
+def _states(text: str) -> str:
+    for kind, _ in limited.parse_json(text).values():
+        if not isinstance(kind, str):
+            raise ValueError("a generator has no kind")
+    return text
 
 
 def _by_path(states: list[torch.Tensor], loader: DataLoader[Any], roots: Mapping[str, Any]) -> str:

@@ -11,6 +11,8 @@ import torch
 import xxhash
 from torch import Tensor
 
+from oarlock.base.errors import ArgumentError
+from oarlock.base.words import excerpt
 from oarlock.graph.reachable import restore_state, state_of
 from oarlock.parallel.loader.references import references
 
@@ -89,11 +91,22 @@ def restore_generators(roots: Mapping[str, Any], states: str) -> None:
     for path, value, holder in list(references(roots)) if saved else ():
         if path not in saved:
             continue
-        # Some make their generator when they are first called, as transformers' collators do.
-        if value is None and (name := path.rpartition(".")[2]) in getattr(holder, "__dict__", ()):
-            setattr(holder, name, value := _new_generator(saved[path]))
-        if _is_own(value):
-            restore_state(value, _from_stored(*saved[path]))
+        with reading_field(f"generator at {path}"):
+            # Some make their generator when they are first called, as transformers' collators do.
+            name = path.rpartition(".")[2]
+            if value is None and name in getattr(holder, "__dict__", ()):
+                setattr(holder, name, value := _new_generator(saved[path]))
+            if _is_own(value):
+                restore_state(value, _from_stored(*saved[path]))
+
+
+@contextlib.contextmanager
+def reading_field(name: str) -> Iterator[None]:
+    """Of a stored state. Each library has its own errors for what it cannot take."""
+    try:
+        yield
+    except Exception as error:
+        raise ArgumentError(f"The loader's state has a damaged {name}: {excerpt(error)}") from None
 
 
 def seed_for(*numbers: int) -> int:

@@ -37,8 +37,17 @@ class SequentialEpoch(Epoch):
         with self._randomness.in_force():
             self._reads = setup.reader.reads(self._keys, self._source_state, seed)
         self._ahead: deque[Read] = deque()
-        for _ in range(progress.position):
+        self._has_ended = False
+        if progress.position:
+            self._replay(progress.position)
+
+    def _replay(self, position: int) -> None:
+        count = 0
+        while count < position and not self._has_ended:
             self._pass(self._replayed())
+            count += 1
+        for _ in range(count, max(self._comm.gathered(count))):  # while others had batches left
+            self._pass(None)
         self._check_replay("dataset")
 
     def _read(self) -> Read | None:
@@ -46,7 +55,9 @@ class SequentialEpoch(Epoch):
 
     def _fresh(self) -> Read | None:
         with self._randomness.in_force():
-            return next(self._reads, None)
+            read = next(self._reads, None)
+        self._has_ended = read is None
+        return read
 
     @abstractmethod
     def _replayed(self) -> Any:
