@@ -38,4 +38,8 @@ def rows(source: Source) -> Iterator[tuple[str, str]]:
             text = short.repr(values.decode(entry.value))
         else:
             continue
-        yield excerpt(key), excerpt(text, 1000) + ", differs between ranks" * (key in varying)
+        yield _shown(key), _shown(text) + ", differs between ranks" * (key in varying)
+
+
+def _shown(text: str) -> str:
+    return excerpt(text if text.isprintable() else ascii(text))

@@ -77,8 +77,9 @@ def _entries(metadata: Any) -> dict[str, Entry]:
         ends = zip(*([each.stop for each in piece.box] for piece in pieces), strict=True)
         shape = getattr(records[0], "global_shape", None) or map(max, ends)
         dtype = getattr(records[0], "dtype", None)
-        entries[key] = TensorEntry(tuple(paths.get(key, [key])), tuple(shape), dtype, pieces)
-        _check(key, entries[key])
+        entry = TensorEntry(tuple(paths.get(key, [key])), tuple(shape), dtype, pieces)
+        _check(key, entry)
+        entries[key] = entry
     return entries
 
 
