@@ -1,5 +1,6 @@
 """This room's use of PyTorch's private interfaces. Tried on 2.11, 2.13 and 2.14."""
 
+import functools
 import multiprocessing
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -39,6 +40,36 @@ def version_of(tensor: torch.Tensor) -> int:
 def is_loader_worker() -> bool:
     """It is true from the process's start, which `get_worker_info` is not."""
     return getattr(multiprocessing.current_process(), "_target", None) is _worker_loop
+
+
+_before_assignment: list[Callable[[torch.Tensor, torch.Tensor], None]] = []
+
+
+def intercept_data_assignment(before: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
+    """`before(tensor, data)` is called in `tensor.data = data`, if either has its own dispatch."""
+    _register_assignment_kernel()
+    if before not in _before_assignment:
+        _before_assignment.append(before)
+
+
+@functools.cache
+def _register_assignment_kernel() -> torch.library.Library:
+    """The assignment is no operator, and swaps only the memory of the outer tensors. But it first
+    asks an operator whether the two are compatible, and an operator can be given a kernel."""
+
+    def are_compatible(tensor: torch.Tensor, data: torch.Tensor) -> bool:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunctionSubclass():
+            compatible = torch._has_compatible_shallow_copy_type(tensor, data)
+        with torch.no_grad():
+            for before in _before_assignment if compatible else ():
+                before(tensor, data)
+        return compatible
+
+    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    library.impl(  # type: ignore[no-untyped-call]
+        "_has_compatible_shallow_copy_type", are_compatible, "PythonTLSSnapshot"
+    )
+    return library
 
 
 class NanCheck(TorchDispatchMode):

@@ -1,8 +1,7 @@
 """This package's use of PyTorch's private interfaces. Tried on 2.11 and 2.13."""
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -45,23 +44,6 @@ def without_memory(kind: type[T], like: Tensor, device: torch.device) -> T:
     return Tensor._make_wrapper_subclass(  # type: ignore[no-any-return]
         kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
     )
-
-
-@functools.cache
-def before_data_is_assigned(hook: Callable[[Tensor, Tensor], None]) -> torch.library.Library:
-    """From now on, `target.data = source` calls the hook first, if either is of a subclass.
-
-    Nothing tells the class of `source`, but for the check that the assignment makes.
-    """
-    check = torch.ops.aten._has_compatible_shallow_copy_type.default
-
-    def kernel(target: Tensor, source: Tensor) -> Any:
-        hook(target, source)
-        return check.decompose(target, source)
-
-    library = torch.library.Library("aten", "IMPL")
-    library.impl(check, kernel, "PythonTLSSnapshot")
-    return library
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage:

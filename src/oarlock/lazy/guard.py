@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from oarlock.base._torch import tensors_in
+from oarlock.base._torch import intercept_data_assignment, tensors_in
 from oarlock.base.errors import UsageError
-from oarlock.lazy._torch import TorchDispatchMode, before_data_is_assigned
+from oarlock.lazy._torch import TorchDispatchMode
 from oarlock.lazy.tensor import LazyTensor, dispatch, initialize, is_guarded, lend_memory
 
 
@@ -65,7 +65,7 @@ def _guarding() -> Iterator[None]:
     if is_guarded.get():
         yield
         return
-    before_data_is_assigned(lend_memory)
+    intercept_data_assignment(lend_memory)
     with contextlib.ExitStack() as restore, _Recording():
         restore.callback(is_guarded.reset, is_guarded.set(True))
         yield

@@ -112,6 +112,13 @@ def initialize(tensor: Tensor) -> None:
             _torch.make_plain(tensor)
 
 
+def discard(tensor: LazyTensor) -> None:
+    """It becomes a plain tensor with no elements, and its values are never computed."""
+    with _torch.undisturbed():
+        _point_at(tensor, torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+    _torch.make_plain(tensor)
+
+
 def value_of(tensor: Tensor) -> Tensor:
     """A plain tensor with its values. A lazy one stays lazy, and so keeps no memory."""
     if not isinstance(tensor, LazyTensor):
@@ -146,7 +153,7 @@ def dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 def lend_memory(target: Tensor, source: Tensor) -> None:
     """Before `target.data = source`. A plain tensor cannot take over a history."""
-    if not isinstance(target, LazyTensor):
+    if isinstance(source, LazyTensor) and not isinstance(target, LazyTensor):
         _kept_value(source)
 
 

@@ -16,7 +16,6 @@ from torch.distributed.tensor.placement_types import _StridedShard
 
 _HANDLERS: dict[Any, Callable[..., Any]] = DTensor._op_dispatcher._custom_op_handlers
 _BUILT_IN_HANDLERS = dict(_HANDLERS)
-_ASSIGNMENTS = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
 
 
 def device_mesh(
@@ -116,27 +115,6 @@ def set_data(tensor: Tensor, data: Tensor) -> None:
 def match_outside(tensor: DTensor) -> None:
     """After `rebind`, gives the outer tensor the new shape and dtype, and no memory of its own."""
     set_data(tensor, DTensor(tensor._local_tensor, tensor._spec, requires_grad=False))
-
-
-def intercept_data_assignment(before: Callable[[Tensor, Tensor], None]) -> None:
-    """`before(tensor, data)` is called in `tensor.data = data`, if either is a DTensor.
-
-    The assignment is no operator, and swaps only the memory of the outer tensors. But it first asks
-    an operator whether the two are compatible, and an operator can be given a kernel.
-    """
-
-    def are_compatible(tensor: Tensor, data: Tensor) -> bool:
-        with torch._C._DisableTorchDispatch():
-            compatible = torch._has_compatible_shallow_copy_type(tensor, data)
-        pair = (tensor, data)
-        if compatible and DTensor in map(type, pair) and not any(map(is_traced, pair)):
-            with torch.no_grad():
-                before(tensor, data)
-        return compatible
-
-    _ASSIGNMENTS.impl(  # type: ignore[no-untyped-call]
-        "_has_compatible_shallow_copy_type", are_compatible, "PythonTLSSnapshot"
-    )
 
 
 def is_traced(tensor: Tensor) -> bool:

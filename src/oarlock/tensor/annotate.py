@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from oarlock.base.errors import ArgumentError, OarlockError
 from oarlock.comm.describe import describe_tensor
+from oarlock.lazy.guard import unguarded
 from oarlock.program._torch import tensor_tables
 from oarlock.tensor.api import (
     checked_layout,
@@ -28,6 +29,7 @@ Spec: TypeAlias = list[str | None] | None
 
 
 @laying_out_state()
+@unguarded()
 def shard_layer(
     layer: nn.Module,
     process_mesh: ProcessMesh,

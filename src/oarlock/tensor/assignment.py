@@ -22,6 +22,9 @@ _borrowers: list[DTensor] = []
 
 def before_assignment(tensor: Tensor, value: Tensor) -> None:
     """A distributed tensor keeps its layout, and a plain one gets the whole value."""
+    pair = (tensor, value)
+    if not any(isinstance(each, DTensor) for each in pair) or any(map(_torch.is_traced, pair)):
+        return
     return_borrowed_memory()
     aliases.before_read([value])
     if isinstance(tensor, DTensor):

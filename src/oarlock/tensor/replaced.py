@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from oarlock.lazy.tensor import LazyTensor, discard
 from oarlock.tensor import _torch, aliases
 from oarlock.tensor.dtensors import wrap
 from oarlock.tensor.gather import readers_of
@@ -54,9 +55,11 @@ def replace(old: Tensor, new: Tensor) -> None:
         if not isinstance(new, DTensor):
             new = wrap(new, Layout.replicated(readers_of(old)), new.shape)
         _torch.rebind(old, new)
-    elif type(old) in (nn.Parameter, Tensor) and old.is_leaf:
-        # An earlier `state_dict()` has the memory too.
-        with aliases.kept_equal_if_shared(new, old):
-            old.grad, old.data = None, old.new_empty(0)
+    elif type(old) in (nn.Parameter, Tensor, LazyTensor) and old.is_leaf:
+        if isinstance(old, LazyTensor):
+            discard(old)
+        else:  # an earlier `state_dict()` has the memory too
+            with aliases.kept_equal_if_shared(new, old):
+                old.grad, old.data = None, old.new_empty(0)
         vars(old).update(_replacement=new, _is_param=isinstance(old, nn.Parameter))
         old.__class__ = Replaced

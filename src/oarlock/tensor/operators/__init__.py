@@ -5,6 +5,7 @@ import functools
 
 from torch.distributed.tensor import DTensor
 
+from oarlock.base._torch import intercept_data_assignment
 from oarlock.tensor import _torch
 from oarlock.tensor.assignment import before_assignment
 from oarlock.tensor.operators.dispatch import dispatch, is_left_to_dtensor
@@ -21,5 +22,5 @@ def teach_dtensor() -> None:
 def _register() -> None:
     operators = [each for each in _torch.aten_operators() if not is_left_to_dtensor(each)]
     _torch.register_handler(operators, dispatch)
-    _torch.intercept_data_assignment(before_assignment)
+    intercept_data_assignment(before_assignment)
     copyreg.pickle(DTensor, reduce_distributed)
