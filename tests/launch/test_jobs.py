@@ -134,6 +134,23 @@ def test_an_rpc_job_listens_on_loopback_and_keeps_its_secret(shell):
     assert not any("hunter2" in each.read_text() for each in (shell.folder / "log").iterdir())
 
 
+@pytest.mark.parametrize("is_awaited", [False, True])
+def test_a_remote_call_that_failed_unawaited_fails_the_process(shell, is_awaited):
+    script = f"""
+        import contextlib
+        from oarlock.distributed import rpc
+
+        rpc.init_rpc("alone")
+        future = rpc.rpc_async("alone", divmod, (1, 0))
+        rpc.shutdown()
+        with contextlib.suppress(ZeroDivisionError):
+            {is_awaited} and future.wait()
+    """
+    done = shell.python(shell.write(script))
+    assert done.returncode == (0 if is_awaited else 1), done.stderr
+    assert ("nothing waited for it. ZeroDivisionError" in done.stderr) != is_awaited
+
+
 def test_check_trains_on_each_transport(shell):
     done = shell.python("-m", "oarlock", "check")
     ending = "Trained on 2 ranks over shm.\nTrained on 2 ranks over gloo.\nIt works.\n"

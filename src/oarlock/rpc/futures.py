@@ -1,11 +1,14 @@
 """Calls in the background."""
 
-import contextlib
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent import futures
 from queue import SimpleQueue
 from typing import Any
+
+from oarlock.base.errors import RemoteError
+from oarlock.comm.watch.process import UNAWAITED_ERRORS
 
 #: Further calls wait for their turn, or for someone to wait for them.
 _MOST_THREADS = 128
@@ -20,8 +23,13 @@ class Future:
 
     def wait(self) -> Any:
         """The call's result. It raises as `rpc_sync` does."""
-        self._run()  # or calls that wait for calls could hold all the threads
+        self._finish()
+        UNAWAITED_ERRORS.pop(self, None)
         return self._outcome.result()
+
+    def _finish(self) -> None:
+        self._run()  # or calls that wait for calls could hold all the threads
+        self._outcome.exception()
 
     def _run(self) -> None:
         try:
@@ -31,6 +39,7 @@ class Future:
         try:
             self._outcome.set_result(call())
         except BaseException as error:
+            UNAWAITED_ERRORS[self] = RemoteError("".join(traceback.format_exception_only(error)))
             self._outcome.set_exception(error)
 
 
@@ -55,8 +64,9 @@ class Callers:
         with self._lock:
             unfinished = list(self._open)
         for future in unfinished:
-            with contextlib.suppress(Exception):
-                future.wait()
+            future._finish()
+            if not isinstance(error := future._outcome.exception(), Exception | None):
+                raise error  # such as Ctrl-C, while this thread made the call
 
     def close(self) -> None:
         for _ in range(self._threads):

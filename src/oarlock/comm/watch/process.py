@@ -29,6 +29,8 @@ _unheard: OarlockError | None = None
 _found_last: CollectiveMismatchError | None = None
 #: Closing one brings its last calls' failures to light.
 OPEN_TRANSPORTS = weakref.WeakSet[Transport]()
+#: The errors of remote calls in the background, by future, until something waits for that.
+UNAWAITED_ERRORS: dict[object, BaseException] = {}
 
 
 def start(store: c10d.Store, rank: int, size: int) -> None:
@@ -84,6 +86,8 @@ def finish_process() -> None:
     stop(f"failed with {type(error).__name__}" if error else "exited")
     for transport in [] if error else list(OPEN_TRANSPORTS):
         transport.close()
+    if UNAWAITED_ERRORS and not error:
+        note_unheard(next(iter(UNAWAITED_ERRORS.copy().values())))
     if failure := _unmended or _unheard:
         raise failure
 
@@ -112,6 +116,7 @@ def _disown_after_fork() -> None:
         _watchdog.disown()
     _watchdog, _unmended, _unheard, _starts = None, None, None, itertools.count()
     OPEN_TRANSPORTS.clear()
+    UNAWAITED_ERRORS.clear()
     JOURNAL.forget(everything=True)
 
 
