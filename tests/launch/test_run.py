@@ -83,6 +83,7 @@ def test_a_flag_wins_over_its_variable(shell):
         (["--nnodes", "2", "--rank", "1", "script.py"], "Give --master"),
         (["--nnodes", "2", "--master", "etcd://127.0.0.1:2379", "script.py"], "needs no etcd"),
         (["--max_restart", "3", "--elastic_level", "-1", "script.py"], "turns restarts off"),
+        (["--master", "192.0.2.1:6070", "script.py"], "this one would train alone"),
         (["--devices", "99", "script.py"], "not among the visible GPUs"),
         (["--job_id", "../x", "script.py"], "cannot be a path"),
         (["--log_dir", "script.py/x", "script.py"], "Cannot write logs"),

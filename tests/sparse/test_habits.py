@@ -91,14 +91,15 @@ def test_a_barrier_spreads_what_the_first_trainer_has_loaded(job):
     torch.testing.assert_close(job(2, 2, train, saved()), [train(saved())] * 2)
 
 
-def test_trainers_that_have_drifted_apart_are_warned(job):
+def test_trainers_that_have_drifted_apart_all_raise(job):
     def train():
         model, optimizer = started()
         with torch.no_grad():
             model[1].bias += fleet.worker_index()
         step(model, optimizer)
-        with pytest.warns(UserWarning, match="trainer 1"):
-            return ended(model)
+        with pytest.raises(RuntimeError, match="trainer 1 had other parameters"):
+            fleet.barrier_worker()
+        return ended(model)
 
     first, second = job(1, 2, train)
     assert torch.equal(first, second)

@@ -41,7 +41,12 @@ class HostFlags:
                 "job's own hosts: the launcher there then serves the others."
             )
         if policy.most == 1:
-            if self.master and not self.nnodes:
+            if not self.nnodes and (master := self._master()):
+                if not network.is_own(master[0]):
+                    raise ArgumentError(
+                        f"The master, {master[0]}, is another host, but without --nnodes this one "
+                        "would train alone. Give the number of hosts, or --nnodes 1."
+                    )
                 print("oarlock: Without --nnodes, this host trains alone.", file=sys.stderr)
             return Meeting(policy)
         from oarlock.launch.store_meeting import Master, StoreMeeting  # late: it loads pydantic

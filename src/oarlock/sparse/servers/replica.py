@@ -5,7 +5,6 @@ optimizer runs on each trainer, so any optimizer will do, and its state is saved
 """
 
 import threading
-import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 
 from oarlock.base._torch import version_of
-from oarlock.base.errors import CollectiveMismatchError
+from oarlock.base.errors import CollectiveMismatchError, UsageError
 from oarlock.sparse.gradient import Gradient, Terms
 from oarlock.sparse.ids import shares
 from oarlock.sparse.servers.blocks import Block
@@ -123,9 +122,10 @@ class Replica(ABC):
         leader = max(progress, key=lambda each: progress[each].steps)
         if any(each != progress[leader] for each in progress.values()):
             self._follow(leader, "catching up")
-        if progress[leader].steps > self._steps_at_barrier:
-            _warn_of_drift(progress, leader)
+        has_stepped = progress[leader].steps > self._steps_at_barrier
         self._steps = self._steps_at_barrier = progress[leader].steps
+        if has_stepped:
+            _refuse_drift(progress, leader)
 
     def _follow(self, leader: int, what: str) -> None:
         servers, leads = self._servers, self._servers.role.index == leader
@@ -175,14 +175,14 @@ class Replica(ABC):
         return {name: torch.cat(each) if each[1:] else each[0] for name, each in pieces.items()}
 
 
-def _warn_of_drift(progress: Mapping[int, Progress], leader: int) -> None:
+def _refuse_drift(progress: Mapping[int, Progress], leader: int) -> None:
     """Machines may round differently, which is no reason."""
     steps, norms = progress[leader]
     for trainer, own in progress.items():
         if own.steps == steps and not np.allclose(own.norms, norms, rtol=1e-3, equal_nan=True):
-            warnings.warn(
+            raise UsageError(
                 f"After the same steps, trainer {trainer} had other parameters than trainer "
-                f"{leader}, and has now taken those. Look for a load or a change that only some "
-                "trainers make, and call fleet.barrier_worker() after it.",
-                stacklevel=2,
+                f"{leader}, so those steps may have mixed the gradients of different models. Look "
+                "for a load or a change that only some trainers make, and call "
+                "fleet.barrier_worker() before and after it."
             )
