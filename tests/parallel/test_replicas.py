@@ -133,6 +133,15 @@ def masking_in_hooks_while_accumulating(job):
     job.steps(1)
 
 
+def scaling_in_hooks_without_the_wrapper(job):
+    job.wrapper, job.model = job.model, job.layers
+    for each in job.parameters:
+        each.register_hook(lambda gradient: 2 * gradient)
+    for inputs in (None, None, job.parameters):
+        job.loss().backward(inputs=inputs)
+        job.optimizer.step()
+
+
 def watching_on_one_rank(job):
     if job.way == "alone" or dist.get_rank() == 0:
         job.parameters[0].register_hook(lambda gradient: None)
@@ -168,7 +177,7 @@ def outcome(script, way, overlaps=False):
         *(assigning_grad_data, assigning_grad, with_gradients_in_a_flat_buffer, keeping_gradients),
         *(keeping_gradients_on_one_rank, with_a_kept_gradient_in_the_loss, stepping_in_backward),
         *(clipping_in_hooks, masking_in_hooks_while_accumulating, watching_on_one_rank),
-        averaging_by_hand,
+        *(scaling_in_hooks_without_the_wrapper, averaging_by_hand),
     ],
 )
 def test_a_habit_does_what_one_process_does(ranks, script, transport):

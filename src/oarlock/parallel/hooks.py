@@ -20,7 +20,9 @@ class DeferredHooks:
         self._sync = weakref.ref(sync)
         #: For each parameter with hooks, what its `.grad` was before this backward.
         self._earlier: dict[Tensor, Tensor | None] = {}
-        self._has_piled_up = False
+        #: Those whose hooks this backward is the first to see.
+        self._new: set[Tensor] = set()
+        self._has_piled_up = self._holds_gradients = False
 
     def note_no_sync(self) -> None:
         """The next average is of several passes, so a hook for each pass's gradient cannot wait."""
@@ -28,47 +30,57 @@ class DeferredHooks:
 
     def take_over(self, parameters: Iterable[Tensor]) -> None:
         """At the start of a backward pass that will average."""
-        self._earlier = {}
+        self._earlier, self._new = {}, set()
+        self._holds_gradients = backward_reaches_every_leaf() and not self._has_piled_up
         for parameter in parameters:
             before, after = gradient_hooks(parameter)
-            if before and self._wrap(before, self._holds_back_gradient):
-                earlier = parameter.grad
+            if before and self._wrap(parameter, before, self._holds_back_gradient):
+                earlier = parameter.grad if self._holds_gradients else None
                 self._earlier[parameter] = None if earlier is None else earlier.detach().clone()
-            if len(after) > 1 and self._wrap(after, self._holds_back):
+            if len(after) > 1 and self._wrap(parameter, after, self._holds_back):
                 self._earlier.setdefault(parameter)
+
+    def note_started_at(self, parameter: Tensor) -> None:
+        """Backward has bypassed the wrapper, so it is too late for this one's new hooks."""
+        if parameter in self._new:
+            del self._earlier[parameter]
 
     def run(self, averaged: Sequence[Tensor]) -> None:
         """On every rank, also one whose own backward did not reach the parameter."""
-        earlier, has_piled_up = self._earlier, self._has_piled_up
-        self._earlier, self._has_piled_up = {}, False
-        for parameter in (each for each in reversed(averaged) if each in earlier):
+        earlier, self._earlier, self._has_piled_up = self._earlier, {}, False
+        for parameter in filter(earlier.__contains__, reversed(averaged)):
             before, after = (
                 [each.hook for each in table.values() if isinstance(each, _Deferred)]
                 for table in gradient_hooks(parameter)
             )
             total = parameter.grad
             with torch.no_grad():
-                if before and not has_piled_up and total is not None and not total.is_sparse:
+                if before and self._holds_gradients and total is not None and not total.is_sparse:
                     _replace_last_term(total, earlier[parameter], before)
                 for hook in after:
                     hook(parameter)
 
-    def _wrap(self, table: dict[int, Any], holds_back: Callable[[Tensor], bool]) -> bool:
+    def _wrap(
+        self, parameter: Tensor, table: dict[int, Any], holds_back: Callable[[Tensor], bool]
+    ) -> bool:
         """Whether any is the script's. Each keeps its key, so its handle still removes it."""
         # This package marks its own hooks so.
-        keys = [key for key, x in table.items() if not hasattr(x, "__torch_unserializable__")]
-        for key in keys:
-            hook = table[key]
+        hooks = {key: x for key, x in table.items() if not hasattr(x, "__torch_unserializable__")}
+        for key, hook in hooks.items():
+            if not isinstance(hook, _Deferred):
+                self._new.add(parameter)
             table[key] = _Deferred(hook.hook if isinstance(hook, _Deferred) else hook, holds_back)
-        return bool(keys)
+        return bool(hooks)
 
     def _holds_back(self, _: Tensor) -> bool:
         return (sync := self._sync()) is not None and sync.will_average
 
-    def _holds_back_gradient(self, gradient: Tensor) -> bool:
-        if self._has_piled_up or gradient is None or gradient.is_sparse:
+    def _holds_back_gradient(self, gradient: Tensor | None) -> bool:
+        sync = self._sync()
+        if sync is None or not (sync.will_average and backward_reaches_every_leaf()):
             return False
-        return backward_reaches_every_leaf() and self._holds_back(gradient)
+        sync.begin()  # if the wrapper was bypassed, before `.grad` changes
+        return self._holds_gradients and gradient is not None and not gradient.is_sparse
 
 
 class _Deferred:

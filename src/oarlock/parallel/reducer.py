@@ -171,8 +171,9 @@ class Reducer(GradientSync):
             return
         self._used.add(parameter)
         self._guard.note_local(parameter)
-        if self.will_average:
+        if self.will_average and not self.in_progress:
             self.begin()
+            self._deferred.note_started_at(parameter)
         # What backward has added to, and not made, may be the script's: a view of its own buffer.
         is_new = parameter not in self._had_gradient or not version_of(gradient)
         if (slot := self._slots.get(parameter)) and is_new:
