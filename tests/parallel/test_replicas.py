@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -199,7 +200,7 @@ def test_a_gradient_that_nobody_keeps_stays_in_its_bucket(ranks):
 
 
 class TestAStepOnLocalGradientsIsRefused:
-    @pytest.mark.parametrize("way", ["replicated"])
+    @pytest.mark.parametrize("way", ["replicated", "os"])
     def test_after_only_no_sync(self, ranks, way):
         def on_each_rank():
             (job := Job(way)).steps(1)
@@ -338,6 +339,24 @@ class TestTheCheck:
 
         ranks(3, "shm").run(on_each_rank)
 
+    @pytest.mark.parametrize("wrap", [dist.shard_optimizer, lambda optimizer: optimizer])
+    def test_along_one_axis_of_a_mesh(self, ranks, wrap):
+        def on_each_rank():
+            mesh, layer = dist.ProcessMesh([[0, 1], [2, 3]]), nn.Linear(4, 5)
+            layer.weight = dist.shard_tensor(layer.weight, mesh, [dist.Replicate(), dist.Shard(0)])
+            dist.shard_layer(layer, mesh)
+            optimizer = wrap(torch.optim.Adam(layer.parameters()))
+            layer(
+                dist.shard_tensor(torch.ones(2, 4), mesh, [dist.Replicate()] * 2)
+            ).sum().backward()
+            optimizer.step()
+            if dist.get_rank() == 3:
+                flip_a_bit(layer.weight.to_local())
+            with pytest.raises(CollectiveMismatchError, match=r"weight .* rank 1 and rank 3\. "):
+                optimizer.step()
+
+        ranks(4, "shm").run(on_each_rank)
+
 
 class Noisy(nn.Module):
     def __init__(self, reentrant=None):
@@ -386,6 +405,17 @@ class TestDropout:
 
         expected = draw_after_training("alone")
         assert ranks(3, "shm").run(draw_after_training, "replicated") == [expected] * 3
+
+    def test_a_thread_that_reads_ahead_keeps_the_generator(self, ranks):
+        def on_each_rank():
+            job, seeds = Job("replicated"), []
+            job.layers.register_forward_hook(lambda *_: seeds.append(torch.initial_seed()))
+            loader = dist.shard_dataloader(DataLoader(torch.ones(3, 4), 3))
+            with ThreadPoolExecutor(1) as thread:
+                job.model(thread.submit(list, loader).result()[0])
+            return seeds
+
+        assert ranks(3, "shm").run(on_each_rank) == [[0]] * 3
 
     @pytest.mark.parametrize("reentrant", [True, False])
     @pytest.mark.parametrize("around", ["a layer", "the wrapper"])

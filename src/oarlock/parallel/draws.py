@@ -5,7 +5,11 @@ however much the rank has drawn. So that generator holds all the state that ther
 repeats a run, a checkpoint resumes it, and activation checkpointing rewinds it.
 """
 
+import threading
+import weakref
+
 import torch
+from torch import nn
 
 from oarlock.base._torch import in_backward
 from oarlock.parallel._torch import uncompiled
@@ -13,6 +17,9 @@ from oarlock.parallel.fingerprints import fingerprint
 
 #: The upper half of each stream's seed, by which a generator is known to be on one.
 _MARK = 0x6F61726C
+
+#: Those that read a loader ahead. They too exchange the state of the CPU's generator.
+READING_THREADS = weakref.WeakSet[threading.Thread]()
 
 
 class _Draws:
@@ -32,10 +39,13 @@ DRAWS = _Draws()
 
 
 class RankStream:
-    """Inside, PyTorch's default generators give other numbers for each `position`."""
+    """Inside, PyTorch's default generators give other numbers for each `position`.
 
-    def __init__(self, position: int) -> None:
-        self._position = position
+    While a thread reads ahead, the CPU's generator is left to it if `model` has no dropout layer.
+    """
+
+    def __init__(self, position: int, model: nn.Module | None = None) -> None:
+        self._position, self._model = position, model
         self._states: list[tuple[torch.Generator, torch.Tensor, torch.Tensor]] = []
 
     def __enter__(self) -> None:
@@ -45,7 +55,8 @@ class RankStream:
         uncompiled(self._exit)()
 
     def _enter(self) -> None:
-        for generator in _generators():
+        is_left = READING_THREADS and self._model is not None and _is_left_to_thread(self._model)
+        for generator in _generators()[1 if is_left else 0 :]:
             if not _is_on_a_stream(generator):
                 outside = generator.get_state()
                 # The CPU's generator uses only the lower half of a seed.
@@ -70,6 +81,12 @@ def _generators() -> list[torch.Generator]:
     if not torch.cuda.is_initialized() or torch.cuda.is_current_stream_capturing():
         return [torch.default_generator]
     return [torch.default_generator, torch.cuda.default_generators[torch.cuda.current_device()]]
+
+
+def _is_left_to_thread(model: nn.Module) -> bool:
+    layers = (x for x in model.modules() if type(x).__module__ == nn.Dropout.__module__)
+    drops = any(each.training and each.p for each in layers)
+    return not drops and any(each.is_alive() for each in list(READING_THREADS))
 
 
 def _is_on_a_stream(generator: torch.Generator) -> bool:

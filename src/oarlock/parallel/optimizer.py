@@ -10,6 +10,7 @@ from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError
+from oarlock.parallel.step_checks import run_checks
 from oarlock.parallel.sync import weakly
 from oarlock.parallel.update.by_layout import LayoutUpdate, ShardFn
 from oarlock.parallel.update.optimizers import parameters_of, with_inner
@@ -40,6 +41,7 @@ class ShardedOptimizer(optim.Optimizer):
         if self._is_accumulating():
             with torch.enable_grad():
                 return closure() if closure else None
+        run_checks(self._inner)
         loss = self._update.step(*[closure] if closure else [], **options)
         self._steps_asked = 0
         self._backward_passes.clear()

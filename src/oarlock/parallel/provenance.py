@@ -18,7 +18,7 @@ from torch import Tensor
 from oarlock.base._torch import in_backward
 from oarlock.comm import world
 from oarlock.parallel import _torch, origins, uneven
-from oarlock.parallel.draws import RankStream
+from oarlock.parallel.draws import READING_THREADS, RankStream
 from oarlock.parallel.origins import Origin, UnevenShares
 from oarlock.parallel.trees import leaves, map_leaves
 
@@ -63,6 +63,7 @@ def as_share(batch: Any, origin: Origin, epoch: UnevenShares) -> Any:
 
     batch = map_leaves(marked, batch)
     if threading.current_thread() is not threading.main_thread():
+        READING_THREADS.add(threading.current_thread())
         # The ranks' threads are not equally far ahead, so nothing may depend on how far.
         epoch.add(origin if origin.sizes is not None else Origin(0), outlives_epoch=True)
     elif origin.sizes is not None and torch.is_grad_enabled():

@@ -1,19 +1,16 @@
 """Refuses an optimizer's step on gradients that differ between the ranks."""
 
-import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, optim
-from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.hooks import unserializable_hook
 
 from oarlock.base._torch import in_backward
 from oarlock.base.errors import UsageError
 from oarlock.comm.transport import Transport
-from oarlock.parallel._torch import uncompiled
 from oarlock.parallel.replicas import compare, described
+from oarlock.parallel.step_checks import add_check
 from oarlock.parallel.sync import GradientSync
 
 _guards: weakref.WeakValueDictionary[int, "StepGuard"] = weakref.WeakValueDictionary()
@@ -31,7 +28,7 @@ class StepGuard:
         self._sync, self._transport = weakref.ref(sync), transport
         self._averages: dict[Tensor, Callable[[], Tensor | None]] = {}
         _guards[max(_guards, default=0) + 1] = self
-        _watch_optimizers()
+        add_check(_check)
 
     def note_local(self, parameter: Tensor) -> None:
         self._averages.pop(parameter, None)
@@ -66,16 +63,6 @@ class StepGuard:
 
 def _nothing() -> None:
     return None
-
-
-@functools.cache
-def _watch_optimizers() -> None:
-    register_optimizer_step_pre_hook(_before_step)
-
-
-@unserializable_hook  # type: ignore[untyped-decorator]  # the mark of this package's own
-def _before_step(optimizer: optim.Optimizer, *_: Any) -> None:
-    uncompiled(_check)(optimizer)
 
 
 def _check(optimizer: optim.Optimizer) -> None:

@@ -68,7 +68,7 @@ class Wrapper(nn.Module):
     def _rank_stream(self) -> contextlib.AbstractContextManager[None]:
         if self._position is None:
             return contextlib.nullcontext()
-        return RankStream(self._position)
+        return RankStream(self._position, self._layers)
 
     def state_dict(  # type: ignore[override]
         self,

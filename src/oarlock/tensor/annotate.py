@@ -75,6 +75,8 @@ def shard_layer(
         if next(sublayer.parameters(recurse=False), None) is not None:
             sublayer._gradient_layouts = _GradientLayouts(sublayer)  # type: ignore[assignment]
 
+    for name, parameter in layer.named_parameters():
+        vars(parameter)["_name_in_layer"] = name  # for errors in an optimizer, which knows none
     if input_fn is not None:
         layer.register_forward_pre_hook(lambda _, inputs: _as_tuple(input_fn(inputs, mesh)))
     if output_fn is not None:

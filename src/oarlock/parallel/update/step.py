@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
 
+from oarlock.parallel.step_checks import SHARDED
 from oarlock.parallel.update import _torch
 from oarlock.parallel.update.gathered import Gathered
 from oarlock.parallel.update.optimizers import is_elementwise, parameters_of
@@ -55,6 +56,7 @@ class Update(ABC, Generic[Where]):
 
     def __init__(self, optimizer: optim.Optimizer) -> None:
         self.optimizer = optimizer
+        SHARDED.add(optimizer)
         self._is_elementwise = is_elementwise(optimizer)
         self._stand_ins: dict[Tensor, StandIn[Where]] = {}
 

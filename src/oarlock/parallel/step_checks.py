@@ -1,0 +1,38 @@
+"""Runs checks before the step of any optimizer, on the parameters that the script gave it."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import optim
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import unserializable_hook
+
+from oarlock.parallel._torch import uncompiled
+
+_checks: list[Callable[[optim.Optimizer], None]] = []
+#: Their hooks may see shards in place of the parameters, so whatever steps them runs the checks.
+SHARDED = weakref.WeakSet[optim.Optimizer]()
+
+
+def add_check(check: Callable[[optim.Optimizer], None]) -> None:
+    if not _checks:
+        register_optimizer_step_pre_hook(_hook)
+    if check not in _checks:
+        _checks.append(check)
+        _checks.sort(key=lambda each: each.__module__)  # as they communicate, in one order
+
+
+def run_checks(optimizer: optim.Optimizer) -> None:
+    for check in _checks:
+        check(optimizer)
+
+
+@unserializable_hook  # type: ignore[untyped-decorator]  # the mark of this package's own
+def _hook(optimizer: optim.Optimizer, *_: Any) -> None:
+    uncompiled(_run_unless_sharded)(optimizer)
+
+
+def _run_unless_sharded(optimizer: optim.Optimizer) -> None:
+    if optimizer not in SHARDED:
+        run_checks(optimizer)
