@@ -85,6 +85,22 @@ def test_infinities_that_are_meant_hold_nothing_back(tmp_path):
     assert (kept.steps(), resumed(kept)[0]) == ([3, 4], 3)
 
 
+def test_nor_do_merged_gradients_that_loss_scaling_will_skip(tmp_path):
+    model = nn.Linear(2, 1)
+    settings = {
+        "amp": {"enable": True, "dtype": "float16", "init_loss_scaling": 1.0},
+        "gradient_merge": {"enable": True, "k_steps": 3},
+    }
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    step = dist.to_static(model, None, nn.MSELoss(), optimizer, dist.Strategy(settings))
+    kept = dist.Checkpointer(tmp_path, model=step, keep=1)
+    for number, size in enumerate([1.0, 1e6], 1):
+        step(torch.full([2, 2], size), torch.zeros(2, 1))
+        kept.save(number)
+    assert Manifest.read(kept.path(2)).not_finite
+    assert (kept.steps(), resumed(kept)) == ([2], (2, []))
+
+
 def test_an_optimizers_state_can_spoil_it_alone(tmp_path):
     model = nn.Linear(1, 1)
     optimizer = torch.optim.Adam(model.parameters())

@@ -11,11 +11,13 @@ from oarlock.base.words import listed
 from oarlock.checkpoint.sources.native import NativeSource
 
 _MOST_KEYS_LISTED = 3
+#: Under loss scaling they overflow now and then, and the step that they are for is skipped.
+_MERGED_GRADIENTS = ".merging.gradients."
 
 
 def last_finite(keys: Collection[str], folders: Iterable[Path]) -> Iterator[tuple[Path, list[str]]]:
     """The first of these checkpoints to have each key finite, with the keys for which it is."""
-    left = set(keys)
+    left = {key for key in keys if _MERGED_GRADIENTS not in f".{key}"}
     for folder in folders if left else ():
         try:
             source = NativeSource(folder)
