@@ -99,3 +99,31 @@ def test_what_paddle_saved_of_a_layer_loads_as_it_is(paddle_twin):
         )
         torch.testing.assert_close(layer(x), twin.get_submodule(prefix)(x))
     assert optimizers is None
+
+
+def test_stop_gradient_works_on_any_tensor_in_a_guard():
+    with fluid.dygraph.guard():
+        first, second = fluid.dygraph.Linear(3, 3), torch.nn.Linear(3, 1)
+        x = fluid.dygraph.to_variable([[1.0] * 3] * 2)
+        h = first(x) * 2
+        h.stop_gradient, second.bias.trainable = True, False
+        second(torch.cat([h, h.T.T])).sum().backward()
+        assert [each.grad is None for each in second.parameters()] == [False, True]
+        assert first.weight.grad is None
+        h.stop_gradient = x.stop_gradient = False
+        (h + 3 * x).sum().backward()
+        assert (first.bias.grad == 4).all()
+        assert (x.grad == 3).all()
+
+
+def test_stop_gradient_on_a_layers_result_needs_no_guard_and_may_come_late():
+    def loss_of(x):
+        loss = second(h := fluid.layers.tanh(first(x))) + second(other := first(x))
+        h.stop_gradient = other.stop_gradient = True
+        return loss.sum()
+
+    fluid.enable_dygraph()
+    first, second = fluid.dygraph.Linear(3, 3), fluid.dygraph.Linear(3, 1)
+    loss_of(torch.ones(2, 3)).backward()
+    assert first.weight.grad is None
+    assert second.weight.grad.any()

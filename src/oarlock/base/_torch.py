@@ -32,6 +32,11 @@ def in_backward() -> bool:
     return current_backward() != -1
 
 
+def without_subclasses() -> Any:
+    """No tensor's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """It grows whenever the tensor is changed in place."""
     return tensor._version

@@ -13,7 +13,16 @@ from oarlock.base.words import printable_lines
 from oarlock.program.program import TensorType
 from oarlock.program.static import names, state
 from oarlock.program.static.building import device, require_static
-from oarlock.program.static.record import Value, apply, constant, kernel, op, overwrite, record
+from oarlock.program.static.record import (
+    Value,
+    apply,
+    constant,
+    is_symbolic,
+    kernel,
+    op,
+    overwrite,
+    record,
+)
 from oarlock.program.static.variable import FREE, Variable
 
 __all__ = [
@@ -60,7 +69,7 @@ def made(function: Any, shape: Shape, dtype: DTypeLike, **arguments: Any) -> Val
     if isinstance(shape, Variable | Tensor):
         shape = list(shape)
     shape = [each.item() if isinstance(each, np.generic) else each for each in shape]
-    type = state.type_with([FREE if isinstance(x, Variable) else int(x) for x in shape], dtype)
+    type = state.type_with([FREE if is_symbolic(x) else int(x) for x in shape], dtype)
     return apply(function, type, shape=shape, dtype=type.dtype, device=device(), **arguments)
 
 

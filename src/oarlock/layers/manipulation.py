@@ -13,7 +13,8 @@ from torch import Tensor
 from oarlock.base.dtypes import DTypeLike, to_torch_dtype
 from oarlock.layers.arithmetic import activated
 from oarlock.program.program import TensorType
-from oarlock.program.static.record import Value, apply, op
+from oarlock.program.static.free_size import declared
+from oarlock.program.static.record import Value, apply, is_symbolic, op
 from oarlock.program.static.variable import FREE, Variable
 
 __all__ = ["argmax", "argmin", "argsort", "cast", "concat", "expand", "flatten", "gather"]
@@ -41,11 +42,11 @@ def reshape(
     """In the shape, 0 copies that axis and -1 takes what is left. A size may be a variable."""
     sizes = list(shape if actual_shape is None else actual_shape)
     if any(isinstance(each, Variable) for each in sizes):
-        known = (FREE if isinstance(n, Variable) else n or x.shape[i] for i, n in enumerate(sizes))
-        type = TensorType(tuple(map(int, known)), x.dtype)
+        known = [FREE if is_symbolic(n) else int(n) or x.shape[i] for i, n in enumerate(sizes)]
+        type = TensorType(declared(known), x.dtype)
         return activated(apply(_reshape.__wrapped__, type, x=x, shape=sizes), act)  # type: ignore[attr-defined]
     if sizes.count(FREE) == 1:  # even if it is another variable's free axis
-        sizes = [int(each) for each in sizes]
+        sizes = [int(each) for each in declared(sizes)]
     return activated(_reshape(x, sizes, name=name), act)
 
 

@@ -16,6 +16,7 @@ from oarlock.layers.kernels import Padding, Size, is_channels_last, per_axis, po
 from oarlock.layers.manipulation import without_last_axis
 from oarlock.layers.parameters import Attr, Weights, create_parameter
 from oarlock.program.static.building import NOW
+from oarlock.program.static.free_size import declared
 from oarlock.program.static.record import Value, record
 from oarlock.program.static.variable import FREE
 
@@ -99,12 +100,13 @@ def embedding(input: Value, size: Sequence[int], *args: Any, **kwargs: Any) -> V
 def filters(
     layer: Weights, attr: Attr, channels: int, count: int, size: list[int], groups: int
 ) -> Value:
+    (channels,) = declared([channels])
     if channels != FREE and (channels % groups or count % groups):
         raise ArgumentError(
             f"{groups} groups do not divide {channels} channels and {count} filters."
         )
     deviation = math.sqrt(2 / abs(channels * math.prod(size)))
-    return layer.weight(attr, [count, int(channels) // groups, *size], Normal(0, deviation))
+    return layer.weight(attr, [count, channels // groups, *size], Normal(0, deviation))
 
 
 def conv2d(

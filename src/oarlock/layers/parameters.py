@@ -96,7 +96,8 @@ class Weights:
         def declared(name: str, type: TensorType, initial: Any) -> Parameter:
             parameter = state.persistable(Parameter, name, type, initial)
             attr.apply_to(parameter)
-            parameter.trainable = attr.trainable
+            if not attr.trainable:  # a shared one that has been frozen stays so
+                parameter.trainable = False
             return parameter
 
         if not isinstance(attr, WeightNormParamAttr):

@@ -12,6 +12,7 @@ from oarlock.base.errors import ArgumentError, unknown_name
 from oarlock.layers.arithmetic import activated
 from oarlock.layers.parameters import Attr, Weights
 from oarlock.program.program import TensorType
+from oarlock.program.static.free_size import declared
 from oarlock.program.static.lod import LoDTensor
 from oarlock.program.static.record import Value, apply, kernel, op
 from oarlock.program.static.sequences import Sequences
@@ -197,7 +198,7 @@ def sequence_pad(
     x: Variable, pad_value: Value, maxlen: int | None = None, name: Any = None
 ) -> Value:
     """The sequences as `[count, maxlen, ...]`, and their lengths."""
-    padded = TensorType((FREE, maxlen or FREE, *type_of(x).shape[1:]), x.dtype)
+    padded = TensorType((FREE, declared([maxlen])[0] or FREE, *type_of(x).shape[1:]), x.dtype)
     value = torch.tensor(pad_value) if isinstance(pad_value, int | float) else pad_value
     types: Any = [padded, TensorType((FREE,), torch.int64)]
     return tuple(apply(_sequence_pad, types, x=x, lod=lod_of(x), value=value, maxlen=maxlen))

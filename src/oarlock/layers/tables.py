@@ -4,9 +4,8 @@ The scope holds the module. To the program it is a parameter of one element, the
 gradient is the norm of the rows'. Each run keeps that gradient apart, so that runs may overlap.
 """
 
-import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,9 +19,9 @@ from oarlock.layers import initializer
 from oarlock.layers.parameters import Attr, Weights, as_attr
 from oarlock.program.program import TensorType
 from oarlock.program.static import names
-from oarlock.program.static.block import Block
-from oarlock.program.static.building import NOW, program_guard
-from oarlock.program.static.program import SCOPE, StaticProgram
+from oarlock.program.static.building import NOW, building_in, program_guard
+from oarlock.program.static.free_size import declared
+from oarlock.program.static.program import SCOPE
 from oarlock.program.static.record import Value, kernel, own, record
 from oarlock.program.static.scope import Scope
 from oarlock.program.static.sequences import Sequences
@@ -67,7 +66,8 @@ def sparse_embedding(
     name = attr.name or names.generate(f"{layer.name}.w")
     spec = TableSpec(name, size[1], *_first_values(attr.initializer), entry)
     anchor = layer.weight(replace(attr, name=name, initializer=initializer.Constant()), [1])
-    shape = input.shape[:-1] if input.ndim > 1 and input.shape[-1] == 1 else input.shape
+    shape = declared(input.shape)
+    shape = shape[:-1] if shape[1:] and shape[-1] == 1 else shape
     trains = attr.trainable and not is_test
     arguments = {
         "ids": input.squeeze(-1) if len(shape) < input.ndim else input,
@@ -77,7 +77,7 @@ def sparse_embedding(
         "padding_idx": None if padding_idx is None else as_id(padding_idx),
         "is_test": not trains,
     }
-    type = TensorType((*map(int, shape), spec.width), torch.float32)
+    type = TensorType((*shape, spec.width), torch.float32)
     return with_lod_of(input, record(sparse_lookup, (), arguments, type, name=layer.name))
 
 
@@ -174,21 +174,12 @@ def _opened(spec: TableSpec, anchor: Variable) -> Variable:
     elif earlier != plain:
         raise ArgumentError(f"There is already {TableSpec.from_plain(earlier)}, so not {spec} too.")
     if (table := table_of(own(anchor))) is None:
-        with _at_the_root(NOW.main) as block:
+        # A table's first lookup may be in a branch, but its update never is.
+        with building_in(block := NOW.main.global_block()):
             arguments = {"scope": block.var(SCOPE), "name": spec.name, "anchor": anchor}
             block.overwrite(key := f"{spec.name}@TABLE", record(open_table, (), arguments, None))
             table = block.declare(Variable(block, key, None))
     return table
-
-
-@contextlib.contextmanager
-def _at_the_root(program: StaticProgram) -> Iterator[Block]:
-    """A table's first lookup may be in a branch, but its update never is."""
-    inner, program.current = program.current, program.global_block()
-    try:
-        yield program.current
-    finally:
-        program.current = inner
 
 
 def _events(ids: Variable, entry: Entry | None) -> Value:

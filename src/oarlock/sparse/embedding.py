@@ -20,6 +20,7 @@ from oarlock.sparse.contents import Contents, Saved
 from oarlock.sparse.entries import Entry, ShowClickEntry
 from oarlock.sparse.gradient import Gradient
 from oarlock.sparse.ids import as_id, flat_ids
+from oarlock.sparse.norm import RowsNorm
 from oarlock.sparse.rules import Rule, Shrink
 from oarlock.sparse.spec import DEFAULT_INIT, Init, TableSpec
 
@@ -183,7 +184,7 @@ class SparseEmbedding(nn.Module):
             gradient, self._hooked = self._gradient, weakref.ref(self.anchor)
 
             def settle(anchor: Any) -> None:
-                gradient.settle(anchor.grad)
+                anchor.grad = RowsNorm.of(gradient.settle(anchor.grad), gradient)
 
             self.anchor.register_post_accumulate_grad_hook(settle)
         return self._gradient

@@ -5,14 +5,17 @@ the rows' gradient. So clipping by norm counts the rows, and whatever scales tha
 them: clipping, a `GradScaler`, and `zero_grad`.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
-from oarlock.base._torch import after_backward
+from oarlock.base._torch import after_backward, current_backward
+from oarlock.base.errors import UsageError
 from oarlock.sparse.ids import ByIds, add_rows, summed
+from oarlock.sparse.norm import RowsNorm
 
 
 class Terms(NamedTuple):
@@ -25,12 +28,16 @@ class Gradient:
     def __init__(self) -> None:
         #: What backward has found since `settle`.
         self._fresh: list[ByIds] = []
+        self._backward = -1
         self._terms, self._norm = Terms(), 0.0
 
-    def add(self, rows: ByIds) -> None:
+    def add(self, rows: ByIds) -> bool:
+        """Returns whether these are the first of this backward pass."""
         if not self._fresh:  # `autograd.grad` settles nothing, and must leave nothing behind
             after_backward(self._fresh.clear)
         self._fresh.append(rows)
+        earlier, self._backward = self._backward, current_backward()
+        return earlier != self._backward
 
     def settle(self, anchors: Tensor) -> Tensor:
         """Adds what is fresh, and writes the new norm into the anchor's gradient."""
@@ -39,6 +46,16 @@ class Gradient:
         rows = summed(parts) if parts else None  # type: ignore[arg-type]
         norm = float(rows.rows.norm()) if rows else 0.0
         return self.set(Terms(rows, earlier.averaged), norm, anchors)
+
+    def bound(self, anchors: Tensor, clamped: Callable[[Tensor], Tensor]) -> None:
+        if self._terms.averaged:
+            raise UsageError(
+                "The servers hold this table's gradient, so it cannot be clipped by value here. "
+                "Clip it by norm, or leave the table's parameter out."
+            )
+        if rows := self.take(anchors).rows:
+            rows = ByIds(rows.ids, clamped(rows.rows))
+            self.set(Terms(rows), float(rows.rows.norm()), anchors)
 
     def set(self, terms: Terms, norm: float, anchors: Tensor) -> Tensor:
         self._terms, self._norm = terms, float(anchors.fill_(norm))  # as that has rounded it
@@ -70,5 +87,7 @@ class Spread(Function):
     def backward(context: Any, by_place: Tensor) -> tuple[Tensor | None, ...]:
         anchor, ids, places, gradient = context.lookup
         sums = by_place.new_zeros(len(ids), by_place.shape[1], dtype=torch.float32)
-        gradient.add(ByIds(ids, add_rows(sums, places, by_place)))
-        return torch.zeros_like(anchor), None, None, None
+        is_first = gradient.add(ByIds(ids, add_rows(sums, places, by_place)))
+        # Autograd would add several into a plain tensor, which a hook could bound unnoticed.
+        zero = RowsNorm.of(torch.zeros_like(anchor), None) if is_first else None
+        return zero, None, None, None

@@ -13,6 +13,7 @@ from oarlock.base.errors import UsageError
 from oarlock.parallel.sync import are_averaged
 from oarlock.parallel.uneven import weight_on_servers
 from oarlock.sparse.embedding import access_of, gradient_of, tables_of
+from oarlock.sparse.norm import RowsNorm
 from oarlock.sparse.servers.blocks import blocks_of
 from oarlock.sparse.servers.connection import Mode, Servers
 from oarlock.sparse.servers.replica import Replica
@@ -99,8 +100,9 @@ class OptimizerReplica(Replica):
         self.optimizer.load_state_dict(state[1])
 
     def average(self, weight: float) -> None:
-        for anchor in (each.anchor for each in self._tables if each.anchor.requires_grad):
-            anchor.grad = torch.zeros_like(anchor) if anchor.grad is None else anchor.grad
+        for table in self._tables:
+            if (anchor := table.anchor).requires_grad and anchor.grad is None:
+                anchor.grad = RowsNorm.of(torch.zeros_like(anchor), gradient_of(table))
         tables = {
             access_of(each).opened_name(): (gradient_of(each), each.anchor.grad)
             for each in self._tables

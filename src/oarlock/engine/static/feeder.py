@@ -10,6 +10,7 @@ from oarlock.base.errors import ArgumentError, UsageError
 from oarlock.base.places import Place, to_device
 from oarlock.layers import readers
 from oarlock.program.static.building import NOW
+from oarlock.program.static.free_size import declared
 from oarlock.program.static.lod import LoDTensor
 from oarlock.program.static.program import StaticProgram
 from oarlock.program.static.variable import FREE, Variable
@@ -48,7 +49,7 @@ class DataFeeder:
         }
 
     def _tensor(self, variable: Variable, rows: list[Any]) -> LoDTensor:
-        tensor, lengths, wanted = LoDTensor(), [], [int(each) for each in variable.shape]
+        tensor, lengths, wanted = LoDTensor(), [], list(declared(variable.shape))
         try:
             for _ in range(variable.lod_level):
                 lengths.append([len(each) for each in rows])

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import oarlock.layers.vocabulary  # noqa: F401  it has the kernels that a file may name
+import oarlock.layers.vocabulary  # it has the kernels that a file may name
+import oarlock.program.static.assumptions  # noqa: F401  and so has this
 from oarlock.base import durable
 from oarlock.base.eager import as_list
 from oarlock.base.errors import ArgumentError
@@ -12,7 +13,7 @@ from oarlock.base.prefixes import MODEL, checked_prefix
 from oarlock.engine.static import table_files
 from oarlock.engine.static.saving import AnyProgram, Where, program_of, values_of
 from oarlock.program.static import file
-from oarlock.program.static.parts import needed_for
+from oarlock.program.static.parts import with_assumptions
 from oarlock.program.static.program import DEVICE, StaticProgram
 from oarlock.program.static.variable import Variable
 
@@ -92,7 +93,7 @@ def _pruned(program: StaticProgram, feeds: list[str], fetches: list[str]) -> Sta
         for name in (each.name, each.lod)
         if name
     }
-    needed = set(needed_for([*map(block.read, kept)], program.graph.nodes))
+    needed = set(with_assumptions([*map(block.read, kept)], program.graph.nodes))
     for node in reversed(program.graph.nodes):
         if node not in needed:
             program.graph.erase_node(node)

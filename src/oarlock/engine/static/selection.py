@@ -8,10 +8,22 @@ import torch
 from torch import fx
 
 from oarlock.base.errors import ArgumentTypeError, UsageError, unknown_name
-from oarlock.layers.training.backward import SUFFIX, parameter_gradients, with_gradient_of
+from oarlock.layers.training.backward import (
+    SUFFIX,
+    backward,
+    check_flags_were_heeded,
+    parameter_gradients,
+    with_gradient_of,
+)
 from oarlock.program.program import Program, Role, is_item
 from oarlock.program.static.block import Block, Operator, Phase
-from oarlock.program.static.parts import effects_in, needed_for, part, reached_from
+from oarlock.program.static.parts import (
+    effects_in,
+    needed_for,
+    part,
+    reached_from,
+    with_assumptions,
+)
 from oarlock.program.static.program import StaticProgram
 from oarlock.program.static.variable import Variable
 
@@ -43,7 +55,9 @@ class Selection:
         roots = [*updates.values(), *effects_in(block)]
         roots = [x for x in roots if trains or x.meta.get("phase") is Phase.FORWARD]
         updates = {name: node for name, node in updates.items() if node in roots}
-        nodes = needed_for([*results, *roots], block.body.graph.nodes)
+        nodes = with_assumptions([*results, *roots], block.body.graph.nodes)
+        if any(each.target is backward for each in nodes):
+            check_flags_were_heeded(block)
         selection = Selection(block, nodes, results, updates, fetched)
         if unset := [x.name for x in selection.inputs(Role.RUNTIME) if x.tensor_type]:
             raise UsageError(f"{unset[0]} is read, but nothing has given it a value.")

@@ -14,6 +14,7 @@ from oarlock.base.dtypes import DTypeLike
 from oarlock.base.eager import to_variable
 from oarlock.base.errors import MissingCheckpointError
 from oarlock.base.prefixes import OPTIMIZER, PARAMETERS, checked_prefix
+from oarlock.base.stop_gradient import heed_in_backward
 from oarlock.checkpoint.paddle import objects
 from oarlock.layers.initializer import Initializer
 from oarlock.layers.parameters import Attr, EagerWeights
@@ -27,6 +28,10 @@ class Layer(nn.Module):
     def __init__(self, name_scope: str | None = None, dtype: DTypeLike | None = None) -> None:
         super().__init__()
         self._weights = EagerWeights(name_scope or _snake_case(type(self).__name__), None, dtype)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        heed_in_backward(result := super().__call__(*args, **kwargs))
+        return result
 
     def full_name(self) -> str:
         """The layer's unique name, such as `linear_0`."""

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, fx
 
 from oarlock.base.eager import as_list
-from oarlock.base.errors import ArgumentError, ArgumentTypeError
+from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError
 from oarlock.program._torch import unchecked_grad
-from oarlock.program.program import is_item, result_types
+from oarlock.program.program import is_item, nodes_in, origin_of, result_types
 from oarlock.program.static.block import Block, Phase, stopped
 from oarlock.program.static.building import marking, program_guard
 from oarlock.program.static.program import StaticProgram
@@ -21,6 +21,8 @@ from oarlock.program.static.variable import Variable
 __all__ = ["append_backward", "gradients"]
 
 SUFFIX = "@GRAD"
+_SCALINGS = {"mul", "div", "truediv", "neg", "scale", "elementwise_mul", "elementwise_div"}
+_SCALINGS |= {"clip_by_norm", "assign", "clone", "to"}
 Names = Iterable[Variable | str] | None
 
 
@@ -88,6 +90,27 @@ def gradients(
     return _differentiate(block, targets, _listed(block, inputs), seeds, no_grad_set, False)
 
 
+def check_flags_were_heeded(block: Block) -> None:
+    for name, flags in block.heeded.items():
+        if (stops := block.var(name).stop_gradient) not in flags:
+            raise UsageError(
+                f"{name} was {'frozen' if stops else 'thawed'} after its gradients had been "
+                "appended, which changes nothing. Set stop_gradient, trainable or requires_grad "
+                "before minimize."
+            )
+
+
+def is_scaled_gradient(node: fx.Node) -> bool:
+    """Whether it is a gradient, times some number."""
+    source, index = origin_of(node)
+    if "gradients" in source.kwargs and source.meta.get("op") != "clip_by_value":
+        return is_scaled_gradient(nodes_in(source.kwargs["gradients"])[index])
+    scales = source.meta.get("op") in _SCALINGS and not source.kwargs.get("bias")
+    return source.target is backward or (
+        scales and any(map(is_scaled_gradient, source.all_input_nodes))
+    )
+
+
 def parameter_gradients(block: Block) -> list[fx.Node]:
     return [node for node in block.body.graph.nodes if node.meta.get("of_parameters")]
 
@@ -117,12 +140,17 @@ def _differentiate(
     of_parameters: bool,
 ) -> list[Variable | None]:
     blocked = _listed(block, no_grad_set or ())
+    # These were stopped after other gradients had passed through them.
+    earlier_reached = [block.var(name) for name in block.heeded]
+    blocked += [x for x in earlier_reached if x.stop_gradient and False in block.heeded[x.name]]
     flowing = _flowing_into(*([block.read(x.name) for x in each] for each in (targets, blocked)))
     reached = [x for x in block.vars.values() if block.values.get(x.name) in flowing]
     wanted = {each.name for each in inputs}
     sources = {x.name: x for x in reached if x.name in wanted and not x.stop_gradient}
     if not sources:
         return [None] * len(inputs)
+    for each in (x for x in (*earlier_reached, *reached) if not x.is_data):
+        block.heeded[each.name] = block.heeded.get(each.name, frozenset()) | {each.stop_gradient}
     for earlier in (node for node in block.body.graph.nodes if node.target is backward):
         earlier.update_kwarg("retain_graph", True)
         earlier.update_kwarg("create_graph", earlier in flowing or earlier.kwargs["create_graph"])

@@ -12,10 +12,11 @@ from torch import Tensor
 from oarlock.base.casts import check_casts
 from oarlock.base.eager import to_variable
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError, unknown_name
+from oarlock.base.stop_gradient import is_trained
 from oarlock.layers.creation import fill_constant
 from oarlock.layers.tables import table_of, update_table
 from oarlock.layers.training import rules
-from oarlock.layers.training.backward import Names, append_backward
+from oarlock.layers.training.backward import Names, append_backward, is_scaled_gradient
 from oarlock.layers.training.clip import GradientClip, GradientClipByValue, checked_clip
 from oarlock.layers.training.decays import Decay
 from oarlock.layers.training.regularizer import L1Decay, L2Decay
@@ -113,7 +114,7 @@ class Optimizer:
             raise ArgumentError(
                 "In eager mode an optimizer needs parameter_list=model.parameters()."
             )
-        return [(x, x.grad) for x in parameters if _is_trained(x) and x.grad is not None]
+        return [(x, x.grad) for x in parameters if is_trained(x) and x.grad is not None]
 
     def apply_optimize(
         self, loss: Value, startup_program: Any, params_grads: Pairs
@@ -250,6 +251,11 @@ class Optimizer:
         if table := embedding.table_with(anchor):
             embedding.step(table, gradient, rule.times(self.current_step_lr()))
             return
+        if not is_scaled_gradient(current_block().read(gradient.name)):
+            raise ArgumentError(
+                f"The gradient of the table {anchor.name} is only its rows' norm, so it can be "
+                "scaled and no more. To bound the rows, give grad_clip=GradientClipByValue(...)."
+            )
         arguments = {"table": table_of(anchor), "anchors": gradient, "rule": rule}
         arguments["learning_rate"] = self._global_learning_rate()
         record(update_table, (), arguments, [], effect=True, op_type=f"sparse_{kind}")
@@ -309,15 +315,6 @@ class Optimizer:
 
 def _is_table(parameter: Value) -> bool:
     return table_of(parameter) is not None or embedding.table_with(parameter) is not None
-
-
-def _is_trained(parameter: Tensor) -> bool:
-    """Paddle's attributes mean nothing to PyTorch, but a script may have set them."""
-    return (
-        getattr(parameter, "trainable", True)
-        and not getattr(parameter, "stop_gradient", False)
-        and parameter.requires_grad
-    )
 
 
 def _grouped(items: Iterable[Any], key: Callable[[Any], _K | None]) -> dict[_K, list[int]]:

@@ -7,6 +7,8 @@ Beside `type`, `layer` and `backward`, the `meta` of a node that a user's call h
 - `site`: the user's line.
 - `phase`: see `Phase`.
 - `effect`: it does more than give its results, so it runs even if nothing reads them.
+- `is_assumption`: it checks what Python has assumed of a free size, in runs that feed it.
+- `module_call`: the `ModuleCall` whose result or write it passes on.
 - `is_tap`: it is there for the gradients alone, and passes its operand on.
 - `stage`: the device's number in `device_guard`.
 """
@@ -18,7 +20,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import Tensor, fx
 
-from oarlock.base.errors import ArgumentError, unknown_name
+from oarlock.base.errors import ArgumentError, UsageError, unknown_name
 from oarlock.base.words import printable
 from oarlock.program.program import Program, Role, is_item, nodes_in
 from oarlock.program.static.variable import Parameter, Variable
@@ -97,6 +99,10 @@ class Block:
         self.arguments: list[str] = []
         self.results: list[str] = []
         self.function: Any = None
+        #: For each view whose memory has been written since: what takes it again.
+        self.outdated: dict[str, Callable[[], None]] = {}
+        #: For each variable that gradients have reached: its `stop_gradient` at those times.
+        self.heeded: dict[str, frozenset[bool]] = {}
         program.blocks.append(self)
 
     @property
@@ -167,12 +173,14 @@ class Block:
     def declare(self, variable: _V) -> _V:
         """Its twin in this block."""
         twin = self.variables[variable.name] = copy.copy(variable)
-        twin.block = self
+        twin.block, twin.derivation, twin.derived = self, None, []
         self.program.version += 1
         return twin
 
     def read(self, name: str) -> fx.Node:
         """What this block has not computed is an input."""
+        if take_again := self.outdated.pop(name, None):
+            take_again()
         if name not in self.values:
             variable = self.find(name)
             assert variable is not None
@@ -208,14 +216,39 @@ class Block:
         node = self.values[name] = self.values.pop(fresh.name)
         node.meta["name"] = name
         del self.variables[fresh.name]
+        self.outdated.pop(name, None)
+        fresh.derivation = None
+
+    def renew(self, variable: Variable, fresh: Variable) -> None:
+        """`overwrite`, for a variable that may stop gradients."""
+        self.overwrite(variable.name, fresh)
+        if variable.persistable or variable.is_data or not variable.stop_gradient:
+            return
+        if variable.keeps_stopping:
+            self._reroute(variable.name, stops=True)
+        elif variable.block is self and not fresh.stop_gradient:
+            variable.stop_gradient = False
 
     def stop_gradient_at(self, name: str, stops: bool) -> None:
-        """Also for the operators that have read it already.
+        """Also for the operators that have read it already, but not for gradients already taken.
 
-        An input needs no more than its flag.
+        The program's inputs need no more than their flag.
         """
-        node = self.values.get(name)
-        if node is None or node.op == "placeholder" or stops == (node.target is stopped):
+        self.program.version += 1
+        if name in self.arguments or name in self.outdated:
+            self.read(name)
+        if name not in self.values or (self.values[name].op == "placeholder" and not self.parent):
+            return
+        if name not in self.heeded:
+            self._reroute(name, stops)
+        elif self.values[name].target is stopped and not stops:
+            raise UsageError(
+                f"Gradients that stop at {name} have been taken already. Leave its stop_gradient "
+                "False, and give those its detach()."
+            )
+
+    def _reroute(self, name: str, stops: bool) -> None:
+        if stops == ((node := self.values[name]).target is stopped):
             return
         new: Any = self.put_after(node, stopped) if stops else node.args[0]
         node.replace_all_uses_with(new, lambda user: user is not new)

@@ -20,6 +20,8 @@ class _Building:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     #: Whether `dropout` trains in eager mode. The latest `Layer.train` or `eval` decides.
     trains: bool = True
+    #: Whether a module that was called with a variable is running.
+    is_in_module: bool = False
     main: StaticProgram = field(default_factory=StaticProgram)
     startup: StaticProgram = field(default_factory=StaticProgram)
     #: What each new node gets.
@@ -89,6 +91,18 @@ def program_guard(
         if startup_program is not None:
             undo.callback(switch_startup_program, switch_startup_program(startup_program))
         yield
+
+
+@contextlib.contextmanager
+def building_in(block: Block) -> Iterator[None]:
+    """Calls are appended to that block, whatever the mode and the default program."""
+    program = block.program
+    before = NOW.is_static, NOW.main, program.current
+    NOW.is_static, NOW.main, program.current = True, program, block
+    try:
+        yield
+    finally:
+        NOW.is_static, NOW.main, program.current = before
 
 
 @contextlib.contextmanager

@@ -28,6 +28,7 @@ from oarlock.base.errors import (
 from oarlock.base.words import excerpt
 from oarlock.program.program import Role, TensorType
 from oarlock.program.static.block import Block, Phase, stopped
+from oarlock.program.static.free_size import ROUNDINGS
 from oarlock.program.static.program import StaticProgram
 from oarlock.program.static.record import KERNELS
 from oarlock.program.static.torch_calls import FACTORIES
@@ -35,7 +36,7 @@ from oarlock.program.static.variable import OPERATORS, Parameter, Variable
 
 FORMAT, VERSION = "oarlock-program", 1
 _FIELDS = ("persistable", "is_data", "stop_gradient", "lod", "lod_level")
-_META = ("op", "name", "site", "layer", "effect", "stage", "type", "key")
+_META = ("op", "name", "site", "layer", "effect", "stage", "type", "key", "is_assumption")
 _HARMLESS_DUNDERS = ("__getitem__", "T.__get__", "mT.__get__")
 #: PyTorch's list of the functions that can be overridden lacks these.
 _UNLISTED: list[Any] = [
@@ -110,6 +111,7 @@ def _functions() -> dict[str, Callable[..., Any]]:
     return (
         {name: function for name, function in theirs.items() if _is_harmless(name)}
         | {f"operator.{each.__name__}": each for each in (*OPERATORS, operator.getitem)}
+        | {f"math.{each.__name__}": each for each in ROUNDINGS}
         | {"stop_gradient": stopped, **KERNELS}
     )
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from oarlock.base import eager
 from oarlock.base.dtypes import DTypeLike
 from oarlock.base.places import Place, to_device
+from oarlock.base.stop_gradient import HeedingStopGradient
 from oarlock.program.static.building import NOW
 from oarlock.program.static.modules import follow_modules
 
@@ -30,11 +31,12 @@ def disable_static(place: Place | str | None = None) -> None:
 
 @contextlib.contextmanager
 def guard(place: Place | str | None = None) -> Iterator[None]:
-    """Switches to eager mode for the length of a `with` block."""
+    """Switches to eager mode for the length of a `with` block, in which `stop_gradient` works."""
     was_static, device = NOW.is_static, NOW.device
     disable_static(place)
     try:
-        yield
+        with HeedingStopGradient():
+            yield
     finally:
         NOW.device = device
         if was_static:

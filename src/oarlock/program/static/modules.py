@@ -10,11 +10,12 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 
 from oarlock.program.static import names
-from oarlock.program.static.record import is_symbolic
+from oarlock.program.static.building import NOW
+from oarlock.program.static.eval_mode import ModuleCall
+from oarlock.program.static.record import is_symbolic, note_unfollowed_module
 from oarlock.program.static.shapes import leaves_of
 from oarlock.program.static.state import TENSOR_NAMES
 from oarlock.program.static.torch_calls import RANDOM_FACTORIES, record_torch_call, writes_in_place
-from oarlock.program.static.variable import FreeSize, Variable
 
 
 class _Recording(TorchFunctionMode):
@@ -26,7 +27,7 @@ class _Recording(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         leaves, kwargs = leaves_of((tuple(args), kwargs)), kwargs or {}
-        if func in RANDOM_FACTORIES or any(isinstance(x, Variable | FreeSize) for x in leaves):
+        if func in RANDOM_FACTORIES or is_symbolic(leaves):
             return record_torch_call(func, args, kwargs)
         state = [each for each in leaves if isinstance(each, Tensor) and each in TENSOR_NAMES]
         if state and func == Tensor.data.__get__ and not args[0].requires_grad:  # type: ignore[attr-defined]
@@ -40,24 +41,39 @@ class _Recording(TorchFunctionMode):
 
 
 @contextlib.contextmanager
+def recording_all_calls() -> Iterator[None]:
+    was_in_module, NOW.is_in_module = NOW.is_in_module, True
+    try:
+        with _Recording():
+            yield
+    finally:
+        NOW.is_in_module = was_in_module
+
+
+@contextlib.contextmanager
 def follow_modules() -> Iterator[None]:
-    outermost: list[nn.Module] = []
+    outermost: list[ModuleCall] = []
     recording = contextlib.ExitStack()
 
     def enter(module: nn.Module, args: Any) -> None:
-        if not outermost and is_symbolic(args):
+        if not NOW.is_in_module and is_symbolic(args):
+            note_unfollowed_module()
             _name_tensors(module)
-            outermost.append(module)
-            recording.enter_context(_Recording())
+            outermost.append(call := ModuleCall(module, recording_all_calls))
+            recording.enter_context(recording_all_calls())
+            recording.enter_context(call.watching())
 
-    def leave(module: nn.Module, *_: Any) -> None:
-        if outermost and outermost[0] is module:
-            outermost.clear()
-            recording.close()
+    def leave(module: nn.Module, args: Any, *rest: Any) -> Any:
+        """After an error it is not given the keywords."""
+        if not outermost or outermost[0].module is not module:
+            return None
+        recording.close()
+        call = outermost.pop()
+        return call.finished(args, *rest) if len(rest) == 2 else None
 
     with (
         register_module_forward_pre_hook(enter),
-        register_module_forward_hook(leave, always_call=True),
+        register_module_forward_hook(leave, with_kwargs=True, always_call=True),
     ):
         yield
 

@@ -29,6 +29,16 @@ def needed_for(roots: Iterable[fx.Node], nodes: Iterable[fx.Node]) -> list[fx.No
     return [node for node in nodes if node in needed]
 
 
+def with_assumptions(roots: Iterable[fx.Node], nodes: Iterable[fx.Node]) -> list[fx.Node]:
+    """`needed_for`, and the checks of sizes that take no further feed."""
+    needed = set(needed_for(roots, nodes := list(nodes)))
+    unfed = reached_from(
+        (x for x in nodes if x.meta.get("role") is Role.BATCH and x not in needed), nodes
+    )
+    checks = (x for x in nodes if x.meta.get("is_assumption") and x not in unfed)
+    return needed_for([*needed, *checks], nodes)
+
+
 def reached_from(sources: Iterable[fx.Node], nodes: Iterable[fx.Node]) -> set[fx.Node]:
     reached = set(sources)
     reached.update(node for node in nodes if not reached.isdisjoint(node.all_input_nodes))
@@ -94,7 +104,7 @@ def run_block(block: Block, inputs: Mapping[str, Any]) -> tuple[list[Any], dict[
     if block.function is None:
         results = [*map(block.read, block.results)]
         updates = {x: block.values[x] for x in block.written()}
-        nodes = needed_for(
+        nodes = with_assumptions(
             [*results, *updates.values(), *effects_in(block)], block.body.graph.nodes
         )
         block.function = function_of(part(nodes, results, updates))

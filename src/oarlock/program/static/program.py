@@ -13,6 +13,7 @@ from oarlock.base.words import printable
 from oarlock.program.program import Program, TensorType
 from oarlock.program.static.block import Block, Phase
 from oarlock.program.static.lod import LoDTensor
+from oarlock.program.static.parts import reached_from
 from oarlock.program.static.scope import Scope, global_scope
 from oarlock.program.static.variable import Parameter, Variable
 
@@ -42,6 +43,8 @@ class StaticProgram(Program):
         self.is_startup = False
         #: Whether its gradients pass through other processes.
         self.is_transpiled = False
+        #: The class of a module whose Python looked at `training` in a call that no hook saw.
+        self.unfollowed_module: str | None = None
         self.micro_batches: int | None = None
         #: This rank's share, once the program has run with `split` or stages.
         self.partitioned: Program | None = None
@@ -87,7 +90,16 @@ class StaticProgram(Program):
 
     def clone(self, for_test: bool = False) -> "StaticProgram":
         """It shares this one's values, by name. For a test, nothing in it trains or drops out."""
+        from oarlock.program.static.eval_mode import switched_to_eval  # late: it records
+
+        return switched_to_eval(self)._cloned(True) if for_test else self._cloned(False)
+
+    def _cloned(self, for_test: bool) -> "StaticProgram":
+        for block in self.blocks:
+            while block.outdated:
+                block.read(next(iter(block.outdated)))
         twin = StaticProgram()
+        twin.unfollowed_module = self.unfollowed_module
         twin.random_seed, twin.micro_batches = self.random_seed, self.micro_batches
         twin.is_startup, twin.is_transpiled = self.is_startup, self.is_transpiled and not for_test
         for block in self.blocks[1:]:
@@ -188,6 +200,8 @@ def _copy(block: Block, twin: Block, for_test: bool) -> None:
     copies: dict[fx.Node, fx.Node] = {}
     keeps_taps = any(node.meta.get("of_parameters") is False for node in block.body.graph.nodes)
 
+    learning = _learning(block) if for_test else ()
+
     def copied(value: Any) -> Any:
         if isinstance(value, Block):
             return twin.program.blocks[value.idx]
@@ -202,11 +216,14 @@ def _copy(block: Block, twin: Block, for_test: bool) -> None:
         elif for_test and (
             node.meta.get("phase", Phase.FORWARD) is not Phase.FORWARD
             or not all(each in copies for each in node.all_input_nodes)
+            or node in learning
         ):
             continue
         else:
             args, kwargs = map_aggregate((node.args, node.kwargs), copied)
-            new = twin.add(node.target, args, _for_test(node, kwargs) if for_test else kwargs)
+            new = twin.add(
+                node.target, args, for_test_arguments(node, kwargs) if for_test else kwargs
+            )
         new.meta.update(node.meta)
         if for_test and node.meta.get("op") == "batch_norm":
             new.meta["effect"] = False
@@ -214,6 +231,7 @@ def _copy(block: Block, twin: Block, for_test: bool) -> None:
     twin.values = {name: copies[node] for name, node in block.values.items() if node in copies}
     twin.values = twin.body.inputs | twin.values
     twin.arguments, twin.results = block.arguments, block.results
+    twin.heeded = {} if for_test else dict(block.heeded)
     for name, variable in block.variables.items():
         is_used = isinstance(variable, Parameter) or name in twin.values
         if (
@@ -228,7 +246,19 @@ def _copy(block: Block, twin: Block, for_test: bool) -> None:
             twin.body.graph.erase_node(twin.body.inputs.pop(name))
 
 
-def _for_test(node: fx.Node, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def _learning(block: Block) -> set[fx.Node]:
+    """The writes of the forward phase that train: steps by hand, and batch norm's count."""
+    nodes = block.body.graph.nodes
+    from_gradients = reached_from((x for x in nodes if "of_parameters" in x.meta), nodes)
+    return {
+        node
+        for node in nodes
+        if isinstance(block.find(name := node.meta.get("name", "")), Parameter)
+        and (node in from_gradients or name.endswith(".num_batches_tracked"))
+    }
+
+
+def for_test_arguments(node: fx.Node, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     statistics = kwargs.get("running_mean", node.args[1] if node.args[1:] else True)
     if node.meta.get("op") in ("batch_norm", "instance_norm") and statistics is None:
         return dict(kwargs)

@@ -3,6 +3,8 @@
 import functools
 import inspect
 import operator
+import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -18,13 +20,15 @@ from oarlock.base.errors import (
     OarlockError,
     OperatorError,
 )
-from oarlock.base.sites import call_site
+from oarlock.base.sites import LIBRARIES, call_site
+from oarlock.base.stop_gradient import heed_in_backward
 from oarlock.program.program import TensorType
 from oarlock.program.static import names, shapes
 from oarlock.program.static.block import Block, Phase
 from oarlock.program.static.building import NOW, current_block
+from oarlock.program.static.free_size import FREE, FreeSize
 from oarlock.program.static.shapes import leaves_of
-from oarlock.program.static.variable import FREE, FreeSize, Variable
+from oarlock.program.static.variable import Variable
 
 #: Of one result or of several. None is for what is no tensor.
 Types: TypeAlias = TensorType | list[TensorType | None] | None
@@ -58,7 +62,8 @@ def op(function: Callable[..., Any]) -> Callable[..., Any]:
             args, name = args[:-1], args[-1]
         if not is_symbolic((args, kwargs)):
             try:
-                return function(*args, **kwargs)
+                heed_in_backward(result := function(*args, **kwargs))
+                return result
             except (AttributeError, TypeError) as error:
                 if any(isinstance(each, np.ndarray) for each in leaves_of((args, kwargs))):
                     raise ArgumentTypeError(
@@ -77,7 +82,7 @@ def op(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def is_symbolic(tree: Any) -> bool:
-    return any(isinstance(each, Variable) for each in leaves_of(tree))
+    return any(isinstance(each, Variable | FreeSize) for each in leaves_of(tree))
 
 
 def apply(function: Callable[..., Any], types: Types, /, **kwargs: Any) -> Any:
@@ -101,6 +106,8 @@ def record(
     from oarlock.program.static.state import adopted  # late: it records too
 
     block = current_block()
+    if not NOW.is_in_module:
+        note_unfollowed_module()
     op_type = op_type or getattr(function, "op_type", function.__name__.strip("_"))
     if function is not constant:
         args, kwargs = map_aggregate((tuple(args), dict(kwargs)), adopted)
@@ -112,6 +119,8 @@ def record(
             return _plain_result(function, args, small, large)
         if isinstance(small, Tensor):
             types = shapes.type_from(small, large)
+            if op_type in ("getitem", "slice") and small.is_meta:
+                types = shapes.unclamped(types, function, args, kwargs)
         elif len(small) != len(large):
             raise NoValueError(f"How many results {op_type} has depends on a free axis.")
         else:
@@ -134,9 +143,19 @@ def record(
     if is_inferred:
         _pass_lod_on(leaves_of((args, kwargs)), results)
         for each in () if torch.is_grad_enabled() else results:
-            each.stop_gradient = True
+            each.stop_gradient, each.keeps_stopping = True, False
         results = [each if each.tensor_type else None for each in results]  # type: ignore[misc]
     return rebuild(results) if isinstance(types, list) else results[0]
+
+
+def note_unfollowed_module() -> None:
+    """A clone for tests can switch a module's Python only if hooks have seen its call."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        code = frame.f_code
+        if "training" in code.co_names and not code.co_filename.startswith(LIBRARIES):
+            module = frame.f_locals.get("self")
+            if isinstance(module, torch.nn.Module) and module.training:
+                NOW.main.unfollowed_module = type(module).__name__
 
 
 @kernel
@@ -163,7 +182,11 @@ def overwrite(target: Variable, fresh: Variable) -> Variable:
         target.tensor_type = fresh.tensor_type
         target.lod = fresh.lod
         target.lod_level = fresh.lod_level
-    block.overwrite(target.name, fresh)
+    for each in (x for x in target.derived if x.derivation):  # they keep the old value
+        each.block.read(each.name)
+        each.derivation = None
+    target.derivation, target.derived = None, []
+    block.renew(target, fresh)
     return target
 
 

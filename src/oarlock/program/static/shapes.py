@@ -10,11 +10,13 @@ from torch.fx.node import map_aggregate
 
 from oarlock.program import _torch
 from oarlock.program.program import TensorType
+from oarlock.program.static.free_size import FREE, FreeSize
 from oarlock.program.static.program import DEVICE
-from oarlock.program.static.variable import FREE, FreeSize, Variable
+from oarlock.program.static.variable import Variable
 
 #: All numbers up to 10 divide it. A meta tensor costs nothing, however large.
 _TRIAL = 2520
+TRIAL_SIZES = _TRIAL, 2 * _TRIAL
 _MOST_REAL_ELEMENTS = 10**7
 
 
@@ -35,7 +37,7 @@ def trial_results(
                 small, large = (
                     function(*given[0], **given[1])
                     for fill, size in enumerate(sizes)
-                    for given in [_stand_ins((args, kwargs), torch.device(device), size, fill)]
+                    for given in [stand_ins((args, kwargs), torch.device(device), size, fill)]
                 )
             return small, large
         except Exception as error:
@@ -49,23 +51,47 @@ def type_from(small: Tensor, large: Tensor) -> TensorType:
     return TensorType(tuple(x if x == y else FREE for x, y in sizes), small.dtype)
 
 
+def unclamped(
+    type: TensorType, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> TensorType:
+    """Of a slice. `x[:10]` and `table[:n]` have one size in both trials, but less if n is small."""
+    try:
+        with _torch.without_overrides():
+            given = stand_ins((args, kwargs), torch.device("meta"), 1, 0)
+            least = function(*given[0], **given[1]).shape
+    except (IndexError, RuntimeError):  # another axis is indexed by a number
+        return type
+    sizes = zip(type.shape, least, strict=True)
+    return TensorType(tuple(x if x in (y, 1) else FREE for x, y in sizes), type.dtype)
+
+
+def value_at(size: FreeSize, length: int) -> Any:
+    """If all free axes have that length."""
+    with _torch.without_overrides():
+        return stand_ins(size, torch.device("meta"), length, 0)
+
+
 def _attempts(leaves: list[Any]) -> Iterator[tuple[str, tuple[int, int]]]:
-    yield "meta", (_TRIAL, 2 * _TRIAL)
+    yield "meta", TRIAL_SIZES
     # A reshape may need the free axis to be a multiple of something.
-    multiple = math.prod({x for x in leaves if type(x) is int and 0 < x < 2**16})
+    factors = [x for x in leaves if type(x) is int and 0 < x < 2**16]
+    multiple = math.prod(set(factors))
     yield "meta", (multiple, 2 * multiple)
     # It may have to match another operand's fixed one.
     shapes = [
         each.tensor_type.shape for each in leaves if isinstance(each, Variable) and each.tensor_type
     ]
-    for size in dict.fromkeys(x for shape in shapes for x in shape if x > 1):
+    sizes = [x for shape in shapes for x in shape]
+    # Or a reshape may need just one size.
+    sizes += [math.prod(factors) // -math.prod(x) for x in shapes[:1] if math.prod(x) < 0]
+    for size in dict.fromkeys(x for x in sizes if x > 1):
         yield "meta", (size, size)
     # The result's shape may depend on values.
     if sum(math.prod(4 if x == FREE else x for x in each) for each in shapes) < _MOST_REAL_ELEMENTS:
         yield "cpu", (2, 4)
 
 
-def _stand_ins(tree: Any, device: torch.device, size: int, fill: int) -> Any:
+def stand_ins(tree: Any, device: torch.device, size: int, fill: int) -> Any:
     def one(leaf: Any) -> Any:
         if isinstance(leaf, FreeSize):
             return leaf.function(*map_aggregate(tuple(leaf.args), one))

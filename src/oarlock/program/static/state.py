@@ -17,6 +17,7 @@ from oarlock.program.program import TensorType
 from oarlock.program.static import names
 from oarlock.program.static.block import Block, Phase
 from oarlock.program.static.building import NOW, device, marking, program_guard, require_static
+from oarlock.program.static.free_size import declared
 from oarlock.program.static.record import Value, constant, overwrite, own, record
 from oarlock.program.static.variable import FREE, Parameter, Variable
 
@@ -75,7 +76,11 @@ def type_of(x: Value) -> TensorType:
 
 
 def type_with(shape: Sequence[int | None], dtype: DTypeLike | None) -> TensorType:
-    sizes = [FREE if x is None else x for x in shape] if isinstance(shape, Iterable) else [shape]
+    sizes = (
+        [FREE if x is None else x for x in declared(shape)]
+        if isinstance(shape, Iterable)
+        else [shape]
+    )
     if not all(isinstance(each, Integral) and each >= FREE for each in sizes):
         raise ArgumentError(f"A shape is a list of sizes, with None or -1 for any, not {shape!r}.")
     kind = torch.get_default_dtype() if dtype is None else to_torch_dtype(dtype)
@@ -128,10 +133,12 @@ def adopted(value: Any) -> Any:
     def held() -> Any:
         with without_overrides():
             arguments = {"value": tensor.detach(), "device": device()}
+            if not is_state:  # the script may go on to write into it
+                arguments["value"] = tensor.detach().clone()
         return record(constant, (), arguments, TensorType.of(tensor))
 
     is_parameter = isinstance(tensor, nn.Parameter)
-    if not is_parameter and tensor not in TENSOR_NAMES:
+    if not (is_state := is_parameter or tensor in TENSOR_NAMES):
         return held()
     name = TENSOR_NAMES.get(tensor) or TENSOR_NAMES.setdefault(tensor, names.generate("parameter"))
     is_new = not NOW.main.global_block().has_var(name)
@@ -139,5 +146,5 @@ def adopted(value: Any) -> Any:
     if is_new:
         if attr := getattr(tensor, "attr", None):
             attr.apply_to(variable)
-        variable.trainable = is_parameter and tensor.requires_grad
+        variable.trainable, variable.tensor = False, tensor if is_parameter else None
     return variable

@@ -6,18 +6,34 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.node import map_aggregate
 
 from oarlock.base.errors import ArgumentError
+from oarlock.program.static import views
 from oarlock.program.static.building import device
-from oarlock.program.static.record import kernel, overwrite, record
+from oarlock.program.static.free_size import FREE, declared
+from oarlock.program.static.record import kernel, overwrite, own, record
 from oarlock.program.static.state import adopted
 from oarlock.program.static.variable import Variable
 
+_CHANGE_NO_VALUES = (
+    "squeeze_",
+    "unsqueeze_",
+    "t_",
+    "transpose_",
+    "swapaxes_",
+    "swapdims_",
+    "detach_",
+)
+_OF_NORMS = "weight", "bias", "running_mean", "running_var"
 _OF_RNNS = 6, ("train", "bidirectional", "batch_first")
 #: `clone` must find by name whether a call trains. These take such arguments from that position on.
 _TO_NAME: dict[Any, tuple[int, tuple[str, ...]]] = {
     **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), _OF_RNNS),
     **dict.fromkeys((torch.dropout, torch.feature_dropout, torch.alpha_dropout), (2, ("train",))),
+    **dict.fromkeys((torch.feature_alpha_dropout, torch.native_dropout), (2, ("train",))),
+    torch.rrelu: (3, ("training", "generator")),
+    torch.batch_norm: (1, (*_OF_NORMS, "training", "momentum", "eps", "cudnn_enabled")),
     F.scaled_dot_product_attention: (4, ("dropout_p", "is_causal")),
 }
 _FACTORIES = ("zeros", "ones", "full", "empty", "arange", "linspace", "eye")
@@ -62,16 +78,39 @@ def record_torch_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, A
     elif writes_in_place(function):
         function = _out_of_place(name)
     else:
-        learns = function is F.batch_norm and kwargs["training"] and args[1] is not None
-        return record(function, args, kwargs, effect=learns)
+        learns = function in (F.batch_norm, torch.batch_norm) and kwargs["training"]
+        learns = learns and (args[1] if args[1:] else kwargs["running_mean"]) is not None
+        args, kwargs = map_aggregate((tuple(args), kwargs), adopted)
+        results = record(function, args, kwargs, effect=learns)
+        if args and isinstance(args[0], Variable):
+            views.note_derivation(results, function, (own(args[0]), *args[1:]), kwargs)
+        return results
     target: Variable = adopted(args[0])
     if target is not args[0] and not target.persistable:
         raise ArgumentError(
             f"{name} would write a variable into a plain tensor. Make that one with a variable's "
             "new_zeros, or with layers.zeros."
         )
-    overwrite(target, record(function, (target, *args[1:]), kwargs))
+    _write(name, own(target), record(function, (target, *args[1:]), kwargs))
     return args[0]
+
+
+def _write(name: str, target: Variable, fresh: Variable) -> None:
+    if name in _CHANGE_NO_VALUES:
+        if views.shares_memory(target) or target.persistable:
+            raise ArgumentError(
+                f"{name} cannot change {target.name}, whose memory is shared. Use {name[:-1]}."
+            )
+        overwrite(target, fresh).tensor_type = fresh.tensor_type
+        return
+    old, new = declared(target.shape), declared(fresh.shape)
+    if len(old) != len(new) or any(
+        x not in (y, FREE) and y != FREE for x, y in zip(old, new, strict=True)
+    ):
+        raise ArgumentError(f"{name} cannot write {fresh.tensor_type} into {target}.")
+    if fresh.dtype is not target.dtype:
+        fresh = record(Tensor.to, (fresh, target.dtype), {})
+    views.write(target, fresh)
 
 
 def writes_in_place(function: Any) -> bool:
@@ -80,6 +119,6 @@ def writes_in_place(function: Any) -> bool:
 
 
 def _out_of_place(name: str) -> Any:
-    if (function := _REFILLS.get(name) or getattr(Tensor, name[:-1], None)) is None:
+    if not callable(function := _REFILLS.get(name) or getattr(Tensor, name[:-1], None)):
         raise ArgumentError(f"{name} writes in place, which a program cannot. Use assign.")
     return function

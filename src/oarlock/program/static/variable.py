@@ -12,15 +12,29 @@ from torch import Tensor
 
 from oarlock.base.dtypes import DTypeLike, to_torch_dtype
 from oarlock.base.errors import NoValueError
+from oarlock.base.stop_gradient import is_trained
 from oarlock.base.words import printable
 from oarlock.program.program import TensorType
+from oarlock.program.static.free_size import FREE, FreeSize, operator_method
 
 if TYPE_CHECKING:
     from oarlock.program.static.block import Block
 
-FREE = -1
-_OF_SIZES = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
-_ARITHMETIC = (*_OF_SIZES, "matmul", "and", "or", "xor")
+__all__ = ["FREE", "OPERATORS", "Parameter", "Variable"]
+
+_ARITHMETIC = (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "matmul",
+    "and",
+    "or",
+    "xor",
+)
 _OTHER_OPERATORS = ("lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "invert")
 OPERATORS = [getattr(operator, f"__{each}__") for each in (*_ARITHMETIC, *_OTHER_OPERATORS)]
 _READ_VALUES = ("item", "tolist", "numpy", "backward", "register_hook")
@@ -30,24 +44,6 @@ def _record(function: Any, *args: Any, **kwargs: Any) -> Any:
     from oarlock.program.static.torch_calls import record_torch_call  # late: it makes Variables
 
     return record_torch_call(function, args, kwargs)
-
-
-class FreeSize(int):
-    """The -1 of a free axis. An operator that is given it gets the real size."""
-
-    function: Callable[..., Any]
-    args: Sequence[Any]
-
-    def __new__(cls, function: Callable[..., Any], *args: Any) -> "FreeSize":
-        size = super().__new__(cls, FREE)
-        size.function, size.args = function, args
-        return size
-
-    def __float__(self) -> float:
-        raise NoValueError("A free axis has no size until its program runs.")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return int, (FREE,)
 
 
 class Variable:
@@ -69,9 +65,14 @@ class Variable:
         #: For an optimizer's state: the parameter whose shape, and so whose cut, it has.
         self.follows: str | None = None
         self.error_clip: Any = None
+        #: Whether `stop_gradient` was set, and so also holds for the values that it is given later.
+        self.keeps_stopping = False
+        #: How PyTorch made it, and what it has made of it. Some of those are views.
+        self.derivation: Any = None
+        self.derived: list[Variable] = []
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> tuple[Any, ...]:
         """The sizes, with -1 for each free axis."""
         sizes = enumerate(self.tensor_type.shape if self.tensor_type else ())
         return tuple(FreeSize(Tensor.size, self, dim) if x == FREE else x for dim, x in sizes)
@@ -114,13 +115,13 @@ class Variable:
 
     @stop_gradient.setter
     def stop_gradient(self, stops: bool) -> None:
-        self._stops = bool(stops)
-        self.block.stop_gradient_at(self.name, self._stops)
+        self.block.stop_gradient_at(self.name, bool(stops))
+        self._stops = self.keeps_stopping = bool(stops)
 
     @property
     def requires_grad(self) -> bool:
         """The opposite of `stop_gradient`."""
-        return not self._stops
+        return not self.stop_gradient
 
     def astype(self, dtype: DTypeLike) -> "Variable":
         """A variable cast to `dtype`, which may be a name such as "int64"."""
@@ -152,7 +153,7 @@ class Variable:
     def __len__(self) -> int:
         if self.shape[:1] in ((), (FREE,)):
             self._refuse("it has no len(). Use shape[0]")
-        return self.shape[0]
+        return int(self.shape[0])
 
     def __iter__(self) -> Iterator["Variable"]:
         if self.shape[:1] == (FREE,):
@@ -189,6 +190,18 @@ class Parameter(Variable):
         self.gradient_clip_attr: Any = None
         #: The dim along which `split` has cut it, and into how many parts.
         self.cut: tuple[int, int] | None = None
+        #: The module's own parameter, which may be frozen or thawed at any time.
+        self.tensor: Tensor | None = None
+
+    @property
+    def stop_gradient(self) -> bool:
+        """No gradient is found for it."""
+        return self._stops if self.tensor is None else not is_trained(self.tensor)
+
+    @stop_gradient.setter
+    def stop_gradient(self, stops: bool) -> None:
+        self.block.stop_gradient_at(self.name, bool(stops))
+        self._stops, self.tensor = bool(stops), None
 
     @property
     def trainable(self) -> bool:
@@ -200,23 +213,23 @@ class Parameter(Variable):
         self.stop_gradient = not trains
 
 
-def _operator(apply: Callable[..., Any], function: Any, operands: Any, step: int) -> Any:
-    def method(self: Any, *others: Any) -> Any:
-        if not all(isinstance(each, operands) for each in others):
-            return NotImplemented
-        return apply(function, *(self, *others)[::step])
+def _augmented(method: Any) -> Callable[[Variable, Any], Any]:
+    """In a module `+=` writes in place, as in PyTorch. Elsewhere it does not, as in Paddle."""
 
-    return method
+    def assignment(self: Variable, other: Any) -> Any:
+        from oarlock.program.static.building import NOW  # late: its programs have Variables
 
+        return _record(method, self, other) if NOW.is_in_module else NotImplemented
 
-def _add_operators(kind: type, names: Sequence[str], apply: Any, operands: Any) -> None:
-    for name in names:
-        function = getattr(operator, f"__{name}__")
-        setattr(kind, f"__{name}__", _operator(apply, function, operands, 1))
-        if name in _ARITHMETIC:
-            setattr(kind, f"__r{name}__", _operator(apply, function, operands, -1))
+    return assignment
 
 
-_OPERANDS = Variable, Tensor, np.ndarray, numbers.Number
-_add_operators(Variable, (*_ARITHMETIC, *_OTHER_OPERATORS), _record, _OPERANDS)
-_add_operators(FreeSize, (*_OF_SIZES, "neg"), FreeSize, numbers.Real)
+for _name, _method in (("add", "add"), ("sub", "sub"), ("mul", "mul"), ("truediv", "div")):
+    setattr(Variable, f"__i{_name}__", _augmented(getattr(Tensor, f"{_method}_")))
+
+_OPERANDS = Variable, FreeSize, Tensor, np.ndarray, numbers.Number
+for _name in (*_ARITHMETIC, *_OTHER_OPERATORS):
+    _function = getattr(operator, f"__{_name}__")
+    setattr(Variable, f"__{_name}__", operator_method(_record, _function, _OPERANDS, 1))
+    if _name in _ARITHMETIC:
+        setattr(Variable, f"__r{_name}__", operator_method(_record, _function, _OPERANDS, -1))
