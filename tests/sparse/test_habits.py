@@ -105,14 +105,12 @@ def test_trainers_that_have_drifted_apart_all_raise(job):
     assert torch.equal(first, second)
 
 
-def test_an_optimizer_that_was_not_distributed_is_pointed_out(job):
+def test_an_optimizer_that_was_not_distributed_is_refused(job):
     def train():
         model = built()
         sparse = fleet.distributed_optimizer(optim.Adagrad(model[0].parameters()))
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            step(model, sparse)
-        with pytest.warns(UserWarning, match="Adam.*distributed_optimizer"):
+        step(model, sparse)
+        with pytest.raises(OarlockError, match=r"Adam.*distributed_optimizer"):
             optim.Adam(model[1].parameters()).step()
         fleet.stop_worker()
 

@@ -186,7 +186,7 @@ def test_clicks_admit_at_once_and_outlast_a_shrink():
     assert table.num_rows == pytest.approx(100 + 990, abs=100)
     table.shrink(threshold=0.5)
     assert sorted(table.ids().tolist()) == list(range(100))
-    with pytest.warns(match="lacks click"):
+    with pytest.raises(TypeError, match="lacks click"):
         table(ids, show=torch.ones(10_000))
 
 

@@ -4,7 +4,6 @@ The scope holds the module. To the program it is a parameter of one element, the
 gradient is the norm of the rows'. Each run keeps that gradient apart, so that runs may overlap.
 """
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -187,7 +186,9 @@ def _events(ids: Variable, entry: Entry | None) -> Value:
         return None
     counts = {name: NOW.main.current.find(name) for name in (entry.show_name, entry.click_name)}
     if missing := [name for name, each in counts.items() if each is None]:
-        return warnings.warn(bags.uncounted(missing), stacklevel=3)
+        raise ArgumentError(
+            f"The ShowClickEntry lacks {missing[0]}. Make that variable before the embedding."
+        )
     pair = [counts[entry.show_name], counts[entry.click_name]]
     arguments = {"ids": ids, "lod": lod_of(ids) if ids.lod else None, "counts": pair}
     return record(events_by_id, (), arguments, TensorType((FREE, 2), torch.float32))

@@ -55,10 +55,6 @@ def events_by_id(counts: Sequence[Tensor], lengths: np.ndarray) -> Tensor:
     return torch.stack(columns, 1).index_select(0, owners_of(lengths))
 
 
-def uncounted(missing: Sequence[str]) -> str:
-    return f"The ShowClickEntry lacks {' and '.join(missing)}: each id counts 1 show, and no click."
-
-
 def shaped(rows: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
     """Cuts one lookup's rows into those of each of the tensors that it was made for."""
     pieces = rows.split([*map(math.prod, shapes)]) if shapes[1:] else [rows]

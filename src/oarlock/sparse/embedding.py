@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, overload
@@ -172,8 +171,10 @@ class SparseEmbedding(nn.Module):
         if unknown := [each for each in counts if each not in names]:
             raise ArgumentTypeError(f"{unknown[0]} is no name of this table's ShowClickEntry.")
         if missing := [each for each in names if each not in counts]:
-            warnings.warn(bags.uncounted(missing), stacklevel=2)
-        if missing or not names:
+            raise ArgumentTypeError(
+                f"The ShowClickEntry lacks {missing[0]}. Pass each example's, by that keyword."
+            )
+        if not names:
             return None
         pair = [counts[name] for name in names]
         return torch.cat([bags.events_by_id(pair, each.lengths) for each in slots])

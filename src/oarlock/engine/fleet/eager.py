@@ -1,6 +1,5 @@
 """Keeps a PyTorch optimizer's parameters in step with the other trainers'."""
 
-import warnings
 import weakref
 from typing import Any
 
@@ -40,7 +39,7 @@ class _Backward:
 
 
 class _Strays:
-    """Points out, once each, the optimizers that train a copy on every trainer."""
+    """Refuses the optimizers that would train a copy on every trainer."""
 
     def __init__(self) -> None:
         self._seen, self._shared = weakref.WeakSet[optim.Optimizer](), set[Tensor]()
@@ -53,14 +52,13 @@ class _Strays:
     def _before_step(self, optimizer: optim.Optimizer, *_: Any) -> None:
         if optimizer in self._seen:
             return
-        self._seen.add(optimizer)
         anchors = {table.anchor for table, _ in tables_of(optimizer)}
         if (own := {*_parameters_of(optimizer)} - self._shared - anchors) and not are_averaged(own):
-            warnings.warn(
-                f"Each trainer trains its own copy of this {type(optimizer).__name__}'s "
-                "parameters. To train one model, pass it through fleet.distributed_optimizer too.",
-                stacklevel=3,
+            raise UsageError(
+                f"Each trainer would train its own copy of this {type(optimizer).__name__}'s "
+                "parameters. To train one model, pass it through fleet.distributed_optimizer too."
             )
+        self._seen.add(optimizer)
 
 
 BACKWARD, _STRAYS = _Backward(), _Strays()

@@ -177,7 +177,7 @@ def _made_by_layers(block: Block) -> list[Any]:
 
 
 def _outline(nodes: Sequence[fx.Node]) -> list[str]:
-    calls = ((x.target, x.args, for_test_arguments(x, x.kwargs)) for x in nodes if _counts(x))
+    calls: Any = ((x.target, x.args, for_test_arguments(x, x.kwargs)) for x in nodes if _counts(x))
     return [repr(fx.map_arg(each, lambda _: "x")) for each in calls]
 
 

@@ -76,12 +76,9 @@ def type_of(x: Value) -> TensorType:
 
 
 def type_with(shape: Sequence[int | None], dtype: DTypeLike | None) -> TensorType:
-    sizes = (
-        [FREE if x is None else x for x in declared(shape)]
-        if isinstance(shape, Iterable)
-        else [shape]
-    )
-    if not all(isinstance(each, Integral) and each >= FREE for each in sizes):
+    given = declared(shape) if isinstance(shape, Iterable) else [shape]
+    sizes = [FREE if each is None else each for each in given]
+    if not all(isinstance(each, Integral) and int(each) >= FREE for each in sizes):
         raise ArgumentError(f"A shape is a list of sizes, with None or -1 for any, not {shape!r}.")
     kind = torch.get_default_dtype() if dtype is None else to_torch_dtype(dtype)
     return TensorType(tuple(map(int, sizes)), kind)
