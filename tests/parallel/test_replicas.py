@@ -352,7 +352,7 @@ class TestTheCheck:
             optimizer.step()
             if dist.get_rank() == 3:
                 flip_a_bit(layer.weight.to_local())
-            with pytest.raises(CollectiveMismatchError, match=r"weight .* rank 1 and rank 3\. "):
+            with pytest.raises(CollectiveMismatchError, match=r": weight .* rank 1 and rank 3\. "):
                 optimizer.step()
 
         ranks(4, "shm").run(on_each_rank)

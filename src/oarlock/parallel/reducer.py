@@ -170,12 +170,13 @@ class Reducer(GradientSync):
         if (gradient := parameter.grad) is None:
             return
         self._used.add(parameter)
-        self._guard.note_local(parameter)
-        if self.will_average and not self.in_progress:
+        if not self.will_average:
+            self._guard.note_local(parameter)
+        elif not self.in_progress:
             self.begin()
             self._deferred.note_started_at(parameter)
         # What backward has added to, and not made, may be the script's: a view of its own buffer.
-        is_new = parameter not in self._had_gradient or not version_of(gradient)
+        is_new = not version_of(gradient) or parameter not in self._had_gradient
         if (slot := self._slots.get(parameter)) and is_new:
             slot.adopt(parameter)
         if not self.in_progress or parameter in self._arrived:

@@ -37,14 +37,17 @@ class StepGuard:
         self._averages.update({each: weakref.ref(each.grad) for each in parameters})
 
     def before_step(self, parameters: Iterable[Tensor]) -> None:
+        if (sync := self._sync()) is None or self._transport.closed:
+            return
+        averages = {} if sync.in_progress else self._averages
         suspects = {
             self.names[each]: gradient
             for each in parameters
             if (gradient := each.grad) is not None
-            and gradient is not self._averages.get(each, _nothing)()
+            and gradient is not averages.get(each, _nothing)()
             and each in self.names
         }
-        if not suspects or (sync := self._sync()) is None or self._transport.closed:
+        if not suspects:
             return
         if sync.in_progress and in_backward():
             raise UsageError(
