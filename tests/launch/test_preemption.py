@@ -10,7 +10,7 @@ import pytest
 pytestmark = [pytest.mark.jobs, pytest.mark.usefixtures("no_gpus")]
 
 LOADERS = """
-    import itertools, os, pathlib, sys, time
+    import itertools, multiprocessing, os, pathlib, sys, time
     import torch
     from torch.utils.data import DataLoader
     import oarlock.distributed as dist
@@ -20,7 +20,9 @@ LOADERS = """
 
     def main():
         rows, rank = torch.arange(10**5), dist.init_parallel_env().rank
-        plain = iter(DataLoader(rows, 6, num_workers=1, persistent_workers=True))
+        torch.multiprocessing.set_sharing_strategy(("file_descriptor", "file_system")[rank])
+        cached = multiprocessing.Manager().list(range(10**5))
+        plain = iter(DataLoader(cached, 6, num_workers=1, persistent_workers=True))
         checkpointer = dist.Checkpointer("saved", {"rank": rank})
         sharded = dist.shard_dataloader(DataLoader(rows, 6, num_workers=2))
         context = "fork" if rank else "spawn"

@@ -4,6 +4,7 @@ Slurm and cgroups send it to every process at once. A rank that saves at its nex
 workers until then, but PyTorch has them die, and then raises in the rank.
 """
 
+import contextlib
 import multiprocessing
 import multiprocessing.util
 import os
@@ -13,6 +14,7 @@ import sys
 import threading
 from pathlib import Path
 
+import torch
 from torch.utils.data import get_worker_info
 
 from oarlock.base._torch import is_loader_worker
@@ -29,7 +31,7 @@ def spare_loader_workers() -> None:
 
 def _in_new_process() -> None:
     _before_ending_children()  # `multiprocessing` has just cleared its finalizers
-    if is_loader_worker():
+    if is_loader_worker() or _is_manager():
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         sys.setprofile(_await_start)
 
@@ -38,11 +40,16 @@ def _await_start(*_: object) -> None:
     """A worker sets PyTorch's handler as it starts, and has no other hook for every loader."""
     if (parent := multiprocessing.parent_process()) is None:
         return
-    if not is_loader_worker():
-        sys.setprofile(None)
-    elif get_worker_info() is not None:
+    if _is_manager() or get_worker_info() is not None:
         sys.setprofile(None)
         _follow(parent.pid)
+    elif not is_loader_worker():
+        sys.setprofile(None)
+
+
+def _is_manager() -> bool:
+    """The process of a `multiprocessing.Manager`, in which datasets like to keep their cache."""
+    return multiprocessing.current_process().name.startswith("SyncManager-")
 
 
 def _follow(parent: int | None) -> None:
@@ -59,6 +66,11 @@ def _follow(parent: int | None) -> None:
     signal.set_wakeup_fd(wakeup)
     signal.signal(signal.SIGTERM, lambda *_: None)
     signal.siginterrupt(signal.SIGTERM, False)
+    if torch.multiprocessing.get_sharing_strategy() == "file_system":
+        # Batches then need a helper process, which starts with the first and inherits the mask.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        with contextlib.suppress(RuntimeError):  # the first batch will tell
+            torch.empty(1, device="cpu").share_memory_()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
