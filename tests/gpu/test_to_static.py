@@ -126,3 +126,18 @@ def test_a_model_on_the_meta_device_comes_to_this_one(gpu_ranks, device):
         return step.gather_model().weight.device.type
 
     assert set(gpu_ranks.run(on_each_rank)) == {device.type}
+
+
+def test_a_bad_batch_is_skipped_on_the_device_and_told_of_by_the_next_call(gpu_ranks):
+    def on_each_rank():
+        layer, batch = dropping_out()
+        step = step_of(layer, full_graph=True)
+        step(batch)
+        before = copy.deepcopy(step.state_dict())
+        step(batch * torch.nan)
+        with pytest.raises(FloatingPointError, match="the one before"):
+            step(batch)
+        assert_close(step.state_dict(), before, rtol=0, atol=0)
+        assert step(batch).isfinite()
+
+    gpu_ranks.run(on_each_rank)

@@ -390,10 +390,9 @@ def test_gradient_hooks_and_later_groups(ranks, level):
     def on_each_rank():
         model = nn.Linear(3, 3)
         model.weight.register_hook(torch.zeros_like)
-        with pytest.warns(UserWarning, match="bias needs a gradient but is not in this optimizer"):
-            model, optimizer, _ = dist.group_sharded_parallel(
-                model, adamw([model.weight]), level, segment_size=0
-            )
+        model, optimizer, _ = dist.group_sharded_parallel(
+            model, adamw([model.weight]), level, segment_size=0
+        )
         optimizer.add_param_group({"params": [model.bias]})
         with pytest.raises(ValueError, match="Only parameters of the sharded model"):
             optimizer.add_param_group({"params": [nn.Parameter(torch.ones(2))]})

@@ -125,12 +125,15 @@ def is_accumulating(parameter: Tensor) -> bool:
 
 
 def exchange_parameters(optimizer: optim.Optimizer, new: Mapping[Tensor, Tensor]) -> None:
-    """Each takes over the place and the state of the one that it is given under."""
-    for each in reversed(with_inner(optimizer)):
-        for group in each.param_groups:
-            group["params"][:] = [new.get(x, x) for x in group["params"]]
-        for stepped in [x for x in new if x in each.state]:
-            each.state[new[stepped]] = each.state.pop(stepped)
+    """Each takes over from the one that it is given under: in groups, state and other tables."""
+    for each in with_inner(optimizer):
+        for table in (*vars(each).values(), *(x for y in each.param_groups for x in y.values())):
+            if isinstance(table, list):
+                table[:] = [new.get(x, x) if isinstance(x, Tensor) else x for x in table]
+            elif isinstance(table, dict):
+                table.update({new[x]: table.pop(x) for x in new if x in table})
+            elif isinstance(table, set):
+                table ^= {x for old in new if old in table for x in (old, new[old])}
 
 
 def check_optimizer(optimizer: object) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, optim
 
 from oarlock.comm import world
+from oarlock.parallel.update.optimizers import with_inner
 from oarlock.parallel.update.step import StandIn, Update
 from oarlock.program.program import TensorType
 from oarlock.runtime import layouts
@@ -42,6 +43,9 @@ class PlannedUpdate(Update[_Where]):
         self._seat = layouts.seat_in(mesh)
         self._lines = [world.member_transport(mesh.get_group(name)) for name in mesh.dim_names]
         self._keys: dict[Tensor, str] = {}
+        for each in with_inner(optimizer):
+            if isinstance(each, optim.Adagrad):
+                self._start_sums(each)
 
     @property
     def can_skip_on_device(self) -> bool:
@@ -59,6 +63,19 @@ class PlannedUpdate(Update[_Where]):
 
     def shard_of(self, parameter: Tensor, gradient: Tensor) -> Tensor:
         return self._shard(gradient, self._where(parameter))
+
+    def _start_sums(self, adagrad: optim.Adagrad) -> None:
+        """It makes them when it is made, so they are on the meta device if the model was."""
+        for group in adagrad.param_groups:
+            for parameter in group["params"]:
+                state = adagrad.state.get(parameter, {})
+                if "sum" in state and state["sum"].is_meta:
+                    first = torch.full(
+                        (), group["initial_accumulator_value"], dtype=parameter.dtype
+                    )
+                    state["sum"] = self.placed(parameter, "sum", first.expand(parameter.shape))
+                if "step" in state and state["step"].is_meta:
+                    state["step"] = torch.zeros(())
 
     def _where(self, parameter: Tensor) -> _Where:
         state = self._state
@@ -91,10 +108,6 @@ class PlannedUpdate(Update[_Where]):
 
     def _stand_in(self, parameter: Tensor, group: Mapping[str, Any]) -> StandIn[_Where]:
         state = self.optimizer.state.get(parameter, {})
-        for name, each in state.items():
-            if isinstance(each, Tensor) and each.is_meta:  # Adagrad's, of a model built there
-                first = torch.full((), group["initial_accumulator_value"], dtype=each.dtype)
-                state[name] = first.expand(each.shape)
         if "step" in state and is_fused(self.optimizer, group):
             state["step"] = torch.as_tensor(state["step"]).to(parameter.device, torch.float32)
         return super()._stand_in(parameter, group)

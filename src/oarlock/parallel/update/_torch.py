@@ -47,6 +47,12 @@ def without_global_hooks() -> Iterator[None]:
             table.update(hooks)
 
 
+def address_of(tensor: Tensor) -> int:
+    """That of this rank's memory. It is asked at every step, and `local_of` is slower."""
+    local = tensor._local_tensor if type(tensor) is DTensor else tensor
+    return 0 if local.is_sparse else local.data_ptr()
+
+
 class GatheredParameter(Tensor):
     """A plain tensor. An object can change its class only to one that has the same slots."""
 

@@ -5,7 +5,7 @@ by parameter find it, and find in it a plain tensor with one process's values.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -15,11 +15,11 @@ from torch.distributed.tensor import DTensor
 from oarlock.comm import world
 from oarlock.parallel.update import _torch
 from oarlock.parallel.update.optimizers import is_shaped_like, parameters_of, with_inner
-from oarlock.tensor._torch import local_of
+from oarlock.tensor import aliases
 from oarlock.tensor.dtensors import layout_of, piece_of
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh
-from oarlock.tensor.patches import fill_from
+from oarlock.tensor.scatter import store
 
 
 class Gathered:
@@ -52,6 +52,7 @@ class Gathered:
         """With their gradients. It may be entered again, after a closure has run the model."""
         with contextlib.ExitStack() as stack:
             mesh = self._mesh()
+            stack.enter_context(with_aliases_in_step(self._parameters))
             for parameter in self._parameters:
                 stack.enter_context(self._gradient_and_value(parameter, mesh))
             yield
@@ -77,7 +78,7 @@ class Gathered:
         if left is None or not isinstance(gradient, DTensor):
             parameter.grad = None if left is None else left.to(parameter.device)
         else:
-            _overwrite(gradient, left)
+            store(gradient, left.detach().to_dense())
             parameter.grad = gradient
 
     @contextlib.contextmanager
@@ -98,7 +99,7 @@ class Gathered:
         finally:
             _torch.swap(parameter, other)
             parameter.requires_grad_(other.requires_grad)
-            _overwrite(parameter, other)
+            store(parameter, other.detach())
 
     def _states(self) -> list[tuple[Tensor, dict[str, Any]]]:
         """In the order of the parameters, which all ranks share."""
@@ -122,8 +123,10 @@ def _whole(tensor: Tensor, mesh: ProcessMesh | None) -> Tensor:
         return piece_of(tensor.detach(), Layout.replicated(mesh))
 
 
-def _overwrite(tensor: Tensor, whole: Tensor) -> None:
-    if isinstance(tensor, DTensor) and layout_of(tensor).partial_axes:
-        local_of(tensor).copy_(piece_of(whole.detach(), layout_of(tensor)))
-    else:
-        fill_from(tensor, whole.detach().to_dense(), "A tensor that the optimizer has changed")
+@contextlib.contextmanager
+def with_aliases_in_step(parameters: Iterable[Tensor]) -> Iterator[None]:
+    """An update goes straight to the shards, and so past the views that a script has kept."""
+    aliases.before_step(listed := [*parameters])
+    aliases.before_read(each.grad for each in listed if each.grad is not None)
+    yield
+    aliases.after_write(listed)

@@ -9,7 +9,7 @@ import contextlib
 import operator
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -19,11 +19,10 @@ from torch.distributed.tensor import DTensor
 
 from oarlock.parallel.step_checks import SHARDED
 from oarlock.parallel.update import _torch
-from oarlock.parallel.update.gathered import Gathered
+from oarlock.parallel.update.gathered import Gathered, with_aliases_in_step
 from oarlock.parallel.update.optimizers import is_elementwise, parameters_of
 from oarlock.tensor._torch import local_of
-from oarlock.tensor.dtensors import layout_of
-from oarlock.tensor.gather import whole_value
+from oarlock.tensor.gather import readers_of, whole_value
 
 Closure: TypeAlias = Callable[[], Any]
 Where = TypeVar("Where")
@@ -41,8 +40,8 @@ class StandIn(Generic[Where]):
     where: Where
     value: Tensor
     state: dict[str, Any]
-    #: What it was made from: the address of the parameter's memory, and the entries of its state.
-    address: int
+    #: What it was made from: the parameter's state, and where that and the parameter lay.
+    addresses: list[int]
     entries: list[Any]
     #: Whether it lies in their memory, and so serves for as long as they do.
     is_view: bool
@@ -105,7 +104,7 @@ class Update(ABC, Generic[Where]):
     def _spans_meshes(self) -> bool:
         """No operator takes tensors on two meshes, so a hook could not take their joint norm."""
         distributed = (x for x in parameters_of(self.optimizer) if isinstance(x, DTensor))
-        return len({layout_of(each).mesh for each in distributed}) > 1
+        return len({readers_of(each) for each in distributed}) > 1
 
     def _step_gathered(self, *args: Any, **kwargs: Any) -> Any:
         self._stand_ins.clear()
@@ -135,6 +134,7 @@ class Update(ABC, Generic[Where]):
                 with torch.enable_grad():
                     loss = closure()
                 replaced = (args[0], lambda: loss), {}
+            standing_in.enter_context(with_aliases_in_step(parameters_of(self.optimizer)))
             standing_in.enter_context(self._standing_in(None))
             return replaced
 
@@ -195,7 +195,7 @@ class Update(ABC, Generic[Where]):
             stand_in.is_view
             and len(entries) == len(stand_in.entries)
             and all(map(operator.is_, entries, stand_in.entries))
-            and _address(parameter) == stand_in.address
+            and _addresses(parameter, entries) == stand_in.addresses
         )
 
     def _stand_in(self, parameter: Tensor, group: Mapping[str, Any]) -> StandIn[Where]:
@@ -210,9 +210,8 @@ class Update(ABC, Generic[Where]):
         is_view = all(a.untyped_storage() is local_of(b).untyped_storage() for a, b in pairs)
         entries = [*state.values()]
         is_view &= not any(each is None for each in entries)  # the step will replace it
-        return StandIn(
-            parameter, where, value, state | shards, _address(parameter), entries, is_view
-        )
+        addresses = _addresses(parameter, entries)
+        return StandIn(parameter, where, value, state | shards, addresses, entries, is_view)
 
     def _keep_state(self, stand_in: StandIn[Where]) -> None:
         parameter = stand_in.parameter
@@ -229,8 +228,9 @@ def _is_accumulator(name: str, state: object, shape: torch.Size) -> bool:
     return is_dense and state.shape == shape and name not in _COUNTERS  # type: ignore[attr-defined]
 
 
-def _address(tensor: Tensor) -> int:
-    return (local_of(tensor) if isinstance(tensor, DTensor) else tensor).data_ptr()
+def _addresses(parameter: Tensor, state: Iterable[Any]) -> list[int]:
+    """An assignment to `.data` changes them."""
+    return [_torch.address_of(each) for each in (parameter, *state) if isinstance(each, Tensor)]
 
 
 def _with_strides_of(model: Tensor, tensor: Tensor) -> Tensor:

@@ -161,14 +161,6 @@ def _check_model_and_optimizer(model: nn.Module, optimizer: optim.Optimizer) -> 
     optimized = {each for group in optimizer.param_groups for each in group["params"]}
     if not optimized.issubset(model.parameters()):
         raise ArgumentError("The optimizer holds a parameter that is not the model's.")
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad and parameter not in optimized:
-            warnings.warn(
-                f"{name} needs a gradient but is not in this optimizer, and no other optimizer can "
-                "update a sharded model. Freeze it, or add it to this one.",
-                stacklevel=3,
-            )
-            break
     if not is_elementwise(optimizer):
         warnings.warn(
             f"{type(optimizer).__name__} is not known to be elementwise, so each rank will hold "

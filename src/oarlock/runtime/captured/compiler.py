@@ -76,11 +76,9 @@ def capture_on_all_ranks(task: Task, state: ModelState, call: Call, shapes: Shap
 
 def gradient_hook_in(state: ModelState, call: Call) -> str | None:
     """A program cannot call one."""
-    tensors = state.tensors()
-    trained = state.trained(tensors) if call.mode == "train" else ()
-    return next(
-        (f"{x} has a gradient hook" for x in trained if has_gradient_hooks(tensors[x])), None
-    )
+    tensors = state.tensors().items() if call.mode == "train" else ()
+    hooked = (key for key, each in tensors if each.requires_grad and has_gradient_hooks(each))
+    return next((f"{key} has a gradient hook" for key in hooked), None)
 
 
 def refusal(side_effect: str | None) -> SideEffectError:

@@ -122,7 +122,7 @@ class _Step:
         try:
             with self._barrier.guarding():
                 given = Arguments(self._call, self._declare_inputs(), may_share=not is_dry)
-                returned, gradients = self._forward_and_backward(given, loss_weight)
+                returned, gradients = self._forward_and_backward(given, loss_weight, is_dry)
             self._operands.on_allocation = None  # it is too late to stop
             kept.gather_kept(self._operands, self._interpreter, self._job)
             if check:
@@ -164,7 +164,7 @@ class _Step:
         return batch
 
     def _forward_and_backward(
-        self, given: Arguments, loss_weight: float
+        self, given: Arguments, loss_weight: float, is_dry: bool
     ) -> tuple[Any, dict[str, Tensor]]:
         task, trains = self._task, self._call.mode == "train"
         trainable = {key: x for key, x in self._tensors.items() if x.requires_grad and x.is_leaf}
@@ -179,7 +179,7 @@ class _Step:
             returned, digest = self._made_whole(returned)
             if loss is not None and trains:
                 with torch.autocast(task.device.type, enabled=False):
-                    collector.run_backward(loss, loss_weight, trainable, earlier)
+                    collector.run_backward(loss, loss_weight, trainable, {} if is_dry else earlier)
         self._barrier.check(hash((digest, collector.digest, self._changes.digest())))
         return returned, collector.reduced
 
