@@ -78,6 +78,7 @@ def sharded(model, make, front):
 def test_an_optimizer_sees_what_it_would_in_one_process(ranks, front, habit):
     def on_each_rank():
         model, plain = pair()
+        kept = model.first.weight
         (optimizer, train), theirs = sharded(model, HABITS[habit], front), HABITS[habit](plain)
         try:
             for x in batches(3):
@@ -92,9 +93,11 @@ def test_an_optimizer_sees_what_it_would_in_one_process(ranks, front, habit):
             for each in (model, plain) if habit == "global hook" else ():
                 each.handle.remove()
         assert getattr(model, "calls", 3) == 3
+        optimizer.load_state_dict(optimizer.state_dict())
+        weight = model.first.weight if front == "shard_layer" else kept
         for name, expected in theirs.state[plain.first.weight].items():
             if isinstance(expected, torch.Tensor):
-                own = dist.unshard_dtensor(optimizer.state[model.first.weight][name])
+                own = dist.unshard_dtensor(optimizer.state[weight][name])
                 assert_close(own, expected, rtol=1e-6, atol=1e-6)
 
     ranks(3, "shm").run(on_each_rank)

@@ -13,7 +13,8 @@ from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError
 from oarlock.parallel.step_checks import run_checks
 from oarlock.parallel.sync import weakly
 from oarlock.parallel.update.by_layout import LayoutUpdate, ShardFn
-from oarlock.parallel.update.optimizers import parameters_of, with_inner
+from oarlock.parallel.update.exchange import exchange_parameters
+from oarlock.parallel.update.optimizers import parameters_of
 from oarlock.tensor.api import unshard_dtensor
 from oarlock.tensor.dtensors import laid_out, layout_of
 from oarlock.tensor.gather import whole_value
@@ -122,18 +123,6 @@ def is_accumulating(parameter: Tensor) -> bool:
     return any(
         parameter in each._backward_passes and each._is_accumulating() for each in _accumulators
     )
-
-
-def exchange_parameters(optimizer: optim.Optimizer, new: Mapping[Tensor, Tensor]) -> None:
-    """Each takes over from the one that it is given under: in groups, state and other tables."""
-    for each in with_inner(optimizer):
-        for table in (*vars(each).values(), *(x for y in each.param_groups for x in y.values())):
-            if isinstance(table, list):
-                table[:] = [new.get(x, x) if isinstance(x, Tensor) else x for x in table]
-            elif isinstance(table, dict):
-                table.update({new[x]: table.pop(x) for x in new if x in table})
-            elif isinstance(table, set):
-                table ^= {x for old in new if old in table for x in (old, new[old])}
 
 
 def check_optimizer(optimizer: object) -> None:

@@ -122,7 +122,7 @@ class Gradients:
         """Steps an optimizer that nobody observes, and drops them."""
         tensors, (shards, self.shards) = self._state.tensors(), (self.shards, {})
         with torch.autocast(self._state.device.type, enabled=False):
-            self.update.step_on({tensors[key]: each for key, each in shards.items()})
+            self.update.step_on({id(tensors[key]): each for key, each in shards.items()})
 
     def take(self) -> dict[str, Tensor]:
         """For an update that is made elsewhere: sharded as their parameters are stored."""

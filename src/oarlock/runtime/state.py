@@ -10,7 +10,7 @@ from torch import Tensor, nn, optim
 from torch.distributed.tensor import DTensor
 
 from oarlock.comm import world
-from oarlock.parallel.optimizer import exchange_parameters
+from oarlock.parallel.update.exchange import exchange_parameters
 from oarlock.planner.problem import can_be_stored
 from oarlock.program._torch import tensor_tables
 from oarlock.runtime import layouts

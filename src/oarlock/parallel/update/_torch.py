@@ -1,7 +1,7 @@
 """This package's use of PyTorch's private interfaces. Tried on 2.13."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -34,6 +34,13 @@ def register_first_post_hook(optimizer: Any, hook: Callable[..., None]) -> Remov
     return handle
 
 
+def call_after_loads(optimizer: Any, hook: Callable[[optim.Optimizer], None]) -> None:
+    """Once, however often it is asked. A wrapper may not have the table of such hooks."""
+    hooks = vars(optimizer).get("_optimizer_load_state_dict_post_hooks")
+    if hooks is not None and hook not in hooks.values():
+        optimizer.register_load_state_dict_post_hook(hook)
+
+
 @contextlib.contextmanager
 def without_global_hooks() -> Iterator[None]:
     both: list[Any] = [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
@@ -47,10 +54,9 @@ def without_global_hooks() -> Iterator[None]:
             table.update(hooks)
 
 
-def address_of(tensor: Tensor) -> int:
-    """That of this rank's memory. It is asked at every step, and `local_of` is slower."""
-    local = tensor._local_tensor if type(tensor) is DTensor else tensor
-    return 0 if local.is_sparse else local.data_ptr()
+def addresses_of(tensors: Iterable[Tensor]) -> list[int]:
+    """Those of this rank's memory. They are asked at every step, and `local_of` is slower."""
+    return [(x._local_tensor if type(x) is DTensor else x).data_ptr() for x in tensors]
 
 
 class GatheredParameter(Tensor):

@@ -9,7 +9,7 @@ import contextlib
 import operator
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -40,11 +40,22 @@ class StandIn(Generic[Where]):
     where: Where
     value: Tensor
     state: dict[str, Any]
-    #: What it was made from: the parameter's state, and where that and the parameter lay.
-    addresses: list[int]
-    entries: list[Any]
-    #: Whether it lies in their memory, and so serves for as long as they do.
+    #: Whether it lies in the memory of the parameter and of its state.
     is_view: bool
+    #: The entries of the parameter's state, when it was made.
+    entries: list[Any]
+    #: Those of them that it has shards of, the parameter, and where all these lay.
+    sources: list[Tensor]
+    addresses: list[int]
+
+    def is_current(self, state: Mapping[str, Any]) -> bool:
+        """False once the script has assigned to the state, or to the `.data` of any source."""
+        return (
+            self.is_view
+            and len(state) == len(self.entries)
+            and all(map(operator.is_, state.values(), self.entries))
+            and _torch.addresses_of(self.sources) == self.addresses
+        )
 
 
 class Update(ABC, Generic[Where]):
@@ -57,7 +68,8 @@ class Update(ABC, Generic[Where]):
         self.optimizer = optimizer
         SHARDED.add(optimizer)
         self._is_elementwise = is_elementwise(optimizer)
-        self._stand_ins: dict[Tensor, StandIn[Where]] = {}
+        #: By the parameter's id, as a tensor's own hash is slow.
+        self._stand_ins: dict[int, StandIn[Where]] = {}
 
     @property
     def is_observed(self) -> bool:
@@ -70,8 +82,8 @@ class Update(ABC, Generic[Where]):
             return self._step_between_hooks(*args, **kwargs)
         return self._step_gathered(*args, **kwargs)
 
-    def step_on(self, shards: Mapping[Tensor, Tensor]) -> None:
-        """Unless `is_observed`, the gradients may be given as the shards that this rank updates."""
+    def step_on(self, shards: Mapping[int, Tensor]) -> None:
+        """Unless `is_observed`, the gradients may be given as shards, by their parameters' ids."""
         with self._standing_in(shards):
             self.optimizer.step()
 
@@ -146,7 +158,7 @@ class Update(ABC, Generic[Where]):
             return self.optimizer.step(*args, **kwargs)
 
     @contextlib.contextmanager
-    def _standing_in(self, shards: Mapping[Tensor, Tensor] | None) -> Iterator[None]:
+    def _standing_in(self, shards: Mapping[int, Tensor] | None) -> Iterator[None]:
         optimizer, groups = self.optimizer, self.optimizer.param_groups
         with torch.no_grad():
             by_group = [self._with_gradients(group, shards) for group in groups]
@@ -172,31 +184,21 @@ class Update(ABC, Generic[Where]):
             self._publish(stepped)
 
     def _with_gradients(
-        self, group: Mapping[str, Any], shards: Mapping[Tensor, Tensor] | None
+        self, group: Mapping[str, Any], shards: Mapping[int, Tensor] | None
     ) -> list[StandIn[Where]]:
-        found = []
+        found, state = [], self.optimizer.state
         for parameter in group["params"]:
-            gradient = parameter.grad if shards is None else shards.get(parameter)
+            gradient = parameter.grad if shards is None else shards.get(id(parameter))
             if gradient is None:
                 continue
-            each = self._stand_ins.get(parameter)
-            if each is None or not self._is_current(each):
-                each = self._stand_ins[parameter] = self._stand_in(parameter, group)
+            each = self._stand_ins.get(id(parameter))
+            if each is None or not each.is_current(dict.get(state, parameter, {})):
+                each = self._stand_ins[id(parameter)] = self._stand_in(parameter, group)
             if shards is None:
                 gradient = self._shard(gradient, each.where)
             each.value.grad = _with_strides_of(each.value, gradient)
             found.append(each)
         return found
-
-    def _is_current(self, stand_in: StandIn[Where]) -> bool:
-        parameter = stand_in.parameter
-        entries = self.optimizer.state.get(parameter, {}).values()
-        return (
-            stand_in.is_view
-            and len(entries) == len(stand_in.entries)
-            and all(map(operator.is_, entries, stand_in.entries))
-            and _addresses(parameter, entries) == stand_in.addresses
-        )
 
     def _stand_in(self, parameter: Tensor, group: Mapping[str, Any]) -> StandIn[Where]:
         state = self.optimizer.state.get(parameter, {})
@@ -210,12 +212,15 @@ class Update(ABC, Generic[Where]):
         is_view = all(a.untyped_storage() is local_of(b).untyped_storage() for a, b in pairs)
         entries = [*state.values()]
         is_view &= not any(each is None for each in entries)  # the step will replace it
-        addresses = _addresses(parameter, entries)
-        return StandIn(parameter, where, value, state | shards, addresses, entries, is_view)
+        sources = [source for _, source in pairs]
+        addresses = _torch.addresses_of(sources)
+        return StandIn(
+            parameter, where, value, state | shards, is_view, entries, sources, addresses
+        )
 
     def _keep_state(self, stand_in: StandIn[Where]) -> None:
         parameter = stand_in.parameter
-        self._stand_ins.pop(parameter, None)
+        self._stand_ins.pop(id(parameter), None)
         for name, value in stand_in.state.items():
             if _is_accumulator(name, value, stand_in.value.shape):
                 new = self._assembled(value, stand_in.where, parameter.shape)
@@ -226,11 +231,6 @@ class Update(ABC, Generic[Where]):
 def _is_accumulator(name: str, state: object, shape: torch.Size) -> bool:
     is_dense = isinstance(state, Tensor) and not state.is_sparse
     return is_dense and state.shape == shape and name not in _COUNTERS  # type: ignore[attr-defined]
-
-
-def _addresses(parameter: Tensor, state: Iterable[Any]) -> list[int]:
-    """An assignment to `.data` changes them."""
-    return [_torch.address_of(each) for each in (parameter, *state) if isinstance(each, Tensor)]
 
 
 def _with_strides_of(model: Tensor, tensor: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from oarlock.comm.staging import plain
 from oarlock.comm.transport import Transport
 from oarlock.lazy.tensor import initialize
 from oarlock.parallel._torch import has_hooks
-from oarlock.parallel.optimizer import exchange_parameters
+from oarlock.parallel.update.exchange import exchange_parameters
 from oarlock.tensor.dtensors import laid_out
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh

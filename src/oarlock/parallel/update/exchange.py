@@ -1,0 +1,60 @@
+"""Tells an optimizer that sharding has replaced its parameters."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, optim
+
+from oarlock.parallel.update import _torch
+from oarlock.parallel.update.optimizers import with_inner
+from oarlock.tensor.replaced import current
+
+
+def exchange_parameters(optimizer: optim.Optimizer, new: Mapping[Tensor, Tensor]) -> None:
+    """Each takes over from the one that it is given under: in groups, state and other tables."""
+    if not new:
+        return
+    for each in with_inner(optimizer):
+        for table in (*vars(each).values(), *(x for y in each.param_groups for x in y.values())):
+            if isinstance(table, list):
+                table[:] = [new.get(x, x) if isinstance(x, Tensor) else x for x in table]
+            elif isinstance(table, dict):
+                table.update({new[x]: dict.pop(table, x) for x in new if x in table.keys()})  # noqa: SIM118
+            elif isinstance(table, set):
+                table ^= {x for old in new if old in table for x in (old, new[old])}
+    _answer_to_old_parameters(optimizer)
+
+
+class _State(defaultdict[Any, Any]):
+    """An optimizer's `state`, which a script may look up with a parameter from before sharding."""
+
+    def __missing__(self, key: Any) -> Any:
+        return super().__missing__(key) if current(key) is key else self[current(key)]
+
+    def __contains__(self, key: Any) -> bool:
+        return super().__contains__(current(key))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        super().__setitem__(current(key), value)
+
+    def __delitem__(self, key: Any) -> None:
+        super().__delitem__(current(key))
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return super().get(current(key), default)
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        return super().pop(current(key), *default)
+
+    def __reduce__(self) -> Any:
+        return defaultdict, *super().__reduce__()[1:]
+
+
+def _answer_to_old_parameters(optimizer: optim.Optimizer) -> None:
+    """Optimizers that share their state go on sharing it."""
+    tables: dict[int, tuple[object, _State]] = {}
+    for each in with_inner(optimizer):
+        if type(state := vars(each).get("state")) is defaultdict:
+            each.state = tables.setdefault(id(state), (state, _State(dict, state)))[1]
+            _torch.call_after_loads(each, _answer_to_old_parameters)  # which make a new table
