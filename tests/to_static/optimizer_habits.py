@@ -31,7 +31,7 @@ class Sam(optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure=None):
-        assert closure is not None, "SAM requires a closure"
+        assert closure is not None
         self.first_step()
         torch.enable_grad()(closure)()
         self.second_step()

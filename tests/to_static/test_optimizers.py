@@ -241,6 +241,22 @@ def test_a_bad_batch_changes_nothing_and_can_be_skipped(ranks, settings):
     ranks(3, "shm").run(on_each_rank)
 
 
+def test_a_bad_gradient_in_a_closure_puts_the_weights_back(ranks):
+    def on_each_rank():
+        model, plain = pair()
+        start = plain.first.bias.detach().clone()
+
+        def loss(outputs):
+            return energy(outputs) / (model.first.bias.detach() == start).all()
+
+        step = dist.to_static(model, None, loss, Sam(model.parameters()), dist.Strategy(ZERO[3]))
+        with pytest.raises(oarlock.NotFiniteError):
+            step(batches(1)[0])
+        assert_same(model, plain)
+
+    ranks(2, "shm").run(on_each_rank)
+
+
 @pytest.mark.parametrize("spoilt", [0, 2**16])
 def test_one_bad_element_is_found_and_a_huge_one_is_not_bad(ranks, spoilt):
     def on_each_rank():

@@ -11,7 +11,7 @@ from torch.utils.hooks import unserializable_hook
 from oarlock.parallel._torch import uncompiled
 
 _checks: list[Callable[[optim.Optimizer], None]] = []
-#: Their hooks may see shards in place of the parameters, so whatever steps them runs the checks.
+#: This package's own hook may see their shards, so whatever steps them runs the checks.
 SHARDED = weakref.WeakSet[optim.Optimizer]()
 
 

@@ -1,10 +1,12 @@
 """The step of an optimizer whose hooks or own code read `.grad`, and may run the model again."""
 
 import inspect
+import traceback
 from typing import Any
 
 import torch
 
+from oarlock.base.errors import UsageError
 from oarlock.comm import world
 from oarlock.comm.pickles import everyones
 from oarlock.parallel.update.optimizers import parameters_of
@@ -13,9 +15,9 @@ from oarlock.runtime.gradients import Gradients
 from oarlock.runtime.state import ModelState
 from oarlock.tensor._torch import local_of
 
-_ABOUT_CLOSURES = (
-    "to_static gives an optimizer a closure only if it needs one. If this one does, declare it as "
-    "LBFGS does, with no default: step(self, closure)."
+_CALLED_NONE = (
+    "The optimizer's step has called None. If that is its closure, declare it as LBFGS does, with "
+    "no default, and to_static will pass one: step(self, closure)."
 )
 
 
@@ -43,10 +45,10 @@ class ObservedStep:
             with torch.autocast(self._state.device.type, enabled=False):
                 self._gradients.update.step()
         except Exception as error:
-            if "closure" in f"{type(error).__name__} {error}".lower():
+            if _asks_for_closure(error):
                 return False
-            if isinstance(error, TypeError | AssertionError):
-                error.add_note(_ABOUT_CLOSURES)
+            if isinstance(error, TypeError) and "'NoneType' object is not callable" in str(error):
+                raise UsageError(_CALLED_NONE) from error
             raise
         return True
 
@@ -80,6 +82,12 @@ class ObservedStep:
             for each, old in before.items():
                 local_of(each).copy_(old)
             raise
+
+
+def _asks_for_closure(error: Exception) -> bool:
+    is_bare = type(error) is AssertionError and not error.args
+    words = traceback.extract_tb(error.__traceback__)[-1].line if is_bare else repr(error)
+    return "closure" in str(words).lower()
 
 
 def _requires_closure(optimizer: Any) -> bool:
