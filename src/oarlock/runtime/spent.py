@@ -36,7 +36,7 @@ class SpentGradient(Tensor):
         spent.key = key
         return spent  # type: ignore[no-any-return]
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"SpentGradient({self.key!r})"
 
     def __deepcopy__(self, memo: Any) -> None:
