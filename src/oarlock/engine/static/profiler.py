@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch.profiler import ProfilerActivity
 
+from oarlock.base import durable
 from oarlock.base.errors import unknown_name
 from oarlock.base.words import printable
 from oarlock.program.static.parts import PROFILE_PREFIX
@@ -50,7 +51,7 @@ def stop_profiler(sorted_key: str | None = None, profile_path: Path = None) -> N
     for name, calls, *figures in rows:
         print(f"{printable(name):32} {calls:10}", *(f"{each:10.4f}" for each in figures))
     if profile_path:
-        profile.export_chrome_trace(os.fspath(profile_path))
+        profile.export_chrome_trace(str(durable.checked_path(profile_path)))
 
 
 def reset_profiler() -> None:
