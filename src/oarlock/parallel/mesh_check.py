@@ -36,10 +36,9 @@ def check_meshes(optimizer: optim.Optimizer) -> None:
 def _replicated(optimizer: optim.Optimizer) -> dict[ProcessMesh, dict[str, Tensor]]:
     """Those of its parameters of which this rank has a replica, by mesh and name."""
     found, rank = defaultdict[ProcessMesh, dict[str, Tensor]](dict), world.get_rank()
-    for number, group in enumerate(optimizer.param_groups):
-        for index, each in enumerate(group["params"]):
-            if isinstance(each, DTensor) and (layout := layout_of(each)).replicas_of(rank)[1:]:
-                place = f"parameter {index} of the optimizer's group {number}"
-                name = getattr(each, "_name_in_layer", None)
-                found[layout.mesh][f"{name} ({place})" if name else place] = each
+    for each in (x for group in optimizer.param_groups for x in group["params"]):
+        if isinstance(each, DTensor) and (layout := layout_of(each)).replicas_of(rank)[1:]:
+            # Not its place in the optimizer, where each stage may have other parameters before it.
+            place = f"number {len(found[layout.mesh])} on its mesh, of shape {list(each.shape)}"
+            found[layout.mesh][f"{getattr(each, '_name_in_layer', 'a parameter')} ({place})"] = each
     return found
