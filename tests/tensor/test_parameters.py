@@ -1,5 +1,6 @@
 """What scripts do to parameters, done to sharded ones and compared with one process."""
 
+import collections
 import copy
 import io
 import itertools
@@ -34,6 +35,11 @@ def build():
     return nn.Sequential(*(each for pair in layers for each in pair)).double()
 
 
+class Step(collections.namedtuple("Step", "run optimizer")):
+    def __call__(self):
+        return self.run()
+
+
 def trainer(way, model, loss=F.mse_loss):
     """Shards the model, and returns a function that takes one step."""
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
@@ -41,7 +47,7 @@ def trainer(way, model, loss=F.mse_loss):
     x, y = (torch.randn(12, width, generator=generator).double() for width in (7, 5))
     if way in STRATEGIES:
         step = dist.to_static(model, [(x, y)], loss, optimizer, dist.Strategy(STRATEGIES[way]))
-        return lambda: step(x, y).item()
+        return Step(lambda: step(x, y).item(), optimizer)
     if way == "shard_layer":
 
         def shard_fn(name, layer, mesh):
@@ -56,7 +62,7 @@ def trainer(way, model, loss=F.mse_loss):
         optimizer.zero_grad()
         return value.item()
 
-    return by_hand
+    return Step(by_hand, optimizer)
 
 
 def weights(model):
@@ -189,10 +195,32 @@ def load_plain_weights(model, shard):
     yield weights(plain), step()
 
 
+def update_inside_forward(model, shard):
+    def drift(layer, _):
+        with torch.no_grad():
+            layer.weight.mul_(0.9)
+            layer.weight[3] = 0
+        layer.bias.data = layer.bias.data * 0.5 + 0.1
+
+    model[2].requires_grad_(False).register_forward_pre_hook(drift)
+    step = shard()
+    yield step(), step(), step()
+
+
+def grow_a_layer(model, shard):
+    step = shard()
+    yield step()
+    model[0].weight.data = torch.cat([model[0].weight.data, torch.ones(4, 7).double()])
+    model[0].bias.data = torch.cat([model[0].bias.data, torch.ones(4).double()])
+    model[2].weight.data = F.pad(model[2].weight.data, (0, 4), value=0.1)
+    step.optimizer.state.clear()
+    yield step(), step()
+
+
 HABITS = [
     *(assign_data, swap_in_an_average, through_a_vector, write_to_what_was_assigned),
     *(write_through_views, initialize_anew, average_models, keep_parameters_from_before),
-    *(penalize_kept_parameters, read, load_plain_weights),
+    *(penalize_kept_parameters, read, load_plain_weights, update_inside_forward, grow_a_layer),
 ]
 
 
@@ -276,3 +304,43 @@ def test_a_rank_outside_a_mesh_cannot_read(ranks):
         return None
 
     assert ranks(3, "shm").run(on_each_rank) == [5, 5, None]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("way", WAYS)
+def test_a_sharded_model_can_be_compiled(ranks, way):
+    def run(way):
+        trainer(way, model := build())()
+        compiled, results = torch.compile(model, backend="aot_eager"), []
+        for size in (4, 5):
+            model.zero_grad()
+            (
+                loss := F.mse_loss(
+                    compiled(torch.ones(size, 7).double()), torch.ones(size, 5).double()
+                )
+            ).backward()
+            results += [whole(loss).detach(), *(whole(each.grad) for each in model.parameters())]
+        return results
+
+    assert_close(ranks(3, "shm").run(run, way), [run("plain")] * 3)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("way", ["captured", "pipeline"])
+def test_a_language_model_generates_and_says_how_to_save(ranks, hugging_face, tmp_path, way):
+    def on_each_rank():
+        torch.manual_seed(0)
+        model, ids = hugging_face("gpt2"), torch.randint(11, (6, 4))
+        optimizer, strategy = torch.optim.SGD(model.parameters()), dist.Strategy(STRATEGIES[way])
+        step = dist.to_static(model, None, lambda out: out.loss, optimizer, strategy)
+        step(input_ids=ids, labels=ids, use_cache=False)
+        texts = []
+        for each in (model, step.gather_model()):
+            torch.manual_seed(1)
+            texts.append(each.generate(ids[:2], max_new_tokens=3, do_sample=True).tolist())
+        assert texts[0] == texts[1]
+        if dist.get_rank() == 0:
+            with pytest.raises(oarlock.OarlockError, match="gather_model"):
+                model.save_pretrained(tmp_path)
+
+    ranks(2, "shm").run(on_each_rank)

@@ -95,8 +95,18 @@ class Plans:
         return self.current
 
     def take_in_assignments(self) -> None:
-        """A tensor that the user has put in a sharded one's place is sharded likewise."""
-        if self.current and not self._state.is_settled(self._state.tensors()):
+        """A tensor that the user has put in a sharded one's place is sharded likewise.
+
+        If it has another shape, as after growing a vocabulary, planning starts again.
+        """
+        if not self.current:
+            return
+        if self._state.is_resized(tensors := self._state.tensors()):
+            self.current, self._knowledge = None, _Knowledge.NOTHING
+            self._state.unsettle()
+            self._solved.clear()
+            self.programs.clear()
+        elif not self._state.is_settled(tensors):
             with self._deferred.moving():
                 self._state.settle_again()
 

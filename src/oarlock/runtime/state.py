@@ -23,6 +23,7 @@ from oarlock.tensor._torch import local_of
 from oarlock.tensor.gather import declare_stage_meshes, on_every_rank
 from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.operators import teach_dtensor
+from oarlock.tensor.planned import is_planned, mark_planned
 from oarlock.tensor.replaced import replace
 
 
@@ -42,6 +43,7 @@ class ModelState:
         self.homes: dict[str, ProcessMesh] = {}
         #: By key, the distributed tensors that `place` has left in the model.
         self._distributed: dict[str, Tensor] = {}
+        self._shapes: dict[str, torch.Size] = {}
         self._tables: dict[str, tuple[Mapping[str, Any], str]] = {}
         keys: dict[int, str] = {}
         for kind in range(2):
@@ -87,7 +89,19 @@ class ModelState:
         tensors = self._tables.keys() & self.tensors().keys()
         for key in filter(tensors.__contains__, self._tables):
             self.place(key, mesh, residences[key].stored)
-        self._distributed = _distributed_among(self.tensors())
+        self._distributed = _distributed_among(placed := self.tensors())
+        self._shapes = {key: x.shape for key, x in placed.items() if isinstance(x, nn.Parameter)}
+
+    def is_resized(self, tensors: Mapping[str, Tensor]) -> bool:
+        """Whether a parameter has another shape than it was placed with."""
+        return any(key in tensors and tensors[key].shape != x for key, x in self._shapes.items())
+
+    def unsettle(self) -> None:
+        """The tensors stay where they are, until the next plan says where they belong."""
+        for key, each in self.tensors().items():
+            if each.shape != self._shapes.get(key, each.shape):
+                each.grad = None
+        self.residences, self._shapes = {}, {}
 
     def is_settled(self, tensors: Mapping[str, Tensor]) -> bool:
         """False if the user has assigned a tensor since, or given the optimizer a new one."""
@@ -127,9 +141,13 @@ class ModelState:
             is_there = isinstance(old, DTensor) and dtensors.layout_of(old) == wanted
             if is_there and local_of(old).is_contiguous():
                 return
+        if not local.numel():  # libraries take all tensors at the address 0 to be tied
+            local = local.new_empty(1)[:0].view(local.shape)
         new = self.assembled(key, local, placements, old.shape, mesh)
         if isinstance(old, nn.Parameter):
             new = nn.Parameter(new, old.requires_grad)
+        if not isinstance(old, DTensor) or is_planned(old):
+            mark_planned(new)
         self._replace(key, old, new)
 
     def assembled(

@@ -15,7 +15,6 @@ from torch.distributed.tensor._redistribute import redistribute_local_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 _HANDLERS: dict[Any, Callable[..., Any]] = DTensor._op_dispatcher._custom_op_handlers
-_BUILT_IN_HANDLERS = dict(_HANDLERS)
 
 
 def device_mesh(
@@ -123,6 +122,11 @@ def is_traced(tensor: Tensor) -> bool:
     return type(inner) is not Tensor and is_fake(inner)
 
 
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """After a graph break, Dynamo would take it for the user's. It is loaded at the first call."""
+    return torch._disable_dynamo(function)
+
+
 def untraceable(operator: Any) -> Exception:
     """`torch.compile` takes this as a reason to leave the operator out of its graph."""
     return UnsupportedOperatorException(operator)
@@ -160,8 +164,6 @@ def register_handler(operators: Iterable[Any], handler: Callable[..., Any]) -> N
 
 def by_own_rule(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """What DTensor does without our handler; `NotImplemented` if it has no rule that fits."""
-    if operator in _BUILT_IN_HANDLERS:
-        return _BUILT_IN_HANDLERS[operator](operator, args, kwargs)
     handler = _HANDLERS.pop(operator, None)
     try:
         return operator(*args, **kwargs)

@@ -1,6 +1,6 @@
-"""`torch.save` and `pickle` of a distributed tensor keep the whole value, or raise."""
+"""Saving a distributed tensor as if it were a plain one keeps the whole value, or raises."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -13,6 +13,10 @@ from oarlock.tensor.dtensors import layout_of
 from oarlock.tensor.gather import is_staged
 
 _PROTOCOL = 2
+_WAYS_OUT = (
+    "Call dist.save_state_dict on all ranks. For plain tensors, first gather on all ranks, with "
+    "gather_model() or dist.unshard_dtensor."
+)
 
 
 def reduce_distributed(tensor: DTensor) -> Any:
@@ -23,11 +27,21 @@ def reduce_distributed(tensor: DTensor) -> Any:
     if not (is_here and all(each.is_replicate() for each in tensor.placements)):
         raise UsageError(
             f"The tensor {describe_tensor(tensor.dtype, tensor.shape)} is sharded, so rank "
-            f"{world.get_rank()} would save only a part of it. Call dist.save_state_dict on all "
-            "ranks. For one plain file, first gather on all ranks, with step.gather_model() or "
-            "dist.unshard_dtensor."
+            f"{world.get_rank()} would save only a part of it. {_WAYS_OUT}"
         )
     plain = local_of(tensor).requires_grad_(tensor.requires_grad)
     if isinstance(tensor, nn.Parameter):
         plain = nn.Parameter(plain, tensor.requires_grad)
     return plain.__reduce_ex__(_PROTOCOL)
+
+
+def explain_direct_reads(tensor: DTensor) -> None:
+    """These methods fail anyway, but say no more than that the storage is invalid."""
+    vars(tensor).update(numpy=_refuse, storage=_refuse, tolist=_refuse)
+
+
+def _refuse(*_: Any, **__: Any) -> NoReturn:
+    raise UsageError(
+        "safetensors, save_pretrained, numpy() and tolist() read a tensor's memory directly, and "
+        f"this one is distributed. {_WAYS_OUT}"
+    )

@@ -5,21 +5,34 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from oarlock.tensor import _torch, aliases
 from oarlock.tensor.assignment import return_borrowed_memory
-from oarlock.tensor.gather import is_staged
-from oarlock.tensor.operators import elementwise, joins, layers, losses, randomness, views, whole
-from oarlock.tensor.operators.operands import distributed_in, written_by
-from oarlock.tensor.scatter import is_grouped
+from oarlock.tensor.operators import (
+    elementwise,
+    joins,
+    layers,
+    losses,
+    own_rules,
+    randomness,
+    views,
+    whole,
+)
+from oarlock.tensor.operators.operands import distributed_in, mapped, written_by
+from oarlock.tensor.pickling import explain_direct_reads
+from oarlock.tensor.planned import is_planned, mark_planned
 
 aten = torch.ops.aten
 
 #: It returns `NotImplemented` to leave the call to the next one.
 Handler: TypeAlias = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 
-_OWN_RULES: dict[Any, Handler] = {**joins.HANDLERS, **layers.HANDLERS, **losses.HANDLERS}
+_OUR_RULES: dict[Any, Handler] = {
+    **joins.HANDLERS,
+    **layers.HANDLERS,
+    **losses.HANDLERS,
+    **own_rules.HANDLERS,
+}
 _ABOUT_MEMORY = {
     *(aten.as_strided, aten.is_pinned, aten.is_same_size, aten.is_set_to, aten.record_stream),
     *(aten._assert_tensor_metadata, aten._has_same_storage_numel, aten._fused_sdp_choice),
@@ -34,36 +47,35 @@ def is_left_to_dtensor(operator: Any) -> bool:
     )
 
 
+@_torch.never_compiled
 def dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     operands = distributed_in(args, kwargs)
     return_borrowed_memory()
     aliases.before_read(operands)
-    for handler in _handlers(operator, any(map(_is_planned, operands))):
+    for handler in _handlers(operator, has_planned := any(map(is_planned, operands))):
         if (result := handler(operator, args, kwargs)) is not NotImplemented:
             break
-    aliases.after_write(written_by(operator, args, kwargs))
+    if written := written_by(operator, args, kwargs):
+        aliases.after_write(written)
+    elif has_planned:
+        mapped(mark_planned, result)
+    if operator is aten.detach.default:  # as `state_dict` gives them
+        explain_direct_reads(result)
     return result
 
 
-def _is_planned(tensor: DTensor) -> bool:
-    """DTensor's own rules do not hold for the layouts that only the planner makes."""
-    return is_staged(tensor) or is_grouped(tensor)
-
-
 @functools.cache
-def _handlers(operator: Any, is_planned: bool) -> tuple[Handler, ...]:
+def _handlers(operator: Any, has_planned: bool) -> tuple[Handler, ...]:
     if operator in views.TWINS:
         return (views.become_view,)
     if operator.is_view or operator is aten._unsafe_view.default:
-        return (views.in_whole_copy,) if is_planned else (views.of_shards, views.in_whole_copy)
+        return (views.in_whole_copy,) if has_planned else (views.of_shards, views.in_whole_copy)
     if randomness.draws(operator):
-        return (randomness.as_one_process,) if is_planned else randomness.HANDLERS
+        return (randomness.as_one_process,) if has_planned else randomness.HANDLERS
     if _torch.written_arguments(operator):
         return elementwise.on_shards, whole.on_whole_operands
     if not _torch.returns_tensors(operator):  # DTensor would answer for this rank's shard
         return (whole.on_whole_operands,)
-    if is_planned:
+    if has_planned:
         return elementwise.on_shards, whole.on_whole_operands
-    if operator in _OWN_RULES:
-        return (_OWN_RULES[operator],)
-    return _torch.by_own_rule, whole.on_whole_operands
+    return _OUR_RULES.get(operator, own_rules.by_own_rule), whole.on_whole_operands

@@ -69,7 +69,13 @@ def _summed(own: Tensor, layout: Layout) -> Tensor:
     return dtensors.moved(own, own.shape, Layout(mesh, terms), Layout.replicated(mesh))
 
 
-_ELEMENTWISE = ("mse_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy")
+_ELEMENTWISE = (
+    "mse_loss",
+    "smooth_l1_loss",
+    "huber_loss",
+    "binary_cross_entropy",
+    "soft_margin_loss",
+)
 HANDLERS = {
     aten.nll_loss_forward.default: _nll_loss,
     aten.nll_loss2d_forward.default: _nll_loss,

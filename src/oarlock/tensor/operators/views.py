@@ -49,6 +49,8 @@ def of_shards(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     layout = dtensors.layout_of(args[0])
     kept = (Replicate() if any(map(p.is_shard, crossed)) else p for p in layout.placements)
     base = _base(args[0], Layout(layout.mesh, tuple(kept)))
+    if operator is aten.view_as_real.default:  # DTensor's gives a copy
+        return _view_of(base, operator(_torch.local_of(base)), operator(meta_like(base)))
     return _torch.by_own_rule(operator, (base, *args[1:]), kwargs)
 
 

@@ -9,10 +9,11 @@ from torch.distributed.tensor import DTensor
 
 from oarlock.base.errors import ArgumentError
 from oarlock.tensor import _torch, dtensors
-from oarlock.tensor.gather import can_read, is_staged, read
+from oarlock.tensor.gather import can_read, read
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.operators.cuts import meta_like
 from oarlock.tensor.operators.operands import distributed_in, mapped, written_by
+from oarlock.tensor.planned import is_planned
 from oarlock.tensor.scatter import is_grouped, store
 
 
@@ -22,7 +23,7 @@ def on_whole_operands(
     kwargs: dict[str, Any],
     whole_of: Callable[[Tensor], Tensor] = read,
 ) -> Any:
-    """The results are replicated or, since all ranks then have them, plain under a pipeline."""
+    """The results are replicated, or plain if the planner has sharded an operand."""
     operands, written = distributed_in(args, kwargs), written_by(operator, args, kwargs)
     is_outside = not any(map(can_read, (*operands, *written)))
     if is_outside and not _torch.returns_anything(operator):
@@ -42,7 +43,7 @@ def on_whole_operands(
         if isinstance(target, DTensor) and can_read(target):
             _write_back(target, wholes[id(target)], operator)
     targets = {id(wholes[id(each)]): each for each in written}
-    mesh = None if any(map(is_staged, operands)) else dtensors.layout_of(operands[0]).mesh
+    mesh = None if any(map(is_planned, operands)) else dtensors.layout_of(operands[0]).mesh
 
     def replicated(result: Tensor) -> Tensor:
         if id(result) in targets or mesh is None or result.layout is not torch.strided:

@@ -1,0 +1,83 @@
+"""DTensor's own rules, but for the calls that they get wrong.
+
+The tests find those by running PyTorch's samples of its operators in every kind of layout.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from oarlock.tensor import _torch
+from oarlock.tensor.dtensors import laid_out, layout_of
+from oarlock.tensor.operators.operands import distributed_in, mapped, tensors_in
+
+aten = torch.ops.aten
+
+_WRONG = {aten._unsafe_masked_index, aten.native_group_norm_backward}
+#: These are given partial operands as they are. Any other gets them reduced.
+_TAKE_TERMS = {
+    *(aten.add, aten.sub, aten.neg, aten.mul, aten.div, aten.sum, aten.mean),
+    *(aten.mm, aten.addmm, aten.bmm, aten.stack, aten.linalg_vector_norm, aten.clone),
+    *(aten.empty_like, aten.ones_like, aten.zeros_like, aten.select_backward, aten.slice_backward),
+}
+
+
+def by_own_rule(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    kind = operator.overloadpacket
+    if kind in _WRONG or _has_odd_arguments(kind, args):
+        return NotImplemented
+    if kind is aten.select_backward:
+        args = (*args[:2], args[2] % len(args[1]), *args[3:])
+    if kind not in _TAKE_TERMS and not _is_cast_among_floats(kind, args, kwargs):
+        args, kwargs = mapped(_reduced, args), mapped(_reduced, kwargs)
+    results = _torch.by_own_rule(operator, args, kwargs)
+    # A mean of the ranks' means is the mean only if they hold equally much.
+    if any(map(_is_average, tensors_in([results]))):
+        return NotImplemented if any(map(_is_uneven, distributed_in(args, kwargs))) else results
+    return results
+
+
+def index_of_extreme(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """DTensor's `argmax` and `argmin` take the shards to be even."""
+    tensor, dim, keeps_dim = _torch.arguments_by_name(operator, args, kwargs).values()
+    if dim is None:
+        return NotImplemented
+    extreme = aten.max.dim if operator is aten.argmax.default else aten.min.dim
+    return extreme(tensor, dim, keeps_dim)[1]
+
+
+def _has_odd_arguments(kind: Any, args: Sequence[Any]) -> bool:
+    if kind is aten.gather:  # the shards of a shorter index do not line up with its source's
+        sizes = enumerate(zip(args[0].shape, args[2].shape, strict=False))
+        return any(a != b and dim != args[1] % args[0].dim() for dim, (a, b) in sizes)
+    # An empty list of dims means all, and DTensor takes it for none.
+    return any(isinstance(x, complex) or (isinstance(x, list) and not x) for x in args)
+
+
+def _is_cast_among_floats(kind: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    return kind is aten._to_copy and (kwargs.get("dtype") or args[0].dtype).is_floating_point
+
+
+def _reduced(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, DTensor) and (layout := layout_of(tensor)).partial_axes:
+        return laid_out(tensor, layout.reduced())
+    return tensor
+
+
+def _is_average(tensor: Tensor) -> bool:
+    return isinstance(tensor, DTensor) and layout_of(tensor).reduce_op == "avg"
+
+
+def _is_uneven(tensor: DTensor) -> bool:
+    layout, sizes = layout_of(tensor), list(tensor.shape)
+    for axis, dim in layout.cuts:
+        sizes[dim], rest = divmod(sizes[dim], layout.mesh.shape[axis])
+        if rest:
+            return True
+    return False
+
+
+HANDLERS = dict.fromkeys((aten.argmax.default, aten.argmin.default), index_of_extreme)

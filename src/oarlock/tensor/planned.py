@@ -1,0 +1,21 @@
+"""The tensors that `to_static` has sharded, which a script is written to take for plain ones.
+
+What it computes from them is plain again, unless it can stay in their shards. So the script meets
+the same values and types whatever the planner chose.
+"""
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from oarlock.tensor.gather import is_staged
+from oarlock.tensor.scatter import is_grouped
+
+
+def mark_planned(tensor: Tensor) -> None:
+    if isinstance(tensor, DTensor):
+        tensor._is_planned = True  # type: ignore[attr-defined]
+
+
+def is_planned(tensor: DTensor) -> bool:
+    """Stages and groups are the planner's alone, and DTensor's rules do not hold for them."""
+    return hasattr(tensor, "_is_planned") or is_staged(tensor) or is_grouped(tensor)
