@@ -200,7 +200,7 @@ def update_inside_forward(model, shard):
         with torch.no_grad():
             layer.weight.mul_(0.9)
             layer.weight[3] = 0
-        layer.bias.data = layer.bias.data * 0.5 + 0.1
+        layer.bias.data.add_(0.1)
 
     model[2].requires_grad_(False).register_forward_pre_hook(drift)
     step = shard()
@@ -243,6 +243,19 @@ def test_a_habit_has_the_effect_that_it_has_in_one_process(ranks, habit, way):
     expected = observed(habit, "plain")
     for each in ranks(3, "shm").run(observed, habit, way):
         assert_close(each, expected)
+
+
+def test_data_may_be_assigned_inside_forward(ranks):
+    def assign_inside_forward(model, shard):
+        def drift(layer, _):
+            layer.bias.data = layer.bias.data * 0.5 + 0.1
+
+        model[2].register_forward_pre_hook(drift)
+        step = shard()
+        yield step(), step()
+
+    expected = observed(assign_inside_forward, "plain")
+    assert_close(ranks(3, "shm").run(observed, assign_inside_forward, "captured"), [expected] * 3)
 
 
 @pytest.mark.parametrize("way", ["captured", "pipeline"])
@@ -307,7 +320,7 @@ def test_a_rank_outside_a_mesh_cannot_read(ranks):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", ["captured", "pipeline", "shard_layer"])
 def test_a_sharded_model_can_be_compiled(ranks, way):
     def run(way):
         trainer(way, model := build())()

@@ -25,6 +25,7 @@ from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.operators import teach_dtensor
 from oarlock.tensor.planned import is_planned, mark_planned
 from oarlock.tensor.replaced import replace
+from oarlock.tensor.saving import guard_state_dict
 
 
 class ModelState:
@@ -83,6 +84,7 @@ class ModelState:
     ) -> None:
         """Moves each tensor to where the plan has it, one at a time."""
         teach_dtensor()
+        guard_state_dict(self.model)
         declare_stage_meshes(homes.values())
         dtensors.device_mesh(mesh, self.device.type)  # now, while all ranks are here
         self.mesh, self.residences, self.homes = mesh, dict(residences), dict(homes)
@@ -141,8 +143,6 @@ class ModelState:
             is_there = isinstance(old, DTensor) and dtensors.layout_of(old) == wanted
             if is_there and local_of(old).is_contiguous():
                 return
-        if not local.numel():  # libraries take all tensors at the address 0 to be tied
-            local = local.new_empty(1)[:0].view(local.shape)
         new = self.assembled(key, local, placements, old.shape, mesh)
         if isinstance(old, nn.Parameter):
             new = nn.Parameter(new, old.requires_grad)

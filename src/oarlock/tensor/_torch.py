@@ -207,6 +207,10 @@ def arguments_by_name(
     }
 
 
+def state_dict_hooks(module: torch.nn.Module) -> Iterable[Any]:
+    return module._state_dict_hooks.values()
+
+
 def treat_plain_tensors_as_replicated() -> None:
     """What `implicit_replication()` does, for good, in this thread and its backward passes."""
     torch._C._set_dtensor_allow_implicit_replication(True)

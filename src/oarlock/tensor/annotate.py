@@ -24,6 +24,7 @@ from oarlock.tensor.dtensors import layout_of
 from oarlock.tensor.mesh import ProcessMesh, checked_mesh, current_mesh
 from oarlock.tensor.placements import DistAttr, Replicate
 from oarlock.tensor.replaced import replace
+from oarlock.tensor.saving import guard_state_dict
 
 Spec: TypeAlias = list[str | None] | None
 
@@ -77,6 +78,7 @@ def shard_layer(
 
     for name, parameter in layer.named_parameters():
         vars(parameter)["_name_in_layer"] = name  # for errors in an optimizer, which knows none
+    guard_state_dict(layer)
     if input_fn is not None:
         layer.register_forward_pre_hook(lambda _, inputs: _as_tuple(input_fn(inputs, mesh)))
     if output_fn is not None:

@@ -9,7 +9,7 @@ from oarlock.base._torch import intercept_data_assignment
 from oarlock.tensor import _torch
 from oarlock.tensor.assignment import before_assignment
 from oarlock.tensor.operators.dispatch import dispatch, is_left_to_dtensor
-from oarlock.tensor.pickling import reduce_distributed
+from oarlock.tensor.saving import reduce_distributed
 
 
 def teach_dtensor() -> None:

@@ -19,7 +19,6 @@ from oarlock.tensor.operators import (
     whole,
 )
 from oarlock.tensor.operators.operands import distributed_in, mapped, written_by
-from oarlock.tensor.pickling import explain_direct_reads
 from oarlock.tensor.planned import is_planned, mark_planned
 
 aten = torch.ops.aten
@@ -52,15 +51,16 @@ def dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     operands = distributed_in(args, kwargs)
     return_borrowed_memory()
     aliases.before_read(operands)
-    for handler in _handlers(operator, has_planned := any(map(is_planned, operands))):
+    has_planned = any(map(is_planned, operands))
+    if has_planned and _torch.is_traced(operands[0]) and operator is not aten.detach.default:
+        raise _torch.untraceable(operator)
+    for handler in _handlers(operator, has_planned):
         if (result := handler(operator, args, kwargs)) is not NotImplemented:
             break
     if written := written_by(operator, args, kwargs):
         aliases.after_write(written)
     elif has_planned:
         mapped(mark_planned, result)
-    if operator is aten.detach.default:  # as `state_dict` gives them
-        explain_direct_reads(result)
     return result
 
 

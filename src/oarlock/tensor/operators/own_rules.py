@@ -3,6 +3,7 @@
 The tests find those by running PyTorch's samples of its operators in every kind of layout.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from oarlock.tensor import _torch
-from oarlock.tensor.dtensors import laid_out, layout_of
+from oarlock.tensor.dtensors import laid_out, layout_of, wrap
+from oarlock.tensor.layout import Layout
+from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.operators.operands import distributed_in, mapped, tensors_in
 
 aten = torch.ops.aten
@@ -33,6 +36,8 @@ def by_own_rule(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
         args = (*args[:2], args[2] % len(args[1]), *args[3:])
     if kind not in _TAKE_TERMS and not _is_cast_among_floats(kind, args, kwargs):
         args, kwargs = mapped(_reduced, args), mapped(_reduced, kwargs)
+    if _torch.is_traced(first := distributed_in(args, kwargs)[0]):
+        args = mapped(functools.partial(_replicated, layout_of(first).mesh), args)
     results = _torch.by_own_rule(operator, args, kwargs)
     # A mean of the ranks' means is the mean only if they hold equally much.
     if any(map(_is_average, tensors_in([results]))):
@@ -65,6 +70,12 @@ def _reduced(tensor: Tensor) -> Tensor:
     if isinstance(tensor, DTensor) and (layout := layout_of(tensor)).partial_axes:
         return laid_out(tensor, layout.reduced())
     return tensor
+
+
+def _replicated(mesh: ProcessMesh, tensor: Tensor) -> Tensor:
+    """DTensor does that by itself, but not to a tensor whose sizes are symbols."""
+    is_plain = not isinstance(tensor, DTensor) and tensor.dim()
+    return wrap(tensor.contiguous(), Layout.replicated(mesh), tensor.shape) if is_plain else tensor
 
 
 def _is_average(tensor: Tensor) -> bool:

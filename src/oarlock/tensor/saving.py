@@ -1,5 +1,7 @@
 """Saving a distributed tensor as if it were a plain one keeps the whole value, or raises."""
 
+import copy
+import functools
 from typing import Any, NoReturn
 
 from torch import nn
@@ -8,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from oarlock.base.errors import UsageError
 from oarlock.comm import world
 from oarlock.comm.describe import describe_tensor
-from oarlock.tensor._torch import is_on_our_mesh, is_traced, local_of
+from oarlock.tensor._torch import is_on_our_mesh, is_traced, local_of, state_dict_hooks
 from oarlock.tensor.dtensors import layout_of
 from oarlock.tensor.gather import is_staged
 
@@ -35,9 +37,17 @@ def reduce_distributed(tensor: DTensor) -> Any:
     return plain.__reduce_ex__(_PROTOCOL)
 
 
-def explain_direct_reads(tensor: DTensor) -> None:
-    """These methods fail anyway, but say no more than that the storage is invalid."""
-    vars(tensor).update(numpy=_refuse, storage=_refuse, tolist=_refuse)
+def guard_state_dict(model: nn.Module) -> None:
+    if _explain_direct_reads not in state_dict_hooks(model):
+        model.register_state_dict_post_hook(_explain_direct_reads)  # type: ignore[no-untyped-call]
+
+
+def _explain_direct_reads(_model: nn.Module, state: dict[str, Any], *_: Any) -> None:
+    """Unguarded, they say that the storage is invalid, or take all tensors for one at address 0."""
+    for each in state.values():
+        if isinstance(each, DTensor) and not isinstance(each, nn.Parameter):
+            vars(each).update(dict.fromkeys(("data_ptr", "numpy", "storage", "tolist"), _refuse))
+            vars(each)["__deepcopy__"] = functools.partial(copy.deepcopy, each.detach())
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
