@@ -193,6 +193,20 @@ def test_whatever_looks_for_the_steps_gradients_is_told_the_way_out(ranks):
     ranks(2, "shm").run(on_each_rank)
 
 
+def test_two_steps_may_each_train_a_part_of_one_model(ranks):
+    def on_each_rank():
+        model, plain = pair()
+        steps = [step_of(model, optim.Adam(x.parameters()), ZERO[3]) for x in model.children()]
+        theirs = [optim.Adam(each.parameters()) for each in plain.children()]
+        for x in batches(3):
+            for step, optimizer in zip(steps, theirs, strict=True):
+                step(x)
+                by_hand(plain, optimizer, x)
+        assert_same(model, plain)
+
+    ranks(2, "shm").run(on_each_rank)
+
+
 def test_a_list_of_optimizers_trains_and_resumes(ranks, tmp_path):
     def make(model):
         matrices, others = ([p for p in model.parameters() if p.dim() == n] for n in (2, 1))

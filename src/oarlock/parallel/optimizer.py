@@ -13,13 +13,12 @@ from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError
 from oarlock.parallel.step_checks import run_checks
 from oarlock.parallel.sync import weakly
 from oarlock.parallel.update.by_layout import LayoutUpdate, ShardFn
-from oarlock.parallel.update.exchange import exchange_parameters
+from oarlock.parallel.update.exchange import exchange_replaced
 from oarlock.parallel.update.optimizers import parameters_of
 from oarlock.tensor import aliases
 from oarlock.tensor.api import unshard_dtensor
 from oarlock.tensor.dtensors import laid_out, layout_of
 from oarlock.tensor.gather import whole_value
-from oarlock.tensor.replaced import current
 
 _accumulators: weakref.WeakSet["ShardedOptimizer"] = weakref.WeakSet()
 
@@ -133,8 +132,7 @@ def check_optimizer(optimizer: object) -> None:
         raise ArgumentError("This optimizer is sharded already.")
     if not isinstance(optimizer, optim.Optimizer):
         raise ArgumentTypeError(f"Expected a torch.optim optimizer, not {optimizer!r}.")
-    parameters = (each for group in optimizer.param_groups for each in group["params"])
-    exchange_parameters(optimizer, {x: current(x) for x in parameters if current(x) is not x})
+    exchange_replaced(optimizer)
 
 
 def shard_optimizer(

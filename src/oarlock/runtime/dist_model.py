@@ -22,6 +22,7 @@ from oarlock.comm import world
 from oarlock.lazy.tensor import is_lazy
 from oarlock.parallel.loader.api import ShardedLoader, first_batch
 from oarlock.parallel.optimizer import ShardedOptimizer, check_optimizer
+from oarlock.parallel.update.exchange import exchange_replaced
 from oarlock.parallel.update.optimizers import with_inner
 from oarlock.parallel.wrapper import Wrapper, check_same_model
 from oarlock.planner.plans import Plan
@@ -125,6 +126,8 @@ class DistModel:
                 Nothing has changed then. On a GPU it may be the next call that raises.
         """
         call = Call(self._mode_now(), args, kwargs)
+        if self._optimizer is not None:
+            exchange_replaced(self._optimizer)
         with torch.inference_mode(False), torch.no_grad():
             run = functools.partial(self._runner.run, call, self._schedule.loss_weight)
             if call.mode == "train":

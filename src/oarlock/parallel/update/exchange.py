@@ -7,14 +7,12 @@ from typing import Any
 from torch import Tensor, optim
 
 from oarlock.parallel.update import _torch
-from oarlock.parallel.update.optimizers import with_inner
-from oarlock.tensor.replaced import current
+from oarlock.parallel.update.optimizers import parameters_of, with_inner
+from oarlock.tensor.replaced import Replaced, current
 
 
 def exchange_parameters(optimizer: optim.Optimizer, new: Mapping[Tensor, Tensor]) -> None:
     """Each takes over from the one that it is given under: in groups, state and other tables."""
-    if not new:
-        return
     for each in with_inner(optimizer):
         for table in (*vars(each).values(), *(x for y in each.param_groups for x in y.values())):
             if isinstance(table, list):
@@ -24,6 +22,12 @@ def exchange_parameters(optimizer: optim.Optimizer, new: Mapping[Tensor, Tensor]
             elif isinstance(table, set):
                 table ^= {x for old in new if old in table for x in (old, new[old])}
     _answer_to_old_parameters(optimizer)
+
+
+def exchange_replaced(optimizer: optim.Optimizer) -> None:
+    """For parameters that were sharded without this optimizer: earlier, or by another step."""
+    if new := {x: current(x) for x in parameters_of(optimizer) if type(x) is Replaced}:
+        exchange_parameters(optimizer, new)
 
 
 class _State(defaultdict[Any, Any]):
