@@ -52,7 +52,7 @@ def test_a_huge_or_deeply_nested_file(tmp_path, kind):
         ("cluster", {"machines": -1, "devices": 2, "device": "V100"}, "machines"),
         ("cluster", {"machines": 10**12, "devices": 2, "device": "V100"}, "limit of 65536"),
         ("cluster", {"machines": 1, "devices": 2, "device": "\x1b" * 10**4}, "device"),
-        ("model", LLAMA | {"num_hidden_layers": -1}, "num_hidden_layers must be from 0 to 1,024"),
+        ("model", LLAMA | {"num_hidden_layers": -1}, "num_hidden_layers must be from 1 to 1,024"),
         ("model", LLAMA | {"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ("model", LLAMA | {"num_attention_heads": -2}, "num_attention_heads"),
         ("model", LLAMA | {"num_labels": 10**9}, "num_labels"),

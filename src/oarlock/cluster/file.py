@@ -108,7 +108,7 @@ class _Uniform(_Entry, extra="forbid"):
 
 
 def is_uniform(content: Any) -> bool:
-    return isinstance(content, dict) and isinstance(content.get("machines"), int | str)
+    return isinstance(content, dict) and isinstance(content.get("machines"), int | float | str)
 
 
 def machines_in(content: Any) -> list[Machine]:

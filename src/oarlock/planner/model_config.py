@@ -17,6 +17,8 @@ from oarlock.base import limited
 _MOST_BYTES, _MOST_MODULES = 2**24, 100_000
 #: The least and the most, by a field's name. The first match holds. Elsewhere -1 often means none.
 _RANGES = {
+    re.compile(r"^(num_hidden_layers|n_layers?)$"): (1, 1024),
+    re.compile(r"^(hidden_size|vocab_size|d_model|n_embd)$"): (1, 2**31),
     re.compile(r"((^|_)(n|num)_\w*(layer|block)s?|coder_layers|(^|_)depths?)$"): (0, 1024),
     re.compile(r"(^|_)(n|num)_\w*heads?$|_attention_heads$"): (1, 2**16),
     re.compile(r"(^|_)(n|num)_\w*experts$"): (-1, 2**16),

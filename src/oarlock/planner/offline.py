@@ -28,7 +28,7 @@ from oarlock.planner.survey import Pins, Survey
 from oarlock.spmd.schedules import ScheduleName
 
 _DTYPES = ("bfloat16", "float16", "float32")
-_MOST_ROWS, _MOST_TOKENS = 2**20, 2**31
+_MOST_ROWS, _MOST_TOKENS, _LONGEST = 2**20, 2**31, 2**24
 _SECONDS_TO_SEARCH = 90
 
 
@@ -190,6 +190,8 @@ def _check_sizes(batch: int, seq: int | None, pins: Pins) -> None:
             raise ArgumentError(f"{name} must be a whole number from 1 up, not {count!r}.")
     if batch > _MOST_ROWS or batch * (seq or 1) > _MOST_TOKENS:
         raise ArgumentError(f"A batch may have up to {_MOST_ROWS} rows and {_MOST_TOKENS} tokens.")
+    if (seq or 1) > _LONGEST:  # capture works out the positions
+        raise ArgumentError(f"seq may be up to {_LONGEST}, not {seq}.")
     known = {"zero": range(4), "recompute": get_args(Recompute), "schedule": get_args(ScheduleName)}
     for name, values in known.items():
         if (value := getattr(pins, name)) not in (None, *values):

@@ -156,7 +156,7 @@ class Plan:
                 raise ValueError(f'it lacks "format": "{_FORMAT}"')
             if (version := content.pop("version", None)) not in range(1, VERSION + 1):
                 raise ValueError(
-                    f"it has version {excerpt(version)}, and this release reads up to {VERSION}"
+                    f"it has version {version!r:.40}, and this release reads up to {VERSION}"
                 )
             plan = _SCHEMA.validate_python(content)
             if len(plan.ranks) != math.prod(plan.mesh):
