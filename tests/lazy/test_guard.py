@@ -183,6 +183,8 @@ def test_it_is_saved_loaded_and_run_for_inference_as_a_plain_model():
 def test_mistakes_raise_at_once_and_end_the_guard():
     with pytest.raises(RuntimeError, match="must match the size"), oarlock.LazyGuard():
         torch.ones(3) + torch.ones(4)
+    with pytest.raises(oarlock.OarlockError, match="a Gain, a subclass"), oarlock.LazyGuard():
+        type("Gain", (nn.Parameter,), {})(torch.ones(3))
     plain = torch.ones(3)
     assert type(plain) is torch.Tensor
     plain.data = built(lambda: torch.full([3], 2.0), lazily=True)

@@ -146,7 +146,7 @@ def test_checkpointing_and_a_penalty_on_the_weights(ranks, level, reentrant):
                 lambda x: block(x) @ block.attention.out_proj.weight, x, use_reentrant=reentrant
             )
 
-        penalty = sum(whole(each.square().sum()) for each in model.blocks.parameters())
+        penalty = sum(each.square().sum() for each in model.blocks.parameters())
         return model(tokens, (0, 1, 0, 2), call) + penalty / 100
 
     def on_each_rank():
@@ -355,8 +355,6 @@ def test_mistakes_are_explained(ranks):
                 dist.group_sharded_parallel(model, optimizer, level, **options)
 
         pair, tokens = Pair("p_g_os"), torch.ones(1, 5).long()
-        with pytest.raises(RuntimeError, match="Use its state_dict"):
-            copy.deepcopy(pair.model)
         with pytest.raises(RuntimeError, match="modified by an inplace"):
             pair.model(tokens, call=lambda block, x: block(x).exp().add_(1)).backward()
         pair.optimizer.zero_grad()

@@ -3,6 +3,7 @@
 import functools
 import multiprocessing
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -32,9 +33,14 @@ def in_backward() -> bool:
     return current_backward() != -1
 
 
-def without_subclasses() -> Any:
-    """No tensor's `__torch_function__` is called."""
+def ignoring_subclasses() -> AbstractContextManager[None]:
+    """Inside, no tensor's `__torch_function__` is called."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable` as a decorator would import the compiler for everyone."""
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -1,6 +1,7 @@
 """This package's use of PyTorch's private interfaces. Tried on 2.11 and 2.13."""
 
 import contextlib
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -12,8 +13,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 T = TypeVar("T", bound=Tensor)
-
-ignoring_subclasses = torch._C.DisableTorchFunctionSubclass
 
 
 @contextlib.contextmanager
@@ -38,6 +37,17 @@ def undisturbed() -> Iterator[None]:
 
 def is_under_a_dispatch_mode() -> bool:
     return bool(torch._C._len_torch_dispatch_stack())
+
+
+def parameter_class_being_made() -> type | None:
+    """The subclass of `Parameter`, if its constructor has called the caller.
+
+    Given anything but a plain tensor, that would return an instance of another class.
+    """
+    frame = sys._getframe(2)
+    if frame.f_code is not nn.Parameter.__new__.__code__:
+        return None
+    return None if (kind := frame.f_locals["cls"]) is nn.Parameter else kind
 
 
 def without_memory(kind: type[T], like: Tensor, device: torch.device) -> T:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from oarlock.base._torch import intercept_data_assignment, tensors_in
 from oarlock.base.errors import UsageError
 from oarlock.lazy._torch import TorchDispatchMode
-from oarlock.lazy.tensor import LazyTensor, dispatch, initialize, is_guarded, lend_memory
+from oarlock.lazy.tensor import LazyTensor, dispatch, initialize, is_guarded, lend_memory, scratch
 
 
 class LazyGuard:
@@ -68,6 +68,7 @@ def _guarding() -> Iterator[None]:
     intercept_data_assignment(lend_memory)
     with contextlib.ExitStack() as restore, _Recording():
         restore.callback(is_guarded.reset, is_guarded.set(True))
+        restore.callback(scratch.clear)
         yield
 
 

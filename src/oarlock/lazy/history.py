@@ -1,6 +1,7 @@
 """The operators that wrote to some memory, and running them again to get what it holds."""
 
 import contextlib
+import ctypes
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from torch import Tensor
 from oarlock.base._torch import tensors_in
 from oarlock.lazy._torch import tree_leaves, tree_map_only, undisturbed
 
+_LARGE_BYTES = 2**20
 _clock = itertools.count()
 
 
@@ -98,6 +100,8 @@ class Call:
 
 def replay(memory: Memory) -> torch.UntypedStorage:
     """What it holds now. Only the calls that matter run, and nothing outlives its last use."""
+    if memory.nbytes >= _LARGE_BYTES and memory.device.type == "cpu":
+        _trim_heap()
     calls = _calls_behind(memory)
     last_use = {each: call for call in calls for each in call.memories()}
     storages: dict[Memory, torch.UntypedStorage] = {}
@@ -108,6 +112,12 @@ def replay(memory: Memory) -> torch.UntypedStorage:
                 if last_use[spent] is call:
                     del storages[spent]
     return storages[memory]
+
+
+def _trim_heap() -> None:
+    """Shards that stay lie between the wholes that are freed, and glibc would keep every hole."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _calls_behind(memory: Memory) -> list[Call]:

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oarlock.base._torch import tensors_in
+from oarlock.base._torch import ignoring_subclasses, tensors_in, uncompiled
+from oarlock.base.errors import UsageError
 from oarlock.base.random import default_generator_of
+from oarlock.base.tensor_methods import is_in_place, is_query, name_of
 from oarlock.lazy import _torch
 from oarlock.lazy._torch import storage_of, tree_leaves, tree_map_only
 from oarlock.lazy.history import Call, Memory, View, replay
@@ -18,6 +20,8 @@ from oarlock.lazy.history import Call, Memory, View, replay
 aten = torch.ops.aten
 
 is_guarded: ContextVar[bool] = ContextVar("is_guarded", default=False)
+#: For draws that are thrown away.
+scratch: dict[torch.device, torch.UntypedStorage] = {}
 
 #: They set every element of their first argument, whatever it held.
 _FILLS = {
@@ -29,13 +33,8 @@ _LIKES = {
     *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"),
     *("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full", "new_tensor"),
 }
-#: Methods that need no values, and that autograd does not follow.
-_QUERIES = {
-    *("__get__", "__set__", "__len__", "__hash__", "size", "dim", "ndimension", "stride", "numel"),
-    *("nelement", "element_size", "storage_offset", "get_device", "is_contiguous", "is_complex"),
-    *("is_floating_point", "detach", "requires_grad_", "register_hook"),
-    *("register_post_accumulate_grad_hook", "_has_compatible_shallow_copy_type"),
-}
+#: They need no values, and autograd does not follow them.
+_ALIASES = {"data", "detach"}
 #: Methods that reach for the memory without an operator.
 _RAW_READS = {
     *("data_ptr", "untyped_storage", "storage", "share_memory_", "numpy", "tolist", "apply_"),
@@ -78,25 +77,18 @@ class LazyTensor(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        with _torch.ignoring_subclasses():
-            if name in _RAW_READS:
-                return func(_kept_value(args[0]), *args[1:], **kwargs)
-            if is_guarded.get() or name in _QUERIES or name in _LIKES:
-                return func(*args, **kwargs)
-            # Here, before autograd takes hold of them, they can still become plain.
-            if _is_put_to_use(name, tensors := tensors_in((args, kwargs))):
-                for each in tensors:
-                    initialize(each)
-            if any(isinstance(each, LazyTensor) for each in tensors):
-                return func(*args, **kwargs)
-        return func(*args, **kwargs)
+        if func is Tensor.detach and (kind := _torch.parameter_class_being_made()):
+            raise UsageError(
+                f"PyTorch makes a {kind.__name__}, a subclass of nn.Parameter, only of a tensor "
+                "with memory. Make its layer outside LazyGuard."
+            )
+        return uncompiled(_call)(func, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        return dispatch(func, args, kwargs or {})
+        return uncompiled(dispatch)(func, args, kwargs or {})
 
 
 def is_lazy(tensor: object) -> bool:
@@ -139,7 +131,7 @@ def for_one_use(data: Any) -> Any:
 
 def dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Records the call if it can wait, and otherwise makes it."""
-    with _torch.ignoring_subclasses():
+    with ignoring_subclasses():
         tensors = tensors_in((args, kwargs))
         if _is_about_views(operator) and (is_lazy(args[0]) or _stays_a_lazy_tensor(operator, args)):
             return _view(operator, args, kwargs)
@@ -155,6 +147,22 @@ def lend_memory(target: Tensor, source: Tensor) -> None:
     """Before `target.data = source`. A plain tensor cannot take over a history."""
     if isinstance(source, LazyTensor) and not isinstance(target, LazyTensor):
         _kept_value(source)
+
+
+def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    name = name_of(func)
+    with ignoring_subclasses():
+        if name in _RAW_READS:
+            return func(_kept_value(args[0]), *args[1:], **kwargs)
+        if is_guarded.get() or is_query(name) or name in _ALIASES or name in _LIKES:
+            return func(*args, **kwargs)
+        # Here, before autograd takes hold of them, they can still become plain.
+        if _is_put_to_use(name, tensors := tensors_in((args, kwargs))):
+            for each in tensors:
+                initialize(each)
+        if any(isinstance(each, LazyTensor) for each in tensors):
+            return func(*args, **kwargs)
+    return func(*args, **kwargs)
 
 
 def _promise_of(tensor: object) -> _Promise | None:
@@ -179,12 +187,11 @@ def _is_put_to_use(method: str, tensors: Sequence[Tensor]) -> bool:
 
     Anything else is training, whose record would grow without end: a step's counter, for one.
     """
-    is_in_place = method.endswith("_") and not method.endswith("__")
     return (
         not all(each.dim() and is_lazy(each) for each in tensors)
         or (
             torch.is_grad_enabled()
-            and not is_in_place
+            and not is_in_place(method)
             and any(each.requires_grad for each in tensors)
         )
         or _torch.is_under_a_dispatch_mode()
@@ -289,14 +296,21 @@ def _draw(
         return None
     given = (each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Generator))
     generator = next(given, None) or default_generator_of(device)
-    first = []
-    if ignores_first:
-        like = args[0]
-        first = [torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)]
+    first = [_scratch_like(args[0])] if ignores_first else []
     rest, named = tree_map_only(Tensor, value_of, (args[len(first) :], kwargs))
     state = generator.get_state()
     operator(*first, *rest, **named)
     return generator, state
+
+
+def _scratch_like(tensor: Tensor) -> Tensor:
+    """The guard reuses one storage. The records would pin each new one's place in the heap."""
+    like, storages = _on_meta(tensor), scratch if is_guarded.get() else {}
+    memory = Memory(like.untyped_storage().nbytes(), tensor.device)
+    if tensor.device not in storages or storages[tensor.device].nbytes() < memory.nbytes:
+        storages.pop(tensor.device, None)
+        storages[tensor.device] = memory.allocate()
+    return View.of(like, memory).on(storages[tensor.device])
 
 
 def _device_of_results(tensors: Sequence[Tensor], kwargs: Mapping[str, Any]) -> torch.device:

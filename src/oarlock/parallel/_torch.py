@@ -1,7 +1,6 @@
 """This package's use of PyTorch's private interfaces. Tried on 2.11, 2.13 and 2.14."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,11 +13,6 @@ from torch.utils.data._utils.pin_memory import pin_memory
 def backward_reaches_every_leaf() -> bool:
     """False inside `torch.autograd.grad`, and inside `backward(inputs=...)`."""
     return bool(torch.autograd._is_checkpoint_valid())
-
-
-def ignoring_subclasses() -> AbstractContextManager[None]:
-    """Inside, no tensor's `__torch_function__` is called."""
-    return torch._C.DisableTorchFunctionSubclass()
 
 
 def is_in_custom_function() -> bool:
@@ -56,14 +50,24 @@ def has_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
-def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.disable` as a decorator would import the compiler for everyone."""
-    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+def keep_out_of_compiled_graphs(*kinds: type[torch.Tensor]) -> None:
+    """`torch.compile` would trace them as their base class, without their `__torch_function__`."""
+    torch._dynamo.config.nontraceable_tensor_subclasses.update(kinds)
 
 
 def gradient_hooks(tensor: torch.Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
     """The tables of those that run before its gradient is accumulated, and after."""
     return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+
+
+def hand_over_hooks(old: torch.Tensor, new: torch.Tensor) -> None:
+    """The tables themselves, so that the handles that the user has still remove them."""
+    if new.requires_grad and (hooks := old._backward_hooks):
+        for number in [number for number, each in hooks.items() if hasattr(each, "keeps_layout")]:
+            del hooks[number]
+        new._backward_hooks = hooks
+    if new.requires_grad and old._post_accumulate_grad_hooks:
+        new._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
 
 
 def users_of(storage: torch.UntypedStorage) -> int:
@@ -115,6 +119,20 @@ def intercept_parameter_reads(
     """`module.weight` becomes `read(weight)`. `parameters()` and `state_dict()` are unaffected."""
     parameters = module._parameters = _InterceptedParameters(module._parameters)
     parameters.read = read
+
+
+def stop_intercepting(module: torch.nn.Module, owner: object) -> None:
+    """Undoes `intercept_parameter_reads`, and removes `owner`'s forward hooks."""
+    module._parameters = dict(module._parameters.items())
+    for table in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, x in table.items() if getattr(x, "__self__", None) is owner]:
+            del table[key]
+            module._forward_hooks_always_called.pop(key, None)
+
+
+def current_saved_tensors_hooks() -> Any:
+    """The innermost pair, to pack and to unpack; None if there is none."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def scaler_over_pieces(

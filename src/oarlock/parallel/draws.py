@@ -11,8 +11,7 @@ import weakref
 import torch
 from torch import nn
 
-from oarlock.base._torch import in_backward
-from oarlock.parallel._torch import uncompiled
+from oarlock.base._torch import in_backward, uncompiled
 from oarlock.parallel.fingerprints import fingerprint
 
 #: The upper half of each stream's seed, by which a generator is known to be on one.

@@ -49,10 +49,7 @@ class DeferredHooks:
         """On every rank, also one whose own backward did not reach the parameter."""
         earlier, self._earlier, self._has_piled_up = self._earlier, {}, False
         for parameter in filter(earlier.__contains__, reversed(averaged)):
-            before, after = (
-                [each.hook for each in table.values() if isinstance(each, _Deferred)]
-                for table in gradient_hooks(parameter)
-            )
+            before, after = map(deferred_in, gradient_hooks(parameter))
             total = parameter.grad
             with torch.no_grad():
                 if before and self._holds_gradients and total is not None and not total.is_sparse:
@@ -63,14 +60,10 @@ class DeferredHooks:
     def _wrap(
         self, parameter: Tensor, table: dict[int, Any], holds_back: Callable[[Tensor], bool]
     ) -> bool:
-        """Whether any is the script's. Each keeps its key, so its handle still removes it."""
-        # This package marks its own hooks so.
-        hooks = {key: x for key, x in table.items() if not hasattr(x, "__torch_unserializable__")}
-        for key, hook in hooks.items():
-            if not isinstance(hook, _Deferred):
-                self._new.add(parameter)
-            table[key] = _Deferred(hook.hook if isinstance(hook, _Deferred) else hook, holds_back)
-        return bool(hooks)
+        """Whether any is the script's."""
+        if defer(table, holds_back):
+            self._new.add(parameter)
+        return bool(deferred_in(table))
 
     def _holds_back(self, _: Tensor) -> bool:
         return (sync := self._sync()) is not None and sync.will_average
@@ -81,6 +74,19 @@ class DeferredHooks:
             return False
         sync.begin()  # if the wrapper was bypassed, before `.grad` changes
         return self._holds_gradients and gradient is not None and not gradient.is_sparse
+
+
+def defer(table: dict[int, Any], holds_back: Callable[[Tensor], bool]) -> bool:
+    """Whether any of the script's hooks is new. Each keeps its key, so its handle removes it."""
+    # This package marks its own hooks so.
+    hooks = {key: x for key, x in table.items() if not hasattr(x, "__torch_unserializable__")}
+    for key, hook in hooks.items():
+        table[key] = _Deferred(hook.hook if isinstance(hook, _Deferred) else hook, holds_back)
+    return not all(isinstance(each, _Deferred) for each in hooks.values())
+
+
+def deferred_in(table: dict[int, Any]) -> list[Callable[[Tensor], Any]]:
+    return [each.hook for each in table.values() if isinstance(each, _Deferred)]
 
 
 class _Deferred:

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from oarlock.base._torch import in_backward
+from oarlock.base._torch import ignoring_subclasses, in_backward
 from oarlock.comm import world
 from oarlock.parallel import _torch, origins, uneven
 from oarlock.parallel.draws import READING_THREADS, RankStream
@@ -56,7 +56,7 @@ def as_share(batch: Any, origin: Origin, epoch: UnevenShares) -> Any:
     def marked(leaf: Any) -> Any:
         if type(leaf) not in (Tensor, ShareTensor):
             return leaf
-        with _torch.ignoring_subclasses():
+        with ignoring_subclasses():
             alias = leaf if leaf.requires_grad else leaf.detach()  # it may be the dataset's own
         _mark([alias], origin)
         return alias
@@ -112,7 +112,7 @@ def _call(func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     # Other subclasses must get their turn, which they take only among classes that they know.
     is_with_others = any(each not in (ShareTensor, Tensor) for each in types)
     has_plain_turn = shares and (is_with_others or func in _AS_PLAIN)
-    with as_plain(shares) if has_plain_turn else _torch.ignoring_subclasses():
+    with as_plain(shares) if has_plain_turn else ignoring_subclasses():
         if func in _RANDOM and world.get_world_size() > 1:
             with RankStream(world.get_rank()):
                 result = func(*args, **kwargs)
@@ -139,7 +139,7 @@ def _shares_in(arguments: Iterable[Any]) -> list[ShareTensor]:
 
 
 def _mark(values: Iterable[Any], origin: Origin) -> None:
-    with _torch.ignoring_subclasses():
+    with ignoring_subclasses():
         for each in values:
             # A count or a logged loss outlives its batch, and says nothing of the next.
             if type(each) in (Tensor, ShareTensor) and (

@@ -8,7 +8,7 @@ from torch import optim
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import unserializable_hook
 
-from oarlock.parallel._torch import uncompiled
+from oarlock.base._torch import uncompiled
 
 _checks: list[Callable[[optim.Optimizer], None]] = []
 #: This package's own hook may see their shards, so whatever steps them runs the checks.

@@ -99,16 +99,6 @@ def _keeps_layout(hook: Any) -> bool:
     return hasattr(hook, "keeps_layout")
 
 
-def hand_over_hooks(old: Tensor, new: Tensor) -> None:
-    """The tables themselves, so that the handles that the user has still remove them."""
-    if new.requires_grad and (hooks := old._backward_hooks):
-        for number in [number for number, each in hooks.items() if _keeps_layout(each)]:
-            del hooks[number]
-        new._backward_hooks = hooks
-    if new.requires_grad and old._post_accumulate_grad_hooks:
-        new._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
-
-
 def attention_backends() -> tuple[bool, ...]:
     """Those that `sdpa_kernel` has left on."""
     flags = torch._C

@@ -20,6 +20,7 @@ from oarlock.base.errors import (
 from oarlock.checkpoint.state import live
 from oarlock.comm import world
 from oarlock.lazy.tensor import is_lazy
+from oarlock.parallel.copies import copy_with
 from oarlock.parallel.loader.api import ShardedLoader, first_batch
 from oarlock.parallel.optimizer import ShardedOptimizer, check_optimizer
 from oarlock.parallel.update.exchange import exchange_replaced
@@ -37,7 +38,7 @@ from oarlock.runtime.input_spec import StatedSizes
 from oarlock.runtime.merging import Merging
 from oarlock.runtime.runner import Runner
 from oarlock.runtime.schedule import Schedule
-from oarlock.runtime.state import ModelState, copy_with
+from oarlock.runtime.state import ModelState
 from oarlock.runtime.task import Task
 from oarlock.runtime.verify import Verification, verify
 from oarlock.tensor.gather import on_every_rank

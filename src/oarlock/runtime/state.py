@@ -1,8 +1,7 @@
 """The model's tensors. They stay in the model: as they are if whole, and as DTensors if cut."""
 
-import copy
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,11 +9,11 @@ from torch import Tensor, nn, optim
 from torch.distributed.tensor import DTensor
 
 from oarlock.comm import world
+from oarlock.parallel._torch import hand_over_hooks
 from oarlock.parallel.update.exchange import exchange_parameters
 from oarlock.planner.problem import can_be_stored
 from oarlock.program._torch import tensor_tables
 from oarlock.runtime import layouts
-from oarlock.runtime._torch import hand_over_hooks
 from oarlock.runtime.spent import gradient_of
 from oarlock.spmd.placement import REPLICATED, Placements, cut_of
 from oarlock.spmd.sharding import Residence
@@ -198,18 +197,3 @@ class ModelState:
 
 def _distributed_among(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {key: each for key, each in tensors.items() if type(each) is DTensor}
-
-
-def copy_with(model: nn.Module, convert: Callable[[str, Tensor], Tensor]) -> nn.Module:
-    """A copy of the model, in which each parameter and buffer is what `convert` makes of it."""
-    memo: dict[int, Any] = {}
-    for key, tensor in (*model.named_parameters(), *model.named_buffers()):
-        new = convert(key, tensor)
-        memo[id(tensor)] = (
-            nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
-        )
-    # deepcopy refuses a computed tensor, such as weight norm and pruning leave until the next call.
-    for each in (x for module in model.modules() for x in vars(module).values()):
-        if isinstance(each, Tensor) and not each.is_leaf:
-            memo[id(each)] = each.detach().clone()
-    return copy.deepcopy(model, memo)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
-from oarlock.base._torch import after_backward, current_backward, without_subclasses
+from oarlock.base._torch import after_backward, current_backward, ignoring_subclasses
 from oarlock.base.errors import UsageError
 from oarlock.sparse.ids import ByIds, add_rows, summed
 from oarlock.sparse.norm import RowsNorm
@@ -63,7 +63,7 @@ class Gradient:
 
     def take(self, anchors: Tensor) -> Terms:
         """It is scaled as the anchor's gradient has been. Nothing is left."""
-        with without_subclasses():
+        with ignoring_subclasses():
             (rows, averaged), norm, now = self._terms, self._norm, float(anchors)
         self._terms, self._norm = Terms(), 0.0
         if now == norm or not norm:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from oarlock.base._torch import without_subclasses
+from oarlock.base._torch import ignoring_subclasses
 from oarlock.base.errors import UsageError
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class RowsNorm(Tensor):
 
     @staticmethod
     def of(anchors: Tensor, gradient: "Gradient | None") -> "RowsNorm":
-        with without_subclasses():
+        with ignoring_subclasses():
             norm = anchors.as_subclass(RowsNorm)
         norm.gradient = gradient
         return norm
@@ -43,7 +43,7 @@ class RowsNorm(Tensor):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         first = args[0] if args else None
-        with without_subclasses():
+        with ignoring_subclasses():
             if type(first) is Tensor:  # as in an optimizer's arithmetic
                 return func(*args, **(kwargs or {}))
             norms = [
@@ -57,7 +57,7 @@ class RowsNorm(Tensor):
         return RowsNorm.of(result, args[0].gradient) if func in _ALIASES else result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        with without_subclasses():
+        with ignoring_subclasses():
             return self.as_subclass(Tensor).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Tensor:

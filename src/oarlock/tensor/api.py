@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DeviceMesh, DTensor, Placement
 from torch.nn import Parameter
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from oarlock.base import environment
 from oarlock.base.dtypes import DTypeLike
@@ -154,6 +155,8 @@ def unshard_dtensor(dist_tensor: Tensor) -> Tensor:
         raise ArgumentTypeError(f"Expected a tensor, not a {type(dist_tensor).__name__}.")
     if not isinstance(dist_tensor, DTensor) or _annotate.get():
         return dist_tensor
+    if has_torch_function_unary(dist_tensor):
+        return handle_torch_function(unshard_dtensor, [dist_tensor], dist_tensor)  # type: ignore[no-any-return]
     aliases.before_read([dist_tensor])
     outside = None if can_read(dist_tensor) else Layout.replicated(readers_of(dist_tensor))
     return _Convert.apply(dtensors.simplified(dist_tensor), outside)  # type: ignore[no-any-return]

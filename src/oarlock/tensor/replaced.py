@@ -34,6 +34,8 @@ class Replaced(Tensor):
         return function(*mapped(current, args), **mapped(current, kwargs or {}))
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):  # protocols belong to the class, such as `torch.compile`'s
+            raise AttributeError(name)
         return getattr(self._replacement, name)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:

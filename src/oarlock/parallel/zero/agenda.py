@@ -50,7 +50,13 @@ class Agenda:
         transport = self._transport()
         assert transport is not None
         table = torch.empty(transport.size, dtype=torch.int64, device=transport.home)
-        transport.all_gather_single(table, torch.tensor([wish], device=transport.home), sync=True)
+        try:
+            transport.all_gather_single(table, table.new_tensor([wish]), sync=True)
+        except CollectiveMismatchError as error:
+            raise CollectiveMismatchError(
+                f"{error}\nAll ranks run a sharded model together. For one to run it alone, call "
+                "gather_model() on all, and use the copy."
+            ) from None
         wishes = table.tolist()
         for number in sorted({each for each in wishes if each > 0}):
             if (item := self._items[number]() if number in self._items else None) is None:

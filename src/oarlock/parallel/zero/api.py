@@ -9,24 +9,31 @@ from torch import Tensor, nn, optim
 from torch.amp import GradScaler
 from torch.distributed.tensor import DTensor
 
-from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError, unknown_name
+from oarlock.base.errors import ArgumentError, ArgumentTypeError, unknown_name
+from oarlock.comm import world
 from oarlock.comm.group import Group
 from oarlock.comm.reduce_op import ReduceOp
+from oarlock.comm.staging import plain
 from oarlock.comm.transport import Transport
+from oarlock.lazy.tensor import initialize
 from oarlock.parallel import _torch, buckets
+from oarlock.parallel.copies import copy_with
 from oarlock.parallel.optimizer import ShardedOptimizer, check_optimizer
 from oarlock.parallel.reducer import Reducer
-from oarlock.parallel.sync import GradientSync
+from oarlock.parallel.update.exchange import exchange_parameters
 from oarlock.parallel.update.optimizers import is_elementwise
 from oarlock.parallel.wrapper import Wrapper, copy_from_first_rank
 from oarlock.parallel.zero.gradients import GradientScatterer
 from oarlock.parallel.zero.optimizer import ZeroOptimizer
 from oarlock.parallel.zero.parameters import ParameterGatherer
-from oarlock.parallel.zero.sharding import Sharding, blocks, cut_parameters, kept_whole
+from oarlock.parallel.zero.sharding import Sharding, blocks, kept_whole
+from oarlock.parallel.zero.tensor import ZeroTensor, as_zero_tensor
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.dtensors import device_mesh, laid_out, layout_of
 from oarlock.tensor.gather import whole_value
 from oarlock.tensor.move import transport_over
+from oarlock.tensor.operators import teach_dtensor
+from oarlock.tensor.replaced import Replaced, replace
 
 _LEVELS = ("os", "os_g", "p_g_os")
 
@@ -34,10 +41,24 @@ _LEVELS = ("os", "os_g", "p_g_os")
 class GroupSharded(Wrapper):
     """The model that `group_sharded_parallel` returns."""
 
-    def __init__(self, layers: nn.Module, sync: GradientSync, transport: Transport) -> None:
+    def __init__(
+        self,
+        layers: nn.Module,
+        transport: Transport,
+        cap_bytes: int,
+        scatterer: GradientScatterer | None,
+        gatherer: ParameterGatherer | None,
+    ) -> None:
         super().__init__(layers)
-        self._ranks = transport.ranks
-        self._keep_in_sync(sync, transport)
+        self._ranks, self._cap_bytes = transport.ranks, cap_bytes
+        self._sync, self._gatherer = scatterer, gatherer
+        self._start(transport)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Calls the module."""
+        if not self._is_started and torch.is_grad_enabled():  # a copy, trained in its own right
+            self._start(world.member_transport(world.group_of(self._ranks)))
+        return super().forward(*args, **kwargs)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -68,8 +89,27 @@ class GroupSharded(Wrapper):
         wholes = (whole_value(each.detach()) for each in self.parameters())
         return [each.to("cpu" if convert2cpu else each.device, copy=True) for each in wholes]
 
+    def gather_model(self) -> nn.Module:
+        """A whole, plain copy of the model as it is now, on every rank. All ranks call it."""
+        model = copy_with(self._layers, lambda _, x: _whole_copy(x), shared=[self._gatherer])
+        if self._gatherer is not None:
+            self._gatherer.detach(model)
+        return model
+
+    def __getattr__(self, name: str) -> Any:
+        found = super().__getattr__(name)
+        # The ranks' texts may end at different steps.
+        return self._gatherer.serving(found) if name == "generate" and self._gatherer else found
+
     def __getstate__(self) -> dict[str, Any]:
-        raise UsageError("A group-sharded model cannot be copied or pickled. Use its state_dict.")
+        sync = self._sync if isinstance(self._sync, GradientScatterer) else None
+        return {**super().__getstate__(), "_sync": sync, "_position": None, "_is_started": False}
+
+    def _start(self, transport: Transport) -> None:
+        cap = self._cap_bytes
+        sync = self._sync or Reducer(self._layers, transport, cap, cap, allow_unused=True)
+        self._keep_in_sync(sync, transport)
+        self._is_started = True
 
 
 def group_sharded_parallel(
@@ -123,26 +163,52 @@ def group_sharded_parallel(
     cap_bytes = buffer_max_size * parameters[0].element_size()
     batches = buckets.assign_to_buckets(whole, cap_bytes, cap_bytes)
 
-    sync: GradientSync
-    if level == "os":
-        sync = Reducer(model, everyone, cap_bytes, cap_bytes, allow_unused=True)
-    else:
-        sync = scatterer = GradientScatterer(sharding)
-        for batch in batches:
-            scatterer.add_batch(batch)
-        if level == "p_g_os":
-            cut_parameters(model, optimizer, stay_whole, sharding, everyone)
-            cut = (
-                [p for p in block if p not in stay_whole]
-                for block in blocks(model, buffer_max_size)
-            )
-            ParameterGatherer(model, [block for block in cut if block], sharding, scatterer)
+    teach_dtensor()
+    scatterer = None if level == "os" else GradientScatterer(sharding, batches)
+    gatherer = None
+    if scatterer and level == "p_g_os":
+        _shard_parameters(model, optimizer, stay_whole, sharding, everyone)
+        cut = ([p for p in x if p not in stay_whole] for x in blocks(model, buffer_max_size))
+        gatherer = ParameterGatherer([block for block in cut if block], scatterer)
+        gatherer.attach(model)
     if scaler is not None:
         scaler = _torch.scaler_over_pieces(
             scaler, local_of, lambda found: everyone.all_reduce(found, ReduceOp.MAX, sync=True)
         )
     sharded_optimizer = ZeroOptimizer(optimizer, sharding, batches, offload)
-    return GroupSharded(model, sync, everyone), sharded_optimizer, scaler
+    return GroupSharded(model, everyone, cap_bytes, scatterer, gatherer), sharded_optimizer, scaler
+
+
+def _shard_parameters(
+    module: nn.Module,
+    optimizer: optim.Optimizer,
+    kept: set[nn.Parameter],
+    sharding: Sharding,
+    everyone: Transport,
+) -> None:
+    """Replaces all other parameters by distributed ones, wherever they are tied or optimized.
+
+    They get the first rank's values, one at a time, so that a lazy model is never whole.
+    """
+    _torch.keep_out_of_compiled_graphs(ZeroTensor, Replaced)
+    pieces: dict[Tensor, nn.Parameter] = {}
+    for whole in module.parameters():
+        if whole not in kept:
+            initialize(whole)
+            everyone.broadcast(plain(whole), 0, sync=True)
+            rows = as_zero_tensor(laid_out(whole, sharding.layout(whole)))
+            pieces[whole] = nn.Parameter(rows, whole.requires_grad)
+            _torch.hand_over_hooks(whole, pieces[whole])
+            vars(pieces[whole]).update(vars(whole))
+            replace(whole, pieces[whole])
+    for layer in module.modules():
+        for name, whole in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(layer, name, pieces.get(whole, whole))
+    exchange_parameters(optimizer, pieces)
+
+
+def _whole_copy(tensor: Tensor) -> Tensor:
+    return whole_value(tensor) if isinstance(tensor, DTensor) else tensor.detach().clone()
 
 
 def _check_model_and_optimizer(model: nn.Module, optimizer: optim.Optimizer) -> None:

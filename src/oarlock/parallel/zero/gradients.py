@@ -4,22 +4,30 @@ Reductions add up. So a rank that is asked for gradients which it has yet to com
 and asks again when it has them; and any number of backward passes may come before a step.
 """
 
-from collections.abc import Mapping, Sequence
+import copy
+import weakref
+from collections.abc import Container, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.nn import Parameter
 
+from oarlock.base._torch import ignoring_subclasses
 from oarlock.base.errors import UsageError
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
+from oarlock.parallel import _torch
 from oarlock.parallel.draws import DRAWS
+from oarlock.parallel.hooks import defer, deferred_in
 from oarlock.parallel.sync import GradientSync, weakly
 from oarlock.parallel.zero import rows
 from oarlock.parallel.zero.agenda import Milestone, agenda_of
 from oarlock.parallel.zero.sharding import Sharding
 from oarlock.tensor.dtensors import piece_of, wrap
+from oarlock.tensor.gather import whole_value
 
 
 class Batch:
@@ -39,8 +47,8 @@ class Batch:
     def add(self, parameter: Tensor, gradient: Tensor) -> None:
         if isinstance(gradient, DTensor):
             raise UsageError(
-                "A distributed weight was mixed with this rank's own activations. Outside a "
-                "module's forward, use unshard_dtensor on it, or list its layer in exclude_layer."
+                "A distributed tensor has joined this rank's own activations. Call "
+                "dist.unshard_dtensor on it first."
             )
         gradient = gradient.detach().to_dense() if gradient.is_sparse else gradient.detach()
         earlier = self.pending.get(parameter)
@@ -73,29 +81,51 @@ def _accumulate(totals: dict[Tensor, Tensor], parameter: Tensor, piece: Tensor) 
 
 
 class GradientScatterer(GradientSync):
-    """Between backward passes each `.grad` is a distributed tensor, cut by rows."""
+    """Between backward passes each `.grad` is a distributed tensor, sharded by rows.
 
-    def __init__(self, sharding: Sharding) -> None:
+    The script's hooks on parameters run at the end, on the whole of the pass's average gradient.
+    """
+
+    def __init__(self, sharding: Sharding, batches: Sequence[Sequence[Parameter]]) -> None:
+        """The batches are those of the parameters that stay whole."""
         super().__init__(sharding.mesh.process_ids)
-        self._sharding = sharding
+        self.sharding, self._whole_batches = sharding, batches
         self._batches: list[Batch] = []
         self._batch_of: dict[Tensor, Batch] = {}
         self._totals: dict[Tensor, Tensor] = {}
         self._used: set[Tensor] = set()
         self._had_gradient: set[Tensor] = set()
+        #: The parameters with a hook for their gradient here, and on any rank in the last pass.
+        self._hooked: set[Tensor] = set()
+        self._hooked_anywhere: set[Tensor] = set()
+        #: What earlier passes have left for those, which must not go through the hooks again.
+        self._earlier: dict[Tensor, Tensor] = {}
+        #: By id, those whose hooks this pass is the first to see, and one that it saw too late.
+        self._newly_hooked: set[int] = set()
+        self._missed: set[int] = set()
+        self._hooked_after: set[Tensor] = set()
+        self._updated: list[Tensor] = []
         self._gathers = False
+        for batch in batches:
+            self.add_batch(batch)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "GradientScatterer":
+        return GradientScatterer(self.sharding, copy.deepcopy(self._whole_batches, memo))
+
+    def __reduce__(self) -> Any:
+        raise UsageError("A sharded model cannot be pickled. Pickle what its gather_model() gives.")
 
     def add_batch(self, parameters: Sequence[Parameter]) -> Batch:
-        """A distributed parameter's gradient comes through `receive`, a whole one's by itself."""
-        batch = Batch(parameters, self._sharding.transport, self._totals)
+        """A gathered parameter's gradient comes through `receive`, any other's by itself."""
+        batch = Batch(parameters, self.sharding.transport, self._totals)
         self._batches.append(batch)
         for parameter in parameters:
             self._batch_of[parameter] = batch
-            if isinstance(parameter, DTensor):
-                self._gathers = True
-                self._watched.add(parameter)
-            elif parameter.is_floating_point() or parameter.is_complex():
-                self._watch(parameter, weakly(self.begin), weakly(self._on_gradient))
+            self._gathers |= isinstance(parameter, DTensor)
+            if parameter.is_floating_point() or parameter.is_complex():
+                before = weakly(self._before_gradient, id(parameter))
+                self._watch(parameter, before, weakly(self._on_gradient))
+                self._defer_hooks(parameter)
         return batch
 
     def receive(self, batch: Batch, gradients: Mapping[Parameter, Tensor]) -> None:
@@ -105,70 +135,123 @@ class GradientScatterer(GradientSync):
             batch.add(parameter, gradient)
         batch.flush()
 
+    def _before_gradient(self, parameter_id: int, _: Tensor) -> None:
+        if not self.in_progress:  # backward has bypassed the wrapper
+            self.begin()
+            self._missed = {parameter_id} & self._newly_hooked
+
     def _on_gradient(self, parameter: Tensor) -> None:
-        if parameter.grad is not None:
-            batch = self._batch_of[parameter]
-            self._used.add(parameter)
-            batch.add(parameter, parameter.grad)
-            parameter.grad = None
-            if batch.is_full():
-                batch.flush()
+        if (gradient := parameter.grad) is None:
+            return
+        self._used.add(parameter)
+        if isinstance(parameter, DTensor) and isinstance(gradient, DTensor):
+            return  # that of a term on the shards, such as a penalty, is the average already
+        (batch := self._batch_of[parameter]).add(parameter, gradient)
+        parameter.grad = None
+        if batch.is_full():
+            batch.flush()
+
+    def _defer_hooks(self, parameter: Tensor) -> None:
+        before, after = _torch.gradient_hooks(parameter)
+        if len(before) > 1:  # besides ours
+            if defer(before, partial(_holds_back, weakref.ref(self), True)):
+                self._newly_hooked.add(id(parameter))
+            self._hooked.add(parameter)
+        if len(after) > 1:
+            defer(after, partial(_holds_back, weakref.ref(self), False))
+            self._hooked_after.add(parameter)
+
+    def _prepare(self) -> None:
+        self._newly_hooked, self._missed, self._hooked_after = set(), set(), set()
+        with ignoring_subclasses():
+            for parameter in self._batch_of:
+                self._defer_hooks(parameter)
+        self._take_gradients(apart=self._hooked | self._hooked_anywhere)
 
     @torch.no_grad()
-    def _prepare(self) -> None:
+    def _take_gradients(self, apart: Container[Tensor] = ()) -> None:
         """Takes over what `.grad` holds, or autograd would add whole gradients to pieces."""
-        for parameter in self._batch_of:
-            if (gradient := parameter.grad) is not None:
-                piece = piece_of(gradient, self._sharding.layout(parameter))
-                _accumulate(self._totals, parameter, piece)
-                self._had_gradient.add(parameter)
-                parameter.grad = None
+        with ignoring_subclasses():
+            for parameter in self._batch_of:
+                if (gradient := parameter.grad) is not None:
+                    piece = piece_of(gradient, self.sharding.layout(parameter))
+                    _accumulate(
+                        self._earlier if parameter in apart else self._totals, parameter, piece
+                    )
+                    self._had_gradient.add(parameter)
+                    parameter.grad = None
 
     @torch.no_grad()
     def _conclude(self) -> bool:
         try:
-            # A term of the loss that is computed on distributed parameters, as a penalty may be,
-            # has put its gradient straight into `.grad`.
-            self._prepare()
             averages = self._is_full_backward or bool(self._used)
             for batch in self._batches:
                 batch.flush()
             if averages or self._gathers:
-                agenda_of(self._sharding.transport).reach(Milestone.BACKWARD)
-            for parameter in self._averaged() if averages else self._had_gradient:
-                layout = self._sharding.layout(parameter)
-                parameter.grad = wrap(self._totals[parameter], layout, parameter.shape)
+                agenda_of(self.sharding.transport).reach(Milestone.BACKWARD)
+            self._take_gradients()
+            with_gradients = self._average() if averages else self._had_gradient
+            for parameter in self._updated if averages and self._is_full_backward else ():
+                if parameter in self._hooked_anywhere:
+                    self._pass_through_hooks(parameter)
+            for parameter, piece in self._earlier.items():
+                _accumulate(self._totals, parameter, piece)
+            with ignoring_subclasses():
+                for parameter in with_gradients:
+                    parameter.grad = self._total_of(parameter)
             return averages
         finally:
             self._abandon()
 
-    def _averaged(self) -> list[Tensor]:
-        """The parameters that any rank has a gradient for, once averaged over the replicas."""
-        sharding = self._sharding
-        flags = [each in self._used or each in self._had_gradient for each in self._batch_of]
+    def _total_of(self, parameter: Tensor) -> DTensor:
+        return wrap(self._totals[parameter], self.sharding.layout(parameter), parameter.shape)
+
+    def _pass_through_hooks(self, parameter: Tensor) -> None:
+        gradient = whole_value(self._total_of(parameter))
+        hooks = deferred_in(_torch.gradient_hooks(parameter)[0])
+        for hook in () if id(parameter) in self._missed else hooks:
+            gradient = gradient if (result := hook(gradient)) is None else result
+        self._totals[parameter].copy_(piece_of(gradient, self.sharding.layout(parameter)))
+
+    def _after_average(self) -> None:
+        super()._after_average()
+        with torch.no_grad():
+            for parameter in filter(self._hooked_after.__contains__, self._updated):
+                for hook in deferred_in(_torch.gradient_hooks(parameter)[1]):
+                    hook(parameter)
+
+    def _average(self) -> list[Tensor]:
+        """Averages over the replicas. Returns the parameters that any rank has a gradient for."""
+        sharding, kinds = self.sharding, (self._had_gradient, self._used, self._hooked)
+        flags = [each in kind for kind in kinds for each in self._batch_of]
         table = torch.tensor([*flags, DRAWS.count], device=sharding.transport.home)
         for transport in filter(None, (sharding.transport, sharding.replicas)):
             transport.all_reduce(table, ReduceOp.MAX, sync=True)
         *flags, most_draws = table.tolist()
         DRAWS.catch_up(most_draws)
-        used = [each for each, flag in zip(self._batch_of, flags, strict=True) if flag]
+        on_any_rank = iter(flags)
+        had_gradient, used, self._hooked_anywhere = (
+            {each for each in self._batch_of if next(on_any_rank)} for _ in kinds
+        )
+        self._updated = [each for each in reversed(self._batch_of) if each in used]
+        parameters = [each for each in self._batch_of if each in used or each in had_gradient]
+        for each in parameters:
+            if each not in self._totals:
+                self._totals[each] = torch.zeros_like(piece_of(each, sharding.layout(each)))
         if sharding.replicas is not None:
-            for parameter in used:
-                if parameter not in self._totals:
-                    self._totals[parameter] = torch.zeros_like(
-                        piece_of(parameter, sharding.layout(parameter))
-                    )
             # What earlier passes left is equal on all replicas, and survives a second average.
-            tasks = [
-                sharding.replicas.all_reduce(self._totals[p], ReduceOp.AVG, False) for p in used
-            ]
-            for task in tasks:
+            totals = (self._totals[each] for each in parameters)
+            for task in [sharding.replicas.all_reduce(x, ReduceOp.AVG, False) for x in totals]:
                 task.wait()
-        return used
+        return parameters
 
     def _abandon(self) -> None:
-        self._totals.clear()
-        self._used.clear()
-        self._had_gradient.clear()
+        for each in (self._totals, self._earlier, self._used, self._had_gradient, self._hooked):
+            each.clear()
         for batch in self._batches:
             batch.pending.clear()
+
+
+def _holds_back(sync: weakref.ref[GradientSync], if_plain_backward: bool, _: Tensor) -> bool:
+    """`torch.autograd.grad` hands its result to the script, and so needs the hook at once."""
+    return sync() is not None and (not if_plain_backward or _torch.backward_reaches_every_leaf())

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor, nn, optim
+from torch import Tensor, nn
 from torch.distributed.tensor import Replicate, Shard
 
 from oarlock.base.errors import ArgumentError, unknown_name
@@ -12,15 +12,9 @@ from oarlock.base.words import name_ranks
 from oarlock.comm import world
 from oarlock.comm.group import Group
 from oarlock.comm.pickles import everyones
-from oarlock.comm.staging import plain
 from oarlock.comm.transport import Transport
-from oarlock.lazy.tensor import initialize
-from oarlock.parallel._torch import has_hooks
-from oarlock.parallel.update.exchange import exchange_parameters
-from oarlock.tensor.dtensors import laid_out
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh
-from oarlock.tensor.replaced import replace
 
 
 @dataclass(frozen=True)
@@ -90,8 +84,6 @@ def is_series(module: nn.Module) -> bool:
 def kept_whole(module: nn.Module, segment_size: int, excluded: Sequence[Any]) -> set[nn.Parameter]:
     """The parameters that `p_g_os` does not cut. Their gradients and state are still shared out."""
     whole = {each for each in module.parameters() if not each.dim() or each.numel() < segment_size}
-    # A gradient hook expects the whole gradient, from the object that it was put on.
-    whole.update(filter(has_hooks, module.parameters()))
     # A recurrent layer keeps references to its weights, and expects them to lie side by side.
     layers: list[nn.Module] = [each for each in module.modules() if isinstance(each, nn.RNNBase)]
     for entry in excluded:
@@ -101,30 +93,3 @@ def kept_whole(module: nn.Module, segment_size: int, excluded: Sequence[Any]) ->
             raise unknown_name("layer in exclude_layer:", str(entry), known)
         layers += found
     return whole.union(*(layer.parameters() for layer in layers))
-
-
-def cut_parameters(
-    module: nn.Module,
-    optimizer: optim.Optimizer,
-    kept: set[nn.Parameter],
-    sharding: Sharding,
-    everyone: Transport,
-) -> None:
-    """Replaces all other parameters by distributed ones, wherever they are tied or optimized.
-
-    They get the first rank's values, one at a time, so that a lazy model is never whole.
-    """
-    pieces: dict[Tensor, nn.Parameter] = {}
-    for whole in module.parameters():
-        if whole not in kept:
-            initialize(whole)
-            everyone.broadcast(plain(whole), 0, sync=True)
-            pieces[whole] = nn.Parameter(
-                laid_out(whole, sharding.layout(whole)), whole.requires_grad
-            )
-            vars(pieces[whole]).update(vars(whole))
-            replace(whole, pieces[whole])
-    for layer in module.modules():
-        for name, whole in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
-            setattr(layer, name, pieces.get(whole, whole))
-    exchange_parameters(optimizer, pieces)

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from oarlock.base._torch import ignoring_subclasses
 from oarlock.tensor import _torch, aliases
 from oarlock.tensor.assignment import return_borrowed_memory
 from oarlock.tensor.operators import (
@@ -48,6 +49,11 @@ def is_left_to_dtensor(operator: Any) -> bool:
 
 @_torch.never_compiled
 def dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    with ignoring_subclasses():  # a subclass of DTensor has had its turn
+        return _dispatch(operator, args, kwargs)
+
+
+def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     operands = distributed_in(args, kwargs)
     return_borrowed_memory()
     aliases.before_read(operands)

@@ -1,0 +1,24 @@
+"""Copying a model with other tensors in it."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def copy_with(
+    model: nn.Module, convert: Callable[[str, Tensor], Tensor], shared: Iterable[object] = ()
+) -> nn.Module:
+    """A copy of the model, in which each parameter and buffer is what `convert` makes of it."""
+    memo: dict[int, Any] = {id(each): each for each in shared}
+    for key, tensor in (*model.named_parameters(), *model.named_buffers()):
+        new = convert(key, tensor)
+        memo[id(tensor)] = (
+            nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
+        )
+    # deepcopy refuses a computed tensor, such as weight norm and pruning leave until the next call.
+    for each in (x for module in model.modules() for x in vars(module).values()):
+        if isinstance(each, Tensor) and not each.is_leaf:
+            memo[id(each)] = each.detach().clone()
+    return copy.deepcopy(model, memo)

@@ -1,0 +1,164 @@
+"""Parameters that are gathered together: their whole values, and the way back to their rows."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from oarlock.base._torch import version_of
+from oarlock.base.errors import UsageError
+from oarlock.base.words import name_ranks
+from oarlock.comm.describe import describe_tensor
+from oarlock.comm.reduce_op import ReduceOp
+from oarlock.comm.transport import Transport
+from oarlock.parallel import _torch
+from oarlock.parallel.zero import rows
+from oarlock.parallel.zero.agenda import agenda_of
+from oarlock.parallel.zero.gradients import GradientScatterer
+from oarlock.tensor._torch import local_of
+from oarlock.tensor.layout import chunk
+
+_LARGE_BYTES = 2**14
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class Block:
+    def __init__(self, parameters: Sequence[Parameter], scatterer: GradientScatterer) -> None:
+        self.parameters = parameters
+        self.scatterer = scatterer
+        self._shapes = [each.shape for each in parameters]
+        self.batch = scatterer.add_batch(parameters)
+        self._transport = scatterer.sharding.transport
+        self._agenda = agenda_of(self._transport)
+        self._gathering, self._merging = map(self._agenda.add, (self._gather, self._merge))
+        self._wholes: Sequence[Tensor] = ()
+        self._is_tracked = False
+        self._versions: list[int] = []
+
+    def wholes(self) -> Sequence[Tensor]:
+        if not self._wholes:
+            self._agenda.carry_out(self._gathering)
+        return self._wholes
+
+    def weights(self) -> Sequence[Tensor]:
+        """The whole parameters, with a way back for their gradients if one is wanted."""
+        if torch.is_grad_enabled() and not self._is_tracked:
+            self._wholes, self._is_tracked = _Gather.apply(self, *self.parameters), True
+            for index, weight in enumerate(self._wholes):
+                weight._gathered_as = (self, index)  # type: ignore[attr-defined]
+        return self.wholes()
+
+    def is_held(self) -> bool:
+        """Whether the script still has a weight or a view of one, through which it may write."""
+        self._wholes, self._is_tracked = [each.detach() for each in self._wholes], False
+        # One user is that alias, and one the storage's own object.
+        return any(_torch.users_of(each.untyped_storage()) > 2 for each in self._wholes)
+
+    def keep_changes(self) -> None:
+        """Forward may write to a weight, as `max_norm` does. `.data` keeps no count of that."""
+        if self._wholes and (
+            self._versions != _versions(self._wholes)
+            or not all(map(self._has_rows_of, self._wholes, self.parameters))
+        ):
+            self._agenda.carry_out(self._merging)
+
+    def release(self) -> None:
+        self._wholes, self._is_tracked = (), False
+
+    def _has_rows_of(self, whole: Tensor, parameter: Tensor) -> bool:
+        ours, theirs = _bits(self._own_rows(whole)), _bits(local_of(parameter))
+        if ours.nbytes >= _LARGE_BYTES:  # the comparison goes element by element
+            with contextlib.suppress(RuntimeError):
+                ours, theirs = ours.view(torch.int64), theirs.view(torch.int64)
+        return torch.equal(ours, theirs)
+
+    def _own_rows(self, whole: Tensor) -> Tensor:
+        own = chunk(range(len(whole)), self._transport.size, self._transport.rank)
+        return whole.detach()[own.start : own.stop]
+
+    def _gathered(self) -> list[Tensor]:
+        pieces = [local_of(each) for each in self.parameters]
+        wholes = list(map(Tensor.new_empty, pieces, self._shapes))
+        rows.all_gather(self._transport, pieces, wholes)
+        return wholes
+
+    def _gather(self, asked: bool) -> None:
+        wholes = self._gathered()
+        if asked:
+            self._wholes, self._versions = wholes, _versions(wholes)
+
+    def _merge(self, _asked: bool) -> None:
+        """Every rank gets what any has written, also one that did not run the layer."""
+        before = self._gathered()
+        for parameter, old, own in zip(
+            self.parameters, before, self._wholes or before, strict=True
+        ):
+            if (own.shape, own.dtype) != (old.shape, old.dtype):
+                raise UsageError(
+                    "At level p_g_os, forward cannot change a weight's shape or dtype."
+                )
+            merged = _merged(old, own.detach(), self._transport)
+            local_of(parameter).copy_(self._own_rows(merged))
+            own.data.copy_(merged)
+        self._versions = _versions(self._wholes)
+
+
+def _versions(tensors: Sequence[Tensor]) -> list[int]:
+    return [0 if each.is_inference() else version_of(each) for each in tensors]
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """Compared so, a NaN equals itself."""
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return real.view(_INTEGERS[real.element_size()])
+
+
+def _merged(old: Tensor, own: Tensor, transport: Transport) -> Tensor:
+    """Each element as the ranks that have changed it have it."""
+    bits = _bits(own)
+    is_unchanged = bits == _bits(old)
+    bits = bits.int() if bits.element_size() == 2 else bits  # which NCCL lacks
+    limits = torch.iinfo(bits.dtype)
+    high, low = (bits.masked_fill(is_unchanged, x).contiguous() for x in (limits.min, limits.max))
+    transport.all_reduce(high, ReduceOp.MAX, sync=True)
+    transport.all_reduce(low, ReduceOp.MIN, sync=True)
+    if (high > low).any():
+        raise UsageError(
+            f"In forward, {name_ranks(transport.ranks)} have written different values to the "
+            f"weight {describe_tensor(old.dtype, old.shape)}. All-reduce what a rank computes from "
+            "its own samples before writing it."
+        )
+    merged = old.clone()
+    _bits(merged).copy_(torch.where(high == low, high, _bits(old)))
+    return merged
+
+
+class _Gather(torch.autograd.Function):
+    """Forward, a block's whole parameters. Backward, their gradients go to be reduced.
+
+    Autograd runs it once all that used this gathering is done, and gives None for what was unused.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, block: Block, *parameters: Tensor) -> tuple[Tensor, ...]:
+        ctx.block = block
+        ctx.set_materialize_grads(False)
+        weights = tuple(whole.detach() for whole in block.wholes())
+        frozen = (w for w, p in zip(weights, parameters, strict=True) if not p.requires_grad)
+        ctx.mark_non_differentiable(*frozen)
+        return weights
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[None, ...]:
+        block = ctx.block
+        if not _torch.backward_reaches_every_leaf():
+            raise UsageError(
+                "At level p_g_os, parameters get gradients from a plain backward() only."
+            )
+        block.release()
+        pairs = zip(block.parameters, gradients, strict=True)
+        block.scatterer.receive(block.batch, {p: g for p, g in pairs if g is not None})
+        return (None,) * (1 + len(gradients))
