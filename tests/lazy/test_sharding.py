@@ -1,6 +1,7 @@
 """Models that were built without values, on several ranks."""
 
 import contextlib
+import gc
 
 import pytest
 import torch
@@ -104,6 +105,7 @@ def test_it_starts_and_trains_as_one_process_does_without_the_guard(ranks, way):
 def test_no_rank_holds_the_whole_model(ranks, way):
     def on_each_rank():
         torch.manual_seed(0)
+        gc.collect()  # or the end of an earlier model would count
         with profile(profile_memory=True) as profiled:
             with oarlock.LazyGuard():
                 model = Net(width=128, depth=24)

@@ -56,7 +56,7 @@ def without_global_hooks() -> Iterator[None]:
 
 def addresses_of(tensors: Iterable[Tensor]) -> list[int]:
     """Those of this rank's memory. They are asked at every step, and `local_of` is slower."""
-    return [(x._local_tensor if type(x) is DTensor else x).data_ptr() for x in tensors]
+    return [(x._local_tensor if isinstance(x, DTensor) else x).data_ptr() for x in tensors]
 
 
 class GatheredParameter(Tensor):

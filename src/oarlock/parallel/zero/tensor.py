@@ -22,7 +22,7 @@ from oarlock.tensor.dtensors import laid_out, layout_of, simplified, wrap
 from oarlock.tensor.gather import whole_value
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.operators.operands import mapped
-from oarlock.tensor.pickling import reduce_distributed
+from oarlock.tensor.saving import reduce_distributed
 
 _BACKWARDS = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _RAW_READS = {"data_ptr", "storage", "untyped_storage", "numpy", "__array__"}
