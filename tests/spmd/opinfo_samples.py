@@ -23,9 +23,9 @@ def opinfos():
         return pytest.importorskip(HELPERS, exc_type=ImportError).op_db
 
 
-def a_few_samples(count, dtype=None):
+def a_few_samples(count, dtype=None, names=None):
     """So many of each operator, with dims to shard if it has such."""
-    for info in opinfos():
+    for info in (each for each in opinfos() if names is None or each.full_name in names):
         samples = _samples_of(info, dtype or _main_dtype(info))
         large = [each for each in samples if _has_a_dim_to_shard(each[-1].input)] or samples
         yield from random.Random(info.full_name).sample(large, min(len(large), count))

@@ -23,7 +23,13 @@ LINE, GRID = dist.ProcessMesh([2, 0, 1]), dist.ProcessMesh([[0, 1], [2, 3]])
 STAGE = dist.ProcessMesh([1, 2])
 
 #: Their results depend on where the tensor lies in memory.
-UNLIKE = {"as_strided", "as_strided_copy", "as_strided_scatter", "resize_", "resize_as_"}
+UNLIKE = {"as_strided", "as_strided_copy", "as_strided_scatter", "resize_", "resize_as_", "stft"}
+#: Dropout draws for each shard apart, and the others take what cannot be distributed.
+SKIPPED = re.compile("dropout|attention|sparse|linear_cross_entropy")
+#: DTensor's own rules get these wrong.
+MENDED = {"argmin", "cov", "gather", "imag", "nn.functional.group_norm", "norm.inf", "polar"}
+MENDED |= {"nn.functional.soft_margin_loss", "quantile", "scatter_reduce.amin", "select", "t"}
+MENDED |= {"_unsafe_masked_index", "svd_lowrank", "diagonal", "narrow", "unbind", "index_put"}
 
 
 def by_dim(dim, tensor):
@@ -36,10 +42,10 @@ def on_grid(tensor):
 
 
 def as_terms(tensor):
-    if tensor.dtype is not torch.float64:
+    if tensor.dtype is not torch.float64 or not tensor.isfinite().all():
         return by_dim(0, tensor)
     # Each is exact, so the sum is.
-    term = tensor * (2, -2, 1)[dist.get_rank()] if tensor.isfinite().all() else tensor
+    term = tensor * (2, -2, 1)[dist.get_rank()]
     return dtensors.wrap(term.contiguous().clone(), Layout(LINE, (Partial(),)), tensor.shape)
 
 
@@ -96,12 +102,12 @@ def is_writable_view(tensor):
     return tensor._is_view() and 0 not in tensor.stride()
 
 
-def differences(count, layout, share, shares):
+def differences(count, layout, names=None):
     warnings.simplefilter("ignore")
     teach_dtensor()
     found = []
-    for info, _, index, sample in list(a_few_samples(count))[share::shares]:
-        if info.name in UNINITIALIZED | UNLIKE or re.search("dropout|attention|sparse", info.name):
+    for info, _, index, sample in a_few_samples(count, names=names):
+        if info.name in UNINITIALIZED | UNLIKE or SKIPPED.search(info.name):
             continue
         for function, trains in ((info.op, True), (info.op, False), (info.inplace_variant, False)):
             try:
@@ -117,8 +123,14 @@ def differences(count, layout, share, shares):
     return found
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("layout", ["first dim", "grid"])
+def test_operators_that_dtensor_gets_wrong(ranks, layout):
+    assert ranks(LAYOUTS[layout][0], "shm").run(differences, 2, layout, MENDED)[0] == []
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_operators_give_what_they_give_in_one_process(ranks, layout):
-    assert ranks(LAYOUTS[layout][0], "shm").run(differences, 3, layout, 0, 1)[0] == []
+    assert ranks(LAYOUTS[layout][0], "shm").run(differences, 3, layout)[0] == []

@@ -113,12 +113,12 @@ def test_a_loss_that_reads_the_model(ranks):
         compare(Net, penalized, **ZERO_3)
         partly = lambda: Net(lambda self, x: self.layer(x) * self.extra)  # noqa: E731
         compare(partly, penalized, trained="layer", full_graph=False)
-        model = Net()
-        kept, strategy = model.layer.weight, dist.Strategy(ZERO_3)
-        step = dist.to_static(model, None, lambda x: x.sum() + kept.sum(), zoo.sgd(model), strategy)
-        step(torch.ones(2, 3))
-        with pytest.raises(RuntimeError, match="has kept a parameter"):
-            step(torch.ones(4, 3))
+
+        def with_kept_weight(model):
+            kept = model.layer.weight
+            return lambda output, y: F.mse_loss(output, y) + kept.square().sum()
+
+        compare(Net, with_kept_weight, **ZERO_3)
 
     ranks(2, "shm").run(on_each_rank)
 

@@ -288,7 +288,7 @@ def test_one_bad_element_is_found_and_a_huge_one_is_not_bad(ranks, spoilt):
 
 
 @pytest.mark.parametrize("plan", ["stage 1", "eager"])
-def test_merged_gradients_lie_in_grad(ranks, plan):
+def test_merged_gradients_outlast_the_loops_zero_grad(ranks, plan):
     def on_each_rank():
         (model, plain), seen = pair(), []
         optimizer, theirs = (optim.SGD(each.parameters(), 1.0) for each in (model, plain))
@@ -303,15 +303,7 @@ def test_merged_gradients_lie_in_grad(ranks, plan):
             if number % 3 == 0:
                 theirs.step()
                 theirs.zero_grad()
-            else:
-                assert_close(dist.unshard_dtensor(model.first.weight.grad), plain.first.weight.grad)
-            for layers, each in ((model, optimizer), (plain, theirs)):
-                if number == 1:
-                    each.zero_grad()
-                if number == 5:
-                    layers.second.zero_grad(set_to_none=False)
-                if number == 7:
-                    dist.clip_grad_norm_(layers.parameters(), 0.01)
+            optimizer.zero_grad(set_to_none=bool(number % 2))
         assert_same(model, plain)
         assert_close(seen[::2], seen[1::2])
 

@@ -246,8 +246,9 @@ class DistModel:
         return _state_of(self.serial_main_program(mode))
 
     def _merging(self, is_saving: bool) -> Merging | None:
-        is_merging = self._optimizer is not None and self._schedule.merged > 1
-        return Merging(self._schedule, self._state, is_saving) if is_merging else None
+        if self._optimizer is None or self._schedule.merged == 1:
+            return None
+        return Merging(self._schedule, self._runner.gradients, self._state, is_saving)
 
     def _mode_now(self) -> Mode:
         """A script says whether it trains through PyTorch's switches too."""

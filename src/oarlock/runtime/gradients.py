@@ -34,12 +34,14 @@ class _Replicas(NamedTuple):
 class Gradients:
     """Each is this rank's shard of it, where its parameter is updated.
 
-    They lie in the parameters' `.grad` whenever the user's code runs: between merged steps, and
-    during an optimizer's hooks.
+    They lie in the parameters' `.grad` whenever a hook may run. Between merged steps they do not,
+    for a loop's `zero_grad()` must not clear them.
     """
 
     def __init__(self, state: ModelState) -> None:
         self.shards: dict[str, Tensor] = {}
+        #: Between merged steps, the sums so far.
+        self.merged: dict[str, Tensor] = {}
         self._state = state
         self._update: PlannedUpdate | None = None
         #: With the residences for which they hold.
@@ -61,7 +63,7 @@ class Gradients:
         self.shards = {key: x if x.is_sparse else x.contiguous() for key, x in shards.items()}
 
     def add_earlier(self) -> None:
-        """Adds what the script has left in `.grad` of the steps that are merged with this one."""
+        """Adds those of the steps that are merged with this one, which lie in `.grad`."""
         tensors = self._state.tensors()
         for key in self._state.trained(tensors):
             parameter, new = tensors[key], self.shards.get(key)
@@ -81,18 +83,28 @@ class Gradients:
             is_plain = as_stored and not isinstance(parameter, DTensor)
             parameter.grad = on_every_rank(gradient) if is_plain else gradient
 
+    def show_merged(self) -> None:
+        tensors = self._state.tensors()
+        self.clear()
+        for key in [*self.merged]:
+            tensors[key].grad = self.merged.pop(key)
+
+    def hide_merged(self) -> None:
+        tensors = self._state.tensors()
+        found = {key: gradient_of(tensors[key]) for key in self._state.trained(tensors)}
+        self.merged = {key: each for key, each in found.items() if each is not None}
+        self.clear()
+
     def clear(self, keeps_spent: bool = False) -> None:
         """Empties the `.grad` of the optimizer's parameters."""
         for each in parameters_of(self._state.optimizer) if self._state.optimizer else ():
             if not (keeps_spent and type(each.grad) is SpentGradient):
                 each.grad = None
 
-    def mark_spent(self, is_merging: bool) -> None:
-        """In each empty `.grad`. While merging, the optimizer's own are empty by right."""
-        tensors = self._state.tensors()
-        shown = set(self._state.trained(tensors)) if is_merging else ()
-        for key, each in tensors.items():
-            if each.requires_grad and each.is_leaf and each.grad is None and key not in shown:
+    def mark_spent(self) -> None:
+        """In each empty `.grad`."""
+        for key, each in self._state.tensors().items():
+            if each.requires_grad and each.is_leaf and each.grad is None:
                 each.grad = SpentGradient.like(each, key)
 
     def norm(self, shards: Mapping[str, Tensor]) -> Tensor:

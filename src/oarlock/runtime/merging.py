@@ -6,15 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oarlock.runtime.gradients import Gradients
 from oarlock.runtime.schedule import Schedule
-from oarlock.runtime.spent import gradient_of
 from oarlock.runtime.state import ModelState
 
 _PASSES, _GRADIENT = "merging.passes", "merging.gradients."
 
 
 class Merging:
-    def __init__(self, schedule: Schedule, state: ModelState, is_saving: bool) -> None:
+    def __init__(
+        self, schedule: Schedule, gradients: Gradients, state: ModelState, is_saving: bool
+    ) -> None:
+        self._gradients = gradients
         self._schedule, self._state, self._is_saving = schedule, state, is_saving
         tensors = state.tensors()
         self._trained = {key: tensors[key] for key in state.trained(tensors)}
@@ -25,14 +28,16 @@ class Merging:
         if not self._is_saving:
             rooms = {key: self._state.empty_state(x, "grad", x.dtype) for key, x in trained}
             return {"passes": passes, "gradients": rooms}
-        found = {key: gradient_of(each) for key, each in trained if passes}
-        return {"passes": passes, "gradients": {k: x for k, x in found.items() if x is not None}}
+        return {"passes": passes, "gradients": dict(self._gradients.merged)}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._schedule.passes = min(int(saved["passes"]), self._schedule.merged - 1)
-        for key, parameter in self._trained.items():
-            gradient = saved["gradients"].get(key)
-            parameter.grad = None if gradient is None else self._own(gradient, parameter)
+        found = saved["gradients"] if self._schedule.passes else {}
+        self._gradients.merged = {
+            key: self._own(found[key], parameter)
+            for key, parameter in self._trained.items()
+            if found.get(key) is not None
+        }
 
     def flat(self) -> dict[str, Tensor]:
         state = self.state_dict()

@@ -69,7 +69,9 @@ class Schedule:
     def train(self, run: Callable[[Check], Any]) -> Any:
         """`run` is a forward and a backward pass."""
         gradients = self._gradients
-        if not self.passes:
+        if self.passes:
+            gradients.show_merged()
+        else:
             gradients.clear(keeps_spent=True)
         try:
             returned = run(self._check)
@@ -83,7 +85,9 @@ class Schedule:
             return returned
         finally:
             gradients.shards = {}
-            gradients.mark_spent(is_merging=bool(self.passes))
+            if self.passes:
+                gradients.hide_merged()
+            gradients.mark_spent()
 
     def raise_late_error(self) -> None:
         if self._late.was_skipped():

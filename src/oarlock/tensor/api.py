@@ -110,7 +110,7 @@ def keep_gradient_layout(leaf: DTensor) -> None:
         return gradient if gradient is None or in_place else relaid(gradient, settled)
 
     settle.keeps_layout = True
-    leaf.requires_grad_(True).register_hook(settle)  # type: ignore[no-untyped-call]
+    leaf.requires_grad_(True).register_hook(settle)
     leaf.requires_grad_(trainable)
 
 

@@ -24,7 +24,7 @@ class Replaced(Tensor):
     _replacement: Tensor
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls,
         function: Callable[..., Any],
         types: Sequence[type],

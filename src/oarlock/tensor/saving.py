@@ -39,7 +39,7 @@ def reduce_distributed(tensor: DTensor) -> Any:
 
 def guard_state_dict(model: nn.Module) -> None:
     if _explain_direct_reads not in state_dict_hooks(model):
-        model.register_state_dict_post_hook(_explain_direct_reads)  # type: ignore[no-untyped-call]
+        model.register_state_dict_post_hook(_explain_direct_reads)
 
 
 def _explain_direct_reads(_model: nn.Module, state: dict[str, Any], *_: Any) -> None:

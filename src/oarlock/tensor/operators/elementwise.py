@@ -68,8 +68,8 @@ def _is_elementwise(operator: Any) -> bool:
 
 def _largest(operands: list[Tensor]) -> list[Tensor]:
     """The first distributed operand that has the result's shape, if any has."""
-    shape = torch.broadcast_shapes(*(each.shape for each in operands))  # type: ignore[no-untyped-call]
-    return [each for each in operands if isinstance(each, DTensor) and each.shape == shape][:1]
+    shape = torch.broadcast_shapes(*(each.shape for each in operands))
+    return [each for each in operands if _layout(each) and each.shape == shape][:1]
 
 
 def _layout(tensor: Tensor) -> object:

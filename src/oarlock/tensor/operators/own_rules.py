@@ -19,7 +19,7 @@ from oarlock.tensor.operators.operands import distributed_in, mapped, tensors_in
 
 aten = torch.ops.aten
 
-_WRONG = {aten._unsafe_masked_index, aten.native_group_norm_backward}
+_WRONG = {aten._unsafe_masked_index, aten.native_group_norm, aten.native_group_norm_backward}
 #: These are given partial operands as they are. Any other gets them reduced.
 _TAKE_TERMS = {
     *(aten.add, aten.sub, aten.neg, aten.mul, aten.div, aten.sum, aten.mean),
@@ -30,19 +30,18 @@ _TAKE_TERMS = {
 
 def by_own_rule(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     kind = operator.overloadpacket
-    if kind in _WRONG or _has_odd_arguments(kind, args):
+    if not _is_trusted(operator, args, operands := distributed_in(args, kwargs)):
         return NotImplemented
     if kind is aten.select_backward:
         args = (*args[:2], args[2] % len(args[1]), *args[3:])
     if kind not in _TAKE_TERMS and not _is_cast_among_floats(kind, args, kwargs):
         args, kwargs = mapped(_reduced, args), mapped(_reduced, kwargs)
-    if _torch.is_traced(first := distributed_in(args, kwargs)[0]):
-        args = mapped(functools.partial(_replicated, layout_of(first).mesh), args)
+    if _torch.is_traced(operands[0]):
+        args = mapped(functools.partial(_replicated, layout_of(operands[0]).mesh), args)
     results = _torch.by_own_rule(operator, args, kwargs)
     # A mean of the ranks' means is the mean only if they hold equally much.
-    if any(map(_is_average, tensors_in([results]))):
-        return NotImplemented if any(map(_is_uneven, distributed_in(args, kwargs))) else results
-    return results
+    is_average = any(map(_is_average, tensors_in([results])))
+    return NotImplemented if is_average and any(map(_is_uneven, operands)) else results
 
 
 def index_of_extreme(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -54,12 +53,28 @@ def index_of_extreme(operator: Any, args: Sequence[Any], kwargs: dict[str, Any])
     return extreme(tensor, dim, keeps_dim)[1]
 
 
-def _has_odd_arguments(kind: Any, args: Sequence[Any]) -> bool:
+def _is_trusted(operator: Any, args: Sequence[Any], operands: list[DTensor]) -> bool:
+    kind = operator.overloadpacket
+    # An empty list of dims means all, and DTensor takes it for none.
+    if kind in _WRONG or any(isinstance(x, complex) or _is_empty_list(x) for x in args):
+        return False
+    if kind in _TAKE_TERMS or torch.Tag.pointwise in operator.tags:
+        return True
     if kind is aten.gather:  # the shards of a shorter index do not line up with its source's
         sizes = enumerate(zip(args[0].shape, args[2].shape, strict=False))
-        return any(a != b and dim != args[1] % args[0].dim() for dim, (a, b) in sizes)
-    # An empty list of dims means all, and DTensor takes it for none.
-    return any(isinstance(x, complex) or (isinstance(x, list) and not x) for x in args)
+        if any(a != b and dim != args[1] % args[0].dim() for dim, (a, b) in sizes):
+            return False
+    # Many kernels refuse an empty shard, on one rank alone.
+    return "linalg" not in kind.__name__ and not any(map(_has_empty_shard, operands))
+
+
+def _is_empty_list(value: object) -> bool:
+    return isinstance(value, list) and not value
+
+
+def _has_empty_shard(tensor: DTensor) -> bool:
+    layout = layout_of(tensor)
+    return not all(layout.box(tensor.shape, layout.mesh.process_ids[-1]) or ())
 
 
 def _is_cast_among_floats(kind: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
