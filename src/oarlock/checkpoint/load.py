@@ -17,6 +17,7 @@ from oarlock.checkpoint.state import generators
 from oarlock.checkpoint.state.restore import Restoration
 from oarlock.checkpoint.team import Team
 from oarlock.comm.group import Group
+from oarlock.tensor import aliases
 
 _MOST_KEYS_IN_A_WARNING = 10
 
@@ -73,6 +74,7 @@ def load(
     (restoration,) = matched
     team.each(doing, restoration.fill)
     team.each(doing, lambda: restoration.apply() and None)
+    aliases.after_write(restoration.tensors)
     if random_state:
         # One saver cannot show which generators the script keeps in step, but the loaders can.
         compared = team.each(doing, generators.capture) if len(source.random) == 1 else None

@@ -1,6 +1,5 @@
 """Gradient clipping that counts each element once, however the gradients are laid out."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -8,13 +7,14 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from oarlock.base.errors import ArgumentError, NotFiniteError
+from oarlock.base.errors import ArgumentError, NotFiniteError, UsageError
 from oarlock.comm import world
 from oarlock.comm.transport import Transport
 from oarlock.parallel.optimizer import is_accumulating
 from oarlock.tensor._torch import local_of
-from oarlock.tensor.dtensors import laid_out, layout_of, simplified
+from oarlock.tensor.dtensors import laid_out, layout_of, simplified, wrap
 from oarlock.tensor.gather import whole_value
+from oarlock.tensor.layout import Layout
 from oarlock.tensor.move import transport_over
 from oarlock.tensor.replaced import current
 
@@ -29,7 +29,7 @@ def clip_grad_norm_(
     """Scales the gradients so that their joint norm is at most `max_norm`, and returns that norm.
 
     It takes plain parameters, distributed ones on any meshes, and those of any ZeRO level. Every
-    rank of those meshes must call it, and gets the same plain number. Any other rank gets NaN.
+    rank of those meshes must call it, and gets the same plain number. Any other cannot read it.
     """
     norm_type = float(norm_type)
     if not (max_norm >= 0 and norm_type > 0):
@@ -39,6 +39,9 @@ def clip_grad_norm_(
     gradients = [_settled_gradient(each) for each in listed if each.grad is not None]
     if not gradients:
         return torch.tensor(0.0)
+    distributed = [each for each in gradients if isinstance(each, DTensor)]
+    if distributed and not any(world.get_rank() in layout_of(x).mesh for x in distributed):
+        return _absent_norm(distributed[0], has_plain=len(distributed) < len(gradients))
     norm = _norm_of(gradients, norm_type)
     if error_if_nonfinite and not norm.isfinite():
         raise NotFiniteError(f"The gradients' norm is {norm.item()}, so they cannot be clipped.")
@@ -103,6 +106,16 @@ def _settled_gradient(parameter: Tensor) -> Tensor:
     return gradient
 
 
+def _absent_norm(gradient: DTensor, has_plain: bool) -> Tensor:
+    mesh = layout_of(gradient).mesh
+    if has_plain:
+        raise UsageError(
+            f"Rank {world.get_rank()} is outside {mesh!r}, so it cannot know the norm by which to "
+            "clip its plain parameters. Put those on a mesh too."
+        )
+    return wrap(local_of(gradient).new_empty(0), Layout.replicated(mesh), ())
+
+
 def _norm_of(gradients: list[Tensor], order: float) -> Tensor:
     rank, like = world.get_rank(), room_for_norm(gradients, gradients[0].device)
     layouts = {each: layout_of(each) for each in gradients if isinstance(each, DTensor)}
@@ -110,8 +123,6 @@ def _norm_of(gradients: list[Tensor], order: float) -> Tensor:
     if not layouts:
         return joint_norm(plain, order, None, like)
     meshes = {layout.mesh for layout in layouts.values()}
-    if not any(rank in mesh for mesh in meshes):
-        return like.fill_(math.nan)
     transport = transport_over(*meshes)
     own = [local_of(each) for each, layout in layouts.items() if layout.is_first_copy(rank)]
     return joint_norm(own + plain * (transport.rank == 0), order, transport, like)

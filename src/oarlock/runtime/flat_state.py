@@ -12,6 +12,7 @@ from oarlock.base.errors import ArgumentError, unknown_name
 from oarlock.parallel.update.optimizers import is_elementwise
 from oarlock.runtime.optimizer_traits import sample_state
 from oarlock.runtime.state import ModelState
+from oarlock.tensor import aliases
 from oarlock.tensor.gather import on_every_rank
 from oarlock.tensor.patches import fill_from
 
@@ -71,6 +72,7 @@ def load(state: ModelState, optimizer: optim.Optimizer | None, given: Mapping[st
             state.model.get_submodule(key.rpartition(".")[0]).set_extra_state(value)
             continue
         fill_from(target, on_every_rank(torch.as_tensor(value).detach()), key)
+        aliases.after_write([target])
     loaded: dict[Tensor, dict[str, Tensor]] = {}
     for key, parameter, name, value in entries:
         if key in given:

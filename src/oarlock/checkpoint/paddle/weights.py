@@ -78,6 +78,7 @@ def _recipes(layer: nn.Module, name: str) -> Iterator[tuple[list[str], bool]]:
 
 def _copy(found: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
     from oarlock.checkpoint.state.flatten import check_has_memory  # late: they import DTensor
+    from oarlock.tensor.aliases import after_write
     from oarlock.tensor.patches import fill_from
 
     for key in found:
@@ -85,3 +86,4 @@ def _copy(found: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
     check_casts(found, state)
     for key, value in found.items():
         fill_from(state[key], value, key)
+        after_write([state[key]])

@@ -36,6 +36,7 @@ class Restoration:
         self.unused: list[str] = []
         #: The parts of an object, such as its optimizer, of which the checkpoint has nothing.
         self.skipped: list[str] = []
+        self.tensors: list[Tensor] = []
         self._state, self._position, self._size = state, position, size
         self._streams: list[tuple[Streamed, Mapping[str, Any]]] = []
         self._names = live.Names()
@@ -133,6 +134,7 @@ class Restoration:
         return apply
 
     def _match_tensor(self, path: KeyPath, tensor: Tensor, base_model: str = "") -> None:
+        self.tensors.append(tensor)
         check_has_memory(tensor, key := key_of(path))
         self._names.add(tensor, path)
         found = next((k for k in self._spellings(path, base_model) if self.saved.entry(k)), None)
