@@ -47,7 +47,9 @@ def on_shards(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
             return list(map(shard_like, value, leaders))
         return mapped(read, value)
 
-    results = operator(*map(shards, args), **{name: shards(x) for name, x in kwargs.items()})
+    # Shards are contiguous, and the empty one outside a mesh has too few dims for another format.
+    keywords = {name: shards(x) for name, x in kwargs.items() if name != "memory_format"}
+    results = operator(*map(shards, args), **keywords)
     if written:
         return None if is_list else args[0]
     if is_list:
