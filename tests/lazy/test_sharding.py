@@ -235,3 +235,24 @@ def test_nor_what_a_checkpoint_lacks(ranks, tmp_path):
             step(torch.ones(2, 3))
 
     ranks(2, "shm").run(on_each_rank)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("full_graph", [None, False])
+def test_a_lazy_teacher_in_the_loss(ranks, full_graph):
+    def on_each_rank():
+        def first_loss(guard):
+            torch.manual_seed(0)
+            with guard:
+                model, teacher = nn.Linear(3, 3), nn.Linear(3, 3).requires_grad_(False)
+
+            def loss(outputs, x):
+                return (outputs - teacher(x) * teacher.bias.exp()).square().mean()
+
+            strategy = dist.Strategy({"full_graph": full_graph})
+            return dist.to_static(model, None, loss, adagrad(model), strategy)(x, x)
+
+        x = torch.ones(4, 3)
+        assert_close(first_loss(oarlock.LazyGuard()), first_loss(contextlib.nullcontext()))
+
+    ranks(2, "shm").run(on_each_rank)

@@ -76,10 +76,8 @@ def _register_assignment_kernel() -> torch.library.Library:
                 before(tensor, data)
         return compatible
 
-    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-    library.impl(  # type: ignore[no-untyped-call]
-        "_has_compatible_shallow_copy_type", are_compatible, "PythonTLSSnapshot"
-    )
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_has_compatible_shallow_copy_type", are_compatible, "PythonTLSSnapshot")
     return library
 
 

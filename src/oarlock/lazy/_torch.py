@@ -51,7 +51,7 @@ def parameter_class_being_made() -> type | None:
 
 
 def without_memory(kind: type[T], like: Tensor, device: torch.device) -> T:
-    return Tensor._make_wrapper_subclass(  # type: ignore[no-any-return]
+    return Tensor._make_wrapper_subclass(
         kind, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
     )
 
@@ -69,7 +69,7 @@ def alias_as(kind: type[T], tensor: Tensor) -> T:
 def is_shared(tensor: Tensor) -> bool:
     """Whether it is part of an autograd graph, or a view or a running operator refers to it."""
     with natively():
-        return not tensor.is_leaf or tensor._use_count() > 1
+        return not tensor.is_leaf or tensor._use_count() > 1  # type: ignore[attr-defined]
 
 
 def make_plain(tensor: Tensor) -> None:

@@ -26,7 +26,7 @@ class Memory:
     last_write: "Call | None" = None
 
     def allocate(self) -> torch.UntypedStorage:
-        return torch.UntypedStorage(self.nbytes, device=self.device)  # type: ignore[no-untyped-call]
+        return torch.UntypedStorage(self.nbytes, device=self.device)
 
 
 @dataclass(frozen=True)

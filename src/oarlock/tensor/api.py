@@ -156,7 +156,7 @@ def unshard_dtensor(dist_tensor: Tensor) -> Tensor:
     if not isinstance(dist_tensor, DTensor) or _annotate.get():
         return dist_tensor
     if has_torch_function_unary(dist_tensor):
-        return handle_torch_function(unshard_dtensor, [dist_tensor], dist_tensor)  # type: ignore[no-any-return]
+        return handle_torch_function(unshard_dtensor, [dist_tensor], dist_tensor)
     aliases.before_read([dist_tensor])
     outside = None if can_read(dist_tensor) else Layout.replicated(readers_of(dist_tensor))
     return _Convert.apply(dtensors.simplified(dist_tensor), outside)  # type: ignore[no-any-return]

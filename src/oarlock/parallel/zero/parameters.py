@@ -11,6 +11,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -175,7 +176,8 @@ class _SavedTensor(NamedTuple):
     version: int
 
 
-class _Saver(NamedTuple):
+@dataclass
+class _Saver:
     """Saves a note for a weight, and leaves any other tensor to the script's own hooks."""
 
     gatherer: ParameterGatherer

@@ -48,10 +48,10 @@ class ZeroTensor(DTensor):
     __slots__ = ()
 
     # Every step reads these, and the way through `__torch_function__` is slow.
-    grad, requires_grad, shape = map(_direct, ("grad", "requires_grad", "shape"))  # type: ignore[assignment]
+    grad, requires_grad, shape = map(_direct, ("grad", "requires_grad", "shape"))
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         return uncompiled(_call)(func, args, kwargs or {})
