@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import loss_parallel
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -254,3 +255,15 @@ def test_item_gives_the_whole_value(ranks):
         )
 
     assert ranks(3, "shm").run(on_each_rank) == [(2.5, 5, 5, False)] * 3
+
+
+def test_a_padded_loss_is_right_after_pytorchs_loss_parallel(ranks):
+    def on_each_rank():
+        torch.manual_seed(0)
+        loss = functools.partial(F.cross_entropy, target=torch.tensor([1, -100, 2, 0, 3, 3]))
+        check(loss, [torch.randn(6, 4)], LINE, [Shard(0)])
+        with loss_parallel():
+            pass
+        check(loss, [torch.randn(6, 4)], LINE, [Shard(0)])
+
+    ranks(3, "shm").run(on_each_rank)

@@ -15,7 +15,6 @@ from oarlock.parallel.sync import weakly
 from oarlock.parallel.update.by_layout import LayoutUpdate, ShardFn
 from oarlock.parallel.update.exchange import exchange_replaced
 from oarlock.parallel.update.optimizers import parameters_of
-from oarlock.tensor import aliases
 from oarlock.tensor.api import unshard_dtensor
 from oarlock.tensor.dtensors import laid_out, layout_of
 from oarlock.tensor.gather import whole_value
@@ -42,10 +41,8 @@ class ShardedOptimizer(optim.Optimizer):
         if self._is_accumulating():
             with torch.enable_grad():
                 return closure() if closure else None
-        aliases.before_step(parameters_of(self))
         run_checks(self._inner)
         loss = self._update.step(*[closure] if closure else [], **options)
-        aliases.after_write(parameters_of(self))
         self._steps_asked = 0
         self._backward_passes.clear()
         return loss

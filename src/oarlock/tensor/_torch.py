@@ -15,6 +15,10 @@ from torch.distributed.tensor._redistribute import redistribute_local_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 
 _HANDLERS: dict[Any, Callable[..., Any]] = DTensor._op_dispatcher._custom_op_handlers
+_IN_LOSS_PARALLEL = (
+    torch.ops.aten.nll_loss_forward.default,
+    torch.ops.aten.nll_loss2d_forward.default,
+)
 
 
 def device_mesh(
@@ -162,8 +166,15 @@ def register_handler(operators: Iterable[Any], handler: Callable[..., Any]) -> N
     _HANDLERS.update(dict.fromkeys(operators, handler))
 
 
+def restore_handlers(handler: Callable[..., Any]) -> None:
+    """`loss_parallel()` puts in its own for a while, and then deletes those in place of ours."""
+    if _IN_LOSS_PARALLEL[0] not in _HANDLERS:
+        _HANDLERS.update(dict.fromkeys(_IN_LOSS_PARALLEL, handler))
+
+
 def by_own_rule(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """What DTensor does without our handler; `NotImplemented` if it has no rule that fits."""
+    # DTensor has no other way in. Its operators send messages, so only one thread calls them.
     handler = _HANDLERS.pop(operator, None)
     try:
         return operator(*args, **kwargs)

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Placement, Replicate, Shard
 
 from oarlock.base.errors import ArgumentError
 from oarlock.base.words import name_ranks
@@ -50,7 +50,12 @@ def process_mesh(mesh: DeviceMesh) -> ProcessMesh:
 
 def layout_of(tensor: Tensor) -> Layout:
     assert isinstance(tensor, DTensor)
-    return Layout(process_mesh(tensor.device_mesh), tuple(tensor.placements))
+    return _layout(tensor.device_mesh, tuple(tensor.placements))
+
+
+@lru_cache(maxsize=4096)
+def _layout(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> Layout:
+    return Layout(process_mesh(mesh), placements)
 
 
 def wrap(local: Tensor, layout: Layout, shape: Sequence[int]) -> DTensor:

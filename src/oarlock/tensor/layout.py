@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from torch import Tensor
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
+from oarlock.tensor._torch import groups_of
 from oarlock.tensor.mesh import ProcessMesh, coordinates_of
 
 Box: TypeAlias = tuple[range, ...]
@@ -25,11 +27,16 @@ class Layout:
     def replicated(mesh: ProcessMesh) -> "Layout":
         return Layout(mesh, (Replicate(),) * mesh.ndim)
 
-    @property
+    @cached_property
     def cuts(self) -> list[Cut]:
         return [(axis, p.dim) for axis, p in enumerate(self.placements) if isinstance(p, Shard)]
 
-    @property
+    @cached_property
+    def is_grouped(self) -> bool:
+        """Whether a dim is sharded in groups, as the planner shards a fused QKV."""
+        return any(groups_of(each) > 1 for each in self.placements)
+
+    @cached_property
     def partial_axes(self) -> list[int]:
         return [axis for axis, each in enumerate(self.placements) if each.is_partial()]
 

@@ -7,8 +7,8 @@ the same values and types whatever the planner chose.
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from oarlock.tensor.dtensors import layout_of
 from oarlock.tensor.gather import is_staged
-from oarlock.tensor.scatter import is_grouped
 
 
 def mark_planned(tensor: Tensor) -> None:
@@ -18,4 +18,4 @@ def mark_planned(tensor: Tensor) -> None:
 
 def is_planned(tensor: DTensor) -> bool:
     """Stages and groups are the planner's alone, and DTensor's rules do not hold for them."""
-    return hasattr(tensor, "_is_planned") or is_staged(tensor) or is_grouped(tensor)
+    return hasattr(tensor, "_is_planned") or is_staged(tensor) or layout_of(tensor).is_grouped

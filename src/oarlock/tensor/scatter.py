@@ -5,16 +5,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from oarlock.comm import world
-from oarlock.tensor._torch import assemble, groups_of, local_of
+from oarlock.tensor._torch import assemble, local_of
 from oarlock.tensor.dtensors import layout_of, piece_of
 from oarlock.tensor.gather import read
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.patches import fill_from
-
-
-def is_grouped(tensor: DTensor) -> bool:
-    """Whether a dim is sharded in groups, as the planner shards a fused QKV."""
-    return any(groups_of(each) > 1 for each in tensor.placements)
 
 
 def shard_like(value: Tensor, like: Tensor) -> Tensor:
@@ -27,7 +22,7 @@ def shard_like(value: Tensor, like: Tensor) -> Tensor:
         return read(value)
     layout = layout_of(like)
     if isinstance(value, DTensor):
-        if value.shape == like.shape and (layout_of(value) == layout or not is_grouped(like)):
+        if value.shape == like.shape and (layout_of(value) == layout or not layout.is_grouped):
             return piece_of(value, layout)
         whole = piece_of(value, Layout.replicated(layout.mesh))
     else:
@@ -36,7 +31,7 @@ def shard_like(value: Tensor, like: Tensor) -> Tensor:
         return whole.new_zeros(0 if value.dim() else ())
     if like.dim() and not whole.dim():
         return whole
-    if not is_grouped(like):
+    if not layout.is_grouped:
         return piece_of(whole.expand(like.shape), layout)
     shard = whole.new_empty(local_of(like).shape)
     home = assemble(shard, like.device_mesh, like.placements, like.shape, like.stride())

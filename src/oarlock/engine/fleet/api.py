@@ -10,7 +10,7 @@ from oarlock.base import durable
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError
 from oarlock.base.jobdir import JobDir
 from oarlock.comm import collectives, world
-from oarlock.engine.fleet.eager import BACKWARD, OptimizerReplica
+from oarlock.engine.fleet.eager import BACKWARD, STRAYS, OptimizerReplica
 from oarlock.engine.fleet.programs import Deployment
 from oarlock.engine.fleet.strategy import DistributedStrategy, mode_of
 from oarlock.engine.static.gradients import average_over_ranks
@@ -162,6 +162,7 @@ def init_worker() -> None:
 
 def stop_worker() -> None:
     """Hands in what this trainer has learnt, and leaves. Save first: the servers end after it."""
+    STRAYS.stop()
     _require_worker("stop_worker")
     if servers := connection.current():
         servers.stop()

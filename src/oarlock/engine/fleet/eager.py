@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from oarlock.base._torch import after_backward, current_backward
 from oarlock.base.errors import UsageError
@@ -43,11 +44,16 @@ class _Strays:
 
     def __init__(self) -> None:
         self._seen, self._shared = weakref.WeakSet[optim.Optimizer](), set[Tensor]()
+        self._hook: RemovableHandle | None = None
 
     def excuse(self, parameters: list[Tensor]) -> None:
-        if not self._shared:
-            register_optimizer_step_pre_hook(self._before_step)
+        self._hook = self._hook or register_optimizer_step_pre_hook(self._before_step)
         self._shared.update(parameters)
+
+    def stop(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+        self._hook, self._shared = None, set()
 
     def _before_step(self, optimizer: optim.Optimizer, *_: Any) -> None:
         if optimizer in self._seen:
@@ -61,7 +67,7 @@ class _Strays:
         self._seen.add(optimizer)
 
 
-BACKWARD, _STRAYS = _Backward(), _Strays()
+BACKWARD, STRAYS = _Backward(), _Strays()
 
 
 class OptimizerReplica(Replica):
@@ -78,7 +84,7 @@ class OptimizerReplica(Replica):
         self.begin()
         optimizer.register_step_pre_hook(self._before_step)
         if servers.role.trainers > 1:
-            _STRAYS.excuse(self._all)
+            STRAYS.excuse(self._all)
         if mode.is_async:
             optimizer.register_step_post_hook(lambda *_: self.stepped())
         elif self.is_in_step:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial
+from torch.return_types import all_return_types
 
 from oarlock.base._torch import ignoring_subclasses, tensors_in, uncompiled
 from oarlock.base.errors import UsageError
@@ -93,7 +94,7 @@ def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     with ignoring_subclasses():
         results = func(*args, **kwargs)
         given = set(map(id, tensors))
-        is_one = isinstance(results, Tensor) or type(results) in (tuple, list)
+        is_one = isinstance(results, Tensor) or type(results) in (tuple, list, *all_return_types)
         return mapped(lambda x: x if id(x) in given else _result(x), results) if is_one else results
 
 

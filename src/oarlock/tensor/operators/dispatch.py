@@ -49,6 +49,7 @@ def is_left_to_dtensor(operator: Any) -> bool:
 
 @_torch.never_compiled
 def dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    _torch.restore_handlers(dispatch)
     with ignoring_subclasses():  # a subclass of DTensor has had its turn
         return _dispatch(operator, args, kwargs)
 

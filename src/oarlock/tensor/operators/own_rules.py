@@ -29,19 +29,20 @@ _TAKE_TERMS = {
 
 
 def by_own_rule(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    kind = operator.overloadpacket
-    if not _is_trusted(operator, args, operands := distributed_in(args, kwargs)):
+    kind, operands = operator.overloadpacket, distributed_in(args, kwargs)
+    layouts = list(map(layout_of, operands))
+    uneven = [(x, y) for x, y in zip(operands, layouts, strict=True) if not _is_even(x.shape, y)]
+    if not _is_trusted(operator, args, uneven):
         return NotImplemented
     if kind is aten.select_backward:
         args = (*args[:2], args[2] % len(args[1]), *args[3:])
-    if kind not in _TAKE_TERMS and not _is_cast_among_floats(kind, args, kwargs):
+    if any(each.partial_axes for each in layouts) and not _takes_terms(kind, args, kwargs):
         args, kwargs = mapped(_reduced, args), mapped(_reduced, kwargs)
     if _torch.is_traced(operands[0]):
-        args = mapped(functools.partial(_replicated, layout_of(operands[0]).mesh), args)
+        args = mapped(functools.partial(_replicated, layouts[0].mesh), args)
     results = _torch.by_own_rule(operator, args, kwargs)
     # A mean of the ranks' means is the mean only if they hold equally much.
-    is_average = any(map(_is_average, tensors_in([results])))
-    return NotImplemented if is_average and any(map(_is_uneven, operands)) else results
+    return NotImplemented if uneven and any(map(_is_average, tensors_in([results]))) else results
 
 
 def index_of_extreme(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -53,32 +54,30 @@ def index_of_extreme(operator: Any, args: Sequence[Any], kwargs: dict[str, Any])
     return extreme(tensor, dim, keeps_dim)[1]
 
 
-def _is_trusted(operator: Any, args: Sequence[Any], operands: list[DTensor]) -> bool:
+def _is_trusted(operator: Any, args: Sequence[Any], uneven: list[tuple[DTensor, Layout]]) -> bool:
     kind = operator.overloadpacket
     # An empty list of dims means all, and DTensor takes it for none.
-    if kind in _WRONG or any(isinstance(x, complex) or _is_empty_list(x) for x in args):
+    if _is_wrong(kind) or any(type(x) is complex or (type(x) is list and not x) for x in args):
         return False
-    if kind in _TAKE_TERMS or torch.Tag.pointwise in operator.tags:
-        return True
     if kind is aten.gather:  # the shards of a shorter index do not line up with its source's
         sizes = enumerate(zip(args[0].shape, args[2].shape, strict=False))
         if any(a != b and dim != args[1] % args[0].dim() for dim, (a, b) in sizes):
             return False
-    # Many kernels refuse an empty shard, on one rank alone.
-    return "linalg" not in kind.__name__ and not any(map(_has_empty_shard, operands))
+    if not uneven or kind in _TAKE_TERMS or torch.Tag.pointwise in operator.tags:
+        return True
+    # Many kernels refuse an empty shard, and would raise on the last rank alone.
+    return all(all(y.box(x.shape, y.mesh.process_ids[-1]) or ()) for x, y in uneven)
 
 
-def _is_empty_list(value: object) -> bool:
-    return isinstance(value, list) and not value
+@functools.cache
+def _is_wrong(kind: Any) -> bool:
+    return kind in _WRONG or ("linalg" in kind.__name__ and kind not in _TAKE_TERMS)
 
 
-def _has_empty_shard(tensor: DTensor) -> bool:
-    layout = layout_of(tensor)
-    return not all(layout.box(tensor.shape, layout.mesh.process_ids[-1]) or ())
-
-
-def _is_cast_among_floats(kind: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    return kind is aten._to_copy and (kwargs.get("dtype") or args[0].dtype).is_floating_point
+def _takes_terms(kind: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if kind is aten._to_copy:
+        return bool((kwargs.get("dtype") or args[0].dtype).is_floating_point)
+    return kind in _TAKE_TERMS
 
 
 def _reduced(tensor: Tensor) -> Tensor:
@@ -97,13 +96,13 @@ def _is_average(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor) and layout_of(tensor).reduce_op == "avg"
 
 
-def _is_uneven(tensor: DTensor) -> bool:
-    layout, sizes = layout_of(tensor), list(tensor.shape)
+def _is_even(shape: Sequence[int], layout: Layout) -> bool:
+    sizes = list(shape)
     for axis, dim in layout.cuts:
         sizes[dim], rest = divmod(sizes[dim], layout.mesh.shape[axis])
         if rest:
-            return True
-    return False
+            return False
+    return True
 
 
 HANDLERS = dict.fromkeys((aten.argmax.default, aten.argmin.default), index_of_extreme)

@@ -14,7 +14,7 @@ from oarlock.tensor.layout import Layout
 from oarlock.tensor.operators.cuts import meta_like
 from oarlock.tensor.operators.operands import distributed_in, mapped, written_by
 from oarlock.tensor.planned import is_planned
-from oarlock.tensor.scatter import is_grouped, store
+from oarlock.tensor.scatter import store
 
 
 def on_whole_operands(
@@ -61,6 +61,6 @@ def _write_back(target: DTensor, value: Tensor, operator: Any) -> None:
             f"{operator} would resize a distributed tensor from {list(target.shape)} to "
             f"{list(value.shape)}. Leave out `out=`, and use what it returns."
         )
-    if not is_grouped(target):  # such as the terms of a norm, into which no value can be split
+    if dtensors.layout_of(target).partial_axes:  # no value can be split into the terms of a norm
         _torch.rebind(target, dtensors.simplified(target))
     store(target, value)
