@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from torch.nn.utils import parameters_to_vector, parametrize, prune, vector_to_parameters
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
 
@@ -18,6 +18,7 @@ import oarlock
 import oarlock.distributed as dist
 from oarlock.distributed import ProcessMesh, Shard
 from oarlock.distributed import unshard_dtensor as whole
+from oarlock.tensor import aliases
 
 ZERO_3 = {"sharding": {"enable": True, "stage": 3}}
 STRATEGIES = {
@@ -101,7 +102,7 @@ def through_a_vector(model, shard):
     vector_to_parameters(vector, model.parameters())
     yield step(), whole(vector).clone()  # the parameters lie in it
     vector += 0.25
-    yield weights(model), step()
+    yield weights(model), step(), weights(copy.deepcopy(model))
 
 
 def write_to_what_was_assigned(model, shard):
@@ -122,6 +123,7 @@ def write_through_views(model, shard):
         model[0].weight[-3:] = model[0].weight[:-3].mean(0)
         model[2].weight.diagonal().add_(1)
         model[2].weight.view(-1)[::7] = 0.5
+        model[4].weight.fill_diagonal_(0.2)
         model[2].weight.t()[2].mul_(2)
         model[4].weight[[1, 11]] = 0.1
         model[4].weight[model[4].weight.abs() < 0.1] = 0
@@ -217,10 +219,57 @@ def grow_a_layer(model, shard):
     yield step(), step()
 
 
+def prune_and_parametrize(model, shard):
+    prune.l1_unstructured(model[0], "weight", 0.3)
+    step = shard()
+    yield step()
+    prune.remove(model[0], "weight")
+    prune.ln_structured(model[2], "weight", 0.25, 2, 0)
+    parametrize.register_parametrization(model[4], "weight", nn.Tanh())
+    yield step(), step()
+
+
+def tie_and_add_layers(model, shard):
+    step = shard()
+    yield step()
+    model[4].weight = model[2].weight
+    yield step()
+    model.insert(4, new := copy.deepcopy(model[2]))
+    step.optimizer.add_param_group({"params": new.parameters()})
+    yield step(), step()
+
+
+def tie_by_data(model, shard):
+    model[2].weight.requires_grad_(False).data = model[4].weight.data
+    model[2].bias.data = model[4].bias.data
+    step = shard()
+    yield step(), step()
+
+
+def move_a_model_with_hooks(model, shard):
+    step = shard()
+    yield step()
+    model[2].weight.register_hook(lambda gradient: gradient * 3)
+    model[6].bias.register_hook(torch.zeros_like)
+    model[2].weight.decays = 0
+    model.cpu()
+    yield step(), model[2].weight.decays
+
+
+def cast_between_steps(model, shard):
+    step = shard()
+    yield step()
+    model.zero_grad(set_to_none=False)
+    model.half().double()
+    yield step()
+
+
 HABITS = [
     *(assign_data, swap_in_an_average, through_a_vector, write_to_what_was_assigned),
     *(write_through_views, initialize_anew, average_models, keep_parameters_from_before),
     *(penalize_kept_parameters, read, load_plain_weights, update_inside_forward, grow_a_layer),
+    *(prune_and_parametrize, tie_and_add_layers, tie_by_data),
+    *(move_a_model_with_hooks, cast_between_steps),
 ]
 
 
@@ -243,6 +292,46 @@ def test_a_habit_has_the_effect_that_it_has_in_one_process(ranks, habit, way):
     expected = observed(habit, "plain")
     for each in ranks(3, "shm").run(observed, habit, way):
         assert_close(each, expected)
+
+
+def test_a_step_updates_weights_that_lie_in_one_vector(ranks):
+    def run(way):
+        trainer(way, model := build())
+        step = trainer("captured" if way == "shard_layer" else way, model)
+        vector_to_parameters(parameters_to_vector(model.parameters()).detach(), model.parameters())
+        return step(), step(), weights(model)
+
+    assert_close(ranks(3, "shm").run(run, "shard_layer"), [run("plain")] * 3)
+
+
+@pytest.mark.quick_with(way="pipeline")
+@pytest.mark.parametrize("way", STRATEGIES)
+def test_a_weight_may_be_the_transpose_of_another(ranks, way):
+    def run(way):
+        model = build()
+        model[4].weight.data = model[2].weight.data.t()
+        step = trainer(way, model)
+        return step(), step(), weights(model)
+
+    assert_close(ranks(3, "shm").run(run, way), [run("plain")] * 3)
+
+
+def test_two_stages_cannot_train_one_memory(ranks):
+    def on_each_rank():
+        step = trainer("pipeline", model := build())
+        model[4].bias.data = model[0].bias.data
+        with pytest.raises(oarlock.OarlockError, match="assign the parameter itself"):
+            step()
+
+    ranks(3, "shm").run(on_each_rank)
+
+
+def test_a_stage_keeps_no_copy_of_its_weights(ranks):
+    def on_each_rank():
+        trainer("pipeline", model := build())()
+        return sum(len(aliases._links_of(each)) for each in model.parameters())
+
+    assert ranks(3, "shm").run(on_each_rank) == [0] * 3
 
 
 def test_data_may_be_assigned_inside_forward(ranks):

@@ -85,7 +85,8 @@ class DeferredValues:
 
     def _forget_loaded(self) -> None:
         tensors = self._state.tensors()
-        self._unset = {k: x for k, x in self._unset.items() if x in (None, _version(tensors[k]))}
+        present = {key: each for key, each in self._unset.items() if key in tensors}
+        self._unset = {k: x for k, x in present.items() if x in (None, _version(tensors[k]))}
 
 
 def _no_values(keys: list[str], other_way: str) -> UsageError:

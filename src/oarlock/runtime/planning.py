@@ -72,8 +72,15 @@ class Planner:
                 f"sharding.degree is {sharding.degree}, which does not divide {self._size} ranks."
             )
 
+    def follow_model(self) -> None:
+        """After the script has rearranged it."""
+        renamed, layouts = self._state.find_tensors(), self.annotations.layouts
+        moved = {renamed.get(key, key): each for key, each in layouts.items()}
+        self.annotations.layouts = {k: x for k, x in moved.items() if k in self._state.holders}
+        self._kept_together = self._task.layers_kept_together()
+
     def workload(self, program: Program) -> Workload:
-        state, strategy = self._state, self._strategy
+        state, strategy, shared = self._state, self._strategy, self._state.sharing_memory()
         parameters = (key for key, x in program.inputs.items() if x.meta["role"] is Role.PARAMETER)
         return Workload(
             program,
@@ -81,7 +88,7 @@ class Planner:
             traits_of(state, self._task.accumulates),
             self._kept_together,
             recomputable=() if strategy.recompute.enable else recomputable_layers(state.model),
-            kept_whole=tuple(key for key in parameters if key not in state.holders),
+            kept_whole=tuple(x for x in parameters if x not in state.holders or x in shared),
             fuses=strategy.fused_passes.enable and state.device.type != "cpu",
             pins=self.annotations.pins,
         )

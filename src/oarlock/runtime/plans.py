@@ -102,13 +102,23 @@ class Plans:
         if not self.current:
             return
         if self._state.is_resized(tensors := self._state.tensors()):
-            self.current, self._knowledge = None, _Knowledge.NOTHING
-            self._state.unsettle()
-            self._solved.clear()
-            self.programs.clear()
-        elif not self._state.is_settled(tensors):
+            self._start_again()
+        elif not (self._state.is_settled(tensors) or self.take_in_rearrangement()):
             with self._deferred.moving():
                 self._state.settle_again()
+
+    def take_in_rearrangement(self) -> bool:
+        """It walks the model, so it is asked only once something is known to have changed."""
+        if is_rearranged := self._state.is_rearranged():
+            self._start_again()
+            self.planner.follow_model()
+        return is_rearranged
+
+    def _start_again(self) -> None:
+        self.current, self._knowledge = None, _Knowledge.NOTHING
+        self._state.unsettle()
+        self._solved.clear()
+        self.programs.clear()
 
     def _is_main(self, mode: Mode) -> bool:
         return mode == "train" or self._state.optimizer is None

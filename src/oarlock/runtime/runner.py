@@ -28,6 +28,7 @@ from oarlock.runtime.plans import Plans
 from oarlock.runtime.state import ModelState
 from oarlock.runtime.task import Task
 from oarlock.tensor import aliases
+from oarlock.tensor.assignment import restore_swapped
 
 log = logging.getLogger("oarlock.to_static")
 
@@ -68,7 +69,9 @@ class Runner:
 
     def note_state(self) -> None:
         """It is the same on all ranks now. What the script changes from here on is compared."""
-        aliases.after_write(self._state)
+        aliases.before_read(self._state)
+        # Those first that the step is sure to have written to, in case a frozen one is their alias.
+        aliases.after_write(self._state.updated(), self._state)
         if self.deferred.is_done:
             self._agreement.note_state()
 
@@ -95,10 +98,14 @@ class Runner:
 
     def _agree_on_way(self, call: Call, compares_batches: bool) -> tuple[Ready | None, int]:
         """The program that all ranks will run, if any, and the step's seed."""
+        restore_swapped()
         aliases.before_step(self._state)
+        aliases.check_apart(self._state.updated())
         self._plans.take_in_assignments()
         self.capturer.count_step(call.mode)
         batch, ready = call.tensors if compares_batches else [], self.programs.find(call)
+        if not ready:
+            self._plans.take_in_rearrangement()
         seed, has_same_program = self._agreement.reach(batch, *_identity(ready))
         if not (ready and has_same_program):
             ready = self.capturer.after_miss(call)

@@ -22,6 +22,7 @@ from oarlock.tensor._torch import local_of
 from oarlock.tensor.gather import declare_stage_meshes, on_every_rank
 from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.operators import teach_dtensor
+from oarlock.tensor.overlap import overlapping
 from oarlock.tensor.planned import is_planned, mark_planned
 from oarlock.tensor.replaced import replace
 from oarlock.tensor.saving import guard_state_dict
@@ -45,14 +46,39 @@ class ModelState:
         self._distributed: dict[str, Tensor] = {}
         self._shapes: dict[str, torch.Size] = {}
         self._tables: dict[str, tuple[Mapping[str, Any], str]] = {}
+        self.find_tensors()
+
+    def find_tensors(self) -> dict[str, str]:
+        """Names those that the model has now. It returns the distributed ones' keys by the old."""
+        self.holders, self._tables = {}, {}
         keys: dict[int, str] = {}
         for kind in range(2):
-            for prefix, module in model.named_modules():
+            for prefix, module in self.model.named_modules():
                 for name, tensor in (table := tensor_tables(module)[kind]).items():
                     if tensor is not None:
                         key = keys.setdefault(id(tensor), f"{prefix}.{name}".removeprefix("."))
                         self.holders.setdefault(key, []).append((module, name))
                         self._tables.setdefault(key, (table, name))
+        return {old: keys[id(x)] for old, x in self._distributed.items() if id(x) in keys}
+
+    def is_rearranged(self) -> bool:
+        """Whether the script has moved, tied or untied a parameter, or added a sharded tensor.
+
+        Pruning and parametrizations do. Any other new tensor can be used whole, under the old plan.
+        """
+        known: set[int] = set()
+        for key, (table, name) in self._tables.items():
+            holders = self.holders[key]
+            tensor = table[name] if name in table else None  # noqa: SIM401 (TorchScript's tables)
+            if table is tensor_tables(holders[0][0])[0] and (
+                tensor is None
+                or id(tensor) in known
+                or any(getattr(*each, None) is not tensor for each in holders)
+            ):
+                return True
+            known.add(id(tensor))
+        tensors = (*self.model.parameters(), *self.model.buffers())
+        return any(type(each) is DTensor and id(each) not in known for each in tensors)
 
     def tensors(self) -> dict[str, Tensor]:
         """With those that only the optimizer has, such as a loss's own parameters."""
@@ -71,6 +97,15 @@ class ModelState:
         """`tensors`, at no cost to a caller that never asks for the first."""
         yield from self.tensors().values()
 
+    def updated(self) -> Iterator[Tensor]:
+        """Likewise, those that the optimizer writes to."""
+        yield from (each for each in self._optimized() if each.requires_grad)
+
+    def sharing_memory(self) -> set[str]:
+        """The plain parameters that overlap another, as after `.data =`. They stay as they are."""
+        plain = {k: x for k, x in self.tensors().items() if type(x) is nn.Parameter}
+        return overlapping({key: each for key, each in plain.items() if not each.is_meta})
+
     def trained(self, tensors: Mapping[str, Tensor]) -> tuple[str, ...]:
         optimized = set(map(id, self._optimized()))
         return tuple([key for key, x in tensors.items() if x.requires_grad and id(x) in optimized])
@@ -87,7 +122,7 @@ class ModelState:
         declare_stage_meshes(homes.values())
         dtensors.device_mesh(mesh, self.device.type)  # now, while all ranks are here
         self.mesh, self.residences, self.homes = mesh, dict(residences), dict(homes)
-        tensors = self._tables.keys() & self.tensors().keys()
+        tensors = (self._tables.keys() & self.tensors().keys()) - self.sharing_memory()
         for key in filter(tensors.__contains__, self._tables):
             self.place(key, mesh, residences[key].stored)
         self._distributed = _distributed_among(placed := self.tensors())

@@ -117,7 +117,20 @@ def set_data(tensor: Tensor, data: Tensor) -> None:
 
 def match_outside(tensor: DTensor) -> None:
     """After `rebind`, gives the outer tensor the new shape and dtype, and no memory of its own."""
-    set_data(tensor, DTensor(tensor._local_tensor, tensor._spec, requires_grad=False))
+    # DTensor takes over its shard's offset, which `deepcopy` then takes for an address.
+    set_data(tensor, DTensor(tensor._local_tensor.new_empty(0), tensor._spec, requires_grad=False))
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def attach_hooks_again(leaf: Tensor) -> None:
+    """`swap_tensors` leaves them in the Python object, where autograd does not look."""
+    if leaf._backward_hooks:
+        leaf._backward_hooks = leaf._backward_hooks
+    if leaf._post_accumulate_grad_hooks:
+        leaf._post_accumulate_grad_hooks = leaf._post_accumulate_grad_hooks
 
 
 def is_traced(tensor: Tensor) -> bool:

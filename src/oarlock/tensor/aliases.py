@@ -6,7 +6,9 @@ is carried to the other.
 """
 
 import contextlib
+import itertools
 import weakref
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -14,12 +16,15 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.distributed.tensor import DTensor
 
+from oarlock.base.errors import UsageError
+from oarlock.comm.describe import describe_tensor
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.tensor._torch import is_traced, local_of
 from oarlock.tensor.dtensors import laid_out, layout_of, wrap
 from oarlock.tensor.gather import can_read, readers_of
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.move import transport_over
+from oarlock.tensor.overlap import are_side_by_side
 from oarlock.tensor.scatter import shard_like, store
 
 
@@ -90,6 +95,7 @@ def kept_equal_if_shared(new: Tensor, old: Tensor) -> Iterator[None]:
         and not old.is_meta
         and old.nbytes == old.untyped_storage().nbytes()
     ):
+        _link_to_other_heir(new, old)
         link(new, old)
     for each in _links_of(new):
         each.kept = None
@@ -97,11 +103,49 @@ def kept_equal_if_shared(new: Tensor, old: Tensor) -> Iterator[None]:
     _survivors(new)
 
 
-def after_write(tensors: Iterable[Tensor]) -> None:
-    """Carries what was written to these to their aliases. All ranks that wrote call it."""
+def _link_to_other_heir(new: DTensor, old: Tensor) -> None:
+    """Another tensor may have been sharded out of that memory, which will then not last."""
+    for each in (each for links in _links.values() for each in links):
+        if each.copy.storage() is old.untyped_storage() and each.base.storage() is not None:
+            if each.copy.geometry != _WeakTensor(old).geometry:
+                raise _tied_by_data(old)
+            link(each.base.get(), new)  # type: ignore[arg-type]
+            return
+
+
+def after_write(*groups: Iterable[Tensor]) -> None:
+    """Carries what was written to these to their aliases. All ranks that wrote call it.
+
+    Whatever goes first overwrites its aliases: so an earlier group does, a tensor that is trained,
+    and a base, whose copy may lie in one vector with others.
+    """
     if _links:
-        for tensor in tensors:
+        ordered = (sorted(x, key=lambda x: (not x.requires_grad, _is_copy(x))) for x in groups)
+        for tensor in dict.fromkeys(itertools.chain(*ordered)):
             _spread(tensor, None, towards_bases=True)
+
+
+def check_apart(parameters: Iterable[Tensor]) -> None:
+    """Of updates that are made at once to two linked tensors, only one would be left."""
+    if not _links:
+        return
+    updated = defaultdict(list)
+    for tensor in (each for each in parameters if each.requires_grad):
+        updated[local_of(tensor).untyped_storage()].append(tensor)
+    for storage in [*updated]:
+        for each in _links.get(storage, ()):
+            others = () if (copy := each.copy.storage()) is storage else updated.get(copy, ())
+            for other in others:
+                if not are_side_by_side(local_of(each.copy.get()), local_of(other)):
+                    raise _tied_by_data(other)
+
+
+def _tied_by_data(tensor: Tensor) -> UsageError:
+    return UsageError(
+        f"The parameter {describe_tensor(tensor.dtype, tensor.shape)} shares its memory with "
+        "another, as after `a.data = b.data`, and the two are sharded apart. To tie them, assign "
+        "the parameter itself: `decoder.weight = encoder.weight`. To copy one, use `.clone()`."
+    )
 
 
 def before_read(tensors: Iterable[Tensor]) -> None:
@@ -147,7 +191,9 @@ def _survivors(tensor: Tensor, but: _Link | None = None) -> list[_Survivor]:
         is_base = each.base.storage() is local_of(tensor).untyped_storage()
         near, far = (each.base, each.copy) if is_base else (each.copy, each.base)
         transport = transport_over(*each.meshes)
-        holders = torch.tensor(int(far.storage() is not None), device=transport.home)
+        # A stage keeps its weight where it was, and is then no reason to keep that memory equal.
+        is_held = far.storage() is not None and far.storage() is not near.storage()
+        holders = torch.tensor(int(is_held), device=transport.home)
         transport.all_reduce(holders, ReduceOp.SUM, sync=True)
         if count := int(holders):
             survivors.append(_Survivor(each, near, far, count == transport.size))
@@ -156,6 +202,12 @@ def _survivors(tensor: Tensor, but: _Link | None = None) -> list[_Survivor]:
             if not links:
                 del _links[local_of(tensor).untyped_storage()]
     return survivors
+
+
+def _is_copy(tensor: Tensor) -> bool:
+    return any(
+        x.base.storage() is not local_of(tensor).untyped_storage() for x in _links_of(tensor)
+    )
 
 
 def _links_of(tensor: Tensor) -> list[_Link]:

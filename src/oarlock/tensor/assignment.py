@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from oarlock.comm import world
@@ -18,6 +18,9 @@ from oarlock.tensor.scatter import shard_like
 #: PyTorch ends an assignment by handing over the outer tensor's memory, after our last chance to
 #: act. These distributed tensors have such memory, which they must not keep.
 _borrowers: list[DTensor] = []
+#: `Module.to` starts as an assignment does, but then swaps a distributed parameter's insides for a
+#: new one's, and its hooks and attributes are lost. Here are the parameters and their attributes.
+_swapped: list[tuple[DTensor, dict[str, Any]]] = []
 
 
 def before_assignment(tensor: Tensor, value: Tensor) -> None:
@@ -26,9 +29,12 @@ def before_assignment(tensor: Tensor, value: Tensor) -> None:
     if not any(isinstance(each, DTensor) for each in pair) or any(map(_torch.is_traced, pair)):
         return
     return_borrowed_memory()
+    restore_swapped()
     aliases.before_read([value])
     if isinstance(tensor, DTensor):
         _torch.rebind(tensor, _in_layout_of(tensor, value))
+        if isinstance(tensor, nn.Parameter):
+            _swapped.append((tensor, dict(vars(tensor))))
         _note_borrower(tensor)
     elif isinstance(value, DTensor):
         whole = read(value)
@@ -40,8 +46,16 @@ def before_assignment(tensor: Tensor, value: Tensor) -> None:
 
 def return_borrowed_memory() -> None:
     while _borrowers:
-        del (tensor := _borrowers.pop()).__deepcopy__
+        vars(tensor := _borrowers.pop()).pop("__deepcopy__", None)
         _torch.match_outside(tensor)
+
+
+def restore_swapped() -> None:
+    """Between the start of that assignment and the swap, the only operator is `detach`."""
+    while _swapped:
+        parameter, attributes = _swapped.pop()
+        vars(parameter).update(attributes | vars(parameter))
+        _torch.attach_hooks_again(parameter)
 
 
 def _note_borrower(tensor: DTensor) -> None:

@@ -4,7 +4,7 @@ import copy
 import functools
 from typing import Any, NoReturn
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from oarlock.base.errors import UsageError
@@ -48,6 +48,11 @@ def _explain_direct_reads(_model: nn.Module, state: dict[str, Any], *_: Any) -> 
         if isinstance(each, DTensor) and not isinstance(each, nn.Parameter):
             vars(each).update(dict.fromkeys(("data_ptr", "numpy", "storage", "tolist"), _refuse))
             vars(each)["__deepcopy__"] = functools.partial(copy.deepcopy, each.detach())
+
+
+def explain_numpy(detached: Tensor) -> None:
+    """In `weight.detach().cpu().numpy()`, PyTorch would say only that it is of a subclass."""
+    vars(detached)["numpy"] = _refuse
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:

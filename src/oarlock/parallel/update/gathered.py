@@ -127,6 +127,7 @@ def _whole(tensor: Tensor, mesh: ProcessMesh | None) -> Tensor:
 def with_aliases_in_step(parameters: Iterable[Tensor]) -> Iterator[None]:
     """An update goes straight to the shards, and so past the views that a script has kept."""
     aliases.before_step(listed := [*parameters])
+    aliases.check_apart(listed)
     aliases.before_read(each.grad for each in listed if each.grad is not None)
     yield
     aliases.after_write(listed)

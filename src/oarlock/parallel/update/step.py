@@ -52,6 +52,7 @@ class StandIn(Generic[Where]):
         """False once the script has assigned to the state, or to the `.data` of any source."""
         return (
             self.is_view
+            and self.value.dtype is self.parameter.dtype  # an empty shard has no address
             and len(state) == len(self.entries)
             and all(map(operator.is_, state.values(), self.entries))
             and _torch.addresses_of(self.sources) == self.addresses

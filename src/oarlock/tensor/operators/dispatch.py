@@ -8,7 +8,7 @@ import torch
 
 from oarlock.base._torch import ignoring_subclasses
 from oarlock.tensor import _torch, aliases
-from oarlock.tensor.assignment import return_borrowed_memory
+from oarlock.tensor.assignment import restore_swapped, return_borrowed_memory
 from oarlock.tensor.operators import (
     elementwise,
     joins,
@@ -21,6 +21,7 @@ from oarlock.tensor.operators import (
 )
 from oarlock.tensor.operators.operands import distributed_in, mapped, written_by
 from oarlock.tensor.planned import is_planned, mark_planned
+from oarlock.tensor.saving import explain_numpy
 
 aten = torch.ops.aten
 
@@ -34,7 +35,7 @@ _OUR_RULES: dict[Any, Handler] = {
     **own_rules.HANDLERS,
 }
 _ABOUT_MEMORY = {
-    *(aten.as_strided, aten.is_pinned, aten.is_same_size, aten.is_set_to, aten.record_stream),
+    *(aten.is_pinned, aten.is_same_size, aten.is_set_to, aten.record_stream),
     *(aten._assert_tensor_metadata, aten._has_same_storage_numel, aten._fused_sdp_choice),
 }
 
@@ -57,6 +58,8 @@ def dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     operands = distributed_in(args, kwargs)
     return_borrowed_memory()
+    if operator is not aten.detach.default:
+        restore_swapped()
     aliases.before_read(operands)
     has_planned = any(map(is_planned, operands))
     if has_planned and _torch.is_traced(operands[0]) and operator is not aten.detach.default:
@@ -68,6 +71,10 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         aliases.after_write(written)
     elif has_planned:
         mapped(mark_planned, result)
+    if operator is aten.detach.default and not _torch.is_traced(result):
+        explain_numpy(result)
+        if result.storage_offset():
+            _torch.match_outside(result)
     return result
 
 
@@ -75,6 +82,8 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 def _handlers(operator: Any, has_planned: bool) -> tuple[Handler, ...]:
     if operator in views.TWINS:
         return (views.become_view,)
+    if operator is aten.as_strided.default:
+        return (views.strided,)
     if operator.is_view or operator is aten._unsafe_view.default:
         return (views.in_whole_copy,) if has_planned else (views.of_shards, views.in_whole_copy)
     if randomness.draws(operator):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
+from oarlock.base.errors import UsageError
 from oarlock.comm import world
 from oarlock.tensor import _torch, dtensors
 from oarlock.tensor.aliases import linked_copy
@@ -62,6 +63,20 @@ def in_whole_copy(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     local, is_inside = _torch.local_of(base), world.get_rank() in mesh
     views = operator(local if is_inside else meta_like(base), *args[1:], **kwargs)
     return mapped(lambda x: _view_of(base, x if is_inside else local.to(x.dtype), x), views)
+
+
+def strided(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """As `fill_diagonal_` calls it. A gathered copy has no other strides, and no offset."""
+    tensor, size, stride, offset = _torch.arguments_by_name(operator, args, kwargs).values()
+    is_at_start = offset in (None, tensor.storage_offset())
+    if is_at_start and (tensor.shape, tensor.stride()) == (tuple(size), tuple(stride)):
+        return aten.alias(tensor)
+    if offset or _torch.is_view(tensor) or not tensor.is_contiguous():
+        raise UsageError(
+            "as_strided counts in a tensor's memory, and this one is distributed. Call it, or the "
+            "function that does, on dist.unshard_dtensor(tensor)."
+        )
+    return in_whole_copy(operator, args, kwargs)
 
 
 def _crossed_dims(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[int] | None:
