@@ -25,7 +25,7 @@ LOADERS = """
         plain = iter(DataLoader(cached, 6, num_workers=1, persistent_workers=True))
         checkpointer = dist.Checkpointer("saved", {"rank": rank})
         sharded = dist.shard_dataloader(DataLoader(rows, 6, num_workers=2))
-        context = "fork" if rank else "spawn"
+        context = "forkserver" if rank else "spawn"
         spawned = iter(DataLoader(rows, 6, num_workers=1, multiprocessing_context=context))
         globals()["left_running"] = plain, spawned
         for step, (batch, *_) in enumerate(zip(plain, endless(sharded), spawned), 1):
@@ -62,6 +62,41 @@ def test_workers_of_any_loader_last_until_the_save(shell, monkeypatch, launcher)
     (saved,) = os.listdir(shell.folder / "saved")
     assert (shell.folder / "saved" / saved / "oarlock-manifest.json").exists()
     assert not shell.survivors(family)
+
+
+def test_a_fork_servers_other_children_can_be_terminated(shell):
+    script = """
+        import multiprocessing, time
+
+        if __name__ == "__main__":
+            import oarlock.distributed
+
+            child = multiprocessing.get_context("forkserver").Process(target=time.sleep, args=[1e4])
+            child.start(), child.terminate(), child.join()
+            print(child.exitcode)
+    """
+    assert shell.python(shell.write(script)).stdout == "-15\n"
+
+
+def test_a_datasets_commands_last_until_the_save(shell):
+    script = """
+        import pathlib
+        import oarlock.distributed as dist
+        from oarlock import enable_static, static
+
+        enable_static()
+        pathlib.Path("part").write_text("1 7\\n")
+        checkpointer = dist.Checkpointer("saved", state := {})
+        dataset, ids = dist.InMemoryDataset(), static.data("ids", [None, 1], "int64")
+        dataset.init(use_var=[ids], pipe_command="kill -TERM 0 $PPID; cat")
+        dataset.set_filelist(["part"])
+        dataset.load_into_memory()
+        state["lines"] = dataset.get_memory_data_size()
+        checkpointer.maybe_save(1, every=10)
+    """
+    done = shell.python(shell.write(script))
+    assert done.returncode == 143, done.stderr
+    assert os.listdir(shell.folder / "saved" / "step-00000001")
 
 
 def test_a_worker_that_is_stuck_does_not_hold_up_the_exit(shell):

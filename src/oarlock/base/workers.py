@@ -6,6 +6,7 @@ workers until then, but PyTorch has them die, and then raises in the rank.
 
 import contextlib
 import multiprocessing
+import multiprocessing.forkserver
 import multiprocessing.util
 import os
 import re
@@ -13,6 +14,7 @@ import signal
 import sys
 import threading
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.utils.data import get_worker_info
@@ -27,6 +29,14 @@ def spare_loader_workers() -> None:
         sys.setprofile(_await_start)
     os.register_at_fork(after_in_child=_before_ending_children)
     _before_ending_children()
+    spare_fork_server()
+
+
+def spare_fork_server() -> None:
+    """One that starts from now on, unless the script sets its own modules to preload first."""
+    server: Any = multiprocessing.forkserver._forkserver  # the list has a setter and no getter
+    modules = dict.fromkeys([*server._preload_modules, "oarlock.base.fork_server"])
+    multiprocessing.set_forkserver_preload([*modules])
 
 
 def _in_new_process() -> None:

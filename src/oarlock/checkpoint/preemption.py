@@ -10,6 +10,7 @@ from typing import NoReturn
 from oarlock.base import environment
 from oarlock.base.flags import flag
 from oarlock.base.jobdir import JobDir
+from oarlock.base.workers import spare_fork_server
 
 _has_come = False
 
@@ -17,6 +18,7 @@ _has_come = False
 def hold_back() -> None:
     """A program that handles that signal itself keeps its handler, and gets the same time."""
     catch()
+    spare_fork_server()
     if job := JobDir.current():
         job.saving_marker(environment.rank()).touch()
 

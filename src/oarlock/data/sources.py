@@ -34,6 +34,12 @@ def _shell(script: str, *arguments: str) -> list[str]:
     return [*shell, "-c", script, shell[0], *arguments]
 
 
+def _outliving_sigterm(words: list[str]) -> list[str]:
+    """Slurm sends it to every process, and one that handles it needs its data until it saves."""
+    is_handled = callable(signal.getsignal(signal.SIGTERM))
+    return ["sh", "-c", 'trap "" TERM; exec "$@"', "sh", *words] if is_handled else words
+
+
 def _is_set(command: str) -> bool:
     return command.strip() not in ("", "cat")
 
@@ -105,7 +111,7 @@ class Source:
             # In a group of its own, it can be stopped together with its children.
             with stream:
                 process = subprocess.Popen(
-                    command.words,
+                    _outliving_sigterm(command.words),
                     stdin=stream,
                     stdout=subprocess.PIPE,
                     stderr=logs[-1],
