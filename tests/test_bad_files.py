@@ -2,10 +2,12 @@
 
 import io
 import json
+import pickle
 import random
 import struct
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -75,6 +77,31 @@ def test_a_pickles_numbers_are_no_sizes_to_allocate():
         refusal(oarlock.load, io.BytesIO(b"\x80\x04" + code + struct.pack("<Q", 2**40) + b"N"))
     deep_key = b"\x80\x04})" + b"\x85" * 10**6 + b"Ns."
     assert "nested too deeply" in refusal(oarlock.load, io.BytesIO(deep_key))
+
+
+class Pickled:
+    def __init__(self, *recipe):
+        self.recipe = recipe
+
+    def __reduce__(self):
+        return self.recipe
+
+
+def test_a_pickle_that_repeats_an_array_takes_its_memory_once():
+    def file(content):
+        return io.BytesIO(pickle.dumps(content, 4))
+
+    array, keys = np.arange(2.0**14), [str(each) for each in range(100)]
+    state = dict.fromkeys(keys, array)
+    named = {key: (key, array) for key in keys}
+    for content in (state, named, state | {"StructuredToParameterName@@": dict.fromkeys(keys)}):
+        loaded = oarlock.load(file(content))
+        assert loaded["99"][-1] == 2**14 - 1
+        assert len({each.data_ptr() for each in loaded.values()}) == 1
+    for recipe in (array.__reduce__(), (set, ([*range(2**15)],))):
+        assert "many copies" in refusal(oarlock.load, file([Pickled(*recipe) for _ in keys]))
+    slices = {"UnpackBigParamInfor@@": {"w": {"OriginShape": (-1,), "slices": keys}}}
+    assert "repeated" in refusal(oarlock.load, file(state | slices))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -75,17 +75,26 @@ def load(path: File, **configs: Any) -> Any:
     background.clear_async_save_task_queue()
     content = read_file(_checked_file(path, "read"))
 
+    # However often the file mentions an array, it is copied once.
+    made: dict[tuple[int, bool], Any] = {}
+
+    def copied(array: np.ndarray, is_tensor: bool) -> Any:
+        if (key := (id(array), is_tensor)) not in made:
+            made[key] = to_tensor(array) if is_tensor else array.copy()
+        return made[key]
+
     def as_tensor(array: np.ndarray) -> Any:
-        return array.copy() if return_numpy or not _is_numeric(array) else to_tensor(array)
+        return copied(array, not return_numpy and _is_numeric(array))
 
     def as_array(each: Any) -> Any:
-        return each.copy() if isinstance(each, np.ndarray) else each
+        return copied(each, False) if isinstance(each, np.ndarray) else each
 
     if isinstance(content, dict) and isinstance(names := content.get(NAME_TABLE), dict):
         # One at a time, so that the file's bytes are freed as the tensors are made.
-        for key in content:
-            is_tensor = key in names and isinstance(content[key], np.ndarray)
-            content[key] = as_tensor(content[key]) if is_tensor else mapped(content[key], as_array)
+        seen: dict[int, Any] = {}
+        for key, each in content.items():
+            is_tensor = key in names and isinstance(each, np.ndarray)
+            content[key] = as_tensor(each) if is_tensor else mapped(each, as_array, seen)
         if not keep_name_table:
             del content[NAME_TABLE]
         return content
@@ -223,7 +232,12 @@ def _sliced(content: dict[Any, Any]) -> dict[Any, Any]:
 def _joined(content: Any, name: str) -> Any:
     if isinstance(content, dict) and _SLICE_TABLE in content:
         try:
-            for key, each in content.pop(_SLICE_TABLE).items():
+            table = content.pop(_SLICE_TABLE)
+            parts = [content[part] for each in table.values() for part in each["slices"]]
+            if len({id(x) for x in parts if isinstance(x, np.ndarray)}) != len(parts):
+                raise ValueError("one is repeated, or is no array")
+            del parts
+            for key, each in table.items():
                 slices = [content.pop(part) for part in each["slices"]]
                 content[key] = np.concatenate(slices).reshape(each["OriginShape"])
         except (AttributeError, LookupError, TypeError, ValueError) as error:

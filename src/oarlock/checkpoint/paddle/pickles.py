@@ -8,7 +8,7 @@ import itertools
 import pickle
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import IO, Any, NoReturn
 
 import numpy as np
@@ -19,6 +19,10 @@ from oarlock.base.words import excerpt
 
 _PLAIN_DTYPE = re.compile(r"[biufcSU]\d+")
 _MOST_TUPLES = 2**22
+_FREE_ITEMS, _ITEMS_FOR_A_BYTE = 2**20, 4
+_CALLS = pickle.REDUCE + pickle.NEWOBJ + pickle.BUILD
+#: Paddle's files have none of these.
+_OTHER_CALLS = pickle.INST + pickle.OBJ + pickle.NEWOBJ_EX
 _MAKE_TUPLES = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
 
 
@@ -99,6 +103,44 @@ def _then_checking_tuple(load: Callable[[Any], None]) -> Callable[[Any], None]:
     return checked
 
 
+def _charged(load: Callable[[Any], None]) -> Callable[[Any], None]:
+    """A call may copy its arguments, and two bytes of a file can mention a large one again."""
+
+    def charged(unpickler: Any) -> None:
+        given = unpickler.stack[-1]
+        arguments = given if isinstance(given, tuple | list) else ()
+        unpickler.file.charge(sum(len(x) for x in (given, *arguments) if isinstance(x, Sized)))
+        load(unpickler)
+
+    return charged
+
+
+class _MeteredFile:
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._credit = file, _FREE_ITEMS
+
+    def read(self, size: int) -> bytes:
+        return self._earning(self._file.read(size))
+
+    def readline(self) -> bytes:
+        return self._earning(self._file.readline())
+
+    def charge(self, items: int) -> None:
+        self._credit -= items
+        if self._credit < 0:
+            raise pickle.UnpicklingError("it would make many copies of the same data")
+
+    def _earning(self, data: bytes) -> bytes:
+        self._credit += _ITEMS_FOR_A_BYTE * len(data)
+        return data
+
+
+def _guarded(code: int, load: Callable[[Any], None]) -> Callable[[Any], None]:
+    if code in _MAKE_TUPLES:
+        return _then_checking_tuple(load)
+    return _charged(load) if code in _CALLS else load
+
+
 class _Opcodes(dict[int, Callable[[Any], None]]):
     def __missing__(self, code: int) -> NoReturn:
         raise pickle.UnpicklingError(f"it has the unknown instruction {code:#04x}")
@@ -109,10 +151,15 @@ class _Unpickler(pickle._Unpickler):
 
     admitted: Mapping[tuple[str, str], Any]
     dispatch = _Opcodes(
-        (code, _then_checking_tuple(load) if code in _MAKE_TUPLES else load)
+        (code, _guarded(code, load))
         for code, load in pickle._Unpickler.dispatch.items()
         if code not in pickle.BYTEARRAY8  # which fills its memory before it reads
+        and code not in _OTHER_CALLS
     )
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.file = _MeteredFile(file)
+        super().__init__(self.file)
 
     def find_class(self, module: str, name: str) -> Any:
         if (found := self.admitted.get((module, name))) is None:
