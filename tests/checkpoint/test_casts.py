@@ -114,3 +114,28 @@ def test_an_export_that_overflows_leaves_the_last_one(tmp_path):
     assert refused.exit_code == 1
     assert "w holds 100000.0, which overflows float16" in refused.output
     assert {path: path.read_bytes() for path in (tmp_path / "out").iterdir()} == before
+
+
+@pytest.mark.parametrize("level", [None, "os", "p_g_os"])
+def test_the_wrappers_own_loads_are_checked(ranks, level):
+    def on_each_rank():
+        plain = nn.Linear(5, 4)
+        adam = torch.optim.Adam(plain.parameters())
+        plain(torch.full([5], 3e4)).sum().backward()
+        adam.step()
+        plain.weight.data[-1, -1] = 1e5
+        model = nn.Linear(5, 4).half()
+        optimizer = torch.optim.Adam(model.parameters())
+        if level:
+            model, optimizer, _ = dist.group_sharded_parallel(model, optimizer, level)
+        else:
+            model, optimizer = dist.DataParallel(model), dist.shard_optimizer(optimizer)
+        with overflow("weight"):
+            model.set_state_dict(plain.state_dict())
+        with overflow("state.0.exp_avg_sq"):
+            optimizer.load_state_dict(adam.state_dict())
+        plain.weight.data.fill_(2)
+        model.load_state_dict(plain.state_dict())
+        torch.testing.assert_close(model(torch.ones(5).half()), plain(torch.ones(5)).half())
+
+    ranks(3, "shm").run(on_each_rank)

@@ -10,6 +10,7 @@ from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError
+from oarlock.parallel.casts import check_optimizer_casts
 from oarlock.parallel.step_checks import run_checks
 from oarlock.parallel.sync import weakly
 from oarlock.parallel.update.by_layout import LayoutUpdate, ShardFn
@@ -67,6 +68,7 @@ class ShardedOptimizer(optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes what `state_dict` gives, or a plain optimizer's state for the same model."""
+        check_optimizer_casts(self._inner, state_dict)
         self._inner.load_state_dict({k: x for k, x in state_dict.items() if k != "accumulated"})
         self._update.place_state()
         if self._accumulation_steps > 1:

@@ -19,6 +19,7 @@ from oarlock.comm.staging import plain
 from oarlock.comm.transport import Transport
 from oarlock.lazy.guard import initialize_module
 from oarlock.parallel import provenance, uneven
+from oarlock.parallel.casts import check_module_casts
 from oarlock.parallel.draws import DRAWS, RankStream
 from oarlock.parallel.replicas import ModuleCheck
 from oarlock.parallel.sync import GradientSync
@@ -96,6 +97,8 @@ class Wrapper(nn.Module):
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         """Loads state with the module's own keys, on this rank."""
+        if not assign:
+            check_module_casts(self._layers, state_dict)
         return self._layers.load_state_dict(state_dict, strict, assign)
 
     def set_state_dict(
