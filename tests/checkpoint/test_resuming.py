@@ -152,15 +152,31 @@ def test_it_never_starts_afresh_or_mixes_runs_in_silence(tmp_path):
         dist.Checkpointer(tmp_path, w=torch.ones(3)).resume()
     with pytest.raises(ValueError, match="not a folder of steps"):
         dist.Checkpointer(tmp_path / "step-00000050", w=torch.ones(2)).resume()
-    with pytest.warns(UserWarning, match="from another run"):
-        dist.Checkpointer(tmp_path, w=torch.ones(2), keep=1).save(5)
-    for folder in tmp_path.iterdir():
-        damage(folder)
+    with pytest.raises(oarlock.CheckpointError, match="step-00000050 is there"):
+        dist.Checkpointer(tmp_path, w=torch.ones(2), keep=1).maybe_save(1, every=100)
+    (own := dist.Checkpointer(tmp_path, w=torch.ones(2))).save(own.resume())
+    with pytest.raises(oarlock.CheckpointError, match="step-00000050 is there"):
+        own.save(5)
+    assert own.steps() == [50]
+    damage(own.path(50))
     with pytest.warns(UserWarning, match="Passing"), pytest.raises(OSError, match="No checkpoint"):
         dist.Checkpointer(tmp_path, w=(w := torch.zeros(2))).resume()
     assert not w.any()
     with pytest.raises(ValueError, match="kepe is not a setting"):
         dist.Checkpointer(tmp_path, w=w, kepe=2)
+
+
+def test_a_model_that_lost_a_layer_resumes_only_if_asked(tmp_path):
+    def layers(count):
+        return torch.nn.Sequential(*(torch.nn.Linear(1, 1) for _ in range(count)))
+
+    dist.Checkpointer(tmp_path, model=(whole := layers(2))).save(1)
+    kept = dist.Checkpointer(tmp_path, model=(part := layers(1)))
+    with pytest.raises(oarlock.CheckpointError, match=r"no place for model\.1\."):
+        kept.resume()
+    assert part[0].bias != whole[0].bias
+    assert kept.resume(strict=False) == 1
+    assert part[0].bias == whole[0].bias
 
 
 def test_a_run_that_branches_off_leaves_the_other_whole(tmp_path):

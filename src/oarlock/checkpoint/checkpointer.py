@@ -70,7 +70,7 @@ class Checkpointer:
         self._async_save = async_save
         self._group = process_group
         self._passed_over: set[int] = set()
-        self._has_saved = self._has_claimed = False
+        self._has_claimed = False
         self._ownership: Ownership | None = None
         preemption.hold_back()
 
@@ -95,7 +95,7 @@ class Checkpointer:
         if (team := Team.of(self._group)) is None:
             return False
         if not self._has_claimed:  # a second job hears of it at its first step
-            team.first(f"save to {self.folder}", self._claim)
+            team.first(f"save to {self.folder}", lambda: self._claim(step))
             self._has_claimed = True
         is_preempted = any(team.everyones(preemption.has_come()))
         if is_due := is_preempted or step % every == 0:
@@ -107,10 +107,7 @@ class Checkpointer:
         return is_due
 
     def _save(self, step: int, team: Team) -> None:
-        team.first(f"save to {self.folder}", self._claim)  # the lock may have been removed
-        if not self._has_saved and team.coordinates:
-            self._warn_of_later_steps(step)
-        self._has_saved = True
+        team.first(f"save to {self.folder}", lambda: self._claim(step))  # the lock may have gone
         prune = functools.partial(self._prune, step)
         save(self.state, self.path(step), team, self._async_save, prune)
 
@@ -149,8 +146,13 @@ class Checkpointer:
         """Returns once the saves in the background are on disk, or raises their error."""
         background.clear_async_save_task_queue()
 
-    def _claim(self) -> None:
+    def _claim(self, step: int) -> None:
         self._ownership = Ownership.of(self.folder)
+        if (newest := max({*self.steps()} - self._passed_over, default=0)) > step:
+            raise CheckpointError(
+                f"This is step {step}, but {self.path(newest)} is there, and is what resume() "
+                "would load. Call resume() first, move the later steps away, or use another folder."
+            )
 
     def _survey(self) -> list[tuple[int, bool]]:
         steps = [(step, (path / MANIFEST).exists()) for step, path in _step_folders(self.folder)]
@@ -173,23 +175,13 @@ class Checkpointer:
         if fault := team.first(doing, lambda: how_spoilt(keys, self._earlier(step).values())):
             return f"It has {fault}. If that is meant, move the earlier steps away."
         team.each(doing, lambda: source.verify(*share))
-        load(self.state, path, source, team, strict, random_state=True)
+        load(self.state, path, source, team, strict, random_state=True, is_resuming=True)
         return None
 
     def _earlier(self, step: int) -> dict[int, Path]:
         """Newest first."""
         steps = (each for each in reversed(self.steps()) if each not in self._passed_over)
         return {each: self.path(each) for each in steps if each < step}
-
-    def _warn_of_later_steps(self, step: int) -> None:
-        if later := [
-            each for each in self.steps() if each > step and each not in self._passed_over
-        ]:
-            warnings.warn(
-                f"Saving step {step}, but {self.path(later[-1])} is there from another run, and is "
-                "what resume() would load. Call resume() first, or use another folder.",
-                stacklevel=3,
-            )
 
     def _prune(self, saved: int, not_finite: list[str]) -> None:
         """Later steps are left alone, and one that was passed over does not count as kept."""

@@ -61,7 +61,13 @@ def load_state_dict(
 
 
 def load(
-    state: Any, folder: Path, source: Source, team: Team, strict: bool, random_state: bool
+    state: Any,
+    folder: Path,
+    source: Source,
+    team: Team,
+    strict: bool,
+    random_state: bool,
+    is_resuming: bool = False,
 ) -> None:
     doing = f"load {folder}"
     matched: list[Restoration] = []
@@ -69,6 +75,12 @@ def load(
     def match() -> None:
         matched.append(Restoration(state, source, team.position, team.size))
         matched[0].check(strict)
+        if is_resuming and strict and (unused := matched[0].unused):
+            # Its later saves would replace the only checkpoints that have these.
+            raise CheckpointError(
+                f"The model has no place for {listed(unused, _MOST_KEYS_IN_A_WARNING)}. Nothing "
+                "has been changed. If that is meant, pass strict=False."
+            )
 
     team.each(doing, match)
     (restoration,) = matched
