@@ -17,6 +17,12 @@ CLIPS = [
     lambda x: x.grad.data.clamp_(min=-0.5, max=1),
     lambda x: torch._foreach_clamp_max_([x.grad], 1.0),
     lambda x: (x.grad.div_(2), clip_grad_value_(x, 0.7), clip_grad_norm_(x, 1.0)),
+    lambda x: (setattr(x, "grad", x.grad / 2), x.grad.clamp_(-1, 1)),
+    lambda x: (setattr(x, "grad", torch.tensor(-0.5) * x.grad.clone()), clip_grad_value_(x, 1.0)),
+    lambda x: (setattr(x.grad, "data", 0.5 * x.grad.data), clip_grad_value_(x, 1.0)),
+    lambda x: clip_grad_norm_(x, 1.0, "inf"),
+    lambda x: (x.grad.div_(2), clip_grad_norm_(x, 1.0, 1, foreach=False)),
+    lambda x: dist.clip_grad_norm_(x, 1.0, 3),
 ]
 
 
@@ -41,6 +47,24 @@ def test_what_cannot_reach_the_rows_is_refused():
     table.anchor.register_hook(lambda gradient: gradient.clamp(-1, 1))
     with pytest.raises(oarlock.OarlockError, match="only their norm"):
         (table(IDS) + table(IDS)).sum().backward()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: setattr(x, "grad", x.grad + 0.1),
+        lambda x: setattr(x, "grad", x.grad.sqrt()),
+        lambda x: setattr(x.grad, "data", x.grad + 0.1),
+        lambda x: x.grad.copy_(x.grad * x.grad),
+        lambda x: x.grad.clone().clamp_(-1, 1),
+    ],
+)
+def test_so_is_a_gradient_that_is_no_multiple_of_the_rows(change):
+    optimizer = torch.optim.SGD((table := dist.SparseEmbedding(4)).parameters(), 1.0)
+    (before := table(IDS)).sum().backward()
+    with pytest.raises(oarlock.OarlockError, match="only their norm"):
+        change(table.anchor), optimizer.step()
+    assert table(IDS).equal(before)
 
 
 def test_a_program_may_scale_a_tables_gradient_and_no_more():

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -56,9 +56,6 @@ class SparseEmbedding(nn.Module):
     >>> table(torch.tensor([[2**62, -5], [-5, 7]])).shape, table.num_rows
     (torch.Size([2, 8]), 3)
     """
-
-    #: Returns the anchor that has the hook.
-    _hooked: Callable[[], Tensor | None]
 
     def __init__(
         self,
@@ -181,18 +178,18 @@ class SparseEmbedding(nn.Module):
 
     def _hooked_gradient(self) -> Gradient:
         """A parameter loses its hooks when it is copied or replaced."""
-        if self._hooked() is not self.anchor:
-            gradient, self._hooked = self._gradient, weakref.ref(self.anchor)
+        if (gradient := self._gradient).anchor() is not self.anchor:
+            gradient.anchor = weakref.ref(self.anchor)
 
             def settle(anchor: Any) -> None:
+                gradient.check(anchor.grad)
                 anchor.grad = RowsNorm.of(gradient.settle(anchor.grad), gradient)
 
             self.anchor.register_post_accumulate_grad_hook(settle)
-        return self._gradient
+        return gradient
 
     def _attach(self, access: Access) -> None:
         self._access, self._gradient = access, Gradient()
-        self._hooked = lambda: None
         self.anchor.no_sync = True  # type: ignore[attr-defined]  # a mean of norms is no norm
         _TABLES.add(self)
         _watch_optimizers()
@@ -211,7 +208,7 @@ class SparseEmbedding(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {k: x for k, x in vars(self).items() if k not in ("_gradient", "_hooked")}
+        state = {k: x for k, x in vars(self).items() if k != "_gradient"}
         return state | {"_access": Contents(self._access)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -260,6 +257,7 @@ def _after_step(optimizer: optim.Optimizer, *_: Any) -> None:
     has_overflowed = getattr(optimizer, "found_inf", None)  # a fused one skips the step itself
     for table, group in tables_of(optimizer):
         if table.anchor.grad is not None and not has_overflowed:
+            table._gradient.check(table.anchor.grad)
             step(table, table.anchor.grad, Rule.of(optimizer, group))
 
 

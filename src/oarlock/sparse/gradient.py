@@ -15,7 +15,7 @@ from torch.autograd.function import Function, once_differentiable
 from oarlock.base._torch import after_backward, current_backward, ignoring_subclasses
 from oarlock.base.errors import UsageError
 from oarlock.sparse.ids import ByIds, add_rows, summed
-from oarlock.sparse.norm import RowsNorm
+from oarlock.sparse.norm import RowsNorm, check_scaled
 
 
 class Terms(NamedTuple):
@@ -26,6 +26,8 @@ class Terms(NamedTuple):
 
 class Gradient:
     def __init__(self) -> None:
+        #: Returns the parameter that settles it, outside programs.
+        self.anchor: Callable[[], Tensor | None] = lambda: None
         #: What backward has found since `settle`.
         self._fresh: list[ByIds] = []
         self._backward = -1
@@ -48,14 +50,30 @@ class Gradient:
         return self.set(Terms(rows, earlier.averaged), norm, anchors)
 
     def bound(self, anchors: Tensor, clamped: Callable[[Tensor], Tensor]) -> None:
-        if self._terms.averaged:
-            raise UsageError(
-                "The servers hold this table's gradient, so it cannot be clipped by value here. "
-                "Clip it by norm, or leave the table's parameter out."
-            )
+        self._check_here("be clipped by value")
         if rows := self.take(anchors).rows:
             rows = ByIds(rows.ids, clamped(rows.rows))
             self.set(Terms(rows), float(rows.rows.norm()), anchors)
+
+    def norm(self, anchors: Tensor, order: float) -> float:
+        """That of the rows, as the anchor's gradient has scaled them."""
+        self._check_here(f"give a norm of order {order}")
+        if not (self._norm and float(anchors) and (rows := self._terms.rows)):
+            return 0.0
+        scale = abs(float(anchors)) / self._norm if order else 1
+        return float(torch.linalg.vector_norm(rows.rows, order)) * scale
+
+    def check(self, anchors: Tensor) -> None:
+        """Raises if the script has assigned the anchor anything but a scaled gradient."""
+        if self._norm:
+            check_scaled(anchors, unless=self._norm)
+
+    def _check_here(self, doing: str) -> None:
+        if self._terms.averaged:
+            raise UsageError(
+                f"The servers hold this table's gradient, so it cannot {doing} here. Clip it by "
+                "its 2-norm, or leave the table's parameter out."
+            )
 
     def set(self, terms: Terms, norm: float, anchors: Tensor) -> Tensor:
         self._terms, self._norm = terms, float(anchors.fill_(norm))  # as that has rounded it

@@ -3,8 +3,9 @@
 Scaling that number scales the rows, but to bound it is not to bound them. So it notices.
 """
 
+import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from oarlock.base._torch import ignoring_subclasses
 from oarlock.base.errors import UsageError
+from oarlock.base.tensor_methods import name_of
 
 if TYPE_CHECKING:
     from oarlock.sparse.gradient import Gradient
@@ -20,7 +22,12 @@ _BOUNDING = {"clamp", "clip", "clamp_min", "clamp_max"}
 #: What they make of a norm says nothing of what they would make of the rows.
 _NOT_LINEAR = {*_BOUNDING, "hardtanh", "minimum", "maximum", "sign", "tanh"}
 _NOT_IN_PLACE = {*_NOT_LINEAR, "add", "sub", "addcmul", "addcdiv", "normal"}
-_ALIASES = {Tensor.detach, torch.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
+#: Their results are norms of the rows too, which a script may assign to `grad`.
+_SCALING = {"mul", "__mul__", "__rmul__", "multiply", "div", "__truediv__", "divide", "neg"}
+_SCALING |= {"data", "detach", "clone", "contiguous", "nan_to_num", "to", "type", "type_as"}
+_SCALING |= {"cpu", "cuda", "float", "double", "half", "bfloat16", "_foreach_mul", "_foreach_div"}
+_PRODUCTS = {Tensor.mul, Tensor.__mul__, torch.mul}
+_NORMS = {"norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm"}
 
 
 class RowsNorm(Tensor):
@@ -42,19 +49,26 @@ class RowsNorm(Tensor):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        first = args[0] if args else None
+        first, kwargs = args[0] if args else None, kwargs or {}
         with ignoring_subclasses():
             if type(first) is Tensor:  # as in an optimizer's arithmetic
-                return func(*args, **(kwargs or {}))
-            norms = [
-                x
-                for x in (first if isinstance(first, list | tuple) else [first])
-                if type(x) is RowsNorm
-            ]
-            if norms and (method := _bounding_method(func, norms)):
-                return _bounded(norms, method, func, args, kwargs or {})
-            result = func(*args, **(kwargs or {}))
-        return RowsNorm.of(result, args[0].gradient) if func in _ALIASES else result
+                result = func(*args, **kwargs)
+                is_scaled = func in _PRODUCTS and type(args[-1]) is RowsNorm
+                return _like(args[-1], result) if is_scaled else result
+            name, operands = name_of(func), first if isinstance(first, list | tuple) else [first]
+            norms = [each for each in operands if type(each) is RowsNorm]
+            if norms and (method := _bounding_method(name, norms)):
+                return _bounded(norms, method, func, args, kwargs)
+            others = [*args[1:], *kwargs.values()]
+            if norms and name in ("data", "copy_") and others:
+                check_scaled(others[0], unless=norms[0])
+            result = func(*args, **kwargs)
+            if name in _NORMS:
+                order = args[1] if args[1:] else kwargs.get("ord", kwargs.get("p"))
+                return _for_each(first, result, functools.partial(_norm_of_rows, order))
+            if name in _SCALING and RowsNorm not in map(type, others):
+                return _for_each(first, result, _like)
+            return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         with ignoring_subclasses():
@@ -64,15 +78,49 @@ class RowsNorm(Tensor):
         return self.clone()
 
 
-def _bounding_method(func: Any, norms: Sequence[RowsNorm]) -> str | None:
+def check_scaled(assigned: Tensor, unless: Tensor | float) -> None:
+    """Of what takes the place of the anchor's gradient, unless that is zero or the same number."""
+    if type(assigned) is not RowsNorm and assigned.any() and (assigned != unless).any():
+        raise _out_of_reach("An assignment")
+
+
+def _for_each(operands: Any, results: Any, convert: Callable[[Any, Any], Any]) -> Any:
+    if isinstance(operands, list | tuple):
+        return type(results)(_for_each(*x, convert) for x in zip(operands, results, strict=True))
+    return convert(operands, results) if type(operands) is RowsNorm else results
+
+
+def _like(norm: RowsNorm, result: Any) -> Any:
+    return RowsNorm.of(result, norm.gradient) if type(result) is Tensor else result
+
+
+def _norm_of_rows(order: float | str | None, norm: RowsNorm, result: Tensor) -> Tensor:
+    if order in (None, 2, "fro"):
+        return result
+    if norm.gradient is None:
+        raise _out_of_reach("A hook's norm")
+    return result.fill_(norm.gradient.norm(norm, float(order)))
+
+
+def _bounding_method(name: str, norms: Sequence[RowsNorm]) -> str | None:
     """None if the call leaves the norms alone, or scales them."""
-    name = getattr(func, "__name__", "").removeprefix("_foreach_")
+    name = name.removeprefix("_foreach_")
     stem, is_in_place = name.removesuffix("_"), name.endswith("_")
     if stem not in (_NOT_IN_PLACE if is_in_place else _NOT_LINEAR):
         return None
-    if is_in_place and stem in _BOUNDING and all(each.gradient for each in norms):
+    if is_in_place and stem in _BOUNDING and all(map(_is_current, norms)):
         return stem
-    raise UsageError(
+    raise _out_of_reach(name)
+
+
+def _is_current(norm: RowsNorm) -> bool:
+    """To bound a copy must not bound the rows."""
+    anchor = norm.gradient and norm.gradient.anchor()
+    return isinstance(anchor, Tensor) and anchor.grad is not None and anchor.grad.is_set_to(norm)
+
+
+def _out_of_reach(name: str) -> UsageError:
+    return UsageError(
         f"{name} cannot reach a SparseEmbedding's rows through its parameter's gradient, which is "
         "only their norm. After backward, scale it, or use clip_grad_norm_, clip_grad_value_ or "
         "grad.clamp_. Or leave the table's parameter out."
