@@ -107,7 +107,10 @@ def test_trainers_that_have_drifted_apart_all_raise(job):
 
 def test_an_optimizer_that_was_not_distributed_is_refused(job):
     def train():
+        fleet.init()
         model = built()
+        with pytest.raises(OarlockError, match=r"SGD.*distributed_optimizer"):
+            optim.SGD(model[1].parameters()).step()
         sparse = fleet.distributed_optimizer(optim.Adagrad(model[0].parameters()))
         step(model, sparse)
         with pytest.raises(OarlockError, match=r"Adam.*distributed_optimizer"):

@@ -51,6 +51,8 @@ def init(
     _strategy = strategy
     if is_worker() and worker_num() > 1 and (JobDir.current() or not role().servers):
         world.init_parallel_env()
+    if is_worker() and worker_num() > 1 and role().servers:
+        STRAYS.watch()
 
 
 def is_server() -> bool:

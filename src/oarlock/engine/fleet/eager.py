@@ -46,8 +46,11 @@ class _Strays:
         self._seen, self._shared = weakref.WeakSet[optim.Optimizer](), set[Tensor]()
         self._hook: RemovableHandle | None = None
 
-    def excuse(self, parameters: list[Tensor]) -> None:
+    def watch(self) -> None:
         self._hook = self._hook or register_optimizer_step_pre_hook(self._before_step)
+
+    def excuse(self, parameters: list[Tensor]) -> None:
+        self.watch()
         self._shared.update(parameters)
 
     def stop(self) -> None:
