@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import oarlock
+import oarlock.distributed as dist
 from oarlock.cluster import Cluster
 from oarlock.fluid import DataFeedDesc
 from oarlock.planner import Plan, plan
@@ -129,3 +130,20 @@ def test_printed_names_are_escaped(tmp_path):
     assert "a\\x1b[2J\\nb" in text
     assert "\x1b" not in text
     assert "\nb" not in text.replace("\nbatch", "")
+
+
+@pytest.mark.parametrize(
+    ("section", "name", "most"),
+    [
+        ("sharding", "degree", 2**16),
+        ("pipeline", "pp_degree", 2**16),
+        ("pipeline", "vpp_degree", 2**10),
+        ("pipeline", "accumulate_steps", 2**20),
+        ("pipeline", "micro_batch_size", 2**20),
+        ("gradient_merge", "k_steps", 2**20),
+        ("amp", "incr_every_n_steps", 2**63 - 1),
+    ],
+)
+def test_a_strategys_counts_have_limits(section, name, most):
+    assert getattr(getattr(dist.Strategy({section: {name: most}}), section), name) == most
+    assert f"{section}.{name}" in refusal(dist.Strategy, {section: {name: most + 1}})

@@ -27,6 +27,11 @@ _ALWAYS_SPLIT = _only(True, "Use shard_dataloader(is_dataset_splitted=True)")
 _SCHEDULES = ("FThenB", "1F1B", "VPP", "Interleaved")
 _lower = BeforeValidator(lambda text: text.lower() if isinstance(text, str) else text)
 
+_Ranks = Annotated[int, Field(le=2**16)]
+_Chunks = Annotated[int, Field(le=2**10)]
+_Count = Annotated[int, Field(le=2**20)]
+_Steps = Annotated[PositiveInt, Field(lt=2**63)]
+
 
 class _SectionError(ArgumentError, AttributeError):
     pass
@@ -59,7 +64,7 @@ class _Section(_Settings):
 
 class _Sharding(_Section):
     stage: Literal[1, 2, 3] = 1
-    degree: PositiveInt | None = None
+    degree: Annotated[_Ranks, Field(gt=0)] | None = None
     enable_tuning: Annotated[bool, _only(False, 'auto_mode="full" searches')] = False
     # The rest tune Paddle's buckets and streams.
     enable_overlap: bool = False
@@ -77,20 +82,20 @@ class _Sharding(_Section):
 
 
 class _GradientMerge(_Section):
-    k_steps: PositiveInt = 1
+    k_steps: Annotated[_Count, Field(gt=0)] = 1
     avg: bool = True
 
 
 class _Pipeline(_Section):
     schedule_mode: str = "1F1B"
-    micro_batch_size: int = 1
-    accumulate_steps: int = 1
+    micro_batch_size: _Count = 1
+    accumulate_steps: _Count = 1
     generation_batch_size: int = 1
     enable_send_recv_overlap: bool = False
     job_schedule_profiler_start: int = -1
     job_schedule_profiler_stop: int = -1
-    pp_degree: int = 1
-    vpp_degree: int = 1
+    pp_degree: _Ranks = 1
+    vpp_degree: _Chunks = 1
     vpp_seg_method: str = ""
     program_runtimes: list[int] = [61, 72, 71, 34, 3]
     memory_limit_times: int = -1
@@ -124,8 +129,8 @@ class _Amp(_Section):
     dtype: Literal["float16", "bfloat16"] = "float16"
     level: Annotated[Literal["o1", "o2"], _lower] = "o1"
     init_loss_scaling: PositiveFloat = 32768.0
-    incr_every_n_steps: PositiveInt = 1000
-    decr_every_n_nan_or_inf: PositiveInt = 2
+    incr_every_n_steps: _Steps = 1000
+    decr_every_n_nan_or_inf: _Steps = 2
     incr_ratio: Annotated[float, Field(gt=1)] = 2.0
     decr_ratio: Annotated[float, Field(gt=0, lt=1)] = 0.8
     use_dynamic_loss_scaling: bool = True
@@ -165,7 +170,7 @@ class Strategy(_Settings):
     search_seconds: Annotated[float, Field(ge=0)] = 60.0
     use_cache: bool = True
     return_numpy: bool = False
-    seed: int | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     gradient_scale: Annotated[bool, _only(True, "The gradient is that of the global loss")] = True
     split_data: Annotated[bool, _ALWAYS_SPLIT] = True
     reinit: Annotated[bool, _only(False, "Build the model under LazyGuard")] = False
