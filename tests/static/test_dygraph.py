@@ -127,3 +127,19 @@ def test_stop_gradient_on_a_layers_result_needs_no_guard_and_may_come_late():
     loss_of(torch.ones(2, 3)).backward()
     assert first.weight.grad is None
     assert second.weight.grad.any()
+
+
+def test_layers_heed_stop_gradient_on_any_tensor_without_a_guard():
+    class Distilled(fluid.dygraph.Layer):
+        def forward(self, x):
+            target = 2 * x
+            target.stop_gradient = True
+            return (x * target).sum()
+
+    fluid.enable_dygraph()
+    Distilled()(x := torch.tensor([1.0, 2.0], requires_grad=True)).backward()
+    assert x.grad.tolist() == [2, 4]
+    (target := 2 * x).stop_gradient = True
+    (fed := fluid.dygraph.to_variable([1.0, 1.0])).stop_gradient = False
+    fluid.layers.reduce_sum(fluid.layers.elementwise_mul(fed, target)).backward()
+    assert (x.grad.tolist(), fed.grad.tolist()) == ([2, 4], [2, 4])

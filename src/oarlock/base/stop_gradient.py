@@ -3,7 +3,9 @@
 PyTorch lets a script set any attribute, and pays no heed. These look for the two.
 """
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +28,38 @@ def is_trained(parameter: Tensor) -> bool:
     return parameter.requires_grad and not _stops(vars(parameter))
 
 
-class HeedingStopGradient(TorchFunctionMode):
+class _Thread(threading.local):
+    is_heeding = False
+
+
+_THREAD = _Thread()
+
+
+@contextlib.contextmanager
+def heeding() -> Iterator[None]:
+    """Inside, every operator pays heed."""
+    if _THREAD.is_heeding:
+        yield
+        return
+    _THREAD.is_heeding = True
+    try:
+        with _Heeding():
+            yield
+    finally:
+        _THREAD.is_heeding = False
+
+
+def call_heeding(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The flags of its operands, of what it makes on the way and of its results all hold."""
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return function(*args, **kwargs)
+    with heeding():
+        result = function(*args, **kwargs)
+    _heed_in_backward(result)
+    return result
+
+
+class _Heeding(TorchFunctionMode):
     """Each call gets a stopped tensor detached."""
 
     def __torch_function__(
@@ -44,11 +77,11 @@ class HeedingStopGradient(TorchFunctionMode):
         return func(*operands, **{key: _heeded(each) for key, each in kwargs.items()})
 
 
-def heed_in_backward(result: Any) -> None:
+def _heed_in_backward(result: Any) -> None:
     """For a flag that no call sees: one set outside the mode, or after the tensor's last use."""
     if isinstance(result, list | tuple):
         for each in result:
-            heed_in_backward(each)
+            _heed_in_backward(each)
     elif isinstance(result, Tensor) and _is_real(result) and (node := result.grad_fn):
         attributes, place = vars(result), result.output_nr  # these outlive the tensor
 
@@ -60,8 +93,7 @@ def heed_in_backward(result: Any) -> None:
 
 
 def _is_real(tensor: Tensor) -> bool:
-    is_plain = type(tensor).__torch_dispatch__ == Tensor.__torch_dispatch__
-    return is_plain and not torch.compiler.is_compiling()
+    return bool(type(tensor).__torch_dispatch__ == Tensor.__torch_dispatch__)
 
 
 def _stops(attributes: Mapping[str, Any]) -> bool:

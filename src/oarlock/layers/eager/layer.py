@@ -14,7 +14,7 @@ from oarlock.base.dtypes import DTypeLike
 from oarlock.base.eager import to_variable
 from oarlock.base.errors import MissingCheckpointError
 from oarlock.base.prefixes import OPTIMIZER, PARAMETERS, checked_prefix
-from oarlock.base.stop_gradient import heed_in_backward
+from oarlock.base.stop_gradient import call_heeding
 from oarlock.checkpoint.paddle import objects
 from oarlock.layers.initializer import Initializer
 from oarlock.layers.parameters import Attr, EagerWeights
@@ -30,8 +30,9 @@ class Layer(nn.Module):
         self._weights = EagerWeights(name_scope or _snake_case(type(self).__name__), None, dtype)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        heed_in_backward(result := super().__call__(*args, **kwargs))
-        return result
+        if NOW.is_static:  # its program reads the flags
+            return super().__call__(*args, **kwargs)
+        return call_heeding(super().__call__, *args, **kwargs)
 
     def full_name(self) -> str:
         """The layer's unique name, such as `linear_0`."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from oarlock.base import eager
 from oarlock.base.dtypes import DTypeLike
 from oarlock.base.places import Place, to_device
-from oarlock.base.stop_gradient import HeedingStopGradient
+from oarlock.base.stop_gradient import heeding
 from oarlock.program.static.building import NOW
 from oarlock.program.static.modules import follow_modules
 
@@ -35,7 +35,7 @@ def guard(place: Place | str | None = None) -> Iterator[None]:
     was_static, device = NOW.is_static, NOW.device
     disable_static(place)
     try:
-        with HeedingStopGradient():
+        with heeding():
             yield
     finally:
         NOW.device = device

@@ -21,7 +21,7 @@ from oarlock.base.errors import (
     OperatorError,
 )
 from oarlock.base.sites import LIBRARIES, call_site
-from oarlock.base.stop_gradient import heed_in_backward
+from oarlock.base.stop_gradient import call_heeding
 from oarlock.program.program import TensorType
 from oarlock.program.static import names, shapes
 from oarlock.program.static.block import Block, Phase
@@ -62,8 +62,7 @@ def op(function: Callable[..., Any]) -> Callable[..., Any]:
             args, name = args[:-1], args[-1]
         if not is_symbolic((args, kwargs)):
             try:
-                heed_in_backward(result := function(*args, **kwargs))
-                return result
+                return call_heeding(function, *args, **kwargs)
             except (AttributeError, TypeError) as error:
                 if any(isinstance(each, np.ndarray) for each in leaves_of((args, kwargs))):
                     raise ArgumentTypeError(
