@@ -75,7 +75,7 @@ def _recording_call(module: nn.Module) -> Iterator[None]:
                 buffer.copy_(value)
 
 
-def _assigned(owner: nn.Module, name: str, buffer: Tensor) -> Variable | None:
+def _assigned(owner: nn.Module, name: str, buffer: Tensor) -> Any:
     """A copy of the buffer's new value, if it has one. The module gets the buffer back."""
     value = getattr(owner, name, None)
     if value is buffer or not isinstance(value, Tensor | Variable):
@@ -84,7 +84,7 @@ def _assigned(owner: nn.Module, name: str, buffer: Tensor) -> Variable | None:
         return None  # a constant, such as a longer table of positions
     if declared(value.shape) == declared(buffer.shape):
         setattr(owner, name, buffer)
-        return adopted(value).clone()  # type: ignore[no-any-return]
+        return adopted(value).clone()
     if NOW.main.global_block().has_var(TENSOR_NAMES.get(buffer, "")):
         raise ArgumentError(
             f"{type(owner).__name__} gives its buffer {name} another shape, which a program cannot "
