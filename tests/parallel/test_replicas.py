@@ -1,8 +1,9 @@
 """Habits that would part the replicas do what one process does, or raise."""
 
 import copy
+import time
 import warnings
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -126,12 +127,26 @@ def clipping_in_hooks(job):
 
 
 def masking_in_hooks_while_accumulating(job):
+    def halve(parameter):
+        parameter.grad /= 2
+
     job.parameters[0].register_hook(torch.tril)
+    job.parameters[1].register_hook(lambda gradient: gradient + 0.1 * job.parameters[1].data)
+    job.parameters[2].register_post_accumulate_grad_hook(halve)
     with torch.enable_grad() if job.way == "alone" else job.model.no_sync():
         job.loss().backward()
     job.loss().backward()
     job.optimizer.step()
     job.steps(1)
+
+
+def clipping_in_hooks_of_chosen_inputs(job):
+    for each in job.parameters:
+        each.register_hook(lambda gradient: gradient.clamp(-0.05, 0.05))
+    for _ in range(2):
+        job.loss().backward(inputs=job.parameters)
+        job.optimizer.step()
+    assert torch.autograd.grad(100 * job.loss(), job.parameters[0])[0].abs().max() == 0.05
 
 
 def scaling_in_hooks_without_the_wrapper(job):
@@ -179,6 +194,7 @@ def outcome(script, way, overlaps=False):
         *(keeping_gradients_on_one_rank, with_a_kept_gradient_in_the_loss, stepping_in_backward),
         *(clipping_in_hooks, masking_in_hooks_while_accumulating, watching_on_one_rank),
         *(scaling_in_hooks_without_the_wrapper, averaging_by_hand),
+        clipping_in_hooks_of_chosen_inputs,
     ],
 )
 def test_a_habit_does_what_one_process_does(ranks, script, transport):
@@ -212,6 +228,24 @@ class TestAStepOnLocalGradientsIsRefused:
 
         ranks(3, "shm").run(on_each_rank)
 
+    @pytest.mark.parametrize("is_on_total", [False, True])
+    def test_that_a_hook_has_clipped(self, ranks, is_on_total):
+        def clip(parameter):
+            parameter.grad.data.clamp_(-1e-3, 1e-3)
+
+        def on_each_rank():
+            weight = (job := Job("replicated")).parameters[2]
+            if is_on_total:
+                weight.register_post_accumulate_grad_hook(clip)
+            else:
+                weight.register_hook(lambda gradient: gradient.clamp(-1e-3, 1e-3))
+            with job.model.no_sync():
+                (job.loss() * (dist.get_rank() == 1)).backward()
+            with pytest.raises(UsageError, match=r"hook on 2\.weight is not linear.*no_sync"):
+                (0 * job.loss()).backward()
+
+        ranks(3, "shm").run(on_each_rank)
+
     def test_from_autograd_grad(self, ranks):
         def on_each_rank():
             weight = (job := Job("replicated")).parameters[2]
@@ -242,15 +276,27 @@ class Centred(nn.Module):
         return x - self.centre
 
 
+class Cached(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("ones", torch.ones(2, 1), persistent=False)
+
+    def forward(self, x):
+        if len(x) > len(self.ones):
+            self.ones = torch.ones(len(x), 1)
+        return x * self.ones[: len(x)]
+
+
 def flip_a_bit(tensor):
     tensor.data.view(torch.int32).view(-1)[-1] ^= 1
 
 
 class TestTheCheck:
     @pytest.mark.parametrize("way", ["replicated", *LEVELS])
-    def test_a_buffer_that_forward_writes_is_named_at_once(self, ranks, way):
+    @pytest.mark.parametrize("persistent", [True, False])
+    def test_a_buffer_that_forward_writes_is_named_at_once(self, ranks, way, persistent):
         def on_each_rank():
-            job = Job(way, Centred())
+            job = Job(way, Centred(persistent))
             with pytest.raises(
                 CollectiveMismatchError, match=r"step 1: 2\.centre differs.*no_sync"
             ):
@@ -285,7 +331,7 @@ class TestTheCheck:
     def test_what_may_differ_is_left_alone(self, ranks, way):
         def on_each_rank():
             (marked := Centred()).centre.no_sync = True
-            job = Job(way, nn.BatchNorm1d(6), Centred(persistent=False), marked)
+            job = Job(way, nn.BatchNorm1d(6), Cached(), marked)
             for _ in range(4):
                 job.steps(1)
                 if dist.get_rank() == 0:
@@ -325,6 +371,29 @@ class TestTheCheck:
             return job.layers[2].centre
 
         assert not torch.equal(*ranks(3, "shm").run(on_each_rank)[:2])
+
+    @pytest.mark.parametrize("beside", ["a wrapper", "distributed tensors"])
+    @pytest.mark.parametrize("may_differ", [False, True])
+    def test_a_plain_parameter_that_nothing_averages(self, ranks, beside, may_differ):
+        def on_each_rank():
+            layer, scale = nn.Linear(4, 3), nn.Parameter(torch.ones(2))
+            scale.no_sync = may_differ
+            if beside == "a wrapper":
+                layer = dist.DataParallel(layer)
+            else:
+                mesh = dist.ProcessMesh([0, 1, 2])
+                layer.weight = dist.shard_tensor(layer.weight, mesh, [dist.Shard(0)])
+            optimizer = torch.optim.SGD([*layer.parameters(), scale], 0.1)
+            (scale.sum() * dist.get_rank()).backward()
+            optimizer.step()
+            if not may_differ:
+                with pytest.raises(
+                    CollectiveMismatchError, match=r"shape \[2\]\) differs.*no_sync"
+                ):
+                    optimizer.step()
+            optimizer.step()
+
+        ranks(3, "shm").run(on_each_rank)
 
     def test_under_to_static(self, ranks):
         def on_each_rank():
@@ -373,6 +442,67 @@ def all_differ(tensors):
     return len({tuple(each.flatten()[:64].tolist()) for each in tensors}) == len(tensors)
 
 
+class Moody(nn.Module):
+    """Its draws are for the whole batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.spread = nn.Linear(6, 6), nn.Parameter(torch.zeros(6, 6))
+        self.register_buffer("shift", torch.zeros(6))
+
+    def forward(self, x):
+        spread = F.softplus(self.spread)
+        noise = spread * torch.randn_like(spread) + torch.rand(self.spread.shape)
+        x = F.linear(x, F.dropout(self.layer.weight) + 0.1 * noise, self.shift.normal_())
+        return x if torch.rand([]) < 0.5 else self.layer(x) * torch.empty(1).uniform_()
+
+
+class TestADrawForTheWholeBatch:
+    @pytest.mark.parametrize("way", ["os", "p_g_os"])
+    def test_is_that_of_one_process(self, ranks, way):
+        def train(way):
+            torch.manual_seed(1)
+            (job := Job(way, Moody())).steps(6)
+            model = job.model if way == "alone" else job.model.gather_model()
+            return model.state_dict(), torch.rand(())
+
+        assert_close(ranks(3, "shm").run(train, way), [train("alone")] * 3)
+
+    def test_is_told_from_that_for_one_sample(self, ranks):
+        class Both(nn.Linear):
+            def forward(self, x):
+                return super().forward(x), torch.rand(1), x.new_empty(len(x), 1).uniform_()
+
+        def on_each_rank():
+            torch.manual_seed(0)
+            model, rank, found = dist.DataParallel(Both(2, 2)), dist.get_rank(), []
+            for sizes in ([2, 3, 2], [1, 1, 2], [1, None, 1], [1, 1, 1]):
+                loss = 0.0
+                if size := sizes[rank]:
+                    y, *draws = model(torch.ones(size, 2))
+                    loss = y.mean()
+                    found += [draws] if all(sizes) else []
+                dist.weighted_mean(loss, size or 0).backward()
+            return found
+
+        for step in zip(*ranks(3, "shm").run(on_each_rank), strict=True):
+            coins, noise = zip(*step, strict=True)
+            assert coins[0] == coins[1] == coins[2]
+            assert all_differ([each[0] for each in noise])
+
+    @pytest.mark.parametrize("reentrant", [True, False])
+    def test_is_refused_inside_a_checkpoint(self, ranks, reentrant):
+        class Checkpointed(Moody):
+            def forward(self, x):
+                return checkpoint(super().forward, x, use_reentrant=reentrant)
+
+        def on_each_rank():
+            with pytest.raises(UsageError, match=r"randn_like once for the whole batch.*outside"):
+                Job("replicated", Checkpointed()).loss()
+
+        ranks(3, "shm").run(on_each_rank)
+
+
 class TestDropout:
     @pytest.mark.parametrize("way", ["replicated", "os_g"])
     def test_masks_differ_and_the_scripts_draws_stay_alike(self, ranks, way):
@@ -406,16 +536,29 @@ class TestDropout:
         expected = draw_after_training("alone")
         assert ranks(3, "shm").run(draw_after_training, "replicated") == [expected] * 3
 
-    def test_a_thread_that_reads_ahead_keeps_the_generator(self, ranks):
-        def on_each_rank():
-            job, seeds = Job("replicated"), []
-            job.layers.register_forward_hook(lambda *_: seeds.append(torch.initial_seed()))
-            loader = dist.shard_dataloader(DataLoader(torch.ones(3, 4), 3))
-            with ThreadPoolExecutor(1) as thread:
-                job.model(thread.submit(list, loader).result()[0])
-            return seeds
+    def test_a_thread_that_reads_ahead_changes_neither_masks_nor_batches(self, ranks):
+        class Slow(Noisy):
+            def forward(self, x):
+                time.sleep(0.002)
+                return super().forward(x)
 
-        assert ranks(3, "shm").run(on_each_rank) == [[0]] * 3
+        class Augmented(list):
+            def __getitem__(self, index):
+                time.sleep(0.002)
+                return torch.rand(64)
+
+        def run(reads_ahead):
+            torch.manual_seed(0)
+            model = dist.DataParallel(Slow())
+            batches = iter(dist.shard_dataloader(DataLoader(Augmented(range(60)), 3)))
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(next, batches).result()
+                rest = thread.submit(list, batches)
+                wait([] if reads_ahead else [rest])
+                masks = [model(torch.ones(64)).detach() for _ in range(15)]
+            return masks, [each.tolist() for each in rest.result()]
+
+        assert_close(ranks(3, "shm").run(run, True), ranks(3, "shm").run(run, False))
 
     @pytest.mark.parametrize("reentrant", [True, False])
     @pytest.mark.parametrize("around", ["a layer", "the wrapper"])

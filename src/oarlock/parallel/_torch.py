@@ -11,13 +11,25 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 
 def backward_reaches_every_leaf() -> bool:
-    """False inside `torch.autograd.grad`, and inside `backward(inputs=...)`."""
+    """False inside `backward(inputs=...)`, and in `torch.autograd.grad` but for a leaf's hooks."""
     return bool(torch.autograd._is_checkpoint_valid())
+
+
+def is_accumulating() -> bool:
+    """In a parameter's hook: whether this gradient goes to `.grad`, or to `autograd.grad`."""
+    try:
+        return bool(torch._C._will_engine_execute_node(torch._C._current_autograd_node()))
+    except RuntimeError:  # it does not answer for a leaf in `autograd.grad`
+        return False
 
 
 def is_in_custom_function() -> bool:
     """Whether this is the `forward` of a `torch.autograd.Function`."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
 
 
 def output_shapes(node: Any) -> list[tuple[int, ...]]:

@@ -77,7 +77,7 @@ class DataParallel(Wrapper):
         warnings.warn("apply_collective_grads is not needed.", FutureWarning, stacklevel=2)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_sync": None, "_position": None}
+        return {**super().__getstate__(), "_sync": None, "_draws": None}
 
     def _start_syncing(self, transport: Transport) -> None:
         reducer = Reducer(self._layers, transport, *self._caps, self._find_unused_parameters)

@@ -5,74 +5,139 @@ however much the rank has drawn. So that generator holds all the state that ther
 repeats a run, a checkpoint resumes it, and activation checkpointing rewinds it.
 """
 
+import contextlib
+import os
 import threading
 import weakref
+from collections.abc import Iterator, Sequence
 
 import torch
-from torch import nn
+from torch import Tensor
 
 from oarlock.base._torch import in_backward, uncompiled
+from oarlock.comm.pickles import everyones
+from oarlock.comm.transport import Transport
 from oarlock.parallel.fingerprints import fingerprint
 
 #: The upper half of each stream's seed, by which a generator is known to be on one.
 _MARK = 0x6F61726C
 
-#: Those that read a loader ahead. They too exchange the state of the CPU's generator.
-READING_THREADS = weakref.WeakSet[threading.Thread]()
+
+class _Turns:
+    """A thread that reads a loader ahead exchanges the generators' state, as a stream does.
+
+    The loader never communicates in its turn, so a model may in its own.
+    """
+
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._lock = threading.RLock()
+        self._readers = weakref.WeakSet[threading.Thread]()
+
+    @property
+    def are_needed(self) -> bool:
+        return bool(self._readers) and any(each.is_alive() for each in list(self._readers))
+
+    def to_read(self) -> contextlib.AbstractContextManager[object]:
+        if (thread := threading.current_thread()) is not threading.main_thread():
+            self._readers.add(thread)
+        return self._lock
+
+    def to_draw(self) -> contextlib.AbstractContextManager[object]:
+        # A GPU's backward has a thread of its own, which the caller's turn must not shut out.
+        return self._lock if self.are_needed and not in_backward() else contextlib.nullcontext()
 
 
 class _Draws:
     """Keeps the script's generator in step on a rank that drew less: it had no samples, say."""
 
     def __init__(self) -> None:
-        #: The streams that have been drawn from in training, since the last average.
+        #: How often a model has moved that generator on, since the last average.
         self.count = 0
+        #: Whether backward repeats some model's draws, for activation checkpointing.
+        self.are_repeated = False
 
-    def catch_up(self, most: int) -> None:
-        for _ in range(most - self.count):
-            _advance(_generators())
-        self.count = 0
+    def report(self) -> list[int]:
+        """`catch_up` takes the largest of each over the ranks."""
+        return [self.count, -self.count]
+
+    def catch_up(self, report: Sequence[int], *transports: Transport) -> None:
+        count, self.count = self.count, 0
+        if not sum(report):
+            return
+        with TURNS.to_draw():
+            seeds = [each.initial_seed() for each in _generators()]
+            states = [each.get_state().numpy() for each in _generators()]
+            for transport in transports:
+                ranks = everyones(transport, (seeds, count, states))
+                _, count, states = max((x for x in ranks if x[0] == seeds), key=lambda x: x[1])
+            for generator, state in zip(_generators(), states, strict=True):
+                generator.set_state(torch.tensor(state, device="cpu"))
 
 
-DRAWS = _Draws()
+TURNS, DRAWS = _Turns(), _Draws()
 
 
 class RankStream:
-    """Inside, PyTorch's default generators give other numbers for each `position`.
+    """Inside, PyTorch's default generators give other numbers for each `position`."""
 
-    While a thread reads ahead, the CPU's generator is left to it if `model` has no dropout layer.
-    """
-
-    def __init__(self, position: int, model: nn.Module | None = None) -> None:
-        self._position, self._model = position, model
-        self._states: list[tuple[torch.Generator, torch.Tensor, torch.Tensor]] = []
+    def __init__(self, position: int) -> None:
+        self._position = position
+        self.has_drawn = False
+        self._outside: dict[torch.Generator, Tensor] = {}
+        self._fresh: dict[torch.Generator, Tensor] = {}
+        self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> None:
         uncompiled(self._enter)()
 
     def __exit__(self, *_: object) -> None:
-        uncompiled(self._exit)()
+        uncompiled(self._stack.close)()
+
+    @contextlib.contextmanager
+    def left(self) -> Iterator[None]:
+        """Inside, the generators are the script's again."""
+        generators = [*filter(_is_on_a_stream, self._outside)]
+        self._exchange(generators)
+        try:
+            yield
+        finally:
+            self._exchange(generators)
+        DRAWS.count += not in_backward()
 
     def _enter(self) -> None:
-        is_left = READING_THREADS and self._model is not None and _is_left_to_thread(self._model)
-        for generator in _generators()[1 if is_left else 0 :]:
+        self._stack.enter_context(TURNS.to_draw())
+        self._stack.callback(self._exit)
+        for generator in _generators():
             if not _is_on_a_stream(generator):
-                outside = generator.get_state()
+                self._outside[generator] = outside = generator.get_state()
                 # The CPU's generator uses only the lower half of a seed.
                 seed = (fingerprint(outside) + self._position) % 2**32
                 generator.manual_seed(_MARK << 32 | seed)
-                self._states.append((generator, outside, generator.get_state()))
+                self._fresh[generator] = generator.get_state()
 
     def _exit(self) -> None:
-        has_drawn = False
-        for generator, outside, fresh in self._states:
+        for generator, outside in self._outside.items():
             if _is_on_a_stream(generator):  # or the model has seeded it, which lasts
-                has_drawn |= fingerprint(generator.get_state()) != fingerprint(fresh)
+                state = generator.get_state()
+                self.has_drawn |= fingerprint(state) != fingerprint(self._fresh[generator])
                 generator.set_state(outside)
-        if has_drawn:
-            _advance([generator for generator, *_ in self._states])
-            if torch.is_grad_enabled() and not in_backward():
-                DRAWS.count += 1
+        if self.has_drawn:
+            for each in self._outside:
+                torch.rand((), generator=each, device=each.device, dtype=torch.float32)
+            DRAWS.count += not in_backward()
+
+    def _exchange(self, generators: Sequence[torch.Generator]) -> None:
+        for generator in generators:
+            other, self._outside[generator] = self._outside[generator], generator.get_state()
+            generator.set_state(other)
+
+
+def has_stream() -> bool:
+    return _is_on_a_stream(torch.default_generator)
 
 
 def _generators() -> list[torch.Generator]:
@@ -82,16 +147,5 @@ def _generators() -> list[torch.Generator]:
     return [torch.default_generator, torch.cuda.default_generators[torch.cuda.current_device()]]
 
 
-def _is_left_to_thread(model: nn.Module) -> bool:
-    layers = (x for x in model.modules() if type(x).__module__ == nn.Dropout.__module__)
-    drops = any(each.training and each.p for each in layers)
-    return not drops and any(each.is_alive() for each in list(READING_THREADS))
-
-
 def _is_on_a_stream(generator: torch.Generator) -> bool:
     return generator.initial_seed() >> 32 == _MARK
-
-
-def _advance(generators: list[torch.Generator]) -> None:
-    for each in generators:
-        torch.rand((), generator=each, device=each.device, dtype=torch.float32)

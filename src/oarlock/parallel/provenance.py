@@ -12,28 +12,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from oarlock.base._torch import ignoring_subclasses, in_backward
 from oarlock.comm import world
 from oarlock.parallel import _torch, origins, uneven
-from oarlock.parallel.draws import READING_THREADS, RankStream
+from oarlock.parallel.batch_draws import ELEMENTWISE_DRAWS
+from oarlock.parallel.draws import DRAWS, TURNS, RankStream
 from oarlock.parallel.origins import Origin, UnevenShares
 from oarlock.parallel.trees import leaves, map_leaves
 
 _BACKWARDS = {Tensor.backward, torch.autograd.backward}
 # These look at the class, or would store it.
 _AS_PLAIN = {Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__deepcopy__}
-# These draw a number for each element, and so for each of the rank's own samples.
-_RANDOM = {
-    *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout),
-    *(torch.dropout, F.rrelu, F.gumbel_softmax, torch.normal, torch.poisson),
-    *(F.scaled_dot_product_attention, F.multi_head_attention_forward),
-    *(torch.rand_like, torch.randn_like, torch.randint_like, torch.bernoulli, torch.multinomial),
-    *(Tensor.bernoulli, Tensor.multinomial, Tensor.bernoulli_, Tensor.normal_, Tensor.uniform_),
-    *(Tensor.random_, Tensor.exponential_),
-}
 
 
 class ShareTensor(Tensor):
@@ -63,7 +54,6 @@ def as_share(batch: Any, origin: Origin, epoch: UnevenShares) -> Any:
 
     batch = map_leaves(marked, batch)
     if threading.current_thread() is not threading.main_thread():
-        READING_THREADS.add(threading.current_thread())
         # The ranks' threads are not equally far ahead, so nothing may depend on how far.
         epoch.add(origin if origin.sizes is not None else Origin(0), outlives_epoch=True)
     elif origin.sizes is not None and torch.is_grad_enabled():
@@ -108,12 +98,14 @@ def _call(func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
         with as_plain(shares), contextlib.ExitStack() as stack:
             if origin is not None and not in_backward():
                 stack.enter_context(uneven.weighting(_roots(args[0], kwargs), origin))
+            if DRAWS.are_repeated:
+                stack.enter_context(TURNS.to_draw())
             return func(*args, **kwargs)
     # Other subclasses must get their turn, which they take only among classes that they know.
     is_with_others = any(each not in (ShareTensor, Tensor) for each in types)
     has_plain_turn = shares and (is_with_others or func in _AS_PLAIN)
     with as_plain(shares) if has_plain_turn else ignoring_subclasses():
-        if func in _RANDOM and world.get_world_size() > 1:
+        if func in ELEMENTWISE_DRAWS and world.get_world_size() > 1:
             with RankStream(world.get_rank()):
                 result = func(*args, **kwargs)
         else:

@@ -40,6 +40,8 @@ class _Report(NamedTuple):
     missed_by: int
     #: It gained more gradient after its bucket had left.
     overtaken: int
+    #: A hook that is not affine has changed its local gradient.
+    misled: int
 
 
 class Reducer(GradientSync):
@@ -107,6 +109,8 @@ class Reducer(GradientSync):
     def _stay_local(self, gradient: object) -> None:
         if not self._stays_local:
             self._note_gradients()
+            if not self.in_progress:
+                self._deferred.take_over(self._names)
         super()._stay_local(gradient)
 
     def _note_gradients(self) -> None:
@@ -229,6 +233,7 @@ class Reducer(GradientSync):
             self._settle(parameter, report)
         self._averaged = [each for each, x in reports.items() if x.dense or x.sparse_dims]
         self._guard.note_averaged(self._averaged)
+        self._refuse_misled_hooks(reports)
         if not self._allow_unused:
             self._refuse_unused(reports)
 
@@ -243,13 +248,13 @@ class Reducer(GradientSync):
                 gradient.sparse_dim() if gradient is not None and gradient.is_sparse else 0,
                 rank + 1 if missed else 0,
                 int(parameter in self._overtaken),
+                int(parameter is self._deferred.misled),
             )
-        own.append(DRAWS.count)
-        table = torch.tensor(own, dtype=torch.int32, device=self.transport.home)
+        table = torch.tensor([*own, *DRAWS.report()], dtype=torch.int32, device=self.transport.home)
         self.transport.all_reduce(table, ReduceOp.MAX, sync=True)
-        *cells, most_draws = table.tolist()
-        DRAWS.catch_up(most_draws)
-        rows = zip(*[iter(cells)] * len(_Report._fields), strict=True)
+        cells = table.tolist()
+        DRAWS.catch_up(cells[len(own) :], self.transport)
+        rows = zip(*[iter(cells[: len(own)])] * len(_Report._fields), strict=True)
         return dict(zip(self._names, map(_Report._make, rows), strict=True))
 
     def _settle(self, parameter: Parameter, report: _Report) -> None:
@@ -269,6 +274,15 @@ class Reducer(GradientSync):
             all_reduce_sparse(self.transport, parameter.grad, ReduceOp.AVG)
         if slot:
             slot.restore()
+
+    def _refuse_misled_hooks(self, reports: dict[Parameter, _Report]) -> None:
+        self._deferred.misled = None
+        if names := [self._names[each] for each, report in reports.items() if report.misled]:
+            raise UsageError(
+                f"A hook on {names[0]} is not linear, so it needs the whole batch's gradient. "
+                "Under no_sync(), or if that is sparse, it gets only this rank's. Leave "
+                "no_sync() out, or change .grad after backward() instead."
+            )
 
     def _refuse_unused(self, reports: dict[Parameter, _Report]) -> None:
         missed = [

@@ -117,24 +117,34 @@ class ModuleCheck:
         )
         #: By name, since a buffer that is assigned anew loses the attribute.
         self._exempt: set[str] = set()
+        #: The shapes of the buffers that `state_dict` leaves out.
+        self._unsaved = {name: x.shape for name, x, is_saved in self._buffers() if not is_saved}
         self._tensors()
 
     def step(self) -> None:
         if self._check.is_due():
+            self._forget_caches()
             self._check.run(self._tensors(), self._transport)
 
     def _tensors(self) -> dict[str, Tensor]:
-        tensors = dict(self._module.named_parameters()) | dict(self._shared_buffers())
+        buffers = {key: x for key, x, saved in self._buffers() if saved or key in self._unsaved}
+        tensors = dict(self._module.named_parameters()) | buffers
         self._exempt.update(key for key, x in tensors.items() if getattr(x, "no_sync", False))
         return {key: each for key, each in tensors.items() if key not in self._exempt}
 
-    def _shared_buffers(self) -> Iterator[tuple[str, Tensor]]:
-        """Not BatchNorm's statistics, nor those that `state_dict` leaves out, which are caches."""
+    def _forget_caches(self) -> None:
+        """An unsaved buffer that any rank has resized is a cache, which follows its inputs."""
+        shapes = {name: each.shape for name, each, _ in self._buffers()}
+        kept = [name for name, shape in self._unsaved.items() if shapes.get(name) == shape]
+        everywhere = set(kept).intersection(*everyones(self._transport, kept))
+        self._unsaved = {name: self._unsaved[name] for name in everywhere}
+
+    def _buffers(self) -> Iterator[tuple[str, Tensor, bool]]:
+        """Each with whether `state_dict` has it. Not BatchNorm's statistics."""
         for prefix, layer in self._module.named_modules():
             if not hasattr(layer, "track_running_stats"):
                 for name, buffer in layer.named_buffers(recurse=False):
-                    if is_persistent(layer, name):
-                        yield f"{prefix}.{name}".removeprefix("."), buffer
+                    yield f"{prefix}.{name}".removeprefix("."), buffer, is_persistent(layer, name)
 
 
 def compare(tensors: Mapping[str, Tensor], transport: Transport) -> Differences:

@@ -1,7 +1,7 @@
-"""Refuses an optimizer's step on gradients that differ between the ranks."""
+"""Refuses an optimizer's step on gradients that differ between the ranks, or once did."""
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, optim
@@ -9,9 +9,14 @@ from torch import Tensor, optim
 from oarlock.base._torch import in_backward
 from oarlock.base.errors import UsageError
 from oarlock.comm.transport import Transport
-from oarlock.parallel.replicas import compare, described
+from oarlock.parallel.replicas import ReplicaCheck, compare, described
 from oarlock.parallel.step_checks import add_check
-from oarlock.parallel.sync import GradientSync
+from oarlock.parallel.sync import GradientSync, are_averaged
+
+_WAY_OUT = (
+    "The optimizer holds it, but DataParallel does not, so nothing averages its gradient. Make it "
+    "part of the wrapped module, or set no_sync = True on it if it is meant to differ."
+)
 
 _guards: weakref.WeakValueDictionary[int, "StepGuard"] = weakref.WeakValueDictionary()
 
@@ -27,6 +32,7 @@ class StepGuard:
         self.names: Mapping[Any, str] = {}
         self._sync, self._transport = weakref.ref(sync), transport
         self._averages: dict[Tensor, Callable[[], Tensor | None]] = {}
+        self._checks = weakref.WeakKeyDictionary[optim.Optimizer, ReplicaCheck]()
         _guards[max(_guards, default=0) + 1] = self
         add_check(_check)
 
@@ -63,6 +69,25 @@ class StepGuard:
                 "torch.autograd.grad with dist.all_reduce before you assign it."
             )
 
+    def compare_unwrapped(self, optimizer: optim.Optimizer, parameters: Sequence[Tensor]) -> None:
+        """Those that it steps beside the module's: a loss's temperature, say."""
+        if optimizer not in self._checks:
+            self._checks[optimizer] = ReplicaCheck(_WAY_OUT, repeats_gradients=True)
+        check = self._checks[optimizer]
+        if not check.is_due() or self._sync() is None or self._transport.closed:
+            return
+        if any(each in self.names for each in parameters) and (found := unwrapped(parameters)):
+            check.run(found, self._transport)
+
+
+def unwrapped(parameters: Iterable[Tensor]) -> dict[str, Tensor]:
+    """The plain ones that are trained, should be alike on all ranks, and are in no wrapper."""
+    plain = (x for x in parameters if x.requires_grad and not hasattr(x, "placements"))
+    found = [x for x in plain if not (getattr(x, "no_sync", False) or are_averaged([x]))]
+    return {
+        f"a plain parameter (number {i}, of shape {list(x.shape)})": x for i, x in enumerate(found)
+    }
+
 
 def _nothing() -> None:
     return None
@@ -70,4 +95,6 @@ def _nothing() -> None:
 
 def _check(optimizer: optim.Optimizer) -> None:
     for guard in list(_guards.values()):
-        guard.before_step(each for group in optimizer.param_groups for each in group["params"])
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        guard.before_step(parameters)
+        guard.compare_unwrapped(optimizer, parameters)

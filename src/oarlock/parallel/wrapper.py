@@ -19,15 +19,16 @@ from oarlock.comm.staging import plain
 from oarlock.comm.transport import Transport
 from oarlock.lazy.guard import initialize_module
 from oarlock.parallel import provenance, uneven
+from oarlock.parallel.batch_draws import ModelDraws, ModelStream
 from oarlock.parallel.casts import check_module_casts
-from oarlock.parallel.draws import DRAWS, RankStream
+from oarlock.parallel.draws import DRAWS
 from oarlock.parallel.replicas import ModuleCheck
 from oarlock.parallel.sync import GradientSync
 
 
 class Wrapper(nn.Module):
-    #: This rank's among those that share the batch; None if it is alone.
-    _position: int | None = None
+    #: None if this rank has the batch to itself.
+    _draws: ModelDraws | None = None
 
     def __init__(self, layers: nn.Module) -> None:
         super().__init__()
@@ -41,7 +42,7 @@ class Wrapper(nn.Module):
         sync = self._sync if torch.is_grad_enabled() else None
         if sync is not None:
             sync.before_forward()
-        with self._rank_stream():
+        with ModelStream(self._draws, (args, kwargs)) if self._draws else contextlib.nullcontext():
             outputs, origin = provenance.run_model(self._layers, args, kwargs)
         if sync is not None:
             results = sync.after_forward(outputs)
@@ -64,12 +65,7 @@ class Wrapper(nn.Module):
         sync.replica_check = ModuleCheck(self._layers, transport)
         self._sync = sync
         DRAWS.count = 0
-        self._position = transport.rank if transport.size > 1 else None
-
-    def _rank_stream(self) -> contextlib.AbstractContextManager[None]:
-        if self._position is None:
-            return contextlib.nullcontext()
-        return RankStream(self._position, self._layers)
+        self._draws = ModelDraws(self._layers, transport.rank) if transport.size > 1 else None
 
     def state_dict(  # type: ignore[override]
         self,

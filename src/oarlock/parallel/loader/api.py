@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, CollectiveMismatchError
 from oarlock.comm import world
 from oarlock.parallel import provenance
+from oarlock.parallel.draws import TURNS
 from oarlock.parallel.loader import agreement
 from oarlock.parallel.loader.collation import Collation
 from oarlock.parallel.loader.communicator import Communicator
@@ -153,9 +154,10 @@ class ShardedLoader:
     def _begin(self) -> tuple[Epoch, Progress]:
         if not (self._epochs_begun or self._resuming):
             # A plain loader reads the generators only now, perhaps after the model was made.
-            if not self._start_is_promised:
-                self._progress.start = GlobalState.now()
-            torch.rand((), device="cpu")  # or the next loader would repeat this one's order
+            with TURNS.to_read():
+                if not self._start_is_promised:
+                    self._progress.start = GlobalState.now()
+                torch.rand((), device="cpu")  # or the next loader would repeat this one's order
         if not self._resuming and self._progress.order is not None:  # the last was broken off
             self._progress = self._progress.following()
         self._resuming, self._epochs_begun = False, self._epochs_begun + 1

@@ -14,6 +14,7 @@ from torch import Tensor
 from oarlock.base.errors import ArgumentError
 from oarlock.base.words import excerpt
 from oarlock.graph.reachable import restore_state, state_of
+from oarlock.parallel.draws import TURNS
 from oarlock.parallel.loader.references import references
 
 Generator: TypeAlias = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
@@ -66,13 +67,12 @@ class Randomness:
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
-        outside = GlobalState.now()
-        self.state.restore()
-        try:
-            yield
-        finally:
-            self.state = GlobalState.now()
-            outside.restore()
+        with undisturbed([]):
+            self.state.restore()
+            try:
+                yield
+            finally:
+                self.state = GlobalState.now()
 
 
 def generators_in(roots: Mapping[str, Any]) -> dict[str, Generator]:
@@ -127,18 +127,20 @@ def seed_all(seed: int, generators: Iterable[Generator]) -> None:
 @contextlib.contextmanager
 def undisturbed(generators: Sequence[Generator], owners: Iterable[Any] = ()) -> Iterator[None]:
     """Afterwards the global generators, these, and the owners' attributes are as they were."""
-    outside, states = GlobalState.now(), [state_of(each) for each in generators]
+    states = [state_of(each) for each in generators]
     dicts = (getattr(each, "__dict__", None) for each in owners)
     attributes = [(each, dict(each)) for each in dicts if isinstance(each, dict)]
-    try:
-        yield
-    finally:
-        outside.restore()
-        for generator, state in zip(generators, states, strict=True):
-            restore_state(generator, state)
-        for now, before in attributes:
-            now.clear()
-            now.update(before)
+    with TURNS.to_read():
+        outside = GlobalState.now()
+        try:
+            yield
+        finally:
+            outside.restore()
+            for generator, state in zip(generators, states, strict=True):
+                restore_state(generator, state)
+            for now, before in attributes:
+                now.clear()
+                now.update(before)
 
 
 def _is_own(value: Any) -> bool:

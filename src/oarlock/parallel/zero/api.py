@@ -103,7 +103,7 @@ class GroupSharded(Wrapper):
 
     def __getstate__(self) -> dict[str, Any]:
         sync = self._sync if isinstance(self._sync, GradientScatterer) else None
-        return {**super().__getstate__(), "_sync": sync, "_position": None, "_is_started": False}
+        return {**super().__getstate__(), "_sync": sync, "_draws": None, "_is_started": False}
 
     def _start(self, transport: Transport) -> None:
         cap = self._cap_bytes

@@ -21,7 +21,7 @@ from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
 from oarlock.parallel import _torch
 from oarlock.parallel.draws import DRAWS
-from oarlock.parallel.hooks import defer, deferred_in
+from oarlock.parallel.hooks import Hook, defer, deferred_in, through
 from oarlock.parallel.sync import GradientSync, weakly
 from oarlock.parallel.zero import rows
 from oarlock.parallel.zero.agenda import Milestone, agenda_of
@@ -136,7 +136,7 @@ class GradientScatterer(GradientSync):
         batch.flush()
 
     def _before_gradient(self, parameter_id: int, _: Tensor) -> None:
-        if not self.in_progress:  # backward has bypassed the wrapper
+        if not self.in_progress and _torch.is_accumulating():  # backward has bypassed the wrapper
             self.begin()
             self._missed = {parameter_id} & self._newly_hooked
 
@@ -154,11 +154,11 @@ class GradientScatterer(GradientSync):
     def _defer_hooks(self, parameter: Tensor) -> None:
         before, after = _torch.gradient_hooks(parameter)
         if len(before) > 1:  # besides ours
-            if defer(before, partial(_holds_back, weakref.ref(self), True)):
+            if defer(before, partial(_run_unless_held, weakref.ref(self), True)):
                 self._newly_hooked.add(id(parameter))
             self._hooked.add(parameter)
         if len(after) > 1:
-            defer(after, partial(_holds_back, weakref.ref(self), False))
+            defer(after, partial(_run_unless_held, weakref.ref(self), False))
             self._hooked_after.add(parameter)
 
     def _prepare(self) -> None:
@@ -191,7 +191,7 @@ class GradientScatterer(GradientSync):
                 agenda_of(self.sharding.transport).reach(Milestone.BACKWARD)
             self._take_gradients()
             with_gradients = self._average() if averages else self._had_gradient
-            for parameter in self._updated if averages and self._is_full_backward else ():
+            for parameter in self._updated if averages else ():
                 if parameter in self._hooked_anywhere:
                     self._pass_through_hooks(parameter)
             for parameter, piece in self._earlier.items():
@@ -209,8 +209,7 @@ class GradientScatterer(GradientSync):
     def _pass_through_hooks(self, parameter: Tensor) -> None:
         gradient = whole_value(self._total_of(parameter))
         hooks = deferred_in(_torch.gradient_hooks(parameter)[0])
-        for hook in () if id(parameter) in self._missed else hooks:
-            gradient = gradient if (result := hook(gradient)) is None else result
+        gradient = through(() if id(parameter) in self._missed else hooks, gradient)
         self._totals[parameter].copy_(piece_of(gradient, self.sharding.layout(parameter)))
 
     def _after_average(self) -> None:
@@ -224,12 +223,13 @@ class GradientScatterer(GradientSync):
         """Averages over the replicas. Returns the parameters that any rank has a gradient for."""
         sharding, kinds = self.sharding, (self._had_gradient, self._used, self._hooked)
         flags = [each in kind for kind in kinds for each in self._batch_of]
-        table = torch.tensor([*flags, DRAWS.count], device=sharding.transport.home)
-        for transport in filter(None, (sharding.transport, sharding.replicas)):
+        table = torch.tensor([*flags, *DRAWS.report()], device=sharding.transport.home)
+        transports = [*filter(None, (sharding.transport, sharding.replicas))]
+        for transport in transports:
             transport.all_reduce(table, ReduceOp.MAX, sync=True)
-        *flags, most_draws = table.tolist()
-        DRAWS.catch_up(most_draws)
-        on_any_rank = iter(flags)
+        cells = table.tolist()
+        DRAWS.catch_up(cells[len(flags) :], *transports)
+        on_any_rank = iter(cells)
         had_gradient, used, self._hooked_anywhere = (
             {each for each in self._batch_of if next(on_any_rank)} for _ in kinds
         )
@@ -252,6 +252,9 @@ class GradientScatterer(GradientSync):
             batch.pending.clear()
 
 
-def _holds_back(sync: weakref.ref[GradientSync], if_plain_backward: bool, _: Tensor) -> bool:
+def _run_unless_held(
+    sync: weakref.ref[GradientSync], if_accumulating: bool, hook: Hook, tensor: Tensor
+) -> Any:
     """`torch.autograd.grad` hands its result to the script, and so needs the hook at once."""
-    return sync() is not None and (not if_plain_backward or _torch.backward_reaches_every_leaf())
+    is_held = sync() is not None and (not if_accumulating or _torch.is_accumulating())
+    return None if is_held else hook(tensor)
