@@ -203,6 +203,11 @@ def test_a_habit_does_what_one_process_does(ranks, script, transport):
     assert_close(found, [outcome(script, "alone")] * 3)
 
 
+def test_hooks_of_chosen_inputs_wait_for_scattered_gradients(ranks):
+    found = ranks(3, "shm").run(outcome, clipping_in_hooks_of_chosen_inputs, "os_g")
+    assert_close(found, [outcome(clipping_in_hooks_of_chosen_inputs, "alone")] * 3)
+
+
 def test_a_gradient_that_nobody_keeps_stays_in_its_bucket(ranks):
     def on_each_rank():
         job, addresses = Job("replicated"), set()

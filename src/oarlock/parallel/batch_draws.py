@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from oarlock.base._torch import in_backward, uncompiled
 from oarlock.base.errors import UsageError
 from oarlock.parallel import _torch
-from oarlock.parallel.draws import DRAWS, TURNS, RankStream, has_stream
+from oarlock.parallel.draws import DRAWS, TURNS, RankStream
 from oarlock.parallel.trees import leaves
 
 _FIRST_CALLS = 3
@@ -65,6 +65,7 @@ class ModelStream(RankStream):
     def __init__(self, known: ModelDraws, inputs: object) -> None:
         super().__init__(known.position)
         self._known, self._inputs = known, inputs
+        self._watch: _Watch | None = None
 
     def __enter__(self) -> None:
         uncompiled(self._enter_model)(torch.compiler.is_compiling())
@@ -74,14 +75,15 @@ class ModelStream(RankStream):
         is_watched = not is_compiled and known.are_sought()
         if not (is_watched or is_compiled or known.for_samples) and TURNS.are_needed:
             return  # the thread need not wait for a model that draws nothing
-        with TURNS.to_draw():
-            is_outermost = not has_stream()
-            self._stack.callback(self._learn)
-            self._enter()
-        if is_watched and is_outermost:
-            self._stack.enter_context(_Watch(known, self, self._inputs))
+        watch = _Watch(known, self, self._inputs) if is_watched else None
+        self._enter()
+        if watch and self._outside:  # or it is inside another wrapper, which watches
+            self._watch = watch.__enter__()
 
-    def _learn(self) -> None:
+    def _exit(self) -> None:
+        if self._watch:
+            self._watch.__exit__(None, None, None)
+        super()._exit()
         if self.has_drawn and not self._known.for_samples:
             self._known.for_samples, self._known.calls = True, 0
 

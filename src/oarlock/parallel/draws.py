@@ -21,6 +21,7 @@ from oarlock.parallel.fingerprints import fingerprint
 
 #: The upper half of each stream's seed, by which a generator is known to be on one.
 _MARK = 0x6F61726C
+_NO_TURN = contextlib.nullcontext()
 
 
 class _Turns:
@@ -31,7 +32,8 @@ class _Turns:
 
     def __init__(self) -> None:
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
         self._lock = threading.RLock()
@@ -48,7 +50,7 @@ class _Turns:
 
     def to_draw(self) -> contextlib.AbstractContextManager[object]:
         # A GPU's backward has a thread of its own, which the caller's turn must not shut out.
-        return self._lock if self.are_needed and not in_backward() else contextlib.nullcontext()
+        return self._lock if self.are_needed and not in_backward() else _NO_TURN
 
 
 class _Draws:
@@ -89,13 +91,13 @@ class RankStream:
         self.has_drawn = False
         self._outside: dict[torch.Generator, Tensor] = {}
         self._fresh: dict[torch.Generator, Tensor] = {}
-        self._stack = contextlib.ExitStack()
+        self._turn: contextlib.AbstractContextManager[object] = _NO_TURN
 
     def __enter__(self) -> None:
         uncompiled(self._enter)()
 
     def __exit__(self, *_: object) -> None:
-        uncompiled(self._stack.close)()
+        uncompiled(self._exit)()
 
     @contextlib.contextmanager
     def left(self) -> Iterator[None]:
@@ -109,8 +111,8 @@ class RankStream:
         DRAWS.count += not in_backward()
 
     def _enter(self) -> None:
-        self._stack.enter_context(TURNS.to_draw())
-        self._stack.callback(self._exit)
+        self._turn = TURNS.to_draw()
+        self._turn.__enter__()
         for generator in _generators():
             if not _is_on_a_stream(generator):
                 self._outside[generator] = outside = generator.get_state()
@@ -129,15 +131,12 @@ class RankStream:
             for each in self._outside:
                 torch.rand((), generator=each, device=each.device, dtype=torch.float32)
             DRAWS.count += not in_backward()
+        self._turn.__exit__(None, None, None)
 
     def _exchange(self, generators: Sequence[torch.Generator]) -> None:
         for generator in generators:
             other, self._outside[generator] = self._outside[generator], generator.get_state()
             generator.set_state(other)
-
-
-def has_stream() -> bool:
-    return _is_on_a_stream(torch.default_generator)
 
 
 def _generators() -> list[torch.Generator]:
