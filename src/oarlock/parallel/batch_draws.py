@@ -104,8 +104,10 @@ class _Watch(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
-        is_draw = func in _DRAWS and kwargs.get("generator") is None
-        with self._source_for(func, args, kwargs) if is_draw else contextlib.nullcontext():
+        if func in _DRAWS and kwargs.get("generator") is None:
+            with self._source_for(func, args, kwargs):
+                result = func(*args, **kwargs)
+        else:
             result = func(*args, **kwargs)
         if args and self._is_weight(args[0]) and all(map(self._is_weight, _operands(args, kwargs))):
             if isinstance(result, torch.Size):
@@ -145,7 +147,7 @@ class _Watch(TorchFunctionMode):
 
     def _is_weight(self, value: object) -> bool:
         return (
-            isinstance(value, nn.Parameter)
+            issubclass(type(value), nn.Parameter)  # isinstance is slow for this class
             or id(value) in self._weights
             or id(value) in self._shapes
             or hasattr(value, "_gathered_as")  # under ZeRO
