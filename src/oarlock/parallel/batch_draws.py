@@ -94,9 +94,10 @@ class _Watch(TorchFunctionMode):
         self._known, self._stream = known, stream
         lengths = (len(x) for x in leaves(inputs) if isinstance(x, Tensor) and x.ndim)
         self._has_one_sample = next(lengths, None) == 1
-        #: By id, the buffers and what was made from weights alone, in their shape.
-        self._weights = weakref.WeakValueDictionary({id(x): x for x in known.model.buffers()})
-        self._shapes: dict[int, torch.Size] = {}
+        weights = (*known.model.parameters(), *known.model.buffers())
+        #: By id, the weights and their shapes, and what was made from them alone, in their shape.
+        self._kept: dict[int, object] = {id(each): each for each in weights}
+        self._made = weakref.WeakValueDictionary[int, Tensor]()
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -111,9 +112,9 @@ class _Watch(TorchFunctionMode):
             result = func(*args, **kwargs)
         if args and self._is_weight(args[0]) and all(map(self._is_weight, _operands(args, kwargs))):
             if isinstance(result, torch.Size):
-                self._shapes[id(result)] = result
+                self._kept[id(result)] = result
             elif isinstance(result, Tensor) and result.shape == getattr(args[0], "shape", args[0]):
-                self._weights[id(result)] = result
+                self._made[id(result)] = result
         return result
 
     def _source_for(
@@ -146,12 +147,8 @@ class _Watch(TorchFunctionMode):
         return not shape or (shape == (1,) and self._known.has_coin)
 
     def _is_weight(self, value: object) -> bool:
-        return (
-            issubclass(type(value), nn.Parameter)  # isinstance is slow for this class
-            or id(value) in self._weights
-            or id(value) in self._shapes
-            or hasattr(value, "_gathered_as")  # under ZeRO
-        )
+        is_gathered = hasattr(value, "_gathered_as")  # under ZeRO
+        return is_gathered or id(value) in self._kept or id(value) in self._made
 
 
 def _operands(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor | torch.Size]:
