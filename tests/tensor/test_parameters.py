@@ -264,12 +264,25 @@ def cast_between_steps(model, shard):
     yield step()
 
 
+def work_in_inference_mode(model, shard):
+    step = shard()
+    yield step()
+    with torch.inference_mode():
+        best, weight = copy.deepcopy(model.state_dict()), model[2].weight
+        yield [whole(x).clone() for x in (weight.reshape(-1)[5:9], weight.narrow(0, 3, 9) @ weight)]
+        weight[0].zero_()
+        weight.data[:, 3] = 1
+    yield step()
+    model.load_state_dict(best)
+    yield step()
+
+
 HABITS = [
     *(assign_data, swap_in_an_average, through_a_vector, write_to_what_was_assigned),
     *(write_through_views, initialize_anew, average_models, keep_parameters_from_before),
     *(penalize_kept_parameters, read, load_plain_weights, update_inside_forward, grow_a_layer),
     *(prune_and_parametrize, tie_and_add_layers, tie_by_data),
-    *(move_a_model_with_hooks, cast_between_steps),
+    *(move_a_model_with_hooks, cast_between_steps, work_in_inference_mode),
 ]
 
 
@@ -314,6 +327,32 @@ def test_a_weight_may_be_the_transpose_of_another(ranks, way):
         return step(), step(), weights(model)
 
     assert_close(ranks(3, "shm").run(run, way), [run("plain")] * 3)
+
+
+def test_a_lazy_models_weights_stay_in_one_memory(ranks):
+    def run(way):
+        with oarlock.LazyGuard():
+            model = build()
+            model[4].weight.data = model[2].weight.data
+        step = trainer(way, model)
+        return step(), step(), weights(model)
+
+    assert_close(ranks(3, "shm").run(run, "captured"), [run("plain")] * 3)
+
+
+def test_a_model_may_change_between_merged_steps(ranks):
+    def run(is_sharded):
+        model, x = build().float(), torch.randn(6, 7)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        strategy = dist.Strategy(ZERO_3 | {"gradient_merge": {"enable": True, "k_steps": 2}})
+        step = is_sharded and dist.to_static(model, None, torch.sum, optimizer, strategy)
+        step(x) if step else (model(x).sum() / 2).backward()
+        prune.l1_unstructured(model.double()[0], "weight", 0.3)
+        model[2].requires_grad_(False)
+        step(x.double()) if step else ((model(x.double()).sum() / 2).backward(), optimizer.step())
+        return weights(model)
+
+    assert_close(ranks(3, "shm").run(run, True), [run(False)] * 3, rtol=1e-5, atol=1e-6)
 
 
 def test_two_stages_cannot_train_one_memory(ranks):

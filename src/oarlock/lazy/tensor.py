@@ -1,7 +1,8 @@
 """A tensor that notes what is done to it, and becomes a plain one once its values are needed."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -102,6 +103,14 @@ def initialize(tensor: Tensor) -> None:
         _kept_value(tensor)
         if not _torch.is_shared(tensor):
             _torch.make_plain(tensor)
+
+
+def sharing_memory(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """The lazy ones that are views of one memory, which replaying each by itself would part."""
+    by_memory = defaultdict(list)
+    for each in filter(is_lazy, tensors):
+        by_memory[_view_of(each).memory].append(each)
+    return [each for views in by_memory.values() if views[1:] for each in views]
 
 
 def discard(tensor: LazyTensor) -> None:

@@ -273,7 +273,8 @@ class Recorder(_torch.TorchDispatchMode):
         if id(tensor) not in self._fakes:
             if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
                 raise CaptureError(
-                    f"It uses a {type(tensor).__name__} that is neither an input nor the model's"
+                    f"It uses a {type(tensor).__name__} that is neither an input nor the model's. "
+                    "Register it in the model, or use a plain copy"
                 )
             self.constants[key := constant_key(len(self.constants))] = tensor
             self.stand_in(

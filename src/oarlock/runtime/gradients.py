@@ -42,6 +42,7 @@ class Gradients:
         self.shards: dict[str, Tensor] = {}
         #: Between merged steps, the sums so far.
         self.merged: dict[str, Tensor] = {}
+        self._merged_for: dict[str, Tensor] = {}
         self._state = state
         self._update: PlannedUpdate | None = None
         #: With the residences for which they hold.
@@ -65,7 +66,7 @@ class Gradients:
     def add_earlier(self) -> None:
         """Adds those of the steps that are merged with this one, which lie in `.grad`."""
         tensors = self._state.tensors()
-        for key in self._state.trained(tensors):
+        for key in self._state.optimized(tensors):
             parameter, new = tensors[key], self.shards.get(key)
             earlier, parameter.grad = gradient_of(parameter), None
             # For a hook's sake, backward has added it already.
@@ -84,15 +85,17 @@ class Gradients:
             parameter.grad = on_every_rank(gradient) if is_plain else gradient
 
     def show_merged(self) -> None:
-        tensors = self._state.tensors()
+        """The script may have moved or cast a parameter meanwhile."""
+        tensors, self._merged_for = self._merged_for | self._state.tensors(), {}
         self.clear()
         for key in [*self.merged]:
-            tensors[key].grad = self.merged.pop(key)
+            tensors[key].grad = self.merged.pop(key).to(tensors[key].dtype)
 
     def hide_merged(self) -> None:
         tensors = self._state.tensors()
-        found = {key: gradient_of(tensors[key]) for key in self._state.trained(tensors)}
+        found = {key: gradient_of(tensors[key]) for key in self._state.optimized(tensors)}
         self.merged = {key: each for key, each in found.items() if each is not None}
+        self._merged_for = tensors
         self.clear()
 
     def clear(self, keeps_spent: bool = False) -> None:

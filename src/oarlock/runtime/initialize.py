@@ -13,7 +13,7 @@ from oarlock.base.random import forked
 from oarlock.base.words import listed
 from oarlock.comm import world
 from oarlock.lazy.guard import initialize_module
-from oarlock.lazy.tensor import initialize, is_lazy
+from oarlock.lazy.tensor import initialize, is_lazy, sharing_memory
 from oarlock.program._torch import tensor_tables
 from oarlock.runtime.state import ModelState
 from oarlock.tensor._torch import local_of
@@ -28,10 +28,11 @@ def shard_lazy_tensors(state: ModelState) -> None:
     lazy = {key: each for key, each in state.tensors().items() if is_lazy(each)}
     initialize_module(state.model, but=lazy.values())
     transport, mesh = world.member_transport(None), ProcessMesh(range(world.get_world_size()))
+    shared = set(sharing_memory(lazy.values()))
     for key, tensor in lazy.items():
         initialize(tensor)
         transport.broadcast(tensor.detach(), 0, sync=True)
-        if key in state.holders and isinstance(tensor, nn.Parameter):
+        if key in state.holders and isinstance(tensor, nn.Parameter) and tensor not in shared:
             state.place(key, mesh, state.by_rows(tensor, mesh))
 
 

@@ -62,9 +62,10 @@ class ModelState:
         return {old: keys[id(x)] for old, x in self._distributed.items() if id(x) in keys}
 
     def is_rearranged(self) -> bool:
-        """Whether the script has moved, tied or untied a parameter, or added a sharded tensor.
+        """Whether the script has moved, tied or untied a parameter, as pruning does, or added one.
 
-        Pruning and parametrizations do. Any other new tensor can be used whole, under the old plan.
+        A plain tensor that the plan has seen, or that is not trained, can be used whole under it.
+        So a script may take turns among several heads.
         """
         known: set[int] = set()
         for key, (table, name) in self._tables.items():
@@ -77,8 +78,9 @@ class ModelState:
             ):
                 return True
             known.add(id(tensor))
-        tensors = (*self.model.parameters(), *self.model.buffers())
-        return any(type(each) is DTensor and id(each) not in known for each in tensors)
+        unplanned = {id(x) for key, x in self.tensors().items() if key not in self.residences}
+        new = (x for x in (*self.model.parameters(), *self.model.buffers()) if id(x) not in known)
+        return any(type(each) is DTensor or id(each) in unplanned for each in new)
 
     def tensors(self) -> dict[str, Tensor]:
         """With those that only the optimizer has, such as a loss's own parameters."""
@@ -109,6 +111,11 @@ class ModelState:
     def trained(self, tensors: Mapping[str, Tensor]) -> tuple[str, ...]:
         optimized = set(map(id, self._optimized()))
         return tuple([key for key, x in tensors.items() if x.requires_grad and id(x) in optimized])
+
+    def optimized(self, tensors: Mapping[str, Tensor]) -> list[str]:
+        """With the frozen ones, which may have a gradient from an earlier merged step."""
+        optimized = set(map(id, self._optimized()))
+        return [key for key, each in tensors.items() if id(each) in optimized]
 
     def settle(
         self,

@@ -1,7 +1,8 @@
 """This package's use of PyTorch's private interfaces. Tried on 2.11, 2.13 and 2.14."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -121,6 +122,13 @@ def match_outside(tensor: DTensor) -> None:
     set_data(tensor, DTensor(tensor._local_tensor.new_empty(0), tensor._spec, requires_grad=False))
 
 
+@contextlib.contextmanager
+def making_normal_tensors() -> Iterator[None]:
+    """Leaves `inference_mode`, without the autograd that comes back on with that."""
+    with torch.inference_mode(False), torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
+        yield
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 
@@ -163,13 +171,13 @@ def traced_move(
     return redistribute_local_tensor(local, *specs)
 
 
-def aten_operators() -> Iterator[Any]:
-    """All that can reach DTensor. Autograd breaks the others up first."""
+def aten_operators(composite: bool = False) -> Iterator[Any]:
+    """Autograd breaks a composite one up before it reaches DTensor, but under `inference_mode`."""
+    keys = torch._C.DispatchKey
     for name in torch._C._dispatch_get_all_op_names():
-        is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(
-            name, torch._C.DispatchKey.CompositeImplicitAutograd
-        )
-        if name.startswith("aten::") and not is_composite:
+        has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
+        is_composite = has(keys.CompositeImplicitAutograd) and not has(keys.CPU)
+        if name.startswith("aten::") and is_composite == composite:
             packet, _, overload = name.removeprefix("aten::").partition(".")
             yield getattr(getattr(torch.ops.aten, packet), overload or "default")
 

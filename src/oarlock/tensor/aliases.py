@@ -8,9 +8,9 @@ is carried to the other.
 import contextlib
 import itertools
 import weakref
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -24,7 +24,7 @@ from oarlock.tensor.dtensors import laid_out, layout_of, wrap
 from oarlock.tensor.gather import can_read, readers_of
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.move import transport_over
-from oarlock.tensor.overlap import are_side_by_side
+from oarlock.tensor.overlap import overlapping
 from oarlock.tensor.scatter import shard_like, store
 
 
@@ -129,15 +129,18 @@ def check_apart(parameters: Iterable[Tensor]) -> None:
     """Of updates that are made at once to two linked tensors, only one would be left."""
     if not _links:
         return
-    updated = defaultdict(list)
-    for tensor in (each for each in parameters if each.requires_grad):
-        updated[local_of(tensor).untyped_storage()].append(tensor)
-    for storage in [*updated]:
-        for each in _links.get(storage, ()):
-            others = () if (copy := each.copy.storage()) is storage else updated.get(copy, ())
-            for other in others:
-                if not are_side_by_side(local_of(each.copy.get()), local_of(other)):
-                    raise _tied_by_data(other)
+    updated = [each for each in parameters if each.requires_grad]
+    links = {each: x for x in updated for each in _links_of(x) if _lies_elsewhere(each, x)}
+    memory: dict[Any, Tensor] = {each: local_of(each) for each in updated}
+    memory |= {each: local_of(each.copy.get()) for each in links}
+    for each in overlapping(memory) & links.keys():
+        raise _tied_by_data(links[each])
+
+
+def _lies_elsewhere(link: _Link, base: Tensor) -> bool:
+    """Whether that is the link's base, and its copy still has memory of its own."""
+    storage = local_of(base).untyped_storage()
+    return link.base.storage() is storage and link.copy.storage() not in (None, storage)
 
 
 def _tied_by_data(tensor: Tensor) -> UsageError:

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from oarlock.base.errors import ArgumentError, OarlockError
 from oarlock.comm.describe import describe_tensor
 from oarlock.lazy.guard import unguarded
+from oarlock.lazy.tensor import initialize, sharing_memory
 from oarlock.program._torch import tensor_tables
 from oarlock.tensor.api import (
     checked_layout,
@@ -51,6 +52,8 @@ def shard_layer(
     """
     mesh = checked_mesh(process_mesh)
     ties = _names_by_tensor(layer)
+    for shared in sharing_memory(ties):
+        initialize(shared)
     for name, sublayer in list(layer.named_modules()) if shard_fn else ():
         try:
             shard_fn(name, sublayer, mesh)  # type: ignore[misc]

@@ -1,33 +1,33 @@
 """Which plain tensors lie in the same memory."""
 
-import itertools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from typing import TypeVar
 
 from torch import Tensor
 
+_Key = TypeVar("_Key", bound=Hashable)
 
-def overlapping(tensors: Mapping[str, Tensor]) -> set[str]:
-    """The keys of those that may share an element with another."""
-    by_storage = defaultdict(list)
+
+def overlapping(tensors: Mapping[_Key, Tensor]) -> set[_Key]:
+    """The keys of those whose span, from the first element to the last, meets another's."""
+    by_storage, found = defaultdict(list), set()
     for key, each in tensors.items():
-        if not each.is_sparse and each.numel():
-            by_storage[each.untyped_storage()].append(key)
-    pairs = (pair for keys in by_storage.values() for pair in itertools.combinations(keys, 2))
-    return {x for a, b in pairs if not are_side_by_side(tensors[a], tensors[b]) for x in (a, b)}
+        if not each.is_sparse:
+            by_storage[each.untyped_storage()].append((_span(each), key))
+    for spans in by_storage.values():
+        (reach, furthest), *rest = sorted(spans, key=lambda pair: pair[0].start)
+        for span, key in rest:
+            if span.start < reach.stop:
+                found |= {furthest, key}
+            if span.stop > reach.stop:
+                reach, furthest = span, key
+    return found
 
 
-def are_side_by_side(first: Tensor, second: Tensor) -> bool:
-    """Whether, in their one storage, one ends before the other starts. Empty ones cannot tell."""
-    if not (first.numel() and second.numel()):
-        return False
-    return _end(first) <= _start(second) or _end(second) <= _start(first)
-
-
-def _start(tensor: Tensor) -> int:
-    return int(tensor.storage_offset()) * tensor.itemsize
-
-
-def _end(tensor: Tensor) -> int:
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return _start(tensor) + (last + 1) * tensor.itemsize
+def _span(tensor: Tensor) -> range:
+    """An empty shard counts as one element, so that its rank finds what the others do."""
+    sizes = zip(tensor.shape, tensor.stride(), strict=True)
+    last = sum((size - 1) * step for size, step in sizes) if tensor.numel() else 0
+    start = int(tensor.storage_offset())
+    return range(start * tensor.itemsize, (start + last + 1) * tensor.itemsize)

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 from oarlock.base._torch import intercept_data_assignment
 from oarlock.tensor import _torch
 from oarlock.tensor.assignment import before_assignment
-from oarlock.tensor.operators.dispatch import dispatch, is_left_to_dtensor
+from oarlock.tensor.operators.dispatch import broken_up, dispatch, is_left_to_dtensor
 from oarlock.tensor.saving import reduce_distributed
 
 
@@ -22,5 +22,6 @@ def teach_dtensor() -> None:
 def _register() -> None:
     operators = [each for each in _torch.aten_operators() if not is_left_to_dtensor(each)]
     _torch.register_handler(operators, dispatch)
+    _torch.register_handler(_torch.aten_operators(composite=True), broken_up)
     intercept_data_assignment(before_assignment)
     copyreg.pickle(DTensor, reduce_distributed)

@@ -52,7 +52,17 @@ def is_left_to_dtensor(operator: Any) -> bool:
 def dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     _torch.restore_handlers(dispatch)
     with ignoring_subclasses():  # a subclass of DTensor has had its turn
+        if torch.is_inference_mode_enabled() and operator.is_view and not args[0].is_inference():
+            # The view will share its base's version counter, which an inference tensor cannot.
+            with _torch.making_normal_tensors():
+                return _dispatch(operator, args, kwargs)
         return _dispatch(operator, args, kwargs)
+
+
+@_torch.never_compiled
+def broken_up(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """So that a composite operator gets our rules under `inference_mode` too."""
+    return operator.decompose(*args, **kwargs)
 
 
 def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
