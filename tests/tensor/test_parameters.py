@@ -393,6 +393,8 @@ def test_saving_a_part_of_a_model_is_refused(ranks, way):
         for save in (pickle.dump, torch.save):
             with pytest.raises(oarlock.OarlockError, match="gather_model"):
                 save(model.state_dict(), io.BytesIO())
+        with pytest.raises(oarlock.OarlockError, match="unshard_dtensor"):
+            model[0].weight.detach().cpu().numpy()
 
     ranks(3, "shm").run(on_each_rank)
 

@@ -54,6 +54,7 @@ def restore_swapped() -> None:
     """Between the start of that assignment and the swap, the only operator is `detach`."""
     while _swapped:
         parameter, attributes = _swapped.pop()
+        vars(parameter).pop("numpy", None)  # it is plain in an optimizer's step, and may be read
         vars(parameter).update(attributes | vars(parameter))
         _torch.attach_hooks_again(parameter)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from oarlock.base._torch import ignoring_subclasses
 from oarlock.tensor import _torch, aliases
@@ -82,7 +83,8 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     elif has_planned:
         mapped(mark_planned, result)
     if operator is aten.detach.default and not _torch.is_traced(result):
-        explain_numpy(result)
+        if type(args[0]) is DTensor and isinstance(args[0], torch.nn.Parameter):
+            explain_numpy(result)
         if result.storage_offset():
             _torch.match_outside(result)
     return result
