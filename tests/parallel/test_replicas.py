@@ -366,6 +366,25 @@ class TestTheCheck:
         first, second, _ = ranks(3, "shm").run(on_each_rank)
         assert torch.equal(first, second)
 
+    def test_small_steps_on_other_data_are_not_taken_for_rounding(self, ranks):
+        def on_each_rank():
+            layer = dist.shard_layer(nn.Linear(4, 3), dist.ProcessMesh(range(3)))
+            optimizer, threads = (
+                torch.optim.AdamW(layer.parameters(), 1e-5),
+                torch.get_num_threads(),
+            )
+            torch.manual_seed(dist.get_rank())
+            torch.set_num_threads(2)
+            try:
+                with pytest.raises(CollectiveMismatchError, match="parted by step 2"):  # noqa: PT012
+                    for _ in range(2):
+                        layer(torch.randn(5, 4)).square().sum().backward()
+                        optimizer.step()
+            finally:
+                torch.set_num_threads(threads)
+
+        ranks(3, "shm").run(on_each_rank)
+
     def test_a_flag_turns_it_off(self, ranks):
         def on_each_rank():
             oarlock.set_flags({"FLAGS_check_replicas": False})

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from oarlock.base.tensor_methods import is_in_place
+
 #: They are about the tensor itself, and not about its values.
 _OF_THE_TENSOR = {"__get__", "__set__", "__deepcopy__", "__reduce_ex__"}
 _OF_THE_TENSOR |= {
@@ -72,7 +74,7 @@ class _Heeding(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if not torch.is_grad_enabled() or (name in _OF_THE_TENSOR and func not in _TRANSPOSES):
             return func(*args, **kwargs)
-        is_written = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+        is_written = is_in_place(name)
         operands = (*args[:is_written], *map(_heeded, args[is_written:]))
         return func(*operands, **{key: _heeded(each) for key, each in kwargs.items()})
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oarlock.base._torch import ignoring_subclasses, in_backward
+from oarlock.base._torch import ignoring_subclasses, in_backward, uncompiled
 from oarlock.comm import world
 from oarlock.parallel import _torch, origins, uneven
 from oarlock.parallel.batch_draws import ELEMENTWISE_DRAWS
@@ -36,9 +36,7 @@ class ShareTensor(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if torch.compiler.is_compiling():  # a decorator would import the compiler for everyone
-            return torch.compiler.disable(_call)(func, types, args, kwargs or {})
-        return _call(func, types, args, kwargs or {})
+        return uncompiled(_call)(func, types, args, kwargs or {})
 
 
 def as_share(batch: Any, origin: Origin, epoch: UnevenShares) -> Any:

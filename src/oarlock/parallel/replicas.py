@@ -9,20 +9,20 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
 from oarlock.base.errors import CollectiveMismatchError
 from oarlock.base.flags import flag
-from oarlock.base.host import cpu_name
 from oarlock.base.words import listed, name_ranks
 from oarlock.comm import world
 from oarlock.comm.pickles import everyones
 from oarlock.comm.transport import Transport
 from oarlock.parallel._torch import is_persistent
 from oarlock.parallel.fingerprints import digest_of, fingerprint
+from oarlock.parallel.rounding import Copy, beyond_rounding
 
 #: Checks come at steps 1, 2, 4 and so on, until they are this far apart,
 _INTERVAL = 50
@@ -32,12 +32,6 @@ _NAMES_SHOWN = 4
 
 #: For each tensor whose copies differ, the ranks that hold each value.
 Differences: TypeAlias = dict[str, list[list[int]]]
-
-
-class _Copy(NamedTuple):
-    local: Tensor
-    #: Those that hold the same elements, this one among them.
-    ranks: tuple[int, ...]
 
 
 class ReplicaCheck:
@@ -71,7 +65,11 @@ class ReplicaCheck:
         # The least, as the time may include a wait for a peer, or for a GPU's queue.
         self._cost = min(self._cost, time.thread_time() - started)
         self._next = self.steps + min(self.steps, max(_INTERVAL, min(intervals)))
-        if differences and (differences := self._beyond_rounding(differences, copies, transport)):
+        if differences:
+            gradients = _gradient_copies(tensors, transport) if self._repeats_gradients else None
+            far = beyond_rounding(differences, copies, gradients, transport)
+            differences = {name: each for name, each in differences.items() if name in far}
+        if differences:
             raise CollectiveMismatchError(
                 f"The replicas have parted by step {self.steps}: {described(differences)}. "
                 f"{self._way_out} If the script does so, suspect those ranks' hardware."
@@ -83,26 +81,6 @@ class ReplicaCheck:
         if self._cost == math.inf:
             return 0
         return math.ceil(self._cost / _BUDGET * (self.steps - steps) / (now - then))
-
-    def _beyond_rounding(
-        self, differences: Differences, copies: Mapping[str, _Copy], transport: Transport
-    ) -> Differences:
-        """Where ranks may round differently, those that are close take the first one's value."""
-        device = next((each.local.device for each in copies.values()), torch.device("cpu"))
-        forms = {name: _form(copies[name].local) for name in differences if name in copies}
-        processors, all_forms = zip(*everyones(transport, (_processor(device), forms)), strict=True)
-        # Kernels that add in parallel may do so in any order.
-        is_unordered = self._repeats_gradients and any(x.is_parallel for x in processors)
-        if len(set(processors)) == 1 and not is_unordered:
-            return differences
-        forms_on, far = dict(zip(transport.ranks, all_forms, strict=True)), set()
-        for name in sorted(forms):
-            local, ranks = copies[name]
-            is_alike = all(forms_on[each].get(name) == forms[name] for each in ranks)
-            if not (is_alike and _take_if_close(local, ranks, is_unordered)):
-                far.add(name)
-        far = far.union(*everyones(transport, far))
-        return {name: each for name, each in differences.items() if name in far}
 
 
 class ModuleCheck:
@@ -165,25 +143,32 @@ def described(differences: Differences) -> str:
     return f"{name} differs between {ranks}{also}"
 
 
-def _copies(tensors: Mapping[str, Tensor], transport: Transport) -> dict[str, _Copy]:
+def _copies(tensors: Mapping[str, Tensor], transport: Transport) -> dict[str, Copy]:
     everyone, copies = tuple(transport.ranks), {}
     for name, tensor in tensors.items():
-        copy = _piece(tensor) if hasattr(tensor, "placements") else _Copy(tensor, everyone)
+        copy = _piece(tensor) if hasattr(tensor, "placements") else Copy(tensor, everyone)
         if copy.ranks[1:] and not copy.local.is_meta:
             copies[name] = copy
     return copies
 
 
-def _piece(tensor: Tensor) -> _Copy:
+def _gradient_copies(tensors: Mapping[str, Tensor], transport: Transport) -> dict[str, Copy]:
+    """Not what `to_static` leaves in `.grad`: it compares its batches instead."""
+    found = {name: each.grad for name, each in tensors.items() if each.is_leaf}
+    readable = {k: x for k, x in found.items() if type(x) is Tensor or hasattr(x, "placements")}
+    return _copies(readable, transport)  # type: ignore[arg-type]
+
+
+def _piece(tensor: Tensor) -> Copy:
     # Late: these load DTensor, which DataParallel has no need of.
     from oarlock.tensor._torch import local_of
     from oarlock.tensor.dtensors import layout_of
 
-    return _Copy(local_of(tensor), layout_of(tensor).replicas_of(world.get_rank()))
+    return Copy(local_of(tensor), layout_of(tensor).replicas_of(world.get_rank()))
 
 
 def _compare(
-    copies: Mapping[str, _Copy], transport: Transport, note: Any
+    copies: Mapping[str, Copy], transport: Transport, note: Any
 ) -> tuple[Differences, Iterable[Any]]:
     """With every rank's `note`. Names travel only if a digest of them all differs."""
     digests: defaultdict[tuple[int, ...], dict[str, int]] = defaultdict(dict)
@@ -205,35 +190,3 @@ def _compare(
             if len(holders) > 1:
                 differences.setdefault(name, list(holders.values()))
     return differences, notes
-
-
-class _Processor(NamedTuple):
-    """What decides how a rank rounds."""
-
-    kind: tuple[object, ...]
-    is_parallel: bool
-
-
-def _processor(device: torch.device) -> _Processor:
-    if device.type == "cuda":
-        return _Processor((str(torch.__version__), torch.cuda.get_device_name(device)), True)
-    threads = torch.get_num_threads()
-    kind = str(torch.__version__), cpu_name(), torch.backends.cpu.get_cpu_capability(), threads
-    return _Processor(kind, threads > 1)
-
-
-def _form(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.dtype, tuple(tensor.shape), tensor.is_sparse
-
-
-def _take_if_close(local: Tensor, ranks: tuple[int, ...], is_unordered: bool) -> bool:
-    if local.is_sparse or not (local.is_floating_point() or local.is_complex()):
-        return False
-    first = local.detach().clone()
-    world.member_transport(world.group_of(ranks)).broadcast(first, 0, sync=True)
-    largest = first.abs().nan_to_num(0, 0).max().item() if first.numel() else 0.0
-    # Adam makes whole steps of a gradient that is nothing but rounding.
-    slack = max(1e-5, 2 * torch.finfo(local.dtype).eps) * largest + 1e-3 * is_unordered
-    if is_close := torch.allclose(local, first, rtol=0, atol=slack, equal_nan=True):
-        local.data.copy_(first)
-    return is_close

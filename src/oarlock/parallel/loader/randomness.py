@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
 from oarlock.base.errors import ArgumentError
 from oarlock.base.words import excerpt
 from oarlock.graph.reachable import restore_state, state_of
 from oarlock.parallel.draws import TURNS
+from oarlock.parallel.fingerprints import digest_of
 from oarlock.parallel.loader.references import references
 
 Generator: TypeAlias = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
@@ -110,7 +110,7 @@ def reading_field(name: str) -> Iterator[None]:
 
 
 def seed_for(*numbers: int) -> int:
-    return xxhash.xxh3_64_intdigest(repr(numbers).encode()) >> 2
+    return digest_of(numbers) >> 1
 
 
 def seed_all(seed: int, generators: Iterable[Generator]) -> None:
