@@ -46,8 +46,9 @@ def trainer(way, model, loss=F.mse_loss):
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)
     generator = torch.Generator().manual_seed(1)
     x, y = (torch.randn(12, width, generator=generator).double() for width in (7, 5))
-    if way in STRATEGIES:
-        step = dist.to_static(model, [(x, y)], loss, optimizer, dist.Strategy(STRATEGIES[way]))
+    if way in (*STRATEGIES, "whole"):
+        strategy = dist.Strategy(STRATEGIES.get(way, {}))
+        step = dist.to_static(model, [(x, y)], loss, optimizer, strategy)
         return Step(lambda: step(x, y).item(), optimizer)
     if way == "shard_layer":
 
@@ -353,6 +354,21 @@ def test_a_model_may_change_between_merged_steps(ranks):
         return weights(model)
 
     assert_close(ranks(3, "shm").run(run, True), [run(False)] * 3, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.quick_with(ways=("captured", "pipeline"))
+@pytest.mark.parametrize("ways", [("captured", "pipeline"), ("pipeline", "whole")])
+def test_two_steps_with_other_plans_take_turns(ranks, ways):
+    def run(ways):
+        kept = list((model := build()).parameters())
+        steps = [trainer(way, model) for way in ways]
+        for _ in range(3):
+            yield [step() for step in steps]
+            for each in kept:
+                each.data.clamp_(-0.3, 0.3)
+
+    expected = list(run(["plain"] * 2))
+    assert_close(ranks(3, "shm").run(lambda: list(run(ways))), [expected] * 3)
 
 
 def test_two_stages_cannot_train_one_memory(ranks):

@@ -15,6 +15,8 @@ from oarlock.runtime import _torch
 
 aten = torch.ops.aten
 
+#: As `Module.to` and `Module.to_empty` call them.
+_CONVERSIONS = aten.detach.default, aten._to_copy.default, aten.empty_like.default
 _SPENT = (
     "{} has no gradient to read: to_static's step computes gradients, updates the parameters of "
     "its own optimizer, and drops them, all in one call. To clip them, set Strategy.clip_norm. To "
@@ -52,7 +54,7 @@ class SpentGradient(Tensor):
         if func is aten._foreach_zero_.default:
             real = [each for each in args[0] if not isinstance(each, cls)]
             return func(real) if real else None
-        if func in (aten.detach.default, aten._to_copy.default):  # as `Module.to` does
+        if func in _CONVERSIONS:
             return cls.like(spent, spent.key, **kwargs or {})
         parameter = _torch.accumulating_parameter()
         if parameter is not None and func is aten.add_.Tensor:

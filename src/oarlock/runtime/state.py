@@ -18,7 +18,7 @@ from oarlock.runtime.spent import gradient_of
 from oarlock.spmd.placement import REPLICATED, Placements, cut_of
 from oarlock.spmd.sharding import Residence
 from oarlock.tensor import dtensors
-from oarlock.tensor._torch import local_of
+from oarlock.tensor._torch import local_of, rebind, specs_of
 from oarlock.tensor.gather import declare_stage_meshes, on_every_rank
 from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.operators import teach_dtensor
@@ -44,6 +44,7 @@ class ModelState:
         self.homes: dict[str, ProcessMesh] = {}
         #: By key, the distributed tensors that `place` has left in the model.
         self._distributed: dict[str, Tensor] = {}
+        self._specs: list[object] = []
         self._shapes: dict[str, torch.Size] = {}
         self._tables: dict[str, tuple[Mapping[str, Any], str]] = {}
         self.find_tensors()
@@ -133,6 +134,7 @@ class ModelState:
         for key in filter(tensors.__contains__, self._tables):
             self.place(key, mesh, residences[key].stored)
         self._distributed = _distributed_among(placed := self.tensors())
+        self._specs = specs_of(self._distributed.values())
         self._shapes = {key: x.shape for key, x in placed.items() if isinstance(x, nn.Parameter)}
 
     def is_resized(self, tensors: Mapping[str, Tensor]) -> bool:
@@ -147,11 +149,12 @@ class ModelState:
         self.residences, self._shapes = {}, {}
 
     def is_settled(self, tensors: Mapping[str, Tensor]) -> bool:
-        """False if the user has assigned a tensor since, or given the optimizer a new one."""
+        """False if a tensor has been assigned, given to the optimizer, or moved by another step."""
         now, before = _distributed_among(tensors), self._distributed
         return (
             len(now) == len(before)
             and all(map(operator.is_, now.values(), before.values()))
+            and all(map(operator.is_, specs_of(now.values()), self._specs))
             and tensors.keys() <= self.residences.keys()
         )
 
@@ -185,6 +188,13 @@ class ModelState:
             if is_there and local_of(old).is_contiguous():
                 return
         new = self.assembled(key, local, placements, old.shape, mesh)
+        if type(old) is DTensor and isinstance(new, DTensor) and not old.is_meta:
+            # It stays the object that the script, or another step's optimizer, refers to.
+            if is_planned(old):
+                mark_planned(old)
+            rebind(old, new)
+            hand_over_hooks(old, old)
+            return
         if isinstance(old, nn.Parameter):
             new = nn.Parameter(new, old.requires_grad)
         if not isinstance(old, DTensor) or is_planned(old):

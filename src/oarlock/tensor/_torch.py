@@ -105,6 +105,11 @@ def relabel(tensor: DTensor, placements: Sequence[Placement]) -> None:
     tensor._spec = DTensorSpec(spec.mesh, tuple(placements), tensor_meta=spec.tensor_meta)
 
 
+def specs_of(tensors: Iterable[Any]) -> list[object]:
+    """While each is the same object, its tensor's layout has not changed."""
+    return [each._spec for each in tensors]
+
+
 def rebind(tensor: DTensor, other: DTensor) -> None:
     """Has `tensor` lie where `other` does. Its earlier aliases keep the earlier memory."""
     tensor._local_tensor, tensor._spec = other._local_tensor, other._spec

@@ -46,14 +46,23 @@ class Replaced(Tensor):
 
 
 def current(tensor: Tensor) -> Tensor:
-    while type(tensor) is Replaced:
-        tensor = tensor._replacement
-    return tensor
+    if not is_replaced(tensor):
+        return tensor
+    latest = tensor
+    while is_replaced(latest):
+        latest = vars(latest)["_replacement"]
+    vars(tensor)["_replacement"] = latest  # which frees those in between
+    return latest
+
+
+def is_replaced(tensor: Tensor) -> bool:
+    return "_replacement" in getattr(tensor, "__dict__", ())
 
 
 def replace(old: Tensor, new: Tensor) -> None:
     """Frees `old`, and has it stand for `new`. All ranks that hold `new` call it."""
     if isinstance(old, DTensor):  # its class cannot change, but what it holds can
+        vars(old)["_replacement"] = new
         if not isinstance(new, DTensor):
             new = wrap(new, Layout.replicated(readers_of(old)), new.shape)
         _torch.rebind(old, new)

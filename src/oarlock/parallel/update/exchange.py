@@ -8,7 +8,7 @@ from torch import Tensor, optim
 
 from oarlock.parallel.update import _torch
 from oarlock.parallel.update.optimizers import parameters_of, with_inner
-from oarlock.tensor.replaced import Replaced, current
+from oarlock.tensor.replaced import current, is_replaced
 
 
 def exchange_parameters(optimizer: optim.Optimizer, new: Mapping[Tensor, Tensor]) -> None:
@@ -26,7 +26,7 @@ def exchange_parameters(optimizer: optim.Optimizer, new: Mapping[Tensor, Tensor]
 
 def exchange_replaced(optimizer: optim.Optimizer) -> None:
     """For parameters that were sharded without this optimizer: earlier, or by another step."""
-    if new := {x: current(x) for x in parameters_of(optimizer) if type(x) is Replaced}:
+    if new := {x: current(x) for x in parameters_of(optimizer) if is_replaced(x)}:
         exchange_parameters(optimizer, new)
 
 
