@@ -278,7 +278,17 @@ def work_in_inference_mode(model, shard):
     yield step()
 
 
+def tie_a_frozen_transpose_after_sharding(model, shard):
+    model[4].requires_grad_(False)
+    step = shard()
+    yield step()
+    model[4].weight.data = model[2].weight.data.t()
+    model[0].weight.data = model[0].weight.data.flip(0).t().t()
+    yield step(), step(), step()
+
+
 HABITS = [
+    tie_a_frozen_transpose_after_sharding,
     *(assign_data, swap_in_an_average, through_a_vector, write_to_what_was_assigned),
     *(write_through_views, initialize_anew, average_models, keep_parameters_from_before),
     *(penalize_kept_parameters, read, load_plain_weights, update_inside_forward, grow_a_layer),
@@ -503,3 +513,19 @@ def test_a_language_model_generates_and_says_how_to_save(ranks, hugging_face, tm
                 model.save_pretrained(tmp_path)
 
     ranks(2, "shm").run(on_each_rank)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_tying_two_trained_weights_by_data_after_sharding_is_refused(ranks, stage):
+    def on_each_rank():
+        model, x = build(), torch.ones(6, 7).double()
+        strategy = dist.Strategy({"sharding": {"enable": True, "stage": stage}})
+        step = dist.to_static(
+            model, None, torch.sum, torch.optim.Adam(model.parameters()), strategy
+        )
+        step(x)
+        model[4].weight.data = model[2].weight.data.t()
+        with pytest.raises(oarlock.OarlockError, match="assign the parameter itself"):
+            step(x)
+
+    ranks(3, "shm").run(on_each_rank)

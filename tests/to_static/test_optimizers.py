@@ -341,3 +341,19 @@ def test_a_save_between_merged_steps_resumes_on_other_ranks(ranks, tmp_path, way
     expected = ranks(3, "shm").run(lambda: train(0, 9, ZERO[1]))[0]
     ranks(3, "shm").run(lambda: train(0, 5, ZERO[1]))
     assert_close(ranks(2, "shm").run(lambda: train(5, 9, ZERO[3]))[0], expected)
+
+
+def test_a_hook_may_log_on_one_rank_alone(ranks):
+    def on_each_rank():
+        (model, plain), rates = pair(), []
+        optimizer, theirs = (optim.Adam(each.parameters()) for each in (model, plain))
+        if dist.get_rank() == 0:
+            optimizer.register_step_post_hook(lambda x, *_: rates.append(x.param_groups[0]["lr"]))
+        step = step_of(model, optimizer, PLANS["stage 1"])
+        for x in batches(2):
+            step(x)
+            by_hand(plain, theirs, x)
+        assert_same(model, plain)
+        return len(rates)
+
+    assert ranks(3, "shm").run(on_each_rank) == [2, 0, 0]

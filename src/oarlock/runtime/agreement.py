@@ -16,6 +16,7 @@ from oarlock.comm.pickles import everyones
 from oarlock.graph.guards import is_plain
 from oarlock.parallel.fingerprints import digest_of, fingerprint
 from oarlock.parallel.replicas import ReplicaCheck
+from oarlock.parallel.update._torch import has_step_hooks
 from oarlock.runtime.digests import Contents
 from oarlock.runtime.state import ModelState
 
@@ -69,10 +70,13 @@ class Agreement:
             return Agreed(seed, True)
         values, written = [*map(self._contents.digest, constants)], self._written()
         digests = map(digest_of, ([*map(self._summary, batch)], self._settings(), values))
-        own = torch.tensor([seed, program, bool(written), *digests], device=transport.home)
+        optimizer = self._state.optimizer
+        flags = bool(written), optimizer is not None and has_step_hooks(optimizer)
+        own = torch.tensor([seed, program, *flags, *digests], device=transport.home)
         gathered = own.new_empty(transport.size, len(own))
         transport.all_gather_single(gathered, own, sync=True)
-        seeds, programs, have_written, batches, settings, values = gathered.T.tolist()
+        seeds, programs, have_written, have_hooks, batches, settings, values = gathered.T.tolist()
+        self._state.has_step_hooks_on_some_rank = any(have_hooks)
         _check_equal(batches, _BATCH)
         _check_equal(settings, _OPTIMIZER)
         if has_same_program := len(set(programs)) == 1:

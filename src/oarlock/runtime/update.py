@@ -48,6 +48,10 @@ class PlannedUpdate(Update[_Where]):
                 self._start_sums(each)
 
     @property
+    def is_observed(self) -> bool:
+        return self._state.has_step_hooks_on_some_rank or super().is_observed
+
+    @property
     def can_skip_on_device(self) -> bool:
         """Fused SGD would be left with a momentum that it has not set."""
         optimizer = self.optimizer

@@ -16,15 +16,13 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.distributed.tensor import DTensor
 
-from oarlock.base.errors import UsageError
-from oarlock.comm.describe import describe_tensor
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.tensor._torch import is_traced, local_of
 from oarlock.tensor.dtensors import laid_out, layout_of, wrap
 from oarlock.tensor.gather import can_read, readers_of
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.move import transport_over
-from oarlock.tensor.overlap import overlapping
+from oarlock.tensor.overlap import overlapping, tied_by_data
 from oarlock.tensor.scatter import shard_like, store
 
 
@@ -47,7 +45,8 @@ class _WeakTensor:
 
 
 class _Link:
-    def __init__(self, base: DTensor, copy: Tensor) -> None:
+    def __init__(self, base: DTensor, copy: Tensor, is_for_view: bool) -> None:
+        self.is_for_view = is_for_view
         self.base, self.copy = _WeakTensor(base), _WeakTensor(copy)
         self.meshes = [readers_of(each) for each in (base, copy) if isinstance(each, DTensor)]
         #: Nothing tells of a write to a plain tensor, so it is compared with what it was.
@@ -56,6 +55,11 @@ class _Link:
         self.kept: Tensor | None = None
         if not isinstance(copy, DTensor):
             self.last_seen, self.kept = bytes_of(shard_like(copy, base)), copy.detach()
+
+    def ends_from(self, tensor: Tensor) -> tuple[_WeakTensor, _WeakTensor]:
+        """That in whose memory the tensor lies, and the other."""
+        is_base = self.base.storage() is local_of(tensor).untyped_storage()
+        return (self.base, self.copy) if is_base else (self.copy, self.base)
 
 
 @dataclass
@@ -69,21 +73,32 @@ class _Survivor:
 
 _FEW_LINKS = 16
 _links: weakref.WeakKeyDictionary[UntypedStorage, list[_Link]] = weakref.WeakKeyDictionary()
+#: After `a.data = b.data.t()`, the gathered copy through which the two are linked, by a's memory.
+_bridges: weakref.WeakKeyDictionary[UntypedStorage, Tensor] = weakref.WeakKeyDictionary()
 
 
-def link(base: DTensor, copy: Tensor) -> None:
+def link(base: DTensor, copy: Tensor, is_for_view: bool = False) -> None:
     """From now on the two, which are equal, stay so. All ranks that can read them call it."""
     if can_read(base) and can_read(copy) and not (base.is_meta or is_traced(base)):
-        new = _Link(base, copy)
+        new = _Link(base, copy, is_for_view)
         for each in (base, copy) if isinstance(copy, DTensor) else (base,):
             _links.setdefault(local_of(each).untyped_storage(), []).append(new)
+
+
+def link_assigned(new: DTensor, value: Tensor) -> None:
+    """`new` was made from `value`, for an assignment to `.data`."""
+    if isinstance(value, DTensor) and _is_gathered(value):
+        _bridges[local_of(new).untyped_storage()] = local_of(value)
+        link(value, new)
+    else:
+        link(new, value)
 
 
 def linked_copy(tensor: DTensor, layout: Layout) -> DTensor:
     """The tensor in another layout, for a view to lie in."""
     if (count := len(_links_of(tensor))) >= _FEW_LINKS and count.bit_count() == 1:
         _survivors(tensor)  # or those of a tensor that nobody writes to would pile up
-    link(tensor, copy := laid_out(tensor, layout))
+    link(tensor, copy := laid_out(tensor, layout), is_for_view=True)
     return copy
 
 
@@ -108,7 +123,7 @@ def _link_to_other_heir(new: DTensor, old: Tensor) -> None:
     for each in (each for links in _links.values() for each in links):
         if each.copy.storage() is old.untyped_storage() and each.base.storage() is not None:
             if each.copy.geometry != _WeakTensor(old).geometry:
-                raise _tied_by_data(old)
+                raise tied_by_data(old)
             link(each.base.get(), new)  # type: ignore[arg-type]
             return
 
@@ -130,25 +145,16 @@ def check_apart(parameters: Iterable[Tensor]) -> None:
     if not _links:
         return
     updated = [each for each in parameters if each.requires_grad]
-    links = {each: x for x in updated for each in _links_of(x) if _lies_elsewhere(each, x)}
     memory: dict[Any, Tensor] = {each: local_of(each) for each in updated}
-    memory |= {each: local_of(each.copy.get()) for each in links}
-    for each in overlapping(memory) & links.keys():
-        raise _tied_by_data(links[each])
-
-
-def _lies_elsewhere(link: _Link, base: Tensor) -> bool:
-    """Whether that is the link's base, and its copy still has memory of its own."""
-    storage = local_of(base).untyped_storage()
-    return link.base.storage() is storage and link.copy.storage() not in (None, storage)
-
-
-def _tied_by_data(tensor: Tensor) -> UsageError:
-    return UsageError(
-        f"The parameter {describe_tensor(tensor.dtype, tensor.shape)} shares its memory with "
-        "another, as after `a.data = b.data`, and the two are sharded apart. To tie them, assign "
-        "the parameter itself: `decoder.weight = encoder.weight`. To copy one, use `.clone()`."
-    )
+    owners = {}
+    for parameter in updated:
+        for each in _links_of(parameter):
+            near, far = each.ends_from(parameter)
+            is_its_own = near is each.base or near.storage() in _bridges
+            if is_its_own and far.storage() not in (None, near.storage()):
+                memory[far], owners[far] = local_of(far.get()), parameter
+    for far in overlapping(memory) & owners.keys():
+        raise tied_by_data(owners[far])
 
 
 def before_read(tensors: Iterable[Tensor]) -> None:
@@ -182,6 +188,8 @@ def _spread(written: Tensor, source: _Link | None, towards_bases: bool) -> None:
             survivor.link.last_seen = bytes_of(shard_like(far, near))
         elif survivor.is_on_all_ranks:
             _spread(far, survivor.link, towards_bases=is_to_base)
+            if is_to_base and not _is_gathered(far):  # such a bridge leads nowhere
+                _bridges.pop(local_of(written).untyped_storage(), None)
 
 
 def _survivors(tensor: Tensor, but: _Link | None = None) -> list[_Survivor]:
@@ -191,8 +199,7 @@ def _survivors(tensor: Tensor, but: _Link | None = None) -> list[_Survivor]:
     """
     survivors, links = [], _links_of(tensor)
     for each in [each for each in links if each is not but]:
-        is_base = each.base.storage() is local_of(tensor).untyped_storage()
-        near, far = (each.base, each.copy) if is_base else (each.copy, each.base)
+        near, far = each.ends_from(tensor)
         transport = transport_over(*each.meshes)
         # A stage keeps its weight where it was, and is then no reason to keep that memory equal.
         is_held = far.storage() is not None and far.storage() is not near.storage()
@@ -205,6 +212,11 @@ def _survivors(tensor: Tensor, but: _Link | None = None) -> list[_Survivor]:
             if not links:
                 del _links[local_of(tensor).untyped_storage()]
     return survivors
+
+
+def _is_gathered(tensor: Tensor) -> bool:
+    """Whether it lies in a copy that `linked_copy` made, of a tensor that is still linked to it."""
+    return any(x.is_for_view and x.ends_from(tensor)[0] is x.copy for x in _links_of(tensor))
 
 
 def _is_copy(tensor: Tensor) -> bool:

@@ -78,7 +78,7 @@ def _in_layout_of(tensor: DTensor, value: Tensor) -> DTensor:
     if is_in_place and value.is_contiguous():
         return wrap(shard.contiguous(), layout, value.shape)
     new = wrap(shard.clone(memory_format=torch.contiguous_format), layout, value.shape)
-    aliases.link(new, value)
+    aliases.link_assigned(new, value)
     return new
 
 

@@ -6,6 +6,9 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from oarlock.base.errors import UsageError
+from oarlock.comm.describe import describe_tensor
+
 _Key = TypeVar("_Key", bound=Hashable)
 
 
@@ -23,6 +26,14 @@ def overlapping(tensors: Mapping[_Key, Tensor]) -> set[_Key]:
             if span.stop > reach.stop:
                 reach, furthest = span, key
     return found
+
+
+def tied_by_data(tensor: Tensor) -> UsageError:
+    return UsageError(
+        f"The parameter {describe_tensor(tensor.dtype, tensor.shape)} shares its memory with "
+        "another, as after `a.data = b.data`, and the two are sharded apart. To tie them, assign "
+        "the parameter itself: `decoder.weight = encoder.weight`. To copy one, use `.clone()`."
+    )
 
 
 def _span(tensor: Tensor) -> range:

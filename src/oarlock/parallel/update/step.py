@@ -23,6 +23,7 @@ from oarlock.parallel.update.gathered import Gathered, with_aliases_in_step
 from oarlock.parallel.update.optimizers import is_elementwise, parameters_of
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.gather import readers_of, whole_value
+from oarlock.tensor.overlap import overlapping, tied_by_data
 
 Closure: TypeAlias = Callable[[], Any]
 Where = TypeVar("Where")
@@ -68,6 +69,9 @@ class Update(ABC, Generic[Where]):
     def __init__(self, optimizer: optim.Optimizer) -> None:
         self.optimizer = optimizer
         SHARDED.add(optimizer)
+        #: Where each parameter last lay, and whether any has been found elsewhere since.
+        self._addresses: dict[int, int] = {}
+        self._have_moved = False
         self._is_elementwise = is_elementwise(optimizer)
         #: By the parameter's id, as a tensor's own hash is slow.
         self._stand_ins: dict[int, StandIn[Where]] = {}
@@ -164,6 +168,9 @@ class Update(ABC, Generic[Where]):
         with torch.no_grad():
             by_group = [self._with_gradients(group, shards) for group in groups]
         stepped = [each for group in by_group for each in group]
+        if self._have_moved:
+            _check_apart(stepped)
+            self._have_moved = False
         state, replaced = optimizer.state, []
         for group, stand_ins in zip(groups, by_group, strict=True):
             kernel = self._kernel(group)
@@ -215,6 +222,8 @@ class Update(ABC, Generic[Where]):
         is_view &= not any(each is None for each in entries)  # the step will replace it
         sources = [source for _, source in pairs]
         addresses = _torch.addresses_of(sources)
+        self._have_moved |= self._addresses.get(id(parameter)) != addresses[0]
+        self._addresses[id(parameter)] = addresses[0]
         return StandIn(
             parameter, where, value, state | shards, is_view, entries, sources, addresses
         )
@@ -227,6 +236,14 @@ class Update(ABC, Generic[Where]):
                 new = self._assembled(value, stand_in.where, parameter.shape)
                 value = self.placed(parameter, name, new)
             self.optimizer.state[parameter][name] = value
+
+
+def _check_apart(stepped: list[StandIn[Where]]) -> None:
+    """A rank would publish its shard of one parameter over what others did to the other."""
+    plain = {x.parameter: x for x in stepped if not isinstance(x.parameter, DTensor)}
+    for each in overlapping({each: each for each in plain}):
+        if plain[each].value.numel() != each.numel():
+            raise tied_by_data(each)
 
 
 def _is_accumulator(name: str, state: object, shape: torch.Size) -> bool:
