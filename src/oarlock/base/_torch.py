@@ -2,7 +2,7 @@
 
 import functools
 import multiprocessing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -17,6 +17,25 @@ from oarlock.base.errors import NotFiniteError
 def tensors_in(tree: object) -> list[torch.Tensor]:
     """The tensors anywhere in nested tuples, lists, dicts and model outputs."""
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+@functools.cache
+def written_arguments(operator: Any) -> tuple[tuple[int, str], ...]:
+    """The places and names of those that it writes to. Batch norm's schema leaves out its own."""
+    is_batch_norm = "batch_norm" in operator.name() and "backward" not in operator.name()
+    return tuple(
+        (index, each.name)
+        for index, each in enumerate(operator._schema.arguments)
+        if each.is_write or (is_batch_norm and each.name in ("running_mean", "running_var"))
+    )
+
+
+def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    written: list[torch.Tensor] = []
+    for index, name in written_arguments(operator):
+        if (value := args[index] if index < len(args) else kwargs.get(name)) is not None:
+            written += value if isinstance(value, list | tuple) else [value]
+    return written
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -2,8 +2,8 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -86,13 +86,3 @@ def make_plain(tensor: Tensor) -> None:
         for table in ("_backward_hooks", "_post_accumulate_grad_hooks"):
             if hooks := getattr(tensor, table):
                 setattr(tensor, table, hooks)  # which attaches them anew
-
-
-def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
-    given = [
-        args[index] if index < len(args) else kwargs.get(each.name)
-        for index, each in enumerate(operator._schema.arguments)
-        # Batch norm's schema does not own up to it.
-        if each.is_write or each.name in ("running_mean", "running_var")
-    ]
-    return [each for each in tree_leaves(given) if each is not None]

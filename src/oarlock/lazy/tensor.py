@@ -10,7 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oarlock.base._torch import ignoring_subclasses, tensors_in, uncompiled
+from oarlock.base._torch import (
+    ignoring_subclasses,
+    tensors_in,
+    uncompiled,
+    written_by,
+)
 from oarlock.base.errors import UsageError
 from oarlock.base.random import default_generator_of
 from oarlock.base.tensor_methods import is_in_place, is_query, name_of
@@ -144,7 +149,7 @@ def dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         tensors = tensors_in((args, kwargs))
         if _is_about_views(operator) and (is_lazy(args[0]) or _stays_a_lazy_tensor(operator, args)):
             return _view(operator, args, kwargs)
-        written = _torch.written_by(operator, args, kwargs)
+        written = written_by(operator, args, kwargs)
         if _can_wait(operator, tensors, written):
             results = _record(operator, args, kwargs, written)
             if results is not NotImplemented:

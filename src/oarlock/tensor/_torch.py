@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -212,18 +212,6 @@ def by_own_rule(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -
     finally:
         if handler:
             _HANDLERS[operator] = handler
-
-
-@cache
-def written_arguments(operator: Any) -> tuple[str, ...]:
-    """The names of those that it writes to. Batch norm's schema does not admit to its own."""
-    is_batch_norm = "batch_norm" in operator.name() and "backward" not in operator.name()
-    return tuple(
-        each.name
-        for each in operator._schema.arguments
-        if (each.alias_info and each.alias_info.is_write)
-        or (is_batch_norm and each.name in ("running_mean", "running_var"))
-    )
 
 
 def returns_anything(operator: Any) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.distributed.tensor import DTensor
 
-from oarlock.base._torch import ignoring_subclasses
+from oarlock.base._torch import ignoring_subclasses, written_arguments, written_by
 from oarlock.tensor import _torch, aliases
 from oarlock.tensor.assignment import restore_swapped, return_borrowed_memory
 from oarlock.tensor.operators import (
@@ -20,7 +20,7 @@ from oarlock.tensor.operators import (
     views,
     whole,
 )
-from oarlock.tensor.operators.operands import distributed_in, mapped, written_by
+from oarlock.tensor.operators.operands import distributed_in, mapped
 from oarlock.tensor.planned import is_planned, mark_planned
 from oarlock.tensor.saving import explain_numpy
 
@@ -100,7 +100,7 @@ def _handlers(operator: Any, has_planned: bool) -> tuple[Handler, ...]:
         return (views.in_whole_copy,) if has_planned else (views.of_shards, views.in_whole_copy)
     if randomness.draws(operator):
         return (randomness.as_one_process,) if has_planned else randomness.HANDLERS
-    if _torch.written_arguments(operator):
+    if written_arguments(operator):
         return elementwise.on_shards, whole.on_whole_operands
     if not _torch.returns_tensors(operator):  # DTensor would answer for this rank's shard
         return (whole.on_whole_operands,)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from oarlock.base._torch import written_arguments, written_by
 from oarlock.tensor import _torch
 from oarlock.tensor.dtensors import layout_of, wrap
 from oarlock.tensor.gather import read
-from oarlock.tensor.operators.operands import mapped, tensors_in, written_by
+from oarlock.tensor.operators.operands import mapped, tensors_in
 from oarlock.tensor.scatter import shard_like
 
 aten = torch.ops.aten
@@ -63,7 +64,7 @@ def _is_elementwise(operator: Any) -> bool:
     if name.startswith("_foreach_"):
         return name not in _FOREACH_REDUCTIONS
     # An in-place operator often lacks the tag that its twin has.
-    twin = getattr(aten, name, None) if _torch.written_arguments(operator) else None
+    twin = getattr(aten, name, None) if written_arguments(operator) else None
     overloads = [getattr(twin, each) for each in twin.overloads()] if twin else [operator]
     return name in _UNTAGGED or any(torch.Tag.pointwise in each.tags for each in overloads)
 

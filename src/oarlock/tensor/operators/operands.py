@@ -6,8 +6,6 @@ from typing import Any
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from oarlock.tensor import _torch
-
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     found: list[Tensor] = []
@@ -21,13 +19,6 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
 
 def distributed_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[DTensor]:
     return [each for each in tensors_in((*args, *kwargs.values())) if isinstance(each, DTensor)]
-
-
-def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
-    if not (names := _torch.written_arguments(operator)):
-        return []
-    named = _torch.arguments_by_name(operator, args, kwargs)
-    return tensors_in(named[name] for name in names)
 
 
 def mapped(convert: Callable[[Tensor], Any], value: Any) -> Any:

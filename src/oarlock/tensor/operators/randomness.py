@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oarlock.base._torch import written_arguments
 from oarlock.base.random import default_generator_of, draw_seed, forked, seed_only
 from oarlock.comm import world
 from oarlock.tensor import _torch, dtensors
@@ -55,7 +56,7 @@ def as_one_process(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     with _as_on_first_rank(generator or default_generator_of(first.device), readers_of(first)):
         drawn = on_whole_operands(operator, args, kwargs, whole_of)
     is_like_first = isinstance(drawn, Tensor) and drawn.shape == first.shape
-    is_written = bool(_torch.written_arguments(operator))
+    is_written = bool(written_arguments(operator))
     if is_written or not is_like_first or dtensors.layout_of(first).partial_axes:
         return drawn
     shard = shard_like(drawn, first).clone(memory_format=torch.contiguous_format)

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from oarlock.base._torch import written_by
 from oarlock.base.errors import ArgumentError
 from oarlock.tensor import _torch, dtensors
 from oarlock.tensor.gather import can_read, read
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.operators.cuts import meta_like
-from oarlock.tensor.operators.operands import distributed_in, mapped, written_by
+from oarlock.tensor.operators.operands import distributed_in, mapped
 from oarlock.tensor.planned import is_planned
 from oarlock.tensor.scatter import store
 
