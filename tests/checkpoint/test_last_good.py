@@ -257,24 +257,24 @@ def test_a_checkpoint_is_not_removed_under_its_reader(tmp_path):
 def test_a_killed_job_and_a_frozen_earlier_start_let_go(tmp_path, monkeypatch):
     script = """
 import os, sys, time, oarlock.distributed as dist
-(kept := dist.Checkpointer(sys.argv[1], {"step": 1})).save(1)
+(kept := dist.Checkpointer(sys.argv[1], {"step": 1})).save(int(sys.argv[2]))
 if os.fork():
     print(flush=True)
 sys.stdin.read()
 """
 
-    def owner():
-        command = [sys.executable, "-c", script, tmp_path]
+    def owner(step):
+        command = [sys.executable, "-c", script, tmp_path, str(step)]
         job = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         assert job.stdout.readline()
         return job
 
-    with owner() as job:  # its forked child lives on, as a loader's worker would
+    with owner(1) as job:  # its forked child lives on, as a loader's worker would
         job.kill()
         dist.Checkpointer(tmp_path, {"step": 2}).save(2)
     monkeypatch.setenv("OARLOCK_STORE", "127.0.0.1:1")
-    with owner():
+    with owner(3):
         with pytest.raises(oarlock.CheckpointError, match="another job"):
-            dist.Checkpointer(tmp_path, {"step": 3}).save(3)
+            dist.Checkpointer(tmp_path, {"step": 4}).save(4)
         monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
-        dist.Checkpointer(tmp_path, {"step": 3}).save(3)
+        dist.Checkpointer(tmp_path, {"step": 4}).save(4)

@@ -15,7 +15,7 @@ class Shell:
 
     def __init__(self, folder):
         self.folder = folder
-        self.temporary = folder / "tmp"
+        self.temporary = folder / "t"  # a socket's path in it may have 107 bytes
         self.temporary.mkdir()
         self.started = []
 

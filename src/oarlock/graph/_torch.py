@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -87,6 +88,12 @@ def global_hooks() -> list[Any]:
     """The tables of the hooks that a call of any module runs."""
     kinds = "forward_pre", "forward", "backward_pre", "backward"
     return [getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
+
+
+def have_hooks(tensors: Sequence[Tensor]) -> bool:
+    """Whether any has one. It loops in C."""
+    tables = ("_backward_hooks", "_post_accumulate_grad_hooks")
+    return any(any(map(operator.attrgetter(name), tensors)) for name in tables)
 
 
 def count_hooks(tensor: Tensor) -> int:

@@ -7,8 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from oarlock.graph._torch import count_hooks
+from oarlock.graph._torch import count_hooks, have_hooks
 from oarlock.graph.reachable import MISSING, PLAIN, Reachable, bytes_of, cached_by
+
+_FORM = operator.attrgetter("shape", "dtype", "requires_grad")
 
 
 def is_plain(value: Any) -> bool:
@@ -39,7 +41,7 @@ class Guards:
         self._cached = [(each, held, set(map(id, held))) for each, held in cached if held]
         self._fixed = set(map(id, reachable.fixed_tensors))
         self._tensors = [each for each in (*self._values, *self._items) if isinstance(each, Tensor)]
-        self._kinds = [*map(_kind, self._tensors)]
+        self._kinds = _kinds(self._tensors)
 
     def replacements(self) -> dict[int, Tensor] | None:
         """None if a value has changed. A tensor may have given way to one of its kind, which a
@@ -50,7 +52,7 @@ class Guards:
         if replaced is None or not self._has_same_contents():
             return None
         tensors = [replaced.get(id(x), x) for x in self._tensors] if replaced else self._tensors
-        return replaced if [*map(_kind, tensors)] == self._kinds else None
+        return replaced if _kinds(tensors) == self._kinds else None
 
     def observed(self) -> list[Any]:
         """For `have_settled`. A tensor counts as its kind, so that it is not kept alive."""
@@ -114,5 +116,9 @@ def have_settled(before: Sequence[Any], now: Sequence[Any]) -> bool:
     return len(before) == len(now) and all(map(is_same, before, now))
 
 
+def _kinds(tensors: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
+    return [*map(_FORM, tensors)], [*map(count_hooks, tensors)] if have_hooks(tensors) else []
+
+
 def _kind(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.dtype, tensor.requires_grad, count_hooks(tensor)
+    return *_FORM(tensor), count_hooks(tensor)

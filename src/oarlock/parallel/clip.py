@@ -70,15 +70,16 @@ def joint_norm(
 
     It has the dtype and the device of `like`, and makes no GPU wait.
     """
-    values = (each.coalesce().values() if each.is_sparse else each for each in shards)
+    values = [each.coalesce().values() if each.is_sparse else each for each in shards]
     by_dtype = defaultdict(list)
     for each in filter(Tensor.numel, values):
         by_dtype[each.dtype, each.device].append(each)
-    norms = [like.new_zeros(1)]
+    norms = []
     for (dtype, _), tensors in by_dtype.items():
         wide = torch.promote_types(dtype, like.dtype)
         norms.append(torch.stack(torch._foreach_norm(tensors, order, dtype=wide)).to(like))
-    own: Tensor = torch.linalg.vector_norm(torch.cat(norms), order)
+    joined = norms[0] if len(norms) == 1 else torch.cat([like.new_zeros(1), *norms])
+    own: Tensor = torch.linalg.vector_norm(joined, order)
     if transport is None or transport.size == 1:
         return own
     # Gathered, not summed: every rank then rounds alike, and a NaN survives an infinity norm.

@@ -26,7 +26,7 @@ def shard_like(value: Tensor, like: Tensor) -> Tensor:
             return piece_of(value, layout)
         whole = piece_of(value, Layout.replicated(layout.mesh))
     else:
-        whole = value
+        whole = value.detach()
     if world.get_rank() not in layout.mesh:
         return whole.new_zeros(0 if value.dim() else ())
     if like.dim() and not whole.dim():

@@ -6,12 +6,13 @@ themselves, made whole. So no code of the user's ever sees a stand-in.
 """
 
 import contextlib
+import itertools
 import operator
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, Self, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, optim
@@ -29,6 +30,7 @@ Closure: TypeAlias = Callable[[], Any]
 Where = TypeVar("Where")
 """However a subclass says which shard of a parameter this rank updates."""
 
+_DTYPE = operator.attrgetter("dtype")
 #: Beside a parameter without dims, only the name tells these from state that has its shape.
 _COUNTERS = ("step", "mu", "mu_product", "eta")
 
@@ -60,6 +62,34 @@ class StandIn(Generic[Where]):
         )
 
 
+class _Watch:
+    """Answers `is_current` for all stand-ins at once, which is several times as fast."""
+
+    def __init__(self, stand_ins: list[StandIn[Any]], state: Mapping[Any, Any]) -> None:
+        self._sources = [x for each in stand_ins for x in each.sources]
+        self._entries, self._memory = self._entries_of(state), self._current_memory()
+
+    @classmethod
+    def of(cls, stand_ins: list[StandIn[Any]], state: Mapping[Any, Any]) -> Self | None:
+        are_current = all(x.is_current(state.get(x.parameter, {})) for x in stand_ins)
+        return cls(stand_ins, state) if are_current else None
+
+    def holds(self, state: Mapping[Any, Any]) -> bool:
+        entries = self._entries_of(state)
+        return (
+            len(entries) == len(self._entries)
+            and all(map(operator.is_, entries, self._entries))
+            and self._current_memory() == self._memory
+        )
+
+    def _current_memory(self) -> list[Any]:
+        return [*_torch.addresses_of(self._sources), *map(_DTYPE, self._sources)]
+
+    @staticmethod
+    def _entries_of(state: Mapping[Any, Any]) -> list[Any]:
+        return [*state, *itertools.chain.from_iterable(each.values() for each in state.values())]
+
+
 class Update(ABC, Generic[Where]):
     """A subclass says how the tensors are sharded."""
 
@@ -75,6 +105,7 @@ class Update(ABC, Generic[Where]):
         self._is_elementwise = is_elementwise(optimizer)
         #: By the parameter's id, as a tensor's own hash is slow.
         self._stand_ins: dict[int, StandIn[Where]] = {}
+        self._watch: _Watch | None = None
 
     @property
     def is_observed(self) -> bool:
@@ -124,7 +155,7 @@ class Update(ABC, Generic[Where]):
         return len({readers_of(each) for each in distributed}) > 1
 
     def _step_gathered(self, *args: Any, **kwargs: Any) -> Any:
-        self._stand_ins.clear()
+        self._stand_ins, self._watch = {}, None
         gathered = Gathered(self.optimizer, self.device)
 
         def on_shards(closure: Closure) -> Closure:
@@ -165,6 +196,8 @@ class Update(ABC, Generic[Where]):
     @contextlib.contextmanager
     def _standing_in(self, shards: Mapping[int, Tensor] | None) -> Iterator[None]:
         optimizer, groups = self.optimizer, self.optimizer.param_groups
+        if self._watch and not self._watch.holds(optimizer.state):
+            self._watch = None
         with torch.no_grad():
             by_group = [self._with_gradients(group, shards) for group in groups]
         stepped = [each for group in by_group for each in group]
@@ -190,6 +223,8 @@ class Update(ABC, Generic[Where]):
                 if not each.is_view or len(each.state) != len(each.entries):
                     self._keep_state(each)
             self._publish(stepped)
+        if self._watch is None:
+            self._watch = _Watch.of([*self._stand_ins.values()], state)
 
     def _with_gradients(
         self, group: Mapping[str, Any], shards: Mapping[int, Tensor] | None
@@ -200,7 +235,8 @@ class Update(ABC, Generic[Where]):
             if gradient is None:
                 continue
             each = self._stand_ins.get(id(parameter))
-            if each is None or not each.is_current(dict.get(state, parameter, {})):
+            if each is None or not (self._watch or each.is_current(dict.get(state, parameter, {}))):
+                self._watch = None
                 each = self._stand_ins[id(parameter)] = self._stand_in(parameter, group)
             if shards is None:
                 gradient = self._shard(gradient, each.where)
@@ -231,6 +267,7 @@ class Update(ABC, Generic[Where]):
     def _keep_state(self, stand_in: StandIn[Where]) -> None:
         parameter = stand_in.parameter
         self._stand_ins.pop(id(parameter), None)
+        self._watch = None
         for name, value in stand_in.state.items():
             if _is_accumulator(name, value, stand_in.value.shape):
                 new = self._assembled(value, stand_in.where, parameter.shape)
