@@ -1,6 +1,7 @@
 """Gradient clipping that counts each element once, however the gradients are laid out."""
 
-from collections import defaultdict
+import itertools
+import operator
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -17,6 +18,8 @@ from oarlock.tensor.gather import whole_value
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.move import transport_over
 from oarlock.tensor.replaced import current
+
+_KIND = operator.attrgetter("dtype", "device")
 
 
 @torch.no_grad()
@@ -71,12 +74,9 @@ def joint_norm(
     It has the dtype and the device of `like`, and makes no GPU wait.
     """
     values = [each.coalesce().values() if each.is_sparse else each for each in shards]
-    by_dtype = defaultdict(list)
-    for each in filter(Tensor.numel, values):
-        by_dtype[each.dtype, each.device].append(each)
     norms = []
-    for (dtype, _), tensors in by_dtype.items():
-        wide = torch.promote_types(dtype, like.dtype)
+    for (dtype, _), alike in itertools.groupby(filter(Tensor.numel, values), _KIND):
+        tensors, wide = list(alike), torch.promote_types(dtype, like.dtype)
         norms.append(torch.stack(torch._foreach_norm(tensors, order, dtype=wide)).to(like))
     joined = norms[0] if len(norms) == 1 else torch.cat([like.new_zeros(1), *norms])
     own: Tensor = torch.linalg.vector_norm(joined, order)

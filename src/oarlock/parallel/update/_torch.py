@@ -1,6 +1,7 @@
 """This package's use of PyTorch's private interfaces. Tried on 2.13."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -57,6 +58,11 @@ def without_global_hooks() -> Iterator[None]:
 def addresses_of(tensors: Iterable[Tensor]) -> list[int]:
     """Those of this rank's memory. They are asked at every step, and `local_of` is slower."""
     return [(x._local_tensor if isinstance(x, DTensor) else x).data_ptr() for x in tensors]
+
+
+def shards_of(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Of distributed tensors. It loops in C."""
+    return map(operator.attrgetter("_local_tensor"), tensors)
 
 
 class GatheredParameter(Tensor):

@@ -30,7 +30,6 @@ Closure: TypeAlias = Callable[[], Any]
 Where = TypeVar("Where")
 """However a subclass says which shard of a parameter this rank updates."""
 
-_DTYPE = operator.attrgetter("dtype")
 #: Beside a parameter without dims, only the name tells these from state that has its shape.
 _COUNTERS = ("step", "mu", "mu_product", "eta")
 
@@ -66,7 +65,10 @@ class _Watch:
     """Answers `is_current` for all stand-ins at once, which is several times as fast."""
 
     def __init__(self, stand_ins: list[StandIn[Any]], state: Mapping[Any, Any]) -> None:
-        self._sources = [x for each in stand_ins for x in each.sources]
+        sources = [x for each in stand_ins for x in each.sources]
+        self._plain = [each for each in sources if not isinstance(each, DTensor)]
+        self._distributed = [each for each in sources if isinstance(each, DTensor)]
+        self._without_address = [x.parameter for x in stand_ins if not x.value.numel()]
         self._entries, self._memory = self._entries_of(state), self._current_memory()
 
     @classmethod
@@ -83,11 +85,12 @@ class _Watch:
         )
 
     def _current_memory(self) -> list[Any]:
-        return [*_torch.addresses_of(self._sources), *map(_DTYPE, self._sources)]
+        memory = itertools.chain(self._plain, _torch.shards_of(self._distributed))
+        return [*map(Tensor.data_ptr, memory), *(each.dtype for each in self._without_address)]
 
     @staticmethod
     def _entries_of(state: Mapping[Any, Any]) -> list[Any]:
-        return [*state, *itertools.chain.from_iterable(each.values() for each in state.values())]
+        return [*state, *itertools.chain.from_iterable(map(dict.values, state.values()))]
 
 
 class Update(ABC, Generic[Where]):
