@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import oarlock
+from oarlock.comm import world
 from oarlock.testing.ranks import _PRELOADED
 
 # Each rank would take seconds to import these itself.
@@ -121,3 +122,12 @@ def paddle_twin():
             return self.lstm(self.attention(x, x, x)[0])[0]
 
     return Model
+
+
+@pytest.fixture(autouse=True)
+def no_job_outlives_its_test():
+    """`to_static` or a wrapper starts a job of one rank in this process, which others would see."""
+    was_initialized = world.is_initialized()
+    yield
+    if world.is_initialized() and not was_initialized:
+        world.destroy_process_group()

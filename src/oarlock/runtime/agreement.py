@@ -16,7 +16,7 @@ from oarlock.comm.pickles import everyones
 from oarlock.graph.guards import is_plain
 from oarlock.parallel.fingerprints import digest_of, fingerprint
 from oarlock.parallel.replicas import ReplicaCheck
-from oarlock.parallel.update._torch import has_step_hooks
+from oarlock.parallel.update.step import is_observed
 from oarlock.runtime.digests import Contents
 from oarlock.runtime.state import ModelState
 
@@ -71,7 +71,7 @@ class Agreement:
         values, written = [*map(self._contents.digest, constants)], self._written()
         digests = map(digest_of, ([*map(self._summary, batch)], self._settings(), values))
         optimizer = self._state.optimizer
-        flags = bool(written), optimizer is not None and has_step_hooks(optimizer)
+        flags = bool(written), optimizer is not None and is_observed(optimizer)
         own = torch.tensor([seed, program, *flags, *digests], device=transport.home)
         gathered = own.new_empty(transport.size, len(own))
         transport.all_gather_single(gathered, own, sync=True)

@@ -112,8 +112,7 @@ class Update(ABC, Generic[Where]):
 
     @property
     def is_observed(self) -> bool:
-        """Whether a step runs code that may read the parameters' `.grad`."""
-        return not self._is_elementwise or _torch.has_step_hooks(self.optimizer)
+        return is_observed(self.optimizer)
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """The optimizer's own `step`, on the parameters' `.grad`."""
@@ -276,6 +275,11 @@ class Update(ABC, Generic[Where]):
                 new = self._assembled(value, stand_in.where, parameter.shape)
                 value = self.placed(parameter, name, new)
             self.optimizer.state[parameter][name] = value
+
+
+def is_observed(optimizer: optim.Optimizer) -> bool:
+    """Whether a step runs code that may read the parameters' `.grad`."""
+    return not is_elementwise(optimizer) or _torch.has_step_hooks(optimizer)
 
 
 def _check_apart(stepped: list[StandIn[Where]]) -> None:
