@@ -345,3 +345,34 @@ def test_generate_and_save_pretrained(ranks, level, hugging_face, tmp_path):
             assert_close(type(plain).from_pretrained(tmp_path).state_dict(), plain.state_dict())
 
     ranks(3, "shm").run(on_each_rank)
+
+
+def test_a_view_of_a_weight_that_forward_has_kept_follows_its_updates(ranks):
+    class Cached(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.layer, self.view = nn.Linear(5, 7), None
+
+        def forward(self, x):
+            if self.view is None:
+                self.view = self.layer.weight.detach().t()
+            return (x @ self.view) * self.layer(x)
+
+    def losses(is_sharded):
+        model = Cached()
+        optimizer, found = torch.optim.SGD(model.parameters(), 0.05), []
+        if is_sharded:
+            model, optimizer, _ = dist.group_sharded_parallel(
+                model, optimizer, "p_g_os", segment_size=0
+            )
+        for _ in range(3):
+            (loss := model(torch.ones(2, 5)).mean()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            found.append(loss.item())
+        return found
+
+    torch.testing.assert_close(
+        ranks(3, "shm").run(losses, True), [losses(False)] * 3, rtol=1e-5, atol=1e-6
+    )

@@ -1,6 +1,7 @@
 """Parameters that are gathered together: their whole values, and the way back to their rows."""
 
 import contextlib
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,6 +38,8 @@ class Block:
         self._wholes: Sequence[Tensor] = ()
         self._is_tracked = False
         self._versions: list[int] = []
+        #: The memory of wholes that has outlived their release, by the parameter's place.
+        self._lent: list[tuple[int, weakref.ref[torch.UntypedStorage]]] = []
 
     def wholes(self) -> Sequence[Tensor]:
         if not self._wholes:
@@ -66,7 +69,17 @@ class Block:
             self._agenda.carry_out(self._merging)
 
     def release(self) -> None:
+        lent = [(i, weakref.ref(x.untyped_storage())) for i, x in enumerate(self._wholes)]
         self._wholes, self._is_tracked = (), False
+        self._lent = [each for each in (*self._lent, *lent) if each[1]() is not None]
+
+    def refresh_views(self) -> None:
+        """A view of a weight that the script has kept from an earlier forward shows its updates."""
+        kept = [(i, memory) for i, reference in self._lent if (memory := reference()) is not None]
+        for index, memory in kept:
+            memory.copy_(self.wholes()[index].untyped_storage())
+        if kept:
+            self.release()
 
     def _has_rows_of(self, whole: Tensor, parameter: Tensor) -> bool:
         ours, theirs = _bits(self._own_rows(whole)), _bits(local_of(parameter))

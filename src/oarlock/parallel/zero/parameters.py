@@ -51,8 +51,8 @@ class ParameterGatherer:
         self._in_forward = False
         #: For each module that is running, the hooks that it has set up, if any.
         self._savers: list[saved_tensors_hooks | None] = []
-        for group in groups:
-            block = Block(group, scatterer)
+        self._blocks = [Block(group, scatterer) for group in groups]
+        for block, group in zip(self._blocks, groups, strict=True):
             self.places.update({each: (block, index) for index, each in enumerate(group)})
         _gatherers.add(self)
 
@@ -148,6 +148,8 @@ class ParameterGatherer:
             self._release_all()  # after a backward that raised, and perhaps a step since
             self._in_forward = True
             self._scatterer.before_forward()
+            for block in self._blocks:
+                block.refresh_views()
 
     def _leave(self, outputs: Any) -> None:
         if not self._savers:  # a hook before ours has raised
