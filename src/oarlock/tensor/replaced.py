@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from oarlock.base._torch import uncompiled
 from oarlock.lazy.tensor import LazyTensor, discard
 from oarlock.tensor import _torch, aliases
 from oarlock.tensor.dtensors import wrap
@@ -31,7 +32,7 @@ class Replaced(Tensor):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        return function(*mapped(current, args), **mapped(current, kwargs or {}))
+        return uncompiled(_call_on_current)(function, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # protocols belong to the class, such as `torch.compile`'s
@@ -43,6 +44,10 @@ class Replaced(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return copy.copy, (current(self),)
+
+
+def _call_on_current(function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+    return function(*mapped(current, args), **mapped(current, kwargs))
 
 
 def current(tensor: Tensor) -> Tensor:
