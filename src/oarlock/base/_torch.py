@@ -38,6 +38,13 @@ def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     return written
 
 
+def attach_hooks_again(leaf: torch.Tensor) -> None:
+    """A swap of two tensors leaves them in the Python object, where autograd does not look."""
+    for table in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(leaf, table):
+            setattr(leaf, table, hooks)
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Runs `callback` at the end of the backward pass now under way."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

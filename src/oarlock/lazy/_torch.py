@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from oarlock.base._torch import attach_hooks_again
+
 __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 T = TypeVar("T", bound=Tensor)
@@ -83,6 +85,4 @@ def make_plain(tensor: Tensor) -> None:
         plain.grad = tensor.grad
         plain.__class__, tensor.__class__ = type(tensor), kind
         torch._C._swap_tensor_impl(tensor, plain)
-        for table in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-            if hooks := getattr(tensor, table):
-                setattr(tensor, table, hooks)  # which attaches them anew
+        attach_hooks_again(tensor)

@@ -75,8 +75,8 @@ class Agreement:
         own = torch.tensor([seed, program, *flags, *digests], device=transport.home)
         gathered = own.new_empty(transport.size, len(own))
         transport.all_gather_single(gathered, own, sync=True)
-        seeds, programs, have_written, have_hooks, batches, settings, values = gathered.T.tolist()
-        self._state.has_step_hooks_on_some_rank = any(have_hooks)
+        seeds, programs, have_written, are_observed, batches, settings, values = gathered.T.tolist()
+        self._state.is_step_observed_on_some_rank = any(are_observed)
         _check_equal(batches, _BATCH)
         _check_equal(settings, _OPTIMIZER)
         if has_same_program := len(set(programs)) == 1:

@@ -43,7 +43,7 @@ class ModelState:
         #: Under a pipeline `mesh` is this rank's stage, and these are those of the parameters.
         self.homes: dict[str, ProcessMesh] = {}
         #: A hook changes which collectives a step makes, and the script may log on one rank only.
-        self.has_step_hooks_on_some_rank = False
+        self.is_step_observed_on_some_rank = False
         #: By key, the distributed tensors that `place` has left in the model.
         self._distributed: dict[str, Tensor] = {}
         self._specs: list[object] = []

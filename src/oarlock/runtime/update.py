@@ -49,7 +49,7 @@ class PlannedUpdate(Update[_Where]):
 
     @property
     def is_observed(self) -> bool:
-        return self._state.has_step_hooks_on_some_rank or super().is_observed
+        return self._state.is_step_observed_on_some_rank or super().is_observed
 
     @property
     def can_skip_on_device(self) -> bool:

@@ -1,4 +1,4 @@
-"""This package's use of PyTorch's private interfaces. Tried on 2.11, 2.13 and 2.14."""
+"""This package's use of PyTorch's private interfaces. Tried on 2.11 and 2.13."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -136,14 +136,6 @@ def making_normal_tensors() -> Iterator[None]:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
-
-
-def attach_hooks_again(leaf: Tensor) -> None:
-    """`swap_tensors` leaves them in the Python object, where autograd does not look."""
-    if leaf._backward_hooks:
-        leaf._backward_hooks = leaf._backward_hooks
-    if leaf._post_accumulate_grad_hooks:
-        leaf._post_accumulate_grad_hooks = leaf._post_accumulate_grad_hooks
 
 
 def is_traced(tensor: Tensor) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from oarlock.base._torch import attach_hooks_again
 from oarlock.comm import world
 from oarlock.tensor import _torch, aliases
 from oarlock.tensor.dtensors import layout_of, wrap
@@ -56,7 +57,7 @@ def restore_swapped() -> None:
         parameter, attributes = _swapped.pop()
         vars(parameter).pop("numpy", None)  # it is plain in an optimizer's step, and may be read
         vars(parameter).update(attributes | vars(parameter))
-        _torch.attach_hooks_again(parameter)
+        attach_hooks_again(parameter)
 
 
 def _note_borrower(tensor: DTensor) -> None:
