@@ -1,6 +1,6 @@
 """Runs under Paddle 2.6, which has dropped `fluid` but still has its kernels.
 
-`curves FILE` records tests/static/curves.py. `files FOLDER` trades a program's files.
+`curves FILE` records tests/compat/curves.py. `files FOLDER` trades a program's files.
 """
 
 import contextlib

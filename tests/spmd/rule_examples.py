@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from simulated_ranks import captured, evaluated
 from torch.utils import _pytree as pytree
 
-from oarlock.program import turns
-from oarlock.spmd.micro_batches import with_separable_sums
+from oarlock.graph import pipeline_ops
+from oarlock.spmd.pipeline.micro_batches import with_separable_sums
 from oarlock.spmd.rules.rule import RULES
 from oarlock.spmd.rules.strides import TWINS
 
@@ -281,5 +281,5 @@ def checkable_rules():
     """The operators in `RULES` that a CPU can run. A twin is checked in its original's place."""
     on_gpus = {each for each in RULES if "_scaled_dot" in str(each) and "cpu" not in str(each)}
     on_gpus |= {aten._fused_rms_norm.default, aten._fused_rms_norm_backward.default}
-    marks = {aten.alias.default, turns.accumulate}
+    marks = {aten.alias.default, pipeline_ops.accumulate}
     return RULES.keys() - on_gpus - marks - {*TWINS.values()}

@@ -5,9 +5,9 @@ import itertools
 import torch
 from torch import fx
 
-from oarlock.program.capture import LOSS_WEIGHT, capture
-from oarlock.program.program import Outputs, Program, Role, TensorType, is_item, operands
-from oarlock.program.source import call
+from oarlock.graph.capture.step import LOSS_WEIGHT, capture
+from oarlock.graph.program import Outputs, Program, Role, TensorType, is_item, operands
+from oarlock.graph.source import call
 from oarlock.spmd.flow import Flow
 from oarlock.spmd.placement import PARTIAL, Cut, Seat, cut_of
 from oarlock.spmd.rules.rule import Local

@@ -13,7 +13,7 @@ from oarlock.cluster.cluster import Cluster
 from oarlock.cluster.parts import DeviceType
 from oarlock.cluster.placement.place import is_occupied, place
 from oarlock.cluster.volumes import message_of, sent_by
-from oarlock.program.program import Program
+from oarlock.graph.program import Program
 
 if TYPE_CHECKING:
     import networkx as nx

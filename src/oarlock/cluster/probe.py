@@ -20,7 +20,7 @@ from oarlock.comm import world
 from oarlock.comm.pickles import everyones
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
-from oarlock.program import products
+from oarlock.graph import onednn
 
 _WARM_UPS, _CALLS = 2, 100
 
@@ -105,7 +105,7 @@ class _Clock:
         large, other = self._ones(2, self._scale * 2**23)
         single = self._ones(*[self._scale * 512] * 2)
         half = self._ones(*[4096 if is_gpu else 192] * 2, dtype=torch.bfloat16)
-        multiply = products.faster_on(self._device).get(torch.ops.aten.mm.default, torch.mm)
+        multiply = onednn.faster_on(self._device).get(torch.ops.aten.mm.default, torch.mm)
         seconds = self._seconds(
             lambda: multiply(single, single),
             lambda: half @ half,

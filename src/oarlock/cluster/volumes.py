@@ -6,7 +6,7 @@ from torch import fx
 
 from oarlock.base.dtypes import to_torch_dtype
 from oarlock.base.errors import ArgumentError
-from oarlock.program.program import Message
+from oarlock.graph.program import Message
 
 _POINT_TO_POINT = ("send", "recv")
 #: How many times a ring passes on each rank's share of the tensor.

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from oarlock.compat.graph.lod import LoDTensor
 from oarlock.data.columns import Examples, count_of, joined
 from oarlock.data.slot import Slot
 from oarlock.parallel import provenance
 from oarlock.parallel.origins import Origin, UnevenShares
-from oarlock.program.static.lod import LoDTensor
 
 Batch: TypeAlias = dict[str, Tensor | LoDTensor]
 

@@ -8,6 +8,8 @@ from typing import Any, ClassVar, NoReturn
 
 from oarlock.base import environment
 from oarlock.base.errors import ArgumentTypeError, UnsupportedError, UsageError
+from oarlock.compat.graph.building import in_dynamic_mode
+from oarlock.compat.graph.variable import Variable
 from oarlock.data import reading
 from oarlock.data.batches import Batch, as_shares, batch_sizes, batches_of, in_whole_batches
 from oarlock.data.columns import count_of
@@ -16,8 +18,6 @@ from oarlock.data.layout import Layout
 from oarlock.data.settings import Settings
 from oarlock.data.slot import Slot
 from oarlock.data.sources import Source
-from oarlock.program.static.building import in_dynamic_mode
-from oarlock.program.static.variable import Variable
 from oarlock.sparse.servers.connection import is_asynchronous
 
 

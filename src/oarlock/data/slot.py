@@ -9,7 +9,7 @@ import torch
 
 from oarlock.base.dtypes import DTypeLike, dtype_name, to_torch_dtype
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
-from oarlock.program.static.variable import FREE, Variable
+from oarlock.compat.graph.variable import FREE, Variable
 
 
 @dataclass(frozen=True, init=False)

@@ -49,6 +49,7 @@ from oarlock.parallel.data_parallel import DataParallel
 from oarlock.parallel.weighted_mean import weighted_mean
 
 if TYPE_CHECKING:
+    from oarlock.compat.layers.split import split
     from oarlock.data.box import BoxPSDataset
     from oarlock.data.dataset import QueueDataset
     from oarlock.data.in_memory import InMemoryDataset
@@ -80,7 +81,6 @@ if TYPE_CHECKING:
         to_static,
         unshard_dtensor,
     )
-    from oarlock.layers.split import split
     from oarlock.sparse.embedding import SparseEmbedding
     from oarlock.sparse.entries import CountFilterEntry, ProbabilityEntry, ShowClickEntry
 
@@ -177,7 +177,7 @@ _HOMES = {
     "ShowClickEntry": "oarlock.sparse.entries",
     "Slot": "oarlock.data.slot",
     "SparseEmbedding": "oarlock.sparse.embedding",
-    "split": "oarlock.layers.split",
+    "split": "oarlock.compat.layers.split",
 }
 
 apply_flags()

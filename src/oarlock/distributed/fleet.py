@@ -1,8 +1,7 @@
 """`paddle.distributed.fleet`: the roles of a job with parameter servers."""
 
 from oarlock.base.left_out import explaining as _explaining
-from oarlock.data.generators import MultiSlotDataGenerator, MultiSlotStringDataGenerator
-from oarlock.engine.fleet.api import (
+from oarlock.compat.fleet.api import (
     barrier_worker,
     distributed_optimizer,
     init,
@@ -22,7 +21,8 @@ from oarlock.engine.fleet.api import (
     worker_index,
     worker_num,
 )
-from oarlock.engine.fleet.strategy import DistributedStrategy
+from oarlock.compat.fleet.strategy import DistributedStrategy
+from oarlock.data.generators import MultiSlotDataGenerator, MultiSlotStringDataGenerator
 
 __all__ = [
     "DistributedStrategy",

@@ -1,9 +1,9 @@
 """`paddle.distributed.io`."""
 
-from oarlock.engine.static.inference import (
+from oarlock.compat.executor.inference import (
     fluid_load_inference_model as load_inference_model_distributed,
 )
-from oarlock.engine.static.saving import is_persistable, load_persistables, save_persistables
+from oarlock.compat.executor.saving import is_persistable, load_persistables, save_persistables
 
 __all__ = [
     "is_persistable",

@@ -17,21 +17,12 @@ from oarlock.base.places import (
 )
 from oarlock.base.random import Generator
 from oarlock.base.versions import require_version
-from oarlock.data.factory import DatasetFactory
-from oarlock.data.feed_desc import DataFeedDesc
-from oarlock.distributed import fleet
-from oarlock.engine.static.compiled import BuildStrategy, CompiledProgram, ExecutionStrategy
-from oarlock.engine.static.executor import Executor
-from oarlock.engine.static.feeder import DataFeeder
-from oarlock.engine.static.parallel_executor import ParallelExecutor
-from oarlock.engine.static.saving import load, load_program_state, save, set_program_state
-from oarlock.engine.static.transpiler import (
-    DistributeTranspiler,
-    DistributeTranspilerConfig,
-    memory_optimize,
-    release_memory,
-)
-from oarlock.engine.trainers.descriptions import (
+from oarlock.compat.executor.compiled import BuildStrategy, CompiledProgram, ExecutionStrategy
+from oarlock.compat.executor.executor import Executor
+from oarlock.compat.executor.feeder import DataFeeder
+from oarlock.compat.executor.parallel_executor import ParallelExecutor
+from oarlock.compat.executor.saving import load, load_program_state, save, set_program_state
+from oarlock.compat.executor.trainers.descriptions import (
     DistMultiTrainer,
     HeterPipelineTrainer,
     HeterXpuTrainer,
@@ -39,7 +30,48 @@ from oarlock.engine.trainers.descriptions import (
     PipelineTrainer,
     TrainerDesc,
 )
-from oarlock.engine.trainers.progress import FetchHandler
+from oarlock.compat.executor.trainers.progress import FetchHandler
+from oarlock.compat.executor.transpiler import (
+    DistributeTranspiler,
+    DistributeTranspilerConfig,
+    memory_optimize,
+    release_memory,
+)
+from oarlock.compat.graph.block import Block
+from oarlock.compat.graph.building import (
+    default_main_program,
+    default_startup_program,
+    device_guard,
+    name_scope,
+    program_guard,
+    switch_main_program,
+    switch_startup_program,
+)
+from oarlock.compat.graph.building import in_dynamic_mode as in_dygraph_mode
+from oarlock.compat.graph.lod import (
+    LoDTensor,
+    LoDTensorArray,
+    create_lod_tensor,
+    create_random_int_lodtensor,
+)
+from oarlock.compat.graph.lod import LoDTensor as Tensor
+from oarlock.compat.graph.modes import disable_static as enable_dygraph
+from oarlock.compat.graph.modes import disable_static as enable_imperative
+from oarlock.compat.graph.modes import enable_static as disable_dygraph
+from oarlock.compat.graph.modes import enable_static as disable_imperative
+from oarlock.compat.graph.program import StaticProgram as Program
+from oarlock.compat.graph.scope import Scope, global_scope, scope_guard
+from oarlock.compat.graph.state import data
+from oarlock.compat.graph.variable import Parameter, Variable
+from oarlock.compat.layers.eager.layer import load_dygraph, save_dygraph
+from oarlock.compat.layers.initializer import set_global_initializer
+from oarlock.compat.layers.manipulation import one_hot_v2 as one_hot
+from oarlock.compat.layers.neural import embedding_v2 as embedding
+from oarlock.compat.layers.parameters import ParamAttr, WeightNormParamAttr
+from oarlock.compat.layers.training.backward import append_backward, gradients
+from oarlock.data.factory import DatasetFactory
+from oarlock.data.feed_desc import DataFeedDesc
+from oarlock.distributed import fleet
 from oarlock.fluid import (
     average,
     backward,
@@ -67,38 +99,6 @@ from oarlock.fluid import (
     transpiler,
     unique_name,
 )
-from oarlock.layers.eager.layer import load_dygraph, save_dygraph
-from oarlock.layers.initializer import set_global_initializer
-from oarlock.layers.manipulation import one_hot_v2 as one_hot
-from oarlock.layers.neural import embedding_v2 as embedding
-from oarlock.layers.parameters import ParamAttr, WeightNormParamAttr
-from oarlock.layers.training.backward import append_backward, gradients
-from oarlock.program.static.block import Block
-from oarlock.program.static.building import (
-    default_main_program,
-    default_startup_program,
-    device_guard,
-    name_scope,
-    program_guard,
-    switch_main_program,
-    switch_startup_program,
-)
-from oarlock.program.static.building import in_dynamic_mode as in_dygraph_mode
-from oarlock.program.static.lod import (
-    LoDTensor,
-    LoDTensorArray,
-    create_lod_tensor,
-    create_random_int_lodtensor,
-)
-from oarlock.program.static.lod import LoDTensor as Tensor
-from oarlock.program.static.modes import disable_static as enable_dygraph
-from oarlock.program.static.modes import disable_static as enable_imperative
-from oarlock.program.static.modes import enable_static as disable_dygraph
-from oarlock.program.static.modes import enable_static as disable_imperative
-from oarlock.program.static.program import StaticProgram as Program
-from oarlock.program.static.scope import Scope, global_scope, scope_guard
-from oarlock.program.static.state import data
-from oarlock.program.static.variable import Parameter, Variable
 from oarlock.sparse.servers.blocks import HashName, RoundRobin
 
 __all__ = [

@@ -1,4 +1,4 @@
 """`paddle.fluid.backward`."""
 
-from oarlock.layers.training.backward import *
-from oarlock.layers.training.backward import __all__ as __all__
+from oarlock.compat.layers.training.backward import *
+from oarlock.compat.layers.training.backward import __all__ as __all__

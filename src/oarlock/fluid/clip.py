@@ -1,4 +1,4 @@
 """`paddle.fluid.clip`."""
 
-from oarlock.layers.training.clip import *
-from oarlock.layers.training.clip import __all__ as __all__
+from oarlock.compat.layers.training.clip import *
+from oarlock.compat.layers.training.clip import __all__ as __all__

@@ -3,8 +3,8 @@
 from oarlock.base.flags import get_flags, set_flags
 from oarlock.base.places import cpu_places, cuda_pinned_places, cuda_places, is_compiled_with_cuda
 from oarlock.base.versions import require_version
-from oarlock.program.static.block import Block, Operator
-from oarlock.program.static.building import (
+from oarlock.compat.graph.block import Block, Operator
+from oarlock.compat.graph.building import (
     default_main_program,
     default_startup_program,
     device_guard,
@@ -13,9 +13,9 @@ from oarlock.program.static.building import (
     switch_main_program,
     switch_startup_program,
 )
-from oarlock.program.static.building import in_dynamic_mode as in_dygraph_mode
-from oarlock.program.static.program import StaticProgram as Program
-from oarlock.program.static.variable import Parameter, Variable
+from oarlock.compat.graph.building import in_dynamic_mode as in_dygraph_mode
+from oarlock.compat.graph.program import StaticProgram as Program
+from oarlock.compat.graph.variable import Parameter, Variable
 
 __all__ = [
     "Block",

@@ -1,4 +1,4 @@
 """`paddle.fluid.initializer`."""
 
-from oarlock.layers.initializer import *
-from oarlock.layers.initializer import __all__ as __all__
+from oarlock.compat.layers.initializer import *
+from oarlock.compat.layers.initializer import __all__ as __all__

@@ -1,9 +1,9 @@
 """`paddle.fluid.io`."""
 
-from oarlock.engine.static.feeder import DataLoader, PyReader
-from oarlock.engine.static.inference import fluid_load_inference_model as load_inference_model
-from oarlock.engine.static.inference import fluid_save_inference_model as save_inference_model
-from oarlock.engine.static.saving import (
+from oarlock.compat.executor.feeder import DataLoader, PyReader
+from oarlock.compat.executor.inference import fluid_load_inference_model as load_inference_model
+from oarlock.compat.executor.inference import fluid_save_inference_model as save_inference_model
+from oarlock.compat.executor.saving import (
     is_belong_to_optimizer,
     is_parameter,
     is_persistable,
@@ -18,7 +18,7 @@ from oarlock.engine.static.saving import (
     save_vars,
     set_program_state,
 )
-from oarlock.layers.readers import (
+from oarlock.compat.layers.readers import (
     batch,
     buffered,
     cache,

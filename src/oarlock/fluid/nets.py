@@ -1,4 +1,4 @@
 """`paddle.fluid.nets`."""
 
-from oarlock.layers.nets import *
-from oarlock.layers.nets import __all__ as __all__
+from oarlock.compat.layers.nets import *
+from oarlock.compat.layers.nets import __all__ as __all__

@@ -1,5 +1,5 @@
 """`paddle.fluid.param_attr`."""
 
-from oarlock.layers.parameters import ParamAttr, WeightNormParamAttr
+from oarlock.compat.layers.parameters import ParamAttr, WeightNormParamAttr
 
 __all__ = ["ParamAttr", "WeightNormParamAttr"]

@@ -1,4 +1,4 @@
 """`paddle.fluid.profiler`."""
 
-from oarlock.engine.static.profiler import *
-from oarlock.engine.static.profiler import __all__ as __all__
+from oarlock.compat.executor.profiler import *
+from oarlock.compat.executor.profiler import __all__ as __all__

@@ -1,4 +1,4 @@
 """`paddle.fluid.regularizer`."""
 
-from oarlock.layers.training.regularizer import *
-from oarlock.layers.training.regularizer import __all__ as __all__
+from oarlock.compat.layers.training.regularizer import *
+from oarlock.compat.layers.training.regularizer import __all__ as __all__

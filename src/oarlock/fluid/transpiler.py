@@ -1,6 +1,6 @@
 """`paddle.fluid.transpiler`."""
 
-from oarlock.engine.static.transpiler import (
+from oarlock.compat.executor.transpiler import (
     DistributeTranspiler,
     DistributeTranspilerConfig,
     memory_optimize,

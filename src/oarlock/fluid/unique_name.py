@@ -1,4 +1,4 @@
 """`paddle.fluid.unique_name`."""
 
-from oarlock.program.static.names import *
-from oarlock.program.static.names import __all__ as __all__
+from oarlock.compat.graph.names import *
+from oarlock.compat.graph.names import __all__ as __all__

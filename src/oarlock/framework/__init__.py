@@ -17,18 +17,18 @@ from oarlock.base.random import seed
 from oarlock.checkpoint.background import clear_async_save_task_queue
 from oarlock.checkpoint.paddle.objects import async_save, load, save
 from oarlock.checkpoint.paddle.weights import load_paddle_weights
-from oarlock.framework import random
-from oarlock.layers.parameters import ParamAttr
-from oarlock.lazy.guard import LazyGuard
-from oarlock.program.static.block import Block
-from oarlock.program.static.building import (
+from oarlock.compat.graph.block import Block
+from oarlock.compat.graph.building import (
     in_dynamic_mode,
     switch_main_program,
     switch_startup_program,
 )
-from oarlock.program.static.modes import disable_static, enable_static, to_variable
-from oarlock.program.static.program import StaticProgram as Program
-from oarlock.program.static.variable import Parameter
+from oarlock.compat.graph.modes import disable_static, enable_static, to_variable
+from oarlock.compat.graph.program import StaticProgram as Program
+from oarlock.compat.graph.variable import Parameter
+from oarlock.compat.layers.parameters import ParamAttr
+from oarlock.framework import random
+from oarlock.lazy.guard import LazyGuard
 
 __all__ = [
     "Block",

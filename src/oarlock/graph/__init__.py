@@ -1,1 +1,1 @@
-"""What a captured step depends on: sizes that may change, and the Python values that it read."""
+"""This package holds the IR, `Program`, and captures a training step into it."""

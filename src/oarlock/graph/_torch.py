@@ -1,15 +1,232 @@
-"""This package's use of PyTorch's private interfaces. Tried on 2.11 and 2.13."""
+"""This package's use of PyTorch's private interfaces. Tried on 2.11, 2.13 and 2.14."""
 
+import contextlib
 import functools
+import logging
 import math
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
+import torch._dispatch.python  # which provides the Python dispatcher
 from torch import Tensor, nn
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from oarlock.graph.sizes import Ratio, Size, Sizes, terms_of
+
+__all__ = ["FakeTensor", "OpOverload", "TorchDispatchMode", "pytree"]
+
+
+class Signature(NamedTuple):
+    names: tuple[str, ...]
+    defaults: tuple[Any, ...]
+    positional: int
+    #: The arguments that it writes to.
+    written: tuple[str, ...]
+    is_view: bool
+
+
+@functools.cache
+def signature_of(operator: OpOverload[Any, Any]) -> Signature:
+    arguments = operator._schema.arguments
+    return Signature(
+        tuple(each.name for each in arguments),
+        tuple(each.default_value for each in arguments),
+        sum(not each.kwarg_only for each in arguments),
+        tuple(each.name for each in arguments if each.alias_info and each.alias_info.is_write),
+        operator.is_view,
+    )
+
+
+def by_name(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """All of an operator's arguments, in order, with its defaults filled in."""
+    names, defaults, *_ = signature_of(operator)
+    return dict(zip(names, (*args, *defaults[len(args) :]), strict=True)) | dict(kwargs)
+
+
+@functools.cache
+def out_of_place(operator: Any) -> Any:
+    """The operator that returns what this one writes into `self` or `out`, if there is one."""
+
+    def arguments(each: Any) -> list[tuple[str, str]]:
+        return [(x.name, str(x.type)) for x in each._schema.arguments if not x.is_out]
+
+    name = operator.overloadpacket.__name__
+    stem = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    for spelling in (stem, f"{stem}_functional"):
+        packet = getattr(getattr(torch.ops, operator.namespace), spelling, None)
+        for each in (getattr(packet, n) for n in packet.overloads()) if packet else ():
+            if arguments(each) == arguments(operator) and not signature_of(each).written:
+                return each
+    return None
+
+
+def unchecked(operator: Any) -> Any:
+    """The operator without the Python call around it."""
+    return operator._op
+
+
+def onednn_linear(
+    input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
+    """`F.linear`, with no gradient. The public way into oneDNN copies the weight at every call."""
+    linear = torch.ops.mkldnn._linear_pointwise.default._op
+    return linear(input, weight, bias, "none", [], "")  # type: ignore[no-any-return]
+
+
+def without_autograd() -> Any:
+    """Skips autograd's layers of the dispatcher, and unlike inference mode marks no tensor."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def without_overrides() -> Any:
+    """No `__torch_function__` is called."""
+    return torch._C.DisableTorchFunction()
+
+
+def unchecked_grad(
+    targets: Sequence[torch.Tensor],
+    seeds: Sequence[torch.Tensor],
+    sources: Sequence[torch.Tensor],
+    retain_graph: bool,
+    create_graph: bool,
+) -> Any:
+    """`torch.autograd.grad`, whose Python takes longer than a small model's backward."""
+    run = torch.autograd.graph._engine_run_backward
+    given = tuple(seeds), retain_graph or create_graph, create_graph, tuple(sources)
+    return run(tuple(targets), *given, allow_unreachable=True, accumulate_grad=False)
+
+
+def backward_under_modes(loss: torch.Tensor, seed: torch.Tensor) -> None:
+    """`backward`, which by itself would run without the caller's `TorchFunctionMode`s."""
+    run = torch.autograd.graph._engine_run_backward
+    run((loss,), (seed,), True, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
+def uncoalesced_rows(sparse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Their numbers and values, with repeats. The public way sorts them first."""
+    return sparse._indices()[0], sparse._values()
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+def autograd_clock() -> int:
+    """The number that autograd's next node will have."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_autograd_node() -> int | None:
+    """The number of the node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def fake_mode(shape_env: Any = None) -> FakeTensorMode:
+    mode = FakeTensorMode(
+        allow_non_fake_inputs=True, allow_fallback_kernels=False, shape_env=shape_env
+    )
+    mode.cache_enabled = False  # a capture has a faster one
+    return mode
+
+
+def shallow_copy(fake: FakeTensor) -> FakeTensor:
+    """Another tensor on the same storage, with no history."""
+    with in_kernel_invocation_manager(fake.fake_mode), without_autograd(), without_overrides():
+        meta = torch.Tensor.detach(fake)
+    return FakeTensor(fake.fake_mode, meta, fake.fake_device)
+
+
+def mark_as_parameter(fake: torch.Tensor) -> None:
+    """For `isinstance`."""
+    fake._is_param = True
+
+
+def expression_of(symbolic: Any) -> Any:
+    """Unlike a `SymInt`, it can be hashed, and comparing it assumes nothing."""
+    return symbolic.node._expr
+
+
+def symbolic_shape_functions(enabled: bool) -> contextlib.AbstractContextManager[Any]:
+    """Those in Python. Many of those in C++ would fix each size at its present value."""
+    return torch._C._EnablePythonDispatcher() if enabled else contextlib.nullcontext()
+
+
+class _MatmulsInPython(TorchFunctionMode):
+    _MATMULS = (
+        *(torch.matmul, torch.linalg.matmul, torch.nn.functional.linear),
+        *(torch.Tensor.matmul, torch.Tensor.__matmul__, torch.Tensor.__rmatmul__),
+    )
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, multiplies = kwargs or {}, func in self._MATMULS
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            # Dropout in Python is another operator, which would draw another mask.
+            multiplies = not (args[4] if args[4:] else kwargs.get("dropout_p"))
+        with symbolic_shape_functions(multiplies):
+            return func(*args, **kwargs)
+
+
+def symbolic_matmuls(enabled: bool) -> contextlib.AbstractContextManager[Any]:
+    """In older releases, the C++ that turns `matmul` into `mm` or `bmm` fixes every size."""
+    is_needed = enabled and torch.__version__ < "2.13"
+    return _MatmulsInPython() if is_needed else contextlib.nullcontext()
+
+
+def is_tensor_check(code: Any) -> bool:
+    """Whether it is that of `torch._check_tensor_all`, which reads first and raises elsewhere."""
+    return code is torch._check_tensor_all_with.__code__
+
+
+def returns_nothing(operator: Any) -> bool:
+    return not operator._schema.returns
+
+
+@contextlib.contextmanager
+def really() -> Iterator[None]:
+    """Real tensors, in the middle of a capture."""
+    with torch.utils._python_dispatch._disable_current_modes():
+        yield
+
+
+@contextlib.contextmanager
+def portable_operators() -> Iterator[None]:
+    """Keeps PyTorch from choosing fused kernels that hide their layout, or have no shape rule."""
+    log = logging.getLogger("torch._subclasses.fake_tensor")  # it logs each error that it raises
+    switches: list[tuple[Any, Any, Any]] = [
+        (torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled, False),
+        (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled, False),
+        (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled, False),
+        (torch._C._is_view_replay_enabled, torch._C._set_view_replay_enabled, True),
+        (lambda: log.level, log.setLevel, logging.CRITICAL),
+    ]
+    with contextlib.ExitStack() as undo:
+        for get, set_to, value in switches:
+            undo.callback(set_to, get())
+            set_to(value)
+        yield
+
+
+def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Where a module keeps its own parameters and buffers."""
+    return module._parameters, module._buffers
+
+
+def children_of(module: torch.nn.Module) -> dict[str, Any]:
+    """The table itself, which may be changed."""
+    return module._modules
+
+
+def refresh_weight_cache(module: torch.nn.Module) -> None:
+    """A recurrent layer lists its weights again when it finds that they have been replaced."""
+    if isinstance(module, torch.nn.RNNBase):
+        module._update_flat_weights()
 
 
 class ShapeEnvironment:

@@ -11,11 +11,11 @@ import torch
 from torch import fx
 
 from oarlock.cluster.rates import Kernels, Line
+from oarlock.graph import ops, pipeline_ops
+from oarlock.graph.program import Program, name_of, type_of
 from oarlock.planner.fusion import shares_in_memory
 from oarlock.planner.hardware import COLLECTIVE_OVERHEADS, Hardware
 from oarlock.planner.problem import Problem
-from oarlock.program import ops, turns
-from oarlock.program.program import Program, name_of, type_of
 from oarlock.spmd import collectives
 from oarlock.spmd.conversions import is_weight
 from oarlock.spmd.placement import Placements, largest_share
@@ -110,7 +110,7 @@ class CostModel:
             return 2 * sizes[op.index(0)]
         if op.target is ops.add_rows:
             return 3 * sizes[op.index("rows")]
-        if op.target is turns.accumulate:
+        if op.target is pipeline_ops.accumulate:
             return sizes[0] + 2 * sizes[1]
         return sum(map(math.prod, zip(sizes, self._fused.get(node, [1] * len(sizes)), strict=True)))
 
@@ -169,7 +169,7 @@ class CostModel:
             is_weight(value)
             or (
                 any(
-                    x.node.op == "placeholder" or x.node.target is turns.accumulate
+                    x.node.op == "placeholder" or x.node.target is pipeline_ops.accumulate
                     for x in uses.get(value, ())
                 )
                 and value[0].meta["backward"]

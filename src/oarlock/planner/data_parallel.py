@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from torch import fx
 
+from oarlock.graph.program import Role, type_of
 from oarlock.planner.problem import Axes, Problem
-from oarlock.program.program import Role, type_of
 from oarlock.spmd.flow import Flow, Value, type_of_value
 from oarlock.spmd.placement import PARTIAL, REPLICATED, Cut, Placement, cut_of
 from oarlock.spmd.rules.rule import Option

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from torch import fx
 
-from oarlock.program import turns
+from oarlock.graph import pipeline_ops
 from oarlock.spmd.flow import Flow, Value
 from oarlock.spmd.rules.rule import Op
 
@@ -20,7 +20,10 @@ def shares_in_memory(flow: Flow, is_product: Callable[[Op], bool]) -> dict[fx.No
         node
         for node, op in flow.ops.items()
         if not (
-            node in views or is_product(op) or op.target in turns.STATEFUL or "role" in node.meta
+            node in views
+            or is_product(op)
+            or op.target in pipeline_ops.STATEFUL
+            or "role" in node.meta
         )
     }
 

@@ -25,7 +25,7 @@ from oarlock.planner.plans import Plan, Recompute
 from oarlock.planner.prediction import Choices, Prediction
 from oarlock.planner.rehearsal import rehearse
 from oarlock.planner.survey import Pins, Survey
-from oarlock.spmd.schedules import ScheduleName
+from oarlock.spmd.pipeline.schedules import ScheduleName
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _MOST_ROWS, _MOST_TOKENS, _LONGEST = 2**20, 2**31, 2**24

@@ -13,10 +13,10 @@ from oarlock.cluster.cluster import Cluster
 from oarlock.cluster.placement.place import MOST_PLACED_DEVICES, place_on
 from oarlock.cluster.routes import Matrix
 from oarlock.cluster.volumes import sent_by
+from oarlock.graph.program import Message
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.plans import Traffic
 from oarlock.planner.prediction import Prediction
-from oarlock.program.program import Message
 
 #: Of more ranks than this, the mesh is only laid along the cluster's levels.
 MOST_PLACED_RANKS = 1024

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import fx
 
+from oarlock.graph import memory, onednn
+from oarlock.graph.program import Program, Role, operands, type_of
 from oarlock.planner.costs import CONVOLUTIONS
 from oarlock.planner.problem import Problem
-from oarlock.program import memory, products
-from oarlock.program.program import Program, Role, operands, type_of
 from oarlock.spmd.passes import kept_buffers
 from oarlock.spmd.placement import Placements, Seat
 from oarlock.spmd.rules.rule import Op
@@ -69,7 +69,7 @@ def workspace_of(problem: Problem, node: fx.Node) -> int:
         named = dict(operands(node))
         left, right = named.get("mat1") or named["self"], named["mat2"]
         copies = "out" in node.kwargs or left.target in _STRIDING
-        return products.workspace(type_of(left), type_of(right)) * copies
+        return onednn.workspace(type_of(left), type_of(right)) * copies
     if node.target not in CONVOLUTIONS:
         return 0
     # A convolution's tensors go into a layout of its own; in backward, some twice.

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
+from oarlock.graph import memory, pipeline_ops
 from oarlock.graph.sizes import Largest, Size, Sizes, evaluated, is_symbolic
 from oarlock.planner import search, staged
 from oarlock.planner.costs import CostModel
@@ -14,9 +15,8 @@ from oarlock.planner.plans import HEADROOM, Plan, operators_under, sharding_of
 from oarlock.planner.problem import Problem, rows_of
 from oarlock.planner.transfer import transferred
 from oarlock.planner.workload import Workload
-from oarlock.program import memory, turns
-from oarlock.program.recompute import weights_in
 from oarlock.spmd.flow import Flow
+from oarlock.spmd.passes.recompute import weights_in
 from oarlock.spmd.placement import Cut
 from oarlock.spmd.sharding import Sharding
 
@@ -44,7 +44,7 @@ class Planned:
         if pipeline := self.plan.pipeline:
             samples = evaluated(self._samples, sizes)
             counts = self.counts_for(samples) if self.counts_for else [pipeline.micro_batches]
-            tried = ({**sizes, turns.COUNT: each, turns.INDEX: 0} for each in counts)
+            tried = ({**sizes, pipeline_ops.COUNT: each, pipeline_ops.INDEX: 0} for each in counts)
         fitting = (x for x in tried if math.ceil(self.peak_bytes_at(x) * HEADROOM) <= limit)
         return next(fitting, None)
 
@@ -55,7 +55,9 @@ class Planned:
             kind = next(each for each in plan.memory if each.endswith("activations"))
             plan = replace(plan, memory=plan.memory | {kind: plan.memory[kind] + growth})
         if plan.pipeline and self.counts_for:
-            plan = _in_micro_batches(plan, evaluated(self._samples, sizes), sizes[turns.COUNT])
+            plan = _in_micro_batches(
+                plan, evaluated(self._samples, sizes), sizes[pipeline_ops.COUNT]
+            )
         return plan
 
     def leaves_no_rank_empty(self, sizes: Sizes) -> bool:
@@ -93,9 +95,9 @@ def for_micro_batches(
     basis: Planned, workload: Workload, sizes: Sizes, count_for: Callable[[int], int], count: int
 ) -> Planned:
     """`sizes` and `count` are those of the capture. `count_for` gives that of another batch."""
-    plan, sizes = basis.plan, {**sizes, turns.COUNT: count, turns.INDEX: 0}
+    plan, sizes = basis.plan, {**sizes, pipeline_ops.COUNT: count, pipeline_ops.INDEX: 0}
     assert plan.pipeline is not None
-    symbol = Size.opaque(turns.COUNT, count) if count > 1 else 1
+    symbol = Size.opaque(pipeline_ops.COUNT, count) if count > 1 else 1
     flow = workload.in_micro_batches(symbol, plan.pipeline.recompute)
     problem = replace(workload.problem(flow, plan.stage_mesh), settled=plan.residences)
     smallest = _of_last_micro_batch(sizes)
@@ -129,7 +131,7 @@ def _in_micro_batches(plan: Plan, samples: int, count: int) -> Plan:
 
 
 def _of_last_micro_batch(sizes: Sizes) -> Sizes:
-    return {**sizes, turns.INDEX: sizes.get(turns.COUNT, 1) - 1}
+    return {**sizes, pipeline_ops.INDEX: sizes.get(pipeline_ops.COUNT, 1) - 1}
 
 
 def _scaled_activations(basis: Planned, flow: Flow) -> Callable[[Sizes], int]:
@@ -139,11 +141,11 @@ def _scaled_activations(basis: Planned, flow: Flow) -> Callable[[Sizes], int]:
     most = math.inf if pipeline.schedule == "FThenB" else plan.stages * pipeline.virtual_stages
     planned = max(_activations(basis.flow).at({}), 1) * min(pipeline.micro_batches, most)
     scale, own = plan.memory["activations"] / planned, _activations(flow)
-    return lambda sizes: math.ceil(scale * own.at(sizes) * min(sizes[turns.COUNT], most))
+    return lambda sizes: math.ceil(scale * own.at(sizes) * min(sizes[pipeline_ops.COUNT], most))
 
 
 def _activations(flow: Flow) -> Largest:
     program, owner = flow.program, memory.owners(flow.program)
-    sums = [node for node in flow.ops if node.target is turns.accumulate]
+    sums = [node for node in flow.ops if node.target is pipeline_ops.accumulate]
     besides = {*weights_in(program), *sums, *(owner[x.all_input_nodes[0]] for x in sums)}
     return Largest(nbytes for _, nbytes in memory.bytes_in_use(program, besides))

@@ -14,12 +14,12 @@ from pydantic import FailFast, Field
 from oarlock.base import durable, limited
 from oarlock.base.errors import PlanError
 from oarlock.base.words import excerpt
+from oarlock.graph.program import Role, type_of
 from oarlock.planner import plan_text
-from oarlock.program.program import Role, type_of
 from oarlock.spmd.flow import Flow
+from oarlock.spmd.pipeline.schedules import ScheduleName
 from oarlock.spmd.placement import parse_placement
 from oarlock.spmd.rules.rule import Option
-from oarlock.spmd.schedules import ScheduleName
 from oarlock.spmd.sharding import Residence, Sharding
 
 VERSION = 2

@@ -17,7 +17,7 @@ from oarlock.planner.plans import HEADROOM, Recompute
 from oarlock.planner.profile import Profile
 from oarlock.planner.stage_sharding import reduces_early
 from oarlock.planner.workload import Workload
-from oarlock.spmd.schedules import Schedule, ScheduleName, Timed, Turn
+from oarlock.spmd.pipeline.schedules import Schedule, ScheduleName, Timed, Turn
 
 #: Beyond this, further micro-batches are taken to pass at the busiest stage's pace.
 _MOST_TURNS = 10_000

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from oarlock.program import turns
-from oarlock.program.program import Program, Role, type_of
+from oarlock.graph import pipeline_ops
+from oarlock.graph.program import Program, Role, type_of
 from oarlock.spmd.flow import Flow, Value, kept_as
 from oarlock.spmd.placement import (
     PARTIAL,
@@ -68,7 +68,7 @@ class Problem:
         """Where the rows of the batch come in, with their dim and its groups."""
         inputs = [x for x in self.flow.inputs if x.meta["role"] is Role.BATCH and type_of(x).shape]
         rows = rows_of(self.flow.program)
-        shares: list[Any] = [node for node in self.flow.ops if node.target is turns.share]
+        shares: list[Any] = [node for node in self.flow.ops if node.target is pipeline_ops.share]
         shares = [each for each in shares if each.kwargs["tensor"] in inputs] or shares
         return [(each, each.kwargs["dim"], each.kwargs["groups"]) for each in shares] or [
             (each, 0, 1) for each in inputs if type_of(each).shape[0] == rows

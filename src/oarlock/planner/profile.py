@@ -13,18 +13,18 @@ import numpy as np
 from torch import fx
 
 from oarlock.cluster.routes import Matrix
+from oarlock.graph import memory, pipeline_ops
+from oarlock.graph.layers import Layers, forward_calls, parameters_read
+from oarlock.graph.program import When, name_of, origin_of, type_of, when_of
 from oarlock.planner.costs import CostModel
 from oarlock.planner.peak import workspace_of
 from oarlock.planner.stage_sharding import StageSharding, sum_of_gradients
-from oarlock.program import memory, turns
-from oarlock.program.layers import Layers, forward_calls, parameters_read
-from oarlock.program.program import When, name_of, origin_of, type_of, when_of
 from oarlock.spmd import collectives
 from oarlock.spmd.flow import type_of_value
 from oarlock.spmd.partition import partition
 from oarlock.spmd.passes import optimize
+from oarlock.spmd.pipeline.stages import free_nodes
 from oarlock.spmd.placement import REPLICATED, Placements, Seat, replaced
-from oarlock.spmd.stages import free_nodes
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ class _Profiler:
             if node in self._on_state:
                 continue
             seconds = self._costs.call(node, self._sharding)
-            if when_of(node) is not When.EVERY and node.target not in turns.COLLECTING:
+            if when_of(node) is not When.EVERY and node.target not in pipeline_ops.COLLECTING:
                 profile.once[layer] += seconds
                 continue
             (profile.backward if node.meta["backward"] else profile.forward)[layer] += seconds

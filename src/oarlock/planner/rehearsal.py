@@ -10,17 +10,17 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from oarlock.base.errors import CaptureError
+from oarlock.graph import _torch
+from oarlock.graph.capture.causal_masks import CausalMasks, Reading, attention_arguments
+from oarlock.graph.capture.recorder import Recorder
+from oarlock.graph.capture.step import capture
+from oarlock.graph.program import Program, TensorType
+from oarlock.graph.trees import flatten
 from oarlock.planner.models import Example
 from oarlock.planner.problem import OptimizerTraits
 from oarlock.planner.shortening import StandIns, kinds_of_layers, shortened
 from oarlock.planner.workload import Workload, recomputable_layers, repeated_layers
-from oarlock.program import _torch
-from oarlock.program.capture import capture
-from oarlock.program.causal_masks import CausalMasks, Reading, attention_arguments
-from oarlock.program.program import Program, TensorType
-from oarlock.program.recompute import rederive_weights
-from oarlock.program.recorder import Recorder
-from oarlock.program.trees import flatten
+from oarlock.spmd.passes.recompute import rederive_weights
 
 _ADAMS_STATE = 2
 _NO_EXPERTS = (

@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from oarlock.graph.program import Program, Role, name_of, type_of
 from oarlock.planner.costs import CostModel
 from oarlock.planner.data_parallel import data_parallel
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.peak import peak_memory
 from oarlock.planner.plans import HEADROOM, Plan, Traffic, operators_under, parameters_under
 from oarlock.planner.problem import Axes, Problem
-from oarlock.program.program import Program, Role, name_of, type_of
 from oarlock.spmd.partition import partition
 from oarlock.spmd.passes import optimize
 from oarlock.spmd.placement import Seat

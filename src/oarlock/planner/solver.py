@@ -10,15 +10,15 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 import numpy as np
 from torch import fx
 
+from oarlock.graph import memory
+from oarlock.graph.program import Role, is_item, origin_of, type_of
 from oarlock.planner.costs import CostModel
 from oarlock.planner.linear import LinearProgram
 from oarlock.planner.problem import Axes
 from oarlock.planner.ties import classes_of
-from oarlock.program import memory
-from oarlock.program.program import Role, is_item, origin_of, type_of
-from oarlock.program.recompute import weights_in
 from oarlock.spmd.collectives import ALONE
 from oarlock.spmd.flow import Use, Value, type_of_value
+from oarlock.spmd.passes.recompute import weights_in
 from oarlock.spmd.placement import REPLICATED, Cut, Placement, Placements, replaced, route
 from oarlock.spmd.rules.rule import Option
 

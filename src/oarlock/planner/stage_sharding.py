@@ -8,15 +8,15 @@ from typing import Any
 
 from torch import fx
 
+from oarlock.graph import pipeline_ops
+from oarlock.graph.layers import parameters_read
+from oarlock.graph.program import When, when_of
 from oarlock.planner.costs import CostModel
 from oarlock.planner.data_parallel import batch_cut
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.plans import Recompute
 from oarlock.planner.problem import Problem
 from oarlock.planner.workload import Workload
-from oarlock.program import turns
-from oarlock.program.layers import parameters_read
-from oarlock.program.program import When, when_of
 from oarlock.spmd.flow import Flow, Value, type_of_value
 from oarlock.spmd.placement import PARTIAL
 from oarlock.spmd.rules.rule import Option
@@ -112,7 +112,7 @@ def reduces_early(zero: int, micro_batches: int) -> bool:
 def sum_of_gradients(flow: Flow, parameter: fx.Node) -> fx.Node | None:
     """The operator that adds up its gradient, if that is all there is to it."""
     gradient = flow.reads[parameter][0]
-    return gradient[0] if gradient and gradient[0].target is turns.accumulate else None
+    return gradient[0] if gradient and gradient[0].target is pipeline_ops.accumulate else None
 
 
 def _times(workload: Workload, flow: Flow, micro_batches: int) -> dict[str, float]:

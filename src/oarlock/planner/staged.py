@@ -23,7 +23,7 @@ from oarlock.planner.prediction import Choices, Prediction
 from oarlock.planner.profile import profile_of
 from oarlock.planner.stage_sharding import StageSharding
 from oarlock.planner.workload import Workload
-from oarlock.spmd.stages import Chunks
+from oarlock.spmd.pipeline.stages import Chunks
 
 PinnedStage = Callable[[fx.Node], int | None]
 

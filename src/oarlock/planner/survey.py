@@ -19,7 +19,7 @@ from oarlock.planner.prediction import Choices, Prediction
 from oarlock.planner.profile import Profile, profile_of
 from oarlock.planner.stage_sharding import StageSharding
 from oarlock.planner.workload import Workload, micro_batches_in
-from oarlock.spmd.schedules import ScheduleName
+from oarlock.spmd.pipeline.schedules import ScheduleName
 
 _WIDEST_TENSOR_AXIS, _MOST_VIRTUAL_STAGES = 16, 8
 #: A plan that is less plain must be this much faster, and one this much slower is of no interest.

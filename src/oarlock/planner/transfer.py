@@ -9,8 +9,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 
 from torch import fx
 
+from oarlock.graph.program import Role, type_of
 from oarlock.planner.problem import Axes, Problem
-from oarlock.program.program import Role, type_of
 from oarlock.spmd.flow import Flow, Value, type_of_value
 from oarlock.spmd.placement import REPLICATED, Cut
 from oarlock.spmd.rules.rule import Option

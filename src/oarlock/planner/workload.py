@@ -8,16 +8,16 @@ import torch
 from torch import nn
 
 from oarlock.base.dtypes import dtype_name
+from oarlock.graph.layers import Layers, enclosing
+from oarlock.graph.program import Program, Role, type_of
 from oarlock.parallel.zero.sharding import is_series
 from oarlock.planner.costs import flops
 from oarlock.planner.data_parallel import data_parallel
 from oarlock.planner.plans import Plan, Recompute
 from oarlock.planner.problem import OptimizerTraits, Problem, rows_of
-from oarlock.program import recompute
-from oarlock.program.layers import Layers, enclosing
-from oarlock.program.program import Program, Role, type_of
 from oarlock.spmd.flow import Flow
-from oarlock.spmd.micro_batches import (
+from oarlock.spmd.passes import recompute
+from oarlock.spmd.pipeline.micro_batches import (
     MicroStep,
     MixedRowsError,
     in_micro_batches,

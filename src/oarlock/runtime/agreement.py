@@ -13,7 +13,7 @@ from oarlock.base.random import draw_seed
 from oarlock.base.words import name_ranks
 from oarlock.comm import world
 from oarlock.comm.pickles import everyones
-from oarlock.graph.guards import is_plain
+from oarlock.graph.guards.check import is_plain
 from oarlock.parallel.fingerprints import digest_of, fingerprint
 from oarlock.parallel.replicas import ReplicaCheck
 from oarlock.parallel.update.step import is_observed

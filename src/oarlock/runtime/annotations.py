@@ -7,9 +7,9 @@ from torch import Tensor, fx
 from torch.distributed.tensor import DTensor
 
 from oarlock.base.errors import ArgumentError
+from oarlock.graph.layers import forward_calls, parameters_read
+from oarlock.graph.program import Program, Role, type_of
 from oarlock.planner.problem import can_be_stored
-from oarlock.program.layers import forward_calls, parameters_read
-from oarlock.program.program import Program, Role, type_of
 from oarlock.runtime import layouts
 from oarlock.spmd.flow import Flow
 from oarlock.spmd.placement import REPLICATED, Placements

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from oarlock.program._torch import pytree
-from oarlock.program.trees import flatten
+from oarlock.graph._torch import pytree
+from oarlock.graph.trees import flatten
 from oarlock.tensor import dtensors
 from oarlock.tensor.layout import Layout
 

@@ -19,6 +19,8 @@ from oarlock.base.errors import (
 )
 from oarlock.checkpoint.state import live
 from oarlock.comm import world
+from oarlock.graph._torch import pytree
+from oarlock.graph.program import Program, Role
 from oarlock.lazy.tensor import is_lazy
 from oarlock.parallel.copies import copy_with
 from oarlock.parallel.loader.api import ShardedLoader, first_batch
@@ -28,8 +30,6 @@ from oarlock.parallel.update.optimizers import with_inner
 from oarlock.parallel.wrapper import Wrapper, check_same_model
 from oarlock.planner.plans import Plan
 from oarlock.planner.strategy import Strategy
-from oarlock.program._torch import pytree
-from oarlock.program.program import Program, Role
 from oarlock.runtime import flat_state
 from oarlock.runtime.call import Call, Mode
 from oarlock.runtime.captured.compiler import Executable

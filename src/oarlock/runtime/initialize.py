@@ -12,9 +12,9 @@ from oarlock.base.errors import UsageError
 from oarlock.base.random import forked
 from oarlock.base.words import listed
 from oarlock.comm import world
+from oarlock.graph._torch import tensor_tables
 from oarlock.lazy.guard import initialize_module
 from oarlock.lazy.tensor import initialize, is_lazy, sharing_memory
-from oarlock.program._torch import tensor_tables
 from oarlock.runtime.state import ModelState
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.mesh import ProcessMesh

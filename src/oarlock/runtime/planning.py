@@ -15,6 +15,8 @@ from oarlock.cluster import probe
 from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
 from oarlock.comm.pickles import everyones
+from oarlock.graph.capture.step import batch_key
+from oarlock.graph.program import Outputs, Program, Role, TensorType, type_of
 from oarlock.graph.sizes import Sizes
 from oarlock.planner import choosing, ordering, planned, reuse, search, staged
 from oarlock.planner.hardware import Hardware
@@ -23,8 +25,6 @@ from oarlock.planner.plans import Plan, sharding_of
 from oarlock.planner.problem import Problem
 from oarlock.planner.strategy import Strategy
 from oarlock.planner.workload import Workload, recomputable_layers
-from oarlock.program.capture import batch_key
-from oarlock.program.program import Outputs, Program, Role, TensorType, type_of
 from oarlock.runtime.annotations import Annotations, pinned_stage, storable
 from oarlock.runtime.optimizer_traits import traits_of
 from oarlock.runtime.pipeline_settings import (

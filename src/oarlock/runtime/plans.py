@@ -3,11 +3,11 @@
 from enum import IntEnum
 
 from oarlock.comm import world
+from oarlock.graph.program import Program
 from oarlock.graph.sizes import Sizes
 from oarlock.planner import choosing
 from oarlock.planner.planned import Planned
 from oarlock.planner.staged import owners_in
-from oarlock.program.program import Program
 from oarlock.runtime.call import Call, Mode
 from oarlock.runtime.captured.cache import ProgramCache
 from oarlock.runtime.initialize import DeferredValues

@@ -9,10 +9,10 @@ from torch import Tensor, nn, optim
 from torch.distributed.tensor import DTensor
 
 from oarlock.comm import world
+from oarlock.graph._torch import tensor_tables
 from oarlock.parallel._torch import hand_over_hooks
 from oarlock.parallel.update.exchange import exchange_parameters
 from oarlock.planner.problem import can_be_stored
-from oarlock.program._torch import tensor_tables
 from oarlock.runtime import layouts
 from oarlock.runtime.spent import gradient_of
 from oarlock.spmd.placement import REPLICATED, Placements, cut_of

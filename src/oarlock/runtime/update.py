@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, optim
 
 from oarlock.comm import world
+from oarlock.graph.program import TensorType
 from oarlock.parallel.update.optimizers import with_inner
 from oarlock.parallel.update.step import StandIn, Update
-from oarlock.program.program import TensorType
 from oarlock.runtime import layouts
 from oarlock.runtime.optimizer_traits import is_fused
 from oarlock.runtime.state import ModelState

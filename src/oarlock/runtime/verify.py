@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from oarlock.base.errors import VerificationError
 from oarlock.base.random import forked
-from oarlock.program._torch import pytree, tensor_tables
-from oarlock.program.attributes import lending, modules_in
-from oarlock.program.trees import flatten
+from oarlock.graph._torch import pytree, tensor_tables
+from oarlock.graph.attributes import lending, modules_in
+from oarlock.graph.trees import flatten
 from oarlock.runtime.arguments import Arguments
 from oarlock.runtime.call import Call
 from oarlock.runtime.runner import Runner

@@ -12,7 +12,7 @@ from torch import Tensor, nn, optim
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, unknown_name
-from oarlock.program.static.lod import LoDTensor
+from oarlock.compat.graph.lod import LoDTensor
 from oarlock.sparse import bags
 from oarlock.sparse.access import Access
 from oarlock.sparse.contents import Contents, Saved

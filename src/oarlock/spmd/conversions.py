@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from oarlock.program.builder import is_zeros
-from oarlock.program.program import Program, Role, TensorType, When, type_of, when_of
+from oarlock.graph.builder import is_zeros
+from oarlock.graph.program import Program, Role, TensorType, When, type_of, when_of
 from oarlock.spmd import collectives
 from oarlock.spmd.flow import Value, type_of_value
 from oarlock.spmd.placement import (

@@ -6,8 +6,8 @@ from typing import NamedTuple, TypeAlias
 
 from torch import fx
 
-from oarlock.program import turns
-from oarlock.program.program import Program, TensorType, name_of, operands, origin_of, result_types
+from oarlock.graph import pipeline_ops
+from oarlock.graph.program import Program, TensorType, name_of, operands, origin_of, result_types
 from oarlock.spmd.placement import REPLICATED, Cut
 from oarlock.spmd.rules import rule_of
 from oarlock.spmd.rules.rule import Op, Option, Rule
@@ -105,7 +105,7 @@ class Flow:
     def without_rules(self) -> list[str]:
         """Those that take tensors. Others, such as `arange`, have nothing to gather."""
         bare = (node for node, rule in self.rules.items() if not rule and self.reads[node])
-        return sorted({name_of(x.target) for x in bare if x.target not in turns.STATEFUL})
+        return sorted({name_of(x.target) for x in bare if x.target not in pipeline_ops.STATEFUL})
 
 
 def kept_as(stored: object, updated: object) -> Option:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from oarlock.program import memory, turns
-from oarlock.program.program import Outputs, Program, Role, TensorType, When, result_types, when_of
+from oarlock.graph import memory, pipeline_ops
+from oarlock.graph.program import Outputs, Program, Role, TensorType, When, result_types, when_of
 from oarlock.spmd import collectives
 from oarlock.spmd.conversions import Conversions, Need, is_weight
 from oarlock.spmd.flow import Flow
@@ -65,7 +65,7 @@ class _Partitioner:
         passes, pauses = {}, 0
         for node in flow.ops:
             passes[node] = pauses, node.meta["backward"]
-            pauses += node.target is turns.pause
+            pauses += node.target is pipeline_ops.pause
             gathers = (each for each in self._needs[node] if each and self._is_gather(each))
             self._gathers[passes[node]].extend(gathers)
         results = [Need(each, (REPLICATED,) * len(self._seat.mesh)) for each in flow.results]
@@ -74,9 +74,9 @@ class _Partitioner:
                 self._pass, values.backward = passes[node], node.meta["backward"]
                 values.forget_gathered()
             needs: Any = self._needs[node]
-            if node.target is turns.pause or any(x.value[0] in self._put_off for x in needs):
+            if node.target is pipeline_ops.pause or any(x.value[0] in self._put_off for x in needs):
                 self._close_bucket()
-            if node.target is turns.accumulate and needs[0] not in values:
+            if node.target is pipeline_ops.accumulate and needs[0] not in values:
                 self._put_off[node] = None
                 self._add_to_bucket(needs[0])
             else:

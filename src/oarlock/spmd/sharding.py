@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 
 from torch import fx
 
-from oarlock.program.program import TensorType
+from oarlock.graph.program import TensorType
 from oarlock.spmd.flow import Value
 from oarlock.spmd.placement import REPLICATED, Cut, Placements, Seat, Split
 from oarlock.spmd.rules.rule import Option

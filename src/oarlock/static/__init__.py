@@ -2,22 +2,22 @@
 
 import oarlock.distributed  # noqa: F401  which puts the flags into effect, and registers shm
 from oarlock.base.places import cpu_places, cuda_places
-from oarlock.engine.static.compiled import BuildStrategy, CompiledProgram
-from oarlock.engine.static.executor import Executor
-from oarlock.engine.static.inference import load_inference_model, save_inference_model
-from oarlock.engine.static.saving import load, load_program_state, save, set_program_state
-from oarlock.layers.training.backward import append_backward, gradients
-from oarlock.program.static.building import (
+from oarlock.compat.executor.compiled import BuildStrategy, CompiledProgram
+from oarlock.compat.executor.executor import Executor
+from oarlock.compat.executor.inference import load_inference_model, save_inference_model
+from oarlock.compat.executor.saving import load, load_program_state, save, set_program_state
+from oarlock.compat.graph.building import (
     default_main_program,
     default_startup_program,
     device_guard,
     name_scope,
     program_guard,
 )
-from oarlock.program.static.program import StaticProgram as Program
-from oarlock.program.static.scope import Scope, global_scope, scope_guard
-from oarlock.program.static.state import data
-from oarlock.program.static.variable import Variable
+from oarlock.compat.graph.program import StaticProgram as Program
+from oarlock.compat.graph.scope import Scope, global_scope, scope_guard
+from oarlock.compat.graph.state import data
+from oarlock.compat.graph.variable import Variable
+from oarlock.compat.layers.training.backward import append_backward, gradients
 from oarlock.runtime.input_spec import InputSpec
 from oarlock.static import nn
 

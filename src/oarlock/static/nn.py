@@ -1,15 +1,15 @@
 """`paddle.static.nn`."""
 
-from oarlock.layers.control import case, cond, switch_case, while_loop
-from oarlock.layers.neural import (
+from oarlock.compat.layers.control import case, cond, switch_case, while_loop
+from oarlock.compat.layers.neural import (
     batch_norm,
     conv2d,
     layer_norm,
 )
-from oarlock.layers.neural import embedding_v2 as embedding
-from oarlock.layers.neural import static_fc as fc
-from oarlock.layers.sequences import sequence_conv, sequence_pool
-from oarlock.layers.tables import sparse_embedding
+from oarlock.compat.layers.neural import embedding_v2 as embedding
+from oarlock.compat.layers.neural import static_fc as fc
+from oarlock.compat.layers.sequences import sequence_conv, sequence_pool
+from oarlock.compat.layers.tables import sparse_embedding
 
 __all__ = [
     "batch_norm",

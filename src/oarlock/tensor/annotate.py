@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor
 
 from oarlock.base.errors import ArgumentError, OarlockError
 from oarlock.comm.describe import describe_tensor
+from oarlock.graph._torch import tensor_tables
 from oarlock.lazy.guard import unguarded
 from oarlock.lazy.tensor import initialize, sharing_memory
-from oarlock.program._torch import tensor_tables
 from oarlock.tensor.api import (
     checked_layout,
     keep_gradient_layout,

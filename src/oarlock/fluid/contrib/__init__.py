@@ -1,6 +1,6 @@
 """What old programs import from `paddle.fluid.contrib`."""
 
+from oarlock.compat.layers.tables import sparse_embedding
 from oarlock.fluid.contrib import layers
-from oarlock.layers.tables import sparse_embedding
 
 __all__ = ["layers", "sparse_embedding"]

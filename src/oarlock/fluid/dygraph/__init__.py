@@ -2,9 +2,12 @@
 
 from oarlock.base.eager import grad, no_grad
 from oarlock.base.left_out import explaining as _explaining
-from oarlock.fluid.dygraph import base, nn
-from oarlock.layers.eager.layer import Layer, load_dygraph, save_dygraph
-from oarlock.layers.eager.nn import (
+from oarlock.compat.graph.building import in_dynamic_mode as enabled
+from oarlock.compat.graph.modes import disable_static as enable_dygraph
+from oarlock.compat.graph.modes import enable_static as disable_dygraph
+from oarlock.compat.graph.modes import guard, to_variable
+from oarlock.compat.layers.eager.layer import Layer, load_dygraph, save_dygraph
+from oarlock.compat.layers.eager.nn import (
     BatchNorm,
     BilinearTensorProduct,
     Conv2D,
@@ -25,10 +28,7 @@ from oarlock.layers.eager.nn import (
     PRelu,
     Sequential,
 )
-from oarlock.program.static.building import in_dynamic_mode as enabled
-from oarlock.program.static.modes import disable_static as enable_dygraph
-from oarlock.program.static.modes import enable_static as disable_dygraph
-from oarlock.program.static.modes import guard, to_variable
+from oarlock.fluid.dygraph import base, nn
 
 __all__ = [
     "BatchNorm",

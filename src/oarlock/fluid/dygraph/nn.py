@@ -1,4 +1,4 @@
 """`paddle.fluid.dygraph.nn`."""
 
-from oarlock.layers.eager.nn import *
-from oarlock.layers.eager.nn import __all__ as __all__
+from oarlock.compat.layers.eager.nn import *
+from oarlock.compat.layers.eager.nn import __all__ as __all__

@@ -1,9 +1,9 @@
 """`paddle.fluid.layers`."""
 
 from oarlock.base.left_out import explaining as _explaining
+from oarlock.compat.layers.vocabulary import *
+from oarlock.compat.layers.vocabulary import __all__ as __all__
 from oarlock.fluid.layers import learning_rate_scheduler as learning_rate_scheduler
 from oarlock.fluid.layers import ops as ops
-from oarlock.layers.vocabulary import *
-from oarlock.layers.vocabulary import __all__ as __all__
 
 __getattr__ = _explaining(__name__, __all__, "PyTorch's functions and modules take variables too.")

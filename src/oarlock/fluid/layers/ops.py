@@ -1,4 +1,4 @@
 """`paddle.fluid.layers.ops`: the activations, among the other elementwise operators."""
 
-from oarlock.layers.arithmetic import *
-from oarlock.layers.arithmetic import __all__ as __all__
+from oarlock.compat.layers.arithmetic import *
+from oarlock.compat.layers.arithmetic import __all__ as __all__

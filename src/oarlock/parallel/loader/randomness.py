@@ -12,7 +12,7 @@ from torch import Tensor
 
 from oarlock.base.errors import ArgumentError
 from oarlock.base.words import excerpt
-from oarlock.graph.reachable import restore_state, state_of
+from oarlock.graph.guards.reachable import restore_state, state_of
 from oarlock.parallel.draws import TURNS
 from oarlock.parallel.fingerprints import digest_of
 from oarlock.parallel.loader.references import references

@@ -19,7 +19,7 @@ from torch.utils.data import (
 )
 
 from oarlock.comm.error_barrier import portable
-from oarlock.graph.reachable import state_of
+from oarlock.graph.guards.reachable import state_of
 from oarlock.parallel._torch import set_worker_dataset
 from oarlock.parallel.loader.packing import UNPICKLABLE, digest, packed
 from oarlock.parallel.loader.randomness import (

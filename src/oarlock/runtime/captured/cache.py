@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from oarlock.graph.guards import Guards
+from oarlock.graph.guards.check import Guards
 from oarlock.graph.sizes import Sizes
 from oarlock.runtime._torch import attention_backends
 from oarlock.runtime.call import Call, Mode, Shapes

@@ -10,9 +10,9 @@ from oarlock.base.errors import CaptureError, UnfitCallError
 from oarlock.base.garbage import without_garbage_collection
 from oarlock.comm import world
 from oarlock.comm.pickles import everyones
-from oarlock.graph.guards import Guards
+from oarlock.graph.capture.step import SideEffectError
+from oarlock.graph.guards.check import Guards
 from oarlock.graph.sizes import is_symbolic, symbolic_in
-from oarlock.program.capture import SideEffectError
 from oarlock.runtime.call import Call, Mode, Shapes
 from oarlock.runtime.captured.cache import ProgramCache, Ready
 from oarlock.runtime.captured.compiler import (
@@ -27,7 +27,7 @@ from oarlock.runtime.input_spec import StatedSizes
 from oarlock.runtime.plans import Plans
 from oarlock.runtime.state import ModelState
 from oarlock.runtime.task import Task
-from oarlock.spmd.micro_batches import MixedRowsError
+from oarlock.spmd.pipeline.micro_batches import MixedRowsError
 
 
 class _Vote(IntEnum):

@@ -13,16 +13,16 @@ from oarlock.base.errors import CaptureError
 from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
 from oarlock.comm.pickles import everyones
+from oarlock.graph import onednn, pipeline_ops
+from oarlock.graph._torch import OpOverload
+from oarlock.graph.attributes import modules_in
+from oarlock.graph.capture.recorder import Recorder
+from oarlock.graph.capture.step import Captured, SideEffectError, batch_key, capture
+from oarlock.graph.program import Program, TensorType
+from oarlock.graph.source import to_function
 from oarlock.parallel.fingerprints import digest_of
 from oarlock.planner.planned import Planned
 from oarlock.planner.staged import chunks_of, owners_in
-from oarlock.program import products, recompute, turns
-from oarlock.program._torch import OpOverload
-from oarlock.program.attributes import modules_in
-from oarlock.program.capture import Captured, SideEffectError, batch_key, capture
-from oarlock.program.program import Program, TensorType
-from oarlock.program.recorder import Recorder
-from oarlock.program.source import to_function
 from oarlock.runtime import layouts
 from oarlock.runtime._torch import has_gradient_hooks
 from oarlock.runtime.annotations import pinned_stage
@@ -35,10 +35,10 @@ from oarlock.runtime.state import ModelState
 from oarlock.runtime.task import NO_COLLECTIVES, Task
 from oarlock.spmd.conversions import line_key
 from oarlock.spmd.partition import partition
-from oarlock.spmd.passes import optimize
+from oarlock.spmd.passes import optimize, recompute
+from oarlock.spmd.pipeline.stages import stage_of_program
 from oarlock.spmd.placement import Placements
 from oarlock.spmd.rules import strides
-from oarlock.spmd.stages import stage_of_program
 from oarlock.tensor.api import annotations_go_to
 from oarlock.tensor.mesh import ProcessMesh
 
@@ -109,7 +109,7 @@ def compiled(task: Task, captured: Captured, planned: Planned, count: int) -> Ex
         planned,
         mesh,
         local,
-        to_function(local, products.faster_on(task.device) | strides.FUNCTIONS, may_fail),
+        to_function(local, onednn.faster_on(task.device) | strides.FUNCTIONS, may_fail),
         pipeline,
         batch,
         {line_key(axis): each for axis, each in enumerate(groups)},
@@ -119,7 +119,10 @@ def compiled(task: Task, captured: Captured, planned: Planned, count: int) -> Ex
 
 def may_fail(node: fx.Node) -> bool:
     """Whether it is one of the model's operators, which may refuse one rank's data."""
-    is_models = "origin" in node.meta and node.target not in (*turns.STATEFUL, turns.pause)
+    is_models = "origin" in node.meta and node.target not in (
+        *pipeline_ops.STATEFUL,
+        pipeline_ops.pause,
+    )
     is_view = isinstance(node.target, OpOverload) and node.target.is_view
     return (is_models and not is_view) or node.meta.get("is_fused", False)
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import cast
 
 from oarlock.comm import world
+from oarlock.graph import pipeline_ops
+from oarlock.graph.program import Message, Program, When, name_of, type_of, when_of
 from oarlock.planner.plans import Plan
-from oarlock.program import turns
-from oarlock.program.program import Message, Program, When, name_of, type_of, when_of
 from oarlock.spmd import collectives
 from oarlock.spmd.flow import Flow
 from oarlock.spmd.placement import Seat
@@ -29,10 +29,10 @@ def address(
         times = plan.pipeline.micro_batches if plan.pipeline and when_of(node) is When.EVERY else 1
         if "axis" in node.meta:
             ranks, nbytes = tuple(lines[node.meta["axis"]]), node.meta["nbytes"]
-        elif node.target is turns.send:
+        elif node.target is pipeline_ops.send:
             ranks = rank, stages[cast(int, node.kwargs["stage"])]
             nbytes = type_of(node.all_input_nodes[0]).nbytes
-        elif node.target is turns.recv:
+        elif node.target is pipeline_ops.recv:
             ranks, nbytes = (stages[node.meta["arrival"].stage], rank), type_of(node).nbytes
         else:
             continue

@@ -10,14 +10,14 @@ from torch import Tensor, fx
 
 from oarlock.comm.task import Task
 from oarlock.comm.transport import Transport
+from oarlock.graph.pipeline_ops import COUNT, INDEX, MicroBatch
+from oarlock.graph.program import Program, When, type_of, when_of
 from oarlock.graph.sizes import Sizes, evaluated
+from oarlock.graph.source import SIZES
 from oarlock.planner.plans import Plan
-from oarlock.program.program import Program, When, type_of, when_of
-from oarlock.program.source import SIZES
-from oarlock.program.turns import COUNT, INDEX, MicroBatch
 from oarlock.spmd.partition import SEED
-from oarlock.spmd.schedules import Schedule
-from oarlock.spmd.stages import OPENING, Arrival, Chunks
+from oarlock.spmd.pipeline.schedules import Schedule
+from oarlock.spmd.pipeline.stages import OPENING, Arrival, Chunks
 
 #: Not 0, which the user's own messages have by default.
 _TAG = 7007

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-from oarlock.graph.guards import have_settled
+from oarlock.graph.guards.check import have_settled
 from oarlock.runtime.call import Shapes
 
 #: A miss has come again if one like it was at most so many steps ago.

@@ -10,11 +10,11 @@ from torch import Tensor
 from oarlock.base.random import forked
 from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
+from oarlock.graph import _torch, onednn
+from oarlock.graph.capture.step import LOSS_WEIGHT, batch_key
+from oarlock.graph.program import TensorType, type_of
 from oarlock.graph.sizes import evaluated
-from oarlock.program import _torch, products
-from oarlock.program.capture import LOSS_WEIGHT, batch_key
-from oarlock.program.program import TensorType, type_of
-from oarlock.program.source import ON_ERROR, SIZES, to_function
+from oarlock.graph.source import ON_ERROR, SIZES, to_function
 from oarlock.runtime import arguments, layouts
 from oarlock.runtime.call import Call
 from oarlock.runtime.captured.cache import Ready
@@ -51,7 +51,7 @@ class CapturedRunner:
         executable, state = ready.executable, self._state
         captured, function = executable.captured, executable.function
         if is_dry:
-            instead = products.faster_on(self._device) | WITHOUT_RANDOMNESS
+            instead = onednn.faster_on(self._device) | WITHOUT_RANDOMNESS
             function = to_function(executable.local, instead, may_fail)
         inputs = self._inputs(ready, call, loss_weight, seed)
         inputs[ON_ERROR] = failure = _Failure(self._device)

@@ -10,8 +10,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from oarlock.base.errors import UnsupportedError
-from oarlock.program._torch import portable_operators, pytree
-from oarlock.program.causal_masks import attention_arguments
+from oarlock.graph._torch import portable_operators, pytree
+from oarlock.graph.capture.causal_masks import attention_arguments
 from oarlock.runtime.eager.interpreter import Interpreter
 from oarlock.runtime.eager.values import GlobalTensor
 from oarlock.spmd.placement import Placements

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from oarlock.base.errors import UsageError
-from oarlock.program import _torch, ops
-from oarlock.program.decompositions import DECOMPOSITIONS, FILLS
+from oarlock.graph import _torch, ops
+from oarlock.graph.capture.decompositions import DECOMPOSITIONS, FILLS
 from oarlock.runtime._torch import UncompiledDispatchMode, below_dispatch, heeding_conjugates
 from oarlock.runtime.eager.arguments import listed, with_tensors
 from oarlock.runtime.eager.draws import Draws

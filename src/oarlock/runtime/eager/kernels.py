@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from oarlock.graph import _torch, ops
+from oarlock.graph._torch import OpOverload
+from oarlock.graph.builder import canonical
+from oarlock.graph.capture import gpu_attention
+from oarlock.graph.program import Program, Role, TensorType, name_of
+from oarlock.graph.source import call, split_arguments
 from oarlock.parallel.fingerprints import digest_of
-from oarlock.program import _torch, gpu_attention, ops
-from oarlock.program._torch import OpOverload
-from oarlock.program.builder import canonical
-from oarlock.program.program import Program, Role, TensorType, name_of
-from oarlock.program.source import call, split_arguments
 from oarlock.runtime._torch import below_dispatch, heeding_conjugates
 from oarlock.runtime.eager import strategies
 from oarlock.runtime.eager.arguments import with_tensors

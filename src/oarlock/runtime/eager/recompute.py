@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from oarlock.base._torch import version_of
 from oarlock.base.errors import UsageError
 from oarlock.base.random import forked
-from oarlock.program import _torch
-from oarlock.program._torch import pytree
-from oarlock.program.recompute import is_costly
+from oarlock.graph import _torch
+from oarlock.graph._torch import pytree
+from oarlock.spmd.passes.recompute import is_costly
 
 aten = torch.ops.aten
 

@@ -12,12 +12,12 @@ from torch.distributed.tensor import DTensor
 from oarlock.base.random import forked, seed_only
 from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
+from oarlock.graph import onednn
+from oarlock.graph._torch import pytree
+from oarlock.graph.attributes import lending
+from oarlock.graph.trees import flatten
 from oarlock.planner.planned import Planned
 from oarlock.planner.plans import Plan, Traffic
-from oarlock.program import products
-from oarlock.program._torch import pytree
-from oarlock.program.attributes import lending
-from oarlock.program.trees import flatten
 from oarlock.runtime import _torch, layouts
 from oarlock.runtime.arguments import Arguments
 from oarlock.runtime.call import Call
@@ -92,7 +92,7 @@ class EagerRunner:
 
     def _kernels_with(self, instead: Mapping[Any, Callable[..., Any]]) -> Kernels:
         seat, shards = layouts.seat_in(self.weights.mesh), self.weights.gradient_shards()
-        return Kernels(seat, shards, {**products.faster_on(self.task.device), **instead})
+        return Kernels(seat, shards, {**onednn.faster_on(self.task.device), **instead})
 
 
 class _Step:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from oarlock.base.errors import UnsupportedError, UsageError
-from oarlock.program._torch import pytree
+from oarlock.graph._torch import pytree
 from oarlock.runtime import _torch
 from oarlock.spmd.placement import Cut, Placements
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from oarlock.program import _torch
+from oarlock.graph import _torch
 from oarlock.runtime._torch import returns_list
 from oarlock.runtime.eager.kernels import Kernel, Kernels, Result
 from oarlock.runtime.eager.operands import Operands

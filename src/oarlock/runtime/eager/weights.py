@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, fx
 
 from oarlock.planner.planned import Planned
-from oarlock.program.recompute import weights_in
 from oarlock.runtime import layouts
 from oarlock.runtime.eager.values import GradientShards, Use, Weight
 from oarlock.runtime.planning import mesh_of
 from oarlock.runtime.state import ModelState
+from oarlock.spmd.passes.recompute import weights_in
 from oarlock.spmd.placement import PARTIAL, REPLICATED, Cut, Placements
 from oarlock.tensor._torch import local_of
 

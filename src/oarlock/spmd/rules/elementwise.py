@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from oarlock.program import ops, turns
-from oarlock.program.decompositions import ELEMENTWISE_LOSSES
+from oarlock.graph import ops, pipeline_ops
+from oarlock.graph.capture.decompositions import ELEMENTWISE_LOSSES
 from oarlock.spmd.rules.rule import Op, Rule, aten, rule
 
 _LINEAR: dict[Any, Sequence[Sequence[str]]] = {
     **dict.fromkeys(aten("add.Tensor sub.Tensor"), (("self", "other"),)),
     **dict.fromkeys(aten("mul.Tensor"), (("self",), ("other",))),
     **dict.fromkeys(aten("div.Tensor neg clone alias _to_copy"), (("self",),)),
-    turns.accumulate: (("tensor",),),
+    pipeline_ops.accumulate: (("tensor",),),
 }
 # PyTorch tags most others as pointwise.
 _UNTAGGED = aten("""

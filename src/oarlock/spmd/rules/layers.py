@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from oarlock.program import ops
+from oarlock.graph import ops
 from oarlock.spmd.rules.rule import Local, Op, Rule, aten, rule
 
 

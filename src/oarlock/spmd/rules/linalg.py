@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from oarlock.program import ops
+from oarlock.graph import ops
 from oarlock.spmd.rules.rule import Labels, Op, Rule, aten, rule
 
 #: How many dims follow the batch's, in each operand and then in each result.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import fx
 
-from oarlock.program.program import TensorType, operands, result_types, type_of
+from oarlock.graph.program import TensorType, operands, result_types, type_of
 from oarlock.spmd.placement import PARTIAL, REPLICATED, Cut, Placement, Placements, Seat
 from oarlock.spmd.rules.strides import TWINS
 

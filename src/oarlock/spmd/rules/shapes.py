@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from oarlock.program.program import type_of
+from oarlock.graph.program import type_of
 from oarlock.spmd.rules.rule import Labels, Local, Op, Reshape, Rule, aten, rule
 
 _LINEAR = [["self"]]

@@ -1,0 +1,1 @@
+"""Paddle's static world: programs that users build call by call, and what runs them."""

@@ -1,0 +1,49 @@
+"""What `split` and `device_guard` ask of a job's ranks."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from oarlock.base.errors import ArgumentError
+from oarlock.base.words import counted
+from oarlock.comm import world
+from oarlock.compat.executor.selection import Selection
+from oarlock.compat.graph.block import Block, Phase
+from oarlock.graph.program import Role
+
+
+@dataclass(frozen=True)
+class Cuts:
+    #: The ranks by stage, replica and part.
+    ranks: np.ndarray
+    #: For each number in `device_guard`, its stage.
+    stages: dict[int, int]
+
+    @staticmethod
+    def of(selection: Selection, places: int) -> "Cuts | None":
+        """None if this rank runs it all: in a job of one, or for a program that reads no weight."""
+        parameters, size = selection.inputs(Role.PARAMETER), world.get_world_size()
+        numbers = stage_numbers(selection.block)
+        counts = {cut[1] for x in selection.block.all_parameters() if (cut := x.cut)} - {1}
+        if size == 1 or not parameters or not (counts or numbers[1:]):
+            return None
+        if len(counts) > 1:
+            raise ArgumentError(f"Every split must have one num_partitions, not {sorted(counts)}.")
+        if places > 1 or any("message" in each.meta for each in selection.nodes):
+            raise ArgumentError(
+                "A program with split or stages is data parallel by itself, over the ranks left. "
+                "Drop with_data_parallel and the transpiler, and feed all ranks the whole batch."
+            )
+        parts = max(counts, default=1)
+        if size % (len(numbers) * parts):
+            raise ArgumentError(
+                f"The program has {counted(len(numbers), 'stage')} of {counted(parts, 'part')}, so "
+                f"it needs a multiple of {len(numbers) * parts} ranks, not {size}."
+            )
+        ranks = np.arange(size).reshape(len(numbers), -1, parts)
+        return Cuts(ranks, {number: stage for stage, number in enumerate(numbers)})
+
+
+def stage_numbers(block: Block) -> list[int]:
+    forward = (each for each in block.body.graph.nodes if each.meta.get("phase") is Phase.FORWARD)
+    return sorted({x.meta["stage"] for x in forward if x.meta.get("stage") is not None}) or [0]

@@ -1,0 +1,96 @@
+"""Has a program's gradients pass through other ranks on their way to its optimizer."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from oarlock.base.errors import ArgumentError, UsageError
+from oarlock.comm import collectives, world
+from oarlock.compat.graph.block import Block, Phase
+from oarlock.compat.graph.building import program_guard
+from oarlock.compat.graph.program import ROWS, StaticProgram
+from oarlock.compat.graph.record import record
+from oarlock.compat.layers.training.backward import parameter_gradients
+from oarlock.graph.program import Message, is_item, nodes_in
+from oarlock.parallel.replicas import ReplicaCheck
+
+
+def checked_gradients(block: Block) -> list[fx.Node]:
+    """The operators that find them."""
+    if block.program.is_transpiled:
+        raise UsageError("This program has been transpiled already.")
+    if not (nodes := parameter_gradients(block)):
+        raise UsageError("The program has no gradients to average. Call minimize first.")
+    block.program.is_transpiled = True
+    return nodes
+
+
+def average_over_ranks(
+    program: StaticProgram, startup: StaticProgram, rank: int, size: int
+) -> None:
+    for node in checked_gradients(block := program.global_block()):
+        sources = {each.meta["name"]: each for each in nodes_in(node.kwargs["sources"])}
+        parameters = {name: each for name, each in sources.items() if block.var(name).persistable}
+        check = ReplicaCheck("Every trainer must run the startup program, and set or load alike.")
+        mean = exchange_after(block, node, c_allreduce_mean, parameters=parameters, check=check)
+        nbytes = sum(each.nbytes for each in mean.meta["type"])
+        mean.meta["message"] = Message("all_reduce", tuple(range(size)), nbytes)
+    with program_guard(startup):
+        arguments = {"tensors": startup.all_parameters(), "rank": rank, "size": size}
+        record(c_broadcast, (), arguments, [], effect=True)
+
+
+def exchange_after(
+    block: Block, node: fx.Node, exchange: Callable[..., list[Tensor]], **more: Any
+) -> fx.Node:
+    """What read that operator's gradients now reads `exchange(gradients, rows, **more)`."""
+    gradients = sorted(filter(is_item, node.users), key=lambda each: each.args[1])  # type: ignore[arg-type, return-value]
+    node.prepend(rows := block.read(ROWS))
+    meta = {key: node.meta[key] for key in ("site", "layer", "phase", "backward")}
+    meta |= {"op": exchange.__name__, "type": [each.meta["type"] for each in gradients]}
+    with block.body.graph.inserting_before(max(gradients).next):
+        mean = block.add(exchange, (), {"gradients": gradients, "rows": rows, **more}, **meta)
+        for index, old in enumerate(gradients):
+            new = block.add(
+                operator.getitem, (mean, index), {}, **old.meta | {"phase": Phase.BACKWARD}
+            )
+            old.replace_all_uses_with(new, lambda user: user is not mean)
+            block.values |= {name: new for name, each in block.values.items() if each is old}
+    return mean
+
+
+def c_broadcast(tensors: list[Tensor], rank: int, size: int) -> None:
+    group = world.init_parallel_env()
+    if (group.rank, group.nranks) != (rank, size):
+        raise ArgumentError(
+            f"It was transpiled for trainer {rank} of {size}, but this is rank {group.rank} of "
+            f"{group.nranks}. Start it with oarlock run --nproc_per_node {size}."
+        )
+    for each in tensors:
+        collectives.broadcast(each, 0)
+
+
+def c_allreduce_mean(
+    gradients: list[Tensor], rows: int, parameters: dict[str, Tensor], check: ReplicaCheck
+) -> list[Tensor]:
+    """One collective for all dense ones, whose last element counts the rows."""
+    group = world.init_parallel_env()
+    if check.is_due():
+        check.run(parameters, world.member_transport(group))
+    dense = [each for each in gradients if not each.is_sparse]
+    one = gradients[0].new_ones(1, dtype=torch.float32, layout=torch.strided)
+    flat = torch.cat([*(each.reshape(-1) for each in dense), one])
+    collectives.all_reduce(flat.mul_(rows) if rows else flat.zero_())  # the mean of no rows is NaN
+    *pieces, total = flat.split([*(each.numel() for each in dense), 1])
+    flat[:-1].div_(total.clamp_(min=1))
+
+    def averaged(gradient: Tensor) -> Any:
+        if not gradient.is_sparse:
+            return pieces.pop(0).view(gradient.shape).to(gradient.dtype)
+        collectives.all_reduce(share := (gradient * (rows / total[0])).coalesce())
+        return share
+
+    return [*map(averaged, gradients)]

@@ -1,0 +1,278 @@
+"""Hands a program's forward and backward to the partitioner, and updates this rank's pieces."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.distributed.tensor import DTensor
+
+from oarlock.base.errors import UsageError
+from oarlock.comm import world
+from oarlock.comm.reduce_op import ReduceOp
+from oarlock.compat.executor.cuts import Cuts
+from oarlock.compat.executor.inputs import Feeds, Inputs, state_in, state_names
+from oarlock.compat.executor.selection import Selection
+from oarlock.compat.graph.block import Phase
+from oarlock.compat.graph.parts import function_of, key_of, needed_for, part, reached_from
+from oarlock.compat.graph.program import DEVICE, StaticProgram, held_in
+from oarlock.compat.graph.scope import Scope
+from oarlock.compat.graph.variable import Parameter
+from oarlock.compat.layers import kernels
+from oarlock.compat.layers.training.backward import backward, tap
+from oarlock.compat.layers.training.clip import squared_norms
+from oarlock.graph.program import Role, nodes_in, origin_of
+from oarlock.planner.strategy import Strategy
+from oarlock.runtime.call import Call
+from oarlock.runtime.runner import Runner
+from oarlock.runtime.state import ModelState
+from oarlock.runtime.task import Task
+from oarlock.tensor import dtensors
+from oarlock.tensor._torch import local_of, set_local
+from oarlock.tensor.api import shard_tensor
+from oarlock.tensor.gather import on_every_rank
+from oarlock.tensor.mesh import ProcessMesh
+from oarlock.tensor.placements import Replicate, Shard
+
+_LOOKUP, _CONV = map(inspect.unwrap, (kernels.lookup_table, kernels.conv))
+#: Capture finds the gradients itself, has only dense ones, and knows no strides.
+_FOR_CAPTURE: dict[Any, Any] = {
+    tap: lambda x, bounds: x,
+    _LOOKUP: lambda **given: _LOOKUP(**given | {"is_sparse": False}),
+    _CONV: lambda **given: _CONV(**given | {"any_strides": False}),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class _Share:
+    """How a scope holds a distributed tensor."""
+
+    tensor: DTensor
+
+    @property
+    def shape(self) -> Sequence[int]:
+        return self.tensor.shape
+
+    def gathered(self) -> Tensor:
+        return on_every_rank(self.tensor.detach())
+
+
+class _Stretch(nn.Module):
+    """Operators of one stage. Pipelines are cut between modules."""
+
+    def __init__(self, nodes: Sequence[fx.Node], carried: Sequence[fx.Node]) -> None:
+        super().__init__()
+        self._function = function_of(part(nodes, carried, {}), _FOR_CAPTURE)
+        self._keys = [*map(key_of, carried)]
+
+    def forward(self, values: Inputs) -> Inputs:
+        return values | dict(zip(self._keys, self._function(values)[0], strict=True))
+
+
+class _Model(nn.Module):
+    def __init__(
+        self, stretches: Sequence[_Stretch], returned: Sequence[str], device: torch.device
+    ) -> None:
+        super().__init__()
+        self.stretches, self._returned, self._device = nn.Sequential(*stretches), returned, device
+        self.names: dict[str, str] = {}
+
+    def hold(self, name: str, tensor: Tensor) -> None:
+        self.names[name] = key = name.replace(".", "/")
+        if isinstance(tensor, nn.Parameter):
+            self.register_parameter(key, tensor)
+        else:
+            self.register_buffer(key, tensor)
+
+    def held(self) -> dict[str, Tensor]:
+        return {name: getattr(self, key) for name, key in self.names.items()}
+
+    def forward(self, feeds: Inputs) -> Inputs:
+        values = self.stretches(feeds | self.held() | {DEVICE: self._device})
+        return {key: values[key] for key in self._returned}
+
+
+class Partitioned:
+    def __init__(
+        self, program: StaticProgram, selection: Selection, cuts: Cuts, device: torch.device
+    ) -> None:
+        self._program, self._selection, self._cuts, self._device = program, selection, cuts, device
+        self._feeds, self._published = Feeds(selection), dict[str, Any]()
+        self._runner: Runner | None = None
+        nodes, self._names = selection.nodes, state_names(selection)
+        differentiated = [node for node in nodes if node.target is backward]
+        late = reached_from(differentiated, nodes)
+        _check(selection, differentiated, late)
+        roots = (x for x in nodes if x.meta.get("role") in (Role.BATCH, Role.PARAMETER))
+        early = reached_from(roots, nodes) - late
+        self._head = selection.head_for(x for x in early if x.meta.get("phase") is Phase.FORWARD)
+        #: The name of the parameter of each gradient.
+        self._gradients: dict[fx.Node, str] = {}
+        self._loss: str | None = None
+        returned: list[fx.Node] = []
+        for node in differentiated:
+            sources, returned = nodes_in(node.kwargs["sources"]), nodes_in(node.kwargs["targets"])
+            self._gradients = {x: sources[origin_of(x)[1]].meta["name"] for x in node.users}
+            self._loss = key_of(returned[0])
+        tail = [
+            x
+            for x in selection.without([*self._head, *differentiated, *self._gradients])
+            if x.target is not tap
+        ]
+        returned += selection.carried(self._head, tail)
+        self._model = _Model(self._stretches(returned), [*map(key_of, returned)], device)
+        self._tail = function_of(
+            part(tail, selection.results, selection.updates), {squared_norms: self._squared_norms}
+        )
+
+    def __call__(self, feed: Any, scope: Scope) -> tuple[list[Any], Mapping[str, Tensor]]:
+        fed = self._feeds.inputs(feed, self._device)
+        tensors = {each.name: fed[each.name] for each in self._feeds.variables}
+        call = Call("train" if self._loss else "predict", (), {"feeds": tensors})
+        runner = self._started(scope)
+        runner.prepare(call)
+        self._program.partitioned = runner.programs.latest[call.mode].local
+        state, held = self._pieces_in(scope), self._model.held()
+        carried = runner.run(call, 1.0)
+        carried, found = carried[1] if self._loss else carried, runner.gradients.take()
+        for node, name in self._gradients.items():
+            gradient = found.get(self._model.names[name])
+            carried[key_of(node)] = torch.zeros_like(state[name]) if gradient is None else gradient
+        results, updates = self._tail(fed | state | carried)
+        for index, node in enumerate(self._selection.results):
+            like = held.get(self._gradients.get(node) or self._leader_of(node.meta.get("key")))
+            if isinstance(like, DTensor):
+                results[index] = on_every_rank(_laid_out_like(like, results[index]))
+        return results, updates
+
+    def _stretches(self, returned: Sequence[fx.Node]) -> list[_Stretch]:
+        runs = [list(run) for _, run in itertools.groupby(self._head, self._stages.get)]
+        stretches = []
+        for index, run in enumerate(runs):
+            wanted = {
+                *returned,
+                *(x for later in runs[index + 1 :] for n in later for x in n.all_input_nodes),
+            }
+            stretches.append(_Stretch(run, [each for each in run if each in wanted]))
+        return stretches
+
+    @functools.cached_property
+    def _stages(self) -> dict[fx.Node, int]:
+        """An operator outside any guard goes with the one before it."""
+        stages, stage = {}, 0
+        for node in self._head:
+            stages[node] = stage = self._cuts.stages.get(node.meta.get("stage", -1), stage)
+        return stages
+
+    def _started(self, scope: Scope) -> Runner:
+        if self._runner is not None:
+            return self._runner
+        world.init_parallel_env()
+        owners: dict[str, int] = {}
+        for node in (each for each in self._head if each.target is not tap):
+            for source in node.all_input_nodes:
+                owners.setdefault(source.meta.get("name", ""), self._stages[node])
+        for node in needed_for(self._head, self._selection.nodes):
+            if node.meta.get("role") in (Role.PARAMETER, Role.BUFFER):
+                value = held_in(scope, name := node.meta["key"]).whole().to(self._device)
+                self._model.hold(name, self._annotated(name, value, owners.get(name, 0)))
+        trained = [self._model.held()[name] for name in self._gradients.values()]
+        pipeline = {"enable": True, "accumulate_steps": self._program.micro_batches}
+        strategy = Strategy({"pipeline": pipeline} if self._program.micro_batches else {})
+        strategy.full_graph = True
+        task = Task(self._model, lambda out: (out[self._loss].sum(), out), strategy, self._device)
+        optimizer = torch.optim.SGD(trained) if trained else None  # which only says what is trained
+        self._runner = Runner(task, ModelState(self._model, optimizer, self._device))
+        return self._runner
+
+    def _annotated(self, name: str, value: Tensor, stage: int) -> Tensor:
+        variable = self._selection.block.var(name)
+        if not isinstance(variable, Parameter) or not (variable.trainable or variable.cut):
+            return value
+        ranks, is_cut = self._cuts.ranks[stage], variable.cut and variable.cut[1] > 1
+        placements = [Replicate(), Shard(variable.cut[0]) if is_cut else Replicate()]  # type: ignore[index]
+        axes = [axis for axis in (0, 1) if ranks.shape[axis] > 1] or [0]
+        mesh = ProcessMesh(ranks.reshape([ranks.shape[axis] for axis in axes]))
+        parameter = nn.Parameter(value, requires_grad=name in self._gradients.values())
+        return shard_tensor(parameter, mesh, [placements[axis] for axis in axes])
+
+    def _leader_of(self, name: str | None) -> str:
+        """The parameter whose layout it has."""
+        variable = self._selection.block.find(name or "")
+        return "" if variable is None else variable.follows or variable.name
+
+    def _pieces_in(self, scope: Scope) -> Inputs:
+        """What a startup program, a load or another program has left there is first laid out."""
+        held = self._model.held()
+        shared = [name for name in self._names if self._leader_of(name) in held]
+        for name in shared:
+            if (slot := held_in(scope, name)).value is not self._published.get(name):
+                like = held[self._leader_of(name)]
+                piece = self._piece_of(slot.value, like)
+                if name in held:
+                    set_local(like, piece)
+                is_cut = isinstance(like, DTensor)
+                slot.value = self._published[name] = (
+                    _Share(_laid_out_like(like, piece)) if is_cut else piece
+                )
+        values = {name: self._published[name] for name in shared}
+        pieces = {k: local_of(x.tensor) if isinstance(x, _Share) else x for k, x in values.items()}
+        return pieces | state_in(scope, [x for x in self._names if x not in pieces], self._device)
+
+    def _piece_of(self, value: Any, like: Tensor) -> Tensor:
+        layout = dtensors.layout_of(like) if isinstance(like, DTensor) else None
+        if isinstance(value, _Share) and dtensors.layout_of(value.tensor) == layout:
+            return local_of(value.tensor)
+        whole = value.gathered() if isinstance(value, _Share) else value.to(self._device)
+        world.member_transport(None).broadcast(whole, 0, sync=True)
+        return local_of(dtensors.laid_out(whole, layout)).contiguous() if layout else whole
+
+    def _squared_norms(self, gradients: list[Tensor], names: list[str]) -> Tensor:
+        held, rank = self._model.held(), world.get_rank()
+        counts = [
+            dtensors.layout_of(x).is_first_copy(rank)
+            if isinstance(x := held[name], DTensor)
+            else rank == 0
+            for name in names
+        ]
+        squares = squared_norms(gradients, names) * torch.tensor(counts, device=self._device)
+        world.member_transport(None).all_reduce(squares, ReduceOp.SUM, sync=True)
+        return squares
+
+
+def _laid_out_like(like: Tensor, piece: Tensor) -> DTensor:
+    return dtensors.wrap(piece, dtensors.layout_of(like), like.shape)
+
+
+def _check(selection: Selection, differentiated: Sequence[fx.Node], late: set[fx.Node]) -> None:
+    calls = [each for each in selection.nodes if "op" in each.meta]
+    after_update = itertools.dropwhile(lambda x: x.meta["phase"] is not Phase.OPTIMIZE, calls)
+    read_late = (
+        x
+        for each in after_update
+        if each.meta["phase"] is Phase.FORWARD
+        for x in each.all_input_nodes
+    )
+    names = [*(x.meta.get("name", "") for x in read_late), *selection.updates]
+    touched = map(selection.block.find, names if differentiated else ())
+    faults = {
+        "operators of its own on weights that it trains": any(
+            isinstance(each, Parameter) and each.trainable for each in touched
+        ),
+        "sequences": any(each.meta.get("key", "").endswith("@LOD") for each in selection.nodes),
+        "cond or while_loop": any("blocks" in each.kwargs for each in calls),
+        "other gradients than those of one minimize": differentiated[1:]
+        or any(x.kwargs["blocked"] or not x.meta["of_parameters"] for x in differentiated),
+        "error_clip": any(x.target is tap and x.kwargs["bounds"] for x in selection.nodes),
+        "operators of its own on gradients": any(
+            x in late and x.meta["phase"] is Phase.FORWARD for x in calls
+        ),
+    }
+    if found := [fault for fault, is_there in faults.items() if is_there]:
+        raise UsageError(
+            f"On several ranks, a program with split or stages cannot have {found[0]}."
+        )

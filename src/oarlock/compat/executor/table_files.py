@@ -1,0 +1,62 @@
+"""A program's tables, beside the files of its other variables. Each is a checkpoint of its own."""
+
+import glob
+from collections.abc import Iterable
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from oarlock.base.errors import MissingCheckpointError
+from oarlock.compat.graph.scope import global_scope
+from oarlock.compat.graph.variable import Variable
+from oarlock.compat.layers.tables import table_in, table_of
+from oarlock.sparse.contents import Contents, Saved
+from oarlock.sparse.embedding import SparseEmbedding, access_of, private_table
+
+_KEY, _SUFFIX = "table", ".table"
+
+
+def save_tables(variables: Iterable[Variable], prefix: str) -> None:
+    for name in _names(variables):
+        from oarlock.checkpoint.save import save  # late: it loads DTensor
+        from oarlock.checkpoint.team import Team
+
+        contents = Contents(access_of(table_in(global_scope(), name)))
+        save({_KEY: contents}, _folder(prefix, name), Team.alone(), in_background=False)
+
+
+def read_tables(variables: Iterable[Variable], prefix: str) -> dict[str, Saved]:
+    """It checks that they are there, and reads no rows yet."""
+    return {name: _saved(prefix, name) for name in _names(variables)}
+
+
+def tables_at(prefix: str) -> dict[str, SparseEmbedding]:
+    """Copies of all that were saved there."""
+    folders = glob.glob(f"{glob.escape(prefix)}@*{_SUFFIX}")
+    names = (unquote(each[len(prefix) + 1 : -len(_SUFFIX)]) for each in folders)
+    return {name: private_table(_saved(prefix, name)) for name in names}
+
+
+def set_tables(tables: dict[str, Saved]) -> None:
+    """One that the scope lacks is made in this process."""
+    for name, saved in tables.items():
+        if (slot := global_scope().find_var(name) or global_scope().var(name)).table is None:
+            slot.table = private_table(saved)
+        else:
+            Contents(access_of(slot.table)).load(saved)
+
+
+def _names(variables: Iterable[Variable]) -> list[str]:
+    return [each.name for each in variables if table_of(each) is not None]
+
+
+def _folder(prefix: str, name: str) -> Path:
+    return Path(f"{prefix}@{quote(name, safe='')}{_SUFFIX}")
+
+
+def _saved(prefix: str, name: str) -> Saved:
+    from oarlock.checkpoint.sources import open_source  # late: it loads DTensor
+    from oarlock.checkpoint.state.saved import SavedState
+
+    if not (folder := _folder(prefix, name)).exists():
+        raise MissingCheckpointError(f"The rows of {name} should be in {folder}, which is missing.")
+    return SavedState(open_source(folder), 0, 1).deferred((_KEY,))  # type: ignore[no-any-return]

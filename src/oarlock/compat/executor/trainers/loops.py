@@ -1,0 +1,79 @@
+"""The ways to take a pass's batches: by several threads, in a pipeline, or with other ranks."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+
+import torch
+
+from oarlock.base.errors import CollectiveMismatchError
+from oarlock.comm import collectives, world
+from oarlock.compat.executor.trainers.step import Step
+from oarlock.compat.graph.lod import LoDTensor
+from oarlock.data.batches import Batch
+from oarlock.data.slot import Slot
+
+
+def in_threads(step: Callable[[Batch], None], batches: Iterator[Batch], threads: int) -> None:
+    """Each takes the next batch when it is free. The first error stops them all."""
+    reading, has_ended = threading.Lock(), threading.Event()
+
+    def work() -> None:
+        while not has_ended.is_set():
+            with reading:
+                batch = next(batches, None)
+            if batch is None:
+                return
+            step(batch)
+
+    if threads == 1:
+        return work()
+    with _sharing_cores(threads), ThreadPoolExecutor(threads, "oarlock-trainer") as pool:
+        try:
+            workers = [pool.submit(work) for _ in range(threads)]
+            for each in wait(workers, return_when=FIRST_EXCEPTION).done:
+                each.result()
+        finally:
+            has_ended.set()
+
+
+def one_ahead(step: Step, batches: Iterator[Batch]) -> None:
+    """The next batch is read and looked up while this one runs."""
+    begun = map(step.begin, batches)
+    with ThreadPoolExecutor(1, "oarlock-lookups") as pool:
+        coming = pool.submit(next, begun, None)
+        while inputs := coming.result():
+            coming = pool.submit(next, begun, None)
+            step.finish(inputs)
+
+
+def in_lockstep(batches: Iterator[Batch], slots: Sequence[Slot], pads: bool) -> Iterator[Batch]:
+    """As many on every rank. With `pads`, a rank that has run out goes on with empty ones."""
+    size = world.init_parallel_env().nranks
+    while True:
+        batch = next(batches, None)
+        collectives.all_reduce(with_data := torch.tensor(int(batch is not None)))
+        if not with_data:
+            return
+        if with_data < size and not pads:
+            raise CollectiveMismatchError(
+                f"Only {int(with_data)} of the {size} ranks have another batch. With split or "
+                "stages, give every rank's dataset the same files, in the same order."
+            )
+        yield batch or {each.name: _empty(each) for each in slots}
+
+
+def _empty(slot: Slot) -> torch.Tensor | LoDTensor:
+    rows = torch.empty(0, *slot.shape[1:], dtype=slot.dtype)
+    return LoDTensor(rows, [[0]]) if slot.is_sparse else rows
+
+
+@contextlib.contextmanager
+def _sharing_cores(threads: int) -> Iterator[None]:
+    cores = torch.get_num_threads()
+    torch.set_num_threads(max(cores // threads, 1))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(cores)

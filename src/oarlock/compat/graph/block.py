@@ -1,0 +1,272 @@
+"""`Block`: names for the values of a graph. A name may be given a new value, as Paddle allows.
+
+Beside `type`, `layer` and `backward`, the `meta` of a node that a user's call has made has:
+
+- `op`: what kind of operator it is. Nodes without one are plumbing.
+- `name`: that of the variable that it gives.
+- `site`: the user's line.
+- `phase`: see `Phase`.
+- `effect`: it does more than give its results, so it runs even if nothing reads them.
+- `is_assumption`: it checks what Python has assumed of a free size, in runs that feed it.
+- `module_call`: the `ModuleCall` whose result or write it passes on.
+- `is_tap`: it is there for the gradients alone, and passes its operand on.
+- `stage`: the device's number in `device_guard`.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from torch import Tensor, fx
+
+from oarlock.base.errors import ArgumentError, UsageError, unknown_name
+from oarlock.base.words import printable
+from oarlock.compat.graph.variable import Parameter, Variable
+from oarlock.graph.program import Program, Role, is_item, nodes_in
+
+if TYPE_CHECKING:
+    from oarlock.compat.graph.program import StaticProgram
+
+_V = TypeVar("_V", bound=Variable)
+
+
+class Phase(StrEnum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    OPTIMIZE = "optimize"
+    #: Of the learning rate.
+    SCHEDULE = "schedule"
+
+
+def stopped(x: Tensor) -> Tensor:
+    return x.detach()
+
+
+class Operator:
+    """A view of a node."""
+
+    def __init__(self, node: fx.Node) -> None:
+        self.node, self.type = node, node.meta["op"]
+
+    @property
+    def input_arg_names(self) -> list[str]:
+        """The names of the variables that it reads."""
+        return _tensor_names(self.node.all_input_nodes)
+
+    @property
+    def output_arg_names(self) -> list[str]:
+        """The names of the variables that it makes."""
+        return _tensor_names([self.node, *filter(is_item, self.node.users)])
+
+    def all_attrs(self) -> dict[str, Any]:
+        """Its named arguments that are not variables."""
+        return {name: x for name, x in self.node.kwargs.items() if not nodes_in(x)}
+
+    def has_attr(self, name: str) -> bool:
+        """Whether it has a setting of that name."""
+        return name in self.all_attrs()
+
+    def attr(self, name: str) -> Any:
+        """The setting of that name. A missing one is an error, with a suggestion."""
+        if name not in (attributes := self.all_attrs()):
+            raise unknown_name(f"attribute of {self.type}:", name, attributes)
+        return attributes[name]
+
+    def __repr__(self) -> str:
+        def shown(value: Any) -> str:
+            return repr(fx.map_arg(value, lambda x: _Bare(x.meta.get("name", x.name))))
+
+        named = (f"{name}={shown(x)}" for name, x in self.node.kwargs.items() if x is not None)
+        call = f"{self.type}({', '.join([*map(shown, self.node.args), *named])})"
+        return printable(f"{', '.join(self.output_arg_names)} = {call}".removeprefix(" = "))
+
+
+class _Bare(str):
+    __repr__ = str.__str__
+
+
+class Block:
+    """A program's own operators, or those of a branch or a loop's body."""
+
+    def __init__(self, program: "StaticProgram", parent: "Block | None") -> None:
+        self.program, self.parent, self.idx = program, parent, len(program.blocks)
+        self.body = Program() if parent else program
+        self.variables: dict[str, Variable] = {}
+        #: The latest value of each name that this block has read or written.
+        self.values: dict[str, fx.Node] = {}
+        #: The names of what a branch or a body takes and returns.
+        self.arguments: list[str] = []
+        self.results: list[str] = []
+        self.function: Any = None
+        #: For each view whose memory has been written since: what takes it again.
+        self.outdated: dict[str, Callable[[], None]] = {}
+        #: For each variable that gradients have reached: its `stop_gradient` at those times.
+        self.heeded: dict[str, frozenset[bool]] = {}
+        program.blocks.append(self)
+
+    @property
+    def parent_idx(self) -> int:
+        """The index of the enclosing block, or -1 for the global one."""
+        return self.parent.idx if self.parent else -1
+
+    @property
+    def vars(self) -> dict[str, Variable]:
+        """This block's own tensor variables, by name."""
+        return {name: each for name, each in self.variables.items() if each.tensor_type}
+
+    @property
+    def ops(self) -> list[Operator]:
+        """This block's operators, in the order in which they run."""
+        return [Operator(node) for node in self.body.graph.nodes if "op" in node.meta]
+
+    def has_var(self, name: str) -> bool:
+        """Whether this block itself has a variable of that name."""
+        return name in self.variables
+
+    def var(self, name: str) -> Variable:
+        """This block's variable of that name. A missing one is an error, with a suggestion."""
+        if name not in self.variables:
+            raise unknown_name("variable", name, self.vars)
+        return self.variables[name]
+
+    def all_parameters(self) -> list[Parameter]:
+        """The parameters among this block's variables."""
+        return [each for each in self.variables.values() if isinstance(each, Parameter)]
+
+    def iter_parameters(self) -> Iterator[Parameter]:
+        """Iterates over `all_parameters()`."""
+        return iter(self.all_parameters())
+
+    def create_var(self, **fields: Any) -> Variable:
+        """With `name`, `shape`, `dtype` and `persistable`. `assign` gives it a value."""
+        from oarlock.compat.graph.state import undefined  # late: it records into blocks
+
+        return undefined(self, **fields)
+
+    def append_op(
+        self, type: str, inputs: Any = None, outputs: Any = None, attrs: Any = None
+    ) -> None:
+        """Always an error: the kernels are PyTorch's."""
+        raise ArgumentError(
+            f"Paddle's kernels, such as {type!r}, cannot be appended by name. Call a layer, or any "
+            "function of PyTorch, on the variables."
+        )
+
+    def __repr__(self) -> str:
+        return f"<block {self.idx}>"
+
+    def find(self, name: str) -> Variable | None:
+        """Here, or in an enclosing block."""
+        if (found := self.variables.get(name)) is None and self.parent:
+            return self.parent.find(name)
+        return found
+
+    def has_value(self, name: str) -> bool:
+        """False for a variable that has yet to be assigned."""
+        if name in self.values:
+            return True
+        if (own := self.variables.get(name)) is None:
+            return self.parent is not None and self.parent.has_value(name)
+        return own.persistable or own.is_data or own.tensor_type is None or name in self.arguments
+
+    def declare(self, variable: _V) -> _V:
+        """Its twin in this block."""
+        twin = self.variables[variable.name] = copy.copy(variable)
+        twin.block, twin.derivation, twin.derived = self, None, []
+        self.program.version += 1
+        return twin
+
+    def read(self, name: str) -> fx.Node:
+        """What this block has not computed is an input."""
+        if take_again := self.outdated.pop(name, None):
+            take_again()
+        if name not in self.values:
+            variable = self.find(name)
+            assert variable is not None
+            node = self.values[name] = self.body.add_input(
+                name, _role_of(variable), variable.tensor_type
+            )
+            node.meta["name"] = name
+        return self.values[name]
+
+    def add(
+        self,
+        target: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        **meta: Any,
+    ) -> fx.Node:
+        """Appends a bare node to the graph. To add an operator, call PyTorch on variables."""
+        name = "".join(filter(str.isalnum, getattr(target, "__name__", ""))) or "call"
+        node = self.body.graph.create_node("call_function", target, tuple(args), dict(kwargs), name)
+        node.meta.update(meta)
+        self.program.version += 1
+        return node
+
+    def put_after(self, node: fx.Node, target: Callable[..., Any], **kwargs: Any) -> fx.Node:
+        """`target(node)`, as plumbing. The caller decides who reads it."""
+        inherited = {key: node.meta[key] for key in ("type", "name", "phase") if key in node.meta}
+        last_item = max(filter(is_item, node.users), default=node)
+        with self.body.graph.inserting_after(last_item):
+            return self.add(target, [node], kwargs, **inherited)
+
+    def overwrite(self, name: str, fresh: Variable) -> None:
+        """The name now stands for the result of the latest operator, which loses its own."""
+        node = self.values[name] = self.values.pop(fresh.name)
+        node.meta["name"] = name
+        del self.variables[fresh.name]
+        self.outdated.pop(name, None)
+        fresh.derivation = None
+
+    def renew(self, variable: Variable, fresh: Variable) -> None:
+        """`overwrite`, for a variable that may stop gradients."""
+        self.overwrite(variable.name, fresh)
+        if variable.persistable or variable.is_data or not variable.stop_gradient:
+            return
+        if variable.keeps_stopping:
+            self._reroute(variable.name, stops=True)
+        elif variable.block is self and not fresh.stop_gradient:
+            variable.stop_gradient = False
+
+    def stop_gradient_at(self, name: str, stops: bool) -> None:
+        """Also for the operators that have read it already, but not for gradients already taken.
+
+        The program's inputs need no more than their flag.
+        """
+        self.program.version += 1
+        if name in self.arguments or name in self.outdated:
+            self.read(name)
+        if name not in self.values or (self.values[name].op == "placeholder" and not self.parent):
+            return
+        if name not in self.heeded:
+            self._reroute(name, stops)
+        elif self.values[name].target is stopped and not stops:
+            raise UsageError(
+                f"Gradients that stop at {name} have been taken already. Leave its stop_gradient "
+                "False, and give those its detach()."
+            )
+
+    def _reroute(self, name: str, stops: bool) -> None:
+        if stops == ((node := self.values[name]).target is stopped):
+            return
+        new: Any = self.put_after(node, stopped) if stops else node.args[0]
+        node.replace_all_uses_with(new, lambda user: user is not new)
+        self.values[name] = new
+
+    def written(self) -> Iterator[str]:
+        """The names that outlive this block, and to which it gives new values."""
+        for name, node in self.values.items():
+            own = self.variables.get(name)
+            if node is not self.body.inputs.get(name) and (own is None or own.persistable):
+                yield name
+
+
+def _tensor_names(nodes: Sequence[fx.Node]) -> list[str]:
+    return [each.meta["name"] for each in nodes if "name" in each.meta and each.meta["type"]]
+
+
+def _role_of(variable: Variable) -> Role:
+    if isinstance(variable, Parameter):
+        return Role.PARAMETER
+    return Role.BUFFER if variable.persistable else Role.BATCH if variable.is_data else Role.RUNTIME

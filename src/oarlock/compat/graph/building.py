@@ -1,0 +1,142 @@
+"""Where calls go: the mode, the default programs, and the guards."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from oarlock.base.errors import ArgumentError, ArgumentTypeError, ModeError
+from oarlock.compat.graph.block import Block, Phase
+from oarlock.compat.graph.program import DEVICE, StaticProgram
+
+
+@dataclass
+class _Building:
+    is_static: bool = False
+    #: Of the tensors that layers make in eager mode.
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    #: Whether `dropout` trains in eager mode. The latest `Layer.train` or `eval` decides.
+    trains: bool = True
+    #: Whether a module that was called with a variable is running.
+    is_in_module: bool = False
+    main: StaticProgram = field(default_factory=StaticProgram)
+    startup: StaticProgram = field(default_factory=StaticProgram)
+    #: What each new node gets.
+    meta: dict[str, Any] = field(default_factory=lambda: {"layer": "", "phase": Phase.FORWARD})
+
+
+NOW = _Building()
+
+
+def in_dynamic_mode() -> bool:
+    """Whether layers compute at once, as they do after import."""
+    return not NOW.is_static
+
+
+def require_static(what: str) -> None:
+    if not NOW.is_static:
+        raise ModeError(
+            f"{what} belongs to static mode. Call oarlock.enable_static() or "
+            "fluid.disable_dygraph() first."
+        )
+
+
+def current_block() -> Block:
+    return NOW.main.current
+
+
+def device() -> Any:
+    """For a kernel that makes a tensor. In static mode it is a variable: the executor's."""
+    return NOW.main.global_block().variables[DEVICE] if NOW.is_static else NOW.device
+
+
+def default_main_program() -> StaticProgram:
+    """The program to which layers append their operators."""
+    return NOW.main
+
+
+def default_startup_program() -> StaticProgram:
+    """The one to which layers append their initialisers. Run it once, first."""
+    return NOW.startup
+
+
+def switch_main_program(program: StaticProgram) -> StaticProgram:
+    """Makes that the default, and returns the old one."""
+    old, NOW.main = NOW.main, checked_program(program)
+    return old
+
+
+def switch_startup_program(program: StaticProgram) -> StaticProgram:
+    """Makes that the default, and returns the old one."""
+    old, NOW.startup = NOW.startup, checked_program(program)
+    return old
+
+
+def checked_program(program: object) -> StaticProgram:
+    if not isinstance(program, StaticProgram):
+        raise ArgumentTypeError(f"Expected a Program, not a {type(program).__name__}.")
+    return program
+
+
+@contextlib.contextmanager
+def program_guard(
+    main_program: StaticProgram, startup_program: StaticProgram | None = None
+) -> Iterator[None]:
+    """Makes those the defaults, inside a `with`."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(switch_main_program, switch_main_program(main_program))
+        if startup_program is not None:
+            undo.callback(switch_startup_program, switch_startup_program(startup_program))
+        yield
+
+
+@contextlib.contextmanager
+def building_in(block: Block) -> Iterator[None]:
+    """Calls are appended to that block, whatever the mode and the default program."""
+    program = block.program
+    before = NOW.is_static, NOW.main, program.current
+    NOW.is_static, NOW.main, program.current = True, program, block
+    try:
+        yield
+    finally:
+        NOW.is_static, NOW.main, program.current = before
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    was_static, NOW.is_static = NOW.is_static, False
+    try:
+        yield
+    finally:
+        NOW.is_static = was_static
+
+
+@contextlib.contextmanager
+def marking(**meta: Any) -> Iterator[None]:
+    before, NOW.meta = NOW.meta, NOW.meta | meta
+    try:
+        yield
+    finally:
+        NOW.meta = before
+
+
+@contextlib.contextmanager
+def name_scope(prefix: str | None = None) -> Iterator[None]:
+    """Labels the operators inside a `with`. Errors show the label."""
+    with marking(layer=".".join(filter(None, [NOW.meta["layer"], prefix]))):
+        yield
+
+
+@contextlib.contextmanager
+def device_guard(device: str | None = None) -> Iterator[None]:
+    """Under a device with a number, such as `"gpu:1"`, operators are that stage of a pipeline.
+
+    A job of several ranks shares the stages out. One process runs them all, on its own place.
+    """
+    if not (match := re.fullmatch(r"(?:[cgxn]pu|cuda)(?::(\d+)|:all)?|", device or "")):
+        raise ArgumentError(f"A device is such as 'cpu', 'gpu' or 'gpu:1', not {device!r}.")
+    with marking(stage=match[1] and int(match[1])):
+        yield

@@ -1,0 +1,191 @@
+"""For a test, a module whose own Python has looked at `training` is recorded again, in eval mode.
+
+What its call returned or wrote has gone through a `passed_on` node, which then gets the new value.
+"""
+
+import contextlib
+import itertools
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from oarlock.base.errors import UsageError
+from oarlock.compat.graph.block import Block, Phase
+from oarlock.compat.graph.building import NOW, building_in, current_block, marking
+from oarlock.compat.graph.parts import needed_for
+from oarlock.compat.graph.program import StaticProgram, for_test_arguments
+from oarlock.compat.graph.record import kernel, own, record
+from oarlock.compat.graph.state import TENSOR_NAMES, adopted, type_of, with_lod_of
+from oarlock.compat.graph.variable import Variable
+from oarlock.graph._torch import pytree
+
+#: Their layers hand `training` on to a function, whose argument the clone switches.
+_PLAIN_PACKAGES = re.compile(r"oarlock\.|torch\.(?!nn\.utils\.|ao\.)")
+
+
+@kernel
+def passed_on(x: Tensor) -> Tensor:
+    return x
+
+
+def call_begins(call: "ModuleCall") -> None:
+    """A mark in the graph, which no run needs."""
+
+
+class ModuleCall:
+    def __init__(
+        self, module: nn.Module, recording: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        self.module, self._recording, self._reads_training = module, recording, False
+        self._block, self._meta, self._has_gradients = (
+            current_block(),
+            NOW.meta,
+            torch.is_grad_enabled(),
+        )
+        self._earlier = dict(self._block.values), set(self._block.variables)
+        self._last = next(reversed(self._block.body.graph.nodes), None)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        def note(frame: FrameType, event: str, _: Any) -> None:
+            if event == "call" and "training" in frame.f_code.co_names:
+                package = frame.f_globals.get("__name__", "")
+                self._reads_training |= not _PLAIN_PACKAGES.match(package)
+
+        trains = any(each.training for each in self.module.modules())
+        if not trains or sys.getprofile():  # another's cannot be put back, so assume the worst
+            self._reads_training = trains
+            yield
+            return
+        sys.setprofile(note)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+
+    def finished(self, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Any:
+        """What the caller is to get."""
+        if not self._reads_training:
+            return result
+        block, graph = self._block, self._block.body.graph
+        self._arguments, self._written = (args, kwargs), _written_since(block, *self._earlier)
+        self._attributes = {each: dict(vars(each)) for each in self.module.modules()}
+        with graph.inserting_before(self._last.next if self._last else None):
+            block.add(call_begins, (self,), {}, type=None)
+        with marking(module_call=self), torch.enable_grad():
+            result = pytree.tree_map_only((Variable, Tensor), _passed, result)
+            for name in self._written:
+                block.overwrite(name, _passed(block.find(name)))
+        return result
+
+    def switch(self, block: Block, mark: fx.Node) -> None:
+        """In a copy of its block."""
+        graph, latest = block.body.graph, block.values
+        if not (ends := [x for x in graph.nodes if x.meta.get("module_call") is self]):
+            return
+        trained = [x for x in graph.nodes if mark < x < ends[0] and x.op != "placeholder"]
+        before = {
+            x.meta["name"]: x
+            for x in itertools.takewhile(lambda x: x is not ends[0], graph.nodes)
+            if "name" in x.meta and (x < mark or x.meta["name"] not in self._written)
+        }
+        block.values, inputs = block.body.inputs | before, set(block.body.inputs)
+        earlier, known = (dict(block.values), set(block.variables)), set(graph.nodes)
+        parameters = len(_made_by_layers(block))
+        with graph.inserting_before(ends[0]), building_in(block), marking(**self._meta):
+            results = self._results_in_eval_mode()
+            values = [block.read(name) for name in (*results, *self._written)]
+        if len(values) != len(ends):
+            self.refuse("returns another number of variables in eval mode")
+        if set(_written_since(block, *earlier)) - set(self._written):
+            self.refuse("writes in eval mode into a variable that it leaves alone in training")
+        if len(_made_by_layers(block)) > parameters or (
+            block.parent and set(block.body.inputs) - inputs
+        ):
+            self.refuse("would need other parameters if it ran again")
+        for end, value in zip(ends, values, strict=True):
+            end.args, end.meta["type"] = (value,), value.meta["type"]
+            block.find(end.meta["name"]).tensor_type = value.meta["type"]  # type: ignore[union-attr]
+        for each in block.body.inputs.values():
+            if each > mark:
+                mark.prepend(each)
+        block.values |= latest
+        tested = [x for x in graph.nodes if x not in known]
+        differs = _outline(trained) != _outline(tested)
+        for each in set(trained).difference(needed_for(values, graph.nodes)):
+            each.meta |= {"effect": False} | ({"phase": Phase.BACKWARD} if differs else {})
+
+    def refuse(self, why: str) -> None:
+        raise _refusal(type(self.module).__name__, why)
+
+    def _results_in_eval_mode(self) -> list[str]:
+        now = {each: dict(vars(each)) for each in self._attributes}
+        _set_attributes({k: x | {"training": False} for k, x in self._attributes.items()})
+        try:
+            with self._recording(), torch.set_grad_enabled(self._has_gradients):
+                result = self.module.forward(*self._arguments[0], **self._arguments[1])
+        finally:
+            _set_attributes(now)
+        leaves = (x for x in pytree.tree_leaves(result) if isinstance(x, Variable | Tensor))
+        return [own(adopted(each)).name for each in leaves]
+
+
+def switched_to_eval(program: StaticProgram) -> StaticProgram:
+    if program.unfollowed_module:
+        why = "was called through forward, or with no variable by position"
+        raise _refusal(program.unfollowed_module, why)
+    if not any(x.target is call_begins for each in program.blocks for x in each.body.graph.nodes):
+        return program
+    program = program.clone()
+    for block in list(program.blocks):
+        for mark in [x for x in block.body.graph.nodes if x.target is call_begins]:
+            mark.args[0].switch(block, mark)
+            block.body.graph.erase_node(mark)
+    return program
+
+
+def _refusal(module: str, why: str) -> UsageError:
+    return UsageError(
+        f"This program has no clone for tests: {module} depends on self.training, and {why}. Call "
+        "its eval(), and build the test's program apart, under program_guard."
+    )
+
+
+def _passed(x: Any) -> Any:
+    x = adopted(x)
+    return with_lod_of(x, record(passed_on, (x,), {}, type_of(x)))
+
+
+def _written_since(block: Block, values: Mapping[str, fx.Node], declared: set[str]) -> list[str]:
+    """Of the variables that outlive the call."""
+    changed = (
+        k for k, x in block.values.items() if x is not values.get(k) and x.op != "placeholder"
+    )
+    outer = set(block.written())
+    return [name for name in changed if name in declared or name in outer]
+
+
+def _made_by_layers(block: Block) -> list[Any]:
+    known = set(TENSOR_NAMES.values())
+    return [each for each in block.program.all_parameters() if each.name not in known]
+
+
+def _outline(nodes: Sequence[fx.Node]) -> list[str]:
+    calls: Any = ((x.target, x.args, for_test_arguments(x, x.kwargs)) for x in nodes if _counts(x))
+    return [repr(fx.map_arg(each, lambda _: "x")) for each in calls]
+
+
+def _counts(node: fx.Node) -> bool:
+    return "op" in node.meta and not node.meta.get("name", "").endswith(".num_batches_tracked")
+
+
+def _set_attributes(attributes: Mapping[nn.Module, Mapping[str, Any]]) -> None:
+    for module, each in attributes.items():
+        vars(module).clear()
+        vars(module).update(each)

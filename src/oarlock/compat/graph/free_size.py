@@ -1,0 +1,127 @@
+"""The size of a free axis, which is known only when its program runs."""
+
+import math
+import numbers
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import torch
+
+from oarlock.base.errors import NoValueError
+
+FREE = -1
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+ROUNDINGS: list[Any] = [math.ceil, math.floor, math.trunc, round]
+
+
+class FreeSize(torch.SymInt):
+    """It shows as -1, and equals -1. An operator that is given it gets the real size.
+
+    It is no `int`, since Python reads the value of one without asking it, as in `range(n)`. As a
+    `SymInt` it passes PyTorch's checks of arguments, and so reaches the recorder.
+    """
+
+    __array_ufunc__ = None
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self.function = function
+        self.args = [each.item() if isinstance(each, np.generic) else each for each in args]
+
+    @property
+    def __torch_function__(self) -> Callable[..., Any]:
+        """In a module all calls are recorded anyway, and with it `zeros(n, 3)` would not parse."""
+        from oarlock.compat.graph import building, torch_calls  # late: they import this
+
+        if building.NOW.is_in_module:
+            raise AttributeError("__torch_function__")
+        return lambda func, types, args=(), kwargs=None: torch_calls.record_torch_call(
+            func, args, kwargs or {}
+        )
+
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, numbers.Real) and other == FREE:
+            return True
+        return self._compared(operator.eq, other)
+
+    def __ne__(self, other: object) -> Any:
+        return not self == other
+
+    def __lt__(self, other: object) -> Any:
+        return self._compared(operator.lt, other)
+
+    def __le__(self, other: object) -> Any:
+        return self._compared(operator.le, other)
+
+    def __gt__(self, other: object) -> Any:
+        return self._compared(operator.gt, other)
+
+    def __ge__(self, other: object) -> Any:
+        return self._compared(operator.ge, other)
+
+    def __bool__(self) -> bool:
+        return not self._compared(operator.eq, 0)
+
+    def __hash__(self) -> int:
+        return hash(FREE)
+
+    def __index__(self) -> NoReturn:
+        raise NoValueError(
+            "A free axis has no size until its program runs, so Python cannot use it as a number. "
+            "Keep to operators such as `//` and `** 0.5`, and give the result to a layer, or to "
+            "PyTorch; loop with while_loop; or fix the axis in data()."
+        )
+
+    __int__ = __float__ = __index__
+    #: PyTorch asks for it in a call that is not being recorded.
+    node = property(__index__)
+
+    def __round__(self, *digits: int) -> "FreeSize":
+        return FreeSize(round, self, *digits)
+
+    def __divmod__(self, other: Any) -> tuple["FreeSize", "FreeSize"]:
+        return FreeSize(operator.floordiv, self, other), FreeSize(operator.mod, self, other)
+
+    def __repr__(self) -> str:
+        return str(FREE)
+
+    def __deepcopy__(self, memo: object = None) -> Self:
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (FREE,)
+
+    def _compared(self, relation: Callable[[Any, Any], bool], other: object) -> Any:
+        from oarlock.compat.graph.assumptions import assumed  # late: it imports this
+
+        if not isinstance(other, _NUMBERS):
+            return NotImplemented
+        return assumed(FreeSize(relation, self, other))
+
+
+def declared(shape: Sequence[Any]) -> tuple[Any, ...]:
+    """With a plain -1 for each free size."""
+    return tuple(FREE if isinstance(each, FreeSize) else each for each in shape)
+
+
+def operator_method(apply: Callable[..., Any], function: Any, operands: Any, step: int) -> Any:
+    """With a `step` of -1 it is the reflected one."""
+
+    def method(self: Any, *others: Any) -> Any:
+        if not all(isinstance(each, operands) for each in others):
+            return NotImplemented
+        return apply(function, *(self, *others)[::step])
+
+    return method
+
+
+_NUMBERS = numbers.Real, FreeSize
+for _name in _BINARY:
+    for _prefix, _step in (("", 1), ("r", -1)):
+        _method = operator_method(FreeSize, getattr(operator, _name), _NUMBERS, _step)
+        setattr(FreeSize, f"__{_prefix}{_name}__", _method)
+for _each in (operator.neg, operator.abs, math.ceil, math.floor, math.trunc):
+    setattr(FreeSize, f"__{_each.__name__}__", operator_method(FreeSize, _each, (), 1))

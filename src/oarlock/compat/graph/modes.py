@@ -1,0 +1,62 @@
+"""Switching between static and eager mode."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from oarlock.base import eager
+from oarlock.base.dtypes import DTypeLike
+from oarlock.base.places import Place, to_device
+from oarlock.base.stop_gradient import heeding
+from oarlock.compat.graph.building import NOW
+from oarlock.compat.graph.modules import follow_modules
+
+_following = contextlib.ExitStack()
+
+
+def enable_static() -> None:
+    """From now on, layers append to programs and compute nothing."""
+    if not NOW.is_static:
+        _following.enter_context(follow_modules())
+    NOW.is_static = True
+
+
+def disable_static(place: Place | str | None = None) -> None:
+    """From now on, layers compute at once, and make their tensors on that place."""
+    _following.close()
+    NOW.is_static, NOW.device = False, NOW.device if place is None else to_device(place)
+
+
+@contextlib.contextmanager
+def guard(place: Place | str | None = None) -> Iterator[None]:
+    """Switches to eager mode for the length of a `with` block, in which `stop_gradient` works."""
+    was_static, device = NOW.is_static, NOW.device
+    disable_static(place)
+    try:
+        with heeding():
+            yield
+    finally:
+        NOW.device = device
+        if was_static:
+            enable_static()
+        else:
+            disable_static()
+
+
+def to_variable(
+    value: Any,
+    name: str | None = None,
+    zero_copy: bool | None = None,
+    dtype: DTypeLike | None = None,
+) -> Tensor:
+    """Makes a tensor of an array, a list or a number, on the place of eager mode.
+
+    A tensor stays where it is. An array is copied unless `zero_copy` is true and that place is the
+    CPU. `name` is unused: PyTorch's tensors have none.
+    """
+    tensor = eager.to_variable(value, name, zero_copy, dtype)
+    return (
+        tensor if isinstance(value, Tensor) or NOW.device.type == "cpu" else tensor.to(NOW.device)
+    )

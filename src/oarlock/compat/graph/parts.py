@@ -1,0 +1,122 @@
+"""Cuts out of a block the operators that a run needs, and makes them a function."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from oarlock.base.errors import OarlockError, OperatorError
+from oarlock.compat.graph.block import Block, Operator
+from oarlock.graph import _torch
+from oarlock.graph.program import Outputs, Program, Role
+from oarlock.graph.source import to_function
+
+#: From the inputs by key to the results, and the new values by name.
+Function = Callable[[Mapping[str, Any]], tuple[list[Any], dict[str, Any]]]
+PROFILE_PREFIX = "op: "
+
+
+def effects_in(block: Block) -> list[fx.Node]:
+    return [node for node in block.body.graph.nodes if node.meta.get("effect")]
+
+
+def needed_for(roots: Iterable[fx.Node], nodes: Iterable[fx.Node]) -> list[fx.Node]:
+    needed, nodes = set(roots), list(nodes)
+    for node in reversed(nodes):
+        needed.update(node.all_input_nodes if node in needed else ())
+    return [node for node in nodes if node in needed]
+
+
+def with_assumptions(roots: Iterable[fx.Node], nodes: Iterable[fx.Node]) -> list[fx.Node]:
+    """`needed_for`, and the checks of sizes that take no further feed."""
+    needed = set(needed_for(roots, nodes := list(nodes)))
+    unfed = reached_from(
+        (x for x in nodes if x.meta.get("role") is Role.BATCH and x not in needed), nodes
+    )
+    checks = (x for x in nodes if x.meta.get("is_assumption") and x not in unfed)
+    return needed_for([*needed, *checks], nodes)
+
+
+def reached_from(sources: Iterable[fx.Node], nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    reached = set(sources)
+    reached.update(node for node in nodes if not reached.isdisjoint(node.all_input_nodes))
+    return reached
+
+
+def key_of(node: fx.Node) -> str:
+    """Under which a part takes a value that it does not compute."""
+    return str(node.meta["key"]) if node.op == "placeholder" else f"@carried {node.name}"
+
+
+def part(
+    nodes: Iterable[fx.Node], results: Sequence[fx.Node], updates: Mapping[str, fx.Node]
+) -> Program:
+    program, copies = Program(), dict[fx.Node, fx.Node]()
+
+    def copy_of(node: fx.Node) -> fx.Node:
+        if node not in copies:
+            role = node.meta.get("role", Role.RUNTIME)
+            copies[node] = program.add_input(key_of(node), role, node.meta["type"])
+            copies[node].meta["name"] = node.meta.get("name", node.name)
+        return copies[node]
+
+    for node in (each for each in nodes if each.op != "placeholder"):
+        copies[node] = program.graph.node_copy(node, copy_of)
+    program.finish(
+        Outputs([*map(copy_of, results)], {}, {k: copy_of(x) for k, x in updates.items()})
+    )
+    return program
+
+
+def function_of(
+    program: Program, instead: Mapping[Any, Callable[..., Any]] | None = None
+) -> Function:
+    """Its errors name the operator at fault, and the user's line."""
+    nodes, instead = list(program.graph.nodes), instead or {}
+    plain = to_function(program, instead)
+
+    @functools.cache
+    def profiled() -> Callable[..., Any]:
+        twin = program.copy()
+        for node in (each for each in twin.calls() if "op" in each.meta):
+            target: Any = instead.get(node.target, node.target)
+            node.target = torch.profiler.record_function(PROFILE_PREFIX + node.meta["op"])(target)
+        return to_function(twin, instead)
+
+    def run(inputs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        try:
+            results, _, updates = (profiled() if _torch.is_profiling() else plain)(inputs)
+        except Exception as error:
+            line = error.__traceback__.tb_next.tb_lineno  # type: ignore[union-attr]
+            node = nodes[line - 2]  # the function has a line for each
+            if hasattr(error, "operator") or "op" not in node.meta:
+                raise
+            raise _located(error, node) from error
+        return results, updates
+
+    return run
+
+
+def run_block(block: Block, inputs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Of a branch or a loop's body, which does not change once it is built."""
+    if block.function is None:
+        results = [*map(block.read, block.results)]
+        updates = {x: block.values[x] for x in block.written()}
+        nodes = with_assumptions(
+            [*results, *updates.values(), *effects_in(block)], block.body.graph.nodes
+        )
+        block.function = function_of(part(nodes, results, updates))
+    return block.function(inputs)  # type: ignore[no-any-return]
+
+
+def _located(error: Exception, node: fx.Node) -> Exception:
+    operator, scope = Operator(node), node.meta["layer"]
+    kind: Any = type(error) if isinstance(error, OarlockError) else OperatorError
+    located = kind(
+        f"The operator {operator.type}{f' in {scope}' * bool(scope)}, made at {node.meta['site']} "
+        f"from {', '.join(operator.input_arg_names) or 'nothing'}, has failed: {error}"
+    )
+    located.operator = operator
+    return located  # type: ignore[no-any-return]

@@ -1,0 +1,265 @@
+"""The `Program` that users build: the one of `to_static`, with names, blocks and free axes."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import Tensor, fx, nn
+from torch.fx.node import map_aggregate
+
+from oarlock.base.eager import to_variable
+from oarlock.base.errors import ArgumentError, UsageError, unknown_name
+from oarlock.base.words import printable
+from oarlock.compat.graph.block import Block, Phase
+from oarlock.compat.graph.lod import LoDTensor
+from oarlock.compat.graph.parts import reached_from
+from oarlock.compat.graph.scope import Scope, global_scope
+from oarlock.compat.graph.variable import Parameter, Variable
+from oarlock.graph.program import Program, TensorType
+
+#: What an executor provides: its device, how many examples the feed has, and the run's scope.
+DEVICE, ROWS, SCOPE = "@DEVICE", "@ROWS", "@SCOPE"
+#: The arguments that tell an operator to train or not, in Paddle's spelling and in PyTorch's.
+_FOR_TEST = {
+    "is_test": True,
+    "training": False,
+    "train": False,
+    "dropout_p": 0.0,
+    "use_input_stats": False,
+    "events": None,  # a table's shows and clicks, which only training counts
+}
+
+
+class StaticProgram(Program):
+    """Operators and their variables. In static mode, layers are appended to the default one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        #: Unless it is 0, an executor seeds this program's random operators with it.
+        self.random_seed = 0
+        #: It changes whenever the program does.
+        self.version = 0
+        #: Whether it has the initialisers of persistable variables.
+        self.is_startup = False
+        #: Whether its gradients pass through other processes.
+        self.is_transpiled = False
+        #: The class of a module whose Python looked at `training` in a call that no hook saw.
+        self.unfollowed_module: str | None = None
+        self.micro_batches: int | None = None
+        #: This rank's share, once the program has run with `split` or stages.
+        self.partitioned: Program | None = None
+        self.blocks: list[Block] = []
+        self.current = root = Block(self, None)
+        for name in (DEVICE, ROWS, SCOPE):
+            root.declare(Variable(root, name, None))
+
+    @property
+    def num_blocks(self) -> int:
+        """How many blocks it has: the global one, and those of branches and loops."""
+        return len(self.blocks)
+
+    def global_block(self) -> Block:
+        """The outermost block, which holds the parameters."""
+        return self.blocks[0]
+
+    def block(self, index: int) -> Block:
+        """The block whose `idx` is `index`."""
+        return self.blocks[index]
+
+    def current_block(self) -> Block:
+        """The block to which layers are being appended."""
+        return self.current
+
+    def list_vars(self) -> Iterator[Variable]:
+        """Iterates over the variables of all blocks."""
+        return (each for block in self.blocks for each in block.vars.values())
+
+    def all_parameters(self) -> list[Parameter]:
+        """The program's parameters, trainable or not."""
+        return self.global_block().all_parameters()
+
+    def _optimized_guard(self, param_and_grads: Any) -> AbstractContextManager[None]:
+        """BERT's and ERNIE's scripts decay their weights under it. A test's clone drops that."""
+        from oarlock.compat.graph.building import marking  # late: it has the default programs
+
+        return marking(phase=Phase.OPTIMIZE)
+
+    def calls(self) -> Iterator[fx.Node]:
+        """The operators' nodes; once it has been partitioned, those of this rank's part."""
+        return self.partitioned.calls() if self.partitioned else super().calls()
+
+    def clone(self, for_test: bool = False) -> "StaticProgram":
+        """It shares this one's values, by name. For a test, nothing in it trains or drops out."""
+        from oarlock.compat.graph.eval_mode import switched_to_eval  # late: it records
+
+        return switched_to_eval(self)._cloned(True) if for_test else self._cloned(False)
+
+    def _cloned(self, for_test: bool) -> "StaticProgram":
+        for block in self.blocks:
+            while block.outdated:
+                block.read(next(iter(block.outdated)))
+        twin = StaticProgram()
+        twin.unfollowed_module = self.unfollowed_module
+        twin.random_seed, twin.micro_batches = self.random_seed, self.micro_batches
+        twin.is_startup, twin.is_transpiled = self.is_startup, self.is_transpiled and not for_test
+        for block in self.blocks[1:]:
+            Block(twin, twin.blocks[block.parent_idx])
+        for block, copy in zip(self.blocks, twin.blocks, strict=True):
+            _copy(block, copy, for_test)
+        return twin
+
+    def state_dict(self, mode: str = "all", scope: Scope | None = None) -> dict[str, Any]:
+        """The scope's tensors and tables: of parameters (`"param"`), the rest (`"opt"`), or all."""
+        if mode not in ("all", "param", "opt"):
+            raise unknown_name("mode", str(mode), ("all", "param", "opt"))
+        return {
+            each.name: _table_or_tensor(scope or global_scope(), each.name)
+            for each in self.list_vars()
+            if each.is_state and mode in ("all", "param" if isinstance(each, Parameter) else "opt")
+        }
+
+    def live_state(self) -> dict[str, Any]:
+        """What a checkpoint saves, and loads into: the global scope's own tensors and rows."""
+        return {
+            name: each.in_place() if isinstance(each, LoDTensor) else each.state_dict()["rows"]
+            for name, each in self.state_dict().items()
+        }
+
+    def set_state_dict(self, state_dict: Mapping[str, Any], scope: Scope | None = None) -> None:
+        """Copies values into the scope. If any has another shape or dtype, none is copied."""
+        tensors, tables = {}, {k: x for k, x in state_dict.items() if isinstance(x, nn.Module)}
+        for name, value in (each for each in state_dict.items() if each[0] not in tables):
+            wanted = self.global_block().var(name).tensor_type
+            tensor = to_variable(value.whole() if isinstance(value, LoDTensor) else value)
+            tensors[name] = tensor = tensor.detach().clone().contiguous()
+            assert wanted is not None
+            if tensor.numel() == wanted.numel == 1:  # older Paddle has no 0-d tensors
+                tensors[name] = tensor = tensor.reshape(wanted.shape)
+            if not fits(found := TensorType.of(tensor), wanted):
+                raise ArgumentError(f"{name} is {wanted} in the program, but the value is {found}.")
+        scope = scope or global_scope()
+        for name, tensor in tensors.items():
+            store(scope, name, tensor)
+        for name, table in tables.items():
+            if not isinstance(own := _table_or_tensor(scope, name), nn.Module):
+                raise ArgumentError(f"{name} is no table in the program, but the value is.")
+            own.load_state_dict(table.state_dict())
+
+    def to_string(self, throw_on_error: bool = True, with_details: bool = False) -> str:
+        """With details, each operator has the line that made it."""
+        lines = []
+        for block in self.blocks:
+            lines += [f"block {block.idx}:"]
+            given = (each for each in block.vars.values() if each.persistable or each.is_data)
+            lines += [f"  {'data' if x.is_data else type(x).__name__.lower()} {x}" for x in given]
+            lines += [f"  {x}" + f"  # {x.node.meta['site']}" * with_details for x in block.ops]
+        return "\n".join(map(printable, lines))
+
+    __str__ = to_string
+
+    def __deepcopy__(self, memo: Any) -> "StaticProgram":
+        return self.clone()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only what the mapper needs travels."""
+        if self.partitioned:
+            return self.partitioned.__reduce__()
+        messages = Program()
+        for node in (each for each in self.calls() if "message" in each.meta):
+            messages.add(node.target, {}, None, message=node.meta["message"])
+        return messages.__reduce__()
+
+
+def fits(found: TensorType, wanted: TensorType) -> bool:
+    if found.dtype is not wanted.dtype or len(found.shape) != len(wanted.shape):
+        return False
+    return all(size < 0 or size == x for x, size in zip(found.shape, wanted.shape, strict=True))
+
+
+def store(scope: Scope, name: str, tensor: Tensor) -> None:
+    """Into the memory that it has, if that fits: a module may share it."""
+    held = (scope.find_var(name) or scope.var(name)).tensor
+    if isinstance(held.value, Tensor) and TensorType.of(held.value) == TensorType.of(tensor):
+        held.value.copy_(tensor)
+    else:
+        held.value = tensor
+
+
+def held_in(scope: Scope, name: str) -> LoDTensor:
+    slot = scope.find_var(name)
+    if slot is None or slot.tensor.value is None:
+        raise UsageError(f"{name} has no value in this scope. Run the startup program first.")
+    return slot.tensor
+
+
+def _table_or_tensor(scope: Scope, name: str) -> Any:
+    return getattr(scope.find_var(name), "table", None) or held_in(scope, name)
+
+
+def _copy(block: Block, twin: Block, for_test: bool) -> None:
+    copies: dict[fx.Node, fx.Node] = {}
+    keeps_taps = any(node.meta.get("of_parameters") is False for node in block.body.graph.nodes)
+
+    learning = _learning(block) if for_test else ()
+
+    def copied(value: Any) -> Any:
+        if isinstance(value, Block):
+            return twin.program.blocks[value.idx]
+        return copies[value] if isinstance(value, fx.Node) else value
+
+    for node in block.body.graph.nodes:
+        if node.op == "placeholder":
+            new = twin.body.add_input(node.meta["key"], node.meta["role"], node.meta["type"])
+        elif for_test and node.meta.get("is_tap") and not keeps_taps and node.args[0] in copies:
+            copies[node] = copies[node.args[0]]
+            continue
+        elif for_test and (
+            node.meta.get("phase", Phase.FORWARD) is not Phase.FORWARD
+            or not all(each in copies for each in node.all_input_nodes)
+            or node in learning
+        ):
+            continue
+        else:
+            args, kwargs = map_aggregate((node.args, node.kwargs), copied)
+            new = twin.add(
+                node.target, args, for_test_arguments(node, kwargs) if for_test else kwargs
+            )
+        new.meta.update(node.meta)
+        if for_test and node.meta.get("op") == "batch_norm":
+            new.meta["effect"] = False
+        copies[node] = new
+    twin.values = {name: copies[node] for name, node in block.values.items() if node in copies}
+    twin.values = twin.body.inputs | twin.values
+    twin.arguments, twin.results = block.arguments, block.results
+    twin.heeded = {} if for_test else dict(block.heeded)
+    for name, variable in block.variables.items():
+        is_used = isinstance(variable, Parameter) or name in twin.values
+        if (
+            is_used
+            or variable.is_data
+            or not (for_test and name in block.values and variable.tensor_type)
+        ):
+            twin.declare(variable)
+    for name in [name for name, node in twin.body.inputs.items() if for_test and not node.users]:
+        if twin.body.inputs[name].meta["role"] == "buffer" and name not in twin.written():
+            del twin.variables[name], twin.values[name]  # such as an optimizer's state
+            twin.body.graph.erase_node(twin.body.inputs.pop(name))
+
+
+def _learning(block: Block) -> set[fx.Node]:
+    """The writes of the forward phase that train: steps by hand, and batch norm's count."""
+    nodes = block.body.graph.nodes
+    from_gradients = reached_from((x for x in nodes if "of_parameters" in x.meta), nodes)
+    return {
+        node
+        for node in nodes
+        if isinstance(block.find(name := node.meta.get("name", "")), Parameter)
+        and (node in from_gradients or name.endswith(".num_batches_tracked"))
+    }
+
+
+def for_test_arguments(node: fx.Node, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    statistics = kwargs.get("running_mean", node.args[1] if node.args[1:] else True)
+    if node.meta.get("op") in ("batch_norm", "instance_norm") and statistics is None:
+        return dict(kwargs)
+    return dict(kwargs) | {name: value for name, value in _FOR_TEST.items() if name in kwargs}

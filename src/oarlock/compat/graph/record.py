@@ -1,0 +1,237 @@
+"""Appends calls to the current block."""
+
+import functools
+import inspect
+import operator
+import sys
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+from torch.fx.node import map_aggregate
+
+from oarlock.base.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    NoValueError,
+    OarlockError,
+    OperatorError,
+)
+from oarlock.base.sites import LIBRARIES, call_site
+from oarlock.base.stop_gradient import call_heeding
+from oarlock.compat.graph import names, shapes
+from oarlock.compat.graph.block import Block, Phase
+from oarlock.compat.graph.building import NOW, current_block
+from oarlock.compat.graph.free_size import FREE, FreeSize
+from oarlock.compat.graph.shapes import leaves_of
+from oarlock.compat.graph.variable import Variable
+from oarlock.graph.program import TensorType
+
+#: Of one result or of several. None is for what is no tensor.
+Types: TypeAlias = TensorType | list[TensorType | None] | None
+#: A variable, or in eager mode a tensor.
+Value: TypeAlias = Any
+
+#: By the names under which saved programs call them, so none may change or go.
+KERNELS: dict[str, Callable[..., Any]] = {}
+_INFERRED: Any = object()
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets saved programs call it."""
+    name = function.__name__.strip("_")
+    assert KERNELS.setdefault(name, function) is function, name
+    function.op_type = name  # type: ignore[attr-defined]
+    return function
+
+
+def op(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A layer from a function on tensors. Given any variable it is recorded, and otherwise called.
+
+    It also takes a last argument `name`, for its results.
+    """
+    signature = inspect.signature(kernel(function))
+    op_type = function.__name__.strip("_")
+
+    @functools.wraps(function)
+    def layer(*args: Any, name: str | None = None, **kwargs: Any) -> Any:
+        if len(args) == len(signature.parameters) + 1 and isinstance(args[-1], str | None):
+            args, name = args[:-1], args[-1]
+        if not is_symbolic((args, kwargs)):
+            try:
+                return call_heeding(function, *args, **kwargs)
+            except (AttributeError, TypeError) as error:
+                if any(isinstance(each, np.ndarray) for each in leaves_of((args, kwargs))):
+                    raise ArgumentTypeError(
+                        f"{op_type} cannot take an array. Convert it with dygraph.to_variable, "
+                        "or in a program feed it."
+                    ) from error
+                raise
+        try:
+            (bound := signature.bind(*args, **kwargs)).apply_defaults()
+        except TypeError as error:
+            takes = ", ".join(signature.parameters)
+            raise ArgumentTypeError(f"{op_type}({takes}): {error}.") from None
+        return record(function, (), bound.arguments, name=name)
+
+    return layer
+
+
+def is_symbolic(tree: Any) -> bool:
+    return any(isinstance(each, Variable | FreeSize) for each in leaves_of(tree))
+
+
+def apply(function: Callable[..., Any], types: Types, /, **kwargs: Any) -> Any:
+    """`op`, for a kernel that cannot be tried on stand-ins."""
+    if not is_symbolic(kwargs):
+        return function(**kwargs)
+    return record(function, (), kwargs, types)
+
+
+def record(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    types: Types = _INFERRED,
+    *,
+    name: str | None = None,
+    effect: bool = False,
+    op_type: str | None = None,
+) -> Any:
+    """The call's results, as variables."""
+    from oarlock.compat.graph.state import adopted  # late: it records too
+
+    block = current_block()
+    if not NOW.is_in_module:
+        note_unfollowed_module()
+    op_type = op_type or getattr(function, "op_type", function.__name__.strip("_"))
+    if function is not constant:
+        args, kwargs = map_aggregate((tuple(args), dict(kwargs)), adopted)
+    rebuild: Callable[..., Any] = list
+    is_inferred = types is _INFERRED
+    if is_inferred:
+        small, large = _tried(function, op_type, args, kwargs)
+        if not any(isinstance(each, Tensor) for each in leaves_of(small)):
+            return _plain_result(function, args, small, large)
+        if isinstance(small, Tensor):
+            types = shapes.type_from(small, large)
+            if op_type in ("getitem", "slice") and small.is_meta:
+                types = shapes.unclamped(types, function, args, kwargs)
+        elif len(small) != len(large):
+            raise NoValueError(f"How many results {op_type} has depends on a free axis.")
+        else:
+            pairs, rebuild = zip(small, large, strict=True), type(small)
+            types = [None if x is None else shapes.type_from(x, y) for x, y in pairs]
+    meta = NOW.meta | {"op": op_type, "site": call_site(), "effect": effect, "type": types}
+    meta["backward"] = meta["phase"] is Phase.BACKWARD
+    node = block.add(
+        function, _with_nodes(block, tuple(args)), _with_nodes(block, dict(kwargs)), **meta
+    )
+    stem = f"{name or names.generate(f'{op_type}_op')}.tmp"
+    if not isinstance(types, list):
+        results = [_named(block, node, stem)]
+    else:
+        items = (
+            block.add(operator.getitem, (node, index), {}, type=each, phase=meta["phase"])
+            for index, each in enumerate(types)
+        )
+        results = [_named(block, each, stem) for each in items]
+    if is_inferred:
+        _pass_lod_on(leaves_of((args, kwargs)), results)
+        for each in () if torch.is_grad_enabled() else results:
+            each.stop_gradient, each.keeps_stopping = True, False
+        results = [each if each.tensor_type else None for each in results]  # type: ignore[misc]
+    return rebuild(results) if isinstance(types, list) else results[0]
+
+
+def note_unfollowed_module() -> None:
+    """A clone for tests can switch a module's Python only if hooks have seen its call."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        code = frame.f_code
+        if "training" in code.co_names and not code.co_filename.startswith(LIBRARIES):
+            module = frame.f_locals.get("self")
+            if isinstance(module, torch.nn.Module) and module.training:
+                NOW.main.unfollowed_module = type(module).__name__
+
+
+@kernel
+def constant(value: Tensor, device: Any) -> Tensor:
+    return value.to(device)
+
+
+def own(variable: Variable, block: Block | None = None) -> Variable:
+    """The variable of that name in the program that is being built."""
+    block = block or current_block()
+    if (found := block.find(variable.name)) is not None:
+        return found
+    if variable.persistable:  # its value is the scope's
+        return block.program.global_block().declare(variable)
+    is_ours = variable.block.program is block.program
+    where = "a branch or a loop that has ended" if is_ours else "another program"
+    raise ArgumentError(f"{variable.name} belongs to {where}.")
+
+
+def overwrite(target: Variable, fresh: Variable) -> Variable:
+    """Gives a variable the result of the latest operator, as its new value."""
+    block, target = current_block(), own(target)
+    if not block.has_value(target.name) or not target.shape:
+        target.tensor_type = fresh.tensor_type
+        target.lod = fresh.lod
+        target.lod_level = fresh.lod_level
+    for each in (x for x in target.derived if x.derivation):  # they keep the old value
+        each.block.read(each.name)
+        each.derivation = None
+    target.derivation, target.derived = None, []
+    block.renew(target, fresh)
+    return target
+
+
+def _tried(function: Any, op_type: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    try:
+        return shapes.trial_results(function, args, kwargs)
+    except OarlockError:
+        raise
+    except Exception as error:
+        given = (x for x in leaves_of((args, kwargs)) if isinstance(x, Variable) and x.tensor_type)
+        raise OperatorError(
+            f"{op_type} cannot take {', '.join(map(str, given))}: {error}"
+        ) from None
+
+
+def _plain_result(function: Any, args: Sequence[Any], small: Any, large: Any) -> Any:
+    """Such as of `dim()` or `size()`."""
+    if function is Tensor.size and isinstance(small, tuple):
+        return args[0].shape
+    if function in (Tensor.size, Tensor.numel) and small != large:
+        return FreeSize(function, *args)
+    if small != large or function.__name__ in ("equal", "allclose", "is_nonzero"):
+        raise NoValueError(f"What {function.__name__} returns is known only when the program runs.")
+    return small
+
+
+def _with_nodes(block: Block, tree: Any) -> Any:
+    def one(leaf: Any) -> Any:
+        if isinstance(leaf, FreeSize):
+            return block.add(leaf.function, _with_nodes(block, tuple(leaf.args)), {}, type=None)
+        return block.read(own(leaf, block).name) if isinstance(leaf, Variable) else leaf
+
+    return map_aggregate(tree, one)
+
+
+def _named(block: Block, node: fx.Node, stem: str) -> Variable:
+    while block.find(name := names.generate(stem)) is not None:  # the counts may have restarted
+        pass
+    node.meta["name"], block.values[name] = name, node
+    result = block.declare(Variable(block, name, node.meta["type"]))
+    result.is_result = True
+    return result
+
+
+def _pass_lod_on(leaves: list[Any], results: list[Variable]) -> None:
+    source = next((each for each in leaves if isinstance(each, Variable) and each.lod), None)
+    for each in results:
+        if source is not None and each.shape[:1] == (FREE,):
+            each.lod, each.lod_level = source.lod, source.lod_level

@@ -1,0 +1,147 @@
+"""The variables that no operator computes: feeds, persistables, and PyTorch's own tensors."""
+
+from collections.abc import Callable, Iterable, Sequence
+from numbers import Integral
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from oarlock.base.dtypes import DTypeLike, to_torch_dtype
+from oarlock.base.eager import to_variable
+from oarlock.base.errors import ArgumentError
+from oarlock.compat.graph import names
+from oarlock.compat.graph.block import Block, Phase
+from oarlock.compat.graph.building import NOW, device, marking, program_guard, require_static
+from oarlock.compat.graph.free_size import declared
+from oarlock.compat.graph.record import Value, constant, overwrite, own, record
+from oarlock.compat.graph.variable import FREE, Parameter, Variable
+from oarlock.graph._torch import without_overrides
+from oarlock.graph.program import TensorType
+
+_V = TypeVar("_V", bound=Variable)
+
+#: The names of the parameters and buffers that programs have met.
+TENSOR_NAMES: Any = WeakTensorKeyDictionary()
+
+
+def data(
+    name: str, shape: Sequence[int | None], dtype: DTypeLike | None = None, lod_level: int = 0
+) -> Variable:
+    """A variable that each run is fed.
+
+    None or -1 is a free axis. The dtype is float32 by default.
+    """
+    require_static("data")
+    if not isinstance(name, str) or not name or name.startswith("@"):
+        raise ArgumentError(f"A variable's name is some text without a leading @, not {name!r}.")
+    block = NOW.main.global_block()
+    variable = block.declare(Variable(block, name, type_with(shape, dtype)))
+    variable.is_data = variable.stop_gradient = True
+    if lod_level:
+        variable.lod = block.declare(Variable(block, lod_key(name), None)).name
+        variable.lod_level = lod_level
+    return variable
+
+
+def lod_key(name: str) -> str:
+    return f"{name}@LOD"
+
+
+def lod_of(x: Variable) -> Variable:
+    """The variable that holds its sequences' offsets."""
+    if not isinstance(x, Variable) or x.lod is None:
+        raise ArgumentError(
+            f"{x if isinstance(x, Variable) else 'A tensor'} has no LoD, so it is no batch of "
+            "sequences. In static mode, give its data lod_level=1, or use lod_reset."
+        )
+    return own(Variable(x.block, x.lod, None))
+
+
+def with_lod(fresh: Variable, lod: Variable, level: int) -> Variable:
+    fresh.lod, fresh.lod_level = lod.name, level
+    return fresh
+
+
+def with_lod_of(source: Value, fresh: Value) -> Value:
+    if isinstance(source, Variable):
+        fresh.lod, fresh.lod_level = source.lod, source.lod_level
+    return fresh
+
+
+def type_of(x: Value) -> TensorType:
+    return x.tensor_type if isinstance(x, Variable) and x.tensor_type else TensorType.of(x)
+
+
+def type_with(shape: Sequence[int | None], dtype: DTypeLike | None) -> TensorType:
+    given = declared(shape) if isinstance(shape, Iterable) else [shape]
+    sizes = [FREE if each is None else each for each in given]
+    if not all(isinstance(each, Integral) and int(each) >= FREE for each in sizes):
+        raise ArgumentError(f"A shape is a list of sizes, with None or -1 for any, not {shape!r}.")
+    kind = torch.get_default_dtype() if dtype is None else to_torch_dtype(dtype)
+    return TensorType(tuple(map(int, sizes)), kind)
+
+
+def undefined(
+    block: Block,
+    name: str | None = None,
+    shape: Sequence[int] | None = None,
+    dtype: DTypeLike | None = None,
+    persistable: bool = False,
+) -> Variable:
+    variable = Variable(
+        block, name or names.generate("_generated_var"), type_with(shape or (), dtype)
+    )
+    variable.persistable = persistable
+    return block.declare(variable)
+
+
+def persistable(kind: type[_V], name: str, type: TensorType, initial: Callable[[], Variable]) -> _V:
+    """Declared in both default programs. The same name twice is one variable."""
+    main, startup = NOW.main.global_block(), NOW.startup.global_block()
+    for block in (main, startup):
+        earlier = block.find(name)
+        if earlier is not None and not (earlier.persistable and earlier.tensor_type == type):
+            raise ArgumentError(f"There is already {earlier}, so that name cannot be {type} too.")
+    variable = kind(main, name, type)
+    variable.persistable = True
+    NOW.startup.is_startup = True
+    if name not in startup.values:
+        with program_guard(NOW.startup), marking(phase=Phase.FORWARD, stage=None):
+            overwrite(startup.declare(variable), initial())
+    return main.variables[name] if main.has_var(name) else main.declare(variable)  # type: ignore[return-value]
+
+
+def adopted(value: Any) -> Any:
+    """A variable for a tensor or an array. A module's own memory is what the program trains."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if not isinstance(value, Tensor | np.ndarray):
+        return value
+    tensor = value if isinstance(value, Tensor) else to_variable(value)
+    if tensor.grad_fn is not None:
+        raise ArgumentError(
+            "This tensor was computed from parameters outside the program, so they would not "
+            "train. Compute it in the forward of a module that is called with a Variable."
+        )
+
+    def held() -> Any:
+        with without_overrides():
+            arguments = {"value": tensor.detach(), "device": device()}
+            if not is_state:  # the script may go on to write into it
+                arguments["value"] = tensor.detach().clone()
+        return record(constant, (), arguments, TensorType.of(tensor))
+
+    is_parameter = isinstance(tensor, nn.Parameter)
+    if not (is_state := is_parameter or tensor in TENSOR_NAMES):
+        return held()
+    name = TENSOR_NAMES.get(tensor) or TENSOR_NAMES.setdefault(tensor, names.generate("parameter"))
+    is_new = not NOW.main.global_block().has_var(name)
+    variable = persistable(Parameter, name, TensorType.of(tensor), held)
+    if is_new:
+        if attr := getattr(tensor, "attr", None):
+            attr.apply_to(variable)
+        variable.trainable, variable.tensor = False, tensor if is_parameter else None
+    return variable

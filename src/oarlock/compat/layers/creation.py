@@ -1,0 +1,270 @@
+"""Layers that make a tensor, or give a variable a new value."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oarlock.base.dtypes import DTypeLike, to_torch_dtype
+from oarlock.base.eager import to_variable
+from oarlock.base.words import printable_lines
+from oarlock.compat.graph import names, state
+from oarlock.compat.graph.building import device, require_static
+from oarlock.compat.graph.record import (
+    Value,
+    apply,
+    constant,
+    is_symbolic,
+    kernel,
+    op,
+    overwrite,
+    record,
+)
+from oarlock.compat.graph.variable import FREE, Variable
+from oarlock.graph.program import TensorType
+
+__all__ = [
+    "Print",
+    "assign",
+    "create_global_var",
+    "create_tensor",
+    "data",
+    "fill_constant",
+    "fill_constant_batch_size_like",
+    "gaussian_random",
+    "increment",
+    "ones",
+    "ones_like",
+    "range",
+    "shape",
+    "uniform_random",
+    "zeros",
+    "zeros_like",
+]
+
+Shape = Sequence[Value]
+
+
+def data(
+    name: str,
+    shape: Sequence[int | None],
+    append_batch_size: bool = True,
+    dtype: DTypeLike = "float32",
+    lod_level: int = 0,
+    type: Any = None,
+    stop_gradient: bool = True,
+) -> Variable:
+    """`fluid.data`, with a batch axis put in front unless the shape has a free one."""
+    sizes = state.type_with(shape, dtype).shape
+    has_batch = not append_batch_size or FREE in sizes
+    variable = state.data(name, sizes if has_batch else [FREE, *sizes], dtype, lod_level)
+    variable.stop_gradient = stop_gradient
+    return variable
+
+
+def made(function: Any, shape: Shape, dtype: DTypeLike, **arguments: Any) -> Value:
+    """The result of a kernel that takes a shape, whose sizes may be variables."""
+    if isinstance(shape, Variable | Tensor):
+        shape = list(shape)
+    shape = [each.item() if isinstance(each, np.generic) else each for each in shape]
+    type = state.type_with([FREE if is_symbolic(x) else int(x) for x in shape], dtype)
+    return apply(function, type, shape=shape, dtype=type.dtype, device=device(), **arguments)
+
+
+@kernel
+def _fill_constant(shape: Shape, dtype: torch.dtype, value: Any, device: Any) -> Tensor:
+    value = value.item() if isinstance(value, Tensor) else value
+    return torch.full([*map(int, shape)], value, dtype=dtype, device=device)
+
+
+@kernel
+def _random(
+    shape: Shape, dtype: torch.dtype, law: str, a: float, b: float, seed: int, device: Any
+) -> Tensor:
+    result = torch.empty([*map(int, shape)], dtype=dtype, device=device)
+    generator = torch.Generator(device).manual_seed(seed) if seed else None
+    if law == "truncated":
+        return torch.nn.init.trunc_normal_(result, a, b, a - 2 * b, a + 2 * b, generator)
+    return (result.uniform_ if law == "uniform" else result.normal_)(a, b, generator=generator)
+
+
+def random(law: str, shape: Shape, dtype: DTypeLike, a: float, b: float, seed: int) -> Value:
+    return made(_random, shape, dtype, law=law, a=float(a), b=float(b), seed=seed)
+
+
+def fill_constant(
+    shape: Shape,
+    dtype: DTypeLike,
+    value: Any,
+    force_cpu: bool = False,
+    out: Value = None,
+    name: str | None = None,
+) -> Value:
+    """A tensor full of one value."""
+    return into(out, made(_fill_constant, shape, dtype, value=value))
+
+
+def fill_constant_batch_size_like(
+    input: Value,
+    shape: Shape,
+    dtype: DTypeLike,
+    value: float,
+    input_dim_idx: int = 0,
+    output_dim_idx: int = 0,
+    force_cpu: bool = False,
+) -> Value:
+    """`fill_constant`, with one size taken from `input`."""
+    (shape := list(shape))[output_dim_idx] = input.shape[input_dim_idx]
+    return fill_constant(shape, dtype, value)
+
+
+def zeros(shape: Shape, dtype: DTypeLike, force_cpu: bool = False, name: Any = None) -> Value:
+    """A tensor of zeros."""
+    return fill_constant(shape, dtype, 0)
+
+
+def ones(shape: Shape, dtype: DTypeLike, force_cpu: bool = False, name: Any = None) -> Value:
+    """A tensor of ones."""
+    return fill_constant(shape, dtype, 1)
+
+
+def zeros_like(x: Value, out: Value = None) -> Value:
+    """Zeros of that shape and dtype."""
+    return into(out, torch.zeros_like(x))
+
+
+def ones_like(x: Value, out: Value = None) -> Value:
+    """Ones of that shape and dtype."""
+    return into(out, torch.ones_like(x))
+
+
+def uniform_random(
+    shape: Shape,
+    dtype: DTypeLike = "float32",
+    min: float = -1.0,
+    max: float = 1.0,
+    seed: int = 0,
+    name: Any = None,
+) -> Value:
+    """New values in each run, unless there is a seed."""
+    return random("uniform", shape, dtype, min, max, seed)
+
+
+def gaussian_random(
+    shape: Shape,
+    mean: float = 0.0,
+    std: float = 1.0,
+    seed: int = 0,
+    dtype: DTypeLike = "float32",
+    name: Any = None,
+) -> Value:
+    """New values in each run, unless there is a seed."""
+    return random("normal", shape, dtype, mean, std, seed)
+
+
+@kernel
+def _range(bounds: Sequence[Any], dtype: torch.dtype, device: Any) -> Tensor:
+    numbers = (each.item() if isinstance(each, Tensor) else each for each in bounds)
+    return torch.arange(*numbers, dtype=dtype, device=device)
+
+
+def range(start: Value, end: Value, step: Value, dtype: DTypeLike, name: Any = None) -> Value:
+    """The numbers from `start` up to, but without, `end`, `step` apart."""
+    bounds, kind = [start, end, step], to_torch_dtype(dtype)
+    size = len(np.arange(*bounds)) if all(type(x) in (int, float) for x in bounds) else FREE
+    return apply(_range, TensorType((size,), kind), bounds=bounds, dtype=kind, device=device())
+
+
+@op
+def shape(input: Tensor) -> Tensor:
+    """The sizes of `input` when the program runs, as an int32 tensor."""
+    return torch.tensor(input.shape, dtype=torch.int32, device=input.device)
+
+
+@op
+def _assign(input: Tensor) -> Tensor:
+    return input.clone()
+
+
+def assign(input: Any, output: Value = None) -> Value:
+    """A copy of a variable or an array. It becomes the new value of `output`."""
+    if not isinstance(input, Variable):
+        tensor = to_variable(input)
+        input = (
+            tensor.to(where)
+            if isinstance(where := device(), torch.device)
+            else state.adopted(tensor)
+        )
+    return into(output, _assign(input))
+
+
+def increment(x: Value, value: float = 1.0, in_place: bool = True) -> Value:
+    """`x + value`, in the dtype of `x`, which by default gets it as its new value."""
+    return into(x if in_place else None, x + (value if x.dtype.is_floating_point else int(value)))
+
+
+def into(out: Value, fresh: Value) -> Value:
+    if isinstance(out, Tensor):
+        with torch.no_grad():
+            return out.copy_(fresh)
+    return fresh if out is None else overwrite(out, fresh)
+
+
+def create_tensor(dtype: DTypeLike, name: str | None = None, persistable: bool = False) -> Variable:
+    """A variable for `assign` to give a value and a shape."""
+    require_static("create_tensor")
+    return state.undefined(device().block, name, None, dtype, persistable)
+
+
+def create_global_var(
+    shape: Sequence[int],
+    value: float,
+    dtype: DTypeLike,
+    persistable: bool = False,
+    force_cpu: bool = False,
+    name: str | None = None,
+) -> Variable:
+    """A variable that the startup program fills. Unless it is persistable, each run does."""
+    require_static("create_global_var")
+    name, type = name or names.generate("global_var"), state.type_with(shape, dtype)
+    if persistable:
+        return state.persistable(Variable, name, type, lambda: fill_constant(shape, dtype, value))
+    variable = state.undefined(device().block, name, shape, dtype)
+    return overwrite(variable, fill_constant(shape, dtype, value))
+
+
+@kernel
+def _print(input: Tensor, label: str, summarize: int, first_n: int, count: Tensor) -> Tensor:
+    if first_n < 0 or count.add_(1) <= first_n:
+        values = input.detach().flatten()[: summarize if summarize >= 0 else None].tolist()
+        print(f"{printable_lines(label)} {TensorType.of(input)} {values}")
+    return input.view_as(input)
+
+
+def Print(  # noqa: N802
+    input: Value,
+    first_n: int = -1,
+    message: str | None = None,
+    summarize: int = 20,
+    print_tensor_name: bool = True,
+    print_tensor_type: bool = True,
+    print_tensor_shape: bool = True,
+    print_tensor_layout: bool = True,
+    print_tensor_lod: bool = True,
+    print_phase: str = "both",
+) -> Value:
+    """Prints the message, the name, the type and the first values in each run, and passes it on.
+
+    The `print_` settings have no effect, and no gradient is printed: fetch `<name>@GRAD`.
+    """
+    label = " ".join(filter(None, [message, input.name]))
+    settings = {"label": label, "summarize": summarize, "first_n": first_n}
+    if isinstance(input, Tensor):
+        return _print(input, count=torch.zeros(()), **settings)
+    # On the executor's GPU it would be a new copy in each run, and never count.
+    on_cpu = {"value": torch.zeros(()), "device": "cpu"}
+    settings["count"] = record(constant, (), on_cpu, TensorType.of(torch.zeros(())))
+    result = record(_print, (), {"input": input, **settings}, state.type_of(input), effect=True)
+    return state.with_lod_of(input, result)

@@ -1,0 +1,194 @@
+"""`sparse_embedding`: a `SparseEmbedding` as a layer of a program.
+
+The scope holds the module. To the program it is a parameter of one element, the anchor, whose
+gradient is the norm of the rows'. Each run keeps that gradient apart, so that runs may overlap.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from oarlock.base.dtypes import DTypeLike, dtype_name, to_torch_dtype
+from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError, unknown_name
+from oarlock.compat.graph import names
+from oarlock.compat.graph.building import NOW, building_in, program_guard
+from oarlock.compat.graph.free_size import declared
+from oarlock.compat.graph.program import SCOPE
+from oarlock.compat.graph.record import Value, kernel, own, record
+from oarlock.compat.graph.scope import Scope
+from oarlock.compat.graph.sequences import Sequences
+from oarlock.compat.graph.state import lod_of, with_lod_of
+from oarlock.compat.graph.variable import FREE, Variable
+from oarlock.compat.layers import initializer
+from oarlock.compat.layers.parameters import Attr, Weights, as_attr
+from oarlock.graph.program import TensorType
+from oarlock.sparse import bags
+from oarlock.sparse.access import Access
+from oarlock.sparse.embedding import SparseEmbedding, access_of
+from oarlock.sparse.entries import Entry, ShowClickEntry
+from oarlock.sparse.gradient import Gradient
+from oarlock.sparse.ids import as_id, flat_ids
+from oarlock.sparse.rules import Rule
+from oarlock.sparse.spec import DEFAULT_INIT, Init, TableSpec
+
+_TABLE_CLASSES = ("MemorySparseTable", "CommonSparseTable")
+
+
+class OpenTable(NamedTuple):
+    """For one run."""
+
+    access: Access
+    gradient: Gradient
+
+
+def sparse_embedding(
+    input: Variable,
+    size: Sequence[int],
+    padding_idx: int | None = None,
+    is_test: bool = False,
+    entry: Entry | None = None,
+    table_class: str = "MemorySparseTable",
+    param_attr: Attr = None,
+    dtype: DTypeLike = "float32",
+    slot: int | None = None,
+) -> Value:
+    """Rows of width `size[1]` for any int64 ids, in place of their last axis if that has size 1.
+
+    The same name in `param_attr` is the same table. `size[0]` and `slot` have no effect.
+    """
+    layer, attr = Weights("sparse_embedding", None, dtype), as_attr(param_attr)
+    _check(input, size, table_class, dtype)
+    name = attr.name or names.generate(f"{layer.name}.w")
+    spec = TableSpec(name, size[1], *_first_values(attr.initializer), entry)
+    anchor = layer.weight(replace(attr, name=name, initializer=initializer.Constant()), [1])
+    shape = declared(input.shape)
+    shape = shape[:-1] if shape[1:] and shape[-1] == 1 else shape
+    trains = attr.trainable and not is_test
+    arguments = {
+        "ids": input.squeeze(-1) if len(shape) < input.ndim else input,
+        "events": _events(input, entry) if trains else None,
+        "table": _opened(spec, anchor),
+        "anchor": anchor,
+        "padding_idx": None if padding_idx is None else as_id(padding_idx),
+        "is_test": not trains,
+    }
+    type = TensorType((*shape, spec.width), torch.float32)
+    return with_lod_of(input, record(sparse_lookup, (), arguments, type, name=layer.name))
+
+
+def table_of(parameter: Value) -> Variable | None:
+    """The variable of its `OpenTable`, if it is a table's anchor."""
+    if not isinstance(parameter, Variable):
+        return None
+    block = parameter.block.program.global_block()
+    return block.variables.get(f"{parameter.name}@TABLE")
+
+
+def table_in(scope: Scope, name: str) -> SparseEmbedding:
+    if (slot := scope.find_var(name)) is None or slot.table is None:
+        raise UsageError(f"This scope has no table {name}. Run the startup program first.")
+    return slot.table  # type: ignore[no-any-return]
+
+
+def new_table(scope: Scope, spec: dict[str, Any]) -> None:
+    given = TableSpec.from_plain(spec)
+    (scope.find_var(given.name) or scope.var(given.name)).table = SparseEmbedding(
+        given.width, entry=given.entry, init=given.init, seed=given.seed, name=given.name
+    )
+
+
+@kernel
+def open_table(scope: Scope, name: str, anchor: Tensor) -> OpenTable:
+    gradient = Gradient()
+    if anchor.requires_grad:
+        anchor.register_hook(lambda zero: gradient.settle(zero.clone()))
+    return OpenTable(access_of(table_in(scope, name)), gradient)
+
+
+@kernel
+def sparse_lookup(
+    ids: Tensor,
+    events: Tensor | None,
+    table: OpenTable,
+    anchor: Tensor,
+    padding_idx: int | None,
+    is_test: bool,
+) -> Tensor:
+    gradient = None if is_test else table.gradient
+    rows = table.access.lookup(flat_ids(ids), events, padding_idx, anchor, gradient)
+    return bags.shaped(rows, [ids.shape])[0]
+
+
+def events_by_id(ids: Tensor, lod: Sequences | None, counts: list[Tensor]) -> Tensor:
+    lengths = lod.sizes if lod else np.ones(len(ids), np.int64)
+    return bags.events_by_id(counts, lengths * ids.shape[1:].numel())
+
+
+def update_table(table: OpenTable, anchors: Tensor, learning_rate: Tensor, rule: Rule) -> None:
+    """The rule's own rate is the parameter's factor."""
+    table.access.step(table.gradient, anchors, rule.times(float(learning_rate)))
+
+
+def _check(ids: Variable, size: Sequence[int], table_class: str, dtype: DTypeLike) -> None:
+    if not isinstance(ids, Variable) or ids.dtype not in (torch.int64, torch.int32):
+        raise ArgumentTypeError(f"sparse_embedding takes a variable of int64 ids, not {ids!r}.")
+    if not isinstance(size, Sequence) or len(size) != 2:
+        raise ArgumentError(f"size is [any number, the width of a row], not {size!r}.")
+    if table_class not in _TABLE_CLASSES:
+        raise unknown_name("table_class", str(table_class), _TABLE_CLASSES)
+    if (kind := to_torch_dtype(dtype)) is not torch.float32:
+        raise ArgumentError(f"A table's rows are float32, not {dtype_name(kind)}.")
+
+
+def _first_values(given: initializer.Initializer | None) -> tuple[Init, int]:
+    """Without a seed of its own it takes the program's, as all trainers must agree."""
+    seed = getattr(given, "seed", 0) or NOW.startup.random_seed
+    match given:
+        case None:
+            return DEFAULT_INIT, seed
+        case initializer.Constant(value):
+            return ("uniform", value, value), seed
+        case initializer.Uniform(low, high):
+            return ("uniform", low, high), seed
+        case initializer.TruncatedNormal(mean, deviation):
+            return ("truncated", mean, deviation), seed
+        case initializer.Normal(mean, deviation):
+            return ("normal", mean, deviation), seed
+    raise ArgumentError(
+        "A table's rows start as Uniform, Normal, TruncatedNormal or Constant, not "
+        f"{type(given).__name__}."
+    )
+
+
+def _opened(spec: TableSpec, anchor: Variable) -> Variable:
+    startup, plain = NOW.startup.global_block(), spec.as_plain()
+    made = (x.kwargs["spec"] for x in NOW.startup.graph.nodes if x.target is new_table)
+    if (earlier := next((x for x in made if x["name"] == spec.name), None)) is None:
+        with program_guard(NOW.startup):
+            record(new_table, (), {"scope": startup.var(SCOPE), "spec": plain}, [], effect=True)
+    elif earlier != plain:
+        raise ArgumentError(f"There is already {TableSpec.from_plain(earlier)}, so not {spec} too.")
+    if (table := table_of(own(anchor))) is None:
+        # A table's first lookup may be in a branch, but its update never is.
+        with building_in(block := NOW.main.global_block()):
+            arguments = {"scope": block.var(SCOPE), "name": spec.name, "anchor": anchor}
+            block.overwrite(key := f"{spec.name}@TABLE", record(open_table, (), arguments, None))
+            table = block.declare(Variable(block, key, None))
+    return table
+
+
+def _events(ids: Variable, entry: Entry | None) -> Value:
+    if not isinstance(entry, ShowClickEntry):
+        return None
+    counts = {name: NOW.main.current.find(name) for name in (entry.show_name, entry.click_name)}
+    if missing := [name for name, each in counts.items() if each is None]:
+        raise ArgumentError(
+            f"The ShowClickEntry lacks {missing[0]}. Make that variable before the embedding."
+        )
+    pair = [counts[entry.show_name], counts[entry.click_name]]
+    arguments = {"ids": ids, "lod": lod_of(ids) if ids.lod else None, "counts": pair}
+    return record(events_by_id, (), arguments, TensorType((FREE, 2), torch.float32))

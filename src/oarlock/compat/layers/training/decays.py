@@ -1,0 +1,148 @@
+"""Learning rates that change with the step: with each run, or in eager mode with each update."""
+
+import bisect
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock.base.errors import ArgumentError
+from oarlock.compat.graph.block import Phase
+from oarlock.compat.graph.building import current_block, in_dynamic_mode, marking
+from oarlock.compat.graph.record import Value, record
+from oarlock.compat.graph.variable import Variable
+from oarlock.compat.layers.creation import create_global_var, increment
+from oarlock.graph.program import TensorType
+
+__all__ = ["cosine_decay", "exponential_decay", "inverse_time_decay", "linear_lr_warmup"]
+__all__ += ["natural_exp_decay", "noam_decay", "piecewise_decay", "polynomial_decay"]
+
+COUNTER = "@LR_DECAY_COUNTER@"
+
+
+class Decay:
+    """A learning rate as a function of the steps taken so far."""
+
+    def __init__(self, at: Callable[[int], float]) -> None:
+        self.at = at
+
+
+def learning_rate_at(counter: Tensor, decay: Decay) -> Tensor:
+    return counter.new_full((1,), decay.at(int(counter)), dtype=torch.float32)
+
+
+def _decay(formula: Callable[..., float]) -> Callable[..., Value]:
+    """The formula's first argument is the step. The layer takes the others."""
+
+    @functools.wraps(formula)
+    def layer(*args: Any, **kwargs: Any) -> Value:
+        args, kwargs = tuple(map(_unwrapped, args)), {k: _unwrapped(x) for k, x in kwargs.items()}
+        (decay := Decay(lambda step: formula(step, *args, **kwargs))).at(0)
+        if in_dynamic_mode():
+            return decay
+        with marking(phase=Phase.SCHEDULE):
+            counter = current_block().find(COUNTER)
+            if counter is None:
+                counter = increment(create_global_var([1], -1, "int64", True, name=COUNTER))
+            arguments = {"counter": counter, "decay": decay}
+            rate = record(learning_rate_at, (), arguments, TensorType((1,), torch.float32))
+        rate.decay = decay
+        return rate
+
+    del layer.__wrapped__
+    return layer
+
+
+def _unwrapped(argument: Any) -> Any:
+    return getattr(argument, "decay", argument)
+
+
+def _periods(step: int, decay_steps: int, staircase: bool) -> float:
+    return step // decay_steps if staircase else step / decay_steps
+
+
+@_decay
+def exponential_decay(
+    step: int, learning_rate: float, decay_steps: int, decay_rate: float, staircase: bool = False
+) -> float:
+    """`learning_rate * decay_rate ** (step / decay_steps)`; a staircase rounds that down."""
+    return learning_rate * math.pow(decay_rate, _periods(step, decay_steps, staircase))
+
+
+@_decay
+def natural_exp_decay(
+    step: int, learning_rate: float, decay_steps: int, decay_rate: float, staircase: bool = False
+) -> float:
+    """`learning_rate * exp(-decay_rate * step / decay_steps)`."""
+    return learning_rate * math.exp(-decay_rate * _periods(step, decay_steps, staircase))
+
+
+@_decay
+def inverse_time_decay(
+    step: int, learning_rate: float, decay_steps: int, decay_rate: float, staircase: bool = False
+) -> float:
+    """`learning_rate / (1 + decay_rate * step / decay_steps)`."""
+    return learning_rate / (1 + decay_rate * _periods(step, decay_steps, staircase))
+
+
+@_decay
+def polynomial_decay(
+    step: int,
+    learning_rate: float,
+    decay_steps: int,
+    end_learning_rate: float = 0.0001,
+    power: float = 1.0,
+    cycle: bool = False,
+) -> float:
+    """Down to `end_learning_rate` in `decay_steps`; with `cycle`, again in each further span."""
+    span = decay_steps * (max(math.ceil(step / decay_steps), 1) if cycle else 1)
+    left = 1 - min(step, span) / span
+    return (learning_rate - end_learning_rate) * math.pow(left, power) + end_learning_rate
+
+
+@_decay
+def piecewise_decay(step: int, boundaries: Sequence[int], values: Sequence[float]) -> float:
+    """The first value before the first boundary, the second from there, and so on."""
+    if len(values) != len(boundaries) + 1:
+        raise ArgumentError(f"{len(boundaries)} boundaries need one more value, not {len(values)}.")
+    return values[bisect.bisect_right(boundaries, step)]
+
+
+@_decay
+def noam_decay(step: int, d_model: int, warmup_steps: int, learning_rate: float = 1.0) -> float:
+    """The transformer's: it rises for `warmup_steps`, and then falls as the inverse root."""
+    shape = min(math.pow(step + 1, -0.5), (step + 1) * math.pow(warmup_steps, -1.5))
+    return learning_rate * shape / math.sqrt(d_model)
+
+
+@_decay
+def cosine_decay(step: int, learning_rate: float, step_each_epoch: int, epochs: int) -> float:
+    """Down to 0 along half a cosine, an epoch at a time."""
+    return learning_rate * (math.cos(step // step_each_epoch * math.pi / epochs) + 1) / 2
+
+
+@_decay
+def _decay_step_counter(step: int, begin: int = 0) -> float:
+    """The step itself, from which a static program builds a schedule of its own."""
+    return begin + step
+
+
+def linear_lr_warmup(
+    learning_rate: Any, warmup_steps: int, start_lr: float, end_lr: float
+) -> Value:
+    """From `start_lr` toward `end_lr`, and then `learning_rate`: a number, decay or variable."""
+    if not isinstance(_unwrapped(learning_rate), Variable):
+        return _warmup(learning_rate, warmup_steps, start_lr, end_lr)
+    is_warm = piecewise_decay([warmup_steps], [0, 1])
+    return _warmup(0, warmup_steps, start_lr, end_lr) + is_warm * learning_rate
+
+
+@_decay
+def _warmup(
+    step: int, learning_rate: Any, warmup_steps: int, start_lr: float, end_lr: float
+) -> float:
+    later = learning_rate.at(step) if isinstance(learning_rate, Decay) else float(learning_rate)
+    return start_lr + (end_lr - start_lr) * step / warmup_steps if step < warmup_steps else later

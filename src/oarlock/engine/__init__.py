@@ -1,1 +1,0 @@
-"""Runs Paddle's static programs: the executor, the trainers and fleet."""

@@ -1,0 +1,33 @@
+"""Lends modules other tensors than their own."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+
+from torch import Tensor, nn
+
+from oarlock.graph import _torch
+
+
+def modules_in(roots: Sequence[nn.Module]) -> list[nn.Module]:
+    return list(dict.fromkeys(each for root in roots for each in root.modules()))
+
+
+@contextlib.contextmanager
+def lending(roots: Sequence[nn.Module], stand_ins: Mapping[int, Tensor]) -> Iterator[None]:
+    """The modules hold the stand-ins, given by `id`, and afterwards all that they held before."""
+    modules = modules_in(roots)
+    tables = [table for each in modules for table in (vars(each), *_torch.tensor_tables(each))]
+    originals = [dict(table.items()) for table in tables]
+    try:
+        for table, original in zip(tables, originals, strict=True):
+            for name in (name for name, each in original.items() if id(each) in stand_ins):
+                table[name] = stand_ins[id(original[name])]
+        for each in modules:
+            _torch.refresh_weight_cache(each)
+        yield
+    finally:
+        for table, original in zip(tables, originals, strict=True):
+            if isinstance(table, dict):  # TorchScript's cannot gain or lose a name
+                table.clear()
+            for name, each in original.items():
+                table[name] = each

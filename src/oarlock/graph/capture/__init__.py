@@ -1,0 +1,1 @@
+"""Capture turns a step of an unmodified module into a `Program`."""

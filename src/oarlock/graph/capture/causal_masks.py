@@ -1,0 +1,92 @@
+"""Tells attention that a constant mask is causal, so that it skips half of its work.
+
+Hugging Face's models would, but leave out that shortcut when they see fake tensors.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, Literal, TypeAlias
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
+
+from oarlock.base.errors import CaptureError
+from oarlock.graph._torch import lowered
+from oarlock.graph.capture.constants import Evaluation
+from oarlock.graph.capture.recorder import Recorder
+from oarlock.graph.guards.watch import unwatched
+from oarlock.graph.program import type_of
+
+_ATTENTIONS_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+#: A long text's mask takes gigabytes, so it is worked out in bands of so many elements.
+_BAND, _MOST_AT_ONCE = 2**22, 2**30
+#: How much of a mask is read. Its ends do for a step that will not run, and nothing does for a
+#: capture that only looks at shapes.
+Reading: TypeAlias = Literal["all", "ends", "nothing"]
+
+
+class CausalMasks(TorchFunctionMode):
+    def __init__(self, recorder: Recorder, reading: Reading = "all") -> None:
+        super().__init__()
+        self._recorder, self._reading = recorder, reading
+        self._is_causal: dict[fx.Node, bool] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not F.scaled_dot_product_attention:
+            return func(*args, **(kwargs or {}))
+        given = attention_arguments(args, kwargs)
+        with unwatched():
+            if self._has_causal_mask(given):
+                given |= {"attn_mask": None, "is_causal": True}
+        return F.scaled_dot_product_attention(**given)
+
+    def _has_causal_mask(self, given: Mapping[str, Any]) -> bool:
+        mask, length = given.get("attn_mask"), lowered(given["query"].shape[-2])
+        if mask is None or mask.dtype is not torch.bool:
+            return False
+        if lowered((*mask.shape[-2:], given["key"].shape[-2])) != (length,) * 3 or not length:
+            return False
+        if (node := self._recorder.node(mask)) not in self._is_causal:
+            question, known = functools.partial(_is_causal, self._reading), self._recorder.known
+            self._is_causal[node] = known.ask(question, node)
+            if self._is_causal[node]:
+                known.rely_on(question, node, True)
+        return self._is_causal[node]
+
+
+def attention_arguments(args: Any, kwargs: Any) -> dict[str, Any]:
+    return dict(zip(_ATTENTIONS_ARGUMENTS, args, strict=False)) | dict(kwargs or {})
+
+
+def _is_causal(reading: Reading, evaluation: Evaluation, mask: fx.Node) -> bool:
+    length = evaluation.sized(type_of(mask)).shape[-1]
+    height = max(_BAND // length, 1)
+    starts = range(0, length, height)[::-1]
+
+    @functools.cache
+    def whole(node: fx.Node) -> Tensor:
+        """Of a batch whose samples are alike, only one."""
+        if evaluation.sized(type_of(node)).numel > _MOST_AT_ONCE:
+            raise CaptureError("The mask is too large to read")
+        tensor: Tensor = evaluation.value(node).cpu()
+        return tensor[:1] if tensor.dim() > 2 and bool((tensor == tensor[:1]).all()) else tensor
+
+    def band(rows: slice, node: Any) -> Any:
+        """What broadcasts to these rows of its value."""
+        if node.target is torch.ops.aten.expand.default:
+            return band(rows, node.kwargs["self"])
+        if torch.Tag.pointwise in getattr(node.target, "tags", ()) and "draw" not in node.meta:
+            return evaluation.call(node.target, node.kwargs, functools.partial(band, rows))
+        tensor = whole(node)
+        return tensor[..., rows, :] if tensor.dim() > 1 and tensor.shape[-2] > 1 else tensor
+
+    try:
+        for start in {"all": starts, "ends": (starts[0], 0), "nothing": ()}[reading]:
+            causal = torch.ones(min(height, length - start), length, dtype=torch.bool, device="cpu")
+            if (band(slice(start, start + height), mask) != causal.tril_(start)).any():
+                return False
+    except CaptureError:
+        return False
+    return True

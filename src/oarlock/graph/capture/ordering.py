@@ -1,0 +1,92 @@
+"""Puts a recorded program into an order that is the same in every process.
+
+Models make their masks and rotary tables in loops such as `for kind in set(layer_types)`, and each
+process hashes strings in its own way. So between two operators that depend on weights, those that
+do not are sorted by where their results are first needed.
+"""
+
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, fx
+
+from oarlock.graph.program import Outputs, Program, Role, is_item, nodes_in, type_of
+
+
+def constant_key(index: int) -> str:
+    return f"constant {index}"
+
+
+def in_canonical_order(
+    program: Program, constants: Mapping[str, Tensor]
+) -> tuple[Program, dict[str, Tensor]]:
+    """A copy whose nodes and constants are named in that order, and the constants by new keys."""
+    twin, copies, renamed = Program(), dict[fx.Node, fx.Node](), dict[str, Tensor]()
+
+    def copy_of(node: fx.Node) -> fx.Node:
+        if node not in copies:
+            key = node.meta["key"]
+            if key in constants:
+                renamed[key := constant_key(len(renamed))] = constants[node.meta["key"]]
+            copies[node] = twin.add_input(key, node.meta["role"], type_of(node))
+        return copies[node]
+
+    for key, node in program.inputs.items():
+        if key not in constants:
+            copy_of(node)
+    for node, span in _ordered_calls(program):
+        arguments: Any = fx.map_arg(node.kwargs, copy_of)
+        copies[node] = twin.add(node.target, dict(arguments), **node.meta | {"span": span})
+        for item in sorted(filter(is_item, node.users), key=_index_of):
+            copies[item] = twin.item(copies[node], _index_of(item))
+    results, gradients, updates = program.outputs
+    outputs = Outputs(
+        [*map(copy_of, results)],
+        {key: copy_of(node) for key, node in gradients.items()},
+        {copy_of(program.inputs[key]).meta["key"]: copy_of(node) for key, node in updates.items()},
+    )
+    for node in sorted(program.inputs.values(), key=lambda each: repr(type_of(each))):
+        copy_of(node)
+    twin.finish(outputs)
+    return twin, renamed
+
+
+def _ordered_calls(program: Program) -> Iterator[tuple[fx.Node, int]]:
+    """Each with its span. A call that may have moved gets that of the next one that has not."""
+    movable, calls = _movable(program), [*program.calls()]
+    needed = [x for node in calls if node not in movable for x in node.all_input_nodes]
+    rank = _post_order([*needed, *nodes_in(tuple(program.outputs))], movable)
+    end = 0
+    for is_movable, group in itertools.groupby(calls, movable.__contains__):
+        end += len(run := [*group])
+        if is_movable:
+            span = max(each.meta["span"] for each in (*run, *calls[end : end + 1]))
+            yield from ((node, span) for node in sorted(run, key=rank.__getitem__))
+        else:
+            yield from ((node, node.meta["span"]) for node in run)
+
+
+def _movable(program: Program) -> set[fx.Node]:
+    found = {node for node in program.inputs.values() if node.meta["role"] is not Role.PARAMETER}
+    for node in program.graph.nodes:
+        is_fixed = node.meta.get("backward") or "draw" in node.meta or "pin" in node.meta
+        if node.op == "call_function" and not is_fixed and found.issuperset(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def _post_order(roots: Iterable[fx.Node], among: Collection[fx.Node]) -> dict[fx.Node, int]:
+    rank: dict[fx.Node, int] = {}
+    stack = [(each, False) for each in roots][::-1]
+    while stack:
+        node, is_ready = stack.pop()
+        if is_ready:
+            rank[node] = len(rank)
+        elif node in among and node not in rank:
+            stack += [(node, True), *((each, False) for each in node.all_input_nodes[::-1])]
+    return rank
+
+
+def _index_of(item: Any) -> int:
+    return int(item.args[1])

@@ -1,0 +1,293 @@
+"""Captures a step of an unmodified module: forward, loss and backward, without data or weights."""
+
+import contextlib
+import os
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from oarlock.base.errors import CaptureError, OarlockError, UnfitCallError
+from oarlock.graph import _torch
+from oarlock.graph._torch import ShapeEnvironment, lowered, pytree
+from oarlock.graph.attributes import lending
+from oarlock.graph.capture.backward import record_backward
+from oarlock.graph.capture.causal_masks import CausalMasks
+from oarlock.graph.capture.checks import ComparedItems
+from oarlock.graph.capture.ordering import in_canonical_order
+from oarlock.graph.capture.recorder import FusedDropoutError, Recorder
+from oarlock.graph.capture.stand_ins import StandIns
+from oarlock.graph.guards.check import is_plain
+from oarlock.graph.guards.reachable import Reachable, UnwatchableError
+from oarlock.graph.guards.watch import Watch, Write
+from oarlock.graph.program import Outputs, Program, Role, TensorType
+from oarlock.graph.sizes import Size, Sizes, evaluated, symbolic_in
+from oarlock.graph.trees import flatten
+
+Step = Callable[[list[Tensor], Recorder], tuple[Tensor | None, Any]]
+
+#: The input that multiplies the loss before backward.
+LOSS_WEIGHT = "loss weight"
+_STRANGER = "A tensor that neither the model nor the optimizer has gets a gradient"
+_NOT_THE_MODELS = tuple(
+    f"{Path(each).parent}{os.sep}" for each in (torch.__file__, Path(__file__).parent)
+)
+
+
+class SideEffectError(CaptureError):
+    """The capture was stopped before it could do what must happen just once a step."""
+
+
+@dataclass(frozen=True)
+class Captured:
+    """The program's results are the step's, then the tensors that it assigns, then its checks."""
+
+    program: Program
+    #: The real tensors behind the inputs whose role is CONSTANT.
+    constants: dict[str, Tensor]
+    #: Puts the program's results back into the structure that the step returned.
+    structure: Callable[[Sequence[Tensor], Sizes], Any]
+    #: What the step assigns: a plain value, or as a `_Result` one of the program's.
+    writes: Sequence[Write]
+    #: The truth value that the step took each check to have.
+    assumed: Sequence[bool]
+    #: Whether the model's Python would take the same path at other sizes.
+    holds_at: Callable[[Sizes], bool]
+    reachable: Reachable
+    #: What the step does that the program does not. The program can then be planned, but not run.
+    side_effect: str | None
+    #: The keys that it pops from the mappings among its arguments, each with that mapping's number.
+    removals: Sequence[tuple[int, Any]] = ()
+
+    def passes_checks(self, results: Sequence[Tensor]) -> bool:
+        found = results[len(results) - len(self.assumed) :]
+        return [*map(bool, found)] == self.assumed
+
+    def assign(self, results: Sequence[Tensor]) -> None:
+        for slot, value in self.writes:
+            slot.set(results[value.index] if isinstance(value, _Result) else value)
+
+
+@dataclass(frozen=True)
+class _Result:
+    index: int
+
+
+def batch_key(index: int) -> str:
+    return f"batch {index}"
+
+
+def capture(
+    step: Step,
+    modules: Sequence[nn.Module],
+    state: Mapping[str, Tensor],
+    trained: Sequence[str],
+    batch: Sequence[TensorType],
+    device: torch.device,
+    roots: Iterable[Any] = (),
+) -> Captured:
+    """Records `step(batch, recorder)`, which returns the loss to differentiate and its results.
+
+    Args:
+        state: The modules' parameters and buffers, and any other tensor that is trained.
+        trained: The keys of those that get gradients.
+        batch: A size may be a symbol, and the program then holds for its other values.
+        roots: What else leads to Python values that the step may read, such as its loss.
+    """
+    roots = [*roots]
+    given = step, modules, state, trained, batch, device, [*modules, *roots]
+    symbols = [x for x in dict.fromkeys(symbolic_in([*batch])) if isinstance(x, Size)]
+    with _explaining_failures():
+        try:
+            captured = _record(*given, shapes := _environment_for(symbols))
+        except FusedDropoutError:
+            with sdpa_kernel(SDPBackend.MATH):
+                captured = _record(*given, shapes := _environment_for(symbols))
+    if not shapes or captured.side_effect or [*map(shapes.simplified, symbols)] == symbols:
+        return captured
+    # The program has one size under two names, which the sharding rules could not match.
+    batch = [each._replace(shape=(*map(shapes.simplified, each.shape),)) for each in batch]
+    again, held = capture(step, modules, state, trained, batch, device, roots), captured.holds_at
+    return replace(again, holds_at=lambda sizes: held(sizes) and again.holds_at(sizes))
+
+
+def _environment_for(symbols: Sequence[Size]) -> ShapeEnvironment | None:
+    return ShapeEnvironment(symbols) if symbols else None
+
+
+def _record(
+    step: Step,
+    modules: Sequence[nn.Module],
+    state: Mapping[str, Tensor],
+    trained: Sequence[str],
+    batch: Sequence[TensorType],
+    device: torch.device,
+    roots: Sequence[Any],
+    shapes: ShapeEnvironment | None,
+) -> Captured:
+    recorder, watch = (
+        Recorder(shapes.symints if shapes else {}),
+        Watch(roots, state.values(), has_symbols=shapes is not None),
+    )
+    stand_ins = StandIns(recorder)
+    fake_mode = _torch.fake_mode(shapes.env if shapes else None)
+    with (
+        torch.random.fork_rng([]),
+        torch.inference_mode(False),
+        _torch.portable_operators(),
+        # Or a GPU's backward would run in a thread of its own, without this one's context.
+        torch.autograd.set_multithreading_enabled(False),
+        contextlib.ExitStack() as stack,
+    ):
+        stack.callback(torch.clear_autocast_cache)  # an outer autocast would keep the fakes
+        torch.default_generator.manual_seed(0)
+        with fake_mode:
+            for key, real in state.items():
+                stand_ins.add(key, real, key in trained, device)
+            inputs = [
+                recorder.add_input(batch_key(i), Role.BATCH, x, device) for i, x in enumerate(batch)
+            ]
+            weight = recorder.add_input(
+                LOSS_WEIGHT, Role.RUNTIME, TensorType((), torch.float32), device
+            )
+        stack.enter_context(lending(modules, stand_ins.fakes))
+        hooks = stack.enter_context(_following_layers(modules[0], recorder))
+        # Causal masks in backward too, where checkpointing must repeat what forward did.
+        with (
+            watch.watching(hooks),
+            fake_mode,
+            recorder,
+            _torch.symbolic_matmuls(shapes is not None),
+            stand_ins,
+            CausalMasks(recorder),
+            ComparedItems(),
+        ):
+            with torch.set_grad_enabled(bool(trained)):
+                loss, returned = step(inputs, recorder)
+            leaves, spec = flatten(returned)
+            results = [recorder.node(each) for each in leaves if isinstance(each, Tensor)]
+            gradients, with_gradients = record_backward(
+                loss, weight, {key: state[key] for key in trained}, recorder
+            )
+            updates = recorder.changed_inputs()
+        with fake_mode:
+            writes = _as_results(watch.writes, recorder, results)
+            aliased = _kept_view(watch.writes, [*stand_ins.fakes.values()], recorder)
+    program = recorder.program
+    kept = {k: x for k, x in updates.items() if program.inputs[k].meta["role"] is not Role.BATCH}
+    program.finish(Outputs([*results, *recorder.assumed], gradients, kept))
+    program.remove_unused()
+    program, constants = in_canonical_order(program, recorder.constants)
+    program.device_type = device.type
+    leaves = [*map(lowered, leaves)]
+    assumptions = [shapes.assumptions(), recorder.known.assumptions()] if shapes else []
+    return Captured(
+        program,
+        constants,
+        _restructuring(leaves, spec),
+        writes,
+        [*recorder.assumed.values()],
+        lambda sizes: all(each(sizes) for each in assumptions),
+        watch.reachable,
+        watch.side_effect
+        or stand_ins.side_effect()
+        or aliased
+        or ("It writes into a NumPy array" if recorder.has_written_to_array() else None)
+        or (_STRANGER if with_gradients - {*state.values()} else None)
+        or _left_out(leaves, watch.writes, len(kept) < len(updates)),
+    )
+
+
+def _as_results(writes: Sequence[Write], recorder: Recorder, results: list[fx.Node]) -> list[Write]:
+    """Appends the tensors to the results, sorted because the order of `writes` follows hashes."""
+    plain = [each for each in writes if not isinstance(each.value, Tensor)]
+    nodes = [(recorder.node(x), slot) for slot, x in writes if isinstance(x, Tensor)]
+    nodes.sort(key=lambda pair: (str(pair[1].key), pair[0]))
+    tensors = [Write(slot, _Result(i)) for i, (_, slot) in enumerate(nodes, len(results))]
+    results += [node for node, _ in nodes]
+    return plain + tensors
+
+
+def _kept_view(writes: Sequence[Write], state: Sequence[Tensor], recorder: Recorder) -> str | None:
+    """A program's result would be a copy, which does not follow the weight's updates."""
+    tensors = ((slot.key, each) for slot, each in writes if isinstance(each, Tensor))
+    views = (key for key, x in tensors if any(recorder.share_memory(x, each) for each in state))
+    return next((f"It keeps a view of a weight or a buffer as {key!r}" for key in views), None)
+
+
+def _left_out(leaves: Sequence[Any], writes: Sequence[Write], writes_batch: bool) -> str | None:
+    """What no program can do for the step."""
+    if odd := [each for each in leaves if not (isinstance(each, Tensor) or is_plain(each))]:
+        return f"It returns a {type(odd[0]).__name__}, which is not a container that can be rebuilt"
+    for slot, value in writes:
+        if isinstance(value, Tensor) and value.requires_grad and value.is_leaf:
+            return f"It assigns a parameter to {slot.key!r}"
+        if isinstance(value, Tensor) and value.retains_grad:
+            return f"It keeps {slot.key!r} with its gradient"
+    return "It writes into a tensor of its batch" if writes_batch else None
+
+
+@contextlib.contextmanager
+def _following_layers(model: nn.Module, recorder: Recorder) -> Iterator[Sequence[Any]]:
+    names = {each: name for name, each in model.named_modules()}
+    stack = [""]
+    builder = recorder.builder
+
+    def enter(module: nn.Module, _: Any) -> None:
+        stack.append(names.get(module, stack[-1]))
+        builder.context["layer"] = stack[-1]
+        recorder.begin_span()
+
+    def leave(*_: Any) -> None:
+        stack.pop()
+        builder.context["layer"] = stack[-1]
+        recorder.begin_span()
+
+    with contextlib.ExitStack() as hooks:
+        for module in names:
+            hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+            hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+        yield enter, leave
+
+
+@contextlib.contextmanager
+def _explaining_failures() -> Iterator[None]:
+    try:
+        yield
+    except (Exception, UnwatchableError) as error:
+        is_ours = type(error) in (CaptureError, UnwatchableError)
+        if isinstance(error, OarlockError) and not is_ours:
+            raise
+        libraries = (*_NOT_THE_MODELS, "<")
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [
+            x for x in frames if not (x.filename.startswith(libraries) or _is_standard(x.filename))
+        ]
+        where = f" At {own[-1].filename}:{own[-1].lineno}:\n    {own[-1].line}\n" if own else " "
+        why = str(error) if is_ours else f"{type(error).__name__}: {error}"
+        kind = SideEffectError if isinstance(error, UnwatchableError) else CaptureError
+        raise (kind if is_ours else UnfitCallError)(
+            f"The step cannot be captured.{where}{why.rstrip('.')}."
+        ) from error
+
+
+def _is_standard(file: str) -> bool:
+    return file.startswith(sysconfig.get_path("stdlib")) and "site-packages" not in file
+
+
+def _restructuring(leaves: list[Any], spec: Any) -> Callable[[Sequence[Tensor], Sizes], Any]:
+    is_tensor = [isinstance(each, Tensor) for each in leaves]
+    plain = [each if is_plain(each) else None for each in leaves]
+
+    def structure(results: Sequence[Tensor], sizes: Sizes) -> Any:
+        tensors, values = iter(results), evaluated(plain, sizes)
+        filled = (next(tensors) if flag else x for flag, x in zip(is_tensor, values, strict=True))
+        return pytree.tree_unflatten(filled, spec)
+
+    return structure

@@ -1,0 +1,1 @@
+"""Guards tell whether the Python values that a capture read are still the same."""

@@ -1,0 +1,124 @@
+"""Tells, before each step, whether the Python values that a capture read are still the same."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from oarlock.graph._torch import count_hooks, have_hooks
+from oarlock.graph.guards.reachable import MISSING, PLAIN, Reachable, bytes_of, cached_by
+
+_FORM = operator.attrgetter("shape", "dtype", "requires_grad")
+
+
+def is_plain(value: Any) -> bool:
+    return all(map(is_plain, value)) if type(value) is tuple else isinstance(value, PLAIN)
+
+
+def is_same(first: Any, second: Any) -> bool:
+    """Whether no step could tell them apart."""
+    if first is second:
+        return True
+    return type(first) is type(second) and is_plain(first) and repr(first) == repr(second)
+
+
+class Guards:
+    """The values are those at its creation. It is asked at every step, so it loops in C."""
+
+    def __init__(self, reachable: Reachable) -> None:
+        self._getters = [slot.getter for slot, _ in reachable.slots]
+        self._keys = [slot.key for slot, _ in reachable.slots]
+        self._values = self._current_values()
+        self._tables = [(x, set(x), is_whole) for x, _, is_whole in reachable.tables.values()]
+        self._sequences = [each for each, _ in reachable.sequences]
+        self._containers = [*(table for table, *_ in self._tables), *self._sequences]
+        self._lengths, self._items = [*map(len, self._containers)], self._current_items()
+        self._buffers, self._names = reachable.buffers, reachable.names
+        self._objects, self._classes = reachable.objects, [*map(type, reachable.objects)]
+        cached = ((each, cached_by(each)) for each in reachable.memoized.values())
+        self._cached = [(each, held, set(map(id, held))) for each, held in cached if held]
+        self._fixed = set(map(id, reachable.fixed_tensors))
+        self._tensors = [each for each in (*self._values, *self._items) if isinstance(each, Tensor)]
+        self._kinds = _kinds(self._tensors)
+
+    def replacements(self) -> dict[int, Tensor] | None:
+        """None if a value has changed. A tensor may have given way to one of its kind, which a
+        program reads just as well: those are returned, by the id of the one that was captured."""
+        values = self._current_values()
+        is_intact = all(map(operator.is_, values, self._values))
+        replaced = {} if is_intact else self._replaced_among(values)
+        if replaced is None or not self._has_same_contents():
+            return None
+        tensors = [replaced.get(id(x), x) for x in self._tensors] if replaced else self._tensors
+        return replaced if _kinds(tensors) == self._kinds else None
+
+    def observed(self) -> list[Any]:
+        """For `have_settled`. A tensor counts as its kind, so that it is not kept alive."""
+        cached = (x for each, *_ in self._cached for x in cached_by(each))
+        found = (*self._current_values(), *self._current_items(), *cached)
+        return [
+            *(_kind(each) if isinstance(each, Tensor) else each for each in found),
+            *map(len, self._containers),
+            *(hash(bytes_of(array)) for array, _ in self._buffers),
+        ]
+
+    def changed(self) -> Any:
+        """The name or the key of a plain value that has changed, if one has."""
+        triples = zip(self._keys, self._values, self._current_values(), strict=True)
+        return next(
+            (key for key, old, new in triples if is_plain(new) and not is_same(old, new)), None
+        )
+
+    def _replaced_among(self, values: Sequence[Any]) -> dict[int, Tensor] | None:
+        successors: dict[int, Tensor] = {}
+        for old, new in zip(self._values, values, strict=True):
+            if isinstance(old, Tensor) and isinstance(new, Tensor):
+                # A program has one input for a tensor, in however many places that was held.
+                if (
+                    successors.setdefault(id(old), old if id(old) in self._fixed else new)
+                    is not new
+                ):
+                    return None
+            elif not is_same(old, new):
+                return None
+        return successors
+
+    def _has_same_contents(self) -> bool:
+        if [*map(len, self._containers)] != self._lengths:
+            if [*map(len, self._sequences)] != self._lengths[len(self._tables) :]:
+                return False
+            for table, keys, is_whole in self._tables:
+                added = table.keys() - keys if len(table) != len(keys) else ()
+                if added and (is_whole or not self._names.isdisjoint(added)):
+                    return False
+        items = self._current_items()
+        if not (
+            all(map(operator.is_, items, self._items)) or all(map(is_same, items, self._items))
+        ):
+            return False
+        return (
+            all(map(operator.is_, map(type, self._objects), self._classes))
+            and all(ids.issubset(map(id, cached_by(each))) for each, _, ids in self._cached)
+            and all(bytes_of(array) == data for array, data in self._buffers)
+        )
+
+    def _current_values(self) -> list[Any]:
+        return [*map(operator.call, self._getters, self._keys, itertools.repeat(MISSING))]
+
+    def _current_items(self) -> list[Any]:
+        return [*itertools.chain.from_iterable(self._sequences)]
+
+
+def have_settled(before: Sequence[Any], now: Sequence[Any]) -> bool:
+    """Whether nothing has changed between two calls of `Guards.observed`."""
+    return len(before) == len(now) and all(map(is_same, before, now))
+
+
+def _kinds(tensors: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
+    return [*map(_FORM, tensors)], [*map(count_hooks, tensors)] if have_hooks(tensors) else []
+
+
+def _kind(tensor: Tensor) -> tuple[Any, ...]:
+    return *_FORM(tensor), count_hooks(tensor)

@@ -1,0 +1,56 @@
+"""A program's forward pass as a row of layers, between any two of which a pipeline can cut it."""
+
+import bisect
+import itertools
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from torch import fx
+
+from oarlock.graph.program import Program, Role
+
+
+def enclosing(path: str, layers: Collection[str]) -> str | None:
+    """
+    >>> enclosing("h.1.mlp", {"h.0", "h.1"}), enclosing("head", {"h.0", "h.1"})
+    ('h.1', None)
+    """
+    while path and path not in layers:
+        path = path.rpartition(".")[0]
+    return path or None
+
+
+def forward_calls(program: Program) -> Iterator[fx.Node]:
+    return (node for node in program.calls() if not node.meta["backward"])
+
+
+def parameters_read(node: fx.Node) -> list[str]:
+    sources = (each for each in node.all_input_nodes if each.op == "placeholder")
+    return [each.meta["key"] for each in sources if each.meta["role"] is Role.PARAMETER]
+
+
+@dataclass(frozen=True)
+class Layers:
+    """Each reads a weight that no earlier one does, and has all that follows until the next."""
+
+    names: list[str]
+    first_spans: list[int]
+
+    @staticmethod
+    def of(program: Program, kept_together: Collection[str]) -> "Layers":
+        """A layer is one of those modules, or outside them any module that reads a parameter."""
+        together, read, names, spans = set(kept_together), set[str](), [], list[int]()
+        for path, run in itertools.groupby(
+            forward_calls(program),
+            lambda x: enclosing(x.meta["layer"], together) or x.meta["layer"],
+        ):
+            nodes = list(run)
+            new = {key for node in nodes for key in parameters_read(node)} - read
+            if path and new:
+                names.append(path)
+                spans.append(nodes[0].meta["span"] if spans else 0)
+            read |= new
+        return Layers(names or ["the model"], spans or [0])
+
+    def index_of(self, node: fx.Node) -> int:
+        return bisect.bisect(self.first_spans, node.meta["span"]) - 1

@@ -1,0 +1,66 @@
+"""Which values share memory, and how much of it a program has in use at each point."""
+
+from collections.abc import Collection, Iterator
+
+import torch
+from torch import fx
+
+from oarlock.graph._torch import OpOverload, signature_of
+from oarlock.graph.program import Program, is_item, origin_of, result_types, type_of
+
+aten = torch.ops.aten
+
+
+def viewed(node: fx.Node) -> fx.Node | None:
+    """The value in whose memory this one lies, or may: `reshape` copies when it must."""
+    if is_item(node):
+        whole, index = node.args
+        shared = whole.meta.get("shares")  # type: ignore[union-attr]
+        return shared[index] if shared else viewed(whole)  # type: ignore[arg-type]
+    if "shares" in node.meta:
+        return None if isinstance(node.meta["type"], list) else node.meta["shares"][0]
+    if isinstance(node.target, OpOverload) and signature_of(node.target).is_view:
+        return node.all_input_nodes[0]
+    return None
+
+
+def owners(program: Program) -> dict[fx.Node, fx.Node]:
+    """For each value, the one that allocated its memory."""
+    owner: dict[fx.Node, fx.Node] = {}
+    for node in program.graph.nodes:
+        source = viewed(node)
+        owner[node] = node if source is None else owner[source]
+    return owner
+
+
+def last_readers(program: Program, owner: dict[fx.Node, fx.Node]) -> dict[fx.Node, fx.Node]:
+    """For each owner, the last node that needs its memory."""
+    return {
+        owner[each]: node
+        for node in program.graph.nodes
+        for each in (node, *node.all_input_nodes, *node.meta.get("holds", ()))
+    }
+
+
+def bytes_in_use(
+    program: Program, besides: Collection[fx.Node] = ()
+) -> Iterator[tuple[fx.Node, int]]:
+    """While each call runs, and at the end, `besides` the inputs and what those calls make."""
+    owner = owners(program)
+    freed: dict[fx.Node, int] = {}
+    for value, reader in last_readers(program, owner).items():
+        is_counted = value.op == "call_function" and origin_of(value)[0] not in besides
+        if is_counted and not isinstance(value.meta["type"], list | None):
+            freed[reader] = freed.get(reader, 0) + type_of(value).nbytes
+    held = 0
+    for node in program.graph.nodes:
+        if node.op == "output":
+            yield node, held
+        elif node.op == "call_function" and not is_item(node) and node not in besides:
+            values = list(node.users) if isinstance(node.meta["type"], list) else [node]
+            kept = sum(type_of(x).nbytes for x in values if owner[x] is x and x.meta["type"])
+            is_new = viewed(node) is None and "shares" not in node.meta
+            made = sum(each.nbytes for each in result_types(node) if each) if is_new else kept
+            yield node, held + made + node.meta.get("workspace", 0)
+            held += kept
+        held -= freed.get(node, 0)

@@ -1,0 +1,171 @@
+"""Turns a program into a Python function, which drops each value after its last use."""
+
+import linecache
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from oarlock.graph import _torch, pipeline_ops
+from oarlock.graph._torch import OpOverload
+from oarlock.graph.capture import gpu_attention
+from oarlock.graph.program import Program, When, is_item, name_of, nodes_in, when_of
+from oarlock.graph.sizes import FUNCTIONS, Ratio, Size, is_symbolic
+
+aten = torch.ops.aten
+
+#: The input that has the value of each symbol in the program's sizes.
+SIZES = "sizes"
+#: The input that is called with an operator's error and its result's type, and gives a stand-in.
+ON_ERROR = "on error"
+
+#: PyTorch's Python bindings parse arguments faster than `torch.ops` does. These take `out=` too.
+BINDINGS_WITH_OUT: dict[Any, Any] = {
+    **{getattr(aten, x).Tensor: getattr(torch, x) for x in ("add", "sub", "mul", "div")},
+    **{
+        getattr(aten, x).default: getattr(torch, x)
+        for x in ("neg", "exp", "tanh", "rsqrt", "sigmoid")
+    },
+    aten.pow.Tensor_Scalar: torch.pow,
+}
+_BINDINGS = BINDINGS_WITH_OUT | {
+    aten.reshape.default: torch.reshape,
+    aten.permute.default: torch.permute,
+    aten.mm.default: torch.mm,
+    aten.bmm.default: torch.bmm,
+    aten.addmm.default: torch.addmm,
+    **gpu_attention.RESTRIDING,
+}
+
+
+def split_arguments(target: Any, arguments: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    if not isinstance(target, OpOverload):
+        return [], dict(arguments)
+    names, defaults, count, *_ = _torch.signature_of(target)
+    known = dict(zip(names, defaults, strict=True))
+    positional = [arguments.get(name, known[name]) for name in names[:count]]
+    named = ((name, value) for name, value in arguments.items() if name not in names[:count])
+    return positional, {name: value for name, value in named if value != known.get(name)}
+
+
+def call(target: Any, arguments: Mapping[str, Any]) -> Any:
+    positional, named = split_arguments(target, arguments)
+    return target(*positional, **named)
+
+
+def last_uses(program: Program) -> dict[fx.Node, list[fx.Node]]:
+    """For each node, the values that nothing needs after it."""
+    last = {each: node for node in program.graph.nodes for each in (node, *node.all_input_nodes)}
+    ending = defaultdict(list)
+    for value, user in last.items():
+        ending[user].append(value)
+    return ending
+
+
+def to_function(
+    program: Program,
+    instead: Mapping[Any, Callable[..., Any]] | None = None,
+    may_fail: Callable[[fx.Node], bool] = lambda _: False,
+) -> Callable[..., Any]:
+    """It takes the inputs by key, and gives the results, the gradients and the updates.
+
+    That of a pipeline's stage also takes a `MicroBatch`, and is a generator that yields at each
+    pause. It gives its outputs if that micro-batch is the last.
+
+    It goes on after an error in a node that `may_fail`, for other ranks wait for its collectives.
+    """
+    scope: dict[str, Any] = dict(FUNCTIONS)
+    #: The source of each argument that has symbolic sizes. All are worked out at the start.
+    sized: dict[str, int] = {}
+
+    def constant(value: Any) -> str:
+        scope[name := f"k{len(scope)}"] = list(value) if isinstance(value, list) else value
+        return name
+
+    def formula(value: Any) -> str:
+        if isinstance(value, Size | Ratio):
+            return repr(value)
+        if hasattr(value, "_make") and is_symbolic(value):
+            scope[name := type(value).__name__] = type(value)
+            return f"{name}({', '.join(map(formula, value))})"
+        return _display(value, formula) if is_symbolic(value) else text(value)
+
+    def text(value: Any) -> str:
+        if isinstance(value, fx.Node):
+            return f"v_{value.name}"
+        if isinstance(value, list | tuple | dict | slice) and nodes_in(value):
+            return _display(value, text)
+        if value is None or type(value) in (int, bool):
+            return repr(value)
+        if is_symbolic(value):
+            return f"sized[{sized.setdefault(formula(value), len(sized))}]"
+        return constant(value)
+
+    lines, ending = ["def step(inputs, batch=None):"], last_uses(program)
+    for node in program.graph.nodes:
+        if node.op == "output":
+            results, *tables = node.args[0]
+            pairs = (", ".join(f"{key!r}: {text(x)}" for key, x in each.items()) for each in tables)
+            lines.append(
+                "return [{}], {{{}}}, {{{}}}".format(", ".join(map(text, results)), *pairs)
+            )
+            break
+        if node.op == "placeholder":
+            expression = f"inputs[{node.meta['key']!r}]"
+        elif is_item(node):
+            expression = f"{text(node.args[0])}[{node.args[1]}]"
+        else:
+            positional, named = split_arguments(node.target, node.kwargs)
+            positional = positional or list(node.args)
+            function = (instead or {}).get(node.target) or _fastest(node.target, positional)
+            listed = [*map(text, positional), *(f"{name}={text(x)}" for name, x in named.items())]
+            listed += ["batch=batch", f"key={node.name!r}"] * (node.target in pipeline_ops.STATEFUL)
+            expression = f"{text(function)}({', '.join(listed)})"
+        expression = _in_its_turn(node, expression)
+        dropped = f"; del {', '.join(map(text, ending[node]))}" if node in ending else ""
+        where = f"  # {name_of(node.target)} {node.meta.get('layer', '')!r}" if node.kwargs else ""
+        if not (node.op == "call_function" and may_fail(node)):
+            lines.append(f"{text(node)} = {expression}{dropped}{where}")
+            continue
+        stand_in = f"inputs[{ON_ERROR!r}](error, {constant(node.meta['type'])}, inputs)"
+        lines.append(f"try: {text(node)} = {expression}{where}")
+        lines.append(f"except Exception as error: {text(node)} = {stand_in}")
+        lines += [dropped.removeprefix("; ")] * bool(dropped)
+    if sized:
+        formulas = constant(compile(f"[{', '.join(sized)}]", "<oarlock sizes>", "eval"))
+        lines.insert(1, f"sized = eval({formulas}, globals(), inputs[{SIZES!r}])")
+    source, file = "\n    ".join(lines) + "\n", f"<oarlock program {id(scope):x}>"
+    exec(compile(source, file, "exec"), scope)
+    # So that a traceback shows the operator and its layer.
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    weakref.finalize(function := scope.pop("step"), linecache.cache.pop, file, None)
+    return function  # type: ignore[no-any-return]
+
+
+def _display(container: Any, text: Callable[[Any], str]) -> str:
+    if isinstance(container, dict):
+        return f"{{{', '.join(f'{key!r}: {text(each)}' for key, each in container.items())}}}"
+    if isinstance(container, slice):
+        return f"slice({text(container.start)}, {text(container.stop)}, {text(container.step)})"
+    items = ", ".join(map(text, container))
+    return f"[{items}]" if isinstance(container, list) else f"({items},)"
+
+
+def _in_its_turn(node: fx.Node, expression: str) -> str:
+    if node.target is pipeline_ops.pause:
+        return "yield"
+    if (when := when_of(node)) is When.EVERY or node.target in pipeline_ops.COLLECTING:
+        return expression
+    if when is When.FIRST and any(when_of(x) is not when or x.op == "output" for x in node.users):
+        first, others = f"batch.shared.setdefault({node.name!r}, {expression})", "batch.shared"
+        return f"{first} if batch.is_first else {others}[{node.name!r}]"
+    return f"{expression} if batch.is_{when} else None"
+
+
+def _fastest(target: Any, positional: list[Any]) -> Any:
+    if target in _BINDINGS and isinstance(positional[0], fx.Node):
+        return _BINDINGS[target]
+    return _torch.unchecked(target) if isinstance(target, OpOverload) else target

@@ -1,1 +1,0 @@
-"""The one graph form, `Program`, and capturing a training step into it."""

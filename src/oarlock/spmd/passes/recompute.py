@@ -1,0 +1,85 @@
+"""Passes that have the backward pass compute a value again, so that it need not be kept."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import fx
+
+from oarlock.graph.layers import enclosing
+from oarlock.graph.program import Program, Role, When, name_of, origin_of, when_of
+
+aten = torch.ops.aten
+
+_CHEAP = (aten.reshape.default, aten.permute.default, aten.expand.default, aten._to_copy.default)
+_COSTLY = ("mm", "addmm", "convolution")
+
+
+def weights_in(program: Program) -> set[fx.Node]:
+    """The parameters, and their views and casts."""
+    found = {node for node in program.inputs.values() if node.meta["role"] is Role.PARAMETER}
+    for node in program.calls():
+        if node.target in _CHEAP and node.kwargs["self"] in found:
+            found.add(node)
+    return found
+
+
+def rederive_weights(program: Program) -> None:
+    """A view or a cast of a gathered weight would keep it whole until backward."""
+    _repeat(program, weights_in(program).__contains__)
+
+
+def recompute(program: Program, layers: Collection[str], is_selective: bool = False) -> None:
+    """Of what these layers compute, only what leaves them is kept.
+
+    If it `is_selective`, so are the results of linear layers, convolutions and fused attention.
+    """
+    layers, forward = set(layers), filter(_is_forward, program.graph.nodes)
+    blocks = {node: enclosing(origin_of(node)[0].meta.get("layer", ""), layers) for node in forward}
+    kept = {
+        source
+        for node, block in blocks.items()
+        for source in node.all_input_nodes
+        if blocks.get(source) != block
+    }
+    kept.update(
+        x for x in blocks if when_of(x) is not When.EVERY or (is_selective and _is_costly(x))
+    )
+    _repeat(program, lambda node: blocks[node] is not None and node not in kept)
+
+
+def _is_costly(node: fx.Node) -> bool:
+    """A reshaped result counts too, or the ranks would add up its partial sums a second time."""
+    if node.target is aten.reshape.default:
+        return any(_is_forward(each) and _is_costly(each) for each in node.all_input_nodes)
+    return is_costly(origin_of(node)[0].target)
+
+
+def is_costly(target: Any) -> bool:
+    """Whether selective recomputation keeps this operator's results."""
+    name = name_of(target)
+    return name in _COSTLY or name.startswith("_scaled_dot_product")
+
+
+def _is_forward(node: fx.Node) -> bool:
+    return node.op == "call_function" and not node.meta.get("backward")
+
+
+def _repeat(program: Program, should: Callable[[fx.Node], bool]) -> None:
+    copies: dict[fx.Node, fx.Node] = {}
+    order = {node: index for index, node in enumerate(program.graph.nodes)}
+    for user in [node for node in program.calls() if node.meta.get("backward")]:
+        needed, frontier = set(), [user]
+        while frontier:
+            for source in frontier.pop().all_input_nodes:
+                is_new = source not in needed and source not in copies
+                if is_new and _is_forward(source) and should(source):
+                    needed.add(source)
+                    frontier.append(source)
+        with program.graph.inserting_before(user):
+            for node in sorted(needed, key=order.__getitem__):
+                copies[node] = program.graph.node_copy(node, lambda each: copies.get(each, each))
+                copies[node].meta.update(backward=True, span=user.meta["span"], repeats=node.name)
+        for source in user.all_input_nodes:
+            user.replace_input_with(source, copies.get(source, source))
+    program.remove_unused()

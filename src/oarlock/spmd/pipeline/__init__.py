@@ -1,0 +1,1 @@
+"""A pipeline runs a step in micro-batches, on stages that follow a schedule."""

@@ -1,0 +1,255 @@
+"""Cuts a micro-batch's program into one for each stage of a pipeline, with sends and receives.
+
+A stage's program has sections with pauses between them: an opening, the forward of each of its
+chunks, their backward in reverse, and a closing. A value goes straight from the stage that makes it
+to each that reads it, so skip connections, tied weights and results need nothing special.
+"""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from oarlock.graph import pipeline_ops
+from oarlock.graph.layers import Layers, forward_calls, parameters_read
+from oarlock.graph.program import (
+    Outputs,
+    Program,
+    When,
+    is_item,
+    origin_of,
+    type_of,
+    when_of,
+)
+from oarlock.spmd.flow import Flow
+from oarlock.spmd.passes.recompute import weights_in
+from oarlock.spmd.placement import REPLICATED, Placements
+from oarlock.spmd.rules.rule import Option
+from oarlock.spmd.sharding import Sharding
+
+OPENING = -1
+_NEVER = 2**62
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """Chunk `c` is on stage `c % stages`, and may be empty."""
+
+    stages: int
+    first_spans: list[int]
+
+    @staticmethod
+    def of(
+        program: Program,
+        layers: Layers,
+        stages: int,
+        owners: Mapping[str, int],
+        pinned_to: Callable[[fx.Node], int | None] = lambda _: None,
+    ) -> "Chunks":
+        """A chunk begins where forward first reads another stage's weight, or moves to it."""
+        spans, unread, begun = [0], dict(owners), set()
+        for node in forward_calls(program):
+            wanted = [unread.pop(key) for key in parameters_read(node) if key in unread]
+            span, layer = node.meta["span"], layers.index_of(node)
+            if wanted and layer not in begun:
+                span = max(layers.first_spans[layer], spans[-1])
+            begun.update([layer] * bool(wanted))
+            if (stage := wanted[0] if wanted else pinned_to(node)) is not None:
+                spans += [span] * ((stage - len(spans) + 1) % stages)
+        return Chunks(stages, spans + [_NEVER] * (-len(spans) % stages))
+
+    @property
+    def closing(self) -> int:
+        return 2 * len(self.first_spans)
+
+    def index_of(self, node: fx.Node) -> int:
+        return bisect.bisect(self.first_spans, node.meta["span"]) - 1
+
+    def section_of(self, chunk: int, is_backward: bool) -> int:
+        """Sections are numbered in the order in which a micro-batch meets them."""
+        return self.closing - 1 - chunk if is_backward else chunk
+
+    def stage_of(self, section: int) -> int:
+        return min(section, self.closing - 1 - section) % self.stages
+
+
+class Arrival(NamedTuple):
+    """On a `recv`: in which section of which stage the value is sent, and its place in line."""
+
+    section: int
+    stage: int
+    order: int
+
+
+def free_nodes(program: Program, owned: Collection[str]) -> set[fx.Node]:
+    """Any stage can compute these for itself: masks and the like, and views of weights."""
+    free = {node for key, node in program.inputs.items() if key not in owned}
+    for node in program.graph.nodes:
+        if node.op == "call_function" and free.issuperset(node.all_input_nodes):
+            free.add(node)
+    return free | {node for node in weights_in(program) if node.op != "placeholder"}
+
+
+def stage_of_program(
+    flow: Flow, sharding: Sharding, chunks: Chunks, owners: Mapping[str, int], stage: int
+) -> tuple[Flow, Sharding]:
+    """`owners` has the stage of each parameter. All stages hold the inputs that it lacks."""
+    return _Stage(flow.program, sharding, _Routing(flow.program, chunks, owners), stage).run()
+
+
+class _Routing:
+    """Where each node runs, and which values must travel. It is the same on all ranks."""
+
+    def __init__(self, program: Program, chunks: Chunks, owners: Mapping[str, int]) -> None:
+        self.chunks, self.free = chunks, free_nodes(program, owners)
+        self.order = {node: index for index, node in enumerate(program.graph.nodes)}
+        #: Each node's section and stage, unless it is free.
+        self.homes = {program.inputs[key]: (OPENING, stage) for key, stage in owners.items()}
+        section = 0
+        for node in program.graph.nodes:
+            if is_item(node) and node not in self.free:
+                self.homes[node] = self.homes[origin_of(node)[0]]
+            elif node.op == "call_function" and node not in self.free:
+                own = chunks.section_of(chunks.index_of(node), node.meta["backward"])
+                section = max(section, own)
+                self.homes[node] = section, chunks.stage_of(section)
+        #: For a value and another stage, the first section there that reads it.
+        self.trips: dict[tuple[fx.Node, int], int] = {}
+        self._seen: set[tuple[fx.Node, int]] = set()
+        for node, (section, stage) in self.homes.items():
+            self._read(node.all_input_nodes, section, stage)
+        for stage in range(chunks.stages):
+            results, *tables = self.outputs_of(program, stage)
+            self._read(
+                [*results, *(x for each in tables for x in each.values())], chunks.closing, stage
+            )
+
+    def outputs_of(self, program: Program, stage: int) -> Outputs:
+        """Every stage has the results and the buffers."""
+        results, *tables = program.outputs
+        own = (
+            {key: node for key, node in each.items() if self.has(program.inputs[key], stage)}
+            for each in tables
+        )
+        return Outputs(results, *own)
+
+    def has(self, node: fx.Node, stage: int) -> bool:
+        return node in self.free or self.homes[node][1] == stage
+
+    def when_sent(self, value: fx.Node, stage: int) -> When:
+        if value.op == "placeholder":
+            return When.FIRST
+        return When.LAST if self.trips[value, stage] == self.chunks.closing else when_of(value)
+
+    def _read(self, values: Sequence[fx.Node], section: int, stage: int) -> None:
+        frontier = list(values)
+        while frontier:
+            if (key := (value := frontier.pop(), stage)) not in self._seen:
+                self._seen.add(key)
+                if value in self.free:
+                    frontier += value.all_input_nodes
+                elif not self.has(value, stage):
+                    self.trips[key] = section
+
+
+class _Stage:
+    def __init__(self, whole: Program, sharding: Sharding, routing: _Routing, stage: int) -> None:
+        self._whole, self._sharding, self._routing, self._stage = whole, sharding, routing, stage
+        self._program, self._copies = Program(), dict[fx.Node, fx.Node]()
+        self._axes: list[dict[str, Option]] = [{} for _ in sharding.axes]
+        self._is_backward = False
+
+    def run(self) -> tuple[Flow, Sharding]:
+        whole, routing, stage, chunks = (
+            self._whole,
+            self._routing,
+            self._stage,
+            self._routing.chunks,
+        )
+        for key, node in whole.inputs.items():
+            if routing.has(node, stage):
+                self._adopt(node, self._program.add_input(key, node.meta["role"], type_of(node)))
+        work, mail = defaultdict(list), defaultdict(list)
+        for node in whole.calls():
+            if node not in routing.free and routing.has(node, stage):
+                work[routing.homes[node][0]].append(node)
+        for value, target in sorted(routing.trips, key=lambda trip: routing.order[trip[0]]):
+            if routing.has(value, stage):
+                mail[routing.homes[value][0]].append((value, target))
+        # Working copies come first, so that a gather can start early.
+        casts = (node for node in whole.calls() if "role" in node.meta)
+        work[OPENING] = [x for x in casts if x.all_input_nodes[0] in self._copies]
+        trains = bool(whole.outputs.gradients)
+        sections = range(chunks.closing if trains else chunks.closing // 2)
+        for section in (OPENING, *(each for each in sections if chunks.stage_of(each) == stage)):
+            self._is_backward = section >= chunks.closing // 2
+            for node in work[section]:
+                self._value(node)
+            for value, target in mail[section]:
+                arguments = {"tensor": self._value(value), "stage": target}
+                when = routing.when_sent(value, target)
+                self._add(pipeline_ops.send, arguments, None, [self._placements(value)], None, when)
+            self._add(pipeline_ops.pause, {}, None, [], None, When.EVERY)
+        results, *tables = routing.outputs_of(whole, stage)
+        own = ({key: self._value(node) for key, node in each.items()} for each in tables)
+        self._program.finish(Outputs([self._value(each) for each in results], *own))
+        return Flow(self._program), replace(self._sharding, axes=self._axes)
+
+    def _value(self, value: fx.Node) -> fx.Node:
+        """This stage's node for it. What is free, or is sent here, is added on first use."""
+        pending = [value]
+        while pending:
+            if (node := pending[-1]) in self._copies:
+                pending.pop()
+            elif not self._routing.has(node, self._stage):
+                self._receive(node)
+            elif missing := [each for each in node.all_input_nodes if each not in self._copies]:
+                pending += reversed(missing)
+            else:
+                self._copy(node)
+        return self._copies[value]
+
+    def _copy(self, node: fx.Node) -> None:
+        copy = self._program.graph.node_copy(node, self._copies.__getitem__)
+        copy.meta["backward"] = self._is_backward
+        if "role" in copy.meta and copy.all_input_nodes[0].op != "placeholder":
+            del copy.meta["role"]
+        self._adopt(node, copy)
+
+    def _receive(self, value: fx.Node) -> None:
+        (section, source), when = (
+            self._routing.homes[value],
+            self._routing.when_sent(value, self._stage),
+        )
+        placements = self._placements(value)
+        made = self._add(pipeline_ops.recv, {"stage": source}, type_of(value), [], placements, when)
+        made.meta["arrival"] = Arrival(section, source, self._routing.order[value])
+        self._copies[value] = made
+
+    def _adopt(self, node: fx.Node, copy: fx.Node) -> None:
+        self._copies[node] = copy
+        for ours, theirs in zip(self._axes, self._sharding.axes, strict=True):
+            if not is_item(node):
+                ours[copy.name] = theirs[node.name]
+
+    def _add(
+        self,
+        target: Any,
+        arguments: dict[str, Any],
+        type: Any,
+        inputs: Sequence[Placements],
+        output: Placements | None,
+        when: When,
+    ) -> fx.Node:
+        meta = {} if when is When.EVERY else {"when": when}
+        node = self._program.add(target, arguments, type, backward=self._is_backward, **meta)
+        for axis, options in enumerate(self._axes):
+            result = REPLICATED if output is None else output[axis]
+            options[node.name] = Option(tuple(each[axis] for each in inputs), (result,))
+        return node
+
+    def _placements(self, value: fx.Node) -> Placements:
+        return self._sharding.of_value(origin_of(value))
