@@ -8,6 +8,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from oarlock.base.errors import RemoteError
+from oarlock.base.threads import start_thread
 from oarlock.comm.watch.process import UNAWAITED_ERRORS
 
 #: Further calls wait for their turn, or for someone to wait for them.
@@ -55,7 +56,7 @@ class Callers:
             self._open.add(future := Future(call))
             if self._threads < min(len(self._open), _MOST_THREADS):
                 self._threads += 1
-                threading.Thread(target=self._serve, name="oarlock rpc", daemon=True).start()
+                start_thread("oarlock rpc", self._serve, stop=self.close)
         self._queue.put(future)
         return future
 

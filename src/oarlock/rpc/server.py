@@ -7,7 +7,9 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 
+from oarlock.base.threads import start_thread
 from oarlock.rpc import wire
 from oarlock.rpc.packing import Parts, packed, unpacked
 from oarlock.rpc.wire import Wire
@@ -31,7 +33,7 @@ class Server:
         self._lock, self._is_closed = threading.Lock(), False
 
     def start(self) -> None:
-        threading.Thread(target=self._accept, name="oarlock rpc", daemon=True).start()
+        start_thread("oarlock rpc", self._accept, stop=self.close)
 
     def close(self) -> None:
         """Answers that are being sent still arrive."""
@@ -59,7 +61,7 @@ class Server:
                 self._strangers[connection] = None
                 if len(self._strangers) > _MOST_STRANGERS:
                     _interrupt(self._strangers.popitem(last=False)[0], socket.SHUT_RDWR)
-            threading.Thread(target=self._serve, args=[connection], daemon=True).start()
+            start_thread("oarlock rpc", partial(self._serve, connection), stop=self.close)
 
     def _serve(self, connection: socket.socket) -> None:
         with self._session(), contextlib.suppress(OSError):

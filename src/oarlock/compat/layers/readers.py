@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
+from oarlock.base.threads import start_thread
 
 __all__ = ["batch", "buffered", "cache", "chain", "compose", "firstn", "map_readers", "shuffle"]
 __all__ += ["xmap_readers"]
@@ -99,14 +100,17 @@ def buffered(reader: Reader, size: int) -> Reader:
                 ending = error
             waiting.put((None, ending))
 
-        threading.Thread(target=read, name="oarlock reader", daemon=True).start()
+        def stop() -> None:
+            is_unwanted.set()
+            while not waiting.empty():
+                waiting.get()
+
+        start_thread("oarlock reader", read, stop=stop)
         try:
             while (item := waiting.get())[1] is None:
                 yield item[0]
         finally:
-            is_unwanted.set()
-            while not waiting.empty():
-                waiting.get()
+            stop()
         if not isinstance(item[1], StopIteration):
             raise item[1]
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from oarlock.base.errors import OarlockError
 from oarlock.base.flags import flag
+from oarlock.base.threads import start_thread
 
 _LEAST_SECONDS = 0.1
 
@@ -20,4 +21,4 @@ def report_stalls(ask: Callable[[float], str | None], stopped: threading.Event) 
                 if stall := ask(flag("FLAGS_stall_seconds")):
                     warnings.warn(stall, stacklevel=1)
 
-    threading.Thread(target=watch, name="oarlock-stalls", daemon=True).start()
+    start_thread("oarlock stalls", watch, stop=stopped.set)
