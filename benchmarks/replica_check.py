@@ -19,7 +19,7 @@ from rich.table import Table
 from torch import nn
 
 import oarlock.distributed as dist
-from oarlock.parallel.replicas import ReplicaCheck
+from oarlock.parallel.replica_checks.compare import ReplicaCheck
 
 sys.path.append(str(HERE.parent / "examples"))
 from gpt import GPT

@@ -25,7 +25,7 @@ TINY_BUCKETS = {"comm_buffer_size": 0.0012, "last_comm_buffer_size": 0.0001}
 @pytest.fixture(params=["shm", "shm with overlap", "gloo"])
 def run(request, ranks):
     def on_each_rank(function):
-        from oarlock.parallel import direct_write
+        from oarlock.parallel.data_parallel import direct_write
 
         direct_write._SMALLEST_BYTES = 0  # so that these small layers take that path too
         transport_of(None).overlaps = request_param != "shm"

@@ -176,7 +176,7 @@ def averaging_by_hand(job):
 
 
 def outcome(script, way, overlaps=False):
-    from oarlock.parallel import direct_write
+    from oarlock.parallel.data_parallel import direct_write
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(direct_write, "_SMALLEST_BYTES", 0)

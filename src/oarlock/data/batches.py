@@ -11,8 +11,8 @@ from torch import Tensor
 from oarlock.compat.graph.lod import LoDTensor
 from oarlock.data.columns import Examples, count_of, joined
 from oarlock.data.slot import Slot
-from oarlock.parallel import provenance
-from oarlock.parallel.origins import Origin, UnevenShares
+from oarlock.parallel.weighting import provenance
+from oarlock.parallel.weighting.origins import Origin, UnevenBatches
 
 Batch: TypeAlias = dict[str, Tensor | LoDTensor]
 
@@ -34,12 +34,12 @@ def batches_of(examples: Examples, slots: Sequence[Slot], sizes: Sequence[int]) 
 
 def as_shares(batches: Iterator[Batch], slots: Sequence[Slot]) -> Iterator[Batch]:
     """The same batches, each as this rank's share of a step, by whose size it is weighted."""
-    epoch = UnevenShares()
+    epoch = UnevenBatches()
     with contextlib.closing(batches):  # type: ignore[type-var]
         for batch in batches:
             first = batch[slots[0].name]
             size = len(first.levels[0]) - 1 if isinstance(first, LoDTensor) else len(first)
-            yield provenance.as_share(batch, Origin(size, is_in_step=False), epoch)
+            yield provenance.as_local_batch(batch, Origin(size, is_in_step=False), epoch)
 
 
 def batch_sizes(count: int, batch_size: int) -> list[int]:

@@ -45,8 +45,8 @@ from oarlock.comm.world import (
 from oarlock.distributed import cloud_utils, stream
 from oarlock.distributed.launch import launch
 from oarlock.launch.spawn import spawn
-from oarlock.parallel.data_parallel import DataParallel
-from oarlock.parallel.weighted_mean import weighted_mean
+from oarlock.parallel.data_parallel.api import DataParallel
+from oarlock.parallel.weighting.weighted_mean import weighted_mean
 
 if TYPE_CHECKING:
     from oarlock.compat.layers.split import split

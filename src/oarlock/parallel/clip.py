@@ -39,7 +39,7 @@ def clip_grad_norm_(
         raise ArgumentError(f"max_norm and norm_type must be positive: {max_norm}, {norm_type}.")
     listed = [parameters] if isinstance(parameters, Tensor) else parameters
     listed = dict.fromkeys(map(current, listed))
-    gradients = [_settled_gradient(each) for each in listed if each.grad is not None]
+    gradients = [_reduced_gradient(each) for each in listed if each.grad is not None]
     if not gradients:
         return torch.tensor(0.0)
     distributed = [each for each in gradients if isinstance(each, DTensor)]
@@ -92,7 +92,7 @@ def room_for_norm(gradients: Iterable[Tensor], device: torch.device) -> Tensor:
     return torch.empty((), dtype=torch.float64 if is_double else torch.float32, device=device)
 
 
-def _settled_gradient(parameter: Tensor) -> Tensor:
+def _reduced_gradient(parameter: Tensor) -> Tensor:
     """Reduces a gradient that is still partial: the norm of a sum is not made of its terms'."""
     gradient = parameter.grad
     assert gradient is not None

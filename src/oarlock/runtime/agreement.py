@@ -15,7 +15,7 @@ from oarlock.comm import world
 from oarlock.comm.pickles import everyones
 from oarlock.graph.guards.check import is_plain
 from oarlock.parallel.fingerprints import digest_of, fingerprint
-from oarlock.parallel.replicas import ReplicaCheck
+from oarlock.parallel.replica_checks.compare import ReplicaCheck
 from oarlock.parallel.update.step import is_observed
 from oarlock.runtime.digests import Contents
 from oarlock.runtime.state import ModelState

@@ -23,11 +23,11 @@ from oarlock.graph._torch import pytree
 from oarlock.graph.program import Program, Role
 from oarlock.lazy.tensor import is_lazy
 from oarlock.parallel.copies import copy_with
+from oarlock.parallel.data_parallel.wrapper import Wrapper, check_same_model
 from oarlock.parallel.loader.api import ShardedLoader, first_batch
 from oarlock.parallel.optimizer import ShardedOptimizer, check_optimizer
 from oarlock.parallel.update.exchange import exchange_replaced
 from oarlock.parallel.update.optimizers import with_inner
-from oarlock.parallel.wrapper import Wrapper, check_same_model
 from oarlock.planner.plans import Plan
 from oarlock.planner.strategy import Strategy
 from oarlock.runtime import flat_state

@@ -32,7 +32,7 @@ from oarlock.compat.graph.sequences import Sequences
 from oarlock.compat.graph.variable import Variable
 from oarlock.data.batches import Batch
 from oarlock.data.dataset import Dataset
-from oarlock.parallel.draws import RankStream
+from oarlock.parallel.rng.streams import RankStream
 from oarlock.sparse.servers import connection
 
 #: From a feed and a scope to the results, and the new state by name.

@@ -15,7 +15,7 @@ from oarlock.compat.graph.program import ROWS, StaticProgram
 from oarlock.compat.graph.record import record
 from oarlock.compat.layers.training.backward import parameter_gradients
 from oarlock.graph.program import Message, is_item, nodes_in
-from oarlock.parallel.replicas import ReplicaCheck
+from oarlock.parallel.replica_checks.compare import ReplicaCheck
 
 
 def checked_gradients(block: Block) -> list[fx.Node]:

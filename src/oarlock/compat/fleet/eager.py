@@ -10,8 +10,8 @@ from torch.utils.hooks import RemovableHandle
 
 from oarlock.base._torch import after_backward, current_backward
 from oarlock.base.errors import UsageError
-from oarlock.parallel.sync import are_averaged
-from oarlock.parallel.uneven import weight_on_servers
+from oarlock.parallel.data_parallel.sync import are_averaged
+from oarlock.parallel.weighting.uneven import weight_on_servers
 from oarlock.sparse.embedding import access_of, gradient_of, tables_of
 from oarlock.sparse.norm import RowsNorm
 from oarlock.sparse.servers.blocks import blocks_of

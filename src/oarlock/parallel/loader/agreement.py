@@ -15,7 +15,7 @@ from oarlock.base.errors import ArgumentError, CollectiveMismatchError
 from oarlock.base.words import name_ranks
 from oarlock.parallel.loader.communicator import Communicator
 from oarlock.parallel.loader.packing import digest
-from oarlock.parallel.loader.readers import IndexedReader, Task, result_of
+from oarlock.parallel.loader.readers import IndexedReader, ReadTask, result_of
 
 _SAMPLES_COMPARED, _REPEATS = 4, 16
 _DATA = (type(None), int, float, str, bytes, range, PurePath, Tensor, np.ndarray)
@@ -72,7 +72,7 @@ def _refuse_unless(is_same: bool, comm: Communicator, source: str) -> None:
 def check_same_samples(comm: Communicator, loader: DataLoader[Any], drawn: Sequence[Any]) -> None:
     """Raises if some of these indices give the ranks other samples, and not by chance."""
     places = np.linspace(0, len(drawn) - 1, min(len(drawn), _SAMPLES_COMPARED), dtype=int)
-    tasks = [Task([drawn[each]], [0], 0, collates=False, digests=True) for each in places]
+    tasks = [ReadTask([drawn[each]], [0], 0, collates=False, digests=True) for each in places]
     dataset = loader.dataset
     if not loader.num_workers and _holds_only_data(dataset):
         dataset = _scratch_copy(dataset)

@@ -11,16 +11,14 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, CollectiveMismatchError
 from oarlock.comm import world
-from oarlock.parallel import provenance
-from oarlock.parallel.draws import TURNS
 from oarlock.parallel.loader import agreement
 from oarlock.parallel.loader.collation import Collation
 from oarlock.parallel.loader.communicator import Communicator
-from oarlock.parallel.loader.epoch import Epoch, Setup, is_indexed, is_pytorchs
+from oarlock.parallel.loader.epoch import Epoch, LoaderSetup, is_indexed, is_pytorchs
 from oarlock.parallel.loader.indexed import IndexedEpoch
-from oarlock.parallel.loader.mesh_share import MeshShare
-from oarlock.parallel.loader.plain_share import PlainShare
-from oarlock.parallel.loader.progress import Progress
+from oarlock.parallel.loader.mesh_sharder import MeshSharder
+from oarlock.parallel.loader.plain_sharder import PlainSharder
+from oarlock.parallel.loader.progress import EpochProgress
 from oarlock.parallel.loader.randomness import (
     GlobalState,
     generator_states,
@@ -31,15 +29,17 @@ from oarlock.parallel.loader.randomness import (
 )
 from oarlock.parallel.loader.sampler_epochs import SamplerEpochs
 from oarlock.parallel.loader.sequential import SplitEpoch, StreamEpoch
-from oarlock.parallel.loader.shares import Share
-from oarlock.parallel.origins import EVEN, Origin, UnevenShares
+from oarlock.parallel.loader.sharder import BatchSharder
+from oarlock.parallel.rng.streams import TURNS
+from oarlock.parallel.weighting import provenance
+from oarlock.parallel.weighting.origins import EVEN, Origin, UnevenBatches
 from oarlock.tensor.mesh import ProcessMesh
 
 
 class ShardedLoader:
     """What `shard_dataloader` returns. Iterate over it once for each epoch."""
 
-    def __init__(self, loader: DataLoader[Any], share: Share, is_split: bool) -> None:
+    def __init__(self, loader: DataLoader[Any], sharder: BatchSharder, is_split: bool) -> None:
         self._loader, self._is_split = loader, is_split
         self._is_indexed, comm = is_indexed(loader, is_split), Communicator()
         self._lengths = comm.gathered(_length(loader))
@@ -49,9 +49,9 @@ class ShardedLoader:
                 "batch size, or pass is_dataset_splitted=True."
             )
         prefetched = max(comm.gathered(loader.num_workers * (loader.prefetch_factor or 0)))
-        self._setup = Setup(loader, share, Collation(loader), comm, is_split, prefetched)
+        self._setup = LoaderSetup(loader, sharder, Collation(loader), comm, is_split, prefetched)
         self._sampler_epochs = SamplerEpochs(loader)
-        self._progress = Progress(0, GlobalState.now())
+        self._progress = EpochProgress(0, GlobalState.now())
         self._agree(self._progress)
         self._progress.generators = None
         self._resuming = self._start_is_promised = False
@@ -86,7 +86,7 @@ class ShardedLoader:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """The next iteration yields the rest of that epoch, which may be nothing, on any ranks."""
-        progress = Progress.from_stored(state_dict, self._loader, self._roots())
+        progress = EpochProgress.from_stored(state_dict, self._loader, self._roots())
         for name, value in self._circumstances().items():
             with reading_field(name):
                 differs = bool(state_dict[name] != value)
@@ -106,8 +106,8 @@ class ShardedLoader:
 
     def _distribute_over(self, mesh: ProcessMesh) -> None:
         """From now on it yields the global batch, distributed or equal on all ranks."""
-        if isinstance(self._setup.share, PlainShare):
-            self._setup.share = MeshShare(mesh, None, 0, keeps_whole=True)
+        if isinstance(self._setup.sharder, PlainSharder):
+            self._setup.sharder = MeshSharder(mesh, None, 0, keeps_whole=True)
             self._setup.reader = None
 
     def __getattr__(self, name: str) -> Any:
@@ -132,7 +132,7 @@ class ShardedLoader:
             "part_of_split_dataset": part,
         }
 
-    def _agree(self, progress: Progress) -> None:
+    def _agree(self, progress: EpochProgress) -> None:
         """Has the epoch start from the first rank's random states."""
         start = progress.start, progress.generators or generator_states(self._roots())
         progress.start, progress.generators = (
@@ -151,7 +151,7 @@ class ShardedLoader:
                     collections.deque(outermost, maxlen=0)
         self._epochs_begun = max(self._epochs_begun, epoch)
 
-    def _begin(self) -> tuple[Epoch, Progress]:
+    def _begin(self) -> tuple[Epoch, EpochProgress]:
         if not (self._epochs_begun or self._resuming):
             # A plain loader reads the generators only now, perhaps after the model was made.
             with TURNS.to_read():
@@ -163,7 +163,7 @@ class ShardedLoader:
         self._resuming, self._epochs_begun = False, self._epochs_begun + 1
         return self._epoch(self._setup, self._progress), self._progress
 
-    def _epoch(self, setup: Setup, progress: Progress) -> Epoch:
+    def _epoch(self, setup: LoaderSetup, progress: EpochProgress) -> Epoch:
         self._sampler_epochs.set(progress.epoch)
         self._agree(progress)
         if self._is_indexed:
@@ -173,10 +173,10 @@ class ShardedLoader:
     def _peek(self) -> Any:
         setup = dataclasses.replace(self._setup, reader=None)
         now = self._progress
-        start = Progress(now.epoch, now.start, begun_at_version=now.begun_at_version)
-        delivery = self._epoch(setup, start).next()
+        start = EpochProgress(now.epoch, now.start, begun_at_version=now.begun_at_version)
+        loaded = self._epoch(setup, start).next()
         self._setup.is_compared = setup.is_compared
-        return delivery and delivery.batch
+        return loaded and loaded.batch
 
 
 class _Batches:
@@ -184,8 +184,8 @@ class _Batches:
 
     def __init__(self, loader: ShardedLoader) -> None:
         self._loader = loader
-        self._under_way: tuple[Epoch, Progress] | None = None
-        self._has_ended, self._uneven = False, UnevenShares()
+        self._under_way: tuple[Epoch, EpochProgress] | None = None
+        self._has_ended, self._uneven = False, UnevenBatches()
 
     def __iter__(self) -> "_Batches":
         return self
@@ -198,17 +198,17 @@ class _Batches:
             raise StopIteration
         loader = self._loader
         epoch, progress = self._under_way = self._under_way or loader._begin()
-        if (delivery := epoch.next()) is None:
+        if (loaded := epoch.next()) is None:
             self._end()
             if loader._progress is progress:
                 loader._progress = progress.following()
             raise StopIteration
-        batch, counts = delivery
+        batch, counts = loaded
         if counts is None:
             return batch
         is_even = len(set(counts)) == 1 and counts[0] > 0
         origin = EVEN if is_even else Origin(counts[world.get_rank()])
-        return provenance.as_share(batch, origin, self._uneven)
+        return provenance.as_local_batch(batch, origin, self._uneven)
 
     def _end(self) -> None:
         self._uneven.close()
@@ -269,5 +269,5 @@ def shard_dataloader(
     if meshes is None and (input_keys is not None or shard_dims is not None):
         raise ArgumentError("input_keys and shard_dims need meshes.")
     world.init_parallel_env()
-    share = PlainShare() if meshes is None else MeshShare(meshes, input_keys, shard_dims)
-    return ShardedLoader(dataloader, share, is_dataset_splitted)
+    sharder = PlainSharder() if meshes is None else MeshSharder(meshes, input_keys, shard_dims)
+    return ShardedLoader(dataloader, sharder, is_dataset_splitted)

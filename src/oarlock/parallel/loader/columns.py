@@ -1,7 +1,7 @@
 """Where a batch has its samples. That is known, or found by trial; a shape never shows it.
 
-A schema mirrors a batch: a dict for a container, and a `Column`, `Constant` or `Summary` for each
-value in it.
+A schema mirrors a batch. It has a dict for each container, and a `SampleColumn`, a `BatchConstant`
+or a `BatchSummary` for each value.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -20,37 +20,37 @@ _MOST_SAMPLES_TRIED = 8
 
 
 @dataclass(frozen=True)
-class Column:
+class SampleColumn:
     """A tensor, array or list with an entry for each sample along `dim`."""
 
     dim: int = 0
 
 
 @dataclass(frozen=True)
-class Constant:
+class BatchConstant:
     """A value that does not grow with the number of samples, such as the padded length."""
 
 
 @dataclass(frozen=True)
-class Summary:
+class BatchSummary:
     """A value that holds for its own batch alone: a count, offsets, or sequences end to end."""
 
     #: Those that grow with the number of samples.
     dims: tuple[int, ...] = ()
 
 
-Schema: TypeAlias = "Column | Constant | Summary | dict[Any, Schema]"
+Schema: TypeAlias = "SampleColumn | BatchConstant | BatchSummary | dict[Any, Schema]"
 
 
 def default_schema(batch: Any) -> Schema:
     """That of a batch from `default_collate`, which stacks all but strings along dim 0."""
     if is_flat(batch) and batch:
-        return Column()
+        return SampleColumn()
     if isinstance(batch, list | tuple) and batch and isinstance(batch[0], str | bytes):
-        return Column()
+        return SampleColumn()
     if (inner := children(batch)) is not None:
         return {key: default_schema(each) for key, each in inner.items()}
-    return Column() if _shape(batch) else Constant()
+    return SampleColumn() if _shape(batch) else BatchConstant()
 
 
 def ready_made_schema(batch: Any) -> Schema:
@@ -59,9 +59,9 @@ def ready_made_schema(batch: Any) -> Schema:
         if len(kinds := {(type(x), getattr(x, "dtype", 0), len(_shape(x))) for x in batch}) > 1:
             return {key: ready_made_schema(each) for key, each in enumerate(batch)}
         if not issubclass(kinds.pop()[0], Tensor | np.ndarray):
-            return Column()
+            return SampleColumn()
         if len({len(each) for each in batch if each.ndim}) != 1:
-            return Column()
+            return SampleColumn()
         raise ArgumentError(
             "The dataset yields whole batches, and one has a list of like tensors, which may be "
             "its samples or its fields. Put fields in a tuple or a dict. Or yield single samples, "
@@ -70,7 +70,9 @@ def ready_made_schema(batch: Any) -> Schema:
     if not is_flat(batch) and (inner := children(batch)) is not None:
         return {key: ready_made_schema(each) for key, each in inner.items()}
     return (
-        Column() if any(_shape(batch)) or (isinstance(batch, Tensor) and batch.ndim) else Constant()
+        SampleColumn()
+        if any(_shape(batch)) or (isinstance(batch, Tensor) and batch.ndim)
+        else BatchConstant()
     )
 
 
@@ -83,7 +85,7 @@ def probed_schema(collate: Callable[[Sequence[int], int], Any], total: int) -> "
         try:
             trials = [collate([position] * count, seed) for count, seed in ((2, 0), (3, 0), (3, 1))]
             schema = _compared(*trials)
-            if all(isinstance(each, Constant) for each in _parts(schema)):
+            if all(isinstance(each, BatchConstant) for each in _parts(schema)):
                 continue  # it drops this sample
             once, twice = (collate([*range(total)] * count, 0) for count in (1, 2))
             return _confirmed(schema, once, twice)
@@ -93,7 +95,7 @@ def probed_schema(collate: Callable[[Sequence[int], int], Any], total: int) -> "
 
 
 def can_be_sliced(schema: Schema) -> bool:
-    return not any(isinstance(each, Summary) for each in _parts(schema))
+    return not any(isinstance(each, BatchSummary) for each in _parts(schema))
 
 
 def count_samples(schema: Schema, batch: Any) -> int | None:
@@ -103,13 +105,13 @@ def count_samples(schema: Schema, batch: Any) -> int | None:
 
 
 def sliced(schema: Schema, batch: Any, positions: range) -> Any:
-    """The batch of those samples. Only for none at all can it have a `Summary`."""
+    """The batch of those samples. Only for none at all can it have a `BatchSummary`."""
     if isinstance(schema, dict):
         inner = children(batch) or {}
         return with_children(batch, {k: sliced(x, inner[k], positions) for k, x in schema.items()})
-    if isinstance(schema, Constant):
+    if isinstance(schema, BatchConstant):
         return batch
-    if isinstance(schema, Column):
+    if isinstance(schema, SampleColumn):
         return _narrowed(batch, schema.dim, positions)
     for dim in schema.dims:
         batch = _narrowed(batch, dim, range(0))
@@ -121,7 +123,7 @@ def summaries(schema: Schema, batch: Any) -> list[Any]:
     if isinstance(schema, dict):
         inner = children(batch) or {}
         return [x for key, each in schema.items() for x in summaries(each, inner.get(key))]
-    return [batch] if isinstance(schema, Summary) else []
+    return [batch] if isinstance(schema, BatchSummary) else []
 
 
 def repadded(schema: Schema, own: Any, whole: Any, positions: range) -> Any:
@@ -133,10 +135,10 @@ def repadded(schema: Schema, own: Any, whole: Any, positions: range) -> Any:
         mine, theirs = children(own) or {}, children(whole) or {}
         parts = {key: repadded(x, mine[key], theirs[key], positions) for key, x in schema.items()}
         return with_children(own, parts)
-    if isinstance(schema, Summary):
+    if isinstance(schema, BatchSummary):
         return own
     wide = sliced(schema, whole, positions)
-    if isinstance(schema, Constant):
+    if isinstance(schema, BatchConstant):
         return wide
     corners = [wide]
     if isinstance(own, Tensor | np.ndarray) and own.ndim == len(_shape(wide)):
@@ -154,7 +156,7 @@ def joined(schema: Schema, batches: Sequence[Any]) -> Any:
         inner = [children(each) or {} for each in batches]
         parts = {key: joined(x, [each[key] for each in inner]) for key, x in schema.items()}
         return with_children(first, parts)
-    if not isinstance(schema, Column):
+    if not isinstance(schema, SampleColumn):
         if len({digest(each) for each in batches}) > 1:
             raise ArgumentError(
                 f"The ranks' batches have {list(batches)} in one place, which does not make one "
@@ -186,7 +188,7 @@ def _narrowed(column: Any, dim: int, positions: range) -> Any:
     return column.take(positions, dim) if positions else column[(*[slice(None)] * dim, slice(0))]
 
 
-def _parts(schema: Schema) -> Iterator[Column | Constant | Summary]:
+def _parts(schema: Schema) -> Iterator[SampleColumn | BatchConstant | BatchSummary]:
     if isinstance(schema, dict):
         for each in schema.values():
             yield from _parts(each)
@@ -201,7 +203,7 @@ def _lengths(schema: Schema, batch: Any) -> Iterator[int | None]:
             return
         for key, each in schema.items():
             yield from _lengths(each, inner[key])
-    elif isinstance(schema, Column):
+    elif isinstance(schema, SampleColumn):
         yield shape[schema.dim] if len(shape := _shape(batch)) > schema.dim else None
 
 
@@ -214,13 +216,13 @@ def _compared(two: Any, three: Any, reseeded: Any) -> Schema:
     sizes = list(zip(_shape(two), _shape(three), strict=True))
     grown = tuple(dim for dim, (before, after) in enumerate(sizes) if before != after)
     if not grown:
-        return Constant() if digest(two) == digest(three) else Summary()
+        return BatchConstant() if digest(two) == digest(three) else BatchSummary()
     if grown[1:] or sizes[grown[0]] != (2, 3):
-        return Summary(grown)
+        return BatchSummary(grown)
     entries = {digest(_narrowed(three, grown[0], range(i, i + 1))) for i in range(3)}
     # Entries that differ for equal samples, and not by chance, say where in the batch they are.
     is_positional = len(entries) > 1 and digest(three) == digest(reseeded)
-    return Summary(grown) if is_positional else Column(grown[0])
+    return BatchSummary(grown) if is_positional else SampleColumn(grown[0])
 
 
 def _confirmed(schema: Schema, once: Any, twice: Any) -> Schema:
@@ -228,10 +230,10 @@ def _confirmed(schema: Schema, once: Any, twice: Any) -> Schema:
     if isinstance(schema, dict):
         single, double = children(once) or {}, children(twice) or {}
         if single.keys() != schema.keys() or double.keys() != schema.keys():
-            return Summary()
+            return BatchSummary()
         return {key: _confirmed(each, single[key], double[key]) for key, each in schema.items()}
-    if isinstance(schema, Constant) and not _are_close(once, twice):
-        return Summary()
+    if isinstance(schema, BatchConstant) and not _are_close(once, twice):
+        return BatchSummary()
     return schema
 
 

@@ -12,17 +12,17 @@ from oarlock.base.errors import UsageError
 from oarlock.parallel.loader.collation import Collation
 from oarlock.parallel.loader.communicator import Communicator
 from oarlock.parallel.loader.packing import digest
-from oarlock.parallel.loader.progress import Progress
+from oarlock.parallel.loader.progress import EpochProgress
 from oarlock.parallel.loader.randomness import Randomness, seed_for
-from oarlock.parallel.loader.shares import Delivery, Share
+from oarlock.parallel.loader.sharder import BatchSharder, LoadedBatch
 
 
 @dataclass
-class Setup:
+class LoaderSetup:
     """What a loader's epochs share."""
 
     loader: DataLoader[Any]
-    share: Share
+    sharder: BatchSharder
     collation: Collation
     comm: Communicator
     is_split: bool
@@ -45,9 +45,9 @@ def is_pytorchs(sampler: Any) -> bool:
 
 
 class Epoch(ABC):
-    def __init__(self, setup: Setup, progress: Progress) -> None:
+    def __init__(self, setup: LoaderSetup, progress: EpochProgress) -> None:
         self._setup, self._progress = setup, progress
-        self._loader, self._comm, self._share = setup.loader, setup.comm, setup.share
+        self._loader, self._comm, self._sharder = setup.loader, setup.comm, setup.sharder
         self._collation = setup.collation
         self._randomness = progress.order = Randomness(progress.start)
         self._digest = ""
@@ -68,7 +68,7 @@ class Epoch(ABC):
         self._seed = seed_for(seed, progress.epoch)
 
     @abstractmethod
-    def next(self) -> Delivery | None:
+    def next(self) -> LoadedBatch | None:
         """None at the end. After an error, which all ranks raise, it goes on with the next."""
 
     def _pass(self, drawn: Any) -> None:

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from oarlock.parallel.loader import agreement, columns
-from oarlock.parallel.loader.epoch import Epoch, Setup, is_pytorchs
-from oarlock.parallel.loader.order import Order
-from oarlock.parallel.loader.progress import Progress
+from oarlock.parallel.loader.epoch import Epoch, LoaderSetup, is_pytorchs
+from oarlock.parallel.loader.order import SampleOrder
+from oarlock.parallel.loader.progress import EpochProgress
 from oarlock.parallel.loader.randomness import Randomness, seed_for
 from oarlock.parallel.loader.readers import (
     IndexedReader,
+    ReadTask,
     Samples,
-    Task,
     result_of,
 )
-from oarlock.parallel.loader.shares import Delivery, Part, Whole, even_positions
+from oarlock.parallel.loader.sharder import GlobalBatch, LoadedBatch, LocalBatch, even_positions
 
 # Swapping random states and comparing orders cost as much as drawing many batches of indices.
 _INDEX_BATCHES_AT_A_TIME = 256
@@ -24,13 +24,13 @@ _INDEX_BATCHES_AT_A_TIME = 256
 class IndexedEpoch(Epoch):
     """Each rank reads only its share of the samples."""
 
-    def __init__(self, setup: Setup, progress: Progress) -> None:
+    def __init__(self, setup: LoaderSetup, progress: EpochProgress) -> None:
         super().__init__(setup, progress)
         loader, comm = self._loader, self._comm
         # A user's sampler may follow the training, so it is asked no earlier than in one process.
         is_fixed = all(map(is_pytorchs, agreement.samplers_of(loader)))
         at_a_time = _INDEX_BATCHES_AT_A_TIME if is_fixed else 1
-        self._order = Order(self._keys, self._randomness, comm, at_a_time)
+        self._order = SampleOrder(self._keys, self._randomness, comm, at_a_time)
         self._order.fill(1)
         forked_from = self._randomness.state
         if not loader.num_workers:
@@ -46,14 +46,14 @@ class IndexedEpoch(Epoch):
             self._pass(self._order.coming.popleft())
         self._check_replay("sampler")
         self._collation.resume(progress.collation_generators)
-        self._takes_parts = self._collation.is_default and self._share.takes_parts
+        self._takes_local_batches = self._collation.is_default and self._sharder.takes_local_batches
         self._is_alone = comm.size == 1 and (loader.num_workers > 0 or self._collation.is_default)
         self._asked = progress.position
         self._reader = setup.reader = setup.reader or IndexedReader(loader, loader.dataset)
         self._order.fill(setup.prefetched)
         self._results = self._reader.results(self._tasks())
 
-    def next(self) -> Delivery | None:
+    def next(self) -> LoadedBatch | None:
         self._order.fill(self._setup.prefetched + 1)
         if not self._order.coming:
             return None
@@ -69,26 +69,32 @@ class IndexedEpoch(Epoch):
                 raise error
             return result
 
-        def read_part() -> Part | None:
-            batch, size = read(), len(self._share.positions(len(indices)))
-            return Part(batch, size, columns.default_schema(batch)) if size else None
+        def read_part() -> LocalBatch | None:
+            batch, size = read(), len(self._sharder.positions(len(indices)))
+            return LocalBatch(batch, size, columns.default_schema(batch)) if size else None
 
-        if indices and self._takes_parts:
-            return self._share.of_parts(read_part, self._collation, self._comm, is_split=False)
+        if indices and self._takes_local_batches:
+            return self._sharder.from_local(read_part, self._collation, self._comm, is_split=False)
         if indices and self._is_alone:
-            return self._share.of_whole(Whole(read(), None, seed), self._collation, self._comm)
+            return self._sharder.from_global(
+                GlobalBatch(read(), None, seed), self._collation, self._comm
+            )
         samples = self._exchanged(self._comm.each(read), indices, seed)
         batch = self._comm.agreed(lambda: self._collated(samples, seed))
-        return self._share.of_whole(Whole(batch, samples, seed), self._collation, self._comm)
+        return self._sharder.from_global(
+            GlobalBatch(batch, samples, seed), self._collation, self._comm
+        )
 
-    def _tasks(self) -> Iterator[Task]:
+    def _tasks(self) -> Iterator[ReadTask]:
         while (ahead := self._asked - self._progress.position) < len(self._order.coming):
             indices, seed = self._order.coming[ahead], seed_for(self._seed, self._asked)
             positions = even_positions(len(indices), self._comm.rank, self._comm.size)
-            positions = self._share.positions(len(indices)) if self._takes_parts else positions
+            positions = (
+                self._sharder.positions(len(indices)) if self._takes_local_batches else positions
+            )
             self._asked += 1
-            collates = bool(indices) and (self._takes_parts or self._is_alone)
-            yield Task(indices[positions.start : positions.stop], positions, seed, collates)
+            collates = bool(indices) and (self._takes_local_batches or self._is_alone)
+            yield ReadTask(indices[positions.start : positions.stop], positions, seed, collates)
 
     def _exchanged(self, shares: Sequence[Any], indices: Sequence[Any], seed: int) -> Samples:
         if None not in shares:
@@ -96,7 +102,7 @@ class IndexedEpoch(Epoch):
 
         # Samples that cannot be sent, or that the dataset only gives collated, are read by all.
         def take(positions: Sequence[int]) -> Any:
-            task = Task([indices[each] for each in positions], positions, seed, collates=False)
+            task = ReadTask([indices[each] for each in positions], positions, seed, collates=False)
             return self._reader.direct.samples(task)
 
         return Samples(len(indices), take)

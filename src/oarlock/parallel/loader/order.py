@@ -14,7 +14,7 @@ from oarlock.parallel.loader.randomness import Randomness
 _MOST_INDICES_COMPARED = 2**21
 
 
-class Order:
+class SampleOrder:
     def __init__(
         self, batches: Iterator[Any], randomness: Randomness, comm: Communicator, at_a_time: int
     ) -> None:

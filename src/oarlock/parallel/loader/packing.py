@@ -10,14 +10,14 @@ import torch
 import xxhash
 from torch import Tensor
 
-from oarlock.parallel.provenance import ShareTensor
 from oarlock.parallel.trees import children, is_flat
+from oarlock.parallel.weighting.provenance import LocalBatchTensor
 
 UNPICKLABLE = (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError)
 _DEEPEST = 16
 
 
-class _Pickler(pickle.Pickler):
+class _SamplePickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         return _reduced(obj) if _is_dense(obj) else NotImplemented
 
@@ -29,7 +29,7 @@ class _ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def packed(obj: Any) -> bytes:
     """What `pickle.loads` makes an equal object of the same class from."""
-    _Pickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(obj)
+    _SamplePickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(obj)
     return file.getvalue()
 
 
@@ -76,7 +76,7 @@ def _feed(hasher: xxhash.xxh3_64, obj: Any, depth: int) -> None:
 
 def _is_dense(obj: Any) -> bool:
     return (
-        type(obj) in (Tensor, ShareTensor)
+        type(obj) in (Tensor, LocalBatchTensor)
         and obj.layout is torch.strided
         and not (obj.is_nested or obj.is_quantized or obj.is_meta)
     )

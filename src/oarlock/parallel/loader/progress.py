@@ -25,7 +25,7 @@ VERSION = 2
 
 
 @dataclass
-class Progress:
+class EpochProgress:
     """Of one epoch."""
 
     epoch: int
@@ -46,13 +46,13 @@ class Progress:
     #: The generators of `collate_fn` itself, if they are yet to be restored.
     collation_generators: str = "{}"
 
-    def following(self) -> "Progress":
+    def following(self) -> "EpochProgress":
         state = self.order.state if self.order else self.start
         if self.collation and self.forked_from and self.begun_at_version > 1:
             # In one process there is one of each generator, and the next order is drawn from it.
             states = zip(state, self.collation.state, self.forked_from, strict=True)
             state = GlobalState(*(x if digest(y) == digest(z) else y for x, y, z in states))
-        return Progress(self.epoch + 1, state, begun_at_version=self.begun_at_version)
+        return EpochProgress(self.epoch + 1, state, begun_at_version=self.begun_at_version)
 
     def stored(self, generators: str, collation_generators: str) -> dict[str, Any]:
         return {
@@ -70,7 +70,7 @@ class Progress:
     @staticmethod
     def from_stored(
         stored: Mapping[str, Any], loader: DataLoader[Any], roots: Mapping[str, Any]
-    ) -> "Progress":
+    ) -> "EpochProgress":
         if not isinstance(stored, Mapping) or not _is_count(stored.get("version"), 1, VERSION):
             raise ArgumentError(
                 f"This is not a loader's state of a version up to {VERSION}, the newest known here."
@@ -90,7 +90,7 @@ class Progress:
                 plain[name] = stored.get(name, plain.get(name))
                 if not is_sound(plain[name]):
                     raise ValueError(reprlib.repr(plain[name]))
-        return Progress(
+        return EpochProgress(
             start=start,
             generators=own,
             collation=collation,

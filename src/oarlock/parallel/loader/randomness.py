@@ -13,9 +13,9 @@ from torch import Tensor
 from oarlock.base.errors import ArgumentError
 from oarlock.base.words import excerpt
 from oarlock.graph.guards.reachable import restore_state, state_of
-from oarlock.parallel.draws import TURNS
 from oarlock.parallel.fingerprints import digest_of
 from oarlock.parallel.loader.references import references
+from oarlock.parallel.rng.streams import TURNS
 
 Generator: TypeAlias = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
 _GLOBAL = (torch.default_generator, random.shuffle.__self__, np.random.shuffle.__self__)  # type: ignore[attr-defined]

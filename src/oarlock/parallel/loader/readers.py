@@ -50,7 +50,7 @@ class Samples(NamedTuple):
         return Samples(len(pickles), lambda at: [pickle.loads(pickles[each]) for each in at])
 
 
-class Task(NamedTuple):
+class ReadTask(NamedTuple):
     """Some of a batch's samples, to be read."""
 
     indices: Sequence[Any]
@@ -72,7 +72,7 @@ class IndexedReader:
         self._tasks = _Feed()
         self._loader = _like(loader, self.direct, sampler=self._tasks, collate_fn=_same)
 
-    def results(self, tasks: Iterable[Task]) -> Iterator[Any]:
+    def results(self, tasks: Iterable[ReadTask]) -> Iterator[Any]:
         self._tasks.source = tasks
         return iter(self._loader)
 
@@ -140,7 +140,7 @@ class _Tasks(Dataset[Any]):
         self._reads_many = bool(getattr(inner, "__getitems__", None))
         self._found: list[Generator] | None = None
 
-    def __getitem__(self, task: Task) -> Any:
+    def __getitem__(self, task: ReadTask) -> Any:
         try:
             return self._carry_out(task)
         except Exception as error:
@@ -150,13 +150,13 @@ class _Tasks(Dataset[Any]):
             sent.add_note(f"It was raised in a worker:\n{traceback.format_exc()}")
             return sent
 
-    def samples(self, task: Task) -> Any:
+    def samples(self, task: ReadTask) -> Any:
         if not self._may_draw:
             return _fetch(self.dataset, task.indices)
         with undisturbed(self._generators()):
             return self._seeded(task)
 
-    def _carry_out(self, task: Task) -> Any:
+    def _carry_out(self, task: ReadTask) -> Any:
         if not task.indices:
             return None if task.collates else []
         samples = self.samples(task)
@@ -175,7 +175,7 @@ class _Tasks(Dataset[Any]):
             self._found = [*generators_in({"dataset": self.dataset}).values()]
         return self._found
 
-    def _seeded(self, task: Task) -> Any:
+    def _seeded(self, task: ReadTask) -> Any:
         generators = self._generators()
         if self._reads_many:
             seed_all(task.seed, generators)
@@ -243,7 +243,7 @@ def _fetch(dataset: Any, indices: Sequence[Any]) -> Any:
     return [dataset[each] for each in indices]
 
 
-def _are_separate(samples: Any, task: Task) -> bool:
+def _are_separate(samples: Any, task: ReadTask) -> bool:
     """`__getitems__` may return them collated."""
     return isinstance(samples, list) and len(samples) == len(task.indices)
 

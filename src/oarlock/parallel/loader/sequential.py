@@ -7,17 +7,17 @@ from typing import Any
 
 from oarlock.base.errors import ArgumentError
 from oarlock.parallel.loader import agreement, columns
-from oarlock.parallel.loader.epoch import Epoch, Setup
-from oarlock.parallel.loader.mesh_share import MeshShare
+from oarlock.parallel.loader.epoch import Epoch, LoaderSetup
+from oarlock.parallel.loader.mesh_sharder import MeshSharder
 from oarlock.parallel.loader.packing import digest
-from oarlock.parallel.loader.progress import Progress
+from oarlock.parallel.loader.progress import EpochProgress
 from oarlock.parallel.loader.randomness import seed_for
 from oarlock.parallel.loader.readers import (
     Read,
     Samples,
     SequentialReader,
 )
-from oarlock.parallel.loader.shares import Delivery, Part, Whole
+from oarlock.parallel.loader.sharder import GlobalBatch, LoadedBatch, LocalBatch
 from oarlock.parallel.trees import leaves
 
 # How far ranks whose streams differ read ahead, to see whether they have the same samples.
@@ -27,7 +27,9 @@ _MOST_SAMPLES_AHEAD, _MOST_BYTES_AHEAD = 2**15, 2**28
 class SequentialEpoch(Epoch):
     """Each rank reads its loader from the start, as one process would."""
 
-    def __init__(self, setup: Setup, progress: Progress, joins_samples: bool = False) -> None:
+    def __init__(
+        self, setup: LoaderSetup, progress: EpochProgress, joins_samples: bool = False
+    ) -> None:
         super().__init__(setup, progress)
         loader, collation = self._loader, self._collation
         is_custom = not (collation.is_default or collation.is_ready_made)
@@ -69,7 +71,7 @@ class StreamEpoch(SequentialEpoch):
 
     _follows_first = False
 
-    def next(self) -> Delivery | None:
+    def next(self) -> LoadedBatch | None:
         try:
             read = self._agreed()
         except Exception:
@@ -78,8 +80,8 @@ class StreamEpoch(SequentialEpoch):
         if read is None:
             return None
         samples = None if read.pickles is None else Samples.of(read.pickles)
-        whole = Whole(read.batch, samples, self._count(read.digests))
-        return self._share.of_whole(whole, self._collation, self._comm)
+        whole = GlobalBatch(read.batch, samples, self._count(read.digests))
+        return self._sharder.from_global(whole, self._collation, self._comm)
 
     def _replayed(self) -> Any:
         with contextlib.suppress(Exception):  # as it did before the save
@@ -118,33 +120,33 @@ class StreamEpoch(SequentialEpoch):
 class SplitEpoch(SequentialEpoch):
     """Each rank's loader yields its share already."""
 
-    def __init__(self, setup: Setup, progress: Progress) -> None:
+    def __init__(self, setup: LoaderSetup, progress: EpochProgress) -> None:
         is_custom = not (setup.collation.is_default or setup.collation.is_ready_made)
-        self._joins_samples = is_custom and isinstance(setup.share, MeshShare)
+        self._joins_samples = is_custom and isinstance(setup.sharder, MeshSharder)
         super().__init__(setup, progress, self._joins_samples)
 
-    def next(self) -> Delivery | None:
+    def next(self) -> LoadedBatch | None:
         try:
-            if isinstance(self._share, MeshShare) and self._joins_samples:
-                delivery = self._of_all_samples(self._share)
+            if isinstance(self._sharder, MeshSharder) and self._joins_samples:
+                loaded = self._of_all_samples(self._sharder)
             else:
-                delivery = self._share.of_parts(self._part, self._collation, self._comm, True)
+                loaded = self._sharder.from_local(self._part, self._collation, self._comm, True)
         except Exception:
             self._count(None)
             raise
-        if delivery is not None:
+        if loaded is not None:
             self._count(None)
-        return delivery
+        return loaded
 
     def _replayed(self) -> None:
         with contextlib.suppress(Exception):  # as it did before the save
             self._read()
 
-    def _part(self) -> Part | None:
+    def _part(self) -> LocalBatch | None:
         if (read := self._read()) is None:
             return None
         if self._comm.size == 1:
-            return Part(read.batch, len(read.digests), columns.default_schema(read.batch))
+            return LocalBatch(read.batch, len(read.digests), columns.default_schema(read.batch))
         samples = None if read.pickles is None else Samples.of(read.pickles)
         schema = size = None
         if samples or self._collation.is_default or self._collation.is_ready_made:
@@ -154,9 +156,9 @@ class SplitEpoch(SequentialEpoch):
             size = columns.count_samples(schema, read.batch)
         if size is None and not self._collation.is_ready_made:
             size = 0 if read.batch is None else len(read.digests)
-        return Part(read.batch, size, schema)
+        return LocalBatch(read.batch, size, schema)
 
-    def _of_all_samples(self, share: MeshShare) -> Delivery | None:
+    def _of_all_samples(self, sharder: MeshSharder) -> LoadedBatch | None:
         def report() -> tuple[list[bytes], list[str]] | None:
             if (read := self._read()) is None:
                 return None
@@ -168,10 +170,10 @@ class SplitEpoch(SequentialEpoch):
             return read.pickles, read.digests
 
         reports = self._comm.each(report)
-        held = [reports[rank] for rank in share.holders([x and x[1] for x in reports])]
+        held = [reports[rank] for rank in sharder.holders([x and x[1] for x in reports])]
         if not any(held):
             return None
         samples = Samples.of([sample for each in held if each for sample in each[0]])
         seed = seed_for(self._seed, self._progress.position)
         batch = self._comm.agreed(lambda: self._collation.seeded(samples, seed))
-        return share.of_whole(Whole(batch, samples, seed), self._collation, self._comm)
+        return sharder.from_global(GlobalBatch(batch, samples, seed), self._collation, self._comm)

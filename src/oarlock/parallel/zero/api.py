@@ -16,17 +16,18 @@ from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.staging import plain
 from oarlock.comm.transport import Transport
 from oarlock.lazy.tensor import initialize
-from oarlock.parallel import _torch, buckets
+from oarlock.parallel import _torch
 from oarlock.parallel.copies import copy_with
+from oarlock.parallel.data_parallel import buckets
+from oarlock.parallel.data_parallel.reducer import Reducer
+from oarlock.parallel.data_parallel.wrapper import Wrapper, copy_from_first_rank
 from oarlock.parallel.optimizer import ShardedOptimizer, check_optimizer
-from oarlock.parallel.reducer import Reducer
 from oarlock.parallel.update.exchange import exchange_parameters
 from oarlock.parallel.update.optimizers import is_elementwise
-from oarlock.parallel.wrapper import Wrapper, copy_from_first_rank
 from oarlock.parallel.zero.gradients import GradientScatterer
 from oarlock.parallel.zero.optimizer import ZeroOptimizer
 from oarlock.parallel.zero.parameters import ParameterGatherer
-from oarlock.parallel.zero.sharding import Sharding, blocks, kept_whole
+from oarlock.parallel.zero.sharding import ZeroSharding, blocks, kept_whole
 from oarlock.parallel.zero.tensor import ZeroTensor, as_zero_tensor
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.dtensors import device_mesh, laid_out, layout_of
@@ -156,26 +157,26 @@ def group_sharded_parallel(
     stay_whole = kept_whole(model, segment_size, list(exclude_layer or ()))
     whole = [each for each in parameters if level != "p_g_os" or each in stay_whole]
 
-    sharding = Sharding.over(group, dp_group)
+    sharding = ZeroSharding.over(group, dp_group)
     everyone = sharding.transport if dp_group is None else transport_over(sharding.mesh)
     copy_from_first_rank(model, everyone, sync_buffers, but={*parameters} - {*whole})
     device_mesh(sharding.mesh, parameters[0].device.type)  # now, while all ranks are here
     cap_bytes = buffer_max_size * parameters[0].element_size()
-    batches = buckets.assign_to_buckets(whole, cap_bytes, cap_bytes)
+    replicated = buckets.assign_to_buckets(whole, cap_bytes, cap_bytes)
 
     teach_dtensor()
-    scatterer = None if level == "os" else GradientScatterer(sharding, batches)
+    scatterer = None if level == "os" else GradientScatterer(sharding, replicated)
     gatherer = None
     if scatterer and level == "p_g_os":
         _shard_parameters(model, optimizer, stay_whole, sharding, everyone)
-        cut = ([p for p in x if p not in stay_whole] for x in blocks(model, buffer_max_size))
-        gatherer = ParameterGatherer([block for block in cut if block], scatterer)
+        sharded = ([p for p in x if p not in stay_whole] for x in blocks(model, buffer_max_size))
+        gatherer = ParameterGatherer([block for block in sharded if block], scatterer)
         gatherer.attach(model)
     if scaler is not None:
         scaler = _torch.scaler_over_pieces(
             scaler, local_of, lambda found: everyone.all_reduce(found, ReduceOp.MAX, sync=True)
         )
-    sharded_optimizer = ZeroOptimizer(optimizer, sharding, batches, offload)
+    sharded_optimizer = ZeroOptimizer(optimizer, sharding, replicated, offload)
     return GroupSharded(model, everyone, cap_bytes, scatterer, gatherer), sharded_optimizer, scaler
 
 
@@ -183,7 +184,7 @@ def _shard_parameters(
     module: nn.Module,
     optimizer: optim.Optimizer,
     kept: set[nn.Parameter],
-    sharding: Sharding,
+    sharding: ZeroSharding,
     everyone: Transport,
 ) -> None:
     """Replaces all other parameters by distributed ones, wherever they are tied or optimized.

@@ -16,9 +16,9 @@ from oarlock.comm.describe import describe_tensor
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
 from oarlock.parallel import _torch
-from oarlock.parallel.zero import rows
-from oarlock.parallel.zero.agenda import agenda_of
+from oarlock.parallel.zero import collectives
 from oarlock.parallel.zero.gradients import GradientScatterer
+from oarlock.parallel.zero.negotiation import negotiator_of
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.layout import chunk
 
@@ -26,24 +26,24 @@ _LARGE_BYTES = 2**14
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Block:
+class ParameterBlock:
     def __init__(self, parameters: Sequence[Parameter], scatterer: GradientScatterer) -> None:
         self.parameters = parameters
         self.scatterer = scatterer
         self._shapes = [each.shape for each in parameters]
-        self.batch = scatterer.add_batch(parameters)
+        self.bucket = scatterer.add_bucket(parameters)
         self._transport = scatterer.sharding.transport
-        self._agenda = agenda_of(self._transport)
-        self._gathering, self._merging = map(self._agenda.add, (self._gather, self._merge))
+        self._negotiator = negotiator_of(self._transport)
+        self._gathering, self._merging = map(self._negotiator.add, (self._gather, self._merge))
         self._wholes: Sequence[Tensor] = ()
         self._is_tracked = False
         self._versions: list[int] = []
         #: The memory of wholes that has outlived their release, by the parameter's place.
-        self._lent: list[tuple[int, weakref.ref[torch.UntypedStorage]]] = []
+        self._kept_storages: list[tuple[int, weakref.ref[torch.UntypedStorage]]] = []
 
     def wholes(self) -> Sequence[Tensor]:
         if not self._wholes:
-            self._agenda.carry_out(self._gathering)
+            self._negotiator.request(self._gathering)
         return self._wholes
 
     def weights(self) -> Sequence[Tensor]:
@@ -66,16 +66,22 @@ class Block:
             self._versions != _versions(self._wholes)
             or not all(map(self._has_rows_of, self._wholes, self.parameters))
         ):
-            self._agenda.carry_out(self._merging)
+            self._negotiator.request(self._merging)
 
     def release(self) -> None:
         lent = [(i, weakref.ref(x.untyped_storage())) for i, x in enumerate(self._wholes)]
         self._wholes, self._is_tracked = (), False
-        self._lent = [each for each in (*self._lent, *lent) if each[1]() is not None]
+        self._kept_storages = [
+            each for each in (*self._kept_storages, *lent) if each[1]() is not None
+        ]
 
     def refresh_views(self) -> None:
         """A view of a weight that the script has kept from an earlier forward shows its updates."""
-        kept = [(i, memory) for i, reference in self._lent if (memory := reference()) is not None]
+        kept = [
+            (i, memory)
+            for i, reference in self._kept_storages
+            if (memory := reference()) is not None
+        ]
         for index, memory in kept:
             memory.copy_(self.wholes()[index].untyped_storage())
         if kept:
@@ -95,7 +101,7 @@ class Block:
     def _gathered(self) -> list[Tensor]:
         pieces = [local_of(each) for each in self.parameters]
         wholes = list(map(Tensor.new_empty, pieces, self._shapes))
-        rows.all_gather(self._transport, pieces, wholes)
+        collectives.all_gather(self._transport, pieces, wholes)
         return wholes
 
     def _gather(self, asked: bool) -> None:
@@ -156,7 +162,7 @@ class _Gather(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, block: Block, *parameters: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, block: ParameterBlock, *parameters: Tensor) -> tuple[Tensor, ...]:
         ctx.block = block
         ctx.set_materialize_grads(False)
         weights = tuple(whole.detach() for whole in block.wholes())
@@ -173,5 +179,5 @@ class _Gather(torch.autograd.Function):
             )
         block.release()
         pairs = zip(block.parameters, gradients, strict=True)
-        block.scatterer.receive(block.batch, {p: g for p, g in pairs if g is not None})
+        block.scatterer.receive(block.bucket, {p: g for p, g in pairs if g is not None})
         return (None,) * (1 + len(gradients))

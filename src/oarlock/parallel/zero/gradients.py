@@ -20,17 +20,17 @@ from oarlock.base.errors import UsageError
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
 from oarlock.parallel import _torch
-from oarlock.parallel.draws import DRAWS
-from oarlock.parallel.hooks import Hook, defer, deferred_in, through
-from oarlock.parallel.sync import GradientSync, weakly
-from oarlock.parallel.zero import rows
-from oarlock.parallel.zero.agenda import Milestone, agenda_of
-from oarlock.parallel.zero.sharding import Sharding
+from oarlock.parallel.data_parallel.hooks import Hook, defer, deferred_in, through
+from oarlock.parallel.data_parallel.sync import GradientSync, weakly
+from oarlock.parallel.rng.streams import DRAWS
+from oarlock.parallel.zero import collectives
+from oarlock.parallel.zero.negotiation import Milestone, negotiator_of
+from oarlock.parallel.zero.sharding import ZeroSharding
 from oarlock.tensor.dtensors import piece_of, wrap
 from oarlock.tensor.gather import whole_value
 
 
-class Batch:
+class GradientBucket:
     """Parameters whose gradients are reduced together."""
 
     def __init__(
@@ -41,8 +41,8 @@ class Batch:
         self.pending: dict[Tensor, Tensor] = {}
         self._transport = transport
         self._totals = totals
-        self._agenda = agenda_of(transport)
-        self._number = self._agenda.add(self._reduce)
+        self._negotiator = negotiator_of(transport)
+        self._number = self._negotiator.add(self._reduce)
 
     def add(self, parameter: Tensor, gradient: Tensor) -> None:
         if isinstance(gradient, DTensor):
@@ -59,7 +59,7 @@ class Batch:
 
     def flush(self) -> None:
         if self.pending:
-            self._agenda.carry_out(self._number)
+            self._negotiator.request(self._number)
 
     def _reduce(self, _asked: bool) -> None:
         trainable = [each for each in self.parameters if each.requires_grad]
@@ -71,7 +71,7 @@ class Batch:
         ]
         self.pending.clear()
         for parameter, piece in zip(
-            trainable, rows.reduce_scatter(self._transport, wholes), strict=True
+            trainable, collectives.reduce_scatter(self._transport, wholes), strict=True
         ):
             _accumulate(self._totals, parameter, piece)
 
@@ -86,12 +86,12 @@ class GradientScatterer(GradientSync):
     The script's hooks on parameters run at the end, on the whole of the pass's average gradient.
     """
 
-    def __init__(self, sharding: Sharding, batches: Sequence[Sequence[Parameter]]) -> None:
-        """The batches are those of the parameters that stay whole."""
+    def __init__(self, sharding: ZeroSharding, buckets: Sequence[Sequence[Parameter]]) -> None:
+        """The buckets are those of the parameters that stay whole."""
         super().__init__(sharding.mesh.process_ids)
-        self.sharding, self._whole_batches = sharding, batches
-        self._batches: list[Batch] = []
-        self._batch_of: dict[Tensor, Batch] = {}
+        self.sharding, self._replicated_buckets = sharding, buckets
+        self._buckets: list[GradientBucket] = []
+        self._bucket_of: dict[Tensor, GradientBucket] = {}
         self._totals: dict[Tensor, Tensor] = {}
         self._used: set[Tensor] = set()
         self._had_gradient: set[Tensor] = set()
@@ -106,34 +106,34 @@ class GradientScatterer(GradientSync):
         self._hooked_after: set[Tensor] = set()
         self._updated: list[Tensor] = []
         self._gathers = False
-        for batch in batches:
-            self.add_batch(batch)
+        for bucket in buckets:
+            self.add_bucket(bucket)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "GradientScatterer":
-        return GradientScatterer(self.sharding, copy.deepcopy(self._whole_batches, memo))
+        return GradientScatterer(self.sharding, copy.deepcopy(self._replicated_buckets, memo))
 
     def __reduce__(self) -> Any:
         raise UsageError("A sharded model cannot be pickled. Pickle what its gather_model() gives.")
 
-    def add_batch(self, parameters: Sequence[Parameter]) -> Batch:
+    def add_bucket(self, parameters: Sequence[Parameter]) -> GradientBucket:
         """A gathered parameter's gradient comes through `receive`, any other's by itself."""
-        batch = Batch(parameters, self.sharding.transport, self._totals)
-        self._batches.append(batch)
+        bucket = GradientBucket(parameters, self.sharding.transport, self._totals)
+        self._buckets.append(bucket)
         for parameter in parameters:
-            self._batch_of[parameter] = batch
+            self._bucket_of[parameter] = bucket
             self._gathers |= isinstance(parameter, DTensor)
             if parameter.is_floating_point() or parameter.is_complex():
                 before = weakly(self._before_gradient, id(parameter))
                 self._watch(parameter, before, weakly(self._on_gradient))
                 self._defer_hooks(parameter)
-        return batch
+        return bucket
 
-    def receive(self, batch: Batch, gradients: Mapping[Parameter, Tensor]) -> None:
+    def receive(self, bucket: GradientBucket, gradients: Mapping[Parameter, Tensor]) -> None:
         self.begin()
         for parameter, gradient in gradients.items():
             self._used.add(parameter)
-            batch.add(parameter, gradient)
-        batch.flush()
+            bucket.add(parameter, gradient)
+        bucket.flush()
 
     def _before_gradient(self, parameter_id: int, _: Tensor) -> None:
         if not self.in_progress and _torch.is_accumulating():  # backward has bypassed the wrapper
@@ -146,10 +146,10 @@ class GradientScatterer(GradientSync):
         self._used.add(parameter)
         if isinstance(parameter, DTensor) and isinstance(gradient, DTensor):
             return  # that of a term on the shards, such as a penalty, is the average already
-        (batch := self._batch_of[parameter]).add(parameter, gradient)
+        (bucket := self._bucket_of[parameter]).add(parameter, gradient)
         parameter.grad = None
-        if batch.is_full():
-            batch.flush()
+        if bucket.is_full():
+            bucket.flush()
 
     def _defer_hooks(self, parameter: Tensor) -> None:
         before, after = _torch.gradient_hooks(parameter)
@@ -164,7 +164,7 @@ class GradientScatterer(GradientSync):
     def _prepare(self) -> None:
         self._newly_hooked, self._missed, self._hooked_after = set(), set(), set()
         with ignoring_subclasses():
-            for parameter in self._batch_of:
+            for parameter in self._bucket_of:
                 self._defer_hooks(parameter)
         self._take_gradients(apart=self._hooked | self._hooked_anywhere)
 
@@ -172,7 +172,7 @@ class GradientScatterer(GradientSync):
     def _take_gradients(self, apart: Container[Tensor] = ()) -> None:
         """Takes over what `.grad` holds, or autograd would add whole gradients to pieces."""
         with ignoring_subclasses():
-            for parameter in self._batch_of:
+            for parameter in self._bucket_of:
                 if (gradient := parameter.grad) is not None:
                     piece = piece_of(gradient, self.sharding.layout(parameter))
                     _accumulate(
@@ -185,10 +185,10 @@ class GradientScatterer(GradientSync):
     def _conclude(self) -> bool:
         try:
             averages = self._is_full_backward or bool(self._used)
-            for batch in self._batches:
-                batch.flush()
+            for bucket in self._buckets:
+                bucket.flush()
             if averages or self._gathers:
-                agenda_of(self.sharding.transport).reach(Milestone.BACKWARD)
+                negotiator_of(self.sharding.transport).reach(Milestone.BACKWARD)
             self._take_gradients()
             with_gradients = self._average() if averages else self._had_gradient
             for parameter in self._updated if averages else ():
@@ -222,7 +222,7 @@ class GradientScatterer(GradientSync):
     def _average(self) -> list[Tensor]:
         """Averages over the replicas. Returns the parameters that any rank has a gradient for."""
         sharding, kinds = self.sharding, (self._had_gradient, self._used, self._hooked)
-        flags = [each in kind for kind in kinds for each in self._batch_of]
+        flags = [each in kind for kind in kinds for each in self._bucket_of]
         table = torch.tensor([*flags, *DRAWS.report()], device=sharding.transport.home)
         transports = [*filter(None, (sharding.transport, sharding.replicas))]
         for transport in transports:
@@ -231,10 +231,10 @@ class GradientScatterer(GradientSync):
         DRAWS.catch_up(cells[len(flags) :], *transports)
         on_any_rank = iter(cells)
         had_gradient, used, self._hooked_anywhere = (
-            {each for each in self._batch_of if next(on_any_rank)} for _ in kinds
+            {each for each in self._bucket_of if next(on_any_rank)} for _ in kinds
         )
-        self._updated = [each for each in reversed(self._batch_of) if each in used]
-        parameters = [each for each in self._batch_of if each in used or each in had_gradient]
+        self._updated = [each for each in reversed(self._bucket_of) if each in used]
+        parameters = [each for each in self._bucket_of if each in used or each in had_gradient]
         for each in parameters:
             if each not in self._totals:
                 self._totals[each] = torch.zeros_like(piece_of(each, sharding.layout(each)))
@@ -248,8 +248,8 @@ class GradientScatterer(GradientSync):
     def _abandon(self) -> None:
         for each in (self._totals, self._earlier, self._used, self._had_gradient, self._hooked):
             each.clear()
-        for batch in self._batches:
-            batch.pending.clear()
+        for bucket in self._buckets:
+            bucket.pending.clear()
 
 
 def _run_unless_held(

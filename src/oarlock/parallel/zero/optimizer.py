@@ -11,8 +11,8 @@ from oarlock.base.errors import ArgumentError
 from oarlock.parallel.optimizer import ShardedOptimizer
 from oarlock.parallel.update.by_layout import LayoutUpdate
 from oarlock.parallel.update.step import StandIn
-from oarlock.parallel.zero import rows
-from oarlock.parallel.zero.sharding import Sharding
+from oarlock.parallel.zero import collectives
+from oarlock.parallel.zero.sharding import ZeroSharding
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.dtensors import piece_of
 from oarlock.tensor.layout import Layout
@@ -22,17 +22,17 @@ class ZeroOptimizer(ShardedOptimizer):
     def __init__(
         self,
         inner: optim.Optimizer,
-        sharding: Sharding,
-        batches: Sequence[Sequence[Tensor]],
+        sharding: ZeroSharding,
+        buckets: Sequence[Sequence[Tensor]],
         offload: bool,
     ) -> None:
-        self._whole_batches = batches
-        super().__init__(_RowUpdate(inner, sharding, batches, offload))
+        self._replicated_buckets = buckets
+        super().__init__(_RowUpdate(inner, sharding, buckets, offload))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds a group of the model's own parameters."""
         super().add_param_group(param_group)
-        known = {each for batch in self._whole_batches for each in batch}
+        known = {each for bucket in self._replicated_buckets for each in bucket}
         if any(not (p in known or isinstance(p, DTensor)) for p in self.param_groups[-1]["params"]):
             self.param_groups.pop()
             raise ArgumentError("Only parameters of the sharded model can be added.")
@@ -44,12 +44,12 @@ class _RowUpdate(LayoutUpdate):
     def __init__(
         self,
         optimizer: optim.Optimizer,
-        sharding: Sharding,
-        batches: Sequence[Sequence[Tensor]],
+        sharding: ZeroSharding,
+        buckets: Sequence[Sequence[Tensor]],
         offload: bool,
     ) -> None:
         super().__init__(optimizer)
-        self._sharding, self._whole_batches = sharding, batches
+        self._sharding, self._replicated_buckets = sharding, buckets
         self.device = torch.device("cpu") if offload else None
 
     def _home(self, parameter: Tensor) -> Layout:
@@ -62,7 +62,9 @@ class _RowUpdate(LayoutUpdate):
             if not each.is_view:
                 own = piece_of(each.parameter, self._home(each.parameter)).copy_(own)
             pieces[each.parameter] = own
-        for batch in self._whole_batches:
-            changed = [each for each in batch if each in pieces]
+        for bucket in self._replicated_buckets:
+            changed = [each for each in bucket if each in pieces]
             wholes = [local_of(each) for each in changed]
-            rows.all_gather(self._sharding.transport, [pieces[each] for each in changed], wholes)
+            collectives.all_gather(
+                self._sharding.transport, [pieces[each] for each in changed], wholes
+            )

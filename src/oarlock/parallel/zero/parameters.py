@@ -22,9 +22,9 @@ from torch.nn import Parameter
 from oarlock.base._torch import after_backward, in_backward, uncompiled, version_of
 from oarlock.base.errors import UsageError
 from oarlock.parallel import _torch
-from oarlock.parallel.zero.agenda import Milestone, agenda_of
-from oarlock.parallel.zero.block import Block
+from oarlock.parallel.zero.block import ParameterBlock
 from oarlock.parallel.zero.gradients import GradientScatterer
+from oarlock.parallel.zero.negotiation import Milestone, negotiator_of
 
 # Two, so that a module may go back and forth between its own weights and a child's.
 _BLOCKS_KEPT = 2
@@ -44,14 +44,14 @@ def in_use(tensor: Tensor) -> Tensor:
 class ParameterGatherer:
     def __init__(self, groups: Sequence[Sequence[Parameter]], scatterer: GradientScatterer) -> None:
         self._groups, self._scatterer = groups, scatterer
-        self._agenda = agenda_of(scatterer.sharding.transport)
-        self._agenda.losses_over.add(scatterer.ranks)
-        self.places: dict[Tensor, tuple[Block, int]] = {}
-        self._recent: list[Block] = []
+        self._negotiator = negotiator_of(scatterer.sharding.transport)
+        self._negotiator.losses_over.add(scatterer.ranks)
+        self.places: dict[Tensor, tuple[ParameterBlock, int]] = {}
+        self._recent: list[ParameterBlock] = []
         self._in_forward = False
         #: For each module that is running, the hooks that it has set up, if any.
         self._savers: list[saved_tensors_hooks | None] = []
-        self._blocks = [Block(group, scatterer) for group in groups]
+        self._blocks = [ParameterBlock(group, scatterer) for group in groups]
         for block, group in zip(self._blocks, groups, strict=True):
             self.places.update({each: (block, index) for index, each in enumerate(group)})
         _gatherers.add(self)
@@ -78,7 +78,7 @@ class ParameterGatherer:
         @functools.wraps(method)
         def call(*args: Any, **kwargs: Any) -> Any:
             result = method(*args, **kwargs)
-            self._agenda.reach(Milestone.LOSS)
+            self._negotiator.reach(Milestone.LOSS)
             return result
 
         return call
@@ -93,7 +93,7 @@ class ParameterGatherer:
     def read(self, parameter: Tensor) -> Tensor:
         return uncompiled(self._read)(parameter)  # type: ignore[no-any-return]
 
-    def fetch(self, block: Block, position: int) -> Tensor:
+    def fetch(self, block: ParameterBlock, position: int) -> Tensor:
         """For backward."""
         block.scatterer.begin()
         return self._using(block).wholes()[position].detach()
@@ -105,7 +105,7 @@ class ParameterGatherer:
         block, index = self.places[parameter]
         return self._using(block).weights()[index]
 
-    def _using(self, block: Block) -> Block:
+    def _using(self, block: ParameterBlock) -> ParameterBlock:
         if self._recent and self._recent[-1] is block:
             return block
         if not self._recent and in_backward():
@@ -122,7 +122,7 @@ class ParameterGatherer:
         while self._recent:
             self._release(self._recent[-1])
 
-    def _release(self, block: Block) -> None:
+    def _release(self, block: ParameterBlock) -> None:
         self._recent.remove(block)
         try:
             if self._in_forward:
@@ -164,11 +164,11 @@ class ParameterGatherer:
             self._in_forward = False
         self._scatterer.after_forward(outputs)
         if sys.exception() is None or outputs is not None:  # or the forward has raised
-            self._agenda.reach(Milestone.FORWARD)
+            self._negotiator.reach(Milestone.FORWARD)
 
 
 class _SavedWeight(NamedTuple):
-    block: Block
+    block: ParameterBlock
     position: int
     view: tuple[Any, Any, Any]
 

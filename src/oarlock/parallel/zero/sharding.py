@@ -18,7 +18,7 @@ from oarlock.tensor.mesh import ProcessMesh
 
 
 @dataclass(frozen=True)
-class Sharding:
+class ZeroSharding:
     mesh: ProcessMesh
     #: The ranks that share one copy of the model.
     transport: Transport
@@ -26,10 +26,10 @@ class Sharding:
     replicas: Transport | None
 
     @staticmethod
-    def over(group: Group | None, dp_group: Group | None) -> "Sharding":
+    def over(group: Group | None, dp_group: Group | None) -> "ZeroSharding":
         transport = world.member_transport(group)
         if dp_group is None:
-            return Sharding(ProcessMesh(transport.ranks, ["shard"]), transport, None)
+            return ZeroSharding(ProcessMesh(transport.ranks, ["shard"]), transport, None)
         replicas = world.member_transport(dp_group)
         grid = everyones(replicas, transport.ranks)
         column = [row[transport.rank] if len(row) == transport.size else None for row in grid]
@@ -41,7 +41,7 @@ class Sharding:
                 f"dp_group ({name_ranks(replicas.ranks)}) must join the ranks at one position in "
                 f"separate groups of one size, but their groups are {grid}."
             )
-        return Sharding(ProcessMesh(grid, ["replica", "shard"]), transport, replicas)
+        return ZeroSharding(ProcessMesh(grid, ["replica", "shard"]), transport, replicas)
 
     def layout(self, parameter: Tensor) -> Layout:
         rows = Shard(0) if parameter.dim() else Replicate()

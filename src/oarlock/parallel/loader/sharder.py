@@ -9,7 +9,7 @@ from oarlock.parallel.loader.communicator import Communicator
 from oarlock.parallel.loader.readers import Samples
 
 
-class Whole(NamedTuple):
+class GlobalBatch(NamedTuple):
     """The batch that one process would have made. Every rank has it."""
 
     batch: Any
@@ -18,7 +18,7 @@ class Whole(NamedTuple):
     seed: int
 
 
-class Part(NamedTuple):
+class LocalBatch(NamedTuple):
     """The batch of the samples that one rank has read."""
 
     batch: Any
@@ -27,27 +27,29 @@ class Part(NamedTuple):
     schema: "columns.Schema | None"
 
 
-class Delivery(NamedTuple):
+class LoadedBatch(NamedTuple):
     batch: Any
     #: Of plain shares, whose gradients must be weighted: each rank's number of samples.
     counts: Sequence[int] | None = None
 
 
-class Share(Protocol):
+class BatchSharder(Protocol):
     #: Whether a rank can do with the samples at its `positions`, if they can be collated apart.
-    takes_parts: bool
+    takes_local_batches: bool
 
     def positions(self, total: int) -> range: ...
 
-    def of_whole(self, whole: Whole, collation: Collation, comm: Communicator) -> Delivery: ...
+    def from_global(
+        self, whole: GlobalBatch, collation: Collation, comm: Communicator
+    ) -> LoadedBatch: ...
 
-    def of_parts(
+    def from_local(
         self,
-        read: Callable[[], Part | None],
+        read: Callable[[], LocalBatch | None],
         collation: Collation,
         comm: Communicator,
         is_split: bool,
-    ) -> Delivery | None:
+    ) -> LoadedBatch | None:
         """None if no rank has a part."""
 
 

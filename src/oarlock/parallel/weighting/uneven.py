@@ -17,13 +17,19 @@ from oarlock.base.errors import UsageError
 from oarlock.comm import world
 from oarlock.comm.pickles import everyones
 from oarlock.comm.transport import Transport
-from oarlock.parallel import origins
 from oarlock.parallel._torch import backward_reaches_every_leaf
-from oarlock.parallel.graph import keep_zero_gradients_zero, nodes_from
-from oarlock.parallel.origins import Origin
-from oarlock.parallel.reductions import Edge, Reduction, Terms, is_of_parameters, shapes_behind
-from oarlock.parallel.sync import live_syncs
-from oarlock.parallel.zero.agenda import serve_until_the_loss
+from oarlock.parallel.autograd_graph import keep_zero_gradients_zero, nodes_from
+from oarlock.parallel.data_parallel.sync import live_syncs
+from oarlock.parallel.weighting import origins
+from oarlock.parallel.weighting.origins import Origin
+from oarlock.parallel.weighting.reductions import (
+    Edge,
+    LossTerms,
+    Reduction,
+    is_of_parameters,
+    shapes_behind,
+)
+from oarlock.parallel.zero.negotiation import serve_until_the_loss
 
 _WAY_OUT = (
     "Call backward() on dist.weighted_mean(loss, count), where count is the number of items that "
@@ -35,18 +41,18 @@ _WAY_OUT_ON_SERVERS = "Call fleet.weigh_batch(number_of_samples) before backward
 _Weights: TypeAlias = tuple[float, ...]
 
 
-class _Backward:
+class _BackwardState:
     """What is known of the backward pass under way."""
 
     #: None if its loss has none.
     origin: Origin | None = None
     #: Those that no wrapper averages, and that servers may.
-    terms: Terms | None = None
+    terms: LossTerms | None = None
     #: The last pass that went through `weighted_mean`.
     weighted_by_hand: int | None = None
 
 
-_NOW = _Backward()
+_NOW = _BackwardState()
 
 
 @contextlib.contextmanager
@@ -56,7 +62,7 @@ def weighting(roots: Sequence[tuple[Any, float]], origin: Origin) -> Iterator[No
         undo.callback(vars(_NOW).update, origin=None, terms=None)
         _NOW.origin = origin
         if origin.sizes is not None:
-            terms = Terms(roots)
+            terms = LossTerms(roots)
             if not (ranks := _averaging_ranks(node for node, _ in roots)):
                 _NOW.terms = terms
             elif terms.reductions:
@@ -141,7 +147,7 @@ def _trainers() -> Transport:
     return world.member_transport(world.init_parallel_env())
 
 
-def _items_of_plain_mean(terms: Terms) -> float | None:
+def _items_of_plain_mean(terms: LossTerms) -> float | None:
     (edge, reductions), *others = terms.reductions.items()
     if others or edge.parent is not None or edge.node not in reductions:
         return None
@@ -150,7 +156,7 @@ def _items_of_plain_mean(terms: Terms) -> float | None:
 
 
 def _weights(
-    terms: Terms, origin: Origin, transport: Transport, way_out: str
+    terms: LossTerms, origin: Origin, transport: Transport, way_out: str
 ) -> dict[Edge, _Weights | None]:
     """None for a term that is of as many items on every rank. All ranks return or raise alike."""
     places = [(edge, node) for edge, each in terms.reductions.items() for node in each]

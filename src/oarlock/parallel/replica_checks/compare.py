@@ -22,7 +22,7 @@ from oarlock.comm.pickles import everyones
 from oarlock.comm.transport import Transport
 from oarlock.parallel._torch import is_persistent
 from oarlock.parallel.fingerprints import digest_of, fingerprint
-from oarlock.parallel.rounding import Copy, beyond_rounding
+from oarlock.parallel.replica_checks.rounding import Replica, beyond_rounding
 
 #: Checks come at steps 1, 2, 4 and so on, until they are this far apart,
 _INTERVAL = 50
@@ -143,32 +143,32 @@ def described(differences: Differences) -> str:
     return f"{name} differs between {ranks}{also}"
 
 
-def _copies(tensors: Mapping[str, Tensor], transport: Transport) -> dict[str, Copy]:
+def _copies(tensors: Mapping[str, Tensor], transport: Transport) -> dict[str, Replica]:
     everyone, copies = tuple(transport.ranks), {}
     for name, tensor in tensors.items():
-        copy = _piece(tensor) if hasattr(tensor, "placements") else Copy(tensor, everyone)
+        copy = _piece(tensor) if hasattr(tensor, "placements") else Replica(tensor, everyone)
         if copy.ranks[1:] and not copy.local.is_meta:
             copies[name] = copy
     return copies
 
 
-def _gradient_copies(tensors: Mapping[str, Tensor], transport: Transport) -> dict[str, Copy]:
+def _gradient_copies(tensors: Mapping[str, Tensor], transport: Transport) -> dict[str, Replica]:
     """Not what `to_static` leaves in `.grad`: it compares its batches instead."""
     found = {name: each.grad for name, each in tensors.items() if each.is_leaf}
     readable = {k: x for k, x in found.items() if type(x) is Tensor or hasattr(x, "placements")}
     return _copies(readable, transport)  # type: ignore[arg-type]
 
 
-def _piece(tensor: Tensor) -> Copy:
+def _piece(tensor: Tensor) -> Replica:
     # Late: these load DTensor, which DataParallel has no need of.
     from oarlock.tensor._torch import local_of
     from oarlock.tensor.dtensors import layout_of
 
-    return Copy(local_of(tensor), layout_of(tensor).replicas_of(world.get_rank()))
+    return Replica(local_of(tensor), layout_of(tensor).replicas_of(world.get_rank()))
 
 
 def _compare(
-    copies: Mapping[str, Copy], transport: Transport, note: Any
+    copies: Mapping[str, Replica], transport: Transport, note: Any
 ) -> tuple[Differences, Iterable[Any]]:
     """With every rank's `note`. Names travel only if a digest of them all differs."""
     digests: defaultdict[tuple[int, ...], dict[str, int]] = defaultdict(dict)

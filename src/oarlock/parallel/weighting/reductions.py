@@ -11,7 +11,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from oarlock.parallel._torch import output_shapes, saved, unit_gradient
-from oarlock.parallel.graph import leaf_of, nodes_from
+from oarlock.parallel.autograd_graph import leaf_of, nodes_from
 
 _COPIES = {"Clone", "ToCopy", "Alias", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"}
 _ADDITIONS = {"Add", "Sub", "Rsub"}
@@ -61,7 +61,7 @@ class _Path(NamedTuple):
     term: Edge | None = None
 
 
-class Terms:
+class LossTerms:
     """The terms that a loss is the sum of. Each can be given a weight of its own, at its edge."""
 
     def __init__(self, roots: Iterable[tuple[Any, float]]) -> None:

@@ -14,27 +14,29 @@ from oarlock.parallel.loader.collation import Collation
 from oarlock.parallel.loader.communicator import Communicator
 from oarlock.parallel.loader.randomness import seed_for
 from oarlock.parallel.loader.readers import Samples
-from oarlock.parallel.loader.shares import Delivery, Part, Whole, even_positions
+from oarlock.parallel.loader.sharder import GlobalBatch, LoadedBatch, LocalBatch, even_positions
 
 
-class PlainShare:
+class PlainSharder:
     """Consecutive samples, as evenly as they divide."""
 
-    takes_parts = True
+    takes_local_batches = True
 
     def positions(self, total: int) -> range:
         return even_positions(total, world.get_rank(), world.get_world_size())
 
-    def of_whole(self, whole: Whole, collation: Collation, comm: Communicator) -> Delivery:
+    def from_global(
+        self, whole: GlobalBatch, collation: Collation, comm: Communicator
+    ) -> LoadedBatch:
         batch, samples, _ = whole
         if comm.size == 1 or batch is None:
-            return Delivery(collation.finished(batch))
+            return LoadedBatch(collation.finished(batch))
         schema = collation.schema(batch, samples, comm)
         total = None if schema is None else columns.count_samples(schema, batch)
         if schema is not None and total is not None and columns.can_be_sliced(schema):
             counts = [len(even_positions(total, rank, comm.size)) for rank in range(comm.size)]
             own = columns.sliced(schema, batch, self.positions(total))
-            return Delivery(collation.finished(own), counts)
+            return LoadedBatch(collation.finished(own), counts)
         if samples is None:
             raise ArgumentError(
                 "To be sharded, each tensor of a batch that the dataset makes must have one entry "
@@ -42,14 +44,14 @@ class PlainShare:
             )
         return self._collated_apart(whole, samples, schema, total, collation, comm)
 
-    def of_parts(
+    def from_local(
         self,
-        read: Callable[[], Part | None],
+        read: Callable[[], LocalBatch | None],
         collation: Collation,
         comm: Communicator,
         is_split: bool,
-    ) -> Delivery | None:
-        parts: list[Part | None] = []
+    ) -> LoadedBatch | None:
+        parts: list[LocalBatch | None] = []
 
         def report() -> tuple[bool, int | None]:
             parts.append(part := read())
@@ -58,27 +60,27 @@ class PlainShare:
         has_part, counts = zip(*comm.each(report), strict=True)
         if not any(has_part):
             return None
-        own, lender = parts[0], has_part.index(True)
+        own, source = parts[0], has_part.index(True)
         batch = own and own.batch
         if not all(has_part):
 
-            def lend() -> Any:
-                return collation.emptied(batch, own.schema) if own and comm.rank == lender else 0
+            def empty_batch() -> Any:
+                return collation.emptied(batch, own.schema) if own and comm.rank == source else 0
 
-            empty = comm.each(lend)[lender]
+            empty = comm.each(empty_batch)[source]
             batch = batch if own else empty
         is_known = comm.size > 1 and None not in counts
-        return Delivery(collation.finished(batch), counts if is_known else None)
+        return LoadedBatch(collation.finished(batch), counts if is_known else None)
 
     def _collated_apart(
         self,
-        whole: Whole,
+        whole: GlobalBatch,
         samples: Samples,
         schema: "columns.Schema | None",
         total: int | None,
         collation: Collation,
         comm: Communicator,
-    ) -> Delivery:
+    ) -> LoadedBatch:
         """A count or an offset holds only for the samples that it was made from."""
         positions, batches = self.positions(samples.total), []
         drops_samples = total is not None and total < samples.total
@@ -104,7 +106,7 @@ class PlainShare:
             start = sum(counts[: comm.rank])
             with contextlib.suppress(LookupError):
                 batch = columns.repadded(schema, batch, whole.batch, range(start, start + own))
-        return Delivery(collation.finished(batch), counts)
+        return LoadedBatch(collation.finished(batch), counts)
 
 
 def _numbers(values: Sequence[Any]) -> list[float] | None:

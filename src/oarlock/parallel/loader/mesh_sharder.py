@@ -15,7 +15,7 @@ from oarlock.parallel.loader import columns
 from oarlock.parallel.loader.collation import Collation
 from oarlock.parallel.loader.communicator import Communicator
 from oarlock.parallel.loader.packing import digest
-from oarlock.parallel.loader.shares import Delivery, Part, Whole
+from oarlock.parallel.loader.sharder import GlobalBatch, LoadedBatch, LocalBatch
 from oarlock.parallel.trees import leaves, map_leaves, with_children
 from oarlock.tensor import dtensors
 from oarlock.tensor.layout import Layout, part
@@ -23,7 +23,7 @@ from oarlock.tensor.mesh import ProcessMesh, axis_of, checked_mesh
 from oarlock.tensor.operators import teach_dtensor
 
 
-class MeshShare:
+class MeshSharder:
     """Distributed tensors: each item of a batch on its mesh, whole or sharded along dim 0.
 
     Args:
@@ -48,7 +48,7 @@ class MeshShare:
             _layout(checked_mesh(m), axis) for m, axis in zip(meshes, axes, strict=True)
         ]
         self._keys, self._keeps_whole = input_keys, keeps_whole
-        self.takes_parts = len(set(self._layouts)) == 1 and input_keys is None
+        self.takes_local_batches = len(set(self._layouts)) == 1 and input_keys is None
         self._device = environment.ParallelEnv().device
         teach_dtensor()
 
@@ -71,20 +71,22 @@ class MeshShare:
             )
         return [rank for rank in layout.mesh.process_ids if layout.is_first_copy(rank)]
 
-    def of_whole(self, whole: Whole, collation: Collation, comm: Communicator) -> Delivery:
+    def from_global(
+        self, whole: GlobalBatch, collation: Collation, comm: Communicator
+    ) -> LoadedBatch:
         batch = collation.finished(whole.batch)
         if self._keeps_whole and not collation.is_default:
-            return Delivery(map_leaves(self._on_device, batch))
-        return Delivery(self._by_item(batch, self._sharded))
+            return LoadedBatch(map_leaves(self._on_device, batch))
+        return LoadedBatch(self._by_item(batch, self._sharded))
 
-    def of_parts(
+    def from_local(
         self,
-        read: Callable[[], Part | None],
+        read: Callable[[], LocalBatch | None],
         collation: Collation,
         comm: Communicator,
         is_split: bool,
-    ) -> Delivery | None:
-        parts: list[Part | None] = []
+    ) -> LoadedBatch | None:
+        parts: list[LocalBatch | None] = []
         holders, layout = self.holders(), self._layouts[0]
         has_replicas = len(holders) < len(layout.mesh.process_ids)
 
@@ -103,7 +105,7 @@ class MeshShare:
         own, total = parts[0], sum(each.size or 0 for each in held)
         boxes = ((outlines[r], layout.box((total,), r)) for r in layout.mesh.process_ids)
         if (
-            self.takes_parts
+            self.takes_local_batches
             and collation.is_default
             and all(box and len(box[0]) == (each.size if each else 0) for each, box in boxes)
             and len({_forms(each.rest) for each in held}) == 1
@@ -111,13 +113,13 @@ class MeshShare:
         ):
             rests = [each.rest for each in held]
             rest = columns.joined(columns.default_schema(rests[0]), rests)
-            return Delivery(self._assembled(rest, own, total))
+            return LoadedBatch(self._assembled(rest, own, total))
         # The ranks' samples do not lie as a distributed tensor's do: a split last batch, usually.
         gathered = comm.gathered(own if comm.rank in holders else None)
         given = [x for x in (gathered[rank] for rank in holders) if x is not None]
         schema = given[0].schema or columns.ready_made_schema(given[0].batch)
         batch = columns.joined(schema, [each.batch for each in given])
-        return self.of_whole(Whole(batch, None, 0), collation, comm)
+        return self.from_global(GlobalBatch(batch, None, 0), collation, comm)
 
     def _replicas_that_differ(self, digests: Sequence[Any]) -> tuple[int, int] | None:
         layout, firsts = self._layouts[0], dict[Any, int]()
@@ -128,7 +130,7 @@ class MeshShare:
                 return first, rank
         return None
 
-    def _assembled(self, rest: Any, own: Part | None, total: int) -> Any:
+    def _assembled(self, rest: Any, own: LocalBatch | None, total: int) -> Any:
         """`rest` is the whole batch, but for its tensors' samples."""
         pieces = (x for x in leaves(own.batch if own else rest) if isinstance(x, Tensor))
         is_outside = world.get_rank() not in self._layouts[0].mesh

@@ -18,12 +18,12 @@ from oarlock.comm.pickles import everyones
 from oarlock.comm.staging import plain
 from oarlock.comm.transport import Transport
 from oarlock.lazy.guard import initialize_module
-from oarlock.parallel import provenance, uneven
-from oarlock.parallel.batch_draws import ModelDraws, ModelStream
 from oarlock.parallel.casts import check_module_casts
-from oarlock.parallel.draws import DRAWS
-from oarlock.parallel.replicas import ModuleCheck
-from oarlock.parallel.sync import GradientSync
+from oarlock.parallel.data_parallel.sync import GradientSync
+from oarlock.parallel.replica_checks.compare import ModuleCheck
+from oarlock.parallel.rng.model_draws import ModelDraws, ModelStream
+from oarlock.parallel.rng.streams import DRAWS
+from oarlock.parallel.weighting import provenance, uneven
 
 
 class Wrapper(nn.Module):

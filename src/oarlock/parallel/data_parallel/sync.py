@@ -15,8 +15,8 @@ from torch.utils.hooks import RemovableHandle
 
 from oarlock.base._torch import after_backward, current_backward, in_backward, tensors_in
 from oarlock.parallel._torch import backward_reaches_every_leaf
-from oarlock.parallel.graph import leaf_of
-from oarlock.parallel.replicas import ModuleCheck
+from oarlock.parallel.autograd_graph import leaf_of
+from oarlock.parallel.replica_checks.compare import ModuleCheck
 
 _made_among: Counter[frozenset[int]] = Counter()
 _live: weakref.WeakSet["GradientSync"] = weakref.WeakSet()

@@ -13,7 +13,7 @@ from oarlock.parallel._torch import users_of
 _ALIGNMENT_BYTES = 64
 
 
-class Slot:
+class BucketSlot:
     """One parameter's place in a bucket.
 
     Its `.grad` is usually an alias of that memory, and is reduced where it lies. If the script
@@ -95,7 +95,7 @@ def assign_to_buckets(
 
 def allocate(
     transport: Transport, groups: Sequence[Sequence[Parameter]]
-) -> tuple[list[Bucket], dict[Parameter, Slot]]:
+) -> tuple[list[Bucket], dict[Parameter, BucketSlot]]:
     sizes = [[_aligned_numel(parameter) for parameter in group] for group in groups]
     buckets = transport.allocate_buckets(
         [
@@ -106,7 +106,7 @@ def allocate(
     slots = {}
     for index, bucket in enumerate(buckets):
         for parameter, piece in zip(groups[index], bucket.tensor.split(sizes[index]), strict=True):
-            slots[parameter] = Slot(index, piece, parameter)
+            slots[parameter] = BucketSlot(index, piece, parameter)
     return buckets, slots
 
 

@@ -16,7 +16,7 @@ from oarlock.comm.transport import Transport
 _GRADIENT_SLACK = 0.05
 
 
-class Copy(NamedTuple):
+class Replica(NamedTuple):
     local: Tensor
     #: Those that hold the same elements, this one among them.
     ranks: tuple[int, ...]
@@ -31,8 +31,8 @@ class _Processor(NamedTuple):
 
 def beyond_rounding(
     differing: Collection[str],
-    copies: Mapping[str, Copy],
-    gradients: Mapping[str, Copy] | None,
+    copies: Mapping[str, Replica],
+    gradients: Mapping[str, Replica] | None,
     transport: Transport,
 ) -> set[str]:
     """Where ranks may round differently, copies that are close take the first one's value.
@@ -66,7 +66,7 @@ def _sketch(gradient: Tensor) -> tuple[float, float]:
 
 
 def _are_close(
-    gradients: Mapping[str, Copy], sketches_on: Mapping[int, Mapping[str, tuple[float, float]]]
+    gradients: Mapping[str, Replica], sketches_on: Mapping[int, Mapping[str, tuple[float, float]]]
 ) -> bool:
     own = sketches_on[world.get_rank()]
     firsts = (sketches_on[x.ranks[0]].get(name, (0.0, 0.0)) for name, x in gradients.items())

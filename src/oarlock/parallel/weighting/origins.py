@@ -29,7 +29,7 @@ def combined(origins: Iterable[Origin]) -> Origin:
     return Origin(hash(sizes), all(are_traced), all(are_in_step))
 
 
-class UnevenShares:
+class UnevenBatches:
     """Those of one epoch. While it is open, a tensor of unknown origin may be one of them."""
 
     def __init__(self) -> None:
@@ -45,8 +45,8 @@ class UnevenShares:
         _open.pop(self, None)
 
 
-_open = weakref.WeakKeyDictionary[UnevenShares, None]()
-_kept = weakref.WeakKeyDictionary[Group, UnevenShares]()
+_open = weakref.WeakKeyDictionary[UnevenBatches, None]()
+_kept = weakref.WeakKeyDictionary[Group, UnevenBatches]()
 
 
 def untraced() -> Origin:

@@ -1,6 +1,6 @@
 """Gathering and reducing many tensors that are each cut by rows, in few collectives.
 
-A tensor without dims cannot be cut, so every rank's piece of it is all of it.
+A tensor without dims cannot be pieces, so every rank's piece of it is all of it.
 """
 
 import math
@@ -21,19 +21,19 @@ _ALONE_BYTES = 256 * 1024
 
 def all_gather(transport: Transport, pieces: Sequence[Tensor], wholes: Sequence[Tensor]) -> None:
     """Fills each of `wholes` from the ranks' `pieces`, which may be views of them."""
-    for batch in _batches(wholes):
-        if len(batch) == 1:
-            whole = wholes[batch[0]]
+    for bucket in _buckets(wholes):
+        if len(bucket) == 1:
+            whole = wholes[bucket[0]]
             if whole.dim():
                 rows = whole.split(_rows(len(whole), transport.size))
-                transport.all_gather(rows, pieces[batch[0]], sync=True)
+                transport.all_gather(rows, pieces[bucket[0]], sync=True)
             continue
-        sizes = list(zip(*(_numels(wholes[i].shape, transport.size) for i in batch), strict=True))
-        own = torch.cat([pieces[i].reshape(-1) for i in batch])
+        sizes = list(zip(*(_numels(wholes[i].shape, transport.size) for i in bucket), strict=True))
+        own = torch.cat([pieces[i].reshape(-1) for i in bucket])
         packs = [own.new_empty(sum(numels)) for numels in sizes]
         transport.all_gather(packs, own, sync=True)
         by_rank = [pack.split(numels) for pack, numels in zip(packs, sizes, strict=True)]
-        for index, parts in zip(batch, zip(*by_rank, strict=True), strict=True):
+        for index, parts in zip(bucket, zip(*by_rank, strict=True), strict=True):
             whole = wholes[index]
             if whole.dim() and whole.is_contiguous():
                 torch.cat(parts, out=whole.view(-1))
@@ -44,18 +44,24 @@ def all_gather(transport: Transport, pieces: Sequence[Tensor], wholes: Sequence[
 def reduce_scatter(transport: Transport, wholes: Sequence[Tensor]) -> list[Tensor]:
     """This rank's piece of the average of each tensor."""
     size, rank, results = transport.size, transport.rank, {}
-    for batch in _batches(wholes):
-        cut = [_flat_pieces(wholes[index], size) for index in batch]
-        inputs = cut[0] if len(batch) == 1 else [torch.cat(each) for each in zip(*cut, strict=True)]
+    for bucket in _buckets(wholes):
+        pieces = [_flat_pieces(wholes[index], size) for index in bucket]
+        inputs = (
+            pieces[0]
+            if len(bucket) == 1
+            else [torch.cat(each) for each in zip(*pieces, strict=True)]
+        )
         own = torch.empty_like(inputs[rank])
         transport.reduce_scatter(own, inputs, ReduceOp.AVG, sync=True)
-        for index, flat in zip(batch, own.split([len(each[rank]) for each in cut]), strict=True):
+        for index, flat in zip(
+            bucket, own.split([len(each[rank]) for each in pieces]), strict=True
+        ):
             shape = wholes[index].shape
             results[index] = flat.view((_rows(shape[0], size)[rank], *shape[1:]) if shape else ())
     return [results[index] for index in range(len(wholes))]
 
 
-def _batches(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
     small = defaultdict(list)
     for index, tensor in enumerate(tensors):
         if tensor.nbytes >= _ALONE_BYTES:

@@ -23,7 +23,7 @@ class Milestone(IntEnum):
     BACKWARD = 3
 
 
-class Agenda:
+class Negotiator:
     def __init__(self, transport: Transport) -> None:
         self._transport = weakref.ref(transport)
         self._numbers = itertools.count(1)
@@ -37,7 +37,7 @@ class Agenda:
         self._items[number] = weakref.WeakMethod(item)
         return number
 
-    def carry_out(self, number: int) -> None:
+    def request(self, number: int) -> None:
         self._serve(number)
 
     def reach(self, milestone: Milestone) -> None:
@@ -46,39 +46,39 @@ class Agenda:
             pass
 
     @torch.no_grad()
-    def _serve(self, wish: int) -> list[int]:
+    def _serve(self, request: int) -> list[int]:
         transport = self._transport()
         assert transport is not None
         table = torch.empty(transport.size, dtype=torch.int64, device=transport.home)
         try:
-            transport.all_gather_single(table, table.new_tensor([wish]), sync=True)
+            transport.all_gather_single(table, table.new_tensor([request]), sync=True)
         except CollectiveMismatchError as error:
             raise CollectiveMismatchError(
                 f"{error}\nAll ranks run a sharded model together. For one to run it alone, call "
                 "gather_model() on all, and use the copy."
             ) from None
-        wishes = table.tolist()
-        for number in sorted({each for each in wishes if each > 0}):
+        requests = table.tolist()
+        for number in sorted({each for each in requests if each > 0}):
             if (item := self._items[number]() if number in self._items else None) is None:
                 raise CollectiveMismatchError(
                     "Another rank runs a sharded model that this one lacks."
                 )
-            item(number == wish)
-        return wishes
+            item(number == request)
+        return requests
 
 
-_agendas: weakref.WeakKeyDictionary[Transport, Agenda] = weakref.WeakKeyDictionary()
+_negotiators: weakref.WeakKeyDictionary[Transport, Negotiator] = weakref.WeakKeyDictionary()
 
 
-def agenda_of(transport: Transport) -> Agenda:
+def negotiator_of(transport: Transport) -> Negotiator:
     """One for all models of a group, whose forward and backward passes may interleave."""
-    if transport not in _agendas:
-        _agendas[transport] = Agenda(transport)
-    return _agendas[transport]
+    if transport not in _negotiators:
+        _negotiators[transport] = Negotiator(transport)
+    return _negotiators[transport]
 
 
 def serve_until_the_loss(ranks: Iterable[int]) -> None:
     """A rank that skipped the model still holds pieces of it that the others' forward needs."""
-    for transport, agenda in list(_agendas.items()):
-        if frozenset(ranks) in agenda.losses_over and not transport.closed:
-            agenda.reach(Milestone.LOSS)
+    for transport, negotiator in list(_negotiators.items()):
+        if frozenset(ranks) in negotiator.losses_over and not transport.closed:
+            negotiator.reach(Milestone.LOSS)

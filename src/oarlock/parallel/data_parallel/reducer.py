@@ -22,16 +22,16 @@ from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.sparse import all_reduce_sparse
 from oarlock.comm.task import Task
 from oarlock.comm.transport import Bucket, Transport
-from oarlock.parallel import buckets, direct_write
-from oarlock.parallel.draws import DRAWS
-from oarlock.parallel.hooks import DeferredHooks
-from oarlock.parallel.step_guard import StepGuard
-from oarlock.parallel.sync import GradientSync, syncs_among, weakly
+from oarlock.parallel.data_parallel import buckets, direct_write
+from oarlock.parallel.data_parallel.hooks import DeferredHooks
+from oarlock.parallel.data_parallel.step_guard import StepGuard
+from oarlock.parallel.data_parallel.sync import GradientSync, syncs_among, weakly
+from oarlock.parallel.rng.streams import DRAWS
 
 _NAMES_SHOWN = 8
 
 
-class _Report(NamedTuple):
+class _GradientReport(NamedTuple):
     """What became of one parameter on one rank or, after a MAX over the group, on any."""
 
     dense: int
@@ -65,8 +65,8 @@ class Reducer(GradientSync):
         self._forms: dict[Parameter, object] = {}
         self._groups: list[list[Parameter]] = []
         self._buckets: list[Bucket] = []
-        self._slots: dict[Parameter, buckets.Slot] = {}
-        self._written_directly: dict[Parameter, buckets.Slot] = {}
+        self._slots: dict[Parameter, buckets.BucketSlot] = {}
+        self._written_directly: dict[Parameter, buckets.BucketSlot] = {}
         self._used: set[Parameter] = set()
         self._had_gradient: set[Parameter] = set()
         self._averaged: list[Parameter] = []
@@ -220,7 +220,7 @@ class Reducer(GradientSync):
         try:
             while len(self._tasks) < len(self._buckets):
                 self._send_next_bucket()
-            reports = self._trade_reports(absent)
+            reports = self._exchange_reports(absent)
             self._wait_for_buckets()
         finally:
             self._reset()
@@ -230,14 +230,14 @@ class Reducer(GradientSync):
         for index in sorted(overtaken):
             self._buckets[index].all_reduce(ReduceOp.AVG, True)
         for parameter, report in reports.items():
-            self._settle(parameter, report)
+            self._assign_average(parameter, report)
         self._averaged = [each for each, x in reports.items() if x.dense or x.sparse_dims]
         self._guard.note_averaged(self._averaged)
         self._refuse_misled_hooks(reports)
         if not self._allow_unused:
             self._refuse_unused(reports)
 
-    def _trade_reports(self, absent: bool) -> dict[Parameter, _Report]:
+    def _exchange_reports(self, absent: bool) -> dict[Parameter, _GradientReport]:
         rank = self.transport.ranks[self.transport.rank]
         own: list[int] = []
         for parameter in self._names:
@@ -254,10 +254,10 @@ class Reducer(GradientSync):
         self.transport.all_reduce(table, ReduceOp.MAX, sync=True)
         cells = table.tolist()
         DRAWS.catch_up(cells[len(own) :], self.transport)
-        rows = zip(*[iter(cells[: len(own)])] * len(_Report._fields), strict=True)
-        return dict(zip(self._names, map(_Report._make, rows), strict=True))
+        rows = zip(*[iter(cells[: len(own)])] * len(_GradientReport._fields), strict=True)
+        return dict(zip(self._names, map(_GradientReport._make, rows), strict=True))
 
-    def _settle(self, parameter: Parameter, report: _Report) -> None:
+    def _assign_average(self, parameter: Parameter, report: _GradientReport) -> None:
         """Gives the parameter its average gradient, unless no rank produced one."""
         slot, own = self._slots.get(parameter), parameter.grad
         if report.dense and slot and not report.sparse_dims:
@@ -275,7 +275,7 @@ class Reducer(GradientSync):
         if slot:
             slot.restore()
 
-    def _refuse_misled_hooks(self, reports: dict[Parameter, _Report]) -> None:
+    def _refuse_misled_hooks(self, reports: dict[Parameter, _GradientReport]) -> None:
         self._deferred.misled = None
         if names := [self._names[each] for each, report in reports.items() if report.misled]:
             raise UsageError(
@@ -284,7 +284,7 @@ class Reducer(GradientSync):
                 "no_sync() out, or change .grad after backward() instead."
             )
 
-    def _refuse_unused(self, reports: dict[Parameter, _Report]) -> None:
+    def _refuse_unused(self, reports: dict[Parameter, _GradientReport]) -> None:
         missed = [
             f"{self._names[parameter]} (on rank {report.missed_by - 1})"
             for parameter, report in reports.items()

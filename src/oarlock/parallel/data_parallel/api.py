@@ -13,8 +13,8 @@ from oarlock.base.errors import (
 from oarlock.comm import world
 from oarlock.comm.group import Group
 from oarlock.comm.transport import Transport
-from oarlock.parallel.reducer import Reducer
-from oarlock.parallel.wrapper import Wrapper, copy_from_first_rank
+from oarlock.parallel.data_parallel.reducer import Reducer
+from oarlock.parallel.data_parallel.wrapper import Wrapper, copy_from_first_rank
 
 _MEBIBYTE = 2**20
 

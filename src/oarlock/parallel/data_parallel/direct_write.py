@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from oarlock.parallel import _torch
-from oarlock.parallel.buckets import Slot
-from oarlock.parallel.graph import leaf_of, nodes_behind
+from oarlock.parallel.autograd_graph import leaf_of, nodes_behind
+from oarlock.parallel.data_parallel.buckets import BucketSlot
 
 _SMALLEST_BYTES = 4 * 2**20
 
@@ -23,7 +23,7 @@ def worth_it(weight: Tensor) -> bool:
     return matrix and weight.is_cpu and weight.nbytes >= _SMALLEST_BYTES
 
 
-def redirect_products(outputs: Iterable[Tensor], slots: Mapping[Any, Slot]) -> None:
+def redirect_products(outputs: Iterable[Tensor], slots: Mapping[Any, BucketSlot]) -> None:
     """Finds each `x @ weight` and `x @ weight.T` behind `outputs`, for the weights in `slots`."""
     for node in nodes_behind(outputs):
         if node.name() not in ("MmBackward0", "AddmmBackward0"):
@@ -40,7 +40,7 @@ def redirect_products(outputs: Iterable[Tensor], slots: Mapping[Any, Slot]) -> N
 class _Redirection(_torch.Interceptor):
     """Watches the operators of one node."""
 
-    def __init__(self, weight: Tensor, slot: Slot) -> None:
+    def __init__(self, weight: Tensor, slot: BucketSlot) -> None:
         super().__init__()
         self._weight = weight
         self._slot = slot

@@ -16,18 +16,19 @@ from torch import Tensor
 
 from oarlock.base._torch import ignoring_subclasses, in_backward, uncompiled
 from oarlock.comm import world
-from oarlock.parallel import _torch, origins, uneven
-from oarlock.parallel.batch_draws import ELEMENTWISE_DRAWS
-from oarlock.parallel.draws import DRAWS, TURNS, RankStream
-from oarlock.parallel.origins import Origin, UnevenShares
+from oarlock.parallel import _torch
+from oarlock.parallel.rng.model_draws import ELEMENTWISE_DRAWS
+from oarlock.parallel.rng.streams import DRAWS, TURNS, RankStream
 from oarlock.parallel.trees import leaves, map_leaves
+from oarlock.parallel.weighting import origins, uneven
+from oarlock.parallel.weighting.origins import Origin, UnevenBatches
 
 _BACKWARDS = {Tensor.backward, torch.autograd.backward}
 # These look at the class, or would store it.
 _AS_PLAIN = {Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__deepcopy__}
 
 
-class ShareTensor(Tensor):
+class LocalBatchTensor(Tensor):
     """A tensor that was computed from this rank's share of a batch. It acts as any other."""
 
     _origin: Origin
@@ -39,11 +40,11 @@ class ShareTensor(Tensor):
         return uncompiled(_call)(func, types, args, kwargs or {})
 
 
-def as_share(batch: Any, origin: Origin, epoch: UnevenShares) -> Any:
+def as_local_batch(batch: Any, origin: Origin, epoch: UnevenBatches) -> Any:
     """The batch, with tensors that carry `origin`."""
 
     def marked(leaf: Any) -> Any:
-        if type(leaf) not in (Tensor, ShareTensor):
+        if type(leaf) not in (Tensor, LocalBatchTensor):
             return leaf
         with ignoring_subclasses():
             alias = leaf if leaf.requires_grad else leaf.detach()  # it may be the dataset's own
@@ -55,7 +56,7 @@ def as_share(batch: Any, origin: Origin, epoch: UnevenShares) -> Any:
         # The ranks' threads are not equally far ahead, so nothing may depend on how far.
         epoch.add(origin if origin.sizes is not None else Origin(0), outlives_epoch=True)
     elif origin.sizes is not None and torch.is_grad_enabled():
-        has_tensors = any(isinstance(each, ShareTensor) for each in leaves(batch))
+        has_tensors = any(isinstance(each, LocalBatchTensor) for each in leaves(batch))
         epoch.add(origin, outlives_epoch=not has_tensors)
     return batch
 
@@ -63,7 +64,7 @@ def as_share(batch: Any, origin: Origin, epoch: UnevenShares) -> Any:
 def run_model(model: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Origin | None]:
     """Its outputs, and the origin that `pass_on` must give them."""
     inputs = list(leaves((args, kwargs)))
-    shares = [each for each in inputs if isinstance(each, ShareTensor)]
+    shares = [each for each in inputs if isinstance(each, LocalBatchTensor)]
     origin = _origin_of(shares)
     if origin is None and origins.untraced().sizes is not None:
         origin = Origin(hash((len(inputs), *map(_length, inputs))), is_traced=False)
@@ -78,7 +79,7 @@ def pass_on(origin: Origin, outputs: Any) -> None:
 @contextlib.contextmanager
 def as_plain(tensors: Iterable[Any]) -> Iterator[None]:
     """Inside, they are of class `Tensor`. They stay the same objects, in the same containers."""
-    before = {each: each._origin for each in tensors if isinstance(each, ShareTensor)}
+    before = {each: each._origin for each in tensors if isinstance(each, LocalBatchTensor)}
     for each in before:
         each.__class__ = Tensor  # type: ignore[assignment]
         del each._origin
@@ -86,7 +87,7 @@ def as_plain(tensors: Iterable[Any]) -> Iterator[None]:
         yield
     finally:
         for each, origin in before.items():
-            each._origin, each.__class__ = origin, ShareTensor
+            each._origin, each.__class__ = origin, LocalBatchTensor
 
 
 def _call(func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -100,7 +101,7 @@ def _call(func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
                 stack.enter_context(TURNS.to_draw())
             return func(*args, **kwargs)
     # Other subclasses must get their turn, which they take only among classes that they know.
-    is_with_others = any(each not in (ShareTensor, Tensor) for each in types)
+    is_with_others = any(each not in (LocalBatchTensor, Tensor) for each in types)
     has_plain_turn = shares and (is_with_others or func in _AS_PLAIN)
     with as_plain(shares) if has_plain_turn else ignoring_subclasses():
         if func in ELEMENTWISE_DRAWS and world.get_world_size() > 1:
@@ -118,10 +119,10 @@ def _is_kept_by_script(result: Any, args: Sequence[Any]) -> bool:
     return bool(args) and result is args[0] and type(result) is Tensor and result.grad_fn is None
 
 
-def _shares_in(arguments: Iterable[Any]) -> list[ShareTensor]:
+def _shares_in(arguments: Iterable[Any]) -> list[LocalBatchTensor]:
     found = []
     for each in arguments:
-        if isinstance(each, ShareTensor):
+        if isinstance(each, LocalBatchTensor):
             found.append(each)
         elif isinstance(each, list | tuple):
             found += _shares_in(each)
@@ -132,13 +133,13 @@ def _mark(values: Iterable[Any], origin: Origin) -> None:
     with ignoring_subclasses():
         for each in values:
             # A count or a logged loss outlives its batch, and says nothing of the next.
-            if type(each) in (Tensor, ShareTensor) and (
+            if type(each) in (Tensor, LocalBatchTensor) and (
                 each.ndim or each.requires_grad or _torch.is_in_custom_function()
             ):
-                each._origin, each.__class__ = origin, ShareTensor
+                each._origin, each.__class__ = origin, LocalBatchTensor
 
 
-def _origin_of(shares: Sequence[ShareTensor]) -> Origin | None:
+def _origin_of(shares: Sequence[LocalBatchTensor]) -> Origin | None:
     if all(each._origin is shares[0]._origin for each in shares):
         return shares[0]._origin if shares else None
     return origins.combined(each._origin for each in shares)

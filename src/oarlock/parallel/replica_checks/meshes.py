@@ -7,8 +7,8 @@ from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
 
 from oarlock.comm import world
-from oarlock.parallel.replicas import ReplicaCheck
-from oarlock.parallel.step_guard import unwrapped
+from oarlock.parallel.data_parallel.step_guard import unwrapped
+from oarlock.parallel.replica_checks.compare import ReplicaCheck
 from oarlock.tensor.dtensors import layout_of
 from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.move import transport_over

@@ -9,9 +9,9 @@ from torch import Tensor, optim
 from oarlock.base._torch import in_backward
 from oarlock.base.errors import UsageError
 from oarlock.comm.transport import Transport
-from oarlock.parallel.replicas import ReplicaCheck, compare, described
-from oarlock.parallel.step_checks import add_check
-from oarlock.parallel.sync import GradientSync, are_averaged
+from oarlock.parallel.data_parallel.sync import GradientSync, are_averaged
+from oarlock.parallel.replica_checks.compare import ReplicaCheck, compare, described
+from oarlock.parallel.replica_checks.step_checks import add_check
 
 _WAY_OUT = (
     "The optimizer holds it, but DataParallel does not, so nothing averages its gradient. Make it "

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from oarlock.parallel._torch import gradient_hooks, is_accumulating
-from oarlock.parallel.affine import is_affine
-from oarlock.parallel.sync import GradientSync
+from oarlock.parallel.data_parallel.affine import is_affine
+from oarlock.parallel.data_parallel.sync import GradientSync
 
 Hook: TypeAlias = Callable[[Tensor], Any]
 

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from oarlock.base._torch import in_backward, uncompiled
 from oarlock.base.errors import UsageError
 from oarlock.parallel import _torch
-from oarlock.parallel.draws import DRAWS, TURNS, RankStream
+from oarlock.parallel.rng.streams import DRAWS, TURNS, RankStream
 from oarlock.parallel.trees import leaves
 
 _FIRST_CALLS = 3
@@ -65,7 +65,7 @@ class ModelStream(RankStream):
     def __init__(self, known: ModelDraws, inputs: object) -> None:
         super().__init__(known.position)
         self._known, self._inputs = known, inputs
-        self._watch: _Watch | None = None
+        self._watch: _DrawClassifier | None = None
 
     def __enter__(self) -> None:
         uncompiled(self._enter_model)(torch.compiler.is_compiling())
@@ -75,7 +75,7 @@ class ModelStream(RankStream):
         is_watched = not is_compiled and known.are_sought()
         if not (is_watched or is_compiled or known.for_samples) and TURNS.are_needed:
             return  # the thread need not wait for a model that draws nothing
-        watch = _Watch(known, self, self._inputs) if is_watched else None
+        watch = _DrawClassifier(known, self, self._inputs) if is_watched else None
         self._enter()
         if watch and self._outside:  # or it is inside another wrapper, which watches
             self._watch = watch.__enter__()
@@ -88,7 +88,7 @@ class ModelStream(RankStream):
             self._known.for_samples, self._known.calls = True, 0
 
 
-class _Watch(TorchFunctionMode):
+class _DrawClassifier(TorchFunctionMode):
     def __init__(self, known: ModelDraws, stream: RankStream, inputs: object) -> None:
         super().__init__()
         self._known, self._stream = known, stream

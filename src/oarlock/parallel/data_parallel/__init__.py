@@ -1,0 +1,1 @@
+"""Data parallelism keeps a copy of the model on every rank, and averages the gradients."""

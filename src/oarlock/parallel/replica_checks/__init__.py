@@ -1,0 +1,1 @@
+"""Replica checks make sure that state which is replicated stays equal on all ranks."""

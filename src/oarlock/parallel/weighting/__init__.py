@@ -1,0 +1,1 @@
+"""These modules weight each rank's loss when the local batches differ in size."""
