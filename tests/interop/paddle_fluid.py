@@ -16,7 +16,7 @@ from paddle import ParamAttr, base, nn, static
 from paddle.base.layer_helper import LayerHelper
 from paddle.optimizer import lr
 
-sys.path.append(str(Path(__file__).parents[1] / "static"))
+sys.path.append(str(Path(__file__).parents[1] / "compat"))
 import curves
 
 paddle.enable_static()

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oarlock.compat.graph.lod import LoDTensor
 from oarlock.data.columns import Examples, count_of, joined
 from oarlock.data.slot import Slot
 from oarlock.parallel.weighting import provenance
 from oarlock.parallel.weighting.origins import Origin, UnevenBatches
+from oarlock.sparse.lod import LoDTensor
 
 Batch: TypeAlias = dict[str, Tensor | LoDTensor]
 

@@ -8,15 +8,14 @@ from typing import Any, ClassVar, NoReturn
 
 from oarlock.base import environment
 from oarlock.base.errors import ArgumentTypeError, UnsupportedError, UsageError
-from oarlock.compat.graph.building import in_dynamic_mode
-from oarlock.compat.graph.variable import Variable
+from oarlock.base.mode import in_dynamic_mode
 from oarlock.data import reading
 from oarlock.data.batches import Batch, as_shares, batch_sizes, batches_of, in_whole_batches
 from oarlock.data.columns import count_of
 from oarlock.data.feed_desc import describe
 from oarlock.data.layout import Layout
 from oarlock.data.settings import Settings
-from oarlock.data.slot import Slot
+from oarlock.data.slot import Slot, SlotLike
 from oarlock.data.sources import Source
 from oarlock.sparse.servers.connection import is_asynchronous
 
@@ -78,7 +77,7 @@ class Dataset(abc.ABC):
         """Sets how many threads parse the files. The batches are the same for any number."""
         self._change(thread_num=thread_num)
 
-    def set_use_var(self, var_list: Sequence[Slot | Variable]) -> None:
+    def set_use_var(self, var_list: Sequence[SlotLike]) -> None:
         """Sets the slots of a line, in order: `Slot`s, or a program's data variables."""
         self._change(use_var=var_list)
 

@@ -4,12 +4,29 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Protocol, runtime_checkable
 
 import torch
 
 from oarlock.base.dtypes import DTypeLike, dtype_name, to_torch_dtype
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
-from oarlock.compat.graph.variable import FREE, Variable
+
+#: In a shape, this marks an axis whose size varies.
+_FREE = -1
+
+
+@runtime_checkable
+class SlotLike(Protocol):
+    """Anything with these fields describes a slot. A static program's data variable has them."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def shape(self) -> Sequence[int]: ...
+    @property
+    def dtype(self) -> torch.dtype: ...
+    @property
+    def lod_level(self) -> int: ...
 
 
 @dataclass(frozen=True, init=False)
@@ -55,7 +72,7 @@ class Slot:
             raise ArgumentError(
                 f"Slot {name!r} is sparse, so its shape is [-1, 1], not {list(shape)}."
             )
-        shape = (FREE, 1) if lod_level else (FREE, *row)
+        shape = (_FREE, 1) if lod_level else (_FREE, *row)
         vars(self).update(name=name, shape=shape, dtype=dtype, lod_level=lod_level)
 
     @property
@@ -67,8 +84,8 @@ class Slot:
 def _row_shape(name: str, shape: Sequence[int | None]) -> tuple[int, ...]:
     if not isinstance(shape, Sequence):
         raise ArgumentTypeError(f"The shape of slot {name!r} is a list of sizes, not {shape!r}.")
-    row = shape[1:] if shape and shape[0] in (None, FREE) else shape
-    sizes = tuple(int(size) if isinstance(size, Integral) else FREE for size in row)
+    row = shape[1:] if shape and shape[0] in (None, _FREE) else shape
+    sizes = tuple(int(size) if isinstance(size, Integral) else _FREE for size in row)
     if any(size < 1 for size in sizes):
         raise ArgumentError(
             f"Slot {name!r} has the shape {list(shape)}, but all axes after the batch's need a "
@@ -77,16 +94,14 @@ def _row_shape(name: str, shape: Sequence[int | None]) -> tuple[int, ...]:
     return sizes
 
 
-def slots_of(use_var: Sequence[Slot | Variable]) -> tuple[Slot, ...]:
+def slots_of(use_var: Sequence[SlotLike]) -> tuple[Slot, ...]:
     if not isinstance(use_var, Sequence):
         raise ArgumentTypeError(f"use_var is a list, not a {type(use_var).__name__}.")
     slots: dict[str, Slot] = {}
     for each in use_var:
-        if isinstance(each, Variable):
-            each = Slot(each.name, (FREE, *each.shape[1:]), each.dtype, each.lod_level)
-        if not isinstance(each, Slot):
+        if not isinstance(each, SlotLike):
             raise ArgumentTypeError(f"use_var lists Slots or data Variables, not {each!r}.")
         if each.name in slots:
             raise ArgumentError(f"use_var lists {each.name!r} twice.")
-        slots[each.name] = each
+        slots[each.name] = Slot(each.name, (_FREE, *each.shape[1:]), each.dtype, each.lod_level)
     return tuple(slots.values())

@@ -1,6 +1,7 @@
 """`paddle.fluid`: programs written for it run here, on PyTorch."""
 
 from oarlock.base.flags import get_flags, set_flags
+from oarlock.base.mode import in_dynamic_mode as in_dygraph_mode
 from oarlock.base.places import (
     CPUPlace,
     CUDAPinnedPlace,
@@ -47,14 +48,6 @@ from oarlock.compat.graph.building import (
     switch_main_program,
     switch_startup_program,
 )
-from oarlock.compat.graph.building import in_dynamic_mode as in_dygraph_mode
-from oarlock.compat.graph.lod import (
-    LoDTensor,
-    LoDTensorArray,
-    create_lod_tensor,
-    create_random_int_lodtensor,
-)
-from oarlock.compat.graph.lod import LoDTensor as Tensor
 from oarlock.compat.graph.modes import disable_static as enable_dygraph
 from oarlock.compat.graph.modes import disable_static as enable_imperative
 from oarlock.compat.graph.modes import enable_static as disable_dygraph
@@ -99,6 +92,13 @@ from oarlock.fluid import (
     transpiler,
     unique_name,
 )
+from oarlock.sparse.lod import (
+    LoDTensor,
+    LoDTensorArray,
+    create_lod_tensor,
+    create_random_int_lodtensor,
+)
+from oarlock.sparse.lod import LoDTensor as Tensor
 from oarlock.sparse.servers.blocks import HashName, RoundRobin
 
 __all__ = [

@@ -12,8 +12,8 @@ from oarlock.base.places import (
     get_cuda_device_count,
     is_compiled_with_cuda,
 )
-from oarlock.compat.graph.lod import LoDTensor, LoDTensorArray
 from oarlock.compat.graph.scope import Scope
+from oarlock.sparse.lod import LoDTensor, LoDTensorArray
 
 __all__ = [
     "CPUPlace",

@@ -1,6 +1,7 @@
 """What old programs import from `paddle.fluid.framework`."""
 
 from oarlock.base.flags import get_flags, set_flags
+from oarlock.base.mode import in_dynamic_mode as in_dygraph_mode
 from oarlock.base.places import cpu_places, cuda_pinned_places, cuda_places, is_compiled_with_cuda
 from oarlock.base.versions import require_version
 from oarlock.compat.graph.block import Block, Operator
@@ -13,7 +14,6 @@ from oarlock.compat.graph.building import (
     switch_main_program,
     switch_startup_program,
 )
-from oarlock.compat.graph.building import in_dynamic_mode as in_dygraph_mode
 from oarlock.compat.graph.program import StaticProgram as Program
 from oarlock.compat.graph.variable import Parameter, Variable
 

@@ -4,6 +4,7 @@ from oarlock.base.dtypes import get_default_dtype, set_default_dtype
 from oarlock.base.eager import grad, no_grad
 from oarlock.base.flag_effects import apply_flags
 from oarlock.base.flags import get_flags, set_flags
+from oarlock.base.mode import in_dynamic_mode
 from oarlock.base.places import (
     CPUPlace,
     CUDAPinnedPlace,
@@ -18,11 +19,7 @@ from oarlock.checkpoint.background import clear_async_save_task_queue
 from oarlock.checkpoint.paddle.objects import async_save, load, save
 from oarlock.checkpoint.paddle.weights import load_paddle_weights
 from oarlock.compat.graph.block import Block
-from oarlock.compat.graph.building import (
-    in_dynamic_mode,
-    switch_main_program,
-    switch_startup_program,
-)
+from oarlock.compat.graph.building import switch_main_program, switch_startup_program
 from oarlock.compat.graph.modes import disable_static, enable_static, to_variable
 from oarlock.compat.graph.program import StaticProgram as Program
 from oarlock.compat.graph.variable import Parameter

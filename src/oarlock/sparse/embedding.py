@@ -12,13 +12,13 @@ from torch import Tensor, nn, optim
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, unknown_name
-from oarlock.compat.graph.lod import LoDTensor
 from oarlock.sparse import bags
 from oarlock.sparse.access import Access
 from oarlock.sparse.contents import Contents, Saved
 from oarlock.sparse.entries import Entry, ShowClickEntry
 from oarlock.sparse.gradient import Gradient
 from oarlock.sparse.ids import as_id, flat_ids
+from oarlock.sparse.lod import LoDTensor
 from oarlock.sparse.norm import RowsNorm
 from oarlock.sparse.rules import Rule, Shrink
 from oarlock.sparse.spec import DEFAULT_INIT, Init, TableSpec

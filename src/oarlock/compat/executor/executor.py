@@ -24,7 +24,6 @@ from oarlock.compat.executor.trainers.descriptions import Pass, TrainerDesc, run
 from oarlock.compat.executor.trainers.progress import FetchHandler, Progress
 from oarlock.compat.fleet.programs import take_role
 from oarlock.compat.graph.building import NOW, checked_program
-from oarlock.compat.graph.lod import LoDTensor, to_array
 from oarlock.compat.graph.parts import function_of
 from oarlock.compat.graph.program import ROWS, SCOPE, StaticProgram, store
 from oarlock.compat.graph.scope import Scope, global_scope
@@ -33,6 +32,7 @@ from oarlock.compat.graph.variable import Variable
 from oarlock.data.batches import Batch
 from oarlock.data.dataset import Dataset
 from oarlock.parallel.rng.streams import RankStream
+from oarlock.sparse.lod import LoDTensor, to_array
 from oarlock.sparse.servers import connection
 
 #: From a feed and a scope to the results, and the new state by name.

@@ -10,10 +10,10 @@ from oarlock.base.errors import ArgumentError, UsageError
 from oarlock.base.places import Place, to_device
 from oarlock.compat.graph.building import NOW
 from oarlock.compat.graph.free_size import declared
-from oarlock.compat.graph.lod import LoDTensor
 from oarlock.compat.graph.program import StaticProgram
 from oarlock.compat.graph.variable import FREE, Variable
 from oarlock.compat.layers import readers
+from oarlock.sparse.lod import LoDTensor
 
 Feed = dict[str, Any]
 Source = Callable[[], Iterable[Any]]

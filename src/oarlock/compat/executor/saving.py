@@ -15,10 +15,10 @@ from oarlock.checkpoint.paddle import objects, tensors
 from oarlock.compat.executor import table_files
 from oarlock.compat.executor.compiled import CompiledProgram
 from oarlock.compat.graph.building import NOW, checked_program
-from oarlock.compat.graph.lod import to_array
 from oarlock.compat.graph.program import StaticProgram, held_in
 from oarlock.compat.graph.scope import global_scope
 from oarlock.compat.graph.variable import Parameter, Variable
+from oarlock.sparse.lod import to_array
 
 Where: TypeAlias = str | os.PathLike[str]
 Predicate: TypeAlias = Callable[[Variable], bool]

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, ModeError
+from oarlock.base.mode import MODE
 from oarlock.compat.graph.block import Block, Phase
 from oarlock.compat.graph.program import DEVICE, StaticProgram
 
 
 @dataclass
 class _Building:
-    is_static: bool = False
     #: Of the tensors that layers make in eager mode.
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     #: Whether `dropout` trains in eager mode. The latest `Layer.train` or `eval` decides.
@@ -31,13 +31,8 @@ class _Building:
 NOW = _Building()
 
 
-def in_dynamic_mode() -> bool:
-    """Whether layers compute at once, as they do after import."""
-    return not NOW.is_static
-
-
 def require_static(what: str) -> None:
-    if not NOW.is_static:
+    if not MODE.is_static:
         raise ModeError(
             f"{what} belongs to static mode. Call oarlock.enable_static() or "
             "fluid.disable_dygraph() first."
@@ -50,7 +45,7 @@ def current_block() -> Block:
 
 def device() -> Any:
     """For a kernel that makes a tensor. In static mode it is a variable: the executor's."""
-    return NOW.main.global_block().variables[DEVICE] if NOW.is_static else NOW.device
+    return NOW.main.global_block().variables[DEVICE] if MODE.is_static else NOW.device
 
 
 def default_main_program() -> StaticProgram:
@@ -97,21 +92,21 @@ def program_guard(
 def building_in(block: Block) -> Iterator[None]:
     """Calls are appended to that block, whatever the mode and the default program."""
     program = block.program
-    before = NOW.is_static, NOW.main, program.current
-    NOW.is_static, NOW.main, program.current = True, program, block
+    before = MODE.is_static, NOW.main, program.current
+    MODE.is_static, NOW.main, program.current = True, program, block
     try:
         yield
     finally:
-        NOW.is_static, NOW.main, program.current = before
+        MODE.is_static, NOW.main, program.current = before
 
 
 @contextlib.contextmanager
 def eagerly() -> Iterator[None]:
-    was_static, NOW.is_static = NOW.is_static, False
+    was_static, MODE.is_static = MODE.is_static, False
     try:
         yield
     finally:
-        NOW.is_static = was_static
+        MODE.is_static = was_static
 
 
 @contextlib.contextmanager

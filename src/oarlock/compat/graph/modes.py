@@ -8,6 +8,7 @@ from torch import Tensor
 
 from oarlock.base import eager
 from oarlock.base.dtypes import DTypeLike
+from oarlock.base.mode import MODE
 from oarlock.base.places import Place, to_device
 from oarlock.base.stop_gradient import heeding
 from oarlock.compat.graph.building import NOW
@@ -18,21 +19,21 @@ _following = contextlib.ExitStack()
 
 def enable_static() -> None:
     """From now on, layers append to programs and compute nothing."""
-    if not NOW.is_static:
+    if not MODE.is_static:
         _following.enter_context(follow_modules())
-    NOW.is_static = True
+    MODE.is_static = True
 
 
 def disable_static(place: Place | str | None = None) -> None:
     """From now on, layers compute at once, and make their tensors on that place."""
     _following.close()
-    NOW.is_static, NOW.device = False, NOW.device if place is None else to_device(place)
+    MODE.is_static, NOW.device = False, NOW.device if place is None else to_device(place)
 
 
 @contextlib.contextmanager
 def guard(place: Place | str | None = None) -> Iterator[None]:
     """Switches to eager mode for the length of a `with` block, in which `stop_gradient` works."""
-    was_static, device = NOW.is_static, NOW.device
+    was_static, device = MODE.is_static, NOW.device
     disable_static(place)
     try:
         with heeding():

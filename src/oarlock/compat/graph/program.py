@@ -11,11 +11,11 @@ from oarlock.base.eager import to_variable
 from oarlock.base.errors import ArgumentError, UsageError, unknown_name
 from oarlock.base.words import printable
 from oarlock.compat.graph.block import Block, Phase
-from oarlock.compat.graph.lod import LoDTensor
 from oarlock.compat.graph.parts import reached_from
 from oarlock.compat.graph.scope import Scope, global_scope
 from oarlock.compat.graph.variable import Parameter, Variable
 from oarlock.graph.program import Program, TensorType
+from oarlock.sparse.lod import LoDTensor
 
 #: What an executor provides: its device, how many examples the feed has, and the run's scope.
 DEVICE, ROWS, SCOPE = "@DEVICE", "@ROWS", "@SCOPE"

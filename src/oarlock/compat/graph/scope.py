@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from oarlock.base.errors import ArgumentTypeError
-from oarlock.compat.graph.lod import LoDTensor
+from oarlock.sparse.lod import LoDTensor
 
 
 class Slot:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oarlock.compat.graph.lod import Offsets
+from oarlock.sparse.lod import Offsets
 
 
 class Packing(NamedTuple):

@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
+from oarlock.base.mode import in_dynamic_mode
 from oarlock.compat.graph import names
 from oarlock.compat.graph.block import Block
-from oarlock.compat.graph.building import current_block, in_dynamic_mode
+from oarlock.compat.graph.building import current_block
 from oarlock.compat.graph.parts import effects_in, run_block
 from oarlock.compat.graph.record import Value, kernel, overwrite, own, record
 from oarlock.compat.graph.state import type_of, with_lod, with_lod_of

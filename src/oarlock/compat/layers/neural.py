@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from oarlock.base.dtypes import DTypeLike
 from oarlock.base.eager import as_list
 from oarlock.base.errors import ArgumentError, unknown_name
+from oarlock.base.mode import MODE
 from oarlock.compat.graph.building import NOW
 from oarlock.compat.graph.free_size import declared
 from oarlock.compat.graph.record import Value, record
@@ -260,6 +261,6 @@ def dropout(
         raise unknown_name("dropout_implementation", str(dropout_implementation), _DROPOUTS)
     if not 0 <= dropout_prob <= 1:
         raise ArgumentError(f"dropout_prob must be from 0 to 1, not {dropout_prob}.")
-    is_test = not (NOW.is_static or NOW.trains) if is_test is None else is_test
+    is_test = not (MODE.is_static or NOW.trains) if is_test is None else is_test
     upscales = dropout_implementation == _DROPOUTS[1]
     return kernels.dropout(x, dropout_prob, is_test, seed, upscales, name=name)

@@ -10,7 +10,6 @@ from torch import Tensor
 from oarlock.base.dtypes import DTypeLike, to_torch_dtype
 from oarlock.base.errors import ArgumentError, unknown_name
 from oarlock.compat.graph.free_size import declared
-from oarlock.compat.graph.lod import LoDTensor
 from oarlock.compat.graph.record import Value, apply, kernel, op
 from oarlock.compat.graph.sequences import Sequences
 from oarlock.compat.graph.state import lod_of, type_of, with_lod, with_lod_of
@@ -18,6 +17,7 @@ from oarlock.compat.graph.variable import FREE, Variable
 from oarlock.compat.layers.arithmetic import activated
 from oarlock.compat.layers.parameters import Attr, Weights
 from oarlock.graph.program import TensorType
+from oarlock.sparse.lod import LoDTensor
 
 __all__ = ["lod_reset", "sequence_concat", "sequence_conv", "sequence_expand", "sequence_expand_as"]
 __all__ += ["sequence_first_step", "sequence_last_step", "sequence_mask", "sequence_pad"]

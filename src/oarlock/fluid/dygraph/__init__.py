@@ -2,7 +2,7 @@
 
 from oarlock.base.eager import grad, no_grad
 from oarlock.base.left_out import explaining as _explaining
-from oarlock.compat.graph.building import in_dynamic_mode as enabled
+from oarlock.base.mode import in_dynamic_mode as enabled
 from oarlock.compat.graph.modes import disable_static as enable_dygraph
 from oarlock.compat.graph.modes import enable_static as disable_dygraph
 from oarlock.compat.graph.modes import guard, to_variable

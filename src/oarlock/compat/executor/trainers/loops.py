@@ -10,9 +10,9 @@ import torch
 from oarlock.base.errors import CollectiveMismatchError
 from oarlock.comm import collectives, world
 from oarlock.compat.executor.trainers.step import Step
-from oarlock.compat.graph.lod import LoDTensor
 from oarlock.data.batches import Batch
 from oarlock.data.slot import Slot
+from oarlock.sparse.lod import LoDTensor
 
 
 def in_threads(step: Callable[[Batch], None], batches: Iterator[Batch], threads: int) -> None:

@@ -10,8 +10,8 @@ from torch import Tensor
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
 from oarlock.base.words import counted, printable
 from oarlock.compat.executor.selection import fetches_in
-from oarlock.compat.graph.lod import to_array
 from oarlock.compat.graph.variable import Variable
+from oarlock.sparse.lod import to_array
 
 _T = TypeVar("_T")
 _MOST_PRINTED = 12

@@ -13,6 +13,7 @@ from oarlock.base.casts import check_casts
 from oarlock.base.dtypes import DTypeLike
 from oarlock.base.eager import to_variable
 from oarlock.base.errors import MissingCheckpointError
+from oarlock.base.mode import MODE
 from oarlock.base.prefixes import OPTIMIZER, PARAMETERS, checked_prefix
 from oarlock.base.stop_gradient import call_heeding
 from oarlock.checkpoint.paddle import objects
@@ -30,7 +31,7 @@ class Layer(nn.Module):
         self._weights = EagerWeights(name_scope or _snake_case(type(self).__name__), None, dtype)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if NOW.is_static:  # its program reads the flags
+        if MODE.is_static:  # its program reads the flags
             return super().__call__(*args, **kwargs)
         return call_heeding(super().__call__, *args, **kwargs)
 
