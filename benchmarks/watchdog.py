@@ -18,7 +18,7 @@ from rich.table import Table
 import oarlock.distributed as dist
 from oarlock.base.sites import call_site
 from oarlock.comm import calls
-from oarlock.comm.watch.ledger import JOURNAL, Book
+from oarlock.comm.watch.flight_recorder import RECORDER, GroupLog
 
 sys.path.append(str(HERE.parent / "examples"))
 from gpt import GPT
@@ -29,18 +29,18 @@ STEPS, TARGET = 150, 0.01
 def counters():
     own = ("oarlock watchdog", "oarlock board")
     clocks = [time.pthread_getcpuclockid(x.ident) for x in threading.enumerate() if x.name in own]
-    made = sum(each.calls for each in JOURNAL.ledgers())
+    made = sum(each.calls for each in RECORDER.logs())
     return torch.tensor(
         [time.perf_counter(), sum(map(time.clock_gettime, clocks)), made], dtype=torch.float64
     )
 
 
 def seconds_to_note_a_call():
-    ledger, tensor = Book([0, 1], fail=print, is_listed=False).collectives, torch.ones(8)
+    log, tensor = GroupLog([0, 1], fail=print, is_listed=False).collectives, torch.ones(8)
 
     def note():
         call = calls.uniform("all_reduce", tensor.dtype, (tensor.shape,), dist.ReduceOp.SUM)
-        ledger.begin(call, call_site()).finish()
+        log.begin(call, call_site()).finish()
 
     return timeit.timeit(note, number=10_000) / 10_000
 
@@ -59,7 +59,7 @@ def measure(backend):
 
 
 def table():
-    shown = Table("Transport", "Step", "Threads", "Ledger", "Share", "Target", box=box.MARKDOWN)
+    shown = Table("Transport", "Step", "Threads", "Recorder", "Share", "Target", box=box.MARKDOWN)
     for backend in ("shm", "gloo"):
         step, *costs = dist.spawn(measure, (backend,), 2).return_queues[0].get()
         share, times = sum(costs) / step, (f"{each * 1e6:.0f} µs" for each in costs)

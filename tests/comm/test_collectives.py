@@ -10,7 +10,7 @@ import torch
 
 import oarlock.distributed as dist
 from oarlock._native.shm import SLOT_BYTES
-from oarlock.comm.two_level import TwoLevelTransport
+from oarlock.comm.c10d.hierarchical import HierarchicalTransport
 from oarlock.distributed import ReduceOp
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -252,7 +252,7 @@ def test_matches_a_local_computation_in_two_levels(ranks, no_gpus, hosts, member
         own = hosts[dist.get_rank()]
         dist.destroy_process_group()
         with mock.patch("oarlock.base.host.host_identity", return_value=own):
-            assert isinstance(dist.init_parallel_env()._transport._inner, TwoLevelTransport)
+            assert isinstance(dist.init_parallel_env()._transport._inner, HierarchicalTransport)
         for check in CHECKS:
             run_cases(check, members, 11)
         several_pieces = torch.arange(2**20 + 3) + dist.get_rank()

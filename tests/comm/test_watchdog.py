@@ -15,7 +15,7 @@ from torch import ones
 import oarlock
 import oarlock.distributed as dist
 from oarlock import CollectiveMismatchError, CollectiveTimeoutError, RankLostError
-from oarlock.comm.watch.heartbeat import current_beat
+from oarlock.comm.watch.heartbeat import current_heartbeat
 
 
 @contextlib.contextmanager
@@ -163,7 +163,7 @@ def test_a_beat_reads_the_stack_of_a_running_thread_while_garbage_is_collected(r
 
     def beat_at(threshold):
         gc.set_threshold(threshold)
-        return current_beat(0, None).stack
+        return current_heartbeat(0, None).stack
 
     def on_each_rank():
         thresholds = gc.get_threshold()

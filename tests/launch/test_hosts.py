@@ -25,8 +25,8 @@ pytestmark = [pytest.mark.jobs, pytest.mark.usefixtures("no_gpus")]
 @pytest.fixture
 def host(shell, free_port):
     def start(rank, size, *arguments, nnodes=2, **variables):
-        meeting = "--nnodes", nnodes, "--master", f"127.0.0.1:{free_port}", "--rank", rank
-        return shell.start_job(size, *meeting, "--log_dir", rank, *arguments, **variables)
+        rendezvous = "--nnodes", nnodes, "--master", f"127.0.0.1:{free_port}", "--rank", rank
+        return shell.start_job(size, *rendezvous, "--log_dir", rank, *arguments, **variables)
 
     return start
 

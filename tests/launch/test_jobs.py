@@ -53,8 +53,10 @@ def test_a_plain_pytorch_script_gets_shm(shell, launcher, free_port):
         assert (total, oarlock.distributed.get_backend()) == (4, "SHM")
         c10d.destroy_process_group()
     """
-    meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port}"]
-    command = ["torch.distributed.run", *meeting] if launcher == "torchrun" else ["oarlock", "run"]
+    rendezvous = ["--master-addr=127.0.0.1", f"--master-port={free_port}"]
+    command = (
+        ["torch.distributed.run", *rendezvous] if launcher == "torchrun" else ["oarlock", "run"]
+    )
     done = shell.python("-m", *command, "--nproc_per_node=2", shell.write(script))
     assert done.returncode == 0, done.stderr
 

@@ -30,8 +30,8 @@ pytestmark = pytest.mark.usefixtures("no_gpus")
 @pytest.fixture
 def host(shell, free_port):
     def start(rank, *arguments, **variables):
-        meeting = "--nnodes", "2:3", "--master", f"127.0.0.1:{free_port}", "--rank", rank
-        flags = *meeting, "--log_dir", rank, "--elastic_timeout", 1
+        rendezvous = "--nnodes", "2:3", "--master", f"127.0.0.1:{free_port}", "--rank", rank
+        flags = *rendezvous, "--log_dir", rank, "--elastic_timeout", 1
         return shell.start_job(1, *flags, *arguments, **variables)
 
     return start

@@ -263,9 +263,9 @@ def test_each_host_starts_its_entries_and_hears_of_a_server_that_left(shell, sta
 def test_a_preempted_host_of_servers_stays_until_trainers_elsewhere_have_saved(
     shell, start, free_port
 ):
-    meeting = f"--nnodes 2 --master 127.0.0.1:{free_port}"
-    servers = start(f"{meeting} --rank 0 --server_num 2 --trainer_num 0 --log_dir 0", SAVE)
-    trainers = start(f"{meeting} --rank 1 --server_num 0 --trainer_num 1 --log_dir 1", SAVE)
+    rendezvous = f"--nnodes 2 --master 127.0.0.1:{free_port}"
+    servers = start(f"{rendezvous} --rank 0 --server_num 2 --trainer_num 0 --log_dir 0", SAVE)
+    trainers = start(f"{rendezvous} --rank 1 --server_num 0 --trainer_num 1 --log_dir 1", SAVE)
     shell.await_pids(3)
     servers.terminate()
     assert [shell.finish(each).returncode for each in (servers, trainers)] == [143, 143]

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from oarlock.base.beats import Beat
+from oarlock.base.heartbeat import Heartbeat
 from oarlock.base.words import printable_lines
 
 VARIABLE = "OARLOCK_JOB_DIR"
@@ -82,7 +82,7 @@ class JobDir:
 
     @property
     def status_request(self) -> Path:
-        """Asks a rank to copy here the beats of those on other hosts, and then to remove this."""
+        """Asks a rank to copy the heartbeats of other hosts here, and then to remove this file."""
         return self.path / "status"
 
     def exit_marker(self, rank: int) -> Path:
@@ -101,13 +101,13 @@ class JobDir:
         """What the rank's function returned, or its traceback, under `spawn`."""
         return self.path / f"outcome.{rank}"
 
-    def beat_file(self, rank: int) -> Path:
-        return self.path / f"beat.{rank}"
+    def heartbeat_file(self, rank: int) -> Path:
+        return self.path / f"heartbeat.{rank}"
 
-    def beat(self, rank: int) -> Beat | None:
+    def heartbeat(self, rank: int) -> Heartbeat | None:
         """The rank's latest, if it has joined a group."""
         with contextlib.suppress(FileNotFoundError):
-            return Beat.from_json(self.beat_file(rank).read_bytes())
+            return Heartbeat.from_json(self.heartbeat_file(rank).read_bytes())
         return None
 
     def post(self, file: Path, content: bytes) -> None:

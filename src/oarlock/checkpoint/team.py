@@ -14,9 +14,9 @@ from oarlock.base.errors import (
 )
 from oarlock.base.words import name_ranks
 from oarlock.comm import world
-from oarlock.comm.aside import Aside
 from oarlock.comm.group import Group
-from oarlock.comm.pickles import everyones
+from oarlock.comm.pickles import all_gather_objects
+from oarlock.comm.store_group import StoreGroup
 from oarlock.comm.watch import audit, process
 
 _T = TypeVar("_T")
@@ -40,7 +40,9 @@ class Team:
         if group is None and world.get_world_size() == 1:
             team = Team.alone()
         elif (transport := world.transport_of(group or world.init_parallel_env())) is not None:
-            team = Team(transport.ranks, transport.rank, 0, functools.partial(everyones, transport))
+            team = Team(
+                transport.ranks, transport.rank, 0, functools.partial(all_gather_objects, transport)
+            )
         else:
             return None
         if coordinator_rank in team.ranks:
@@ -64,8 +66,8 @@ class Team:
         """The same team for another thread: it uses no group. Answers must be JSON."""
         if self.size == 1:
             return self
-        aside = Aside(name, self.position, self.ranks, environment.group_timeout())
-        return replace(self, everyones=aside.everyones)
+        aside = StoreGroup(name, self.position, self.ranks, environment.group_timeout())
+        return replace(self, everyones=aside.all_gather_object)
 
     def each(self, doing: str, step: Callable[[], _T]) -> list[_T]:
         """Every member's result of `step`. If it raises on any, this raises on all."""
@@ -99,22 +101,22 @@ class Team:
 
         On Gloo and NCCL a call that the ranks made differently returns, with a wrong result.
         """
-        watchdog, ledgers, members = process.watchdog(), audit.compared_ledgers(), set(self.ranks)
+        watchdog, ledgers, members = process.watchdog(), audit.compared_logs(), set(self.ranks)
 
         def count() -> tuple[audit.Counts, set[int]]:
             process.raise_known_failure()
             unsure = (each for each in ledgers if watchdog and not watchdog.has_cleared(each))
             outsiders = {rank for each in unsure for rank in each.ranks} - members
-            return {each.key: each.tally.calls for each in ledgers}, outsiders
+            return {each.key: each.digest.calls for each in ledgers}, outsiders
 
-        def tally() -> dict[int, audit.Tallies]:
+        def tally() -> dict[int, audit.Digests]:
             is_to_ask = self.coordinates and any(outsiders)
             theirs = watchdog.ask(set().union(*outsiders), common) if watchdog and is_to_ask else {}
-            return theirs | {self.ranks[self.position]: audit.tallies_at(common)}
+            return theirs | {self.ranks[self.position]: audit.digests_at(common)}
 
         def compare() -> None:
             if ledger := audit.differing(tallies):
-                raise (watchdog and watchdog.verdict_on(ledger)) or CollectiveMismatchError(
+                raise (watchdog and watchdog.mismatch_in(ledger)) or CollectiveMismatchError(
                     f"The ranks have made different calls in {ledger.title}."
                 )
 

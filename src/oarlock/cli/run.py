@@ -12,10 +12,10 @@ from oarlock.base import durable
 from oarlock.base.errors import ArgumentError
 from oarlock.base.words import printable
 from oarlock.launch.hosts import HostFlags
-from oarlock.launch.layout import MAX_RANKS_PER_HOST, Layout
+from oarlock.launch.layout import MAX_RANKS_PER_HOST, HostLayout
 from oarlock.launch.logs import Logs
-from oarlock.launch.meeting import Meeting
 from oarlock.launch.rank_mapping import machines_in
+from oarlock.launch.rendezvous import Rendezvous
 from oarlock.launch.roles import RoleFlags
 from oarlock.launch.run import Launcher
 
@@ -187,9 +187,9 @@ def run(
         roles = RoleFlags(**{name: others.pop(name) for name, *_ in _ROLES})
         hosts = HostFlags(**others)
         if not roles.ask_for_servers():
-            layout, meeting = _place_ranks(hosts, job_id, nproc_per_node, devices, rank_mapping)
+            layout, rendezvous = _place_ranks(hosts, job_id, nproc_per_node, devices, rank_mapping)
         elif rank_mapping is None:
-            layout, meeting = roles.place(hosts, job_id, nproc_per_node, devices)
+            layout, rendezvous = roles.place(hosts, job_id, nproc_per_node, devices)
         else:
             raise ArgumentError("A rank mapping places no servers. Give --devices instead.")
         durable.refuse_url(log_dir)
@@ -197,7 +197,7 @@ def run(
         raise click.UsageError(str(error)) from None
     logs = Logs(log_dir, job_id, log_level, log_overwrite)
     try:
-        sys.exit(Launcher(command, layout, logs, meeting).run())
+        sys.exit(Launcher(command, layout, logs, rendezvous).run())
     except ArgumentError as error:  # the flags were well formed, so their usage would not help
         click.echo(f"oarlock: {printable(str(error))}", err=True)
         sys.exit(click.UsageError.exit_code)
@@ -205,17 +205,17 @@ def run(
 
 def _place_ranks(
     hosts: HostFlags, job_id: str, size: int | None, devices: str | None, rank_mapping: Path | None
-) -> tuple[Layout, Meeting]:
+) -> tuple[HostLayout, Rendezvous]:
     mapped: dict[int, int] = {}
     if rank_mapping is None:
-        layout = Layout.choose(size, devices)
+        layout = HostLayout.choose(size, devices)
     elif devices is None:
         hosts, (*_, mapped) = hosts.under(machines_in(rank_mapping))
-        layout = Layout.mapped(list(mapped.values()), size)
+        layout = HostLayout.mapped(list(mapped.values()), size)
     else:
         raise ArgumentError("Give either --devices or --rank_mapping.")
-    (meeting := hosts.meeting(f"--job_id {job_id}")).say(ranks=tuple(mapped))
-    return layout, meeting
+    (rendezvous := hosts.rendezvous(f"--job_id {job_id}")).update_status(ranks=tuple(mapped))
+    return layout, rendezvous
 
 
 def _program(script: str, module: bool) -> list[str]:

@@ -8,11 +8,11 @@ from typing import Any
 
 import click
 
-from oarlock.base.beats import Beat
+from oarlock.base.heartbeat import Heartbeat
 from oarlock.base.jobdir import JobDir
 from oarlock.base.words import counted, printable
 from oarlock.launch.frozen import is_stopped
-from oarlock.launch.seats import RANK, SERVER, TRAINER
+from oarlock.launch.process_id import RANK, SERVER, TRAINER
 
 _SECONDS_TO_ANSWER, _SECONDS_TO_SEEM_FROZEN = 1.5, 3.0
 _ELSEWHERE = "on another host"
@@ -48,34 +48,36 @@ def _lines(job: JobDir, description: dict[str, Any]) -> Iterator[str]:
     size += f" and {counted(len(servers), SERVER)}" * bool(servers)
     yield f"Job {description['job_id']}, {size}, launcher's pid {pid}: {description['command']}"
     for rank in ranks:
-        beat, has_ended = job.beat(rank), job.exit_marker(rank).exists()
+        heartbeat, has_ended = job.heartbeat(rank), job.exit_marker(rank).exists()
         name = f"{role.capitalize()} {rank}"
-        if beat is None:
+        if heartbeat is None:
             # Only a rank fetches the beats from other hosts, and this host may have none.
             unheard = "has not joined yet" if description["ranks_here"] else _ELSEWHERE
             yield f"{name}: {'has ended' if has_ended else unheard}"
             continue
-        yield f"{name} (pid {beat.pid} on {beat.host}): {_state(beat, has_ended)}"
-        yield from ["  Last calls:", *(f"    {x}" for x in beat.recent)] if beat.recent else ()
-        if not beat.farewell:
-            yield from ["  Stack:", *(f"    {frame}" for frame in beat.stack)]
+        yield f"{name} (pid {heartbeat.pid} on {heartbeat.host}): {_state(heartbeat, has_ended)}"
+        yield from (
+            ["  Last calls:", *(f"    {x}" for x in heartbeat.recent)] if heartbeat.recent else ()
+        )
+        if not heartbeat.exit_reason:
+            yield from ["  Stack:", *(f"    {frame}" for frame in heartbeat.stack)]
     for index, endpoint in enumerate(servers):
-        keeper = description["keepers_of_servers"].get(str(index))
-        state = "has ended" if job.server_exit_marker(index).exists() else _server_state(keeper)
+        supervisor = description["supervisors_of_servers"].get(str(index))
+        state = "has ended" if job.server_exit_marker(index).exists() else _server_state(supervisor)
         yield f"Server {index} (at {endpoint}): {state}"
 
 
-def _server_state(keeper: int | None) -> str:
-    if keeper is None:
+def _server_state(supervisor: int | None) -> str:
+    if supervisor is None:
         return _ELSEWHERE
-    return "frozen by a signal" if is_stopped(keeper) else "running"
+    return "frozen by a signal" if is_stopped(supervisor) else "running"
 
 
-def _state(beat: Beat, has_ended: bool) -> str:
-    if beat.farewell or has_ended:
-        return f"has {beat.farewell or 'died'}"
-    if (silence := time.time() - beat.time) > _SECONDS_TO_SEEM_FROZEN:
+def _state(heartbeat: Heartbeat, has_ended: bool) -> str:
+    if heartbeat.exit_reason or has_ended:
+        return f"has {heartbeat.exit_reason or 'died'}"
+    if (silence := time.time() - heartbeat.time) > _SECONDS_TO_SEEM_FROZEN:
         return f"frozen, with no heartbeat for {silence:.0f} s"
-    if wait := max(beat.waits, key=lambda each: each.seconds, default=None):
+    if wait := max(heartbeat.pending, key=lambda each: each.seconds, default=None):
         return f"waiting {wait.seconds:.1f} s in call {wait.number} of {wait.title}"
     return "busy"

@@ -17,7 +17,7 @@ from oarlock.cluster.cluster import Cluster
 from oarlock.cluster.file import connect
 from oarlock.cluster.parts import Device, DeviceType, LinkType, Machine
 from oarlock.comm import world
-from oarlock.comm.pickles import everyones
+from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
 from oarlock.graph import onednn
@@ -71,7 +71,9 @@ def name_of(device: torch.device) -> str:
 def hosts() -> list[list[int]]:
     """The ranks of each. Every rank calls it."""
     ranks: dict[str, list[int]] = {}
-    for rank, each in enumerate(everyones(world.member_transport(None), host.host_identity())):
+    for rank, each in enumerate(
+        all_gather_objects(world.member_transport(None), host.host_identity())
+    ):
         ranks.setdefault(each, []).append(rank)
     return list(ranks.values())
 
@@ -80,7 +82,7 @@ def measure(device: torch.device, repeats: int = 9) -> Measurement:
     """Every rank calls it. It is done once in a process, and draws no random number."""
     job = world.member_transport(None)
     key = device, job.size, world.get_backend(), torch.get_num_threads(), repeats
-    if all(everyones(job, key in _measured)):
+    if all(all_gather_objects(job, key in _measured)):
         return _measured[key]
     by_host, clock = hosts(), _Clock(device, job, repeats)
     own = next(each for each in by_host if job.rank in each)
@@ -89,7 +91,7 @@ def measure(device: torch.device, repeats: int = 9) -> Measurement:
     hops = clock.hop(own), clock.hop(rail if place == 0 else [job.rank]), clock.hop(rail)
     gpu = nvml.describe(device) if device.type == "cuda" else None
     report = _Report(platform.node(), clock.device(place), job.overlaps, *hops, gpu)
-    reports = everyones(job, report)
+    reports = all_gather_objects(job, report)
     _measured[key] = Measurement(_cluster(by_host, reports), all(x.overlaps for x in reports))
     return _measured[key]
 
@@ -127,7 +129,7 @@ class _Clock:
     def hop(self, ranks: Sequence[int]) -> _Hop | None:
         """From all-reduces within each rank's group. Every rank calls it."""
         size = len(ranks)
-        if not any(everyones(self._job, size > 1)):
+        if not any(all_gather_objects(self._job, size > 1)):
             return None
         group = world.member_transport(world.group_of(ranks))
         tiny, message = self._ones(1), self._ones(self._scale**2 * 2**19)

@@ -25,7 +25,7 @@ Root: TypeAlias = tuple[str, int]
 _cached = lru_cache(maxsize=4096)
 
 
-class Call(NamedTuple):
+class CallSpec(NamedTuple):
     text: str
     signature: int
     balance: int = 0
@@ -38,12 +38,12 @@ def uniform(
     shapes: tuple[Shape, ...] = (),
     op: ReduceOp | None = None,
     root: Root | None = None,
-) -> Call:
+) -> CallSpec:
     """A call that must read the same on every rank."""
     arguments = [_tensors(dtype, shapes)] if dtype else []
     arguments += [] if op is None else [op.name]
     text = _text(name, arguments, root)
-    return Call(text, digest(text))
+    return CallSpec(text, digest(text))
 
 
 @_cached
@@ -54,7 +54,7 @@ def pairwise(
     sends: tuple[Shape | None, ...],
     receives: tuple[Shape | None, ...],
     root: Root | None = None,
-) -> Call:
+) -> CallSpec:
     """A call in which `sends[j]` on rank i must be `receives[i]` on rank j."""
     arguments, balance = [], 0
     for label, sign, shapes in (("sends", 1, sends), ("receives", -1, receives)):
@@ -63,23 +63,23 @@ def pairwise(
             arguments.append(f"{label} {_tensors(dtype, list(pieces.values()))}")
         for peer, shape in pieces.items():
             balance += sign * digest(f"{(rank, peer)[::sign]}{list(shape)}")
-    return Call(_text(name, arguments, root), digest(f"{name}{dtype}{root}"), balance)
+    return CallSpec(_text(name, arguments, root), digest(f"{name}{dtype}{root}"), balance)
 
 
 @_cached
 def by_rows(
     dtype: torch.dtype, row: Shape, rank: int, in_rows: tuple[int, ...], out_rows: tuple[int, ...]
-) -> Call:
+) -> CallSpec:
     sends, receives = (tuple((rows, *row) for rows in side) for side in (in_rows, out_rows))
     return pairwise("alltoall_single", dtype, rank, sends, receives)
 
 
 @_cached
-def message(sending: bool, dtype: torch.dtype, shape: Shape, peer: int | None) -> Call:
+def message(sending: bool, dtype: torch.dtype, shape: Shape, peer: int | None) -> CallSpec:
     """A send has the signature of its receive."""
     contents = describe_tensor(dtype, shape)
     text = f"send({contents}, dst={peer})" if sending else f"recv({contents}, src={peer})"
-    return Call(text, digest(contents))
+    return CallSpec(text, digest(contents))
 
 
 def shapes_of(tensors: Iterable[torch.Tensor]) -> tuple[Shape, ...]:

@@ -13,7 +13,7 @@ from oarlock.base.errors import (
     RankLostError,
 )
 from oarlock.base.words import name_ranks
-from oarlock.comm.pickles import everyones
+from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.transport import Transport
 
 #: After these the group cannot tell anyone anything.
@@ -52,7 +52,7 @@ class ErrorBarrier:
         transport = self._transport
         if transport.size == 1:
             return error
-        own = torch.tensor([error is not None, digest], device=transport.home)
+        own = torch.tensor([error is not None, digest], device=transport.control_device)
         transport.all_gather_single(gathered := own.new_empty(transport.size, 2), own, sync=True)
         failed, digests = zip(*gathered.tolist(), strict=True)
         if any(failed):
@@ -68,7 +68,7 @@ class ErrorBarrier:
 
     def _shared(self, own: Exception | None, rank: int) -> Exception:
         """All ranks raise the same class, so that all take the same `except`."""
-        first: Exception = everyones(self._transport, own and portable(own))[rank]
+        first: Exception = all_gather_objects(self._transport, own and portable(own))[rank]
         if own is not None and _name_of(type(own)) == _name_of(type(first)):
             return own
         first.add_note(f"It was raised on rank {rank}.")

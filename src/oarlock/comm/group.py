@@ -8,8 +8,8 @@ import torch.distributed as c10d
 
 from oarlock.base.errors import ArgumentError
 from oarlock.base.words import name_ranks
-from oarlock.comm.c10d_transport import C10dTransport
-from oarlock.comm.checked_transport import CheckedTransport
+from oarlock.comm.c10d.checked import CheckedTransport
+from oarlock.comm.c10d.transport import C10dTransport
 from oarlock.comm.shm.backend import ShmProcessGroup
 from oarlock.comm.transport import Transport
 
@@ -23,7 +23,7 @@ class Group:
         ranks: Sequence[int],
         backend: str,
         process_group: c10d.ProcessGroup | None,
-        carrier: C10dTransport | None = None,
+        inner: C10dTransport | None = None,
     ) -> None:
         self._id = id
         self._ranks = tuple(ranks)
@@ -34,7 +34,7 @@ class Group:
         if isinstance(process_group, ShmProcessGroup):
             self._transport = process_group.transport
         elif process_group is not None:
-            self._transport = CheckedTransport(carrier or C10dTransport(process_group))
+            self._transport = CheckedTransport(inner or C10dTransport(process_group))
         self._rank = self._transport.rank if self._transport else -1
 
     @property

@@ -19,7 +19,7 @@ def sign_with(key: bytes) -> None:
     _key = key
 
 
-def everyones(transport: Transport, obj: Any) -> list[Any]:
+def all_gather_objects(transport: Transport, obj: Any) -> list[Any]:
     """Every member's `obj`."""
     data = pickled(obj, transport)
     size = size_of(data)
@@ -37,7 +37,7 @@ def pickled(obj: Any, transport: Transport) -> Tensor:
         raise ArgumentTypeError(f"Only what pickle can hold can be sent: {error}") from error
     if _signs(transport):
         data = secret.signed(_key, f"pickle of rank {transport.ranks[transport.rank]}", data)
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(transport.home)
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(transport.control_device)
 
 
 def unpickled(data: Tensor, transport: Transport, sender: int) -> Any:
@@ -58,7 +58,7 @@ def _signs(transport: Transport) -> bool:
 
 
 def buffer_of(transport: Transport, size: int) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, device=transport.home)
+    return torch.empty(size, dtype=torch.uint8, device=transport.control_device)
 
 
 def size_of(data: Tensor) -> Tensor:

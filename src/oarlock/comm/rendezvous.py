@@ -84,7 +84,7 @@ def has_exited(global_rank: int) -> bool:
     return job is not None and job.exit_marker(global_rank).exists()
 
 
-class Arrivals:
+class JoinMonitor:
     """Watches the global ranks that are `missing` from a forming group."""
 
     def __init__(
@@ -93,10 +93,15 @@ class Arrivals:
         is_gone: Callable[[int], bool],
         timeout: timedelta,
         ranks: Sequence[int],
-        speaker: int | None,
+        reporter: int | None,
     ) -> None:
-        """The rank `speaker`, which is this one, reports a stall if it is the first to be there."""
-        self._missing, self._is_gone, self._ranks, self._speaker = missing, is_gone, ranks, speaker
+        """`reporter` is this rank. The lowest rank that is present reports a stall."""
+        self._missing, self._is_gone, self._ranks, self._reporter = (
+            missing,
+            is_gone,
+            ranks,
+            reporter,
+        )
         self._start, self._seconds = time.monotonic(), timeout.total_seconds()
 
     def check(self) -> None:
@@ -108,24 +113,24 @@ class Arrivals:
         if (waited := time.monotonic() - self._start) > self._seconds and (late := missing()):
             who = name_ranks(late).capitalize()
             raise CollectiveTimeoutError(f"{who} did not join {group} in time. {_RULE}")
-        is_due = self._speaker is not None and waited > flag("FLAGS_stall_seconds")
+        is_due = self._reporter is not None and waited > flag("FLAGS_stall_seconds")
         if is_due and (late := missing()):
-            if self._speaker == min(set(self._ranks).difference(late)):
+            if self._reporter == min(set(self._ranks).difference(late)):
                 waiting = f"For {waited:.0f} s, {name_ranks(late)} has not joined {group}."
                 announce(
                     "\n".join([f"The job has stalled. {waiting} {_RULE}", *_stack_of(late[0])])
                 )
-            self._speaker = None
+            self._reporter = None
 
 
 def _stack_of(rank: int) -> list[str]:
-    beat = job.beat(rank) if (job := JobDir.current()) else None
-    if beat is None or beat.farewell:
+    heartbeat = job.heartbeat(rank) if (job := JobDir.current()) else None
+    if heartbeat is None or heartbeat.exit_reason:
         return []
-    return [f"Rank {rank} stands at:", *(f"  {frame}" for frame in beat.stack)]
+    return [f"Rank {rank} stands at:", *(f"  {frame}" for frame in heartbeat.stack)]
 
 
-def roll_call(
+def store_all_gather(
     store: c10d.Store,
     rank: int,
     ranks: Sequence[int],
@@ -142,8 +147,8 @@ def roll_call(
         return [each for each, key in zip(ranks, keys, strict=True) if not store.check([key])]
 
     # The store's own wait can neither name who is missing, nor notice a death or Ctrl-C.
-    speaker = None if may_take_long else ranks[rank]
-    arrivals, pause = Arrivals(missing, is_gone, timeout, ranks, speaker), 0.0002
+    reporter = None if may_take_long else ranks[rank]
+    arrivals, pause = JoinMonitor(missing, is_gone, timeout, ranks, reporter), 0.0002
     while not store.check(keys):
         if pause > 0.01:
             arrivals.check()
@@ -168,7 +173,7 @@ def admit(
     timeout: timedelta,
     is_gone: Callable[[int], bool] = has_exited,
 ) -> Admission:
-    """A `roll_call` at which all prove the job's secret, since anybody may write to a store.
+    """A `store_all_gather` at which all prove the job's secret, since anybody may write to a store.
 
     Each signs all that was said, which includes a nonce of every member's. So no answer can be
     changed, and no proof can be used again.
@@ -176,13 +181,13 @@ def admit(
     own = [host.host_identity(), answer, secrets.token_hex(16)]
     if len(ranks) == 1:
         return Admission([own[0]], [answer], b"")
-    said = roll_call(store, rank, ranks, own, timeout, is_gone)
+    said = store_all_gather(store, rank, ranks, own, timeout, is_gone)
     said[rank] = own  # or a stranger could replay a whole earlier admission
     hosts, answers, _ = zip(*said, strict=True)
     store = c10d.PrefixStore("proofs", store)
 
     def exchange(proof: str) -> list[str]:
-        return [str(each) for each in roll_call(store, rank, ranks, proof, timeout, is_gone)]
+        return [str(each) for each in store_all_gather(store, rank, ranks, proof, timeout, is_gone)]
 
     try:
         shared = secret.secret_for(is_one_host=len(set(hosts)) == 1)

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from typing import Any
 
 
-class Task:
+class CommTask:
     """A call that may still be running. Leave its tensors alone until `wait` has returned."""
 
     def wait(self) -> bool:
@@ -33,26 +33,26 @@ class Task:
         self.wait()
 
 
-DONE = Task()
+DONE = CommTask()
 """What every blocking call returns."""
 
 
-class PendingTask(Task):
+class PendingTask(CommTask):
     """Work that a background thread will finish, unless its waiter gets to it first.
 
-    `lend_a_hand` does the work in the waiting thread, which saves two switches between threads.
+    `run_inline` does the work in the waiting thread, which saves two switches between threads.
     """
 
-    def __init__(self, future: Future[Any], lend_a_hand: Callable[[Future[Any]], None]) -> None:
+    def __init__(self, future: Future[Any], run_inline: Callable[[Future[Any]], None]) -> None:
         self.future = future
         #: Called when `wait` raises.
         self.on_raise: Callable[[], object] | None = None
-        self._lend_a_hand = lend_a_hand
+        self._run_inline = run_inline
 
     def wait(self) -> bool:
         try:
             if not self.future.done():
-                self._lend_a_hand(self.future)
+                self._run_inline(self.future)
             self.future.result()
         except BaseException:
             if self.on_raise:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from oarlock.comm.own_mail import OwnMail
 from oarlock.comm.reduce_op import ReduceOp
-from oarlock.comm.task import Task
+from oarlock.comm.self_messages import SelfMessages
+from oarlock.comm.task import CommTask
 
 #: What a call that nobody waits for is given when its group is closed.
 SECONDS_TO_FINISH = 5.0
@@ -28,7 +28,7 @@ class Bucket:
     """A flat tensor, kept wherever its transport can all-reduce it fastest."""
 
     tensor: Tensor
-    all_reduce: Callable[[ReduceOp, bool], Task]
+    all_reduce: Callable[[ReduceOp, bool], CommTask]
 
 
 class Transfer(NamedTuple):
@@ -48,7 +48,7 @@ class Transport(ABC):
     #: Whether a call in the background runs beside the caller's computing, not instead of it.
     overlaps: bool
     #: Where to put the small tensors that carry counts, flags and pickles.
-    home = torch.device("cpu")
+    control_device = torch.device("cpu")
     #: Whether nobody but this user can put bytes into it.
     is_private = False
 
@@ -57,7 +57,7 @@ class Transport(ABC):
         self.size = len(ranks)
         self.ranks = list(ranks)
         self.closed = False
-        self._own_mail = OwnMail(ranks[rank])
+        self._self_messages = SelfMessages(ranks[rank])
 
     def unraised_failure(self) -> BaseException | None:
         """What has ended the group, if no call has raised that yet."""
@@ -67,41 +67,47 @@ class Transport(ABC):
     def close(self) -> None: ...
 
     @abstractmethod
-    def barrier(self, sync: bool) -> Task: ...
+    def barrier(self, sync: bool) -> CommTask: ...
 
     @abstractmethod
-    def all_reduce(self, tensor: Tensor, op: ReduceOp, sync: bool) -> Task: ...
+    def all_reduce(self, tensor: Tensor, op: ReduceOp, sync: bool) -> CommTask: ...
 
     @abstractmethod
-    def reduce(self, tensor: Tensor, root: int, op: ReduceOp, sync: bool) -> Task: ...
+    def reduce(self, tensor: Tensor, root: int, op: ReduceOp, sync: bool) -> CommTask: ...
 
     @abstractmethod
-    def broadcast(self, tensor: Tensor, root: int, sync: bool) -> Task: ...
+    def broadcast(self, tensor: Tensor, root: int, sync: bool) -> CommTask: ...
 
     @abstractmethod
-    def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor, sync: bool) -> Task: ...
+    def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor, sync: bool) -> CommTask: ...
 
     @abstractmethod
-    def all_gather_single(self, output: Tensor, tensor: Tensor, sync: bool) -> Task: ...
+    def all_gather_single(self, output: Tensor, tensor: Tensor, sync: bool) -> CommTask: ...
 
     @abstractmethod
-    def gather(self, outputs: Sequence[Tensor], tensor: Tensor, root: int, sync: bool) -> Task: ...
+    def gather(
+        self, outputs: Sequence[Tensor], tensor: Tensor, root: int, sync: bool
+    ) -> CommTask: ...
 
     @abstractmethod
-    def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int, sync: bool) -> Task: ...
+    def scatter(
+        self, output: Tensor, inputs: Sequence[Tensor], root: int, sync: bool
+    ) -> CommTask: ...
 
     @abstractmethod
     def reduce_scatter(
         self, output: Tensor, inputs: Sequence[Tensor], op: ReduceOp, sync: bool
-    ) -> Task: ...
+    ) -> CommTask: ...
 
     @abstractmethod
     def reduce_scatter_single(
         self, output: Tensor, tensor: Tensor, op: ReduceOp, sync: bool
-    ) -> Task: ...
+    ) -> CommTask: ...
 
     @abstractmethod
-    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], sync: bool) -> Task: ...
+    def alltoall(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], sync: bool
+    ) -> CommTask: ...
 
     @abstractmethod
     def alltoall_single(
@@ -111,26 +117,26 @@ class Transport(ABC):
         out_rows: tuple[int, ...],
         in_rows: tuple[int, ...],
         sync: bool,
-    ) -> Task: ...
+    ) -> CommTask: ...
 
     @abstractmethod
-    def _send(self, tensor: Tensor, peer: int, tag: int, sync: bool) -> Task: ...
+    def _send(self, tensor: Tensor, peer: int, tag: int, sync: bool) -> CommTask: ...
 
     @abstractmethod
-    def _recv(self, tensor: Tensor, peer: int | None, tag: int, sync: bool) -> Task: ...
+    def _recv(self, tensor: Tensor, peer: int | None, tag: int, sync: bool) -> CommTask: ...
 
-    def send(self, tensor: Tensor, peer: int, tag: int, sync: bool) -> Task:
+    def send(self, tensor: Tensor, peer: int, tag: int, sync: bool) -> CommTask:
         if peer == self.rank:
-            return self._own_mail.send(tensor, tag, sync)
+            return self._self_messages.send(tensor, tag, sync)
         return self._send(tensor, peer, tag, sync)
 
-    def recv(self, tensor: Tensor, peer: int | None, tag: int, sync: bool) -> Task:
+    def recv(self, tensor: Tensor, peer: int | None, tag: int, sync: bool) -> CommTask:
         """`peer=None` takes the first message with this tag from any other member."""
         if peer == self.rank or self.size == 1:
-            return self._own_mail.recv(tensor, tag, sync)
+            return self._self_messages.recv(tensor, tag, sync)
         return self._recv(tensor, peer, tag, sync)
 
-    def start_transfers(self, transfers: Sequence[Transfer]) -> list[Task]:
+    def start_transfers(self, transfers: Sequence[Transfer]) -> list[CommTask]:
         """Starts sends and receives that must not wait for each other, whatever their order."""
         return [
             (self.send if sending else self.recv)(tensor, peer, 0, False)

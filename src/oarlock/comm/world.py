@@ -32,7 +32,7 @@ from oarlock.comm._torch import default_store, new_group_among
 from oarlock.comm.group import Group
 from oarlock.comm.transport import Transport
 from oarlock.comm.watch import process
-from oarlock.comm.watch.ledger import JOURNAL
+from oarlock.comm.watch.flight_recorder import RECORDER
 
 # An NCCL group keeps Gloo beside it, for CPU tensors and objects.
 _TORCH_BACKENDS = {"shm": "shm", "gloo": "gloo", "nccl": "cpu:gloo,cuda:nccl"}
@@ -91,12 +91,12 @@ def _add_group(
     timeout: timedelta | None = None,
     is_flat: bool = False,
 ) -> Group:
-    carrier = None
+    inner = None
     if _hosts and made is not None and not is_flat:
-        from oarlock.comm.two_level import in_two_levels  # late: it needs Linux
+        from oarlock.comm.c10d.hierarchical import hierarchical_transport  # late: it needs Linux
 
-        carrier = in_two_levels(made, _hosts, timeout or environment.group_timeout())
-    group = _groups[id] = Group(id, ranks, backend, made, carrier)
+        inner = hierarchical_transport(made, _hosts, timeout or environment.group_timeout())
+    group = _groups[id] = Group(id, ranks, backend, made, inner)
     return group
 
 
@@ -237,7 +237,7 @@ def new_group(
     id = next(_subgroup_ids)
     if name != "shm" and world.rank in members:  # Gloo would wait without a word
         store = c10d.PrefixStore(f"forming/{id}", default_store())
-        rendezvous.roll_call(store, members.index(world.rank), members, None, timeout)
+        rendezvous.store_all_gather(store, members.index(world.rank), members, None, timeout)
     made = c10d.new_group(members, timeout, _TORCH_BACKENDS[name] if backend else None)
     if world.rank in members:
         _await_connections(made)
@@ -323,7 +323,7 @@ def _forget_all() -> None:
     _by_ranks.clear()
     while _groups:
         _groups.popitem()[1]._forget()
-    JOURNAL.forget()
+    RECORDER.forget()
 
 
 def default_group() -> Group:

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from oarlock.base.errors import UsageError
-from oarlock.comm.collectives import alltoall_single
-from oarlock.comm.objects import all_gather_object
+from oarlock.comm.api.collectives import alltoall_single
+from oarlock.comm.api.objects import all_gather_object
 from oarlock.comm.world import get_rank, get_world_size
 from oarlock.data.columns import Column, Examples
 

@@ -10,7 +10,7 @@ from oarlock.base.environment import ParallelEnv
 from oarlock.base.flag_effects import apply_flags
 from oarlock.base.left_out import left_out as _left_out
 from oarlock.base.workers import spare_loader_workers
-from oarlock.comm.collectives import (
+from oarlock.comm.api.collectives import (
     all_gather,
     all_reduce,
     alltoall,
@@ -23,11 +23,11 @@ from oarlock.comm.collectives import (
     scatter,
     wait,
 )
-from oarlock.comm.gloo_barrier import gloo_barrier, gloo_init_parallel_env, gloo_release
+from oarlock.comm.api.gloo_barrier import gloo_barrier, gloo_init_parallel_env, gloo_release
+from oarlock.comm.api.interface import Collective, GroupCollective, SingleDeviceCollective
+from oarlock.comm.api.objects import all_gather_object, broadcast_object_list, scatter_object_list
+from oarlock.comm.api.point_to_point import P2POp, batch_isend_irecv, irecv, isend, recv, send
 from oarlock.comm.group import Group
-from oarlock.comm.interface import Collective, GroupCollective, SingleDeviceCollective
-from oarlock.comm.objects import all_gather_object, broadcast_object_list, scatter_object_list
-from oarlock.comm.point_to_point import P2POp, batch_isend_irecv, irecv, isend, recv, send
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.shm.backend import register_shm
 from oarlock.comm.world import (

@@ -1,6 +1,6 @@
 """The collectives with `use_calc_stream`, as in `paddle.distributed.stream`."""
 
-from oarlock.comm.stream import (
+from oarlock.comm.api.stream import (
     all_gather,
     all_reduce,
     alltoall,

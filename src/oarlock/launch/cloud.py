@@ -38,7 +38,7 @@ class Pod:
 
 
 @dataclass(frozen=True)
-class Cluster:
+class CloudCluster:
     pods: list[Pod]
 
     def trainers_endpoints(self) -> list[str]:
@@ -62,7 +62,7 @@ def get_cloud_cluster(
     args_node_ip: str | None,
     args_port: int | None,
     selected_devices: Sequence[Any],
-) -> tuple[Cluster, Pod]:
+) -> tuple[CloudCluster, Pod]:
     """The job's hosts, with a trainer for each device, and this host.
 
     It needs `PADDLE_TRAINERS`, `POD_IP`, `PADDLE_TRAINER_ID` (here the host's rank) and
@@ -89,7 +89,7 @@ def get_cloud_cluster(
     return _cluster(addresses, endpoints, selected_devices, rank)
 
 
-def get_cluster_and_pod(args: Any) -> tuple[Cluster, Pod]:
+def get_cluster_and_pod(args: Any) -> tuple[CloudCluster, Pod]:
     """`get_cloud_cluster` if `args.use_paddlecloud` and there are several trainers.
 
     Otherwise it goes by `args.cluster_node_ips`, `node_ip`, `started_port` and `selected_devices`.
@@ -106,21 +106,21 @@ def get_cluster_and_pod(args: Any) -> tuple[Cluster, Pod]:
 
 def _cluster(
     addresses: list[str], endpoints: list[list[str]], devices: Sequence[Any], own: int
-) -> tuple[Cluster, Pod]:
+) -> tuple[CloudCluster, Pod]:
     if own >= len(addresses):
         raise ArgumentError(f"This host's rank is {own}, but there are {len(addresses)} hosts.")
     if not 0 < len(devices) <= len(endpoints[0]):
         raise ArgumentError(f"A host has {len(endpoints[0])} ports for {len(devices)} devices.")
     pods = []
     for rank, (address, listed) in enumerate(zip(addresses, endpoints, strict=True)):
-        seats = enumerate(zip(listed, devices, strict=False), rank * len(devices))
+        process_ids = enumerate(zip(listed, devices, strict=False), rank * len(devices))
         trainers = [
-            Trainer(number, endpoint, [str(device)]) for number, (endpoint, device) in seats
+            Trainer(number, endpoint, [str(device)]) for number, (endpoint, device) in process_ids
         ]
         pods.append(
             Pod(rank, address, environment.parse_endpoint(listed[0], "An endpoint")[1], trainers)
         )
-    return Cluster(pods), pods[own]
+    return CloudCluster(pods), pods[own]
 
 
 def _counting_up(addresses: list[str], first: int, count: int) -> list[list[str]]:

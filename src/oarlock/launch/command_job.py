@@ -8,10 +8,10 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
-from oarlock.launch import keeper
+from oarlock.launch import supervisor
 from oarlock.launch.job import Job
-from oarlock.launch.layout import Layout, Site
-from oarlock.launch.logs import Logs, Sink
+from oarlock.launch.layout import HostLayout, JobTopology
+from oarlock.launch.logs import Logs, LogSink
 
 _TAIL_BYTES = 32 * 1024
 _LINES_WITHOUT_TRACEBACK = 20
@@ -20,7 +20,7 @@ _LINES_WITHOUT_TRACEBACK = 20
 class _Output:
     """Copies one rank's output to where it should go, and remembers how it ended."""
 
-    def __init__(self, sinks: list[Sink]) -> None:
+    def __init__(self, sinks: list[LogSink]) -> None:
         self._sinks = sinks
         self._tail = b""
 
@@ -29,7 +29,7 @@ class _Output:
         for sink in self._sinks:
             sink.write(data)
 
-    def last_words(self, was_killed: bool) -> str:
+    def error_output(self, was_killed: bool) -> str:
         lines = self._tail.decode(errors="replace").splitlines()
         starts = [i for i, line in enumerate(lines) if "Traceback (most recent call last)" in line]
         # Keep the tracebacks of the errors that led to the last one, but no earlier ones.
@@ -42,31 +42,38 @@ class _Output:
 
 
 class CommandJob(Job):
-    def __init__(self, layout: Layout, logs: Logs, address: str) -> None:
+    def __init__(self, layout: HostLayout, logs: Logs, address: str) -> None:
         super().__init__(layout, address)
         self.dir.reports.mkdir()
         self._logs = logs
-        self._keepers: list[subprocess.Popen[bytes]] = []
+        self._supervisors: list[subprocess.Popen[bytes]] = []
         self._outputs: list[_Output] = []
         self._pipes = self._resources.enter_context(selectors.DefaultSelector())
 
-    def start(self, command: Sequence[str], site: Site) -> None:
-        self.site = site
-        for rank, seat in enumerate(site.seats):
+    def start(self, command: Sequence[str], topology: JobTopology) -> None:
+        self.topology = topology
+        for rank, process_id in enumerate(topology.process_ids):
             # Only what the launcher sets: the rest of the environment may hold secrets.
             settings = "".join(f"{k}={v}\n" for k, v in sorted(self.variables(rank).items()))
             output_log, settings_log = self.log_names(rank)
             self._open_log(settings_log).write(os.fsencode(settings))
-            shown = [Sink(self._logs, "standard output", 1)] if rank == 0 else []
+            shown = [LogSink(self._logs, "standard output", 1)] if rank == 0 else []
             self._outputs.append(_Output([self._open_log(output_log), *shown]))
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", keeper.__name__, seat.role, str(seat.number)],
-                env=self.environment(rank) | {keeper.COMMAND_VARIABLE: json.dumps(command)},
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    supervisor.__name__,
+                    process_id.role,
+                    str(process_id.number),
+                ],
+                env=self.environment(rank) | {supervisor.COMMAND_VARIABLE: json.dumps(command)},
                 stdin=None if rank == 0 else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
             )
-            self._keepers.append(process)
+            self._supervisors.append(process)
             assert process.stdout is not None
             self._resources.enter_context(process.stdout)
             self._pipes.register(process.stdout, selectors.EVENT_READ, rank)
@@ -83,7 +90,7 @@ class CommandJob(Job):
         return super().variables(rank) | own | {"PADDLE_JOB_ID": self._logs.job_id}
 
     def statuses(self) -> list[int | None]:
-        return [process.returncode for process in self._keepers]
+        return [process.returncode for process in self._supervisors]
 
     def await_change(self, seconds: float | None) -> None:
         ready = self._pipes.select(1.0 if seconds is None else min(seconds, 1.0))
@@ -92,10 +99,10 @@ class CommandJob(Job):
                 self._outputs[key.data].add(data)
             else:
                 self._pipes.unregister(key.fileobj)
-                self._keepers[key.data].wait()
+                self._supervisors[key.data].wait()
         if not ready:
             # A keeper that was itself killed may have left a child holding its pipe open.
-            for process in self._keepers:
+            for process in self._supervisors:
                 process.poll()
 
     def take_reports(self) -> list[str]:
@@ -105,11 +112,11 @@ class CommandJob(Job):
             each.unlink()
         return texts
 
-    def _last_words(self, rank: int) -> str:
-        return self._outputs[rank].last_words(was_killed=self._keepers[rank].returncode < 0)
+    def _error_output(self, rank: int) -> str:
+        return self._outputs[rank].error_output(was_killed=self._supervisors[rank].returncode < 0)
 
-    def keeper_pid(self, rank: int) -> int:
-        return self._keepers[rank].pid
+    def supervisor_pid(self, rank: int) -> int:
+        return self._supervisors[rank].pid
 
-    def _open_log(self, name: str) -> Sink:
-        return self._resources.enter_context(self._logs.open(name, not self.site.round))
+    def _open_log(self, name: str) -> LogSink:
+        return self._resources.enter_context(self._logs.open(name, not self.topology.round))

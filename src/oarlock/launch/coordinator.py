@@ -8,129 +8,142 @@ from typing import get_args, get_type_hints
 
 from oarlock.base import network
 from oarlock.base.words import counted, in_ranges
-from oarlock.launch.orders import Fault, Host, Member, Order, Policy
-from oarlock.launch.seats import SERVER, TRAINER
+from oarlock.launch.process_id import SERVER, TRAINER
+from oarlock.launch.protocol import Directive, ElasticPolicy, HostAssignment, HostFault, HostStatus
 
 _SECONDS_FOR_CAUSE_TO_SHOW = 3.0
 #: A job that starts at once need not say that it waits.
 _SECONDS_OF_QUIET = 1.0
-_CAUSES_FIRST = get_args(get_type_hints(Fault)["kind"])
+_CAUSES_FIRST = get_args(get_type_hints(HostFault)["kind"])
 
 
 class Coordinator:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: ElasticPolicy) -> None:
         self._policy = policy
-        self._order = Order()
+        self._directive = Directive()
         self._restarts = 0
         self._names: dict[int, str] = {}
         #: What has ended this round so far, by host; and when the first came.
-        self._faults: dict[int, Fault] = {}
+        self._faults: dict[int, HostFault] = {}
         self._first_fault_at = 0.0
         #: The hosts that wait for a start, and since when it has been these.
         self._gathered: list[int] | None = None
         self._gathered_at = 0.0
 
-    def decide(self, hosts: Mapping[int, Host], now: float) -> Order:
+    def decide(self, hosts: Mapping[int, HostStatus], now: float) -> Directive:
         """`hosts` are those that have lately been heard from."""
         self._names |= {number: str(each) for number, each in hosts.items()}
-        if self._order.action in ("run", "stop"):
+        if self._directive.action in ("run", "stop"):
             self._note_faults(hosts, now)
-        if self._order.action == "run":
-            self._order = self._while_running(hosts, now)
-        if self._order.action == "stop":
-            self._order = self._while_stopping(hosts)
-        elif self._order.action == "wait":
-            self._order = self._while_waiting(hosts, now)
+        if self._directive.action == "run":
+            self._directive = self._while_running(hosts, now)
+        if self._directive.action == "stop":
+            self._directive = self._while_stopping(hosts)
+        elif self._directive.action == "wait":
+            self._directive = self._while_waiting(hosts, now)
         reports = {number: each.report for number, each in hosts.items() if each.report}
-        return replace(self._order, reports=reports, has_ranks_left=self._has_ranks_left(hosts))
+        return replace(self._directive, reports=reports, has_ranks_left=self._has_ranks_left(hosts))
 
-    def _has_ranks_left(self, hosts: Mapping[int, Host]) -> bool:
-        order = self._order
-        members = (hosts[x.number] for x in order.members if x.number in hosts)
-        return order.action in ("run", "stop") and any(
-            x.round != order.round or (x.is_running and not x.has_stopped_ranks) for x in members
+    def _has_ranks_left(self, hosts: Mapping[int, HostStatus]) -> bool:
+        directive = self._directive
+        members = (hosts[x.number] for x in directive.members if x.number in hosts)
+        return directive.action in ("run", "stop") and any(
+            x.round != directive.round or (x.is_running and not x.has_stopped_ranks)
+            for x in members
         )
 
-    def _note_faults(self, hosts: Mapping[int, Host], now: float) -> None:
+    def _note_faults(self, hosts: Mapping[int, HostStatus], now: float) -> None:
         if not self._faults:
             self._first_fault_at = now
-        for number in (each.number for each in self._order.members):
+        for number in (each.number for each in self._directive.members):
             if (host := hosts.get(number)) is None:
-                lost = Fault(f"Host {self._names[number]} no longer answers.", kind="lost")
+                lost = HostFault(f"Host {self._names[number]} no longer answers.", kind="lost")
                 self._faults.setdefault(number, lost)
-            elif host.fault and host.round == self._order.round:
+            elif host.fault and host.round == self._directive.round:
                 self._faults[number] = host.fault
 
-    def _while_running(self, hosts: Mapping[int, Host], now: float) -> Order:
-        order = self._order
-        members = [hosts[x.number] for x in order.members if x.number in hosts]
-        started = [each for each in members if each.round == order.round]
-        order = replace(order, exited=tuple(x for each in started for x in each.exited))
+    def _while_running(self, hosts: Mapping[int, HostStatus], now: float) -> Directive:
+        directive = self._directive
+        members = [hosts[x.number] for x in directive.members if x.number in hosts]
+        started = [each for each in members if each.round == directive.round]
+        directive = replace(directive, exited=tuple(x for each in started for x in each.exited))
         if self._faults:
             cause = self._cause()
             may_wait = now < self._first_fault_at + _SECONDS_FOR_CAUSE_TO_SHOW
-            if cause.kind == "knock-on" and may_wait and any(x.is_running for x in members):
-                return order
-            return replace(order, action="stop", is_gentle=cause.kind == "preempted", message="")
+            if cause.kind == "secondary" and may_wait and any(x.is_running for x in members):
+                return directive
+            return replace(
+                directive, action="stop", is_graceful=cause.kind == "preempted", message=""
+            )
         if succeeded := sum(each.has_succeeded for each in started):
-            return replace(order, action="end", message="") if succeeded == len(members) else order
-        newcomers = [x for x in _ready(hosts) if order.position_of(x) is None]
+            return (
+                replace(directive, action="end", message="")
+                if succeeded == len(members)
+                else directive
+            )
+        newcomers = [x for x in _ready(hosts) if directive.position_of(x) is None]
         if self._policy.grows and newcomers and len(members) < self._policy.most:
             message = f"Host {hosts[newcomers[0]]} has come. Stopping the ranks, to take it in."
-            return replace(order, action="stop", is_gentle=True, message=message)
-        return order
+            return replace(directive, action="stop", is_graceful=True, message=message)
+        return directive
 
-    def _while_stopping(self, hosts: Mapping[int, Host]) -> Order:
-        order, most = self._order, self._policy.max_restarts
-        members = (hosts[x.number] for x in order.members if x.number in hosts)
-        if any(each.is_running or each.round != order.round for each in members):
-            return order
+    def _while_stopping(self, hosts: Mapping[int, HostStatus]) -> Directive:
+        directive, most = self._directive, self._policy.max_restarts
+        members = (hosts[x.number] for x in directive.members if x.number in hosts)
+        if any(each.is_running or each.round != directive.round for each in members):
+            return directive
         # Ranks that save and exit when they are asked to have not failed.
-        cause = self._cause() if self._faults and not order.message else None
+        cause = self._cause() if self._faults and not directive.message else None
         self._faults, self._gathered = {}, None
         if cause is None:
-            return replace(order, action="wait")
+            return replace(directive, action="wait")
         if self._restarts == most:
             message = cause.message + f"\nGiving up after {counted(most, 'restart')}." * bool(most)
-            return replace(order, action="end", message=message, exit_code=cause.exit_code)
+            return replace(directive, action="end", message=message, exit_code=cause.exit_code)
         self._restarts += 1
         message = f"{cause.message}\nRestarting the job ({self._restarts} of {most})."
-        return replace(order, action="wait", message=message)
+        return replace(directive, action="wait", message=message)
 
-    def _while_waiting(self, hosts: Mapping[int, Host], now: float) -> Order:
-        policy, order, ready = self._policy, self._order, _ready(hosts)
+    def _while_waiting(self, hosts: Mapping[int, HostStatus], now: float) -> Directive:
+        policy, directive, ready = self._policy, self._directive, _ready(hosts)
         if ready != self._gathered:
             self._gathered, self._gathered_at = ready, now
         waited, asked = now - self._gathered_at, [hosts[x].rank for x in ready]
         is_contested = any(each is not None and asked.count(each) > 1 for each in asked)
-        has_waited = order.round >= 0 or waited >= policy.seconds_for_more
+        has_waited = directive.round >= 0 or waited >= policy.seconds_for_more
         lacking = self._lacking_role(hosts, ready[: policy.most])
         if lacking and len(ready) >= policy.most:
             message = f"No host has a {lacking}. Give one of them a --{lacking}_num above 0."
-            return replace(order, action="end", message=message, exit_code=2)
+            return replace(directive, action="end", message=message, exit_code=2)
         is_enough = len(ready) >= (policy.least if has_waited else policy.most)
         if is_enough and not is_contested and not lacking:
             members = self._members(hosts, ready[: policy.most])
-            return Order(
-                "run", order.round + 1, members, order.message * (waited < _SECONDS_OF_QUIET)
+            return Directive(
+                "run",
+                directive.round + 1,
+                members,
+                directive.message * (waited < _SECONDS_OF_QUIET),
             )
         if waited > policy.seconds_for_enough:
-            message = f"Giving up after {policy.seconds_for_enough:g} s. {self._roll(hosts, ready)}"
-            return replace(order, action="end", message=message, exit_code=1)
+            waiting = self._waiting_message(hosts, ready)
+            message = f"Giving up after {policy.seconds_for_enough:g} s. {waiting}"
+            return replace(directive, action="end", message=message, exit_code=1)
         return (
-            replace(order, message=self._roll(hosts, ready))
+            replace(directive, message=self._waiting_message(hosts, ready))
             if waited > _SECONDS_OF_QUIET
-            else order
+            else directive
         )
 
-    def _lacking_role(self, hosts: Mapping[int, Host], chosen: list[int]) -> str | None:
+    def _lacking_role(self, hosts: Mapping[int, HostStatus], chosen: list[int]) -> str | None:
         if self._policy.needs_servers and not any(hosts[x].server_ports for x in chosen):
             return SERVER
         if self._policy.needs_servers and not any(hosts[x].ports[1:] for x in chosen):
             return TRAINER
         return None
 
-    def _members(self, hosts: Mapping[int, Host], chosen: list[int]) -> tuple[Member, ...]:
+    def _members(
+        self, hosts: Mapping[int, HostStatus], chosen: list[int]
+    ) -> tuple[HostAssignment, ...]:
         addresses = {number: hosts[number].address for number in chosen}
         # The master's own name may have resolved to loopback. The others know better.
         outward = [x.master_address for x in hosts.values() if not network.is_loopback(x.address)]
@@ -147,11 +160,13 @@ class Coordinator:
             ranks = host.ranks or tuple(next(next_rank) for _ in host.ports[1:])
             servers = host.servers or tuple(next(next_server) for _ in host.server_ports)
             members.append(
-                Member(number, addresses[number], host.ports, ranks, host.server_ports, servers)
+                HostAssignment(
+                    number, addresses[number], host.ports, ranks, host.server_ports, servers
+                )
             )
         return tuple(members)
 
-    def _roll(self, hosts: Mapping[int, Host], ready: list[int]) -> str:
+    def _waiting_message(self, hosts: Mapping[int, HostStatus], ready: list[int]) -> str:
         policy, here = self._policy, [hosts[each] for each in ready]
         wanted = f"{policy.least} to " * (policy.least < policy.most) + counted(policy.most, "host")
         joined = ", ".join(f"{x}" + f" as rank {x.rank}" * (x.rank is not None) for x in here)
@@ -164,9 +179,9 @@ class Coordinator:
             missing += f", with a {lacking}"
         return f"Waiting for {wanted}. Joined: {joined}. Missing: {missing}."
 
-    def _cause(self) -> Fault:
+    def _cause(self) -> HostFault:
         return min(self._faults.values(), key=lambda each: _CAUSES_FIRST.index(each.kind))
 
 
-def _ready(hosts: Mapping[int, Host]) -> list[int]:
+def _ready(hosts: Mapping[int, HostStatus]) -> list[int]:
     return sorted(n for n, x in hosts.items() if x.ports and not (x.is_running or x.is_leaving))

@@ -15,9 +15,9 @@ import cloudpickle
 
 from oarlock.base.jobdir import JobDir
 from oarlock.launch.job import Job
-from oarlock.launch.keeper import fork_kept_rank
-from oarlock.launch.layout import Layout
-from oarlock.launch.seats import RANK, Seat
+from oarlock.launch.layout import HostLayout
+from oarlock.launch.process_id import RANK, ProcessId
+from oarlock.launch.supervisor import fork_supervised
 
 
 class _RankName(str):
@@ -42,7 +42,7 @@ def _become_rank(job: JobDir, rank: int, environment: dict[str, str]) -> str:
     if JobDir.current() != job:
         os.environ.clear()
         os.environ.update(environment)
-        fork_kept_rank(job, Seat(RANK, rank))
+        fork_supervised(job, ProcessId(RANK, rank))
     return f"rank {rank}"
 
 
@@ -78,7 +78,7 @@ def _run_rank(
 
 
 class FunctionJob(Job):
-    def __init__(self, layout: Layout, extra_variables: Mapping[str, str]) -> None:
+    def __init__(self, layout: HostLayout, extra_variables: Mapping[str, str]) -> None:
         super().__init__(layout)
         self._extra_variables = dict(extra_variables)
         self.processes: list[BaseProcess] = []
@@ -130,8 +130,8 @@ class FunctionJob(Job):
         """What an ended rank returned, or its traceback; None if it exited in some other way."""
         return pickle.loads(self._outcomes[rank]) if self._outcomes[rank] else None
 
-    def _last_words(self, rank: int) -> str:
+    def _error_output(self, rank: int) -> str:
         return (self.outcome(rank) or "") if self.processes[rank].exitcode == 1 else ""
 
-    def keeper_pid(self, rank: int) -> int:
+    def supervisor_pid(self, rank: int) -> int:
         return self.processes[rank].pid or 0

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from oarlock.base import network
 from oarlock.base.environment import parse_endpoint
 from oarlock.base.errors import ArgumentError
-from oarlock.launch.meeting import Meeting
-from oarlock.launch.orders import Policy
-from oarlock.launch.rank_mapping import Machine
+from oarlock.launch.protocol import ElasticPolicy
+from oarlock.launch.rank_mapping import MappedMachine
+from oarlock.launch.rendezvous import Rendezvous
 
 _MOST_HOSTS, _PADDLES_RESTARTS = 4096, 3
 
@@ -30,7 +30,7 @@ class HostFlags:
     elastic_level: int | None
     elastic_timeout: float
 
-    def meeting(self, terms: str, needs_servers: bool = False) -> Meeting:
+    def rendezvous(self, terms: str, needs_servers: bool = False) -> Rendezvous:
         """`terms` are the other flags that all hosts must have alike."""
         policy = replace(self._policy(addresses := self._addresses()), needs_servers=needs_servers)
         if self.rank >= policy.most:
@@ -48,8 +48,11 @@ class HostFlags:
                         "would train alone. Give the number of hosts, or --nnodes 1."
                     )
                 print("oarlock: Without --nnodes, this host trains alone.", file=sys.stderr)
-            return Meeting(policy)
-        from oarlock.launch.store_meeting import Master, StoreMeeting  # late: it loads pydantic
+            return Rendezvous(policy)
+        from oarlock.launch.store_rendezvous import (  # late: it loads pydantic
+            MasterConfig,
+            StoreRendezvous,
+        )
 
         rank = self.rank if self.rank >= 0 else self._position_in(addresses)
         if rank is None and (inherited := os.environ.get("PADDLE_TRAINER_ID", "")).isdecimal():
@@ -62,9 +65,9 @@ class HostFlags:
             raise ArgumentError("Give --master HOST:PORT, as the first host has it or printed it.")
         else:
             host, port, rank = self.host or socket.gethostname(), 0, 0
-        return StoreMeeting(policy, Master(host, port, rank, self.host, terms))
+        return StoreRendezvous(policy, MasterConfig(host, port, rank, self.host, terms))
 
-    def under(self, machines: Sequence[Machine]) -> tuple["HostFlags", Machine]:
+    def under(self, machines: Sequence[MappedMachine]) -> tuple["HostFlags", MappedMachine]:
         """The flags with what a rank mapping says of the hosts, and this host's part of it."""
         if len(machines) == 1:
             return self, machines[0]
@@ -109,7 +112,7 @@ class HostFlags:
             return None
         return parse_endpoint(re.sub(r"^\w+://", "", self.master.strip()), "--master")
 
-    def _is_here(self, machine: Machine) -> bool:
+    def _is_here(self, machine: MappedMachine) -> bool:
         if self.host:
             return self.host in (machine.hostname, machine.addr)
         is_named = machine.hostname == socket.gethostname()
@@ -134,7 +137,7 @@ class HostFlags:
             )
         return addresses.index(own[0]) if len(own) == 1 else None
 
-    def _policy(self, addresses: list[str]) -> Policy:
+    def _policy(self, addresses: list[str]) -> ElasticPolicy:
         counts = re.fullmatch(
             r"(\d+)(?::(\d+))?", (self.nnodes or f"{len(addresses) or 1}").strip()
         )
@@ -152,7 +155,7 @@ class HostFlags:
         level = self.elastic_level
         is_elastic = level >= 0 if level is not None else bool(self.max_restart) or least < most
         restarts = _PADDLES_RESTARTS if self.max_restart is None else self.max_restart
-        return Policy(
+        return ElasticPolicy(
             least,
             most,
             max_restarts=restarts * is_elastic,

@@ -18,11 +18,11 @@ from oarlock.base import jobdir, network
 from oarlock.base.errors import ArgumentError, RankFailedError, UnavailableError
 from oarlock.base.flags import flag
 from oarlock.base.network import LOOPBACK
-from oarlock.launch.layout import Layout, Site
-from oarlock.launch.orders import Member
-from oarlock.launch.seats import Seat
+from oarlock.launch.layout import HostLayout, JobTopology
+from oarlock.launch.process_id import ProcessId
+from oarlock.launch.protocol import HostAssignment
 
-SECONDS_TO_STOP, SECONDS_BETWEEN_LOOKS = 3.0, 0.1
+SECONDS_TO_STOP, POLL_SECONDS = 3.0, 0.1
 _SECONDS_FOR_CAUSE_TO_EXIT = 3.0
 
 #: A server must not inherit these. Paddle's cloud, for one, numbers its hosts with the first.
@@ -35,33 +35,33 @@ _LOST_A_PEER = re.compile(
 
 
 @dataclass(frozen=True)
-class Failure:
-    seat: Seat
+class ProcessFailure:
+    process_id: ProcessId
     #: As `subprocess` gives it, negative for a signal; None if the process lives on.
     status: int | None
-    last_words: str
+    error_output: str
     #: What is wrong with one that lives on.
-    ailment: str = "failed"
+    condition: str = "failed"
     noticed_at: float = field(default_factory=time.monotonic)
 
     @property
-    def is_knock_on(self) -> bool:
+    def is_secondary(self) -> bool:
         """Whether this rank only failed because another one went away."""
-        final_error = self.last_words.rpartition("Traceback (most recent call last)")[2]
+        final_error = self.error_output.rpartition("Traceback (most recent call last)")[2]
         return bool(_LOST_A_PEER.search(final_error))
 
     def as_error(self) -> RankFailedError:
         if self.status is None:
-            how, exit_code = self.ailment, 1
+            how, exit_code = self.condition, 1
         elif self.status >= 0:
             how, exit_code = f"exited with code {self.status}", self.status
         else:
             names = {number.value: number.name for number in signal.Signals}
             how = f"was killed by {names.get(-self.status, f'signal {-self.status}')}"
             exit_code = 128 - self.status
-        ending = f":\n\n{self.last_words.rstrip()}" if self.last_words.strip() else "."
-        message = f"{str(self.seat).capitalize()} {how}{ending}"
-        return RankFailedError(message, self.seat.number, exit_code)
+        ending = f":\n\n{self.error_output.rstrip()}" if self.error_output.strip() else "."
+        message = f"{str(self.process_id).capitalize()} {how}{ending}"
+        return RankFailedError(message, self.process_id.number, exit_code)
 
 
 class Job(ABC):
@@ -70,7 +70,7 @@ class Job(ABC):
     Its methods number the ranks of this host from 0. Any parameter servers follow them.
     """
 
-    def __init__(self, layout: Layout, address: str = LOOPBACK) -> None:
+    def __init__(self, layout: HostLayout, address: str = LOOPBACK) -> None:
         self.layout = layout
         self._resources = contextlib.ExitStack()
         try:
@@ -86,8 +86,10 @@ class Job(ABC):
         fcntl.lockf(self._lifeline, fcntl.LOCK_EX)
         self.server_ports = tuple(self._reserve_port(address, x) for x in layout.server_ports)
         self.ports = tuple(self._reserve_port(address, x) for x in (*layout.ports, 0))
-        self.site = Site([Member(0, address, self.ports, tuple(range(layout.size)))])
-        self._failures: dict[int, Failure] = {}
+        self.topology = JobTopology(
+            [HostAssignment(0, address, self.ports, tuple(range(layout.size)))]
+        )
+        self._failures: dict[int, ProcessFailure] = {}
 
     @abstractmethod
     def statuses(self) -> list[int | None]:
@@ -98,40 +100,44 @@ class Job(ABC):
         """Returns when a rank ends, if not before."""
 
     @abstractmethod
-    def _last_words(self, rank: int) -> str: ...
+    def _error_output(self, rank: int) -> str: ...
 
     @abstractmethod
-    def keeper_pid(self, rank: int) -> int: ...
+    def supervisor_pid(self, rank: int) -> int: ...
 
     def variables(self, rank: int) -> dict[str, str]:
         """What the launcher adds to a rank's environment."""
-        return self.layout.variables(rank, self.site) | {jobdir.VARIABLE: str(self.dir.path)}
+        return self.layout.variables(rank, self.topology) | {jobdir.VARIABLE: str(self.dir.path)}
 
     def environment(self, rank: int) -> dict[str, str]:
         # These would describe an outer job, if the launcher itself runs under torchrun.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("TORCHELASTIC_")}
-        if self.site.seats[rank].is_server:
+        if self.topology.process_ids[rank].is_server:
             inherited = {k: v for k, v in inherited.items() if k not in _OF_A_RANK}
         return inherited | self.variables(rank)
 
     def describe(self, command: str, job_id: str) -> None:
         """For `oarlock status`."""
         content = {"command": command, "job_id": job_id, "pid": os.getpid()}
-        content |= {"size": self.site.size, "hosts": len(self.site.members)}
-        servers = ((i, x) for i, x in enumerate(self.site.seats) if x.is_server)
-        content |= {"ranks_here": self.site.ranks, "servers": self.site.server_endpoints}
-        content |= {"keepers_of_servers": {x.number: self.keeper_pid(i) for i, x in servers}}
+        content |= {"size": self.topology.size, "hosts": len(self.topology.members)}
+        servers = ((i, x) for i, x in enumerate(self.topology.process_ids) if x.is_server)
+        content |= {"ranks_here": self.topology.ranks, "servers": self.topology.server_endpoints}
+        content |= {
+            "supervisors_of_servers": {x.number: self.supervisor_pid(i) for i, x in servers}
+        }
         self.dir.post(self.dir.description, json.dumps(content).encode())
 
-    def succeeded(self) -> list[Seat]:
-        seats = zip(self.site.seats, self.statuses(), strict=False)
-        return [seat for seat, status in seats if status == 0]
+    def succeeded(self) -> list[ProcessId]:
+        process_ids = zip(self.topology.process_ids, self.statuses(), strict=False)
+        return [process_id for process_id, status in process_ids if status == 0]
 
     def grace(self, may_save: bool) -> float:
         """The seconds to give `stop`. It also lets the ranks know if they are not to save."""
         if not may_save:
             self.dir.failure_marker.touch()
-        saves = may_save and any(self.dir.saving_marker(rank).exists() for rank in self.site.ranks)
+        saves = may_save and any(
+            self.dir.saving_marker(rank).exists() for rank in self.topology.ranks
+        )
         return float(flag("FLAGS_preemption_seconds")) if saves else SECONDS_TO_STOP
 
     def is_running(self) -> bool:
@@ -140,13 +146,15 @@ class Job(ABC):
     def has_running_ranks(self) -> bool:
         return None in self.statuses()[: self.layout.size]
 
-    def failure_of(self, rank: int) -> Failure:
+    def failure_of(self, rank: int) -> ProcessFailure:
         """How a rank that has ended did so."""
-        return Failure(self.site.seats[rank], self.statuses()[rank], self._last_words(rank))
+        return ProcessFailure(
+            self.topology.process_ids[rank], self.statuses()[rank], self._error_output(rank)
+        )
 
     def send_signal(self, rank: int, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
-            os.kill(self.keeper_pid(rank), number)
+            os.kill(self.supervisor_pid(rank), number)
 
     def signal_all(self, number: int, spare_servers: bool = False) -> None:
         statuses = self.statuses()[: self.layout.size if spare_servers else None]
@@ -154,7 +162,7 @@ class Job(ABC):
             if status is None:
                 self.send_signal(rank, number)
 
-    def first_real_failure(self) -> Failure | None:
+    def first_real_failure(self) -> ProcessFailure | None:
         """The failure that caused the others, if any rank has failed.
 
         The rank at fault is often not the first to exit: its peers notice at once, while it is
@@ -165,8 +173,8 @@ class Job(ABC):
             for rank, status in enumerate(statuses):
                 if status and rank not in self._failures:
                     self._failures[rank] = self.failure_of(rank)
-            first = min(self._failures.values(), key=lambda each: each.is_knock_on, default=None)
-            if first is None or not first.is_knock_on or None not in statuses:
+            first = min(self._failures.values(), key=lambda each: each.is_secondary, default=None)
+            if first is None or not first.is_secondary or None not in statuses:
                 return first
             if (left := first.noticed_at + _SECONDS_FOR_CAUSE_TO_EXIT - time.monotonic()) <= 0:
                 return first
@@ -176,7 +184,7 @@ class Job(ABC):
         """For no longer than `seconds`. Output is taken in meanwhile, so that no process blocks."""
         deadline = time.monotonic() + seconds
         while condition() and (left := deadline - time.monotonic()) > 0:
-            self.await_change(min(left, SECONDS_BETWEEN_LOOKS))
+            self.await_change(min(left, POLL_SECONDS))
 
     def stop(self, number: int = signal.SIGTERM, grace: float = SECONDS_TO_STOP) -> None:
         """Signals all that still run, kills those that outlast `grace`, and cleans up."""

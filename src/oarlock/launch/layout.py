@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 
 from oarlock.base import environment, host, network
 from oarlock.base.errors import ArgumentError
-from oarlock.launch.orders import Member
-from oarlock.launch.seats import RANK, SERVER, TRAINER, Seat
+from oarlock.launch.process_id import RANK, SERVER, TRAINER, ProcessId
+from oarlock.launch.protocol import HostAssignment
 
 MAX_RANKS_PER_HOST = 512
 
 
 @dataclass(frozen=True)
-class Site:
+class JobTopology:
     """This host's place in one start of a job."""
 
-    members: Sequence[Member]
+    members: Sequence[HostAssignment]
     position: int = 0
     round: int = 0
     #: Where the ranks meet, if not in their folder.
@@ -29,10 +29,10 @@ class Site:
         return self.members[self.position].ranks
 
     @functools.cached_property
-    def seats(self) -> list[Seat]:
+    def process_ids(self) -> list[ProcessId]:
         """Those of this host's ranks, and then of its servers."""
-        servers = (Seat(SERVER, each) for each in self.members[self.position].servers)
-        return [*(Seat(self.role_of_ranks, each) for each in self.ranks), *servers]
+        servers = (ProcessId(SERVER, each) for each in self.members[self.position].servers)
+        return [*(ProcessId(self.role_of_ranks, each) for each in self.ranks), *servers]
 
     @property
     def role_of_ranks(self) -> str:
@@ -69,7 +69,7 @@ def _in_order(hosts: Iterable[tuple[str, Sequence[int], Sequence[int]]]) -> list
 
 
 @dataclass(frozen=True)
-class Layout:
+class HostLayout:
     #: One for each of this host's ranks, and 0 where the kernel is to choose.
     ports: tuple[int, ...]
     #: Positions among the visible GPUs. Ranks take them in turn.
@@ -82,7 +82,7 @@ class Layout:
         return len(self.ports)
 
     @staticmethod
-    def choose(size: int | None, devices: str | None, without_gpus: int = 1) -> "Layout":
+    def choose(size: int | None, devices: str | None, without_gpus: int = 1) -> "HostLayout":
         """Where `size` is not given, there is a rank for each GPU, or else `without_gpus` ranks."""
         visible = host.visible_gpus()
         chosen = visible if devices is None else devices.replace(",", " ").split()
@@ -95,73 +95,75 @@ class Layout:
             size = len(chosen) or without_gpus
         if not isinstance(size, int) or not 1 <= size <= MAX_RANKS_PER_HOST:
             raise ArgumentError(f"A host runs from 1 to {MAX_RANKS_PER_HOST} ranks, not {size!r}.")
-        return Layout((0,) * size, tuple(map(visible.index, chosen)))
+        return HostLayout((0,) * size, tuple(map(visible.index, chosen)))
 
     @staticmethod
-    def mapped(devices: Sequence[int], size: int | None) -> "Layout":
+    def mapped(devices: Sequence[int], size: int | None) -> "HostLayout":
         """Each rank has the device with that number on this machine."""
         if size not in (None, len(devices)):
             raise ArgumentError(f"The rank mapping has {len(devices)} rank(s), not {size}.")
         if host.visible_gpus():
-            return Layout.choose(len(devices), ",".join(map(str, devices)))
-        return replace(Layout.choose(len(devices), None), gpus=tuple(devices))
+            return HostLayout.choose(len(devices), ",".join(map(str, devices)))
+        return replace(HostLayout.choose(len(devices), None), gpus=tuple(devices))
 
     @staticmethod
     def with_servers(
         ports: tuple[int, ...], server_ports: tuple[int, ...], devices: str | None
-    ) -> "Layout":
+    ) -> "HostLayout":
         """A host may have only trainers, or only servers."""
         if not ports and not server_ports:
             raise ArgumentError("This host has neither a server nor a trainer to start.")
-        return Layout(ports, Layout.choose(len(ports) or 1, devices).gpus, server_ports)
+        return HostLayout(ports, HostLayout.choose(len(ports) or 1, devices).gpus, server_ports)
 
-    def variables(self, process: int, site: Site) -> dict[str, str]:
+    def variables(self, process: int, topology: JobTopology) -> dict[str, str]:
         """Paddle's and PyTorch's variables, for the one at that place among the site's seats."""
-        seat = site.seats[process]
-        endpoint = (site.server_endpoints if seat.is_server else site.endpoints)[seat.number]
+        process_id = topology.process_ids[process]
+        endpoint = (topology.server_endpoints if process_id.is_server else topology.endpoints)[
+            process_id.number
+        ]
         variables = _named(
-            (site.size, "PADDLE_TRAINERS_NUM"),
-            (len(site.members), "PADDLE_NNODES"),
-            (site.round, "TORCHELASTIC_RESTART_COUNT"),
-            (site.store_endpoint or "", environment.STORE_VARIABLE),
+            (topology.size, "PADDLE_TRAINERS_NUM"),
+            (len(topology.members), "PADDLE_NNODES"),
+            (topology.round, "TORCHELASTIC_RESTART_COUNT"),
+            (topology.store_endpoint or "", environment.STORE_VARIABLE),
             (endpoint, "PADDLE_CURRENT_ENDPOINT"),
-            (",".join(site.endpoints), "PADDLE_TRAINER_ENDPOINTS"),
+            (",".join(topology.endpoints), "PADDLE_TRAINER_ENDPOINTS"),
         )
-        if site.server_endpoints:
+        if topology.server_endpoints:
             address, port = environment.parse_endpoint(endpoint, "An endpoint")
             variables |= _named(
-                ("PSERVER" if seat.is_server else "TRAINER", "TRAINING_ROLE PADDLE_ROLE"),
-                (",".join(site.server_endpoints), "PADDLE_PSERVERS_IP_PORT_LIST"),
+                ("PSERVER" if process_id.is_server else "TRAINER", "TRAINING_ROLE PADDLE_ROLE"),
+                (",".join(topology.server_endpoints), "PADDLE_PSERVERS_IP_PORT_LIST"),
                 (address, "POD_IP"),
                 (port, "PADDLE_PORT"),
             )
-        if seat.is_server:
+        if process_id.is_server:
             variables["CUDA_VISIBLE_DEVICES"] = ""
         else:
-            variables |= self._rank_variables(process, site)
+            variables |= self._rank_variables(process, topology)
         # Each process would otherwise start a thread for every core of the machine.
-        threads = max(host.available_cores() // len(site.seats), 1)
-        defaults = {"OMP_NUM_THREADS": str(threads), **site.interfaces()}
-        if seat.is_server or not self.gpus:
+        threads = max(host.available_cores() // len(topology.process_ids), 1)
+        defaults = {"OMP_NUM_THREADS": str(threads), **topology.interfaces()}
+        if process_id.is_server or not self.gpus:
             # A CPU step allocates its large tensors anew. In 4 KiB pages, faulting them in can
             # take a third of the step.
             defaults["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
         return variables | {name: os.environ.get(name) or each for name, each in defaults.items()}
 
-    def _rank_variables(self, rank: int, site: Site) -> dict[str, str]:
-        overall = site.ranks[rank]
-        address, port = next((x.address, x.ports[-1]) for x in site.members if 0 in x.ranks)
+    def _rank_variables(self, rank: int, topology: JobTopology) -> dict[str, str]:
+        overall = topology.ranks[rank]
+        address, port = next((x.address, x.ports[-1]) for x in topology.members if 0 in x.ranks)
         variables = _named(
             (overall, "PADDLE_TRAINER_ID PADDLE_GLOBAL_RANK RANK ROLE_RANK"),
             (rank, "PADDLE_LOCAL_RANK PADDLE_RANK_IN_NODE LOCAL_RANK"),
-            (site.size, "PADDLE_GLOBAL_SIZE WORLD_SIZE ROLE_WORLD_SIZE"),
+            (topology.size, "PADDLE_GLOBAL_SIZE WORLD_SIZE ROLE_WORLD_SIZE"),
             (self.size, "PADDLE_LOCAL_SIZE LOCAL_WORLD_SIZE"),
-            (len(site.members), "GROUP_WORLD_SIZE"),
-            (site.position, "GROUP_RANK"),
+            (len(topology.members), "GROUP_WORLD_SIZE"),
+            (topology.position, "GROUP_RANK"),
             (network.endpoint(address, port), "PADDLE_MASTER PADDLE_MASTER_ENDPOINT"),
             (address, "MASTER_ADDR"),
             (port, "MASTER_PORT"),
-            (site.endpoints[overall], "PADDLE_WORKER_ENDPOINT"),
+            (topology.endpoints[overall], "PADDLE_WORKER_ENDPOINT"),
         )
         if self.gpus:
             own = self.gpus if self.size == 1 else [self.gpus[rank % len(self.gpus)]]

@@ -14,7 +14,7 @@ from oarlock.base.words import printable, printable_lines
 log = logging.getLogger("oarlock.run")
 
 
-class Sink:
+class LogSink:
     """Where output goes until it no longer can. A full disk is no reason to lose a training run."""
 
     def __init__(self, logs: "Logs", name: str, descriptor: int | None) -> None:
@@ -42,7 +42,7 @@ class Logs:
         return printable(str(self.folder / name))
 
     @contextlib.contextmanager
-    def open(self, name: str, is_first_start: bool = True) -> Iterator[Sink]:
+    def open(self, name: str, is_first_start: bool = True) -> Iterator[LogSink]:
         mode = "wb" if self.overwrite and is_first_start else "ab"
         with contextlib.ExitStack() as files:
             descriptor = None
@@ -50,7 +50,7 @@ class Logs:
                 descriptor = files.enter_context((self.folder / name).open(mode, 0)).fileno()
             except OSError as error:
                 self.note_loss(self.path_of(name), error)
-            yield Sink(self, self.path_of(name), descriptor)
+            yield LogSink(self, self.path_of(name), descriptor)
 
     def note_loss(self, name: str, error: OSError) -> None:
         """Once, as a full disk fails all files."""
@@ -90,7 +90,7 @@ class _Escaping(logging.Formatter):
 
 
 class _SinkHandler(logging.Handler):
-    def __init__(self, sink: Sink) -> None:
+    def __init__(self, sink: LogSink) -> None:
         super().__init__()
         self._sink = sink
         self.setFormatter(_Escaping("%(asctime)s %(levelname)s %(message)s"))

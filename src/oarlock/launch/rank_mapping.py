@@ -8,14 +8,14 @@ from oarlock.base.errors import ArgumentError
 from oarlock.base.words import name_ranks
 
 
-class Machine(NamedTuple):
+class MappedMachine(NamedTuple):
     hostname: str | None
     addr: str | None
     #: The local id of each rank's device, in rank order.
     devices: dict[int, int]
 
 
-def machines_in(file: Path) -> list[Machine]:
+def machines_in(file: Path) -> list[MappedMachine]:
     """Those with ranks. The file has `mapping`'s result, or the list of its values."""
     try:
         content = json.loads(file.read_bytes())
@@ -23,7 +23,7 @@ def machines_in(file: Path) -> list[Machine]:
         if not isinstance(entries, list):
             raise ValueError("it must be a list of machines")
         machines = [
-            Machine(entry.get("hostname"), entry.get("addr"), dict(sorted(devices.items())))
+            MappedMachine(entry.get("hostname"), entry.get("addr"), dict(sorted(devices.items())))
             for number, entry in enumerate(entries)
             if (devices := _ranks_of(entry, number))
         ]

@@ -9,11 +9,11 @@ from oarlock.base.environment import parse_endpoint
 from oarlock.base.errors import ArgumentError
 from oarlock.base.words import counted
 from oarlock.launch.hosts import HostFlags
-from oarlock.launch.layout import Layout
-from oarlock.launch.meeting import Meeting
+from oarlock.launch.layout import HostLayout
+from oarlock.launch.rendezvous import Rendezvous
 
 
-class _Share(NamedTuple):
+class _RolePorts(NamedTuple):
     """This host's processes of one role."""
 
     #: 0 where the kernel is to choose.
@@ -43,7 +43,7 @@ class RoleFlags:
 
     def place(
         self, hosts: HostFlags, job_id: str, nproc_per_node: int | None, devices: str | None
-    ) -> tuple[Layout, Meeting]:
+    ) -> tuple[HostLayout, Rendezvous]:
         """What this host starts, and how it meets the others."""
         if len({nproc_per_node, self.trainer_num} - {None}) > 1:
             raise ArgumentError(
@@ -56,21 +56,21 @@ class RoleFlags:
         if listed := all_trainers + all_servers:
             _refuse_repeats(listed)
             hosts = hosts.among(listed)
-        servers = _share("server", self.server_num, all_servers, hosts.host)
-        trainers = _share("trainer", trainer_num, all_trainers, hosts.host)
-        layout = Layout.with_servers(trainers.ports, servers.ports, devices)
+        servers = _role_ports("server", self.server_num, all_servers, hosts.host)
+        trainers = _role_ports("trainer", trainer_num, all_trainers, hosts.host)
+        layout = HostLayout.with_servers(trainers.ports, servers.ports, devices)
 
         lists = _as_flag("servers", all_servers) + _as_flag("trainers", all_trainers)
-        meeting = hosts.meeting(f"--job_id {job_id} --run_mode ps{lists}", needs_servers=True)
-        if meeting.policy.most == 1 and not (servers.ports and trainers.ports):
+        rendezvous = hosts.rendezvous(f"--job_id {job_id} --run_mode ps{lists}", needs_servers=True)
+        if rendezvous.policy.most == 1 and not (servers.ports and trainers.ports):
             raise ArgumentError(
                 "A job with parameter servers needs a server and a trainer. "
                 "A count of 0 is for a job on several hosts, where others have those."
             )
-        meeting.say(ranks=trainers.numbers, servers=servers.numbers)
+        rendezvous.update_status(ranks=trainers.numbers, servers=servers.numbers)
         if listed:
-            meeting.say(address=hosts.host)
-        return layout, meeting
+            rendezvous.update_status(address=hosts.host)
+        return layout, rendezvous
 
 
 def _endpoints(text: str | None, flag: str) -> list[tuple[str, int]]:
@@ -87,16 +87,18 @@ def _refuse_repeats(endpoints: list[tuple[str, int]]) -> None:
         )
 
 
-def _share(role: str, count: int | None, listed: list[tuple[str, int]], own: str | None) -> _Share:
+def _role_ports(
+    role: str, count: int | None, listed: list[tuple[str, int]], own: str | None
+) -> _RolePorts:
     if not listed:
-        return _Share((0,) * (1 if count is None else count))
+        return _RolePorts((0,) * (1 if count is None else count))
     here = {number: port for number, (address, port) in enumerate(listed) if address == own}
     if count not in (None, len(here)):
         raise ArgumentError(
             f"--{role}s lists {counted(len(here), role)} on {own}, but this host is told to start "
             f"{count}. Drop the count: the list is enough."
         )
-    return _Share(tuple(here.values()), tuple(here))
+    return _RolePorts(tuple(here.values()), tuple(here))
 
 
 def _as_flag(name: str, listed: list[tuple[str, int]]) -> str:

@@ -18,7 +18,7 @@ from oarlock.base import host
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, RankFailedError, unknown_name
 from oarlock.base.network import LOOPBACK
 from oarlock.launch.function_job import FunctionJob
-from oarlock.launch.layout import Layout
+from oarlock.launch.layout import HostLayout
 
 _OPTIONS = ("start_method", "gpus", "xpus", "ips", "backend", "print_config")
 _DEPRECATED = ("selected_devices", "started_port", "cluster_node_ips", "node_ip", "use_paddlecloud")
@@ -141,7 +141,7 @@ def spawn(
         raise ArgumentTypeError("spawn takes a function and a tuple of its arguments, as (x,).")
     options = _current_options(options)
     size = None if nprocs == -1 else nprocs
-    layout = Layout.choose(size, options.get("gpus"), without_gpus=host.available_cores())
+    layout = HostLayout.choose(size, options.get("gpus"), without_gpus=host.available_cores())
     backend = options.get("backend", "auto")
     job = FunctionJob(layout, {} if backend == "auto" else {"PADDLE_DISTRI_BACKEND": backend})
     if options.get("print_config"):

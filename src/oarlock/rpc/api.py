@@ -227,7 +227,7 @@ def _try_neighbours(store: c10d.Store, agent: _Agent) -> None:
     except RpcError as error:
         fault = str(error)
     timeout, store = environment.group_timeout(), c10d.PrefixStore("tried", store)
-    faults = rendezvous.roll_call(store, rank, range(len(workers)), fault, timeout)
+    faults = rendezvous.store_all_gather(store, rank, range(len(workers)), fault, timeout)
     if any(faults):
         rendezvous.await_readers(store, rank, len(workers))
         raise RpcError(next(filter(None, faults)))

@@ -12,7 +12,7 @@ from oarlock.base.errors import CollectiveMismatchError
 from oarlock.base.random import draw_seed
 from oarlock.base.words import name_ranks
 from oarlock.comm import world
-from oarlock.comm.pickles import everyones
+from oarlock.comm.pickles import all_gather_objects
 from oarlock.graph.guards.check import is_plain
 from oarlock.parallel.fingerprints import digest_of, fingerprint
 from oarlock.parallel.replica_checks.compare import ReplicaCheck
@@ -72,7 +72,7 @@ class Agreement:
         digests = map(digest_of, ([*map(self._summary, batch)], self._settings(), values))
         optimizer = self._state.optimizer
         flags = bool(written), optimizer is not None and is_observed(optimizer)
-        own = torch.tensor([seed, program, *flags, *digests], device=transport.home)
+        own = torch.tensor([seed, program, *flags, *digests], device=transport.control_device)
         gathered = own.new_empty(transport.size, len(own))
         transport.all_gather_single(gathered, own, sync=True)
         seeds, programs, have_written, are_observed, batches, settings, values = gathered.T.tolist()
@@ -82,7 +82,9 @@ class Agreement:
         if has_same_program := len(set(programs)) == 1:
             _check_equal(values, _CONSTANTS)
         if any(have_written):
-            self._compare_state({key for each in everyones(transport, written) for key in each})
+            self._compare_state(
+                {key for each in all_gather_objects(transport, written) for key in each}
+            )
         return Agreed(seeds[0], has_same_program)
 
     def check_replicas(self) -> None:
@@ -109,7 +111,7 @@ class Agreement:
     def _compare_state(self, keys: Collection[str]) -> None:
         tensors = self._state.tensors()
         own = {key: self._contents.digest(tensors[key]) for key in keys if key in tensors}
-        everyone = everyones(world.member_transport(None), own)
+        everyone = all_gather_objects(world.member_transport(None), own)
         for key in sorted(keys):
             _check_equal([each.get(key, 0) for each in everyone], _STATE.replace("{key}", key))
         self.note_state()

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from oarlock.comm import world
-from oarlock.comm.pickles import everyones
+from oarlock.comm.pickles import all_gather_objects
 from oarlock.parallel.clip import joint_norm, room_for_norm, scale_
 from oarlock.parallel.update.optimizers import parameters_of
 from oarlock.runtime import _torch, layouts
@@ -127,7 +127,9 @@ class Gradients:
         """On any rank. It is slow, and so for when the norm has given cause."""
         values = {key: x.coalesce().values() if x.is_sparse else x for key, x in shards.items()}
         own = [key for key, each in values.items() if not each.isfinite().all()]
-        found = {key for each in everyones(world.member_transport(None), own) for key in each}
+        found = {
+            key for each in all_gather_objects(world.member_transport(None), own) for key in each
+        }
         return next((key for key in self._state.residences if key in found), None)
 
     def scale(self, factor: Tensor | float) -> None:
@@ -165,7 +167,7 @@ class Gradients:
 def _replicas_in(state: ModelState) -> dict[str, _Replicas]:
     assert state.mesh is not None
     seat, found = layouts.seat_in(state.mesh), {}
-    firsts = everyones(world.member_transport(None), state.mesh.process_ids[0])
+    firsts = all_gather_objects(world.member_transport(None), state.mesh.process_ids[0])
     stages = sorted(set(firsts))
     for number, (key, residence) in enumerate(state.residences.items()):
         count, index = len(stages), stages.index(state.mesh.process_ids[0])

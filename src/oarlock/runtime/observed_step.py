@@ -8,7 +8,7 @@ import torch
 
 from oarlock.base.errors import UsageError
 from oarlock.comm import world
-from oarlock.comm.pickles import everyones
+from oarlock.comm.pickles import all_gather_objects
 from oarlock.parallel.update.optimizers import parameters_of
 from oarlock.parallel.update.step import Closure
 from oarlock.runtime.gradients import Gradients
@@ -61,7 +61,7 @@ class ObservedStep:
 
         def has_moved() -> bool:
             own = any(not torch.equal(local_of(x), old) for x, old in before.items())
-            return any(everyones(world.member_transport(None), own))
+            return any(all_gather_objects(world.member_transport(None), own))
 
         def closure() -> Any:
             nonlocal returned, is_first

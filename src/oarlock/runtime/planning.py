@@ -14,7 +14,7 @@ from oarlock.base.errors import ArgumentError, PlanError
 from oarlock.cluster import probe
 from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
-from oarlock.comm.pickles import everyones
+from oarlock.comm.pickles import all_gather_objects
 from oarlock.graph.capture.step import batch_key
 from oarlock.graph.program import Outputs, Program, Role, TensorType, type_of
 from oarlock.graph.sizes import Sizes
@@ -47,7 +47,7 @@ Batch = Sequence[Layout | None]
 
 def memory_limit(strategy: Strategy, device: torch.device) -> int:
     own = strategy.memory_limit or probe.memory_of(device)
-    return int(min(everyones(world.member_transport(None), own)))
+    return int(min(all_gather_objects(world.member_transport(None), own)))
 
 
 def mesh_of(plan: Plan) -> ProcessMesh:
@@ -358,4 +358,4 @@ def _on_first_rank(function: Callable[[], _T]) -> _T:
     with barrier.guarding():
         result = function() if job.rank == 0 else None
         barrier.check()
-    return cast(_T, everyones(job, result)[0])
+    return cast(_T, all_gather_objects(job, result)[0])

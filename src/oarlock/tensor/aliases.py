@@ -203,7 +203,7 @@ def _survivors(tensor: Tensor, but: _Link | None = None) -> list[_Survivor]:
         transport = transport_over(*each.meshes)
         # A stage keeps its weight where it was, and is then no reason to keep that memory equal.
         is_held = far.storage() is not None and far.storage() is not near.storage()
-        holders = torch.tensor(int(is_held), device=transport.home)
+        holders = torch.tensor(int(is_held), device=transport.control_device)
         transport.all_reduce(holders, ReduceOp.SUM, sync=True)
         if count := int(holders):
             survivors.append(_Survivor(each, near, far, count == transport.size))

@@ -90,7 +90,9 @@ def agreed_layout(tensor: DTensor, other: ProcessMesh) -> Layout:
         return layout
     known = [Replicate(), *map(Partial, COMBINE), *map(Shard, range(tensor.dim()))]
     transport = transport_over(mesh, other)
-    codes = torch.tensor([known.index(each) for each in layout.placements], device=transport.home)
+    codes = torch.tensor(
+        [known.index(each) for each in layout.placements], device=transport.control_device
+    )
     transport.broadcast(codes, transport.ranks.index(mesh.process_ids[0]), sync=True)
     _torch.relabel(tensor, [known[code] for code in codes.tolist()])
     return layout_of(tensor)

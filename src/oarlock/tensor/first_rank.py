@@ -31,7 +31,7 @@ def check_same_as_first_rank(value: Tensor, layout: Layout) -> None:
         return
     own, firsts = piece_of(value, layout), local_of(from_first_rank(value, layout))
     transport = transport_over(layout.mesh)
-    differs = (bytes_of(own) != bytes_of(firsts)).any().to(transport.home)
+    differs = (bytes_of(own) != bytes_of(firsts)).any().to(transport.control_device)
     transport.all_gather_single(
         flags := differs.new_empty(transport.size), differs[None], sync=True
     )

@@ -22,8 +22,8 @@ from oarlock.base import host
 from oarlock.base.errors import CollectiveTimeoutError
 from oarlock.base.words import name_ranks
 from oarlock.launch.function_job import FunctionJob
-from oarlock.launch.job import Failure
-from oarlock.launch.layout import Layout
+from oarlock.launch.job import ProcessFailure
+from oarlock.launch.layout import HostLayout
 from oarlock.testing import worker
 
 _T = TypeVar("_T")
@@ -47,7 +47,7 @@ class Ranks:
 
     def __init__(self, size: int, backend: str | None = None, timeout: float = 60.0) -> None:
         self.size = size
-        self._layout = Layout.choose(size, devices=None)
+        self._layout = HostLayout.choose(size, devices=None)
         self._variables = {"PADDLE_DISTRI_BACKEND": backend} if backend else {}
         self._timeout = timeout
         self._job: FunctionJob | None = None
@@ -104,9 +104,9 @@ class Ranks:
     def _collect(self, job: FunctionJob, timeout: float) -> list[Any]:
         waiting = {pipe: rank for rank, pipe in enumerate(self._pipes)}
         results: dict[int, Any] = {}
-        failures: list[Failure] = []
+        failures: list[ProcessFailure] = []
         deadline = time.monotonic() + timeout
-        while waiting and all(failure.is_knock_on for failure in failures):
+        while waiting and all(failure.is_secondary for failure in failures):
             ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
             if not ready:
                 break
@@ -121,17 +121,17 @@ class Ranks:
                 if succeeded:
                     results[rank] = outcome
                 else:
-                    failures.append(Failure(job.site.seats[rank], None, outcome))
+                    failures.append(ProcessFailure(job.topology.process_ids[rank], None, outcome))
             if failures:
                 deadline = min(deadline, time.monotonic() + _SECONDS_AFTER_FAILURE)
         if failures:
-            raise min(failures, key=lambda failure: failure.is_knock_on).as_error()
+            raise min(failures, key=lambda failure: failure.is_secondary).as_error()
         if waiting:
             raise _hang_report(job, sorted(waiting.values()), timeout)
         return [results[rank] for rank in range(self.size)]
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _TestPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, ModuleType) and type(obj) is not ModuleType:
             # cloudpickle fails on these, and `torch.backends.cudnn` is one.
@@ -150,7 +150,7 @@ def _pickled_call(function: Callable[..., Any], args: Any, kwargs: Any) -> bytes
             cloudpickle.register_pickle_by_value(module)
             registration.callback(cloudpickle.unregister_pickle_by_value, module)
         buffer = io.BytesIO()
-        _Pickler(buffer).dump((function, args, kwargs))
+        _TestPickler(buffer).dump((function, args, kwargs))
         return buffer.getvalue()
 
 

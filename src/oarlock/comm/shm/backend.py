@@ -21,7 +21,7 @@ from oarlock.comm import arguments
 from oarlock.comm.reduce_op import checked_op
 from oarlock.comm.sparse import all_reduce_sparse
 from oarlock.comm.staging import plain
-from oarlock.comm.task import DONE, PendingTask, Task
+from oarlock.comm.task import DONE, CommTask, PendingTask
 from oarlock.comm.watch import process
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ NAME = "shm"
 
 
 class _Work(c10d.Work):
-    def __init__(self, task: Task, outputs: Sequence[Tensor]) -> None:
+    def __init__(self, task: CommTask, outputs: Sequence[Tensor]) -> None:
         super().__init__()
         self._task = task
         self._outputs = outputs

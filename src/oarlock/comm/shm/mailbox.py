@@ -26,10 +26,10 @@ from oarlock.base.errors import CollectiveMismatchError, UsageError
 from oarlock.base.sites import call_site
 from oarlock.comm.calls import Shape, digest
 from oarlock.comm.describe import describe_tensor, table
-from oarlock.comm.lane import Background
-from oarlock.comm.shm.membership import Farewell, Membership, Reason
+from oarlock.comm.shm.membership import ExitCause, ExitNotice, Membership
 from oarlock.comm.staging import Staging
-from oarlock.comm.task import DONE, PendingTask, Task
+from oarlock.comm.task import DONE, CommTask, PendingTask
+from oarlock.comm.work_queue import BackgroundThread
 
 # Python runs a handler in the middle of a wait, so nothing else can get there.
 IN_SIGNAL_HANDLER = (
@@ -49,19 +49,19 @@ class _Envelope(NamedTuple):
     site: bytes
 
 
-class _Contents(NamedTuple):
+class _TensorKind(NamedTuple):
     text: str
     signature: int
 
 
 @lru_cache(maxsize=4096)
-def _contents(dtype: torch.dtype, shape: Shape) -> _Contents:
+def _contents(dtype: torch.dtype, shape: Shape) -> _TensorKind:
     text = describe_tensor(dtype, shape)
-    return _Contents(text, digest(text))
+    return _TensorKind(text, digest(text))
 
 
 @lru_cache(maxsize=4096)
-def _envelope(tag: int, dtype: torch.dtype, shape: Shape, site: str) -> tuple[_Contents, bytes]:
+def _envelope(tag: int, dtype: torch.dtype, shape: Shape, site: str) -> tuple[_TensorKind, bytes]:
     contents, nbytes = _contents(dtype, shape), math.prod(shape) * dtype.itemsize
     words = contents.text.encode(), site.encode(errors="replace")[-128:]
     return contents, _ENVELOPE.pack(tag, nbytes, contents.signature, *words)
@@ -77,11 +77,11 @@ def _text(field: bytes) -> str:
 
 
 @dataclass(slots=True, eq=False)
-class _Transfer:
+class _OpenTransfer:
     sending: bool
     peer: int | None
     tag: int
-    contents: _Contents
+    contents: _TensorKind
     site: str
     stage: Staging
     address: int
@@ -100,7 +100,7 @@ class _Transfer:
 
 
 @dataclass(slots=True, eq=False)
-class _Early:
+class _UnexpectedMessage:
     """A message that stood in the way of one with another tag, and was moved to private memory."""
 
     peer: int
@@ -116,19 +116,19 @@ class Mailbox:
         self._peers = [peer for peer in range(len(membership.ranks)) if peer != membership.rank]
         self._lock = threading.RLock()
         self._advancing = False
-        self._outgoing: dict[int, deque[_Transfer]] = {}
-        self._posted: list[_Transfer] = []
-        self._incoming: dict[int, _Transfer | _Early] = {}
-        self._early: list[_Early] = []
-        self.background = Background(self._work_in_background, shm.mark_background_thread)
+        self._outgoing: dict[int, deque[_OpenTransfer]] = {}
+        self._posted: list[_OpenTransfer] = []
+        self._incoming: dict[int, _OpenTransfer | _UnexpectedMessage] = {}
+        self._unexpected: list[_UnexpectedMessage] = []
+        self.background = BackgroundThread(self._work_in_background, shm.mark_background_thread)
 
-    def send(self, tensor: Tensor, peer: int, tag: int, sync: bool) -> Task:
+    def send(self, tensor: Tensor, peer: int, tag: int, sync: bool) -> CommTask:
         membership, stage, site = self._membership, Staging(), call_site()
         data = stage.read(tensor)
         contents, envelope = _envelope(tag, data.dtype, data.shape, site)
         if membership.failure:
             membership.check_usable()
-        if membership.has_said_farewell(peer):
+        if membership.has_posted_exit(peer):
             # A small message would fit in the ring, and nobody would ever learn that it was lost.
             error = membership.lost([peer], self._describe(True, contents, peer))
             membership.fail(error)
@@ -139,18 +139,22 @@ class Mailbox:
             if peer not in self._outgoing:
                 written = membership.channel.write(peer, envelope, (address, nbytes))
                 if written == len(envelope) + nbytes:
-                    return DONE if sync else Task()
-            transfer = _Transfer(True, peer, tag, contents, site, stage, address, nbytes, envelope)
+                    return DONE if sync else CommTask()
+            transfer = _OpenTransfer(
+                True, peer, tag, contents, site, stage, address, nbytes, envelope
+            )
             transfer.future = None if sync else Future()
             transfer.count_written(written)
             self._outgoing.setdefault(peer, deque()).append(transfer)
         return self._follow(transfer)
 
-    def recv(self, tensor: Tensor, peer: int | None, tag: int, sync: bool) -> Task:
+    def recv(self, tensor: Tensor, peer: int | None, tag: int, sync: bool) -> CommTask:
         stage = Staging()
         data = stage.write(tensor)
         contents, address = _contents(data.dtype, data.shape), data.data_ptr()
-        transfer = _Transfer(False, peer, tag, contents, call_site(), stage, address, data.nbytes)
+        transfer = _OpenTransfer(
+            False, peer, tag, contents, call_site(), stage, address, data.nbytes
+        )
         transfer.future = None if sync else Future()
         with self._lock:
             self._posted.append(transfer)
@@ -159,8 +163,10 @@ class Mailbox:
     def never_received(self) -> UsageError | None:
         """When the group ends. A small message's sender has long taken it for delivered."""
         with self._lock:
-            parked = [each for each in self._incoming.values() if isinstance(each, _Early)]
-            left = [(each.peer, each.envelope) for each in (*self._early, *parked)] or [
+            parked = [
+                each for each in self._incoming.values() if isinstance(each, _UnexpectedMessage)
+            ]
+            left = [(each.peer, each.envelope) for each in (*self._unexpected, *parked)] or [
                 (peer, _opened(packed))
                 for peer in self._peers
                 if (packed := self._membership.channel.read_envelope(peer))
@@ -173,7 +179,7 @@ class Mailbox:
             f"rank {ranks[peer]} sent it at {_text(sent.site)}."
         )
 
-    def _follow(self, transfer: _Transfer) -> Task:
+    def _follow(self, transfer: _OpenTransfer) -> CommTask:
         if transfer.future is None:
             self._work_until(lambda: transfer.done, transfer)
             return DONE
@@ -188,7 +194,7 @@ class Mailbox:
         with contextlib.suppress(Exception):
             self._work_until(lambda: not (self._outgoing or self._posted or self._incoming), None)
 
-    def _work_until(self, finished: Callable[[], bool], awaited: _Transfer | None) -> None:
+    def _work_until(self, finished: Callable[[], bool], awaited: _OpenTransfer | None) -> None:
         membership = self._membership
         stalled_since = None
         try:
@@ -224,8 +230,8 @@ class Mailbox:
         if self._outgoing:
             for peer in tuple(self._outgoing):
                 self._write_to(peer)
-        if self._early:
-            self._deliver_early()
+        if self._unexpected:
+            self._deliver_unexpected()
         for peer in self._sources():
             self._read_from(peer)
 
@@ -267,28 +273,28 @@ class Mailbox:
             if target.remaining:
                 return
             del self._incoming[peer]
-            if isinstance(target, _Transfer):
+            if isinstance(target, _OpenTransfer):
                 self._complete(target)
             else:
-                self._early.append(target)
-                self._deliver_early()
+                self._unexpected.append(target)
+                self._deliver_unexpected()
             if not self._posted or peer not in self._sources():
                 return
 
-    def _destination(self, peer: int, envelope: _Envelope) -> _Transfer | _Early:
+    def _destination(self, peer: int, envelope: _Envelope) -> _OpenTransfer | _UnexpectedMessage:
         if receive := self._claim_receive(peer, envelope):
             return receive
         data = torch.empty(envelope.nbytes, dtype=torch.uint8, device="cpu")
-        return _Early(peer, envelope, data, data.data_ptr(), envelope.nbytes)
+        return _UnexpectedMessage(peer, envelope, data, data.data_ptr(), envelope.nbytes)
 
-    def _deliver_early(self) -> None:
-        for message in tuple(self._early):
+    def _deliver_unexpected(self) -> None:
+        for message in tuple(self._unexpected):
             if receive := self._claim_receive(message.peer, message.envelope):
-                self._early.remove(message)
+                self._unexpected.remove(message)
                 ctypes.memmove(receive.address, message.data.data_ptr(), receive.remaining)
                 self._complete(receive)
 
-    def _claim_receive(self, peer: int, envelope: _Envelope) -> _Transfer | None:
+    def _claim_receive(self, peer: int, envelope: _Envelope) -> _OpenTransfer | None:
         """The oldest posted receive that this message answers, taken off the list."""
         for receive in self._posted:
             if receive.tag == envelope.tag and receive.peer in (peer, None):
@@ -300,17 +306,17 @@ class Mailbox:
         return None
 
     @staticmethod
-    def _complete(transfer: _Transfer) -> None:
+    def _complete(transfer: _OpenTransfer) -> None:
         transfer.stage.finish()
         transfer.done = True
         if transfer.future:
             transfer.future.set_result(transfer.peer)
 
-    def _open_transfers(self) -> list[_Transfer]:
-        arriving = [each for each in self._incoming.values() if isinstance(each, _Transfer)]
+    def _open_transfers(self) -> list[_OpenTransfer]:
+        arriving = [each for each in self._incoming.values() if isinstance(each, _OpenTransfer)]
         return [*itertools.chain(*self._outgoing.values()), *arriving, *self._posted]
 
-    def _check_peers(self, awaited: _Transfer | None, waited: float) -> None:
+    def _check_peers(self, awaited: _OpenTransfer | None, waited: float) -> None:
         with self._lock:
             for transfer in self._open_transfers():
                 self._membership.check_awaited(
@@ -319,7 +325,7 @@ class Mailbox:
                     waited if transfer is awaited else 0,
                 )
 
-    def _needed_by(self, transfer: _Transfer) -> list[int]:
+    def _needed_by(self, transfer: _OpenTransfer) -> list[int]:
         remaining = [peer for peer in self._peers if not self._membership.is_gone(peer)]
         self._advance()
         if transfer.done:
@@ -337,7 +343,7 @@ class Mailbox:
             if transfer.future:
                 transfer.future.set_exception(error)
 
-    def _describe(self, sending: bool, contents: _Contents, peer: int | None) -> str:
+    def _describe(self, sending: bool, contents: _TensorKind, peer: int | None) -> str:
         rank = None if peer is None else self._membership.ranks[peer]
         return (
             f"send({contents.text}, dst={rank})"
@@ -345,7 +351,9 @@ class Mailbox:
             else f"recv({contents.text}, src={rank})"
         )
 
-    def _refusal(self, peer: int, sent: _Envelope, receive: _Transfer) -> CollectiveMismatchError:
+    def _refusal(
+        self, peer: int, sent: _Envelope, receive: _OpenTransfer
+    ) -> CollectiveMismatchError:
         ranks = self._membership.ranks
         sender, receiver = ranks[peer], ranks[self._membership.rank]
         contents, site = _text(sent.contents), _text(sent.site)
@@ -358,5 +366,5 @@ class Mailbox:
             "Messages between two ranks arrive in the order sent, and each must have the dtype and "
             "shape of the tensor that receives it."
         )
-        self._membership.fail(error, Farewell(Reason.REFUSED_MESSAGE, str(error)))
+        self._membership.fail(error, ExitNotice(ExitCause.REFUSED_MESSAGE, str(error)))
         return error

@@ -25,11 +25,11 @@ from oarlock.comm import rendezvous
 from oarlock.comm.describe import RAN_OUT, disagreement
 from oarlock.comm.shm.shared_file import SharedFile
 
-_FAREWELL_BYTES = 4096
+_NOTICE_BYTES = 4096
 _SECONDS_TO_EXPLAIN = 2.0
 
 
-class Reason(IntEnum):
+class ExitCause(IntEnum):
     LEFT = 1
     FAILED = 2
     #: In a collective that all ranks found mismatched; the text is this rank's call.
@@ -38,10 +38,10 @@ class Reason(IntEnum):
     REFUSED_MESSAGE = 4
 
 
-class Farewell(NamedTuple):
+class ExitNotice(NamedTuple):
     """What a rank leaves behind for the others when it stops taking part."""
 
-    reason: Reason
+    reason: ExitCause
     text: str
 
 
@@ -66,21 +66,21 @@ class Membership:
         self._timeout = timeout.total_seconds()
         self._name = f"the group of {name_ranks(ranks)}"
         self._failing = threading.Lock()
-        self._farewells_at = shm.segment_bytes(len(ranks))
+        self._notices_at = shm.segment_bytes(len(ranks))
 
         self._file = self._find_segment(rendezvous.fresh_keys(store, rank), timeout)
         self._memory = self._file.map()
         self._file.hold(rank)
         self.channel = shm.Channel(self._memory, rank, len(ranks), self.cores_per_rank >= 1)
         # Only after this does a lock that nobody holds mean a rank that has died.
-        arrivals = rendezvous.Arrivals(
+        arrivals = rendezvous.JoinMonitor(
             lambda: self._globally(self.late()), _is_gone_from_job, timeout, ranks, ranks[rank]
         )
         self.channel.barrier(lambda _: arrivals.check(), 0, 0)
         _memberships.append(self)
 
     def _find_segment(self, store: c10d.Store, timeout: timedelta) -> SharedFile:
-        size = self._farewells_at + len(self.ranks) * _FAREWELL_BYTES
+        size = self._notices_at + len(self.ranks) * _NOTICE_BYTES
         created = SharedFile.create(size) if self.rank == 0 else None
         answer = [self.ranks, created.address if created else None]
         hosts, answers, _ = rendezvous.admit(
@@ -103,8 +103,8 @@ class Membership:
         """The members that the current round of a collective is waiting for."""
         return [member for member in range(len(self.ranks)) if self.channel.is_late(member)]
 
-    def has_said_farewell(self, member: int) -> bool:
-        return bool(self._memory[self._farewells_at + member * _FAREWELL_BYTES])
+    def has_posted_exit(self, member: int) -> bool:
+        return bool(self._memory[self._notices_at + member * _NOTICE_BYTES])
 
     def has_ended(self, member: int) -> bool:
         """Whether a peer has destroyed the group, exited or died."""
@@ -112,7 +112,7 @@ class Membership:
 
     def is_gone(self, member: int) -> bool:
         """Whether a peer has ended, or has given up on the group."""
-        return self.has_said_farewell(member) or self.has_ended(member)
+        return self.has_posted_exit(member) or self.has_ended(member)
 
     def check_usable(self) -> None:
         if isinstance(self.failure, UsageError):
@@ -140,15 +140,15 @@ class Membership:
     def lost(self, gone: Sequence[int], call: str) -> OarlockError:
         fates: dict[str, list[int]] = {}
         for member in gone:
-            farewell = self._farewell_of(member)
-            if farewell is None:
+            notice = self._exit_notice_of(member)
+            if notice is None:
                 fate = "died"
-            elif farewell.reason == Reason.REFUSED_MESSAGE:
-                return CollectiveMismatchError(farewell.text)
-            elif farewell.reason == Reason.LEFT:
-                fate = f"{farewell.text}. {RAN_OUT}"
+            elif notice.reason == ExitCause.REFUSED_MESSAGE:
+                return CollectiveMismatchError(notice.text)
+            elif notice.reason == ExitCause.LEFT:
+                fate = f"{notice.text}. {RAN_OUT}"
             else:
-                fate = farewell.text if farewell.reason != Reason.DISAGREED else "gave up"
+                fate = notice.text if notice.reason != ExitCause.DISAGREED else "gave up"
             fates.setdefault(fate, []).append(self.ranks[member])
         story = "\n".join(f"  {name_ranks(ranks)} {fate}" for fate, ranks in fates.items())
         return RankLostError(
@@ -157,7 +157,7 @@ class Membership:
 
     def disagreement(self, number: int, call: str, site: str) -> CollectiveMismatchError:
         """Trades accounts with the other members, all of whom are here too, and fails the group."""
-        self._say_farewell(Farewell(Reason.DISAGREED, f"{site}\n{call}"))
+        self._post_exit(ExitNotice(ExitCause.DISAGREED, f"{site}\n{call}"))
         others = [member for member in range(len(self.ranks)) if member != self.rank]
         deadline = time.monotonic() + _SECONDS_TO_EXPLAIN
         while not all(map(self.is_gone, others)) and time.monotonic() < deadline:
@@ -165,23 +165,23 @@ class Membership:
         accounts: dict[str, list[int]] = {}
         for member, rank in enumerate(self.ranks):
             account = "(did not say)"
-            if (farewell := self._farewell_of(member)) and farewell.reason == Reason.DISAGREED:
-                their_site, _, their_call = farewell.text.partition("\n")
+            if (notice := self._exit_notice_of(member)) and notice.reason == ExitCause.DISAGREED:
+                their_site, _, their_call = notice.text.partition("\n")
                 account = f"{their_call}   {their_site}"
             accounts.setdefault(account, []).append(rank)
         return CollectiveMismatchError(disagreement(f"collective {number}", self._name, accounts))
 
-    def fail(self, error: BaseException, farewell: Farewell | None = None) -> None:
+    def fail(self, error: BaseException, notice: ExitNotice | None = None) -> None:
         """Ends the group for this rank, unless something else already has."""
         with self._failing:
             if self.failure is None:
                 self.failure = error
-                self._say_farewell(
-                    farewell or Farewell(Reason.FAILED, f"gave up: {_summary(error)}")
+                self._post_exit(
+                    notice or ExitNotice(ExitCause.FAILED, f"gave up: {_summary(error)}")
                 )
 
     def leave(self, how: str) -> None:
-        self.fail(UsageError(f"This rank has left {self._name}."), Farewell(Reason.LEFT, how))
+        self.fail(UsageError(f"This rank has left {self._name}."), ExitNotice(ExitCause.LEFT, how))
 
     def release(self) -> None:
         """Lets go of the memory, after `leave`. A thread inside the C core keeps it mapped."""
@@ -190,18 +190,18 @@ class Membership:
         self._file.close()
         del self.channel, self._memory
 
-    def _say_farewell(self, farewell: Farewell) -> None:
-        if self.has_said_farewell(self.rank):
+    def _post_exit(self, notice: ExitNotice) -> None:
+        if self.has_posted_exit(self.rank):
             return
-        offset = self._farewells_at + self.rank * _FAREWELL_BYTES
-        self._file.write(offset + 1, farewell.text.encode(errors="replace")[: _FAREWELL_BYTES - 1])
-        self._file.write(offset, bytes([farewell.reason]))  # last, as it announces the text
+        offset = self._notices_at + self.rank * _NOTICE_BYTES
+        self._file.write(offset + 1, notice.text.encode(errors="replace")[: _NOTICE_BYTES - 1])
+        self._file.write(offset, bytes([notice.reason]))  # last, as it announces the text
 
-    def _farewell_of(self, member: int) -> Farewell | None:
-        if not self.has_said_farewell(member):
+    def _exit_notice_of(self, member: int) -> ExitNotice | None:
+        if not self.has_posted_exit(member):
             return None
-        record = self._file.read(self._farewells_at + member * _FAREWELL_BYTES, _FAREWELL_BYTES)
-        return Farewell(Reason(record[0]), record[1:].rstrip(b"\0").decode(errors="replace"))
+        record = self._file.read(self._notices_at + member * _NOTICE_BYTES, _NOTICE_BYTES)
+        return ExitNotice(ExitCause(record[0]), record[1:].rstrip(b"\0").decode(errors="replace"))
 
     def _globally(self, members: Iterable[int]) -> list[int]:
         return [self.ranks[member] for member in members]

@@ -14,17 +14,17 @@ from oarlock._native import shm
 from oarlock.base.errors import UsageError
 from oarlock.base.sites import call_site
 from oarlock.comm import calls
-from oarlock.comm.calls import Call
-from oarlock.comm.lane import Lane
+from oarlock.comm.calls import CallSpec
 from oarlock.comm.reduce_op import REDUCTIONS, ReduceOp
 from oarlock.comm.shm.mailbox import IN_SIGNAL_HANDLER, Mailbox
 from oarlock.comm.shm.membership import Membership
 from oarlock.comm.shm.shared_file import SharedFile
 from oarlock.comm.staging import Staging
-from oarlock.comm.task import DONE, PendingTask, Task
+from oarlock.comm.task import DONE, CommTask, PendingTask
 from oarlock.comm.transport import SECONDS_TO_FINISH, Bucket, BucketSpec, Transport
 from oarlock.comm.watch import process
-from oarlock.comm.watch.ledger import Book, Entry
+from oarlock.comm.watch.flight_recorder import CallRecord, GroupLog
+from oarlock.comm.work_queue import WorkQueue
 
 Span = tuple[int, int]
 
@@ -49,7 +49,7 @@ def _span(tensor: Tensor) -> Span:
     return tensor.data_ptr(), tensor.nbytes
 
 
-def _cut(tensor: Tensor, sizes: Iterable[int], unit: int) -> list[Span]:
+def _split_spans(tensor: Tensor, sizes: Iterable[int], unit: int) -> list[Span]:
     """Consecutive spans of `tensor`, each of so many `unit`s of bytes."""
     address, spans = tensor.data_ptr(), []
     for size in sizes:
@@ -69,10 +69,10 @@ class ShmTransport(Transport):
         # Copying takes a core, so it runs beside the computing only where one is idle.
         self.overlaps = membership.cores_per_rank >= torch.get_num_threads() + 1
         self._membership = membership
-        self._lane = Lane(shm.mark_background_thread)
+        self._queue = WorkQueue(shm.mark_background_thread)
         self._mailbox = Mailbox(membership)
         self._each = (1,) * self.size
-        self._book = Book(self.ranks, is_listed=is_listed)
+        self._group_log = GroupLog(self.ranks, is_listed=is_listed)
         self._buckets_made = 0
         self._has_raised = False
         self._current = ""
@@ -87,37 +87,37 @@ class ShmTransport(Transport):
             return
         self.closed = True
         atexit.unregister(self._close_at_exit)
-        threads = (self._lane.background, self._mailbox.background)
+        threads = (self._queue.background, self._mailbox.background)
         for thread in threads:
             thread.stop(SECONDS_TO_FINISH)
-        failure = self._unheard_failure()
+        failure = self._unobserved_failure()
         if self._membership.is_default:
             process.stop(how.removesuffix(" without making that call"))
-        self._book.close()
+        self._group_log.close()
         self._membership.leave(how)
         for thread in threads:
             thread.stop(SECONDS_TO_FINISH)  # one that was stuck notices the leaving, and ends
         self._membership.release()
         if failure:
-            process.note_unheard(failure)
+            process.note_unobserved(failure)
 
     def unraised_failure(self) -> BaseException | None:
         return None if self._has_raised else self._membership.failure
 
-    def _unheard_failure(self) -> BaseException | None:
+    def _unobserved_failure(self) -> BaseException | None:
         if self._has_raised or self not in process.OPEN_TRANSPORTS:
             return None
         return (
             self._membership.failure
-            or self._book.unfinished()
+            or self._group_log.unfinished()
             or self._mailbox.never_received()
-            or self._own_mail.unheard_failure()
+            or self._self_messages.unobserved_failure()
         )
 
     def _note_raised(self) -> None:
         self._has_raised = True
 
-    def break_off(self, error: BaseException) -> None:
+    def abort(self, error: BaseException) -> None:
         """Ends the group, and the call that another thread may be waiting in."""
         if not self.closed:
             self._membership.fail(error)
@@ -125,16 +125,16 @@ class ShmTransport(Transport):
     def _close_at_exit(self) -> None:
         self.close("exited without making that call")
 
-    def barrier(self, sync: bool) -> Task:
+    def barrier(self, sync: bool) -> CommTask:
         return self._issue(sync, Staging(), calls.uniform("barrier"), _barrier)
 
-    def all_reduce(self, tensor: Tensor, op: ReduceOp, sync: bool) -> Task:
+    def all_reduce(self, tensor: Tensor, op: ReduceOp, sync: bool) -> CommTask:
         stage, dtype = Staging(), tensor.dtype
         call = calls.uniform("all_reduce", dtype, (tensor.shape,), op)
         data = _span(stage.update(tensor))
         return self._issue(sync, stage, call, _all_reduce, *_KERNELS[dtype, op], data)
 
-    def reduce(self, tensor: Tensor, root: int, op: ReduceOp, sync: bool) -> Task:
+    def reduce(self, tensor: Tensor, root: int, op: ReduceOp, sync: bool) -> CommTask:
         stage, dtype = Staging(), tensor.dtype
         call = calls.uniform("reduce", dtype, (tensor.shape,), op, ("dst", self.ranks[root]))
         data = _span(stage.update(tensor) if self.rank == root else stage.read(tensor))
@@ -143,7 +143,7 @@ class ShmTransport(Transport):
             sync, stage, call, _reduce_scatter, *_KERNELS[dtype, op], inputs, inputs[self.rank]
         )
 
-    def broadcast(self, tensor: Tensor, root: int, sync: bool) -> Task:
+    def broadcast(self, tensor: Tensor, root: int, sync: bool) -> CommTask:
         stage = Staging()
         source = ("src", self.ranks[root])
         call = calls.uniform("broadcast", tensor.dtype, (tensor.shape,), None, source)
@@ -151,32 +151,34 @@ class ShmTransport(Transport):
         outputs = self._only(data, root, _NOTHING)
         return self._issue(sync, stage, call, _all_gather, outputs[self.rank], outputs)
 
-    def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor, sync: bool) -> Task:
+    def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor, sync: bool) -> CommTask:
         stage = Staging()
         call = calls.uniform("all_gather", tensor.dtype, calls.shapes_of(outputs))
         theirs = [_span(stage.write(output)) for output in outputs]
         return self._issue(sync, stage, call, _all_gather, _span(stage.read(tensor)), theirs)
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, sync: bool) -> Task:
+    def all_gather_single(self, output: Tensor, tensor: Tensor, sync: bool) -> CommTask:
         stage = Staging()
         call = calls.uniform("all_gather", tensor.dtype, (tensor.shape,))
-        theirs = _cut(stage.write(output), self._each, tensor.nbytes)
+        theirs = _split_spans(stage.write(output), self._each, tensor.nbytes)
         return self._issue(sync, stage, call, _all_gather, _span(stage.read(tensor)), theirs)
 
-    def gather(self, outputs: Sequence[Tensor], tensor: Tensor, root: int, sync: bool) -> Task:
+    def gather(self, outputs: Sequence[Tensor], tensor: Tensor, root: int, sync: bool) -> CommTask:
         inputs = self._only(tensor, root, None)
-        return self._trade("gather", tensor.dtype, outputs, inputs, sync, ("dst", self.ranks[root]))
+        return self._exchange_pieces(
+            "gather", tensor.dtype, outputs, inputs, sync, ("dst", self.ranks[root])
+        )
 
-    def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int, sync: bool) -> Task:
+    def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int, sync: bool) -> CommTask:
         outputs = self._only(output, root, None)
-        return self._trade(
+        return self._exchange_pieces(
             "scatter", output.dtype, outputs, inputs, sync, ("src", self.ranks[root])
         )
 
-    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], sync: bool) -> Task:
-        return self._trade("alltoall", inputs[0].dtype, outputs, inputs, sync)
+    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], sync: bool) -> CommTask:
+        return self._exchange_pieces("alltoall", inputs[0].dtype, outputs, inputs, sync)
 
-    def _trade(
+    def _exchange_pieces(
         self,
         name: str,
         dtype: torch.dtype,
@@ -184,7 +186,7 @@ class ShmTransport(Transport):
         inputs: Sequence[Tensor | None],
         sync: bool,
         root: calls.Root | None = None,
-    ) -> Task:
+    ) -> CommTask:
         stage = Staging()
         outputs, inputs = outputs or [None] * self.size, inputs or [None] * self.size
         sent, expected = (
@@ -203,17 +205,17 @@ class ShmTransport(Transport):
         out_rows: tuple[int, ...],
         in_rows: tuple[int, ...],
         sync: bool,
-    ) -> Task:
+    ) -> CommTask:
         stage, row = Staging(), tuple(tensor.shape)[1:]
         call = calls.by_rows(tensor.dtype, row, self.rank, in_rows, out_rows)
         row_bytes = math.prod(row) * tensor.element_size()
-        sends = _cut(stage.read(tensor), in_rows, row_bytes)
-        receives = _cut(stage.write(output), out_rows, row_bytes)
+        sends = _split_spans(stage.read(tensor), in_rows, row_bytes)
+        receives = _split_spans(stage.write(output), out_rows, row_bytes)
         return self._issue(sync, stage, call, _exchange, sends, receives)
 
     def reduce_scatter(
         self, output: Tensor, inputs: Sequence[Tensor], op: ReduceOp, sync: bool
-    ) -> Task:
+    ) -> CommTask:
         stage, dtype = Staging(), output.dtype
         call = calls.uniform("reduce_scatter", dtype, calls.shapes_of(inputs), op)
         pieces, own = [_span(stage.read(each)) for each in inputs], _span(stage.write(output))
@@ -221,25 +223,25 @@ class ShmTransport(Transport):
 
     def reduce_scatter_single(
         self, output: Tensor, tensor: Tensor, op: ReduceOp, sync: bool
-    ) -> Task:
+    ) -> CommTask:
         stage, dtype = Staging(), output.dtype
         call = calls.uniform("reduce_scatter", dtype, (output.shape,), op)
         own = _span(stage.write(output))
-        pieces = _cut(stage.read(tensor), self._each, own[1])
+        pieces = _split_spans(stage.read(tensor), self._each, own[1])
         return self._issue(sync, stage, call, _reduce_scatter, *_KERNELS[dtype, op], pieces, own)
 
-    def _send(self, tensor: Tensor, peer: int, tag: int, sync: bool) -> Task:
+    def _send(self, tensor: Tensor, peer: int, tag: int, sync: bool) -> CommTask:
         call = calls.message(True, tensor.dtype, tensor.shape, self.ranks[peer])
-        entry = self._book.route(self.rank, peer, tag).begin(call, None)
-        return self._noted(entry, self._mailbox.send, tensor, peer, tag, sync)
+        record = self._group_log.route(self.rank, peer, tag).begin(call, None)
+        return self._noted(record, self._mailbox.send, tensor, peer, tag, sync)
 
-    def _recv(self, tensor: Tensor, peer: int | None, tag: int, sync: bool) -> Task:
+    def _recv(self, tensor: Tensor, peer: int | None, tag: int, sync: bool) -> CommTask:
         source = None if peer is None else self.ranks[peer]
         call = calls.message(False, tensor.dtype, tensor.shape, source)
-        entry = self._book.route(peer, self.rank, tag).begin(call, None)
-        return self._noted(entry, self._mailbox.recv, tensor, peer, tag, sync)
+        record = self._group_log.route(peer, self.rank, tag).begin(call, None)
+        return self._noted(record, self._mailbox.recv, tensor, peer, tag, sync)
 
-    def _noted(self, entry: Entry, start: Callable[..., Task], *args: Any) -> Task:
+    def _noted(self, record: CallRecord, start: Callable[..., CommTask], *args: Any) -> CommTask:
         task = DONE
         try:
             return (task := start(*args))
@@ -249,9 +251,9 @@ class ShmTransport(Transport):
         finally:
             if isinstance(task, PendingTask):
                 task.on_raise = self._note_raised
-                task.future.add_done_callback(lambda _: entry.finish())
+                task.future.add_done_callback(lambda _: record.finish())
             else:
-                entry.end = time.monotonic()
+                record.end = time.monotonic()
 
     def allocate_buckets(self, specs: Sequence[BucketSpec]) -> list[Bucket]:
         """Buckets that all ranks have mapped, so that each reduces its share where it lies."""
@@ -288,7 +290,7 @@ class ShmTransport(Transport):
 
     def _all_reduce_bucket(
         self, name: str, own: Tensor, copies: list[Span], op: ReduceOp, sync: bool
-    ) -> Task:
+    ) -> CommTask:
         stage = Staging()
         stage.read(own)  # keeps the mapping alive while the call runs
         call = calls.uniform(name, own.dtype, (own.shape,), op)
@@ -300,18 +302,23 @@ class ShmTransport(Transport):
         return items
 
     def _issue(
-        self, sync: bool, stage: Staging, call: Call, collective: Callable[..., bool], *args: Any
-    ) -> Task:
-        lane = self._lane
+        self,
+        sync: bool,
+        stage: Staging,
+        call: CallSpec,
+        collective: Callable[..., bool],
+        *args: Any,
+    ) -> CommTask:
+        queue = self._queue
         try:
             if not sync:
                 self._membership.check_usable()
-                task = lane.submit(partial(self._run, stage, call, collective, args, call_site()))
+                task = queue.submit(partial(self._run, stage, call, collective, args, call_site()))
                 task.on_raise = self._note_raised
                 return task
-            with lane.turn:
-                if lane.queued:
-                    lane.drain()
+            with queue.lock:
+                if queue.queued:
+                    queue.drain()
                 self._run(stage, call, collective, args, None)
         except BaseException:
             self._has_raised |= self._membership.failure is not None
@@ -321,7 +328,7 @@ class ShmTransport(Transport):
     def _run(
         self,
         stage: Staging,
-        call: Call,
+        call: CallSpec,
         collective: Callable[..., bool],
         args: tuple[Any, ...],
         site: str | None,
@@ -331,17 +338,17 @@ class ShmTransport(Transport):
             membership.check_usable()
         if self._current:
             raise UsageError(IN_SIGNAL_HANDLER.format(call.text))
-        entry = self._book.collectives.begin(call, site)
+        record = self._group_log.collectives.begin(call, site)
         self._current, signature, balance = call
         try:
             if not collective(membership.channel, self._on_stall, signature, balance, *args):
                 # A blocking call is still on the stack, so its site costs nothing until now.
-                raise membership.disagreement(entry.number, call.text, site or call_site())
+                raise membership.disagreement(record.number, call.text, site or call_site())
         except BaseException as error:
             membership.fail(error)
             raise
         finally:
-            self._current, entry.end = "", time.monotonic()
+            self._current, record.end = "", time.monotonic()
         stage.finish()
 
     def _on_stall(self, naps: int) -> None:

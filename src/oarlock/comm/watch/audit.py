@@ -7,40 +7,40 @@ settle on a count of calls for each ledger, and compare their hashes at that cou
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
-from oarlock.base.beats import Tally
-from oarlock.comm.watch.ledger import JOURNAL, MODULUS, Ledger
+from oarlock.base.heartbeat import CallDigest
+from oarlock.comm.watch.flight_recorder import MODULUS, RECORDER, CallLog
 
 Counts: TypeAlias = dict[str, int]
-Tallies: TypeAlias = dict[str, Tally]
+Digests: TypeAlias = dict[str, CallDigest]
 
 
-def compared_ledgers() -> list[Ledger]:
-    return [each for each in JOURNAL.ledgers() if each.is_compared and each.tally.calls]
+def compared_logs() -> list[CallLog]:
+    return [each for each in RECORDER.logs() if each.is_compared and each.digest.calls]
 
 
-def common_counts(everyones: Iterable[Counts]) -> Counts:
+def common_counts(each_ranks: Iterable[Counts]) -> Counts:
     """A call that only some members have begun has given none of them a result yet."""
     common: Counts = {}
-    for counts in everyones:
+    for counts in each_ranks:
         common |= {key: min(count, common.get(key, count)) for key, count in counts.items()}
     return common
 
 
-def tallies_at(counts: Counts) -> Tallies:
+def digests_at(counts: Counts) -> Digests:
     """This rank's, or its latest where it has made fewer calls."""
-    ledgers = (each for each in compared_ledgers() if each.key in counts)
-    return {x.key: tally for x in ledgers if (tally := x.tally_at(counts[x.key]))}
+    logs = (each for each in compared_logs() if each.key in counts)
+    return {x.key: digest for x in logs if (digest := x.digest_at(counts[x.key]))}
 
 
-def differing(tallies: Mapping[int, Tallies]) -> Ledger | None:
+def differing(digests: Mapping[int, Digests]) -> CallLog | None:
     """A ledger of this rank's that these ranks' tallies contradict."""
-    for ledger in compared_ledgers():
-        theirs = [x for rank in ledger.ranks if (x := tallies.get(rank, {}).get(ledger.key))]
-        own = {calls: ledger.tally_at(calls) for calls in {each.calls for each in theirs}}
-        chains = {each.calls: each.chain for each in own.values() if each}
-        if any(chains.get(each.calls, each.chain) != each.chain for each in theirs):
-            return ledger
-        is_everyone = len(theirs) == len(ledger.ranks) and len(own) == 1
+    for log in compared_logs():
+        theirs = [x for rank in log.ranks if (x := digests.get(rank, {}).get(log.key))]
+        own = {calls: log.digest_at(calls) for calls in {each.calls for each in theirs}}
+        hashes = {each.calls: each.rolling_hash for each in own.values() if each}
+        if any(hashes.get(each.calls, each.rolling_hash) != each.rolling_hash for each in theirs):
+            return log
+        is_everyone = len(theirs) == len(log.ranks) and len(own) == 1
         if is_everyone and sum(each.balance for each in theirs) % MODULUS:
-            return ledger
+            return log
     return None

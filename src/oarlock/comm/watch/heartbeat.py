@@ -1,4 +1,4 @@
-"""This rank's `Beat`, as of now."""
+"""This rank's `Heartbeat`, as of now."""
 
 import contextlib
 import os
@@ -7,25 +7,25 @@ import sys
 import threading
 import time
 
-from oarlock.base.beats import Beat
 from oarlock.base.garbage import without_garbage_collection
+from oarlock.base.heartbeat import Heartbeat
 from oarlock.comm.describe import frames_of
-from oarlock.comm.watch.ledger import JOURNAL
+from oarlock.comm.watch.flight_recorder import RECORDER
 
 _RECENT = 4
 
 
-def current_beat(rank: int, farewell: str | None) -> Beat:
-    ledgers = JOURNAL.ledgers()
-    latest = ((x.start, str(x)) for each in ledgers for x in each.latest(_RECENT))
-    return Beat(
+def current_heartbeat(rank: int, exit_reason: str | None) -> Heartbeat:
+    logs = RECORDER.logs()
+    latest = ((x.start, str(x)) for each in logs for x in each.latest(_RECENT))
+    return Heartbeat(
         rank,
         platform.node(),
         os.getpid(),
         time.time(),
-        farewell,
-        tallies={each.key: each.tally for each in ledgers},
-        waits=[] if farewell else [wait for each in ledgers if (wait := each.wait())],
+        exit_reason,
+        digests={each.key: each.digest for each in logs},
+        pending=[] if exit_reason else [wait for each in logs if (wait := each.wait())],
         recent=[words for _, words in sorted(latest)[-_RECENT:]],
         stack=_main_stack(),
     )

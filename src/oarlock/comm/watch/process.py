@@ -10,21 +10,21 @@ import weakref
 import torch.distributed as c10d
 
 from oarlock.base import environment
-from oarlock.base.beats import Wait
 from oarlock.base.errors import CollectiveMismatchError, OarlockError, UsageError
+from oarlock.base.heartbeat import PendingCall
 from oarlock.base.jobdir import JobDir
 from oarlock.comm import rendezvous
 from oarlock.comm.transport import Transport
-from oarlock.comm.watch.board import Board, FolderBoard, StoreBoard
-from oarlock.comm.watch.ledger import JOURNAL
+from oarlock.comm.watch.flight_recorder import RECORDER
+from oarlock.comm.watch.heartbeat_store import FileHeartbeatStore, HeartbeatStore, TcpHeartbeatStore
 from oarlock.comm.watch.watchdog import Watchdog, end_with
 
 _watchdog: Watchdog | None = None
 _starts = itertools.count()
 #: A mismatch that may have spoilt results. Only a new default group makes up for it.
-_unmended: OarlockError | None = None
+_fatal_mismatch: OarlockError | None = None
 #: A failure that no call has raised. The script cannot have made up for that.
-_unheard: OarlockError | None = None
+_unobserved: OarlockError | None = None
 #: What `stop` has returned, for its caller to raise.
 _found_last: CollectiveMismatchError | None = None
 #: Closing one brings its last calls' failures to light.
@@ -35,21 +35,21 @@ UNAWAITED_ERRORS: dict[object, BaseException] = {}
 
 def start(store: c10d.Store, rank: int, size: int) -> None:
     """Every rank calls it, once for each default group."""
-    global _watchdog, _unmended
-    if _watchdog is None and (board := _board(store, size)):
-        serves_store = isinstance(board, StoreBoard) and rendezvous.is_stores_server(rank)
-        _watchdog, _unmended = Watchdog(board, rank, size, serves_store), None
+    global _watchdog, _fatal_mismatch
+    if _watchdog is None and (shared := _heartbeat_store(store, size)):
+        serves_store = isinstance(shared, TcpHeartbeatStore) and rendezvous.is_stores_server(rank)
+        _watchdog, _fatal_mismatch = Watchdog(shared, rank, size, serves_store), None
 
 
-def stop(farewell: str) -> CollectiveMismatchError | None:
+def stop(exit_reason: str) -> CollectiveMismatchError | None:
     """Returns a mismatch that has only now come to light."""
-    global _watchdog, _unmended, _found_last
+    global _watchdog, _fatal_mismatch, _found_last
     watchdog, _watchdog = _watchdog, None
     if watchdog is None:
         return None
     known = watchdog.mismatch
-    watchdog.stop(farewell)
-    _unmended = _unmended or watchdog.mismatch
+    watchdog.stop(exit_reason)
+    _fatal_mismatch = _fatal_mismatch or watchdog.mismatch
     _found_last = None if known else watchdog.mismatch
     return _found_last
 
@@ -65,18 +65,18 @@ def raise_known_failure() -> None:
         raise failure
 
 
-def explain(wait: Wait, error: OarlockError) -> OarlockError:
+def explain(wait: PendingCall, error: OarlockError) -> OarlockError:
     return _watchdog.explain(wait, error) if _watchdog else error
 
 
-def note_unheard(failure: BaseException) -> None:
+def note_unobserved(failure: BaseException) -> None:
     """The process goes on, but will not exit with 0."""
-    global _unheard
+    global _unobserved
     if failure is _found_last:
         return
     kind = type(failure) if isinstance(failure, OarlockError) else UsageError
     error = kind(f"A call failed, and nothing waited for it. {failure}")
-    _unheard = _unheard or error
+    _unobserved = _unobserved or error
     warnings.warn(str(error), RuntimeWarning, stacklevel=1)
 
 
@@ -87,8 +87,8 @@ def finish_process() -> None:
     for transport in [] if error else list(OPEN_TRANSPORTS):
         transport.close()
     if UNAWAITED_ERRORS and not error:
-        note_unheard(next(iter(UNAWAITED_ERRORS.copy().values())))
-    if failure := _unmended or _unheard:
+        note_unobserved(next(iter(UNAWAITED_ERRORS.copy().values())))
+    if failure := _fatal_mismatch or _unobserved:
         raise failure
 
 
@@ -101,23 +101,23 @@ def _finish_at_exit() -> None:
             end_with(error)
 
 
-def _board(store: c10d.Store, size: int) -> Board | None:
+def _heartbeat_store(store: c10d.Store, size: int) -> HeartbeatStore | None:
     name, job = f"board.{environment.restart_count()}.{next(_starts)}", JobDir.current()
     if job and not environment.launchers_store() and size == environment.world_size():
-        return FolderBoard(job, name)
+        return FileHeartbeatStore(job, name)
     while isinstance(store, c10d.PrefixStore):
         store = store.underlying_store
-    return StoreBoard(store, f"oarlock/{name}") if isinstance(store, c10d.TCPStore) else None
+    return TcpHeartbeatStore(store, f"oarlock/{name}") if isinstance(store, c10d.TCPStore) else None
 
 
 def _disown_after_fork() -> None:
-    global _watchdog, _unmended, _unheard, _starts
+    global _watchdog, _fatal_mismatch, _unobserved, _starts
     if _watchdog:
         _watchdog.disown()
-    _watchdog, _unmended, _unheard, _starts = None, None, None, itertools.count()
+    _watchdog, _fatal_mismatch, _unobserved, _starts = None, None, None, itertools.count()
     OPEN_TRANSPORTS.clear()
     UNAWAITED_ERRORS.clear()
-    JOURNAL.forget(everything=True)
+    RECORDER.forget(everything=True)
 
 
 os.register_at_fork(after_in_child=_disown_after_fork)

@@ -10,7 +10,7 @@ _Handler = ctypes.CFUNCTYPE(None)
 _installed: list[object] = []
 
 
-def before_termination(last_words: Callable[[], None]) -> Callable[[], None]:
+def before_termination(callback: Callable[[], None]) -> Callable[[], None]:
     """Has `std::terminate` call that first, in the thread at fault. Returns what undoes this."""
     try:
         set_terminate = ctypes.CDLL("libstdc++.so.6", os.RTLD_NOLOAD)._ZSt13set_terminatePFvvE
@@ -20,7 +20,7 @@ def before_termination(last_words: Callable[[], None]) -> Callable[[], None]:
 
     def handler() -> None:
         with contextlib.suppress(Exception):
-            last_words()
+            callback()
         earlier()
 
     def undo() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from oarlock.base import durable
 from oarlock.base.errors import ArgumentError
-from oarlock.comm.watch.ledger import Entry, Ledger
+from oarlock.comm.watch.flight_recorder import CallLog, CallRecord
 
 _END = b"\n]\n"
 
@@ -19,7 +19,7 @@ class Timeline:
     """The file is whole JSON after every write, so that of a job that hangs opens too."""
 
     def __init__(self, path: str, rank: int) -> None:
-        self.pending = collections.deque[tuple[Ledger, Entry]]()
+        self.pending = collections.deque[tuple[CallLog, CallRecord]]()
         self._path, self._rank, self._tracks = durable.checked_path(path), rank, dict[str, int]()
         self._epoch = time.time() - time.monotonic()
         try:
@@ -29,19 +29,19 @@ class Timeline:
 
     def flush(self, is_last: bool) -> None:
         events = []
-        for ledger, entry in [self.pending.popleft() for _ in range(len(self.pending))]:
-            if not (entry.is_finished() or is_last):
-                self.pending.append((ledger, entry))
+        for log, record in [self.pending.popleft() for _ in range(len(self.pending))]:
+            if not (record.is_finished() or is_last):
+                self.pending.append((log, record))
                 continue
-            if ledger.key not in self._tracks:
-                self._tracks[ledger.key] = track = len(self._tracks) + 1
-                events.append(self._naming("thread_name", track, ledger.title))
-            seconds = (entry.end or time.monotonic()) - entry.start
+            if log.key not in self._tracks:
+                self._tracks[log.key] = track = len(self._tracks) + 1
+                events.append(self._naming("thread_name", track, log.title))
+            seconds = (record.end or time.monotonic()) - record.start
             events.append(
-                {"ph": "X", "name": entry.call.text.partition("(")[0], "pid": self._rank}
-                | {"tid": self._tracks[ledger.key], "ts": round((self._epoch + entry.start) * 1e6)}
+                {"ph": "X", "name": record.call.text.partition("(")[0], "pid": self._rank}
+                | {"tid": self._tracks[log.key], "ts": round((self._epoch + record.start) * 1e6)}
                 | {"dur": round(seconds * 1e6)}
-                | {"args": {"call": entry.call.text, "number": entry.number, "site": entry.site}}
+                | {"args": {"call": record.call.text, "number": record.number, "site": record.site}}
             )
         if events:
             self._append(events)

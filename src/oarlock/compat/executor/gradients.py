@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, fx
 
 from oarlock.base.errors import ArgumentError, UsageError
-from oarlock.comm import collectives, world
+from oarlock.comm import world
+from oarlock.comm.api import collectives
 from oarlock.compat.graph.block import Block, Phase
 from oarlock.compat.graph.building import program_guard
 from oarlock.compat.graph.program import ROWS, StaticProgram

@@ -9,7 +9,8 @@ from torch import optim
 from oarlock.base import durable
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError
 from oarlock.base.jobdir import JobDir
-from oarlock.comm import collectives, world
+from oarlock.comm import world
+from oarlock.comm.api import collectives
 from oarlock.compat.executor.gradients import average_over_ranks
 from oarlock.compat.executor.saving import AnyProgram, program_of
 from oarlock.compat.fleet.eager import BACKWARD, STRAYS, OptimizerReplica

@@ -20,7 +20,7 @@ from oarlock.base.errors import UsageError
 from oarlock.base.words import listed
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.sparse import all_reduce_sparse
-from oarlock.comm.task import Task
+from oarlock.comm.task import CommTask
 from oarlock.comm.transport import Bucket, Transport
 from oarlock.parallel.data_parallel import buckets, direct_write
 from oarlock.parallel.data_parallel.hooks import DeferredHooks
@@ -120,7 +120,7 @@ class Reducer(GradientSync):
         self._arrived: set[Parameter] = set()
         self._arrivals: Counter[int] = Counter()
         self._overtaken: set[Parameter] = set()
-        self._tasks: list[Task] = []
+        self._tasks: list[CommTask] = []
         # With two modules, the ranks' buckets might fill, and so leave, in different orders.
         self._sends_early = self.transport.overlaps and syncs_among(self.ranks) == [self]
 
@@ -250,7 +250,9 @@ class Reducer(GradientSync):
                 int(parameter in self._overtaken),
                 int(parameter is self._deferred.misled),
             )
-        table = torch.tensor([*own, *DRAWS.report()], dtype=torch.int32, device=self.transport.home)
+        table = torch.tensor(
+            [*own, *DRAWS.report()], dtype=torch.int32, device=self.transport.control_device
+        )
         self.transport.all_reduce(table, ReduceOp.MAX, sync=True)
         cells = table.tolist()
         DRAWS.catch_up(cells[len(own) :], self.transport)

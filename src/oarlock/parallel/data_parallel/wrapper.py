@@ -14,7 +14,7 @@ from oarlock.base.errors import (
     UsageError,
 )
 from oarlock.comm.describe import describe_tensor
-from oarlock.comm.pickles import everyones
+from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.staging import plain
 from oarlock.comm.transport import Transport
 from oarlock.lazy.guard import initialize_module
@@ -156,7 +156,7 @@ def check_same_model(tensors: dict[str, Tensor], transport: Transport) -> None:
         f"{name}: {'trainable ' * each.requires_grad}{describe_tensor(each.dtype, each.shape)}"
         for name, each in tensors.items()
     ]
-    first, *others = everyones(transport, own)
+    first, *others = all_gather_objects(transport, own)
     for rank, other in zip(transport.ranks[1:], others, strict=True):
         for expected, found in itertools.zip_longest(first, other, fillvalue="nothing"):
             if expected != found:

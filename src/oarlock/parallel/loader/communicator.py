@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
-from oarlock.comm.pickles import everyones
+from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.transport import Transport
 from oarlock.parallel.loader.packing import digest, packed_anyhow
 
@@ -19,7 +19,7 @@ _serials = itertools.count()
 class Communicator:
     def __init__(self) -> None:
         self.rank, self.size = world.get_rank(), world.get_world_size()
-        self._serial = everyones(world.member_transport(None), next(_serials))[0]
+        self._serial = all_gather_objects(world.member_transport(None), next(_serials))[0]
 
     def each(self, report: Callable[[], _T]) -> list[_T]:
         """What it returns on every rank. If it raises on any, it raises on all."""
@@ -29,7 +29,7 @@ class Communicator:
         with barrier.guarding():
             data = packed_anyhow(own := report())
         barrier.check()
-        told = everyones(transport, data)
+        told = all_gather_objects(transport, data)
         return [own if rank == self.rank else pickle.loads(x) for rank, x in enumerate(told)]
 
     def gathered(self, value: _T) -> list[_T]:

@@ -18,7 +18,7 @@ from oarlock.base.errors import CollectiveMismatchError
 from oarlock.base.flags import flag
 from oarlock.base.words import listed, name_ranks
 from oarlock.comm import world
-from oarlock.comm.pickles import everyones
+from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.transport import Transport
 from oarlock.parallel._torch import is_persistent
 from oarlock.parallel.fingerprints import digest_of, fingerprint
@@ -114,7 +114,7 @@ class ModuleCheck:
         """An unsaved buffer that any rank has resized is a cache, which follows its inputs."""
         shapes = {name: each.shape for name, each, _ in self._buffers()}
         kept = [name for name, shape in self._unsaved.items() if shapes.get(name) == shape]
-        everywhere = set(kept).intersection(*everyones(self._transport, kept))
+        everywhere = set(kept).intersection(*all_gather_objects(self._transport, kept))
         self._unsaved = {name: self._unsaved[name] for name in everywhere}
 
     def _buffers(self) -> Iterator[tuple[str, Tensor, bool]]:
@@ -175,11 +175,11 @@ def _compare(
     for name, (local, ranks) in copies.items():
         digests[ranks][name] = fingerprint(local)
     summary = {digest_of(ranks): digest_of(sorted(x.items())) for ranks, x in digests.items()}
-    summaries, notes = zip(*everyones(transport, (summary, note)), strict=True)
+    summaries, notes = zip(*all_gather_objects(transport, (summary, note)), strict=True)
     pairs = {pair for each in summaries for pair in each.items()}
     if len(pairs) == len(dict(pairs)):
         return {}, notes
-    on_rank = dict(zip(transport.ranks, everyones(transport, dict(digests)), strict=True))
+    on_rank = dict(zip(transport.ranks, all_gather_objects(transport, dict(digests)), strict=True))
     differences: Differences = {}
     for ranks in dict.fromkeys(x for each in on_rank.values() for x in each):
         held = {rank: on_rank[rank].get(ranks, {}) for rank in ranks}

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from oarlock.base.host import cpu_name
 from oarlock.comm import world
-from oarlock.comm.pickles import everyones
+from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.transport import Transport
 
 #: Of the gradients' joint norm. Rounding in bfloat16 stays below it, and other data far above.
@@ -42,14 +42,14 @@ def beyond_rounding(
     device = next((each.local.device for each in copies.values()), torch.device("cpu"))
     forms = {name: _form(copies[name].local) for name in differing if name in copies}
     own = _processor(device), forms, {k: _sketch(x.local) for k, x in (gradients or {}).items()}
-    processors, all_forms, sketches = zip(*everyones(transport, own), strict=True)
+    processors, all_forms, sketches = zip(*all_gather_objects(transport, own), strict=True)
     # Kernels that add in parallel may do so in any order.
     is_unordered = gradients is not None and any(each.is_parallel for each in processors)
     if len(set(processors)) == 1 and not is_unordered:
         return set(differing)
     # Small steps on other data leave the weights close too, but not the gradients.
     sketches_on = dict(zip(transport.ranks, sketches, strict=True))
-    if not all(everyones(transport, _are_close(gradients or {}, sketches_on))):
+    if not all(all_gather_objects(transport, _are_close(gradients or {}, sketches_on))):
         return set(differing)
     forms_on, far = dict(zip(transport.ranks, all_forms, strict=True)), set()
     for name in sorted(forms):
@@ -57,7 +57,7 @@ def beyond_rounding(
         is_alike = all(forms_on[each].get(name) == forms[name] for each in ranks)
         if not (is_alike and _take_if_close(local, ranks, is_unordered)):
             far.add(name)
-    return far.union(*everyones(transport, far))
+    return far.union(*all_gather_objects(transport, far))
 
 
 def _sketch(gradient: Tensor) -> tuple[float, float]:

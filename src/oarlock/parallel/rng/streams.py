@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from oarlock.base._torch import in_backward, uncompiled
-from oarlock.comm.pickles import everyones
+from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.transport import Transport
 from oarlock.parallel.fingerprints import fingerprint
 
@@ -74,7 +74,7 @@ class _Draws:
             seeds = [each.initial_seed() for each in _generators()]
             states = [each.get_state().numpy() for each in _generators()]
             for transport in transports:
-                ranks = everyones(transport, (seeds, count, states))
+                ranks = all_gather_objects(transport, (seeds, count, states))
                 _, count, states = max((x for x in ranks if x[0] == seeds), key=lambda x: x[1])
             for generator, state in zip(_generators(), states, strict=True):
                 generator.set_state(torch.tensor(state, device="cpu"))

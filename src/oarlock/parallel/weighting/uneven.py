@@ -15,7 +15,7 @@ from torch import Tensor
 from oarlock.base._torch import current_backward
 from oarlock.base.errors import UsageError
 from oarlock.comm import world
-from oarlock.comm.pickles import everyones
+from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.transport import Transport
 from oarlock.parallel._torch import backward_reaches_every_leaf
 from oarlock.parallel.autograd_graph import keep_zero_gradients_zero, nodes_from
@@ -120,7 +120,7 @@ def _is_untraced() -> bool:
 
 
 def _refuse_if_uneven(origin: Origin, transport: Transport, way_out: str) -> None:
-    if len(set(everyones(transport, origin.sizes))) > 1:
+    if len(set(all_gather_objects(transport, origin.sizes))) > 1:
         raise _refusal("the loss cannot be traced to its batch", way_out)
 
 
@@ -162,7 +162,9 @@ def _weights(
     places = [(edge, node) for edge, each in terms.reductions.items() for node in each]
     own = [terms.reductions[edge][node] for edge, node in places]
     form = [len(each) for each in terms.reductions.values()]
-    sizes, forms, by_rank = zip(*everyones(transport, (origin.sizes, form, own)), strict=True)
+    sizes, forms, by_rank = zip(
+        *all_gather_objects(transport, (origin.sizes, form, own)), strict=True
+    )
     is_uneven, are_alike = len(set(sizes)) > 1, all(each == form for each in forms)
     if not is_uneven:
         # Inputs of equal lengths may still have their samples along another dim.
@@ -184,7 +186,7 @@ def _weights(
             raise _refusal("the loss is neither a mean nor a sum over them", way_out)
     if fixed and is_uneven:
         shapes = tuple(shapes_behind(node) for _, node in fixed)
-        if len(set(everyones(transport, shapes))) > 1:
+        if len(set(all_gather_objects(transport, shapes))) > 1:
             raise _refusal("the loss is not known to be a mean or a sum over them", way_out)
     for edge, node in fixed:
         if found[edge] and not is_of_parameters(node):

@@ -10,7 +10,7 @@ from torch import Tensor
 from oarlock.base.errors import ArgumentError
 from oarlock.comm import world
 from oarlock.comm.group import Group
-from oarlock.comm.pickles import everyones
+from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
 from oarlock.parallel.autograd_graph import keep_zero_gradients_zero, nodes_behind
@@ -52,14 +52,14 @@ def weighted_mean(
     count, differentiable = float(count), torch.is_grad_enabled()
     absent = differentiable and not count and not _syncs_behind(loss, transport)
     own = [loss.item() * count if count else 0.0, count, float(absent)]
-    totals = torch.tensor(own, dtype=torch.float64, device=transport.home)
+    totals = torch.tensor(own, dtype=torch.float64, device=transport.control_device)
     transport.all_reduce(totals, ReduceOp.SUM, sync=True)
     total, total_count, absentees = totals.tolist()
 
     to_join: list[GradientSync] = []
     if 0 < absentees < transport.size:
         syncing = [each.serial for each, syncs in _syncs_behind(loss, transport).items() if syncs]
-        serials = set().union(*everyones(transport, syncing))
+        serials = set().union(*all_gather_objects(transport, syncing))
         to_join = [
             each for each in syncs_among(transport.ranks) if absent and each.serial in serials
         ]

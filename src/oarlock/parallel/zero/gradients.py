@@ -223,7 +223,7 @@ class GradientScatterer(GradientSync):
         """Averages over the replicas. Returns the parameters that any rank has a gradient for."""
         sharding, kinds = self.sharding, (self._had_gradient, self._used, self._hooked)
         flags = [each in kind for kind in kinds for each in self._bucket_of]
-        table = torch.tensor([*flags, *DRAWS.report()], device=sharding.transport.home)
+        table = torch.tensor([*flags, *DRAWS.report()], device=sharding.transport.control_device)
         transports = [*filter(None, (sharding.transport, sharding.replicas))]
         for transport in transports:
             transport.all_reduce(table, ReduceOp.MAX, sync=True)

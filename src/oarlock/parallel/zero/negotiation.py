@@ -49,7 +49,7 @@ class Negotiator:
     def _serve(self, request: int) -> list[int]:
         transport = self._transport()
         assert transport is not None
-        table = torch.empty(transport.size, dtype=torch.int64, device=transport.home)
+        table = torch.empty(transport.size, dtype=torch.int64, device=transport.control_device)
         try:
             transport.all_gather_single(table, table.new_tensor([request]), sync=True)
         except CollectiveMismatchError as error:

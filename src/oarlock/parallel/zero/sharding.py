@@ -11,7 +11,7 @@ from oarlock.base.errors import ArgumentError, unknown_name
 from oarlock.base.words import name_ranks
 from oarlock.comm import world
 from oarlock.comm.group import Group
-from oarlock.comm.pickles import everyones
+from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.transport import Transport
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh
@@ -31,7 +31,7 @@ class ZeroSharding:
         if dp_group is None:
             return ZeroSharding(ProcessMesh(transport.ranks, ["shard"]), transport, None)
         replicas = world.member_transport(dp_group)
-        grid = everyones(replicas, transport.ranks)
+        grid = all_gather_objects(replicas, transport.ranks)
         column = [row[transport.rank] if len(row) == transport.size else None for row in grid]
         if (
             column != replicas.ranks

@@ -9,7 +9,7 @@ from enum import IntEnum
 from oarlock.base.errors import CaptureError, UnfitCallError
 from oarlock.base.garbage import without_garbage_collection
 from oarlock.comm import world
-from oarlock.comm.pickles import everyones
+from oarlock.comm.pickles import all_gather_objects
 from oarlock.graph.capture.step import SideEffectError
 from oarlock.graph.guards.check import Guards
 from oarlock.graph.sizes import is_symbolic, symbolic_in
@@ -72,18 +72,18 @@ class Capturer:
         job, record = world.member_transport(None), self._records[call.mode]
         # Until there is a plan, a capture is worth having even if it cannot be run.
         own = call.obstacle or (self._plans.is_final and gradient_hook_in(self._state, call))
-        if obstacles := [each for each in everyones(job, own) if each]:
+        if obstacles := [each for each in all_gather_objects(job, own) if each]:
             self._give_up(call.mode, refusal(obstacles[0]))
             return None
         miss = self._miss(call)
         record.shapes.note(call.shapes)
-        votes = everyones(job, self._vote(call, miss))
+        votes = all_gather_objects(job, self._vote(call, miss))
         if _Vote.INSIST not in votes and _Vote.EAGER in votes:
             return None
         try:
             if (largest := self._largest(call)) != call.shapes:
                 self._capture(call, largest)
-                if all(everyones(job, bool(ready := self._cache.find(call)))):
+                if all(all_gather_objects(job, bool(ready := self._cache.find(call)))):
                     return ready
             self._capture(call, call.shapes)
         except CaptureError as error:

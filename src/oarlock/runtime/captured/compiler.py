@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from oarlock.base.errors import CaptureError
 from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
-from oarlock.comm.pickles import everyones
+from oarlock.comm.pickles import all_gather_objects
 from oarlock.graph import onednn, pipeline_ops
 from oarlock.graph._torch import OpOverload
 from oarlock.graph.attributes import modules_in
@@ -66,7 +66,7 @@ def capture_on_all_ranks(task: Task, state: ModelState, call: Call, shapes: Shap
         captured = _capture(task, state, call, shapes)
         barrier.check()
     own = digest_of(captured.program.fingerprint()), captured.side_effect
-    fingerprints, side_effects = zip(*everyones(job, own), strict=True)
+    fingerprints, side_effects = zip(*all_gather_objects(job, own), strict=True)
     side_effect = next(filter(None, side_effects), None)
     if side_effect and len(set(fingerprints)) > 1:  # an eager step will tell whether that matters
         raise refusal(side_effect)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from oarlock.comm.task import Task
+from oarlock.comm.task import CommTask
 from oarlock.comm.transport import Transport
 from oarlock.graph.pipeline_ops import COUNT, INDEX, MicroBatch
 from oarlock.graph.program import Program, When, type_of, when_of
@@ -91,8 +91,8 @@ class Pipeline:
 class _Post:
     def __init__(self, across: Transport, device: torch.device, sizes: Sizes) -> None:
         self._across, self._device, self._sizes = across, device, sizes
-        self._expected: dict[tuple[int, str], tuple[Task, Tensor]] = {}
-        self._under_way: list[Task] = []
+        self._expected: dict[tuple[int, str], tuple[CommTask, Tensor]] = {}
+        self._under_way: list[CommTask] = []
 
     def expect(self, micro_batch: int, receives: list[fx.Node]) -> None:
         for node in receives:

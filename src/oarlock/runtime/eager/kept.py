@@ -5,7 +5,7 @@ from collections import Counter
 
 import torch
 
-from oarlock.comm.pickles import everyones
+from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.transport import Transport
 from oarlock.runtime.eager.interpreter import Interpreter
 from oarlock.runtime.eager.operands import Operands
@@ -24,7 +24,7 @@ def gather_kept(operands: Operands, interpreter: Interpreter, job: Transport) ->
             digest = hash((alias.value.digest, alias.base.value.digest))
             occurrences[digest] += 1
             named[digest, occurrences[digest]] = tensor
-    for name in sorted(set.intersection(*everyones(job, set(named)))):
+    for name in sorted(set.intersection(*all_gather_objects(job, set(named)))):
         named[name].whole = interpreter.whole(named[name]).clone()
 
 

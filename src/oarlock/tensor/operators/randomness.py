@@ -68,7 +68,7 @@ def _as_on_first_rank(generator: torch.Generator, mesh: ProcessMesh) -> Iterator
     own = firsts = generator.get_state()
     if world.get_rank() in mesh:
         transport = transport_over(mesh)
-        transport.broadcast(firsts := own.to(transport.home, copy=True), 0, sync=True)
+        transport.broadcast(firsts := own.to(transport.control_device, copy=True), 0, sync=True)
     generator.set_state(firsts := firsts.cpu())
     try:
         yield
@@ -94,7 +94,9 @@ def _dropout_mask(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     seed = draw_seed()
     if (place := coordinates_of(layout.mesh, world.get_rank())) and not local.is_meta:
         transport = transport_over(layout.mesh)
-        transport.broadcast(firsts := torch.tensor(seed, device=transport.home), 0, sync=True)
+        transport.broadcast(
+            firsts := torch.tensor(seed, device=transport.control_device), 0, sync=True
+        )
         shard = [i for i, each in zip(place, layout.placements, strict=True) if each.is_shard()]
         with forked([local.device]):
             seed_only([local.device], hash((int(firsts), *shard)) % 2**63)

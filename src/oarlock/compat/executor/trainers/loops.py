@@ -8,7 +8,8 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 import torch
 
 from oarlock.base.errors import CollectiveMismatchError
-from oarlock.comm import collectives, world
+from oarlock.comm import world
+from oarlock.comm.api import collectives
 from oarlock.compat.executor.trainers.step import Step
 from oarlock.data.batches import Batch
 from oarlock.data.slot import Slot

@@ -15,7 +15,7 @@ from oarlock.comm.group import Group
 from oarlock.comm.reduce_op import ReduceOp, ReduceOpLike, checked_op
 from oarlock.comm.sparse import all_reduce_sparse
 from oarlock.comm.staging import plain
-from oarlock.comm.task import DONE, Task
+from oarlock.comm.task import DONE, CommTask
 from oarlock.comm.transport import Transport
 from oarlock.comm.world import transport_of
 
@@ -25,13 +25,13 @@ def all_reduce(
     op: ReduceOpLike = ReduceOp.SUM,
     group: Group | None = None,
     sync_op: bool = True,
-) -> Task | None:
+) -> CommTask | None:
     """Every member's `tensor` becomes the reduction of all. It may be a sparse COO tensor."""
     if (transport := transport_of(group)) is None:
         return None
     if isinstance(tensor, Tensor) and tensor.is_sparse:
         all_reduce_sparse(transport, tensor, checked_op(op, tensor.dtype))
-        return DONE if sync_op else Task()
+        return DONE if sync_op else CommTask()
     return transport.all_reduce(plain(tensor), checked_op(op, tensor.dtype), sync_op)
 
 
@@ -41,7 +41,7 @@ def reduce(
     op: ReduceOpLike = ReduceOp.SUM,
     group: Group | None = None,
     sync_op: bool = True,
-) -> Task | None:
+) -> CommTask | None:
     """`tensor` on `dst` becomes the reduction of all. The other members' stay as they are."""
     if (transport := transport_of(group)) is None:
         return None
@@ -51,7 +51,7 @@ def reduce(
 
 def broadcast(
     tensor: Tensor, src: int, group: Group | None = None, sync_op: bool = True
-) -> Task | None:
+) -> CommTask | None:
     """Every member's `tensor` takes the values that it has on `src`."""
     if (transport := transport_of(group)) is None:
         return None
@@ -64,7 +64,7 @@ def all_gather(
     tensor: Tensor,
     group: Group | None = None,
     sync_op: bool = True,
-) -> Task | None:
+) -> CommTask | None:
     """Every member gets every member's `tensor`.
 
     An empty list is filled with new tensors shaped like this rank's. A full list is overwritten,
@@ -87,7 +87,7 @@ def gather(
     dst: int = 0,
     group: Group | None = None,
     sync_op: bool = True,
-) -> Task | None:
+) -> CommTask | None:
     """`dst` gets every member's `tensor`, in a list as `all_gather`'s. Elsewhere it is ignored."""
     if (transport := transport_of(group)) is None:
         return None
@@ -103,7 +103,7 @@ def scatter(
     src: int = 0,
     group: Group | None = None,
     sync_op: bool = True,
-) -> Task | None:
+) -> CommTask | None:
     """Member i's `tensor` becomes `tensor_list[i]` of `src`. Elsewhere the list is ignored.
 
     The pieces' shapes may differ. A single tensor is cut evenly along dim 0.
@@ -125,7 +125,7 @@ def reduce_scatter(
     op: ReduceOpLike = ReduceOp.SUM,
     group: Group | None = None,
     sync_op: bool = True,
-) -> Task | None:
+) -> CommTask | None:
     """Member i's `tensor` becomes the reduction of everyone's `tensor_list[i]`.
 
     `tensor` may itself be in the list. A single tensor is cut evenly along dim 0.
@@ -147,7 +147,7 @@ def alltoall(
     in_tensor_list: Sequence[Tensor],
     group: Group | None = None,
     sync_op: bool = True,
-) -> Task | None:
+) -> CommTask | None:
     """`out_tensor_list[j]` on member i becomes `in_tensor_list[i]` of member j.
 
     An empty output list is filled with new tensors shaped like the inputs. A full one is
@@ -166,7 +166,7 @@ def alltoall_single(
     out_split_sizes: Sequence[int] | None = None,
     group: Group | None = None,
     sync_op: bool = True,
-) -> Task | None:
+) -> CommTask | None:
     """Cuts `in_tensor` along dim 0, sends piece i to member i, and joins what arrives.
 
     The sizes count rows; None means equal pieces.

@@ -15,22 +15,22 @@ from torch import Tensor
 
 from oarlock.base.errors import OarlockError
 from oarlock.comm._torch import default_store, new_group_among
-from oarlock.comm.c10d_transport import C10dTransport
-from oarlock.comm.lane import Lane
+from oarlock.comm.c10d.transport import C10dTransport
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.shm.membership import Membership
 from oarlock.comm.shm.transport import ShmTransport
 from oarlock.comm.staging import Staging
-from oarlock.comm.task import DONE, Task
+from oarlock.comm.task import DONE, CommTask
+from oarlock.comm.work_queue import WorkQueue
 
 #: While one piece of a sum crosses the network, the hosts work on others.
 _PIECE_BYTES = 2**22
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-def in_two_levels(
+def hierarchical_transport(
     process_group: c10d.ProcessGroup, host_of: Sequence[str], timeout: timedelta
-) -> "TwoLevelTransport | None":
+) -> "HierarchicalTransport | None":
     """Every member calls it. None if no two of them share a host."""
     ranks, by_host = c10d.get_process_group_ranks(process_group), dict[str, list[int]]()
     for position, rank in enumerate(ranks):
@@ -45,12 +45,12 @@ def in_two_levels(
     if position == own[0] and len(hosts) > 1:
         between = C10dTransport(new_group_among([ranks[x[0]] for x in hosts], timeout, name))
         between.barrier(sync=True)  # Gloo lets a rank go on while its peers are still connecting
-    return TwoLevelTransport(
+    return HierarchicalTransport(
         process_group, hosts, ShmTransport(membership, is_listed=False), between
     )
 
 
-class TwoLevelTransport(C10dTransport):
+class HierarchicalTransport(C10dTransport):
     """What has no use for the levels, such as a message or an all-to-all, goes through Gloo."""
 
     def __init__(
@@ -62,13 +62,13 @@ class TwoLevelTransport(C10dTransport):
     ) -> None:
         """`hosts` are the positions on each. Only a host's first rank has `between`."""
         super().__init__(process_group)
-        self._hosts, self._inside, self._between, self._lane = hosts, inside, between, Lane()
+        self._hosts, self._inside, self._between, self._queue = hosts, inside, between, WorkQueue()
         self._host_of = {x: number for number, each in enumerate(hosts) for x in each}
         self._own = hosts[self._host_of[self.rank]]
 
     def close(self) -> None:
         super().close()
-        self._lane.background.stop(seconds=1)
+        self._queue.background.stop(seconds=1)
         self._inside.close()
         if self._between:
             self._between.close()
@@ -76,22 +76,22 @@ class TwoLevelTransport(C10dTransport):
                 with contextlib.suppress(ValueError):  # it has gone with the default group
                     c10d.destroy_process_group(self._between._group)
 
-    def break_off(self, error: OarlockError) -> None:
-        self._inside.break_off(error)
-        super().break_off(error)
+    def abort(self, error: OarlockError) -> None:
+        self._inside.abort(error)
+        super().abort(error)
         if self._between:
-            self._between.break_off(error)
+            self._between.abort(error)
 
-    def barrier(self, sync: bool) -> Task:
+    def barrier(self, sync: bool) -> CommTask:
         return self.all_reduce(torch.zeros(1, device="cpu"), ReduceOp.SUM, sync)
 
-    def all_reduce(self, tensor: Tensor, op: ReduceOp, sync: bool) -> Task:
-        return self._in_turn(sync, functools.partial(self._all_reduce, tensor, op))
+    def all_reduce(self, tensor: Tensor, op: ReduceOp, sync: bool) -> CommTask:
+        return self._enqueue(sync, functools.partial(self._all_reduce, tensor, op))
 
-    def reduce(self, tensor: Tensor, root: int, op: ReduceOp, sync: bool) -> Task:
+    def reduce(self, tensor: Tensor, root: int, op: ReduceOp, sync: bool) -> CommTask:
         return self.all_reduce(tensor if self.rank == root else tensor.detach().clone(), op, sync)
 
-    def broadcast(self, tensor: Tensor, root: int, sync: bool) -> Task:
+    def broadcast(self, tensor: Tensor, root: int, sync: bool) -> CommTask:
         def job() -> None:
             if root in self._own:
                 self._inside.broadcast(tensor, self._own.index(root), True)
@@ -100,22 +100,22 @@ class TwoLevelTransport(C10dTransport):
             if root not in self._own:
                 self._inside.broadcast(tensor, 0, True)
 
-        return self._in_turn(sync, job)
+        return self._enqueue(sync, job)
 
-    def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor, sync: bool) -> Task:
-        return self._in_turn(sync, functools.partial(self._all_gather, outputs, tensor))
+    def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor, sync: bool) -> CommTask:
+        return self._enqueue(sync, functools.partial(self._all_gather, outputs, tensor))
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, sync: bool) -> Task:
+    def all_gather_single(self, output: Tensor, tensor: Tensor, sync: bool) -> CommTask:
         def job() -> None:
             rows = (stage := Staging()).update(output).detach().view(self.size, tensor.numel())
             self._all_gather(rows.unbind(), tensor)
             stage.finish()
 
-        return self._in_turn(sync, job)
+        return self._enqueue(sync, job)
 
     def reduce_scatter(
         self, output: Tensor, inputs: Sequence[Tensor], op: ReduceOp, sync: bool
-    ) -> Task:
+    ) -> CommTask:
         def job() -> None:
             stage, order = Staging(), list(itertools.chain(*self._hosts))
             whole = _widened(torch.cat([stage.read(inputs[x]).detach().reshape(-1) for x in order]))
@@ -132,11 +132,11 @@ class TwoLevelTransport(C10dTransport):
             )
             stage.finish()
 
-        return self._in_turn(sync, job)
+        return self._enqueue(sync, job)
 
     def reduce_scatter_single(
         self, output: Tensor, tensor: Tensor, op: ReduceOp, sync: bool
-    ) -> Task:
+    ) -> CommTask:
         inputs = tensor.detach().reshape(self.size, output.numel()).unbind()
         return self.reduce_scatter(output, inputs, op, sync)
 
@@ -173,11 +173,11 @@ class TwoLevelTransport(C10dTransport):
             stage.deliver(values, target)
         stage.finish()
 
-    def _in_turn(self, sync: bool, job: Callable[[], None]) -> Task:
+    def _enqueue(self, sync: bool, job: Callable[[], None]) -> CommTask:
         if not sync:
-            return self._lane.submit(job)
-        with self._lane.turn:
-            self._lane.drain()
+            return self._queue.submit(job)
+        with self._queue.lock:
+            self._queue.drain()
             job()
         return DONE
 

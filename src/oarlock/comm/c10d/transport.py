@@ -24,11 +24,11 @@ from oarlock.base.errors import (
 )
 from oarlock.base.words import name_ranks
 from oarlock.comm._torch import all_gather_single, reduce_scatter_single
-from oarlock.comm.lane import Lane
 from oarlock.comm.reduce_op import REDUCTIONS, TORCH_OPS, ReduceOp
 from oarlock.comm.staging import Staging
-from oarlock.comm.task import DONE, Task
+from oarlock.comm.task import DONE, CommTask
 from oarlock.comm.transport import Transfer, Transport
+from oarlock.comm.work_queue import WorkQueue
 
 _UNUSED_TAG = 2**31 - 1
 _PATIENCE = timedelta(seconds=0.5)
@@ -47,7 +47,7 @@ _OVER_ROWS: dict[ReduceOp, Callable[..., Tensor]] = {
 }
 
 
-class _WorkTask(Task):
+class _WorkTask(CommTask):
     def __init__(
         self,
         work: c10d.Work | None,
@@ -130,21 +130,21 @@ class C10dTransport(Transport):
 
     def __init__(self, process_group: c10d.ProcessGroup) -> None:
         super().__init__(process_group.rank(), c10d.get_process_group_ranks(process_group))
-        self._group, self._is_broken_off = process_group, False
+        self._group, self._is_aborted = process_group, False
         backends = c10d.get_backend_config(process_group)
         self._has_nccl = "nccl" in backends
         if "cpu:" not in backends:  # an NCCL group that the script made itself
-            self.home = torch.device("cuda", torch.cuda.current_device())
-        self._transfer_lanes: defaultdict[object, Lane] = defaultdict(Lane)
+            self.control_device = torch.device("cuda", torch.cuda.current_device())
+        self._transfer_queues: defaultdict[object, WorkQueue] = defaultdict(WorkQueue)
 
     def close(self) -> None:
         self.closed = True
-        for lane in self._transfer_lanes.values():
-            lane.background.stop(seconds=1)
+        for queue in self._transfer_queues.values():
+            queue.background.stop(seconds=1)
 
-    def break_off(self, error: OarlockError) -> None:
+    def abort(self, error: OarlockError) -> None:
         """Makes every call that is under way fail, on all members. Any thread may call it."""
-        self._is_broken_off = True
+        self._is_aborted = True
         if self._has_nccl:
             self._group.abort()
         # Gloo cannot abort, but closes all its connections when a receive times out.
@@ -153,19 +153,19 @@ class C10dTransport(Transport):
                 nothing = torch.empty(1, device="cpu")
                 self._group.recv([nothing], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
-    def barrier(self, sync: bool) -> Task:
+    def barrier(self, sync: bool) -> CommTask:
         if self._has_nccl:
             torch.cuda.synchronize()
         return self._start(sync, lambda: None, c10d.barrier)
 
-    def all_reduce(self, tensor: Tensor, op: ReduceOp, sync: bool) -> Task:
+    def all_reduce(self, tensor: Tensor, op: ReduceOp, sync: bool) -> CommTask:
         stage = self._stage(tensor)
         target = stage.update(tensor)
         values = self._operand(target, op)
         finish = self._reduction_finisher(stage, values, target, op)
         return self._start(sync, finish, c10d.all_reduce, values, self._op(tensor, op))
 
-    def reduce(self, tensor: Tensor, root: int, op: ReduceOp, sync: bool) -> Task:
+    def reduce(self, tensor: Tensor, root: int, op: ReduceOp, sync: bool) -> CommTask:
         stage = self._stage(tensor)
         finish: Callable[[], None] = stage.finish
         if self.rank == root:
@@ -179,12 +179,12 @@ class C10dTransport(Transport):
             sync, finish, c10d.reduce, values, self.ranks[root], self._op(tensor, op)
         )
 
-    def broadcast(self, tensor: Tensor, root: int, sync: bool) -> Task:
+    def broadcast(self, tensor: Tensor, root: int, sync: bool) -> CommTask:
         stage = self._stage(tensor)
         data = _bytes(stage.read(tensor) if self.rank == root else stage.write(tensor))
         return self._start(sync, stage.finish, c10d.broadcast, data, self.ranks[root])
 
-    def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor, sync: bool) -> Task:
+    def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor, sync: bool) -> CommTask:
         stage = self._stage(tensor)
         width = max(output.nbytes for output in outputs)
         mine = _padded([_bytes(stage.read(tensor))], width)
@@ -193,24 +193,24 @@ class C10dTransport(Transport):
             stage.deliver(row[: output.nbytes], _bytes(stage.write(output)))
         return self._start(sync, stage.finish, all_gather_single, gathered.view(-1), mine)
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, sync: bool) -> Task:
+    def all_gather_single(self, output: Tensor, tensor: Tensor, sync: bool) -> CommTask:
         stage = self._stage(tensor)
         gathered, mine = _bytes(stage.write(output)), _bytes(stage.read(tensor))
         if _overlap(gathered, mine):
             mine = mine.clone()
         return self._start(sync, stage.finish, all_gather_single, gathered, mine)
 
-    def gather(self, outputs: Sequence[Tensor], tensor: Tensor, root: int, sync: bool) -> Task:
+    def gather(self, outputs: Sequence[Tensor], tensor: Tensor, root: int, sync: bool) -> CommTask:
         nothing = [tensor.new_empty(0)] * self.size
         return self.alltoall(outputs or nothing, _only(tensor, root, nothing), sync)
 
-    def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int, sync: bool) -> Task:
+    def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int, sync: bool) -> CommTask:
         nothing = [output.new_empty(0)] * self.size
         return self.alltoall(_only(output, root, nothing), inputs or nothing, sync)
 
     def reduce_scatter(
         self, output: Tensor, inputs: Sequence[Tensor], op: ReduceOp, sync: bool
-    ) -> Task:
+    ) -> CommTask:
         stage = self._stage(output)
         pieces = [self._operand(stage.read(tensor), op) for tensor in inputs]
         width = max(map(len, pieces))
@@ -220,14 +220,14 @@ class C10dTransport(Transport):
 
     def reduce_scatter_single(
         self, output: Tensor, tensor: Tensor, op: ReduceOp, sync: bool
-    ) -> Task:
+    ) -> CommTask:
         stage = self._stage(output)
         values = self._operand(stage.read(tensor), op)
         return self._reduce_rows(stage, output, values, len(values) // self.size, op, sync)
 
     def _reduce_rows(
         self, stage: Staging, output: Tensor, values: Tensor, length: int, op: ReduceOp, sync: bool
-    ) -> Task:
+    ) -> CommTask:
         """`values` has a row for each rank. This one's begins with `length` that count."""
         reduced = values.new_empty(len(values) // self.size)
         deliver = self._reduction_finisher(stage, reduced[:length], stage.write(output), op)
@@ -245,7 +245,7 @@ class C10dTransport(Transport):
 
         return self._start(sync, finish, c10d.all_to_all_single, terms, values)
 
-    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], sync: bool) -> Task:
+    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], sync: bool) -> CommTask:
         stage = self._stage(inputs[0])
         in_sizes, out_sizes = ([each.nbytes for each in side] for side in (inputs, outputs))
         sent = torch.cat([_bytes(stage.read(tensor)) for tensor in inputs])
@@ -263,7 +263,7 @@ class C10dTransport(Transport):
         out_rows: tuple[int, ...],
         in_rows: tuple[int, ...],
         sync: bool,
-    ) -> Task:
+    ) -> CommTask:
         stage = self._stage(tensor)
         received, sent = _bytes(stage.write(output)), _bytes(stage.read(tensor))
         if _overlap(received, sent):
@@ -272,12 +272,12 @@ class C10dTransport(Transport):
         sizes = ([rows * row for rows in side] for side in (out_rows, in_rows))
         return self._start(sync, stage.finish, c10d.all_to_all_single, received, sent, *sizes)
 
-    def _send(self, tensor: Tensor, peer: int, tag: int, sync: bool) -> Task:
+    def _send(self, tensor: Tensor, peer: int, tag: int, sync: bool) -> CommTask:
         stage = self._stage(tensor)
         work = c10d.isend(_bytes(stage.read(tensor)), self.ranks[peer], self._group, tag)
         return self._follow_transfer(work, stage, tensor, ("to", peer, tag), sync)
 
-    def _recv(self, tensor: Tensor, peer: int | None, tag: int, sync: bool) -> Task:
+    def _recv(self, tensor: Tensor, peer: int | None, tag: int, sync: bool) -> CommTask:
         if peer is None and self.uses_nccl(tensor):
             raise UnavailableError("NCCL cannot receive from whichever rank sends. Name the src.")
         stage = self._stage(tensor)
@@ -285,7 +285,7 @@ class C10dTransport(Transport):
         work = c10d.irecv(_bytes(stage.write(tensor)), source, self._group, tag)
         return self._follow_transfer(work, stage, tensor, ("from", peer, tag), sync)
 
-    def start_transfers(self, transfers: Sequence[Transfer]) -> list[Task]:
+    def start_transfers(self, transfers: Sequence[Transfer]) -> list[CommTask]:
         # NCCL runs transfers one after another unless they are issued as one batch.
         batched = [self.uses_nccl(each.tensor) and each.peer != self.rank for each in transfers]
         stage, ops = Staging(on_cpu=False), []
@@ -310,7 +310,7 @@ class C10dTransport(Transport):
 
     def _follow_transfer(
         self, work: c10d.Work | None, stage: Staging, tensor: Tensor, route: object, sync: bool
-    ) -> Task:
+    ) -> CommTask:
         task = _WorkTask(work, stage.finish, self.ranks)
         if sync:
             task.wait()
@@ -320,11 +320,11 @@ class C10dTransport(Transport):
         if tensor.is_cuda:  # another thread will copy into it, on a stream of its own
             torch.cuda.current_stream(tensor.device).synchronize()
         # Gloo cancels a transfer that is dropped, and completes none until it is waited for.
-        return self._transfer_lanes[route].submit(task.synchronize)
+        return self._transfer_queues[route].submit(task.synchronize)
 
     def _start(
         self, sync: bool, finish: Callable[[], Any], collective: Callable[..., Any], *args: Any
-    ) -> Task:
+    ) -> CommTask:
         try:
             work = collective(*args, group=self._group, async_op=not (sync and self._has_nccl))
         except RuntimeError as error:
@@ -338,14 +338,14 @@ class C10dTransport(Transport):
             work.wait()
             return
         while True:
-            was_broken_off = self._is_broken_off
+            was_aborted = self._is_aborted
             try:
                 work.wait(_PATIENCE)
                 return
             except RuntimeError as error:
                 if not str(error).startswith("Operation timed out!"):
                     raise
-            if was_broken_off:
+            if was_aborted:
                 # Freeing the group would wait for that call too.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
                 raise RuntimeError("The call was broken off.")

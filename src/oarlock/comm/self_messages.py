@@ -8,39 +8,39 @@ from torch import Tensor
 from oarlock.base.errors import CollectiveMismatchError, OarlockError, UsageError
 from oarlock.comm.describe import describe_tensor
 from oarlock.comm.staging import Staging
-from oarlock.comm.task import DONE, PendingTask, Task
+from oarlock.comm.task import DONE, CommTask, PendingTask
 
 
-class OwnMail:
+class SelfMessages:
     def __init__(self, global_rank: int) -> None:
         self._global_rank = global_rank
-        self._unheard: dict[Future[None], OarlockError] = {}
+        self._unobserved: dict[Future[None], OarlockError] = {}
         self._sent: defaultdict[int, deque[Tensor]] = defaultdict(deque)
         self._posted: defaultdict[int, deque[tuple[Tensor, Future[None]]]] = defaultdict(deque)
 
-    def send(self, tensor: Tensor, tag: int, sync: bool) -> Task:
+    def send(self, tensor: Tensor, tag: int, sync: bool) -> CommTask:
         self._sent[tag].append(tensor.detach().clone())
         self._deliver(tag)
-        return DONE if sync else Task()
+        return DONE if sync else CommTask()
 
-    def recv(self, tensor: Tensor, tag: int, sync: bool) -> Task:
+    def recv(self, tensor: Tensor, tag: int, sync: bool) -> CommTask:
         if sync and not self._sent[tag]:
             self._refuse_to_wait()
         future: Future[None] = Future()
         self._posted[tag].append((tensor, future))
-        self._unheard[future] = UsageError(
+        self._unobserved[future] = UsageError(
             f"Rank {self._global_rank} never sent the message that it expects from itself."
         )
         self._deliver(tag)
         task = PendingTask(future, lambda _: self._refuse_to_wait())
-        task.on_raise = lambda: self._unheard.pop(future, None)
+        task.on_raise = lambda: self._unobserved.pop(future, None)
         return DONE if sync and task.wait() else task
 
-    def unheard_failure(self) -> OarlockError | None:
+    def unobserved_failure(self) -> OarlockError | None:
         """When the group ends."""
         if any(self._sent.values()):
             return UsageError(f"Rank {self._global_rank} never received a message from itself.")
-        return next(iter(self._unheard.values()), None)
+        return next(iter(self._unobserved.values()), None)
 
     def _deliver(self, tag: int) -> None:
         if not (self._sent[tag] and self._posted[tag]):
@@ -49,13 +49,13 @@ class OwnMail:
         sent, expected = (describe_tensor(each.dtype, each.shape) for each in (message, target))
         if sent != expected:
             complaint = f"Rank {self._global_rank} sent itself {sent} but expects {expected}."
-            self._unheard[future] = error = CollectiveMismatchError(complaint)
+            self._unobserved[future] = error = CollectiveMismatchError(complaint)
             future.set_exception(error)
             return
         stage = Staging()
         stage.deliver(message, target)
         stage.finish()
-        self._unheard.pop(future, None)
+        self._unobserved.pop(future, None)
         future.set_result(None)
 
     def _refuse_to_wait(self) -> None:

@@ -11,7 +11,7 @@ from oarlock.base.words import in_ranges
 RANK, TRAINER, SERVER = "rank", "trainer", "server"
 
 
-class Seat(NamedTuple):
+class ProcessId(NamedTuple):
     role: str
     #: Among all of the job's that have this role.
     number: int
@@ -27,12 +27,12 @@ class Seat(NamedTuple):
         return (job.server_exit_marker if self.is_server else job.exit_marker)(self.number)
 
 
-def name_seats(seats: Iterable[Seat]) -> str:
+def name_processes(process_ids: Iterable[ProcessId]) -> str:
     """
-    >>> name_seats([Seat(TRAINER, 1), Seat(TRAINER, 0), Seat(SERVER, 2)])
+    >>> name_processes([ProcessId(TRAINER, 1), ProcessId(TRAINER, 0), ProcessId(SERVER, 2)])
     'trainers 0, 1 and server 2'
     """
     by_role: dict[str, list[int]] = {}
-    for role, number in seats:
+    for role, number in process_ids:
         by_role.setdefault(role, []).append(number)
     return " and ".join(f"{role}{'s' * (len(x) > 1)} {in_ranges(x)}" for role, x in by_role.items())

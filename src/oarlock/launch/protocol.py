@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from oarlock.base.words import printable
-from oarlock.launch.seats import Seat
+from oarlock.launch.process_id import ProcessId
 
 
 @dataclass(frozen=True)
-class Policy:
+class ElasticPolicy:
     #: The fewest and the most hosts.
     least: int = 1
     most: int = 1
@@ -30,15 +30,15 @@ class Policy:
 
 
 @dataclass(frozen=True)
-class Fault:
+class HostFault:
     message: str
     exit_code: int = 1
     #: A knock-on fault follows from another. After a preemption the ranks may still save.
-    kind: Literal["preempted", "lost", "failed", "knock-on"] = "failed"
+    kind: Literal["preempted", "lost", "failed", "secondary"] = "failed"
 
 
 @dataclass(frozen=True)
-class Host:
+class HostStatus:
     """A launcher's latest word."""
 
     name: str
@@ -57,9 +57,9 @@ class Host:
     round: int = -1
     is_running: bool = False
     has_succeeded: bool = False
-    fault: Fault | None = None
+    fault: HostFault | None = None
     #: Its processes that have exited with 0.
-    exited: tuple[Seat, ...] = ()
+    exited: tuple[ProcessId, ...] = ()
     #: Whether it runs on only so that its servers outlast the trainers of other hosts.
     has_stopped_ranks: bool = False
     #: The latest that one of its ranks has made.
@@ -72,7 +72,7 @@ class Host:
 
 
 @dataclass(frozen=True)
-class Member:
+class HostAssignment:
     #: Launchers are numbered as they come, from the master's 0.
     number: int
     address: str
@@ -83,19 +83,19 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Order:
+class Directive:
     action: Literal["wait", "run", "stop", "end"] = "wait"
     #: Each start of the ranks is a round, with keys of its own in the store.
     round: int = -1
-    members: tuple[Member, ...] = ()
+    members: tuple[HostAssignment, ...] = ()
     #: For every launcher to show.
     message: str = ""
     exit_code: int = 0
     #: Whether the ranks that it stops may save first.
-    is_gentle: bool = False
+    is_graceful: bool = False
     #: Whether any host's ranks may still run, and so need the servers.
     has_ranks_left: bool = False
-    exited: tuple[Seat, ...] = ()
+    exited: tuple[ProcessId, ...] = ()
     reports: dict[int, str] = field(default_factory=dict)
 
     def position_of(self, number: int) -> int | None:

@@ -10,10 +10,10 @@ import torch.distributed as c10d
 from oarlock.base.errors import CollectiveTimeoutError, RankLostError
 from oarlock.base.words import name_ranks
 from oarlock.comm._torch import default_store
-from oarlock.comm.rendezvous import await_readers, has_exited, roll_call
+from oarlock.comm.rendezvous import await_readers, has_exited, store_all_gather
 
 
-class Aside:
+class StoreGroup:
     """It goes through the job's store, and so outlives `destroy_process_group`."""
 
     def __init__(self, name: str, position: int, ranks: Sequence[int], timeout: timedelta) -> None:
@@ -23,12 +23,12 @@ class Aside:
         self._timeout = timeout
         self._rounds = itertools.count()
 
-    def everyones(self, answer: Any) -> list[Any]:
+    def all_gather_object(self, answer: Any) -> list[Any]:
         """Every member's `answer`, which JSON must be able to hold."""
         store = c10d.PrefixStore(str(next(self._rounds)), self._store)
         keys = [f"roll/{position}" for position in range(len(self._ranks))]
         try:
-            answers = roll_call(
+            answers = store_all_gather(
                 store, self._position, self._ranks, answer, self._timeout, may_take_long=True
             )
         except (RankLostError, CollectiveTimeoutError) as error:

@@ -7,10 +7,10 @@ from typing import Any
 
 from oarlock.base.network import LOOPBACK
 from oarlock.launch.coordinator import Coordinator
-from oarlock.launch.orders import Host, Order, Policy
+from oarlock.launch.protocol import Directive, ElasticPolicy, HostStatus
 
 
-class Meeting:
+class Rendezvous:
     #: This launcher's, among those of the job.
     number = 0
     #: Where the ranks meet, if not in their folder.
@@ -18,18 +18,18 @@ class Meeting:
     #: How long to wait before asking for the orders again.
     pause = 0.0
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: ElasticPolicy) -> None:
         self.policy = policy
-        self.host = Host(platform.node(), LOOPBACK, LOOPBACK)
+        self.host = HostStatus(platform.node(), LOOPBACK, LOOPBACK)
         self._coordinator = Coordinator(policy)
 
     def open(self) -> None:
         """Returns once the master has been reached."""
 
-    def say(self, **changes: Any) -> None:
+    def update_status(self, **changes: Any) -> None:
         self.host = replace(self.host, **changes)
 
-    def order(self) -> Order:
+    def directive(self) -> Directive:
         return self._coordinator.decide({self.number: self.host}, time.monotonic())
 
     def close(self, exit_code: int) -> None:

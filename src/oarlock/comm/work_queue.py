@@ -10,7 +10,7 @@ from typing import Any
 from oarlock.comm.task import PendingTask
 
 
-class Background:
+class BackgroundThread:
     """A thread, started on first use, that runs `work` once after each `wake`.
 
     It is a daemon, unlike an executor's, so that work stuck on a peer cannot block the exit.
@@ -40,14 +40,14 @@ class Background:
             work()
 
 
-class Lane:
-    """A queue of jobs. Whichever thread holds `turn` runs them, oldest first."""
+class WorkQueue:
+    """A queue of jobs. Whichever thread holds `lock` runs them, oldest first."""
 
     def __init__(self, prepare_thread: Callable[[], None] | None = None) -> None:
         # Re-entrant, because a future's callback may make another call.
-        self.turn = threading.RLock()
+        self.lock = threading.RLock()
         self.queued: deque[tuple[Callable[[], None], Future[None]]] = deque()
-        self.background = Background(self._drain_in_turn, prepare_thread)
+        self.background = BackgroundThread(self._drain_locked, prepare_thread)
 
     def submit(self, job: Callable[[], None]) -> PendingTask:
         future: Future[None] = Future()
@@ -56,21 +56,21 @@ class Lane:
         return PendingTask(future, self._run_up_to)
 
     def drain(self) -> None:
-        """Runs all that is queued. The caller holds `turn`."""
+        """Runs all that is queued. The caller holds `lock`."""
         while self.queued:
             self._run_next()
 
-    def _drain_in_turn(self) -> None:
-        with self.turn:
+    def _drain_locked(self) -> None:
+        with self.lock:
             self.drain()
 
     def _run_up_to(self, future: Future[Any]) -> None:
-        if self.turn.acquire(blocking=False):
+        if self.lock.acquire(blocking=False):
             try:
                 while self.queued and not future.done():
                     self._run_next()
             finally:
-                self.turn.release()
+                self.lock.release()
 
     def _run_next(self) -> None:
         job, future = self.queued.popleft()

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 
-class Tally(NamedTuple):
+class CallDigest(NamedTuple):
     """A rank's calls in one group so far."""
 
     calls: int
     #: A hash of them all in order, and a sum that is zero over the members if their sizes agree.
-    chain: int
+    rolling_hash: int
     balance: int
 
 
-class Wait(NamedTuple):
+class PendingCall(NamedTuple):
     """A call that has not finished."""
 
     #: Those of its ledger, which are the same on all members.
@@ -27,29 +27,29 @@ class Wait(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Beat:
+class Heartbeat:
     rank: int
     host: str
     pid: int
     #: By its own host's clock.
     time: float
     #: How it stopped taking part, if it has.
-    farewell: str | None
-    tallies: dict[str, Tally]
-    waits: list[Wait]
+    exit_reason: str | None
+    digests: dict[str, CallDigest]
+    pending: list[PendingCall]
     #: Its last calls, and the frames of its main thread. Both end with the latest.
     recent: list[str]
     stack: list[str]
 
     def calls_in(self, key: str) -> int:
-        return self.tallies[key].calls if key in self.tallies else 0
+        return self.digests[key].calls if key in self.digests else 0
 
     def to_json(self) -> bytes:
         return json.dumps(vars(self)).encode()
 
     @staticmethod
-    def from_json(text: bytes) -> "Beat":
+    def from_json(text: bytes) -> "Heartbeat":
         fields = json.loads(text)
-        fields["tallies"] = {key: Tally(*each) for key, each in fields["tallies"].items()}
-        fields["waits"] = [Wait(*each) for each in fields["waits"]]
-        return Beat(**fields)
+        fields["tallies"] = {key: CallDigest(*each) for key, each in fields["tallies"].items()}
+        fields["waits"] = [PendingCall(*each) for each in fields["waits"]]
+        return Heartbeat(**fields)

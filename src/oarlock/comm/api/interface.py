@@ -6,7 +6,8 @@ from typing import Any, Self
 from torch import Tensor
 
 from oarlock.base.errors import UsageError
-from oarlock.comm import arguments, collectives, world
+from oarlock.comm import arguments, world
+from oarlock.comm.api import collectives
 from oarlock.comm.group import Group
 from oarlock.comm.reduce_op import ReduceOp, ReduceOpLike, parse_op
 from oarlock.comm.staging import plain

@@ -17,21 +17,21 @@ from oarlock.base.errors import (
 from oarlock.base.flags import flag
 from oarlock.base.sites import call_site
 from oarlock.comm import calls
-from oarlock.comm.c10d_transport import C10dTransport
-from oarlock.comm.calls import Call
+from oarlock.comm.c10d.transport import C10dTransport
+from oarlock.comm.calls import CallSpec
 from oarlock.comm.describe import disagreement
-from oarlock.comm.pickles import everyones
+from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.reduce_op import ReduceOp
-from oarlock.comm.task import DONE, Task
+from oarlock.comm.task import DONE, CommTask
 from oarlock.comm.transport import SECONDS_TO_FINISH, Transfer, Transport
 from oarlock.comm.watch import process
-from oarlock.comm.watch.ledger import Book, Entry, Ledger
+from oarlock.comm.watch.flight_recorder import CallLog, CallRecord, GroupLog
 
 _OF_PEERS = CollectiveMismatchError, CollectiveTimeoutError, RankLostError
 
 
-class _CheckedTask(Task):
-    def __init__(self, task: Task, finish: Callable[[Callable[[], object]], None]) -> None:
+class _CheckedTask(CommTask):
+    def __init__(self, task: CommTask, finish: Callable[[Callable[[], object]], None]) -> None:
         self._task, self._finish = task, finish
 
     def wait(self) -> bool:
@@ -47,9 +47,13 @@ class CheckedTransport(Transport):
 
     def __init__(self, inner: C10dTransport) -> None:
         super().__init__(inner.rank, inner.ranks)
-        self.overlaps, self.home, self._inner = inner.overlaps, inner.home, inner
-        self._book = Book(inner.ranks, self._fail)
-        self._ledger = self._book.collectives
+        self.overlaps, self.control_device, self._inner = (
+            inner.overlaps,
+            inner.control_device,
+            inner,
+        )
+        self._group_log = GroupLog(inner.ranks, self._fail)
+        self._log = self._group_log.collectives
         self._failure: OarlockError | None = None
         self._has_raised = False
         #: The first that a call in the background has ended with.
@@ -60,76 +64,76 @@ class CheckedTransport(Transport):
         if self.closed:
             return
         self.closed = True
-        failure = self._unheard_failure()
-        self._book.close()
+        failure = self._unobserved_failure()
+        self._group_log.close()
         self._inner.close()
         if failure:
-            process.note_unheard(failure)
+            process.note_unobserved(failure)
 
-    def _unheard_failure(self) -> BaseException | None:
+    def _unobserved_failure(self) -> BaseException | None:
         """Gloo waits for its collectives before it lets a group go, so they get no deadline."""
         if self._has_raised or self not in process.OPEN_TRANSPORTS:
             return None
         deadline = time.monotonic() + SECONDS_TO_FINISH
-        while (unfinished := self._book.unfinished()) and not self._failure:
-            if time.monotonic() > deadline and not self._ledger.wait():
+        while (unfinished := self._group_log.unfinished()) and not self._failure:
+            if time.monotonic() > deadline and not self._log.wait():
                 self._fail(unfinished)
             time.sleep(0.001)
-        return self._failure or self._task_failure or self._own_mail.unheard_failure()
+        return self._failure or self._task_failure or self._self_messages.unobserved_failure()
 
-    def _has_ended(self, task: Task) -> bool:
+    def _has_ended(self, task: CommTask) -> bool:
         if has_arrived := task.has_arrived():
             self._task_failure = self._task_failure or task.failure()
         return has_arrived
 
-    def barrier(self, sync: bool) -> Task:
+    def barrier(self, sync: bool) -> CommTask:
         return self._collective(calls.uniform("barrier"), None, sync, self._inner.barrier)
 
-    def all_reduce(self, tensor: Tensor, op: ReduceOp, sync: bool) -> Task:
+    def all_reduce(self, tensor: Tensor, op: ReduceOp, sync: bool) -> CommTask:
         call = calls.uniform("all_reduce", tensor.dtype, (tensor.shape,), op)
         return self._collective(call, tensor, sync, self._inner.all_reduce, tensor, op)
 
-    def reduce(self, tensor: Tensor, root: int, op: ReduceOp, sync: bool) -> Task:
+    def reduce(self, tensor: Tensor, root: int, op: ReduceOp, sync: bool) -> CommTask:
         call = calls.uniform("reduce", tensor.dtype, (tensor.shape,), op, ("dst", self.ranks[root]))
         return self._collective(call, tensor, sync, self._inner.reduce, tensor, root, op)
 
-    def broadcast(self, tensor: Tensor, root: int, sync: bool) -> Task:
+    def broadcast(self, tensor: Tensor, root: int, sync: bool) -> CommTask:
         source = "src", self.ranks[root]
         call = calls.uniform("broadcast", tensor.dtype, (tensor.shape,), None, source)
         return self._collective(call, tensor, sync, self._inner.broadcast, tensor, root)
 
-    def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor, sync: bool) -> Task:
+    def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor, sync: bool) -> CommTask:
         call = calls.uniform("all_gather", tensor.dtype, calls.shapes_of(outputs))
         return self._collective(call, tensor, sync, self._inner.all_gather, outputs, tensor)
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, sync: bool) -> Task:
+    def all_gather_single(self, output: Tensor, tensor: Tensor, sync: bool) -> CommTask:
         call = calls.uniform("all_gather", tensor.dtype, (tensor.shape,))
         return self._collective(call, tensor, sync, self._inner.all_gather_single, output, tensor)
 
-    def gather(self, outputs: Sequence[Tensor], tensor: Tensor, root: int, sync: bool) -> Task:
+    def gather(self, outputs: Sequence[Tensor], tensor: Tensor, root: int, sync: bool) -> CommTask:
         sides = self._only(tensor, root), calls.shapes_of(outputs)
         call = calls.pairwise("gather", tensor.dtype, self.rank, *sides, ("dst", self.ranks[root]))
         return self._collective(call, tensor, sync, self._inner.gather, outputs, tensor, root)
 
-    def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int, sync: bool) -> Task:
+    def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int, sync: bool) -> CommTask:
         sides = calls.shapes_of(inputs), self._only(output, root)
         call = calls.pairwise("scatter", output.dtype, self.rank, *sides, ("src", self.ranks[root]))
         return self._collective(call, output, sync, self._inner.scatter, output, inputs, root)
 
     def reduce_scatter(
         self, output: Tensor, inputs: Sequence[Tensor], op: ReduceOp, sync: bool
-    ) -> Task:
+    ) -> CommTask:
         call = calls.uniform("reduce_scatter", output.dtype, calls.shapes_of(inputs), op)
         return self._collective(call, output, sync, self._inner.reduce_scatter, output, inputs, op)
 
     def reduce_scatter_single(
         self, output: Tensor, tensor: Tensor, op: ReduceOp, sync: bool
-    ) -> Task:
+    ) -> CommTask:
         call = calls.uniform("reduce_scatter", output.dtype, (output.shape,), op)
         collective = self._inner.reduce_scatter_single
         return self._collective(call, output, sync, collective, output, tensor, op)
 
-    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], sync: bool) -> Task:
+    def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], sync: bool) -> CommTask:
         sides = calls.shapes_of(inputs), calls.shapes_of(outputs)
         call = calls.pairwise("alltoall", inputs[0].dtype, self.rank, *sides)
         return self._collective(call, inputs[0], sync, self._inner.alltoall, outputs, inputs)
@@ -141,20 +145,20 @@ class CheckedTransport(Transport):
         out_rows: tuple[int, ...],
         in_rows: tuple[int, ...],
         sync: bool,
-    ) -> Task:
+    ) -> CommTask:
         call = calls.by_rows(tensor.dtype, tuple(tensor.shape)[1:], self.rank, in_rows, out_rows)
         given = output, tensor, out_rows, in_rows
         return self._collective(call, tensor, sync, self._inner.alltoall_single, *given)
 
-    def _send(self, tensor: Tensor, peer: int, tag: int, sync: bool) -> Task:
+    def _send(self, tensor: Tensor, peer: int, tag: int, sync: bool) -> CommTask:
         start = functools.partial(self._inner.send, tensor, peer, tag, sync)
         return self._run(*self._message(True, tensor, peer, tag), tensor, sync, start)
 
-    def _recv(self, tensor: Tensor, peer: int | None, tag: int, sync: bool) -> Task:
+    def _recv(self, tensor: Tensor, peer: int | None, tag: int, sync: bool) -> CommTask:
         start = functools.partial(self._inner.recv, tensor, peer, tag, sync)
         return self._run(*self._message(False, tensor, peer, tag), tensor, sync, start)
 
-    def start_transfers(self, transfers: Sequence[Transfer]) -> list[Task]:
+    def start_transfers(self, transfers: Sequence[Transfer]) -> list[CommTask]:
         if not any(self._inner.uses_nccl(each.tensor) for each in transfers):
             return super().start_transfers(transfers)
         self._check_usable()
@@ -170,69 +174,74 @@ class CheckedTransport(Transport):
 
     def _message(
         self, sending: bool, tensor: Tensor, peer: int | None, tag: int
-    ) -> tuple[Ledger, Call]:
+    ) -> tuple[CallLog, CallSpec]:
         ends: tuple[Any, Any] = (self.rank, peer) if sending else (peer, self.rank)
         other = None if peer is None else self.ranks[peer]
         call = calls.message(sending, tensor.dtype, tensor.shape, other)
-        return self._book.route(*ends, tag), call
+        return self._group_log.route(*ends, tag), call
 
     def _collective(
-        self, call: Call, tensor: Tensor | None, sync: bool, start: Callable[..., Task], *args: Any
-    ) -> Task:
-        def checked_and_started() -> Task:
+        self,
+        call: CallSpec,
+        tensor: Tensor | None,
+        sync: bool,
+        start: Callable[..., CommTask],
+        *args: Any,
+    ) -> CommTask:
+        def checked_and_started() -> CommTask:
             if flag("FLAGS_check_collectives"):
                 self._check_first(call)
             return start(*args, sync)
 
-        return self._run(self._ledger, call, tensor, sync, checked_and_started)
+        return self._run(self._log, call, tensor, sync, checked_and_started)
 
-    def _check_first(self, call: Call) -> None:
-        theirs = everyones(self._inner, (call, call_site()))
+    def _check_first(self, call: CallSpec) -> None:
+        theirs = all_gather_objects(self._inner, (call, call_site()))
         signatures, balances = ({x.signature for x, _ in theirs}, [x.balance for x, _ in theirs])
         if len(signatures) > 1 or sum(balances):
             ranks_by_call: dict[str, list[int]] = {}
             for rank, (each, site) in zip(self.ranks, theirs, strict=True):
                 ranks_by_call.setdefault(f"{each.text}   {site}", []).append(rank)
-            self._ledger.is_compared = False  # all have heard, and nothing was sent
-            report = disagreement(f"call {self._ledger.calls}", self._ledger.title, ranks_by_call)
+            self._log.is_compared = False  # all have heard, and nothing was sent
+            report = disagreement(f"call {self._log.calls}", self._log.title, ranks_by_call)
             self._failure = CollectiveMismatchError(report)
             raise self._failure
 
     def _run(
         self,
-        ledger: Ledger,
-        call: Call,
+        log: CallLog,
+        call: CallSpec,
         tensor: Tensor | None,
         sync: bool,
-        start: Callable[[], Task],
-    ) -> Task:
+        start: Callable[[], CommTask],
+    ) -> CommTask:
         self._check_usable()
-        entry = ledger.begin(call, call_site())
+        record = log.begin(call, call_site())
         gpu = tensor.device if tensor is not None and self._inner.uses_nccl(tensor) else None
-        task = self._guarded(ledger, entry, start)
+        task = self._guarded(log, record, start)
 
         def finish(wait: Callable[[], object]) -> None:
-            self._guarded(ledger, entry, wait)
+            self._guarded(log, record, wait)
             if gpu is not None:  # the host has not waited, but only told the stream to
-                entry.is_done = torch.cuda.current_stream(gpu).record_event().query
+                record.is_done = torch.cuda.current_stream(gpu).record_event().query
             else:
-                entry.finish()
+                record.finish()
 
         if sync:
             finish(DONE.wait)
             return DONE
         # NCCL ends the process itself when a call fails.
-        entry.is_done = task.has_arrived if gpu else functools.partial(self._has_ended, task)
+        record.is_done = task.has_arrived if gpu else functools.partial(self._has_ended, task)
         return _CheckedTask(task, finish)
 
-    def _guarded(self, ledger: Ledger, entry: Entry, action: Callable[[], Any]) -> Any:
+    def _guarded(self, log: CallLog, record: CallRecord, action: Callable[[], Any]) -> Any:
         try:
             return action()
         except BaseException as error:
             if isinstance(error, _OF_PEERS) and not self._failure:
-                wait = ledger.wait_for(entry)
+                wait = log.wait_for(record)
                 self._fail(process.explain(wait, error))
-            entry.finish()
+            record.finish()
             if self._failure is None or not isinstance(error, RuntimeError):
                 self._has_raised |= not isinstance(error, Exception)  # such as Ctrl-C
                 raise
@@ -243,10 +252,10 @@ class CheckedTransport(Transport):
         if self._failure is None:
             return
         was_raised, self._has_raised = self._has_raised, True
-        earlier = f"An earlier failure ended {self._ledger.title}. Destroy it and make a new one. "
+        earlier = f"An earlier failure ended {self._log.title}. Destroy it and make a new one. "
         raise type(self._failure)(f"{earlier}The failure was:\n" * was_raised + str(self._failure))
 
     def _fail(self, error: OarlockError) -> None:
         if self._failure is None:
             self._failure = error
-            self._inner.break_off(error)
+            self._inner.abort(error)

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from oarlock.base.jobdir import VARIABLE, JobDir
-from oarlock.launch.seats import Seat
+from oarlock.launch.process_id import ProcessId
 
 #: The command is not in the keeper's own arguments, so that `pkill -f train.py` spares the keeper.
 COMMAND_VARIABLE = "OARLOCK_RANK_COMMAND"
@@ -30,7 +30,7 @@ _FORWARDED = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, sign
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
-def fork_kept_rank(job: JobDir, seat: Seat) -> None:
+def fork_supervised(job: JobDir, process_id: ProcessId) -> None:
     """Returns in a new process, the rank. The calling process stays behind as its keeper."""
     # A session of its own puts the keeper out of reach of signals sent to the launcher's group.
     os.setsid()
@@ -45,18 +45,20 @@ def fork_kept_rank(job: JobDir, seat: Seat) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return
     for number in _FORWARDED:
-        signal.signal(number, lambda number, _: _forward(job, seat, child, number))
-    cut = threading.Event()
-    threading.Thread(target=_kill_when_cut, args=(job, child, cut), daemon=True).start()
+        signal.signal(number, lambda number, _: _forward(job, process_id, child, number))
+    launcher_ended = threading.Event()
+    threading.Thread(
+        target=_kill_when_launcher_ends, args=(job, child, launcher_ended), daemon=True
+    ).start()
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     while (ended := os.wait())[0] != child:
         pass
     with contextlib.suppress(OSError):
-        seat.exit_marker(job).touch()
+        process_id.exit_marker(job).touch()
     _signal_group(child, signal.SIGKILL)
     _kill_descendants()
-    if cut.is_set():
+    if launcher_ended.is_set():
         shutil.rmtree(job.path, ignore_errors=True)
     _end_with(os.waitstatus_to_exitcode(ended[1]))
 
@@ -66,9 +68,9 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
-def _forward(job: JobDir, seat: Seat, child: int, number: int) -> None:
+def _forward(job: JobDir, process_id: ProcessId, child: int, number: int) -> None:
     # A rank that saves at its next step needs its loader's workers until then.
-    saves = not seat.is_server and job.saving_marker(seat.number).exists()
+    saves = not process_id.is_server and job.saving_marker(process_id.number).exists()
     is_alone = number == signal.SIGTERM and saves
     with contextlib.suppress(ProcessLookupError, PermissionError):
         (os.kill if is_alone else os.killpg)(child, number)
@@ -79,10 +81,10 @@ def _signal_group(leader: int, number: int) -> None:
         os.killpg(leader, number)
 
 
-def _kill_when_cut(job: JobDir, child: int, cut: threading.Event) -> None:
+def _kill_when_launcher_ends(job: JobDir, child: int, launcher_ended: threading.Event) -> None:
     with contextlib.suppress(FileNotFoundError), job.lifeline.open() as lifeline:
         fcntl.lockf(lifeline, fcntl.LOCK_SH)
-    cut.set()
+    launcher_ended.set()
     with contextlib.suppress(ProcessLookupError):
         os.kill(child, signal.SIGKILL)
 
@@ -109,9 +111,9 @@ def _end_with(exit_code: int) -> NoReturn:
     os._exit(exit_code)
 
 
-def _keep_command(job: JobDir, seat: Seat) -> None:
+def _supervise_command(job: JobDir, process_id: ProcessId) -> None:
     command = json.loads(os.environ.pop(COMMAND_VARIABLE))
-    fork_kept_rank(job, seat)
+    fork_supervised(job, process_id)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)  # Python ignores these, and exec would pass that on
     try:
@@ -121,4 +123,4 @@ def _keep_command(job: JobDir, seat: Seat) -> None:
 
 
 if __name__ == "__main__":
-    _keep_command(JobDir(Path(os.environ[VARIABLE])), Seat(sys.argv[1], int(sys.argv[2])))
+    _supervise_command(JobDir(Path(os.environ[VARIABLE])), ProcessId(sys.argv[1], int(sys.argv[2])))

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from oarlock.base.errors import UsageError
-from oarlock.comm import collectives, point_to_point
+from oarlock.comm.api import collectives, point_to_point
 from oarlock.comm.group import Group
 from oarlock.comm.reduce_op import ReduceOp, ReduceOpLike
-from oarlock.comm.task import Task
+from oarlock.comm.task import CommTask
 
 
 def _blocks(sync_op: bool, use_calc_stream: bool) -> bool:
@@ -27,7 +27,7 @@ def all_reduce(
     group: Group | None = None,
     sync_op: bool = True,
     use_calc_stream: bool = False,
-) -> Task | None:
+) -> CommTask | None:
     """Every member's `tensor` becomes the reduction of all."""
     return collectives.all_reduce(tensor, op, group, _blocks(sync_op, use_calc_stream))
 
@@ -39,7 +39,7 @@ def reduce(
     group: Group | None = None,
     sync_op: bool = True,
     use_calc_stream: bool = False,
-) -> Task | None:
+) -> CommTask | None:
     """`tensor` on `dst` becomes the reduction of all."""
     return collectives.reduce(tensor, dst, op, group, _blocks(sync_op, use_calc_stream))
 
@@ -50,7 +50,7 @@ def broadcast(
     group: Group | None = None,
     sync_op: bool = True,
     use_calc_stream: bool = False,
-) -> Task | None:
+) -> CommTask | None:
     """Every member's `tensor` takes the values that it has on `src`."""
     return collectives.broadcast(tensor, src, group, _blocks(sync_op, use_calc_stream))
 
@@ -61,7 +61,7 @@ def all_gather(
     group: Group | None = None,
     sync_op: bool = True,
     use_calc_stream: bool = False,
-) -> Task | None:
+) -> CommTask | None:
     """Every member gets every member's `tensor`: in a list, or along dim 0 of one tensor."""
     sync = _blocks(sync_op, use_calc_stream)
     return collectives.all_gather(tensor_or_tensor_list, tensor, group, sync)
@@ -74,7 +74,7 @@ def gather(
     group: Group | None = None,
     sync_op: bool = True,
     use_calc_stream: bool = False,
-) -> Task | None:
+) -> CommTask | None:
     """`dst` gets every member's `tensor`."""
     return collectives.gather(tensor, gather_list, dst, group, _blocks(sync_op, use_calc_stream))
 
@@ -86,7 +86,7 @@ def scatter(
     group: Group | None = None,
     sync_op: bool = True,
     use_calc_stream: bool = False,
-) -> Task | None:
+) -> CommTask | None:
     """Member i gets piece i of what `src` holds: a list, or one tensor cut along dim 0."""
     sync = _blocks(sync_op, use_calc_stream)
     return collectives.scatter(tensor, tensor_or_tensor_list, src, group, sync)
@@ -99,7 +99,7 @@ def reduce_scatter(
     group: Group | None = None,
     sync_op: bool = True,
     use_calc_stream: bool = False,
-) -> Task | None:
+) -> CommTask | None:
     """Member i gets the reduction of everyone's piece i: of a list, or of dim 0 of one tensor."""
     sync = _blocks(sync_op, use_calc_stream)
     return collectives.reduce_scatter(tensor, tensor_or_tensor_list, op, group, sync)
@@ -111,7 +111,7 @@ def alltoall(
     group: Group | None = None,
     sync_op: bool = True,
     use_calc_stream: bool = False,
-) -> Task | None:
+) -> CommTask | None:
     """Piece j on member i becomes piece i of member j. It takes two lists, or two tensors."""
     output, given = out_tensor_or_tensor_list, in_tensor_or_tensor_list
     sync = _blocks(sync_op, use_calc_stream)
@@ -131,7 +131,7 @@ def alltoall_single(
     group: Group | None = None,
     sync_op: bool = True,
     use_calc_stream: bool = False,
-) -> Task | None:
+) -> CommTask | None:
     """As the plain `alltoall_single`, but here the output's sizes come first too."""
     sync = _blocks(sync_op, use_calc_stream)
     return collectives.alltoall_single(
@@ -145,7 +145,7 @@ def send(
     group: Group | None = None,
     sync_op: bool = True,
     use_calc_stream: bool = False,
-) -> Task | None:
+) -> CommTask | None:
     """Sends `tensor` to the global rank `dst`."""
     return point_to_point.send(tensor, dst, group, _blocks(sync_op, use_calc_stream))
 
@@ -156,6 +156,6 @@ def recv(
     group: Group | None = None,
     sync_op: bool = True,
     use_calc_stream: bool = False,
-) -> Task | None:
+) -> CommTask | None:
     """Fills `tensor` with the next message from `src`."""
     return point_to_point.recv(tensor, src, group, _blocks(sync_op, use_calc_stream))

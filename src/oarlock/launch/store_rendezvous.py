@@ -26,19 +26,22 @@ from oarlock.base import network, secret
 from oarlock.base.errors import ArgumentError, SecretError, UnavailableError
 from oarlock.base.flags import flag
 from oarlock.launch.logs import log
-from oarlock.launch.meeting import Meeting
-from oarlock.launch.orders import Host, Order, Policy
+from oarlock.launch.protocol import Directive, ElasticPolicy, HostStatus
+from oarlock.launch.rendezvous import Rendezvous
 
 _T = TypeVar("_T")
 _TICK, _SECONDS_TO_PART, _SECONDS_TO_ANSWER = 0.05, 3.0, 5.0
 #: The bounds on the silence after which a host counts as lost.
 _LEAST_SILENCE, _MOST_SILENCE = 3.0, 10.0
-_WORD, _ORDER = pydantic.TypeAdapter(tuple[int, Host]), pydantic.TypeAdapter(tuple[int, Order])
+_STATUS, _DIRECTIVE = (
+    pydantic.TypeAdapter(tuple[int, HostStatus]),
+    pydantic.TypeAdapter(tuple[int, Directive]),
+)
 _TERMS = "launchers/terms"
 
 
 @dataclass(frozen=True)
-class Master:
+class MasterConfig:
     host: str
     #: 0 if this launcher is to choose one, and tell its user.
     port: int
@@ -49,21 +52,21 @@ class Master:
     terms: str
 
 
-class _Silence:
+class _SilenceTimer:
     """Time in which this process has not run is not held against others."""
 
     def __init__(self) -> None:
-        self._seconds, self._looked_at, self._last = 0.0, time.monotonic(), object()
+        self._seconds, self._polled_at, self._last = 0.0, time.monotonic(), object()
 
     def after(self, sign_of_life: object) -> float:
-        before, self._looked_at = self._looked_at, time.monotonic()
-        self._seconds += min(self._looked_at - before, 1.0)
+        before, self._polled_at = self._polled_at, time.monotonic()
+        self._seconds += min(self._polled_at - before, 1.0)
         if sign_of_life != self._last:
             self._seconds, self._last = 0.0, sign_of_life
         return self._seconds
 
 
-class _Mailbox(Generic[_T]):
+class _SignedKey(Generic[_T]):
     """A place in the store that one launcher writes, and others read."""
 
     def __init__(self, name: str, form: pydantic.TypeAdapter[tuple[int, _T]], key: bytes) -> None:
@@ -86,18 +89,18 @@ class _Mailbox(Generic[_T]):
         return ticks == self.ticks
 
 
-class StoreMeeting(Meeting):
+class StoreRendezvous(Rendezvous):
     pause = _TICK
 
-    def __init__(self, policy: Policy, master: Master) -> None:
+    def __init__(self, policy: ElasticPolicy, master: MasterConfig) -> None:
         super().__init__(policy)
-        self._master, self._order, self._ticks = master, Order(), 0
+        self._master, self._directive, self._ticks = master, Directive(), 0
         self._patience = min(max(flag("FLAGS_stall_seconds"), _LEAST_SILENCE), _MOST_SILENCE)
-        self._silences: dict[int, _Silence] = {}
-        self._words: dict[int, _Mailbox[Host]] = {}
-        self._others: dict[int, Host] = {}
-        self._last_order: Order | None = None
-        self._thread = threading.Thread(target=self._talk, daemon=True)
+        self._silences: dict[int, _SilenceTimer] = {}
+        self._slots: dict[int, _SignedKey[HostStatus]] = {}
+        self._others: dict[int, HostStatus] = {}
+        self._last_directive: Directive | None = None
+        self._thread = threading.Thread(target=self._exchange_forever, daemon=True)
         self._is_closed = False
 
     def open(self) -> None:
@@ -114,28 +117,32 @@ class StoreMeeting(Meeting):
         else:
             seconds = self.policy.seconds_for_enough
             own, theirs = network.reach_master(master.host, port, seconds, 1.0, log.warning)
-        self.say(address=master.own_address or own, master_address=theirs or own, rank=master.rank)
+        self.update_status(
+            address=master.own_address or own, master_address=theirs or own, rank=master.rank
+        )
         self._in_time(lambda: self._join(port, listener, shared))
         self._thread.start()
 
-    def order(self) -> Order:
-        silence = self._silences.setdefault(-1, _Silence()).after(self._ticks)
-        if self._order.action != "end" and (
+    def directive(self) -> Directive:
+        silence = self._silences.setdefault(-1, _SilenceTimer()).after(self._ticks)
+        if self._directive.action != "end" and (
             silence > self._patience or not self._thread.is_alive()
         ):
             message = (
                 f"The master at {self.store_endpoint} is gone, or cannot be reached from here. "
                 "This host stops. Start it again to rejoin; if the master is gone, start all again."
             )
-            return Order("end", message=message, exit_code=1)
-        return self._order
+            return Directive("end", message=message, exit_code=1)
+        return self._directive
 
     def close(self, exit_code: int) -> None:
-        self.say(is_leaving=True, is_running=False)
-        if self.number == 0 and self._order.action != "end":
+        self.update_status(is_leaving=True, is_running=False)
+        if self.number == 0 and self._directive.action != "end":
             why = self.host.fault.message + "\n" if self.host.fault else ""
             message = f"{why}That is the master's host, so the job ends."
-            self._last_order = Order("end", message=message, exit_code=exit_code, is_gentle=True)
+            self._last_directive = Directive(
+                "end", message=message, exit_code=exit_code, is_graceful=True
+            )
         heard_at = self._ticks + 2
         self._await(lambda: self._ticks >= heard_at)
         # The others must read that before the store goes.
@@ -213,40 +220,41 @@ class StoreMeeting(Meeting):
         self._store, self._key = store, secret.signature(shared, "launchers", terms)
         self.number = 0 if listener else store.add("launchers/count", 1)
 
-    def _talk(self) -> None:
-        orders, own = _Mailbox("order", _ORDER, self._key), self._mailbox_of(self.number)
-        with contextlib.suppress(RuntimeError):  # the store is gone, which `order` tells
+    def _exchange_forever(self) -> None:
+        directives, own = _SignedKey("order", _DIRECTIVE, self._key), self._status_key(self.number)
+        with contextlib.suppress(RuntimeError):  # the store is gone, which `directive` tells
             while not self._is_closed:
                 if self.number == 0:
-                    self._order = self._decide()
-                    orders.post(self._store, self._ticks, self._order)
+                    self._directive = self._decide()
+                    directives.post(self._store, self._ticks, self._directive)
                     self._ticks += 1
                 else:
                     own.post(self._store, self._ticks, self.host)
-                    if orders.take(self._store.get(orders.name)) and orders.content:
-                        self._order = orders.content
+                    if directives.take(self._store.get(directives.name)) and directives.content:
+                        self._directive = directives.content
                         self._ticks += 1
                 time.sleep(_TICK)
 
-    def _mailbox_of(self, number: int) -> _Mailbox[Host]:
-        return _Mailbox(str(number), _WORD, self._key)
+    def _status_key(self, number: int) -> _SignedKey[HostStatus]:
+        return _SignedKey(str(number), _STATUS, self._key)
 
-    def _decide(self) -> Order:
-        store, words = self._store, self._words
+    def _decide(self) -> Directive:
+        store, slots = self._store, self._slots
         for number in range(1, 1 + store.add("launchers/count", 0)):
-            if number not in words and store.check([(word := self._mailbox_of(number)).name]):
-                words[number] = word
-        found = store.multi_get([each.name for each in words.values()]) if words else []
-        for word, each in zip(words.values(), found, strict=True):
-            word.take(each)
+            if number not in slots and store.check([(slot := self._status_key(number)).name]):
+                slots[number] = slot
+        found = store.multi_get([each.name for each in slots.values()]) if slots else []
+        for slot, each in zip(slots.values(), found, strict=True):
+            slot.take(each)
         self._others = {
-            number: word.content
-            for number, word in sorted(words.items())
-            if word.content
-            and self._silences.setdefault(number, _Silence()).after(word.ticks) < self._patience
+            number: slot.content
+            for number, slot in sorted(slots.items())
+            if slot.content
+            and self._silences.setdefault(number, _SilenceTimer()).after(slot.ticks)
+            < self._patience
         }
         hosts = {0: self.host} | self._others
-        return self._last_order or self._coordinator.decide(hosts, time.monotonic())
+        return self._last_directive or self._coordinator.decide(hosts, time.monotonic())
 
 
 def _import_torch_quietly() -> None:

@@ -8,14 +8,14 @@ from oarlock.base.errors import ArgumentError, UsageError
 from oarlock.comm import arguments
 from oarlock.comm.group import Group
 from oarlock.comm.staging import plain
-from oarlock.comm.task import Task
+from oarlock.comm.task import CommTask
 from oarlock.comm.transport import Transfer, Transport
 from oarlock.comm.world import default_group, transport_of
 
 
 def send(
     tensor: Tensor, dst: int = 0, group: Group | None = None, sync_op: bool = True
-) -> Task | None:
+) -> CommTask | None:
     """Sends `tensor` to the global rank `dst`. It may block until `dst` receives."""
     if (transport := transport_of(group)) is None:
         return None
@@ -24,19 +24,19 @@ def send(
 
 def recv(
     tensor: Tensor, src: int = 0, group: Group | None = None, sync_op: bool = True
-) -> Task | None:
+) -> CommTask | None:
     """Fills `tensor` with the next message from `src`, which must have its dtype and shape."""
     if (transport := transport_of(group)) is None:
         return None
     return transport.recv(plain(tensor), arguments.position_of(transport, "src", src), 0, sync_op)
 
 
-def isend(tensor: Tensor, dst: int, group: Group | None = None) -> Task | None:
+def isend(tensor: Tensor, dst: int, group: Group | None = None) -> CommTask | None:
     """`send` with `sync_op=False`."""
     return send(tensor, dst, group, sync_op=False)
 
 
-def irecv(tensor: Tensor, src: int | None = None, group: Group | None = None) -> Task | None:
+def irecv(tensor: Tensor, src: int | None = None, group: Group | None = None) -> CommTask | None:
     """`recv` with `sync_op=False`. `src` must be given, despite its default."""
     if src is None:
         raise ArgumentError("irecv needs src, the rank to receive from.")
@@ -47,7 +47,11 @@ class P2POp:
     """One `isend` or `irecv`, to be started by `batch_isend_irecv`."""
 
     def __init__(
-        self, op: Callable[..., Task | None], tensor: Tensor, peer: int, group: Group | None = None
+        self,
+        op: Callable[..., CommTask | None],
+        tensor: Tensor,
+        peer: int,
+        group: Group | None = None,
     ) -> None:
         if op not in (isend, irecv):
             raise UsageError(f"op must be oarlock.distributed.isend or irecv, not {op!r}.")
@@ -57,7 +61,7 @@ class P2POp:
         self.group = default_group() if group is None else group
 
 
-def batch_isend_irecv(p2p_op_list: Sequence[P2POp]) -> list[Task]:
+def batch_isend_irecv(p2p_op_list: Sequence[P2POp]) -> list[CommTask]:
     """Starts all the transfers, which cannot block each other, and returns a task for each.
 
     A transfer in a group that this rank is not in is skipped, and has no task.
@@ -71,7 +75,7 @@ def batch_isend_irecv(p2p_op_list: Sequence[P2POp]) -> list[Task]:
             peer = arguments.position_of(transport, "peer", each.peer)
             transfer = Transfer(each.op is isend, plain(each.tensor), peer)
             batches.setdefault(transport, {})[index] = transfer
-    tasks: dict[int, Task] = {}
+    tasks: dict[int, CommTask] = {}
     for transport, batch in batches.items():
         tasks.update(zip(batch, transport.start_transfers(list(batch.values())), strict=True))
     return [tasks[index] for index in sorted(tasks)]

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as c10d
 
-from oarlock.base.beats import Beat
+from oarlock.base.heartbeat import Heartbeat
 from oarlock.base.jobdir import JobDir
 
 _T = TypeVar("_T")
@@ -23,7 +23,7 @@ class UnreachableError(Exception):
     """The process that serves the store is gone, frozen or cut off."""
 
 
-class Board(ABC):
+class HeartbeatStore(ABC):
     @abstractmethod
     def put(self, key: str, content: bytes) -> None: ...
 
@@ -37,12 +37,12 @@ class Board(ABC):
     def close(self) -> None:  # noqa: B027
         """Nothing is asked of it afterwards."""
 
-    def beats(self, ranks: Iterable[int]) -> dict[int, Beat]:
+    def heartbeats(self, ranks: Iterable[int]) -> dict[int, Heartbeat]:
         found = {rank: self.get(f"beat.{rank}") for rank in ranks}
-        return {rank: Beat.from_json(text) for rank, text in found.items() if text}
+        return {rank: Heartbeat.from_json(text) for rank, text in found.items() if text}
 
 
-class FolderBoard(Board):
+class FileHeartbeatStore(HeartbeatStore):
     """For a job on one host. Its store is a file that keeps all that was ever written to it."""
 
     def __init__(self, job: JobDir, name: str) -> None:
@@ -64,7 +64,7 @@ class FolderBoard(Board):
         return False
 
 
-class StoreBoard(Board):
+class TcpHeartbeatStore(HeartbeatStore):
     """A store's call blocks while its server is frozen, so a thread of its own makes it."""
 
     def __init__(self, store: c10d.Store, name: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
 from oarlock.comm import arguments
 from oarlock.comm.group import Group
-from oarlock.comm.pickles import buffer_of, everyones, pickled, size_of, unpickled
+from oarlock.comm.pickles import all_gather_objects, buffer_of, pickled, size_of, unpickled
 from oarlock.comm.world import transport_of
 
 
@@ -14,7 +14,7 @@ def all_gather_object(object_list: list[Any], obj: Any, group: Group | None = No
     """Appends every member's `obj` to `object_list`, in the order of the group."""
     if (transport := transport_of(group)) is not None:
         _check_list("object_list", object_list)
-        object_list.extend(everyones(transport, obj))
+        object_list.extend(all_gather_objects(transport, obj))
 
 
 def broadcast_object_list(object_list: list[Any], src: int, group: Group | None = None) -> None:

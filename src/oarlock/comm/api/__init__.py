@@ -1,0 +1,1 @@
+"""The public functions and classes check their arguments and call a group's transport."""

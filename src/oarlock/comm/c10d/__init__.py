@@ -1,0 +1,1 @@
+"""These transports run on the Gloo and NCCL backends of `torch.distributed`."""
