@@ -58,7 +58,7 @@ interop: .venv/built .venv-paddle-2.6.2/installed .venv-paddle-3.3.1/installed #
 		$(BIN)/pytest tests/interop $(ARGS)
 
 bench: .venv/built .venv-peers/installed .venv-paddle-2.6.2/installed .venv-paddle-3.3.1/installed ## Ours beside each peer. Run nothing else meanwhile.
-	$(BIN)/python benchmarks/run.py $(ARGS)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 docs: .venv/built ## The API reference, from the docstrings
 	rm -rf build/docs

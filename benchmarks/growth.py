@@ -1,4 +1,4 @@
-"""Time and peak memory at the usual size and at ten times that, each in a new process."""
+"""Each work runs at its usual size and at ten times that, to see how time and memory grow."""
 
 import collections
 import functools
@@ -9,16 +9,15 @@ import sys
 import tempfile
 import time
 
-import click_logs
-import suite
 import torch
-from checkpoint_memory import MIB, rise_during
 from rich import box
 from rich.table import Table
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import oarlock
 import oarlock.distributed as dist
+from benchmarks.harness.memory import MIB, rise_during
+from benchmarks.workloads import click_logs, models
 
 #: Growth of ten times counts as no faster than the work up to this much noise.
 MOST = 12
@@ -28,18 +27,18 @@ RUNS = 3
 
 
 def stepping(layers, ranks):
-    """One rank's share, on PyTorch's fake group, where a collective costs only its Python."""
+    """One rank runs on PyTorch's fake group, where a collective costs only its Python."""
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     dist.init_parallel_env()
-    suite.hf.logging.set_verbosity_error()
-    work = suite.gpt2(2 * ranks, 32, vocab_size=512, n_embd=128, n_head=4, n_layer=layers)
+    models.hf.logging.set_verbosity_error()
+    work = models.gpt2(2 * ranks, 32, vocab_size=512, n_embd=128, n_head=4, n_layer=layers)
     optimizer = torch.optim.AdamW(work.model.parameters(), fused=True)
     strategy = dist.Strategy({"auto_mode": "full", "use_cache": False})
     made = []
     yield (
         "to_static",
         lambda: made.append(
-            dist.to_static(work.model, [work.batch], suite.loss_of, optimizer, strategy)
+            dist.to_static(work.model, [work.batch], models.loss_of, optimizer, strategy)
         ),
     )
     yield "10 steps", lambda: [made[0](**work.batch) for _ in range(10)]
@@ -80,7 +79,7 @@ def measure(size, factor):
 
 
 def in_a_new_process(size, factor):
-    return json.loads(subprocess.check_output([sys.executable, __file__, size, str(factor)]))
+    return json.loads(subprocess.check_output([sys.executable, "-m", __name__, size, str(factor)]))
 
 
 def table():
