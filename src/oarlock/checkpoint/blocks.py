@@ -40,10 +40,10 @@ def volume(box: Box) -> int:
 def block_shape(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
     """Ones, then part of a dim, then whole dims: so each block is contiguous in its piece."""
     nbytes = min(max(math.prod(shape) * itemsize // 16, BLOCK_BYTES), LARGEST_BLOCK_BYTES)
-    room, lengths = nbytes // itemsize, []
+    remaining, lengths = nbytes // itemsize, []
     for size in reversed(shape):
-        lengths.append(max(min(size, room), 1))
-        room //= max(size, 1)
+        lengths.append(max(min(size, remaining), 1))
+        remaining //= max(size, 1)
     return tuple(reversed(lengths))
 
 
@@ -76,7 +76,7 @@ def is_finite(block: Tensor, but_for_masks: bool = False) -> bool:
 
 
 class Scratch:
-    """Room for a few blocks, as bytes and as a tensor."""
+    """Destination for a few blocks, as bytes and as a tensor."""
 
     def __init__(self) -> None:
         self._views: dict[tuple[object, ...], tuple[memoryview, Tensor]] = {}
@@ -85,7 +85,7 @@ class Scratch:
     def _memory(self) -> Tensor:
         return torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device="cpu")
 
-    def room(self, shape: Sequence[int], dtype: torch.dtype) -> tuple[memoryview, Tensor]:
+    def buffer(self, shape: Sequence[int], dtype: torch.dtype) -> tuple[memoryview, Tensor]:
         if (key := (dtype, *shape)) not in self._views:
             memory = self._memory[: math.prod(shape) * dtype.itemsize]
             self._views[key] = memory.numpy().data, memory.view(dtype).view(shape)
@@ -96,8 +96,8 @@ class Scratch:
         for box in blocks_of(whole_box(tensor.shape), block_shape(tensor.shape, tensor.itemsize)):
             block = part(tensor, box)
             if (data := bytes_in_place(block)) is None:
-                data, room = self.room(block.shape, block.dtype)
-                room.copy_(block)
+                data, buffer = self.buffer(block.shape, block.dtype)
+                buffer.copy_(block)
             yield data
 
     def fingerprint(self, tensor: Tensor) -> str:

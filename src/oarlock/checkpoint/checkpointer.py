@@ -13,14 +13,14 @@ from typing import Any
 from oarlock.base import durable
 from oarlock.base.errors import ArgumentError, CheckpointError, DamagedCheckpointError
 from oarlock.checkpoint import background, preemption
+from oarlock.checkpoint.barrier import CheckpointBarrier
 from oarlock.checkpoint.commit import Commit, reading
-from oarlock.checkpoint.finite import how_spoilt, last_finite
-from oarlock.checkpoint.load import agreed_source, load
+from oarlock.checkpoint.divergence import describe_divergence, last_finite
+from oarlock.checkpoint.load import agreed_reader, load
 from oarlock.checkpoint.manifest import MANIFEST
 from oarlock.checkpoint.ownership import Ownership
+from oarlock.checkpoint.readers.native import NativeReader
 from oarlock.checkpoint.save import save
-from oarlock.checkpoint.sources.native import NativeSource
-from oarlock.checkpoint.team import Team
 from oarlock.comm.group import Group
 
 _STEP_FOLDER = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
@@ -40,7 +40,7 @@ class Checkpointer:
 
     Args:
         keep: How many checkpoints stay; None for all.
-        async_save: Write in the background.
+        async_save: WriteItem in the background.
     """
 
     def __init__(
@@ -69,10 +69,10 @@ class Checkpointer:
         self._keep = keep
         self._async_save = async_save
         self._group = process_group
-        self._passed_over: set[int] = set()
+        self._skipped: set[int] = set()
         self._has_claimed = False
         self._ownership: Ownership | None = None
-        preemption.hold_back()
+        preemption.defer_sigterm()
 
     def path(self, step: int) -> Path:
         """The folder of that step's checkpoint, which `load_state_dict` reads."""
@@ -92,24 +92,26 @@ class Checkpointer:
             raise ArgumentError(f"A step is an int from 0 up, not {step!r}.")
         if type(every) is not int or every < 1:
             raise ArgumentError(f"every must be an int from 1 up, not {every!r}.")
-        if (team := Team.of(self._group)) is None:
+        if (barrier := CheckpointBarrier.of(self._group)) is None:
             return False
         if not self._has_claimed:  # a second job hears of it at its first step
-            team.first(f"save to {self.folder}", lambda: self._claim(step))
+            barrier.run_on_coordinator(f"save to {self.folder}", lambda: self._claim(step))
             self._has_claimed = True
-        is_preempted = any(team.everyones(preemption.has_come()))
+        is_preempted = any(barrier.all_gather_object(preemption.was_signalled()))
         if is_due := is_preempted or step % every == 0:
-            self._save(step, team)
+            self._save(step, barrier)
         if is_preempted:
             self.wait()
-            team.everyones(None)  # a rank that exits has the others stopped
-            preemption.give_in()
+            barrier.all_gather_object(None)  # a rank that exits has the others stopped
+            preemption.exit_preempted()
         return is_due
 
-    def _save(self, step: int, team: Team) -> None:
-        team.first(f"save to {self.folder}", lambda: self._claim(step))  # the lock may have gone
+    def _save(self, step: int, barrier: CheckpointBarrier) -> None:
+        barrier.run_on_coordinator(
+            f"save to {self.folder}", lambda: self._claim(step)
+        )  # the lock may have gone
         prune = functools.partial(self._prune, step)
-        save(self.state, self.path(step), team, self._async_save, prune)
+        save(self.state, self.path(step), barrier, self._async_save, prune)
 
     def resume(self, *, strict: bool = True) -> int:
         """Loads the newest good checkpoint, and returns its step; 0 if there is none yet.
@@ -117,23 +119,23 @@ class Checkpointer:
         It warns of each that it passes over: one that is damaged, or in which a tensor has turned
         NaN or infinite. If all are damaged it raises, and changes nothing.
         """
-        if (team := Team.of(self._group)) is None:
+        if (barrier := CheckpointBarrier.of(self._group)) is None:
             return 0
         doing = f"resume from {self.folder}"
-        team.each(doing, background.clear_async_save_task_queue)
+        barrier.run(doing, background.clear_async_save_task_queue)
         steps, faults = None, list[str]()
         # The job that owns the folder may replace all that this one has seen.
-        while steps != (steps := team.first(doing, self._survey)):
-            faults, self._passed_over = [], set()
+        while steps != (steps := barrier.run_on_coordinator(doing, self._list_steps)):
+            faults, self._skipped = [], set()
             for step, _ in reversed(steps):
                 try:
                     with reading(self.path(step)):
-                        if (reason := self._load(step, team, strict)) is None:
+                        if (reason := self._load(step, barrier, strict)) is None:
                             return step
                 except DamagedCheckpointError as error:
                     faults.append(reason := str(error))
-                self._passed_over.add(step)
-                if team.coordinates:
+                self._skipped.add(step)
+                if barrier.is_coordinator:
                     warnings.warn(f"Passing over {self.path(step)}. {reason}", stacklevel=2)
         if faults:
             raise DamagedCheckpointError(
@@ -148,13 +150,13 @@ class Checkpointer:
 
     def _claim(self, step: int) -> None:
         self._ownership = Ownership.of(self.folder)
-        if (newest := max({*self.steps()} - self._passed_over, default=0)) > step:
+        if (newest := max({*self.steps()} - self._skipped, default=0)) > step:
             raise CheckpointError(
                 f"This is step {step}, but {self.path(newest)} is there, and is what resume() "
                 "would load. Call resume() first, move the later steps away, or use another folder."
             )
 
-    def _survey(self) -> list[tuple[int, bool]]:
+    def _list_steps(self) -> list[tuple[int, bool]]:
         steps = [(step, (path / MANIFEST).exists()) for step, path in _step_folders(self.folder)]
         if not steps and (self.folder / MANIFEST).exists():
             raise ArgumentError(
@@ -163,37 +165,39 @@ class Checkpointer:
             )
         return steps
 
-    def _load(self, step: int, team: Team, strict: bool) -> str | None:
+    def _load(self, step: int, barrier: CheckpointBarrier, strict: bool) -> str | None:
         """Or says why not."""
-        path, share = self.path(step), (team.position, team.size)
+        path, share = self.path(step), (barrier.position, barrier.size)
         doing = f"load {path}"
-        team.everyones(None)  # all are reading it from here on
-        if not team.first(doing, (path / MANIFEST).exists):
+        barrier.all_gather_object(None)  # all are reading it from here on
+        if not barrier.run_on_coordinator(doing, (path / MANIFEST).exists):
             return f"It has no {MANIFEST}: its save has not finished."
-        source = agreed_source(path, functools.partial(NativeSource, path), team)
-        keys = set().union(*team.each(doing, lambda: source.not_finite(None, *share)))
-        if fault := team.first(doing, lambda: how_spoilt(keys, self._earlier(step).values())):
+        reader = agreed_reader(path, functools.partial(NativeReader, path), barrier)
+        keys = set().union(*barrier.run(doing, lambda: reader.not_finite(None, *share)))
+        if fault := barrier.run_on_coordinator(
+            doing, lambda: describe_divergence(keys, self._earlier(step).values())
+        ):
             return f"It has {fault}. If that is meant, move the earlier steps away."
-        team.each(doing, lambda: source.verify(*share))
-        load(self.state, path, source, team, strict, random_state=True, is_resuming=True)
+        barrier.run(doing, lambda: reader.verify(*share))
+        load(self.state, path, reader, barrier, strict, random_state=True, is_resuming=True)
         return None
 
     def _earlier(self, step: int) -> dict[int, Path]:
         """Newest first."""
-        steps = (each for each in reversed(self.steps()) if each not in self._passed_over)
+        steps = (each for each in reversed(self.steps()) if each not in self._skipped)
         return {each: self.path(each) for each in steps if each < step}
 
     def _prune(self, saved: int, not_finite: list[str]) -> None:
-        """Later steps are left alone, and one that was passed over does not count as kept."""
-        self._passed_over.discard(saved)
+        """Pending steps are left alone, and one that was passed over does not count as kept."""
+        self._skipped.discard(saved)
         earlier = self._earlier(saved)
         oldest = [saved, *earlier][: self._keep][-1]
         finite = dict(last_finite(not_finite, earlier.values()))
-        for step, is_finished in self._survey():
+        for step, is_finished in self._list_steps():
             path = self.path(step)
-            is_spent = step < oldest and path not in finite
+            is_expired = step < oldest and path not in finite
             # A link's files are another run's.
-            if (is_spent or not is_finished) and not path.is_symlink():
+            if (is_expired or not is_finished) and not path.is_symlink():
                 with contextlib.suppress(CheckpointError, OSError):  # the next save tries again
                     Commit(path).discard()
 
@@ -201,7 +205,7 @@ class Checkpointer:
 def newest_good(folder: Path) -> Path | None:
     """The step that `resume` would take, unless its tensors prove damaged."""
     paths = list(_finished_steps(folder).values())
-    while paths[1:] and how_spoilt(NativeSource(paths[-1]).not_finite(), paths[-2::-1]):
+    while paths[1:] and describe_divergence(NativeReader(paths[-1]).not_finite(), paths[-2::-1]):
         paths.pop()
     return paths[-1] if paths else None
 

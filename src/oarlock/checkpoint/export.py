@@ -15,68 +15,68 @@ from oarlock.base import durable
 from oarlock.base.dtypes import dtype_name
 from oarlock.base.errors import ArgumentError, CheckpointError, unknown_name
 from oarlock.base.words import listed
-from oarlock.checkpoint.base_model import CONFIG, BaseModel
 from oarlock.checkpoint.manifest import TensorEntry, key_of
-from oarlock.checkpoint.sources.hugging_face import INDEX, WEIGHTS
-from oarlock.checkpoint.sources.source import Source
-from oarlock.checkpoint.tensor_file import Slot, TensorFile, TensorWriter
+from oarlock.checkpoint.pretrained_files import CONFIG, PretrainedFiles
+from oarlock.checkpoint.readers.hugging_face import INDEX, WEIGHTS
+from oarlock.checkpoint.readers.reader import CheckpointReader
+from oarlock.checkpoint.tensor_file import ShapeAndDtype, TensorFile, TensorWriter
 
 _MOST_MODELS_LISTED = 20
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def export(
-    source: Source,
+    reader: CheckpointReader,
     output: Path,
     key: str | None,
     config_of: str | None,
     dtype: torch.dtype | None,
     shard_bytes: int,
     overwrite: bool,
-) -> dict[str, Slot]:
+) -> dict[str, ShapeAndDtype]:
     """Holds one tensor at a time. No file takes its place until all have been written."""
-    tensors = _model_tensors(source, key)
+    tensors = _model_tensors(reader, key)
     earlier = [each for each in output.glob("model*") if _WEIGHT_FILE.fullmatch(each.name)]
     if earlier and not overwrite:
         raise ArgumentError(f"{earlier[0]} exists. Pass --overwrite to replace it.")
-    base = None if config_of is None else BaseModel.find(config_of)
-    slots = {name: _slot(source, *each, dtype) for name, each in tensors.items()}
-    files = _files(slots, shard_bytes)
+    base = None if config_of is None else PretrainedFiles.find(config_of)
+    specs = {name: _exported_spec(reader, *each, dtype) for name, each in tensors.items()}
+    files = _files(specs, shard_bytes)
     texts = {} if base is None else base.companions_missing_from(output)
     if len(files) > 1:
         weight_map = {name: file for file, names in files.items() for name in names}
-        size = sum(each.nbytes for each in slots.values())
+        size = sum(each.nbytes for each in specs.values())
         texts[INDEX] = _json({"metadata": {"total_size": size}, "weight_map": weight_map})
     if base is not None:
-        texts[CONFIG] = _json(_with_dtype(base.config, slots))
+        texts[CONFIG] = _json(_with_dtype(base.config, specs))
     with contextlib.ExitStack() as drafts:
         for name, content in texts.items():  # entered first, so that they appear last
             drafts.enter_context(durable.replacing(output / name)).write(content)
         for file, names in files.items():
-            layout = TensorFile({name: slots[name] for name in names})
+            layout = TensorFile({name: specs[name] for name in names})
             writer = TensorWriter(drafts.enter_context(durable.replacing(output / file)), layout)
             for name in layout.starts:
-                writer.append(source.whole(*tensors[name], slots[name].dtype))
+                writer.append(reader.whole(*tensors[name], specs[name].dtype))
     for path in earlier:
         if path.name not in (*files, *texts):
             path.unlink()
-    return slots
+    return specs
 
 
-def _model_tensors(source: Source, key: str | None) -> dict[str, tuple[str, TensorEntry]]:
+def _model_tensors(reader: CheckpointReader, key: str | None) -> dict[str, tuple[str, TensorEntry]]:
     """By name within the model: the key in the checkpoint, and its entry."""
-    tensors = {name: e for name, e in source.entries.items() if isinstance(e, TensorEntry)}
+    tensors = {name: e for name, e in reader.entries.items() if isinstance(e, TensorEntry)}
     if key is None:
-        key, *others = _models(source.models, tensors) or [""]
+        key, *others = _models(reader.models, tensors) or [""]
         if others:
             models = listed([key, *others], _MOST_MODELS_LISTED)
             raise ArgumentError(f"It holds the models {models}. Choose with --key.")
     prefix = f"{key}." if key else ""
     chosen = {k.removeprefix(prefix): (k, e) for k, e in tensors.items() if k.startswith(prefix)}
-    if key in source.models:  # a step's optimizer has keys that begin with its model's
+    if key in reader.models:  # a step's optimizer has keys that begin with its model's
         chosen = {name: (k, e) for name, (k, e) in chosen.items() if key_of(e.path[:-1]) == key}
     if not tensors:
-        raise CheckpointError(f"{source.folder} holds no tensors.")
+        raise CheckpointError(f"{reader.folder} holds no tensors.")
     if not chosen:
         raise unknown_name("key", key, {str(each.path[0]) for each in tensors.values()})
     return chosen
@@ -93,20 +93,22 @@ def _models(modules: Sequence[str], tensors: dict[str, TensorEntry]) -> list[str
     return list(models)
 
 
-def _slot(source: Source, key: str, entry: TensorEntry, dtype: torch.dtype | None) -> Slot:
-    own = source.dtype_of(key, entry)
-    return Slot(entry.shape, dtype if dtype and own.is_floating_point else own)
+def _exported_spec(
+    reader: CheckpointReader, key: str, entry: TensorEntry, dtype: torch.dtype | None
+) -> ShapeAndDtype:
+    own = reader.dtype_of(key, entry)
+    return ShapeAndDtype(entry.shape, dtype if dtype and own.is_floating_point else own)
 
 
-def _files(slots: dict[str, Slot], shard_bytes: int) -> dict[str, list[str]]:
+def _files(specs: dict[str, ShapeAndDtype], shard_bytes: int) -> dict[str, list[str]]:
     shards: list[list[str]] = []
-    room = -1
-    for name, slot in slots.items():
-        if slot.nbytes > room:
+    remaining = -1
+    for name, spec in specs.items():
+        if spec.nbytes > remaining:
             shards.append([])
-            room = shard_bytes
+            remaining = shard_bytes
         shards[-1].append(name)
-        room -= slot.nbytes
+        remaining -= spec.nbytes
     if len(shards) == 1:
         return {WEIGHTS: shards[0]}
     return {
@@ -119,10 +121,10 @@ def _json(content: object) -> bytes:
     return (json.dumps(content, indent=2) + "\n").encode()
 
 
-def _with_dtype(config: dict[str, Any], slots: dict[str, Slot]) -> dict[str, Any]:
+def _with_dtype(config: dict[str, Any], specs: dict[str, ShapeAndDtype]) -> dict[str, Any]:
     """`from_pretrained` casts to the config's dtype, which may be narrower than the weights are."""
     sizes: Counter[torch.dtype] = Counter()
-    for slot in slots.values():
-        sizes[slot.dtype] += math.prod(slot.shape) * slot.dtype.is_floating_point
+    for spec in specs.values():
+        sizes[spec.dtype] += math.prod(spec.shape) * spec.dtype.is_floating_point
     name = dtype_name(sizes.most_common(1)[0][0])
     return config | {key: name for key in ("dtype", "torch_dtype") if key in config}

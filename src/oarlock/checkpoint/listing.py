@@ -6,29 +6,29 @@ from collections.abc import Iterator
 from oarlock.base.sizes import format_size
 from oarlock.base.words import excerpt
 from oarlock.checkpoint.manifest import TensorEntry
-from oarlock.checkpoint.sources.source import Source
+from oarlock.checkpoint.readers.reader import CheckpointReader
 from oarlock.checkpoint.state import values
 from oarlock.checkpoint.state.saved import marker_of
-from oarlock.checkpoint.tensor_file import Slot
+from oarlock.checkpoint.tensor_file import ShapeAndDtype
 
 
-def totals(source: Source) -> str:
-    entries = source.entries.values()
+def totals(reader: CheckpointReader) -> str:
+    entries = reader.entries.values()
     tensors = {each.pieces or each.path: each for each in entries if isinstance(each, TensorEntry)}
     files = {piece.file for each in tensors.values() for piece in each.pieces}
-    slots = [Slot(each.shape, each.torch_dtype) for each in tensors.values() if each.dtype]
-    size = f" of {format_size(sum(each.nbytes for each in slots))}" if slots else ""
+    specs = [ShapeAndDtype(each.shape, each.torch_dtype) for each in tensors.values() if each.dtype]
+    size = f" of {format_size(sum(each.nbytes for each in specs))}" if specs else ""
     return f"{len(tensors)} tensor(s){size} in {len(files)} file(s)"
 
 
-def rows(source: Source) -> Iterator[tuple[str, str]]:
+def rows(reader: CheckpointReader) -> Iterator[tuple[str, str]]:
     """Each key, and a line about it. Neither has a character that a terminal would obey."""
-    varying = {key for own in source.own.values() for key in own}
-    not_finite = set(source.known_not_finite or ())
+    varying = {key for own in reader.own.values() for key in own}
+    not_finite = set(reader.known_not_finite or ())
     first_key: dict[object, str] = {}
     short = reprlib.Repr()
     short.maxdict, short.maxstring = 12, 60
-    for key, entry in source.entries.items():
+    for key, entry in reader.entries.items():
         if isinstance(entry, TensorEntry):
             text = f"{entry.dtype or ''}{list(entry.shape)}"
             if entry.pieces and (first := first_key.setdefault(entry.pieces, key)) != key:

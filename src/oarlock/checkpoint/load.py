@@ -10,12 +10,12 @@ from oarlock.base import durable
 from oarlock.base.errors import ArgumentError, CheckpointError
 from oarlock.base.words import listed
 from oarlock.checkpoint import background
+from oarlock.checkpoint.barrier import CheckpointBarrier
 from oarlock.checkpoint.commit import reading
-from oarlock.checkpoint.sources import open_source
-from oarlock.checkpoint.sources.source import Source
+from oarlock.checkpoint.readers import open_reader
+from oarlock.checkpoint.readers.reader import CheckpointReader
 from oarlock.checkpoint.state import generators
-from oarlock.checkpoint.state.restore import Restoration
-from oarlock.checkpoint.team import Team
+from oarlock.checkpoint.state.load_plan import LoadPlan
 from oarlock.comm.group import Group
 from oarlock.tensor import aliases
 
@@ -53,27 +53,30 @@ def load_state_dict(
     """
     if aoa_config is not None:
         raise ArgumentError("aoa_config is not supported. Pass the tensors under their saved keys.")
-    folder, team = durable.checked_path(path), Team.of(process_group, coordinator_rank)
-    if team is not None:
+    folder, barrier = (
+        durable.checked_path(path),
+        CheckpointBarrier.of(process_group, coordinator_rank),
+    )
+    if barrier is not None:
         with reading(folder):
-            source = agreed_source(folder, lambda: open_source(folder, unique_id), team)
-            load(state_dict, folder, source, team, strict, random_state)
+            reader = agreed_reader(folder, lambda: open_reader(folder, unique_id), barrier)
+            load(state_dict, folder, reader, barrier, strict, random_state)
 
 
 def load(
     state: Any,
     folder: Path,
-    source: Source,
-    team: Team,
+    reader: CheckpointReader,
+    barrier: CheckpointBarrier,
     strict: bool,
     random_state: bool,
     is_resuming: bool = False,
 ) -> None:
     doing = f"load {folder}"
-    matched: list[Restoration] = []
+    matched: list[LoadPlan] = []
 
     def match() -> None:
-        matched.append(Restoration(state, source, team.position, team.size))
+        matched.append(LoadPlan(state, reader, barrier.position, barrier.size))
         matched[0].check(strict)
         if is_resuming and strict and (unused := matched[0].unused):
             # Its later saves would replace the only checkpoints that have these.
@@ -82,41 +85,43 @@ def load(
                 "has been changed. If that is meant, pass strict=False."
             )
 
-    team.each(doing, match)
-    (restoration,) = matched
-    team.each(doing, restoration.fill)
-    team.each(doing, lambda: restoration.apply() and None)
-    aliases.after_write(restoration.tensors)
+    barrier.run(doing, match)
+    (plan,) = matched
+    barrier.run(doing, plan.fill)
+    barrier.run(doing, lambda: plan.apply() and None)
+    aliases.after_write(plan.tensors)
     if random_state:
         # One saver cannot show which generators the script keeps in step, but the loaders can.
-        compared = team.each(doing, generators.capture) if len(source.random) == 1 else None
-        saved = source.random
-        team.each(doing, lambda: generators.restore(saved, team.position, compared or saved))
-    if lacking := restoration.missing + restoration.skipped:
+        compared = barrier.run(doing, generators.capture) if len(reader.random) == 1 else None
+        saved = reader.random
+        barrier.run(doing, lambda: generators.restore(saved, barrier.position, compared or saved))
+    if lacking := plan.missing + plan.skipped:
         keys = listed(lacking, _MOST_KEYS_IN_A_WARNING)
         warnings.warn(f"{folder} lacks {keys}: left unchanged.", stacklevel=3)
-    if restoration.unused and strict:
-        keys = listed(restoration.unused, _MOST_KEYS_IN_A_WARNING)
+    if plan.unused and strict:
+        keys = listed(plan.unused, _MOST_KEYS_IN_A_WARNING)
         warnings.warn(f"{folder} has {keys}, for which the model has no place.", stacklevel=3)
-    if restoration.saved.ambiguous and team.coordinates:
+    if plan.saved.ambiguous and barrier.is_coordinator:
         warnings.warn(
-            f"{listed(restoration.saved.ambiguous, _MOST_KEYS_IN_A_WARNING)} differed between the "
-            f"{len(source.random)} ranks that saved {folder}. All now get the first rank's.",
+            f"{listed(plan.saved.ambiguous, _MOST_KEYS_IN_A_WARNING)} differed between the "
+            f"{len(reader.random)} ranks that saved {folder}. All now get the first rank's.",
             stacklevel=3,
         )
 
 
-def agreed_source(folder: Path, opened: Callable[[], Source], team: Team) -> Source:
-    sources: list[Source] = []
+def agreed_reader(
+    folder: Path, opened: Callable[[], CheckpointReader], barrier: CheckpointBarrier
+) -> CheckpointReader:
+    readers: list[CheckpointReader] = []
 
     def identify() -> str:
         background.clear_async_save_task_queue()
-        sources.append(opened())
-        return sources[0].id
+        readers.append(opened())
+        return readers[0].id
 
-    if len(set(team.each(f"load {folder}", identify))) > 1:
+    if len(set(barrier.run(f"load {folder}", identify))) > 1:
         raise CheckpointError(
             f"The ranks see different checkpoints at {folder}. All must name one folder, on a file "
             "system that their hosts share, and nothing may be saving into it."
         )
-    return sources[0]
+    return readers[0]

@@ -46,7 +46,7 @@ def key_of(path: KeyPath) -> str:
 
 
 @dataclass(frozen=True)
-class Piece:
+class StoredPiece:
     """A box of a tensor, which is one entry of a safetensors file."""
 
     file: str
@@ -80,7 +80,7 @@ class TensorEntry:
     shape: _Few[_Size]
     #: None only for Paddle 2.6, which does not record it.
     dtype: str | None
-    pieces: _Many[Piece]
+    pieces: _Many[StoredPiece]
     is_numpy: bool = False
     #: The ranks that saved this key, unless all did.
     holders: _Many[int] | None = None

@@ -12,10 +12,10 @@ from oarlock.base.flags import flag
 from oarlock.base.jobdir import JobDir
 from oarlock.base.workers import spare_fork_server
 
-_has_come = False
+_was_signalled = False
 
 
-def hold_back() -> None:
+def defer_sigterm() -> None:
     """A program that handles that signal itself keeps its handler, and gets the same time."""
     catch()
     spare_fork_server()
@@ -30,21 +30,21 @@ def catch() -> None:
         signal.signal(signal.SIGTERM, _on_signal)
 
 
-def has_come() -> bool:
-    return _has_come
+def was_signalled() -> bool:
+    return _was_signalled
 
 
-def give_in() -> NoReturn:
+def exit_preempted() -> NoReturn:
     sys.exit(128 + signal.SIGTERM)
 
 
 def _on_signal(number: int, _: FrameType | None) -> None:
-    global _has_come
+    global _was_signalled
     if _is_too_late():
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
-    elif not _has_come:
-        _has_come = True
+    elif not _was_signalled:
+        _was_signalled = True
         timer = threading.Timer(flag("FLAGS_preemption_seconds"), os._exit, [128 + number])
         timer.daemon = True
         timer.start()

@@ -13,17 +13,17 @@ from oarlock.base import durable
 from oarlock.base.errors import ArgumentError, CheckpointError
 from oarlock.checkpoint import background
 from oarlock.checkpoint.background import PendingSave
+from oarlock.checkpoint.barrier import CheckpointBarrier
 from oarlock.checkpoint.blocks import checksum, is_finite
 from oarlock.checkpoint.commit import Commit, check_shared, piece_file
-from oarlock.checkpoint.finite import how_spoilt
+from oarlock.checkpoint.divergence import describe_divergence
 from oarlock.checkpoint.manifest import MANIFEST, FileEntry, Manifest
-from oarlock.checkpoint.plan import SavePlan
+from oarlock.checkpoint.save_plan import SavePlan
 from oarlock.checkpoint.snapshot import snapshot_of
 from oarlock.checkpoint.state import generators
 from oarlock.checkpoint.state.flatten import FlatState
 from oarlock.checkpoint.state.streamed import fetched
-from oarlock.checkpoint.team import Team
-from oarlock.checkpoint.tensor_file import Slot, TensorFile, TensorWriter
+from oarlock.checkpoint.tensor_file import ShapeAndDtype, TensorFile, TensorWriter
 from oarlock.comm.group import Group
 from oarlock.tensor.layout import part
 
@@ -56,25 +56,28 @@ def save_state_dict(
     """
     if unique_id is not None:
         raise ArgumentError("A folder holds one checkpoint. To keep several, use a Checkpointer.")
-    folder, team = durable.checked_path(path), Team.of(process_group, coordinator_rank)
-    return None if team is None else save(state_dict, folder, team, async_save)
+    folder, barrier = (
+        durable.checked_path(path),
+        CheckpointBarrier.of(process_group, coordinator_rank),
+    )
+    return None if barrier is None else save(state_dict, folder, barrier, async_save)
 
 
 def save(
     state: Any,
     folder: Path,
-    team: Team,
+    barrier: CheckpointBarrier,
     in_background: bool,
     after_commit: AfterCommit | None = None,
 ) -> PendingSave | None:
     with background.after_earlier_saves(), contextlib.ExitStack() as on_leaving:
         job = _Save(folder, after_commit)
         on_leaving.enter_context(job.held)
-        job.prepare(state, team, snapshot=in_background)
+        job.prepare(state, barrier, snapshot=in_background)
         if not in_background:
-            job.finish(team)
+            job.finish(barrier)
             return None
-        aside, on_finishing = team.aside(job.id), on_leaving.pop_all()
+        aside, on_finishing = barrier.for_background(job.id), on_leaving.pop_all()
 
         def finish() -> None:
             with on_finishing:
@@ -95,17 +98,17 @@ class _Save:
         self._pieces: dict[str, tuple[Tensor, str]] = {}
         self._not_finite: set[str] = set()
 
-    def prepare(self, state: Any, team: Team, snapshot: bool) -> None:
+    def prepare(self, state: Any, barrier: CheckpointBarrier, snapshot: bool) -> None:
         """All that needs the user's state or groups."""
         flat: list[FlatState] = []
 
-        def offer() -> tuple[Any, ...]:
-            flat[0].add_streams(team.position, team.size)
-            return flat[0].offers, flat[0].models, generators.capture()
+        def describe() -> tuple[Any, ...]:
+            flat[0].add_streams(barrier.position, barrier.size)
+            return flat[0].items, flat[0].models, generators.capture()
 
         def take_share() -> None:
             check_shared(self._folder, self.id)
-            writes = self._plan.writes_of(team.position)
+            writes = self._plan.writes_of(barrier.position)
             views = [flat[0].view(each.key, each.box) for each in writes]
             if snapshot:
                 views = self.held.enter_context(snapshot_of(views))
@@ -113,30 +116,32 @@ class _Save:
                 for name, box in write.strips().items():
                     self._pieces[name] = part(view, box, write.box), write.key
 
-        team.each(self._doing, lambda: flat.append(FlatState(state, team.ranks)))
-        offers, models, random = zip(*team.each(self._doing, offer), strict=True)
-        team.confirm_calls(self._doing)
+        barrier.run(self._doing, lambda: flat.append(FlatState(state, barrier.ranks)))
+        items, models, random = zip(*barrier.run(self._doing, describe), strict=True)
+        barrier.confirm_calls(self._doing)
         self._buffers, self._numbers = flat[0].buffers, flat[0].numbers
         self._models = list(dict.fromkeys(key for own in models for key in own))
         self._random = list(random)
-        self._plan = SavePlan(offers, team.ranks)
-        self.id = team.first(self._doing, self._commit.begin)
-        team.each(self._doing, take_share)
+        self._plan = SavePlan(items, barrier.ranks)
+        self.id = barrier.run_on_coordinator(self._doing, self._commit.begin)
+        barrier.run(self._doing, take_share)
 
-    def finish(self, team: Team) -> None:
+    def finish(self, barrier: CheckpointBarrier) -> None:
         def begin() -> bool:
             self._commit.clear_leftovers()
             return self._after_commit is not None or (self._folder / MANIFEST).exists()
 
         # Looking for NaNs takes a pass over the data, which only matters if something may go.
-        may_replace = team.first(self._doing, begin)
-        receipts = team.each(self._doing, lambda: self._write(team.position, may_replace))
-        team.first(self._doing, lambda: self._publish(receipts, may_replace))
+        may_replace = barrier.run_on_coordinator(self._doing, begin)
+        results = barrier.run(self._doing, lambda: self._write(barrier.position, may_replace))
+        barrier.run_on_coordinator(self._doing, lambda: self._publish(results, may_replace))
 
     def _write(self, position: int, looks: bool) -> dict[str, Any]:
         if not self._pieces:
             return {"file": None, "pieces": {}, "not_finite": []}
-        layout = TensorFile({k: Slot(t.shape, t.dtype) for k, (t, _) in self._pieces.items()})
+        layout = TensorFile(
+            {k: ShapeAndDtype(t.shape, t.dtype) for k, (t, _) in self._pieces.items()}
+        )
         pieces = {}
         with (self._folder / piece_file(self.id, position)).open("xb") as file:
             writer = TensorWriter(file, layout)
@@ -156,20 +161,20 @@ class _Save:
         if key not in self._numbers and not is_finite(block, but_for_masks=key in self._buffers):
             self._not_finite.add(key)
 
-    def _publish(self, receipts: list[dict[str, Any]], has_looked: bool) -> None:
-        not_finite = sorted({key for each in receipts for key in each["not_finite"]})
-        if fault := how_spoilt(not_finite, [self._folder]):
+    def _publish(self, results: list[dict[str, Any]], has_looked: bool) -> None:
+        not_finite = sorted({key for each in results for key in each["not_finite"]})
+        if fault := describe_divergence(not_finite, [self._folder]):
             raise CheckpointError(
                 f"The state has {fault}. That checkpoint stays. To keep this state as well, save "
                 "it into another folder."
             )
         files = {
             piece_file(self.id, position): FileEntry(*each["file"])
-            for position, each in enumerate(receipts)
+            for position, each in enumerate(results)
             if each["file"]
         }
-        entries, own = self._plan.entries(self.id, [each["pieces"] for each in receipts])
+        entries, own = self._plan.entries(self.id, [each["pieces"] for each in results])
         contents = self._models, entries, own, self._random, not_finite if has_looked else None
-        self._commit.complete(Manifest(self.id, len(receipts), files, *contents))
+        self._commit.complete(Manifest(self.id, len(results), files, *contents))
         if self._after_commit:
             self._after_commit(not_finite)

@@ -23,19 +23,21 @@ def snapshot_of(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Contiguous CPU copies, valid within the block. The kernel may then take their memory back."""
     sizes = [-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors]
     memory = _memory(max(sum(sizes), 1))
-    rooms = torch.frombuffer(memory, dtype=torch.uint8)[: sum(sizes)].split(sizes)
-    copies = [_copy(fetched(x), room[: x.nbytes]) for x, room in zip(tensors, rooms, strict=True)]
+    buffers = torch.frombuffer(memory, dtype=torch.uint8)[: sum(sizes)].split(sizes)
+    copies = [
+        _copy(fetched(x), buffer[: x.nbytes]) for x, buffer in zip(tensors, buffers, strict=True)
+    ]
     del tensors
     yield copies
     if _advise(memory, "MADV_FREE"):
         _spare[:] = [memory]
 
 
-def _copy(tensor: Tensor, room: Tensor) -> Tensor:
-    copy = room.view(tensor.dtype).view(tensor.shape)
+def _copy(tensor: Tensor, buffer: Tensor) -> Tensor:
+    copy = buffer.view(tensor.dtype).view(tensor.shape)
     if torch.get_num_threads() > 1 or (data := bytes_in_place(tensor)) is None:
         return copy.copy_(tensor)
-    room.numpy().data[:] = data  # `memcpy` writes past the cache, and PyTorch's loop does not
+    buffer.numpy().data[:] = data  # `memcpy` writes past the cache, and PyTorch's loop does not
     return copy
 
 

@@ -35,7 +35,7 @@ DTYPE_CODES = {
 _FLUSH_BYTES = 4 * 2**20
 
 
-class Slot(NamedTuple):
+class ShapeAndDtype(NamedTuple):
     shape: Sequence[int]
     dtype: torch.dtype
 
@@ -47,16 +47,16 @@ class Slot(NamedTuple):
 class TensorFile:
     """Where everything lies in a file of these tensors. `starts` has them in the file's order."""
 
-    def __init__(self, slots: Mapping[str, Slot]) -> None:
+    def __init__(self, specs: Mapping[str, ShapeAndDtype]) -> None:
         table: dict[str, object] = {"__metadata__": {"format": "pt"}}
         offsets, end = {}, 0
         # Wide elements first, so that every tensor is aligned.
-        for name, slot in sorted(slots.items(), key=lambda item: -item[1].dtype.itemsize):
-            offsets[name], end = end, end + slot.nbytes
-            as_bytes = slot.dtype not in DTYPE_CODES
+        for name, spec in sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize):
+            offsets[name], end = end, end + spec.nbytes
+            as_bytes = spec.dtype not in DTYPE_CODES
             table[name] = {
-                "dtype": "U8" if as_bytes else DTYPE_CODES[slot.dtype],
-                "shape": [*slot.shape, slot.dtype.itemsize] if as_bytes else list(slot.shape),
+                "dtype": "U8" if as_bytes else DTYPE_CODES[spec.dtype],
+                "shape": [*spec.shape, spec.dtype.itemsize] if as_bytes else list(spec.shape),
                 "data_offsets": [offsets[name], end],
             }
         text = json.dumps(table, separators=(",", ":")).encode()

@@ -13,7 +13,7 @@ from oarlock.base.sizes import format_size, parse_size
 from oarlock.base.words import printable
 
 if TYPE_CHECKING:
-    from oarlock.checkpoint.sources.source import Source
+    from oarlock.checkpoint.readers.reader import CheckpointReader
 
 _PATH = click.Path(path_type=Path)
 _UNCHECKED = "All can be read, but this format has no checksums to show a changed value"
@@ -33,9 +33,9 @@ def show(path: Path) -> None:
     """List the tensors and values in the checkpoint at PATH."""
     from oarlock.checkpoint import listing
 
-    with _opened(path) as source:
-        rows = list(listing.rows(source))
-        click.echo(f"{_folder(source)}: {source.description}. {listing.totals(source)}.\n")
+    with _opened(path) as reader:
+        rows = list(listing.rows(reader))
+        click.echo(f"{_folder(reader)}: {reader.description}. {listing.totals(reader)}.\n")
     width = max((len(key) for key, _ in rows), default=0)
     for key, content in rows:
         click.echo(f"{key:<{width}}  {content}")
@@ -47,10 +47,10 @@ def verify(path: Path) -> None:
     """Read all of the checkpoint at PATH. The exit code is 1 if it is damaged."""
     from oarlock.checkpoint import listing
 
-    with _opened(path) as source:
-        source.verify()
-        verdict = "Every checksum matches" if source.has_checksums else _UNCHECKED
-        click.echo(f"{_folder(source)}: {listing.totals(source)}. {verdict}.")
+    with _opened(path) as reader:
+        reader.verify()
+        verdict = "Every checksum matches" if reader.has_checksums else _UNCHECKED
+        click.echo(f"{_folder(reader)}: {listing.totals(reader)}. {verdict}.")
 
 
 @checkpoint.command()
@@ -78,29 +78,29 @@ def export(
     from oarlock.base.dtypes import to_torch_dtype
     from oarlock.checkpoint.export import export
 
-    with _opened(path) as source:
+    with _opened(path) as reader:
         durable.refuse_url(output)
         shard_bytes = parse_size(max_shard_size, "--max_shard_size")
         cast = None if dtype is None else to_torch_dtype(dtype)
-        slots = export(source, output, key, config, cast, shard_bytes, overwrite)
-    size = format_size(sum(each.nbytes for each in slots.values()))
-    click.echo(f"Wrote {len(slots)} tensors ({size}) of {_folder(source)} to {output}.")
+        specs = export(reader, output, key, config, cast, shard_bytes, overwrite)
+    size = format_size(sum(each.nbytes for each in specs.values()))
+    click.echo(f"Wrote {len(specs)} tensors ({size}) of {_folder(reader)} to {output}.")
 
 
-def _folder(source: "Source") -> str:
-    return printable(str(source.folder))
+def _folder(reader: "CheckpointReader") -> str:
+    return printable(str(reader.folder))
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator["Source"]:
+def _opened(path: Path) -> Iterator["CheckpointReader"]:
     from oarlock.checkpoint.checkpointer import newest_good
     from oarlock.checkpoint.commit import reading
-    from oarlock.checkpoint.sources import open_source
+    from oarlock.checkpoint.readers import open_reader
 
     try:
         durable.refuse_url(path)
         path = (path.is_dir() and newest_good(path)) or path
         with reading(path):
-            yield open_source(path)
+            yield open_reader(path)
     except (OarlockError, OSError) as error:
         raise click.ClickException(str(error)) from None

@@ -34,7 +34,7 @@ def _member_of(kind: type[DeviceType] | type[LinkType]) -> BeforeValidator:
     return BeforeValidator(member)
 
 
-class _Entry(pydantic.BaseModel):
+class _Schema(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(coerce_numbers_to_str=True)
 
     @pydantic.model_validator(mode="before")
@@ -45,7 +45,7 @@ class _Entry(pydantic.BaseModel):
         return {key: value for key, value in entry.items() if value is not None}
 
 
-class _Kind(_Entry):
+class _DeviceKindSchema(_Schema):
     type: Annotated[DeviceType, _member_of(DeviceType)] = DeviceType.UNKNOWN
     model: str = ""
     memory: _Figure = 0
@@ -57,12 +57,12 @@ class _Kind(_Entry):
     measured: bool = False
 
 
-class _Device(_Kind):
+class _DeviceSchema(_DeviceKindSchema):
     global_id: _Id
     local_id: _Id | None = None
 
 
-class _Link(_Entry):
+class _LinkSchema(_Schema):
     source_global_id: _Id
     target_global_id: _Id
     type: Annotated[LinkType, _member_of(LinkType)] = LinkType.UNKNOWN
@@ -71,38 +71,44 @@ class _Link(_Entry):
     hop: _Id | None = None
 
 
-class _Machine(_Entry):
+class _MachineSchema(_Schema):
     hostname: str = ""
     addr: str = ""
     port: int | str | None = None
-    devices: Annotated[list[_Device], FailFast()] = []
-    links: Annotated[list[_Link], FailFast()] = []
+    devices: Annotated[list[_DeviceSchema], FailFast()] = []
+    links: Annotated[list[_LinkSchema], FailFast()] = []
 
 
-class _Listed(_Entry):
+class _ListedSchema(_Schema):
     version: Literal[1] = 1
-    machines: Annotated[list[_Machine], Field(min_length=1, max_length=MOST_DEVICES), FailFast()]
+    machines: Annotated[
+        list[_MachineSchema], Field(min_length=1, max_length=MOST_DEVICES), FailFast()
+    ]
 
 
-def _spelt_out(device: Any) -> Any:
+def _expand_preset(device: Any) -> Any:
     if not isinstance(device, str):
         return {"type": "GPU", **device} if isinstance(device, dict) else device
     name = presets.full_name(device)
     figures = presets.PRESETS[name]._asdict()
-    return {"model": name} | {key: figures[key] for key in figures.keys() & _Kind.model_fields}
+    return {"model": name} | {
+        key: figures[key] for key in figures.keys() & _DeviceKindSchema.model_fields
+    }
 
 
-def _computing(kind: _Kind) -> _Kind:
+def _check_runs_ranks(kind: _DeviceKindSchema) -> _DeviceKindSchema:
     if kind.type in (DeviceType.NIC, DeviceType.UNKNOWN):
         raise ValueError(f"a {kind.type.name} cannot run a rank")
     return kind
 
 
-class _Uniform(_Entry, extra="forbid"):
+class _UniformSchema(_Schema, extra="forbid"):
     version: Literal[1] = 1
     machines: _Count
     devices: _Count
-    device: Annotated[_Kind, BeforeValidator(_spelt_out), AfterValidator(_computing)]
+    device: Annotated[
+        _DeviceKindSchema, BeforeValidator(_expand_preset), AfterValidator(_check_runs_ranks)
+    ]
     intra: _Rate | None = None
     inter: _Rate | None = None
 
@@ -114,8 +120,8 @@ def is_uniform(content: Any) -> bool:
 def machines_in(content: Any) -> list[Machine]:
     try:
         if is_uniform(content):
-            return _uniform_machines(_Uniform.model_validate(content))
-        return _listed_machines(_Listed.model_validate(content))
+            return _uniform_machines(_UniformSchema.model_validate(content))
+        return _listed_machines(_ListedSchema.model_validate(content))
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
         path = "".join(f"[{x}]" if isinstance(x, int) else f".{x}" for x in fault["loc"])
@@ -123,7 +129,7 @@ def machines_in(content: Any) -> list[Machine]:
         raise FieldError(f"{path.lstrip('.') or 'the top level'}: {why}") from None
 
 
-def _listed_machines(listed: _Listed) -> list[Machine]:
+def _listed_machines(listed: _ListedSchema) -> list[Machine]:
     machines, devices = [], {}
     for number, entry in enumerate(listed.machines):
         machines.append(machine := Machine(number, entry.hostname, entry.addr, entry.port))
@@ -154,7 +160,7 @@ def _listed_machines(listed: _Listed) -> list[Machine]:
     return machines
 
 
-def _uniform_machines(uniform: _Uniform) -> list[Machine]:
+def _uniform_machines(uniform: _UniformSchema) -> list[Machine]:
     """The devices have the first ids. Each is linked to its machine's switch and to the network."""
     if (count := uniform.machines * uniform.devices) > MOST_DEVICES:
         raise FieldError(f"machines: {count} devices are more than the limit of {MOST_DEVICES}")

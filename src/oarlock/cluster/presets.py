@@ -10,7 +10,7 @@ class Efficiency(NamedTuple):
     """docs/planning.md says how these were fitted."""
 
     #: Of the peak FLOP/s: by a large matrix product, and by fused attention.
-    products: float
+    matmuls: float
     attention: float
     #: Of the memory's bandwidth.
     memory: float
@@ -31,8 +31,8 @@ class Preset(NamedTuple):
     efficiency: Efficiency
 
 
-_AMPERE = Efficiency(products=0.80, attention=0.32, memory=0.70, hidden=0.1)
-_HOPPER = Efficiency(products=0.68, attention=0.18, memory=0.70, hidden=0.9)
+_AMPERE = Efficiency(matmuls=0.80, attention=0.32, memory=0.70, hidden=0.1)
+_HOPPER = Efficiency(matmuls=0.68, attention=0.18, memory=0.70, hidden=0.9)
 
 #: Of two with one chip, the first is what the chip's name alone means.
 PRESETS = {

@@ -39,7 +39,7 @@ class _Hop(NamedTuple):
     latency: float
 
 
-class _Report(NamedTuple):
+class _RankMeasurement(NamedTuple):
     hostname: str
     device: dict[str, Any]
     overlaps: bool
@@ -84,19 +84,23 @@ def measure(device: torch.device, repeats: int = 9) -> Measurement:
     key = device, job.size, world.get_backend(), torch.get_num_threads(), repeats
     if all(all_gather_objects(job, key in _measured)):
         return _measured[key]
-    by_host, clock = hosts(), _Clock(device, job, repeats)
+    by_host, benchmark = hosts(), _Benchmark(device, job, repeats)
     own = next(each for each in by_host if job.rank in each)
     place = own.index(job.rank)
     rail = [each[place] for each in by_host if each[place:]]
-    hops = clock.hop(own), clock.hop(rail if place == 0 else [job.rank]), clock.hop(rail)
+    hops = (
+        benchmark.hop(own),
+        benchmark.hop(rail if place == 0 else [job.rank]),
+        benchmark.hop(rail),
+    )
     gpu = nvml.describe(device) if device.type == "cuda" else None
-    report = _Report(platform.node(), clock.device(place), job.overlaps, *hops, gpu)
+    report = _RankMeasurement(platform.node(), benchmark.device(place), job.overlaps, *hops, gpu)
     reports = all_gather_objects(job, report)
     _measured[key] = Measurement(_cluster(by_host, reports), all(x.overlaps for x in reports))
     return _measured[key]
 
 
-class _Clock:
+class _Benchmark:
     def __init__(self, device: torch.device, job: Transport, repeats: int) -> None:
         self._device, self._job, self._repeats = device, job, repeats
         self._scale = 8 if device.type == "cuda" else 1
@@ -157,7 +161,7 @@ class _Clock:
         return [statistics.median(each[_WARM_UPS:]) for each in times]
 
 
-def _cluster(by_host: Sequence[Sequence[int]], reports: Sequence[_Report]) -> Cluster:
+def _cluster(by_host: Sequence[Sequence[int]], reports: Sequence[_RankMeasurement]) -> Cluster:
     """Each host has a switch and, if there are several, a NIC that its ranks share."""
     machines = [Machine(id, reports[each[0]].hostname) for id, each in enumerate(by_host)]
     ids = itertools.count(len(reports))

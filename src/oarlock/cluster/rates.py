@@ -18,11 +18,11 @@ _HOP_INSIDE, _HOP_BETWEEN = 2e-6, 10e-6
 #: The seconds of the smallest operator, on a CPU and on an accelerator.
 _OVERHEADS = 2e-6, 6e-6
 #: Of what the probe reaches. In a step, operands are cold and ranks wait for each other.
-_MEASURED = Efficiency(products=0.9, attention=0.5, memory=0.8, hidden=0)
+_MEASURED = Efficiency(matmuls=0.9, attention=0.5, memory=0.8, hidden=0)
 
 
 @dataclass(frozen=True)
-class Kernels:
+class KernelRates:
     """Those of the slowest device, for which all wait."""
 
     is_cpu: bool
@@ -41,7 +41,7 @@ class Kernels:
 
 
 @dataclass(frozen=True)
-class Line:
+class LinkRates:
     """What the slowest of several groups gets, while all of them communicate."""
 
     #: The seconds that the smallest collective, or message, takes.
@@ -50,14 +50,14 @@ class Line:
     bandwidth: float = math.inf
 
 
-def kernels_of(devices: Iterable[Device]) -> Kernels:
+def kernels_of(devices: Iterable[Device]) -> KernelRates:
     kinds = {_kernels(each) for each in devices}
     rates = (
         min(getattr(each, name) for each in kinds)
         for name in ("flops", "half_flops", "attention", "peak", "bandwidth", "hidden")
     )
     is_cpu, overhead = any(x.is_cpu for x in kinds), max(x.overhead for x in kinds)
-    return Kernels(is_cpu, *rates, overhead=overhead)  # type: ignore[misc]
+    return KernelRates(is_cpu, *rates, overhead=overhead)  # type: ignore[misc]
 
 
 def memory_of(devices: Iterable[Device]) -> int:
@@ -65,7 +65,7 @@ def memory_of(devices: Iterable[Device]) -> int:
     return int(min(_figure(each, "memory") for each in devices) * 2**30)
 
 
-def _kernels(device: Device) -> Kernels:
+def _kernels(device: Device) -> KernelRates:
     preset = preset_for(device.model, device.memory)
     like = preset or PRESETS["A100-80GB" if device.is_accelerator else "CPU"]
     efficiency = _MEASURED if device.measured else like.efficiency
@@ -75,12 +75,12 @@ def _kernels(device: Device) -> Kernels:
     bandwidth = device.memory_bandwidth or like.memory_bandwidth * (
         1 if preset else half / like.hp_gflops
     )
-    return Kernels(
+    return KernelRates(
         not device.is_accelerator,
-        single * 1e9 * efficiency.products,
-        half * 1e9 * efficiency.products,
-        efficiency.attention / efficiency.products,
-        1 / efficiency.products,
+        single * 1e9 * efficiency.matmuls,
+        half * 1e9 * efficiency.matmuls,
+        efficiency.attention / efficiency.matmuls,
+        1 / efficiency.matmuls,
         bandwidth * 1e9 * efficiency.memory,
         efficiency.hidden * device.is_accelerator,
         device.overhead * 1e-3 or _OVERHEADS[device.is_accelerator],
@@ -96,27 +96,27 @@ def _figure(device: Device, name: str) -> float:
     )
 
 
-def ring_of(cluster: Cluster, groups: Sequence[Sequence[int]]) -> Line:
+def ring_of(cluster: Cluster, groups: Sequence[Sequence[int]]) -> LinkRates:
     """For collectives within each of these groups of devices.
 
     GPUs run several rings at once, so that a group leaves a machine through all its members' NICs.
     """
     if (size := len(groups[0])) == 1:
-        return Line()
+        return LinkRates()
     hops = [hop for group in groups for hop in _hops(cluster, group)]
     latencies = [_latency(cluster, *flows[0]) for flows in hops]
     latency = max(latencies) * math.log2(size)
     if cluster.devices[groups[0][0]].is_accelerator:
         latency = max(latency, sum(latencies) / len(groups) * (size - 1) / size)
-    return Line(latency, _slowest(cluster, hops))
+    return LinkRates(latency, _slowest(cluster, hops))
 
 
-def messages_of(cluster: Cluster, pairs: Sequence[tuple[int, int]]) -> Line:
+def messages_of(cluster: Cluster, pairs: Sequence[tuple[int, int]]) -> LinkRates:
     """For one message between each of these pairs of devices."""
     if not pairs:
-        return Line()
+        return LinkRates()
     latency = max(_latency(cluster, *pair) for pair in pairs)
-    return Line(latency, _slowest(cluster, [[pair] for pair in pairs]))
+    return LinkRates(latency, _slowest(cluster, [[pair] for pair in pairs]))
 
 
 def _hops(cluster: Cluster, group: Sequence[int]) -> list[list[tuple[int, int]]]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import fx
 
-from oarlock.cluster.rates import Kernels, Line
+from oarlock.cluster.rates import KernelRates, LinkRates
 from oarlock.graph import ops, pipeline_ops
 from oarlock.graph.program import Program, name_of, type_of
 from oarlock.planner.fusion import shares_in_memory
@@ -60,7 +60,7 @@ class CostModel:
     problem: Problem
 
     @functools.cached_property
-    def kernels(self) -> Kernels:
+    def kernels(self) -> KernelRates:
         return self.hardware.kernels
 
     @property
@@ -132,7 +132,7 @@ class CostModel:
             self.hardware.collective(name, self.problem.mesh, axis, nbytes, starts, tensors)
         )
 
-    def _line(self, axis: int) -> Line:
+    def _line(self, axis: int) -> LinkRates:
         return self.hardware.line(self.problem.mesh, axis)
 
     def update(self, key: str, nbytes: int, stored: Placements, updated: Placements) -> float:

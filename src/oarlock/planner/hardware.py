@@ -23,24 +23,26 @@ class Hardware:
     devices: tuple[int, ...]
     #: Whether a collective can run in the background.
     overlaps: bool
-    _lines: dict[tuple[int, int], rates.Line] = field(default_factory=dict, init=False, repr=False)
+    _lines: dict[tuple[int, int], rates.LinkRates] = field(
+        default_factory=dict, init=False, repr=False
+    )
 
     @property
     def size(self) -> int:
         return len(self.devices)
 
     @functools.cached_property
-    def kernels(self) -> rates.Kernels:
+    def kernels(self) -> rates.KernelRates:
         return rates.kernels_of(self.cluster.devices[each] for each in self.devices)
 
-    def line(self, mesh: Sequence[int], axis: int) -> rates.Line:
+    def line(self, mesh: Sequence[int], axis: int) -> rates.LinkRates:
         """`mesh` is the last axes. Its copies fill the devices, and all talk at once."""
         if (key := (mesh[axis], math.prod(mesh[axis + 1 :]))) not in self._lines:
             groups = np.reshape(self.devices, (-1, *key)).swapaxes(1, 2).reshape(-1, mesh[axis])
             self._lines[key] = rates.ring_of(self.cluster, groups.tolist())
         return self._lines[key]
 
-    def between_stages(self, stages: int) -> rates.Line:
+    def between_stages(self, stages: int) -> rates.LinkRates:
         if (key := (stages, 0)) not in self._lines:
             onward = zip(self.devices, self.devices[self.size // stages :], strict=False)
             self._lines[key] = rates.messages_of(self.cluster, list(onward))

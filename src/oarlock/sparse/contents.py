@@ -28,7 +28,7 @@ class Contents:
     @staticmethod
     def private(saved: Saved) -> Access:
         """A copy in this process."""
-        if why := misfit(saved):
+        if why := mismatch(saved):
             raise CheckpointError(f"What is loaded {why}")
         Contents(access := Access(spec_in(saved), is_private=True)).load(saved)
         return access
@@ -43,19 +43,19 @@ class Contents:
             if saved._access is self._access:
                 return
             saved = whole(saved)  # first: the two may share their rows on the servers
-        if why := self.misfit(saved):
+        if why := self.mismatch(saved):
             raise CheckpointError(f"{self._access.spec.name} {why}")
         if self._access.loan:
             self._access.loan.forget(saved["header"]["lookups"])
         with self._access.store.loading() as falls_to_me:
             if falls_to_me:
-                self.make_room(saved, 0)
-                self.load_share(saved, 0, 1)
+                self.prepare_load(saved, 0)
+                self.load_shard(saved, 0, 1)
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         self._access.settle()
 
-    def share_to_save(self, position: int, size: int) -> Saved:
+    def shard_to_save(self, position: int, size: int) -> Saved:
         parts: dict[str, Any] = dict(self._parts(position, size))
         if position == 0:
             lookups = max(each.lookups for each in self._access.store.census())
@@ -63,17 +63,17 @@ class Contents:
             parts["header"] = {"format": FORMAT, "version": VERSION, **header}
         return parts
 
-    def misfit(self, saved: Saved) -> str | None:
-        return misfit(saved, self._access.spec.width)
+    def mismatch(self, saved: Saved) -> str | None:
+        return mismatch(saved, self._access.spec.width)
 
-    def make_room(self, saved: Saved, position: int) -> None:
+    def prepare_load(self, saved: Saved, position: int) -> None:
         store, lookups = self._access.store, saved["header"]["lookups"]
         if self._access.loan:
             self._access.loan.forget(lookups)
         if position == 0 or not store.is_shared:
             store.clear(lookups)
 
-    def load_share(self, saved: Saved, position: int, size: int) -> None:
+    def load_shard(self, saved: Saved, position: int, size: int) -> None:
         store = self._access.store
         for part in parts_in(saved, *(position, size) if store.is_shared else (0, 1)):
             store.put(part)
@@ -105,7 +105,7 @@ def is_table(saved: Any) -> bool:
     return isinstance(header, Mapping) and header.get("format") == FORMAT
 
 
-def misfit(saved: Saved, width: int | None = None) -> str | None:
+def mismatch(saved: Saved, width: int | None = None) -> str | None:
     if not is_table(saved):
         return "is a table here, but what was saved is not."
     if (version := saved["header"]["version"]) != VERSION:

@@ -202,7 +202,7 @@ def mapped(tree: Any, convert: Callable[[Any], Any], seen: dict[int, Any] | None
     return seen[id(tree)][1]
 
 
-class _Pickler(pickle.Pickler):
+class _PaddlePickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, np.ndarray):
             # NumPy's own recipe names a module that NumPy 1, and so Paddle 2.6, may not have.
@@ -211,6 +211,6 @@ class _Pickler(pickle.Pickler):
 
 
 def write(obj: Any, file: IO[bytes], protocol: int) -> None:
-    pickler = _Pickler(file, protocol)
+    pickler = _PaddlePickler(file, protocol)
     pickler.fast = True  # or it would keep a copy of every array until the end
     pickler.dump(obj)

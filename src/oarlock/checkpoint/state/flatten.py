@@ -1,4 +1,4 @@
-"""Turns nested state into what one rank has to offer to a checkpoint."""
+"""Turns nested state into what one rank has to item to a checkpoint."""
 
 import json
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ from oarlock.tensor.patches import Patch, patches_of
 
 
 @dataclass(frozen=True)
-class TensorOffer:
+class LocalTensor:
     path: KeyPath
     shape: tuple[int, ...]
     dtype: str
@@ -38,24 +38,24 @@ class TensorOffer:
 
 
 @dataclass(frozen=True)
-class ValueOffer:
+class LocalValue:
     path: KeyPath
     json: str
 
 
 class FlatState:
-    def __init__(self, state: Any, team: Sequence[int]) -> None:
+    def __init__(self, state: Any, ranks: Sequence[int]) -> None:
         live.checked_state(state)
-        self.offers: dict[str, TensorOffer | ValueOffer] = {}
+        self.items: dict[str, LocalTensor | LocalValue] = {}
         self.models: list[str] = []
         #: The keys of modules' buffers, and of tensors that are one number and not trained.
         self.buffers: set[str] = set()
         self.numbers: set[str] = set()
         self._state = state
-        self._team = frozenset(team)
+        self._ranks = frozenset(ranks)
         self._patches: dict[str, list[Patch]] = {}
         self._paths: dict[str, KeyPath] = {}
-        self._names = live.Names()
+        self._names = live.TensorNames()
         self._scratch = Scratch()
         self._optimizers: list[tuple[KeyPath, optim.Optimizer]] = []
         self._streams: dict[KeyPath, Streamed] = {}
@@ -66,7 +66,7 @@ class FlatState:
     def add_streams(self, position: int, size: int) -> None:
         """Once every rank has got this far, and so has settled them."""
         for path, stream in self._streams.items():
-            self._add(path, stream.share_to_save(position, size))
+            self._add(path, stream.shard_to_save(position, size))
 
     def view(self, key: str, box: Box) -> Tensor:
         patch = next(each for each in self._patches[key] if overlap(each.box, box) is not None)
@@ -82,8 +82,8 @@ class FlatState:
         elif isinstance(value, Deferred):
             self._add_deferred(path, value)
         elif isinstance(value, Streamed):
-            self._streams.setdefault(path, value).settle()
-        elif isinstance(value, live.LendsState):
+            self._streams.setdefault(path, value).flush()
+        elif isinstance(value, live.ExposesState):
             self._add(path, value.live_state())
         elif isinstance(value, np.ndarray):
             self._add_tensor(path, _tensor_of(value, key), is_numpy=True)
@@ -113,10 +113,10 @@ class FlatState:
 
     def _add_value(self, path: KeyPath, value: Any) -> None:
         key = key_of(path)
-        self.offers[key] = ValueOffer(path, json.dumps(values.encode(value, key)))
+        self.items[key] = LocalValue(path, json.dumps(values.encode(value, key)))
 
     def _add_marker(self, path: KeyPath, kind: str, size: Any) -> None:
-        self.offers[key_of(path)] = ValueOffer(path, json.dumps({"of": kind, "size": size}))
+        self.items[key_of(path)] = LocalValue(path, json.dumps({"of": kind, "size": size}))
 
     def _add_optimizer(self, path: KeyPath, optimizer: optim.Optimizer) -> None:
         names, saved = self._names.of_parameters(optimizer, path), dict(optimizer.state_dict())
@@ -144,7 +144,7 @@ class FlatState:
         key, box, own = key_of(path), whole_box(tensor.shape), frozenset([world.get_rank()])
         self._patches[key] = [Patch(box, cast(Tensor, tensor))]
         dtype = dtype_name(tensor.dtype)
-        self.offers[key] = TensorOffer(path, tensor.shape, dtype, False, own, {box: None})
+        self.items[key] = LocalTensor(path, tensor.shape, dtype, False, own, {box: None})
 
     def _add_tensor(self, path: KeyPath, tensor: Tensor, is_numpy: bool = False) -> None:
         key = key_of(path)
@@ -159,8 +159,8 @@ class FlatState:
             self.numbers.add(key)
         first, *others = self._names.add(tensor, path)
         if others:
-            self.offers[key] = replace(
-                cast(TensorOffer, self.offers[first]), path=path, tied_to=first
+            self.items[key] = replace(
+                cast(LocalTensor, self.items[first]), path=path, tied_to=first
             )
             return
         scope = frozenset([world.get_rank()])
@@ -168,11 +168,11 @@ class FlatState:
             scope = frozenset(dtensors.layout_of(tensor).mesh.process_ids)
         self._patches[key] = patches_of(_summed(tensor), key)
         boxes = {
-            box: None if scope >= self._team else self._scratch.fingerprint(view)
+            box: None if scope >= self._ranks else self._scratch.fingerprint(view)
             for box, view in self._patches[key]
         }
         shape, dtype = tuple(tensor.shape), dtype_name(tensor.dtype)
-        self.offers[key] = TensorOffer(path, shape, dtype, is_numpy, scope, boxes)
+        self.items[key] = LocalTensor(path, shape, dtype, is_numpy, scope, boxes)
 
 
 def check_has_memory(tensor: Tensor, key: str) -> None:

@@ -37,7 +37,7 @@ class HasParts(Protocol):
 
 
 @runtime_checkable
-class LendsState(Protocol):
+class ExposesState(Protocol):
     """It has no state of its own, but knows where that is, as a static program does."""
 
     def live_state(self) -> dict[str, Any]: ...
@@ -65,7 +65,7 @@ def is_plain(value: object) -> bool:
         return all(map(is_plain, value.values() if isinstance(value, Mapping) else value))
     if isinstance(value, int | float | str | None):
         return True
-    kinds = Tensor, np.ndarray, torch.Generator, Deferred, Streamed, LendsState
+    kinds = Tensor, np.ndarray, torch.Generator, Deferred, Streamed, ExposesState
     return not (isinstance(value, kinds) or is_stateful(value))
 
 
@@ -82,7 +82,7 @@ def branches_of(value: Any) -> Mapping[str | int, Any] | None:
 
 
 def checked_state(state: object) -> None:
-    if not (isinstance(state, Mapping | LendsState) or is_stateful(state)):
+    if not (isinstance(state, Mapping | ExposesState) or is_stateful(state)):
         raise ArgumentTypeError(
             f'The state must be a dict such as {{"model": model}}, not a {type(state).__name__}.'
         )
@@ -122,7 +122,7 @@ def memory_of(tensor: Tensor) -> Hashable:
     return local.untyped_storage(), view, tensor.shape
 
 
-class Names:
+class TensorNames:
     """The keys under which each tensor appears in the state."""
 
     def __init__(self) -> None:

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from oarlock.checkpoint.manifest import KeyPath, TensorEntry, key_of
 from oarlock.checkpoint.state import live
-from oarlock.checkpoint.state.saved import Later, Room, SavedState
+from oarlock.checkpoint.state.saved import Destination, Pending, SavedState
 from oarlock.comm.describe import describe_tensor
 
 # They choose a kernel for the machine at hand, and leave the update as it is.
@@ -19,21 +19,21 @@ _OWN_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "dif
 class OptimizerLoad:
     def __init__(self, path: KeyPath, optimizer: optim.Optimizer) -> None:
         self.missing: list[str] = []
-        self.misfits: list[str] = []
+        self.mismatches: list[str] = []
         self._path = path
         self._optimizer = optimizer
-        self._states: dict[int, Later] = {}
-        self._other: Later = dict
+        self._states: dict[int, Pending] = {}
+        self._other: Pending = dict
         self._groups: list[dict[str, Any]] = []
 
-    def match(self, saved: SavedState, names: live.Names) -> None:
+    def match(self, saved: SavedState, names: live.TensorNames) -> None:
         path, optimizer = self._path, self._optimizer
         if not saved.has((*path, "hyperparameters")):
             self.missing.append(key_of(path))
             return
         theirs, ours = set(saved.value((*path, "hyperparameters"))), set(optimizer.defaults)
         if theirs - ours and ours - theirs:  # releases of one optimizer only ever add to them
-            self.misfits.append(
+            self.mismatches.append(
                 f"{key_of(path)} is of another kind than the one saved, which has "
                 f"{sorted(theirs - ours)} where this has {sorted(ours - theirs)}."
             )
@@ -59,13 +59,13 @@ class OptimizerLoad:
                 settings[name] = saved.value((*path, "settings", name))
                 self._states.pop(index, None)
                 if saved.has(place := (*path, "state", name)):
-                    room_for = functools.partial(self._room_for, parameter)
-                    self._states[index] = saved.rebuild(place, room_for)
+                    destination_for = functools.partial(self._destination_for, parameter)
+                    self._states[index] = saved.rebuild(place, destination_for)
             self._groups.append(self._group(packed, settings))
 
     def apply(self) -> optim.Optimizer:
         if self._groups:
-            state = {index: later() for index, later in self._states.items()}
+            state = {index: pending() for index, pending in self._states.items()}
             other = self._other()
             state |= other.get("state", {})
             self._optimizer.load_state_dict({**other, "state": state, "param_groups": self._groups})
@@ -75,7 +75,7 @@ class OptimizerLoad:
         first, settings = next(iter(by_name.items()), ("", {}))
         for name, other in by_name.items():
             if differing := [k for k in settings if repr(other.get(k)) != repr(settings[k])]:
-                self.misfits.append(
+                self.mismatches.append(
                     f"{first} and {name} are in one group of {key_of(self._path)} here, but were "
                     f"saved with different {', '.join(differing)}."
                 )
@@ -83,13 +83,15 @@ class OptimizerLoad:
         loaded = {k: _like(packed.get(k), v) for k, v in settings.items() if k not in _OWN_SETTINGS}
         return packed | loaded
 
-    def _room_for(self, parameter: Tensor, path: KeyPath, entry: TensorEntry) -> Room:
+    def _destination_for(self, parameter: Tensor, path: KeyPath, entry: TensorEntry) -> Destination:
         # PyTorch's `load_state_dict` casts all but the count of steps to the parameter's dtype.
         is_cast = path[-1] != "step" and parameter.is_floating_point()
         is_cast &= isinstance(self._optimizer, live.PlacesState) or (
             type(self._optimizer).load_state_dict is optim.Optimizer.load_state_dict
         )
-        return Room(self._tensor_for(parameter, path, entry), parameter.dtype if is_cast else None)
+        return Destination(
+            self._tensor_for(parameter, path, entry), parameter.dtype if is_cast else None
+        )
 
     def _tensor_for(self, parameter: Tensor, path: KeyPath, entry: TensorEntry) -> Tensor | None:
         name, dtype = str(path[-1]), entry.torch_dtype
@@ -100,7 +102,7 @@ class OptimizerLoad:
             if (existing.shape, existing.dtype) == (entry.shape, dtype):
                 return existing
             if isinstance(existing, DTensor) and existing.shape != entry.shape:
-                self.misfits.append(
+                self.mismatches.append(
                     f"{key_of(path)} is {describe_tensor(existing.dtype, existing.shape)} here, "
                     f"but {describe_tensor(dtype, entry.shape)} in the checkpoint."
                 )

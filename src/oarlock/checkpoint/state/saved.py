@@ -9,35 +9,35 @@ from torch import Tensor
 
 from oarlock.checkpoint.blocks import whole_box
 from oarlock.checkpoint.manifest import Entry, KeyPath, TensorEntry, ValueEntry, key_of
-from oarlock.checkpoint.sources.source import Request, Source
+from oarlock.checkpoint.readers.reader import CheckpointReader, ReadRequest
 from oarlock.checkpoint.state import values
-from oarlock.checkpoint.state.fill import Filler
 from oarlock.checkpoint.state.streamed import Deferred
+from oarlock.checkpoint.state.tensor_loader import TensorLoader
 
-Later: TypeAlias = Callable[[], Any]
+Pending: TypeAlias = Callable[[], Any]
 """Gives a value, once the tensors have been filled."""
 
 
-class Room(NamedTuple):
+class Destination(NamedTuple):
     #: What an entry should be loaded into; None for a new tensor on the CPU.
     tensor: Tensor | None = None
     #: The dtype that its owner will then give it.
     cast_to: torch.dtype | None = None
 
 
-RoomFor: TypeAlias = Callable[[KeyPath, TensorEntry], Room]
+DestinationFor: TypeAlias = Callable[[KeyPath, TensorEntry], Destination]
 
 
 class SavedState:
-    def __init__(self, source: Source, position: int, size: int) -> None:
-        self.filler = Filler(source)
+    def __init__(self, reader: CheckpointReader, position: int, size: int) -> None:
+        self.loader = TensorLoader(reader)
         #: The keys in use that differed between the ranks of a job of another size.
         self.ambiguous: list[str] = []
-        self._source = source
-        same_size = len(source.random) == size
+        self._reader = reader
+        same_size = len(reader.random) == size
         self._position = position if same_size else None
-        self._entries = {**source.entries, **(source.own.get(position, {}) if same_size else {})}
-        self._varying = set() if same_size else {key for own in source.own.values() for key in own}
+        self._entries = {**reader.entries, **(reader.own.get(position, {}) if same_size else {})}
+        self._varying = set() if same_size else {key for own in reader.own.values() for key in own}
         self._children: dict[KeyPath, dict[str | int, bool]] = {}
         for entry in self._entries.values():
             is_own = entry.holders is None or self._position in entry.holders
@@ -70,11 +70,13 @@ class SavedState:
         entry = self.entry(key_of(path))
         return values.decode(entry.value) if isinstance(entry, ValueEntry) else None
 
-    def rebuild(self, path: KeyPath, room_for: RoomFor = lambda *_: Room()) -> Later:
+    def rebuild(
+        self, path: KeyPath, destination_for: DestinationFor = lambda *_: Destination()
+    ) -> Pending:
         """What was saved under `path`, in the structure that it had."""
         entry = self.entry(key := key_of(path))
         if isinstance(entry, TensorEntry):
-            return self._rebuild_tensor(key, entry, room_for(path, entry))
+            return self._rebuild_tensor(key, entry, destination_for(path, entry))
         marker = None if entry is None else marker_of(entry)
         if entry is not None and marker is None:
             value = values.decode(entry.value)
@@ -82,8 +84,8 @@ class SavedState:
         # Where ranks kept different keys, each gets its own back, if it had any.
         children = self._children[path]
         names = [name for name, is_own in children.items() if is_own] or list(children)
-        items = {name: self.rebuild((*path, name), room_for) for name in names}
-        return lambda: _assembled(marker, {name: later() for name, later in items.items()})
+        items = {name: self.rebuild((*path, name), destination_for) for name in names}
+        return lambda: _assembled(marker, {name: pending() for name, pending in items.items()})
 
     def deferred(self, path: KeyPath) -> Any:
         """What any rank saved under `path`, as nested dicts. No tensor is read yet."""
@@ -91,15 +93,15 @@ class SavedState:
             return {name: self.deferred((*path, name)) for name in self._children[path]}
         if isinstance(entry, ValueEntry):
             return values.decode(entry.value)
-        self._source.check([Request(key, entry, [whole_box(entry.shape)])])
-        dtype = self._source.dtype_of(key, entry)
-        fetch = functools.partial(self._source.whole, key, entry, dtype)
+        self._reader.check([ReadRequest(key, entry, [whole_box(entry.shape)])])
+        dtype = self._reader.dtype_of(key, entry)
+        fetch = functools.partial(self._reader.whole, key, entry, dtype)
         return Deferred(tuple(entry.shape), dtype, fetch)
 
-    def _rebuild_tensor(self, key: str, entry: TensorEntry, room: Room) -> Later:
-        if (tensor := room.tensor) is None:
-            tensor = torch.empty(entry.shape, dtype=self._source.dtype_of(key, entry), device="cpu")
-        self.filler.add(key, entry, tensor, room.cast_to)
+    def _rebuild_tensor(self, key: str, entry: TensorEntry, destination: Destination) -> Pending:
+        if (tensor := destination.tensor) is None:
+            tensor = torch.empty(entry.shape, dtype=self._reader.dtype_of(key, entry), device="cpu")
+        self.loader.add(key, entry, tensor, destination.cast_to)
         return lambda: tensor.numpy() if entry.is_numpy else tensor
 
 

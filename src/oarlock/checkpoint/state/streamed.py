@@ -37,23 +37,23 @@ def fetched(tensor: Tensor | Deferred) -> Tensor:
 class Streamed(Protocol):
     """All ranks finish each call before any makes the next. Saved tensors are `Deferred`."""
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Before a save: hands in what only this rank knows."""
 
-    def share_to_save(self, position: int, size: int) -> Mapping[str, Any]: ...
+    def shard_to_save(self, position: int, size: int) -> Mapping[str, Any]: ...
 
-    def misfit(self, saved: Mapping[str, Any]) -> str | None:
+    def mismatch(self, saved: Mapping[str, Any]) -> str | None:
         """Why it cannot be loaded, if so."""
 
-    def make_room(self, saved: Mapping[str, Any], position: int) -> None: ...
+    def prepare_load(self, saved: Mapping[str, Any], position: int) -> None: ...
 
-    def load_share(self, saved: Mapping[str, Any], position: int, size: int) -> None: ...
+    def load_shard(self, saved: Mapping[str, Any], position: int, size: int) -> None: ...
 
 
 def whole(streamed: Streamed) -> dict[str, Any]:
     """All of it at once, for a file that is written in one piece."""
-    streamed.settle()
+    streamed.flush()
     return {
         name: {field: fetched(each) for field, each in part.items()}
-        for name, part in streamed.share_to_save(0, 1).items()
+        for name, part in streamed.shard_to_save(0, 1).items()
     }

@@ -7,35 +7,37 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 
 from oarlock.cluster.placement.partition import contracted, partition
-from oarlock.cluster.placement.swaps import Indices, Swaps, cost_of
+from oarlock.cluster.placement.swaps import Indices, SwapSearch, cost_of
 from oarlock.cluster.routes import Matrix
 
 #: Links whose costs differ by less are of one level.
 _ONE_LEVEL = 1.25
-_MOST_FILLINGS = 4
+_MOST_SIZE_CHOICES = 4
 
 
 def top_down(traffic: Matrix, costs: Matrix) -> Indices:
-    """Each rank's seat."""
+    """Each rank's device."""
     groups = _groups(costs)
     if len(traffic) == 1 or groups.max() in (0, len(costs) - 1):
         return np.arange(len(traffic))
-    room = np.bincount(groups)
-    mean_costs = contracted(costs, groups) / np.maximum(np.outer(room, room) - np.diag(room), 1)
-    choices = (
-        _among_groups(traffic, mean_costs, room, sizes)
-        for sizes in _fillings(len(traffic), room, mean_costs.diagonal())
+    capacity = np.bincount(groups)
+    mean_costs = contracted(costs, groups) / np.maximum(
+        np.outer(capacity, capacity) - np.diag(capacity), 1
     )
-    homes = min(choices, key=lambda each: cost_of(traffic, mean_costs, each))
-    seats = np.empty(len(traffic), np.intp)
-    for group in np.unique(homes):
-        ranks, own = np.flatnonzero(homes == group), np.flatnonzero(groups == group)
-        seats[ranks] = own[top_down(traffic[np.ix_(ranks, ranks)], costs[np.ix_(own, own)])]
-    return seats
+    choices = (
+        _among_groups(traffic, mean_costs, capacity, sizes)
+        for sizes in _group_sizes(len(traffic), capacity, mean_costs.diagonal())
+    )
+    chosen = min(choices, key=lambda each: cost_of(traffic, mean_costs, each))
+    assignment = np.empty(len(traffic), np.intp)
+    for group in np.unique(chosen):
+        ranks, own = np.flatnonzero(chosen == group), np.flatnonzero(groups == group)
+        assignment[ranks] = own[top_down(traffic[np.ix_(ranks, ranks)], costs[np.ix_(own, own)])]
+    return assignment
 
 
 def by_nearness(costs: Matrix) -> Indices:
-    """The seats in their own order, but for bringing together those that are near each other."""
+    """Order the devices so that near ones are adjacent, and otherwise keep their order."""
     groups = _groups(costs)
     if groups.max() in (0, len(costs) - 1):
         return np.arange(len(costs))
@@ -44,21 +46,27 @@ def by_nearness(costs: Matrix) -> Indices:
 
 
 def _groups(costs: Matrix) -> Indices:
-    """What the seats fall into without their slowest level of links."""
+    """What the assignment fall into without their slowest level of links."""
     if len(costs) == 1:
         return np.zeros(1, np.intp)
     tree = linkage(squareform(costs + costs.T, checks=False), "single")
     return np.array(fcluster(tree, tree[-1, 2] / _ONE_LEVEL, "distance") - 1, np.intp)
 
 
-def _fillings(ranks: int, room: Indices, inner_costs: Matrix) -> Iterator[tuple[int, ...]]:
-    """How many ranks go together. With seats to spare, it may pay to fill no group to the brim."""
-    orders = np.lexsort((inner_costs, -room)), np.lexsort((-room, inner_costs))
-    brims = [room.max(), *(each for each in range(room.max() - 1, 1, -1) if ranks % each == 0)]
+def _group_sizes(ranks: int, capacity: Indices, inner_costs: Matrix) -> Iterator[tuple[int, ...]]:
+    """Yield candidates for how many ranks go into each group.
+
+    With devices to spare, it may pay to leave every group partly empty.
+    """
+    orders = np.lexsort((inner_costs, -capacity)), np.lexsort((-capacity, inner_costs))
+    limits = [
+        capacity.max(),
+        *(each for each in range(capacity.max() - 1, 1, -1) if ranks % each == 0),
+    ]
     seen = set()
-    for brim in brims[:_MOST_FILLINGS]:
+    for limit in limits[:_MOST_SIZE_CHOICES]:
         for order in orders:
-            filled = np.minimum(np.minimum(room[order], brim).cumsum(), ranks)
+            filled = np.minimum(np.minimum(capacity[order], limit).cumsum(), ranks)
             sizes = tuple(sorted(filter(None, np.diff(filled, prepend=0).tolist()), reverse=True))
             if filled[-1] == ranks and sizes not in seen:
                 seen.add(sizes)
@@ -66,13 +74,13 @@ def _fillings(ranks: int, room: Indices, inner_costs: Matrix) -> Iterator[tuple[
 
 
 def _among_groups(
-    traffic: Matrix, mean_costs: Matrix, room: Indices, sizes: tuple[int, ...]
+    traffic: Matrix, mean_costs: Matrix, capacity: Indices, sizes: tuple[int, ...]
 ) -> Indices:
     """Each rank's group: the ranks are partitioned, and then the parts are placed."""
     parts = partition(traffic + traffic.T, sizes)
     flows, inner_costs = contracted(traffic, parts), mean_costs.diagonal()
-    too_small = (np.array(sizes)[:, None] > room) * 4 * (traffic.sum() * mean_costs.max() + 1)
-    rent = np.outer(flows.diagonal(), inner_costs) + too_small
+    too_small = (np.array(sizes)[:, None] > capacity) * 4 * (traffic.sum() * mean_costs.max() + 1)
+    fixed_costs = np.outer(flows.diagonal(), inner_costs) + too_small
     flows, costs = flows - np.diag(flows.diagonal()), mean_costs - np.diag(inner_costs)
-    largest_first = np.argsort(-room, kind="stable")[: len(sizes)]
-    return Swaps(flows, costs, largest_first, rent).descend()[parts]
+    largest_first = np.argsort(-capacity, kind="stable")[: len(sizes)]
+    return SwapSearch(flows, costs, largest_first, fixed_costs).descend()[parts]

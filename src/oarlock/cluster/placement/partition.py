@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from scipy import sparse
 
-from oarlock.cluster.placement.swaps import Indices, Swaps
+from oarlock.cluster.placement.swaps import Indices, SwapSearch
 from oarlock.cluster.routes import Matrix
 
 #: A pull of this share of the strongest counts as a tie.
@@ -20,13 +20,13 @@ def partition(weights: Matrix, sizes: Sequence[int]) -> Indices:
     candidates = [_grown(weights, sizes)]
     for factor in _prime_factors(math.gcd(*sizes)):
         if max(sizes) > factor:
-            clumps = _grown(weights, [factor] * (len(weights) // factor))
-            coarse = contracted(weights, clumps)
+            coarse_parts = _grown(weights, [factor] * (len(weights) // factor))
+            coarse = contracted(weights, coarse_parts)
             np.fill_diagonal(coarse, 0)
-            candidates.append(partition(coarse, [each // factor for each in sizes])[clumps])
+            candidates.append(partition(coarse, [each // factor for each in sizes])[coarse_parts])
     parts = max(candidates, key=lambda each: contracted(weights, each).trace())
     is_cut = (parts[:, None] != parts).astype(float)
-    return parts[Swaps(weights, is_cut, np.arange(len(parts))).descend()]
+    return parts[SwapSearch(weights, is_cut, np.arange(len(parts))).descend()]
 
 
 def contracted(weights: Matrix, parts: Indices) -> Matrix:

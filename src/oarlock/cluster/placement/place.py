@@ -56,18 +56,18 @@ def place_on(
 
     if len(ids) > MOST_PLACED_DEVICES:
         raise ArgumentError(f"Ranks are placed on up to {MOST_PLACED_DEVICES} devices: {cluster}.")
-    seats = None
+    assignment = None
     if len(ids) >= len(traffic):
         allowed = np.ones((len(traffic), len(ids)), bool) if allowed is None else allowed
-        seats = assign(traffic, 1 / cluster.routes.bandwidths(ids), allowed)
-    if seats is None:
+        assignment = assign(traffic, 1 / cluster.routes.bandwidths(ids), allowed)
+    if assignment is None:
         hidden = sum(map(is_occupied, cluster.devices.values()))
         hint = f" CUDA_VISIBLE_DEVICES hides {hidden}." if hidden else ""
         raise PlacementError(
             f"{len(traffic)} ranks cannot each have a device of the type and memory that they "
             f"need. The cluster has {cluster}, and {len(ids)} of its devices suit some rank.{hint}"
         )
-    return [ids[each] for each in seats]
+    return [ids[each] for each in assignment]
 
 
 def is_occupied(device: Device) -> bool:

@@ -17,11 +17,13 @@ _KEY, _SUFFIX = "table", ".table"
 
 def save_tables(variables: Iterable[Variable], prefix: str) -> None:
     for name in _names(variables):
+        from oarlock.checkpoint.barrier import CheckpointBarrier
         from oarlock.checkpoint.save import save  # late: it loads DTensor
-        from oarlock.checkpoint.team import Team
 
         contents = Contents(access_of(table_in(global_scope(), name)))
-        save({_KEY: contents}, _folder(prefix, name), Team.alone(), in_background=False)
+        save(
+            {_KEY: contents}, _folder(prefix, name), CheckpointBarrier.alone(), in_background=False
+        )
 
 
 def read_tables(variables: Iterable[Variable], prefix: str) -> dict[str, Saved]:
@@ -54,9 +56,9 @@ def _folder(prefix: str, name: str) -> Path:
 
 
 def _saved(prefix: str, name: str) -> Saved:
-    from oarlock.checkpoint.sources import open_source  # late: it loads DTensor
+    from oarlock.checkpoint.readers import open_reader  # late: it loads DTensor
     from oarlock.checkpoint.state.saved import SavedState
 
     if not (folder := _folder(prefix, name)).exists():
         raise MissingCheckpointError(f"The rows of {name} should be in {folder}, which is missing.")
-    return SavedState(open_source(folder), 0, 1).deferred((_KEY,))  # type: ignore[no-any-return]
+    return SavedState(open_reader(folder), 0, 1).deferred((_KEY,))  # type: ignore[no-any-return]

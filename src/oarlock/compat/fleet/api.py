@@ -195,12 +195,17 @@ def save_persistables(
     executor: Any, dirname: str | os.PathLike[str], main_program: AnyProgram = None
 ) -> None:
     """Saves a program's variables and tables as one checkpoint. Only trainer 0 does anything."""
+    from oarlock.checkpoint.barrier import CheckpointBarrier
     from oarlock.checkpoint.save import save  # late: it loads DTensor
-    from oarlock.checkpoint.team import Team
 
     _require_worker("save_persistables")
     if is_first_worker():
-        save(_with_state(main_program), durable.checked_path(dirname), Team.alone(), False)
+        save(
+            _with_state(main_program),
+            durable.checked_path(dirname),
+            CheckpointBarrier.alone(),
+            False,
+        )
 
 
 def load_persistables(

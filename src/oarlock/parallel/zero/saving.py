@@ -9,8 +9,8 @@ from torch import Tensor
 
 from oarlock.base import durable
 from oarlock.base.errors import ArgumentError
+from oarlock.checkpoint.barrier import CheckpointBarrier
 from oarlock.checkpoint.paddle import objects, pickles
-from oarlock.checkpoint.team import Team
 from oarlock.comm import world
 from oarlock.parallel.optimizer import ShardedOptimizer
 from oarlock.parallel.zero.api import GroupSharded
@@ -29,14 +29,17 @@ def save_group_sharded_model(
     """
     if not isinstance(model, GroupSharded) or not isinstance(optimizer, ShardedOptimizer | None):
         raise ArgumentError("Pass the model and optimizer that group_sharded_parallel returned.")
-    folder, team = durable.checked_path(output), Team.of(world.group_of(model._ranks))
-    assert team is not None
+    folder, barrier = (
+        durable.checked_path(output),
+        CheckpointBarrier.of(world.group_of(model._ranks)),
+    )
+    assert barrier is not None
 
     def gathered(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
         whole = whole_value(value.detach())
-        return whole.cpu() if team.coordinates else None
+        return whole.cpu() if barrier.is_coordinator else None
 
     states = {"model.pdmodel": model, "model.pdopt": optimizer}
     wholes = {
@@ -44,8 +47,8 @@ def save_group_sharded_model(
         for name, x in states.items()
         if x is not None
     }
-    team.confirm_calls(f"save to {folder}")
-    team.first(f"save to {folder}", lambda: _write(folder, wholes))
+    barrier.confirm_calls(f"save to {folder}")
+    barrier.run_on_coordinator(f"save to {folder}", lambda: _write(folder, wholes))
 
 
 def _write(folder: Path, states: dict[str, Any]) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from oarlock.base.errors import CheckpointError
 from oarlock.checkpoint.manifest import TensorEntry
-from oarlock.checkpoint.sources import open_source
+from oarlock.checkpoint.readers import open_reader
 from oarlock.checkpoint.state.saved import SavedState
 from oarlock.sparse import contents
 from oarlock.sparse.ids import shares
@@ -14,15 +14,15 @@ from oarlock.sparse.table import Table
 
 def load(service: Service, folder: Path) -> None:
     """It reads every part, and keeps its own ids. So any number of servers may have saved."""
-    saved, own = SavedState(source := open_source(folder), 0, 1), service.role
+    saved, own = SavedState(reader := open_reader(folder), 0, 1), service.role
     for path in saved.parents_of("header"):
         if not contents.is_table(stored := saved.deferred(path)):
             continue
-        if misfit := contents.misfit(stored):
-            raise CheckpointError(f"A table in {folder} {misfit}")
+        if mismatch := contents.mismatch(stored):
+            raise CheckpointError(f"A table in {folder} {mismatch}")
         table = service.tables[stored["header"]["name"]] = Table(contents.spec_in(stored))
         table.clear(stored["header"]["lookups"])
         for part in contents.parts_in(stored):
             table.put(part.at(shares(part.ids, len(own.servers))[own.index]))
-    tensors = (each.path for each in source.entries.values() if isinstance(each, TensorEntry))
+    tensors = (each.path for each in reader.entries.values() if isinstance(each, TensorEntry))
     service.loaded = {str(path[-1]): saved.deferred(path) for path in tensors}

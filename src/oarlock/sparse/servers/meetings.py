@@ -115,13 +115,13 @@ class Meetings:
         """Under a launcher, that tells who has died, and why."""
         with self._changed:
             while self._members - self._lost:
-                if preemption.has_come() and not self._joined & self._members - self._lost:
+                if preemption.was_signalled() and not self._joined & self._members - self._lost:
                     break
                 if self._job and self._job.release_marker.exists():
                     return
                 self._changed.wait(_SECONDS_BETWEEN_LOOKS)
-            if preemption.has_come():  # it has outlived the trainers, who read from it to save
-                preemption.give_in()
+            if preemption.was_signalled():  # it has outlived the trainers, who read from it to save
+                preemption.exit_preempted()
             if self._lost and not self._job:
                 raise self._loss()
 

@@ -31,13 +31,13 @@ _COMPANIONS = (
 
 
 @dataclass(frozen=True)
-class BaseModel:
+class PretrainedFiles:
     config: dict[str, Any]
     #: None if only a config file was named, whose neighbours may be anything.
     folder: Path | None
 
     @classmethod
-    def find(cls, model: str) -> "BaseModel":
+    def find(cls, model: str) -> "PretrainedFiles":
         """From a folder, a config file or a Hugging Face name."""
         durable.refuse_url(model)
         try:

@@ -14,14 +14,14 @@ from oarlock.base.casts import check_cast
 from oarlock.base.errors import DamagedCheckpointError
 from oarlock.base.words import excerpt, listed
 from oarlock.checkpoint.blocks import is_finite, volume, whole_box
-from oarlock.checkpoint.manifest import Entry, Piece, TensorEntry
+from oarlock.checkpoint.manifest import Entry, StoredPiece, TensorEntry
 from oarlock.comm import world
 from oarlock.tensor.layout import Box, overlap, part
 
 _MOST_NAMES_LISTED = 5
 
 
-class Request(NamedTuple):
+class ReadRequest(NamedTuple):
     """Some boxes of a tensor."""
 
     key: str
@@ -29,11 +29,11 @@ class Request(NamedTuple):
     boxes: Sequence[Box]
 
 
-Wanted: TypeAlias = Sequence[tuple[Request, Piece]]
-Blocks: TypeAlias = Iterator[tuple[Request, Box, Tensor]]
+Wanted: TypeAlias = Sequence[tuple[ReadRequest, StoredPiece]]
+Blocks: TypeAlias = Iterator[tuple[ReadRequest, Box, Tensor]]
 
 
-class Source(ABC):
+class CheckpointReader(ABC):
     #: What it is, in a few words.
     description: str
     #: Whether its keys are a model's own, with no name for the model in front.
@@ -50,7 +50,7 @@ class Source(ABC):
         self.random: Sequence[dict[str, Any]] = ()
         self.known_not_finite: Sequence[str] | None = None
 
-    def check(self, requests: Sequence[Request]) -> None:
+    def check(self, requests: Sequence[ReadRequest]) -> None:
         """Raises for whatever damage shows without reading the tensors."""
         for key, entry, _ in requests:
             if sum(volume(each.box) for each in entry.pieces) != math.prod(entry.shape):
@@ -62,7 +62,7 @@ class Source(ABC):
                 raise self._damaged(name, "is missing", wanted)
             self._check_file(name, wanted)
 
-    def read(self, requests: Sequence[Request]) -> Blocks:
+    def read(self, requests: Sequence[ReadRequest]) -> Blocks:
         """Blocks that cover the boxes asked for, and little else. Each is valid until the next."""
         files = sorted(_by_file(requests).items())
         # Ranks that need the same files each fetch another from the disk, and share the cache.
@@ -73,13 +73,13 @@ class Source(ABC):
     def dtype_of(self, key: str, entry: TensorEntry) -> torch.dtype:
         """Where it is not on record, a piece is read to find out."""
         if entry.dtype is None:
-            self.check(request := [Request(key, entry, [whole_box(entry.shape)])])
+            self.check(request := [ReadRequest(key, entry, [whole_box(entry.shape)])])
             return next((block.dtype for _, _, block in self.read(request)), torch.float32)
         return entry.torch_dtype
 
     def whole(self, key: str, entry: TensorEntry, dtype: torch.dtype) -> Tensor:
         tensor = torch.empty(entry.shape, dtype=dtype, device="cpu")
-        self.check(request := [Request(key, entry, [whole_box(entry.shape)])])
+        self.check(request := [ReadRequest(key, entry, [whole_box(entry.shape)])])
         for _, box, block in self.read(request):
             check_cast(key, block, dtype)
             part(tensor, box).copy_(block)
@@ -101,7 +101,7 @@ class Source(ABC):
 
     def _read_all(self, keys: Collection[str] | None, share: int, shares: int) -> Blocks:
         distinct = {
-            entry.pieces: Request(key, entry, [whole_box(entry.shape)])
+            entry.pieces: ReadRequest(key, entry, [whole_box(entry.shape)])
             for entries in (*self.own.values(), self.entries)
             for key, entry in reversed(list(entries.items()))
             if isinstance(entry, TensorEntry) and (keys is None or key in keys)
@@ -122,12 +122,12 @@ class Source(ABC):
         return DamagedCheckpointError(f"{path} {fault}. It holds data of {keys}.")
 
 
-def touches(request: Request, box: Box) -> bool:
+def touches(request: ReadRequest, box: Box) -> bool:
     return any(overlap(box, each) is not None for each in request.boxes)
 
 
-def _by_file(requests: Sequence[Request]) -> dict[str, list[tuple[Request, Piece]]]:
-    files: dict[str, list[tuple[Request, Piece]]] = {}
+def _by_file(requests: Sequence[ReadRequest]) -> dict[str, list[tuple[ReadRequest, StoredPiece]]]:
+    files: dict[str, list[tuple[ReadRequest, StoredPiece]]] = {}
     for request in requests:
         for piece in request.entry.pieces:
             if touches(request, piece.box):

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from oarlock.base.words import name_ranks
 from oarlock.checkpoint.blocks import SCRATCH_BYTES, Scratch, blocks_of, checksum, volume
-from oarlock.checkpoint.manifest import Manifest, Piece
-from oarlock.checkpoint.sources.source import Blocks, Request, Source, Wanted, touches
+from oarlock.checkpoint.manifest import Manifest, StoredPiece
+from oarlock.checkpoint.readers.reader import Blocks, CheckpointReader, ReadRequest, Wanted, touches
 from oarlock.tensor.layout import Box, box_shape, overlap
 
 
-class NativeSource(Source):
+class NativeReader(CheckpointReader):
     has_checksums = True
 
     def __init__(self, folder: Path) -> None:
@@ -45,7 +45,9 @@ class NativeSource(Source):
                 for run in _runs(request, piece):
                     if sum(run.sizes) > SCRATCH_BYTES:
                         raise self._damaged(name, "has a block too large", [(request, piece)])
-                    data, tensor = self._scratch.room(box_shape(run.box), request.entry.torch_dtype)
+                    data, tensor = self._scratch.buffer(
+                        box_shape(run.box), request.entry.torch_dtype
+                    )
                     if fault := _read(file.fileno(), run, data):
                         raise self._damaged(name, fault, [(request, piece)])
                     yield request, run.box, tensor
@@ -61,7 +63,7 @@ class _Run:
     checksums: list[str]
 
 
-def _runs(request: Request, piece: Piece) -> Iterator[_Run]:
+def _runs(request: ReadRequest, piece: StoredPiece) -> Iterator[_Run]:
     itemsize, whole = request.entry.torch_dtype.itemsize, piece.box
     is_all_wanted = any(overlap(whole, each) == whole for each in request.boxes)
     run, end = None, piece.start

@@ -1,4 +1,4 @@
-"""Telling a checkpoint that a NaN or an infinity has spoilt from one whose state just holds them.
+"""Telling a checkpoint that a NaN or an infinity has diverged from one whose state just holds them.
 
 A tensor may be infinite from the start. So it spoils a checkpoint only if an earlier one has it
 finite, and that earlier one is what must stay.
@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from oarlock.base.words import listed
-from oarlock.checkpoint.sources.native import NativeSource
+from oarlock.checkpoint.readers.native import NativeReader
 
 _MOST_KEYS_LISTED = 3
 #: Under loss scaling they overflow now and then, and the step that they are for is skipped.
@@ -20,9 +20,9 @@ def last_finite(keys: Collection[str], folders: Iterable[Path]) -> Iterator[tupl
     left = {key for key in keys if _MERGED_GRADIENTS not in f".{key}"}
     for folder in folders if left else ():
         try:
-            source = NativeSource(folder)
-            held = left & source.entries.keys()
-            finite = held - source.not_finite(held)
+            reader = NativeReader(folder)
+            held = left & reader.entries.keys()
+            finite = held - reader.not_finite(held)
         except OSError:  # one that cannot be read is no way back
             continue
         if finite:
@@ -31,8 +31,10 @@ def last_finite(keys: Collection[str], folders: Iterable[Path]) -> Iterator[tupl
             return
 
 
-def how_spoilt(keys: Collection[str], earlier: Iterable[Path]) -> str | None:
+def describe_divergence(keys: Collection[str], earlier: Iterable[Path]) -> str | None:
     """In words, if a checkpoint in which these keys are not finite is worse than an earlier one."""
-    for folder, spoilt in last_finite(keys, earlier):
-        return f"a NaN or an infinity in {listed(spoilt, _MOST_KEYS_LISTED)}, and {folder} has none"
+    for folder, diverged in last_finite(keys, earlier):
+        return (
+            f"a NaN or an infinity in {listed(diverged, _MOST_KEYS_LISTED)}, and {folder} has none"
+        )
     return None

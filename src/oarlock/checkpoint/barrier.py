@@ -23,60 +23,60 @@ _T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
-class Team:
+class CheckpointBarrier:
     #: The members' ranks in the job, and this member's and the coordinator's positions among them.
     ranks: Sequence[int]
     position: int
     coordinator: int
-    everyones: Callable[[Any], list[Any]]
+    all_gather_object: Callable[[Any], list[Any]]
 
     @staticmethod
-    def alone() -> "Team":
-        return Team([world.get_rank()], 0, 0, lambda answer: [answer])
+    def alone() -> "CheckpointBarrier":
+        return CheckpointBarrier([world.get_rank()], 0, 0, lambda answer: [answer])
 
     @staticmethod
-    def of(group: Group | None, coordinator_rank: int = 0) -> "Team | None":
+    def of(group: Group | None, coordinator_rank: int = 0) -> "CheckpointBarrier | None":
         """None, with a warning, on a rank outside the group."""
         if group is None and world.get_world_size() == 1:
-            team = Team.alone()
+            barrier = CheckpointBarrier.alone()
         elif (transport := world.transport_of(group or world.init_parallel_env())) is not None:
-            team = Team(
+            barrier = CheckpointBarrier(
                 transport.ranks, transport.rank, 0, functools.partial(all_gather_objects, transport)
             )
         else:
             return None
-        if coordinator_rank in team.ranks:
-            return replace(team, coordinator=team.ranks.index(coordinator_rank))
+        if coordinator_rank in barrier.ranks:
+            return replace(barrier, coordinator=barrier.ranks.index(coordinator_rank))
         if coordinator_rank != 0:  # the default must do for a group without rank 0
             raise ArgumentError(
                 f"coordinator_rank is {coordinator_rank!r}, but the group has "
-                f"{name_ranks(team.ranks)}."
+                f"{name_ranks(barrier.ranks)}."
             )
-        return team
+        return barrier
 
     @property
     def size(self) -> int:
         return len(self.ranks)
 
     @property
-    def coordinates(self) -> bool:
+    def is_coordinator(self) -> bool:
         return self.position == self.coordinator
 
-    def aside(self, name: str) -> "Team":
-        """The same team for another thread: it uses no group. Answers must be JSON."""
+    def for_background(self, name: str) -> "CheckpointBarrier":
+        """The same barrier for another thread: it uses no group. Answers must be JSON."""
         if self.size == 1:
             return self
         aside = StoreGroup(name, self.position, self.ranks, environment.group_timeout())
-        return replace(self, everyones=aside.all_gather_object)
+        return replace(self, all_gather_object=aside.all_gather_object)
 
-    def each(self, doing: str, step: Callable[[], _T]) -> list[_T]:
+    def run(self, doing: str, step: Callable[[], _T]) -> list[_T]:
         """Every member's result of `step`. If it raises on any, this raises on all."""
         result, failure, own_error = None, None, None
         try:
             result = step()
         except Exception as error:
             failure, own_error = _described(error), error
-        results, failures = zip(*self.everyones((result, failure)), strict=True)
+        results, failures = zip(*self.all_gather_object((result, failure)), strict=True)
         if not any(failures):
             return list(results)
         reasons: dict[str, list[int]] = {}
@@ -91,9 +91,9 @@ class Team:
         cause = own_error.__cause__ if isinstance(own_error, OarlockError) else own_error
         raise kind(f"Cannot {doing}. " + "\n".join(lines)) from cause
 
-    def first(self, doing: str, step: Callable[[], _T]) -> _T:
+    def run_on_coordinator(self, doing: str, step: Callable[[], _T]) -> _T:
         """The same for a step that the coordinator takes alone."""
-        results = self.each(doing, step if self.coordinates else lambda: None)
+        results = self.run(doing, step if self.is_coordinator else lambda: None)
         return results[self.coordinator]  # type: ignore[return-value]
 
     def confirm_calls(self, doing: str) -> None:
@@ -110,7 +110,7 @@ class Team:
             return {each.key: each.digest.calls for each in ledgers}, outsiders
 
         def tally() -> dict[int, audit.Digests]:
-            is_to_ask = self.coordinates and any(outsiders)
+            is_to_ask = self.is_coordinator and any(outsiders)
             theirs = watchdog.ask(set().union(*outsiders), common) if watchdog and is_to_ask else {}
             return theirs | {self.ranks[self.position]: audit.digests_at(common)}
 
@@ -120,10 +120,10 @@ class Team:
                     f"The ranks have made different calls in {ledger.title}."
                 )
 
-        counts, outsiders = zip(*self.each(doing, count), strict=True)
+        counts, outsiders = zip(*self.run(doing, count), strict=True)
         if common := audit.common_counts(counts):
-            tallies = {rank: x for some in self.each(doing, tally) for rank, x in some.items()}
-            self.each(doing, compare)
+            tallies = {rank: x for some in self.run(doing, tally) for rank, x in some.items()}
+            self.run(doing, compare)
 
 
 def _described(error: Exception) -> tuple[str, str]:

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from oarlock.base.casts import check_cast, may_overflow
 from oarlock.base.errors import CheckpointError
 from oarlock.checkpoint.manifest import TensorEntry
-from oarlock.checkpoint.sources.source import Request, Source
+from oarlock.checkpoint.readers.reader import CheckpointReader, ReadRequest
 from oarlock.checkpoint.state.live import memory_of
 from oarlock.tensor.dtensors import layout_of, neutral_term
 from oarlock.tensor.layout import overlap, part
@@ -19,7 +19,7 @@ from oarlock.tensor.patches import Patch, patches_of
 
 @dataclass
 class _Target:
-    request: Request
+    request: ReadRequest
     patches: list[Patch]
     #: What this rank's term of a partial tensor becomes, if another rank's gets the value.
     neutral: int | None
@@ -27,12 +27,12 @@ class _Target:
     tied_to: str | None
 
 
-class Filler:
-    def __init__(self, source: Source) -> None:
-        self._source = source
+class TensorLoader:
+    def __init__(self, reader: CheckpointReader) -> None:
+        self._reader = reader
         self._targets: list[_Target] = []
-        self._first: dict[Hashable, Request] = {}
-        self._narrowed: list[tuple[Request, torch.dtype]] = []
+        self._first: dict[Hashable, ReadRequest] = {}
+        self._narrowed: list[tuple[ReadRequest, torch.dtype]] = []
 
     def add(
         self, key: str, entry: TensorEntry, tensor: Tensor, cast_to: torch.dtype | None = None
@@ -40,7 +40,7 @@ class Filler:
         """`cast_to` is what the tensor's owner will make of it afterwards."""
         patches = patches_of(tensor, key)
         neutral = neutral_term(layout_of(tensor)) if isinstance(tensor, DTensor) else None
-        request = Request(key, entry, [each.box for each in patches if neutral is None])
+        request = ReadRequest(key, entry, [each.box for each in patches if neutral is None])
         first = self._first.setdefault(memory_of(tensor), request)
         if first is request or first.entry.pieces != entry.pieces:
             tied_to = None if first is request else first.key
@@ -54,9 +54,9 @@ class Filler:
 
     def check(self) -> None:
         """What goes into a narrower dtype is read twice, so that an overflow changes nothing."""
-        self._source.check([each.request for each in self._targets])
+        self._reader.check([each.request for each in self._targets])
         dtypes = {id(request): dtype for request, dtype in self._narrowed}
-        for request, _, block in self._source.read([request for request, _ in self._narrowed]):
+        for request, _, block in self._reader.read([request for request, _ in self._narrowed]):
             check_cast(request.key, block, dtypes[id(request)])
 
     def fill(self) -> None:
@@ -69,7 +69,7 @@ class Filler:
 
     def _copy(self, targets: list[_Target]) -> None:
         by_request = {id(each.request): each for each in targets}
-        for request, box, block in self._source.read([each.request for each in targets]):
+        for request, box, block in self._reader.read([each.request for each in targets]):
             target = by_request[id(request)]
             for patch in target.patches:
                 if (both := overlap(box, patch.box)) is None:

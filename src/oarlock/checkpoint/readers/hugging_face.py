@@ -10,8 +10,8 @@ from oarlock.base import limited
 from oarlock.base.dtypes import dtype_name
 from oarlock.base.errors import CheckpointError, DamagedCheckpointError
 from oarlock.base.words import excerpt
-from oarlock.checkpoint.manifest import Entry, Piece, TensorEntry
-from oarlock.checkpoint.sources.source import Blocks, Source, Wanted
+from oarlock.checkpoint.manifest import Entry, StoredPiece, TensorEntry
+from oarlock.checkpoint.readers.reader import Blocks, CheckpointReader, Wanted
 from oarlock.checkpoint.tensor_file import DTYPE_CODES
 from oarlock.tensor.layout import part
 
@@ -21,7 +21,7 @@ _MOST_INDEX_BYTES, _MOST_INDEX_OBJECTS = 2**27, 10**5
 _DTYPE_NAMES = {code: dtype_name(dtype) for dtype, code in DTYPE_CODES.items()}
 
 
-class HuggingFaceSource(Source):
+class HuggingFaceReader(CheckpointReader):
     description = "safetensors files, as Hugging Face keeps them"
     is_bare_model = True
 
@@ -42,7 +42,7 @@ class HuggingFaceSource(Source):
                         )
                     stored = file.get_slice(key)
                     shape, code = tuple(stored.get_shape()), stored.get_dtype()
-                    piece = Piece(name, key, (0,) * len(shape), shape)
+                    piece = StoredPiece(name, key, (0,) * len(shape), shape)
                     entries[key] = TensorEntry(
                         (key,), shape, _DTYPE_NAMES.get(code, code), (piece,)
                     )

@@ -14,11 +14,11 @@ from torch.distributed.tensor import DTensor
 from oarlock.base.errors import ArgumentTypeError, CheckpointError
 from oarlock.base.words import excerpt, listed
 from oarlock.checkpoint.manifest import KeyPath, TensorEntry, key_of
-from oarlock.checkpoint.sources.source import Source
+from oarlock.checkpoint.readers.reader import CheckpointReader
 from oarlock.checkpoint.state import live
 from oarlock.checkpoint.state.flatten import check_has_memory
 from oarlock.checkpoint.state.optimizers import OptimizerLoad
-from oarlock.checkpoint.state.saved import Later, Room, SavedState, marker_of
+from oarlock.checkpoint.state.saved import Destination, Pending, SavedState, marker_of
 from oarlock.checkpoint.state.streamed import Streamed
 from oarlock.comm.describe import describe_tensor
 
@@ -27,11 +27,11 @@ _MOST_KEYS_LISTED = 100
 _SMALLEST_REUSED_BYTES = 2**20
 
 
-class Restoration:
-    def __init__(self, state: Any, source: Source, position: int, size: int) -> None:
+class LoadPlan:
+    def __init__(self, state: Any, reader: CheckpointReader, position: int, size: int) -> None:
         live.checked_state(state)
-        self.saved = SavedState(source, position, size)
-        self._is_bare_model = source.is_bare_model
+        self.saved = SavedState(reader, position, size)
+        self._is_bare_model = reader.is_bare_model
         #: What the checkpoint has for a module, and the module has no place for.
         self.unused: list[str] = []
         #: The parts of an object, such as its optimizer, of which the checkpoint has nothing.
@@ -39,9 +39,9 @@ class Restoration:
         self.tensors: list[Tensor] = []
         self._state, self._position, self._size = state, position, size
         self._streams: list[tuple[Streamed, Mapping[str, Any]]] = []
-        self._names = live.Names()
+        self._names = live.TensorNames()
         self._absent: list[tuple[str, Tensor | None]] = []
-        self._misfits: list[str] = []
+        self._mismatches: list[str] = []
         self._refilled: set[int] = set()
         self._optimizers: list[OptimizerLoad] = []
         # `{"model": model}` finds its weights in a folder that has no word for the model.
@@ -52,14 +52,14 @@ class Restoration:
         for each in self._optimizers:  # last, when all parameters have names
             each.match(self.saved, self._names)
             self._absent += [(key, None) for key in each.missing]
-            self._misfits += each.misfits
+            self._mismatches += each.mismatches
         #: A tied tensor is not missing if it was saved under any of its names.
-        self.missing = [k for k, t in self._absent if t is None or not self.saved.filler.has(t)]
+        self.missing = [k for k, t in self._absent if t is None or not self.saved.loader.has(t)]
 
     def check(self, strict: bool) -> None:
-        problems = list(self._misfits[:_MOST_KEYS_LISTED])
-        if self._misfits[_MOST_KEYS_LISTED:]:
-            problems.append(f"{len(self._misfits) - _MOST_KEYS_LISTED} more do not fit.")
+        problems = list(self._mismatches[:_MOST_KEYS_LISTED])
+        if self._mismatches[_MOST_KEYS_LISTED:]:
+            problems.append(f"{len(self._mismatches) - _MOST_KEYS_LISTED} more do not fit.")
         if strict and self.missing:
             close = difflib.get_close_matches(self.missing[0], list(self.saved), n=1, cutoff=0.5)
             problems.append(
@@ -69,14 +69,14 @@ class Restoration:
             )
         if problems:
             raise CheckpointError("\n  ".join(["Nothing has been changed.", *problems]))
-        self.saved.filler.check()
+        self.saved.loader.check()
 
     def fill(self) -> None:
-        self.saved.filler.fill()
+        self.saved.loader.fill()
         for stream, saved in self._streams:
-            stream.make_room(saved, self._position)
+            stream.prepare_load(saved, self._position)
 
-    def _match(self, path: KeyPath, value: Any) -> Later:
+    def _match(self, path: KeyPath, value: Any) -> Pending:
         if isinstance(value, Tensor) and not value.is_sparse:
             self._match_tensor(path, value)
             return lambda: value
@@ -85,9 +85,9 @@ class Restoration:
             return load.apply
         if isinstance(value, live.HasParts):
             return self._match_parts(path, value)
-        if isinstance(value, live.LendsState):
-            later = self._match(path, value.live_state())
-            return lambda: (later(), value)[1]
+        if isinstance(value, live.ExposesState):
+            pending = self._match(path, value.live_state())
+            return lambda: (pending(), value)[1]
         if isinstance(value, nn.Module):
             return self._match_module(path, value)
         if (branches := live.branches_of(value)) is not None:
@@ -118,7 +118,7 @@ class Restoration:
         saved = [each for each in self.saved.parents_of("hyperparameters") if is_so_named(each)]
         return saved[0] if len(saved) == 1 else path
 
-    def _match_parts(self, path: KeyPath, whole: live.HasParts) -> Later:
+    def _match_parts(self, path: KeyPath, whole: live.HasParts) -> Pending:
         parts = []
         for inner, part in live.parts_of(whole, path, self._state, is_saving=False).items():
             if inner == path or self.saved.has(self._optimizer_path(inner)):
@@ -127,8 +127,8 @@ class Restoration:
                 self.skipped.append(key_of(inner))
 
         def apply() -> live.HasParts:
-            for later in parts:
-                later()
+            for pending in parts:
+                pending()
             return whole
 
         return apply
@@ -141,9 +141,9 @@ class Restoration:
         if found is None:
             self._absent.append((key, tensor))
         elif not isinstance(entry := self.saved.entry(found), TensorEntry):
-            self._misfits.append(f"{key} is a tensor here, but not in the checkpoint.")
+            self._mismatches.append(f"{key} is a tensor here, but not in the checkpoint.")
         elif self._fits(key, entry, tensor):
-            self.saved.filler.add(found, entry, tensor)
+            self.saved.loader.add(found, entry, tensor)
 
     def _spellings(self, path: KeyPath, base_model: str) -> Sequence[str]:
         if not self._is_bare_model:
@@ -157,17 +157,17 @@ class Restoration:
         dtype = tensor.dtype if entry.dtype is None else entry.torch_dtype
         if entry.shape == tensor.shape and torch.can_cast(dtype, tensor.dtype):
             return True
-        self._misfits.append(
+        self._mismatches.append(
             f"{key} is {describe_tensor(tensor.dtype, tensor.shape)} here, but "
             f"{describe_tensor(dtype, entry.shape)} in the checkpoint."
         )
         return False
 
-    def _match_module(self, path: KeyPath, wrapped: nn.Module) -> Later:
+    def _match_module(self, path: KeyPath, wrapped: nn.Module) -> Pending:
         module = live.unwrapped(wrapped)
         in_place = {*map(id, module.parameters()), *map(id, module.buffers())}
         base_model = getattr(module, "base_model_prefix", "")
-        handed_back: dict[str, Later] = {}
+        via_hooks: dict[str, Pending] = {}
         items = list(live.module_state(module))
         if not self._is_bare_model:
             known = {key_of((*path, name)) for name, _, _ in items}
@@ -176,22 +176,24 @@ class Restoration:
             if id(value) in in_place and not value.is_sparse:
                 self._match_tensor((*path, name), value, base_model)
             elif name.endswith("_extra_state") and self.saved.has((*path, name)):
-                handed_back[key] = self.saved.rebuild((*path, name))
+                via_hooks[key] = self.saved.rebuild((*path, name))
             else:  # made by a hook, which has a counterpart that must see it
-                handed_back[key] = self._match((*path, name), value)
+                via_hooks[key] = self._match((*path, name), value)
 
         def apply() -> nn.Module:
-            if handed_back:
-                loaded = {key: later() for key, later in handed_back.items()}
+            if via_hooks:
+                loaded = {key: pending() for key, pending in via_hooks.items()}
                 module.load_state_dict({**module.state_dict(), **loaded}, strict=False)
             return wrapped
 
         return apply
 
-    def _match_branches(self, path: KeyPath, container: Any, branches: Mapping[Any, Any]) -> Later:
+    def _match_branches(
+        self, path: KeyPath, container: Any, branches: Mapping[Any, Any]
+    ) -> Pending:
         entry = self.saved.entry(key_of(path)) if isinstance(container, list | tuple) else None
         if entry and (marker := marker_of(entry)) and marker["size"] != len(container):
-            self._misfits.append(
+            self._mismatches.append(
                 f"{key_of(path)} has {len(container)} items here, but {marker['size']} in the "
                 "checkpoint."
             )
@@ -202,7 +204,7 @@ class Restoration:
         items = {name: self._match((*path, name), item) for name, item in branches.items()}
 
         def apply() -> Any:
-            loaded = {name: later() for name, later in items.items()}
+            loaded = {name: pending() for name, pending in items.items()}
             changed = {name: new for name, new in loaded.items() if new is not branches[name]}
             if changed and isinstance(container, tuple):
                 return getattr(container, "_make", tuple)(loaded.values())
@@ -212,37 +214,37 @@ class Restoration:
 
         return apply
 
-    def _match_stream(self, path: KeyPath, stream: Streamed) -> Later:
+    def _match_stream(self, path: KeyPath, stream: Streamed) -> Pending:
         self._streams.append((stream, saved := self.saved.deferred(path)))
-        if misfit := stream.misfit(saved):
-            self._misfits.append(f"{key_of(path)} {misfit}")
+        if mismatch := stream.mismatch(saved):
+            self._mismatches.append(f"{key_of(path)} {mismatch}")
 
         def apply() -> Streamed:
-            stream.load_share(saved, self._position, self._size)
+            stream.load_shard(saved, self._position, self._size)
             return stream
 
         return apply
 
-    def _match_object(self, path: KeyPath, stateful: Any) -> Later:
+    def _match_object(self, path: KeyPath, stateful: Any) -> Pending:
         """It gets its state as it was saved, which may have grown, and judges that itself."""
         current = stateful.state_dict()
 
-        def room_for(inner: KeyPath, entry: TensorEntry) -> Room:
+        def destination_for(inner: KeyPath, entry: TensorEntry) -> Destination:
             like = _item_at(current, inner[len(path) :])
             if isinstance(like, DTensor):
-                return Room(like if self._fits(key_of(inner), entry, like) else None)
+                return Destination(like if self._fits(key_of(inner), entry, like) else None)
             if not isinstance(like, Tensor) or entry.dtype is None or entry.is_numpy:
-                return Room()
+                return Destination()
             is_large = math.prod(entry.shape) * like.itemsize >= _SMALLEST_REUSED_BYTES
             if is_large and (like.shape, like.dtype) == (entry.shape, entry.torch_dtype):
-                return Room(like)
+                return Destination(like)
             new = torch.empty(entry.shape, dtype=entry.torch_dtype, device=like.device)
-            return Room(new, like.dtype if like.shape == entry.shape else None)
+            return Destination(new, like.dtype if like.shape == entry.shape else None)
 
-        later = self.saved.rebuild(path, room_for)
+        pending = self.saved.rebuild(path, destination_for)
 
         def apply() -> Any:
-            stateful.load_state_dict(later())
+            stateful.load_state_dict(pending())
             return stateful
 
         return apply
@@ -264,9 +266,9 @@ def _can_hold(own: np.ndarray, loaded: np.ndarray) -> bool:
     return own.flags.writeable and (own.shape, own.dtype) == (loaded.shape, loaded.dtype)
 
 
-def _refilled(own: Any, later: Later) -> Any:
+def _refilled(own: Any, pending: Pending) -> Any:
     """The user may go on with their own reference to a list, a dict, a set or an array."""
-    match own, (loaded := later()):
+    match own, (loaded := pending()):
         case list(), list():
             own[:] = loaded
         case (MutableMapping(), Mapping()) | (set(), set()):

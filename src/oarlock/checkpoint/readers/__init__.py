@@ -4,13 +4,13 @@ from pathlib import Path
 
 from oarlock.base.errors import CheckpointError, MissingCheckpointError
 from oarlock.checkpoint.manifest import MANIFEST, OWN_FILE
-from oarlock.checkpoint.sources.hugging_face import INDEX, HuggingFaceSource
-from oarlock.checkpoint.sources.native import NativeSource
-from oarlock.checkpoint.sources.paddle import METADATA, PaddleSource
-from oarlock.checkpoint.sources.source import Source
+from oarlock.checkpoint.readers.hugging_face import INDEX, HuggingFaceReader
+from oarlock.checkpoint.readers.native import NativeReader
+from oarlock.checkpoint.readers.paddle import METADATA, PaddleReader
+from oarlock.checkpoint.readers.reader import CheckpointReader
 
 
-def open_source(path: Path, paddle_id: int | None = None) -> Source:
+def open_reader(path: Path, paddle_id: int | None = None) -> CheckpointReader:
     if not path.exists():
         raise MissingCheckpointError(f"There is no {path}.{_hub_hint(path)}")
     if not path.is_dir():
@@ -18,20 +18,20 @@ def open_source(path: Path, paddle_id: int | None = None) -> Source:
             raise CheckpointError(
                 f"{path} is a file, and a checkpoint is a folder. Try oarlock.load."
             )
-        return HuggingFaceSource(path.parent, [path.name])
+        return HuggingFaceReader(path.parent, [path.name])
     names = sorted(each.name for each in path.iterdir() if not each.name.startswith("."))
     paddle_ids = [int(match[1]) for match in map(METADATA.fullmatch, names) if match]
     if paddle_id is not None:
         if paddle_id not in paddle_ids:
             raise MissingCheckpointError(f"{path} has no {paddle_id}.metadata of Paddle's.")
-        return PaddleSource(path, paddle_id)
+        return PaddleReader(path, paddle_id)
     if MANIFEST in names:
-        return NativeSource(path)
+        return NativeReader(path)
     if paddle_ids:
-        return PaddleSource(path, max(paddle_ids))
+        return PaddleReader(path, max(paddle_ids))
     foreign = [name for name in names if not OWN_FILE.match(name)]
     if files := [name for name in foreign if name.endswith(".safetensors") or name == INDEX]:
-        return HuggingFaceSource(path, files)
+        return HuggingFaceReader(path, files)
     raise MissingCheckpointError(f"{path} holds no checkpoint{_hint(path, names)}.")
 
 

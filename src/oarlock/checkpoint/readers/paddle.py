@@ -10,27 +10,27 @@ import numpy as np
 from oarlock.base.errors import CheckpointError, DamagedCheckpointError
 from oarlock.base.words import excerpt
 from oarlock.checkpoint.blocks import whole_box
-from oarlock.checkpoint.manifest import MOST_DEPTH, Entry, Piece, TensorEntry
+from oarlock.checkpoint.manifest import MOST_DEPTH, Entry, StoredPiece, TensorEntry
 from oarlock.checkpoint.paddle import pickles
 from oarlock.checkpoint.paddle.objects import read_file, to_tensor
-from oarlock.checkpoint.sources.source import Blocks, Source, Wanted
+from oarlock.checkpoint.readers.reader import Blocks, CheckpointReader, Wanted
 from oarlock.tensor.layout import overlap
 
 METADATA = re.compile(r"(\d+)\.metadata")
 
 
-class _Record:
+class _PaddleRecord:
     """Stands in for each of Paddle's dataclasses, and takes its fields."""
 
 
 _RECORDS = {
-    (f"paddle.distributed.{package}.metadata", name): _Record
+    (f"paddle.distributed.{package}.metadata", name): _PaddleRecord
     for package in ("checkpoint", "flex_checkpoint.dcp")
     for name in ("Metadata", "LocalTensorMetadata", "LocalTensorIndex")
 }
 
 
-class PaddleSource(Source):
+class PaddleReader(CheckpointReader):
     def __init__(self, folder: Path, save_id: int) -> None:
         path = folder / f"{save_id}.metadata"
         with path.open("rb") as file:
@@ -73,7 +73,7 @@ def _entries(metadata: Any) -> dict[str, Entry]:
                 f"{excerpt(key)} was saved in flattened ranges. Merge it with Paddle first."
             )
         shapes = {tuple(each.global_offset): tuple(each.local_shape) for each in records}
-        pieces = tuple(Piece(files[key, at], key, at, shape) for at, shape in shapes.items())
+        pieces = tuple(StoredPiece(files[key, at], key, at, shape) for at, shape in shapes.items())
         ends = zip(*([each.stop for each in piece.box] for piece in pieces), strict=True)
         shape = getattr(records[0], "global_shape", None) or map(max, ends)
         dtype = getattr(records[0], "dtype", None)

@@ -1,4 +1,4 @@
-"""Who writes what. Every rank works out the same plan from all ranks' offers.
+"""Who writes what. Every rank works out the same plan from all ranks' items.
 
 DCP's planner is not used: it knows one box for each rank, takes plain tensors to be equal on all
 ranks without looking, and writes tied ones twice.
@@ -15,8 +15,8 @@ from oarlock.base.errors import CheckpointError
 from oarlock.base.words import name_ranks
 from oarlock.checkpoint.blocks import BLOCK_BYTES, block_shape, volume
 from oarlock.checkpoint.commit import piece_file
-from oarlock.checkpoint.manifest import Entry, Piece, TensorEntry, ValueEntry
-from oarlock.checkpoint.state.flatten import TensorOffer, ValueOffer
+from oarlock.checkpoint.manifest import Entry, StoredPiece, TensorEntry, ValueEntry
+from oarlock.checkpoint.state.flatten import LocalTensor, LocalValue
 from oarlock.tensor.layout import Box, box_shape, chunk
 
 _MOST_STRIPS = 16
@@ -26,7 +26,7 @@ _SMALLEST_SHARE_BYTES = 2**20
 
 
 @dataclass(eq=False)
-class Write:
+class WriteItem:
     key: str
     box: Box
     dtype: torch.dtype
@@ -46,7 +46,7 @@ class Write:
             dim = max(range(1, len(box)), key=lambda each: len(box[each]))
             widest = volume(box[dim:]) * self.dtype.itemsize // _NARROWEST_STRIP_BYTES
             most = max(min(math.isqrt(self.nbytes // BLOCK_BYTES), widest, _MOST_STRIPS), 1)
-            strips = _cut(box, dim, 2 ** int(math.log2(most)))
+            strips = _split(box, dim, 2 ** int(math.log2(most)))
         return {f"{self.key}@{','.join(str(at.start) for at in each)}": each for each in strips}
 
 
@@ -54,35 +54,35 @@ class Write:
 class _Version:
     """One value of a key, and the ranks that have it. Most keys have only one."""
 
-    offer: TensorOffer | ValueOffer
+    item: LocalTensor | LocalValue
     ranks: list[int]
-    writes: list[Write]
+    writes: list[WriteItem]
 
 
 class SavePlan:
     def __init__(
-        self, offers: Sequence[Mapping[str, TensorOffer | ValueOffer]], team: Sequence[int]
+        self, items: Sequence[Mapping[str, LocalTensor | LocalValue]], ranks: Sequence[int]
     ) -> None:
-        self._team = team
+        self._ranks = ranks
         self._versions: dict[str, list[_Version]] = {}
-        self._writes: list[Write] = []
-        by_key: dict[str, dict[int, TensorOffer | ValueOffer]] = {}
-        for rank, own in enumerate(offers):
-            for key, offer in own.items():
-                by_key.setdefault(key, {})[rank] = offer
+        self._writes: list[WriteItem] = []
+        by_key: dict[str, dict[int, LocalTensor | LocalValue]] = {}
+        for rank, own in enumerate(items):
+            for key, item in own.items():
+                by_key.setdefault(key, {})[rank] = item
         for key, by_rank in by_key.items():
             self._versions[key] = [self._version(key, each) for each in _alike(by_rank)]
         for versions in self._versions.values():
             for each in versions:
-                if isinstance(each.offer, TensorOffer) and each.offer.tied_to is not None:
-                    tied = self._versions[each.offer.tied_to]
+                if isinstance(each.item, LocalTensor) and each.item.tied_to is not None:
+                    tied = self._versions[each.item.tied_to]
                     each.writes = next(v.writes for v in tied if each.ranks[0] in v.ranks)
-        loads = [0] * len(team)
+        loads = [0] * len(ranks)
         for write in sorted(self._writes, key=lambda each: (len(each.holders), -each.nbytes)):
             write.writer = min(write.holders, key=loads.__getitem__)
             loads[write.writer] += write.nbytes
 
-    def writes_of(self, rank: int) -> list[Write]:
+    def writes_of(self, rank: int) -> list[WriteItem]:
         return [each for each in self._writes if each.writer == rank]
 
     def entries(
@@ -90,83 +90,83 @@ class SavePlan:
     ) -> tuple[dict[str, Entry], dict[int, dict[str, Entry]]]:
         """A manifest's `entries` and `own`, given each piece's start and checksums."""
 
-        def pieces_of(write: Write) -> Iterator[Piece]:
+        def pieces_of(write: WriteItem) -> Iterator[StoredPiece]:
             file = piece_file(save_id, write.writer)
             for name, box in write.strips().items():
                 start, checksums = written[write.writer][name]
                 offset, shape = tuple(each.start for each in box), box_shape(box)
                 block = block_shape(shape, write.dtype.itemsize)
-                yield Piece(file, name, offset, shape, start, block, tuple(checksums))
+                yield StoredPiece(file, name, offset, shape, start, block, tuple(checksums))
 
         def entry(version: _Version) -> Entry:
-            if isinstance(offer := version.offer, ValueOffer):
-                return ValueEntry(offer.path, json.loads(offer.json))
+            if isinstance(item := version.item, LocalValue):
+                return ValueEntry(item.path, json.loads(item.json))
             pieces = tuple(piece for write in version.writes for piece in pieces_of(write))
-            return TensorEntry(offer.path, offer.shape, offer.dtype, pieces, offer.is_numpy)
+            return TensorEntry(item.path, item.shape, item.dtype, pieces, item.is_numpy)
 
         shared: dict[str, Entry] = {}
         own: dict[int, dict[str, Entry]] = {}
         for key, (first, *others) in self._versions.items():
             holders = sorted(rank for each in (first, *others) for rank in each.ranks)
             shared[key] = entry(first)
-            if len(holders) < len(self._team):
+            if len(holders) < len(self._ranks):
                 shared[key] = replace(shared[key], holders=tuple(holders))
             for other in others:
                 for rank in other.ranks:
                     own.setdefault(rank, {})[key] = entry(other)
         return shared, own
 
-    def _version(self, key: str, by_rank: dict[int, TensorOffer | ValueOffer]) -> _Version:
-        offer = next(iter(by_rank.values()))
-        if isinstance(offer, ValueOffer) or offer.tied_to is not None:
-            return _Version(offer, list(by_rank), [])
+    def _version(self, key: str, by_rank: dict[int, LocalTensor | LocalValue]) -> _Version:
+        item = next(iter(by_rank.values()))
+        if isinstance(item, LocalValue) or item.tied_to is not None:
+            return _Version(item, list(by_rank), [])
         holders: dict[Box, list[int]] = {}
         for rank, each in by_rank.items():
-            for box in each.boxes if isinstance(each, TensorOffer) else ():
+            for box in each.boxes if isinstance(each, LocalTensor) else ():
                 holders.setdefault(box, []).append(rank)
-        if sum(map(volume, holders)) != math.prod(offer.shape):
+        if sum(map(volume, holders)) != math.prod(item.shape):
             raise CheckpointError(
-                f"{key} lies on {name_ranks(offer.scope)}, and what "
-                f"{name_ranks(self._team[rank] for rank in by_rank)} passed does not make up its "
-                f"shape, {list(offer.shape)}. Every rank of its mesh must save it, in one layout."
+                f"{key} lies on {name_ranks(item.scope)}, and what "
+                f"{name_ranks(self._ranks[rank] for rank in by_rank)} passed does not make up its "
+                f"shape, {list(item.shape)}. Every rank of its mesh must save it, in one layout."
             )
-        dtype = vars(torch)[offer.dtype]
+        dtype = vars(torch)[item.dtype]
         writes = [
-            Write(key, share, dtype, ranks)
+            WriteItem(key, share, dtype, ranks)
             for box, ranks in holders.items()
-            for share in _shares(box, dtype.itemsize, len(ranks))
+            for share in _split_among_holders(box, dtype.itemsize, len(ranks))
         ]
         self._writes += writes
-        return _Version(offer, list(by_rank), writes)
+        return _Version(item, list(by_rank), writes)
 
 
 def _alike(
-    by_rank: dict[int, TensorOffer | ValueOffer],
-) -> list[dict[int, TensorOffer | ValueOffer]]:
-    """The offers, grouped by the value that they are part of."""
+    by_rank: dict[int, LocalTensor | LocalValue],
+) -> list[dict[int, LocalTensor | LocalValue]]:
+    """The items, grouped by the value that they are part of."""
     contents: dict[Hashable, set[tuple[Box, str | None]]] = {}
-    for offer in by_rank.values():
-        if isinstance(offer, TensorOffer):
-            contents.setdefault(offer.scope, set()).update(offer.boxes.items())
+    for item in by_rank.values():
+        if isinstance(item, LocalTensor):
+            contents.setdefault(item.scope, set()).update(item.boxes.items())
     frozen = {scope: frozenset(boxes) for scope, boxes in contents.items()}
-    groups: dict[Hashable, dict[int, TensorOffer | ValueOffer]] = {}
-    for rank, offer in by_rank.items():
-        if isinstance(offer, ValueOffer):
-            signature: Hashable = offer.json
+    groups: dict[Hashable, dict[int, LocalTensor | LocalValue]] = {}
+    for rank, item in by_rank.items():
+        if isinstance(item, LocalValue):
+            signature: Hashable = item.json
         else:
-            signature = offer.shape, offer.dtype, offer.tied_to, frozen[offer.scope]
-        groups.setdefault(signature, {})[rank] = offer
+            signature = item.shape, item.dtype, item.tied_to, frozen[item.scope]
+        groups.setdefault(signature, {})[rank] = item
     return list(groups.values())
 
 
-def _shares(box: Box, itemsize: int, holders: int) -> list[Box]:
+def _split_among_holders(box: Box, itemsize: int, holders: int) -> list[Box]:
     """A large box that several ranks hold is cut, so that all of them write."""
     count = min(holders, volume(box) * itemsize // _SMALLEST_SHARE_BYTES)
     if count < 2:
         return [box]
-    return _cut(box, next((dim for dim, each in enumerate(box) if len(each) >= count), 0), count)
+    return _split(box, next((dim for dim, each in enumerate(box) if len(each) >= count), 0), count)
 
 
-def _cut(box: Box, dim: int, parts: int) -> list[Box]:
+def _split(box: Box, dim: int, parts: int) -> list[Box]:
     chunks = (chunk(box[dim], parts, index) for index in range(parts))
     return [(*box[:dim], each, *box[dim + 1 :]) for each in chunks if each]
