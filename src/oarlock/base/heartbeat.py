@@ -50,6 +50,6 @@ class Heartbeat:
     @staticmethod
     def from_json(text: bytes) -> "Heartbeat":
         fields = json.loads(text)
-        fields["tallies"] = {key: CallDigest(*each) for key, each in fields["tallies"].items()}
-        fields["waits"] = [PendingCall(*each) for each in fields["waits"]]
+        fields["digests"] = {key: CallDigest(*each) for key, each in fields["digests"].items()}
+        fields["pending"] = [PendingCall(*each) for each in fields["pending"]]
         return Heartbeat(**fields)

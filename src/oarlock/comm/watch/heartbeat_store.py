@@ -38,7 +38,7 @@ class HeartbeatStore(ABC):
         """Nothing is asked of it afterwards."""
 
     def heartbeats(self, ranks: Iterable[int]) -> dict[int, Heartbeat]:
-        found = {rank: self.get(f"beat.{rank}") for rank in ranks}
+        found = {rank: self.get(f"heartbeat.{rank}") for rank in ranks}
         return {rank: Heartbeat.from_json(text) for rank, text in found.items() if text}
 
 

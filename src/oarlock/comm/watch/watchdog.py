@@ -166,7 +166,7 @@ class Watchdog:
         content = (heartbeat or current_heartbeat(self._rank, exit_reason)).to_json()
         if self._job:
             self._job.post(self._job.heartbeat_file(self._rank), content)
-        self._store.put(f"beat.{self._rank}", content)
+        self._store.put(f"heartbeat.{self._rank}", content)
 
     def _compare(self) -> None:
         logs = [x for x in RECORDER.logs() if x.is_compared and x.key not in self._mismatches]
