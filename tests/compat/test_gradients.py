@@ -8,7 +8,7 @@ import oarlock.fluid as fluid
 from oarlock.compat.graph.record import KERNELS
 from oarlock.compat.graph.sequences import Sequences
 from oarlock.fluid import layers
-from oarlock.graph import onednn
+from oarlock.graph.kernels import onednn
 
 
 @pytest.fixture

@@ -26,10 +26,10 @@ from torch.utils.checkpoint import checkpoint
 
 from oarlock.base.errors import CaptureError
 from oarlock.graph.capture.step import LOSS_WEIGHT, SideEffectError, batch_key, capture
+from oarlock.graph.codegen import SIZES, to_function
 from oarlock.graph.guards.check import Guards, have_settled
 from oarlock.graph.program import TensorType, name_of
 from oarlock.graph.sizes import Size
-from oarlock.graph.source import SIZES, to_function
 
 SYMBOLS = ("samples", "length")
 SCALE = 2.0

@@ -91,7 +91,7 @@ def test_any_choice_of_options_is_right(ranks, name, mesh):
                 choices = AxisSolver(costs, axis, axes)._choices
                 axes[axis] = {node.name: chance.choice(each) for node, each in choices.items()}
             return search.evaluate(
-                costs, search.Sharding(mesh, axes, 4096, len(mesh) == 1), "drawn"
+                costs, search.ProgramSharding(mesh, axes, 4096, len(mesh) == 1), "drawn"
             )
 
         with pytest.MonkeyPatch.context() as patch:

@@ -7,7 +7,7 @@ import torch
 import zoo
 from torch import nn
 
-from oarlock.graph import onednn
+from oarlock.graph.kernels import onednn
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 

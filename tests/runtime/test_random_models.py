@@ -45,7 +45,7 @@ def draw_strategies(_model, mesh, chance, patch):
         for axis in range(len(problem.mesh)):
             choices = AxisSolver(costs, axis, axes)._choices
             axes[axis] = {node.name: chance.choice(each) for node, each in choices.items()}
-        sharding = search.Sharding(problem.mesh, axes, 4096, chance.random() < 0.5)
+        sharding = search.ProgramSharding(problem.mesh, axes, 4096, chance.random() < 0.5)
         return search.evaluate(costs, sharding, "drawn")
 
     patch.setattr(choosing, "search", drawn)

@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from simulated_ranks import captured, evaluated
 from torch.utils import _pytree as pytree
 
-from oarlock.graph import pipeline_ops
+from oarlock.graph.kernels import pipeline_ops
 from oarlock.spmd.pipeline.micro_batches import with_separable_sums
 from oarlock.spmd.rules.rule import RULES
-from oarlock.spmd.rules.strides import TWINS
+from oarlock.spmd.rules.strides import STRIDE_SAFE
 
 aten = torch.ops.aten
 MATRIX, CUBE, IMAGE, HEADS = (6, 7), (6, 7, 12), (6, 6, 4, 4), (3, 6, 7, 4)
@@ -282,4 +282,4 @@ def checkable_rules():
     on_gpus = {each for each in RULES if "_scaled_dot" in str(each) and "cpu" not in str(each)}
     on_gpus |= {aten._fused_rms_norm.default, aten._fused_rms_norm_backward.default}
     marks = {aten.alias.default, pipeline_ops.accumulate}
-    return RULES.keys() - on_gpus - marks - {*TWINS.values()}
+    return RULES.keys() - on_gpus - marks - {*STRIDE_SAFE.values()}

@@ -6,11 +6,11 @@ import torch
 from torch import fx
 
 from oarlock.graph.capture.step import LOSS_WEIGHT, capture
-from oarlock.graph.program import Outputs, Program, Role, TensorType, is_item, operands
-from oarlock.graph.source import call
-from oarlock.spmd.flow import Flow
-from oarlock.spmd.placement import PARTIAL, Cut, Seat, cut_of
-from oarlock.spmd.rules.rule import Local
+from oarlock.graph.codegen import call
+from oarlock.graph.program import InputRole, Outputs, Program, TensorType, is_item, operands
+from oarlock.spmd.placement import PARTIAL, GroupedShard, MeshCoordinate, finest_shard
+from oarlock.spmd.rules.rule import LocalCall
+from oarlock.spmd.use_def import UseDefGraph
 
 aten = torch.ops.aten
 
@@ -58,22 +58,22 @@ class StrategyChecker:
         self._seen = set()
 
     def check(self, program, values):
-        flow = Flow(program)
-        for node, op in flow.ops.items():
+        use_def = UseDefGraph(program)
+        for node, op in use_def.ops.items():
             look = node.target, str(op.types), str(fx.map_arg(node.kwargs, lambda _: 0))
             look += (*_used_results(node),)
             if look in self._seen:
                 continue
             self._seen.add(look)
-            if (rule := flow.rules[node]) is None:
+            if (rule := use_def.rules[node]) is None:
                 _check(node, op, rule, op.replicated, 3, values)
                 continue
             for ranks in (2, 3):
                 for strategy in _strategies(op, rule, ranks):
-                    assert flow.offers(node, strategy), f"{node.target} disowns {strategy}"
+                    assert use_def.offers(node, strategy), f"{node.target} disowns {strategy}"
                     _check(node, op, rule, strategy, ranks, values)
                     self.count += 1
-                    if any(isinstance(each, Cut) for each in strategy.slots):
+                    if any(isinstance(each, GroupedShard) for each in strategy.slots):
                         self.sharded.add(node.target)
 
 
@@ -110,7 +110,7 @@ def _one_call(operator):
             is_mask = each.name in ("condition", "mask")
             inputs[each.name] = value > 2 if is_mask else value.long() if is_integral else value
             type = TensorType.of(inputs[each.name])
-            arguments[each.name] = program.add_input(each.name, Role.BATCH, type)
+            arguments[each.name] = program.add_input(each.name, InputRole.BATCH, type)
         elif each.has_default_value() and each.name not in ("min", "max"):
             arguments[each.name] = each.default_value
         else:
@@ -132,41 +132,41 @@ def _used_results(node):
 def _strategies(op, rule, ranks):
     dims = ((slot, *dim) for slot, x in enumerate(op.types) if x for dim in enumerate(x.shape))
     shards = (
-        (slot, cut_of(*dim, ranks, groups))
+        (slot, finest_shard(*dim, ranks, groups))
         for (slot, *dim), groups in itertools.product(dims, (1, 2, 3))
     )
-    offered = {rule.cut(op, slot, shard) for slot, shard in shards if shard} - {None}
+    offered = {rule.strategy_for(op, slot, shard) for slot, shard in shards if shard} - {None}
     return sorted({*offered, *rule.partials(op), op.replicated}, key=str)
 
 
-def _part(whole, placement, seat):
+def _part(whole, placement, coordinate):
     if placement is not PARTIAL:
-        return seat.take(whole, (placement,))
+        return coordinate.take(whole, (placement,))
     # Terms that nearly cancel show an operator that rounds each one before they are added.
     scale = 1e5 / 3 if whole.dtype is torch.float64 else 1
     term = (torch.arange(whole.numel()).view(whole.shape) % 5 + 1).to(whole.dtype) * scale
-    return whole - term * (seat.mesh[0] - 1) if seat.place[0] == 0 else term
+    return whole - term * (coordinate.mesh[0] - 1) if coordinate.indices[0] == 0 else term
 
 
-def _restrided(tensor, turn):
+def _restrided(tensor, action):
     """Resharding does not keep strides, so an operator must take any, and any mixture of them."""
     dims = [*range(tensor.dim())]
-    order = (dims, dims[:1] + dims[2:] + dims[1:2], dims[::-1])[turn % 3]
+    order = (dims, dims[:1] + dims[2:] + dims[1:2], dims[::-1])[action % 3]
     dense = tensor.permute(order).clone(memory_format=torch.contiguous_format)
     return dense.permute([order.index(dim) for dim in dims])
 
 
 def _check(node, op, rule, strategy, ranks, values):
-    seats, results = [Seat((ranks,), (rank,)) for rank in range(ranks)], []
+    seats, results = [MeshCoordinate((ranks,), (rank,)) for rank in range(ranks)], []
     wholes = [values[each] for _, each in operands(node)]
     what = f"{node.target}{node.kwargs} of {op.types} as {strategy} on {ranks} ranks"
-    for rank, seat in enumerate(seats):
-        parts = [_part(*each, seat) for each in zip(wholes, strategy.inputs, strict=True)]
+    for rank, coordinate in enumerate(seats):
+        parts = [_part(*each, coordinate) for each in zip(wholes, strategy.inputs, strict=True)]
         # This one reinterprets memory, and raises unless the last dim is dense.
-        turn = 0 if node.target is aten.view_as_complex.default else rank
-        given = (_restrided(x, turn * (1 + slot * (ranks - 2))) for slot, x in enumerate(parts))
+        action = 0 if node.target is aten.view_as_complex.default else rank
+        given = (_restrided(x, action * (1 + slot * (ranks - 2))) for slot, x in enumerate(parts))
         arguments = dict(fx.map_arg(node.kwargs, lambda _: next(given)))  # noqa: B023
-        local = Local(op, seat, [(each,) for each in strategy.slots], arguments)
+        local = LocalCall(op, coordinate, [(each,) for each in strategy.slots], arguments)
         try:
             result = call(*(rule.localize(local) if rule else local.call()))
         except Exception as error:
@@ -179,7 +179,7 @@ def _check(node, op, rule, strategy, ranks, values):
         if placement is PARTIAL:
             got, wanted = [_total(got, whole, wholes, strategy)], [whole]
         else:
-            wanted = [_part(whole, placement, seat) for seat in seats]
+            wanted = [_part(whole, placement, coordinate) for coordinate in seats]
         if "draw" in node.meta:
             got, wanted = ([torch.zeros_like(x) for x in side] for side in (got, wanted))
         if not all(map(_is_same, got, wanted)):

@@ -5,8 +5,8 @@ import torch
 from rule_examples import EXAMPLES, checkable_rules, outcome, run_example
 from simulated_ranks import StrategyChecker, check_pointwise_operators
 
-from oarlock.spmd.flow import Flow
-from oarlock.spmd.placement import PARTIAL, Cut
+from oarlock.spmd.placement import PARTIAL, GroupedShard
+from oarlock.spmd.use_def import UseDefGraph
 
 aten = torch.ops.aten
 pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|non-contiguous)")
@@ -14,9 +14,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(deprecated|non-contiguous)")
 
 def only_call(target, function, *shapes):
     """The operator as its rule sees it, and the rule."""
-    flow = Flow(run_example(function, *shapes)[0])
-    node = next(each for each in flow.ops if each.target is target)
-    return flow.ops[node], flow.rules[node]
+    use_def = UseDefGraph(run_example(function, *shapes)[0])
+    node = next(each for each in use_def.ops if each.target is target)
+    return use_def.ops[node], use_def.rules[node]
 
 
 @pytest.mark.thorough
@@ -61,13 +61,15 @@ def test_the_captured_program_computes_what_autograd_does(name):
     ],
 )
 def test_only_a_widening_cast_comes_before_the_sum(source, target, stays_partial):
-    flow = Flow(run_example(lambda x: (x.detach().to(source).to(target), x), (6,))[0])
-    _, cast = (x for x in flow.ops if x.target is aten._to_copy.default and not x.meta["backward"])
-    assert bool(flow.partials(cast)) == stays_partial
+    use_def = UseDefGraph(run_example(lambda x: (x.detach().to(source).to(target), x), (6,))[0])
+    _, cast = (
+        x for x in use_def.ops if x.target is aten._to_copy.default and not x.meta["backward"]
+    )
+    assert bool(use_def.partials(cast)) == stays_partial
 
 
 @pytest.mark.parametrize("name", ["all", "any", "_is_all_true", "_is_any_true"])
 def test_the_truth_of_a_sharded_tensor_takes_no_gather(name):
     op, rule = only_call(aten.sum.dim_IntList, lambda x: (getattr(x > 0, name)(), x), (6, 7))
     assert op.type().dtype is torch.int64
-    assert rule.cut(op, 0, Cut(0, 1, 2)).outputs == (PARTIAL,)
+    assert rule.strategy_for(op, 0, GroupedShard(0, 1, 2)).outputs == (PARTIAL,)

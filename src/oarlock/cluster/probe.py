@@ -20,7 +20,7 @@ from oarlock.comm import world
 from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
-from oarlock.graph import onednn
+from oarlock.graph.kernels import onednn
 
 _WARM_UPS, _CALLS = 2, 100
 

@@ -49,7 +49,7 @@ class TensorType(NamedTuple):
         return f"{dtype_name(self.dtype)}{list(self.shape)}"
 
 
-class Role(StrEnum):
+class InputRole(StrEnum):
     PARAMETER = "parameter"
     BUFFER = "buffer"
     #: Any other tensor that the model or the loss reads.
@@ -59,7 +59,7 @@ class Role(StrEnum):
     RUNTIME = "runtime"
 
 
-class When(StrEnum):
+class RunsOn(StrEnum):
     #: Its value then serves all micro-batches.
     FIRST = "first"
     EVERY = "every"
@@ -96,7 +96,7 @@ class Program:
         self.device_type, self.peak_bytes = "cpu", 0
         self._fingerprint = -1, ""
 
-    def add_input(self, key: str, role: Role, type: TensorType | None) -> fx.Node:
+    def add_input(self, key: str, role: InputRole, type: TensorType | None) -> fx.Node:
         """Appends a placeholder for the input called `key`."""
         node = self.inputs[key] = self.graph.create_node("placeholder", key, name=_identifier(key))
         node.meta.update(type=type, role=role, key=key)
@@ -205,8 +205,8 @@ def type_of(node: fx.Node) -> TensorType:
     return node.meta["type"]  # type: ignore[no-any-return]
 
 
-def when_of(node: fx.Node) -> When:
-    return origin_of(node)[0].meta.get("when", When.EVERY)  # type: ignore[no-any-return]
+def runs_on(node: fx.Node) -> RunsOn:
+    return origin_of(node)[0].meta.get("when", RunsOn.EVERY)  # type: ignore[no-any-return]
 
 
 def result_types(node: fx.Node) -> Sequence[TensorType | None]:

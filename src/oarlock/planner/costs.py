@@ -11,16 +11,16 @@ import torch
 from torch import fx
 
 from oarlock.cluster.rates import KernelRates, LinkRates
-from oarlock.graph import ops, pipeline_ops
+from oarlock.graph.kernels import ops, pipeline_ops
 from oarlock.graph.program import Program, name_of, type_of
 from oarlock.planner.fusion import shares_in_memory
 from oarlock.planner.hardware import COLLECTIVE_OVERHEADS, Hardware
 from oarlock.planner.problem import Problem
 from oarlock.spmd import collectives
-from oarlock.spmd.conversions import is_weight
-from oarlock.spmd.placement import Placements, largest_share
+from oarlock.spmd.graph_resharder import is_weight
+from oarlock.spmd.placement import Placements, largest_fraction
 from oarlock.spmd.rules.rule import Op, aten
-from oarlock.spmd.sharding import Sharding
+from oarlock.spmd.sharding import ProgramSharding
 
 _PRODUCTS = aten("mm bmm addmm baddbmm")
 CONVOLUTIONS = aten("convolution convolution_backward")
@@ -71,11 +71,11 @@ class CostModel:
         return int(min(max(4 * start * self.kernels.bandwidth / 2, 2**20), 2**25))
 
     def share(self, placements: Placements) -> float:
-        return math.prod(map(largest_share, placements, self.problem.mesh))
+        return math.prod(map(largest_fraction, placements, self.problem.mesh))
 
     def operator(self, node: fx.Node, slots: Sequence[Placements]) -> float:
         """A roofline with a round corner: the times of arithmetic and of memory traffic add up."""
-        op, kernels = self.problem.flow.ops[node], self.kernels
+        op, kernels = self.problem.use_def.ops[node], self.kernels
         if getattr(op.target, "is_view", False):
             return kernels.overhead * kernels.is_cpu
         computing = self._computing(op, slots)
@@ -95,7 +95,7 @@ class CostModel:
         if not (work := flops(op)):
             return 0
         for axis, ranks in enumerate(self.problem.mesh):
-            work *= min(largest_share(each[axis], ranks) for each in slots)
+            work *= min(largest_fraction(each[axis], ranks) for each in slots)
         kernels, is_attention = self.kernels, "query" in op.names
         is_half = op.type("query" if is_attention else op.names[-1]).dtype.itemsize == 2
         rate = kernels.half_flops if is_half else kernels.flops
@@ -103,7 +103,7 @@ class CostModel:
 
     def _touched(self, node: fx.Node, slots: Sequence[Placements]) -> float:
         """The bytes that it reads and writes. Of a table, that is only the rows in use."""
-        op = self.problem.flow.ops[node]
+        op = self.problem.use_def.ops[node]
         pairs = zip(op.types, slots, strict=True)
         sizes = [type.nbytes * self.share(each) if type else 0 for type, each in pairs]
         if op.target is torch.ops.aten.embedding.default:
@@ -117,7 +117,7 @@ class CostModel:
     @functools.cached_property
     def _fused(self) -> Mapping[fx.Node, Iterable[float]]:
         return (
-            shares_in_memory(self.problem.flow, lambda op: bool(flops(op)))
+            shares_in_memory(self.problem.use_def, lambda op: bool(flops(op)))
             if self.problem.fuses
             else {}
         )
@@ -148,7 +148,7 @@ class CostModel:
                 )
         return seconds
 
-    def call(self, node: fx.Node, sharding: Sharding) -> float:
+    def call(self, node: fx.Node, sharding: ProgramSharding) -> float:
         """One of the calls of a rank's program."""
         if origin := node.meta.get("origin"):
             return self.operator(origin, sharding.of_slots(origin))
@@ -164,7 +164,7 @@ class CostModel:
 
     def moves_state(self, node: fx.Node) -> bool:
         """Whether it is a collective on weights or gradients, for which nothing waits at once."""
-        uses = self.problem.flow.uses
+        uses = self.problem.use_def.uses
         return any(
             is_weight(value)
             or (
@@ -177,9 +177,11 @@ class CostModel:
             for value in node.meta.get("converts", ())
         )
 
-    def step(self, sharding: Sharding, local: Program, overlaps: bool) -> tuple[float, float]:
+    def step(
+        self, sharding: ProgramSharding, local: Program, overlaps: bool
+    ) -> tuple[float, float]:
         """Its seconds, and those of them in which it computes. A CPU that talks does not."""
-        flow, computing, blocking, beside = self.problem.flow, 0.0, 0.0, 0.0
+        use_def, computing, blocking, beside = self.problem.use_def, 0.0, 0.0, 0.0
         for node in local.calls():
             seconds = self.call(node, sharding)
             if "axis" not in node.meta:
@@ -189,8 +191,8 @@ class CostModel:
             else:
                 blocking += seconds
         updating = sum(
-            self.update(key, type_of(node).nbytes, *sharding.residence(node))
-            for key, node in flow.program.inputs.items()
-            if key in flow.program.outputs.gradients
+            self.update(key, type_of(node).nbytes, *sharding.parameter_sharding(node))
+            for key, node in use_def.program.inputs.items()
+            if key in use_def.program.outputs.gradients
         )
         return float(overlapped(computing + blocking, beside)) + updating, computing

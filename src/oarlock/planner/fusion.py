@@ -5,20 +5,22 @@ from collections.abc import Callable
 
 from torch import fx
 
-from oarlock.graph import pipeline_ops
-from oarlock.spmd.flow import Flow, Value
+from oarlock.graph.kernels import pipeline_ops
 from oarlock.spmd.rules.rule import Op
+from oarlock.spmd.use_def import UseDefGraph, Value
 
 
-def shares_in_memory(flow: Flow, is_product: Callable[[Op], bool]) -> dict[fx.Node, list[float]]:
+def shares_in_memory(
+    use_def: UseDefGraph, is_product: Callable[[Op], bool]
+) -> dict[fx.Node, list[float]]:
     """For each operator that is fused, the share of each slot's bytes that it is charged for.
 
     A value is written if anything outside its kernel reads it, and a kernel reads it once.
     """
-    views = {node for node, op in flow.ops.items() if getattr(op.target, "is_view", False)}
+    views = {node for node, op in use_def.ops.items() if getattr(op.target, "is_view", False)}
     fused = {
         node
-        for node, op in flow.ops.items()
+        for node, op in use_def.ops.items()
         if not (
             node in views
             or is_product(op)
@@ -29,15 +31,15 @@ def shares_in_memory(flow: Flow, is_product: Callable[[Op], bool]) -> dict[fx.No
 
     def under_views(value: Value | None) -> Value | None:
         while value and value[0] in views:
-            value = flow.reads[value[0]][0]
+            value = use_def.reads[value[0]][0]
         return value
 
     def is_inside(value: Value, user: fx.Node) -> bool:
         return {value[0], user} <= fused and value[0].meta["backward"] == user.meta["backward"]
 
-    reads = {x: [*map(under_views, flow.reads[x])] for x in flow.nodes if x not in views}
+    reads = {x: [*map(under_views, use_def.reads[x])] for x in use_def.nodes if x not in views}
     outside = [(v, x) for x, values in reads.items() for v in values if v and not is_inside(v, x)]
-    written = {value for value, _ in outside} | set(map(under_views, flow.results))
+    written = {value for value, _ in outside} | set(map(under_views, use_def.results))
     readers = Counter((value, node.meta["backward"]) for value, node in outside if node in fused)
     return {
         node: [
@@ -47,7 +49,7 @@ def shares_in_memory(flow: Flow, is_product: Callable[[Op], bool]) -> dict[fx.No
             ),
             *(
                 (node, index) in written
-                for index in range(len(flow.ops[node].types) - len(reads[node]))
+                for index in range(len(use_def.ops[node].types) - len(reads[node]))
             ),
         ]
         for node in fused

@@ -61,17 +61,17 @@ def _timeline(found: Prediction) -> dict[str, Any]:
             _Bar(
                 start / seconds,
                 (end - start) / seconds,
-                ("backward" if turn.is_backward else "forward")
-                + " odd" * (turn.chunk // stages % 2),
-                str(turn.micro_batch),
+                ("backward" if action.is_backward else "forward")
+                + " odd" * (action.chunk // stages % 2),
+                str(action.micro_batch),
             )
-            for start, end, turn in line
+            for start, end, action in line
         ]
         rows.append([*bars, _Bar(line[-1].end / seconds, update / seconds, "update", "")])
     return {
         "rows": rows,
         "seconds": seconds,
-        "shown": 1 + max(x.turn.micro_batch for x in lines[0]),
+        "shown": 1 + max(x.action.micro_batch for x in lines[0]),
     }
 
 

@@ -5,41 +5,46 @@ import math
 import torch
 from torch import fx
 
-from oarlock.graph import memory, onednn
-from oarlock.graph.program import Program, Role, operands, type_of
+from oarlock.graph.analysis import memory
+from oarlock.graph.kernels import onednn
+from oarlock.graph.program import InputRole, Program, operands, type_of
 from oarlock.planner.costs import CONVOLUTIONS
 from oarlock.planner.problem import Problem
 from oarlock.spmd.passes import kept_buffers
-from oarlock.spmd.placement import Placements, Seat
+from oarlock.spmd.placement import MeshCoordinate, Placements
 from oarlock.spmd.rules.rule import Op
-from oarlock.spmd.sharding import Sharding
+from oarlock.spmd.sharding import ProgramSharding
 
 aten = torch.ops.aten
 #: The views whose elements may not lie in order.
 _STRIDING = (aten.permute.default, aten.select.int, aten.slice.Tensor, aten.expand.default)
 
 
-def peak_memory(problem: Problem, sharding: Sharding, local: Program) -> dict[str, int]:
+def peak_memory(problem: Problem, sharding: ProgramSharding, local: Program) -> dict[str, int]:
     """By kind, given the first seat's program."""
     state, passing = memory_over_time(problem, sharding, local)
     return state | {"gradients and activations": int(max(passing))}
 
 
 def memory_over_time(
-    problem: Problem, sharding: Sharding, local: Program
+    problem: Problem, sharding: ProgramSharding, local: Program
 ) -> tuple[dict[str, int], list[int]]:
     """The state by kind, and all else while each call runs. Those sizes may be symbolic."""
-    traits, seat = problem.optimizer, Seat.first(problem.mesh)
+    traits, coordinate = problem.optimizer, MeshCoordinate.first(problem.mesh)
 
     def nbytes(node: fx.Node, placements: Placements) -> int:
         shape, dtype = type_of(node)
-        return math.prod(seat.shape(shape, placements)) * dtype.itemsize
+        return math.prod(coordinate.shape(shape, placements)) * dtype.itemsize
 
-    residences = {node: sharding.residence(node) for node in problem.flow.inputs}
-    stored = {node: nbytes(node, each.stored) for node, each in residences.items()}
-    trained = (node for node in residences if node.meta["key"] in traits.state)
-    updated = {node: nbytes(node, residences[node].updated) for node in trained}
-    parameters = sum(size for node, size in stored.items() if node.meta["role"] is Role.PARAMETER)
+    parameter_shardings = {
+        node: sharding.parameter_sharding(node) for node in problem.use_def.inputs
+    }
+    stored = {node: nbytes(node, each.stored) for node, each in parameter_shardings.items()}
+    trained = (node for node in parameter_shardings if node.meta["key"] in traits.state)
+    updated = {node: nbytes(node, parameter_shardings[node].updated) for node in trained}
+    parameters = sum(
+        size for node, size in stored.items() if node.meta["role"] is InputRole.PARAMETER
+    )
     state = sum(int(size * traits.state[node.meta["key"]]) for node, size in updated.items())
 
     in_use = [size + workspace_of(problem, node) for node, size in memory.bytes_in_use(local)]

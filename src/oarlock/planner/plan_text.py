@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from oarlock.base.sizes import format_size
 from oarlock.base.words import in_ranges, printable
-from oarlock.spmd.placement import Cut, Placement
+from oarlock.spmd.placement import GroupedShard, Placement
 
 if TYPE_CHECKING:
     from oarlock.planner.plans import Plan
@@ -37,7 +37,7 @@ def parameter_rows(plan: "Plan", most: int) -> list[tuple[str, ...]]:
     """Under a heading. Layers that differ only in their number, and are placed alike, share one."""
     alike = defaultdict(list)
     for key, each in plan.parameters.items():
-        stored, updated = (", ".join(map(_in_words, x)) for x in each.residence)
+        stored, updated = (", ".join(map(_in_words, x)) for x in each.parameter_sharding)
         pattern = re.sub(r"(?<![^.])\d{1,9}(?![^.])", "\n", printable(key))
         alike[pattern, str(each.shape), stored, updated].append(key)
     rows = [(printable(_joint_name(keys)), *rest) for (_, *rest), keys in alike.items()]
@@ -75,7 +75,7 @@ def _joint_name(keys: list[str]) -> str:
 
 
 def _in_words(placement: Placement) -> str:
-    if not isinstance(placement, Cut):
+    if not isinstance(placement, GroupedShard):
         return "Replicate"
     return f"Shard({placement.dim})" + f" in {placement.groups} groups" * (placement.groups > 1)
 

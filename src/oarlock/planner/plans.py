@@ -14,13 +14,13 @@ from pydantic import FailFast, Field
 from oarlock.base import durable, limited
 from oarlock.base.errors import PlanError
 from oarlock.base.words import excerpt
-from oarlock.graph.program import Role, type_of
+from oarlock.graph.program import InputRole, type_of
 from oarlock.planner import plan_text
-from oarlock.spmd.flow import Flow
 from oarlock.spmd.pipeline.schedules import ScheduleName
 from oarlock.spmd.placement import parse_placement
-from oarlock.spmd.rules.rule import Option
-from oarlock.spmd.sharding import Residence, Sharding
+from oarlock.spmd.rules.rule import OperatorStrategy
+from oarlock.spmd.sharding import ParameterSharding, ProgramSharding
+from oarlock.spmd.use_def import UseDefGraph
 
 VERSION = 2
 #: A plan must fit with this much to spare, for the scratch memory of kernels.
@@ -49,8 +49,10 @@ class TensorPlan:
     stage: _Index = 0
 
     @property
-    def residence(self) -> Residence:
-        return Residence(*(tuple(map(parse_placement, x)) for x in (self.stored, self.updated)))
+    def parameter_sharding(self) -> ParameterSharding:
+        return ParameterSharding(
+            *(tuple(map(parse_placement, x)) for x in (self.stored, self.updated))
+        )
 
 
 @dataclass(frozen=True)
@@ -121,9 +123,9 @@ class Plan:
         return self.mesh[1:] if self.pipeline else self.mesh
 
     @property
-    def residences(self) -> dict[str, Residence]:
+    def parameter_shardings(self) -> dict[str, ParameterSharding]:
         """Where each parameter is stored and updated."""
-        return {key: each.residence for key, each in self.parameters.items()}
+        return {key: each.parameter_sharding for key, each in self.parameters.items()}
 
     @property
     def fits(self) -> bool:
@@ -191,25 +193,27 @@ class Plan:
 _SCHEMA = pydantic.TypeAdapter(Plan)
 
 
-def parameters_under(flow: Flow, sharding: Sharding) -> dict[str, TensorPlan]:
+def parameters_under(use_def: UseDefGraph, sharding: ProgramSharding) -> dict[str, TensorPlan]:
     return {
         node.meta["key"]: TensorPlan(
             [*type_of(node).shape],
-            *([*map(str, each)] for each in sharding.residence(node)),  # type: ignore[arg-type]
+            *([*map(str, each)] for each in sharding.parameter_sharding(node)),  # type: ignore[arg-type]
         )
-        for node in flow.inputs
-        if node.meta["role"] is Role.PARAMETER
+        for node in use_def.inputs
+        if node.meta["role"] is InputRole.PARAMETER
     }
 
 
-def operators_under(flow: Flow, sharding: Sharding) -> dict[str, list[str]]:
-    return {node.name: [str(axis[node.name]) for axis in sharding.axes] for node in flow.nodes}
+def operators_under(use_def: UseDefGraph, sharding: ProgramSharding) -> dict[str, list[str]]:
+    return {node.name: [str(axis[node.name]) for axis in sharding.axes] for node in use_def.nodes}
 
 
-def sharding_of(plan: Plan) -> Sharding:
+def sharding_of(plan: Plan) -> ProgramSharding:
     texts = {text for options in plan.operators.values() for text in options}
     parsed = {
-        text: Option(*(tuple(map(parse_placement, side.split())) for side in text.split("->")))
+        text: OperatorStrategy(
+            *(tuple(map(parse_placement, side.split())) for side in text.split("->"))
+        )
         for text in texts
     }
     axes = [
@@ -217,4 +221,6 @@ def sharding_of(plan: Plan) -> Sharding:
         for axis in range(len(plan.stage_mesh))
     ]
     keeps_weights = plan.pipeline is not None and plan.pipeline.zero < 3
-    return Sharding(tuple(plan.stage_mesh), axes, plan.bucket_bytes, plan.regather, keeps_weights)
+    return ProgramSharding(
+        tuple(plan.stage_mesh), axes, plan.bucket_bytes, plan.regather, keeps_weights
+    )

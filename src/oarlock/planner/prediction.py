@@ -17,7 +17,12 @@ from oarlock.planner.plans import HEADROOM, Recompute
 from oarlock.planner.profile import Profile
 from oarlock.planner.stage_sharding import reduces_early
 from oarlock.planner.workload import Workload
-from oarlock.spmd.pipeline.schedules import Schedule, ScheduleName, Timed, Turn
+from oarlock.spmd.pipeline.schedules import (
+    PipelineSchedule,
+    ScheduleAction,
+    ScheduleName,
+    TimedAction,
+)
 
 #: Beyond this, further micro-batches are taken to pass at the busiest stage's pace.
 _MOST_TURNS = 10_000
@@ -72,10 +77,10 @@ class Prediction:
         return cut
 
     @property
-    def schedule(self) -> Schedule:
+    def schedule(self) -> PipelineSchedule:
         chosen = self.choices
         counts = chosen.stages, chosen.virtual_stages, chosen.micro_batches
-        return Schedule(chosen.schedule, *counts, self.workload.trains)
+        return PipelineSchedule(chosen.schedule, *counts, self.workload.trains)
 
     @functools.cached_property
     def lower_bound(self) -> float:
@@ -104,7 +109,7 @@ class Prediction:
         return float(lasting / self.choices.stages * HEADROOM)
 
     @functools.cached_property
-    def timelines(self) -> list[list[Timed]]:
+    def timelines(self) -> list[list[TimedAction]]:
         """Of all micro-batches or, if they are very many, of enough to reach a steady pace."""
         plan = self.schedule
         most = max(_MOST_TURNS // (2 * plan.chunks * plan.stages), 3) * plan.stages
@@ -114,9 +119,9 @@ class Prediction:
             for passes in (self._usual, self._at_the_ends)
         )
 
-        def seconds(turn: Turn) -> float:
-            is_at_an_end = turn.micro_batch == (plan.micro_batches - 1) * turn.is_backward
-            return float((ends if is_at_an_end else usual)[turn.is_backward][turn.chunk])
+        def seconds(action: ScheduleAction) -> float:
+            is_at_an_end = action.micro_batch == (plan.micro_batches - 1) * action.is_backward
+            return float((ends if is_at_an_end else usual)[action.is_backward][action.chunk])
 
         return plan.simulate(seconds, self._chunk_delays.tolist())
 
@@ -127,7 +132,7 @@ class Prediction:
 
     @functools.cached_property
     def seconds(self) -> float:
-        simulated = 1 + max(each.turn.micro_batch for each in self.timelines[0])
+        simulated = 1 + max(each.action.micro_batch for each in self.timelines[0])
         pace = self._by_stage(self._usual.sum(0)).max()
         ends = np.array([line[-1].end for line in self.timelines]) + self.updates
         return float(ends.max() + (self.choices.micro_batches - simulated) * pace)

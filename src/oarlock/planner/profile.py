@@ -13,18 +13,19 @@ import numpy as np
 from torch import fx
 
 from oarlock.cluster.routes import Matrix
-from oarlock.graph import memory, pipeline_ops
-from oarlock.graph.layers import Layers, forward_calls, parameters_read
-from oarlock.graph.program import When, name_of, origin_of, type_of, when_of
+from oarlock.graph.analysis import memory
+from oarlock.graph.analysis.layers import Layers, forward_calls, parameters_read
+from oarlock.graph.kernels import pipeline_ops
+from oarlock.graph.program import RunsOn, name_of, origin_of, runs_on, type_of
 from oarlock.planner.costs import CostModel
 from oarlock.planner.peak import workspace_of
 from oarlock.planner.stage_sharding import StageSharding, sum_of_gradients
 from oarlock.spmd import collectives
-from oarlock.spmd.flow import type_of_value
 from oarlock.spmd.partition import partition
 from oarlock.spmd.passes import optimize
 from oarlock.spmd.pipeline.stages import free_nodes
-from oarlock.spmd.placement import REPLICATED, Placements, Seat, replaced
+from oarlock.spmd.placement import REPLICATED, MeshCoordinate, Placements, replaced
+from oarlock.spmd.use_def import type_of_value
 
 
 @dataclass(frozen=True)
@@ -99,10 +100,10 @@ class _Profiler:
         self, stage: StageSharding, costs: CostModel, layers: Layers, bucket_bytes: int
     ) -> None:
         self._stage, self._costs, self._layers = stage, costs, layers
-        self._problem, self._flow = stage.problem, stage.problem.flow
+        self._problem, self._use_def = stage.problem, stage.problem.use_def
         self._sharding = stage.sharding(bucket_bytes)
-        seat = Seat.first(self._problem.mesh)
-        self._local = partition(self._flow, self._sharding, seat, self._problem.device)
+        coordinate = MeshCoordinate.first(self._problem.mesh)
+        self._local = partition(self._use_def, self._sharding, coordinate, self._problem.device)
         optimize(self._local, overlaps=False, keeps_buffers=False)
         calls, volumes = ([Counter[tuple[str, int]]() for _ in layers.names] for _ in range(2))
         arrays = {name: np.zeros(len(layers.names)) for name in _ARRAYS}
@@ -113,20 +114,20 @@ class _Profiler:
         for node in reversed(list(self._local.calls())):
             layer = layers.index_of(node.meta["origin"]) if "origin" in node.meta else layer
             self._layer[node] = layer
-        sums = {sum_of_gradients(self._flow, each) for each in self._flow.inputs}
+        sums = {sum_of_gradients(self._use_def, each) for each in self._use_def.inputs}
         self._on_state = {x for x in self._layer if self._is_on_state(x, sums)}
 
     def add_weights(self) -> None:
-        profile, flow, traits = self.profile, self._flow, self._problem.optimizer
+        profile, use_def, traits = self.profile, self._use_def, self._problem.optimizer
         readers: dict[fx.Node, set[int]] = {}
-        for node in forward_calls(flow.program):
+        for node in forward_calls(use_def.program):
             for source in (x for x in node.all_input_nodes if "role" in x.meta):
                 for key in parameters_read(node if source.op == "placeholder" else source):
                     layer = self._layers.index_of(node)
-                    readers.setdefault(flow.program.inputs[key], set()).add(layer)
-        for node in flow.inputs:
+                    readers.setdefault(use_def.program.inputs[key], set()).add(layer)
+        for node in use_def.inputs:
             key, stored = node.meta["key"], self._bytes(node)
-            if key not in flow.program.outputs.gradients and node not in readers:
+            if key not in use_def.program.outputs.gradients and node not in readers:
                 profile.lasting[0] += stored
                 continue
             profile.homes[key] = home = min(readers.get(node, [0]))
@@ -138,10 +139,13 @@ class _Profiler:
             profile.largest[home] = max(profile.largest[home], stored)
             profile.tensors[home] += 1
             share = (cast or stored) / self._sharding.bucket_bytes
-            profile.buckets[home] += share if share < collectives.ALONE else 1
-            if key in flow.program.outputs.gradients:
-                total, residence = sum_of_gradients(flow, node), self._sharding.residence(node)
-                whole = [self._without_data_axis(each) for each in residence]
+            profile.buckets[home] += share if share < collectives.UNBUCKETED_FRACTION else 1
+            if key in use_def.program.outputs.gradients:
+                total, parameter_sharding = (
+                    sum_of_gradients(use_def, node),
+                    self._sharding.parameter_sharding(node),
+                )
+                whole = [self._without_data_axis(each) for each in parameter_sharding]
                 updated = type_of(node).nbytes * self._costs.share(whole[1])
                 term = type_of(total.all_input_nodes[0] if total else node).dtype
                 profile.gradients[home] += updated
@@ -155,7 +159,7 @@ class _Profiler:
             if node in self._on_state:
                 continue
             seconds = self._costs.call(node, self._sharding)
-            if when_of(node) is not When.EVERY and node.target not in pipeline_ops.COLLECTING:
+            if runs_on(node) is not RunsOn.EVERY and node.target not in pipeline_ops.COLLECTING:
                 profile.once[layer] += seconds
                 continue
             (profile.backward if node.meta["backward"] else profile.forward)[layer] += seconds
@@ -168,7 +172,7 @@ class _Profiler:
 
     def add_activations(self) -> None:
         profile, owner = self.profile, memory.owners(self._local)
-        apart = self._on_state | {x for x in self._layer if when_of(x) is not When.EVERY}
+        apart = self._on_state | {x for x in self._layer if runs_on(x) is not RunsOn.EVERY}
         readers: dict[fx.Node, set[int]] = {}
         for node in (each for each in self._layer if each.meta["backward"]):
             for source in node.all_input_nodes:
@@ -192,17 +196,17 @@ class _Profiler:
                 profile.transient[layer] = max(profile.transient[layer], needed)
 
     def add_crossings(self) -> None:
-        flow, free, index_of = self._flow, self._free, self._layers.index_of
-        for value, uses in flow.uses.items():
-            if value[0] in flow.ops and value[0] not in free and not value[0].meta["backward"]:
-                reach = (index_of(x.node) for x in uses if x.node in flow.ops)
+        use_def, free, index_of = self._use_def, self._free, self._layers.index_of
+        for value, uses in use_def.uses.items():
+            if value[0] in use_def.ops and value[0] not in free and not value[0].meta["backward"]:
+                reach = (index_of(x.node) for x in uses if x.node in use_def.ops)
                 share = self._costs.share(self._sharding.of_value(value))
                 passed = slice(index_of(value[0]) + 1, max(reach, default=0) + 1)
                 self.profile.crossing[passed] += type_of_value(value).nbytes * share
 
     @functools.cached_property
     def _free(self) -> set[fx.Node]:
-        return free_nodes(self._flow.program, self.profile.homes)
+        return free_nodes(self._use_def.program, self.profile.homes)
 
     def _is_of_data(self, node: fx.Node) -> bool:
         return node.meta.get("origin") in self._free

@@ -14,8 +14,8 @@ from oarlock.graph import _torch
 from oarlock.graph.capture.causal_masks import CausalMasks, Reading, attention_arguments
 from oarlock.graph.capture.recorder import Recorder
 from oarlock.graph.capture.step import capture
+from oarlock.graph.capture.trees import flatten
 from oarlock.graph.program import Program, TensorType
-from oarlock.graph.trees import flatten
 from oarlock.planner.models import Example
 from oarlock.planner.problem import OptimizerTraits
 from oarlock.planner.shortening import StandIns, kinds_of_layers, shortened

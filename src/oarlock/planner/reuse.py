@@ -12,8 +12,8 @@ from oarlock.base import host
 from oarlock.base.errors import PlanError
 from oarlock.planner.plans import Plan, sharding_of
 from oarlock.planner.problem import Problem, can_be_stored, nest_plainly
-from oarlock.spmd.placement import Cut, Placements, are_apart
-from oarlock.spmd.sharding import Residence
+from oarlock.spmd.placement import GroupedShard, Placements, are_compatible
+from oarlock.spmd.sharding import ParameterSharding
 
 
 def cache_file(circumstances: Iterable[object]) -> Path:
@@ -26,9 +26,9 @@ def remember(plan: Plan, file: Path) -> None:
         plan.save(file)
 
 
-def residences_in(
+def parameter_shardings_in(
     plan: Plan, shapes: Mapping[str, Iterable[int]], size: int
-) -> dict[str, Residence]:
+) -> dict[str, ParameterSharding]:
     """Refuses a plan for another model, or for another number of ranks."""
     if sorted(plan.ranks) != list(range(size)) or len(plan.ranks) != math.prod(plan.mesh):
         raise PlanError(
@@ -48,39 +48,39 @@ def residences_in(
             )
         if plan.parameters[key].stage >= plan.stages:
             raise PlanError(f"The plan has {plan.stages} stage(s), and {key} beyond them.")
-        for placements in plan.parameters[key].residence:
+        for placements in plan.parameters[key].parameter_sharding:
             pairs = zip(placements, mesh, strict=False)
             fits = all(can_be_stored(each, plan.parameters[key].shape, n) for each, n in pairs)
             if len(placements) != len(mesh) or not fits or not nest_plainly(placements):
                 raise PlanError(
                     f"The plan has {key} as {[*map(str, placements)]}, which cannot be."
                 )
-    return plan.residences
+    return plan.parameter_shardings
 
 
 def holds(plan: Plan, problem: Problem) -> bool:
     """Whether its operators' options can be used as they are. Only the rules are trusted."""
-    flow, sharding = problem.flow, sharding_of(plan)
-    if plan.fingerprint != flow.program.fingerprint() or sharding.mesh != problem.mesh:
+    use_def, sharding = problem.use_def, sharding_of(plan)
+    if plan.fingerprint != use_def.program.fingerprint() or sharding.mesh != problem.mesh:
         return False
-    if any(node.name not in axis for axis in sharding.axes for node in flow.nodes):
+    if any(node.name not in axis for axis in sharding.axes for node in use_def.nodes):
         return False
     for axis, fixed, ranks in zip(sharding.axes, problem.replicated(), problem.mesh, strict=True):
-        if any(axis[node.name] != fixed[node.name] for node in flow.inputs):
+        if any(axis[node.name] != fixed[node.name] for node in use_def.inputs):
             return False
         draws: dict[int, object] = {}
-        for node in flow.ops:
-            option = axis[node.name]
-            if not flow.offers(node, option) or any(
-                isinstance(x, Cut) and x.units < ranks for x in option.slots
+        for node in use_def.ops:
+            strategy = axis[node.name]
+            if not use_def.offers(node, strategy) or any(
+                isinstance(x, GroupedShard) and x.units < ranks for x in strategy.slots
             ):
                 return False
-            if "draw" in node.meta and draws.setdefault(node.meta["draw"], option) != option:
+            if "draw" in node.meta and draws.setdefault(node.meta["draw"], strategy) != strategy:
                 return False
     return len(problem.mesh) == 1 or all(
-        _are_apart(x) for n in flow.ops for x in sharding.of_slots(n)
+        _are_apart(x) for n in use_def.ops for x in sharding.of_slots(n)
     )
 
 
 def _are_apart(placements: Placements) -> bool:
-    return all(itertools.starmap(are_apart, itertools.combinations(placements, 2)))
+    return all(itertools.starmap(are_compatible, itertools.combinations(placements, 2)))

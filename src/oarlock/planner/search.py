@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from oarlock.graph.program import Program, Role, name_of, type_of
+from oarlock.graph.program import InputRole, Program, name_of, type_of
 from oarlock.planner.costs import CostModel
 from oarlock.planner.data_parallel import data_parallel
 from oarlock.planner.hardware import Hardware
@@ -15,8 +15,8 @@ from oarlock.planner.plans import HEADROOM, Plan, Traffic, operators_under, para
 from oarlock.planner.problem import Axes, Problem
 from oarlock.spmd.partition import partition
 from oarlock.spmd.passes import optimize
-from oarlock.spmd.placement import Seat
-from oarlock.spmd.sharding import Sharding
+from oarlock.spmd.placement import MeshCoordinate
+from oarlock.spmd.sharding import ProgramSharding
 
 _STAGES = {0: "data parallel", 1: "ZeRO stage 1", 2: "ZeRO stage 2", 3: "ZeRO stage 3"}
 #: What all of a rank's memory may cost in the solver's objective, in steps of the fastest plan.
@@ -27,7 +27,7 @@ _PRICES = (0.03, 0.1, 0.3, 1, 3, 10, 1000)
 class Candidate:
     problem: Problem
     origin: str
-    sharding: Sharding
+    sharding: ProgramSharding
     local: Program
     seconds: float
     #: The part of those that is not communication.
@@ -40,10 +40,10 @@ class Candidate:
         return math.ceil(sum(self.memory.values()) * HEADROOM)
 
 
-def evaluate(costs: CostModel, sharding: Sharding, origin: str) -> Candidate:
+def evaluate(costs: CostModel, sharding: ProgramSharding, origin: str) -> Candidate:
     """Judged by the very program that the fullest rank would run."""
     problem = costs.problem
-    local = partition(problem.flow, sharding, Seat.first(problem.mesh), problem.device)
+    local = partition(problem.use_def, sharding, MeshCoordinate.first(problem.mesh), problem.device)
     # A collective that runs beside others holds its memory for longer.
     overlaps = costs.hardware.overlaps and not sharding.regather
     optimize(local, overlaps, problem.keeps_buffers(sharding))
@@ -112,18 +112,18 @@ def _solved(costs: CostModel, limit: int, deadline: float) -> Iterator[Candidate
         index = (low + high) // 2
 
 
-def _sharding(costs: CostModel, axes: Axes, is_tight: bool) -> Sharding:
+def _sharding(costs: CostModel, axes: Axes, is_tight: bool) -> ProgramSharding:
     """Where memory is tight, no measurement counts, so that a limit that did once does again."""
     problem = costs.problem
     weights = sum(
-        type_of(x).nbytes for x in problem.flow.inputs if x.meta["role"] is Role.PARAMETER
+        type_of(x).nbytes for x in problem.use_def.inputs if x.meta["role"] is InputRole.PARAMETER
     )
     bucket_bytes = min(weights // 32 + 1, 2**22) if is_tight else costs.bucket_bytes
-    return Sharding(problem.mesh, axes, bucket_bytes, regather=is_tight)
+    return ProgramSharding(problem.mesh, axes, bucket_bytes, regather=is_tight)
 
 
 def to_plan(chosen: Candidate, ranks: Sequence[int], limit: int) -> Plan:
-    flow, sharding = chosen.problem.flow, chosen.sharding
+    use_def, sharding = chosen.problem.use_def, chosen.sharding
     counts, sizes = Counter[tuple[str, int]](), Counter[tuple[str, int]]()
     for node in chosen.local.calls():
         if "axis" in node.meta:
@@ -133,14 +133,14 @@ def to_plan(chosen: Candidate, ranks: Sequence[int], limit: int) -> Plan:
         mesh=list(sharding.mesh),
         ranks=list(ranks),
         origin=chosen.origin,
-        parameters=parameters_under(flow, sharding),
+        parameters=parameters_under(use_def, sharding),
         step_seconds=chosen.seconds,
         memory=chosen.memory,
         memory_limit=limit,
         collectives=[Traffic(*kind, counts[kind], sizes[kind]) for kind in sorted(counts)],
-        replicated_operators=flow.without_rules(),
-        fingerprint=flow.program.fingerprint(),
-        operators=operators_under(flow, sharding),
+        replicated_operators=use_def.without_rules(),
+        fingerprint=use_def.program.fingerprint(),
+        operators=operators_under(use_def, sharding),
         bucket_bytes=sharding.bucket_bytes,
         regather=sharding.regather,
         overlaps=chosen.overlaps,

@@ -8,19 +8,19 @@ from typing import Any
 
 from torch import fx
 
-from oarlock.graph import pipeline_ops
-from oarlock.graph.layers import parameters_read
-from oarlock.graph.program import When, when_of
+from oarlock.graph.analysis.layers import parameters_read
+from oarlock.graph.kernels import pipeline_ops
+from oarlock.graph.program import RunsOn, runs_on
 from oarlock.planner.costs import CostModel
 from oarlock.planner.data_parallel import batch_cut
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.plans import Recompute
 from oarlock.planner.problem import Problem
 from oarlock.planner.workload import Workload
-from oarlock.spmd.flow import Flow, Value, type_of_value
 from oarlock.spmd.placement import PARTIAL
-from oarlock.spmd.rules.rule import Option
-from oarlock.spmd.sharding import Residence, Sharding
+from oarlock.spmd.rules.rule import OperatorStrategy
+from oarlock.spmd.sharding import ParameterSharding, ProgramSharding
+from oarlock.spmd.use_def import UseDefGraph, Value, type_of_value
 
 #: Without a solution there is no plan, so the search's own time limit does not hold here.
 _SECONDS_TO_SOLVE = 120
@@ -31,7 +31,7 @@ class StageSharding:
     workload: Workload
     micro_batches: int
     problem: Problem
-    axes: Sequence[Mapping[str, Option]]
+    axes: Sequence[Mapping[str, OperatorStrategy]]
     data_axis: int | None
 
     @staticmethod
@@ -42,16 +42,16 @@ class StageSharding:
         mesh: Sequence[int],
         data_axis: int | None,
         is_tensor_parallel: bool,
-        settled: Mapping[str, Residence] | None = None,
+        settled: Mapping[str, ParameterSharding] | None = None,
     ) -> "StageSharding":
-        flow = workload.in_micro_batches(micro_batches)
+        use_def = workload.in_micro_batches(micro_batches)
         others = tuple(axis for axis, ranks in enumerate(mesh) if axis != data_axis and ranks > 1)
         problem = replace(
-            workload.problem(flow, mesh),
+            workload.problem(use_def, mesh),
             settled=settled or {},
             tensor_axes=others * is_tensor_parallel,
-            times=_times(workload, flow, micro_batches),
-            twins=_seams(workload, flow),
+            times=_times(workload, use_def, micro_batches),
+            twins=_seams(workload, use_def),
         )
         axes = problem.replicated()
         if data_axis is not None and mesh[data_axis] > 1:
@@ -65,12 +65,12 @@ class StageSharding:
 
     def recomputing(self, mode: Recompute) -> "StageSharding":
         """What is computed again is sharded as it was the first time."""
-        flow = self.workload.in_micro_batches(self.micro_batches, mode)
+        use_def = self.workload.in_micro_batches(self.micro_batches, mode)
         axes = [
-            {x.name: axis.get(x.name) or axis[x.meta["repeats"]] for x in flow.nodes}
+            {x.name: axis.get(x.name) or axis[x.meta["repeats"]] for x in use_def.nodes}
             for axis in self.axes
         ]
-        return replace(self, problem=replace(self.problem, flow=flow), axes=axes)
+        return replace(self, problem=replace(self.problem, use_def=use_def), axes=axes)
 
     def with_zero(self, level: int, ranks: int | None = None) -> "StageSharding":
         """From level 1 the weights are stored cut, and the levels differ in when they travel.
@@ -78,30 +78,30 @@ class StageSharding:
         Given `ranks` for the data axis, only the inputs' options hold.
         """
         axis, axes, problem = self.data_axis, [dict(each) for each in self.axes], self.problem
-        flow = problem.flow
+        use_def = problem.use_def
         if axis is not None and ranks:
             problem = replace(
                 problem, mesh=(*problem.mesh[:axis], ranks, *problem.mesh[axis + 1 :])
             )
         if axis is not None and level:
             cutting = replace(problem, stage=3, zero_axes=(axis,))
-            for node in flow.inputs:
-                axes[axis][node.name] = cutting.residences(node, axis, axes, {})[0]
-        for node in flow.ops:
+            for node in use_def.inputs:
+                axes[axis][node.name] = cutting.parameter_shardings(node, axis, axes, {})[0]
+        for node in use_def.ops:
             if "role" in node.meta:
                 for each in axes:
                     stored = each[node.all_input_nodes[0].name].outputs
-                    each[node.name] = Option(stored, stored)
-        for node in flow.inputs if reduces_early(level, self.micro_batches) else ():
-            if total := sum_of_gradients(flow, node):
+                    each[node.name] = OperatorStrategy(stored, stored)
+        for node in use_def.inputs if reduces_early(level, self.micro_batches) else ():
+            if total := sum_of_gradients(use_def, node):
                 for index, each in enumerate(axes):
                     if index == axis or each[total.name].outputs != (PARTIAL,):
                         updated = each[node.name].inputs[:1]
-                        each[total.name] = Option(updated, updated)
+                        each[total.name] = OperatorStrategy(updated, updated)
         return replace(self, problem=problem, axes=axes)
 
-    def sharding(self, bucket_bytes: int, zero: int = 0) -> Sharding:
-        return Sharding(self.problem.mesh, self.axes, bucket_bytes, keeps_weights=zero < 3)
+    def sharding(self, bucket_bytes: int, zero: int = 0) -> ProgramSharding:
+        return ProgramSharding(self.problem.mesh, self.axes, bucket_bytes, keeps_weights=zero < 3)
 
 
 def reduces_early(zero: int, micro_batches: int) -> bool:
@@ -109,28 +109,28 @@ def reduces_early(zero: int, micro_batches: int) -> bool:
     return zero >= 2 or micro_batches == 1
 
 
-def sum_of_gradients(flow: Flow, parameter: fx.Node) -> fx.Node | None:
+def sum_of_gradients(use_def: UseDefGraph, parameter: fx.Node) -> fx.Node | None:
     """The operator that adds up its gradient, if that is all there is to it."""
-    gradient = flow.reads[parameter][0]
+    gradient = use_def.reads[parameter][0]
     return gradient[0] if gradient and gradient[0].target is pipeline_ops.accumulate else None
 
 
-def _times(workload: Workload, flow: Flow, micro_batches: int) -> dict[str, float]:
+def _times(workload: Workload, use_def: UseDefGraph, micro_batches: int) -> dict[str, float]:
     times: dict[str, float] = {}
-    for node in flow.ops:
+    for node in use_def.ops:
         repeats = workload.repeats[workload.layers.index_of(node)]
-        times[node.name] = repeats / (1 if when_of(node) is When.EVERY else micro_batches)
+        times[node.name] = repeats / (1 if runs_on(node) is RunsOn.EVERY else micro_batches)
         for key in parameters_read(node):
-            times.setdefault(flow.program.inputs[key].name, repeats / micro_batches)
+            times.setdefault(use_def.program.inputs[key].name, repeats / micro_batches)
     return times
 
 
-def _seams(workload: Workload, flow: Flow) -> list[tuple[Value, Value]]:
+def _seams(workload: Workload, use_def: UseDefGraph) -> list[tuple[Value, Value]]:
     """What a layer takes in with what it hands on, if it stands for many that follow each other."""
-    layer_of = {node: workload.layers.index_of(node) for node in flow.ops}
+    layer_of = {node: workload.layers.index_of(node) for node in use_def.ops}
     taken: dict[Any, list[Value]] = defaultdict(list)
     handed_on: dict[Any, list[Value]] = defaultdict(list)
-    for value, uses in flow.uses.items():
+    for value, uses in use_def.uses.items():
         if (maker := layer_of.get(value[0])) is not None:
             is_backward = value[0].meta["backward"]
             readers = {

@@ -72,7 +72,7 @@ def completed(
             "A pipeline's stages need an optimizer that updates each element by itself, as SGD and "
             "Adam do."
         )
-    settled = earlier.residences if earlier else None
+    settled = earlier.parameter_shardings if earlier else None
     is_tensor_parallel = bool(earlier and earlier.pipeline and earlier.pipeline.is_tensor_parallel)
     given = choices.micro_batches, choices.mesh, choices.data_axis, is_tensor_parallel, settled
     stage = StageSharding.solved(workload, hardware, *given).recomputing(choices.recompute)
@@ -94,15 +94,15 @@ def completed(
             break
     # A small model would otherwise have all its weights in one bucket, gathered at once.
     bucket_bytes = min(costs.bucket_bytes, int(profile.largest.max()) + 1)
-    flow, sharding = stage.problem.flow, stage.with_zero(zero).sharding(bucket_bytes)
+    use_def, sharding = stage.problem.use_def, stage.with_zero(zero).sharding(bucket_bytes)
     stages = {key: prediction.stage_of_layers[home] for key, home in profile.homes.items()}
     stages |= owners or {}
-    parameters = parameters_under(flow, sharding).items()
+    parameters = parameters_under(use_def, sharding).items()
     return replace(
         outlined(prediction, {k: replace(x, stage=stages.get(k, 0)) for k, x in parameters}, limit),
-        replicated_operators=flow.without_rules(),
-        fingerprint=flow.program.fingerprint(),
-        operators=operators_under(flow, sharding),
+        replicated_operators=use_def.without_rules(),
+        fingerprint=use_def.program.fingerprint(),
+        operators=operators_under(use_def, sharding),
         bucket_bytes=bucket_bytes,
         overlaps=hardware.overlaps,
         pipeline=_pipeline(prediction, is_tensor_parallel),
@@ -113,7 +113,7 @@ def of_weights_alone(prediction: Prediction, replica: StageSharding, limit: int)
     """What the survey has found, for all the model's layers, whichever of them were captured."""
     workload, choices, profile = prediction.workload, prediction.choices, prediction.profile
     stage = replica.with_zero(choices.zero, ranks=choices.dp)
-    captured = parameters_under(stage.problem.flow, stage.sharding(1))
+    captured = parameters_under(stage.problem.use_def, stage.sharding(1))
     layers = workload.layers_for(choices.stages * choices.virtual_stages)
     played: list[list[tuple[str, int]]] = [[] for _ in layers.names]
     for (real, like), number in zip(

@@ -4,20 +4,20 @@ from collections.abc import Callable, Hashable
 
 from torch import fx
 
-from oarlock.spmd.flow import Flow
+from oarlock.spmd.use_def import UseDefGraph
 
 # With fewer, nodes that play different parts are tied, and plans get worse.
 _ROUNDS = 3
 
 
-def classes_of(flow: Flow, own_look: Callable[[fx.Node], Hashable]) -> dict[fx.Node, int]:
+def classes_of(use_def: UseDefGraph, own_look: Callable[[fx.Node], Hashable]) -> dict[fx.Node, int]:
     def numbered(look: Callable[[fx.Node], Hashable]) -> dict[fx.Node, int]:
         numbers: dict[Hashable, int] = {}
-        return {node: numbers.setdefault(look(node), len(numbers)) for node in flow.nodes}
+        return {node: numbers.setdefault(look(node), len(numbers)) for node in use_def.nodes}
 
     def with_neighbours(node: fx.Node) -> Hashable:
-        sources = tuple(value and (classes[value[0]], value[1]) for value in flow.reads[node])
-        users = frozenset((classes[x.node], x.slot) for x in flow.uses.get((node, 0), ()))
+        sources = tuple(value and (classes[value[0]], value[1]) for value in use_def.reads[node])
+        users = frozenset((classes[x.node], x.slot) for x in use_def.uses.get((node, 0), ()))
         return classes[node], sources, users
 
     classes = numbered(own_look)

@@ -8,22 +8,22 @@ import torch
 from torch import nn
 
 from oarlock.base.dtypes import dtype_name
-from oarlock.graph.layers import Layers, enclosing
-from oarlock.graph.program import Program, Role, type_of
+from oarlock.graph.analysis.layers import Layers, enclosing
+from oarlock.graph.program import InputRole, Program, type_of
 from oarlock.parallel.zero.sharding import is_series
 from oarlock.planner.costs import flops
 from oarlock.planner.data_parallel import data_parallel
 from oarlock.planner.plans import Plan, Recompute
 from oarlock.planner.problem import OptimizerTraits, Problem, rows_of
-from oarlock.spmd.flow import Flow
 from oarlock.spmd.passes import recompute
 from oarlock.spmd.pipeline.micro_batches import (
-    MicroStep,
-    MixedRowsError,
+    MicroBatchedStep,
+    SampleMixingError,
     in_micro_batches,
     with_separable_sums,
 )
 from oarlock.spmd.placement import Placements
+from oarlock.spmd.use_def import UseDefGraph
 
 
 def repeated_layers(model: nn.Module) -> list[str]:
@@ -55,16 +55,16 @@ class Workload:
     kept_whole: tuple[str, ...] = ()
     fuses: bool = False
     #: The user's annotations, for any version of the program on a mesh of that shape.
-    pins: Callable[[Flow, Sequence[int]], Mapping[str, Placements]] = lambda *_: {}
+    pins: Callable[[UseDefGraph, Sequence[int]], Mapping[str, Placements]] = lambda *_: {}
     #: If only the first of a series of layers were captured: for each of those, the layers that
     #: come in its turn, each with the captured one that is like it.
     stand_ins: Mapping[str, Sequence[tuple[str, str]]] = field(default_factory=dict)
-    _micro_steps: dict[int, MicroStep] = field(default_factory=dict, init=False, repr=False)
-    _flows: dict[tuple[int, str], Flow] = field(default_factory=dict, init=False, repr=False)
+    _micro_steps: dict[int, MicroBatchedStep] = field(default_factory=dict, init=False, repr=False)
+    _flows: dict[tuple[int, str], UseDefGraph] = field(default_factory=dict, init=False, repr=False)
 
     @functools.cached_property
-    def flow(self) -> Flow:
-        return Flow(self.program)
+    def use_def(self) -> UseDefGraph:
+        return UseDefGraph(self.program)
 
     @property
     def rows(self) -> int:
@@ -72,7 +72,9 @@ class Workload:
 
     @functools.cached_property
     def batch_elements(self) -> int:
-        inputs = (each for each in self.program.inputs.values() if each.meta["role"] is Role.BATCH)
+        inputs = (
+            each for each in self.program.inputs.values() if each.meta["role"] is InputRole.BATCH
+        )
         return int(sum(type_of(each).numel for each in inputs))
 
     @property
@@ -109,17 +111,17 @@ class Workload:
 
     @functools.cached_property
     def flops(self) -> float:
-        counted = (x for x in self.flow.ops.items() if "repeats" not in x[0].meta)
+        counted = (x for x in self.use_def.ops.items() if "repeats" not in x[0].meta)
         return sum(flops(op) * self.repeats[self.layers.index_of(node)] for node, op in counted)
 
     @functools.cached_property
     def dtype(self) -> str | None:
         """That of its largest product."""
-        op = max(self.flow.ops.values(), key=flops, default=None)
+        op = max(self.use_def.ops.values(), key=flops, default=None)
         return dtype_name(op.type().dtype) if op and flops(op) and op.types[op.index(0)] else None
 
-    def problem(self, flow: Flow, mesh: Sequence[int]) -> Problem:
-        given = flow, self.device, self.optimizer, tuple(mesh), self.pins(flow, mesh)
+    def problem(self, use_def: UseDefGraph, mesh: Sequence[int]) -> Problem:
+        given = use_def, self.device, self.optimizer, tuple(mesh), self.pins(use_def, mesh)
         return Problem(*given, kept_whole=self.kept_whole, fuses=self.fuses)
 
     def count_for(self, most_rows: int) -> int:
@@ -128,10 +130,10 @@ class Workload:
     def splits_exactly(self, count: int) -> bool:
         try:
             return self._micro_step(count).is_exact
-        except MixedRowsError:
+        except SampleMixingError:
             return False
 
-    def in_micro_batches(self, count: int, mode: Recompute = "none") -> Flow:
+    def in_micro_batches(self, count: int, mode: Recompute = "none") -> UseDefGraph:
         """The versions with recomputation keep the names of the one without.
 
         The program is that of the first and largest. If `count` is a symbol, it is that of any.
@@ -141,19 +143,19 @@ class Workload:
             if mode != "none":
                 program = program.copy()
                 recompute.recompute(program, self.recomputable, mode == "selective")
-            self._flows[count, mode] = Flow(program)
+            self._flows[count, mode] = UseDefGraph(program)
         return self._flows[count, mode]
 
-    def flow_under(self, plan: Plan) -> Flow:
+    def flow_under(self, plan: Plan) -> UseDefGraph:
         """The program that the plan's operators are for."""
         pipeline = plan.pipeline
         return (
             self.in_micro_batches(pipeline.micro_batches, pipeline.recompute)
             if pipeline
-            else self.flow
+            else self.use_def
         )
 
-    def _micro_step(self, count: int) -> MicroStep:
+    def _micro_step(self, count: int) -> MicroBatchedStep:
         if count not in self._micro_steps:
             (options,) = data_parallel(
                 Problem(self._separable, self.device, self.optimizer, (count,))
@@ -162,5 +164,5 @@ class Workload:
         return self._micro_steps[count]
 
     @functools.cached_property
-    def _separable(self) -> Flow:
-        return Flow(with_separable_sums(self.program))
+    def _separable(self) -> UseDefGraph:
+        return UseDefGraph(with_separable_sums(self.program))

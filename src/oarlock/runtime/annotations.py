@@ -7,12 +7,12 @@ from torch import Tensor, fx
 from torch.distributed.tensor import DTensor
 
 from oarlock.base.errors import ArgumentError
-from oarlock.graph.layers import forward_calls, parameters_read
-from oarlock.graph.program import Program, Role, type_of
+from oarlock.graph.analysis.layers import forward_calls, parameters_read
+from oarlock.graph.program import InputRole, Program, type_of
 from oarlock.planner.problem import can_be_stored
 from oarlock.runtime import layouts
-from oarlock.spmd.flow import Flow
 from oarlock.spmd.placement import REPLICATED, Placements
+from oarlock.spmd.use_def import UseDefGraph
 from oarlock.tensor import dtensors
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh
@@ -42,15 +42,15 @@ class Annotations:
             )
         return meshes
 
-    def pins(self, flow: Flow, shape: Sequence[int]) -> dict[str, Placements]:
+    def pins(self, use_def: UseDefGraph, shape: Sequence[int]) -> dict[str, Placements]:
         """By node. Those on a mesh of another shape give way to a saved plan."""
         pins, is_staged = {}, len({each.mesh for each in self.layouts.values()}) > 1
         for key, layout in self.layouts.items():
-            node = flow.program.inputs[key]
-            is_on_all_stages = is_staged and node.meta["role"] is not Role.PARAMETER
+            node = use_def.program.inputs[key]
+            is_on_all_stages = is_staged and node.meta["role"] is not InputRole.PARAMETER
             if layout.mesh.shape == list(shape) and not is_on_all_stages:
                 pins[node.name] = storable(layout, type_of(node).shape, key)
-        for node in flow.ops:
+        for node in use_def.ops:
             if (pin := node.meta.get("pin")) and pin.mesh.shape == list(shape):
                 pins[node.name] = layouts.from_layout(pin, type_of(node).shape)
         return pins

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from oarlock.graph._torch import pytree
-from oarlock.graph.trees import flatten
+from oarlock.graph.capture.trees import flatten
 from oarlock.tensor import dtensors
 from oarlock.tensor.layout import Layout
 

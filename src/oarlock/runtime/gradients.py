@@ -53,7 +53,10 @@ class Gradients:
     def update(self) -> PlannedUpdate:
         state = self._state
         assert state.optimizer and state.mesh  # noqa: PT018
-        if self._update is None or self._update.residences is not state.residences:
+        if (
+            self._update is None
+            or self._update.parameter_shardings is not state.parameter_shardings
+        ):
             self._update = PlannedUpdate(state, state.optimizer, state.mesh, self._bucket_bytes)
         return self._update
 
@@ -111,8 +114,8 @@ class Gradients:
                 each.grad = SpentGradient.like(each, key)
 
     def norm(self, shards: Mapping[str, Tensor]) -> Tensor:
-        if self._replicas[0] is not (state := self._state).residences:
-            self._replicas = state.residences, _replicas_in(state)
+        if self._replicas[0] is not (state := self._state).parameter_shardings:
+            self._replicas = state.parameter_shardings, _replicas_in(state)
         own = []
         for key, shard in shards.items():
             count, index, has_turn = self._replicas[1][key]
@@ -130,7 +133,7 @@ class Gradients:
         found = {
             key for each in all_gather_objects(world.member_transport(None), own) for key in each
         }
-        return next((key for key in self._state.residences if key in found), None)
+        return next((key for key in self._state.parameter_shardings if key in found), None)
 
     def scale(self, factor: Tensor | float) -> None:
         scale_([*self.shards.values()], factor)
@@ -146,11 +149,13 @@ class Gradients:
         state, (shards, self.shards) = self._state, (self.shards, {})
         tensors = state.tensors()
         for key, shard in shards.items():
-            if (residence := state.residences[key]).stored != residence.updated:
+            if (
+                parameter_sharding := state.parameter_shardings[key]
+            ).stored != parameter_sharding.updated:
                 assert state.mesh is not None
                 mesh = state.homes.get(key, state.mesh)
                 shards[key] = layouts.piece(
-                    self.distributed(key, shard, tensors), mesh, residence.stored
+                    self.distributed(key, shard, tensors), mesh, parameter_sharding.stored
                 )
         return shards
 
@@ -160,20 +165,22 @@ class Gradients:
         assert state.mesh is not None
         if not shard.is_sparse or key in state.homes:
             shard = shard.to_dense().contiguous()
-        updated = state.residences[key].updated
+        updated = state.parameter_shardings[key].updated
         return state.assembled(key, shard, updated, tensors[key].shape, state.mesh)
 
 
 def _replicas_in(state: ModelState) -> dict[str, _Replicas]:
     assert state.mesh is not None
-    seat, found = layouts.seat_in(state.mesh), {}
+    coordinate, found = layouts.coordinate_in(state.mesh), {}
     firsts = all_gather_objects(world.member_transport(None), state.mesh.process_ids[0])
     stages = sorted(set(firsts))
-    for number, (key, residence) in enumerate(state.residences.items()):
+    for number, (key, parameter_sharding) in enumerate(state.parameter_shardings.items()):
         count, index = len(stages), stages.index(state.mesh.process_ids[0])
         if key in state.homes:
             count, index = 1, 0
-        for size, place, placement in zip(seat.mesh, seat.place, residence.updated, strict=True):
+        for size, place, placement in zip(
+            coordinate.mesh, coordinate.indices, parameter_sharding.updated, strict=True
+        ):
             if placement is REPLICATED:
                 count, index = count * size, index * size + place
         found[key] = _Replicas(count, index, has_turn=index == number % count)

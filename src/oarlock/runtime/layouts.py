@@ -11,12 +11,12 @@ from oarlock.comm import world
 from oarlock.spmd.placement import (
     PARTIAL,
     REPLICATED,
-    Cut,
+    GroupedShard,
+    MeshCoordinate,
     Placement,
     Placements,
-    Seat,
-    are_apart,
-    cut_of,
+    are_compatible,
+    finest_shard,
     is_chunked,
 )
 from oarlock.tensor import dtensors
@@ -26,8 +26,8 @@ from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh, coordinates_of
 
 
-def seat_in(mesh: ProcessMesh) -> Seat:
-    return Seat(tuple(mesh.shape), coordinates_of(mesh, world.get_rank()) or ())
+def coordinate_in(mesh: ProcessMesh) -> MeshCoordinate:
+    return MeshCoordinate(tuple(mesh.shape), coordinates_of(mesh, world.get_rank()) or ())
 
 
 def is_whole(placements: Placements) -> bool:
@@ -38,8 +38,12 @@ def to_layout(mesh: ProcessMesh, placements: Placements) -> Layout:
     """DTensor cuts axis by axis, so an axis does not see the groups that an earlier one cut."""
     theirs = []
     for axis, each in enumerate(placements):
-        if isinstance(each, Cut):
-            outer = (x.units for x in placements[:axis] if isinstance(x, Cut) and x.encloses(each))
+        if isinstance(each, GroupedShard):
+            outer = (
+                x.units
+                for x in placements[:axis]
+                if isinstance(x, GroupedShard) and x.encloses(each)
+            )
             theirs.append(grouped_shard(each.dim, each.groups // math.prod(outer)))
         else:
             theirs.append(Replicate())
@@ -53,9 +57,13 @@ def from_layout(layout: Layout, shape: Sequence[int]) -> Placements:
         found: Placement = PARTIAL if theirs.is_partial("sum") and ranks > 1 else REPLICATED
         if groups := groups_of(theirs):
             dim = theirs.dim  # type: ignore[attr-defined]
-            outer = math.prod(x.units for x in ours if isinstance(x, Cut) and x.dim == dim)
-            cuts = (cut_of(dim, shape[dim], ranks, each) for each in (groups, groups * outer))
-            found = next((x for x in cuts if x and all(are_apart(x, y) for y in ours)), REPLICATED)
+            outer = math.prod(x.units for x in ours if isinstance(x, GroupedShard) and x.dim == dim)
+            shards = (
+                finest_shard(dim, shape[dim], ranks, each) for each in (groups, groups * outer)
+            )
+            found = next(
+                (x for x in shards if x and all(are_compatible(x, y) for y in ours)), REPLICATED
+            )
         ours.append(found)
     return tuple(ours)
 
@@ -66,7 +74,7 @@ def lies_so(tensor: Tensor, mesh: ProcessMesh, placements: Placements) -> bool:
     return (
         isinstance(tensor, DTensor)
         and dtensors.layout_of(tensor) == to_layout(mesh, placements)
-        and all(is_chunked(x.units, ranks) for x, ranks in pairs if isinstance(x, Cut))
+        and all(is_chunked(x.units, ranks) for x, ranks in pairs if isinstance(x, GroupedShard))
     )
 
 
@@ -79,10 +87,10 @@ def piece(tensor: Tensor, mesh: ProcessMesh, placements: Placements) -> Tensor:
         return whole.new_empty(0)
     if is_whole(placements):
         return whole.contiguous()
-    return seat_in(mesh).take(whole, placements).clone(memory_format=torch.contiguous_format)
+    return coordinate_in(mesh).take(whole, placements).clone(memory_format=torch.contiguous_format)
 
 
 def shape_of_piece(
     shape: Sequence[int], mesh: ProcessMesh, placements: Placements
 ) -> Sequence[int]:
-    return seat_in(mesh).shape(shape, placements) if world.get_rank() in mesh else [0]
+    return coordinate_in(mesh).shape(shape, placements) if world.get_rank() in mesh else [0]

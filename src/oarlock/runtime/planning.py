@@ -16,7 +16,7 @@ from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
 from oarlock.comm.pickles import all_gather_objects
 from oarlock.graph.capture.step import batch_key
-from oarlock.graph.program import Outputs, Program, Role, TensorType, type_of
+from oarlock.graph.program import InputRole, Outputs, Program, TensorType, type_of
 from oarlock.graph.sizes import Sizes
 from oarlock.planner import choosing, ordering, planned, reuse, search, staged
 from oarlock.planner.hardware import Hardware
@@ -37,7 +37,7 @@ from oarlock.runtime.pipeline_settings import (
 )
 from oarlock.runtime.state import ModelState
 from oarlock.runtime.task import Task
-from oarlock.spmd.sharding import Residence
+from oarlock.spmd.sharding import ParameterSharding
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh
 
@@ -81,7 +81,9 @@ class Planner:
 
     def workload(self, program: Program) -> Workload:
         state, strategy, shared = self._state, self._strategy, self._state.sharing_memory()
-        parameters = (key for key, x in program.inputs.items() if x.meta["role"] is Role.PARAMETER)
+        parameters = (
+            key for key, x in program.inputs.items() if x.meta["role"] is InputRole.PARAMETER
+        )
         return Workload(
             program,
             state.device,
@@ -113,12 +115,13 @@ class Planner:
         """Every rank calls it. Activations are unknown, so they are left half of the memory."""
         workload, given = self.workload(_of_weights_alone(self._state)), self._given
         if given:
-            self._residences_in(given, workload)
+            self._parameter_shardings_in(given, workload)
             problem = replace(
-                workload.problem(workload.flow, given.stage_mesh), settled=given.residences
+                workload.problem(workload.use_def, given.stage_mesh),
+                settled=given.parameter_shardings,
             )
             sharding = replace(sharding_of(given), axes=problem.replicated())
-            return Planned(workload, given, workload.flow, sharding, lambda _: given.peak_bytes)
+            return Planned(workload, given, workload.use_def, sharding, lambda _: given.peak_bytes)
         meshes = (
             [] if self.wants_pipeline else self.annotations.meshes(workload.program, self._size)
         )
@@ -167,7 +170,7 @@ class Planner:
         meshes = (
             stages_of(earlier) if earlier else self.annotations.meshes(workload.program, self._size)
         )
-        reshards = any("pin" in each.meta for each in workload.flow.ops)
+        reshards = any("pin" in each.meta for each in workload.use_def.ops)
         has_pins = bool(self.annotations.layouts) or reshards
         solves = strategy.auto_mode == "full" or has_pins or bool(given)
         find = functools.partial(self._find, workload, batch, earlier, meshes, solves, runs_eagerly)
@@ -178,7 +181,7 @@ class Planner:
         def cached() -> Plan | None:
             try:
                 plan = Plan.load(file)
-                self._residences_in(plan, workload)
+                self._parameter_shardings_in(plan, workload)
             except PlanError:
                 return None
             return plan if self._holds(plan, workload, batch, earlier) else None
@@ -266,13 +269,15 @@ class Planner:
         self, workload: Workload, mesh: ProcessMesh, batch: Batch, earlier: Plan | None
     ) -> Problem:
         """For the whole step at once."""
-        problem, sharding = workload.problem(workload.flow, mesh.shape), self._strategy.sharding
+        problem, sharding = workload.problem(workload.use_def, mesh.shape), self._strategy.sharding
         pins = dict(problem.pins)
         for index, layout in enumerate(batch):
             if layout and layout.mesh == mesh:
                 node = workload.program.inputs[batch_key(index)]
                 pins[node.name] = storable(layout, type_of(node).shape)
-        problem = replace(problem, pins=pins, settled=earlier.residences if earlier else {})
+        problem = replace(
+            problem, pins=pins, settled=earlier.parameter_shardings if earlier else {}
+        )
         if not sharding.enable:
             return problem
         return replace(
@@ -299,15 +304,17 @@ class Planner:
         if not plan.operators or pipeline.rows != -(-workload.rows // pipeline.micro_batches):
             return False
         problem = workload.problem(workload.flow_under(plan), plan.stage_mesh)
-        return reuse.holds(plan, replace(problem, settled=(earlier or plan).residences))
+        return reuse.holds(plan, replace(problem, settled=(earlier or plan).parameter_shardings))
 
-    def _residences_in(self, plan: Plan, workload: Workload) -> dict[str, Residence]:
-        parameters = (x for x in workload.flow.inputs if x.meta["role"] is Role.PARAMETER)
+    def _parameter_shardings_in(
+        self, plan: Plan, workload: Workload
+    ) -> dict[str, ParameterSharding]:
+        parameters = (x for x in workload.use_def.inputs if x.meta["role"] is InputRole.PARAMETER)
         shapes = {each.meta["key"]: type_of(each).shape for each in parameters}
-        return reuse.residences_in(plan, shapes, self._size)
+        return reuse.parameter_shardings_in(plan, shapes, self._size)
 
     def _check_given(self, plan: Plan, workload: Workload) -> None:
-        self._residences_in(plan, workload)
+        self._parameter_shardings_in(plan, workload)
         if plan.dtype and workload.dtype and plan.dtype != workload.dtype:
             warnings.warn(
                 f"The plan was made for {plan.dtype}, but this step computes in {workload.dtype}. "
@@ -335,7 +342,11 @@ def _of_weights_alone(state: ModelState) -> Program:
     program, tensors = Program(), state.tensors()
     trained, gradients = state.trained(tensors), {}
     for key, each in tensors.items():
-        role = Role.PARAMETER if isinstance(each, nn.Parameter) or key in trained else Role.BUFFER
+        role = (
+            InputRole.PARAMETER
+            if isinstance(each, nn.Parameter) or key in trained
+            else InputRole.BUFFER
+        )
         program.add_input(key, role, TensorType.of(each))
     for key in trained:
         type = TensorType.of(tensors[key])

@@ -124,14 +124,20 @@ class Plans:
         return mode == "train" or self._state.optimizer is None
 
     def _move_state(self, planned: Planned) -> None:
-        state, plan, inputs = self._state, planned.plan, planned.flow.program.inputs
+        state, plan, inputs = self._state, planned.plan, planned.use_def.program.inputs
         stages = stages_of(plan)
         mesh = next(each for each in stages if world.get_rank() in each)
-        residences = {key: planned.sharding.residence(inputs[key]) for key in state.tensors()}
+        parameter_shardings = {
+            key: planned.sharding.parameter_sharding(inputs[key]) for key in state.tensors()
+        }
         owners = owners_in(plan, planned.workload) if stages[1:] else {}
         homes = {key: stages[stage] for key, stage in owners.items()}
-        if (mesh, residences, homes) != (state.mesh, state.residences, state.homes):
+        if (mesh, parameter_shardings, homes) != (
+            state.mesh,
+            state.parameter_shardings,
+            state.homes,
+        ):
             with self._deferred.moving():
-                state.settle(mesh, residences, homes)
+                state.settle(mesh, parameter_shardings, homes)
             self._solved.clear()
             self.programs.clear()

@@ -15,8 +15,8 @@ from oarlock.parallel.update.exchange import exchange_parameters
 from oarlock.planner.problem import can_be_stored
 from oarlock.runtime import layouts
 from oarlock.runtime.spent import gradient_of
-from oarlock.spmd.placement import REPLICATED, Placements, cut_of
-from oarlock.spmd.sharding import Residence
+from oarlock.spmd.placement import REPLICATED, Placements, finest_shard
+from oarlock.spmd.sharding import ParameterSharding
 from oarlock.tensor import dtensors
 from oarlock.tensor._torch import local_of, rebind, specs_of
 from oarlock.tensor.gather import declare_stage_meshes, on_every_rank
@@ -39,7 +39,7 @@ class ModelState:
         self.holders: dict[str, list[tuple[nn.Module, str]]] = {}
         #: Empty until a plan has been made.
         self.mesh: ProcessMesh | None = None
-        self.residences: dict[str, Residence] = {}
+        self.parameter_shardings: dict[str, ParameterSharding] = {}
         #: Under a pipeline `mesh` is this rank's stage, and these are those of the parameters.
         self.homes: dict[str, ProcessMesh] = {}
         #: A hook changes which collectives a step makes, and the script may log on one rank only.
@@ -81,7 +81,9 @@ class ModelState:
             ):
                 return True
             known.add(id(tensor))
-        unplanned = {id(x) for key, x in self.tensors().items() if key not in self.residences}
+        unplanned = {
+            id(x) for key, x in self.tensors().items() if key not in self.parameter_shardings
+        }
         new = (x for x in (*self.model.parameters(), *self.model.buffers()) if id(x) not in known)
         return any(type(each) is DTensor or id(each) in unplanned for each in new)
 
@@ -123,7 +125,7 @@ class ModelState:
     def settle(
         self,
         mesh: ProcessMesh,
-        residences: Mapping[str, Residence],
+        parameter_shardings: Mapping[str, ParameterSharding],
         homes: Mapping[str, ProcessMesh],
     ) -> None:
         """Moves each tensor to where the plan has it, one at a time."""
@@ -131,10 +133,14 @@ class ModelState:
         guard_state_dict(self.model)
         declare_stage_meshes(homes.values())
         dtensors.device_mesh(mesh, self.device.type)  # now, while all ranks are here
-        self.mesh, self.residences, self.homes = mesh, dict(residences), dict(homes)
+        self.mesh, self.parameter_shardings, self.homes = (
+            mesh,
+            dict(parameter_shardings),
+            dict(homes),
+        )
         tensors = (self._tables.keys() & self.tensors().keys()) - self.sharing_memory()
         for key in filter(tensors.__contains__, self._tables):
-            self.place(key, mesh, residences[key].stored)
+            self.place(key, mesh, parameter_shardings[key].stored)
         self._distributed = _distributed_among(placed := self.tensors())
         self._specs = specs_of(self._distributed.values())
         self._shapes = {key: x.shape for key, x in placed.items() if isinstance(x, nn.Parameter)}
@@ -148,7 +154,7 @@ class ModelState:
         for key, each in self.tensors().items():
             if each.shape != self._shapes.get(key, each.shape):
                 each.grad = None
-        self.residences, self._shapes = {}, {}
+        self.parameter_shardings, self._shapes = {}, {}
 
     def is_settled(self, tensors: Mapping[str, Tensor]) -> bool:
         """False if a tensor has been assigned, given to the optimizer, or moved by another step."""
@@ -157,13 +163,15 @@ class ModelState:
             len(now) == len(before)
             and all(map(operator.is_, now.values(), before.values()))
             and all(map(operator.is_, specs_of(now.values()), self._specs))
-            and tensors.keys() <= self.residences.keys()
+            and tensors.keys() <= self.parameter_shardings.keys()
         )
 
     def settle_again(self) -> None:
         assert self.mesh is not None
-        whole = Residence(*[(REPLICATED,) * self.mesh.ndim] * 2)
-        self.settle(self.mesh, dict.fromkeys(self.tensors(), whole) | self.residences, self.homes)
+        whole = ParameterSharding(*[(REPLICATED,) * self.mesh.ndim] * 2)
+        self.settle(
+            self.mesh, dict.fromkeys(self.tensors(), whole) | self.parameter_shardings, self.homes
+        )
 
     def put_back(self, tensors: Mapping[str, Tensor]) -> None:
         """Undoes assignments since `tensors` gave these."""
@@ -220,8 +228,10 @@ class ModelState:
         """See `checkpoint.state.live.PlacesState`."""
         mesh = self.mesh or ProcessMesh(range(world.get_world_size()))
         key = next(key for key, each in self.tensors().items() if each is parameter)
-        residence = self.residences.get(key)
-        placements = residence.updated if residence else self.by_rows(parameter, mesh)
+        parameter_sharding = self.parameter_shardings.get(key)
+        placements = (
+            parameter_sharding.updated if parameter_sharding else self.by_rows(parameter, mesh)
+        )
         shape = layouts.shape_of_piece(parameter.shape, self.homes.get(key, mesh), placements)
         local = local_of(parameter).new_empty(shape, dtype=dtype)
         return self.assembled(key, local, placements, parameter.shape, mesh)
@@ -232,8 +242,8 @@ class ModelState:
 
     def by_rows(self, tensor: Tensor, mesh: ProcessMesh) -> Placements:
         """Where a tensor waits for a plan, on a mesh of one axis, if it might not fit whole."""
-        cut = cut_of(0, len(tensor), mesh.size) if tensor.dim() else None
-        return (cut if cut and can_be_stored(cut, tensor.shape, mesh.size) else REPLICATED,)
+        shard = finest_shard(0, len(tensor), mesh.size) if tensor.dim() else None
+        return (shard if shard and can_be_stored(shard, tensor.shape, mesh.size) else REPLICATED,)
 
     def _replace(self, key: str, old: Tensor, new: Tensor) -> None:
         for module, name in self.holders[key]:

@@ -38,9 +38,9 @@ class PlannedUpdate(Update[_Where]):
     ) -> None:
         super().__init__(optimizer)
         #: It holds for as long as these are the state's.
-        self.residences = state.residences
+        self.parameter_shardings = state.parameter_shardings
         self._state, self._mesh, self._bucket_bytes = state, mesh, bucket_bytes
-        self._seat = layouts.seat_in(mesh)
+        self._coordinate = layouts.coordinate_in(mesh)
         self._lines = [world.member_transport(mesh.get_group(name)) for name in mesh.dim_names]
         self._keys: dict[Tensor, str] = {}
         for each in with_inner(optimizer):
@@ -85,10 +85,10 @@ class PlannedUpdate(Update[_Where]):
         state = self._state
         if parameter not in self._keys:
             self._keys = {each: key for key, each in state.tensors().items()}
-        residence, rows = self.residences[key := self._keys[parameter]], None
+        parameter_sharding, rows = self.parameter_shardings[key := self._keys[parameter]], None
         if not state.is_foreign(key):
-            rows = row_update(TensorType.of(parameter), residence, self._seat)
-        return _Where(key, state.homes.get(key, self._mesh), *residence, rows)
+            rows = row_update(TensorType.of(parameter), parameter_sharding, self._coordinate)
+        return _Where(key, state.homes.get(key, self._mesh), *parameter_sharding, rows)
 
     def _shard(self, tensor: Tensor, where: _Where) -> Tensor:
         if tensor.is_sparse and layouts.is_whole(where.updated) and where.mesh == self._mesh:
@@ -105,7 +105,7 @@ class PlannedUpdate(Update[_Where]):
             is_stored_so = where.stored == where.updated
             return local_of(parameter) if is_stored_so else self._shard(parameter, where)
         axis, split = where.rows
-        return split.pieces(local_of(parameter))[self._seat.place[axis]][0]
+        return split.pieces(local_of(parameter))[self._coordinate.indices[axis]][0]
 
     def _kernel(self, group: Mapping[str, Any]) -> Mapping[str, Any]:
         return {"fused": True} if is_fused(self.optimizer, group) else {}
@@ -122,7 +122,7 @@ class PlannedUpdate(Update[_Where]):
         for each in stepped:
             if rows := each.where.rows:
                 kind, nbytes = (rows[0], each.value.dtype), local_of(each.parameter).nbytes
-                if nbytes >= self._bucket_bytes * collectives.ALONE:
+                if nbytes >= self._bucket_bytes * collectives.UNBUCKETED_FRACTION:
                     self._gather([each], kind[0])
                     continue
                 buckets[kind].append(each)
@@ -131,7 +131,7 @@ class PlannedUpdate(Update[_Where]):
                     self._gather(buckets.pop(kind), kind[0])
                     del sizes[kind]
             elif each.where.stored != each.where.updated and each.value.numel():
-                local_of(each.parameter).copy_(self._seat.take(each.value, each.where.stored))
+                local_of(each.parameter).copy_(self._coordinate.take(each.value, each.where.stored))
         for (axis, _), bucket in buckets.items():
             self._gather(bucket, axis)
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from oarlock.base.errors import VerificationError
 from oarlock.base.random import forked
 from oarlock.graph._torch import pytree, tensor_tables
-from oarlock.graph.attributes import lending, modules_in
-from oarlock.graph.trees import flatten
+from oarlock.graph.capture.module_tensors import modules_in, replacing_tensors
+from oarlock.graph.capture.trees import flatten
 from oarlock.runtime.arguments import Arguments
 from oarlock.runtime.call import Call
 from oarlock.runtime.runner import Runner
@@ -88,7 +88,7 @@ def _holding_copies(roots: Sequence[nn.Module]) -> Iterator[dict[int, Tensor]]:
                 copy = on_every_rank(each.detach()).clone().requires_grad_(each.requires_grad)
                 is_parameter = isinstance(each, nn.Parameter)
                 copies[id(each)] = nn.Parameter(copy, each.requires_grad) if is_parameter else copy
-    with lending(roots, copies):
+    with replacing_tensors(roots, copies):
         yield copies
 
 

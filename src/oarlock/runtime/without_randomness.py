@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from oarlock.base.random import forked, seed_only
-from oarlock.graph import _torch, ops
+from oarlock.graph import _torch
+from oarlock.graph.kernels import ops
 
 aten = torch.ops.aten
 

@@ -1,1 +1,1 @@
-"""One program and its `Sharding` in, one program for each rank out."""
+"""One program and its `ProgramSharding` in, one program for each rank out."""

@@ -14,10 +14,10 @@ from torch import Tensor
 from oarlock.base.random import seed_only
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
-from oarlock.spmd.placement import Cut, Placements, Seat, Split
+from oarlock.spmd.placement import GroupedShard, MeshCoordinate, Placements, Split
 
 #: A tensor above this share of a bucket travels alone: packing it would cost more than it saves.
-ALONE = 1 / 4
+UNBUCKETED_FRACTION = 1 / 4
 
 Steps: TypeAlias = Iterator[Any]
 """Yields the task once it has started, and the results once that has been waited for."""
@@ -43,20 +43,20 @@ def wait(started: tuple[Any, Steps]) -> list[Tensor]:
 
 @_collective
 def all_reduce(
-    line: Transport, tensors: Sequence[Tensor], sync: bool, in_place: bool = False
+    group: Transport, tensors: Sequence[Tensor], sync: bool, in_place: bool = False
 ) -> Steps:
     if len(tensors) == 1:
         total = tensors[0] if in_place else tensors[0].clone(memory_format=torch.contiguous_format)
-        yield line.all_reduce(total, ReduceOp.SUM, sync)
+        yield group.all_reduce(total, ReduceOp.SUM, sync)
         yield [total]
     else:
-        yield line.all_reduce(bucket := _packed(tensors), ReduceOp.SUM, sync)
+        yield group.all_reduce(bucket := _packed(tensors), ReduceOp.SUM, sync)
         yield _unpacked(bucket, [each.shape for each in tensors])
 
 
 @_collective
 def all_gather(
-    line: Transport,
+    group: Transport,
     tensors: Sequence[Tensor],
     splits: Sequence[Split],
     sync: bool,
@@ -68,29 +68,29 @@ def all_gather(
     by_peer = _pieces_by_peer(wholes, splits)
     if len(tensors) == 1:
         rooms = [piece for (piece,) in by_peer]
-        yield line.all_gather(rooms, tensors[0].reshape(rooms[line.rank].shape), sync)
+        yield group.all_gather(rooms, tensors[0].reshape(rooms[group.rank].shape), sync)
     else:
         buckets = [_room_for(pieces) for pieces in by_peer]
-        yield line.all_gather(buckets, _packed(tensors), sync)
+        yield group.all_gather(buckets, _packed(tensors), sync)
         _deliver(buckets, by_peer)
     yield wholes
 
 
 @_collective
 def reduce_scatter(
-    line: Transport, tensors: Sequence[Tensor], splits: Sequence[Split], sync: bool
+    group: Transport, tensors: Sequence[Tensor], splits: Sequence[Split], sync: bool
 ) -> Steps:
     buckets = [_packed(pieces) for pieces in _pieces_by_peer(tensors, splits)]
-    own = torch.empty_like(buckets[line.rank])
-    yield line.reduce_scatter(own, buckets, ReduceOp.SUM, sync)
+    own = torch.empty_like(buckets[group.rank])
+    yield group.reduce_scatter(own, buckets, ReduceOp.SUM, sync)
     yield _unpacked(
-        own, [s.shape(x.shape, line.rank) for x, s in zip(tensors, splits, strict=True)]
+        own, [s.shape(x.shape, group.rank) for x, s in zip(tensors, splits, strict=True)]
     )
 
 
 @_collective
 def all_to_all(
-    line: Transport,
+    group: Transport,
     tensors: Sequence[Tensor],
     splits: Sequence[Split],
     joins: Sequence[Split],
@@ -99,12 +99,12 @@ def all_to_all(
     """Each tensor is cut by its split, and what arrives is put together by its join."""
     results = []
     for tensor, split, join in zip(tensors, splits, joins, strict=True):
-        results.append(tensor.new_empty(join.shape(split.shape(tensor.shape, line.rank), None)))
+        results.append(tensor.new_empty(join.shape(split.shape(tensor.shape, group.rank), None)))
     outgoing = [_packed(pieces) for pieces in _pieces_by_peer(tensors, splits)]
     by_peer = _pieces_by_peer(results, joins)
     is_direct = len(tensors) == 1 and all(piece.is_contiguous() for (piece,) in by_peer)
     buckets = [pieces[0].view(-1) if is_direct else _room_for(pieces) for pieces in by_peer]
-    yield line.alltoall(buckets, outgoing, sync)
+    yield group.alltoall(buckets, outgoing, sync)
     if not is_direct:
         _deliver(buckets, by_peer)
     yield results
@@ -123,9 +123,13 @@ def take(whole: Tensor, split: Split, peer: int) -> Tensor:
     return piece.flatten(split.dim, split.dim + 1)
 
 
-def salt_of(draw: int, seat: Seat, placements: Placements) -> int:
+def salt_of(draw: int, coordinate: MeshCoordinate, placements: Placements) -> int:
     """The same for ranks that hold the same part of a random value."""
-    shard = (i for i, each in zip(seat.place, placements, strict=True) if isinstance(each, Cut))
+    shard = (
+        i
+        for i, each in zip(coordinate.indices, placements, strict=True)
+        if isinstance(each, GroupedShard)
+    )
     return hash((draw, *shard)) % 2**32
 
 

@@ -6,14 +6,23 @@ from typing import Any
 import torch
 from torch import fx
 
-from oarlock.graph import memory, pipeline_ops
-from oarlock.graph.program import Outputs, Program, Role, TensorType, When, result_types, when_of
+from oarlock.graph.analysis import memory
+from oarlock.graph.kernels import pipeline_ops
+from oarlock.graph.program import (
+    InputRole,
+    Outputs,
+    Program,
+    RunsOn,
+    TensorType,
+    result_types,
+    runs_on,
+)
 from oarlock.spmd import collectives
-from oarlock.spmd.conversions import Conversions, Need, is_weight
-from oarlock.spmd.flow import Flow
-from oarlock.spmd.placement import REPLICATED, Placements, Seat, route
-from oarlock.spmd.rules.rule import Local
-from oarlock.spmd.sharding import Sharding
+from oarlock.spmd.graph_resharder import GraphResharder, Need, is_weight
+from oarlock.spmd.placement import REPLICATED, MeshCoordinate, Placements, moves_between
+from oarlock.spmd.rules.rule import LocalCall
+from oarlock.spmd.sharding import ProgramSharding
+from oarlock.spmd.use_def import UseDefGraph
 
 aten = torch.ops.aten
 
@@ -22,24 +31,35 @@ SEED = "seed"
 _KEPT_META = ("backward", "layer", "draw", "when", "role", "arrival")
 
 
-def partition(flow: Flow, sharding: Sharding, seat: Seat, device: torch.device) -> Program:
-    return _Partitioner(flow, sharding, seat, device).run()
+def partition(
+    use_def: UseDefGraph,
+    sharding: ProgramSharding,
+    coordinate: MeshCoordinate,
+    device: torch.device,
+) -> Program:
+    return _Partitioner(use_def, sharding, coordinate, device).run()
 
 
 class _Partitioner:
-    def __init__(self, flow: Flow, sharding: Sharding, seat: Seat, device: torch.device) -> None:
-        self._flow = flow
+    def __init__(
+        self,
+        use_def: UseDefGraph,
+        sharding: ProgramSharding,
+        coordinate: MeshCoordinate,
+        device: torch.device,
+    ) -> None:
+        self._use_def = use_def
         self._sharding = sharding
-        self._seat = seat
+        self._coordinate = coordinate
         self._device = device
         self._program = Program()
-        self._values = Conversions(self._program, sharding, seat, device)
+        self._values = GraphResharder(self._program, sharding, coordinate, device)
         self._needs = {
             node: [
                 Need(value, placements) if value else None
                 for value, placements in zip(values, sharding.of_slots(node), strict=False)
             ]
-            for node, values in flow.reads.items()
+            for node, values in use_def.reads.items()
         }
         #: The weights that must be gathered, in the order of their use, for each pass.
         self._gathers: dict[tuple[int, bool], deque[Need]] = defaultdict(deque)
@@ -51,8 +71,8 @@ class _Partitioner:
         self._put_off: dict[fx.Node, None] = {}
 
     def run(self) -> Program:
-        flow, values = self._flow, self._values
-        for node in flow.inputs:
+        use_def, values = self._use_def, self._values
+        for node in use_def.inputs:
             stored = self._sharding.of_value((node, 0))
             type = self._local_type(node.meta["type"], stored)
             values.has(
@@ -60,16 +80,18 @@ class _Partitioner:
                 stored,
                 self._program.add_input(node.meta["key"], node.meta["role"], type),
             )
-        if any("draw" in node.meta for node in flow.ops):
-            self._program.add_input(SEED, Role.RUNTIME, None)
+        if any("draw" in node.meta for node in use_def.ops):
+            self._program.add_input(SEED, InputRole.RUNTIME, None)
         passes, pauses = {}, 0
-        for node in flow.ops:
+        for node in use_def.ops:
             passes[node] = pauses, node.meta["backward"]
             pauses += node.target is pipeline_ops.pause
             gathers = (each for each in self._needs[node] if each and self._is_gather(each))
             self._gathers[passes[node]].extend(gathers)
-        results = [Need(each, (REPLICATED,) * len(self._seat.mesh)) for each in flow.results]
-        for node in flow.ops:
+        results = [
+            Need(each, (REPLICATED,) * len(self._coordinate.mesh)) for each in use_def.results
+        ]
+        for node in use_def.ops:
             if passes[node] != self._pass:
                 self._pass, values.backward = passes[node], node.meta["backward"]
                 values.forget_gathered()
@@ -90,14 +112,14 @@ class _Partitioner:
 
     def _emit(self, node: fx.Node) -> None:
         op, rule, slots = (
-            self._flow.ops[node],
-            self._flow.rules[node],
+            self._use_def.ops[node],
+            self._use_def.rules[node],
             self._sharding.of_slots(node),
         )
         needs: Any = self._needs[node]
         operands = iter(self._values.fetch([*needs, *self._gathers_with(needs)]))
         arguments = dict(fx.map_arg(node.kwargs, lambda _: next(operands)))
-        local = Local(op, self._seat, slots, arguments)
+        local = LocalCall(op, self._coordinate, slots, arguments)
         target, arguments = rule.localize(local) if rule else local.call()
         outputs = slots[len(needs) :]
         types = [
@@ -111,7 +133,7 @@ class _Partitioner:
             target, arguments, types[0] if is_single else types, origin=node, **meta
         )
         for index, placements in enumerate(outputs):
-            if (node, index) in self._flow.uses or (node, index) in self._flow.results:
+            if (node, index) in self._use_def.uses or (node, index) in self._use_def.results:
                 self._values.has(
                     (node, index),
                     placements,
@@ -122,7 +144,8 @@ class _Partitioner:
         if not is_weight(need.value):
             return False
         return any(
-            each.collective for each in route(self._sharding.of_value(need.value), need.placements)
+            each.collective
+            for each in moves_between(self._sharding.of_value(need.value), need.placements)
         )
 
     def _gathers_with(self, needs: list[Need]) -> list[Need]:
@@ -140,7 +163,7 @@ class _Partitioner:
 
     def _collect_gradients(self, node: fx.Node) -> None:
         for index in range(len(result_types(node))):
-            for user, slot in self._flow.uses.get((node, index), ()):
+            for user, slot in self._use_def.uses.get((node, index), ()):
                 if (
                     user.op == "placeholder"
                     and (need := self._needs[user][slot])
@@ -162,7 +185,7 @@ class _Partitioner:
 
     def _finish(self, results: list[Need]) -> Program:
         gradients, updates = (
-            {n.meta["key"]: need for n in self._flow.inputs if (need := self._needs[n][slot])}
+            {n.meta["key"]: need for n in self._use_def.inputs if (need := self._needs[n][slot])}
             for slot in range(2)
         )
         fetched = iter(self._values.fetch([*results, *gradients.values(), *updates.values()]))
@@ -175,7 +198,7 @@ class _Partitioner:
                 return node
             copy = {"self": node, "memory_format": torch.contiguous_format}
             meta: dict[str, Any] = {"backward": self._values.backward}
-            meta |= {"when": When.LAST} if when_of(node) is When.LAST else {}
+            meta |= {"when": RunsOn.LAST} if runs_on(node) is RunsOn.LAST else {}
             return self._program.add(aten.clone.default, copy, node.meta["type"], **meta)
 
         returned = [next_one() for _ in results]
@@ -185,9 +208,9 @@ class _Partitioner:
         return self._program
 
     def _reseed(self, draw: int, placements: Placements) -> None:
-        salt = collectives.salt_of(draw, self._seat, placements)
+        salt = collectives.salt_of(draw, self._coordinate, placements)
         arguments = {"seed": self._program.inputs[SEED], "salt": salt, "device": self._device}
         self._program.add(collectives.reseed, arguments, None, backward=self._values.backward)
 
     def _local_type(self, type: TensorType, placements: Placements) -> TensorType:
-        return TensorType(self._seat.shape(type.shape, placements), type.dtype)
+        return TensorType(self._coordinate.shape(type.shape, placements), type.dtype)

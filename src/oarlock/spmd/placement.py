@@ -13,7 +13,7 @@ from torch import Tensor
 from oarlock.graph.sizes import symbolic
 
 
-class Uncut(Enum):
+class Unsharded(Enum):
     REPLICATED = "R"
     #: The value is the sum of what the ranks hold.
     PARTIAL = "P"
@@ -22,10 +22,10 @@ class Uncut(Enum):
         return self.value
 
 
-REPLICATED, PARTIAL = Uncut
+REPLICATED, PARTIAL = Unsharded
 
 
-class Cut(NamedTuple):
+class GroupedShard(NamedTuple):
     """Seen as `[groups, units, rest]`, a dim has its units shared out among the ranks.
 
     Plain rows are one group. A fused QKV is three, and heads folded into a batch are as many groups
@@ -42,32 +42,35 @@ class Cut(NamedTuple):
     def fits(self, size: int) -> bool:
         return size > 0 and size % (self.groups * self.units) == 0
 
-    def encloses(self, other: "Cut") -> bool:
+    def encloses(self, other: "GroupedShard") -> bool:
         """Whether the other cuts only within this one's units."""
         return self.dim == other.dim and other.groups % (self.groups * self.units) == 0
 
 
-Placement: TypeAlias = Uncut | Cut
+Placement: TypeAlias = Unsharded | GroupedShard
 Placements: TypeAlias = tuple[Placement, ...]
 """One for each axis of the mesh."""
 
 
 def parse_placement(text: str) -> Placement:
     if match := re.fullmatch(r"S(\d+)/([1-9]\d*)x([1-9]\d*)", text):
-        return Cut(*map(int, match.groups()))
-    return Uncut(text)
+        return GroupedShard(*map(int, match.groups()))
+    return Unsharded(text)
 
 
-def cut_of(dim: int, size: int, ranks: int, groups: int = 1) -> Cut | None:
+def finest_shard(dim: int, size: int, ranks: int, groups: int = 1) -> GroupedShard | None:
     """The finest cut of that dim within `groups`, if it leaves every rank something."""
     if ranks == 1 or size % groups or size // groups < ranks:
         return None
-    return Cut(dim, groups, size // groups if size // groups % ranks else ranks)
+    return GroupedShard(dim, groups, size // groups if size // groups % ranks else ranks)
 
 
-def are_apart(first: Placement, second: Placement) -> bool:
+def are_compatible(first: Placement, second: Placement) -> bool:
     """Whether two axes can place one value so. Their cuts then commute."""
-    if not (isinstance(first, Cut) and isinstance(second, Cut)) or first.dim != second.dim:
+    if (
+        not (isinstance(first, GroupedShard) and isinstance(second, GroupedShard))
+        or first.dim != second.dim
+    ):
         return True
     return first.encloses(second) or second.encloses(first)
 
@@ -85,7 +88,7 @@ def units_of(units: int, ranks: int, rank: int) -> int:
     return units_before(units, ranks, rank + 1) - units_before(units, ranks, rank)
 
 
-def shares(units: int, ranks: int) -> list[int]:
+def unit_counts(units: int, ranks: int) -> list[int]:
     return [units_of(units, ranks, rank) for rank in range(ranks)]
 
 
@@ -93,8 +96,12 @@ def is_chunked(units: int, ranks: int) -> bool:
     return -(-units // ranks) * (ranks - 1) < units
 
 
-def largest_share(placement: Placement, ranks: int) -> float:
-    return -(-placement.units // ranks) / placement.units if isinstance(placement, Cut) else 1.0
+def largest_fraction(placement: Placement, ranks: int) -> float:
+    return (
+        -(-placement.units // ranks) / placement.units
+        if isinstance(placement, GroupedShard)
+        else 1.0
+    )
 
 
 class Split(NamedTuple):
@@ -119,59 +126,65 @@ class Split(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Seat:
+class MeshCoordinate:
     """A rank's place in a mesh. The first seat never holds less than another."""
 
     mesh: tuple[int, ...]
-    place: tuple[int, ...]
+    indices: tuple[int, ...]
 
     @staticmethod
-    def first(mesh: Sequence[int]) -> "Seat":
-        return Seat(tuple(mesh), (0,) * len(mesh))
+    def first(mesh: Sequence[int]) -> "MeshCoordinate":
+        return MeshCoordinate(tuple(mesh), (0,) * len(mesh))
 
     def shape(self, whole: Sequence[int], placements: Placements) -> tuple[int, ...]:
         local = list(whole)
-        for cut, own in self._own_units(placements):
-            local[cut.dim] = local[cut.dim] // cut.units * own
+        for shard, own in self._own_units(placements):
+            local[shard.dim] = local[shard.dim] // shard.units * own
         return tuple(local)
 
-    def split(self, whole: Sequence[int], held: Placements, axis: int, cut: Cut) -> Split:
-        """How `cut` over `axis` divides what this rank holds under `held`."""
-        groups = cut.groups
+    def split(
+        self, whole: Sequence[int], held: Placements, axis: int, shard: GroupedShard
+    ) -> Split:
+        """How `shard` over `axis` divides what this rank holds under `held`."""
+        groups = shard.groups
         for other, own in self._own_units(held):
-            groups = groups // other.units * own if other.encloses(cut) else groups
-        unit = self.shape(whole, held)[cut.dim] // (groups * cut.units)
-        return Split(cut.dim, groups, tuple(unit * n for n in shares(cut.units, self.mesh[axis])))
+            groups = groups // other.units * own if other.encloses(shard) else groups
+        unit = self.shape(whole, held)[shard.dim] // (groups * shard.units)
+        return Split(
+            shard.dim, groups, tuple(unit * n for n in unit_counts(shard.units, self.mesh[axis]))
+        )
 
     def take(self, whole: Tensor, placements: Placements) -> Tensor:
         """This rank's part of a whole tensor: a view, if one is possible."""
         tensor, held = whole, [REPLICATED] * len(placements)
         for axis, each in enumerate(placements):
-            if isinstance(each, Cut):
+            if isinstance(each, GroupedShard):
                 split = self.split(whole.shape, tuple(held), axis, each)
-                tensor = split.pieces(tensor)[self.place[axis]].flatten(each.dim, each.dim + 1)
+                tensor = split.pieces(tensor)[self.indices[axis]].flatten(each.dim, each.dim + 1)
                 held[axis] = each  # type: ignore[call-overload]
         return tensor
 
     def start(self, whole: Sequence[int], placements: Placements, dim: int) -> int:
         """Where this rank's part begins, of a dim that is cut once and in one group."""
         for axis, each in enumerate(placements):
-            if isinstance(each, Cut) and each.dim == dim:
+            if isinstance(each, GroupedShard) and each.dim == dim:
                 return whole[dim] // each.units * self._run(each, axis)[0]
         return 0
 
     def copies(self, placements: Placements) -> int:
         return math.prod(n for n, x in zip(self.mesh, placements, strict=True) if x is REPLICATED)
 
-    def _own_units(self, placements: Placements) -> Iterator[tuple[Cut, int]]:
+    def _own_units(self, placements: Placements) -> Iterator[tuple[GroupedShard, int]]:
         for axis, each in enumerate(placements):
-            if isinstance(each, Cut):
+            if isinstance(each, GroupedShard):
                 yield each, self._run(each, axis)[1]
 
-    def _run(self, cut: Cut, axis: int) -> tuple[int, int]:
+    def _run(self, shard: GroupedShard, axis: int) -> tuple[int, int]:
         """This rank's first unit, and how many it has."""
-        where = cut.units, self.mesh[axis], self.place[axis]
-        return (where[2], 1) if cut.units == where[1] else (units_before(*where), units_of(*where))
+        where = shard.units, self.mesh[axis], self.indices[axis]
+        return (
+            (where[2], 1) if shard.units == where[1] else (units_before(*where), units_of(*where))
+        )
 
 
 def replaced(placements: Placements, axis: int, placement: Placement) -> Placements:
@@ -194,20 +207,22 @@ class Move(NamedTuple):
         return "all_gather" if self.target is REPLICATED else "all_to_all"
 
 
-def splits_for(move: Move, seat: Seat, shape: Sequence[int], held: Placements) -> dict[str, Split]:
+def splits_for(
+    move: Move, coordinate: MeshCoordinate, shape: Sequence[int], held: Placements
+) -> dict[str, Split]:
     """How a move divides a value of that shape, by the name of its collective's argument."""
 
-    def split(cut: Placement, beside: Placement = REPLICATED) -> Split:
-        assert isinstance(cut, Cut)
-        return seat.split(shape, replaced(held, move.axis, beside), move.axis, cut)
+    def split(shard: Placement, beside: Placement = REPLICATED) -> Split:
+        assert isinstance(shard, GroupedShard)
+        return coordinate.split(shape, replaced(held, move.axis, beside), move.axis, shard)
 
     if move.collective == "all_to_all":
         return {"splits": split(move.target, move.source), "joins": split(move.source, move.target)}
-    cuts = [each for each in (move.source, move.target) if isinstance(each, Cut)]
-    return {"splits": split(cuts[0])} if cuts else {}
+    shards = [each for each in (move.source, move.target) if isinstance(each, GroupedShard)]
+    return {"splits": split(shards[0])} if shards else {}
 
 
-def route(source: Placements, target: Placements) -> list[Move]:
+def moves_between(source: Placements, target: Placements) -> list[Move]:
     """The moves between two layouts: first those that leave less to send."""
     moves = []
     while source != target:
@@ -219,10 +234,16 @@ def route(source: Placements, target: Placements) -> list[Move]:
         direct = [each for each in pending if _is_direct(each, source)]
         if direct:
             move = min(
-                direct, key=lambda m: (not isinstance(m.target, Cut), isinstance(m.source, Cut))
+                direct,
+                key=lambda m: (
+                    not isinstance(m.target, GroupedShard),
+                    isinstance(m.source, GroupedShard),
+                ),
             )
         else:
-            move = next(m for m in pending if isinstance(m.source, Cut))._replace(target=REPLICATED)
+            move = next(m for m in pending if isinstance(m.source, GroupedShard))._replace(
+                target=REPLICATED
+            )
         moves.append(move)
         source = replaced(source, move.axis, move.target)
     return moves
@@ -231,4 +252,4 @@ def route(source: Placements, target: Placements) -> list[Move]:
 def _is_direct(move: Move, held: Placements) -> bool:
     if move.target is PARTIAL:
         return move.source is REPLICATED
-    return all(are_apart(move.target, each) for each in held)
+    return all(are_compatible(move.target, each) for each in held)

@@ -11,87 +11,101 @@ from oarlock.comm.transport import Transport
 from oarlock.spmd import collectives
 from oarlock.spmd.placement import (
     PARTIAL,
+    MeshCoordinate,
     Move,
     Placements,
-    Seat,
     Split,
+    moves_between,
     replaced,
-    route,
     splits_for,
 )
 
 
-class Hop(NamedTuple):
+class ReshardStep(NamedTuple):
     move: Move
     splits: dict[str, Split]
 
 
 def reshard_path(
-    seat: Seat, shape: Sequence[int], source: Placements, target: Placements
-) -> tuple[Hop, ...]:
-    hops = []
-    for move in route(source, target):
-        hops.append(Hop(move, splits_for(move, seat, shape, source)))
+    coordinate: MeshCoordinate, shape: Sequence[int], source: Placements, target: Placements
+) -> tuple[ReshardStep, ...]:
+    steps = []
+    for move in moves_between(source, target):
+        steps.append(ReshardStep(move, splits_for(move, coordinate, shape, source)))
         source = replaced(source, move.axis, move.target)
-    return tuple(hops)
+    return tuple(steps)
 
 
 class Resharder:
     def __init__(
-        self, seat: Seat, groups: Sequence[Transport], before_collective: Callable[[int], None]
+        self,
+        coordinate: MeshCoordinate,
+        groups: Sequence[Transport],
+        before_collective: Callable[[int], None],
     ) -> None:
         """`before_collective` is given the digest that comes with the tensors."""
-        self.seat, self._groups, self._before_collective = seat, groups, before_collective
+        self.coordinate, self._groups, self._before_collective = (
+            coordinate,
+            groups,
+            before_collective,
+        )
         #: By collective, axis and purpose: the calls so far, and their bytes.
         self.calls, self.nbytes = Counter[tuple[str, int, str]](), Counter[tuple[str, int, str]]()
 
     def reshard(
-        self, local: Tensor, path: Sequence[Hop], digest: int, purpose: str, is_transposed: bool
+        self,
+        local: Tensor,
+        path: Sequence[ReshardStep],
+        digest: int,
+        purpose: str,
+        is_transposed: bool,
     ) -> Tensor:
         """It may be `local` itself, or a view of it. All ranks must agree if it `is_transposed`."""
-        for hop in path:
-            (local,) = self._hop([local], [hop], digest, purpose, is_transposed=is_transposed)
+        for step in path:
+            (local,) = self._take_step(
+                [local], [step], digest, purpose, is_transposed=is_transposed
+            )
         return local
 
     def reshard_together(
         self,
         tensors: Sequence[Tensor],
-        paths: Sequence[Sequence[Hop]],
+        paths: Sequence[Sequence[ReshardStep]],
         digest: int,
         may_overwrite: bool,
     ) -> list[Tensor]:
         """Those that take the same collective share one."""
         tensors = list(tensors)
-        for step in range(max(map(len, paths), default=0)):
+        for depth in range(max(map(len, paths), default=0)):
             buckets: dict[Any, list[int]] = defaultdict(list)
             for index, path in enumerate(paths):
-                if step < len(path):
-                    move = path[step].move
+                if depth < len(path):
+                    move = path[depth].move
                     buckets[move.collective or index, move.axis, tensors[index].dtype].append(index)
             for bucket in buckets.values():
-                hops = [paths[index][step] for index in bucket]
-                results = self._hop(
-                    [tensors[index] for index in bucket], hops, digest, "", may_overwrite
+                steps = [paths[index][depth] for index in bucket]
+                results = self._take_step(
+                    [tensors[index] for index in bucket], steps, digest, "", may_overwrite
                 )
                 for index, result in zip(bucket, results, strict=True):
                     tensors[index] = result
         return tensors
 
-    def _hop(
+    def _take_step(
         self,
         tensors: list[Tensor],
-        hops: Sequence[Hop],
+        steps: Sequence[ReshardStep],
         digest: int,
         purpose: str,
         may_overwrite: bool = False,
         is_transposed: bool = False,
     ) -> list[Tensor]:
-        move, splits = hops[0]
+        move, splits = steps[0]
         if (name := move.collective) is None:
-            return [self._locally(tensors[0], hops[0])]
+            return [self._locally(tensors[0], steps[0])]
         self._before_collective(hash((digest, move.axis)))
-        arguments: dict[str, Any] = {key: [each.splits[key] for each in hops] for key in splits}
-        run = functools.partial(collectives.COLLECTIVES[name], line=self._groups[move.axis])
+        arguments: dict[str, Any] = {key: [each.splits[key] for each in steps] for key in splits}
+        run = functools.partial(collectives.COLLECTIVES[name], group=self._groups[move.axis])
         results: list[Tensor]
         if (
             name == "all_gather"
@@ -110,9 +124,9 @@ class Resharder:
         self.nbytes[name, move.axis, purpose] += sum(each.nbytes for each in wholes)
         return results
 
-    def _locally(self, tensor: Tensor, hop: Hop) -> Tensor:
-        rank = self.seat.place[hop.move.axis]
-        if hop.move.target is PARTIAL:
+    def _locally(self, tensor: Tensor, step: ReshardStep) -> Tensor:
+        rank = self.coordinate.indices[step.move.axis]
+        if step.move.target is PARTIAL:
             return tensor.new_zeros(tensor.shape) if rank else tensor
-        split = hop.splits["splits"]
+        split = step.splits["splits"]
         return split.pieces(tensor)[rank].flatten(split.dim, split.dim + 1)

@@ -1,4 +1,4 @@
-"""`Sharding`: all the choices that turn one program into each rank's."""
+"""`ProgramSharding`: all the choices that turn one program into each rank's."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,12 +7,12 @@ from typing import NamedTuple, cast
 from torch import fx
 
 from oarlock.graph.program import TensorType
-from oarlock.spmd.flow import Value
-from oarlock.spmd.placement import REPLICATED, Cut, Placements, Seat, Split
-from oarlock.spmd.rules.rule import Option
+from oarlock.spmd.placement import REPLICATED, GroupedShard, MeshCoordinate, Placements, Split
+from oarlock.spmd.rules.rule import OperatorStrategy
+from oarlock.spmd.use_def import Value
 
 
-class Residence(NamedTuple):
+class ParameterSharding(NamedTuple):
     """Where a tensor of the model's lives between steps."""
 
     stored: Placements
@@ -21,10 +21,10 @@ class Residence(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sharding:
+class ProgramSharding:
     mesh: tuple[int, ...]
     #: For each axis, the option of each node, by name.
-    axes: Sequence[Mapping[str, Option]]
+    axes: Sequence[Mapping[str, OperatorStrategy]]
     #: Small tensors travel together, in buckets of about this size.
     bucket_bytes: int
     #: Whether activations that were gathered in forward are gathered again in backward, not kept.
@@ -38,16 +38,18 @@ class Sharding:
     def of_slots(self, node: fx.Node) -> list[Placements]:
         return list(zip(*(axis[node.name].slots for axis in self.axes), strict=True))
 
-    def residence(self, node: fx.Node) -> Residence:
+    def parameter_sharding(self, node: fx.Node) -> ParameterSharding:
         updated, stored, _ = self.of_slots(node)
-        return Residence(stored, updated)
+        return ParameterSharding(stored, updated)
 
 
-def row_update(type: TensorType, residence: Residence, seat: Seat) -> tuple[int, Split] | None:
+def row_update(
+    type: TensorType, parameter_sharding: ParameterSharding, coordinate: MeshCoordinate
+) -> tuple[int, Split] | None:
     """The axis and the split, if a rank updates just one run of the rows that it stores."""
-    stored, updated = residence
+    stored, updated = parameter_sharding
     axes = [axis for axis in range(len(stored)) if stored[axis] != updated[axis]]
     if len(axes) != 1 or stored[axis := axes[0]] is not REPLICATED:
         return None
-    split = seat.split(type.shape, stored, axis, cast(Cut, updated[axis]))
+    split = coordinate.split(type.shape, stored, axis, cast(GroupedShard, updated[axis]))
     return (axis, split) if (split.dim, split.groups) == (0, 1) else None

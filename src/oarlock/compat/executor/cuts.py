@@ -9,7 +9,7 @@ from oarlock.base.words import counted
 from oarlock.comm import world
 from oarlock.compat.executor.selection import Selection
 from oarlock.compat.graph.block import Block, Phase
-from oarlock.graph.program import Role
+from oarlock.graph.program import InputRole
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Cuts:
     @staticmethod
     def of(selection: Selection, places: int) -> "Cuts | None":
         """None if this rank runs it all: in a job of one, or for a program that reads no weight."""
-        parameters, size = selection.inputs(Role.PARAMETER), world.get_world_size()
+        parameters, size = selection.inputs(InputRole.PARAMETER), world.get_world_size()
         numbers = stage_numbers(selection.block)
         counts = {cut[1] for x in selection.block.all_parameters() if (cut := x.cut)} - {1}
         if size == 1 or not parameters or not (counts or numbers[1:]):

@@ -16,7 +16,7 @@ from oarlock.compat.graph.scope import Scope
 from oarlock.compat.graph.sequences import Sequences
 from oarlock.compat.graph.state import lod_key
 from oarlock.compat.graph.variable import FREE, Variable
-from oarlock.graph.program import Role, TensorType
+from oarlock.graph.program import InputRole, TensorType
 from oarlock.sparse.lod import LoDTensor
 
 Inputs = dict[str, Any]
@@ -124,7 +124,7 @@ def _checked_tensor(variable: Variable, value: Any) -> Tensor:
 
 
 def state_names(selection: Selection) -> list[str]:
-    return [each.name for each in selection.inputs(Role.PARAMETER, Role.BUFFER)]
+    return [each.name for each in selection.inputs(InputRole.PARAMETER, InputRole.BUFFER)]
 
 
 def state_in(scope: Scope, names: Sequence[str], device: torch.device) -> Inputs:

@@ -25,7 +25,7 @@ from oarlock.compat.graph.variable import Parameter
 from oarlock.compat.layers import kernels
 from oarlock.compat.layers.training.backward import backward, tap
 from oarlock.compat.layers.training.clip import squared_norms
-from oarlock.graph.program import Role, nodes_in, origin_of
+from oarlock.graph.program import InputRole, nodes_in, origin_of
 from oarlock.planner.strategy import Strategy
 from oarlock.runtime.call import Call
 from oarlock.runtime.runner import Runner
@@ -107,7 +107,7 @@ class Partitioned:
         differentiated = [node for node in nodes if node.target is backward]
         late = reached_from(differentiated, nodes)
         _check(selection, differentiated, late)
-        roots = (x for x in nodes if x.meta.get("role") in (Role.BATCH, Role.PARAMETER))
+        roots = (x for x in nodes if x.meta.get("role") in (InputRole.BATCH, InputRole.PARAMETER))
         early = reached_from(roots, nodes) - late
         self._head = selection.head_for(x for x in early if x.meta.get("phase") is Phase.FORWARD)
         #: The name of the parameter of each gradient.
@@ -177,7 +177,7 @@ class Partitioned:
             for source in node.all_input_nodes:
                 owners.setdefault(source.meta.get("name", ""), self._stages[node])
         for node in needed_for(self._head, self._selection.nodes):
-            if node.meta.get("role") in (Role.PARAMETER, Role.BUFFER):
+            if node.meta.get("role") in (InputRole.PARAMETER, InputRole.BUFFER):
                 value = held_in(scope, name := node.meta["key"]).whole().to(self._device)
                 self._model.hold(name, self._annotated(name, value, owners.get(name, 0)))
         trained = [self._model.held()[name] for name in self._gradients.values()]

@@ -17,7 +17,7 @@ from oarlock.compat.graph.program import DEVICE, ROWS
 from oarlock.compat.graph.scope import Scope
 from oarlock.compat.graph.sequences import Sequences
 from oarlock.compat.graph.state import lod_key
-from oarlock.graph.program import Role, nodes_in, origin_of
+from oarlock.graph.program import InputRole, nodes_in, origin_of
 
 
 class Replicas:
@@ -28,7 +28,7 @@ class Replicas:
         self._feeds, self._names = Feeds(selection), state_names(selection)
         nodes = selection.nodes
         backward = [node for node in nodes if node.meta.get("of_parameters")]
-        self._fed = reached_from((x for x in nodes if x.meta.get("role") is Role.BATCH), nodes)
+        self._fed = reached_from((x for x in nodes if x.meta.get("role") is InputRole.BATCH), nodes)
         late = reached_from(backward, nodes).difference(backward)
         head = selection.head_for([*backward, *(self._fed - late)])
         if any(each.meta.get("phase") is Phase.OPTIMIZE for each in head):
@@ -46,7 +46,7 @@ class Replicas:
         }
         statistics = (x for each in head if each.meta.get("effect") for x in each.all_input_nodes)
         self._statistics = {
-            x.meta["key"] for x in statistics if x.meta.get("role") is Role.PARAMETER
+            x.meta["key"] for x in statistics if x.meta.get("role") is InputRole.PARAMETER
         }
 
     def __call__(self, feed: Any, scope: Scope) -> tuple[list[Any], Mapping[str, Tensor]]:

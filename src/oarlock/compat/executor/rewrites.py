@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from oarlock.compat.layers import kernels, tables
 from oarlock.compat.layers.training.backward import backward
-from oarlock.graph import onednn
+from oarlock.graph.kernels import onednn
 from oarlock.graph.program import Program, nodes_in
 from oarlock.sparse import bags
 

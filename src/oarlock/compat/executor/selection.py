@@ -25,7 +25,7 @@ from oarlock.compat.layers.training.backward import (
     parameter_gradients,
     with_gradient_of,
 )
-from oarlock.graph.program import Program, Role, is_item
+from oarlock.graph.program import InputRole, Program, is_item
 
 
 @dataclass(frozen=True)
@@ -59,17 +59,17 @@ class Selection:
         if any(each.target is backward for each in nodes):
             check_flags_were_heeded(block)
         selection = Selection(block, nodes, results, updates, fetched)
-        if unset := [x.name for x in selection.inputs(Role.RUNTIME) if x.tensor_type]:
+        if unset := [x.name for x in selection.inputs(InputRole.RUNTIME) if x.tensor_type]:
             raise UsageError(f"{unset[0]} is read, but nothing has given it a value.")
         return selection
 
-    def inputs(self, *roles: Role) -> list[Variable]:
+    def inputs(self, *roles: InputRole) -> list[Variable]:
         return [self.block.var(x.meta["key"]) for x in self.nodes if x.meta.get("role") in roles]
 
     def whole(self) -> Program:
         program = part(self.nodes, self.results, self.updates)
         fed = reached_from(
-            (x for x in program.inputs.values() if x.meta["role"] is Role.BATCH),
+            (x for x in program.inputs.values() if x.meta["role"] is InputRole.BATCH),
             program.graph.nodes,
         )
         (output,) = program.graph.find_nodes(op="output")

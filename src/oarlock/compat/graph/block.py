@@ -23,7 +23,7 @@ from torch import Tensor, fx
 from oarlock.base.errors import ArgumentError, UsageError, unknown_name
 from oarlock.base.words import printable
 from oarlock.compat.graph.variable import Parameter, Variable
-from oarlock.graph.program import Program, Role, is_item, nodes_in
+from oarlock.graph.program import InputRole, Program, is_item, nodes_in
 
 if TYPE_CHECKING:
     from oarlock.compat.graph.program import StaticProgram
@@ -266,7 +266,13 @@ def _tensor_names(nodes: Sequence[fx.Node]) -> list[str]:
     return [each.meta["name"] for each in nodes if "name" in each.meta and each.meta["type"]]
 
 
-def _role_of(variable: Variable) -> Role:
+def _role_of(variable: Variable) -> InputRole:
     if isinstance(variable, Parameter):
-        return Role.PARAMETER
-    return Role.BUFFER if variable.persistable else Role.BATCH if variable.is_data else Role.RUNTIME
+        return InputRole.PARAMETER
+    return (
+        InputRole.BUFFER
+        if variable.persistable
+        else InputRole.BATCH
+        if variable.is_data
+        else InputRole.RUNTIME
+    )

@@ -32,7 +32,7 @@ from oarlock.compat.graph.program import StaticProgram
 from oarlock.compat.graph.record import KERNELS
 from oarlock.compat.graph.torch_calls import FACTORIES
 from oarlock.compat.graph.variable import OPERATORS, Parameter, Variable
-from oarlock.graph.program import Role, TensorType
+from oarlock.graph.program import InputRole, TensorType
 
 FORMAT, VERSION = "oarlock.graph", 1
 _FIELDS = ("persistable", "is_data", "stop_gradient", "lod", "lod_level")
@@ -222,7 +222,9 @@ def _restore(block: Block, described: Mapping[str, Any], tensors: Mapping[str, T
     for each in described["nodes"]:
         meta = {key: value for key, value in decoded(each["meta"]).items() if key in _META}
         if "input" in each:
-            nodes.append(block.body.add_input(str(meta["key"]), Role(each["input"]), meta["type"]))
+            nodes.append(
+                block.body.add_input(str(meta["key"]), InputRole(each["input"]), meta["type"])
+            )
         else:
             nodes.append(_call(block, each["call"], *decoded(each["arguments"])))
         nodes[-1].meta.update(meta)

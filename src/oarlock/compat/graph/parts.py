@@ -10,8 +10,8 @@ from torch import fx
 from oarlock.base.errors import OarlockError, OperatorError
 from oarlock.compat.graph.block import Block, Operator
 from oarlock.graph import _torch
-from oarlock.graph.program import Outputs, Program, Role
-from oarlock.graph.source import to_function
+from oarlock.graph.codegen import to_function
+from oarlock.graph.program import InputRole, Outputs, Program
 
 #: From the inputs by key to the results, and the new values by name.
 Function = Callable[[Mapping[str, Any]], tuple[list[Any], dict[str, Any]]]
@@ -33,7 +33,7 @@ def with_assumptions(roots: Iterable[fx.Node], nodes: Iterable[fx.Node]) -> list
     """`needed_for`, and the checks of sizes that take no further feed."""
     needed = set(needed_for(roots, nodes := list(nodes)))
     unfed = reached_from(
-        (x for x in nodes if x.meta.get("role") is Role.BATCH and x not in needed), nodes
+        (x for x in nodes if x.meta.get("role") is InputRole.BATCH and x not in needed), nodes
     )
     checks = (x for x in nodes if x.meta.get("is_assumption") and x not in unfed)
     return needed_for([*needed, *checks], nodes)
@@ -57,7 +57,7 @@ def part(
 
     def copy_of(node: fx.Node) -> fx.Node:
         if node not in copies:
-            role = node.meta.get("role", Role.RUNTIME)
+            role = node.meta.get("role", InputRole.RUNTIME)
             copies[node] = program.add_input(key_of(node), role, node.meta["type"])
             copies[node].meta["name"] = node.meta.get("name", node.name)
         return copies[node]

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, fx
 
 from oarlock.base.errors import CaptureError
-from oarlock.graph import ops
 from oarlock.graph._torch import lowered
-from oarlock.graph.builder import Arguments, Builder, canonical
+from oarlock.graph.capture.builder import Arguments, Builder, canonical
+from oarlock.graph.kernels import ops
 from oarlock.graph.program import TensorType, name_of, type_of
 
 aten = torch.ops.aten

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from oarlock.base.errors import CaptureError
 from oarlock.graph import _torch
-from oarlock.graph.builder import Arguments
+from oarlock.graph.capture.builder import Arguments
 from oarlock.graph.guards.assertions import Position
 from oarlock.graph.guards.watch import unwatched
 

@@ -9,9 +9,9 @@ from torch import Tensor, fx
 
 from oarlock.base.errors import CaptureError
 from oarlock.graph import _torch
+from oarlock.graph.codegen import call
 from oarlock.graph.program import is_item, nodes_in
 from oarlock.graph.sizes import Sizes, evaluated, is_symbolic
-from oarlock.graph.source import call
 
 aten = torch.ops.aten
 

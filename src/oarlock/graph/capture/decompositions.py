@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from oarlock.graph import ops
+from oarlock.graph.kernels import ops
 from oarlock.graph.program import TensorType
 
 aten = torch.ops.aten

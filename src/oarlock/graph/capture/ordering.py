@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from oarlock.graph.program import Outputs, Program, Role, is_item, nodes_in, type_of
+from oarlock.graph.program import InputRole, Outputs, Program, is_item, nodes_in, type_of
 
 
 def constant_key(index: int) -> str:
@@ -68,7 +68,9 @@ def _ordered_calls(program: Program) -> Iterator[tuple[fx.Node, int]]:
 
 
 def _movable(program: Program) -> set[fx.Node]:
-    found = {node for node in program.inputs.values() if node.meta["role"] is not Role.PARAMETER}
+    found = {
+        node for node in program.inputs.values() if node.meta["role"] is not InputRole.PARAMETER
+    }
     for node in program.graph.nodes:
         is_fixed = node.meta.get("backward") or "draw" in node.meta or "pin" in node.meta
         if node.op == "call_function" and not is_fixed and found.issuperset(node.all_input_nodes):

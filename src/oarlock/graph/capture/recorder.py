@@ -12,19 +12,20 @@ import torch
 from torch import Tensor, fx
 
 from oarlock.base.errors import CaptureError
-from oarlock.graph import _torch, grouped_matmul, ops
+from oarlock.graph import _torch
 from oarlock.graph._torch import FakeTensor, lowered
-from oarlock.graph.builder import Arguments, Builder
 from oarlock.graph.capture import checks
 from oarlock.graph.capture.aliases import Aliases
+from oarlock.graph.capture.builder import Arguments, Builder
 from oarlock.graph.capture.constants import Constants, Evaluation
 from oarlock.graph.capture.decompositions import DECOMPOSITIONS, FILLS
 from oarlock.graph.capture.ordering import constant_key
 from oarlock.graph.capture.shape_cache import ShapeCache
+from oarlock.graph.codegen import call
 from oarlock.graph.guards.watch import unwatched
-from oarlock.graph.program import Role, TensorType, name_of
+from oarlock.graph.kernels import grouped_matmul, ops
+from oarlock.graph.program import InputRole, TensorType, name_of
 from oarlock.graph.sizes import evaluated
-from oarlock.graph.source import call
 
 aten = torch.ops.aten
 
@@ -62,7 +63,9 @@ class Recorder(_torch.TorchDispatchMode):
         #: Autograd's clock at the start of each span.
         self._spans = [0]
 
-    def add_input(self, key: str, role: Role, type: TensorType, device: torch.device) -> Tensor:
+    def add_input(
+        self, key: str, role: InputRole, type: TensorType, device: torch.device
+    ) -> Tensor:
         """To be called in fake mode, while nothing is being recorded."""
         fake = self.inputs[key] = self._empty(type, device)
         self._aliases.add(fake, self.program.add_input(key, role, type))
@@ -278,7 +281,8 @@ class Recorder(_torch.TorchDispatchMode):
                 )
             self.constants[key := constant_key(len(self.constants))] = tensor
             self.stand_in(
-                tensor, self.add_input(key, Role.CONSTANT, TensorType.of(tensor), tensor.device)
+                tensor,
+                self.add_input(key, InputRole.CONSTANT, TensorType.of(tensor), tensor.device),
             )
         return self._fakes[id(tensor)]
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from oarlock.graph import _torch
-from oarlock.graph.builder import Arguments
-from oarlock.graph.source import call
+from oarlock.graph.capture.builder import Arguments
+from oarlock.graph.codegen import call
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

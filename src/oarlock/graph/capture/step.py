@@ -16,19 +16,19 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from oarlock.base.errors import CaptureError, OarlockError, UnfitCallError
 from oarlock.graph import _torch
 from oarlock.graph._torch import ShapeEnvironment, lowered, pytree
-from oarlock.graph.attributes import lending
 from oarlock.graph.capture.backward import record_backward
 from oarlock.graph.capture.causal_masks import CausalMasks
 from oarlock.graph.capture.checks import ComparedItems
+from oarlock.graph.capture.fake_state import FakeState
+from oarlock.graph.capture.module_tensors import replacing_tensors
 from oarlock.graph.capture.ordering import in_canonical_order
 from oarlock.graph.capture.recorder import FusedDropoutError, Recorder
-from oarlock.graph.capture.stand_ins import StandIns
+from oarlock.graph.capture.trees import flatten
 from oarlock.graph.guards.check import is_plain
 from oarlock.graph.guards.reachable import Reachable, UnwatchableError
-from oarlock.graph.guards.watch import Watch, Write
-from oarlock.graph.program import Outputs, Program, Role, TensorType
+from oarlock.graph.guards.watch import Assignment, Watch
+from oarlock.graph.program import InputRole, Outputs, Program, TensorType
 from oarlock.graph.sizes import Size, Sizes, evaluated, symbolic_in
-from oarlock.graph.trees import flatten
 
 Step = Callable[[list[Tensor], Recorder], tuple[Tensor | None, Any]]
 
@@ -54,7 +54,7 @@ class Captured:
     #: Puts the program's results back into the structure that the step returned.
     structure: Callable[[Sequence[Tensor], Sizes], Any]
     #: What the step assigns: a plain value, or as a `_Result` one of the program's.
-    writes: Sequence[Write]
+    writes: Sequence[Assignment]
     #: The truth value that the step took each check to have.
     assumed: Sequence[bool]
     #: Whether the model's Python would take the same path at other sizes.
@@ -70,8 +70,8 @@ class Captured:
         return [*map(bool, found)] == self.assumed
 
     def assign(self, results: Sequence[Tensor]) -> None:
-        for slot, value in self.writes:
-            slot.set(results[value.index] if isinstance(value, _Result) else value)
+        for binding, value in self.writes:
+            binding.set(results[value.index] if isinstance(value, _Result) else value)
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ def _record(
         Recorder(shapes.symints if shapes else {}),
         Watch(roots, state.values(), has_symbols=shapes is not None),
     )
-    stand_ins = StandIns(recorder)
+    stand_ins = FakeState(recorder)
     fake_mode = _torch.fake_mode(shapes.env if shapes else None)
     with (
         torch.random.fork_rng([]),
@@ -151,12 +151,13 @@ def _record(
             for key, real in state.items():
                 stand_ins.add(key, real, key in trained, device)
             inputs = [
-                recorder.add_input(batch_key(i), Role.BATCH, x, device) for i, x in enumerate(batch)
+                recorder.add_input(batch_key(i), InputRole.BATCH, x, device)
+                for i, x in enumerate(batch)
             ]
             weight = recorder.add_input(
-                LOSS_WEIGHT, Role.RUNTIME, TensorType((), torch.float32), device
+                LOSS_WEIGHT, InputRole.RUNTIME, TensorType((), torch.float32), device
             )
-        stack.enter_context(lending(modules, stand_ins.fakes))
+        stack.enter_context(replacing_tensors(modules, stand_ins.fakes))
         hooks = stack.enter_context(_following_layers(modules[0], recorder))
         # Causal masks in backward too, where checkpointing must repeat what forward did.
         with (
@@ -180,7 +181,9 @@ def _record(
             writes = _as_results(watch.writes, recorder, results)
             aliased = _kept_view(watch.writes, [*stand_ins.fakes.values()], recorder)
     program = recorder.program
-    kept = {k: x for k, x in updates.items() if program.inputs[k].meta["role"] is not Role.BATCH}
+    kept = {
+        k: x for k, x in updates.items() if program.inputs[k].meta["role"] is not InputRole.BATCH
+    }
     program.finish(Outputs([*results, *recorder.assumed], gradients, kept))
     program.remove_unused()
     program, constants = in_canonical_order(program, recorder.constants)
@@ -204,32 +207,40 @@ def _record(
     )
 
 
-def _as_results(writes: Sequence[Write], recorder: Recorder, results: list[fx.Node]) -> list[Write]:
+def _as_results(
+    writes: Sequence[Assignment], recorder: Recorder, results: list[fx.Node]
+) -> list[Assignment]:
     """Appends the tensors to the results, sorted because the order of `writes` follows hashes."""
     plain = [each for each in writes if not isinstance(each.value, Tensor)]
-    nodes = [(recorder.node(x), slot) for slot, x in writes if isinstance(x, Tensor)]
+    nodes = [(recorder.node(x), binding) for binding, x in writes if isinstance(x, Tensor)]
     nodes.sort(key=lambda pair: (str(pair[1].key), pair[0]))
-    tensors = [Write(slot, _Result(i)) for i, (_, slot) in enumerate(nodes, len(results))]
+    tensors = [
+        Assignment(binding, _Result(i)) for i, (_, binding) in enumerate(nodes, len(results))
+    ]
     results += [node for node, _ in nodes]
     return plain + tensors
 
 
-def _kept_view(writes: Sequence[Write], state: Sequence[Tensor], recorder: Recorder) -> str | None:
+def _kept_view(
+    writes: Sequence[Assignment], state: Sequence[Tensor], recorder: Recorder
+) -> str | None:
     """A program's result would be a copy, which does not follow the weight's updates."""
-    tensors = ((slot.key, each) for slot, each in writes if isinstance(each, Tensor))
+    tensors = ((binding.key, each) for binding, each in writes if isinstance(each, Tensor))
     views = (key for key, x in tensors if any(recorder.share_memory(x, each) for each in state))
     return next((f"It keeps a view of a weight or a buffer as {key!r}" for key in views), None)
 
 
-def _left_out(leaves: Sequence[Any], writes: Sequence[Write], writes_batch: bool) -> str | None:
+def _left_out(
+    leaves: Sequence[Any], writes: Sequence[Assignment], writes_batch: bool
+) -> str | None:
     """What no program can do for the step."""
     if odd := [each for each in leaves if not (isinstance(each, Tensor) or is_plain(each))]:
         return f"It returns a {type(odd[0]).__name__}, which is not a container that can be rebuilt"
-    for slot, value in writes:
+    for binding, value in writes:
         if isinstance(value, Tensor) and value.requires_grad and value.is_leaf:
-            return f"It assigns a parameter to {slot.key!r}"
+            return f"It assigns a parameter to {binding.key!r}"
         if isinstance(value, Tensor) and value.retains_grad:
-            return f"It keeps {slot.key!r} with its gradient"
+            return f"It keeps {binding.key!r} with its gradient"
     return "It writes into a tensor of its batch" if writes_batch else None
 
 

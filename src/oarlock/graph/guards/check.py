@@ -28,8 +28,8 @@ class Guards:
     """The values are those at its creation. It is asked at every step, so it loops in C."""
 
     def __init__(self, reachable: Reachable) -> None:
-        self._getters = [slot.getter for slot, _ in reachable.slots]
-        self._keys = [slot.key for slot, _ in reachable.slots]
+        self._getters = [binding.getter for binding, _ in reachable.bindings]
+        self._keys = [binding.key for binding, _ in reachable.bindings]
         self._values = self._current_values()
         self._tables = [(x, set(x), is_whole) for x, _, is_whole in reachable.tables.values()]
         self._sequences = [each for each, _ in reachable.sequences]

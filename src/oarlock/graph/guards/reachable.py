@@ -67,7 +67,7 @@ class UnwatchableError(BaseException):
     """Ends a capture before it does what cannot be undone. No `except Exception` may stop it."""
 
 
-class Slot(NamedTuple):
+class Binding(NamedTuple):
     """A place that holds one value: an attribute, a global, a closure's variable or an item."""
 
     #: It has a dict's `get`, and can be assigned to.
@@ -152,7 +152,7 @@ class Reachable:
 
     def __init__(self, unwatched: Iterable[object]) -> None:
         self.names: set[str] = set()
-        self.slots: list[tuple[Slot, Any]] = []
+        self.bindings: list[tuple[Binding, Any]] = []
         #: The dicts that may gain keys, with those that they had, and whether any new one counts.
         self.tables: dict[int, tuple[dict[Any, Any], Collection[Any], bool]] = {}
         self.sequences: list[tuple[Any, tuple[Any, ...]]] = []
@@ -238,8 +238,8 @@ class Reachable:
     def _watch(self, table: Any, key: Any) -> None:
         if (id(table), key) not in self._watched:
             self._watched.add((id(table), key))
-            slot = Slot(table, key)
-            self.slots.append((slot, value := slot.get()))
+            binding = Binding(table, key)
+            self.bindings.append((binding, value := binding.get()))
             self._frontier.append(value)
 
     def _hold(self, values: Iterable[Any]) -> None:

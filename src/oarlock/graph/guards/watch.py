@@ -26,8 +26,8 @@ from oarlock.graph.guards import size_tests
 from oarlock.graph.guards.check import is_plain, is_same
 from oarlock.graph.guards.reachable import (
     MISSING,
+    Binding,
     Reachable,
-    Slot,
     UnwatchableError,
     bytes_of,
     is_library,
@@ -65,8 +65,8 @@ _ONCE = ("<frozen importlib._bootstrap>", warnings.__file__)
 _TRACING = ("torch._subclasses", "torch.fx", "sympy")
 
 
-class Write(NamedTuple):
-    slot: Slot
+class Assignment(NamedTuple):
+    binding: Binding
     value: Any
 
 
@@ -84,7 +84,7 @@ class Watch:
         #: Why a program cannot stand for the step, if it cannot.
         self.side_effect: str | None = None
         #: The assignments that a program must repeat.
-        self.writes: list[Write] = []
+        self.writes: list[Assignment] = []
         self._roots = [
             *roots,
             *_torch.global_hooks(),
@@ -222,16 +222,16 @@ class Watch:
 
     def _undo(self) -> None:
         reachable = self.reachable
-        known = {(id(slot.table), slot.key) for slot, _ in reachable.slots}
+        known = {(id(binding.table), binding.key) for binding, _ in reachable.bindings}
         for table, keys, _ in reachable.tables.values():
             added = [x for x in table if x not in keys and not reachable.is_loaded_lazily(table, x)]
             for key in added:
-                self._undo_write(Slot(table, key), MISSING)
-            reachable.slots += [
-                (Slot(table, x), MISSING) for x in added if (id(table), x) not in known
+                self._undo_write(Binding(table, key), MISSING)
+            reachable.bindings += [
+                (Binding(table, x), MISSING) for x in added if (id(table), x) not in known
             ]
-        for slot, before in reachable.slots:
-            self._undo_write(slot, before)
+        for binding, before in reachable.bindings:
+            self._undo_write(binding, before)
         for sequence, items in reachable.sequences:
             if len(sequence) != len(items) or not all(map(is_same, sequence, items)):
                 self._found(f"It changes a {type(sequence).__name__} that outlives the step")
@@ -250,13 +250,13 @@ class Watch:
         for each in self._spoiled_caches:
             each.cache_clear()
 
-    def _undo_write(self, slot: Slot, before: Any) -> None:
-        if not is_same(now := slot.get(), before):
+    def _undo_write(self, binding: Binding, before: Any) -> None:
+        if not is_same(now := binding.get(), before):
             if isinstance(now, Tensor) or is_plain(now):
-                self.writes.append(Write(slot, now))
+                self.writes.append(Assignment(binding, now))
             else:
-                self._found(_describe(slot, now))
-            slot.set(before)
+                self._found(_describe(binding, now))
+            binding.set(before)
 
 
 @contextlib.contextmanager
@@ -315,11 +315,13 @@ def _module_of(function: Any) -> str:
     return next((each.__module__ for each in written_in_c), function.__module__ or "builtins")
 
 
-def _describe(slot: Slot, value: Any) -> str:
+def _describe(binding: Binding, value: Any) -> str:
     if value is MISSING:
-        return f"It deletes {slot.key!r}"
+        return f"It deletes {binding.key!r}"
     what = value.__name__ if isinstance(value, types.FunctionType) else f"a {type(value).__name__}"
-    return f"It keeps {what} " + (f"as {slot.key!r}" if isinstance(slot.key, str) else "for later")
+    return f"It keeps {what} " + (
+        f"as {binding.key!r}" if isinstance(binding.key, str) else "for later"
+    )
 
 
 def _differ(first: Any, second: Any) -> bool:

@@ -27,7 +27,7 @@ from oarlock.runtime.input_spec import StatedSizes
 from oarlock.runtime.plans import Plans
 from oarlock.runtime.state import ModelState
 from oarlock.runtime.task import Task
-from oarlock.spmd.pipeline.micro_batches import MixedRowsError
+from oarlock.spmd.pipeline.micro_batches import SampleMixingError
 
 
 class _Vote(IntEnum):
@@ -122,7 +122,7 @@ class Capturer:
         record = self._records[call.mode]
         record.has_tried, pattern = True, record.shapes.generalised(shapes)
         if generalises := record.policy.generalises and is_symbolic(pattern):
-            with contextlib.suppress(CaptureError, MixedRowsError):
+            with contextlib.suppress(CaptureError, SampleMixingError):
                 self._compile(call, pattern)
                 return
         self._compile(call, shapes)

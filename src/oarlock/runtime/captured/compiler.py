@@ -13,13 +13,13 @@ from oarlock.base.errors import CaptureError
 from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
 from oarlock.comm.pickles import all_gather_objects
-from oarlock.graph import onednn, pipeline_ops
 from oarlock.graph._torch import OpOverload
-from oarlock.graph.attributes import modules_in
+from oarlock.graph.capture.module_tensors import modules_in
 from oarlock.graph.capture.recorder import Recorder
 from oarlock.graph.capture.step import Captured, SideEffectError, batch_key, capture
+from oarlock.graph.codegen import to_function
+from oarlock.graph.kernels import onednn, pipeline_ops
 from oarlock.graph.program import Program, TensorType
-from oarlock.graph.source import to_function
 from oarlock.parallel.fingerprints import digest_of
 from oarlock.planner.planned import Planned
 from oarlock.planner.staged import chunks_of, owners_in
@@ -33,7 +33,7 @@ from oarlock.runtime.captured.pipeline import Pipeline
 from oarlock.runtime.planning import mesh_of, stages_of
 from oarlock.runtime.state import ModelState
 from oarlock.runtime.task import NO_COLLECTIVES, Task
-from oarlock.spmd.conversions import line_key
+from oarlock.spmd.graph_resharder import axis_group_key
 from oarlock.spmd.partition import partition
 from oarlock.spmd.passes import optimize, recompute
 from oarlock.spmd.pipeline.stages import stage_of_program
@@ -87,14 +87,19 @@ def refusal(side_effect: str | None) -> SideEffectError:
 
 def compiled(task: Task, captured: Captured, planned: Planned, count: int) -> Executable:
     """For a batch of `count` tensors."""
-    plan, flow, sharding, workload = planned.plan, planned.flow, planned.sharding, planned.workload
+    plan, use_def, sharding, workload = (
+        planned.plan,
+        planned.use_def,
+        planned.sharding,
+        planned.workload,
+    )
     stages = stages_of(plan)
     mesh = next(each for each in stages if world.get_rank() in each)
-    batch = [sharding.of_value((flow.program.inputs[batch_key(i)], 0)) for i in range(count)]
+    batch = [sharding.of_value((use_def.program.inputs[batch_key(i)], 0)) for i in range(count)]
     if plan.pipeline:
         chunks, owners = chunks_of(workload, plan, pinned_stage(stages)), owners_in(plan, workload)
-        flow, sharding = stage_of_program(flow, sharding, chunks, owners, stages.index(mesh))
-    local = partition(flow, sharding, layouts.seat_in(mesh), task.device)
+        use_def, sharding = stage_of_program(use_def, sharding, chunks, owners, stages.index(mesh))
+    local = partition(use_def, sharding, layouts.coordinate_in(mesh), task.device)
     keeps_buffers = plan.keeps_buffers and not task.accumulates
     optimize(local, plan.overlaps, keeps_buffers, task.strategy.fused_passes.enable)
     groups = [world.member_transport(mesh.get_group(name)) for name in mesh.dim_names]
@@ -103,7 +108,7 @@ def compiled(task: Task, captured: Captured, planned: Planned, count: int) -> Ex
         across = world.member_transport(mesh_of(plan).get_group("d0"))
         pipeline = Pipeline(plan, local, chunks, across, workload.trains, task.device)
         counterparts = across.ranks
-    address(local, flow, sharding, [x.ranks for x in groups], counterparts, plan)
+    address(local, use_def, sharding, [x.ranks for x in groups], counterparts, plan)
     return Executable(
         captured,
         planned,
@@ -112,8 +117,8 @@ def compiled(task: Task, captured: Captured, planned: Planned, count: int) -> Ex
         to_function(local, onednn.faster_on(task.device) | strides.FUNCTIONS, may_fail),
         pipeline,
         batch,
-        {line_key(axis): each for axis, each in enumerate(groups)},
-        is_random=any("draw" in node.meta for node in workload.flow.ops),
+        {axis_group_key(axis): each for axis, each in enumerate(groups)},
+        is_random=any("draw" in node.meta for node in workload.use_def.ops),
     )
 
 

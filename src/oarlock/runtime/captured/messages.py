@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from typing import cast
 
 from oarlock.comm import world
-from oarlock.graph import pipeline_ops
-from oarlock.graph.program import Message, Program, When, name_of, type_of, when_of
+from oarlock.graph.kernels import pipeline_ops
+from oarlock.graph.program import Message, Program, RunsOn, name_of, runs_on, type_of
 from oarlock.planner.plans import Plan
 from oarlock.spmd import collectives
-from oarlock.spmd.flow import Flow
-from oarlock.spmd.placement import Seat
-from oarlock.spmd.sharding import Sharding, row_update
+from oarlock.spmd.placement import MeshCoordinate
+from oarlock.spmd.sharding import ProgramSharding, row_update
+from oarlock.spmd.use_def import UseDefGraph
 
 
 def address(
     local: Program,
-    flow: Flow,
-    sharding: Sharding,
+    use_def: UseDefGraph,
+    sharding: ProgramSharding,
     lines: Sequence[Sequence[int]],
     stages: Sequence[int],
     plan: Plan,
@@ -26,7 +26,9 @@ def address(
     """`lines` are this rank's groups along each axis, and `stages` its counterparts in each."""
     rank, local.peak_bytes = world.get_rank(), plan.peak_bytes
     for node in local.calls():
-        times = plan.pipeline.micro_batches if plan.pipeline and when_of(node) is When.EVERY else 1
+        times = (
+            plan.pipeline.micro_batches if plan.pipeline and runs_on(node) is RunsOn.EVERY else 1
+        )
         if "axis" in node.meta:
             ranks, nbytes = tuple(lines[node.meta["axis"]]), node.meta["nbytes"]
         elif node.target is pipeline_ops.send:
@@ -38,16 +40,16 @@ def address(
             continue
         node.meta["message"] = Message(name_of(node.target), ranks, nbytes, times)
     with local.graph.inserting_before(local.graph.find_nodes(op="output")[0]):
-        for axis, nbytes in _gathered_by_the_update(flow, sharding).items():
+        for axis, nbytes in _gathered_by_the_update(use_def, sharding).items():
             message = Message("all_gather", tuple(lines[axis]), nbytes)
             local.add(collectives.gather_after_update, {}, None, backward=True, message=message)
 
 
-def _gathered_by_the_update(flow: Flow, sharding: Sharding) -> Counter[int]:
-    seat, by_axis = Seat.first(sharding.mesh), Counter[int]()
-    for node in (flow.program.inputs[key] for key in flow.program.outputs.gradients):
-        type, residence = type_of(node), sharding.residence(node)
-        if rows := row_update(type, residence, seat):
-            elements = math.prod(seat.shape(type.shape, residence.stored))
+def _gathered_by_the_update(use_def: UseDefGraph, sharding: ProgramSharding) -> Counter[int]:
+    coordinate, by_axis = MeshCoordinate.first(sharding.mesh), Counter[int]()
+    for node in (use_def.program.inputs[key] for key in use_def.program.outputs.gradients):
+        type, parameter_sharding = type_of(node), sharding.parameter_sharding(node)
+        if rows := row_update(type, parameter_sharding, coordinate):
+            elements = math.prod(coordinate.shape(type.shape, parameter_sharding.stored))
             by_axis[rows[0]] += elements * type.dtype.itemsize
     return by_axis

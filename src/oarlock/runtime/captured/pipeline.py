@@ -10,13 +10,13 @@ from torch import Tensor, fx
 
 from oarlock.comm.task import CommTask
 from oarlock.comm.transport import Transport
-from oarlock.graph.pipeline_ops import COUNT, INDEX, MicroBatch
-from oarlock.graph.program import Program, When, type_of, when_of
+from oarlock.graph.codegen import SIZES
+from oarlock.graph.kernels.pipeline_ops import COUNT, INDEX, MicroBatch
+from oarlock.graph.program import Program, RunsOn, runs_on, type_of
 from oarlock.graph.sizes import Sizes, evaluated
-from oarlock.graph.source import SIZES
 from oarlock.planner.plans import Plan
 from oarlock.spmd.partition import SEED
-from oarlock.spmd.pipeline.schedules import Schedule
+from oarlock.spmd.pipeline.schedules import PipelineSchedule
 from oarlock.spmd.pipeline.stages import OPENING, Arrival, Chunks
 
 #: Not 0, which the user's own messages have by default.
@@ -41,7 +41,7 @@ class Pipeline:
         self._across, self._device, self._chunks = across, device, chunks
         virtual_stages = len(chunks.first_spans) // chunks.stages
         self._schedule = functools.partial(
-            Schedule, plan.pipeline.schedule, chunks.stages, virtual_stages, trains=trains
+            PipelineSchedule, plan.pipeline.schedule, chunks.stages, virtual_stages, trains=trains
         )
         self._receives = defaultdict(list)
         for node in sorted((x for x in local.calls() if "arrival" in x.meta), key=_arrival):
@@ -82,8 +82,8 @@ class Pipeline:
             for each, chunk, is_backward in self._schedule(count).in_one_order()
         ]
         for each, section, stage in sections:
-            receivers = {When.FIRST: 0, When.EVERY: each, When.LAST: count - 1}
-            due = [x for x in self._receives[section, stage] if receivers[when_of(x)] == each]
+            receivers = {RunsOn.FIRST: 0, RunsOn.EVERY: each, RunsOn.LAST: count - 1}
+            due = [x for x in self._receives[section, stage] if receivers[runs_on(x)] == each]
             if stage == own_stage or due:
                 yield each, None if stage == own_stage else due
 

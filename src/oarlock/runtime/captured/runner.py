@@ -10,11 +10,12 @@ from torch import Tensor
 from oarlock.base.random import forked
 from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
-from oarlock.graph import _torch, onednn
+from oarlock.graph import _torch
 from oarlock.graph.capture.step import LOSS_WEIGHT, batch_key
+from oarlock.graph.codegen import ON_ERROR, SIZES, to_function
+from oarlock.graph.kernels import onednn
 from oarlock.graph.program import TensorType, type_of
 from oarlock.graph.sizes import evaluated
-from oarlock.graph.source import ON_ERROR, SIZES, to_function
 from oarlock.runtime import arguments, layouts
 from oarlock.runtime.call import Call
 from oarlock.runtime.captured.cache import Ready

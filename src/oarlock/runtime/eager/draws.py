@@ -8,14 +8,14 @@ import torch
 
 from oarlock.base.random import draw_seed, forked
 from oarlock.spmd.collectives import reseed, salt_of
-from oarlock.spmd.placement import Placements, Seat
+from oarlock.spmd.placement import MeshCoordinate, Placements
 
 
 class Draws:
     """For one step, at whose start the default generator has been given `seed`."""
 
-    def __init__(self, seed: int, seat: Seat, device: torch.device) -> None:
-        self._seed, self._seat, self._device = seed, seat, device
+    def __init__(self, seed: int, coordinate: MeshCoordinate, device: torch.device) -> None:
+        self._seed, self._coordinate, self._device = seed, coordinate, device
         #: Each draw's number, by a value from the default generator: checkpointing rewinds that.
         self._numbers: dict[int, int] = {}
         self._count = 0
@@ -28,7 +28,9 @@ class Draws:
         """For one operator, whose result lies so. Shards then differ, and replicas agree."""
         self._count += 1
         is_models_seed = torch.initial_seed() != self._seed
-        if is_models_seed and self._seat.copies(placements) == math.prod(self._seat.mesh):
+        if is_models_seed and self._coordinate.copies(placements) == math.prod(
+            self._coordinate.mesh
+        ):
             yield
             return
         token = draw_seed()
@@ -36,5 +38,5 @@ class Draws:
         if not is_models_seed:
             seed, number = self._seed, self._numbers.setdefault(token, len(self._numbers))
         with forked([self._device]):
-            reseed(seed, salt_of(number, self._seat, placements), self._device)
+            reseed(seed, salt_of(number, self._coordinate, placements), self._device)
             yield

@@ -19,13 +19,13 @@ from oarlock.runtime.eager.kernels import Kernels
 from oarlock.runtime.spent import gradient_of
 from oarlock.spmd import collectives
 from oarlock.spmd.placement import Placements
-from oarlock.spmd.resharder import Hop, Resharder
+from oarlock.spmd.resharder import Resharder, ReshardStep
 
 
 class _Pending(NamedTuple):
     key: str
     local: Tensor
-    path: Sequence[Hop]
+    path: Sequence[ReshardStep]
     digest: int
 
 
@@ -105,7 +105,7 @@ class GradientCollector:
             self._reduce(self._large)
             # Ranks must close buckets alike, so this is the size of the whole.
             nbytes = gradient.numel() * gradient.itemsize
-            if nbytes >= collectives.ALONE * self._bucket_bytes:
+            if nbytes >= collectives.UNBUCKETED_FRACTION * self._bucket_bytes:
                 self._large.append(pending)
                 return
             self._bucket.append(pending)

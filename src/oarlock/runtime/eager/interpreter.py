@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from oarlock.base.errors import UsageError
-from oarlock.graph import _torch, ops
+from oarlock.graph import _torch
 from oarlock.graph.capture.decompositions import DECOMPOSITIONS, FILLS
+from oarlock.graph.kernels import ops
 from oarlock.runtime._torch import UncompiledDispatchMode, below_dispatch, heeding_conjugates
 from oarlock.runtime.eager.arguments import listed, with_tensors
 from oarlock.runtime.eager.draws import Draws
@@ -229,7 +230,7 @@ class Interpreter(UncompiledDispatchMode):
         device = named.get("device") or like.local.device
         if "size" not in named:
             placements = tuple(REPLICATED if x is PARTIAL else x for x in like.spec.placements)
-        shape = self._kernels.seat.shape(result.shape, placements)
+        shape = self._kernels.coordinate.shape(result.shape, placements)
         if func is aten.bernoulli.p:
             with self._draws.seeded(placements):
                 draw = self._kernels.as_it_came(ops.dropout_mask)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from oarlock.graph import _torch, ops
+from oarlock.graph import _torch
 from oarlock.graph._torch import OpOverload
-from oarlock.graph.builder import canonical
-from oarlock.graph.capture import gpu_attention
-from oarlock.graph.program import Program, Role, TensorType, name_of
-from oarlock.graph.source import call, split_arguments
+from oarlock.graph.capture.builder import canonical
+from oarlock.graph.codegen import call, split_arguments
+from oarlock.graph.kernels import gpu_attention, ops
+from oarlock.graph.program import InputRole, Program, TensorType, name_of
 from oarlock.parallel.fingerprints import digest_of
 from oarlock.runtime._torch import below_dispatch, heeding_conjugates
 from oarlock.runtime.eager import strategies
@@ -27,10 +27,10 @@ from oarlock.runtime.eager.values import (
     Value,
     Weight,
 )
-from oarlock.spmd.placement import REPLICATED, Placements, Seat
-from oarlock.spmd.resharder import Hop, reshard_path
+from oarlock.spmd.placement import REPLICATED, MeshCoordinate, Placements
+from oarlock.spmd.resharder import ReshardStep, reshard_path
 from oarlock.spmd.rules import rule_of
-from oarlock.spmd.rules.rule import Local, Op
+from oarlock.spmd.rules.rule import LocalCall, Op
 
 #: A step has a few hundred kinds of call, and each new shape brings as many.
 _MOST_KERNELS = 4096
@@ -75,14 +75,17 @@ class Kernels:
     """The caches that outlive a step."""
 
     def __init__(
-        self, seat: Seat, gradient_shards: GradientShards, instead: Mapping[Any, Callable[..., Any]]
+        self,
+        coordinate: MeshCoordinate,
+        gradient_shards: GradientShards,
+        instead: Mapping[Any, Callable[..., Any]],
     ) -> None:
-        self.seat, self._gradient_shards = seat, gradient_shards
-        self.whole: Placements = (REPLICATED,) * len(seat.mesh)
+        self.coordinate, self._gradient_shards = coordinate, gradient_shards
+        self.whole: Placements = (REPLICATED,) * len(coordinate.mesh)
         self._by_call: dict[Hashable, Kernel] = {}
         self._instead: dict[Any, Any] = {**gpu_attention.RESTRIDING, **instead}
         self._specs: dict[tuple[Any, ...], Spec] = {}
-        self._paths: dict[tuple[Spec, Placements], Sequence[Hop]] = {}
+        self._paths: dict[tuple[Spec, Placements], Sequence[ReshardStep]] = {}
 
     def trim(self) -> None:
         """Between steps."""
@@ -96,9 +99,9 @@ class Kernels:
             found = self._specs[fields] = Spec(*fields)
         return found
 
-    def path(self, spec: Spec, target: Placements) -> Sequence[Hop]:
+    def path(self, spec: Spec, target: Placements) -> Sequence[ReshardStep]:
         if (found := self._paths.get((spec, target))) is None:
-            found = reshard_path(self.seat, spec.shape, spec.placements, target)
+            found = reshard_path(self.coordinate, spec.shape, spec.placements, target)
             self._paths[spec, target] = found
         return found
 
@@ -163,13 +166,13 @@ class Kernels:
         kernel.has_rule = rule is not None
         is_view = isinstance(target, OpOverload) and _torch.signature_of(target).is_view
         options = strategies.choose(
-            op, rule, operands, self.seat.mesh, is_view, self._gradient_shards
+            op, rule, operands, self.coordinate.mesh, is_view, self._gradient_shards
         )
         slots = list(zip(*(each.slots for each in options), strict=True))
         if rule is None or all(each == self.whole for each in slots):
             return
         kernel.inputs, kernel.outputs = slots[: len(operands)], slots[len(operands) :]
-        function, local = rule.localize(Local(op, self.seat, slots, dict(op.arguments)))
+        function, local = rule.localize(LocalCall(op, self.coordinate, slots, dict(op.arguments)))
         kernel.function = _bound(self._instead.get(function, function), function, local, inputs)
 
     def as_it_came(self, target: Any) -> Any:
@@ -235,7 +238,7 @@ def _as_op(target: Any, arguments: Mapping[str, Any], results: Any) -> tuple[Op,
 
     def node_for(spec: Spec) -> fx.Node:
         return program.add_input(
-            f"x{len(program.inputs)}", Role.BATCH, TensorType(spec.shape, spec.dtype)
+            f"x{len(program.inputs)}", InputRole.BATCH, TensorType(spec.shape, spec.dtype)
         )
 
     nodes = _map_specs(node_for, arguments)

@@ -12,10 +12,10 @@ from torch.distributed.tensor import DTensor
 from oarlock.base.random import forked, seed_only
 from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
-from oarlock.graph import onednn
 from oarlock.graph._torch import pytree
-from oarlock.graph.attributes import lending
-from oarlock.graph.trees import flatten
+from oarlock.graph.capture.module_tensors import replacing_tensors
+from oarlock.graph.capture.trees import flatten
+from oarlock.graph.kernels import onednn
 from oarlock.planner.planned import Planned
 from oarlock.planner.plans import Plan, Traffic
 from oarlock.runtime import _torch, layouts
@@ -85,14 +85,17 @@ class EagerRunner:
             seed_only([task.device], seed)
             if is_dry:
                 kernels = self._kernels_with(WITHOUT_RANDOMNESS)
-                stack.enter_context(lending(task.modules, {}))
+                stack.enter_context(replacing_tensors(task.modules, {}))
                 stack.enter_context(WithoutRandomness())
                 stack.enter_context(unfused_attention(task.device))
             return _Step(self, kernels, call, seed).run(loss_weight, is_dry, check)
 
     def _kernels_with(self, instead: Mapping[Any, Callable[..., Any]]) -> Kernels:
-        seat, shards = layouts.seat_in(self.weights.mesh), self.weights.gradient_shards()
-        return Kernels(seat, shards, {**onednn.faster_on(self.task.device), **instead})
+        coordinate, shards = (
+            layouts.coordinate_in(self.weights.mesh),
+            self.weights.gradient_shards(),
+        )
+        return Kernels(coordinate, shards, {**onednn.faster_on(self.task.device), **instead})
 
 
 class _Step:
@@ -102,7 +105,7 @@ class _Step:
         self._plan, self._tensors = runner.planned.plan, runner.state.tensors()
         self._job = world.member_transport(None)
         self._barrier = ErrorBarrier(self._job)
-        self._resharder = Resharder(kernels.seat, runner.groups, self._barrier.check)
+        self._resharder = Resharder(kernels.coordinate, runner.groups, self._barrier.check)
         self._operands = operands = Operands(
             kernels,
             self._resharder,
@@ -113,7 +116,7 @@ class _Step:
             on_allocation=self._memory_meter(),
         )
         self._changes = StateChanges(self._state, self._tensors, self._weights, operands)
-        self._draws = Draws(seed, kernels.seat, self._task.device)
+        self._draws = Draws(seed, kernels.coordinate, self._task.device)
         self._interpreter = Interpreter(kernels, operands, self._draws, self._changes.before_write)
 
     def run(self, loss_weight: float, is_dry: bool, check: Check | None) -> Outcome:
@@ -186,7 +189,7 @@ class _Step:
     def _gradient_collector(self) -> GradientCollector:
         state, on_every_stage = self._state, self._weights.on_every_stage
         updated = {
-            key: on_every_stage(state.residences[key].updated)
+            key: on_every_stage(state.parameter_shardings[key].updated)
             for key in state.trained(self._tensors)
         }
         return GradientCollector(

@@ -50,7 +50,9 @@ class StateChanges:
             if (key := keys.get(id(tensor))) is None:
                 fill_from(tensor, operands.whole(value), "A tensor that the step writes to")
                 continue
-            new = operands.local(value, self._weights.on_every_stage(state.residences[key].stored))
+            new = operands.local(
+                value, self._weights.on_every_stage(state.parameter_shardings[key].stored)
+            )
             if not state.is_foreign(key):
                 copies.append((local_of(tensor), new.clone()))  # two may have been swapped
         for target, new in copies:

@@ -8,20 +8,27 @@ import math
 from collections.abc import Iterator, Sequence
 
 from oarlock.runtime.eager.values import Activation, GradientShards, Source, Spec, Use, Weight
-from oarlock.spmd.placement import PARTIAL, REPLICATED, Cut, Placement, are_apart, cut_of
-from oarlock.spmd.rules.rule import Op, Option, Rule
+from oarlock.spmd.placement import (
+    PARTIAL,
+    REPLICATED,
+    GroupedShard,
+    Placement,
+    are_compatible,
+    finest_shard,
+)
+from oarlock.spmd.rules.rule import Op, OperatorStrategy, ShardingRule
 
 
 def choose(
     op: Op,
-    rule: Rule | None,
+    rule: ShardingRule | None,
     operands: Sequence[Spec],
     mesh: Sequence[int],
     is_view: bool,
     gradient_shards: GradientShards,
-) -> list[Option]:
+) -> list[OperatorStrategy]:
     """One for each axis of the mesh."""
-    chosen: list[Option] = []
+    chosen: list[OperatorStrategy] = []
     for axis, ranks in enumerate(mesh):
         on_axis = _Axis(op, operands, axis, ranks, chosen)
         as_gradient = gradient_shards.get((op.shapes[len(operands)], axis))
@@ -38,7 +45,12 @@ def source_of(operands: Sequence[Spec]) -> Source:
 
 class _Axis:
     def __init__(
-        self, op: Op, operands: Sequence[Spec], axis: int, ranks: int, earlier: Sequence[Option]
+        self,
+        op: Op,
+        operands: Sequence[Spec],
+        axis: int,
+        ranks: int,
+        earlier: Sequence[OperatorStrategy],
     ) -> None:
         self._op, self._operands, self._ranks, self._earlier = op, operands, ranks, earlier
         meets_batch = isinstance(source_of(operands), Activation)
@@ -52,58 +64,64 @@ class _Axis:
             for x, use in zip(operands, self._uses, strict=True)
         ]
 
-    def best(self, rule: Rule, is_view: bool, as_gradient: Cut | None) -> Option:
+    def best(
+        self, rule: ShardingRule, is_view: bool, as_gradient: GroupedShard | None
+    ) -> OperatorStrategy:
         """`as_gradient` is how the result is wanted, if it has the shape of a sharded weight."""
-        shards = [(slot, x) for slot, x in enumerate(self._held) if isinstance(x, Cut)]
-        options = self._sharded(rule, shards)
+        shards = [(slot, x) for slot, x in enumerate(self._held) if isinstance(x, GroupedShard)]
+        strategies = self._sharded(rule, shards)
         # An activation that cannot stay as it is sharded need not become whole.
-        if Use.BY_SAMPLES in self._uses or (shards and not (options or is_view)):
-            options += self._sharded(rule, list(self._by_samples()))
-        if as_gradient and any(PARTIAL in each.outputs for each in options):
-            options += self._sharded(rule, [(len(self._operands), as_gradient)])
-        if not options and PARTIAL in self._held:
-            options = [each for each in rule.partials(self._op) if self._stays_partial(each)]
-        return min(options, key=self._cost, default=self._op.replicated)
+        if Use.BY_SAMPLES in self._uses or (shards and not (strategies or is_view)):
+            strategies += self._sharded(rule, list(self._by_samples()))
+        if as_gradient and any(PARTIAL in each.outputs for each in strategies):
+            strategies += self._sharded(rule, [(len(self._operands), as_gradient)])
+        if not strategies and PARTIAL in self._held:
+            strategies = [each for each in rule.partials(self._op) if self._stays_partial(each)]
+        return min(strategies, key=self._cost, default=self._op.replicated)
 
-    def _sharded(self, rule: Rule, shards: Sequence[tuple[int, Cut]]) -> list[Option]:
-        offered = filter(None, (rule.cut(self._op, slot, cut) for slot, cut in shards))
+    def _sharded(
+        self, rule: ShardingRule, shards: Sequence[tuple[int, GroupedShard]]
+    ) -> list[OperatorStrategy]:
+        offered = filter(None, (rule.strategy_for(self._op, slot, shard) for slot, shard in shards))
         return [
-            option
-            for option in offered
-            if all(all(map(are_apart, option.slots, other.slots)) for other in self._earlier)
+            strategy
+            for strategy in offered
+            if all(all(map(are_compatible, strategy.slots, other.slots)) for other in self._earlier)
         ]
 
-    def _by_samples(self) -> Iterator[tuple[int, Cut]]:
+    def _by_samples(self) -> Iterator[tuple[int, GroupedShard]]:
         """Dim 0 of each activation, between samples if it may be a batch that was flattened."""
         for slot, spec in enumerate(self._operands):
             if not (isinstance(spec.source, Activation) and spec.shape):
                 continue
             outer = (each.inputs[slot] for each in self._earlier)
-            groups = math.prod(x.units for x in outer if isinstance(x, Cut) and x.dim == 0)
+            groups = math.prod(x.units for x in outer if isinstance(x, GroupedShard) and x.dim == 0)
             samples, size = spec.source.batch_size, spec.shape[0]
             is_flattened = samples > 0 and size > 0 and size % samples == 0
-            if cut := cut_of(0, samples if is_flattened else size, self._ranks, groups):
-                yield slot, cut
+            if shard := finest_shard(0, samples if is_flattened else size, self._ranks, groups):
+                yield slot, shard
 
-    def _stays_partial(self, option: Option) -> bool:
+    def _stays_partial(self, strategy: OperatorStrategy) -> bool:
         """Whether it puts off a sum, without making a new one or a larger."""
-        terms = [slot for slot, each in enumerate(option.inputs) if each is PARTIAL]
+        terms = [slot for slot, each in enumerate(strategy.inputs) if each is PARTIAL]
         return all(self._held[slot] is PARTIAL for slot in terms) and (
             self._op.type().numel <= sum(math.prod(self._operands[x].shape) for x in terms)
         )
 
-    def _cost(self, option: Option) -> tuple[int, int, bool]:
+    def _cost(self, strategy: OperatorStrategy) -> tuple[int, int, bool]:
         """The weights that it moves against the plan, and then the bytes that it sends.
 
         Among equals, samples are best sharded: most operators that follow can keep them so.
         """
         moved = [
-            slot for slot, each in enumerate(option.inputs) if _is_sent(self._held[slot], each)
+            slot for slot, each in enumerate(strategy.inputs) if _is_sent(self._held[slot], each)
         ]
-        results = enumerate(option.outputs, len(option.inputs))
+        results = enumerate(strategy.outputs, len(strategy.inputs))
         sent = (self._op.types[x] for x in (*moved, *(x for x, each in results if each is PARTIAL)))
         weights = sum(self._uses[slot] is Use.IN_PLACE for slot in moved)
-        is_by_samples = any(isinstance(each, Cut) and each.dim == 0 for each in option.outputs)
+        is_by_samples = any(
+            isinstance(each, GroupedShard) and each.dim == 0 for each in strategy.outputs
+        )
         return weights, sum(each.nbytes for each in sent if each), not is_by_samples
 
 

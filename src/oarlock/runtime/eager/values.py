@@ -12,7 +12,7 @@ from torch import Tensor
 from oarlock.base.errors import UnsupportedError, UsageError
 from oarlock.graph._torch import pytree
 from oarlock.runtime import _torch
-from oarlock.spmd.placement import Cut, Placements
+from oarlock.spmd.placement import GroupedShard, Placements
 
 
 class Use(StrEnum):
@@ -37,7 +37,7 @@ class Activation(NamedTuple):
 
 
 #: By a weight's shape and a mesh axis.
-GradientShards: TypeAlias = Mapping[tuple[tuple[int, ...], int], Cut]
+GradientShards: TypeAlias = Mapping[tuple[tuple[int, ...], int], GroupedShard]
 #: None is that of a constant. A source only guides the choice of placements, never a result.
 Source: TypeAlias = Weight | Activation | None
 

@@ -11,7 +11,7 @@ from oarlock.runtime.eager.values import GradientShards, Use, Weight
 from oarlock.runtime.planning import mesh_of
 from oarlock.runtime.state import ModelState
 from oarlock.spmd.passes.recompute import weights_in
-from oarlock.spmd.placement import PARTIAL, REPLICATED, Cut, Placements
+from oarlock.spmd.placement import PARTIAL, REPLICATED, GroupedShard, Placements
 from oarlock.tensor._torch import local_of
 
 
@@ -24,7 +24,7 @@ class Weights:
         self.mesh = mesh_of(planned.plan)
         self._state, self._planned = state, planned
         self._stage_axes = int(planned.plan.pipeline is not None)
-        derived, inputs = weights_in(planned.flow.program), planned.flow.program.inputs
+        derived, inputs = weights_in(planned.use_def.program), planned.use_def.program.inputs
         readers = {
             key: next(self._readers(node, derived), None)
             for key, node in inputs.items()
@@ -50,17 +50,17 @@ class Weights:
     def gradient_shards(self) -> GradientShards:
         """By shape, how the weights are sharded that stay so, and therefore their gradients."""
         state, tensors, shards = self._state, self._state.tensors(), {}
-        for key, residence in state.residences.items():
-            placements, uses = self.on_every_stage(residence.stored), self.source(key).uses
+        for key, parameter_sharding in state.parameter_shardings.items():
+            placements, uses = self.on_every_stage(parameter_sharding.stored), self.source(key).uses
             for axis, (each, use) in enumerate(zip(placements, uses, strict=True)):
-                if isinstance(each, Cut) and use is Use.IN_PLACE and key in tensors:
+                if isinstance(each, GroupedShard) and use is Use.IN_PLACE and key in tensors:
                     shards[tuple(tensors[key].shape), axis] = each
         return shards
 
     def stored(self, key: str, tensor: Tensor) -> tuple[Tensor, Placements]:
         """This rank's part of a distributed tensor of the model's."""
         state, local = self._state, local_of(tensor).detach()
-        placements = state.residences[key].stored
+        placements = state.parameter_shardings[key].stored
         if state.is_foreign(key):
             assert state.mesh is not None
             shape = layouts.shape_of_piece(tensor.shape, state.mesh, placements)
@@ -75,13 +75,17 @@ class Weights:
         self, node: fx.Node, derived: Collection[fx.Node]
     ) -> Iterator[tuple[fx.Node, int]]:
         """The operators of forward that take the weight, or a view or a cast of it."""
-        for user, slot in self._planned.flow.uses.get((node, 0), ()):
+        for user, slot in self._planned.use_def.uses.get((node, 0), ()):
             if user.op == "placeholder" or user.meta["backward"]:
                 continue
             yield from self._readers(user, derived) if user in derived else [(user, slot)]
 
     def _use(self, reader: fx.Node, slot: int, axis: int) -> Use | None:
-        option = self._planned.sharding.axes[axis][reader.name]
-        if isinstance(option.inputs[slot], Cut):
+        strategy = self._planned.sharding.axes[axis][reader.name]
+        if isinstance(strategy.inputs[slot], GroupedShard):
             return Use.IN_PLACE
-        return Use.BY_SAMPLES if any(isinstance(each, Cut) for each in option.slots) else None
+        return (
+            Use.BY_SAMPLES
+            if any(isinstance(each, GroupedShard) for each in strategy.slots)
+            else None
+        )

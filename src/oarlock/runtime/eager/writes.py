@@ -10,8 +10,8 @@ from torch import Tensor
 from oarlock.base.errors import UnsupportedError
 from oarlock.graph import _torch
 from oarlock.graph._torch import pytree
+from oarlock.graph.codegen import call
 from oarlock.graph.program import name_of
-from oarlock.graph.source import call
 from oarlock.runtime._torch import heeding_conjugates, restride
 from oarlock.runtime.eager.arguments import tensors_in, with_tensors
 from oarlock.runtime.eager.draws import Draws

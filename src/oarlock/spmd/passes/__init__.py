@@ -7,21 +7,22 @@ from typing import Any
 import torch
 from torch import fx
 
-from oarlock.graph import memory, ops, pipeline_ops
 from oarlock.graph._torch import OpOverload
+from oarlock.graph.analysis import memory
+from oarlock.graph.codegen import BINDINGS_WITH_OUT, split_arguments
+from oarlock.graph.kernels import ops, pipeline_ops
 from oarlock.graph.program import (
+    InputRole,
     Program,
-    Role,
+    RunsOn,
     TensorType,
-    When,
     is_item,
     operands,
     origin_of,
+    runs_on,
     type_of,
-    when_of,
 )
 from oarlock.graph.sizes import is_symbolic
-from oarlock.graph.source import BINDINGS_WITH_OUT, split_arguments
 from oarlock.spmd import collectives
 
 aten = torch.ops.aten
@@ -70,7 +71,7 @@ def _keep_gradient_buffers(program: Program) -> None:
         node = owner[gradient]
         if node.target is aten.mm.default and type_of(node).nbytes >= _SMALLEST_KEPT_BYTES:
             with program.graph.inserting_before(next(iter(program.graph.nodes))):
-                buffer = program.add_input(f"gradient of {key}", Role.RUNTIME, type_of(node))
+                buffer = program.add_input(f"gradient of {key}", InputRole.RUNTIME, type_of(node))
             buffer.meta["kept"], node.meta["shares"] = True, [buffer]
             node.update_kwarg("out", buffer)
 
@@ -80,7 +81,7 @@ def _spent_test(program: Program) -> Callable[[fx.Node, fx.Node, bool], bool]:
     owner = memory.owners(program)
     last_reader = memory.last_readers(program, owner)
     # Other micro-batches read these later, or a message that is on its way does.
-    lasting = {node for node in owner if when_of(node) is When.FIRST}
+    lasting = {node for node in owner if runs_on(node) is RunsOn.FIRST}
     lasting |= {
         owner[x.all_input_nodes[0]] for x in program.calls() if x.target is pipeline_ops.send
     }
@@ -203,10 +204,10 @@ def _timing_of(node: fx.Node) -> dict[str, Any]:
 def _fuse(program: Program) -> None:
     """Hands each run of ATen operators to Inductor. Collectives and random draws end a run."""
 
-    def kind_of(node: fx.Node) -> When | None:
+    def kind_of(node: fx.Node) -> RunsOn | None:
         call = origin_of(node)[0]
         is_fusable = isinstance(call.target, OpOverload) and not call.meta.keys() & {"draw", "role"}
-        return when_of(node) if is_fusable and not is_symbolic([*call.kwargs.values()]) else None
+        return runs_on(node) if is_fusable and not is_symbolic([*call.kwargs.values()]) else None
 
     runs = [list(run) for kind, run in itertools.groupby(program.graph.nodes, kind_of) if kind]
     for run in runs:

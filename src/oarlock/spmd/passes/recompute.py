@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from oarlock.graph.layers import enclosing
-from oarlock.graph.program import Program, Role, When, name_of, origin_of, when_of
+from oarlock.graph.analysis.layers import enclosing
+from oarlock.graph.program import InputRole, Program, RunsOn, name_of, origin_of, runs_on
 
 aten = torch.ops.aten
 
@@ -17,7 +17,7 @@ _COSTLY = ("mm", "addmm", "convolution")
 
 def weights_in(program: Program) -> set[fx.Node]:
     """The parameters, and their views and casts."""
-    found = {node for node in program.inputs.values() if node.meta["role"] is Role.PARAMETER}
+    found = {node for node in program.inputs.values() if node.meta["role"] is InputRole.PARAMETER}
     for node in program.calls():
         if node.target in _CHEAP and node.kwargs["self"] in found:
             found.add(node)
@@ -43,7 +43,7 @@ def recompute(program: Program, layers: Collection[str], is_selective: bool = Fa
         if blocks.get(source) != block
     }
     kept.update(
-        x for x in blocks if when_of(x) is not When.EVERY or (is_selective and _is_costly(x))
+        x for x in blocks if runs_on(x) is not RunsOn.EVERY or (is_selective and _is_costly(x))
     )
     _repeat(program, lambda node: blocks[node] is not None and node not in kept)
 

@@ -14,25 +14,25 @@ import torch
 from torch import fx
 
 from oarlock.base.errors import PlanError
-from oarlock.graph import ops, pipeline_ops
-from oarlock.graph.builder import is_zeros
+from oarlock.graph.capture.builder import is_zeros
+from oarlock.graph.kernels import ops, pipeline_ops
 from oarlock.graph.program import (
+    InputRole,
     Outputs,
     Program,
-    Role,
+    RunsOn,
     TensorType,
-    When,
     is_item,
     name_of,
     origin_of,
     result_types,
+    runs_on,
     type_of,
-    when_of,
 )
 from oarlock.graph.sizes import Size, quotient
-from oarlock.spmd.flow import Flow, Value, type_of_value
-from oarlock.spmd.placement import PARTIAL, REPLICATED, Cut, Placement, Seat
-from oarlock.spmd.rules.rule import Local, Option
+from oarlock.spmd.placement import PARTIAL, REPLICATED, GroupedShard, MeshCoordinate, Placement
+from oarlock.spmd.rules.rule import LocalCall, OperatorStrategy
+from oarlock.spmd.use_def import UseDefGraph, Value, type_of_value
 
 aten = torch.ops.aten
 
@@ -42,12 +42,12 @@ _NORMALISING = (ops.channel_statistics, ops.normalize_backward)
 _WHERE = ("backward", "layer", "span")
 
 
-class MixedRowsError(PlanError):
+class SampleMixingError(PlanError):
     """The gradient of one row depends on the results of the others."""
 
 
 @dataclass(frozen=True)
-class MicroStep:
+class MicroBatchedStep:
     program: Program
     #: False if BatchNorm sees only its own micro-batch.
     is_exact: bool
@@ -79,28 +79,35 @@ def with_separable_sums(program: Program) -> Program:
     return program
 
 
-def in_micro_batches(flow: Flow, options: Mapping[str, Option], count: int) -> MicroStep:
-    """`options` cut the batch into `count` parts.
+def in_micro_batches(
+    use_def: UseDefGraph, strategies: Mapping[str, OperatorStrategy], count: int
+) -> MicroBatchedStep:
+    """`strategies` cut the batch into `count` parts.
 
     The program is that of the first, which is the largest. If `count` is a symbol, so are the sizes
     that differ between them.
     """
     index = Size.opaque(pipeline_ops.INDEX, 0) if isinstance(count, Size) else 0
-    return _Rewriter(flow, options, _MicroBatchSeat((count,), (index,))).run()
+    return _Rewriter(use_def, strategies, _MicroBatchCoordinate((count,), (index,))).run()
 
 
-class _MicroBatchSeat(Seat):
-    def _run(self, cut: Cut, axis: int) -> tuple[int, int]:
-        where = cut.units, self.mesh[axis], self.place[axis]
-        if cut.units == where[1]:
+class _MicroBatchCoordinate(MeshCoordinate):
+    def _run(self, shard: GroupedShard, axis: int) -> tuple[int, int]:
+        where = shard.units, self.mesh[axis], self.indices[axis]
+        if shard.units == where[1]:
             return where[2], 1
         return pipeline_ops.samples_before(*where), pipeline_ops.samples_in(*where)
 
 
 class _Rewriter:
-    def __init__(self, flow: Flow, options: Mapping[str, Option], seat: Seat) -> None:
-        self._flow, self._options, self._count = flow, options, seat.mesh[0]
-        self._seat, self._program = seat, Program()
+    def __init__(
+        self,
+        use_def: UseDefGraph,
+        strategies: Mapping[str, OperatorStrategy],
+        coordinate: MeshCoordinate,
+    ) -> None:
+        self._use_def, self._strategies, self._count = use_def, strategies, coordinate.mesh[0]
+        self._coordinate, self._program = coordinate, Program()
         self._made: dict[Value, tuple[Placement, fx.Node]] = {}
         self._converted: dict[tuple[Any, ...], fx.Node] = {}
         #: BatchNorm's statistics, and what follows from them alone: whole, but each micro-batch's.
@@ -108,21 +115,21 @@ class _Rewriter:
         #: What follows from the whole batch, or from a draw for all of it, and from no weight.
         self._prologue: set[fx.Node] = set()
         self._with_weights: set[fx.Node] = set()
-        self._feed_gradients = _ancestors(*flow.program.outputs.gradients.values())
-        self._terms = _terms_of_shared_weights(flow.program)
+        self._feed_gradients = _ancestors(*use_def.program.outputs.gradients.values())
+        self._terms = _terms_of_shared_weights(use_def.program)
 
-    def run(self) -> MicroStep:
-        program, (results, gradients, updates) = self._program, self._flow.program.outputs
-        program.device_type = self._flow.program.device_type
-        for node in self._flow.inputs:
+    def run(self) -> MicroBatchedStep:
+        program, (results, gradients, updates) = self._program, self._use_def.program.outputs
+        program.device_type = self._use_def.program.device_type
+        for node in self._use_def.inputs:
             made = program.add_input(node.meta["key"], node.meta["role"], type_of(node))
             self._made[node, 0] = REPLICATED, made
-            self._prologue.update([made] * (node.meta["role"] is Role.BATCH))
-            self._with_weights.update([made] * (node.meta["role"] is Role.PARAMETER))
+            self._prologue.update([made] * (node.meta["role"] is InputRole.BATCH))
+            self._with_weights.update([made] * (node.meta["role"] is InputRole.PARAMETER))
         ending, summed = {*results, *updates.values()}, {*gradients.values(), *self._terms}
         finals = {}
-        for node in self._flow.program.graph.nodes:
-            if node in self._flow.ops:
+        for node in self._use_def.program.graph.nodes:
+            if node in self._use_def.ops:
                 self._emit(node)
             if node in summed or node in ending:
                 finals[node] = self._whole(origin_of(node), is_gradient=node in summed)
@@ -131,26 +138,28 @@ class _Rewriter:
         tables = ({key: finals[x] for key, x in table.items()} for table in (gradients, updates))
         program.finish(Outputs([finals[each] for each in results], *tables))
         program.remove_unused()
-        return MicroStep(program, not self._own)
+        return MicroBatchedStep(program, not self._own)
 
     def _emit(self, node: fx.Node) -> None:
-        op, option = self._flow.ops[node], self._options[node.name]
-        reads: Any = self._flow.reads[node]
-        wanted = list(zip(reads, option.inputs, strict=True))
+        op, strategy = self._use_def.ops[node], self._strategies[node.name]
+        reads: Any = self._use_def.reads[node]
+        wanted = list(zip(reads, strategy.inputs, strict=True))
         if waits := any(self._must_wait(node, *each) for each in wanted):
-            option = op.replicated
+            strategy = op.replicated
             operands = [self._whole(value, node) for value in reads]
         else:
             operands = [self._as(node, *each) for each in wanted]
         given = iter(operands)
-        slots = [(each,) for each in option.slots]
-        local = Local(op, self._seat, slots, dict(fx.map_arg(node.kwargs, lambda _: next(given))))
+        slots = [(each,) for each in strategy.slots]
+        local = LocalCall(
+            op, self._coordinate, slots, dict(fx.map_arg(node.kwargs, lambda _: next(given)))
+        )
         target, arguments = (
-            rule.localize(local) if (rule := self._flow.rules[node]) else local.call()
+            rule.localize(local) if (rule := self._use_def.rules[node]) else local.call()
         )
         types = [
-            each and each._replace(shape=self._seat.shape(each.shape, (placement,)))
-            for each, placement in zip(result_types(node), option.outputs, strict=True)
+            each and each._replace(shape=self._coordinate.shape(each.shape, (placement,)))
+            for each, placement in zip(result_types(node), strategy.outputs, strict=True)
         ]
         is_single = isinstance(node.meta["type"], TensorType)
         meta = {key: value for key, value in node.meta.items() if key != "type"}
@@ -159,13 +168,13 @@ class _Rewriter:
             return
         made = self._program.add(target, arguments, types[0] if is_single else types, **meta)
         values = [made] if is_single else [self._program.item(made, i) for i in range(len(types))]
-        for index, pair in enumerate(zip(option.outputs, values, strict=True)):
+        for index, pair in enumerate(zip(strategy.outputs, values, strict=True)):
             self._made[node, index] = pair
         if not self._with_weights.isdisjoint(operands):
             self._with_weights.update(values)
         if waits:
-            made.meta["when"] = When.LAST
-        elif option == op.replicated:
+            made.meta["when"] = RunsOn.LAST
+        elif strategy == op.replicated:
             self._classify(made, operands, values)
 
     def _classify(self, made: fx.Node, operands: list[fx.Node], values: list[fx.Node]) -> None:
@@ -176,12 +185,12 @@ class _Rewriter:
         if not self._own.isdisjoint(operands):
             self._own.update(values)
         elif self._count > 1 and (is_prologue or "draw" in made.meta):
-            made.meta["when"] = When.FIRST
+            made.meta["when"] = RunsOn.FIRST
             self._prologue.update(values)
 
     def _must_wait(self, user: fx.Node, value: Value, wanted: Placement) -> bool:
         held, node = self._made[value]
-        if when_of(node) is When.LAST:
+        if runs_on(node) is RunsOn.LAST:
             return True
         if held is REPLICATED:
             return wanted is PARTIAL and not type_of(node).dtype.is_floating_point
@@ -192,9 +201,9 @@ class _Rewriter:
         type = type_of(node)
         if held == wanted or (wanted is PARTIAL and is_zeros(node)):
             return node
-        if isinstance(wanted, Cut):
+        if isinstance(wanted, GroupedShard):
             rows = {"tensor": node, **wanted._asdict()}
-            type = type._replace(shape=self._seat.shape(type.shape, (wanted,)))
+            type = type._replace(shape=self._coordinate.shape(type.shape, (wanted,)))
             return self._once(pipeline_ops.share, rows, type, user)
         factor = quotient(1, self._count) if wanted is PARTIAL else self._samples_over_own()
         scaled = self._scaled(node, factor, user)
@@ -206,13 +215,13 @@ class _Rewriter:
     ) -> fx.Node:
         """The value that the whole batch has, for the last micro-batch to read."""
         (held, node), type, source = self._made[value], type_of_value(value), value[0]
-        if when_of(node) is When.LAST:
+        if runs_on(node) is RunsOn.LAST:
             return node
-        if isinstance(held, Cut):
+        if isinstance(held, GroupedShard):
             if is_gradient or user in self._feed_gradients:
-                raise MixedRowsError(self._how_rows_mix(user or source))
+                raise SampleMixingError(self._how_rows_mix(user or source))
             rows = {"tensor": node, **held._asdict()}
-            return self._once(pipeline_ops.concatenate, rows, type, source, when=When.LAST)
+            return self._once(pipeline_ops.concatenate, rows, type, source, when=RunsOn.LAST)
         if held is REPLICATED and not (is_gradient or node in self._own):
             return node
         if held is REPLICATED and self._count > 1:
@@ -220,14 +229,14 @@ class _Rewriter:
         if node.target is aten._to_copy.default and type_of(node).dtype.is_floating_point:
             node = node.kwargs["self"]  # type: ignore[assignment]
         terms = {"tensor": node, "dtype": type.dtype}
-        return self._once(pipeline_ops.accumulate, terms, type, source, when=When.LAST)
+        return self._once(pipeline_ops.accumulate, terms, type, source, when=RunsOn.LAST)
 
     def _samples_over_own(self) -> float:
         """BatchNorm divides its sums by the whole batch's count, so they are scaled to match."""
-        slots = (x for option in self._options.values() for x in option.slots)
-        cut = next(each for each in slots if isinstance(each, Cut))
-        own = self._seat.shape([cut.units], (Cut(0, 1, cut.units),))[0]
-        return quotient(cut.units, own)
+        slots = (x for strategy in self._strategies.values() for x in strategy.slots)
+        shard = next(each for each in slots if isinstance(each, GroupedShard))
+        own = self._coordinate.shape([shard.units], (GroupedShard(0, 1, shard.units),))[0]
+        return quotient(shard.units, own)
 
     def _scaled(self, node: fx.Node, factor: float, beside: fx.Node) -> fx.Node:
         return self._once(aten.mul.Tensor, {"self": node, "other": factor}, type_of(node), beside)
@@ -235,7 +244,7 @@ class _Rewriter:
     def _working_copy(self, arguments: dict[str, Any], type: Any, meta: dict[str, Any]) -> fx.Node:
         """A weight is cast once a step, and the cast is what ZeRO gathers."""
         if (key := (arguments["self"], type)) not in self._converted:
-            meta |= {"when": When.FIRST, "role": Role.PARAMETER, "backward": False}
+            meta |= {"when": RunsOn.FIRST, "role": InputRole.PARAMETER, "backward": False}
             with self._program.graph.inserting_after(arguments["self"]):  # to be gathered early
                 made = self._program.add(aten._to_copy.default, arguments, type, **meta)
             self._converted[key] = made
@@ -256,7 +265,7 @@ class _Rewriter:
         return self._converted[key]
 
     def _how_rows_mix(self, node: fx.Node) -> str:
-        waiting = (x for x in self._program.calls() if when_of(x) is When.LAST)
+        waiting = (x for x in self._program.calls() if runs_on(x) is RunsOn.LAST)
         first = next((x for x in waiting if x.target not in pipeline_ops.COLLECTING), node)
         return (
             f"The step cannot run in {int(self._count)} micro-batches: {name_of(first.target)} in "
@@ -269,7 +278,7 @@ class _Rewriter:
 def _is_cast_of_parameter(target: Any, arguments: Mapping[str, Any]) -> bool:
     if target is not aten._to_copy.default or (source := arguments["self"]).op != "placeholder":
         return False
-    return source.meta["role"] is Role.PARAMETER
+    return source.meta["role"] is InputRole.PARAMETER
 
 
 def _ancestors(*nodes: fx.Node) -> set[fx.Node]:

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, TypeAlias
 ScheduleName: TypeAlias = Literal["FThenB", "1F1B"]
 
 
-class Turn(NamedTuple):
+class ScheduleAction(NamedTuple):
     """One pass of one micro-batch through one chunk of the model."""
 
     micro_batch: int
@@ -18,14 +18,14 @@ class Turn(NamedTuple):
     is_backward: bool
 
 
-class Timed(NamedTuple):
+class TimedAction(NamedTuple):
     start: float
     end: float
-    turn: Turn
+    action: ScheduleAction
 
 
 @dataclass(frozen=True)
-class Schedule:
+class PipelineSchedule:
     """Chunk `c` is on stage `c % stages`. With several chunks a stage, 1F1B is interleaved."""
 
     name: ScheduleName
@@ -38,18 +38,24 @@ class Schedule:
     def chunks(self) -> int:
         return self.stages * self.virtual_stages
 
-    def turns(self, stage: int) -> list[Turn]:
+    def actions(self, stage: int) -> list[ScheduleAction]:
         """
-        >>> " ".join("FB"[x.is_backward] + str(x.micro_batch) for x in Schedule("1F1B", 2, 1, 3).turns(0))
+        >>> " ".join("FB"[x.is_backward] + str(x.micro_batch) for x in PipelineSchedule("1F1B", 2, 1, 3).actions(0))
         'F0 F1 B0 F2 B1 B2'
         """  # noqa: E501
         own, rounds = range(stage, self.chunks, self.stages), self._rounds
-        forwards = [Turn(each, chunk, False) for x in rounds for chunk in own for each in x]
+        forwards = [
+            ScheduleAction(each, chunk, False) for x in rounds for chunk in own for each in x
+        ]
         if not self.trains:
             return forwards
-        backwards = [Turn(each, chunk, True) for x in rounds for chunk in own[::-1] for each in x]
+        backwards = [
+            ScheduleAction(each, chunk, True) for x in rounds for chunk in own[::-1] for each in x
+        ]
         ahead = self._ahead(stage)
-        steady = [turn for pair in zip(forwards[ahead:], backwards, strict=False) for turn in pair]
+        steady = [
+            action for pair in zip(forwards[ahead:], backwards, strict=False) for action in pair
+        ]
         return forwards[:ahead] + steady + backwards[len(steady) // 2 :]
 
     def in_flight(self, stage: int) -> list[int]:
@@ -62,12 +68,12 @@ class Schedule:
         return counts
 
     def simulate(
-        self, seconds: Callable[[Turn], float], delays: Sequence[float] | None = None
-    ) -> list[list[Timed]]:
+        self, seconds: Callable[[ScheduleAction], float], delays: Sequence[float] | None = None
+    ) -> list[list[TimedAction]]:
         """Each stage's timeline. `delays` are those of the messages into each chunk, and back."""
         delays, last = delays or [0.0] * self.chunks, self.chunks - 1
-        queues = [deque(self.turns(stage)) for stage in range(self.stages)]
-        timelines: list[list[Timed]] = [[] for _ in queues]
+        queues = [deque(self.actions(stage)) for stage in range(self.stages)]
+        timelines: list[list[TimedAction]] = [[] for _ in queues]
         arrivals: dict[tuple[int, int, bool], float] = {
             (each, 0, False): 0.0 for each in range(self.micro_batches)
         }
@@ -75,9 +81,9 @@ class Schedule:
         while awake:
             queue, timeline = queues[stage := awake.popleft()], timelines[stage]
             while queue and queue[0] in arrivals:
-                each, chunk, is_backward = turn = queue.popleft()
-                start = max(arrivals.pop(turn), timeline[-1].end if timeline else 0.0)
-                timeline.append(Timed(start, end := start + seconds(turn), turn))
+                each, chunk, is_backward = action = queue.popleft()
+                start = max(arrivals.pop(action), timeline[-1].end if timeline else 0.0)
+                timeline.append(TimedAction(start, end := start + seconds(action), action))
                 if not is_backward and chunk == last:
                     arrivals[each, chunk, True] = end
                 elif (onward := chunk - 1 if is_backward else chunk + 1) >= 0:
@@ -86,10 +92,13 @@ class Schedule:
         assert not any(queues), self
         return timelines
 
-    def in_one_order(self) -> list[Turn]:
+    def in_one_order(self) -> list[ScheduleAction]:
         """All stages' turns. Ranks that post messages in one order cannot block each other."""
-        timelines = self.simulate(lambda turn: 1 + turn.is_backward)
-        return [each.turn for each in sorted((x for line in timelines for x in line), key=_by_end)]
+        timelines = self.simulate(lambda action: 1 + action.is_backward)
+        return [
+            each.action
+            for each in sorted((x for timeline in timelines for x in timeline), key=_by_end)
+        ]
 
     def _ahead(self, stage: int) -> int:
         """The forward turns that a stage takes before it alternates."""
@@ -109,5 +118,5 @@ class Schedule:
         return list(map(range, starts, starts[1:]))
 
 
-def _by_end(timed: Timed) -> tuple[float, Turn]:
-    return timed.end, timed.turn
+def _by_end(timed: TimedAction) -> tuple[float, ScheduleAction]:
+    return timed.end, timed.action

@@ -13,22 +13,22 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from oarlock.graph import pipeline_ops
-from oarlock.graph.layers import Layers, forward_calls, parameters_read
+from oarlock.graph.analysis.layers import Layers, forward_calls, parameters_read
+from oarlock.graph.kernels import pipeline_ops
 from oarlock.graph.program import (
     Outputs,
     Program,
-    When,
+    RunsOn,
     is_item,
     origin_of,
+    runs_on,
     type_of,
-    when_of,
 )
-from oarlock.spmd.flow import Flow
 from oarlock.spmd.passes.recompute import weights_in
 from oarlock.spmd.placement import REPLICATED, Placements
-from oarlock.spmd.rules.rule import Option
-from oarlock.spmd.sharding import Sharding
+from oarlock.spmd.rules.rule import OperatorStrategy
+from oarlock.spmd.sharding import ProgramSharding
+from oarlock.spmd.use_def import UseDefGraph
 
 OPENING = -1
 _NEVER = 2**62
@@ -94,10 +94,14 @@ def free_nodes(program: Program, owned: Collection[str]) -> set[fx.Node]:
 
 
 def stage_of_program(
-    flow: Flow, sharding: Sharding, chunks: Chunks, owners: Mapping[str, int], stage: int
-) -> tuple[Flow, Sharding]:
+    use_def: UseDefGraph,
+    sharding: ProgramSharding,
+    chunks: Chunks,
+    owners: Mapping[str, int],
+    stage: int,
+) -> tuple[UseDefGraph, ProgramSharding]:
     """`owners` has the stage of each parameter. All stages hold the inputs that it lacks."""
-    return _Stage(flow.program, sharding, _Routing(flow.program, chunks, owners), stage).run()
+    return _Stage(use_def.program, sharding, _Routing(use_def.program, chunks, owners), stage).run()
 
 
 class _Routing:
@@ -107,19 +111,19 @@ class _Routing:
         self.chunks, self.free = chunks, free_nodes(program, owners)
         self.order = {node: index for index, node in enumerate(program.graph.nodes)}
         #: Each node's section and stage, unless it is free.
-        self.homes = {program.inputs[key]: (OPENING, stage) for key, stage in owners.items()}
+        self.locations = {program.inputs[key]: (OPENING, stage) for key, stage in owners.items()}
         section = 0
         for node in program.graph.nodes:
             if is_item(node) and node not in self.free:
-                self.homes[node] = self.homes[origin_of(node)[0]]
+                self.locations[node] = self.locations[origin_of(node)[0]]
             elif node.op == "call_function" and node not in self.free:
                 own = chunks.section_of(chunks.index_of(node), node.meta["backward"])
                 section = max(section, own)
-                self.homes[node] = section, chunks.stage_of(section)
+                self.locations[node] = section, chunks.stage_of(section)
         #: For a value and another stage, the first section there that reads it.
-        self.trips: dict[tuple[fx.Node, int], int] = {}
+        self.transfers: dict[tuple[fx.Node, int], int] = {}
         self._seen: set[tuple[fx.Node, int]] = set()
-        for node, (section, stage) in self.homes.items():
+        for node, (section, stage) in self.locations.items():
             self._read(node.all_input_nodes, section, stage)
         for stage in range(chunks.stages):
             results, *tables = self.outputs_of(program, stage)
@@ -137,12 +141,14 @@ class _Routing:
         return Outputs(results, *own)
 
     def has(self, node: fx.Node, stage: int) -> bool:
-        return node in self.free or self.homes[node][1] == stage
+        return node in self.free or self.locations[node][1] == stage
 
-    def when_sent(self, value: fx.Node, stage: int) -> When:
+    def when_sent(self, value: fx.Node, stage: int) -> RunsOn:
         if value.op == "placeholder":
-            return When.FIRST
-        return When.LAST if self.trips[value, stage] == self.chunks.closing else when_of(value)
+            return RunsOn.FIRST
+        return (
+            RunsOn.LAST if self.transfers[value, stage] == self.chunks.closing else runs_on(value)
+        )
 
     def _read(self, values: Sequence[fx.Node], section: int, stage: int) -> None:
         frontier = list(values)
@@ -152,17 +158,19 @@ class _Routing:
                 if value in self.free:
                     frontier += value.all_input_nodes
                 elif not self.has(value, stage):
-                    self.trips[key] = section
+                    self.transfers[key] = section
 
 
 class _Stage:
-    def __init__(self, whole: Program, sharding: Sharding, routing: _Routing, stage: int) -> None:
+    def __init__(
+        self, whole: Program, sharding: ProgramSharding, routing: _Routing, stage: int
+    ) -> None:
         self._whole, self._sharding, self._routing, self._stage = whole, sharding, routing, stage
         self._program, self._copies = Program(), dict[fx.Node, fx.Node]()
-        self._axes: list[dict[str, Option]] = [{} for _ in sharding.axes]
+        self._axes: list[dict[str, OperatorStrategy]] = [{} for _ in sharding.axes]
         self._is_backward = False
 
-    def run(self) -> tuple[Flow, Sharding]:
+    def run(self) -> tuple[UseDefGraph, ProgramSharding]:
         whole, routing, stage, chunks = (
             self._whole,
             self._routing,
@@ -172,13 +180,15 @@ class _Stage:
         for key, node in whole.inputs.items():
             if routing.has(node, stage):
                 self._adopt(node, self._program.add_input(key, node.meta["role"], type_of(node)))
-        work, mail = defaultdict(list), defaultdict(list)
+        work, sends = defaultdict(list), defaultdict(list)
         for node in whole.calls():
             if node not in routing.free and routing.has(node, stage):
-                work[routing.homes[node][0]].append(node)
-        for value, target in sorted(routing.trips, key=lambda trip: routing.order[trip[0]]):
+                work[routing.locations[node][0]].append(node)
+        for value, target in sorted(
+            routing.transfers, key=lambda transfer: routing.order[transfer[0]]
+        ):
             if routing.has(value, stage):
-                mail[routing.homes[value][0]].append((value, target))
+                sends[routing.locations[value][0]].append((value, target))
         # Working copies come first, so that a gather can start early.
         casts = (node for node in whole.calls() if "role" in node.meta)
         work[OPENING] = [x for x in casts if x.all_input_nodes[0] in self._copies]
@@ -188,15 +198,15 @@ class _Stage:
             self._is_backward = section >= chunks.closing // 2
             for node in work[section]:
                 self._value(node)
-            for value, target in mail[section]:
+            for value, target in sends[section]:
                 arguments = {"tensor": self._value(value), "stage": target}
                 when = routing.when_sent(value, target)
                 self._add(pipeline_ops.send, arguments, None, [self._placements(value)], None, when)
-            self._add(pipeline_ops.pause, {}, None, [], None, When.EVERY)
+            self._add(pipeline_ops.pause, {}, None, [], None, RunsOn.EVERY)
         results, *tables = routing.outputs_of(whole, stage)
         own = ({key: self._value(node) for key, node in each.items()} for each in tables)
         self._program.finish(Outputs([self._value(each) for each in results], *own))
-        return Flow(self._program), replace(self._sharding, axes=self._axes)
+        return UseDefGraph(self._program), replace(self._sharding, axes=self._axes)
 
     def _value(self, value: fx.Node) -> fx.Node:
         """This stage's node for it. What is free, or is sent here, is added on first use."""
@@ -221,7 +231,7 @@ class _Stage:
 
     def _receive(self, value: fx.Node) -> None:
         (section, source), when = (
-            self._routing.homes[value],
+            self._routing.locations[value],
             self._routing.when_sent(value, self._stage),
         )
         placements = self._placements(value)
@@ -242,13 +252,15 @@ class _Stage:
         type: Any,
         inputs: Sequence[Placements],
         output: Placements | None,
-        when: When,
+        when: RunsOn,
     ) -> fx.Node:
-        meta = {} if when is When.EVERY else {"when": when}
+        meta = {} if when is RunsOn.EVERY else {"when": when}
         node = self._program.add(target, arguments, type, backward=self._is_backward, **meta)
-        for axis, options in enumerate(self._axes):
+        for axis, strategies in enumerate(self._axes):
             result = REPLICATED if output is None else output[axis]
-            options[node.name] = Option(tuple(each[axis] for each in inputs), (result,))
+            strategies[node.name] = OperatorStrategy(
+                tuple(each[axis] for each in inputs), (result,)
+            )
         return node
 
     def _placements(self, value: fx.Node) -> Placements:

@@ -3,12 +3,12 @@
 import torch
 
 from oarlock.spmd.rules import elementwise, images, layers, linalg, shapes
-from oarlock.spmd.rules.rule import RULES, Op, Rule
+from oarlock.spmd.rules.rule import RULES, Op, ShardingRule
 
 __all__ = ["elementwise", "images", "layers", "linalg", "rule_of", "shapes"]
 
 
-def rule_of(op: Op) -> Rule | None:
+def rule_of(op: Op) -> ShardingRule | None:
     """None for an operator without one, which runs replicated."""
     tags = getattr(op.target, "tags", ())
     # `equal` is tagged pointwise, but gives one answer for all elements.

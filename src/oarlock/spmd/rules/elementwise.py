@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from oarlock.graph import ops, pipeline_ops
 from oarlock.graph.capture.decompositions import ELEMENTWISE_LOSSES
-from oarlock.spmd.rules.rule import Op, Rule, aten, rule
+from oarlock.graph.kernels import ops, pipeline_ops
+from oarlock.spmd.rules.rule import Op, ShardingRule, aten, rule
 
 _LINEAR: dict[Any, Sequence[Sequence[str]]] = {
     **dict.fromkeys(aten("add.Tensor sub.Tensor"), (("self", "other"),)),
@@ -28,27 +28,29 @@ _UNTAGGED = aten("""
 
 
 @rule(*_LINEAR, *_UNTAGGED, *ELEMENTWISE_LOSSES)
-def pointwise(op: Op) -> Rule:
+def pointwise(op: Op) -> ShardingRule:
     labels = op.labels()
     outputs = [labels] * (len(op.types) - len(op.names))
     linear = _LINEAR.get(op.target, ())
-    return Rule(dict.fromkeys(op.names, labels), outputs, linear=linear, broadcasts=True)
+    return ShardingRule(dict.fromkeys(op.names, labels), outputs, linear=linear, broadcasts=True)
 
 
 @rule(*aten("bucketize.Tensor isin.Tensor_Tensor"))
-def _look_up_each(op: Op) -> Rule:
-    return Rule({op.names[0]: op.labels()}, [op.labels()])
+def _look_up_each(op: Op) -> ShardingRule:
+    return ShardingRule({op.names[0]: op.labels()}, [op.labels()])
 
 
 @rule(*aten("searchsorted.Tensor"))
-def _search(op: Op) -> Rule:
+def _search(op: Op) -> ShardingRule:
     rows = op.labels(whole=[-1])
-    return Rule({"sorted_sequence": rows, "sorter": rows, "self": op.labels()}, [op.labels()])
+    return ShardingRule(
+        {"sorted_sequence": rows, "sorter": rows, "self": op.labels()}, [op.labels()]
+    )
 
 
 @rule(*aten("full rand randn"), ops.dropout_mask)
-def _factory(op: Op) -> Rule:
-    return Rule({}, [op.labels()], sized="size")
+def _factory(op: Op) -> ShardingRule:
+    return ShardingRule({}, [op.labels()], sized="size")
 
 
 def _dims(op: Op, name: str) -> list[int]:
@@ -64,14 +66,14 @@ def _dims(op: Op, name: str) -> list[int]:
     gather scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_add
     scatter_reduce.two linalg_cross _fft_r2c _fft_c2r _fft_c2c
 """))  # fmt: skip
-def _along_dims(op: Op) -> Rule:
+def _along_dims(op: Op) -> ShardingRule:
     labels = op.labels(whole=_dims(op, op.names[0]))
-    return Rule(dict.fromkeys(op.names, labels), [labels, labels])
+    return ShardingRule(dict.fromkeys(op.names, labels), [labels, labels])
 
 
 @rule(*aten("tril triu"))
-def _triangle(op: Op) -> Rule:
-    return Rule({"self": (labels := op.labels(whole=[-1, -2]))}, [labels])
+def _triangle(op: Op) -> ShardingRule:
+    return ShardingRule({"self": (labels := op.labels(whole=[-1, -2]))}, [labels])
 
 
 def _reduced(op: Op) -> list[int | None]:
@@ -80,12 +82,12 @@ def _reduced(op: Op) -> list[int | None]:
 
 
 @rule(*aten("nansum count_nonzero count_nonzero.dim_IntList"))
-def _sum_of_some(op: Op) -> Rule:
-    return Rule({"self": op.labels("self")}, [_reduced(op)], _dims(op, "self"))
+def _sum_of_some(op: Op) -> ShardingRule:
+    return ShardingRule({"self": op.labels("self")}, [_reduced(op)], _dims(op, "self"))
 
 
 @rule(*aten("sum.dim_IntList"))
-def _sum(op: Op) -> Rule:
+def _sum(op: Op) -> ShardingRule:
     return replace(_sum_of_some(op), linear=[["self"]])
 
 
@@ -94,11 +96,11 @@ def _sum(op: Op) -> Rule:
     var.correction std.correction var_mean.correction std_mean.correction
     aminmax prod.dim_int median.dim nanmedian.dim kthvalue mode
 """))  # fmt: skip
-def _reduction(op: Op) -> Rule:
-    return Rule({"self": op.labels("self", whole=_dims(op, "self"))}, [_reduced(op)] * 2)
+def _reduction(op: Op) -> ShardingRule:
+    return ShardingRule({"self": op.labels("self", whole=_dims(op, "self"))}, [_reduced(op)] * 2)
 
 
 @rule(*aten("any.dims all.dims"))
-def _truth(op: Op) -> Rule:
+def _truth(op: Op) -> ShardingRule:
     """Unlike other reductions, these take an empty list of dims to mean none."""
     return _reduction(op) if op["dim"] is None or op["dim"] else pointwise(op)

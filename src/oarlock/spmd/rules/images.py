@@ -1,6 +1,6 @@
 """Pooling, padding and resampling, which treat each image of a batch apart."""
 
-from oarlock.spmd.rules.rule import Op, Rule, aten, rule
+from oarlock.spmd.rules.rule import Op, ShardingRule, aten, rule
 
 
 def _with_backward(names: str) -> str:
@@ -9,10 +9,10 @@ def _with_backward(names: str) -> str:
 
 def _along_last_dims(count: int, names: str) -> None:
     @rule(*aten(names))
-    def _(op: Op) -> Rule:
+    def _(op: Op) -> ShardingRule:
         labels = op.labels(whole=range(-count, 0))
         sized = "input_size" if "input_size" in op.arguments else None
-        return Rule(dict.fromkeys(op.names, labels), [labels, labels], sized=sized)
+        return ShardingRule(dict.fromkeys(op.names, labels), [labels, labels], sized=sized)
 
 
 _along_last_dims(1, _with_backward("""
@@ -34,33 +34,33 @@ _along_last_dims(3, "max_unpool3d pixel_shuffle pixel_unshuffle")
 
 
 @rule(*aten("channel_shuffle"))
-def _channel_shuffle(op: Op) -> Rule:
-    return Rule({"self": (labels := op.labels(whole=[1]))}, [labels])
+def _channel_shuffle(op: Op) -> ShardingRule:
+    return ShardingRule({"self": (labels := op.labels(whole=[1]))}, [labels])
 
 
 @rule(*aten("im2col"))
-def _to_patches(_: Op) -> Rule:
-    return Rule({"self": "n___"}, ["n__"])
+def _to_patches(_: Op) -> ShardingRule:
+    return ShardingRule({"self": "n___"}, ["n__"])
 
 
 @rule(*aten("col2im"))
-def _from_patches(_: Op) -> Rule:
-    return Rule({"self": "n__"}, ["n___"])
+def _from_patches(_: Op) -> ShardingRule:
+    return ShardingRule({"self": "n__"}, ["n___"])
 
 
 @rule(*aten(_with_backward("grid_sampler_2d grid_sampler_3d")))
-def _grid_sampler(op: Op) -> Rule:
+def _grid_sampler(op: Op) -> ShardingRule:
     points = "dhw"[: len(op.shape("input")) - 2]
     input, grid, output = "nc" + "_" * len(points), f"n{points}_", f"nc{points}"
     inputs = {"input": input, "grid": grid, "grad_output": output}
     if "grad_output" in op.names:
-        return Rule(inputs, [input, grid], summed={0: points, 1: "c"})
-    return Rule(inputs, [output])
+        return ShardingRule(inputs, [input, grid], summed={0: points, 1: "c"})
+    return ShardingRule(inputs, [output])
 
 
 @rule(*aten("affine_grid_generator"))
-def _affine_grid(op: Op) -> Rule:
-    return Rule(
+def _affine_grid(op: Op) -> ShardingRule:
+    return ShardingRule(
         {"theta": "n__"},
         ["n" + "_" * (len(op.shape()) - 1)],
         local=lambda call: call.call(size=[call.shape()[0], *op["size"][1:]]),

@@ -2,29 +2,29 @@
 
 from typing import Any
 
-from oarlock.graph import ops
-from oarlock.spmd.rules.rule import Local, Op, Rule, aten, rule
+from oarlock.graph.kernels import ops
+from oarlock.spmd.rules.rule import LocalCall, Op, ShardingRule, aten, rule
 
 
 @rule(*aten("mm bmm"))
-def _product(_: Op) -> Rule:
-    return Rule({"self": "bmk", "mat2": "bkn"}, ["bmn"], summed="k")
+def _matmul(_: Op) -> ShardingRule:
+    return ShardingRule({"self": "bmk", "mat2": "bkn"}, ["bmn"], summed="k")
 
 
 @rule(*aten("addmm baddbmm"))
-def _product_plus_bias(op: Op) -> Rule:
+def _matmul_plus_bias(op: Op) -> ShardingRule:
     inputs = dict(zip(op.names, ["bmn", "bmk", "bkn"], strict=True))
-    return Rule(inputs, ["bmn"], summed="k", addends=["self"], broadcasts=True)
+    return ShardingRule(inputs, ["bmn"], summed="k", addends=["self"], broadcasts=True)
 
 
 @rule(*aten("dot"))
-def _dot(_: Op) -> Rule:
-    return Rule({"self": "k", "tensor": "k"}, [""], summed="k")
+def _dot(_: Op) -> ShardingRule:
+    return ShardingRule({"self": "k", "tensor": "k"}, [""], summed="k")
 
 
 @rule(*aten("mv"))
-def _matrix_by_vector(_: Op) -> Rule:
-    return Rule({"self": "mk", "vec": "k"}, ["m"], summed="k")
+def _matrix_by_vector(_: Op) -> ShardingRule:
+    return ShardingRule({"self": "mk", "vec": "k"}, ["m"], summed="k")
 
 
 def _convolution_labels(op: Op) -> tuple[str, str, str, str]:
@@ -36,16 +36,16 @@ def _convolution_labels(op: Op) -> tuple[str, str, str, str]:
 
 
 @rule(*aten("convolution"))
-def _convolution(op: Op) -> Rule:
+def _convolution(op: Op) -> ShardingRule:
     input, weight, bias, output = _convolution_labels(op)
     inputs = {"input": input, "weight": weight, "bias": bias}
-    return Rule(inputs, [output], summed="i", addends=["bias"])
+    return ShardingRule(inputs, [output], summed="i", addends=["bias"])
 
 
 @rule(*aten("convolution_backward"))
-def _convolution_backward(op: Op) -> Rule:
+def _convolution_backward(op: Op) -> ShardingRule:
     input, weight, bias, output = _convolution_labels(op)
-    return Rule(
+    return ShardingRule(
         {"grad_output": output, "input": input, "weight": weight},
         [input, weight, bias],
         summed={0: "o", 1: "n", 2: "n"},
@@ -55,39 +55,41 @@ def _convolution_backward(op: Op) -> Rule:
 
 @rule(*aten("native_layer_norm native_layer_norm_backward"))
 @rule(*aten("_fused_rms_norm _fused_rms_norm_backward"))  # a GPU's; a CPU spells it out
-def _layer_norm(op: Op) -> Rule:
+def _layer_norm(op: Op) -> ShardingRule:
     rows = op.labels("input", whole=range(-len(op["normalized_shape"]), 0))
     inputs = dict.fromkeys(["input", "grad_out", "mean", "rstd"], rows)
     if "grad_out" in op.names:
-        return Rule(inputs, [rows], summed=rows)
-    return Rule(inputs, [rows] * (len(op.types) - len(op.names)))
+        return ShardingRule(inputs, [rows], summed=rows)
+    return ShardingRule(inputs, [rows] * (len(op.types) - len(op.names)))
 
 
 @rule(*aten("native_group_norm native_group_norm_backward"))
-def _group_norm(op: Op) -> Rule:
+def _group_norm(op: Op) -> ShardingRule:
     image = op.labels("input", whole=range(1, len(op.shape("input"))))
     inputs = {"input": image, "grad_out": image, "mean": [0, None], "rstd": [0, None]}
     outputs = [image] if "grad_out" in op.names else [image, [0, None], [0, None]]
-    return Rule(inputs, outputs, [0], local=lambda call: call.call(N=call.shape("input")[0]))
+    return ShardingRule(
+        inputs, outputs, [0], local=lambda call: call.call(N=call.shape("input")[0])
+    )
 
 
 @rule(ops.channel_moments)
-def _channel_moments(op: Op) -> Rule:
+def _channel_moments(op: Op) -> ShardingRule:
     image = op.labels("input")
-    return Rule({"input": image}, [[None, 1]], summed=image)
+    return ShardingRule({"input": image}, [[None, 1]], summed=image)
 
 
 @rule(ops.channel_statistics)
-def _channel_statistics(_: Op) -> Rule:
-    return Rule({"moments": "_c"}, ["c", "c"])
+def _channel_statistics(_: Op) -> ShardingRule:
+    return ShardingRule({"moments": "_c"}, ["c", "c"])
 
 
 @rule(ops.normalize, ops.normalize_backward, ops.channel_gradients)
-def _by_channel(op: Op) -> Rule:
+def _by_channel(op: Op) -> ShardingRule:
     image = op.labels("input")
     inputs = dict.fromkeys(op.names, (1,)) | {"input": image, "gradient": image}
     outputs = [[1], [1]] if op.target is ops.channel_gradients else [image]
-    return Rule(inputs, outputs, summed=image)
+    return ShardingRule(inputs, outputs, summed=image)
 
 
 _ATTENTION = [f"_scaled_dot_product_{kind}_attention" for kind in ("flash", "efficient", "cudnn")]
@@ -95,7 +97,7 @@ _ATTENTION.append("_scaled_dot_product_flash_attention_for_cpu")
 
 
 @rule(*aten(" ".join(f"{name} {name}_backward" for name in _ATTENTION)))
-def _attention(op: Op) -> Rule:
+def _attention(op: Op) -> ShardingRule:
     """Queries can be cut too, unless a causal mask counts them, or a GPU's kernel pads them."""
     s = "s" if "cpu" in op.target.__name__ and not op["is_causal"] else "_"
     queries, keys = f"bh{s}_", "bh__"
@@ -106,12 +108,12 @@ def _attention(op: Op) -> Rule:
     sums = queries[: len(op.shape(1 if is_forward else "logsumexp"))]
     inputs |= {"key": keys, "value": keys, "logsumexp": sums}
     outputs = [queries, sums] if is_forward else [queries, keys, keys, queries]
-    return Rule(inputs, outputs, summed="s", broadcasts=True, proportional="h")
+    return ShardingRule(inputs, outputs, summed="s", broadcasts=True, proportional="h")
 
 
 @rule(*aten("embedding"))
-def _embedding(op: Op) -> Rule:
-    def local(call: Local) -> tuple[Any, dict[str, Any]]:
+def _embedding(op: Op) -> ShardingRule:
+    def local(call: LocalCall) -> tuple[Any, dict[str, Any]]:
         if (first_row := call.start("weight", 0)) is None:
             return call.call()
         tensors = {name: call.arguments[name] for name in ("weight", "indices")}
@@ -119,13 +121,13 @@ def _embedding(op: Op) -> Rule:
 
     ids = op.labels("indices")
     inputs = {"weight": "vh", "indices": ids}
-    return Rule(inputs, [[*ids, "h"]], summed="v", ungrouped="v", local=local)
+    return ShardingRule(inputs, [[*ids, "h"]], summed="v", ungrouped="v", local=local)
 
 
 @rule(ops.add_rows)
-def _add_rows(op: Op) -> Rule:
+def _add_rows(op: Op) -> ShardingRule:
     ids = op.labels("indices")
-    return Rule(
+    return ShardingRule(
         {"table": "vh", "rows": [*ids, "h"], "indices": ids},
         ["vh"],
         summed=ids,
@@ -137,28 +139,28 @@ def _add_rows(op: Op) -> Rule:
 
 
 @rule(*aten("embedding_dense_backward"))
-def _embedding_backward(op: Op) -> Rule:
+def _embedding_backward(op: Op) -> ShardingRule:
     ids = [None if op["scale_grad_by_freq"] else each for each in op.labels("indices")]
-    return Rule({"grad_output": [*ids, "h"], "indices": ids}, ["_h"], summed=ids)
+    return ShardingRule({"grad_output": [*ids, "h"], "indices": ids}, ["_h"], summed=ids)
 
 
 @rule(*aten("nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward"))
-def _likelihood_loss(op: Op) -> Rule | None:
+def _likelihood_loss(op: Op) -> ShardingRule | None:
     if len(op.shape("self")) == 1:
         return None
     scores = op.labels("self", whole=[1])
     rows = [each for each in scores if each is not None]
     inputs = {"self": scores, "target": rows, "grad_output": rows}
     if "grad_output" in op.names:
-        return Rule(inputs, [scores])  # type: ignore[arg-type]
-    return Rule(inputs, [rows], summed=rows if op["reduction"] else ())  # type: ignore[arg-type]
+        return ShardingRule(inputs, [scores])  # type: ignore[arg-type]
+    return ShardingRule(inputs, [rows], summed=rows if op["reduction"] else ())  # type: ignore[arg-type]
 
 
 @rule(ops.total_weight)
-def _total_weight(op: Op) -> Rule:
-    return Rule({"target": (rows := op.labels("target"))}, [], summed=rows)
+def _total_weight(op: Op) -> ShardingRule:
+    return ShardingRule({"target": (rows := op.labels("target"))}, [], summed=rows)
 
 
 @rule(ops.cross_entropy_backward)
-def _cross_entropy_backward(_: Op) -> Rule:
-    return Rule({"log_probabilities": "n_", "target": "n", "gradient": "n"}, ["n_"])
+def _cross_entropy_backward(_: Op) -> ShardingRule:
+    return ShardingRule({"log_probabilities": "n_", "target": "n", "gradient": "n"}, ["n_"])

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from oarlock.graph import ops
-from oarlock.spmd.rules.rule import Labels, Op, Rule, aten, rule
+from oarlock.graph.kernels import ops
+from oarlock.spmd.rules.rule import Labels, Op, ShardingRule, aten, rule
 
 #: How many dims follow the batch's, in each operand and then in each result.
 _MATRIX_DIMS: dict[Any, tuple[int, ...]] = {
@@ -24,18 +24,20 @@ def _batch_labels(op: Op, slot: int, matrix_dims: int) -> Labels:
     return [*range(matrix_dims - len(op.shapes[slot]), 0), *[None] * matrix_dims]
 
 
-def _batched(op: Op, matrix_dims: tuple[int, ...]) -> Rule:
+def _batched(op: Op, matrix_dims: tuple[int, ...]) -> ShardingRule:
     labels = [_batch_labels(op, *each) for each in enumerate(matrix_dims)]
-    return Rule(dict(zip(op.names, labels, strict=False)), labels[len(op.names) :], broadcasts=True)
+    return ShardingRule(
+        dict(zip(op.names, labels, strict=False)), labels[len(op.names) :], broadcasts=True
+    )
 
 
 @rule(*_MATRIX_DIMS)
-def _on_matrices(op: Op) -> Rule:
+def _on_matrices(op: Op) -> ShardingRule:
     return _batched(op, _MATRIX_DIMS[op.target])
 
 
 @rule(*aten("_linalg_solve_ex"))
-def _solve(op: Op) -> Rule | None:
+def _solve(op: Op) -> ShardingRule | None:
     """PyTorch tells vectors from matrices by their shapes, and a shard's might tell otherwise."""
     left, right = op.shape("A"), op.shape("B")
     if len(right) == 1 or right == left[:-1]:
@@ -44,8 +46,10 @@ def _solve(op: Op) -> Rule | None:
 
 
 @rule(*aten("_cdist_forward _cdist_backward _euclidean_dist"))
-def _distances(op: Op) -> Rule:
+def _distances(op: Op) -> ShardingRule:
     batch = op.labels()[:-2]
     first, second, pairs = [*batch, "m", None], [*batch, "n", None], [*batch, "m", "n"]
     inputs = {"x1": first, "x2": second, "grad": pairs, "cdist": pairs}
-    return Rule(inputs, [first if "grad" in op.names else pairs], summed="n", broadcasts=True)
+    return ShardingRule(
+        inputs, [first if "grad" in op.names else pairs], summed="n", broadcasts=True
+    )

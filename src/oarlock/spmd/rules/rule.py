@@ -12,8 +12,15 @@ import torch
 from torch import fx
 
 from oarlock.graph.program import TensorType, operands, result_types, type_of
-from oarlock.spmd.placement import PARTIAL, REPLICATED, Cut, Placement, Placements, Seat
-from oarlock.spmd.rules.strides import TWINS
+from oarlock.spmd.placement import (
+    PARTIAL,
+    REPLICATED,
+    GroupedShard,
+    MeshCoordinate,
+    Placement,
+    Placements,
+)
+from oarlock.spmd.rules.strides import STRIDE_SAFE
 
 Labels: TypeAlias = Sequence[Hashable]
 """One for each dim. None or "_" is a dim that stays whole."""
@@ -21,7 +28,7 @@ Labels: TypeAlias = Sequence[Hashable]
 _SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)
 
 
-class Option(NamedTuple):
+class OperatorStrategy(NamedTuple):
     """One way to run an operator along one axis, with no communication."""
 
     inputs: tuple[Placement, ...]
@@ -63,38 +70,40 @@ class Op:
     def index(self, slot: str | int) -> int:
         return self.names.index(slot) if isinstance(slot, str) else len(self.names) + slot
 
-    def option(self, slots: Sequence[Placement]) -> Option:
-        return Option(tuple(slots[: len(self.names)]), tuple(slots[len(self.names) :]))
+    def strategy(self, slots: Sequence[Placement]) -> OperatorStrategy:
+        return OperatorStrategy(tuple(slots[: len(self.names)]), tuple(slots[len(self.names) :]))
 
     @property
-    def replicated(self) -> Option:
-        return self.option([REPLICATED] * len(self.types))
+    def replicated(self) -> OperatorStrategy:
+        return self.strategy([REPLICATED] * len(self.types))
 
 
 @dataclass(frozen=True)
-class Local:
+class LocalCall:
     """A call as one rank makes it. `arguments` are that rank's values."""
 
     op: Op
-    seat: Seat
+    coordinate: MeshCoordinate
     placements: Sequence[Placements]
     arguments: dict[str, Any]
 
     def shape(self, slot: str | int = 0) -> list[int]:
-        return list(self.seat.shape(self.op.shape(slot), self.placements[self.op.index(slot)]))
+        return list(
+            self.coordinate.shape(self.op.shape(slot), self.placements[self.op.index(slot)])
+        )
 
     def start(self, slot: str | int, dim: int) -> int | None:
         """Where this rank's part of a dim begins; None if it has all of it."""
         if self.shape(slot)[dim] == self.op.shape(slot)[dim]:
             return None
-        return self.seat.start(self.op.shape(slot), self.placements[self.op.index(slot)], dim)
+        return self.coordinate.start(self.op.shape(slot), self.placements[self.op.index(slot)], dim)
 
     def call(self, **changes: Any) -> tuple[Any, dict[str, Any]]:
-        return TWINS.get(self.op.target, self.op.target), self.arguments | changes
+        return STRIDE_SAFE.get(self.op.target, self.op.target), self.arguments | changes
 
 
 @dataclass(frozen=True)
-class Rule:
+class ShardingRule:
     """Cutting a label cuts every dim that has it. A tensor that lacks the label is replicated."""
 
     #: By argument, aligned at the last dim. The tensors of a list share theirs.
@@ -116,43 +125,43 @@ class Rule:
     joined: Mapping[Hashable, tuple[str | int, int]] = field(default_factory=dict)
     #: The argument that is the result's shape, or else how to make the call on a rank.
     sized: str | None = None
-    local: Callable[[Local], tuple[Any, dict[str, Any]]] | None = None
+    local: Callable[[LocalCall], tuple[Any, dict[str, Any]]] | None = None
 
-    def cut(self, op: Op, slot: int, cut: Cut) -> Option | None:
+    def strategy_for(self, op: Op, slot: int, shard: GroupedShard) -> OperatorStrategy | None:
         """The option in which that slot is cut so, if there is one."""
-        if (label := self._labels(op, slot)[cut.dim]) in (None, "_"):
+        if (label := self._labels(op, slot)[shard.dim]) in (None, "_"):
             return None
         joined, parts = self.joined.get(label, (None, 1))
         widths = [1] * len(op.types)
         if joined is not None:
             widths[op.index(joined)] = parts
-        groups = cut.groups // widths[slot]
-        if cut.groups % widths[slot] != 0 or (label == self.ungrouped and groups != 1):
+        groups = shard.groups // widths[slot]
+        if shard.groups % widths[slot] != 0 or (label == self.ungrouped and groups != 1):
             return None
-        size = op.shapes[slot][cut.dim] // widths[slot]
+        size = op.shapes[slot][shard.dim] // widths[slot]
         placements: list[Placement] = []
         for index, (shape, width) in enumerate(zip(op.shapes, widths, strict=True)):
             if (dim := self._dim_with(label, op, index)) is None:
                 placements.append(PARTIAL if self._is_term(op, index, label) else REPLICATED)
                 continue
-            placements.append(own := Cut(dim, groups * width, cut.units))
+            placements.append(own := GroupedShard(dim, groups * width, shard.units))
             is_same_size = shape[dim] == size * width or label == self.proportional
             if not (is_same_size and own.fits(shape[dim])):
                 return None
-        return op.option(placements) if _can_sum(op, placements) else None
+        return op.strategy(placements) if _can_sum(op, placements) else None
 
-    def partials(self, op: Op) -> list[Option]:
-        options = []
+    def partials(self, op: Op) -> list[OperatorStrategy]:
+        strategies = []
         for names in self.linear:
             slots = [PARTIAL if name in names else REPLICATED for name in op.names]
             slots += [PARTIAL] * (len(op.types) - len(slots))
             terms = (t for name, t in zip(op.names, op.types, strict=False) if t and name in names)
             is_exact = all(_holds(op.type().dtype, each.dtype) for each in terms)
             if set(names) <= set(op.names) and is_exact and _can_sum(op, slots):
-                options.append(op.option(slots))
-        return options
+                strategies.append(op.strategy(slots))
+        return strategies
 
-    def localize(self, local: Local) -> tuple[Any, dict[str, Any]]:
+    def localize(self, local: LocalCall) -> tuple[Any, dict[str, Any]]:
         if self.local is not None:
             return self.local(local)
         return local.call(**({self.sized: local.shape()} if self.sized else {}))
@@ -181,17 +190,19 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Reshape(Rule):
+class ReshapeRule(ShardingRule):
     """A cut survives if its units stay within one dim. What lies before them becomes its groups."""
 
-    def cut(self, op: Op, slot: int, cut: Cut) -> Option | None:
+    def strategy_for(self, op: Op, slot: int, shard: GroupedShard) -> OperatorStrategy | None:
         shapes = op.shape("self"), op.shape()
-        outer = math.prod(shapes[slot][: cut.dim]) * cut.groups
+        outer = math.prod(shapes[slot][: shard.dim]) * shard.groups
         for dim, size in enumerate(other := shapes[1 - slot]):
             if 0 in (outer, before := math.prod(other[:dim])):
                 break
-            if outer % before == 0 and (found := Cut(dim, outer // before, cut.units)).fits(size):
-                return op.option([found, cut] if slot else [cut, found])
+            if outer % before == 0 and (
+                found := GroupedShard(dim, outer // before, shard.units)
+            ).fits(size):
+                return op.strategy([found, shard] if slot else [shard, found])
         return None
 
 
@@ -206,16 +217,16 @@ def _can_sum(op: Op, slots: Sequence[Placement]) -> bool:
     return all(each.dtype in _SUMMABLE for each in partial)
 
 
-RULES: dict[Any, Callable[[Op], Rule | None]] = {}
-_Describe = TypeVar("_Describe", bound=Callable[[Op], Rule | None])
+RULES: dict[Any, Callable[[Op], ShardingRule | None]] = {}
+_Describe = TypeVar("_Describe", bound=Callable[[Op], ShardingRule | None])
 
 
 def rule(*targets: Any) -> Callable[[_Describe], _Describe]:
     """Registers the rule of these operators. It may return None for a call that it cannot cut."""
 
     def register(describe: _Describe) -> _Describe:
-        twins = (TWINS[each] for each in targets if each in TWINS)
-        RULES.update(dict.fromkeys([*targets, *twins], describe))
+        variants = (STRIDE_SAFE[each] for each in targets if each in STRIDE_SAFE)
+        RULES.update(dict.fromkeys([*targets, *variants], describe))
         return describe
 
     return register

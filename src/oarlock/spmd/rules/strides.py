@@ -14,18 +14,20 @@ from torch import Tensor
 aten = torch.ops.aten
 
 #: By ATen's operator, the one of the same name that takes any strides.
-TWINS: dict[Any, Any] = {}
+STRIDE_SAFE: dict[Any, Any] = {}
 #: By twin, its function, for callers that can spare themselves the dispatcher.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 _LIBRARY = torch.library.Library("oarlock", "FRAGMENT")
 
 
-def _twin(schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def _stride_safe(schema: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         name = _LIBRARY.define(schema)
         _LIBRARY.impl(name, function, "CompositeImplicitAutograd")
-        TWINS[getattr(aten, name).default] = twin = getattr(torch.ops.oarlock, name).default
-        FUNCTIONS[twin] = function
+        STRIDE_SAFE[getattr(aten, name).default] = variant = getattr(
+            torch.ops.oarlock, name
+        ).default
+        FUNCTIONS[variant] = function
         return function
 
     return register
@@ -54,7 +56,7 @@ def _dense_rows(*tensors: Tensor) -> list[Tensor]:
     return [each if each.stride(-1) == 1 else each.contiguous() for each in tensors]
 
 
-@_twin(
+@_stride_safe(
     "native_group_norm(Tensor input, Tensor? weight, Tensor? bias, SymInt N, SymInt C, SymInt HxW,"
     " int group, float eps) -> (Tensor, Tensor, Tensor)"
 )
@@ -63,7 +65,7 @@ def _group_norm(input: Tensor, weight: Tensor | None, bias: Tensor | None, *rest
     return aten.native_group_norm.default(input, *_dense(weight, bias), *rest)
 
 
-@_twin(
+@_stride_safe(
     "native_group_norm_backward(Tensor grad_out, Tensor input, Tensor mean, Tensor rstd,"
     " Tensor? weight, SymInt N, SymInt C, SymInt HxW, int group, bool[3] output_mask)"
     " -> (Tensor, Tensor, Tensor)"
@@ -73,7 +75,7 @@ def _group_norm_backward(gradient: Tensor, input: Tensor, *rest: Any) -> Any:
     return aten.native_group_norm_backward.default(*images, *_dense(*rest[:3]), *rest[3:])
 
 
-@_twin(
+@_stride_safe(
     "native_layer_norm_backward(Tensor grad_out, Tensor input, SymInt[] normalized_shape,"
     " Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, bool[3] output_mask)"
     " -> (Tensor, Tensor, Tensor)"
@@ -82,7 +84,7 @@ def _layer_norm_backward(*given: Any) -> Any:
     return aten.native_layer_norm_backward.default(*given[:3], *_dense(*given[3:5]), *given[5:])
 
 
-@_twin(
+@_stride_safe(
     "nll_loss2d_backward(Tensor grad_output, Tensor self, Tensor target, Tensor? weight,"
     " int reduction, SymInt ignore_index, Tensor total_weight) -> Tensor"
 )
@@ -90,7 +92,7 @@ def _nll_loss2d_backward(gradient: Tensor, scores: Tensor, *rest: Any) -> Any:
     return aten.nll_loss2d_backward.default(gradient, scores.contiguous(), *rest)
 
 
-@_twin(
+@_stride_safe(
     "max_pool3d_with_indices(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=0,"
     " int[3] dilation=1, bool ceil_mode=False) -> (Tensor, Tensor)"
 )
@@ -98,7 +100,7 @@ def _max_pool3d(volumes: Tensor, *rest: Any) -> Any:
     return aten.max_pool3d_with_indices.default(*_dense_unless_batched(volumes), *rest)
 
 
-@_twin(
+@_stride_safe(
     "max_pool3d_with_indices_backward(Tensor grad_output, Tensor self, int[3] kernel_size,"
     " int[3] stride, int[3] padding, int[3] dilation, bool ceil_mode, Tensor indices) -> Tensor"
 )
@@ -107,27 +109,29 @@ def _max_pool3d_backward(*given: Any) -> Any:
     return aten.max_pool3d_with_indices_backward.default(gradient, volumes, *given[2:-1], indices)
 
 
-@_twin("adaptive_max_pool3d_backward(Tensor grad_output, Tensor self, Tensor indices) -> Tensor")
+@_stride_safe(
+    "adaptive_max_pool3d_backward(Tensor grad_output, Tensor self, Tensor indices) -> Tensor"
+)
 def _adaptive_max_pool3d_backward(*given: Tensor) -> Any:
     return aten.adaptive_max_pool3d_backward.default(*_dense(*given))
 
 
-@_twin("_pdist_forward(Tensor self, float p=2) -> Tensor")
+@_stride_safe("_pdist_forward(Tensor self, float p=2) -> Tensor")
 def _pdist(points: Tensor, *rest: Any) -> Any:
     return aten._pdist_forward.default(points.contiguous(), *rest)
 
 
-@_twin("_pdist_backward(Tensor grad, Tensor self, float p, Tensor pdist) -> Tensor")
+@_stride_safe("_pdist_backward(Tensor grad, Tensor self, float p, Tensor pdist) -> Tensor")
 def _pdist_backward(gradient: Tensor, points: Tensor, p: float, distances: Tensor) -> Any:
     return aten._pdist_backward.default(gradient, points.contiguous(), p, distances.contiguous())
 
 
-@_twin("linalg_matrix_exp(Tensor self) -> Tensor")
+@_stride_safe("linalg_matrix_exp(Tensor self) -> Tensor")
 def _matrix_exp(matrices: Tensor) -> Any:
     return aten.linalg_matrix_exp.default(matrices.contiguous())
 
 
-@_twin(
+@_stride_safe(
     "linalg_lu_solve(Tensor LU, Tensor pivots, Tensor B, *, bool left=True, bool adjoint=False)"
     " -> Tensor"
 )
@@ -137,7 +141,7 @@ def _lu_solve(factors: Tensor, pivots: Tensor, right: Tensor, **named: Any) -> A
     return aten.linalg_lu_solve.default(columns.mT, pivots, right, **named)
 
 
-@_twin(
+@_stride_safe(
     "_scaled_dot_product_flash_attention_for_cpu(Tensor query, Tensor key, Tensor value,"
     " float dropout_p=0., bool is_causal=False, *, Tensor? attn_mask=None, float? scale=None)"
     " -> (Tensor, Tensor)"
@@ -147,7 +151,7 @@ def _attention(*given: Any, **named: Any) -> Any:
     return forward(*_dense_rows(*given[:3]), *given[3:], **named)
 
 
-@_twin(
+@_stride_safe(
     "_scaled_dot_product_flash_attention_for_cpu_backward(Tensor grad_out, Tensor query,"
     " Tensor key, Tensor value, Tensor out, Tensor logsumexp, float dropout_p, bool is_causal, *,"
     " Tensor? attn_mask=None, float? scale=None) -> (Tensor, Tensor, Tensor)"

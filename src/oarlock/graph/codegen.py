@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from oarlock.graph import _torch, pipeline_ops
+from oarlock.graph import _torch
 from oarlock.graph._torch import OpOverload
-from oarlock.graph.capture import gpu_attention
-from oarlock.graph.program import Program, When, is_item, name_of, nodes_in, when_of
+from oarlock.graph.kernels import gpu_attention, pipeline_ops
+from oarlock.graph.program import Program, RunsOn, is_item, name_of, nodes_in, runs_on
 from oarlock.graph.sizes import FUNCTIONS, Ratio, Size, is_symbolic
 
 aten = torch.ops.aten
@@ -124,7 +124,7 @@ def to_function(
             listed = [*map(text, positional), *(f"{name}={text(x)}" for name, x in named.items())]
             listed += ["batch=batch", f"key={node.name!r}"] * (node.target in pipeline_ops.STATEFUL)
             expression = f"{text(function)}({', '.join(listed)})"
-        expression = _in_its_turn(node, expression)
+        expression = _for_micro_batches(node, expression)
         dropped = f"; del {', '.join(map(text, ending[node]))}" if node in ending else ""
         where = f"  # {name_of(node.target)} {node.meta.get('layer', '')!r}" if node.kwargs else ""
         if not (node.op == "call_function" and may_fail(node)):
@@ -154,12 +154,12 @@ def _display(container: Any, text: Callable[[Any], str]) -> str:
     return f"[{items}]" if isinstance(container, list) else f"({items},)"
 
 
-def _in_its_turn(node: fx.Node, expression: str) -> str:
+def _for_micro_batches(node: fx.Node, expression: str) -> str:
     if node.target is pipeline_ops.pause:
         return "yield"
-    if (when := when_of(node)) is When.EVERY or node.target in pipeline_ops.COLLECTING:
+    if (when := runs_on(node)) is RunsOn.EVERY or node.target in pipeline_ops.COLLECTING:
         return expression
-    if when is When.FIRST and any(when_of(x) is not when or x.op == "output" for x in node.users):
+    if when is RunsOn.FIRST and any(runs_on(x) is not when or x.op == "output" for x in node.users):
         first, others = f"batch.shared.setdefault({node.name!r}, {expression})", "batch.shared"
         return f"{first} if batch.is_first else {others}[{node.name!r}]"
     return f"{expression} if batch.is_{when} else None"

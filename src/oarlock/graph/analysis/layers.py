@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from oarlock.graph.program import Program, Role
+from oarlock.graph.program import InputRole, Program
 
 
 def enclosing(path: str, layers: Collection[str]) -> str | None:
@@ -26,7 +26,7 @@ def forward_calls(program: Program) -> Iterator[fx.Node]:
 
 def parameters_read(node: fx.Node) -> list[str]:
     sources = (each for each in node.all_input_nodes if each.op == "placeholder")
-    return [each.meta["key"] for each in sources if each.meta["role"] is Role.PARAMETER]
+    return [each.meta["key"] for each in sources if each.meta["role"] is InputRole.PARAMETER]
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,9 @@ def modules_in(roots: Sequence[nn.Module]) -> list[nn.Module]:
 
 
 @contextlib.contextmanager
-def lending(roots: Sequence[nn.Module], stand_ins: Mapping[int, Tensor]) -> Iterator[None]:
+def replacing_tensors(
+    roots: Sequence[nn.Module], stand_ins: Mapping[int, Tensor]
+) -> Iterator[None]:
     """The modules hold the stand-ins, given by `id`, and afterwards all that they held before."""
     modules = modules_in(roots)
     tables = [table for each in modules for table in (vars(each), *_torch.tensor_tables(each))]

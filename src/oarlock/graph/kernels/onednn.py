@@ -15,7 +15,7 @@ from oarlock.graph._torch import onednn_linear
 from oarlock.graph.program import TensorType
 
 #: Below these, oneDNN's preparations take longer than it saves.
-_LEAST_SIDE, _LEAST_PRODUCTS = 32, 2**22
+_LEAST_SIDE, _LEAST_MULTIPLICATIONS = 32, 2**22
 #: oneDNN takes no `out`, and copies a left operand that is transposed. It is then given this many
 #: rows at a time, so that the copies stay in the cache.
 _ROWS_AT_A_TIME = 256
@@ -35,13 +35,13 @@ def faster_on(device: torch.device) -> dict[Any, Callable[..., Tensor]]:
 def mm(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     if not suits(left, right):
         return torch.mm(left, right, out=out)
-    return _product(left, right, None, out)
+    return _matmul(left, right, None, out)
 
 
 def addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Tensor:
     if factors or not suits(left, right) or bias.shape != right.shape[1:]:
         return torch.addmm(bias, left, right, **factors)
-    return _product(left, right, bias.contiguous(), None)
+    return _matmul(left, right, bias.contiguous(), None)
 
 
 class Affine(torch.autograd.Function):
@@ -92,13 +92,13 @@ def _is_mkl_held_back() -> bool:
 def _is_worthwhile(left: Tensor | TensorType, right: Tensor | TensorType) -> bool:
     (rows, depth), columns = left.shape, right.shape[1]
     return (
-        rows * depth * columns >= _LEAST_PRODUCTS
+        rows * depth * columns >= _LEAST_MULTIPLICATIONS
         and min(rows, depth, columns) >= _LEAST_SIDE
         and left.dtype is right.dtype is torch.float32
     )
 
 
-def _product(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
+def _matmul(left: Tensor, right: Tensor, bias: Tensor | None, out: Tensor | None) -> Tensor:
     if out is None and (left.is_contiguous() or len(left) <= _ROWS_AT_A_TIME):
         return onednn_linear(left, right.T, bias)
     out = left.new_empty(len(left), right.shape[1]) if out is None else out

@@ -12,7 +12,7 @@ from oarlock.graph.sizes import symbolic
 COUNT, INDEX = "micro_batches", "micro_batch"
 
 
-class Post(Protocol):
+class StageChannel(Protocol):
     """Carries tensors between a rank and its counterparts in the other stages."""
 
     def send(self, tensor: Tensor, stage: int) -> None: ...
@@ -26,7 +26,7 @@ class MicroBatch:
     count: int
     #: By node: what the first has computed for all, and what all have added up so far.
     shared: dict[str, Any]
-    post: Post
+    channel: StageChannel
 
     @property
     def is_first(self) -> bool:
@@ -91,11 +91,11 @@ def _own_units(tensor: Tensor, dim: int, batch: MicroBatch) -> Tensor:
 
 
 def send(tensor: Tensor, stage: int, batch: MicroBatch, key: str) -> None:
-    batch.post.send(tensor, stage)
+    batch.channel.send(tensor, stage)
 
 
 def recv(stage: int, batch: MicroBatch, key: str) -> Tensor:
-    return batch.post.collect(batch.index, key)
+    return batch.channel.collect(batch.index, key)
 
 
 #: These are given the micro-batch, and their node's name as `key`.

@@ -9,32 +9,32 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from oarlock.graph.builder import is_zeros
-from oarlock.graph.program import Program, Role, TensorType, When, type_of, when_of
+from oarlock.graph.capture.builder import is_zeros
+from oarlock.graph.program import InputRole, Program, RunsOn, TensorType, runs_on, type_of
 from oarlock.spmd import collectives
-from oarlock.spmd.flow import Value, type_of_value
 from oarlock.spmd.placement import (
     PARTIAL,
+    MeshCoordinate,
     Move,
     Placements,
-    Seat,
     Split,
+    moves_between,
     replaced,
-    route,
     splits_for,
 )
-from oarlock.spmd.sharding import Sharding
+from oarlock.spmd.sharding import ProgramSharding
+from oarlock.spmd.use_def import Value, type_of_value
 
 aten = torch.ops.aten
 
 
-def line_key(axis: int) -> str:
+def axis_group_key(axis: int) -> str:
     return f"axis {axis}"
 
 
 def is_weight(value: Value) -> bool:
     """A parameter, or its working copy."""
-    return value[0].meta.get("role") is Role.PARAMETER
+    return value[0].meta.get("role") is InputRole.PARAMETER
 
 
 class Need(NamedTuple):
@@ -43,32 +43,39 @@ class Need(NamedTuple):
 
 
 @dataclass
-class _Journey:
+class _ReshardPath:
     value: Value
     placements: Placements
     node: fx.Node
     moves: list[Move]
     is_gathered: bool
 
-    def splits(self, seat: Seat) -> dict[str, Split]:
-        return splits_for(self.moves[0], seat, type_of_value(self.value).shape, self.placements)
+    def splits(self, coordinate: MeshCoordinate) -> dict[str, Split]:
+        return splits_for(
+            self.moves[0], coordinate, type_of_value(self.value).shape, self.placements
+        )
 
 
-class Conversions:
+class GraphResharder:
     """Every rank must group its collectives alike, so sizes are those of the first seat."""
 
     def __init__(
-        self, program: Program, sharding: Sharding, seat: Seat, device: torch.device
+        self,
+        program: Program,
+        sharding: ProgramSharding,
+        coordinate: MeshCoordinate,
+        device: torch.device,
     ) -> None:
         self.backward = False
         self._program = program
         self._sharding = sharding
-        self._seat = seat
+        self._coordinate = coordinate
         self._device = device
         self._versions: dict[Value, dict[Placements, fx.Node]] = defaultdict(dict)
         self._gathered: set[Need] = set()
-        self._lines = [
-            program.add_input(line_key(a), Role.RUNTIME, None) for a in range(len(seat.mesh))
+        self._groups = [
+            program.add_input(axis_group_key(a), InputRole.RUNTIME, None)
+            for a in range(len(coordinate.mesh))
         ]
 
     def has(self, value: Value, placements: Placements, node: fx.Node) -> None:
@@ -79,7 +86,10 @@ class Conversions:
 
     def nbytes(self, need: Need) -> int:
         shape, dtype = type_of_value(need.value)
-        return math.prod(Seat.first(self._seat.mesh).shape(shape, need.placements)) * dtype.itemsize
+        return (
+            math.prod(MeshCoordinate.first(self._coordinate.mesh).shape(shape, need.placements))
+            * dtype.itemsize
+        )
 
     def forget_gathered(self) -> None:
         """What is forgotten between two passes is freed after the one, and gathered again."""
@@ -90,19 +100,19 @@ class Conversions:
                 self._gathered.remove(need)
 
     def fetch(self, needs: Sequence[Need]) -> list[fx.Node]:
-        journeys = [self._journey(each) for each in dict.fromkeys(needs) if each not in self]
-        while journeys:
-            for batch in self._batches(journeys):
-                for journey, node in zip(batch, self._emit(batch), strict=True):
-                    self._advance(journey, node)
-            journeys = [each for each in journeys if each.moves]
+        paths = [self._path_to(each) for each in dict.fromkeys(needs) if each not in self]
+        while paths:
+            for batch in self._batches(paths):
+                for path, node in zip(batch, self._emit(batch), strict=True):
+                    self._advance(path, node)
+            paths = [each for each in paths if each.moves]
         return [self._versions[value][placements] for value, placements in needs]
 
-    def _journey(self, need: Need) -> _Journey:
+    def _path_to(self, need: Need) -> _ReshardPath:
         versions = self._versions[need.value]
-        routes = {placements: route(placements, need.placements) for placements in versions}
+        routes = {placements: moves_between(placements, need.placements) for placements in versions}
         start = min(routes, key=lambda each: sum(bool(move.collective) for move in routes[each]))
-        return _Journey(
+        return _ReshardPath(
             need.value,
             start,
             versions[start],
@@ -110,40 +120,47 @@ class Conversions:
             Need(need.value, start) in self._gathered,
         )
 
-    def _advance(self, journey: _Journey, node: fx.Node) -> None:
-        move = journey.moves.pop(0)
-        journey.node, journey.placements = (
+    def _advance(self, path: _ReshardPath, node: fx.Node) -> None:
+        move = path.moves.pop(0)
+        path.node, path.placements = (
             node,
-            replaced(journey.placements, move.axis, move.target),
+            replaced(path.placements, move.axis, move.target),
         )
-        journey.is_gathered |= move.collective == "all_gather"
-        if (need := Need(journey.value, journey.placements)) not in self:
+        path.is_gathered |= move.collective == "all_gather"
+        if (need := Need(path.value, path.placements)) not in self:
             self.has(*need, node)
-            self._gathered |= {need} if journey.is_gathered else set()
+            self._gathered |= {need} if path.is_gathered else set()
 
-    def _batches(self, journeys: list[_Journey]) -> Iterator[list[_Journey]]:
+    def _batches(self, paths: list[_ReshardPath]) -> Iterator[list[_ReshardPath]]:
         together = defaultdict(list)
-        for each in journeys:
+        for each in paths:
             move = each.moves[0]
             layouts = each.placements, replaced(each.placements, move.axis, move.target)
             nbytes = max(self.nbytes(Need(each.value, layout)) for layout in layouts)
-            if move.collective and nbytes < collectives.ALONE * self._sharding.bucket_bytes:
+            if (
+                move.collective
+                and nbytes < collectives.UNBUCKETED_FRACTION * self._sharding.bucket_bytes
+            ):
                 dtype, when = type_of(each.node).dtype, self._meta(each).get("when")
                 together[move.collective, move.axis, dtype, when].append(each)
             else:
                 yield [each]
         yield from together.values()
 
-    def _emit(self, batch: list[_Journey]) -> list[fx.Node]:
-        move, seat, types = batch[0].moves[0], self._seat, [self._next_type(each) for each in batch]
+    def _emit(self, batch: list[_ReshardPath]) -> list[fx.Node]:
+        move, coordinate, types = (
+            batch[0].moves[0],
+            self._coordinate,
+            [self._next_type(each) for each in batch],
+        )
         if move.collective is None:
             return [self._locally(batch[0], types[0])]
         arguments: dict[str, Any] = {
-            "line": self._lines[move.axis],
+            "group": self._groups[move.axis],
             "tensors": [x.node for x in batch],
         }
         for each in batch:
-            for name, split in each.splits(seat).items():
+            for name, split in each.splits(coordinate).items():
                 arguments.setdefault(name, []).append(split)
         wholes = (
             types if move.collective == "all_gather" else [type_of(each.node) for each in batch]
@@ -162,9 +179,9 @@ class Conversions:
         )
         return [self._program.item(node, index) for index in range(len(batch))]
 
-    def _locally(self, journey: _Journey, type: TensorType) -> fx.Node:
-        move, source, add = journey.moves[0], journey.node, self._program.add
-        peer = self._seat.place[move.axis]
+    def _locally(self, path: _ReshardPath, type: TensorType) -> fx.Node:
+        move, source, add = path.moves[0], path.node, self._program.add
+        peer = self._coordinate.indices[move.axis]
         if move.target is PARTIAL and (peer == 0 or is_zeros(source)):
             return source
         if move.target is PARTIAL:
@@ -174,8 +191,8 @@ class Conversions:
                 "dtype": type.dtype,
                 "device": self._device,
             }
-            return add(aten.full.default, zeros, type, **self._meta(journey))
-        split = journey.splits(self._seat)["splits"]
+            return add(aten.full.default, zeros, type, **self._meta(path))
+        split = path.splits(self._coordinate)["splits"]
         if source.op == "placeholder" and is_one_run(split, type):
             start = sum(split.lengths[:peer])
             rows = {
@@ -184,20 +201,20 @@ class Conversions:
                 "start": start,
                 "end": start + split.lengths[peer],
             }
-            return add(aten.slice.Tensor, rows, type, **self._meta(journey))
+            return add(aten.slice.Tensor, rows, type, **self._meta(path))
         piece = {"whole": source, "split": split, "peer": peer}
-        return add(collectives.take, piece, type, **self._meta(journey))
+        return add(collectives.take, piece, type, **self._meta(path))
 
-    def _meta(self, journey: _Journey) -> dict[str, Any]:
-        when = when_of(journey.node)
-        if is_weight(journey.value):
-            when = When.FIRST if self._sharding.keeps_weights else When.EVERY
-        return {"backward": self.backward} | ({} if when is When.EVERY else {"when": when})
+    def _meta(self, path: _ReshardPath) -> dict[str, Any]:
+        when = runs_on(path.node)
+        if is_weight(path.value):
+            when = RunsOn.FIRST if self._sharding.keeps_weights else RunsOn.EVERY
+        return {"backward": self.backward} | ({} if when is RunsOn.EVERY else {"when": when})
 
-    def _next_type(self, journey: _Journey) -> TensorType:
-        move, (shape, dtype) = journey.moves[0], type_of_value(journey.value)
-        placements = replaced(journey.placements, move.axis, move.target)
-        return TensorType(self._seat.shape(shape, placements), dtype)
+    def _next_type(self, path: _ReshardPath) -> TensorType:
+        move, (shape, dtype) = path.moves[0], type_of_value(path.value)
+        placements = replaced(path.placements, move.axis, move.target)
+        return TensorType(self._coordinate.shape(shape, placements), dtype)
 
 
 def is_one_run(split: Split, type: TensorType) -> bool:

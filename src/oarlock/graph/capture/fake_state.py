@@ -12,7 +12,7 @@ from oarlock.graph import _torch
 from oarlock.graph._torch import count_hooks
 from oarlock.graph.capture.recorder import Recorder
 from oarlock.graph.guards.check import is_same
-from oarlock.graph.program import Role, TensorType
+from oarlock.graph.program import InputRole, TensorType
 
 _SET_DATA, _GET_GRAD, _SET_GRAD = (
     Tensor.data.__set__,  # type: ignore[attr-defined]
@@ -22,7 +22,7 @@ _SET_DATA, _GET_GRAD, _SET_GRAD = (
 _BACKWARDS = Tensor.backward, torch.autograd.backward
 
 
-class StandIns(TorchFunctionMode):
+class FakeState(TorchFunctionMode):
     """It stops what reaches a tensor's state without the dispatcher, where the recorder is."""
 
     def __init__(self, recorder: Recorder) -> None:
@@ -33,7 +33,11 @@ class StandIns(TorchFunctionMode):
         self._reals: dict[str, tuple[Tensor, Mapping[str, Any]]] = {}
 
     def add(self, key: str, real: Tensor, is_trained: bool, device: torch.device) -> None:
-        role = Role.PARAMETER if isinstance(real, nn.Parameter) or is_trained else Role.BUFFER
+        role = (
+            InputRole.PARAMETER
+            if isinstance(real, nn.Parameter) or is_trained
+            else InputRole.BUFFER
+        )
         fake = self.fakes[id(real)] = self._recorder.add_input(
             key, role, TensorType.of(real), device
         )

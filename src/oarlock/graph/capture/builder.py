@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from oarlock.graph import ops
+from oarlock.graph.kernels import ops
 from oarlock.graph.program import Program, TensorType, type_of
 
 aten = torch.ops.aten

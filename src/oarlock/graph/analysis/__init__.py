@@ -1,0 +1,1 @@
+"""These modules read a program without changing it."""

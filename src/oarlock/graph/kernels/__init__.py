@@ -1,0 +1,1 @@
+"""This package holds the functions that a program calls besides ATen's operators."""
