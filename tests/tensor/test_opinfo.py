@@ -16,7 +16,7 @@ from oarlock.tensor import dtensors
 from oarlock.tensor._torch import grouped_shard
 from oarlock.tensor.gather import declare_stage_meshes
 from oarlock.tensor.layout import Layout
-from oarlock.tensor.operators import teach_dtensor
+from oarlock.tensor.operators import register_dtensor_rules
 from oarlock.tensor.patches import fill_from
 
 LINE, GRID = dist.ProcessMesh([2, 0, 1]), dist.ProcessMesh([[0, 1], [2, 3]])
@@ -104,7 +104,7 @@ def is_writable_view(tensor):
 
 def differences(count, layout, names=None):
     warnings.simplefilter("ignore")
-    teach_dtensor()
+    register_dtensor_rules()
     found = []
     for info, _, index, sample in a_few_samples(count, names=names):
         if info.name in UNINITIALIZED | UNLIKE or SKIPPED.search(info.name):

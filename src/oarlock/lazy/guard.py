@@ -66,13 +66,13 @@ def _guarding() -> Iterator[None]:
         yield
         return
     intercept_data_assignment(lend_memory)
-    with contextlib.ExitStack() as restore, _Recording():
+    with contextlib.ExitStack() as restore, _RecordingMode():
         restore.callback(is_guarded.reset, is_guarded.set(True))
         restore.callback(scratch.clear)
         yield
 
 
-class _Recording(TorchDispatchMode):
+class _RecordingMode(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:

@@ -23,14 +23,14 @@ class Memory:
 
     nbytes: int
     device: torch.device
-    last_write: "Call | None" = None
+    last_write: "RecordedCall | None" = None
 
     def allocate(self) -> torch.UntypedStorage:
         return torch.UntypedStorage(self.nbytes, device=self.device)
 
 
 @dataclass(frozen=True)
-class View:
+class LazyView:
     """Stands for a tensor."""
 
     memory: Memory
@@ -40,9 +40,9 @@ class View:
     stride: tuple[int, ...]
 
     @staticmethod
-    def of(tensor: Tensor, memory: Memory) -> "View":
+    def of(tensor: Tensor, memory: Memory) -> "LazyView":
         offset = int(tensor.storage_offset())
-        return View(memory, tensor.dtype, offset, tuple(tensor.shape), tensor.stride())
+        return LazyView(memory, tensor.dtype, offset, tuple(tensor.shape), tensor.stride())
 
     def on(self, storage: torch.UntypedStorage) -> Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
@@ -50,15 +50,15 @@ class View:
 
 
 @dataclass(eq=False)
-class Call:
-    """An operator's call, with a `View` for each lazy tensor among its arguments and results."""
+class RecordedCall:
+    """A recorded call has a `LazyView` for each lazy tensor among its arguments and results."""
 
     operator: Any
     arguments: tuple[Any, dict[str, Any]]
     #: One for each tensor that it returns; None for an argument that it hands back.
-    results: list[View | None]
+    results: list[LazyView | None]
     #: The last writes to what it reads.
-    needs: list["Call"]
+    needs: list["RecordedCall"]
     #: The generator that it draws from, and the state that this had.
     draws: tuple[torch.Generator, Tensor] | None
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
@@ -66,22 +66,22 @@ class Call:
 
     def memories(self) -> set[Memory]:
         views = tree_leaves((self.arguments, self.results))
-        return {each.memory for each in views if isinstance(each, View)}
+        return {each.memory for each in views if isinstance(each, LazyView)}
 
     def run(self, storages: dict[Memory, torch.UntypedStorage]) -> None:
-        def tensor_of(view: View) -> Tensor:
+        def tensor_of(view: LazyView) -> Tensor:
             if view.memory not in storages:
                 storages[view.memory] = view.memory.allocate()
             return view.on(storages[view.memory])
 
-        args, kwargs = tree_map_only(View, tensor_of, self.arguments)
+        args, kwargs = tree_map_only(LazyView, tensor_of, self.arguments)
         with self._as_it_was():
             returned = tensors_in(self.operator(*args, **kwargs))
         for view, tensor in zip(self.results, returned, strict=True):
             if view is None:
                 continue
             storage = tensor.untyped_storage()
-            if View.of(tensor, view.memory) == view and storage.nbytes() == view.memory.nbytes:
+            if LazyView.of(tensor, view.memory) == view and storage.nbytes() == view.memory.nbytes:
                 storages[view.memory] = storage
             else:  # the meta kernel foretold other strides
                 tensor_of(view).copy_(tensor)
@@ -120,7 +120,7 @@ def _trim_heap() -> None:
         trim(0)
 
 
-def _calls_behind(memory: Memory) -> list[Call]:
+def _calls_behind(memory: Memory) -> list[RecordedCall]:
     assert memory.last_write is not None
     found, unvisited = {memory.last_write}, [memory.last_write]
     while unvisited:

@@ -21,7 +21,7 @@ from oarlock.base.random import default_generator_of
 from oarlock.base.tensor_methods import is_in_place, is_query, name_of
 from oarlock.lazy import _torch
 from oarlock.lazy._torch import storage_of, tree_leaves, tree_map_only
-from oarlock.lazy.history import Call, Memory, View, replay
+from oarlock.lazy.history import LazyView, Memory, RecordedCall, replay
 
 aten = torch.ops.aten
 
@@ -133,7 +133,7 @@ def value_of(tensor: Tensor) -> Tensor:
         return _torch.alias_as(Tensor, tensor)
     storage = replay(promise.memory) if promise.kept is None else promise.kept
     with _torch.undisturbed():
-        return View.of(tensor, promise.memory).on(storage)
+        return LazyView.of(tensor, promise.memory).on(storage)
 
 
 def for_one_use(data: Any) -> Any:
@@ -214,7 +214,7 @@ def _is_put_to_use(method: str, tensors: Sequence[Tensor]) -> bool:
 
 def _is_about_views(operator: Any) -> bool:
     if operator.overloadpacket in (aten._conj, aten._neg_view, aten.resize_, aten.resize_as_):
-        return False  # a `View` cannot say what they do
+        return False  # a `LazyView` cannot say what they do
     return bool(operator.is_view or torch.Tag.inplace_view in operator.tags)
 
 
@@ -290,7 +290,7 @@ def _record(operator: Any, args: Sequence[Any], kwargs: Any, written: Sequence[T
     made = {id(x): _new(x, device) for x in tensors_in(returned) if id(x) not in given}
     is_like, is_fill = operator.overloadpacket.__name__ in _LIKES, operator.overloadpacket in _FILLS
     read = tensors[1:] if is_like or (is_fill and _is_all_of_its_memory(tensors[0])) else tensors
-    call = Call(
+    call = RecordedCall(
         operator,
         tree_map_only(Tensor, _as_recorded, (args, kwargs)),
         [_view_of(made[id(x)]) if id(x) in made else None for x in tensors_in(returned)],
@@ -324,7 +324,7 @@ def _scratch_like(tensor: Tensor) -> Tensor:
     if tensor.device not in storages or storages[tensor.device].nbytes() < memory.nbytes:
         storages.pop(tensor.device, None)
         storages[tensor.device] = memory.allocate()
-    return View.of(like, memory).on(storages[tensor.device])
+    return LazyView.of(like, memory).on(storages[tensor.device])
 
 
 def _device_of_results(tensors: Sequence[Tensor], kwargs: Mapping[str, Any]) -> torch.device:
@@ -351,13 +351,13 @@ def _new(like: Tensor, device: torch.device) -> LazyTensor:
     return tensor
 
 
-def _view_of(tensor: Tensor) -> View:
+def _view_of(tensor: Tensor) -> LazyView:
     promise = _promise_of(tensor)
     assert promise is not None
-    return View.of(tensor, promise.memory)
+    return LazyView.of(tensor, promise.memory)
 
 
-def _as_recorded(tensor: Tensor) -> View | Tensor:
+def _as_recorded(tensor: Tensor) -> LazyView | Tensor:
     """One that has values is copied, for the script may yet change it."""
     return _view_of(tensor) if is_lazy(tensor) else value_of(tensor).detach().clone()
 

@@ -14,8 +14,8 @@ from oarlock.parallel.casts import check_optimizer_casts
 from oarlock.parallel.data_parallel.sync import weakly
 from oarlock.parallel.replica_checks.step_checks import run_checks
 from oarlock.parallel.update.by_layout import LayoutUpdate, ShardFn
-from oarlock.parallel.update.exchange import exchange_replaced
 from oarlock.parallel.update.optimizers import parameters_of
+from oarlock.parallel.update.replacement import follow_replaced
 from oarlock.tensor.api import unshard_dtensor
 from oarlock.tensor.dtensors import laid_out, layout_of
 from oarlock.tensor.gather import whole_value
@@ -131,7 +131,7 @@ def check_optimizer(optimizer: object) -> None:
         raise ArgumentError("This optimizer is sharded already.")
     if not isinstance(optimizer, optim.Optimizer):
         raise ArgumentTypeError(f"Expected a torch.optim optimizer, not {optimizer!r}.")
-    exchange_replaced(optimizer)
+    follow_replaced(optimizer)
 
 
 def shard_optimizer(

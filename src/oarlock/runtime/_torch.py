@@ -17,7 +17,7 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 class UncompiledDispatchMode(TorchDispatchMode):
     """PyTorch would wrap each call to keep `torch.compile` out, which takes as long as a kernel.
 
-    Use it under `without_compiling`.
+    WeightUse it under `without_compiling`.
     """
 
     @classmethod

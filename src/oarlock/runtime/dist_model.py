@@ -26,20 +26,20 @@ from oarlock.parallel.copies import copy_with
 from oarlock.parallel.data_parallel.wrapper import Wrapper, check_same_model
 from oarlock.parallel.loader.api import ShardedLoader, first_batch
 from oarlock.parallel.optimizer import ShardedOptimizer, check_optimizer
-from oarlock.parallel.update.exchange import exchange_replaced
 from oarlock.parallel.update.optimizers import with_inner
+from oarlock.parallel.update.replacement import follow_replaced
 from oarlock.planner.plans import Plan
 from oarlock.planner.strategy import Strategy
 from oarlock.runtime import flat_state
-from oarlock.runtime.call import Call, Mode
 from oarlock.runtime.captured.compiler import Executable
-from oarlock.runtime.combined import CombinedOptimizer
-from oarlock.runtime.input_spec import StatedSizes
-from oarlock.runtime.merging import Merging
+from oarlock.runtime.optimizer.combined import CombinedOptimizer
+from oarlock.runtime.optimizer.merge_state import MergeState
+from oarlock.runtime.optimizer.train_step import TrainStep
 from oarlock.runtime.runner import Runner
-from oarlock.runtime.schedule import Schedule
-from oarlock.runtime.state import ModelState
-from oarlock.runtime.task import Task
+from oarlock.runtime.state.model_state import ModelState
+from oarlock.runtime.step.call import Mode, StepCall
+from oarlock.runtime.step.input_spec import StatedSizes
+from oarlock.runtime.step.task import StepTask
 from oarlock.runtime.verify import Verification, verify
 from oarlock.tensor.gather import on_every_rank
 from oarlock.tensor.mesh import ProcessMesh
@@ -98,11 +98,11 @@ class DistModel:
         size = world.init_parallel_env().nranks
         if strategy.seed is not None:
             torch.manual_seed(strategy.seed)
-        self._task = Task(model, loss, strategy, _device_of(model))
+        self._task = StepTask(model, loss, strategy, _device_of(model))
         self._state = ModelState(model, self._optimizer, self._task.device)
         _start_alike(self._state)
         self._runner = Runner(self._task, self._state, stated)
-        self._schedule = Schedule(strategy, self._state, self._runner.gradients)
+        self._train_step = TrainStep(strategy, self._state, self._runner.gradients)
         if self._optimizer is not None:
             self._optimizer.empty_state = self._state.empty_state  # type: ignore[attr-defined]
         self._mode: Mode = "train"
@@ -126,18 +126,18 @@ class DistModel:
             NotFiniteError: On all ranks, if a gradient is NaN or infinite outside loss scaling.
                 Nothing has changed then. On a GPU it may be the next call that raises.
         """
-        call = Call(self._mode_now(), args, kwargs)
+        call = StepCall(self._mode_now(), args, kwargs)
         if self._optimizer is not None:
-            exchange_replaced(self._optimizer)
+            follow_replaced(self._optimizer)
         with torch.inference_mode(False), torch.no_grad():
-            run = functools.partial(self._runner.run, call, self._schedule.loss_weight)
+            run = functools.partial(self._runner.run, call, self._train_step.loss_weight)
             if call.mode == "train":
                 # Or a scheduler would warn of an update that merging or an overflow has put off.
                 for each in self._scheduled:
                     each._opt_called = True  # type: ignore[attr-defined]
-                returned = self._schedule.train(run)
+                returned = self._train_step.train(run)
             else:
-                self._schedule.raise_late_error()
+                self._train_step.raise_late_error()
                 returned = run()
         self._runner.note_state()
         if self._task.strategy.return_numpy:
@@ -176,16 +176,16 @@ class DistModel:
     @property
     def grad_norm(self) -> Tensor | None:
         """The gradients' norm at the last update, before clipping; None without `clip_norm`."""
-        return self._schedule.grad_norm
+        return self._train_step.grad_norm
 
     def verify(self, *args: Any, **kwargs: Any) -> Verification:
         """Runs this batch sharded and unsharded, and raises unless results and gradients agree.
 
         Nothing changes. Each rank needs room for the whole model. Dropout keeps every element.
         """
-        call = Call(self._mode_now(), args, kwargs)
+        call = StepCall(self._mode_now(), args, kwargs)
         with torch.inference_mode(False):
-            return verify(self._task, self._runner, self._state, call, self._schedule.loss_weight)
+            return verify(self._task, self._runner, self._state, call, self._train_step.loss_weight)
 
     def gather_model(self) -> nn.Module:
         """A whole copy of the model as it is now, on every rank."""
@@ -203,13 +203,13 @@ class DistModel:
         state = {} if mode == "opt" else dict(self._task.model.state_dict())
         if mode != "param" and self._optimizer is not None:
             state |= flat_state.optimizer_state(self._state, self._optimizer)
-            if (merging := self._merging(is_saving=True)) and self._schedule.passes:
+            if (merging := self._merging(is_saving=True)) and self._train_step.passes:
                 state |= merging.flat()
         return state
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Takes what `state_dict` gives in any mode, under any plan, or the plain model's."""
-        rest, merged = Merging.split_flat(state_dict)
+        rest, merged = MergeState.split_flat(state_dict)
         flat_state.load(self._state, self._optimizer, rest)
         merging = self._merging(is_saving=False)
         if merging and (merged["passes"] or any(key.startswith("optimizer.") for key in rest)):
@@ -224,7 +224,7 @@ class DistModel:
         parts = {
             "": self._task.model,
             "optimizer": self._optimizer,
-            "loss_scale": self._schedule.loss_scale,
+            "loss_scale": self._train_step.loss_scale,
             "merging": self._merging(is_saving),
         }
         return {name: each for name, each in parts.items() if each is not None}
@@ -245,10 +245,10 @@ class DistModel:
         """The same before it was partitioned."""
         return _state_of(self.serial_main_program(mode))
 
-    def _merging(self, is_saving: bool) -> Merging | None:
-        if self._optimizer is None or self._schedule.merged == 1:
+    def _merging(self, is_saving: bool) -> MergeState | None:
+        if self._optimizer is None or self._train_step.merged == 1:
             return None
-        return Merging(self._schedule, self._runner.gradients, self._state, is_saving)
+        return MergeState(self._train_step, self._runner.gradients, self._state, is_saving)
 
     def _mode_now(self) -> Mode:
         """A script says whether it trains through PyTorch's switches too."""
@@ -283,7 +283,7 @@ class DistModel:
         args, kwargs = _as_arguments(sample)
         if mode == "predict" and self._task.loss is not None and args[1:]:
             args.pop()
-        call = Call(mode, args, kwargs)
+        call = StepCall(mode, args, kwargs)
         try:
             if is_needed or not call.obstacle:
                 self._runner.prepare(call)

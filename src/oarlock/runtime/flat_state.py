@@ -10,8 +10,8 @@ from torch import Tensor, optim
 from oarlock.base.casts import check_cast, may_overflow
 from oarlock.base.errors import ArgumentError, unknown_name
 from oarlock.parallel.update.optimizers import is_elementwise
-from oarlock.runtime.optimizer_traits import sample_state
-from oarlock.runtime.state import ModelState
+from oarlock.runtime.optimizer.traits import sample_state
+from oarlock.runtime.state.model_state import ModelState
 from oarlock.tensor import aliases
 from oarlock.tensor.gather import on_every_rank
 from oarlock.tensor.patches import fill_from

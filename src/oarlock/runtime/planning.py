@@ -26,7 +26,7 @@ from oarlock.planner.problem import Problem
 from oarlock.planner.strategy import Strategy
 from oarlock.planner.workload import Workload, recomputable_layers
 from oarlock.runtime.annotations import Annotations, pinned_stage, storable
-from oarlock.runtime.optimizer_traits import traits_of
+from oarlock.runtime.optimizer.traits import traits_of
 from oarlock.runtime.pipeline_settings import (
     annotated_choices,
     has_asked_for_micro_batches,
@@ -35,8 +35,8 @@ from oarlock.runtime.pipeline_settings import (
     plain_choices,
     zero_levels,
 )
-from oarlock.runtime.state import ModelState
-from oarlock.runtime.task import Task
+from oarlock.runtime.state.model_state import ModelState
+from oarlock.runtime.step.task import StepTask
 from oarlock.spmd.sharding import ParameterSharding
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh
@@ -60,7 +60,7 @@ def stages_of(plan: Plan) -> list[ProcessMesh]:
 
 
 class Planner:
-    def __init__(self, task: Task, state: ModelState) -> None:
+    def __init__(self, task: StepTask, state: ModelState) -> None:
         self._task, self._state, self._strategy = task, state, task.strategy
         self.limit, self._size = memory_limit(task.strategy, state.device), world.get_world_size()
         self.annotations = Annotations(state.tensors())

@@ -8,12 +8,12 @@ from oarlock.graph.sizes import Sizes
 from oarlock.planner import choosing
 from oarlock.planner.planned import Planned
 from oarlock.planner.staged import owners_in
-from oarlock.runtime.call import Call, Mode
 from oarlock.runtime.captured.cache import ProgramCache
-from oarlock.runtime.initialize import DeferredValues
 from oarlock.runtime.planning import Batch, Planner, stages_of
-from oarlock.runtime.state import ModelState
-from oarlock.runtime.task import Task
+from oarlock.runtime.state.initialization import DeferredValues
+from oarlock.runtime.state.model_state import ModelState
+from oarlock.runtime.step.call import Mode, StepCall
+from oarlock.runtime.step.task import StepTask
 
 
 class _Knowledge(IntEnum):
@@ -26,7 +26,7 @@ class _Knowledge(IntEnum):
 
 
 class Plans:
-    def __init__(self, task: Task, state: ModelState, deferred: DeferredValues) -> None:
+    def __init__(self, task: StepTask, state: ModelState, deferred: DeferredValues) -> None:
         self.planner = Planner(task, state)
         #: They hold only while the state stays where it is.
         self.programs = ProgramCache(state, self.planner.limit)
@@ -42,7 +42,7 @@ class Plans:
         """Whether the state will stay where it is."""
         return self._knowledge is _Knowledge.WHOLE_STEP
 
-    def is_memory_tight(self, call: Call) -> bool:
+    def is_memory_tight(self, call: StepCall) -> bool:
         """Whether an eager step, which has no micro-batches and frees less, might not fit."""
         if (current := self.current) is None or not (
             planned_for := current.workload.batch_elements
@@ -103,9 +103,9 @@ class Plans:
             return
         if self._state.is_resized(tensors := self._state.tensors()):
             self._start_again()
-        elif not (self._state.is_settled(tensors) or self.take_in_rearrangement()):
+        elif not (self._state.follows_plan(tensors) or self.take_in_rearrangement()):
             with self._deferred.moving():
-                self._state.settle_again()
+                self._state.reshard_again()
 
     def take_in_rearrangement(self) -> bool:
         """It walks the model, so it is asked only once something is known to have changed."""
@@ -116,7 +116,7 @@ class Plans:
 
     def _start_again(self) -> None:
         self.current, self._knowledge = None, _Knowledge.NOTHING
-        self._state.unsettle()
+        self._state.forget_plan()
         self._solved.clear()
         self.programs.clear()
 
@@ -131,13 +131,13 @@ class Plans:
             key: planned.sharding.parameter_sharding(inputs[key]) for key in state.tensors()
         }
         owners = owners_in(plan, planned.workload) if stages[1:] else {}
-        homes = {key: stages[stage] for key, stage in owners.items()}
-        if (mesh, parameter_shardings, homes) != (
+        stage_meshes = {key: stages[stage] for key, stage in owners.items()}
+        if (mesh, parameter_shardings, stage_meshes) != (
             state.mesh,
             state.parameter_shardings,
-            state.homes,
+            state.stage_meshes,
         ):
             with self._deferred.moving():
-                state.settle(mesh, parameter_shardings, homes)
+                state.reshard(mesh, parameter_shardings, stage_meshes)
             self._solved.clear()
             self.programs.clear()

@@ -13,20 +13,20 @@ from oarlock.base.errors import ArgumentError
 from oarlock.base.random import draw_seed
 from oarlock.comm import world
 from oarlock.planner.plans import Plan
-from oarlock.runtime.agreement import Agreement
-from oarlock.runtime.call import Call, Mode
 from oarlock.runtime.captured.cache import Ready
 from oarlock.runtime.captured.capturer import Capturer
 from oarlock.runtime.captured.runner import CapturedRunner
-from oarlock.runtime.digests import Contents
+from oarlock.runtime.consistency.rank_agreement import RankAgreement
+from oarlock.runtime.consistency.value_digests import ValueDigests
 from oarlock.runtime.eager.runner import EagerRunner, as_eager
-from oarlock.runtime.gradients import Gradients
-from oarlock.runtime.initialize import DeferredValues, shard_lazy_tensors
-from oarlock.runtime.input_spec import StatedSizes
-from oarlock.runtime.outcome import Check, Outcome
+from oarlock.runtime.optimizer.gradient_shards import Gradients
 from oarlock.runtime.plans import Plans
-from oarlock.runtime.state import ModelState
-from oarlock.runtime.task import Task
+from oarlock.runtime.state.initialization import DeferredValues, shard_lazy_tensors
+from oarlock.runtime.state.model_state import ModelState
+from oarlock.runtime.step.call import Mode, StepCall
+from oarlock.runtime.step.input_spec import StatedSizes
+from oarlock.runtime.step.outcome import Check, Outcome
+from oarlock.runtime.step.task import StepTask
 from oarlock.tensor import aliases
 from oarlock.tensor.assignment import restore_swapped
 
@@ -34,10 +34,12 @@ log = logging.getLogger("oarlock.to_static")
 
 
 class Runner:
-    def __init__(self, task: Task, state: ModelState, stated: StatedSizes | None = None) -> None:
+    def __init__(
+        self, task: StepTask, state: ModelState, stated: StatedSizes | None = None
+    ) -> None:
         self.deferred, self.gradients = DeferredValues(state), Gradients(state)
-        self._task, self._state, self._contents = task, state, Contents()
-        self._agreement = Agreement(state, self._contents)
+        self._task, self._state, self._contents = task, state, ValueDigests()
+        self._agreement = RankAgreement(state, self._contents)
         self._plans = Plans(task, state, self.deferred)
         shard_lazy_tensors(state)  # now that what the user has sharded is noted
         self.programs = self._plans.programs
@@ -51,13 +53,13 @@ class Runner:
         if task.strategy.full_graph is False:
             _refuse_what_needs_capture(task, self._plans)
 
-    def prepare(self, call: Call) -> None:
+    def prepare(self, call: StepCall) -> None:
         """Plans for such a call, without making it."""
         ready, _ = self._agree_on_way(call, compares_batches=False)
         planned = ready.executable.planned if ready else self._plans.for_eager_step(call.mode)
         self.plan = planned.plan if ready else as_eager(planned.plan)
 
-    def run(self, call: Call, loss_weight: float, check: Check | None = None) -> Any:
+    def run(self, call: StepCall, loss_weight: float, check: Check | None = None) -> Any:
         """What the step returns. In training, it sets the gradients."""
         if self.deferred.is_done:
             self._agreement.check_replicas()
@@ -75,13 +77,15 @@ class Runner:
         if self.deferred.is_done:
             self._agreement.note_state()
 
-    def dry_run(self, call: Call, loss_weight: float) -> tuple[Any, Mapping[str, Tensor]]:
+    def dry_run(self, call: StepCall, loss_weight: float) -> tuple[Any, Mapping[str, Tensor]]:
         """`run`, with no randomness and no effect. It gives the gradients too."""
         returned, shards, *_ = self._run(call, loss_weight, is_dry=True, check=None)
         tensors, distributed = self._state.tensors(), self.gradients.distributed
         return returned, {key: distributed(key, x, tensors) for key, x in shards.items()}
 
-    def _run(self, call: Call, loss_weight: float, is_dry: bool, check: Check | None) -> Outcome:
+    def _run(
+        self, call: StepCall, loss_weight: float, is_dry: bool, check: Check | None
+    ) -> Outcome:
         ready, seed = self._agree_on_way(call, compares_batches=True)
         outcome = None
         if ready:
@@ -96,7 +100,7 @@ class Runner:
         self.plan = outcome.plan
         return outcome
 
-    def _agree_on_way(self, call: Call, compares_batches: bool) -> tuple[Ready | None, int]:
+    def _agree_on_way(self, call: StepCall, compares_batches: bool) -> tuple[Ready | None, int]:
         """The program that all ranks will run, if any, and the step's seed."""
         restore_swapped()
         aliases.before_step(self._state)
@@ -132,7 +136,7 @@ def _identity(ready: Ready | None) -> tuple[int, list[Tensor]]:
     return (ready.number, [*ready.constants.values()]) if ready else (0, [])
 
 
-def _refuse_what_needs_capture(task: Task, plans: Plans) -> None:
+def _refuse_what_needs_capture(task: StepTask, plans: Plans) -> None:
     if plans.planner.wants_pipeline or task.strategy.fused_passes.enable:
         what = "a pipeline" if plans.planner.wants_pipeline else "fused_passes"
         raise ArgumentError(f"full_graph=False cannot be combined with {what}.")

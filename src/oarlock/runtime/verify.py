@@ -13,11 +13,11 @@ from oarlock.base.random import forked
 from oarlock.graph._torch import pytree, tensor_tables
 from oarlock.graph.capture.module_tensors import modules_in, replacing_tensors
 from oarlock.graph.capture.trees import flatten
-from oarlock.runtime.arguments import Arguments
-from oarlock.runtime.call import Call
 from oarlock.runtime.runner import Runner
-from oarlock.runtime.state import ModelState
-from oarlock.runtime.task import Task
+from oarlock.runtime.state.model_state import ModelState
+from oarlock.runtime.step.call import StepCall
+from oarlock.runtime.step.substitution import Arguments
+from oarlock.runtime.step.task import StepTask
 from oarlock.runtime.without_randomness import WithoutRandomness, unfused_attention
 from oarlock.tensor.api import annotations_go_to
 from oarlock.tensor.gather import on_every_rank
@@ -46,7 +46,7 @@ class Verification:
 
 
 def verify(
-    task: Task, runner: Runner, state: ModelState, call: Call, loss_weight: float
+    task: StepTask, runner: Runner, state: ModelState, call: StepCall, loss_weight: float
 ) -> Verification:
     with forked([task.device]):
         returned, gradients = runner.dry_run(call, loss_weight)
@@ -93,7 +93,10 @@ def _holding_copies(roots: Sequence[nn.Module]) -> Iterator[dict[int, Tensor]]:
 
 
 def _unsharded(
-    task: Task, call: Call, wanted: Mapping[str, tuple[Tensor | None, Tensor]], weight: float
+    task: StepTask,
+    call: StepCall,
+    wanted: Mapping[str, tuple[Tensor | None, Tensor]],
+    weight: float,
 ) -> tuple[Any, dict[str, Tensor]]:
     batch = [on_every_rank(each.detach()).to(task.device, copy=True) for each in call.tensors]
     with contextlib.ExitStack() as stack:

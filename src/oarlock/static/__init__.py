@@ -18,7 +18,7 @@ from oarlock.compat.graph.scope import Scope, global_scope, scope_guard
 from oarlock.compat.graph.state import data
 from oarlock.compat.graph.variable import Variable
 from oarlock.compat.layers.training.backward import append_backward, gradients
-from oarlock.runtime.input_spec import InputSpec
+from oarlock.runtime.step.input_spec import InputSpec
 from oarlock.static import nn
 
 __all__ = [

@@ -190,7 +190,7 @@ def restore_handlers(handler: Callable[..., Any]) -> None:
         _HANDLERS.update(dict.fromkeys(_IN_LOSS_PARALLEL, handler))
 
 
-def by_own_rule(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def by_dtensor_rule(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """What DTensor does without our handler; `NotImplemented` if it has no rule that fits."""
     # DTensor has no other way in. Its operators send messages, so only one thread calls them.
     handler = _HANDLERS.pop(operator, None)

@@ -44,7 +44,7 @@ class _WeakTensor:
         return local if self.layout is None else wrap(local, self.layout, self.shape)
 
 
-class _Link:
+class _AliasLink:
     def __init__(self, base: DTensor, copy: Tensor, is_for_view: bool) -> None:
         self.is_for_view = is_for_view
         self.base, self.copy = _WeakTensor(base), _WeakTensor(copy)
@@ -64,7 +64,7 @@ class _Link:
 
 @dataclass
 class _Survivor:
-    link: _Link
+    link: _AliasLink
     #: The end at which we are, and the other.
     near: _WeakTensor
     far: _WeakTensor
@@ -72,7 +72,7 @@ class _Survivor:
 
 
 _FEW_LINKS = 16
-_links: weakref.WeakKeyDictionary[UntypedStorage, list[_Link]] = weakref.WeakKeyDictionary()
+_links: weakref.WeakKeyDictionary[UntypedStorage, list[_AliasLink]] = weakref.WeakKeyDictionary()
 #: After `a.data = b.data.t()`, the gathered copy through which the two are linked, by a's memory.
 _bridges: weakref.WeakKeyDictionary[UntypedStorage, Tensor] = weakref.WeakKeyDictionary()
 
@@ -80,7 +80,7 @@ _bridges: weakref.WeakKeyDictionary[UntypedStorage, Tensor] = weakref.WeakKeyDic
 def link(base: DTensor, copy: Tensor, is_for_view: bool = False) -> None:
     """From now on the two, which are equal, stay so. All ranks that can read them call it."""
     if can_read(base) and can_read(copy) and not (base.is_meta or is_traced(base)):
-        new = _Link(base, copy, is_for_view)
+        new = _AliasLink(base, copy, is_for_view)
         for each in (base, copy) if isinstance(copy, DTensor) else (base,):
             _links.setdefault(local_of(each).untyped_storage(), []).append(new)
 
@@ -176,7 +176,7 @@ def before_step(tensors: Iterable[Tensor]) -> None:
             each.kept = None
 
 
-def _spread(written: Tensor, source: _Link | None, towards_bases: bool) -> None:
+def _spread(written: Tensor, source: _AliasLink | None, towards_bases: bool) -> None:
     for each in _links_of(written):
         each.kept = None
     for survivor in _survivors(written, source):
@@ -192,7 +192,7 @@ def _spread(written: Tensor, source: _Link | None, towards_bases: bool) -> None:
                 _bridges.pop(local_of(written).untyped_storage(), None)
 
 
-def _survivors(tensor: Tensor, but: _Link | None = None) -> list[_Survivor]:
+def _survivors(tensor: Tensor, but: _AliasLink | None = None) -> list[_Survivor]:
     """The tensor's links whose other end lives on some rank. The rest are forgotten.
 
     The ranks have to agree on that, for each frees its garbage at its own time.
@@ -225,13 +225,13 @@ def _is_copy(tensor: Tensor) -> bool:
     )
 
 
-def _links_of(tensor: Tensor) -> list[_Link]:
+def _links_of(tensor: Tensor) -> list[_AliasLink]:
     if not isinstance(tensor, DTensor) or is_traced(tensor):
         return []
     return _links.get(local_of(tensor).untyped_storage(), [])
 
 
-def _plain_links(tensors: Iterable[Tensor]) -> Iterator[_Link]:
+def _plain_links(tensors: Iterable[Tensor]) -> Iterator[_AliasLink]:
     for tensor in tensors:
         for each in _links_of(tensor):
             if each.last_seen is not None and each.copy.storage() is not None:

@@ -18,7 +18,7 @@ from oarlock.tensor.api import (
     checked_layout,
     keep_gradient_layout,
     laying_out_state,
-    relaid,
+    resharded,
     shard_tensor,
 )
 from oarlock.tensor.dtensors import layout_of
@@ -154,7 +154,7 @@ def _apply(specs: list[DistAttr | None] | None, values: Sequence[Any], kind: str
                 f"The spec {spec.sharding_specs} on {spec.process_mesh!r} needs an entry for each "
                 f"dim of a tensor, but {kind} {index} is {found}."
             )
-        results[index] = relaid(value, checked_layout(value, spec.process_mesh, spec.placements))
+        results[index] = resharded(value, checked_layout(value, spec.process_mesh, spec.placements))
     return results
 
 

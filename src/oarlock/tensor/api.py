@@ -24,7 +24,7 @@ from oarlock.tensor.first_rank import check_same_as_first_rank, from_first_rank
 from oarlock.tensor.gather import can_read, is_staged, on_every_rank, readers_of, whole_value
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh, checked_mesh
-from oarlock.tensor.operators import teach_dtensor
+from oarlock.tensor.operators import register_dtensor_rules
 from oarlock.tensor.placements import checked_placements
 
 _annotate: ContextVar[Callable[[Tensor, Layout], Tensor] | None] = ContextVar(
@@ -86,7 +86,7 @@ def shard_tensor(
     check_same_as_first_rank(tensor, layout)
     if not (trainable and tensor.requires_grad and torch.is_grad_enabled()):
         return _new_leaf(dtensors.laid_out(tensor, layout), False, trainable)
-    result = relaid(tensor, layout)
+    result = resharded(tensor, layout)
     if data.is_leaf:
         result.retain_grad()
     return result
@@ -107,7 +107,7 @@ def keep_gradient_layout(leaf: DTensor) -> None:
     @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
     def settle(gradient: Tensor | None) -> Tensor | None:
         in_place = isinstance(gradient, DTensor) and gradient.placements == settled.placements
-        return gradient if gradient is None or in_place else relaid(gradient, settled)
+        return gradient if gradient is None or in_place else resharded(gradient, settled)
 
     settle.keeps_layout = True
     leaf.requires_grad_(True).register_hook(settle)
@@ -142,7 +142,7 @@ def reshard(dist_tensor: DTensor, mesh: ProcessMesh, placements: Sequence[Placem
             f"reshard takes a distributed tensor, not a {type(dist_tensor).__name__}. "
             "Make one with shard_tensor."
         )
-    return relaid(dist_tensor, checked_layout(dist_tensor, mesh, placements))
+    return resharded(dist_tensor, checked_layout(dist_tensor, mesh, placements))
 
 
 def unshard_dtensor(dist_tensor: Tensor) -> Tensor:
@@ -169,11 +169,11 @@ def checked_layout(tensor: Tensor, mesh: object, placements: Sequence[Placement]
     mesh = dtensors.process_mesh(mesh) if isinstance(mesh, DeviceMesh) else checked_mesh(mesh)
     layout = Layout(mesh, checked_placements(placements, mesh, tensor.dim(), name))
     dtensors.check_in_job(mesh, name)
-    teach_dtensor()
+    register_dtensor_rules()
     return layout
 
 
-def relaid(tensor: Tensor, layout: Layout) -> DTensor:
+def resharded(tensor: Tensor, layout: Layout) -> DTensor:
     if annotate := _annotate.get():
         return annotate(tensor, layout)  # type: ignore[return-value]
     source = dtensors.simplified(tensor) if isinstance(tensor, DTensor) else tensor
@@ -197,4 +197,4 @@ class _Convert(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         source = ctx.source
-        return unshard_dtensor(gradient) if source is None else relaid(gradient, source), None
+        return unshard_dtensor(gradient) if source is None else resharded(gradient, source), None

@@ -14,7 +14,7 @@ from oarlock.tensor.mesh import ProcessMesh, coordinates_of
 Box: TypeAlias = tuple[range, ...]
 """A block of a tensor: a range of indices in each dim."""
 
-Cut: TypeAlias = tuple[int, int]
+ShardedAxis: TypeAlias = tuple[int, int]
 """A mesh axis, and the tensor dim that is cut over it."""
 
 
@@ -28,7 +28,7 @@ class Layout:
         return Layout(mesh, (Replicate(),) * mesh.ndim)
 
     @cached_property
-    def cuts(self) -> list[Cut]:
+    def sharded_axes(self) -> list[ShardedAxis]:
         return [(axis, p.dim) for axis, p in enumerate(self.placements) if isinstance(p, Shard)]
 
     @cached_property
@@ -52,7 +52,7 @@ class Layout:
     def box(self, shape: Iterable[int], rank: int) -> Box | None:
         """What `rank` holds; None if it is outside the mesh."""
         place = coordinates_of(self.mesh, rank)
-        return None if place is None else cut_box(shape, self.cuts, self.mesh, place)
+        return None if place is None else shard_box(shape, self.sharded_axes, self.mesh, place)
 
     def is_first_copy(self, rank: int) -> bool:
         """Whether `rank` is the one that speaks for all replicas of its piece."""
@@ -76,9 +76,11 @@ def chunk(whole: range, parts: int, index: int) -> range:
     return whole[index * size : (index + 1) * size]
 
 
-def cut_box(shape: Iterable[int], cuts: Iterable[Cut], mesh: ProcessMesh, place: Any) -> Box:
+def shard_box(
+    shape: Iterable[int], sharded_axes: Iterable[ShardedAxis], mesh: ProcessMesh, place: Any
+) -> Box:
     box, lengths = [range(size) for size in shape], mesh.shape
-    for axis, dim in cuts:
+    for axis, dim in sharded_axes:
         box[dim] = chunk(box[dim], lengths[axis], place[axis])
     return tuple(box)
 

@@ -11,7 +11,7 @@ from oarlock.comm.reduce_op import checked_op
 from oarlock.comm.transport import Transport
 from oarlock.tensor.layout import Box, Layout, box_shape, part
 from oarlock.tensor.mesh import ProcessMesh
-from oarlock.tensor.routes import NEUTRAL, Hop, route
+from oarlock.tensor.routes import NEUTRAL, AllToAllStep, route
 
 COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
@@ -59,7 +59,9 @@ def _all_reduced(local: Tensor, layout: Layout) -> Tensor:
     return result
 
 
-def _run(hop: Hop, local: Tensor, rank: int, meshes: tuple[ProcessMesh, ProcessMesh]) -> Tensor:
+def _run(
+    hop: AllToAllStep, local: Tensor, rank: int, meshes: tuple[ProcessMesh, ProcessMesh]
+) -> Tensor:
     result = local.new_empty(0 if hop.wanted is None else box_shape(hop.wanted))
     outgoing = {receiver: part(local, box, hop.held) for receiver, box in hop.sends.items()}
     own = outgoing.pop(rank, None)

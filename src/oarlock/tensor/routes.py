@@ -11,27 +11,27 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from oarlock.tensor.layout import Box, Cut, Layout, cut_box, overlap
+from oarlock.tensor.layout import Box, Layout, ShardedAxis, overlap, shard_box
 from oarlock.tensor.mesh import ProcessMesh, coordinates_of, rank_at
 
 #: The reductions whose value one rank can hold alone, with what the others then hold.
 NEUTRAL = {"sum": 0, "product": 1}
 
 
-class Piece(NamedTuple):
+class IncomingBox(NamedTuple):
     sender: int
     box: Box
 
 
 @dataclass(frozen=True)
-class Hop:
+class AllToAllStep:
     """One all-to-all, as one rank sees it."""
 
     held: Box | None
     wanted: Box | None
     sends: dict[int, Box]
     #: Pieces with the same box are terms of one reduction, in the order of the mesh.
-    receives: list[Piece]
+    receives: list[IncomingBox]
     reduce_op: str | None
     #: Whether any rank sends to another. If none does, there is no collective.
     communicates: bool
@@ -42,7 +42,7 @@ class _Holding:
     """A layout in more detail. An axis that is in none of these holds replicas."""
 
     mesh: ProcessMesh
-    cuts: Sequence[Cut]
+    sharded_axes: Sequence[ShardedAxis]
     #: Axes whose ranks hold terms that are to be reduced now.
     terms: Sequence[int] = ()
     #: Axes that stay partial: data never crosses them.
@@ -52,14 +52,14 @@ class _Holding:
 
     @property
     def replica_axes(self) -> list[int]:
-        taken = {*(axis for axis, _ in self.cuts), *self.terms, *self.lanes, *self.firsts}
+        taken = {*(axis for axis, _ in self.sharded_axes), *self.terms, *self.lanes, *self.firsts}
         return [axis for axis, n in enumerate(self.mesh.shape) if axis not in taken and n > 1]
 
     def box(self, shape: Sequence[int], rank: int) -> Box | None:
         place = coordinates_of(self.mesh, rank)
         if place is None or any(place[axis] for axis in self.firsts):
             return None
-        return cut_box(shape, self.cuts, self.mesh, place)
+        return shard_box(shape, self.sharded_axes, self.mesh, place)
 
     def nearest(self, receiver: int, turn: int) -> list[int]:
         """The place of the replica that serves `receiver`: its own, or each in turn."""
@@ -69,7 +69,7 @@ class _Holding:
 
     def senders(self, near: list[int]) -> Iterator[int]:
         """One holder of every distinct piece and term."""
-        free = {*(axis for axis, _ in self.cuts), *self.terms}
+        free = {*(axis for axis, _ in self.sharded_axes), *self.terms}
         choices = [
             range(length) if axis in free else [0 if axis in self.firsts else near[axis]]
             for axis, length in enumerate(self.mesh.shape)
@@ -83,19 +83,19 @@ class _Holding:
 
 
 @lru_cache(maxsize=4096)
-def route(shape: tuple[int, ...], source: Layout, target: Layout, rank: int) -> list[Hop]:
+def route(shape: tuple[int, ...], source: Layout, target: Layout, rank: int) -> list[AllToAllStep]:
     """The hops that take a tensor of at least one dim from `source` to `target`."""
     same_reduction = source.mesh == target.mesh and source.reduce_op == target.reduce_op
     lanes = [axis for axis in source.partial_axes if same_reduction and axis in target.partial_axes]
     terms = [a for a in source.partial_axes if a not in lanes and source.mesh.shape[a] > 1]
     firsts = [a for a in target.partial_axes if a not in lanes and target.reduce_op in NEUTRAL]
-    start = _Holding(source.mesh, source.cuts, terms, lanes)
-    end = _Holding(target.mesh, target.cuts, (), lanes, firsts)
+    start = _Holding(source.mesh, source.sharded_axes, terms, lanes)
+    end = _Holding(target.mesh, target.sharded_axes, (), lanes, firsts)
     if not (terms and end.replica_axes):
         return [_hop(shape, start, end, source.reduce_op if terms else None, rank)]
-    largest = cut_box(shape, end.cuts, end.mesh, [0] * end.mesh.ndim)
+    largest = shard_box(shape, end.sharded_axes, end.mesh, [0] * end.mesh.ndim)
     longest = max(range(len(shape)), key=lambda dim: len(largest[dim]))
-    shares = [*end.cuts, *((axis, longest) for axis in end.replica_axes)]
+    shares = [*end.sharded_axes, *((axis, longest) for axis in end.replica_axes)]
     between = _Holding(end.mesh, shares, (), lanes, firsts)
     return [
         _hop(shape, start, between, source.reduce_op, rank),
@@ -103,7 +103,9 @@ def route(shape: tuple[int, ...], source: Layout, target: Layout, rank: int) -> 
     ]
 
 
-def _hop(shape: Sequence[int], start: _Holding, end: _Holding, op: str | None, rank: int) -> Hop:
+def _hop(
+    shape: Sequence[int], start: _Holding, end: _Holding, op: str | None, rank: int
+) -> AllToAllStep:
     held, wanted = start.box(shape, rank), end.box(shape, rank)
     sends, receives, communicates = {}, [], bool(op)
     for turn, receiver in enumerate(end.mesh.process_ids):
@@ -116,5 +118,5 @@ def _hop(shape: Sequence[int], start: _Holding, end: _Holding, op: str | None, r
         if receiver == rank:
             for sender in start.senders(near):
                 if box := overlap(start.box(shape, sender) or (), needed):
-                    receives.append(Piece(sender, box))
-    return Hop(held, wanted, sends, receives, op, communicates)
+                    receives.append(IncomingBox(sender, box))
+    return AllToAllStep(held, wanted, sends, receives, op, communicates)

@@ -27,10 +27,10 @@ from oarlock.compat.layers.training.backward import backward, tap
 from oarlock.compat.layers.training.clip import squared_norms
 from oarlock.graph.program import InputRole, nodes_in, origin_of
 from oarlock.planner.strategy import Strategy
-from oarlock.runtime.call import Call
 from oarlock.runtime.runner import Runner
-from oarlock.runtime.state import ModelState
-from oarlock.runtime.task import Task
+from oarlock.runtime.state.model_state import ModelState
+from oarlock.runtime.step.call import StepCall
+from oarlock.runtime.step.task import StepTask
 from oarlock.tensor import dtensors
 from oarlock.tensor._torch import local_of, set_local
 from oarlock.tensor.api import shard_tensor
@@ -132,7 +132,7 @@ class Partitioned:
     def __call__(self, feed: Any, scope: Scope) -> tuple[list[Any], Mapping[str, Tensor]]:
         fed = self._feeds.inputs(feed, self._device)
         tensors = {each.name: fed[each.name] for each in self._feeds.variables}
-        call = Call("train" if self._loss else "predict", (), {"feeds": tensors})
+        call = StepCall("train" if self._loss else "predict", (), {"feeds": tensors})
         runner = self._started(scope)
         runner.prepare(call)
         self._program.partitioned = runner.programs.latest[call.mode].local
@@ -184,7 +184,9 @@ class Partitioned:
         pipeline = {"enable": True, "accumulate_steps": self._program.micro_batches}
         strategy = Strategy({"pipeline": pipeline} if self._program.micro_batches else {})
         strategy.full_graph = True
-        task = Task(self._model, lambda out: (out[self._loss].sum(), out), strategy, self._device)
+        task = StepTask(
+            self._model, lambda out: (out[self._loss].sum(), out), strategy, self._device
+        )
         optimizer = torch.optim.SGD(trained) if trained else None  # which only says what is trained
         self._runner = Runner(task, ModelState(self._model, optimizer, self._device))
         return self._runner

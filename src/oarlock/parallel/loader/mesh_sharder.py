@@ -20,7 +20,7 @@ from oarlock.parallel.trees import leaves, map_leaves, with_children
 from oarlock.tensor import dtensors
 from oarlock.tensor.layout import Layout, part
 from oarlock.tensor.mesh import ProcessMesh, axis_of, checked_mesh
-from oarlock.tensor.operators import teach_dtensor
+from oarlock.tensor.operators import register_dtensor_rules
 
 
 class MeshSharder:
@@ -50,7 +50,7 @@ class MeshSharder:
         self._keys, self._keeps_whole = input_keys, keeps_whole
         self.takes_local_batches = len(set(self._layouts)) == 1 and input_keys is None
         self._device = environment.ParallelEnv().device
-        teach_dtensor()
+        register_dtensor_rules()
 
     def positions(self, total: int) -> range:
         box = self._layouts[0].box((total,), world.get_rank())

@@ -22,8 +22,8 @@ from oarlock.parallel.data_parallel import buckets
 from oarlock.parallel.data_parallel.reducer import Reducer
 from oarlock.parallel.data_parallel.wrapper import Wrapper, copy_from_first_rank
 from oarlock.parallel.optimizer import ShardedOptimizer, check_optimizer
-from oarlock.parallel.update.exchange import exchange_parameters
 from oarlock.parallel.update.optimizers import is_elementwise
+from oarlock.parallel.update.replacement import replace_parameters
 from oarlock.parallel.zero.gradients import GradientScatterer
 from oarlock.parallel.zero.optimizer import ZeroOptimizer
 from oarlock.parallel.zero.parameters import ParameterGatherer
@@ -33,7 +33,7 @@ from oarlock.tensor._torch import local_of
 from oarlock.tensor.dtensors import device_mesh, laid_out, layout_of
 from oarlock.tensor.gather import whole_value
 from oarlock.tensor.move import transport_over
-from oarlock.tensor.operators import teach_dtensor
+from oarlock.tensor.operators import register_dtensor_rules
 from oarlock.tensor.replaced import Replaced, replace
 
 _LEVELS = ("os", "os_g", "p_g_os")
@@ -164,7 +164,7 @@ def group_sharded_parallel(
     cap_bytes = buffer_max_size * parameters[0].element_size()
     replicated = buckets.assign_to_buckets(whole, cap_bytes, cap_bytes)
 
-    teach_dtensor()
+    register_dtensor_rules()
     scatterer = None if level == "os" else GradientScatterer(sharding, replicated)
     gatherer = None
     if scatterer and level == "p_g_os":
@@ -205,7 +205,7 @@ def _shard_parameters(
     for layer in module.modules():
         for name, whole in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
             setattr(layer, name, pieces.get(whole, whole))
-    exchange_parameters(optimizer, pieces)
+    replace_parameters(optimizer, pieces)
 
 
 def _whole_copy(tensor: Tensor) -> Tensor:

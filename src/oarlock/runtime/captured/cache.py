@@ -11,10 +11,10 @@ from torch import Tensor
 from oarlock.graph.guards.check import Guards
 from oarlock.graph.sizes import Sizes
 from oarlock.runtime._torch import attention_backends
-from oarlock.runtime.call import Call, Mode, Shapes
 from oarlock.runtime.captured.compiler import Executable
 from oarlock.runtime.captured.shapes import sizes_in
-from oarlock.runtime.state import ModelState
+from oarlock.runtime.state.model_state import ModelState
+from oarlock.runtime.step.call import Mode, Shapes, StepCall
 
 _MOST_PROGRAMS = 16
 
@@ -30,7 +30,7 @@ class Ready(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Entry:
+class _CachedProgram:
     number: int
     kind: Hashable
     shapes: Shapes
@@ -46,10 +46,10 @@ class ProgramCache:
         self.latest: dict[Mode, Executable] = {}
         self._state, self._limit, self._numbers = state, memory_limit, itertools.count(1)
         #: The most recently used comes first.
-        self._entries: list[_Entry] = []
+        self._entries: list[_CachedProgram] = []
 
-    def add(self, call: Call, shapes: Shapes, guards: Guards, executable: Executable) -> None:
-        entry = _Entry(next(self._numbers), self.kind_of(call), shapes, guards, executable)
+    def add(self, call: StepCall, shapes: Shapes, guards: Guards, executable: Executable) -> None:
+        entry = _CachedProgram(next(self._numbers), self.kind_of(call), shapes, guards, executable)
         self._entries = [entry, *self._entries[: _MOST_PROGRAMS - 1]]
         self.latest[call.mode] = executable
 
@@ -57,7 +57,7 @@ class ProgramCache:
         self._entries.clear()
         self.latest.clear()
 
-    def find(self, call: Call) -> Ready | None:
+    def find(self, call: StepCall) -> Ready | None:
         for entry, symbols, replaced in self._holding(call):
             executable, planned = entry.executable, entry.executable.planned
             sizes = planned.within(self._limit, symbols)
@@ -74,14 +74,14 @@ class ProgramCache:
                 )
         return None
 
-    def is_too_large(self, call: Call) -> bool:
+    def is_too_large(self, call: StepCall) -> bool:
         """Whether programs would hold, but for the memory limit."""
         fits = [
             x.executable.planned.within(self._limit, sizes) for x, sizes, _ in self._holding(call)
         ]
         return bool(fits) and all(each is None for each in fits)
 
-    def kind_of(self, call: Call) -> Hashable:
+    def kind_of(self, call: StepCall) -> Hashable:
         """All that a program depends on, but for sizes and what its guards watch."""
         state, device = self._state, self._state.device.type
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
@@ -93,7 +93,9 @@ class ProgramCache:
             (autocast, torch.get_default_dtype(), attention_backends()),
         )
 
-    def _holding(self, call: Call) -> Iterator[tuple[_Entry, Sizes, Mapping[int, Tensor]]]:
+    def _holding(
+        self, call: StepCall
+    ) -> Iterator[tuple[_CachedProgram, Sizes, Mapping[int, Tensor]]]:
         """With the values of its symbols, and the tensors that have taken others' places."""
         if not self._entries or call.obstacle:
             return

@@ -13,7 +13,6 @@ from oarlock.comm.pickles import all_gather_objects
 from oarlock.graph.capture.step import SideEffectError
 from oarlock.graph.guards.check import Guards
 from oarlock.graph.sizes import is_symbolic, symbolic_in
-from oarlock.runtime.call import Call, Mode, Shapes
 from oarlock.runtime.captured.cache import ProgramCache, Ready
 from oarlock.runtime.captured.compiler import (
     capture_on_all_ranks,
@@ -23,10 +22,11 @@ from oarlock.runtime.captured.compiler import (
 )
 from oarlock.runtime.captured.policy import CapturePolicy, Miss
 from oarlock.runtime.captured.shapes import ShapeHistory
-from oarlock.runtime.input_spec import StatedSizes
 from oarlock.runtime.plans import Plans
-from oarlock.runtime.state import ModelState
-from oarlock.runtime.task import Task
+from oarlock.runtime.state.model_state import ModelState
+from oarlock.runtime.step.call import Mode, Shapes, StepCall
+from oarlock.runtime.step.input_spec import StatedSizes
+from oarlock.runtime.step.task import StepTask
 from oarlock.spmd.pipeline.micro_batches import SampleMixingError
 
 
@@ -37,7 +37,7 @@ class _Vote(IntEnum):
 
 
 @dataclass
-class _Record:
+class _ModeHistory:
     """What is known of one mode's steps."""
 
     policy: CapturePolicy = field(default_factory=CapturePolicy)
@@ -50,7 +50,7 @@ class _Record:
 class Capturer:
     def __init__(
         self,
-        task: Task,
+        task: StepTask,
         state: ModelState,
         plans: Plans,
         cache: ProgramCache,
@@ -60,13 +60,13 @@ class Capturer:
         self.obstacles: dict[Mode, str] = {}
         self._task, self._state, self._plans, self._cache = task, state, plans, cache
         self._stated, self._full_graph = stated, task.strategy.full_graph
-        self._records = defaultdict[Mode, _Record](_Record)
+        self._records = defaultdict[Mode, _ModeHistory](_ModeHistory)
         self._has_warned = False
 
     def count_step(self, mode: Mode) -> None:
         self._records[mode].policy.steps += 1
 
-    def after_miss(self, call: Call) -> Ready | None:
+    def after_miss(self, call: StepCall) -> Ready | None:
         """Every rank calls it, if any has found no program. With None the step runs eagerly."""
         self._task.check(call)
         job, record = world.member_transport(None), self._records[call.mode]
@@ -96,7 +96,7 @@ class Capturer:
     def _must_capture(self, mode: Mode) -> bool:
         return bool(self._full_graph) or self._plans.has_batch_norm_in_micro_batches(mode)
 
-    def _vote(self, call: Call, miss: Miss) -> _Vote:
+    def _vote(self, call: StepCall, miss: Miss) -> _Vote:
         plans, record = self._plans, self._records[call.mode]
         if self._full_graph is False:  # a capture then only informs the plan
             return _Vote(plans.planner.solves and not (plans.is_final or record.has_tried))
@@ -106,7 +106,7 @@ class Capturer:
         insists = self._must_capture(call.mode) or self._cache.is_too_large(call)
         return _Vote.INSIST if insists else _Vote(wants)
 
-    def _largest(self, call: Call) -> Shapes:
+    def _largest(self, call: StepCall) -> Shapes:
         """The shapes to plan for."""
         record = self._records[call.mode]
         if self._stated is None or record.has_tried:
@@ -117,7 +117,7 @@ class Capturer:
         return largest
 
     @without_garbage_collection()
-    def _capture(self, call: Call, shapes: Shapes) -> None:
+    def _capture(self, call: StepCall, shapes: Shapes) -> None:
         """With symbols for the sizes that vary, unless the step takes only fixed ones."""
         record = self._records[call.mode]
         record.has_tried, pattern = True, record.shapes.generalised(shapes)
@@ -128,7 +128,7 @@ class Capturer:
         self._compile(call, shapes)
         record.policy.generalises &= not generalises
 
-    def _compile(self, call: Call, shapes: Shapes) -> None:
+    def _compile(self, call: StepCall, shapes: Shapes) -> None:
         mode, plans, record = call.mode, self._plans, self._records[call.mode]
         captured = capture_on_all_ranks(self._task, self._state, call, shapes)
         if captured.side_effect or self._full_graph is False:
@@ -170,6 +170,6 @@ class Capturer:
             self._has_warned = True
             warnings.warn(f"Each step is captured again, which is slow. {advice}", stacklevel=1)
 
-    def _miss(self, call: Call) -> Miss:
+    def _miss(self, call: StepCall) -> Miss:
         guards = self._records[call.mode].guards
         return Miss(self._cache.kind_of(call), call.shapes, guards.observed() if guards else ())

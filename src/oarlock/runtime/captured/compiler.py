@@ -26,13 +26,13 @@ from oarlock.planner.staged import chunks_of, owners_in
 from oarlock.runtime import layouts
 from oarlock.runtime._torch import has_gradient_hooks
 from oarlock.runtime.annotations import pinned_stage
-from oarlock.runtime.arguments import Arguments
-from oarlock.runtime.call import Call, Shapes
 from oarlock.runtime.captured.messages import address
 from oarlock.runtime.captured.pipeline import Pipeline
 from oarlock.runtime.planning import mesh_of, stages_of
-from oarlock.runtime.state import ModelState
-from oarlock.runtime.task import NO_COLLECTIVES, Task
+from oarlock.runtime.state.model_state import ModelState
+from oarlock.runtime.step.call import Shapes, StepCall
+from oarlock.runtime.step.substitution import Arguments
+from oarlock.runtime.step.task import NO_COLLECTIVES, StepTask
 from oarlock.spmd.graph_resharder import axis_group_key
 from oarlock.spmd.partition import partition
 from oarlock.spmd.passes import optimize, recompute
@@ -59,7 +59,9 @@ class Executable:
     is_random: bool
 
 
-def capture_on_all_ranks(task: Task, state: ModelState, call: Call, shapes: Shapes) -> Captured:
+def capture_on_all_ranks(
+    task: StepTask, state: ModelState, call: StepCall, shapes: Shapes
+) -> Captured:
     """All ranks capture the same, or all raise the same."""
     barrier = ErrorBarrier(job := world.member_transport(None))
     with barrier.guarding():
@@ -74,7 +76,7 @@ def capture_on_all_ranks(task: Task, state: ModelState, call: Call, shapes: Shap
     return replace(captured, side_effect=side_effect)
 
 
-def gradient_hook_in(state: ModelState, call: Call) -> str | None:
+def gradient_hook_in(state: ModelState, call: StepCall) -> str | None:
     """A program cannot call one."""
     tensors = state.tensors().items() if call.mode == "train" else ()
     hooked = (key for key, each in tensors if each.requires_grad and has_gradient_hooks(each))
@@ -85,7 +87,7 @@ def refusal(side_effect: str | None) -> SideEffectError:
     return SideEffectError(f"The step cannot be captured. {side_effect}.")
 
 
-def compiled(task: Task, captured: Captured, planned: Planned, count: int) -> Executable:
+def compiled(task: StepTask, captured: Captured, planned: Planned, count: int) -> Executable:
     """For a batch of `count` tensors."""
     plan, use_def, sharding, workload = (
         planned.plan,
@@ -132,7 +134,7 @@ def may_fail(node: fx.Node) -> bool:
     return (is_models and not is_view) or node.meta.get("is_fused", False)
 
 
-def _capture(task: Task, state: ModelState, call: Call, shapes: Shapes) -> Captured:
+def _capture(task: StepTask, state: ModelState, call: StepCall, shapes: Shapes) -> Captured:
     def step(tensors: list[Tensor], recorder: Recorder) -> tuple[Tensor | None, Any]:
         with annotations_go_to(recorder.pinned), world.refusing_collectives(NO_COLLECTIVES):
             given.append(Arguments(call, tensors))

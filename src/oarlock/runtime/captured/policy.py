@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from oarlock.graph.guards.check import have_settled
-from oarlock.runtime.call import Shapes
+from oarlock.runtime.step.call import Shapes
 
 #: A miss has come again if one like it was at most so many steps ago.
 _RECENT_STEPS = 8

@@ -16,12 +16,13 @@ from oarlock.graph.codegen import ON_ERROR, SIZES, to_function
 from oarlock.graph.kernels import onednn
 from oarlock.graph.program import TensorType, type_of
 from oarlock.graph.sizes import evaluated
-from oarlock.runtime import arguments, layouts
-from oarlock.runtime.call import Call
+from oarlock.runtime import layouts
 from oarlock.runtime.captured.cache import Ready
 from oarlock.runtime.captured.compiler import Executable, may_fail
-from oarlock.runtime.outcome import Check, Outcome
-from oarlock.runtime.state import ModelState
+from oarlock.runtime.state.model_state import ModelState
+from oarlock.runtime.step import substitution
+from oarlock.runtime.step.call import StepCall
+from oarlock.runtime.step.outcome import Check, Outcome
 from oarlock.runtime.without_randomness import WITHOUT_RANDOMNESS, WithoutRandomness
 from oarlock.spmd.partition import SEED
 from oarlock.spmd.passes import kept_buffers
@@ -38,7 +39,7 @@ class CapturedRunner:
     def run(
         self,
         ready: Ready,
-        call: Call,
+        call: StepCall,
         loss_weight: float,
         seed: int,
         is_dry: bool,
@@ -72,7 +73,7 @@ class CapturedRunner:
             torch._foreach_copy_([local_of(tensors[key]) for key in updates], [*updates.values()])
         if not is_dry:
             captured.assign(results)
-            arguments.remove(call, captured.removals)
+            substitution.remove(call, captured.removals)
         returned = captured.structure(results, ready.sizes)
         plan = executable.planned.plan_at(ready.sizes)
         return Outcome(returned, gradients, executable.is_random, plan)
@@ -81,7 +82,9 @@ class CapturedRunner:
         """Frees the memory that is kept from one captured step to the next."""
         self._buffers_for, self._buffers = None, {}
 
-    def _inputs(self, ready: Ready, call: Call, loss_weight: float, seed: int) -> dict[str, Any]:
+    def _inputs(
+        self, ready: Ready, call: StepCall, loss_weight: float, seed: int
+    ) -> dict[str, Any]:
         executable, device = ready.executable, self._device
         inputs: dict[str, Any] = {key: local_of(x) for key, x in self._state.tensors().items()}
         inputs |= {**ready.constants, **executable.groups, SEED: seed, SIZES: ready.sizes}

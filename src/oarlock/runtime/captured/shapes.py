@@ -3,7 +3,7 @@
 import itertools
 
 from oarlock.graph.sizes import Size, Sizes
-from oarlock.runtime.call import Shapes
+from oarlock.runtime.step.call import Shapes
 
 
 class ShapeHistory:

@@ -15,19 +15,19 @@ from oarlock.graph.capture.decompositions import DECOMPOSITIONS, FILLS
 from oarlock.graph.kernels import ops
 from oarlock.runtime._torch import UncompiledDispatchMode, below_dispatch, heeding_conjugates
 from oarlock.runtime.eager.arguments import listed, with_tensors
-from oarlock.runtime.eager.draws import Draws
-from oarlock.runtime.eager.kernels import Kernel, Kernels, Result
+from oarlock.runtime.eager.kernels import Kernel, KernelCache, Result
 from oarlock.runtime.eager.operands import Operands
+from oarlock.runtime.eager.randomness import StepRandomness
 from oarlock.runtime.eager.values import Alias, GlobalTensor, Spec, Value
 from oarlock.runtime.eager.views import Views
 from oarlock.runtime.eager.writes import Writes
-from oarlock.runtime.task import NO_COLLECTIVES
+from oarlock.runtime.step.task import NO_COLLECTIVES
 from oarlock.spmd.placement import PARTIAL, REPLICATED, Placements
 
 aten = torch.ops.aten
 
 
-class _Kind(Enum):
+class _OperatorKind(Enum):
     COMPUTES = auto()
     DECOMPOSED = auto()
     FILLS = auto()
@@ -40,21 +40,21 @@ class _Kind(Enum):
 
 
 @functools.cache
-def _kind_of(func: Any) -> _Kind:
+def _kind_of(func: Any) -> _OperatorKind:
     if func.namespace in ("prim", "profiler"):
-        return _Kind.OTHER
+        return _OperatorKind.OTHER
     if func.namespace in ("c10d", "_c10d_functional"):
-        return _Kind.COLLECTIVE
+        return _OperatorKind.COLLECTIVE
     if func in (aten.detach.default, aten.alias.default, aten.lift_fresh.default):
-        return _Kind.IDENTITY
+        return _OperatorKind.IDENTITY
     signature = _torch.signature_of(func)
     if signature.written:
-        return _Kind.WRITES
+        return _OperatorKind.WRITES
     if signature.is_view:
-        return _Kind.VIEW
+        return _OperatorKind.VIEW
     if (func in FILLS and "self" in signature.names) or func is aten.bernoulli.p:
-        return _Kind.FILLS
-    return _Kind.DECOMPOSED if func in DECOMPOSITIONS else _Kind.COMPUTES
+        return _OperatorKind.FILLS
+    return _OperatorKind.DECOMPOSED if func in DECOMPOSITIONS else _OperatorKind.COMPUTES
 
 
 class Interpreter(UncompiledDispatchMode):
@@ -62,9 +62,9 @@ class Interpreter(UncompiledDispatchMode):
 
     def __init__(
         self,
-        kernels: Kernels,
+        kernels: KernelCache,
         operands: Operands,
-        draws: Draws,
+        draws: StepRandomness,
         before_write: Callable[[Tensor], None],
     ) -> None:
         """`before_write` is told of each plain tensor that is about to be written to."""
@@ -120,21 +120,21 @@ class Interpreter(UncompiledDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kind, kwargs = _kind_of(func), kwargs or {}
-        if kind is _Kind.COMPUTES:
+        if kind is _OperatorKind.COMPUTES:
             return self._compute(func, args, kwargs)
-        if kind is _Kind.VIEW or kind is _Kind.IDENTITY:
+        if kind is _OperatorKind.VIEW or kind is _OperatorKind.IDENTITY:
             return self._view(func, kind, args, kwargs)
-        if kind is _Kind.WRITES:
+        if kind is _OperatorKind.WRITES:
             return self._writes.run(func, args, kwargs, self)
-        if kind is _Kind.FILLS:
+        if kind is _OperatorKind.FILLS:
             return self._fill(func, args, kwargs)
-        if kind is _Kind.DECOMPOSED:
+        if kind is _OperatorKind.DECOMPOSED:
             with self:
                 result = DECOMPOSITIONS[func](
                     self._compute_own, **_torch.by_name(func, args, kwargs)
                 )
             return self._compute(func, args, kwargs) if result is NotImplemented else result
-        if kind is _Kind.COLLECTIVE:
+        if kind is _OperatorKind.COLLECTIVE:
             raise UsageError(NO_COLLECTIVES)
         return func(*args, **kwargs)
 
@@ -246,13 +246,15 @@ class Interpreter(UncompiledDispatchMode):
             Alias(Value(local, spec, hash((kernel.digest, len(self._draws)))))
         )
 
-    def _view(self, func: Any, kind: _Kind, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def _view(
+        self, func: Any, kind: _OperatorKind, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
         operands = self._operands
         if isinstance(args[0], complex):  # autograd conjugates a factor as if it were a tensor
             return func(torch.tensor(args[0], dtype=torch.complex128))
         if (parent := operands.alias_of(args[0])) is None:
             return func(operands.plain_value(args[0]).local, *args[1:], **kwargs)
-        if kind is _Kind.IDENTITY:
+        if kind is _OperatorKind.IDENTITY:
             return operands.wrap(parent)
         taken = self._views.take(parent, func, args, kwargs)
         return [*map(operands.wrap, taken)] if isinstance(taken, list) else operands.wrap(taken)

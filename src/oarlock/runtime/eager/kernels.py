@@ -23,9 +23,9 @@ from oarlock.runtime.eager.values import (
     GradientShards,
     Source,
     Spec,
-    Use,
     Value,
     Weight,
+    WeightUse,
 )
 from oarlock.spmd.placement import REPLICATED, MeshCoordinate, Placements
 from oarlock.spmd.resharder import ReshardStep, reshard_path
@@ -71,7 +71,7 @@ class Kernel:
     specs: list[Spec | None] = field(default_factory=list)
 
 
-class Kernels:
+class KernelCache:
     """The caches that outlive a step."""
 
     def __init__(
@@ -210,7 +210,7 @@ def _may_be_sharded(operands: Sequence[Spec]) -> bool:
     if not all(each.is_plain for each in operands):
         return True
     uses = (use for x in operands if isinstance(x.source, Weight) for use in x.source.uses)
-    return isinstance(strategies.source_of(operands), Activation) and Use.BY_SAMPLES in uses
+    return isinstance(strategies.source_of(operands), Activation) and WeightUse.BY_SAMPLES in uses
 
 
 def _inferred(target: Any, arguments: Mapping[str, Any]) -> Any:

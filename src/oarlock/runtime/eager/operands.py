@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from oarlock.runtime import _torch
-from oarlock.runtime.digests import Contents
-from oarlock.runtime.eager.kernels import Kernel, Kernels, Result, meta_like
+from oarlock.runtime.consistency.value_digests import ValueDigests
+from oarlock.runtime.eager.kernels import Kernel, KernelCache, Result, meta_like
 from oarlock.runtime.eager.values import Alias, GlobalTensor, Source, Spec, Value, Weight
 from oarlock.spmd.placement import PARTIAL, Placements
 from oarlock.spmd.resharder import Resharder
@@ -19,9 +19,9 @@ from oarlock.spmd.resharder import Resharder
 class Operands:
     def __init__(
         self,
-        kernels: Kernels,
+        kernels: KernelCache,
         resharder: Resharder,
-        contents: Contents,
+        contents: ValueDigests,
         adopt: Callable[[DTensor], tuple[Tensor, Placements]],
         other_weights: Weight,
         keeps_gathered: bool,

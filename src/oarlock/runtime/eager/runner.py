@@ -19,25 +19,25 @@ from oarlock.graph.kernels import onednn
 from oarlock.planner.planned import Planned
 from oarlock.planner.plans import Plan, Traffic
 from oarlock.runtime import _torch, layouts
-from oarlock.runtime.arguments import Arguments
-from oarlock.runtime.call import Call
-from oarlock.runtime.digests import Contents
-from oarlock.runtime.eager import kept
-from oarlock.runtime.eager.draws import Draws
+from oarlock.runtime.consistency.value_digests import ValueDigests
+from oarlock.runtime.eager import escaped
 from oarlock.runtime.eager.functions import Functions, Reshard
-from oarlock.runtime.eager.gradients import GradientCollector, without_gradients
+from oarlock.runtime.eager.gradient_collector import GradientCollector, without_gradients
 from oarlock.runtime.eager.interpreter import Interpreter
-from oarlock.runtime.eager.kernels import Kernels
+from oarlock.runtime.eager.kernels import KernelCache
 from oarlock.runtime.eager.memory import MemoryMeter
 from oarlock.runtime.eager.operands import Operands
+from oarlock.runtime.eager.randomness import StepRandomness
 from oarlock.runtime.eager.recompute import recomputing
 from oarlock.runtime.eager.state_changes import StateChanges
 from oarlock.runtime.eager.values import Activation
-from oarlock.runtime.eager.weights import Weights
-from oarlock.runtime.outcome import Check, Outcome
+from oarlock.runtime.eager.weights import WeightPlacements
 from oarlock.runtime.planning import Planner
-from oarlock.runtime.state import ModelState
-from oarlock.runtime.task import NO_COLLECTIVES, Task
+from oarlock.runtime.state.model_state import ModelState
+from oarlock.runtime.step.call import StepCall
+from oarlock.runtime.step.outcome import Check, Outcome
+from oarlock.runtime.step.substitution import Arguments
+from oarlock.runtime.step.task import NO_COLLECTIVES, StepTask
 from oarlock.runtime.without_randomness import (
     WITHOUT_RANDOMNESS,
     WithoutRandomness,
@@ -57,14 +57,14 @@ class EagerRunner:
 
     def __init__(
         self,
-        task: Task,
+        task: StepTask,
         state: ModelState,
         planned: Planned,
         planner: Planner,
-        contents: Contents,
+        contents: ValueDigests,
     ) -> None:
         self.task, self.state, self.planned, self.contents = task, state, planned, contents
-        self.weights = Weights(state, planned, planner.annotated_axes(planned.plan))
+        self.weights = WeightPlacements(state, planned, planner.annotated_axes(planned.plan))
         self.memory_limit = planner.limit
         mesh = self.weights.mesh
         self.groups = [world.member_transport(mesh.get_group(name)) for name in mesh.dim_names]
@@ -75,7 +75,7 @@ class EagerRunner:
         self.recomputed = [*map(task.model.get_submodule, names)], granularity == "selective"
 
     def run(
-        self, call: Call, loss_weight: float, seed: int, is_dry: bool, check: Check | None
+        self, call: StepCall, loss_weight: float, seed: int, is_dry: bool, check: Check | None
     ) -> Outcome:
         """A dry run draws constants, and leaves the model's tensors and attributes as they were."""
         task, kernels = self.task, self._kernels
@@ -90,16 +90,18 @@ class EagerRunner:
                 stack.enter_context(unfused_attention(task.device))
             return _Step(self, kernels, call, seed).run(loss_weight, is_dry, check)
 
-    def _kernels_with(self, instead: Mapping[Any, Callable[..., Any]]) -> Kernels:
+    def _kernels_with(self, instead: Mapping[Any, Callable[..., Any]]) -> KernelCache:
         coordinate, shards = (
             layouts.coordinate_in(self.weights.mesh),
             self.weights.gradient_shards(),
         )
-        return Kernels(coordinate, shards, {**onednn.faster_on(self.task.device), **instead})
+        return KernelCache(coordinate, shards, {**onednn.faster_on(self.task.device), **instead})
 
 
 class _Step:
-    def __init__(self, runner: EagerRunner, kernels: Kernels, call: Call, seed: int) -> None:
+    def __init__(
+        self, runner: EagerRunner, kernels: KernelCache, call: StepCall, seed: int
+    ) -> None:
         self._runner, self._kernels, self._call = runner, kernels, call
         self._task, self._state, self._weights = runner.task, runner.state, runner.weights
         self._plan, self._tensors = runner.planned.plan, runner.state.tensors()
@@ -116,7 +118,7 @@ class _Step:
             on_allocation=self._memory_meter(),
         )
         self._changes = StateChanges(self._state, self._tensors, self._weights, operands)
-        self._draws = Draws(seed, kernels.coordinate, self._task.device)
+        self._draws = StepRandomness(seed, kernels.coordinate, self._task.device)
         self._interpreter = Interpreter(kernels, operands, self._draws, self._changes.before_write)
 
     def run(self, loss_weight: float, is_dry: bool, check: Check | None) -> Outcome:
@@ -127,7 +129,7 @@ class _Step:
                 given = Arguments(self._call, self._declare_inputs(), may_share=not is_dry)
                 returned, gradients = self._forward_and_backward(given, loss_weight, is_dry)
             self._operands.on_allocation = None  # it is too late to stop
-            kept.gather_kept(self._operands, self._interpreter, self._job)
+            escaped.gather_escaped(self._operands, self._interpreter, self._job)
             if check:
                 check(gradients, True)
             if not is_dry:
@@ -135,7 +137,7 @@ class _Step:
                 given.write_back()
                 is_committed = True
         finally:
-            kept.release(self._operands)
+            escaped.release(self._operands)
             if not is_committed:
                 self._changes.undo()
         return Outcome(returned, gradients, bool(self._draws), self._as_it_ran())

@@ -7,8 +7,8 @@ from torch import Tensor, UntypedStorage
 
 from oarlock.runtime.eager.operands import Operands
 from oarlock.runtime.eager.values import Value
-from oarlock.runtime.eager.weights import Weights
-from oarlock.runtime.state import ModelState
+from oarlock.runtime.eager.weights import WeightPlacements
+from oarlock.runtime.state.model_state import ModelState
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.patches import fill_from
 
@@ -17,7 +17,11 @@ class StateChanges:
     """A rank that fails stops sooner than the others, whose writes must then be taken back."""
 
     def __init__(
-        self, state: ModelState, tensors: Mapping[str, Tensor], weights: Weights, operands: Operands
+        self,
+        state: ModelState,
+        tensors: Mapping[str, Tensor],
+        weights: WeightPlacements,
+        operands: Operands,
     ) -> None:
         """`tensors` are the state's, as the step finds them."""
         self._state, self._tensors = state, tensors

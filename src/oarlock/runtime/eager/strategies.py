@@ -7,7 +7,7 @@ plan only how each weight is used, and otherwise moves as little as it can.
 import math
 from collections.abc import Iterator, Sequence
 
-from oarlock.runtime.eager.values import Activation, GradientShards, Source, Spec, Use, Weight
+from oarlock.runtime.eager.values import Activation, GradientShards, Source, Spec, Weight, WeightUse
 from oarlock.spmd.placement import (
     PARTIAL,
     REPLICATED,
@@ -60,7 +60,7 @@ class _Axis:
         ]
         #: A weight that is gathered here anyway counts as whole.
         self._held = [
-            x.placements[axis] if use in (None, Use.IN_PLACE) else REPLICATED
+            x.placements[axis] if use in (None, WeightUse.IN_PLACE) else REPLICATED
             for x, use in zip(operands, self._uses, strict=True)
         ]
 
@@ -71,7 +71,7 @@ class _Axis:
         shards = [(slot, x) for slot, x in enumerate(self._held) if isinstance(x, GroupedShard)]
         strategies = self._sharded(rule, shards)
         # An activation that cannot stay as it is sharded need not become whole.
-        if Use.BY_SAMPLES in self._uses or (shards and not (strategies or is_view)):
+        if WeightUse.BY_SAMPLES in self._uses or (shards and not (strategies or is_view)):
             strategies += self._sharded(rule, list(self._by_samples()))
         if as_gradient and any(PARTIAL in each.outputs for each in strategies):
             strategies += self._sharded(rule, [(len(self._operands), as_gradient)])
@@ -118,7 +118,7 @@ class _Axis:
         ]
         results = enumerate(strategy.outputs, len(strategy.inputs))
         sent = (self._op.types[x] for x in (*moved, *(x for x, each in results if each is PARTIAL)))
-        weights = sum(self._uses[slot] is Use.IN_PLACE for slot in moved)
+        weights = sum(self._uses[slot] is WeightUse.IN_PLACE for slot in moved)
         is_by_samples = any(
             isinstance(each, GroupedShard) and each.dim == 0 for each in strategy.outputs
         )

@@ -15,7 +15,7 @@ from oarlock.runtime import _torch
 from oarlock.spmd.placement import GroupedShard, Placements
 
 
-class Use(StrEnum):
+class WeightUse(StrEnum):
     """What happens along one mesh axis where a weight meets an activation."""
 
     #: The weight stays sharded, as in tensor parallelism.
@@ -27,7 +27,7 @@ class Use(StrEnum):
 class Weight(NamedTuple):
     """The source of a parameter, and of what follows from parameters alone."""
 
-    uses: tuple[Use, ...]
+    uses: tuple[WeightUse, ...]
 
 
 class Activation(NamedTuple):
@@ -44,7 +44,7 @@ Source: TypeAlias = Weight | Activation | None
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Spec:
-    """All that is known of a value, but its numbers. Equal ones are one object: see `Kernels`."""
+    """A spec describes a value without its data. `KernelCache` makes equal specs one object."""
 
     shape: tuple[int, ...]
     #: These are as one process would have them, and decide whether `reshape` gives a view.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from oarlock.graph import _torch
 from oarlock.runtime._torch import returns_list
-from oarlock.runtime.eager.kernels import Kernel, Kernels, Result
+from oarlock.runtime.eager.kernels import Kernel, KernelCache, Result
 from oarlock.runtime.eager.operands import Operands
 from oarlock.runtime.eager.values import Alias, Spec, Value
 from oarlock.spmd.placement import PARTIAL, REPLICATED, Placements
@@ -19,7 +19,7 @@ _SETTING_FLAGS = (aten._conj.default, aten._neg_view.default)
 _REPEATING = (aten.expand.default, aten.unfold.default, aten.as_strided.default)
 
 
-class View(NamedTuple):
+class ViewCall(NamedTuple):
     """How an alias follows from its parent."""
 
     target: Any
@@ -32,13 +32,13 @@ class View(NamedTuple):
 
 
 class Views:
-    def __init__(self, kernels: Kernels, operands: Operands) -> None:
+    def __init__(self, kernels: KernelCache, operands: Operands) -> None:
         self._kernels, self._operands = kernels, operands
 
     def current(self, alias: Alias) -> Value:
         if alias.version != alias.writes[0]:
             assert alias.parent is not None
-            view: View = alias.taken_by
+            view: ViewCall = alias.taken_by
             taken = self._taken(view, self.current(alias.parent))
             alias.value, alias.version = taken[view.result or 0], alias.writes[0]
         return alias.value
@@ -55,7 +55,7 @@ class Views:
             offset, parent = parent.value.spec.offset if offset is None else offset, parent.base
             args, kwargs = (self._operands.wrap(parent), size, stride, offset), {}
         kernel, (value,) = self._kernels.for_call(func, args, kwargs, self.value_of)
-        view = View(func, args[1:], kwargs, kernel, 0 if returns_list(func) else None)
+        view = ViewCall(func, args[1:], kwargs, kernel, 0 if returns_list(func) else None)
         taken = self._taken(view, value)
         if view.result is None:
             return Alias(taken[0], parent, view)
@@ -89,7 +89,7 @@ class Views:
         whole = self._operands.whole(value)
         return whole.new_empty_strided(whole.shape, whole.stride()).copy_(whole)
 
-    def _taken(self, view: View, parent: Value) -> list[Value]:
+    def _taken(self, view: ViewCall, parent: Value) -> list[Value]:
         kernel, operands = view.kernel, self._operands
         if kernel.function is not None:
             local = operands.local(parent, kernel.inputs[0])
@@ -109,16 +109,16 @@ class Views:
             parts = [each.resolve_conj().resolve_neg() for each in parts]
         return [Value(x, kernel.specs[i], digest + i >> 1) for i, x in enumerate(parts)]  # type: ignore[arg-type]
 
-    def _applied(self, view: View, local: Tensor) -> list[Tensor]:
+    def _applied(self, view: ViewCall, local: Tensor) -> list[Tensor]:
         function = view.kernel.function
         parts = function([local]) if function else view.target(local, *view.args, **view.kwargs)
         return [parts] if view.result is None else parts
 
-    def _placements(self, view: View) -> tuple[Placements, Placements]:
+    def _placements(self, view: ViewCall) -> tuple[Placements, Placements]:
         kernel, whole = view.kernel, self._kernels.whole
         return kernel.inputs[0], kernel.outputs[view.result or 0] if kernel.function else whole
 
-    def _own_copy(self, value: Value, view: View, placements: Placements) -> Tensor:
+    def _own_copy(self, value: Value, view: ViewCall, placements: Placements) -> Tensor:
         """One in which the view is a view: contiguous, or if it is whole, as in one process."""
         if view.kernel.function is not None:
             return self._operands.local(value, placements).clone(
@@ -135,7 +135,7 @@ def taken_of(alias: Alias, base: Tensor) -> Tensor:
     """The same view of a plain tensor that stands for its base."""
     if alias.parent is None:
         return base
-    view: View = alias.taken_by
+    view: ViewCall = alias.taken_by
     taken = view.target(taken_of(alias.parent, base), *view.args, **view.kwargs)
     return taken if view.result is None else taken[view.result]  # type: ignore[no-any-return]
 

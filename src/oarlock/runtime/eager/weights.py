@@ -7,15 +7,15 @@ from torch import Tensor, fx
 
 from oarlock.planner.planned import Planned
 from oarlock.runtime import layouts
-from oarlock.runtime.eager.values import GradientShards, Use, Weight
+from oarlock.runtime.eager.values import GradientShards, Weight, WeightUse
 from oarlock.runtime.planning import mesh_of
-from oarlock.runtime.state import ModelState
+from oarlock.runtime.state.model_state import ModelState
 from oarlock.spmd.passes.recompute import weights_in
 from oarlock.spmd.placement import PARTIAL, REPLICATED, GroupedShard, Placements
 from oarlock.tensor._torch import local_of
 
 
-class Weights:
+class WeightPlacements:
     """A pipeline's stages share the samples here. A weight is then a sum over the stages, to which
     all but its own give zeros."""
 
@@ -32,11 +32,14 @@ class Weights:
         }
         axes = range(len(planned.sharding.mesh))
         uses = {key: [self._use(*x, axis) for axis in axes] for key, x in readers.items() if x}
-        in_place = {axis for axis in axes if any(x[axis] is Use.IN_PLACE for x in uses.values())}
+        in_place = {
+            axis for axis in axes if any(x[axis] is WeightUse.IN_PLACE for x in uses.values())
+        }
         usual = [
-            Use.IN_PLACE if axis in {*in_place, *tensor_axes} else Use.BY_SAMPLES for axis in axes
+            WeightUse.IN_PLACE if axis in {*in_place, *tensor_axes} else WeightUse.BY_SAMPLES
+            for axis in axes
         ]
-        outer = (Use.BY_SAMPLES,) * self._stage_axes
+        outer = (WeightUse.BY_SAMPLES,) * self._stage_axes
         #: For a weight of which the plan knows nothing.
         self.usual = Weight((*outer, *usual))
         self._sources = {
@@ -53,7 +56,7 @@ class Weights:
         for key, parameter_sharding in state.parameter_shardings.items():
             placements, uses = self.on_every_stage(parameter_sharding.stored), self.source(key).uses
             for axis, (each, use) in enumerate(zip(placements, uses, strict=True)):
-                if isinstance(each, GroupedShard) and use is Use.IN_PLACE and key in tensors:
+                if isinstance(each, GroupedShard) and use is WeightUse.IN_PLACE and key in tensors:
                     shards[tuple(tensors[key].shape), axis] = each
         return shards
 
@@ -65,7 +68,7 @@ class Weights:
             assert state.mesh is not None
             shape = layouts.shape_of_piece(tensor.shape, state.mesh, placements)
             local = torch.zeros((), dtype=local.dtype, device=local.device).expand(shape)
-        across_stages = PARTIAL if key in state.homes else REPLICATED
+        across_stages = PARTIAL if key in state.stage_meshes else REPLICATED
         return local, (across_stages,) * self._stage_axes + placements
 
     def on_every_stage(self, placements: Placements) -> Placements:
@@ -80,12 +83,12 @@ class Weights:
                 continue
             yield from self._readers(user, derived) if user in derived else [(user, slot)]
 
-    def _use(self, reader: fx.Node, slot: int, axis: int) -> Use | None:
+    def _use(self, reader: fx.Node, slot: int, axis: int) -> WeightUse | None:
         strategy = self._planned.sharding.axes[axis][reader.name]
         if isinstance(strategy.inputs[slot], GroupedShard):
-            return Use.IN_PLACE
+            return WeightUse.IN_PLACE
         return (
-            Use.BY_SAMPLES
+            WeightUse.BY_SAMPLES
             if any(isinstance(each, GroupedShard) for each in strategy.slots)
             else None
         )

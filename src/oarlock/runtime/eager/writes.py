@@ -14,9 +14,9 @@ from oarlock.graph.codegen import call
 from oarlock.graph.program import name_of
 from oarlock.runtime._torch import heeding_conjugates, restride
 from oarlock.runtime.eager.arguments import tensors_in, with_tensors
-from oarlock.runtime.eager.draws import Draws
-from oarlock.runtime.eager.kernels import Kernels
+from oarlock.runtime.eager.kernels import KernelCache
 from oarlock.runtime.eager.operands import Operands
+from oarlock.runtime.eager.randomness import StepRandomness
 from oarlock.runtime.eager.values import Alias, GlobalTensor
 from oarlock.runtime.eager.views import Views, may_overlap, taken_of
 
@@ -26,10 +26,10 @@ aten = torch.ops.aten
 class Writes:
     def __init__(
         self,
-        kernels: Kernels,
+        kernels: KernelCache,
         operands: Operands,
         views: Views,
-        draws: Draws,
+        draws: StepRandomness,
         before_write: Callable[[Tensor], None],
     ) -> None:
         """`before_write` is told of each plain tensor that is about to be written to."""

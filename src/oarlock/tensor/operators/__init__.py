@@ -12,7 +12,7 @@ from oarlock.tensor.operators.dispatch import broken_up, dispatch, is_left_to_dt
 from oarlock.tensor.saving import reduce_distributed
 
 
-def teach_dtensor() -> None:
+def register_dtensor_rules() -> None:
     """Called when a tensor is put on a mesh, so a program that puts none there is unaffected."""
     _torch.treat_plain_tensors_as_replicated()
     _register()

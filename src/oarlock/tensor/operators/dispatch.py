@@ -11,11 +11,11 @@ from oarlock.base._torch import ignoring_subclasses, written_arguments, written_
 from oarlock.tensor import _torch, aliases
 from oarlock.tensor.assignment import restore_swapped, return_borrowed_memory
 from oarlock.tensor.operators import (
+    dtensor_rules,
     elementwise,
     joins,
     layers,
     losses,
-    own_rules,
     randomness,
     views,
     whole,
@@ -33,7 +33,7 @@ _OUR_RULES: dict[Any, Handler] = {
     **joins.HANDLERS,
     **layers.HANDLERS,
     **losses.HANDLERS,
-    **own_rules.HANDLERS,
+    **dtensor_rules.HANDLERS,
 }
 _ABOUT_MEMORY = {
     *(aten.is_pinned, aten.is_same_size, aten.is_set_to, aten.record_stream),
@@ -106,4 +106,4 @@ def _handlers(operator: Any, has_planned: bool) -> tuple[Handler, ...]:
         return (whole.on_whole_operands,)
     if has_planned:
         return elementwise.on_shards, whole.on_whole_operands
-    return _OUR_RULES.get(operator, own_rules.by_own_rule), whole.on_whole_operands
+    return _OUR_RULES.get(operator, dtensor_rules.by_dtensor_rule), whole.on_whole_operands

@@ -9,7 +9,12 @@ from torch.distributed.tensor import DTensor
 
 from oarlock.comm import world
 from oarlock.tensor import _torch, dtensors
-from oarlock.tensor.operators.cuts import cut_dims, cut_layout, mesh_among, meta_like
+from oarlock.tensor.operators.sharded_dims import (
+    mesh_among,
+    meta_like,
+    sharded_dims,
+    sharded_layout,
+)
 
 aten = torch.ops.aten
 
@@ -20,8 +25,8 @@ def _cat(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     mesh, result = mesh_among(given), operator([meta_like(each) for each in given], dim)
     tensors = [each for each in given if each.dim() == result.dim()]
     leader = next((each for each in tensors if isinstance(each, DTensor)), tensors[0])
-    layout = cut_layout(
-        mesh, [None if each == dim % result.dim() else each for each in cut_dims(leader, mesh)]
+    layout = sharded_layout(
+        mesh, [None if each == dim % result.dim() else each for each in sharded_dims(leader, mesh)]
     )
     pieces = [dtensors.piece_of(each, layout) for each in tensors]
     local = operator(pieces, dim) if world.get_rank() in mesh else pieces[0].new_empty(0)
@@ -32,7 +37,9 @@ def _pad(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
     """PyTorch 2.11 can pad on a mesh of one axis only."""
     tensor, widths, mesh = args[0], args[1], mesh_among(args)
     untouched = range(tensor.dim() - len(widths) // 2)
-    layout = cut_layout(mesh, [dim if dim in untouched else None for dim in cut_dims(tensor, mesh)])
+    layout = sharded_layout(
+        mesh, [dim if dim in untouched else None for dim in sharded_dims(tensor, mesh)]
+    )
     local = dtensors.piece_of(tensor, layout)
     if world.get_rank() in mesh:
         local = operator(local, *args[1:], **kwargs).contiguous()

@@ -12,7 +12,12 @@ from oarlock.base.errors import ArgumentError
 from oarlock.comm import world
 from oarlock.tensor import _torch, dtensors
 from oarlock.tensor.layout import Layout
-from oarlock.tensor.operators.cuts import cut_dims, cut_layout, mesh_among, meta_like
+from oarlock.tensor.operators.sharded_dims import (
+    mesh_among,
+    meta_like,
+    sharded_dims,
+    sharded_layout,
+)
 
 aten = torch.ops.aten
 
@@ -22,17 +27,17 @@ def _attention_pieces(
 ) -> tuple[Layout, list[Tensor], dict[str, Any]]:
     """Attention runs apart for each sample and each head, so those cuts stay, and no others."""
     mesh = mesh_among([*tensors, kwargs.get("attn_mask")])
-    dims = [dim if dim in (0, 1) else None for dim in cut_dims(query, mesh)]
+    dims = [dim if dim in (0, 1) else None for dim in sharded_dims(query, mesh)]
     ways = math.prod(length for length, dim in zip(mesh.shape, dims, strict=True) if dim == 1)
     if key.shape[1] != query.shape[1] and key.shape[1] % ways:  # a group of heads would be split
         dims = [None if dim == 1 else dim for dim in dims]
-    layout = cut_layout(mesh, dims)
+    layout = sharded_layout(mesh, dims)
     if (mask := kwargs.get("attn_mask")) is not None:
         mask = mask.view(*[1] * (4 - mask.dim()), *mask.shape) if mask.dim() < 4 else mask
         cuts = [
             dim if dim is not None and mask.shape[dim] == query.shape[dim] else None for dim in dims
         ]
-        kwargs = kwargs | {"attn_mask": dtensors.piece_of(mask, cut_layout(mesh, cuts))}
+        kwargs = kwargs | {"attn_mask": dtensors.piece_of(mask, sharded_layout(mesh, cuts))}
     pieces = [dtensors.piece_of(each, layout) for each in tensors]
     # The kernel takes the last dim to be contiguous.
     return layout, [p if p.stride(-1) == 1 else p.contiguous() for p in pieces], kwargs
@@ -69,15 +74,15 @@ def _attention_backward(operator: Any, args: Sequence[Any], kwargs: dict[str, An
 def _embedding(operator: Any, args: Sequence[Any], _: dict[str, Any]) -> Tensor:
     """For a table cut by rows, DTensor defers the reduction in a way that few operators bear."""
     table, ids, mesh = args[0], args[1], mesh_among(args)
-    table_cuts = cut_dims(table, mesh)
+    table_cuts = sharded_dims(table, mesh)
     id_cuts = [
         dim if cut is None else None
-        for dim, cut in zip(cut_dims(ids, mesh), table_cuts, strict=True)
+        for dim, cut in zip(sharded_dims(ids, mesh), table_cuts, strict=True)
     ]
     cuts = [ids.dim() if cut == 1 else dim for dim, cut in zip(id_cuts, table_cuts, strict=True)]
-    layout, shape = cut_layout(mesh, cuts), (*ids.shape, table.shape[1])
-    own_table = dtensors.piece_of(table, table_layout := cut_layout(mesh, table_cuts))
-    own_ids = dtensors.piece_of(ids, cut_layout(mesh, id_cuts))
+    layout, shape = sharded_layout(mesh, cuts), (*ids.shape, table.shape[1])
+    own_table = dtensors.piece_of(table, table_layout := sharded_layout(mesh, table_cuts))
+    own_ids = dtensors.piece_of(ids, sharded_layout(mesh, id_cuts))
     if (box := table_layout.box(table.shape, world.get_rank())) is None:
         return dtensors.wrap(own_table.new_empty(0), layout, shape)
     if 0 not in table_cuts:
@@ -126,7 +131,7 @@ def _convolution_backward(operator: Any, args: Sequence[Any], _: dict[str, Any])
 
 def _by_samples(images: Tensor, args: Sequence[Any]) -> Layout:
     mesh = mesh_among(args)
-    return cut_layout(mesh, [0 if dim == 0 else None for dim in cut_dims(images, mesh)])
+    return sharded_layout(mesh, [0 if dim == 0 else None for dim in sharded_dims(images, mesh)])
 
 
 HANDLERS = {

@@ -11,7 +11,7 @@ from torch.distributed.tensor import Partial
 from oarlock.comm import world
 from oarlock.tensor import _torch, dtensors
 from oarlock.tensor.layout import Layout
-from oarlock.tensor.operators.cuts import cut_dims, cut_layout, mesh_among
+from oarlock.tensor.operators.sharded_dims import mesh_among, sharded_dims, sharded_layout
 
 aten = torch.ops.aten
 
@@ -23,8 +23,8 @@ def _nll_loss(operator: Any, args: Sequence[Any], _: dict[str, Any]) -> Any:
     """DTensor averages the ranks' means, which is wrong unless they have equally many labels."""
     scores, labels, weights, reduction, ignored = args
     mesh = mesh_among(args)
-    rows = [0 if dim == 0 and scores.dim() > 1 else None for dim in cut_dims(scores, mesh)]
-    layout, everywhere = cut_layout(mesh, rows), Layout.replicated(mesh)
+    rows = [0 if dim == 0 and scores.dim() > 1 else None for dim in sharded_dims(scores, mesh)]
+    layout, everywhere = sharded_layout(mesh, rows), Layout.replicated(mesh)
     own_scores, own_labels = (dtensors.piece_of(each, layout) for each in (scores, labels))
     weights = None if weights is None else dtensors.piece_of(weights, everywhere)
     local_reduction = _NO_REDUCTION if reduction == _NO_REDUCTION else _SUM
@@ -45,7 +45,10 @@ def _elementwise_loss(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
     """Forward or backward. A mean is over all elements, however unevenly the ranks hold them."""
     named = _torch.arguments_by_name(operator, args, kwargs)
     prediction, reduction, mesh = named["self"], named["reduction"], mesh_among(args)
-    layout, everywhere = cut_layout(mesh, cut_dims(prediction, mesh)), Layout.replicated(mesh)
+    layout, everywhere = (
+        sharded_layout(mesh, sharded_dims(prediction, mesh)),
+        Layout.replicated(mesh),
+    )
     for name, value in named.items():
         if isinstance(value, Tensor) and value.dim():
             named[name] = dtensors.piece_of(value.expand(prediction.shape), layout)

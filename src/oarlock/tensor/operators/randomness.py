@@ -87,7 +87,7 @@ def _dropout_mask(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     if operator not in _DROPOUT or kwargs.get("generator"):
         return NotImplemented
     if mask.is_cuda:  # there, DTensor keeps the generators in step itself
-        return _torch.by_own_rule(operator, args, kwargs)
+        return _torch.by_dtensor_rule(operator, args, kwargs)
     if operator is not aten.bernoulli_.float or _torch.is_traced(mask):
         return NotImplemented
     layout, local = dtensors.layout_of(mask).reduced(), _torch.local_of(mask)

@@ -25,8 +25,8 @@ def plan_view(
     viewed = torch.empty_strided(old, stride, device="meta").view(asked)
     new, before, after = tuple(viewed.shape), list(layout.placements), list(layout.placements)
     free = list(range(len(new)))
-    for dim in sorted({dim for _, dim in layout.cuts}):
-        axes = [axis for axis, each in layout.cuts if each == dim]
+    for dim in sorted({dim for _, dim in layout.sharded_axes}):
+        axes = [axis for axis, each in layout.sharded_axes if each == dim]
         # Cuts over later axes lie within those over earlier ones, so they are given up first.
         for kept in range(len(axes), 0, -1):
             ways = [layout.mesh.shape[axis] for axis in axes[:kept]]

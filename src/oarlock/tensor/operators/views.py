@@ -13,9 +13,9 @@ from oarlock.tensor import _torch, dtensors
 from oarlock.tensor.aliases import linked_copy
 from oarlock.tensor.gather import readers_of
 from oarlock.tensor.layout import Layout, box_shape
-from oarlock.tensor.operators.cuts import meta_like
 from oarlock.tensor.operators.operands import mapped
 from oarlock.tensor.operators.reshaping import plan_view
+from oarlock.tensor.operators.sharded_dims import meta_like
 
 aten = torch.ops.aten
 
@@ -52,7 +52,7 @@ def of_shards(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     base = _base(args[0], Layout(layout.mesh, tuple(kept)))
     if operator is aten.view_as_real.default:  # DTensor's gives a copy
         return _view_of(base, operator(_torch.local_of(base)), operator(meta_like(base)))
-    return _torch.by_own_rule(operator, (base, *args[1:]), kwargs)
+    return _torch.by_dtensor_rule(operator, (base, *args[1:]), kwargs)
 
 
 def in_whole_copy(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -12,8 +12,8 @@ from oarlock.base.errors import ArgumentError
 from oarlock.tensor import _torch, dtensors
 from oarlock.tensor.gather import can_read, read
 from oarlock.tensor.layout import Layout
-from oarlock.tensor.operators.cuts import meta_like
 from oarlock.tensor.operators.operands import distributed_in, mapped
+from oarlock.tensor.operators.sharded_dims import meta_like
 from oarlock.tensor.planned import is_planned
 from oarlock.tensor.scatter import store
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from oarlock.base.dtypes import DTypeLike
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, unknown_name
-from oarlock.runtime.call import Call, Shapes
+from oarlock.runtime.step.call import Shapes, StepCall
 
 _Shape = Sequence[int | None]
 
@@ -41,7 +41,7 @@ class StatedSizes:
         }
         self._has_checked_keys = False
 
-    def shapes_like(self, call: Call) -> tuple[Shapes, Shapes]:
+    def shapes_like(self, call: StepCall) -> tuple[Shapes, Shapes]:
         """The largest batch like this one, and one that differs in each dim that may vary.
 
         A tensor that has no spec follows those whose dims it shares, as a mask or labels do.

@@ -10,11 +10,11 @@ from torch import Tensor
 from oarlock.base.errors import NotFiniteError, UsageError
 from oarlock.parallel.clip import clip_factor
 from oarlock.planner.strategy import Strategy
-from oarlock.runtime.gradients import Gradients
-from oarlock.runtime.late_verdict import LateVerdict
-from oarlock.runtime.observed_step import ObservedStep
-from oarlock.runtime.outcome import Check
-from oarlock.runtime.state import ModelState
+from oarlock.runtime.optimizer.deferred_check import DeferredFiniteCheck
+from oarlock.runtime.optimizer.gradient_shards import Gradients
+from oarlock.runtime.optimizer.observed_step import ObservedStep
+from oarlock.runtime.state.model_state import ModelState
+from oarlock.runtime.step.outcome import Check
 
 _NOT_FINITE = (
     "{} not finite, so the weights and the optimizer's state are as they were. To skip such a "
@@ -47,7 +47,7 @@ class LossScale:
         self.scale, self._streak = float(state["scale"]), int(state["streak"])
 
 
-class Schedule:
+class TrainStep:
     def __init__(self, strategy: Strategy, state: ModelState, gradients: Gradients) -> None:
         merge, amp = strategy.gradient_merge, strategy.amp
         self.loss_scale = LossScale(strategy) if amp.enable and amp.dtype == "float16" else None
@@ -58,7 +58,7 @@ class Schedule:
         self._gradients = gradients
         self._share = 1 / self.merged if merge.avg else 1.0
         self._clip_norm = strategy.clip_norm
-        self._observed, self._late = ObservedStep(state, gradients), LateVerdict()
+        self._observed, self._late = ObservedStep(state, gradients), DeferredFiniteCheck()
         #: That of the latest pass, outside loss scaling.
         self._norm = torch.zeros(())
 
@@ -72,7 +72,7 @@ class Schedule:
         if self.passes:
             gradients.show_merged()
         else:
-            gradients.clear(keeps_spent=True)
+            gradients.clear(keeps_placeholders=True)
         try:
             returned = run(self._check)
             if self.passes:
@@ -80,14 +80,14 @@ class Schedule:
             self.passes = (self.passes + 1) % self.merged
             if self.passes:
                 gradients.show()
-            elif self._settle():
+            elif self._unscale_and_clip():
                 self._update(run, returned)
             return returned
         finally:
             gradients.shards = {}
             if self.passes:
                 gradients.hide_merged()
-            gradients.mark_spent()
+            gradients.leave_placeholders()
 
     def raise_late_error(self) -> None:
         if self._late.was_skipped():
@@ -110,7 +110,7 @@ class Schedule:
         if not math.isfinite(norm) and (key := self._gradients.first_not_finite(shards)):
             raise NotFiniteError(_NOT_FINITE.format(what.format(key)))
 
-    def _settle(self) -> bool:
+    def _unscale_and_clip(self) -> bool:
         """Unscales and clips the gradients. False if the scaled loss has overflowed."""
         gradients, norm = self._gradients, self._norm
         factor: Any = 1 / self.loss_scale.scale if self.loss_scale else 1.0
@@ -138,7 +138,7 @@ class Schedule:
                     "and bfloat16."
                 )
             returned = run(self._check)
-            self._settle()
+            self._unscale_and_clip()
             gradients.show(as_stored=True)
             return returned
 

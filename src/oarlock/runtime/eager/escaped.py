@@ -12,7 +12,7 @@ from oarlock.runtime.eager.operands import Operands
 from oarlock.runtime.eager.values import GlobalTensor
 
 
-def gather_kept(operands: Operands, interpreter: Interpreter, job: Transport) -> None:
+def gather_escaped(operands: Operands, interpreter: Interpreter, job: Transport) -> None:
     """Those that every rank has kept. Which have yet to be collected as garbage may differ too.
 
     A view of a sharded weight is left out: a copy would not follow the weight's updates.

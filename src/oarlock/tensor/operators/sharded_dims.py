@@ -16,13 +16,13 @@ def mesh_among(args: Sequence[Any]) -> ProcessMesh:
     return dtensors.layout_of(next(each for each in args if isinstance(each, DTensor))).mesh
 
 
-def cut_dims(tensor: Tensor, mesh: ProcessMesh) -> list[int | None]:
+def sharded_dims(tensor: Tensor, mesh: ProcessMesh) -> list[int | None]:
     if not isinstance(tensor, DTensor):
         return [None] * mesh.ndim
     return [each.dim if type(each) is Shard else None for each in tensor.placements]
 
 
-def cut_layout(mesh: ProcessMesh, dims: Sequence[int | None]) -> Layout:
+def sharded_layout(mesh: ProcessMesh, dims: Sequence[int | None]) -> Layout:
     return Layout(mesh, tuple(Replicate() if dim is None else Shard(dim) for dim in dims))
 
 

@@ -11,17 +11,17 @@ from torch.distributed.tensor import DTensor
 from oarlock.comm import world
 from oarlock.graph._torch import tensor_tables
 from oarlock.parallel._torch import hand_over_hooks
-from oarlock.parallel.update.exchange import exchange_parameters
+from oarlock.parallel.update.replacement import replace_parameters
 from oarlock.planner.problem import can_be_stored
 from oarlock.runtime import layouts
-from oarlock.runtime.spent import gradient_of
+from oarlock.runtime.state.gradient_placeholder import gradient_of
 from oarlock.spmd.placement import REPLICATED, Placements, finest_shard
 from oarlock.spmd.sharding import ParameterSharding
 from oarlock.tensor import dtensors
 from oarlock.tensor._torch import local_of, rebind, specs_of
 from oarlock.tensor.gather import declare_stage_meshes, on_every_rank
 from oarlock.tensor.mesh import ProcessMesh
-from oarlock.tensor.operators import teach_dtensor
+from oarlock.tensor.operators import register_dtensor_rules
 from oarlock.tensor.overlap import overlapping
 from oarlock.tensor.planned import is_planned, mark_planned
 from oarlock.tensor.replaced import replace
@@ -41,7 +41,7 @@ class ModelState:
         self.mesh: ProcessMesh | None = None
         self.parameter_shardings: dict[str, ParameterSharding] = {}
         #: Under a pipeline `mesh` is this rank's stage, and these are those of the parameters.
-        self.homes: dict[str, ProcessMesh] = {}
+        self.stage_meshes: dict[str, ProcessMesh] = {}
         #: A hook changes which collectives a step makes, and the script may log on one rank only.
         self.is_step_observed_on_some_rank = False
         #: By key, the distributed tensors that `place` has left in the model.
@@ -122,21 +122,21 @@ class ModelState:
         optimized = set(map(id, self._optimized()))
         return [key for key, each in tensors.items() if id(each) in optimized]
 
-    def settle(
+    def reshard(
         self,
         mesh: ProcessMesh,
         parameter_shardings: Mapping[str, ParameterSharding],
-        homes: Mapping[str, ProcessMesh],
+        stage_meshes: Mapping[str, ProcessMesh],
     ) -> None:
         """Moves each tensor to where the plan has it, one at a time."""
-        teach_dtensor()
+        register_dtensor_rules()
         guard_state_dict(self.model)
-        declare_stage_meshes(homes.values())
+        declare_stage_meshes(stage_meshes.values())
         dtensors.device_mesh(mesh, self.device.type)  # now, while all ranks are here
-        self.mesh, self.parameter_shardings, self.homes = (
+        self.mesh, self.parameter_shardings, self.stage_meshes = (
             mesh,
             dict(parameter_shardings),
-            dict(homes),
+            dict(stage_meshes),
         )
         tensors = (self._tables.keys() & self.tensors().keys()) - self.sharing_memory()
         for key in filter(tensors.__contains__, self._tables):
@@ -149,14 +149,14 @@ class ModelState:
         """Whether a parameter has another shape than it was placed with."""
         return any(key in tensors and tensors[key].shape != x for key, x in self._shapes.items())
 
-    def unsettle(self) -> None:
+    def forget_plan(self) -> None:
         """The tensors stay where they are, until the next plan says where they belong."""
         for key, each in self.tensors().items():
             if each.shape != self._shapes.get(key, each.shape):
                 each.grad = None
         self.parameter_shardings, self._shapes = {}, {}
 
-    def is_settled(self, tensors: Mapping[str, Tensor]) -> bool:
+    def follows_plan(self, tensors: Mapping[str, Tensor]) -> bool:
         """False if a tensor has been assigned, given to the optimizer, or moved by another step."""
         now, before = _distributed_among(tensors), self._distributed
         return (
@@ -166,11 +166,13 @@ class ModelState:
             and tensors.keys() <= self.parameter_shardings.keys()
         )
 
-    def settle_again(self) -> None:
+    def reshard_again(self) -> None:
         assert self.mesh is not None
         whole = ParameterSharding(*[(REPLICATED,) * self.mesh.ndim] * 2)
-        self.settle(
-            self.mesh, dict.fromkeys(self.tensors(), whole) | self.parameter_shardings, self.homes
+        self.reshard(
+            self.mesh,
+            dict.fromkeys(self.tensors(), whole) | self.parameter_shardings,
+            self.stage_meshes,
         )
 
     def put_back(self, tensors: Mapping[str, Tensor]) -> None:
@@ -181,12 +183,14 @@ class ModelState:
 
     def place(self, key: str, mesh: ProcessMesh, placements: Placements) -> None:
         table, name = self._tables[key]
-        old, mesh = table[name], self.homes.get(key, mesh)
-        is_plain = key not in self.homes and layouts.is_whole(placements)
+        old, mesh = table[name], self.stage_meshes.get(key, mesh)
+        is_plain = key not in self.stage_meshes and layouts.is_whole(placements)
         if old.is_meta:
             shape = layouts.shape_of_piece(old.shape, mesh, placements)
             local = torch.empty(shape, dtype=old.dtype, device=self.device)
-        elif self.homes and is_plain and isinstance(old, DTensor):  # each stage needs its own copy
+        elif (
+            self.stage_meshes and is_plain and isinstance(old, DTensor)
+        ):  # each stage needs its own copy
             local = on_every_rank(old.detach())
         else:
             local = layouts.piece(old, mesh, placements)
@@ -220,9 +224,11 @@ class ModelState:
         mesh: ProcessMesh,
     ) -> Tensor:
         """The tensor of which `local` is this rank's part: a plain one, if all have it all."""
-        if key not in self.homes and layouts.is_whole(placements):
+        if key not in self.stage_meshes and layouts.is_whole(placements):
             return local
-        return dtensors.wrap(local, layouts.to_layout(self.homes.get(key, mesh), placements), shape)
+        return dtensors.wrap(
+            local, layouts.to_layout(self.stage_meshes.get(key, mesh), placements), shape
+        )
 
     def empty_state(self, parameter: Tensor, name: str, dtype: torch.dtype) -> Tensor:
         """See `checkpoint.state.live.PlacesState`."""
@@ -232,13 +238,15 @@ class ModelState:
         placements = (
             parameter_sharding.updated if parameter_sharding else self.by_rows(parameter, mesh)
         )
-        shape = layouts.shape_of_piece(parameter.shape, self.homes.get(key, mesh), placements)
+        shape = layouts.shape_of_piece(
+            parameter.shape, self.stage_meshes.get(key, mesh), placements
+        )
         local = local_of(parameter).new_empty(shape, dtype=dtype)
         return self.assembled(key, local, placements, parameter.shape, mesh)
 
     def is_foreign(self, key: str) -> bool:
         """Whether it is another stage's. Its piece here is then empty."""
-        return key in self.homes and self.homes[key] != self.mesh
+        return key in self.stage_meshes and self.stage_meshes[key] != self.mesh
 
     def by_rows(self, tensor: Tensor, mesh: ProcessMesh) -> Placements:
         """Where a tensor waits for a plan, on a mesh of one axis, if it might not fit whole."""
@@ -251,7 +259,7 @@ class ModelState:
         hand_over_hooks(old, new)
         new.grad = gradient_of(old) if old.is_leaf else None  # of steps that are being merged
         if self.optimizer is not None:
-            exchange_parameters(self.optimizer, {old: new})
+            replace_parameters(self.optimizer, {old: new})
         replace(old, new)
 
     def _optimized(self) -> list[Tensor]:

@@ -17,8 +17,8 @@ from oarlock.graph.guards.check import is_plain
 from oarlock.parallel.fingerprints import digest_of, fingerprint
 from oarlock.parallel.replica_checks.compare import ReplicaCheck
 from oarlock.parallel.update.step import is_observed
-from oarlock.runtime.digests import Contents
-from oarlock.runtime.state import ModelState
+from oarlock.runtime.consistency.value_digests import ValueDigests
+from oarlock.runtime.state.model_state import ModelState
 
 _BATCH = (
     "The batch on {} differs from rank 0's. A plain tensor is the global batch, the same on every "
@@ -46,10 +46,10 @@ class Agreed(NamedTuple):
     has_same_program: bool
 
 
-class Agreement:
+class RankAgreement:
     """Ranks that differ in any of this would drift apart in silence."""
 
-    def __init__(self, state: ModelState, contents: Contents) -> None:
+    def __init__(self, state: ModelState, contents: ValueDigests) -> None:
         self._state, self._contents = state, contents
         self._replicas = ReplicaCheck(_PARTED, repeats_gradients=True)
         #: By key, each replicated tensor of the state and its version, when the ranks last agreed.

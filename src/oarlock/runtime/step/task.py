@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from oarlock.base.errors import UnfitCallError, unknown_name
 from oarlock.planner.strategy import Strategy
 from oarlock.planner.workload import recomputable_layers, repeated_layers
-from oarlock.runtime.arguments import Arguments
-from oarlock.runtime.call import Call, Mode
+from oarlock.runtime.step.call import Mode, StepCall
+from oarlock.runtime.step.substitution import Arguments
 
 NO_COLLECTIVES = (
     "A step is written for one device, and its tensors are the whole batch's, so it cannot call a "
@@ -22,7 +22,7 @@ NO_COLLECTIVES = (
 
 
 @dataclass(frozen=True)
-class Task:
+class StepTask:
     """What one process would run."""
 
     model: nn.Module
@@ -38,7 +38,7 @@ class Task:
     def modules(self) -> list[nn.Module]:
         return [self.model, self.loss] if isinstance(self.loss, nn.Module) else [self.model]
 
-    def check(self, call: Call) -> None:
+    def check(self, call: StepCall) -> None:
         given = Arguments(call, call.tensors, may_share=True)
         args, kwargs, label = given.inputs, given.keywords, given.label
         if call.mode == "predict":

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-class LateVerdict:
+class DeferredFiniteCheck:
     def __init__(self) -> None:
         #: 1 if the gradients are not finite: on the device, and in pinned memory once `_copied`.
         self._flag: Tensor | None = None

@@ -28,7 +28,7 @@ _TAKE_TERMS = {
 }
 
 
-def by_own_rule(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def by_dtensor_rule(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     kind, operands = operator.overloadpacket, distributed_in(args, kwargs)
     layouts = list(map(layout_of, operands))
     uneven = [(x, y) for x, y in zip(operands, layouts, strict=True) if not _is_even(x.shape, y)]
@@ -40,7 +40,7 @@ def by_own_rule(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> A
         args, kwargs = mapped(_reduced, args), mapped(_reduced, kwargs)
     if _torch.is_traced(operands[0]):
         args = mapped(functools.partial(_replicated, layouts[0].mesh), args)
-    results = _torch.by_own_rule(operator, args, kwargs)
+    results = _torch.by_dtensor_rule(operator, args, kwargs)
     # A mean of the ranks' means is the mean only if they hold equally much.
     return NotImplemented if uneven and any(map(_is_average, tensors_in([results]))) else results
 
@@ -98,7 +98,7 @@ def _is_average(tensor: Tensor) -> bool:
 
 def _is_even(shape: Sequence[int], layout: Layout) -> bool:
     sizes = list(shape)
-    for axis, dim in layout.cuts:
+    for axis, dim in layout.sharded_axes:
         sizes[dim], rest = divmod(sizes[dim], layout.mesh.shape[axis])
         if rest:
             return False

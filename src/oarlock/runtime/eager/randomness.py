@@ -11,7 +11,7 @@ from oarlock.spmd.collectives import reseed, salt_of
 from oarlock.spmd.placement import MeshCoordinate, Placements
 
 
-class Draws:
+class StepRandomness:
     """For one step, at whose start the default generator has been given `seed`."""
 
     def __init__(self, seed: int, coordinate: MeshCoordinate, device: torch.device) -> None:

@@ -11,7 +11,7 @@ from oarlock.parallel.update.optimizers import parameters_of, with_inner
 from oarlock.tensor.replaced import current, is_replaced
 
 
-def exchange_parameters(optimizer: optim.Optimizer, new: Mapping[Tensor, Tensor]) -> None:
+def replace_parameters(optimizer: optim.Optimizer, new: Mapping[Tensor, Tensor]) -> None:
     """Each takes over from the one that it is given under: in groups, state and other tables."""
     for each in with_inner(optimizer):
         for table in (*vars(each).values(), *(x for y in each.param_groups for x in y.values())):
@@ -24,10 +24,10 @@ def exchange_parameters(optimizer: optim.Optimizer, new: Mapping[Tensor, Tensor]
     _answer_to_old_parameters(optimizer)
 
 
-def exchange_replaced(optimizer: optim.Optimizer) -> None:
+def follow_replaced(optimizer: optim.Optimizer) -> None:
     """For parameters that were sharded without this optimizer: earlier, or by another step."""
     if new := {x: current(x) for x in parameters_of(optimizer) if is_replaced(x)}:
-        exchange_parameters(optimizer, new)
+        replace_parameters(optimizer, new)
 
 
 class _State(defaultdict[Any, Any]):

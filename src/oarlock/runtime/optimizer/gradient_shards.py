@@ -12,9 +12,9 @@ from oarlock.comm.pickles import all_gather_objects
 from oarlock.parallel.clip import joint_norm, room_for_norm, scale_
 from oarlock.parallel.update.optimizers import parameters_of
 from oarlock.runtime import _torch, layouts
-from oarlock.runtime.spent import SpentGradient, gradient_of
-from oarlock.runtime.state import ModelState
-from oarlock.runtime.update import PlannedUpdate
+from oarlock.runtime.optimizer.planned_update import PlannedUpdate
+from oarlock.runtime.state.gradient_placeholder import GradientPlaceholder, gradient_of
+from oarlock.runtime.state.model_state import ModelState
 from oarlock.spmd.placement import REPLICATED
 from oarlock.tensor.gather import on_every_rank
 
@@ -45,7 +45,7 @@ class Gradients:
         self._merged_for: dict[str, Tensor] = {}
         self._state = state
         self._update: PlannedUpdate | None = None
-        #: With the residences for which they hold.
+        #: With the shardings for which they hold.
         self._replicas: tuple[object, dict[str, _Replicas]] = None, {}
         self._bucket_bytes = 1
 
@@ -101,17 +101,17 @@ class Gradients:
         self._merged_for = tensors
         self.clear()
 
-    def clear(self, keeps_spent: bool = False) -> None:
+    def clear(self, keeps_placeholders: bool = False) -> None:
         """Empties the `.grad` of the optimizer's parameters."""
         for each in parameters_of(self._state.optimizer) if self._state.optimizer else ():
-            if not (keeps_spent and type(each.grad) is SpentGradient):
+            if not (keeps_placeholders and type(each.grad) is GradientPlaceholder):
                 each.grad = None
 
-    def mark_spent(self) -> None:
+    def leave_placeholders(self) -> None:
         """In each empty `.grad`."""
         for key, each in self._state.tensors().items():
             if each.requires_grad and each.is_leaf and each.grad is None:
-                each.grad = SpentGradient.like(each, key)
+                each.grad = GradientPlaceholder.like(each, key)
 
     def norm(self, shards: Mapping[str, Tensor]) -> Tensor:
         if self._replicas[0] is not (state := self._state).parameter_shardings:
@@ -153,7 +153,7 @@ class Gradients:
                 parameter_sharding := state.parameter_shardings[key]
             ).stored != parameter_sharding.updated:
                 assert state.mesh is not None
-                mesh = state.homes.get(key, state.mesh)
+                mesh = state.stage_meshes.get(key, state.mesh)
                 shards[key] = layouts.piece(
                     self.distributed(key, shard, tensors), mesh, parameter_sharding.stored
                 )
@@ -163,7 +163,7 @@ class Gradients:
         """The gradient of which this rank has that shard. `tensors` are the state's."""
         state = self._state
         assert state.mesh is not None
-        if not shard.is_sparse or key in state.homes:
+        if not shard.is_sparse or key in state.stage_meshes:
             shard = shard.to_dense().contiguous()
         updated = state.parameter_shardings[key].updated
         return state.assembled(key, shard, updated, tensors[key].shape, state.mesh)
@@ -176,7 +176,7 @@ def _replicas_in(state: ModelState) -> dict[str, _Replicas]:
     stages = sorted(set(firsts))
     for number, (key, parameter_sharding) in enumerate(state.parameter_shardings.items()):
         count, index = len(stages), stages.index(state.mesh.process_ids[0])
-        if key in state.homes:
+        if key in state.stage_meshes:
             count, index = 1, 0
         for size, place, placement in zip(
             coordinate.mesh, coordinate.indices, parameter_sharding.updated, strict=True

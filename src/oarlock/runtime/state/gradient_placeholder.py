@@ -25,21 +25,21 @@ _SPENT = (
 )
 
 
-class SpentGradient(Tensor):
+class GradientPlaceholder(Tensor):
     """It has no memory. It can be cleared, or replaced by a backward, as None can, but not read."""
 
     key: str
     __torch_function__ = _torch.NO_TORCH_FUNCTION
 
     @staticmethod
-    def like(tensor: Tensor, key: str, **changes: Any) -> "SpentGradient":
+    def like(tensor: Tensor, key: str, **changes: Any) -> "GradientPlaceholder":
         dtype, device = changes.get("dtype") or tensor.dtype, changes.get("device") or tensor.device
-        spent = _torch.wrapper(SpentGradient, tensor.shape, tensor.stride(), 0, dtype, device)
+        spent = _torch.wrapper(GradientPlaceholder, tensor.shape, tensor.stride(), 0, dtype, device)
         spent.key = key
         return spent  # type: ignore[no-any-return]
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"SpentGradient({self.key!r})"
+        return f"GradientPlaceholder({self.key!r})"
 
     def __deepcopy__(self, memo: Any) -> None:
         return None
@@ -66,4 +66,4 @@ class SpentGradient(Tensor):
 
 
 def gradient_of(parameter: Tensor) -> Tensor | None:
-    return None if isinstance(gradient := parameter.grad, SpentGradient) else gradient
+    return None if isinstance(gradient := parameter.grad, GradientPlaceholder) else gradient

@@ -11,7 +11,7 @@ from oarlock.parallel.fingerprints import digest_of
 _LARGE_BYTES = 2**16
 
 
-class Contents:
+class ValueDigests:
     """Digests of tensors' values."""
 
     def __init__(self) -> None:

@@ -12,8 +12,8 @@ from oarlock.graph.program import TensorType
 from oarlock.parallel.update.optimizers import with_inner
 from oarlock.parallel.update.step import StandIn, Update
 from oarlock.runtime import layouts
-from oarlock.runtime.optimizer_traits import is_fused
-from oarlock.runtime.state import ModelState
+from oarlock.runtime.optimizer.traits import is_fused
+from oarlock.runtime.state.model_state import ModelState
 from oarlock.spmd import collectives
 from oarlock.spmd.placement import Placements, Split
 from oarlock.spmd.sharding import row_update
@@ -88,7 +88,7 @@ class PlannedUpdate(Update[_Where]):
         parameter_sharding, rows = self.parameter_shardings[key := self._keys[parameter]], None
         if not state.is_foreign(key):
             rows = row_update(TensorType.of(parameter), parameter_sharding, self._coordinate)
-        return _Where(key, state.homes.get(key, self._mesh), *parameter_sharding, rows)
+        return _Where(key, state.stage_meshes.get(key, self._mesh), *parameter_sharding, rows)
 
     def _shard(self, tensor: Tensor, where: _Where) -> Tensor:
         if tensor.is_sparse and layouts.is_whole(where.updated) and where.mesh == self._mesh:

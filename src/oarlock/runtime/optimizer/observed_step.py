@@ -11,8 +11,8 @@ from oarlock.comm import world
 from oarlock.comm.pickles import all_gather_objects
 from oarlock.parallel.update.optimizers import parameters_of
 from oarlock.parallel.update.step import Closure
-from oarlock.runtime.gradients import Gradients
-from oarlock.runtime.state import ModelState
+from oarlock.runtime.optimizer.gradient_shards import Gradients
+from oarlock.runtime.state.model_state import ModelState
 from oarlock.tensor._torch import local_of
 
 _CALLED_NONE = (

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from oarlock.runtime.call import Call
+from oarlock.runtime.step.call import StepCall
 
 #: Each is the number of a mapping among the arguments' containers, and a key.
 Removals: TypeAlias = Sequence[tuple[int, Any]]
@@ -16,7 +16,7 @@ Removals: TypeAlias = Sequence[tuple[int, Any]]
 class Arguments:
     """A call's, with other tensors in the places of its own, and therefore in other containers."""
 
-    def __init__(self, call: Call, tensors: Sequence[Tensor], may_share: bool = False) -> None:
+    def __init__(self, call: StepCall, tensors: Sequence[Tensor], may_share: bool = False) -> None:
         """If it `may_share`, and the tensors are the very ones that were given, so is the rest."""
         self._call, self._tensors = call, tensors
         self._is_shared = may_share and all(map(operator.is_, tensors, call.given_tensors))
@@ -58,7 +58,7 @@ class Arguments:
                 yield number, before, now
 
 
-def remove(call: Call, removals: Removals) -> None:
+def remove(call: StepCall, removals: Removals) -> None:
     containers = [*_containers_in(call.given)] if removals else []
     for number, key in removals:
         del containers[number][key]

@@ -15,8 +15,8 @@ from oarlock.runtime._torch import (
     is_sole_owner,
 )
 from oarlock.runtime.eager.interpreter import Interpreter
-from oarlock.runtime.eager.kernels import Kernels
-from oarlock.runtime.spent import gradient_of
+from oarlock.runtime.eager.kernels import KernelCache
+from oarlock.runtime.state.gradient_placeholder import gradient_of
 from oarlock.spmd import collectives
 from oarlock.spmd.placement import Placements
 from oarlock.spmd.resharder import Resharder, ReshardStep
@@ -50,7 +50,7 @@ class GradientCollector:
     def __init__(
         self,
         interpreter: Interpreter,
-        kernels: Kernels,
+        kernels: KernelCache,
         resharder: Resharder,
         updated: Mapping[str, Placements],
         is_foreign: Callable[[str], bool],

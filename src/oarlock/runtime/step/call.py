@@ -18,7 +18,7 @@ Mode: TypeAlias = Literal["train", "eval", "predict"]
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 
 
-class Call:
+class StepCall:
     """The arguments, as a list of tensors and all that is not a tensor."""
 
     def __init__(self, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:

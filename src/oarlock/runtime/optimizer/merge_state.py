@@ -6,33 +6,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from oarlock.runtime.gradients import Gradients
-from oarlock.runtime.schedule import Schedule
-from oarlock.runtime.state import ModelState
+from oarlock.runtime.optimizer.gradient_shards import Gradients
+from oarlock.runtime.optimizer.train_step import TrainStep
+from oarlock.runtime.state.model_state import ModelState
 
 _PASSES, _GRADIENT = "merging.passes", "merging.gradients."
 
 
-class Merging:
+class MergeState:
     def __init__(
-        self, schedule: Schedule, gradients: Gradients, state: ModelState, is_saving: bool
+        self, train_step: TrainStep, gradients: Gradients, state: ModelState, is_saving: bool
     ) -> None:
         self._gradients = gradients
-        self._schedule, self._state, self._is_saving = schedule, state, is_saving
+        self._train_step, self._state, self._is_saving = train_step, state, is_saving
         tensors = state.tensors()
         self._trained = {key: tensors[key] for key in state.trained(tensors)}
 
     def state_dict(self) -> dict[str, Any]:
         """For a load, it has room for every gradient, so that each rank reads only its shards."""
-        passes, trained = self._schedule.passes, self._trained.items()
+        passes, trained = self._train_step.passes, self._trained.items()
         if not self._is_saving:
             rooms = {key: self._state.empty_state(x, "grad", x.dtype) for key, x in trained}
             return {"passes": passes, "gradients": rooms}
         return {"passes": passes, "gradients": dict(self._gradients.merged)}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self._schedule.passes = min(int(saved["passes"]), self._schedule.merged - 1)
-        found = saved["gradients"] if self._schedule.passes else {}
+        self._train_step.passes = min(int(saved["passes"]), self._train_step.merged - 1)
+        found = saved["gradients"] if self._train_step.passes else {}
         self._gradients.merged = {
             key: self._own(found[key], parameter)
             for key, parameter in self._trained.items()

@@ -15,7 +15,7 @@ from oarlock.comm import world
 from oarlock.graph._torch import tensor_tables
 from oarlock.lazy.guard import initialize_module
 from oarlock.lazy.tensor import initialize, is_lazy, sharing_memory
-from oarlock.runtime.state import ModelState
+from oarlock.runtime.state.model_state import ModelState
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.patches import fill_from

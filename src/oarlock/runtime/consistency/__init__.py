@@ -1,0 +1,1 @@
+"""These modules check that all ranks run the same step on the same values."""

@@ -1,0 +1,1 @@
+"""These modules turn a step's gradient shards into an update of the parameters."""
