@@ -5,7 +5,7 @@ import torch
 from building import floats, started, state
 
 import oarlock.fluid as fluid
-from oarlock.compat.graph.record import KERNELS
+from oarlock.compat.graph.appending import KERNELS
 from oarlock.compat.graph.sequences import Sequences
 from oarlock.fluid import layers
 from oarlock.graph.kernels import onednn

@@ -16,7 +16,7 @@ import oarlock
 import oarlock.distributed as dist
 import oarlock.fluid as fluid
 from oarlock import static
-from oarlock.compat.graph import file
+from oarlock.compat.graph import model_file as file
 from oarlock.fluid import io, layers
 
 HERE = Path(__file__).parent

@@ -13,7 +13,7 @@ import oarlock.distributed as dist
 import oarlock.fluid as fluid
 from oarlock import OarlockError
 from oarlock._native import ids as native
-from oarlock.sparse.ids import Index, add_rows, shares
+from oarlock.sparse.ids import IdIndex, add_rows, shares
 from oarlock.sparse.rows import Matrix
 
 IDS = torch.tensor([0, -1, 2**63 - 1, -(2**63), 2**32, 7, 2**40 + 7])
@@ -37,7 +37,7 @@ def twins(mode=None, **settings):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_the_index_numbers_ids_as_a_dict_does(seed):
-    draw, index, expected = random.Random(seed), Index(), {}
+    draw, index, expected = random.Random(seed), IdIndex(), {}
     stride = draw.choice([1, 2**20, 2**32, 2**47 + 1])
     for _ in range(30):
         size, adds = draw.choice([0, 1, 17, 3000]), draw.random() < 0.7
@@ -50,7 +50,7 @@ def test_the_index_numbers_ids_as_a_dict_does(seed):
 
 
 def test_the_c_core_refuses_buffers_that_do_not_fit():
-    index, ids, rows = native.Index(), np.arange(4), np.zeros((4, 2), "float32")
+    index, ids, rows = native.IdIndex(), np.arange(4), np.zeros((4, 2), "float32")
     for call in (
         lambda: index.find(ids, ids[:3].copy(), True),
         lambda: index.find(ids.astype("int32"), ids.copy(), True),

@@ -32,7 +32,7 @@ def batches_of(examples: Examples, slots: Sequence[Slot], sizes: Sequence[int]) 
         yield batch
 
 
-def as_shares(batches: Iterator[Batch], slots: Sequence[Slot]) -> Iterator[Batch]:
+def with_origins(batches: Iterator[Batch], slots: Sequence[Slot]) -> Iterator[Batch]:
     """The same batches, each as this rank's share of a step, by whose size it is weighted."""
     epoch = UnevenBatches()
     with contextlib.closing(batches):  # type: ignore[type-var]

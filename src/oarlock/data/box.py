@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from oarlock.base.errors import ArgumentError, UsageError
-from oarlock.data import page_views, trading
+from oarlock.data import page_views, shuffling
 from oarlock.data.batches import Batch, batch_sizes, batches_of
-from oarlock.data.columns import Column, Examples, count_of, rearrange
+from oarlock.data.columns import Examples, SlotColumn, count_of, rearrange
 from oarlock.data.in_memory import InMemoryDataset, random_generator
 from oarlock.data.layout import LOG_KEY
 from oarlock.data.settings import BoxSettings
@@ -121,7 +121,7 @@ class BoxPSDataset(InMemoryDataset):
 
     def _destinations(self, examples: Examples) -> np.ndarray:
         if self._by_search and LOG_KEY in examples:
-            return trading.by_key(page_views.search_hashes(examples[LOG_KEY]))
+            return shuffling.by_key(page_views.search_hashes(examples[LOG_KEY]))
         return super()._destinations(examples)
 
     def _page_view_sizes(self) -> np.ndarray:
@@ -132,7 +132,7 @@ class BoxPSDataset(InMemoryDataset):
 
     def _page_view_batches(self, examples: Examples, view_sizes: np.ndarray) -> Iterator[Batch]:
         counts = batch_sizes(len(view_sizes), self._settings.pv_batch_size)
-        views = [each.rows for each in Column(view_sizes).split(counts)]
+        views = [each.rows for each in SlotColumn(view_sizes).split(counts)]
         sizes = [int(each.sum()) for each in views]
         batches, keys = batches_of(examples, self.slots, sizes), examples[LOG_KEY].split(sizes)
         for batch, its_keys, its_views in zip(batches, keys, views, strict=True):

@@ -11,7 +11,7 @@ LENGTH = np.dtype(np.uint16)
 _STRIDE = 2**14
 
 
-class Column(NamedTuple):
+class SlotColumn(NamedTuple):
     """One field of many examples."""
 
     rows: np.ndarray
@@ -19,7 +19,7 @@ class Column(NamedTuple):
     lengths: np.ndarray | None = None
 
     @classmethod
-    def of(cls, rows: np.ndarray, lengths: np.ndarray) -> "Column":
+    def of(cls, rows: np.ndarray, lengths: np.ndarray) -> "SlotColumn":
         return cls(rows, lengths if 0 < len(lengths) < len(rows) else None)
 
     @property
@@ -38,35 +38,37 @@ class Column(NamedTuple):
         self.lengths.cumsum(dtype=np.int64, out=offsets[1:])
         return offsets
 
-    def take(self, examples: np.ndarray) -> "Column":
+    def take(self, examples: np.ndarray) -> "SlotColumn":
         if self.lengths is None:
-            return Column(self.rows.take(examples, axis=0))
+            return SlotColumn(self.rows.take(examples, axis=0))
         starts, lengths = self.offsets(), self.lengths[examples]
-        taken = Column(np.empty((lengths.sum(), *self.rows.shape[1:]), self.rows.dtype), lengths)
+        taken = SlotColumn(
+            np.empty((lengths.sum(), *self.rows.shape[1:]), self.rows.dtype), lengths
+        )
         firsts = range(0, len(examples), _STRIDE)
         for first, piece in zip(firsts, taken.split([_STRIDE] * len(firsts)), strict=True):
             shifts = starts[examples[first : first + _STRIDE]] - piece.offsets()[:-1]
             sources = shifts.repeat(piece.all_lengths()) + np.arange(len(piece.rows))
             self.rows.take(sources, axis=0, out=piece.rows)
-        return Column.of(taken.rows, lengths)
+        return SlotColumn.of(taken.rows, lengths)
 
-    def split(self, sizes: Iterable[int]) -> Iterator["Column"]:
+    def split(self, sizes: Iterable[int]) -> Iterator["SlotColumn"]:
         """Views of so many examples each, or of as many as are left."""
         example = row = 0
         for size in sizes:
             lengths = None if self.lengths is None else self.lengths[example : example + size]
             stop = row + (size if lengths is None else int(lengths.sum()))
-            yield Column(self.rows[row:stop], lengths)
+            yield SlotColumn(self.rows[row:stop], lengths)
             example, row = example + size, stop
 
 
-def words_in(column: Column) -> list[bytes]:
+def words_in(column: SlotColumn) -> list[bytes]:
     text, offsets = column.rows.tobytes(), column.offsets().tolist()
     return [text[start:stop] for start, stop in itertools.pairwise(offsets)]
 
 
 #: Equally long columns, by name. Names that begin with @ are not slots.
-Examples: TypeAlias = dict[str, Column]
+Examples: TypeAlias = dict[str, SlotColumn]
 
 
 def count_of(examples: Examples) -> int:
@@ -82,11 +84,11 @@ def rearrange(examples: Examples, order: np.ndarray) -> None:
 class _GrowingColumn:
     """A large bytearray grows by remapping its pages, so nothing is held twice."""
 
-    def __init__(self, like: Column) -> None:
+    def __init__(self, like: SlotColumn) -> None:
         self._dtype, self._shape = like.rows.dtype, like.rows.shape[1:]
         self._rows, self._lengths, self._size = bytearray(), bytearray(), 0
 
-    def append(self, column: Column) -> None:
+    def append(self, column: SlotColumn) -> None:
         if column.lengths is not None and not self._lengths:
             self._lengths += np.ones(self._size, LENGTH).data
         if column.lengths is not None or self._lengths:
@@ -94,9 +96,9 @@ class _GrowingColumn:
         self._rows += column.rows.data
         self._size += column.size
 
-    def finish(self) -> Column:
+    def finish(self) -> SlotColumn:
         rows = np.frombuffer(self._rows, self._dtype).reshape(-1, *self._shape)
-        return Column.of(rows, np.frombuffer(self._lengths, LENGTH))
+        return SlotColumn.of(rows, np.frombuffer(self._lengths, LENGTH))
 
 
 def joined(blocks: Iterable[Examples]) -> Examples:

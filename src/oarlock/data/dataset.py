@@ -10,13 +10,13 @@ from oarlock.base import environment
 from oarlock.base.errors import ArgumentTypeError, UnsupportedError, UsageError
 from oarlock.base.mode import in_dynamic_mode
 from oarlock.data import reading
-from oarlock.data.batches import Batch, as_shares, batch_sizes, batches_of, in_whole_batches
+from oarlock.data.batches import Batch, batch_sizes, batches_of, in_whole_batches, with_origins
 from oarlock.data.columns import count_of
 from oarlock.data.feed_desc import describe
-from oarlock.data.layout import Layout
-from oarlock.data.settings import Settings
+from oarlock.data.layout import LineFormat
+from oarlock.data.settings import DatasetSettings
 from oarlock.data.slot import Slot, SlotLike
-from oarlock.data.sources import Source
+from oarlock.data.sources import FileSource
 from oarlock.sparse.servers.connection import is_asynchronous
 
 
@@ -24,13 +24,13 @@ class Dataset(abc.ABC):
     """Batches of the examples in slot files. Each maps a slot's name to its tensor."""
 
     _FEED: ClassVar[str]
-    _settings = Settings()
+    _settings = DatasetSettings()
     _files: tuple[str, ...] | None = None
 
     def __iter__(self) -> Iterator[Batch]:
         # A program weights its gradients by itself.
         is_averaged = in_dynamic_mode() and environment.world_size() > 1 and not is_asynchronous()
-        return as_shares(self._batches(), self.slots) if is_averaged else self._batches()
+        return with_origins(self._batches(), self.slots) if is_averaged else self._batches()
 
     @abc.abstractmethod
     def _batches(self) -> Iterator[Batch]: ...
@@ -58,7 +58,7 @@ class Dataset(abc.ABC):
     def init(self, **settings: Any) -> None:
         """Takes `batch_size`, `thread_num`, `use_var`, `pipe_command`, `download_cmd`, `fs_name`
         and `fs_ugi`, which have their defaults unless given, and a subclass's own settings."""
-        self._change(**dict(Settings()) | settings)
+        self._change(**dict(DatasetSettings()) | settings)
 
     def set_filelist(self, filelist: Iterable[str | os.PathLike[str]]) -> None:
         """Sets the files that this rank reads, in order. Give each rank its own."""
@@ -102,12 +102,12 @@ class Dataset(abc.ABC):
     def _change(self, **changes: Any) -> None:
         self._settings = self._settings.changed(**changes)
 
-    def _sources(self) -> list[Source]:
+    def _sources(self) -> list[FileSource]:
         if not self.slots:
             raise UsageError("The dataset has no slots. List them in init(use_var=...).")
         if self._files is None:
             raise UsageError("The dataset has no files. Call set_filelist, if only with [].")
-        return [Source(name, self._settings) for name in self._files]
+        return [FileSource(name, self._settings) for name in self._files]
 
 
 class QueueDataset(Dataset):
@@ -117,7 +117,7 @@ class QueueDataset(Dataset):
 
     def _batches(self) -> Iterator[Batch]:
         slots, batch_size = self.slots, self.batch_size
-        blocks = reading.stream(self._sources(), Layout(slots), self.thread_num)
+        blocks = reading.stream(self._sources(), LineFormat(slots), self.thread_num)
         with contextlib.closing(blocks):
             for block in in_whole_batches(blocks, batch_size):
                 yield from batches_of(block, slots, batch_sizes(count_of(block), batch_size))

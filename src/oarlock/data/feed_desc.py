@@ -11,7 +11,7 @@ from oarlock.base.errors import ArgumentError, DatasetError, MissingDataError, u
 from oarlock.base.words import excerpt
 from oarlock.data import prototext
 from oarlock.data.prototext import Message
-from oarlock.data.settings import BoxSettings, Settings
+from oarlock.data.settings import BoxSettings, DatasetSettings
 from oarlock.data.slot import Slot
 
 _MOST_BYTES = 2**22
@@ -45,7 +45,7 @@ class DataFeedDesc:
         if not self._feed:
             raise ArgumentError(f"{self._source} is empty. Write a dataset's desc() to it.")
         for name in self._feed.keys() & {"batch_size", "thread_num"}:
-            Settings().changed(**{name: self._feed[name]})
+            DatasetSettings().changed(**{name: self._feed[name]})
         self._feed.setdefault("pipe_command", "cat")
         self._slots: dict[str, Message] = {}
         for number, slot in enumerate(self._feed.get("multi_slot_desc", {}).get("slots", []), 1):
@@ -59,7 +59,7 @@ class DataFeedDesc:
 
     def set_batch_size(self, batch_size: int) -> None:
         """Sets how many examples a batch has."""
-        self._feed["batch_size"] = Settings().changed(batch_size=batch_size).batch_size
+        self._feed["batch_size"] = DatasetSettings().changed(batch_size=batch_size).batch_size
 
     def set_dense_slots(self, dense_slots_name: Iterable[str]) -> None:
         """Marks the slots of those names as dense."""
@@ -83,7 +83,7 @@ class DataFeedDesc:
             self._slots[name][flag] = True
 
 
-def describe(feed_name: str, settings: Settings) -> str:
+def describe(feed_name: str, settings: DatasetSettings) -> str:
     fields = {"batch_size", "pipe_command", "input_type"}
     if isinstance(settings, BoxSettings):
         fields |= {"rank_offset", "pv_batch_size"}

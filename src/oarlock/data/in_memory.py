@@ -13,11 +13,11 @@ import torch
 from oarlock.base.eager import as_list
 from oarlock.base.errors import ArgumentError, UsageError, unknown_name
 from oarlock.comm.world import get_rank, get_world_size
-from oarlock.data import merging, reading, trading
+from oarlock.data import merging, reading, shuffling
 from oarlock.data.batches import Batch, batch_sizes, batches_of
 from oarlock.data.columns import Examples, count_of, joined, rearrange
 from oarlock.data.dataset import Dataset
-from oarlock.data.layout import CONTENT, INS_ID, Layout
+from oarlock.data.layout import CONTENT, INS_ID, LineFormat
 from oarlock.data.settings import MemorySettings
 
 #: Before a slot's name, for its column as it was before `slots_shuffle`.
@@ -112,7 +112,7 @@ class InMemoryDataset(Dataset):
     def get_memory_data_size(self, fleet: object = None) -> int:
         """The number of examples here or, with `fleet`, on all ranks, which must all ask."""
         count = count_of(self._examples) if self._examples else 0
-        return count if fleet is None else sum(trading.from_every_rank(count))
+        return count if fleet is None else sum(shuffling.from_every_rank(count))
 
     get_shuffle_data_size = get_memory_data_size
 
@@ -125,7 +125,7 @@ class InMemoryDataset(Dataset):
         """With `fleet`, all ranks call it and trade examples. Then lines are merged, if they are
         to be, and each rank shuffles its own."""
         with self._rearranging() as examples:
-            self._trade_and_merge(examples, is_alone=fleet is None or get_world_size() == 1)
+            self._exchange_and_merge(examples, is_alone=fleet is None or get_world_size() == 1)
             self._shuffle(examples)
 
     def slots_shuffle(self, slots: Iterable[str]) -> None:
@@ -155,8 +155,8 @@ class InMemoryDataset(Dataset):
                 "first, or set this before load_into_memory."
             )
 
-    def _layout(self) -> Layout:
-        return Layout(self.slots, self._leading_words(), drops_zeros=True)
+    def _layout(self) -> LineFormat:
+        return LineFormat(self.slots, self._leading_words(), drops_zeros=True)
 
     def _leading_words(self) -> tuple[str, ...]:
         has_id = self._settings.parse_ins_id or self._settings.merge_size > 0
@@ -193,17 +193,17 @@ class InMemoryDataset(Dataset):
     def _shuffle(self, examples: Examples) -> None:
         rearrange(examples, random_generator().permutation(count_of(examples)))
 
-    def _trade_and_merge(self, examples: Examples, is_alone: bool) -> None:
+    def _exchange_and_merge(self, examples: Examples, is_alone: bool) -> None:
         merges = self._settings.merge_size > 0 and INS_ID in examples
         if merges:
             if not is_alone:
-                trading.trade(examples, trading.by_key(merging.id_hashes(examples)))
+                shuffling.exchange(examples, shuffling.by_key(merging.id_hashes(examples)))
             merging.merge(examples, self.slots, self._settings.merge_size)
         if not is_alone:
-            trading.trade(examples, self._destinations(examples))
+            shuffling.exchange(examples, self._destinations(examples))
 
     def _destinations(self, examples: Examples) -> np.ndarray:
-        return trading.dealt(count_of(examples), random_generator())
+        return shuffling.balanced(count_of(examples), random_generator())
 
 
 def _unscramble(examples: Examples) -> None:

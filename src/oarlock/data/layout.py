@@ -10,7 +10,7 @@ from oarlock._native import slots as native
 from oarlock.base.sizes import format_size
 from oarlock.base.words import counted
 from oarlock.data import page_views
-from oarlock.data.columns import LENGTH, Column, Examples, words_in
+from oarlock.data.columns import LENGTH, Examples, SlotColumn, words_in
 from oarlock.data.slot import Slot
 
 #: The words that may lead a line, in their order.
@@ -60,9 +60,9 @@ class _Field:
         kind, row = "f" if slot.dtype.is_floating_point else "i", slot.shape[1:]
         return cls(slot.name, kind, row, 0 if slot.is_sparse else math.prod(row))
 
-    def column(self, values: bytes, lengths: bytes) -> Column:
+    def column(self, values: bytes, lengths: bytes) -> SlotColumn:
         rows = np.frombuffer(values, _DTYPES[self.kind]).reshape(-1, *self.row_shape)
-        return Column.of(rows, np.frombuffer(lengths, LENGTH))
+        return SlotColumn.of(rows, np.frombuffer(lengths, LENGTH))
 
     def explain(self, fault: str, word: bytes) -> str:
         quote = repr(word[:_LONGEST_QUOTE].decode(errors="replace"))
@@ -75,7 +75,7 @@ class _Field:
 
 
 @dataclass(frozen=True)
-class Layout:
+class LineFormat:
     slots: tuple[Slot, ...]
     leading_words: tuple[str, ...] = ()
     drops_zeros: bool = False
@@ -101,7 +101,7 @@ class Layout:
             examples[LOG_KEY] = self._decoded(words_in(examples[LOG_KEY]), text)
         return lines, examples
 
-    def _decoded(self, log_keys: list[bytes], text: bytes) -> Column:
+    def _decoded(self, log_keys: list[bytes], text: bytes) -> SlotColumn:
         matches = [*map(page_views.LOG_KEY_FORM.match, log_keys)]
         if None in matches:
             filled = [at for at, line in enumerate(text.split(b"\n")) if line.strip(b" \t\r")]

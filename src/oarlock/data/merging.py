@@ -6,7 +6,7 @@ import numpy as np
 import xxhash
 
 from oarlock.base.words import counted
-from oarlock.data.columns import Column, Examples, words_in
+from oarlock.data.columns import Examples, SlotColumn, words_in
 from oarlock.data.layout import INS_ID
 from oarlock.data.slot import Slot
 
@@ -40,6 +40,6 @@ def merge(examples: Examples, slots: tuple[Slot, ...], size: int) -> None:
         )
 
 
-def _is_filled(column: Column) -> np.ndarray:
+def _is_filled(column: SlotColumn) -> np.ndarray:
     rows = np.asarray(column.rows.any(axis=tuple(range(1, column.rows.ndim))))
     return rows if column.lengths is None else np.logical_or.reduceat(rows, column.offsets()[:-1])

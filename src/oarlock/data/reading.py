@@ -13,20 +13,22 @@ import numpy as np
 
 from oarlock.base.errors import SlotFormatError
 from oarlock.data.columns import Examples, count_of, joined, rearrange
-from oarlock.data.layout import Layout, MalformedLineError
-from oarlock.data.sources import Source
+from oarlock.data.layout import LineFormat, MalformedLineError
+from oarlock.data.sources import FileSource
 
 #: A chunk that is being parsed, or why there is none, or None at the end of the file.
-_News: TypeAlias = Future[tuple[int, Examples]] | Exception | None
-_Mailbox: TypeAlias = SimpleQueue[tuple["_Reader", _News]]
+_ReadEvent: TypeAlias = Future[tuple[int, Examples]] | Exception | None
+_Inbox: TypeAlias = SimpleQueue[tuple["_FileReader", _ReadEvent]]
 
 
-class _Reader(threading.Thread):
+class _FileReader(threading.Thread):
     """Keeps a few chunks of one file ahead of their user."""
 
-    def __init__(self, index: int, source: Source, work: "_Pass", mailbox: _Mailbox) -> None:
+    def __init__(
+        self, index: int, source: FileSource, work: "_ParallelReader", inbox: _Inbox
+    ) -> None:
         super().__init__(name=f"oarlock reads {source.name}", daemon=True)
-        self.index, self.mailbox, self._source, self._work = index, mailbox, source, work
+        self.index, self.inbox, self._source, self._work = index, inbox, source, work
         self._room, self._lines = threading.Semaphore(work.chunks_ahead), 0
 
     def run(self) -> None:
@@ -34,12 +36,12 @@ class _Reader(threading.Thread):
             with contextlib.closing(self._source.chunks()) as chunks:
                 for chunk in chunks:
                     parsing = self._work.parsers.submit(self._work.layout.parse, chunk)
-                    self.mailbox.put((self, parsing))
+                    self.inbox.put((self, parsing))
                     self._room.acquire()
         except Exception as error:
-            self.mailbox.put((self, error))
+            self.inbox.put((self, error))
         else:
-            self.mailbox.put((self, None))
+            self.inbox.put((self, None))
 
     def examples_of(self, parsing: Future[tuple[int, Examples]]) -> Examples:
         try:
@@ -56,8 +58,8 @@ class _Reader(threading.Thread):
         self._room.release()
 
 
-class _Pass:
-    def __init__(self, sources: Sequence[Source], layout: Layout, threads: int) -> None:
+class _ParallelReader:
+    def __init__(self, sources: Sequence[FileSource], layout: LineFormat, threads: int) -> None:
         self.layout = layout
         self.parsers = ThreadPoolExecutor(threads, "oarlock parses")
         # One plain file keeps all parsers busy, but a command is slower than one of them.
@@ -65,26 +67,26 @@ class _Pass:
         self._open_files = threads if has_commands else 1
         self.chunks_ahead = 4 if has_commands else threads + 1
         self._waiting = collections.deque(enumerate(sources))
-        self._readers: list[_Reader] = []
+        self._readers: list[_FileReader] = []
 
     def blocks(self, in_order: bool) -> Generator[tuple[int, Examples], None, None]:
         """With their files' indices. Out of order, no file has to wait for those before it."""
-        shared: _Mailbox = SimpleQueue()
+        shared: _Inbox = SimpleQueue()
         atexit.register(self._stop)  # later, its threads could no longer be joined
         try:
             while self._waiting or self._readers:
                 while self._waiting and len(self._readers) < self._open_files:
-                    mailbox: _Mailbox = SimpleQueue() if in_order else shared
-                    self._readers.append(_Reader(*self._waiting.popleft(), self, mailbox))
+                    inbox: _Inbox = SimpleQueue() if in_order else shared
+                    self._readers.append(_FileReader(*self._waiting.popleft(), self, inbox))
                     self._readers[-1].start()
-                reader, news = self._readers[0].mailbox.get()
-                if isinstance(news, Exception):
-                    raise news
-                if news is None:
+                reader, event = self._readers[0].inbox.get()
+                if isinstance(event, Exception):
+                    raise event
+                if event is None:
                     reader.join()
                     self._readers.remove(reader)
                 else:
-                    yield reader.index, reader.examples_of(news)
+                    yield reader.index, reader.examples_of(event)
         finally:
             self._stop()
             atexit.unregister(self._stop)
@@ -98,15 +100,17 @@ class _Pass:
 
 
 def stream(
-    sources: Sequence[Source], layout: Layout, threads: int
+    sources: Sequence[FileSource], layout: LineFormat, threads: int
 ) -> Generator[Examples, None, None]:
     """Blocks of examples, in order and in constant memory. Closing it stops threads and pipes."""
-    with contextlib.closing(_Pass(sources, layout, threads).blocks(in_order=True)) as blocks:
+    with contextlib.closing(
+        _ParallelReader(sources, layout, threads).blocks(in_order=True)
+    ) as blocks:
         for _, block in blocks:
             yield block
 
 
-def load(sources: Sequence[Source], layout: Layout, threads: int) -> Examples:
+def load(sources: Sequence[FileSource], layout: LineFormat, threads: int) -> Examples:
     """All examples, in order."""
     files: list[int] = []
     counts: list[int] = []
@@ -118,7 +122,9 @@ def load(sources: Sequence[Source], layout: Layout, threads: int) -> Examples:
             counts.append(count_of(block))
             yield block
 
-    with contextlib.closing(_Pass(sources, layout, threads).blocks(in_order=False)) as blocks:
+    with contextlib.closing(
+        _ParallelReader(sources, layout, threads).blocks(in_order=False)
+    ) as blocks:
         examples = joined(as_they_come(blocks))
     if files != sorted(files):
         rearrange(examples, np.repeat(files, counts).argsort(kind="stable"))

@@ -16,7 +16,7 @@ from oarlock.base.errors import ArgumentError, unknown_name
 from oarlock.data.slot import Slot, slots_of
 
 
-class Settings(BaseModel):
+class DatasetSettings(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     batch_size: Annotated[int, Field(gt=0, lt=2**63)] = 1
@@ -47,7 +47,7 @@ class Settings(BaseModel):
             ) from None
 
 
-class MemorySettings(Settings):
+class MemorySettings(DatasetSettings):
     #: How many lines have each id, and are to become one example. Below 1, none are joined.
     merge_size: int = -1
     parse_ins_id: bool = False

@@ -15,12 +15,12 @@ from typing import IO, NamedTuple
 from oarlock._native.slots import MAX_LINE
 from oarlock.base.errors import DatasetError, MissingDataError, PipeError
 from oarlock.base.words import printable_lines
-from oarlock.data.settings import Settings
+from oarlock.data.settings import DatasetSettings
 
 CHUNK_BYTES = 2**20
 _QUOTED_BYTES = 2000
 #: The statuses of a command whose reader had read enough, as `head` does.
-_CUT_OFF = (-signal.SIGPIPE, 128 + signal.SIGPIPE)
+_BROKEN_PIPE = (-signal.SIGPIPE, 128 + signal.SIGPIPE)
 
 
 class Command(NamedTuple):
@@ -44,7 +44,7 @@ def _is_set(command: str) -> bool:
     return command.strip() not in ("", "cat")
 
 
-def _download(name: str, settings: Settings) -> Command:
+def _download(name: str, settings: DatasetSettings) -> Command:
     if _is_set(command := settings.download_cmd):
         # As an argument of the script, the name is never read as code. Nor may it be an option.
         operand = f"./{name}" if name.startswith("-") else name
@@ -57,10 +57,10 @@ def _download(name: str, settings: Settings) -> Command:
     raise MissingDataError(f"There is no file {name!r}.{hint}")
 
 
-class Source:
+class FileSource:
     """One thread reads it, once. Any other may stop it."""
 
-    def __init__(self, name: str, settings: Settings) -> None:
+    def __init__(self, name: str, settings: DatasetSettings) -> None:
         self.name, self._is_local = name, os.path.exists(name)  # noqa: PTH110  it never raises
         self.commands = [] if self._is_local else [_download(name, settings)]
         if name.endswith(".gz"):
@@ -130,7 +130,7 @@ class Source:
             status = process.wait()
             log.seek(max(log.seek(0, os.SEEK_END) - _QUOTED_BYTES, 0))
             stderr = log.read().decode(errors="replace").strip()
-            if status and status not in _CUT_OFF:
+            if status and status not in _BROKEN_PIPE:
                 how = f"exit status {status}" if status > 0 else f"signal {-status}"
                 said = f"Its stderr ends:\n{stderr}" if stderr else "It wrote nothing to stderr."
                 raise PipeError(f"{command.label} failed on {self.name}, with {how}. {said}")

@@ -1,9 +1,13 @@
 """`paddle.distributed.io`."""
 
-from oarlock.compat.executor.inference import (
+from oarlock.compat.executor.files.inference import (
     fluid_load_inference_model as load_inference_model_distributed,
 )
-from oarlock.compat.executor.saving import is_persistable, load_persistables, save_persistables
+from oarlock.compat.executor.files.variables import (
+    is_persistable,
+    load_persistables,
+    save_persistables,
+)
 
 __all__ = [
     "is_persistable",

@@ -16,13 +16,22 @@ from oarlock.base.places import (
     cuda_places,
     is_compiled_with_cuda,
 )
-from oarlock.base.random import Generator
-from oarlock.base.versions import require_version
 from oarlock.compat.executor.compiled import BuildStrategy, CompiledProgram, ExecutionStrategy
+from oarlock.compat.executor.distributed.transpiler import (
+    DistributeTranspiler,
+    DistributeTranspilerConfig,
+    memory_optimize,
+    release_memory,
+)
 from oarlock.compat.executor.executor import Executor
 from oarlock.compat.executor.feeder import DataFeeder
+from oarlock.compat.executor.files.variables import (
+    load,
+    load_program_state,
+    save,
+    set_program_state,
+)
 from oarlock.compat.executor.parallel_executor import ParallelExecutor
-from oarlock.compat.executor.saving import load, load_program_state, save, set_program_state
 from oarlock.compat.executor.trainers.descriptions import (
     DistMultiTrainer,
     HeterPipelineTrainer,
@@ -32,12 +41,7 @@ from oarlock.compat.executor.trainers.descriptions import (
     TrainerDesc,
 )
 from oarlock.compat.executor.trainers.progress import FetchHandler
-from oarlock.compat.executor.transpiler import (
-    DistributeTranspiler,
-    DistributeTranspilerConfig,
-    memory_optimize,
-    release_memory,
-)
+from oarlock.compat.generator import Generator
 from oarlock.compat.graph.block import Block
 from oarlock.compat.graph.building import (
     default_main_program,
@@ -62,6 +66,7 @@ from oarlock.compat.layers.manipulation import one_hot_v2 as one_hot
 from oarlock.compat.layers.neural import embedding_v2 as embedding
 from oarlock.compat.layers.parameters import ParamAttr, WeightNormParamAttr
 from oarlock.compat.layers.training.backward import append_backward, gradients
+from oarlock.compat.versions import require_version
 from oarlock.data.factory import DatasetFactory
 from oarlock.data.feed_desc import DataFeedDesc
 from oarlock.distributed import fleet

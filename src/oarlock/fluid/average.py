@@ -1,5 +1,5 @@
 """`paddle.fluid.average`."""
 
-from oarlock.compat.layers.measures.metrics import WeightedAverage
+from oarlock.compat.layers.metrics.accumulators import WeightedAverage
 
 __all__ = ["WeightedAverage"]

@@ -1,4 +1,4 @@
 """`paddle.fluid.evaluator`."""
 
-from oarlock.compat.layers.measures.evaluator import *
-from oarlock.compat.layers.measures.evaluator import __all__ as __all__
+from oarlock.compat.layers.metrics.evaluator import *
+from oarlock.compat.layers.metrics.evaluator import __all__ as __all__

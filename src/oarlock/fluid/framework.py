@@ -3,7 +3,6 @@
 from oarlock.base.flags import get_flags, set_flags
 from oarlock.base.mode import in_dynamic_mode as in_dygraph_mode
 from oarlock.base.places import cpu_places, cuda_pinned_places, cuda_places, is_compiled_with_cuda
-from oarlock.base.versions import require_version
 from oarlock.compat.graph.block import Block, Operator
 from oarlock.compat.graph.building import (
     default_main_program,
@@ -16,6 +15,7 @@ from oarlock.compat.graph.building import (
 )
 from oarlock.compat.graph.program import StaticProgram as Program
 from oarlock.compat.graph.variable import Parameter, Variable
+from oarlock.compat.versions import require_version
 
 __all__ = [
     "Block",

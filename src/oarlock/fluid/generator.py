@@ -1,5 +1,5 @@
 """`paddle.fluid.generator`."""
 
-from oarlock.base.random import Generator
+from oarlock.compat.generator import Generator
 
 __all__ = ["Generator"]

@@ -1,9 +1,13 @@
 """`paddle.fluid.io`."""
 
 from oarlock.compat.executor.feeder import DataLoader, PyReader
-from oarlock.compat.executor.inference import fluid_load_inference_model as load_inference_model
-from oarlock.compat.executor.inference import fluid_save_inference_model as save_inference_model
-from oarlock.compat.executor.saving import (
+from oarlock.compat.executor.files.inference import (
+    fluid_load_inference_model as load_inference_model,
+)
+from oarlock.compat.executor.files.inference import (
+    fluid_save_inference_model as save_inference_model,
+)
+from oarlock.compat.executor.files.variables import (
     is_belong_to_optimizer,
     is_parameter,
     is_persistable,
@@ -18,7 +22,7 @@ from oarlock.compat.executor.saving import (
     save_vars,
     set_program_state,
 )
-from oarlock.compat.layers.readers import (
+from oarlock.compat.readers import (
     batch,
     buffered,
     cache,

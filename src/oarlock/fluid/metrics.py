@@ -1,4 +1,4 @@
 """`paddle.fluid.metrics`."""
 
-from oarlock.compat.layers.measures.metrics import *
-from oarlock.compat.layers.measures.metrics import __all__ as __all__
+from oarlock.compat.layers.metrics.accumulators import *
+from oarlock.compat.layers.metrics.accumulators import __all__ as __all__

@@ -1,6 +1,6 @@
 """`paddle.fluid.transpiler`."""
 
-from oarlock.compat.executor.transpiler import (
+from oarlock.compat.executor.distributed.transpiler import (
     DistributeTranspiler,
     DistributeTranspilerConfig,
     memory_optimize,

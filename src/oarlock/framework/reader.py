@@ -1,4 +1,4 @@
 """`paddle.reader`."""
 
-from oarlock.compat.layers.readers import *
-from oarlock.compat.layers.readers import __all__ as __all__
+from oarlock.compat.readers import *
+from oarlock.compat.readers import __all__ as __all__

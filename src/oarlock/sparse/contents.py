@@ -10,8 +10,8 @@ from torch import Tensor
 
 from oarlock.base.errors import CheckpointError
 from oarlock.checkpoint.state.streamed import Deferred, fetched, whole
-from oarlock.sparse.access import Access
-from oarlock.sparse.rows import COUNTS, Part
+from oarlock.sparse.client import TableClient
+from oarlock.sparse.rows import COUNTS, RowBatch
 from oarlock.sparse.spec import TableSpec
 
 FORMAT, VERSION = "oarlock-table", 1
@@ -19,46 +19,46 @@ _PART_BYTES = 32 * 2**20
 Saved = Mapping[str, Any]
 
 
-class Contents:
+class TableContents:
     """In a `state_dict` it stands for the rows, and is `Streamed`. Pickled, it is plain data."""
 
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: TableClient) -> None:
         self._access = access
 
     @staticmethod
-    def private(saved: Saved) -> Access:
+    def private(saved: Saved) -> TableClient:
         """A copy in this process."""
         if why := mismatch(saved):
             raise CheckpointError(f"What is loaded {why}")
-        Contents(access := Access(spec_in(saved), is_private=True)).load(saved)
+        TableContents(access := TableClient(spec_in(saved), is_private=True)).load(saved)
         return access
 
     def ids(self) -> Tensor:
         parts = (part for _, part in self._parts(0, 1) if "values" in part)
         return torch.cat([torch.empty(0, dtype=torch.int64), *(x["ids"].fetch() for x in parts)])
 
-    def load(self, saved: "Saved | Contents") -> None:
+    def load(self, saved: "Saved | TableContents") -> None:
         """In place of all that it has."""
-        if isinstance(saved, Contents):
+        if isinstance(saved, TableContents):
             if saved._access is self._access:
                 return
             saved = whole(saved)  # first: the two may share their rows on the servers
         if why := self.mismatch(saved):
             raise CheckpointError(f"{self._access.spec.name} {why}")
-        if self._access.loan:
-            self._access.loan.forget(saved["header"]["lookups"])
-        with self._access.store.loading() as falls_to_me:
-            if falls_to_me:
+        if self._access.cache:
+            self._access.cache.forget(saved["header"]["lookups"])
+        with self._access.store.loading() as is_mine:
+            if is_mine:
                 self.prepare_load(saved, 0)
                 self.load_shard(saved, 0, 1)
 
     def flush(self) -> None:
-        self._access.settle()
+        self._access.flush()
 
     def shard_to_save(self, position: int, size: int) -> Saved:
         parts: dict[str, Any] = dict(self._parts(position, size))
         if position == 0:
-            lookups = max(each.lookups for each in self._access.store.census())
+            lookups = max(each.lookups for each in self._access.store.shard_stats())
             header = self._access.spec.as_plain() | {"lookups": lookups}
             parts["header"] = {"format": FORMAT, "version": VERSION, **header}
         return parts
@@ -68,8 +68,8 @@ class Contents:
 
     def prepare_load(self, saved: Saved, position: int) -> None:
         store, lookups = self._access.store, saved["header"]["lookups"]
-        if self._access.loan:
-            self._access.loan.forget(lookups)
+        if self._access.cache:
+            self._access.cache.forget(lookups)
         if position == 0 or not store.is_shared:
             store.clear(lookups)
 
@@ -80,9 +80,16 @@ class Contents:
 
     def _parts(self, position: int, size: int) -> Iterator[tuple[str, dict[str, Deferred]]]:
         store = self._access.store
-        for shard, census in list(enumerate(store.census()))[position::size]:
-            of_rows = {"counts": COUNTS, "values": store.spec.width, "state": census.state_width}
-            kinds = ("rows", census.rows, of_rows), ("waiting", census.waiting, {"counts": COUNTS})
+        for shard, shard_stats in list(enumerate(store.shard_stats()))[position::size]:
+            of_rows = {
+                "counts": COUNTS,
+                "values": store.spec.width,
+                "state": shard_stats.state_width,
+            }
+            kinds = (
+                ("rows", shard_stats.rows, of_rows),
+                ("waiting", shard_stats.waiting, {"counts": COUNTS}),
+            )
             for kind, count, widths in kinds:
                 most = _PART_BYTES // (4 * sum(widths.values())) + 1
                 for number, start in enumerate(range(0, count, most)):
@@ -119,7 +126,7 @@ def spec_in(saved: Saved) -> TableSpec:
     return TableSpec.from_plain(saved["header"])
 
 
-def parts_in(saved: Saved, position: int = 0, size: int = 1) -> Iterator[Part]:
+def parts_in(saved: Saved, position: int = 0, size: int = 1) -> Iterator[RowBatch]:
     for name in sorted(saved.keys() - {"header"})[position::size]:
         fields = {
             field: torch.as_tensor(fetched(each), device="cpu")
@@ -127,7 +134,7 @@ def parts_in(saved: Saved, position: int = 0, size: int = 1) -> Iterator[Part]:
         }
         nothing = fields["counts"][:, :0]
         rows = torch.cat([fields["counts"], fields.get("values", nothing)], 1)
-        yield Part(fields["ids"], rows, fields.get("state", nothing))
+        yield RowBatch(fields["ids"], rows, fields.get("state", nothing))
 
 
 def _deferred(count: int, widths: Mapping[str, int], read: Any) -> dict[str, Deferred]:

@@ -13,14 +13,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, unknown_name
 from oarlock.sparse import bags
-from oarlock.sparse.access import Access
-from oarlock.sparse.contents import Contents, Saved
-from oarlock.sparse.entries import Entry, ShowClickEntry
-from oarlock.sparse.gradient import Gradient
+from oarlock.sparse.anchor_gradient import AnchorGradient
+from oarlock.sparse.client import TableClient
+from oarlock.sparse.contents import Saved, TableContents
+from oarlock.sparse.entries import AdmissionPolicy, ShowClickEntry
+from oarlock.sparse.gradient import TableGradient
 from oarlock.sparse.ids import as_id, flat_ids
 from oarlock.sparse.lod import LoDTensor
-from oarlock.sparse.norm import RowsNorm
-from oarlock.sparse.rules import Rule, Shrink
+from oarlock.sparse.rules import RowUpdateRule, Shrink
 from oarlock.sparse.spec import DEFAULT_INIT, Init, TableSpec
 
 Ids = Tensor | LoDTensor
@@ -62,7 +62,7 @@ class SparseEmbedding(nn.Module):
         embedding_dim: int,
         mode: str | None = None,
         *,
-        entry: Entry | None = None,
+        entry: AdmissionPolicy | None = None,
         padding_idx: int | None = None,
         init: Init = DEFAULT_INIT,
         seed: int = 0,
@@ -80,18 +80,18 @@ class SparseEmbedding(nn.Module):
         self.padding_idx = None if padding_idx is None else as_id(padding_idx)
         #: It stands for the rows, to optimizers and to clipping. Its value means nothing.
         self.anchor = nn.Parameter(torch.zeros(1))
-        self._attach(Access(TableSpec(name, embedding_dim, init, seed, entry)))
+        self._attach(TableClient(TableSpec(name, embedding_dim, init, seed, entry)))
 
     @property
     def num_rows(self) -> int:
         """How many ids have a row."""
-        self._access.settle()
-        return sum(each.rows for each in self._access.store.census())
+        self._access.flush()
+        return sum(each.rows for each in self._access.store.shard_stats())
 
     def ids(self) -> Tensor:
         """Those that have a row, in no particular order."""
-        self._access.settle()
-        return Contents(self._access).ids()
+        self._access.flush()
+        return TableContents(self._access).ids()
 
     def shrink(self, threshold: float = 0.0, max_age: int = 30, decay: float = 1.0) -> int:
         """Drops rows, and returns how many. With servers, every trainer calls it.
@@ -176,27 +176,27 @@ class SparseEmbedding(nn.Module):
         pair = [counts[name] for name in names]
         return torch.cat([bags.events_by_id(pair, each.lengths) for each in slots])
 
-    def _hooked_gradient(self) -> Gradient:
+    def _hooked_gradient(self) -> TableGradient:
         """A parameter loses its hooks when it is copied or replaced."""
         if (gradient := self._gradient).anchor() is not self.anchor:
             gradient.anchor = weakref.ref(self.anchor)
 
             def settle(anchor: Any) -> None:
                 gradient.check(anchor.grad)
-                anchor.grad = RowsNorm.of(gradient.settle(anchor.grad), gradient)
+                anchor.grad = AnchorGradient.of(gradient.settle(anchor.grad), gradient)
 
             self.anchor.register_post_accumulate_grad_hook(settle)
         return gradient
 
-    def _attach(self, access: Access) -> None:
-        self._access, self._gradient = access, Gradient()
+    def _attach(self, access: TableClient) -> None:
+        self._access, self._gradient = access, TableGradient()
         self.anchor.no_sync = True  # type: ignore[attr-defined]  # a mean of norms is no norm
         _TABLES.add(self)
         _watch_optimizers()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}rows"] = Contents(self._access)
+        destination[f"{prefix}rows"] = TableContents(self._access)
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: Any, strict: bool, missing: Any, *rest: Any
@@ -204,30 +204,30 @@ class SparseEmbedding(nn.Module):
         if (saved := state_dict.pop(f"{prefix}rows", None)) is None:
             missing.append(f"{prefix}rows")
         else:
-            Contents(self._access).load(saved)
+            TableContents(self._access).load(saved)
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {k: x for k, x in vars(self).items() if k != "_gradient"}
-        return state | {"_access": Contents(self._access)}
+        return state | {"_access": TableContents(self._access)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy has rows of its own, in this process."""
         super().__setstate__(state)
-        self._attach(Contents.private(state["_access"]))
+        self._attach(TableContents.private(state["_access"]))
 
 
-def access_of(table: SparseEmbedding) -> Access:
+def access_of(table: SparseEmbedding) -> TableClient:
     return table._access
 
 
-def gradient_of(table: SparseEmbedding) -> Gradient:
+def gradient_of(table: SparseEmbedding) -> TableGradient:
     return table._gradient
 
 
 def private_table(saved: Saved) -> SparseEmbedding:
     """With the saved rows, in this process."""
-    access = Contents.private(saved)
+    access = TableContents.private(saved)
     table = SparseEmbedding(access.spec.width, name=access.spec.name)
     table._attach(access)
     return table
@@ -237,7 +237,7 @@ def table_with(anchor: object) -> SparseEmbedding | None:
     return next((each for each in list(_TABLES) if each.anchor is anchor), None)
 
 
-def step(table: SparseEmbedding, anchors: Tensor, rule: Rule) -> None:
+def step(table: SparseEmbedding, anchors: Tensor, rule: RowUpdateRule) -> None:
     table.anchor.detach().zero_()  # so that a penalty on all parameters adds no gradient
     table._access.step(table._gradient, anchors, rule)
 
@@ -258,7 +258,7 @@ def _after_step(optimizer: optim.Optimizer, *_: Any) -> None:
     for table, group in tables_of(optimizer):
         if table.anchor.grad is not None and not has_overflowed:
             table._gradient.check(table.anchor.grad)
-            step(table, table.anchor.grad, Rule.of(optimizer, group))
+            step(table, table.anchor.grad, RowUpdateRule.of(optimizer, group))
 
 
 @functools.cache

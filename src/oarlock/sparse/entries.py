@@ -19,7 +19,7 @@ def score_of(counts: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Entry(ABC):
+class AdmissionPolicy(ABC):
     _word: ClassVar[str]
 
     @abstractmethod
@@ -31,7 +31,7 @@ class Entry(ABC):
 
 
 @dataclass(frozen=True)
-class CountFilterEntry(Entry):
+class CountFilterEntry(AdmissionPolicy):
     """Admits an id in the training lookup that brings its count to `count_filter`."""
 
     count_filter: int
@@ -46,7 +46,7 @@ class CountFilterEntry(Entry):
 
 
 @dataclass(frozen=True)
-class ProbabilityEntry(Entry):
+class ProbabilityEntry(AdmissionPolicy):
     """Admits an id with this chance, each time that it occurs in training.
 
     Paddle's tables admit with the opposite chance, `1 - probability`.
@@ -64,7 +64,7 @@ class ProbabilityEntry(Entry):
 
 
 @dataclass(frozen=True)
-class ShowClickEntry(Entry):
+class ShowClickEntry(AdmissionPolicy):
     """Sums shows and clicks by id, and admits with the chance `0.1 * (show - click) + click`.
 
     The names are those of a program's variables, or of keywords of the module's `forward`.
@@ -82,7 +82,7 @@ class ShowClickEntry(Entry):
         return score_of(counts)
 
 
-def entry_called(kind: str, *arguments: Any) -> Entry:
+def entry_called(kind: str, *arguments: Any) -> AdmissionPolicy:
     kinds = {each.__name__: each for each in (CountFilterEntry, ProbabilityEntry, ShowClickEntry)}
     if kind not in kinds:
         raise unknown_name("entry", kind, kinds)

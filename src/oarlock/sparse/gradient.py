@@ -14,24 +14,24 @@ from torch.autograd.function import Function, once_differentiable
 
 from oarlock.base._torch import after_backward, current_backward, ignoring_subclasses
 from oarlock.base.errors import UsageError
+from oarlock.sparse.anchor_gradient import AnchorGradient, check_scaled
 from oarlock.sparse.ids import ByIds, add_rows, summed
-from oarlock.sparse.norm import RowsNorm, check_scaled
 
 
-class Terms(NamedTuple):
+class GradientTerms(NamedTuple):
     rows: ByIds | None = None
     #: How many times it includes the trainers' mean gradient, which the servers hold.
     averaged: float = 0.0
 
 
-class Gradient:
+class TableGradient:
     def __init__(self) -> None:
         #: Returns the parameter that settles it, outside programs.
         self.anchor: Callable[[], Tensor | None] = lambda: None
         #: What backward has found since `settle`.
         self._fresh: list[ByIds] = []
         self._backward = -1
-        self._terms, self._norm = Terms(), 0.0
+        self._terms, self._norm = GradientTerms(), 0.0
 
     def add(self, rows: ByIds) -> bool:
         """Returns whether these are the first of this backward pass."""
@@ -47,13 +47,13 @@ class Gradient:
         parts, self._fresh = [earlier.rows] * bool(earlier.rows) + self._fresh, []
         rows = summed(parts) if parts else None  # type: ignore[arg-type]
         norm = float(rows.rows.norm()) if rows else 0.0
-        return self.set(Terms(rows, earlier.averaged), norm, anchors)
+        return self.set(GradientTerms(rows, earlier.averaged), norm, anchors)
 
     def bound(self, anchors: Tensor, clamped: Callable[[Tensor], Tensor]) -> None:
         self._check_here("be clipped by value")
         if rows := self.take(anchors).rows:
             rows = ByIds(rows.ids, clamped(rows.rows))
-            self.set(Terms(rows), float(rows.rows.norm()), anchors)
+            self.set(GradientTerms(rows), float(rows.rows.norm()), anchors)
 
     def norm(self, anchors: Tensor, order: float) -> float:
         """That of the rows, as the anchor's gradient has scaled them."""
@@ -75,28 +75,30 @@ class Gradient:
                 "its 2-norm, or leave the table's parameter out."
             )
 
-    def set(self, terms: Terms, norm: float, anchors: Tensor) -> Tensor:
+    def set(self, terms: GradientTerms, norm: float, anchors: Tensor) -> Tensor:
         self._terms, self._norm = terms, float(anchors.fill_(norm))  # as that has rounded it
         return anchors
 
-    def take(self, anchors: Tensor) -> Terms:
+    def take(self, anchors: Tensor) -> GradientTerms:
         """It is scaled as the anchor's gradient has been. Nothing is left."""
         with ignoring_subclasses():
             (rows, averaged), norm, now = self._terms, self._norm, float(anchors)
-        self._terms, self._norm = Terms(), 0.0
+        self._terms, self._norm = GradientTerms(), 0.0
         if now == norm or not norm:
-            return Terms(rows, averaged)
+            return GradientTerms(rows, averaged)
         if not now:
-            return Terms()
-        return Terms(rows and ByIds(rows.ids, rows.rows * (now / norm)), averaged * now / norm)
+            return GradientTerms()
+        return GradientTerms(
+            rows and ByIds(rows.ids, rows.rows * (now / norm)), averaged * now / norm
+        )
 
 
-class Spread(Function):
+class GatherRows(Function):
     """The distinct ids' rows at each of their places."""
 
     @staticmethod
     def forward(
-        context: Any, anchor: Tensor, found: ByIds, places: Tensor, gradient: Gradient
+        context: Any, anchor: Tensor, found: ByIds, places: Tensor, gradient: TableGradient
     ) -> Tensor:
         context.lookup = anchor.detach(), found.ids, places, gradient
         return found.rows.to(anchor).index_select(0, places.to(anchor.device))
@@ -108,5 +110,5 @@ class Spread(Function):
         sums = by_place.new_zeros(len(ids), by_place.shape[1], dtype=torch.float32)
         is_first = gradient.add(ByIds(ids, add_rows(sums, places, by_place)))
         # Autograd would add several into a plain tensor, which a hook could bound unnoticed.
-        zero = RowsNorm.of(torch.zeros_like(anchor), None) if is_first else None
+        zero = AnchorGradient.of(torch.zeros_like(anchor), None) if is_first else None
         return zero, None, None, None

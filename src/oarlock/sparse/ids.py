@@ -14,7 +14,7 @@ from oarlock.base.errors import ArgumentError, ArgumentTypeError
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-class Index:
+class IdIndex:
     """Numbers ids 0, 1, 2... as they are added. One thread at a time may use it."""
 
     def __init__(self) -> None:
@@ -76,7 +76,7 @@ def distinct(ids: Tensor) -> tuple[Tensor, Tensor]:
     >>> distinct(torch.tensor([7, -1, 7]))
     (tensor([ 7, -1]), tensor([0, 1, 0]))
     """
-    places = (index := Index()).find(ids, adds=True)
+    places = (index := IdIndex()).find(ids, adds=True)
     return index.ids(), places
 
 

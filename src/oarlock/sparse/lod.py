@@ -16,7 +16,7 @@ from oarlock.base.places import Place, to_device
 Offsets: TypeAlias = Sequence[Sequence[int] | np.ndarray]
 
 
-class Share(Protocol):
+class ShardedValue(Protocol):
     """This rank's part of a tensor."""
 
     @property
@@ -32,7 +32,7 @@ class Share(Protocol):
 class LoDTensor:
     """A tensor and its levels of offsets. `np.array` reads it."""
 
-    def __init__(self, value: Tensor | Share | None = None, lod: Offsets = ()) -> None:
+    def __init__(self, value: Tensor | ShardedValue | None = None, lod: Offsets = ()) -> None:
         self.value, self._lod = value, lod
 
     def whole(self) -> Tensor:

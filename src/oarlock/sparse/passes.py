@@ -5,19 +5,19 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from oarlock.base.environment import ParallelEnv
-from oarlock.sparse.access import OF_THE_JOB
+from oarlock.sparse.client import SHARED_TABLES
 from oarlock.sparse.ids import distinct
 
 
 def begin(ids_by_slot: Mapping[str, Tensor]) -> None:
     """A dataset cannot know which table reads which slot, so each lends those ids that it has."""
-    loans = [each.lend(ParallelEnv().device) for each in list(OF_THE_JOB)]
+    caches = [each.cache_on(ParallelEnv().device) for each in list(SHARED_TABLES)]
     for ids in ids_by_slot.values():
         ids, _ = distinct(ids)
-        for loan in loans:
-            loan.borrow(ids)
+        for cache in caches:
+            cache.prefetch(ids)
 
 
 def end() -> None:
-    for each in list(OF_THE_JOB):
-        each.end_loan()
+    for each in list(SHARED_TABLES):
+        each.drop_cache()

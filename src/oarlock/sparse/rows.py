@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from oarlock._native import ids as native
-from oarlock.sparse.ids import Index, add_rows
+from oarlock.sparse.ids import IdIndex, add_rows
 
 #: A row begins with its shows, its clicks, and the shrinks since it was last trained on.
 COUNTS, AGE = 3, 2
@@ -16,7 +16,7 @@ _MOST_SPARE_BYTES = 16 * 2**20
 _ROWS_MOVED_AT_ONCE = 2**16
 
 
-class Part(NamedTuple):
+class RowBatch(NamedTuple):
     """Some of a table, on the CPU. Ids that wait to be admitted have counts and no values."""
 
     ids: Tensor
@@ -24,8 +24,8 @@ class Part(NamedTuple):
     rows: Tensor
     state: Tensor
 
-    def at(self, places: Tensor) -> "Part":
-        return Part(*(each[places] for each in self))
+    def at(self, places: Tensor) -> "RowBatch":
+        return RowBatch(*(each[places] for each in self))
 
 
 class Matrix:
@@ -67,7 +67,7 @@ class Matrix:
 
 class Rows:
     def __init__(self, width: int, device: torch.device = CPU) -> None:
-        self.index, self.device = Index(), device
+        self.index, self.device = IdIndex(), device
         self.matrix, self.state = Matrix(COUNTS + width, device), Matrix(0, device)
 
     def __len__(self) -> int:
@@ -96,16 +96,16 @@ class Rows:
         if width not in (0, self.state.width):
             self.state = Matrix(width, self.device, len(self))
 
-    def part_with(self, ids: Tensor) -> Part:
+    def part_with(self, ids: Tensor) -> RowBatch:
         """Those of the ids that are here."""
         is_here = (positions := self.index.find(ids)) >= 0
         columns = (each.gather(positions[is_here]).cpu() for each in (self.matrix, self.state))
-        return Part(ids[is_here], *columns)
+        return RowBatch(ids[is_here], *columns)
 
-    def whole(self) -> Part:
+    def whole(self) -> RowBatch:
         return self.part_with(self.index.ids())
 
-    def put(self, part: Part) -> None:
+    def put(self, part: RowBatch) -> None:
         self.matrix.scatter(positions := self.add(part.ids), part.rows)
         self.put_state(positions, part.state)
 
@@ -117,7 +117,7 @@ class Rows:
     def keep(self, is_kept: Tensor) -> None:
         """Closes the gaps in place, and gives the rest of the memory back."""
         kept = is_kept.cpu().nonzero()[:, 0]
-        (index := Index()).find(self.index.ids()[kept], adds=True)
+        (index := IdIndex()).find(self.index.ids()[kept], adds=True)
         for matrix in (self.matrix, self.state):
             for start in range(0, len(kept), _ROWS_MOVED_AT_ONCE):
                 moved = matrix.gather(kept[start : start + _ROWS_MOVED_AT_ONCE])

@@ -26,7 +26,7 @@ class Shrink:
 
 
 @dataclass(frozen=True)
-class Rule:
+class RowUpdateRule:
     """Each row counts its own steps."""
 
     kind: Literal["sgd", "adagrad", "adam"]
@@ -42,7 +42,7 @@ class Rule:
     decay: float = 0.0
 
     @staticmethod
-    def of(optimizer: optim.Optimizer, group: Mapping[str, Any]) -> "Rule":
+    def of(optimizer: optim.Optimizer, group: Mapping[str, Any]) -> "RowUpdateRule":
         kind = next((x for known, x in _KINDS.items() if isinstance(optimizer, known)), None)
         if kind is None or (odd := [each for each in _UNSUPPORTED if group.get(each)]):
             what = type(optimizer).__name__ + (f" with {odd[0]}" if kind else "")
@@ -52,7 +52,7 @@ class Rule:
             )
         decay = "decay" if group.get("decoupled_weight_decay") else "l2"
         first, second = map(float, group.get("betas", (0, 0)))
-        return Rule(
+        return RowUpdateRule(
             kind,
             float(group["lr"]),
             group.get("eps", 0.0),
@@ -62,10 +62,10 @@ class Rule:
             **{decay: group.get("weight_decay", 0.0)},
         )
 
-    def times(self, learning_rate: float) -> "Rule":
+    def times(self, learning_rate: float) -> "RowUpdateRule":
         return replace(self, rate=self.rate * learning_rate)
 
-    def scaled(self, by: float) -> "Rule":
+    def scaled(self, by: float) -> "RowUpdateRule":
         return replace(self, scale=self.scale * by)
 
     @property

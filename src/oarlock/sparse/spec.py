@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
-from oarlock.sparse.entries import Entry, entry_called
+from oarlock.sparse.entries import AdmissionPolicy, entry_called
 from oarlock.sparse.ids import uniforms
 
 #: `("uniform", low, high)`, or `"normal"` or `"truncated"` with a mean and a deviation.
@@ -26,14 +26,14 @@ class TableSpec:
     width: int
     init: Init = DEFAULT_INIT
     seed: int = 0
-    entry: Entry | None = None
+    entry: AdmissionPolicy | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.width, Integral) or self.width < 1:
             raise ArgumentError(f"A row's width is an int from 1 up, not {self.width!r}.")
         if not isinstance(self.seed, Integral):
             raise ArgumentTypeError(f"A seed is an integer, not {self.seed!r}.")
-        if not isinstance(self.entry, Entry | None):
+        if not isinstance(self.entry, AdmissionPolicy | None):
             raise ArgumentTypeError(
                 "An entry is a CountFilterEntry, a ProbabilityEntry or a ShowClickEntry, not "
                 f"{self.entry!r}."

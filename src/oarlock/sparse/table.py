@@ -10,15 +10,15 @@ from torch import Tensor
 
 from oarlock.sparse.entries import CountFilterEntry, score_of
 from oarlock.sparse.ids import ByIds, add_rows, uniforms
-from oarlock.sparse.rows import AGE, COUNTS, CPU, Part, Rows
-from oarlock.sparse.rules import Rule, Shrink
+from oarlock.sparse.rows import AGE, COUNTS, CPU, RowBatch, Rows
+from oarlock.sparse.rules import RowUpdateRule, Shrink
 from oarlock.sparse.spec import TableSpec
 
 _LOOKUP_SALT = 0xD1342543DE82EF95
 _NOTHING_FOUND = (torch.empty(0, dtype=torch.int64, device=CPU),) * 2
 
 
-class Census(NamedTuple):
+class ShardStats(NamedTuple):
     """Of one shard."""
 
     rows: int
@@ -37,12 +37,12 @@ class Store(Protocol):
     def pull(self, ids: Tensor, seen: Tensor | None) -> Tensor:
         """Their values, or zeros. In training, `seen` has each id's shows and clicks."""
 
-    def update(self, gradient: ByIds, rule: Rule) -> None: ...
+    def update(self, gradient: ByIds, rule: RowUpdateRule) -> None: ...
 
     def shrink(self, by: Shrink) -> int:
         """Returns how many rows it has dropped."""
 
-    def census(self) -> list[Census]: ...
+    def shard_stats(self) -> list[ShardStats]: ...
 
     def read(self, shard: int, is_waiting: bool, run: range, field: str) -> Tensor:
         """The `ids`, `counts`, `values` or `state` of a run of positions."""
@@ -52,12 +52,12 @@ class Store(Protocol):
 
     def clear(self, lookups: int) -> None: ...
 
-    def put(self, part: Part) -> None: ...
+    def put(self, part: RowBatch) -> None: ...
 
-    def parts_with(self, ids: Tensor) -> Sequence[Part]:
+    def parts_with(self, ids: Tensor) -> Sequence[RowBatch]:
         """What it has of those ids."""
 
-    def merge(self, changes: Part, lookups: int) -> None:
+    def merge(self, changes: RowBatch, lookups: int) -> None:
         """Adds to counts and values, and replaces optimizer state."""
 
 
@@ -96,7 +96,7 @@ class Table:
             rows = self.rows.visit(positions[known], None if seen is None else seen[known])
         return add_rows(rows.new_zeros(len(ids), self.spec.width), known, rows)
 
-    def update(self, gradient: ByIds, rule: Rule) -> None:
+    def update(self, gradient: ByIds, rule: RowUpdateRule) -> None:
         with self._lock:
             rows, steps = self.rows, gradient.rows.to(self._device)
             ids, positions = self._last_found
@@ -124,9 +124,11 @@ class Table:
                 rows.keep(is_kept if rows is self.rows else is_kept & (counts[:, 0] > 0))
             return before - len(self.rows)
 
-    def census(self) -> list[Census]:
+    def shard_stats(self) -> list[ShardStats]:
         with self._lock:
-            return [Census(len(self.rows), len(self.waiting), self.rows.state.width, self.lookups)]
+            return [
+                ShardStats(len(self.rows), len(self.waiting), self.rows.state.width, self.lookups)
+            ]
 
     def read(self, shard: int, is_waiting: bool, run: range, field: str) -> Tensor:
         with self._lock:
@@ -138,15 +140,15 @@ class Table:
             chosen = fields.get(field, rows.state.tensor[start:stop])
             return chosen.to(CPU, copy=True, memory_format=torch.contiguous_format)
 
-    def put(self, part: Part) -> None:
+    def put(self, part: RowBatch) -> None:
         with self._lock:
             (self.waiting if part.rows.shape[1] == COUNTS else self.rows).put(part)
 
-    def parts_with(self, ids: Tensor) -> Sequence[Part]:
+    def parts_with(self, ids: Tensor) -> Sequence[RowBatch]:
         with self._lock:
             return self.rows.part_with(ids), self.waiting.part_with(ids)
 
-    def merge(self, changes: Part, lookups: int) -> None:
+    def merge(self, changes: RowBatch, lookups: int) -> None:
         with self._lock:
             self.lookups = max(self.lookups, lookups)
             rows = self.waiting if changes.rows.shape[1] == COUNTS else self.rows

@@ -4,8 +4,13 @@ import oarlock.distributed  # noqa: F401  which puts the flags into effect, and 
 from oarlock.base.places import cpu_places, cuda_places
 from oarlock.compat.executor.compiled import BuildStrategy, CompiledProgram
 from oarlock.compat.executor.executor import Executor
-from oarlock.compat.executor.inference import load_inference_model, save_inference_model
-from oarlock.compat.executor.saving import load, load_program_state, save, set_program_state
+from oarlock.compat.executor.files.inference import load_inference_model, save_inference_model
+from oarlock.compat.executor.files.variables import (
+    load,
+    load_program_state,
+    save,
+    set_program_state,
+)
 from oarlock.compat.graph.building import (
     default_main_program,
     default_startup_program,

@@ -15,19 +15,19 @@ from oarlock.base.places import Place, to_device
 from oarlock.base.random import forked, seed_only
 from oarlock.comm import world
 from oarlock.compat.executor.compiled import CompiledProgram
-from oarlock.compat.executor.cuts import Cuts
+from oarlock.compat.executor.distributed.parameter_server import take_role
+from oarlock.compat.executor.distributed.rank_layout import RankLayout
+from oarlock.compat.executor.distributed.replicas import InProcessReplicas
 from oarlock.compat.executor.inputs import Feeds, state_in, state_names
-from oarlock.compat.executor.replicas import Replicas
 from oarlock.compat.executor.rewrites import rewritten
 from oarlock.compat.executor.selection import Selection, fetches_in
-from oarlock.compat.executor.trainers.descriptions import Pass, TrainerDesc, run_pass
-from oarlock.compat.executor.trainers.progress import FetchHandler, Progress
-from oarlock.compat.fleet.programs import take_role
-from oarlock.compat.graph.building import NOW, checked_program
-from oarlock.compat.graph.parts import function_of
+from oarlock.compat.executor.trainers.descriptions import DatasetPass, TrainerDesc, run_pass
+from oarlock.compat.executor.trainers.progress import FetchHandler, ProgressReporter
+from oarlock.compat.graph.building import CURRENT, checked_program
 from oarlock.compat.graph.program import ROWS, SCOPE, StaticProgram, store
 from oarlock.compat.graph.scope import Scope, global_scope
 from oarlock.compat.graph.sequences import Sequences
+from oarlock.compat.graph.subgraphs import function_of
 from oarlock.compat.graph.variable import Variable
 from oarlock.data.batches import Batch
 from oarlock.data.dataset import Dataset
@@ -122,7 +122,7 @@ class Executor:
             raise ArgumentTypeError(f"Expected a dataset, such as a QueueDataset, not {dataset!r}.")
         if not isinstance(thread, int) or thread < 0:
             raise ArgumentError(f"thread is a number of threads, or 0, not {thread!r}.")
-        progress = Progress(fetch_list, fetch_info, print_period, fetch_handler, debug)
+        progress = ProgressReporter(fetch_list, fetch_info, print_period, fetch_handler, debug)
         key, scope = (given, source.version, progress.fetches, True), scope or global_scope()
         selection, runner = self._prepared.get(key) or self._prepare(source, key)
         feeds = Feeds(selection)
@@ -132,8 +132,10 @@ class Executor:
             _store(updates, scope, source.is_startup)
             progress.note(feeds.of_batch(batch, torch.device("cpu"))[ROWS], results)
 
-        threads, has_replicas = thread or dataset.thread_num, isinstance(runner, Replicas)
-        work = Pass(selection, dataset, scope, self._device, threads, progress, run, has_replicas)
+        threads, has_replicas = thread or dataset.thread_num, isinstance(runner, InProcessReplicas)
+        work = DatasetPass(
+            selection, dataset, scope, self._device, threads, progress, run, has_replicas
+        )
         with self._seeded(source, self._places_of(given)), torch.inference_mode(False):
             run_pass(trainer, work)
 
@@ -162,7 +164,7 @@ class Executor:
     def _program(self, given: Any) -> tuple[StaticProgram | CompiledProgram, StaticProgram]:
         if self._is_closed:
             raise UsageError("This executor has been closed.")
-        given = NOW.main if given is None else given
+        given = CURRENT.main if given is None else given
         source = given.program if isinstance(given, CompiledProgram) else checked_program(given)
         return given, source
 
@@ -173,20 +175,24 @@ class Executor:
         given, _, fetches, trains = key
         selection = Selection.of(program, [name for name in fetches if name], trains)
         places = self._places_of(given)
-        cuts = Cuts.of(selection, len(places))
+        rank_layout = RankLayout.of(selection, len(places))
         is_replicated = len(places) > 1 or getattr(given, "is_data_parallel", False)
-        if (cuts or is_replicated) and any(x.meta.get("key") == SCOPE for x in selection.nodes):
+        if (rank_layout or is_replicated) and any(
+            x.meta.get("key") == SCOPE for x in selection.nodes
+        ):
             raise UsageError(
                 "A program with tables or servers runs whole, on one place of each trainer. "
                 "Drop with_data_parallel, split and device_guard, and start more trainers."
             )
         self._has_taken_role |= any(each.target is take_role for each in selection.nodes)
-        if cuts:
-            from oarlock.compat.executor.partitioned import Partitioned  # late: it loads DTensor
+        if rank_layout:
+            from oarlock.compat.executor.distributed.partitioned import (
+                Partitioned,  # late: it loads DTensor
+            )
 
-            runner: Runner = Partitioned(program, selection, cuts, self._device)
+            runner: Runner = Partitioned(program, selection, rank_layout, self._device)
         elif is_replicated:
-            runner = Replicas(selection, places, given.averages)
+            runner = InProcessReplicas(selection, places, given.averages)
         else:
             runner = _alone(selection, self._device)
         if len(self._prepared) == _MOST_PREPARED:

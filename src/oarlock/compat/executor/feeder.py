@@ -1,6 +1,6 @@
 """From a reader's samples to feeds."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -8,15 +8,15 @@ import torch
 
 from oarlock.base.errors import ArgumentError, UsageError
 from oarlock.base.places import Place, to_device
-from oarlock.compat.graph.building import NOW
-from oarlock.compat.graph.free_size import declared
+from oarlock.compat import readers
+from oarlock.compat.graph.building import CURRENT
+from oarlock.compat.graph.free_size import FREE, declared
 from oarlock.compat.graph.program import StaticProgram
-from oarlock.compat.graph.variable import FREE, Variable
-from oarlock.compat.layers import readers
+from oarlock.compat.graph.variable import Variable
+from oarlock.compat.readers import Reader
 from oarlock.sparse.lod import LoDTensor
 
 Feed = dict[str, Any]
-Source = Callable[[], Iterable[Any]]
 
 
 class DataFeeder:
@@ -28,7 +28,7 @@ class DataFeeder:
         place: Place | str,
         program: StaticProgram | None = None,
     ) -> None:
-        block = (program or NOW.main).global_block()
+        block = (program or CURRENT.main).global_block()
         self._variables = [block.var(x) if isinstance(x, str) else x for x in feed_list]
         self._device = to_device(place)
 
@@ -83,7 +83,7 @@ class PyReader:
             )
         self._variables, self._capacity = feed_list or [], capacity or 1
         self._as_lists, self._drops_last = return_list or not feed_list, drop_last
-        self._feeds: Source | None = None
+        self._feeds: Reader | None = None
 
     @classmethod
     def from_generator(cls, *args: Any, **kwargs: Any) -> Self:
@@ -91,12 +91,12 @@ class PyReader:
         return cls(*args, **kwargs)
 
     def set_sample_generator(
-        self, reader: Source, batch_size: int, drop_last: bool = True, places: Any = None
+        self, reader: Reader, batch_size: int, drop_last: bool = True, places: Any = None
     ) -> Self:
         """The reader gives samples."""
         return self.set_sample_list_generator(readers.batch(reader, batch_size, drop_last), places)
 
-    def set_sample_list_generator(self, reader: Source, places: Any = None) -> Self:
+    def set_sample_list_generator(self, reader: Reader, places: Any = None) -> Self:
         """The reader gives lists of samples."""
 
         def fields(samples: Sequence[Any]) -> Iterable[Any]:
@@ -106,13 +106,13 @@ class PyReader:
 
         return self.set_batch_generator(lambda: map(fields, reader()), places)
 
-    def set_batch_generator(self, reader: Source, places: Any = None) -> Self:
+    def set_batch_generator(self, reader: Reader, places: Any = None) -> Self:
         """The reader gives an array for each variable.
 
         With several places, a feed is a list of so many.
         """
         count = len(places) if isinstance(places, list | tuple) else 1
-        feeds: Source = lambda: map(self._feed_of, reader())  # noqa: E731
+        feeds: Reader = lambda: map(self._feed_of, reader())  # noqa: E731
         feeds = readers.batch(feeds, count, self._drops_last) if count > 1 else feeds
         self._feeds = readers.buffered(feeds, self._capacity)
         return self

@@ -11,11 +11,12 @@ from oarlock.base.dtypes import dtype_name
 from oarlock.base.eager import to_variable
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
 from oarlock.compat.executor.selection import Selection
+from oarlock.compat.graph.free_size import FREE
 from oarlock.compat.graph.program import DEVICE, ROWS, fits, held_in
 from oarlock.compat.graph.scope import Scope
 from oarlock.compat.graph.sequences import Sequences
 from oarlock.compat.graph.state import lod_key
-from oarlock.compat.graph.variable import FREE, Variable
+from oarlock.compat.graph.variable import Variable
 from oarlock.graph.program import InputRole, TensorType
 from oarlock.sparse.lod import LoDTensor
 

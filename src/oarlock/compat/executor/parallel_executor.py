@@ -5,7 +5,7 @@ from typing import Any
 from oarlock.base.places import cpu_places, cuda_places
 from oarlock.compat.executor.compiled import BuildStrategy, CompiledProgram, ExecutionStrategy
 from oarlock.compat.executor.executor import Executor
-from oarlock.compat.graph.building import NOW
+from oarlock.compat.graph.building import CURRENT
 from oarlock.compat.graph.program import StaticProgram
 from oarlock.compat.graph.scope import Scope, global_scope
 
@@ -26,7 +26,7 @@ class ParallelExecutor:
         scope: Scope | None = None,
     ) -> None:
         places = cuda_places() if use_cuda else cpu_places()
-        compiled = CompiledProgram(main_program or NOW.main)
+        compiled = CompiledProgram(main_program or CURRENT.main)
         self._program = compiled.with_data_parallel(loss_name, build_strategy, places=places)
         self._executor, self.device_count = Executor(places[0]), len(places)
         self._scope: Scope = scope or (

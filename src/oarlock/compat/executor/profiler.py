@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity
 from oarlock.base import durable
 from oarlock.base.errors import unknown_name
 from oarlock.base.words import printable
-from oarlock.compat.graph.parts import PROFILE_PREFIX
+from oarlock.compat.graph.subgraphs import PROFILE_PREFIX
 
 __all__ = ["cuda_profiler", "profiler", "reset_profiler", "start_profiler", "stop_profiler"]
 

@@ -8,20 +8,21 @@ import torch
 from torch import fx
 
 from oarlock.base.errors import ArgumentTypeError, UsageError, unknown_name
-from oarlock.compat.graph.block import Block, Operator, Phase
-from oarlock.compat.graph.parts import (
+from oarlock.compat.graph.block import Block, Operator
+from oarlock.compat.graph.program import StaticProgram
+from oarlock.compat.graph.subgraphs import (
     effects_in,
     needed_for,
     part,
     reached_from,
     with_assumptions,
 )
-from oarlock.compat.graph.program import StaticProgram
+from oarlock.compat.graph.tracer import Phase
 from oarlock.compat.graph.variable import Variable
 from oarlock.compat.layers.training.backward import (
     SUFFIX,
     backward,
-    check_flags_were_heeded,
+    check_flags_unchanged,
     parameter_gradients,
     with_gradient_of,
 )
@@ -57,7 +58,7 @@ class Selection:
         updates = {name: node for name, node in updates.items() if node in roots}
         nodes = with_assumptions([*results, *roots], block.body.graph.nodes)
         if any(each.target is backward for each in nodes):
-            check_flags_were_heeded(block)
+            check_flags_unchanged(block)
         selection = Selection(block, nodes, results, updates, fetched)
         if unset := [x.name for x in selection.inputs(InputRole.RUNTIME) if x.tensor_type]:
             raise UsageError(f"{unset[0]} is read, but nothing has given it a value.")

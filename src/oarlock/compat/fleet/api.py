@@ -11,19 +11,19 @@ from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError
 from oarlock.base.jobdir import JobDir
 from oarlock.comm import world
 from oarlock.comm.api import collectives
-from oarlock.compat.executor.gradients import average_over_ranks
-from oarlock.compat.executor.saving import AnyProgram, program_of
-from oarlock.compat.fleet.eager import BACKWARD, STRAYS, OptimizerReplica
-from oarlock.compat.fleet.programs import Deployment
+from oarlock.compat.executor.distributed.collective import average_over_ranks
+from oarlock.compat.executor.distributed.parameter_server import Deployment
+from oarlock.compat.executor.files.variables import AnyProgram, program_of
+from oarlock.compat.fleet.eager import AVERAGER, UNDISTRIBUTED, OptimizerReplica
 from oarlock.compat.fleet.strategy import DistributedStrategy, mode_of
-from oarlock.compat.graph.building import NOW
+from oarlock.compat.graph.building import CURRENT
 from oarlock.compat.graph.scope import global_scope
 from oarlock.compat.graph.variable import Variable
 from oarlock.compat.layers.training.optimizer import Optimizer
-from oarlock.sparse.access import OF_THE_JOB
+from oarlock.sparse.client import SHARED_TABLES
 from oarlock.sparse.rules import Shrink
 from oarlock.sparse.servers import connection
-from oarlock.sparse.servers.connection import Mode, role
+from oarlock.sparse.servers.connection import SyncMode, role
 from oarlock.sparse.servers.remote import shrink_on
 from oarlock.sparse.servers.service import Service
 
@@ -53,7 +53,7 @@ def init(
     if is_worker() and worker_num() > 1 and (JobDir.current() or not role().servers):
         world.init_parallel_env()
     if is_worker() and worker_num() > 1 and role().servers:
-        STRAYS.watch()
+        UNDISTRIBUTED.watch()
 
 
 def is_server() -> bool:
@@ -113,7 +113,7 @@ def distributed_optimizer(optimizer: _O, strategy: DistributedStrategy | None = 
 
 
 class _ForPrograms:
-    def __init__(self, optimizer: Optimizer, mode: Mode) -> None:
+    def __init__(self, optimizer: Optimizer, mode: SyncMode) -> None:
         self._optimizer, self._mode = optimizer, mode
 
     def minimize(self, loss: Variable, startup_program: Any = None, *args: Any, **kw: Any) -> Any:
@@ -123,7 +123,7 @@ class _ForPrograms:
         if own.servers:
             _deployments.append(Deployment(loss.block.program, self._mode, own.servers))
         elif own.trainers > 1:
-            startup = startup_program or NOW.startup
+            startup = startup_program or CURRENT.startup
             average_over_ranks(loss.block.program, startup, own.index, own.trainers)
         return result
 
@@ -136,7 +136,7 @@ def weigh_batch(weight: float) -> None:
     """
     if not 0 <= float(weight) < math.inf:
         raise ArgumentError(f"A batch's weight is a number from 0 up, not {weight!r}.")
-    BACKWARD.weight = float(weight)
+    AVERAGER.weight = float(weight)
 
 
 def init_server(dirname: str | os.PathLike[str] | None = None) -> None:
@@ -144,7 +144,7 @@ def init_server(dirname: str | os.PathLike[str] | None = None) -> None:
     global _service
     _service = _new_service()
     if dirname is not None:
-        from oarlock.sparse.servers.loading import load  # late: it loads DTensor
+        from oarlock.sparse.warm_start import load  # late: it loads DTensor
 
         load(_service, durable.checked_path(dirname))
 
@@ -165,7 +165,7 @@ def init_worker() -> None:
 
 def stop_worker() -> None:
     """Hands in what this trainer has learnt, and leaves. Save first: the servers end after it."""
-    STRAYS.stop()
+    UNDISTRIBUTED.stop()
     _require_worker("stop_worker")
     if servers := connection.current():
         servers.stop()
@@ -188,7 +188,7 @@ def shrink(threshold: float | None = None, max_age: int = 30, decay: float = 1.0
     settings = Shrink(threshold or 0.0, max_age, decay)
     if servers := connection.current():
         return shrink_on(servers, None, settings)
-    return sum(each.shrink(settings) for each in list(OF_THE_JOB))
+    return sum(each.shrink(settings) for each in list(SHARED_TABLES))
 
 
 def save_persistables(

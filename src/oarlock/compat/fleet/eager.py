@@ -12,14 +12,14 @@ from oarlock.base._torch import after_backward, current_backward
 from oarlock.base.errors import UsageError
 from oarlock.parallel.data_parallel.sync import are_averaged
 from oarlock.parallel.weighting.uneven import weight_on_servers
+from oarlock.sparse.anchor_gradient import AnchorGradient
 from oarlock.sparse.embedding import access_of, gradient_of, tables_of
-from oarlock.sparse.norm import RowsNorm
 from oarlock.sparse.servers.blocks import blocks_of
-from oarlock.sparse.servers.connection import Mode, Servers
-from oarlock.sparse.servers.replica import Replica
+from oarlock.sparse.servers.connection import Servers, SyncMode
+from oarlock.sparse.servers.replica import TrainerReplica
 
 
-class _Backward:
+class _GradientAverager:
     """At its end all optimizers' gradients are averaged, in the same order on every trainer."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class _Backward:
             each.average(weight)
 
 
-class _Strays:
+class _UndistributedOptimizerCheck:
     """Refuses the optimizers that would train a copy on every trainer."""
 
     def __init__(self) -> None:
@@ -70,11 +70,11 @@ class _Strays:
         self._seen.add(optimizer)
 
 
-BACKWARD, STRAYS = _Backward(), _Strays()
+AVERAGER, UNDISTRIBUTED = _GradientAverager(), _UndistributedOptimizerCheck()
 
 
-class OptimizerReplica(Replica):
-    def __init__(self, optimizer: optim.Optimizer, servers: Servers, mode: Mode) -> None:
+class OptimizerReplica(TrainerReplica):
+    def __init__(self, optimizer: optim.Optimizer, servers: Servers, mode: SyncMode) -> None:
         if any(getattr(each, "optimizer", None) is optimizer for each in servers.members):
             raise UsageError("This optimizer has been distributed already.")
         self.optimizer, self._tables = optimizer, [table for table, _ in tables_of(optimizer)]
@@ -87,11 +87,11 @@ class OptimizerReplica(Replica):
         self.begin()
         optimizer.register_step_pre_hook(self._before_step)
         if servers.role.trainers > 1:
-            STRAYS.excuse(self._all)
+            UNDISTRIBUTED.excuse(self._all)
         if mode.is_async:
             optimizer.register_step_post_hook(lambda *_: self.stepped())
         elif self.is_in_step:
-            BACKWARD.replicas.append(self)
+            AVERAGER.replicas.append(self)
             self._hook()
 
     def parameters(self) -> dict[str, Tensor]:
@@ -109,7 +109,7 @@ class OptimizerReplica(Replica):
     def average(self, weight: float) -> None:
         for table in self._tables:
             if (anchor := table.anchor).requires_grad and anchor.grad is None:
-                anchor.grad = RowsNorm.of(torch.zeros_like(anchor), gradient_of(table))
+                anchor.grad = AnchorGradient.of(torch.zeros_like(anchor), gradient_of(table))
         tables = {
             access_of(each).opened_name(): (gradient_of(each), each.anchor.grad)
             for each in self._tables
@@ -123,7 +123,7 @@ class OptimizerReplica(Replica):
 
     def _hook(self) -> None:
         for each in (x for x in self._all if x.requires_grad and id(x) not in self._hooked):
-            each.register_post_accumulate_grad_hook(BACKWARD.notice)
+            each.register_post_accumulate_grad_hook(AVERAGER.notice)
             self._hooked.add(id(each))
 
     def _before_step(self, *_: Any) -> None:

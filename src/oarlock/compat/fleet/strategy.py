@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, unknown_name
-from oarlock.sparse.servers.connection import Mode
+from oarlock.sparse.servers.connection import SyncMode
 
 _SETTINGS = ("a_sync", "a_sync_configs")
 _TO_STATIC = "to_static, with a Strategy"
@@ -60,12 +60,12 @@ class DistributedStrategy:
         return f"DistributedStrategy(a_sync={self.a_sync}, a_sync_configs={self.a_sync_configs})"
 
 
-def mode_of(strategy: DistributedStrategy) -> Mode:
+def mode_of(strategy: DistributedStrategy) -> SyncMode:
     if not isinstance(strategy, DistributedStrategy):
         raise ArgumentTypeError(f"Expected a DistributedStrategy, not {strategy!r}.")
     if (steps := _local_steps(strategy.a_sync_configs)) and not strategy.a_sync:
         raise ArgumentError(f"k_steps is {steps}, which needs a_sync = True.")
-    return Mode(strategy.a_sync, steps)
+    return SyncMode(strategy.a_sync, steps)
 
 
 def _local_steps(configs: Mapping[str, Any]) -> int:

@@ -6,9 +6,11 @@ from typing import Any
 
 from oarlock.base.errors import UsageError
 from oarlock.compat.graph import shapes
-from oarlock.compat.graph.building import building_in, current_block, marking
+from oarlock.compat.graph.appending import kernel
+from oarlock.compat.graph.building import building_in, current_block
 from oarlock.compat.graph.free_size import FreeSize
-from oarlock.compat.graph.record import kernel, record
+from oarlock.compat.graph.record import record
+from oarlock.compat.graph.tracer import marking
 from oarlock.compat.graph.variable import Variable
 
 _RELATIONS = {

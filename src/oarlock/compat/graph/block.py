@@ -15,28 +15,19 @@ Beside `type`, `layer` and `backward`, the `meta` of a node that a user's call h
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from enum import StrEnum
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, fx
 
+from oarlock.base.dtypes import DTypeLike
 from oarlock.base.errors import ArgumentError, UsageError, unknown_name
 from oarlock.base.words import printable
+from oarlock.compat.graph import names
+from oarlock.compat.graph.free_size import type_with
 from oarlock.compat.graph.variable import Parameter, Variable
 from oarlock.graph.program import InputRole, Program, is_item, nodes_in
 
-if TYPE_CHECKING:
-    from oarlock.compat.graph.program import StaticProgram
-
 _V = TypeVar("_V", bound=Variable)
-
-
-class Phase(StrEnum):
-    FORWARD = "forward"
-    BACKWARD = "backward"
-    OPTIMIZE = "optimize"
-    #: Of the learning rate.
-    SCHEDULE = "schedule"
 
 
 def stopped(x: Tensor) -> Tensor:
@@ -89,9 +80,11 @@ class _Bare(str):
 class Block:
     """A program's own operators, or those of a branch or a loop's body."""
 
-    def __init__(self, program: "StaticProgram", parent: "Block | None") -> None:
-        self.program, self.parent, self.idx = program, parent, len(program.blocks)
-        self.body = Program() if parent else program
+    def __init__(self, program: Any, parent: "Block | None") -> None:
+        #: The `StaticProgram` that it belongs to.
+        self.program = program
+        self.parent, self.idx = parent, len(program.blocks)
+        self.body: Program = Program() if parent else program
         self.variables: dict[str, Variable] = {}
         #: The latest value of each name that this block has read or written.
         self.values: dict[str, fx.Node] = {}
@@ -102,7 +95,7 @@ class Block:
         #: For each view whose memory has been written since: what takes it again.
         self.outdated: dict[str, Callable[[], None]] = {}
         #: For each variable that gradients have reached: its `stop_gradient` at those times.
-        self.heeded: dict[str, frozenset[bool]] = {}
+        self.flags_at_backward: dict[str, frozenset[bool]] = {}
         program.blocks.append(self)
 
     @property
@@ -138,11 +131,18 @@ class Block:
         """Iterates over `all_parameters()`."""
         return iter(self.all_parameters())
 
-    def create_var(self, **fields: Any) -> Variable:
-        """With `name`, `shape`, `dtype` and `persistable`. `assign` gives it a value."""
-        from oarlock.compat.graph.state import undefined  # late: it records into blocks
-
-        return undefined(self, **fields)
+    def create_var(
+        self,
+        name: str | None = None,
+        shape: Sequence[int] | None = None,
+        dtype: DTypeLike | None = None,
+        persistable: bool = False,
+    ) -> Variable:
+        """Declare a variable that has no value until `assign` gives it one."""
+        name = name or names.generate("_generated_var")
+        variable = Variable(self, name, type_with(shape or (), dtype))
+        variable.persistable = persistable
+        return self.declare(variable)
 
     def append_op(
         self, type: str, inputs: Any = None, outputs: Any = None, attrs: Any = None
@@ -239,7 +239,7 @@ class Block:
             self.read(name)
         if name not in self.values or (self.values[name].op == "placeholder" and not self.parent):
             return
-        if name not in self.heeded:
+        if name not in self.flags_at_backward:
             self._reroute(name, stops)
         elif self.values[name].target is stopped and not stops:
             raise UsageError(

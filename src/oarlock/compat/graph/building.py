@@ -10,25 +10,22 @@ import torch
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, ModeError
 from oarlock.base.mode import MODE
-from oarlock.compat.graph.block import Block, Phase
+from oarlock.compat.graph.block import Block
 from oarlock.compat.graph.program import DEVICE, StaticProgram
+from oarlock.compat.graph.tracer import TRACER, marking
 
 
 @dataclass
-class _Building:
+class _Defaults:
     #: Of the tensors that layers make in eager mode.
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     #: Whether `dropout` trains in eager mode. The latest `Layer.train` or `eval` decides.
     trains: bool = True
-    #: Whether a module that was called with a variable is running.
-    is_in_module: bool = False
     main: StaticProgram = field(default_factory=StaticProgram)
     startup: StaticProgram = field(default_factory=StaticProgram)
-    #: What each new node gets.
-    meta: dict[str, Any] = field(default_factory=lambda: {"layer": "", "phase": Phase.FORWARD})
 
 
-NOW = _Building()
+CURRENT = _Defaults()
 
 
 def require_static(what: str) -> None:
@@ -40,33 +37,33 @@ def require_static(what: str) -> None:
 
 
 def current_block() -> Block:
-    return NOW.main.current
+    return CURRENT.main.current
 
 
 def device() -> Any:
     """For a kernel that makes a tensor. In static mode it is a variable: the executor's."""
-    return NOW.main.global_block().variables[DEVICE] if MODE.is_static else NOW.device
+    return CURRENT.main.global_block().variables[DEVICE] if MODE.is_static else CURRENT.device
 
 
 def default_main_program() -> StaticProgram:
     """The program to which layers append their operators."""
-    return NOW.main
+    return CURRENT.main
 
 
 def default_startup_program() -> StaticProgram:
     """The one to which layers append their initialisers. Run it once, first."""
-    return NOW.startup
+    return CURRENT.startup
 
 
 def switch_main_program(program: StaticProgram) -> StaticProgram:
     """Makes that the default, and returns the old one."""
-    old, NOW.main = NOW.main, checked_program(program)
+    old, CURRENT.main = CURRENT.main, checked_program(program)
     return old
 
 
 def switch_startup_program(program: StaticProgram) -> StaticProgram:
     """Makes that the default, and returns the old one."""
-    old, NOW.startup = NOW.startup, checked_program(program)
+    old, CURRENT.startup = CURRENT.startup, checked_program(program)
     return old
 
 
@@ -92,12 +89,12 @@ def program_guard(
 def building_in(block: Block) -> Iterator[None]:
     """Calls are appended to that block, whatever the mode and the default program."""
     program = block.program
-    before = MODE.is_static, NOW.main, program.current
-    MODE.is_static, NOW.main, program.current = True, program, block
+    before = MODE.is_static, CURRENT.main, program.current
+    MODE.is_static, CURRENT.main, program.current = True, program, block
     try:
         yield
     finally:
-        MODE.is_static, NOW.main, program.current = before
+        MODE.is_static, CURRENT.main, program.current = before
 
 
 @contextlib.contextmanager
@@ -110,18 +107,9 @@ def eagerly() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def marking(**meta: Any) -> Iterator[None]:
-    before, NOW.meta = NOW.meta, NOW.meta | meta
-    try:
-        yield
-    finally:
-        NOW.meta = before
-
-
-@contextlib.contextmanager
 def name_scope(prefix: str | None = None) -> Iterator[None]:
     """Labels the operators inside a `with`. Errors show the label."""
-    with marking(layer=".".join(filter(None, [NOW.meta["layer"], prefix]))):
+    with marking(layer=".".join(filter(None, [TRACER.meta["layer"], prefix]))):
         yield
 
 

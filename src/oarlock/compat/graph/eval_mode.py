@@ -15,13 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from oarlock.base.errors import UsageError
-from oarlock.compat.graph.block import Block, Phase
-from oarlock.compat.graph.building import NOW, building_in, current_block, marking
-from oarlock.compat.graph.parts import needed_for
-from oarlock.compat.graph.program import StaticProgram, for_test_arguments
-from oarlock.compat.graph.record import kernel, own, record
+from oarlock.compat.graph.appending import kernel, own
+from oarlock.compat.graph.block import Block
+from oarlock.compat.graph.building import building_in, current_block
+from oarlock.compat.graph.cloning import call_begins, for_test_arguments, no_test_clone
+from oarlock.compat.graph.record import record
 from oarlock.compat.graph.state import TENSOR_NAMES, adopted, type_of, with_lod_of
+from oarlock.compat.graph.subgraphs import needed_for
+from oarlock.compat.graph.tracer import TRACER, Phase, marking
 from oarlock.compat.graph.variable import Variable
 from oarlock.graph._torch import pytree
 
@@ -34,10 +35,6 @@ def passed_on(x: Tensor) -> Tensor:
     return x
 
 
-def call_begins(call: "ModuleCall") -> None:
-    """A mark in the graph, which no run needs."""
-
-
 class ModuleCall:
     def __init__(
         self, module: nn.Module, recording: Callable[[], AbstractContextManager[None]]
@@ -45,7 +42,7 @@ class ModuleCall:
         self.module, self._recording, self._reads_training = module, recording, False
         self._block, self._meta, self._has_gradients = (
             current_block(),
-            NOW.meta,
+            TRACER.meta,
             torch.is_grad_enabled(),
         )
         self._earlier = dict(self._block.values), set(self._block.variables)
@@ -122,7 +119,7 @@ class ModuleCall:
             each.meta |= {"effect": False} | ({"phase": Phase.BACKWARD} if differs else {})
 
     def refuse(self, why: str) -> None:
-        raise _refusal(type(self.module).__name__, why)
+        raise no_test_clone(type(self.module).__name__, why)
 
     def _results_in_eval_mode(self) -> list[str]:
         now = {each: dict(vars(each)) for each in self._attributes}
@@ -134,27 +131,6 @@ class ModuleCall:
             _set_attributes(now)
         leaves = (x for x in pytree.tree_leaves(result) if isinstance(x, Variable | Tensor))
         return [own(adopted(each)).name for each in leaves]
-
-
-def switched_to_eval(program: StaticProgram) -> StaticProgram:
-    if program.unfollowed_module:
-        why = "was called through forward, or with no variable by position"
-        raise _refusal(program.unfollowed_module, why)
-    if not any(x.target is call_begins for each in program.blocks for x in each.body.graph.nodes):
-        return program
-    program = program.clone()
-    for block in list(program.blocks):
-        for mark in [x for x in block.body.graph.nodes if x.target is call_begins]:
-            mark.args[0].switch(block, mark)
-            block.body.graph.erase_node(mark)
-    return program
-
-
-def _refusal(module: str, why: str) -> UsageError:
-    return UsageError(
-        f"This program has no clone for tests: {module} depends on self.training, and {why}. Call "
-        "its eval(), and build the test's program apart, under program_guard."
-    )
 
 
 def _passed(x: Any) -> Any:

@@ -3,13 +3,16 @@
 import math
 import numbers
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
 
-from oarlock.base.errors import NoValueError
+from oarlock.base.dtypes import DTypeLike, to_torch_dtype
+from oarlock.base.errors import ArgumentError, NoValueError
+from oarlock.compat.graph.tracer import TRACER
+from oarlock.graph.program import TensorType
 
 FREE = -1
 _BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
@@ -32,11 +35,9 @@ class FreeSize(torch.SymInt):
     @property
     def __torch_function__(self) -> Callable[..., Any]:
         """In a module all calls are recorded anyway, and with it `zeros(n, 3)` would not parse."""
-        from oarlock.compat.graph import building, torch_calls  # late: they import this
-
-        if building.NOW.is_in_module:
+        if TRACER.is_in_module:
             raise AttributeError("__torch_function__")
-        return lambda func, types, args=(), kwargs=None: torch_calls.record_torch_call(
+        return lambda func, types, args=(), kwargs=None: TRACER.record_call(
             func, args, kwargs or {}
         )
 
@@ -95,16 +96,23 @@ class FreeSize(torch.SymInt):
         return int, (FREE,)
 
     def _compared(self, relation: Callable[[Any, Any], bool], other: object) -> Any:
-        from oarlock.compat.graph.assumptions import assumed  # late: it imports this
-
         if not isinstance(other, _NUMBERS):
             return NotImplemented
-        return assumed(FreeSize(relation, self, other))
+        return TRACER.assume(FreeSize(relation, self, other))
 
 
 def declared(shape: Sequence[Any]) -> tuple[Any, ...]:
     """With a plain -1 for each free size."""
     return tuple(FREE if isinstance(each, FreeSize) else each for each in shape)
+
+
+def type_with(shape: Sequence[int | None], dtype: DTypeLike | None) -> TensorType:
+    given = declared(shape) if isinstance(shape, Iterable) else [shape]
+    sizes = [FREE if each is None else each for each in given]
+    if not all(isinstance(each, numbers.Integral) and int(each) >= FREE for each in sizes):
+        raise ArgumentError(f"A shape is a list of sizes, with None or -1 for any, not {shape!r}.")
+    kind = torch.get_default_dtype() if dtype is None else to_torch_dtype(dtype)
+    return TensorType(tuple(map(int, sizes)), kind)
 
 
 def operator_method(apply: Callable[..., Any], function: Any, operands: Any, step: int) -> Any:

@@ -10,9 +10,9 @@ from oarlock.base import eager
 from oarlock.base.dtypes import DTypeLike
 from oarlock.base.mode import MODE
 from oarlock.base.places import Place, to_device
-from oarlock.base.stop_gradient import heeding
-from oarlock.compat.graph.building import NOW
+from oarlock.compat.graph.building import CURRENT
 from oarlock.compat.graph.modules import follow_modules
+from oarlock.compat.stop_gradient import heeding
 
 _following = contextlib.ExitStack()
 
@@ -27,19 +27,19 @@ def enable_static() -> None:
 def disable_static(place: Place | str | None = None) -> None:
     """From now on, layers compute at once, and make their tensors on that place."""
     _following.close()
-    MODE.is_static, NOW.device = False, NOW.device if place is None else to_device(place)
+    MODE.is_static, CURRENT.device = False, CURRENT.device if place is None else to_device(place)
 
 
 @contextlib.contextmanager
 def guard(place: Place | str | None = None) -> Iterator[None]:
     """Switches to eager mode for the length of a `with` block, in which `stop_gradient` works."""
-    was_static, device = MODE.is_static, NOW.device
+    was_static, device = MODE.is_static, CURRENT.device
     disable_static(place)
     try:
         with heeding():
             yield
     finally:
-        NOW.device = device
+        CURRENT.device = device
         if was_static:
             enable_static()
         else:
@@ -59,5 +59,7 @@ def to_variable(
     """
     tensor = eager.to_variable(value, name, zero_copy, dtype)
     return (
-        tensor if isinstance(value, Tensor) or NOW.device.type == "cpu" else tensor.to(NOW.device)
+        tensor
+        if isinstance(value, Tensor) or CURRENT.device.type == "cpu"
+        else tensor.to(CURRENT.device)
     )

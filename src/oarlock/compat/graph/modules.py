@@ -12,17 +12,18 @@ from torch.overrides import TorchFunctionMode
 
 from oarlock.base.errors import ArgumentError
 from oarlock.compat.graph import names
-from oarlock.compat.graph.building import NOW
+from oarlock.compat.graph.building import CURRENT
 from oarlock.compat.graph.eval_mode import ModuleCall
 from oarlock.compat.graph.free_size import declared
 from oarlock.compat.graph.record import is_symbolic, note_unfollowed_module
 from oarlock.compat.graph.shapes import leaves_of
 from oarlock.compat.graph.state import TENSOR_NAMES, adopted
 from oarlock.compat.graph.torch_calls import RANDOM_FACTORIES, record_torch_call, writes_in_place
+from oarlock.compat.graph.tracer import TRACER
 from oarlock.compat.graph.variable import Variable
 
 
-class _Recording(TorchFunctionMode):
+class _RecordAllCalls(TorchFunctionMode):
     def __torch_function__(
         self,
         func: Any,
@@ -85,7 +86,7 @@ def _assigned(owner: nn.Module, name: str, buffer: Tensor) -> Any:
     if declared(value.shape) == declared(buffer.shape):
         setattr(owner, name, buffer)
         return adopted(value).clone()
-    if NOW.main.global_block().has_var(TENSOR_NAMES.get(buffer, "")):
+    if CURRENT.main.global_block().has_var(TENSOR_NAMES.get(buffer, "")):
         raise ArgumentError(
             f"{type(owner).__name__} gives its buffer {name} another shape, which a program cannot "
             "keep for its next run. Make it at its full size, and write into it."
@@ -95,12 +96,12 @@ def _assigned(owner: nn.Module, name: str, buffer: Tensor) -> Any:
 
 @contextlib.contextmanager
 def recording_all_calls() -> Iterator[None]:
-    was_in_module, NOW.is_in_module = NOW.is_in_module, True
+    was_in_module, TRACER.is_in_module = TRACER.is_in_module, True
     try:
-        with _Recording():
+        with _RecordAllCalls():
             yield
     finally:
-        NOW.is_in_module = was_in_module
+        TRACER.is_in_module = was_in_module
 
 
 @contextlib.contextmanager
@@ -109,7 +110,7 @@ def follow_modules() -> Iterator[None]:
     recording = contextlib.ExitStack()
 
     def enter(module: nn.Module, args: Any) -> None:
-        if not NOW.is_in_module and is_symbolic(args):
+        if not TRACER.is_in_module and is_symbolic(args):
             note_unfollowed_module()
             _name_tensors(module)
             outermost.append(call := ModuleCall(module, lambda: _recording_call(module)))

@@ -5,29 +5,20 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor, fx, nn
-from torch.fx.node import map_aggregate
 
 from oarlock.base.eager import to_variable
 from oarlock.base.errors import ArgumentError, UsageError, unknown_name
 from oarlock.base.words import printable
-from oarlock.compat.graph.block import Block, Phase
-from oarlock.compat.graph.parts import reached_from
+from oarlock.compat.graph import cloning
+from oarlock.compat.graph.block import Block
 from oarlock.compat.graph.scope import Scope, global_scope
+from oarlock.compat.graph.tracer import Phase, marking
 from oarlock.compat.graph.variable import Parameter, Variable
 from oarlock.graph.program import Program, TensorType
 from oarlock.sparse.lod import LoDTensor
 
 #: What an executor provides: its device, how many examples the feed has, and the run's scope.
 DEVICE, ROWS, SCOPE = "@DEVICE", "@ROWS", "@SCOPE"
-#: The arguments that tell an operator to train or not, in Paddle's spelling and in PyTorch's.
-_FOR_TEST = {
-    "is_test": True,
-    "training": False,
-    "train": False,
-    "dropout_p": 0.0,
-    "use_input_stats": False,
-    "events": None,  # a table's shows and clicks, which only training counts
-}
 
 
 class StaticProgram(Program):
@@ -80,8 +71,6 @@ class StaticProgram(Program):
 
     def _optimized_guard(self, param_and_grads: Any) -> AbstractContextManager[None]:
         """BERT's and ERNIE's scripts decay their weights under it. A test's clone drops that."""
-        from oarlock.compat.graph.building import marking  # late: it has the default programs
-
         return marking(phase=Phase.OPTIMIZE)
 
     def calls(self) -> Iterator[fx.Node]:
@@ -90,9 +79,15 @@ class StaticProgram(Program):
 
     def clone(self, for_test: bool = False) -> "StaticProgram":
         """It shares this one's values, by name. For a test, nothing in it trains or drops out."""
-        from oarlock.compat.graph.eval_mode import switched_to_eval  # late: it records
-
-        return switched_to_eval(self)._cloned(True) if for_test else self._cloned(False)
+        if for_test and self.unfollowed_module:
+            why = "was called through forward, or with no variable by position"
+            raise cloning.no_test_clone(self.unfollowed_module, why)
+        program = self
+        if for_test and any(map(cloning.module_calls, self.blocks)):
+            program = self._cloned(for_test=False)
+            for block in list(program.blocks):
+                cloning.switch_modules_to_eval(block)
+        return program._cloned(for_test)
 
     def _cloned(self, for_test: bool) -> "StaticProgram":
         for block in self.blocks:
@@ -105,7 +100,7 @@ class StaticProgram(Program):
         for block in self.blocks[1:]:
             Block(twin, twin.blocks[block.parent_idx])
         for block, copy in zip(self.blocks, twin.blocks, strict=True):
-            _copy(block, copy, for_test)
+            cloning.copy_block(block, copy, for_test)
         return twin
 
     def state_dict(self, mode: str = "all", scope: Scope | None = None) -> dict[str, Any]:
@@ -194,72 +189,3 @@ def held_in(scope: Scope, name: str) -> LoDTensor:
 
 def _table_or_tensor(scope: Scope, name: str) -> Any:
     return getattr(scope.find_var(name), "table", None) or held_in(scope, name)
-
-
-def _copy(block: Block, twin: Block, for_test: bool) -> None:
-    copies: dict[fx.Node, fx.Node] = {}
-    keeps_taps = any(node.meta.get("of_parameters") is False for node in block.body.graph.nodes)
-
-    learning = _learning(block) if for_test else ()
-
-    def copied(value: Any) -> Any:
-        if isinstance(value, Block):
-            return twin.program.blocks[value.idx]
-        return copies[value] if isinstance(value, fx.Node) else value
-
-    for node in block.body.graph.nodes:
-        if node.op == "placeholder":
-            new = twin.body.add_input(node.meta["key"], node.meta["role"], node.meta["type"])
-        elif for_test and node.meta.get("is_tap") and not keeps_taps and node.args[0] in copies:
-            copies[node] = copies[node.args[0]]
-            continue
-        elif for_test and (
-            node.meta.get("phase", Phase.FORWARD) is not Phase.FORWARD
-            or not all(each in copies for each in node.all_input_nodes)
-            or node in learning
-        ):
-            continue
-        else:
-            args, kwargs = map_aggregate((node.args, node.kwargs), copied)
-            new = twin.add(
-                node.target, args, for_test_arguments(node, kwargs) if for_test else kwargs
-            )
-        new.meta.update(node.meta)
-        if for_test and node.meta.get("op") == "batch_norm":
-            new.meta["effect"] = False
-        copies[node] = new
-    twin.values = {name: copies[node] for name, node in block.values.items() if node in copies}
-    twin.values = twin.body.inputs | twin.values
-    twin.arguments, twin.results = block.arguments, block.results
-    twin.heeded = {} if for_test else dict(block.heeded)
-    for name, variable in block.variables.items():
-        is_used = isinstance(variable, Parameter) or name in twin.values
-        if (
-            is_used
-            or variable.is_data
-            or not (for_test and name in block.values and variable.tensor_type)
-        ):
-            twin.declare(variable)
-    for name in [name for name, node in twin.body.inputs.items() if for_test and not node.users]:
-        if twin.body.inputs[name].meta["role"] == "buffer" and name not in twin.written():
-            del twin.variables[name], twin.values[name]  # such as an optimizer's state
-            twin.body.graph.erase_node(twin.body.inputs.pop(name))
-
-
-def _learning(block: Block) -> set[fx.Node]:
-    """The writes of the forward phase that train: steps by hand, and batch norm's count."""
-    nodes = block.body.graph.nodes
-    from_gradients = reached_from((x for x in nodes if "of_parameters" in x.meta), nodes)
-    return {
-        node
-        for node in nodes
-        if isinstance(block.find(name := node.meta.get("name", "")), Parameter)
-        and (node in from_gradients or name.endswith(".num_batches_tracked"))
-    }
-
-
-def for_test_arguments(node: fx.Node, kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    statistics = kwargs.get("running_mean", node.args[1] if node.args[1:] else True)
-    if node.meta.get("op") in ("batch_norm", "instance_norm") and statistics is None:
-        return dict(kwargs)
-    return dict(kwargs) | {name: value for name, value in _FOR_TEST.items() if name in kwargs}

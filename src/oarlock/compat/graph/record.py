@@ -2,50 +2,34 @@
 
 import functools
 import inspect
-import operator
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from oarlock.base.errors import (
-    ArgumentError,
     ArgumentTypeError,
     NoValueError,
     OarlockError,
     OperatorError,
 )
-from oarlock.base.sites import LIBRARIES, call_site
-from oarlock.base.stop_gradient import call_heeding
-from oarlock.compat.graph import names, shapes
-from oarlock.compat.graph.block import Block, Phase
-from oarlock.compat.graph.building import NOW, current_block
+from oarlock.base.sites import LIBRARIES
+from oarlock.compat.graph import shapes
+from oarlock.compat.graph.appending import Types, append_operator, constant, kernel
+from oarlock.compat.graph.building import CURRENT
 from oarlock.compat.graph.free_size import FREE, FreeSize
 from oarlock.compat.graph.shapes import leaves_of
+from oarlock.compat.graph.state import adopted
+from oarlock.compat.graph.tracer import TRACER
 from oarlock.compat.graph.variable import Variable
-from oarlock.graph.program import TensorType
+from oarlock.compat.stop_gradient import call_heeding
 
-#: Of one result or of several. None is for what is no tensor.
-Types: TypeAlias = TensorType | list[TensorType | None] | None
-#: A variable, or in eager mode a tensor.
-Value: TypeAlias = Any
-
-#: By the names under which saved programs call them, so none may change or go.
-KERNELS: dict[str, Callable[..., Any]] = {}
 _INFERRED: Any = object()
-
-
-def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets saved programs call it."""
-    name = function.__name__.strip("_")
-    assert KERNELS.setdefault(name, function) is function, name
-    function.op_type = name  # type: ignore[attr-defined]
-    return function
 
 
 def op(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -102,10 +86,7 @@ def record(
     op_type: str | None = None,
 ) -> Any:
     """The call's results, as variables."""
-    from oarlock.compat.graph.state import adopted  # late: it records too
-
-    block = current_block()
-    if not NOW.is_in_module:
+    if not TRACER.is_in_module:
         note_unfollowed_module()
     op_type = op_type or getattr(function, "op_type", function.__name__.strip("_"))
     if function is not constant:
@@ -125,20 +106,7 @@ def record(
         else:
             pairs, rebuild = zip(small, large, strict=True), type(small)
             types = [None if x is None else shapes.type_from(x, y) for x, y in pairs]
-    meta = NOW.meta | {"op": op_type, "site": call_site(), "effect": effect, "type": types}
-    meta["backward"] = meta["phase"] is Phase.BACKWARD
-    node = block.add(
-        function, _with_nodes(block, tuple(args)), _with_nodes(block, dict(kwargs)), **meta
-    )
-    stem = f"{name or names.generate(f'{op_type}_op')}.tmp"
-    if not isinstance(types, list):
-        results = [_named(block, node, stem)]
-    else:
-        items = (
-            block.add(operator.getitem, (node, index), {}, type=each, phase=meta["phase"])
-            for index, each in enumerate(types)
-        )
-        results = [_named(block, each, stem) for each in items]
+    results = append_operator(function, args, kwargs, types, op_type, name, effect)
     if is_inferred:
         _pass_lod_on(leaves_of((args, kwargs)), results)
         for each in () if torch.is_grad_enabled() else results:
@@ -154,39 +122,7 @@ def note_unfollowed_module() -> None:
         if "training" in code.co_names and not code.co_filename.startswith(LIBRARIES):
             module = frame.f_locals.get("self")
             if isinstance(module, torch.nn.Module) and module.training:
-                NOW.main.unfollowed_module = type(module).__name__
-
-
-@kernel
-def constant(value: Tensor, device: Any) -> Tensor:
-    return value.to(device)
-
-
-def own(variable: Variable, block: Block | None = None) -> Variable:
-    """The variable of that name in the program that is being built."""
-    block = block or current_block()
-    if (found := block.find(variable.name)) is not None:
-        return found
-    if variable.persistable:  # its value is the scope's
-        return block.program.global_block().declare(variable)
-    is_ours = variable.block.program is block.program
-    where = "a branch or a loop that has ended" if is_ours else "another program"
-    raise ArgumentError(f"{variable.name} belongs to {where}.")
-
-
-def overwrite(target: Variable, fresh: Variable) -> Variable:
-    """Gives a variable the result of the latest operator, as its new value."""
-    block, target = current_block(), own(target)
-    if not block.has_value(target.name) or not target.shape:
-        target.tensor_type = fresh.tensor_type
-        target.lod = fresh.lod
-        target.lod_level = fresh.lod_level
-    for each in (x for x in target.derived if x.derivation):  # they keep the old value
-        each.block.read(each.name)
-        each.derivation = None
-    target.derivation, target.derived = None, []
-    block.renew(target, fresh)
-    return target
+                CURRENT.main.unfollowed_module = type(module).__name__
 
 
 def _tried(function: Any, op_type: str, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -210,24 +146,6 @@ def _plain_result(function: Any, args: Sequence[Any], small: Any, large: Any) ->
     if small != large or function.__name__ in ("equal", "allclose", "is_nonzero"):
         raise NoValueError(f"What {function.__name__} returns is known only when the program runs.")
     return small
-
-
-def _with_nodes(block: Block, tree: Any) -> Any:
-    def one(leaf: Any) -> Any:
-        if isinstance(leaf, FreeSize):
-            return block.add(leaf.function, _with_nodes(block, tuple(leaf.args)), {}, type=None)
-        return block.read(own(leaf, block).name) if isinstance(leaf, Variable) else leaf
-
-    return map_aggregate(tree, one)
-
-
-def _named(block: Block, node: fx.Node, stem: str) -> Variable:
-    while block.find(name := names.generate(stem)) is not None:  # the counts may have restarted
-        pass
-    node.meta["name"], block.values[name] = name, node
-    result = block.declare(Variable(block, name, node.meta["type"]))
-    result.is_result = True
-    return result
 
 
 def _pass_lod_on(leaves: list[Any], results: list[Variable]) -> None:

@@ -8,7 +8,7 @@ from oarlock.base.errors import ArgumentTypeError
 from oarlock.sparse.lod import LoDTensor
 
 
-class Slot:
+class ScopeVariable:
     """A scope's variable."""
 
     def __init__(self) -> None:
@@ -24,15 +24,15 @@ class Scope:
     """Values by name. A scope also sees those of its parents."""
 
     def __init__(self) -> None:
-        self._slots: dict[str, Slot] = {}
+        self._slots: dict[str, ScopeVariable] = {}
         self._parent: Scope | None = None
         self._kids: list[Scope] = []
 
-    def var(self, name: str) -> Slot:
+    def var(self, name: str) -> ScopeVariable:
         """This scope's own, which is made if need be."""
-        return self._slots.setdefault(name, Slot())
+        return self._slots.setdefault(name, ScopeVariable())
 
-    def find_var(self, name: str) -> Slot | None:
+    def find_var(self, name: str) -> ScopeVariable | None:
         """The variable of that name, here or in a parent, or None. See its `get_tensor()`."""
         return self._slots.get(name) or (self._parent.find_var(name) if self._parent else None)
 

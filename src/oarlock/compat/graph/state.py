@@ -1,23 +1,21 @@
 """The variables that no operator computes: feeds, persistables, and PyTorch's own tensors."""
 
-from collections.abc import Callable, Iterable, Sequence
-from numbers import Integral
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from oarlock.base.dtypes import DTypeLike, to_torch_dtype
+from oarlock.base.dtypes import DTypeLike
 from oarlock.base.eager import to_variable
 from oarlock.base.errors import ArgumentError
 from oarlock.compat.graph import names
-from oarlock.compat.graph.block import Block, Phase
-from oarlock.compat.graph.building import NOW, device, marking, program_guard, require_static
-from oarlock.compat.graph.free_size import declared
-from oarlock.compat.graph.record import Value, constant, overwrite, own, record
-from oarlock.compat.graph.variable import FREE, Parameter, Variable
+from oarlock.compat.graph.appending import append_operator, constant, overwrite, own
+from oarlock.compat.graph.building import CURRENT, device, program_guard, require_static
+from oarlock.compat.graph.free_size import type_with
+from oarlock.compat.graph.tracer import Phase, marking
+from oarlock.compat.graph.variable import Parameter, Value, Variable
 from oarlock.graph._torch import without_overrides
 from oarlock.graph.program import TensorType
 
@@ -37,7 +35,7 @@ def data(
     require_static("data")
     if not isinstance(name, str) or not name or name.startswith("@"):
         raise ArgumentError(f"A variable's name is some text without a leading @, not {name!r}.")
-    block = NOW.main.global_block()
+    block = CURRENT.main.global_block()
     variable = block.declare(Variable(block, name, type_with(shape, dtype)))
     variable.is_data = variable.stop_gradient = True
     if lod_level:
@@ -75,41 +73,18 @@ def type_of(x: Value) -> TensorType:
     return x.tensor_type if isinstance(x, Variable) and x.tensor_type else TensorType.of(x)
 
 
-def type_with(shape: Sequence[int | None], dtype: DTypeLike | None) -> TensorType:
-    given = declared(shape) if isinstance(shape, Iterable) else [shape]
-    sizes = [FREE if each is None else each for each in given]
-    if not all(isinstance(each, Integral) and int(each) >= FREE for each in sizes):
-        raise ArgumentError(f"A shape is a list of sizes, with None or -1 for any, not {shape!r}.")
-    kind = torch.get_default_dtype() if dtype is None else to_torch_dtype(dtype)
-    return TensorType(tuple(map(int, sizes)), kind)
-
-
-def undefined(
-    block: Block,
-    name: str | None = None,
-    shape: Sequence[int] | None = None,
-    dtype: DTypeLike | None = None,
-    persistable: bool = False,
-) -> Variable:
-    variable = Variable(
-        block, name or names.generate("_generated_var"), type_with(shape or (), dtype)
-    )
-    variable.persistable = persistable
-    return block.declare(variable)
-
-
 def persistable(kind: type[_V], name: str, type: TensorType, initial: Callable[[], Variable]) -> _V:
     """Declared in both default programs. The same name twice is one variable."""
-    main, startup = NOW.main.global_block(), NOW.startup.global_block()
+    main, startup = CURRENT.main.global_block(), CURRENT.startup.global_block()
     for block in (main, startup):
         earlier = block.find(name)
         if earlier is not None and not (earlier.persistable and earlier.tensor_type == type):
             raise ArgumentError(f"There is already {earlier}, so that name cannot be {type} too.")
     variable = kind(main, name, type)
     variable.persistable = True
-    NOW.startup.is_startup = True
+    CURRENT.startup.is_startup = True
     if name not in startup.values:
-        with program_guard(NOW.startup), marking(phase=Phase.FORWARD, stage=None):
+        with program_guard(CURRENT.startup), marking(phase=Phase.FORWARD, stage=None):
             overwrite(startup.declare(variable), initial())
     return main.variables[name] if main.has_var(name) else main.declare(variable)  # type: ignore[return-value]
 
@@ -132,13 +107,13 @@ def adopted(value: Any) -> Any:
             arguments = {"value": tensor.detach(), "device": device()}
             if not is_state:  # the script may go on to write into it
                 arguments["value"] = tensor.detach().clone()
-        return record(constant, (), arguments, TensorType.of(tensor))
+        return append_operator(constant, (), arguments, TensorType.of(tensor), "constant")[0]
 
     is_parameter = isinstance(tensor, nn.Parameter)
     if not (is_state := is_parameter or tensor in TENSOR_NAMES):
         return held()
     name = TENSOR_NAMES.get(tensor) or TENSOR_NAMES.setdefault(tensor, names.generate("parameter"))
-    is_new = not NOW.main.global_block().has_var(name)
+    is_new = not CURRENT.main.global_block().has_var(name)
     variable = persistable(Parameter, name, TensorType.of(tensor), held)
     if is_new:
         if attr := getattr(tensor, "attr", None):

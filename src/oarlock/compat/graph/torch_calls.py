@@ -10,9 +10,10 @@ from torch.fx.node import map_aggregate
 
 from oarlock.base.errors import ArgumentError
 from oarlock.compat.graph import views
+from oarlock.compat.graph.appending import kernel, overwrite, own
 from oarlock.compat.graph.building import device
 from oarlock.compat.graph.free_size import FREE, declared
-from oarlock.compat.graph.record import kernel, overwrite, own, record
+from oarlock.compat.graph.record import record
 from oarlock.compat.graph.state import adopted
 from oarlock.compat.graph.variable import Variable
 

@@ -4,7 +4,7 @@ import functools
 import numbers
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 import torch
@@ -12,15 +12,14 @@ from torch import Tensor
 
 from oarlock.base.dtypes import DTypeLike, to_torch_dtype
 from oarlock.base.errors import NoValueError
-from oarlock.base.stop_gradient import is_trained
 from oarlock.base.words import printable
 from oarlock.compat.graph.free_size import FREE, FreeSize, operator_method
+from oarlock.compat.graph.tracer import TRACER
+from oarlock.compat.stop_gradient import is_trained
 from oarlock.graph.program import TensorType
 
-if TYPE_CHECKING:
-    from oarlock.compat.graph.block import Block
-
-__all__ = ["FREE", "OPERATORS", "Parameter", "Variable"]
+#: A layer takes and returns variables in static mode, and tensors in eager mode.
+Value: TypeAlias = Any
 
 _ARITHMETIC = (
     "add",
@@ -41,9 +40,7 @@ _READ_VALUES = ("item", "tolist", "numpy", "backward", "register_hook")
 
 
 def _record(function: Any, *args: Any, **kwargs: Any) -> Any:
-    from oarlock.compat.graph.torch_calls import record_torch_call  # late: it makes Variables
-
-    return record_torch_call(function, args, kwargs)
+    return TRACER.record_call(function, args, kwargs)
 
 
 class Variable:
@@ -53,9 +50,11 @@ class Variable:
     __hash__ = object.__hash__
     device, is_nested, is_cuda = torch.device("cpu"), False, False  # modules ask
 
-    def __init__(self, block: "Block", name: str, type: TensorType | None) -> None:
+    def __init__(self, block: Any, name: str, type: TensorType | None) -> None:
         """Without a type it is no tensor, but such as a LoD or the device."""
-        self.block, self.name, self.tensor_type = block, name, type
+        #: The `Block` that declares it.
+        self.block = block
+        self.name, self.tensor_type = name, type
         self.persistable, self.is_data, self._stops = False, False, False
         #: Whether an operator has made it.
         self.is_result = False
@@ -182,14 +181,14 @@ class Variable:
 class Parameter(Variable):
     """A persistable `Variable` with the fields of its `ParamAttr`."""
 
-    def __init__(self, block: "Block", name: str, type: TensorType) -> None:
+    def __init__(self, block: Any, name: str, type: TensorType) -> None:
         super().__init__(block, name, type)
         self.persistable, self.need_clip = True, True
         self.optimize_attr = {"learning_rate": 1.0}
         self.regularizer: Any = None
         self.gradient_clip_attr: Any = None
         #: The dim along which `split` has cut it, and into how many parts.
-        self.cut: tuple[int, int] | None = None
+        self.sharding: tuple[int, int] | None = None
         #: The module's own parameter, which may be frozen or thawed at any time.
         self.tensor: Tensor | None = None
 
@@ -217,9 +216,7 @@ def _augmented(method: Any) -> Callable[[Variable, Any], Any]:
     """In a module `+=` writes in place, as in PyTorch. Elsewhere it does not, as in Paddle."""
 
     def assignment(self: Variable, other: Any) -> Any:
-        from oarlock.compat.graph.building import NOW  # late: its programs have Variables
-
-        return _record(method, self, other) if NOW.is_in_module else NotImplemented
+        return _record(method, self, other) if TRACER.is_in_module else NotImplemented
 
     return assignment
 

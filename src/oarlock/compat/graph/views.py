@@ -14,9 +14,11 @@ from torch import Tensor
 
 from oarlock.base.errors import ArgumentError
 from oarlock.compat.graph import shapes
-from oarlock.compat.graph.building import NOW, building_in, current_block, marking
-from oarlock.compat.graph.record import constant, kernel, record
+from oarlock.compat.graph.appending import constant, kernel
+from oarlock.compat.graph.building import building_in, current_block
+from oarlock.compat.graph.record import record
 from oarlock.compat.graph.state import type_of
+from oarlock.compat.graph.tracer import TRACER, marking
 from oarlock.compat.graph.variable import Variable
 
 _DETACHING: list[Any] = [Tensor.detach, torch.detach, Tensor.data.__get__]  # type: ignore[attr-defined]
@@ -41,7 +43,7 @@ class Derivation:
     kwargs: Mapping[str, Any]
     #: Among several results.
     index: int | None
-    meta: Mapping[str, Any] = field(default_factory=lambda: NOW.meta)
+    meta: Mapping[str, Any] = field(default_factory=lambda: TRACER.meta)
 
     def applied_to(self, base: Variable) -> Variable:
         results = record(self.function, (base, *self.args), self.kwargs)

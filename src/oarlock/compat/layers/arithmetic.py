@@ -10,7 +10,8 @@ from torch import Tensor
 
 from oarlock.base.eager import as_list
 from oarlock.base.errors import ArgumentError, unknown_name
-from oarlock.compat.graph.record import Value, op
+from oarlock.compat.graph.record import op
+from oarlock.compat.graph.variable import Value
 from oarlock.compat.layers.creation import into
 
 Dims = int | Sequence[int] | None

@@ -9,12 +9,14 @@ from torch import Tensor
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
 from oarlock.base.mode import in_dynamic_mode
 from oarlock.compat.graph import names
+from oarlock.compat.graph.appending import kernel, overwrite, own
 from oarlock.compat.graph.block import Block
 from oarlock.compat.graph.building import current_block
-from oarlock.compat.graph.parts import effects_in, run_block
-from oarlock.compat.graph.record import Value, kernel, overwrite, own, record
+from oarlock.compat.graph.free_size import FREE
+from oarlock.compat.graph.record import record
 from oarlock.compat.graph.state import type_of, with_lod, with_lod_of
-from oarlock.compat.graph.variable import FREE, Variable
+from oarlock.compat.graph.subgraphs import effects_in, run_block
+from oarlock.compat.graph.variable import Value, Variable
 from oarlock.compat.layers.creation import assign
 from oarlock.graph._torch import pytree
 from oarlock.graph.program import TensorType

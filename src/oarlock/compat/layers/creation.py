@@ -11,18 +11,11 @@ from oarlock.base.dtypes import DTypeLike, to_torch_dtype
 from oarlock.base.eager import to_variable
 from oarlock.base.words import printable_lines
 from oarlock.compat.graph import names, state
-from oarlock.compat.graph.building import device, require_static
-from oarlock.compat.graph.record import (
-    Value,
-    apply,
-    constant,
-    is_symbolic,
-    kernel,
-    op,
-    overwrite,
-    record,
-)
-from oarlock.compat.graph.variable import FREE, Variable
+from oarlock.compat.graph.appending import constant, kernel, overwrite
+from oarlock.compat.graph.building import CURRENT, device, require_static
+from oarlock.compat.graph.free_size import FREE, type_with
+from oarlock.compat.graph.record import apply, is_symbolic, op, record
+from oarlock.compat.graph.variable import Value, Variable
 from oarlock.graph.program import TensorType
 
 __all__ = [
@@ -57,7 +50,7 @@ def data(
     stop_gradient: bool = True,
 ) -> Variable:
     """`fluid.data`, with a batch axis put in front unless the shape has a free one."""
-    sizes = state.type_with(shape, dtype).shape
+    sizes = type_with(shape, dtype).shape
     has_batch = not append_batch_size or FREE in sizes
     variable = state.data(name, sizes if has_batch else [FREE, *sizes], dtype, lod_level)
     variable.stop_gradient = stop_gradient
@@ -69,7 +62,7 @@ def made(function: Any, shape: Shape, dtype: DTypeLike, **arguments: Any) -> Val
     if isinstance(shape, Variable | Tensor):
         shape = list(shape)
     shape = [each.item() if isinstance(each, np.generic) else each for each in shape]
-    type = state.type_with([FREE if is_symbolic(x) else int(x) for x in shape], dtype)
+    type = type_with([FREE if is_symbolic(x) else int(x) for x in shape], dtype)
     return apply(function, type, shape=shape, dtype=type.dtype, device=device(), **arguments)
 
 
@@ -215,7 +208,7 @@ def into(out: Value, fresh: Value) -> Value:
 def create_tensor(dtype: DTypeLike, name: str | None = None, persistable: bool = False) -> Variable:
     """A variable for `assign` to give a value and a shape."""
     require_static("create_tensor")
-    return state.undefined(device().block, name, None, dtype, persistable)
+    return CURRENT.main.global_block().create_var(name, None, dtype, persistable)
 
 
 def create_global_var(
@@ -228,10 +221,10 @@ def create_global_var(
 ) -> Variable:
     """A variable that the startup program fills. Unless it is persistable, each run does."""
     require_static("create_global_var")
-    name, type = name or names.generate("global_var"), state.type_with(shape, dtype)
+    name, type = name or names.generate("global_var"), type_with(shape, dtype)
     if persistable:
         return state.persistable(Variable, name, type, lambda: fill_constant(shape, dtype, value))
-    variable = state.undefined(device().block, name, shape, dtype)
+    variable = CURRENT.main.global_block().create_var(name, shape, dtype)
     return overwrite(variable, fill_constant(shape, dtype, value))
 
 

@@ -10,7 +10,7 @@ import torch
 
 from oarlock.base.eager import to_variable
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
-from oarlock.compat.graph.record import Value
+from oarlock.compat.graph.variable import Value
 from oarlock.compat.layers import creation
 from oarlock.graph.program import TensorType
 

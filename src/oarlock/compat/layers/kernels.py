@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from oarlock.base.errors import ArgumentError, OperatorError, unknown_name
-from oarlock.compat.graph.record import kernel, op
+from oarlock.compat.graph.appending import kernel
+from oarlock.compat.graph.record import op
 
 Size = int | Sequence[int]
 #: A size for all sides, or one or two for each axis; or "SAME" or "VALID".

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from oarlock.base.dtypes import DTypeLike, to_torch_dtype
-from oarlock.compat.graph.free_size import declared
-from oarlock.compat.graph.record import Value, apply, is_symbolic, op
-from oarlock.compat.graph.variable import FREE, Variable
+from oarlock.compat.graph.free_size import FREE, declared
+from oarlock.compat.graph.record import apply, is_symbolic, op
+from oarlock.compat.graph.variable import Value, Variable
 from oarlock.compat.layers.arithmetic import activated
 from oarlock.graph.program import TensorType
 

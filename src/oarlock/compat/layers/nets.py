@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 
 from oarlock.base.errors import ArgumentError
-from oarlock.compat.graph.record import Value
+from oarlock.compat.graph.variable import Value
 from oarlock.compat.layers.kernels import Padding, Size
 from oarlock.compat.layers.neural import batch_norm, conv2d, dropout, fc, pool2d
 from oarlock.compat.layers.parameters import Attr

@@ -10,16 +10,16 @@ from oarlock.base.dtypes import DTypeLike
 from oarlock.base.eager import as_list
 from oarlock.base.errors import ArgumentError, unknown_name
 from oarlock.base.mode import MODE
-from oarlock.compat.graph.building import NOW
-from oarlock.compat.graph.free_size import declared
-from oarlock.compat.graph.record import Value, record
-from oarlock.compat.graph.variable import FREE
+from oarlock.compat.graph.building import CURRENT
+from oarlock.compat.graph.free_size import FREE, declared
+from oarlock.compat.graph.record import record
+from oarlock.compat.graph.variable import Value
 from oarlock.compat.layers import kernels
 from oarlock.compat.layers.arithmetic import activated, sums
 from oarlock.compat.layers.initializer import Constant, Normal
 from oarlock.compat.layers.kernels import Padding, Size, is_channels_last, per_axis, pool2d
 from oarlock.compat.layers.manipulation import without_last_axis
-from oarlock.compat.layers.parameters import Attr, Weights, create_parameter
+from oarlock.compat.layers.parameters import Attr, ParameterFactory, create_parameter
 
 __all__ = ["batch_norm", "conv2d", "conv2d_transpose", "create_parameter", "dropout", "embedding"]
 __all__ += ["fc", "group_norm", "layer_norm", "pool2d"]
@@ -55,7 +55,7 @@ def fc(
     attrs = list(param_attr) if isinstance(param_attr, list | tuple) else [param_attr] * len(inputs)
     if len(attrs) != len(inputs):
         raise ArgumentError(f"fc has {len(inputs)} inputs, but {len(attrs)} of param_attr.")
-    layer, terms = Weights("fc", name, inputs[0].dtype), list[Value]()
+    layer, terms = ParameterFactory("fc", name, inputs[0].dtype), list[Value]()
     shapes = ([size_of(each.shape[num_flatten_dims:]), size] for each in inputs)
     weights, bias = [*map(layer.weight, attrs, shapes)], layer.bias(bias_attr, [size])
     for x, weight in zip(inputs, weights, strict=True):
@@ -88,7 +88,7 @@ def embedding_v2(
     """The rows of a `[vocabulary, dim]` table, as a new last axis. `padding_idx` gives zeros."""
     if not isinstance(size, Sized) or len(size) != 2:
         raise ArgumentError(f"An embedding's size is [vocabulary, dim], not {size}.")
-    layer = Weights("embedding", None, dtype)
+    layer = ParameterFactory("embedding", None, dtype)
     table = layer.weight(param_attr, size)
     return kernels.lookup_table(input, table, padding_idx, is_sparse, name=layer.name)
 
@@ -99,7 +99,7 @@ def embedding(input: Value, size: Sequence[int], *args: Any, **kwargs: Any) -> V
 
 
 def filters(
-    layer: Weights, attr: Attr, channels: int, count: int, size: list[int], groups: int
+    layer: ParameterFactory, attr: Attr, channels: int, count: int, size: list[int], groups: int
 ) -> Value:
     (channels,) = declared([channels])
     if channels != FREE and (channels % groups or count % groups):
@@ -126,7 +126,7 @@ def conv2d(
     data_format: str = "NCHW",
 ) -> Value:
     """A convolution. `padding` may also be four sides, `"SAME"` or `"VALID"`."""
-    layer = Weights("conv2d", name, input.dtype)
+    layer = ParameterFactory("conv2d", name, input.dtype)
     last = is_channels_last(data_format)
     groups = groups or 1
     channels = input.shape[-1 if last else 1]
@@ -163,7 +163,7 @@ def conv2d_transpose(
             (wanted - (size - 1) * step + 2 * side - 1) // gap + 1
             for size, wanted, step, side, gap in zip(input.shape[2:], *sizes, strict=True)
         ]
-    layer, groups = Weights("conv2d_transpose", name, input.dtype), groups or 1
+    layer, groups = ParameterFactory("conv2d_transpose", name, input.dtype), groups or 1
     weight = layer.weight(
         param_attr, [input.shape[1], num_filters // groups, *per_axis(filter_size, 2)]
     )
@@ -190,7 +190,7 @@ def batch_norm(
     use_global_stats: bool = False,
 ) -> Value:
     """Each run keeps `momentum` of the running mean and of the running, biased, variance."""
-    layer, last = Weights("batch_norm", name, input.dtype), is_channels_last(data_layout)
+    layer, last = ParameterFactory("batch_norm", name, input.dtype), is_channels_last(data_layout)
     size = input.shape[-1 if last else 1]
     arguments = {
         "input": input,
@@ -219,7 +219,7 @@ def layer_norm(
     name: str | None = None,
 ) -> Value:
     """Over the axes from `begin_norm_axis` on. Its parameters are flat."""
-    layer = Weights("layer_norm", name, input.dtype)
+    layer = ParameterFactory("layer_norm", name, input.dtype)
     shape = [size_of(input.shape[begin_norm_axis:])]
     weight = layer.weight(scale and param_attr, shape, Constant(1.0))
     bias = layer.bias(shift and bias_attr, shape)
@@ -242,7 +242,7 @@ def group_norm(
     As in Paddle, it has only the parameters that are given attrs.
     """
     require_channels_first("group_norm", data_layout)
-    layer, shape = Weights("group_norm", name, input.dtype), [input.shape[1]]
+    layer, shape = ParameterFactory("group_norm", name, input.dtype), [input.shape[1]]
     weight = layer.weight(param_attr or False, shape, Constant(1.0))
     bias = layer.bias(bias_attr or False, shape)
     return activated(F.group_norm(input, groups, weight, bias, epsilon), act, layer.name)
@@ -261,6 +261,6 @@ def dropout(
         raise unknown_name("dropout_implementation", str(dropout_implementation), _DROPOUTS)
     if not 0 <= dropout_prob <= 1:
         raise ArgumentError(f"dropout_prob must be from 0 to 1, not {dropout_prob}.")
-    is_test = not (MODE.is_static or NOW.trains) if is_test is None else is_test
+    is_test = not (MODE.is_static or CURRENT.trains) if is_test is None else is_test
     upscales = dropout_implementation == _DROPOUTS[1]
     return kernels.dropout(x, dropout_prob, is_test, seed, upscales, name=name)

@@ -11,8 +11,9 @@ from oarlock.base.dtypes import DTypeLike
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
 from oarlock.compat.graph import names, state
 from oarlock.compat.graph.building import eagerly, require_static
-from oarlock.compat.graph.record import Value, op
-from oarlock.compat.graph.variable import FREE, Parameter
+from oarlock.compat.graph.free_size import FREE, type_with
+from oarlock.compat.graph.record import op
+from oarlock.compat.graph.variable import Parameter, Value
 from oarlock.compat.layers.initializer import (
     GLOBAL,
     Constant,
@@ -66,7 +67,7 @@ def _norm_except(v: Tensor, dim: int | None) -> Tensor:
     return torch.linalg.vector_norm(v, 2, others, keepdim=True) if others else v.abs()
 
 
-class Weights:
+class ParameterFactory:
     """One layer's: `fc_0.w_0`, `fc_0.b_0` and so on."""
 
     def __init__(self, kind: str, name: str | None, dtype: DTypeLike | None) -> None:
@@ -90,7 +91,7 @@ class Weights:
     ) -> Value:
         if given is False:
             return None
-        attr, type = as_attr(given), state.type_with(shape, self._dtype)
+        attr, type = as_attr(given), type_with(shape, self._dtype)
         name = attr.name or names.generate(f"{self.name}.{letter}")
         if FREE in type.shape:
             raise ArgumentError(f"{name} would be {type}. Only the input's batch axis may be free.")
@@ -114,7 +115,7 @@ class Weights:
         return v * (g / norm)
 
 
-class EagerWeights(Weights):
+class EagerParameterFactory(ParameterFactory):
     """They are PyTorch's parameters, in either mode."""
 
     def _begin(self, kind: str) -> None:
@@ -141,7 +142,7 @@ def create_parameter(
     default_initializer: Initializer | None = None,
 ) -> Value:
     """A parameter that belongs to no layer."""
-    weights = Weights("create_parameter", name, dtype)
+    weights = ParameterFactory("create_parameter", name, dtype)
     make = weights.bias if is_bias else weights.weight
     return make(name if attr is None else attr, shape, checked_initializer(default_initializer))
 

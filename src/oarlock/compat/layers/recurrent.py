@@ -8,12 +8,14 @@ from torch.autograd.function import once_differentiable
 
 from oarlock.base.dtypes import DTypeLike
 from oarlock.base.errors import ArgumentError
-from oarlock.compat.graph.record import Value, apply, kernel
+from oarlock.compat.graph.appending import kernel
+from oarlock.compat.graph.free_size import FREE
+from oarlock.compat.graph.record import apply
 from oarlock.compat.graph.sequences import Packing, Sequences
 from oarlock.compat.graph.state import lod_of, with_lod_of
-from oarlock.compat.graph.variable import FREE, Variable
+from oarlock.compat.graph.variable import Value, Variable
 from oarlock.compat.layers.arithmetic import activation
-from oarlock.compat.layers.parameters import Attr, Weights
+from oarlock.compat.layers.parameters import Attr, ParameterFactory
 from oarlock.compat.layers.sequences import checked
 from oarlock.graph.program import TensorType
 
@@ -140,7 +142,7 @@ def dynamic_lstm(
         raise ArgumentError(
             f"dynamic_lstm needs a bias, and `size` columns, 4 x hidden, not {input}."
         )
-    layer, hidden = Weights("lstm", name, dtype), size // 4
+    layer, hidden = ParameterFactory("lstm", name, dtype), size // 4
     arguments = {"x": input, "lod": lod_of(input), "h_0": h_0, "c_0": c_0, "is_reverse": is_reverse}
     arguments["weight"] = layer.weight(param_attr, [hidden, size])
     arguments["bias"] = layer.bias(bias_attr, [1, (7 if use_peepholes else 4) * hidden])
@@ -232,7 +234,7 @@ def dynamic_gru(
     """The hidden state at every step. `input` is already projected to `3 * size`."""
     if input.shape[1:] != (3 * size,):
         raise ArgumentError(f"dynamic_gru of size {size} needs {3 * size} columns, not {input}.")
-    layer = Weights("gru", None, input.dtype)
+    layer = ParameterFactory("gru", None, input.dtype)
     arguments = {"x": input, "lod": lod_of(input), "h_0": h_0, "is_reverse": is_reverse}
     arguments["weight"] = layer.weight(param_attr, [size, 3 * size])
     arguments["bias"] = layer.bias(bias_attr, [1, 3 * size])

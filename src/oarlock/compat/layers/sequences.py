@@ -9,13 +9,14 @@ from torch import Tensor
 
 from oarlock.base.dtypes import DTypeLike, to_torch_dtype
 from oarlock.base.errors import ArgumentError, unknown_name
-from oarlock.compat.graph.free_size import declared
-from oarlock.compat.graph.record import Value, apply, kernel, op
+from oarlock.compat.graph.appending import kernel
+from oarlock.compat.graph.free_size import FREE, declared
+from oarlock.compat.graph.record import apply, op
 from oarlock.compat.graph.sequences import Sequences
 from oarlock.compat.graph.state import lod_of, type_of, with_lod, with_lod_of
-from oarlock.compat.graph.variable import FREE, Variable
+from oarlock.compat.graph.variable import Value, Variable
 from oarlock.compat.layers.arithmetic import activated
-from oarlock.compat.layers.parameters import Attr, Weights
+from oarlock.compat.layers.parameters import Attr, ParameterFactory
 from oarlock.graph.program import TensorType
 from oarlock.sparse.lod import LoDTensor
 
@@ -148,7 +149,7 @@ def sequence_conv(
     """Step t sees the rows from `t - filter_size // 2` on, with zeros outside its own sequence."""
     if filter_stride != 1:
         raise ArgumentError("sequence_conv has no other filter_stride than 1, as in Paddle.")
-    layer, lod = Weights("sequence_conv", name, input.dtype), lod_of(input)
+    layer, lod = ParameterFactory("sequence_conv", name, input.dtype), lod_of(input)
     weight = layer.weight(param_attr, [filter_size * input.shape[1], num_filters])
     bias = layer.bias(bias_attr, [num_filters])
     start = -(filter_size // 2) if padding_start is None else padding_start

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from oarlock.base.errors import ArgumentError, unknown_name
 from oarlock.compat.graph.variable import Parameter, Variable
 from oarlock.compat.layers import kernels
-from oarlock.compat.layers.parameters import Attr, Weights
+from oarlock.compat.layers.parameters import Attr, ParameterFactory
 
 
 def split(
@@ -36,14 +36,14 @@ def split(
     if not 1 <= num_partitions <= size[axis]:
         raise ArgumentError(f"{size[axis]} rows or columns cannot make {num_partitions} parts.")
     is_table = operation == "embedding"
-    layer = Weights("embedding" if is_table else "fc", name, None if is_table else x.dtype)
+    layer = ParameterFactory("embedding" if is_table else "fc", name, None if is_table else x.dtype)
     weight = layer.weight(weight_attr, size)
     if not isinstance(weight, Parameter):
         raise ArgumentError("split cannot cut a weight that is computed, as under weight norm.")
-    weight.cut = axis, num_partitions
+    weight.sharding = axis, num_partitions
     if is_table:
         return kernels.lookup_table(x, weight, None, False, name=layer.name)  # type: ignore[no-any-return]
     bias = layer.bias(bias_attr, size[1:]) if axis or gather_out else None
     if axis and bias is not None:
-        bias.cut = 0, num_partitions
+        bias.sharding = 0, num_partitions
     return kernels.fc(x, weight, bias, name=layer.name)  # type: ignore[no-any-return]

@@ -15,24 +15,26 @@ from torch import Tensor
 from oarlock.base.dtypes import DTypeLike, dtype_name, to_torch_dtype
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError, unknown_name
 from oarlock.compat.graph import names
-from oarlock.compat.graph.building import NOW, building_in, program_guard
-from oarlock.compat.graph.free_size import declared
+from oarlock.compat.graph.appending import kernel, own
+from oarlock.compat.graph.block import Block
+from oarlock.compat.graph.building import CURRENT, building_in, program_guard
+from oarlock.compat.graph.free_size import FREE, declared
 from oarlock.compat.graph.program import SCOPE
-from oarlock.compat.graph.record import Value, kernel, own, record
+from oarlock.compat.graph.record import record
 from oarlock.compat.graph.scope import Scope
 from oarlock.compat.graph.sequences import Sequences
 from oarlock.compat.graph.state import lod_of, with_lod_of
-from oarlock.compat.graph.variable import FREE, Variable
+from oarlock.compat.graph.variable import Value, Variable
 from oarlock.compat.layers import initializer
-from oarlock.compat.layers.parameters import Attr, Weights, as_attr
+from oarlock.compat.layers.parameters import Attr, ParameterFactory, as_attr
 from oarlock.graph.program import TensorType
 from oarlock.sparse import bags
-from oarlock.sparse.access import Access
+from oarlock.sparse.client import TableClient
 from oarlock.sparse.embedding import SparseEmbedding, access_of
-from oarlock.sparse.entries import Entry, ShowClickEntry
-from oarlock.sparse.gradient import Gradient
+from oarlock.sparse.entries import AdmissionPolicy, ShowClickEntry
+from oarlock.sparse.gradient import TableGradient
 from oarlock.sparse.ids import as_id, flat_ids
-from oarlock.sparse.rules import Rule
+from oarlock.sparse.rules import RowUpdateRule
 from oarlock.sparse.spec import DEFAULT_INIT, Init, TableSpec
 
 _TABLE_CLASSES = ("MemorySparseTable", "CommonSparseTable")
@@ -41,8 +43,8 @@ _TABLE_CLASSES = ("MemorySparseTable", "CommonSparseTable")
 class OpenTable(NamedTuple):
     """For one run."""
 
-    access: Access
-    gradient: Gradient
+    access: TableClient
+    gradient: TableGradient
 
 
 def sparse_embedding(
@@ -50,7 +52,7 @@ def sparse_embedding(
     size: Sequence[int],
     padding_idx: int | None = None,
     is_test: bool = False,
-    entry: Entry | None = None,
+    entry: AdmissionPolicy | None = None,
     table_class: str = "MemorySparseTable",
     param_attr: Attr = None,
     dtype: DTypeLike = "float32",
@@ -60,7 +62,7 @@ def sparse_embedding(
 
     The same name in `param_attr` is the same table. `size[0]` and `slot` have no effect.
     """
-    layer, attr = Weights("sparse_embedding", None, dtype), as_attr(param_attr)
+    layer, attr = ParameterFactory("sparse_embedding", None, dtype), as_attr(param_attr)
     _check(input, size, table_class, dtype)
     name = attr.name or names.generate(f"{layer.name}.w")
     spec = TableSpec(name, size[1], *_first_values(attr.initializer), entry)
@@ -84,7 +86,7 @@ def table_of(parameter: Value) -> Variable | None:
     """The variable of its `OpenTable`, if it is a table's anchor."""
     if not isinstance(parameter, Variable):
         return None
-    block = parameter.block.program.global_block()
+    block: Block = parameter.block.program.global_block()
     return block.variables.get(f"{parameter.name}@TABLE")
 
 
@@ -103,7 +105,7 @@ def new_table(scope: Scope, spec: dict[str, Any]) -> None:
 
 @kernel
 def open_table(scope: Scope, name: str, anchor: Tensor) -> OpenTable:
-    gradient = Gradient()
+    gradient = TableGradient()
     if anchor.requires_grad:
         anchor.register_hook(lambda zero: gradient.settle(zero.clone()))
     return OpenTable(access_of(table_in(scope, name)), gradient)
@@ -128,7 +130,9 @@ def events_by_id(ids: Tensor, lod: Sequences | None, counts: list[Tensor]) -> Te
     return bags.events_by_id(counts, lengths * ids.shape[1:].numel())
 
 
-def update_table(table: OpenTable, anchors: Tensor, learning_rate: Tensor, rule: Rule) -> None:
+def update_table(
+    table: OpenTable, anchors: Tensor, learning_rate: Tensor, rule: RowUpdateRule
+) -> None:
     """The rule's own rate is the parameter's factor."""
     table.access.step(table.gradient, anchors, rule.times(float(learning_rate)))
 
@@ -146,7 +150,7 @@ def _check(ids: Variable, size: Sequence[int], table_class: str, dtype: DTypeLik
 
 def _first_values(given: initializer.Initializer | None) -> tuple[Init, int]:
     """Without a seed of its own it takes the program's, as all trainers must agree."""
-    seed = getattr(given, "seed", 0) or NOW.startup.random_seed
+    seed = getattr(given, "seed", 0) or CURRENT.startup.random_seed
     match given:
         case None:
             return DEFAULT_INIT, seed
@@ -165,26 +169,26 @@ def _first_values(given: initializer.Initializer | None) -> tuple[Init, int]:
 
 
 def _opened(spec: TableSpec, anchor: Variable) -> Variable:
-    startup, plain = NOW.startup.global_block(), spec.as_plain()
-    made = (x.kwargs["spec"] for x in NOW.startup.graph.nodes if x.target is new_table)
+    startup, plain = CURRENT.startup.global_block(), spec.as_plain()
+    made = (x.kwargs["spec"] for x in CURRENT.startup.graph.nodes if x.target is new_table)
     if (earlier := next((x for x in made if x["name"] == spec.name), None)) is None:
-        with program_guard(NOW.startup):
+        with program_guard(CURRENT.startup):
             record(new_table, (), {"scope": startup.var(SCOPE), "spec": plain}, [], effect=True)
     elif earlier != plain:
         raise ArgumentError(f"There is already {TableSpec.from_plain(earlier)}, so not {spec} too.")
     if (table := table_of(own(anchor))) is None:
         # A table's first lookup may be in a branch, but its update never is.
-        with building_in(block := NOW.main.global_block()):
+        with building_in(block := CURRENT.main.global_block()):
             arguments = {"scope": block.var(SCOPE), "name": spec.name, "anchor": anchor}
             block.overwrite(key := f"{spec.name}@TABLE", record(open_table, (), arguments, None))
             table = block.declare(Variable(block, key, None))
     return table
 
 
-def _events(ids: Variable, entry: Entry | None) -> Value:
+def _events(ids: Variable, entry: AdmissionPolicy | None) -> Value:
     if not isinstance(entry, ShowClickEntry):
         return None
-    counts = {name: NOW.main.current.find(name) for name in (entry.show_name, entry.click_name)}
+    counts = {name: CURRENT.main.current.find(name) for name in (entry.show_name, entry.click_name)}
     if missing := [name for name, each in counts.items() if each is None]:
         raise ArgumentError(
             f"The ShowClickEntry lacks {missing[0]}. Make that variable before the embedding."

@@ -21,16 +21,16 @@ from oarlock.base.jobdir import JobDir
 from oarlock.rpc import wire
 from oarlock.rpc.client import Client, WorkerInfo
 from oarlock.rpc.packing import packed
-from oarlock.sparse.loan import Loan
-from oarlock.sparse.servers.role import Role
-from oarlock.sparse.servers.service import Call, answer
+from oarlock.sparse.row_cache import RowCache
+from oarlock.sparse.servers.role import ProcessRole
+from oarlock.sparse.servers.service import TrainerCall, answer
 from oarlock.sparse.servers.stalls import report_stalls
 
 _SECONDS_BETWEEN_TRIES = 0.05
 
 
 @dataclass(frozen=True)
-class Mode:
+class SyncMode:
     is_async: bool = False
     #: In geo mode, the steps that a trainer takes alone.
     local_steps: int = 0
@@ -40,28 +40,28 @@ class Mode:
         return geo if self.local_steps else "asynchronous" if self.is_async else "synchronous"
 
 
-class Member(Protocol):
+class DenseReplica(Protocol):
     """A copy of dense parameters, which a barrier must leave equal on all trainers."""
 
-    def hand_in(self) -> None: ...
+    def flush(self) -> None: ...
     def progress(self) -> Any: ...
     def catch_up(self, progress: dict[int, Any]) -> None: ...
 
 
 class Servers:
-    def __init__(self, role: Role) -> None:
+    def __init__(self, role: ProcessRole) -> None:
         self.role, self.count = role, len(role.servers)
         #: Known once an optimizer has been distributed.
-        self.mode: Mode | None = None
-        self.members: list[Member] = []
-        self.loans = weakref.WeakSet[Loan]()
+        self.mode: SyncMode | None = None
+        self.members: list[DenseReplica] = []
+        self.caches = weakref.WeakSet[RowCache]()
         self._workers = [WorkerInfo(f"server {i}", i, *x) for i, x in enumerate(role.servers)]
-        self._client, self._lifeline = Client(secret := role.secret), Client(secret)
+        self._client, self._liveness = Client(secret := role.secret), Client(secret)
         self._stopped = threading.Event()
-        self._meetings, self._loads = 0, Counter[str]()
+        self._barriers, self._loads = 0, Counter[str]()
         for each in self._workers:
             _await_listening(each)
-        self._ask(self._lifeline, "join", [(role, each.rank) for each in self._workers])
+        self._ask(self._liveness, "join", [(role, each.rank) for each in self._workers])
         if role.index == 0 and role.trainers > 1:  # its output is the one that is shown
             report_stalls(lambda seconds: self.one(0, "stall", seconds), self._stopped)
 
@@ -84,10 +84,10 @@ class Servers:
     def one(self, server: int, method: str, *arguments: Any) -> Any:
         return self.each(method, [*[None] * server, arguments])[0]
 
-    def call(self, what: str) -> Call:
+    def call(self, what: str) -> TrainerCall:
         return self.role.index, what
 
-    def set_mode(self, mode: Mode) -> None:
+    def set_mode(self, mode: SyncMode) -> None:
         if self.mode not in (None, mode):
             raise UsageError(f"This job is {self.mode}, so an optimizer cannot be {mode}.")
         self.mode = mode
@@ -99,43 +99,43 @@ class Servers:
         All may make the same load, and a late one would undo what the others have learnt since.
         """
         self._loads[what] += 1
-        is_first = self.one(0, "claim", what, (self._meetings, self._loads[what]))
+        is_first = self.one(0, "claim", what, (self._barriers, self._loads[what]))
         try:
             yield is_first
         finally:
             if is_first:
                 self.one(0, "release", what)
 
-    def note_meeting(self) -> None:
+    def note_barrier(self) -> None:
         """Loads that only some trainers have made no longer set their counts apart."""
-        self._meetings += 1
+        self._barriers += 1
         self._loads.clear()
 
-    def give_back(self) -> None:
-        for each in list(self.loans):
-            each.give_back()
+    def write_back(self) -> None:
+        for each in list(self.caches):
+            each.write_back()
 
-    def hand_in(self) -> None:
+    def flush(self) -> None:
         """All that this trainer has learnt alone."""
-        self.give_back()
+        self.write_back()
         for each in self.members:
-            each.hand_in()
+            each.flush()
 
     def barrier(self) -> None:
-        self.hand_in()
+        self.flush()
         call = self.call(f"barrier_worker, with {len(self.members)} optimizer(s)")
         progress = self.all("gather", call, [each.progress() for each in self.members], True)[0]
-        self.note_meeting()
+        self.note_barrier()
         for number, each in enumerate(self.members):
             each.catch_up({trainer: own[number] for trainer, own in progress.items()})
 
     def stop(self) -> None:
         if not self._stopped.is_set():
-            self.hand_in()
-            self._ask(self._lifeline, "leave", [()] * self.count)
+            self.flush()
+            self._ask(self._liveness, "leave", [()] * self.count)
             self._stopped.set()
             self._client.close()
-            self._lifeline.close()
+            self._liveness.close()
 
     def _ask(
         self, client: Client, method: str, arguments: Sequence[Sequence[Any] | None]
@@ -153,16 +153,16 @@ class Servers:
             raise RankLostError(f"Trainer {self.role.index} has lost a server. {error}") from None
 
 
-_role: Role | None = None
+_role: ProcessRole | None = None
 _servers: Servers | None = None
 _connecting = threading.Lock()
 
 
-def role() -> Role:
-    return _role or Role.from_environment()
+def role() -> ProcessRole:
+    return _role or ProcessRole.from_environment()
 
 
-def assume(new: Role) -> None:
+def assume(new: ProcessRole) -> None:
     """In place of what the environment says."""
     global _role
     if _servers and _servers.role != new:

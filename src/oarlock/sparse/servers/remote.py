@@ -9,12 +9,12 @@ from torch import Tensor
 
 from oarlock.base.errors import UsageError
 from oarlock.sparse.ids import ByIds, shares
-from oarlock.sparse.loan import Loan
-from oarlock.sparse.rows import Part
-from oarlock.sparse.rules import Rule, Shrink
+from oarlock.sparse.row_cache import RowCache
+from oarlock.sparse.rows import RowBatch
+from oarlock.sparse.rules import RowUpdateRule, Shrink
 from oarlock.sparse.servers.connection import Servers
 from oarlock.sparse.spec import TableSpec
-from oarlock.sparse.table import Census
+from oarlock.sparse.table import ShardStats
 
 
 class RemoteTable:
@@ -30,14 +30,14 @@ class RemoteTable:
     def is_geo(self) -> bool:
         return self._servers.is_geo
 
-    def lend(self, device: torch.device) -> Loan:
+    def cache_on(self, device: torch.device) -> RowCache:
         if self._servers.is_in_step:
             raise UsageError(
                 "In a pass each trainer trains rows by itself, which a synchronous job does not. "
                 "Set a_sync in the strategy, and distribute the optimizer before begin_pass."
             )
-        self._servers.loans.add(loan := Loan(self, device, self._servers.role.trainers))
-        return loan
+        self._servers.caches.add(cache := RowCache(self, device, self._servers.role.trainers))
+        return cache
 
     def pull(self, ids: Tensor, seen: Tensor | None) -> Tensor:
         name, places = self.spec.name, shares(ids, self._servers.count)
@@ -50,7 +50,7 @@ class RemoteTable:
         rows = torch.cat(found)
         return torch.empty_like(rows).index_copy_(0, torch.cat(places), rows)
 
-    def update(self, gradient: ByIds, rule: Rule) -> None:
+    def update(self, gradient: ByIds, rule: RowUpdateRule) -> None:
         if self._servers.is_in_step:
             raise UsageError(
                 f"The optimizer of {self.spec.name} would apply this trainer's gradient alone. "
@@ -58,15 +58,15 @@ class RemoteTable:
             )
         self._by_ids("update", gradient.ids, lambda places: (gradient.at(places), rule))
 
-    def apply(self, rule: Rule) -> None:
+    def apply(self, rule: RowUpdateRule) -> None:
         """To the gradient that the servers have averaged."""
         self._servers.all("apply", self.spec.name, rule)
 
     def shrink(self, by: Shrink) -> int:
         return shrink_on(self._servers, self.spec.name, by)
 
-    def census(self) -> list[Census]:
-        return [each[0] for each in self._servers.all("on_table", self.spec.name, "census")]
+    def shard_stats(self) -> list[ShardStats]:
+        return [each[0] for each in self._servers.all("on_table", self.spec.name, "shard_stats")]
 
     def read(self, shard: int, is_waiting: bool, run: range, field: str) -> Tensor:
         arguments = self.spec.name, "read", 0, is_waiting, run, field
@@ -78,13 +78,13 @@ class RemoteTable:
     def clear(self, lookups: int) -> None:
         self._servers.all("on_table", self.spec.name, "clear", lookups)
 
-    def put(self, part: Part) -> None:
+    def put(self, part: RowBatch) -> None:
         self._by_ids("put", part.ids, lambda places: (part.at(places),))
 
-    def parts_with(self, ids: Tensor) -> Sequence[Part]:
+    def parts_with(self, ids: Tensor) -> Sequence[RowBatch]:
         return [x for own in self._by_ids("parts_with", ids, lambda at: (ids[at],)) for x in own]
 
-    def merge(self, changes: Part, lookups: int) -> None:
+    def merge(self, changes: RowBatch, lookups: int) -> None:
         self._by_ids("merge", changes.ids, lambda places: (changes.at(places), lookups))
 
     def _by_ids(
@@ -98,6 +98,6 @@ class RemoteTable:
 
 def shrink_on(servers: Servers, name: str | None, by: Shrink) -> int:
     """One table, or all. It is a barrier, so that it happens once, and between steps."""
-    servers.give_back()
+    servers.write_back()
     call = servers.call(f"{by} of {name or 'all tables'}")
     return sum(servers.all("shrink", call, name, by))

@@ -16,23 +16,23 @@ from torch import Tensor
 
 from oarlock.base._torch import version_of
 from oarlock.base.errors import CollectiveMismatchError, UsageError
-from oarlock.sparse.gradient import Gradient, Terms
+from oarlock.sparse.gradient import GradientTerms, TableGradient
 from oarlock.sparse.ids import shares
-from oarlock.sparse.servers.blocks import Block
-from oarlock.sparse.servers.connection import Mode, Servers
+from oarlock.sparse.servers.blocks import ParameterBlock
+from oarlock.sparse.servers.connection import Servers, SyncMode
 
 #: For each table by name: its gradient, and its anchor's.
-Tables = Mapping[str, tuple[Gradient, Tensor]]
+Tables = Mapping[str, tuple[TableGradient, Tensor]]
 
 
-class Progress(NamedTuple):
+class TrainerProgress(NamedTuple):
     steps: int
     #: Of each parameter. They show whether two trainers have the same.
     norms: list[float]
 
 
-class Replica(ABC):
-    def __init__(self, servers: Servers, mode: Mode, blocks: Sequence[Block]) -> None:
+class TrainerReplica(ABC):
+    def __init__(self, servers: Servers, mode: SyncMode, blocks: Sequence[ParameterBlock]) -> None:
         self.mode, self._servers, self._blocks = mode, servers, blocks
         self._steps = self._steps_at_barrier = 0
         self._lock = threading.RLock()
@@ -63,7 +63,7 @@ class Replica(ABC):
         self._follow(0, f"the start of a job that is {self.mode}, with the shapes {shapes}")
         if self.mode.is_async:
             self._remember(self.parameters())
-        self._servers.note_meeting()
+        self._servers.note_barrier()
         self._servers.members.append(self)
 
     def averaged(
@@ -76,13 +76,15 @@ class Replica(ABC):
             own, averaged = gradient.take(anchors)
             cut = [own.at(x) for x in shares(own.ids, len(rows))] if own else [None] * len(rows)
             for share, piece in zip(rows, cut, strict=True):
-                share[name] = Terms(piece, averaged)
-        call, dealt = servers.call(step), zip(self._dealt(gradients), rows, strict=True)
+                share[name] = GradientTerms(piece, averaged)
+        call, by_server = servers.call(step), zip(self._by_server(gradients), rows, strict=True)
         means, squares = zip(
-            *servers.each("average", [(call, weight, *each) for each in dealt]), strict=True
+            *servers.each("average", [(call, weight, *each) for each in by_server]), strict=True
         )
         for name, (gradient, anchors) in tables.items():
-            gradient.set(Terms(averaged=1.0), sum(each[name] for each in squares) ** 0.5, anchors)
+            gradient.set(
+                GradientTerms(averaged=1.0), sum(each[name] for each in squares) ** 0.5, anchors
+            )
         return self._joined(means)
 
     def notice_loads(self) -> None:
@@ -101,23 +103,25 @@ class Replica(ABC):
         with self._lock:
             self._steps += 1
             if self._steps % (self.mode.local_steps or 1) == 0:
-                self._trade()
+                self._exchange_changes()
                 if self.mode.local_steps:
-                    self._servers.give_back()
+                    self._servers.write_back()
             self._versions = self._versions_now()
 
-    def hand_in(self) -> None:
+    def flush(self) -> None:
         if self.mode.is_async:
             self.notice_loads()
-            self._trade()
+            self._exchange_changes()
 
-    def progress(self) -> Progress:
+    def progress(self) -> TrainerProgress:
         compared = self.parameters().values() if self.is_in_step else ()
-        return Progress(self._steps, [float(each.detach().float().norm()) for each in compared])
+        return TrainerProgress(
+            self._steps, [float(each.detach().float().norm()) for each in compared]
+        )
 
-    def catch_up(self, progress: dict[int, Progress]) -> None:
+    def catch_up(self, progress: dict[int, TrainerProgress]) -> None:
         if self.mode.is_async:
-            self._trade()
+            self._exchange_changes()
             return
         leader = max(progress, key=lambda each: progress[each].steps)
         if any(each != progress[leader] for each in progress.values()):
@@ -138,14 +142,18 @@ class Replica(ABC):
             self.adopt(offers[leader])
 
     def _replace(self, parameters: Mapping[str, Tensor]) -> None:
-        self._servers.each("trade", [(each, False) for each in self._dealt(parameters)])
+        self._servers.each(
+            "exchange_blocks", [(each, False) for each in self._by_server(parameters)]
+        )
 
     @torch.no_grad()
-    def _trade(self) -> None:
+    def _exchange_changes(self) -> None:
         parameters = self.parameters()
         share = 1 / self._servers.role.trainers if self.mode.local_steps else 1
         changes = {name: (x - self._base[name]).mul_(share) for name, x in parameters.items()}
-        sums = self._servers.each("trade", [(each, True) for each in self._dealt(changes)])
+        sums = self._servers.each(
+            "exchange_blocks", [(each, True) for each in self._by_server(changes)]
+        )
         for name, value in self._joined(sums).items():
             self._base[name] = value.to(parameters[name].device)
             parameters[name].data.copy_(value)  # autograd must not mind: other threads go on
@@ -158,14 +166,14 @@ class Replica(ABC):
     def _versions_now(self) -> dict[str, tuple[int, int]]:
         return {name: (x.data_ptr(), version_of(x)) for name, x in self.parameters().items()}
 
-    def _dealt(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-        dealt: list[dict[str, Tensor]] = [{} for _ in range(self._servers.count)]
+    def _by_server(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
+        by_server: list[dict[str, Tensor]] = [{} for _ in range(self._servers.count)]
         for name, parameter, rows, server in self._blocks:
             if (tensor := tensors.get(parameter)) is not None:
                 cut = tensor.narrow_copy if tensor.is_sparse else tensor.narrow
                 piece = tensor if rows is None else cut(0, rows.start, len(rows))
-                dealt[server][name] = piece.detach().cpu()
-        return dealt
+                by_server[server][name] = piece.detach().cpu()
+        return by_server
 
     def _joined(self, answers: Iterable[Mapping[str, Tensor]]) -> dict[str, Tensor]:
         found, pieces = {k: x for each in answers for k, x in each.items()}, defaultdict(list)
@@ -175,7 +183,7 @@ class Replica(ABC):
         return {name: torch.cat(each) if each[1:] else each[0] for name, each in pieces.items()}
 
 
-def _refuse_drift(progress: Mapping[int, Progress], leader: int) -> None:
+def _refuse_drift(progress: Mapping[int, TrainerProgress], leader: int) -> None:
     """Machines may round differently, which is no reason."""
     steps, norms = progress[leader]
     for trainer, own in progress.items():

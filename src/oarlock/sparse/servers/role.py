@@ -13,7 +13,7 @@ _SERVERS = "PADDLE_PSERVERS_IP_PORT_LIST"
 
 
 @dataclass(frozen=True)
-class Role:
+class ProcessRole:
     #: In a job without servers, every rank is a trainer.
     servers: tuple[Endpoint, ...]
     trainers: int
@@ -22,14 +22,14 @@ class Role:
     index: int
 
     @staticmethod
-    def from_environment() -> "Role":
+    def from_environment() -> "ProcessRole":
         servers = endpoints(os.environ.get(_SERVERS, ""), _SERVERS)
         if not environment.is_server():
             index, trainers = environment.checked_rank_and_size()
-            return Role(servers, trainers, False, index)
+            return ProcessRole(servers, trainers, False, index)
         own = f"{os.environ.get('POD_IP', '')}:{os.environ.get('PADDLE_PORT', '')}"
         index = index_among(servers, own, "POD_IP:PADDLE_PORT")
-        return Role(servers, environment.world_size(), True, index)
+        return ProcessRole(servers, environment.world_size(), True, index)
 
     @property
     def secret(self) -> bytes:

@@ -16,16 +16,16 @@ from oarlock.base.words import counted
 from oarlock.checkpoint import preemption
 from oarlock.checkpoint.state.streamed import Deferred
 from oarlock.rpc.server import Server
-from oarlock.sparse.gradient import Terms
+from oarlock.sparse.gradient import GradientTerms
 from oarlock.sparse.ids import ByIds, add_rows, distinct, summed
-from oarlock.sparse.rules import Rule, Shrink
-from oarlock.sparse.servers.meetings import Meetings, Turn
-from oarlock.sparse.servers.role import Role
+from oarlock.sparse.rules import RowUpdateRule, Shrink
+from oarlock.sparse.servers.rendezvous import LoadVersion, Rendezvous
+from oarlock.sparse.servers.role import ProcessRole
 from oarlock.sparse.spec import TableSpec
 from oarlock.sparse.table import Table
 
 #: The trainer that is calling, and how it describes the call.
-Call = tuple[int, str]
+TrainerCall = tuple[int, str]
 _connection = threading.local()
 
 
@@ -34,7 +34,7 @@ def answer(method: str, *arguments: Any) -> Any:
 
 
 class Service:
-    def __init__(self, role: Role) -> None:
+    def __init__(self, role: ProcessRole) -> None:
         self.role = role
         #: Its shard of each.
         self.tables: dict[str, Table] = {}
@@ -43,7 +43,7 @@ class Service:
         self._opened: dict[str, TableSpec] = {}
         self._blocks: dict[str, Tensor] = {}
         self._averaged: dict[str, ByIds] = {}
-        self._meetings, self._lock = Meetings(role.trainers), threading.Lock()
+        self._rendezvous, self._lock = Rendezvous(role.trainers), threading.Lock()
 
     def serve(self) -> None:
         """Until every trainer has stopped."""
@@ -56,19 +56,19 @@ class Service:
         with contextlib.closing(Server(listener, secret, self._session)) as server:
             preemption.catch()
             server.start()
-            self._meetings.await_the_end()
+            self._rendezvous.await_the_end()
 
-    def join(self, trainer: Role, server: int) -> None:
+    def join(self, trainer: ProcessRole, server: int) -> None:
         """The connection stays open, and its end tells that the trainer is gone."""
         own = self.role
         if (trainer.trainers, len(trainer.servers), server) != (
             (own.trainers, len(own.servers), own.index)
         ):
             raise ArgumentError(
-                f"Trainer {trainer.index} has come to {_seat(trainer, server)}, but this is "
-                f"{_seat(own, own.index)}."
+                f"Trainer {trainer.index} has come to {_describe_server(trainer, server)}, "
+                f"but this is {_describe_server(own, own.index)}."
             )
-        self._meetings.join(trainer.index)
+        self._rendezvous.join(trainer.index)
         _connection.trainer = trainer.index
 
     def leave(self) -> None:
@@ -87,7 +87,7 @@ class Service:
     def on_table(self, name: str, method: str, *arguments: Any) -> Any:
         return getattr(self.tables[name], method)(*arguments)
 
-    def pull_together(self, call: Call, name: str, ids: Tensor, seen: Tensor) -> Tensor:
+    def pull_together(self, call: TrainerCall, name: str, ids: Tensor, seen: Tensor) -> Tensor:
         """As one lookup, so that an id is admitted when one process would admit it."""
 
         def combine(offers: dict[int, ByIds]) -> dict[int, Tensor]:
@@ -97,10 +97,14 @@ class Service:
             rows = self.tables[name].pull(ids, seen)[places]
             return dict(zip(offers, rows.split([len(x.ids) for x in offers.values()]), strict=True))
 
-        return self._meetings.meet(*call, ByIds(ids, seen), combine)[call[0]]  # type: ignore[no-any-return]
+        return self._rendezvous.arrive(*call, ByIds(ids, seen), combine)[call[0]]  # type: ignore[no-any-return]
 
     def average(
-        self, call: Call, weight: float, blocks: Mapping[str, Tensor], tables: Mapping[str, Terms]
+        self,
+        call: TrainerCall,
+        weight: float,
+        blocks: Mapping[str, Tensor],
+        tables: Mapping[str, GradientTerms],
     ) -> tuple[dict[str, Tensor], dict[str, float]]:
         """The blocks' mean gradients. Of the tables', which stay here, the squared norms."""
 
@@ -110,15 +114,15 @@ class Service:
             means = {k: _mean(x) for k, x in _by_name(shares, blocks).items()}
             return means, {k: self._keep_mean(k, x) for k, x in _by_name(shares, tables).items()}
 
-        return self._meetings.meet(*call, (weight, blocks, tables), combine)  # type: ignore[no-any-return]
+        return self._rendezvous.arrive(*call, (weight, blocks, tables), combine)  # type: ignore[no-any-return]
 
-    def apply(self, name: str, rule: Rule) -> None:
+    def apply(self, name: str, rule: RowUpdateRule) -> None:
         """Every trainer asks, and the first is heard. None goes on before it is done."""
         with self._lock:
             if gradient := self._averaged.pop(name, None):
                 self.tables[name].update(gradient, rule)
 
-    def trade(self, values: Mapping[str, Tensor], are_changes: bool) -> dict[str, Tensor]:
+    def exchange_blocks(self, values: Mapping[str, Tensor], are_changes: bool) -> dict[str, Tensor]:
         """Adds to those blocks, and returns them; or replaces them."""
         with self._lock:
             if are_changes:  # not in place: earlier values may still be on their way
@@ -126,31 +130,31 @@ class Service:
             self._blocks |= values
         return dict(values) if are_changes else {}
 
-    def gather(self, call: Call, offer: Any, is_barrier: bool) -> dict[int, Any]:
-        return self._meetings.meet(*call, offer, dict, is_barrier)  # type: ignore[no-any-return]
+    def gather(self, call: TrainerCall, offer: Any, is_barrier: bool) -> dict[int, Any]:
+        return self._rendezvous.arrive(*call, offer, dict, is_barrier)  # type: ignore[no-any-return]
 
     def stall(self, seconds: float) -> str | None:
-        return self._meetings.stall(seconds)
+        return self._rendezvous.stall(seconds)
 
-    def claim(self, what: str, turn: Turn) -> bool:
-        return self._meetings.claim(what, turn)
+    def claim(self, what: str, version: LoadVersion) -> bool:
+        return self._rendezvous.claim(what, version)
 
     def release(self, what: str) -> None:
-        self._meetings.release(what)
+        self._rendezvous.release(what)
 
-    def shrink(self, call: Call, name: str | None, by: Shrink) -> int:
+    def shrink(self, call: TrainerCall, name: str | None, by: Shrink) -> int:
         """One table, or all."""
 
         def combine(_: object) -> int:
             chosen = list(self.tables) if name is None else [name]
             return sum(self.tables[each].shrink(by) for each in chosen)
 
-        return self._meetings.meet(*call, None, combine, is_barrier=True)  # type: ignore[no-any-return]
+        return self._rendezvous.arrive(*call, None, combine, is_barrier=True)  # type: ignore[no-any-return]
 
     def loaded_among(self, names: Sequence[str]) -> dict[str, Tensor]:
         return {name: self.loaded[name].fetch() for name in names if name in self.loaded}
 
-    def _keep_mean(self, name: str, terms: Sequence[tuple[float, Terms]]) -> float:
+    def _keep_mean(self, name: str, terms: Sequence[tuple[float, GradientTerms]]) -> float:
         """It is added to what is left of the last mean, as gradients accumulate."""
         earlier = terms[0][1].averaged, self._averaged.pop(name, None)
         weighted = [earlier, *((share, each.rows) for share, each in terms)]
@@ -164,10 +168,12 @@ class Service:
         _connection.service, _connection.trainer, _connection.is_leaving = self, None, False
         yield
         if (trainer := _connection.trainer) is not None:
-            (self._meetings.leave if _connection.is_leaving else self._meetings.hang_up)(trainer)
+            (self._rendezvous.leave if _connection.is_leaving else self._rendezvous.hang_up)(
+                trainer
+            )
 
 
-def _seat(role: Role, index: int) -> str:
+def _describe_server(role: ProcessRole, index: int) -> str:
     return f"server {index} of {len(role.servers)}, for {counted(role.trainers, 'trainer')}"
 
 

@@ -9,13 +9,13 @@ import torch
 
 from oarlock.base.environment import ParallelEnv
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
-from oarlock.compat.executor.cuts import Cuts, stage_numbers
-from oarlock.compat.executor.gradients import c_allreduce_mean
+from oarlock.compat.executor.distributed.collective import c_allreduce_mean
+from oarlock.compat.executor.distributed.parameter_server import Deployment
+from oarlock.compat.executor.distributed.rank_layout import RankLayout, stage_numbers
 from oarlock.compat.executor.selection import Selection
 from oarlock.compat.executor.trainers import loops
-from oarlock.compat.executor.trainers.progress import Progress
-from oarlock.compat.executor.trainers.step import Step
-from oarlock.compat.fleet.programs import Deployment
+from oarlock.compat.executor.trainers.progress import ProgressReporter
+from oarlock.compat.executor.trainers.step import BatchStep
 from oarlock.compat.graph.scope import Scope
 from oarlock.data.batches import Batch
 from oarlock.data.dataset import Dataset
@@ -23,13 +23,13 @@ from oarlock.sparse.servers import connection
 
 
 @dataclass(frozen=True)
-class Pass:
+class DatasetPass:
     selection: Selection
     dataset: Dataset
     scope: Scope
     device: torch.device
     threads: int
-    progress: Progress
+    progress: ProgressReporter
     #: Runs a batch as `Executor.run` would.
     run: Callable[[Batch], None]
     has_replicas: bool
@@ -43,8 +43,8 @@ class Pass:
         return len(stage_numbers(self.selection.block)) > 1
 
     @property
-    def is_cut(self) -> bool:
-        return Cuts.of(self.selection, 1) is not None
+    def is_sharded(self) -> bool:
+        return RankLayout.of(self.selection, 1) is not None
 
     @property
     def is_collective(self) -> bool:
@@ -55,7 +55,7 @@ class Pass:
         """Whether each step waits for other processes, so that two cannot overlap."""
         if deployment := self.deployment:
             return deployment.replica_in(self.scope).is_in_step
-        return self.is_collective or self.is_cut
+        return self.is_collective or self.is_sharded
 
     @contextlib.contextmanager
     def batches(self) -> Iterator[Iterator[Batch]]:
@@ -63,7 +63,7 @@ class Pass:
             deployment.replica_in(self.scope)
         with contextlib.closing(iter(self.dataset)) as own:  # type: ignore[type-var]
             batches = self.progress.timed(own)
-            if self.is_collective or self.is_cut:
+            if self.is_collective or self.is_sharded:
                 batches = loops.in_lockstep(batches, self.dataset.slots, pads=self.is_collective)
             yield batches
         if deployment and (servers := connection.current()):
@@ -73,7 +73,7 @@ class Pass:
 class TrainerDesc:
     """Says how a pass runs. This one leaves the choice to the program: its stages, its servers."""
 
-    def _run(self, work: Pass) -> None:
+    def _run(self, work: DatasetPass) -> None:
         plain = DistMultiTrainer if work.deployment else MultiTrainer
         (PipelineTrainer if work.has_stages and not work.deployment else plain)()._run(work)
 
@@ -88,13 +88,13 @@ class MultiTrainer(TrainerDesc):
     A program that steps together with other ranks, or has replicas, takes one batch at a time.
     """
 
-    def _run(self, work: Pass) -> None:
+    def _run(self, work: DatasetPass) -> None:
         self._refuse_if(work.deployment, "the program has servers. Use DistMultiTrainer")
         self._refuse_if(work.has_stages, "the program has stages. Use PipelineTrainer")
-        if work.is_cut or work.has_replicas:
+        if work.is_sharded or work.has_replicas:
             _one_by_one(work)
         else:
-            _threaded(work, Step(work.selection, work.scope, work.device, work.progress))
+            _threaded(work, BatchStep(work.selection, work.scope, work.device, work.progress))
 
 
 class DistMultiTrainer(TrainerDesc):
@@ -103,15 +103,15 @@ class DistMultiTrainer(TrainerDesc):
     The trainers may have different numbers of batches. All leave with the same parameters.
     """
 
-    def _run(self, work: Pass) -> None:
+    def _run(self, work: DatasetPass) -> None:
         self._refuse_if(not connection.role().servers, "the job has no servers. Use MultiTrainer")
-        _threaded(work, Step(work.selection, work.scope, work.device, work.progress))
+        _threaded(work, BatchStep(work.selection, work.scope, work.device, work.progress))
 
 
 class PipelineTrainer(TrainerDesc):
     """The stages of `device_guard`, each on its ranks. All ranks read the same batches."""
 
-    def _run(self, work: Pass) -> None:
+    def _run(self, work: DatasetPass) -> None:
         self._refuse_if(not work.has_stages, "the program has no stages. Mark some by device_guard")
         _one_by_one(work)
 
@@ -119,13 +119,13 @@ class PipelineTrainer(TrainerDesc):
 class HeterXpuTrainer(TrainerDesc):
     """Threads that look ids up on the CPU, and run the rest on the job's accelerator, if any."""
 
-    def _run(self, work: Pass) -> None:
+    def _run(self, work: DatasetPass) -> None:
         _threaded(work, self._step(work))
 
-    def _step(self, work: Pass) -> Step:
-        self._refuse_if(work.is_cut or work.has_replicas, "the program is spread over devices")
+    def _step(self, work: DatasetPass) -> BatchStep:
+        self._refuse_if(work.is_sharded or work.has_replicas, "the program is spread over devices")
         device = work.device if work.device.type != "cpu" else ParallelEnv().device
-        return Step(work.selection, work.scope, device, work.progress, splits_lookups=True)
+        return BatchStep(work.selection, work.scope, device, work.progress, splits_lookups=True)
 
 
 class HeterPipelineTrainer(HeterXpuTrainer):
@@ -134,13 +134,13 @@ class HeterPipelineTrainer(HeterXpuTrainer):
     So the rows that a batch reads may lack the update of the one before.
     """
 
-    def _run(self, work: Pass) -> None:
+    def _run(self, work: DatasetPass) -> None:
         self._refuse_if(work.is_in_step, "it reads ahead, which a synchronous job cannot")
         with work.batches() as batches:
             loops.one_ahead(self._step(work), batches)
 
 
-def run_pass(trainer: Any, work: Pass) -> None:
+def run_pass(trainer: Any, work: DatasetPass) -> None:
     trainer = trainer() if isinstance(trainer, type) else trainer or TrainerDesc()
     if not isinstance(trainer, TrainerDesc):
         raise ArgumentTypeError(f"trainer is a TrainerDesc, such as MultiTrainer, not {trainer!r}.")
@@ -148,11 +148,11 @@ def run_pass(trainer: Any, work: Pass) -> None:
     work.progress.finish()
 
 
-def _threaded(work: Pass, step: Step) -> None:
+def _threaded(work: DatasetPass, step: BatchStep) -> None:
     with work.batches() as batches:
         loops.in_threads(step, batches, 1 if work.is_in_step else work.threads)
 
 
-def _one_by_one(work: Pass) -> None:
+def _one_by_one(work: DatasetPass) -> None:
     with work.batches() as batches:
         loops.in_threads(work.run, batches, 1)

@@ -10,7 +10,7 @@ import torch
 from oarlock.base.errors import CollectiveMismatchError
 from oarlock.comm import world
 from oarlock.comm.api import collectives
-from oarlock.compat.executor.trainers.step import Step
+from oarlock.compat.executor.trainers.step import BatchStep
 from oarlock.data.batches import Batch
 from oarlock.data.slot import Slot
 from oarlock.sparse.lod import LoDTensor
@@ -39,7 +39,7 @@ def in_threads(step: Callable[[Batch], None], batches: Iterator[Batch], threads:
             has_ended.set()
 
 
-def one_ahead(step: Step, batches: Iterator[Batch]) -> None:
+def one_ahead(step: BatchStep, batches: Iterator[Batch]) -> None:
     """The next batch is read and looked up while this one runs."""
     begun = map(step.begin, batches)
     with ThreadPoolExecutor(1, "oarlock-lookups") as pool:

@@ -38,7 +38,7 @@ class FetchHandler:
         print(_listed(res_dict.items()), flush=True)
 
 
-class Progress:
+class ProgressReporter:
     """One thread at a time calls it."""
 
     def __init__(

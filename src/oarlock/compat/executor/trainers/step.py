@@ -11,17 +11,17 @@ from torch import Tensor, fx
 from oarlock.compat.executor.inputs import Feeds, Inputs, state_in, state_names
 from oarlock.compat.executor.rewrites import lookups_of_feeds, rewritten
 from oarlock.compat.executor.selection import Selection
-from oarlock.compat.executor.trainers.progress import Progress
-from oarlock.compat.graph.block import Phase
-from oarlock.compat.graph.parts import function_of, key_of, part, reached_from
+from oarlock.compat.executor.trainers.progress import ProgressReporter
 from oarlock.compat.graph.program import ROWS, SCOPE, store
 from oarlock.compat.graph.scope import Scope
+from oarlock.compat.graph.subgraphs import function_of, key_of, part, reached_from
+from oarlock.compat.graph.tracer import Phase
 from oarlock.compat.layers.tables import sparse_lookup
 from oarlock.data.batches import Batch
 from oarlock.sparse.rows import CPU
 
 
-class Step:
+class BatchStep:
     """Lookups on the CPU, if they are split off; forward and backward; and then the updates.
 
     Only the last part takes turns. So a gradient may be stale, but no update or count is lost.
@@ -32,19 +32,19 @@ class Step:
         selection: Selection,
         scope: Scope,
         device: torch.device,
-        progress: Progress,
+        progress: ProgressReporter,
         splits_lookups: bool = False,
     ) -> None:
         self._scope, self._device, self._progress = scope, device, progress
         self._feeds, self._names = Feeds(selection), state_names(selection)
         self._assigned = [each for each in self._names if each in selection.updates]
-        self._is_checked, self._turn = False, threading.Lock()
-        late = _taking_turns(selection)
+        self._is_checked, self._update_lock = False, threading.Lock()
+        late = _serialized(selection)
         lookups = (x for x in lookups_of_feeds(selection.nodes) if x.target is sparse_lookup)
         front = selection.head_for(x for x in lookups if splits_lookups and x not in late)
         middle = [x for x in selection.without([*front, *late]) if x.op != "placeholder"]
-        self._front = _Part(selection, front, selection.without(front))
-        self._middle = _Part(selection, middle, late)
+        self._front = _Subgraph(selection, front, selection.without(front))
+        self._middle = _Subgraph(selection, middle, late)
         tail = part((x for x in selection.nodes if x in late), selection.results, selection.updates)
         self._tail = function_of(tail)
         state_in(scope, self._names, device)  # it is moved once, and not by threads that race
@@ -64,7 +64,7 @@ class Step:
 
     def finish(self, inputs: Inputs) -> None:
         inputs |= self._middle(inputs)
-        with self._turn:
+        with self._update_lock:
             inputs |= state_in(self._scope, self._assigned, self._device)
             results, updates = self._tail(inputs)
             for name, value in updates.items():
@@ -72,7 +72,7 @@ class Step:
             self._progress.note(inputs[ROWS], results)
 
 
-class _Part:
+class _Subgraph:
     def __init__(self, selection: Selection, nodes: Sequence[fx.Node], later: Any) -> None:
         carried = selection.carried(nodes, later)
         self.keys = [*map(key_of, carried)]
@@ -82,7 +82,7 @@ class _Part:
         return dict(zip(self.keys, self._function(inputs)[0], strict=True))
 
 
-def _taking_turns(selection: Selection) -> set[fx.Node]:
+def _serialized(selection: Selection) -> set[fx.Node]:
     """The first update and all after it, and whatever depends on a variable that is assigned."""
     nodes = selection.nodes
     assigned = (x for x in nodes if x.op == "placeholder" and x.meta["key"] in selection.updates)

@@ -14,13 +14,13 @@ from oarlock.base.dtypes import DTypeLike
 from oarlock.base.eager import to_variable
 from oarlock.base.errors import MissingCheckpointError
 from oarlock.base.mode import MODE
-from oarlock.base.prefixes import OPTIMIZER, PARAMETERS, checked_prefix
-from oarlock.base.stop_gradient import call_heeding
 from oarlock.checkpoint.paddle import objects
-from oarlock.compat.graph.building import NOW
+from oarlock.compat.graph.building import CURRENT
 from oarlock.compat.layers.initializer import Initializer
-from oarlock.compat.layers.parameters import Attr, EagerWeights
+from oarlock.compat.layers.parameters import Attr, EagerParameterFactory
 from oarlock.compat.layers.training.optimizer import OptimizerState
+from oarlock.compat.prefixes import OPTIMIZER, PARAMETERS, checked_prefix
+from oarlock.compat.stop_gradient import call_heeding
 
 
 class Layer(nn.Module):
@@ -28,7 +28,9 @@ class Layer(nn.Module):
 
     def __init__(self, name_scope: str | None = None, dtype: DTypeLike | None = None) -> None:
         super().__init__()
-        self._weights = EagerWeights(name_scope or _snake_case(type(self).__name__), None, dtype)
+        self._weights = EagerParameterFactory(
+            name_scope or _snake_case(type(self).__name__), None, dtype
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if MODE.is_static:  # its program reads the flags
@@ -48,7 +50,9 @@ class Layer(nn.Module):
         default_initializer: Initializer | None = None,
     ) -> Any:
         """None if `attr` is False. Assign it to an attribute, for the layer to keep it."""
-        weights = self._weights if dtype is None else EagerWeights("", self.full_name(), dtype)
+        weights = (
+            self._weights if dtype is None else EagerParameterFactory("", self.full_name(), dtype)
+        )
         return (weights.bias if is_bias else weights.weight)(attr, shape, default_initializer)
 
     def add_parameter(self, name: str, parameter: nn.Parameter) -> nn.Parameter:
@@ -83,7 +87,7 @@ class Layer(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         """As in Paddle, `layers.dropout` follows the latest such call."""
-        NOW.trains = mode
+        CURRENT.trains = mode
         return super().train(mode)
 
     def set_state_dict(

@@ -9,7 +9,8 @@ from torch import nn
 
 from oarlock.base.dtypes import DTypeLike
 from oarlock.base.errors import unknown_name
-from oarlock.compat.graph.record import Value, is_symbolic, record
+from oarlock.compat.graph.record import is_symbolic, record
+from oarlock.compat.graph.variable import Value
 from oarlock.compat.layers import kernels
 from oarlock.compat.layers.arithmetic import activated
 from oarlock.compat.layers.eager.layer import Layer

@@ -9,11 +9,13 @@ from torch import Tensor, fx
 
 from oarlock.base.eager import as_list
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError
-from oarlock.compat.graph.block import Block, Phase, stopped
-from oarlock.compat.graph.building import marking, program_guard
+from oarlock.compat.graph.appending import own
+from oarlock.compat.graph.block import Block, stopped
+from oarlock.compat.graph.building import program_guard
 from oarlock.compat.graph.program import StaticProgram
-from oarlock.compat.graph.record import own, record
+from oarlock.compat.graph.record import record
 from oarlock.compat.graph.state import adopted, type_of
+from oarlock.compat.graph.tracer import Phase, marking
 from oarlock.compat.graph.variable import Variable
 from oarlock.graph._torch import unchecked_grad
 from oarlock.graph.program import is_item, nodes_in, origin_of, result_types
@@ -90,8 +92,8 @@ def gradients(
     return _differentiate(block, targets, _listed(block, inputs), seeds, no_grad_set, False)
 
 
-def check_flags_were_heeded(block: Block) -> None:
-    for name, flags in block.heeded.items():
+def check_flags_unchanged(block: Block) -> None:
+    for name, flags in block.flags_at_backward.items():
         if (stops := block.var(name).stop_gradient) not in flags:
             raise UsageError(
                 f"{name} was {'frozen' if stops else 'thawed'} after its gradients had been "
@@ -141,8 +143,10 @@ def _differentiate(
 ) -> list[Variable | None]:
     blocked = _listed(block, no_grad_set or ())
     # These were stopped after other gradients had passed through them.
-    earlier_reached = [block.var(name) for name in block.heeded]
-    blocked += [x for x in earlier_reached if x.stop_gradient and False in block.heeded[x.name]]
+    earlier_reached = [block.var(name) for name in block.flags_at_backward]
+    blocked += [
+        x for x in earlier_reached if x.stop_gradient and False in block.flags_at_backward[x.name]
+    ]
     flowing = _flowing_into(*([block.read(x.name) for x in each] for each in (targets, blocked)))
     reached = [x for x in block.vars.values() if block.values.get(x.name) in flowing]
     wanted = {each.name for each in inputs}
@@ -150,7 +154,9 @@ def _differentiate(
     if not sources:
         return [None] * len(inputs)
     for each in (x for x in (*earlier_reached, *reached) if not x.is_data):
-        block.heeded[each.name] = block.heeded.get(each.name, frozenset()) | {each.stop_gradient}
+        block.flags_at_backward[each.name] = block.flags_at_backward.get(each.name, frozenset()) | {
+            each.stop_gradient
+        }
     for earlier in (node for node in block.body.graph.nodes if node.target is backward):
         earlier.update_kwarg("retain_graph", True)
         earlier.update_kwarg("create_graph", earlier in flowing or earlier.kwargs["create_graph"])
@@ -210,9 +216,10 @@ def _block_of(target: object) -> Block:
         raise ArgumentTypeError(
             f"Expected a Variable, not a {type(target).__name__}. See oarlock.grad."
         )
-    if target.block.program.current.parent or target.block.parent:
+    block: Block = target.block
+    if block.program.current.parent or block.parent:
         raise ArgumentError("Take gradients outside the branch or the loop, of what it returns.")
-    return target.block
+    return block
 
 
 def _listed(block: Block, given: Iterable[Any]) -> list[Variable]:

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
-from oarlock.compat.graph.building import NOW
+from oarlock.compat.graph.building import CURRENT
 from oarlock.compat.graph.program import StaticProgram
-from oarlock.compat.graph.record import Value, apply
+from oarlock.compat.graph.record import apply
 from oarlock.compat.graph.state import type_of
+from oarlock.compat.graph.variable import Value
 from oarlock.graph.program import TensorType
 
 __all__ = ["ErrorClipByValue", "GradientClipByGlobalNorm", "GradientClipByNorm"]
@@ -94,7 +95,7 @@ def set_gradient_clip(
     program: StaticProgram | None = None,
 ) -> None:
     """For those parameters, or all that exist. Call it before `minimize`. `grad_clip=` wins."""
-    block, clip = (program or NOW.main).global_block(), checked_clip(clip)
+    block, clip = (program or CURRENT.main).global_block(), checked_clip(clip)
     for each in block.all_parameters() if param_list is None else param_list:
         block.var(each if isinstance(each, str) else each.name).gradient_clip_attr = clip  # type: ignore[attr-defined]
 

@@ -12,14 +12,14 @@ from torch import Tensor
 from oarlock.base.casts import check_casts
 from oarlock.base.eager import to_variable
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError, unknown_name
-from oarlock.base.stop_gradient import is_trained
 from oarlock.compat.graph import names
-from oarlock.compat.graph.block import Operator, Phase
-from oarlock.compat.graph.building import current_block, marking, program_guard
+from oarlock.compat.graph.block import Operator
+from oarlock.compat.graph.building import current_block, program_guard
 from oarlock.compat.graph.program import StaticProgram
-from oarlock.compat.graph.record import Value, record
+from oarlock.compat.graph.record import record
 from oarlock.compat.graph.state import TENSOR_NAMES, persistable, type_of
-from oarlock.compat.graph.variable import Variable
+from oarlock.compat.graph.tracer import Phase, marking
+from oarlock.compat.graph.variable import Value, Variable
 from oarlock.compat.layers.creation import fill_constant
 from oarlock.compat.layers.tables import table_of, update_table
 from oarlock.compat.layers.training import rules
@@ -27,9 +27,10 @@ from oarlock.compat.layers.training.backward import Names, append_backward, is_s
 from oarlock.compat.layers.training.clip import GradientClip, GradientClipByValue, checked_clip
 from oarlock.compat.layers.training.decays import Decay
 from oarlock.compat.layers.training.regularizer import L1Decay, L2Decay
+from oarlock.compat.stop_gradient import is_trained
 from oarlock.graph.program import TensorType
 from oarlock.sparse import embedding
-from oarlock.sparse.rules import Rule
+from oarlock.sparse.rules import RowUpdateRule
 
 _K = TypeVar("_K")
 Pairs = list[tuple[Value, Value]]
@@ -238,7 +239,7 @@ class Optimizer:
             )
         (factor, l2), clip = self._factor_and_l2(anchor), self._clip_of(anchor)
         settings = defaultdict(float, self._settings)
-        rule = Rule(
+        rule = RowUpdateRule(
             kind,
             factor,
             settings["epsilon"],

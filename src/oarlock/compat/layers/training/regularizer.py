@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from oarlock.compat.graph.record import Value, apply
+from oarlock.compat.graph.record import apply
 from oarlock.compat.graph.state import type_of
+from oarlock.compat.graph.variable import Value
 
 __all__ = ["L1Decay", "L1DecayRegularizer", "L2Decay", "L2DecayRegularizer"]
 

@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, unknown_name
-from oarlock.compat.layers.measures.evaluator import DetectionMAP
-from oarlock.compat.layers.measures.operators import area_under_roc, chunk_scores
+from oarlock.compat.layers.metrics.evaluator import DetectionMAP
+from oarlock.compat.layers.metrics.operators import area_under_roc, chunk_scores
 
 __all__ = ["Accuracy", "Auc", "ChunkEvaluator", "CompositeMetric", "DetectionMAP", "EditDistance"]
 __all__ += ["MetricBase", "Precision", "Recall"]

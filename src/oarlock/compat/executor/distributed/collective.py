@@ -10,10 +10,11 @@ from torch import Tensor, fx
 from oarlock.base.errors import ArgumentError, UsageError
 from oarlock.comm import world
 from oarlock.comm.api import collectives
-from oarlock.compat.graph.block import Block, Phase
+from oarlock.compat.graph.block import Block
 from oarlock.compat.graph.building import program_guard
 from oarlock.compat.graph.program import ROWS, StaticProgram
 from oarlock.compat.graph.record import record
+from oarlock.compat.graph.tracer import Phase
 from oarlock.compat.layers.training.backward import parameter_gradients
 from oarlock.graph.program import Message, is_item, nodes_in
 from oarlock.parallel.replica_checks.compare import ReplicaCheck

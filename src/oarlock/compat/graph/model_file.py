@@ -26,15 +26,16 @@ from oarlock.base.errors import (
     MissingCheckpointError,
 )
 from oarlock.base.words import excerpt
-from oarlock.compat.graph.block import Block, Phase, stopped
+from oarlock.compat.graph.appending import KERNELS
+from oarlock.compat.graph.block import Block, stopped
 from oarlock.compat.graph.free_size import ROUNDINGS
 from oarlock.compat.graph.program import StaticProgram
-from oarlock.compat.graph.record import KERNELS
 from oarlock.compat.graph.torch_calls import FACTORIES
+from oarlock.compat.graph.tracer import Phase
 from oarlock.compat.graph.variable import OPERATORS, Parameter, Variable
 from oarlock.graph.program import InputRole, TensorType
 
-FORMAT, VERSION = "oarlock.graph", 1
+FORMAT, VERSION = "oarlock-program", 1
 _FIELDS = ("persistable", "is_data", "stop_gradient", "lod", "lod_level")
 _META = ("op", "name", "site", "layer", "effect", "stage", "type", "key", "is_assumption")
 _HARMLESS_DUNDERS = ("__getitem__", "T.__get__", "mT.__get__")
@@ -47,14 +48,14 @@ _UNLISTED: list[Any] = [
 _REFUSED = ("share_memory", "storage", "hook", "backward", "from_file", "dlpack", "sparse")
 
 
-class Model(NamedTuple):
+class InferenceModel(NamedTuple):
     program: StaticProgram
     feeds: Sequence[str]
     fetches: Sequence[str]
     state: Mapping[str, Tensor]
 
 
-def write(model: Model, path: Path) -> None:
+def write(model: InferenceModel, path: Path) -> None:
     tensors = {f"state/{name}": each for name, each in model.state.items()}
     blocks = [_described(block, tensors) for block in model.program.blocks]
     graph = json.dumps(
@@ -68,7 +69,7 @@ def write(model: Model, path: Path) -> None:
         )
 
 
-def read(path: Path) -> Model:
+def read(path: Path) -> InferenceModel:
     if not path.is_file():
         raise MissingCheckpointError(f"There is no inference model at {path}.")
     try:
@@ -96,7 +97,7 @@ def read(path: Path) -> Model:
         feeds, fetches = (
             [program.global_block().var(x).name for x in graph[key]] for key in ("feeds", "fetches")
         )
-        return Model(program, feeds, fetches, state)
+        return InferenceModel(program, feeds, fetches, state)
     except Exception as error:  # no part of a graph is trusted to be of its kind
         why = excerpt(error)
         raise DamagedCheckpointError(f"The graph in {path} cannot be used: {why}") from error

@@ -5,13 +5,13 @@ import threading
 import torch
 from torch import Tensor
 
-from oarlock.sparse.ids import ByIds, Index
+from oarlock.sparse.ids import ByIds, IdIndex
 from oarlock.sparse.rows import COUNTS
-from oarlock.sparse.rules import Rule
+from oarlock.sparse.rules import RowUpdateRule
 from oarlock.sparse.table import Store, Table
 
 
-class Loan:
+class RowCache:
     """Of the values' changes, each of `workers` adds its share. Counts are added whole."""
 
     def __init__(self, origin: Store, device: torch.device, workers: int) -> None:
@@ -19,10 +19,10 @@ class Loan:
         self.device = device
         #: As they are now, and as they came.
         self._own, self._before = Table(origin.spec, device), Table(origin.spec)
-        self._own.lookups = origin.census()[0].lookups
-        self._asked = Index()
+        self._own.lookups = origin.shard_stats()[0].lookups
+        self._asked = IdIndex()
 
-    def borrow(self, ids: Tensor) -> None:
+    def prefetch(self, ids: Tensor) -> None:
         with self._lock:
             if not len(new := ids[self._asked.find(ids) < 0]):
                 return
@@ -33,15 +33,15 @@ class Loan:
 
     def pull(self, ids: Tensor, seen: Tensor | None) -> Tensor:
         with self._lock:
-            self.borrow(ids)
+            self.prefetch(ids)
             return self._own.pull(ids, seen)
 
-    def update(self, gradient: ByIds, rule: Rule) -> None:
+    def update(self, gradient: ByIds, rule: RowUpdateRule) -> None:
         with self._lock:
-            self.borrow(gradient.ids)  # they may have gone back since they were looked up
+            self.prefetch(gradient.ids)  # they may have gone back since they were looked up
             self._own.update(gradient, rule)
 
-    def give_back(self) -> None:
+    def write_back(self) -> None:
         """Leaves it empty, so that its next rows have the other workers' changes."""
         with self._lock:
             own, before = self._own, self._before
@@ -55,4 +55,4 @@ class Loan:
     def forget(self, lookups: int) -> None:
         self._own.clear(lookups)
         self._before.clear(0)
-        self._asked = Index()
+        self._asked = IdIndex()

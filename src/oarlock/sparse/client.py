@@ -9,27 +9,27 @@ from torch import Tensor
 
 from oarlock.base import environment
 from oarlock.base.errors import UsageError
-from oarlock.sparse.gradient import Gradient, Spread
+from oarlock.sparse.gradient import GatherRows, TableGradient
 from oarlock.sparse.ids import ByIds, add_rows, distinct
-from oarlock.sparse.loan import Loan
+from oarlock.sparse.row_cache import RowCache
 from oarlock.sparse.rows import CPU
-from oarlock.sparse.rules import Rule, Shrink
+from oarlock.sparse.rules import RowUpdateRule, Shrink
 from oarlock.sparse.servers import connection
 from oarlock.sparse.servers.remote import RemoteTable
 from oarlock.sparse.spec import TableSpec
 from oarlock.sparse.table import Store, Table
 
 #: Those that belong to the job, and not to this process alone.
-OF_THE_JOB = weakref.WeakSet["Access"]()
+SHARED_TABLES = weakref.WeakSet["TableClient"]()
 
 
-class Access:
+class TableClient:
     def __init__(self, spec: TableSpec, is_private: bool = False) -> None:
         self.spec, self._is_private, self._lock = spec, is_private, threading.RLock()
         self._store: Store | None = None
-        self.loan: Loan | None = None
+        self.cache: RowCache | None = None
         if not is_private:
-            OF_THE_JOB.add(self)
+            SHARED_TABLES.add(self)
 
     @property
     def store(self) -> Store:
@@ -50,7 +50,7 @@ class Access:
         events: Tensor | None,
         padding_idx: int | None,
         anchor: Tensor,
-        gradient: Gradient | None,
+        gradient: TableGradient | None,
     ) -> Tensor:
         """A row for each id. With a `gradient` it trains; `events` are each id's show and click."""
         if padding_idx is not None:
@@ -64,9 +64,9 @@ class Access:
         seen = None if gradient is None else _seen(places, len(ids), events)
         found = ByIds(ids, self._nearest(trains=gradient is not None).pull(ids, seen))
         anchor = anchor if gradient else anchor.detach()
-        return Spread.apply(anchor, found, places, gradient)  # type: ignore[no-any-return]
+        return GatherRows.apply(anchor, found, places, gradient)  # type: ignore[no-any-return]
 
-    def step(self, gradient: Gradient, anchors: Tensor, rule: Rule) -> None:
+    def step(self, gradient: TableGradient, anchors: Tensor, rule: RowUpdateRule) -> None:
         """`anchors` is the anchor's gradient."""
         (rows, averaged), store = gradient.take(anchors), self.store
         if not (store.is_shared or self._is_private or environment.world_size() == 1):
@@ -79,31 +79,33 @@ class Access:
         if rows:
             self._nearest(trains=True).update(rows, rule)
 
-    def lend(self, device: torch.device) -> Loan:
+    def cache_on(self, device: torch.device) -> RowCache:
         """From now on, rows are trained in this process."""
         with self._lock:
-            if self.loan is None or self.loan.device != device:
-                self.end_loan()
-                is_remote = isinstance(store := self.store, RemoteTable)
-                self.loan = store.lend(device) if is_remote else Loan(store, device, workers=1)  # type: ignore[attr-defined]
-            return self.loan
+            if self.cache is None or self.cache.device != device:
+                self.drop_cache()
+                if isinstance(store := self.store, RemoteTable):
+                    self.cache = store.cache_on(device)
+                else:
+                    self.cache = RowCache(store, device, workers=1)
+            return self.cache
 
-    def settle(self) -> None:
-        if self.loan:
-            self.loan.give_back()
+    def flush(self) -> None:
+        if self.cache:
+            self.cache.write_back()
 
-    def end_loan(self) -> None:
-        self.settle()
-        self.loan = None
+    def drop_cache(self) -> None:
+        self.flush()
+        self.cache = None
 
     def shrink(self, by: Shrink) -> int:
-        self.settle()
+        self.flush()
         return self.store.shrink(by)
 
-    def _nearest(self, trains: bool) -> Store | Loan:
+    def _nearest(self, trains: bool) -> Store | RowCache:
         store = self.store
         is_geo = isinstance(store, RemoteTable) and store.is_geo
-        return self.loan or (self.lend(CPU) if trains and is_geo else store)
+        return self.cache or (self.cache_on(CPU) if trains and is_geo else store)
 
 
 def _seen(places: Tensor, count: int, events: Tensor | None) -> Tensor:

@@ -11,16 +11,16 @@ from torch import Tensor, fx
 from oarlock.base.errors import ArgumentError, UsageError
 from oarlock.compat.executor.inputs import Feeds, Inputs, is_batched, state_in, state_names
 from oarlock.compat.executor.selection import Selection
-from oarlock.compat.graph.block import Phase
-from oarlock.compat.graph.parts import function_of, key_of, part, reached_from
 from oarlock.compat.graph.program import DEVICE, ROWS
 from oarlock.compat.graph.scope import Scope
 from oarlock.compat.graph.sequences import Sequences
 from oarlock.compat.graph.state import lod_key
+from oarlock.compat.graph.subgraphs import function_of, key_of, part, reached_from
+from oarlock.compat.graph.tracer import Phase
 from oarlock.graph.program import InputRole, nodes_in, origin_of
 
 
-class Replicas:
+class InProcessReplicas:
     def __init__(
         self, selection: Selection, devices: Sequence[torch.device], averages: bool
     ) -> None:

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from oarlock.base import durable
 from oarlock.base.errors import ArgumentError, CheckpointError, MissingCheckpointError
-from oarlock.base.prefixes import OPTIMIZER, PARAMETERS, checked_prefix
 from oarlock.checkpoint.paddle import objects, tensors
-from oarlock.compat.executor import table_files
 from oarlock.compat.executor.compiled import CompiledProgram
-from oarlock.compat.graph.building import NOW, checked_program
+from oarlock.compat.executor.files import table_files
+from oarlock.compat.graph.building import CURRENT, checked_program
 from oarlock.compat.graph.program import StaticProgram, held_in
 from oarlock.compat.graph.scope import global_scope
 from oarlock.compat.graph.variable import Parameter, Variable
+from oarlock.compat.prefixes import OPTIMIZER, PARAMETERS, checked_prefix
 from oarlock.sparse.lod import to_array
 
 Where: TypeAlias = str | os.PathLike[str]
@@ -47,7 +47,9 @@ _IN_A_FOLDER = "_"
 
 def program_of(given: AnyProgram) -> StaticProgram:
     return (
-        given.program if isinstance(given, CompiledProgram) else checked_program(given or NOW.main)
+        given.program
+        if isinstance(given, CompiledProgram)
+        else checked_program(given or CURRENT.main)
     )
 
 

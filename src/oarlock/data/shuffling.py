@@ -7,7 +7,7 @@ from oarlock.base.errors import UsageError
 from oarlock.comm.api.collectives import alltoall_single
 from oarlock.comm.api.objects import all_gather_object
 from oarlock.comm.world import get_rank, get_world_size
-from oarlock.data.columns import Column, Examples
+from oarlock.data.columns import Examples, SlotColumn
 
 
 def from_every_rank(count: int) -> list[int]:
@@ -16,7 +16,7 @@ def from_every_rank(count: int) -> list[int]:
     return counts
 
 
-def dealt(count: int, random: np.random.Generator) -> np.ndarray:
+def balanced(count: int, random: np.random.Generator) -> np.ndarray:
     """A random rank for each example, such that the ranks' shares differ by one at most."""
     before = sum(from_every_rank(count)[: get_rank()])
     return (random.permutation(count) + before) % get_world_size()
@@ -27,18 +27,18 @@ def by_key(keys: np.ndarray) -> np.ndarray:
     return np.asarray(keys % np.uint64(get_world_size()), np.int64)
 
 
-def trade(examples: Examples, destinations: np.ndarray) -> None:
+def exchange(examples: Examples, destinations: np.ndarray) -> None:
     """Sends each example to its rank. In place, and column by column, to spare memory."""
     ragged = _ragged_anywhere(examples)
     order = destinations.argsort(kind="stable")
     counts = np.bincount(destinations, minlength=get_world_size()).tolist()
     for name in examples:
         sent = examples[name] = examples[name].take(order)
-        rows = _exchange(sent.rows, [len(piece.rows) for piece in sent.split(counts)])
+        rows = _all_to_all(sent.rows, [len(piece.rows) for piece in sent.split(counts)])
         if name in ragged:
-            examples[name] = Column.of(rows, _exchange(sent.all_lengths(), counts))
+            examples[name] = SlotColumn.of(rows, _all_to_all(sent.all_lengths(), counts))
         else:
-            examples[name] = Column(rows)
+            examples[name] = SlotColumn(rows)
 
 
 def _ragged_anywhere(examples: Examples) -> set[str]:
@@ -57,7 +57,7 @@ def _ragged_anywhere(examples: Examples) -> set[str]:
     return ragged
 
 
-def _exchange(rows: np.ndarray, counts: list[int]) -> np.ndarray:
+def _all_to_all(rows: np.ndarray, counts: list[int]) -> np.ndarray:
     """Rank i gets the next `counts[i]` rows."""
     arriving = torch.empty(len(counts), dtype=torch.int64, device="cpu")
     alltoall_single(arriving, torch.tensor(counts, device="cpu"))

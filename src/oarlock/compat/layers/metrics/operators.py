@@ -9,10 +9,12 @@ from torch import Tensor
 
 from oarlock.base.errors import ArgumentError, unknown_name
 from oarlock.compat.graph import names
-from oarlock.compat.graph.record import Value, apply, kernel, op, overwrite
+from oarlock.compat.graph.appending import kernel, overwrite
+from oarlock.compat.graph.free_size import FREE
+from oarlock.compat.graph.record import apply, op
 from oarlock.compat.graph.sequences import Sequences
 from oarlock.compat.graph.state import lod_of
-from oarlock.compat.graph.variable import FREE, Variable
+from oarlock.compat.graph.variable import Value, Variable
 from oarlock.compat.layers.creation import assign, create_global_var
 from oarlock.graph.program import TensorType
 

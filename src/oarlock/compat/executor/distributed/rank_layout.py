@@ -8,23 +8,26 @@ from oarlock.base.errors import ArgumentError
 from oarlock.base.words import counted
 from oarlock.comm import world
 from oarlock.compat.executor.selection import Selection
-from oarlock.compat.graph.block import Block, Phase
+from oarlock.compat.graph.block import Block
+from oarlock.compat.graph.tracer import Phase
 from oarlock.graph.program import InputRole
 
 
 @dataclass(frozen=True)
-class Cuts:
+class RankLayout:
     #: The ranks by stage, replica and part.
     ranks: np.ndarray
     #: For each number in `device_guard`, its stage.
     stages: dict[int, int]
 
     @staticmethod
-    def of(selection: Selection, places: int) -> "Cuts | None":
+    def of(selection: Selection, places: int) -> "RankLayout | None":
         """None if this rank runs it all: in a job of one, or for a program that reads no weight."""
         parameters, size = selection.inputs(InputRole.PARAMETER), world.get_world_size()
         numbers = stage_numbers(selection.block)
-        counts = {cut[1] for x in selection.block.all_parameters() if (cut := x.cut)} - {1}
+        counts = {
+            sharding[1] for x in selection.block.all_parameters() if (sharding := x.sharding)
+        } - {1}
         if size == 1 or not parameters or not (counts or numbers[1:]):
             return None
         if len(counts) > 1:
@@ -41,7 +44,7 @@ class Cuts:
                 f"it needs a multiple of {len(numbers) * parts} ranks, not {size}."
             )
         ranks = np.arange(size).reshape(len(numbers), -1, parts)
-        return Cuts(ranks, {number: stage for stage, number in enumerate(numbers)})
+        return RankLayout(ranks, {number: stage for stage, number in enumerate(numbers)})
 
 
 def stage_numbers(block: Block) -> list[int]:

@@ -9,14 +9,16 @@ from torch import Tensor
 
 from oarlock.base.errors import unknown_name
 from oarlock.compat.graph import names
+from oarlock.compat.graph.appending import kernel, overwrite
+from oarlock.compat.graph.free_size import FREE
 from oarlock.compat.graph.program import held_in
-from oarlock.compat.graph.record import Value, apply, kernel, overwrite
+from oarlock.compat.graph.record import apply
 from oarlock.compat.graph.scope import global_scope
 from oarlock.compat.graph.sequences import Sequences
 from oarlock.compat.graph.state import lod_of, persistable
-from oarlock.compat.graph.variable import FREE, Variable
+from oarlock.compat.graph.variable import Value, Variable
 from oarlock.compat.layers.creation import assign, fill_constant
-from oarlock.compat.layers.measures.operators import chunk_eval, chunk_scores, edit_distance
+from oarlock.compat.layers.metrics.operators import chunk_eval, chunk_scores, edit_distance
 from oarlock.graph.program import TensorType
 
 __all__ = ["ChunkEvaluator", "DetectionMAP", "EditDistance"]

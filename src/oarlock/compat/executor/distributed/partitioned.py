@@ -14,13 +14,13 @@ from torch.distributed.tensor import DTensor
 from oarlock.base.errors import UsageError
 from oarlock.comm import world
 from oarlock.comm.reduce_op import ReduceOp
-from oarlock.compat.executor.cuts import Cuts
+from oarlock.compat.executor.distributed.rank_layout import RankLayout
 from oarlock.compat.executor.inputs import Feeds, Inputs, state_in, state_names
 from oarlock.compat.executor.selection import Selection
-from oarlock.compat.graph.block import Phase
-from oarlock.compat.graph.parts import function_of, key_of, needed_for, part, reached_from
 from oarlock.compat.graph.program import DEVICE, StaticProgram, held_in
 from oarlock.compat.graph.scope import Scope
+from oarlock.compat.graph.subgraphs import function_of, key_of, needed_for, part, reached_from
+from oarlock.compat.graph.tracer import Phase
 from oarlock.compat.graph.variable import Parameter
 from oarlock.compat.layers import kernels
 from oarlock.compat.layers.training.backward import backward, tap
@@ -48,7 +48,7 @@ _FOR_CAPTURE: dict[Any, Any] = {
 
 
 @dataclass(frozen=True, eq=False)
-class _Share:
+class _ShardedValue:
     """How a scope holds a distributed tensor."""
 
     tensor: DTensor
@@ -61,7 +61,7 @@ class _Share:
         return on_every_rank(self.tensor.detach())
 
 
-class _Stretch(nn.Module):
+class _StageModule(nn.Module):
     """Operators of one stage. Pipelines are cut between modules."""
 
     def __init__(self, nodes: Sequence[fx.Node], carried: Sequence[fx.Node]) -> None:
@@ -73,12 +73,16 @@ class _Stretch(nn.Module):
         return values | dict(zip(self._keys, self._function(values)[0], strict=True))
 
 
-class _Model(nn.Module):
+class _ProgramModule(nn.Module):
     def __init__(
-        self, stretches: Sequence[_Stretch], returned: Sequence[str], device: torch.device
+        self, stage_modules: Sequence[_StageModule], returned: Sequence[str], device: torch.device
     ) -> None:
         super().__init__()
-        self.stretches, self._returned, self._device = nn.Sequential(*stretches), returned, device
+        self.stage_modules, self._returned, self._device = (
+            nn.Sequential(*stage_modules),
+            returned,
+            device,
+        )
         self.names: dict[str, str] = {}
 
     def hold(self, name: str, tensor: Tensor) -> None:
@@ -92,15 +96,24 @@ class _Model(nn.Module):
         return {name: getattr(self, key) for name, key in self.names.items()}
 
     def forward(self, feeds: Inputs) -> Inputs:
-        values = self.stretches(feeds | self.held() | {DEVICE: self._device})
+        values = self.stage_modules(feeds | self.held() | {DEVICE: self._device})
         return {key: values[key] for key in self._returned}
 
 
 class Partitioned:
     def __init__(
-        self, program: StaticProgram, selection: Selection, cuts: Cuts, device: torch.device
+        self,
+        program: StaticProgram,
+        selection: Selection,
+        rank_layout: RankLayout,
+        device: torch.device,
     ) -> None:
-        self._program, self._selection, self._cuts, self._device = program, selection, cuts, device
+        self._program, self._selection, self._rank_layout, self._device = (
+            program,
+            selection,
+            rank_layout,
+            device,
+        )
         self._feeds, self._published = Feeds(selection), dict[str, Any]()
         self._runner: Runner | None = None
         nodes, self._names = selection.nodes, state_names(selection)
@@ -124,7 +137,9 @@ class Partitioned:
             if x.target is not tap
         ]
         returned += selection.carried(self._head, tail)
-        self._model = _Model(self._stretches(returned), [*map(key_of, returned)], device)
+        self._model = _ProgramModule(
+            self._stage_modules(returned), [*map(key_of, returned)], device
+        )
         self._tail = function_of(
             part(tail, selection.results, selection.updates), {squared_norms: self._squared_norms}
         )
@@ -136,7 +151,7 @@ class Partitioned:
         runner = self._started(scope)
         runner.prepare(call)
         self._program.partitioned = runner.programs.latest[call.mode].local
-        state, held = self._pieces_in(scope), self._model.held()
+        state, held = self._shards_in(scope), self._model.held()
         carried = runner.run(call, 1.0)
         carried, found = carried[1] if self._loss else carried, runner.gradients.take()
         for node, name in self._gradients.items():
@@ -144,28 +159,28 @@ class Partitioned:
             carried[key_of(node)] = torch.zeros_like(state[name]) if gradient is None else gradient
         results, updates = self._tail(fed | state | carried)
         for index, node in enumerate(self._selection.results):
-            like = held.get(self._gradients.get(node) or self._leader_of(node.meta.get("key")))
+            like = held.get(self._gradients.get(node) or self._layout_owner(node.meta.get("key")))
             if isinstance(like, DTensor):
                 results[index] = on_every_rank(_laid_out_like(like, results[index]))
         return results, updates
 
-    def _stretches(self, returned: Sequence[fx.Node]) -> list[_Stretch]:
+    def _stage_modules(self, returned: Sequence[fx.Node]) -> list[_StageModule]:
         runs = [list(run) for _, run in itertools.groupby(self._head, self._stages.get)]
-        stretches = []
+        stage_modules = []
         for index, run in enumerate(runs):
             wanted = {
                 *returned,
                 *(x for later in runs[index + 1 :] for n in later for x in n.all_input_nodes),
             }
-            stretches.append(_Stretch(run, [each for each in run if each in wanted]))
-        return stretches
+            stage_modules.append(_StageModule(run, [each for each in run if each in wanted]))
+        return stage_modules
 
     @functools.cached_property
     def _stages(self) -> dict[fx.Node, int]:
         """An operator outside any guard goes with the one before it."""
         stages, stage = {}, 0
         for node in self._head:
-            stages[node] = stage = self._cuts.stages.get(node.meta.get("stage", -1), stage)
+            stages[node] = stage = self._rank_layout.stages.get(node.meta.get("stage", -1), stage)
         return stages
 
     def _started(self, scope: Scope) -> Runner:
@@ -193,43 +208,48 @@ class Partitioned:
 
     def _annotated(self, name: str, value: Tensor, stage: int) -> Tensor:
         variable = self._selection.block.var(name)
-        if not isinstance(variable, Parameter) or not (variable.trainable or variable.cut):
+        if not isinstance(variable, Parameter) or not (variable.trainable or variable.sharding):
             return value
-        ranks, is_cut = self._cuts.ranks[stage], variable.cut and variable.cut[1] > 1
-        placements = [Replicate(), Shard(variable.cut[0]) if is_cut else Replicate()]  # type: ignore[index]
+        ranks, is_sharded = (
+            self._rank_layout.ranks[stage],
+            variable.sharding and variable.sharding[1] > 1,
+        )
+        placements = [Replicate(), Shard(variable.sharding[0]) if is_sharded else Replicate()]  # type: ignore[index]
         axes = [axis for axis in (0, 1) if ranks.shape[axis] > 1] or [0]
         mesh = ProcessMesh(ranks.reshape([ranks.shape[axis] for axis in axes]))
         parameter = nn.Parameter(value, requires_grad=name in self._gradients.values())
         return shard_tensor(parameter, mesh, [placements[axis] for axis in axes])
 
-    def _leader_of(self, name: str | None) -> str:
+    def _layout_owner(self, name: str | None) -> str:
         """The parameter whose layout it has."""
         variable = self._selection.block.find(name or "")
         return "" if variable is None else variable.follows or variable.name
 
-    def _pieces_in(self, scope: Scope) -> Inputs:
+    def _shards_in(self, scope: Scope) -> Inputs:
         """What a startup program, a load or another program has left there is first laid out."""
         held = self._model.held()
-        shared = [name for name in self._names if self._leader_of(name) in held]
+        shared = [name for name in self._names if self._layout_owner(name) in held]
         for name in shared:
             if (slot := held_in(scope, name)).value is not self._published.get(name):
-                like = held[self._leader_of(name)]
-                piece = self._piece_of(slot.value, like)
+                like = held[self._layout_owner(name)]
+                piece = self._shard_of(slot.value, like)
                 if name in held:
                     set_local(like, piece)
-                is_cut = isinstance(like, DTensor)
+                is_sharded = isinstance(like, DTensor)
                 slot.value = self._published[name] = (
-                    _Share(_laid_out_like(like, piece)) if is_cut else piece
+                    _ShardedValue(_laid_out_like(like, piece)) if is_sharded else piece
                 )
         values = {name: self._published[name] for name in shared}
-        pieces = {k: local_of(x.tensor) if isinstance(x, _Share) else x for k, x in values.items()}
+        pieces = {
+            k: local_of(x.tensor) if isinstance(x, _ShardedValue) else x for k, x in values.items()
+        }
         return pieces | state_in(scope, [x for x in self._names if x not in pieces], self._device)
 
-    def _piece_of(self, value: Any, like: Tensor) -> Tensor:
+    def _shard_of(self, value: Any, like: Tensor) -> Tensor:
         layout = dtensors.layout_of(like) if isinstance(like, DTensor) else None
-        if isinstance(value, _Share) and dtensors.layout_of(value.tensor) == layout:
+        if isinstance(value, _ShardedValue) and dtensors.layout_of(value.tensor) == layout:
             return local_of(value.tensor)
-        whole = value.gathered() if isinstance(value, _Share) else value.to(self._device)
+        whole = value.gathered() if isinstance(value, _ShardedValue) else value.to(self._device)
         world.member_transport(None).broadcast(whole, 0, sync=True)
         return local_of(dtensors.laid_out(whole, layout)).contiguous() if layout else whole
 

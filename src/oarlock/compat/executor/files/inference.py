@@ -7,13 +7,13 @@ from typing import Any
 from oarlock.base import durable
 from oarlock.base.eager import as_list
 from oarlock.base.errors import ArgumentError
-from oarlock.base.prefixes import MODEL, checked_prefix
-from oarlock.compat.executor import table_files
-from oarlock.compat.executor.saving import AnyProgram, Where, program_of, values_of
-from oarlock.compat.graph import file
-from oarlock.compat.graph.parts import with_assumptions
+from oarlock.compat.executor.files import table_files
+from oarlock.compat.executor.files.variables import AnyProgram, Where, program_of, values_of
+from oarlock.compat.graph import model_file as file
 from oarlock.compat.graph.program import DEVICE, StaticProgram
+from oarlock.compat.graph.subgraphs import with_assumptions
 from oarlock.compat.graph.variable import Variable
+from oarlock.compat.prefixes import MODEL, checked_prefix
 
 _MODEL_FILE = "__model__"
 
@@ -69,7 +69,7 @@ def _save(path: Path, fed: Any, fetched: Any, given: AnyProgram) -> list[str]:
     program = _pruned(program_of(given).clone(for_test=True), feeds, fetches)
     state = values_of(each for each in program.list_vars() if each.persistable)
     table_files.save_tables(program.list_vars(), str(path))
-    file.write(file.Model(program, feeds, fetches, state), path)
+    file.write(file.InferenceModel(program, feeds, fetches, state), path)
     return fetches
 
 

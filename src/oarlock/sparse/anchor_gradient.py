@@ -16,7 +16,7 @@ from oarlock.base.errors import UsageError
 from oarlock.base.tensor_methods import name_of
 
 if TYPE_CHECKING:
-    from oarlock.sparse.gradient import Gradient
+    from oarlock.sparse.gradient import TableGradient
 
 _BOUNDING = {"clamp", "clip", "clamp_min", "clamp_max"}
 #: What they make of a norm says nothing of what they would make of the rows.
@@ -30,14 +30,14 @@ _PRODUCTS = {Tensor.mul, Tensor.__mul__, torch.mul}
 _NORMS = {"norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm"}
 
 
-class RowsNorm(Tensor):
+class AnchorGradient(Tensor):
     #: None for what a hook on the anchor is given, when the rows have yet to be summed.
-    gradient: "Gradient | None"
+    gradient: "TableGradient | None"
 
     @staticmethod
-    def of(anchors: Tensor, gradient: "Gradient | None") -> "RowsNorm":
+    def of(anchors: Tensor, gradient: "TableGradient | None") -> "AnchorGradient":
         with ignoring_subclasses():
-            norm = anchors.as_subclass(RowsNorm)
+            norm = anchors.as_subclass(AnchorGradient)
         norm.gradient = gradient
         return norm
 
@@ -53,10 +53,10 @@ class RowsNorm(Tensor):
         with ignoring_subclasses():
             if type(first) is Tensor:  # as in an optimizer's arithmetic
                 result = func(*args, **kwargs)
-                is_scaled = func in _PRODUCTS and type(args[-1]) is RowsNorm
+                is_scaled = func in _PRODUCTS and type(args[-1]) is AnchorGradient
                 return _like(args[-1], result) if is_scaled else result
             name, operands = name_of(func), first if isinstance(first, list | tuple) else [first]
-            norms = [each for each in operands if type(each) is RowsNorm]
+            norms = [each for each in operands if type(each) is AnchorGradient]
             if norms and (method := _bounding_method(name, norms)):
                 return _bounded(norms, method, func, args, kwargs)
             others = [*args[1:], *kwargs.values()]
@@ -66,7 +66,7 @@ class RowsNorm(Tensor):
             if name in _NORMS:
                 order = args[1] if args[1:] else kwargs.get("ord", kwargs.get("p"))
                 return _for_each(first, result, functools.partial(_norm_of_rows, order))
-            if name in _SCALING and RowsNorm not in map(type, others):
+            if name in _SCALING and AnchorGradient not in map(type, others):
                 return _for_each(first, result, _like)
             return result
 
@@ -80,21 +80,21 @@ class RowsNorm(Tensor):
 
 def check_scaled(assigned: Tensor, unless: Tensor | float) -> None:
     """Of what takes the place of the anchor's gradient, unless that is zero or the same number."""
-    if type(assigned) is not RowsNorm and assigned.any() and (assigned != unless).any():
+    if type(assigned) is not AnchorGradient and assigned.any() and (assigned != unless).any():
         raise _out_of_reach("An assignment")
 
 
 def _for_each(operands: Any, results: Any, convert: Callable[[Any, Any], Any]) -> Any:
     if isinstance(operands, list | tuple):
         return type(results)(_for_each(*x, convert) for x in zip(operands, results, strict=True))
-    return convert(operands, results) if type(operands) is RowsNorm else results
+    return convert(operands, results) if type(operands) is AnchorGradient else results
 
 
-def _like(norm: RowsNorm, result: Any) -> Any:
-    return RowsNorm.of(result, norm.gradient) if type(result) is Tensor else result
+def _like(norm: AnchorGradient, result: Any) -> Any:
+    return AnchorGradient.of(result, norm.gradient) if type(result) is Tensor else result
 
 
-def _norm_of_rows(order: float | str | None, norm: RowsNorm, result: Tensor) -> Tensor:
+def _norm_of_rows(order: float | str | None, norm: AnchorGradient, result: Tensor) -> Tensor:
     if order in (None, 2, "fro"):
         return result
     if norm.gradient is None:
@@ -102,7 +102,7 @@ def _norm_of_rows(order: float | str | None, norm: RowsNorm, result: Tensor) -> 
     return result.fill_(norm.gradient.norm(norm, float(order)))
 
 
-def _bounding_method(name: str, norms: Sequence[RowsNorm]) -> str | None:
+def _bounding_method(name: str, norms: Sequence[AnchorGradient]) -> str | None:
     """None if the call leaves the norms alone, or scales them."""
     name = name.removeprefix("_foreach_")
     stem, is_in_place = name.removesuffix("_"), name.endswith("_")
@@ -113,7 +113,7 @@ def _bounding_method(name: str, norms: Sequence[RowsNorm]) -> str | None:
     raise _out_of_reach(name)
 
 
-def _is_current(norm: RowsNorm) -> bool:
+def _is_current(norm: AnchorGradient) -> bool:
     """To bound a copy must not bound the rows."""
     anchor = norm.gradient and norm.gradient.anchor()
     return isinstance(anchor, Tensor) and anchor.grad is not None and anchor.grad.is_set_to(norm)

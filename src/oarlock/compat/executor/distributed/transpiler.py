@@ -8,16 +8,20 @@ from typing import Any
 
 from oarlock.base.errors import ArgumentError, UsageError, unknown_name
 from oarlock.base.words import printable
-from oarlock.compat.executor.gradients import average_over_ranks
-from oarlock.compat.fleet.programs import Deployment, listen_and_serv, take_role
-from oarlock.compat.graph.building import NOW, checked_program, program_guard
+from oarlock.compat.executor.distributed.collective import average_over_ranks
+from oarlock.compat.executor.distributed.parameter_server import (
+    Deployment,
+    listen_and_serv,
+    take_role,
+)
+from oarlock.compat.graph.building import CURRENT, checked_program, program_guard
 from oarlock.compat.graph.program import StaticProgram
 from oarlock.compat.graph.record import record
 from oarlock.compat.graph.variable import Variable
 from oarlock.graph.program import TensorType
 from oarlock.sparse.servers import blocks
-from oarlock.sparse.servers.connection import Mode
-from oarlock.sparse.servers.role import Role, endpoints, index_among
+from oarlock.sparse.servers.connection import SyncMode
+from oarlock.sparse.servers.role import ProcessRole, endpoints, index_among
 
 _MODES = ("pserver", "nccl2", "collective")
 
@@ -54,7 +58,7 @@ class DistributeTranspiler:
     def __init__(self, config: DistributeTranspilerConfig | None = None) -> None:
         self.config = config or DistributeTranspilerConfig()
         self._program: StaticProgram | None = None
-        self._served: tuple[Role, Deployment] | None = None
+        self._served: tuple[ProcessRole, Deployment] | None = None
 
     def transpile(
         self,
@@ -78,9 +82,9 @@ class DistributeTranspiler:
         size = listed if isinstance(listed, int) else len(listed)
         if not 0 <= trainer_id < size:
             raise ArgumentError(f"trainer_id is {trainer_id}, but there are {size} trainers.")
-        main, startup = checked_program(program or NOW.main), startup_program or NOW.startup
+        main, startup = checked_program(program or CURRENT.main), startup_program or CURRENT.startup
         if self.config.mode == "pserver":
-            role = Role(endpoints(pservers, "pservers"), size, False, trainer_id)
+            role = ProcessRole(endpoints(pservers, "pservers"), size, False, trainer_id)
             self._served = role, self._deploy(main, role, sync_mode, pservers)
             with program_guard(startup):
                 record(take_role, (), {"role": role}, [], effect=True)
@@ -105,7 +109,7 @@ class DistributeTranspiler:
             shape = shape if block.rows is None else (len(block.rows), *shape[1:])
             root.declare(Variable(root, block.name, TensorType(shape, dtype)))
         with program_guard(program):
-            role = Role(trainer.servers, trainer.trainers, True, index)
+            role = ProcessRole(trainer.servers, trainer.trainers, True, index)
             record(listen_and_serv, (), {"role": role}, [], effect=True)
         return program
 
@@ -121,7 +125,7 @@ class DistributeTranspiler:
         return self.get_pserver_program(endpoint), self.get_startup_program(endpoint)
 
     def _deploy(
-        self, program: StaticProgram, role: Role, is_sync: bool, pservers: str
+        self, program: StaticProgram, role: ProcessRole, is_sync: bool, pservers: str
     ) -> Deployment:
         config, mode = self.config, _mode_of(self.config, is_sync)
         if not role.servers or config.min_block_size < 1:
@@ -139,7 +143,7 @@ class DistributeTranspiler:
         return deployment
 
 
-def _mode_of(config: DistributeTranspilerConfig, is_sync: bool) -> Mode:
+def _mode_of(config: DistributeTranspilerConfig, is_sync: bool) -> SyncMode:
     is_sync = is_sync and config.sync_mode and not config.geo_sgd_mode
     if config.enable_dc_asgd:
         raise ArgumentError("There is no delay compensation (enable_dc_asgd). Try geo_sgd_mode.")
@@ -147,7 +151,7 @@ def _mode_of(config: DistributeTranspilerConfig, is_sync: bool) -> Mode:
         raise ArgumentError("runtime_split_send_recv is for sync_mode=False.")
     if config.geo_sgd_mode and config.geo_sgd_need_push_nums < 1:
         raise ArgumentError("geo_sgd_need_push_nums is a number of steps, from 1 up.")
-    return Mode(not is_sync, config.geo_sgd_need_push_nums * config.geo_sgd_mode)
+    return SyncMode(not is_sync, config.geo_sgd_need_push_nums * config.geo_sgd_mode)
 
 
 def memory_optimize(input_program: StaticProgram, *args: Any, **kwargs: Any) -> None:

@@ -8,19 +8,20 @@ from torch import Tensor, fx
 
 from oarlock.base import environment
 from oarlock.base.errors import UsageError
-from oarlock.compat.executor.gradients import checked_gradients, exchange_after
-from oarlock.compat.graph.block import Block, Phase
-from oarlock.compat.graph.building import marking, program_guard
+from oarlock.compat.executor.distributed.collective import checked_gradients, exchange_after
+from oarlock.compat.graph.block import Block
+from oarlock.compat.graph.building import program_guard
 from oarlock.compat.graph.program import SCOPE, StaticProgram, held_in, store
 from oarlock.compat.graph.record import record
 from oarlock.compat.graph.scope import Scope
+from oarlock.compat.graph.tracer import Phase, marking
 from oarlock.compat.graph.variable import Parameter
 from oarlock.compat.layers.tables import OpenTable, table_of
 from oarlock.graph.program import nodes_in
 from oarlock.sparse.servers import blocks, connection
-from oarlock.sparse.servers.connection import Mode, Servers
-from oarlock.sparse.servers.replica import Replica
-from oarlock.sparse.servers.role import Role
+from oarlock.sparse.servers.connection import Servers, SyncMode
+from oarlock.sparse.servers.replica import TrainerReplica
+from oarlock.sparse.servers.role import ProcessRole
 from oarlock.sparse.servers.service import Service
 
 
@@ -28,7 +29,7 @@ class Deployment:
     """What a program's trainers and servers have agreed on. Its operators share it."""
 
     def __init__(
-        self, program: StaticProgram, mode: Mode, servers: Sequence[Any], **slicing: Any
+        self, program: StaticProgram, mode: SyncMode, servers: Sequence[Any], **slicing: Any
     ) -> None:
         block, self.mode = program.global_block(), mode
         self._replica: ProgramReplica | None = None
@@ -64,7 +65,7 @@ class Deployment:
             replica = record(join_servers, (), arguments, None, effect=True)
             if self.mode.is_async:
                 with marking(phase=Phase.OPTIMIZE):
-                    record(trade_changes, (), {"replica": replica}, [], effect=True)
+                    record(exchange_changes, (), {"replica": replica}, [], effect=True)
         if first is not scope:
             first.prepend(scope)
         scope.append(joined := block.read(replica.name))
@@ -77,7 +78,7 @@ class Deployment:
             )
 
 
-class ProgramReplica(Replica):
+class ProgramReplica(TrainerReplica):
     def __init__(self, deployment: Deployment, scope: Scope, servers: Servers) -> None:
         super().__init__(servers, deployment.mode, deployment.blocks)
         self.scope, self._deployment = scope, deployment
@@ -95,12 +96,12 @@ class ProgramReplica(Replica):
             store(self.scope, name, value)
 
 
-def take_role(role: Role) -> None:
+def take_role(role: ProcessRole) -> None:
     if not environment.is_server():
         connection.assume(role)
 
 
-def listen_and_serv(role: Role) -> None:
+def listen_and_serv(role: ProcessRole) -> None:
     Service(role).serve()
 
 
@@ -124,7 +125,7 @@ def average_on_servers(
     return [means[k].to(x.device) if k in means else torch.zeros_like(x) for k, x in own.items()]
 
 
-def trade_changes(replica: ProgramReplica) -> None:
+def exchange_changes(replica: ProgramReplica) -> None:
     replica.stepped()
 
 

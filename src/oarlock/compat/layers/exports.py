@@ -15,8 +15,8 @@ from oarlock.compat.layers.control import *
 from oarlock.compat.layers.creation import *
 from oarlock.compat.layers.losses import *
 from oarlock.compat.layers.manipulation import *
-from oarlock.compat.layers.measures import operators
-from oarlock.compat.layers.measures.operators import *
+from oarlock.compat.layers.metrics import operators
+from oarlock.compat.layers.metrics.operators import *
 from oarlock.compat.layers.neural import *
 from oarlock.compat.layers.recurrent import *
 from oarlock.compat.layers.sequences import *

@@ -28,11 +28,11 @@ _USUAL_CAUSE = (
 #: From the offers, by trainer and in order, to what each of them gets.
 Combine = Callable[[dict[int, Any]], Any]
 #: How often all trainers have met, and how often one has loaded something since.
-Turn = tuple[int, int]
+LoadVersion = tuple[int, int]
 
 
 @dataclass
-class _Meeting:
+class _Round:
     calls: dict[int, str] = field(default_factory=dict)
     offers: dict[int, Any] = field(default_factory=dict)
     combine: Combine = dict
@@ -42,15 +42,15 @@ class _Meeting:
     is_reported: bool = False
 
 
-class Meetings:
+class Rendezvous:
     def __init__(self, trainers: int) -> None:
         #: Those that have not said goodbye, and of these the ones that have ended.
         self._members, self._lost = set(range(trainers)), set[int]()
         self._joined: set[int] = set()
-        self._step, self._barrier = _Meeting(), _Meeting()
+        self._step, self._barrier = _Round(), _Round()
         self._changed, self._job = threading.Condition(), JobDir.current()
         self._failure: Exception | None = None
-        self._claimed: dict[str, Turn] = {}
+        self._claimed: dict[str, LoadVersion] = {}
         self._loading: set[str] = set()
 
     def join(self, trainer: int) -> None:
@@ -69,19 +69,19 @@ class Meetings:
             self._lost |= self._members & {trainer}
             self._changed.notify_all()
 
-    def meet(
+    def arrive(
         self, trainer: int, call: str, offer: Any, combine: Combine, is_barrier: bool = False
     ) -> Any:
         deadline = time.monotonic() + environment.group_timeout().total_seconds()
         with self._changed:
-            meeting = self._barrier if is_barrier else self._step
-            meeting.began = meeting.began or time.monotonic()
-            meeting.calls[trainer], meeting.offers[trainer], meeting.combine = call, offer, combine
+            pending = self._barrier if is_barrier else self._step
+            pending.began = pending.began or time.monotonic()
+            pending.calls[trainer], pending.offers[trainer], pending.combine = call, offer, combine
             self._advance()
-            while not meeting.is_over:
-                self._check(meeting, deadline)
+            while not pending.is_over:
+                self._check(pending, deadline)
                 self._changed.wait(_SECONDS_BETWEEN_LOOKS)
-            return meeting.result
+            return pending.result
 
     def stall(self, seconds: float) -> str | None:
         """Describes, once, a step that has waited so long."""
@@ -95,14 +95,14 @@ class Meetings:
                 f"wait over {seconds:g} s for {self._absent()}. {_USUAL_CAUSE}"
             )
 
-    def claim(self, what: str, turn: Turn) -> bool:
+    def claim(self, what: str, version: LoadVersion) -> bool:
         """True for the first to reach this turn. The others wait until it has released `what`."""
         with self._changed:
             while what in self._loading:
                 self._check_health()
                 self._changed.wait(_SECONDS_BETWEEN_LOOKS)
-            if is_first := turn > self._claimed.get(what, (0, 0)):
-                self._claimed[what] = turn
+            if is_first := version > self._claimed.get(what, (0, 0)):
+                self._claimed[what] = version
                 self._loading.add(what)
             return is_first
 
@@ -130,16 +130,16 @@ class Meetings:
         step, barrier = self._step, self._barrier
         if self._failure or self._members - step.calls.keys() - barrier.calls.keys():
             return
-        meeting = step if step.calls else barrier
+        pending = step if step.calls else barrier
         try:
-            _check_agreement(meeting.calls)
-            if meeting.calls:
-                meeting.result = meeting.combine(dict(sorted(meeting.offers.items())))
+            _check_agreement(pending.calls)
+            if pending.calls:
+                pending.result = pending.combine(dict(sorted(pending.offers.items())))
         except Exception as error:
             self._failure = error
             return
-        meeting.is_over = True
-        self._step, self._barrier = _Meeting(), barrier if meeting is step else _Meeting()
+        pending.is_over = True
+        self._step, self._barrier = _Round(), barrier if pending is step else _Round()
 
     def _check_health(self) -> None:
         if self._failure:
@@ -149,12 +149,12 @@ class Meetings:
         if self._lost:
             raise self._loss()
 
-    def _check(self, meeting: _Meeting, deadline: float) -> None:
+    def _check(self, pending: _Round, deadline: float) -> None:
         self._check_health()
         # A barrier lasts as long as the others have steps to take.
-        if time.monotonic() > deadline and meeting is self._step:
+        if time.monotonic() > deadline and pending is self._step:
             self._failure = CollectiveTimeoutError(
-                f"{self._absent().capitalize()} did not come to {min(meeting.calls.values())} "
+                f"{self._absent().capitalize()} did not come to {min(pending.calls.values())} "
                 f"within PADDLE_PG_TIMEOUT. {_USUAL_CAUSE}"
             )
             raise self._failure
