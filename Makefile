@@ -60,9 +60,9 @@ interop: .venv/built .venv-paddle-2.6.2/installed .venv-paddle-3.3.1/installed #
 bench: .venv/built .venv-peers/installed .venv-paddle-2.6.2/installed .venv-paddle-3.3.1/installed ## Ours beside each peer. Run nothing else meanwhile.
 	$(BIN)/python -m benchmarks $(ARGS)
 
-docs: .venv/built ## The API reference, from the docstrings
+docs: .venv/built ## The manual and the API reference, as one site with a search
 	rm -rf build/docs
-	$(BIN)/python docs/reference.py build/docs
+	$(BIN)/python docs/build_site.py build/docs
 
 lock: ## Write requirements.lock anew, with the newest of all but torch
 	$(PYTHON) -m venv --clear .venv-lock

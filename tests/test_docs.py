@@ -1,5 +1,7 @@
 """Every Python block in the docs runs, and every link leads somewhere."""
 
+import contextlib
+import io
 import re
 import subprocess
 import sys
@@ -11,7 +13,7 @@ from building import fresh
 import oarlock.fluid as fluid
 
 ROOT = Path(__file__).parents[1]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
 def python_blocks(page):
@@ -63,3 +65,26 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
+def printed_by(name):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        run_example(BLOCKS[name])
+    return output.getvalue()
+
+
+def losses_in(text):
+    return [float(each) for each in re.findall(r"^epoch \d: loss (\S+)", text, re.M)]
+
+
+@pytest.mark.thorough
+def test_the_tutorials_scripts_print_the_losses_that_it_shows(ranks, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    plain, sharded, resumable = (
+        losses_in(ranks(size).run(printed_by, f"tutorial.md-{number}")[0])
+        for size, number in ((1, 1), (3, 2), (3, 4))
+    )
+    shown = losses_in((ROOT / "docs/tutorial.md").read_text())
+    assert plain + sharded == pytest.approx(shown, abs=0.002)
+    assert resumable == sharded
+    assert losses_in(ranks(2).run(printed_by, "tutorial.md-4")[0]) == sharded[-1:]

@@ -1,7 +1,10 @@
 """The API reference has the public modules, and words for all that it shows."""
 
 import inspect
+import json
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -37,9 +40,21 @@ def test_every_public_method_and_property_has_a_docstring(pages):
     ] == []
 
 
-def test_it_shows_names_that_are_lazy_renamed_or_inherited(pages, tmp_path):
-    REFERENCE["write"]({x: pages[x] for x in ("oarlock.static", "oarlock.distributed")}, tmp_path)
-    assert 'id="Program.global_block"' in (tmp_path / "oarlock/static.html").read_text("utf-8")
-    distributed = (tmp_path / "oarlock/distributed.html").read_text("utf-8")
-    assert 'id="DistModel.verify"' in distributed
-    assert 'id="InMemoryDataset.set_filelist"' in distributed
+def test_it_shows_names_that_are_lazy_renamed_or_inherited(pages):
+    static, distributed = (
+        REFERENCE["markdown_of"](pages[f"oarlock.{each}"]) for each in ("static", "distributed")
+    )
+    assert "{py:class} Program(" in static
+    assert "{py:method} verify(" in distributed
+    assert "{py:method} set_filelist(" in distributed
+
+
+@pytest.mark.jobs
+@pytest.mark.timeout(600)
+def test_one_search_covers_the_manual_and_the_reference(tmp_path):
+    subprocess.run([sys.executable, ROOT / "docs/build_site.py", tmp_path], check=True)
+    script = (tmp_path / "searchindex.js").read_text("utf-8")
+    index = json.loads(script.removeprefix("Search.setIndex(").removesuffix(")"))
+    pages = {str(x.relative_to(ROOT).with_suffix("")) for x in ROOT.glob("docs/**/*.md")}
+    assert pages <= set(index["docnames"])
+    assert "verify" in [name for *_, name in index["objects"]["oarlock.distributed.DistModel"]]

@@ -1,4 +1,4 @@
-"""The story of docs/fine-tuning.md, through the command line, against one plain process."""
+"""The steps of docs/fine-tuning.md, run from the command line, give one plain process's result."""
 
 import json
 import re
