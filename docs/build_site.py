@@ -25,8 +25,8 @@ SETTINGS = {
     "myst_heading_anchors": 4,
     "add_module_names": False,
     "python_maximum_signature_line_length": 90,
-    # A docstring's sections have headings of the lowest level.
-    "suppress_warnings": ["myst.header"],
+    # A docstring's sections skip heading levels, and Paddle has some classes in several modules.
+    "suppress_warnings": ["myst.header", "ref.python"],
 }
 
 

@@ -47,8 +47,8 @@ def global_batches(tokens, batch, length, steps, done=0):
 
 
 def own_share_of_batches(*arguments):
-    for rows in global_batches(*arguments):
-        yield rows.tensor_split(dist.get_world_size())[dist.get_rank()]
+    for samples in global_batches(*arguments):
+        yield samples.tensor_split(dist.get_world_size())[dist.get_rank()]
 
 
 def positive(text):

@@ -37,11 +37,11 @@ def main():
     oarlock.seed(dist.get_rank())  # or every rank would drop out the same units
 
     progress = Progress(options.steps)
-    for rows in own_share_of_batches(tokens, options.batch, options.length, options.steps):
-        rows = rows.to(device)
-        # These models cannot run on no rows at all, and need not.
-        loss = model(input_ids=rows, labels=rows).loss if len(rows) else 0.0
-        loss = dist.weighted_mean(loss, rows[:, 1:].numel())
+    for samples in own_share_of_batches(tokens, options.batch, options.length, options.steps):
+        samples = samples.to(device)
+        # These models cannot run on no samples at all, and need not.
+        loss = model(input_ids=samples, labels=samples).loss if len(samples) else 0.0
+        loss = dist.weighted_mean(loss, samples[:, 1:].numel())
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

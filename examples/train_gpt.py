@@ -68,8 +68,8 @@ def main():
 
     progress = Progress(options.steps, done)
     batches = global_batches(tokens, options.batch, model.context + 1, options.steps, done)
-    for number, rows in enumerate(batches, done + 1):
-        loss = step(rows[:, :-1], rows[:, 1:])
+    for number, samples in enumerate(batches, done + 1):
+        loss = step(samples[:, :-1], samples[:, 1:])
         schedule.step()
         if number == done + 1:
             say(f"\n{step.plan}\n")

@@ -22,19 +22,19 @@ def adamw(model):
 
 
 def zero(model, loader, level):
-    """Each rank runs its share of the batch, and keeps only its rows of the training state."""
+    """Each rank runs its part of the batch, and keeps only its shard of the training state."""
     # This model is so small that by default all its weights would stay whole.
     model, optimizer, _ = dist.group_sharded_parallel(model, adamw(model), level, segment_size=0)
     return model, optimizer, dist.shard_dataloader(loader)
 
 
 def tensor(model, loader):
-    """Pairs of ranks share the batch out. Within a pair, each computes half of every MLP."""
+    """The batch is sharded over pairs of ranks. Within a pair, each computes half of every MLP."""
     ranks = torch.arange(dist.get_world_size())
     mesh = ProcessMesh(ranks.view(-1, 1 if len(ranks) % 2 else 2).tolist(), ["dp", "tp"])
 
     def shard_fn(name, layer, mesh):
-        # The first layer's outputs are cut, and the second's inputs: one reduction joins them.
+        # The first layer's outputs and the second's inputs are sharded: one sum joins them.
         if (dim := {"mlp.1": 0, "mlp.3": 1}.get(name[-5:])) is not None:
             layer.weight = dist.shard_tensor(layer.weight, mesh, [Replicate(), Shard(dim)])
 
@@ -82,8 +82,8 @@ def main():
     model, optimizer, loader = (
         by_hand(model, loader) if by_hand else zero(model, loader, options.way)
     )
-    for (rows,) in loader:
-        inputs, labels = rows[:, :-1].to(device), rows[:, 1:].to(device)
+    for (samples,) in loader:
+        inputs, labels = samples[:, :-1].to(device), samples[:, 1:].to(device)
         loss = F.cross_entropy(model(inputs).flatten(0, 1), labels.flatten())
         if not by_hand:  # distributed tensors stand for the whole batch already
             loss = dist.weighted_mean(loss, labels.numel())

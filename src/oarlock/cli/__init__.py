@@ -1,4 +1,4 @@
-"""The `oarlock` command."""
+"""This package is the `oarlock` command, with a module for each subcommand."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""Distributed training, as in `paddle.distributed`.
+"""This module has the API for distributed training, under the names of `paddle.distributed`.
 
 Importing it also makes `"shm"` a backend of `torch.distributed`.
 """
@@ -167,8 +167,8 @@ __all__ = [
     "wait",
     "weighted_mean",
 ]
-#: Where the names come from that are imported on first use, if not from `_sharding`.
-_HOMES = {
+#: A name is imported on first use from the module given here, or else from `_sharding`.
+_LAZY_MODULES = {
     "BoxPSDataset": "oarlock.data.box",
     "CountFilterEntry": "oarlock.sparse.entries",
     "InMemoryDataset": "oarlock.data.in_memory",
@@ -190,7 +190,7 @@ def __getattr__(name: str) -> object:
         raise _left_out(__name__, name, __all__)
     if name in ("fleet", "io", "rpc"):
         return importlib.import_module(f"{__name__}.{name}")
-    module = _HOMES.get(name, f"{__name__}._sharding")
+    module = _LAZY_MODULES.get(name, f"{__name__}._sharding")
     value = globals()[name] = getattr(importlib.import_module(module), name)
     return value
 

@@ -1,4 +1,4 @@
-"""The names of `oarlock.distributed` that need DTensor, which takes PyTorch a second to load."""
+"""These names need DTensor, which takes PyTorch a second to load, so they load on first use."""
 
 from oarlock.checkpoint.checkpointer import Checkpointer
 from oarlock.checkpoint.load import load_state_dict

@@ -1,4 +1,4 @@
-"""`paddle.distributed.fleet`: the roles of a job with parameter servers."""
+"""Fleet tells each process its role in a job with parameter servers, as in Paddle."""
 
 from oarlock.base.left_out import explaining as _explaining
 from oarlock.compat.fleet.api import (

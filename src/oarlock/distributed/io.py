@@ -1,4 +1,4 @@
-"""`paddle.distributed.io`."""
+"""These functions save and load a static program's variables, as in `paddle.distributed.io`."""
 
 from oarlock.compat.executor.files.inference import (
     fluid_load_inference_model as load_inference_model_distributed,

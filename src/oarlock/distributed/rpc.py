@@ -1,4 +1,4 @@
-"""Calls of functions on named workers. It needs no `init_parallel_env`."""
+"""RPC calls functions on named workers. It needs no `init_parallel_env`."""
 
 from oarlock.rpc.api import (
     get_all_worker_infos,

@@ -1,4 +1,4 @@
-"""The collectives with `use_calc_stream`, as in `paddle.distributed.stream`."""
+"""These collectives also take `use_calc_stream`, as in `paddle.distributed.stream`."""
 
 from oarlock.comm.api.stream import (
     all_gather,

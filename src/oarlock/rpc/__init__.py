@@ -1,1 +1,1 @@
-"""Remote calls between named workers, which prove that they know the job's secret."""
+"""Named workers call functions on each other, once they have proved the job's secret."""

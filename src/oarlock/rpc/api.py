@@ -1,4 +1,4 @@
-"""Joining the other workers, calling them, and leaving."""
+"""These functions let a worker join the others, call them, and leave."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ from oarlock.base.secret import secret_for
 from oarlock.comm import rendezvous
 from oarlock.rpc import wire
 from oarlock.rpc.client import Client, WorkerInfo
-from oarlock.rpc.futures import Callers, Future
+from oarlock.rpc.futures import CallerPool, Future
 from oarlock.rpc.packing import Parts, packed
 from oarlock.rpc.server import Server
 
@@ -39,8 +39,8 @@ class _Agent:
     workers: dict[str, WorkerInfo]
     server: Server
     client: Client
-    callers: Callers = field(default_factory=Callers)
-    #: Set once this worker's own calls are over.
+    callers: CallerPool = field(default_factory=CallerPool)
+    #: This is set once the worker's own calls are over.
     is_done: threading.Event = field(default_factory=threading.Event)
 
 
@@ -53,7 +53,7 @@ def init_rpc(
     world_size: int | None = None,
     master_endpoint: str | None = None,
 ) -> None:
-    """Joins the other workers under this name, and returns once all have.
+    """Join the other workers under this name, and return once all of them have.
 
     The defaults are those that the launcher gives. The worker listens at `PADDLE_WORKER_ENDPOINT`,
     or else on a free port of the address from which it reaches the master.
@@ -78,7 +78,7 @@ def init_rpc(
         undo.callback(listener.close)
         store = _store(rank, size, master)
         own = WorkerInfo(name, rank, address, listener.getsockname()[1])
-        workers, secret = _meet(store, own, size)
+        workers, secret = _rendezvous(store, own, size)
         _agent = _Agent(workers[name], workers, Server(listener, secret), Client(secret))
         undo.callback(_close, _agent)
         _agent.server.start()
@@ -93,7 +93,7 @@ def rpc_sync(
     kwargs: Mapping[str, Any] | None = None,
     timeout: float | None = -1,
 ) -> Any:
-    """Runs `fn(*args, **kwargs)` on the worker with that name, and returns the result.
+    """Run `fn(*args, **kwargs)` on the worker with that name, and return the result.
 
     What `fn` raises is raised here, with the remote traceback as a note. After `timeout` seconds,
     if that is more than 0, it is a `TimeoutError`; a worker that is gone is a `ConnectionError`.
@@ -110,7 +110,7 @@ def rpc_async(
     kwargs: Mapping[str, Any] | None = None,
     timeout: float | None = -1,
 ) -> Future:
-    """`rpc_sync` in the background. The future's `wait()` gives the result.
+    """Start `rpc_sync` in the background, and return a future whose `wait()` gives the result.
 
     The arguments are copied before it returns, so they may be changed at once.
     """
@@ -120,7 +120,7 @@ def rpc_async(
 
 
 def get_worker_info(name: str) -> WorkerInfo:
-    """That worker's `name`, `rank`, `ip` and `port`."""
+    """Return that worker's `name`, `rank`, `ip` and `port`."""
     if not isinstance(name, str):
         raise ArgumentTypeError(f"A worker is called by its name, not by {name!r}.")
     if name not in (workers := _joined().workers):
@@ -129,17 +129,17 @@ def get_worker_info(name: str) -> WorkerInfo:
 
 
 def get_current_worker_info() -> WorkerInfo:
-    """`get_worker_info` for this worker."""
+    """Return this worker's `name`, `rank`, `ip` and `port`."""
     return _joined().own
 
 
 def get_all_worker_infos() -> list[WorkerInfo]:
-    """`get_worker_info` for every worker, in rank order."""
+    """Return every worker's `name`, `rank`, `ip` and `port`, in rank order."""
     return list(_joined().workers.values())
 
 
 def shutdown() -> None:
-    """Serves calls until every worker has called this or is gone, and then stops."""
+    """Serve calls until every worker has called this or is gone, and then stop."""
     agent = _joined()
     try:
         agent.callers.finish()
@@ -187,7 +187,7 @@ def _deadline(timeout: float | None) -> float | None:
 
 
 def _master(given: str | None, size: int) -> tuple[str, int] | None:
-    """None if the workers meet where the job's ranks do."""
+    """Return the master's address, or None if the workers use the job's own rendezvous."""
     if given == f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}":
         return environment.master_endpoint()
     if given is not None:
@@ -220,7 +220,7 @@ def _store(rank: int, size: int, master: tuple[str, int] | None) -> c10d.Store:
 
 
 def _try_neighbours(store: c10d.Store, agent: _Agent) -> None:
-    """A firewall is every worker's error, and at once."""
+    """Each worker calls its neighbour, so that a firewall is an error on all of them at once."""
     workers, rank, fault = [*agent.workers.values()], agent.own.rank, None
     try:
         agent.client.call(workers[rank - 1], _request(int, None, None), None)
@@ -233,8 +233,10 @@ def _try_neighbours(store: c10d.Store, agent: _Agent) -> None:
         raise RpcError(next(filter(None, faults)))
 
 
-def _meet(store: c10d.Store, own: WorkerInfo, size: int) -> tuple[dict[str, WorkerInfo], bytes]:
-    """The workers, and what their connections must prove."""
+def _rendezvous(
+    store: c10d.Store, own: WorkerInfo, size: int
+) -> tuple[dict[str, WorkerInfo], bytes]:
+    """Return all workers by name, and the secret that their connections must prove."""
     timeout = environment.group_timeout()
     try:
         hosts, answers, _ = rendezvous.admit(store, own.rank, range(size), vars(own), timeout)

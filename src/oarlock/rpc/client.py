@@ -1,4 +1,4 @@
-"""Makes calls. Each has a connection to itself, and is answered in the thread that waits for it."""
+"""A client makes calls. Each call has a connection to itself, so it needs no extra thread."""
 
 import contextlib
 import socket
@@ -19,6 +19,8 @@ _MOST_IDLE, _SECONDS_TO_CONNECT = 16, 3 * wire.SECONDS_TO_GREET
 
 @dataclass(frozen=True, repr=False)
 class WorkerInfo:
+    """A worker is known by its name and its rank, and listens at `ip` and `port`."""
+
     name: str
     rank: int
     ip: str
@@ -102,7 +104,7 @@ def _result(worker: WorkerInfo, answer: Parts) -> Any:
 
 
 def _remote_error(pickled: Parts | None, traceback: str) -> Exception:
-    """The error itself, if it can be rebuilt here."""
+    """Return the remote error itself if it can be rebuilt here, and else a `RemoteError`."""
     with contextlib.suppress(Exception):
         error: Exception = unpacked(pickled or [])
         error.add_note(traceback)

@@ -1,4 +1,4 @@
-"""Calls in the background."""
+"""Asynchronous calls run in a pool of threads, and each gives its result to a future."""
 
 import threading
 import traceback
@@ -16,14 +16,14 @@ _MOST_THREADS = 128
 
 
 class Future:
-    """What `rpc_async` returns."""
+    """`rpc_async` returns a future, which stands for a call that may still be running."""
 
     def __init__(self, call: Callable[[], Any]) -> None:
         self._call: list[Callable[[], Any]] = [call]
         self._outcome: futures.Future[Any] = futures.Future()
 
     def wait(self) -> Any:
-        """The call's result. It raises as `rpc_sync` does."""
+        """Wait for the call, and return its result. This raises what `rpc_sync` would."""
         self._finish()
         UNAWAITED_ERRORS.pop(self, None)
         return self._outcome.result()
@@ -44,8 +44,8 @@ class Future:
             self._outcome.set_exception(error)
 
 
-class Callers:
-    """Its threads are daemons, unlike an executor's, so a stuck call cannot block the exit."""
+class CallerPool:
+    """These threads are daemons, unlike an executor's, so a stuck call cannot block the exit."""
 
     def __init__(self) -> None:
         self._queue: SimpleQueue[Future | None] = SimpleQueue()
@@ -61,7 +61,7 @@ class Callers:
         return future
 
     def finish(self) -> None:
-        """Waits for the calls so far. Their errors stay with their futures."""
+        """Wait for the calls so far. Their errors stay with their futures."""
         with self._lock:
             unfinished = list(self._open)
         for future in unfinished:

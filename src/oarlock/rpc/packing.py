@@ -1,4 +1,4 @@
-"""Objects as a pickle and the buffers beside it, which are the tensors' own memory."""
+"""An object is sent as a pickle and a list of buffers, which are its tensors' own memory."""
 
 import io
 import pickle
@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 Parts = list[Any]
-#: For each class that has travelled by value, whether it was defined here.
+#: This tells, for each class that has been sent by value, whether it was defined here.
 _IS_OWN = weakref.WeakKeyDictionary[type, bool]()
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _TensorPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: object) -> Any:
         if type(obj) is not Tensor and type(obj) is not torch.nn.Parameter:
             if isinstance(obj, type):
@@ -32,7 +32,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _sparing_our_own(kind: type, reduced: Any) -> Any:
-    """When a class comes home, cloudpickle would overwrite it with the copy that it has sent."""
+    """When a class returns to where it was defined, cloudpickle must not overwrite it."""
     if reduced is NotImplemented or len(reduced) < 6:
         return reduced
     _IS_OWN.setdefault(kind, True)
@@ -63,7 +63,7 @@ def _tensor(
 
 def packed(obj: object) -> Parts:
     buffers: list[pickle.PickleBuffer] = []
-    _Pickler(stream := io.BytesIO(), protocol=5, buffer_callback=buffers.append).dump(obj)
+    _TensorPickler(stream := io.BytesIO(), protocol=5, buffer_callback=buffers.append).dump(obj)
     return [stream.getbuffer(), *(each.raw() for each in buffers)]
 
 

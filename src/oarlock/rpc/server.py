@@ -1,4 +1,4 @@
-"""Serves calls. Each connection has a thread, so nobody waits for another's call or silence."""
+"""A server runs calls. Each connection has a thread, so no caller waits for another."""
 
 import collections
 import contextlib
@@ -14,7 +14,7 @@ from oarlock.rpc import wire
 from oarlock.rpc.packing import Parts, packed, unpacked
 from oarlock.rpc.wire import Wire
 
-#: Of more connections that have yet to prove the secret, the oldest is dropped.
+#: If more connections than this have yet to prove the secret, the oldest is dropped.
 _MOST_STRANGERS = 256
 
 
@@ -36,7 +36,7 @@ class Server:
         start_thread("oarlock rpc", self._accept, stop=self.close)
 
     def close(self) -> None:
-        """Answers that are being sent still arrive."""
+        """Stop serving. Answers that are being sent still arrive."""
         self._is_closed = True
         _interrupt(self._listener, socket.SHUT_RDWR)
         self._listener.close()
@@ -45,7 +45,7 @@ class Server:
                 _interrupt(connection, socket.SHUT_RD)
 
     def disown(self) -> None:
-        """In a forked child, which would keep a dead worker's connections open."""
+        """A forked child closes its copies, or it would keep a dead worker's connections open."""
         for each in (self._listener, *self._connections):
             each.close()
 
@@ -79,7 +79,7 @@ class Server:
 
 
 def _answer(request: Parts) -> Parts:
-    """The result, or the error's pickle and its traceback."""
+    """Run a call, and pack its result, or else its error's pickle and traceback."""
     try:
         function, args, kwargs = unpacked(request)
         wire.check_size(answer := packed((function(*args, **kwargs), None, None)))

@@ -1,4 +1,4 @@
-"""A connection on which both ends have proved the secret, and its messages.
+"""A connection carries messages, once both of its ends have proved the secret.
 
 Between hosts, each message's pickle is signed too. Its tensors are not: they cannot run code.
 `multiprocessing.connection` would do, but it copies what it receives, and has no time limits.
@@ -23,7 +23,7 @@ from oarlock.rpc.packing import Parts
 MOST_BYTES, _MOST_PARTS = 2**31, 2**20
 SECONDS_TO_GREET = 10.0
 _GREETING, _NONCE = b"oarlock rpc 2\n", 32
-#: The number of parts, and the length of the first.
+#: A header has the number of parts, and the length of the first.
 _HEADER = struct.Struct("<QQ")
 #: Parts below this size are joined, as a copy costs less than a packet.
 _SMALL = 2**15
@@ -40,7 +40,7 @@ def check_size(parts: Parts) -> None:
 
 
 class _Signer:
-    """For one direction of one connection. It counts the messages, so none can be sent again."""
+    """A signer serves one direction of a connection. It counts messages, so none is replayed."""
 
     def __init__(self, key: bytes) -> None:
         self._key, self._count = key, itertools.count()
@@ -53,7 +53,7 @@ class _Signer:
 class Wire:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
-        #: By `time.monotonic`, for all that is sent and received until it is changed.
+        #: This `time.monotonic` limits all sending and receiving, until it is changed.
         self.deadline: float | None = None
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -61,7 +61,7 @@ class Wire:
             if hasattr(socket, name):
                 connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
         self._is_within_host = connection.getsockname()[0] == connection.getpeername()[0]
-        #: For what it sends and for what it receives, if that is signed.
+        #: These sign what is sent and check what is received. Within a host they are None.
         self._outgoing: _Signer | None = None
         self._incoming: _Signer | None = None
         if self._is_within_host and hasattr(socket, "TCP_CONGESTION"):
@@ -70,7 +70,7 @@ class Wire:
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
     def greeted(self, secret: bytes, is_server: bool) -> Self:
-        """Each signs both ends' nonces. The client goes first, so a stranger gets nothing."""
+        """Each end signs both nonces. The client goes first, so that a stranger learns nothing."""
         own = _GREETING + secrets.token_bytes(_NONCE) + bytes([self._is_within_host])
         self._write(own)
         if not (theirs := bytes(self._read(len(own)))).startswith(_GREETING):

@@ -1,4 +1,4 @@
-"""`python -m oarlock.distributed.launch`: `oarlock run` under Paddle's name."""
+"""`python -m oarlock.distributed.launch` is `oarlock run` under Paddle's name."""
 
 import sys
 
@@ -6,7 +6,7 @@ __all__ = ["launch"]
 
 
 def launch() -> None:
-    """Does what `oarlock run` does, with the arguments in `sys.argv`, and exits."""
+    """Do what `oarlock run` does, with the arguments in `sys.argv`, and exit."""
     from oarlock.cli.run import run  # late: every rank imports this module, at every start
 
     run.main(sys.argv[1:])
