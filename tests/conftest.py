@@ -10,7 +10,7 @@ from oarlock.testing.ranks import _PRELOADED
 
 # Each rank would take seconds to import these itself.
 _PRELOADED += [f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "llama")]
-_PRELOADED += ["oarlock.planner.solver", "oarlock.fluid"]
+_PRELOADED += ["oarlock.planner.search.solver", "oarlock.fluid"]
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` chooses

@@ -11,8 +11,10 @@ import zoo
 from torch import nn
 
 from oarlock.cluster import Cluster
-from oarlock.planner import Plan, offline, plan, rehearsal
-from oarlock.planner.prediction import Choices
+from oarlock.planner import Plan, plan
+from oarlock.planner.cost.prediction import Choices
+from oarlock.planner.offline import study as offline
+from oarlock.planner.offline import tracing as rehearsal
 from oarlock.planner.survey import Pins
 
 PLAIN = {"tp": 1, "pp": 1, "micro_batch": 1, "virtual_stages": 1, "zero": 0, "recompute": "none"}

@@ -15,7 +15,7 @@ from twins import ZERO, Net, Twins, energy, tensor_parallel
 import oarlock.distributed as dist
 from oarlock.base import errors
 from oarlock.graph.program import Program
-from oarlock.planner.solver import AxisSolver
+from oarlock.planner.search.solver import AxisSolver
 from oarlock.static import InputSpec
 
 SHAPES = [(6, 6), (7, 4), (5, 7), (11, 3), (6, 8), (4, 5)]

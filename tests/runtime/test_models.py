@@ -80,9 +80,10 @@ def test_any_choice_of_options_is_right(ranks, name, mesh):
     """Plans drawn at random reach the conversions that a sensible one avoids."""
 
     def on_each_rank():
-        from oarlock.planner import choosing, search
-        from oarlock.planner.costs import CostModel
-        from oarlock.planner.solver import AxisSolver
+        from oarlock.planner import choosing
+        from oarlock.planner import whole_step as search
+        from oarlock.planner.cost.operators import CostModel
+        from oarlock.planner.search.solver import AxisSolver
 
         def drawn(problems, hardware, *_):
             chance, problem = random.Random(0), next(x for x in problems if x.mesh == mesh)

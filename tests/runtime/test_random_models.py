@@ -35,9 +35,10 @@ def shard_at_random(model, mesh, chance, _patch):
 
 def draw_strategies(_model, mesh, chance, patch):
     """Strategies drawn at random reach the reshard paths that a sensible plan avoids."""
-    from oarlock.planner import choosing, search
-    from oarlock.planner.costs import CostModel
-    from oarlock.planner.solver import AxisSolver
+    from oarlock.planner import choosing
+    from oarlock.planner import whole_step as search
+    from oarlock.planner.cost.operators import CostModel
+    from oarlock.planner.search.solver import AxisSolver
 
     def drawn(problems, hardware, *_):
         problem = next((x for x in problems if [*x.mesh] == mesh.shape), problems[0])

@@ -71,7 +71,8 @@ def plan(
             contextlib.redirect_stdout(sys.stderr),  # a model may print
             without_garbage_collection(),
         ):
-            from oarlock.planner import offline, page, summary
+            from oarlock.planner.offline import study as offline
+            from oarlock.planner.report import page, summary
             from oarlock.planner.survey import Pins
 
             pins = Pins(**pinned)

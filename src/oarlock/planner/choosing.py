@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 
 from oarlock.base.errors import PlanError
 from oarlock.base.sizes import format_size
-from oarlock.planner import ordering, staged
-from oarlock.planner.costs import CostModel
-from oarlock.planner.hardware import Hardware
+from oarlock.planner import staged
+from oarlock.planner.cost.hardware import Hardware
+from oarlock.planner.cost.operators import CostModel
+from oarlock.planner.cost.prediction import Prediction
+from oarlock.planner.lowering.problem import Problem
 from oarlock.planner.plans import HEADROOM, Plan
-from oarlock.planner.prediction import Prediction
-from oarlock.planner.problem import Problem
-from oarlock.planner.search import Candidate, evaluate, search, to_plan
+from oarlock.planner.search import rank_order as ordering
 from oarlock.planner.survey import Pins, Survey
+from oarlock.planner.whole_step import Candidate, evaluate, search, to_plan
 from oarlock.planner.workload import Workload
 
 #: The survey takes seconds. It is spared unless communication takes this much of a step.

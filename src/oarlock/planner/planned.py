@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from oarlock.graph.analysis import memory
 from oarlock.graph.kernels import pipeline_ops
 from oarlock.graph.sizes import Largest, Size, Sizes, evaluated, is_symbolic
-from oarlock.planner import search, staged
-from oarlock.planner.costs import CostModel
-from oarlock.planner.hardware import Hardware
-from oarlock.planner.peak import memory_over_time
+from oarlock.planner import staged
+from oarlock.planner import whole_step as search
+from oarlock.planner.cost.hardware import Hardware
+from oarlock.planner.cost.memory import memory_over_time
+from oarlock.planner.cost.operators import CostModel
+from oarlock.planner.lowering.problem import Problem, rows_of
+from oarlock.planner.lowering.transfer import transferred
 from oarlock.planner.plans import HEADROOM, Plan, operators_under, sharding_of
-from oarlock.planner.problem import Problem, rows_of
-from oarlock.planner.transfer import transferred
 from oarlock.planner.workload import Workload
 from oarlock.spmd.passes.recompute import weights_in
 from oarlock.spmd.placement import GroupedShard

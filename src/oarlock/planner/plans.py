@@ -15,7 +15,7 @@ from oarlock.base import durable, limited
 from oarlock.base.errors import PlanError
 from oarlock.base.words import excerpt
 from oarlock.graph.program import InputRole, type_of
-from oarlock.planner import plan_text
+from oarlock.planner.report import text as plan_text
 from oarlock.spmd.pipeline.schedules import ScheduleName
 from oarlock.spmd.placement import parse_placement
 from oarlock.spmd.rules.rule import OperatorStrategy

@@ -11,11 +11,11 @@ from torch import fx
 from oarlock.graph.analysis.layers import parameters_read
 from oarlock.graph.kernels import pipeline_ops
 from oarlock.graph.program import RunsOn, runs_on
-from oarlock.planner.costs import CostModel
-from oarlock.planner.data_parallel import batch_cut
-from oarlock.planner.hardware import Hardware
+from oarlock.planner.cost.hardware import Hardware
+from oarlock.planner.cost.operators import CostModel
+from oarlock.planner.lowering.data_parallel import batch_cut
+from oarlock.planner.lowering.problem import Problem
 from oarlock.planner.plans import Recompute
-from oarlock.planner.problem import Problem
 from oarlock.planner.workload import Workload
 from oarlock.spmd.placement import PARTIAL
 from oarlock.spmd.rules.rule import OperatorStrategy
@@ -57,7 +57,9 @@ class StageSharding:
         if data_axis is not None and mesh[data_axis] > 1:
             axes[data_axis] = batch_cut(problem, data_axis, axes)
         for axis in others:
-            from oarlock.planner.solver import AxisSolver  # late: SciPy takes half a second to load
+            from oarlock.planner.search.solver import (
+                AxisSolver,  # late: SciPy takes half a second to load
+            )
 
             solver = AxisSolver(CostModel(hardware, problem), axis, axes)
             axes[axis] = solver.solve(0, time.monotonic() + _SECONDS_TO_SOLVE) or axes[axis]

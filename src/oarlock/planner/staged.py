@@ -9,8 +9,10 @@ from torch import fx
 
 from oarlock.base.errors import PlanError
 from oarlock.base.words import counted
-from oarlock.planner.costs import CostModel
-from oarlock.planner.hardware import Hardware
+from oarlock.planner.cost.hardware import Hardware
+from oarlock.planner.cost.operators import CostModel
+from oarlock.planner.cost.prediction import Choices, Prediction
+from oarlock.planner.cost.profile import profile_of
 from oarlock.planner.plans import (
     Pipeline,
     Plan,
@@ -19,8 +21,6 @@ from oarlock.planner.plans import (
     operators_under,
     parameters_under,
 )
-from oarlock.planner.prediction import Choices, Prediction
-from oarlock.planner.profile import profile_of
 from oarlock.planner.stage_sharding import StageSharding
 from oarlock.planner.workload import Workload
 from oarlock.spmd.pipeline.stages import Chunks

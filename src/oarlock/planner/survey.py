@@ -12,11 +12,11 @@ from dataclasses import dataclass, field, replace
 from typing import get_args
 
 from oarlock.base.errors import PlanError
-from oarlock.planner.costs import CostModel
-from oarlock.planner.hardware import Hardware
+from oarlock.planner.cost.hardware import Hardware
+from oarlock.planner.cost.operators import CostModel
+from oarlock.planner.cost.prediction import Choices, Prediction
+from oarlock.planner.cost.profile import Profile, profile_of
 from oarlock.planner.plans import Recompute
-from oarlock.planner.prediction import Choices, Prediction
-from oarlock.planner.profile import Profile, profile_of
 from oarlock.planner.stage_sharding import StageSharding
 from oarlock.planner.workload import Workload, micro_batches_in
 from oarlock.spmd.pipeline.schedules import ScheduleName

@@ -11,10 +11,10 @@ from oarlock.base.dtypes import dtype_name
 from oarlock.graph.analysis.layers import Layers, enclosing
 from oarlock.graph.program import InputRole, Program, type_of
 from oarlock.parallel.zero.sharding import is_series
-from oarlock.planner.costs import flops
-from oarlock.planner.data_parallel import data_parallel
+from oarlock.planner.cost.operators import flops
+from oarlock.planner.lowering.data_parallel import data_parallel
+from oarlock.planner.lowering.problem import OptimizerTraits, Problem, rows_of
 from oarlock.planner.plans import Plan, Recompute
-from oarlock.planner.problem import OptimizerTraits, Problem, rows_of
 from oarlock.spmd.passes import recompute
 from oarlock.spmd.pipeline.micro_batches import (
     MicroBatchedStep,

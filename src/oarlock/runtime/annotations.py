@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from oarlock.base.errors import ArgumentError
 from oarlock.graph.analysis.layers import forward_calls, parameters_read
 from oarlock.graph.program import InputRole, Program, type_of
-from oarlock.planner.problem import can_be_stored
+from oarlock.planner.lowering.problem import can_be_stored
 from oarlock.runtime import layouts
 from oarlock.spmd.placement import REPLICATED, Placements
 from oarlock.spmd.use_def import UseDefGraph

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from oarlock.base.errors import ArgumentError
+from oarlock.planner.cost.prediction import Choices
 from oarlock.planner.plans import Plan
-from oarlock.planner.prediction import Choices
 from oarlock.planner.staged import choices_of
 from oarlock.planner.strategy import Strategy
 from oarlock.planner.survey import Pins

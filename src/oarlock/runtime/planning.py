@@ -18,11 +18,14 @@ from oarlock.comm.pickles import all_gather_objects
 from oarlock.graph.capture.step import batch_key
 from oarlock.graph.program import InputRole, Outputs, Program, TensorType, type_of
 from oarlock.graph.sizes import Sizes
-from oarlock.planner import choosing, ordering, planned, reuse, search, staged
-from oarlock.planner.hardware import Hardware
+from oarlock.planner import choosing, planned, staged
+from oarlock.planner import whole_step as search
+from oarlock.planner.cost.hardware import Hardware
+from oarlock.planner.lowering.problem import Problem
 from oarlock.planner.planned import Planned
 from oarlock.planner.plans import Plan, sharding_of
-from oarlock.planner.problem import Problem
+from oarlock.planner.search import cache as reuse
+from oarlock.planner.search import rank_order as ordering
 from oarlock.planner.strategy import Strategy
 from oarlock.planner.workload import Workload, recomputable_layers
 from oarlock.runtime.annotations import Annotations, pinned_stage, storable

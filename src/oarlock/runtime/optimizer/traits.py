@@ -11,7 +11,7 @@ from torch import Tensor, optim
 
 from oarlock.parallel.update._torch import without_global_hooks
 from oarlock.parallel.update.optimizers import is_elementwise, with_inner
-from oarlock.planner.problem import OptimizerTraits
+from oarlock.planner.lowering.problem import OptimizerTraits
 from oarlock.runtime.state.model_state import ModelState
 
 _SAMPLE_SHAPE = (16, 16)

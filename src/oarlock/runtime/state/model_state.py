@@ -12,7 +12,7 @@ from oarlock.comm import world
 from oarlock.graph._torch import tensor_tables
 from oarlock.parallel._torch import hand_over_hooks
 from oarlock.parallel.update.replacement import replace_parameters
-from oarlock.planner.problem import can_be_stored
+from oarlock.planner.lowering.problem import can_be_stored
 from oarlock.runtime import layouts
 from oarlock.runtime.state.gradient_placeholder import gradient_of
 from oarlock.spmd.placement import REPLICATED, Placements, finest_shard

@@ -14,9 +14,9 @@ from oarlock.cluster.placement.place import MOST_PLACED_DEVICES, place_on
 from oarlock.cluster.routes import Matrix
 from oarlock.cluster.volumes import sent_by
 from oarlock.graph.program import Message
-from oarlock.planner.hardware import Hardware
+from oarlock.planner.cost.hardware import Hardware
+from oarlock.planner.cost.prediction import Prediction
 from oarlock.planner.plans import Traffic
-from oarlock.planner.prediction import Prediction
 
 #: Of more ranks than this, the mesh is only laid along the cluster's levels.
 MOST_PLACED_RANKS = 1024

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from torch import fx
 
 from oarlock.graph.program import InputRole, type_of
-from oarlock.planner.problem import Axes, Problem
+from oarlock.planner.lowering.problem import Axes, Problem
 from oarlock.spmd.placement import REPLICATED, GroupedShard
 from oarlock.spmd.rules.rule import OperatorStrategy
 from oarlock.spmd.use_def import UseDefGraph, Value, type_of_value

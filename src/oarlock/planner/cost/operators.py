@@ -13,9 +13,9 @@ from torch import fx
 from oarlock.cluster.rates import KernelRates, LinkRates
 from oarlock.graph.kernels import ops, pipeline_ops
 from oarlock.graph.program import Program, name_of, type_of
-from oarlock.planner.fusion import shares_in_memory
-from oarlock.planner.hardware import COLLECTIVE_OVERHEADS, Hardware
-from oarlock.planner.problem import Problem
+from oarlock.planner.cost.fusion import shares_in_memory
+from oarlock.planner.cost.hardware import COLLECTIVE_OVERHEADS, Hardware
+from oarlock.planner.lowering.problem import Problem
 from oarlock.spmd import collectives
 from oarlock.spmd.graph_resharder import is_weight
 from oarlock.spmd.placement import Placements, largest_fraction

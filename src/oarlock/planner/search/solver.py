@@ -12,10 +12,10 @@ from torch import fx
 
 from oarlock.graph.analysis import memory
 from oarlock.graph.program import InputRole, is_item, origin_of, type_of
-from oarlock.planner.costs import CostModel
-from oarlock.planner.linear import LinearProgram
-from oarlock.planner.problem import Axes
-from oarlock.planner.ties import classes_of
+from oarlock.planner.cost.operators import CostModel
+from oarlock.planner.lowering.problem import Axes
+from oarlock.planner.search.linear import LinearProgram
+from oarlock.planner.search.ties import classes_of
 from oarlock.spmd.collectives import UNBUCKETED_FRACTION
 from oarlock.spmd.passes.recompute import weights_in
 from oarlock.spmd.placement import (

@@ -10,8 +10,8 @@ import xxhash
 
 from oarlock.base import host
 from oarlock.base.errors import PlanError
+from oarlock.planner.lowering.problem import Problem, can_be_stored, nest_plainly
 from oarlock.planner.plans import Plan, sharding_of
-from oarlock.planner.problem import Problem, can_be_stored, nest_plainly
 from oarlock.spmd.placement import GroupedShard, Placements, are_compatible
 from oarlock.spmd.sharding import ParameterSharding
 

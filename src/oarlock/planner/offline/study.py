@@ -18,12 +18,13 @@ from oarlock.cluster import rates
 from oarlock.cluster.cluster import Cluster
 from oarlock.cluster.parts import Device
 from oarlock.cluster.presets import lacks_bfloat16
-from oarlock.planner import ordering, staged
-from oarlock.planner.hardware import Hardware
-from oarlock.planner.models import Example, ModelSource, example_of
+from oarlock.planner import staged
+from oarlock.planner.cost.hardware import Hardware
+from oarlock.planner.cost.prediction import Choices, Prediction
+from oarlock.planner.offline.models import Example, ModelSource, example_of
+from oarlock.planner.offline.tracing import rehearse
 from oarlock.planner.plans import Plan, Recompute
-from oarlock.planner.prediction import Choices, Prediction
-from oarlock.planner.rehearsal import rehearse
+from oarlock.planner.search import rank_order as ordering
 from oarlock.planner.survey import Pins, Survey
 from oarlock.spmd.pipeline.schedules import ScheduleName
 

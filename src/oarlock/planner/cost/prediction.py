@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from oarlock.cluster.routes import Matrix
-from oarlock.planner.balance import balanced_starts
-from oarlock.planner.costs import overlapped
-from oarlock.planner.hardware import Hardware
+from oarlock.planner.cost.balance import balanced_starts
+from oarlock.planner.cost.hardware import Hardware
+from oarlock.planner.cost.operators import overlapped
+from oarlock.planner.cost.profile import Profile
 from oarlock.planner.plans import HEADROOM, Recompute
-from oarlock.planner.profile import Profile
 from oarlock.planner.stage_sharding import reduces_early
 from oarlock.planner.workload import Workload
 from oarlock.spmd.pipeline.schedules import (

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from oarlock.base.sizes import format_size
-from oarlock.planner.offline import Study
-from oarlock.planner.prediction import Prediction
+from oarlock.planner.cost.prediction import Prediction
+from oarlock.planner.offline.study import Study
 
 _MOST_SHOWN = 6
 _CHOICES = {

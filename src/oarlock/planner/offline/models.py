@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, OarlockError, UnavailableError
 from oarlock.base.words import excerpt
-from oarlock.planner import model_config
+from oarlock.planner.offline import model_config
 
 ModelSource: TypeAlias = str | os.PathLike[str] | nn.Module | Callable[..., Any]
 

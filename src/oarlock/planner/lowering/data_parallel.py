@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import fx
 
 from oarlock.graph.program import InputRole, type_of
-from oarlock.planner.problem import Axes, Problem
+from oarlock.planner.lowering.problem import Axes, Problem
 from oarlock.spmd.placement import PARTIAL, REPLICATED, GroupedShard, Placement, finest_shard
 from oarlock.spmd.rules.rule import OperatorStrategy
 from oarlock.spmd.use_def import UseDefGraph, Value, type_of_value

@@ -17,8 +17,8 @@ from oarlock.graph.analysis import memory
 from oarlock.graph.analysis.layers import Layers, forward_calls, parameters_read
 from oarlock.graph.kernels import pipeline_ops
 from oarlock.graph.program import RunsOn, name_of, origin_of, runs_on, type_of
-from oarlock.planner.costs import CostModel
-from oarlock.planner.peak import workspace_of
+from oarlock.planner.cost.memory import workspace_of
+from oarlock.planner.cost.operators import CostModel
 from oarlock.planner.stage_sharding import StageSharding, sum_of_gradients
 from oarlock.spmd import collectives
 from oarlock.spmd.partition import partition

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from oarlock.graph.program import InputRole, Program, name_of, type_of
-from oarlock.planner.costs import CostModel
-from oarlock.planner.data_parallel import data_parallel
-from oarlock.planner.hardware import Hardware
-from oarlock.planner.peak import peak_memory
+from oarlock.planner.cost.hardware import Hardware
+from oarlock.planner.cost.memory import peak_memory
+from oarlock.planner.cost.operators import CostModel
+from oarlock.planner.lowering.data_parallel import data_parallel
+from oarlock.planner.lowering.problem import Axes, Problem
 from oarlock.planner.plans import HEADROOM, Plan, Traffic, operators_under, parameters_under
-from oarlock.planner.problem import Axes, Problem
 from oarlock.spmd.partition import partition
 from oarlock.spmd.passes import optimize
 from oarlock.spmd.placement import MeshCoordinate
@@ -83,7 +83,7 @@ def _plain(costs: CostModel, limit: int) -> Iterator[Candidate]:
 
 def _solved(costs: CostModel, limit: int, deadline: float) -> Iterator[Candidate]:
     """Memory is not a constraint but has a price, which is raised until the plan fits."""
-    from oarlock.planner.solver import AxisSolver  # late: SciPy takes half a second to load
+    from oarlock.planner.search.solver import AxisSolver  # late: SciPy takes half a second to load
 
     problem = costs.problem
     start = data_parallel(problem) if len(problem.mesh) > 1 else problem.replicated()

@@ -8,8 +8,8 @@ from torch import fx
 from oarlock.graph.analysis import memory
 from oarlock.graph.kernels import onednn
 from oarlock.graph.program import InputRole, Program, operands, type_of
-from oarlock.planner.costs import CONVOLUTIONS
-from oarlock.planner.problem import Problem
+from oarlock.planner.cost.operators import CONVOLUTIONS
+from oarlock.planner.lowering.problem import Problem
 from oarlock.spmd.passes import kept_buffers
 from oarlock.spmd.placement import MeshCoordinate, Placements
 from oarlock.spmd.rules.rule import Op

@@ -10,9 +10,11 @@ import numpy as np
 
 from oarlock.base.sizes import format_size
 from oarlock.base.words import printable
-from oarlock.planner import ordering, plan_text, summary
-from oarlock.planner.offline import Study
-from oarlock.planner.prediction import Prediction
+from oarlock.planner.cost.prediction import Prediction
+from oarlock.planner.offline.study import Study
+from oarlock.planner.report import summary
+from oarlock.planner.report import text as plan_text
+from oarlock.planner.search import rank_order as ordering
 
 _MOST_CELLS, _SHADES = 256, 4
 _MOST_MACHINES, _MOST_ROWS = 128, 400

@@ -1,0 +1,1 @@
+"""Lowering turns a parallel config into a sharding strategy for every operator."""

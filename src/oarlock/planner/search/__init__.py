@@ -1,0 +1,1 @@
+"""The search lists parallel configs, prunes them, and chooses among the finalists."""
