@@ -38,6 +38,61 @@ def test_a_pretrained_folder_loads_into_shards(ranks, hugging_face, tmp_path, he
         dist.load_state_dict(original.state_dict(), tmp_path)
 
 
+def edited_folder(model, folder, edit):
+    model.save_pretrained(folder)
+    file = folder / "model.safetensors"
+    safetensors.torch.save_file(edit(safetensors.torch.load(file.read_bytes())), file)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_harmless"),
+    [
+        ("score.weight", True),
+        ("model.pooler.dense.weight", True),
+        ("model.layers.0.self_attn.rotary_emb.inv_freq", True),
+        ("model.layers.0.self_attn.masked_bias", True),
+        ("model.layers.9.mlp.up_proj.weight", False),
+        ("model.layers.0.self_attn.q_proj.bias", False),
+        ("model.layers.0.mlp.up_proj.weight_scale", False),
+    ],
+)
+def test_a_tensor_that_the_model_lacks(hugging_face, tmp_path, name, is_harmless):
+    model = hugging_face("llama")
+    edited_folder(model, tmp_path, lambda tensors: tensors | {name: torch.ones(2)})
+    for state in (model, {"model": model}, {"net": model.base_model}):
+        if is_harmless:
+            dist.load_state_dict(state, tmp_path)
+        else:
+            with pytest.raises(oarlock.CheckpointError, match=f"no place for {name}"):
+                dist.load_state_dict(state, tmp_path)
+            dist.load_state_dict(state, tmp_path, strict=False)
+
+
+def test_strict_false_skips_a_new_head_but_not_weights_under_other_names(hugging_face, tmp_path):
+    model = hugging_face("llama")
+    model.save_pretrained(tmp_path)
+    with pytest.raises(oarlock.CheckpointError, match="under other names"):
+        dist.load_state_dict(torch.nn.Sequential(model), tmp_path, strict=False)
+    model.score = torch.nn.Linear(2, 2)
+    with pytest.warns(UserWarning, match=r"lacks score\.weight, score\.bias:"):
+        dist.load_state_dict(model, tmp_path, strict=False)
+
+    def with_old_names(tensors):
+        return {key.replace("norm.weight", "norm.gamma"): each for key, each in tensors.items()}
+
+    edited_folder(model, tmp_path, with_old_names)
+    with pytest.raises(oarlock.CheckpointError, match=r"layernorm\.weight.*under other names"):
+        dist.load_state_dict(model, tmp_path, strict=False)
+
+
+def test_export_refuses_weights_that_differed_between_ranks(ranks, tmp_path):
+    def save():
+        dist.save_state_dict({"model": {"expert": torch.full([2], dist.get_rank())}}, tmp_path)
+
+    ranks(2, "shm").run(save)
+    assert "model.expert differed" in command("export", tmp_path, tmp_path / "out").output
+
+
 def test_a_named_file_is_read_whatever_the_index_beside_it_says(tmp_path):
     safetensors.torch.save_file({"w": torch.tensor(1.0)}, tmp_path / "shard.safetensors")
     safetensors.torch.save_file({"w": torch.tensor(2.0)}, tmp_path / "ema.safetensors")

@@ -101,7 +101,7 @@ def test_nor_do_merged_gradients_that_loss_scaling_will_skip(tmp_path):
     assert (kept.steps(), resumed(kept)) == ([2], (2, []))
 
 
-def test_an_optimizers_state_can_spoil_it_alone(tmp_path):
+def test_an_optimizers_state_can_diverge_alone(tmp_path):
     model = nn.Linear(1, 1)
     optimizer = torch.optim.Adam(model.parameters())
     kept = dist.Checkpointer(tmp_path, model=model, optimizer=optimizer, keep=1)
@@ -111,6 +111,56 @@ def test_an_optimizers_state_can_spoil_it_alone(tmp_path):
         kept.save(step)
     assert model.weight.isfinite().all()
     assert (kept.steps(), resumed(kept)[0]) == ([1, 3], 1)
+
+
+@pytest.mark.parametrize("shape", [[], [2]])
+def test_optimizer_state_that_first_appears_infinite_has_diverged(tmp_path, shape):
+    model = nn.ParameterList([torch.ones(shape)])
+    optimizer = torch.optim.Adam(model.parameters())
+    kept = dist.Checkpointer(tmp_path / "steps", model=model, optimizer=optimizer, keep=1)
+    kept.save(0)
+    dist.save_state_dict(kept.state, tmp_path / "latest")
+    for step in (1, 2):
+        (model[0] * 1e30).sum().backward()
+        optimizer.step()
+        kept.save(step)
+    assert model[0].isfinite().all()
+    with pytest.raises(oarlock.CheckpointError, match=r"optimizer\.state\.model\.0\.exp_avg_sq"):
+        dist.save_state_dict(kept.state, tmp_path / "latest")
+    assert (kept.steps(), resumed(kept)[0]) == ([0, 2], 0)
+    assert not optimizer.state
+
+
+def test_state_that_is_rightly_infinite_may_appear_late(tmp_path):
+    model = nn.Linear(2, 2)
+    model.register_buffer("per_channel_min", torch.empty(0))
+    model.register_buffer("unset", torch.tensor(math.nan))
+    optimizer = torch.optim.Adam(model.parameters())
+    state = {"model": model, "optimizer": optimizer}
+    kept = dist.Checkpointer(tmp_path / "steps", state, keep=1)
+    for step in (0, 1):
+        kept.save(step)
+        dist.save_state_dict(state, tmp_path / "latest")
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        optimizer.state[model.weight]["best"] = torch.tensor(math.inf)
+        model.per_channel_min = torch.full([2], math.inf)
+        model.register_buffer("mask", torch.full([2], -math.inf))
+        model.register_buffer("min_val", torch.tensor(math.inf))
+        state["scheduler"] = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        state["best_by_class"] = torch.full([3], math.inf)
+    assert (kept.steps(), resumed(kept)) == ([1], (1, []))
+
+
+def test_the_checkpoint_that_stays_has_not_diverged_in_another_tensor(tmp_path):
+    model = nn.Linear(1, 1)
+    model.register_buffer("scale", torch.tensor(1.0))
+    kept = dist.Checkpointer(tmp_path, model=model, keep=1)
+    for step, (scale, bias) in enumerate([(1, 1), (math.nan, 1), (1, math.nan)], 1):
+        model.scale.fill_(scale)
+        model.bias.data.fill_(bias)
+        kept.save(step)
+    assert resumed(kept)[0] == 1
 
 
 def test_checkpoints_that_do_not_say_are_read_to_find_out(tmp_path):
@@ -232,6 +282,14 @@ def test_a_folder_has_one_writer_and_any_readers(ranks, tmp_path):
     del ours
     assert len(os.listdir(tmp_path)) == 2
     ranks(2, "shm").run(other_job, saves=True)
+
+
+def test_without_locks_the_job_that_came_last_keeps_the_folder(tmp_path):
+    (kept := dist.Checkpointer(tmp_path, {"step": 1}, keep=1)).save(1)
+    (tmp_path / ".oarlock-owner").write_text('{"process": "process 7 on elsewhere"}')
+    with pytest.raises(oarlock.CheckpointError, match="process 7 on elsewhere"):
+        kept.save(2)
+    assert kept.steps() == [1]
 
 
 def test_a_checkpoint_is_not_removed_under_its_reader(tmp_path):

@@ -6,7 +6,6 @@ import itertools
 import json
 import math
 import random
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -172,9 +171,49 @@ def test_what_differs_between_ranks_goes_back_to_each(ranks, tmp_path):
         torch.testing.assert_close(loaded, own)
 
     ranks(3, "shm").run(save_and_load)
-    with pytest.warns(UserWarning, match="stats, n differed between the 3 ranks"):
-        dist.load_state_dict(loaded := {"stats": None, "n": None, "offsets": {}}, tmp_path)
-    assert (loaded["n"], loaded["offsets"]) == (0, {"file0": 0, "file1": 1, "file2": 2})
+    for strict in (True, False):
+        with pytest.raises(oarlock.CheckpointError, match=r"stats, n differed .* fallback_rank"):
+            dist.load_state_dict(loaded := {"stats": None, "n": None}, tmp_path, strict=strict)
+        assert loaded == {"stats": None, "n": None}
+    dist.load_state_dict(loaded := {"offsets": {}}, tmp_path)
+    assert loaded["offsets"] == {"file0": 0, "file1": 1, "file2": 2}
+    for rank in range(3):
+        dist.load_state_dict(loaded := {}, tmp_path, fallback_rank=rank)
+        expected = {"stats": weights(rank + 1), "n": rank, "offsets": {f"file{rank}": rank}}
+        torch.testing.assert_close(loaded, expected)
+    with pytest.raises(ValueError, match="fallback_rank is 3, but it was saved by ranks 0-2"):
+        dist.load_state_dict({}, tmp_path, fallback_rank=3)
+
+
+def test_batch_norm_resumes_on_another_number_of_ranks(ranks, tmp_path):
+    def train(seed):
+        model = dist.DataParallel(nn.BatchNorm1d(2))
+        kept = dist.Checkpointer(tmp_path, model=model)
+        if not kept.resume():
+            model(weights(4, 2) + dist.get_rank() + seed).sum().backward()
+            kept.save(1)
+        return model.state_dict()["running_mean"].tolist()
+
+    first, *others = ranks(3, "shm").run(train, 1)
+    assert first not in others
+    assert ranks(2, "shm").run(train, 5) == [first, first]
+
+
+def test_ranks_may_each_load_a_part_of_a_module_if_together_they_load_all(ranks, tmp_path):
+    def layers(names):
+        return nn.ModuleDict({name: nn.Linear(1, 1) for name in names})
+
+    def on_each_rank():
+        dist.load_state_dict({"model": (own := layers(["a", "bc"][dist.get_rank()]))}, tmp_path)
+        with pytest.raises(
+            oarlock.CheckpointError, match=r"for model\.c\.weight, model\.c\.bias\."
+        ):
+            dist.load_state_dict({"model": layers("ab"[dist.get_rank()])}, tmp_path)
+        return own.state_dict()
+
+    dist.save_state_dict({"model": (whole := layers("abc"))}, tmp_path)
+    first, second = ranks(2, "shm").run(on_each_rank)
+    torch.testing.assert_close(first | second, whole.state_dict())
 
 
 def test_random_state(ranks, tmp_path):
@@ -357,8 +396,34 @@ def test_optimizer_state_that_is_no_parameters_comes_back(tmp_path):
 def test_a_model_with_fewer_layers_does_not_load_in_silence(tmp_path):
     model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1, bias=False))
     dist.save_state_dict({"model": model}, tmp_path)
-    with pytest.warns(UserWarning, match=r"has model\.1\.weight, for which"):
-        dist.load_state_dict({"model": model[:1]}, tmp_path)
+    part = nn.Sequential(nn.Linear(1, 1))
+    with pytest.raises(oarlock.CheckpointError, match=r"no place for model\.1\.weight.*strict"):
+        dist.load_state_dict({"model": part}, tmp_path)
+    assert part[0].bias != model[0].bias
+    dist.load_state_dict({"model": part}, tmp_path, strict=False)
+    assert part[0].bias == model[0].bias
+
+    model[1].weight = model[0].weight  # then nothing is lost
+    dist.save_state_dict({"model": model}, tmp_path)
+    dist.load_state_dict({"model": part}, tmp_path)
+
+
+def test_a_model_loads_without_the_optimizer_that_was_saved_with_it(tmp_path):
+    def new_step():
+        model = nn.Linear(2, 1)
+        return dist.to_static(model, None, nn.MSELoss(), torch.optim.Adam(model.parameters()))
+
+    (step := new_step())(torch.ones(2, 2), torch.zeros(2, 1))
+    for saved in (step, step.state_dict()):
+        dist.save_state_dict({"model": saved}, tmp_path / "one")
+        dist.load_state_dict({"model": (plain := nn.Linear(2, 1))}, tmp_path / "one")
+        assert plain.bias == step.state_dict()["bias"]
+    with pytest.raises(oarlock.CheckpointError, match=r"no place for model\.optimizer\."):
+        dist.load_state_dict({"model": new_step()}, tmp_path / "one")
+
+    dist.Checkpointer(tmp_path / "run", model=plain).save(1)
+    with pytest.raises(oarlock.CheckpointError, match=r"lacks model\.optimizer.*strict=False"):
+        dist.Checkpointer(tmp_path / "run", model=new_step()).resume()
 
 
 def test_an_optimizers_own_dict_can_stand_in_for_it(tmp_path):
@@ -380,8 +445,7 @@ def fixture_state():
 def test_format_1_still_loads():
     """Two ranks saved it at ZeRO level p_g_os, after a step with gradients of one."""
     state = fixture_state() | dict.fromkeys(["values", "rank", "nested"])
-    with warnings.catch_warnings(action="ignore"):  # that `rank` differed
-        dist.load_state_dict(state, FIXTURE)
+    dist.load_state_dict(state, FIXTURE, fallback_rank=0)  # `rank` differed between the two
     weight = state["model"][0].weight
     torch.testing.assert_close(weight, torch.arange(15.0).view(5, 3) - 0.5)
     torch.testing.assert_close(state["optimizer"].state[weight]["exp_avg"], torch.full([5, 3], 0.1))

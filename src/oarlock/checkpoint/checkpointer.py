@@ -15,9 +15,9 @@ from oarlock.base.errors import ArgumentError, CheckpointError, DamagedCheckpoin
 from oarlock.checkpoint import background, preemption
 from oarlock.checkpoint.barrier import CheckpointBarrier
 from oarlock.checkpoint.commit import Commit, reading
-from oarlock.checkpoint.divergence import describe_divergence, last_finite
+from oarlock.checkpoint.divergence import describe_divergence, fallbacks
 from oarlock.checkpoint.load import agreed_reader, load
-from oarlock.checkpoint.manifest import MANIFEST
+from oarlock.checkpoint.manifest import MANIFEST, Manifest
 from oarlock.checkpoint.ownership import Ownership
 from oarlock.checkpoint.readers.native import NativeReader
 from oarlock.checkpoint.save import save
@@ -64,7 +64,7 @@ class Checkpointer:
         if (state is None) == (not objects):
             raise ArgumentError("Give what is to be kept either as one dict or as keywords.")
         self.folder = durable.checked_path(folder)
-        #: What is saved and loaded. Plain values in it are read by `save`, and set by `resume`.
+        #: This is what is saved and loaded. `save` reads its plain values, and `resume` sets them.
         self.state = objects or state
         self._keep = keep
         self._async_save = async_save
@@ -94,7 +94,7 @@ class Checkpointer:
             raise ArgumentError(f"every must be an int from 1 up, not {every!r}.")
         if (barrier := CheckpointBarrier.of(self._group)) is None:
             return False
-        if not self._has_claimed:  # a second job hears of it at its first step
+        if not self._has_claimed:  # so that a second job fails at its first step
             barrier.run_on_coordinator(f"save to {self.folder}", lambda: self._claim(step))
             self._has_claimed = True
         is_preempted = any(barrier.all_gather_object(preemption.was_signalled()))
@@ -113,7 +113,7 @@ class Checkpointer:
         prune = functools.partial(self._prune, step)
         save(self.state, self.path(step), barrier, self._async_save, prune)
 
-    def resume(self, *, strict: bool = True) -> int:
+    def resume(self, *, strict: bool = True, fallback_rank: int | None = None) -> int:
         """Loads the newest good checkpoint, and returns its step; 0 if there is none yet.
 
         It warns of each that it passes over: one that is damaged, or in which a tensor has turned
@@ -130,7 +130,7 @@ class Checkpointer:
             for step, _ in reversed(steps):
                 try:
                     with reading(self.path(step)):
-                        if (reason := self._load(step, barrier, strict)) is None:
+                        if (reason := self._load(step, barrier, strict, fallback_rank)) is None:
                             return step
                 except DamagedCheckpointError as error:
                     faults.append(reason := str(error))
@@ -165,7 +165,9 @@ class Checkpointer:
             )
         return steps
 
-    def _load(self, step: int, barrier: CheckpointBarrier, strict: bool) -> str | None:
+    def _load(
+        self, step: int, barrier: CheckpointBarrier, strict: bool, fallback_rank: int | None
+    ) -> str | None:
         """Or says why not."""
         path, share = self.path(step), (barrier.position, barrier.size)
         doing = f"load {path}"
@@ -175,11 +177,12 @@ class Checkpointer:
         reader = agreed_reader(path, functools.partial(NativeReader, path), barrier)
         keys = set().union(*barrier.run(doing, lambda: reader.not_finite(None, *share)))
         if fault := barrier.run_on_coordinator(
-            doing, lambda: describe_divergence(keys, self._earlier(step).values())
+            doing,
+            lambda: describe_divergence(reader.entries, keys, [*self._earlier(step).values()]),
         ):
             return f"It has {fault}. If that is meant, move the earlier steps away."
         barrier.run(doing, lambda: reader.verify(*share))
-        load(self.state, path, reader, barrier, strict, random_state=True, is_resuming=True)
+        load(self.state, path, reader, barrier, strict, fallback_rank, is_resuming=True)
         return None
 
     def _earlier(self, step: int) -> dict[int, Path]:
@@ -187,16 +190,16 @@ class Checkpointer:
         steps = (each for each in reversed(self.steps()) if each not in self._skipped)
         return {each: self.path(each) for each in steps if each < step}
 
-    def _prune(self, saved: int, not_finite: list[str]) -> None:
+    def _prune(self, saved: int, manifest: Manifest) -> None:
         """Pending steps are left alone, and one that was passed over does not count as kept."""
         self._skipped.discard(saved)
         earlier = self._earlier(saved)
         oldest = [saved, *earlier][: self._keep][-1]
-        finite = dict(last_finite(not_finite, earlier.values()))
+        needed = fallbacks(manifest.entries, manifest.not_finite or (), [*earlier.values()])
         for step, is_finished in self._list_steps():
             path = self.path(step)
-            is_expired = step < oldest and path not in finite
-            # A link's files are another run's.
+            is_expired = step < oldest and path not in needed
+            # The files behind a link belong to another run.
             if (is_expired or not is_finished) and not path.is_symlink():
                 with contextlib.suppress(CheckpointError, OSError):  # the next save tries again
                     Commit(path).discard()
@@ -205,7 +208,10 @@ class Checkpointer:
 def newest_good(folder: Path) -> Path | None:
     """The step that `resume` would take, unless its tensors prove damaged."""
     paths = list(_finished_steps(folder).values())
-    while paths[1:] and describe_divergence(NativeReader(paths[-1]).not_finite(), paths[-2::-1]):
+    while paths[1:]:
+        reader = NativeReader(paths[-1])
+        if not describe_divergence(reader.entries, reader.not_finite(), paths[-2::-1]):
+            break
         paths.pop()
     return paths[-1] if paths else None
 

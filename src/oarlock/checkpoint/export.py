@@ -21,7 +21,7 @@ from oarlock.checkpoint.readers.hugging_face import INDEX, WEIGHTS
 from oarlock.checkpoint.readers.reader import CheckpointReader
 from oarlock.checkpoint.tensor_file import ShapeAndDtype, TensorFile, TensorWriter
 
-_MOST_MODELS_LISTED = 20
+_MOST_NAMES_LISTED = 20
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
@@ -36,6 +36,12 @@ def export(
 ) -> dict[str, ShapeAndDtype]:
     """Holds one tensor at a time. No file takes its place until all have been written."""
     tensors = _model_tensors(reader, key)
+    if differing := sorted(reader.per_rank_keys() & {each for each, _ in tensors.values()}):
+        raise CheckpointError(
+            f"{listed(differing, _MOST_NAMES_LISTED)} differed between the ranks that saved "
+            f"{reader.folder}, so it holds no single model. To export one rank's, load it in one "
+            "process with load_state_dict(..., fallback_rank=...), and save that."
+        )
     earlier = [each for each in output.glob("model*") if _WEIGHT_FILE.fullmatch(each.name)]
     if earlier and not overwrite:
         raise ArgumentError(f"{earlier[0]} exists. Pass --overwrite to replace it.")
@@ -69,7 +75,7 @@ def _model_tensors(reader: CheckpointReader, key: str | None) -> dict[str, tuple
     if key is None:
         key, *others = _models(reader.models, tensors) or [""]
         if others:
-            models = listed([key, *others], _MOST_MODELS_LISTED)
+            models = listed([key, *others], _MOST_NAMES_LISTED)
             raise ArgumentError(f"It holds the models {models}. Choose with --key.")
     prefix = f"{key}." if key else ""
     chosen = {k.removeprefix(prefix): (k, e) for k, e in tensors.items() if k.startswith(prefix)}

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from torch import optim
+
 from oarlock.base import durable
 from oarlock.base.errors import ArgumentError, CheckpointError
-from oarlock.base.words import listed
+from oarlock.base.words import listed, name_ranks
 from oarlock.checkpoint import background
 from oarlock.checkpoint.barrier import CheckpointBarrier
 from oarlock.checkpoint.commit import reading
@@ -19,7 +21,8 @@ from oarlock.checkpoint.state.load_plan import LoadPlan
 from oarlock.comm.group import Group
 from oarlock.tensor import aliases
 
-_MOST_KEYS_IN_A_WARNING = 10
+_MOST_KEYS_LISTED = 10
+_UNCHANGED = "Nothing has been changed."
 
 
 def load_state_dict(
@@ -37,30 +40,32 @@ def load_state_dict(
     *,
     strict: bool = True,
     random_state: bool = True,
+    fallback_rank: int | None = None,
 ) -> None:
     """Fills `state_dict` in place from a checkpoint of any number of ranks. Every rank calls it.
 
     Tensors are overwritten, live objects load their state, and plain values are replaced. `None` or
-    an empty dict takes whatever was saved in its place. Keys that only the checkpoint has are left.
+    an empty dict takes whatever was saved in its place. Whatever else the checkpoint holds is
+    ignored, unless it is a tensor of a module that is being loaded.
 
     Args:
-        path: A folder of `save_state_dict`'s, of Paddle's, or of Hugging Face's safetensors.
-        unique_id: Which of the saves in a folder of Paddle's; by default the last.
-        strict: Refuse a checkpoint that lacks a key. Otherwise that key is skipped, with a warning.
+        path: A folder that `save_state_dict`, Paddle or Hugging Face's `save_pretrained` wrote.
+        unique_id: Which of the saves in a Paddle folder to load. The default is the last.
+        strict: Refuse a checkpoint that lacks a key, or that has a tensor for a module which the
+            module lacks. Otherwise such keys are skipped, the missing ones with a warning.
         random_state: Also put the random generators back as they were.
+        fallback_rank: If another number of ranks saved the checkpoint, and a value differed between
+            them, give every rank the value of this one. By default that case is an error.
         offload, mw_name_compatibility, safetensors, worker_groups, comm_method: No effect: each
             rank reads what it needs straight from the files.
     """
     if aoa_config is not None:
         raise ArgumentError("aoa_config is not supported. Pass the tensors under their saved keys.")
-    folder, barrier = (
-        durable.checked_path(path),
-        CheckpointBarrier.of(process_group, coordinator_rank),
-    )
-    if barrier is not None:
+    folder = durable.checked_path(path)
+    if (barrier := CheckpointBarrier.of(process_group, coordinator_rank)) is not None:
         with reading(folder):
             reader = agreed_reader(folder, lambda: open_reader(folder, unique_id), barrier)
-            load(state_dict, folder, reader, barrier, strict, random_state)
+            load(state_dict, folder, reader, barrier, strict, fallback_rank, random_state)
 
 
 def load(
@@ -69,44 +74,51 @@ def load(
     reader: CheckpointReader,
     barrier: CheckpointBarrier,
     strict: bool,
-    random_state: bool,
+    fallback_rank: int | None,
+    random_state: bool = True,
     is_resuming: bool = False,
 ) -> None:
     doing = f"load {folder}"
     matched: list[LoadPlan] = []
 
-    def match() -> None:
-        matched.append(LoadPlan(state, reader, barrier.position, barrier.size))
-        matched[0].check(strict)
-        if is_resuming and strict and (unused := matched[0].unused):
-            # Its later saves would replace the only checkpoints that have these.
-            raise CheckpointError(
-                f"The model has no place for {listed(unused, _MOST_KEYS_IN_A_WARNING)}. Nothing "
-                "has been changed. If that is meant, pass strict=False."
+    def match() -> list[str]:
+        if fallback_rank not in (None, *range(savers := len(reader.random) or 1)):
+            raise ArgumentError(
+                f"fallback_rank is {fallback_rank!r}, but it was saved by "
+                f"{name_ranks(range(savers))}."
             )
+        matched.append(
+            plan := LoadPlan(state, reader, barrier.position, barrier.size, fallback_rank)
+        )
+        plan.check(strict)
+        optimizers = [key for key, x in plan.skipped.items() if isinstance(x, optim.Optimizer)]
+        if is_resuming and strict and optimizers:
+            raise CheckpointError(
+                f"The checkpoint lacks {optimizers[0]}. {_UNCHANGED} To go on with a fresh "
+                "optimizer, pass strict=False."
+            )
+        return plan.unexpected() if strict else []
 
-    barrier.run(doing, match)
+    unexpected = dict.fromkeys(key for own in barrier.run(doing, match) for key in own)
     (plan,) = matched
+    if unexpected:  # another rank may have that part of the model
+        used = set().union(*barrier.run(doing, lambda: unexpected.keys() & plan.saved.used))
+        if lost := [key for key in unexpected if key not in used]:
+            raise CheckpointError(
+                f"Cannot {doing}. The model has no place for {listed(lost, _MOST_KEYS_LISTED)}. "
+                f"{_UNCHANGED} If that is meant, pass strict=False."
+            )
     barrier.run(doing, plan.fill)
     barrier.run(doing, lambda: plan.apply() and None)
     aliases.after_write(plan.tensors)
     if random_state:
-        # One saver cannot show which generators the script keeps in step, but the loaders can.
+        # One saving rank cannot show which generators the script keeps equal, but these ranks can.
         compared = barrier.run(doing, generators.capture) if len(reader.random) == 1 else None
         saved = reader.random
         barrier.run(doing, lambda: generators.restore(saved, barrier.position, compared or saved))
-    if lacking := plan.missing + plan.skipped:
-        keys = listed(lacking, _MOST_KEYS_IN_A_WARNING)
+    if lacking := [*plan.missing, *plan.skipped]:
+        keys = listed(lacking, _MOST_KEYS_LISTED)
         warnings.warn(f"{folder} lacks {keys}: left unchanged.", stacklevel=3)
-    if plan.unused and strict:
-        keys = listed(plan.unused, _MOST_KEYS_IN_A_WARNING)
-        warnings.warn(f"{folder} has {keys}, for which the model has no place.", stacklevel=3)
-    if plan.saved.ambiguous and barrier.is_coordinator:
-        warnings.warn(
-            f"{listed(plan.saved.ambiguous, _MOST_KEYS_IN_A_WARNING)} differed between the "
-            f"{len(reader.random)} ranks that saved {folder}. All now get the first rank's.",
-            stacklevel=3,
-        )
 
 
 def agreed_reader(

@@ -31,7 +31,8 @@ class Ownership:
     def __init__(self, folder: Path) -> None:
         self._path = folder / OWNER
         self._file = _locked(self._path)
-        self._release = weakref.finalize(self, _release, self._path, self._file)
+        self._owner = _owner_in(self._file)
+        self._release = weakref.finalize(self, _release, self._path, self._file, self._owner)
 
     @staticmethod
     def of(folder: Path) -> "Ownership":
@@ -41,6 +42,9 @@ class Ownership:
             for each in durable.make_folder(folder)[1:]:
                 durable.sync_folder(each)
             owned = _owned[folder] = Ownership(folder)
+        if (owner := _owner_in(owned._file)) != owned._owner:
+            # Where locks do not reach other hosts, the job that came last has written its name.
+            raise _taken_by(owner)
         return owned
 
 
@@ -63,11 +67,15 @@ def _locked(path: Path) -> IO[bytes]:
         elif time.monotonic() < deadline:
             time.sleep(_PAUSE)
         else:
-            who = f" ({excerpt(owner['process'])})" if "process" in owner else ""
-            raise CheckpointError(
-                f"The folder belongs to another job that is still running{who}. Stop that one, or "
-                "give each job a folder of its own."
-            )
+            raise _taken_by(owner)
+
+
+def _taken_by(owner: dict[str, Any]) -> CheckpointError:
+    who = f" ({excerpt(owner['process'])})" if "process" in owner else ""
+    return CheckpointError(
+        f"The folder belongs to another job that is still running{who}. Stop that one, or give "
+        "each job a folder of its own."
+    )
 
 
 def _this_job() -> dict[str, Any]:
@@ -98,9 +106,9 @@ def _is_at(path: Path, file: IO[bytes]) -> bool:
         return False
 
 
-def _release(path: Path, file: IO[bytes]) -> None:
+def _release(path: Path, file: IO[bytes], owner: dict[str, Any]) -> None:
     with file, contextlib.suppress(OSError):
-        if _is_at(path, file):
+        if _is_at(path, file) and _owner_in(file) == owner:
             path.unlink()
 
 

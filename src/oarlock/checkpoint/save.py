@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -27,8 +28,8 @@ from oarlock.checkpoint.tensor_file import ShapeAndDtype, TensorFile, TensorWrit
 from oarlock.comm.group import Group
 from oarlock.tensor.layout import part
 
-AfterCommit: TypeAlias = Callable[[list[str]], None]
-"""The coordinator calls it, with the keys of the tensors that are not finite."""
+AfterCommit: TypeAlias = Callable[[Manifest], None]
+"""The coordinator calls this function once the checkpoint is committed."""
 
 
 def save_state_dict(
@@ -88,13 +89,13 @@ def save(
 
 class _Save:
     def __init__(self, folder: Path, after_commit: AfterCommit | None) -> None:
-        #: The folder's lock, and the snapshot.
+        #: This holds the folder's lock and the snapshot until the save has ended.
         self.held = contextlib.ExitStack()
         self._folder = folder
         self._commit = self.held.enter_context(contextlib.closing(Commit(folder)))
         self._after_commit = after_commit
         self._doing = f"save to {folder}"
-        #: By name, each piece and the key of its tensor.
+        #: This maps each piece's name to its data and the key of its tensor.
         self._pieces: dict[str, tuple[Tensor, str]] = {}
         self._not_finite: set[str] = set()
 
@@ -158,12 +159,17 @@ class _Save:
 
     def _look(self, key: str, block: Tensor) -> None:
         """A single number may be the best loss so far, and a buffer may be a mask."""
-        if key not in self._numbers and not is_finite(block, but_for_masks=key in self._buffers):
+        if key in self._numbers:
+            is_fault = key in self._buffers and math.isnan(abs(block.item()))
+        else:
+            is_fault = not is_finite(block, but_for_masks=key in self._buffers)
+        if is_fault:
             self._not_finite.add(key)
 
     def _publish(self, results: list[dict[str, Any]], has_looked: bool) -> None:
         not_finite = sorted({key for each in results for key in each["not_finite"]})
-        if fault := describe_divergence(not_finite, [self._folder]):
+        entries, own = self._plan.entries(self.id, [each["pieces"] for each in results])
+        if fault := describe_divergence(entries, not_finite, [self._folder]):
             raise CheckpointError(
                 f"The state has {fault}. That checkpoint stays. To keep this state as well, save "
                 "it into another folder."
@@ -173,8 +179,7 @@ class _Save:
             for position, each in enumerate(results)
             if each["file"]
         }
-        entries, own = self._plan.entries(self.id, [each["pieces"] for each in results])
         contents = self._models, entries, own, self._random, not_finite if has_looked else None
-        self._commit.complete(Manifest(self.id, len(results), files, *contents))
+        self._commit.complete(manifest := Manifest(self.id, len(results), files, *contents))
         if self._after_commit:
-            self._after_commit(not_finite)
+            self._after_commit(manifest)

@@ -19,6 +19,8 @@ from oarlock.comm import world
 from oarlock.tensor.layout import Box, overlap, part
 
 _MOST_NAMES_LISTED = 5
+#: PyTorch's and Paddle's batch norms keep their running statistics under these names.
+_BATCH_NORM_STATISTICS = "running_mean", "running_var", "num_batches_tracked", "_mean", "_variance"
 
 
 class ReadRequest(NamedTuple):
@@ -49,6 +51,15 @@ class CheckpointReader(ABC):
         self.own: Mapping[int, Mapping[str, Entry]] = {}
         self.random: Sequence[dict[str, Any]] = ()
         self.known_not_finite: Sequence[str] | None = None
+
+    def per_rank_keys(self) -> set[str]:
+        """Return the keys whose values differed between the ranks, with none to stand for all.
+
+        Every rank's batch norm estimates the same statistics, so the first rank's serve for all, as
+        they do under PyTorch's `DistributedDataParallel`.
+        """
+        keys = (key for own in self.own.values() for key in own)
+        return {key for key in keys if key.rpartition(".")[2] not in _BATCH_NORM_STATISTICS}
 
     def check(self, requests: Sequence[ReadRequest]) -> None:
         """Raises for whatever damage shows without reading the tensors."""
@@ -97,7 +108,8 @@ class CheckpointReader(ABC):
         if self.known_not_finite is not None:
             return set(self.known_not_finite)
         blocks = self._read_all(among, share, shares)
-        return {x.key for x, _, block in blocks if x.entry.shape and not is_finite(block)}
+        suspects = ((x.key, block) for x, _, block in blocks if x.entry.shape or among)
+        return {key for key, block in suspects if not is_finite(block)}
 
     def _read_all(self, keys: Collection[str] | None, share: int, shares: int) -> Blocks:
         distinct = {

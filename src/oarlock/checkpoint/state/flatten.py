@@ -30,9 +30,9 @@ class LocalTensor:
     shape: tuple[int, ...]
     dtype: str
     is_numpy: bool
-    #: The ranks that hold one whole copy between them.
+    #: These ranks hold one whole copy between them.
     scope: frozenset[int]
-    #: This rank's boxes, with a fingerprint where there may be another copy to compare with.
+    #: These are this rank's boxes, each with a fingerprint if another copy may have to be compared.
     boxes: dict[Box, str | None]
     tied_to: str | None = None
 
@@ -48,7 +48,7 @@ class FlatState:
         live.checked_state(state)
         self.items: dict[str, LocalTensor | LocalValue] = {}
         self.models: list[str] = []
-        #: The keys of modules' buffers, and of tensors that are one number and not trained.
+        #: These are the keys of modules' buffers, and of single numbers that are not trained.
         self.buffers: set[str] = set()
         self.numbers: set[str] = set()
         self._state = state
@@ -122,7 +122,9 @@ class FlatState:
         names, saved = self._names.of_parameters(optimizer, path), dict(optimizer.state_dict())
         state, groups = saved.pop("state"), saved.pop("param_groups")
         self._add_value((*path, "hyperparameters"), sorted(optimizer.defaults))
-        for group, group_names in zip(groups, names, strict=True):
+        for group, live_group, group_names in zip(
+            groups, optimizer.param_groups, names, strict=True
+        ):
             settings = {
                 name: value.tolist() if isinstance(value, Tensor) else value
                 for name, value in group.items()
@@ -130,13 +132,16 @@ class FlatState:
             }
             if "betas" in settings:
                 settings["betas"] = tuple(map(float, settings["betas"]))
-            for index, (name, *_) in zip(group["params"], group_names, strict=True):
+            parameters = zip(group["params"], live_group["params"], group_names, strict=True)
+            for index, parameter, (name, *_) in parameters:
                 self._add_value((*path, "settings", name), settings)
                 if state.get(index):
                     self._add((*path, "state", name), state[index])
+                    if not parameter.ndim:  # its moments are single numbers too, and can overflow
+                        self.numbers -= {key_of((*path, "state", name, x)) for x in state[index]}
         indices = {index for group in groups for index in group["params"]}
         if shared := {key: each for key, each in state.items() if key not in indices}:
-            saved["state"] = shared  # of no one parameter, such as MADGRAD's count of steps
+            saved["state"] = shared  # it belongs to no parameter, like MADGRAD's step count
         if saved:
             self._add((*path, "other"), saved)
 

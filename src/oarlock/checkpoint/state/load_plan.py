@@ -15,7 +15,7 @@ from oarlock.base.errors import ArgumentTypeError, CheckpointError
 from oarlock.base.words import excerpt, listed
 from oarlock.checkpoint.manifest import KeyPath, TensorEntry, key_of
 from oarlock.checkpoint.readers.reader import CheckpointReader
-from oarlock.checkpoint.state import live
+from oarlock.checkpoint.state import live, unexpected
 from oarlock.checkpoint.state.flatten import check_has_memory
 from oarlock.checkpoint.state.optimizers import OptimizerLoad
 from oarlock.checkpoint.state.saved import Destination, Pending, SavedState, marker_of
@@ -23,19 +23,32 @@ from oarlock.checkpoint.state.streamed import Streamed
 from oarlock.comm.describe import describe_tensor
 
 _MOST_KEYS_LISTED = 100
+_RENAMED_ADVICE = (
+    "The folder seems to have these under other names, so strict=False does not skip them. Load it "
+    "with from_pretrained, which renames old keys, and before you add adapters. To skip them all "
+    "the same, pass the part of the model's state_dict() that the folder has."
+)
 # An object's smaller tensors are replaced, not overwritten, as it may share them with others.
 _SMALLEST_REUSED_BYTES = 2**20
 
 
 class LoadPlan:
-    def __init__(self, state: Any, reader: CheckpointReader, position: int, size: int) -> None:
+    def __init__(
+        self,
+        state: Any,
+        reader: CheckpointReader,
+        position: int,
+        size: int,
+        fallback_rank: int | None,
+    ) -> None:
         live.checked_state(state)
-        self.saved = SavedState(reader, position, size)
+        self.saved = SavedState(reader, position, size, fallback_rank)
         self._is_bare_model = reader.is_bare_model
-        #: What the checkpoint has for a module, and the module has no place for.
-        self.unused: list[str] = []
-        #: The parts of an object, such as its optimizer, of which the checkpoint has nothing.
-        self.skipped: list[str] = []
+        self._extra: dict[str, TensorEntry] = {}
+        #: For a Hugging Face model, this maps a key to the top-level part that it belongs to.
+        self._parts: dict[str, tuple[KeyPath, str]] = {}
+        #: The checkpoint has nothing for these parts of a `DistModel`, such as its optimizer.
+        self.skipped: dict[str, Any] = {}
         self.tensors: list[Tensor] = []
         self._state, self._position, self._size = state, position, size
         self._streams: list[tuple[Streamed, Mapping[str, Any]]] = []
@@ -56,16 +69,29 @@ class LoadPlan:
         #: A tied tensor is not missing if it was saved under any of its names.
         self.missing = [k for k, t in self._absent if t is None or not self.saved.loader.has(t)]
 
+    def unexpected(self) -> list[str]:
+        """Return the keys that the checkpoint has for a module and this rank does not load."""
+        # A tied weight is not lost if it is loaded under another of its names.
+        loaded = {x.pieces for x in self.saved.used.values() if isinstance(x, TensorEntry)}
+        return [key for key, entry in self._extra.items() if entry.pieces not in loaded]
+
     def check(self, strict: bool) -> None:
         problems = list(self._mismatches[:_MOST_KEYS_LISTED])
         if self._mismatches[_MOST_KEYS_LISTED:]:
             problems.append(f"{len(self._mismatches) - _MOST_KEYS_LISTED} more do not fit.")
-        if strict and self.missing:
-            close = difflib.get_close_matches(self.missing[0], list(self.saved), n=1, cutoff=0.5)
+        renamed = self._renamed() if self._is_bare_model else []
+        if missing := self.missing if strict else renamed:
+            close = difflib.get_close_matches(missing[0], list(self.saved), n=1, cutoff=0.5)
             problems.append(
-                f"The checkpoint lacks {listed(self.missing, _MOST_KEYS_LISTED)}. "
-                + (f"Nearest to {self.missing[0]}, it has {excerpt(close[0])}. " if close else "")
-                + "strict=False skips missing keys."
+                f"The checkpoint lacks {listed(missing, _MOST_KEYS_LISTED)}. "
+                + (f"Nearest to {missing[0]}, it has {excerpt(close[0])}. " if close else "")
+                + (_RENAMED_ADVICE if renamed else "strict=False skips missing keys.")
+            )
+        if ambiguous := [key for key in self.saved.used if key in self.saved.ambiguous]:
+            problems.append(
+                f"{listed(ambiguous, _MOST_KEYS_LISTED)} differed between the ranks that saved the "
+                "checkpoint, and this job has another number of ranks. Load it on as many, leave "
+                "these keys out of the state, or pass fallback_rank=0 to give all rank 0's values."
             )
         if problems:
             raise CheckpointError("\n  ".join(["Nothing has been changed.", *problems]))
@@ -75,6 +101,16 @@ class LoadPlan:
         self.saved.loader.fill()
         for stream, saved in self._streams:
             stream.prepare_load(saved, self._position)
+
+    def _renamed(self) -> list[str]:
+        """Return the missing keys that a Hugging Face folder seems to have under other names.
+
+        A new head needs `strict=False`, which would otherwise leave these weights random too.
+        """
+        if not self.saved.used:
+            return self.missing
+        with_extra = {self._parts[key] for key in self.unexpected() if key in self._parts}
+        return [key for key in self.missing if self._parts.get(key) in with_extra]
 
     def _match(self, path: KeyPath, value: Any) -> Pending:
         if isinstance(value, Tensor) and not value.is_sparse:
@@ -124,7 +160,10 @@ class LoadPlan:
             if inner == path or self.saved.has(self._optimizer_path(inner)):
                 parts.append(self._match(inner, part))
             elif not self._is_bare_model:
-                self.skipped.append(key_of(inner))
+                self.skipped[key := key_of(inner)] = part
+                # A flat `state_dict()` has the part's tensors among the model's.
+                beside = self.saved.tensors_in(path).items()
+                self._extra |= {name: x for name, x in beside if name.startswith(f"{key}.")}
 
         def apply() -> live.HasParts:
             for pending in parts:
@@ -133,11 +172,11 @@ class LoadPlan:
 
         return apply
 
-    def _match_tensor(self, path: KeyPath, tensor: Tensor, base_model: str = "") -> None:
+    def _match_tensor(self, path: KeyPath, tensor: Tensor, prefix: str = "") -> None:
         self.tensors.append(tensor)
         check_has_memory(tensor, key := key_of(path))
         self._names.add(tensor, path)
-        found = next((k for k in self._spellings(path, base_model) if self.saved.entry(k)), None)
+        found = next((k for k in self._spellings(path, prefix) if self.saved.entry(k)), None)
         if found is None:
             self._absent.append((key, tensor))
         elif not isinstance(entry := self.saved.entry(found), TensorEntry):
@@ -145,12 +184,11 @@ class LoadPlan:
         elif self._fits(key, entry, tensor):
             self.saved.loader.add(found, entry, tensor)
 
-    def _spellings(self, path: KeyPath, base_model: str) -> Sequence[str]:
+    def _spellings(self, path: KeyPath, prefix: str) -> Sequence[str]:
         if not self._is_bare_model:
             return [key_of(path)]
         name = key_of(path[1:] if self._has_one_model and path[1:] else path)
         # Hugging Face saves some models with their head, and others without.
-        prefix = f"{base_model}." if base_model else ""
         return [key_of(path), name, name.removeprefix(prefix), prefix + name]
 
     def _fits(self, key: str, entry: TensorEntry, tensor: Tensor) -> bool:
@@ -166,15 +204,13 @@ class LoadPlan:
     def _match_module(self, path: KeyPath, wrapped: nn.Module) -> Pending:
         module = live.unwrapped(wrapped)
         in_place = {*map(id, module.parameters()), *map(id, module.buffers())}
-        base_model = getattr(module, "base_model_prefix", "")
+        prefix = unexpected.base_prefix(module)
         via_hooks: dict[str, Pending] = {}
         items = list(live.module_state(module))
-        if not self._is_bare_model:
-            known = {key_of((*path, name)) for name, _, _ in items}
-            self.unused += [key for key in self.saved.tensors_in(path) if key not in known]
+        self._find_extra(path, module, {name for name, _, _ in items}, prefix)
         for name, key, value in items:
             if id(value) in in_place and not value.is_sparse:
-                self._match_tensor((*path, name), value, base_model)
+                self._match_tensor((*path, name), value, prefix)
             elif name.endswith("_extra_state") and self.saved.has((*path, name)):
                 via_hooks[key] = self.saved.rebuild((*path, name))
             else:  # made by a hook, which has a counterpart that must see it
@@ -187,6 +223,23 @@ class LoadPlan:
             return wrapped
 
         return apply
+
+    def _find_extra(self, path: KeyPath, module: nn.Module, own: set[str], prefix: str) -> None:
+        """Record the checkpoint's tensors for this module whose names are not among `own`."""
+        starts = [key_of((*path, ""))]
+        if self._is_bare_model and self._has_one_model:
+            starts.append(key_of((*path[1:], "")))
+        tensors = self.saved.tensors_in(() if self._is_bare_model else path)
+        keys = {}
+        for key in tensors:
+            if (start := next(filter(key.startswith, starts), None)) is not None:
+                keys[key.removeprefix(start)] = key
+        saved = {name: tensors[key] for name, key in keys.items()}
+        extra = {keys[x]: x for x in unexpected.names(module, own, saved, self._is_bare_model)}
+        self._extra |= {key: tensors[key] for key in extra}
+        if self._is_bare_model and prefix:
+            names = {key_of((*path, name)): name for name in own} | extra
+            self._parts |= {key: (path, unexpected.part_of(x, prefix)) for key, x in names.items()}
 
     def _match_branches(
         self, path: KeyPath, container: Any, branches: Mapping[Any, Any]

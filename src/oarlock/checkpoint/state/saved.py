@@ -29,18 +29,21 @@ DestinationFor: TypeAlias = Callable[[KeyPath, TensorEntry], Destination]
 
 
 class SavedState:
-    def __init__(self, reader: CheckpointReader, position: int, size: int) -> None:
+    def __init__(
+        self, reader: CheckpointReader, position: int, size: int, fallback_rank: int | None = None
+    ) -> None:
         self.loader = TensorLoader(reader)
-        #: The keys in use that differed between the ranks of a job of another size.
-        self.ambiguous: list[str] = []
+        #: These are the entries that have been asked for, by key.
+        self.used: dict[str, Entry] = {}
         self._reader = reader
-        same_size = len(reader.random) == size
-        self._position = position if same_size else None
-        self._entries = {**reader.entries, **(reader.own.get(position, {}) if same_size else {})}
-        self._varying = set() if same_size else {key for own in reader.own.values() for key in own}
+        saver = position if len(reader.random) == size else fallback_rank
+        own = {} if saver is None else reader.own.get(saver, {})
+        self._entries = {**reader.entries, **own}
+        #: These keys have no one value for this job, because its ranks are not those that saved.
+        self.ambiguous = reader.per_rank_keys() if saver is None else set()
         self._children: dict[KeyPath, dict[str | int, bool]] = {}
         for entry in self._entries.values():
-            is_own = entry.holders is None or self._position in entry.holders
+            is_own = entry.holders is None or saver in entry.holders
             for depth, name in enumerate(entry.path):
                 siblings = self._children.setdefault(entry.path[:depth], {})
                 siblings[name] = siblings.get(name, False) or is_own
@@ -54,17 +57,16 @@ class SavedState:
     def parents_of(self, name: str) -> list[KeyPath]:
         return [path for path, children in self._children.items() if name in children]
 
-    def tensors_in(self, path: KeyPath) -> list[str]:
-        """The keys of those that lie directly under `path`, and that this rank saved."""
-        children = self._children.get(path, {})
-        keys = (key_of((*path, name)) for name, is_own in children.items() if is_own)
-        return [key for key in keys if isinstance(self._entries.get(key), TensorEntry)]
+    def tensors_in(self, path: KeyPath) -> dict[str, TensorEntry]:
+        """Return the tensors that lie directly under `path`, by key."""
+        keys = (key_of((*path, name)) for name in self._children.get(path, ()))
+        return {key: x for key in keys if isinstance(x := self._entries.get(key), TensorEntry)}
 
     def entry(self, key: str) -> Entry | None:
-        if key in self._varying:
-            self._varying.remove(key)
-            self.ambiguous.append(key)
-        return self._entries.get(key)
+        """Return the entry with this key, and record that it is used."""
+        if (entry := self._entries.get(key)) is not None:
+            self.used[key] = entry
+        return entry
 
     def value(self, path: KeyPath) -> Any:
         entry = self.entry(key_of(path))
