@@ -7,7 +7,16 @@ from torch import fx
 
 from oarlock.graph.capture.step import LOSS_WEIGHT, capture
 from oarlock.graph.codegen import call
-from oarlock.graph.program import InputRole, Outputs, Program, TensorType, is_item, operands
+from oarlock.graph.program import (
+    InputRole,
+    Outputs,
+    Program,
+    TensorType,
+    is_item,
+    is_random,
+    meta_of,
+    operands,
+)
 from oarlock.spmd.placement import PARTIAL, GroupedShard, MeshCoordinate, finest_shard
 from oarlock.spmd.rules.rule import LocalCall
 from oarlock.spmd.use_def import UseDefGraph
@@ -29,7 +38,7 @@ def evaluated(program, inputs):
     values = {}
     for node in program.graph.nodes:
         if node.op == "placeholder":
-            values[node] = inputs[node.meta["key"]].detach()
+            values[node] = inputs[meta_of(node).key].detach()
         elif is_item(node):
             values[node] = values[node.args[0]][node.args[1]]
         elif node.op == "call_function":
@@ -180,7 +189,7 @@ def _check(node, op, rule, strategy, ranks, values):
             got, wanted = [_total(got, whole, wholes, strategy)], [whole]
         else:
             wanted = [_part(whole, placement, coordinate) for coordinate in seats]
-        if "draw" in node.meta:
+        if is_random(node):
             got, wanted = ([torch.zeros_like(x) for x in side] for side in (got, wanted))
         if not all(map(_is_same, got, wanted)):
             close = tolerances([*wholes, whole])

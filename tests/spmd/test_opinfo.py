@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 
 from oarlock.base.errors import CaptureError, UnfitCallError
+from oarlock.graph.program import is_random
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -127,7 +128,7 @@ class Trial:
         got += [{key: values[x] for key, x in table.items()} for table in program.outputs[1:]]
         got[2] = {key: got[2].get(key, each) for key, each in case.state.items()}
         wanted = [results, gradients, state]
-        if info.name in UNINITIALIZED or any("draw" in x.meta for x in program.graph.nodes):
+        if info.name in UNINITIALIZED or any(is_random(x) for x in program.graph.nodes):
             got, wanted = pytree.tree_map(torch.zeros_like, (got, wanted))
         torch.testing.assert_close(got, wanted, **tolerances([*tensors, *results]))
         return "equal"

@@ -5,6 +5,7 @@ import torch
 from rule_examples import EXAMPLES, checkable_rules, outcome, run_example
 from simulated_ranks import StrategyChecker, check_pointwise_operators
 
+from oarlock.graph.program import meta_of
 from oarlock.spmd.placement import PARTIAL, GroupedShard
 from oarlock.spmd.use_def import UseDefGraph
 
@@ -63,7 +64,7 @@ def test_the_captured_program_computes_what_autograd_does(name):
 def test_only_a_widening_cast_comes_before_the_sum(source, target, stays_partial):
     use_def = UseDefGraph(run_example(lambda x: (x.detach().to(source).to(target), x), (6,))[0])
     _, cast = (
-        x for x in use_def.ops if x.target is aten._to_copy.default and not x.meta["backward"]
+        x for x in use_def.ops if x.target is aten._to_copy.default and not meta_of(x).backward
     )
     assert bool(use_def.partials(cast)) == stays_partial
 

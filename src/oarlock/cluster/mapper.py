@@ -13,7 +13,7 @@ from oarlock.cluster.cluster import Cluster
 from oarlock.cluster.parts import DeviceType
 from oarlock.cluster.placement.place import is_occupied, place
 from oarlock.cluster.volumes import message_of, sent_by
-from oarlock.graph.program import Program
+from oarlock.graph.program import Program, meta_of
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -32,7 +32,8 @@ def analyze_comm_requirements_from_op(
     """`{peer: {"comm_volume": bytes}}`, for what `rank` sends in this operator in a step."""
     if (message := message_of(op)) is None:
         return {}
-    if group := (g_process_group_map or {}).get(op.meta.get("axis", -1)):
+    resharding = meta_of(op).resharding
+    if group := (g_process_group_map or {}).get(resharding.axis if resharding else -1):
         message = message._replace(ranks=tuple(group))
     return {peer: {"comm_volume": nbytes} for peer, nbytes in sent_by(message, rank).items()}
 

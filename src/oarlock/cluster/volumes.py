@@ -6,7 +6,7 @@ from torch import fx
 
 from oarlock.base.dtypes import to_torch_dtype
 from oarlock.base.errors import ArgumentError
-from oarlock.graph.program import Message
+from oarlock.graph.program import Message, meta_of
 
 _POINT_TO_POINT = ("send", "recv")
 #: How many times a ring passes on each rank's share of the tensor.
@@ -28,7 +28,7 @@ def sent_by(message: Message, rank: int) -> dict[int, int]:
 
 
 def message_of(op: Any) -> Message | None:
-    return op.meta.get("message") if isinstance(op, fx.Node) else None
+    return meta_of(op).message if isinstance(op, fx.Node) else None
 
 
 def is_collective_comm_op(op: fx.Node) -> bool:

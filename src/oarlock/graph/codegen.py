@@ -12,7 +12,7 @@ from torch import fx
 from oarlock.graph import _torch
 from oarlock.graph._torch import OpOverload
 from oarlock.graph.kernels import gpu_attention, pipeline_ops
-from oarlock.graph.program import Program, RunsOn, is_item, name_of, nodes_in, runs_on
+from oarlock.graph.program import Program, RunsOn, is_item, meta_of, name_of, nodes_in, runs_on
 from oarlock.graph.sizes import FUNCTIONS, Ratio, Size, is_symbolic
 
 aten = torch.ops.aten
@@ -114,7 +114,7 @@ def to_function(
             )
             break
         if node.op == "placeholder":
-            expression = f"inputs[{node.meta['key']!r}]"
+            expression = f"inputs[{meta_of(node).key!r}]"
         elif is_item(node):
             expression = f"{text(node.args[0])}[{node.args[1]}]"
         else:
@@ -126,11 +126,11 @@ def to_function(
             expression = f"{text(function)}({', '.join(listed)})"
         expression = _for_micro_batches(node, expression)
         dropped = f"; del {', '.join(map(text, ending[node]))}" if node in ending else ""
-        where = f"  # {name_of(node.target)} {node.meta.get('layer', '')!r}" if node.kwargs else ""
+        where = f"  # {name_of(node.target)} {meta_of(node).layer or ''!r}" if node.kwargs else ""
         if not (node.op == "call_function" and may_fail(node)):
             lines.append(f"{text(node)} = {expression}{dropped}{where}")
             continue
-        stand_in = f"inputs[{ON_ERROR!r}](error, {constant(node.meta['type'])}, inputs)"
+        stand_in = f"inputs[{ON_ERROR!r}](error, {constant(meta_of(node).type)}, inputs)"
         lines.append(f"try: {text(node)} = {expression}{where}")
         lines.append(f"except Exception as error: {text(node)} = {stand_in}")
         lines += [dropped.removeprefix("; ")] * bool(dropped)

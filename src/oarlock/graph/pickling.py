@@ -1,4 +1,4 @@
-"""Pickles a program as a flat list: its nodes refer to each other too deeply for `pickle`."""
+"""A graph is pickled as a flat list, since its nodes refer to each other too deeply for pickle."""
 
 import functools
 from typing import Any, NamedTuple
@@ -8,50 +8,36 @@ from torch import fx
 from torch.fx.node import map_aggregate
 
 from oarlock.graph._torch import OpOverload
-from oarlock.graph.program import Outputs, Program
-
-#: These keys of `meta` hold nodes.
-_LEFT_OUT = ("origin", "shares", "holds", "converts")
 
 
-class _Name(str):
-    """Stands for the node of this name."""
+class _NodeName(str):
+    """This string stands for the node of that name."""
 
 
-class _Node(NamedTuple):
+class _FlatNode(NamedTuple):
     op: str
     target: Any
     arguments: Any
     name: str
-    meta: dict[str, Any]
 
 
-def flattened(program: Program) -> tuple[list[_Node], str, int]:
-    nodes = [
-        _Node(
+def flattened(graph: fx.Graph) -> list[_FlatNode]:
+    return [
+        _FlatNode(
             node.op,
             str(node.target) if isinstance(node.target, OpOverload) else node.target,
-            fx.map_arg((node.args, node.kwargs), lambda each: _Name(each.name)),
+            fx.map_arg((node.args, node.kwargs), lambda each: _NodeName(each.name)),
             node.name,
-            {key: value for key, value in node.meta.items() if key not in _LEFT_OUT},
         )
-        for node in program.graph.nodes
+        for node in graph.nodes
     ]
-    return nodes, program.device_type, program.peak_bytes
 
 
-def rebuilt(flat: tuple[list[_Node], str, int]) -> Program:
-    program, made = Program(), dict[str, fx.Node]()
-    nodes, program.device_type, program.peak_bytes = flat
-    for op, target, arguments, name, meta in nodes:
-        args, kwargs = map_aggregate(arguments, lambda x: made[x] if isinstance(x, _Name) else x)
-        if op == "output":
-            program.finish(Outputs(*args[0]))
-            continue
+def rebuilt(nodes: list[_FlatNode]) -> fx.Graph:
+    graph, made = fx.Graph(), dict[str, fx.Node]()
+    for op, target, arguments, name in nodes:
+        args, kwargs = map_aggregate(arguments, lambda x: made[x] if type(x) is _NodeName else x)
         if op == "call_function" and isinstance(target, str):
             target = functools.reduce(getattr, target.split("."), torch.ops)
-        made[name] = node = program.graph.create_node(op, target, args, dict(kwargs), name)
-        node.meta.update(meta)
-        if op == "placeholder":
-            program.inputs[meta["key"]] = node
-    return program
+        made[name] = graph.create_node(op, target, args, dict(kwargs), name)
+    return graph

@@ -14,7 +14,7 @@ from pydantic import FailFast, Field
 from oarlock.base import durable, limited
 from oarlock.base.errors import PlanError
 from oarlock.base.words import excerpt
-from oarlock.graph.program import InputRole, type_of
+from oarlock.graph.program import InputRole, meta_of, type_of
 from oarlock.planner.report import text as plan_text
 from oarlock.spmd.pipeline.schedules import ScheduleName
 from oarlock.spmd.placement import parse_placement
@@ -195,12 +195,12 @@ _SCHEMA = pydantic.TypeAdapter(Plan)
 
 def parameters_under(use_def: UseDefGraph, sharding: ProgramSharding) -> dict[str, TensorPlan]:
     return {
-        node.meta["key"]: TensorPlan(
+        meta_of(node).key: TensorPlan(
             [*type_of(node).shape],
             *([*map(str, each)] for each in sharding.parameter_sharding(node)),  # type: ignore[arg-type]
         )
         for node in use_def.inputs
-        if node.meta["role"] is InputRole.PARAMETER
+        if meta_of(node).role is InputRole.PARAMETER
     }
 
 

@@ -10,7 +10,7 @@ from torch import fx
 
 from oarlock.graph.analysis.layers import parameters_read
 from oarlock.graph.kernels import pipeline_ops
-from oarlock.graph.program import RunsOn, runs_on
+from oarlock.graph.program import RunsOn, Value, meta_of, runs_on
 from oarlock.planner.cost.hardware import Hardware
 from oarlock.planner.cost.operators import CostModel
 from oarlock.planner.lowering.data_parallel import batch_cut
@@ -20,7 +20,7 @@ from oarlock.planner.workload import Workload
 from oarlock.spmd.placement import PARTIAL
 from oarlock.spmd.rules.rule import OperatorStrategy
 from oarlock.spmd.sharding import ParameterSharding, ProgramSharding
-from oarlock.spmd.use_def import UseDefGraph, Value, type_of_value
+from oarlock.spmd.use_def import UseDefGraph, type_of_value
 
 #: Without a solution there is no plan, so the search's own time limit does not hold here.
 _SECONDS_TO_SOLVE = 120
@@ -69,7 +69,10 @@ class StageSharding:
         """What is computed again is sharded as it was the first time."""
         use_def = self.workload.in_micro_batches(self.micro_batches, mode)
         axes = [
-            {x.name: axis.get(x.name) or axis[x.meta["repeats"]] for x in use_def.nodes}
+            {
+                x.name: axis.get(x.name) or axis[meta_of(x).recomputes or x.name]
+                for x in use_def.nodes
+            }
             for axis in self.axes
         ]
         return replace(self, problem=replace(self.problem, use_def=use_def), axes=axes)
@@ -90,7 +93,7 @@ class StageSharding:
             for node in use_def.inputs:
                 axes[axis][node.name] = cutting.parameter_shardings(node, axis, axes, {})[0]
         for node in use_def.ops:
-            if "role" in node.meta:
+            if meta_of(node).is_working_copy:
                 for each in axes:
                     stored = each[node.all_input_nodes[0].name].outputs
                     each[node.name] = OperatorStrategy(stored, stored)
@@ -134,9 +137,9 @@ def _seams(workload: Workload, use_def: UseDefGraph) -> list[tuple[Value, Value]
     handed_on: dict[Any, list[Value]] = defaultdict(list)
     for value, uses in use_def.uses.items():
         if (maker := layer_of.get(value[0])) is not None:
-            is_backward = value[0].meta["backward"]
+            is_backward = meta_of(value[0]).backward
             readers = {
-                layer_of.get(x.node) for x in uses if x.node.meta.get("backward") == is_backward
+                layer_of.get(x.node) for x in uses if meta_of(x.node).backward == is_backward
             }
             if (following := maker + (-1 if is_backward else 1)) in readers:
                 taken[following, is_backward, type_of_value(value)].append(value)

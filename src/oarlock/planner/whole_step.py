@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from oarlock.graph.program import InputRole, Program, name_of, type_of
+from oarlock.graph.program import InputRole, Program, meta_of, name_of, type_of
 from oarlock.planner.cost.hardware import Hardware
 from oarlock.planner.cost.memory import peak_memory
 from oarlock.planner.cost.operators import CostModel
@@ -116,7 +116,7 @@ def _sharding(costs: CostModel, axes: Axes, is_tight: bool) -> ProgramSharding:
     """Where memory is tight, no measurement counts, so that a limit that did once does again."""
     problem = costs.problem
     weights = sum(
-        type_of(x).nbytes for x in problem.use_def.inputs if x.meta["role"] is InputRole.PARAMETER
+        type_of(x).nbytes for x in problem.use_def.inputs if meta_of(x).role is InputRole.PARAMETER
     )
     bucket_bytes = min(weights // 32 + 1, 2**22) if is_tight else costs.bucket_bytes
     return ProgramSharding(problem.mesh, axes, bucket_bytes, regather=is_tight)
@@ -126,9 +126,9 @@ def to_plan(chosen: Candidate, ranks: Sequence[int], limit: int) -> Plan:
     use_def, sharding = chosen.problem.use_def, chosen.sharding
     counts, sizes = Counter[tuple[str, int]](), Counter[tuple[str, int]]()
     for node in chosen.local.calls():
-        if "axis" in node.meta:
-            counts[kind := (name_of(node.target), node.meta["axis"])] += 1
-            sizes[kind] += node.meta["nbytes"]
+        if resharding := meta_of(node).resharding:
+            counts[kind := (name_of(node.target), resharding.axis)] += 1
+            sizes[kind] += resharding.nbytes
     return Plan(
         mesh=list(sharding.mesh),
         ranks=list(ranks),

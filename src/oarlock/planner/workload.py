@@ -9,7 +9,7 @@ from torch import nn
 
 from oarlock.base.dtypes import dtype_name
 from oarlock.graph.analysis.layers import Layers, enclosing
-from oarlock.graph.program import InputRole, Program, type_of
+from oarlock.graph.program import InputRole, Program, meta_of, type_of
 from oarlock.parallel.zero.sharding import is_series
 from oarlock.planner.cost.operators import flops
 from oarlock.planner.lowering.data_parallel import data_parallel
@@ -73,7 +73,7 @@ class Workload:
     @functools.cached_property
     def batch_elements(self) -> int:
         inputs = (
-            each for each in self.program.inputs.values() if each.meta["role"] is InputRole.BATCH
+            each for each in self.program.inputs.values() if meta_of(each).role is InputRole.BATCH
         )
         return int(sum(type_of(each).numel for each in inputs))
 
@@ -111,7 +111,7 @@ class Workload:
 
     @functools.cached_property
     def flops(self) -> float:
-        counted = (x for x in self.use_def.ops.items() if "repeats" not in x[0].meta)
+        counted = (x for x in self.use_def.ops.items() if not meta_of(x[0]).recomputes)
         return sum(flops(op) * self.repeats[self.layers.index_of(node)] for node, op in counted)
 
     @functools.cached_property

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from oarlock.base.errors import ArgumentError
 from oarlock.graph.analysis.layers import forward_calls, parameters_read
-from oarlock.graph.program import InputRole, Program, type_of
+from oarlock.graph.program import InputRole, Program, meta_of, type_of
 from oarlock.planner.lowering.problem import can_be_stored
 from oarlock.runtime import layouts
 from oarlock.spmd.placement import REPLICATED, Placements
@@ -29,7 +29,7 @@ class Annotations:
         """In the order in which forward meets them. Several are the stages of a pipeline."""
         met: list[Layout | None] = []
         for node in forward_calls(program):
-            met += [node.meta.get("pin"), *map(self.layouts.get, parameters_read(node))]
+            met += [meta_of(node).annotation, *map(self.layouts.get, parameters_read(node))]
         meshes = list(dict.fromkeys(each.mesh for each in (*met, *self.layouts.values()) if each))
         ranks = sorted(rank for mesh in meshes for rank in mesh.process_ids)
         if meshes and (
@@ -47,11 +47,11 @@ class Annotations:
         pins, is_staged = {}, len({each.mesh for each in self.layouts.values()}) > 1
         for key, layout in self.layouts.items():
             node = use_def.program.inputs[key]
-            is_on_all_stages = is_staged and node.meta["role"] is not InputRole.PARAMETER
+            is_on_all_stages = is_staged and meta_of(node).role is not InputRole.PARAMETER
             if layout.mesh.shape == list(shape) and not is_on_all_stages:
                 pins[node.name] = storable(layout, type_of(node).shape, key)
         for node in use_def.ops:
-            if (pin := node.meta.get("pin")) and pin.mesh.shape == list(shape):
+            if (pin := meta_of(node).annotation) and pin.mesh.shape == list(shape):
                 pins[node.name] = layouts.from_layout(pin, type_of(node).shape)
         return pins
 
@@ -63,7 +63,7 @@ class Annotations:
 
 def pinned_stage(stages: Sequence[ProcessMesh]) -> Callable[[fx.Node], int | None]:
     numbers = {mesh: number for number, mesh in enumerate(stages)}
-    return lambda node: numbers.get(node.meta["pin"].mesh) if "pin" in node.meta else None
+    return lambda node: numbers.get(pin.mesh) if (pin := meta_of(node).annotation) else None
 
 
 def storable(layout: Layout, shape: Sequence[int], key: str | None = None) -> Placements:

@@ -20,7 +20,7 @@ from oarlock.base.errors import (
 from oarlock.checkpoint.state import live
 from oarlock.comm import world
 from oarlock.graph._torch import pytree
-from oarlock.graph.program import InputRole, Program
+from oarlock.graph.program import InputRole, Program, meta_of, role_of, type_of
 from oarlock.lazy.tensor import is_lazy
 from oarlock.parallel.copies import copy_with
 from oarlock.parallel.data_parallel.wrapper import Wrapper, check_same_model
@@ -373,8 +373,8 @@ def _start_alike(state: ModelState) -> None:
 def _state_of(program: Program) -> Program:
     startup = Program()
     for key, node in program.inputs.items():
-        if node.meta["role"] in (InputRole.PARAMETER, InputRole.BUFFER):
-            startup.add_input(key, node.meta["role"], node.meta["type"])
+        if meta_of(node).role in (InputRole.PARAMETER, InputRole.BUFFER):
+            startup.add_input(key, role_of(node), type_of(node))
     return startup
 
 

@@ -16,7 +16,15 @@ from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
 from oarlock.comm.pickles import all_gather_objects
 from oarlock.graph.capture.step import batch_key
-from oarlock.graph.program import InputRole, Outputs, Program, TensorType, type_of
+from oarlock.graph.program import (
+    InputRole,
+    NodeMeta,
+    Outputs,
+    Program,
+    TensorType,
+    meta_of,
+    type_of,
+)
 from oarlock.graph.sizes import Sizes
 from oarlock.planner import choosing, planned, staged
 from oarlock.planner import whole_step as search
@@ -85,7 +93,7 @@ class Planner:
     def workload(self, program: Program) -> Workload:
         state, strategy, shared = self._state, self._strategy, self._state.sharing_memory()
         parameters = (
-            key for key, x in program.inputs.items() if x.meta["role"] is InputRole.PARAMETER
+            key for key, x in program.inputs.items() if meta_of(x).role is InputRole.PARAMETER
         )
         return Workload(
             program,
@@ -173,7 +181,7 @@ class Planner:
         meshes = (
             stages_of(earlier) if earlier else self.annotations.meshes(workload.program, self._size)
         )
-        reshards = any("pin" in each.meta for each in workload.use_def.ops)
+        reshards = any(meta_of(each).annotation for each in workload.use_def.ops)
         has_pins = bool(self.annotations.layouts) or reshards
         solves = strategy.auto_mode == "full" or has_pins or bool(given)
         find = functools.partial(self._find, workload, batch, earlier, meshes, solves, runs_eagerly)
@@ -312,8 +320,8 @@ class Planner:
     def _parameter_shardings_in(
         self, plan: Plan, workload: Workload
     ) -> dict[str, ParameterSharding]:
-        parameters = (x for x in workload.use_def.inputs if x.meta["role"] is InputRole.PARAMETER)
-        shapes = {each.meta["key"]: type_of(each).shape for each in parameters}
+        parameters = (x for x in workload.use_def.inputs if meta_of(x).role is InputRole.PARAMETER)
+        shapes = {meta_of(each).key: type_of(each).shape for each in parameters}
         return reuse.parameter_shardings_in(plan, shapes, self._size)
 
     def _check_given(self, plan: Plan, workload: Workload) -> None:
@@ -360,7 +368,7 @@ def _of_weights_alone(state: ModelState) -> Program:
             "device": state.device,
         }
         gradients[key] = program.add(
-            torch.ops.aten.full.default, blank, type, backward=True, span=0
+            torch.ops.aten.full.default, blank, type, NodeMeta(backward=True)
         )
     program.finish(Outputs([], gradients, {}))
     return program

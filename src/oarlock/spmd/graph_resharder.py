@@ -10,7 +10,18 @@ import torch
 from torch import fx
 
 from oarlock.graph.capture.builder import is_zeros
-from oarlock.graph.program import InputRole, Program, RunsOn, TensorType, runs_on, type_of
+from oarlock.graph.program import (
+    InputRole,
+    NodeMeta,
+    Program,
+    Resharding,
+    RunsOn,
+    TensorType,
+    Value,
+    meta_of,
+    runs_on,
+    type_of,
+)
 from oarlock.spmd import collectives
 from oarlock.spmd.placement import (
     PARTIAL,
@@ -23,7 +34,7 @@ from oarlock.spmd.placement import (
     splits_for,
 )
 from oarlock.spmd.sharding import ProgramSharding
-from oarlock.spmd.use_def import Value, type_of_value
+from oarlock.spmd.use_def import type_of_value
 
 aten = torch.ops.aten
 
@@ -34,7 +45,8 @@ def axis_group_key(axis: int) -> str:
 
 def is_weight(value: Value) -> bool:
     """A parameter, or its working copy."""
-    return value[0].meta.get("role") is InputRole.PARAMETER
+    meta = meta_of(value[0])
+    return meta.role is InputRole.PARAMETER or meta.is_working_copy
 
 
 class Need(NamedTuple):
@@ -141,7 +153,7 @@ class GraphResharder:
                 move.collective
                 and nbytes < collectives.UNBUCKETED_FRACTION * self._sharding.bucket_bytes
             ):
-                dtype, when = type_of(each.node).dtype, self._meta(each).get("when")
+                dtype, when = type_of(each.node).dtype, self._meta(each).runs_on
                 together[move.collective, move.axis, dtype, when].append(each)
             else:
                 yield [each]
@@ -170,12 +182,12 @@ class GraphResharder:
             collectives.COLLECTIVES[move.collective],
             arguments,
             types,
-            **self._meta(batch[0]),
-            axis=move.axis,
-            converts=[each.value for each in batch],
-            nbytes=nbytes,
-            copied=nbytes * copies,
-            workspace=nbytes * copies,
+            self._meta(batch[0])._replace(
+                resharding=Resharding(
+                    move.axis, [each.value for each in batch], nbytes, nbytes * copies
+                ),
+                workspace=nbytes * copies,
+            ),
         )
         return [self._program.item(node, index) for index in range(len(batch))]
 
@@ -191,7 +203,7 @@ class GraphResharder:
                 "dtype": type.dtype,
                 "device": self._device,
             }
-            return add(aten.full.default, zeros, type, **self._meta(path))
+            return add(aten.full.default, zeros, type, self._meta(path))
         split = path.splits(self._coordinate)["splits"]
         if source.op == "placeholder" and is_one_run(split, type):
             start = sum(split.lengths[:peer])
@@ -201,15 +213,15 @@ class GraphResharder:
                 "start": start,
                 "end": start + split.lengths[peer],
             }
-            return add(aten.slice.Tensor, rows, type, **self._meta(path))
+            return add(aten.slice.Tensor, rows, type, self._meta(path))
         piece = {"whole": source, "split": split, "peer": peer}
-        return add(collectives.take, piece, type, **self._meta(path))
+        return add(collectives.take, piece, type, self._meta(path))
 
-    def _meta(self, path: _ReshardPath) -> dict[str, Any]:
+    def _meta(self, path: _ReshardPath) -> NodeMeta:
         when = runs_on(path.node)
         if is_weight(path.value):
             when = RunsOn.FIRST if self._sharding.keeps_weights else RunsOn.EVERY
-        return {"backward": self.backward} | ({} if when is RunsOn.EVERY else {"when": when})
+        return NodeMeta(backward=self.backward, runs_on=when)
 
     def _next_type(self, path: _ReshardPath) -> TensorType:
         move, (shape, dtype) = path.moves[0], type_of_value(path.value)

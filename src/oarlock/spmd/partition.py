@@ -10,12 +10,17 @@ from oarlock.graph.analysis import memory
 from oarlock.graph.kernels import pipeline_ops
 from oarlock.graph.program import (
     InputRole,
+    NodeMeta,
     Outputs,
     Program,
     RunsOn,
     TensorType,
+    is_random,
+    meta_of,
     result_types,
+    role_of,
     runs_on,
+    type_of,
 )
 from oarlock.spmd import collectives
 from oarlock.spmd.graph_resharder import GraphResharder, Need, is_weight
@@ -28,7 +33,6 @@ aten = torch.ops.aten
 
 #: The input from which a step's random values follow. It is the same on all ranks.
 SEED = "seed"
-_KEPT_META = ("backward", "layer", "draw", "when", "role", "arrival")
 
 
 def partition(
@@ -74,17 +78,17 @@ class _Partitioner:
         use_def, values = self._use_def, self._values
         for node in use_def.inputs:
             stored = self._sharding.of_value((node, 0))
-            type = self._local_type(node.meta["type"], stored)
+            type = self._local_type(type_of(node), stored)
             values.has(
                 (node, 0),
                 stored,
-                self._program.add_input(node.meta["key"], node.meta["role"], type),
+                self._program.add_input(meta_of(node).key, role_of(node), type),
             )
-        if any("draw" in node.meta for node in use_def.ops):
+        if any(is_random(node) for node in use_def.ops):
             self._program.add_input(SEED, InputRole.RUNTIME, None)
         passes, pauses = {}, 0
         for node in use_def.ops:
-            passes[node] = pauses, node.meta["backward"]
+            passes[node] = pauses, meta_of(node).backward
             pauses += node.target is pipeline_ops.pause
             gathers = (each for each in self._needs[node] if each and self._is_gather(each))
             self._gathers[passes[node]].extend(gathers)
@@ -93,7 +97,7 @@ class _Partitioner:
         ]
         for node in use_def.ops:
             if passes[node] != self._pass:
-                self._pass, values.backward = passes[node], node.meta["backward"]
+                self._pass, values.backward = passes[node], meta_of(node).backward
                 values.forget_gathered()
             needs: Any = self._needs[node]
             if node.target is pipeline_ops.pause or any(x.value[0] in self._put_off for x in needs):
@@ -125,13 +129,11 @@ class _Partitioner:
         types = [
             t and self._local_type(t, x) for t, x in zip(result_types(node), outputs, strict=True)
         ]
-        meta = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
-        if "draw" in meta:
-            self._reseed(meta["draw"], outputs[0])
-        is_single = isinstance(node.meta["type"], TensorType)
-        made = self._program.add(
-            target, arguments, types[0] if is_single else types, origin=node, **meta
-        )
+        meta = meta_of(node)._replace(origin=node, annotation=None)
+        if meta.draw is not None:
+            self._reseed(meta.draw, outputs[0])
+        is_single = isinstance(meta_of(node).type, TensorType)
+        made = self._program.add(target, arguments, types[0] if is_single else types, meta)
         for index, placements in enumerate(outputs):
             if (node, index) in self._use_def.uses or (node, index) in self._use_def.results:
                 self._values.has(
@@ -185,7 +187,7 @@ class _Partitioner:
 
     def _finish(self, results: list[Need]) -> Program:
         gradients, updates = (
-            {n.meta["key"]: need for n in self._use_def.inputs if (need := self._needs[n][slot])}
+            {meta_of(n).key: need for n in self._use_def.inputs if (need := self._needs[n][slot])}
             for slot in range(2)
         )
         fetched = iter(self._values.fetch([*results, *gradients.values(), *updates.values()]))
@@ -197,9 +199,9 @@ class _Partitioner:
                 taken.add(owner[node])
                 return node
             copy = {"self": node, "memory_format": torch.contiguous_format}
-            meta: dict[str, Any] = {"backward": self._values.backward}
-            meta |= {"when": RunsOn.LAST} if runs_on(node) is RunsOn.LAST else {}
-            return self._program.add(aten.clone.default, copy, node.meta["type"], **meta)
+            when = RunsOn.LAST if runs_on(node) is RunsOn.LAST else RunsOn.EVERY
+            meta = NodeMeta(backward=self._values.backward, runs_on=when)
+            return self._program.add(aten.clone.default, copy, type_of(node), meta)
 
         returned = [next_one() for _ in results]
         tables = ({key: next_one() for key in table} for table in (gradients, updates))
@@ -210,7 +212,9 @@ class _Partitioner:
     def _reseed(self, draw: int, placements: Placements) -> None:
         salt = collectives.salt_of(draw, self._coordinate, placements)
         arguments = {"seed": self._program.inputs[SEED], "salt": salt, "device": self._device}
-        self._program.add(collectives.reseed, arguments, None, backward=self._values.backward)
+        self._program.add(
+            collectives.reseed, arguments, None, NodeMeta(backward=self._values.backward)
+        )
 
     def _local_type(self, type: TensorType, placements: Placements) -> TensorType:
         return TensorType(self._coordinate.shape(type.shape, placements), type.dtype)

@@ -6,10 +6,9 @@ from typing import NamedTuple, cast
 
 from torch import fx
 
-from oarlock.graph.program import TensorType
+from oarlock.graph.program import TensorType, Value
 from oarlock.spmd.placement import REPLICATED, GroupedShard, MeshCoordinate, Placements, Split
 from oarlock.spmd.rules.rule import OperatorStrategy
-from oarlock.spmd.use_def import Value
 
 
 class ParameterSharding(NamedTuple):

@@ -2,18 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from torch import fx
 
 from oarlock.graph.kernels import pipeline_ops
-from oarlock.graph.program import Program, TensorType, name_of, operands, origin_of, result_types
+from oarlock.graph.program import (
+    Program,
+    TensorType,
+    Value,
+    is_random,
+    meta_of,
+    name_of,
+    operands,
+    origin_of,
+    result_types,
+)
 from oarlock.spmd.placement import REPLICATED, GroupedShard
 from oarlock.spmd.rules import rule_of
 from oarlock.spmd.rules.rule import Op, OperatorStrategy, ShardingRule
-
-Value: TypeAlias = tuple[fx.Node, int]
-"""A node, and which of its results."""
 
 
 class ValueUse(NamedTuple):
@@ -29,7 +36,7 @@ class UseDefGraph:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.inputs = [node for node in program.inputs.values() if node.meta["type"]]
+        self.inputs = [node for node in program.inputs.values() if meta_of(node).type]
         self.ops = {node: Op(node) for node in program.calls()}
         self.rules: dict[fx.Node, ShardingRule | None] = {
             node: rule_of(op) for node, op in self.ops.items()
@@ -38,7 +45,7 @@ class UseDefGraph:
         self.reads: dict[fx.Node, Sequence[Value | None]] = {}
         results, *tables = program.outputs
         for node in self.inputs:
-            fed_back = (table.get(node.meta["key"]) for table in tables)
+            fed_back = (table.get(meta_of(node).key) for table in tables)
             self.reads[node] = [None if each is None else origin_of(each) for each in fed_back]
         for node in self.ops:
             self.reads[node] = [origin_of(each) for _, each in operands(node)]
@@ -51,9 +58,7 @@ class UseDefGraph:
                     self.uses[value].append(ValueUse(node, slot))
         self._constants: set[fx.Node] = set()
         for node in self.ops:
-            if "draw" not in node.meta and all(
-                x[0] in self._constants for x in self.reads[node] if x
-            ):
+            if not is_random(node) and all(x[0] in self._constants for x in self.reads[node] if x):
                 self._constants.add(node)
 
     def replicated(self, node: fx.Node) -> OperatorStrategy:

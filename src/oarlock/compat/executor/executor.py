@@ -31,6 +31,7 @@ from oarlock.compat.graph.subgraphs import function_of
 from oarlock.compat.graph.variable import Variable
 from oarlock.data.batches import Batch
 from oarlock.data.dataset import Dataset
+from oarlock.graph.program import meta_of
 from oarlock.parallel.rng.streams import RankStream
 from oarlock.sparse.lod import LoDTensor, to_array
 from oarlock.sparse.servers import connection
@@ -177,9 +178,7 @@ class Executor:
         places = self._places_of(given)
         rank_layout = RankLayout.of(selection, len(places))
         is_replicated = len(places) > 1 or getattr(given, "is_data_parallel", False)
-        if (rank_layout or is_replicated) and any(
-            x.meta.get("key") == SCOPE for x in selection.nodes
-        ):
+        if (rank_layout or is_replicated) and any(meta_of(x).key == SCOPE for x in selection.nodes):
             raise UsageError(
                 "A program with tables or servers runs whole, on one place of each trainer. "
                 "Drop with_data_parallel, split and device_guard, and start more trainers."

@@ -17,7 +17,7 @@ from oarlock.compat.graph.scope import Scope
 from oarlock.compat.graph.sequences import Sequences
 from oarlock.compat.graph.state import lod_key
 from oarlock.compat.graph.variable import Variable
-from oarlock.graph.program import InputRole, TensorType
+from oarlock.graph.program import InputRole, TensorType, meta_of
 from oarlock.sparse.lod import LoDTensor
 
 Inputs = dict[str, Any]
@@ -27,7 +27,7 @@ class Feeds:
     """Those that a selection reads."""
 
     def __init__(self, selection: Selection) -> None:
-        block, read = selection.block, {x.meta.get("key"): x for x in selection.nodes}
+        block, read = selection.block, {meta_of(x).key: x for x in selection.nodes}
         data = (each for each in block.vars.values() if each.is_data)
         self.variables = [x for x in data if x.name in read or lod_key(x.name) in read]
         self._needs_lod = {

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from oarlock.compat.graph.metadata import set_static_meta, static_meta, update_static_meta
 from oarlock.compat.layers import kernels, tables
 from oarlock.compat.layers.training.backward import backward
 from oarlock.graph.kernels import onednn
-from oarlock.graph.program import Program, nodes_in
+from oarlock.graph.program import NodeMeta, Program, nodes_in, set_meta, type_of
 from oarlock.sparse import bags
 
 _FC = inspect.unwrap(kernels.fc)
@@ -62,7 +63,7 @@ def _pool_before_relu(program: Program) -> None:
     """A maximum and a ReLU commute, and after the pool there are fewer elements."""
     for pool in [each for each in program.calls() if each.kwargs.get("pool_type") == "max"]:
         relu: Any = pool.kwargs["input"]
-        is_pair = (relu.meta.get("op"), pool.meta["op"]) == ("relu", "pool2d")
+        is_pair = (static_meta(relu).op, static_meta(pool).op) == ("relu", "pool2d")
         if is_pair and len(relu.users) == 1 and "x" in relu.kwargs:
             pool.update_kwarg("input", relu.kwargs["x"])
             pool.replace_all_uses_with(relu)
@@ -83,10 +84,11 @@ def _join_lookups(program: Program) -> None:
         listed = {k: [each.kwargs[k] for each in group] for k in _BY_ID if first.kwargs.get(k)}
         with program.graph.inserting_before(first):
             joint = program.graph.call_function(lookups, (first.target,), first.kwargs | listed)
-            joint.meta = first.meta | {"type": [each.meta["type"] for each in group]}
+            set_meta(joint, NodeMeta([*map(type_of, group)]))
+            set_static_meta(joint, static_meta(first))
             items = [program.item(joint, index) for index in range(len(group))]
         for node, item in zip(group, items, strict=True):
-            item.meta["name"] = node.meta["name"]
+            update_static_meta(item, name=static_meta(node).name)
             node.replace_all_uses_with(item)
             program.graph.erase_node(node)
 
@@ -96,7 +98,7 @@ def _operands(lookup: fx.Node) -> list[fx.Node]:
 
 
 def _is_fed(node: fx.Node) -> bool:
-    is_arranged = node.meta.get("op") in _ARRANGING and all(map(_is_fed, node.all_input_nodes))
+    is_arranged = static_meta(node).op in _ARRANGING and all(map(_is_fed, node.all_input_nodes))
     return node.op == "placeholder" or is_arranged
 
 

@@ -9,6 +9,7 @@ from torch import fx
 
 from oarlock.base.errors import ArgumentTypeError, UsageError, unknown_name
 from oarlock.compat.graph.block import Block, Operator
+from oarlock.compat.graph.metadata import Phase, static_meta
 from oarlock.compat.graph.program import StaticProgram
 from oarlock.compat.graph.subgraphs import (
     effects_in,
@@ -17,7 +18,6 @@ from oarlock.compat.graph.subgraphs import (
     reached_from,
     with_assumptions,
 )
-from oarlock.compat.graph.tracer import Phase
 from oarlock.compat.graph.variable import Variable
 from oarlock.compat.layers.training.backward import (
     SUFFIX,
@@ -26,7 +26,7 @@ from oarlock.compat.layers.training.backward import (
     parameter_gradients,
     with_gradient_of,
 )
-from oarlock.graph.program import InputRole, Program, is_item
+from oarlock.graph.program import InputRole, Program, is_item, meta_of
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Selection:
         results = [*map(block.read, (*fetches, *(each.lod for each in fetched if each.lod)))]
         updates = {name: block.values[name] for name in block.written()}
         roots = [*updates.values(), *effects_in(block)]
-        roots = [x for x in roots if trains or x.meta.get("phase") is Phase.FORWARD]
+        roots = [x for x in roots if trains or static_meta(x).phase is Phase.FORWARD]
         updates = {name: node for name, node in updates.items() if node in roots}
         nodes = with_assumptions([*results, *roots], block.body.graph.nodes)
         if any(each.target is backward for each in nodes):
@@ -65,17 +65,17 @@ class Selection:
         return selection
 
     def inputs(self, *roles: InputRole) -> list[Variable]:
-        return [self.block.var(x.meta["key"]) for x in self.nodes if x.meta.get("role") in roles]
+        return [self.block.var(meta_of(x).key) for x in self.nodes if meta_of(x).role in roles]
 
     def whole(self) -> Program:
         program = part(self.nodes, self.results, self.updates)
         fed = reached_from(
-            (x for x in program.inputs.values() if x.meta["role"] is InputRole.BATCH),
+            (x for x in program.inputs.values() if meta_of(x).role is InputRole.BATCH),
             program.graph.nodes,
         )
         (output,) = program.graph.find_nodes(op="output")
         for node in {
-            x for x in program.outputs.results if x.op != "placeholder" and x.meta["type"]
+            x for x in program.outputs.results if x.op != "placeholder" and meta_of(x).type
         } - fed:
             with program.graph.inserting_after(node):  # it may be a view of what an update changes
                 output.replace_input_with(node, program.graph.call_function(torch.clone, (node,)))

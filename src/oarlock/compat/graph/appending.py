@@ -13,9 +13,10 @@ from oarlock.compat.graph import names
 from oarlock.compat.graph.block import Block
 from oarlock.compat.graph.building import current_block
 from oarlock.compat.graph.free_size import FreeSize
-from oarlock.compat.graph.tracer import TRACER, Phase
+from oarlock.compat.graph.metadata import StaticMeta, update_static_meta
+from oarlock.compat.graph.tracer import TRACER
 from oarlock.compat.graph.variable import Variable
-from oarlock.graph.program import TensorType
+from oarlock.graph.program import TensorType, type_of
 
 #: The type of one result, or those of several. A result that is not a tensor has None.
 Types: TypeAlias = TensorType | list[TensorType | None] | None
@@ -42,16 +43,15 @@ def append_operator(
 ) -> list[Variable]:
     """Append the call, and return a variable for each of its results."""
     block = current_block()
-    meta = TRACER.meta | {"op": op_type, "site": call_site(), "effect": effect, "type": types}
-    meta["backward"] = meta["phase"] is Phase.BACKWARD
+    meta = TRACER.meta._replace(op=op_type, site=call_site(), effect=effect)
     node = block.add(
-        function, _with_nodes(block, tuple(args)), _with_nodes(block, dict(kwargs)), **meta
+        function, _with_nodes(block, tuple(args)), _with_nodes(block, dict(kwargs)), types, meta
     )
     stem = f"{name or names.generate(f'{op_type}_op')}.tmp"
     if not isinstance(types, list):
         return [_named(block, node, stem)]
     items = (
-        block.add(operator.getitem, (node, index), {}, type=each, phase=meta["phase"])
+        block.add(operator.getitem, (node, index), {}, each, StaticMeta(phase=meta.phase))
         for index, each in enumerate(types)
     )
     return [_named(block, each, stem) for each in items]
@@ -93,7 +93,7 @@ def overwrite(target: Variable, fresh: Variable) -> Variable:
 def _with_nodes(block: Block, tree: Any) -> Any:
     def one(leaf: Any) -> Any:
         if isinstance(leaf, FreeSize):
-            return block.add(leaf.function, _with_nodes(block, tuple(leaf.args)), {}, type=None)
+            return block.add(leaf.function, _with_nodes(block, tuple(leaf.args)), {})
         return block.read(own(leaf, block).name) if isinstance(leaf, Variable) else leaf
 
     return map_aggregate(tree, one)
@@ -102,7 +102,8 @@ def _with_nodes(block: Block, tree: Any) -> Any:
 def _named(block: Block, node: fx.Node, stem: str) -> Variable:
     while block.find(name := names.generate(stem)) is not None:  # the counts may have restarted
         pass
-    node.meta["name"], block.values[name] = name, node
-    result = block.declare(Variable(block, name, node.meta["type"]))
+    update_static_meta(node, name=name)
+    block.values[name] = node
+    result = block.declare(Variable(block, name, type_of(node)))
     result.is_result = True
     return result

@@ -1,17 +1,4 @@
-"""`Block`: names for the values of a graph. A name may be given a new value, as Paddle allows.
-
-Beside `type`, `layer` and `backward`, the `meta` of a node that a user's call has made has:
-
-- `op`: what kind of operator it is. Nodes without one are plumbing.
-- `name`: that of the variable that it gives.
-- `site`: the user's line.
-- `phase`: see `Phase`.
-- `effect`: it does more than give its results, so it runs even if nothing reads them.
-- `is_assumption`: it checks what Python has assumed of a free size, in runs that feed it.
-- `module_call`: the `ModuleCall` whose result or write it passes on.
-- `is_tap`: it is there for the gradients alone, and passes its operand on.
-- `stage`: the device's number in `device_guard`.
-"""
+"""`Block`: names for the values of a graph. A name may be given a new value, as Paddle allows."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,8 +11,24 @@ from oarlock.base.errors import ArgumentError, UsageError, unknown_name
 from oarlock.base.words import printable
 from oarlock.compat.graph import names
 from oarlock.compat.graph.free_size import type_with
+from oarlock.compat.graph.metadata import (
+    PLUMBING,
+    StaticMeta,
+    set_static_meta,
+    static_meta,
+    update_static_meta,
+)
 from oarlock.compat.graph.variable import Parameter, Variable
-from oarlock.graph.program import InputRole, Program, is_item, nodes_in
+from oarlock.graph.program import (
+    InputRole,
+    NodeMeta,
+    Program,
+    ValueType,
+    is_item,
+    meta_of,
+    nodes_in,
+    set_meta,
+)
 
 _V = TypeVar("_V", bound=Variable)
 
@@ -38,7 +41,7 @@ class Operator:
     """A view of a node."""
 
     def __init__(self, node: fx.Node) -> None:
-        self.node, self.type = node, node.meta["op"]
+        self.node, self.type = node, static_meta(node).op
 
     @property
     def input_arg_names(self) -> list[str]:
@@ -66,7 +69,7 @@ class Operator:
 
     def __repr__(self) -> str:
         def shown(value: Any) -> str:
-            return repr(fx.map_arg(value, lambda x: _Bare(x.meta.get("name", x.name))))
+            return repr(fx.map_arg(value, lambda x: _Bare(static_meta(x).name or x.name)))
 
         named = (f"{name}={shown(x)}" for name, x in self.node.kwargs.items() if x is not None)
         call = f"{self.type}({', '.join([*map(shown, self.node.args), *named])})"
@@ -111,7 +114,7 @@ class Block:
     @property
     def ops(self) -> list[Operator]:
         """This block's operators, in the order in which they run."""
-        return [Operator(node) for node in self.body.graph.nodes if "op" in node.meta]
+        return [Operator(node) for node in self.body.graph.nodes if static_meta(node).op]
 
     def has_var(self, name: str) -> bool:
         """Whether this block itself has a variable of that name."""
@@ -187,7 +190,7 @@ class Block:
             node = self.values[name] = self.body.add_input(
                 name, _role_of(variable), variable.tensor_type
             )
-            node.meta["name"] = name
+            update_static_meta(node, name=name)
         return self.values[name]
 
     def add(
@@ -195,26 +198,28 @@ class Block:
         target: Callable[..., Any],
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
-        **meta: Any,
+        type: ValueType = None,
+        meta: StaticMeta = PLUMBING,
     ) -> fx.Node:
         """Appends a bare node to the graph. To add an operator, call PyTorch on variables."""
         name = "".join(filter(str.isalnum, getattr(target, "__name__", ""))) or "call"
         node = self.body.graph.create_node("call_function", target, tuple(args), dict(kwargs), name)
-        node.meta.update(meta)
+        set_meta(node, NodeMeta(type))
+        set_static_meta(node, meta)
         self.program.version += 1
         return node
 
     def put_after(self, node: fx.Node, target: Callable[..., Any], **kwargs: Any) -> fx.Node:
         """`target(node)`, as plumbing. The caller decides who reads it."""
-        inherited = {key: node.meta[key] for key in ("type", "name", "phase") if key in node.meta}
+        inherited = StaticMeta(name=static_meta(node).name, phase=static_meta(node).phase)
         last_item = max(filter(is_item, node.users), default=node)
         with self.body.graph.inserting_after(last_item):
-            return self.add(target, [node], kwargs, **inherited)
+            return self.add(target, [node], kwargs, meta_of(node).type, inherited)
 
     def overwrite(self, name: str, fresh: Variable) -> None:
         """The name now stands for the result of the latest operator, which loses its own."""
         node = self.values[name] = self.values.pop(fresh.name)
-        node.meta["name"] = name
+        update_static_meta(node, name=name)
         del self.variables[fresh.name]
         self.outdated.pop(name, None)
         fresh.derivation = None
@@ -263,7 +268,9 @@ class Block:
 
 
 def _tensor_names(nodes: Sequence[fx.Node]) -> list[str]:
-    return [each.meta["name"] for each in nodes if "name" in each.meta and each.meta["type"]]
+    return [
+        static_meta(each).name for each in nodes if static_meta(each).name and meta_of(each).type
+    ]
 
 
 def _role_of(variable: Variable) -> InputRole:

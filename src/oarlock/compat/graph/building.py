@@ -109,7 +109,7 @@ def eagerly() -> Iterator[None]:
 @contextlib.contextmanager
 def name_scope(prefix: str | None = None) -> Iterator[None]:
     """Labels the operators inside a `with`. Errors show the label."""
-    with marking(layer=".".join(filter(None, [TRACER.meta["layer"], prefix]))):
+    with marking(layer=".".join(filter(None, [TRACER.meta.layer, prefix]))):
         yield
 
 

@@ -8,9 +8,10 @@ from torch.fx.node import map_aggregate
 
 from oarlock.base.errors import UsageError
 from oarlock.compat.graph.block import Block
+from oarlock.compat.graph.metadata import Phase, set_static_meta, static_meta, update_static_meta
 from oarlock.compat.graph.subgraphs import reached_from
-from oarlock.compat.graph.tracer import Phase
 from oarlock.compat.graph.variable import Parameter
+from oarlock.graph.program import meta_of, role_of, set_meta, type_of
 
 #: The arguments that tell an operator to train or not, in Paddle's spelling and in PyTorch's.
 _FOR_TEST = {
@@ -53,7 +54,7 @@ def no_test_clone(module: str, why: str) -> UsageError:
 
 def copy_block(block: Block, twin: Block, for_test: bool) -> None:
     copies: dict[fx.Node, fx.Node] = {}
-    keeps_taps = any(node.meta.get("of_parameters") is False for node in block.body.graph.nodes)
+    keeps_taps = any(static_meta(node).of_parameters is False for node in block.body.graph.nodes)
 
     learning = _training_writes(block) if for_test else ()
 
@@ -64,12 +65,12 @@ def copy_block(block: Block, twin: Block, for_test: bool) -> None:
 
     for node in block.body.graph.nodes:
         if node.op == "placeholder":
-            new = twin.body.add_input(node.meta["key"], node.meta["role"], node.meta["type"])
-        elif for_test and node.meta.get("is_tap") and not keeps_taps and node.args[0] in copies:
+            new = twin.body.add_input(meta_of(node).key, role_of(node), type_of(node))
+        elif for_test and static_meta(node).is_tap and not keeps_taps and node.args[0] in copies:
             copies[node] = copies[node.args[0]]
             continue
         elif for_test and (
-            node.meta.get("phase", Phase.FORWARD) is not Phase.FORWARD
+            static_meta(node).phase not in (None, Phase.FORWARD)
             or not all(each in copies for each in node.all_input_nodes)
             or node in learning
         ):
@@ -79,9 +80,10 @@ def copy_block(block: Block, twin: Block, for_test: bool) -> None:
             new = twin.add(
                 node.target, args, for_test_arguments(node, kwargs) if for_test else kwargs
             )
-        new.meta.update(node.meta)
-        if for_test and node.meta.get("op") == "batch_norm":
-            new.meta["effect"] = False
+        set_meta(new, meta_of(node))
+        set_static_meta(new, static_meta(node))
+        if for_test and static_meta(node).op == "batch_norm":
+            update_static_meta(new, effect=False)
         copies[node] = new
     twin.values = {name: copies[node] for name, node in block.values.items() if node in copies}
     twin.values = twin.body.inputs | twin.values
@@ -96,7 +98,7 @@ def copy_block(block: Block, twin: Block, for_test: bool) -> None:
         ):
             twin.declare(variable)
     for name in [name for name, node in twin.body.inputs.items() if for_test and not node.users]:
-        if twin.body.inputs[name].meta["role"] == "buffer" and name not in twin.written():
+        if meta_of(twin.body.inputs[name]).role == "buffer" and name not in twin.written():
             del twin.variables[name], twin.values[name]  # such as an optimizer's state
             twin.body.graph.erase_node(twin.body.inputs.pop(name))
 
@@ -104,17 +106,19 @@ def copy_block(block: Block, twin: Block, for_test: bool) -> None:
 def _training_writes(block: Block) -> set[fx.Node]:
     """The writes of the forward phase that train: steps by hand, and batch norm's count."""
     nodes = block.body.graph.nodes
-    from_gradients = reached_from((x for x in nodes if "of_parameters" in x.meta), nodes)
+    from_gradients = reached_from(
+        (x for x in nodes if static_meta(x).of_parameters is not None), nodes
+    )
     return {
         node
         for node in nodes
-        if isinstance(block.find(name := node.meta.get("name", "")), Parameter)
+        if isinstance(block.find(name := static_meta(node).name), Parameter)
         and (node in from_gradients or name.endswith(".num_batches_tracked"))
     }
 
 
 def for_test_arguments(node: fx.Node, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     statistics = kwargs.get("running_mean", node.args[1] if node.args[1:] else True)
-    if node.meta.get("op") in ("batch_norm", "instance_norm") and statistics is None:
+    if static_meta(node).op in ("batch_norm", "instance_norm") and statistics is None:
         return dict(kwargs)
     return dict(kwargs) | {name: value for name, value in _FOR_TEST.items() if name in kwargs}

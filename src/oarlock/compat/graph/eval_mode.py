@@ -19,12 +19,14 @@ from oarlock.compat.graph.appending import kernel, own
 from oarlock.compat.graph.block import Block
 from oarlock.compat.graph.building import building_in, current_block
 from oarlock.compat.graph.cloning import call_begins, for_test_arguments, no_test_clone
+from oarlock.compat.graph.metadata import Phase, static_meta, update_static_meta
 from oarlock.compat.graph.record import record
 from oarlock.compat.graph.state import TENSOR_NAMES, adopted, type_of, with_lod_of
 from oarlock.compat.graph.subgraphs import needed_for
-from oarlock.compat.graph.tracer import TRACER, Phase, marking
+from oarlock.compat.graph.tracer import TRACER, marking
 from oarlock.compat.graph.variable import Variable
 from oarlock.graph._torch import pytree
+from oarlock.graph.program import result_types, update_meta
 
 #: Their layers hand `training` on to a function, whose argument the clone switches.
 _PLAIN_PACKAGES = re.compile(r"oarlock\.|torch\.(?!nn\.utils\.|ao\.)")
@@ -74,7 +76,7 @@ class ModuleCall:
         self._arguments, self._written = (args, kwargs), _written_since(block, *self._earlier)
         self._attributes = {each: dict(vars(each)) for each in self.module.modules()}
         with graph.inserting_before(self._last.next if self._last else None):
-            block.add(call_begins, (self,), {}, type=None)
+            block.add(call_begins, (self,), {})
         with marking(module_call=self), torch.enable_grad():
             result = pytree.tree_map_only((Variable, Tensor), _passed, result)
             for name in self._written:
@@ -84,18 +86,18 @@ class ModuleCall:
     def switch(self, block: Block, mark: fx.Node) -> None:
         """In a copy of its block."""
         graph, latest = block.body.graph, block.values
-        if not (ends := [x for x in graph.nodes if x.meta.get("module_call") is self]):
+        if not (ends := [x for x in graph.nodes if static_meta(x).module_call is self]):
             return
         trained = [x for x in graph.nodes if mark < x < ends[0] and x.op != "placeholder"]
         before = {
-            x.meta["name"]: x
+            static_meta(x).name: x
             for x in itertools.takewhile(lambda x: x is not ends[0], graph.nodes)
-            if "name" in x.meta and (x < mark or x.meta["name"] not in self._written)
+            if static_meta(x).name and (x < mark or static_meta(x).name not in self._written)
         }
         block.values, inputs = block.body.inputs | before, set(block.body.inputs)
         earlier, known = (dict(block.values), set(block.variables)), set(graph.nodes)
         parameters = len(_made_by_layers(block))
-        with graph.inserting_before(ends[0]), building_in(block), marking(**self._meta):
+        with graph.inserting_before(ends[0]), building_in(block), marking(**self._meta._asdict()):
             results = self._results_in_eval_mode()
             values = [block.read(name) for name in (*results, *self._written)]
         if len(values) != len(ends):
@@ -107,8 +109,9 @@ class ModuleCall:
         ):
             self.refuse("would need other parameters if it ran again")
         for end, value in zip(ends, values, strict=True):
-            end.args, end.meta["type"] = (value,), value.meta["type"]
-            block.find(end.meta["name"]).tensor_type = value.meta["type"]  # type: ignore[union-attr]
+            end.args = (value,)
+            update_meta(end, type=result_types(value)[0])
+            block.find(static_meta(end).name).tensor_type = result_types(value)[0]  # type: ignore[union-attr]
         for each in block.body.inputs.values():
             if each > mark:
                 mark.prepend(each)
@@ -116,7 +119,8 @@ class ModuleCall:
         tested = [x for x in graph.nodes if x not in known]
         differs = _outline(trained) != _outline(tested)
         for each in set(trained).difference(needed_for(values, graph.nodes)):
-            each.meta |= {"effect": False} | ({"phase": Phase.BACKWARD} if differs else {})
+            phase = Phase.BACKWARD if differs else static_meta(each).phase
+            update_static_meta(each, effect=False, phase=phase)
 
     def refuse(self, why: str) -> None:
         raise no_test_clone(type(self.module).__name__, why)
@@ -158,7 +162,8 @@ def _outline(nodes: Sequence[fx.Node]) -> list[str]:
 
 
 def _counts(node: fx.Node) -> bool:
-    return "op" in node.meta and not node.meta.get("name", "").endswith(".num_batches_tracked")
+    meta = static_meta(node)
+    return bool(meta.op) and not meta.name.endswith(".num_batches_tracked")
 
 
 def _set_attributes(attributes: Mapping[nn.Module, Mapping[str, Any]]) -> None:

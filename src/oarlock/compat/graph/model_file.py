@@ -29,15 +29,22 @@ from oarlock.base.words import excerpt
 from oarlock.compat.graph.appending import KERNELS
 from oarlock.compat.graph.block import Block, stopped
 from oarlock.compat.graph.free_size import ROUNDINGS
+from oarlock.compat.graph.metadata import (
+    PLUMBING,
+    Phase,
+    StaticMeta,
+    static_meta,
+    update_static_meta,
+)
 from oarlock.compat.graph.program import StaticProgram
 from oarlock.compat.graph.torch_calls import FACTORIES
-from oarlock.compat.graph.tracer import Phase
 from oarlock.compat.graph.variable import OPERATORS, Parameter, Variable
-from oarlock.graph.program import InputRole, TensorType
+from oarlock.graph.program import InputRole, TensorType, meta_of, update_meta
 
 FORMAT, VERSION = "oarlock-program", 1
 _FIELDS = ("persistable", "is_data", "stop_gradient", "lod", "lod_level")
-_META = ("op", "name", "site", "layer", "effect", "stage", "type", "key", "is_assumption")
+#: A file stores these fields of a node's `StaticMeta`, with its type and an input's key.
+_META = ("op", "name", "site", "layer", "effect", "stage", "is_assumption")
 _HARMLESS_DUNDERS = ("__getitem__", "T.__get__", "mT.__get__")
 #: PyTorch's list of the functions that can be overridden lacks these.
 _UNLISTED: list[Any] = [
@@ -163,14 +170,17 @@ def _described(block: Block, tensors: dict[str, Tensor]) -> dict[str, Any]:
         raise ArgumentError(f"An operator's argument {value!r} cannot be saved.")
 
     def node_as_json(node: fx.Node) -> dict[str, Any]:
-        kept = {key: node.meta[key] for key in _META if key in node.meta}
+        static = static_meta(node)
         # A model is passed around, and its author's folders are nobody's business.
-        meta = encoded(kept | {"site": Path(kept["site"]).name} if "site" in kept else kept)
+        fields = static._replace(site=Path(static.site).name)._asdict()
+        kept = {key: fields[key] for key in _META if fields[key] != getattr(PLUMBING, key)}
+        kept |= {"key": meta_of(node).key} if node.op == "placeholder" else {}
+        meta = encoded(kept | {"type": meta_of(node).type})
         if node.op == "placeholder":
-            return {"input": node.meta["role"], "meta": meta}
+            return {"input": meta_of(node).role, "meta": meta}
         if node.target not in names:
             raise ArgumentError(
-                f"The operator {node.meta.get('op')}, made at {node.meta.get('site')}, cannot be "
+                f"The operator {static_meta(node).op}, made at {static_meta(node).site}, cannot be "
                 "saved: loading it would mean running code that the file names."
             )
         return {
@@ -221,14 +231,15 @@ def _restore(block: Block, described: Mapping[str, Any], tensors: Mapping[str, T
             setattr(variable, field, fields[field])
         block.declare(variable)
     for each in described["nodes"]:
-        meta = {key: value for key, value in decoded(each["meta"]).items() if key in _META}
+        meta = decoded(each["meta"])
         if "input" in each:
             nodes.append(
                 block.body.add_input(str(meta["key"]), InputRole(each["input"]), meta["type"])
             )
         else:
             nodes.append(_call(block, each["call"], *decoded(each["arguments"])))
-        nodes[-1].meta.update(meta)
+        update_meta(nodes[-1], type=meta.get("type"))
+        update_static_meta(nodes[-1], **{key: meta[key] for key in _META if key in meta})
     block.values = {name: nodes[number] for name, number in described["values"].items()}
     block.arguments, block.results = described["arguments"], described["results"]
 
@@ -240,4 +251,4 @@ def _call(block: Block, name: str, args: Sequence[Any], kwargs: Mapping[str, Any
     is_item = function is operator.getitem
     if not all(map(str.isidentifier, kwargs)) or (is_item and type(args[1]) is not int):
         raise ValueError(f"its call of {name} is malformed")
-    return block.add(function, args, kwargs, phase=Phase.FORWARD)
+    return block.add(function, args, kwargs, meta=StaticMeta(phase=Phase.FORWARD))

@@ -11,10 +11,11 @@ from oarlock.base.errors import ArgumentError, UsageError, unknown_name
 from oarlock.base.words import printable
 from oarlock.compat.graph import cloning
 from oarlock.compat.graph.block import Block
+from oarlock.compat.graph.metadata import Phase, static_meta
 from oarlock.compat.graph.scope import Scope, global_scope
-from oarlock.compat.graph.tracer import Phase, marking
+from oarlock.compat.graph.tracer import marking
 from oarlock.compat.graph.variable import Parameter, Variable
-from oarlock.graph.program import Program, TensorType
+from oarlock.graph.program import NodeMeta, Program, TensorType, meta_of
 from oarlock.sparse.lod import LoDTensor
 
 #: What an executor provides: its device, how many examples the feed has, and the run's scope.
@@ -147,7 +148,9 @@ class StaticProgram(Program):
             lines += [f"block {block.idx}:"]
             given = (each for each in block.vars.values() if each.persistable or each.is_data)
             lines += [f"  {'data' if x.is_data else type(x).__name__.lower()} {x}" for x in given]
-            lines += [f"  {x}" + f"  # {x.node.meta['site']}" * with_details for x in block.ops]
+            lines += [
+                f"  {x}" + f"  # {static_meta(x.node).site}" * with_details for x in block.ops
+            ]
         return "\n".join(map(printable, lines))
 
     __str__ = to_string
@@ -160,8 +163,8 @@ class StaticProgram(Program):
         if self.partitioned:
             return self.partitioned.__reduce__()
         messages = Program()
-        for node in (each for each in self.calls() if "message" in each.meta):
-            messages.add(node.target, {}, None, message=node.meta["message"])
+        for node in (each for each in self.calls() if meta_of(each).message):
+            messages.add(node.target, {}, None, NodeMeta(message=meta_of(node).message))
         return messages.__reduce__()
 
 

@@ -14,7 +14,8 @@ from oarlock.compat.graph import names
 from oarlock.compat.graph.appending import append_operator, constant, overwrite, own
 from oarlock.compat.graph.building import CURRENT, device, program_guard, require_static
 from oarlock.compat.graph.free_size import type_with
-from oarlock.compat.graph.tracer import Phase, marking
+from oarlock.compat.graph.metadata import Phase
+from oarlock.compat.graph.tracer import marking
 from oarlock.compat.graph.variable import Parameter, Value, Variable
 from oarlock.graph._torch import without_overrides
 from oarlock.graph.program import TensorType

@@ -9,9 +9,10 @@ from torch import fx
 
 from oarlock.base.errors import OarlockError, OperatorError
 from oarlock.compat.graph.block import Block, Operator
+from oarlock.compat.graph.metadata import static_meta, update_static_meta
 from oarlock.graph import _torch
 from oarlock.graph.codegen import to_function
-from oarlock.graph.program import InputRole, Outputs, Program
+from oarlock.graph.program import InputRole, Outputs, Program, meta_of, type_of
 
 #: From the inputs by key to the results, and the new values by name.
 Function = Callable[[Mapping[str, Any]], tuple[list[Any], dict[str, Any]]]
@@ -19,7 +20,7 @@ PROFILE_PREFIX = "op: "
 
 
 def effects_in(block: Block) -> list[fx.Node]:
-    return [node for node in block.body.graph.nodes if node.meta.get("effect")]
+    return [node for node in block.body.graph.nodes if static_meta(node).effect]
 
 
 def needed_for(roots: Iterable[fx.Node], nodes: Iterable[fx.Node]) -> list[fx.Node]:
@@ -33,9 +34,9 @@ def with_assumptions(roots: Iterable[fx.Node], nodes: Iterable[fx.Node]) -> list
     """`needed_for`, and the checks of sizes that take no further feed."""
     needed = set(needed_for(roots, nodes := list(nodes)))
     unfed = reached_from(
-        (x for x in nodes if x.meta.get("role") is InputRole.BATCH and x not in needed), nodes
+        (x for x in nodes if meta_of(x).role is InputRole.BATCH and x not in needed), nodes
     )
-    checks = (x for x in nodes if x.meta.get("is_assumption") and x not in unfed)
+    checks = (x for x in nodes if static_meta(x).is_assumption and x not in unfed)
     return needed_for([*needed, *checks], nodes)
 
 
@@ -47,7 +48,7 @@ def reached_from(sources: Iterable[fx.Node], nodes: Iterable[fx.Node]) -> set[fx
 
 def key_of(node: fx.Node) -> str:
     """Under which a part takes a value that it does not compute."""
-    return str(node.meta["key"]) if node.op == "placeholder" else f"@carried {node.name}"
+    return meta_of(node).key if node.op == "placeholder" else f"@carried {node.name}"
 
 
 def part(
@@ -57,9 +58,9 @@ def part(
 
     def copy_of(node: fx.Node) -> fx.Node:
         if node not in copies:
-            role = node.meta.get("role", InputRole.RUNTIME)
-            copies[node] = program.add_input(key_of(node), role, node.meta["type"])
-            copies[node].meta["name"] = node.meta.get("name", node.name)
+            role = meta_of(node).role or InputRole.RUNTIME
+            copies[node] = program.add_input(key_of(node), role, type_of(node))
+            update_static_meta(copies[node], name=static_meta(node).name or node.name)
         return copies[node]
 
     for node in (each for each in nodes if each.op != "placeholder"):
@@ -80,9 +81,11 @@ def function_of(
     @functools.cache
     def profiled() -> Callable[..., Any]:
         twin = program.copy()
-        for node in (each for each in twin.calls() if "op" in each.meta):
+        for node in (each for each in twin.calls() if static_meta(each).op):
             target: Any = instead.get(node.target, node.target)
-            node.target = torch.profiler.record_function(PROFILE_PREFIX + node.meta["op"])(target)
+            node.target = torch.profiler.record_function(PROFILE_PREFIX + static_meta(node).op)(
+                target
+            )
         return to_function(twin, instead)
 
     def run(inputs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -91,7 +94,7 @@ def function_of(
         except Exception as error:
             line = error.__traceback__.tb_next.tb_lineno  # type: ignore[union-attr]
             node = nodes[line - 2]  # the function has a line for each
-            if hasattr(error, "operator") or "op" not in node.meta:
+            if hasattr(error, "operator") or not static_meta(node).op:
                 raise
             raise _located(error, node) from error
         return results, updates
@@ -112,10 +115,11 @@ def run_block(block: Block, inputs: Mapping[str, Any]) -> tuple[list[Any], dict[
 
 
 def _located(error: Exception, node: fx.Node) -> Exception:
-    operator, scope = Operator(node), node.meta["layer"]
+    operator, meta = Operator(node), static_meta(node)
+    scope = f" in {meta.layer}" if meta.layer else ""
     kind: Any = type(error) if isinstance(error, OarlockError) else OperatorError
     located = kind(
-        f"The operator {operator.type}{f' in {scope}' * bool(scope)}, made at {node.meta['site']} "
+        f"The operator {operator.type}{scope}, made at {meta.site} "
         f"from {', '.join(operator.input_arg_names) or 'nothing'}, has failed: {error}"
     )
     located.operator = operator

@@ -6,16 +6,9 @@ top of them. This module is the one link from the data back up to the recording.
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from enum import StrEnum
 from typing import Any
 
-
-class Phase(StrEnum):
-    FORWARD = "forward"
-    BACKWARD = "backward"
-    OPTIMIZE = "optimize"
-    #: Of the learning rate.
-    SCHEDULE = "schedule"
+from oarlock.compat.graph.metadata import Phase, StaticMeta
 
 
 class Tracer:
@@ -28,7 +21,7 @@ class Tracer:
         #: Whether a module that was called with a variable is running.
         self.is_in_module = False
         #: The metadata that each new node gets.
-        self.meta: dict[str, Any] = {"layer": "", "phase": Phase.FORWARD}
+        self.meta = StaticMeta(phase=Phase.FORWARD)
 
 
 TRACER = Tracer()
@@ -36,7 +29,7 @@ TRACER = Tracer()
 
 @contextlib.contextmanager
 def marking(**meta: Any) -> Iterator[None]:
-    before, TRACER.meta = TRACER.meta, TRACER.meta | meta
+    before, TRACER.meta = TRACER.meta, TRACER.meta._replace(**meta)
     try:
         yield
     finally:

@@ -16,6 +16,7 @@ from oarlock.base.errors import ArgumentError
 from oarlock.compat.graph import shapes
 from oarlock.compat.graph.appending import constant, kernel
 from oarlock.compat.graph.building import building_in, current_block
+from oarlock.compat.graph.metadata import StaticMeta
 from oarlock.compat.graph.record import record
 from oarlock.compat.graph.state import type_of
 from oarlock.compat.graph.tracer import TRACER, marking
@@ -43,7 +44,7 @@ class Derivation:
     kwargs: Mapping[str, Any]
     #: Among several results.
     index: int | None
-    meta: Mapping[str, Any] = field(default_factory=lambda: TRACER.meta)
+    meta: StaticMeta = field(default_factory=lambda: TRACER.meta)
 
     def applied_to(self, base: Variable) -> Variable:
         results = record(self.function, (base, *self.args), self.kwargs)
@@ -125,7 +126,7 @@ def _written_into(owner: Variable, path: Sequence[Derivation], values: Variable)
 
 def _take_again(view: Variable) -> None:
     derivation = view.derivation
-    with building_in(view.block), marking(**derivation.meta):
+    with building_in(view.block), marking(**derivation.meta._asdict()):
         with torch.set_grad_enabled(not view.stop_gradient):
             fresh = derivation.applied_to(derivation.base)
         view.block.overwrite(view.name, fresh)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from oarlock.graph.program import InputRole, Program
+from oarlock.graph.program import InputRole, Program, meta_of
 
 
 def enclosing(path: str, layers: Collection[str]) -> str | None:
@@ -21,12 +21,12 @@ def enclosing(path: str, layers: Collection[str]) -> str | None:
 
 
 def forward_calls(program: Program) -> Iterator[fx.Node]:
-    return (node for node in program.calls() if not node.meta["backward"])
+    return (node for node in program.calls() if not meta_of(node).backward)
 
 
 def parameters_read(node: fx.Node) -> list[str]:
     sources = (each for each in node.all_input_nodes if each.op == "placeholder")
-    return [each.meta["key"] for each in sources if each.meta["role"] is InputRole.PARAMETER]
+    return [meta_of(each).key for each in sources if meta_of(each).role is InputRole.PARAMETER]
 
 
 @dataclass(frozen=True)
@@ -42,15 +42,15 @@ class Layers:
         together, read, names, spans = set(kept_together), set[str](), [], list[int]()
         for path, run in itertools.groupby(
             forward_calls(program),
-            lambda x: enclosing(x.meta["layer"], together) or x.meta["layer"],
+            lambda x: enclosing(meta_of(x).layer or "", together) or meta_of(x).layer,
         ):
             nodes = list(run)
             new = {key for node in nodes for key in parameters_read(node)} - read
             if path and new:
                 names.append(path)
-                spans.append(nodes[0].meta["span"] if spans else 0)
+                spans.append(meta_of(nodes[0]).span if spans else 0)
             read |= new
         return Layers(names or ["the model"], spans or [0])
 
     def index_of(self, node: fx.Node) -> int:
-        return bisect.bisect(self.first_spans, node.meta["span"]) - 1
+        return bisect.bisect(self.first_spans, meta_of(node).span) - 1

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from oarlock.graph._torch import OpOverload, signature_of
-from oarlock.graph.program import Program, is_item, origin_of, result_types, type_of
+from oarlock.graph.program import Program, is_item, meta_of, origin_of, result_types, type_of
 
 aten = torch.ops.aten
 
@@ -14,11 +14,11 @@ aten = torch.ops.aten
 def viewed(node: fx.Node) -> fx.Node | None:
     """The value in whose memory this one lies, or may: `reshape` copies when it must."""
     if is_item(node):
-        whole, index = node.args
-        shared = whole.meta.get("shares")  # type: ignore[union-attr]
-        return shared[index] if shared else viewed(whole)  # type: ignore[arg-type]
-    if "shares" in node.meta:
-        return None if isinstance(node.meta["type"], list) else node.meta["shares"][0]
+        whole, index = origin_of(node)
+        overwritten = meta_of(whole).overwrites
+        return overwritten[index] if overwritten else viewed(whole)
+    if (meta := meta_of(node)).overwrites:
+        return None if isinstance(meta.type, list) else meta.overwrites[0]
     if isinstance(node.target, OpOverload) and signature_of(node.target).is_view:
         return node.all_input_nodes[0]
     return None
@@ -38,7 +38,7 @@ def last_readers(program: Program, owner: dict[fx.Node, fx.Node]) -> dict[fx.Nod
     return {
         owner[each]: node
         for node in program.graph.nodes
-        for each in (node, *node.all_input_nodes, *node.meta.get("holds", ()))
+        for each in (node, *node.all_input_nodes, *meta_of(node).keeps_alive)
     }
 
 
@@ -50,17 +50,17 @@ def bytes_in_use(
     freed: dict[fx.Node, int] = {}
     for value, reader in last_readers(program, owner).items():
         is_counted = value.op == "call_function" and origin_of(value)[0] not in besides
-        if is_counted and not isinstance(value.meta["type"], list | None):
+        if is_counted and not isinstance(meta_of(value).type, list | None):
             freed[reader] = freed.get(reader, 0) + type_of(value).nbytes
     held = 0
     for node in program.graph.nodes:
         if node.op == "output":
             yield node, held
         elif node.op == "call_function" and not is_item(node) and node not in besides:
-            values = list(node.users) if isinstance(node.meta["type"], list) else [node]
-            kept = sum(type_of(x).nbytes for x in values if owner[x] is x and x.meta["type"])
-            is_new = viewed(node) is None and "shares" not in node.meta
+            values = list(node.users) if isinstance(meta_of(node).type, list) else [node]
+            kept = sum(type_of(x).nbytes for x in values if owner[x] is x and meta_of(x).type)
+            is_new = viewed(node) is None and not meta_of(node).overwrites
             made = sum(each.nbytes for each in result_types(node) if each) if is_new else kept
-            yield node, held + made + node.meta.get("workspace", 0)
+            yield node, held + made + meta_of(node).workspace
             held += kept
         held -= freed.get(node, 0)

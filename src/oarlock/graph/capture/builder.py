@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from oarlock.graph.kernels import ops
-from oarlock.graph.program import Program, TensorType, type_of
+from oarlock.graph.program import NodeMeta, Program, TensorType, meta_of, type_of
 
 aten = torch.ops.aten
 Arguments = dict[str, Any]
@@ -58,13 +58,16 @@ class Builder:
     def __init__(self) -> None:
         self.program = Program()
         #: What goes into each new node's `meta`.
-        self.context: dict[str, Any] = {"backward": False, "layer": "", "span": 0}
+        self.context = NodeMeta(layer="")
         self._known: dict[Hashable, fx.Node] = {}
+
+    def update_context(self, **changes: Any) -> None:
+        self.context = self.context._replace(**changes)
 
     def begin_backward(self) -> None:
         # What the backward pass computes again, it does so to save memory.
         self._known.clear()
-        self.context = {"backward": True, "span": self.context["span"]}
+        self.context = NodeMeta(backward=True, span=self.context.span)
 
     def add(self, target: Any, arguments: Arguments, type: Any, draw: int | None = None) -> fx.Node:
         if isinstance(source := arguments.get("self"), fx.Node):
@@ -77,11 +80,11 @@ class Builder:
             if not isinstance(arguments[name], fx.Node) and arguments[name] == neutral:
                 return source
         if draw is not None:
-            return self.program.add(target, arguments, type, draw=draw, **self.context)
+            return self.program.add(target, arguments, type, self.context._replace(draw=draw))
         if target is aten.full.default:  # cheaper to make again than to keep
-            return self.program.add(target, arguments, type, **self.context)
+            return self.program.add(target, arguments, type, self.context)
         if (key := (target, repr(arguments))) not in self._known:
-            self._known[key] = self.program.add(target, arguments, type, **self.context)
+            self._known[key] = self.program.add(target, arguments, type, self.context)
         return self._known[key]
 
     def item(self, node: fx.Node, index: int) -> fx.Node:
@@ -146,7 +149,7 @@ def _div(builder: Builder, arguments: Arguments, type: TensorType) -> fx.Node | 
     if mask.users or type_of(mask) != type or not divisor:
         return None
     scaled = {**mask.kwargs, "value": mask.kwargs["value"] / divisor}
-    return builder.add(ops.dropout_mask, scaled, type, mask.meta["draw"])
+    return builder.add(ops.dropout_mask, scaled, type, meta_of(mask).draw)
 
 
 def _log_softmax_backward(

@@ -17,7 +17,7 @@ from oarlock.graph._torch import lowered
 from oarlock.graph.capture.constants import Evaluation
 from oarlock.graph.capture.recorder import Recorder
 from oarlock.graph.guards.watch import unwatched
-from oarlock.graph.program import type_of
+from oarlock.graph.program import is_random, type_of
 
 _ATTENTIONS_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 #: A long text's mask takes gigabytes, so it is worked out in bands of so many elements.
@@ -77,7 +77,7 @@ def _is_causal(reading: Reading, evaluation: Evaluation, mask: fx.Node) -> bool:
         """What broadcasts to these rows of its value."""
         if node.target is torch.ops.aten.expand.default:
             return band(rows, node.kwargs["self"])
-        if torch.Tag.pointwise in getattr(node.target, "tags", ()) and "draw" not in node.meta:
+        if torch.Tag.pointwise in getattr(node.target, "tags", ()) and not is_random(node):
             return evaluation.call(node.target, node.kwargs, functools.partial(band, rows))
         tensor = whole(node)
         return tensor[..., rows, :] if tensor.dim() > 1 and tensor.shape[-2] > 1 else tensor

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from oarlock.base.errors import CaptureError
 from oarlock.graph import _torch
 from oarlock.graph.codegen import call
-from oarlock.graph.program import is_item, nodes_in
+from oarlock.graph.program import is_item, is_random, meta_of, nodes_in, type_of
 from oarlock.graph.sizes import Sizes, evaluated, is_symbolic
 
 aten = torch.ops.aten
@@ -44,12 +44,12 @@ class Evaluation:
         return call(target, fx.map_arg(sized, value))
 
     def _is_unknown(self, node: fx.Node) -> bool:
-        is_data = node.op == "placeholder" and node.meta["key"] not in self._literals
-        return is_data or "draw" in node.meta
+        is_data = node.op == "placeholder" and meta_of(node).key not in self._literals
+        return is_data or is_random(node)
 
     def _computed(self, node: Any) -> Any:
         if node.op == "placeholder":
-            return self._literals[node.meta["key"]]
+            return self._literals[meta_of(node).key]
         if _is_impossible_chance(node):
             return torch.tensor(False)
         if is_item(node):
@@ -115,6 +115,6 @@ def _ancestors(nodes: list[fx.Node], known: Container[fx.Node] = ()) -> list[fx.
 
 def _is_impossible_chance(node: Any) -> bool:
     """`rand() < 0`: LayerDrop asks that even when it is off."""
-    if node.target is not aten.lt.Scalar or node.meta["type"].shape:
+    if node.target is not aten.lt.Scalar or type_of(node).shape:
         return False
     return node.kwargs["self"].target is aten.rand.default and bool(node.kwargs["other"] <= 0)

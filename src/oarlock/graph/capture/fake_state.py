@@ -68,7 +68,7 @@ class FakeState(TorchFunctionMode):
         if func in (_GET_GRAD, _SET_GRAD) and self._outlives_the_step(args[0]):
             raise CaptureError("It uses a parameter's .grad")
         # Reentrant checkpointing does, but only within our own backward.
-        if func in _BACKWARDS and not self._recorder.builder.context["backward"]:
+        if func in _BACKWARDS and not self._recorder.builder.context.backward:
             raise CaptureError("It calls backward itself")
         return func(*args, **(kwargs or {}))
 

@@ -11,7 +11,17 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from oarlock.graph.program import InputRole, Outputs, Program, is_item, nodes_in, type_of
+from oarlock.graph.program import (
+    InputRole,
+    Outputs,
+    Program,
+    is_item,
+    is_random,
+    meta_of,
+    nodes_in,
+    role_of,
+    type_of,
+)
 
 
 def constant_key(index: int) -> str:
@@ -26,10 +36,10 @@ def in_canonical_order(
 
     def copy_of(node: fx.Node) -> fx.Node:
         if node not in copies:
-            key = node.meta["key"]
+            key = meta_of(node).key
             if key in constants:
-                renamed[key := constant_key(len(renamed))] = constants[node.meta["key"]]
-            copies[node] = twin.add_input(key, node.meta["role"], type_of(node))
+                renamed[key := constant_key(len(renamed))] = constants[meta_of(node).key]
+            copies[node] = twin.add_input(key, role_of(node), type_of(node))
         return copies[node]
 
     for key, node in program.inputs.items():
@@ -37,14 +47,16 @@ def in_canonical_order(
             copy_of(node)
     for node, span in _ordered_calls(program):
         arguments: Any = fx.map_arg(node.kwargs, copy_of)
-        copies[node] = twin.add(node.target, dict(arguments), **node.meta | {"span": span})
+        copies[node] = twin.add(
+            node.target, dict(arguments), type_of(node), meta_of(node)._replace(span=span)
+        )
         for item in sorted(filter(is_item, node.users), key=_index_of):
             copies[item] = twin.item(copies[node], _index_of(item))
     results, gradients, updates = program.outputs
     outputs = Outputs(
         [*map(copy_of, results)],
         {key: copy_of(node) for key, node in gradients.items()},
-        {copy_of(program.inputs[key]).meta["key"]: copy_of(node) for key, node in updates.items()},
+        {meta_of(copy_of(program.inputs[key])).key: copy_of(node) for key, node in updates.items()},
     )
     for node in sorted(program.inputs.values(), key=lambda each: repr(type_of(each))):
         copy_of(node)
@@ -61,18 +73,18 @@ def _ordered_calls(program: Program) -> Iterator[tuple[fx.Node, int]]:
     for is_movable, group in itertools.groupby(calls, movable.__contains__):
         end += len(run := [*group])
         if is_movable:
-            span = max(each.meta["span"] for each in (*run, *calls[end : end + 1]))
+            span = max(meta_of(each).span for each in (*run, *calls[end : end + 1]))
             yield from ((node, span) for node in sorted(run, key=rank.__getitem__))
         else:
-            yield from ((node, node.meta["span"]) for node in run)
+            yield from ((node, meta_of(node).span) for node in run)
 
 
 def _movable(program: Program) -> set[fx.Node]:
     found = {
-        node for node in program.inputs.values() if node.meta["role"] is not InputRole.PARAMETER
+        node for node in program.inputs.values() if meta_of(node).role is not InputRole.PARAMETER
     }
     for node in program.graph.nodes:
-        is_fixed = node.meta.get("backward") or "draw" in node.meta or "pin" in node.meta
+        is_fixed = meta_of(node).backward or is_random(node) or meta_of(node).annotation
         if node.op == "call_function" and not is_fixed and found.issuperset(node.all_input_nodes):
             found.add(node)
     return found

@@ -24,7 +24,7 @@ from oarlock.graph.capture.shape_cache import ShapeCache
 from oarlock.graph.codegen import call
 from oarlock.graph.guards.watch import unwatched
 from oarlock.graph.kernels import grouped_matmul, ops
-from oarlock.graph.program import InputRole, TensorType, name_of
+from oarlock.graph.program import InputRole, TensorType, meta_of, name_of
 from oarlock.graph.sizes import evaluated
 
 aten = torch.ops.aten
@@ -85,8 +85,8 @@ class Recorder(_torch.TorchDispatchMode):
         return self._aliases.is_same_view(self._fake(first), self._fake(second))
 
     def begin_span(self) -> None:
-        if not self.builder.context["backward"]:
-            self.builder.context["span"] = len(self._spans)
+        if not self.builder.context.backward:
+            self.builder.update_context(span=len(self._spans))
             self._spans.append(_torch.autograd_clock())
 
     def pinned(self, tensor: Tensor, layout: object) -> Tensor:
@@ -95,7 +95,7 @@ class Recorder(_torch.TorchDispatchMode):
         result: Tensor = aten.clone.default(tensor)
         arguments, type = {"self": self.node(tensor)}, TensorType.of(tensor)
         node = self.program.add(
-            aten.alias.default, arguments, type, pin=layout, **self.builder.context
+            aten.alias.default, arguments, type, self.builder.context._replace(annotation=layout)
         )
         self._aliases.add(result, node)
         return result
@@ -127,11 +127,12 @@ class Recorder(_torch.TorchDispatchMode):
         if func.namespace in ("c10d", "_c10d_functional"):
             raise CaptureError("It calls a collective itself")
         context = self.builder.context
-        if context["backward"] and (clock := _torch.running_autograd_node()) is not None:
-            context["span"] = min(context["span"], bisect.bisect(self._spans, clock) - 1)
+        if context.backward and (clock := _torch.running_autograd_node()) is not None:
+            span = min(context.span, bisect.bisect(self._spans, clock) - 1)
+            self.builder.update_context(span=span)
         if func in _LITERALS and not isinstance(args[0], FakeTensor):
             fake = self._fake(args[0])
-            self._literals[self._aliases.node(fake).meta["key"]] = args[0]
+            self._literals[meta_of(self._aliases.node(fake)).key] = args[0]
             return fake
         given = _torch.by_name(func, args, kwargs or {})
         arguments = {name: _map_tensors(self._fake, value) for name, value in given.items()}

@@ -27,7 +27,7 @@ from oarlock.graph.capture.trees import flatten
 from oarlock.graph.guards.check import is_plain
 from oarlock.graph.guards.reachable import Reachable, UnwatchableError
 from oarlock.graph.guards.watch import Assignment, Watch
-from oarlock.graph.program import InputRole, Outputs, Program, TensorType
+from oarlock.graph.program import InputRole, Outputs, Program, TensorType, meta_of
 from oarlock.graph.sizes import Size, Sizes, evaluated, symbolic_in
 
 Step = Callable[[list[Tensor], Recorder], tuple[Tensor | None, Any]]
@@ -182,7 +182,7 @@ def _record(
             aliased = _kept_view(watch.writes, [*stand_ins.fakes.values()], recorder)
     program = recorder.program
     kept = {
-        k: x for k, x in updates.items() if program.inputs[k].meta["role"] is not InputRole.BATCH
+        k: x for k, x in updates.items() if meta_of(program.inputs[k]).role is not InputRole.BATCH
     }
     program.finish(Outputs([*results, *recorder.assumed], gradients, kept))
     program.remove_unused()
@@ -252,12 +252,12 @@ def _following_layers(model: nn.Module, recorder: Recorder) -> Iterator[Sequence
 
     def enter(module: nn.Module, _: Any) -> None:
         stack.append(names.get(module, stack[-1]))
-        builder.context["layer"] = stack[-1]
+        builder.update_context(layer=stack[-1])
         recorder.begin_span()
 
     def leave(*_: Any) -> None:
         stack.pop()
-        builder.context["layer"] = stack[-1]
+        builder.update_context(layer=stack[-1])
         recorder.begin_span()
 
     with contextlib.ExitStack() as hooks:

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from torch import fx
 
 from oarlock.graph.kernels import pipeline_ops
+from oarlock.graph.program import Value, meta_of
 from oarlock.spmd.rules.rule import Op
-from oarlock.spmd.use_def import UseDefGraph, Value
+from oarlock.spmd.use_def import UseDefGraph
 
 
 def shares_in_memory(
@@ -25,7 +26,7 @@ def shares_in_memory(
             node in views
             or is_product(op)
             or op.target in pipeline_ops.STATEFUL
-            or "role" in node.meta
+            or meta_of(node).is_working_copy
         )
     }
 
@@ -35,16 +36,16 @@ def shares_in_memory(
         return value
 
     def is_inside(value: Value, user: fx.Node) -> bool:
-        return {value[0], user} <= fused and value[0].meta["backward"] == user.meta["backward"]
+        return {value[0], user} <= fused and meta_of(value[0]).backward == meta_of(user).backward
 
     reads = {x: [*map(under_views, use_def.reads[x])] for x in use_def.nodes if x not in views}
     outside = [(v, x) for x, values in reads.items() for v in values if v and not is_inside(v, x)]
     written = {value for value, _ in outside} | set(map(under_views, use_def.results))
-    readers = Counter((value, node.meta["backward"]) for value, node in outside if node in fused)
+    readers = Counter((value, meta_of(node).backward) for value, node in outside if node in fused)
     return {
         node: [
             *(
-                1 / readers[v, node.meta["backward"]] if v and not is_inside(v, node) else 0
+                1 / readers[v, meta_of(node).backward] if v and not is_inside(v, node) else 0
                 for v in reads[node]
             ),
             *(

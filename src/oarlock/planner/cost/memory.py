@@ -7,7 +7,7 @@ from torch import fx
 
 from oarlock.graph.analysis import memory
 from oarlock.graph.kernels import onednn
-from oarlock.graph.program import InputRole, Program, operands, type_of
+from oarlock.graph.program import InputRole, Program, meta_of, operands, type_of
 from oarlock.planner.cost.operators import CONVOLUTIONS
 from oarlock.planner.lowering.problem import Problem
 from oarlock.spmd.passes import kept_buffers
@@ -40,12 +40,12 @@ def memory_over_time(
         node: sharding.parameter_sharding(node) for node in problem.use_def.inputs
     }
     stored = {node: nbytes(node, each.stored) for node, each in parameter_shardings.items()}
-    trained = (node for node in parameter_shardings if node.meta["key"] in traits.state)
+    trained = (node for node in parameter_shardings if meta_of(node).key in traits.state)
     updated = {node: nbytes(node, parameter_shardings[node].updated) for node in trained}
     parameters = sum(
-        size for node, size in stored.items() if node.meta["role"] is InputRole.PARAMETER
+        size for node, size in stored.items() if meta_of(node).role is InputRole.PARAMETER
     )
-    state = sum(int(size * traits.state[node.meta["key"]]) for node, size in updated.items())
+    state = sum(int(size * traits.state[meta_of(node).key]) for node, size in updated.items())
 
     in_use = [size + workspace_of(problem, node) for node, size in memory.bytes_in_use(local)]
     if local.outputs.gradients:

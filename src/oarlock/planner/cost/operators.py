@@ -12,7 +12,7 @@ from torch import fx
 
 from oarlock.cluster.rates import KernelRates, LinkRates
 from oarlock.graph.kernels import ops, pipeline_ops
-from oarlock.graph.program import Program, name_of, type_of
+from oarlock.graph.program import Program, meta_of, name_of, type_of
 from oarlock.planner.cost.fusion import shares_in_memory
 from oarlock.planner.cost.hardware import COLLECTIVE_OVERHEADS, Hardware
 from oarlock.planner.lowering.problem import Problem
@@ -150,11 +150,11 @@ class CostModel:
 
     def call(self, node: fx.Node, sharding: ProgramSharding) -> float:
         """One of the calls of a rank's program."""
-        if origin := node.meta.get("origin"):
+        if origin := meta_of(node).origin:
             return self.operator(origin, sharding.of_slots(origin))
-        if "axis" in node.meta:
-            axis, nbytes, copied = (node.meta[key] for key in ("axis", "nbytes", "copied"))
-            tensors = len(node.meta["converts"])
+        if resharding := meta_of(node).resharding:
+            axis, values, nbytes, copied = resharding
+            tensors = len(values)
             shown = 1 if self.moves_state(node) else 1 - self.kernels.hidden
             travelling = self.collective(name_of(node.target), axis, nbytes, 1, tensors)
             return shown * travelling + self.copy(copied)
@@ -164,17 +164,17 @@ class CostModel:
 
     def moves_state(self, node: fx.Node) -> bool:
         """Whether it is a collective on weights or gradients, for which nothing waits at once."""
-        uses = self.problem.use_def.uses
-        return any(
+        uses, resharding = self.problem.use_def.uses, meta_of(node).resharding
+        return resharding is not None and any(
             is_weight(value)
             or (
                 any(
                     x.node.op == "placeholder" or x.node.target is pipeline_ops.accumulate
                     for x in uses.get(value, ())
                 )
-                and value[0].meta["backward"]
+                and meta_of(value[0]).backward
             )
-            for value in node.meta.get("converts", ())
+            for value in resharding.values
         )
 
     def step(
@@ -184,7 +184,7 @@ class CostModel:
         use_def, computing, blocking, beside = self.problem.use_def, 0.0, 0.0, 0.0
         for node in local.calls():
             seconds = self.call(node, sharding)
-            if "axis" not in node.meta:
+            if not meta_of(node).resharding:
                 computing += seconds
             elif overlaps and not self.kernels.is_cpu and self.moves_state(node):
                 beside += seconds

@@ -16,7 +16,15 @@ from oarlock.cluster.routes import Matrix
 from oarlock.graph.analysis import memory
 from oarlock.graph.analysis.layers import Layers, forward_calls, parameters_read
 from oarlock.graph.kernels import pipeline_ops
-from oarlock.graph.program import RunsOn, name_of, origin_of, runs_on, type_of
+from oarlock.graph.program import (
+    RunsOn,
+    is_input_or_working_copy,
+    meta_of,
+    name_of,
+    origin_of,
+    runs_on,
+    type_of,
+)
 from oarlock.planner.cost.memory import workspace_of
 from oarlock.planner.cost.operators import CostModel
 from oarlock.planner.stage_sharding import StageSharding, sum_of_gradients
@@ -112,7 +120,7 @@ class _Profiler:
         self._layer: dict[fx.Node, int] = {}
         layer = 0
         for node in reversed(list(self._local.calls())):
-            layer = layers.index_of(node.meta["origin"]) if "origin" in node.meta else layer
+            layer = layers.index_of(origin) if (origin := meta_of(node).origin) else layer
             self._layer[node] = layer
         sums = {sum_of_gradients(self._use_def, each) for each in self._use_def.inputs}
         self._on_state = {x for x in self._layer if self._is_on_state(x, sums)}
@@ -121,17 +129,17 @@ class _Profiler:
         profile, use_def, traits = self.profile, self._use_def, self._problem.optimizer
         readers: dict[fx.Node, set[int]] = {}
         for node in forward_calls(use_def.program):
-            for source in (x for x in node.all_input_nodes if "role" in x.meta):
+            for source in (x for x in node.all_input_nodes if is_input_or_working_copy(x)):
                 for key in parameters_read(node if source.op == "placeholder" else source):
                     layer = self._layers.index_of(node)
                     readers.setdefault(use_def.program.inputs[key], set()).add(layer)
         for node in use_def.inputs:
-            key, stored = node.meta["key"], self._bytes(node)
+            key, stored = meta_of(node).key, self._bytes(node)
             if key not in use_def.program.outputs.gradients and node not in readers:
                 profile.lasting[0] += stored
                 continue
             profile.homes[key] = home = min(readers.get(node, [0]))
-            cast = sum(self._bytes(each) for each in node.users if "role" in each.meta)
+            cast = sum(self._bytes(each) for each in node.users if meta_of(each).is_working_copy)
             profile.stored[home] += stored
             profile.used[home] += cast or stored
             profile.cast[home] += cast
@@ -162,29 +170,29 @@ class _Profiler:
             if runs_on(node) is not RunsOn.EVERY and node.target not in pipeline_ops.COLLECTING:
                 profile.once[layer] += seconds
                 continue
-            (profile.backward if node.meta["backward"] else profile.forward)[layer] += seconds
-            if "axis" in node.meta:
+            (profile.backward if meta_of(node).backward else profile.forward)[layer] += seconds
+            if resharding := meta_of(node).resharding:
                 profile.talking[layer] += seconds
-                profile.calls[layer][kind := (name_of(node.target), node.meta["axis"])] += 1
-                profile.volumes[layer][kind] += node.meta["nbytes"]
-            elif "origin" in node.meta and "repeats" in node.meta["origin"].meta:
+                profile.calls[layer][kind := (name_of(node.target), resharding.axis)] += 1
+                profile.volumes[layer][kind] += resharding.nbytes
+            elif (origin := meta_of(node).origin) and meta_of(origin).recomputes:
                 profile.recomputing[layer] += seconds
 
     def add_activations(self) -> None:
         profile, owner = self.profile, memory.owners(self._local)
         apart = self._on_state | {x for x in self._layer if runs_on(x) is not RunsOn.EVERY}
         readers: dict[fx.Node, set[int]] = {}
-        for node in (each for each in self._layer if each.meta["backward"]):
+        for node in (each for each in self._layer if meta_of(each).backward):
             for source in node.all_input_nodes:
                 readers.setdefault(owner[source], set()).add(self._layer[node])
         for value in set(owner.values()):
             maker = origin_of(value)[0]
-            if maker not in self._layer or isinstance(value.meta["type"], list | None):
+            if maker not in self._layer or isinstance(meta_of(value).type, list | None):
                 continue
             if maker in apart:
                 if maker not in self._on_state:
                     profile.lasting[self._layer[maker]] += type_of(value).nbytes
-            elif value in readers and not maker.meta["backward"]:
+            elif value in readers and not meta_of(maker).backward:
                 if len(readers[value]) > 1 and self._is_of_data(maker):
                     profile.shared[:] += type_of(value).nbytes
                 else:
@@ -198,7 +206,7 @@ class _Profiler:
     def add_crossings(self) -> None:
         use_def, free, index_of = self._use_def, self._free, self._layers.index_of
         for value, uses in use_def.uses.items():
-            if value[0] in use_def.ops and value[0] not in free and not value[0].meta["backward"]:
+            if value[0] in use_def.ops and value[0] not in free and not meta_of(value[0]).backward:
                 reach = (index_of(x.node) for x in uses if x.node in use_def.ops)
                 share = self._costs.share(self._sharding.of_value(value))
                 passed = slice(index_of(value[0]) + 1, max(reach, default=0) + 1)
@@ -209,12 +217,14 @@ class _Profiler:
         return free_nodes(self._use_def.program, self.profile.homes)
 
     def _is_of_data(self, node: fx.Node) -> bool:
-        return node.meta.get("origin") in self._free
+        return meta_of(node).origin in self._free
 
     def _is_on_state(self, node: fx.Node, sums: set[fx.Node | None]) -> bool:
-        if origin := node.meta.get("origin"):
-            return "role" in origin.meta or origin in sums
-        return node.meta.get("axis", -1) == self._stage.data_axis and self._costs.moves_state(node)
+        if origin := meta_of(node).origin:
+            return meta_of(origin).is_working_copy or origin in sums
+        resharding = meta_of(node).resharding
+        is_on_data_axis = resharding is not None and resharding.axis == self._stage.data_axis
+        return is_on_data_axis and self._costs.moves_state(node)
 
     def _without_data_axis(self, placements: Placements) -> Placements:
         axis = self._stage.data_axis

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from torch import fx
 
-from oarlock.graph.program import InputRole, type_of
+from oarlock.graph.program import InputRole, Value, is_random, meta_of, type_of
 from oarlock.planner.lowering.problem import Axes, Problem
 from oarlock.spmd.placement import PARTIAL, REPLICATED, GroupedShard, Placement, finest_shard
 from oarlock.spmd.rules.rule import OperatorStrategy
-from oarlock.spmd.use_def import UseDefGraph, Value, type_of_value
+from oarlock.spmd.use_def import UseDefGraph, type_of_value
 
 
 def data_parallel(problem: Problem, stage: int = 0) -> list[dict[str, OperatorStrategy]]:
@@ -65,8 +65,8 @@ def _follow(
 
     for node in use_def.ops:
         chosen[node] = min(choices[node], key=functools.partial(preference, node))
-        if "draw" in node.meta:
-            chosen[node] = draws.setdefault(node.meta["draw"], chosen[node])
+        if (draw := meta_of(node).draw) is not None:
+            chosen[node] = draws.setdefault(draw, chosen[node])
     # What follows from the batch alone, such as a mask, is cheaper to compute whole than to gather.
     for node in reversed(_from_whole_data(use_def, chosen)):
         values = ((node, index) for index in range(len(chosen[node].outputs)))
@@ -80,9 +80,9 @@ def _from_whole_data(
     use_def: UseDefGraph, chosen: Mapping[fx.Node, OperatorStrategy]
 ) -> list[fx.Node]:
     """The operators that depend on no weight, no draw, and no input that arrives cut."""
-    data = (node for node in use_def.inputs if node.meta["role"] is not InputRole.PARAMETER)
+    data = (node for node in use_def.inputs if meta_of(node).role is not InputRole.PARAMETER)
     found = {node for node in data if chosen[node].outputs[0] is REPLICATED}
     for node in use_def.ops:
-        if "draw" not in node.meta and all(x and x[0] in found for x in use_def.reads[node]):
+        if not is_random(node) and all(x and x[0] in found for x in use_def.reads[node]):
             found.add(node)
     return [node for node in use_def.ops if node in found]

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from oarlock.graph.kernels import pipeline_ops
-from oarlock.graph.program import InputRole, Program, type_of
+from oarlock.graph.program import InputRole, Program, Value, meta_of, type_of
 from oarlock.spmd.placement import (
     PARTIAL,
     REPLICATED,
@@ -24,7 +24,7 @@ from oarlock.spmd.placement import (
 )
 from oarlock.spmd.rules.rule import OperatorStrategy
 from oarlock.spmd.sharding import ParameterSharding, ProgramSharding, row_update
-from oarlock.spmd.use_def import UseDefGraph, Value, input_strategy
+from oarlock.spmd.use_def import UseDefGraph, input_strategy
 
 Axes = Sequence[Mapping[str, OperatorStrategy]]
 
@@ -67,7 +67,9 @@ class Problem:
     def batch(self) -> list[tuple[fx.Node, int, int]]:
         """Where the rows of the batch come in, with their dim and its groups."""
         inputs = [
-            x for x in self.use_def.inputs if x.meta["role"] is InputRole.BATCH and type_of(x).shape
+            x
+            for x in self.use_def.inputs
+            if meta_of(x).role is InputRole.BATCH and type_of(x).shape
         ]
         rows = rows_of(self.use_def.program)
         shares: list[Any] = [node for node in self.use_def.ops if node.target is pipeline_ops.share]
@@ -131,7 +133,7 @@ class Problem:
         return choices
 
     def _fixed(self, node: fx.Node, axis: int) -> OperatorStrategy | None:
-        if parameter_sharding := self.settled.get(node.meta.get("key", "")):
+        if parameter_sharding := self.settled.get(meta_of(node).key):
             return input_strategy(parameter_sharding.stored[axis], parameter_sharding.updated[axis])
         if (pin := self.pins.get(node.name)) is None:
             return None
@@ -147,9 +149,9 @@ class Problem:
         choices: Mapping[fx.Node, list[OperatorStrategy]],
     ) -> list[OperatorStrategy]:
         """An input's options, from those that hold the most to those that hold the least."""
-        fixed, key = self._fixed(node, axis), node.meta["key"]
+        fixed, key = self._fixed(node, axis), meta_of(node).key
         if (
-            node.meta["role"] is not InputRole.PARAMETER
+            meta_of(node).role is not InputRole.PARAMETER
             or key in self.settled
             or key in self.kept_whole
         ):
@@ -200,7 +202,7 @@ class Problem:
 
 def rows_of(program: Program) -> int:
     """Those of the batch's largest tensor."""
-    types = (type_of(x) for x in program.inputs.values() if x.meta["role"] is InputRole.BATCH)
+    types = (type_of(x) for x in program.inputs.values() if meta_of(x).role is InputRole.BATCH)
     largest = max((each for each in types if each.shape), key=lambda x: x.numel, default=None)
     return largest.shape[0] if largest else 0
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 
 from torch import fx
 
-from oarlock.graph.program import InputRole, type_of
+from oarlock.graph.program import InputRole, Value, meta_of, type_of
 from oarlock.planner.lowering.problem import Axes, Problem
 from oarlock.spmd.placement import REPLICATED, GroupedShard
 from oarlock.spmd.rules.rule import OperatorStrategy
-from oarlock.spmd.use_def import UseDefGraph, Value, type_of_value
+from oarlock.spmd.use_def import UseDefGraph, type_of_value
 
 
 def transferred(
@@ -55,7 +55,7 @@ def _counterparts(use_def: UseDefGraph, source: UseDefGraph) -> Iterator[tuple[f
 def _by_kind(use_def: UseDefGraph) -> dict[Hashable, list[fx.Node]]:
     kinds = defaultdict[Hashable, list[fx.Node]](list)
     for node, op in use_def.ops.items():
-        where = node.meta.get("layer"), node.meta["backward"]
+        where = meta_of(node).layer, meta_of(node).backward
         kinds[where, op.target, *map(len, op.shapes)].append(node)
     return kinds
 
@@ -76,7 +76,7 @@ def _of_same_size(
 
 
 def _of_batch(problem: Problem, axis: int, axes: Axes) -> Iterator[tuple[Value, GroupedShard]]:
-    inputs = (each for each in problem.use_def.inputs if each.meta["role"] is InputRole.BATCH)
+    inputs = (each for each in problem.use_def.inputs if meta_of(each).role is InputRole.BATCH)
     for node in dict.fromkeys([*inputs, *(node for node, *_ in problem.batch())]):
         shards = problem.shards(node, range(len(type_of(node).shape)), axis, axes)
         yield from (((node, 0), each) for each in shards)
@@ -104,8 +104,8 @@ def _closest(
 
     for node in use_def.ops:
         chosen[node] = min(choices[node], key=functools.partial(distance, node))
-        if "draw" in node.meta:
-            chosen[node] = draws.setdefault(node.meta["draw"], chosen[node])
+        if (draw := meta_of(node).draw) is not None:
+            chosen[node] = draws.setdefault(draw, chosen[node])
     return {node.name: strategy for node, strategy in chosen.items()}
 
 

@@ -10,6 +10,7 @@ import xxhash
 
 from oarlock.base import host
 from oarlock.base.errors import PlanError
+from oarlock.graph.program import meta_of
 from oarlock.planner.lowering.problem import Problem, can_be_stored, nest_plainly
 from oarlock.planner.plans import Plan, sharding_of
 from oarlock.spmd.placement import GroupedShard, Placements, are_compatible
@@ -75,7 +76,8 @@ def holds(plan: Plan, problem: Problem) -> bool:
                 isinstance(x, GroupedShard) and x.units < ranks for x in strategy.slots
             ):
                 return False
-            if "draw" in node.meta and draws.setdefault(node.meta["draw"], strategy) != strategy:
+            draw = meta_of(node).draw
+            if draw is not None and draws.setdefault(draw, strategy) != strategy:
                 return False
     return len(problem.mesh) == 1 or all(
         _are_apart(x) for n in use_def.ops for x in sharding.of_slots(n)

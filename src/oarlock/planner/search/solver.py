@@ -11,7 +11,7 @@ import numpy as np
 from torch import fx
 
 from oarlock.graph.analysis import memory
-from oarlock.graph.program import InputRole, is_item, origin_of, type_of
+from oarlock.graph.program import InputRole, Value, is_item, meta_of, origin_of, type_of
 from oarlock.planner.cost.operators import CostModel
 from oarlock.planner.lowering.problem import Axes
 from oarlock.planner.search.linear import LinearProgram
@@ -27,7 +27,7 @@ from oarlock.spmd.placement import (
     replaced,
 )
 from oarlock.spmd.rules.rule import OperatorStrategy
-from oarlock.spmd.use_def import Value, ValueUse, type_of_value
+from oarlock.spmd.use_def import ValueUse, type_of_value
 
 # How much a value that lives briefly adds to the peak, against one that is kept for backward.
 _TRANSIENT = 0.05
@@ -74,7 +74,7 @@ class AxisSolver:
             if node.op != "placeholder" and node not in batch:
                 seeds += [((node, 0), each) for each in shards if node.name in self._problem.pins]
                 continue
-            if node in batch or node.meta["role"] in (InputRole.PARAMETER, InputRole.BATCH):
+            if node in batch or meta_of(node).role in (InputRole.PARAMETER, InputRole.BATCH):
                 shards += self._problem.shards(
                     node, range(len(type_of(node).shape)), self._axis, self._axes
                 )
@@ -90,18 +90,18 @@ class AxisSolver:
         weights = {}
         for value, reader in memory.last_readers(self._use_def.program, owner).items():
             if value.op == "call_function" and (
-                is_item(value) or not isinstance(value.meta["type"], list)
+                is_item(value) or not isinstance(meta_of(value).type, list)
             ):
-                is_kept = reader.meta.get("backward") and not value.meta["backward"]
+                is_kept = meta_of(reader).backward and not meta_of(value).backward
                 weights[origin_of(value)] = 1.0 if is_kept else _TRANSIENT
         return weights
 
     def _look(self, node: fx.Node) -> Hashable:
         """All that its costs and its options depend on."""
         if op := self._use_def.ops.get(node):
-            kind: Hashable = op.target, tuple(op.types), node.meta["backward"]
+            kind: Hashable = op.target, tuple(op.types), meta_of(node).backward
         else:
-            kind = type_of(node), self._problem.optimizer.state.get(node.meta["key"])
+            kind = type_of(node), self._problem.optimizer.state.get(meta_of(node).key)
         others = (each[node.name] for axis, each in enumerate(self._axes) if axis != self._axis)
         return kind, tuple(self._choices[node]), *others, self._kept.get((node, 0))
 
@@ -126,7 +126,7 @@ class AxisSolver:
                 if v in self._kept
             )
             return seconds + costs.operator(node, slots) + price * nbytes
-        (updated, stored, _), key, size = slots, node.meta["key"], type_of(node).nbytes
+        (updated, stored, _), key, size = slots, meta_of(node).key, type_of(node).nbytes
         nbytes = size * costs.share(stored)
         if key in self._use_def.program.outputs.gradients:
             nbytes += size * costs.share(updated) * (1 + self._problem.optimizer.state[key])
@@ -187,8 +187,9 @@ class AxisSolver:
     def _repeated_draws(self) -> Iterator[tuple[Value, Value]]:
         """A draw that is repeated gives the same values only if it is cut alike."""
         draws: dict[int, fx.Node] = {}
-        for node in (each for each in self._use_def.ops if "draw" in each.meta):
-            yield (draws.setdefault(node.meta["draw"], node), 0), (node, 0)
+        for node in self._use_def.ops:
+            if (draw := meta_of(node).draw) is not None:
+                yield (draws.setdefault(draw, node), 0), (node, 0)
 
     def _distinct_fan_outs(self, regather: bool) -> list[tuple[Value, list[ValueUse], float]]:
         """Each value with the uses that would share its conversions, and how many are like it."""
@@ -199,7 +200,7 @@ class AxisSolver:
             is_released = regather or value[0].op == "placeholder"
             phases: dict[object, dict[Hashable, ValueUse]] = defaultdict(dict)
             for use in uses:
-                phase = is_released and use.node.meta.get("backward", True)
+                phase = is_released and (use.node.op == "placeholder" or meta_of(use.node).backward)
                 phases[phase][self._class[use.node], use.slot] = use
             for sharing in phases.values():
                 key = self._class[value[0]], value[1], frozenset(sharing)

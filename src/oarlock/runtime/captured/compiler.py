@@ -19,7 +19,7 @@ from oarlock.graph.capture.recorder import Recorder
 from oarlock.graph.capture.step import Captured, SideEffectError, batch_key, capture
 from oarlock.graph.codegen import to_function
 from oarlock.graph.kernels import onednn, pipeline_ops
-from oarlock.graph.program import Program, TensorType
+from oarlock.graph.program import Program, TensorType, is_random, meta_of
 from oarlock.parallel.fingerprints import digest_of
 from oarlock.planner.planned import Planned
 from oarlock.planner.staged import chunks_of, owners_in
@@ -120,18 +120,18 @@ def compiled(task: StepTask, captured: Captured, planned: Planned, count: int) -
         pipeline,
         batch,
         {axis_group_key(axis): each for axis, each in enumerate(groups)},
-        is_random=any("draw" in node.meta for node in workload.use_def.ops),
+        is_random=any(map(is_random, workload.use_def.ops)),
     )
 
 
 def may_fail(node: fx.Node) -> bool:
     """Whether it is one of the model's operators, which may refuse one rank's data."""
-    is_models = "origin" in node.meta and node.target not in (
+    is_models = meta_of(node).origin is not None and node.target not in (
         *pipeline_ops.STATEFUL,
         pipeline_ops.pause,
     )
     is_view = isinstance(node.target, OpOverload) and node.target.is_view
-    return (is_models and not is_view) or node.meta.get("is_fused", False)
+    return (is_models and not is_view) or meta_of(node).is_fused
 
 
 def _capture(task: StepTask, state: ModelState, call: StepCall, shapes: Shapes) -> Captured:

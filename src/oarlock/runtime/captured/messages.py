@@ -7,7 +7,17 @@ from typing import cast
 
 from oarlock.comm import world
 from oarlock.graph.kernels import pipeline_ops
-from oarlock.graph.program import Message, Program, RunsOn, name_of, runs_on, type_of
+from oarlock.graph.program import (
+    Message,
+    NodeMeta,
+    Program,
+    RunsOn,
+    meta_of,
+    name_of,
+    runs_on,
+    type_of,
+    update_meta,
+)
 from oarlock.planner.plans import Plan
 from oarlock.spmd import collectives
 from oarlock.spmd.placement import MeshCoordinate
@@ -29,20 +39,22 @@ def address(
         times = (
             plan.pipeline.micro_batches if plan.pipeline and runs_on(node) is RunsOn.EVERY else 1
         )
-        if "axis" in node.meta:
-            ranks, nbytes = tuple(lines[node.meta["axis"]]), node.meta["nbytes"]
+        if resharding := meta_of(node).resharding:
+            ranks, nbytes = tuple(lines[resharding.axis]), resharding.nbytes
         elif node.target is pipeline_ops.send:
             ranks = rank, stages[cast(int, node.kwargs["stage"])]
             nbytes = type_of(node.all_input_nodes[0]).nbytes
-        elif node.target is pipeline_ops.recv:
-            ranks, nbytes = (stages[node.meta["arrival"].stage], rank), type_of(node).nbytes
+        elif arrival := meta_of(node).arrival:
+            ranks, nbytes = (stages[arrival.stage], rank), type_of(node).nbytes
         else:
             continue
-        node.meta["message"] = Message(name_of(node.target), ranks, nbytes, times)
+        update_meta(node, message=Message(name_of(node.target), ranks, nbytes, times))
     with local.graph.inserting_before(local.graph.find_nodes(op="output")[0]):
         for axis, nbytes in _gathered_by_the_update(use_def, sharding).items():
             message = Message("all_gather", tuple(lines[axis]), nbytes)
-            local.add(collectives.gather_after_update, {}, None, backward=True, message=message)
+            local.add(
+                collectives.gather_after_update, {}, None, NodeMeta(backward=True, message=message)
+            )
 
 
 def _gathered_by_the_update(use_def: UseDefGraph, sharding: ProgramSharding) -> Counter[int]:

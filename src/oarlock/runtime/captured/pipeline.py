@@ -3,7 +3,7 @@
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -12,12 +12,12 @@ from oarlock.comm.task import CommTask
 from oarlock.comm.transport import Transport
 from oarlock.graph.codegen import SIZES
 from oarlock.graph.kernels.pipeline_ops import COUNT, INDEX, MicroBatch
-from oarlock.graph.program import Program, RunsOn, runs_on, type_of
+from oarlock.graph.program import Arrival, Program, RunsOn, meta_of, runs_on, type_of
 from oarlock.graph.sizes import Sizes, evaluated
 from oarlock.planner.plans import Plan
 from oarlock.spmd.partition import SEED
 from oarlock.spmd.pipeline.schedules import PipelineSchedule
-from oarlock.spmd.pipeline.stages import OPENING, Arrival, Chunks
+from oarlock.spmd.pipeline.stages import OPENING, Chunks
 
 #: Not 0, which the user's own messages have by default.
 _TAG = 7007
@@ -44,7 +44,7 @@ class Pipeline:
             PipelineSchedule, plan.pipeline.schedule, chunks.stages, virtual_stages, trains=trains
         )
         self._receives = defaultdict(list)
-        for node in sorted((x for x in local.calls() if "arrival" in x.meta), key=_arrival):
+        for node in sorted((x for x in local.calls() if meta_of(x).arrival), key=_arrival):
             self._receives[_arrival(node)[:2]].append(node)
         #: By the number of micro-batches.
         self._actions: dict[int, list[_Action]] = {}
@@ -117,7 +117,7 @@ class _Post:
 
 
 def _arrival(node: fx.Node) -> Arrival:
-    return node.meta["arrival"]  # type: ignore[no-any-return]
+    return cast(Arrival, meta_of(node).arrival)
 
 
 def _finish(closing: Generator[None, None, Any]) -> Any:

@@ -13,7 +13,7 @@ from oarlock.graph._torch import OpOverload
 from oarlock.graph.capture.builder import canonical
 from oarlock.graph.codegen import call, split_arguments
 from oarlock.graph.kernels import gpu_attention, ops
-from oarlock.graph.program import InputRole, Program, TensorType, name_of
+from oarlock.graph.program import InputRole, Program, TensorType, name_of, type_of
 from oarlock.parallel.fingerprints import digest_of
 from oarlock.runtime._torch import below_dispatch, heeding_conjugates
 from oarlock.runtime.eager import strategies
@@ -248,7 +248,7 @@ def _as_op(target: Any, arguments: Mapping[str, Any], results: Any) -> tuple[Op,
         else [TensorType.of(each) if isinstance(each, Tensor) else None for each in results]
     )
     if next(iter(nodes)) == "self" and isinstance(source := nodes["self"], fx.Node):
-        target, others = canonical(target, nodes, source.meta["type"], type)
+        target, others = canonical(target, nodes, type_of(source), type)
         nodes = {"self": source, **others}
     return Op(program.add(target, nodes, type)), [*program.inputs.values()]
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import Tensor, fx
 
+from oarlock.graph.program import meta_of
 from oarlock.planner.planned import Planned
 from oarlock.runtime import layouts
 from oarlock.runtime.eager.values import GradientShards, Weight, WeightUse
@@ -79,7 +80,7 @@ class WeightPlacements:
     ) -> Iterator[tuple[fx.Node, int]]:
         """The operators of forward that take the weight, or a view or a cast of it."""
         for user, slot in self._planned.use_def.uses.get((node, 0), ()):
-            if user.op == "placeholder" or user.meta["backward"]:
+            if user.op == "placeholder" or meta_of(user).backward:
                 continue
             yield from self._readers(user, derived) if user in derived else [(user, slot)]
 

@@ -16,11 +16,16 @@ from oarlock.graph.program import (
     Program,
     RunsOn,
     TensorType,
+    is_input_or_working_copy,
     is_item,
+    is_random,
+    meta_of,
     operands,
     origin_of,
+    result_types,
     runs_on,
     type_of,
+    update_meta,
 )
 from oarlock.graph.sizes import is_symbolic
 from oarlock.spmd import collectives
@@ -61,7 +66,7 @@ def optimize(program: Program, overlaps: bool, keeps_buffers: bool, fuses: bool 
 
 def kept_buffers(program: Program) -> dict[str, fx.Node]:
     """The inputs that are only memory, which the executor keeps from step to step."""
-    return {key: node for key, node in program.inputs.items() if "kept" in node.meta}
+    return {key: node for key, node in program.inputs.items() if meta_of(node).is_kept_buffer}
 
 
 def _keep_gradient_buffers(program: Program) -> None:
@@ -72,7 +77,8 @@ def _keep_gradient_buffers(program: Program) -> None:
         if node.target is aten.mm.default and type_of(node).nbytes >= _SMALLEST_KEPT_BYTES:
             with program.graph.inserting_before(next(iter(program.graph.nodes))):
                 buffer = program.add_input(f"gradient of {key}", InputRole.RUNTIME, type_of(node))
-            buffer.meta["kept"], node.meta["shares"] = True, [buffer]
+            update_meta(buffer, is_kept_buffer=True)
+            update_meta(node, overwrites=[buffer])
             node.update_kwarg("out", buffer)
 
 
@@ -101,7 +107,7 @@ def _spent_test(program: Program) -> Callable[[fx.Node, fx.Node, bool], bool]:
 
 
 def _is_in_place(value: fx.Node) -> bool:
-    return "shares" in origin_of(value)[0].meta
+    return bool(meta_of(origin_of(value)[0]).overwrites)
 
 
 def _reduce_in_place(program: Program) -> None:
@@ -111,7 +117,7 @@ def _reduce_in_place(program: Program) -> None:
             first, *others = (each for name, each in operands(node) if name == "tensors")
             if not others and is_spent(first, node, False):
                 node.update_kwarg("in_place", True)
-                node.meta["shares"] = [first]
+                update_meta(node, overwrites=[first])
 
 
 def _overwrite_operands(program: Program) -> None:
@@ -128,7 +134,7 @@ def _overwrite_operands(program: Program) -> None:
             if is_spent(donor, node, index == 0):
                 node.target, name = _OVERWRITING[node.target]
                 node.update_kwarg(name, donor)
-                node.meta["shares"] = [donor]
+                update_meta(node, overwrites=[donor])
                 break
 
 
@@ -147,26 +153,33 @@ def _overlap(program: Program) -> None:
     At most two run at a time, which bounds the memory that they hold.
     """
     graph, previous_gather = program.graph, None
-    for node in [x for x in program.calls() if "axis" in x.meta or x.target is pipeline_ops.pause]:
+    for node in [
+        x for x in program.calls() if meta_of(x).resharding or x.target is pipeline_ops.pause
+    ]:
         if node.target is pipeline_ops.pause:
             previous_gather = None
             continue
         tensors = [each for name, each in operands(node) if name == "tensors"]
         is_of_weights = node.target is collectives.all_gather and all(
-            "role" in x.meta for x in tensors
+            map(is_input_or_working_copy, tensors)
         )
         is_early = (
             is_of_weights
             and previous_gather
-            and previous_gather.meta["backward"] == node.meta["backward"]
+            and meta_of(previous_gather).backward == meta_of(node).backward
         )
-        in_flight = 0 if "shares" in node.meta else sum(each.nbytes for each in node.meta["type"])
+        meta = meta_of(node)
+        results = 0 if meta.overwrites else sum(each.nbytes for each in result_types(node) if each)
+        in_flight = TensorType((results + meta.workspace,), torch.uint8)
         with graph.inserting_before(previous_gather if is_early else node):
             start = program.add(
-                node.target, {**node.kwargs, "sync": False}, None, **_moved_meta(node)
+                node.target,
+                {**node.kwargs, "sync": False},
+                in_flight,
+                meta.timing()._replace(resharding=meta.resharding),
             )
-        start.meta["type"] = TensorType((in_flight + start.meta.pop("workspace"),), torch.uint8)
-        node.target, node.kwargs, node.meta["holds"] = collectives.wait, {"started": start}, tensors
+        node.target, node.kwargs = collectives.wait, {"started": start}
+        update_meta(node, resharding=None, workspace=0, keeps_alive=tensors)
         previous_gather = node if is_of_weights else previous_gather
     _wait_late(graph)
 
@@ -182,7 +195,9 @@ def _wait_late(graph: fx.Graph) -> None:
             needed[0].append(node)
         else:
             overdue = (
-                trains if node.target is pipeline_ops.pause else trains[:-1] * ("axis" in node.meta)
+                trains
+                if node.target is pipeline_ops.pause
+                else trains[:-1] * bool(meta_of(node).resharding)
             )
             for train in [each for each in trains if each in needed or each in overdue]:
                 trains.remove(train)
@@ -190,23 +205,14 @@ def _wait_late(graph: fx.Graph) -> None:
                     node.prepend(each)
 
 
-def _moved_meta(node: fx.Node) -> dict[str, Any]:
-    moved = {
-        key: node.meta.pop(key) for key in ("axis", "nbytes", "copied", "workspace", "converts")
-    }
-    return moved | _timing_of(node)
-
-
-def _timing_of(node: fx.Node) -> dict[str, Any]:
-    return {key: node.meta[key] for key in ("backward", "when") if key in node.meta}
-
-
 def _fuse(program: Program) -> None:
     """Hands each run of ATen operators to Inductor. Collectives and random draws end a run."""
 
     def kind_of(node: fx.Node) -> RunsOn | None:
         call = origin_of(node)[0]
-        is_fusable = isinstance(call.target, OpOverload) and not call.meta.keys() & {"draw", "role"}
+        is_fusable = isinstance(call.target, OpOverload) and not (
+            is_random(call) or meta_of(call).is_working_copy
+        )
         return runs_on(node) if is_fusable and not is_symbolic([*call.kwargs.values()]) else None
 
     runs = [list(run) for kind, run in itertools.groupby(program.graph.nodes, kind_of) if kind]
@@ -234,7 +240,7 @@ def _replace(program: Program, run: Sequence[fx.Node]) -> None:
             for x in outputs
         ]
     )
-    is_dynamic = is_symbolic([each.meta["type"] for each in inputs])
+    is_dynamic = is_symbolic([meta_of(each).type for each in inputs])
     compiled: Callable[..., Any] = torch.compile(fx.GraphModule({}, graph), dynamic=is_dynamic)
 
     def fused(tensors: Sequence[torch.Tensor]) -> Any:
@@ -245,8 +251,7 @@ def _replace(program: Program, run: Sequence[fx.Node]) -> None:
             fused,
             {"tensors": inputs},
             [*map(type_of, outputs)],
-            is_fused=True,
-            **_timing_of(run[0]),
+            meta_of(run[0]).timing()._replace(is_fused=True),
         )
         for index, each in enumerate(outputs):
             each.replace_all_uses_with(program.item(call, index), lambda user: user not in inside)

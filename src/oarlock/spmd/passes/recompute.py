@@ -7,7 +7,16 @@ import torch
 from torch import fx
 
 from oarlock.graph.analysis.layers import enclosing
-from oarlock.graph.program import InputRole, Program, RunsOn, name_of, origin_of, runs_on
+from oarlock.graph.program import (
+    InputRole,
+    Program,
+    RunsOn,
+    meta_of,
+    name_of,
+    origin_of,
+    runs_on,
+    update_meta,
+)
 
 aten = torch.ops.aten
 
@@ -17,7 +26,7 @@ _COSTLY = ("mm", "addmm", "convolution")
 
 def weights_in(program: Program) -> set[fx.Node]:
     """The parameters, and their views and casts."""
-    found = {node for node in program.inputs.values() if node.meta["role"] is InputRole.PARAMETER}
+    found = {node for node in program.inputs.values() if meta_of(node).role is InputRole.PARAMETER}
     for node in program.calls():
         if node.target in _CHEAP and node.kwargs["self"] in found:
             found.add(node)
@@ -35,7 +44,7 @@ def recompute(program: Program, layers: Collection[str], is_selective: bool = Fa
     If it `is_selective`, so are the results of linear layers, convolutions and fused attention.
     """
     layers, forward = set(layers), filter(_is_forward, program.graph.nodes)
-    blocks = {node: enclosing(origin_of(node)[0].meta.get("layer", ""), layers) for node in forward}
+    blocks = {node: enclosing(meta_of(origin_of(node)[0]).layer or "", layers) for node in forward}
     kept = {
         source
         for node, block in blocks.items()
@@ -62,13 +71,13 @@ def is_costly(target: Any) -> bool:
 
 
 def _is_forward(node: fx.Node) -> bool:
-    return node.op == "call_function" and not node.meta.get("backward")
+    return node.op == "call_function" and not meta_of(node).backward
 
 
 def _repeat(program: Program, should: Callable[[fx.Node], bool]) -> None:
     copies: dict[fx.Node, fx.Node] = {}
     order = {node: index for index, node in enumerate(program.graph.nodes)}
-    for user in [node for node in program.calls() if node.meta.get("backward")]:
+    for user in [node for node in program.calls() if meta_of(node).backward]:
         needed, frontier = set(), [user]
         while frontier:
             for source in frontier.pop().all_input_nodes:
@@ -79,7 +88,9 @@ def _repeat(program: Program, should: Callable[[fx.Node], bool]) -> None:
         with program.graph.inserting_before(user):
             for node in sorted(needed, key=order.__getitem__):
                 copies[node] = program.graph.node_copy(node, lambda each: copies.get(each, each))
-                copies[node].meta.update(backward=True, span=user.meta["span"], repeats=node.name)
+                update_meta(
+                    copies[node], backward=True, span=meta_of(user).span, recomputes=node.name
+                )
         for source in user.all_input_nodes:
             user.replace_input_with(source, copies.get(source, source))
     program.remove_unused()

@@ -18,28 +18,33 @@ from oarlock.graph.capture.builder import is_zeros
 from oarlock.graph.kernels import ops, pipeline_ops
 from oarlock.graph.program import (
     InputRole,
+    NodeMeta,
     Outputs,
     Program,
     RunsOn,
     TensorType,
+    Value,
     is_item,
+    is_random,
+    meta_of,
     name_of,
     origin_of,
     result_types,
+    role_of,
     runs_on,
     type_of,
+    update_meta,
 )
 from oarlock.graph.sizes import Size, quotient
 from oarlock.spmd.placement import PARTIAL, REPLICATED, GroupedShard, MeshCoordinate, Placement
 from oarlock.spmd.rules.rule import LocalCall, OperatorStrategy
-from oarlock.spmd.use_def import UseDefGraph, Value, type_of_value
+from oarlock.spmd.use_def import UseDefGraph, type_of_value
 
 aten = torch.ops.aten
 
 _LIKELIHOOD_LOSSES = (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 #: BatchNorm's operators that take sums over the batch.
 _NORMALISING = (ops.channel_statistics, ops.normalize_backward)
-_WHERE = ("backward", "layer", "span")
 
 
 class SampleMixingError(PlanError):
@@ -57,7 +62,7 @@ def with_separable_sums(program: Program) -> Program:
     """A copy, in which a loss's count of tokens and the terms of a tied gradient stand alone."""
     program = program.copy()
     for node in list(program.calls()):
-        where = {key: node.meta[key] for key in _WHERE if key in node.meta}
+        where = meta_of(node).position()
         with program.graph.inserting_before(node):
             if node.target in _LIKELIHOOD_LOSSES and node.kwargs["reduction"]:
                 for item in [each for each in node.users if each.args[1] == 1]:
@@ -65,16 +70,16 @@ def with_separable_sums(program: Program) -> Program:
                         name: node.kwargs[name] for name in ("target", "weight", "ignore_index")
                     }
                     given["dtype"] = type_of(item).dtype
-                    total = program.add(ops.total_weight, given, type_of(item), **where)
+                    total = program.add(ops.total_weight, given, type_of(item), where)
                     program.replace(item, total)
             elif node.target is ops.add_rows and not is_zeros(table := node.kwargs["table"]):  # type: ignore[arg-type]
                 type = type_of(node)
                 blank = {"size": [*type.shape], "fill_value": 0, "dtype": type.dtype}
                 blank["device"] = torch.device(program.device_type)
-                zeros = program.add(aten.full.default, blank, type, **where)
-                rows = program.add(ops.add_rows, {**node.kwargs, "table": zeros}, type, **where)
+                zeros = program.add(aten.full.default, blank, type, where)
+                rows = program.add(ops.add_rows, {**node.kwargs, "table": zeros}, type, where)
                 terms = {"self": table, "other": rows, "alpha": 1}
-                program.replace(node, program.add(aten.add.Tensor, terms, type, **where))
+                program.replace(node, program.add(aten.add.Tensor, terms, type, where))
     program.remove_unused()
     return program
 
@@ -122,10 +127,10 @@ class _Rewriter:
         program, (results, gradients, updates) = self._program, self._use_def.program.outputs
         program.device_type = self._use_def.program.device_type
         for node in self._use_def.inputs:
-            made = program.add_input(node.meta["key"], node.meta["role"], type_of(node))
+            made = program.add_input(meta_of(node).key, role_of(node), type_of(node))
             self._made[node, 0] = REPLICATED, made
-            self._prologue.update([made] * (node.meta["role"] is InputRole.BATCH))
-            self._with_weights.update([made] * (node.meta["role"] is InputRole.PARAMETER))
+            self._prologue.update([made] * (meta_of(node).role is InputRole.BATCH))
+            self._with_weights.update([made] * (meta_of(node).role is InputRole.PARAMETER))
         ending, summed = {*results, *updates.values()}, {*gradients.values(), *self._terms}
         finals = {}
         for node in self._use_def.program.graph.nodes:
@@ -161,19 +166,19 @@ class _Rewriter:
             each and each._replace(shape=self._coordinate.shape(each.shape, (placement,)))
             for each, placement in zip(result_types(node), strategy.outputs, strict=True)
         ]
-        is_single = isinstance(node.meta["type"], TensorType)
-        meta = {key: value for key, value in node.meta.items() if key != "type"}
+        is_single = isinstance(meta_of(node).type, TensorType)
+        meta = meta_of(node)
         if not waits and _is_cast_of_parameter(target, arguments):
             self._made[node, 0] = REPLICATED, self._working_copy(arguments, types[0], meta)
             return
-        made = self._program.add(target, arguments, types[0] if is_single else types, **meta)
+        made = self._program.add(target, arguments, types[0] if is_single else types, meta)
         values = [made] if is_single else [self._program.item(made, i) for i in range(len(types))]
         for index, pair in enumerate(zip(strategy.outputs, values, strict=True)):
             self._made[node, index] = pair
         if not self._with_weights.isdisjoint(operands):
             self._with_weights.update(values)
         if waits:
-            made.meta["when"] = RunsOn.LAST
+            update_meta(made, runs_on=RunsOn.LAST)
         elif strategy == op.replicated:
             self._classify(made, operands, values)
 
@@ -184,8 +189,8 @@ class _Rewriter:
         )
         if not self._own.isdisjoint(operands):
             self._own.update(values)
-        elif self._count > 1 and (is_prologue or "draw" in made.meta):
-            made.meta["when"] = RunsOn.FIRST
+        elif self._count > 1 and (is_prologue or is_random(made)):
+            update_meta(made, runs_on=RunsOn.FIRST)
             self._prologue.update(values)
 
     def _must_wait(self, user: fx.Node, value: Value, wanted: Placement) -> bool:
@@ -241,26 +246,29 @@ class _Rewriter:
     def _scaled(self, node: fx.Node, factor: float, beside: fx.Node) -> fx.Node:
         return self._once(aten.mul.Tensor, {"self": node, "other": factor}, type_of(node), beside)
 
-    def _working_copy(self, arguments: dict[str, Any], type: Any, meta: dict[str, Any]) -> fx.Node:
+    def _working_copy(self, arguments: dict[str, Any], type: Any, meta: NodeMeta) -> fx.Node:
         """A weight is cast once a step, and the cast is what ZeRO gathers."""
         if (key := (arguments["self"], type)) not in self._converted:
-            meta |= {"when": RunsOn.FIRST, "role": InputRole.PARAMETER, "backward": False}
+            meta = meta._replace(runs_on=RunsOn.FIRST, is_working_copy=True, backward=False)
             with self._program.graph.inserting_after(arguments["self"]):  # to be gathered early
-                made = self._program.add(aten._to_copy.default, arguments, type, **meta)
+                made = self._program.add(aten._to_copy.default, arguments, type, meta)
             self._converted[key] = made
             self._with_weights.add(made)
         return self._converted[key]
 
     def _once(
-        self, target: Any, arguments: dict[str, Any], type: TensorType, beside: fx.Node, **meta: Any
+        self,
+        target: Any,
+        arguments: dict[str, Any],
+        type: TensorType,
+        beside: fx.Node,
+        when: RunsOn = RunsOn.EVERY,
     ) -> fx.Node:
         if (key := (target, *arguments.values())) not in self._converted:
-            where = {"backward": False, "layer": "", "span": 0} | {
-                name: beside.meta[name] for name in _WHERE if name in beside.meta
-            }
-            self._converted[key] = made = self._program.add(
-                target, arguments, type, **where, **meta
+            where = (
+                meta_of(beside).position()._replace(layer=meta_of(beside).layer or "", runs_on=when)
             )
+            self._converted[key] = made = self._program.add(target, arguments, type, where)
             self._with_weights.update([made] * (made.all_input_nodes[0] in self._with_weights))
         return self._converted[key]
 
@@ -269,7 +277,7 @@ class _Rewriter:
         first = next((x for x in waiting if x.target not in pipeline_ops.COLLECTING), node)
         return (
             f"The step cannot run in {int(self._count)} micro-batches: {name_of(first.target)} in "
-            f"{first.meta.get('layer') or 'forward or the loss'} needs all rows of the batch, "
+            f"{meta_of(first).layer or 'forward or the loss'} needs all rows of the batch, "
             "and the gradients depend on it. Use one micro-batch, with gradient_merge if each part "
             "of the batch may have a loss of its own."
         )
@@ -278,7 +286,7 @@ class _Rewriter:
 def _is_cast_of_parameter(target: Any, arguments: Mapping[str, Any]) -> bool:
     if target is not aten._to_copy.default or (source := arguments["self"]).op != "placeholder":
         return False
-    return source.meta["role"] is InputRole.PARAMETER
+    return meta_of(source).role is InputRole.PARAMETER
 
 
 def _ancestors(*nodes: fx.Node) -> set[fx.Node]:

@@ -9,20 +9,25 @@ import bisect
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import fx
 
 from oarlock.graph.analysis.layers import Layers, forward_calls, parameters_read
 from oarlock.graph.kernels import pipeline_ops
 from oarlock.graph.program import (
+    Arrival,
+    NodeMeta,
     Outputs,
     Program,
     RunsOn,
     is_item,
+    meta_of,
     origin_of,
+    role_of,
     runs_on,
     type_of,
+    update_meta,
 )
 from oarlock.spmd.passes.recompute import weights_in
 from oarlock.spmd.placement import REPLICATED, Placements
@@ -53,7 +58,7 @@ class Chunks:
         spans, unread, begun = [0], dict(owners), set()
         for node in forward_calls(program):
             wanted = [unread.pop(key) for key in parameters_read(node) if key in unread]
-            span, layer = node.meta["span"], layers.index_of(node)
+            span, layer = meta_of(node).span, layers.index_of(node)
             if wanted and layer not in begun:
                 span = max(layers.first_spans[layer], spans[-1])
             begun.update([layer] * bool(wanted))
@@ -66,7 +71,7 @@ class Chunks:
         return 2 * len(self.first_spans)
 
     def index_of(self, node: fx.Node) -> int:
-        return bisect.bisect(self.first_spans, node.meta["span"]) - 1
+        return bisect.bisect(self.first_spans, meta_of(node).span) - 1
 
     def section_of(self, chunk: int, is_backward: bool) -> int:
         """Sections are numbered in the order in which a micro-batch meets them."""
@@ -74,14 +79,6 @@ class Chunks:
 
     def stage_of(self, section: int) -> int:
         return min(section, self.closing - 1 - section) % self.stages
-
-
-class Arrival(NamedTuple):
-    """On a `recv`: in which section of which stage the value is sent, and its place in line."""
-
-    section: int
-    stage: int
-    order: int
 
 
 def free_nodes(program: Program, owned: Collection[str]) -> set[fx.Node]:
@@ -117,7 +114,7 @@ class _Routing:
             if is_item(node) and node not in self.free:
                 self.locations[node] = self.locations[origin_of(node)[0]]
             elif node.op == "call_function" and node not in self.free:
-                own = chunks.section_of(chunks.index_of(node), node.meta["backward"])
+                own = chunks.section_of(chunks.index_of(node), meta_of(node).backward)
                 section = max(section, own)
                 self.locations[node] = section, chunks.stage_of(section)
         #: For a value and another stage, the first section there that reads it.
@@ -179,7 +176,7 @@ class _Stage:
         )
         for key, node in whole.inputs.items():
             if routing.has(node, stage):
-                self._adopt(node, self._program.add_input(key, node.meta["role"], type_of(node)))
+                self._adopt(node, self._program.add_input(key, role_of(node), type_of(node)))
         work, sends = defaultdict(list), defaultdict(list)
         for node in whole.calls():
             if node not in routing.free and routing.has(node, stage):
@@ -190,7 +187,7 @@ class _Stage:
             if routing.has(value, stage):
                 sends[routing.locations[value][0]].append((value, target))
         # Working copies come first, so that a gather can start early.
-        casts = (node for node in whole.calls() if "role" in node.meta)
+        casts = (node for node in whole.calls() if meta_of(node).is_working_copy)
         work[OPENING] = [x for x in casts if x.all_input_nodes[0] in self._copies]
         trains = bool(whole.outputs.gradients)
         sections = range(chunks.closing if trains else chunks.closing // 2)
@@ -224,9 +221,8 @@ class _Stage:
 
     def _copy(self, node: fx.Node) -> None:
         copy = self._program.graph.node_copy(node, self._copies.__getitem__)
-        copy.meta["backward"] = self._is_backward
-        if "role" in copy.meta and copy.all_input_nodes[0].op != "placeholder":
-            del copy.meta["role"]
+        is_own = meta_of(node).is_working_copy and copy.all_input_nodes[0].op == "placeholder"
+        update_meta(copy, backward=self._is_backward, is_working_copy=is_own)
         self._adopt(node, copy)
 
     def _receive(self, value: fx.Node) -> None:
@@ -236,7 +232,7 @@ class _Stage:
         )
         placements = self._placements(value)
         made = self._add(pipeline_ops.recv, {"stage": source}, type_of(value), [], placements, when)
-        made.meta["arrival"] = Arrival(section, source, self._routing.order[value])
+        update_meta(made, arrival=Arrival(section, source, self._routing.order[value]))
         self._copies[value] = made
 
     def _adopt(self, node: fx.Node, copy: fx.Node) -> None:
@@ -254,8 +250,8 @@ class _Stage:
         output: Placements | None,
         when: RunsOn,
     ) -> fx.Node:
-        meta = {} if when is RunsOn.EVERY else {"when": when}
-        node = self._program.add(target, arguments, type, backward=self._is_backward, **meta)
+        meta = NodeMeta(backward=self._is_backward, runs_on=when)
+        node = self._program.add(target, arguments, type, meta)
         for axis, strategies in enumerate(self._axes):
             result = REPLICATED if output is None else output[axis]
             strategies[node.name] = OperatorStrategy(

@@ -12,11 +12,11 @@ from oarlock.comm import world
 from oarlock.comm.api import collectives
 from oarlock.compat.graph.block import Block
 from oarlock.compat.graph.building import program_guard
+from oarlock.compat.graph.metadata import Phase, StaticMeta, static_meta
 from oarlock.compat.graph.program import ROWS, StaticProgram
 from oarlock.compat.graph.record import record
-from oarlock.compat.graph.tracer import Phase
 from oarlock.compat.layers.training.backward import parameter_gradients
-from oarlock.graph.program import Message, is_item, nodes_in
+from oarlock.graph.program import Message, is_item, nodes_in, result_types, type_of, update_meta
 from oarlock.parallel.replica_checks.compare import ReplicaCheck
 
 
@@ -34,12 +34,12 @@ def average_over_ranks(
     program: StaticProgram, startup: StaticProgram, rank: int, size: int
 ) -> None:
     for node in checked_gradients(block := program.global_block()):
-        sources = {each.meta["name"]: each for each in nodes_in(node.kwargs["sources"])}
+        sources = {static_meta(each).name: each for each in nodes_in(node.kwargs["sources"])}
         parameters = {name: each for name, each in sources.items() if block.var(name).persistable}
         check = ReplicaCheck("Every trainer must run the startup program, and set or load alike.")
         mean = exchange_after(block, node, c_allreduce_mean, parameters=parameters, check=check)
-        nbytes = sum(each.nbytes for each in mean.meta["type"])
-        mean.meta["message"] = Message("all_reduce", tuple(range(size)), nbytes)
+        nbytes = sum(each.nbytes for each in result_types(mean) if each)
+        update_meta(mean, message=Message("all_reduce", tuple(range(size)), nbytes))
     with program_guard(startup):
         arguments = {"tensors": startup.all_parameters(), "rank": rank, "size": size}
         record(c_broadcast, (), arguments, [], effect=True)
@@ -51,13 +51,17 @@ def exchange_after(
     """What read that operator's gradients now reads `exchange(gradients, rows, **more)`."""
     gradients = sorted(filter(is_item, node.users), key=lambda each: each.args[1])  # type: ignore[arg-type, return-value]
     node.prepend(rows := block.read(ROWS))
-    meta = {key: node.meta[key] for key in ("site", "layer", "phase", "backward")}
-    meta |= {"op": exchange.__name__, "type": [each.meta["type"] for each in gradients]}
+    like, types = static_meta(node), [*map(type_of, gradients)]
+    meta = StaticMeta(exchange.__name__, site=like.site, layer=like.layer, phase=like.phase)
     with block.body.graph.inserting_before(max(gradients).next):
-        mean = block.add(exchange, (), {"gradients": gradients, "rows": rows, **more}, **meta)
+        mean = block.add(exchange, (), {"gradients": gradients, "rows": rows, **more}, types, meta)
         for index, old in enumerate(gradients):
             new = block.add(
-                operator.getitem, (mean, index), {}, **old.meta | {"phase": Phase.BACKWARD}
+                operator.getitem,
+                (mean, index),
+                {},
+                types[index],
+                static_meta(old)._replace(phase=Phase.BACKWARD),
             )
             old.replace_all_uses_with(new, lambda user: user is not mean)
             block.values |= {name: new for name, each in block.values.items() if each is old}

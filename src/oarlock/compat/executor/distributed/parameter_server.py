@@ -11,10 +11,11 @@ from oarlock.base.errors import UsageError
 from oarlock.compat.executor.distributed.collective import checked_gradients, exchange_after
 from oarlock.compat.graph.block import Block
 from oarlock.compat.graph.building import program_guard
+from oarlock.compat.graph.metadata import Phase, static_meta
 from oarlock.compat.graph.program import SCOPE, StaticProgram, held_in, store
 from oarlock.compat.graph.record import record
 from oarlock.compat.graph.scope import Scope
-from oarlock.compat.graph.tracer import Phase, marking
+from oarlock.compat.graph.tracer import marking
 from oarlock.compat.graph.variable import Parameter
 from oarlock.compat.layers.tables import OpenTable, table_of
 from oarlock.graph.program import nodes_in
@@ -130,7 +131,7 @@ def exchange_changes(replica: ProgramReplica) -> None:
 
 
 def _sources(backward: fx.Node) -> list[str]:
-    return [each.meta["name"] for each in nodes_in(backward.kwargs["sources"])]
+    return [static_meta(each).name for each in nodes_in(backward.kwargs["sources"])]
 
 
 def _stepped_in(block: Block) -> list[str]:
@@ -140,5 +141,5 @@ def _stepped_in(block: Block) -> list[str]:
         name
         for name, node in block.body.inputs.items()
         if isinstance(variable := block.var(name), Parameter)
-        or (variable.persistable and any(each.meta.get("phase") in late for each in node.users))
+        or (variable.persistable and any(static_meta(each).phase in late for each in node.users))
     ]

@@ -17,15 +17,15 @@ from oarlock.comm.reduce_op import ReduceOp
 from oarlock.compat.executor.distributed.rank_layout import RankLayout
 from oarlock.compat.executor.inputs import Feeds, Inputs, state_in, state_names
 from oarlock.compat.executor.selection import Selection
+from oarlock.compat.graph.metadata import Phase, static_meta
 from oarlock.compat.graph.program import DEVICE, StaticProgram, held_in
 from oarlock.compat.graph.scope import Scope
 from oarlock.compat.graph.subgraphs import function_of, key_of, needed_for, part, reached_from
-from oarlock.compat.graph.tracer import Phase
 from oarlock.compat.graph.variable import Parameter
 from oarlock.compat.layers import kernels
 from oarlock.compat.layers.training.backward import backward, tap
 from oarlock.compat.layers.training.clip import squared_norms
-from oarlock.graph.program import InputRole, nodes_in, origin_of
+from oarlock.graph.program import InputRole, meta_of, nodes_in, origin_of
 from oarlock.planner.strategy import Strategy
 from oarlock.runtime.runner import Runner
 from oarlock.runtime.state.model_state import ModelState
@@ -120,9 +120,9 @@ class Partitioned:
         differentiated = [node for node in nodes if node.target is backward]
         late = reached_from(differentiated, nodes)
         _check(selection, differentiated, late)
-        roots = (x for x in nodes if x.meta.get("role") in (InputRole.BATCH, InputRole.PARAMETER))
+        roots = (x for x in nodes if meta_of(x).role in (InputRole.BATCH, InputRole.PARAMETER))
         early = reached_from(roots, nodes) - late
-        self._head = selection.head_for(x for x in early if x.meta.get("phase") is Phase.FORWARD)
+        self._head = selection.head_for(x for x in early if static_meta(x).phase is Phase.FORWARD)
         #: The name of the parameter of each gradient.
         self._gradients: dict[fx.Node, str] = {}
         self._loss: str | None = None
@@ -159,7 +159,7 @@ class Partitioned:
             carried[key_of(node)] = torch.zeros_like(state[name]) if gradient is None else gradient
         results, updates = self._tail(fed | state | carried)
         for index, node in enumerate(self._selection.results):
-            like = held.get(self._gradients.get(node) or self._layout_owner(node.meta.get("key")))
+            like = held.get(self._gradients.get(node) or self._layout_owner(meta_of(node).key))
             if isinstance(like, DTensor):
                 results[index] = on_every_rank(_laid_out_like(like, results[index]))
         return results, updates
@@ -180,7 +180,9 @@ class Partitioned:
         """An operator outside any guard goes with the one before it."""
         stages, stage = {}, 0
         for node in self._head:
-            stages[node] = stage = self._rank_layout.stages.get(node.meta.get("stage", -1), stage)
+            if (number := static_meta(node).stage) is not None:
+                stage = self._rank_layout.stages.get(number, stage)
+            stages[node] = stage
         return stages
 
     def _started(self, scope: Scope) -> Runner:
@@ -190,10 +192,10 @@ class Partitioned:
         owners: dict[str, int] = {}
         for node in (each for each in self._head if each.target is not tap):
             for source in node.all_input_nodes:
-                owners.setdefault(source.meta.get("name", ""), self._stages[node])
+                owners.setdefault(static_meta(source).name, self._stages[node])
         for node in needed_for(self._head, self._selection.nodes):
-            if node.meta.get("role") in (InputRole.PARAMETER, InputRole.BUFFER):
-                value = held_in(scope, name := node.meta["key"]).whole().to(self._device)
+            if meta_of(node).role in (InputRole.PARAMETER, InputRole.BUFFER):
+                value = held_in(scope, name := meta_of(node).key).whole().to(self._device)
                 self._model.hold(name, self._annotated(name, value, owners.get(name, 0)))
         trained = [self._model.held()[name] for name in self._gradients.values()]
         pipeline = {"enable": True, "accumulate_steps": self._program.micro_batches}
@@ -271,27 +273,27 @@ def _laid_out_like(like: Tensor, piece: Tensor) -> DTensor:
 
 
 def _check(selection: Selection, differentiated: Sequence[fx.Node], late: set[fx.Node]) -> None:
-    calls = [each for each in selection.nodes if "op" in each.meta]
-    after_update = itertools.dropwhile(lambda x: x.meta["phase"] is not Phase.OPTIMIZE, calls)
+    calls = [each for each in selection.nodes if static_meta(each).op]
+    after_update = itertools.dropwhile(lambda x: static_meta(x).phase is not Phase.OPTIMIZE, calls)
     read_late = (
         x
         for each in after_update
-        if each.meta["phase"] is Phase.FORWARD
+        if static_meta(each).phase is Phase.FORWARD
         for x in each.all_input_nodes
     )
-    names = [*(x.meta.get("name", "") for x in read_late), *selection.updates]
+    names = [*(static_meta(x).name for x in read_late), *selection.updates]
     touched = map(selection.block.find, names if differentiated else ())
     faults = {
         "operators of its own on weights that it trains": any(
             isinstance(each, Parameter) and each.trainable for each in touched
         ),
-        "sequences": any(each.meta.get("key", "").endswith("@LOD") for each in selection.nodes),
+        "sequences": any(meta_of(each).key.endswith("@LOD") for each in selection.nodes),
         "cond or while_loop": any("blocks" in each.kwargs for each in calls),
         "other gradients than those of one minimize": differentiated[1:]
-        or any(x.kwargs["blocked"] or not x.meta["of_parameters"] for x in differentiated),
+        or any(x.kwargs["blocked"] or not static_meta(x).of_parameters for x in differentiated),
         "error_clip": any(x.target is tap and x.kwargs["bounds"] for x in selection.nodes),
         "operators of its own on gradients": any(
-            x in late and x.meta["phase"] is Phase.FORWARD for x in calls
+            x in late and static_meta(x).phase is Phase.FORWARD for x in calls
         ),
     }
     if found := [fault for fault, is_there in faults.items() if is_there]:

@@ -9,8 +9,8 @@ from oarlock.base.words import counted
 from oarlock.comm import world
 from oarlock.compat.executor.selection import Selection
 from oarlock.compat.graph.block import Block
-from oarlock.compat.graph.tracer import Phase
-from oarlock.graph.program import InputRole
+from oarlock.compat.graph.metadata import Phase, static_meta
+from oarlock.graph.program import InputRole, meta_of
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class RankLayout:
             return None
         if len(counts) > 1:
             raise ArgumentError(f"Every split must have one num_partitions, not {sorted(counts)}.")
-        if places > 1 or any("message" in each.meta for each in selection.nodes):
+        if places > 1 or any(meta_of(each).message for each in selection.nodes):
             raise ArgumentError(
                 "A program with split or stages is data parallel by itself, over the ranks left. "
                 "Drop with_data_parallel and the transpiler, and feed all ranks the whole batch."
@@ -48,5 +48,5 @@ class RankLayout:
 
 
 def stage_numbers(block: Block) -> list[int]:
-    forward = (each for each in block.body.graph.nodes if each.meta.get("phase") is Phase.FORWARD)
-    return sorted({x.meta["stage"] for x in forward if x.meta.get("stage") is not None}) or [0]
+    forward = (each for each in block.body.graph.nodes if static_meta(each).phase is Phase.FORWARD)
+    return sorted({stage for x in forward if (stage := static_meta(x).stage) is not None}) or [0]

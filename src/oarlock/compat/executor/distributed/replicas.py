@@ -11,13 +11,13 @@ from torch import Tensor, fx
 from oarlock.base.errors import ArgumentError, UsageError
 from oarlock.compat.executor.inputs import Feeds, Inputs, is_batched, state_in, state_names
 from oarlock.compat.executor.selection import Selection
+from oarlock.compat.graph.metadata import Phase, static_meta
 from oarlock.compat.graph.program import DEVICE, ROWS
 from oarlock.compat.graph.scope import Scope
 from oarlock.compat.graph.sequences import Sequences
 from oarlock.compat.graph.state import lod_key
 from oarlock.compat.graph.subgraphs import function_of, key_of, part, reached_from
-from oarlock.compat.graph.tracer import Phase
-from oarlock.graph.program import InputRole, nodes_in, origin_of
+from oarlock.graph.program import InputRole, meta_of, nodes_in, origin_of
 
 
 class InProcessReplicas:
@@ -27,11 +27,11 @@ class InProcessReplicas:
         self._devices, self._averages = devices, averages
         self._feeds, self._names = Feeds(selection), state_names(selection)
         nodes = selection.nodes
-        backward = [node for node in nodes if node.meta.get("of_parameters")]
-        self._fed = reached_from((x for x in nodes if x.meta.get("role") is InputRole.BATCH), nodes)
+        backward = [node for node in nodes if static_meta(node).of_parameters]
+        self._fed = reached_from((x for x in nodes if meta_of(x).role is InputRole.BATCH), nodes)
         late = reached_from(backward, nodes).difference(backward)
         head = selection.head_for([*backward, *(self._fed - late)])
-        if any(each.meta.get("phase") is Phase.OPTIMIZE for each in head):
+        if any(static_meta(each).phase is Phase.OPTIMIZE for each in head):
             raise UsageError("Replicas need all gradients before the first update.")
         tail = selection.without(head)
         self._carried = selection.carried(head, tail)
@@ -44,9 +44,9 @@ class InProcessReplicas:
             for k, x in selection.updates.items()
             if k in self._names and x in self._fed and x in head
         }
-        statistics = (x for each in head if each.meta.get("effect") for x in each.all_input_nodes)
+        statistics = (x for each in head if static_meta(each).effect for x in each.all_input_nodes)
         self._statistics = {
-            x.meta["key"] for x in statistics if x.meta.get("role") is InputRole.PARAMETER
+            meta_of(x).key for x in statistics if meta_of(x).role is InputRole.PARAMETER
         }
 
     def __call__(self, feed: Any, scope: Scope) -> tuple[list[Any], Mapping[str, Tensor]]:

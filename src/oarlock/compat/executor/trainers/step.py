@@ -12,12 +12,13 @@ from oarlock.compat.executor.inputs import Feeds, Inputs, state_in, state_names
 from oarlock.compat.executor.rewrites import lookups_of_feeds, rewritten
 from oarlock.compat.executor.selection import Selection
 from oarlock.compat.executor.trainers.progress import ProgressReporter
+from oarlock.compat.graph.metadata import Phase, static_meta
 from oarlock.compat.graph.program import ROWS, SCOPE, store
 from oarlock.compat.graph.scope import Scope
 from oarlock.compat.graph.subgraphs import function_of, key_of, part, reached_from
-from oarlock.compat.graph.tracer import Phase
 from oarlock.compat.layers.tables import sparse_lookup
 from oarlock.data.batches import Batch
+from oarlock.graph.program import meta_of
 from oarlock.sparse.rows import CPU
 
 
@@ -85,9 +86,9 @@ class _Subgraph:
 def _serialized(selection: Selection) -> set[fx.Node]:
     """The first update and all after it, and whatever depends on a variable that is assigned."""
     nodes = selection.nodes
-    assigned = (x for x in nodes if x.op == "placeholder" and x.meta["key"] in selection.updates)
+    assigned = (x for x in nodes if x.op == "placeholder" and meta_of(x).key in selection.updates)
     calls = (each for each in nodes if each.op != "placeholder")
-    after = itertools.dropwhile(lambda each: each.meta.get("phase") is not Phase.OPTIMIZE, calls)
+    after = itertools.dropwhile(lambda each: static_meta(each).phase is not Phase.OPTIMIZE, calls)
     return reached_from([*assigned, *after], nodes)
 
 

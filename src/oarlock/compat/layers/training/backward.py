@@ -12,10 +12,11 @@ from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError
 from oarlock.compat.graph.appending import own
 from oarlock.compat.graph.block import Block, stopped
 from oarlock.compat.graph.building import program_guard
+from oarlock.compat.graph.metadata import Phase, StaticMeta, static_meta, update_static_meta
 from oarlock.compat.graph.program import StaticProgram
 from oarlock.compat.graph.record import record
 from oarlock.compat.graph.state import adopted, type_of
-from oarlock.compat.graph.tracer import Phase, marking
+from oarlock.compat.graph.tracer import marking
 from oarlock.compat.graph.variable import Variable
 from oarlock.graph._torch import unchecked_grad
 from oarlock.graph.program import is_item, nodes_in, origin_of, result_types
@@ -105,16 +106,16 @@ def check_flags_unchanged(block: Block) -> None:
 def is_scaled_gradient(node: fx.Node) -> bool:
     """Whether it is a gradient, times some number."""
     source, index = origin_of(node)
-    if "gradients" in source.kwargs and source.meta.get("op") != "clip_by_value":
+    if "gradients" in source.kwargs and static_meta(source).op != "clip_by_value":
         return is_scaled_gradient(nodes_in(source.kwargs["gradients"])[index])
-    scales = source.meta.get("op") in _SCALINGS and not source.kwargs.get("bias")
+    scales = static_meta(source).op in _SCALINGS and not source.kwargs.get("bias")
     return source.target is backward or (
         scales and any(map(is_scaled_gradient, source.all_input_nodes))
     )
 
 
 def parameter_gradients(block: Block) -> list[fx.Node]:
-    return [node for node in block.body.graph.nodes if node.meta.get("of_parameters")]
+    return [node for node in block.body.graph.nodes if static_meta(node).of_parameters]
 
 
 def with_gradient_of(program: StaticProgram, name: str) -> StaticProgram:
@@ -127,8 +128,10 @@ def with_gradient_of(program: StaticProgram, name: str) -> StaticProgram:
     node.update_kwarg("sources", [*sources, value])
     _tap(block, variable)
     with block.body.graph.inserting_after(node):
-        meta = {"type": variable.tensor_type, "name": name + SUFFIX}
-        block.values[name + SUFFIX] = block.add(operator.getitem, (node, len(sources)), {}, **meta)
+        type, meta = variable.tensor_type, StaticMeta(name=name + SUFFIX)
+        block.values[name + SUFFIX] = block.add(
+            operator.getitem, (node, len(sources)), {}, type, meta
+        )
     block.declare(Variable(block, name + SUFFIX, variable.tensor_type))
     return program
 
@@ -198,9 +201,9 @@ def _tap(block: Block, variable: Variable) -> None:
     node, clip = block.read(variable.name), variable.error_clip
     tapped = next((each for each in node.users if each.target is tap), None)
     tapped = tapped or block.put_after(node, tap, bounds=clip and [clip.min, clip.max])
-    tapped.meta["is_tap"] = True
+    update_static_meta(tapped, is_tap=True)
     node.replace_all_uses_with(
-        tapped, lambda x: not (x is tapped or is_item(x) or x.meta.get("phase") is Phase.OPTIMIZE)
+        tapped, lambda x: not (x is tapped or is_item(x) or static_meta(x).phase is Phase.OPTIMIZE)
     )
 
 

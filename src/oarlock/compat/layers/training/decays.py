@@ -12,8 +12,9 @@ from torch import Tensor
 from oarlock.base.errors import ArgumentError
 from oarlock.base.mode import in_dynamic_mode
 from oarlock.compat.graph.building import current_block
+from oarlock.compat.graph.metadata import Phase
 from oarlock.compat.graph.record import record
-from oarlock.compat.graph.tracer import Phase, marking
+from oarlock.compat.graph.tracer import marking
 from oarlock.compat.graph.variable import Value, Variable
 from oarlock.compat.layers.creation import create_global_var, increment
 from oarlock.graph.program import TensorType

@@ -15,10 +15,11 @@ from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError, un
 from oarlock.compat.graph import names
 from oarlock.compat.graph.block import Operator
 from oarlock.compat.graph.building import current_block, program_guard
+from oarlock.compat.graph.metadata import Phase
 from oarlock.compat.graph.program import StaticProgram
 from oarlock.compat.graph.record import record
 from oarlock.compat.graph.state import TENSOR_NAMES, persistable, type_of
-from oarlock.compat.graph.tracer import Phase, marking
+from oarlock.compat.graph.tracer import marking
 from oarlock.compat.graph.variable import Value, Variable
 from oarlock.compat.layers.creation import fill_constant
 from oarlock.compat.layers.tables import table_of, update_table
