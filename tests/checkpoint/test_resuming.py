@@ -114,7 +114,7 @@ def damage(folder):
     file.write_bytes(file.read_bytes()[:-1] + b"!")
 
 
-def test_it_keeps_the_last_few_and_passes_over_damage(ranks, tmp_path):
+def test_it_keeps_the_last_few_and_skips_damage(ranks, tmp_path):
     def on_each_rank():
         own = dist.shard_tensor(torch.zeros(4), dist.ProcessMesh([0, 1]), [dist.Shard(0)])
         checkpointer = dist.Checkpointer(tmp_path, {"w": own, "note": None}, keep=2)
@@ -159,7 +159,7 @@ def test_it_never_starts_afresh_or_mixes_runs_in_silence(tmp_path):
         own.save(5)
     assert own.steps() == [50]
     damage(own.path(50))
-    with pytest.warns(UserWarning, match="Passing"), pytest.raises(OSError, match="No checkpoint"):
+    with pytest.warns(UserWarning, match="Skipping"), pytest.raises(OSError, match="No checkpoint"):
         dist.Checkpointer(tmp_path, w=(w := torch.zeros(2))).resume()
     assert not w.any()
     with pytest.raises(ValueError, match="kepe is not a setting"):

@@ -1,1 +1,1 @@
-"""The ground floor. `errors`, `flags`, `environment`, `host` and `jobdir` load without torch."""
+"""This is the lowest layer. `errors`, `flags`, `environment`, `host` and `jobdir` need no torch."""

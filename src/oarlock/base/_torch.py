@@ -1,4 +1,4 @@
-"""This room's use of PyTorch's private interfaces. Tried on 2.11, 2.13 and 2.14."""
+"""This module holds the package's uses of PyTorch's private interfaces, tried on 2.11 to 2.14."""
 
 import functools
 import multiprocessing
@@ -15,13 +15,16 @@ from oarlock.base.errors import NotFiniteError
 
 
 def tensors_in(tree: object) -> list[torch.Tensor]:
-    """The tensors anywhere in nested tuples, lists, dicts and model outputs."""
+    """Return the tensors anywhere in nested tuples, lists, dicts and model outputs."""
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 @functools.cache
 def written_arguments(operator: Any) -> tuple[tuple[int, str], ...]:
-    """The places and names of those that it writes to. Batch norm's schema leaves out its own."""
+    """Return the positions and names of the arguments that the operator writes to.
+
+    Batch norm writes to its running statistics, although its schema does not say so.
+    """
     is_batch_norm = "batch_norm" in operator.name() and "backward" not in operator.name()
     return tuple(
         (index, each.name)
@@ -39,19 +42,19 @@ def written_by(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
 
 
 def attach_hooks_again(leaf: torch.Tensor) -> None:
-    """A swap of two tensors leaves them in the Python object, where autograd does not look."""
+    """Register a leaf's hooks again. Swapping two tensors leaves them where autograd cannot see."""
     for table in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if hooks := getattr(leaf, table):
             setattr(leaf, table, hooks)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Runs `callback` at the end of the backward pass now under way."""
+    """Run `callback` at the end of the backward pass that is now under way."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def current_backward() -> int:
-    """A number for the innermost backward pass under way; -1 outside any."""
+    """Return a number for the innermost backward pass under way, or -1 outside any."""
     return int(torch._C._current_graph_task_id())
 
 
@@ -60,22 +63,22 @@ def in_backward() -> bool:
 
 
 def ignoring_subclasses() -> AbstractContextManager[None]:
-    """Inside, no tensor's `__torch_function__` is called."""
+    """This context manager keeps every tensor's `__torch_function__` from being called."""
     return torch._C.DisableTorchFunctionSubclass()
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`torch.compiler.disable` as a decorator would import the compiler for everyone."""
+    """Hide a function from `torch.compile`, without importing the compiler if it is unused."""
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    """It grows whenever the tensor is changed in place."""
+    """Return the counter that grows whenever the tensor is changed in place."""
     return tensor._version
 
 
 def is_loader_worker() -> bool:
-    """It is true from the process's start, which `get_worker_info` is not."""
+    """Return whether this is a loader's worker. `get_worker_info` learns that too late."""
     return getattr(multiprocessing.current_process(), "_target", None) is _worker_loop
 
 
@@ -83,7 +86,7 @@ _before_assignment: list[Callable[[torch.Tensor, torch.Tensor], None]] = []
 
 
 def intercept_data_assignment(before: Callable[[torch.Tensor, torch.Tensor], None]) -> None:
-    """`before(tensor, data)` is called in `tensor.data = data`, if either has its own dispatch."""
+    """Call `before(tensor, data)` in `tensor.data = data`, if either has its own dispatch."""
     _register_assignment_kernel()
     if before not in _before_assignment:
         _before_assignment.append(before)
@@ -91,8 +94,11 @@ def intercept_data_assignment(before: Callable[[torch.Tensor, torch.Tensor], Non
 
 @functools.cache
 def _register_assignment_kernel() -> torch.library.Library:
-    """The assignment is no operator, and swaps only the memory of the outer tensors. But it first
-    asks an operator whether the two are compatible, and an operator can be given a kernel."""
+    """Register the kernel through which an assignment to `.data` can be seen.
+
+    The assignment is no operator, and swaps only the memory of the outer tensors. But it first asks
+    an operator whether the two are compatible, and an operator can be given a kernel.
+    """
 
     def are_compatible(tensor: torch.Tensor, data: torch.Tensor) -> bool:
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunctionSubclass():
@@ -108,7 +114,7 @@ def _register_assignment_kernel() -> torch.library.Library:
 
 
 class NanCheck(TorchDispatchMode):
-    """Stops at the first operator, forward or backward, that computes a NaN or an infinity."""
+    """This mode stops at the first operator, forward or backward, to give a NaN or an infinity."""
 
     def __init__(self) -> None:
         super().__init__()

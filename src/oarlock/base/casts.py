@@ -13,7 +13,8 @@ from oarlock.base.words import excerpt
 
 
 def may_overflow(source: torch.dtype, target: torch.dtype) -> bool:
-    """
+    """Return whether a cast between these dtypes can overflow.
+
     >>> may_overflow(torch.bfloat16, torch.float16), may_overflow(torch.int64, torch.float32)
     (True, False)
     """
@@ -24,7 +25,7 @@ def may_overflow(source: torch.dtype, target: torch.dtype) -> bool:
 
 
 def check_cast(name: str, values: Tensor, dtype: torch.dtype) -> None:
-    """Raises if a value would not survive the cast. Rounding is no fault, nor is an infinity."""
+    """Raise if a value would overflow in the cast. Rounding is allowed, and so is an infinity."""
     if not may_overflow(values.dtype, dtype):
         return
     low, high = _bounds(dtype)
@@ -37,7 +38,7 @@ def check_cast(name: str, values: Tensor, dtype: torch.dtype) -> None:
 
 
 def check_casts(given: Mapping[str, Any], own: Mapping[str, Any]) -> None:
-    """For each tensor of one `state_dict` that is about to be copied into another's."""
+    """Check each tensor of one `state_dict` that is about to be copied into another's."""
     for name, values in given.items():
         if isinstance(values, Tensor) and isinstance(target := own.get(name), Tensor):
             check_cast(name, values, target.dtype)
@@ -48,7 +49,7 @@ def _is_inexact(dtype: torch.dtype) -> bool:
 
 
 def _bounds(dtype: torch.dtype) -> tuple[float, float]:
-    """The nearest values on either side that overflow."""
+    """Return the nearest values on either side that overflow."""
     if dtype is torch.bool:
         return -1, 2
     if not _is_inexact(dtype):

@@ -1,4 +1,4 @@
-"""Element types, in PyTorch's, NumPy's and Paddle's spellings."""
+"""These functions convert between PyTorch's, NumPy's and Paddle's spellings of a dtype."""
 
 from typing import TypeAlias
 
@@ -27,7 +27,7 @@ def to_torch_dtype(dtype: DTypeLike) -> torch.dtype:
 
 
 def get_default_dtype() -> str:
-    """The name of the type of new floating-point tensors and parameters.
+    """Return the name of the dtype of new floating-point tensors and parameters.
 
     >>> get_default_dtype()
     'float32'
@@ -36,7 +36,7 @@ def get_default_dtype() -> str:
 
 
 def set_default_dtype(d: DTypeLike) -> None:
-    """Sets PyTorch's default floating-point type, given as a name or a NumPy or torch type."""
+    """Set PyTorch's default floating-point dtype, given as a name or a NumPy or torch dtype."""
     if (dtype := to_torch_dtype(d)) not in _DEFAULT_CANDIDATES:
         names = ", ".join(map(dtype_name, _DEFAULT_CANDIDATES))
         raise ArgumentTypeError(f"The default dtype is one of {names}; not {dtype_name(dtype)}.")

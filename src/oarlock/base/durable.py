@@ -1,4 +1,4 @@
-"""Writing files so that a kill or a power cut leaves the old one or the new one."""
+"""These functions write a file so that a kill or a power cut leaves the old one or the new one."""
 
 import contextlib
 import errno
@@ -19,7 +19,7 @@ _SCHEME = re.compile(r"(?<![^/])[A-Za-z][\w+.:-]+:(?![^/])")
 
 
 def checked_path(path: object) -> Path:
-    """Absolute, so that a write in the background does not mind a change of directory."""
+    """Return the path as an absolute one, so that a background write survives a `chdir`."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"Expected a path, not a {type(path).__name__}.")
     refuse_url(path)
@@ -29,7 +29,7 @@ def checked_path(path: object) -> Path:
 
 
 def refuse_url(path: str | os.PathLike[str]) -> None:
-    """Also one that has been through `Path`, which makes `/cwd/s3:/bucket` of `s3://bucket`."""
+    """Raise for a URL, even one that `Path` has turned into something like `/cwd/s3:/bucket`."""
     # A cloud library's path may download its file to give `fspath` an answer.
     text = str(path) if "://" in str(path) else os.fsdecode(path)
     schemes = _SCHEME.finditer(text)
@@ -41,7 +41,7 @@ def refuse_url(path: str | os.PathLike[str]) -> None:
 
 
 def make_folder(folder: Path) -> list[Path]:
-    """Returns the folders that must be synced before a new file in this one is sure to be found."""
+    """Make a folder, and return those that must be synced for a new file in it to be durable."""
     refuse_url(folder)
     changed = [each.parent for each in (folder, *folder.parents) if not each.exists()]
     folder.mkdir(parents=True, exist_ok=True)
@@ -49,7 +49,7 @@ def make_folder(folder: Path) -> list[Path]:
 
 
 def sync_folder(folder: Path) -> None:
-    """Makes the names in a folder durable, as `fsync` does a file's bytes."""
+    """Make the names in a folder durable, as `fsync` does a file's bytes."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -66,7 +66,7 @@ def sync_file(file: IO[bytes]) -> None:
 
 
 def is_taken(descriptor: int) -> bool:
-    """Locks a file or folder until it is closed, unless someone else has."""
+    """Try to lock a file or folder until it is closed, and return whether someone else has it."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:  # any other error comes from a file system without locks
@@ -76,7 +76,7 @@ def is_taken(descriptor: int) -> bool:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once the block has ended well."""
+    """Yield a file that takes the place of `path` if the block ends without an error."""
     path = path.resolve()
     if path.exists() and not path.is_file():  # renaming would destroy a pipe, or /dev/null
         with path.open("wb") as stream:
@@ -101,7 +101,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 
 
 def _clear_abandoned(drafts: Iterator[Path]) -> None:
-    """A living writer locks its draft before it writes the first byte."""
+    """Remove the drafts of dead writers. A live one locks its draft before the first byte."""
     for draft in drafts:
         with contextlib.suppress(OSError), draft.open("r+b") as file:
             if draft.stat().st_size:

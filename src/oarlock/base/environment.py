@@ -1,5 +1,7 @@
-"""This process's place in its job, as its launcher described it. Paddle's variables come first,
-then PyTorch's, and then those of MPI and Slurm."""
+"""Environment variables tell this process its place in the job.
+
+Paddle's variables come first, then PyTorch's, and then those of MPI and Slurm.
+"""
 
 import os
 from datetime import timedelta
@@ -12,7 +14,7 @@ from oarlock.base.flags import flag
 if TYPE_CHECKING:
     import torch
 
-#: The endpoint of the store that `oarlock run` serves for a job on several hosts.
+#: This variable holds the endpoint of the store that `oarlock run` serves to several hosts.
 STORE_VARIABLE = "OARLOCK_STORE"
 _RANK = ("PADDLE_TRAINER_ID", "RANK")
 _WORLD_SIZE = ("PADDLE_TRAINERS_NUM", "WORLD_SIZE")
@@ -43,7 +45,7 @@ def world_size() -> int:
 
 
 def local_size(default: int) -> int:
-    """How many ranks of the job run on this host."""
+    """Return how many ranks of the job run on this host."""
     return _integer("PADDLE_LOCAL_SIZE", "LOCAL_WORLD_SIZE", default=default, least=1)
 
 
@@ -56,7 +58,7 @@ def group_timeout() -> timedelta:
 
 
 def is_server() -> bool:
-    """Whether this process is a parameter server, and so no rank."""
+    """Return whether this process is a parameter server, and so not a rank."""
     role = os.environ.get("TRAINING_ROLE") or os.environ.get("PADDLE_ROLE", "")
     return role.strip().upper() == "PSERVER"
 
@@ -91,7 +93,7 @@ def launchers_store() -> tuple[str, int] | None:
 
 
 def master_endpoint() -> tuple[str, int]:
-    """Where rank 0 serves the store in which the ranks meet."""
+    """Return the address at which rank 0 serves the rendezvous store."""
     host, port = _variable("MASTER_ADDR"), _variable("MASTER_PORT")
     if host and port:
         if local_size(default=0) == world_size() > 1 and network.is_own(host):
@@ -115,7 +117,7 @@ def _selected_gpu() -> int | None:
 
 
 class ParallelEnv:
-    """A snapshot of the job's environment. It needs no `init_parallel_env`."""
+    """This is a snapshot of the job's environment. It needs no `init_parallel_env`."""
 
     def __init__(self) -> None:
         self._rank = rank()
@@ -130,22 +132,22 @@ class ParallelEnv:
 
     @property
     def rank(self) -> int:
-        """This process's rank in the whole job."""
+        """This is the process's rank in the whole job."""
         return self._rank
 
     @property
     def world_size(self) -> int:
-        """The number of ranks in the job."""
+        """This is the number of ranks in the job."""
         return self._world_size
 
     @property
     def local_rank(self) -> int:
-        """This process's rank among those on its host."""
+        """This is the process's rank among those on its host."""
         return self._local_rank
 
     @property
     def device(self) -> "torch.device":
-        """Where this rank should compute: its GPU, or the CPU if PyTorch sees none."""
+        """This rank should compute on this device: its GPU, or the CPU if PyTorch sees none."""
         import torch
 
         if not torch.cuda.is_available():
@@ -156,32 +158,32 @@ class ParallelEnv:
 
     @property
     def device_id(self) -> int:
-        """The number of this rank's GPU; 0 on a CPU."""
+        """This is the number of the rank's GPU, or 0 on a CPU."""
         return (self.device.index or 0) if self._selected_gpu is None else self._selected_gpu
 
     @property
     def device_type(self) -> str:
-        """The name of a plug-in device, as in Paddle: empty for CPUs and GPUs."""
+        """This is the name of a plug-in device, as in Paddle. It is empty for CPUs and GPUs."""
         return self._variables.get("PADDLE_XCCL_BACKEND", "")
 
     @property
     def current_endpoint(self) -> str:
-        """The `host:port` set aside for this rank. oarlock itself does not listen there."""
+        """This `host:port` is set aside for the rank. oarlock itself does not listen there."""
         return self._variables.get("PADDLE_CURRENT_ENDPOINT", "")
 
     @property
     def trainer_endpoints(self) -> list[str]:
-        """Every rank's endpoint, in rank order."""
+        """This lists every rank's endpoint, in rank order."""
         return self._variables.get("PADDLE_TRAINER_ENDPOINTS", "").split(",")
 
     @property
     def nrings(self) -> int:
-        """`FLAGS_nccl_nrings`, which has no effect here."""
+        """This is the value of `FLAGS_nccl_nrings`, which has no effect here."""
         return self._nrings
 
     @property
     def pg_timeout(self) -> int:
-        """The default group's timeout, in milliseconds."""
+        """This is the default group's timeout, in milliseconds."""
         return self._timeout // timedelta(milliseconds=1)
 
     nranks = world_size

@@ -1,4 +1,4 @@
-"""Every error that oarlock raises. Each is also the built-in that a caller would catch."""
+"""These are the errors that oarlock raises. Each is also the built-in that a caller would catch."""
 
 import difflib
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from oarlock.base.words import printable_lines
 
 
 class OarlockError(Exception):
-    """The base of all of oarlock's errors."""
+    """All of oarlock's errors derive from this class."""
 
     def __str__(self) -> str:
         # Messages quote names from models, files and peers.
@@ -35,7 +35,7 @@ class UnsupportedError(UsageError, NotImplementedError):
 
 
 class NotFiniteError(OarlockError, FloatingPointError, RuntimeError):
-    """A NaN or an infinity: in a step's gradients, or anywhere under `FLAGS_check_nan_inf`."""
+    """A step's gradients, or any result under `FLAGS_check_nan_inf`, have a NaN or an infinity."""
 
 
 class CollectiveMismatchError(OarlockError, RuntimeError):
@@ -144,7 +144,7 @@ class UnknownWorkerError(OarlockError, IndexError, ValueError):
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> ArgumentError:
-    """The error for a name that is not among `known`, with the likeliest correction."""
+    """Return the error for a name that is not among `known`, with the likeliest correction."""
     known, name = sorted(known), name[:200]
     close = difflib.get_close_matches(name, known, n=1)
     close = [each for each in known if each.lower() == name.lower()] or close

@@ -1,4 +1,4 @@
-"""What the flags do to PyTorch."""
+"""Some flags change PyTorch's own settings."""
 
 import functools
 
@@ -10,7 +10,7 @@ from oarlock.base.flags import attach_effect
 
 @functools.cache
 def apply_flags() -> None:
-    """Puts the flags into effect, now and whenever they are set."""
+    """Put the flags into effect, now and whenever they are set."""
     attach_effect("FLAGS_check_nan_inf", NanCheck().switch)
     attach_effect("FLAGS_cpu_deterministic", torch.use_deterministic_algorithms)
     attach_effect("FLAGS_cudnn_deterministic", _make_cudnn_deterministic)

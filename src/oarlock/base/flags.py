@@ -1,4 +1,4 @@
-"""Typed, process-wide settings under Paddle's `FLAGS_*` names."""
+"""Flags are typed, process-wide settings under Paddle's `FLAGS_*` names."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -38,7 +38,7 @@ _effects: dict[str, Callable[[Any], None]] = {}
 
 
 def get_flags(flags: str | Sequence[str]) -> dict[str, FlagValue]:
-    """The value of each named flag: from `set_flags`, else its variable, else its default.
+    """Return each named flag's value: from `set_flags`, else its variable, else its default.
 
     >>> get_flags("FLAGS_check_nan_inf")
     {'FLAGS_check_nan_inf': False}
@@ -49,7 +49,7 @@ def get_flags(flags: str | Sequence[str]) -> dict[str, FlagValue]:
 
 
 def set_flags(flags: Mapping[str, FlagValue]) -> None:
-    """Sets flags for this process. If any name or value is wrong, none is set."""
+    """Set flags for this process. If any name or value is wrong, none is set."""
     if not isinstance(flags, Mapping):
         raise ArgumentTypeError(f"set_flags takes a dict of names and values, not {flags!r}.")
     checked = {name: _checked(name, value) for name, value in flags.items()}
@@ -65,7 +65,7 @@ def flag(name: str) -> Any:
 
 
 def attach_effect(name: str, effect: Callable[[Any], None]) -> None:
-    """Calls `effect` with each value that the user gives the flag, one given already included."""
+    """Call `effect` with each value that the user gives the flag, or has given it already."""
     _effects[name] = effect
     if (chosen := _chosen(name)) is not None:
         effect(chosen)

@@ -1,6 +1,7 @@
-"""A fork server imports this as it starts, and then outlives SIGTERM.
+"""A fork server imports this module as it starts, and then outlives SIGTERM.
 
-Loader workers take the server's end for their parent's. It still ends with its last client.
+Loader workers would take the server's exit for their parent's. The server still ends with its last
+client.
 """
 
 import os
@@ -10,7 +11,7 @@ import sys
 
 def _outlive_sigterm() -> None:
     earlier = signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    # Blocked as well, or a child would miss one that comes before it has its handler back.
+    # It is blocked too, or a child would miss one that comes before it has its handler back.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     is_server = True
 

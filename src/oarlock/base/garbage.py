@@ -1,4 +1,4 @@
-"""Holding Python's garbage collector back."""
+"""This module pauses Python's garbage collector."""
 
 import contextlib
 import gc
@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def without_garbage_collection() -> Iterator[None]:
-    """For work that makes many objects which all stay, as building a graph does.
+    """Pause the collector during work whose many objects all stay, such as building a graph.
 
-    Each collection would go over all of PyTorch's. Of several threads that are in here at once,
+    Each collection would go over all of PyTorch's objects. If several threads are in here at once,
     the one that turned the collector off turns it on again.
     """
     if not gc.isenabled():

@@ -1,4 +1,4 @@
-"""Facts about the machine that this process runs on."""
+"""These functions describe the machine that this process runs on."""
 
 import contextlib
 import math
@@ -18,7 +18,7 @@ LOOPBACK_ONLY = dict.fromkeys(
 
 
 def available_cores() -> int:
-    """The cores that this process may use, given its affinity and its container's quota."""
+    """Return how many cores this process may use, given its affinity and its container's quota."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     # ValueError: the quota reads "max" where there is none.
     with contextlib.suppress(OSError, ValueError):
@@ -38,7 +38,7 @@ def cache_folder() -> Path:
 
 
 def visible_gpus() -> list[str]:
-    """The ids of the GPUs that a child process would see, found without starting CUDA."""
+    """Return the ids of the GPUs that a child process would see, without starting CUDA."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [gpu for gpu in listed.replace(" ", "").split(",") if gpu not in ("", "-1")]
     if not shutil.which("nvidia-smi"):
@@ -49,7 +49,7 @@ def visible_gpus() -> list[str]:
 
 
 def host_identity() -> str:
-    """Equal for processes that can reach each other through loopback and through /proc.
+    """Return text that is equal for processes that reach each other through loopback and /proc.
 
     A name is not enough: containers on one machine may share it, and so may two machines.
     """

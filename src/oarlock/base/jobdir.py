@@ -1,4 +1,4 @@
-"""The private folder through which oarlock's launchers and their ranks find each other."""
+"""oarlock's launchers and their ranks find each other through a private folder."""
 
 import contextlib
 import fcntl
@@ -20,7 +20,7 @@ _PREFIX = "oarlock-"
 
 @dataclass(frozen=True)
 class JobDir:
-    """There is one on each host, for each start of the job. Ranks are those of the whole job."""
+    """Each host has one such folder for each start of the job. Ranks are those of the whole job."""
 
     path: Path
 
@@ -30,13 +30,13 @@ class JobDir:
 
     @staticmethod
     def current() -> "JobDir | None":
-        """The folder of the job that this process is a rank of, if oarlock started it."""
+        """Return the folder of this process's job, if oarlock started it."""
         path = os.environ.get(VARIABLE)
         return JobDir(Path(path)) if path else None
 
     @staticmethod
     def running() -> Iterator["JobDir"]:
-        """Those of this user's jobs. A launcher must not ask: closing the file would unlock it."""
+        """Yield this user's running jobs. A launcher must not ask, as that would drop its lock."""
         for job in map(JobDir, sorted(Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"))):
             with contextlib.suppress(OSError), job.lifeline.open() as lifeline:
                 try:
@@ -47,22 +47,22 @@ class JobDir:
 
     @property
     def store(self) -> Path:
-        """The file in which the ranks meet, so that a job on one host needs no socket."""
+        """The ranks rendezvous in this file, so that a job on one host needs no socket."""
         return self.path / "store"
 
     @property
     def lifeline(self) -> Path:
-        """Locked by the launcher for as long as the ranks may live."""
+        """The launcher keeps this file locked for as long as the ranks may live."""
         return self.path / "lifeline"
 
     @property
     def description(self) -> Path:
-        """What the launcher has started, as JSON."""
+        """This JSON file says what the launcher has started."""
         return self.path / "job.json"
 
     @property
     def secret(self) -> Path:
-        """That of a job on one host, unless the user has given one."""
+        """This file holds the secret of a job on one host, unless the user has given one."""
         return self.path / "secret"
 
     @property
@@ -72,52 +72,52 @@ class JobDir:
 
     @property
     def failure_marker(self) -> Path:
-        """Appears when the job has failed, so that no rank tries to save on being stopped."""
+        """This file appears when the job has failed, so that no rank tries to save on SIGTERM."""
         return self.path / "failed"
 
     @property
     def release_marker(self) -> Path:
-        """Appears when no trainer needs the servers any more, before the launcher stops those."""
+        """This file appears when no trainer needs the servers, before the launcher stops them."""
         return self.path / "released"
 
     @property
     def status_request(self) -> Path:
-        """Asks a rank to copy the heartbeats of other hosts here, and then to remove this file."""
+        """This file asks a rank to copy other hosts' heartbeats here, and then to remove it."""
         return self.path / "status"
 
     def exit_marker(self, rank: int) -> Path:
-        """Appears when the rank has ended, for peers that still expect it to join them."""
+        """This file appears when the rank has ended, for peers that still expect it to join."""
         return self.path / f"exited.{rank}"
 
     def server_exit_marker(self, index: int) -> Path:
-        """Appears when that parameter server has ended, for trainers that still wait for it."""
+        """This file appears when that parameter server has ended, for trainers that await it."""
         return self.path / f"exited.server.{index}"
 
     def saving_marker(self, rank: int) -> Path:
-        """Appears if the rank answers SIGTERM by saving a checkpoint."""
+        """This file appears if the rank answers SIGTERM by saving a checkpoint."""
         return self.path / f"saves.{rank}"
 
     def outcome(self, rank: int) -> Path:
-        """What the rank's function returned, or its traceback, under `spawn`."""
+        """Under `spawn`, this file holds what the rank's function returned, or its traceback."""
         return self.path / f"outcome.{rank}"
 
     def heartbeat_file(self, rank: int) -> Path:
         return self.path / f"heartbeat.{rank}"
 
     def heartbeat(self, rank: int) -> Heartbeat | None:
-        """The rank's latest, if it has joined a group."""
+        """Return the rank's latest heartbeat, if it has joined a group."""
         with contextlib.suppress(FileNotFoundError):
             return Heartbeat.from_json(self.heartbeat_file(rank).read_bytes())
         return None
 
     def post(self, file: Path, content: bytes) -> None:
-        """A reader sees all of it or nothing."""
+        """Write a file atomically, so that a reader sees all of it or nothing."""
         (draft := self.path / f"draft.{os.getpid()}.{threading.get_ident()}").write_bytes(content)
         draft.replace(file)
 
 
 def announce(report: str) -> None:
-    """Through the launcher, which shows it whichever rank has made it, if there is one."""
+    """Print a report. If there is a launcher, it shows the report whichever rank has made it."""
     if (job := JobDir.current()) and job.reports.is_dir():
         job.post(job.reports / f"{time.time_ns()}.{os.getpid()}", report.encode(errors="replace"))
     else:

@@ -1,6 +1,6 @@
-"""Reading files that others wrote, within limits of size and depth.
+"""These functions read untrusted files within limits of size and depth.
 
-Whatever is wrong with the content is a `ValueError`, whose text follows "Cannot read FILE: ".
+Any fault of the content is a `ValueError`, whose text is made to follow "Cannot read FILE: ".
 """
 
 import json
@@ -11,13 +11,13 @@ from typing import Any
 from oarlock.base.durable import refuse_url
 from oarlock.base.sizes import format_size
 
-#: What walks a value later recurses, at several frames for each level.
+#: Code that walks a value later is recursive, and takes several frames for each level.
 MOST_DEPTH = 100
 _CHUNK = 2**20
 
 
 def read_bytes(path: Path, most_bytes: int) -> bytes:
-    """It stops at the limit even in a pipe or a device, whose size is not known beforehand."""
+    """Read a file, stopping at the limit even in a pipe or a device, whose size is unknown."""
     refuse_url(path)
     chunks, size = [], 0
     is_too_large = path.stat().st_size > most_bytes
@@ -31,7 +31,7 @@ def read_bytes(path: Path, most_bytes: int) -> bytes:
 
 
 def parse_json(text: str | bytes, most_objects: float = math.inf) -> Any:
-    """Bytes may be in whichever Unicode an editor has saved.
+    """Parse JSON. Bytes may be in any Unicode encoding that an editor has saved.
 
     `most_objects` counts arrays too. In memory each takes many times its size in the text.
 

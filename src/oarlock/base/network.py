@@ -1,4 +1,4 @@
-"""Which of this host's addresses and interfaces a job should use."""
+"""These functions choose which of this host's addresses and interfaces a job uses."""
 
 import contextlib
 import ipaddress
@@ -13,7 +13,8 @@ _SECONDS_TO_CONNECT = 5.0
 
 
 def endpoint(host: str, port: int) -> str:
-    """
+    """Join a host and a port.
+
     >>> endpoint("::1", 80), endpoint("m0", 80)
     ('[::1]:80', 'm0:80')
     """
@@ -21,7 +22,7 @@ def endpoint(host: str, port: int) -> str:
 
 
 def is_loopback(host: str) -> bool:
-    """False for a name that cannot be resolved."""
+    """Return whether the host is a loopback address. A name that does not resolve is not."""
     with contextlib.suppress(OSError):
         return ipaddress.ip_address(_resolved(host)[1]).is_loopback
     return False
@@ -37,7 +38,7 @@ def is_own(host: str) -> bool:
 
 
 def address_toward(host: str) -> str:
-    """The one from which this host would reach that one. Nothing is sent."""
+    """Return the address from which this host would reach that one. Nothing is sent."""
     family, address = _resolved(host)
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect((address, 9))
@@ -53,7 +54,7 @@ def interface_with(address: str) -> str | None:
 
 
 def listener(host: str, port: int) -> socket.socket:
-    """At that address alone, unless it is a name that does not tell where others will arrive.
+    """Listen on that address alone, unless it is a name that hides where peers will arrive.
 
     A host's own name may resolve to loopback on that host alone, and a service's to a proxy.
     """
@@ -66,7 +67,7 @@ def listener(host: str, port: int) -> socket.socket:
 def reach_master(
     host: str, port: int, seconds: float, quiet_seconds: float, complain: Callable[[str], None]
 ) -> tuple[str, str]:
-    """Waits until something listens there, and returns the addresses of both ends.
+    """Wait until something listens there, and return the addresses of both ends.
 
     It complains once, after `quiet_seconds`. Even a name that is unknown may yet be registered.
     """
@@ -88,7 +89,7 @@ def reach_master(
 
 
 def _resolved(host: str) -> tuple[socket.AddressFamily, str]:
-    """IPv4 first: a name such as localhost has both, and all hosts must choose alike."""
+    """Resolve a host, preferring IPv4: localhost has both, and all hosts must choose alike."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except UnicodeError:

@@ -1,4 +1,4 @@
-"""Seeds."""
+"""These functions seed and fork PyTorch's random generators."""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
@@ -10,7 +10,7 @@ from oarlock.base.errors import ArgumentError, ArgumentTypeError
 
 
 def seed(seed: SupportsIndex) -> torch.Generator:
-    """Seeds PyTorch's default generator on every device, and returns the CPU's.
+    """Seed PyTorch's default generator on every device, and return the CPU's.
 
     Python's `random` and NumPy are left alone, as in Paddle.
     """
@@ -22,7 +22,7 @@ def seed(seed: SupportsIndex) -> torch.Generator:
 
 
 def draw_seed() -> int:
-    """From the CPU's default generator."""
+    """Draw a seed from the CPU's default generator."""
     return int(torch.randint(2**62, (), device="cpu"))
 
 
@@ -32,11 +32,11 @@ def default_generator_of(device: torch.device) -> torch.Generator:
 
 
 def seed_only(devices: Iterable[torch.device], seed: int) -> None:
-    """The CPU's generator and theirs. `torch.manual_seed` would reach every GPU."""
+    """Seed the generators of the CPU and these devices. `torch.manual_seed` reaches every GPU."""
     for generator in {torch.default_generator, *map(default_generator_of, devices)}:
         generator.manual_seed(seed)
 
 
 def forked(devices: Iterable[torch.device], enabled: bool = True) -> AbstractContextManager[None]:
-    """After the `with`, the CPU's generator and theirs are as they were."""
+    """This context manager restores the generators of the CPU and these devices when it ends."""
     return torch.random.fork_rng([each for each in devices if each.type == "cuda"], enabled)

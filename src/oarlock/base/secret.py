@@ -1,6 +1,6 @@
-"""The secret that a job's processes share, and signatures made with it.
+"""A job's processes share a secret, and sign their messages with it.
 
-It never passes through a store, a command line or a log.
+The secret never passes through a store, a command line or a log.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ _MOST_CHARACTERS = 2**16
 
 
 def secret_for(is_one_host: bool) -> bytes:
-    """The user's if there is one, then a one-host launcher's, and then this user's key file."""
+    """Return the user's secret, else that of a one-host launcher, else this user's key file."""
     if given := os.environ.get(VARIABLE, "").strip():
         return os.fsencode(given)
     if file := os.environ.get(FILE_VARIABLE):
@@ -39,7 +39,7 @@ def secret_for(is_one_host: bool) -> bytes:
 
 
 def signature(key: bytes, purpose: str, content: bytes | memoryview) -> bytes:
-    """One that is made for one purpose is good for no other."""
+    """Return an HMAC of the content. One that is made for one purpose is valid for no other."""
     mac = hmac.new(key, f"{purpose}\0".encode(), "sha256")
     mac.update(content)
     return mac.digest()
@@ -50,7 +50,7 @@ def signed(key: bytes, purpose: str, content: bytes) -> bytes:
 
 
 def verified(key: bytes, purpose: str, message: bytes | memoryview) -> memoryview | None:
-    """The content that was `signed`, or None if that was not done with this key and purpose."""
+    """Return the content that was `signed`, or None if not with this key and purpose."""
     content, theirs = (view := memoryview(message))[:-SIGNATURE_BYTES], view[-SIGNATURE_BYTES:]
     return content if hmac.compare_digest(theirs, signature(key, purpose, content)) else None
 
@@ -70,7 +70,7 @@ def _read(file: Path) -> bytes:
 
 
 def _key_file(folder: Path) -> Path:
-    """Made on first use. Of several processes that make it at once, all get the first one's."""
+    """Return the key file, making it on first use. Processes that race all get the first one's."""
     if not (file := folder / f"oarlock.{os.getuid()}.key").exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=folder) as draft:

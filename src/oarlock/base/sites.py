@@ -1,4 +1,4 @@
-"""Where the user's program stands."""
+"""This module finds the line of the user's program that is being run."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ LIBRARIES = (f"{Path(__file__).parents[1]}{os.sep}", f"{Path(torch.__file__).par
 
 
 def call_site() -> str:
-    """`file:line` of the innermost caller outside oarlock and PyTorch."""
+    """Return the `file:line` of the innermost caller outside oarlock and PyTorch."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(LIBRARIES):
         frame = frame.f_back

@@ -1,4 +1,4 @@
-"""Numbers of bytes, as people write them."""
+"""These functions read and write numbers of bytes as people do."""
 
 import math
 import re
@@ -10,7 +10,8 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECA
 
 
 def parse_size(size: str | float, setting: str) -> int:
-    """
+    """Return the bytes of a size. `setting` names it in the error for a bad one.
+
     >>> parse_size("4GiB", "limit"), parse_size("1.5 MB", "limit"), parse_size(512, "limit")
     (4294967296, 1500000, 512)
     """
@@ -26,7 +27,8 @@ def parse_size(size: str | float, setting: str) -> int:
 
 
 def format_size(nbytes: float) -> str:
-    """
+    """Write a number of bytes in binary units.
+
     >>> format_size(512), format_size(3 * 2**29)
     ('512 B', '1.5 GiB')
     """

@@ -1,11 +1,11 @@
-"""Numbers, names and others' text, as messages show them."""
+"""These functions format numbers, names and untrusted text for messages."""
 
 import re
 from collections.abc import Iterable, Sequence
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """`rank 2`, or `ranks 0, 1, 4-7`."""
+    """Return text such as `rank 2` or `ranks 0, 1, 4-7`."""
     text = in_ranges(ranks)
     return f"rank {text}" if text.isdigit() else f"ranks {text}"
 
@@ -23,7 +23,8 @@ def in_ranges(numbers: Iterable[int]) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    """
+    """Return the number with its noun, in the singular or the plural.
+
     >>> counted(1, "row"), counted(3, "micro-batch")
     ('1 row', '3 micro-batches')
     """
@@ -36,18 +37,18 @@ def listed(names: Sequence[str], most: int) -> str:
 
 
 def printable(text: str) -> str:
-    """Text that others have chosen, with escapes for a terminal's control codes."""
+    """Escape the terminal control codes in untrusted text."""
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def printable_lines(text: str) -> str:
-    """`printable`, but line ends and tabs stay."""
+    """Escape as `printable` does, but keep line ends and tabs."""
     return re.sub(r"[^\n\t]+", lambda part: printable(part[0]), text)
 
 
 def excerpt(text: object, most: int = 200) -> str:
-    """For quoting, in one line, what may be of any length."""
+    """Shorten and escape text of any length, so that it can be quoted in one line."""
     shown = printable(str(text)[: most + 1])
     return shown[:most] + "..." * (len(shown) > most)

@@ -1,4 +1,4 @@
-"""Lets a `DataLoader`'s workers outlive SIGTERM for as long as their parent does.
+"""This module lets a `DataLoader`'s workers outlive SIGTERM for as long as their parent does.
 
 Slurm and cgroups send it to every process at once. A rank that saves at its next step needs its
 workers until then, but PyTorch has them die, and then raises in the rank.
@@ -23,7 +23,7 @@ from oarlock.base._torch import is_loader_worker
 
 
 def spare_loader_workers() -> None:
-    """Those of any loader, from now on. A spawned worker gets here by importing the script."""
+    """Protect all loaders' workers from now on. A spawned one gets here by importing the script."""
     multiprocessing.util.register_after_fork(multiprocessing, lambda _: _in_new_process())
     if "--multiprocessing-fork" in sys.orig_argv and not multiprocessing.parent_process():
         sys.setprofile(_await_start)
@@ -33,7 +33,7 @@ def spare_loader_workers() -> None:
 
 
 def spare_fork_server() -> None:
-    """One that starts from now on, unless the script sets its own modules to preload first."""
+    """Protect a fork server that starts from now on, unless the script sets its own preloads."""
     server: Any = multiprocessing.forkserver._forkserver  # the list has a setter and no getter
     modules = dict.fromkeys([*server._preload_modules, "oarlock.base.fork_server"])
     multiprocessing.set_forkserver_preload([*modules])
@@ -47,7 +47,7 @@ def _in_new_process() -> None:
 
 
 def _await_start(*_: object) -> None:
-    """A worker sets PyTorch's handler as it starts, and has no other hook for every loader."""
+    """Watch for the worker to set PyTorch's handler. No other hook works for every loader."""
     if (parent := multiprocessing.parent_process()) is None:
         return
     if _is_manager() or get_worker_info() is not None:
@@ -58,7 +58,7 @@ def _await_start(*_: object) -> None:
 
 
 def _is_manager() -> bool:
-    """The process of a `multiprocessing.Manager`, in which datasets like to keep their cache."""
+    """Return whether this is a `multiprocessing.Manager`, in which datasets often keep a cache."""
     return multiprocessing.current_process().name.startswith("SyncManager-")
 
 
@@ -93,7 +93,7 @@ def _handles_sigterm(process: int | None) -> bool:
 
 
 def _before_ending_children() -> None:
-    """At exit, `multiprocessing` sends the workers SIGTERM itself, and waits for them."""
+    """Stop handling SIGTERM at exit, when `multiprocessing` sends it to the workers and waits."""
     multiprocessing.util.Finalize(None, _stop_handling, exitpriority=0)
 
 

@@ -1,1 +1,1 @@
-"""Keeping state on disk: distributed checkpoints, and Paddle's files."""
+"""This package keeps state on disk, as distributed checkpoints and as Paddle's files."""

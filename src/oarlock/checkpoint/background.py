@@ -1,4 +1,4 @@
-"""Saves that run in the background, one after another, and whose errors must not be lost."""
+"""Asynchronous saves run one after another on threads, and their errors are never lost."""
 
 import contextlib
 import functools
@@ -15,12 +15,12 @@ os.register_at_fork(after_in_child=_unclaimed.clear)
 
 
 class PendingSave:
-    """A save that has taken its snapshot, and may still be writing."""
+    """This handle stands for a save that has taken its snapshot and may still be writing."""
 
     def __init__(self, write: Callable[[], None]) -> None:
         self._error: Exception | None = None
         self._ended = threading.Event()
-        # A thread that is not a daemon: Python waits for it before it exits.
+        # The thread is not a daemon, so Python waits for it before it exits.
         threading.Thread(
             target=self._run, args=(write, list(_unclaimed)), name="oarlock-save", daemon=False
         ).start()
@@ -28,11 +28,11 @@ class PendingSave:
         _report_at_exit_of(os.getpid())
 
     def done(self) -> bool:
-        """Whether it has ended, well or not."""
+        """Return whether the save has ended, successfully or not."""
         return self._ended.is_set()
 
     def wait(self, timeout: float | None = None) -> None:
-        """Returns once the save is on disk, or raises its error."""
+        """Block until the save is on disk, or raise its error."""
         if not self._ended.wait(timeout):
             raise CollectiveTimeoutError(f"The save is still writing after {timeout:g} s.")
         with contextlib.suppress(ValueError):
@@ -55,13 +55,16 @@ class PendingSave:
 
 
 def clear_async_save_task_queue() -> None:
-    """Waits for every save that runs in the background, and raises if any has failed."""
+    """Wait for every save that runs in the background, and raise if any has failed."""
     _claim(list(_unclaimed))
 
 
 @contextlib.contextmanager
 def after_earlier_saves(wait: bool = True) -> Iterator[None]:
-    """Their errors are raised after the block, so that one failure does not cost two saves."""
+    """Run the block once the earlier saves have ended.
+
+    Their errors are raised after the block, so that one failure does not cost two saves.
+    """
     for each in list(_unclaimed) if wait else ():
         each._ended.wait()
     ended = [each for each in _unclaimed if each.done()]
@@ -70,6 +73,7 @@ def after_earlier_saves(wait: bool = True) -> Iterator[None]:
 
 
 def _claim(saves: list[PendingSave]) -> None:
+    """Wait for these saves, and raise their errors."""
     errors = []
     for each in saves:
         try:

@@ -1,4 +1,9 @@
-"""The ranks that save or load together. They go step by step, and fail as one."""
+"""The ranks that save or load together pass an error barrier after each phase.
+
+`comm.error_barrier` does the like for a training step, where it must cost one small collective and
+re-raise the user's own exception. This one also gathers each phase's results, reports every rank's
+failure, and can run through the store from a background thread.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -24,7 +29,9 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class CheckpointBarrier:
-    #: The members' ranks in the job, and this member's and the coordinator's positions among them.
+    """This error barrier makes one rank's failure in a save or a load every rank's."""
+
+    #: These are the members' ranks in the job. The next two fields are positions in this list.
     ranks: Sequence[int]
     position: int
     coordinator: int
@@ -36,7 +43,7 @@ class CheckpointBarrier:
 
     @staticmethod
     def of(group: Group | None, coordinator_rank: int = 0) -> "CheckpointBarrier | None":
-        """None, with a warning, on a rank outside the group."""
+        """Return the group's barrier. A rank outside the group gets None, with a warning."""
         if group is None and world.get_world_size() == 1:
             barrier = CheckpointBarrier.alone()
         elif (transport := world.transport_of(group or world.init_parallel_env())) is not None:
@@ -63,14 +70,14 @@ class CheckpointBarrier:
         return self.position == self.coordinator
 
     def for_background(self, name: str) -> "CheckpointBarrier":
-        """The same barrier for another thread: it uses no group. Answers must be JSON."""
+        """Return the barrier for another thread. It uses no group, and its results must be JSON."""
         if self.size == 1:
             return self
-        aside = StoreGroup(name, self.position, self.ranks, environment.group_timeout())
-        return replace(self, all_gather_object=aside.all_gather_object)
+        group = StoreGroup(name, self.position, self.ranks, environment.group_timeout())
+        return replace(self, all_gather_object=group.all_gather_object)
 
     def run(self, doing: str, step: Callable[[], _T]) -> list[_T]:
-        """Every member's result of `step`. If it raises on any, this raises on all."""
+        """Run `step` on every member and return all results. If it raises on one, all raise."""
         result, failure, own_error = None, None, None
         try:
             result = step()
@@ -92,37 +99,39 @@ class CheckpointBarrier:
         raise kind(f"Cannot {doing}. " + "\n".join(lines)) from cause
 
     def run_on_coordinator(self, doing: str, step: Callable[[], _T]) -> _T:
-        """The same for a step that the coordinator takes alone."""
+        """Run `step` on the coordinator alone, and give its result or its error to all."""
         results = self.run(doing, step if self.is_coordinator else lambda: None)
         return results[self.coordinator]  # type: ignore[return-value]
 
     def confirm_calls(self, doing: str) -> None:
-        """Raises unless every call that a member has made so far, in any group, has matched.
+        """Raise unless every collective that a member has called so far, in any group, matched.
 
         On Gloo and NCCL a call that the ranks made differently returns, with a wrong result.
         """
-        watchdog, ledgers, members = process.watchdog(), audit.compared_logs(), set(self.ranks)
+        watchdog, logs, members = process.watchdog(), audit.compared_logs(), set(self.ranks)
 
         def count() -> tuple[audit.Counts, set[int]]:
             process.raise_known_failure()
-            unsure = (each for each in ledgers if watchdog and not watchdog.has_cleared(each))
+            unsure = (each for each in logs if watchdog and not watchdog.has_cleared(each))
             outsiders = {rank for each in unsure for rank in each.ranks} - members
-            return {each.key: each.digest.calls for each in ledgers}, outsiders
+            return {each.key: each.digest.calls for each in logs}, outsiders
 
-        def tally() -> dict[int, audit.Digests]:
+        def gather_digests() -> dict[int, audit.Digests]:
             is_to_ask = self.is_coordinator and any(outsiders)
             theirs = watchdog.ask(set().union(*outsiders), common) if watchdog and is_to_ask else {}
             return theirs | {self.ranks[self.position]: audit.digests_at(common)}
 
         def compare() -> None:
-            if ledger := audit.differing(tallies):
-                raise (watchdog and watchdog.mismatch_in(ledger)) or CollectiveMismatchError(
-                    f"The ranks have made different calls in {ledger.title}."
+            if log := audit.differing(digests):
+                raise (watchdog and watchdog.mismatch_in(log)) or CollectiveMismatchError(
+                    f"The ranks have made different calls in {log.title}."
                 )
 
         counts, outsiders = zip(*self.run(doing, count), strict=True)
         if common := audit.common_counts(counts):
-            tallies = {rank: x for some in self.run(doing, tally) for rank, x in some.items()}
+            digests = {
+                rank: x for some in self.run(doing, gather_digests) for rank, x in some.items()
+            }
             self.run(doing, compare)
 
 

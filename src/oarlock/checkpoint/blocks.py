@@ -1,4 +1,4 @@
-"""Blocks: the runs of a piece's bytes that are copied, hashed and verified one at a time."""
+"""A block is a run of a piece's bytes that is copied, hashed and verified at one time."""
 
 import functools
 import itertools
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from oarlock.tensor.layout import Box, part
 
-# The least that a rank can read and verify.
+# A block is the least that a rank can read and verify.
 BLOCK_BYTES = 256 * 2**10
 # Large pieces get larger blocks, or checksums would swell the manifest.
 LARGEST_BLOCK_BYTES = 2**20
@@ -38,7 +38,10 @@ def volume(box: Box) -> int:
 
 
 def block_shape(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
-    """Ones, then part of a dim, then whole dims: so each block is contiguous in its piece."""
+    """Return the shape of the blocks into which a piece is divided.
+
+    It has ones, then part of a dim, and then whole dims, so each block is contiguous in its piece.
+    """
     nbytes = min(max(math.prod(shape) * itemsize // 16, BLOCK_BYTES), LARGEST_BLOCK_BYTES)
     remaining, lengths = nbytes // itemsize, []
     for size in reversed(shape):
@@ -48,7 +51,7 @@ def block_shape(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
 
 
 def blocks_of(box: Box, block: Sequence[int]) -> Iterator[Box]:
-    """In the order of their bytes. Those at the far edges may be smaller."""
+    """Yield the blocks of a box in the order of their bytes. The last ones may be smaller."""
     runs = (
         [indices[start : start + length] for start in range(0, len(indices), length)]
         for indices, length in zip(box, block, strict=True)
@@ -61,7 +64,7 @@ def checksum(data: bytes | memoryview) -> str:
 
 
 def is_finite(block: Tensor, but_for_masks: bool = False) -> bool:
-    """With `but_for_masks`, minus infinity passes too."""
+    """Return whether all values are finite. With `but_for_masks`, minus infinity passes too."""
     if block.is_complex():
         block = torch.view_as_real(block)
     elif "float8" in str(block.dtype):
@@ -76,7 +79,7 @@ def is_finite(block: Tensor, but_for_masks: bool = False) -> bool:
 
 
 class Scratch:
-    """Destination for a few blocks, as bytes and as a tensor."""
+    """A scratch buffer holds a few blocks, which it shows both as bytes and as a tensor."""
 
     def __init__(self) -> None:
         self._views: dict[tuple[object, ...], tuple[memoryview, Tensor]] = {}
@@ -92,7 +95,7 @@ class Scratch:
         return self._views[key]
 
     def bytes_of(self, tensor: Tensor) -> Iterator[memoryview]:
-        """A tensor's blocks, whatever its device and strides. Each is valid until the next."""
+        """Yield a tensor's blocks, whatever its device and strides. Each overwrites the last."""
         for box in blocks_of(whole_box(tensor.shape), block_shape(tensor.shape, tensor.itemsize)):
             block = part(tensor, box)
             if (data := bytes_in_place(block)) is None:
@@ -109,7 +112,7 @@ class Scratch:
 
 
 def bytes_in_place(tensor: Tensor) -> memoryview | None:
-    """Its bytes, if they lie just as a file has them."""
+    """Return the tensor's bytes without a copy, if they lie in memory as they would in a file."""
     if not (tensor.is_cpu and tensor.is_contiguous()) or tensor.is_conj() or tensor.is_neg():
         return None
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data

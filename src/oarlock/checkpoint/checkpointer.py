@@ -1,4 +1,4 @@
-"""`Checkpointer`."""
+"""A `Checkpointer` manages a folder of checkpoints, one for each saved step."""
 
 import contextlib
 import functools
@@ -27,19 +27,19 @@ _STEP_FOLDER = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
 
 
 class Checkpointer:
-    """Saves by step into `folder`, keeps the last few, and resumes from the newest that is good.
+    """A checkpointer saves by step, keeps the last few, and resumes from the newest good one.
 
-    Every rank makes the same calls. What it keeps is given as `save_state_dict` takes it, or as
+    Every rank makes the same calls. Give the state as the dict that `save_state_dict` takes, or as
     keywords: `Checkpointer("checkpoints", model=model, optimizer=optimizer)`.
 
     The last checkpoint whose tensors are finite always stays. From the first `save` or `maybe_save`
     the folder belongs to this job, for as long as this object lives. Other jobs can only read it.
 
-    It holds SIGTERM back, for `FLAGS_preemption_seconds` at most, unless the program handles that
-    itself: the next `save` or `maybe_save` saves, and exits with code 143.
+    It defers SIGTERM for up to `FLAGS_preemption_seconds`, unless the program handles that signal
+    itself. The next `save` or `maybe_save` then saves, and exits with code 143.
 
     Args:
-        keep: How many checkpoints stay; None for all.
+        keep: How many checkpoints to keep. None keeps all.
         async_save: WriteItem in the background.
     """
 
@@ -75,19 +75,22 @@ class Checkpointer:
         preemption.defer_sigterm()
 
     def path(self, step: int) -> Path:
-        """The folder of that step's checkpoint, which `load_state_dict` reads."""
+        """Return the folder of that step's checkpoint, which `load_state_dict` can read."""
         return self.folder / f"step-{step:08d}"
 
     def steps(self) -> list[int]:
-        """The steps whose saves have finished, oldest first."""
+        """Return the steps whose saves have finished, oldest first."""
         return list(_finished_steps(self.folder))
 
     def save(self, step: int) -> None:
-        """Saves the state as it is after `step` steps, and then removes the oldest checkpoints."""
+        """Save the state as it is after `step` steps, and then remove the oldest checkpoints."""
         self.maybe_save(step, every=1)
 
     def maybe_save(self, step: int, every: int) -> bool:
-        """For after each step: saves at multiples of `every`, and when any rank has got SIGTERM."""
+        """Save if `step` is a multiple of `every`, or if any rank has received SIGTERM.
+
+        Call it after every step. It returns whether it saved.
+        """
         if not hasattr(step, "__index__") or (step := operator.index(step)) < 0:
             raise ArgumentError(f"A step is an int from 0 up, not {step!r}.")
         if type(every) is not int or every < 1:
@@ -114,10 +117,11 @@ class Checkpointer:
         save(self.state, self.path(step), barrier, self._async_save, prune)
 
     def resume(self, *, strict: bool = True, fallback_rank: int | None = None) -> int:
-        """Loads the newest good checkpoint, and returns its step; 0 if there is none yet.
+        """Load the newest good checkpoint and return its step, or 0 if there is none yet.
 
-        It warns of each that it passes over: one that is damaged, or in which a tensor has turned
-        NaN or infinite. If all are damaged it raises, and changes nothing.
+        It skips, with a warning, a checkpoint that is damaged or in which a tensor has turned NaN
+        or infinite. If all are damaged it raises, and changes nothing. `strict` and `fallback_rank`
+        are those of `load_state_dict`.
         """
         if (barrier := CheckpointBarrier.of(self._group)) is None:
             return 0
@@ -136,7 +140,7 @@ class Checkpointer:
                     faults.append(reason := str(error))
                 self._skipped.add(step)
                 if barrier.is_coordinator:
-                    warnings.warn(f"Passing over {self.path(step)}. {reason}", stacklevel=2)
+                    warnings.warn(f"Skipping {self.path(step)}. {reason}", stacklevel=2)
         if faults:
             raise DamagedCheckpointError(
                 f"No checkpoint in {self.folder} verifies. To start afresh, move it away.\n"
@@ -145,10 +149,11 @@ class Checkpointer:
         return 0
 
     def wait(self) -> None:
-        """Returns once the saves in the background are on disk, or raises their error."""
+        """Block until the saves in the background are on disk, or raise their error."""
         background.clear_async_save_task_queue()
 
     def _claim(self, step: int) -> None:
+        """Take the folder for this job, and refuse to save behind a later step."""
         self._ownership = Ownership.of(self.folder)
         if (newest := max({*self.steps()} - self._skipped, default=0)) > step:
             raise CheckpointError(
@@ -157,6 +162,7 @@ class Checkpointer:
             )
 
     def _list_steps(self) -> list[tuple[int, bool]]:
+        """Return each step that has a folder, and whether its save has finished."""
         steps = [(step, (path / MANIFEST).exists()) for step, path in _step_folders(self.folder)]
         if not steps and (self.folder / MANIFEST).exists():
             raise ArgumentError(
@@ -168,7 +174,7 @@ class Checkpointer:
     def _load(
         self, step: int, barrier: CheckpointBarrier, strict: bool, fallback_rank: int | None
     ) -> str | None:
-        """Or says why not."""
+        """Load this step, or return the reason why it must be skipped."""
         path, share = self.path(step), (barrier.position, barrier.size)
         doing = f"load {path}"
         barrier.all_gather_object(None)  # all are reading it from here on
@@ -186,12 +192,12 @@ class Checkpointer:
         return None
 
     def _earlier(self, step: int) -> dict[int, Path]:
-        """Newest first."""
+        """Return the usable checkpoints before this step, newest first."""
         steps = (each for each in reversed(self.steps()) if each not in self._skipped)
         return {each: self.path(each) for each in steps if each < step}
 
     def _prune(self, saved: int, manifest: Manifest) -> None:
-        """Pending steps are left alone, and one that was passed over does not count as kept."""
+        """Remove old checkpoints. Later steps stay, and a skipped one does not count as kept."""
         self._skipped.discard(saved)
         earlier = self._earlier(saved)
         oldest = [saved, *earlier][: self._keep][-1]
@@ -206,7 +212,7 @@ class Checkpointer:
 
 
 def newest_good(folder: Path) -> Path | None:
-    """The step that `resume` would take, unless its tensors prove damaged."""
+    """Return the checkpoint that `resume` would take, unless its tensors prove damaged."""
     paths = list(_finished_steps(folder).values())
     while paths[1:]:
         reader = NativeReader(paths[-1])

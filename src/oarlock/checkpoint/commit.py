@@ -1,4 +1,4 @@
-"""The coordinator's part of a save: replacing a folder's checkpoint in one rename.
+"""The coordinator replaces a folder's checkpoint atomically, with one rename.
 
 A save writes files under names that no other save uses, and then renames its manifest over the old
 one. Until then the old manifest names the old files, which nobody touches.
@@ -29,13 +29,15 @@ def _draft(folder: Path, save_id: str) -> Path:
 
 
 class Commit:
+    """A commit holds the folder's lock from the start of a save to its end."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._id = secrets.token_hex(8)
         self._held = contextlib.ExitStack()
 
     def begin(self) -> str:
-        """Takes the folder, and returns this save's id. It does not wait for the disk."""
+        """Lock the folder and return this save's id, without waiting for the disk."""
         if self._folder.is_file():
             raise CheckpointError("A checkpoint is a folder, and that is a file.")
         self._unsynced = durable.make_folder(self._folder)
@@ -45,6 +47,7 @@ class Commit:
         return self._id
 
     def clear_leftovers(self) -> None:
+        """Remove the files that failed saves have left."""
         if not (self._folder / MANIFEST).exists():
             _remove_files(self._folder, lambda save_id: save_id != self._id)
             return
@@ -54,6 +57,7 @@ class Commit:
             _remove_files(self._folder, lambda save_id: save_id not in in_use)
 
     def complete(self, manifest: Manifest) -> None:
+        """Make the new checkpoint durable, switch to it, and remove the old one's files."""
         for name, entry in manifest.files.items():
             if not _appears(path := self._folder / name) or path.stat().st_size != entry.size:
                 raise CheckpointError(f"The coordinator does not see {name} as it was written.")
@@ -70,7 +74,7 @@ class Commit:
         self._held.close()
 
     def discard(self) -> None:
-        """Removes the checkpoint, unless it is being read; and the folder, if that empties it."""
+        """Remove the checkpoint unless it is being read, and the folder if that leaves it empty."""
         with contextlib.closing(self):
             self._lock()
             manifest = self._folder / MANIFEST
@@ -97,7 +101,7 @@ class Commit:
 
 @contextlib.contextmanager
 def reading(folder: Path) -> Iterator[None]:
-    """Meanwhile the job that saved this checkpoint does not discard it."""
+    """This context manager keeps the job that saved a checkpoint from discarding it."""
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError):  # reading it will tell what is wrong
             descriptor = os.open(folder / MANIFEST, os.O_RDONLY | os.O_NONBLOCK)
@@ -108,7 +112,7 @@ def reading(folder: Path) -> Iterator[None]:
 
 
 def check_shared(folder: Path, save_id: str) -> None:
-    """Raises unless this rank's `folder` is the coordinator's."""
+    """Raise unless this rank's `folder` is the same one as the coordinator's."""
     if not _appears(_draft(folder, save_id)):
         raise CheckpointError(
             "The folder is not shared: the file that the coordinator has just made in it is not "
@@ -126,7 +130,7 @@ def _appears(path: Path) -> bool:
 
 
 def _unlock(descriptor: int) -> None:
-    """Closing would not do: a loader's workers, forked meanwhile, share the descriptor."""
+    """Unlock explicitly, because loader workers that were forked meanwhile share the descriptor."""
     with contextlib.suppress(OSError):
         fcntl.flock(descriptor, fcntl.LOCK_UN)
 

@@ -1,4 +1,4 @@
-"""Writes a checkpoint's model as the ordinary safetensors files that `from_pretrained` loads."""
+"""An export writes a checkpoint's model as the safetensors files that `from_pretrained` loads."""
 
 import contextlib
 import json
@@ -34,7 +34,7 @@ def export(
     shard_bytes: int,
     overwrite: bool,
 ) -> dict[str, ShapeAndDtype]:
-    """Holds one tensor at a time. No file takes its place until all have been written."""
+    """Write the model one tensor at a time. No file appears until all have been written."""
     tensors = _model_tensors(reader, key)
     if differing := sorted(reader.per_rank_keys() & {each for each, _ in tensors.values()}):
         raise CheckpointError(
@@ -70,7 +70,7 @@ def export(
 
 
 def _model_tensors(reader: CheckpointReader, key: str | None) -> dict[str, tuple[str, TensorEntry]]:
-    """By name within the model: the key in the checkpoint, and its entry."""
+    """Map each of the model's own names to its key in the checkpoint and its entry."""
     tensors = {name: e for name, e in reader.entries.items() if isinstance(e, TensorEntry)}
     if key is None:
         key, *others = _models(reader.models, tensors) or [""]
@@ -89,7 +89,7 @@ def _model_tensors(reader: CheckpointReader, key: str | None) -> dict[str, tuple
 
 
 def _models(modules: Sequence[str], tensors: dict[str, TensorEntry]) -> list[str]:
-    """The modules that have tensors, and a `state_dict` that was saved as "model"."""
+    """Return the keys of the modules that have tensors, and of a dict saved as "model"."""
     models = {}
     for name, entry in tensors.items():
         if owners := [each for each in modules if not each or name.startswith(f"{each}.")]:
@@ -128,7 +128,7 @@ def _json(content: object) -> bytes:
 
 
 def _with_dtype(config: dict[str, Any], specs: dict[str, ShapeAndDtype]) -> dict[str, Any]:
-    """`from_pretrained` casts to the config's dtype, which may be narrower than the weights are."""
+    """Set the config's dtype to that of the weights, because `from_pretrained` casts to it."""
     sizes: Counter[torch.dtype] = Counter()
     for spec in specs.values():
         sizes[spec.dtype] += math.prod(spec.shape) * spec.dtype.is_floating_point

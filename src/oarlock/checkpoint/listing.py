@@ -1,4 +1,4 @@
-"""What a checkpoint holds, in words."""
+"""These functions describe a checkpoint's contents for `oarlock checkpoint show`."""
 
 import reprlib
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ def totals(reader: CheckpointReader) -> str:
 
 
 def rows(reader: CheckpointReader) -> Iterator[tuple[str, str]]:
-    """Each key, and a line about it. Neither has a character that a terminal would obey."""
+    """Yield each key and a line about it, both free of terminal control codes."""
     varying = {key for own in reader.own.values() for key in own}
     not_finite = set(reader.known_not_finite or ())
     first_key: dict[object, str] = {}

@@ -1,4 +1,4 @@
-"""`load_state_dict`."""
+"""A load first matches the state with the checkpoint on all ranks, and only then changes it."""
 
 import os
 import warnings
@@ -42,7 +42,7 @@ def load_state_dict(
     random_state: bool = True,
     fallback_rank: int | None = None,
 ) -> None:
-    """Fills `state_dict` in place from a checkpoint of any number of ranks. Every rank calls it.
+    """Fill `state_dict` in place from a checkpoint of any number of ranks. Every rank calls it.
 
     Tensors are overwritten, live objects load their state, and plain values are replaced. `None` or
     an empty dict takes whatever was saved in its place. Whatever else the checkpoint holds is
@@ -124,6 +124,7 @@ def load(
 def agreed_reader(
     folder: Path, opened: Callable[[], CheckpointReader], barrier: CheckpointBarrier
 ) -> CheckpointReader:
+    """Open the checkpoint, and raise unless all ranks have opened the same one."""
     readers: list[CheckpointReader] = []
 
     def identify() -> str:

@@ -1,4 +1,4 @@
-"""The manifest: what a checkpoint holds, and where. docs/formats.md describes the file."""
+"""The manifest says what a checkpoint holds, and where. docs/formats.md describes the file."""
 
 import dataclasses
 import json
@@ -23,11 +23,11 @@ from oarlock.tensor.layout import Box
 
 VERSION = 1
 MANIFEST = "oarlock-manifest.json"
-#: The other files that a save makes: one for each rank, and the manifest while it is a draft.
+#: This matches a save's other files: one for each rank, and the manifest while it is a draft.
 OWN_FILE = re.compile(r"oarlock-(?P<id>[0-9a-f]{16})(-\d+\.safetensors|\.draft)")
 
 _MOST_BYTES = 2**30
-#: Of nested state, and of a tensor's dims.
+#: This limits both the nesting of state and the number of a tensor's dims.
 MOST_DEPTH = 64
 
 _T = TypeVar("_T")
@@ -38,7 +38,7 @@ _Few: TypeAlias = Annotated[_Many[_T], pydantic.Field(max_length=MOST_DEPTH)]
 _Size: TypeAlias = Annotated[int, pydantic.Field(ge=0, lt=2**63)]
 
 KeyPath: TypeAlias = _Few[str | int]
-"""The keys and indices that lead to something in nested state."""
+"""A path lists the keys and indices that lead to something in nested state."""
 
 
 def key_of(path: KeyPath) -> str:
@@ -47,13 +47,13 @@ def key_of(path: KeyPath) -> str:
 
 @dataclass(frozen=True)
 class StoredPiece:
-    """A box of a tensor, which is one entry of a safetensors file."""
+    """A piece is a box of a tensor, which is stored as one entry of a safetensors file."""
 
     file: str
     name: str
     offset: _Few[_Size]
     shape: _Few[_Size]
-    #: Where its bytes begin in the file, the shape of its blocks, and the checksum of each.
+    #: These say where its bytes begin in the file, its blocks' shape, and each block's checksum.
     start: _Size = 0
     block: _Few[pydantic.PositiveInt] = ()
     checksums: _Many[str] = ()
@@ -63,7 +63,7 @@ class StoredPiece:
         return box_at(self.offset, self.shape)
 
     def lies_in(self, shape: tuple[int, ...]) -> bool:
-        """And has a checksum for each of its blocks."""
+        """Return whether it fits in a tensor of this shape and has a checksum for each block."""
         if not len(shape) == len(self.offset) == len(self.shape) == len(self.block):
             return False
         blocks = 1
@@ -78,11 +78,11 @@ class StoredPiece:
 class TensorEntry:
     path: KeyPath
     shape: _Few[_Size]
-    #: None only for Paddle 2.6, which does not record it.
+    #: The dtype is None only for Paddle 2.6, which does not record it.
     dtype: str | None
     pieces: _Many[StoredPiece]
     is_numpy: bool = False
-    #: The ranks that saved this key, unless all did.
+    #: These ranks saved this key. None means that all did.
     holders: _Many[int] | None = None
 
     @property
@@ -123,14 +123,15 @@ class Manifest:
     id: str
     ranks: Annotated[int, pydantic.Field(ge=1, le=2**20)]
     files: dict[Annotated[str, pydantic.Field(pattern=f"^{OWN_FILE.pattern}$")], FileEntry]
-    #: The keys under which modules were saved.
+    #: Modules were saved under these keys.
     models: Annotated[list[str], _FAIL_FAST]
     entries: dict[str, Entry]
-    #: For a rank, its entries that differ from those above.
+    #: This maps a rank to those of its entries that differ from `entries`.
     own: dict[int, dict[str, Entry]] = field(default_factory=dict)
-    #: For each rank, the state of each of its generators.
+    #: This lists the state of each rank's random generators.
     random: Annotated[list[dict[str, Any]], _FAIL_FAST] = field(default_factory=list)
-    #: The tensors with a NaN or an infinity that may be a fault. None if the saver did not look.
+    #: These tensors have a NaN or an infinity that may be a fault. None means the save did not
+    #: look.
     not_finite: Annotated[list[str], _FAIL_FAST] | None = None
 
     def to_bytes(self) -> bytes:
@@ -167,7 +168,7 @@ class Manifest:
         raise DamagedCheckpointError(f"{path} is not a valid manifest: {fault}.")
 
     def _check_pieces(self) -> None:
-        """What readers loop over and make room for is then no larger than the files claim to be."""
+        """Check the pieces, so that a reader never allocates more than the files claim to hold."""
         for entries in (self.entries, *self.own.values()):
             for key, entry in entries.items():
                 if isinstance(entry, TensorEntry) and not entry.is_sound():
@@ -178,7 +179,7 @@ _SCHEMA = pydantic.TypeAdapter(Manifest)
 
 
 def _verified(path: Path) -> bytes:
-    """The file's content, which takes no memory until its checksum has matched."""
+    """Return the file's content. It takes no memory until its checksum has matched."""
     if path.exists() and not path.is_file():
         raise ValueError("it is no regular file")
     with path.open("rb") as file:

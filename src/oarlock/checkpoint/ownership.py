@@ -1,4 +1,4 @@
-"""The lock by which a `Checkpointer`'s folder belongs to one live job.
+"""A lock makes a `Checkpointer`'s folder belong to one live job.
 
 The kernel drops it when its process ends, however that happens. It is on a file, because NFS keeps
 a lock on a folder to the host that took it.
@@ -26,7 +26,7 @@ _owned = weakref.WeakValueDictionary[Path, "Ownership"]()
 
 
 class Ownership:
-    """It lasts until nothing refers to it."""
+    """This process owns the folder for as long as something refers to this object."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder / OWNER
@@ -36,7 +36,7 @@ class Ownership:
 
     @staticmethod
     def of(folder: Path) -> "Ownership":
-        """Takes the folder, unless this process has it already."""
+        """Take the folder, unless this process owns it already."""
         owned = _owned.get(folder := folder.resolve())
         if owned is None or not _is_at(owned._path, owned._file):
             for each in durable.make_folder(folder)[1:]:
@@ -93,7 +93,10 @@ def _owner_in(file: IO[bytes]) -> dict[str, Any]:
 
 
 def _has_replaced(owner: dict[str, Any]) -> bool:
-    """A job of several hosts restarts without one that is frozen or cut off, and so still alive."""
+    """Return whether this job is a restart of the owner.
+
+    A job of several hosts restarts without a host that is frozen or cut off, and so still alive.
+    """
     own = _this_job()
     is_same_job = own["job"] is not None and owner.get("job") == own["job"]
     return is_same_job and owner.get("restarts") in range(own["restarts"])
@@ -113,7 +116,7 @@ def _release(path: Path, file: IO[bytes], owner: dict[str, Any]) -> None:
 
 
 def _disown_after_fork() -> None:
-    """Or a loader's workers, which outlive a killed rank, would keep the lock."""
+    """Drop the lock in a child, or loader workers that outlive a killed rank would keep it."""
     for owned in _owned.values():
         owned._release.detach()
         owned._file.close()

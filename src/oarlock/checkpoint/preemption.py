@@ -1,4 +1,4 @@
-"""Holds SIGTERM back until the ranks have saved, or until their time is up."""
+"""This module defers SIGTERM until the ranks have saved, or until their time is up."""
 
 import os
 import signal
@@ -16,7 +16,7 @@ _was_signalled = False
 
 
 def defer_sigterm() -> None:
-    """A program that handles that signal itself keeps its handler, and gets the same time."""
+    """Start deferring SIGTERM. A program with its own handler keeps it, and gets the same time."""
     catch()
     spare_fork_server()
     if job := JobDir.current():
@@ -24,7 +24,7 @@ def defer_sigterm() -> None:
 
 
 def catch() -> None:
-    """All that a parameter server needs, from which the ranks read as they save."""
+    """Install only the handler, as a parameter server must: the ranks read from it as they save."""
     is_main = threading.current_thread() is threading.main_thread()
     if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
         signal.signal(signal.SIGTERM, _on_signal)
@@ -51,7 +51,7 @@ def _on_signal(number: int, _: FrameType | None) -> None:
 
 
 def _is_too_late() -> bool:
-    """The launcher also sends it to the survivors of a failure, who cannot save."""
+    """Return whether the job has failed. Its survivors get SIGTERM too, but cannot save."""
     job = JobDir.current()
     return job is not None and job.failure_marker.exists()
 

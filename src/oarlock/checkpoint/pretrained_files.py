@@ -1,4 +1,4 @@
-"""What a Hugging Face model has beside its weights, for an export to take along."""
+"""An export copies a Hugging Face model's config, tokenizer and generation settings."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,12 +33,12 @@ _COMPANIONS = (
 @dataclass(frozen=True)
 class PretrainedFiles:
     config: dict[str, Any]
-    #: None if only a config file was named, whose neighbours may be anything.
+    #: The folder is None if only a config file was named, as its neighbours may be anything.
     folder: Path | None
 
     @classmethod
     def find(cls, model: str) -> "PretrainedFiles":
-        """From a folder, a config file or a Hugging Face name."""
+        """Read the config of a folder, of a config file, or of a model's name on the Hub."""
         durable.refuse_url(model)
         try:
             path = Path(model) if Path(model).exists() else _download(model)
@@ -51,7 +51,7 @@ class PretrainedFiles:
         return cls(config, folder)
 
     def companions_missing_from(self, output: Path) -> dict[str, bytes]:
-        """The files of the tokenizer, the processor and generation, unless `output` has its own."""
+        """Return the tokenizer, processor and generation files that `output` does not have."""
         return {
             name: (self.folder / name).read_bytes()
             for group in _COMPANIONS

@@ -1,4 +1,4 @@
-"""`save_state_dict`."""
+"""A save plans who writes what, writes one file on each rank, and commits a manifest."""
 
 import contextlib
 import functools
@@ -42,7 +42,7 @@ def save_state_dict(
     safetensors: bool = False,
     save_replicas: bool = False,
 ) -> PendingSave | None:
-    """Replaces the checkpoint in the folder `path`, wholly or not at all. Every rank calls it.
+    """Replace the checkpoint in the folder `path`, wholly or not at all. Every rank calls it.
 
     It raises rather than replace a finite tensor by one with a NaN or an infinity.
 
@@ -78,11 +78,11 @@ def save(
         if not in_background:
             job.finish(barrier)
             return None
-        aside, on_finishing = barrier.for_background(job.id), on_leaving.pop_all()
+        on_thread, on_finishing = barrier.for_background(job.id), on_leaving.pop_all()
 
         def finish() -> None:
             with on_finishing:
-                job.finish(aside)
+                job.finish(on_thread)
 
         return PendingSave(finish)
 
@@ -100,7 +100,7 @@ class _Save:
         self._not_finite: set[str] = set()
 
     def prepare(self, state: Any, barrier: CheckpointBarrier, snapshot: bool) -> None:
-        """All that needs the user's state or groups."""
+        """Do all that needs the user's state or groups, so that a thread can do the rest."""
         flat: list[FlatState] = []
 
         def describe() -> tuple[Any, ...]:
@@ -128,11 +128,14 @@ class _Save:
         barrier.run(self._doing, take_share)
 
     def finish(self, barrier: CheckpointBarrier) -> None:
+        """Write this rank's file, and commit once all ranks have."""
+
         def begin() -> bool:
             self._commit.clear_leftovers()
             return self._after_commit is not None or (self._folder / MANIFEST).exists()
 
-        # Looking for NaNs takes a pass over the data, which only matters if something may go.
+        # Looking for NaNs takes a pass over the data, so it is done only if a checkpoint is at
+        # stake.
         may_replace = barrier.run_on_coordinator(self._doing, begin)
         results = barrier.run(self._doing, lambda: self._write(barrier.position, may_replace))
         barrier.run_on_coordinator(self._doing, lambda: self._publish(results, may_replace))
@@ -158,7 +161,7 @@ class _Save:
         }
 
     def _look(self, key: str, block: Tensor) -> None:
-        """A single number may be the best loss so far, and a buffer may be a mask."""
+        """Note a tensor that is not finite, unless it may be a best loss so far, or a mask."""
         if key in self._numbers:
             is_fault = key in self._buffers and math.isnan(abs(block.item()))
         else:

@@ -1,7 +1,7 @@
-"""Who writes what. Every rank works out the same plan from all ranks' items.
+"""A save plan says which rank writes what. Every rank derives the same plan by itself.
 
-DCP's planner is not used: it knows one box for each rank, takes plain tensors to be equal on all
-ranks without looking, and writes tied ones twice.
+The planner of `torch.distributed.checkpoint` is not used: it knows one box for each rank, takes
+plain tensors to be equal on all ranks without looking, and writes tied tensors twice.
 """
 
 import json
@@ -27,11 +27,13 @@ _SMALLEST_SHARE_BYTES = 2**20
 
 @dataclass(eq=False)
 class WriteItem:
+    """A write item is a box of a tensor that one rank writes."""
+
     key: str
     box: Box
     dtype: torch.dtype
-    #: The ranks that could write it, and the one that does. As all over this module, they are
-    #: positions in the team.
+    #: The holders could write it, and the writer does. Throughout this module, ranks are
+    #: positions in the group that saves.
     holders: Sequence[int]
     writer: int = -1
 
@@ -40,7 +42,7 @@ class WriteItem:
         return volume(self.box) * self.dtype.itemsize
 
     def strips(self) -> dict[str, Box]:
-        """Its pieces, by name. A job that cuts the columns then need not read whole rows."""
+        """Return its pieces by name: column strips, so that a column shard reads no whole rows."""
         box, strips = self.box, [self.box]
         if len(box) > 1:
             dim = max(range(1, len(box)), key=lambda each: len(box[each]))
@@ -52,7 +54,7 @@ class WriteItem:
 
 @dataclass
 class _Version:
-    """One value of a key, and the ranks that have it. Most keys have only one."""
+    """A version is one value of a key, with the ranks that have it. Most keys have only one."""
 
     item: LocalTensor | LocalValue
     ranks: list[int]
@@ -88,7 +90,7 @@ class SavePlan:
     def entries(
         self, save_id: str, written: Sequence[Mapping[str, tuple[int, list[str]]]]
     ) -> tuple[dict[str, Entry], dict[int, dict[str, Entry]]]:
-        """A manifest's `entries` and `own`, given each piece's start and checksums."""
+        """Return a manifest's `entries` and `own`, given each piece's start and checksums."""
 
         def pieces_of(write: WriteItem) -> Iterator[StoredPiece]:
             file = piece_file(save_id, write.writer)
@@ -143,7 +145,7 @@ class SavePlan:
 def _alike(
     by_rank: dict[int, LocalTensor | LocalValue],
 ) -> list[dict[int, LocalTensor | LocalValue]]:
-    """The items, grouped by the value that they are part of."""
+    """Group the ranks' items by the value that they are part of."""
     contents: dict[Hashable, set[tuple[Box, str | None]]] = {}
     for item in by_rank.values():
         if isinstance(item, LocalTensor):
@@ -160,7 +162,7 @@ def _alike(
 
 
 def _split_among_holders(box: Box, itemsize: int, holders: int) -> list[Box]:
-    """A large box that several ranks hold is cut, so that all of them write."""
+    """Split a large box that several ranks hold, so that all of them write a part."""
     count = min(holders, volume(box) * itemsize // _SMALLEST_SHARE_BYTES)
     if count < 2:
         return [box]

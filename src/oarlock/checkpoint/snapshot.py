@@ -1,4 +1,4 @@
-"""Copies of a rank's pieces, for a thread to write while training goes on."""
+"""A snapshot copies a rank's pieces, so that a thread can write them while training goes on."""
 
 import contextlib
 import mmap
@@ -20,7 +20,7 @@ os.register_at_fork(after_in_child=_spare.clear)
 
 @contextlib.contextmanager
 def snapshot_of(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Contiguous CPU copies, valid within the block. The kernel may then take their memory back."""
+    """Yield contiguous CPU copies. After the block the kernel may take their memory back."""
     sizes = [-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in tensors]
     memory = _memory(max(sum(sizes), 1))
     buffers = torch.frombuffer(memory, dtype=torch.uint8)[: sum(sizes)].split(sizes)
@@ -51,7 +51,7 @@ def _memory(nbytes: int) -> mmap.mmap:
 
 
 def _advise(memory: mmap.mmap, advice: str) -> bool:
-    """Whether this system takes the advice."""
+    """Call `madvise`, and return whether this system knows the advice."""
     try:
         memory.madvise(getattr(mmap, advice))
     except (AttributeError, OSError):

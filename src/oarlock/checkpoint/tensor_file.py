@@ -1,4 +1,4 @@
-"""Writes a safetensors file block by block.
+"""This module writes a safetensors file block by block.
 
 The library's writer needs all tensors at once, contiguous and on the CPU, and cannot hash them.
 """
@@ -45,12 +45,12 @@ class ShapeAndDtype(NamedTuple):
 
 
 class TensorFile:
-    """Where everything lies in a file of these tensors. `starts` has them in the file's order."""
+    """This is the layout of a file of these tensors. `starts` lists them in the file's order."""
 
     def __init__(self, specs: Mapping[str, ShapeAndDtype]) -> None:
         table: dict[str, object] = {"__metadata__": {"format": "pt"}}
         offsets, end = {}, 0
-        # Wide elements first, so that every tensor is aligned.
+        # Wide elements come first, so that every tensor is aligned.
         for name, spec in sorted(specs.items(), key=lambda item: -item[1].dtype.itemsize):
             offsets[name], end = end, end + spec.nbytes
             as_bytes = spec.dtype not in DTYPE_CODES
@@ -74,9 +74,9 @@ class TensorWriter:
         self._written = file.write(layout.header)
 
     def append(self, tensor: Tensor, look: Callable[[Tensor], None] | None = None) -> list[str]:
-        """Writes the next tensor, and returns its blocks' checksums.
+        """Write the next tensor, and return the checksums of its blocks.
 
-        `look` is shown each block while it is in the cache.
+        `look` is called with each block while that is still in the cache.
         """
         checksums = []
         for data in self._scratch.bytes_of(tensor):

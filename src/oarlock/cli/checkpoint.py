@@ -1,4 +1,4 @@
-"""`oarlock checkpoint`. What needs torch is imported in each command, to keep `--help` quick."""
+"""This is `oarlock checkpoint`. Each command imports torch itself, to keep `--help` quick."""
 
 import contextlib
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _UNCHECKED = "All can be read, but this format has no checksums to show a change
 
 @click.group()
 def checkpoint() -> None:
-    """Look into a checkpoint of oarlock's, Paddle's or Hugging Face's.
+    """Inspect or export an oarlock, Paddle or Hugging Face checkpoint.
 
     A Checkpointer's folder stands for its newest step whose tensors have not turned NaN.
     """

@@ -1,4 +1,4 @@
-"""`oarlock cluster`."""
+"""This is `oarlock cluster`."""
 
 from pathlib import Path
 

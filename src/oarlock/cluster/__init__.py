@@ -1,4 +1,4 @@
-"""Machines, devices and links, and which rank should have which device."""
+"""This package describes machines, devices and links, and places ranks on the devices."""
 
 from oarlock.cluster.cluster import Cluster
 from oarlock.cluster.mapper import (

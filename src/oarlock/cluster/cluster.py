@@ -1,4 +1,4 @@
-"""`Cluster`."""
+"""A `Cluster` describes the hardware that a job runs on."""
 
 import functools
 import os
@@ -19,7 +19,7 @@ _SHORT_FORM = re.compile(r"(?:(\d+)\s*[x*×]\s*)?(\d+)\s*[x*×]\s*([^,/]+)((?:,[
 
 
 class _OnClassToo:
-    """A method that, called on the class, works on a new instance."""
+    """This decorator lets a method be called on the class, where it works on a new instance."""
 
     def __init__(self, method: Callable[..., "Cluster"]) -> None:
         self._method = method
@@ -29,7 +29,7 @@ class _OnClassToo:
 
 
 class Cluster:
-    """Machines, their devices, and the directed links between those.
+    """A cluster consists of machines, their devices, and the directed links between devices.
 
     >>> cluster = Cluster.parse("2x8xA100-80GB,inter=12.5")
     >>> cluster.bandwidth(0, 7), cluster.bandwidth(7, 8), cluster.get_device(9).memory
@@ -42,12 +42,12 @@ class Cluster:
 
     @staticmethod
     def from_file(path: str | os.PathLike[str]) -> "Cluster":
-        """Reads Paddle's cluster JSON, or the short form as JSON."""
+        """Read Paddle's cluster JSON, or the short form as JSON."""
         return Cluster().build_from_file(path)
 
     @_OnClassToo
     def build_from_file(self, json_file_path: str | os.PathLike[str]) -> "Cluster":
-        """`from_file`, into this cluster, which it returns."""
+        """Read a file into this cluster, as `from_file` does, and return the cluster."""
         path = durable.checked_path(json_file_path)
         try:
             return self._fill(limited.read_json(path, _MOST_FILE_BYTES, _MOST_OBJECTS))
@@ -63,7 +63,7 @@ class Cluster:
         intra: float | None = None,
         inter: float | None = None,
     ) -> "Cluster":
-        """So many machines of so many devices each.
+        """Describe `machines` equal machines that have `devices` devices each.
 
         Args:
             device: A preset's name, or the fields of a device as a file has them.
@@ -78,7 +78,7 @@ class Cluster:
 
     @staticmethod
     def parse(text: str | os.PathLike[str]) -> "Cluster":
-        """A file's path, or such as `8xH100`, `64x8xA100-80GB` and `2x4xV100,intra=16,inter=3`."""
+        """Read a file's path, or a short form such as `8xH100` or `2x4xV100,intra=16,inter=3`."""
         match = _SHORT_FORM.fullmatch(str(text).strip())
         exists = os.access(text, os.F_OK)  # Path's tests raise for a name that is too long
         if match is None or Path(text).suffix == ".json" or (exists and Path(text).is_file()):
@@ -96,37 +96,37 @@ class Cluster:
         return Cluster.uniform(*counts, match[3], **rates)  # type: ignore[arg-type]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes it in full, as JSON that Paddle reads too."""
+        """Write the cluster in full, as JSON that Paddle reads too."""
         with durable.replacing(durable.checked_path(path)) as stream:
             stream.write(file.to_json(self.machines.values()).encode())
 
     def add_machine(self, machine: Machine) -> None:
-        """Give it its devices and links first."""
+        """Add a machine, which must already have its devices and links."""
         self.machines[machine.id], self._is_uniform = machine, False
         for derived in ("devices", "links", "routes"):
             vars(self).pop(derived, None)
 
     @functools.cached_property
     def devices(self) -> dict[int, Device]:
-        """Those of all machines, by global id."""
+        """This maps global ids to the devices of all machines."""
         return {id: x for each in self.machines.values() for id, x in each.devices.items()}
 
     @functools.cached_property
     def links(self) -> dict[tuple[int, int], Link]:
-        """Those of all machines, by the global ids of their source and target."""
+        """This maps the global ids of a source and a target to the link between them."""
         return {ends: x for each in self.machines.values() for ends, x in each.links.items()}
 
     @functools.cached_property
     def routes(self) -> Routes:
-        """Internal."""
+        """This routing table is for oarlock's own use. `route` gives one route."""
         return (StarRoutes if self._is_uniform else Routes)(self.devices, self.links)
 
     def get_device(self, device_global_id: int) -> Device | None:
-        """None if there is no such device."""
+        """Return the device with this global id, or None if there is none."""
         return self.devices.get(device_global_id)
 
     def get_all_devices(self, device_type: str | DeviceType | None = None) -> list[Device]:
-        """Those of a type. By default those that run ranks: the accelerators, or else the CPUs."""
+        """Return the devices of a type: by default the accelerators, or else the CPUs."""
         devices = self.devices.values()
         if device_type is None:
             return [each for each in devices if each.is_accelerator] or self.get_all_devices("CPU")
@@ -136,22 +136,22 @@ class Cluster:
         return [each for each in devices if each.type.name == name]
 
     def get_link(self, source_global_id: int, target_global_id: int) -> Link | None:
-        """The direct link, if there is one."""
+        """Return the direct link, if there is one."""
         return self.links.get((source_global_id, target_global_id))
 
     def get_num_machines(self) -> int:
-        """How many machines it has."""
+        """Return the number of machines."""
         return len(self.machines)
 
     def route(self, source_global_id: int, target_global_id: int) -> list[Link]:
-        """The direct link, or else the widest way through NICs and switches, or else nothing."""
+        """Return the direct link, else the widest route through NICs and switches, else nothing."""
         for id in (source_global_id, target_global_id):
             if id not in self.devices or not self.devices[id].can_run_a_rank:
                 raise ArgumentError(f"The cluster has no device {id!r} that can run a rank.")
         return self.routes.between(source_global_id, target_global_id)
 
     def bandwidth(self, source_global_id: int, target_global_id: int) -> float:
-        """The GB/s of that route while nobody else uses it, and 24 if there is none."""
+        """Return the GB/s of that route while nobody else uses it, or 24 if there is no route."""
         route = self.route(source_global_id, target_global_id)
         return min(map(bandwidth_of, route), default=DEFAULT_BANDWIDTH)
 

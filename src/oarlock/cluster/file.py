@@ -1,4 +1,4 @@
-"""Cluster files: Paddle's JSON with a few keys of our own, and the short form."""
+"""A cluster file holds Paddle's JSON with a few keys of our own, or the short form."""
 
 import dataclasses
 import json
@@ -22,7 +22,7 @@ _Count = Annotated[int, Field(ge=1, lt=2**63)]
 
 
 class FieldError(ValueError):
-    """It says `machines[0].links[2].bandwidth: what is wrong`."""
+    """The message has the form `machines[0].links[2].bandwidth: what is wrong`."""
 
 
 def _member_of(kind: type[DeviceType] | type[LinkType]) -> BeforeValidator:
@@ -161,7 +161,7 @@ def _listed_machines(listed: _ListedSchema) -> list[Machine]:
 
 
 def _uniform_machines(uniform: _UniformSchema) -> list[Machine]:
-    """The devices have the first ids. Each is linked to its machine's switch and to the network."""
+    """Link each device to its machine's switch and to the network. Devices get the first ids."""
     if (count := uniform.machines * uniform.devices) > MOST_DEVICES:
         raise FieldError(f"machines: {count} devices are more than the limit of {MOST_DEVICES}")
     kind, preset = uniform.device, presets.preset_for(uniform.device.model, uniform.device.memory)
@@ -188,14 +188,14 @@ def _uniform_machines(uniform: _UniformSchema) -> list[Machine]:
 def connect(
     first: Device, second: Device, type: LinkType, bandwidth: float, latency: float = 0
 ) -> None:
-    """In both directions."""
+    """Link two devices in both directions."""
     hop = int(first.machine is not second.machine)
     for source, target in ((first, second), (second, first)):
         source.machine.add_link(Link(source, target, type, bandwidth, latency, hop))
 
 
 def to_json(machines: Iterable[Machine]) -> str:
-    """One line for each device and link."""
+    """Return the text of a cluster file, with one line for each device and link."""
 
     def device(each: Device) -> dict[str, Any]:
         names = (x.name for x in dataclasses.fields(each) if x.name != "machine")

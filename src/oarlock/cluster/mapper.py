@@ -1,4 +1,4 @@
-"""Paddle's mapper: from each rank's program and a cluster to each rank's device."""
+"""Paddle's mapper chooses each rank's device, given each rank's program and a cluster."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -19,17 +19,17 @@ if TYPE_CHECKING:
     import networkx as nx
 
 GroupTable: TypeAlias = Mapping[int, Sequence[int]] | None
-"""For an axis of the mesh, the ranks to take in place of those that the program names."""
-Source: TypeAlias = Program | Sequence[Any]
-"""A rank's program, or that and its group table."""
-Programs: TypeAlias = Mapping[int, Source] | Sequence[Source]
+"""A group table maps a mesh axis to the ranks to use in place of those that the program names."""
+ProgramSource: TypeAlias = Program | Sequence[Any]
+"""This is a rank's program, or a pair of the program and its group table."""
+Programs: TypeAlias = Mapping[int, ProgramSource] | Sequence[ProgramSource]
 Volumes: TypeAlias = dict[int, dict[str, int]]
 
 
 def analyze_comm_requirements_from_op(
     op: fx.Node, rank: int, g_process_group_map: GroupTable = None
 ) -> Volumes:
-    """`{peer: {"comm_volume": bytes}}`, for what `rank` sends in this operator in a step."""
+    """Return what `rank` sends in this operator in a step, as `{peer: {"comm_volume": bytes}}`."""
     if (message := message_of(op)) is None:
         return {}
     resharding = meta_of(op).resharding
@@ -38,8 +38,10 @@ def analyze_comm_requirements_from_op(
     return {peer: {"comm_volume": nbytes} for peer, nbytes in sent_by(message, rank).items()}
 
 
-def analyze_requirements_for_program(src_info: Source, rank: int) -> tuple[dict[str, Any], Volumes]:
-    """The `device_type` and `memory` that the rank needs, and what all its operators send."""
+def analyze_requirements_for_program(
+    src_info: ProgramSource, rank: int
+) -> tuple[dict[str, Any], Volumes]:
+    """Return the `device_type` and `memory` that the rank needs, and what its operators send."""
     program, table = src_info if isinstance(src_info, list | tuple) else (src_info, None)
     if not isinstance(program, Program):
         raise ArgumentTypeError(
@@ -55,7 +57,7 @@ def analyze_requirements_for_program(src_info: Source, rank: int) -> tuple[dict[
 
 
 def build_process_graph(distributed_program: Programs) -> "nx.DiGraph[int]":
-    """The ranks, with their `resource_requirements`, and edges with their `comm_requirements`."""
+    """Return a graph of ranks with `resource_requirements`, and edges with `comm_requirements`."""
     is_mapping = isinstance(distributed_program, Mapping)
     programs = dict(distributed_program if is_mapping else enumerate(distributed_program))  # type: ignore[arg-type]
     graph = _new_graph()
@@ -69,7 +71,7 @@ def build_process_graph(distributed_program: Programs) -> "nx.DiGraph[int]":
 
 
 def build_cluster_graph(cluster: Cluster) -> "nx.DiGraph[int]":
-    """The devices by global id, each with `device` and `occupied`, and edges with their `link`."""
+    """Return a graph of global ids with `device` and `occupied`, and edges with their `link`."""
     graph = _new_graph()
     for id, device in cluster.devices.items():
         graph.add_node(id, device=device, occupied=is_occupied(device))
@@ -78,10 +80,11 @@ def build_cluster_graph(cluster: Cluster) -> "nx.DiGraph[int]":
 
 
 def mapping(distributed_program: Programs, cluster: Cluster) -> dict[int, dict[str, Any]]:
-    """`{machine id: {"hostname", "addr", "port", "ranks": {rank: [local id]}}}`, of those in use.
+    """Place the ranks, and describe each machine that is used.
 
-    A CPU job's programs are placed on the cluster's accelerators if it lists too few CPUs, so that
-    a job rehearsed on CPUs can be mapped.
+    The result is `{machine id: {"hostname", "addr", "port", "ranks": {rank: [local id]}}}`. A CPU
+    job's programs are placed on the cluster's accelerators if it lists too few CPUs, so that a dry
+    run on CPUs can be mapped.
     """
     graph = build_process_graph(distributed_program)
     ranks = sorted(graph)

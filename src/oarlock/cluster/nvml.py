@@ -1,4 +1,4 @@
-"""Which GPUs are joined by NVLink, as NVML tells it. That needs the `nvidia-ml-py` package."""
+"""NVML tells which GPUs are joined by NVLink. Asking it needs the `nvidia-ml-py` package."""
 
 import contextlib
 import importlib
@@ -11,13 +11,13 @@ import torch
 
 from oarlock.cluster.parts import Device, Link, LinkType
 
-#: GB/s that a collective gets of one link, in one direction: 70% of NVLink 2's to 4's 25.
+#: A collective gets this many GB/s of a link in one direction: 70% of NVLink 2's to 4's 25.
 _LINK_BANDWIDTH = 17.5
 
 
 class Gpu(NamedTuple):
     bus_id: str
-    #: How many of its links lead to each other GPU, by bus id.
+    #: This counts the links that lead to each other GPU, by bus id.
     links: Counter[str]
     has_switch: bool
 
@@ -30,7 +30,7 @@ def describe(device: torch.device) -> Gpu | None:
 
 
 def read(nvml: Any, uuid: str) -> Gpu | None:
-    """None if NVML does not know it, as with a slice of a GPU."""
+    """Return the GPU's NVLinks, or None if NVML does not know it, as with a MIG slice."""
     with contextlib.ExitStack() as session, contextlib.suppress(nvml.NVMLError):
         nvml.nvmlInit()
         session.callback(nvml.nvmlShutdown)
@@ -49,7 +49,7 @@ def read(nvml: Any, uuid: str) -> Gpu | None:
 
 
 def add_links(gpus: Mapping[Device, Gpu]) -> None:
-    """Between those of one machine. An all-reduce among all shows only the slowest pair."""
+    """Add one machine's NVLinks. An all-reduce among all its GPUs shows only the slowest pair."""
     for source, gpu in gpus.items():
         for target, other in gpus.items():
             if count := gpu.links[other.bus_id]:

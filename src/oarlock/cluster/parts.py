@@ -1,9 +1,9 @@
-"""What a cluster is made of, in Paddle's names and units."""
+"""These are the parts of a cluster, with Paddle's names and units."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-#: GB/s between two devices with no link and no route, as in Paddle.
+#: Two devices with no link and no route are given this many GB/s, as in Paddle.
 DEFAULT_BANDWIDTH = 24.0
 
 
@@ -19,7 +19,7 @@ class DeviceType(IntEnum):
 
 
 class LinkType(IntEnum):
-    """The names that `nvidia-smi topo -m` uses, and `NET` for the network."""
+    """These are the names that `nvidia-smi topo -m` uses, and `NET` for the network."""
 
     UNKNOWN = 0
     LOC = 1
@@ -34,57 +34,57 @@ class LinkType(IntEnum):
 
 @dataclass(eq=False)
 class Device:
-    """Something that computes, or that carries traffic. A figure of 0 is unknown."""
+    """A device computes, or carries traffic. A figure of 0 means that it is unknown."""
 
     global_id: int
     local_id: int
     machine: "Machine" = field(repr=False)
     type: DeviceType = DeviceType.UNKNOWN
     model: str = ""
-    #: In GiB, which is what a data sheet's GB are.
+    #: Memory is in GiB, which is what a data sheet means by GB.
     memory: float = 0.0
     sp_gflops: float = 0.0
     dp_gflops: float = 0.0
     hp_gflops: float = 0.0
-    #: In GB/s.
+    #: The memory's bandwidth is in GB/s.
     memory_bandwidth: float = 0.0
-    #: The milliseconds that the smallest operator takes.
+    #: The smallest operator takes this many milliseconds.
     overhead: float = 0.0
-    #: Whether its rates, and its links', were reached. Otherwise they are a data sheet's.
+    #: If this is true, its rates and its links' were measured. Otherwise they are a data sheet's.
     measured: bool = False
 
     @property
     def is_accelerator(self) -> bool:
-        """Whether it is a GPU, an XPU or a DCU."""
+        """This is true of a GPU, an XPU or a DCU."""
         return self.type in (DeviceType.GPU, DeviceType.XPU, DeviceType.DCU)
 
     @property
     def can_run_a_rank(self) -> bool:
-        """Whether it is an accelerator or a CPU."""
+        """This is true of an accelerator or a CPU."""
         return self.is_accelerator or self.type is DeviceType.CPU
 
 
 @dataclass(eq=False)
 class Link:
-    """One direction of a connection."""
+    """A link is one direction of a connection."""
 
     source: Device
     target: Device
     type: LinkType = LinkType.UNKNOWN
-    #: In GB/s, and milliseconds. 0 is unknown.
+    #: The bandwidth is in GB/s, and the latency in milliseconds. 0 means unknown.
     bandwidth: float = 0.0
     latency: float = 0.0
     hop: int = 0
 
     @property
     def machine(self) -> "Machine":
-        """That of its source."""
+        """A link belongs to the machine of its source."""
         return self.source.machine
 
 
 @dataclass(eq=False)
 class Machine:
-    """A host: its devices by global id, and the links from them by the ids of both ends."""
+    """A machine has devices, by global id, and the links from them, by the ids of both ends."""
 
     id: int
     hostname: str = ""
@@ -95,17 +95,17 @@ class Machine:
 
     @property
     def accelerators(self) -> dict[int, Device]:
-        """By global id."""
+        """This maps global ids to the machine's accelerators."""
         return {id: each for id, each in self.devices.items() if each.is_accelerator}
 
     def add_device(self, device: Device) -> None:
-        """Its `machine` must be this one."""
+        """Add a device, whose `machine` must be this one."""
         self.devices[device.global_id] = device
 
     def add_link(self, link: Link) -> None:
-        """Its source must be on this machine."""
+        """Add a link, whose source must be on this machine."""
         self.links[link.source.global_id, link.target.global_id] = link
 
     def get_link(self, source_global_id: int, target_global_id: int) -> Link | None:
-        """The direct link, if there is one."""
+        """Return the direct link, if there is one."""
         return self.links.get((source_global_id, target_global_id))

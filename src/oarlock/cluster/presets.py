@@ -1,4 +1,4 @@
-"""Common devices, from their data sheets, and the share of those rates that real kernels reach."""
+"""Presets give the data sheets of common devices, and the share of those that kernels reach."""
 
 import re
 from typing import NamedTuple
@@ -7,25 +7,25 @@ from oarlock.base.errors import unknown_name
 
 
 class Efficiency(NamedTuple):
-    """docs/planning.md says how these were fitted."""
+    """These are the shares of a data sheet's rates that are reached. They were fitted to runs."""
 
-    #: Of the peak FLOP/s: by a large matrix product, and by fused attention.
+    #: A large matmul, and fused attention, reach these shares of the peak FLOP/s.
     matmuls: float
     attention: float
-    #: Of the memory's bandwidth.
+    #: An elementwise operator reaches this share of the memory's bandwidth.
     memory: float
-    #: Of the time that activations take to travel within a stage: what passes beside products.
+    #: This share of the communication of activations within a stage overlaps with matmuls.
     hidden: float
 
 
 class Preset(NamedTuple):
     type: str
-    #: GiB; dense GFLOP/s in float32 and in 16 bits; and the memory's GB/s.
+    #: The units are GiB, dense GFLOP/s in float32 and in 16 bits, and GB/s.
     memory: float
     sp_gflops: float
     hp_gflops: float
     memory_bandwidth: float
-    #: GB/s for one device in one direction: inside its usual machine, and to the network.
+    #: One device sends this many GB/s inside its usual machine, and to the network.
     intra: float
     inter: float
     efficiency: Efficiency
@@ -34,7 +34,7 @@ class Preset(NamedTuple):
 _AMPERE = Efficiency(matmuls=0.80, attention=0.32, memory=0.70, hidden=0.1)
 _HOPPER = Efficiency(matmuls=0.68, attention=0.18, memory=0.70, hidden=0.9)
 
-#: Of two with one chip, the first is what the chip's name alone means.
+#: If two presets have the same chip, the chip's name alone means the first.
 PRESETS = {
     "A100-80GB": Preset("GPU", 80, 19_500, 312_000, 2039, 300, 25, _AMPERE),
     "A100-40GB": Preset("GPU", 40, 19_500, 312_000, 1555, 300, 25, _AMPERE),
@@ -48,13 +48,14 @@ PRESETS = {
     "A10-24GB": Preset("GPU", 22.5, 31_200, 125_000, 600, 32, 1.5, _HOPPER),
     "T4-16GB": Preset("GPU", 15, 8_100, 65_000, 320, 16, 1.5, _HOPPER),
     "RTX4090-24GB": Preset("GPU", 24, 82_600, 165_000, 1008, 32, 1.25, _AMPERE),
-    # One core. `oarlock cluster probe` gives the real figures.
+    # This is one core. `oarlock cluster probe` gives the real figures.
     "CPU": Preset("CPU", 8, 80, 80, 12, 6, 1.25, _AMPERE),
 }
 
 
 def full_name(name: str) -> str:
-    """
+    """Return the name of the preset that `name` stands for.
+
     >>> full_name("h100"), full_name("a100-40gb")
     ('H100-80GB', 'A100-40GB')
     """
@@ -65,7 +66,7 @@ def full_name(name: str) -> str:
 
 
 def preset_for(model: str, memory: float) -> Preset | None:
-    """That of a model as its driver names it, such as "NVIDIA A100-SXM4-40GB"."""
+    """Return the preset for a model as its driver names it, such as "NVIDIA A100-SXM4-40GB"."""
     alike = [each for name, each in PRESETS.items() if name.partition("-")[0] in _words(model)]
     return min(alike, key=lambda each: memory and abs(each.memory - memory), default=None)
 

@@ -1,4 +1,4 @@
-"""Measures the ranks of the running job, all at once, in a fraction of a second."""
+"""The probe measures all ranks of the running job at once, in a fraction of a second."""
 
 import itertools
 import math
@@ -28,12 +28,12 @@ _WARM_UPS, _CALLS = 2, 100
 class Measurement(NamedTuple):
     #: A device's global id is its rank.
     cluster: Cluster
-    #: Whether a collective can run in the background.
+    #: This is true if a collective can run in the background.
     overlaps: bool
 
 
 class _Hop(NamedTuple):
-    """In GB/s and milliseconds."""
+    """A hop has a bandwidth in GB/s, and a latency in milliseconds."""
 
     bandwidth: float
     latency: float
@@ -43,7 +43,8 @@ class _RankMeasurement(NamedTuple):
     hostname: str
     device: dict[str, Any]
     overlaps: bool
-    #: Within its host; between hosts while the others there are silent; and while they send too.
+    #: These are measured within the host, between hosts while its other ranks are silent, and
+    #: between hosts while they send too.
     inside: _Hop | None
     alone: _Hop | None
     together: _Hop | None
@@ -54,7 +55,7 @@ _measured: dict[tuple[object, ...], Measurement] = {}
 
 
 def memory_of(device: torch.device) -> int:
-    """A rank's share of its device's bytes."""
+    """Return the bytes of its device that one rank may use."""
     ranks = environment.local_size(world.get_world_size())
     if device.type != "cuda":
         return psutil.virtual_memory().total // ranks
@@ -64,12 +65,12 @@ def memory_of(device: torch.device) -> int:
 
 
 def name_of(device: torch.device) -> str:
-    """The same on another day, and different on a machine where another plan might be better."""
+    """Return a name that is stable over time, and differs where another plan might be better."""
     return torch.cuda.get_device_name(device) if device.type == "cuda" else platform.node()
 
 
 def hosts() -> list[list[int]]:
-    """The ranks of each. Every rank calls it."""
+    """Return the ranks of each host. Every rank calls it."""
     ranks: dict[str, list[int]] = {}
     for rank, each in enumerate(
         all_gather_objects(world.member_transport(None), host.host_identity())
@@ -79,7 +80,7 @@ def hosts() -> list[list[int]]:
 
 
 def measure(device: torch.device, repeats: int = 9) -> Measurement:
-    """Every rank calls it. It is done once in a process, and draws no random number."""
+    """Measure the job, once in a process, drawing no random numbers. Every rank calls it."""
     job = world.member_transport(None)
     key = device, job.size, world.get_backend(), torch.get_num_threads(), repeats
     if all(all_gather_objects(job, key in _measured)):
@@ -107,7 +108,7 @@ class _Benchmark:
 
     def device(self, local_rank: int) -> dict[str, Any]:
         is_gpu, tiny = self._device.type == "cuda", self._ones(1)
-        # Larger than a CPU's caches, and written in place, as fresh pages would cost more.
+        # These exceed a CPU's caches, and are written in place, as fresh pages would cost more.
         large, other = self._ones(2, self._scale * 2**23)
         single = self._ones(*[self._scale * 512] * 2)
         half = self._ones(*[4096 if is_gpu else 192] * 2, dtype=torch.bfloat16)
@@ -131,7 +132,7 @@ class _Benchmark:
         }
 
     def hop(self, ranks: Sequence[int]) -> _Hop | None:
-        """From all-reduces within each rank's group. Every rank calls it."""
+        """Time all-reduces within the group that each rank names. Every rank calls it."""
         size = len(ranks)
         if not any(all_gather_objects(self._job, size > 1)):
             return None
@@ -148,7 +149,7 @@ class _Benchmark:
         return torch.ones(shape, dtype=dtype, device=self._device)
 
     def _seconds(self, *calls: Callable[[], object]) -> list[float]:
-        """They take turns, so that a hiccup of the machine spoils no more than one of each."""
+        """Return each call's median time. They alternate, so a hiccup hits one sample of each."""
         self._job.barrier(sync=True)
         times: list[list[float]] = [[] for _ in calls]
         for _ in range(_WARM_UPS + self._repeats):
@@ -162,7 +163,7 @@ class _Benchmark:
 
 
 def _cluster(by_host: Sequence[Sequence[int]], reports: Sequence[_RankMeasurement]) -> Cluster:
-    """Each host has a switch and, if there are several, a NIC that its ranks share."""
+    """Build a cluster whose hosts each have a switch and, if there are several, a shared NIC."""
     machines = [Machine(id, reports[each[0]].hostname) for id, each in enumerate(by_host)]
     ids = itertools.count(len(reports))
 
@@ -184,7 +185,8 @@ def _cluster(by_host: Sequence[Sequence[int]], reports: Sequence[_RankMeasuremen
             nic = passive(machine, DeviceType.NIC, "")
             shared = sum(each.together.bandwidth for each in own.values() if each.together)
             connect(nic, network, LinkType.NET, max(shared, alone.bandwidth), alone.latency / 2)
-            # No faster than the switch, or the host's own traffic would be routed this way.
+            # The NIC must be slower than the switch, or the host's own traffic would be routed
+            # through it.
             rate = min([alone.bandwidth, *(0.99 * each.bandwidth for each in inside)])
             for device in own:
                 connect(device, nic, LinkType.PHB, rate)

@@ -1,4 +1,4 @@
-"""What ranks really get out of a cluster, in seconds and bytes: the cost model's constants."""
+"""This module derives the cost model's constants: the rates that ranks really get of a cluster."""
 
 import math
 from collections import Counter, defaultdict
@@ -11,42 +11,42 @@ from oarlock.cluster.parts import DEFAULT_BANDWIDTH, Device
 from oarlock.cluster.presets import PRESETS, Efficiency, preset_for
 from oarlock.cluster.routes import bandwidth_of
 
-#: The share of a link's stated bandwidth that a collective gets: in a machine, and between two.
+#: A collective gets this share of a link's stated bandwidth: in a machine, and between two.
 _INSIDE, _BETWEEN = 0.70, 0.85
-#: The seconds of one hop, where the cluster does not say.
+#: One hop takes this many seconds, where the cluster does not say.
 _HOP_INSIDE, _HOP_BETWEEN = 2e-6, 10e-6
-#: The seconds of the smallest operator, on a CPU and on an accelerator.
+#: The smallest operator takes this many seconds, on a CPU and on an accelerator.
 _OVERHEADS = 2e-6, 6e-6
-#: Of what the probe reaches. In a step, operands are cold and ranks wait for each other.
+#: A step reaches these shares of the probe's rates: its operands are cold, and its ranks wait.
 _MEASURED = Efficiency(matmuls=0.9, attention=0.5, memory=0.8, hidden=0)
 
 
 @dataclass(frozen=True)
 class KernelRates:
-    """Those of the slowest device, for which all wait."""
+    """These are the compute rates of the slowest device, for which all others wait."""
 
     is_cpu: bool
-    #: A second: in large matrix products of float32 and of 16-bit floats.
+    #: These are the FLOP/s of large matmuls in float32 and in 16-bit floats.
     flops: float
     half_flops: float
-    #: As multiples of those: fused attention's rate, and the data sheet's.
+    #: These give fused attention's rate, and the data sheet's, as multiples of those.
     attention: float
     peak: float
-    #: Bytes read and written a second, by an elementwise operator.
+    #: An elementwise operator reads and writes this many bytes a second.
     bandwidth: float
-    #: The share of a collective on activations that costs no time.
+    #: This share of a collective on activations is hidden behind computation.
     hidden: float
-    #: The seconds that the smallest operator takes.
+    #: The smallest operator takes this many seconds.
     overhead: float
 
 
 @dataclass(frozen=True)
 class LinkRates:
-    """What the slowest of several groups gets, while all of them communicate."""
+    """These are the rates that the slowest of several groups gets while all communicate."""
 
-    #: The seconds that the smallest collective, or message, takes.
+    #: The smallest collective, or message, takes this many seconds.
     latency: float = 0.0
-    #: Bytes a second that one rank sends while it receives as many.
+    #: One rank sends this many bytes a second while it receives as many.
     bandwidth: float = math.inf
 
 
@@ -61,7 +61,7 @@ def kernels_of(devices: Iterable[Device]) -> KernelRates:
 
 
 def memory_of(devices: Iterable[Device]) -> int:
-    """The bytes of the smallest."""
+    """Return the bytes of memory that the smallest of the devices has."""
     return int(min(_figure(each, "memory") for each in devices) * 2**30)
 
 
@@ -97,7 +97,7 @@ def _figure(device: Device, name: str) -> float:
 
 
 def ring_of(cluster: Cluster, groups: Sequence[Sequence[int]]) -> LinkRates:
-    """For collectives within each of these groups of devices.
+    """Return the rates of ring collectives within each of these groups of devices.
 
     GPUs run several rings at once, so that a group leaves a machine through all its members' NICs.
     """
@@ -112,7 +112,7 @@ def ring_of(cluster: Cluster, groups: Sequence[Sequence[int]]) -> LinkRates:
 
 
 def messages_of(cluster: Cluster, pairs: Sequence[tuple[int, int]]) -> LinkRates:
-    """For one message between each of these pairs of devices."""
+    """Return the rates of one message between each of these pairs of devices."""
     if not pairs:
         return LinkRates()
     latency = max(_latency(cluster, *pair) for pair in pairs)
@@ -120,7 +120,7 @@ def messages_of(cluster: Cluster, pairs: Sequence[tuple[int, int]]) -> LinkRates
 
 
 def _hops(cluster: Cluster, group: Sequence[int]) -> list[list[tuple[int, int]]]:
-    """Each step around the ring, as the pairs of devices that share its bytes."""
+    """Return each step around the ring, as the pairs of devices that share its bytes."""
     devices, members = cluster.devices, defaultdict(list)
     for id in group:
         members[devices[id].machine].append(id)
@@ -134,7 +134,7 @@ def _hops(cluster: Cluster, group: Sequence[int]) -> list[list[tuple[int, int]]]
 
 
 def _slowest(cluster: Cluster, hops: Sequence[Sequence[tuple[int, int]]]) -> float:
-    """The bytes a second of the slowest hop, when each link is shared among all that use it."""
+    """Return the bytes a second of the slowest hop, when all that use a link share it."""
     loads, widths = Counter[Hashable](), dict[Hashable, float]()
     for flows in hops:
         for pair in flows:

@@ -1,4 +1,4 @@
-"""The way that traffic takes between two devices: their link, or the widest route."""
+"""Traffic between two devices takes their direct link, or else the widest route."""
 
 import functools
 import itertools
@@ -11,7 +11,7 @@ from oarlock.base.errors import ArgumentError
 from oarlock.cluster.parts import DEFAULT_BANDWIDTH, Device, DeviceType, Link
 
 Matrix = npt.NDArray[np.float64]
-#: Routes are kept for all pairs.
+#: The limit is there because routes are kept for all pairs.
 MOST_ROUTED_DEVICES = 8192
 
 
@@ -30,14 +30,14 @@ class Routes:
         self._index = {id: index for index, id in enumerate(devices)}
 
     def between(self, source: int, target: int) -> list[Link]:
-        """Empty if there is no way."""
+        """Return the links of the route, which is empty if there is none."""
         if link := self._links.get((source, target)):
             return [link]
         stops = self._stops(source, target)
         return [self._links[pair] for pair in itertools.pairwise(stops)]
 
     def bandwidths(self, ids: Sequence[int]) -> Matrix:
-        """In GB/s, from each of these devices to each, if nobody else sends."""
+        """Return the GB/s from each of these devices to each, while nobody else sends."""
         matrix, position = self._widths(ids), {id: index for index, id in enumerate(ids)}
         matrix[matrix == 0] = DEFAULT_BANDWIDTH
         for (source, target), link in self._links.items():
@@ -62,10 +62,10 @@ class Routes:
 
     @functools.cached_property
     def _widest(self) -> tuple[Matrix, npt.NDArray[np.int16]]:
-        """For each pair, the width of its best route, and a relay on it.
+        """These matrices give, for each pair, the bandwidth of its best route and a relay on it.
 
         Each relay in turn joins all that reach it to all that it reaches, and is taken out unless a
-        rank could run on it. Those with few links go first, so that only the core of a network has
+        rank could run on it. Relays with few links go first, so that only the core of a network has
         many pairs to join.
         """
         if (count := len(self._ids)) > MOST_ROUTED_DEVICES:
@@ -92,7 +92,7 @@ class Routes:
 
 
 class StarRoutes(Routes):
-    """Those of a uniform cluster, of any size: a switch in each machine, and one between them."""
+    """A uniform cluster of any size routes through a switch in each machine, and one between."""
 
     is_listed_by_nearness = True
 

@@ -1,4 +1,4 @@
-"""The bytes that a message puts between each pair of ranks, under the algorithm that runs it."""
+"""These functions count the bytes that a collective or a send moves between each pair of ranks."""
 
 from typing import Any
 
@@ -9,12 +9,12 @@ from oarlock.base.errors import ArgumentError
 from oarlock.graph.program import Message, meta_of
 
 _POINT_TO_POINT = ("send", "recv")
-#: How many times a ring passes on each rank's share of the tensor.
+#: A ring passes on each rank's share of the tensor this many times.
 ROUNDS = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1, "all_to_all": 1}
 
 
 def sent_by(message: Message, rank: int) -> dict[int, int]:
-    """In a step, by receiver."""
+    """Return the bytes that `rank` sends in a step, by receiver."""
     kind, ranks, nbytes, times = message
     if rank not in ranks or len(ranks) == 1:
         return {}
@@ -32,23 +32,23 @@ def message_of(op: Any) -> Message | None:
 
 
 def is_collective_comm_op(op: fx.Node) -> bool:
-    """Whether an operator of a program is a collective."""
+    """Return whether an operator of a program is a collective."""
     return (message := message_of(op)) is not None and message.kind not in _POINT_TO_POINT
 
 
 def is_p2p_comm_op(op: fx.Node) -> bool:
-    """Whether it is a send or a receive."""
+    """Return whether an operator of a program is a send or a receive."""
     return (message := message_of(op)) is not None and message.kind in _POINT_TO_POINT
 
 
 def get_comm_volume(comm_op: fx.Node, src_rank: int, tgt_rank: int) -> int | None:
-    """The bytes that the operator sends from one rank to the other in a step; None if none."""
+    """Return the bytes that the operator sends from one rank to the other in a step, or None."""
     message = message_of(comm_op)
     return None if message is None else sent_by(message, src_rank).get(tgt_rank)
 
 
 def get_dtype_bytes(dtype: Any) -> int:
-    """The size of an element of PyTorch's or NumPy's dtype, or of the dtype with that name."""
+    """Return the size of an element of a PyTorch or NumPy dtype, or of the dtype so named."""
     try:
         return to_torch_dtype(dtype).itemsize
     except TypeError as error:

@@ -1,1 +1,1 @@
-"""Paddle's pickled files, read without running code from them."""
+"""This package reads and writes Paddle's files, and never runs code from them."""

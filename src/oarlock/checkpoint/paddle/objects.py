@@ -1,4 +1,4 @@
-"""`save` and `load`: one object in one file, as `paddle.save` writes it."""
+"""`save` and `load` keep one object in one file, as `paddle.save` does."""
 
 import functools
 import itertools
@@ -36,7 +36,7 @@ _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 
 
 def save(obj: Any, path: File, protocol: int = 4, **configs: Any) -> None:
-    """Writes tensors and plain values, in dicts and lists or alone, as a file that Paddle reads.
+    """Write tensors and plain values, alone or in dicts and lists, as a file that Paddle reads.
 
     `path` is replaced wholly or not at all, and its folder is made. It may be an open binary file.
     """
@@ -49,7 +49,7 @@ def save(obj: Any, path: File, protocol: int = 4, **configs: Any) -> None:
 def async_save(
     obj: Any, path: File, protocol: int = 4, sync_other_task: bool = False, **configs: Any
 ) -> None:
-    """`save`, from a copy taken now, on a thread. Saves are written in the order of the calls.
+    """Copy the object now, and `save` it on a thread. Saves are written in the order made.
 
     An error is raised by `clear_async_save_task_queue`, or else by the next save or load, or fails
     the exit. With `sync_other_task`, it first waits for earlier saves.
@@ -63,7 +63,7 @@ def async_save(
 
 
 def load(path: File, **configs: Any) -> Any:
-    """Reads what `save` or Paddle wrote, onto the CPU. It runs no code from the file.
+    """Read what `save` or Paddle wrote, onto the CPU. No code from the file is run.
 
     Args:
         return_numpy: Give arrays in place of tensors.
@@ -90,7 +90,7 @@ def load(path: File, **configs: Any) -> Any:
         return copied(each, False) if isinstance(each, np.ndarray) else each
 
     if isinstance(content, dict) and isinstance(names := content.get(NAME_TABLE), dict):
-        # One at a time, so that the file's bytes are freed as the tensors are made.
+        # Convert one at a time, so that the file's bytes are freed as the tensors are made.
         seen: dict[int, Any] = {}
         for key, each in content.items():
             is_tensor = key in names and isinstance(each, np.ndarray)
@@ -104,7 +104,7 @@ def load(path: File, **configs: Any) -> Any:
 
 
 def read_file(source: Path | IO[bytes]) -> Any:
-    """The file's content, with arrays for tensors, and large ones put back together."""
+    """Return the file's content, with arrays for tensors, and with sliced arrays joined again."""
     if not isinstance(source, Path):
         return _joined(pickles.read(source, "The stream"), "The stream")
     if not source.exists():
@@ -126,7 +126,7 @@ def to_tensor(array: np.ndarray) -> Tensor:
 
 
 def to_content(obj: Any, protocol: int, snapshot: bool = False) -> Any:
-    """What is pickled for `obj`. Unless it is a snapshot, it shares memory with CPU tensors."""
+    """Return what is pickled for `obj`. Only a snapshot shares no memory with CPU tensors."""
     if isinstance(obj, nn.Module):
         raise ArgumentError(f"Save the state_dict() of the {type(obj).__name__}, not the module.")
     count = itertools.count()
@@ -162,7 +162,7 @@ def _write(content: Any, target: Path | IO[bytes], protocol: int) -> None:
 
 
 def _to_array(tensor: Tensor, snapshot: bool) -> np.ndarray:
-    if hasattr(tensor, "placements"):  # told so, because importing DTensor takes a second
+    if hasattr(tensor, "placements"):  # no isinstance, as importing DTensor takes a second
         distributed: Any = tensor
         tensor = distributed.to_local()
         if tensor.shape != distributed.shape or any(p.is_partial() for p in distributed.placements):
@@ -181,7 +181,7 @@ def _to_array(tensor: Tensor, snapshot: bool) -> np.ndarray:
 
 
 def _checked_value(value: Any, snapshot: bool) -> Any:
-    """Refuses now what `load` would refuse later."""
+    """Refuse now any value that `load` would refuse later."""
     if isinstance(value, Mapping | set | frozenset):
         for key in value:
             mapped(key, lambda each: _checked_value(each, snapshot=False))

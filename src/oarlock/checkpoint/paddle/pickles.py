@@ -1,7 +1,7 @@
-"""Pickles of NumPy arrays and plain values.
+"""This module reads and writes pickles of NumPy arrays and plain values.
 
-Reading calls nothing of NumPy's with arguments from the file: its constructors accept arrays of
-objects, and so pointers. Stand-ins take the arguments down, and arrays are built afterwards.
+Reading never passes arguments from the file to NumPy, whose constructors accept arrays of objects,
+and so pointers. Placeholder classes record the arguments, and arrays are built afterwards.
 """
 
 import itertools
@@ -64,7 +64,7 @@ def _latin1(text: str, encoding: str) -> bytes:
 
 
 def _tuple(items: Iterable[Any] = ()) -> tuple[Any, ...]:
-    """Hashing a tuple recurses in C, unchecked, and visits a shared part each time it occurs."""
+    """Build a tuple of bounded size. Hashing one recurses in C, and revisits its shared parts."""
     level = [made := tuple(items)]
     for _ in range(MOST_DEPTH):
         inner = (x for each in level for x in each if type(x) is tuple)
@@ -147,7 +147,7 @@ class _Opcodes(dict[int, Callable[[Any], None]]):
 
 
 class _Unpickler(pickle._Unpickler):
-    """The one in Python. That in C fills a table as long as the largest index that a file names."""
+    """This extends the Python unpickler, as the C one allocates a table as long as a file asks."""
 
     admitted: Mapping[tuple[str, str], Any]
     dispatch = _Opcodes(
@@ -169,7 +169,7 @@ class _Unpickler(pickle._Unpickler):
 
 
 def read(file: IO[bytes], name: str, classes: Mapping[tuple[str, str], type] | None = None) -> Any:
-    """The file's object. Its arrays are read-only."""
+    """Return the file's object. Its arrays are read-only."""
     unpickler = _Unpickler(file)
     unpickler.admitted = {**_GLOBALS, **(classes or {})}
     try:
@@ -187,7 +187,7 @@ def read(file: IO[bytes], name: str, classes: Mapping[tuple[str, str], type] | N
 
 
 def mapped(tree: Any, convert: Callable[[Any], Any], seen: dict[int, Any] | None = None) -> Any:
-    """A copy of nested containers, of built-in types. Whatever `convert` replaces is a leaf."""
+    """Copy nested containers as built-in types. Whatever `convert` replaces is a leaf."""
     seen = {} if seen is None else seen
     if id(tree) not in seen:
         if (result := convert(tree)) is not tree:

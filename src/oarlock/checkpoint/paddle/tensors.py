@@ -1,4 +1,4 @@
-"""The files of Paddle's `io.save_vars`: tensors one after another, without names.
+"""Paddle's `io.save_vars` stores tensors one after another, without their names.
 
 See docs/formats.md.
 """
@@ -32,7 +32,7 @@ _DTYPES = {
     24: torch.complex128,
 }
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
-#: Protobuf's keys for the two fields of a tensor's description.
+#: These are protobuf's keys for the two fields of a tensor's description.
 _DTYPE_KEY, _SIZE_KEY = 8, 16
 _LONGEST_DESCRIPTION = 1024
 

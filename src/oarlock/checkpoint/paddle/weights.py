@@ -1,4 +1,4 @@
-"""`load_paddle_weights`: a Paddle layer's state into the PyTorch model of the same structure."""
+"""`load_paddle_weights` loads a Paddle layer's state into a PyTorch model of the same structure."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ _RECURRENT_CELL = re.compile(r"(.*\.)?\d+\.cell(_fw|_bw)?\.(weight|bias)_(ih|hh)
 
 
 def load_paddle_weights(model: nn.Module, path: File, *, strict: bool = True) -> None:
-    """Loads a `.pdparams` file into a PyTorch model whose layers have the same names.
+    """Load a `.pdparams` file into a PyTorch model whose layers have the same names.
 
     It transposes the weights of `Linear` layers, renames the norm layers' state, and joins the
     projections of `MultiheadAttention`. Nothing changes unless everything fits.
@@ -59,7 +59,7 @@ def load_paddle_weights(model: nn.Module, path: File, *, strict: bool = True) ->
 
 
 def _layer_of(model: nn.Module, key: str) -> nn.Module:
-    """The layer itself, even inside a wrapper that lists its parameters as its own."""
+    """Return the layer that has this key, even inside a wrapper that lists it as its own."""
     prefix, _, name = key.rpartition(".")
     outer = model.get_submodule(prefix)
     owners = (m for m in outer.modules() if name in dict(m.named_parameters(recurse=False)))
@@ -67,7 +67,7 @@ def _layer_of(model: nn.Module, key: str) -> nn.Module:
 
 
 def _recipes(layer: nn.Module, name: str) -> Iterator[tuple[list[str], bool]]:
-    """The names that may make up a tensor of the layer's, and whether each is transposed."""
+    """Yield each list of Paddle names that may make up this tensor, and whether to transpose."""
     if isinstance(layer, nn.MultiheadAttention) and "proj" in name:
         which, _, kind = name.split("_")
         letters = "qkv" if which == "in" else which

@@ -1,4 +1,4 @@
-"""The kinds of checkpoint that can be read, and telling which one a folder holds."""
+"""Each kind of checkpoint has a reader, and `open_reader` picks the one for a folder."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Reads a folder of ordinary safetensors files, as `save_pretrained` writes them."""
+"""This reader takes a folder of ordinary safetensors files, as `save_pretrained` writes them."""
 
 import os
 from pathlib import Path

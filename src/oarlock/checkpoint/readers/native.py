@@ -1,4 +1,4 @@
-"""Reads our own checkpoints. No byte is handed on before its checksum has matched."""
+"""This reader takes oarlock's own checkpoints. It hands on no byte before its checksum matches."""
 
 import os
 from collections.abc import Iterator
@@ -55,7 +55,7 @@ class NativeReader(CheckpointReader):
 
 @dataclass
 class _Run:
-    """Blocks that follow each other, in the file and along one dim. Python's cost is by the run."""
+    """A run is blocks that follow each other in the file and along one dim, read in one call."""
 
     box: Box
     start: int
@@ -84,7 +84,7 @@ def _runs(request: ReadRequest, piece: StoredPiece) -> Iterator[_Run]:
 
 
 def _joined(first: Box, second: Box) -> Box | None:
-    """The box that two consecutive ones make up, if they do."""
+    """Return the box that two consecutive boxes make up, or None if they make up none."""
     dim = next(dim for dim in range(len(first)) if first[dim] != second[dim])
     if first[dim + 1 :] != second[dim + 1 :]:
         return None
@@ -92,7 +92,7 @@ def _joined(first: Box, second: Box) -> Box | None:
 
 
 def _read(descriptor: int, run: _Run, data: memoryview) -> str | None:
-    """Fills `data`, or says what is wrong."""
+    """Fill `data` from the file, or return what is wrong."""
     try:
         if os.preadv(descriptor, [data], run.start) != len(data):
             return "is cut short"

@@ -1,4 +1,4 @@
-"""Reads the folders that `save_state_dict` of Paddle 2.6 and 3.3 writes."""
+"""This reader takes the folders that `save_state_dict` of Paddle 2.6 and 3.3 writes."""
 
 import operator
 import re
@@ -20,7 +20,7 @@ METADATA = re.compile(r"(\d+)\.metadata")
 
 
 class _PaddleRecord:
-    """Stands in for each of Paddle's dataclasses, and takes its fields."""
+    """This class is unpickled in place of each of Paddle's dataclasses, and takes its fields."""
 
 
 _RECORDS = {

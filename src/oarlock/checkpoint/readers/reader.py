@@ -1,4 +1,4 @@
-"""What every kind of checkpoint looks like to its readers."""
+"""`CheckpointReader` is the interface that all kinds of checkpoint share."""
 
 import math
 import os
@@ -24,7 +24,7 @@ _BATCH_NORM_STATISTICS = "running_mean", "running_var", "num_batches_tracked", "
 
 
 class ReadRequest(NamedTuple):
-    """Some boxes of a tensor."""
+    """A request names the boxes of a tensor that a rank wants to read."""
 
     key: str
     entry: TensorEntry
@@ -36,16 +36,16 @@ Blocks: TypeAlias = Iterator[tuple[ReadRequest, Box, Tensor]]
 
 
 class CheckpointReader(ABC):
-    #: What it is, in a few words.
+    #: This says in a few words what kind of checkpoint it is.
     description: str
-    #: Whether its keys are a model's own, with no name for the model in front.
+    #: A bare model's keys are the model's own, with no name for the model in front.
     is_bare_model = False
     has_checksums = False
 
     def __init__(self, folder: Path, entries: dict[str, Entry]) -> None:
         self.folder = folder
         self.entries = entries
-        #: The same wherever the same checkpoint is read.
+        #: The id is equal wherever the same checkpoint is read.
         self.id = ""
         self.models: Sequence[str] = ()
         self.own: Mapping[int, Mapping[str, Entry]] = {}
@@ -62,7 +62,7 @@ class CheckpointReader(ABC):
         return {key for key in keys if key.rpartition(".")[2] not in _BATCH_NORM_STATISTICS}
 
     def check(self, requests: Sequence[ReadRequest]) -> None:
-        """Raises for whatever damage shows without reading the tensors."""
+        """Raise for any damage that shows without reading the tensors."""
         for key, entry, _ in requests:
             if sum(volume(each.box) for each in entry.pieces) != math.prod(entry.shape):
                 raise DamagedCheckpointError(
@@ -74,7 +74,7 @@ class CheckpointReader(ABC):
             self._check_file(name, wanted)
 
     def read(self, requests: Sequence[ReadRequest]) -> Blocks:
-        """Blocks that cover the boxes asked for, and little else. Each is valid until the next."""
+        """Yield blocks that cover the requested boxes. Each is valid only until the next."""
         files = sorted(_by_file(requests).items())
         # Ranks that need the same files each fetch another from the disk, and share the cache.
         first = world.get_rank() % max(len(files), 1)
@@ -82,7 +82,7 @@ class CheckpointReader(ABC):
             yield from self._read_file(name, wanted)
 
     def dtype_of(self, key: str, entry: TensorEntry) -> torch.dtype:
-        """Where it is not on record, a piece is read to find out."""
+        """Return the tensor's dtype. If that is not recorded, read a piece to find out."""
         if entry.dtype is None:
             self.check(request := [ReadRequest(key, entry, [whole_box(entry.shape)])])
             return next((block.dtype for _, _, block in self.read(request)), torch.float32)
@@ -97,14 +97,18 @@ class CheckpointReader(ABC):
         return tensor
 
     def verify(self, share: int = 0, shares: int = 1) -> None:
-        """Reads everything, or one share of the files."""
+        """Read every file, or one share of the files, to find any damage."""
         for _ in self._read_all(None, share, shares):
             pass
 
     def not_finite(
         self, among: Collection[str] | None = None, share: int = 0, shares: int = 1
     ) -> set[str]:
-        """The tensors with a NaN or an infinity that may be a fault, which a number's is not."""
+        """Return the keys of the tensors that have a NaN or an infinity which may be a fault.
+
+        If the save did not record them, this reads the tensors `among` these keys, or else all but
+        the single numbers, which may be a best loss so far.
+        """
         if self.known_not_finite is not None:
             return set(self.known_not_finite)
         blocks = self._read_all(among, share, shares)

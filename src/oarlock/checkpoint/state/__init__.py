@@ -1,1 +1,1 @@
-"""Between the nested, live state that a user passes and a checkpoint's flat entries."""
+"""This package converts between the user's nested, live state and a checkpoint's flat entries."""

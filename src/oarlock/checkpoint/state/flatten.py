@@ -1,4 +1,4 @@
-"""Turns nested state into what one rank has to item to a checkpoint."""
+"""Flattening turns nested state into the items that one rank can give to a checkpoint."""
 
 import json
 from collections.abc import Sequence
@@ -26,6 +26,8 @@ from oarlock.tensor.patches import Patch, patches_of
 
 @dataclass(frozen=True)
 class LocalTensor:
+    """This describes the part of a tensor that one rank holds."""
+
     path: KeyPath
     shape: tuple[int, ...]
     dtype: str
@@ -64,7 +66,7 @@ class FlatState:
             self._add_optimizer(path, optimizer)
 
     def add_streams(self, position: int, size: int) -> None:
-        """Once every rank has got this far, and so has settled them."""
+        """Add the streamed state. Every rank must have flushed its streams by now."""
         for path, stream in self._streams.items():
             self._add(path, stream.shard_to_save(position, size))
 

@@ -1,4 +1,4 @@
-"""The state of the process's random generators."""
+"""A checkpoint keeps the state of each rank's global random generators."""
 
 import base64
 import random
@@ -25,9 +25,10 @@ def capture() -> dict[str, Any]:
 def restore(
     saved: Sequence[dict[str, Any]], position: int, compared: Sequence[dict[str, Any]]
 ) -> None:
-    """A rank that the saving job lacked joins only the generators that are in step in `compared`.
+    """Restore this rank's generators.
 
-    Given a copy of any other, it would repeat another rank's dropout and augmentation.
+    A rank that the saving job lacked takes only the generators that are equal on all ranks in
+    `compared`. With a copy of any other, it would repeat another rank's dropout and augmentation.
     """
     if position < len(saved):
         states = saved[position]

@@ -1,8 +1,8 @@
-"""The state protocol: what a checkpoint asks of the live objects that it is given.
+"""These protocols say what a checkpoint asks of the live objects that it is given.
 
 Anything with `state_dict` and `load_state_dict` will do. Modules and optimizers get more care, so
-that their keys depend on parameter names alone. The rooms above may implement those below,
-or `Streamed`.
+that their keys depend on parameter names alone. Higher layers may implement the protocols here, or
+`Streamed`.
 """
 
 from collections.abc import Hashable, Iterator, Mapping
@@ -24,27 +24,27 @@ _TORCH_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
 @runtime_checkable
 class PlacesState(Protocol):
-    """An optimizer whose state may be laid out otherwise than its parameter."""
+    """Such an optimizer may shard its state differently from the parameter."""
 
     def empty_state(self, parameter: Tensor, name: str, dtype: torch.dtype) -> Tensor: ...
 
 
 @runtime_checkable
 class HasParts(Protocol):
-    """Several live objects in one. The part named "" takes its key, and the rest lie beside it."""
+    """Such an object holds several. The part named "" takes its key, and the rest lie beside it."""
 
     def checkpoint_parts(self, is_saving: bool) -> dict[str, Any]: ...
 
 
 @runtime_checkable
 class ExposesState(Protocol):
-    """It has no state of its own, but knows where that is, as a static program does."""
+    """Such an object, like a static program, points to state that lives elsewhere."""
 
     def live_state(self) -> dict[str, Any]: ...
 
 
 def parts_of(whole: HasParts, path: KeyPath, state: Any, is_saving: bool) -> dict[KeyPath, Any]:
-    """Without an optimizer that has a key of its own in `state`."""
+    """Return the parts by path, but for an optimizer that has a key of its own in `state`."""
     others = state.values() if isinstance(state, Mapping) else ()
     named = [each.param_groups for each in others if isinstance(each, optim.Optimizer)]
     return {
@@ -60,7 +60,7 @@ def is_stateful(value: object) -> bool:
 
 
 def is_plain(value: object) -> bool:
-    """Whether there is no tensor, array or live object in it."""
+    """Return whether the value holds no tensor, array or live object."""
     if isinstance(value, Mapping | list | tuple):
         return all(map(is_plain, value.values() if isinstance(value, Mapping) else value))
     if isinstance(value, int | float | str | None):
@@ -70,7 +70,7 @@ def is_plain(value: object) -> bool:
 
 
 def branches_of(value: Any) -> Mapping[str | int, Any] | None:
-    """The items of a container whose items get keys of their own; None for anything else."""
+    """Return a container's items if they get keys of their own, and otherwise None."""
     if isinstance(value, list | tuple):
         return None if is_plain(value) else dict(enumerate(value))
     if not isinstance(value, Mapping) or not value or is_stateful(value):
@@ -99,7 +99,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def module_state(module: nn.Module) -> Iterator[tuple[str, str, Any]]:
-    """Each item's name in a checkpoint, its key in the module, and its value."""
+    """Yield each item's name in a checkpoint, its key in the module, and its value."""
     for key, value in module.state_dict(keep_vars=True).items():
         yield ".".join(_without_wrappers(module, key)), key, value
 
@@ -114,7 +114,7 @@ def _without_wrappers(owner: object, key: str) -> Iterator[str]:
 
 
 def memory_of(tensor: Tensor) -> Hashable:
-    """Equal for tied tensors, and for a parameter and its entry in a `state_dict`."""
+    """Return an identity that tied tensors share, as do a parameter and its `state_dict` entry."""
     local = local_of(tensor)
     if local.layout is not torch.strided:
         return id(tensor)
@@ -123,7 +123,7 @@ def memory_of(tensor: Tensor) -> Hashable:
 
 
 class TensorNames:
-    """The keys under which each tensor appears in the state."""
+    """This index records the keys under which each tensor appears in the state."""
 
     def __init__(self) -> None:
         self._keys: dict[Hashable, list[str]] = {}
@@ -133,7 +133,7 @@ class TensorNames:
         return keys
 
     def of_parameters(self, optimizer: optim.Optimizer, path: KeyPath) -> list[list[list[str]]]:
-        """For each group, the names of each parameter."""
+        """Return, for each group of the optimizer, the names of each of its parameters."""
         names = []
         for number, group in enumerate(optimizer.param_groups):
             names.append([self._keys.get(memory_of(each), []) for each in group["params"]])

@@ -1,4 +1,4 @@
-"""Matches nested state with a checkpoint. Nothing changes until all of it has been matched."""
+"""A load plan matches nested state with a checkpoint. Nothing changes until all of it fits."""
 
 import difflib
 import functools
@@ -144,7 +144,7 @@ class LoadPlan:
         return functools.partial(_refilled, value, self.saved.rebuild(path))
 
     def _optimizer_path(self, path: KeyPath) -> KeyPath:
-        """A step's optimizer and a plain "optimizer" stand in for each other."""
+        """Return where it was saved. A `DistModel`'s optimizer and a plain one load alike."""
 
         def is_so_named(each: KeyPath) -> bool:
             return key_of(each).rpartition(".")[2] == "optimizer"
@@ -279,7 +279,7 @@ class LoadPlan:
         return apply
 
     def _match_object(self, path: KeyPath, stateful: Any) -> Pending:
-        """It gets its state as it was saved, which may have grown, and judges that itself."""
+        """Give the object its state as it was saved, which may have grown. The object checks it."""
         current = stateful.state_dict()
 
         def destination_for(inner: KeyPath, entry: TensorEntry) -> Destination:
@@ -320,7 +320,7 @@ def _can_hold(own: np.ndarray, loaded: np.ndarray) -> bool:
 
 
 def _refilled(own: Any, pending: Pending) -> Any:
-    """The user may go on with their own reference to a list, a dict, a set or an array."""
+    """Refill a list, dict, set or array in place, because the user may hold a reference to it."""
     match own, (loaded := pending()):
         case list(), list():
             own[:] = loaded

@@ -1,4 +1,4 @@
-"""Loads state that is keyed by parameter names into an optimizer, which may have taken no step."""
+"""An optimizer is loaded by its parameters' names, and need not have taken a step."""
 
 import functools
 from typing import Any
@@ -114,5 +114,5 @@ class OptimizerLoad:
 
 
 def _like(current: Any, saved: Any) -> Any:
-    """A learning rate that is a tensor here stays one."""
+    """Return the saved setting, as a tensor if the current one is a tensor."""
     return current.new_tensor(saved) if isinstance(current, Tensor) else saved

@@ -1,4 +1,4 @@
-"""A checkpoint's entries as one rank sees them, and building nested state back from them."""
+"""`SavedState` shows a checkpoint's entries to one rank, and rebuilds nested state from them."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -15,13 +15,13 @@ from oarlock.checkpoint.state.streamed import Deferred
 from oarlock.checkpoint.state.tensor_loader import TensorLoader
 
 Pending: TypeAlias = Callable[[], Any]
-"""Gives a value, once the tensors have been filled."""
+"""Such a function gives a loaded value. It is called once the tensors have been filled."""
 
 
 class Destination(NamedTuple):
-    #: What an entry should be loaded into; None for a new tensor on the CPU.
+    #: The entry is loaded into this tensor. None asks for a new one on the CPU.
     tensor: Tensor | None = None
-    #: The dtype that its owner will then give it.
+    #: The tensor's owner will then cast it to this dtype.
     cast_to: torch.dtype | None = None
 
 
@@ -75,7 +75,7 @@ class SavedState:
     def rebuild(
         self, path: KeyPath, destination_for: DestinationFor = lambda *_: Destination()
     ) -> Pending:
-        """What was saved under `path`, in the structure that it had."""
+        """Return a function that gives what was saved under `path`, in the structure it had."""
         entry = self.entry(key := key_of(path))
         if isinstance(entry, TensorEntry):
             return self._rebuild_tensor(key, entry, destination_for(path, entry))
@@ -90,7 +90,7 @@ class SavedState:
         return lambda: _assembled(marker, {name: pending() for name, pending in items.items()})
 
     def deferred(self, path: KeyPath) -> Any:
-        """What any rank saved under `path`, as nested dicts. No tensor is read yet."""
+        """Return what any rank saved under `path` as nested dicts, without reading any tensor."""
         if (entry := self.entry(key := key_of(path))) is None:
             return {name: self.deferred((*path, name)) for name in self._children[path]}
         if isinstance(entry, ValueEntry):
@@ -108,7 +108,7 @@ class SavedState:
 
 
 def marker_of(entry: Entry) -> Mapping[str, Any] | None:
-    """What stands for a list, a tuple or a sparse tensor whose parts have keys of their own."""
+    """Return the marker of a list, tuple or sparse tensor whose parts have their own keys."""
     value = entry.value if isinstance(entry, ValueEntry) else None
     return value if isinstance(value, dict) and "of" in value else None
 

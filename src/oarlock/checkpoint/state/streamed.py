@@ -1,6 +1,6 @@
-"""State that is too large to hold twice, or that lies in other processes, such as a table's rows.
+"""Streamed state is too large to hold twice, or lies in other processes, like a table's rows.
 
-It is saved and loaded in parts, of which the ranks each take a share.
+It is saved and loaded in parts, and each rank takes some of them.
 """
 
 import math
@@ -14,7 +14,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Deferred:
-    """A tensor that is fetched when its turn comes."""
+    """A deferred tensor is fetched only when it is about to be used."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -35,15 +35,15 @@ def fetched(tensor: Tensor | Deferred) -> Tensor:
 
 @runtime_checkable
 class Streamed(Protocol):
-    """All ranks finish each call before any makes the next. Saved tensors are `Deferred`."""
+    """All ranks finish each of these calls before any makes the next. Tensors are `Deferred`."""
 
     def flush(self) -> None:
-        """Before a save: hands in what only this rank knows."""
+        """Before a save, send on the updates that only this rank has."""
 
     def shard_to_save(self, position: int, size: int) -> Mapping[str, Any]: ...
 
     def mismatch(self, saved: Mapping[str, Any]) -> str | None:
-        """Why it cannot be loaded, if so."""
+        """Return why this saved state cannot be loaded, or None if it can."""
 
     def prepare_load(self, saved: Mapping[str, Any], position: int) -> None: ...
 
@@ -51,7 +51,7 @@ class Streamed(Protocol):
 
 
 def whole(streamed: Streamed) -> dict[str, Any]:
-    """All of it at once, for a file that is written in one piece."""
+    """Fetch all of the state at once, for a file that is written in one piece."""
     streamed.flush()
     return {
         name: {field: fetched(each) for field, each in part.items()}

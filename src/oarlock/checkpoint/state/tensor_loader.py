@@ -1,4 +1,4 @@
-"""Copies a checkpoint's tensors into tensors that exist, whatever the layout of either."""
+"""A tensor loader copies a checkpoint's tensors into existing ones, whatever their layouts."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -21,9 +21,9 @@ from oarlock.tensor.patches import Patch, patches_of
 class _Target:
     request: ReadRequest
     patches: list[Patch]
-    #: What this rank's term of a partial tensor becomes, if another rank's gets the value.
+    #: This rank's term of a partial tensor is set to this, if another rank's gets the value.
     neutral: int | None
-    #: The key that is loaded into the same memory, and with which this one must agree.
+    #: That key is loaded into the same memory, so this one must agree with it.
     tied_to: str | None
 
 
@@ -37,7 +37,7 @@ class TensorLoader:
     def add(
         self, key: str, entry: TensorEntry, tensor: Tensor, cast_to: torch.dtype | None = None
     ) -> None:
-        """`cast_to` is what the tensor's owner will make of it afterwards."""
+        """Schedule a copy into `tensor`, which its owner will afterwards cast to `cast_to`."""
         patches = patches_of(tensor, key)
         neutral = neutral_term(layout_of(tensor)) if isinstance(tensor, DTensor) else None
         request = ReadRequest(key, entry, [each.box for each in patches if neutral is None])
@@ -53,7 +53,7 @@ class TensorLoader:
         return memory_of(tensor) in self._first
 
     def check(self) -> None:
-        """What goes into a narrower dtype is read twice, so that an overflow changes nothing."""
+        """Raise for damage or overflow before anything changes. Narrowed tensors are read twice."""
         self._reader.check([each.request for each in self._targets])
         dtypes = {id(request): dtype for request, dtype in self._narrowed}
         for request, _, block in self._reader.read([request for request, _ in self._narrowed]):

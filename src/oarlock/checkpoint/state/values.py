@@ -1,4 +1,4 @@
-"""Plain values as JSON. What JSON lacks becomes an object of one key, which names the type."""
+"""Plain values are stored as JSON. Any other type becomes an object whose one key names it."""
 
 import base64
 import math

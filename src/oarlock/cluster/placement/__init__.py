@@ -1,1 +1,1 @@
-"""Which device each rank should have, so that heavy traffic takes fast links."""
+"""Placement chooses each rank's device, so that heavy traffic takes fast links."""

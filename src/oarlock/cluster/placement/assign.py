@@ -1,4 +1,4 @@
-"""The cheapest assignment that can be found: by trying all, or by search from several starts."""
+"""A small assignment is solved exhaustively, and a large one by search from several starts."""
 
 import itertools
 import math
@@ -15,9 +15,9 @@ _MOST_TRIED = math.perm(9, 8)
 
 
 def assign(traffic: Matrix, costs: Matrix, allowed: npt.NDArray[np.bool_]) -> Indices | None:
-    """Each rank's device; None if `allowed`, by rank and device, leaves one without.
+    """Return each rank's device, or None if `allowed`, by rank and device, leaves one without.
 
-    Of assignments that cost the same, it is the one in rank order.
+    Rank order is kept unless another assignment is cheaper.
     """
     ranks = np.arange(len(traffic))
     if not allowed[ranks, in_order := _within(allowed, ranks)].all():
@@ -40,7 +40,7 @@ def assign(traffic: Matrix, costs: Matrix, allowed: npt.NDArray[np.bool_]) -> In
 
 
 def _within(allowed: npt.NDArray[np.bool_], assignment: Indices) -> Indices:
-    """Seats that are allowed, if there are any, and as many as possible of these."""
+    """Return an allowed assignment, if there is one, that keeps as much as it can of this one."""
     ranks = np.arange(len(assignment))
     if allowed[ranks, assignment].all():
         return assignment
@@ -60,7 +60,10 @@ def _exhaustive(traffic: Matrix, costs: Matrix, allowed: npt.NDArray[np.bool_]) 
 
 
 def _greedy(traffic: Matrix, costs: Matrix) -> Indices:
-    """The rank most tied to those seated takes its cheapest device. It suits a ring or a torus."""
+    """Give the rank that talks most to the placed ones its cheapest device, and repeat.
+
+    This suits a ring or a torus.
+    """
     weights, trips = traffic + traffic.T, costs + costs.T
     assignment, pull = np.full(len(traffic), -1), 1e-9 * weights.sum(1)
     penalties = 1e-12 * trips.sum(1)

@@ -1,4 +1,4 @@
-"""Placing from the top down: ranks among racks, then among machines, then among islands."""
+"""Top-down placement divides the ranks among racks, then machines, and then NVLink islands."""
 
 from collections.abc import Iterator
 
@@ -10,13 +10,13 @@ from oarlock.cluster.placement.partition import contracted, partition
 from oarlock.cluster.placement.swaps import Indices, SwapSearch, cost_of
 from oarlock.cluster.routes import Matrix
 
-#: Links whose costs differ by less are of one level.
+#: Links whose costs differ by less than this factor belong to one level of the hierarchy.
 _ONE_LEVEL = 1.25
 _MOST_SIZE_CHOICES = 4
 
 
 def top_down(traffic: Matrix, costs: Matrix) -> Indices:
-    """Each rank's device."""
+    """Return each rank's device."""
     groups = _groups(costs)
     if len(traffic) == 1 or groups.max() in (0, len(costs) - 1):
         return np.arange(len(traffic))
@@ -46,7 +46,7 @@ def by_nearness(costs: Matrix) -> Indices:
 
 
 def _groups(costs: Matrix) -> Indices:
-    """What the assignment fall into without their slowest level of links."""
+    """Return the group that each device falls into once the slowest level of links is removed."""
     if len(costs) == 1:
         return np.zeros(1, np.intp)
     tree = linkage(squareform(costs + costs.T, checks=False), "single")
@@ -76,7 +76,7 @@ def _group_sizes(ranks: int, capacity: Indices, inner_costs: Matrix) -> Iterator
 def _among_groups(
     traffic: Matrix, mean_costs: Matrix, capacity: Indices, sizes: tuple[int, ...]
 ) -> Indices:
-    """Each rank's group: the ranks are partitioned, and then the parts are placed."""
+    """Return each rank's group. The ranks are partitioned, and then the parts are placed."""
     parts = partition(traffic + traffic.T, sizes)
     flows, inner_costs = contracted(traffic, parts), mean_costs.diagonal()
     too_small = (np.array(sizes)[:, None] > capacity) * 4 * (traffic.sum() * mean_costs.max() + 1)

@@ -1,4 +1,4 @@
-"""Multilevel partitioning of a graph into parts of exact sizes, cutting as little as it can."""
+"""Multilevel partitioning divides a graph into parts of exact sizes, with a small edge cut."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,12 +9,12 @@ from scipy import sparse
 from oarlock.cluster.placement.swaps import Indices, SwapSearch
 from oarlock.cluster.routes import Matrix
 
-#: A pull of this share of the strongest counts as a tie.
+#: An edge weight that reaches this share of the heaviest counts as a tie.
 _NEARLY = 0.8
 
 
 def partition(weights: Matrix, sizes: Sequence[int]) -> Indices:
-    """Each vertex's part. `weights` are symmetric."""
+    """Return each vertex's part. `weights` must be symmetric."""
     if len(sizes) == 1 or max(sizes) == 1:
         return np.repeat(np.arange(len(sizes)), sizes)
     candidates = [_grown(weights, sizes)]
@@ -30,19 +30,20 @@ def partition(weights: Matrix, sizes: Sequence[int]) -> Indices:
 
 
 def contracted(weights: Matrix, parts: Indices) -> Matrix:
-    """The weights between the parts, and on the diagonal within them."""
+    """Return the weights between the parts, with those within each part on the diagonal."""
     members = sparse.csr_array((np.ones(len(parts)), (parts, np.arange(len(parts)))))
     return np.array(members @ (members @ weights.T).T)
 
 
 def _grown(weights: Matrix, sizes: Sequence[int]) -> Indices:
-    """One part after another, each from beside the earlier ones and along its heaviest edges.
+    """Grow one part after another, each from beside the earlier ones along its heaviest edges.
 
     Of equal edges, it takes the one that borders on the same parts. That tiles a mesh regularly.
     """
     parts, degrees = np.full(len(weights), -1), weights.sum(1)
     pulls = np.zeros((len(sizes), len(weights)))
-    # The share of a vertex's edges that are taken. At first a chain's end leads by a little.
+    # This is the share of a vertex's edges that are taken. At first a chain's end leads by a
+    # little.
     taken = -1e-9 * np.count_nonzero(weights, axis=1)
     for part, size in enumerate(sizes):
         pull, borders = pulls[part], np.zeros(part)

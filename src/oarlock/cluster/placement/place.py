@@ -1,4 +1,4 @@
-"""`place`: which devices may be used, and what it costs to send between them."""
+"""`place` works out which devices may be used, and what it costs to send between them."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,7 @@ def place(
     cluster: Cluster,
     requirements: Sequence[Mapping[str, Any]] | None = None,
 ) -> list[int]:
-    """Each rank's device, as a global id, such that the sum of bytes over bandwidth is least.
+    """Return each rank's device, as a global id, minimising the sum of bytes over bandwidth.
 
     GPUs outside `CUDA_VISIBLE_DEVICES` are not used.
 
@@ -71,7 +71,10 @@ def place_on(
 
 
 def is_occupied(device: Device) -> bool:
-    """As in Paddle, the variable holds for every machine, and hides nothing if it is empty."""
+    """Return whether `CUDA_VISIBLE_DEVICES` hides the device.
+
+    As in Paddle, the variable holds for every machine, and hides nothing if it is empty.
+    """
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
     if not visible or not all(each.lstrip("-").isdecimal() for each in visible):
         return False

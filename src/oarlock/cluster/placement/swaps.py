@@ -1,4 +1,4 @@
-"""Local search on a quadratic assignment: moving one rank to another's device, or to a free one."""
+"""Local search improves a quadratic assignment by swapping two ranks, or moving one."""
 
 from typing import Any, TypeAlias
 
@@ -10,7 +10,7 @@ from oarlock.cluster.routes import Matrix
 Indices: TypeAlias = npt.NDArray[np.intp]
 
 _MOST_SWEEPS = 12
-#: How many moves tabu search looks at in all, and the most that it makes.
+#: These limit how many moves tabu search evaluates in all, and how many it makes.
 _MOST_EVALUATIONS, _MOST_MOVES = 3e7, 3000
 
 
@@ -31,14 +31,14 @@ class SwapSearch:
         self.assignment = assignment.copy()
         self._traffic, self._costs = traffic, costs
         self._between, self._round_trips = traffic + traffic.T, costs + costs.T
-        #: What each rank would pay in each device, were the others to stay.
+        #: This holds what each rank would cost on each device, if the others stayed where they are.
         self._rank_costs = (
             fixed_costs + traffic @ costs[:, assignment].T + traffic.T @ costs[assignment]
         )
         self._noise = 1e-12 * (cost_of(traffic, costs, assignment) or 1)
 
     def descend(self) -> Indices:
-        """Until no move of one rank helps."""
+        """Make improving moves until no move of one rank helps, and return the assignment."""
         for _ in range(_MOST_SWEEPS):
             before = self.assignment.copy()
             for rank in range(len(before)):
@@ -50,16 +50,16 @@ class SwapSearch:
         return self.assignment
 
     def tabu_search(self) -> Indices:
-        """Tabu search: the best move, even uphill, but for a while none back. The best it saw."""
+        """Make the best move, even uphill, but undo no recent one. Return the best state seen."""
         ranks, generator = np.arange(len(self.assignment)), np.random.default_rng(0)
         banned_until = np.zeros(self._rank_costs.shape, int)
         best, above_best = self.assignment.copy(), 0.0
         moves = min(int(_MOST_EVALUATIONS / self._rank_costs.size), _MOST_MOVES)
-        # With fewer, it would not get out of the valley that it starts in.
+        # With fewer moves, it would not get out of the local minimum that it starts in.
         for iteration in range(moves if moves >= 2 * len(ranks) else 0):
             changes, is_banned = self._changes(slice(None)), banned_until > iteration
             is_banned[:, self.assignment] |= is_banned[:, self.assignment].T
-            # Seats that are all alike offer endless moves that change nothing.
+            # Devices that are all alike offer endless moves that change nothing.
             is_banned |= abs(changes) <= self._noise
             changes[is_banned & (above_best + changes >= -self._noise)] = np.inf
             changes[ranks, self.assignment] = np.inf
@@ -76,7 +76,7 @@ class SwapSearch:
         return best
 
     def _changes(self, ranks: slice) -> Matrix:
-        """For each of these ranks and each device, what going there adds to the cost."""
+        """Return, for each of these ranks and each device, what moving there adds to the cost."""
         rank_costs, assignment = self._rank_costs, self.assignment
         current = rank_costs[np.arange(len(assignment)), assignment]
         changes: Matrix = rank_costs[ranks] - current[ranks, None]
