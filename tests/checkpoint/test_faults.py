@@ -1,4 +1,4 @@
-"""Kills, full disks and damage: the old checkpoint or the new one, or an error that says why."""
+"""After a kill, a full disk or damage, a load gets a whole checkpoint or a clear error."""
 
 import contextlib
 import itertools
@@ -23,8 +23,8 @@ FILE_CALLS = {"open", "mkdir", "write", "fsync", "replace", "unlink", "flock"}
 
 def state_of(version, rows=6):
     mesh = dist.ProcessMesh(range(dist.get_world_size()))
-    cut = dist.shard_tensor(torch.full([rows, 64], float(version)), mesh, [dist.Shard(0)])
-    return {"cut": cut, "whole": torch.full([3], float(version)), "version": version}
+    sharded = dist.shard_tensor(torch.full([rows, 64], float(version)), mesh, [dist.Shard(0)])
+    return {"sharded": sharded, "whole": torch.full([3], float(version)), "version": version}
 
 
 def save(version, folder, **options):
@@ -33,7 +33,9 @@ def save(version, folder, **options):
 
 def version_in(folder):
     dist.load_state_dict(state := {}, folder)
-    assert state["cut"].unique().tolist() == state["whole"].unique().tolist() == [state["version"]]
+    assert (
+        state["sharded"].unique().tolist() == state["whole"].unique().tolist() == [state["version"]]
+    )
     return state["version"]
 
 
@@ -154,7 +156,7 @@ def test_every_flipped_bit_truncation_and_loss_is_caught(ranks, tmp_path):
             file.unlink() if damaged is None else file.write_bytes(damaged)
             with pytest.raises(oarlock.CheckpointError, match=file.name) as caught:
                 version_in(tmp_path)
-            assert file.suffix == ".json" or str(caught.value).endswith(("cut.", "whole."))
+            assert file.suffix == ".json" or str(caught.value).endswith(("sharded.", "whole."))
         file.write_bytes(sound)
     assert version_in(tmp_path) == 1
 
@@ -163,7 +165,7 @@ def test_an_async_save_keeps_its_snapshot_and_stays_off_the_groups(ranks, backen
     def on_each_rank():
         state = state_of(1, 9000)
         handle = dist.save_state_dict(state, tmp_path, async_save=True)
-        state["cut"].to_local().zero_()
+        state["sharded"].to_local().zero_()
         state["whole"].zero_()
         for _ in range(20):
             dist.all_reduce(total := torch.ones(1))

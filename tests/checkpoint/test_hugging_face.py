@@ -1,4 +1,4 @@
-"""Reading `save_pretrained` folders, and the `oarlock checkpoint` commands."""
+"""`save_pretrained` folders load, and the `oarlock checkpoint` commands write them."""
 
 import pytest
 import safetensors.torch

@@ -1,4 +1,4 @@
-"""Paddle's formats. tests/interop trades files with Paddle itself."""
+"""Paddle's formats are read and written. tests/interop trades files with Paddle itself."""
 
 import io
 import json

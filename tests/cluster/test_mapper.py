@@ -1,4 +1,4 @@
-"""From real programs to traffic and to devices."""
+"""The mapper reads the traffic off real programs, and places their ranks."""
 
 import json
 import socket

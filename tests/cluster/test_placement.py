@@ -1,4 +1,4 @@
-"""`place`, against brute force and against a planted placement."""
+"""`place` is compared with brute force, and with a planted placement."""
 
 import itertools
 import json

@@ -1,4 +1,4 @@
-"""Measuring a job's ranks."""
+"""The probe measures a job's ranks."""
 
 import subprocess
 import sys

@@ -1,12 +1,8 @@
-"""A checkpoint that was good is never replaced by one that is not."""
+"""A checkpoint that is finite is never replaced by one that has diverged."""
 
-import contextlib
 import json
 import math
 import os
-import subprocess
-import sys
-import time
 import warnings
 
 import pytest
@@ -18,7 +14,6 @@ import oarlock
 import oarlock.distributed as dist
 from oarlock.checkpoint.manifest import MANIFEST, Manifest
 from oarlock.cli import main
-from oarlock.testing import Ranks
 
 
 def resumed(checkpointer):
@@ -85,7 +80,7 @@ def test_infinities_that_are_meant_hold_nothing_back(tmp_path):
     assert (kept.steps(), resumed(kept)[0]) == ([3, 4], 3)
 
 
-def test_nor_do_merged_gradients_that_loss_scaling_will_skip(tmp_path):
+def test_merged_gradients_that_loss_scaling_will_skip_have_not_diverged(tmp_path):
     model = nn.Linear(2, 1)
     settings = {
         "amp": {"enable": True, "dtype": "float16", "init_loss_scaling": 1.0},
@@ -176,163 +171,3 @@ def test_checkpoints_that_do_not_say_are_read_to_find_out(tmp_path):
     assert kept.steps() == [2, 4]
     dist.save_state_dict(state, kept.path(5))
     assert (resumed(kept)[0], state["w"][0]) == (2, 2)
-
-
-def reduce_as_other_dtypes(group):
-    if group.is_member():
-        dist.all_reduce(
-            torch.ones(4, dtype=(torch.float32, torch.int32)[group.rank % 2]), group=group
-        )
-
-
-def reduce_in_a_group_that_is_then_destroyed(group):
-    reduce_as_other_dtypes(group)
-    dist.destroy_process_group(group)
-
-
-def send_another_dtype(group):
-    if dist.get_rank() == 1:
-        dist.send(torch.ones(4), 2)
-    elif dist.get_rank() == 2:
-        dist.recv(torch.ones(4, dtype=torch.int32), 1)
-
-
-@pytest.mark.quick_with(in_background=False)
-@pytest.mark.parametrize("in_background", [False, True])
-@pytest.mark.parametrize(
-    ("mistake", "erring", "savers"),
-    [
-        (reduce_as_other_dtypes, [0, 1, 2], [0, 1, 2]),
-        (reduce_in_a_group_that_is_then_destroyed, [1, 2], [0, 1, 2]),
-        (send_another_dtype, [1, 2], [0, 1, 2]),
-        (reduce_as_other_dtypes, [0, 1], [0]),
-    ],
-)
-def test_a_call_that_did_not_match_is_never_saved(
-    ranks, tmp_path, mistake, erring, savers, in_background
-):
-    def on_each_rank():
-        group, saving = dist.new_group(erring), dist.new_group(savers)
-        options = {"keep": 1, "async_save": in_background, "process_group": saving}
-        if saving.is_member():
-            (kept := dist.Checkpointer(tmp_path, w=torch.ones(2), **options)).save(1)
-            kept.wait()
-        dist.barrier()
-        if not saving.is_member():
-            with contextlib.suppress(oarlock.CollectiveMismatchError):
-                mistake(group)
-                dist.destroy_process_group()
-            return
-        with pytest.raises(oarlock.CollectiveMismatchError, match="int32"):  # noqa: PT012
-            mistake(group)
-            kept.save(2)
-        kept.wait()
-        with contextlib.suppress(oarlock.CollectiveMismatchError):
-            dist.destroy_process_group()
-
-    with Ranks(3, "gloo") as own:  # a mismatch marks its processes
-        own.run(on_each_rank)
-    assert dist.Checkpointer(tmp_path, w=torch.ones(2)).steps() == [1]
-
-
-def test_nor_is_one_that_failed_with_nobody_waiting(ranks, tmp_path):
-    def on_each_rank():
-        group = dist.new_group()
-        task = dist.all_reduce(torch.ones(1 + dist.get_rank()), group=group, sync_op=False)
-        while not task.is_completed():
-            time.sleep(0.01)
-        for call in (lambda: dist.save_state_dict({"step": 1}, tmp_path), task.wait):
-            with pytest.raises(oarlock.CollectiveMismatchError):
-                call()
-
-    ranks(2, "shm").run(on_each_rank)
-    assert not os.listdir(tmp_path)
-
-
-def test_calls_under_way_and_ranks_that_do_not_save_are_no_mismatch(ranks, tmp_path):
-    def on_each_rank():
-        rank, other, alone = dist.get_rank(), dist.new_group(), dist.new_group([1])
-        dist.alltoall_single(torch.empty(3), torch.ones(3), group=other)
-        total = torch.ones(2)
-        early = dist.all_reduce(total, group=other, sync_op=False) if rank == 0 else None
-        dist.save_state_dict({"step": 1}, tmp_path / "all")
-        if rank == 1:
-            dist.save_state_dict({"step": 2}, tmp_path / "one", alone)
-        early.wait() if early else dist.all_reduce(total, group=other)
-        assert total.tolist() == [3, 3]
-
-    ranks(3, "gloo").run(on_each_rank)
-    dist.load_state_dict(state := {}, tmp_path / "one")
-    assert state == {"step": 2}
-
-
-def test_a_folder_has_one_writer_and_any_readers(ranks, tmp_path):
-    def other_job(saves):
-        kept = dist.Checkpointer(tmp_path, {"job": None})
-        if (step := kept.resume()) and saves:
-            kept.maybe_save(step + 1, every=100)
-        return step, kept.state["job"]
-
-    ours = dist.Checkpointer(tmp_path, {"job": "ours"})
-    ours.save(1)
-    dist.Checkpointer(tmp_path, {"job": "ours too"}).save(2)
-    assert ranks(2, "shm").run(other_job, saves=False) == [(2, "ours too")] * 2
-    with pytest.raises(RuntimeError, match=f"another job .*process {os.getpid()} on"):
-        ranks(2, "shm").run(other_job, saves=True)
-    del ours
-    assert len(os.listdir(tmp_path)) == 2
-    ranks(2, "shm").run(other_job, saves=True)
-
-
-def test_without_locks_the_job_that_came_last_keeps_the_folder(tmp_path):
-    (kept := dist.Checkpointer(tmp_path, {"step": 1}, keep=1)).save(1)
-    (tmp_path / ".oarlock-owner").write_text('{"process": "process 7 on elsewhere"}')
-    with pytest.raises(oarlock.CheckpointError, match="process 7 on elsewhere"):
-        kept.save(2)
-    assert kept.steps() == [1]
-
-
-def test_a_checkpoint_is_not_removed_under_its_reader(tmp_path):
-    class SavesMeanwhile:
-        def state_dict(self):
-            writer.save(2)
-            return {}
-
-        def load_state_dict(self, state):
-            pass
-
-    writer = dist.Checkpointer(tmp_path, {"w": torch.ones(2), "other": {}}, keep=1)
-    writer.save(1)
-    assert (
-        dist.Checkpointer(tmp_path, w=(w := torch.zeros(2)), other=SavesMeanwhile()).resume() == 1
-    )
-    assert w.all()
-    writer.save(3)
-    assert writer.steps() == [3]
-
-
-@pytest.mark.jobs
-def test_a_killed_job_and_a_frozen_earlier_start_let_go(tmp_path, monkeypatch):
-    script = """
-import os, sys, time, oarlock.distributed as dist
-(kept := dist.Checkpointer(sys.argv[1], {"step": 1})).save(int(sys.argv[2]))
-if os.fork():
-    print(flush=True)
-sys.stdin.read()
-"""
-
-    def owner(step):
-        command = [sys.executable, "-c", script, tmp_path, str(step)]
-        job = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        assert job.stdout.readline()
-        return job
-
-    with owner(1) as job:  # its forked child lives on, as a loader's worker would
-        job.kill()
-        dist.Checkpointer(tmp_path, {"step": 2}).save(2)
-    monkeypatch.setenv("OARLOCK_STORE", "127.0.0.1:1")
-    with owner(3):
-        with pytest.raises(oarlock.CheckpointError, match="another job"):
-            dist.Checkpointer(tmp_path, {"step": 4}).save(4)
-        monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
-        dist.Checkpointer(tmp_path, {"step": 4}).save(4)

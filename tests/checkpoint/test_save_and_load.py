@@ -1,4 +1,4 @@
-"""What comes back from a checkpoint, under which layouts, and what is refused."""
+"""State comes back from a checkpoint under any layout, or is refused."""
 
 import collections
 import copy
@@ -111,7 +111,7 @@ def test_any_layout_loads_into_any_other(ranks, tmp_path):
     torch.testing.assert_close(alone, values, rtol=0, atol=0)
 
 
-def test_a_dim_that_is_cut_in_groups(ranks, tmp_path):
+def test_a_dim_that_is_sharded_in_groups(ranks, tmp_path):
     def on_each_rank():
         mesh = torch.distributed.init_device_mesh("cpu", (2, 2))
         placements = [_StridedShard(0, split_factor=2), Shard(0)]  # as FSDP2 over TP has them

@@ -40,13 +40,13 @@ def refusal(folder):
     return shown.output
 
 
-def spoilings(tree):
+def corruptions(tree):
     """Copies of it, each with one item replaced."""
     branches = {dict: dict.items, list: enumerate}.get(type(tree), lambda _: ())
     for name, item in branches(tree):
-        for wrong in (*WRONG, *spoilings(item)):
-            (spoilt := copy.copy(tree))[name] = wrong
-            yield spoilt
+        for wrong in (*WRONG, *corruptions(item)):
+            (corrupted := copy.copy(tree))[name] = wrong
+            yield corrupted
 
 
 @pytest.mark.parametrize("name", [MANIFEST, "model.safetensors.index.json"])
@@ -74,8 +74,8 @@ def test_any_field_of_a_manifest_may_be_wrong(tmp_path):
     sound = json.loads((tmp_path / MANIFEST).read_bytes()) | {"random": [{"torch": ""}]}
     del sound["checksum"]
     refused = 0
-    for spoilt in spoilings(sound):
-        seal(tmp_path, json.dumps(spoilt))
+    for corrupted in corruptions(sound):
+        seal(tmp_path, json.dumps(corrupted))
         for command in ("show", "verify"):
             arguments = ["checkpoint", command, str(tmp_path)]
             shown = CliRunner().invoke(main, arguments, catch_exceptions=False)
@@ -116,9 +116,9 @@ def test_any_field_of_a_loaders_state_may_be_wrong(ranks, dataset):
         missing = ({k: x for k, x in sound.items() if k != name} for name in sound)
         texts = ["[" * 50_000, '{"generator": ["torch", "00"]}']
         others = [[], sound | {"position": 2**39}, *(sound | {"generators": x} for x in texts)]
-        for spoilt in (*spoilings(sound), *missing, *others):
+        for corrupted in (*corruptions(sound), *missing, *others):
             try:
-                (loader := made()).load_state_dict(spoilt)
+                (loader := made()).load_state_dict(corrupted)
                 rest = list(loader)
             except oarlock.OarlockError as error:
                 refused += 1

@@ -1,4 +1,4 @@
-"""Cluster files, the short form, and the routes through what they describe."""
+"""Cluster files and the short form are read, and traffic is routed through them."""
 
 import json
 import random
