@@ -1,7 +1,10 @@
 """Every collective against a local computation. All ranks draw all inputs from one seed."""
 
 import functools
+import itertools
 import random
+import time
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -247,7 +250,7 @@ def test_matches_a_local_computation_in_a_subgroup(ranks, backend, members):
 @pytest.mark.parametrize(
     ("hosts", "members"), [("aab", None), ("abab", None), ("abab", [0, 1, 2]), ("abab", [1, 3])]
 )
-def test_matches_a_local_computation_in_two_levels(ranks, no_gpus, hosts, members):
+def test_matches_a_local_computation_across_hosts(ranks, no_gpus, hosts, members):
     def on_each_rank():
         own = hosts[dist.get_rank()]
         dist.destroy_process_group()
@@ -362,12 +365,93 @@ def test_a_blocking_call_takes_its_turn_after_pending_ones(ranks, backend):
     ranks(3, backend).run(on_each_rank)
 
 
+def test_wait_and_barrier_complete_calls_whose_tasks_were_dropped(ranks, backend):
+    def on_each_rank():
+        rank = dist.get_rank()
+        time.sleep(0.1 * rank)
+        for finish in (dist.wait, lambda _: dist.barrier()):
+            means = [torch.full((3,), rank * 2.0, dtype=torch.bfloat16) for _ in range(2)]
+            for mean in means:
+                dist.all_reduce(mean, ReduceOp.AVG, sync_op=False)
+            finish(means[0])
+            assert [each.tolist() for each in means] == [[2, 2, 2]] * 2
+
+        received, later = torch.zeros(2, 2), torch.zeros(1)
+        unrelated = dist.irecv(later, (rank + 1) % 3)  # it has no sender yet
+        dist.irecv(received[:, 0], (rank - 1) % 3)
+        time.sleep(0.1 * rank)
+        dist.isend(torch.full((2,), rank + 1.0), (rank + 1) % 3)
+        dist.wait(received)
+        assert received.tolist() == [[(rank - 1) % 3 + 1, 0]] * 2
+        dist.barrier()
+        dist.isend(torch.ones(1), (rank - 1) % 3)
+        unrelated.wait()
+
+    ranks(3, backend).run(on_each_rank)
+
+
+def test_dropped_tasks_do_not_keep_their_tensors(ranks, backend):
+    def on_each_rank():
+        references = []
+        for _ in range(20):
+            dist.all_reduce(tensor := torch.ones(4), sync_op=False)
+            references.append(weakref.ref(tensor))
+            dist.all_reduce(torch.ones(1), sync_op=False).wait()
+        return sum(each() is not None for each in references)
+
+    assert max(ranks(3, backend).run(on_each_rank)) < 10
+
+
+def test_max_and_min_keep_a_nan_from_any_rank(ranks, backend):
+    def on_each_rank():
+        nan, inf = float("nan"), float("inf")
+        values = [
+            [nan, 1, -2, -inf, -0.5, 3],
+            [0, -nan, 5, -inf, -1.5, inf],
+            [1, 2, nan, -7, -1, 0],
+        ]
+        for dtype, (op, local) in itertools.product(
+            FLOATS, [("max", torch.amax), ("min", torch.amin)]
+        ):
+            stacked = torch.tensor(values, dtype=dtype)
+            expected, own = local(stacked, 0), stacked[dist.get_rank()]
+            dist.reduce_scatter(shard := own.new_empty(2), own, op)
+            dist.all_reduce(own, op)
+            exactly = {"rtol": 0, "atol": 0, "equal_nan": True}
+            torch.testing.assert_close(own, expected, **exactly)
+            torch.testing.assert_close(shard, expected.chunk(3)[dist.get_rank()], **exactly)
+
+    ranks(3, backend).run(on_each_rank)
+
+
+def test_backward_refuses_an_activation_that_a_collective_overwrote(ranks, backend):
+    def on_each_rank():
+        weight = torch.ones(2, requires_grad=True)
+        dist.all_reduce(saved := weight.exp())
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            saved.sum().backward()
+
+        dist.all_reduce(loss := weight.exp().sum())
+        with torch.no_grad():
+            view = weight[:1]
+        loss.backward()
+        same(weight.grad, torch.ones(2).exp())
+        weight.detach().add_(1)
+        dist.all_reduce(view)
+        assert weight.tolist() == [6, 2]
+
+    ranks(3, backend).run(on_each_rank)
+
+
 def test_objects(ranks, backend):
     def on_each_rank():
         rank = dist.get_rank()
         gathered = ["kept"]
         assert dist.all_gather_object(gathered, {"text": "é" * 400_000 * rank}) is None
         assert gathered == ["kept", *({"text": "é" * 400_000 * each} for each in range(3))]
+
+        dist.all_gather_object(placeholders := [None] * 3, rank)
+        assert placeholders == [0, 1, 2]
 
         shared = [torch.tensor([rank]), (rank, None)]
         dist.broadcast_object_list(shared, src=2)

@@ -7,6 +7,7 @@ import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -108,6 +109,22 @@ def test_on_gloo_every_rank_hears_of_a_mismatch_and_can_start_afresh(ranks, case
     assert __file__ in most
 
 
+@pytest.mark.thorough
+def test_in_a_large_group_the_last_rank_to_leave_compares_the_sizes(ranks):
+    def on_each_rank():
+        with mock.patch("oarlock.comm.watch.mismatches._MOST_PEERS", 2):
+            rank = dist.get_rank()
+            pieces = [torch.empty(3, 2) for _ in range(4)] if rank == 0 else None
+            dist.gather(ones(2, 3) if rank == 2 else ones(3, 2), pieces)
+            try:
+                dist.destroy_process_group()
+            except CollectiveMismatchError as error:
+                return str(error)
+        return ""
+
+    assert "The ranks disagree on call 1" in "".join(ranks(4, "gloo").run(on_each_rank))
+
+
 def test_on_gloo_a_rank_that_runs_out_of_batches_is_named(ranks):
     def on_each_rank():
         dist.all_reduce(ones(1))
@@ -151,7 +168,7 @@ def test_a_rank_that_is_late_for_a_new_group_is_reported(ranks, backend):
     assert report.count("rank 0 has not joined the group of ranks 0-2") == 1
 
 
-def test_a_beat_reads_the_stack_of_a_running_thread_while_garbage_is_collected(ranks):
+def test_a_heartbeat_reads_the_stack_of_a_running_thread_while_garbage_is_collected(ranks):
     def descend(depth):
         return descend(depth - 1) if depth else time.sleep(0)
 

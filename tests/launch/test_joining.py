@@ -54,14 +54,14 @@ def test_neither_another_secret_nor_a_forged_post_disturbs_a_job(shell, host, fr
 
     store = TCPStore("127.0.0.1", free_port, timeout=timedelta(seconds=30))
     assert store.add("launchers/count", 0) == 1
-    posts = {name: store.get(f"launchers/{name}") for name in ("terms", "order", "1")}
+    posts = {name: store.get(f"launchers/{name}") for name in ("terms", "directive", "1")}
     assert b"hunter2" not in b"".join(posts.values())
     store.set("launchers/2", posts["1"])
     store.add("launchers/count", 1)
     for _ in range(20):
-        store.set("launchers/order", forged := posts["order"].replace(b'"run"', b'"end"'))
+        store.set("launchers/directive", forged := posts["directive"].replace(b'"run"', b'"end"'))
         store.set("launchers/1", b"\xff")
-        shell.eventually(lambda: store.get("launchers/order") != forged, pause=0)
+        shell.eventually(lambda: store.get("launchers/directive") != forged, pause=0)
 
     (shell.folder / "go on").touch()
     for done in map(shell.finish, ours):

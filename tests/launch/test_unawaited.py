@@ -66,7 +66,14 @@ def test_one_error_that_the_script_has_caught_speaks_for_its_group(ranks, backen
 
 
 @pytest.mark.jobs
-@pytest.mark.parametrize("ending", ["train()", "dist.spawn(train, nprocs=2, start_method='fork')"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "train()",
+        "dist.spawn(train, nprocs=2, start_method='fork')",
+        "torch.multiprocessing.start_processes(lambda _: train(), start_method='fork')",
+    ],
+)
 def test_the_job_then_fails(shell, backend, ending):
     script = shell.write(
         f"""

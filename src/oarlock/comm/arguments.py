@@ -1,14 +1,14 @@
 """The checks that one rank can make of a call alone. A call that fails here has sent nothing."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
 from oarlock.base.words import name_ranks
 from oarlock.comm.describe import describe_tensor
-from oarlock.comm.staging import plain
+from oarlock.comm.staging import overwritten, plain
 from oarlock.comm.transport import Transport
 
 _OUTPUT_FIRST = "The output comes first, as in Paddle 3; Paddle 2.6 took the input first."
@@ -25,12 +25,16 @@ def position_of(transport: Transport, name: str, global_rank: int | None) -> int
 
 
 def one_per_rank(
-    transport: Transport, name: str, tensors: Sequence[Tensor] | None, own: Tensor
+    transport: Transport,
+    name: str,
+    tensors: Sequence[Tensor] | None,
+    own: Tensor,
+    check: Callable[[object], Tensor] = plain,
 ) -> list[Tensor]:
     """A tensor for each member, of `own`'s dtype and device, and this rank's of `own`'s shape."""
     if not isinstance(tensors, (list, tuple)) or len(tensors) != transport.size:
         raise _not_a_full_list(transport, name, tensors)
-    checked = [plain(tensor) for tensor in tensors]
+    checked = [check(tensor) for tensor in tensors]
     for tensor in checked:
         if tensor.dtype is not own.dtype or tensor.is_cpu is not own.is_cpu:
             raise _unlike(name, tensor, own)
@@ -69,7 +73,7 @@ def alltoall_lists(
     inputs = one_per_rank(transport, "in_tensor_list", inputs, own)
     if isinstance(outputs, list) and not outputs:
         outputs.extend(tensor.new_empty(tensor.shape) for tensor in inputs)
-    return one_per_rank(transport, "out_tensor_list", outputs, own), inputs
+    return one_per_rank(transport, "out_tensor_list", outputs, own, overwritten), inputs
 
 
 def split_rows(

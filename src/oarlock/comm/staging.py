@@ -1,5 +1,7 @@
 """Transports move plain runs of bytes. This turns any tensor into one, and back."""
 
+import contextlib
+
 import torch
 from torch import Tensor
 from torch.nn import Parameter
@@ -23,6 +25,24 @@ def plain(tensor: object) -> Tensor:
             f"{tensor.layout} on {tensor.device}. Only all_reduce takes sparse tensors."
         )
     return tensor
+
+
+def overwritten(tensor: object) -> Tensor:
+    """Check an output like `plain`, and tell autograd if it is about to lose an activation.
+
+    A backward pass that has saved the tensor then raises, instead of using the peers' values.
+    """
+    checked = plain(tensor)
+    # An `autograd.Function` runs without gradients enabled, and knows what it overwrites.
+    if checked.requires_grad and torch.is_grad_enabled():
+        with contextlib.suppress(RuntimeError):  # autograd already refuses such a stale view
+            if not checked.is_leaf:
+                torch.autograd.graph.increment_version(checked)
+    return checked
+
+
+def share_storage(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
 class Staging:
@@ -65,6 +85,11 @@ class Staging:
     def deliver(self, source: Tensor, target: Tensor) -> None:
         """Has `finish` copy `source` to `target`, before the copies that were asked for earlier."""
         self._returns.append((source, target))
+
+    def involves(self, tensor: Tensor) -> bool:
+        """Return whether the call reads or writes the storage of `tensor`."""
+        involved = (*self._held, *(target for _, target in self._returns))
+        return any(share_storage(each, tensor) for each in involved)
 
     def finish(self) -> None:
         while self._returns:

@@ -63,6 +63,12 @@ class Transport(ABC):
         """What has ended the group, if no call has raised that yet."""
         return None
 
+    def wait_for_pending(self, tensor: Tensor | None) -> None:  # noqa: B027
+        """Wait for all asynchronous collectives, and for the messages that involve `tensor`."""
+
+    def abandon(self) -> None:  # noqa: B027
+        """Cancel the calls in flight, because the process is exiting with an uncaught error."""
+
     @abstractmethod
     def close(self) -> None: ...
 

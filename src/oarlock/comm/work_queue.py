@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
 
+from oarlock.base.threads import start_thread
 from oarlock.comm.task import PendingTask
 
 
@@ -18,7 +19,7 @@ class BackgroundThread:
 
     def __init__(self, work: Callable[[], None], prepare: Callable[[], None] | None = None) -> None:
         self._wakeups: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="oarlock", daemon=True)
+        self._thread: threading.Thread | None = None
         self._started = threading.Lock()
         self._work = work
         if prepare:
@@ -27,13 +28,17 @@ class BackgroundThread:
     def wake(self) -> None:
         self._wakeups.put(self._work)
         if self._started.acquire(blocking=False):
-            self._thread.start()
+            self._thread = start_thread(
+                "oarlock work queue", self._serve, stop=lambda: self.stop(0), seconds_to_stop=1
+            )
 
-    def stop(self, seconds: float) -> None:
-        """Ends the thread after the work already asked for, waiting at most `seconds` for that."""
+    def stop(self, seconds: float) -> bool:
+        """Let the thread finish its queued work and end. Return whether it ends in `seconds`."""
         self._wakeups.put(None)
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join(seconds)
+        if self._thread is None or self._thread is threading.current_thread():
+            return True
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
 
     def _serve(self) -> None:
         while work := self._wakeups.get():

@@ -354,7 +354,9 @@ def transport_of(group: Group | None) -> Transport | None:
         group = _groups.get(0)
         if group is None or group._process_group is not c10d.group.WORLD:
             group = default_group()
-    if (transport := _checked(group)._transport) is not None:
+    elif type(group) is not Group:
+        _checked(group)
+    if (transport := group._transport) is not None:
         return transport
     if group._destroyed:
         raise UsageError(f"The group of {name_ranks(group.ranks)} has been destroyed.")

@@ -68,11 +68,12 @@ def _run_rank(
         if forked:
             _reset_inherited_torch()
         result = func(*args)
-        # `multiprocessing` runs no exit handlers, and the last calls have yet to be compared.
+        # A failure of the last calls must come to light before a result is written.
         if watch := sys.modules.get("oarlock.comm.watch.process"):
             watch.finish_process()
         job.outcome(rank).write_bytes(cloudpickle.dumps(result))
-    except Exception:
+    except Exception as error:
+        sys.last_value = error  # exit handlers must not wait for calls that will never finish
         job.outcome(rank).write_bytes(pickle.dumps(traceback.format_exc()))
         sys.exit(1)
 

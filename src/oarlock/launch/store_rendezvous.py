@@ -25,12 +25,13 @@ import pydantic
 from oarlock.base import network, secret
 from oarlock.base.errors import ArgumentError, SecretError, UnavailableError
 from oarlock.base.flags import flag
+from oarlock.base.threads import start_thread
 from oarlock.launch.logs import log
 from oarlock.launch.protocol import Directive, ElasticPolicy, HostStatus
 from oarlock.launch.rendezvous import Rendezvous
 
 _T = TypeVar("_T")
-_TICK, _SECONDS_TO_PART, _SECONDS_TO_ANSWER = 0.05, 3.0, 5.0
+_TICK, _SECONDS_TO_PART, _SECONDS_TO_ANSWER, _SECONDS_AT_EXIT = 0.05, 3.0, 5.0, 1.0
 #: The bounds on the silence after which a host counts as lost.
 _LEAST_SILENCE, _MOST_SILENCE = 3.0, 10.0
 _STATUS, _DIRECTIVE = (
@@ -100,8 +101,8 @@ class StoreRendezvous(Rendezvous):
         self._slots: dict[int, _SignedKey[HostStatus]] = {}
         self._others: dict[int, HostStatus] = {}
         self._last_directive: Directive | None = None
-        self._thread = threading.Thread(target=self._exchange_forever, daemon=True)
-        self._is_closed = False
+        self._thread: threading.Thread | None = None
+        self._closing = threading.Event()
 
     def open(self) -> None:
         master = self._master
@@ -121,12 +122,17 @@ class StoreRendezvous(Rendezvous):
             address=master.own_address or own, master_address=theirs or own, rank=master.rank
         )
         self._in_time(lambda: self._join(port, listener, shared))
-        self._thread.start()
+        self._thread = start_thread(
+            "oarlock rendezvous",
+            self._exchange_until_closed,
+            stop=self._closing.set,
+            seconds_to_stop=_SECONDS_AT_EXIT,
+        )
 
     def directive(self) -> Directive:
         silence = self._silences.setdefault(-1, _SilenceTimer()).after(self._ticks)
         if self._directive.action != "end" and (
-            silence > self._patience or not self._thread.is_alive()
+            silence > self._patience or not self._is_connected()
         ):
             message = (
                 f"The master at {self.store_endpoint} is gone, or cannot be reached from here. "
@@ -147,12 +153,14 @@ class StoreRendezvous(Rendezvous):
         self._await(lambda: self._ticks >= heard_at)
         # The others must read that before the store goes.
         self._await(lambda: all(x.is_leaving and not x.is_running for x in self._others.values()))
-        self._is_closed = True
-        self._await(lambda: False)
+        self._closing.set()
+
+    def _is_connected(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
 
     def _await(self, condition: Callable[[], bool]) -> None:
         deadline = time.monotonic() + _SECONDS_TO_PART
-        while self._thread.is_alive() and not condition() and time.monotonic() < deadline:
+        while self._is_connected() and not condition() and time.monotonic() < deadline:
             time.sleep(_TICK / 5)
 
     def _listener(self) -> socket.socket | None:
@@ -179,7 +187,7 @@ class StoreRendezvous(Rendezvous):
             except Exception as error:
                 outcome.set_exception(error)
 
-        threading.Thread(target=attempt, daemon=True).start()
+        start_thread("oarlock join", attempt, stop=lambda: None, seconds_to_stop=_SECONDS_AT_EXIT)
         if not wait([outcome], _SECONDS_TO_ANSWER).done:  # a slow name server can take that long
             log.warning("Still waiting for an answer from %s.", self.store_endpoint)
         try:
@@ -220,10 +228,13 @@ class StoreRendezvous(Rendezvous):
         self._store, self._key = store, secret.signature(shared, "launchers", terms)
         self.number = 0 if listener else store.add("launchers/count", 1)
 
-    def _exchange_forever(self) -> None:
-        directives, own = _SignedKey("order", _DIRECTIVE, self._key), self._status_key(self.number)
+    def _exchange_until_closed(self) -> None:
+        directives, own = (
+            _SignedKey("directive", _DIRECTIVE, self._key),
+            self._status_key(self.number),
+        )
         with contextlib.suppress(RuntimeError):  # the store is gone, which `directive` tells
-            while not self._is_closed:
+            while not self._closing.is_set():
                 if self.number == 0:
                     self._directive = self._decide()
                     directives.post(self._store, self._ticks, self._directive)

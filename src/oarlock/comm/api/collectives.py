@@ -14,10 +14,10 @@ from oarlock.comm import arguments
 from oarlock.comm.group import Group
 from oarlock.comm.reduce_op import ReduceOp, ReduceOpLike, checked_op
 from oarlock.comm.sparse import all_reduce_sparse
-from oarlock.comm.staging import plain
+from oarlock.comm.staging import overwritten, plain
 from oarlock.comm.task import DONE, CommTask
 from oarlock.comm.transport import Transport
-from oarlock.comm.world import transport_of
+from oarlock.comm.world import is_initialized, transport_of
 
 
 def all_reduce(
@@ -32,7 +32,7 @@ def all_reduce(
     if isinstance(tensor, Tensor) and tensor.is_sparse:
         all_reduce_sparse(transport, tensor, checked_op(op, tensor.dtype))
         return DONE if sync_op else CommTask()
-    return transport.all_reduce(plain(tensor), checked_op(op, tensor.dtype), sync_op)
+    return transport.all_reduce(overwritten(tensor), checked_op(op, tensor.dtype), sync_op)
 
 
 def reduce(
@@ -46,7 +46,8 @@ def reduce(
     if (transport := transport_of(group)) is None:
         return None
     root = arguments.position_of(transport, "dst", dst)
-    return transport.reduce(plain(tensor), root, checked_op(op, tensor.dtype), sync_op)
+    tensor = overwritten(tensor) if transport.rank == root else plain(tensor)
+    return transport.reduce(tensor, root, checked_op(op, tensor.dtype), sync_op)
 
 
 def broadcast(
@@ -56,7 +57,8 @@ def broadcast(
     if (transport := transport_of(group)) is None:
         return None
     root = arguments.position_of(transport, "src", src)
-    return transport.broadcast(plain(tensor), root, sync_op)
+    tensor = plain(tensor) if transport.rank == root else overwritten(tensor)
+    return transport.broadcast(tensor, root, sync_op)
 
 
 def all_gather(
@@ -74,7 +76,7 @@ def all_gather(
         return None
     tensor = plain(tensor)
     if isinstance(tensor_list, Tensor):
-        whole = plain(tensor_list)
+        whole = overwritten(tensor_list)
         arguments.check_joins_all(transport, "The output", whole, tensor)
         return transport.all_gather_single(whole, tensor, sync_op)
     outputs = _outputs_like(transport, "tensor_list", tensor_list, tensor)
@@ -110,7 +112,7 @@ def scatter(
     """
     if (transport := transport_of(group)) is None:
         return None
-    tensor, root, inputs = plain(tensor), arguments.position_of(transport, "src", src), []
+    tensor, root, inputs = overwritten(tensor), arguments.position_of(transport, "src", src), []
     if transport.rank == root:
         if isinstance(tensor_list, Tensor):
             arguments.check_joins_all(transport, "The input", plain(tensor_list), tensor)
@@ -132,7 +134,7 @@ def reduce_scatter(
     """
     if (transport := transport_of(group)) is None:
         return None
-    tensor = plain(tensor)
+    tensor = overwritten(tensor)
     op = checked_op(op, tensor.dtype)
     if isinstance(tensor_list, Tensor):
         whole = plain(tensor_list)
@@ -173,7 +175,7 @@ def alltoall_single(
     """
     if (transport := transport_of(group)) is None:
         return None
-    output, tensor = plain(out_tensor), plain(in_tensor)
+    output, tensor = overwritten(out_tensor), plain(in_tensor)
     rows = arguments.split_rows(transport, output, tensor, out_split_sizes, in_split_sizes)
     return transport.alltoall_single(output, tensor, *rows, sync_op)
 
@@ -187,12 +189,17 @@ def barrier(group: Group | None = None) -> None:
 
 
 def wait(tensor: Tensor, group: Group | None = None, use_calc_stream: bool = True) -> None:
-    """Blocks until the GPU that holds `tensor` has run what is queued; on a CPU, returns at once.
+    """Block until `tensor` holds the results of the calls that were started in the group.
 
-    That is the current stream's work, or with `use_calc_stream=False` every stream's. It does not
-    replace the `wait()` of a task.
+    It waits for the group's asynchronous collectives, and for the messages that involve `tensor`.
+    On a GPU it then synchronizes the current stream, or every stream with `use_calc_stream=False`.
     """
-    if not plain(tensor).is_cuda or (group is not None and not group.is_member()):
+    tensor = plain(tensor)
+    if isinstance(group, Group) and not group.is_member():
+        return
+    if is_initialized() and (transport := transport_of(group)) is not None:
+        transport.wait_for_pending(tensor)
+    if not tensor.is_cuda:
         return
     if use_calc_stream:
         torch.cuda.current_stream(tensor.device).synchronize()
@@ -205,4 +212,4 @@ def _outputs_like(
 ) -> list[Tensor]:
     if isinstance(outputs, list) and not outputs:
         outputs.extend(tensor.new_empty(tensor.shape) for _ in range(transport.size))
-    return arguments.one_per_rank(transport, name, outputs, tensor)
+    return arguments.one_per_rank(transport, name, outputs, tensor, overwritten)

@@ -10,7 +10,7 @@ from oarlock.comm import arguments, world
 from oarlock.comm.api import collectives
 from oarlock.comm.group import Group
 from oarlock.comm.reduce_op import ReduceOp, ReduceOpLike, parse_op
-from oarlock.comm.staging import plain
+from oarlock.comm.staging import overwritten, plain
 
 
 class Collective(ABC):
@@ -261,7 +261,7 @@ class GroupCollective(Collective):
     def recv(self, tensor: Tensor, src: int | None = None, tag: int = 0) -> Tensor:
         if (transport := world.transport_of(self._group)) is not None:
             peer = None if src is None else arguments.position_of(transport, "src", src)
-            transport.recv(plain(tensor), peer, tag, True)
+            transport.recv(overwritten(tensor), peer, tag, True)
         return tensor
 
     def barrier(self, device_ids: list[int] | None = None) -> None:

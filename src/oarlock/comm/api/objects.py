@@ -11,10 +11,16 @@ from oarlock.comm.world import transport_of
 
 
 def all_gather_object(object_list: list[Any], obj: Any, group: Group | None = None) -> None:
-    """Appends every member's `obj` to `object_list`, in the order of the group."""
+    """Append every member's `obj` to `object_list`, in the order of the group.
+
+    A list of one None for each member, as PyTorch scripts pass, is overwritten instead.
+    """
     if (transport := transport_of(group)) is not None:
         _check_list("object_list", object_list)
-        object_list.extend(all_gather_objects(transport, obj))
+        gathered = all_gather_objects(transport, obj)
+        if len(object_list) == transport.size and all(each is None for each in object_list):
+            object_list.clear()
+        object_list.extend(gathered)
 
 
 def broadcast_object_list(object_list: list[Any], src: int, group: Group | None = None) -> None:

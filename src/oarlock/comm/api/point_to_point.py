@@ -7,7 +7,7 @@ from torch import Tensor
 from oarlock.base.errors import ArgumentError, UsageError
 from oarlock.comm import arguments
 from oarlock.comm.group import Group
-from oarlock.comm.staging import plain
+from oarlock.comm.staging import overwritten, plain
 from oarlock.comm.task import CommTask
 from oarlock.comm.transport import Transfer, Transport
 from oarlock.comm.world import default_group, transport_of
@@ -28,7 +28,8 @@ def recv(
     """Fills `tensor` with the next message from `src`, which must have its dtype and shape."""
     if (transport := transport_of(group)) is None:
         return None
-    return transport.recv(plain(tensor), arguments.position_of(transport, "src", src), 0, sync_op)
+    peer = arguments.position_of(transport, "src", src)
+    return transport.recv(overwritten(tensor), peer, 0, sync_op)
 
 
 def isend(tensor: Tensor, dst: int, group: Group | None = None) -> CommTask | None:
@@ -73,7 +74,8 @@ def batch_isend_irecv(p2p_op_list: Sequence[P2POp]) -> list[CommTask]:
     for index, each in enumerate(p2p_op_list):
         if (transport := transport_of(each.group)) is not None:
             peer = arguments.position_of(transport, "peer", each.peer)
-            transfer = Transfer(each.op is isend, plain(each.tensor), peer)
+            is_send = each.op is isend
+            transfer = Transfer(is_send, (plain if is_send else overwritten)(each.tensor), peer)
             batches.setdefault(transport, {})[index] = transfer
     tasks: dict[int, CommTask] = {}
     for transport, batch in batches.items():

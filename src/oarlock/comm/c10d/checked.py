@@ -2,8 +2,9 @@
 
 import functools
 import time
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,12 +23,14 @@ from oarlock.comm.calls import CallSpec
 from oarlock.comm.describe import disagreement
 from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.reduce_op import ReduceOp
+from oarlock.comm.staging import share_storage
 from oarlock.comm.task import DONE, CommTask
 from oarlock.comm.transport import SECONDS_TO_FINISH, Transfer, Transport
 from oarlock.comm.watch import process
 from oarlock.comm.watch.flight_recorder import CallLog, CallRecord, GroupLog
 
 _OF_PEERS = CollectiveMismatchError, CollectiveTimeoutError, RankLostError
+_SECONDS_TO_CANCEL = 1.0
 
 
 class _CheckedTask(CommTask):
@@ -42,22 +45,32 @@ class _CheckedTask(CommTask):
         return self._task.is_completed()
 
 
+class _Unwaited(NamedTuple):
+    """An asynchronous call is tracked until it is waited for, since that delivers its results."""
+
+    task: CommTask
+    finish: Callable[[Callable[[], object]], None]
+    #: This is the tensor of a message, and None for a collective.
+    message: Tensor | None
+    #: The reference has a callback that runs when the caller drops its task.
+    handle: weakref.ref[CommTask]
+
+
 class CheckedTransport(Transport):
     """As on `shm`, the first failure ends the group."""
 
     def __init__(self, inner: C10dTransport) -> None:
         super().__init__(inner.rank, inner.ranks)
-        self.overlaps, self.control_device, self._inner = (
-            inner.overlaps,
-            inner.control_device,
-            inner,
-        )
+        self._inner = inner
+        self.overlaps, self.control_device = inner.overlaps, inner.control_device
         self._group_log = GroupLog(inner.ranks, self._fail)
         self._log = self._group_log.collectives
         self._failure: OarlockError | None = None
         self._has_raised = False
         #: The first that a call in the background has ended with.
         self._task_failure: BaseException | None = None
+        self._unwaited: dict[CallRecord, _Unwaited] = {}
+        self._dropped: list[CallRecord] = []
         process.OPEN_TRANSPORTS.add(self)
 
     def close(self) -> None:
@@ -67,8 +80,23 @@ class CheckedTransport(Transport):
         failure = self._unobserved_failure()
         self._group_log.close()
         self._inner.close()
+        self._unwaited.clear()
         if failure:
             process.note_unobserved(failure)
+
+    def abandon(self) -> None:
+        if not self.closed and (unfinished := self._group_log.unfinished()):
+            self._fail(unfinished)
+            deadline = time.monotonic() + _SECONDS_TO_CANCEL
+            while self._group_log.unfinished() and time.monotonic() < deadline:
+                time.sleep(0.001)
+        self._has_raised = True
+        self.close()
+
+    def wait_for_pending(self, tensor: Tensor | None) -> None:
+        for task, finish, message, _ in list(self._unwaited.values()):
+            if message is None or (tensor is not None and share_storage(message, tensor)):
+                finish(task.wait)
 
     def _unobserved_failure(self) -> BaseException | None:
         """Gloo waits for its collectives before it lets a group go, so they get no deadline."""
@@ -87,6 +115,8 @@ class CheckedTransport(Transport):
         return has_arrived
 
     def barrier(self, sync: bool) -> CommTask:
+        if sync and self._unwaited:  # on `shm`, too, earlier collectives are complete by then
+            self.wait_for_pending(None)
         return self._collective(calls.uniform("barrier"), None, sync, self._inner.barrier)
 
     def all_reduce(self, tensor: Tensor, op: ReduceOp, sync: bool) -> CommTask:
@@ -221,6 +251,7 @@ class CheckedTransport(Transport):
         task = self._guarded(log, record, start)
 
         def finish(wait: Callable[[], object]) -> None:
+            self._unwaited.pop(record, None)
             self._guarded(log, record, wait)
             if gpu is not None:  # the host has not waited, but only told the stream to
                 record.is_done = torch.cuda.current_stream(gpu).record_event().query
@@ -232,7 +263,20 @@ class CheckedTransport(Transport):
             return DONE
         # NCCL ends the process itself when a call fails.
         record.is_done = task.has_arrived if gpu else functools.partial(self._has_ended, task)
-        return _CheckedTask(task, finish)
+        if self._dropped:
+            self._release_dropped()
+        handle: CommTask = _CheckedTask(task, finish)
+        reference = weakref.ref(handle, lambda _: self._dropped.append(record))
+        message = None if log is self._log else tensor
+        self._unwaited[record] = _Unwaited(task, finish, message, reference)
+        return handle
+
+    def _release_dropped(self) -> None:
+        """Deliver the results of calls that nobody can wait for, and free their tensors."""
+        for record in self._dropped.copy():
+            if (call := self._unwaited.get(record)) is None or call.task.is_completed():
+                self._dropped.remove(record)
+                self._unwaited.pop(record, None)
 
     def _guarded(self, log: CallLog, record: CallRecord, action: Callable[[], Any]) -> Any:
         try:

@@ -68,13 +68,15 @@ class HierarchicalTransport(C10dTransport):
 
     def close(self) -> None:
         super().close()
-        self._queue.background.stop(seconds=1)
         self._inside.close()
         if self._between:
             self._between.close()
             if c10d.is_initialized():
                 with contextlib.suppress(ValueError):  # it has gone with the default group
                     c10d.destroy_process_group(self._between._group)
+
+    def _queues(self) -> list[WorkQueue]:
+        return [self._queue, *super()._queues()]
 
     def abort(self, error: OarlockError) -> None:
         self._inside.abort(error)

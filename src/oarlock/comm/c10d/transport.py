@@ -21,6 +21,7 @@ from oarlock.base.errors import (
     OarlockError,
     RankLostError,
     UnavailableError,
+    UsageError,
 )
 from oarlock.base.words import name_ranks
 from oarlock.comm._torch import all_gather_single, reduce_scatter_single
@@ -38,6 +39,7 @@ _GLOO_WIDENS = {
     torch.bfloat16: torch.float32,
 }
 _NCCL_WIDENS = {torch.int16: torch.int32}
+_EXTREMES = (ReduceOp.MAX, ReduceOp.MIN)
 _OVER_ROWS: dict[ReduceOp, Callable[..., Tensor]] = {
     ReduceOp.SUM: torch.sum,
     ReduceOp.AVG: torch.sum,
@@ -120,6 +122,25 @@ def _padded(pieces: Sequence[Tensor], width: int) -> Tensor:
     return rows.view(-1)
 
 
+def _needs_sort_keys(dtype: torch.dtype, op: ReduceOp) -> bool:
+    """The backends' MAX and MIN may drop a NaN, where `torch.max` and `shm` return it."""
+    return op in _EXTREMES and dtype.is_floating_point
+
+
+def _sort_keys(values: Tensor, op: ReduceOp) -> Tensor:
+    """Encode floats as integers of the same order, in which a NaN wins the given reduction."""
+    is_double = values.dtype is torch.float64
+    bits = values.view(torch.int64) if is_double else values.float().view(torch.int32)
+    limits = torch.iinfo(bits.dtype)
+    winner = limits.max if op == ReduceOp.MAX else limits.min  # both decode to a NaN
+    return _flip_negatives(bits).masked_fill_(values.isnan(), winner)
+
+
+def _flip_negatives(bits: Tensor) -> Tensor:
+    """Convert the bits of floats to sort keys, or back: the mapping is its own inverse."""
+    return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)
+
+
 def _overlap(first: Tensor, second: Tensor) -> bool:
     a, b = first.data_ptr(), second.data_ptr()
     return a < b + second.nbytes and b < a + first.nbytes
@@ -139,8 +160,14 @@ class C10dTransport(Transport):
 
     def close(self) -> None:
         self.closed = True
-        for queue in self._transfer_queues.values():
-            queue.background.stop(seconds=1)
+        if stuck := [each for each in self._queues() if not each.background.stop(seconds=1)]:
+            # A thread that stayed inside Gloo would abort the process if it woke during shutdown.
+            self.abort(UsageError("The group was destroyed during that call."))
+            for queue in stuck:
+                queue.background.stop(seconds=1)
+
+    def _queues(self) -> list[WorkQueue]:
+        return list(self._transfer_queues.values())
 
     def abort(self, error: OarlockError) -> None:
         """Makes every call that is under way fail, on all members. Any thread may call it."""
@@ -361,7 +388,8 @@ class C10dTransport(Transport):
         """The values of a staged tensor, flat, in a type that the backend reduces well."""
         dtype, _ = REDUCTIONS[staged.dtype, op]
         widens = _NCCL_WIDENS if staged.is_cuda else _GLOO_WIDENS
-        return _flat(staged).view(dtype).to(widens.get(dtype, dtype))
+        values = _flat(staged).view(dtype).to(widens.get(dtype, dtype))
+        return _sort_keys(values, op) if _needs_sort_keys(dtype, op) else values
 
     def _op(self, tensor: Tensor, op: ReduceOp) -> Any:
         _, op = REDUCTIONS[tensor.dtype, op]
@@ -371,10 +399,16 @@ class C10dTransport(Transport):
         self, stage: Staging, reduced: Tensor, target: Tensor, op: ReduceOp
     ) -> Callable[[], None]:
         """Gets `reduced`, an operand's result, into the staged `target` and from there home."""
+        keys = reduced if _needs_sort_keys(target.dtype, op) else None
+        if keys is not None:
+            reduced = keys.view(torch.float64 if keys.dtype is torch.int64 else torch.float32)
         if reduced.data_ptr() != target.data_ptr():
             stage.deliver(reduced, _flat(target).view(REDUCTIONS[target.dtype, op][0]))
 
         def finish() -> None:
+            if keys is not None:
+                with torch.inference_mode():
+                    keys.copy_(_flip_negatives(keys))
             if op == ReduceOp.AVG and not reduced.is_cuda:
                 with torch.inference_mode():
                     reduced.div_(self.size)

@@ -160,6 +160,12 @@ class Mailbox:
             self._posted.append(transfer)
         return self._follow(transfer)
 
+    def wait_for_messages_of(self, tensor: Tensor) -> None:
+        with self._lock:
+            transfers = [each for each in self._open_transfers() if each.stage.involves(tensor)]
+        for transfer in transfers:
+            self._work_until(partial(getattr, transfer, "done"), transfer)
+
     def never_received(self) -> UsageError | None:
         """When the group ends. A small message's sender has long taken it for delivered."""
         with self._lock:

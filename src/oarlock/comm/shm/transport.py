@@ -114,6 +114,17 @@ class ShmTransport(Transport):
             or self._self_messages.unobserved_failure()
         )
 
+    def wait_for_pending(self, tensor: Tensor | None) -> None:
+        try:
+            with self._queue.lock:
+                self._queue.drain()
+            if tensor is not None:
+                self._mailbox.wait_for_messages_of(tensor)
+            self._membership.check_usable()
+        except BaseException:
+            self._has_raised |= self._membership.failure is not None
+            raise
+
     def _note_raised(self) -> None:
         self._has_raised = True
 

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -14,6 +13,7 @@ import torch.distributed as c10d
 
 from oarlock.base.heartbeat import Heartbeat
 from oarlock.base.jobdir import JobDir
+from oarlock.base.threads import start_thread
 
 _T = TypeVar("_T")
 _SECONDS_TO_ANSWER = 3.0
@@ -72,8 +72,9 @@ class TcpHeartbeatStore(HeartbeatStore):
         self._store = functools.cache(lambda: c10d.PrefixStore(name, store.clone()))  # type: ignore[attr-defined]
         self._calls: SimpleQueue[tuple[Callable[[Any], Any], Future[Any]] | None] = SimpleQueue()
         self._overdue: Future[Any] | None = None
-        self._thread = threading.Thread(target=self._serve, name="oarlock board", daemon=True)
-        self._thread.start()
+        self._thread = start_thread(
+            "oarlock heartbeat store", self._serve, stop=self.close, seconds_to_stop=0
+        )
 
     def put(self, key: str, content: bytes) -> None:
         self._ask(lambda store: store.set(key, content))

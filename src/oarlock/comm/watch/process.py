@@ -1,7 +1,10 @@
 """This process's one watchdog, which lives as long as its default group."""
 
 import atexit
+import functools
 import itertools
+import multiprocessing
+import multiprocessing.util
 import os
 import sys
 import warnings
@@ -36,6 +39,8 @@ UNAWAITED_ERRORS: dict[object, BaseException] = {}
 def start(store: c10d.Store, rank: int, size: int) -> None:
     """Every rank calls it, once for each default group."""
     global _watchdog, _fatal_mismatch
+    if multiprocessing.parent_process():
+        _finish_when_child_ends(os.getpid())
     if _watchdog is None and (shared := _heartbeat_store(store, size)):
         serves_store = isinstance(shared, TcpHeartbeatStore) and rendezvous.is_stores_server(rank)
         _watchdog, _fatal_mismatch = Watchdog(shared, rank, size, serves_store), None
@@ -84,8 +89,8 @@ def finish_process() -> None:
     """Stops the watchdog. It raises if the job must not count as a success."""
     error = getattr(sys, "last_value", None)
     stop(f"failed with {type(error).__name__}" if error else "exited")
-    for transport in [] if error else list(OPEN_TRANSPORTS):
-        transport.close()
+    for transport in list(OPEN_TRANSPORTS):
+        (transport.abandon if error else transport.close)()
     if UNAWAITED_ERRORS and not error:
         note_unobserved(next(iter(UNAWAITED_ERRORS.copy().values())))
     if failure := _fatal_mismatch or _unobserved:
@@ -101,8 +106,21 @@ def _finish_at_exit() -> None:
             end_with(error)
 
 
+@functools.cache
+def _finish_when_child_ends(_pid: int) -> None:
+    """A forked child of `multiprocessing` runs no `atexit` handlers, only these finalizers."""
+
+    def finish() -> None:
+        if isinstance(error := sys.exception(), Exception | KeyboardInterrupt):
+            sys.last_value = error  # as the interpreter does for a script
+        _finish_at_exit()
+
+    # The priority puts it after any checkpoint that is still being saved.
+    multiprocessing.util.Finalize(None, finish, exitpriority=-2000)
+
+
 def _heartbeat_store(store: c10d.Store, size: int) -> HeartbeatStore | None:
-    name, job = f"board.{environment.restart_count()}.{next(_starts)}", JobDir.current()
+    name, job = f"heartbeats.{environment.restart_count()}.{next(_starts)}", JobDir.current()
     if job and not environment.launchers_store() and size == environment.world_size():
         return FileHeartbeatStore(job, name)
     while isinstance(store, c10d.PrefixStore):

@@ -20,13 +20,13 @@ from oarlock.base.errors import (
 from oarlock.base.flags import flag
 from oarlock.base.heartbeat import CallDigest, Heartbeat, PendingCall
 from oarlock.base.jobdir import JobDir, announce
+from oarlock.base.termination import before_termination
 from oarlock.base.words import name_ranks
 from oarlock.comm.rendezvous import has_exited
 from oarlock.comm.watch import audit, mismatches, stalls
 from oarlock.comm.watch.flight_recorder import RECORDER, CallLog
 from oarlock.comm.watch.heartbeat import current_heartbeat
 from oarlock.comm.watch.heartbeat_store import HeartbeatStore, TcpHeartbeatStore, UnreachableError
-from oarlock.comm.watch.termination import before_termination
 from oarlock.comm.watch.timeline import Timeline
 
 HEARTBEAT_SECONDS = 0.5
@@ -74,6 +74,7 @@ class Watchdog:
                 if time.monotonic() > deadline or not self._is_anyone_left():
                     break
                 time.sleep(_PAUSE)
+            self._compare_sizes_if_last()
         RECORDER.trace = None
         with contextlib.suppress(OSError):
             if self._timeline:
@@ -103,8 +104,7 @@ class Watchdog:
 
     def has_cleared(self, log: CallLog) -> bool:
         """Whether the heartbeats of all its other members have matched all its calls."""
-        is_everyone = len(mismatches.peers_in(log, self._rank)) + 1 == len(log.ranks)
-        return is_everyone and self._agreed.get(log.key) == log.digest.calls
+        return self._sees_everyone(log) and self._agreed.get(log.key) == log.digest.calls
 
     def ask(self, ranks: Collection[int], counts: audit.Counts) -> dict[int, audit.Digests]:
         """The tallies of ranks that take no part in the audit. Their watchdogs answer for them."""
@@ -188,6 +188,24 @@ class Watchdog:
                     announce(report)
                 if log.group_log.fail and not self._is_terminating:  # Gloo then holds its locks
                     log.group_log.fail(mismatch)
+
+    def _compare_sizes_if_last(self) -> None:
+        """In a large group ranks compare only with neighbors, but sizes add up over all members."""
+        logs = audit.compared_logs()
+        if not any(each.digest.balance and not self._sees_everyone(each) for each in logs):
+            return
+        digests = {}
+        for rank in (each % self._size for each in range(self._rank, self._rank + self._size)):
+            heartbeat = self._store.heartbeats([rank]).get(rank)
+            if heartbeat is None or not heartbeat.exit_reason:
+                return
+            digests[rank] = heartbeat.digests
+        if log := audit.differing(digests):
+            mismatches.publish_mismatch(self._store, log, self._rank)
+            self._compare()
+
+    def _sees_everyone(self, log: CallLog) -> bool:
+        return len(mismatches.peers_in(log, self._rank)) + 1 == len(log.ranks)
 
     def _check_pending(self, pending: list[PendingCall]) -> None:
         for log in RECORDER.logs():
