@@ -178,7 +178,7 @@ def test_a_heartbeat_reads_the_stack_of_a_running_thread_while_garbage_is_collec
     def let_others_run(phase, counts):  # as the finalizer of a tensor or a file does
         time.sleep(0)
 
-    def beat_at(threshold):
+    def stack_at(threshold):
         gc.set_threshold(threshold)
         return current_heartbeat(0, None).stack
 
@@ -186,13 +186,13 @@ def test_a_heartbeat_reads_the_stack_of_a_running_thread_while_garbage_is_collec
         thresholds = gc.get_threshold()
         gc.callbacks.append(let_others_run)
         with ThreadPoolExecutor(1) as thread:
-            beats = [thread.submit(beat_at, 1 + each % 20) for each in range(400)]
-            while not beats[-1].done():
+            stacks = [thread.submit(stack_at, 1 + each % 20) for each in range(400)]
+            while not stacks[-1].done():
                 descend(30)
                 descend_in_other_frames(20)
         gc.callbacks.remove(let_others_run)
         gc.set_threshold(*thresholds)
-        return [each.result() for each in beats]
+        return [each.result() for each in stacks]
 
     [stacks] = ranks(1, "shm").run(on_each_rank)
     assert all(stacks)

@@ -1,1 +1,1 @@
-"""The C core. It works on raw buffers, so one build serves every PyTorch."""
+"""The C extensions work on raw buffers, so one build serves every version of PyTorch."""

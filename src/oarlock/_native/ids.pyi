@@ -1,25 +1,31 @@
-"""The id index. Ids and positions are contiguous arrays of int64."""
+"""This extension indexes the ids of a sparse table.
+
+Ids and positions are contiguous int64 arrays.
+"""
 
 from numpy import ndarray
 
 class Index:
-    """Numbers ids 0, 1, 2... as they are added. One thread at a time may use it."""
+    """An index numbers ids 0, 1, 2, ... as they are added. Only one thread may use it at a time."""
 
     def __len__(self) -> int: ...
     def find(self, ids: ndarray, positions: ndarray, adds: bool, /) -> None:
-        """Writes each id's position. One that is absent gets -1, or with `adds` the next."""
+        """Write each id's position.
+
+        An absent id gets -1, or the next free position if `adds` is set.
+        """
 
     def read(self, start: int, ids: ndarray, /) -> None:
-        """Writes the ids from that position on."""
+        """Write the ids that are stored from position `start` on."""
 
 def add_rows(target: ndarray, positions: ndarray, source: ndarray, scale: float, /) -> None:
-    """`target[positions[i]] += scale * source[i]`, for float32 rows that are each contiguous."""
+    """Compute `target[positions[i]] += scale * source[i]` on contiguous float32 rows."""
 
 def visit_rows(table: ndarray, positions: ndarray, seen: ndarray, values: ndarray, /) -> None:
-    """Writes those rows' values, adds `seen` to their shows and clicks, and zeroes their ages."""
+    """Copy the rows' values out, add `seen` to their shows and clicks, and reset their ages."""
 
 def rounded_to_pages(nbytes: int, /) -> int:
-    """The next size at which a block keeps its huge pages when realloc moves it."""
+    """Return the next size at which a block keeps its huge pages when realloc moves it."""
 
 def prefer_huge_pages(block: ndarray, /) -> None:
-    """For what a large block gains from now on, where the system has them."""
+    """Ask the system to back a large block's future pages with huge pages, if it has them."""

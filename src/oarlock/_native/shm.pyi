@@ -3,10 +3,10 @@ from mmap import mmap
 from typing import TypeAlias
 
 Span: TypeAlias = tuple[int, int]
-"""An address and a length in bytes."""
+"""A span is an address and a length in bytes."""
 
 OnStall: TypeAlias = Callable[[int], None]
-"""Called about every 50 ms of a wait, with a count from 0. It raises to end the wait."""
+"""A wait calls this about every 50 ms, with a count from 0. It raises to end the wait."""
 
 MAX_RANKS: int
 SLOT_BYTES: int
@@ -15,12 +15,13 @@ ENVELOPE_BYTES: int
 def segment_bytes(size: int, /) -> int: ...
 def select_kernels(portable: bool, /) -> str: ...
 def mark_background_thread() -> None:
-    """From now on the calling thread sleeps at once when it has to wait."""
+    """Make the calling thread sleep instead of spinning whenever it has to wait."""
 
 class Channel:
-    """See collectives.h and ring.h. A collective returns False if the ranks' claims disagree.
+    """A channel is one rank's view of a group's shared memory; see collectives.h and ring.h.
 
-    One thread at a time may be in a collective, and one in the rings.
+    A collective returns False if the ranks' call signatures disagree. One thread at a time may be
+    in a collective, and one in the ring buffers.
     """
 
     def __new__(cls, segment: mmap, rank: int, size: int, spin: bool, /) -> Channel: ...
@@ -69,14 +70,14 @@ class Channel:
         /,
     ) -> bool: ...
     def is_late(self, rank: int, /) -> bool:
-        """Whether `rank` has yet to publish the round that this rank is in."""
+        """Return whether `rank` has yet to publish the round that this rank is in."""
 
     def write(self, peer: int, envelope: bytes, payload: Span, /) -> int: ...
     def read(self, peer: int, into: Span, /) -> int: ...
     def read_envelope(self, peer: int, /) -> bytes | None: ...
     def mail_count(self) -> int: ...
     def await_mail(self, seen: int, /) -> bool:
-        """Waits up to 50 ms for `mail_count()` to differ from `seen`, and says whether it does."""
+        """Wait up to 50 ms for `mail_count()` to differ from `seen`, and return whether it does."""
 
     def wake(self) -> None:
-        """Ends the `await_mail` of this rank's other threads."""
+        """Interrupt `await_mail` in this rank's other threads."""

@@ -1,4 +1,4 @@
-"""What a rank regularly says of itself: to its peers, its launcher and `oarlock status`."""
+"""Each rank regularly posts a heartbeat for its peers, its launcher and `oarlock status`."""
 
 import json
 from dataclasses import dataclass
@@ -6,18 +6,18 @@ from typing import NamedTuple
 
 
 class CallDigest(NamedTuple):
-    """A rank's calls in one group so far."""
+    """A digest summarizes the calls that a rank has made in one group so far."""
 
     calls: int
-    #: A hash of them all in order, and a sum that is zero over the members if their sizes agree.
+    #: The hash covers all calls in order. The members' balances sum to zero if their sizes agree.
     rolling_hash: int
     balance: int
 
 
 class PendingCall(NamedTuple):
-    """A call that has not finished."""
+    """This record describes a call that has not finished."""
 
-    #: Those of its ledger, which are the same on all members.
+    #: The key, title and ranks identify the call's log, and are the same on all members.
     key: str
     title: str
     ranks: list[int]
@@ -28,16 +28,18 @@ class PendingCall(NamedTuple):
 
 @dataclass(frozen=True)
 class Heartbeat:
+    """A heartbeat is a snapshot of what one rank is doing."""
+
     rank: int
     host: str
     pid: int
-    #: By its own host's clock.
+    #: The time is read from the clock of the rank's own host.
     time: float
-    #: How it stopped taking part, if it has.
+    #: This says how the rank left the job, and is None while it takes part.
     exit_reason: str | None
     digests: dict[str, CallDigest]
     pending: list[PendingCall]
-    #: Its last calls, and the frames of its main thread. Both end with the latest.
+    #: These are the rank's last calls and its main thread's frames. Both end with the latest.
     recent: list[str]
     stack: list[str]
 

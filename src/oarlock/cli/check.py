@@ -1,4 +1,4 @@
-"""`oarlock check`."""
+"""`oarlock check` tests whether this installation can train."""
 
 import sys
 

@@ -1,4 +1,7 @@
-"""The flags of `oarlock run`: Paddle's, each with its variable. A flag wins over its variable."""
+"""`oarlock run` takes Paddle's flags.
+
+Each has an environment variable, which the flag overrides.
+"""
 
 import shutil
 import sys
@@ -21,7 +24,7 @@ from oarlock.launch.run import Launcher
 
 _NO_TUNER = "oarlock has no tuner that reads this."
 
-# Flag, variable, the values that ask for what happens anyway, and the reason to refuse any other.
+# Each row has a flag, its variable, the values that change nothing, and why others are refused.
 _LIMITED: tuple[tuple[str, str | None, tuple[str, ...], str], ...] = (
     ("auto_parallel_config", "PADDLE_AUTO_PARALLEL_CONFIG", (), _NO_TUNER),
     ("auto_tuner_json", None, (), _NO_TUNER),
@@ -31,16 +34,16 @@ _LIMITED: tuple[tuple[str, str | None, tuple[str, ...], str], ...] = (
     ("legacy", None, ("0", "false"), "There is only one launcher."),
     ("enable_gpu_log", None, ("0", "false"), "Run `nvidia-smi dmon` beside the job instead."),
 )
-# With these, Paddle's trainers meet. Ours form a group in any case.
+# Paddle's trainers need these flags to form a group. Ours always form one.
 _INERT = ("gloo_port", "with_gloo")
 
-# Flag, type, default, variables and help.
+# Each row has a flag, its type, its default, its variables and its help text.
 _Table = tuple[tuple[str, Any, Any, str, str], ...]
 _Command = Callable[..., None]
 
 _COUNT = click.IntRange(0, MAX_RANKS_PER_HOST)
 _MODE = click.Choice(["collective", "rpc", "ps"], case_sensitive=False)
-# These make a `RoleFlags`.
+# These flags are the fields of `RoleFlags`.
 _ROLES: _Table = (
     ("run_mode", _MODE, None, "PADDLE_RUN_MODE", "ps has parameter servers, as the next four do."),
     ("server_num", _COUNT, None, "PADDLE_SERVER_NUM", "This host's servers.  [default: 1]"),
@@ -48,7 +51,7 @@ _ROLES: _Table = (
     ("servers", str, None, "PADDLE_SERVERS_ENDPOINTS", "HOST:PORT of each server of the job."),
     ("trainers", str, None, "PADDLE_TRAINERS_ENDPOINTS", "HOST:PORT of each trainer of the job."),
 )
-# These make a `HostFlags`.
+# These flags are the fields of `HostFlags`.
 _HOSTS: _Table = (
     ("nnodes", str, None, "PADDLE_NNODES", "How many hosts, or MIN:MAX.  [default: 1]"),
     ("master", str, None, "PADDLE_MASTER", "HOST:PORT, on one of them, where they meet."),
@@ -107,10 +110,10 @@ def _file_name(_context: Any, _option: Any, value: str) -> str:
 
 @click.command(
     context_settings={
-        "allow_interspersed_args": False,  # all that follows the script is the script's
+        "allow_interspersed_args": False,  # arguments after the script belong to the script
         "help_option_names": ["-h", "--help"],
         "show_default": True,
-        "token_normalize_func": lambda name: name.replace("-", "_"),  # torchrun's spelling
+        "token_normalize_func": lambda name: name.replace("-", "_"),  # torchrun uses dashes
     }
 )
 @click.option(
@@ -221,7 +224,7 @@ def _place_ranks(
 def _program(script: str, module: bool) -> list[str]:
     if module:
         return [sys.executable, "-u", "-m", script]
-    if script == "run_check" and not shutil.which(script):  # Paddle's name for it
+    if script == "run_check" and not shutil.which(script):  # Paddle calls it that
         return [sys.executable, "-m", "oarlock", "check"]
     if script.endswith(".py"):
         if not Path(script).is_file():

@@ -1,4 +1,4 @@
-"""`oarlock status`."""
+"""`oarlock status` shows what each rank of a running job is doing."""
 
 import contextlib
 import json
@@ -27,7 +27,7 @@ def status(job_id: str | None) -> None:
     """
     found = []
     for job in JobDir.running():
-        with contextlib.suppress(FileNotFoundError):  # it has yet to start, or has just ended
+        with contextlib.suppress(FileNotFoundError):  # the job is starting, or has just ended
             description = json.loads(job.description.read_bytes())
             if job_id in (None, description["job_id"]):
                 found.append("\n".join(map(printable, _lines(job, description))))
@@ -51,7 +51,7 @@ def _lines(job: JobDir, description: dict[str, Any]) -> Iterator[str]:
         heartbeat, has_ended = job.heartbeat(rank), job.exit_marker(rank).exists()
         name = f"{role.capitalize()} {rank}"
         if heartbeat is None:
-            # Only a rank fetches the beats from other hosts, and this host may have none.
+            # Only a rank fetches heartbeats from other hosts, and this host may have no rank.
             unheard = "has not joined yet" if description["ranks_here"] else _ELSEWHERE
             yield f"{name}: {'has ended' if has_ended else unheard}"
             continue

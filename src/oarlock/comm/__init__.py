@@ -1,2 +1,6 @@
-"""Groups and collectives. The public functions check their arguments and hand them to the group's
-`Transport`: `shm` on one host, or Gloo and NCCL through c10d."""
+"""This package implements process groups and collectives.
+
+The public functions in `api` check their arguments and pass them to the group's `Transport`, which
+is `shm` on one host, or Gloo and NCCL through `c10d`. `watch` finds mismatched calls, lost ranks
+and stalls.
+"""

@@ -1,6 +1,7 @@
-"""This room's use of PyTorch's private interfaces. Tried on 2.11, 2.13 and 2.14.
+"""This module holds the package's uses of PyTorch's private interfaces.
 
-shm/backend.py imports nothing private, but the names of the methods that it overrides are.
+They are tested on 2.11, 2.13 and 2.14. shm/backend.py imports nothing private, but the methods that
+it overrides have private names.
 """
 
 import hashlib
@@ -13,7 +14,7 @@ import torch.distributed as c10d
 
 from oarlock.base.errors import ArgumentTypeError
 
-# 2.13 renamed these, and warns about the old names.
+# PyTorch 2.13 renamed these, and warns about the old names.
 all_gather_single: Callable[..., Any] = (
     getattr(c10d, "all_gather_single", None) or c10d.all_gather_into_tensor
 )
@@ -23,7 +24,7 @@ reduce_scatter_single: Callable[..., Any] = (
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that holds the data of an instance of a subclass."""
+    """Return the tensor that holds the data of a tensor subclass."""
     from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
     if isinstance(tensor, AsyncCollectiveTensor):
@@ -41,9 +42,10 @@ def default_store() -> c10d.Store:
 
 
 def new_group_among(ranks: list[int], timeout: timedelta, purpose: str = "") -> c10d.ProcessGroup:
-    """A group that only its members make, with the ranks in the order given.
+    """Create a group with the ranks in the given order. Only its members call this.
 
-    `new_group` names groups by counting them, so it needs every rank of the job, and 2.11 sorts.
+    `new_group` names groups by counting them, so it needs every rank of the job, and in PyTorch
+    2.11 it sorts the ranks.
     """
     internals: Any = c10d.distributed_c10d
     backend, store = internals._world.pg_map[c10d.group.WORLD]
@@ -58,7 +60,7 @@ def new_group_among(ranks: list[int], timeout: timedelta, purpose: str = "") -> 
 def standalone_gloo(
     store: c10d.Store, rank: int, size: int, address: str, timeout: timedelta
 ) -> Any:
-    """A Gloo group that listens on `address`, and of which `torch.distributed` knows nothing."""
+    """Create a Gloo group that listens on `address` and is unknown to `torch.distributed`."""
     gloo: Any = c10d.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=address)]

@@ -1,4 +1,4 @@
-"""The checks that one rank can make of a call alone. A call that fails here has sent nothing."""
+"""These checks of a call's arguments need no communication, so a refused call has sent nothing."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ _OUTPUT_FIRST = "The output comes first, as in Paddle 3; Paddle 2.6 took the inp
 
 
 def position_of(transport: Transport, name: str, global_rank: int | None) -> int:
-    """The position in the group of the rank that the argument `name` gives."""
+    """Convert the global rank given as the argument `name` to a position in the group."""
     if global_rank not in transport.ranks:
         raise ArgumentError(
             f"{name}={global_rank!r} is not in the group of {name_ranks(transport.ranks)}. "
@@ -31,7 +31,10 @@ def one_per_rank(
     own: Tensor,
     check: Callable[[object], Tensor] = plain,
 ) -> list[Tensor]:
-    """A tensor for each member, of `own`'s dtype and device, and this rank's of `own`'s shape."""
+    """Check for one tensor per member, all with the dtype and device of `own`.
+
+    This rank's must also have its shape.
+    """
     if not isinstance(tensors, (list, tuple)) or len(tensors) != transport.size:
         raise _not_a_full_list(transport, name, tensors)
     checked = [check(tensor) for tensor in tensors]
@@ -40,8 +43,8 @@ def one_per_rank(
             raise _unlike(name, tensor, own)
     if checked[transport.rank].shape != own.shape:
         raise ArgumentError(
-            f"{name}[{transport.rank}] is this rank's own piece, so it must be {_words(own)}, "
-            f"but is {_words(checked[transport.rank])}."
+            f"{name}[{transport.rank}] is this rank's own piece, so it must be {_describe(own)}, "
+            f"but is {_describe(checked[transport.rank])}."
         )
     return checked
 
@@ -89,8 +92,8 @@ def split_rows(
     out_shape, in_shape = tuple(output.shape), tuple(tensor.shape)
     if not out_shape or not in_shape or out_shape[1:] != in_shape[1:]:
         raise ArgumentError(
-            "alltoall_single cuts dim 0, so both tensors need one and must agree in the other "
-            f"dims. The output is {_words(output)} and the input {_words(tensor)}."
+            "alltoall_single splits dim 0, so both tensors need one and must agree in the other "
+            f"dims. The output is {_describe(output)} and the input {_describe(tensor)}."
         )
     out_rows = _rows(transport, "out", out_shape[0], out_sizes)
     in_rows = _rows(transport, "in", in_shape[0], in_sizes)
@@ -108,7 +111,7 @@ def _rows(
     if sizes is None or len(sizes) == 0:
         if total % transport.size:
             raise ArgumentError(
-                f"{side}_tensor has {total} rows, which {transport.size} ranks cannot share "
+                f"{side}_tensor has {total} rows, which {transport.size} ranks cannot split "
                 f"equally. Give {side}_split_sizes."
             )
         return (total // transport.size,) * transport.size
@@ -124,7 +127,7 @@ def _rows(
     return rows
 
 
-def _words(tensor: Tensor) -> str:
+def _describe(tensor: Tensor) -> str:
     return describe_tensor(tensor.dtype, tensor.shape)
 
 
@@ -139,13 +142,13 @@ def _not_a_full_list(transport: Transport, name: str, given: object) -> Exceptio
 
 def _not_joined(transport: Transport, name: str, whole: Tensor, piece: Tensor) -> ArgumentError:
     return ArgumentError(
-        f"{name} must hold {transport.size} pieces of {_words(piece)} along dim 0, "
-        f"but is {_words(whole)}."
+        f"{name} must hold {transport.size} pieces of {_describe(piece)} along dim 0, "
+        f"but is {_describe(whole)}."
     )
 
 
 def _unlike(name: str, tensor: Tensor, other: Tensor) -> ArgumentError:
     return ArgumentError(
         f"The tensors of one call must share a dtype and a device, but {name} holds "
-        f"{_words(tensor)} on {tensor.device}, beside {_words(other)} on {other.device}."
+        f"{_describe(tensor)} on {tensor.device}, beside {_describe(other)} on {other.device}."
     )

@@ -1,4 +1,4 @@
-"""What each rank claims to be doing, in a form that is compared in a few instructions.
+"""Each call is described by a few integers, so that ranks can compare their calls cheaply.
 
 The `signature` is a hash of what must be equal on all ranks. Where sizes are a matter between pairs
 of ranks, as in `gather`, no rank knows them all. There each rank adds a hash for every piece that
@@ -20,12 +20,14 @@ from oarlock.comm.reduce_op import ReduceOp
 
 Shape: TypeAlias = tuple[int, ...]
 Root: TypeAlias = tuple[str, int]
-"""The argument's name and the root's global rank."""
+"""A root is the argument's name and the root's global rank."""
 
 _cached = lru_cache(maxsize=4096)
 
 
 class CallSpec(NamedTuple):
+    """A spec holds a call's text for reports, and the hashes by which ranks compare it."""
+
     text: str
     signature: int
     balance: int = 0
@@ -39,7 +41,7 @@ def uniform(
     op: ReduceOp | None = None,
     root: Root | None = None,
 ) -> CallSpec:
-    """A call that must read the same on every rank."""
+    """Describe a call whose arguments must be the same on every rank."""
     arguments = [_tensors(dtype, shapes)] if dtype else []
     arguments += [] if op is None else [op.name]
     text = _text(name, arguments, root)
@@ -55,7 +57,7 @@ def pairwise(
     receives: tuple[Shape | None, ...],
     root: Root | None = None,
 ) -> CallSpec:
-    """A call in which `sends[j]` on rank i must be `receives[i]` on rank j."""
+    """Describe a call in which `sends[j]` on rank i must match `receives[i]` on rank j."""
     arguments, balance = [], 0
     for label, sign, shapes in (("sends", 1, sends), ("receives", -1, receives)):
         pieces = {peer: shape for peer, shape in enumerate(shapes) if shape is not None}
@@ -76,7 +78,7 @@ def by_rows(
 
 @_cached
 def message(sending: bool, dtype: torch.dtype, shape: Shape, peer: int | None) -> CallSpec:
-    """A send has the signature of its receive."""
+    """Describe a send or a receive. A send has the same signature as its receive."""
     contents = describe_tensor(dtype, shape)
     text = f"send({contents}, dst={peer})" if sending else f"recv({contents}, src={peer})"
     return CallSpec(text, digest(contents))

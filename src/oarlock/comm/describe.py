@@ -1,4 +1,4 @@
-"""Words for tensors, for calls that differ, and for where the user's program stands."""
+"""These helpers format tensors, mismatched calls and stack frames for error messages."""
 
 from collections.abc import Mapping, Sequence
 from types import FrameType
@@ -18,7 +18,10 @@ def describe_tensor(dtype: torch.dtype, shape: Sequence[int]) -> str:
 
 
 def frames_of(frame: FrameType | None) -> list[str]:
-    """The innermost last. Of oarlock and PyTorch, only where the user's code has called them."""
+    """Format a stack, innermost frame last.
+
+    Of each run of frames in oarlock or PyTorch, only the one that the user's code called is kept.
+    """
     lines, was_library = list[str](), False
     while frame:
         code, is_library = frame.f_code, frame.f_code.co_filename.startswith(LIBRARIES)
@@ -30,7 +33,7 @@ def frames_of(frame: FrameType | None) -> list[str]:
 
 
 def table(ranks_by_call: Mapping[str, Sequence[int]]) -> str:
-    """One line for each thing that some ranks did."""
+    """Format one line for each distinct call, with the ranks that made it."""
     labels = {call: f"{name_ranks(ranks)}:" for call, ranks in ranks_by_call.items()}
     width = max(map(len, labels.values()))
     return "\n".join(f"  {label:{width}} {call}" for call, label in labels.items())

@@ -1,4 +1,4 @@
-"""Makes one rank's exception every rank's, so that a loop which skips a bad batch goes on."""
+"""An error barrier raises one rank's exception on all ranks, so a loop can skip a bad batch."""
 
 import contextlib
 import pickle
@@ -16,31 +16,37 @@ from oarlock.base.words import name_ranks
 from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.transport import Transport
 
-#: After these the group cannot tell anyone anything.
+#: These errors end the group, so they cannot be shared through it.
 _FATAL = (CollectiveMismatchError, CollectiveTimeoutError, RankLostError)
 
 
 class ErrorBarrier:
-    """For one step. A rank that fails takes part in the others' next `check`, and in no more."""
+    """A barrier serves one step.
+
+    A rank that fails joins the others' next `check`, and no later one.
+    """
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._error: Exception | None = None
 
     def check(self, digest: int = 0, error: Exception | None = None) -> None:
-        """Raises on all ranks if one has an `error`, or another `digest` of what it computes."""
-        if self._error is None:  # or the model has caught it, and gone on
+        """Raise on all ranks if any rank has an `error`, or a different `digest` of its work."""
+        if self._error is None:  # otherwise the model has caught it and gone on
             self._error = self._exchange(digest, error)
         if self._error is not None:
             raise self._error
 
     def first_error(self, own: Exception | None) -> Exception | None:
-        """What `check` would raise."""
+        """Exchange errors like `check`, but return the first one instead of raising it."""
         return self._exchange(0, own)
 
     @contextlib.contextmanager
     def guarding(self) -> Iterator[None]:
-        """The block must end with a `check`, at which the other ranks would learn of an error."""
+        """Share any error that the block raises.
+
+        The block must end with a `check`, which is where the other ranks learn of the error.
+        """
         try:
             yield
         except _FATAL:
@@ -67,7 +73,7 @@ class ErrorBarrier:
         return None
 
     def _shared(self, own: Exception | None, rank: int) -> Exception:
-        """All ranks raise the same class, so that all take the same `except`."""
+        """Return an error of the same class on all ranks, so that all take the same `except`."""
         first: Exception = all_gather_objects(self._transport, own and portable(own))[rank]
         if own is not None and _name_of(type(own)) == _name_of(type(first)):
             return own
@@ -77,7 +83,7 @@ class ErrorBarrier:
 
 
 def portable(error: Exception) -> Exception:
-    """One that can be pickled, and that comes out as an error of the same class if that exists."""
+    """Return a picklable form of `error` that unpickles to the same class, where that exists."""
     with contextlib.suppress(Exception):
         if type(pickle.loads(pickle.dumps(error))) is type(error):
             return error
@@ -88,7 +94,7 @@ def portable(error: Exception) -> Exception:
 
 
 class _ByName(Exception):  # noqa: N818
-    """Stands for an error of a local class, or of one that takes other arguments than it keeps."""
+    """This pickles an error whose class is local, or cannot be rebuilt from its `args`."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuilt, self.args
@@ -96,7 +102,7 @@ class _ByName(Exception):  # noqa: N818
 
 def _rebuilt(names: Sequence[str], message: str, attributes: dict[str, Any]) -> Exception:
     kinds, frontier = {}, [Exception]
-    for kind in frontier:  # of two with one name, the later definition holds
+    for kind in frontier:  # if two classes have one name, the later definition wins
         kinds[_name_of(kind)] = kind
         frontier += type.__subclasses__(kind)
     kind = next(kinds[name] for name in names if name in kinds)

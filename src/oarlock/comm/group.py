@@ -1,4 +1,4 @@
-"""A set of ranks that communicate."""
+"""A group is a set of ranks that communicate."""
 
 import operator
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from oarlock.comm.transport import Transport
 
 
 class Group:
-    """What `init_parallel_env` and `new_group` return, to members and to the other ranks alike."""
+    """`init_parallel_env` and `new_group` return a group, to members and non-members alike."""
 
     def __init__(
         self,
@@ -39,50 +39,50 @@ class Group:
 
     @property
     def id(self) -> int:
-        """0 for the default group; 10, 11, ... for those of `new_group`; negative for a mesh's."""
+        """The id is 0 for the default group, 10 and up for `new_group`, and negative for a mesh."""
         return self._id
 
     @property
     def name(self) -> str:
-        """`_default_pg`, followed by the id unless that is 0."""
+        """The name is `_default_pg`, followed by the id unless that is 0."""
         return f"_default_pg{self._id or ''}"
 
     @property
     def ranks(self) -> list[int]:
-        """The members' ranks in the whole job."""
+        """These are the members' ranks in the whole job."""
         return list(self._ranks)
 
     @property
     def nranks(self) -> int:
-        """The number of members."""
+        """This is the number of members."""
         return len(self._ranks)
 
     @property
     def rank(self) -> int:
-        """This process's position in `ranks`; -1 if it is not a member."""
+        """This is the process's position in `ranks`, or -1 if it is not a member."""
         return self._rank
 
     @property
     def world_size(self) -> int:
-        """The number of members; -1 if this process is not one."""
+        """This is the number of members, or -1 if this process is not one."""
         return self.nranks if self.is_member() else -1
 
     @property
     def backend(self) -> str:
-        """`"SHM"`, `"GLOO"` or `"NCCL"`."""
+        """The backend is `"SHM"`, `"GLOO"` or `"NCCL"`."""
         return self._backend.upper()
 
     @property
     def process_group(self) -> c10d.ProcessGroup | None:
-        """The same group for `torch.distributed`'s functions; None if not a member."""
+        """This is the same group for `torch.distributed`, or None on a non-member."""
         return self._process_group
 
     def is_member(self) -> bool:
-        """Whether this process belongs to the group."""
+        """Return whether this process belongs to the group."""
         return self._rank >= 0
 
     def get_group_rank(self, rank: int) -> int:
-        """The position of a global rank; -1 if this process is not a member."""
+        """Return the position of a global rank, or -1 if this process is not a member."""
         if not self.is_member():
             return -1
         if rank not in self._ranks:
@@ -90,7 +90,7 @@ class Group:
         return self._ranks.index(rank)
 
     def get_global_rank(self, rank: int) -> int:
-        """The global rank at a position; -1 if this process is not a member."""
+        """Return the global rank at a position, or -1 if this process is not a member."""
         if not self.is_member():
             return -1
         if not 0 <= operator.index(rank) < self.nranks:
@@ -107,7 +107,7 @@ class Group:
         return self
 
     def _forget(self) -> None:
-        """Drops c10d's group, which closes its sockets only once nothing refers to it."""
+        """Drop the c10d group, which closes its sockets only once nothing refers to it."""
         if isinstance(self._transport, CheckedTransport):
             self._transport.close()
         self._transport = self._process_group = None

@@ -1,4 +1,4 @@
-"""Objects as tensors of bytes, on any transport. Where others could reach it, they are signed."""
+"""Objects travel as tensors of pickled bytes, which are signed if strangers could send them."""
 
 import pickle
 from typing import Any
@@ -14,13 +14,16 @@ _key = b""
 
 
 def sign_with(key: bytes) -> None:
-    """For all groups, until there is a new default group."""
+    """Set the key that signs the pickles of all groups, until there is a new default group."""
     global _key
     _key = key
 
 
 def all_gather_objects(transport: Transport, obj: Any) -> list[Any]:
-    """Every member's `obj`."""
+    """Return every member's `obj`, in the order of the group.
+
+    This is `all_gather_object` on a transport.
+    """
     data = pickled(obj, transport)
     size = size_of(data)
     sizes = size.new_empty(transport.size)
@@ -41,7 +44,7 @@ def pickled(obj: Any, transport: Transport) -> Tensor:
 
 
 def unpickled(data: Tensor, transport: Transport, sender: int) -> Any:
-    """`sender` is a position in the group."""
+    """Verify and load a pickle from the member at position `sender`."""
     message = data.cpu().numpy().data
     if not _signs(transport):
         return pickle.loads(message)

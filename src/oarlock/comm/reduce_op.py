@@ -1,4 +1,4 @@
-"""The ways to combine the ranks' values, and the element types that each applies to."""
+"""This module defines the reductions, and the dtypes to which each applies."""
 
 from enum import IntEnum
 from typing import TypeAlias
@@ -11,7 +11,7 @@ from oarlock.base.errors import ArgumentError
 
 
 class ReduceOp(IntEnum):
-    """How a reduction combines values. On bools, SUM and MAX mean any; PROD and MIN mean all."""
+    """An op says how values are combined. On bools, SUM and MAX mean any; PROD and MIN mean all."""
 
     SUM = 0
     MAX = 1
@@ -39,7 +39,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64)
 _COMPLEX_PARTS = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 
-# For each reduction that exists, the real-valued one that a transport performs on the same bytes.
+# This maps each valid reduction to the real-valued one that a transport runs on the same bytes.
 REDUCTIONS: dict[tuple[torch.dtype, ReduceOp], tuple[torch.dtype, ReduceOp]] = {
     **{(dtype, op): (dtype, op) for dtype in _FLOATS for op in ReduceOp},
     **{(dtype, op): (dtype, op) for dtype in _INTEGERS for op in ReduceOp if op != ReduceOp.AVG},
@@ -54,7 +54,7 @@ REDUCTIONS: dict[tuple[torch.dtype, ReduceOp], tuple[torch.dtype, ReduceOp]] = {
 
 
 def checked_op(op: ReduceOpLike, dtype: torch.dtype) -> ReduceOp:
-    """`op` in our spelling, once it is known to apply to `dtype`."""
+    """Convert `op` to a `ReduceOp`, and check that it applies to `dtype`."""
     if type(op) is not ReduceOp:
         op = parse_op(op)
     if (dtype, op) not in REDUCTIONS:

@@ -1,4 +1,4 @@
-"""How ranks find each other before they have a transport: through a c10d store."""
+"""Before they have a transport, ranks find and authenticate each other through a c10d store."""
 
 import functools
 import hmac
@@ -32,7 +32,7 @@ _RULE = (
 
 
 def job_store(rank: int, size: int, timeout: timedelta) -> c10d.Store:
-    """The store that this job's launcher provides, or that rank 0 serves."""
+    """Return the store that this job's launcher provides, or that rank 0 serves."""
     if size == 1:
         return c10d.HashStore()
     if endpoint := environment.launchers_store():
@@ -51,13 +51,16 @@ def is_stores_server(rank: int) -> bool:
 
 @functools.cache
 def lasting_tcp_store(address: str, port: int, serve: bool, timeout: timedelta) -> c10d.Store:
-    """It outlives its groups, or a rank that starts afresh might reach it just as it closes."""
+    """Open a TCP store that stays open for the life of the process.
+
+    If it closed with its groups, a rank that starts afresh might connect just as it closes.
+    """
     if not serve:
         # The store's own retries would fill the screen, and never name the cause.
         network.reach_master(address, port, timeout.total_seconds(), _SECONDS_OF_QUIET, announce)
         return c10d.TCPStore(address, port, timeout=timeout)
     try:
-        listener = network.listener(address, port)  # left to itself, it listens everywhere
+        listener = network.listener(address, port)  # TCPStore would listen on every interface
     except OSError as error:
         where = network.endpoint(address, port)
         raise UnavailableError(f"Rank 0 cannot serve the store at {where}: {error}") from None
@@ -72,20 +75,20 @@ def lasting_tcp_store(address: str, port: int, serve: bool, timeout: timedelta) 
 
 
 def fresh_keys(store: c10d.Store, rank: int) -> c10d.Store:
-    """A part of `store` that no earlier group of the same name has written to."""
+    """Return a part of `store` to which no earlier group of the same name has written."""
     attempt = environment.restart_count()
     generation = store.add(f"oarlock/{attempt}/joins/{rank}", 1)
     return c10d.PrefixStore(f"oarlock/{attempt}/{generation}", store)
 
 
 def has_exited(global_rank: int) -> bool:
-    """Whether the launcher has seen this rank end. Under other launchers, nobody knows."""
+    """Return whether oarlock's launcher has seen a rank end. Other launchers do not tell."""
     job = JobDir.current()
     return job is not None and job.exit_marker(global_rank).exists()
 
 
 class JoinMonitor:
-    """Watches the global ranks that are `missing` from a forming group."""
+    """A monitor watches the global ranks that are still `missing` from a forming group."""
 
     def __init__(
         self,
@@ -105,9 +108,9 @@ class JoinMonitor:
         self._start, self._seconds = time.monotonic(), timeout.total_seconds()
 
     def check(self) -> None:
-        """Raises if they will never come."""
+        """Raise if a missing rank has ended or is out of time, and report a stall once."""
         group, missing = f"the group of {name_ranks(self._ranks)}", self._missing
-        # A rank may arrive and then leave between the two looks, hence the second.
+        # A rank may arrive and then leave after the first check, so check again.
         if gone := set(filter(self._is_gone, missing())).intersection(missing()):
             raise RankLostError(f"{name_ranks(gone).capitalize()} ended without joining {group}.")
         if (waited := time.monotonic() - self._start) > self._seconds and (late := missing()):
@@ -139,8 +142,8 @@ def store_all_gather(
     is_gone: Callable[[int], bool] = has_exited,
     may_take_long: bool = False,
 ) -> list[Any]:
-    """Every member's `answer`, which JSON must be able to hold."""
-    keys = [f"roll/{member}" for member in range(len(ranks))]
+    """Return every member's `answer`, which must be JSON-serializable."""
+    keys = [f"answer/{member}" for member in range(len(ranks))]
     store.set(keys[rank], json.dumps(answer))
 
     def missing() -> list[int]:
@@ -148,20 +151,22 @@ def store_all_gather(
 
     # The store's own wait can neither name who is missing, nor notice a death or Ctrl-C.
     reporter = None if may_take_long else ranks[rank]
-    arrivals, pause = JoinMonitor(missing, is_gone, timeout, ranks, reporter), 0.0002
+    monitor, pause = JoinMonitor(missing, is_gone, timeout, ranks, reporter), 0.0002
     while not store.check(keys):
         if pause > 0.01:
-            arrivals.check()
+            monitor.check()
         time.sleep(pause)
         pause = min(pause * 1.5, 0.02)
     return [json.loads(each) for each in store.multi_get(keys)]
 
 
 class Admission(NamedTuple):
-    #: Of each member.
+    """This is what the members know of each other once they have proved the job's secret."""
+
+    #: These have one item for each member.
     hosts: Sequence[str]
     answers: Sequence[Any]
-    #: Known to the members alone, and new with each admission. Empty if there is only one.
+    #: Only the members know this key, which is new each time. It is empty in a group of one.
     key: bytes
 
 
@@ -173,16 +178,16 @@ def admit(
     timeout: timedelta,
     is_gone: Callable[[int], bool] = has_exited,
 ) -> Admission:
-    """A `store_all_gather` at which all prove the job's secret, since anybody may write to a store.
+    """Run a `store_all_gather` in which all members prove the job's secret.
 
-    Each signs all that was said, which includes a nonce of every member's. So no answer can be
-    changed, and no proof can be used again.
+    Anybody may write to a store. So each member signs all the answers, which include a nonce from
+    every member. No answer can then be changed, and no proof can be replayed.
     """
     own = [host.host_identity(), answer, secrets.token_hex(16)]
     if len(ranks) == 1:
         return Admission([own[0]], [answer], b"")
     said = store_all_gather(store, rank, ranks, own, timeout, is_gone)
-    said[rank] = own  # or a stranger could replay a whole earlier admission
+    said[rank] = own  # otherwise a stranger could replay a whole earlier admission
     hosts, answers, _ = zip(*said, strict=True)
     store = c10d.PrefixStore("proofs", store)
 
@@ -192,7 +197,7 @@ def admit(
     try:
         shared = secret.secret_for(is_one_host=len(set(hosts)) == 1)
     except ArgumentError:
-        exchange("")  # so that the others do not wait
+        exchange("")  # the others must not wait for this rank
         await_readers(store, rank, len(ranks))
         raise
     key = secret.signature(shared, "admission", json.dumps(said).encode())
@@ -207,7 +212,10 @@ def admit(
 
 
 def await_readers(store: c10d.Store, position: int, size: int) -> bool:
-    """The first member may serve the store, and be about to exit. True for it, once all came."""
+    """Keep the first member, which may serve the store, waiting until all have read from it.
+
+    It returns True on that member if all came in time.
+    """
     store.add("read", 1)
     deadline = time.monotonic() + _SECONDS_FOR_OTHERS_TO_READ
     while position == 0 and time.monotonic() < deadline:

@@ -1,4 +1,4 @@
-"""Messages from a rank to itself, so that a ring of one works like any other."""
+"""A rank may send messages to itself, so that a ring of one rank works like any other."""
 
 from collections import defaultdict, deque
 from concurrent.futures import Future
@@ -12,6 +12,8 @@ from oarlock.comm.task import DONE, CommTask, PendingTask
 
 
 class SelfMessages:
+    """This class matches a rank's sends to itself with its receives, by tag."""
+
     def __init__(self, global_rank: int) -> None:
         self._global_rank = global_rank
         self._unobserved: dict[Future[None], OarlockError] = {}
@@ -37,7 +39,7 @@ class SelfMessages:
         return DONE if sync and task.wait() else task
 
     def unobserved_failure(self) -> OarlockError | None:
-        """When the group ends."""
+        """Return the error for a message that is unmatched or wrong when the group ends."""
         if any(self._sent.values()):
             return UsageError(f"Rank {self._global_rank} never received a message from itself.")
         return next(iter(self._unobserved.values()), None)

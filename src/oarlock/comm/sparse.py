@@ -1,4 +1,4 @@
-"""All-reduce of sparse tensors, which is a gather of their entries."""
+"""Sparse tensors are all-reduced by gathering their entries."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from oarlock.comm.transport import Transport
 
 
 def all_reduce_sparse(transport: Transport, tensor: Tensor, op: ReduceOp) -> None:
-    """Sums or averages a sparse COO tensor in place. It always blocks."""
+    """Sum or average a sparse COO tensor in place. The call always blocks."""
     if op not in (ReduceOp.SUM, ReduceOp.AVG):
         raise ArgumentError(f"Sparse tensors can be reduced with SUM or AVG, not {op.name}.")
     mine = tensor.detach().coalesce()

@@ -1,4 +1,4 @@
-"""Transports move plain runs of bytes. This turns any tensor into one, and back."""
+"""Transports move contiguous bytes. Staging converts any tensor to that form, and back."""
 
 import contextlib
 
@@ -11,7 +11,7 @@ from oarlock.comm._torch import unwrapped
 
 
 def plain(tensor: object) -> Tensor:
-    """`tensor`, once it is known to be a dense tensor with memory of its own."""
+    """Check that `tensor` is a dense tensor with memory of its own, and return it."""
     if type(tensor) is not Tensor and type(tensor) is not Parameter:
         if not isinstance(tensor, Tensor):
             raise ArgumentTypeError(
@@ -46,9 +46,10 @@ def share_storage(first: Tensor, second: Tensor) -> bool:
 
 
 class Staging:
-    """The contiguous stand-ins for one call's tensors. A tensor that qualifies stands for itself.
+    """Staging holds contiguous buffers for one call's tensors.
 
-    It keeps them alive while the call runs; `finish` then copies the results home.
+    A tensor that is already suitable is its own buffer. The buffers stay alive while the call runs,
+    and `finish` then copies the results to the caller's tensors.
     """
 
     __slots__ = ("_held", "_on_cpu", "_returns")
@@ -59,7 +60,7 @@ class Staging:
         self._returns: list[tuple[Tensor, Tensor]] = []
 
     def read(self, tensor: Tensor) -> Tensor:
-        """A stand-in with the tensor's values."""
+        """Return a buffer with the tensor's values."""
         if not self._qualifies(tensor):
             resolved = tensor.detach().resolve_conj().resolve_neg()
             tensor = resolved.to(self._device_for(tensor)).contiguous()
@@ -67,7 +68,7 @@ class Staging:
         return tensor
 
     def write(self, tensor: Tensor) -> Tensor:
-        """A stand-in whose values the tensor will get."""
+        """Return a buffer whose values will be copied to the tensor."""
         buffer = tensor
         if not self._qualifies(tensor):
             buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device_for(tensor))
@@ -76,14 +77,14 @@ class Staging:
         return buffer
 
     def update(self, tensor: Tensor) -> Tensor:
-        """Both."""
+        """Return a buffer with the tensor's values, which will be copied back."""
         buffer = self.read(tensor)
         if buffer is not tensor:
             self.deliver(buffer, tensor)
         return buffer
 
     def deliver(self, source: Tensor, target: Tensor) -> None:
-        """Has `finish` copy `source` to `target`, before the copies that were asked for earlier."""
+        """Make `finish` copy `source` to `target`, ahead of the copies requested earlier."""
         self._returns.append((source, target))
 
     def involves(self, tensor: Tensor) -> bool:

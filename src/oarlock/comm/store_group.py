@@ -1,4 +1,4 @@
-"""Small exchanges for a background thread, which must stay out of every group's order of calls."""
+"""A background thread exchanges small values through the store, outside any group's call order."""
 
 import itertools
 from collections.abc import Sequence
@@ -14,19 +14,19 @@ from oarlock.comm.rendezvous import await_readers, has_exited, store_all_gather
 
 
 class StoreGroup:
-    """It goes through the job's store, and so outlives `destroy_process_group`."""
+    """This group communicates through the job's store, so it outlives `destroy_process_group`."""
 
     def __init__(self, name: str, position: int, ranks: Sequence[int], timeout: timedelta) -> None:
-        self._store = c10d.PrefixStore(f"aside/{name}", default_store())
+        self._store = c10d.PrefixStore(f"store_group/{name}", default_store())
         self._position = position
         self._ranks = ranks
         self._timeout = timeout
         self._rounds = itertools.count()
 
     def all_gather_object(self, answer: Any) -> list[Any]:
-        """Every member's `answer`, which JSON must be able to hold."""
+        """Return every member's `answer`, which must be JSON-serializable."""
         store = c10d.PrefixStore(str(next(self._rounds)), self._store)
-        keys = [f"roll/{position}" for position in range(len(self._ranks))]
+        keys = [f"answer/{position}" for position in range(len(self._ranks))]
         try:
             answers = store_all_gather(
                 store, self._position, self._ranks, answer, self._timeout, may_take_long=True

@@ -1,4 +1,4 @@
-"""What a collective returns."""
+"""A collective returns a task, with which the caller waits for it."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -6,46 +6,46 @@ from typing import Any
 
 
 class CommTask:
-    """A call that may still be running. Leave its tensors alone until `wait` has returned."""
+    """A task is a call that may still be running. Do not use its tensors until `wait` returns."""
 
     def wait(self) -> bool:
-        """Blocks until the outputs are valid, and returns True or raises what went wrong."""
+        """Block until the outputs are valid and return True, or raise the call's error."""
         return True
 
     def is_completed(self) -> bool:
-        """Whether `wait` would return, or raise, at once."""
+        """Return whether `wait` would return, or raise, at once."""
         return True
 
     def has_arrived(self) -> bool:
-        """Internal: `is_completed` for another thread, which must not touch the outputs."""
+        """Check for completion without touching the outputs. The watchdog's thread uses this."""
         return self.is_completed()
 
     def failure(self) -> BaseException | None:
-        """Internal: what `wait` would raise, once it has arrived. Any thread may ask."""
+        """Return what `wait` would raise, once the call has ended. Any thread may ask."""
         return None
 
     def is_sync(self) -> bool:
-        """Whether the call was made with `sync_op=True`."""
+        """Return whether the call was made with `sync_op=True`."""
         return self is DONE
 
     def synchronize(self) -> None:
-        """The same as `wait`."""
+        """Wait for the call, as `wait` does."""
         self.wait()
 
 
 DONE = CommTask()
-"""What every blocking call returns."""
+"""Every blocking call returns this task."""
 
 
 class PendingTask(CommTask):
-    """Work that a background thread will finish, unless its waiter gets to it first.
+    """A background thread finishes this task, unless a waiting thread gets to it first.
 
     `run_inline` does the work in the waiting thread, which saves two switches between threads.
     """
 
     def __init__(self, future: Future[Any], run_inline: Callable[[Future[Any]], None]) -> None:
         self.future = future
-        #: Called when `wait` raises.
+        #: This callback runs when `wait` raises.
         self.on_raise: Callable[[], object] | None = None
         self._run_inline = run_inline
 

@@ -1,4 +1,4 @@
-"""What a group needs from whatever moves its bytes."""
+"""A transport moves a group's bytes. This module defines its interface."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -13,11 +13,13 @@ from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.self_messages import SelfMessages
 from oarlock.comm.task import CommTask
 
-#: What a call that nobody waits for is given when its group is closed.
+#: A call that nobody waits for gets this long to finish when its group is closed.
 SECONDS_TO_FINISH = 5.0
 
 
 class BucketSpec(NamedTuple):
+    """A spec gives the size, dtype and device of a bucket to allocate."""
+
     numel: int
     dtype: torch.dtype
     device: torch.device
@@ -25,31 +27,33 @@ class BucketSpec(NamedTuple):
 
 @dataclass(frozen=True)
 class Bucket:
-    """A flat tensor, kept wherever its transport can all-reduce it fastest."""
+    """A bucket is a flat tensor, placed where its transport can all-reduce it fastest."""
 
     tensor: Tensor
     all_reduce: Callable[[ReduceOp, bool], CommTask]
 
 
 class Transfer(NamedTuple):
+    """A transfer is one send or receive of a batch."""
+
     sending: bool
     tensor: Tensor
     peer: int
 
 
 class Transport(ABC):
-    """The collectives of one group, as one member sees them.
+    """A transport runs the collectives of one group, for one member.
 
     Roots and peers are positions in the group. Tensors have passed `staging.plain`, ops have passed
     `checked_op`, and lists hold one tensor for each member, or none where only the root has a list.
     Sizes in a list may differ. With `sync`, the outputs are valid on return.
     """
 
-    #: Whether a call in the background runs beside the caller's computing, not instead of it.
+    #: This is True if an asynchronous call runs in parallel with the caller's computation.
     overlaps: bool
-    #: Where to put the small tensors that carry counts, flags and pickles.
+    #: The small tensors that carry counts, flags and pickles go on this device.
     control_device = torch.device("cpu")
-    #: Whether nobody but this user can put bytes into it.
+    #: This is True if only this user can send bytes through the transport.
     is_private = False
 
     def __init__(self, rank: int, ranks: Sequence[int]) -> None:
@@ -60,7 +64,7 @@ class Transport(ABC):
         self._self_messages = SelfMessages(ranks[rank])
 
     def unraised_failure(self) -> BaseException | None:
-        """What has ended the group, if no call has raised that yet."""
+        """Return the failure that has ended the group, if no call has raised it yet."""
         return None
 
     def wait_for_pending(self, tensor: Tensor | None) -> None:  # noqa: B027
@@ -137,19 +141,19 @@ class Transport(ABC):
         return self._send(tensor, peer, tag, sync)
 
     def recv(self, tensor: Tensor, peer: int | None, tag: int, sync: bool) -> CommTask:
-        """`peer=None` takes the first message with this tag from any other member."""
+        """Receive a message. `peer=None` takes the first with this tag from any other member."""
         if peer == self.rank or self.size == 1:
             return self._self_messages.recv(tensor, tag, sync)
         return self._recv(tensor, peer, tag, sync)
 
     def start_transfers(self, transfers: Sequence[Transfer]) -> list[CommTask]:
-        """Starts sends and receives that must not wait for each other, whatever their order."""
+        """Start sends and receives that must not wait for each other, whatever their order."""
         return [
             (self.send if sending else self.recv)(tensor, peer, 0, False)
             for sending, tensor, peer in transfers
         ]
 
     def allocate_buckets(self, specs: Sequence[BucketSpec]) -> list[Bucket]:
-        """Zeroed buckets. Every member must call this, with the same sizes."""
+        """Allocate zeroed buckets. Every member must call this, with the same sizes."""
         tensors = [torch.zeros(numel, dtype=dtype, device=device) for numel, dtype, device in specs]
         return [Bucket(tensor, partial(self.all_reduce, tensor)) for tensor in tensors]

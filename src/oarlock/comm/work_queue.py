@@ -1,4 +1,4 @@
-"""Blocking work, run in the order in which it was asked for."""
+"""A work queue runs blocking jobs in the order in which they were submitted."""
 
 import threading
 from collections import deque
@@ -12,7 +12,7 @@ from oarlock.comm.task import PendingTask
 
 
 class BackgroundThread:
-    """A thread, started on first use, that runs `work` once after each `wake`.
+    """This thread starts on first use, and runs `work` once after each `wake`.
 
     It is a daemon, unlike an executor's, so that work stuck on a peer cannot block the exit.
     """
@@ -46,10 +46,10 @@ class BackgroundThread:
 
 
 class WorkQueue:
-    """A queue of jobs. Whichever thread holds `lock` runs them, oldest first."""
+    """Whichever thread holds the queue's `lock` runs its jobs, oldest first."""
 
     def __init__(self, prepare_thread: Callable[[], None] | None = None) -> None:
-        # Re-entrant, because a future's callback may make another call.
+        # The lock is re-entrant, because a future's callback may make another call.
         self.lock = threading.RLock()
         self.queued: deque[tuple[Callable[[], None], Future[None]]] = deque()
         self.background = BackgroundThread(self._drain_locked, prepare_thread)
@@ -61,7 +61,7 @@ class WorkQueue:
         return PendingTask(future, self._run_up_to)
 
     def drain(self) -> None:
-        """Runs all that is queued. The caller holds `lock`."""
+        """Run all queued jobs. The caller must hold `lock`."""
         while self.queued:
             self._run_next()
 

@@ -1,4 +1,4 @@
-"""This process's groups: making them, finding them and destroying them."""
+"""This module creates, finds and destroys this process's groups."""
 
 import atexit
 import contextlib
@@ -44,12 +44,12 @@ _by_ranks: dict[tuple[tuple[int, ...], str], Group] = {}
 # Ranks make different numbers of these, so they must not use up the ids that all ranks agree on.
 _own_group_ids = itertools.count(-1, -1)
 _owner = os.getpid()
-#: Each rank's host, while CPU collectives go in two levels.
+#: This lists each rank's host if CPU collectives are hierarchical, and is empty otherwise.
 _hosts: Sequence[str] = ()
 
 
 class ParallelMode:
-    """Paddle's numbers for the kinds of parallelism."""
+    """These are Paddle's numbers for the kinds of parallelism."""
 
     DATA_PARALLEL = 0
     TENSOR_PARALLEL = 1
@@ -59,7 +59,7 @@ class ParallelMode:
 
 
 def init_parallel_env(nccl_config: None = None) -> Group:
-    """Joins the job, and returns the group of all its ranks. Calling it again returns the same.
+    """Join the job, and return the group of all its ranks. A second call returns the same group.
 
     It selects this rank's GPU, and starts `torch.distributed`'s default group, or adopts it if the
     script has started one. The backend is NCCL if each rank has a GPU of its own, `shm` for CPU
@@ -93,7 +93,7 @@ def _add_group(
 ) -> Group:
     inner = None
     if _hosts and made is not None and not is_flat:
-        from oarlock.comm.c10d.hierarchical import hierarchical_transport  # late: it needs Linux
+        from oarlock.comm.c10d.hierarchical import hierarchical_transport  # this import needs Linux
 
         inner = hierarchical_transport(made, _hosts, timeout or environment.group_timeout())
     group = _groups[id] = Group(id, ranks, backend, made, inner)
@@ -101,7 +101,7 @@ def _add_group(
 
 
 def _start_torch_default_group() -> Sequence[str]:
-    """Returns the ranks' hosts, if its collectives are to go in two levels."""
+    """Start c10d's default group. Return the ranks' hosts if collectives are to be hierarchical."""
     rank, size = environment.checked_rank_and_size()
     requested = os.environ.get("PADDLE_DISTRI_BACKEND", "").strip().lower() or "auto"
     if requested != "auto":
@@ -128,20 +128,28 @@ def _start_torch_default_group() -> Sequence[str]:
     )
     _await_connections(None)
     pickles.sign_with(key)
-    has_levels = (backend, requested, sys.platform) == ("gloo", "auto", "linux") and not any(gpus)
-    return hosts if has_levels else ()
+    is_hierarchical = (backend, requested, sys.platform) == ("gloo", "auto", "linux") and not any(
+        gpus
+    )
+    return hosts if is_hierarchical else ()
 
 
 def _key_of_adopted_group() -> bytes:
-    """Each rank adopts the group when it likes, so they cannot meet to make a key of its own."""
+    """Return the key that signs pickles in a default group that the script has started.
+
+    Each rank adopts that group at a time of its own, so the ranks cannot negotiate a new key.
+    """
     if (size := c10d.get_world_size()) == 1:
         return b""
-    # Scripts join the ranks of several `spawn`s, whose launchers each have a secret of their own.
+    # A script may join the ranks of several `spawn` calls, whose launchers have different secrets.
     return secret_for(is_one_host=not JobDir.current() or size == environment.world_size())
 
 
 def _interface_toward_master() -> str | None:
-    """Gloo goes by this host's name, which often resolves to loopback or to nothing."""
+    """Choose Gloo's interface.
+
+    Gloo would use this host's name, which often resolves to loopback or to nothing.
+    """
     name = socket.gethostname()
     if network.is_own(name) and not network.is_loopback(name):
         return None
@@ -151,13 +159,13 @@ def _interface_toward_master() -> str | None:
 
 
 def _await_connections(process_group: c10d.ProcessGroup | None) -> None:
-    """Gloo lets a rank go on, and perhaps exit, while its peers are still connecting to it."""
+    """Wait for all members, as Gloo lets a rank go on and exit while its peers still connect."""
     if "cpu:gloo" in c10d.get_backend_config(process_group):
         c10d.all_reduce(torch.zeros(1, device="cpu"), group=process_group)
 
 
 def choose_backend(hosts: Sequence[str], gpus: Sequence[str | None]) -> str:
-    """The best backend for ranks on these hosts, with these GPUs."""
+    """Return the best backend for ranks on these hosts, with these GPUs."""
     if not any(gpus):
         return "shm" if len(set(hosts)) == 1 and sys.platform == "linux" else "gloo"
     # NCCL refuses two ranks on one GPU.
@@ -179,31 +187,31 @@ def _refuse_nccl_options(**options: Any) -> None:
 
 
 def is_available() -> bool:
-    """Whether this build of PyTorch has distributed support."""
+    """Return whether this build of PyTorch has distributed support."""
     return c10d.is_available()
 
 
 def is_initialized() -> bool:
-    """Whether the default group exists."""
+    """Return whether the default group exists."""
     return c10d.is_initialized()
 
 
 def get_rank(group: Group | None = None) -> int:
-    """This process's rank in the job, or its position in `group` (-1 if it is not a member)."""
+    """Return this process's rank in the job, or its position in `group` (-1 for a non-member)."""
     if group is not None:
         return _checked(group).rank
     return c10d.get_rank() if c10d.is_initialized() else environment.rank()
 
 
 def get_world_size(group: Group | None = None) -> int:
-    """The number of ranks in the job, or in `group` (-1 if this process is not a member)."""
+    """Return the number of ranks in the job, or in `group` (-1 for a non-member)."""
     if group is not None:
         return _checked(group).world_size
     return c10d.get_world_size() if c10d.is_initialized() else environment.world_size()
 
 
 def get_backend(group: Group | None = None) -> str:
-    """`"SHM"`, `"GLOO"` or `"NCCL"`."""
+    """Return the group's backend: `"SHM"`, `"GLOO"` or `"NCCL"`."""
     group = default_group() if group is None else _checked(group)
     if not group.is_member():
         raise UsageError(f"Rank {get_rank()} is not in the group of {name_ranks(group.ranks)}.")
@@ -217,7 +225,7 @@ def new_group(
     nccl_comm_init_option: int = 0,
     nccl_config: None = None,
 ) -> Group:
-    """Makes a group of these global ranks, sorted; of all ranks if None.
+    """Create a group of these global ranks, in sorted order. None means all ranks.
 
     Every rank of the job must make the same groups in the same order, member or not. A call on the
     group fails once it has waited `timeout` for another rank: by default as long as in the default
@@ -235,7 +243,7 @@ def new_group(
     if backend:
         _check_backend(name)
     id = next(_subgroup_ids)
-    if name != "shm" and world.rank in members:  # Gloo would wait without a word
+    if name != "shm" and world.rank in members:  # Gloo would wait for a missing rank in silence
         store = c10d.PrefixStore(f"forming/{id}", default_store())
         rendezvous.store_all_gather(store, members.index(world.rank), members, None, timeout)
     made = c10d.new_group(members, timeout, _TORCH_BACKENDS[name] if backend else None)
@@ -246,9 +254,9 @@ def new_group(
 
 
 def group_of(ranks: Sequence[int], purpose: str = "") -> Group:
-    """The one lasting group of these ranks in this order. Only they call this, when they like.
+    """Return the cached group of these ranks in this order. Only its members call this.
 
-    With a `purpose` it is a group apart, whose calls cannot get mixed up with any other's.
+    A `purpose` selects a separate group, whose calls cannot get mixed up with any other group's.
     """
     default, members = default_group(), tuple(ranks)
     if members == default._ranks and not purpose:
@@ -277,7 +285,7 @@ def _checked_ranks(ranks: Iterable[int], world_size: int) -> list[int]:
 
 
 def get_group(id: int = 0) -> Group | None:
-    """The group with this id, or None, with a warning, if there is none."""
+    """Return the group with this id. If there is none, warn and return None."""
     if c10d.is_initialized():
         init_parallel_env()
         if id in _groups:
@@ -287,9 +295,9 @@ def get_group(id: int = 0) -> Group | None:
 
 
 def destroy_process_group(group: Group | None = None) -> None:
-    """Destroys one group or, by default, all. `init_parallel_env` can then start afresh.
+    """Destroy one group or, by default, all groups. `init_parallel_env` can then start afresh.
 
-    It raises, after destroying all, if only now the ranks' last calls prove to have differed.
+    If the ranks' last calls turn out to have differed, it raises after destroying the groups.
     """
     if group is not None and _checked(group)._destroyed:
         raise UsageError(f"The group of {name_ranks(group.ranks)} is already destroyed.")
@@ -318,7 +326,7 @@ def _destroy_at_exit() -> None:
 def _forget_all() -> None:
     global _subgroup_ids, _hosts
     _subgroup_ids, _hosts = itertools.count(_FIRST_SUBGROUP_ID), ()
-    if 0 in _groups and _groups[0].backend != "SHM":  # whose transport does that
+    if 0 in _groups and _groups[0].backend != "SHM":  # the shm transport stops the watchdog itself
         process.stop("destroyed its groups")
     _by_ranks.clear()
     while _groups:
@@ -327,7 +335,7 @@ def _forget_all() -> None:
 
 
 def default_group() -> Group:
-    """The group of all ranks. A job of one rank needs no `init_parallel_env`."""
+    """Return the group of all ranks. A job of one rank needs no `init_parallel_env`."""
     if not c10d.is_initialized() and environment.world_size() > 1:
         raise UsageError("Call init_parallel_env() first, on every rank.")
     return init_parallel_env()
@@ -338,7 +346,7 @@ _refusal = ContextVar("refusal", default="")
 
 @contextlib.contextmanager
 def refusing_collectives(reason: str) -> Iterator[None]:
-    """Meanwhile this thread is given no transport. An empty reason allows them again."""
+    """Make collectives in this thread raise `reason`. An empty reason allows them again."""
     token = _refusal.set(reason)
     try:
         yield
@@ -347,7 +355,7 @@ def refusing_collectives(reason: str) -> Iterator[None]:
 
 
 def transport_of(group: Group | None) -> Transport | None:
-    """How this rank talks to `group`; None, with a warning, if it is not a member."""
+    """Return the transport of `group`. If this rank is not a member, warn and return None."""
     if reason := _refusal.get():
         raise UsageError(reason)
     if group is None:
@@ -368,7 +376,7 @@ def transport_of(group: Group | None) -> Transport | None:
 
 
 def member_transport(group: Group | None) -> Transport:
-    """`transport_of`, for a call that a non-member cannot skip."""
+    """Return the transport of `group`, and raise if this rank is not a member."""
     if group is not None and not _checked(group).is_member():
         raise UsageError(f"Rank {get_rank()} is not in the group of {name_ranks(group.ranks)}.")
     return cast(Transport, transport_of(group))

@@ -1,1 +1,1 @@
-"""Starting and supervising the ranks of one host. Nothing here imports torch."""
+"""This package starts and supervises the ranks of one host. Importing it does not load torch."""

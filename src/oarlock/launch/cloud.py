@@ -1,4 +1,4 @@
-"""A job's hosts and ranks, as Paddle's cloud describes them in variables."""
+"""These functions read a job's hosts and ranks from the variables of Paddle's cloud."""
 
 import os
 import warnings
@@ -14,6 +14,8 @@ _FIRST_PORT = 6170
 
 @dataclass(frozen=True)
 class Trainer:
+    """A trainer is one rank, with its endpoint and its GPUs."""
+
     rank: int
     endpoint: str
     gpus: list[str]
@@ -21,7 +23,7 @@ class Trainer:
 
 @dataclass(frozen=True)
 class Pod:
-    """A host."""
+    """A pod is one host, with its trainers."""
 
     rank: int
     addr: str
@@ -39,6 +41,8 @@ class Pod:
 
 @dataclass(frozen=True)
 class CloudCluster:
+    """A cloud cluster lists the pods of a job."""
+
     pods: list[Pod]
 
     def trainers_endpoints(self) -> list[str]:
@@ -63,7 +67,7 @@ def get_cloud_cluster(
     args_port: int | None,
     selected_devices: Sequence[Any],
 ) -> tuple[CloudCluster, Pod]:
-    """The job's hosts, with a trainer for each device, and this host.
+    """Return the job's hosts, with a trainer for each device, and this host.
 
     It needs `PADDLE_TRAINERS`, `POD_IP`, `PADDLE_TRAINER_ID` (here the host's rank) and
     `TRAINER_PORTS_NUM`. The first two override the arguments, with a warning.
@@ -90,7 +94,7 @@ def get_cloud_cluster(
 
 
 def get_cluster_and_pod(args: Any) -> tuple[CloudCluster, Pod]:
-    """`get_cloud_cluster` if `args.use_paddlecloud` and there are several trainers.
+    """Call `get_cloud_cluster` if `args.use_paddlecloud` is set and there are several trainers.
 
     Otherwise it goes by `args.cluster_node_ips`, `node_ip`, `started_port` and `selected_devices`.
     """

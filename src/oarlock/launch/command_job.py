@@ -1,4 +1,4 @@
-"""A command on each of this host's ranks and servers, with its output in log files."""
+"""A command job runs a command on each of this host's ranks and servers, and logs their output."""
 
 import json
 import os
@@ -18,7 +18,7 @@ _LINES_WITHOUT_TRACEBACK = 20
 
 
 class _Output:
-    """Copies one rank's output to where it should go, and remembers how it ended."""
+    """This class copies one rank's output to its sinks, and keeps the end for error reports."""
 
     def __init__(self, sinks: list[LogSink]) -> None:
         self._sinks = sinks
@@ -42,6 +42,8 @@ class _Output:
 
 
 class CommandJob(Job):
+    """Each process of this job is a supervisor that runs the command."""
+
     def __init__(self, layout: HostLayout, logs: Logs, address: str) -> None:
         super().__init__(layout, address)
         self.dir.reports.mkdir()
@@ -53,7 +55,7 @@ class CommandJob(Job):
     def start(self, command: Sequence[str], topology: JobTopology) -> None:
         self.topology = topology
         for rank, process_id in enumerate(topology.process_ids):
-            # Only what the launcher sets: the rest of the environment may hold secrets.
+            # Log only what the launcher sets, since the rest of the environment may hold secrets.
             settings = "".join(f"{k}={v}\n" for k, v in sorted(self.variables(rank).items()))
             output_log, settings_log = self.log_names(rank)
             self._open_log(settings_log).write(os.fsencode(settings))
@@ -80,7 +82,7 @@ class CommandJob(Job):
         self.describe(shlex.join(command), self._logs.job_id)
 
     def log_names(self, rank: int) -> tuple[str, str]:
-        """Of the files with its output, and with its variables."""
+        """Return the names of the files for a process's output and for its variables."""
         if (server := rank - self.layout.size) >= 0:
             return f"serverlog.{server}", f"envlog.server.{server}"
         return f"workerlog.{rank}", f"envlog.{rank}"
@@ -101,7 +103,7 @@ class CommandJob(Job):
                 self._pipes.unregister(key.fileobj)
                 self._supervisors[key.data].wait()
         if not ready:
-            # A keeper that was itself killed may have left a child holding its pipe open.
+            # A supervisor that was itself killed may have left a child holding its pipe open.
             for process in self._supervisors:
                 process.poll()
 

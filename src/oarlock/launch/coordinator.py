@@ -1,4 +1,4 @@
-"""Decides when a job starts, stops, starts again and ends. It reads no clock and does no I/O."""
+"""The coordinator decides when a job starts, stops and restarts. It uses no clock and no I/O."""
 
 import itertools
 import re
@@ -18,20 +18,22 @@ _CAUSES_FIRST = get_args(get_type_hints(HostFault)["kind"])
 
 
 class Coordinator:
+    """This state machine turns the hosts' statuses into the next directive."""
+
     def __init__(self, policy: ElasticPolicy) -> None:
         self._policy = policy
         self._directive = Directive()
         self._restarts = 0
         self._names: dict[int, str] = {}
-        #: What has ended this round so far, by host; and when the first came.
+        #: These are the faults of this round by host, and the time of the first.
         self._faults: dict[int, HostFault] = {}
         self._first_fault_at = 0.0
-        #: The hosts that wait for a start, and since when it has been these.
+        #: These are the hosts that wait for a start, and the time when that set last changed.
         self._gathered: list[int] | None = None
         self._gathered_at = 0.0
 
     def decide(self, hosts: Mapping[int, HostStatus], now: float) -> Directive:
-        """`hosts` are those that have lately been heard from."""
+        """Return the current directive. `hosts` are those that have been heard from recently."""
         self._names |= {number: str(each) for number, each in hosts.items()}
         if self._directive.action in ("run", "stop"):
             self._note_faults(hosts, now)
@@ -145,7 +147,8 @@ class Coordinator:
         self, hosts: Mapping[int, HostStatus], chosen: list[int]
     ) -> tuple[HostAssignment, ...]:
         addresses = {number: hosts[number].address for number in chosen}
-        # The master's own name may have resolved to loopback. The others know better.
+        # The master's name may resolve to loopback on its own host. Use the address that others
+        # see.
         outward = [x.master_address for x in hosts.values() if not network.is_loopback(x.address)]
         if outward and 0 in addresses and network.is_loopback(addresses[0]):
             addresses[0] = outward[0]

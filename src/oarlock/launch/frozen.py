@@ -1,4 +1,4 @@
-"""Notices a rank or a server that has frozen. One that is only slow has not."""
+"""This module detects a rank or a server that has frozen, as opposed to one that is slow."""
 
 import contextlib
 import math
@@ -14,14 +14,16 @@ _LEAST_SECONDS = 2.0
 
 
 class FreezeDetector:
+    """A detector polls the heartbeats and CPU times of a job's processes."""
+
     def __init__(self, job: Job) -> None:
         self._job, self._seconds = job, max(flag("FLAGS_stall_seconds"), _LEAST_SECONDS)
         self._polled_at = time.monotonic()
-        #: For each rank, its last sign of life and how many looks have found the same.
+        #: This holds each rank's last sign of life, and how many polls have found it unchanged.
         self._signs: dict[int, tuple[object, int]] = {}
 
     def failure(self) -> ProcessFailure | None:
-        """Each is told once, unless it thaws and freezes again."""
+        """Return a process that has frozen. Each is reported once, unless it freezes again."""
         if time.monotonic() < self._polled_at + _POLL_SECONDS:
             return None
         self._polled_at = time.monotonic()
@@ -36,13 +38,19 @@ class FreezeDetector:
         return None
 
     def _heartbeat(self, rank: int) -> Heartbeat | None:
-        """A server has none, and may well be idle, so it counts as frozen only while stopped."""
+        """Return a rank's heartbeat.
+
+        A server has none and may well be idle, so it counts as frozen only while it is stopped.
+        """
         process_id = self._job.topology.process_ids[rank]
         return None if process_id.is_server else self._job.dir.heartbeat(process_id.number)
 
     def _sign_of_life(self, rank: int) -> object:
-        """A call that holds the GIL stops the heartbeat, but uses the CPU. None if none is due."""
-        import psutil  # late, as it is slow to load and seldom needed
+        """Return a value that changes while the process lives, or a false one if none is expected.
+
+        It includes CPU time, because a call that holds the GIL stops the heartbeat.
+        """
+        import psutil  # psutil is slow to load and seldom needed
 
         heartbeat = self._heartbeat(rank)
         if heartbeat is None or heartbeat.exit_reason:
@@ -53,8 +61,8 @@ class FreezeDetector:
 
 
 def is_stopped(supervisor_pid: int) -> bool:
-    """Whether a signal has stopped the process that this keeper keeps."""
-    import psutil  # late, as it is slow to load and seldom needed
+    """Return whether a signal has stopped this supervisor's child."""
+    import psutil  # psutil is slow to load and seldom needed
 
     with contextlib.suppress(psutil.Error):
         children = psutil.Process(supervisor_pid).children()

@@ -1,4 +1,4 @@
-"""A function on each of this host's ranks, through `multiprocessing`."""
+"""A function job runs a function on each of this host's ranks, through `multiprocessing`."""
 
 import multiprocessing
 import multiprocessing.connection
@@ -21,10 +21,10 @@ from oarlock.launch.supervisor import fork_supervised
 
 
 class _RankName(str):
-    """A process's name, which on arrival in the child makes that process a rank.
+    """Unpickling this process name in the child turns that process into a rank.
 
-    The keeper must fork, and OMP_NUM_THREADS be set, before the child imports the user's main
-    module, which may start CUDA or a thread pool. The name is all that arrives before that.
+    The supervisor must fork, and OMP_NUM_THREADS must be set, before the child imports the user's
+    main module, which may start CUDA or a thread pool. Only the name arrives before that.
     """
 
     arrival: tuple[JobDir, int, dict[str, str]]
@@ -47,7 +47,7 @@ def _become_rank(job: JobDir, rank: int, environment: dict[str, str]) -> str:
 
 
 def _reset_inherited_torch() -> None:
-    """A forked rank starts with its parent's threads and groups."""
+    """Reset the thread count and the groups that a forked rank inherits from its parent."""
     if torch := sys.modules.get("torch"):
         if (threads := os.environ["OMP_NUM_THREADS"]).isdecimal():
             torch.set_num_threads(int(threads))
@@ -79,6 +79,8 @@ def _run_rank(
 
 
 class FunctionJob(Job):
+    """Each process of this job is a supervisor whose child calls the function."""
+
     def __init__(self, layout: HostLayout, extra_variables: Mapping[str, str]) -> None:
         super().__init__(layout)
         self._extra_variables = dict(extra_variables)
@@ -111,7 +113,7 @@ class FunctionJob(Job):
     def statuses(self) -> list[int | None]:
         statuses = [process.exitcode for process in self.processes]
         for rank, status in enumerate(statuses):
-            # Read at once, as the folder goes when the job stops.
+            # Read the outcome at once, as the folder is removed when the job stops.
             if status is not None and rank not in self._outcomes:
                 path = self.dir.outcome(rank)
                 self._outcomes[rank] = path.read_bytes() if path.exists() else b""
@@ -120,7 +122,7 @@ class FunctionJob(Job):
     def await_change(self, seconds: float | None) -> None:
         running = [process for process in self.processes if process.exitcode is None]
         if running:
-            # Not for ever: a keeper that was killed may have left a child holding its sentinel.
+            # The wait is bounded, as a killed supervisor's child may keep its sentinel open.
             limit = 1.0 if seconds is None else min(seconds, 1.0)
             ready = multiprocessing.connection.wait([each.sentinel for each in running], limit)
             for process in running:
@@ -128,7 +130,7 @@ class FunctionJob(Job):
                     process.join()
 
     def outcome(self, rank: int) -> Any:
-        """What an ended rank returned, or its traceback; None if it exited in some other way."""
+        """Return an ended rank's result or traceback, or None if it exited in some other way."""
         return pickle.loads(self._outcomes[rank]) if self._outcomes[rank] else None
 
     def _error_output(self, rank: int) -> str:

@@ -1,4 +1,4 @@
-"""From the flags and variables about hosts and restarts to how the launchers meet."""
+"""This module turns the flags and variables about hosts and restarts into a rendezvous."""
 
 import os
 import re
@@ -19,6 +19,8 @@ _MOST_HOSTS, _PADDLES_RESTARTS = 4096, 3
 
 @dataclass(frozen=True)
 class HostFlags:
+    """These are the flags of `oarlock run` that concern hosts and restarts."""
+
     nnodes: str | None
     master: str | None
     rank: int
@@ -31,7 +33,7 @@ class HostFlags:
     elastic_timeout: float
 
     def rendezvous(self, terms: str, needs_servers: bool = False) -> Rendezvous:
-        """`terms` are the other flags that all hosts must have alike."""
+        """Create the rendezvous. `terms` are the other flags that must be equal on all hosts."""
         policy = replace(self._policy(addresses := self._addresses()), needs_servers=needs_servers)
         if self.rank >= policy.most:
             raise ArgumentError(f"--rank is {self.rank}, but the job has {policy.most} host(s).")
@@ -49,7 +51,7 @@ class HostFlags:
                     )
                 print("oarlock: Without --nnodes, this host trains alone.", file=sys.stderr)
             return Rendezvous(policy)
-        from oarlock.launch.store_rendezvous import (  # late: it loads pydantic
+        from oarlock.launch.store_rendezvous import (  # pydantic is slow to load
             MasterConfig,
             StoreRendezvous,
         )
@@ -68,7 +70,7 @@ class HostFlags:
         return StoreRendezvous(policy, MasterConfig(host, port, rank, self.host, terms))
 
     def under(self, machines: Sequence[MappedMachine]) -> tuple["HostFlags", MappedMachine]:
-        """The flags with what a rank mapping says of the hosts, and this host's part of it."""
+        """Return the flags with the hosts of a rank mapping, and this host's entry in it."""
         if len(machines) == 1:
             return self, machines[0]
         if self.nnodes not in (None, str(len(machines))):
@@ -80,7 +82,7 @@ class HostFlags:
         return replace(self, nnodes=str(len(machines)), rank=rank), machines[rank]
 
     def among(self, endpoints: Sequence[tuple[str, int]]) -> "HostFlags":
-        """The flags of a job on the hosts of these endpoints, with this one's address as `host`."""
+        """Return the flags for a job on these endpoints, with `host` set to this host."""
         named = [*(self.ips or "").replace(",", " ").split(), *(host for host, _ in endpoints)]
         master = self._master() or (named[0], self.start_port)
         addresses = sorted(dict.fromkeys(named), key=lambda each: each != master[0])
@@ -119,7 +121,7 @@ class HostFlags:
         return is_named or bool(machine.addr and network.is_own(machine.addr))
 
     def _addresses(self) -> list[str]:
-        """Those of --ips, or else of the hosts in the endpoints that Paddle's cloud gives."""
+        """Return the addresses in --ips, or else the hosts in the endpoints of Paddle's cloud."""
         if self.ips:
             return self.ips.replace(",", " ").split()
         names = ("DISTRIBUTED_TRAINER_ENDPOINTS", "PADDLE_TRAINER_ENDPOINTS")

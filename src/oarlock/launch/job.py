@@ -1,4 +1,4 @@
-"""The life of a job on one host: its resources, its first failure, and its end."""
+"""A job owns the processes and resources of one host, finds the first failure, and cleans up."""
 
 import contextlib
 import fcntl
@@ -28,7 +28,7 @@ _SECONDS_FOR_CAUSE_TO_EXIT = 3.0
 #: A server must not inherit these. Paddle's cloud, for one, numbers its hosts with the first.
 _OF_A_RANK = ("PADDLE_TRAINER_ID", "RANK", "LOCAL_RANK", "WORLD_SIZE", "FLAGS_selected_gpus")
 
-# What our transport, Gloo, NCCL and c10d's store say when it is another rank that has gone.
+# Our transport, Gloo, NCCL and the c10d store raise these errors when another rank has gone.
 _LOST_A_PEER = re.compile(
     r"RankLostError|DistNetworkError|remote process exited|gloo.*Connection (closed|reset) by peer"
 )
@@ -36,17 +36,19 @@ _LOST_A_PEER = re.compile(
 
 @dataclass(frozen=True)
 class ProcessFailure:
+    """This describes a rank or a server that has failed."""
+
     process_id: ProcessId
-    #: As `subprocess` gives it, negative for a signal; None if the process lives on.
+    #: The status is negative for a signal, as in `subprocess`, and None if the process still runs.
     status: int | None
     error_output: str
-    #: What is wrong with one that lives on.
+    #: This says what is wrong with a process that still runs.
     condition: str = "failed"
     noticed_at: float = field(default_factory=time.monotonic)
 
     @property
     def is_secondary(self) -> bool:
-        """Whether this rank only failed because another one went away."""
+        """Return whether this rank failed only because another one went away."""
         final_error = self.error_output.rpartition("Traceback (most recent call last)")[2]
         return bool(_LOST_A_PEER.search(final_error))
 
@@ -65,7 +67,7 @@ class ProcessFailure:
 
 
 class Job(ABC):
-    """Ranks that stand or fall together. A subclass says how they are started and watched.
+    """A job's ranks succeed or fail together. A subclass says how they are started and watched.
 
     Its methods number the ranks of this host from 0. Any parameter servers follow them.
     """
@@ -93,11 +95,11 @@ class Job(ABC):
 
     @abstractmethod
     def statuses(self) -> list[int | None]:
-        """Each started rank's exit status, or None while it runs."""
+        """Return each started rank's exit status, or None for one that still runs."""
 
     @abstractmethod
     def await_change(self, seconds: float | None) -> None:
-        """Returns when a rank ends, if not before."""
+        """Wait until a rank ends. The call may return earlier."""
 
     @abstractmethod
     def _error_output(self, rank: int) -> str: ...
@@ -106,7 +108,7 @@ class Job(ABC):
     def supervisor_pid(self, rank: int) -> int: ...
 
     def variables(self, rank: int) -> dict[str, str]:
-        """What the launcher adds to a rank's environment."""
+        """Return the variables that the launcher adds to a rank's environment."""
         return self.layout.variables(rank, self.topology) | {jobdir.VARIABLE: str(self.dir.path)}
 
     def environment(self, rank: int) -> dict[str, str]:
@@ -117,7 +119,7 @@ class Job(ABC):
         return inherited | self.variables(rank)
 
     def describe(self, command: str, job_id: str) -> None:
-        """For `oarlock status`."""
+        """Write the description that `oarlock status` reads."""
         content = {"command": command, "job_id": job_id, "pid": os.getpid()}
         content |= {"size": self.topology.size, "hosts": len(self.topology.members)}
         servers = ((i, x) for i, x in enumerate(self.topology.process_ids) if x.is_server)
@@ -132,7 +134,7 @@ class Job(ABC):
         return [process_id for process_id, status in process_ids if status == 0]
 
     def grace(self, may_save: bool) -> float:
-        """The seconds to give `stop`. It also lets the ranks know if they are not to save."""
+        """Return the grace period for `stop`, and tell the ranks if they must not save."""
         if not may_save:
             self.dir.failure_marker.touch()
         saves = may_save and any(
@@ -147,7 +149,7 @@ class Job(ABC):
         return None in self.statuses()[: self.layout.size]
 
     def failure_of(self, rank: int) -> ProcessFailure:
-        """How a rank that has ended did so."""
+        """Describe how a rank has ended."""
         return ProcessFailure(
             self.topology.process_ids[rank], self.statuses()[rank], self._error_output(rank)
         )
@@ -163,10 +165,10 @@ class Job(ABC):
                 self.send_signal(rank, number)
 
     def first_real_failure(self) -> ProcessFailure | None:
-        """The failure that caused the others, if any rank has failed.
+        """Return the failure that caused the others, if any rank has failed.
 
         The rank at fault is often not the first to exit: its peers notice at once, while it is
-        still unwinding. So a knock-on failure is reported only if no other follows it soon.
+        still unwinding. So a secondary failure is reported only if no other follows it soon.
         """
         while True:
             statuses = self.statuses()
@@ -181,13 +183,13 @@ class Job(ABC):
             self.await_change(left)
 
     def wait_while(self, condition: Callable[[], bool], seconds: float) -> None:
-        """For no longer than `seconds`. Output is taken in meanwhile, so that no process blocks."""
+        """Wait for at most `seconds`, and keep reading output so that no process blocks."""
         deadline = time.monotonic() + seconds
         while condition() and (left := deadline - time.monotonic()) > 0:
             self.await_change(min(left, POLL_SECONDS))
 
     def stop(self, number: int = signal.SIGTERM, grace: float = SECONDS_TO_STOP) -> None:
-        """Signals all that still run, kills those that outlast `grace`, and cleans up."""
+        """Signal the processes that still run, kill those that outlast `grace`, and clean up."""
         try:
             with contextlib.suppress(OSError):  # the job may have been stopped before
                 self.dir.release_marker.touch()
@@ -200,7 +202,8 @@ class Job(ABC):
             self._resources.close()
 
     def _reserve_port(self, address: str, port: int) -> int:
-        # Bound but not listening: the kernel gives it to nobody else, yet a rank may serve it.
+        # The port is bound but not listening, so the kernel reserves it and a rank can still serve
+        # it.
         holder = self._resources.enter_context(
             socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
         )

@@ -1,4 +1,4 @@
-"""How many ranks and servers to start, and what each is told about its place."""
+"""This module decides how many ranks and servers to start, and which variables each one gets."""
 
 import functools
 import os
@@ -15,22 +15,22 @@ MAX_RANKS_PER_HOST = 512
 
 @dataclass(frozen=True)
 class JobTopology:
-    """This host's place in one start of a job."""
+    """A topology lists the hosts of one round of a job, and this host's position among them."""
 
     members: Sequence[HostAssignment]
     position: int = 0
     round: int = 0
-    #: Where the ranks meet, if not in their folder.
+    #: The ranks rendezvous at this endpoint, or in the job's folder if it is None.
     store_endpoint: str | None = None
 
     @property
     def ranks(self) -> tuple[int, ...]:
-        """This host's, as the whole job numbers them."""
+        """Return the global ranks of this host."""
         return self.members[self.position].ranks
 
     @functools.cached_property
     def process_ids(self) -> list[ProcessId]:
-        """Those of this host's ranks, and then of its servers."""
+        """Return the ids of this host's ranks, followed by those of its servers."""
         servers = (ProcessId(SERVER, each) for each in self.members[self.position].servers)
         return [*(ProcessId(self.role_of_ranks, each) for each in self.ranks), *servers]
 
@@ -51,7 +51,10 @@ class JobTopology:
         return len(self.endpoints)
 
     def interfaces(self) -> dict[str, str]:
-        """Gloo would choose by the host's name. Between hosts, NCCL knows best."""
+        """Choose the network interfaces.
+
+        Gloo would go by the host's name. Between hosts, NCCL's own choice is best.
+        """
         if not self.store_endpoint or all(network.is_loopback(x.address) for x in self.members):
             return host.LOOPBACK_ONLY
         interface = network.interface_with(self.members[self.position].address)
@@ -59,7 +62,7 @@ class JobTopology:
 
 
 def _in_order(hosts: Iterable[tuple[str, Sequence[int], Sequence[int]]]) -> list[str]:
-    """The endpoints, from each host's address and the numbers and ports of its processes."""
+    """Sort the endpoints, given each host's address and its processes' numbers and ports."""
     by_number = {
         number: network.endpoint(address, port)
         for address, numbers, ports in hosts
@@ -70,20 +73,22 @@ def _in_order(hosts: Iterable[tuple[str, Sequence[int], Sequence[int]]]) -> list
 
 @dataclass(frozen=True)
 class HostLayout:
-    #: One for each of this host's ranks, and 0 where the kernel is to choose.
+    """A layout says which ranks and servers one host starts, and on which GPUs."""
+
+    #: Each of this host's ranks has a port, which is 0 if the kernel is to choose it.
     ports: tuple[int, ...]
-    #: Positions among the visible GPUs. Ranks take them in turn.
+    #: These are indices into the visible GPUs. Ranks take them in turn.
     gpus: tuple[int, ...]
     server_ports: tuple[int, ...] = ()
 
     @property
     def size(self) -> int:
-        """The number of this host's ranks."""
+        """Return the number of ranks on this host."""
         return len(self.ports)
 
     @staticmethod
     def choose(size: int | None, devices: str | None, without_gpus: int = 1) -> "HostLayout":
-        """Where `size` is not given, there is a rank for each GPU, or else `without_gpus` ranks."""
+        """Lay out `size` ranks. The default is one for each GPU, or else `without_gpus` ranks."""
         visible = host.visible_gpus()
         chosen = visible if devices is None else devices.replace(",", " ").split()
         if devices is not None and not (chosen and set(chosen) <= set(visible)):
@@ -99,7 +104,7 @@ class HostLayout:
 
     @staticmethod
     def mapped(devices: Sequence[int], size: int | None) -> "HostLayout":
-        """Each rank has the device with that number on this machine."""
+        """Give each rank the device with the corresponding number on this machine."""
         if size not in (None, len(devices)):
             raise ArgumentError(f"The rank mapping has {len(devices)} rank(s), not {size}.")
         if host.visible_gpus():
@@ -110,13 +115,13 @@ class HostLayout:
     def with_servers(
         ports: tuple[int, ...], server_ports: tuple[int, ...], devices: str | None
     ) -> "HostLayout":
-        """A host may have only trainers, or only servers."""
+        """Lay out trainers and servers. A host may have only one of the two roles."""
         if not ports and not server_ports:
             raise ArgumentError("This host has neither a server nor a trainer to start.")
         return HostLayout(ports, HostLayout.choose(len(ports) or 1, devices).gpus, server_ports)
 
     def variables(self, process: int, topology: JobTopology) -> dict[str, str]:
-        """Paddle's and PyTorch's variables, for the one at that place among the site's seats."""
+        """Return Paddle's and PyTorch's variables for the process with this index on the host."""
         process_id = topology.process_ids[process]
         endpoint = (topology.server_endpoints if process_id.is_server else topology.endpoints)[
             process_id.number

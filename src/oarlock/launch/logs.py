@@ -1,4 +1,4 @@
-"""The log folder, and what the launcher itself says."""
+"""This module manages the log folder and the launcher's own messages."""
 
 import contextlib
 import logging
@@ -15,7 +15,7 @@ log = logging.getLogger("oarlock.run")
 
 
 class LogSink:
-    """Where output goes until it no longer can. A full disk is no reason to lose a training run."""
+    """A sink drops output once a write has failed, so that a full disk does not end a job."""
 
     def __init__(self, logs: "Logs", name: str, descriptor: int | None) -> None:
         self._logs, self._name, self._descriptor = logs, name, descriptor
@@ -31,6 +31,8 @@ class LogSink:
 
 @dataclass
 class Logs:
+    """This class opens the log files of a job on one host."""
+
     folder: Path
     job_id: str
     level: str
@@ -38,7 +40,7 @@ class Logs:
     _has_lost_output: bool = False
 
     def path_of(self, name: str) -> str:
-        """As a message shows it."""
+        """Return a log's path, escaped for a message."""
         return printable(str(self.folder / name))
 
     @contextlib.contextmanager
@@ -53,14 +55,17 @@ class Logs:
             yield LogSink(self, self.path_of(name), descriptor)
 
     def note_loss(self, name: str, error: OSError) -> None:
-        """Once, as a full disk fails all files."""
+        """Warn that output is lost. It warns only once, because a full disk fails all files."""
         if not self._has_lost_output:
             self._has_lost_output = True
             log.warning("Cannot write to %s: %s. The job goes on.", name, error.strerror)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        """Meanwhile, what the launcher says is shown and kept. Nothing starts on a full disk."""
+        """Show and log the launcher's messages within this context.
+
+        A full disk is refused first.
+        """
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryFile(buffering=0, dir=self.folder) as probe:
@@ -83,13 +88,15 @@ class Logs:
 
 
 class _Escaping(logging.Formatter):
-    """Messages quote the names of hosts and files, and what ranks have printed."""
+    """This formatter escapes control characters in names, and in what ranks have printed."""
 
     def format(self, record: logging.LogRecord) -> str:
         return printable_lines(super().format(record))
 
 
 class _SinkHandler(logging.Handler):
+    """This handler writes log records to a sink."""
+
     def __init__(self, sink: LogSink) -> None:
         super().__init__()
         self._sink = sink

@@ -1,4 +1,4 @@
-"""Which of a job's processes one is."""
+"""A process id names one of a job's processes by its role and its number."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,13 +7,15 @@ from typing import NamedTuple
 from oarlock.base.jobdir import JobDir
 from oarlock.base.words import in_ranges
 
-#: The ranks of a job with parameter servers are called its trainers. Its servers are no ranks.
+#: In a job with parameter servers, the ranks are called trainers. A server is not a rank.
 RANK, TRAINER, SERVER = "rank", "trainer", "server"
 
 
 class ProcessId(NamedTuple):
+    """This id is the same on every host, unlike the operating system's pid."""
+
     role: str
-    #: Among all of the job's that have this role.
+    #: The number counts all the job's processes that have this role.
     number: int
 
     def __str__(self) -> str:
@@ -28,7 +30,8 @@ class ProcessId(NamedTuple):
 
 
 def name_processes(process_ids: Iterable[ProcessId]) -> str:
-    """
+    """Name several processes in a message.
+
     >>> name_processes([ProcessId(TRAINER, 1), ProcessId(TRAINER, 0), ProcessId(SERVER, 2)])
     'trainers 0, 1 and server 2'
     """

@@ -1,4 +1,4 @@
-"""What a job's launchers tell the one that coordinates them, and what that one orders."""
+"""Launchers send their status to the coordinator, which answers with a directive."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,19 +9,21 @@ from oarlock.launch.process_id import ProcessId
 
 @dataclass(frozen=True)
 class ElasticPolicy:
-    #: The fewest and the most hosts.
+    """The policy says how many hosts a job may have, and when it restarts."""
+
+    #: These bound the number of hosts.
     least: int = 1
     most: int = 1
     max_restarts: int = 0
-    #: Whether a running job takes in hosts that come, and whether one whose rank fails leaves it.
+    #: These say whether a running job admits new hosts, and whether a host whose rank fails leaves.
     grows: bool = False
     drops_failed_hosts: bool = False
-    #: How long a job with enough hosts waits for more. With too few, it waits ten times as long.
+    #: A job with enough hosts waits this long for more. With too few, it waits ten times as long.
     seconds_for_more: float = 30.0
     sorts_by_address: bool = False
-    #: The hosts' addresses by rank, if they are known.
+    #: These are the hosts' addresses by rank, if they are known.
     expected: tuple[str, ...] = ()
-    #: Whether it takes a parameter server and a trainer to start.
+    #: This is True if the job needs a parameter server and a trainer before it starts.
     needs_servers: bool = False
 
     @property
@@ -31,38 +33,40 @@ class ElasticPolicy:
 
 @dataclass(frozen=True)
 class HostFault:
+    """A fault is the reason why one host's part of a round has ended."""
+
     message: str
     exit_code: int = 1
-    #: A knock-on fault follows from another. After a preemption the ranks may still save.
+    #: A secondary fault is caused by another fault. After a preemption the ranks may still save.
     kind: Literal["preempted", "lost", "failed", "secondary"] = "failed"
 
 
 @dataclass(frozen=True)
 class HostStatus:
-    """A launcher's latest word."""
+    """A launcher reports its host's current state in this message."""
 
     name: str
     address: str
-    #: The address at which it has reached the master.
+    #: The launcher has reached the master at this address.
     master_address: str
-    #: The rank among the hosts that it has asked for.
+    #: This is the position among the hosts that the launcher has asked for.
     rank: int | None = None
-    #: Those that a rank mapping or a list of endpoints gives it.
+    #: These are the numbers that a rank mapping or a list of endpoints gives its processes.
     ranks: tuple[int, ...] = ()
     servers: tuple[int, ...] = ()
-    #: For its next start: one for each rank, and one more; and one for each server.
+    #: These ports are reserved for the next round: one per rank plus one, and one per server.
     ports: tuple[int, ...] = ()
     server_ports: tuple[int, ...] = ()
-    #: The last round that it was part of, and how that stands or has ended.
+    #: This is the last round that the host was part of. The next fields give its state.
     round: int = -1
     is_running: bool = False
     has_succeeded: bool = False
     fault: HostFault | None = None
-    #: Its processes that have exited with 0.
+    #: These processes have exited with 0.
     exited: tuple[ProcessId, ...] = ()
-    #: Whether it runs on only so that its servers outlast the trainers of other hosts.
+    #: This is True while the host only keeps its servers up for the trainers of other hosts.
     has_stopped_ranks: bool = False
-    #: The latest that one of its ranks has made.
+    #: This is the latest report from one of its ranks.
     report: str = ""
     is_leaving: bool = False
 
@@ -73,7 +77,9 @@ class HostStatus:
 
 @dataclass(frozen=True)
 class HostAssignment:
-    #: Launchers are numbered as they come, from the master's 0.
+    """An assignment gives one host its ranks and servers for a round."""
+
+    #: Launchers are numbered in order of arrival, and the master is 0.
     number: int
     address: str
     ports: tuple[int, ...]
@@ -84,16 +90,18 @@ class HostAssignment:
 
 @dataclass(frozen=True)
 class Directive:
+    """A directive tells all launchers to wait, run, stop or end."""
+
     action: Literal["wait", "run", "stop", "end"] = "wait"
     #: Each start of the ranks is a round, with keys of its own in the store.
     round: int = -1
     members: tuple[HostAssignment, ...] = ()
-    #: For every launcher to show.
+    #: Every launcher shows this message.
     message: str = ""
     exit_code: int = 0
-    #: Whether the ranks that it stops may save first.
+    #: This is True if the ranks that are stopped may save first.
     is_graceful: bool = False
-    #: Whether any host's ranks may still run, and so need the servers.
+    #: This is True while any host's ranks may still run, and so need the servers.
     has_ranks_left: bool = False
     exited: tuple[ProcessId, ...] = ()
     reports: dict[int, str] = field(default_factory=dict)

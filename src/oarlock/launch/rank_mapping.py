@@ -1,4 +1,4 @@
-"""Reads Paddle's rank mapping: which device of which machine each rank is to have."""
+"""Paddle's rank mapping file gives each rank a device on one of the machines."""
 
 import json
 from pathlib import Path
@@ -9,14 +9,19 @@ from oarlock.base.words import name_ranks
 
 
 class MappedMachine(NamedTuple):
+    """This is one machine's entry in a rank mapping."""
+
     hostname: str | None
     addr: str | None
-    #: The local id of each rank's device, in rank order.
+    #: This maps each rank to the local id of its device, in rank order.
     devices: dict[int, int]
 
 
 def machines_in(file: Path) -> list[MappedMachine]:
-    """Those with ranks. The file has `mapping`'s result, or the list of its values."""
+    """Read the machines that have ranks.
+
+    The file holds `mapping`'s result, or a list of its values.
+    """
     try:
         content = json.loads(file.read_bytes())
         entries = list(content.values()) if isinstance(content, dict) else content

@@ -1,4 +1,4 @@
-"""Where a launcher says how its host is doing, and learns its orders. This is for one host."""
+"""Through the rendezvous, a launcher reports its host's status and gets directives."""
 
 import platform
 import time
@@ -11,11 +11,13 @@ from oarlock.launch.protocol import Directive, ElasticPolicy, HostStatus
 
 
 class Rendezvous:
-    #: This launcher's, among those of the job.
+    """This base class serves a job on one host, whose launcher is its own coordinator."""
+
+    #: This is the launcher's number among those of the job.
     number = 0
-    #: Where the ranks meet, if not in their folder.
+    #: The ranks rendezvous at this endpoint, or in the job's folder if it is None.
     store_endpoint: str | None = None
-    #: How long to wait before asking for the orders again.
+    #: The launcher waits this many seconds before it asks for the directive again.
     pause = 0.0
 
     def __init__(self, policy: ElasticPolicy) -> None:
@@ -24,7 +26,7 @@ class Rendezvous:
         self._coordinator = Coordinator(policy)
 
     def open(self) -> None:
-        """Returns once the master has been reached."""
+        """Wait until the master has been reached."""
 
     def update_status(self, **changes: Any) -> None:
         self.host = replace(self.host, **changes)
@@ -33,4 +35,4 @@ class Rendezvous:
         return self._coordinator.decide({self.number: self.host}, time.monotonic())
 
     def close(self, exit_code: int) -> None:
-        """Lets the others know that this launcher ends."""
+        """Tell the other launchers that this one is ending."""

@@ -1,4 +1,4 @@
-"""From the flags about servers and trainers to those that this host starts."""
+"""This module turns the flags about servers and trainers into the processes of this host."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -14,16 +14,18 @@ from oarlock.launch.rendezvous import Rendezvous
 
 
 class _RolePorts(NamedTuple):
-    """This host's processes of one role."""
+    """These are the ports of this host's processes of one role."""
 
-    #: 0 where the kernel is to choose.
+    #: A port is 0 if the kernel is to choose it.
     ports: tuple[int, ...]
-    #: Their places in the list of endpoints, if there is one.
+    #: These are the processes' indices in the list of endpoints, if there is one.
     numbers: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
 class RoleFlags:
+    """These are the flags of `oarlock run` that concern parameter servers."""
+
     run_mode: str | None
     server_num: int | None
     trainer_num: int | None
@@ -44,7 +46,7 @@ class RoleFlags:
     def place(
         self, hosts: HostFlags, job_id: str, nproc_per_node: int | None, devices: str | None
     ) -> tuple[HostLayout, Rendezvous]:
-        """What this host starts, and how it meets the others."""
+        """Return this host's layout, and its rendezvous with the other hosts."""
         if len({nproc_per_node, self.trainer_num} - {None}) > 1:
             raise ArgumentError(
                 f"--nproc_per_node is {nproc_per_node}, but --trainer_num is {self.trainer_num}. "

@@ -1,4 +1,7 @@
-"""`oarlock run` on one of a job's hosts: it starts and stops the ranks as it is ordered to."""
+"""The launcher is `oarlock run` on one host.
+
+It starts and stops ranks as the coordinator directs.
+"""
 
 import contextlib
 import logging
@@ -24,11 +27,15 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class _Signalled(BaseException):
+    """A signal handler raises this to stop the launcher."""
+
     def __init__(self, number: int) -> None:
         self.number = signal.Signals(number)
 
 
 class Launcher:
+    """A launcher runs one round of the job after another, until the job ends."""
+
     def __init__(
         self, command: Sequence[str], layout: HostLayout, logs: Logs, rendezvous: Rendezvous
     ) -> None:
@@ -39,14 +46,14 @@ class Launcher:
             rendezvous,
         )
         self._job: CommandJob | None = None
-        #: The last that was shown: of the orders' messages, and of each host's reports.
+        #: These are the last directive message that was shown, and each host's last report.
         self._message = ""
         self._reports: dict[int, str] = {}
         #: Hosts are preempted moments apart, so SIGTERM may come while the ranks already save.
         self._is_saving = self._is_preempted = False
 
     def run(self) -> int:
-        """Runs the job to its end, and returns its exit code."""
+        """Run the job to its end, and return its exit code."""
         exit_code = 1
         with self._logs.recording(), self._handling_signals():
             try:
@@ -56,7 +63,7 @@ class Launcher:
                 exit_code = ended
             except _Signalled as signalled:
                 exit_code = 128 + signalled.number
-            except (UnavailableError, OSError) as error:  # a SecretError is the latter
+            except (UnavailableError, OSError) as error:  # SecretError is an OSError
                 log.error("%s", error)
             finally:
                 with contextlib.suppress(_Signalled):
@@ -64,7 +71,10 @@ class Launcher:
         return exit_code
 
     def _round(self) -> int | None:
-        """Waits for a start, and sees it through. Returns the exit code, if this host is done."""
+        """Wait for a round to start, and supervise it.
+
+        Return the exit code if this host is done.
+        """
         rendezvous, stop_signal, is_graceful = self._rendezvous, signal.SIGTERM, False
         self._job = job = CommandJob(self._layout, self._logs, rendezvous.host.address)
         try:
@@ -98,7 +108,7 @@ class Launcher:
         grace = job.grace(is_graceful)
         if not (is_graceful and job.topology.server_endpoints):
             return job.stop(number, grace)
-        # What trainers save, they read from the servers: so those go last, on every host.
+        # Trainers read what they save from the servers, so the servers stop last, on every host.
         rendezvous, rest = self._rendezvous, 0.0
         try:
             job.signal_all(number, spare_servers=True)
@@ -144,7 +154,7 @@ class Launcher:
         return directive
 
     def _supervise(self, job: CommandJob, start: Directive) -> Directive:
-        """Until this host's ranks have all succeeded, or one has failed, or the orders change."""
+        """Run the ranks until all have succeeded, one has failed, or the directive changes."""
         rendezvous, directive = self._rendezvous, start
         topology = JobTopology(
             start.members,
@@ -175,7 +185,7 @@ class Launcher:
         return directive
 
     def _fatal_freeze(self, job: CommandJob, frozen: FreezeDetector) -> ProcessFailure | None:
-        """A job that cannot restart waits for the thaw."""
+        """Return a frozen process as a failure if the job can restart. Otherwise the job waits."""
         if self._rendezvous.policy.max_restarts:
             return frozen.failure()
         # Ranks report each other, but only in collectives, which a job with servers may never make.
@@ -200,7 +210,7 @@ class Launcher:
         return directive
 
     def _relay(self, job: CommandJob, directive: Directive) -> None:
-        """What this host's ranks have to tell the other hosts, and what they hear of those."""
+        """Pass reports and exits between this host's ranks and the other hosts."""
         for report in job.take_reports():
             self._report(report)
         self._rendezvous.update_status(exited=tuple(job.succeeded()))
@@ -245,9 +255,11 @@ class Launcher:
                 self._job.signal_all(number)
 
         with contextlib.ExitStack() as handlers:
-            for number in (signal.SIGUSR1, signal.SIGUSR2):  # schedulers warn of preemption so
+            # Schedulers warn of preemption with these.
+            for number in (signal.SIGUSR1, signal.SIGUSR2):
                 handlers.callback(signal.signal, number, signal.signal(number, pass_on))
             for number in _STOP_SIGNALS:
-                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                # Nohup ignores it.
+                if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                     handlers.callback(signal.signal, number, signal.signal(number, interrupt))
             yield

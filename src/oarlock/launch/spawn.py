@@ -1,4 +1,4 @@
-"""`spawn`, with its options and the context that it returns."""
+"""`spawn` runs a function on several ranks, and returns a context that tracks them."""
 
 import atexit
 import contextlib
@@ -25,7 +25,7 @@ _DEPRECATED = ("selected_devices", "started_port", "cluster_node_ips", "node_ip"
 
 
 class _OutcomeQueue:
-    """Holds at most one item, which is there once the rank has ended."""
+    """This queue holds at most one item, which is there once the rank has ended."""
 
     def __init__(self, context: "SpawnContext", job: FunctionJob, rank: int, status: int) -> None:
         self._context = context
@@ -38,7 +38,7 @@ class _OutcomeQueue:
         return self._taken or self._job.statuses()[self._rank] != self._status
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        """Waits for the item. Raises the job's failure, or `queue.Empty`, if it will not come."""
+        """Wait for the item. If it will not come, raise the job's failure or `queue.Empty`."""
         deadline = time.monotonic() + (math.inf if timeout is None else timeout) if block else 0
         while (
             self._job.statuses()[self._rank] is None and (left := deadline - time.monotonic()) > 0
@@ -56,7 +56,7 @@ class _OutcomeQueue:
 
 
 class SpawnContext:
-    """The ranks that `spawn` started."""
+    """A context tracks the ranks that `spawn` started."""
 
     def __init__(self, job: FunctionJob, daemon: bool) -> None:
         self._job = job
@@ -69,7 +69,7 @@ class SpawnContext:
         atexit.register(self._at_exit)
 
     def join(self, timeout: float | None = None) -> bool:
-        """Waits for the next rank to end, and says whether all have.
+        """Wait for the next rank to end, and return whether all have.
 
         If one has failed, it stops the rest and raises an error with that rank's traceback.
         """
@@ -107,7 +107,7 @@ def _join_all(context: SpawnContext) -> None:
 
 @contextlib.contextmanager
 def _passing_sigterm_on(job: FunctionJob) -> Iterator[None]:
-    """The ranks are killed as this process ends, so it first gives them their time to save."""
+    """Give the ranks time to save on SIGTERM, since they are killed when this process ends."""
 
     def stop(number: int, _: object) -> None:
         signal.signal(number, signal.SIG_DFL)
@@ -129,7 +129,7 @@ def spawn(
     daemon: bool = False,
     **options: Any,
 ) -> SpawnContext:
-    """Runs `func(*args)` on `nprocs` ranks of this host; `func` calls `init_parallel_env` itself.
+    """Run `func(*args)` on `nprocs` ranks of this host. `func` calls `init_parallel_env` itself.
 
     `nprocs=-1` means one for each GPU, or else for each core. `return_queues[i].get()` of the
     result is what rank i returned. If a rank fails the others stop, and its traceback is raised.

@@ -1,10 +1,10 @@
-"""The launchers of several hosts meet in a c10d store, which the master's serves.
+"""The launchers of several hosts rendezvous in a c10d store, which the master's launcher serves.
 
-A thread does all the talking. A store's call cannot be interrupted, and blocks for minutes when
-the other end is frozen or cut off.
+A background thread makes all calls to the store, because such a call cannot be interrupted, and
+blocks for minutes when the other end is frozen or disconnected.
 
-Anybody who reaches a store can write to it. So whatever a launcher posts is signed, with a key that
-is new for each job, and is numbered, so that an old post cannot pass for the latest.
+Anybody who reaches a store can write to it. So every post is signed with a key that is new for each
+job, and is numbered so that an old post cannot be replayed.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ from oarlock.launch.rendezvous import Rendezvous
 
 _T = TypeVar("_T")
 _TICK, _SECONDS_TO_PART, _SECONDS_TO_ANSWER, _SECONDS_AT_EXIT = 0.05, 3.0, 5.0, 1.0
-#: The bounds on the silence after which a host counts as lost.
+#: These bound the silence after which a host counts as lost.
 _LEAST_SILENCE, _MOST_SILENCE = 3.0, 10.0
 _STATUS, _DIRECTIVE = (
     pydantic.TypeAdapter(tuple[int, HostStatus]),
@@ -43,18 +43,20 @@ _TERMS = "launchers/terms"
 
 @dataclass(frozen=True)
 class MasterConfig:
+    """This says where the master is, and how this host joins it."""
+
     host: str
-    #: 0 if this launcher is to choose one, and tell its user.
+    #: The port is 0 if this launcher is to choose one and print it.
     port: int
-    #: This host's rank and address, if they were given.
+    #: These are this host's rank and address, if the user gave them.
     rank: int | None
     own_address: str | None
-    #: The flags, beside --nnodes, that all hosts must have alike.
+    #: These flags, besides --nnodes, must be equal on all hosts.
     terms: str
 
 
 class _SilenceTimer:
-    """Time in which this process has not run is not held against others."""
+    """This timer measures a peer's silence, without the time in which this process was stopped."""
 
     def __init__(self) -> None:
         self._seconds, self._polled_at, self._last = 0.0, time.monotonic(), object()
@@ -68,11 +70,11 @@ class _SilenceTimer:
 
 
 class _SignedKey(Generic[_T]):
-    """A place in the store that one launcher writes, and others read."""
+    """One launcher writes signed values to this key of the store, and others read them."""
 
     def __init__(self, name: str, form: pydantic.TypeAdapter[tuple[int, _T]], key: bytes) -> None:
         self.name, self._form, self._key = f"launchers/{name}", form, key
-        #: The latest that was read and is genuine, and its writer's count.
+        #: These are the latest authentic value that was read, and its sequence number.
         self.content: _T | None = None
         self.ticks = -1
 
@@ -81,7 +83,7 @@ class _SignedKey(Generic[_T]):
         store.set(self.name, secret.signed(self._key, self.name, text))
 
     def take(self, found: bytes) -> bool:
-        """False for what is forged or outdated."""
+        """Accept a value that was read from the store. Return False if it is forged or outdated."""
         if (text := secret.verified(self._key, self.name, found)) is None:
             return False
         ticks, content = self._form.validate_json(bytes(text))
@@ -91,6 +93,8 @@ class _SignedKey(Generic[_T]):
 
 
 class StoreRendezvous(Rendezvous):
+    """This rendezvous exchanges statuses and directives through the master's TCP store."""
+
     pause = _TICK
 
     def __init__(self, policy: ElasticPolicy, master: MasterConfig) -> None:
@@ -107,7 +111,7 @@ class StoreRendezvous(Rendezvous):
     def open(self) -> None:
         master = self._master
         shared = secret.secret_for(is_one_host=network.is_loopback(master.host))
-        _import_torch_quietly()  # before listening, so that a master that listens also answers
+        _import_torch_quietly()  # a master that listens must be able to answer
         listener = self._listener()
         port = listener.getsockname()[1] if listener else master.port
         self.store_endpoint = network.endpoint(master.host, port)
@@ -164,7 +168,10 @@ class StoreRendezvous(Rendezvous):
             time.sleep(_TICK / 5)
 
     def _listener(self) -> socket.socket | None:
-        """The master is the first launcher on that host to listen, unless it was given a rank."""
+        """Listen if this launcher is the master.
+
+        That is the first launcher on the master's host, unless it was given another rank.
+        """
         master = self._master
         if master.rank or not (master.rank == 0 or network.is_own(master.host)):
             return None
@@ -177,7 +184,7 @@ class StoreRendezvous(Rendezvous):
             raise ArgumentError(f"The master cannot listen at {where}: {error.strerror}.") from None
 
     def _in_time(self, join: Callable[[], None]) -> None:
-        """Whatever holds the master's port may be no store, and never answer."""
+        """Run `join` with a time limit, as another program may hold the port and not answer."""
         outcome = Future[None]()
 
         def attempt() -> None:
@@ -201,7 +208,7 @@ class StoreRendezvous(Rendezvous):
             ) from None
 
     def _join(self, port: int, listener: socket.socket | None, shared: bytes) -> None:
-        """A launcher that is refused has written nothing."""
+        """Connect, and check the job's secret and terms. A refused launcher has written nothing."""
         from torch.distributed import TCPStore
 
         store: Any = TCPStore(
@@ -233,7 +240,7 @@ class StoreRendezvous(Rendezvous):
             _SignedKey("directive", _DIRECTIVE, self._key),
             self._status_key(self.number),
         )
-        with contextlib.suppress(RuntimeError):  # the store is gone, which `directive` tells
+        with contextlib.suppress(RuntimeError):  # the store is gone, which `directive` reports
             while not self._closing.is_set():
                 if self.number == 0:
                     self._directive = self._decide()
@@ -269,7 +276,7 @@ class StoreRendezvous(Rendezvous):
 
 
 def _import_torch_quietly() -> None:
-    """Its store prints a C++ stack for each call that fails, where we have one line to say."""
+    """Import torch without C++ logging, which prints a stack for every failed store call."""
     variable = "TORCH_CPP_LOG_LEVEL"
     with contextlib.ExitStack() as undo:
         if variable not in os.environ:

@@ -1,10 +1,10 @@
-"""The process between a launcher and a rank, which sees that nothing outlives the job.
+"""A supervisor sits between the launcher and a rank, and sees that nothing outlives the job.
 
 A launcher that is killed cannot clean up, and a parent-death signal reaches only direct children.
-So each rank gets a keeper: a subreaper, to which the kernel hands every orphan of the rank's,
-daemons included. It waits on the launcher's lifeline, a file lock, which unlike a pipe is not kept
-open by the launcher's forked children. When the lifeline is cut or the rank ends, the keeper kills
-all that is left and ends as the rank did. A parameter server is kept as a rank is.
+So each rank and each parameter server gets a supervisor. It is a subreaper, to which the kernel
+hands all the rank's orphans, daemons included. It waits on the launcher's lifeline, a file lock,
+which unlike a pipe is not kept open by the launcher's forked children. When the lock is released or
+the rank ends, the supervisor kills all remaining descendants and exits as the rank did.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from typing import NoReturn
 from oarlock.base.jobdir import VARIABLE, JobDir
 from oarlock.launch.process_id import ProcessId
 
-#: The command is not in the keeper's own arguments, so that `pkill -f train.py` spares the keeper.
+#: The command is not in the supervisor's arguments, so `pkill -f train.py` spares the supervisor.
 COMMAND_VARIABLE = "OARLOCK_RANK_COMMAND"
 
 _FORWARDED = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
@@ -31,13 +31,13 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def fork_supervised(job: JobDir, process_id: ProcessId) -> None:
-    """Returns in a new process, the rank. The calling process stays behind as its keeper."""
-    # A session of its own puts the keeper out of reach of signals sent to the launcher's group.
+    """Fork, and return in the child, which is the rank. The parent stays as its supervisor."""
+    # In its own session, the supervisor gets no signals that are sent to the launcher's group.
     os.setsid()
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)
     child = os.fork()
-    # Both do this, as either may run first. The child may have called exec by now.
+    # Both processes do this, as either may run first. The child may have called exec by now.
     with contextlib.suppress(OSError):
         os.setpgid(child, child)
     if child == 0:
@@ -90,11 +90,11 @@ def _kill_when_launcher_ends(job: JobDir, child: int, launcher_ended: threading.
 
 
 def _kill_descendants() -> None:
-    with contextlib.suppress(ChildProcessError):  # which says that none is left
+    with contextlib.suppress(ChildProcessError):  # this error means that no child is left
         while True:
             if os.waitpid(-1, os.WNOHANG)[0]:
                 continue
-            import psutil  # late, as it is slow to load and seldom needed
+            import psutil  # psutil is slow to load and seldom needed
 
             for process in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.Error):
@@ -104,7 +104,7 @@ def _kill_descendants() -> None:
 
 def _end_with(exit_code: int) -> NoReturn:
     if exit_code < 0:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the rank's core is the one to keep
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # keep the rank's core dump, not this one
         if -exit_code != signal.SIGKILL:
             signal.signal(-exit_code, signal.SIG_DFL)
         signal.raise_signal(-exit_code)

@@ -1,4 +1,4 @@
-"""Tools for testing distributed code with real processes."""
+"""These tools test distributed code with real processes."""
 
 from oarlock.testing.ranks import Ranks
 

@@ -1,4 +1,4 @@
-"""The pytest plug-in. Installing oarlock is enough for pytest to find it."""
+"""This is oarlock's pytest plug-in, which pytest finds once oarlock is installed."""
 
 import contextlib
 import functools
@@ -11,6 +11,6 @@ from oarlock.testing.ranks import Ranks
 
 @pytest.fixture(scope="session")
 def ranks() -> Iterator[Callable[..., Ranks]]:
-    """`ranks(3).run(function)`. It takes the arguments of `Ranks`, and keeps each pool it makes."""
+    """Provide cached pools, as in `ranks(3).run(function)`. The arguments are those of `Ranks`."""
     with contextlib.ExitStack() as pools:
         yield functools.cache(lambda *args, **kwargs: pools.enter_context(Ranks(*args, **kwargs)))

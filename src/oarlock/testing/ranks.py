@@ -1,4 +1,4 @@
-"""A pool of ranks that stay up between tests."""
+"""A pool of ranks stays up between tests, so that each test starts quickly."""
 
 import atexit
 import contextlib
@@ -35,7 +35,7 @@ _SECONDS_AFTER_FAILURE = 1.0
 
 
 class Ranks:
-    """`size` processes, on which `run` calls a function as a job of that many ranks.
+    """This pool has `size` processes, on which `run` calls a function as one job.
 
     They start on first use, and again after a run that failed. As with `multiprocessing`, a script
     that uses them needs an `if __name__ == "__main__":` guard.
@@ -54,7 +54,7 @@ class Ranks:
         self._pipes: list[Connection] = []
 
     def run(self, function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> list[_T]:
-        """Calls `function(*args, **kwargs)` on every rank, and returns the results in rank order.
+        """Call `function(*args, **kwargs)` on every rank, and return the results in rank order.
 
         Each run has a fresh default group. The function may be a lambda or a closure. If a rank
         raises or dies, the error names it and shows its traceback. If the run hangs, it is a
@@ -72,7 +72,7 @@ class Ranks:
             raise
 
     def close(self) -> None:
-        """Ends the processes."""
+        """End the processes."""
         atexit.unregister(self.close)
         job, self._job = self._job, None
         while self._pipes:
@@ -94,7 +94,7 @@ class Ranks:
         job = self._job = FunctionJob(self._layout, self._variables)
         self._pipes = list(ours)
         job.start(worker.serve, [(pipe,) for pipe in theirs], method, daemon=False)
-        # After the start, so that it runs before multiprocessing's join.
+        # This is registered after the start, so that it runs before multiprocessing's join.
         atexit.register(self.close)
         for pipe in theirs:
             pipe.close()
@@ -132,6 +132,8 @@ class Ranks:
 
 
 class _TestPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """This pickler handles two things that test functions need and cloudpickle lacks."""
+
     def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, ModuleType) and type(obj) is not ModuleType:
             # cloudpickle fails on these, and `torch.backends.cudnn` is one.

@@ -1,4 +1,4 @@
-"""Whether this installation can train."""
+"""The self-check trains a tiny model to show whether this installation works."""
 
 import importlib
 import platform
@@ -42,7 +42,7 @@ def run_check(say: Callable[[str], None]) -> bool:
 
 
 def check_installation() -> None:
-    """Prints what `oarlock check` does, and raises if something is wrong.
+    """Print the report of `oarlock check`, and raise if something is wrong.
 
     It runs that command, so a script that calls it needs no `__main__` guard.
     """
@@ -55,7 +55,7 @@ def check_installation() -> None:
 
 
 def _lacks(has_gpu: bool) -> dict[str, str]:
-    """For each transport, why it cannot be used."""
+    """Return why each transport cannot be used, or an empty string if it can."""
     shm = "needs Linux" * (sys.platform != "linux")
     try:
         importlib.import_module("oarlock._native.shm")

@@ -1,4 +1,4 @@
-"""The loop that each process of a `Ranks` pool runs."""
+"""Each process of a `Ranks` pool runs the loop in this module."""
 
 import contextlib
 import faulthandler
@@ -24,13 +24,13 @@ def stacks_path(job: JobDir, rank: int) -> Path:
 
 
 def serve(pipe: Connection) -> None:
-    """Answers each request with `(True, result)` or `(False, traceback)`."""
-    import oarlock.distributed as dist  # late: pytest loads the plug-in for every project
+    """Answer each request with `(True, result)` or `(False, traceback)`."""
+    import oarlock.distributed as dist  # pytest loads this module for every project
 
     job = JobDir.current()
     assert job is not None
     faulthandler.register(DUMP_STACKS, stacks_path(job, environment.rank()).open("w"))
-    multiprocessing.set_start_method(None, force=True)  # as in a script, for a loader's workers
+    multiprocessing.set_start_method(None, force=True)  # a loader's workers start as in a script
     pipe.send((True, None))
     with contextlib.suppress(EOFError):
         while True:

@@ -36,8 +36,8 @@ def test_a_rank_that_leaves_is_named(ranks, wait):
 def test_a_killed_rank_is_named_although_its_forked_child_lives(ranks, tmp_path, wait):
     def on_each_rank():
         if dist.get_rank() == 2:
-            # The keeper would kill the child and tell of the exit; stopped, it can do neither.
-            (tmp_path / "keeper").write_text(str(os.getppid()))
+            # A stopped supervisor can neither kill the child nor report the exit.
+            (tmp_path / "supervisor").write_text(str(os.getppid()))
             os.kill(os.getppid(), signal.SIGSTOP)
             if os.fork() == 0:
                 time.sleep(60)
@@ -46,7 +46,7 @@ def test_a_killed_rank_is_named_although_its_forked_child_lives(ranks, tmp_path,
             WAITS[wait]()
         if dist.get_rank() == 0:
             (tmp_path / "report").write_text(str(caught.value))
-            os.kill(int((tmp_path / "keeper").read_text()), signal.SIGCONT)
+            os.kill(int((tmp_path / "supervisor").read_text()), signal.SIGCONT)
 
     with pytest.raises(RuntimeError, match="Rank 2 was killed by SIGKILL"):
         ranks(3, "shm").run(on_each_rank)
@@ -85,13 +85,13 @@ def test_what_a_rank_did_before_leaving_still_counts(ranks):
 @pytest.mark.parametrize("wait", ["all_reduce", "background", "recv"])
 def test_ctrl_c_ends_a_wait(ranks, wait):
     def on_each_rank():
-        aside = dist.new_group()
+        side_group = dist.new_group()
         if dist.get_rank() == 0:
             signal.signal(signal.SIGINT, signal.default_int_handler)
             threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
             with pytest.raises(KeyboardInterrupt):
                 WAITS[wait]()
-        dist.barrier(aside)
+        dist.barrier(side_group)
         if dist.get_rank() != 0 and wait != "recv":
             try:
                 WAITS[wait]()
@@ -106,17 +106,17 @@ def test_ctrl_c_ends_a_wait(ranks, wait):
 
 def test_other_threads_run_and_quiet_signals_pass_during_a_wait():
     def on_each_rank():
-        aside, tensor = dist.new_group(), torch.ones(1)
+        side_group, tensor = dist.new_group(), torch.ones(1)
 
         def release_the_peer():
             os.kill(os.getpid(), signal.SIGUSR1)
-            dist.barrier(aside)
+            dist.barrier(side_group)
 
         if dist.get_rank() == 0:
             signal.signal(signal.SIGUSR1, lambda *_: None)
             threading.Timer(0.1, release_the_peer).start()
         else:
-            dist.barrier(aside)
+            dist.barrier(side_group)
         dist.all_reduce(tensor)
         return tensor.item()
 
@@ -142,19 +142,19 @@ def test_a_forked_child_cannot_disturb_the_group(ranks):
 
 def test_a_signal_handler_cannot_slip_a_call_into_another(ranks):
     def on_each_rank():
-        aside, tensor, refusals = dist.new_group(), torch.ones(1), []
+        side_group, tensor, refusals = dist.new_group(), torch.ones(1), []
 
         def handler(*_):
             with pytest.raises(RuntimeError, match="from a signal handler") as refusal:
                 dist.all_reduce(torch.ones(1))
             refusals.append(refusal)
-            dist.barrier(aside)
+            dist.barrier(side_group)
 
         if dist.get_rank() == 0:
             signal.signal(signal.SIGALRM, handler)
             signal.setitimer(signal.ITIMER_REAL, 0.2)
         else:
-            dist.barrier(aside)
+            dist.barrier(side_group)
         dist.all_reduce(tensor)
         return tensor.item(), len(refusals)
 

@@ -1,4 +1,4 @@
-"""The collectives on tensors.
+"""These are the collectives on tensors.
 
 Results are written into the tensors and lists passed in. `src` and `dst` are ranks in the whole
 job, and lists follow the order of the group. With `sync_op=False` a call returns at once, and its
@@ -90,7 +90,10 @@ def gather(
     group: Group | None = None,
     sync_op: bool = True,
 ) -> CommTask | None:
-    """`dst` gets every member's `tensor`, in a list as `all_gather`'s. Elsewhere it is ignored."""
+    """`dst` gets every member's `tensor`, in a list as for `all_gather`.
+
+    Other ranks ignore the list.
+    """
     if (transport := transport_of(group)) is None:
         return None
     tensor, root, outputs = plain(tensor), arguments.position_of(transport, "dst", dst), []
@@ -106,9 +109,9 @@ def scatter(
     group: Group | None = None,
     sync_op: bool = True,
 ) -> CommTask | None:
-    """Member i's `tensor` becomes `tensor_list[i]` of `src`. Elsewhere the list is ignored.
+    """Member i's `tensor` becomes `tensor_list[i]` of `src`. Other ranks' lists are ignored.
 
-    The pieces' shapes may differ. A single tensor is cut evenly along dim 0.
+    The pieces' shapes may differ. A single tensor is split evenly along dim 0.
     """
     if (transport := transport_of(group)) is None:
         return None
@@ -130,7 +133,7 @@ def reduce_scatter(
 ) -> CommTask | None:
     """Member i's `tensor` becomes the reduction of everyone's `tensor_list[i]`.
 
-    `tensor` may itself be in the list. A single tensor is cut evenly along dim 0.
+    `tensor` may itself be in the list. A single tensor is split evenly along dim 0.
     """
     if (transport := transport_of(group)) is None:
         return None
@@ -169,9 +172,9 @@ def alltoall_single(
     group: Group | None = None,
     sync_op: bool = True,
 ) -> CommTask | None:
-    """Cuts `in_tensor` along dim 0, sends piece i to member i, and joins what arrives.
+    """Split `in_tensor` along dim 0, send piece i to member i, and concatenate what arrives.
 
-    The sizes count rows; None means equal pieces.
+    The split sizes count rows. None means equal pieces.
     """
     if (transport := transport_of(group)) is None:
         return None
@@ -181,7 +184,7 @@ def alltoall_single(
 
 
 def barrier(group: Group | None = None) -> None:
-    """Blocks until every member has called it."""
+    """Block until every member has called it, and earlier collectives of the group are complete."""
     if isinstance(group, Group) and not group.is_member():
         return
     if (transport := transport_of(group)) is not None:

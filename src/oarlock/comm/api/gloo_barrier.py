@@ -1,4 +1,4 @@
-"""Paddle's `gloo_*` functions: a barrier among CPU processes that is apart from every group."""
+"""Paddle's `gloo_*` functions give CPU processes a barrier that is independent of any group."""
 
 from typing import Any
 
@@ -13,7 +13,10 @@ _gloo: Any = None
 
 
 def gloo_init_parallel_env(rank_id: int, rank_num: int, server_endpoint: str) -> None:
-    """Meets the other processes at `"ip:port"`, which rank 0 serves. Blocks until all have come."""
+    """Connect to the other processes through `"ip:port"`, which rank 0 serves.
+
+    The call blocks until all have arrived.
+    """
     global _gloo
     if _gloo is not None:
         raise UsageError("gloo_init_parallel_env was called already. Call gloo_release first.")
@@ -28,13 +31,13 @@ def gloo_init_parallel_env(rank_id: int, rank_num: int, server_endpoint: str) ->
 
 
 def gloo_barrier() -> None:
-    """Blocks until every process of `gloo_init_parallel_env` has called it."""
+    """Block until every process of `gloo_init_parallel_env` has called this function."""
     if _gloo is None:
         raise UsageError("Call gloo_init_parallel_env before gloo_barrier.")
     _gloo.barrier().wait()
 
 
 def gloo_release() -> None:
-    """Closes the connections that `gloo_init_parallel_env` made, if there are any."""
+    """Close the connections that `gloo_init_parallel_env` made, if there are any."""
     global _gloo
     _gloo = None

@@ -1,4 +1,4 @@
-"""The collectives as methods of an object, with the signatures of Lightning Fabric's."""
+"""These classes offer the collectives as methods, with the signatures of Lightning Fabric."""
 
 from abc import ABC, abstractmethod
 from typing import Any, Self
@@ -14,33 +14,33 @@ from oarlock.comm.staging import overwritten, plain
 
 
 class Collective(ABC):
-    """Owns one group and communicates in it. Each method returns its result."""
+    """A `Collective` owns one group and communicates in it. Each method returns its result."""
 
     def __init__(self) -> None:
         self._group: Any = None
 
     @property
     def group(self) -> Any:
-        """The group that `create_group` made."""
+        """Return the group that `create_group` made."""
         if self._group is None:
             raise UsageError(f"This {type(self).__name__} has no group. Call create_group().")
         return self._group
 
     def setup(self, **kwargs: Any) -> Self:
-        """Joins the job, unless this process already has."""
+        """Join the job, unless this process already has."""
         if not self.is_initialized():
             self.init_group(**kwargs)
         return self
 
     def create_group(self, **kwargs: Any) -> Self:
-        """Makes this object's group; the arguments are `new_group`'s."""
+        """Create this object's group. The arguments are those of `new_group`."""
         if self._group is not None:
             raise UsageError(f"This {type(self).__name__} already has a group. Call teardown().")
         self._group = self.new_group(**kwargs)
         return self
 
     def teardown(self) -> Self:
-        """Destroys this object's group."""
+        """Destroy this object's group."""
         self.destroy_group(self.group)
         self._group = None
         return self
@@ -48,83 +48,83 @@ class Collective(ABC):
     @property
     @abstractmethod
     def rank(self) -> int:
-        """This process's position in the group."""
+        """Return this process's position in the group."""
 
     @property
     @abstractmethod
     def world_size(self) -> int:
-        """The size of the group."""
+        """Return the size of the group."""
 
     @abstractmethod
     def broadcast(self, tensor: Tensor, src: int) -> Tensor:
-        """The tensor of `src`."""
+        """Return the tensor of `src`."""
 
     @abstractmethod
     def all_reduce(self, tensor: Tensor, op: ReduceOpLike) -> Tensor:
-        """The reduction of everyone's tensor."""
+        """Return the reduction of every member's tensor."""
 
     @abstractmethod
     def reduce(self, tensor: Tensor, dst: int, op: ReduceOpLike) -> Tensor:
-        """On `dst`, the reduction of everyone's tensor."""
+        """Return the reduction of every member's tensor on `dst`."""
 
     @abstractmethod
     def all_gather(self, tensor_list: list[Tensor], tensor: Tensor) -> list[Tensor]:
-        """Everyone's tensor."""
+        """Return every member's tensor."""
 
     @abstractmethod
     def gather(self, tensor: Tensor, gather_list: list[Tensor], dst: int = 0) -> list[Tensor]:
-        """On `dst`, everyone's tensor."""
+        """Return every member's tensor on `dst`."""
 
     @abstractmethod
     def scatter(self, tensor: Tensor, scatter_list: list[Tensor], src: int = 0) -> Tensor:
-        """This member's entry in the list of `src`."""
+        """Return this member's entry in the list of `src`."""
 
     @abstractmethod
     def reduce_scatter(self, output: Tensor, input_list: list[Tensor], op: ReduceOpLike) -> Tensor:
-        """The reduction of this member's entry in everyone's list."""
+        """Return the reduction of this member's entry in every member's list."""
 
     @abstractmethod
     def all_to_all(
         self, output_tensor_list: list[Tensor], input_tensor_list: list[Tensor]
     ) -> list[Tensor]:
-        """This member's entry in everyone's list."""
+        """Return this member's entry in every member's list."""
 
     @abstractmethod
     def send(self, tensor: Tensor, dst: int, tag: int = 0) -> None:
-        """Sends to `dst`, for a `recv` with the same tag."""
+        """Send a tensor to `dst`, which receives it with the same tag."""
 
     @abstractmethod
     def recv(self, tensor: Tensor, src: int | None = None, tag: int = 0) -> Tensor:
-        """The next message with this tag from `src`, or from anyone."""
+        """Receive the next message with this tag from `src`, or from any member."""
 
     @abstractmethod
     def barrier(self, device_ids: list[int] | None = None) -> None:
-        """Waits for everyone."""
+        """Wait for all members."""
 
     @classmethod
     @abstractmethod
     def is_available(cls) -> bool:
-        """Whether this kind of collective can be used here."""
+        """Return whether this kind of collective can be used here."""
 
     @classmethod
     @abstractmethod
     def is_initialized(cls) -> bool:
-        """Whether this process has joined the job."""
+        """Return whether this process has joined the job."""
 
     @classmethod
     @abstractmethod
     def init_group(cls, **kwargs: Any) -> None:
-        """Joins the job."""
+        """Join the job."""
 
     @classmethod
     @abstractmethod
     def new_group(cls, **kwargs: Any) -> Any:
-        """A new group."""
+        """Create a group."""
 
     @classmethod
     @abstractmethod
     def destroy_group(cls, group: Any) -> None:
-        """Destroys a group."""
+        """Destroy a group."""
 
     @classmethod
     @abstractmethod
@@ -132,7 +132,7 @@ class Collective(ABC):
 
 
 class SingleDeviceCollective(Collective):
-    """A group of one that returns its inputs. It never copies, and writes to no output."""
+    """This group of one rank returns its inputs. It never copies, and writes to no output."""
 
     @property
     def rank(self) -> int:
@@ -205,7 +205,7 @@ class SingleDeviceCollective(Collective):
 
 
 class GroupCollective(Collective):
-    """The collectives of an oarlock `Group`: that of all ranks, until `create_group` is called.
+    """This class communicates in an oarlock `Group`, which has all ranks until `create_group`.
 
     Results are written in place as well as returned. `src` and `dst` are global ranks.
     """
@@ -265,7 +265,7 @@ class GroupCollective(Collective):
         return tensor
 
     def barrier(self, device_ids: list[int] | None = None) -> None:
-        """Waits for everyone. `device_ids` is not needed: each rank's device is already chosen."""
+        """Wait for all members. `device_ids` is not needed, as each rank has chosen its device."""
         collectives.barrier(self._group)
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Collectives on picklable objects. They always block."""
+"""These collectives send picklable objects. They always block."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +24,7 @@ def all_gather_object(object_list: list[Any], obj: Any, group: Group | None = No
 
 
 def broadcast_object_list(object_list: list[Any], src: int, group: Group | None = None) -> None:
-    """Replaces each element with a copy of `src`'s. The lists must be equally long."""
+    """Replace each element with a copy of that of `src`. The lists must be equally long."""
     if (transport := transport_of(group)) is None:
         return
     _check_list("object_list", object_list)
@@ -50,7 +50,7 @@ def scatter_object_list(
     src: int = 0,
     group: Group | None = None,
 ) -> None:
-    """Leaves in member i's `out_object_list` one object: `in_object_list[i]` of `src`."""
+    """Set member i's `out_object_list` to one object, which is `in_object_list[i]` of `src`."""
     if (transport := transport_of(group)) is None:
         return
     _check_list("out_object_list", out_object_list)

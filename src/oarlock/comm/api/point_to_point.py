@@ -1,4 +1,4 @@
-"""Messages between two ranks. They arrive in the order sent."""
+"""These functions send messages between two ranks. Messages arrive in the order sent."""
 
 from collections.abc import Callable, Sequence
 
@@ -16,7 +16,7 @@ from oarlock.comm.world import default_group, transport_of
 def send(
     tensor: Tensor, dst: int = 0, group: Group | None = None, sync_op: bool = True
 ) -> CommTask | None:
-    """Sends `tensor` to the global rank `dst`. It may block until `dst` receives."""
+    """Send `tensor` to the global rank `dst`. The call may block until `dst` receives."""
     if (transport := transport_of(group)) is None:
         return None
     return transport.send(plain(tensor), arguments.position_of(transport, "dst", dst), 0, sync_op)
@@ -25,7 +25,7 @@ def send(
 def recv(
     tensor: Tensor, src: int = 0, group: Group | None = None, sync_op: bool = True
 ) -> CommTask | None:
-    """Fills `tensor` with the next message from `src`, which must have its dtype and shape."""
+    """Fill `tensor` with the next message from `src`, which must have its dtype and shape."""
     if (transport := transport_of(group)) is None:
         return None
     peer = arguments.position_of(transport, "src", src)
@@ -33,19 +33,22 @@ def recv(
 
 
 def isend(tensor: Tensor, dst: int, group: Group | None = None) -> CommTask | None:
-    """`send` with `sync_op=False`."""
+    """Start a `send`, and return its task without waiting."""
     return send(tensor, dst, group, sync_op=False)
 
 
 def irecv(tensor: Tensor, src: int | None = None, group: Group | None = None) -> CommTask | None:
-    """`recv` with `sync_op=False`. `src` must be given, despite its default."""
+    """Start a `recv`, and return its task without waiting.
+
+    `src` is required, despite its default.
+    """
     if src is None:
         raise ArgumentError("irecv needs src, the rank to receive from.")
     return recv(tensor, src, group, sync_op=False)
 
 
 class P2POp:
-    """One `isend` or `irecv`, to be started by `batch_isend_irecv`."""
+    """A `P2POp` describes one `isend` or `irecv` for `batch_isend_irecv` to start."""
 
     def __init__(
         self,
@@ -63,7 +66,7 @@ class P2POp:
 
 
 def batch_isend_irecv(p2p_op_list: Sequence[P2POp]) -> list[CommTask]:
-    """Starts all the transfers, which cannot block each other, and returns a task for each.
+    """Start all the transfers, which cannot block each other, and return a task for each.
 
     A transfer in a group that this rank is not in is skipped, and has no task.
     """

@@ -1,4 +1,4 @@
-"""The collectives under the signatures of `paddle.distributed.stream`.
+"""These are the collectives with the signatures of `paddle.distributed.stream`.
 
 A blocking call on a GPU is always ordered with the current stream, so `use_calc_stream=True` asks
 for what happens anyway. As in Paddle, it cannot be combined with `sync_op=False`.
@@ -87,7 +87,7 @@ def scatter(
     sync_op: bool = True,
     use_calc_stream: bool = False,
 ) -> CommTask | None:
-    """Member i gets piece i of what `src` holds: a list, or one tensor cut along dim 0."""
+    """Member i gets piece i of what `src` holds: a list, or one tensor split along dim 0."""
     sync = _blocks(sync_op, use_calc_stream)
     return collectives.scatter(tensor, tensor_or_tensor_list, src, group, sync)
 
@@ -132,7 +132,7 @@ def alltoall_single(
     sync_op: bool = True,
     use_calc_stream: bool = False,
 ) -> CommTask | None:
-    """As the plain `alltoall_single`, but here the output's sizes come first too."""
+    """This is the plain `alltoall_single`, except that the output's sizes also come first."""
     sync = _blocks(sync_op, use_calc_stream)
     return collectives.alltoall_single(
         out_tensor, in_tensor, in_split_sizes, out_split_sizes, group, sync
@@ -146,7 +146,7 @@ def send(
     sync_op: bool = True,
     use_calc_stream: bool = False,
 ) -> CommTask | None:
-    """Sends `tensor` to the global rank `dst`."""
+    """Send `tensor` to the global rank `dst`."""
     return point_to_point.send(tensor, dst, group, _blocks(sync_op, use_calc_stream))
 
 
@@ -157,5 +157,5 @@ def recv(
     sync_op: bool = True,
     use_calc_stream: bool = False,
 ) -> CommTask | None:
-    """Fills `tensor` with the next message from `src`."""
+    """Fill `tensor` with the next message from `src`."""
     return point_to_point.recv(tensor, src, group, _blocks(sync_op, use_calc_stream))

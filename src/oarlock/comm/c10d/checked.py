@@ -1,4 +1,4 @@
-"""Gloo and NCCL compare nothing and remember nothing. This keeps their calls in ledgers."""
+"""This transport records Gloo and NCCL calls, which those backends neither compare nor log."""
 
 import functools
 import time
@@ -34,6 +34,8 @@ _SECONDS_TO_CANCEL = 1.0
 
 
 class _CheckedTask(CommTask):
+    """This task reports its outcome to the flight recorder when it is waited for."""
+
     def __init__(self, task: CommTask, finish: Callable[[Callable[[], object]], None]) -> None:
         self._task, self._finish = task, finish
 
@@ -57,7 +59,7 @@ class _Unwaited(NamedTuple):
 
 
 class CheckedTransport(Transport):
-    """As on `shm`, the first failure ends the group."""
+    """This wrapper records every call for the watchdog. As on `shm`, a failure ends the group."""
 
     def __init__(self, inner: C10dTransport) -> None:
         super().__init__(inner.rank, inner.ranks)
@@ -67,7 +69,7 @@ class CheckedTransport(Transport):
         self._log = self._group_log.collectives
         self._failure: OarlockError | None = None
         self._has_raised = False
-        #: The first that a call in the background has ended with.
+        #: This is the first error with which an asynchronous call has ended.
         self._task_failure: BaseException | None = None
         self._unwaited: dict[CallRecord, _Unwaited] = {}
         self._dropped: list[CallRecord] = []
@@ -99,7 +101,10 @@ class CheckedTransport(Transport):
                 finish(task.wait)
 
     def _unobserved_failure(self) -> BaseException | None:
-        """Gloo waits for its collectives before it lets a group go, so they get no deadline."""
+        """Wait for the calls in flight, and return a failure that the script has not seen.
+
+        Collectives get no deadline, because Gloo would wait for them before freeing the group.
+        """
         if self._has_raised or self not in process.OPEN_TRANSPORTS:
             return None
         deadline = time.monotonic() + SECONDS_TO_FINISH
@@ -232,7 +237,7 @@ class CheckedTransport(Transport):
             ranks_by_call: dict[str, list[int]] = {}
             for rank, (each, site) in zip(self.ranks, theirs, strict=True):
                 ranks_by_call.setdefault(f"{each.text}   {site}", []).append(rank)
-            self._log.is_compared = False  # all have heard, and nothing was sent
+            self._log.is_compared = False  # all ranks know already, and nothing was sent
             report = disagreement(f"call {self._log.calls}", self._log.title, ranks_by_call)
             self._failure = CollectiveMismatchError(report)
             raise self._failure
@@ -253,7 +258,7 @@ class CheckedTransport(Transport):
         def finish(wait: Callable[[], object]) -> None:
             self._unwaited.pop(record, None)
             self._guarded(log, record, wait)
-            if gpu is not None:  # the host has not waited, but only told the stream to
+            if gpu is not None:  # only the stream has waited, not the host
                 record.is_done = torch.cuda.current_stream(gpu).record_event().query
             else:
                 record.finish()
@@ -287,7 +292,7 @@ class CheckedTransport(Transport):
                 self._fail(process.explain(wait, error))
             record.finish()
             if self._failure is None or not isinstance(error, RuntimeError):
-                self._has_raised |= not isinstance(error, Exception)  # such as Ctrl-C
+                self._has_raised |= not isinstance(error, Exception)  # Ctrl-C is one
                 raise
         self._has_raised = True
         raise self._failure from None

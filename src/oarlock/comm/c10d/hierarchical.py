@@ -1,6 +1,7 @@
-"""CPU collectives across hosts: shared memory within each, and Gloo between their first ranks.
+"""CPU collectives across hosts use shared memory within a host and Gloo between hosts.
 
-A sum or a broadcast then crosses the network once for each host, and not once for each rank.
+Only the first rank of each host uses the network, so a sum or a broadcast crosses it once for each
+host and not once for each rank.
 """
 
 import contextlib
@@ -23,7 +24,7 @@ from oarlock.comm.staging import Staging
 from oarlock.comm.task import DONE, CommTask
 from oarlock.comm.work_queue import WorkQueue
 
-#: While one piece of a sum crosses the network, the hosts work on others.
+#: A sum is pipelined in pieces of this size, so that hosts work while the network does.
 _PIECE_BYTES = 2**22
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -31,13 +32,13 @@ _HALVES = (torch.float16, torch.bfloat16)
 def hierarchical_transport(
     process_group: c10d.ProcessGroup, host_of: Sequence[str], timeout: timedelta
 ) -> "HierarchicalTransport | None":
-    """Every member calls it. None if no two of them share a host."""
+    """Create the transport on every member, or return None if no two members share a host."""
     ranks, by_host = c10d.get_process_group_ranks(process_group), dict[str, list[int]]()
     for position, rank in enumerate(ranks):
         by_host.setdefault(host_of[rank], []).append(position)
     if len(by_host) == len(ranks):
         return None
-    hosts, name = list(by_host.values()), f"levels of {process_group.group_name}"
+    hosts, name = list(by_host.values()), f"hierarchy of {process_group.group_name}"
     own, position = by_host[host_of[c10d.get_rank()]], process_group.rank()
     store = c10d.PrefixStore(f"{name}/{own[0]}", default_store())
     membership = Membership(store, own.index(position), [ranks[x] for x in own], timeout, False)
@@ -51,7 +52,7 @@ def hierarchical_transport(
 
 
 class HierarchicalTransport(C10dTransport):
-    """What has no use for the levels, such as a message or an all-to-all, goes through Gloo."""
+    """Calls that gain nothing from the hierarchy, such as all-to-all, go straight through Gloo."""
 
     def __init__(
         self,
@@ -60,7 +61,10 @@ class HierarchicalTransport(C10dTransport):
         inside: ShmTransport,
         between: C10dTransport | None,
     ) -> None:
-        """`hosts` are the positions on each. Only a host's first rank has `between`."""
+        """`hosts` lists the group positions on each host.
+
+        Only a host's first rank has `between`.
+        """
         super().__init__(process_group)
         self._hosts, self._inside, self._between, self._queue = hosts, inside, between, WorkQueue()
         self._host_of = {x: number for number, each in enumerate(hosts) for x in each}
@@ -72,7 +76,7 @@ class HierarchicalTransport(C10dTransport):
         if self._between:
             self._between.close()
             if c10d.is_initialized():
-                with contextlib.suppress(ValueError):  # it has gone with the default group
+                with contextlib.suppress(ValueError):  # it was destroyed with the default group
                     c10d.destroy_process_group(self._between._group)
 
     def _queues(self) -> list[WorkQueue]:
@@ -121,12 +125,12 @@ class HierarchicalTransport(C10dTransport):
         def job() -> None:
             stage, order = Staging(), list(itertools.chain(*self._hosts))
             whole = _widened(torch.cat([stage.read(inputs[x]).detach().reshape(-1) for x in order]))
-            shares = whole.split([sum(inputs[x].numel() for x in each) for each in self._hosts])
-            share, summing = shares[self._host_of[self.rank]], _without_average(op)
+            shards = whole.split([sum(inputs[x].numel() for x in each) for each in self._hosts])
+            shard, summing = shards[self._host_of[self.rank]], _without_average(op)
             self._inside.reduce(whole, 0, summing, True)
             if self._between:
-                self._between.reduce_scatter(share, shares, summing, True)
-            pieces = share.split([inputs[x].numel() for x in self._own])
+                self._between.reduce_scatter(shard, shards, summing, True)
+            pieces = shard.split([inputs[x].numel() for x in self._own])
             result = whole.new_empty(output.numel())
             self._inside.scatter(result, pieces if self._own[0] == self.rank else [], 0, True)
             stage.deliver(
@@ -149,8 +153,8 @@ class HierarchicalTransport(C10dTransport):
         own = [pieces[x] for x in self._own] if self._own[0] == self.rank else []
         self._inside.gather(own, stage.read(tensor).detach().reshape(-1), 0, True)
         if self._between:
-            shares = whole.split([sum(len(pieces[x]) for x in each) for each in self._hosts])
-            self._between.all_gather(shares, shares[self._between.rank], True)
+            shards = whole.split([sum(len(pieces[x]) for x in each) for each in self._hosts])
+            self._between.all_gather(shards, shards[self._between.rank], True)
         self._inside.broadcast(whole, 0, True)
         for position, output in enumerate(outputs):
             stage.deliver(pieces[position].view(output.shape), output)
@@ -185,7 +189,7 @@ class HierarchicalTransport(C10dTransport):
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    """So that half precision is rounded once."""
+    """Convert half precision to float32, so that a sum is rounded only once."""
     return tensor.float() if tensor.dtype in _HALVES else tensor
 
 

@@ -1,4 +1,4 @@
-"""Gloo and NCCL, brought to the same behaviour as `shm`.
+"""This transport makes Gloo and NCCL behave like `shm`.
 
 Neither takes every dtype, uneven sizes or strided tensors. So data travels as bytes, uneven pieces
 are padded or sent through all-to-all, and a reduction runs in a type that the backend has.
@@ -50,6 +50,8 @@ _OVER_ROWS: dict[ReduceOp, Callable[..., Tensor]] = {
 
 
 class _WorkTask(CommTask):
+    """This task wraps a c10d `Work`, and copies the results to the outputs when it is done."""
+
     def __init__(
         self,
         work: c10d.Work | None,
@@ -91,13 +93,13 @@ class _WorkTask(CommTask):
         if self._work is not None and not self._work.is_completed():
             return False
         try:
-            return self.wait()  # which copies the results home
+            return self.wait()  # this also copies the results to the outputs
         except RuntimeError:
             return True
 
 
 def _typed(error: RuntimeError, ranks: list[int]) -> RuntimeError:
-    """Gloo has one class of error for everything, so its words have to tell them apart."""
+    """Classify a Gloo error by its message, because Gloo has only one exception class."""
     group, words = f"the group of {name_ranks(ranks)}", str(error).lower()
     if "timed out" in words or "timeout" in words:
         return CollectiveTimeoutError(f"A call timed out in {group}: {error}")
@@ -147,6 +149,8 @@ def _overlap(first: Tensor, second: Tensor) -> bool:
 
 
 class C10dTransport(Transport):
+    """This transport runs collectives on a Gloo or NCCL process group."""
+
     overlaps = True
 
     def __init__(self, process_group: c10d.ProcessGroup) -> None:
@@ -154,7 +158,7 @@ class C10dTransport(Transport):
         self._group, self._is_aborted = process_group, False
         backends = c10d.get_backend_config(process_group)
         self._has_nccl = "nccl" in backends
-        if "cpu:" not in backends:  # an NCCL group that the script made itself
+        if "cpu:" not in backends:  # the script has made an NCCL group itself
             self.control_device = torch.device("cuda", torch.cuda.current_device())
         self._transfer_queues: defaultdict[object, WorkQueue] = defaultdict(WorkQueue)
 
@@ -170,7 +174,7 @@ class C10dTransport(Transport):
         return list(self._transfer_queues.values())
 
     def abort(self, error: OarlockError) -> None:
-        """Makes every call that is under way fail, on all members. Any thread may call it."""
+        """Make every call in flight fail, on all members. Any thread may call this."""
         self._is_aborted = True
         if self._has_nccl:
             self._group.abort()
@@ -255,13 +259,16 @@ class C10dTransport(Transport):
     def _reduce_rows(
         self, stage: Staging, output: Tensor, values: Tensor, length: int, op: ReduceOp, sync: bool
     ) -> CommTask:
-        """`values` has a row for each rank. This one's begins with `length` that count."""
+        """Reduce-scatter `values`, which has a padded row per rank.
+
+        `length` is this rank's size without padding.
+        """
         reduced = values.new_empty(len(values) // self.size)
         deliver = self._reduction_finisher(stage, reduced[:length], stage.write(output), op)
         if values.is_cuda:
             given = reduced, values, self._op(output, op)
             return self._start(sync, deliver, reduce_scatter_single, *given)
-        # Gloo's own is an all-reduce, which sends twice as much.
+        # Gloo's own reduce-scatter is an all-reduce, which sends twice as much.
         terms = torch.empty_like(values)
 
         def finish() -> None:
@@ -360,8 +367,8 @@ class C10dTransport(Transport):
         return DONE if sync and task.wait() else task
 
     def _wait_for_collective(self, work: c10d.Work) -> None:
-        """Gloo may never end a call whose connection has closed in the middle of a message."""
-        if self._has_nccl:  # its timeouts are fatal
+        """Wait in short steps, as Gloo may never end a call whose connection closed mid-message."""
+        if self._has_nccl:  # a timeout would be fatal to NCCL
             work.wait()
             return
         while True:
@@ -375,7 +382,7 @@ class C10dTransport(Transport):
             if was_aborted:
                 # Freeing the group would wait for that call too.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
-                raise RuntimeError("The call was broken off.")
+                raise RuntimeError("The call was aborted.")
 
     def uses_nccl(self, tensor: Tensor) -> bool:
         return self._has_nccl and tensor.is_cuda
@@ -385,7 +392,7 @@ class C10dTransport(Transport):
         return Staging(on_cpu=not self.uses_nccl(tensor))
 
     def _operand(self, staged: Tensor, op: ReduceOp) -> Tensor:
-        """The values of a staged tensor, flat, in a type that the backend reduces well."""
+        """Return a staged tensor's values, flattened, in a type that the backend reduces."""
         dtype, _ = REDUCTIONS[staged.dtype, op]
         widens = _NCCL_WIDENS if staged.is_cuda else _GLOO_WIDENS
         values = _flat(staged).view(dtype).to(widens.get(dtype, dtype))
@@ -398,7 +405,7 @@ class C10dTransport(Transport):
     def _reduction_finisher(
         self, stage: Staging, reduced: Tensor, target: Tensor, op: ReduceOp
     ) -> Callable[[], None]:
-        """Gets `reduced`, an operand's result, into the staged `target` and from there home."""
+        """Return a function that copies the result `reduced` to `target` and on to the output."""
         keys = reduced if _needs_sort_keys(target.dtype, op) else None
         if keys is not None:
             reduced = keys.view(torch.float64 if keys.dtype is torch.int64 else torch.float32)

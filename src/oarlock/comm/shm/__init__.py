@@ -1,1 +1,1 @@
-"""The shared-memory transport, for CPU ranks on one Linux host. The loops are in `_native`."""
+"""The shared-memory transport serves CPU ranks on one Linux host. Its loops are in `_native`."""

@@ -1,6 +1,7 @@
-"""`shm` as a backend of `torch.distributed`, for DDP, FSDP, DTensor and plain PyTorch scripts.
+"""`shm` is also a `torch.distributed` backend, for DDP, FSDP, DTensor and plain scripts.
 
-The overridden names are c10d's own and change between releases. Tried on 2.11, 2.13 and 2.14.
+The overridden method names are c10d's own, and change between releases. They are tested on PyTorch
+2.11, 2.13 and 2.14.
 """
 
 # Every override narrows or renames the arguments of an overloaded C++ method.
@@ -31,6 +32,8 @@ NAME = "shm"
 
 
 class _Work(c10d.Work):
+    """This class presents a `CommTask` as a c10d `Work`."""
+
     def __init__(self, task: CommTask, outputs: Sequence[Tensor]) -> None:
         super().__init__()
         self._task = task
@@ -70,7 +73,7 @@ def _blocks(options: Any) -> bool:
 
 
 def _op(options: Any, tensor: Tensor) -> Any:
-    """Callers of the C++ class may give options, a bare op, or nothing."""
+    """Read the reduce op. Callers of the C++ class may pass options, a bare op, or nothing."""
     op = "sum" if options is None else getattr(options, "reduceOp", options)
     return checked_op(op, tensor.dtype)
 
@@ -84,6 +87,8 @@ def _first(tensors: Tensor | Sequence[Tensor]) -> Tensor:
 
 
 class ShmProcessGroup(c10d.ProcessGroup):
+    """This process group forwards c10d's calls to a `ShmTransport`."""
+
     supports_coalescing = supports_splitting = supports_shrinking = supports_time_estimate = False
 
     def __init__(self, transport: "ShmTransport") -> None:
@@ -107,7 +112,7 @@ class ShmProcessGroup(c10d.ProcessGroup):
         self._description = description
 
     def _get_backend(self, device: torch.device) -> Any:
-        """The group is its own backend. PyTorch asks for that to learn what it supports."""
+        """Return the group itself. PyTorch asks for the backend to learn what it supports."""
         return self
 
     def shutdown(self) -> None:
@@ -127,7 +132,7 @@ class ShmProcessGroup(c10d.ProcessGroup):
                 all_reduce_sparse(self.transport, tensor, op)
             else:
                 task = self.transport.all_reduce(plain(tensor), op, _blocks(opts))
-        # Calls run in order, and a failure ends the group, so the last task speaks for all.
+        # Calls run in order and a failure ends the group, so the last task covers them all.
         return _Work(task, tensors)
 
     def reduce(self, tensors: list[Tensor], opts: Any) -> c10d.Work:
@@ -217,7 +222,7 @@ class ShmProcessGroup(c10d.ProcessGroup):
         return self.recv(tensors, None, tag)
 
     allreduce_coalesced = allreduce
-    # The names that 2.11 calls.
+    # PyTorch 2.11 calls the methods by these names.
     _allgather_base = all_gather_single
     _reduce_scatter_base = reduce_scatter_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced

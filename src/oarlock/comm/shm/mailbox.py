@@ -1,4 +1,4 @@
-"""Sends and receives over the rings.
+"""The mailbox sends and receives messages through the shared ring buffers.
 
 Nothing blocks inside: `_advance` moves what it can of every open transfer and returns. A thread
 that waits for one transfer advances them all, and a background thread does so while nobody waits.
@@ -31,7 +31,7 @@ from oarlock.comm.staging import Staging
 from oarlock.comm.task import DONE, CommTask, PendingTask
 from oarlock.comm.work_queue import BackgroundThread
 
-# Python runs a handler in the middle of a wait, so nothing else can get there.
+# Python runs signal handlers in the middle of a wait. Nothing else can re-enter a call.
 IN_SIGNAL_HANDLER = (
     "{} was called from a signal handler, in the middle of another call of the same group. "
     "Have the handler set a flag, and communicate from the main loop."
@@ -40,7 +40,7 @@ _ENVELOPE = struct.Struct("qQQ104s128s")
 
 
 class _Envelope(NamedTuple):
-    """Goes ahead of each message, so that the receiver can match it, check it and blame it."""
+    """An envelope precedes each message, so the receiver can match it, check it and report it."""
 
     tag: int
     nbytes: int
@@ -50,6 +50,8 @@ class _Envelope(NamedTuple):
 
 
 class _TensorKind(NamedTuple):
+    """This is a message's dtype and shape, as text and as a hash."""
+
     text: str
     signature: int
 
@@ -78,6 +80,8 @@ def _text(field: bytes) -> str:
 
 @dataclass(slots=True, eq=False)
 class _OpenTransfer:
+    """This tracks a send or a receive that has not finished."""
+
     sending: bool
     peer: int | None
     tag: int
@@ -86,10 +90,10 @@ class _OpenTransfer:
     stage: Staging
     address: int
     remaining: int
-    #: The part of a send's envelope that is still to go.
+    #: This is the part of a send's envelope that has yet to be written.
     envelope: bytes = b""
     done: bool = False
-    #: Resolves to the peer. A blocking call has none: making one costs microseconds.
+    #: The future resolves to the peer. A blocking call has none, as making one costs microseconds.
     future: Future[int | None] | None = None
 
     def count_written(self, nbytes: int) -> None:
@@ -101,7 +105,7 @@ class _OpenTransfer:
 
 @dataclass(slots=True, eq=False)
 class _UnexpectedMessage:
-    """A message that stood in the way of one with another tag, and was moved to private memory."""
+    """This message blocked one with another tag, so it was moved to private memory."""
 
     peer: int
     envelope: _Envelope
@@ -111,6 +115,8 @@ class _UnexpectedMessage:
 
 
 class Mailbox:
+    """A mailbox holds one rank's open sends and receives in one group."""
+
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
         self._peers = [peer for peer in range(len(membership.ranks)) if peer != membership.rank]
@@ -167,7 +173,10 @@ class Mailbox:
             self._work_until(partial(getattr, transfer, "done"), transfer)
 
     def never_received(self) -> UsageError | None:
-        """When the group ends. A small message's sender has long taken it for delivered."""
+        """Return the error for a message that is still unread when the group ends.
+
+        Its sender cannot know, because a small send completes at once.
+        """
         with self._lock:
             parked = [
                 each for each in self._incoming.values() if isinstance(each, _UnexpectedMessage)
@@ -266,7 +275,7 @@ class Mailbox:
 
     def _read_from(self, peer: int) -> None:
         channel = self._membership.channel
-        # What nobody has asked for stays in the ring, and holds its sender back.
+        # A message that nobody has asked for stays in the ring, and holds its sender back.
         while True:
             if (target := self._incoming.get(peer)) is None:
                 if (packed := channel.read_envelope(peer)) is None:
@@ -301,7 +310,7 @@ class Mailbox:
                 self._complete(receive)
 
     def _claim_receive(self, peer: int, envelope: _Envelope) -> _OpenTransfer | None:
-        """The oldest posted receive that this message answers, taken off the list."""
+        """Remove and return the oldest posted receive that matches this message."""
         for receive in self._posted:
             if receive.tag == envelope.tag and receive.peer in (peer, None):
                 if receive.contents.signature != envelope.signature:

@@ -1,4 +1,4 @@
-"""One rank's place in a shared-memory group: joining it, watching the others, and leaving it."""
+"""A membership joins a shared-memory group, watches the other ranks, and leaves the group."""
 
 import os
 import threading
@@ -30,16 +30,18 @@ _SECONDS_TO_EXPLAIN = 2.0
 
 
 class ExitCause(IntEnum):
+    """The cause says why a rank has left a group."""
+
     LEFT = 1
     FAILED = 2
-    #: In a collective that all ranks found mismatched; the text is this rank's call.
+    #: All ranks found a collective mismatched. The text is this rank's call.
     DISAGREED = 3
-    #: With a message that was not as expected; the text is the whole report.
+    #: A message was not as expected. The text is the whole report.
     REFUSED_MESSAGE = 4
 
 
 class ExitNotice(NamedTuple):
-    """What a rank leaves behind for the others when it stops taking part."""
+    """A rank posts this notice for the others when it stops taking part."""
 
     reason: ExitCause
     text: str
@@ -72,11 +74,11 @@ class Membership:
         self._memory = self._file.map()
         self._file.hold(rank)
         self.channel = shm.Channel(self._memory, rank, len(ranks), self.cores_per_rank >= 1)
-        # Only after this does a lock that nobody holds mean a rank that has died.
-        arrivals = rendezvous.JoinMonitor(
+        # Only after this barrier does a lock that nobody holds mean that a rank has died.
+        monitor = rendezvous.JoinMonitor(
             lambda: self._globally(self.late()), _is_gone_from_job, timeout, ranks, ranks[rank]
         )
-        self.channel.barrier(lambda _: arrivals.check(), 0, 0)
+        self.channel.barrier(lambda _: monitor.check(), 0, 0)
         _memberships.append(self)
 
     def _find_segment(self, store: c10d.Store, timeout: timedelta) -> SharedFile:
@@ -100,18 +102,18 @@ class Membership:
         return created or SharedFile.open(addresses[0])
 
     def late(self) -> list[int]:
-        """The members that the current round of a collective is waiting for."""
+        """Return the members that the current round of a collective is waiting for."""
         return [member for member in range(len(self.ranks)) if self.channel.is_late(member)]
 
     def has_posted_exit(self, member: int) -> bool:
         return bool(self._memory[self._notices_at + member * _NOTICE_BYTES])
 
     def has_ended(self, member: int) -> bool:
-        """Whether a peer has destroyed the group, exited or died."""
+        """Return whether a peer has destroyed the group, exited or died."""
         return not self._file.is_held(member)
 
     def is_gone(self, member: int) -> bool:
-        """Whether a peer has ended, or has given up on the group."""
+        """Return whether a peer has ended, or has given up on the group."""
         return self.has_posted_exit(member) or self.has_ended(member)
 
     def check_usable(self) -> None:
@@ -125,9 +127,9 @@ class Membership:
             )
 
     def check_awaited(self, awaited: Callable[[], Sequence[int]], call: str, waited: float) -> None:
-        """Raises if the members that `call` is waiting for are gone, or have taken too long."""
+        """Raise if the members that `call` is waiting for are gone, or have taken too long."""
         self.check_usable()
-        # A member may do its part and then leave between the two looks, hence the second.
+        # A member may do its part and then leave after the first check, so check again.
         if gone := set(filter(self.is_gone, awaited())).intersection(awaited()):
             raise self.lost(sorted(gone), call)
         if waited > self._timeout and (late := awaited()):
@@ -138,25 +140,27 @@ class Membership:
             )
 
     def lost(self, gone: Sequence[int], call: str) -> OarlockError:
-        fates: dict[str, list[int]] = {}
+        outcomes: dict[str, list[int]] = {}
         for member in gone:
             notice = self._exit_notice_of(member)
             if notice is None:
-                fate = "died"
+                outcome = "died"
             elif notice.reason == ExitCause.REFUSED_MESSAGE:
                 return CollectiveMismatchError(notice.text)
             elif notice.reason == ExitCause.LEFT:
-                fate = f"{notice.text}. {RAN_OUT}"
+                outcome = f"{notice.text}. {RAN_OUT}"
             else:
-                fate = notice.text if notice.reason != ExitCause.DISAGREED else "gave up"
-            fates.setdefault(fate, []).append(self.ranks[member])
-        story = "\n".join(f"  {name_ranks(ranks)} {fate}" for fate, ranks in fates.items())
+                outcome = notice.text if notice.reason != ExitCause.DISAGREED else "gave up"
+            outcomes.setdefault(outcome, []).append(self.ranks[member])
+        details = "\n".join(
+            f"  {name_ranks(ranks)} {outcome}" for outcome, ranks in outcomes.items()
+        )
         return RankLostError(
-            f"Rank {self.ranks[self.rank]} cannot finish {call}, in {self._name}:\n{story}"
+            f"Rank {self.ranks[self.rank]} cannot finish {call}, in {self._name}:\n{details}"
         )
 
     def disagreement(self, number: int, call: str, site: str) -> CollectiveMismatchError:
-        """Trades accounts with the other members, all of whom are here too, and fails the group."""
+        """Exchange calls with the other members, which all saw the mismatch, and describe it."""
         self._post_exit(ExitNotice(ExitCause.DISAGREED, f"{site}\n{call}"))
         others = [member for member in range(len(self.ranks)) if member != self.rank]
         deadline = time.monotonic() + _SECONDS_TO_EXPLAIN
@@ -172,7 +176,7 @@ class Membership:
         return CollectiveMismatchError(disagreement(f"collective {number}", self._name, accounts))
 
     def fail(self, error: BaseException, notice: ExitNotice | None = None) -> None:
-        """Ends the group for this rank, unless something else already has."""
+        """End the group for this rank, unless an earlier failure already has."""
         with self._failing:
             if self.failure is None:
                 self.failure = error
@@ -184,7 +188,7 @@ class Membership:
         self.fail(UsageError(f"This rank has left {self._name}."), ExitNotice(ExitCause.LEFT, how))
 
     def release(self) -> None:
-        """Lets go of the memory, after `leave`. A thread inside the C core keeps it mapped."""
+        """Release the memory, after `leave`. A thread inside the C core keeps it mapped."""
         if self in _memberships:
             _memberships.remove(self)
         self._file.close()
@@ -195,7 +199,7 @@ class Membership:
             return
         offset = self._notices_at + self.rank * _NOTICE_BYTES
         self._file.write(offset + 1, notice.text.encode(errors="replace")[: _NOTICE_BYTES - 1])
-        self._file.write(offset, bytes([notice.reason]))  # last, as it announces the text
+        self._file.write(offset, bytes([notice.reason]))  # this goes last, as it publishes the text
 
     def _exit_notice_of(self, member: int) -> ExitNotice | None:
         if not self.has_posted_exit(member):
@@ -215,7 +219,7 @@ _memberships: list[Membership] = []
 
 
 def _is_gone_from_job(global_rank: int) -> bool:
-    """Whether a rank that a new group is waiting for has ended, or has left the default group."""
+    """Return whether a rank that a new group awaits has ended, or has left the default group."""
     if rendezvous.has_exited(global_rank):
         return True
     world = next((each for each in _memberships if each.is_default), None)

@@ -1,4 +1,4 @@
-"""Memory that the ranks of one host share.
+"""The ranks of one host share memory through an anonymous file.
 
 It is a memfd, not a file in /dev/shm. So it has no name for another user to open, the size of
 /dev/shm does not limit it, and the kernel frees it when its last holder ends, however that happens.
@@ -16,6 +16,8 @@ _FLOCK = struct.Struct("hhqqi4x")
 
 
 class SharedFile:
+    """This class wraps a memfd that other processes can open, map and lock."""
+
     def __init__(self, descriptor: int) -> None:
         self._file = os.fdopen(descriptor, "r+b", buffering=0)
 
@@ -33,7 +35,7 @@ class SharedFile:
 
     @classmethod
     def open(cls, address: list[int]) -> Self:
-        """Opens another process's file, which that process must still hold."""
+        """Open another process's file, which that process must still hold."""
         pid, descriptor = address
         try:
             return cls(os.open(f"/proc/{pid}/fd/{descriptor}", os.O_RDWR))
@@ -51,7 +53,7 @@ class SharedFile:
         return mmap.mmap(self._file.fileno(), 0)
 
     def hold(self, place: int) -> None:
-        """Locks one byte until this process closes the file or ends.
+        """Lock one byte until this process closes the file or ends.
 
         A forked child, such as a data loader's worker, does not inherit the lock. That makes it a
         sign of life where an open pipe or socket is not.
@@ -59,7 +61,7 @@ class SharedFile:
         fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, place)
 
     def is_held(self, place: int) -> bool:
-        """Whether another process holds that byte."""
+        """Return whether another process has locked that byte."""
         question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, place, 1, 0)
         answer = _FLOCK.unpack(fcntl.fcntl(self._file, fcntl.F_GETLK, question))
         return bool(answer[0] != fcntl.F_UNLCK)

@@ -1,4 +1,4 @@
-"""Each collective, expressed as one of the C core's few."""
+"""This transport expresses each collective as one of the few that the C core implements."""
 
 import atexit
 import math
@@ -28,7 +28,7 @@ from oarlock.comm.work_queue import WorkQueue
 
 Span = tuple[int, int]
 
-# In the order of `element_type` in reduce.h.
+# The order is that of `element_type` in reduce.h.
 _ELEMENT_TYPES = (
     *(torch.float32, torch.float64, torch.float16, torch.bfloat16),
     *(torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64),
@@ -50,7 +50,7 @@ def _span(tensor: Tensor) -> Span:
 
 
 def _split_spans(tensor: Tensor, sizes: Iterable[int], unit: int) -> list[Span]:
-    """Consecutive spans of `tensor`, each of so many `unit`s of bytes."""
+    """Split `tensor` into consecutive spans, whose sizes are multiples of `unit` bytes."""
     address, spans = tensor.data_ptr(), []
     for size in sizes:
         spans.append((address, size * unit))
@@ -59,14 +59,14 @@ def _split_spans(tensor: Tensor, sizes: Iterable[int], unit: int) -> list[Span]:
 
 
 class ShmTransport(Transport):
-    """A GPU's tensors are accepted too, and pass through host memory."""
+    """This transport uses shared memory. GPU tensors are accepted, and pass through the host."""
 
     is_private = True
 
     def __init__(self, membership: Membership, is_listed: bool = True) -> None:
-        """One that is part of another transport is not listed among this process's groups."""
+        """A transport that is part of another is not listed among this process's groups."""
         super().__init__(membership.rank, membership.ranks)
-        # Copying takes a core, so it runs beside the computing only where one is idle.
+        # Copying takes a core, so it overlaps with computation only if a core is idle.
         self.overlaps = membership.cores_per_rank >= torch.get_num_threads() + 1
         self._membership = membership
         self._queue = WorkQueue(shm.mark_background_thread)
@@ -82,7 +82,7 @@ class ShmTransport(Transport):
             process.OPEN_TRANSPORTS.add(self)
 
     def close(self, how: str = "destroyed the group without making that call") -> None:
-        """Gives unfinished calls a few seconds, and then leaves the group."""
+        """Give unfinished calls a few seconds, and then leave the group."""
         if self.closed:
             return
         self.closed = True
@@ -96,7 +96,7 @@ class ShmTransport(Transport):
         self._group_log.close()
         self._membership.leave(how)
         for thread in threads:
-            thread.stop(SECONDS_TO_FINISH)  # one that was stuck notices the leaving, and ends
+            thread.stop(SECONDS_TO_FINISH)  # a stuck thread now notices, and ends
         self._membership.release()
         if failure:
             process.note_unobserved(failure)
@@ -129,7 +129,7 @@ class ShmTransport(Transport):
         self._has_raised = True
 
     def abort(self, error: BaseException) -> None:
-        """Ends the group, and the call that another thread may be waiting in."""
+        """End the group, and any call that another thread is waiting in."""
         if not self.closed:
             self._membership.fail(error)
 
@@ -267,7 +267,7 @@ class ShmTransport(Transport):
                 record.end = time.monotonic()
 
     def allocate_buckets(self, specs: Sequence[BucketSpec]) -> list[Bucket]:
-        """Buckets that all ranks have mapped, so that each reduces its share where it lies."""
+        """Allocate buckets that all ranks have mapped, so that each reduces its shard in place."""
         if not specs or any(spec.device.type != "cpu" for spec in specs):
             return super().allocate_buckets(specs)
         sizes = [spec.numel * spec.dtype.itemsize for spec in specs]
@@ -303,7 +303,7 @@ class ShmTransport(Transport):
         self, name: str, own: Tensor, copies: list[Span], op: ReduceOp, sync: bool
     ) -> CommTask:
         stage = Staging()
-        stage.read(own)  # keeps the mapping alive while the call runs
+        stage.read(own)  # this keeps the mapping alive while the call runs
         call = calls.uniform(name, own.dtype, (own.shape,), op)
         return self._issue(sync, stage, call, _all_reduce_mapped, *_KERNELS[own.dtype, op], copies)
 
@@ -353,7 +353,7 @@ class ShmTransport(Transport):
         self._current, signature, balance = call
         try:
             if not collective(membership.channel, self._on_stall, signature, balance, *args):
-                # A blocking call is still on the stack, so its site costs nothing until now.
+                # A blocking call is still on the stack, so its call site is looked up only now.
                 raise membership.disagreement(record.number, call.text, site or call_site())
         except BaseException as error:
             membership.fail(error)

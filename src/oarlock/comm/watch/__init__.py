@@ -1,1 +1,1 @@
-"""No silent hang: each rank keeps its calls and a heartbeat, and compares them with its peers."""
+"""To prevent silent hangs, each rank records its calls, and compares them with its peers' calls."""

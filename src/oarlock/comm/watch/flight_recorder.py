@@ -1,4 +1,4 @@
-"""The calls that this rank has made. Transports write here, and the watchdog's thread reads."""
+"""The flight recorder logs this rank's calls. Transports write to it, and the watchdog reads."""
 
 import collections
 import time
@@ -9,20 +9,22 @@ from oarlock.base.heartbeat import CallDigest, PendingCall
 from oarlock.base.words import name_ranks
 from oarlock.comm.calls import CallSpec
 
-#: A ledger that is compared must still have the call that a peer's last heartbeat has counted.
+#: A log that is compared must still hold the call that a peer's last heartbeat has counted.
 _KEPT_IF_COMPARED, _KEPT = 2**14, 16
 _MOST_CLOSED = 64
 MODULUS = 2**61 - 1
 
 
 class CallRecord:
+    """A record describes one call: its spec, its call site, and when it began and ended."""
+
     __slots__ = ("call", "end", "is_done", "number", "rolling_hash", "site", "start")
 
     def __init__(self, number: int, call: CallSpec, site: str | None) -> None:
         self.number, self.call, self.site, self.rolling_hash = number, call, site, 0
         self.start = time.monotonic()
         self.end: float | None = None
-        #: For a call whose end nobody may be there to note.
+        #: This polls an asynchronous call, whose end nobody else may notice.
         self.is_done: Callable[[], bool] | None = None
 
     def finish(self) -> None:
@@ -38,7 +40,7 @@ class CallRecord:
 
 
 class CallLog:
-    """The calls that all of `ranks` should make alike: a group's, or the messages of one route."""
+    """A log holds calls that `ranks` must make alike: collectives, or one route's messages."""
 
     def __init__(self, key: str, title: str, ranks: Sequence[int], group_log: "GroupLog") -> None:
         self.key, self.title, self.ranks, self.group_log = key, title, list(ranks), group_log
@@ -66,7 +68,7 @@ class CallLog:
         return self._digest if self.is_compared else CallDigest(self.calls, 0, 0)
 
     def digest_at(self, calls: int) -> CallDigest | None:
-        """After that many calls at most; None if that is too long ago."""
+        """Return the digest after at most `calls` calls, or None if those records are gone."""
         now = self._digest
         if calls >= now.calls:
             return now
@@ -77,7 +79,10 @@ class CallLog:
         return CallDigest(calls, since[0].rolling_hash, balance % MODULUS)
 
     def records(self, after: int = 0) -> list[CallRecord]:
-        """Those that it still has. Another thread may be appending, which only a copy survives."""
+        """Return the records that are still kept.
+
+        They are copied first, because another thread may be appending.
+        """
         kept = list(self._records.copy())
         return kept[max(after + 1 - kept[0].number, 0) :] if kept else []
 
@@ -85,7 +90,7 @@ class CallLog:
         return [self._records[-each] for each in range(min(count, len(self._records)), 0, -1)]
 
     def wait(self) -> PendingCall | None:
-        """For the oldest of the calls that are still under way."""
+        """Return the oldest call that is still in flight, if there is one."""
         if self.group_log.is_closed or self._finished == self.calls:
             return None
         for record in self.records(after=self._finished):
@@ -100,7 +105,7 @@ class CallLog:
 
 
 class GroupLog:
-    """A group's ledgers: one for its collectives, and one for each route of its messages."""
+    """A group has one log for its collectives, and one for each route of its messages."""
 
     def __init__(
         self,
@@ -108,7 +113,7 @@ class GroupLog:
         fail: Callable[[OarlockError], None] | None = None,
         is_listed: bool = True,
     ) -> None:
-        """Given `fail`, which ends the group from any thread, its calls are compared."""
+        """The calls are compared if `fail` is given. It must end the group from any thread."""
         self.fail, self.is_listed, self.is_closed, self._ranks = fail, is_listed, False, ranks
         number = RECORDER.number_for(ranks) if is_listed else 0
         title = f"the group of {name_ranks(ranks)}" + f" (number {number})" * (number > 1)
@@ -118,20 +123,20 @@ class GroupLog:
             RECORDER.add(self)
 
     def route(self, source: int | None, target: int, tag: int) -> CallLog:
-        """Between positions in the group. A `source` of None is anyone."""
+        """Return the log of the messages between two positions. A `source` of None means any."""
         if log := self.routes.get((source, target, tag)):
             return log
         ends = [self._ranks[each] for each in (source, target) if each is not None]
         title = "the messages" + f" from rank {ends[0]}" * (len(ends) > 1) + f" to rank {ends[-1]}"
         key = f"{self.collectives.key}.{source}.{target}.{tag}"
         log = self.routes[source, target, tag] = CallLog(key, title, ends, self)
-        if (None, target, tag) in self.routes:  # it no longer knows how many each has sent
+        if (None, target, tag) in self.routes:  # the count of each sender's messages is now unknown
             for route, each in self.routes.items():
                 each.is_compared &= route[1:] != (target, tag)
         return log
 
     def unfinished(self) -> UsageError | None:
-        """The error for leaving the group now, if a call is still under way."""
+        """Return the error for leaving the group now, if a call is still in flight."""
         logs = (self.collectives, *self.routes.copy().values())
         if (wait := next(filter(None, map(CallLog.wait, logs)), None)) is None:
             return None
@@ -142,16 +147,19 @@ class GroupLog:
 
 
 class FlightRecorder:
-    """This process's books."""
+    """The recorder holds the logs of all this process's groups."""
 
     def __init__(self) -> None:
-        #: The calls that have yet to go into the timeline, if there is one.
+        #: These calls have yet to be written to the timeline, if there is one.
         self.trace: collections.deque[tuple[CallLog, CallRecord]] | None = None
         self._group_logs: list[GroupLog] = []
         self._counts = collections.Counter[tuple[int, ...]]()
 
     def number_for(self, ranks: Sequence[int]) -> int:
-        """Which group of these ranks it is. Members make them in one order, and so count alike."""
+        """Number a new group among those with the same ranks.
+
+        Members create groups in the same order, so their numbers agree.
+        """
         self._counts[tuple(ranks)] += 1
         return self._counts[tuple(ranks)]
 
@@ -170,7 +178,7 @@ class FlightRecorder:
         ]
 
     def forget(self, everything: bool = False) -> None:
-        """The groups that are closed."""
+        """Drop the logs of closed groups, or of all groups."""
         self._group_logs = [each for each in self._group_logs if not (each.is_closed or everything)]
         if not self._group_logs:
             self._counts.clear()

@@ -1,4 +1,4 @@
-"""This rank's `Heartbeat`, as of now."""
+"""This module builds this rank's current `Heartbeat`."""
 
 import contextlib
 import os

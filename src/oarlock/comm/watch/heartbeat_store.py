@@ -1,4 +1,4 @@
-"""Where the ranks of a job leave their heartbeats and findings for each other."""
+"""The ranks of a job post their heartbeats and findings to a shared key-value store."""
 
 import contextlib
 import functools
@@ -20,10 +20,12 @@ _SECONDS_TO_ANSWER = 3.0
 
 
 class UnreachableError(Exception):
-    """The process that serves the store is gone, frozen or cut off."""
+    """The process that serves the store is gone, frozen or disconnected."""
 
 
 class HeartbeatStore(ABC):
+    """This is the key-value interface through which watchdogs communicate."""
+
     @abstractmethod
     def put(self, key: str, content: bytes) -> None: ...
 
@@ -32,10 +34,10 @@ class HeartbeatStore(ABC):
 
     @abstractmethod
     def claim(self, key: str) -> bool:
-        """True for the first rank to ask."""
+        """Return True for the first rank that claims this key, and False for all others."""
 
     def close(self) -> None:  # noqa: B027
-        """Nothing is asked of it afterwards."""
+        """Release the store, which must not be used afterwards."""
 
     def heartbeats(self, ranks: Iterable[int]) -> dict[int, Heartbeat]:
         found = {rank: self.get(f"heartbeat.{rank}") for rank in ranks}
@@ -43,7 +45,7 @@ class HeartbeatStore(ABC):
 
 
 class FileHeartbeatStore(HeartbeatStore):
-    """For a job on one host. Its store is a file that keeps all that was ever written to it."""
+    """A job on one host uses a folder, since its c10d `FileStore` would grow with every write."""
 
     def __init__(self, job: JobDir, name: str) -> None:
         self._job, self._folder = job, job.path / name
@@ -65,10 +67,10 @@ class FileHeartbeatStore(HeartbeatStore):
 
 
 class TcpHeartbeatStore(HeartbeatStore):
-    """A store's call blocks while its server is frozen, so a thread of its own makes it."""
+    """This store makes its calls in a separate thread, as they block while the server is frozen."""
 
     def __init__(self, store: c10d.Store, name: str) -> None:
-        # The main thread may hold the job's connection for minutes.
+        # This needs its own connection, because the main thread may hold the job's for minutes.
         self._store = functools.cache(lambda: c10d.PrefixStore(name, store.clone()))  # type: ignore[attr-defined]
         self._calls: SimpleQueue[tuple[Callable[[Any], Any], Future[Any]] | None] = SimpleQueue()
         self._overdue: Future[Any] | None = None

@@ -1,8 +1,8 @@
-"""Finds out, beside the calls and after the fact, that ranks have made different ones.
+"""Watchdogs find mismatched calls after the fact, without slowing the calls down.
 
-A heartbeat has a hash of each group's calls so far, which a peer checks against its own at that
-count. The first to see a difference posts its calls, and each other member says where its own part
-from those.
+A heartbeat has a hash of each group's calls so far, which a peer checks against its own hash at
+that count. The first rank to see a difference posts its calls, and each other member then posts
+where its own calls diverge from those.
 """
 
 import json
@@ -16,7 +16,7 @@ from oarlock.comm.rendezvous import has_exited
 from oarlock.comm.watch.flight_recorder import MODULUS, CallLog
 from oarlock.comm.watch.heartbeat_store import HeartbeatStore
 
-#: Around a ring, some two neighbours differ if any two do. Sizes add up only over all members.
+#: Larger groups compare around a ring, where some two neighbors differ if any two ranks do.
 _MOST_PEERS = 8
 _SECONDS_TO_ANSWER, _PAUSE = 2.0, 0.02
 
@@ -28,7 +28,7 @@ def peers_in(log: CallLog, rank: int) -> list[int]:
 
 
 def agrees(log: CallLog, rank: int, heartbeats: Mapping[int, Heartbeat]) -> bool | None:
-    """True once all its calls are known to be right, False once one is not, and None until then."""
+    """Return True if all calls are known to match, False if one does not, and otherwise None."""
     own, peers = log.digest, peers_in(log, rank)
     digests = (heartbeats[each].digests.get(log.key) for each in peers if each in heartbeats)
     theirs = [each for each in digests if each and each.rolling_hash]
@@ -43,23 +43,26 @@ def agrees(log: CallLog, rank: int, heartbeats: Mapping[int, Heartbeat]) -> bool
 
 
 def publish_mismatch(store: HeartbeatStore, log: CallLog, rank: int) -> None:
-    if store.claim(f"dispute.{log.key}"):
+    if store.claim(f"mismatch.{log.key}"):
         records = log.records()
         calls = {each.number: (each.rolling_hash, str(each)) for each in records}
-        store.put(f"dispute.{log.key}", json.dumps({"rank": rank, "calls": calls}).encode())
-        store.put("disputed", log.key.encode())
+        store.put(f"mismatch.{log.key}", json.dumps({"rank": rank, "calls": calls}).encode())
+        store.put("has_mismatch", log.key.encode())
 
 
 def agree_on_report(store: HeartbeatStore, log: CallLog, rank: int) -> str | None:
-    """Every member calls it, and gets the same report; None if there is no dispute."""
-    if (text := store.get(f"dispute.{log.key}")) is None:
+    """Return the report of a published mismatch, or None if there is none.
+
+    Every member calls this, and gets the same report.
+    """
+    if (text := store.get(f"mismatch.{log.key}")) is None:
         return None
     claim = json.loads(text)
     calls = {int(number): each for number, each in claim["calls"].items()}
     store.put(f"account.{log.key}.{rank}", json.dumps(_account(log, calls)).encode())
     accounts: dict[int, Any] = {}
     deadline = time.monotonic() + _SECONDS_TO_ANSWER
-    while (report := store.get(f"verdict.{log.key}")) is None:
+    while (report := store.get(f"report.{log.key}")) is None:
         silent = [each for each in log.ranks if each not in accounts and each != rank]
         gone = {
             x
@@ -71,14 +74,14 @@ def agree_on_report(store: HeartbeatStore, log: CallLog, rank: int) -> str | Non
         found = {each: store.get(f"account.{log.key}.{each}") for each in silent}
         accounts |= {each: json.loads(text) for each, text in found.items() if text}
         if is_last_look or len(accounts) == len(log.ranks):
-            store.put(f"verdict.{log.key}", _report(log, calls, accounts, store).encode())
+            store.put(f"report.{log.key}", _report(log, calls, accounts, store).encode())
         else:
             time.sleep(_PAUSE)
     return report.decode()
 
 
 def _account(log: CallLog, calls: Mapping[int, Any]) -> dict[str, Any]:
-    """The first of its calls that differs from these, if any does; and its latest."""
+    """Describe this rank's first call that differs from `calls`, or else its latest call."""
     records = log.records()
     differing = (x for x in records if x.number in calls and calls[x.number][0] != x.rolling_hash)
     first = next(differing, None)
@@ -106,7 +109,7 @@ def _report(
 
 
 def _from_heartbeat(heartbeat: Heartbeat, key: str, number: int) -> str:
-    """For a rank that can no longer answer."""
+    """Describe the call of a rank that can no longer answer, from its last heartbeat."""
     if heartbeat.calls_in(key) < number:
         return "(has not got there)"
     is_latest = heartbeat.calls_in(key) == number and len(heartbeat.digests) == 1

@@ -1,4 +1,4 @@
-"""This process's one watchdog, which lives as long as its default group."""
+"""Each process has one watchdog, which lives as long as the default group."""
 
 import atexit
 import functools
@@ -24,20 +24,20 @@ from oarlock.comm.watch.watchdog import Watchdog, end_with
 
 _watchdog: Watchdog | None = None
 _starts = itertools.count()
-#: A mismatch that may have spoilt results. Only a new default group makes up for it.
+#: This mismatch may have corrupted results. Only a new default group clears it.
 _fatal_mismatch: OarlockError | None = None
-#: A failure that no call has raised. The script cannot have made up for that.
+#: No call has raised this failure, so the script cannot have handled it.
 _unobserved: OarlockError | None = None
-#: What `stop` has returned, for its caller to raise.
+#: `stop` has returned this mismatch, for its caller to raise.
 _found_last: CollectiveMismatchError | None = None
-#: Closing one brings its last calls' failures to light.
+#: These are closed at exit, which reveals the failures of their last calls.
 OPEN_TRANSPORTS = weakref.WeakSet[Transport]()
-#: The errors of remote calls in the background, by future, until something waits for that.
+#: This holds the error of each asynchronous remote call, until its future is waited for.
 UNAWAITED_ERRORS: dict[object, BaseException] = {}
 
 
 def start(store: c10d.Store, rank: int, size: int) -> None:
-    """Every rank calls it, once for each default group."""
+    """Start the watchdog. Every rank calls this once for each default group."""
     global _watchdog, _fatal_mismatch
     if multiprocessing.parent_process():
         _finish_when_child_ends(os.getpid())
@@ -47,7 +47,7 @@ def start(store: c10d.Store, rank: int, size: int) -> None:
 
 
 def stop(exit_reason: str) -> CollectiveMismatchError | None:
-    """Returns a mismatch that has only now come to light."""
+    """Stop the watchdog, and return any mismatch that only its last comparison has found."""
     global _watchdog, _fatal_mismatch, _found_last
     watchdog, _watchdog = _watchdog, None
     if watchdog is None:
@@ -64,7 +64,7 @@ def watchdog() -> Watchdog | None:
 
 
 def raise_known_failure() -> None:
-    """If a call so far may have given a wrong result, or none without the script's knowing."""
+    """Raise if an earlier call may have given a wrong result, or has failed unnoticed."""
     failures = [each.unraised_failure() for each in OPEN_TRANSPORTS if not each.closed]
     if failure := next(filter(None, [_watchdog and _watchdog.mismatch, *failures]), None):
         raise failure
@@ -75,7 +75,7 @@ def explain(wait: PendingCall, error: OarlockError) -> OarlockError:
 
 
 def note_unobserved(failure: BaseException) -> None:
-    """The process goes on, but will not exit with 0."""
+    """Warn of a failure that nothing waited for. The process goes on, but will not exit with 0."""
     global _unobserved
     if failure is _found_last:
         return
@@ -86,7 +86,7 @@ def note_unobserved(failure: BaseException) -> None:
 
 
 def finish_process() -> None:
-    """Stops the watchdog. It raises if the job must not count as a success."""
+    """Stop the watchdog and close all transports. Raise if the job must not count as a success."""
     error = getattr(sys, "last_value", None)
     stop(f"failed with {type(error).__name__}" if error else "exited")
     for transport in list(OPEN_TRANSPORTS):
@@ -102,7 +102,7 @@ def _finish_at_exit() -> None:
     try:
         finish_process()
     except OarlockError as error:
-        if not hasattr(sys, "last_value"):  # or it fails anyway
+        if not hasattr(sys, "last_value"):  # otherwise the process fails anyway
             end_with(error)
 
 
@@ -112,7 +112,7 @@ def _finish_when_child_ends(_pid: int) -> None:
 
     def finish() -> None:
         if isinstance(error := sys.exception(), Exception | KeyboardInterrupt):
-            sys.last_value = error  # as the interpreter does for a script
+            sys.last_value = error  # the interpreter does this for a script
         _finish_at_exit()
 
     # The priority puts it after any checkpoint that is still being saved.

@@ -1,4 +1,4 @@
-"""The words of a stall's report: who waits in which call, and what has become of the others."""
+"""A stall report says which ranks wait in which call, and what has become of the others."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
@@ -24,7 +24,7 @@ def report(
     ended: Collection[int],
     seconds: float,
 ) -> str:
-    """Of the calls that have waited that long. `earlier` are the beats of a few seconds ago."""
+    """Report the calls that have waited for `seconds`. `earlier` has slightly older heartbeats."""
     waiters: dict[tuple[str, int], dict[int, PendingCall]] = defaultdict(dict)
     for rank, heartbeat in sorted(heartbeats.items()):
         for wait in (
@@ -52,15 +52,15 @@ def report(
             if rank in heartbeats and not heartbeats[rank].exit_reason
             else ()
         )
-        alike[_fate(rank, heartbeats, earlier, ended), stack].append(rank)
-    for number, ((fate, stack), ranks) in enumerate(alike.items()):
-        lines.append(f"{name_ranks(ranks).capitalize()}{_hosts_of(ranks, heartbeats)}: {fate}")
+        alike[_state_of(rank, heartbeats, earlier, ended), stack].append(rank)
+    for number, ((outcome, stack), ranks) in enumerate(alike.items()):
+        lines.append(f"{name_ranks(ranks).capitalize()}{_hosts_of(ranks, heartbeats)}: {outcome}")
         lines += [f"  {frame}" for frame in stack if number < _MOST_STACKS]
     return "\n".join(lines)
 
 
 def departure(heartbeat: Heartbeat | None, key: str) -> str:
-    """What to say of a rank that is gone."""
+    """Describe how a rank has left."""
     if heartbeat is None or heartbeat.exit_reason is None:
         return "died"
     made = counted(heartbeat.calls_in(key), "call")
@@ -81,7 +81,7 @@ def _has_moved(
     )
 
 
-def _fate(
+def _state_of(
     rank: int,
     heartbeats: Mapping[int, Heartbeat],
     earlier: Mapping[int, Heartbeat],

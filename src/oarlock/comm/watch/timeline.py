@@ -1,4 +1,4 @@
-"""All ranks' calls in one file of Chrome's trace format, which Perfetto opens."""
+"""The timeline has all ranks' calls in one file of Chrome's trace format, which Perfetto opens."""
 
 import collections
 import fcntl
@@ -16,7 +16,7 @@ _END = b"\n]\n"
 
 
 class Timeline:
-    """The file is whole JSON after every write, so that of a job that hangs opens too."""
+    """The file is valid JSON after every write, so the timeline of a hung job opens too."""
 
     def __init__(self, path: str, rank: int) -> None:
         self.pending = collections.deque[tuple[CallLog, CallRecord]]()

@@ -1,4 +1,4 @@
-"""A thread that beats, compares this rank's calls with its peers', and reports what stalls."""
+"""The watchdog thread sends heartbeats, compares calls with peers, and reports stalls."""
 
 import contextlib
 import itertools
@@ -30,24 +30,26 @@ from oarlock.comm.watch.heartbeat_store import HeartbeatStore, TcpHeartbeatStore
 from oarlock.comm.watch.timeline import Timeline
 
 HEARTBEAT_SECONDS = 0.5
-#: A rank that has not beaten in this long is frozen.
+#: A rank that has sent no heartbeat for this long counts as frozen.
 _SECONDS_TO_TELL = 3 * HEARTBEAT_SECONDS
 _SECONDS_FOR_EXIT_REASON, _PAUSE = 0.25, 0.02
 
 
 class Watchdog:
+    """A watchdog monitors all the groups of one rank."""
+
     def __init__(self, store: HeartbeatStore, rank: int, size: int, serves_store: bool) -> None:
         self._is_terminating = False
         self._store, self._rank, self._size, self._serves_store = store, rank, size, serves_store
         self._job = JobDir.current()
-        #: The first that this rank has found, or has been told of.
+        #: This is the first mismatch that this rank has found, or has been told of.
         self.mismatch: CollectiveMismatchError | None = None
         self._mismatches: dict[str, CollectiveMismatchError] = {}
-        #: For each ledger, how many of its calls are known to agree.
+        #: This counts, for each log, the calls that are known to match.
         self._agreed: dict[str, int] = {}
-        #: The stalls' reports so far, and the calls that they were about.
+        #: These are the number of stall reports so far, and the calls that they covered.
         self._reports, self._reported = 0, set[tuple[str, int]]()
-        #: The audits that it has seen.
+        #: This counts the audit requests that have been read.
         self._audits = 0
         self._stall_snapshot: tuple[float, dict[int, Heartbeat]] | None = None
         self._timeline: Timeline | None = None
@@ -62,7 +64,10 @@ class Watchdog:
         self._thread.start()
 
     def stop(self, exit_reason: str) -> None:
-        """Of any two ranks, the later to stop compares their last calls. So nobody has to wait."""
+        """Post a last heartbeat and stop.
+
+        Of any two ranks, the later to stop compares their last calls, so neither has to wait.
+        """
         self._stopping.set()
         self._thread.join()
         self._undo()
@@ -82,12 +87,12 @@ class Watchdog:
         self._store.close()
 
     def disown(self) -> None:
-        """In a forked child, which has none of the threads."""
+        """Undo the watchdog's hooks in a forked child, which has none of its threads."""
         self._undo()
         RECORDER.trace = None
 
     def explain(self, wait: PendingCall, error: OarlockError) -> OarlockError:
-        """Gloo tells only that a connection has closed, or that time is up."""
+        """Find the cause of a Gloo error, which only tells of a closed connection or a timeout."""
         with self._using_store():
             self._send_heartbeat()
             deadline = time.monotonic() + _SECONDS_FOR_EXIT_REASON
@@ -103,11 +108,14 @@ class Watchdog:
         return self.mismatch or error
 
     def has_cleared(self, log: CallLog) -> bool:
-        """Whether the heartbeats of all its other members have matched all its calls."""
+        """Return whether the heartbeats of all other members have matched all calls in `log`."""
         return self._sees_everyone(log) and self._agreed.get(log.key) == log.digest.calls
 
     def ask(self, ranks: Collection[int], counts: audit.Counts) -> dict[int, audit.Digests]:
-        """The tallies of ranks that take no part in the audit. Their watchdogs answer for them."""
+        """Get the digests of ranks that take no part in an audit.
+
+        Their watchdogs answer for them.
+        """
         deadline = time.monotonic() + environment.group_timeout().total_seconds()
         answers: dict[int, audit.Digests] = {}
         try:
@@ -127,18 +135,21 @@ class Watchdog:
         return answers
 
     def mismatch_in(self, log: CallLog) -> CollectiveMismatchError | None:
-        """For a ledger that an audit has found to differ. As any mismatch, it ends the group."""
+        """Report a log that an audit has found to differ.
+
+        Like any mismatch, this ends the group.
+        """
         with self._using_store():
             mismatches.publish_mismatch(self._store, log, self._rank)
             deadline = time.monotonic() + _SECONDS_TO_TELL
             while not self.mismatch and time.monotonic() < deadline:
-                time.sleep(_PAUSE)  # another member may be opening it
+                time.sleep(_PAUSE)  # another member may be publishing it
                 self._compare()
         return self.mismatch
 
     @contextlib.contextmanager
     def _using_store(self) -> Iterator[None]:
-        """The job's folder may go before the rank does, and its store too."""
+        """Take the lock and ignore store errors, since the store may end before the rank does."""
         with self._lock, contextlib.suppress(UnreachableError, OSError):
             yield
 
@@ -180,13 +191,14 @@ class Watchdog:
                 mismatches.publish_mismatch(self._store, log, self._rank)
             elif agrees:
                 self._agreed[log.key] = calls
-        for log in logs if logs and self._store.get("disputed") else ():
+        for log in logs if logs and self._store.get("has_mismatch") else ():
             if report := mismatches.agree_on_report(self._store, log, self._rank):
                 self._mismatches[log.key] = mismatch = CollectiveMismatchError(report)
                 self.mismatch = self.mismatch or mismatch
                 if self._store.claim(f"announced.{log.key}"):
                     announce(report)
-                if log.group_log.fail and not self._is_terminating:  # Gloo then holds its locks
+                # Gloo holds its locks while it terminates.
+                if log.group_log.fail and not self._is_terminating:
                     log.group_log.fail(mismatch)
 
     def _compare_sizes_if_last(self) -> None:
@@ -219,7 +231,7 @@ class Watchdog:
             ):
                 fail(loss)
         patience = flag("FLAGS_stall_seconds")
-        # Telling frozen from busy takes two looks, so the first is taken ahead of time.
+        # Telling frozen from busy takes two snapshots, so the first is taken ahead of time.
         overdue = self._unreported(pending, patience - _SECONDS_TO_TELL)
         if self._stall_snapshot is None:
             if overdue and self._store.claim(f"stall.{self._reports}"):
@@ -238,7 +250,7 @@ class Watchdog:
     def _report(
         self, overdue: list[PendingCall], earlier: dict[int, Heartbeat], patience: float
     ) -> None:
-        """It speaks for all ranks: one that is missing may itself be waiting for another."""
+        """Report a stall for all ranks, since a missing rank may itself be waiting for another."""
         heartbeats = self._store.heartbeats(range(self._size)) if overdue else {}
         pending = (wait for heartbeat in heartbeats.values() for wait in heartbeat.pending)
         covered = json.dumps([*{(each.key, each.number) for each in pending}])
@@ -258,18 +270,21 @@ class Watchdog:
                 )
 
     def _loss(self, wait: PendingCall, peers: list[int]) -> RankLostError | None:
-        """If a rank that has not made that call never will."""
-        exited = set(filter(has_exited, peers))  # before their beats, which are then their last
-        heartbeats, fates = self._store.heartbeats(peers), dict[str, list[int]]()
+        """Return an error if a rank that has not made this call never will."""
+        # Check this first, so that their heartbeats are final.
+        exited = set(filter(has_exited, peers))
+        heartbeats, outcomes = self._store.heartbeats(peers), dict[str, list[int]]()
         for rank in peers:
             heartbeat = heartbeats.get(rank)
             has_left = (
                 heartbeat and heartbeat.exit_reason and heartbeat.calls_in(wait.key) < wait.number
             )
             if has_left or (rank in exited and not (heartbeat and heartbeat.exit_reason)):
-                fates.setdefault(stalls.departure(heartbeat, wait.key), []).append(rank)
-        story = "\n".join(f"  {name_ranks(ranks)} {fate}" for fate, ranks in fates.items())
-        return RankLostError(f"{self._stuck_in(wait)}:\n{story}") if fates else None
+                outcomes.setdefault(stalls.departure(heartbeat, wait.key), []).append(rank)
+        details = "\n".join(
+            f"  {name_ranks(ranks)} {outcome}" for outcome, ranks in outcomes.items()
+        )
+        return RankLostError(f"{self._stuck_in(wait)}:\n{details}") if outcomes else None
 
     def _stuck_in(self, wait: PendingCall) -> str:
         call = wait.call.partition("   ")[0]
@@ -290,7 +305,8 @@ class Watchdog:
             self._audits += 1
 
     def _answers(self, number: int, ranks: list[int]) -> dict[int, audit.Digests]:
-        exited = set(filter(has_exited, ranks))  # before their beats, which are then their last
+        # Check this first, so that their heartbeats are final.
+        exited = set(filter(has_exited, ranks))
         answers = {
             x: heartbeat.digests
             for x, heartbeat in self._store.heartbeats(ranks).items()
@@ -311,7 +327,10 @@ class Watchdog:
             self._job.status_request.unlink(missing_ok=True)
 
     def _on_terminate(self) -> None:
-        """If a mismatch is why the process ends, that is said, and the peers hear of it."""
+        """Report the mismatch, here and to the peers, if that is why C++ is ending the process.
+
+        Gloo's thread does so when a message is longer than expected.
+        """
         deadline, self._is_terminating = time.monotonic() + _SECONDS_TO_TELL, True
         while any(x.is_compared and x.wait() for x in RECORDER.logs()) and not self.mismatch:
             with self._using_store():
@@ -324,12 +343,12 @@ class Watchdog:
             end_with(self.mismatch)
 
 
-def _unconfirmed(ranks: Collection[int], fate: str) -> str:
-    return f"{name_ranks(ranks).capitalize()} {fate}, so the last calls may not have matched."
+def _unconfirmed(ranks: Collection[int], outcome: str) -> str:
+    return f"{name_ranks(ranks).capitalize()} {outcome}, so the last calls may not have matched."
 
 
 def end_with(error: BaseException) -> NoReturn:
-    """From where nothing can be raised."""
+    """Print an error and exit with 1, from a place where nothing can be raised."""
     sys.stdout.flush()
     print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
     os._exit(1)

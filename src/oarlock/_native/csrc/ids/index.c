@@ -16,7 +16,8 @@ enum {
 };
 static const uint64_t POSITION_MASK = ((uint64_t)1 << POSITION_BITS) - 1;
 
-/* MurmurHash3's finaliser. Servers share ids out by another hash, or each would get a cluster. */
+/* This is MurmurHash3's finaliser. Servers shard ids by another hash, or each server's ids would
+ * cluster in its table. */
 static inline uint64_t hash_of(uint64_t id) {
     id = (id ^ id >> 33) * 0xff51afd7ed558ccdULL;
     id = (id ^ id >> 33) * 0xc4ceb9fe1a85ec53ULL;
@@ -38,14 +39,14 @@ static inline size_t after(const id_index *index, size_t at) {
     return at + 1 == index->capacity ? 0 : at + 1;
 }
 
-/* The first slot from `at` on that is empty or has this hash's bits. It looks at no id. */
+/* Return the first slot from `at` on that is empty or has this hash's bits. No id is read. */
 static inline size_t candidate(const id_index *index, size_t at, uint64_t hash) {
     while (index->slots[at] && (index->slots[at] ^ hash << POSITION_BITS) > POSITION_MASK)
         at = after(index, at);
     return at;
 }
 
-/* The id's slot, or the empty one where it belongs. */
+/* Return the id's slot, or the empty slot where it belongs. */
 static inline uint64_t *probe(const id_index *index, uint64_t id, uint64_t hash) {
     for (size_t at = home_of(index, hash);; at = after(index, at)) {
         uint64_t *slot = &index->slots[at = candidate(index, at, hash)];
@@ -57,7 +58,7 @@ static inline uint64_t *first_slot(const id_index *index, uint64_t id) {
     return &index->slots[home_of(index, hash_of(id))];
 }
 
-/* Where `probe` will look first, if at any. */
+/* Return the stored id that `probe` will read first, if there is one. */
 static inline uint64_t *likely_id(const id_index *index, uint64_t id) {
     uint64_t hash = hash_of(id), slot = index->slots[candidate(index, home_of(index, hash), hash)];
     return &index->ids[slot ? position_in(slot) : 0];

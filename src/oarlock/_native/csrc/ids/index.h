@@ -1,7 +1,7 @@
-/* Numbers 64-bit ids 0, 1, 2... in the order in which they are added.
+/* The index numbers 64-bit ids 0, 1, 2... in the order in which they are added.
  *
- * Open addressing with linear probing. A slot holds a position and 24 bits of its id's hash, so a
- * probe seldom has to look at an id that is not the one sought. An id takes 18 to 23 bytes. */
+ * It uses open addressing with linear probing. A slot holds a position and 24 bits of its id's
+ * hash, so a probe seldom reads an id that is not the one sought. An id takes 18 to 23 bytes. */
 #pragma once
 
 #include <stdbool.h>
@@ -15,11 +15,11 @@ typedef struct {
     size_t count;
 } id_index;
 
-/* Makes room for so many more ids. Out of memory, it changes nothing and returns false. */
+/* Reserve room for this many more ids. If memory runs out, change nothing and return false. */
 bool index_reserve(id_index *index, size_t more);
 
-/* Writes each id's position. One that is absent gets -1, or with `adds` the next position, for
- * which there must be room. */
+/* Write each id's position. An absent id gets -1, or with `adds` the next position, for which there
+ * must be room. */
 void index_find(id_index *index, const uint64_t *ids, size_t count, int64_t *positions, bool adds);
 
 void index_free(id_index *index);

@@ -1,4 +1,5 @@
-/* The Python face of the index and the rows; ids.pyi documents it. Batches run without the GIL. */
+/* This is the Python binding of the index and the rows; ids.pyi documents it. Batches run without
+ * the GIL. */
 #include <Python.h>
 
 #include <string.h>
@@ -72,7 +73,7 @@ static PyType_Spec index_spec = {
     },
 };
 
-/* An "O&" converter. It is called again, without an object, if a later argument is refused. */
+/* This "O&" converter is called again, without an object, if a later argument is refused. */
 static int as_floats(PyObject *given, Py_buffer *view) {
     if (given && PyObject_GetBuffer(given, view, PyBUF_RECORDS)) return 0;
     if (given && view->ndim == 2 && !strcmp(view->format, "f") &&

@@ -8,7 +8,7 @@ static inline float *row_of(rows matrix, int64_t position) {
     return (float *)(matrix.first + position * matrix.stride);
 }
 
-/* The row at positions[i], having asked for both ends of a later one. */
+/* Return the row at positions[i], and prefetch both ends of a later row. */
 static inline float *walk(rows matrix, const int64_t *positions, size_t i, size_t count) {
     if (i + ROWS_AHEAD < count && matrix.width) {
         float *later = row_of(matrix, positions[i + ROWS_AHEAD]);

@@ -1,5 +1,5 @@
-/* Passes over scattered rows of floats. In a large table each row misses the cache and the TLB, so
- * a pass does all that it can while it is there. */
+/* These functions pass over scattered rows of floats. In a large table each row misses the cache
+ * and the TLB, so one pass does all the work on a row. */
 #pragma once
 
 #include <stdbool.h>
@@ -17,8 +17,8 @@ typedef struct {
 
 /* Each returns false, having changed nothing, if a shape or a position does not fit. */
 
-/* target[positions[i]] += scale * source[i] */
+/* Compute target[positions[i]] += scale * source[i]. */
 bool rows_add(rows target, const int64_t *positions, size_t count, rows source, float scale);
 
-/* Copies those rows' values out, adds `seen` to their shows and clicks, and zeroes their ages. */
+/* Copy the rows' values out, add `seen` to their shows and clicks, and reset their ages. */
 bool rows_visit(rows table, const int64_t *positions, size_t count, rows seen, rows values);

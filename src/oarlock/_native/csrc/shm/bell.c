@@ -51,7 +51,7 @@ static bool yield(const bell *b, uint32_t seen) {
 }
 
 void bell_ring(bell *b) {
-    /* Sequentially consistent, as in bell_await: either the ringer sees the sleeper, or the
+    /* This is sequentially consistent, as in bell_await: either the ringer sees the sleeper, or the
      * sleeper's futex call sees the new count. */
     atomic_fetch_add(&b->rings, 1);
     if (atomic_load(&b->sleepers)) syscall(SYS_futex, &b->rings, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);

@@ -1,4 +1,4 @@
-/* A counter in shared memory that other processes can wait on. */
+/* A bell (doorbell) is a counter in shared memory that other processes can wait on with a futex. */
 #ifndef OARLOCK_BELL_H
 #define OARLOCK_BELL_H
 
@@ -13,7 +13,7 @@ typedef struct {
     _Atomic uint32_t sleepers;
 } bell;
 
-/* What a waiter does before it sleeps. Waking from sleep costs ten times a small collective. */
+/* This says what a waiter does before it sleeps. Waking costs ten times a small collective. */
 typedef enum {
     WAIT_SLEEP, /* a background thread: the core is wanted for computing */
     WAIT_YIELD, /* ranks outnumber cores: the awaited rank may need this core */
@@ -24,11 +24,12 @@ static inline uint32_t bell_rings(const bell *b) {
     return atomic_load_explicit(&b->rings, memory_order_acquire);
 }
 
-/* Whoever sees this ring also sees all that the caller wrote before it. */
+/* Increment the counter. A process that sees the new count also sees the caller's earlier
+ * writes. */
 void bell_ring(bell *b);
 
-/* Waits until the count differs from `seen`. Gives up, returning false, after about 50 ms or on a
- * signal, so that the caller can look for dead peers and Ctrl-C. */
+/* Wait until the count differs from `seen`. Return false after about 50 ms or on a signal, so that
+ * the caller can check for dead peers and Ctrl-C. */
 bool bell_await(bell *b, uint32_t seen, wait_style style);
 
 #endif

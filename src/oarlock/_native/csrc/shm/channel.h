@@ -1,4 +1,4 @@
-/* One rank's view of the memory that a group shares. All zeros is its initial state.
+/* A channel is one rank's view of the memory that a group shares, which starts as all zeros.
  *
  * The segment holds a `station` for each rank, then a `ring` for each ordered pair of ranks. */
 #ifndef OARLOCK_CHANNEL_H
@@ -14,7 +14,7 @@ enum {
     PAGE_BYTES = 4096,
 };
 
-/* What a rank says it is doing. A collective goes ahead only if the signatures are equal and the
+/* A claim describes a rank's call. A collective goes ahead only if the signatures are equal and the
  * balances sum to zero; see comm/calls.py. */
 typedef struct {
     uint64_t signature;
@@ -23,10 +23,10 @@ typedef struct {
 } claim;
 
 typedef struct {
-    /* Rung once a round. The claims share its cache line, so checking them costs no extra miss. */
+    /* This rings once a round. The claims share its cache line, so checking them costs no miss. */
     _Alignas(PAGE_BYTES) bell rounds;
     claim claims[2];
-    /* Rung by a peer that has sent this rank something, or has made room in a ring that was full. */
+    /* A peer rings this when it has sent this rank something, or has made room in a full ring. */
     _Alignas(2 * CACHE_LINE) bell mail;
     _Alignas(PAGE_BYTES) char slots[2][SLOT_BYTES];
 } station;

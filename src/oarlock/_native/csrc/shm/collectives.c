@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Up to here, one round in which everyone reduces everything beats two in which each does a share. */
+/* Up to this size, a one-shot all-reduce is faster than a reduce-scatter and an all-gather. */
 enum { ONE_ROUND_BYTES = 16 * 1024 };
 
 #define TRY(step)                                                                                  \
@@ -21,26 +21,26 @@ enum { ONE_ROUND_BYTES = 16 * 1024 };
 #define EACH_PEER(peer, ch)                                                                        \
     for (int peer = ((ch)->rank + 1) % (ch)->size; peer != (ch)->rank; peer = (peer + 1) % (ch)->size)
 
-/* The slot that this rank fills for the coming round. */
+/* Return the slot that this rank fills for the coming round. */
 static char *next_slot(const channel *ch) {
     return ch->stations[ch->rank].slots[(ch->round + 1) % 2];
 }
 
-/* What `rank` published in the round just met. */
+/* Return what `rank` published in the round that has just ended. */
 static char *slot_of(const channel *ch, int rank) { return ch->stations[rank].slots[ch->round % 2]; }
 
-/* A slot that holds something different for each rank is cut into pieces of this size. */
+/* A slot that holds different data for each rank is split into pieces of this size. */
 static size_t piece_bytes(const channel *ch) {
     return SLOT_BYTES / (size_t)ch->size / CACHE_LINE * CACHE_LINE;
 }
 
-/* Up to `limit` bytes of `whole`, from `offset` on. */
+/* Return up to `limit` bytes of `whole`, from `offset` on. */
 static span part(span whole, size_t offset, size_t limit) {
     if (offset >= whole.bytes) return (span){whole.start, 0};
     return (span){whole.start + offset, min_size(whole.bytes - offset, limit)};
 }
 
-/* Rank `owner`'s part when `whole` is divided among the ranks. */
+/* Return the shard of rank `owner` when `whole` is divided among the ranks. */
 static span share(const channel *ch, span whole, int owner) {
     size_t lines = (whole.bytes + CACHE_LINE - 1) / CACHE_LINE, size = (size_t)ch->size;
     size_t each = (lines + size - 1) / size * CACHE_LINE;
@@ -61,7 +61,7 @@ static size_t longest(const span *spans, int count) {
     return bytes;
 }
 
-/* Ends a round. The first of a call also compares the ranks' claims, and agrees on `longest`. */
+/* End a round. A call's first round also compares the ranks' claims, and agrees on `longest`. */
 static outcome meet(call *c, bool first) {
     channel *ch = c->channel;
     uint32_t before = ch->round++;
@@ -131,7 +131,7 @@ outcome all_gather(call *c, span mine, span *theirs) {
     return DONE;
 }
 
-/* Where the piece from `sender` to `receiver` lies in `round`, which is the call's `nth`.
+/* Locate the piece from `sender` to `receiver` in `round`, which is the call's `nth`.
  *
  * The two swap places each time a slot comes round again, so that a rank writes to the cache lines
  * that it last read, and need not fetch them back from the other core. */
@@ -147,7 +147,7 @@ static void publish_pieces(const channel *ch, const span *sends, size_t nth) {
         copy_out(piece_at(ch, ch->round + 1, nth, ch->rank, peer), part(sends[peer], nth * piece, piece));
 }
 
-/* What `peer` published for this rank in the round just met. */
+/* Return what `peer` published for this rank in the round that has just ended. */
 static char *piece_from(const channel *ch, int peer, size_t nth) {
     return piece_at(ch, ch->round, nth, peer, ch->rank);
 }

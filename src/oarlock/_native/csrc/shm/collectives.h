@@ -1,5 +1,5 @@
-/* Collectives over a channel. Each blocks until this rank's outputs are complete. Arrays of spans
- * have one entry for each rank. */
+/* These collectives run over a channel. Each blocks until this rank's outputs are complete. Arrays
+ * of spans have one entry for each rank. */
 #ifndef OARLOCK_COLLECTIVES_H
 #define OARLOCK_COLLECTIVES_H
 
@@ -17,7 +17,7 @@ typedef struct call {
     channel *channel;
     claim claim;
     wait_style style;
-    /* Asked about every 50 ms while a peer is late; `naps` counts from 0 in each wait. */
+    /* This is called about every 50 ms while a peer is late. `naps` counts from 0 in each wait. */
     bool (*keep_waiting)(struct call *self, int naps);
 } call;
 
@@ -34,7 +34,7 @@ outcome reduce_scatter(call *c, reduction how, span *inputs, span output);
 
 outcome all_reduce(call *c, reduction how, span data);
 
-/* The same for data that every rank has mapped: no copy passes through the slots. */
+/* This is all_reduce for data that every rank has mapped, so no copy passes through the slots. */
 outcome all_reduce_mapped(call *c, reduction how, const span *copies);
 
 #endif

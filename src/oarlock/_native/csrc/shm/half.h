@@ -1,5 +1,5 @@
-/* Conversions between float32 and the two 16-bit formats, rounding to nearest even. They are
- * written without branches so that loops over them vectorise. */
+/* These functions convert between float32 and the two 16-bit formats, rounding to nearest even.
+ * They have no branches, so that loops over them vectorise. */
 #ifndef OARLOCK_HALF_H
 #define OARLOCK_HALF_H
 

@@ -1,5 +1,5 @@
-/* The Python face of the shared-memory core; shm.pyi documents it. It takes raw addresses and
- * trusts them, which is why it needs no libtorch. Every wait and long copy releases the GIL. */
+/* This is the Python binding of the shared-memory core; shm.pyi documents it. It takes raw
+ * addresses and trusts them, so it needs no libtorch. Every wait and long copy releases the GIL. */
 #include <Python.h>
 
 #include "collectives.h"
@@ -20,7 +20,7 @@ static wait_style style_for_thread(const Channel *self) {
     return in_background ? WAIT_SLEEP : self->style;
 }
 
-/* Arguments. A reader that fails sets an exception and returns false. */
+/* These functions read arguments. One that fails sets an exception and returns false. */
 
 static bool expect_count(Py_ssize_t given, Py_ssize_t wanted) {
     if (given != wanted) PyErr_Format(PyExc_TypeError, "takes %zd arguments, not %zd", wanted, given);
@@ -68,7 +68,7 @@ static bool read_spans(const Channel *self, PyObject *list, span *out) {
     return true;
 }
 
-/* Collectives. Each takes (on_stall, signature, balance) and then its own arguments. */
+/* Each collective takes (on_stall, signature, balance) and then its own arguments. */
 
 typedef struct {
     call call;
@@ -164,7 +164,7 @@ METHOD(is_late) {
     return PyBool_FromLong(bell_rings(&ch->stations[rank].rounds) == ch->round - 1);
 }
 
-/* Point to point. */
+/* These methods send and receive messages. */
 
 METHOD(write) {
     int peer;
@@ -224,7 +224,7 @@ static PyObject *Channel_await_mail(Channel *self, PyObject *count) {
     return PyBool_FromLong(rang);
 }
 
-/* The type and the module. */
+/* The rest defines the type and the module. */
 
 static PyObject *Channel_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
     Channel *self = (Channel *)PyType_GenericAlloc(type, 0);

@@ -13,8 +13,9 @@
 /* Work goes block by block through an accumulator. A small one keeps all the buffers streaming. */
 enum { BLOCK_BYTES = 256, BLOCK_HALVES = BLOCK_BYTES / sizeof(uint16_t) };
 
-/* out = a op b, where `out` may be `a`. Integers are added and multiplied as `Wrapping`, an
- * unsigned type, because signed overflow is undefined. MAX and MIN pass a NaN on, as torch's do. */
+/* This computes out = a op b, where `out` may be `a`. Integers are added and multiplied as
+ * `Wrapping`, an unsigned type, because signed overflow is undefined. MAX and MIN propagate a NaN,
+ * as torch's do. */
 #define EACH _Pragma("GCC ivdep") for (size_t i = 0; i < count; i++)
 #define DEFINE_KERNELS(name, T, Wrapping)                                                          \
     KERNEL combine_##name(reduce_op op, T *out, const T *a, const T *b, size_t count) {            \

@@ -1,4 +1,4 @@
-/* Elementwise reductions over several buffers, always in the order given. */
+/* These kernels reduce several buffers elementwise, always in the order given. */
 #ifndef OARLOCK_REDUCE_H
 #define OARLOCK_REDUCE_H
 
@@ -18,13 +18,13 @@ typedef struct {
     reduce_op op;
 } reduction;
 
-/* Reduces `bytes` of each source and stores the result in every target. A target may be one of the
+/* Reduce `bytes` of each source and store the result in every target. A target may be one of the
  * sources. Half-precision values are combined as float32 and rounded once. */
 void reduce(reduction how, char *const *sources, int source_count, char *const *targets,
             int target_count, size_t bytes);
 
-/* Chooses the kernels: the widest that this CPU runs, or the portable ones. Both give the same
- * bits. Returns their name. */
+/* Select the widest kernels that this CPU runs, or the portable ones, and return their name. Both
+ * give the same bits. */
 const char *reduce_select_kernels(bool portable);
 
 #endif

@@ -11,14 +11,14 @@ static void announce(ring *r, uint64_t written, station *receiver) {
     bell_ring(&receiver->mail);
 }
 
-/* Sequentially consistent, as in ring_read: either the second look finds room, or the receiver
- * finds the flag. */
+/* This is sequentially consistent, as in ring_read: either the second check finds room, or the
+ * receiver finds the flag. */
 static size_t room(ring *r, size_t capacity, uint64_t written) {
     if (written - atomic_load(&r->read) == capacity) atomic_store(&r->was_full, true);
     return capacity - (written - atomic_load(&r->read));
 }
 
-/* How much can be copied in one go at `position`, a ring's capacity being a power of two. */
+/* Return how much can be copied contiguously at `position`. The capacity is a power of two. */
 static size_t next_stride(uint64_t position, size_t capacity, size_t available, size_t wanted) {
     size_t before_wrap = capacity - (position & (capacity - 1));
     return min_size(min_size(available, wanted), min_size(before_wrap, STRIDE_BYTES));

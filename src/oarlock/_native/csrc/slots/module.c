@@ -1,4 +1,5 @@
-/* The Python face of the MultiSlot parser; slots.pyi documents it. It parses without the GIL. */
+/* This is the Python binding of the MultiSlot parser; slots.pyi documents it. It releases the
+ * GIL. */
 #include <Python.h>
 
 #include <stdlib.h>

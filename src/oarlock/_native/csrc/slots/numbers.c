@@ -8,7 +8,7 @@
 #include <xlocale.h>
 #endif
 
-/* Enough for the largest double, as "%f" prints it. */
+/* This is enough for the largest double, as "%f" prints it. */
 enum { LONGEST_FLOAT = 400 };
 
 const char *read_float_slowly(const char *at, const char *end, float *number) {

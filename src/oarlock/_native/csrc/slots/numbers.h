@@ -1,4 +1,4 @@
-/* Decimal numbers, read several times faster than by the C library, and in any locale.
+/* These functions read decimal numbers several times faster than the C library, in any locale.
  *
  * Each reader takes the number at `at`, looks no further than `end`, and returns where the number
  * stops: NULL if there is none, or if its type cannot hold it. */
@@ -11,7 +11,7 @@
 
 enum { SAFE_DIGITS = 19, EXACT_POWERS = 22 };
 
-/* For the floats that `read_float` cannot be sure of. */
+/* This slower reader handles the floats that `read_float` cannot round with certainty. */
 const char *read_float_slowly(const char *at, const char *end, float *number);
 
 static inline bool is_digit(char c) { return c >= '0' && c <= '9'; }
@@ -27,14 +27,14 @@ static inline uint64_t eight_characters(const char *at) {
     return __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? word : __builtin_bswap64(word);
 }
 
-/* Joins neighbours into pairs, those into fours, and those into one. */
+/* Combine neighbouring digits into pairs, those into fours, and those into one number. */
 static inline uint64_t value_of_eight(uint64_t digits) {
     digits = (digits * 10 + (digits >> 8)) & 0x00ff00ff00ff00ff;
     digits = (digits * 100 + (digits >> 16)) & 0x0000ffff0000ffff;
     return (digits * 10000 + (digits >> 32)) & 0xffffffff;
 }
 
-/* Appends digits to `number`, modulo 2^64. Taking eight at once spares a branch on each, which
+/* Append digits to `number`, modulo 2^64. Taking eight at once spares a branch on each, which
  * numbers of mixed lengths would mispredict. */
 static inline const char *append_digits(const char *at, const char *end, uint64_t *number) {
     static const uint32_t SCALES[] = {1, 10, 100, 1000, 10000, 100000, 1000000, 10000000};
@@ -61,7 +61,7 @@ static inline const char *read_unsigned(const char *at, const char *end, uint64_
     return fits ? stop : NULL;
 }
 
-/* From -2^63 to 2^64 - 1, as its 64 bits. */
+/* Read an integer from -2^63 to 2^64 - 1, as its 64 bits. */
 static inline const char *read_id(const char *at, const char *end, uint64_t *id) {
     const char *stop = read_unsigned(after_sign(at, end), end, id);
     if (!stop || *at != '-') return stop;
@@ -69,7 +69,7 @@ static inline const char *read_id(const char *at, const char *end, uint64_t *id)
     return (int64_t)*id <= 0 ? stop : NULL;
 }
 
-/* Whether a double that is a few units off might round to the wrong float. */
+/* Return whether a double that is a few units off might round to the wrong float. */
 static inline bool is_near_a_tie(double number) {
     enum { DROPPED_BITS = DBL_MANT_DIG - FLT_MANT_DIG, MARGIN = 4 };
     uint64_t bits;
@@ -78,7 +78,7 @@ static inline bool is_near_a_tie(double number) {
     return dropped >= tie - MARGIN && dropped <= tie + MARGIN;
 }
 
-/* The nearest float, as `strtof` gives. */
+/* Read the nearest float, as `strtof` would. */
 static inline const char *read_float(const char *at, const char *end, float *number) {
     static const double POWERS[EXACT_POWERS + 1] = {
         1e0,  1e1,  1e2,  1e3,  1e4,  1e5,  1e6,  1e7,  1e8,  1e9,  1e10, 1e11,

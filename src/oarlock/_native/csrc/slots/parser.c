@@ -21,7 +21,7 @@ const char *word_end(const parser *parser) {
     return at;
 }
 
-/* Goes on to the next word, if a number has been read that fills this one. */
+/* Advance to the next word, if the number that was read fills the current one. */
 static inline bool advance(parser *parser, const char *stop) {
     if (!stop || (stop < parser->line_end && !is_blank(*stop++))) return false;
     parser->at = after_blanks(stop, parser->line_end);

@@ -1,4 +1,5 @@
-/* Reads MultiSlot text into columns. A line has, for each column, a count and that many values. */
+/* The parser reads MultiSlot text into columns. For each column, a line has a count and that many
+ * values. */
 #pragma once
 
 #include <stdbool.h>
@@ -34,15 +35,15 @@ typedef struct {
     column *columns;
     size_t column_count;
     bool drops_zeros;
-    /* How far it has got: the lines that it has finished, and its place in the next. */
+    /* These give the progress: the finished lines, and the position in the next line. */
     size_t lines, column;
     const char *at, *line_end;
 } parser;
 
-/* Appends the text's examples to the columns. It stops at the first word that is at fault. */
+/* Append the text's examples to the columns. Parsing stops at the first invalid word. */
 outcome parse(parser *parser, const char *text, size_t size);
 
-/* Where the word ends that the parser is at. */
+/* Return the end of the parser's current word. */
 const char *word_end(const parser *parser);
 
 void parser_free(parser *parser);
