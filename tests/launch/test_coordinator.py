@@ -130,7 +130,7 @@ def test_the_last_failure_ends_the_job_with_its_exit_code():
 
 
 @pytest.mark.parametrize(("cause", "exit_code"), [(HostFault("Cause.", 7), 7), (None, 1)])
-def test_q20_a_victim_on_another_host_is_blamed_only_if_no_cause_shows(cause, exit_code):
+def test_a_victim_on_another_host_is_blamed_only_if_no_cause_shows(cause, exit_code):
     job = running(2)
     job.say(0, fault=HostFault("Victim.", 1, "secondary"), is_running=False)
     assert job.directive(after=1).action == "run"

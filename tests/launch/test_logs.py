@@ -24,7 +24,7 @@ def test_a_disk_that_fills_gets_one_line_and_the_job_goes_on(shell, exit_code):
     assert exit_code or done.stdout == "ran\n"
 
 
-def test_names_and_last_words_reach_the_terminal_escaped(shell):
+def test_names_and_error_output_reach_the_terminal_escaped(shell):
     script = shell.write("print('\\x1b]0;title\\x07'); exit(3)")
     done = shell.job(1, "--log_dir", "a\x1b[2J\nb", script)
     assert "\x1b" not in done.stderr + shell.read("a\x1b[2J\nb/default.log")

@@ -30,7 +30,7 @@ FAIL_TWICE = """
         ("", 7, "Rank 1 exited with code 7"),
     ],
 )
-def test_q21_restarts_need_no_etcd(shell, flags, exit_code, words):
+def test_restarts_need_no_etcd(shell, flags, exit_code, words):
     done = shell.job(2, *flags.split(), shell.write(FAIL_TWICE))
     assert (done.returncode, words in done.stderr) == (exit_code, True), done.stderr
     assert done.stdout == "done\n" * (not exit_code)

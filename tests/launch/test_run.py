@@ -95,7 +95,7 @@ def test_bad_usage_exits_with_2(shell, arguments, words):
     assert (done.returncode, words in done.stderr) == (2, True), done.stderr
 
 
-def test_q19_secrets_stay_out_of_the_logs(shell):
+def test_secrets_stay_out_of_the_logs(shell):
     done = shell.job(2, shell.write("raise SystemExit(1)"), API_TOKEN="hunter2")
     logs = "".join(path.read_text() for path in (shell.folder / "log").iterdir())
     assert "PADDLE_TRAINER_ID=1" in logs
@@ -112,7 +112,7 @@ def test_q19_secrets_stay_out_of_the_logs(shell):
         ("os.kill(os.getpid(), 11)", 139, "Rank 1 was killed by SIGSEGV"),
     ],
 )
-def test_q20_the_failed_rank_gives_the_exit_code(shell, ending, exit_code, words):
+def test_the_failed_rank_gives_the_exit_code(shell, ending, exit_code, words):
     script = f"import os, time\nif os.environ['RANK'] == '1':\n    {ending}\ntime.sleep(600)"
     done = shell.job(3, shell.write(script))
     assert (done.returncode, words in done.stderr) == (exit_code, True), done.stderr

@@ -18,7 +18,7 @@ def spawning(function, main):
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork"])
-def test_q16_large_results_come_back_and_no_rank_is_stale(shell, method):
+def test_large_results_come_back_and_no_rank_is_stale(shell, method):
     script = f"""
         import torch, oarlock.distributed as dist
 

@@ -45,7 +45,7 @@ def test_hosts_of_different_sizes_say_what_they_wait_for_and_then_run(shell, hos
     assert places == [[rank, 5, local, 3, port] for rank, local in enumerate([0, 1, 0, 0, 1])]
 
 
-def test_q20_a_failure_stops_every_host_with_its_traceback_and_exit_code(shell, host):
+def test_a_failure_stops_every_host_with_its_traceback_and_exit_code(shell, host):
     script = (
         "import os, time\nif os.environ['RANK'] == '1': print('boom'); exit(7)\ntime.sleep(100)"
     )

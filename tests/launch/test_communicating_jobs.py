@@ -23,7 +23,7 @@ def test_plain_python_is_a_job_of_one_rank_without_sockets(shell):
     assert (done.stdout, done.stderr) == ("SHM 1 []\n", "")
 
 
-def test_q19_jobs_side_by_side_listen_on_loopback_or_not_at_all(shell):
+def test_jobs_side_by_side_listen_on_loopback_or_not_at_all(shell):
     script = shell.write(SUM_AND_LIST_SOCKETS)
     paddles_spelling = ("-m", "oarlock.distributed.launch", "--nproc_per_node=2", script)
     jobs = [
@@ -61,7 +61,7 @@ def test_a_plain_pytorch_script_gets_shm(shell, launcher, free_port):
     assert done.returncode == 0, done.stderr
 
 
-def test_q20_the_cause_is_reported_although_its_victim_exits_first(shell, backend):
+def test_the_cause_is_reported_although_its_victim_exits_first(shell, backend):
     script = """
         import os, time, oarlock.distributed as dist
 
