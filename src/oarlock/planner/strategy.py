@@ -154,7 +154,7 @@ def _bytes(size: Any) -> int | None:
 
 
 class Strategy(_Settings):
-    """How `to_static` shards and runs a step. docs/to-static.md lists the settings.
+    """How `to_static` shards and runs a step. docs/strategy.md lists the settings.
 
     >>> strategy = Strategy({"auto_mode": "full", "memory_limit": "4GiB", "recompute": True})
     >>> strategy.amp.enable = True
