@@ -137,7 +137,7 @@ class PlannedUpdate(Update[_Where]):
 
     def _gather(self, bucket: list[StandIn[_Where]], axis: int) -> None:
         collectives.all_gather(
-            line=self._lines[axis],
+            group=self._lines[axis],
             tensors=[each.value for each in bucket],
             splits=[each.where.rows[1] for each in bucket if each.where.rows],
             into=[local_of(each.parameter) for each in bucket],
