@@ -120,7 +120,8 @@ def to_function(
         else:
             positional, named = split_arguments(node.target, node.kwargs)
             positional = positional or list(node.args)
-            function = (instead or {}).get(node.target) or _fastest(node.target, positional)
+            function = (instead or {}).get(node.target) or meta_of(node).kernel
+            function = function or _fastest(node.target, positional)
             listed = [*map(text, positional), *(f"{name}={text(x)}" for name, x in named.items())]
             listed += ["batch=batch", f"key={node.name!r}"] * (node.target in pipeline_ops.STATEFUL)
             expression = f"{text(function)}({', '.join(listed)})"

@@ -7,7 +7,7 @@ it with `update_meta`.
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple, TypeAlias
 
@@ -159,6 +159,8 @@ class NodeMeta(NamedTuple):
     keeps_alive: Sequence[fx.Node] = ()
     #: The input is only memory to write into, which the runner keeps from step to step.
     is_kept_buffer: bool = False
+    #: The generated code calls this function, which computes what the target does, but faster.
+    kernel: Callable[..., Any] | None = None
     #: The call runs several operators that Inductor has compiled together.
     is_fused: bool = False
     #: It is set once the ranks of the mesh are known.
@@ -199,6 +201,12 @@ class Outputs(NamedTuple):
     #: These are the new values of the inputs that the step changes, such as running statistics.
     updates: dict[str, Any]
 
+    def mapped(self, function: Callable[[Any], Any]) -> "Outputs":
+        tables = (
+            {key: function(x) for key, x in each.items()} for each in (self.gradients, self.updates)
+        )
+        return Outputs([*map(function, self.results)], *tables)
+
 
 class Program:
     """A program is a step as a list of operators. Print it to read it."""
@@ -225,6 +233,11 @@ class Program:
         node = self.graph.create_node("call_function", target, (), arguments, name)
         set_meta(node, NodeMeta._make((type, *meta[1:])))
         return node
+
+    def add_zeros(self, type: TensorType, device: torch.device, meta: NodeMeta) -> fx.Node:
+        """Append a call that makes a tensor of zeros."""
+        arguments = {"size": [*type.shape], "fill_value": 0, "dtype": type.dtype, "device": device}
+        return self.add(torch.ops.aten.full.default, arguments, type, meta)
 
     def item(self, node: fx.Node, index: int) -> fx.Node:
         """Append a node that picks one of the results of a call that has several."""
@@ -265,9 +278,7 @@ class Program:
         copy, nodes = Program(), dict[fx.Node, fx.Node]()
         copy.graph.graph_copy(self.graph, nodes)
         copy.inputs = {key: nodes[node] for key, node in self.inputs.items()}
-        results, *tables = self.outputs
-        copied = ({key: nodes[node] for key, node in table.items()} for table in tables)
-        copy.finish(Outputs([nodes[node] for node in results], *copied))
+        copy.finish(self.outputs.mapped(nodes.__getitem__))
         copy.device_type = self.device_type
         return copy
 
@@ -347,6 +358,10 @@ def runs_on(node: fx.Node) -> RunsOn:
 def is_item(node: fx.Node) -> bool:
     """Tell whether a node only picks one of the results of another."""
     return node.target is operator.getitem
+
+
+def is_zeros(node: fx.Node) -> bool:
+    return node.target is torch.ops.aten.full.default and bool(node.kwargs["fill_value"] == 0)
 
 
 def is_random(node: fx.Node) -> bool:

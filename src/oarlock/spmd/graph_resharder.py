@@ -1,15 +1,19 @@
-"""Emits whatever brings values from the layouts that they have to the layouts that are needed."""
+"""The graph resharder adds the nodes that bring a value from one placement to another.
+
+This is where ZeRO 3 becomes collectives. `fetch` all-gathers a weight that is stored sharded, and
+`begin_pass` forgets the gathered copy, so that it is freed after forward and gathered again for
+backward.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
-from oarlock.graph.capture.builder import is_zeros
 from oarlock.graph.program import (
     InputRole,
     NodeMeta,
@@ -18,6 +22,7 @@ from oarlock.graph.program import (
     RunsOn,
     TensorType,
     Value,
+    is_zeros,
     meta_of,
     runs_on,
     type_of,
@@ -40,36 +45,44 @@ aten = torch.ops.aten
 
 
 def axis_group_key(axis: int) -> str:
+    """Return the key of the input that holds a rank's process group along that axis."""
     return f"axis {axis}"
 
 
 def is_weight(value: Value) -> bool:
-    """A parameter, or its working copy."""
+    """Tell whether a value is a parameter, or a parameter's working copy."""
     meta = meta_of(value[0])
     return meta.role is InputRole.PARAMETER or meta.is_working_copy
 
 
 class Need(NamedTuple):
+    """A need is a value of the unpartitioned program, in the placements that a reader wants."""
+
     value: Value
     placements: Placements
 
 
 @dataclass
 class _ReshardPath:
+    """A value is on its way: `node` holds it in `placements`, and `moves` remain to be made."""
+
     value: Value
     placements: Placements
     node: fx.Node
     moves: list[Move]
     is_gathered: bool
 
+    @property
+    def next_placements(self) -> Placements:
+        return replaced(self.placements, self.moves[0].axis, self.moves[0].target)
+
     def splits(self, coordinate: MeshCoordinate) -> dict[str, Split]:
-        return splits_for(
-            self.moves[0], coordinate, type_of_value(self.value).shape, self.placements
-        )
+        shape = type_of_value(self.value).shape
+        return splits_for(self.moves[0], coordinate, shape, self.placements)
 
 
 class GraphResharder:
-    """Every rank must group its collectives alike, so sizes are those of the first seat."""
+    """It knows in which placements a rank's program has each value, and adds the missing ones."""
 
     def __init__(
         self,
@@ -78,144 +91,108 @@ class GraphResharder:
         coordinate: MeshCoordinate,
         device: torch.device,
     ) -> None:
+        #: New nodes belong to the backward pass.
         self.backward = False
-        self._program = program
-        self._sharding = sharding
-        self._coordinate = coordinate
-        self._device = device
+        self._program, self._sharding = program, sharding
+        self._coordinate, self._device = coordinate, device
+        self._first = MeshCoordinate.first(coordinate.mesh)
         self._versions: dict[Value, dict[Placements, fx.Node]] = defaultdict(dict)
         self._gathered: set[Need] = set()
         self._groups = [
-            program.add_input(axis_group_key(a), InputRole.RUNTIME, None)
-            for a in range(len(coordinate.mesh))
+            program.add_input(axis_group_key(axis), InputRole.RUNTIME, None)
+            for axis in range(len(coordinate.mesh))
         ]
 
-    def has(self, value: Value, placements: Placements, node: fx.Node) -> None:
+    def record(self, value: Value, placements: Placements, node: fx.Node) -> None:
+        """Note that `node` holds the value in those placements."""
         self._versions[value][placements] = node
 
     def __contains__(self, need: Need) -> bool:
         return need.placements in self._versions[need.value]
 
     def nbytes(self, need: Need) -> int:
+        """Return the size of the first rank's share, by which all ranks fill buckets alike."""
         shape, dtype = type_of_value(need.value)
-        return (
-            math.prod(MeshCoordinate.first(self._coordinate.mesh).shape(shape, need.placements))
-            * dtype.itemsize
-        )
+        return math.prod(self._first.shape(shape, need.placements)) * dtype.itemsize
 
-    def forget_gathered(self) -> None:
-        """What is forgotten between two passes is freed after the one, and gathered again."""
-        sharding = self._sharding
+    def begin_pass(self, backward: bool) -> None:
+        """Forget the gathered values that are not to be kept, so that this pass gathers its own."""
+        self.backward, sharding = backward, self._sharding
         for need in list(self._gathered):
             if not sharding.keeps_weights if is_weight(need.value) else sharding.regather:
                 del self._versions[need.value][need.placements]
                 self._gathered.remove(need)
 
     def fetch(self, needs: Sequence[Need]) -> list[fx.Node]:
+        """Return a node for each need. Small values that take the same collective share one."""
         paths = [self._path_to(each) for each in dict.fromkeys(needs) if each not in self]
         while paths:
-            for batch in self._batches(paths):
-                for path, node in zip(batch, self._emit(batch), strict=True):
+            for bucket in self._buckets(paths):
+                for path, node in zip(bucket, self._emit(bucket), strict=True):
                     self._advance(path, node)
             paths = [each for each in paths if each.moves]
         return [self._versions[value][placements] for value, placements in needs]
 
     def _path_to(self, need: Need) -> _ReshardPath:
+        """Start from the version of the value that is the fewest collectives away."""
         versions = self._versions[need.value]
-        routes = {placements: moves_between(placements, need.placements) for placements in versions}
-        start = min(routes, key=lambda each: sum(bool(move.collective) for move in routes[each]))
-        return _ReshardPath(
-            need.value,
-            start,
-            versions[start],
-            routes[start],
-            Need(need.value, start) in self._gathered,
-        )
+        moves = {placements: moves_between(placements, need.placements) for placements in versions}
+        start = min(moves, key=lambda each: sum(bool(move.collective) for move in moves[each]))
+        is_gathered = Need(need.value, start) in self._gathered
+        return _ReshardPath(need.value, start, versions[start], moves[start], is_gathered)
 
     def _advance(self, path: _ReshardPath, node: fx.Node) -> None:
-        move = path.moves.pop(0)
-        path.node, path.placements = (
-            node,
-            replaced(path.placements, move.axis, move.target),
-        )
-        path.is_gathered |= move.collective == "all_gather"
+        path.node, path.placements = node, path.next_placements
+        path.is_gathered |= path.moves.pop(0).collective == "all_gather"
         if (need := Need(path.value, path.placements)) not in self:
-            self.has(*need, node)
-            self._gathered |= {need} if path.is_gathered else set()
+            self.record(*need, node)
+            if path.is_gathered:
+                self._gathered.add(need)
 
-    def _batches(self, paths: list[_ReshardPath]) -> Iterator[list[_ReshardPath]]:
-        together = defaultdict(list)
-        for each in paths:
-            move = each.moves[0]
-            layouts = each.placements, replaced(each.placements, move.axis, move.target)
-            nbytes = max(self.nbytes(Need(each.value, layout)) for layout in layouts)
-            if (
-                move.collective
-                and nbytes < collectives.UNBUCKETED_FRACTION * self._sharding.bucket_bytes
-            ):
-                dtype, when = type_of(each.node).dtype, self._meta(each).runs_on
-                together[move.collective, move.axis, dtype, when].append(each)
+    def _buckets(self, paths: list[_ReshardPath]) -> list[list[_ReshardPath]]:
+        alone, together = [], defaultdict(list)
+        limit = collectives.UNBUCKETED_FRACTION * self._sharding.bucket_bytes
+        for path in paths:
+            move, layouts = path.moves[0], (path.placements, path.next_placements)
+            if move.collective and max(self.nbytes(Need(path.value, x)) for x in layouts) < limit:
+                dtype, when = type_of(path.node).dtype, self._meta(path).runs_on
+                together[move.collective, move.axis, dtype, when].append(path)
             else:
-                yield [each]
-        yield from together.values()
+                alone.append([path])
+        return [*alone, *together.values()]
 
-    def _emit(self, batch: list[_ReshardPath]) -> list[fx.Node]:
-        move, coordinate, types = (
-            batch[0].moves[0],
-            self._coordinate,
-            [self._next_type(each) for each in batch],
-        )
+    def _emit(self, bucket: list[_ReshardPath]) -> list[fx.Node]:
+        move, coordinate = bucket[0].moves[0], self._coordinate
+        types = [coordinate.local_type(type_of_value(x.value), x.next_placements) for x in bucket]
         if move.collective is None:
-            return [self._locally(batch[0], types[0])]
-        arguments: dict[str, Any] = {
-            "group": self._groups[move.axis],
-            "tensors": [x.node for x in batch],
-        }
-        for each in batch:
+            return [self._emit_locally(bucket[0], types[0])]
+        tensors = [each.node for each in bucket]
+        arguments: dict[str, Any] = {"group": self._groups[move.axis], "tensors": tensors}
+        for each in bucket:
             for name, split in each.splits(coordinate).items():
                 arguments.setdefault(name, []).append(split)
-        wholes = (
-            types if move.collective == "all_gather" else [type_of(each.node) for each in batch]
-        )
-        nbytes, copies = sum(each.nbytes for each in wholes), _copies(arguments, wholes)
-        node = self._program.add(
-            collectives.COLLECTIVES[move.collective],
-            arguments,
-            types,
-            self._meta(batch[0])._replace(
-                resharding=Resharding(
-                    move.axis, [each.value for each in batch], nbytes, nbytes * copies
-                ),
-                workspace=nbytes * copies,
-            ),
-        )
-        return [self._program.item(node, index) for index in range(len(batch))]
+        wholes = types if move.collective == "all_gather" else [*map(type_of, tensors)]
+        nbytes = sum(each.nbytes for each in wholes)
+        copied = nbytes * _copies(arguments, wholes)
+        resharding = Resharding(move.axis, [each.value for each in bucket], nbytes, copied)
+        meta = self._meta(bucket[0])._replace(resharding=resharding, workspace=copied)
+        node = self._program.add(collectives.COLLECTIVES[move.collective], arguments, types, meta)
+        return [self._program.item(node, index) for index in range(len(bucket))]
 
-    def _locally(self, path: _ReshardPath, type: TensorType) -> fx.Node:
-        move, source, add = path.moves[0], path.node, self._program.add
+    def _emit_locally(self, path: _ReshardPath, type: TensorType) -> fx.Node:
+        """A replicated value becomes sharded or partial without any communication."""
+        move, source, meta, add = path.moves[0], path.node, self._meta(path), self._program.add
         peer = self._coordinate.indices[move.axis]
-        if move.target is PARTIAL and (peer == 0 or is_zeros(source)):
-            return source
         if move.target is PARTIAL:
-            zeros = {
-                "size": [*type.shape],
-                "fill_value": 0,
-                "dtype": type.dtype,
-                "device": self._device,
-            }
-            return add(aten.full.default, zeros, type, self._meta(path))
+            if peer == 0 or is_zeros(source):
+                return source
+            return self._program.add_zeros(type, self._device, meta)
         split = path.splits(self._coordinate)["splits"]
-        if source.op == "placeholder" and is_one_run(split, type):
+        if source.op == "placeholder" and _has_contiguous_pieces(split, type):
             start = sum(split.lengths[:peer])
-            rows = {
-                "self": source,
-                "dim": split.dim,
-                "start": start,
-                "end": start + split.lengths[peer],
-            }
-            return add(aten.slice.Tensor, rows, type, self._meta(path))
-        piece = {"whole": source, "split": split, "peer": peer}
-        return add(collectives.take, piece, type, self._meta(path))
+            bounds = {"dim": split.dim, "start": start, "end": start + split.lengths[peer]}
+            return add(aten.slice.Tensor, {"self": source, **bounds}, type, meta)
+        return add(collectives.take, {"whole": source, "split": split, "peer": peer}, type, meta)
 
     def _meta(self, path: _ReshardPath) -> NodeMeta:
         when = runs_on(path.node)
@@ -223,18 +200,12 @@ class GraphResharder:
             when = RunsOn.FIRST if self._sharding.keeps_weights else RunsOn.EVERY
         return NodeMeta(backward=self.backward, runs_on=when)
 
-    def _next_type(self, path: _ReshardPath) -> TensorType:
-        move, (shape, dtype) = path.moves[0], type_of_value(path.value)
-        placements = replaced(path.placements, move.axis, move.target)
-        return TensorType(self._coordinate.shape(shape, placements), dtype)
 
-
-def is_one_run(split: Split, type: TensorType) -> bool:
-    """Whether each peer's piece is contiguous."""
+def _has_contiguous_pieces(split: Split, type: TensorType) -> bool:
     return split.groups * math.prod(type.shape[: split.dim]) == 1
 
 
 def _copies(arguments: dict[str, Any], types: Sequence[TensorType]) -> int:
-    """How many times a collective copies its tensors aside. An all-reduce's copy is its result."""
+    """Count how often a collective copies its tensors aside. An all-reduce's copy is its result."""
     sides = [arguments[name] for name in ("splits", "joins") if name in arguments]
-    return sum(len(types) > 1 or not is_one_run(splits[0], types[0]) for splits in sides)
+    return sum(len(types) > 1 or not _has_contiguous_pieces(x[0], types[0]) for x in sides)

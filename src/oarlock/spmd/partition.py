@@ -1,6 +1,12 @@
-"""Writes one rank's program: the same operators on its shards, with collectives between them."""
+"""The partitioner turns the program of a whole step into the program of one rank.
 
-from collections import defaultdict, deque
+That program has the same operators, applied to the rank's shards. Wherever an operator needs a
+value in other placements than it has, the resharder inserts collectives before the operator.
+
+ZeRO has no code of its own here. A parameter that is stored sharded and read whole is all-gathered
+like any other value, and a partial gradient that is wanted sharded is reduce-scattered.
+"""
+
 from typing import Any
 
 import torch
@@ -14,24 +20,24 @@ from oarlock.graph.program import (
     Outputs,
     Program,
     RunsOn,
-    TensorType,
     is_random,
     meta_of,
+    origin_of,
     result_types,
-    role_of,
     runs_on,
     type_of,
 )
+from oarlock.graph.rewriter import GraphRewriter
 from oarlock.spmd import collectives
-from oarlock.spmd.graph_resharder import GraphResharder, Need, is_weight
-from oarlock.spmd.placement import REPLICATED, MeshCoordinate, Placements, moves_between
-from oarlock.spmd.rules.rule import LocalCall
+from oarlock.spmd.graph_resharder import GraphResharder, Need
+from oarlock.spmd.passes.bucketing import GatherQueue, GradientBucket
+from oarlock.spmd.placement import REPLICATED, MeshCoordinate, Placements
 from oarlock.spmd.sharding import ProgramSharding
 from oarlock.spmd.use_def import UseDefGraph
 
 aten = torch.ops.aten
 
-#: The input from which a step's random values follow. It is the same on all ranks.
+#: A step's random values follow from this input, which is the same on all ranks.
 SEED = "seed"
 
 
@@ -41,10 +47,11 @@ def partition(
     coordinate: MeshCoordinate,
     device: torch.device,
 ) -> Program:
+    """Return the program of the rank at `coordinate`."""
     return _Partitioner(use_def, sharding, coordinate, device).run()
 
 
-class _Partitioner:
+class _Partitioner(GraphRewriter):
     def __init__(
         self,
         use_def: UseDefGraph,
@@ -52,169 +59,115 @@ class _Partitioner:
         coordinate: MeshCoordinate,
         device: torch.device,
     ) -> None:
-        self._use_def = use_def
-        self._sharding = sharding
-        self._coordinate = coordinate
-        self._device = device
-        self._program = Program()
-        self._values = GraphResharder(self._program, sharding, coordinate, device)
-        self._needs = {
+        super().__init__(use_def.program)
+        self.program.device_type = device.type
+        self._use_def, self._sharding = use_def, sharding
+        self._coordinate, self._device = coordinate, device
+        self._resharder = GraphResharder(self.program, sharding, coordinate, device)
+        #: Each operator needs its operands, and each input its gradient and its new value.
+        self._needs: dict[fx.Node, list[Any]] = {
             node: [
-                Need(value, placements) if value else None
+                value and Need(value, placements)
                 for value, placements in zip(values, sharding.of_slots(node), strict=False)
             ]
             for node, values in use_def.reads.items()
         }
-        #: The weights that must be gathered, in the order of their use, for each pass.
-        self._gathers: dict[tuple[int, bool], deque[Need]] = defaultdict(deque)
-        self._pass = 0, False
-        #: Gradients that are ready, and wait for others to be reduced with.
-        self._open_bucket: list[Need] = []
-        self._open_bytes = 0
-        #: The operators that will add some of those to the earlier micro-batches'.
-        self._put_off: dict[fx.Node, None] = {}
+        self._gathers = GatherQueue(self._resharder, sharding)
+        self._gradients = GradientBucket(self._resharder, sharding)
+        #: These calls of `accumulate` wait for the gradients in the bucket to be reduced.
+        self._postponed: dict[fx.Node, None] = {}
 
     def run(self) -> Program:
-        use_def, values = self._use_def, self._values
-        for node in use_def.inputs:
+        for node in self._use_def.inputs:
             stored = self._sharding.of_value((node, 0))
-            type = self._local_type(type_of(node), stored)
-            values.has(
-                (node, 0),
-                stored,
-                self._program.add_input(meta_of(node).key, role_of(node), type),
-            )
-        if any(is_random(node) for node in use_def.ops):
-            self._program.add_input(SEED, InputRole.RUNTIME, None)
-        passes, pauses = {}, 0
-        for node in use_def.ops:
-            passes[node] = pauses, meta_of(node).backward
-            pauses += node.target is pipeline_ops.pause
-            gathers = (each for each in self._needs[node] if each and self._is_gather(each))
-            self._gathers[passes[node]].extend(gathers)
-        results = [
-            Need(each, (REPLICATED,) * len(self._coordinate.mesh)) for each in use_def.results
-        ]
-        for node in use_def.ops:
-            if passes[node] != self._pass:
-                self._pass, values.backward = passes[node], meta_of(node).backward
-                values.forget_gathered()
-            needs: Any = self._needs[node]
-            if node.target is pipeline_ops.pause or any(x.value[0] in self._put_off for x in needs):
-                self._close_bucket()
-            if node.target is pipeline_ops.accumulate and needs[0] not in values:
-                self._put_off[node] = None
-                self._add_to_bucket(needs[0])
-            else:
-                self._emit(node)
-                self._collect_gradients(node)
-            if self._open_bytes >= self._sharding.bucket_bytes:
-                self._close_bucket()
-        if self._put_off:
-            self._close_bucket()
-        return self._finish(results)
+            copy = self.copy_input(node, self._coordinate.local_type(type_of(node), stored))
+            self._resharder.record((node, 0), stored, copy)
+        if any(map(is_random, self._use_def.ops)):
+            self.program.add_input(SEED, InputRole.RUNTIME, None)
+        for nodes in _passes_in(self._use_def):
+            self._resharder.begin_pass(meta_of(nodes[0]).backward)
+            self._gathers.begin_pass(need for node in nodes for need in self._needs[node])
+            for node in nodes:
+                self._visit(node)
+        if self._postponed:
+            self._flush_gradients()
+        return self._finish()
+
+    def _visit(self, node: fx.Node) -> None:
+        needs = self._needs[node]
+        if node.target is pipeline_ops.pause or any(x.value[0] in self._postponed for x in needs):
+            self._flush_gradients()
+        if node.target is pipeline_ops.accumulate and needs[0] not in self._resharder:
+            self._postponed[node] = None
+            self._gradients.add(needs[0])
+        else:
+            self._emit(node)
+        if self._gradients.is_full():
+            self._flush_gradients()
 
     def _emit(self, node: fx.Node) -> None:
-        op, rule, slots = (
-            self._use_def.ops[node],
-            self._use_def.rules[node],
-            self._sharding.of_slots(node),
-        )
-        needs: Any = self._needs[node]
-        operands = iter(self._values.fetch([*needs, *self._gathers_with(needs)]))
-        arguments = dict(fx.map_arg(node.kwargs, lambda _: next(operands)))
-        local = LocalCall(op, self._coordinate, slots, arguments)
-        target, arguments = rule.localize(local) if rule else local.call()
+        needs, slots, meta = self._needs[node], self._sharding.of_slots(node), meta_of(node)
+        operands = self._resharder.fetch([*needs, *self._gathers.bucket_with(needs)])
         outputs = slots[len(needs) :]
-        types = [
-            t and self._local_type(t, x) for t, x in zip(result_types(node), outputs, strict=True)
-        ]
-        meta = meta_of(node)._replace(origin=node, annotation=None)
         if meta.draw is not None:
             self._reseed(meta.draw, outputs[0])
-        is_single = isinstance(meta_of(node).type, TensorType)
-        made = self._program.add(target, arguments, types[0] if is_single else types, meta)
-        for index, placements in enumerate(outputs):
-            if (node, index) in self._use_def.uses or (node, index) in self._use_def.results:
-                self._values.has(
-                    (node, index),
-                    placements,
-                    made if is_single else self._program.item(made, index),
-                )
-
-    def _is_gather(self, need: Need) -> bool:
-        if not is_weight(need.value):
-            return False
-        return any(
-            each.collective
-            for each in moves_between(self._sharding.of_value(need.value), need.placements)
-        )
-
-    def _gathers_with(self, needs: list[Need]) -> list[Need]:
-        """If a weight must be gathered now, the next few that fit in its bucket come along."""
-        if not any(each not in self._values and self._is_gather(each) for each in needs):
-            return []
-        queue, room, bucket = self._gathers[self._pass], self._sharding.bucket_bytes, []
-        while queue and (
-            queue[0] in self._values or self._values.nbytes(queue[0]) <= room or queue[0] in needs
-        ):
-            if (need := queue.popleft()) not in self._values:
-                room -= self._values.nbytes(need)
-                bucket.append(need)
-        return bucket
-
-    def _collect_gradients(self, node: fx.Node) -> None:
+        call = self._use_def.localize(node, self._coordinate, slots, operands)
+        self.replace_call(node, *call, meta._replace(origin=node, annotation=None))
         for index in range(len(result_types(node))):
+            if copy := self.copies.get((node, index)):
+                self._resharder.record((node, index), outputs[index], copy)
             for user, slot in self._use_def.uses.get((node, index), ()):
-                if (
-                    user.op == "placeholder"
-                    and (need := self._needs[user][slot])
-                    and need not in self._values
-                ):
-                    self._add_to_bucket(need)
+                if user.op == "placeholder" and self._needs[user][slot] not in self._resharder:
+                    self._gradients.add(self._needs[user][slot])
 
-    def _add_to_bucket(self, need: Need) -> None:
-        self._open_bucket.append(need)
-        as_made = Need(need.value, self._sharding.of_value(need.value))
-        self._open_bytes += self._values.nbytes(as_made)
-
-    def _close_bucket(self) -> None:
-        self._values.fetch(self._open_bucket)
-        put_off, self._put_off, self._open_bucket, self._open_bytes = self._put_off, {}, [], 0
-        for node in put_off:
+    def _flush_gradients(self) -> None:
+        self._gradients.flush()
+        postponed, self._postponed = self._postponed, {}
+        for node in postponed:
             self._emit(node)
-            self._collect_gradients(node)
-
-    def _finish(self, results: list[Need]) -> Program:
-        gradients, updates = (
-            {meta_of(n).key: need for n in self._use_def.inputs if (need := self._needs[n][slot])}
-            for slot in range(2)
-        )
-        fetched = iter(self._values.fetch([*results, *gradients.values(), *updates.values()]))
-        owner, taken = memory.owners(self._program), set(self._program.inputs.values())
-
-        def next_one() -> fx.Node:
-            """In memory of its own, for the executor keeps it, or scales it in place."""
-            if owner[node := next(fetched)] not in taken:
-                taken.add(owner[node])
-                return node
-            copy = {"self": node, "memory_format": torch.contiguous_format}
-            when = RunsOn.LAST if runs_on(node) is RunsOn.LAST else RunsOn.EVERY
-            meta = NodeMeta(backward=self._values.backward, runs_on=when)
-            return self._program.add(aten.clone.default, copy, type_of(node), meta)
-
-        returned = [next_one() for _ in results]
-        tables = ({key: next_one() for key in table} for table in (gradients, updates))
-        self._program.finish(Outputs(returned, *tables))
-        self._program.device_type = self._device.type
-        return self._program
 
     def _reseed(self, draw: int, placements: Placements) -> None:
         salt = collectives.salt_of(draw, self._coordinate, placements)
-        arguments = {"seed": self._program.inputs[SEED], "salt": salt, "device": self._device}
-        self._program.add(
-            collectives.reseed, arguments, None, NodeMeta(backward=self._values.backward)
+        arguments = {"seed": self.program.inputs[SEED], "salt": salt, "device": self._device}
+        meta = NodeMeta(backward=self._resharder.backward)
+        self.program.add(collectives.reseed, arguments, None, meta)
+
+    def _finish(self) -> Program:
+        """Every rank returns the results whole, and gradients where the optimizer wants them."""
+        whole = (REPLICATED,) * len(self._coordinate.mesh)
+        gradients, updates = (
+            {meta_of(x).key: need for x in self._use_def.inputs if (need := self._needs[x][slot])}
+            for slot in range(2)
+        )
+        results = [Need(origin_of(each), whole) for each in self.source.outputs.results]
+        fetched = iter(self._resharder.fetch([*results, *gradients.values(), *updates.values()]))
+        owner, taken = memory.owners(self.program), set(self.program.inputs.values())
+
+        def in_own_memory(node: fx.Node) -> fx.Node:
+            """The runner keeps an output, or scales it in place."""
+            if owner[node] not in taken:
+                taken.add(owner[node])
+                return node
+            when = RunsOn.LAST if runs_on(node) is RunsOn.LAST else RunsOn.EVERY
+            meta = NodeMeta(backward=self._resharder.backward, runs_on=when)
+            arguments = {"self": node, "memory_format": torch.contiguous_format}
+            return self.program.add(aten.clone.default, arguments, type_of(node), meta)
+
+        return self.finish(
+            Outputs(results, gradients, updates), lambda _: in_own_memory(next(fetched))
         )
 
-    def _local_type(self, type: TensorType, placements: Placements) -> TensorType:
-        return TensorType(self._coordinate.shape(type.shape, placements), type.dtype)
+
+def _passes_in(use_def: UseDefGraph) -> list[list[fx.Node]]:
+    """Split the operators where forward turns into backward, and after each pipeline's pause."""
+    passes: list[list[fx.Node]] = []
+    previous = None
+    for node in use_def.ops:
+        if (
+            previous is None
+            or previous.target is pipeline_ops.pause
+            or meta_of(previous).backward != meta_of(node).backward
+        ):
+            passes.append([])
+        passes[-1].append(previous := node)
+    return passes

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from oarlock.graph.program import TensorType
 from oarlock.graph.sizes import symbolic
 
 
@@ -142,6 +143,9 @@ class MeshCoordinate:
             local[shard.dim] = local[shard.dim] // shard.units * own
         return tuple(local)
 
+    def local_type(self, whole: TensorType, placements: Placements) -> TensorType:
+        return TensorType(self.shape(whole.shape, placements), whole.dtype)
+
     def split(
         self, whole: Sequence[int], held: Placements, axis: int, shard: GroupedShard
     ) -> Split:
@@ -168,7 +172,7 @@ class MeshCoordinate:
         """Where this rank's part begins, of a dim that is cut once and in one group."""
         for axis, each in enumerate(placements):
             if isinstance(each, GroupedShard) and each.dim == dim:
-                return whole[dim] // each.units * self._run(each, axis)[0]
+                return whole[dim] // each.units * self._unit_range(each, axis)[0]
         return 0
 
     def copies(self, placements: Placements) -> int:
@@ -177,9 +181,9 @@ class MeshCoordinate:
     def _own_units(self, placements: Placements) -> Iterator[tuple[GroupedShard, int]]:
         for axis, each in enumerate(placements):
             if isinstance(each, GroupedShard):
-                yield each, self._run(each, axis)[1]
+                yield each, self._unit_range(each, axis)[1]
 
-    def _run(self, shard: GroupedShard, axis: int) -> tuple[int, int]:
+    def _unit_range(self, shard: GroupedShard, axis: int) -> tuple[int, int]:
         """This rank's first unit, and how many it has."""
         where = shard.units, self.mesh[axis], self.indices[axis]
         return (

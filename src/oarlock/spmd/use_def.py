@@ -1,8 +1,11 @@
-"""A program as the planner sees it: who reads what, and which cuts can reach each operator."""
+"""The use-def graph is the view of a program that the planner and the partitioner work on.
+
+It says which values each operator reads, who reads each value, and which sharding rule applies.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -11,6 +14,7 @@ from oarlock.graph.program import (
     Program,
     TensorType,
     Value,
+    ValueType,
     is_random,
     meta_of,
     name_of,
@@ -18,20 +22,23 @@ from oarlock.graph.program import (
     origin_of,
     result_types,
 )
-from oarlock.spmd.placement import REPLICATED, GroupedShard
+from oarlock.spmd.placement import REPLICATED, GroupedShard, MeshCoordinate, Placement, Placements
 from oarlock.spmd.rules import rule_of
-from oarlock.spmd.rules.rule import Op, OperatorStrategy, ShardingRule
+from oarlock.spmd.rules.rule import LocalCall, Op, OperatorStrategy, ShardingRule
 
 
 class ValueUse(NamedTuple):
+    """A node reads a value as its operand of this number."""
+
     node: fx.Node
     slot: int
 
 
 class UseDefGraph:
-    """An input of the program counts as an operator that takes its gradient and its new value.
+    """The graph's nodes are a program's operators and its inputs.
 
-    Its strategy says where it is updated, where it is stored, and again where it is stored.
+    An input counts as an operator that reads its gradient and its new value. Its strategy thus says
+    where the input is updated and where it is stored: see `input_strategy`.
     """
 
     def __init__(self, program: Program) -> None:
@@ -49,7 +56,7 @@ class UseDefGraph:
             self.reads[node] = [None if each is None else origin_of(each) for each in fed_back]
         for node in self.ops:
             self.reads[node] = [origin_of(each) for _, each in operands(node)]
-        #: What the step returns, which every rank gets whole.
+        #: The step returns these values, and every rank gets them whole.
         self.results = [origin_of(each) for each in results]
         self.uses: dict[Value, list[ValueUse]] = defaultdict(list)
         for node, values in self.reads.items():
@@ -62,26 +69,26 @@ class UseDefGraph:
                 self._constants.add(node)
 
     def replicated(self, node: fx.Node) -> OperatorStrategy:
-        return (
-            self.ops[node].replicated
-            if node in self.ops
-            else input_strategy(REPLICATED, REPLICATED)
-        )
+        """Return the strategy in which nothing is sharded, which every node has."""
+        if node in self.ops:
+            return self.ops[node].replicated
+        return input_strategy(REPLICATED, REPLICATED)
 
     def partials(self, node: fx.Node) -> list[OperatorStrategy]:
+        """Return the strategies in which an operator passes partial sums on."""
         return rule.partials(self.ops[node]) if (rule := self.rules[node]) else []
 
     def propagate(
         self, seeds: Iterable[tuple[Value, GroupedShard]]
     ) -> dict[fx.Node, list[OperatorStrategy]]:
-        """The options that follow from these cuts, forwards and backwards through the rules."""
+        """Follow these shards through the rules, both ways, and collect each node's strategies."""
         strategies: dict[fx.Node, dict[OperatorStrategy, None]] = defaultdict(dict)
         frontier = list(seen := dict.fromkeys(seeds))
         tried: set[tuple[fx.Node, int, object]] = set()
         while frontier:
             value, shard = frontier.pop()
             producer, index = value
-            # One `arange` serves for both rows and positions, if there are as many of each.
+            # One `arange` serves for both samples and positions, if there are as many of each.
             onward = () if producer in self._constants else self.uses.get(value, ())
             for node, slot in (ValueUse(producer, len(self.reads[producer]) + index), *onward):
                 if (node, slot, shard) in tried or not (rule := self.rules.get(node)):
@@ -90,26 +97,22 @@ class UseDefGraph:
                     continue
                 strategies[node][strategy] = None
                 values = [*self.reads[node], *((node, i) for i in range(len(strategy.outputs)))]
-                for at, (other, placement) in enumerate(zip(values, strategy.slots, strict=True)):
-                    tried.add((node, at, placement))
-                    if (
-                        other
-                        and isinstance(placement, GroupedShard)
-                        and (other, placement) not in seen
-                    ):
-                        seen[other, placement] = None
-                        frontier.append((other, placement))
+                for at, (other, placed) in enumerate(zip(values, strategy.slots, strict=True)):
+                    tried.add((node, at, placed))
+                    if other and isinstance(placed, GroupedShard) and (other, placed) not in seen:
+                        seen[other, placed] = None
+                        frontier.append((other, placed))
         return defaultdict(list, {node: sorted(each, key=str) for node, each in strategies.items()})
 
     def offers(self, node: fx.Node, strategy: OperatorStrategy) -> bool:
-        """Whether the operator's rule vouches for an option that came from elsewhere."""
+        """Tell whether the operator's rule allows a strategy that came from elsewhere."""
         op, rule = self.ops[node], self.rules[node]
         if strategy == op.replicated:
             return True
-        if rule is None or (len(strategy.inputs), len(strategy.slots)) != (
-            len(op.names),
-            len(op.types),
-        ):
+        has_all_slots = len(strategy.inputs) == len(op.names) and len(strategy.slots) == len(
+            op.types
+        )
+        if rule is None or not has_all_slots:
             return False
         for slot, (shard, type) in enumerate(zip(strategy.slots, op.types, strict=True)):
             if isinstance(shard, GroupedShard):
@@ -117,14 +120,35 @@ class UseDefGraph:
                 return bool(fits) and rule.strategy_for(op, slot, shard) == strategy
         return strategy in rule.partials(op)
 
+    def localize(
+        self,
+        node: fx.Node,
+        coordinate: MeshCoordinate,
+        slots: Sequence[Placements],
+        local_operands: Iterable[fx.Node],
+    ) -> tuple[Any, dict[str, Any], ValueType]:
+        """Return the target, the arguments and the result's type of a call on one rank's shards."""
+        op, rule, given = self.ops[node], self.rules[node], iter(local_operands)
+        call = LocalCall(
+            op, coordinate, slots, dict(fx.map_arg(node.kwargs, lambda _: next(given)))
+        )
+        target, arguments = rule.localize(call) if rule else call.call()
+        results = zip(result_types(node), slots[len(op.names) :], strict=True)
+        types = [type and coordinate.local_type(type, placements) for type, placements in results]
+        return target, arguments, types[0] if isinstance(meta_of(node).type, TensorType) else types
+
     def without_rules(self) -> list[str]:
-        """Those that take tensors. Others, such as `arange`, have nothing to gather."""
+        """Name the operators that take tensors and have no rule, and so gather their operands."""
         bare = (node for node, rule in self.rules.items() if not rule and self.reads[node])
         return sorted({name_of(x.target) for x in bare if x.target not in pipeline_ops.STATEFUL})
 
 
-def input_strategy(stored: object, updated: object) -> OperatorStrategy:
-    return OperatorStrategy((updated, stored), (stored,))  # type: ignore[arg-type]
+def input_strategy(stored: Placement, updated: Placement) -> OperatorStrategy:
+    """Return the strategy of an input. For a parameter, this is all there is to a ZeRO stage.
+
+    Plain data parallelism replicates both. ZeRO 1 and 2 shard `updated`, and ZeRO 3 shards both.
+    """
+    return OperatorStrategy((updated, stored), (stored,))
 
 
 def type_of_value(value: Value) -> TensorType:

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from oarlock.graph.kernels import ops
-from oarlock.graph.program import NodeMeta, Program, TensorType, meta_of, type_of
+from oarlock.graph.program import NodeMeta, Program, TensorType, is_zeros, meta_of, type_of
 
 aten = torch.ops.aten
 Arguments = dict[str, Any]
@@ -167,10 +167,6 @@ def _log_softmax_backward(
     fused = {"log_probabilities": output, "target": loss.kwargs["target"], "gradient": gradient}
     fused["ignore_index"] = loss.kwargs["ignore_index"]
     return builder.add(ops.cross_entropy_backward, fused, type)
-
-
-def is_zeros(node: fx.Node) -> bool:
-    return node.target is aten.full.default and bool(node.kwargs["fill_value"] == 0)
 
 
 _SIMPLIFIERS: dict[Any, Callable[[Builder, Arguments, Any], fx.Node | None]] = {

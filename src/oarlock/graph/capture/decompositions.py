@@ -11,7 +11,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from oarlock.graph.kernels import ops
+from oarlock.graph._torch import lowered
+from oarlock.graph.kernels import grouped_matmul, ops
 from oarlock.graph.program import TensorType
 
 aten = torch.ops.aten
@@ -285,6 +286,24 @@ def _copy(_: Record, self: Tensor, src: Tensor, **__: Any) -> Any:
 def _fill(_: Record, self: Tensor, value: Tensor) -> Any:
     return aten.copy.default(self, value)
 
+
+def _grouped_mm(
+    record: Record, self: Tensor, mat2: Tensor, offs: Tensor | None, bias: Any, out_dtype: Any
+) -> Any:
+    is_batched = self.dim() == mat2.dim() == 3
+    if bias is not None or out_dtype not in (None, self.dtype) or is_batched != (offs is None):
+        return NotImplemented  # for ATen to refuse
+    # A matrix beside a stack of them is split into groups of its rows or columns. Two matrices are
+    # split where they are summed over, which gives a stack.
+    groups = [(self if offs is None else offs).shape[0]] * (self.dim() == mat2.dim())
+    type = TensorType(lowered((*groups, self.shape[-2], mat2.shape[-1])), self.dtype)
+    return record(
+        grouped_matmul.grouped_mm, type, self.device, first=self, second=mat2, offsets=offs
+    )
+
+
+#: Only capture decomposes `_grouped_mm`, whose shape function refuses most fake tensors.
+CAPTURE_DECOMPOSITIONS = DECOMPOSITIONS | {aten._grouped_mm.default: _grouped_mm}
 
 #: Operators that make a constant tensor, with its value or the argument that gives it. Recorded as
 #: `full`, they do not depend on the tensor that they copy the shape of. `empty` may hold anything.

@@ -7,7 +7,6 @@ do not are sorted by where their results are first needed.
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
 
 from torch import Tensor, fx
 
@@ -15,13 +14,12 @@ from oarlock.graph.program import (
     InputRole,
     Outputs,
     Program,
-    is_item,
     is_random,
     meta_of,
     nodes_in,
-    role_of,
     type_of,
 )
+from oarlock.graph.rewriter import GraphRewriter
 
 
 def constant_key(index: int) -> str:
@@ -31,37 +29,26 @@ def constant_key(index: int) -> str:
 def in_canonical_order(
     program: Program, constants: Mapping[str, Tensor]
 ) -> tuple[Program, dict[str, Tensor]]:
-    """A copy whose nodes and constants are named in that order, and the constants by new keys."""
-    twin, copies, renamed = Program(), dict[fx.Node, fx.Node](), dict[str, Tensor]()
+    """Return a copy whose nodes and constants are named in that order, and its constants."""
+    rewriter, renamed = GraphRewriter(program), dict[str, Tensor]()
 
-    def copy_of(node: fx.Node) -> fx.Node:
-        if node not in copies:
-            key = meta_of(node).key
-            if key in constants:
-                renamed[key := constant_key(len(renamed))] = constants[meta_of(node).key]
-            copies[node] = twin.add_input(key, role_of(node), type_of(node))
-        return copies[node]
+    def copy_inputs(nodes: Iterable[fx.Node]) -> None:
+        for node in nodes:
+            if node.op == "placeholder" and (node, 0) not in rewriter.copies:
+                if (key := meta_of(node).key) in constants:
+                    renamed[key := constant_key(len(renamed))] = constants[meta_of(node).key]
+                rewriter.copy_input(node, key=key)
 
-    for key, node in program.inputs.items():
-        if key not in constants:
-            copy_of(node)
+    copy_inputs(node for key, node in program.inputs.items() if key not in constants)
     for node, span in _ordered_calls(program):
-        arguments: Any = fx.map_arg(node.kwargs, copy_of)
-        copies[node] = twin.add(
-            node.target, dict(arguments), type_of(node), meta_of(node)._replace(span=span)
-        )
-        for item in sorted(filter(is_item, node.users), key=_index_of):
-            copies[item] = twin.item(copies[node], _index_of(item))
+        copy_inputs(node.all_input_nodes)
+        rewriter.copy_call(node, meta_of(node)._replace(span=span))
     results, gradients, updates = program.outputs
-    outputs = Outputs(
-        [*map(copy_of, results)],
-        {key: copy_of(node) for key, node in gradients.items()},
-        {meta_of(copy_of(program.inputs[key])).key: copy_of(node) for key, node in updates.items()},
-    )
-    for node in sorted(program.inputs.values(), key=lambda each: repr(type_of(each))):
-        copy_of(node)
-    twin.finish(outputs)
-    return twin, renamed
+    changed = [(program.inputs[key], node) for key, node in updates.items()]
+    copy_inputs(nodes_in((results, gradients, changed)))
+    copy_inputs(sorted(program.inputs.values(), key=lambda each: repr(type_of(each))))
+    updates = {meta_of(rewriter.copy_of(input)).key: node for input, node in changed}
+    return rewriter.finish(Outputs(results, gradients, updates)), renamed
 
 
 def _ordered_calls(program: Program) -> Iterator[tuple[fx.Node, int]]:
@@ -100,7 +87,3 @@ def _post_order(roots: Iterable[fx.Node], among: Collection[fx.Node]) -> dict[fx
         elif node in among and node not in rank:
             stack += [(node, True), *((each, False) for each in node.all_input_nodes[::-1])]
     return rank
-
-
-def _index_of(item: Any) -> int:
-    return int(item.args[1])

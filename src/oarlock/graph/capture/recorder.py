@@ -18,12 +18,12 @@ from oarlock.graph.capture import checks
 from oarlock.graph.capture.aliases import Aliases
 from oarlock.graph.capture.builder import Arguments, Builder
 from oarlock.graph.capture.constants import Constants, Evaluation
-from oarlock.graph.capture.decompositions import DECOMPOSITIONS, FILLS
+from oarlock.graph.capture.decompositions import CAPTURE_DECOMPOSITIONS, FILLS
 from oarlock.graph.capture.ordering import constant_key
 from oarlock.graph.capture.shape_cache import ShapeCache
 from oarlock.graph.codegen import call
 from oarlock.graph.guards.watch import unwatched
-from oarlock.graph.kernels import grouped_matmul, ops
+from oarlock.graph.kernels import ops
 from oarlock.graph.program import InputRole, TensorType, meta_of, name_of
 from oarlock.graph.sizes import evaluated
 
@@ -157,7 +157,7 @@ class Recorder(_torch.TorchDispatchMode):
             raise CaptureError("It raises whether a condition holds or not")
 
     def _compute(self, func: Any, arguments: Arguments) -> Any:
-        if decomposition := DECOMPOSITIONS.get(func) or grouped_matmul.DECOMPOSITIONS.get(func):
+        if decomposition := CAPTURE_DECOMPOSITIONS.get(func):
             with self:
                 result = decomposition(self._record_own, **arguments)
             if result is not NotImplemented:

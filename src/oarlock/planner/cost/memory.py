@@ -10,7 +10,7 @@ from oarlock.graph.kernels import onednn
 from oarlock.graph.program import InputRole, Program, meta_of, operands, type_of
 from oarlock.planner.cost.operators import CONVOLUTIONS
 from oarlock.planner.lowering.problem import Problem
-from oarlock.spmd.passes import kept_buffers
+from oarlock.spmd.passes.gradient_buffers import kept_buffers
 from oarlock.spmd.placement import MeshCoordinate, Placements
 from oarlock.spmd.rules.rule import Op
 from oarlock.spmd.sharding import ProgramSharding

@@ -18,7 +18,7 @@ from oarlock.graph.capture.module_tensors import modules_in
 from oarlock.graph.capture.recorder import Recorder
 from oarlock.graph.capture.step import Captured, SideEffectError, batch_key, capture
 from oarlock.graph.codegen import to_function
-from oarlock.graph.kernels import onednn, pipeline_ops
+from oarlock.graph.kernels import pipeline_ops
 from oarlock.graph.program import Program, TensorType, is_random, meta_of
 from oarlock.parallel.fingerprints import digest_of
 from oarlock.planner.planned import Planned
@@ -38,7 +38,6 @@ from oarlock.spmd.partition import partition
 from oarlock.spmd.passes import optimize, recompute
 from oarlock.spmd.pipeline.stages import stage_of_program
 from oarlock.spmd.placement import Placements
-from oarlock.spmd.rules import strides
 from oarlock.tensor.api import annotations_go_to
 from oarlock.tensor.mesh import ProcessMesh
 
@@ -116,7 +115,7 @@ def compiled(task: StepTask, captured: Captured, planned: Planned, count: int) -
         planned,
         mesh,
         local,
-        to_function(local, onednn.faster_on(task.device) | strides.FUNCTIONS, may_fail),
+        to_function(local, may_fail=may_fail),
         pipeline,
         batch,
         {axis_group_key(axis): each for axis, each in enumerate(groups)},

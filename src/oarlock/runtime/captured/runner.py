@@ -13,7 +13,6 @@ from oarlock.comm.error_barrier import ErrorBarrier
 from oarlock.graph import _torch
 from oarlock.graph.capture.step import LOSS_WEIGHT, batch_key
 from oarlock.graph.codegen import ON_ERROR, SIZES, to_function
-from oarlock.graph.kernels import onednn
 from oarlock.graph.program import TensorType, type_of
 from oarlock.graph.sizes import evaluated
 from oarlock.runtime import layouts
@@ -25,7 +24,7 @@ from oarlock.runtime.step.call import StepCall
 from oarlock.runtime.step.outcome import Check, Outcome
 from oarlock.runtime.without_randomness import WITHOUT_RANDOMNESS, WithoutRandomness
 from oarlock.spmd.partition import SEED
-from oarlock.spmd.passes import kept_buffers
+from oarlock.spmd.passes.gradient_buffers import kept_buffers
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.gather import on_every_rank
 
@@ -53,8 +52,7 @@ class CapturedRunner:
         executable, state = ready.executable, self._state
         captured, function = executable.captured, executable.function
         if is_dry:
-            instead = onednn.faster_on(self._device) | WITHOUT_RANDOMNESS
-            function = to_function(executable.local, instead, may_fail)
+            function = to_function(executable.local, WITHOUT_RANDOMNESS, may_fail)
         inputs = self._inputs(ready, call, loss_weight, seed)
         inputs[ON_ERROR] = failure = _Failure(self._device)
         with WithoutRandomness() if is_dry else contextlib.nullcontext():

@@ -21,14 +21,16 @@ from oarlock.graph.program import (
     Outputs,
     Program,
     RunsOn,
+    ValueType,
     is_item,
     meta_of,
+    nodes_in,
     origin_of,
-    role_of,
     runs_on,
     type_of,
     update_meta,
 )
+from oarlock.graph.rewriter import GraphRewriter
 from oarlock.spmd.passes.recompute import weights_in
 from oarlock.spmd.placement import REPLICATED, Placements
 from oarlock.spmd.rules.rule import OperatorStrategy
@@ -98,7 +100,9 @@ def stage_of_program(
     stage: int,
 ) -> tuple[UseDefGraph, ProgramSharding]:
     """`owners` has the stage of each parameter. All stages hold the inputs that it lacks."""
-    return _Stage(use_def.program, sharding, _Routing(use_def.program, chunks, owners), stage).run()
+    return _StageSplitter(
+        use_def.program, sharding, _Routing(use_def.program, chunks, owners), stage
+    ).run()
 
 
 class _Routing:
@@ -158,104 +162,102 @@ class _Routing:
                     self.transfers[key] = section
 
 
-class _Stage:
+class _StageSplitter(GraphRewriter):
     def __init__(
-        self, whole: Program, sharding: ProgramSharding, routing: _Routing, stage: int
+        self, source: Program, sharding: ProgramSharding, routing: _Routing, stage: int
     ) -> None:
-        self._whole, self._sharding, self._routing, self._stage = whole, sharding, routing, stage
-        self._program, self._copies = Program(), dict[fx.Node, fx.Node]()
+        super().__init__(source)
+        self._sharding, self._routing, self._stage = sharding, routing, stage
+        #: For each axis, this holds the strategy of each new node, by name.
         self._axes: list[dict[str, OperatorStrategy]] = [{} for _ in sharding.axes]
         self._is_backward = False
 
     def run(self) -> tuple[UseDefGraph, ProgramSharding]:
-        whole, routing, stage, chunks = (
-            self._whole,
-            self._routing,
-            self._stage,
-            self._routing.chunks,
-        )
-        for key, node in whole.inputs.items():
+        source, routing, stage = self.source, self._routing, self._stage
+        for node in source.inputs.values():
             if routing.has(node, stage):
-                self._adopt(node, self._program.add_input(key, role_of(node), type_of(node)))
+                self._inherit_strategy(node, self.copy_input(node))
         work, sends = defaultdict(list), defaultdict(list)
-        for node in whole.calls():
+        for node in source.calls():
             if node not in routing.free and routing.has(node, stage):
                 work[routing.locations[node][0]].append(node)
-        for value, target in sorted(
-            routing.transfers, key=lambda transfer: routing.order[transfer[0]]
-        ):
+            elif meta_of(node).is_working_copy and routing.has(node.all_input_nodes[0], stage):
+                work[OPENING].append(node)  # From there its all-gather can start early.
+        for value, target in sorted(routing.transfers, key=lambda each: routing.order[each[0]]):
             if routing.has(value, stage):
                 sends[routing.locations[value][0]].append((value, target))
-        # Working copies come first, so that a gather can start early.
-        casts = (node for node in whole.calls() if meta_of(node).is_working_copy)
-        work[OPENING] = [x for x in casts if x.all_input_nodes[0] in self._copies]
-        trains = bool(whole.outputs.gradients)
-        sections = range(chunks.closing if trains else chunks.closing // 2)
+        forward, chunks = routing.chunks.closing // 2, routing.chunks
+        sections = range(chunks.closing if source.outputs.gradients else forward)
         for section in (OPENING, *(each for each in sections if chunks.stage_of(each) == stage)):
-            self._is_backward = section >= chunks.closing // 2
+            self._is_backward = section >= forward
             for node in work[section]:
-                self._value(node)
+                for operand in node.all_input_nodes:
+                    self._obtain(operand)
+                self._copy(node)
             for value, target in sends[section]:
-                arguments = {"tensor": self._value(value), "stage": target}
-                when = routing.when_sent(value, target)
-                self._add(pipeline_ops.send, arguments, None, [self._placements(value)], None, when)
-            self._add(pipeline_ops.pause, {}, None, [], None, RunsOn.EVERY)
-        results, *tables = routing.outputs_of(whole, stage)
-        own = ({key: self._value(node) for key, node in each.items()} for each in tables)
-        self._program.finish(Outputs([self._value(each) for each in results], *own))
-        return UseDefGraph(self._program), replace(self._sharding, axes=self._axes)
+                self._send(value, target)
+            self._add(pipeline_ops.pause, {}, None, RunsOn.EVERY)
+        outputs = routing.outputs_of(source, stage)
+        for node in nodes_in(tuple(outputs)):
+            self._obtain(node)
+        return UseDefGraph(self.finish(outputs)), replace(self._sharding, axes=self._axes)
 
-    def _value(self, value: fx.Node) -> fx.Node:
-        """This stage's node for it. What is free, or is sent here, is added on first use."""
+    def _obtain(self, value: fx.Node) -> fx.Node:
+        """Return this stage's node for a value. One that is free or is sent here is added now."""
         pending = [value]
         while pending:
-            if (node := pending[-1]) in self._copies:
+            call, _ = result = origin_of(pending[-1])
+            if result in self.copies:
                 pending.pop()
-            elif not self._routing.has(node, self._stage):
-                self._receive(node)
-            elif missing := [each for each in node.all_input_nodes if each not in self._copies]:
+            elif not self._routing.has(call, self._stage):
+                self._receive(pending[-1])
+            elif missing := [x for x in call.all_input_nodes if origin_of(x) not in self.copies]:
                 pending += reversed(missing)
             else:
-                self._copy(node)
-        return self._copies[value]
+                self._copy(call)
+        return self.copy_of(value)
 
     def _copy(self, node: fx.Node) -> None:
-        copy = self._program.graph.node_copy(node, self._copies.__getitem__)
-        is_own = meta_of(node).is_working_copy and copy.all_input_nodes[0].op == "placeholder"
-        update_meta(copy, backward=self._is_backward, is_working_copy=is_own)
-        self._adopt(node, copy)
+        meta = meta_of(node)
+        # The cast of a weight that another stage has sent is an ordinary value here.
+        is_own = meta.is_working_copy and self._routing.has(node.all_input_nodes[0], self._stage)
+        meta = meta._replace(backward=self._is_backward, is_working_copy=is_own)
+        self._inherit_strategy(node, self.copy_call(node, meta))
+
+    def _inherit_strategy(self, node: fx.Node, copy: fx.Node) -> None:
+        for ours, theirs in zip(self._axes, self._sharding.axes, strict=True):
+            ours[copy.name] = theirs[node.name]
+
+    def _send(self, value: fx.Node, target: int) -> None:
+        arguments = {"tensor": self._obtain(value), "stage": target}
+        when, placements = self._routing.when_sent(value, target), self._placements(value)
+        self._add(pipeline_ops.send, arguments, None, when, operand=placements)
 
     def _receive(self, value: fx.Node) -> None:
-        (section, source), when = (
-            self._routing.locations[value],
-            self._routing.when_sent(value, self._stage),
+        section, sender = self._routing.locations[value]
+        when, placements = self._routing.when_sent(value, self._stage), self._placements(value)
+        node = self._add(
+            pipeline_ops.recv, {"stage": sender}, type_of(value), when, result=placements
         )
-        placements = self._placements(value)
-        made = self._add(pipeline_ops.recv, {"stage": source}, type_of(value), [], placements, when)
-        update_meta(made, arrival=Arrival(section, source, self._routing.order[value]))
-        self._copies[value] = made
-
-    def _adopt(self, node: fx.Node, copy: fx.Node) -> None:
-        self._copies[node] = copy
-        for ours, theirs in zip(self._axes, self._sharding.axes, strict=True):
-            if not is_item(node):
-                ours[copy.name] = theirs[node.name]
+        update_meta(node, arrival=Arrival(section, sender, self._routing.order[value]))
+        self.copies[origin_of(value)] = node
 
     def _add(
         self,
         target: Any,
         arguments: dict[str, Any],
-        type: Any,
-        inputs: Sequence[Placements],
-        output: Placements | None,
+        type: ValueType,
         when: RunsOn,
+        operand: Placements | None = None,
+        result: Placements | None = None,
     ) -> fx.Node:
+        """Add one of the pipeline's own operators. None of them changes a value's placements."""
         meta = NodeMeta(backward=self._is_backward, runs_on=when)
-        node = self._program.add(target, arguments, type, meta)
+        node = self.program.add(target, arguments, type, meta)
         for axis, strategies in enumerate(self._axes):
-            result = REPLICATED if output is None else output[axis]
+            inputs = (operand[axis],) if operand else ()
             strategies[node.name] = OperatorStrategy(
-                tuple(each[axis] for each in inputs), (result,)
+                inputs, (result[axis] if result else REPLICATED,)
             )
         return node
 
