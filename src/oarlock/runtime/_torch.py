@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -109,13 +110,18 @@ def attention_backends() -> tuple[bool, ...]:
 
 
 @functools.cache
-def returns_list(operator: Any) -> bool:
-    return isinstance(operator._schema.returns[0].type, torch.ListType)
+def returns_list(overload: Any) -> bool:
+    return isinstance(overload._schema.returns[0].type, torch.ListType)
 
 
 def accumulating_parameter() -> Tensor | None:
     """That to whose `.grad` autograd is adding just now."""
     return getattr(torch._C._current_autograd_node(), "variable", None)
+
+
+def versions_of(tensors: Iterable[Tensor]) -> list[int]:
+    """Return each tensor's count of in-place writes. The loop runs in C, since every step asks."""
+    return [*map(operator.attrgetter("_version"), tensors)]
 
 
 def has_post_accumulate_hooks(tensor: Tensor) -> bool:

@@ -64,6 +64,10 @@ def is_replaced(tensor: Tensor) -> bool:
     return "_replacement" in getattr(tensor, "__dict__", ())
 
 
+def replaced_among(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [each for each in tensors if "_replacement" in each.__dict__]
+
+
 def replace(old: Tensor, new: Tensor) -> None:
     """Frees `old`, and has it stand for `new`. All ranks that hold `new` call it."""
     if isinstance(old, DTensor):  # its class cannot change, but what it holds can

@@ -28,12 +28,19 @@ class Guards:
     """The values are those at its creation. It is asked at every step, so it loops in C."""
 
     def __init__(self, reachable: Reachable) -> None:
-        self._getters = [binding.getter for binding, _ in reachable.bindings]
-        self._keys = [binding.key for binding, _ in reachable.bindings]
+        bindings = [binding for binding, _ in reachable.bindings]
+        # Most lie in dicts, and one shared `dict.get` is far kinder to the cache than one each.
+        in_dicts = [each for each in bindings if isinstance(each.table, dict)]
+        in_cells = [each for each in bindings if each.cell is not None]
+        others = [x for x in bindings if not isinstance(x.table, dict) and x.cell is None]
+        self._in_cells, self._cells = in_cells, [x.cell for x in in_cells if x.cell is not None]
+        self._dicts, self._getters = [x.table for x in in_dicts], [x.table.get for x in others]
+        self._keys = [each.key for each in (*in_dicts, *others, *in_cells)]
         self._values = self._current_values()
         self._tables = [(x, set(x), is_whole) for x, _, is_whole in reachable.tables.values()]
         self._sequences = [each for each, _ in reachable.sequences]
-        self._containers = [*(table for table, *_ in self._tables), *self._sequences]
+        sized = (x if isinstance(x, dict) else x.keys() for x, *_ in self._tables)
+        self._containers = [*sized, *self._sequences]
         self._lengths, self._items = [*map(len, self._containers)], self._current_items()
         self._buffers, self._names = reachable.buffers, reachable.names
         self._objects, self._classes = reachable.objects, [*map(type, reachable.objects)]
@@ -105,7 +112,13 @@ class Guards:
         )
 
     def _current_values(self) -> list[Any]:
-        return [*map(operator.call, self._getters, self._keys, itertools.repeat(MISSING))]
+        keys, missing = iter(self._keys), itertools.repeat(MISSING)
+        values = [*map(dict.get, self._dicts, keys, missing)]
+        values += map(operator.call, self._getters, keys, missing)
+        try:
+            return values + [each.cell_contents for each in self._cells]
+        except ValueError:  # one is empty
+            return values + [each.get() for each in self._in_cells]
 
     def _current_items(self) -> list[Any]:
         return [*itertools.chain.from_iterable(self._sequences)]

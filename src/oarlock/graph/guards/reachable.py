@@ -75,16 +75,16 @@ class Binding(NamedTuple):
     key: Any
 
     @property
-    def getter(self) -> Callable[[Any, Any], Any]:
-        """Not a subclass's own `get`, which may compute anything."""
-        is_dict = isinstance(self.table, dict)
-        getter: Callable[[Any, Any], Any] = (
-            dict.get.__get__(self.table) if is_dict else self.table.get
-        )
-        return getter
+    def cell(self) -> types.CellType | None:
+        """This is the closure's cell that holds the value, if one does."""
+        owner = self.table._owner if isinstance(self.table, _Attributes) else None
+        return owner if isinstance(owner, types.CellType) else None
 
     def get(self) -> Any:
-        return self.getter(self.key, MISSING)
+        """A dict subclass's own `get` is bypassed, since it may compute anything."""
+        if isinstance(self.table, dict):
+            return dict.get(self.table, self.key, MISSING)
+        return self.table.get(self.key, MISSING)
 
     def set(self, value: Any) -> None:
         if value is MISSING:

@@ -55,11 +55,6 @@ def without_global_hooks() -> Iterator[None]:
             table.update(hooks)
 
 
-def addresses_of(tensors: Iterable[Tensor]) -> list[int]:
-    """Those of this rank's memory. They are asked at every step, and `local_of` is slower."""
-    return [(x._local_tensor if isinstance(x, DTensor) else x).data_ptr() for x in tensors]
-
-
 def shards_of(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     """Of distributed tensors. It loops in C."""
     return map(operator.attrgetter("_local_tensor"), tensors)

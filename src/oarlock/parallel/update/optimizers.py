@@ -1,7 +1,9 @@
 """What can be known of an optimizer without running it."""
 
+import functools
 import inspect
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Callable, Mapping
 
 from torch import Tensor, optim
 
@@ -14,7 +16,12 @@ _ELEMENTWISE_STEPS = {inspect.unwrap(each.step) for each in _ELEMENTWISE}
 
 def is_elementwise(optimizer: optim.Optimizer) -> bool:
     """Only for certain: a subclass with a `step` of its own may do anything."""
-    return inspect.unwrap(type(optimizer).step) in _ELEMENTWISE_STEPS
+    return _is_elementwise_step(type(optimizer).step)
+
+
+@functools.cache
+def _is_elementwise_step(step: Callable[..., object]) -> bool:
+    return inspect.unwrap(step) in _ELEMENTWISE_STEPS
 
 
 def with_inner(optimizer: optim.Optimizer) -> list[optim.Optimizer]:
@@ -29,8 +36,8 @@ def with_inner(optimizer: optim.Optimizer) -> list[optim.Optimizer]:
     return found
 
 
-def parameters_of(optimizer: optim.Optimizer) -> Iterator[Tensor]:
-    return (each for group in optimizer.param_groups for each in group["params"])
+def parameters_of(optimizer: optim.Optimizer) -> list[Tensor]:
+    return [*itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)]
 
 
 def is_shaped_like(value: object, tensor: Tensor) -> bool:

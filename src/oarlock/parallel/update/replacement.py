@@ -8,7 +8,7 @@ from torch import Tensor, optim
 
 from oarlock.parallel.update import _torch
 from oarlock.parallel.update.optimizers import parameters_of, with_inner
-from oarlock.tensor.replaced import current, is_replaced
+from oarlock.tensor.replaced import current, replaced_among
 
 
 def replace_parameters(optimizer: optim.Optimizer, new: Mapping[Tensor, Tensor]) -> None:
@@ -26,8 +26,8 @@ def replace_parameters(optimizer: optim.Optimizer, new: Mapping[Tensor, Tensor])
 
 def follow_replaced(optimizer: optim.Optimizer) -> None:
     """For parameters that were sharded without this optimizer: earlier, or by another step."""
-    if new := {x: current(x) for x in parameters_of(optimizer) if is_replaced(x)}:
-        replace_parameters(optimizer, new)
+    if replaced := replaced_among(parameters_of(optimizer)):
+        replace_parameters(optimizer, {each: current(each) for each in replaced})
 
 
 class _State(defaultdict[Any, Any]):

@@ -10,9 +10,9 @@ import itertools
 import operator
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, Self, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, optim
@@ -44,37 +44,21 @@ class StandIn(Generic[Where]):
     state: dict[str, Any]
     #: Whether it lies in the memory of the parameter and of its state.
     is_view: bool
-    #: The entries of the parameter's state, when it was made.
-    entries: list[Any]
-    #: Those of them that it has shards of, the parameter, and where all these lay.
+    #: The parameter's state had this many entries when the stand-in was made.
+    entry_count: int
+    #: These are the parameter and the state that it has shards of.
     sources: list[Tensor]
-    addresses: list[int]
-
-    def is_current(self, state: Mapping[str, Any]) -> bool:
-        """False once the script has assigned to the state, or to the `.data` of any source."""
-        return (
-            self.is_view
-            and self.value.dtype is self.parameter.dtype  # an empty shard has no address
-            and len(state) == len(self.entries)
-            and all(map(operator.is_, state.values(), self.entries))
-            and _torch.addresses_of(self.sources) == self.addresses
-        )
 
 
-class _Watch:
-    """Answers `is_current` for all stand-ins at once, which is several times as fast."""
+class _StateSnapshot:
+    """A snapshot tells whether the script has assigned to the state, or to a source's `.data`."""
 
-    def __init__(self, stand_ins: list[StandIn[Any]], state: Mapping[Any, Any]) -> None:
+    def __init__(self, stand_ins: Collection[StandIn[Any]], state: Mapping[Any, Any]) -> None:
         sources = [x for each in stand_ins for x in each.sources]
         self._plain = [each for each in sources if not isinstance(each, DTensor)]
         self._distributed = [each for each in sources if isinstance(each, DTensor)]
         self._without_address = [x.parameter for x in stand_ins if not x.value.numel()]
         self._entries, self._memory = self._entries_of(state), self._current_memory()
-
-    @classmethod
-    def of(cls, stand_ins: list[StandIn[Any]], state: Mapping[Any, Any]) -> Self | None:
-        are_current = all(x.is_current(state.get(x.parameter, {})) for x in stand_ins)
-        return cls(stand_ins, state) if are_current else None
 
     def holds(self, state: Mapping[Any, Any]) -> bool:
         entries = self._entries_of(state)
@@ -108,7 +92,8 @@ class Update(ABC, Generic[Where]):
         self._is_elementwise = is_elementwise(optimizer)
         #: By the parameter's id, as a tensor's own hash is slow.
         self._stand_ins: dict[int, StandIn[Where]] = {}
-        self._watch: _Watch | None = None
+        #: The stand-ins are valid while this holds. It is None from a change until the step ends.
+        self._snapshot: _StateSnapshot | None = None
 
     @property
     def is_observed(self) -> bool:
@@ -157,7 +142,7 @@ class Update(ABC, Generic[Where]):
         return len({readers_of(each) for each in distributed}) > 1
 
     def _step_gathered(self, *args: Any, **kwargs: Any) -> Any:
-        self._stand_ins, self._watch = {}, None
+        self._stand_ins, self._snapshot = {}, None
         gathered = Gathered(self.optimizer, self.device)
 
         def on_shards(closure: Closure) -> Closure:
@@ -198,8 +183,8 @@ class Update(ABC, Generic[Where]):
     @contextlib.contextmanager
     def _standing_in(self, shards: Mapping[int, Tensor] | None) -> Iterator[None]:
         optimizer, groups = self.optimizer, self.optimizer.param_groups
-        if self._watch and not self._watch.holds(optimizer.state):
-            self._watch = None
+        if not (self._snapshot and self._snapshot.holds(optimizer.state)):
+            self._stand_ins, self._snapshot = {}, None
         with torch.no_grad():
             by_group = [self._with_gradients(group, shards) for group in groups]
         stepped = [each for group in by_group for each in group]
@@ -222,23 +207,22 @@ class Update(ABC, Generic[Where]):
                 each.value.grad = None
         with torch.no_grad():
             for each in stepped:
-                if not each.is_view or len(each.state) != len(each.entries):
+                if not each.is_view or len(each.state) != each.entry_count:
                     self._keep_state(each)
             self._publish(stepped)
-        if self._watch is None:
-            self._watch = _Watch.of([*self._stand_ins.values()], state)
+        if self._snapshot is None:
+            self._snapshot = _StateSnapshot(self._stand_ins.values(), state)
 
     def _with_gradients(
         self, group: Mapping[str, Any], shards: Mapping[int, Tensor] | None
     ) -> list[StandIn[Where]]:
-        found, state = [], self.optimizer.state
+        found = []
         for parameter in group["params"]:
             gradient = parameter.grad if shards is None else shards.get(id(parameter))
             if gradient is None:
                 continue
-            each = self._stand_ins.get(id(parameter))
-            if each is None or not (self._watch or each.is_current(dict.get(state, parameter, {}))):
-                self._watch = None
+            if (each := self._stand_ins.get(id(parameter))) is None:
+                self._snapshot = None
                 each = self._stand_ins[id(parameter)] = self._stand_in(parameter, group)
             if shards is None:
                 gradient = self._shard(gradient, each.where)
@@ -256,20 +240,17 @@ class Update(ABC, Generic[Where]):
         shards = {x: _with_strides_of(value, self._shard(state[x], where)) for x in sharded}
         pairs = [(value, parameter), *((shards[name], state[name]) for name in sharded)]
         is_view = all(a.untyped_storage() is local_of(b).untyped_storage() for a, b in pairs)
-        entries = [*state.values()]
-        is_view &= not any(each is None for each in entries)  # the step will replace it
+        is_view &= not any(each is None for each in state.values())  # the step will replace it
         sources = [source for _, source in pairs]
-        addresses = _torch.addresses_of(sources)
-        self._have_moved |= self._addresses.get(id(parameter)) != addresses[0]
-        self._addresses[id(parameter)] = addresses[0]
-        return StandIn(
-            parameter, where, value, state | shards, is_view, entries, sources, addresses
-        )
+        address = local_of(parameter).data_ptr()
+        self._have_moved |= self._addresses.get(id(parameter)) != address
+        self._addresses[id(parameter)] = address
+        return StandIn(parameter, where, value, state | shards, is_view, len(state), sources)
 
     def _keep_state(self, stand_in: StandIn[Where]) -> None:
         parameter = stand_in.parameter
         self._stand_ins.pop(id(parameter), None)
-        self._watch = None
+        self._snapshot = None
         for name, value in stand_in.state.items():
             if _is_accumulator(name, value, stand_in.value.shape):
                 new = self._assembled(value, stand_in.where, parameter.shape)

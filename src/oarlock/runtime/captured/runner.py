@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from oarlock.base.random import forked
 from oarlock.comm import world
@@ -84,7 +84,11 @@ class CapturedRunner:
         self, ready: Ready, call: StepCall, loss_weight: float, seed: int
     ) -> dict[str, Any]:
         executable, device = ready.executable, self._device
-        inputs: dict[str, Any] = {key: local_of(x) for key, x in self._state.tensors().items()}
+        # The program runs below autograd, so a plain parameter need not be detached.
+        inputs: dict[str, Any] = {
+            key: each if type(each) is nn.Parameter else local_of(each)
+            for key, each in self._state.tensors().items()
+        }
         inputs |= {**ready.constants, **executable.groups, SEED: seed, SIZES: ready.sizes}
         inputs[LOSS_WEIGHT] = torch.full((), loss_weight, dtype=torch.float32, device=device)
         for index, (tensor, wanted) in enumerate(zip(call.tensors, executable.batch, strict=True)):

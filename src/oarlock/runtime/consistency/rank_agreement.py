@@ -1,13 +1,12 @@
 """Before each step the ranks compare their inputs, and settle on a seed and a way to run."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from oarlock.base._torch import version_of
 from oarlock.base.errors import CollectiveMismatchError
 from oarlock.base.random import draw_seed
 from oarlock.base.words import name_ranks
@@ -17,6 +16,7 @@ from oarlock.graph.guards.check import is_plain
 from oarlock.parallel.fingerprints import digest_of, fingerprint
 from oarlock.parallel.replica_checks.compare import ReplicaCheck
 from oarlock.parallel.update.step import is_observed
+from oarlock.runtime._torch import versions_of
 from oarlock.runtime.consistency.value_digests import ValueDigests
 from oarlock.runtime.state.model_state import ModelState
 
@@ -52,11 +52,11 @@ class RankAgreement:
     def __init__(self, state: ModelState, contents: ValueDigests) -> None:
         self._state, self._contents = state, contents
         self._replicas = ReplicaCheck(_PARTED, repeats_gradients=True)
-        #: By key, each replicated tensor of the state and its version, when the ranks last agreed.
-        self._versions: dict[str, tuple[int, int]] | None = None
+        #: These are the state's tensors and their versions, from when the ranks last agreed.
+        self._agreed: tuple[Mapping[str, Tensor], list[int]] | None = None
 
     def note_state(self) -> None:
-        self._versions = self._current_versions()
+        self._agreed = (tensors := self._state.tensors()), versions_of(tensors.values())
 
     def reach(self, batch: Sequence[Tensor], program: int, constants: Iterable[Tensor]) -> Agreed:
         """`program` is the number of the one that this rank would run, and `constants` its inputs.
@@ -75,7 +75,9 @@ class RankAgreement:
         own = torch.tensor([seed, program, *flags, *digests], device=transport.control_device)
         gathered = own.new_empty(transport.size, len(own))
         transport.all_gather_single(gathered, own, sync=True)
-        seeds, programs, have_written, are_observed, batches, settings, values = gathered.T.tolist()
+        seeds, programs, have_written, are_observed, batches, settings, values = zip(
+            *gathered.tolist(), strict=True
+        )
         self._state.is_step_observed_on_some_rank = any(are_observed)
         _check_equal(batches, _BATCH)
         _check_equal(settings, _OPTIMIZER)
@@ -98,15 +100,20 @@ class RankAgreement:
         dense = tensor.detach().to_dense()
         return dense.shape, fingerprint(dense)
 
-    def _current_versions(self) -> dict[str, tuple[int, int]]:
-        tensors = self._state.tensors().items()
-        return {key: (id(x), version_of(x)) for key, x in tensors if type(x) is not DTensor}
-
     def _written(self) -> list[str]:
         """What the script has changed between steps, such as a buffer that it has filled."""
-        if (before := self._versions) is None or (now := self._current_versions()) == before:
+        if self._agreed is None:
             return []
-        return [key for key, each in now.items() if before.get(key) != each]
+        (before, old_versions), tensors = self._agreed, self._state.tensors()
+        versions = versions_of(tensors.values())
+        if tensors is before and versions == old_versions:
+            return []
+        known = set(zip(before, map(id, before.values()), old_versions, strict=True))
+        return [
+            key
+            for (key, each), version in zip(tensors.items(), versions, strict=True)
+            if type(each) is not DTensor and (key, id(each), version) not in known
+        ]
 
     def _compare_state(self, keys: Collection[str]) -> None:
         tensors = self._state.tensors()

@@ -51,7 +51,7 @@ class CombinedOptimizer(optim.Optimizer):
             each.load_state_dict({"state": state, "param_groups": own})
 
     def _starts(self) -> list[int]:
-        counts = (len([*parameters_of(each)]) for each in self.optimizers)
+        counts = (len(parameters_of(each)) for each in self.optimizers)
         return [*itertools.accumulate(counts, initial=0)]
 
 

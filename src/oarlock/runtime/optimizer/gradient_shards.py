@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from oarlock.comm import world
 from oarlock.comm.pickles import all_gather_objects
+from oarlock.comm.reduce_op import ReduceOp
 from oarlock.parallel.clip import joint_norm, room_for_norm, scale_
 from oarlock.parallel.update.optimizers import parameters_of
 from oarlock.runtime import _torch, layouts
@@ -28,7 +29,7 @@ class _Replicas(NamedTuple):
     ranks: int
     own: int
     #: Whether this is the one that reads it, if it is too small to split.
-    has_turn: bool
+    reads_whole: bool
 
 
 class Gradients:
@@ -42,7 +43,7 @@ class Gradients:
         self.shards: dict[str, Tensor] = {}
         #: Between merged steps, the sums so far.
         self.merged: dict[str, Tensor] = {}
-        self._merged_for: dict[str, Tensor] = {}
+        self._merged_for: Mapping[str, Tensor] = {}
         self._state = state
         self._update: PlannedUpdate | None = None
         #: With the shardings for which they hold.
@@ -89,7 +90,7 @@ class Gradients:
 
     def show_merged(self) -> None:
         """The script may have moved or cast a parameter meanwhile."""
-        tensors, self._merged_for = self._merged_for | self._state.tensors(), {}
+        tensors, self._merged_for = {**self._merged_for, **self._state.tensors()}, {}
         self.clear()
         for key in [*self.merged]:
             tensors[key].grad = self.merged.pop(key).to(tensors[key].dtype)
@@ -110,21 +111,35 @@ class Gradients:
     def leave_placeholders(self) -> None:
         """In each empty `.grad`."""
         for key, each in self._state.tensors().items():
-            if each.requires_grad and each.is_leaf and each.grad is None:
+            if each.is_leaf and each.grad is None and each.requires_grad:
                 each.grad = GradientPlaceholder.like(each, key)
 
     def norm(self, shards: Mapping[str, Tensor]) -> Tensor:
+        like = room_for_norm(shards.values(), self._state.device)
+        return joint_norm(self._own_parts(shards), 2, world.member_transport(None), like)
+
+    def checksum(self, shards: Mapping[str, Tensor]) -> Tensor:
+        """Return a number that is not finite if any element on any rank is not.
+
+        It reads each sum on the host. On a CPU that is much faster than `norm`.
+        """
+        own = sum(map(Tensor.item, map(Tensor.sum, self._own_parts(shards))))
+        total = torch.scalar_tensor(abs(own), dtype=torch.float64, device="cpu")
+        world.member_transport(None).all_reduce(total, ReduceOp.SUM, sync=True)
+        return total
+
+    def _own_parts(self, shards: Mapping[str, Tensor]) -> list[Tensor]:
+        """Replicas divide the reading among them, so each element is on exactly one rank's list."""
         if self._replicas[0] is not (state := self._state).parameter_shardings:
             self._replicas = state.parameter_shardings, _replicas_in(state)
         own = []
         for key, shard in shards.items():
-            count, index, has_turn = self._replicas[1][key]
-            if count > 1 and not shard.is_sparse and shard.numel() >= _SPLIT_FROM:
+            count, index, reads_whole = self._replicas[1][key]
+            if count > 1 and shard.numel() >= _SPLIT_FROM and not shard.is_sparse:
                 own.append(shard.reshape(-1).tensor_split(count)[index])
-            elif has_turn:
+            elif reads_whole:
                 own.append(shard)
-        like = room_for_norm(shards.values(), state.device)
-        return joint_norm(own, 2, world.member_transport(None), like)
+        return own
 
     def first_not_finite(self, shards: Mapping[str, Tensor]) -> str | None:
         """On any rank. It is slow, and so for when the norm has given cause."""
@@ -183,5 +198,5 @@ def _replicas_in(state: ModelState) -> dict[str, _Replicas]:
         ):
             if placement is REPLICATED:
                 count, index = count * size, index * size + place
-        found[key] = _Replicas(count, index, has_turn=index == number % count)
+        found[key] = _Replicas(count, index, reads_whole=index == number % count)
     return found

@@ -57,7 +57,7 @@ class TrainStep:
         self.passes = 0
         self._gradients = gradients
         self._share = 1 / self.merged if merge.avg else 1.0
-        self._clip_norm = strategy.clip_norm
+        self._clip_norm, self._is_on_cpu = strategy.clip_norm, state.device.type == "cpu"
         self._observed, self._late = ObservedStep(state, gradients), DeferredFiniteCheck()
         #: That of the latest pass, outside loss scaling.
         self._norm = torch.zeros(())
@@ -99,8 +99,11 @@ class TrainStep:
         self.raise_late_error()
         if self.loss_scale:
             return
+        if self._clip_norm is None and self._is_on_cpu:
+            self._check_finite(self._gradients.checksum(shards), shards, "The gradient of {} is")
+            return
         self._norm = self._gradients.norm(shards)
-        can_wait = not (self._norm.is_cpu or has_other_effects) and self.merged == 1
+        can_wait = not (self._is_on_cpu or has_other_effects) and self.merged == 1
         if can_wait and self._gradients.update.can_skip_on_device:
             self._late.expect(self._norm)
         else:

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from oarlock.comm import world
 from oarlock.graph._torch import tensor_tables
 from oarlock.parallel._torch import hand_over_hooks
+from oarlock.parallel.update.optimizers import parameters_of
 from oarlock.parallel.update.replacement import replace_parameters
 from oarlock.planner.lowering.problem import can_be_stored
 from oarlock.runtime import layouts
@@ -49,11 +50,14 @@ class ModelState:
         self._specs: list[object] = []
         self._shapes: dict[str, torch.Size] = {}
         self._tables: dict[str, tuple[Mapping[str, Any], str]] = {}
+        #: What `tensors` last found in the model and the optimizer, and what it made of that.
+        self._found: list[Tensor | None] = []
+        self._by_key: dict[str, Tensor] = {}
         self.find_tensors()
 
     def find_tensors(self) -> dict[str, str]:
         """Names those that the model has now. It returns the distributed ones' keys by the old."""
-        self.holders, self._tables = {}, {}
+        self.holders, self._tables, self._found, self._by_key = {}, {}, [], {}
         keys: dict[int, str] = {}
         for kind in range(2):
             for prefix, module in self.model.named_modules():
@@ -87,18 +91,20 @@ class ModelState:
         new = (x for x in (*self.model.parameters(), *self.model.buffers()) if id(x) not in known)
         return any(type(each) is DTensor or id(each) in unplanned for each in new)
 
-    def tensors(self) -> dict[str, Tensor]:
-        """With those that only the optimizer has, such as a loss's own parameters."""
-        tensors = {
-            key: each
-            for key, (table, name) in self._tables.items()
-            if name in table and (each := table[name]) is not None
-        }
-        known = set(map(id, tensors.values()))
-        if not known.issuperset(map(id, optimized := self._optimized())):
-            others = ((index, x) for index, x in enumerate(optimized) if id(x) not in known)
-            tensors |= {f"optimizer parameter {index}": each for index, each in others}
-        return tensors
+    def tensors(self) -> Mapping[str, Tensor]:
+        """Return the model's tensors by key, and those that only the optimizer has, as a loss's.
+
+        A step asks several times, and gets the same object for as long as nothing is assigned.
+        """
+        held = [table[name] if name in table else None for table, name in self._tables.values()]  # noqa: SIM401
+        found = held + (optimized := self._optimized())
+        if len(found) != len(self._found) or not all(map(operator.is_, found, self._found)):
+            known = set(map(id, held))
+            others = ((i, x) for i, x in enumerate(optimized) if id(x) not in known)
+            self._found = found
+            self._by_key = {k: x for k, x in zip(self._tables, held, strict=True) if x is not None}
+            self._by_key |= {f"optimizer parameter {index}": each for index, each in others}
+        return self._by_key
 
     def __iter__(self) -> Iterator[Tensor]:
         """`tensors`, at no cost to a caller that never asks for the first."""
@@ -263,8 +269,7 @@ class ModelState:
         replace(old, new)
 
     def _optimized(self) -> list[Tensor]:
-        groups = self.optimizer.param_groups if self.optimizer else []
-        return [each for group in groups for each in group["params"]]
+        return parameters_of(self.optimizer) if self.optimizer else []
 
 
 def _distributed_among(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
