@@ -244,6 +244,28 @@ def test_convolution(ranks, placement):
     ranks(3, "shm").run(on_each_rank)
 
 
+def test_calls_that_dtensors_own_rules_get_wrong(ranks):
+    def on_each_rank():
+        torch.manual_seed(0)
+        x, ids = torch.randn(6, 3, 2).double() - 2, torch.randint(9, (3, 3))
+
+        def by(dim, tensor):
+            return dist.shard_tensor(tensor, LINE, [Shard(dim)])
+
+        pairs = [
+            (by(0, ids).sum() + torch.tensor(1), ids.sum() + 1),
+            (torch.addmm(ids, by(1, ids), by(0, ids)), torch.addmm(ids, ids, ids)),
+            (by(0, x).amax(0).norm(torch.inf, -1), x.amax(0).norm(torch.inf, -1)),
+            (by(2, x).norm(torch.inf, 2), x.norm(torch.inf, 2)),
+            (by(1, x) * by(1, x[:, :1]), x * x[:, :1]),
+            (torch.where(by(1, x[:, :1] > -2), by(1, x), 0), torch.where(x[:, :1] > -2, x, 0)),
+        ]
+        for actual, expected in pairs:
+            assert_close(whole(actual), expected)
+
+    ranks(3, "shm").run(on_each_rank)
+
+
 def test_item_gives_the_whole_value(ranks):
     def on_each_rank():
         tensor = dist.shard_tensor(torch.arange(6.0), LINE, [Shard(0)])

@@ -10,13 +10,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.nn.utils import parameters_to_vector, parametrize, prune, vector_to_parameters
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
 
 import oarlock
 import oarlock.distributed as dist
-from oarlock.distributed import ProcessMesh, Shard
+from oarlock.distributed import ProcessMesh, Replicate, Shard
 from oarlock.distributed import unshard_dtensor as whole
 from oarlock.tensor import aliases
 
@@ -473,6 +474,33 @@ def test_a_rank_outside_a_mesh_cannot_read(ranks):
         return None
 
     assert ranks(3, "shm").run(on_each_rank) == [5, 5, None]
+
+
+def test_pytorchs_own_gathers_give_another_stages_weight_whole_or_raise(ranks):
+    def on_each_rank():
+        trainer("pipeline", model := build())()
+        weight, refused = model[0].weight, 0
+        reads = [
+            lambda: weight.full_tensor(),
+            lambda: (copy.deepcopy(weight).data * 1).full_tensor(),
+            lambda: model.state_dict()["0.weight"].full_tensor(),
+            lambda: weight.redistribute(placements=[Replicate()]).to_local(),
+        ]
+        expected = whole(weight)
+        for read in reads:
+            if weight.to_local().numel():
+                assert_close(read(), expected)
+                continue
+            with pytest.raises(oarlock.OarlockError, match="unshard_dtensor"):
+                read()
+            refused += 1
+        with pytest.raises(oarlock.OarlockError, match="gather_model"):
+            get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+        with pytest.raises(RuntimeError, match="tolist"):
+            weight.tolist()
+        return refused
+
+    assert sorted(ranks(3, "shm").run(on_each_rank)) == [0, 4, 4]
 
 
 @pytest.mark.thorough

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,10 @@ from torch.distributed.tensor import DeviceMesh, DTensor, Placement, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor._redistribute import redistribute_local_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
+
+from oarlock.base.errors import UsageError
+
+_Tensor = TypeVar("_Tensor", bound=Tensor)
 
 _HANDLERS: dict[Any, Callable[..., Any]] = DTensor._op_dispatcher._custom_op_handlers
 _IN_LOSS_PARALLEL = (
@@ -52,7 +56,32 @@ def assemble(
     # Under `torch.compile` they may be symbols, which this fixes at their present values.
     shape, stride = tuple(map(int, shape)), tuple(map(int, stride))
     spec = _spec(mesh, tuple(placements), shape, stride, local.dtype)
-    return DTensor(local.detach(), spec, requires_grad=False)
+    return guard_if_absent(DTensor(local.detach(), spec, requires_grad=False))
+
+
+def is_absent(tensor: Tensor) -> bool:
+    """Return whether the tensor is on a mesh of ours that does not include this rank."""
+    is_outside = isinstance(tensor, DTensor) and tensor._spec.mesh.get_coordinate() is None
+    return is_outside and is_on_our_mesh(tensor)  # type: ignore[arg-type]
+
+
+def guard_if_absent(tensor: _Tensor) -> _Tensor:
+    """Make PyTorch's ways of gathering the tensor raise if this rank is outside its mesh.
+
+    There they would return an empty tensor. `full_tensor` and PyTorch's full state dicts both go
+    through `redistribute`, which an attribute of the instance hides.
+    """
+    if is_absent(tensor):
+        vars(tensor)["redistribute"] = _refuse_to_gather
+    return tensor
+
+
+def _refuse_to_gather(*_: Any, **__: Any) -> NoReturn:
+    raise UsageError(
+        "full_tensor(), redistribute() and PyTorch's full state dicts serve only the ranks of a "
+        "tensor's mesh. This rank is outside it, as it is for another pipeline stage's weight. "
+        "Call dist.unshard_dtensor, dist.reshard or gather_model() on all ranks instead."
+    )
 
 
 @lru_cache(maxsize=4096)
@@ -97,7 +126,7 @@ def redistributed(tensor: DTensor, placements: Sequence[Placement]) -> DTensor:
     mesh, own = tensor.device_mesh, tensor.placements
     if DTensorSpec._maybe_convert_StridedShard_to_shard_order(own, mesh) is None:
         tensor._spec = _spec(mesh, own, tuple(tensor.shape), tensor.stride(), tensor.dtype)
-    return tensor.redistribute(placements=placements)
+    return guard_if_absent(DTensor.redistribute(tensor, placements=placements))
 
 
 def relabel(tensor: DTensor, placements: Sequence[Placement]) -> None:
@@ -113,6 +142,8 @@ def specs_of(tensors: Iterable[Any]) -> list[object]:
 def rebind(tensor: DTensor, other: DTensor) -> None:
     """Has `tensor` lie where `other` does. Its earlier aliases keep the earlier memory."""
     tensor._local_tensor, tensor._spec = other._local_tensor, other._spec
+    vars(tensor).pop("redistribute", None)
+    guard_if_absent(tensor)
 
 
 def set_data(tensor: Tensor, data: Tensor) -> None:

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.tensor._torch import is_traced, local_of
+from oarlock.tensor.bits import bits_of
 from oarlock.tensor.dtensors import laid_out, layout_of, wrap
 from oarlock.tensor.gather import can_read, readers_of
 from oarlock.tensor.layout import Layout
@@ -54,7 +55,7 @@ class _AliasLink:
         #: And the script may write to it, and then drop it, before we look.
         self.kept: Tensor | None = None
         if not isinstance(copy, DTensor):
-            self.last_seen, self.kept = bytes_of(shard_like(copy, base)), copy.detach()
+            self.last_seen, self.kept = bits_of(shard_like(copy, base)).clone(), copy.detach()
 
     def ends_from(self, tensor: Tensor) -> tuple[_WeakTensor, _WeakTensor]:
         """That in whose memory the tensor lies, and the other."""
@@ -163,9 +164,9 @@ def before_read(tensors: Iterable[Tensor]) -> None:
         for each in _plain_links(tensors):
             base = each.base.get()
             shard = shard_like(each.copy.get(), base)
-            if not torch.equal(seen := bytes_of(shard), each.last_seen):  # type: ignore[arg-type]
+            if not torch.equal(bits := bits_of(shard), each.last_seen):  # type: ignore[arg-type]
                 local_of(base).copy_(shard)
-                each.last_seen = seen
+                each.last_seen = bits.clone()
 
 
 def before_step(tensors: Iterable[Tensor]) -> None:
@@ -185,7 +186,7 @@ def _spread(written: Tensor, source: _AliasLink | None, towards_bases: bool) -> 
             continue
         store(far := survivor.far.get(), near := survivor.near.get())
         if not isinstance(far, DTensor):
-            survivor.link.last_seen = bytes_of(shard_like(far, near))
+            survivor.link.last_seen = bits_of(shard_like(far, near)).clone()
         elif survivor.is_on_all_ranks:
             _spread(far, survivor.link, towards_bases=is_to_base)
             if is_to_base and not _is_gathered(far):  # such a bridge leads nowhere
@@ -236,8 +237,3 @@ def _plain_links(tensors: Iterable[Tensor]) -> Iterator[_AliasLink]:
         for each in _links_of(tensor):
             if each.last_seen is not None and each.copy.storage() is not None:
                 yield each
-
-
-def bytes_of(tensor: Tensor) -> Tensor:
-    """A copy, in which NaN equals itself."""
-    return tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)

@@ -11,7 +11,7 @@ from oarlock.base.words import name_ranks
 from oarlock.comm import world
 from oarlock.comm.describe import describe_tensor
 from oarlock.tensor._torch import is_traced, local_of
-from oarlock.tensor.aliases import bytes_of
+from oarlock.tensor.bits import bits_of
 from oarlock.tensor.dtensors import laid_out, piece_of, wrap
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh
@@ -31,7 +31,7 @@ def check_same_as_first_rank(value: Tensor, layout: Layout) -> None:
         return
     own, firsts = piece_of(value, layout), local_of(from_first_rank(value, layout))
     transport = transport_over(layout.mesh)
-    differs = (bytes_of(own) != bytes_of(firsts)).any().to(transport.control_device)
+    differs = (bits_of(own) != bits_of(firsts)).any().to(transport.control_device)
     transport.all_gather_single(
         flags := differs.new_empty(transport.size), differs[None], sync=True
     )

@@ -12,6 +12,7 @@ from oarlock.comm.transport import Transport
 from oarlock.parallel.data_parallel.sync import GradientSync, are_averaged
 from oarlock.parallel.replica_checks.compare import ReplicaCheck, compare, described
 from oarlock.parallel.replica_checks.step_checks import add_check
+from oarlock.parallel.update.optimizers import parameters_of
 
 _WAY_OUT = (
     "The optimizer holds it, but DataParallel does not, so nothing averages its gradient. Make it "
@@ -95,6 +96,6 @@ def _nothing() -> None:
 
 def _check(optimizer: optim.Optimizer) -> None:
     for guard in list(_guards.values()):
-        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        parameters = parameters_of(optimizer)
         guard.before_step(parameters)
         guard.compare_unwrapped(optimizer, parameters)

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 from oarlock.comm import world
 from oarlock.parallel.data_parallel.step_guard import unwrapped
 from oarlock.parallel.replica_checks.compare import ReplicaCheck
+from oarlock.parallel.update.optimizers import parameters_of
 from oarlock.tensor.dtensors import layout_of
 from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.move import transport_over
@@ -38,7 +39,7 @@ def check_meshes(optimizer: optim.Optimizer) -> None:
 def _replicated(optimizer: optim.Optimizer) -> dict[ProcessMesh, dict[str, Tensor]]:
     """Those of its parameters of which this rank has a replica, by mesh and name."""
     found, rank = defaultdict[ProcessMesh, dict[str, Tensor]](dict), world.get_rank()
-    parameters = [each for group in optimizer.param_groups for each in group["params"]]
+    parameters = parameters_of(optimizer)
     for each in parameters:
         if isinstance(each, DTensor) and (layout := layout_of(each)).replicas_of(rank)[1:]:
             # Not its place in the optimizer, where each stage may have other parameters before it.

@@ -22,7 +22,7 @@ from oarlock.parallel.data_parallel import buckets
 from oarlock.parallel.data_parallel.reducer import Reducer
 from oarlock.parallel.data_parallel.wrapper import Wrapper, copy_from_first_rank
 from oarlock.parallel.optimizer import ShardedOptimizer, check_optimizer
-from oarlock.parallel.update.optimizers import is_elementwise
+from oarlock.parallel.update.optimizers import is_elementwise, parameters_of
 from oarlock.parallel.update.replacement import replace_parameters
 from oarlock.parallel.zero.gradients import GradientScatterer
 from oarlock.parallel.zero.optimizer import ZeroOptimizer
@@ -225,7 +225,7 @@ def _check_model_and_optimizer(model: nn.Module, optimizer: optim.Optimizer) -> 
             )
         if getattr(parameter, "no_sync", False):
             raise ArgumentError(f"{name} has no_sync set, but ZeRO shares out every parameter.")
-    optimized = {each for group in optimizer.param_groups for each in group["params"]}
+    optimized = set(parameters_of(optimizer))
     if not optimized.issubset(model.parameters()):
         raise ArgumentError("The optimizer holds a parameter that is not the model's.")
     if not is_elementwise(optimizer):

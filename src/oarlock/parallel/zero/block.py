@@ -20,10 +20,10 @@ from oarlock.parallel.zero import collectives
 from oarlock.parallel.zero.gradients import GradientScatterer
 from oarlock.parallel.zero.negotiation import negotiator_of
 from oarlock.tensor._torch import local_of
+from oarlock.tensor.bits import bits_of
 from oarlock.tensor.layout import chunk
 
 _LARGE_BYTES = 2**14
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class ParameterBlock:
@@ -88,7 +88,7 @@ class ParameterBlock:
             self.release()
 
     def _has_rows_of(self, whole: Tensor, parameter: Tensor) -> bool:
-        ours, theirs = _bits(self._own_rows(whole)), _bits(local_of(parameter))
+        ours, theirs = bits_of(self._own_rows(whole)), bits_of(local_of(parameter))
         if ours.nbytes >= _LARGE_BYTES:  # the comparison goes element by element
             with contextlib.suppress(RuntimeError):
                 ours, theirs = ours.view(torch.int64), theirs.view(torch.int64)
@@ -129,16 +129,10 @@ def _versions(tensors: Sequence[Tensor]) -> list[int]:
     return [0 if each.is_inference() else version_of(each) for each in tensors]
 
 
-def _bits(tensor: Tensor) -> Tensor:
-    """Compared so, a NaN equals itself."""
-    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    return real.view(_INTEGERS[real.element_size()])
-
-
 def _merged(old: Tensor, own: Tensor, transport: Transport) -> Tensor:
     """Each element as the ranks that have changed it have it."""
-    bits = _bits(own)
-    is_unchanged = bits == _bits(old)
+    bits = bits_of(own)
+    is_unchanged = bits == bits_of(old)
     bits = bits.int() if bits.element_size() == 2 else bits  # which NCCL lacks
     limits = torch.iinfo(bits.dtype)
     high, low = (bits.masked_fill(is_unchanged, x).contiguous() for x in (limits.min, limits.max))
@@ -151,7 +145,7 @@ def _merged(old: Tensor, own: Tensor, transport: Transport) -> Tensor:
             "its own samples before writing it."
         )
     merged = old.clone()
-    _bits(merged).copy_(torch.where(high == low, high, _bits(old)))
+    bits_of(merged).copy_(torch.where(high == low, high, bits_of(old)))
     return merged
 
 

@@ -14,7 +14,6 @@ from oarlock.graph import _torch
 from oarlock.graph.capture.decompositions import DECOMPOSITIONS, FILLS
 from oarlock.graph.kernels import ops
 from oarlock.runtime._torch import UncompiledDispatchMode, below_dispatch, heeding_conjugates
-from oarlock.runtime.eager.arguments import listed, with_tensors
 from oarlock.runtime.eager.kernels import Kernel, KernelCache, Result
 from oarlock.runtime.eager.operands import Operands
 from oarlock.runtime.eager.randomness import StepRandomness
@@ -23,6 +22,7 @@ from oarlock.runtime.eager.views import Views
 from oarlock.runtime.eager.writes import Writes
 from oarlock.runtime.step.task import NO_COLLECTIVES
 from oarlock.spmd.placement import PARTIAL, REPLICATED, Placements
+from oarlock.tensor.operators.operands import with_tensors
 
 aten = torch.ops.aten
 
@@ -146,7 +146,7 @@ class Interpreter(UncompiledDispatchMode):
         digest = hash((digest, len(self._draws))) if kernel.draws else digest
         if kernel.function is None:
             made = self._run_whole(kernel, target, args, kwargs, values)
-            for index, each in enumerate(listed(made)):
+            for index, each in enumerate(_listed(made)):
                 if isinstance(each, Tensor):
                     self._operands.declare_result(each, digest + index >> 1, kernel)
             return made
@@ -157,7 +157,7 @@ class Interpreter(UncompiledDispatchMode):
         else:
             made = kernel.function(tensors)
         if not kernel.specs:
-            triples = zip(listed(made), kernel.results, kernel.outputs, strict=True)
+            triples = zip(_listed(made), kernel.results, kernel.outputs, strict=True)
             kernel.specs = [self._spec(kernel, *each) for each in triples]
         if isinstance(made, Tensor):
             return self._result(made, kernel, 0, digest)
@@ -258,6 +258,10 @@ class Interpreter(UncompiledDispatchMode):
             return operands.wrap(parent)
         taken = self._views.take(parent, func, args, kwargs)
         return [*map(operands.wrap, taken)] if isinstance(taken, list) else operands.wrap(taken)
+
+
+def _listed(results: Any) -> Sequence[Any]:
+    return results if isinstance(results, list | tuple) else [results]
 
 
 def _dense(like: Any) -> Tensor:

@@ -17,7 +17,6 @@ from oarlock.graph.program import InputRole, Program, TensorType, name_of, type_
 from oarlock.parallel.fingerprints import digest_of
 from oarlock.runtime._torch import below_dispatch, heeding_conjugates
 from oarlock.runtime.eager import strategies
-from oarlock.runtime.eager.arguments import with_tensors
 from oarlock.runtime.eager.values import (
     Activation,
     GradientShards,
@@ -31,6 +30,7 @@ from oarlock.spmd.placement import REPLICATED, MeshCoordinate, Placements
 from oarlock.spmd.resharder import ReshardStep, reshard_path
 from oarlock.spmd.rules import rule_of
 from oarlock.spmd.rules.rule import LocalCall, Op
+from oarlock.tensor.operators.operands import with_tensors
 
 #: A step has a few hundred kinds of call, and each new shape brings as many.
 _MOST_KERNELS = 4096

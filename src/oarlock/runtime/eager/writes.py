@@ -13,12 +13,12 @@ from oarlock.graph._torch import pytree
 from oarlock.graph.codegen import call
 from oarlock.graph.program import name_of
 from oarlock.runtime._torch import heeding_conjugates, restride
-from oarlock.runtime.eager.arguments import tensors_in, with_tensors
 from oarlock.runtime.eager.kernels import KernelCache
 from oarlock.runtime.eager.operands import Operands
 from oarlock.runtime.eager.randomness import StepRandomness
 from oarlock.runtime.eager.values import Alias, GlobalTensor
 from oarlock.runtime.eager.views import Views, may_overlap, taken_of
+from oarlock.tensor.operators.operands import tensors_in, with_tensors
 
 aten = torch.ops.aten
 
@@ -65,7 +65,7 @@ class Writes:
         self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], written: Sequence[Any]
     ) -> Any:
         """The operator itself runs, on whole operands, and on copies of those that are sharded."""
-        operands, given = self._operands, tensors_in(args, kwargs)
+        operands, given = self._operands, tensors_in((*args, *kwargs.values()))
         kernel, values = self._kernels.for_call(func, args, kwargs, self._views.value_of, ())
         digest = hash((kernel.digest, len(self._draws), *[each.digest for each in values]))
         targets = {id(each): each for each in written if isinstance(each, Tensor)}

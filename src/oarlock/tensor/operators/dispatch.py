@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from oarlock.base._torch import ignoring_subclasses, written_arguments, written_by
 from oarlock.tensor import _torch, aliases
@@ -22,7 +21,6 @@ from oarlock.tensor.operators import (
 )
 from oarlock.tensor.operators.operands import distributed_in, mapped
 from oarlock.tensor.planned import is_planned, mark_planned
-from oarlock.tensor.saving import explain_numpy
 
 aten = torch.ops.aten
 
@@ -69,12 +67,13 @@ def broken_up(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     operands = distributed_in(args, kwargs)
     return_borrowed_memory()
+    has_planned = any(map(is_planned, operands))
+    # `Module.to` detaches in mid-assignment, and `torch.compile` detaches all its inputs.
     if operator is not aten.detach.default:
         restore_swapped()
+        if has_planned and _torch.is_traced(operands[0]):
+            raise _torch.untraceable(operator)
     aliases.before_read(operands)
-    has_planned = any(map(is_planned, operands))
-    if has_planned and _torch.is_traced(operands[0]) and operator is not aten.detach.default:
-        raise _torch.untraceable(operator)
     for handler in _handlers(operator, has_planned):
         if (result := handler(operator, args, kwargs)) is not NotImplemented:
             break
@@ -82,16 +81,15 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         aliases.after_write(written)
     elif has_planned:
         mapped(mark_planned, result)
-    if operator is aten.detach.default and not _torch.is_traced(result):
-        if type(args[0]) is DTensor and isinstance(args[0], torch.nn.Parameter):
-            explain_numpy(result)
-        if result.storage_offset():
-            _torch.match_outside(result)
+    if _torch.is_absent(operands[0]):
+        mapped(_torch.guard_if_absent, result)
     return result
 
 
 @functools.cache
 def _handlers(operator: Any, has_planned: bool) -> tuple[Handler, ...]:
+    if operator is aten.detach.default:
+        return (views.detach,)
     if operator in views.TWINS:
         return (views.become_view,)
     if operator is aten.as_strided.default:

@@ -1,6 +1,6 @@
 """The tensors among an operator's arguments, which are never nested deeper than one list."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -32,3 +32,10 @@ def mapped(convert: Callable[[Tensor], Any], value: Any) -> Any:
         kind = type(value) if is_named else list if isinstance(value, list) else tuple
         return kind([mapped(convert, each) for each in value])
     return value
+
+
+def with_tensors(
+    args: Sequence[Any], kwargs: Mapping[str, Any], others: Iterator[Any]
+) -> tuple[Any, dict[str, Any]]:
+    """Return the arguments with `others` in the places of their tensors, in order."""
+    return mapped(lambda _: next(others), (args, dict(kwargs)))  # type: ignore[no-any-return]

@@ -16,6 +16,8 @@ from oarlock.tensor.layout import Layout, box_shape
 from oarlock.tensor.operators.operands import mapped
 from oarlock.tensor.operators.reshaping import plan_view
 from oarlock.tensor.operators.sharded_dims import meta_like
+from oarlock.tensor.planned import is_planned
+from oarlock.tensor.saving import explain_numpy
 
 aten = torch.ops.aten
 
@@ -39,6 +41,17 @@ def become_view(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> D
     _torch.rebind(tensor, TWINS[operator](*args, **kwargs))
     _torch.match_outside(tensor)
     return tensor  # type: ignore[no-any-return]
+
+
+def detach(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> DTensor:
+    tensor = args[0]
+    result: DTensor = (in_whole_copy if is_planned(tensor) else of_shards)(operator, args, kwargs)
+    if not _torch.is_traced(result):
+        if type(tensor) is DTensor and isinstance(tensor, torch.nn.Parameter):
+            explain_numpy(result)
+        if result.storage_offset():
+            _torch.match_outside(result)
+    return result
 
 
 def of_shards(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
