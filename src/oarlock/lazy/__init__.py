@@ -1,1 +1,1 @@
-"""`LazyGuard`: tensors that have a history in place of memory, until their values are needed."""
+"""Under `LazyGuard`, tensors have a history in place of memory until their values are needed."""

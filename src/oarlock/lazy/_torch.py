@@ -1,4 +1,4 @@
-"""This package's use of PyTorch's private interfaces. Tried on 2.11 and 2.13."""
+"""This module holds the package's uses of PyTorch's private interfaces (2.11 to 2.13)."""
 
 import contextlib
 import sys
@@ -19,14 +19,14 @@ T = TypeVar("T", bound=Tensor)
 
 @contextlib.contextmanager
 def natively() -> Iterator[None]:
-    """Inside, PyTorch takes every tensor for a plain one."""
+    """Inside this block, PyTorch takes every tensor for a plain one."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
 
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
-    """Inside, no mode of the caller's sees or changes an operator."""
+    """Inside this block, no mode of the caller's sees or changes an operator."""
     with (
         torch._C.DisableTorchFunction(),
         _disable_current_modes(),
@@ -42,9 +42,9 @@ def is_under_a_dispatch_mode() -> bool:
 
 
 def parameter_class_being_made() -> type | None:
-    """The subclass of `Parameter`, if its constructor has called the caller.
+    """Return the subclass of `Parameter` whose constructor called the caller, if one did.
 
-    Given anything but a plain tensor, that would return an instance of another class.
+    Given anything but a plain tensor, that constructor would return an instance of another class.
     """
     frame = sys._getframe(2)
     if frame.f_code is not nn.Parameter.__new__.__code__:
@@ -69,7 +69,7 @@ def alias_as(kind: type[T], tensor: Tensor) -> T:
 
 
 def is_shared(tensor: Tensor) -> bool:
-    """Whether it is part of an autograd graph, or a view or a running operator refers to it."""
+    """Return whether it is in an autograd graph, or a view or a running operator refers to it."""
     with natively():
         return not tensor.is_leaf or tensor._use_count() > 1  # type: ignore[attr-defined]
 

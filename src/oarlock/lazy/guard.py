@@ -1,4 +1,4 @@
-"""`LazyGuard`."""
+"""This module has `LazyGuard`, and the dispatch mode through which it records a constructor."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -40,7 +40,7 @@ class LazyGuard:
 
 
 def initialize_module(model: nn.Module, but: Iterable[Tensor] = ()) -> None:
-    """Before training, its tensors get their values: also those that are mere attributes."""
+    """Give a module's tensors their values before training, even those that are mere attributes."""
     if is_guarded.get():
         raise UsageError("LazyGuard is for building a model. End its `with` block before this.")
     if any(isinstance(each, LazyTensor) for each in (*model.parameters(), *model.buffers())):
@@ -52,7 +52,7 @@ def initialize_module(model: nn.Module, but: Iterable[Tensor] = ()) -> None:
 
 @contextlib.contextmanager
 def unguarded() -> Iterator[None]:
-    """Inside, new tensors have memory, though a `LazyGuard` is open."""
+    """Inside this block new tensors have memory, even if a `LazyGuard` is open."""
     token = is_guarded.set(False)
     try:
         yield

@@ -1,4 +1,4 @@
-"""The operators that wrote to some memory, and running them again to get what it holds."""
+"""A history lists the operators that wrote to some memory. Replaying it gives the contents."""
 
 import contextlib
 import ctypes
@@ -19,7 +19,7 @@ _clock = itertools.count()
 
 @dataclass(eq=False)
 class Memory:
-    """Stands for a storage, which all views of a tensor share."""
+    """A memory stands for a storage, which all views of a tensor share."""
 
     nbytes: int
     device: torch.device
@@ -31,7 +31,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class LazyView:
-    """Stands for a tensor."""
+    """A view stands for a tensor in a recorded call."""
 
     memory: Memory
     dtype: torch.dtype
@@ -55,11 +55,11 @@ class RecordedCall:
 
     operator: Any
     arguments: tuple[Any, dict[str, Any]]
-    #: One for each tensor that it returns; None for an argument that it hands back.
+    #: There is one for each returned tensor. None stands for an argument that is handed back.
     results: list[LazyView | None]
-    #: The last writes to what it reads.
+    #: These are the last writes to the tensors that it reads.
     needs: list["RecordedCall"]
-    #: The generator that it draws from, and the state that this had.
+    #: This is the generator that it draws from, with the state that it had then.
     draws: tuple[torch.Generator, Tensor] | None
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
     time: int = field(default_factory=_clock.__next__)
@@ -99,7 +99,7 @@ class RecordedCall:
 
 
 def replay(memory: Memory) -> torch.UntypedStorage:
-    """What it holds now. Only the calls that matter run, and nothing outlives its last use."""
+    """Compute what the memory holds now. Only needed calls run, and nothing outlives its use."""
     if memory.nbytes >= _LARGE_BYTES and memory.device.type == "cpu":
         _trim_heap()
     calls = _calls_behind(memory)
@@ -115,7 +115,7 @@ def replay(memory: Memory) -> torch.UntypedStorage:
 
 
 def _trim_heap() -> None:
-    """Shards that stay lie between the wholes that are freed, and glibc would keep every hole."""
+    """Return freed memory to the system. glibc would keep every hole between the kept shards."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

@@ -1,4 +1,4 @@
-"""A tensor that notes what is done to it, and becomes a plain one once its values are needed."""
+"""A lazy tensor records what is done to it, and becomes a plain one once its values are needed."""
 
 import copy
 from collections import defaultdict
@@ -26,22 +26,22 @@ from oarlock.lazy.history import LazyView, Memory, RecordedCall, replay
 aten = torch.ops.aten
 
 is_guarded: ContextVar[bool] = ContextVar("is_guarded", default=False)
-#: For draws that are thrown away.
+#: Random draws that are thrown away are written to this memory.
 scratch: dict[torch.device, torch.UntypedStorage] = {}
 
-#: They set every element of their first argument, whatever it held.
+#: These set every element of their first argument, whatever it held.
 _FILLS = {
     *(aten.fill_, aten.zero_, aten.copy_, aten.normal_, aten.uniform_, aten.random_),
     *(aten.bernoulli_, aten.exponential_, aten.cauchy_, aten.log_normal_),
 }
-#: They take only the shape, the dtype and the device from their first argument.
+#: These take only the shape, the dtype and the device from their first argument.
 _LIKES = {
     *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"),
     *("new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full", "new_tensor"),
 }
-#: They need no values, and autograd does not follow them.
+#: These need no values, and autograd does not follow them.
 _ALIASES = {"data", "detach"}
-#: Methods that reach for the memory without an operator.
+#: These methods reach for the memory without calling an operator.
 _RAW_READS = {
     *("data_ptr", "untyped_storage", "storage", "share_memory_", "numpy", "tolist", "apply_"),
     *("__array__", "__dlpack__", "__repr__", "__format__"),
@@ -50,20 +50,20 @@ _RAW_READS = {
 
 @dataclass
 class _Promise:
-    """What a lazy tensor's storage has in place of memory. It ends with the last view of it."""
+    """A lazy tensor's storage has a promise in place of memory, which ends with its last view."""
 
     memory: Memory
     kept: torch.UntypedStorage | None = None
 
 
 class LazyTensor(Tensor):
-    """It has the device, the strides and the views that it would have had without `LazyGuard`.
+    """A lazy tensor has the device, strides and views that it would have without `LazyGuard`.
 
     One that has got its values stays of this class for as long as autograd refers to it.
     """
 
     def initialize(self) -> None:
-        """Gives it its memory and its values."""
+        """Give the tensor its memory and its values."""
         initialize(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -98,12 +98,12 @@ class LazyTensor(Tensor):
 
 
 def is_lazy(tensor: object) -> bool:
-    """Whether it is from `LazyGuard`, and has no values yet."""
+    """Return whether it is a tensor from `LazyGuard` that has no values yet."""
     return (promise := _promise_of(tensor)) is not None and promise.kept is None
 
 
 def initialize(tensor: Tensor) -> None:
-    """Gives a lazy tensor, and all views of it, their values. Any other is left as it is."""
+    """Give a lazy tensor, and all views of it, their values. Any other tensor is left as it is."""
     if isinstance(tensor, LazyTensor):
         _kept_value(tensor)
         if not _torch.is_shared(tensor):
@@ -111,7 +111,7 @@ def initialize(tensor: Tensor) -> None:
 
 
 def sharing_memory(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """The lazy ones that are views of one memory, which replaying each by itself would part."""
+    """Return the lazy tensors that share a memory. Replaying each by itself would untie them."""
     by_memory = defaultdict(list)
     for each in filter(is_lazy, tensors):
         by_memory[_view_of(each).memory].append(each)
@@ -119,14 +119,14 @@ def sharing_memory(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def discard(tensor: LazyTensor) -> None:
-    """It becomes a plain tensor with no elements, and its values are never computed."""
+    """Turn it into a plain tensor with no elements, without ever computing its values."""
     with _torch.undisturbed():
         _point_at(tensor, torch.empty(0, dtype=tensor.dtype, device=tensor.device))
     _torch.make_plain(tensor)
 
 
 def value_of(tensor: Tensor) -> Tensor:
-    """A plain tensor with its values. A lazy one stays lazy, and so keeps no memory."""
+    """Return a plain tensor with its values. A lazy one stays lazy, and so keeps no memory."""
     if not isinstance(tensor, LazyTensor):
         return tensor
     if (promise := _promise_of(tensor)) is None:
@@ -137,14 +137,14 @@ def value_of(tensor: Tensor) -> Tensor:
 
 
 def for_one_use(data: Any) -> Any:
-    """For a lazy tensor that is about to be replaced, a copy, whose memory is soon freed."""
+    """Return a temporary copy of a lazy tensor that is about to be replaced, or else `data`."""
     if is_lazy(data) and (isinstance(data, nn.Parameter) or not data.requires_grad):
         return value_of(data).requires_grad_(data.requires_grad)
     return data
 
 
 def dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Records the call if it can wait, and otherwise makes it."""
+    """Record the call if it can wait, and otherwise make it."""
     with ignoring_subclasses():
         tensors = tensors_in((args, kwargs))
         if _is_about_views(operator) and (is_lazy(args[0]) or _stays_a_lazy_tensor(operator, args)):
@@ -158,7 +158,7 @@ def dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def lend_memory(target: Tensor, source: Tensor) -> None:
-    """Before `target.data = source`. A plain tensor cannot take over a history."""
+    """Prepare `target.data = source`. A plain target needs values, since it can have no history."""
     if isinstance(source, LazyTensor) and not isinstance(target, LazyTensor):
         _kept_value(source)
 
@@ -267,7 +267,10 @@ def _run(operator: Any, args: Sequence[Any], kwargs: Any, written: Sequence[Tens
 
 
 def _record(operator: Any, args: Sequence[Any], kwargs: Any, written: Sequence[Tensor]) -> Any:
-    """`NotImplemented` if the results cannot be foretold without values, or need no memory."""
+    """Record the call.
+
+    Return `NotImplemented` if its results depend on values or need no memory.
+    """
     tensors = tensors_in((args, kwargs))
     device = _device_of_results(tensors, kwargs)
     metas = {id(each): _on_meta(each) for each in tensors}
@@ -305,7 +308,7 @@ def _record(operator: Any, args: Sequence[Any], kwargs: Any, written: Sequence[T
 def _draw(
     operator: Any, args: Sequence[Any], kwargs: Any, device: torch.device, ignores_first: bool
 ) -> tuple[torch.Generator, Tensor] | None:
-    """Makes a random call once and drops its result, to move the generator as far as it would."""
+    """Make a random call once and drop its result, so that the generator advances as it would."""
     if torch.Tag.nondeterministic_seeded not in operator.tags:
         return None
     given = (each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Generator))
@@ -318,7 +321,7 @@ def _draw(
 
 
 def _scratch_like(tensor: Tensor) -> Tensor:
-    """The guard reuses one storage. The records would pin each new one's place in the heap."""
+    """Reuse one storage under the guard. The records would pin each new one's place in the heap."""
     like, storages = _on_meta(tensor), scratch if is_guarded.get() else {}
     memory = Memory(like.untyped_storage().nbytes(), tensor.device)
     if tensor.device not in storages or storages[tensor.device].nbytes() < memory.nbytes:
@@ -358,7 +361,7 @@ def _view_of(tensor: Tensor) -> LazyView:
 
 
 def _as_recorded(tensor: Tensor) -> LazyView | Tensor:
-    """One that has values is copied, for the script may yet change it."""
+    """Return what the record holds. A tensor with values is copied, as the script may change it."""
     return _view_of(tensor) if is_lazy(tensor) else value_of(tensor).detach().clone()
 
 

@@ -1,1 +1,1 @@
-"""`to_static`: the state, the optimizer's step, and the captured and the eager way to run."""
+"""This package implements `to_static`: its state, its optimizer step, and its two runners."""

@@ -1,4 +1,4 @@
-"""This package's use of PyTorch's private interfaces. Tried on 2.11 and 2.13."""
+"""This module holds the package's uses of PyTorch's private interfaces (2.11 to 2.13)."""
 
 import contextlib
 import functools
@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-#: For a subclass whose operators need not pass through Python twice.
+#: A subclass sets this so that its operators do not pass through Python twice.
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
 class UncompiledDispatchMode(TorchDispatchMode):
-    """PyTorch would wrap each call to keep `torch.compile` out, which takes as long as a kernel.
+    """This mode lacks the wrapper that keeps `torch.compile` out, which is as slow as a kernel.
 
-    WeightUse it under `without_compiling`.
+    Use it under `without_compiling`.
     """
 
     @classmethod
@@ -27,7 +27,7 @@ class UncompiledDispatchMode(TorchDispatchMode):
 
 
 def without_compiling() -> Any:
-    """What `torch.compile` has wrapped runs as it is. It does not load Dynamo."""
+    """Return a context in which compiled functions run uncompiled. It does not load Dynamo."""
     is_loaded = "torch._dynamo" in sys.modules
     return torch.compiler.set_stance("force_eager") if is_loaded else contextlib.nullcontext()
 
@@ -40,19 +40,19 @@ def wrapper(
     dtype: torch.dtype,
     device: torch.device,
 ) -> Any:
-    """A tensor of that class, with no memory."""
+    """Return a tensor of that class that has no memory."""
     return Tensor._make_wrapper_subclass(kind, shape, stride, offset, dtype=dtype, device=device)
 
 
 def restride(tensor: Tensor, shape: Sequence[int], stride: Sequence[int], offset: int) -> None:
-    """Changes what such a tensor says of itself."""
+    """Change the shape, the strides and the offset that such a tensor reports."""
     with torch._C._DisableTorchDispatch():
         torch.ops.aten.as_strided_.default(tensor, shape, stride, offset)
 
 
 @contextlib.contextmanager
 def below_dispatch() -> Iterator[None]:
-    """As inside `__torch_dispatch__`: operators reach their kernels, and autograd sees none."""
+    """Act as inside `__torch_dispatch__`: operators reach their kernels, unseen by autograd."""
     with (
         torch.utils._python_dispatch._disable_current_modes(),
         torch._C.DisableTorchFunction(),
@@ -63,7 +63,7 @@ def below_dispatch() -> Iterator[None]:
 
 
 def heeding_conjugates(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Inside `__torch_dispatch__`, a kernel would ignore the lazy conjugates that it takes."""
+    """Wrap a kernel, which inside `__torch_dispatch__` would ignore lazy conjugates."""
 
     def run(*args: Any, **kwargs: Any) -> Any:
         keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
@@ -74,24 +74,24 @@ def heeding_conjugates(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def backward(loss: Tensor, gradient: Tensor) -> None:
-    """`Tensor.backward` would run without the caller's `TorchFunctionMode`s."""
+    """Run backward under the caller's `TorchFunctionMode`s, which `Tensor.backward` would not."""
     run = torch.autograd.graph._engine_run_backward
     run((loss,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def is_sole_owner(tensor: Tensor) -> bool:
-    """Whether no other tensor lies in its memory. The storage's own object counts as a user too."""
+    """Return whether no other tensor lies in its memory. The storage object counts as a user."""
     memory = tensor.untyped_storage()
     return bool(torch._C._storage_Use_Count(memory._cdata) == 2)
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether its elements fill one run of memory, in some order."""
+    """Return whether its elements fill one run of memory, in some order."""
     return bool(torch._prims_common.is_non_overlapping_and_dense_or_false(tensor))
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
-    """Besides the one that `shard_tensor` adds."""
+    """Return whether it has any hook besides the one that `shard_tensor` adds."""
     hooks = (tensor._backward_hooks or {}).values()
     return bool(tensor._post_accumulate_grad_hooks) or not all(map(_keeps_layout, hooks))
 
@@ -101,7 +101,7 @@ def _keeps_layout(hook: Any) -> bool:
 
 
 def attention_backends() -> tuple[bool, ...]:
-    """Those that `sdpa_kernel` has left on."""
+    """Return which attention backends `sdpa_kernel` has left on."""
     flags = torch._C
     return (
         *(flags._get_flash_sdp_enabled(), flags._get_mem_efficient_sdp_enabled()),
@@ -115,7 +115,7 @@ def returns_list(overload: Any) -> bool:
 
 
 def accumulating_parameter() -> Tensor | None:
-    """That to whose `.grad` autograd is adding just now."""
+    """Return the parameter to whose `.grad` autograd is adding just now, if any."""
     return getattr(torch._C._current_autograd_node(), "variable", None)
 
 

@@ -1,4 +1,4 @@
-"""`to_static`, and the `DistModel` that it returns."""
+"""This module has `to_static`, and the `DistModel` that it returns."""
 
 import functools
 import warnings
@@ -53,7 +53,7 @@ def to_static(
     strategy: Strategy | None = None,
     input_spec: Sequence[Any] | Mapping[str, Any] | None = None,
 ) -> "DistModel":
-    """Shards an unmodified model, and returns its training step. Every rank calls it.
+    """Shard an unmodified model, and return its training step. Every rank must call it.
 
     The model keeps its weights. Those that the plan cuts become distributed tensors.
 
@@ -70,7 +70,7 @@ def to_static(
 
 
 class DistModel:
-    """A step of a sharded model. Every rank makes the same calls.
+    """A `DistModel` runs the steps of a sharded model. Every rank makes the same calls.
 
     It starts in `train` mode if it has a loss and an optimizer, in `eval` mode with a loss alone,
     and otherwise in `predict` mode.
@@ -117,7 +117,7 @@ class DistModel:
         self._runner.note_state()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """One step on the global batch. It returns the loss, or in `predict` mode the outputs.
+        """Run one step on the global batch. Return the loss, or in `predict` mode the outputs.
 
         Keywords go to the model. Of two or more positional arguments the last goes to the loss,
         except in `predict` mode. Under `no_grad` or `inference_mode`, it does not train.
@@ -145,24 +145,24 @@ class DistModel:
         return returned
 
     def train(self) -> None:
-        """Calls now update the model. Its layers are again as they were before `eval`."""
+        """Make later calls update the model. Its layers are again as they were before `eval`."""
         if self._task.loss is None or self._optimizer is None:
             raise UsageError("Training needs a loss and an optimizer. Pass both to to_static.")
         self._switch("train")
 
     def eval(self) -> None:
-        """Calls now return the loss, and change nothing."""
+        """Make later calls return the loss, and change nothing."""
         if self._task.loss is None:
             raise UsageError("Evaluation needs a loss. Pass one to to_static.")
         self._switch("eval")
 
     def predict(self) -> None:
-        """Calls now return the model's outputs."""
+        """Make later calls return the model's outputs."""
         self._switch("predict")
 
     @property
     def plan(self) -> Plan:
-        """The plan of the latest call. Print it, or `save` it."""
+        """This is the plan of the latest call. You can print it, or `save` it."""
         if self._runner.plan is None:
             self._plan_from_sample(self._mode, is_needed=True)
         assert self._runner.plan is not None
@@ -170,16 +170,16 @@ class DistModel:
 
     @property
     def is_captured(self) -> bool:
-        """Whether the latest call ran as a captured program. If not, it ran eagerly."""
+        """It is true if the latest call ran as a captured program, and false if it ran eagerly."""
         return self._runner.is_captured
 
     @property
     def grad_norm(self) -> Tensor | None:
-        """The gradients' norm at the last update, before clipping; None without `clip_norm`."""
+        """This is the last update's gradient norm before clipping, or None without `clip_norm`."""
         return self._train_step.grad_norm
 
     def verify(self, *args: Any, **kwargs: Any) -> Verification:
-        """Runs this batch sharded and unsharded, and raises unless results and gradients agree.
+        """Run this batch sharded and unsharded, and raise unless results and gradients agree.
 
         Nothing changes. Each rank needs room for the whole model. Dropout keeps every element.
         """
@@ -188,14 +188,15 @@ class DistModel:
             return verify(self._task, self._runner, self._state, call, self._train_step.loss_weight)
 
     def gather_model(self) -> nn.Module:
-        """A whole copy of the model as it is now, on every rank."""
+        """Return a whole copy of the model as it is now, on every rank."""
         self._runner.deferred.initialize()
         return copy_with(self._task.model, lambda _, each: _whole_copy(each.detach()))
 
     def state_dict(self, mode: str = "all", split_fusion: bool = True) -> dict[str, Any]:
-        """`"param"`: the model's own. `"opt"`: `optimizer.<parameter>.<name>`. `"all"`: both.
+        """Return the model's state (`"param"`), the optimizer's (`"opt"`), or both (`"all"`).
 
-        What the plan cuts is a distributed tensor. `split_fusion` has no effect: none are fused.
+        The optimizer's keys are `optimizer.<parameter>.<name>`. What the plan shards is a
+        distributed tensor. `split_fusion` has no effect, since no parameters are fused.
         """
         if mode not in ("param", "opt", "all"):
             raise unknown_name("mode", str(mode), ("param", "opt", "all"))
@@ -208,7 +209,7 @@ class DistModel:
         return state
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes what `state_dict` gives in any mode, under any plan, or the plain model's."""
+        """Load what `state_dict` gave in any mode and under any plan, or a plain model's state."""
         rest, merged = MergeState.split_flat(state_dict)
         flat_state.load(self._state, self._optimizer, rest)
         merging = self._merging(is_saving=False)
@@ -218,7 +219,7 @@ class DistModel:
     load_state_dict = set_state_dict
 
     def checkpoint_parts(self, is_saving: bool) -> dict[str, Any]:
-        """What a checkpoint keeps: the model under the step's own key, and the rest beside it."""
+        """Return what a checkpoint keeps: the model under the step's key, the rest beside it."""
         if is_saving:
             self._runner.deferred.initialize()
         parts = {
@@ -230,19 +231,19 @@ class DistModel:
         return {name: each for name, each in parts.items() if each is not None}
 
     def dist_main_program(self, mode: Mode | None = None) -> Program:
-        """This rank's program for the latest call in that mode, by default the present one."""
+        """Return this rank's program for the latest call in that mode, by default the present."""
         return self._executable(mode).local
 
     def serial_main_program(self, mode: Mode | None = None) -> Program:
-        """The same before it was partitioned."""
+        """Return the main program as it was before it was partitioned."""
         return self._executable(mode).captured.program
 
     def dist_startup_program(self, mode: Mode | None = None) -> Program:
-        """The state that this rank holds. It has no operators: PyTorch's layers set their own."""
+        """Return this rank's state, as a program without operators: layers set their own."""
         return _state_of(self.dist_main_program(mode))
 
     def serial_startup_program(self, mode: Mode | None = None) -> Program:
-        """The same before it was partitioned."""
+        """Return the startup program as it was before it was partitioned."""
         return _state_of(self.serial_main_program(mode))
 
     def _merging(self, is_saving: bool) -> MergeState | None:
@@ -251,7 +252,7 @@ class DistModel:
         return MergeState(self._train_step, self._runner.gradients, self._state, is_saving)
 
     def _mode_now(self) -> Mode:
-        """A script says whether it trains through PyTorch's switches too."""
+        """Return this call's mode, which `no_grad` and the model's own `train()` also affect."""
         if self._mode == "predict":
             return "predict"
         trains = self._mode == "train" or (
@@ -272,7 +273,7 @@ class DistModel:
         self._mode = mode
 
     def _plan_from_sample(self, mode: Mode, is_needed: bool) -> None:
-        """If the loader's batch is not what the calls will pass, planning waits for them."""
+        """Plan for the loader's batch. If the step cannot take that, planning waits for a call."""
         sample = self._sample
         if sample is None:
             if is_needed:
@@ -361,7 +362,7 @@ def _device_of(model: nn.Module) -> torch.device:
 
 
 def _start_alike(state: ModelState) -> None:
-    """The first rank's weights go to all, as under `DataParallel`."""
+    """Broadcast the first rank's weights, as `DataParallel` does."""
     transport, tensors = world.member_transport(None), state.tensors()
     check_same_model(tensors, transport)
     for tensor in tensors.values():

@@ -1,4 +1,4 @@
-"""A step's state as one flat dict of tensors, as Paddle's `DistModel.state_dict` has it."""
+"""This module gives a step's state as one flat dict, as Paddle's `DistModel.state_dict` does."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -20,7 +20,7 @@ _SAMPLE_SHAPE = (2, 3)
 
 
 def optimizer_state(state: ModelState, optimizer: Any) -> dict[str, Tensor]:
-    """Before the first step it is zeros that the optimizer does not have, for a load to fill."""
+    """Return the optimizer's state. Before its first step, that is zeros for a load to fill."""
     return {key: value for key, _, _, value in _entries(state, optimizer)}
 
 
@@ -49,7 +49,7 @@ def _room_for(optimizer: Any, parameter: Tensor, name: str) -> Tensor:
 
 
 def load(state: ModelState, optimizer: optim.Optimizer | None, given: Mapping[str, Any]) -> None:
-    """Takes any of the keys, with tensors in any layout. Nothing changes unless all fit."""
+    """Load any of the keys, from tensors in any layout. Nothing changes unless all of them fit."""
     entries = [] if optimizer is None else list(_entries(state, optimizer))
     # The tensors themselves: their versions tell what no longer needs initialising.
     targets = {

@@ -1,4 +1,4 @@
-"""Between a plan's placements and DTensor's."""
+"""These functions convert between a plan's placements and DTensor's."""
 
 import math
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ def is_whole(placements: Placements) -> bool:
 
 
 def to_layout(mesh: ProcessMesh, placements: Placements) -> Layout:
-    """DTensor cuts axis by axis, so an axis does not see the groups that an earlier one cut."""
+    """Return DTensor's layout. It shards axis by axis, so an axis does not see earlier groups."""
     theirs = []
     for axis, each in enumerate(placements):
         if isinstance(each, GroupedShard):
@@ -51,7 +51,7 @@ def to_layout(mesh: ProcessMesh, placements: Placements) -> Layout:
 
 
 def from_layout(layout: Layout, shape: Sequence[int]) -> Placements:
-    """A cut that would leave a rank nothing, or that lies across an uneven one, is not made."""
+    """Return our placements, dropping a shard that leaves a rank empty or crosses an uneven one."""
     ours: list[Placement] = []
     for theirs, ranks in zip(layout.placements, layout.mesh.shape, strict=True):
         found: Placement = PARTIAL if theirs.is_partial("sum") and ranks > 1 else REPLICATED
@@ -69,7 +69,10 @@ def from_layout(layout: Layout, shape: Sequence[int]) -> Placements:
 
 
 def lies_so(tensor: Tensor, mesh: ProcessMesh, placements: Placements) -> bool:
-    """Where DTensor's chunks would leave a rank nothing, ours are other ones."""
+    """Return whether it has these placements.
+
+    Where DTensor's chunks leave a rank empty, ours differ.
+    """
     pairs = zip(placements, mesh.shape, strict=True)
     return (
         isinstance(tensor, DTensor)
@@ -79,7 +82,7 @@ def lies_so(tensor: Tensor, mesh: ProcessMesh, placements: Placements) -> bool:
 
 
 def piece(tensor: Tensor, mesh: ProcessMesh, placements: Placements) -> Tensor:
-    """This rank's contiguous part of a tensor. It is all of the tensor's memory, or a copy."""
+    """Return this rank's contiguous shard of a tensor: all of its local memory, or a copy."""
     if lies_so(tensor, mesh, placements):
         return local_of(tensor).contiguous()
     whole = on_every_rank(tensor.detach())

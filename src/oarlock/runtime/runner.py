@@ -1,4 +1,4 @@
-"""Runs each step as a captured program where one holds, and otherwise eagerly.
+"""The runner runs each step as a captured program where one is valid, and otherwise eagerly.
 
 Both ways have the same state, sharding rules and gradients, so a job may take either at any step.
 """
@@ -47,20 +47,20 @@ class Runner:
         self._captured = CapturedRunner(state)
         self._eager: EagerRunner | None = None
         self._logged: set[str] = set()
-        #: Those of the latest call.
+        #: These describe the latest call.
         self.plan: Plan | None = None
         self.is_captured = False
         if task.strategy.full_graph is False:
             _refuse_what_needs_capture(task, self._plans)
 
     def prepare(self, call: StepCall) -> None:
-        """Plans for such a call, without making it."""
+        """Plan for such a call, without making it."""
         ready, _ = self._agree_on_way(call, compares_batches=False)
         planned = ready.executable.planned if ready else self._plans.for_eager_step(call.mode)
         self.plan = planned.plan if ready else as_eager(planned.plan)
 
     def run(self, call: StepCall, loss_weight: float, check: Check | None = None) -> Any:
-        """What the step returns. In training, it sets the gradients."""
+        """Run the step and return its result. In training, it also sets the gradients."""
         if self.deferred.is_done:
             self._agreement.check_replicas()
         outcome = self._run(call, loss_weight, is_dry=False, check=check)
@@ -70,7 +70,10 @@ class Runner:
         return outcome.returned
 
     def note_state(self) -> None:
-        """It is the same on all ranks now. What the script changes from here on is compared."""
+        """Note that the state is equal on all ranks now.
+
+        The script's later changes are compared.
+        """
         aliases.before_read(self._state)
         # Those first that the step is sure to have written to, in case a frozen one is their alias.
         aliases.after_write(self._state.updated(), self._state)
@@ -78,7 +81,7 @@ class Runner:
             self._agreement.note_state()
 
     def dry_run(self, call: StepCall, loss_weight: float) -> tuple[Any, Mapping[str, Tensor]]:
-        """`run`, with no randomness and no effect. It gives the gradients too."""
+        """Run the step with no randomness and no effect, and return its result and gradients."""
         returned, shards, *_ = self._run(call, loss_weight, is_dry=True, check=None)
         tensors, distributed = self._state.tensors(), self.gradients.distributed
         return returned, {key: distributed(key, x, tensors) for key, x in shards.items()}
@@ -101,7 +104,7 @@ class Runner:
         return outcome
 
     def _agree_on_way(self, call: StepCall, compares_batches: bool) -> tuple[Ready | None, int]:
-        """The program that all ranks will run, if any, and the step's seed."""
+        """Return the program that all ranks will run, if any, and the step's seed."""
         restore_swapped()
         aliases.before_step(self._state)
         aliases.check_apart(self._state.updated())

@@ -1,4 +1,4 @@
-"""Compares a sharded step with the same step in one process."""
+"""This module compares a sharded step with the same step in one process."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,9 +31,12 @@ _MOST_FAULTS_LISTED = 10
 
 @dataclass(frozen=True, repr=False)
 class Verification:
-    """What `verify` found. An error is the norm of the difference, over the norm of the value."""
+    """This is what `verify` found.
 
-    #: For the results, and for each parameter's gradient.
+    An error is the norm of the difference over that of the value.
+    """
+
+    #: There is an error for each result, and for each parameter's gradient.
     errors: dict[str, float]
     tolerance: float
 
@@ -80,7 +83,7 @@ def verify(
 
 @contextlib.contextmanager
 def _holding_copies(roots: Sequence[nn.Module]) -> Iterator[dict[int, Tensor]]:
-    """The modules hold whole copies of their tensors, so that running them changes nothing."""
+    """Give the modules whole copies of their tensors, so that running them changes nothing."""
     copies: dict[int, Tensor] = {}
     for module in modules_in(roots):
         for each in (x for table in (vars(module), *tensor_tables(module)) for x in table.values()):

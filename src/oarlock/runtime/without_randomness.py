@@ -1,4 +1,4 @@
-"""Runs a step with constants in place of random draws, so that two runs can be compared."""
+"""A step can run with constants in place of random draws, so that two runs can be compared."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -17,11 +17,11 @@ aten = torch.ops.aten
 _CONSTANT_DRAWS = {"bernoulli": 1, "rand": 0.5, "uniform": 0.5, "randn": 0.5, "normal": 0.5}
 
 WITHOUT_RANDOMNESS = {ops.dropout_mask: lambda keep, **others: ops.dropout_mask(keep=1, **others)}
-"""For our own operators, what `WithoutRandomness` does for ATen's."""
+"""This table does for our own operators what `WithoutRandomness` does for ATen's."""
 
 
 class WithoutRandomness(_torch.TorchDispatchMode):
-    """Shards draw other values than one process does, so both draw constants: dropout keeps all."""
+    """Under this mode draws are constant and dropout keeps all, since shards draw other values."""
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -40,11 +40,11 @@ class WithoutRandomness(_torch.TorchDispatchMode):
 
 
 def _devices_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.device]:
-    """Where an operator may draw, with a GPU's number filled in."""
+    """Return the devices on which an operator may draw, with a GPU's number filled in."""
     asked = torch.empty(0, device=kwargs.get("device"))
     return [*{each.device for each in (asked, *args) if isinstance(each, Tensor)}]
 
 
 def unfused_attention(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """A GPU's kernels drop out within themselves, where `WithoutRandomness` cannot reach."""
+    """Avoid a GPU's fused attention, whose dropout `WithoutRandomness` cannot reach."""
     return sdpa_kernel(SDPBackend.MATH) if device.type == "cuda" else contextlib.nullcontext()

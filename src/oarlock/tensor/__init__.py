@@ -1,1 +1,1 @@
-"""Meshes, placements and distributed tensors. A distributed tensor is PyTorch's `DTensor`."""
+"""This package has meshes, placements and distributed tensors, which are PyTorch's `DTensor`s."""

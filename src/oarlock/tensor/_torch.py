@@ -1,4 +1,4 @@
-"""This package's use of PyTorch's private interfaces. Tried on 2.11 and 2.13."""
+"""This module holds the package's uses of PyTorch's private interfaces (2.11 to 2.13)."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -29,9 +29,9 @@ _IN_LOSS_PARALLEL = (
 def device_mesh(
     device_type: str, ranks: Any, names: Sequence[str], lines: Sequence[ProcessGroup]
 ) -> DeviceMesh:
-    """A mesh over groups that exist already: this rank's line along each axis, if it has any.
+    """Return a mesh over groups that exist already: this rank's group along each axis, if any.
 
-    Left to itself, `DeviceMesh` needs every rank of the job, and sorts each line, which scrambles
+    Left to itself, `DeviceMesh` needs every rank of the job and sorts each group, which scrambles
     the data of a mesh whose ranks do not ascend.
     """
     mesh = DeviceMesh(device_type, ranks, mesh_dim_names=tuple(names), _init_backend=False)
@@ -52,7 +52,7 @@ def assemble(
     shape: Sequence[int],
     stride: Sequence[int],
 ) -> DTensor:
-    """A DTensor around `local` itself, with no copy, check or autograd history."""
+    """Wrap `local` itself in a DTensor, with no copy, check or autograd history."""
     # Under `torch.compile` they may be symbols, which this fixes at their present values.
     shape, stride = tuple(map(int, shape)), tuple(map(int, stride))
     spec = _spec(mesh, tuple(placements), shape, stride, local.dtype)
@@ -92,7 +92,7 @@ def _spec(
     stride: tuple[int, ...],
     dtype: torch.dtype,
 ) -> DTensorSpec:
-    """Slow to make, and DTensor's own results share theirs too."""
+    """Specs are cached since they are slow to make. DTensor's own results share theirs too."""
     meta = TensorMeta(torch.Size(shape), stride, dtype)
     # By default, groups are read as an order among the mesh's axes. Where they are none, 2.11
     # refuses to gather the tensor, and 2.13 scrambles a dim that two axes cut in groups.
@@ -100,18 +100,18 @@ def _spec(
 
 
 def local_of(tensor: Tensor) -> Tensor:
-    """The memory that this rank holds of a tensor, distributed or not, outside autograd."""
+    """Return the memory that this rank holds of a tensor, distributed or not, outside autograd."""
     local = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
     return (local.wait() if isinstance(local, AsyncCollectiveTensor) else local).detach()
 
 
 def set_local(tensor: Tensor, memory: Tensor) -> None:
-    """Has the tensor, distributed or not, hold that memory from now on."""
+    """Make the tensor, distributed or not, hold that memory from now on."""
     (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).data = memory
 
 
 def groups_of(placement: Placement) -> int:
-    """Into how many groups a placement divides its dim before it cuts each; 0 if it cuts none."""
+    """Return into how many groups a placement splits its dim before sharding; 0 for no shard."""
     if isinstance(placement, _StridedShard):
         return int(placement.split_factor)
     return int(isinstance(placement, Shard))
@@ -122,7 +122,7 @@ def grouped_shard(dim: int, groups: int) -> Placement:
 
 
 def redistributed(tensor: DTensor, placements: Sequence[Placement]) -> DTensor:
-    """`tensor.redistribute`. On 2.11, an operator's result forgets what `_spec` says of groups."""
+    """Call `redistribute`. On 2.11, an operator's result forgets what `_spec` says of groups."""
     mesh, own = tensor.device_mesh, tensor.placements
     if DTensorSpec._maybe_convert_StridedShard_to_shard_order(own, mesh) is None:
         tensor._spec = _spec(mesh, own, tuple(tensor.shape), tensor.stride(), tensor.dtype)
@@ -135,32 +135,32 @@ def relabel(tensor: DTensor, placements: Sequence[Placement]) -> None:
 
 
 def specs_of(tensors: Iterable[Any]) -> list[object]:
-    """While each is the same object, its tensor's layout has not changed."""
+    """Return their specs. A tensor's layout is unchanged while its spec is the same object."""
     return [each._spec for each in tensors]
 
 
 def rebind(tensor: DTensor, other: DTensor) -> None:
-    """Has `tensor` lie where `other` does. Its earlier aliases keep the earlier memory."""
+    """Give `tensor` the memory and layout of `other`. Its earlier aliases keep the old memory."""
     tensor._local_tensor, tensor._spec = other._local_tensor, other._spec
     vars(tensor).pop("redistribute", None)
     guard_if_absent(tensor)
 
 
 def set_data(tensor: Tensor, data: Tensor) -> None:
-    """`tensor.data = data`, of which DTensor and `intercept_data_assignment` see nothing."""
+    """Do `tensor.data = data`, unseen by DTensor and by `intercept_data_assignment`."""
     with torch._C._DisableTorchDispatch():
         tensor.data = data
 
 
 def match_outside(tensor: DTensor) -> None:
-    """After `rebind`, gives the outer tensor the new shape and dtype, and no memory of its own."""
+    """After `rebind`, give the outer tensor the new shape and dtype, and no memory of its own."""
     # DTensor takes over its shard's offset, which `deepcopy` then takes for an address.
     set_data(tensor, DTensor(tensor._local_tensor.new_empty(0), tensor._spec, requires_grad=False))
 
 
 @contextlib.contextmanager
 def making_normal_tensors() -> Iterator[None]:
-    """Leaves `inference_mode`, without the autograd that comes back on with that."""
+    """Leave `inference_mode` for a while, without turning autograd back on."""
     with torch.inference_mode(False), torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
         yield
 
@@ -170,18 +170,18 @@ def is_view(tensor: Tensor) -> bool:
 
 
 def is_traced(tensor: Tensor) -> bool:
-    """Whether `torch.compile` is working out what will happen to it, so that it has no values."""
+    """Return whether `torch.compile` is tracing the tensor, which then has no values."""
     inner = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
     return type(inner) is not Tensor and is_fake(inner)
 
 
 def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """After a graph break, Dynamo would take it for the user's. It is loaded at the first call."""
+    """Keep Dynamo from tracing it after a graph break. Dynamo is loaded only at the first call."""
     return torch._disable_dynamo(function)
 
 
 def untraceable(operator: Any) -> Exception:
-    """`torch.compile` takes this as a reason to leave the operator out of its graph."""
+    """Return the error that makes `torch.compile` leave the operator out of its graph."""
     return UnsupportedOperatorException(operator)
 
 
@@ -192,7 +192,7 @@ def traced_move(
     target: Sequence[Placement],
     shape: Sequence[int],
 ) -> Tensor:
-    """A shard under other placements, by collectives that `torch.compile` can put in a graph."""
+    """Reshard a local tensor by collectives that `torch.compile` can put in a graph."""
     whole = torch.empty(shape, device="meta")
     meta = TensorMeta(whole.shape, whole.stride(), local.dtype)
     specs = (DTensorSpec(mesh, tuple(each), tensor_meta=meta) for each in (source, target))
@@ -200,7 +200,11 @@ def traced_move(
 
 
 def aten_operators(composite: bool = False) -> Iterator[Any]:
-    """Autograd breaks a composite one up before it reaches DTensor, but under `inference_mode`."""
+    """Yield ATen's composite operators, or the others.
+
+    A composite one reaches DTensor only under `inference_mode`, since autograd otherwise decomposes
+    it.
+    """
     keys = torch._C.DispatchKey
     for name in torch._C._dispatch_get_all_op_names():
         has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
@@ -211,18 +215,18 @@ def aten_operators(composite: bool = False) -> Iterator[Any]:
 
 
 def register_handler(operators: Iterable[Any], handler: Callable[..., Any]) -> None:
-    """DTensor calls `handler(operator, args, kwargs)` in place of its own rules for these."""
+    """Make DTensor call `handler(operator, args, kwargs)` in place of its rules for these."""
     _HANDLERS.update(dict.fromkeys(operators, handler))
 
 
 def restore_handlers(handler: Callable[..., Any]) -> None:
-    """`loss_parallel()` puts in its own for a while, and then deletes those in place of ours."""
+    """Put our handlers back after `loss_parallel()`, which installs its own and deletes them."""
     if _IN_LOSS_PARALLEL[0] not in _HANDLERS:
         _HANDLERS.update(dict.fromkeys(_IN_LOSS_PARALLEL, handler))
 
 
 def by_dtensor_rule(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """What DTensor does without our handler; `NotImplemented` if it has no rule that fits."""
+    """Run the operator by DTensor's own rule. Return `NotImplemented` if no rule fits."""
     # DTensor has no other way in. Its operators send messages, so only one thread calls them.
     handler = _HANDLERS.pop(operator, None)
     try:
@@ -248,7 +252,7 @@ def returns_tensors(operator: Any) -> bool:
 def arguments_by_name(
     operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """All of an operator's arguments, in order, with its defaults filled in."""
+    """Return all of an operator's arguments, in order, with its defaults filled in."""
     return {
         each.name: args[index] if index < len(args) else kwargs.get(each.name, each.default_value)
         for index, each in enumerate(operator._schema.arguments)
@@ -260,5 +264,5 @@ def state_dict_hooks(module: torch.nn.Module) -> Iterable[Any]:
 
 
 def treat_plain_tensors_as_replicated() -> None:
-    """What `implicit_replication()` does, for good, in this thread and its backward passes."""
+    """Turn `implicit_replication()` on for good, in this thread and its backward passes."""
     torch._C._set_dtensor_allow_implicit_replication(True)

@@ -1,4 +1,4 @@
-"""Keeps equal the tensors that one process would have in one memory, and the ranks have in two.
+"""This module keeps tensors equal that share memory in one process, but not once sharded.
 
 A view along a sharded dim lies in a gathered copy of its base. So does a plain tensor after
 `parameter.data = plain`. Each such pair is linked for as long as both live, and a write to either
@@ -28,7 +28,7 @@ from oarlock.tensor.scatter import shard_like, store
 
 
 class _WeakTensor:
-    """Refers to a tensor's memory, which `.data` and views keep alive after the tensor is gone."""
+    """This refers weakly to a tensor's memory, which `.data` and views may keep alive."""
 
     def __init__(self, tensor: Tensor) -> None:
         local = local_of(tensor)
@@ -38,7 +38,7 @@ class _WeakTensor:
         self.geometry = local.storage_offset(), local.shape, local.stride()
 
     def get(self) -> Tensor:
-        """Once the memory is gone, a blank, so that this rank can join the others' transfers."""
+        """Return the tensor. If its memory is gone, a blank lets this rank join the transfers."""
         local = torch.empty(self.geometry[1], dtype=self.dtype, device=self.device)
         if (storage := self.storage()) is not None:
             local.set_(storage, *self.geometry)
@@ -46,27 +46,31 @@ class _WeakTensor:
 
 
 class _AliasLink:
+    """A link joins a distributed base to a copy that must stay equal to it."""
+
     def __init__(self, base: DTensor, copy: Tensor, is_for_view: bool) -> None:
         self.is_for_view = is_for_view
         self.base, self.copy = _WeakTensor(base), _WeakTensor(copy)
         self.meshes = [readers_of(each) for each in (base, copy) if isinstance(each, DTensor)]
-        #: Nothing tells of a write to a plain tensor, so it is compared with what it was.
+        #: Nothing reports a write to a plain copy, so it is compared with these earlier bits.
         self.last_seen: Tensor | None = None
-        #: And the script may write to it, and then drop it, before we look.
+        #: A plain copy is kept alive, since the script may write to it and drop it before we look.
         self.kept: Tensor | None = None
         if not isinstance(copy, DTensor):
             self.last_seen, self.kept = bits_of(shard_like(copy, base)).clone(), copy.detach()
 
     def ends_from(self, tensor: Tensor) -> tuple[_WeakTensor, _WeakTensor]:
-        """That in whose memory the tensor lies, and the other."""
+        """Return the end in whose memory the tensor lies, and then the other end."""
         is_base = self.base.storage() is local_of(tensor).untyped_storage()
         return (self.base, self.copy) if is_base else (self.copy, self.base)
 
 
 @dataclass
 class _Survivor:
+    """A survivor is a link whose far end is still alive on some rank."""
+
     link: _AliasLink
-    #: The end at which we are, and the other.
+    #: The tensor in question lies at the near end.
     near: _WeakTensor
     far: _WeakTensor
     is_on_all_ranks: bool
@@ -74,12 +78,13 @@ class _Survivor:
 
 _FEW_LINKS = 16
 _links: weakref.WeakKeyDictionary[UntypedStorage, list[_AliasLink]] = weakref.WeakKeyDictionary()
-#: After `a.data = b.data.t()`, the gathered copy through which the two are linked, by a's memory.
+#: After `a.data = b.data.t()`, the two are linked through a gathered copy. It is kept here, under
+#: the memory of `a`.
 _bridges: weakref.WeakKeyDictionary[UntypedStorage, Tensor] = weakref.WeakKeyDictionary()
 
 
 def link(base: DTensor, copy: Tensor, is_for_view: bool = False) -> None:
-    """From now on the two, which are equal, stay so. All ranks that can read them call it."""
+    """Keep two equal tensors equal from now on. All ranks that can read them must call it."""
     if can_read(base) and can_read(copy) and not (base.is_meta or is_traced(base)):
         new = _AliasLink(base, copy, is_for_view)
         for each in (base, copy) if isinstance(copy, DTensor) else (base,):
@@ -87,7 +92,7 @@ def link(base: DTensor, copy: Tensor, is_for_view: bool = False) -> None:
 
 
 def link_assigned(new: DTensor, value: Tensor) -> None:
-    """`new` was made from `value`, for an assignment to `.data`."""
+    """Link `new` to the `value` that it was made from, for an assignment to `.data`."""
     if isinstance(value, DTensor) and _is_gathered(value):
         _bridges[local_of(new).untyped_storage()] = local_of(value)
         link(value, new)
@@ -96,7 +101,7 @@ def link_assigned(new: DTensor, value: Tensor) -> None:
 
 
 def linked_copy(tensor: DTensor, layout: Layout) -> DTensor:
-    """The tensor in another layout, for a view to lie in."""
+    """Return a linked copy of the tensor in another layout, in which a view can lie."""
     if (count := len(_links_of(tensor))) >= _FEW_LINKS and count.bit_count() == 1:
         _survivors(tensor)  # or those of a tensor that nobody writes to would pile up
     link(tensor, copy := laid_out(tensor, layout), is_for_view=True)
@@ -105,7 +110,7 @@ def linked_copy(tensor: DTensor, layout: Layout) -> DTensor:
 
 @contextlib.contextmanager
 def kept_equal_if_shared(new: Tensor, old: Tensor) -> Iterator[None]:
-    """Links `new` to the memory of `old`, if that outlives the `with`, in which `old` lets go."""
+    """Link `new` to the memory of `old`, if that outlives the block in which `old` drops it."""
     if (
         isinstance(new, DTensor)
         and not old.is_meta
@@ -120,7 +125,7 @@ def kept_equal_if_shared(new: Tensor, old: Tensor) -> Iterator[None]:
 
 
 def _link_to_other_heir(new: DTensor, old: Tensor) -> None:
-    """Another tensor may have been sharded out of that memory, which will then not last."""
+    """Link `new` to any tensor that was sharded out of the same memory, which will not last."""
     for each in (each for links in _links.values() for each in links):
         if each.copy.storage() is old.untyped_storage() and each.base.storage() is not None:
             if each.copy.geometry != _WeakTensor(old).geometry:
@@ -130,10 +135,10 @@ def _link_to_other_heir(new: DTensor, old: Tensor) -> None:
 
 
 def after_write(*groups: Iterable[Tensor]) -> None:
-    """Carries what was written to these to their aliases. All ranks that wrote call it.
+    """Carry what was written to these tensors to their aliases. All ranks that wrote call it.
 
-    Whatever goes first overwrites its aliases: so an earlier group does, a tensor that is trained,
-    and a base, whose copy may lie in one vector with others.
+    Whichever tensor goes first overwrites its aliases. So earlier groups go first, then trained
+    tensors, and then bases, whose copies may lie in one vector with others.
     """
     if _links:
         ordered = (sorted(x, key=lambda x: (not x.requires_grad, _is_copy(x))) for x in groups)
@@ -142,7 +147,7 @@ def after_write(*groups: Iterable[Tensor]) -> None:
 
 
 def check_apart(parameters: Iterable[Tensor]) -> None:
-    """Of updates that are made at once to two linked tensors, only one would be left."""
+    """Raise if two of them are linked, since only one of their updates would survive."""
     if not _links:
         return
     updated = [each for each in parameters if each.requires_grad]
@@ -159,7 +164,7 @@ def check_apart(parameters: Iterable[Tensor]) -> None:
 
 
 def before_read(tensors: Iterable[Tensor]) -> None:
-    """Takes in what was written to their plain aliases. It sends nothing."""
+    """Take in what the script wrote to the tensors' plain aliases. Nothing is sent."""
     if _links:
         for each in _plain_links(tensors):
             base = each.base.get()
@@ -170,7 +175,7 @@ def before_read(tensors: Iterable[Tensor]) -> None:
 
 
 def before_step(tensors: Iterable[Tensor]) -> None:
-    """`before_read`, which also lets go of the plain aliases that the script has dropped."""
+    """Do as `before_read`, and also release the plain aliases that the script has dropped."""
     if _links:
         before_read(tensors := list(tensors))
         for each in list(_plain_links(tensors)):
@@ -194,9 +199,9 @@ def _spread(written: Tensor, source: _AliasLink | None, towards_bases: bool) -> 
 
 
 def _survivors(tensor: Tensor, but: _AliasLink | None = None) -> list[_Survivor]:
-    """The tensor's links whose other end lives on some rank. The rest are forgotten.
+    """Return the tensor's links whose other end lives on some rank, and forget the rest.
 
-    The ranks have to agree on that, for each frees its garbage at its own time.
+    The ranks have to agree on that, since each frees its garbage at its own time.
     """
     survivors, links = [], _links_of(tensor)
     for each in [each for each in links if each is not but]:
@@ -216,7 +221,7 @@ def _survivors(tensor: Tensor, but: _AliasLink | None = None) -> list[_Survivor]
 
 
 def _is_gathered(tensor: Tensor) -> bool:
-    """Whether it lies in a copy that `linked_copy` made, of a tensor that is still linked to it."""
+    """Return whether it lies in a copy from `linked_copy` that is still linked to its base."""
     return any(x.is_for_view and x.ends_from(tensor)[0] is x.copy for x in _links_of(tensor))
 
 

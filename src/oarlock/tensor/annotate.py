@@ -1,4 +1,4 @@
-"""Laying out a whole module, or a function's inputs and outputs."""
+"""These functions shard a whole module, or a function's inputs and outputs."""
 
 import copy
 import functools
@@ -39,7 +39,7 @@ def shard_layer(
     input_fn: Callable[[Any, ProcessMesh], Any] | None = None,
     output_fn: Callable[[Any, ProcessMesh], Any] | None = None,
 ) -> nn.Module:
-    """Turns the module's parameters and buffers into distributed tensors, and returns it.
+    """Turn the module's parameters and buffers into distributed tensors, and return it.
 
     Tied weights stay tied, so laying out one of them is enough. Every rank gets the values of the
     mesh's first rank.
@@ -90,7 +90,7 @@ def shard_layer(
 
 
 class _GradientLayouts:
-    """`deepcopy` drops a tensor's hooks. As an attribute of its layer, this puts ours back."""
+    """`deepcopy` drops a tensor's hooks. As an attribute of a layer, this object restores ours."""
 
     def __init__(self, layer: nn.Module) -> None:
         self._parameters = tensor_tables(layer)[0]
@@ -111,7 +111,7 @@ def shard_op(
     out_shard_specs: Sequence[Spec] | None = None,
     **kwargs: Any,
 ) -> Callable[..., Any]:
-    """`op`, with its positional inputs and its outputs laid out as the specs say.
+    """Wrap `op` so that its positional inputs and its outputs are laid out as the specs say.
 
     There is one spec for each input or output: a list with a mesh axis's name or None for each of
     its dims, or None to leave it as it is. The mesh defaults to that of the enclosing `with mesh:`.

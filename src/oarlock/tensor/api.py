@@ -1,4 +1,4 @@
-"""Making distributed tensors, changing their layout, and making them whole again."""
+"""These functions make distributed tensors, change their layout, and make them whole again."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -35,7 +35,7 @@ _is_state = ContextVar("is_state", default=False)
 
 @contextlib.contextmanager
 def annotations_go_to(annotate: Callable[[Tensor, Layout], Tensor]) -> Iterator[None]:
-    """Meanwhile tensors stay plain, and `annotate` is told of each layout that is asked for."""
+    """Inside this block tensors stay plain, and `annotate` is told of each requested layout."""
     token = _annotate.set(annotate)
     try:
         yield
@@ -45,7 +45,7 @@ def annotations_go_to(annotate: Callable[[Tensor, Layout], Tensor]) -> Iterator[
 
 @contextlib.contextmanager
 def laying_out_state() -> Iterator[None]:
-    """Meanwhile any tensor starts as on the first rank, as a parameter does."""
+    """Inside this block any tensor takes the first rank's values, as a parameter does."""
     token = _is_state.set(True)
     try:
         yield
@@ -62,7 +62,7 @@ def shard_tensor(
     place: Place | torch.device | str | None = None,
     stop_gradient: bool | None = None,
 ) -> DTensor:
-    """A distributed tensor with the value `data`, of which each rank keeps a copy of its piece.
+    """Return a distributed tensor with the value `data`. Each rank keeps a copy of its shard.
 
     A parameter gives a new parameter, with the values of the mesh's first rank. Other data must be
     the same on every rank, which is checked, and a gradient flows back to it. A `.grad` is laid out
@@ -99,7 +99,7 @@ def _new_leaf(value: DTensor, is_parameter: bool, trainable: bool) -> DTensor:
 
 
 def keep_gradient_layout(leaf: DTensor) -> None:
-    """DTensor would leave a gradient in whatever layout was cheapest, such as partial."""
+    """Give the leaf's gradient its layout. DTensor would leave it in the cheapest, even partial."""
     if not (leaf.is_floating_point() or leaf.is_complex()):
         return
     settled, trainable = dtensors.layout_of(leaf).reduced(), leaf.requires_grad
@@ -121,7 +121,7 @@ def dtensor_from_fn(
     *args: Any,
     **kwargs: Any,
 ) -> DTensor:
-    """`shard_tensor` of `fn(*args, **kwargs)`. Each rank makes it, and the first's counts."""
+    """Shard the result of `fn(*args, **kwargs)`. Each rank calls `fn`; the first's value counts."""
     made = fn(*args, **kwargs)
     with laying_out_state():
         if isinstance(made, Tensor) and made.is_leaf and not isinstance(made, Parameter):
@@ -132,7 +132,7 @@ def dtensor_from_fn(
 
 
 def reshard(dist_tensor: DTensor, mesh: ProcessMesh, placements: Sequence[Placement]) -> DTensor:
-    """A new tensor with the same value, laid out as given. Gradients flow back through it.
+    """Return a new tensor with the same value, laid out as given. Gradients flow back through it.
 
     `mesh` may be any mesh: the tensor's own, or one that shares some of its ranks or none. Every
     rank of both must make the call, and later the `backward()`.
@@ -146,7 +146,7 @@ def reshard(dist_tensor: DTensor, mesh: ProcessMesh, placements: Sequence[Placem
 
 
 def unshard_dtensor(dist_tensor: Tensor) -> Tensor:
-    """The whole value, as a plain tensor. Gradients flow back through it.
+    """Return the whole value as a plain tensor. Gradients flow back through it.
 
     A rank outside the mesh gets a distributed tensor, with the shape and no value: it can call
     `backward()`, and reading it is an error. A plain tensor is returned as it is.
@@ -181,8 +181,10 @@ def resharded(tensor: Tensor, layout: Layout) -> DTensor:
 
 
 class _Convert(torch.autograd.Function):
-    """Forward, the same value in another layout, None standing for a plain tensor. Backward, the
-    gradient in the layout that the value came from."""
+    """This function changes a value's layout, and in backward changes its gradient's back.
+
+    A target of None stands for a plain tensor.
+    """
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, target: Layout | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""`tensor.data = value`, where either is distributed."""
+"""This module implements `tensor.data = value` where either tensor is distributed."""
 
 import copy
 import functools
@@ -25,7 +25,7 @@ _swapped: list[tuple[DTensor, dict[str, Any]]] = []
 
 
 def before_assignment(tensor: Tensor, value: Tensor) -> None:
-    """A distributed tensor keeps its layout, and a plain one gets the whole value."""
+    """Prepare an assignment. A distributed target keeps its layout; a plain one gets the whole."""
     pair = (tensor, value)
     if not any(isinstance(each, DTensor) for each in pair) or any(map(_torch.is_traced, pair)):
         return
@@ -52,7 +52,10 @@ def return_borrowed_memory() -> None:
 
 
 def restore_swapped() -> None:
-    """Between the start of that assignment and the swap, the only operator is `detach`."""
+    """Give parameters back the hooks and attributes that `Module.to` has swapped away.
+
+    Any operator but `detach` may call it: that is the only one between assignment and swap.
+    """
     while _swapped:
         parameter, attributes = _swapped.pop()
         vars(parameter).pop("numpy", None)  # it is plain in an optimizer's step, and may be read
@@ -84,7 +87,7 @@ def _in_layout_of(tensor: DTensor, value: Tensor) -> DTensor:
 
 
 def _blank(layout: Layout, value: Tensor) -> DTensor:
-    """A tensor of the value's shape, with as much of the layout as fits that."""
+    """Return a tensor of the value's shape, with as much of the layout as fits that shape."""
     kept = (
         p if type(p) is Shard and p.dim < value.dim() else Replicate() for p in layout.placements
     )

@@ -1,4 +1,4 @@
-"""Between our `Layout` and PyTorch's `DTensor`."""
+"""These functions convert between our `Layout` and PyTorch's `DTensor`."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -29,7 +29,7 @@ def check_in_job(mesh: ProcessMesh, tensor: str) -> None:
 
 
 def device_mesh(mesh: ProcessMesh, device_type: str) -> DeviceMesh:
-    """The first call makes the mesh's groups, so every rank of the mesh must make it."""
+    """Return PyTorch's mesh. The first call makes its groups, so all its ranks must make it."""
     if device_type == "meta":
         device_type = "cuda" if torch.cuda.is_available() else "cpu"
     return _device_mesh(mesh, device_type, world.default_group())
@@ -59,7 +59,7 @@ def _layout(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> Layout:
 
 
 def wrap(local: Tensor, layout: Layout, shape: Sequence[int]) -> DTensor:
-    """The distributed tensor of which `local` is this rank's piece. It shares `local`'s memory."""
+    """Return the distributed tensor of which `local` is this rank's shard, sharing its memory."""
     stride, step = [], 1
     for size in reversed(shape):
         stride.append(step)
@@ -69,7 +69,7 @@ def wrap(local: Tensor, layout: Layout, shape: Sequence[int]) -> DTensor:
 
 
 def simplified(tensor: DTensor) -> DTensor:
-    """The tensor without the placements that only DTensor's own operators produce and resolve."""
+    """Resolve the special placements that only DTensor's own operators produce and understand."""
     simple = [
         p if type(p) in (Shard, Replicate, Partial) else Replicate() for p in tensor.placements
     ]
@@ -79,7 +79,7 @@ def simplified(tensor: DTensor) -> DTensor:
 
 
 def agreed_layout(tensor: DTensor, other: ProcessMesh) -> Layout:
-    """The tensor's layout, as told by its mesh to the ranks of `other`.
+    """Return the tensor's layout, which its mesh first tells to the ranks of `other`.
 
     DTensor picks a result's placements by what they cost this rank, so a rank outside the mesh,
     to which all cost nothing, may believe in others.
@@ -99,7 +99,7 @@ def agreed_layout(tensor: DTensor, other: ProcessMesh) -> Layout:
 
 
 def piece_of(tensor: Tensor, layout: Layout) -> Tensor:
-    """This rank's piece under `layout`, sharing the tensor's memory if it lies so already.
+    """Return this rank's shard under `layout`, in the tensor's memory if that is its layout.
 
     A plain tensor is taken to be the whole value, on every rank.
     """
@@ -117,7 +117,7 @@ def piece_of(tensor: Tensor, layout: Layout) -> Tensor:
 
 
 def moved(local: Tensor, shape: Sequence[int], source: Layout, target: Layout) -> Tensor:
-    """`move`, which `torch.compile` can trace too."""
+    """Do as `move` does, in a way that `torch.compile` can trace too."""
     if not _torch.is_traced(local):
         return move(local, shape, source, target)
     if source.mesh != target.mesh:
@@ -127,14 +127,17 @@ def moved(local: Tensor, shape: Sequence[int], source: Layout, target: Layout) -
 
 
 def neutral_term(layout: Layout) -> int | None:
-    """What this rank holds of a partial tensor whose value is given; None if it holds the value."""
+    """Return the neutral element that this rank holds when a value is made partial.
+
+    It is None on the rank that holds the value itself.
+    """
     mesh, rank = layout.mesh, world.get_rank()
     is_later = any(mesh.get_rank_by_dim_and_process_id(axis, rank) for axis in layout.partial_axes)
     return NEUTRAL.get(layout.reduce_op or "") if is_later else None
 
 
 def laid_out(tensor: Tensor, layout: Layout) -> DTensor:
-    """A copy of the tensor under `layout`, outside autograd."""
+    """Return a copy of the tensor under `layout`, outside autograd."""
     piece, held = piece_of(tensor, layout), local_of(tensor)
     if piece.is_meta or piece.untyped_storage() is held.untyped_storage():
         piece = piece.clone(memory_format=torch.contiguous_format)

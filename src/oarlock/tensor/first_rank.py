@@ -26,7 +26,7 @@ def from_first_rank(value: Tensor, layout: Layout) -> DTensor:
 
 
 def check_same_as_first_rank(value: Tensor, layout: Layout) -> None:
-    """Taking the first rank's batch in silence would drop the samples of the others."""
+    """Raise if ranks differ. Taking the first rank's batch would drop the others' samples."""
     if not _can_differ(value) or world.get_rank() not in layout.mesh:
         return
     own, firsts = piece_of(value, layout), local_of(from_first_rank(value, layout))

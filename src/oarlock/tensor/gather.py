@@ -1,4 +1,4 @@
-"""The whole value of a distributed tensor, and which ranks can have it."""
+"""These functions gather a distributed tensor's whole value, and say which ranks can have it."""
 
 from collections.abc import Iterable
 from weakref import WeakKeyDictionary
@@ -15,18 +15,18 @@ from oarlock.tensor.dtensors import laid_out, layout_of, piece_of
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh
 
-#: By the job's default group.
+#: These are the meshes of planned pipeline stages, under the job's default group.
 _stage_meshes: WeakKeyDictionary[Group, set[ProcessMesh]] = WeakKeyDictionary()
 
 
 def declare_stage_meshes(meshes: Iterable[ProcessMesh]) -> None:
-    """A script does not know which stage has which weight, so all its ranks read all of them."""
+    """Let all ranks read tensors on these meshes. A script cannot know a weight's stage."""
     if meshes := set(meshes):
         _stage_meshes.setdefault(world.default_group(), set()).update(meshes)
 
 
 def is_staged(tensor: Tensor) -> bool:
-    """Whether it lies on a stage of a planned pipeline."""
+    """Return whether the tensor lies on one stage of a planned pipeline."""
     return (
         bool(_stage_meshes)
         and isinstance(tensor, DTensor)
@@ -35,7 +35,7 @@ def is_staged(tensor: Tensor) -> bool:
 
 
 def readers_of(tensor: Tensor) -> ProcessMesh:
-    """The ranks that take part in `read`."""
+    """Return the ranks that take part in `read`."""
     if is_staged(tensor):
         return ProcessMesh(range(world.get_world_size()))
     return layout_of(tensor).mesh
@@ -46,7 +46,7 @@ def can_read(tensor: Tensor) -> bool:
 
 
 def read(tensor: Tensor) -> Tensor:
-    """The whole value, outside autograd. Of a replicated tensor, it is this rank's own memory."""
+    """Return the whole value, outside autograd. A replicated tensor gives its own memory."""
     if not isinstance(tensor, DTensor):
         return tensor
     if is_staged(tensor):
@@ -56,7 +56,7 @@ def read(tensor: Tensor) -> Tensor:
 
 
 def whole_value(tensor: Tensor) -> Tensor:
-    """A copy of the whole value, outside autograd. The ranks of its mesh call it, and no others."""
+    """Return a copy of the whole value, outside autograd. Exactly the ranks of its mesh call it."""
     if not isinstance(tensor, DTensor):
         return tensor
     _check_inside(mesh := layout_of(tensor).mesh)
@@ -64,7 +64,7 @@ def whole_value(tensor: Tensor) -> Tensor:
 
 
 def on_every_rank(tensor: Tensor) -> Tensor:
-    """`whole_value`, also for the ranks outside its mesh. All ranks of the job call it."""
+    """Return the whole value, even outside the tensor's mesh. All ranks of the job call it."""
     if not isinstance(tensor, DTensor):
         return tensor
     mesh, transport = layout_of(tensor).mesh, world.member_transport(None)

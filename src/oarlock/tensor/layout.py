@@ -1,4 +1,4 @@
-"""Which elements of a tensor each rank holds."""
+"""A layout says which elements of a tensor each rank holds."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,14 +12,16 @@ from oarlock.tensor._torch import groups_of
 from oarlock.tensor.mesh import ProcessMesh, coordinates_of
 
 Box: TypeAlias = tuple[range, ...]
-"""A block of a tensor: a range of indices in each dim."""
+"""A box is a block of a tensor: a range of indices in each dim."""
 
 ShardedAxis: TypeAlias = tuple[int, int]
-"""A mesh axis, and the tensor dim that is cut over it."""
+"""This pairs a mesh axis with the tensor dim that is sharded over it."""
 
 
 @dataclass(frozen=True)
 class Layout:
+    """A layout is a mesh, with one placement for each of its axes."""
+
     mesh: ProcessMesh
     placements: tuple[Placement, ...]
 
@@ -33,7 +35,7 @@ class Layout:
 
     @cached_property
     def is_grouped(self) -> bool:
-        """Whether a dim is sharded in groups, as the planner shards a fused QKV."""
+        """It is true if a dim is sharded in groups, as the planner shards a fused QKV."""
         return any(groups_of(each) > 1 for each in self.placements)
 
     @cached_property
@@ -45,24 +47,24 @@ class Layout:
         return next((p.reduce_op for p in self.placements if isinstance(p, Partial)), None)
 
     def reduced(self) -> "Layout":
-        """The same with every reduction done: the layout of a gradient."""
+        """Return this layout with every reduction done, which is the layout of a gradient."""
         kept = (Replicate() if each.is_partial() else each for each in self.placements)
         return Layout(self.mesh, tuple(kept))
 
     def box(self, shape: Iterable[int], rank: int) -> Box | None:
-        """What `rank` holds; None if it is outside the mesh."""
+        """Return the elements that `rank` holds, or None if it is outside the mesh."""
         place = coordinates_of(self.mesh, rank)
         return None if place is None else shard_box(shape, self.sharded_axes, self.mesh, place)
 
     def is_first_copy(self, rank: int) -> bool:
-        """Whether `rank` is the one that speaks for all replicas of its piece."""
+        """Return whether `rank` is the first among the replicas of its shard."""
         place = coordinates_of(self.mesh, rank)
         if place is None:
             return False
         return not any(i and p.is_replicate() for i, p in zip(place, self.placements, strict=True))
 
     def replicas_of(self, rank: int) -> tuple[int, ...]:
-        """The ranks that hold the same piece as `rank`, with it; none outside the mesh."""
+        """Return all ranks that hold the same shard as `rank`, or none if it is outside."""
         if (place := coordinates_of(self.mesh, rank)) is None:
             return ()
         pairs = zip(place, self.placements, strict=True)
@@ -71,7 +73,7 @@ class Layout:
 
 
 def chunk(whole: range, parts: int, index: int) -> range:
-    """One of `parts` pieces, of the size rounded up, as DTensor and Paddle 3 cut them."""
+    """Return one of `parts` chunks. Their size is rounded up, as in DTensor and Paddle 3."""
     size = -(-len(whole) // parts)
     return whole[index * size : (index + 1) * size]
 
@@ -86,7 +88,7 @@ def shard_box(
 
 
 def overlap(first: Box, second: Box) -> Box | None:
-    """The elements in both, or None if there are none."""
+    """Return the elements that are in both boxes, or None if there are none."""
     both = tuple(
         range(max(a.start, b.start), min(a.stop, b.stop))
         for a, b in zip(first, second, strict=True)
@@ -99,7 +101,7 @@ def box_shape(box: Box) -> tuple[int, ...]:
 
 
 def part(tensor: Tensor, box: Box, within: Box | None = None) -> Tensor:
-    """The view of `box` in a tensor that holds `within`, or else everything."""
+    """Return the view of `box` in a tensor that holds the box `within`, by default the whole."""
     for dim, indices in enumerate(box):
         if len(indices) != tensor.shape[dim]:
             tensor = tensor.narrow(

@@ -1,4 +1,4 @@
-"""A grid of ranks. It is only a description, and needs no running job."""
+"""A mesh is a grid of ranks. It is only a description, and needs no running job."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -15,7 +15,7 @@ _unique_ids: dict["ProcessMesh", int] = {}
 
 
 class ProcessMesh:
-    """Global ranks, in any order, arranged along named axes.
+    """A mesh arranges global ranks, in any order, along named axes.
 
     Give `mesh` as nested lists or an array, or give `shape` and `process_ids`. Axes are called
     `d0`, `d1`, ... by default. Meshes are equal if their shapes and ranks are, whatever the names.
@@ -56,78 +56,78 @@ class ProcessMesh:
 
     @property
     def mesh(self) -> npt.NDArray[Any]:
-        """The ranks, as an array."""
+        """This array holds the ranks."""
         return self._grid.copy()
 
     @property
     def shape(self) -> list[int]:
-        """The length of each axis."""
+        """The shape lists the length of each axis."""
         return list(self._grid.shape)
 
     @property
     def ndim(self) -> int:
-        """The number of axes."""
+        """This is the number of axes."""
         return self._grid.ndim
 
     @property
     def size(self) -> int:
-        """The number of ranks."""
+        """This is the number of ranks."""
         return self._grid.size
 
     @property
     def process_ids(self) -> list[int]:
-        """The ranks, row by row."""
+        """This lists the ranks, row by row."""
         return list(self._coordinates)
 
     @property
     def dim_names(self) -> list[str]:
-        """The name of each axis."""
+        """This lists the name of each axis."""
         return list(self._names)
 
     @property
     def unique_id(self) -> int:
-        """A number that equal meshes share within this process."""
+        """Equal meshes share this number within a process."""
         return _unique_ids.setdefault(self, len(_unique_ids) + 1)
 
     def dim_size(self, dim: int | str) -> int:
-        """The length of the axis with this number or name."""
+        """Return the length of the axis with this number or name."""
         return int(self._grid.shape[axis_of(self, dim)])
 
     get_dim_size = dim_size
 
     def contains(self, process_id: int) -> bool:
-        """Whether the rank is in the mesh."""
+        """Return whether the rank is in the mesh."""
         return process_id in self._coordinates
 
     __contains__ = contains
 
     def empty(self) -> bool:
-        """Always False: a mesh has at least one rank."""
+        """Return False, since a mesh has at least one rank."""
         return False
 
     def get_rank_by_dim_and_process_id(self, dim: int | str, process_id: int) -> int:
-        """The rank's position along an axis; -1 if it is not in the mesh."""
+        """Return the rank's coordinate along an axis, or -1 if it is not in the mesh."""
         axis, place = axis_of(self, dim), coordinates_of(self, process_id)
         return -1 if place is None else place[axis]
 
     def get_mesh_with_dim(self, dim_name: str, index: int | None = None) -> "ProcessMesh":
-        """The mesh with that axis moved to the front or, given `index`, that slice of it."""
+        """Return the mesh with that axis moved to the front or, given `index`, that slice of it."""
         axis = axis_of(self, dim_name)
         names = [self._names[axis], *self._names[:axis], *self._names[axis + 1 :]]
         moved = ProcessMesh(np.moveaxis(self._grid, axis, 0), names)
         return moved if index is None else moved[index]
 
     def get_submesh_with_dim(self, dim_name: str) -> "ProcessMesh":
-        """The line along that axis through this rank."""
+        """Return the ranks that differ from this one only along that axis, as a mesh."""
         axis, place = axis_of(self, dim_name), coordinates_of(self, world.get_rank())
         if place is None:
             raise UsageError(f"Rank {world.get_rank()} is not in {self!r}.")
         return self[(*place[:axis], slice(None), *place[axis + 1 :])]
 
     def get_group(self, dim_name: str | None = None) -> Group:
-        """The group of this rank's line along that axis, in the mesh's order.
+        """Return this rank's group along that axis, in the mesh's order.
 
-        Unlike `new_group`, it is a matter for the line's members only.
+        Unlike `new_group`, it needs to be called only by the group's members.
         """
         if dim_name is None and self.ndim > 1:
             raise ArgumentError(f"Name the axis: {self!r} has several.")
@@ -145,7 +145,7 @@ class ProcessMesh:
         return ProcessMesh(np.atleast_1d(grid), names or None)
 
     def __enter__(self) -> Self:
-        """Makes this the mesh that `shard_op` falls back on."""
+        """Make this the mesh that `shard_op` uses by default."""
         _entered.append(self)
         return self
 

@@ -1,4 +1,4 @@
-"""Carries a rank's piece of a tensor from one layout to another. Autograd does not see this."""
+"""This module carries a tensor's shards from one layout to another, unseen by autograd."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -23,14 +23,14 @@ COMBINE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def transport_over(*meshes: ProcessMesh) -> Transport:
-    """This rank's way to all ranks of the meshes, of which it must be one."""
+    """Return a transport among all ranks of the meshes. This rank must be one of them."""
     ranks = sorted({rank for mesh in meshes for rank in mesh.process_ids})
     return world.member_transport(world.group_of(ranks))
 
 
 @torch.no_grad()
 def move(local: Tensor, shape: Sequence[int], source: Layout, target: Layout) -> Tensor:
-    """This rank's piece under `target`: a new tensor, and an empty one outside its mesh.
+    """Return this rank's shard under `target` as a new tensor, which is empty outside its mesh.
 
     Every rank of both meshes must call it.
     """
@@ -51,7 +51,7 @@ def move(local: Tensor, shape: Sequence[int], source: Layout, target: Layout) ->
 
 
 def _all_reduced(local: Tensor, layout: Layout) -> Tensor:
-    """The commonest change, in one collective for each axis instead of two hops."""
+    """Make the commonest change with one all-reduce for each axis, instead of two all-to-alls."""
     result, op = local.clone(), checked_op(str(layout.reduce_op), local.dtype)
     for axis in layout.partial_axes:
         line = layout.mesh.get_group(layout.mesh.dim_names[axis])

@@ -1,4 +1,4 @@
-"""Which plain tensors lie in the same memory."""
+"""This module finds plain tensors that lie in the same memory."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
@@ -13,7 +13,7 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 
 def overlapping(tensors: Mapping[_Key, Tensor]) -> set[_Key]:
-    """The keys of those whose span, from the first element to the last, meets another's."""
+    """Return the keys of the tensors whose span, from first element to last, meets another's."""
     by_storage, found = defaultdict(list), set()
     for key, each in tensors.items():
         if not each.is_sparse:
@@ -37,7 +37,7 @@ def tied_by_data(tensor: Tensor) -> UsageError:
 
 
 def _span(tensor: Tensor) -> range:
-    """An empty shard counts as one element, so that its rank finds what the others do."""
+    """Return its byte range. An empty shard counts as one element, so that all ranks agree."""
     sizes = zip(tensor.shape, tensor.stride(), strict=True)
     last = sum((size - 1) * step for size, step in sizes) if tensor.numel() else 0
     start = int(tensor.storage_offset())

@@ -1,4 +1,7 @@
-"""A rank's memory of any tensor, as boxes of the whole: also of DTensors that others laid out."""
+"""This module describes a rank's memory of any tensor as boxes of the whole tensor.
+
+It works for DTensors that other libraries have laid out too.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -16,12 +19,14 @@ from oarlock.tensor.mesh import coordinates_of
 
 
 class Patch(NamedTuple):
+    """A patch is a box of the whole tensor, with the view of local memory that holds it."""
+
     box: Box
     view: Tensor
 
 
 def patches_of(tensor: Tensor, name: str) -> list[Patch]:
-    """They are never empty. There are several where a dim is cut in groups, as a fused QKV is."""
+    """Return this rank's patches, none of them empty. A dim sharded in groups gives several."""
     local, runs = local_of(tensor), [[range(size)] for size in tensor.shape]
     if isinstance(tensor, DTensor):
         layout = layout_of(tensor)
@@ -50,13 +55,13 @@ def patches_of(tensor: Tensor, name: str) -> list[Patch]:
 
 
 def fill_from(tensor: Tensor, whole: Tensor, name: str) -> None:
-    """Overwrites what this rank holds of the tensor with its part of `whole`."""
+    """Overwrite what this rank holds of the tensor with its part of `whole`."""
     for box, view in patches_of(tensor, name):
         view.copy_(part(whole, box))
 
 
 def _cut(runs: list[range], groups: int, parts: int, index: int) -> Iterator[range]:
-    """Of the indices in `runs`, those that one of `parts` ranks keeps."""
+    """Yield those of the indices in `runs` that one of `parts` ranks keeps."""
     everything = range(sum(map(len, runs)))
     for group in range(groups):
         kept = chunk(chunk(everything, groups, group), parts, index)

@@ -1,4 +1,4 @@
-"""How a tensor lies along one axis of a mesh.
+"""A placement says how a tensor is distributed along one axis of a mesh.
 
 Ours are PyTorch's placements with Paddle's methods added: the two compare equal, and either is
 accepted everywhere.
@@ -13,12 +13,12 @@ from torch.distributed.tensor import placement_types as native
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
 from oarlock.tensor.mesh import ProcessMesh, axis_of, checked_mesh
 
-#: The base of all placements, ours and PyTorch's.
+#: This is the base of all placements, ours and PyTorch's.
 Placement = native.Placement
 
 
 class ReduceType(Enum):
-    """How the ranks' tensors combine into the value of a `Partial` one."""
+    """A reduce type says how the ranks' tensors combine into the value of a `Partial` one."""
 
     kRedSum = 0  # noqa: N815
     kRedMax = 1  # noqa: N815
@@ -36,7 +36,7 @@ _NATIVE_OPS = dict(
 
 
 class Shard(native.Shard):
-    """Dim `dim` is cut into pieces of the size rounded up, so the last may be short or empty."""
+    """Dim `dim` is split into shards of the size rounded up, so the last may be short or empty."""
 
     def __init__(self, dim: int) -> None:
         if not isinstance(dim, int):
@@ -44,11 +44,11 @@ class Shard(native.Shard):
         super().__init__(dim)
 
     def get_dim(self) -> int:
-        """The dim that is cut."""
+        """Return the dim that is sharded."""
         return self.dim
 
     def is_replicated(self) -> bool:
-        """False."""
+        """Return False."""
         return False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -59,10 +59,10 @@ class Shard(native.Shard):
 
 
 class Replicate(native.Replicate):
-    """Every rank along the axis holds the same."""
+    """Every rank along the axis holds the same values."""
 
     def is_replicated(self) -> bool:
-        """True."""
+        """Return True."""
         return True
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -82,11 +82,11 @@ class Partial(native.Partial):
         self._reduce_type = reduce_type
 
     def reduce_type(self) -> ReduceType:
-        """The reduction."""
+        """Return the kind of reduction."""
         return self._reduce_type
 
     def is_replicated(self) -> bool:
-        """False."""
+        """Return False."""
         return False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -99,7 +99,7 @@ class Partial(native.Partial):
 
 
 class DistAttr:
-    """A layout by tensor dim: for each, the name of the mesh axis that cuts it, or None."""
+    """This layout names, for each tensor dim, the mesh axis that shards it, or has None."""
 
     def __init__(self, mesh: ProcessMesh, sharding_specs: list[str | None]) -> None:
         self.process_mesh = checked_mesh(mesh)
@@ -113,7 +113,7 @@ class DistAttr:
 
     @property
     def placements(self) -> list[Placement]:
-        """The same layout by mesh axis."""
+        """This is the same layout, as one placement for each mesh axis."""
         dims, axes = self.dims_mapping, range(self.process_mesh.ndim)
         return [Shard(dims.index(axis)) if axis in dims else Replicate() for axis in axes]
 
@@ -121,7 +121,7 @@ class DistAttr:
 def checked_placements(
     placements: Sequence[Placement], mesh: ProcessMesh, ndim: int, tensor: str
 ) -> tuple[Placement, ...]:
-    """PyTorch's own classes, with no negative dim. `tensor` names the tensor in errors."""
+    """Return them as PyTorch's own classes, with no negative dim. `tensor` is a name for errors."""
     problem = f"Cannot lay {tensor} out as {placements!r} on {mesh!r}"
     if not isinstance(placements, list | tuple) or len(placements) != mesh.ndim:
         raise ArgumentError(f"{problem}: give a list with one placement for each axis of the mesh.")

@@ -1,4 +1,4 @@
-"""The tensors that `to_static` has sharded, which a script is written to take for plain ones.
+"""This module marks the tensors that `to_static` has sharded, which a script takes for plain ones.
 
 What it computes from them is plain again, unless it can stay in their shards. So the script meets
 the same values and types whatever the planner chose.
@@ -17,5 +17,8 @@ def mark_planned(tensor: Tensor) -> None:
 
 
 def is_planned(tensor: DTensor) -> bool:
-    """Stages and groups are the planner's alone, and DTensor's rules do not hold for them."""
+    """Return whether the planner laid it out.
+
+    Only it makes stages and groups, which DTensor lacks.
+    """
     return hasattr(tensor, "_is_planned") or is_staged(tensor) or layout_of(tensor).is_grouped

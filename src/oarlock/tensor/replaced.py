@@ -20,7 +20,7 @@ from oarlock.tensor.operators.operands import mapped
 
 
 class Replaced(Tensor):
-    """Every function, method and attribute of it is its replacement's."""
+    """A replaced tensor forwards every function, method and attribute to its replacement."""
 
     _replacement: Tensor
 
@@ -69,7 +69,7 @@ def replaced_among(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def replace(old: Tensor, new: Tensor) -> None:
-    """Frees `old`, and has it stand for `new`. All ranks that hold `new` call it."""
+    """Free `old`, and make it stand for `new`. All ranks that hold `new` must call it."""
     if isinstance(old, DTensor):  # its class cannot change, but what it holds can
         vars(old)["_replacement"] = new
         if not isinstance(new, DTensor):

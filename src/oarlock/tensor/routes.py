@@ -1,4 +1,4 @@
-"""Who sends what to whom when a tensor changes its layout. This is geometry: it moves nothing.
+"""This module works out who sends what to whom when a tensor is resharded. It moves no data.
 
 Each rank gets exactly the elements that it needs and lacks. Where partial values must be reduced
 for several replicas, the replicas first reduce a share each and then trade their results, as an
@@ -14,7 +14,7 @@ from typing import NamedTuple
 from oarlock.tensor.layout import Box, Layout, ShardedAxis, overlap, shard_box
 from oarlock.tensor.mesh import ProcessMesh, coordinates_of, rank_at
 
-#: The reductions whose value one rank can hold alone, with what the others then hold.
+#: Under these reductions one rank can hold the value alone, and the others hold this number.
 NEUTRAL = {"sum": 0, "product": 1}
 
 
@@ -25,29 +25,29 @@ class IncomingBox(NamedTuple):
 
 @dataclass(frozen=True)
 class AllToAllStep:
-    """One all-to-all, as one rank sees it."""
+    """A step is one all-to-all, as one rank sees it."""
 
     held: Box | None
     wanted: Box | None
     sends: dict[int, Box]
-    #: Pieces with the same box are terms of one reduction, in the order of the mesh.
+    #: Entries with the same box are terms of one reduction, in the order of the mesh.
     receives: list[IncomingBox]
     reduce_op: str | None
-    #: Whether any rank sends to another. If none does, there is no collective.
+    #: It is true if any rank sends to another. If none does, there is no collective.
     communicates: bool
 
 
 @dataclass(frozen=True)
 class _Holding:
-    """A layout in more detail. An axis that is in none of these holds replicas."""
+    """A holding is a layout in more detail. An axis that is in none of its lists holds replicas."""
 
     mesh: ProcessMesh
     sharded_axes: Sequence[ShardedAxis]
-    #: Axes whose ranks hold terms that are to be reduced now.
+    #: Along these axes the ranks hold terms that are to be reduced now.
     terms: Sequence[int] = ()
-    #: Axes that stay partial: data never crosses them.
+    #: These axes stay partial, so data never crosses them.
     lanes: Sequence[int] = ()
-    #: Axes along which only the first rank holds anything.
+    #: Along these axes only the first rank holds anything.
     firsts: Sequence[int] = ()
 
     @property
@@ -62,13 +62,13 @@ class _Holding:
         return shard_box(shape, self.sharded_axes, self.mesh, place)
 
     def nearest(self, receiver: int, turn: int) -> list[int]:
-        """The place of the replica that serves `receiver`: its own, or each in turn."""
+        """Return the coordinates of the replica that serves `receiver`: its own, or round-robin."""
         if (place := coordinates_of(self.mesh, receiver)) is not None:
             return list(place)
         return [turn % length for length in self.mesh.shape]
 
     def senders(self, near: list[int]) -> Iterator[int]:
-        """One holder of every distinct piece and term."""
+        """Yield one holder of every distinct shard and term."""
         free = {*(axis for axis, _ in self.sharded_axes), *self.terms}
         choices = [
             range(length) if axis in free else [0 if axis in self.firsts else near[axis]]
@@ -84,7 +84,7 @@ class _Holding:
 
 @lru_cache(maxsize=4096)
 def route(shape: tuple[int, ...], source: Layout, target: Layout, rank: int) -> list[AllToAllStep]:
-    """The hops that take a tensor of at least one dim from `source` to `target`."""
+    """Return the steps that take a tensor of at least one dim from `source` to `target`."""
     same_reduction = source.mesh == target.mesh and source.reduce_op == target.reduce_op
     lanes = [axis for axis in source.partial_axes if same_reduction and axis in target.partial_axes]
     terms = [a for a in source.partial_axes if a not in lanes and source.mesh.shape[a] > 1]

@@ -22,7 +22,7 @@ _WAYS_OUT = (
 
 
 def reduce_distributed(tensor: DTensor) -> Any:
-    """It cannot gather: scripts save on the first rank alone."""
+    """Pickle a replicated tensor as a plain one. It cannot gather: scripts save on one rank."""
     if is_traced(tensor) or not is_on_our_mesh(tensor):
         return tensor.__reduce_ex__(_PROTOCOL)
     is_here = world.get_rank() in layout_of(tensor).mesh and not is_staged(tensor)
@@ -43,7 +43,7 @@ def guard_state_dict(model: nn.Module) -> None:
 
 
 def _explain_direct_reads(_model: nn.Module, state: dict[str, Any], *_: Any) -> None:
-    """Unguarded, they say that the storage is invalid, or take all tensors for one at address 0."""
+    """Make raw reads raise clearly. They would report bad storage, or see all at address 0."""
     for each in state.values():
         if isinstance(each, DTensor) and not isinstance(each, nn.Parameter):
             vars(each).update(dict.fromkeys(("data_ptr", "numpy", "storage", "tolist"), _refuse))
@@ -51,7 +51,7 @@ def _explain_direct_reads(_model: nn.Module, state: dict[str, Any], *_: Any) -> 
 
 
 def explain_numpy(detached: Tensor) -> None:
-    """In `weight.detach().cpu().numpy()`, PyTorch would say only that it is of a subclass."""
+    """Give `weight.detach().cpu().numpy()` an error that names the way out, unlike PyTorch's."""
     vars(detached)["numpy"] = _refuse
 
 

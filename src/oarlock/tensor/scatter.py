@@ -1,4 +1,4 @@
-"""Bringing any value into the layout of a given tensor."""
+"""These functions bring any value into the layout of a given tensor."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from oarlock.tensor.patches import fill_from
 
 
 def shard_like(value: Tensor, like: Tensor) -> Tensor:
-    """The elements of `value` that meet those that this rank holds of `like`. They may be a view.
+    """Return the elements of `value` that match this rank's shard of `like`, perhaps as a view.
 
     `value` is broadcast to the shape of `like`, unless it is a scalar, which would then promote
     dtypes otherwise.
@@ -41,5 +41,5 @@ def shard_like(value: Tensor, like: Tensor) -> Tensor:
 
 @torch.no_grad()
 def store(target: Tensor, value: Tensor) -> None:
-    """`target.copy_(value)`, for tensors of one shape, which tells no alias of it."""
+    """Do `target.copy_(value)` for tensors of one shape, without updating any linked alias."""
     local_of(target).copy_(shard_like(value, target))

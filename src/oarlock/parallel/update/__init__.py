@@ -1,1 +1,1 @@
-"""One step of any `torch.optim` optimizer over sharded parameters, gradients and state."""
+"""This package steps any `torch.optim` optimizer over sharded parameters, gradients and state."""

@@ -1,4 +1,4 @@
-"""This package's use of PyTorch's private interfaces. Tried on 2.13."""
+"""This module holds the package's uses of PyTorch's private interfaces (tried on 2.13)."""
 
 import contextlib
 import operator
@@ -13,7 +13,10 @@ from torch.utils.hooks import RemovableHandle
 
 
 def has_step_hooks(optimizer: Any) -> bool:
-    """Of the script's. A replaced `step` counts as one, unless a scheduler only notes its calls."""
+    """Return whether the script has hooks on the step.
+
+    A replaced `step` counts as one, unless a scheduler has wrapped it only to note its calls.
+    """
     replaced = vars(optimizer).get("step")
     is_counted = getattr(replaced, "__wrapped__", None) is type(optimizer).step and hasattr(
         replaced, "_wrapped_by_lr_sched"
@@ -36,7 +39,7 @@ def register_first_post_hook(optimizer: Any, hook: Callable[..., None]) -> Remov
 
 
 def call_after_loads(optimizer: Any, hook: Callable[[optim.Optimizer], None]) -> None:
-    """Once, however often it is asked. A wrapper may not have the table of such hooks."""
+    """Register the hook, once however often it is asked. A wrapper may have no table for it."""
     hooks = vars(optimizer).get("_optimizer_load_state_dict_post_hooks")
     if hooks is not None and hook not in hooks.values():
         optimizer.register_load_state_dict_post_hook(hook)
@@ -56,12 +59,12 @@ def without_global_hooks() -> Iterator[None]:
 
 
 def shards_of(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
-    """Of distributed tensors. It loops in C."""
+    """Yield the local shards of distributed tensors. The loop runs in C."""
     return map(operator.attrgetter("_local_tensor"), tensors)
 
 
 class GatheredParameter(Tensor):
-    """A plain tensor. An object can change its class only to one that has the same slots."""
+    """This plain tensor has DTensor's slots, so that a DTensor object can take on its class."""
 
     __slots__ = DTensor.__slots__
     __torch_function__: Any = torch._C._disabled_torch_function_impl

@@ -1,4 +1,4 @@
-"""The optimizer's step where each parameter, or its state, has a `Layout` of its own."""
+"""This module steps an optimizer where each parameter, or its state, has its own `Layout`."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -20,16 +20,16 @@ ShardFn: TypeAlias = Callable[[str, Tensor, Tensor], Tensor]
 
 
 class LayoutUpdate(Update[Layout | None]):
-    """A parameter without a layout is updated whole, on every rank."""
+    """This update runs in each parameter's layout. One without a layout is updated whole."""
 
     def __init__(self, optimizer: optim.Optimizer, shard_fn: ShardFn | None = None) -> None:
         super().__init__(optimizer)
         self.shard_fn = shard_fn
-        #: What `shard_fn` has chosen, by parameter and name.
+        #: These are the layouts that `shard_fn` has chosen, by parameter and name.
         self._chosen: dict[tuple[Tensor, str], Layout] = {}
 
     def place_state(self) -> None:
-        """For state that was made, or loaded, outside a step."""
+        """Shard the state that was made, or loaded, outside a step."""
         for optimizer in with_inner(self.optimizer):
             for parameter, state in optimizer.state.items():
                 for name, value in state.items() if isinstance(parameter, Tensor) else ():
@@ -63,7 +63,7 @@ class LayoutUpdate(Update[Layout | None]):
         return state
 
     def _home(self, parameter: Tensor) -> Layout | None:
-        """The layout of the parameter's state, unless `shard_fn` chooses another."""
+        """Return the layout of the parameter's state, which holds unless `shard_fn` chooses one."""
         return layout_of(parameter) if isinstance(parameter, DTensor) else None
 
     def _where(self, parameter: Tensor) -> Layout | None:

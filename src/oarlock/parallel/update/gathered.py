@@ -1,4 +1,4 @@
-"""Makes an optimizer's parameters, gradients and state whole for the length of a step.
+"""This module makes an optimizer's parameters, gradients and state whole for one step.
 
 A parameter stays the same object meanwhile, so hooks, inner optimizers and tables that are keyed
 by parameter find it, and find in it a plain tensor with one process's values.
@@ -23,17 +23,17 @@ from oarlock.tensor.scatter import store
 
 
 class Gathered:
-    """Whole on all ranks that hold any of it, since a step may take a norm of all gradients."""
+    """The tensors become whole on all ranks that hold any, as a step may take their joint norm."""
 
     def __init__(self, optimizer: optim.Optimizer, device: torch.device | None) -> None:
-        """`device` is that of the step, if not each parameter's own."""
+        """`device` is where the step runs, or None for each parameter's own device."""
         self._optimizers, self._device = with_inner(optimizer), device
         self._parameters = dict.fromkeys(x for o in self._optimizers for x in parameters_of(o))
         self._wholes: dict[Tensor, Tensor] = {}
 
     @contextlib.contextmanager
     def state(self, placed: Callable[[Tensor, str, Tensor], Tensor]) -> Iterator[None]:
-        """`placed(parameter, name, whole)` gives what is kept between steps."""
+        """Gather the state. Afterwards `placed(parameter, name, whole)` gives what is kept."""
         mesh = self._mesh()
         for parameter, state in self._states():
             for name, value in state.items():
@@ -49,7 +49,7 @@ class Gathered:
 
     @contextlib.contextmanager
     def parameters(self) -> Iterator[None]:
-        """With their gradients. It may be entered again, after a closure has run the model."""
+        """Gather parameters and gradients. It may be entered again after a closure has run."""
         with contextlib.ExitStack() as stack:
             mesh = self._mesh()
             stack.enter_context(with_aliases_in_step(self._parameters))
@@ -102,7 +102,7 @@ class Gathered:
             store(parameter, other.detach())
 
     def _states(self) -> list[tuple[Tensor, dict[str, Any]]]:
-        """In the order of the parameters, which all ranks share."""
+        """Return each parameter with its state, in an order that all ranks share."""
         tables = {id(each.state): each.state for each in self._optimizers}.values()
         pairs = ((x, table.get(x)) for table in tables for x in self._parameters)
         return [(parameter, state) for parameter, state in pairs if isinstance(state, dict)]
@@ -125,7 +125,7 @@ def _whole(tensor: Tensor, mesh: ProcessMesh | None) -> Tensor:
 
 @contextlib.contextmanager
 def with_aliases_in_step(parameters: Iterable[Tensor]) -> Iterator[None]:
-    """An update goes straight to the shards, and so past the views that a script has kept."""
+    """Keep the script's views of the parameters current, though an update writes only to shards."""
     aliases.before_step(listed := [*parameters])
     aliases.check_apart(listed)
     aliases.before_read(each.grad for each in listed if each.grad is not None)

@@ -1,4 +1,4 @@
-"""What can be known of an optimizer without running it."""
+"""These functions tell what can be known of an optimizer without running it."""
 
 import functools
 import inspect
@@ -15,7 +15,7 @@ _ELEMENTWISE_STEPS = {inspect.unwrap(each.step) for each in _ELEMENTWISE}
 
 
 def is_elementwise(optimizer: optim.Optimizer) -> bool:
-    """Only for certain: a subclass with a `step` of its own may do anything."""
+    """Return whether its step is surely elementwise. A subclass's own `step` may do anything."""
     return _is_elementwise_step(type(optimizer).step)
 
 
@@ -25,7 +25,7 @@ def _is_elementwise_step(step: Callable[..., object]) -> bool:
 
 
 def with_inner(optimizer: optim.Optimizer) -> list[optim.Optimizer]:
-    """It, and all that it wraps: those in its attributes, alone or in a list or a dict."""
+    """Return the optimizer and all that it wraps in its attributes, alone or in a list or dict."""
     found = [optimizer]
     for outer in found:
         for value in vars(outer).values():
@@ -41,6 +41,6 @@ def parameters_of(optimizer: optim.Optimizer) -> list[Tensor]:
 
 
 def is_shaped_like(value: object, tensor: Tensor) -> bool:
-    """Whether it is state that can be sharded as that parameter is."""
+    """Return whether the value is state that can be sharded as that parameter is."""
     dense = isinstance(value, Tensor) and not value.is_sparse
     return dense and tensor.dim() > 0 and value.shape == tensor.shape  # type: ignore[attr-defined]

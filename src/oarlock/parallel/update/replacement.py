@@ -1,4 +1,4 @@
-"""Tells an optimizer that sharding has replaced its parameters."""
+"""These functions tell an optimizer that sharding has replaced its parameters."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from oarlock.tensor.replaced import current, replaced_among
 
 
 def replace_parameters(optimizer: optim.Optimizer, new: Mapping[Tensor, Tensor]) -> None:
-    """Each takes over from the one that it is given under: in groups, state and other tables."""
+    """Put each new parameter in the place of its key: in groups, state and any other table."""
     for each in with_inner(optimizer):
         for table in (*vars(each).values(), *(x for y in each.param_groups for x in y.values())):
             if isinstance(table, list):
@@ -25,13 +25,13 @@ def replace_parameters(optimizer: optim.Optimizer, new: Mapping[Tensor, Tensor])
 
 
 def follow_replaced(optimizer: optim.Optimizer) -> None:
-    """For parameters that were sharded without this optimizer: earlier, or by another step."""
+    """Catch up with parameters that were sharded earlier, or by another step, without it."""
     if replaced := replaced_among(parameters_of(optimizer)):
         replace_parameters(optimizer, {each: current(each) for each in replaced})
 
 
 class _State(defaultdict[Any, Any]):
-    """An optimizer's `state`, which a script may look up with a parameter from before sharding."""
+    """This `state` table also answers to a parameter that a script took before sharding."""
 
     def __missing__(self, key: Any) -> Any:
         return super().__missing__(key) if current(key) is key else self[current(key)]
@@ -56,7 +56,7 @@ class _State(defaultdict[Any, Any]):
 
 
 def _answer_to_old_parameters(optimizer: optim.Optimizer) -> None:
-    """Optimizers that share their state go on sharing it."""
+    """Install `_State` tables. Optimizers that share their state go on sharing it."""
     tables: dict[int, tuple[object, _State]] = {}
     for each in with_inner(optimizer):
         if type(state := vars(each).get("state")) is defaultdict:

@@ -1,4 +1,4 @@
-"""`Update`, through which `shard_optimizer`, ZeRO and `to_static` all step an optimizer.
+"""`shard_optimizer`, ZeRO and `to_static` all step an optimizer through `Update`.
 
 PyTorch's elementwise optimizers update each rank's shards, which stand in for the parameters only
 after the last pre-hook and before the first post-hook. Any other optimizer gets the parameters
@@ -28,21 +28,21 @@ from oarlock.tensor.overlap import overlapping, tied_by_data
 
 Closure: TypeAlias = Callable[[], Any]
 Where = TypeVar("Where")
-"""However a subclass says which shard of a parameter this rank updates."""
+"""A subclass uses this type to say which shard of a parameter this rank updates."""
 
-#: Beside a parameter without dims, only the name tells these from state that has its shape.
+#: For a parameter without dims, only the name tells these from state that has its shape.
 _COUNTERS = ("step", "mu", "mu_product", "eta")
 
 
 @dataclass
 class StandIn(Generic[Where]):
-    """The shard of a parameter that this rank updates, with the same shard of its state."""
+    """A stand-in is the shard of a parameter that this rank updates, with that of its state."""
 
     parameter: Tensor
     where: Where
     value: Tensor
     state: dict[str, Any]
-    #: Whether it lies in the memory of the parameter and of its state.
+    #: It is true if the stand-in lies in the memory of the parameter and of its state.
     is_view: bool
     #: The parameter's state had this many entries when the stand-in was made.
     entry_count: int
@@ -78,19 +78,19 @@ class _StateSnapshot:
 
 
 class Update(ABC, Generic[Where]):
-    """A subclass says how the tensors are sharded."""
+    """An update runs an optimizer's step on sharded tensors. A subclass says how they lie."""
 
-    #: That of the step, if not each parameter's own.
+    #: The step runs on this device, or with None on each parameter's own.
     device: torch.device | None = None
 
     def __init__(self, optimizer: optim.Optimizer) -> None:
         self.optimizer = optimizer
         SHARDED.add(optimizer)
-        #: Where each parameter last lay, and whether any has been found elsewhere since.
+        #: These say where each parameter last lay, and whether any has since been found elsewhere.
         self._addresses: dict[int, int] = {}
         self._have_moved = False
         self._is_elementwise = is_elementwise(optimizer)
-        #: By the parameter's id, as a tensor's own hash is slow.
+        #: The key is the parameter's id, since a tensor's own hash is slow.
         self._stand_ins: dict[int, StandIn[Where]] = {}
         #: The stand-ins are valid while this holds. It is None from a change until the step ends.
         self._snapshot: _StateSnapshot | None = None
@@ -100,44 +100,44 @@ class Update(ABC, Generic[Where]):
         return is_observed(self.optimizer)
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
-        """The optimizer's own `step`, on the parameters' `.grad`."""
+        """Run the optimizer's own `step` on the parameters' `.grad`."""
         if self._is_elementwise and not (self.is_observed and self._spans_meshes()):
             return self._step_between_hooks(*args, **kwargs)
         return self._step_gathered(*args, **kwargs)
 
     def step_on(self, shards: Mapping[int, Tensor]) -> None:
-        """Unless `is_observed`, the gradients may be given as shards, by their parameters' ids."""
+        """Step on gradient shards, given by their parameters' ids. It must not be `is_observed`."""
         with self._standing_in(shards):
             self.optimizer.step()
 
     @abstractmethod
     def placed(self, parameter: Tensor, name: str, state: Tensor) -> Tensor:
-        """State of the parameter's shape, as it is kept between steps. It may be so already."""
+        """Return state of the parameter's shape as it is kept between steps, if need be a copy."""
 
     @abstractmethod
     def _where(self, parameter: Tensor) -> Where: ...
 
     @abstractmethod
     def _shard(self, tensor: Tensor, where: Where) -> Tensor:
-        """Of a tensor in any layout; in its memory, if it lies so."""
+        """Return this rank's shard of a tensor in any layout, as a view if that is possible."""
 
     @abstractmethod
     def _assembled(self, shard: Tensor, where: Where, shape: torch.Size) -> Tensor:
-        """The tensor of which this rank has that shard."""
+        """Return the tensor of which this rank has that shard."""
 
     @abstractmethod
     def _publish(self, stepped: list[StandIn[Where]]) -> None:
-        """Brings the updated values to wherever the parameters are stored."""
+        """Bring the updated values to wherever the parameters are stored."""
 
     def _value(self, parameter: Tensor, where: Where) -> Tensor:
         return self._shard(parameter, where)
 
     def _kernel(self, group: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Settings that the group has for the length of a step on shards."""
+        """Return settings that the group has for the length of a step on shards."""
         return {}
 
     def _spans_meshes(self) -> bool:
-        """No operator takes tensors on two meshes, so a hook could not take their joint norm."""
+        """Return whether parameters lie on several meshes. No hook could then take their norm."""
         distributed = (x for x in parameters_of(self.optimizer) if isinstance(x, DTensor))
         return len({readers_of(each) for each in distributed}) > 1
 
@@ -259,12 +259,12 @@ class Update(ABC, Generic[Where]):
 
 
 def is_observed(optimizer: optim.Optimizer) -> bool:
-    """Whether a step runs code that may read the parameters' `.grad`."""
+    """Return whether a step runs code that may read the parameters' `.grad`."""
     return not is_elementwise(optimizer) or _torch.has_step_hooks(optimizer)
 
 
 def _check_apart(stepped: list[StandIn[Where]]) -> None:
-    """A rank would publish its shard of one parameter over what others did to the other."""
+    """Raise if two share memory. A rank would write one's shard over the other's update."""
     plain = {x.parameter: x for x in stepped if not isinstance(x.parameter, DTensor)}
     for each in overlapping({each: each for each in plain}):
         if plain[each].value.numel() != each.numel():
@@ -277,7 +277,7 @@ def _is_accumulator(name: str, state: object, shape: torch.Size) -> bool:
 
 
 def _with_strides_of(model: Tensor, tensor: Tensor) -> Tensor:
-    """Fused kernels walk a parameter, its gradient and its state in the order of memory."""
+    """Match the strides, since fused kernels walk all their operands in the order of memory."""
     if tensor.is_sparse or tensor.stride() == model.stride() or tensor.numel() == 0:
         return tensor
     return torch.empty_like(model, dtype=tensor.dtype).copy_(tensor)

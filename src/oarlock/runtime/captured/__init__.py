@@ -1,1 +1,1 @@
-"""The fast way to run a step: as a program that was captured, planned and partitioned."""
+"""This package runs a step the fast way: as a captured, planned and partitioned program."""

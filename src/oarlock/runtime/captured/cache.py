@@ -1,4 +1,4 @@
-"""The programs that have been captured, and which of them holds for a call."""
+"""The cache keeps the captured programs, and finds one that is valid for a call."""
 
 import itertools
 from collections.abc import Hashable, Iterator, Mapping
@@ -20,9 +20,9 @@ _MOST_PROGRAMS = 16
 
 
 class Ready(NamedTuple):
-    """A program that holds for a call."""
+    """This is a program that is valid for a call, with the call's sizes and constants."""
 
-    #: The same on all ranks for the same program.
+    #: A program has the same number on all ranks.
     number: int
     executable: Executable
     sizes: Sizes
@@ -39,13 +39,13 @@ class _CachedProgram:
 
 
 class ProgramCache:
-    """As this rank sees it. Nothing here communicates."""
+    """Each rank consults its own cache. Nothing here communicates."""
 
     def __init__(self, state: ModelState, memory_limit: int) -> None:
-        #: By mode, the program that last held.
+        #: For each mode, this is the program that was last valid.
         self.latest: dict[Mode, Executable] = {}
         self._state, self._limit, self._numbers = state, memory_limit, itertools.count(1)
-        #: The most recently used comes first.
+        #: The most recently used program comes first.
         self._entries: list[_CachedProgram] = []
 
     def add(self, call: StepCall, shapes: Shapes, guards: Guards, executable: Executable) -> None:
@@ -75,14 +75,14 @@ class ProgramCache:
         return None
 
     def is_too_large(self, call: StepCall) -> bool:
-        """Whether programs would hold, but for the memory limit."""
+        """Return whether programs would be valid for the call, but exceed the memory limit."""
         fits = [
             x.executable.planned.within(self._limit, sizes) for x, sizes, _ in self._holding(call)
         ]
         return bool(fits) and all(each is None for each in fits)
 
     def kind_of(self, call: StepCall) -> Hashable:
-        """All that a program depends on, but for sizes and what its guards watch."""
+        """Return all that a program depends on, except sizes and what its guards watch."""
         state, device = self._state, self._state.device.type
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         return (
@@ -96,7 +96,7 @@ class ProgramCache:
     def _holding(
         self, call: StepCall
     ) -> Iterator[tuple[_CachedProgram, Sizes, Mapping[int, Tensor]]]:
-        """With the values of its symbols, and the tensors that have taken others' places."""
+        """Yield each valid program, with its symbols' values and any replaced constants."""
         if not self._entries or call.obstacle:
             return
         kind, shapes = self.kind_of(call), call.shapes

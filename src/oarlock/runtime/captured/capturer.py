@@ -1,4 +1,4 @@
-"""For a call for which no program holds, captures one, or leaves the step to run eagerly."""
+"""When no program is valid for a call, the capturer makes one or leaves the step to run eagerly."""
 
 import contextlib
 import warnings
@@ -38,11 +38,11 @@ class _Vote(IntEnum):
 
 @dataclass
 class _ModeHistory:
-    """What is known of one mode's steps."""
+    """This records what is known of one mode's steps."""
 
     policy: CapturePolicy = field(default_factory=CapturePolicy)
     shapes: ShapeHistory = field(default_factory=ShapeHistory)
-    #: Those of the latest capture, whether or not its program could be run.
+    #: These are the latest capture's guards, whether or not its program could be run.
     guards: Guards | None = None
     has_tried: bool = False
 
@@ -56,7 +56,7 @@ class Capturer:
         cache: ProgramCache,
         stated: StatedSizes | None,
     ) -> None:
-        #: By mode, why the step runs eagerly, if it always must.
+        #: For each mode whose step must always run eagerly, this gives the reason.
         self.obstacles: dict[Mode, str] = {}
         self._task, self._state, self._plans, self._cache = task, state, plans, cache
         self._stated, self._full_graph = stated, task.strategy.full_graph
@@ -67,7 +67,7 @@ class Capturer:
         self._records[mode].policy.steps += 1
 
     def after_miss(self, call: StepCall) -> Ready | None:
-        """Every rank calls it, if any has found no program. With None the step runs eagerly."""
+        """Capture a program, or return None to run eagerly. All ranks call it if any has missed."""
         self._task.check(call)
         job, record = world.member_transport(None), self._records[call.mode]
         # Until there is a plan, a capture is worth having even if it cannot be run.
@@ -107,7 +107,7 @@ class Capturer:
         return _Vote.INSIST if insists else _Vote(wants)
 
     def _largest(self, call: StepCall) -> Shapes:
-        """The shapes to plan for."""
+        """Return the shapes to plan for."""
         record = self._records[call.mode]
         if self._stated is None or record.has_tried:
             return call.shapes
@@ -118,7 +118,7 @@ class Capturer:
 
     @without_garbage_collection()
     def _capture(self, call: StepCall, shapes: Shapes) -> None:
-        """With symbols for the sizes that vary, unless the step takes only fixed ones."""
+        """Capture with symbols for the sizes that vary, unless the step takes only fixed ones."""
         record = self._records[call.mode]
         record.has_tried, pattern = True, record.shapes.generalised(shapes)
         if generalises := record.policy.generalises and is_symbolic(pattern):

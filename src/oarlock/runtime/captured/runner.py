@@ -1,4 +1,4 @@
-"""Runs a step as this rank's program."""
+"""The captured runner runs a step as this rank's partitioned program."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -44,10 +44,10 @@ class CapturedRunner:
         is_dry: bool,
         check: Check | None,
     ) -> Outcome | None:
-        """A dry run draws constants and changes nothing.
+        """Run the program. A dry run draws constants and changes nothing.
 
-        None if one of the model's own checks has failed. Nothing has changed then either, and the
-        eager way raises the error as the model words it.
+        It returns None if one of the model's own checks has failed. Nothing has changed then
+        either, and the eager runner raises the error as the model words it.
         """
         executable, state = ready.executable, self._state
         captured, function = executable.captured, executable.function
@@ -77,7 +77,7 @@ class CapturedRunner:
         return Outcome(returned, gradients, executable.is_random, plan)
 
     def release(self) -> None:
-        """Frees the memory that is kept from one captured step to the next."""
+        """Free the memory that is kept from one captured step to the next."""
         self._buffers_for, self._buffers = None, {}
 
     def _inputs(
@@ -112,7 +112,7 @@ class CapturedRunner:
         return results, gradients | {key: inputs[key].new_empty(0) for key in foreign}, updates
 
     def _buffers_of(self, executable: Executable) -> dict[str, Tensor]:
-        """Programs for other shapes mostly have the same ones, and take them over."""
+        """Return its buffers. Programs for other shapes mostly need the same, and reuse them."""
         wanted = {key: type_of(node) for key, node in kept_buffers(executable.local).items()}
         old, self._buffers = self._buffers, {}
         old = {key: each for key, each in old.items() if TensorType.of(each) == wanted.get(key)}
@@ -124,7 +124,7 @@ class CapturedRunner:
 
 
 class _Failure:
-    """Keeps an operator's error, and gives zeros in place of its results.
+    """This handler keeps an operator's error, and returns zeros in place of its results.
 
     The rank then still takes part in the step's collectives, at whose end all ranks raise.
     """

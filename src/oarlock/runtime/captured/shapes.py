@@ -1,4 +1,4 @@
-"""Which of a batch's sizes a capture takes as symbols, and which batches it then stands for."""
+"""This module chooses which sizes of a batch are symbolic, and matches batches against that."""
 
 import itertools
 
@@ -33,7 +33,7 @@ class ShapeHistory:
         )
 
     def generalised(self, shapes: Shapes) -> Shapes:
-        """Those must have been noted. PyTorch treats sizes of 0 and 1 apart, so they stay fixed."""
+        """Put symbols into noted shapes. PyTorch treats sizes 0 and 1 apart, so they stay fixed."""
         known = iter(self._sizes)
 
         def one(size: int) -> int:
@@ -44,7 +44,7 @@ class ShapeHistory:
 
 
 def sizes_in(shapes: Shapes, pattern: Shapes) -> Sizes | None:
-    """The values of the pattern's symbols. None if no values give those shapes."""
+    """Return the values of the pattern's symbols, or None if no values give those shapes."""
     sizes: dict[str, int] = {}
     for size, wanted in zip(itertools.chain(*shapes), itertools.chain(*pattern), strict=True):
         if isinstance(wanted, Size):

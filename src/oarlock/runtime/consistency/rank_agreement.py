@@ -1,4 +1,4 @@
-"""Before each step the ranks compare their inputs, and settle on a seed and a way to run."""
+"""Before each step the ranks compare their inputs, and agree on a seed and a way to run."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -41,13 +41,13 @@ _PARTED = "Every rank must change the model alike, also through .data or in a ho
 
 
 class Agreed(NamedTuple):
-    #: The first rank's.
+    #: This is the first rank's seed.
     seed: int
     has_same_program: bool
 
 
 class RankAgreement:
-    """Ranks that differ in any of this would drift apart in silence."""
+    """This compares batches, settings and state, in which ranks could silently diverge."""
 
     def __init__(self, state: ModelState, contents: ValueDigests) -> None:
         self._state, self._contents = state, contents
@@ -59,7 +59,7 @@ class RankAgreement:
         self._agreed = (tensors := self._state.tensors()), versions_of(tensors.values())
 
     def reach(self, batch: Sequence[Tensor], program: int, constants: Iterable[Tensor]) -> Agreed:
-        """`program` is the number of the one that this rank would run, and `constants` its inputs.
+        """Compare the ranks. `program` is the number of this rank's, and `constants` its inputs.
 
         The seed is the default generator's next draw, which is left for `draw_seed` to take.
         """
@@ -90,7 +90,7 @@ class RankAgreement:
         return Agreed(seeds[0], has_same_program)
 
     def check_replicas(self) -> None:
-        """Before each step, for what no version counts: a write through `.data`, or a fault."""
+        """Periodically look for what no version counts: a write through `.data`, or a fault."""
         if self._replicas.is_due() and (transport := world.member_transport(None)).size > 1:
             self._replicas.run(self._state.tensors(), transport)
 
@@ -101,7 +101,7 @@ class RankAgreement:
         return dense.shape, fingerprint(dense)
 
     def _written(self) -> list[str]:
-        """What the script has changed between steps, such as a buffer that it has filled."""
+        """Return the keys that the script has changed between steps, as by filling a buffer."""
         if self._agreed is None:
             return []
         (before, old_versions), tensors = self._agreed, self._state.tensors()

@@ -1,4 +1,4 @@
-"""Digests that are equal on all ranks for equal values, by which the ranks compare their steps."""
+"""Ranks compare their steps by digests, which are equal on all ranks for equal values."""
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
@@ -12,7 +12,7 @@ _LARGE_BYTES = 2**16
 
 
 class ValueDigests:
-    """Digests of tensors' values."""
+    """This computes digests of tensors' values, and caches those of large or GPU tensors."""
 
     def __init__(self) -> None:
         self._scratch, self._known = Scratch(), WeakIdKeyDictionary()

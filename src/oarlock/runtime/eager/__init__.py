@@ -1,1 +1,1 @@
-"""Eager sharded execution: the user's Python runs, and each operator is sharded as it is called."""
+"""In eager execution the user's Python runs, and each operator is sharded as it is called."""

@@ -1,4 +1,4 @@
-"""The sharded tensors that the model keeps after a step. Each rank may then read them alone."""
+"""Sharded tensors that outlive a step are made whole, so that each rank may read them alone."""
 
 import contextlib
 from collections import Counter
@@ -13,9 +13,9 @@ from oarlock.runtime.eager.values import GlobalTensor
 
 
 def gather_escaped(operands: Operands, interpreter: Interpreter, job: Transport) -> None:
-    """Those that every rank has kept. Which have yet to be collected as garbage may differ too.
+    """Gather the tensors that every rank has kept. Ranks may differ in their uncollected garbage.
 
-    A view of a sharded weight is left out: a copy would not follow the weight's updates.
+    A view of a sharded weight is left out, since a copy would not follow the weight's updates.
     """
     weights = {id(alias.base) for _, alias in operands.distributed.values()}
     named, occurrences = {}, Counter[int]()
@@ -29,7 +29,7 @@ def gather_escaped(operands: Operands, interpreter: Interpreter, job: Transport)
 
 
 def release(operands: Operands) -> None:
-    """Each becomes a plain tensor where PyTorch allows that, and otherwise acts as one."""
+    """End the step's tensors. Each becomes plain where PyTorch allows, and otherwise acts so."""
     tensors = _alive(operands)
     operands.made.clear()  # a weak reference would forbid the swap
     for tensor in tensors:

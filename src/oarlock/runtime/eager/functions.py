@@ -1,4 +1,4 @@
-"""What the interpreter must learn above the dispatcher, from the functions that the model calls."""
+"""This mode handles the functions that the interpreter cannot see from below the dispatcher."""
 
 from typing import Any
 
@@ -77,7 +77,7 @@ class Functions(TorchFunctionMode):
 
 
 class Reshard(torch.autograd.Function):
-    """Forward, the same value under other placements. Backward, the gradient wherever it lies."""
+    """This function changes a value's placements. Its gradient passes back in any placement."""
 
     @staticmethod
     def forward(

@@ -1,4 +1,4 @@
-"""Takes each parameter's gradient from autograd, and brings it to where it is updated."""
+"""The collector takes each gradient from autograd, and reduces it to where it is updated."""
 
 import contextlib
 import functools
@@ -31,9 +31,9 @@ class _Pending(NamedTuple):
 
 @contextlib.contextmanager
 def without_gradients(tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-    """Their `.grad` is None at the start, and at the end what it was before.
+    """Set each `.grad` to None for the block, and restore it afterwards.
 
-    It gives those that a hook would expect to find added to the new ones.
+    It yields the earlier gradients that a hook would expect to find added to the new ones.
     """
     before = {key: each.grad for key, each in tensors.items()}
     hooked = {key: gradient_of(x) for key, x in tensors.items() if has_post_accumulate_hooks(x)}
@@ -62,7 +62,7 @@ class GradientCollector:
         self._bucket: list[_Pending] = []
         self._large: list[_Pending] = []
         self._open_bytes = 0
-        #: This rank's part of each, in memory of its own.
+        #: This holds this rank's shard of each gradient, in memory of its own.
         self.reduced: dict[str, Tensor] = {}
         self.digest = 0
 
@@ -73,7 +73,7 @@ class GradientCollector:
         trainable: Mapping[str, Tensor],
         earlier: Mapping[str, Tensor],
     ) -> None:
-        """The user's own hooks were there first, so they see each gradient as one process would."""
+        """Run backward. The user's hooks come first, and see each gradient as in one process."""
         for each in trainable.values():
             if each.grad is not None and weight != 1:  # the model has called `backward` itself
                 each.grad.mul_(weight)
@@ -115,7 +115,7 @@ class GradientCollector:
                 self._open_bytes = 0
 
     def _reduce(self, bucket: list[_Pending]) -> None:
-        """It empties the bucket."""
+        """Reduce the bucket's gradients together, and empty it."""
         if not bucket:
             return
         keys, terms, paths, digests = zip(*bucket, strict=True)

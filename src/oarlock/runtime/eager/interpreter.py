@@ -1,4 +1,4 @@
-"""Runs each operator that PyTorch dispatches on this rank's shards of its operands."""
+"""The interpreter runs each operator that PyTorch dispatches on this rank's shards."""
 
 import contextlib
 import functools
@@ -35,7 +35,7 @@ class _OperatorKind(Enum):
     VIEW = auto()
     WRITES = auto()
     COLLECTIVE = auto()
-    #: It has nothing to do with values.
+    #: Such an operator has nothing to do with values.
     OTHER = auto()
 
 
@@ -58,7 +58,7 @@ def _kind_of(func: Any) -> _OperatorKind:
 
 
 class Interpreter(UncompiledDispatchMode):
-    """For one step."""
+    """An interpreter is the dispatch mode under which one eager step runs."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class Interpreter(UncompiledDispatchMode):
         self._writes = Writes(kernels, operands, self._views, draws, before_write)
         self._draws, self._on_allocation = draws, operands.on_allocation
         self.value_of = self._views.value_of
-        #: The operators that ran on whole operands for want of a rule.
+        #: These operators ran on whole operands, because they have no sharding rule.
         self.without_rules: set[str] = set()
 
     def digest_of(self, tensor: Tensor) -> int:
@@ -81,12 +81,12 @@ class Interpreter(UncompiledDispatchMode):
             return self.value_of(tensor).digest
 
     def whole(self, tensor: Tensor) -> Tensor:
-        """Its value as a plain tensor, outside autograd."""
+        """Return the tensor's value as a plain tensor, outside autograd."""
         with below_dispatch():
             return self._operands.whole(self.value_of(tensor)).detach()
 
     def resharded(self, tensor: Tensor, placements: Placements) -> Tensor:
-        """The same value, outside autograd."""
+        """Return the same value under other placements, outside autograd."""
         with below_dispatch():
             value = self.value_of(tensor)
             local = self._operands.local(value, placements)
@@ -96,7 +96,7 @@ class Interpreter(UncompiledDispatchMode):
             return self._operands.wrap(Alias(Value(local, spec, value.digest)))
 
     def assign_data(self, tensor: Tensor, new: Tensor) -> None:
-        """To a sharded tensor, which then shares the new one's value, and leaves its old alone."""
+        """Do `tensor.data = new` for a sharded tensor, which leaves its old value untouched."""
         operands = self._operands
         if (alias := operands.alias_of(new)) is None or new.stride() != tensor.stride():
             alias = operands.alias_of(torch.empty_like(tensor).copy_(new))
@@ -108,7 +108,7 @@ class Interpreter(UncompiledDispatchMode):
             operands.assigned.add(id(tensor))
 
     def written_distributed(self) -> dict[int, tuple[Tensor, Value]]:
-        """By id, the distributed tensors that the step has given new values."""
+        """Return, by id, the distributed tensors to which the step has given new values."""
         operands = self._operands
         return {
             key: (tensor, self._views.current(alias))
@@ -164,7 +164,7 @@ class Interpreter(UncompiledDispatchMode):
         return type(made)(self._result(x, kernel, i, digest + i >> 1) for i, x in enumerate(made))
 
     def _compute_own(self, target: Any, type: Any, _: torch.device, /, **arguments: Any) -> Any:
-        """For decompositions: a call of one of our own operators, whose results have that type."""
+        """Call one of our own operators for a decomposition. Its results have that type."""
         with below_dispatch():
             results = [*map(_dense, type)] if isinstance(type, list) else _dense(type)
             return self._compute(target, (), arguments, results)
@@ -210,7 +210,7 @@ class Interpreter(UncompiledDispatchMode):
         return whole
 
     def _fill(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """These take only a tensor's shape, dtype or device, so nothing of it is gathered."""
+        """Run an operator that takes only a tensor's shape, dtype or device, gathering nothing."""
         like, named = self.value_of(args[0]), _torch.by_name(func, args, kwargs)
         if named.get("generator") is not None:
             return self._compute(func, args, kwargs)

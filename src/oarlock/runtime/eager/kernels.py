@@ -1,4 +1,4 @@
-"""Works out, once for each kind of call, how this rank takes part in it."""
+"""A kernel says how this rank takes part in one kind of call. It is worked out once."""
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -37,7 +37,7 @@ _MOST_KERNELS = 4096
 
 
 class Result(NamedTuple):
-    """A tensor that a call returns, as one process would see it."""
+    """A result describes a tensor that a call returns, as one process would see it."""
 
     shape: tuple[int, ...]
     stride: tuple[int, ...]
@@ -56,23 +56,23 @@ class Kernel:
     name: str
     digest: int
     source: Source
-    #: Whether it draws from the default generator, or from one that it is given.
+    #: These say whether it draws from the default generator, or from one that it is given.
     draws: bool
     has_own_generator: bool
-    #: Where each tensor among the arguments is needed, in the order of the operator's schema.
+    #: These are the placements that the tensor arguments need, in the order of the schema.
     inputs: Sequence[Placements]
-    #: It takes this rank's part of those. None if all are whole, and the call is made as it came.
+    #: It takes the local shards. If it is None, all are whole and the call is made unchanged.
     function: Callable[[Sequence[Tensor]], Any] | None = None
     outputs: Sequence[Placements] = ()
     results: Sequence[Result | None] = ()
     has_rule: bool = True
     is_complex: bool = False
-    #: Made at the first call, for a shape function may be wrong about a dtype.
+    #: These are made at the first call, since a meta kernel may be wrong about a dtype.
     specs: list[Spec | None] = field(default_factory=list)
 
 
 class KernelCache:
-    """The caches that outlive a step."""
+    """This cache of kernels, specs and reshard paths outlives a step."""
 
     def __init__(
         self,
@@ -88,13 +88,13 @@ class KernelCache:
         self._paths: dict[tuple[Spec, Placements], Sequence[ReshardStep]] = {}
 
     def trim(self) -> None:
-        """Between steps."""
+        """Empty the cache if it has grown too large. Call it only between steps."""
         if len(self._by_call) > _MOST_KERNELS:
             for cache in (self._by_call, self._specs, self._paths):
                 cache.clear()
 
     def spec(self, *fields: Any) -> Spec:
-        """Specs that are equal are the same object, which makes a call's key cheap to hash."""
+        """Return an interned spec, which makes a call's key cheap to hash."""
         if (found := self._specs.get(fields)) is None:
             found = self._specs[fields] = Spec(*fields)
         return found
@@ -113,7 +113,7 @@ class KernelCache:
         value_of: Callable[[Tensor], Value],
         results: Any = None,
     ) -> tuple[Kernel, list[Value]]:
-        """With the values of the tensors among the arguments."""
+        """Return the call's kernel, and the values of the tensors among its arguments."""
         values: list[Value] = []
         key = _key(args, value_of, values, [target])
         if kwargs:
@@ -125,7 +125,7 @@ class KernelCache:
         return kernel, values
 
     def _build(self, target: Any, arguments: Mapping[str, Any], results: Any = None) -> Kernel:
-        """`arguments` have a `Spec` for each tensor. `results` are found, unless they are given."""
+        """Make a kernel. `arguments` have a `Spec` for each tensor; `results` may be inferred."""
         operands: list[Spec] = []
         described = _map_specs(lambda x: operands.append(x) or (x.shape, x.dtype), arguments)  # type: ignore[func-returns-value]
         has_own_generator = arguments.get("generator") is not None
@@ -185,7 +185,7 @@ def _key(
     values: list[Value],
     parts: list[Any],
 ) -> tuple[Any, ...]:
-    """It adds the tensors' values to `values`."""
+    """Return the arguments' cache key, and append the values of their tensors to `values`."""
     for each in arguments:
         kind = type(each)
         if kind is int:
@@ -214,7 +214,7 @@ def _may_be_sharded(operands: Sequence[Spec]) -> bool:
 
 
 def _inferred(target: Any, arguments: Mapping[str, Any]) -> Any:
-    """Meta tensors. None if shapes depend on data, or the call is wrong: it then runs whole."""
+    """Return meta results. With None, for data-dependent shapes or a bad call, it runs whole."""
     on_meta = _map_specs(meta_like, arguments)
     if on_meta.get("device") is not None:
         on_meta["device"] = torch.device("meta")
@@ -233,7 +233,7 @@ def meta_like(spec: Spec) -> Tensor:
 
 
 def _as_op(target: Any, arguments: Mapping[str, Any], results: Any) -> tuple[Op, list[fx.Node]]:
-    """The call as a capture would have recorded it, and the nodes that stand for its tensors."""
+    """Return the call as a capture would record it, and the nodes that stand for its tensors."""
     program = Program()
 
     def node_for(spec: Spec) -> fx.Node:
@@ -256,7 +256,7 @@ def _as_op(target: Any, arguments: Mapping[str, Any], results: Any) -> tuple[Op,
 def _bound(
     function: Any, target: Any, arguments: Mapping[str, Any], inputs: Sequence[fx.Node]
 ) -> Callable[[Sequence[Tensor]], Any]:
-    """Calls it with `arguments`, in which the tensors that it is given take the nodes' places."""
+    """Return a function that calls it with `arguments`, putting tensors in the nodes' places."""
     function = _torch.unchecked(function) if isinstance(function, OpOverload) else function
     positional, named = split_arguments(target, arguments)
     numbers = {node: number for number, node in enumerate(inputs)}
@@ -295,7 +295,7 @@ def _map_specs(function: Callable[[Spec], Any], arguments: Mapping[str, Any]) ->
 
 
 def _portable(value: Any) -> Any:
-    """Without what is this process's own: a GPU's number, or an address."""
+    """Strip from a value what is peculiar to this process: a GPU's number, or an address."""
     if isinstance(value, torch.device):
         return value.type
     return type(value).__name__ if " at 0x" in repr(value) else value

@@ -1,4 +1,4 @@
-"""Holds an eager step, whose activations no plan can foresee, to the memory limit."""
+"""This module holds an eager step, whose activations no plan can foresee, to the memory limit."""
 
 import functools
 import weakref
@@ -12,15 +12,15 @@ from oarlock.base.sizes import format_size
 
 
 class MemoryMeter:
-    """Counts the tensors that the step's operators have made, for as long as each lives."""
+    """The meter counts the tensors that the step's operators make, for as long as each lives."""
 
     def __init__(self, held: int, limit: int) -> None:
-        """`held` is what the rank has besides."""
+        """`held` is the number of bytes that the rank holds besides."""
         self._in_use, self._limit = held, limit
         self._alive: dict[int, weakref.ref[Any]] = {}
 
     def ignore(self, tensor: Tensor) -> None:
-        """For one that `held` has counted."""
+        """Leave out a tensor that `held` has counted already."""
         self._add(tensor.untyped_storage(), 0)
 
     def count(self, tensor: Tensor) -> None:

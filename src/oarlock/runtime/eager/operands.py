@@ -1,4 +1,4 @@
-"""The `Value` behind each tensor that a step touches, and bringing it to where it is needed."""
+"""This module finds the `Value` behind each tensor of a step, and reshards it when needed."""
 
 import weakref
 from collections.abc import Callable
@@ -38,19 +38,19 @@ class Operands:
             keeps_gathered,
         )
         self.on_allocation = on_allocation
-        #: By a plain tensor's memory, so that a write through any view counts: digest and source.
+        #: A plain tensor's digest and source are kept by its memory, so that all views share them.
         self._lineage = weakref.WeakKeyDictionary[Any, tuple[int, Source]]()
-        #: The memory of the plain tensors that were there before the step.
+        #: This is the memory of the plain tensors that existed before the step.
         self._given = weakref.WeakSet[Any]()
-        #: By id, the distributed tensors that the step has met.
+        #: These are the distributed tensors that the step has met, by id.
         self.distributed: dict[int, tuple[Tensor, Alias]] = {}
-        #: The ids of those whose `.data` has been assigned.
+        #: These are the ids of the distributed tensors whose `.data` has been assigned.
         self.assigned: set[int] = set()
-        #: Every `GlobalTensor` that has been made.
+        #: This lists every `GlobalTensor` that has been made.
         self.made: list[weakref.ref[GlobalTensor]] = []
 
     def declare_given(self, tensor: Tensor, digest: int, source: Source) -> None:
-        """Says where the values of a plain tensor come from that was there before the step."""
+        """Record the origin of a plain tensor that existed before the step."""
         if tensor.layout is torch.strided and not tensor.is_nested:
             self._lineage[memory := tensor.untyped_storage()] = digest, source
             self._given.add(memory)
@@ -62,7 +62,7 @@ class Operands:
         return self._lineage.get(memory, (0,))[0]
 
     def declare_result(self, tensor: Tensor, digest: int, kernel: Kernel) -> None:
-        """For a plain one. If the ranks may have drawn it differently, its values will be read."""
+        """Record a plain result's origin. If ranks may have drawn it apart, its values are read."""
         if self.on_allocation:
             self.on_allocation(tensor)
         if kernel.has_own_generator:
@@ -83,7 +83,7 @@ class Operands:
         return self._kernels.spec(*like, device, placements, source, False)
 
     def alias_of(self, tensor: Tensor) -> Alias | None:
-        """None for a plain tensor."""
+        """Return the tensor's alias, or None for a plain tensor."""
         if type(tensor) is GlobalTensor:
             return tensor.alias
         if not isinstance(tensor, DTensor):
@@ -111,7 +111,7 @@ class Operands:
         return tensor
 
     def local(self, value: Value, placements: Placements, purpose: str = "") -> Tensor:
-        """This rank's part of the value under those placements."""
+        """Return this rank's shard of the value under those placements."""
         spec = value.spec
         if spec.placements == placements:
             return value.local
@@ -132,7 +132,7 @@ class Operands:
         return local
 
     def whole(self, value: Value, purpose: str = "") -> Tensor:
-        """With the strides that it has in one process, for they decide those of what follows."""
+        """Return the whole value with one process's strides, on which later strides depend."""
         spec, tensor = value.spec, self.local(value, self._kernels.whole, purpose)
         if spec.is_plain or tensor.stride() == spec.stride:
             return tensor

@@ -1,4 +1,4 @@
-"""Seeds an eager step's random operators as a captured step's are, so both give the same masks."""
+"""An eager step's random operators are seeded as a captured step's, and give the same masks."""
 
 import contextlib
 import math
@@ -12,11 +12,12 @@ from oarlock.spmd.placement import MeshCoordinate, Placements
 
 
 class StepRandomness:
-    """For one step, at whose start the default generator has been given `seed`."""
+    """This seeds the draws of one step, at whose start the default generator was given `seed`."""
 
     def __init__(self, seed: int, coordinate: MeshCoordinate, device: torch.device) -> None:
         self._seed, self._coordinate, self._device = seed, coordinate, device
-        #: Each draw's number, by a value from the default generator: checkpointing rewinds that.
+        #: Each draw is numbered under a value from the default generator, which checkpointing
+        #: rewinds.
         self._numbers: dict[int, int] = {}
         self._count = 0
 
@@ -25,7 +26,7 @@ class StepRandomness:
 
     @contextlib.contextmanager
     def seeded(self, placements: Placements) -> Iterator[None]:
-        """For one operator, whose result lies so. Shards then differ, and replicas agree."""
+        """Seed one operator whose result has these placements: shards differ, replicas agree."""
         self._count += 1
         is_models_seed = torch.initial_seed() != self._seed
         if is_models_seed and self._coordinate.copies(placements) == math.prod(

@@ -1,4 +1,4 @@
-"""Recomputation in the eager way. It repeats a layer's operators, and not its Python.
+"""Recomputation in an eager step repeats a layer's operators, and not its Python.
 
 So a counter, a draw from NumPy or BatchNorm's statistics move once, as without recomputation.
 """
@@ -24,7 +24,7 @@ aten = torch.ops.aten
 def recomputing(
     layers: Sequence[nn.Module], is_selective: bool, device: torch.device
 ) -> Iterator[None]:
-    """Meanwhile these layers keep for backward only what they are given."""
+    """Inside this block, these layers keep only their inputs for backward."""
     recording, depth = contextlib.ExitStack(), 0
 
     def enter(*_: Any) -> None:
@@ -47,14 +47,14 @@ def recomputing(
 
 
 class _Made(NamedTuple):
-    """Stands for a tensor that a call on the tape has returned."""
+    """This stands for a tensor that a call on the tape has returned."""
 
     call: int
     result: int
 
 
 class _Saved:
-    """What autograd holds in place of a tensor."""
+    """Autograd holds this in place of a tensor."""
 
     def __init__(self, tensor: Tensor, made: _Made | None) -> None:
         self.tensor: Tensor | None = tensor.detach()
@@ -66,9 +66,9 @@ class _Tape(_torch.TorchDispatchMode):
         super().__init__()
         self._is_selective, self._device = is_selective, device
         self._calls: list[tuple[Any, Any]] = []
-        #: By call, the results that are kept and not computed again.
+        #: These results, by call, are kept and not computed again.
         self._kept: dict[int, list[Any]] = {}
-        #: By id, what has been made, with the call whose memory it lies in; None if in a given one.
+        #: By id, each result is listed with the call whose memory it lies in, or None for an input.
         self._made: dict[int, tuple[Tensor, _Made, int | None]] = {}
         self._given: list[tuple[Tensor, int]] = []
         self._saved: list[_Saved] = []

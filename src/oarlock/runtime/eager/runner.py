@@ -1,4 +1,4 @@
-"""Runs a step as the user's own Python, with each operator sharded as it is called."""
+"""The eager runner runs the user's own Python, and shards each operator as it is called."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -53,7 +53,7 @@ from oarlock.tensor.layout import Layout
 
 
 class EagerRunner:
-    """For one plan."""
+    """A runner serves one plan, and keeps its kernels from step to step."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class EagerRunner:
     def run(
         self, call: StepCall, loss_weight: float, seed: int, is_dry: bool, check: Check | None
     ) -> Outcome:
-        """A dry run draws constants, and leaves the model's tensors and attributes as they were."""
+        """Run a step. A dry run draws constants, and leaves the model as it was."""
         task, kernels = self.task, self._kernels
         kernels.trim()
         with contextlib.ExitStack() as stack:
@@ -122,7 +122,7 @@ class _Step:
         self._interpreter = Interpreter(kernels, operands, self._draws, self._changes.before_write)
 
     def run(self, loss_weight: float, is_dry: bool, check: Check | None) -> Outcome:
-        """It ends on all ranks alike. If it raises, no tensor has changed."""
+        """Run the step, which ends alike on all ranks. If it raises, no tensor has changed."""
         is_committed = False
         try:
             with self._barrier.guarding():
@@ -143,7 +143,7 @@ class _Step:
         return Outcome(returned, gradients, bool(self._draws), self._as_it_ran())
 
     def _declare_inputs(self) -> list[Tensor]:
-        """Tells the interpreter of the state and the batch, and returns the second."""
+        """Declare the state and the batch to the interpreter, and return the batch."""
         operands, device = self._operands, self._task.device
         largest = max(self._call.tensors, key=Tensor.numel, default=None)
         from_batch = Activation(len(largest) if largest is not None and largest.dim() else 0)
@@ -204,7 +204,7 @@ class _Step:
         )
 
     def _made_whole(self, returned: Any) -> tuple[Any, int]:
-        """With a digest of its tensors."""
+        """Return the step's results with whole tensors, and a digest of them."""
         (leaves, spec), interpreter = flatten(returned), self._interpreter
         wholes = [interpreter.whole(x) if isinstance(x, Tensor) else x for x in leaves]
         digests = [interpreter.digest_of(each) for each in leaves if isinstance(each, Tensor)]
@@ -229,14 +229,14 @@ class _Step:
                 torch.clear_autocast_cache()
 
     def _annotated(self, tensor: Tensor, layout: Layout) -> Tensor:
-        """One for another mesh than the plan's could only have changed the step's speed."""
+        """Apply an annotation. One for another mesh than the plan's affects only speed: skip it."""
         if layout.mesh != self._weights.mesh:
             return tensor
         placements = layouts.from_layout(layout, tensor.shape)
         return Reshard.apply(tensor, self._interpreter, placements)  # type: ignore[no-any-return]
 
     def _adopt(self, tensor: DTensor) -> tuple[Tensor, Placements]:
-        """This rank's part of a distributed tensor that is not the model's."""
+        """Return this rank's shard of a distributed tensor that is not the model's."""
         mesh, layout = self._weights.mesh, dtensors.layout_of(tensor)
         with world.refusing_collectives(""), _torch.below_dispatch():
             placements = layouts.from_layout(layout, tensor.shape) if layout.mesh == mesh else ()

@@ -1,4 +1,4 @@
-"""An eager step's writes to tensors that were there before it. They hold only if it ends well."""
+"""An eager step's writes to tensors that existed before it take effect only if it succeeds."""
 
 from collections.abc import Mapping
 
@@ -23,10 +23,10 @@ class StateChanges:
         weights: WeightPlacements,
         operands: Operands,
     ) -> None:
-        """`tensors` are the state's, as the step finds them."""
+        """`tensors` are the state's tensors, as the step finds them."""
         self._state, self._tensors = state, tensors
         self._weights, self._operands = weights, operands
-        #: By id, the memory of plain tensors that has been written to, with its old bytes.
+        #: By id, this has each plain memory that has been written to, with its old bytes.
         self._overwritten: dict[int, tuple[UntypedStorage, UntypedStorage]] = {}
 
     def before_write(self, plain: Tensor) -> None:
@@ -46,7 +46,7 @@ class StateChanges:
 
     @torch.no_grad()
     def commit(self, written: Mapping[int, tuple[Tensor, Value]]) -> None:
-        """A write to a distributed tensor has so far only changed what the step sees of it."""
+        """Store the writes to distributed tensors, which so far only the step has seen."""
         state, operands = self._state, self._operands
         keys = {id(each): key for key, each in self._tensors.items()} if written else {}
         copies = []

@@ -1,4 +1,4 @@
-"""Chooses an operator's strategy from where its operands lie, among those that its rule offers.
+"""This module picks one of an operator's strategies, from the placements of its operands.
 
 Any of them gives the same result. This choice has no view of what comes later, so it takes from the
 plan only how each weight is used, and otherwise moves as little as it can.
@@ -27,7 +27,7 @@ def choose(
     is_view: bool,
     gradient_shards: GradientShards,
 ) -> list[OperatorStrategy]:
-    """One for each axis of the mesh."""
+    """Return one strategy for each axis of the mesh."""
     chosen: list[OperatorStrategy] = []
     for axis, ranks in enumerate(mesh):
         on_axis = _Axis(op, operands, axis, ranks, chosen)
@@ -67,7 +67,7 @@ class _Axis:
     def best(
         self, rule: ShardingRule, is_view: bool, as_gradient: GroupedShard | None
     ) -> OperatorStrategy:
-        """`as_gradient` is how the result is wanted, if it has the shape of a sharded weight."""
+        """Pick the cheapest. `as_gradient` is the wanted shard of a result shaped like a weight."""
         shards = [(slot, x) for slot, x in enumerate(self._held) if isinstance(x, GroupedShard)]
         strategies = self._sharded(rule, shards)
         # An activation that cannot stay as it is sharded need not become whole.
@@ -90,7 +90,7 @@ class _Axis:
         ]
 
     def _by_samples(self) -> Iterator[tuple[int, GroupedShard]]:
-        """Dim 0 of each activation, between samples if it may be a batch that was flattened."""
+        """Yield shards of each activation's dim 0 that keep a flattened batch's samples whole."""
         for slot, spec in enumerate(self._operands):
             if not (isinstance(spec.source, Activation) and spec.shape):
                 continue
@@ -102,14 +102,14 @@ class _Axis:
                 yield slot, shard
 
     def _stays_partial(self, strategy: OperatorStrategy) -> bool:
-        """Whether it puts off a sum, without making a new one or a larger."""
+        """Return whether it defers a sum, without making a new one or a larger one."""
         terms = [slot for slot, each in enumerate(strategy.inputs) if each is PARTIAL]
         return all(self._held[slot] is PARTIAL for slot in terms) and (
             self._op.type().numel <= sum(math.prod(self._operands[x].shape) for x in terms)
         )
 
     def _cost(self, strategy: OperatorStrategy) -> tuple[int, int, bool]:
-        """The weights that it moves against the plan, and then the bytes that it sends.
+        """Count first the weights that it moves against the plan, and then the bytes it sends.
 
         Among equals, samples are best sharded: most operators that follow can keep them so.
         """

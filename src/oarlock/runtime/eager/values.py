@@ -1,4 +1,4 @@
-"""The tensors of an eager step. A replicated one is plain; any other is a `GlobalTensor`."""
+"""In an eager step a replicated tensor is plain, and any other is a `GlobalTensor`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from oarlock.spmd.placement import GroupedShard, Placements
 
 
 class WeightUse(StrEnum):
-    """What happens along one mesh axis where a weight meets an activation."""
+    """This says what happens along one mesh axis where a weight meets an activation."""
 
     #: The weight stays sharded, as in tensor parallelism.
     IN_PLACE = "in place"
@@ -25,20 +25,20 @@ class WeightUse(StrEnum):
 
 
 class Weight(NamedTuple):
-    """The source of a parameter, and of what follows from parameters alone."""
+    """This is the source of a parameter, and of what follows from parameters alone."""
 
     uses: tuple[WeightUse, ...]
 
 
 class Activation(NamedTuple):
-    """The source of what follows from the batch, or from chance."""
+    """This is the source of what follows from the batch, or from a random draw."""
 
     batch_size: int
 
 
-#: By a weight's shape and a mesh axis.
+#: This says how a gradient is sharded, by its weight's shape and a mesh axis.
 GradientShards: TypeAlias = Mapping[tuple[tuple[int, ...], int], GroupedShard]
-#: None is that of a constant. A source only guides the choice of placements, never a result.
+#: A constant's source is None. A source only guides the choice of placements, never a result.
 Source: TypeAlias = Weight | Activation | None
 
 
@@ -54,33 +54,36 @@ class Spec:
     device: torch.device
     placements: Placements
     source: Source
-    #: Whether the step holds it as a plain tensor.
+    #: It is true if the step holds the value as a plain tensor.
     is_plain: bool
 
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """This rank's part of a tensor. Only that of a plain tensor is ever written to."""
+    """A value is this rank's shard of a tensor. Only that of a plain tensor is ever written to."""
 
     local: Tensor
     spec: Spec
-    #: Of how it was computed, which must be the same on all ranks.
+    #: The digest covers how it was computed, which must be the same on all ranks.
     digest: int
-    #: The last other placement that it was brought to, with this rank's part there.
+    #: These are the last other placements that it was brought to, with this rank's shard there.
     resharded: tuple[Placements, Tensor] | None = None
 
 
 class Alias:
-    """What a tensor holds now. Shards cannot share memory as views do, so a view remembers how it
-    was taken: a write goes up to the base, and other views are taken again when they are read."""
+    """An alias says which value a tensor holds now.
+
+    Shards cannot share memory as views do, so a view remembers how it was taken. A write goes up to
+    the base, and other views are taken again when they are read.
+    """
 
     __slots__ = ("parent", "taken_by", "value", "version", "writes")
 
     def __init__(self, value: Value, parent: "Alias | None" = None, taken_by: Any = None) -> None:
         self.value, self.parent, self.taken_by = value, parent, taken_by
-        #: The number of writes to the base, which all its views share.
+        #: This counts the writes to the base. All its views share the list.
         self.writes: list[int] = parent.writes if parent else [0]
-        #: That number when `value` was taken.
+        #: This was the count of writes when `value` was taken.
         self.version = self.writes[0]
 
     @property
@@ -89,15 +92,15 @@ class Alias:
 
 
 class GlobalTensor(Tensor):
-    """It has the shape that the tensor has in one process, and only a shard of its values.
+    """A global tensor has the shape that it has in one process, and only a shard of its values.
 
     One that the model keeps beyond its step is given all its values then, and acts as a plain one.
     """
 
     __torch_function__ = _torch.NO_TORCH_FUNCTION
-    #: None once its step has ended.
+    #: It is None once the step has ended.
     alias: Alias | None
-    #: From then on, its value; None if a rank that had a shard has not kept it.
+    #: After the step this is its value, or None if some rank has not kept its shard.
     whole: Tensor | None = None
 
     @staticmethod
@@ -127,7 +130,7 @@ class GlobalTensor(Tensor):
         )
 
     def plain(self) -> Tensor:
-        """A copy of its whole value, outside autograd. During a step all ranks must ask."""
+        """Return a copy of its whole value, outside autograd. During a step all ranks must ask."""
         return torch.empty(self.shape, dtype=self.dtype, device=self.device).copy_(self.detach())
 
     def data_ptr(self) -> int:

@@ -1,4 +1,4 @@
-"""Views of sharded tensors, and writes through them."""
+"""This module takes views of sharded tensors, and writes through them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,14 +20,14 @@ _REPEATING = (aten.expand.default, aten.unfold.default, aten.as_strided.default)
 
 
 class ViewCall(NamedTuple):
-    """How an alias follows from its parent."""
+    """This records the call by which an alias was taken of its parent."""
 
     target: Any
-    #: Those after the tensor.
+    #: These are the arguments after the tensor.
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     kernel: Kernel
-    #: Which of the results, if there are several.
+    #: This is the index of the result, if there are several.
     result: int | None
 
 
@@ -49,7 +49,10 @@ class Views:
         return alias.value if alias.version == alias.writes[0] else self.current(alias)
 
     def take(self, parent: Alias, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """An alias, or a list of them. The first of `args` is the parent's tensor."""
+        """Return the view's alias, or a list of them.
+
+        The first of `args` is the parent's tensor.
+        """
         if func is aten.as_strided.default:  # which counts from the start of the base's memory
             _, size, stride, offset = _torch.by_name(func, args, kwargs).values()
             offset, parent = parent.value.spec.offset if offset is None else offset, parent.base
@@ -62,7 +65,10 @@ class Views:
         return [Alias(each, parent, view._replace(result=i)) for i, each in enumerate(taken)]
 
     def write(self, alias: Alias, new: Value) -> None:
-        """Each parent in turn becomes a copy of itself, in which the view has the new value."""
+        """Write to a view.
+
+        Each parent becomes a copy of itself, in which the view has the value.
+        """
         while alias.parent is not None:
             parent, view = self.current(alias.parent), alias.taken_by
             held, wanted = self._placements(view)
@@ -119,7 +125,7 @@ class Views:
         return kernel.inputs[0], kernel.outputs[view.result or 0] if kernel.function else whole
 
     def _own_copy(self, value: Value, view: ViewCall, placements: Placements) -> Tensor:
-        """One in which the view is a view: contiguous, or if it is whole, as in one process."""
+        """Return a copy that the view can alias: contiguous, or if whole, as in one process."""
         if view.kernel.function is not None:
             return self._operands.local(value, placements).clone(
                 memory_format=torch.contiguous_format
@@ -132,7 +138,7 @@ class Views:
 
 
 def taken_of(alias: Alias, base: Tensor) -> Tensor:
-    """The same view of a plain tensor that stands for its base."""
+    """Take the same view of a plain tensor that stands for the alias's base."""
     if alias.parent is None:
         return base
     view: ViewCall = alias.taken_by
@@ -141,7 +147,7 @@ def taken_of(alias: Alias, base: Tensor) -> Tensor:
 
 
 def may_overlap(alias: Alias) -> bool:
-    """Whether it or a parent shows an element twice. A copy of that would miss a write to one."""
+    """Return whether it or a parent shows an element twice. A copy would then miss a write."""
     if alias.parent is None:
         return False
     if alias.taken_by.target in _REPEATING:

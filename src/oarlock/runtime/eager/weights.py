@@ -1,4 +1,4 @@
-"""What the eager way takes from a plan: where each weight lies, and how it is used."""
+"""From a plan, the eager runner takes only where each weight lies and how it is used."""
 
 from collections.abc import Collection, Iterator
 
@@ -17,8 +17,11 @@ from oarlock.tensor._torch import local_of
 
 
 class WeightPlacements:
-    """A pipeline's stages share the samples here. A weight is then a sum over the stages, to which
-    all but its own give zeros."""
+    """This gives each weight's placements and uses on the mesh of the whole job.
+
+    In an eager step, a pipeline's stages divide the samples among them. A weight is then a sum over
+    the stages, to which all but its own contribute zeros.
+    """
 
     def __init__(self, state: ModelState, planned: Planned, tensor_axes: Collection[int]) -> None:
         """`tensor_axes` are those along which the user has sharded a weight."""
@@ -41,7 +44,7 @@ class WeightPlacements:
             for axis in axes
         ]
         outer = (WeightUse.BY_SAMPLES,) * self._stage_axes
-        #: For a weight of which the plan knows nothing.
+        #: This is the source of a weight of which the plan knows nothing.
         self.usual = Weight((*outer, *usual))
         self._sources = {
             key: Weight((*outer, *(own or other for own, other in zip(each, usual, strict=True))))
@@ -52,7 +55,7 @@ class WeightPlacements:
         return self._sources.get(key, self.usual)
 
     def gradient_shards(self) -> GradientShards:
-        """By shape, how the weights are sharded that stay so, and therefore their gradients."""
+        """Return, by shape, the shards of weights that are used sharded, as their gradients are."""
         state, tensors, shards = self._state, self._state.tensors(), {}
         for key, parameter_sharding in state.parameter_shardings.items():
             placements, uses = self.on_every_stage(parameter_sharding.stored), self.source(key).uses
@@ -62,7 +65,7 @@ class WeightPlacements:
         return shards
 
     def stored(self, key: str, tensor: Tensor) -> tuple[Tensor, Placements]:
-        """This rank's part of a distributed tensor of the model's."""
+        """Return this rank's shard of a distributed tensor of the model, and its placements."""
         state, local = self._state, local_of(tensor).detach()
         placements = state.parameter_shardings[key].stored
         if state.is_foreign(key):
@@ -78,7 +81,7 @@ class WeightPlacements:
     def _readers(
         self, node: fx.Node, derived: Collection[fx.Node]
     ) -> Iterator[tuple[fx.Node, int]]:
-        """The operators of forward that take the weight, or a view or a cast of it."""
+        """Yield the operators of forward that take the weight, or a view or a cast of it."""
         for user, slot in self._planned.use_def.uses.get((node, 0), ()):
             if user.op == "placeholder" or meta_of(user).backward:
                 continue

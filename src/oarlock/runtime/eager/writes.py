@@ -1,4 +1,4 @@
-"""Operators that write to an operand. A sharded one gets a new value instead."""
+"""This module runs operators that write to an operand. A sharded one gets a new value instead."""
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
@@ -64,7 +64,7 @@ class Writes:
     def _run_whole(
         self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], written: Sequence[Any]
     ) -> Any:
-        """The operator itself runs, on whole operands, and on copies of those that are sharded."""
+        """Run the operator itself on whole operands, and on copies of the sharded targets."""
         operands, given = self._operands, tensors_in((*args, *kwargs.values()))
         kernel, values = self._kernels.for_call(func, args, kwargs, self._views.value_of, ())
         digest = hash((kernel.digest, len(self._draws), *[each.digest for each in values]))
@@ -97,7 +97,7 @@ class Writes:
     def _change_view(
         self, func: Any, functional: Any, alias: Alias, args: Sequence[Any], kwargs: Any
     ) -> Tensor:
-        """As `unsqueeze_` does."""
+        """Turn a tensor into a view of itself, as `unsqueeze_` does."""
         tensor: Tensor = args[0]
         is_view = functional is not None and _torch.signature_of(functional).is_view
         if not (is_view and type(tensor) is GlobalTensor):

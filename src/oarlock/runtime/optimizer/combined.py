@@ -1,4 +1,4 @@
-"""Several optimizers as one, such as Muon for the matrices and AdamW for the rest."""
+"""This module makes several optimizers, such as Muon and AdamW, act as one."""
 
 import itertools
 from collections import ChainMap
@@ -12,7 +12,7 @@ from oarlock.parallel.update.optimizers import parameters_of
 
 
 class CombinedOptimizer(optim.Optimizer):
-    """It has nothing of its own, so each may still be scheduled, saved and loaded by itself."""
+    """It keeps no state of its own, so each optimizer can still be scheduled, saved and loaded."""
 
     def __init__(self, optimizers: Sequence[optim.Optimizer]) -> None:
         parameters = [x for each in optimizers for x in parameters_of(each)]
@@ -34,7 +34,7 @@ class CombinedOptimizer(optim.Optimizer):
             each.step()
 
     def state_dict(self) -> dict[str, Any]:
-        """As one optimizer's with all their groups."""
+        """Return the state as that of one optimizer with all their groups."""
         state: dict[int, Any] = {}
         groups = []
         for each, start in zip(self.optimizers, self._starts(), strict=False):

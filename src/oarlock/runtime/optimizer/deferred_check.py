@@ -1,4 +1,4 @@
-"""Lets a GPU skip an update by itself, so that the host need not wait to learn whether it must."""
+"""A GPU skips a non-finite update by itself, so that the host need not wait for the check."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from torch import Tensor
 
 class DeferredFiniteCheck:
     def __init__(self) -> None:
-        #: 1 if the gradients are not finite: on the device, and in pinned memory once `_copied`.
+        #: The flag is 1 if the gradients are not finite. `_copied` has it in pinned memory.
         self._flag: Tensor | None = None
         self._copied: tuple[Tensor, torch.Event] | None = None
 
@@ -21,7 +21,7 @@ class DeferredFiniteCheck:
 
     @contextlib.contextmanager
     def skipping(self, optimizer: Any) -> Iterator[None]:
-        """A fused kernel reads `found_inf`, as it does for a `GradScaler`."""
+        """Hand the flag to a fused optimizer as `found_inf`, as a `GradScaler` does."""
         if self._flag is None:
             yield
             return
@@ -32,7 +32,7 @@ class DeferredFiniteCheck:
             del optimizer.found_inf
 
     def was_skipped(self) -> bool:
-        """True once for each such update."""
+        """Return True once for each update that was skipped."""
         if self._copied is None:
             return False
         (flag, event), self._copied = self._copied, None

@@ -1,4 +1,4 @@
-"""The gradients since the last update, whichever way each step ran."""
+"""This module holds the gradients since the last update, whichever way each step ran."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -24,29 +24,29 @@ _SPLIT_FROM = 2**16
 
 
 class _Replicas(NamedTuple):
-    """The ranks that hold the same shard of a gradient as this one."""
+    """This counts the ranks that hold the same gradient shard, and gives this rank's index."""
 
     ranks: int
     own: int
-    #: Whether this is the one that reads it, if it is too small to split.
+    #: It is true on the one replica that reads a shard which is too small to split.
     reads_whole: bool
 
 
 class Gradients:
-    """Each is this rank's shard of it, where its parameter is updated.
+    """Each gradient is kept as this rank's shard, in the placements of its parameter's update.
 
-    They lie in the parameters' `.grad` whenever a hook may run. Between merged steps they do not,
-    for a loop's `zero_grad()` must not clear them.
+    The gradients lie in the parameters' `.grad` whenever a hook may run. Between merged steps they
+    do not, since a loop's `zero_grad()` must not clear them.
     """
 
     def __init__(self, state: ModelState) -> None:
         self.shards: dict[str, Tensor] = {}
-        #: Between merged steps, the sums so far.
+        #: Between merged steps, these are the sums so far.
         self.merged: dict[str, Tensor] = {}
         self._merged_for: Mapping[str, Tensor] = {}
         self._state = state
         self._update: PlannedUpdate | None = None
-        #: With the shardings for which they hold.
+        #: The replicas are cached with the parameter shardings that they were computed for.
         self._replicas: tuple[object, dict[str, _Replicas]] = None, {}
         self._bucket_bytes = 1
 
@@ -62,13 +62,13 @@ class Gradients:
         return self._update
 
     def set(self, shards: Mapping[str, Tensor], bucket_bytes: int) -> None:
-        """It takes their memory over. `bucket_bytes` are those of the plan that gave them."""
+        """Take over the shards' memory. `bucket_bytes` comes from the plan that produced them."""
         self._bucket_bytes = bucket_bytes
         # They will be written to, and that of a plain sum is one number, expanded.
         self.shards = {key: x if x.is_sparse else x.contiguous() for key, x in shards.items()}
 
     def add_earlier(self) -> None:
-        """Adds those of the steps that are merged with this one, which lie in `.grad`."""
+        """Add the gradients of the steps that are merged with this one, which lie in `.grad`."""
         tensors = self._state.tensors()
         for key in self._state.optimized(tensors):
             parameter, new = tensors[key], self.shards.get(key)
@@ -80,7 +80,7 @@ class Gradients:
             self.shards[key] = old if new is None else new + old if old.is_sparse else old.add_(new)
 
     def show(self, as_stored: bool = False) -> None:
-        """Moves them into `.grad`. With `as_stored`, a plain parameter gets a plain one."""
+        """Move the shards into `.grad`. With `as_stored`, a plain parameter gets a plain one."""
         tensors = self._state.tensors()
         self.clear()
         for key in [*self.shards]:
@@ -89,7 +89,10 @@ class Gradients:
             parameter.grad = on_every_rank(gradient) if is_plain else gradient
 
     def show_merged(self) -> None:
-        """The script may have moved or cast a parameter meanwhile."""
+        """Move the merged sums into `.grad`.
+
+        The script may since have moved or cast a parameter.
+        """
         tensors, self._merged_for = {**self._merged_for, **self._state.tensors()}, {}
         self.clear()
         for key in [*self.merged]:
@@ -103,13 +106,13 @@ class Gradients:
         self.clear()
 
     def clear(self, keeps_placeholders: bool = False) -> None:
-        """Empties the `.grad` of the optimizer's parameters."""
+        """Empty the `.grad` of the optimizer's parameters."""
         for each in parameters_of(self._state.optimizer) if self._state.optimizer else ():
             if not (keeps_placeholders and type(each.grad) is GradientPlaceholder):
                 each.grad = None
 
     def leave_placeholders(self) -> None:
-        """In each empty `.grad`."""
+        """Put a placeholder in each empty `.grad`."""
         for key, each in self._state.tensors().items():
             if each.is_leaf and each.grad is None and each.requires_grad:
                 each.grad = GradientPlaceholder.like(each, key)
@@ -142,7 +145,10 @@ class Gradients:
         return own
 
     def first_not_finite(self, shards: Mapping[str, Tensor]) -> str | None:
-        """On any rank. It is slow, and so for when the norm has given cause."""
+        """Return the first key that is not finite on some rank.
+
+        It is slow: check the norm first.
+        """
         values = {key: x.coalesce().values() if x.is_sparse else x for key, x in shards.items()}
         own = [key for key, each in values.items() if not each.isfinite().all()]
         found = {
@@ -154,13 +160,13 @@ class Gradients:
         scale_([*self.shards.values()], factor)
 
     def apply(self) -> None:
-        """Steps an optimizer that nobody observes, and drops them."""
+        """Step an optimizer that has no hooks to observe it, and drop the gradients."""
         tensors, (shards, self.shards) = self._state.tensors(), (self.shards, {})
         with torch.autocast(self._state.device.type, enabled=False):
             self.update.step_on({id(tensors[key]): each for key, each in shards.items()})
 
     def take(self) -> dict[str, Tensor]:
-        """For an update that is made elsewhere: sharded as their parameters are stored."""
+        """Hand the gradients to an outside update, sharded as their parameters are stored."""
         state, (shards, self.shards) = self._state, (self.shards, {})
         tensors = state.tensors()
         for key, shard in shards.items():
@@ -175,7 +181,7 @@ class Gradients:
         return shards
 
     def distributed(self, key: str, shard: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
-        """The gradient of which this rank has that shard. `tensors` are the state's."""
+        """Return the gradient of which this rank has that shard. `tensors` are the state's."""
         state = self._state
         assert state.mesh is not None
         if not shard.is_sparse or key in state.stage_meshes:

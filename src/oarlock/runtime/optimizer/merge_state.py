@@ -1,4 +1,4 @@
-"""What a checkpoint keeps of gradient merging: the passes so far, and their gradients' sum."""
+"""A checkpoint keeps the state of gradient merging: the passes so far, and their gradients' sum."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,7 +23,10 @@ class MergeState:
         self._trained = {key: tensors[key] for key in state.trained(tensors)}
 
     def state_dict(self) -> dict[str, Any]:
-        """For a load, it has room for every gradient, so that each rank reads only its shards."""
+        """Return the state.
+
+        For a load it has room for every gradient, so ranks read only shards.
+        """
         passes, trained = self._train_step.passes, self._trained.items()
         if not self._is_saving:
             rooms = {key: self._state.empty_state(x, "grad", x.dtype) for key, x in trained}
@@ -46,7 +49,7 @@ class MergeState:
 
     @staticmethod
     def split_flat(flat: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        """All else that it has, and what `load_state_dict` takes."""
+        """Split a flat state into everything else, and the part that `load_state_dict` takes."""
         own = {key: x for key, x in flat.items() if key.startswith(_GRADIENT)}
         rest = {key: x for key, x in flat.items() if key not in own and key != _PASSES}
         gradients = {key.removeprefix(_GRADIENT): each for key, each in own.items()}
@@ -54,6 +57,6 @@ class MergeState:
 
     @staticmethod
     def _own(gradient: Any, parameter: Tensor) -> Tensor:
-        """A copy, for the next pass is added to it in place."""
+        """Return a copy, since the next pass is added to it in place."""
         gradient = torch.as_tensor(gradient)
         return gradient.detach().to(parameter.device, parameter.dtype, copy=True)  # type: ignore[no-any-return]

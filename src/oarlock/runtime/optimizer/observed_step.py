@@ -1,4 +1,4 @@
-"""The step of an optimizer whose hooks or own code read `.grad`, and may run the model again."""
+"""This module steps an optimizer whose hooks or own code read `.grad`, or run the model again."""
 
 import inspect
 import traceback
@@ -29,7 +29,7 @@ class ObservedStep:
         self._needs_closure = state.optimizer is not None and _requires_closure(state.optimizer)
 
     def step(self, returned: Any, run_again: Closure) -> None:
-        """`returned` is what the pass gave that has just run."""
+        """Step the optimizer. `returned` is the result of the pass that has just run."""
         self._gradients.show(as_stored=True)
         try:
             if not self._needs_closure:
@@ -40,7 +40,7 @@ class ObservedStep:
             self._gradients.clear()
 
     def _step_alone(self) -> bool:
-        """False if it refuses to, as SAM does by an assertion that it starts with."""
+        """Step without a closure. Return False if it refuses, as SAM does by an assertion."""
         try:
             with torch.autocast(self._state.device.type, enabled=False):
                 self._gradients.update.step()
@@ -53,7 +53,7 @@ class ObservedStep:
         return True
 
     def _step_with_closure(self, returned: Any, run_again: Closure) -> None:
-        """If a later pass raises, the weights go back to where they were."""
+        """Step with a closure. If a later pass raises, the weights go back to where they were."""
         update, device = self._gradients.update, self._state.device.type
         before = {each: local_of(each).clone() for each in parameters_of(update.optimizer)}
         first_gradients, is_first = {each: each.grad for each in before}, True

@@ -1,4 +1,4 @@
-"""The optimizer's step under a plan, which says where each parameter is stored and updated."""
+"""This module steps the optimizer where a plan says that each parameter is stored and updated."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -26,18 +26,18 @@ class _Where(NamedTuple):
     mesh: ProcessMesh
     stored: Placements
     updated: Placements
-    #: If this rank updates just a run of its stored rows: the axis that shards them, and how.
+    #: If this rank updates only some of its stored rows, this is their mesh axis and split.
     rows: tuple[int, Split] | None
 
 
 class PlannedUpdate(Update[_Where]):
-    """Another stage's parameter has an empty shard. It is stepped too, so all ranks count alike."""
+    """This update also steps other stages' parameters, as empty shards, so ranks count alike."""
 
     def __init__(
         self, state: ModelState, optimizer: optim.Optimizer, mesh: ProcessMesh, bucket_bytes: int
     ) -> None:
         super().__init__(optimizer)
-        #: It holds for as long as these are the state's.
+        #: The update is valid for as long as these are the state's.
         self.parameter_shardings = state.parameter_shardings
         self._state, self._mesh, self._bucket_bytes = state, mesh, bucket_bytes
         self._coordinate = layouts.coordinate_in(mesh)
@@ -53,7 +53,7 @@ class PlannedUpdate(Update[_Where]):
 
     @property
     def can_skip_on_device(self) -> bool:
-        """Fused SGD would be left with a momentum that it has not set."""
+        """Only fused Adam can. Fused SGD would be left with a momentum that it has not set."""
         optimizer = self.optimizer
         is_adam = isinstance(optimizer, optim.Adam) and not self.is_observed
         return is_adam and all(is_fused(optimizer, each) for each in optimizer.param_groups)
@@ -69,7 +69,7 @@ class PlannedUpdate(Update[_Where]):
         return self._shard(gradient, self._where(parameter))
 
     def _start_sums(self, adagrad: optim.Adagrad) -> None:
-        """It makes them when it is made, so they are on the meta device if the model was."""
+        """Give Adagrad its sums. Its constructor made them on the meta device, if the model was."""
         for group in adagrad.param_groups:
             for parameter in group["params"]:
                 state = adagrad.state.get(parameter, {})

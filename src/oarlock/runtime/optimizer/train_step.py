@@ -1,4 +1,4 @@
-"""When the optimizer steps, and by how much: gradient merging, loss scaling and clipping."""
+"""A training step merges, unscales, checks and clips the gradients, and steps the optimizer."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -28,7 +28,7 @@ class LossScale:
     def __init__(self, strategy: Strategy) -> None:
         self._amp = strategy.amp
         self.scale = self._amp.init_loss_scaling
-        #: The good steps in a row or, below zero, the overflows.
+        #: This counts the good steps in a row or, below zero, the overflows.
         self._streak = 0
 
     def record(self, is_finite: bool) -> None:
@@ -48,18 +48,20 @@ class LossScale:
 
 
 class TrainStep:
+    """This decides after each backward pass whether the optimizer steps, and on what gradients."""
+
     def __init__(self, strategy: Strategy, state: ModelState, gradients: Gradients) -> None:
         merge, amp = strategy.gradient_merge, strategy.amp
         self.loss_scale = LossScale(strategy) if amp.enable and amp.dtype == "float16" else None
         self.grad_norm: Tensor | None = None
         self.merged = merge.k_steps if merge.enable else 1
-        #: The backward passes since the last update.
+        #: This counts the backward passes since the last update.
         self.passes = 0
         self._gradients = gradients
         self._share = 1 / self.merged if merge.avg else 1.0
         self._clip_norm, self._is_on_cpu = strategy.clip_norm, state.device.type == "cpu"
         self._observed, self._late = ObservedStep(state, gradients), DeferredFiniteCheck()
-        #: That of the latest pass, outside loss scaling.
+        #: This is the latest pass's gradient norm, if clipping or a GPU's check has needed it.
         self._norm = torch.zeros(())
 
     @property
@@ -67,7 +69,7 @@ class TrainStep:
         return self._share * (self.loss_scale.scale if self.loss_scale else 1)
 
     def train(self, run: Callable[[Check], Any]) -> Any:
-        """`run` is a forward and a backward pass."""
+        """Take one training step. `run` is a forward and a backward pass."""
         gradients = self._gradients
         if self.passes:
             gradients.show_merged()
@@ -95,7 +97,11 @@ class TrainStep:
             raise NotFiniteError(_NOT_FINITE.format(what))
 
     def _check(self, shards: Mapping[str, Tensor], has_other_effects: bool) -> None:
-        """Only now, with this step's work queued, is a GPU sure to have finished the one before."""
+        """Check that the gradients are finite.
+
+        A GPU's verdict on the step before is read only now, when this step's work is queued and
+        that one is sure to have finished.
+        """
         self.raise_late_error()
         if self.loss_scale:
             return
@@ -114,7 +120,7 @@ class TrainStep:
             raise NotFiniteError(_NOT_FINITE.format(what.format(key)))
 
     def _unscale_and_clip(self) -> bool:
-        """Unscales and clips the gradients. False if the scaled loss has overflowed."""
+        """Unscale and clip the gradients. Return False if the scaled loss has overflowed."""
         gradients, norm = self._gradients, self._norm
         factor: Any = 1 / self.loss_scale.scale if self.loss_scale else 1.0
         if self.loss_scale:

@@ -1,4 +1,4 @@
-"""What the planner and a checkpoint need to know of an optimizer before its first step."""
+"""The planner and checkpoints learn here what they need of an optimizer before its first step."""
 
 import contextlib
 import copy
@@ -18,7 +18,7 @@ _SAMPLE_SHAPE = (16, 16)
 
 
 def is_fused(optimizer: optim.Optimizer, group: Mapping[str, Any]) -> bool:
-    """Adam is fused unless the user has chosen a kernel."""
+    """Return whether the group runs fused, which Adam does unless the user has chosen a kernel."""
     is_adam = isinstance(optimizer, optim.Adam) and is_elementwise(optimizer)
     if group.get("fused") is not None or not is_adam:
         return bool(group.get("fused"))
@@ -27,7 +27,7 @@ def is_fused(optimizer: optim.Optimizer, group: Mapping[str, Any]) -> bool:
 
 
 def sample_state(optimizer: Any, group: Mapping[str, Any], shape: Sequence[int]) -> dict[str, Any]:
-    """The state that a parameter of this shape gets, from a step of a twin of the optimizer."""
+    """Return the state that a parameter of this shape gets, by stepping a copy of the optimizer."""
     if inner := with_inner(optimizer)[1:]:  # its twin would step the real ones
         sharing = (x for x in inner if x.state is optimizer.state and not with_inner(x)[1:])
         return next((sample_state(each, group, shape) for each in sharing), {})
@@ -48,7 +48,7 @@ def sample_state(optimizer: Any, group: Mapping[str, Any], shape: Sequence[int])
 
 
 def _own_copy(value: Any) -> Any:
-    """A step may count itself in any attribute, or draw from a generator."""
+    """Copy an attribute, since a step may count itself in any of them or draw from a generator."""
     if isinstance(value, torch.Generator):
         return value.clone_state()
     if isinstance(value, Tensor):

@@ -1,4 +1,4 @@
-"""What a step leaves in `.grad`, so that code which expects a gradient there is told why not.
+"""A step leaves a placeholder in `.grad`, which tells code that expects a gradient why not.
 
 With None there, a second optimizer or a clipper would do nothing, and say nothing.
 """
@@ -15,7 +15,7 @@ from oarlock.runtime import _torch
 
 aten = torch.ops.aten
 
-#: As `Module.to` and `Module.to_empty` call them.
+#: `Module.to` and `Module.to_empty` call these on a gradient.
 _CONVERSIONS = aten.detach.default, aten._to_copy.default, aten.empty_like.default
 _SPENT = (
     "{} has no gradient to read: to_static's step computes gradients, updates the parameters of "
@@ -26,7 +26,10 @@ _SPENT = (
 
 
 class GradientPlaceholder(Tensor):
-    """It has no memory. It can be cleared, or replaced by a backward, as None can, but not read."""
+    """A placeholder has no memory.
+
+    Like None it can be cleared or replaced, but it cannot be read.
+    """
 
     key: str
     __torch_function__ = _torch.NO_TORCH_FUNCTION

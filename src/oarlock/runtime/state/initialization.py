@@ -1,4 +1,4 @@
-"""Gives values to a model that came without: from `LazyGuard`, or from the meta device."""
+"""This module gives values to a model from `LazyGuard` or from the meta device."""
 
 import contextlib
 import math
@@ -24,7 +24,7 @@ _MOST_KEYS_LISTED = 5
 
 
 def shard_lazy_tensors(state: ModelState) -> None:
-    """One at a time, each gets the first rank's values, and waits for a plan sharded by rows."""
+    """Give each lazy tensor in turn the first rank's values, sharded by rows until planned."""
     lazy = {key: each for key, each in state.tensors().items() if is_lazy(each)}
     initialize_module(state.model, but=lazy.values())
     transport, mesh = world.member_transport(None), ProcessMesh(range(world.get_world_size()))
@@ -37,11 +37,11 @@ def shard_lazy_tensors(state: ModelState) -> None:
 
 
 class DeferredValues:
-    """The tensors from the meta device that have not been loaded yet."""
+    """This tracks the tensors from the meta device that have not been loaded yet."""
 
     def __init__(self, state: ModelState) -> None:
         self._state = state
-        #: Their versions when they got their memory, once they have.
+        #: Each has the version at which it got its memory, or None until then.
         self._unset: dict[str, int | None] = {
             k: None for k, x in state.tensors().items() if x.is_meta
         }
@@ -51,7 +51,7 @@ class DeferredValues:
         return not self._unset
 
     def allocate(self) -> None:
-        """Gives memory to what no plan has placed yet, for a checkpoint to be loaded into."""
+        """Give memory to what no plan has placed yet, so that a checkpoint can fill it."""
         state, mesh = self._state, ProcessMesh(range(world.get_world_size()))
         with self.moving():
             for key, tensor in state.tensors().items():
@@ -59,7 +59,7 @@ class DeferredValues:
                     state.place(key, mesh, state.by_rows(tensor, mesh))
 
     def initialize(self) -> None:
-        """Computes the buffers that no checkpoint has. Any other tensor must have been loaded."""
+        """Compute the buffers that no checkpoint has. Any other tensor must have been loaded."""
         if not self._unset:
             return
         self._forget_loaded()
@@ -76,7 +76,7 @@ class DeferredValues:
 
     @contextlib.contextmanager
     def moving(self) -> Iterator[None]:
-        """Laying the tensors out anew must not count as writing to them."""
+        """Inside this block, resharding the tensors does not count as loading them."""
         self._forget_loaded()
         yield
         tensors = self._state.tensors()
@@ -104,7 +104,7 @@ def _version(tensor: Tensor) -> int:
 
 
 def _computed_buffer(state: ModelState, key: str) -> Tensor | None:
-    """What the model's own methods for the purpose set it to, unless that is left to chance."""
+    """Return what the model's initialisers set the buffer to, or None if unset or random."""
     layer, like = state.holders[key][0][0], state.tensors()[key]
     path = next(name for name, each in state.model.named_modules() if each is layer)
     values = []
@@ -149,7 +149,7 @@ def _initializers(model: nn.Module, path: str) -> Iterator[Callable[[], object]]
 
 @contextlib.contextmanager
 def _all_on_meta(state: ModelState) -> Iterator[Callable[[str, Tensor], None]]:
-    """An initialiser can then touch any tensor, and changes only those that are put back."""
+    """Move the model to the meta device, so that an initialiser changes only what is `put`."""
     originals = {key: x for key, x in state.tensors().items() if key in state.holders}
 
     def put(key: str, tensor: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The model's tensors. They stay in the model: as they are if whole, and as DTensors if cut."""
+"""The model's tensors stay in the model: unchanged if whole, and as DTensors if sharded."""
 
 import operator
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,33 +30,38 @@ from oarlock.tensor.saving import guard_state_dict
 
 
 class ModelState:
+    """The state names the model's tensors by key, and keeps each where the plan stores it."""
+
     def __init__(
         self, model: nn.Module, optimizer: optim.Optimizer | None, device: torch.device
     ) -> None:
         self.model = model
         self.optimizer = optimizer
         self.device = device
-        #: For each tensor, under its first name: the modules that hold it, and as what.
+        #: Under each tensor's first name, this lists the modules that hold it and their attributes.
         self.holders: dict[str, list[tuple[nn.Module, str]]] = {}
-        #: Empty until a plan has been made.
+        #: The mesh and the shardings are empty until a plan has been made.
         self.mesh: ProcessMesh | None = None
         self.parameter_shardings: dict[str, ParameterSharding] = {}
-        #: Under a pipeline `mesh` is this rank's stage, and these are those of the parameters.
+        #: Under a pipeline `mesh` is this rank's stage, and this gives each parameter's stage.
         self.stage_meshes: dict[str, ProcessMesh] = {}
         #: A hook changes which collectives a step makes, and the script may log on one rank only.
         self.is_step_observed_on_some_rank = False
-        #: By key, the distributed tensors that `place` has left in the model.
+        #: These are the distributed tensors that `place` has left in the model, by key.
         self._distributed: dict[str, Tensor] = {}
         self._specs: list[object] = []
         self._shapes: dict[str, torch.Size] = {}
         self._tables: dict[str, tuple[Mapping[str, Any], str]] = {}
-        #: What `tensors` last found in the model and the optimizer, and what it made of that.
+        #: This is what `tensors` last found in the model and the optimizer, and what it returned.
         self._found: list[Tensor | None] = []
         self._by_key: dict[str, Tensor] = {}
         self.find_tensors()
 
     def find_tensors(self) -> dict[str, str]:
-        """Names those that the model has now. It returns the distributed ones' keys by the old."""
+        """Name the model's tensors anew.
+
+        Return the distributed ones' new keys by their old keys.
+        """
         self.holders, self._tables, self._found, self._by_key = {}, {}, [], {}
         keys: dict[int, str] = {}
         for kind in range(2):
@@ -69,7 +74,7 @@ class ModelState:
         return {old: keys[id(x)] for old, x in self._distributed.items() if id(x) in keys}
 
     def is_rearranged(self) -> bool:
-        """Whether the script has moved, tied or untied a parameter, as pruning does, or added one.
+        """Return whether the script has added, moved, tied or untied a parameter, as pruning does.
 
         A plain tensor that the plan has seen, or that is not trained, can be used whole under it.
         So a script may take turns among several heads.
@@ -107,15 +112,15 @@ class ModelState:
         return self._by_key
 
     def __iter__(self) -> Iterator[Tensor]:
-        """`tensors`, at no cost to a caller that never asks for the first."""
+        """Yield the tensors lazily, at no cost to a caller that never asks for the first."""
         yield from self.tensors().values()
 
     def updated(self) -> Iterator[Tensor]:
-        """Likewise, those that the optimizer writes to."""
+        """Yield lazily the tensors that the optimizer writes to."""
         yield from (each for each in self._optimized() if each.requires_grad)
 
     def sharing_memory(self) -> set[str]:
-        """The plain parameters that overlap another, as after `.data =`. They stay as they are."""
+        """Return the plain parameters that overlap another, as after `.data =`. They stay whole."""
         plain = {k: x for k, x in self.tensors().items() if type(x) is nn.Parameter}
         return overlapping({key: each for key, each in plain.items() if not each.is_meta})
 
@@ -124,7 +129,7 @@ class ModelState:
         return tuple([key for key, x in tensors.items() if x.requires_grad and id(x) in optimized])
 
     def optimized(self, tensors: Mapping[str, Tensor]) -> list[str]:
-        """With the frozen ones, which may have a gradient from an earlier merged step."""
+        """Return the optimizer's keys. A frozen one may have a gradient from a merged step."""
         optimized = set(map(id, self._optimized()))
         return [key for key, each in tensors.items() if id(each) in optimized]
 
@@ -134,7 +139,7 @@ class ModelState:
         parameter_shardings: Mapping[str, ParameterSharding],
         stage_meshes: Mapping[str, ProcessMesh],
     ) -> None:
-        """Moves each tensor to where the plan has it, one at a time."""
+        """Move each tensor to where the plan has it, one at a time."""
         register_dtensor_rules()
         guard_state_dict(self.model)
         declare_stage_meshes(stage_meshes.values())
@@ -152,18 +157,18 @@ class ModelState:
         self._shapes = {key: x.shape for key, x in placed.items() if isinstance(x, nn.Parameter)}
 
     def is_resized(self, tensors: Mapping[str, Tensor]) -> bool:
-        """Whether a parameter has another shape than it was placed with."""
+        """Return whether a parameter has another shape than it was placed with."""
         return any(key in tensors and tensors[key].shape != x for key, x in self._shapes.items())
 
     def forget_plan(self) -> None:
-        """The tensors stay where they are, until the next plan says where they belong."""
+        """Drop the plan. The tensors stay where they are until the next plan moves them."""
         for key, each in self.tensors().items():
             if each.shape != self._shapes.get(key, each.shape):
                 each.grad = None
         self.parameter_shardings, self._shapes = {}, {}
 
     def follows_plan(self, tensors: Mapping[str, Tensor]) -> bool:
-        """False if a tensor has been assigned, given to the optimizer, or moved by another step."""
+        """Return False if a tensor was assigned, newly optimized, or moved by another step."""
         now, before = _distributed_among(tensors), self._distributed
         return (
             len(now) == len(before)
@@ -182,7 +187,7 @@ class ModelState:
         )
 
     def put_back(self, tensors: Mapping[str, Tensor]) -> None:
-        """Undoes assignments since `tensors` gave these."""
+        """Undo the assignments that were made since `tensors()` returned these."""
         for key, (table, name) in self._tables.items():
             if key in tensors and name in table and table[name] is not tensors[key]:
                 setattr(self.holders[key][0][0], name, tensors[key])
@@ -229,7 +234,7 @@ class ModelState:
         shape: Sequence[int],
         mesh: ProcessMesh,
     ) -> Tensor:
-        """The tensor of which `local` is this rank's part: a plain one, if all have it all."""
+        """Return the tensor of which `local` is this rank's shard. A replicated one is plain."""
         if key not in self.stage_meshes and layouts.is_whole(placements):
             return local
         return dtensors.wrap(
@@ -237,7 +242,7 @@ class ModelState:
         )
 
     def empty_state(self, parameter: Tensor, name: str, dtype: torch.dtype) -> Tensor:
-        """See `checkpoint.state.live.PlacesState`."""
+        """Return room for a parameter's optimizer state, for a checkpoint to be loaded into."""
         mesh = self.mesh or ProcessMesh(range(world.get_world_size()))
         key = next(key for key, each in self.tensors().items() if each is parameter)
         parameter_sharding = self.parameter_shardings.get(key)
@@ -251,11 +256,11 @@ class ModelState:
         return self.assembled(key, local, placements, parameter.shape, mesh)
 
     def is_foreign(self, key: str) -> bool:
-        """Whether it is another stage's. Its piece here is then empty."""
+        """Return whether the tensor is another stage's. This rank's shard is then empty."""
         return key in self.stage_meshes and self.stage_meshes[key] != self.mesh
 
     def by_rows(self, tensor: Tensor, mesh: ProcessMesh) -> Placements:
-        """Where a tensor waits for a plan, on a mesh of one axis, if it might not fit whole."""
+        """Return the placements, on one axis, of a tensor that waits for a plan and may not fit."""
         shard = finest_shard(0, len(tensor), mesh.size) if tensor.dim() else None
         return (shard if shard and can_be_stored(shard, tensor.shape, mesh.size) else REPLICATED,)
 

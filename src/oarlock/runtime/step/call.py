@@ -1,4 +1,4 @@
-"""One call of a step: its tensors, and all else that it was given."""
+"""A call holds what one step was given: its tensors, and everything else."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,11 +19,11 @@ Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 
 
 class StepCall:
-    """The arguments, as a list of tensors and all that is not a tensor."""
+    """A call splits the arguments into a flat list of tensors and the values that are not."""
 
     def __init__(self, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.mode = mode
-        #: The caller's own containers.
+        #: These are the caller's own containers.
         self.given = tuple(args), dict(kwargs)
         leaves, self._spec = flatten(self.given)
         self.given_tensors = [each for each in leaves if isinstance(each, Tensor | np.ndarray)]
@@ -32,7 +32,10 @@ class StepCall:
 
     @property
     def structure(self) -> Hashable:
-        """Only for a call that has no `obstacle`."""
+        """This identifies all but the tensors.
+
+        It is hashable only if the call has no `obstacle`.
+        """
         return self.mode, self._spec, self.others, tuple(map(type, self.others))
 
     @property
@@ -45,7 +48,7 @@ class StepCall:
 
     @property
     def obstacle(self) -> str | None:
-        """Why no program can take these arguments, if none can."""
+        """This says why no program can take these arguments, or is None if one can."""
         if odd := [each for each in self.others if not _is_plain(each)]:
             return f"It is given a {type(odd[0]).__name__}, which is not a plain container"
         if self.mode == "train" and any(each.requires_grad for each in self.tensors):
@@ -55,7 +58,7 @@ class StepCall:
         return None
 
     def numbers_of_tensors(self) -> dict[int | str, int]:
-        """Where each lies in `tensors`, by its position among them and by its keyword."""
+        """Return each tensor's index in `tensors`, under that index and under its keyword."""
         args, kwargs = self.with_tensors([_Numbered(index) for index in range(len(self.tensors))])
         tables = (each for each in (*args, kwargs) if isinstance(each, Mapping))
         named = {
@@ -64,7 +67,7 @@ class StepCall:
         return {**{index: index for index in range(len(self.tensors))}, **named}
 
     def with_tensors(self, tensors: Sequence[Any]) -> Any:
-        """A copy of the positional and the keyword arguments."""
+        """Return a copy of the positional and keyword arguments, with these tensors in them."""
         given = iter(tensors)
         leaves = [next(given) if each is Tensor else each for each in self.others]
         return pytree.tree_unflatten(leaves, self._spec)
@@ -76,7 +79,7 @@ class _Numbered:
 
 
 def _is_plain(value: Any) -> bool:
-    """Tensors inside an unknown object would not be among a program's inputs."""
+    """Return whether a program can take it. Tensors inside an unknown object would be missed."""
     inside = () if isinstance(value, type | nn.Module) else getattr(value, "__dict__", {}).values()
     return (
         isinstance(value, Hashable)

@@ -1,4 +1,4 @@
-"""The largest sizes that a step's tensors will have, if the user states them."""
+"""With an input spec, the user states the largest sizes that a step's tensors will have."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _Shape = Sequence[int | None]
 
 @dataclass(frozen=True)
 class InputSpec:
-    """One tensor of a step's batch, for `to_static`'s `input_spec`.
+    """An `InputSpec` describes one tensor of a step's batch, for `to_static`'s `input_spec`.
 
     Args:
         shape: The largest size of each dim. None or -1 is one that varies, with no stated bound.
@@ -42,7 +42,7 @@ class StatedSizes:
         self._has_checked_keys = False
 
     def shapes_like(self, call: StepCall) -> tuple[Shapes, Shapes]:
-        """The largest batch like this one, and one that differs in each dim that may vary.
+        """Return the largest batch like this one, and one that differs in each dim that may vary.
 
         A tensor that has no spec follows those whose dims it shares, as a mask or labels do.
         """

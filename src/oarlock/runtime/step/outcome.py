@@ -1,4 +1,4 @@
-"""What a step gives, whichever way it ran."""
+"""A step has the same kind of outcome, whether it ran captured or eagerly."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -8,13 +8,16 @@ from torch import Tensor
 from oarlock.planner.plans import Plan
 
 Check: TypeAlias = Callable[[Mapping[str, Tensor], bool], None]
-"""Gets a step's gradients, and whether it changes anything else. If it raises, nothing changes."""
+"""A check is given a step's gradients, and whether the step changes anything else.
+
+If the check raises, nothing changes.
+"""
 
 
 class Outcome(NamedTuple):
-    #: What the caller gets. Its tensors are whole.
+    #: The caller gets this. Its tensors are whole.
     returned: Any
-    #: By key, this rank's shard of each gradient, where its parameter is updated.
+    #: This has, by key, this rank's shard of each gradient, in the placements of the update.
     gradients: dict[str, Tensor]
     has_used_seed: bool
     plan: Plan

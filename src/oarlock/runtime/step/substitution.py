@@ -1,4 +1,4 @@
-"""What the model and the loss are called with, and what they change in it."""
+"""This module substitutes a call's tensors, and tracks what the step changes in its containers."""
 
 import dataclasses
 import operator
@@ -9,27 +9,27 @@ from torch import Tensor
 
 from oarlock.runtime.step.call import StepCall
 
-#: Each is the number of a mapping among the arguments' containers, and a key.
+#: Each removal is the number of a mapping among the arguments' containers, and a key.
 Removals: TypeAlias = Sequence[tuple[int, Any]]
 
 
 class Arguments:
-    """A call's, with other tensors in the places of its own, and therefore in other containers."""
+    """These are a call's arguments with other tensors, and so in copies of its containers."""
 
     def __init__(self, call: StepCall, tensors: Sequence[Tensor], may_share: bool = False) -> None:
-        """If it `may_share`, and the tensors are the very ones that were given, so is the rest."""
+        """If it `may_share` and the tensors are the caller's own, the containers are not copied."""
         self._call, self._tensors = call, tensors
         self._is_shared = may_share and all(map(operator.is_, tensors, call.given_tensors))
         tree: Any = call.given if self._is_shared else call.with_tensors(tensors)
         args, self.keywords = tree
         count = len(args) - (call.mode != "predict" and len(args) > 1)
-        #: The model's positional arguments, and the loss's after the outputs.
+        #: The model takes the inputs, and the loss takes the label after the model's outputs.
         self.inputs, self.label = args[:count], args[count:]
         self._containers = [] if self._is_shared else [*_containers_in(tree)]
         self._before = [*map(_contents_of, self._containers)]
 
     def removals(self) -> Removals | None:
-        """The keys that the step has popped. None if it has changed anything else."""
+        """Return the keys that the step has popped, or None if it has changed anything else."""
         found: list[tuple[int, Any]] = []
         for number, before, now in self._changes():
             if not (isinstance(self._containers[number], Mapping) and _is_within(now, before)):
@@ -38,7 +38,7 @@ class Arguments:
         return found
 
     def write_back(self) -> None:
-        """Gives the caller's containers what the step has put into these."""
+        """Give the caller's containers what the step has put into the copies."""
         if not (changes := [*self._changes()]):
             return
         originals = [*_containers_in(self._call.given)]

@@ -1,4 +1,4 @@
-"""What one process would run: the model and the loss, as the strategy has them."""
+"""A task is what one process would run: the model and the loss, as the strategy has them."""
 
 import contextlib
 import inspect
@@ -23,7 +23,7 @@ NO_COLLECTIVES = (
 
 @dataclass(frozen=True)
 class StepTask:
-    """What one process would run."""
+    """A task runs the forward pass and the loss. Both runners and `verify` go through it."""
 
     model: nn.Module
     loss: Callable[..., Any] | None
@@ -49,7 +49,7 @@ class StepTask:
         _check_arguments("loss", self.loss, [None, *label], {}, how)
 
     def run(self, mode: Mode, given: Arguments) -> tuple[Tensor | None, Any]:
-        """The loss, and what the step returns."""
+        """Return the loss, and what the step returns to its caller."""
         with self.autocast():
             return self._finish(mode, self._forward(given.inputs, given.keywords), given.label)
 
@@ -85,7 +85,7 @@ class StepTask:
         return loss, (loss, dict(returned[1])) if has_metrics else loss
 
     def recomputed_layers(self) -> list[str]:
-        """Those that are named, or else the outermost that are repeated, or else the children."""
+        """Return the named layers, or else the outermost repeated ones, or else the children."""
         section, modules = self.strategy.recompute, dict(self.model.named_modules())
         if not section.enable:
             return []
@@ -94,7 +94,7 @@ class StepTask:
         return section.layers or recomputable_layers(self.model)
 
     def layers_kept_together(self) -> list[str]:
-        """Those that a pipeline does not cut: of the class that is named, or else the repeated."""
+        """Return the layers that no stage boundary splits: the named class's, or the repeated."""
         pipeline = self.strategy.pipeline
         if not (pipeline.enable and (kind := pipeline.vpp_seg_method)):
             return repeated_layers(self.model)

@@ -1,4 +1,4 @@
-"""What DTensor lacks or gets wrong, so that a distributed tensor behaves as a plain one does."""
+"""This package supplies what DTensor lacks or gets wrong, so that it acts as a plain tensor."""
 
 import copyreg
 import functools
@@ -13,7 +13,7 @@ from oarlock.tensor.saving import reduce_distributed
 
 
 def register_dtensor_rules() -> None:
-    """Called when a tensor is put on a mesh, so a program that puts none there is unaffected."""
+    """Install our handlers. It is called when a tensor is put on a mesh, and not on import."""
     _torch.treat_plain_tensors_as_replicated()
     _register()
 

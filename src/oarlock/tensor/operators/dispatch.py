@@ -1,4 +1,4 @@
-"""Chooses who runs each operator that is called on a distributed tensor."""
+"""This module chooses the handler for each operator that is called on a distributed tensor."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ from oarlock.tensor.planned import is_planned, mark_planned
 
 aten = torch.ops.aten
 
-#: It returns `NotImplemented` to leave the call to the next one.
+#: A handler returns `NotImplemented` to leave the call to the next one.
 Handler: TypeAlias = Callable[[Any, Sequence[Any], dict[str, Any]], Any]
 
 _OUR_RULES: dict[Any, Handler] = {
@@ -60,7 +60,7 @@ def dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 @_torch.never_compiled
 def broken_up(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """So that a composite operator gets our rules under `inference_mode` too."""
+    """Decompose a composite operator, so that it gets our rules under `inference_mode` too."""
     return operator.decompose(*args, **kwargs)
 
 

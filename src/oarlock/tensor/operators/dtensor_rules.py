@@ -1,6 +1,6 @@
-"""DTensor's own rules, but for the calls that they get wrong.
+"""This module applies DTensor's own rules, except to the calls that they get wrong.
 
-The tests find those by running PyTorch's samples of its operators in every kind of layout.
+The tests find those calls by running PyTorch's samples of its operators in every kind of layout.
 """
 
 import functools
@@ -50,7 +50,7 @@ def by_dtensor_rule(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
 
 
 def index_of_extreme(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """DTensor's `argmax` and `argmin` take the shards to be even."""
+    """Replace DTensor's `argmax` and `argmin`, which take the shards to be even."""
     tensor, dim, keeps_dim = _torch.arguments_by_name(operator, args, kwargs).values()
     if dim is None:
         return NotImplemented
@@ -111,7 +111,7 @@ def _broadcastable(tensor: Tensor) -> Tensor:
 
 
 def _replicated(mesh: ProcessMesh, tensor: Tensor) -> Tensor:
-    """DTensor does that by itself, but not to a tensor whose sizes are symbols."""
+    """Replicate a plain tensor. DTensor does that itself, but not if its sizes are symbolic."""
     is_plain = not isinstance(tensor, DTensor) and tensor.dim()
     return wrap(tensor.contiguous(), Layout.replicated(mesh), tensor.shape) if is_plain else tensor
 

@@ -1,4 +1,4 @@
-"""Operators that treat each element apart, on shards laid out as one of their operands is."""
+"""Elementwise operators run on local shards, in the layout of one operand, the leader."""
 
 import functools
 from collections.abc import Sequence
@@ -17,17 +17,17 @@ from oarlock.tensor.scatter import shard_like
 
 aten = torch.ops.aten
 
-#: They are elementwise, though PyTorch has not tagged them so.
+#: These are elementwise, though PyTorch has not tagged them so.
 _UNTAGGED = {"copy", "_to_copy", "clone", "fill", "zero", "floor_divide", "hardswish"}
 _UNTAGGED |= {"empty_like", "full_like", "ones_like", "zeros_like"}
 _UNTAGGED |= {"_fused_adagrad", "_fused_adam", "_fused_adamw", "_fused_sgd"}
 _FOREACH_REDUCTIONS = {"_foreach_max", "_foreach_norm", "_foreach_powsum"}
-#: They take nothing from their operand but its dtype and device.
+#: These take nothing from their operand but its dtype and device.
 _FACTORIES = {aten.new_empty, aten.new_empty_strided, aten.new_full, aten.new_ones, aten.new_zeros}
 
 
 def on_shards(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Each element of a list, as `_foreach` operators take, goes with the first list's."""
+    """Run it on local shards. In a `_foreach` operator, the first list holds the leaders."""
     if operator.overloadpacket in _FACTORIES:
         return operator(_torch.local_of(args[0]), *args[1:], **kwargs)
     if not _is_elementwise(operator) or "out" in kwargs:
@@ -70,7 +70,7 @@ def _is_elementwise(operator: Any) -> bool:
 
 
 def _largest(operands: list[Tensor]) -> list[Tensor]:
-    """The first distributed operand that has the result's shape, if any has."""
+    """Return a list with the first distributed operand that has the result's shape, if any."""
     shape = torch.broadcast_shapes(*(each.shape for each in operands))
     return [each for each in operands if _layout(each) and each.shape == shape][:1]
 
@@ -84,7 +84,7 @@ def _is_partial(tensor: Tensor) -> bool:
 
 
 def _adds_terms(operator: Any, args: Sequence[Any]) -> bool:
-    """As when gradients accumulate. That needs no reduction."""
+    """Return whether it adds two partial sums, as accumulation does. That needs no reduction."""
     return (
         operator is aten.add_.Tensor
         and _layout(args[0]) == _layout(args[1])

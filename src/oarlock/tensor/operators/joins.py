@@ -1,4 +1,4 @@
-"""Joining and padding."""
+"""These handlers concatenate and pad distributed tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +20,7 @@ aten = torch.ops.aten
 
 
 def _cat(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-    """DTensor trips over the `tensor([])` that a key-value cache starts from."""
+    """Concatenate. DTensor fails on the `tensor([])` that a key-value cache starts from."""
     given, dim = _torch.arguments_by_name(operator, args, kwargs).values()
     mesh, result = mesh_among(given), operator([meta_like(each) for each in given], dim)
     tensors = [each for each in given if each.dim() == result.dim()]
@@ -34,7 +34,7 @@ def _cat(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
 
 
 def _pad(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-    """PyTorch 2.11 can pad on a mesh of one axis only."""
+    """Pad with a constant. PyTorch 2.11 can do that only on a mesh of one axis."""
     tensor, widths, mesh = args[0], args[1], mesh_among(args)
     untouched = range(tensor.dim() - len(widths) // 2)
     layout = sharded_layout(

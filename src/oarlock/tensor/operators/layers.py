@@ -1,4 +1,4 @@
-"""Attention, embeddings and convolutions."""
+"""These handlers run attention, embeddings and convolutions on distributed tensors."""
 
 import math
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ aten = torch.ops.aten
 def _attention_pieces(
     query: Tensor, key: Tensor, tensors: Sequence[Tensor], kwargs: dict[str, Any]
 ) -> tuple[Layout, list[Tensor], dict[str, Any]]:
-    """Attention runs apart for each sample and each head, so those cuts stay, and no others."""
+    """Attention is independent for each sample and head, so only those dims stay sharded."""
     mesh = mesh_among([*tensors, kwargs.get("attn_mask")])
     dims = [dim if dim in (0, 1) else None for dim in sharded_dims(query, mesh)]
     ways = math.prod(length for length, dim in zip(mesh.shape, dims, strict=True) if dim == 1)
@@ -72,7 +72,7 @@ def _attention_backward(operator: Any, args: Sequence[Any], kwargs: dict[str, An
 
 
 def _embedding(operator: Any, args: Sequence[Any], _: dict[str, Any]) -> Tensor:
-    """For a table cut by rows, DTensor defers the reduction in a way that few operators bear."""
+    """Look up ids. With sharded rows, DTensor defers the sum in a way that few operators accept."""
     table, ids, mesh = args[0], args[1], mesh_among(args)
     table_cuts = sharded_dims(table, mesh)
     id_cuts = [
@@ -101,7 +101,7 @@ def _embedding(operator: Any, args: Sequence[Any], _: dict[str, Any]) -> Tensor:
 
 
 def _convolution(operator: Any, args: Sequence[Any], _: dict[str, Any]) -> Tensor:
-    """Apart for each sample. DTensor takes other cuts too, and then returns wrong values."""
+    """Keep only the samples sharded. DTensor accepts other dims too, and returns wrong values."""
     images, weight, bias = args[:3]
     layout, mesh = _by_samples(images, args), mesh_among(args)
     shape = operator(meta_like(images), meta_like(weight), None, *args[3:]).shape

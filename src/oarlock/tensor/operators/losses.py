@@ -1,4 +1,4 @@
-"""Losses whose mean is over all ranks' items."""
+"""These handlers compute losses whose mean is over the items of all ranks."""
 
 import math
 from collections.abc import Sequence
@@ -42,7 +42,7 @@ def _nll_loss(operator: Any, args: Sequence[Any], _: dict[str, Any]) -> Any:
 
 
 def _elementwise_loss(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
-    """Forward or backward. A mean is over all elements, however unevenly the ranks hold them."""
+    """Run forward or backward. A mean is over all elements, however unevenly ranks hold them."""
     named = _torch.arguments_by_name(operator, args, kwargs)
     prediction, reduction, mesh = named["self"], named["reduction"], mesh_among(args)
     layout, everywhere = (
@@ -64,7 +64,7 @@ def _elementwise_loss(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
 
 
 def _summed(own: Tensor, layout: Layout) -> Tensor:
-    """The sum, in float32 or better, of what each distinct piece under `layout` gave."""
+    """Return the sum, in float32 or wider, of what each distinct shard under `layout` gave."""
     own, mesh = own.to(torch.promote_types(own.dtype, torch.float32)), layout.mesh
     if world.get_rank() not in mesh:
         return own.fill_(math.nan)

@@ -1,4 +1,7 @@
-"""The tensors among an operator's arguments, which are never nested deeper than one list."""
+"""These functions find and replace the tensors among an operator's arguments.
+
+Such tensors are never nested deeper than one list.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -22,7 +25,7 @@ def distributed_in(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[DTens
 
 
 def mapped(convert: Callable[[Tensor], Any], value: Any) -> Any:
-    """Arguments, keywords or results, with each tensor converted."""
+    """Return the arguments, keywords or results with each tensor converted."""
     if isinstance(value, Tensor):
         return convert(value)
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""Random operators. Replicas agree on what they draw, however the ranks were seeded."""
+"""These handlers run random operators so that replicas agree, however the ranks were seeded."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ from oarlock.tensor.scatter import shard_like
 aten = torch.ops.aten
 
 _DROPOUT = (aten.bernoulli_.float, aten.native_dropout.default)
-#: They use their first operand for its shape alone.
+#: These use their first operand for its shape alone.
 _FILLS = {
     *(aten.bernoulli_, aten.cauchy_, aten.exponential_, aten.geometric_, aten.log_normal_),
     *(
@@ -36,7 +36,10 @@ _FILLS = {
 
 
 def draws(operator: Any) -> bool:
-    """Attention is tagged as random for its dropout's sake, and has rules of its own."""
+    """Return whether it is random.
+
+    Attention has that tag for its dropout, but has its own rules.
+    """
     return torch.Tag.nondeterministic_seeded in operator.tags and "attention" not in operator.name()
 
 

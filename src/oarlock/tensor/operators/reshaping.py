@@ -1,4 +1,4 @@
-"""Which shards survive a `view`, which every linear layer does to a batch of sequences.
+"""This module works out which shards survive a `view`, such as every linear layer takes.
 
 DTensor refuses, or miscounts, when the shards of the old shape are not the shards of the new: seven
 sequences over two ranks flattened into tokens, say, or nine heads over two.
@@ -21,7 +21,7 @@ Shape = tuple[int, ...]
 def plan_view(
     old: Shape, stride: Shape, asked: Shape, layout: Layout
 ) -> tuple[Shape, Shape, Layout, Layout]:
-    """The new shape and stride, the layout to view the tensor in, and the layout that results."""
+    """Return the new shape and stride, the layout to take the view in, and the view's layout."""
     viewed = torch.empty_strided(old, stride, device="meta").view(asked)
     new, before, after = tuple(viewed.shape), list(layout.placements), list(layout.placements)
     free = list(range(len(new)))
@@ -45,7 +45,10 @@ def plan_view(
 
 
 def _runs(shape: Shape, dim: int, ways: Sequence[int]) -> tuple[int, list[int]]:
-    """Cutting `dim` gives each rank a number of runs of consecutive elements, of these lengths."""
+    """Sharding `dim` gives each rank runs of consecutive elements.
+
+    Return their count and lengths.
+    """
     lengths = []
     for place in itertools.product(*map(range, ways)):
         indices = range(shape[dim])

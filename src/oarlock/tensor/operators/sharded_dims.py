@@ -1,4 +1,4 @@
-"""A layout as the handlers think of it: for each mesh axis, the dim that it cuts or None."""
+"""Handlers describe a layout by the dim that each mesh axis shards, or None where there is none."""
 
 from collections.abc import Sequence
 from typing import Any

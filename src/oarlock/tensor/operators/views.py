@@ -1,4 +1,4 @@
-"""Views. One that crosses the shards lies in a gathered copy, which is kept equal to its base."""
+"""These handlers take views. A view across shards lies in a gathered copy, linked to its base."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +24,7 @@ aten = torch.ops.aten
 _IDENTITIES = {aten.alias, aten.detach}
 _ALONG_NO_DIM = {aten.permute, aten.t, aten.transpose, aten.unsqueeze, aten._conj, aten._neg_view}
 _ALONG_ONE_DIM = {aten.select, aten.slice, aten.split, aten.split_with_sizes, aten.unbind}
-#: The operators that turn a tensor into a view of itself, and those that return that view.
+#: This maps each operator that turns a tensor into a view of itself to its out-of-place twin.
 TWINS = {
     aten.squeeze_.default: aten.squeeze.default,
     aten.squeeze_.dim: aten.squeeze.dim,
@@ -55,7 +55,7 @@ def detach(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> DTenso
 
 
 def of_shards(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Gathers only the dims along which the view is taken."""
+    """Take the view of local shards, gathering only the dims along which it is taken."""
     if operator in (aten.view.default, aten._unsafe_view.default):
         return _reshaped(args[0], args[1])
     if (crossed := _crossed_dims(operator, args, kwargs)) is None:
@@ -79,7 +79,7 @@ def in_whole_copy(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
 
 
 def strided(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """As `fill_diagonal_` calls it. A gathered copy has no other strides, and no offset."""
+    """Run `as_strided` as `fill_diagonal_` needs it. A gathered copy is dense and has no offset."""
     tensor, size, stride, offset = _torch.arguments_by_name(operator, args, kwargs).values()
     is_at_start = offset in (None, tensor.storage_offset())
     if is_at_start and (tensor.shape, tensor.stride()) == (tuple(size), tuple(stride)):
@@ -93,7 +93,7 @@ def strided(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _crossed_dims(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[int] | None:
-    """Those whose shards DTensor's rule would gather, silently. None if it is not to be trusted."""
+    """Return the dims that DTensor's rule would silently gather, or None if it is not trusted."""
     kind, shape = operator.overloadpacket, args[0].shape
     if kind in _IDENTITIES or kind in _ALONG_NO_DIM or kind is aten.view_as_real or not shape:
         return []

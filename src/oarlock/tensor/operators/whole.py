@@ -1,4 +1,4 @@
-"""Any operator, on gathered operands. It is always right, and the last resort."""
+"""Any operator can run on gathered operands. That is always right, and the last resort."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ def on_whole_operands(
     kwargs: dict[str, Any],
     whole_of: Callable[[Tensor], Tensor] = read,
 ) -> Any:
-    """The results are replicated, or plain if the planner has sharded an operand."""
+    """Run it on whole operands. Results are replicated, or plain if the planner sharded one."""
     operands, written = distributed_in(args, kwargs), written_by(operator, args, kwargs)
     is_outside = not any(map(can_read, (*operands, *written)))
     if is_outside and not _torch.returns_anything(operator):
