@@ -50,7 +50,7 @@ def test_the_index_numbers_ids_as_a_dict_does(seed):
 
 
 def test_the_c_core_refuses_buffers_that_do_not_fit():
-    index, ids, rows = native.IdIndex(), np.arange(4), np.zeros((4, 2), "float32")
+    index, ids, rows = native.Index(), np.arange(4), np.zeros((4, 2), "float32")
     for call in (
         lambda: index.find(ids, ids[:3].copy(), True),
         lambda: index.find(ids.astype("int32"), ids.copy(), True),

@@ -42,6 +42,7 @@ from oarlock.comm.world import (
     is_initialized,
     new_group,
 )
+from oarlock.compat.stop_gradient import add_stop_gradient
 from oarlock.distributed import cloud_utils, stream
 from oarlock.distributed.launch import launch
 from oarlock.launch.spawn import spawn
@@ -181,6 +182,7 @@ _LAZY_MODULES = {
 }
 
 apply_flags()
+add_stop_gradient()
 register_shm()
 spare_loader_workers()
 

@@ -24,6 +24,7 @@ from oarlock.compat.graph.modes import disable_static, enable_static, to_variabl
 from oarlock.compat.graph.program import StaticProgram as Program
 from oarlock.compat.graph.variable import Parameter
 from oarlock.compat.layers.parameters import ParamAttr
+from oarlock.compat.stop_gradient import add_stop_gradient
 from oarlock.framework import random
 from oarlock.lazy.guard import LazyGuard
 
@@ -62,3 +63,4 @@ __all__ = [
 ]
 
 apply_flags()
+add_stop_gradient()

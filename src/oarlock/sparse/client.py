@@ -2,14 +2,17 @@
 
 import threading
 import weakref
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.function import Function, once_differentiable
 
 from oarlock.base import environment
 from oarlock.base.errors import UsageError
-from oarlock.sparse.gradient import GatherRows, TableGradient
+from oarlock.sparse.anchor_gradient import marked, terms_of
+from oarlock.sparse.gradient import TableGradient
 from oarlock.sparse.ids import ByIds, add_rows, distinct
 from oarlock.sparse.row_cache import RowCache
 from oarlock.sparse.rows import CPU
@@ -64,11 +67,11 @@ class TableClient:
         seen = None if gradient is None else _seen(places, len(ids), events)
         found = ByIds(ids, self._nearest(trains=gradient is not None).pull(ids, seen))
         anchor = anchor if gradient else anchor.detach()
-        return GatherRows.apply(anchor, found, places, gradient)  # type: ignore[no-any-return]
+        return _GatherRows.apply(anchor, found, places, gradient)  # type: ignore[no-any-return]
 
     def step(self, gradient: TableGradient, anchors: Tensor, rule: RowUpdateRule) -> None:
         """`anchors` is the anchor's gradient."""
-        (rows, averaged), store = gradient.take(anchors), self.store
+        (rows, averaged), store = terms_of(anchors, gradient), self.store
         if not (store.is_shared or self._is_private or environment.world_size() == 1):
             raise UsageError(
                 f"Each of the {environment.world_size()} ranks would train a table of its own. To "
@@ -106,6 +109,27 @@ class TableClient:
         store = self.store
         is_geo = isinstance(store, RemoteTable) and store.is_geo
         return self.cache or (self.cache_on(CPU) if trains and is_geo else store)
+
+
+class _GatherRows(Function):
+    """Forward copies each distinct id's row to its places. Backward sums their gradients by id."""
+
+    @staticmethod
+    def forward(
+        context: Any, anchor: Tensor, found: ByIds, places: Tensor, gradient: TableGradient
+    ) -> Tensor:
+        context.lookup = anchor.detach(), found.ids, places, gradient
+        return found.rows.to(anchor).index_select(0, places.to(anchor.device))
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, by_place: Tensor) -> tuple[Tensor | None, ...]:
+        anchor, ids, places, gradient = context.lookup
+        sums = by_place.new_zeros(len(ids), by_place.shape[1], dtype=torch.float32)
+        is_first = gradient.add(ByIds(ids, add_rows(sums, places, by_place)))
+        # Autograd would add several into a plain tensor, which a hook could change unnoticed.
+        zero = marked(torch.zeros_like(anchor), gradient, None) if is_first else None
+        return zero, None, None, None
 
 
 def _seen(places: Tensor, count: int, events: Tensor | None) -> Tensor:

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn, optim
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from oarlock.base._torch import uncompiled
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, unknown_name
 from oarlock.sparse import bags
-from oarlock.sparse.anchor_gradient import AnchorGradient
+from oarlock.sparse.anchor_gradient import accumulate
 from oarlock.sparse.client import TableClient
 from oarlock.sparse.contents import Saved, TableContents
 from oarlock.sparse.entries import AdmissionPolicy, ShowClickEntry
@@ -117,8 +118,11 @@ class SparseEmbedding(nn.Module):
             offsets: Where each example starts in flat ids, as for `nn.EmbeddingBag`.
             counts: Each example's show and click, under the names that a `ShowClickEntry` has.
         """
-        if torch.compiler.is_compiling():  # a decorator would import the compiler for everyone
-            return torch.compiler.disable(self.forward)(ids, offsets, **counts)  # type: ignore[no-any-return]
+        return uncompiled(self._look_up)(ids, offsets, counts)  # type: ignore[no-any-return]
+
+    def _look_up(
+        self, ids: Ids | Sequence[Ids], offsets: Tensor | None, counts: Mapping[str, Tensor]
+    ) -> Tensor | list[Tensor]:
         if not isinstance(ids, list | tuple):
             return self._rows([self._slot(ids, offsets)], counts)[0]
         if offsets is not None or not ids:
@@ -181,11 +185,10 @@ class SparseEmbedding(nn.Module):
         if (gradient := self._gradient).anchor() is not self.anchor:
             gradient.anchor = weakref.ref(self.anchor)
 
-            def settle(anchor: Any) -> None:
-                gradient.check(anchor.grad)
-                anchor.grad = AnchorGradient.of(gradient.settle(anchor.grad), gradient)
+            def sum_rows(anchor: Any) -> None:
+                accumulate(anchor.grad, gradient)
 
-            self.anchor.register_post_accumulate_grad_hook(settle)
+            self.anchor.register_post_accumulate_grad_hook(sum_rows)
         return gradient
 
     def _attach(self, access: TableClient) -> None:
@@ -251,13 +254,14 @@ def tables_of(optimizer: optim.Optimizer) -> list[tuple[SparseEmbedding, dict[st
 
 
 def _after_step(optimizer: optim.Optimizer, *_: Any) -> None:
-    if _TABLES and torch.compiler.is_compiling():
-        torch.compiler.disable(_after_step)(optimizer)
-        return
+    if _TABLES:
+        uncompiled(_step_tables)(optimizer)
+
+
+def _step_tables(optimizer: optim.Optimizer) -> None:
     has_overflowed = getattr(optimizer, "found_inf", None)  # a fused one skips the step itself
     for table, group in tables_of(optimizer):
         if table.anchor.grad is not None and not has_overflowed:
-            table._gradient.check(table.anchor.grad)
             step(table, table.anchor.grad, RowUpdateRule.of(optimizer, group))
 
 

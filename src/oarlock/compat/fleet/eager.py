@@ -12,7 +12,6 @@ from oarlock.base._torch import after_backward, current_backward
 from oarlock.base.errors import UsageError
 from oarlock.parallel.data_parallel.sync import are_averaged
 from oarlock.parallel.weighting.uneven import weight_on_servers
-from oarlock.sparse.anchor_gradient import AnchorGradient
 from oarlock.sparse.embedding import access_of, gradient_of, tables_of
 from oarlock.sparse.servers.blocks import blocks_of
 from oarlock.sparse.servers.connection import Servers, SyncMode
@@ -109,7 +108,7 @@ class OptimizerReplica(TrainerReplica):
     def average(self, weight: float) -> None:
         for table in self._tables:
             if (anchor := table.anchor).requires_grad and anchor.grad is None:
-                anchor.grad = AnchorGradient.of(torch.zeros_like(anchor), gradient_of(table))
+                anchor.grad = torch.zeros_like(anchor)
         tables = {
             access_of(each).opened_name(): (gradient_of(each), each.anchor.grad)
             for each in self._tables

@@ -12,7 +12,6 @@ from oarlock.base.mode import MODE
 from oarlock.base.places import Place, to_device
 from oarlock.compat.graph.building import CURRENT
 from oarlock.compat.graph.modules import follow_modules
-from oarlock.compat.stop_gradient import heeding
 
 _following = contextlib.ExitStack()
 
@@ -32,12 +31,11 @@ def disable_static(place: Place | str | None = None) -> None:
 
 @contextlib.contextmanager
 def guard(place: Place | str | None = None) -> Iterator[None]:
-    """Switches to eager mode for the length of a `with` block, in which `stop_gradient` works."""
+    """Switches to eager mode for the length of a `with` block."""
     was_static, device = MODE.is_static, CURRENT.device
     disable_static(place)
     try:
-        with heeding():
-            yield
+        yield
     finally:
         CURRENT.device = device
         if was_static:

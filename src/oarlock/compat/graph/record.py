@@ -27,7 +27,6 @@ from oarlock.compat.graph.shapes import leaves_of
 from oarlock.compat.graph.state import adopted
 from oarlock.compat.graph.tracer import TRACER
 from oarlock.compat.graph.variable import Variable
-from oarlock.compat.stop_gradient import call_heeding
 
 _INFERRED: Any = object()
 
@@ -46,7 +45,7 @@ def op(function: Callable[..., Any]) -> Callable[..., Any]:
             args, name = args[:-1], args[-1]
         if not is_symbolic((args, kwargs)):
             try:
-                return call_heeding(function, *args, **kwargs)
+                return function(*args, **kwargs)
             except (AttributeError, TypeError) as error:
                 if any(isinstance(each, np.ndarray) for each in leaves_of((args, kwargs))):
                     raise ArgumentTypeError(

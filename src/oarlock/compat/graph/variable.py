@@ -15,7 +15,6 @@ from oarlock.base.errors import NoValueError
 from oarlock.base.words import printable
 from oarlock.compat.graph.free_size import FREE, FreeSize, operator_method
 from oarlock.compat.graph.tracer import TRACER
-from oarlock.compat.stop_gradient import is_trained
 from oarlock.graph.program import TensorType
 
 #: A layer takes and returns variables in static mode, and tensors in eager mode.
@@ -195,7 +194,7 @@ class Parameter(Variable):
     @property
     def stop_gradient(self) -> bool:
         """No gradient is found for it."""
-        return self._stops if self.tensor is None else not is_trained(self.tensor)
+        return self._stops if self.tensor is None else not self.tensor.requires_grad
 
     @stop_gradient.setter
     def stop_gradient(self, stops: bool) -> None:

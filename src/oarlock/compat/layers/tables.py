@@ -29,6 +29,7 @@ from oarlock.compat.layers import initializer
 from oarlock.compat.layers.parameters import Attr, ParameterFactory, as_attr
 from oarlock.graph.program import TensorType
 from oarlock.sparse import bags
+from oarlock.sparse.anchor_gradient import accumulate
 from oarlock.sparse.client import TableClient
 from oarlock.sparse.embedding import SparseEmbedding, access_of
 from oarlock.sparse.entries import AdmissionPolicy, ShowClickEntry
@@ -107,7 +108,7 @@ def new_table(scope: Scope, spec: dict[str, Any]) -> None:
 def open_table(scope: Scope, name: str, anchor: Tensor) -> OpenTable:
     gradient = TableGradient()
     if anchor.requires_grad:
-        anchor.register_hook(lambda zero: gradient.settle(zero.clone()))
+        anchor.register_hook(lambda zero: accumulate(zero.clone(), gradient))
     return OpenTable(access_of(table_in(scope, name)), gradient)
 
 

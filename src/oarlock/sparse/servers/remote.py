@@ -60,7 +60,7 @@ class RemoteTable:
 
     def apply(self, rule: RowUpdateRule) -> None:
         """To the gradient that the servers have averaged."""
-        self._servers.all("apply", self.spec.name, rule)
+        self._servers.all("apply", self._servers.role.index, self.spec.name, rule)
 
     def shrink(self, by: Shrink) -> int:
         return shrink_on(self._servers, self.spec.name, by)

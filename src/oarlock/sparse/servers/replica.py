@@ -4,6 +4,7 @@ Servers only add: gradients in a synchronous job, and otherwise the parameters' 
 optimizer runs on each trainer, so any optimizer will do, and its state is saved as usual.
 """
 
+import functools
 import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -16,8 +17,9 @@ from torch import Tensor
 
 from oarlock.base._torch import version_of
 from oarlock.base.errors import CollectiveMismatchError, UsageError
+from oarlock.sparse.anchor_gradient import assign, terms_of
 from oarlock.sparse.gradient import GradientTerms, TableGradient
-from oarlock.sparse.ids import shares
+from oarlock.sparse.ids import ByIds, shares
 from oarlock.sparse.servers.blocks import ParameterBlock
 from oarlock.sparse.servers.connection import Servers, SyncMode
 
@@ -73,7 +75,7 @@ class TrainerReplica(ABC):
         servers, self._steps = self._servers, self._steps + 1
         rows: list[dict[str, Any]] = [{} for _ in range(servers.count)]
         for name, (gradient, anchors) in tables.items():
-            own, averaged = gradient.take(anchors)
+            own, averaged = terms_of(anchors, gradient)
             cut = [own.at(x) for x in shares(own.ids, len(rows))] if own else [None] * len(rows)
             for share, piece in zip(rows, cut, strict=True):
                 share[name] = GradientTerms(piece, averaged)
@@ -82,10 +84,13 @@ class TrainerReplica(ABC):
             *servers.each("average", [(call, weight, *each) for each in by_server]), strict=True
         )
         for name, (gradient, anchors) in tables.items():
-            gradient.set(
-                GradientTerms(averaged=1.0), sum(each[name] for each in squares) ** 0.5, anchors
-            )
+            norm = sum(each[name] for each in squares) ** 0.5
+            fetch = functools.partial(self._fetch_mean, name)
+            assign(anchors, gradient, GradientTerms(averaged=1.0), norm, fetch)
         return self._joined(means)
+
+    def _fetch_mean(self, table: str) -> list[ByIds]:
+        return [each for each in self._servers.all("mean_gradient", table) if each]
 
     def notice_loads(self) -> None:
         """What has changed outside a step, as by a checkpoint, is no difference to add up."""

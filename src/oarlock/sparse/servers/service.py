@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -43,6 +43,8 @@ class Service:
         self._opened: dict[str, TableSpec] = {}
         self._blocks: dict[str, Tensor] = {}
         self._averaged: dict[str, ByIds] = {}
+        #: For each table: how often each trainer has stepped since the latest mean.
+        self._steps_asked = defaultdict[str, Counter[int]](Counter)
         self._rendezvous, self._lock = Rendezvous(role.trainers), threading.Lock()
 
     def serve(self) -> None:
@@ -116,11 +118,20 @@ class Service:
 
         return self._rendezvous.arrive(*call, (weight, blocks, tables), combine)  # type: ignore[no-any-return]
 
-    def apply(self, name: str, rule: RowUpdateRule) -> None:
-        """Every trainer asks, and the first is heard. None goes on before it is done."""
+    def apply(self, trainer: int, name: str, rule: RowUpdateRule) -> None:
+        """Step a table by its mean gradient. Every trainer asks, and only the first one counts.
+
+        The lock keeps the others waiting until the step is done.
+        """
         with self._lock:
-            if gradient := self._averaged.pop(name, None):
+            steps = self._steps_asked[name]
+            is_first = steps[trainer] == max(steps.values(), default=0)
+            steps[trainer] += 1
+            if is_first and (gradient := self._averaged.get(name)):
                 self.tables[name].update(gradient, rule)
+
+    def mean_gradient(self, name: str) -> ByIds | None:
+        return self._averaged.get(name)
 
     def exchange_blocks(self, values: Mapping[str, Tensor], are_changes: bool) -> dict[str, Tensor]:
         """Adds to those blocks, and returns them; or replaces them."""
@@ -156,6 +167,7 @@ class Service:
 
     def _keep_mean(self, name: str, terms: Sequence[tuple[float, GradientTerms]]) -> float:
         """It is added to what is left of the last mean, as gradients accumulate."""
+        self._steps_asked[name].clear()
         earlier = terms[0][1].averaged, self._averaged.pop(name, None)
         weighted = [earlier, *((share, each.rows) for share, each in terms)]
         if not (parts := [ByIds(x.ids, x.rows * share) for share, x in weighted if share and x]):

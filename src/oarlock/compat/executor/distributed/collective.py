@@ -18,6 +18,7 @@ from oarlock.compat.graph.record import record
 from oarlock.compat.layers.training.backward import parameter_gradients
 from oarlock.graph.program import Message, is_item, nodes_in, result_types, type_of, update_meta
 from oarlock.parallel.replica_checks.compare import ReplicaCheck
+from oarlock.sparse.anchor_gradient import AnchorGradient
 
 
 def checked_gradients(block: Block) -> list[fx.Node]:
@@ -86,7 +87,7 @@ def c_allreduce_mean(
     group = world.init_parallel_env()
     if check.is_due():
         check.run(parameters, world.member_transport(group))
-    dense = [each for each in gradients if not each.is_sparse]
+    dense = [each for each in gradients if not (each.is_sparse or isinstance(each, AnchorGradient))]
     one = gradients[0].new_ones(1, dtype=torch.float32, layout=torch.strided)
     flat = torch.cat([*(each.reshape(-1) for each in dense), one])
     collectives.all_reduce(flat.mul_(rows) if rows else flat.zero_())  # the mean of no rows is NaN
@@ -94,6 +95,8 @@ def c_allreduce_mean(
     flat[:-1].div_(total.clamp_(min=1))
 
     def averaged(gradient: Tensor) -> Any:
+        if isinstance(gradient, AnchorGradient):  # its step refuses a table without servers
+            return gradient
         if not gradient.is_sparse:
             return pieces.pop(0).view(gradient.shape).to(gradient.dtype)
         collectives.all_reduce(share := (gradient * (rows / total[0])).coalesce())

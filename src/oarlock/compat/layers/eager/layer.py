@@ -13,14 +13,12 @@ from oarlock.base.casts import check_casts
 from oarlock.base.dtypes import DTypeLike
 from oarlock.base.eager import to_variable
 from oarlock.base.errors import MissingCheckpointError
-from oarlock.base.mode import MODE
 from oarlock.checkpoint.paddle import objects
 from oarlock.compat.graph.building import CURRENT
 from oarlock.compat.layers.initializer import Initializer
 from oarlock.compat.layers.parameters import Attr, EagerParameterFactory
 from oarlock.compat.layers.training.optimizer import OptimizerState
 from oarlock.compat.prefixes import OPTIMIZER, PARAMETERS, checked_prefix
-from oarlock.compat.stop_gradient import call_heeding
 
 
 class Layer(nn.Module):
@@ -31,11 +29,6 @@ class Layer(nn.Module):
         self._weights = EagerParameterFactory(
             name_scope or _snake_case(type(self).__name__), None, dtype
         )
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if MODE.is_static:  # its program reads the flags
-            return super().__call__(*args, **kwargs)
-        return call_heeding(super().__call__, *args, **kwargs)
 
     def full_name(self) -> str:
         """The layer's unique name, such as `linear_0`."""

@@ -182,6 +182,8 @@ class BatchNorm(Layer):
             return activated(
                 record(kernels.batch_norm, (), arguments, effect=not is_test), self._act
             )
+        # A script that unfreezes all parameters reaches the statistics too.
+        arguments |= {"mean": self._mean.detach(), "variance": self._variance.detach()}
         return activated(kernels.batch_norm(**arguments), self._act)
 
 

@@ -19,13 +19,11 @@ from oarlock.compat.graph.state import adopted, type_of
 from oarlock.compat.graph.tracer import marking
 from oarlock.compat.graph.variable import Variable
 from oarlock.graph._torch import unchecked_grad
-from oarlock.graph.program import is_item, nodes_in, origin_of, result_types
+from oarlock.graph.program import is_item, result_types
 
 __all__ = ["append_backward", "gradients"]
 
 SUFFIX = "@GRAD"
-_SCALINGS = {"mul", "div", "truediv", "neg", "scale", "elementwise_mul", "elementwise_div"}
-_SCALINGS |= {"clip_by_norm", "assign", "clone", "to"}
 Names = Iterable[Variable | str] | None
 
 
@@ -101,17 +99,6 @@ def check_flags_unchanged(block: Block) -> None:
                 "appended, which changes nothing. Set stop_gradient, trainable or requires_grad "
                 "before minimize."
             )
-
-
-def is_scaled_gradient(node: fx.Node) -> bool:
-    """Whether it is a gradient, times some number."""
-    source, index = origin_of(node)
-    if "gradients" in source.kwargs and static_meta(source).op != "clip_by_value":
-        return is_scaled_gradient(nodes_in(source.kwargs["gradients"])[index])
-    scales = static_meta(source).op in _SCALINGS and not source.kwargs.get("bias")
-    return source.target is backward or (
-        scales and any(map(is_scaled_gradient, source.all_input_nodes))
-    )
 
 
 def parameter_gradients(block: Block) -> list[fx.Node]:

@@ -24,11 +24,10 @@ from oarlock.compat.graph.variable import Value, Variable
 from oarlock.compat.layers.creation import fill_constant
 from oarlock.compat.layers.tables import table_of, update_table
 from oarlock.compat.layers.training import rules
-from oarlock.compat.layers.training.backward import Names, append_backward, is_scaled_gradient
+from oarlock.compat.layers.training.backward import Names, append_backward
 from oarlock.compat.layers.training.clip import GradientClip, GradientClipByValue, checked_clip
 from oarlock.compat.layers.training.decays import Decay
 from oarlock.compat.layers.training.regularizer import L1Decay, L2Decay
-from oarlock.compat.stop_gradient import is_trained
 from oarlock.graph.program import TensorType
 from oarlock.sparse import embedding
 from oarlock.sparse.rules import RowUpdateRule
@@ -116,7 +115,7 @@ class Optimizer:
             raise ArgumentError(
                 "In eager mode an optimizer needs parameter_list=model.parameters()."
             )
-        return [(x, x.grad) for x in parameters if is_trained(x) and x.grad is not None]
+        return [(x, x.grad) for x in parameters if x.requires_grad and x.grad is not None]
 
     def apply_optimize(
         self, loss: Value, startup_program: Any, params_grads: Pairs
@@ -253,11 +252,6 @@ class Optimizer:
         if table := embedding.table_with(anchor):
             embedding.step(table, gradient, rule.times(self.current_step_lr()))
             return
-        if not is_scaled_gradient(current_block().read(gradient.name)):
-            raise ArgumentError(
-                f"The gradient of the table {anchor.name} is only its rows' norm, so it can be "
-                "scaled and no more. To bound the rows, give grad_clip=GradientClipByValue(...)."
-            )
         arguments = {"table": table_of(anchor), "anchors": gradient, "rule": rule}
         arguments["learning_rate"] = self._global_learning_rate()
         record(update_table, (), arguments, [], effect=True, op_type=f"sparse_{kind}")
