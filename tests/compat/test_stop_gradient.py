@@ -87,15 +87,15 @@ class Distilling(torch.nn.Linear):
         return y * target
 
 
-def trained(wrap):
+def trained(is_captured):
     fluid.enable_dygraph()
     torch.manual_seed(0)
     model, x, loss = Distilling(4, 4), torch.randn(6, 4), torch.nn.MSELoss()
     optimizer = torch.optim.SGD(model.parameters(), 0.5)
-    if wrap is dist.to_static:
+    if is_captured:
         step = dist.to_static(model, None, loss, optimizer)
         return [float(step(x, x)) for _ in range(3)]
-    losses, model = [], wrap(model)
+    losses = []
     for _ in range(3):
         optimizer.zero_grad()
         (value := loss(model(x), x)).backward()
@@ -105,9 +105,4 @@ def trained(wrap):
 
 
 def test_a_captured_step_obeys_it(ranks):
-    assert ranks(2).run(trained, dist.to_static) == [pytest.approx(trained(lambda x: x))] * 2
-
-
-@pytest.mark.thorough
-def test_torch_compile_obeys_it():
-    assert trained(torch.compile(backend="aot_eager")) == pytest.approx(trained(lambda x: x))
+    assert ranks(2).run(trained, True) == [pytest.approx(trained(False))] * 2

@@ -35,7 +35,10 @@ _CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max"}
 #: A script calls these to make a new gradient, which could not reach the rows.
 _REPLACING = {*_CLAMPS, "hardtanh", "minimum", "maximum", "sign", "tanh", "add", "sub"}
 #: These modules only pass a call on to `__torch_function__`.
-_FORWARDING = (__name__, "torch.overrides", "torch._tensor", "torch._dynamo")
+_FORWARDING = (__name__, "torch.overrides", "torch._tensor", "torch._dynamo.eval_frame")
+#: These get the plain number. An optimizer's arithmetic on the anchor means nothing, since a hook
+#: steps the rows afterwards, and the compiler only inspects the tensor.
+_PASSED = ("torch.optim.", "torch._dynamo.", "torch._subclasses.")
 
 
 class AnchorGradient(Tensor):
@@ -65,7 +68,7 @@ class AnchorGradient(Tensor):
 
 def marked(tensor: Any, gradient: TableGradient, value: SummedGradient | None) -> Tensor:
     """Turn the tensor itself into an `AnchorGradient`, which is cheaper than `as_subclass`."""
-    tensor.__class__, tensor.gradient, tensor.value = AnchorGradient, gradient, value
+    tensor.gradient, tensor.value, tensor.__class__ = gradient, value, AnchorGradient
     return tensor  # type: ignore[no-any-return]
 
 
@@ -106,8 +109,7 @@ def assign(
 
 def _call(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     with ignoring_subclasses():
-        # An optimizer's arithmetic on the anchor means nothing: a hook steps the rows afterwards.
-        if _caller().startswith("torch.optim.") or is_query(name := name_of(func)):
+        if _caller().startswith(_PASSED) or is_query(name := name_of(func)):
             return func(*args, **kwargs)
         writes, stem = is_in_place(name), name.removeprefix("_foreach_")
         stem = stem.removesuffix("_") if writes and not stem.startswith("__") else stem

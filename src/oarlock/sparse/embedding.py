@@ -29,7 +29,7 @@ _TABLES = weakref.WeakSet["SparseEmbedding"]()
 _numbers = itertools.count()
 
 
-class _Slot(NamedTuple):
+class _SlotIds(NamedTuple):
     ids: Tensor
     #: How many of them each example has.
     lengths: np.ndarray
@@ -134,7 +134,7 @@ class SparseEmbedding(nn.Module):
         given = (f"{name}={value!r}" for name, value in settings.items() if value)
         return ", ".join([str(self.embedding_dim), *given])
 
-    def _slot(self, given: Any, offsets: Tensor | None) -> _Slot:
+    def _slot(self, given: Any, offsets: Tensor | None) -> _SlotIds:
         if isinstance(given, LoDTensor) and given.levels:
             ids, bounds = flat_ids(given.whole()), given.levels[-1]
             lengths, shape = bounds[1:] - bounds[:-1], ids.shape
@@ -148,15 +148,17 @@ class SparseEmbedding(nn.Module):
                     "To pool, give ids of shape [examples, ids], a LoDTensor, or offsets, not the "
                     f"shape {list(given.shape)} alone."
                 )
-            shape = given.shape
-            lengths = np.full(shape[:1].numel(), shape[1:].numel())
+            lengths = np.full(given.shape[:1].numel(), given.shape[1:].numel())
+            return _SlotIds(ids, lengths, lengths.shape if self.mode else given.shape)
         if lengths.sum() != len(ids) or lengths.min(initial=0) < 0:
             raise ArgumentError(f"The offsets must rise from 0, and stay within {len(ids)} ids.")
-        return _Slot(ids, lengths, lengths.shape if self.mode else shape)
+        return _SlotIds(ids, lengths, lengths.shape if self.mode else shape)
 
-    def _rows(self, slots: Sequence[_Slot], counts: Mapping[str, Tensor]) -> list[Tensor]:
-        ids = torch.cat([each.ids for each in slots])
-        lengths = np.concatenate([each.lengths for each in slots])
+    def _rows(self, slots: Sequence[_SlotIds], counts: Mapping[str, Tensor]) -> list[Tensor]:
+        ids, lengths, _ = slots[0]
+        if slots[1:]:
+            ids = torch.cat([each.ids for each in slots])
+            lengths = np.concatenate([each.lengths for each in slots])
         gradient = self._hooked_gradient() if self.training and self.anchor.requires_grad else None
         events = self._events(slots, counts) if gradient else None
         rows = self._access.lookup(ids, events, self.padding_idx, self.anchor, gradient)
@@ -166,7 +168,7 @@ class SparseEmbedding(nn.Module):
         rows = bags.pooled(rows, lengths, self.mode) if self.mode else rows
         return bags.shaped(rows, [each.shape for each in slots])
 
-    def _events(self, slots: Sequence[_Slot], counts: Mapping[str, Tensor]) -> Tensor | None:
+    def _events(self, slots: Sequence[_SlotIds], counts: Mapping[str, Tensor]) -> Tensor | None:
         entry = self._access.spec.entry
         names = (entry.show_name, entry.click_name) if isinstance(entry, ShowClickEntry) else ()
         if unknown := [each for each in counts if each not in names]:
@@ -186,7 +188,7 @@ class SparseEmbedding(nn.Module):
             gradient.anchor = weakref.ref(self.anchor)
 
             def sum_rows(anchor: Any) -> None:
-                accumulate(anchor.grad, gradient)
+                uncompiled(accumulate)(anchor.grad, gradient)
 
             self.anchor.register_post_accumulate_grad_hook(sum_rows)
         return gradient
