@@ -18,7 +18,7 @@ from oarlock.launch.hosts import HostFlags
 from oarlock.launch.layout import MAX_RANKS_PER_HOST, HostLayout
 from oarlock.launch.logs import Logs
 from oarlock.launch.rank_mapping import machines_in
-from oarlock.launch.rendezvous import Rendezvous
+from oarlock.launch.rendezvous import LauncherRendezvous
 from oarlock.launch.roles import RoleFlags
 from oarlock.launch.run import Launcher
 
@@ -208,7 +208,7 @@ def run(
 
 def _place_ranks(
     hosts: HostFlags, job_id: str, size: int | None, devices: str | None, rank_mapping: Path | None
-) -> tuple[HostLayout, Rendezvous]:
+) -> tuple[HostLayout, LauncherRendezvous]:
     mapped: dict[int, int] = {}
     if rank_mapping is None:
         layout = HostLayout.choose(size, devices)

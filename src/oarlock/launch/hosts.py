@@ -12,7 +12,7 @@ from oarlock.base.environment import parse_endpoint
 from oarlock.base.errors import ArgumentError
 from oarlock.launch.protocol import ElasticPolicy
 from oarlock.launch.rank_mapping import MappedMachine
-from oarlock.launch.rendezvous import Rendezvous
+from oarlock.launch.rendezvous import LauncherRendezvous
 
 _MOST_HOSTS, _PADDLES_RESTARTS = 4096, 3
 
@@ -32,7 +32,7 @@ class HostFlags:
     elastic_level: int | None
     elastic_timeout: float
 
-    def rendezvous(self, terms: str, needs_servers: bool = False) -> Rendezvous:
+    def rendezvous(self, terms: str, needs_servers: bool = False) -> LauncherRendezvous:
         """Create the rendezvous. `terms` are the other flags that must be equal on all hosts."""
         policy = replace(self._policy(addresses := self._addresses()), needs_servers=needs_servers)
         if self.rank >= policy.most:
@@ -50,7 +50,7 @@ class HostFlags:
                         "would train alone. Give the number of hosts, or --nnodes 1."
                     )
                 print("oarlock: Without --nnodes, this host trains alone.", file=sys.stderr)
-            return Rendezvous(policy)
+            return LauncherRendezvous(policy)
         from oarlock.launch.store_rendezvous import (  # pydantic is slow to load
             MasterConfig,
             StoreRendezvous,

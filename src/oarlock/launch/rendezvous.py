@@ -10,7 +10,7 @@ from oarlock.launch.coordinator import Coordinator
 from oarlock.launch.protocol import Directive, ElasticPolicy, HostStatus
 
 
-class Rendezvous:
+class LauncherRendezvous:
     """This base class serves a job on one host, whose launcher is its own coordinator."""
 
     #: This is the launcher's number among those of the job.

@@ -10,7 +10,7 @@ from oarlock.base.errors import ArgumentError
 from oarlock.base.words import counted
 from oarlock.launch.hosts import HostFlags
 from oarlock.launch.layout import HostLayout
-from oarlock.launch.rendezvous import Rendezvous
+from oarlock.launch.rendezvous import LauncherRendezvous
 
 
 class _RolePorts(NamedTuple):
@@ -45,7 +45,7 @@ class RoleFlags:
 
     def place(
         self, hosts: HostFlags, job_id: str, nproc_per_node: int | None, devices: str | None
-    ) -> tuple[HostLayout, Rendezvous]:
+    ) -> tuple[HostLayout, LauncherRendezvous]:
         """Return this host's layout, and its rendezvous with the other hosts."""
         if len({nproc_per_node, self.trainer_num} - {None}) > 1:
             raise ArgumentError(

@@ -21,7 +21,7 @@ from oarlock.launch.layout import HostLayout, JobTopology
 from oarlock.launch.logs import Logs, log
 from oarlock.launch.process_id import name_processes
 from oarlock.launch.protocol import Directive, HostFault
-from oarlock.launch.rendezvous import Rendezvous
+from oarlock.launch.rendezvous import LauncherRendezvous
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -37,7 +37,7 @@ class Launcher:
     """A launcher runs one round of the job after another, until the job ends."""
 
     def __init__(
-        self, command: Sequence[str], layout: HostLayout, logs: Logs, rendezvous: Rendezvous
+        self, command: Sequence[str], layout: HostLayout, logs: Logs, rendezvous: LauncherRendezvous
     ) -> None:
         self._command, self._layout, self._logs, self._rendezvous = (
             command,

@@ -28,7 +28,7 @@ from oarlock.base.flags import flag
 from oarlock.base.threads import start_thread
 from oarlock.launch.logs import log
 from oarlock.launch.protocol import Directive, ElasticPolicy, HostStatus
-from oarlock.launch.rendezvous import Rendezvous
+from oarlock.launch.rendezvous import LauncherRendezvous
 
 _T = TypeVar("_T")
 _TICK, _SECONDS_TO_PART, _SECONDS_TO_ANSWER, _SECONDS_AT_EXIT = 0.05, 3.0, 5.0, 1.0
@@ -92,7 +92,7 @@ class _SignedKey(Generic[_T]):
         return ticks == self.ticks
 
 
-class StoreRendezvous(Rendezvous):
+class StoreRendezvous(LauncherRendezvous):
     """This rendezvous exchanges statuses and directives through the master's TCP store."""
 
     pause = _TICK
