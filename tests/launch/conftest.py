@@ -38,7 +38,7 @@ class Shell:
         return process
 
     def finish(self, process):
-        output = process.communicate(timeout=90)
+        output = process.communicate(timeout=240)  # a busy machine takes 40 s for each start
         return subprocess.CompletedProcess(process.args, process.returncode, *output)
 
     def python(self, *arguments, **variables):

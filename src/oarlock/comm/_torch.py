@@ -22,6 +22,9 @@ reduce_scatter_single: Callable[..., Any] = (
     getattr(c10d, "reduce_scatter_single", None) or c10d.reduce_scatter_tensor
 )
 
+#: Its `_default_pg` is `c10d.group.WORLD`, without the two Python calls that the latter costs.
+c10d_world: Any = c10d.distributed_c10d._world
+
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor that holds the data of a tensor subclass."""
@@ -48,12 +51,12 @@ def new_group_among(ranks: list[int], timeout: timedelta, purpose: str = "") -> 
     2.11 it sorts the ranks.
     """
     internals: Any = c10d.distributed_c10d
-    backend, store = internals._world.pg_map[c10d.group.WORLD]
+    backend, store = c10d_world.pg_map[c10d.group.WORLD]
     name = "oarlock-" + hashlib.blake2b(f"{ranks}{purpose}".encode(), digest_size=8).hexdigest()
     group: c10d.ProcessGroup = internals._new_process_group_helper(
         len(ranks), ranks.index(c10d.get_rank()), ranks, backend, store, name, timeout=timeout
     )[0]
-    internals._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    c10d_world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
     return group
 
 

@@ -28,7 +28,7 @@ from oarlock.base.jobdir import JobDir
 from oarlock.base.secret import secret_for
 from oarlock.base.words import name_ranks
 from oarlock.comm import pickles, rendezvous
-from oarlock.comm._torch import default_store, new_group_among
+from oarlock.comm._torch import c10d_world, default_store, new_group_among
 from oarlock.comm.group import Group
 from oarlock.comm.transport import Transport
 from oarlock.comm.watch import process
@@ -360,7 +360,7 @@ def transport_of(group: Group | None) -> Transport | None:
         raise UsageError(reason)
     if group is None:
         group = _groups.get(0)
-        if group is None or group._process_group is not c10d.group.WORLD:
+        if group is None or group._process_group is not c10d_world._default_pg:
             group = default_group()
     elif type(group) is not Group:
         _checked(group)
