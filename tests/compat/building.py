@@ -1,9 +1,12 @@
 import contextlib
 
 import numpy as np
+import torch
 
 import oarlock
 import oarlock.fluid as fluid
+
+ROWS = torch.arange(12.0).reshape(4, 3) - 3
 
 
 @contextlib.contextmanager
@@ -33,3 +36,7 @@ def state():
 
 def floats(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype("float32")
+
+
+def run(fetched, rows=ROWS, program=None):
+    return torch.tensor(np.asarray(fluid.Executor().run(program, {"x": rows}, [fetched])[0]))

@@ -210,7 +210,7 @@ def test_a_server_answers_nobody_without_the_secret(job):
         (lambda x: fleet.distributed_optimizer(Clicks()), "Expected an optimizer"),
     ],
 )
-def test_mistakes(mistake, words):
+def test_bad_input_is_named(mistake, words):
     assert words in caught(mistake, fleet.DistributedStrategy())
 
 

@@ -259,7 +259,7 @@ def stepped(make):
         (lambda: stepped(optim.RMSprop), "RMSprop cannot"),
     ],
 )
-def test_mistakes(mistake, words):
+def test_bad_input_is_named(mistake, words):
     with pytest.raises(OarlockError, match=words):
         mistake()
 

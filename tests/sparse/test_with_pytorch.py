@@ -68,7 +68,7 @@ def test_to_static_says_why_it_cannot_capture_one():
         captured(IDS, torch.zeros(2, 1))
 
 
-def test_habits_from_tables_of_a_fixed_size_are_corrected():
+def test_calls_meant_for_an_embedding_of_a_fixed_size_say_what_to_write():
     with pytest.raises(OarlockError, match=r"Write SparseEmbedding\(8\)"):
         dist.SparseEmbedding(1000, 8)
     with pytest.raises(AttributeError, match="deepcopy"):

@@ -82,7 +82,7 @@ class Executor:
         """
         given, source = self._program(program)
         fetches, scope = tuple(fetches_in(fetch_list)), scope or global_scope()
-        key = given, source.version, fetches, not use_prune or None in fetches
+        key = given, source.version, fetches, not use_prune or None in fetches, _names_in(feed)
         selection, runner = self._prepared.get(key) or self._prepare(source, key)
         for name in feed if isinstance(feed, Mapping) else ():
             if getattr(selection.block.variables.get(name), "persistable", False):
@@ -124,7 +124,8 @@ class Executor:
         if not isinstance(thread, int) or thread < 0:
             raise ArgumentError(f"thread is a number of threads, or 0, not {thread!r}.")
         progress = ProgressReporter(fetch_list, fetch_info, print_period, fetch_handler, debug)
-        key, scope = (given, source.version, progress.fetches, True), scope or global_scope()
+        fed, scope = tuple(each.name for each in dataset.slots), scope or global_scope()
+        key = given, source.version, progress.fetches, True, fed
         selection, runner = self._prepared.get(key) or self._prepare(source, key)
         feeds = Feeds(selection)
 
@@ -173,8 +174,8 @@ class Executor:
         return given.devices(self._device) if isinstance(given, CompiledProgram) else [self._device]
 
     def _prepare(self, program: StaticProgram, key: Any) -> tuple[Selection, Runner]:
-        given, _, fetches, trains = key
-        selection = Selection.of(program, [name for name in fetches if name], trains)
+        given, _, fetches, trains, fed = key
+        selection = Selection.of(program, [name for name in fetches if name], trains, fed)
         places = self._places_of(given)
         rank_layout = RankLayout.of(selection, len(places))
         is_replicated = len(places) > 1 or getattr(given, "is_data_parallel", False)
@@ -211,6 +212,12 @@ class Executor:
             if program.is_transpiled and world.get_world_size() > 1:
                 stack.enter_context(RankStream(world.get_rank()))  # each has its own samples
             yield
+
+
+def _names_in(feed: Any) -> tuple[str, ...]:
+    """Return the names that a feed has. Of a list of feeds, the first one counts."""
+    first = feed[0] if isinstance(feed, list | tuple) and feed else feed
+    return tuple(first) if isinstance(first, Mapping) else ()
 
 
 def _alone(selection: Selection, device: torch.device) -> Runner:

@@ -1,6 +1,6 @@
 """What of a program one kind of run needs: its fetches, its effects and its new state."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,7 +39,9 @@ class Selection:
     fetched: list[Variable]
 
     @staticmethod
-    def of(program: StaticProgram, fetches: Sequence[str], trains: bool) -> "Selection":
+    def of(
+        program: StaticProgram, fetches: Sequence[str], trains: bool, fed: Container[str]
+    ) -> "Selection":
         for name in fetches:
             block, stem = program.global_block(), name.removesuffix(SUFFIX)
             if not block.has_var(name) and block.has_var(stem) and parameter_gradients(block):
@@ -56,7 +58,7 @@ class Selection:
         roots = [*updates.values(), *effects_in(block)]
         roots = [x for x in roots if trains or static_meta(x).phase is Phase.FORWARD]
         updates = {name: node for name, node in updates.items() if node in roots}
-        nodes = with_assumptions([*results, *roots], block.body.graph.nodes)
+        nodes = with_assumptions([*results, *roots], block.body.graph.nodes, fed)
         if any(each.target is backward for each in nodes):
             check_flags_unchanged(block)
         selection = Selection(block, nodes, results, updates, fetched)

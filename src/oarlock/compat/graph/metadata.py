@@ -32,7 +32,7 @@ class StaticMeta(NamedTuple):
     stage: int | None = None
     #: The node does more than give its results, so it runs even if nothing reads them.
     effect: bool = False
-    #: The node checks what Python has assumed about a free size, in the runs that feed that size.
+    #: The node checks what Python has assumed about a free size.
     is_assumption: bool = False
     #: The node passes on a result or a write of this `ModuleCall`.
     module_call: Any = None

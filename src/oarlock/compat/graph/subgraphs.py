@@ -1,13 +1,13 @@
 """Cuts out of a block the operators that a run needs, and makes them a function."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from oarlock.base.errors import OarlockError, OperatorError
+from oarlock.base.errors import OarlockError, OperatorError, UsageError
 from oarlock.compat.graph.block import Block, Operator
 from oarlock.compat.graph.metadata import static_meta, update_static_meta
 from oarlock.graph import _torch
@@ -30,14 +30,32 @@ def needed_for(roots: Iterable[fx.Node], nodes: Iterable[fx.Node]) -> list[fx.No
     return [node for node in nodes if node in needed]
 
 
-def with_assumptions(roots: Iterable[fx.Node], nodes: Iterable[fx.Node]) -> list[fx.Node]:
-    """`needed_for`, and the checks of sizes that take no further feed."""
+def with_assumptions(
+    roots: Iterable[fx.Node], nodes: Iterable[fx.Node], fed: Container[str]
+) -> list[fx.Node]:
+    """Return the nodes that `roots` need, and the size checks that a feed of `fed` allows.
+
+    A check that needs another variable is dropped only if its answer cannot matter to this run.
+    """
     needed = set(needed_for(roots, nodes := list(nodes)))
-    unfed = reached_from(
-        (x for x in nodes if meta_of(x).role is InputRole.BATCH and x not in needed), nodes
-    )
-    checks = (x for x in nodes if static_meta(x).is_assumption and x not in unfed)
-    return needed_for([*needed, *checks], nodes)
+    absent = [
+        x
+        for x in nodes
+        if meta_of(x).role is InputRole.BATCH and x not in needed and meta_of(x).key not in fed
+    ]
+    unfed, checks = reached_from(absent, nodes), [x for x in nodes if static_meta(x).is_assumption]
+    last = max((x for x in needed if static_meta(x).op), default=None)
+    for check in checks:
+        # A variable that is absent may be taken to be as long as one that is there.
+        are_equal = check.kwargs["relation"] == "==" and isinstance(check.kwargs["right"], fx.Node)
+        if check in unfed and not are_equal and last is not None and check < last:
+            name = next(meta_of(x).key for x in needed_for([check], nodes) if x in absent)
+            raise UsageError(
+                f"At {static_meta(check).site}, Python compared a free size that comes from {name}, "
+                f"and operators that this run needs were built after it. Feed {name} too, so that "
+                "the answer can be checked, or compare after building them."
+            )
+    return needed_for([*needed, *(x for x in checks if x not in unfed)], nodes)
 
 
 def reached_from(sources: Iterable[fx.Node], nodes: Iterable[fx.Node]) -> set[fx.Node]:
@@ -107,9 +125,8 @@ def run_block(block: Block, inputs: Mapping[str, Any]) -> tuple[list[Any], dict[
     if block.function is None:
         results = [*map(block.read, block.results)]
         updates = {x: block.values[x] for x in block.written()}
-        nodes = with_assumptions(
-            [*results, *updates.values(), *effects_in(block)], block.body.graph.nodes
-        )
+        roots = [*results, *updates.values(), *effects_in(block)]
+        nodes = with_assumptions(roots, block.body.graph.nodes, fed=block.body.inputs)
         block.function = function_of(part(nodes, results, updates))
     return block.function(inputs)  # type: ignore[no-any-return]
 

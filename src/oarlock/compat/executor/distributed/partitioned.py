@@ -129,7 +129,7 @@ class Partitioned:
         returned: list[fx.Node] = []
         for node in differentiated:
             sources, returned = nodes_in(node.kwargs["sources"]), nodes_in(node.kwargs["targets"])
-            self._gradients = {x: sources[origin_of(x)[1]].meta["name"] for x in node.users}
+            self._gradients = {x: static_meta(sources[origin_of(x)[1]]).name for x in node.users}
             self._loss = key_of(returned[0])
         tail = [
             x

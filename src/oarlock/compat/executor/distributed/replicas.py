@@ -72,7 +72,7 @@ class InProcessReplicas:
 
     def _merged(self, node: fx.Node, values: list[Any], weights: list[float]) -> Any:
         home = self._devices[0]
-        if (origin := origin_of(node))[0].meta.get("of_parameters"):
+        if static_meta((origin := origin_of(node))[0]).of_parameters:
             terms = [x.to(home) * weight for x, weight in zip(values, weights, strict=True)]
             is_by_rows = nodes_in(origin[0].kwargs["sources"])[origin[1]] in self._fed
             return _joined(terms, home) if is_by_rows else functools.reduce(torch.add, terms)

@@ -91,7 +91,7 @@ def _pruned(program: StaticProgram, feeds: list[str], fetches: list[str]) -> Sta
         for name in (each.name, each.lod)
         if name
     }
-    needed = set(with_assumptions([*map(block.read, kept)], program.graph.nodes))
+    needed = set(with_assumptions([*map(block.read, kept)], program.graph.nodes, feeds))
     for node in reversed(program.graph.nodes):
         if node not in needed:
             program.graph.erase_node(node)

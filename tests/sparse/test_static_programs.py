@@ -187,7 +187,7 @@ def test_an_error_in_a_thread_ends_the_pass(long_file, trainer):
         ({"thread": -1}, "thread"),
     ],
 )
-def test_mistakes(file, arguments, words):
+def test_bad_input_is_named(file, arguments, words):
     arguments = {"dataset": Model().dataset(file)} | arguments
     with pytest.raises(OarlockError, match=words):
         started().train_from_dataset(**arguments)

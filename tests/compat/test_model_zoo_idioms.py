@@ -1,4 +1,4 @@
-"""The habits of Paddle's book and model zoo."""
+"""The idioms of Paddle's book and model zoo work unchanged."""
 
 import numpy as np
 import pytest
