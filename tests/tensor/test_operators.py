@@ -257,6 +257,7 @@ def test_calls_that_dtensors_own_rules_get_wrong(ranks):
             (torch.addmm(ids, by(1, ids), by(0, ids)), torch.addmm(ids, ids, ids)),
             (by(0, x).amax(0).norm(torch.inf, -1), x.amax(0).norm(torch.inf, -1)),
             (by(2, x).norm(torch.inf, 2), x.norm(torch.inf, 2)),
+            (by(1, x).logsumexp(0, keepdim=True), x.logsumexp(0, keepdim=True)),
             (by(1, x) * by(1, x[:, :1]), x * x[:, :1]),
             (torch.where(by(1, x[:, :1] > -2), by(1, x), 0), torch.where(x[:, :1] > -2, x, 0)),
         ]

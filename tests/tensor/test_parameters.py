@@ -341,6 +341,17 @@ def test_a_weight_may_be_the_transpose_of_another(ranks, way):
     assert_close(ranks(3, "shm").run(run, way), [run("plain")] * 3)
 
 
+@pytest.mark.parametrize("way", ["whole", "captured"])
+def test_a_weight_may_be_transposed_in_its_own_memory(ranks, way):
+    def transpose(model, shard):
+        step = shard()
+        yield step(), step()
+        model[2].weight.data = model[2].weight.data.t()
+        yield step(), step(), step()
+
+    assert_close(ranks(3, "shm").run(observed, transpose, way), [observed(transpose, "plain")] * 3)
+
+
 def test_a_lazy_models_weights_stay_in_one_memory(ranks):
     def run(way):
         with oarlock.LazyGuard():

@@ -108,9 +108,9 @@ def replay(memory: Memory) -> torch.UntypedStorage:
     with undisturbed():
         for call in calls:
             call.run(storages)
-            for spent in call.memories() - {memory}:
-                if last_use[spent] is call:
-                    del storages[spent]
+            for unused in call.memories() - {memory}:
+                if last_use[unused] is call:
+                    del storages[unused]
     return storages[memory]
 
 

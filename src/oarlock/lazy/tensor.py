@@ -262,7 +262,7 @@ def _run(operator: Any, args: Sequence[Any], kwargs: Any, written: Sequence[Tens
     results = operator(*plain_args, **plain_kwargs)
     handed_back = {id(targets[id(each)]): each for each in written if id(each) in targets}
     for tensor in handed_back.values():
-        _point_at(tensor, targets[id(tensor)])  # which the operator may have resized
+        _point_at(tensor, targets[id(tensor)])  # the operator may have resized it
     return tree_map_only(Tensor, lambda each: handed_back.get(id(each), each), results)
 
 
@@ -334,7 +334,7 @@ def _device_of_results(tensors: Sequence[Tensor], kwargs: Mapping[str, Any]) -> 
     # A CPU's scalar goes with tensors of any device.
     devices = (each.device for each in tensors if each.dim() or not each.is_cpu)
     device = kwargs.get("device") or next(devices, "cpu")
-    return torch.empty(0, device=device).device  # with a GPU's number filled in
+    return torch.empty(0, device=device).device  # this fills in a GPU's number
 
 
 def _on_meta(tensor: Tensor) -> Tensor:

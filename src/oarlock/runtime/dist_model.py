@@ -55,7 +55,7 @@ def to_static(
 ) -> "DistModel":
     """Shard an unmodified model, and return its training step. Every rank must call it.
 
-    The model keeps its weights. Those that the plan cuts become distributed tensors.
+    The model keeps its weights. Those that the plan shards become distributed tensors.
 
     Args:
         layer: The model: on this rank's device, from `LazyGuard`, or on the meta device.
@@ -132,7 +132,7 @@ class DistModel:
         with torch.inference_mode(False), torch.no_grad():
             run = functools.partial(self._runner.run, call, self._train_step.loss_weight)
             if call.mode == "train":
-                # Or a scheduler would warn of an update that merging or an overflow has put off.
+                # A scheduler would otherwise warn of an update that merging or overflow deferred.
                 for each in self._scheduled:
                     each._opt_called = True  # type: ignore[attr-defined]
                 returned = self._train_step.train(run)

@@ -51,7 +51,7 @@ def _room_for(optimizer: Any, parameter: Tensor, name: str) -> Tensor:
 def load(state: ModelState, optimizer: optim.Optimizer | None, given: Mapping[str, Any]) -> None:
     """Load any of the keys, from tensors in any layout. Nothing changes unless all of them fit."""
     entries = [] if optimizer is None else list(_entries(state, optimizer))
-    # The tensors themselves: their versions tell what no longer needs initialising.
+    # These are the tensors themselves, whose versions tell what no longer needs initialising.
     targets = {
         **state.model.state_dict(keep_vars=True),
         **{key: value for key, _, _, value in entries},

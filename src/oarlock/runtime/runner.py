@@ -38,8 +38,8 @@ class Runner:
         self, task: StepTask, state: ModelState, stated: StatedSizes | None = None
     ) -> None:
         self.deferred, self.gradients = DeferredValues(state), Gradients(state)
-        self._task, self._state, self._contents = task, state, ValueDigests()
-        self._agreement = RankAgreement(state, self._contents)
+        self._task, self._state, self._digests = task, state, ValueDigests()
+        self._agreement = RankAgreement(state, self._digests)
         self._plans = Plans(task, state, self.deferred)
         shard_lazy_tensors(state)  # now that what the user has sharded is noted
         self.programs = self._plans.programs
@@ -75,7 +75,7 @@ class Runner:
         The script's later changes are compared.
         """
         aliases.before_read(self._state)
-        # Those first that the step is sure to have written to, in case a frozen one is their alias.
+        # The updated tensors go first, or a frozen alias of one would overwrite it.
         aliases.after_write(self._state.updated(), self._state)
         if self.deferred.is_done:
             self._agreement.note_state()
@@ -99,7 +99,7 @@ class Runner:
             runner = self._eager_runner(call.mode)
             self.deferred.initialize()
             outcome = runner.run(call, loss_weight, seed, is_dry, check)
-            self._log_obstacle(call.mode)  # only now, for a step that fails both ways has none
+            self._log_obstacle(call.mode)  # a step that fails eagerly too must not log one
         self.plan = outcome.plan
         return outcome
 
@@ -124,7 +124,7 @@ class Runner:
         planned = self._plans.for_eager_step(mode)
         if self._eager is None or self._eager.planned is not planned:
             planner = self._plans.planner
-            self._eager = EagerRunner(self._task, self._state, planned, planner, self._contents)
+            self._eager = EagerRunner(self._task, self._state, planned, planner, self._digests)
         self._captured.release()
         return self._eager
 

@@ -22,7 +22,7 @@ from oarlock.runtime.without_randomness import WithoutRandomness, unfused_attent
 from oarlock.tensor.api import annotations_go_to
 from oarlock.tensor.gather import on_every_rank
 
-# Rounding, by the bytes of the narrowest float in use.
+# The tolerance for rounding depends on the bytes of the narrowest float in use.
 _TOLERANCES = {2: 5e-2, 4: 1e-3, 8: 1e-7}
 # A gradient that is zero but for rounding is measured against this share of the largest one.
 _FLOOR = 1e-2

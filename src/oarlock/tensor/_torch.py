@@ -27,7 +27,7 @@ _IN_LOSS_PARALLEL = (
 
 
 def device_mesh(
-    device_type: str, ranks: Any, names: Sequence[str], lines: Sequence[ProcessGroup]
+    device_type: str, ranks: Any, names: Sequence[str], groups: Sequence[ProcessGroup]
 ) -> DeviceMesh:
     """Return a mesh over groups that exist already: this rank's group along each axis, if any.
 
@@ -35,8 +35,8 @@ def device_mesh(
     the data of a mesh whose ranks do not ascend.
     """
     mesh = DeviceMesh(device_type, ranks, mesh_dim_names=tuple(names), _init_backend=False)
-    mesh._dim_group_names = [line.group_name for line in lines]
-    getattr(mesh, "_pg_registry", {}).update({line.group_name: line for line in lines})
+    mesh._dim_group_names = [group.group_name for group in groups]
+    getattr(mesh, "_pg_registry", {}).update({group.group_name: group for group in groups})
     mesh._is_ours = True  # type: ignore[attr-defined]
     return mesh
 
@@ -95,7 +95,7 @@ def _spec(
     """Specs are cached since they are slow to make. DTensor's own results share theirs too."""
     meta = TensorMeta(torch.Size(shape), stride, dtype)
     # By default, groups are read as an order among the mesh's axes. Where they are none, 2.11
-    # refuses to gather the tensor, and 2.13 scrambles a dim that two axes cut in groups.
+    # refuses to gather the tensor, and 2.13 scrambles a dim that two axes shard in groups.
     return DTensorSpec(mesh, placements, tensor_meta=meta, use_strided_shard_as_shard_order=False)
 
 
@@ -152,7 +152,7 @@ def set_data(tensor: Tensor, data: Tensor) -> None:
         tensor.data = data
 
 
-def match_outside(tensor: DTensor) -> None:
+def sync_wrapper(tensor: DTensor) -> None:
     """After `rebind`, give the outer tensor the new shape and dtype, and no memory of its own."""
     # DTensor takes over its shard's offset, which `deepcopy` then takes for an address.
     set_data(tensor, DTensor(tensor._local_tensor.new_empty(0), tensor._spec, requires_grad=False))

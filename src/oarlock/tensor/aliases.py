@@ -103,7 +103,7 @@ def link_assigned(new: DTensor, value: Tensor) -> None:
 def linked_copy(tensor: DTensor, layout: Layout) -> DTensor:
     """Return a linked copy of the tensor in another layout, in which a view can lie."""
     if (count := len(_links_of(tensor))) >= _FEW_LINKS and count.bit_count() == 1:
-        _survivors(tensor)  # or those of a tensor that nobody writes to would pile up
+        _survivors(tensor)  # this drops dead links, which pile up if nobody writes
     link(tensor, copy := laid_out(tensor, layout), is_for_view=True)
     return copy
 
@@ -116,7 +116,7 @@ def kept_equal_if_shared(new: Tensor, old: Tensor) -> Iterator[None]:
         and not old.is_meta
         and old.nbytes == old.untyped_storage().nbytes()
     ):
-        _link_to_other_heir(new, old)
+        _link_to_sibling(new, old)
         link(new, old)
     for each in _links_of(new):
         each.kept = None
@@ -124,7 +124,7 @@ def kept_equal_if_shared(new: Tensor, old: Tensor) -> Iterator[None]:
     _survivors(new)
 
 
-def _link_to_other_heir(new: DTensor, old: Tensor) -> None:
+def _link_to_sibling(new: DTensor, old: Tensor) -> None:
     """Link `new` to any tensor that was sharded out of the same memory, which will not last."""
     for each in (each for links in _links.values() for each in links):
         if each.copy.storage() is old.untyped_storage() and each.base.storage() is not None:

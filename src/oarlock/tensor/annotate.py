@@ -80,7 +80,7 @@ def shard_layer(
             sublayer._gradient_layouts = _GradientLayouts(sublayer)  # type: ignore[assignment]
 
     for name, parameter in layer.named_parameters():
-        vars(parameter)["_name_in_layer"] = name  # for errors in an optimizer, which knows none
+        vars(parameter)["_name_in_layer"] = name  # an optimizer's errors need the name
     guard_state_dict(layer)
     if input_fn is not None:
         layer.register_forward_pre_hook(lambda _, inputs: _as_tuple(input_fn(inputs, mesh)))

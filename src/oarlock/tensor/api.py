@@ -102,15 +102,15 @@ def keep_gradient_layout(leaf: DTensor) -> None:
     """Give the leaf's gradient its layout. DTensor would leave it in the cheapest, even partial."""
     if not (leaf.is_floating_point() or leaf.is_complex()):
         return
-    settled, trainable = dtensors.layout_of(leaf).reduced(), leaf.requires_grad
+    layout, trainable = dtensors.layout_of(leaf).reduced(), leaf.requires_grad
 
     @torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
-    def settle(gradient: Tensor | None) -> Tensor | None:
-        in_place = isinstance(gradient, DTensor) and gradient.placements == settled.placements
-        return gradient if gradient is None or in_place else resharded(gradient, settled)
+    def reshard_gradient(gradient: Tensor | None) -> Tensor | None:
+        in_place = isinstance(gradient, DTensor) and gradient.placements == layout.placements
+        return gradient if gradient is None or in_place else resharded(gradient, layout)
 
-    settle.keeps_layout = True
-    leaf.requires_grad_(True).register_hook(settle)
+    reshard_gradient.keeps_layout = True
+    leaf.requires_grad_(True).register_hook(reshard_gradient)
     leaf.requires_grad_(trainable)
 
 
@@ -192,7 +192,7 @@ class _Convert(torch.autograd.Function):
             result = on_every_rank(tensor) if is_staged(tensor) else whole_value(tensor)
         else:
             result = dtensors.laid_out(tensor, target)
-        # Afterwards, when a rank outside the tensor's mesh has been told its layout.
+        # It is read only now, since a rank outside the mesh has just been told the true layout.
         ctx.source = dtensors.layout_of(tensor).reduced() if isinstance(tensor, DTensor) else None
         return result
 

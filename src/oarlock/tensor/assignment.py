@@ -48,7 +48,7 @@ def before_assignment(tensor: Tensor, value: Tensor) -> None:
 def return_borrowed_memory() -> None:
     while _borrowers:
         vars(tensor := _borrowers.pop()).pop("__deepcopy__", None)
-        _torch.match_outside(tensor)
+        _torch.sync_wrapper(tensor)
 
 
 def restore_swapped() -> None:

@@ -39,8 +39,8 @@ def device_mesh(mesh: ProcessMesh, device_type: str) -> DeviceMesh:
 def _device_mesh(mesh: ProcessMesh, device_type: str, _job: Group) -> DeviceMesh:
     # Equal meshes share one, under the names of the first: DTensor would hold them to be different.
     axes = mesh.dim_names if world.get_rank() in mesh else []
-    lines = [line for name in axes if (line := mesh.get_group(name).process_group)]
-    return _torch.device_mesh(device_type, mesh.mesh, mesh.dim_names, lines)
+    groups = [group for name in axes if (group := mesh.get_group(name).process_group)]
+    return _torch.device_mesh(device_type, mesh.mesh, mesh.dim_names, groups)
 
 
 @lru_cache(maxsize=1024)

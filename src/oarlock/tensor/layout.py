@@ -53,21 +53,27 @@ class Layout:
 
     def box(self, shape: Iterable[int], rank: int) -> Box | None:
         """Return the elements that `rank` holds, or None if it is outside the mesh."""
-        place = coordinates_of(self.mesh, rank)
-        return None if place is None else shard_box(shape, self.sharded_axes, self.mesh, place)
+        coordinates = coordinates_of(self.mesh, rank)
+        return (
+            None
+            if coordinates is None
+            else shard_box(shape, self.sharded_axes, self.mesh, coordinates)
+        )
 
     def is_first_copy(self, rank: int) -> bool:
         """Return whether `rank` is the first among the replicas of its shard."""
-        place = coordinates_of(self.mesh, rank)
-        if place is None:
+        coordinates = coordinates_of(self.mesh, rank)
+        if coordinates is None:
             return False
-        return not any(i and p.is_replicate() for i, p in zip(place, self.placements, strict=True))
+        return not any(
+            i and p.is_replicate() for i, p in zip(coordinates, self.placements, strict=True)
+        )
 
     def replicas_of(self, rank: int) -> tuple[int, ...]:
         """Return all ranks that hold the same shard as `rank`, or none if it is outside."""
-        if (place := coordinates_of(self.mesh, rank)) is None:
+        if (coordinates := coordinates_of(self.mesh, rank)) is None:
             return ()
-        pairs = zip(place, self.placements, strict=True)
+        pairs = zip(coordinates, self.placements, strict=True)
         index = tuple(slice(None) if each.is_replicate() else i for i, each in pairs)
         return tuple(sorted(self.mesh.mesh[index].ravel().tolist()))
 
@@ -79,11 +85,11 @@ def chunk(whole: range, parts: int, index: int) -> range:
 
 
 def shard_box(
-    shape: Iterable[int], sharded_axes: Iterable[ShardedAxis], mesh: ProcessMesh, place: Any
+    shape: Iterable[int], sharded_axes: Iterable[ShardedAxis], mesh: ProcessMesh, coordinates: Any
 ) -> Box:
     box, lengths = [range(size) for size in shape], mesh.shape
     for axis, dim in sharded_axes:
-        box[dim] = chunk(box[dim], lengths[axis], place[axis])
+        box[dim] = chunk(box[dim], lengths[axis], coordinates[axis])
     return tuple(box)
 
 

@@ -107,8 +107,8 @@ class ProcessMesh:
 
     def get_rank_by_dim_and_process_id(self, dim: int | str, process_id: int) -> int:
         """Return the rank's coordinate along an axis, or -1 if it is not in the mesh."""
-        axis, place = axis_of(self, dim), coordinates_of(self, process_id)
-        return -1 if place is None else place[axis]
+        axis, coordinates = axis_of(self, dim), coordinates_of(self, process_id)
+        return -1 if coordinates is None else coordinates[axis]
 
     def get_mesh_with_dim(self, dim_name: str, index: int | None = None) -> "ProcessMesh":
         """Return the mesh with that axis moved to the front or, given `index`, that slice of it."""
@@ -119,10 +119,10 @@ class ProcessMesh:
 
     def get_submesh_with_dim(self, dim_name: str) -> "ProcessMesh":
         """Return the ranks that differ from this one only along that axis, as a mesh."""
-        axis, place = axis_of(self, dim_name), coordinates_of(self, world.get_rank())
-        if place is None:
+        axis, coordinates = axis_of(self, dim_name), coordinates_of(self, world.get_rank())
+        if coordinates is None:
             raise UsageError(f"Rank {world.get_rank()} is not in {self!r}.")
-        return self[(*place[:axis], slice(None), *place[axis + 1 :])]
+        return self[(*coordinates[:axis], slice(None), *coordinates[axis + 1 :])]
 
     def get_group(self, dim_name: str | None = None) -> Group:
         """Return this rank's group along that axis, in the mesh's order.

@@ -41,11 +41,11 @@ def move(local: Tensor, shape: Sequence[int], source: Layout, target: Layout) ->
         return _all_reduced(local, source)
     dims = tuple(shape) or (1,)
     piece = local if shape or rank not in source.mesh else local.reshape(1)
-    for hop in route(dims, source, target, rank):
-        piece = _run(hop, piece, rank, (source.mesh, target.mesh))
+    for step in route(dims, source, target, rank):
+        piece = _run(step, piece, rank, (source.mesh, target.mesh))
     if (box := target.box(shape, rank)) is None:
         return local.new_empty(0)
-    if hop.wanted is None:
+    if step.wanted is None:
         return local.new_full(box_shape(box), NEUTRAL[str(target.reduce_op)])
     return piece if shape else piece.reshape(())
 
@@ -54,35 +54,35 @@ def _all_reduced(local: Tensor, layout: Layout) -> Tensor:
     """Make the commonest change with one all-reduce for each axis, instead of two all-to-alls."""
     result, op = local.clone(), checked_op(str(layout.reduce_op), local.dtype)
     for axis in layout.partial_axes:
-        line = layout.mesh.get_group(layout.mesh.dim_names[axis])
-        world.member_transport(line).all_reduce(result, op, sync=True)
+        group = layout.mesh.get_group(layout.mesh.dim_names[axis])
+        world.member_transport(group).all_reduce(result, op, sync=True)
     return result
 
 
 def _run(
-    hop: AllToAllStep, local: Tensor, rank: int, meshes: tuple[ProcessMesh, ProcessMesh]
+    step: AllToAllStep, local: Tensor, rank: int, meshes: tuple[ProcessMesh, ProcessMesh]
 ) -> Tensor:
-    result = local.new_empty(0 if hop.wanted is None else box_shape(hop.wanted))
-    outgoing = {receiver: part(local, box, hop.held) for receiver, box in hop.sends.items()}
+    result = local.new_empty(0 if step.wanted is None else box_shape(step.wanted))
+    outgoing = {receiver: part(local, box, step.held) for receiver, box in step.sends.items()}
     own = outgoing.pop(rank, None)
     incoming: dict[int, Tensor] = {}
     terms: dict[Box, list[Tensor]] = {}
-    for sender, box in hop.receives:
+    for sender, box in step.receives:
         if sender == rank and own is not None:
             terms.setdefault(box, []).append(own)
-        elif hop.reduce_op:
+        elif step.reduce_op:
             incoming[sender] = local.new_empty(box_shape(box))
             terms.setdefault(box, []).append(incoming[sender])
         else:
-            incoming[sender] = part(result, box, hop.wanted)
-    if hop.communicates:
+            incoming[sender] = part(result, box, step.wanted)
+    if step.communicates:
         transport, nothing = transport_over(*meshes), local.new_empty(0)
         outputs, inputs = (
             [side.get(peer, nothing) for peer in transport.ranks] for side in (incoming, outgoing)
         )
         transport.alltoall(outputs, inputs, sync=True)
     for box, tensors in terms.items():
-        part(result, box, hop.wanted).copy_(_reduced(tensors, hop.reduce_op))
+        part(result, box, step.wanted).copy_(_reduced(tensors, step.reduce_op))
     return result
 
 

@@ -30,14 +30,14 @@ def patches_of(tensor: Tensor, name: str) -> list[Patch]:
     local, runs = local_of(tensor), [[range(size)] for size in tensor.shape]
     if isinstance(tensor, DTensor):
         layout = layout_of(tensor)
-        if (place := coordinates_of(layout.mesh, world.get_rank())) is None:
+        if (coordinates := coordinates_of(layout.mesh, world.get_rank())) is None:
             return []
         for placement, parts, index in zip(
-            layout.placements, layout.mesh.shape, place, strict=True
+            layout.placements, layout.mesh.shape, coordinates, strict=True
         ):
             if groups := groups_of(placement):
                 dim = placement.dim  # type: ignore[attr-defined]
-                runs[dim] = list(_cut(runs[dim], groups, parts, index))
+                runs[dim] = list(_shard_of_runs(runs[dim], groups, parts, index))
     shape = [sum(map(len, each)) for each in runs]
     if 0 in shape and not local.numel():
         return []
@@ -60,7 +60,7 @@ def fill_from(tensor: Tensor, whole: Tensor, name: str) -> None:
         view.copy_(part(whole, box))
 
 
-def _cut(runs: list[range], groups: int, parts: int, index: int) -> Iterator[range]:
+def _shard_of_runs(runs: list[range], groups: int, parts: int, index: int) -> Iterator[range]:
     """Yield those of the indices in `runs` that one of `parts` ranks keeps."""
     everything = range(sum(map(len, runs)))
     for group in range(groups):

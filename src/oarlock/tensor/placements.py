@@ -109,7 +109,7 @@ class DistAttr:
         self.dims_mapping = [-1 if name is None else axis_of(mesh, name) for name in sharding_specs]
         used = [axis for axis in self.dims_mapping if axis >= 0]
         if len(set(used)) < len(used):
-            raise ArgumentError(f"{sharding_specs} cuts two dims over one axis of {mesh!r}.")
+            raise ArgumentError(f"{sharding_specs} shards two dims over one axis of {mesh!r}.")
 
     @property
     def placements(self) -> list[Placement]:

@@ -56,7 +56,7 @@ def current(tensor: Tensor) -> Tensor:
     latest = tensor
     while is_replaced(latest):
         latest = vars(latest)["_replacement"]
-    vars(tensor)["_replacement"] = latest  # which frees those in between
+    vars(tensor)["_replacement"] = latest  # this frees the tensors in between
     return latest
 
 

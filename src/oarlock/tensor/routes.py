@@ -56,16 +56,16 @@ class _Holding:
         return [axis for axis, n in enumerate(self.mesh.shape) if axis not in taken and n > 1]
 
     def box(self, shape: Sequence[int], rank: int) -> Box | None:
-        place = coordinates_of(self.mesh, rank)
-        if place is None or any(place[axis] for axis in self.firsts):
+        coordinates = coordinates_of(self.mesh, rank)
+        if coordinates is None or any(coordinates[axis] for axis in self.firsts):
             return None
-        return shard_box(shape, self.sharded_axes, self.mesh, place)
+        return shard_box(shape, self.sharded_axes, self.mesh, coordinates)
 
-    def nearest(self, receiver: int, turn: int) -> list[int]:
+    def nearest(self, receiver: int, index: int) -> list[int]:
         """Return the coordinates of the replica that serves `receiver`: its own, or round-robin."""
-        if (place := coordinates_of(self.mesh, receiver)) is not None:
-            return list(place)
-        return [turn % length for length in self.mesh.shape]
+        if (coordinates := coordinates_of(self.mesh, receiver)) is not None:
+            return list(coordinates)
+        return [index % length for length in self.mesh.shape]
 
     def senders(self, near: list[int]) -> Iterator[int]:
         """Yield one holder of every distinct shard and term."""
@@ -74,12 +74,12 @@ class _Holding:
             range(length) if axis in free else [0 if axis in self.firsts else near[axis]]
             for axis, length in enumerate(self.mesh.shape)
         ]
-        return (rank_at(self.mesh, place) for place in itertools.product(*choices))
+        return (rank_at(self.mesh, coordinates) for coordinates in itertools.product(*choices))
 
     def serves(self, sender: int, near: list[int]) -> bool:
-        place = coordinates_of(self.mesh, sender)
+        coordinates = coordinates_of(self.mesh, sender)
         fixed = (*self.replica_axes, *self.lanes)
-        return place is not None and all(place[axis] == near[axis] for axis in fixed)
+        return coordinates is not None and all(coordinates[axis] == near[axis] for axis in fixed)
 
 
 @lru_cache(maxsize=4096)
@@ -92,26 +92,26 @@ def route(shape: tuple[int, ...], source: Layout, target: Layout, rank: int) -> 
     start = _Holding(source.mesh, source.sharded_axes, terms, lanes)
     end = _Holding(target.mesh, target.sharded_axes, (), lanes, firsts)
     if not (terms and end.replica_axes):
-        return [_hop(shape, start, end, source.reduce_op if terms else None, rank)]
+        return [_step(shape, start, end, source.reduce_op if terms else None, rank)]
     largest = shard_box(shape, end.sharded_axes, end.mesh, [0] * end.mesh.ndim)
     longest = max(range(len(shape)), key=lambda dim: len(largest[dim]))
     shares = [*end.sharded_axes, *((axis, longest) for axis in end.replica_axes)]
     between = _Holding(end.mesh, shares, (), lanes, firsts)
     return [
-        _hop(shape, start, between, source.reduce_op, rank),
-        _hop(shape, between, end, None, rank),
+        _step(shape, start, between, source.reduce_op, rank),
+        _step(shape, between, end, None, rank),
     ]
 
 
-def _hop(
+def _step(
     shape: Sequence[int], start: _Holding, end: _Holding, op: str | None, rank: int
 ) -> AllToAllStep:
     held, wanted = start.box(shape, rank), end.box(shape, rank)
     sends, receives, communicates = {}, [], bool(op)
-    for turn, receiver in enumerate(end.mesh.process_ids):
+    for index, receiver in enumerate(end.mesh.process_ids):
         if (needed := end.box(shape, receiver)) is None or not all(needed):
             continue
-        near, own = start.nearest(receiver, turn), start.box(shape, receiver)
+        near, own = start.nearest(receiver, index), start.box(shape, receiver)
         communicates |= own is None or overlap(own, needed) != needed
         if held is not None and start.serves(rank, near) and (box := overlap(held, needed)):
             sends[receiver] = box

@@ -34,8 +34,8 @@ def shard_like(value: Tensor, like: Tensor) -> Tensor:
     if not layout.is_grouped:
         return piece_of(whole.expand(like.shape), layout)
     shard = whole.new_empty(local_of(like).shape)
-    home = assemble(shard, like.device_mesh, like.placements, like.shape, like.stride())
-    fill_from(home, whole.expand(like.shape), "a tensor")
+    target = assemble(shard, like.device_mesh, like.placements, like.shape, like.stride())
+    fill_from(target, whole.expand(like.shape), "a tensor")
     return shard
 
 

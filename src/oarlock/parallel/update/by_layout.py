@@ -37,16 +37,16 @@ class LayoutUpdate(Update[Layout | None]):
                         state[name] = self.placed(parameter, name, value)
 
     def empty_state(self, parameter: Tensor, name: str, dtype: torch.dtype) -> Tensor:
-        if (home := self._home(parameter)) is None:
+        if (default := self._state_layout(parameter)) is None:
             return torch.empty_like(parameter, dtype=dtype, requires_grad=False)
-        box = home.box(parameter.shape, world.get_rank())
+        box = default.box(parameter.shape, world.get_rank())
         local = local_of(parameter).new_empty(0 if box is None else box_shape(box), dtype=dtype)
-        return self.placed(parameter, name, wrap(local, home, parameter.shape))
+        return self.placed(parameter, name, wrap(local, default, parameter.shape))
 
     def placed(self, parameter: Tensor, name: str, state: Tensor) -> Tensor:
-        if (home := self._home(parameter)) is None:
+        if (default := self._state_layout(parameter)) is None:
             return whole_value(state)
-        layout = self._chosen.get((parameter, name), home)
+        layout = self._chosen.get((parameter, name), default)
         if not isinstance(state, DTensor) or layout_of(state) != layout:
             state = laid_out(state, layout)
         if (device := self.device or parameter.device) != state.device:
@@ -62,16 +62,16 @@ class LayoutUpdate(Update[Layout | None]):
         self._chosen[parameter, name] = layout_of(state)
         return state
 
-    def _home(self, parameter: Tensor) -> Layout | None:
+    def _state_layout(self, parameter: Tensor) -> Layout | None:
         """Return the layout of the parameter's state, which holds unless `shard_fn` chooses one."""
         return layout_of(parameter) if isinstance(parameter, DTensor) else None
 
     def _where(self, parameter: Tensor) -> Layout | None:
-        if (home := self._home(parameter)) is None:
+        if (default := self._state_layout(parameter)) is None:
             return None
         # Updating where the state lies moves least, and is what makes a `shard_fn` into ZeRO.
         state = self.optimizer.state.get(parameter, {}).values()
-        return next((layout_of(x) for x in state if isinstance(x, DTensor)), home).reduced()
+        return next((layout_of(x) for x in state if isinstance(x, DTensor)), default).reduced()
 
     def _shard(self, tensor: Tensor, where: Layout | None) -> Tensor:
         if where is None:

@@ -61,4 +61,4 @@ def _answer_to_old_parameters(optimizer: optim.Optimizer) -> None:
     for each in with_inner(optimizer):
         if type(state := vars(each).get("state")) is defaultdict:
             each.state = tables.setdefault(id(state), (state, _State(dict, state)))[1]
-            _torch.call_after_loads(each, _answer_to_old_parameters)  # which make a new table
+            _torch.call_after_loads(each, _answer_to_old_parameters)  # a load makes a new table

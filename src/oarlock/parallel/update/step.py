@@ -57,6 +57,7 @@ class _StateSnapshot:
         sources = [x for each in stand_ins for x in each.sources]
         self._plain = [each for each in sources if not isinstance(each, DTensor)]
         self._distributed = [each for each in sources if isinstance(each, DTensor)]
+        self._parameters = [x.parameter for x in stand_ins if not isinstance(x.parameter, DTensor)]
         self._without_address = [x.parameter for x in stand_ins if not x.value.numel()]
         self._entries, self._memory = self._entries_of(state), self._current_memory()
 
@@ -70,7 +71,11 @@ class _StateSnapshot:
 
     def _current_memory(self) -> list[Any]:
         memory = itertools.chain(self._plain, _torch.shards_of(self._distributed))
-        return [*map(Tensor.data_ptr, memory), *(each.dtype for each in self._without_address)]
+        return [
+            *map(Tensor.data_ptr, memory),
+            *map(Tensor.stride, self._parameters),  # `p.data = p.data.t()` keeps the address
+            *(each.dtype for each in self._without_address),
+        ]
 
     @staticmethod
     def _entries_of(state: Mapping[Any, Any]) -> list[Any]:

@@ -52,7 +52,7 @@ class _RowUpdate(LayoutUpdate):
         self._sharding, self._replicated_buckets = sharding, buckets
         self.device = torch.device("cpu") if offload else None
 
-    def _home(self, parameter: Tensor) -> Layout:
+    def _state_layout(self, parameter: Tensor) -> Layout:
         return self._sharding.layout(parameter)
 
     def _publish(self, stepped: list[StandIn[Layout | None]]) -> None:
@@ -60,7 +60,7 @@ class _RowUpdate(LayoutUpdate):
         for each in stepped:
             own = each.value
             if not each.is_view:
-                own = piece_of(each.parameter, self._home(each.parameter)).copy_(own)
+                own = piece_of(each.parameter, self._state_layout(each.parameter)).copy_(own)
             pieces[each.parameter] = own
         for bucket in self._replicated_buckets:
             changed = [each for each in bucket if each in pieces]

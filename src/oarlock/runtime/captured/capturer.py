@@ -138,7 +138,7 @@ class Capturer:
             raise refusal(captured.side_effect)
         sizes = {repr(each): int(each) for each in symbolic_in(shapes)}
         planned = plans.for_program(captured.program, mode, call.layouts, sizes, runs_eagerly=False)
-        # Only now, for the plan may have replaced the model's tensors.
+        # The guards are made only now, since the plan may have replaced the model's tensors.
         record.guards = Guards(captured.reachable)
         self._cache.add(
             call, shapes, record.guards, compiled(self._task, captured, planned, len(shapes))

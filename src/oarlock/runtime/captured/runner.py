@@ -58,7 +58,7 @@ class CapturedRunner:
         with WithoutRandomness() if is_dry else contextlib.nullcontext():
             results, gradients, updates = self._execute(executable, function, inputs)
         if error := ErrorBarrier(world.member_transport(None)).first_error(failure.error):
-            # A check may have been there to catch it, or an assignment may have come before it.
+            # The model's own check may catch it, or an assignment may precede it: run eagerly.
             if captured.assumed or captured.writes:
                 return None
             raise error

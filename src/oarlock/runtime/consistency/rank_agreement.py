@@ -49,8 +49,8 @@ class Agreed(NamedTuple):
 class RankAgreement:
     """This compares batches, settings and state, in which ranks could silently diverge."""
 
-    def __init__(self, state: ModelState, contents: ValueDigests) -> None:
-        self._state, self._contents = state, contents
+    def __init__(self, state: ModelState, digests: ValueDigests) -> None:
+        self._state, self._digests = state, digests
         self._replicas = ReplicaCheck(_PARTED, repeats_gradients=True)
         #: These are the state's tensors and their versions, from when the ranks last agreed.
         self._agreed: tuple[Mapping[str, Tensor], list[int]] | None = None
@@ -68,11 +68,11 @@ class RankAgreement:
         torch.set_rng_state(before)
         if (transport := world.member_transport(None)).size == 1:
             return Agreed(seed, True)
-        values, written = [*map(self._contents.digest, constants)], self._written()
-        digests = map(digest_of, ([*map(self._summary, batch)], self._settings(), values))
+        values, written = [*map(self._digests.digest, constants)], self._written()
+        summaries = map(digest_of, ([*map(self._summary, batch)], self._settings(), values))
         optimizer = self._state.optimizer
         flags = bool(written), optimizer is not None and is_observed(optimizer)
-        own = torch.tensor([seed, program, *flags, *digests], device=transport.control_device)
+        own = torch.tensor([seed, program, *flags, *summaries], device=transport.control_device)
         gathered = own.new_empty(transport.size, len(own))
         transport.all_gather_single(gathered, own, sync=True)
         seeds, programs, have_written, are_observed, batches, settings, values = zip(
@@ -117,7 +117,7 @@ class RankAgreement:
 
     def _compare_state(self, keys: Collection[str]) -> None:
         tensors = self._state.tensors()
-        own = {key: self._contents.digest(tensors[key]) for key in keys if key in tensors}
+        own = {key: self._digests.digest(tensors[key]) for key in keys if key in tensors}
         everyone = all_gather_objects(world.member_transport(None), own)
         for key in sorted(keys):
             _check_equal([each.get(key, 0) for each in everyone], _STATE.replace("{key}", key))
@@ -126,7 +126,7 @@ class RankAgreement:
     def _settings(self) -> list[Any]:
         groups = optimizer.param_groups if (optimizer := self._state.optimizer) else []
         return [
-            self._contents.digest(each) if isinstance(each, Tensor) else each
+            self._digests.digest(each) if isinstance(each, Tensor) else each
             for group in groups
             for each in group.values()
             if isinstance(each, Tensor) or is_plain(each)

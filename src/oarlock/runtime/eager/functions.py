@@ -83,7 +83,7 @@ class Reshard(torch.autograd.Function):
     def forward(
         ctx: Any, tensor: Tensor, interpreter: Interpreter, placements: Placements
     ) -> Tensor:
-        ctx.set_materialize_grads(False)  # an optimizer tells no gradient from one of zeros
+        ctx.set_materialize_grads(False)  # to an optimizer, None and zeros are different
         return interpreter.resharded(tensor, placements)
 
     @staticmethod

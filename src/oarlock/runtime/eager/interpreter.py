@@ -241,7 +241,7 @@ class Interpreter(UncompiledDispatchMode):
             number = named.get(FILLS[func], FILLS[func])
             local = torch.full((), number, dtype=result.dtype, device=device).expand(shape)
         spec = self._operands.spec(result, local.device, placements, like.spec.source)
-        # Not a plain tensor, even if it is replicated: what is written into it may stay sharded.
+        # It is wrapped even if it is replicated, so that what is written into it may stay sharded.
         return self._operands.wrap(
             Alias(Value(local, spec, hash((kernel.digest, len(self._draws)))))
         )

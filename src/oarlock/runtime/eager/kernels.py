@@ -165,10 +165,10 @@ class KernelCache:
         rule = rule_of(op)
         kernel.has_rule = rule is not None
         is_view = isinstance(target, OpOverload) and _torch.signature_of(target).is_view
-        options = strategies.choose(
+        chosen = strategies.choose(
             op, rule, operands, self.coordinate.mesh, is_view, self._gradient_shards
         )
-        slots = list(zip(*(each.slots for each in options), strict=True))
+        slots = list(zip(*(each.slots for each in chosen), strict=True))
         if rule is None or all(each == self.whole for each in slots):
             return
         kernel.inputs, kernel.outputs = slots[: len(operands)], slots[len(operands) :]

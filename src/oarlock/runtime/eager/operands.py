@@ -21,7 +21,7 @@ class Operands:
         self,
         kernels: KernelCache,
         resharder: Resharder,
-        contents: ValueDigests,
+        digests: ValueDigests,
         adopt: Callable[[DTensor], tuple[Tensor, Placements]],
         other_weights: Weight,
         keeps_gathered: bool,
@@ -31,7 +31,7 @@ class Operands:
 
         `other_weights` is the source of another model's parameters, such as a teacher's.
         """
-        self._kernels, self._resharder, self._contents = kernels, resharder, contents
+        self._kernels, self._resharder, self._digests = kernels, resharder, digests
         self._adopt, self._other_weights, self._keeps_gathered = (
             adopt,
             other_weights,
@@ -100,7 +100,7 @@ class Operands:
         if tensor.layout is not torch.strided or tensor.is_nested:
             return Value(tensor, spec((), (), 0, tensor.dtype, tensor.device, whole, None, True), 0)
         if (found := self._lineage.get(memory := tensor.untyped_storage())) is None:
-            self.declare_given(tensor, self._contents.digest(tensor), self._source_of(tensor))
+            self.declare_given(tensor, self._digests.digest(tensor), self._source_of(tensor))
             found = self._lineage[memory]
         geometry = tensor.shape, tensor.stride(), 0, tensor.dtype, tensor.device
         digest = hash((found[0], tensor.storage_offset(), geometry[1]))
@@ -140,8 +140,8 @@ class Operands:
             return tensor.contiguous()
         return tensor.new_empty_strided(spec.shape, spec.stride).copy_(tensor)
 
-    def _source_of(self, stranger: Tensor) -> Source:
-        return self._other_weights if isinstance(stranger, nn.Parameter) else None
+    def _source_of(self, unknown: Tensor) -> Source:
+        return self._other_weights if isinstance(unknown, nn.Parameter) else None
 
     def placed(self, spec: Spec, placements: Placements) -> Spec:
         like = Result(spec.shape, spec.stride, spec.offset, spec.dtype)

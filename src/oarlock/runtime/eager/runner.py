@@ -61,9 +61,9 @@ class EagerRunner:
         state: ModelState,
         planned: Planned,
         planner: Planner,
-        contents: ValueDigests,
+        digests: ValueDigests,
     ) -> None:
-        self.task, self.state, self.planned, self.contents = task, state, planned, contents
+        self.task, self.state, self.planned, self.digests = task, state, planned, digests
         self.weights = WeightPlacements(state, planned, planner.annotated_axes(planned.plan))
         self.memory_limit = planner.limit
         mesh = self.weights.mesh
@@ -111,7 +111,7 @@ class _Step:
         self._operands = operands = Operands(
             kernels,
             self._resharder,
-            runner.contents,
+            runner.digests,
             self._adopt,
             self._weights.usual,
             keeps_gathered=not self._plan.regather,
@@ -214,7 +214,7 @@ class _Step:
     def _interpreting(self) -> Iterator[None]:
         torch.clear_autocast_cache()  # an autocast around the step keeps the casts of weights
         with (
-            # Or a GPU's backward would run in a thread of its own, without this one's context.
+            # A GPU's backward would otherwise run in its own thread, without this one's context.
             torch.autograd.set_multithreading_enabled(False),
             annotations_go_to(self._annotated),
             world.refusing_collectives(NO_COLLECTIVES),

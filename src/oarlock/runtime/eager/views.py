@@ -53,7 +53,7 @@ class Views:
 
         The first of `args` is the parent's tensor.
         """
-        if func is aten.as_strided.default:  # which counts from the start of the base's memory
+        if func is aten.as_strided.default:  # it counts from the start of the base's memory
             _, size, stride, offset = _torch.by_name(func, args, kwargs).values()
             offset, parent = parent.value.spec.offset if offset is None else offset, parent.base
             args, kwargs = (self._operands.wrap(parent), size, stride, offset), {}
@@ -72,7 +72,7 @@ class Views:
         while alias.parent is not None:
             parent, view = self.current(alias.parent), alias.taken_by
             held, wanted = self._placements(view)
-            if PARTIAL in held:  # as the parent was when the view was taken
+            if PARTIAL in held:  # the parent was partial when the view was taken
                 held, wanted = _summed(held), _summed(wanted)
             local = self._own_copy(parent, view, held)
             parts = self._applied(view, local)
@@ -111,7 +111,7 @@ class Views:
                 assert like is not None
                 kernel.specs.append(operands.spec(like, local.device, placements, kernel.source))
         digest = hash((kernel.digest, parent.digest))
-        if view.target in _SETTING_FLAGS:  # which no kernel below would look at
+        if view.target in _SETTING_FLAGS:  # no kernel below would heed these flags
             parts = [each.resolve_conj().resolve_neg() for each in parts]
         return [Value(x, kernel.specs[i], digest + i >> 1) for i, x in enumerate(parts)]  # type: ignore[arg-type]
 

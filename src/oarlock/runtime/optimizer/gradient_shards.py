@@ -64,7 +64,7 @@ class Gradients:
     def set(self, shards: Mapping[str, Tensor], bucket_bytes: int) -> None:
         """Take over the shards' memory. `bucket_bytes` comes from the plan that produced them."""
         self._bucket_bytes = bucket_bytes
-        # They will be written to, and that of a plain sum is one number, expanded.
+        # They will be written to, but the gradient of a plain sum is one number, expanded.
         self.shards = {key: x if x.is_sparse else x.contiguous() for key, x in shards.items()}
 
     def add_earlier(self) -> None:
@@ -73,7 +73,7 @@ class Gradients:
         for key in self._state.optimized(tensors):
             parameter, new = tensors[key], self.shards.get(key)
             earlier, parameter.grad = gradient_of(parameter), None
-            # For a hook's sake, backward has added it already.
+            # If a hook had to see the sum, backward has added the earlier gradient already.
             if earlier is None or (new is not None and _torch.has_post_accumulate_hooks(parameter)):
                 continue
             old = self.update.shard_of(parameter, earlier)

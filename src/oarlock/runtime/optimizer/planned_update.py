@@ -41,7 +41,9 @@ class PlannedUpdate(Update[_Where]):
         self.parameter_shardings = state.parameter_shardings
         self._state, self._mesh, self._bucket_bytes = state, mesh, bucket_bytes
         self._coordinate = layouts.coordinate_in(mesh)
-        self._lines = [world.member_transport(mesh.get_group(name)) for name in mesh.dim_names]
+        self._axis_groups = [
+            world.member_transport(mesh.get_group(name)) for name in mesh.dim_names
+        ]
         self._keys: dict[Tensor, str] = {}
         for each in with_inner(optimizer):
             if isinstance(each, optim.Adagrad):
@@ -137,7 +139,7 @@ class PlannedUpdate(Update[_Where]):
 
     def _gather(self, bucket: list[StandIn[_Where]], axis: int) -> None:
         collectives.all_gather(
-            group=self._lines[axis],
+            group=self._axis_groups[axis],
             tensors=[each.value for each in bucket],
             splits=[each.where.rows[1] for each in bucket if each.where.rows],
             into=[local_of(each.parameter) for each in bucket],

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 #: `Module.to` and `Module.to_empty` call these on a gradient.
 _CONVERSIONS = aten.detach.default, aten._to_copy.default, aten.empty_like.default
-_SPENT = (
+_NO_GRADIENT = (
     "{} has no gradient to read: to_static's step computes gradients, updates the parameters of "
     "its own optimizer, and drops them, all in one call. To clip them, set Strategy.clip_norm. To "
     "read or change them, use optimizer.register_step_pre_hook. For a second optimizer, give "
@@ -37,9 +37,11 @@ class GradientPlaceholder(Tensor):
     @staticmethod
     def like(tensor: Tensor, key: str, **changes: Any) -> "GradientPlaceholder":
         dtype, device = changes.get("dtype") or tensor.dtype, changes.get("device") or tensor.device
-        spent = _torch.wrapper(GradientPlaceholder, tensor.shape, tensor.stride(), 0, dtype, device)
-        spent.key = key
-        return spent  # type: ignore[no-any-return]
+        placeholder = _torch.wrapper(
+            GradientPlaceholder, tensor.shape, tensor.stride(), 0, dtype, device
+        )
+        placeholder.key = key
+        return placeholder  # type: ignore[no-any-return]
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"GradientPlaceholder({self.key!r})"
@@ -51,21 +53,21 @@ class GradientPlaceholder(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        spent = next(each for each in tensors_in((args, kwargs)) if isinstance(each, cls))
+        placeholder = next(each for each in tensors_in((args, kwargs)) if isinstance(each, cls))
         if func is aten.zero_.default:
-            return spent
+            return placeholder
         if func is aten._foreach_zero_.default:
             real = [each for each in args[0] if not isinstance(each, cls)]
             return func(real) if real else None
         if func in _CONVERSIONS:
-            return cls.like(spent, spent.key, **kwargs or {})
+            return cls.like(placeholder, placeholder.key, **kwargs or {})
         parameter = _torch.accumulating_parameter()
         if parameter is not None and func is aten.add_.Tensor:
             parameter.grad = args[1].clone()
-            return spent
+            return placeholder
         if parameter is not None and func is aten.add.Tensor:  # under `create_graph`
             return args[1].clone()
-        raise UsageError(_SPENT.format(spent.key))
+        raise UsageError(_NO_GRADIENT.format(placeholder.key))
 
 
 def gradient_of(parameter: Tensor) -> Tensor | None:

@@ -80,7 +80,7 @@ class DeferredValues:
         self._forget_loaded()
         yield
         tensors = self._state.tensors()
-        for key in self._unset:  # or whoever reads one too early gets plausible numbers
+        for key in self._unset:  # an early read must not give plausible numbers
             local_of(tensors[key]).fill_(_unset(tensors[key]))
         self._unset = {key: _version(tensors[key]) for key in self._unset}
 
@@ -128,7 +128,7 @@ def _unset(tensor: Tensor) -> float:
 
 
 def _has_unset(tensor: Tensor) -> bool:
-    if tensor.dtype is torch.bool:  # a mask that nothing has set
+    if tensor.dtype is torch.bool:  # an unset mask is all False
         return bool(tensor.numel()) and not tensor.any()
     return bool((tensor.isnan() | (tensor == _unset(tensor))).any())
 

@@ -268,7 +268,7 @@ class ModelState:
         for module, name in self.holders[key]:
             setattr(module, name, new)
         hand_over_hooks(old, new)
-        new.grad = gradient_of(old) if old.is_leaf else None  # of steps that are being merged
+        new.grad = gradient_of(old) if old.is_leaf else None  # merged steps have left one
         if self.optimizer is not None:
             replace_parameters(self.optimizer, {old: new})
         replace(old, new)

@@ -50,7 +50,7 @@ def is_left_to_dtensor(operator: Any) -> bool:
 @_torch.never_compiled
 def dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     _torch.restore_handlers(dispatch)
-    with ignoring_subclasses():  # a subclass of DTensor has had its turn
+    with ignoring_subclasses():  # a subclass's `__torch_function__` has run already
         if torch.is_inference_mode_enabled() and operator.is_view and not args[0].is_inference():
             # The view will share its base's version counter, which an inference tensor cannot.
             with _torch.making_normal_tensors():

@@ -65,6 +65,8 @@ def _is_trusted(operator: Any, args: Sequence[Any], uneven: list[tuple[DTensor, 
         return False
     if kind in _ADD_A_PRODUCT and not _is_divisible(args[0]):
         return False
+    if kind is aten.logsumexp and args[2:] and args[2]:  # it numbers the dims as if none were kept
+        return False
     if kind is aten.gather:  # the shards of a shorter index do not line up with its source's
         sizes = enumerate(zip(args[0].shape, args[2].shape, strict=False))
         if any(a != b and dim != args[1] % args[0].dim() for dim, (a, b) in sizes):

@@ -34,10 +34,10 @@ def _attention_pieces(
     layout = sharded_layout(mesh, dims)
     if (mask := kwargs.get("attn_mask")) is not None:
         mask = mask.view(*[1] * (4 - mask.dim()), *mask.shape) if mask.dim() < 4 else mask
-        cuts = [
+        kept = [
             dim if dim is not None and mask.shape[dim] == query.shape[dim] else None for dim in dims
         ]
-        kwargs = kwargs | {"attn_mask": dtensors.piece_of(mask, sharded_layout(mesh, cuts))}
+        kwargs = kwargs | {"attn_mask": dtensors.piece_of(mask, sharded_layout(mesh, kept))}
     pieces = [dtensors.piece_of(each, layout) for each in tensors]
     # The kernel takes the last dim to be contiguous.
     return layout, [p if p.stride(-1) == 1 else p.contiguous() for p in pieces], kwargs
@@ -74,18 +74,21 @@ def _attention_backward(operator: Any, args: Sequence[Any], kwargs: dict[str, An
 def _embedding(operator: Any, args: Sequence[Any], _: dict[str, Any]) -> Tensor:
     """Look up ids. With sharded rows, DTensor defers the sum in a way that few operators accept."""
     table, ids, mesh = args[0], args[1], mesh_among(args)
-    table_cuts = sharded_dims(table, mesh)
-    id_cuts = [
-        dim if cut is None else None
-        for dim, cut in zip(sharded_dims(ids, mesh), table_cuts, strict=True)
+    table_dims = sharded_dims(table, mesh)
+    id_dims = [
+        dim if of_table is None else None
+        for dim, of_table in zip(sharded_dims(ids, mesh), table_dims, strict=True)
     ]
-    cuts = [ids.dim() if cut == 1 else dim for dim, cut in zip(id_cuts, table_cuts, strict=True)]
-    layout, shape = sharded_layout(mesh, cuts), (*ids.shape, table.shape[1])
-    own_table = dtensors.piece_of(table, table_layout := sharded_layout(mesh, table_cuts))
-    own_ids = dtensors.piece_of(ids, sharded_layout(mesh, id_cuts))
+    kept = [
+        ids.dim() if of_table == 1 else dim
+        for dim, of_table in zip(id_dims, table_dims, strict=True)
+    ]
+    layout, shape = sharded_layout(mesh, kept), (*ids.shape, table.shape[1])
+    own_table = dtensors.piece_of(table, table_layout := sharded_layout(mesh, table_dims))
+    own_ids = dtensors.piece_of(ids, sharded_layout(mesh, id_dims))
     if (box := table_layout.box(table.shape, world.get_rank())) is None:
         return dtensors.wrap(own_table.new_empty(0), layout, shape)
-    if 0 not in table_cuts:
+    if 0 not in table_dims:
         return dtensors.wrap(operator(own_table, own_ids), layout, shape)
     if _torch.is_traced(table):
         raise _torch.untraceable(operator)
@@ -95,7 +98,8 @@ def _embedding(operator: Any, args: Sequence[Any], _: dict[str, Any]) -> Tensor:
     term = own_table.new_zeros(*own_ids.shape, own_table.shape[1])
     term[held] = own_table[own_ids[held] - box[0].start]
     terms = tuple(
-        Partial() if cut == 0 else p for cut, p in zip(table_cuts, layout.placements, strict=True)
+        Partial() if of_table == 0 else p
+        for of_table, p in zip(table_dims, layout.placements, strict=True)
     )
     return dtensors.wrap(dtensors.moved(term, shape, Layout(mesh, terms), layout), layout, shape)
 
@@ -122,10 +126,10 @@ def _convolution_backward(operator: Any, args: Sequence[Any], _: dict[str, Any])
     pieces = [dtensors.piece_of(each, layout) for each in args[:2]]
     whole = dtensors.piece_of(weight, Layout.replicated(mesh))
     results = operator(*pieces, whole, *args[3:]) if world.get_rank() in mesh else [whole] * 3
-    homes = ((layout, images.shape), (terms, weight.shape), (terms, bias_shape))
+    forms = ((layout, images.shape), (terms, weight.shape), (terms, bias_shape))
     return tuple(
-        dtensors.wrap(result.contiguous(), *home) if is_wanted else None
-        for result, home, is_wanted in zip(results, homes, wanted, strict=True)
+        dtensors.wrap(result.contiguous(), *form) if is_wanted else None
+        for result, form, is_wanted in zip(results, forms, wanted, strict=True)
     )
 
 

@@ -31,7 +31,7 @@ def mapped(convert: Callable[[Tensor], Any], value: Any) -> Any:
     if isinstance(value, dict):
         return {name: mapped(convert, each) for name, each in value.items()}
     if isinstance(value, list | tuple):
-        is_named = hasattr(value, "n_fields")  # as `max` and `sort` give
+        is_named = hasattr(value, "n_fields")  # `max` and `sort` return named tuples
         kind = type(value) if is_named else list if isinstance(value, list) else tuple
         return kind([mapped(convert, each) for each in value])
     return value

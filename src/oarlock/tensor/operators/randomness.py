@@ -95,12 +95,14 @@ def _dropout_mask(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
         return NotImplemented
     layout, local = dtensors.layout_of(mask).reduced(), _torch.local_of(mask)
     seed = draw_seed()
-    if (place := coordinates_of(layout.mesh, world.get_rank())) and not local.is_meta:
+    if (coordinates := coordinates_of(layout.mesh, world.get_rank())) and not local.is_meta:
         transport = transport_over(layout.mesh)
         transport.broadcast(
             firsts := torch.tensor(seed, device=transport.control_device), 0, sync=True
         )
-        shard = [i for i, each in zip(place, layout.placements, strict=True) if each.is_shard()]
+        shard = [
+            i for i, each in zip(coordinates, layout.placements, strict=True) if each.is_shard()
+        ]
         with forked([local.device]):
             seed_only([local.device], hash((int(firsts), *shard)) % 2**63)
             operator(local, *args[1:])

@@ -27,13 +27,15 @@ def plan_view(
     free = list(range(len(new)))
     for dim in sorted({dim for _, dim in layout.sharded_axes}):
         axes = [axis for axis, each in layout.sharded_axes if each == dim]
-        # Cuts over later axes lie within those over earlier ones, so they are given up first.
+        # Shards over later axes lie within those over earlier ones, so they are given up first.
         for kept in range(len(axes), 0, -1):
             ways = [layout.mesh.shape[axis] for axis in axes[:kept]]
-            if heirs := [each for each in free if _runs(old, dim, ways) == _runs(new, each, ways)]:
-                free.remove(heirs[0])
+            if matches := [
+                each for each in free if _runs(old, dim, ways) == _runs(new, each, ways)
+            ]:
+                free.remove(matches[0])
                 for axis in axes[:kept]:
-                    after[axis] = Shard(heirs[0])
+                    after[axis] = Shard(matches[0])
                 break
             before[axes[kept - 1]] = after[axes[kept - 1]] = Replicate()
     return (
@@ -50,9 +52,9 @@ def _runs(shape: Shape, dim: int, ways: Sequence[int]) -> tuple[int, list[int]]:
     Return their count and lengths.
     """
     lengths = []
-    for place in itertools.product(*map(range, ways)):
+    for coordinates in itertools.product(*map(range, ways)):
         indices = range(shape[dim])
-        for parts, index in zip(ways, place, strict=True):
+        for parts, index in zip(ways, coordinates, strict=True):
             indices = chunk(indices, parts, index)
         lengths.append(len(indices) * math.prod(shape[dim + 1 :]))
     return math.prod(shape[:dim]), lengths

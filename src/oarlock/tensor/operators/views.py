@@ -39,7 +39,7 @@ def become_view(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> D
     if _torch.is_traced(tensor := args[0]):
         raise _torch.untraceable(operator)
     _torch.rebind(tensor, TWINS[operator](*args, **kwargs))
-    _torch.match_outside(tensor)
+    _torch.sync_wrapper(tensor)
     return tensor  # type: ignore[no-any-return]
 
 
@@ -50,7 +50,7 @@ def detach(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> DTenso
         if type(tensor) is DTensor and isinstance(tensor, torch.nn.Parameter):
             explain_numpy(result)
         if result.storage_offset():
-            _torch.match_outside(result)
+            _torch.sync_wrapper(result)
     return result
 
 
@@ -63,7 +63,7 @@ def of_shards(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
     layout = dtensors.layout_of(args[0])
     kept = (Replicate() if any(map(p.is_shard, crossed)) else p for p in layout.placements)
     base = _base(args[0], Layout(layout.mesh, tuple(kept)))
-    if operator is aten.view_as_real.default:  # DTensor's gives a copy
+    if operator is aten.view_as_real.default:  # DTensor's rule returns a copy
         return _view_of(base, operator(_torch.local_of(base)), operator(meta_like(base)))
     return _torch.by_dtensor_rule(operator, (base, *args[1:]), kwargs)
 
