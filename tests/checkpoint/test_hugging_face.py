@@ -48,6 +48,7 @@ def edited_folder(model, folder, edit):
     ("name", "is_harmless"),
     [
         ("score.weight", True),
+        ("lm_head.second_head.weight", True),
         ("model.pooler.dense.weight", True),
         ("model.layers.0.self_attn.rotary_emb.inv_freq", True),
         ("model.layers.0.self_attn.masked_bias", True),

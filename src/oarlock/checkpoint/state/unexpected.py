@@ -34,7 +34,9 @@ def names(
     """Return the names in `saved` that matter if nothing loads them. `own` are the module's."""
     prefix = base_prefix(module)
     patterns: Iterable[str] = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
-    parts = {part_of(name, prefix) for name in own}
+    base = [name for name in own if name.startswith(prefix)] or own
+    base_parts = {part_of(name, prefix) for name in base}
+    layers = {name.rpartition(".")[0] for name in own}
     # The module computes a non-persistent buffer itself, but an older class may have saved it.
     computed = {_ending(name) for name, _ in module.named_buffers()} - set(map(_ending, own))
 
@@ -43,8 +45,9 @@ def names(
             return True
         if any(re.search(pattern, name) for pattern in patterns):
             return True
-        # As under `from_pretrained`, the class chooses its head, and whether it has a pooler.
-        is_other_part = part_of(name, prefix) not in parts
+        # As under `from_pretrained`, the class chooses its heads, and whether it has a pooler.
+        is_other_part = part_of(name, prefix) not in base_parts
+        is_other_part &= name.rpartition(".")[0] not in layers
         is_legacy = entry.dtype in _LEGACY_DTYPES or name.endswith(_LEGACY_NAME)
         return bool(is_bare_model and prefix) and (is_other_part or is_legacy)
 
