@@ -278,7 +278,7 @@ def run_example(function, *shapes):
 
 
 def checkable_rules():
-    """The operators in `RULES` that a CPU can run. A twin is checked in its original's place."""
+    """The operators in `RULES` that a CPU can run. A variant is checked as its original."""
     on_gpus = {each for each in RULES if "_scaled_dot" in str(each) and "cpu" not in str(each)}
     on_gpus |= {aten._fused_rms_norm.default, aten._fused_rms_norm_backward.default}
     marks = {aten.alias.default, pipeline_ops.accumulate}

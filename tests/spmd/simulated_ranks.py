@@ -157,23 +157,23 @@ def _part(whole, placement, coordinate):
     return whole - term * (coordinate.mesh[0] - 1) if coordinate.indices[0] == 0 else term
 
 
-def _restrided(tensor, action):
+def _restrided(tensor, variant):
     """Resharding does not keep strides, so an operator must take any, and any mixture of them."""
     dims = [*range(tensor.dim())]
-    order = (dims, dims[:1] + dims[2:] + dims[1:2], dims[::-1])[action % 3]
+    order = (dims, dims[:1] + dims[2:] + dims[1:2], dims[::-1])[variant % 3]
     dense = tensor.permute(order).clone(memory_format=torch.contiguous_format)
     return dense.permute([order.index(dim) for dim in dims])
 
 
 def _check(node, op, rule, strategy, ranks, values):
-    seats, results = [MeshCoordinate((ranks,), (rank,)) for rank in range(ranks)], []
+    coordinates, results = [MeshCoordinate((ranks,), (rank,)) for rank in range(ranks)], []
     wholes = [values[each] for _, each in operands(node)]
     what = f"{node.target}{node.kwargs} of {op.types} as {strategy} on {ranks} ranks"
-    for rank, coordinate in enumerate(seats):
+    for rank, coordinate in enumerate(coordinates):
         parts = [_part(*each, coordinate) for each in zip(wholes, strategy.inputs, strict=True)]
         # This one reinterprets memory, and raises unless the last dim is dense.
-        action = 0 if node.target is aten.view_as_complex.default else rank
-        given = (_restrided(x, action * (1 + slot * (ranks - 2))) for slot, x in enumerate(parts))
+        variant = 0 if node.target is aten.view_as_complex.default else rank
+        given = (_restrided(x, variant * (1 + slot * (ranks - 2))) for slot, x in enumerate(parts))
         arguments = dict(fx.map_arg(node.kwargs, lambda _: next(given)))  # noqa: B023
         local = LocalCall(op, coordinate, [(each,) for each in strategy.slots], arguments)
         try:
@@ -188,7 +188,7 @@ def _check(node, op, rule, strategy, ranks, values):
         if placement is PARTIAL:
             got, wanted = [_total(got, whole, wholes, strategy)], [whole]
         else:
-            wanted = [_part(whole, placement, coordinate) for coordinate in seats]
+            wanted = [_part(whole, placement, coordinate) for coordinate in coordinates]
         if is_random(node):
             got, wanted = ([torch.zeros_like(x) for x in side] for side in (got, wanted))
         if not all(map(_is_same, got, wanted)):

@@ -1,4 +1,4 @@
-"""This package's use of PyTorch's private interfaces. Tried on 2.11, 2.13 and 2.14."""
+"""This module holds the package's uses of PyTorch's private interfaces, tried on 2.11 to 2.14."""
 
 import contextlib
 import functools
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch._dispatch.python  # which provides the Python dispatcher
+import torch._dispatch.python  # This provides the Python dispatcher.
 from torch import Tensor, nn
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
@@ -26,7 +26,7 @@ class Signature(NamedTuple):
     names: tuple[str, ...]
     defaults: tuple[Any, ...]
     positional: int
-    #: The arguments that it writes to.
+    #: The operator writes into these arguments.
     written: tuple[str, ...]
     is_view: bool
 
@@ -44,14 +44,14 @@ def signature_of(operator: OpOverload[Any, Any]) -> Signature:
 
 
 def by_name(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """All of an operator's arguments, in order, with its defaults filled in."""
+    """Return all of an operator's arguments in order, with its defaults filled in."""
     names, defaults, *_ = signature_of(operator)
     return dict(zip(names, (*args, *defaults[len(args) :]), strict=True)) | dict(kwargs)
 
 
 @functools.cache
 def out_of_place(operator: Any) -> Any:
-    """The operator that returns what this one writes into `self` or `out`, if there is one."""
+    """Find the operator that returns what this one writes into `self` or `out`, if there is one."""
 
     def arguments(each: Any) -> list[tuple[str, str]]:
         return [(x.name, str(x.type)) for x in each._schema.arguments if not x.is_out]
@@ -67,20 +67,20 @@ def out_of_place(operator: Any) -> Any:
 
 
 def unchecked(operator: Any) -> Any:
-    """The operator without the Python call around it."""
+    """Return the operator without the Python call around it."""
     return operator._op
 
 
 def onednn_linear(
     input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
-    """`F.linear`, with no gradient. The public way into oneDNN copies the weight at every call."""
+    """Compute `F.linear` without a gradient. The public way into oneDNN would copy the weight."""
     linear = torch.ops.mkldnn._linear_pointwise.default._op
     return linear(input, weight, bias, "none", [], "")  # type: ignore[no-any-return]
 
 
 def without_autograd() -> Any:
-    """Skips autograd's layers of the dispatcher, and unlike inference mode marks no tensor."""
+    """This context skips autograd in the dispatcher. Unlike inference mode, it marks no tensor."""
     return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
@@ -96,20 +96,20 @@ def unchecked_grad(
     retain_graph: bool,
     create_graph: bool,
 ) -> Any:
-    """`torch.autograd.grad`, whose Python takes longer than a small model's backward."""
+    """Do what `torch.autograd.grad` does, whose Python takes longer than a small backward."""
     run = torch.autograd.graph._engine_run_backward
     given = tuple(seeds), retain_graph or create_graph, create_graph, tuple(sources)
     return run(tuple(targets), *given, allow_unreachable=True, accumulate_grad=False)
 
 
 def backward_under_modes(loss: torch.Tensor, seed: torch.Tensor) -> None:
-    """`backward`, which by itself would run without the caller's `TorchFunctionMode`s."""
+    """Run `backward` under the caller's `TorchFunctionMode`s, which it would otherwise leave."""
     run = torch.autograd.graph._engine_run_backward
     run((loss,), (seed,), True, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def uncoalesced_rows(sparse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Their numbers and values, with repeats. The public way sorts them first."""
+    """Return the rows' indices and values, with repeats. The public way sorts them first."""
     return sparse._indices()[0], sparse._values()
 
 
@@ -118,12 +118,12 @@ def is_profiling() -> bool:
 
 
 def autograd_clock() -> int:
-    """The number that autograd's next node will have."""
+    """Return the sequence number that autograd's next node will have."""
     return torch.autograd._get_sequence_nr()
 
 
 def running_autograd_node() -> int | None:
-    """The number of the node whose backward is running."""
+    """Return the sequence number of the autograd node whose backward is running."""
     node = torch._C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
 
@@ -132,29 +132,29 @@ def fake_mode(shape_env: Any = None) -> FakeTensorMode:
     mode = FakeTensorMode(
         allow_non_fake_inputs=True, allow_fallback_kernels=False, shape_env=shape_env
     )
-    mode.cache_enabled = False  # a capture has a faster one
+    mode.cache_enabled = False  # Capture has a faster cache.
     return mode
 
 
 def shallow_copy(fake: FakeTensor) -> FakeTensor:
-    """Another tensor on the same storage, with no history."""
+    """Return another tensor on the same storage, with no history."""
     with in_kernel_invocation_manager(fake.fake_mode), without_autograd(), without_overrides():
         meta = torch.Tensor.detach(fake)
     return FakeTensor(fake.fake_mode, meta, fake.fake_device)
 
 
 def mark_as_parameter(fake: torch.Tensor) -> None:
-    """For `isinstance`."""
+    """Make `isinstance(fake, nn.Parameter)` true."""
     fake._is_param = True
 
 
 def expression_of(symbolic: Any) -> Any:
-    """Unlike a `SymInt`, it can be hashed, and comparing it assumes nothing."""
+    """Return its expression, which unlike a `SymInt` can be hashed and compared without a guard."""
     return symbolic.node._expr
 
 
 def symbolic_shape_functions(enabled: bool) -> contextlib.AbstractContextManager[Any]:
-    """Those in Python. Many of those in C++ would fix each size at its present value."""
+    """Use the shape functions in Python. Many in C++ would fix each size at its present value."""
     return torch._C._EnablePythonDispatcher() if enabled else contextlib.nullcontext()
 
 
@@ -180,7 +180,7 @@ def symbolic_matmuls(enabled: bool) -> contextlib.AbstractContextManager[Any]:
 
 
 def is_tensor_check(code: Any) -> bool:
-    """Whether it is that of `torch._check_tensor_all`, which reads first and raises elsewhere."""
+    """Tell whether this is the code of `torch._check_tensor_all`, which raises in another frame."""
     return code is torch._check_tensor_all_with.__code__
 
 
@@ -189,16 +189,16 @@ def returns_nothing(operator: Any) -> bool:
 
 
 @contextlib.contextmanager
-def really() -> Iterator[None]:
-    """Real tensors, in the middle of a capture."""
+def with_real_tensors() -> Iterator[None]:
+    """This context computes with real tensors in the middle of a capture."""
     with torch.utils._python_dispatch._disable_current_modes():
         yield
 
 
 @contextlib.contextmanager
 def portable_operators() -> Iterator[None]:
-    """Keeps PyTorch from choosing fused kernels that hide their layout, or have no shape rule."""
-    log = logging.getLogger("torch._subclasses.fake_tensor")  # it logs each error that it raises
+    """Keep PyTorch from choosing fused kernels that hide their layout, or have no shape rule."""
+    log = logging.getLogger("torch._subclasses.fake_tensor")  # It logs each error it raises.
     switches: list[tuple[Any, Any, Any]] = [
         (torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled, False),
         (torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled, False),
@@ -214,12 +214,12 @@ def portable_operators() -> Iterator[None]:
 
 
 def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Where a module keeps its own parameters and buffers."""
+    """Return the dicts in which a module keeps its own parameters and buffers."""
     return module._parameters, module._buffers
 
 
 def children_of(module: torch.nn.Module) -> dict[str, Any]:
-    """The table itself, which may be changed."""
+    """Return the module's own dict of children, which the caller may change."""
     return module._modules
 
 
@@ -230,15 +230,15 @@ def refresh_weight_cache(module: torch.nn.Module) -> None:
 
 
 class ShapeEnvironment:
-    """PyTorch's symbolic shapes, which note each assumption that the model makes about a size."""
+    """This wraps PyTorch's symbolic shapes, which note what the model assumes about each size."""
 
     def __init__(self, symbols: Sequence[Size]) -> None:
-        # Late: they take half a second to load, and fixed shapes do without.
+        # These are imported late: they take half a second to load, and fixed shapes do without.
         from torch._dynamo.source import ConstantSource
         from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
         self.env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-        #: By name.
+        #: These are PyTorch's symbolic integers, by the names of our symbols.
         self.symints: dict[str, Any] = {}
         for each in symbols:
             source, value = ConstantSource(repr(each)), int(each)
@@ -246,14 +246,14 @@ class ShapeEnvironment:
             self.symints[repr(each)] = self.env.create_symintnode(symbol, hint=value, source=source)
 
     def simplified(self, size: int) -> int:
-        """The number or the other symbol that the step has found a symbol to be, if any."""
+        """Return the number or the other symbol that the step has found a symbol to be, if any."""
         if not isinstance(size, Size):
             return size
         now: int = lowered(self.symints[repr(size)])
         return now if not isinstance(now, Size) or repr(now) in self.symints else size
 
     def assumptions(self) -> Callable[[Sizes], bool]:
-        """Tells whether all that has been assumed holds at other sizes."""
+        """Return a function that tells whether every assumption holds at other sizes."""
         from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
         names = list(self.symints)
@@ -265,7 +265,7 @@ class ShapeEnvironment:
 
 
 def lowered(value: Any) -> Any:
-    """An argument or a shape, with our symbolic numbers in place of PyTorch's."""
+    """Return an argument or a shape with our symbolic numbers in place of PyTorch's."""
     if isinstance(value, list | tuple):
         return [*map(lowered, value)] if isinstance(value, list) else tuple(map(lowered, value))
     if isinstance(value, torch.SymBool):
@@ -302,13 +302,13 @@ def _lowered(expression: Any, names: frozenset[tuple[Any, str]], value: Any) -> 
 
 
 def global_hooks() -> list[Any]:
-    """The tables of the hooks that a call of any module runs."""
+    """Return the tables of the hooks that a call of any module runs."""
     kinds = "forward_pre", "forward", "backward_pre", "backward"
     return [getattr(nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]
 
 
 def have_hooks(tensors: Sequence[Tensor]) -> bool:
-    """Whether any has one. It loops in C."""
+    """Tell whether any of the tensors has a gradient hook. The loop runs in C."""
     tables = ("_backward_hooks", "_post_accumulate_grad_hooks")
     return any(any(map(operator.attrgetter(name), tensors)) for name in tables)
 

@@ -1,4 +1,4 @@
-"""Turns a program into a Python function, which drops each value after its last use."""
+"""Code generation turns a program into a Python function that frees each value after its use."""
 
 import linecache
 import weakref
@@ -17,9 +17,9 @@ from oarlock.graph.sizes import FUNCTIONS, Ratio, Size, is_symbolic
 
 aten = torch.ops.aten
 
-#: The input that has the value of each symbol in the program's sizes.
+#: This input holds the value of each symbol in the program's sizes.
 SIZES = "sizes"
-#: The input that is called with an operator's error and its result's type, and gives a stand-in.
+#: This input is called with an operator's error and its result's type, and returns a substitute.
 ON_ERROR = "on error"
 
 #: PyTorch's Python bindings parse arguments faster than `torch.ops` does. These take `out=` too.
@@ -57,7 +57,7 @@ def call(target: Any, arguments: Mapping[str, Any]) -> Any:
 
 
 def last_uses(program: Program) -> dict[fx.Node, list[fx.Node]]:
-    """For each node, the values that nothing needs after it."""
+    """Return, for each node, the values that nothing needs after it."""
     last = {each: node for node in program.graph.nodes for each in (node, *node.all_input_nodes)}
     ending = defaultdict(list)
     for value, user in last.items():
@@ -70,15 +70,18 @@ def to_function(
     instead: Mapping[Any, Callable[..., Any]] | None = None,
     may_fail: Callable[[fx.Node], bool] = lambda _: False,
 ) -> Callable[..., Any]:
-    """It takes the inputs by key, and gives the results, the gradients and the updates.
+    """Return a function from the inputs by key to the results, the gradients and the updates.
 
-    That of a pipeline's stage also takes a `MicroBatch`, and is a generator that yields at each
-    pause. It gives its outputs if that micro-batch is the last.
+    `instead` maps targets to functions that are to be called in their place.
 
-    It goes on after an error in a node that `may_fail`, for other ranks wait for its collectives.
+    The function of a pipeline's stage also takes a `MicroBatch`. It is a generator that yields at
+    each pause, and returns its outputs if that micro-batch is the last.
+
+    The function goes on after an error in a node that `may_fail`, because other ranks are waiting
+    for its collectives.
     """
     scope: dict[str, Any] = dict(FUNCTIONS)
-    #: The source of each argument that has symbolic sizes. All are worked out at the start.
+    #: This numbers the arguments with symbolic sizes, by source. All are computed at the start.
     sized: dict[str, int] = {}
 
     def constant(value: Any) -> str:
@@ -131,16 +134,16 @@ def to_function(
         if not (node.op == "call_function" and may_fail(node)):
             lines.append(f"{text(node)} = {expression}{dropped}{where}")
             continue
-        stand_in = f"inputs[{ON_ERROR!r}](error, {constant(meta_of(node).type)}, inputs)"
+        substitute = f"inputs[{ON_ERROR!r}](error, {constant(meta_of(node).type)}, inputs)"
         lines.append(f"try: {text(node)} = {expression}{where}")
-        lines.append(f"except Exception as error: {text(node)} = {stand_in}")
+        lines.append(f"except Exception as error: {text(node)} = {substitute}")
         lines += [dropped.removeprefix("; ")] * bool(dropped)
     if sized:
         formulas = constant(compile(f"[{', '.join(sized)}]", "<oarlock sizes>", "eval"))
         lines.insert(1, f"sized = eval({formulas}, globals(), inputs[{SIZES!r}])")
     source, file = "\n    ".join(lines) + "\n", f"<oarlock program {id(scope):x}>"
     exec(compile(source, file, "exec"), scope)
-    # So that a traceback shows the operator and its layer.
+    # With the source at hand, a traceback shows the operator and its layer.
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     weakref.finalize(function := scope.pop("step"), linecache.cache.pop, file, None)
     return function  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""Symbolic sizes: integers that remember how they follow from the sizes of the batch.
+"""A symbolic size is an integer that remembers how it follows from the sizes of the batch.
 
 A `Size` is an `int`, whose value is the one that it had at capture. So costs, buckets and messages
 need not know of it, while the sharding rules and the partitioner, by doing their usual arithmetic,
@@ -16,22 +16,22 @@ import numpy as np
 import torch
 
 _P = ParamSpec("_P")
-#: A polynomial: the coefficient of each product of factors. A factor is Python source.
+#: A polynomial maps each product of factors to its coefficient. A factor is Python source.
 Terms: TypeAlias = Mapping[tuple[str, ...], int]
-#: The value of each symbol in one step.
+#: This maps each symbol to its value in one step.
 Sizes: TypeAlias = Mapping[str, int]
 
-#: What the source of a factor may call.
+#: The source of a factor may call these.
 FUNCTIONS: dict[str, Any] = {"math": math, "torch": torch}
 
 
 class Size(int):
     """`==` and `%` answer for all values of the symbols, and `<` for those at capture.
 
-    >>> rows, length = Size.opaque("rows", 4), Size.opaque("length", 6)
-    >>> rows * length * 8 // (2 * rows), int(rows * length)
+    >>> samples, length = Size.opaque("samples", 4), Size.opaque("length", 6)
+    >>> samples * length * 8 // (2 * samples), int(samples * length)
     (4*length, 24)
-    >>> rows * length % rows == 0, length % 2 == 0, rows == 4
+    >>> samples * length % samples == 0, length % 2 == 0, samples == 4
     (True, False, False)
     """
 
@@ -39,7 +39,7 @@ class Size(int):
 
     @staticmethod
     def opaque(source: str, value: int) -> int:
-        """A symbol, or any expression in brackets, as one factor."""
+        """Return a size whose only factor is a symbol, or any expression in brackets."""
         return _size({(source,): 1}, value)
 
     def __add__(self, other: int) -> int:
@@ -94,7 +94,7 @@ class Size(int):
         return not self == other
 
     def __bool__(self) -> bool:
-        return True  # it cannot be shown to be zero
+        return True  # It cannot be shown to be zero.
 
     def __hash__(self) -> int:
         return hash(repr(self))
@@ -114,7 +114,7 @@ class Size(int):
 
 
 class Ratio(float):
-    """A float that follows from sizes, such as attention's scale. It can only be passed on."""
+    """A ratio is a float that follows from sizes, such as attention's scale. It is opaque."""
 
     source: str
 
@@ -140,7 +140,7 @@ class Ratio(float):
 
 
 class Largest:
-    """The largest of thousands of sizes, at whatever values their symbols take.
+    """This finds the largest of thousands of sizes quickly, at any values of their symbols.
 
     >>> length = Size.opaque("length", 6)
     >>> Largest([length * length, 8 * length + 1]).at({"length": 10})
@@ -158,7 +158,7 @@ class Largest:
 
 
 def symbolic(function: Callable[_P, int]) -> Callable[_P, int]:
-    """Given a `Size`, the function returns one that calls it again at each step."""
+    """Decorate a function so that, given a `Size`, it returns one that calls it again each step."""
     FUNCTIONS[function.__name__] = function
 
     @functools.wraps(function)
@@ -172,7 +172,7 @@ def symbolic(function: Callable[_P, int]) -> Callable[_P, int]:
 
 
 def quotient(dividend: int, divisor: int) -> float:
-    """`/`, which by itself would give the value at capture."""
+    """Divide symbolically. `/` by itself would give the value at capture."""
     value = dividend / divisor
     return (
         Ratio(f"(({dividend!r}) / ({divisor!r}))", value)
@@ -186,7 +186,7 @@ def terms_of(size: int) -> Terms:
 
 
 def symbolic_in(value: Any) -> Iterator[Size | Ratio]:
-    """Those in an argument or a type, however deeply they lie in its lists and tuples."""
+    """Yield the symbolic numbers in an argument or a type, at any depth of lists and tuples."""
     if isinstance(value, Size | Ratio):
         yield value
     elif isinstance(value, list | tuple):
@@ -199,7 +199,7 @@ def is_symbolic(value: Any) -> bool:
 
 
 def evaluated(value: Any, sizes: Mapping[str, Any] | None = None) -> Any:
-    """An argument or a type with plain numbers: at these sizes, or else at those of the capture."""
+    """Return an argument or a type with plain numbers: at these sizes, or at the captured ones."""
     if isinstance(value, Size | Ratio):
         if sizes is None:
             return int(value) if isinstance(value, Size) else float(value)
@@ -241,7 +241,7 @@ def _divided(dividend: int, divisor: int) -> tuple[int, int]:
 
 
 def _exact_quotient(dividend: Terms, divisor: Terms) -> Terms | None:
-    """None unless the divisor is one product, which divides every term."""
+    """Return None unless the divisor is a single product that divides every term."""
     if len(divisor) != 1:
         return None
     ((common, scale),), quotient = divisor.items(), {}

@@ -1,6 +1,6 @@
-"""The operators that a rank's program has besides the model's: collectives, and their local kin.
+"""These are the operators that the partitioner adds: collectives, and a few local helpers.
 
-A collective takes one tensor, which travels where it lies, or a bucket of small ones.
+A collective takes either one tensor, which it sends without a copy, or a bucket of small ones.
 """
 
 import functools
@@ -16,15 +16,16 @@ from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
 from oarlock.spmd.placement import GroupedShard, MeshCoordinate, Placements, Split
 
-#: A tensor above this share of a bucket travels alone: packing it would cost more than it saves.
+#: A tensor above this fraction of a bucket is sent alone, since packing it would cost more than it
+#: saves.
 UNBUCKETED_FRACTION = 1 / 4
 
 Steps: TypeAlias = Iterator[Any]
-"""Yields the task once it has started, and the results once that has been waited for."""
+"""A collective yields its task once it has started, and its results after the task's `wait`."""
 
 
 def _collective(steps: Callable[..., Steps]) -> Callable[..., Any]:
-    """It returns its results or, with `sync=False`, something for `wait`."""
+    """The decorated function returns its results or, with `sync=False`, a handle for `wait`."""
 
     @functools.wraps(steps)
     def run(sync: bool = True, **arguments: Any) -> Any:
@@ -67,12 +68,12 @@ def all_gather(
     ]
     by_peer = _pieces_by_peer(wholes, splits)
     if len(tensors) == 1:
-        rooms = [piece for (piece,) in by_peer]
-        yield group.all_gather(rooms, tensors[0].reshape(rooms[group.rank].shape), sync)
+        outputs = [piece for (piece,) in by_peer]
+        yield group.all_gather(outputs, tensors[0].reshape(outputs[group.rank].shape), sync)
     else:
-        buckets = [_room_for(pieces) for pieces in by_peer]
+        buckets = [_buffer_for(pieces) for pieces in by_peer]
         yield group.all_gather(buckets, _packed(tensors), sync)
-        _deliver(buckets, by_peer)
+        _scatter_into(buckets, by_peer)
     yield wholes
 
 
@@ -96,17 +97,17 @@ def all_to_all(
     joins: Sequence[Split],
     sync: bool,
 ) -> Steps:
-    """Each tensor is cut by its split, and what arrives is put together by its join."""
+    """Each tensor is divided by its split, and what arrives is put together by its join."""
     results = []
     for tensor, split, join in zip(tensors, splits, joins, strict=True):
         results.append(tensor.new_empty(join.shape(split.shape(tensor.shape, group.rank), None)))
     outgoing = [_packed(pieces) for pieces in _pieces_by_peer(tensors, splits)]
     by_peer = _pieces_by_peer(results, joins)
     is_direct = len(tensors) == 1 and all(piece.is_contiguous() for (piece,) in by_peer)
-    buckets = [pieces[0].view(-1) if is_direct else _room_for(pieces) for pieces in by_peer]
+    buckets = [pieces[0].view(-1) if is_direct else _buffer_for(pieces) for pieces in by_peer]
     yield group.alltoall(buckets, outgoing, sync)
     if not is_direct:
-        _deliver(buckets, by_peer)
+        _scatter_into(buckets, by_peer)
     yield results
 
 
@@ -114,17 +115,17 @@ COLLECTIVES = {each.__name__: each for each in (all_reduce, all_gather, reduce_s
 
 
 def gather_after_update() -> None:
-    """Stands for what the update, which follows the program, sends."""
+    """This node stands for the all-gather of the optimizer's step, which follows the program."""
 
 
 def take(whole: Tensor, split: Split, peer: int) -> Tensor:
-    """A copy of that peer's piece, so that the whole can be freed."""
+    """Return a copy of that peer's piece, so that the whole can be freed."""
     piece = split.pieces(whole)[peer].clone(memory_format=torch.contiguous_format)
     return piece.flatten(split.dim, split.dim + 1)
 
 
 def salt_of(draw: int, coordinate: MeshCoordinate, placements: Placements) -> int:
-    """The same for ranks that hold the same part of a random value."""
+    """Return a number that is the same on the ranks that hold the same part of a random value."""
     shard = (
         i
         for i, each in zip(coordinate.indices, placements, strict=True)
@@ -152,11 +153,11 @@ def _unpacked(bucket: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
     return [run.view(shape) for run, shape in zip(runs, shapes, strict=True)]
 
 
-def _room_for(pieces: Sequence[Tensor]) -> Tensor:
+def _buffer_for(pieces: Sequence[Tensor]) -> Tensor:
     return pieces[0].new_empty(sum(each.numel() for each in pieces))
 
 
-def _deliver(buckets: Sequence[Tensor], by_peer: Sequence[Sequence[Tensor]]) -> None:
+def _scatter_into(buckets: Sequence[Tensor], by_peer: Sequence[Sequence[Tensor]]) -> None:
     for bucket, pieces in zip(buckets, by_peer, strict=True):
         for piece, values in zip(pieces, _unpacked(bucket, [x.shape for x in pieces]), strict=True):
             piece.copy_(values)

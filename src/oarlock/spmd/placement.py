@@ -1,4 +1,8 @@
-"""How a value lies along each axis of a mesh. This is geometry: it moves nothing."""
+"""Placements say how a value is laid out along each axis of a mesh.
+
+Along one axis a value is replicated, partial or sharded. This module is only geometry: it works out
+shapes and the steps of a reshard, and communicates nothing.
+"""
 
 import math
 import re
@@ -15,6 +19,8 @@ from oarlock.graph.sizes import symbolic
 
 
 class Unsharded(Enum):
+    """In these placements every rank holds a tensor of the whole value's shape."""
+
     REPLICATED = "R"
     #: The value is the sum of what the ranks hold.
     PARTIAL = "P"
@@ -27,10 +33,11 @@ REPLICATED, PARTIAL = Unsharded
 
 
 class GroupedShard(NamedTuple):
-    """Seen as `[groups, units, rest]`, a dim has its units shared out among the ranks.
+    """A dim is viewed as `[groups, units, rest]`, and its units are divided among the ranks.
 
-    Plain rows are one group. A fused QKV is three, and heads folded into a batch are as many groups
-    as the batch has rows. Where the ranks divide the dim evenly there is one unit for each.
+    An ordinary shard has one group. A fused QKV has three, and heads that are folded into a batch
+    have as many groups as the batch has samples. Where the ranks divide the dim evenly, there is
+    one unit for each rank. `S1/3x2` is dim 1, in 3 groups of 2 units.
     """
 
     dim: int
@@ -44,13 +51,13 @@ class GroupedShard(NamedTuple):
         return size > 0 and size % (self.groups * self.units) == 0
 
     def encloses(self, other: "GroupedShard") -> bool:
-        """Whether the other cuts only within this one's units."""
+        """Tell whether the other shard divides only what lies within one of this one's units."""
         return self.dim == other.dim and other.groups % (self.groups * self.units) == 0
 
 
 Placement: TypeAlias = Unsharded | GroupedShard
 Placements: TypeAlias = tuple[Placement, ...]
-"""One for each axis of the mesh."""
+"""A value has one placement for each axis of the mesh."""
 
 
 def parse_placement(text: str) -> Placement:
@@ -60,14 +67,14 @@ def parse_placement(text: str) -> Placement:
 
 
 def finest_shard(dim: int, size: int, ranks: int, groups: int = 1) -> GroupedShard | None:
-    """The finest cut of that dim within `groups`, if it leaves every rank something."""
+    """Return the finest shard of that dim within `groups`, if it leaves every rank something."""
     if ranks == 1 or size % groups or size // groups < ranks:
         return None
     return GroupedShard(dim, groups, size // groups if size // groups % ranks else ranks)
 
 
 def are_compatible(first: Placement, second: Placement) -> bool:
-    """Whether two axes can place one value so. Their cuts then commute."""
+    """Tell whether two axes can place one value so. Sharding along them then commutes."""
     if (
         not (isinstance(first, GroupedShard) and isinstance(second, GroupedShard))
         or first.dim != second.dim
@@ -78,7 +85,7 @@ def are_compatible(first: Placement, second: Placement) -> bool:
 
 @symbolic
 def units_before(units: int, ranks: int, rank: int) -> int:
-    """Those of the lower ranks: as DTensor has them, or evenly where that would leave one none."""
+    """Count the lower ranks' units: as DTensor would, or evenly if that left a rank with none."""
     if is_chunked(units, ranks):
         return min(-(-units // ranks) * rank, units)
     return units // ranks * rank + min(rank, units % ranks)
@@ -94,10 +101,12 @@ def unit_counts(units: int, ranks: int) -> list[int]:
 
 
 def is_chunked(units: int, ranks: int) -> bool:
+    """Tell whether `torch.chunk`, by which DTensor shards, gives every rank something."""
     return -(-units // ranks) * (ranks - 1) < units
 
 
 def largest_fraction(placement: Placement, ranks: int) -> float:
+    """Return the fraction of a value that the fullest rank holds."""
     return (
         -(-placement.units // ranks) / placement.units
         if isinstance(placement, GroupedShard)
@@ -106,19 +115,19 @@ def largest_fraction(placement: Placement, ranks: int) -> float:
 
 
 class Split(NamedTuple):
-    """A cut, as it applies to a tensor that a rank holds: each peer's length within each group."""
+    """A split is a shard applied to a rank's tensor. It has each peer's length within a group."""
 
     dim: int
     groups: int
     lengths: tuple[int, ...]
 
     def pieces(self, whole: Tensor) -> Sequence[Tensor]:
-        """Views, in which the groups are a dim of their own."""
+        """Return a view for each peer, in which the groups are a dim of their own."""
         grouped = whole.unflatten(self.dim, (self.groups, sum(self.lengths)))
         return torch.split_with_sizes(grouped, self.lengths, self.dim + 1)
 
     def shape(self, like: Sequence[int], peer: int | None) -> list[int]:
-        """That of a peer's piece; with None, that of the whole."""
+        """Return the shape of a peer's piece or, for None, that of the whole."""
         length = sum(self.lengths) if peer is None else self.lengths[peer]
         return [*like[: self.dim], self.groups * length, *like[self.dim + 1 :]]
 
@@ -128,7 +137,7 @@ class Split(NamedTuple):
 
 @dataclass(frozen=True)
 class MeshCoordinate:
-    """A rank's place in a mesh. The first seat never holds less than another."""
+    """A coordinate is a rank's position in a mesh. No rank holds more than the first does."""
 
     mesh: tuple[int, ...]
     indices: tuple[int, ...]
@@ -149,7 +158,7 @@ class MeshCoordinate:
     def split(
         self, whole: Sequence[int], held: Placements, axis: int, shard: GroupedShard
     ) -> Split:
-        """How `shard` over `axis` divides what this rank holds under `held`."""
+        """Return how `shard` along `axis` divides what this rank holds under `held`."""
         groups = shard.groups
         for other, own in self._own_units(held):
             groups = groups // other.units * own if other.encloses(shard) else groups
@@ -159,7 +168,7 @@ class MeshCoordinate:
         )
 
     def take(self, whole: Tensor, placements: Placements) -> Tensor:
-        """This rank's part of a whole tensor: a view, if one is possible."""
+        """Return this rank's part of a whole tensor, as a view if that is possible."""
         tensor, held = whole, [REPLICATED] * len(placements)
         for axis, each in enumerate(placements):
             if isinstance(each, GroupedShard):
@@ -169,13 +178,14 @@ class MeshCoordinate:
         return tensor
 
     def start(self, whole: Sequence[int], placements: Placements, dim: int) -> int:
-        """Where this rank's part begins, of a dim that is cut once and in one group."""
+        """Return where this rank's part begins, in a dim that is sharded once and in one group."""
         for axis, each in enumerate(placements):
             if isinstance(each, GroupedShard) and each.dim == dim:
                 return whole[dim] // each.units * self._unit_range(each, axis)[0]
         return 0
 
     def copies(self, placements: Placements) -> int:
+        """Count the ranks that hold the same part of a value."""
         return math.prod(n for n, x in zip(self.mesh, placements, strict=True) if x is REPLICATED)
 
     def _own_units(self, placements: Placements) -> Iterator[tuple[GroupedShard, int]]:
@@ -184,7 +194,7 @@ class MeshCoordinate:
                 yield each, self._unit_range(each, axis)[1]
 
     def _unit_range(self, shard: GroupedShard, axis: int) -> tuple[int, int]:
-        """This rank's first unit, and how many it has."""
+        """Return this rank's first unit, and how many it has."""
         where = shard.units, self.mesh[axis], self.indices[axis]
         return (
             (where[2], 1) if shard.units == where[1] else (units_before(*where), units_of(*where))
@@ -196,7 +206,7 @@ def replaced(placements: Placements, axis: int, placement: Placement) -> Placeme
 
 
 class Move(NamedTuple):
-    """A change along one axis, which takes one collective or none."""
+    """A move changes a placement along one axis, which takes one collective or none."""
 
     axis: int
     source: Placement
@@ -214,7 +224,7 @@ class Move(NamedTuple):
 def splits_for(
     move: Move, coordinate: MeshCoordinate, shape: Sequence[int], held: Placements
 ) -> dict[str, Split]:
-    """How a move divides a value of that shape, by the name of its collective's argument."""
+    """Return how a move divides a value of that shape, by the collective's argument names."""
 
     def split(shard: Placement, beside: Placement = REPLICATED) -> Split:
         assert isinstance(shard, GroupedShard)
@@ -227,7 +237,7 @@ def splits_for(
 
 
 def moves_between(source: Placements, target: Placements) -> list[Move]:
-    """The moves between two layouts: first those that leave less to send."""
+    """Return the moves from one layout to another, first those that leave less to send."""
     moves = []
     while source != target:
         pending = [

@@ -1,4 +1,4 @@
-"""Reshards tensors at once, along the paths for which `conversions` writes a program."""
+"""The eager resharder moves real tensors between placements, as the graph resharder's nodes do."""
 
 import functools
 from collections import Counter, defaultdict
@@ -22,6 +22,8 @@ from oarlock.spmd.placement import (
 
 
 class ReshardStep(NamedTuple):
+    """A step of a reshard path is a move, with the splits that its collective takes."""
+
     move: Move
     splits: dict[str, Split]
 
@@ -37,6 +39,8 @@ def reshard_path(
 
 
 class Resharder:
+    """A resharder runs reshard paths on one rank's process groups, and counts what it sends."""
+
     def __init__(
         self,
         coordinate: MeshCoordinate,
@@ -49,7 +53,7 @@ class Resharder:
             groups,
             before_collective,
         )
-        #: By collective, axis and purpose: the calls so far, and their bytes.
+        #: These count the calls so far and their bytes, by collective, axis and purpose.
         self.calls, self.nbytes = Counter[tuple[str, int, str]](), Counter[tuple[str, int, str]]()
 
     def reshard(
@@ -60,7 +64,7 @@ class Resharder:
         purpose: str,
         is_transposed: bool,
     ) -> Tensor:
-        """It may be `local` itself, or a view of it. All ranks must agree if it `is_transposed`."""
+        """The result may be `local` or a view of it. All ranks must agree on `is_transposed`."""
         for step in path:
             (local,) = self._take_step(
                 [local], [step], digest, purpose, is_transposed=is_transposed
@@ -74,7 +78,7 @@ class Resharder:
         digest: int,
         may_overwrite: bool,
     ) -> list[Tensor]:
-        """Those that take the same collective share one."""
+        """Reshard several tensors. Those that need the same collective share one."""
         tensors = list(tensors)
         for depth in range(max(map(len, paths), default=0)):
             buckets: dict[Any, list[int]] = defaultdict(list)
@@ -113,7 +117,7 @@ class Resharder:
             and splits["splits"].dim == 1
             and is_transposed
         ):
-            # A linear layer's transposed weight travels as it is stored, with no copy.
+            # A linear layer's transposed weight is gathered as it is stored, with no copy.
             results = [run(tensors=[tensors[0].T], splits=[splits["splits"]._replace(dim=0)])[0].T]
         elif name == "all_reduce":
             results = run(tensors=tensors, in_place=may_overwrite and tensors[0].is_contiguous())

@@ -1,4 +1,4 @@
-"""`ProgramSharding`: all the choices that turn one program into each rank's."""
+"""A `ProgramSharding` holds all the choices that turn one program into each rank's."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,29 +12,33 @@ from oarlock.spmd.rules.rule import OperatorStrategy
 
 
 class ParameterSharding(NamedTuple):
-    """Where a tensor of the model's lives between steps."""
+    """This says where one of the model's tensors is kept between steps, and where it is updated."""
 
     stored: Placements
-    #: Where its gradient goes, and its optimizer's state lies.
+    #: Its gradient is reduced into these placements, and its optimizer's state has them too.
     updated: Placements
 
 
 @dataclass(frozen=True)
 class ProgramSharding:
+    """The planner produces one of these, and the partitioner follows it."""
+
     mesh: tuple[int, ...]
-    #: For each axis, the option of each node, by name.
+    #: For each axis of the mesh, this holds the strategy of each node, by name.
     axes: Sequence[Mapping[str, OperatorStrategy]]
-    #: Small tensors travel together, in buckets of about this size.
+    #: Small tensors share a collective, in buckets of about this size.
     bucket_bytes: int
-    #: Whether activations that were gathered in forward are gathered again in backward, not kept.
+    #: If true, an activation that forward has gathered is not kept, and backward gathers it again.
     regather: bool = False
-    #: Whether weights are gathered once for all micro-batches, and not for each pass.
+    #: If true, weights are gathered once for all micro-batches, and not for each pass.
     keeps_weights: bool = False
 
     def of_value(self, value: Value) -> Placements:
+        """Return the placements in which a value is computed."""
         return tuple(axis[value[0].name].outputs[value[1]] for axis in self.axes)
 
     def of_slots(self, node: fx.Node) -> list[Placements]:
+        """Return the placements of each of a node's operands, and then of each result."""
         return list(zip(*(axis[node.name].slots for axis in self.axes), strict=True))
 
     def parameter_sharding(self, node: fx.Node) -> ParameterSharding:
@@ -45,7 +49,7 @@ class ProgramSharding:
 def row_update(
     type: TensorType, parameter_sharding: ParameterSharding, coordinate: MeshCoordinate
 ) -> tuple[int, Split] | None:
-    """The axis and the split, if a rank updates just one run of the rows that it stores."""
+    """If a rank updates one contiguous run of the rows it stores, return the axis and the split."""
     stored, updated = parameter_sharding
     axes = [axis for axis in range(len(stored)) if stored[axis] != updated[axis]]
     if len(axes) != 1 or stored[axis := axes[0]] is not REPLICATED:

@@ -1,4 +1,4 @@
-"""A program's forward pass as a row of layers, between any two of which a pipeline can cut it."""
+"""Forward is viewed as a sequence of layers, between any two of which a pipeline can split it."""
 
 import bisect
 import itertools
@@ -31,7 +31,7 @@ def parameters_read(node: fx.Node) -> list[str]:
 
 @dataclass(frozen=True)
 class Layers:
-    """Each reads a weight that no earlier one does, and has all that follows until the next."""
+    """Each layer reads a weight that no earlier one does, and extends until the next begins."""
 
     names: list[str]
     first_spans: list[int]

@@ -1,4 +1,4 @@
-"""Which values share memory, and how much of it a program has in use at each point."""
+"""This analysis finds which values share memory, and how much is in use at each point."""
 
 from collections.abc import Collection, Iterator
 
@@ -12,7 +12,7 @@ aten = torch.ops.aten
 
 
 def viewed(node: fx.Node) -> fx.Node | None:
-    """The value in whose memory this one lies, or may: `reshape` copies when it must."""
+    """Return the value in whose memory this one lies, or may lie: `reshape` copies when it must."""
     if is_item(node):
         whole, index = origin_of(node)
         overwritten = meta_of(whole).overwrites
@@ -25,7 +25,7 @@ def viewed(node: fx.Node) -> fx.Node | None:
 
 
 def owners(program: Program) -> dict[fx.Node, fx.Node]:
-    """For each value, the one that allocated its memory."""
+    """Map each value to the one that allocated its memory."""
     owner: dict[fx.Node, fx.Node] = {}
     for node in program.graph.nodes:
         source = viewed(node)
@@ -34,7 +34,7 @@ def owners(program: Program) -> dict[fx.Node, fx.Node]:
 
 
 def last_readers(program: Program, owner: dict[fx.Node, fx.Node]) -> dict[fx.Node, fx.Node]:
-    """For each owner, the last node that needs its memory."""
+    """Map each owner to the last node that needs its memory."""
     return {
         owner[each]: node
         for node in program.graph.nodes
@@ -45,7 +45,10 @@ def last_readers(program: Program, owner: dict[fx.Node, fx.Node]) -> dict[fx.Nod
 def bytes_in_use(
     program: Program, besides: Collection[fx.Node] = ()
 ) -> Iterator[tuple[fx.Node, int]]:
-    """While each call runs, and at the end, `besides` the inputs and what those calls make."""
+    """Yield the bytes in use while each call runs, and at the end.
+
+    The inputs are not counted, and neither is what the calls in `besides` make.
+    """
     owner = owners(program)
     freed: dict[fx.Node, int] = {}
     for value, reader in last_readers(program, owner).items():

@@ -1,4 +1,4 @@
-"""Which node holds each tensor's present value, although the model writes through views.
+"""Capture tracks which node holds each tensor's current value, across writes through views.
 
 A write gives the memory's base a new node. Other views of that memory are then taken anew.
 """
@@ -34,7 +34,7 @@ class _View(NamedTuple):
         return builder.add(self.target, {name: parent, **self.arguments}, self.type)
 
     def written(self, parent: fx.Node, value: fx.Node, builder: Builder) -> fx.Node:
-        """The parent, once this view of it has the value."""
+        """Return the parent's new node, once this view of it has been given the value."""
         type, target = type_of(parent), self.target
         if target is aten.reshape.default or (
             target is aten.expand.default and type.numel == self.type.numel
@@ -65,12 +65,12 @@ class _Memory:
 
 @dataclass
 class _Alias:
-    #: Held so that its `id` stays its own.
+    #: The tensor is held so that no other can get its `id`.
     tensor: Tensor
     memory: _Memory
     views: tuple[_View, ...]
     node: fx.Node
-    #: The memory's base when `node` was made.
+    #: This was the memory's base when `node` was made.
     as_of: fx.Node
 
 
@@ -83,7 +83,7 @@ class Aliases:
         return id(tensor) in self._aliases
 
     def add(self, tensor: Tensor, node: fx.Node) -> None:
-        """A tensor with memory of its own."""
+        """Add a tensor that has memory of its own."""
         self._put(tensor, _Memory(node, lowered(tensor.stride()), _is_contiguous(tensor)), (), node)
 
     def add_view(self, view: Tensor, parent: Tensor, target: Any, arguments: Arguments) -> None:
@@ -98,7 +98,7 @@ class Aliases:
         self._put(view, memory, (*views, step), step.of(source, self._builder))
 
     def add_parts(self, parts: list[Tensor], parent: Tensor, node: fx.Node) -> None:
-        """The results of a `split` or an `unbind`."""
+        """Add the results of a `split` or an `unbind`."""
         alias, dim, start = self._aliases[id(parent)], node.kwargs["dim"], 0
         for index, part in enumerate(parts):
             if node.target is aten.unbind.int:
@@ -154,7 +154,7 @@ def _strided(view: Tensor, memory: _Memory) -> _View:
 
 
 def _is_contiguous(tensor: Tensor) -> bool:
-    """At every size. PyTorch's own answer would assume what it takes of a symbolic one."""
+    """Tell whether it is contiguous at every size. PyTorch's answer would add a shape guard."""
     step = 1
     for size, stride in zip(
         *map(lowered, (tensor.shape[::-1], tensor.stride()[::-1])), strict=True

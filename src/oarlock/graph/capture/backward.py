@@ -1,4 +1,4 @@
-"""Records a step's backward pass, and takes each gradient before it would reach a `.grad`.
+"""This module records a backward pass, and takes each gradient before it reaches a `.grad`.
 
 `torch.autograd.grad` would be simpler, but reentrant checkpointing calls `backward` by itself.
 """
@@ -22,9 +22,9 @@ from oarlock.graph.guards.watch import unwatched
 def record_backward(
     loss: Tensor | None, weight: Tensor, trained: Mapping[str, Tensor], recorder: Recorder
 ) -> tuple[dict[str, fx.Node], set[Tensor]]:
-    """The gradients of `weight * loss`, by the keys of `trained`, which has the real tensors.
+    """Return the gradients of `weight * loss`, by the keys of the real tensors in `trained`.
 
-    Also all the real tensors that a gradient would have reached.
+    The second result holds all the real tensors that a gradient would have reached.
     """
     if not trained:
         return {}, set()
@@ -51,7 +51,7 @@ def record_backward(
 
 @contextlib.contextmanager
 def _intercepting_gradients(roots: Iterable[Tensor]) -> Iterator[Mapping[Tensor, list[Tensor]]]:
-    """Gives the terms of each leaf's gradient, by the leaf."""
+    """This context collects the terms of each leaf's gradient, by the leaf."""
     found = defaultdict[Tensor, list[Tensor]](list)
 
     def take(leaf: Tensor, gradients: Sequence[Tensor | None]) -> tuple[None]:
@@ -59,8 +59,8 @@ def _intercepting_gradients(roots: Iterable[Tensor]) -> Iterator[Mapping[Tensor,
         return (None,)
 
     with contextlib.ExitStack() as hooks:
-        with unwatched(), _torch.really(), torch.enable_grad():
-            accumulators = _accumulators_behind(roots)  # a leaf holds its own only weakly
+        with unwatched(), _torch.with_real_tensors(), torch.enable_grad():
+            accumulators = _accumulators_behind(roots)  # A leaf holds its own only weakly.
             for node in accumulators:
                 hooks.enter_context(node.register_prehook(functools.partial(take, node.variable)))
         yield found

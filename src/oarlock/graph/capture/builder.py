@@ -1,4 +1,4 @@
-"""Adds calls to a program in their simplest form, so that few kinds of operator need rules."""
+"""The builder adds calls to a program in their simplest form, so that few operators need rules."""
 
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -20,7 +20,7 @@ _RESHAPES = (
 _WITH_A_TENSOR = {
     getattr(aten, name).Scalar: getattr(aten, name).Tensor for name in ("add", "sub", "mul", "div")
 }
-#: The arguments with which an operator returns its input.
+#: With this argument at this value, an operator returns its input.
 _NEUTRAL = {
     aten.add.Tensor: ("other", 0),
     aten.sub.Tensor: ("other", 0),
@@ -33,7 +33,7 @@ _NEUTRAL = {
 def canonical(
     target: Any, arguments: Arguments, before: TensorType, type: Any
 ) -> tuple[Any, Arguments]:
-    """One spelling for each kind of view, as a target and its arguments other than `self`."""
+    """Spell each kind of view one way. Return a target and its arguments other than `self`."""
     others = {name: value for name, value in arguments.items() if name != "self"}
     if target in _IDENTITIES or target in _RESHAPES:
         return aten.reshape.default, {"shape": list(type.shape)}
@@ -55,9 +55,11 @@ def canonical(
 
 
 class Builder:
+    """A builder simplifies each call as it is added, and reuses a node for a repeated call."""
+
     def __init__(self) -> None:
         self.program = Program()
-        #: What goes into each new node's `meta`.
+        #: Each new node gets this metadata.
         self.context = NodeMeta(layer="")
         self._known: dict[Hashable, fx.Node] = {}
 
@@ -65,7 +67,7 @@ class Builder:
         self.context = self.context._replace(**changes)
 
     def begin_backward(self) -> None:
-        # What the backward pass computes again, it does so to save memory.
+        # If backward computes something again, it does so to save memory, so nothing is reused.
         self._known.clear()
         self.context = NodeMeta(backward=True, span=self.context.span)
 
@@ -81,7 +83,7 @@ class Builder:
                 return source
         if draw is not None:
             return self.program.add(target, arguments, type, self.context._replace(draw=draw))
-        if target is aten.full.default:  # cheaper to make again than to keep
+        if target is aten.full.default:  # It is cheaper to make again than to keep.
             return self.program.add(target, arguments, type, self.context)
         if (key := (target, repr(arguments))) not in self._known:
             self._known[key] = self.program.add(target, arguments, type, self.context)

@@ -1,4 +1,4 @@
-"""Tells attention that a constant mask is causal, so that it skips half of its work.
+"""Attention is told when a constant mask is causal, so that it can skip half of its work.
 
 Hugging Face's models would, but leave out that shortcut when they see fake tensors.
 """
@@ -22,8 +22,8 @@ from oarlock.graph.program import is_random, type_of
 _ATTENTIONS_ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 #: A long text's mask takes gigabytes, so it is worked out in bands of so many elements.
 _BAND, _MOST_AT_ONCE = 2**22, 2**30
-#: How much of a mask is read. Its ends do for a step that will not run, and nothing does for a
-#: capture that only looks at shapes.
+#: This says how much of a mask is read. Its ends are enough for a step that will not run, and a
+#: capture that only looks at shapes needs nothing.
 Reading: TypeAlias = Literal["all", "ends", "nothing"]
 
 
@@ -67,14 +67,14 @@ def _is_causal(reading: Reading, evaluation: Evaluation, mask: fx.Node) -> bool:
 
     @functools.cache
     def whole(node: fx.Node) -> Tensor:
-        """Of a batch whose samples are alike, only one."""
+        """Return a node's value. Of a batch whose samples are alike, only one is kept."""
         if evaluation.sized(type_of(node)).numel > _MOST_AT_ONCE:
             raise CaptureError("The mask is too large to read")
         tensor: Tensor = evaluation.value(node).cpu()
         return tensor[:1] if tensor.dim() > 2 and bool((tensor == tensor[:1]).all()) else tensor
 
     def band(rows: slice, node: Any) -> Any:
-        """What broadcasts to these rows of its value."""
+        """Return a tensor that broadcasts to these rows of a node's value."""
         if node.target is torch.ops.aten.expand.default:
             return band(rows, node.kwargs["self"])
         if torch.Tag.pointwise in getattr(node.target, "tags", ()) and not is_random(node):

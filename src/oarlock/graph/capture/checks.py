@@ -1,6 +1,6 @@
-"""Turns what a step reads from a tensor, only to decide whether to raise, into a truth value.
+"""A value that a step reads only to decide whether to raise becomes a result of the program.
 
-The program computes that, and the runner compares it with what the capture has assumed.
+The program computes that truth value, and the runner compares it with what capture assumed.
 """
 
 import operator
@@ -21,7 +21,7 @@ from oarlock.graph.guards.watch import unwatched
 
 aten = torch.ops.aten
 
-#: The frames between the model's and ours.
+#: The frames between the model's and ours are in these modules.
 _PLUMBING = (
     *("oarlock.graph", "torch._compile", "torch._dynamo", "torch._ops", "torch._tensor"),
     *("torch.overrides", "torch.utils._"),
@@ -30,7 +30,7 @@ _TRUTH_VALUES = (aten.equal.default, aten.allclose.default)
 
 
 def passing_value(func: Any, arguments: Arguments) -> bool | None:
-    """If the model calls this operator only to decide whether to raise, what lets it go on."""
+    """If the model calls this only to decide whether to raise, return the answer that passes."""
     if func is not aten._local_scalar_dense.default and func not in _TRUTH_VALUES:
         return None
     if _torch.is_tensor_check((frame := _models_frame()).f_code):
@@ -43,7 +43,7 @@ def passing_value(func: Any, arguments: Arguments) -> bool | None:
 
 
 def truth_of(func: Any, arguments: Arguments) -> Any:
-    """The operator's answer, as a tensor."""
+    """Return the operator's answer as a tensor."""
     if func is aten.allclose.default:
         return aten.all.default(aten.isclose.default.decompose(*arguments.values()))
     if func is aten.equal.default:
@@ -55,7 +55,7 @@ def truth_of(func: Any, arguments: Arguments) -> Any:
 
 
 class ComparedItems(TorchFunctionMode):
-    """Leaves the comparison in `assert x.max().item() < n` to the program."""
+    """This mode leaves the comparison in `assert x.max().item() < n` to the program."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.item:
@@ -78,7 +78,7 @@ def _comparison(compare: Callable[[Any, Any], Any]) -> Any:
 
 
 class _Item:
-    """It compares in 64 bits, as the Python number would."""
+    """This stands for the result of `item()`, and compares in 64 bits as a Python number would."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor

@@ -1,4 +1,4 @@
-"""Works out, during a capture, the values that follow from shapes and literals alone."""
+"""During a capture, this module computes the values that follow from shapes and literals alone."""
 
 import functools
 from collections.abc import Callable, Container, Mapping
@@ -19,18 +19,18 @@ _MOST_REMEMBERED_SIZES = 4096
 
 
 class Evaluation:
-    """The nodes' values at some sizes, or else at those of the capture. Each is computed once."""
+    """An evaluation computes each node once, at the given sizes or else at the captured ones."""
 
     def __init__(self, literals: Mapping[str, Tensor], sizes: Sizes | None) -> None:
         self._literals, self._sizes = literals, sizes
         self._values: dict[fx.Node, Any] = {}
 
     def sized(self, value: Any) -> Any:
-        """An argument or a type, with plain numbers."""
+        """Return an argument or a type with plain numbers."""
         return evaluated(value, self._sizes)
 
     def value(self, node: fx.Node) -> Any:
-        """It raises if that depends on data or on chance."""
+        """Return a node's value, or raise if that depends on data or on chance."""
         if node not in self._values:
             missing = _ancestors([node], self._values)
             if any(self._is_unknown(each) for each in missing):
@@ -62,21 +62,21 @@ Question = Callable[[Evaluation, Any], Any]
 
 class Constants:
     def __init__(self, literals: Mapping[str, Tensor]) -> None:
-        """`literals` are by the key of their input, and may grow."""
+        """`literals` maps the keys of inputs to their values, and may grow."""
         self._literals = literals
-        #: What has been relied on, and may be otherwise at other sizes.
+        #: The capture has relied on these answers, which may differ at other sizes.
         self._answers: list[tuple[Question, Any, Any]] = []
 
     def ask(self, question: Question, subject: Any) -> Any:
-        """`question(evaluation, subject)`, where the subject is a node, or holds some."""
-        with _torch.really():
+        """Return `question(evaluation, subject)`, where the subject is a node or holds some."""
+        with _torch.with_real_tensors():
             return question(Evaluation(self._literals, None), subject)
 
     def rely_on(self, question: Question, subject: Any, answer: Any) -> None:
         """The program is then right only at the sizes at which the answer is the same."""
         nodes = _ancestors(nodes_in(subject))
         if any(is_symbolic([*node.kwargs.values()]) for node in nodes):
-            # Copied, for the program will drop these nodes if nothing else reads them.
+            # The nodes are copied, because the program will drop them if nothing else reads them.
             graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
 
             def copy_of(node: fx.Node) -> fx.Node:
@@ -89,7 +89,7 @@ class Constants:
             self._answers.append((question, fx.map_arg(subject, copy_of), answer))
 
     def assumptions(self) -> Callable[[Sizes], bool]:
-        """Tells whether all that has been relied on holds at other sizes."""
+        """Return a function that tells whether every answer is the same at other sizes."""
         answers, literals = self._answers, self._literals
 
         @functools.lru_cache(_MOST_REMEMBERED_SIZES)
@@ -97,14 +97,14 @@ class Constants:
             evaluation = Evaluation(literals, dict(sizes))
             try:
                 return all(question(evaluation, x) == answer for question, x, answer in answers)
-            except (RuntimeError, IndexError):  # the step will raise that by itself
+            except (RuntimeError, IndexError):  # The step will raise that by itself.
                 return False
 
         return lambda sizes: not answers or holds_at(tuple(sizes.items()))
 
 
 def _ancestors(nodes: list[fx.Node], known: Container[fx.Node] = ()) -> list[fx.Node]:
-    """These nodes and those that their values take, in order. It stops at those that are known."""
+    """Return these nodes and those that they depend on, in order, stopping at the known ones."""
     found, frontier = set[fx.Node](), list(nodes)
     while frontier:
         if (node := frontier.pop()) not in found and node not in known:
@@ -114,7 +114,7 @@ def _ancestors(nodes: list[fx.Node], known: Container[fx.Node] = ()) -> list[fx.
 
 
 def _is_impossible_chance(node: Any) -> bool:
-    """`rand() < 0`: LayerDrop asks that even when it is off."""
+    """Recognise `rand() < 0`, which LayerDrop asks even when it is off."""
     if node.target is not aten.lt.Scalar or type_of(node).shape:
         return False
     return node.kwargs["self"].target is aten.rand.default and bool(node.kwargs["other"] <= 0)

@@ -1,6 +1,6 @@
-"""Operators that are recorded as others: those that take a mean, and those that fill a tensor.
+"""Some operators are recorded as others, above all those that take a mean or fill a tensor.
 
-A mean becomes a sum and a division by the whole count, which is right however the rows are cut.
+A mean becomes a sum and a division by the whole count, which is right however the batch is sharded.
 Sizes may be symbolic here, so nothing turns one into an `int` or compares it.
 """
 
@@ -20,7 +20,7 @@ aten = torch.ops.aten
 
 class Record(Protocol):
     def __call__(self, target: Any, type: Any, device: torch.device, /, **arguments: Any) -> Any:
-        """Records a call of one of our own operators, and returns its results."""
+        """Record a call of one of our own operators, and return its results."""
 
 
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
@@ -49,7 +49,7 @@ def _mean(
 ) -> Any:
     dtype = dtype or self.dtype
     if not (dtype.is_floating_point or dtype.is_complex):
-        return NotImplemented  # for ATen to refuse
+        return NotImplemented  # ATen will refuse it.
     total = aten.sum.dim_IntList(self, dim, keepdim, dtype=_wide(dtype))
     sizes = [self.shape[each] for each in dim] if dim and self.dim() else self.shape
     return _cast(aten.div.Tensor(total, math.prod(sizes)), dtype)
@@ -67,7 +67,7 @@ def _truth(self: Tensor, answer: Tensor) -> Any:
 
 @_decomposes(aten.any.default, aten._is_any_true.default)
 def _any(_: Record, self: Tensor) -> Any:
-    """As a count, which ranks and micro-batches can add up without gathering the tensor."""
+    """This becomes a count, which ranks and micro-batches can add up without a gather."""
     return _truth(self, aten.ne.Scalar(aten.sum.dim_IntList(_cast(self, torch.bool), None), 0))
 
 
@@ -243,7 +243,7 @@ def _determinant(operator: Any, are_real: list[bool]) -> Callable[..., Any]:
     def decomposed(record: Record, A: Tensor) -> Any:  # noqa: N803
         shape = tuple(A.shape)
         if len(shape) < 2 or not (A.is_floating_point() or A.is_complex()):
-            return NotImplemented  # for ATen to refuse
+            return NotImplemented  # ATen will refuse it.
         types = [
             TensorType(shape[:-2], A.dtype.to_real() if real else A.dtype) for real in are_real
         ]
@@ -259,7 +259,7 @@ DECOMPOSITIONS[aten._linalg_slogdet.default] = _determinant(ops.log_determinant,
 
 @_decomposes(aten.as_strided_copy.default)
 def _strided_copy(_: Record, self: Tensor, size: Any, stride: Any, storage_offset: Any) -> Any:
-    """As a view, which is taken of the memory that one process has, and not of a resharded one."""
+    """This becomes a view of the memory that one process has, and not of a resharded tensor."""
     view = aten.as_strided.default(self, size, stride, storage_offset)
     return aten.clone.default(view, memory_format=torch.contiguous_format)
 
@@ -277,7 +277,7 @@ def _strided_scatter(
 def _copy(_: Record, self: Tensor, src: Tensor, **__: Any) -> Any:
     if (src.dtype, src.device) != (self.dtype, self.device):
         src = aten._to_copy.default(src, dtype=self.dtype, device=self.device)
-    shape = src.shape[-self.dim() :] if self.dim() else ()  # it may have leading ones to spare
+    shape = src.shape[-self.dim() :] if self.dim() else ()  # It may have leading ones to spare.
     src = aten.view.default(src, shape) if src.dim() > self.dim() else src
     return aten.clone.default(aten.expand.default(src, self.shape))
 
@@ -292,7 +292,7 @@ def _grouped_mm(
 ) -> Any:
     is_batched = self.dim() == mat2.dim() == 3
     if bias is not None or out_dtype not in (None, self.dtype) or is_batched != (offs is None):
-        return NotImplemented  # for ATen to refuse
+        return NotImplemented  # ATen will refuse it.
     # A matrix beside a stack of them is split into groups of its rows or columns. Two matrices are
     # split where they are summed over, which gives a stack.
     groups = [(self if offs is None else offs).shape[0]] * (self.dim() == mat2.dim())
@@ -305,8 +305,9 @@ def _grouped_mm(
 #: Only capture decomposes `_grouped_mm`, whose shape function refuses most fake tensors.
 CAPTURE_DECOMPOSITIONS = DECOMPOSITIONS | {aten._grouped_mm.default: _grouped_mm}
 
-#: Operators that make a constant tensor, with its value or the argument that gives it. Recorded as
-#: `full`, they do not depend on the tensor that they copy the shape of. `empty` may hold anything.
+#: These operators make a constant tensor, and map to its value or to the argument that gives it.
+#: Recorded as `full`, they do not depend on the tensor whose shape they copy. `empty` may hold
+#: anything.
 FILLS: dict[Any, Any] = {
     **dict.fromkeys([aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default], 0),
     **dict.fromkeys([aten.ones.default, aten.ones_like.default, aten.new_ones.default], 1),

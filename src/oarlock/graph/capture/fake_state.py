@@ -1,4 +1,4 @@
-"""Keeps a step from telling the fake tensors that stand in for its weights from the real ones."""
+"""During capture a model's weights are fake tensors, and the step must not notice that."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,12 +23,12 @@ _BACKWARDS = Tensor.backward, torch.autograd.backward
 
 
 class FakeState(TorchFunctionMode):
-    """It stops what reaches a tensor's state without the dispatcher, where the recorder is."""
+    """This mode stops what would reach a tensor's state past the dispatcher and the recorder."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
-        #: By the `id` of the real tensor.
+        #: The fakes are held by the `id` of the real tensor.
         self.fakes: dict[int, Tensor] = {}
         self._reals: dict[str, tuple[Tensor, Mapping[str, Any]]] = {}
 
@@ -41,14 +41,14 @@ class FakeState(TorchFunctionMode):
         fake = self.fakes[id(real)] = self._recorder.add_input(
             key, role, TensorType.of(real), device
         )
-        self._recorder.stand_in(real, fake.requires_grad_(real.requires_grad))
+        self._recorder.substitute(real, fake.requires_grad_(real.requires_grad))
         if isinstance(real, nn.Parameter):
             _torch.mark_as_parameter(fake)
         vars(fake).update(vars(real) | vars(fake))
         self._reals[key] = real, dict(vars(fake))
 
     def side_effect(self) -> str | None:
-        """What the step has done to one of them, apart from writing into it."""
+        """Say what the step has done to one of the tensors, apart from writing into it."""
         for key, (real, before) in self._reals.items():
             fake = self.fakes[id(real)]
             if fake.requires_grad != real.requires_grad:
@@ -62,12 +62,12 @@ class FakeState(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == _SET_DATA:
-            if not self._recorder.is_same_view(*args):  # as it is after `x.data += y`
+            if not self._recorder.is_same_view(*args):  # It is after `x.data += y`.
                 raise CaptureError("It assigns to a tensor's .data. Use copy_")
             return None
         if func in (_GET_GRAD, _SET_GRAD) and self._outlives_the_step(args[0]):
             raise CaptureError("It uses a parameter's .grad")
-        # Reentrant checkpointing does, but only within our own backward.
+        # Reentrant checkpointing calls backward too, but only within our own.
         if func in _BACKWARDS and not self._recorder.builder.context.backward:
             raise CaptureError("It calls backward itself")
         return func(*args, **(kwargs or {}))

@@ -1,4 +1,4 @@
-"""Puts a recorded program into an order that is the same in every process.
+"""A recorded program is put into an order that is the same in every process.
 
 Models make their masks and rotary tables in loops such as `for kind in set(layer_types)`, and each
 process hashes strings in its own way. So between two operators that depend on weights, those that
@@ -52,7 +52,7 @@ def in_canonical_order(
 
 
 def _ordered_calls(program: Program) -> Iterator[tuple[fx.Node, int]]:
-    """Each with its span. A call that may have moved gets that of the next one that has not."""
+    """Yield each call with its span. One that may have moved gets that of the next that has not."""
     movable, calls = _movable(program), [*program.calls()]
     needed = [x for node in calls if node not in movable for x in node.all_input_nodes]
     rank = _post_order([*needed, *nodes_in(tuple(program.outputs))], movable)

@@ -1,4 +1,4 @@
-"""Writes down the operators that PyTorch dispatches on fake tensors.
+"""The recorder writes down the operators that PyTorch dispatches on fake tensors.
 
 `make_fx` takes three times as long, and leaves in-place operators to a second trace.
 """
@@ -36,23 +36,25 @@ _READS_DATA = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 
 class FusedDropoutError(CaptureError):
-    """A GPU's attention hands its backward a seed, which holds only if both are cut alike."""
+    """A GPU's attention hands its backward a seed, which holds only if both are sharded alike."""
 
 
 class Recorder(_torch.TorchDispatchMode):
+    """This dispatch mode adds each operator to a program, turning writes into pure calls."""
+
     def __init__(self, symints: Mapping[str, Any]) -> None:
-        """`symints` are PyTorch's for the symbols in the batch's sizes."""
+        """`symints` holds PyTorch's symbolic integers for the symbols in the batch's sizes."""
         super().__init__()
         self._symints = symints
-        #: The truth values that the step has been given, which a program must find at each step.
+        #: The step has been given these truth values, and a program must confirm them at each step.
         self.assumed: dict[fx.Node, bool] = {}
         self.builder = Builder()
         self.program = self.builder.program
-        #: The real tensors that the step has reached by itself, by the keys of their inputs.
+        #: The step has reached these real tensors by itself. They are held by their inputs' keys.
         self.constants: dict[str, Tensor] = {}
-        #: Those, and the modules' own where someone has kept a reference, by `id`.
+        #: This holds those by `id`, with the modules' own where someone has kept a reference.
         self.reached: dict[int, Tensor] = {}
-        #: The fake tensor of each input.
+        #: This holds the fake tensor of each input.
         self.inputs: dict[str, Tensor] = {}
         self._aliases = Aliases(self.builder)
         self._shapes = ShapeCache(is_symbolic=bool(symints))
@@ -60,18 +62,18 @@ class Recorder(_torch.TorchDispatchMode):
         self._literals: dict[str, Tensor] = {}
         self.known = Constants(self._literals)
         self._draws: dict[int, int] = {}
-        #: Autograd's clock at the start of each span.
+        #: These are autograd's sequence numbers at the start of each span.
         self._spans = [0]
 
     def add_input(
         self, key: str, role: InputRole, type: TensorType, device: torch.device
     ) -> Tensor:
-        """To be called in fake mode, while nothing is being recorded."""
+        """Add an input and return its fake. Call this in fake mode, while nothing is recorded."""
         fake = self.inputs[key] = self._empty(type, device)
         self._aliases.add(fake, self.program.add_input(key, role, type))
         return fake
 
-    def stand_in(self, real: Tensor, fake: Tensor) -> None:
+    def substitute(self, real: Tensor, fake: Tensor) -> None:
         """Whoever has kept a reference to `real` gets `fake`."""
         self._fakes[id(real)] = fake
 
@@ -90,7 +92,7 @@ class Recorder(_torch.TorchDispatchMode):
             self._spans.append(_torch.autograd_clock())
 
     def pinned(self, tensor: Tensor, layout: object) -> Tensor:
-        """The same value, which the user wants in this layout."""
+        """Return the same value, annotated with the layout that the user wants for it."""
         self.begin_span()
         result: Tensor = aten.clone.default(tensor)
         arguments, type = {"self": self.node(tensor)}, TensorType.of(tensor)
@@ -101,7 +103,7 @@ class Recorder(_torch.TorchDispatchMode):
         return result
 
     def has_written_to_array(self) -> bool:
-        """Through `from_numpy`, whose tensor has memory that PyTorch cannot resize."""
+        """Such a write goes through `from_numpy`, whose tensor PyTorch cannot resize."""
         borrowed = (k for k, x in self._literals.items() if not x.untyped_storage().resizable())
         return any(self.node(self.inputs[key]) is not self.program.inputs[key] for key in borrowed)
 
@@ -239,18 +241,18 @@ class Recorder(_torch.TorchDispatchMode):
         return result
 
     def _draw(self, arguments: Arguments) -> int:
-        """Taken from the real generator, which checkpointing rewinds to repeat one."""
+        """Number a draw by the real generator, which checkpointing rewinds to repeat one."""
         if arguments.get("dropout_p"):
             raise FusedDropoutError
         if arguments.get("generator") is not None:
             raise CaptureError("It draws from a generator of its own")
-        with _torch.really():
+        with _torch.with_real_tensors():
             return self._draws.setdefault(
                 int(torch.randint(2**62, (), device="cpu")), len(self._draws)
             )
 
     def _known_value(self, func: Any, arguments: Arguments) -> Any:
-        """`.item()` and the like, of what follows from the shapes alone."""
+        """Answer `.item()` and the like, for a value that follows from the shapes alone."""
         question, subject = functools.partial(_result_of, func), self._nodes(arguments)
         try:
             answer = self.known.ask(question, subject)
@@ -281,7 +283,7 @@ class Recorder(_torch.TorchDispatchMode):
                     "Register it in the model, or use a plain copy"
                 )
             self.constants[key := constant_key(len(self.constants))] = tensor
-            self.stand_in(
+            self.substitute(
                 tensor,
                 self.add_input(key, InputRole.CONSTANT, TensorType.of(tensor), tensor.device),
             )

@@ -1,4 +1,4 @@
-"""Remembers the shapes of operators' results, since a model's layers ask for the same ones.
+"""The shapes of operators' results are cached, since a model's layers ask for the same ones.
 
 PyTorch's own cache makes each result from its sizes again, which takes long if they are symbolic.
 Here results are copies of the first and share its storage, so only `Aliases` knows what is a view.
@@ -23,12 +23,12 @@ class ShapeCache:
         self._results: dict[Hashable, Any] = {}
 
     def result_of(self, func: Any, arguments: Arguments) -> Any:
-        """What the operator returns for these fake tensors."""
+        """Return what the operator gives for these fake tensors."""
         modes = torch.get_default_dtype(), torch.is_inference_mode_enabled()
         key = func, modes, *arguments, *map(_key, arguments.values())
         if key not in self._results:
             with _torch.symbolic_shape_functions(self._is_symbolic):
-                self._results[key] = _copy(call(func, arguments))  # it may be an argument
+                self._results[key] = _copy(call(func, arguments))  # It may be an argument.
         return _copy(self._results[key])
 
 

@@ -1,4 +1,4 @@
-"""Captures a step of an unmodified module: forward, loss and backward, without data or weights."""
+"""`capture` records a step of an unmodified module, without touching any data or weights."""
 
 import contextlib
 import os
@@ -32,9 +32,9 @@ from oarlock.graph.sizes import Size, Sizes, evaluated, symbolic_in
 
 Step = Callable[[list[Tensor], Recorder], tuple[Tensor | None, Any]]
 
-#: The input that multiplies the loss before backward.
+#: This input multiplies the loss before backward.
 LOSS_WEIGHT = "loss weight"
-_STRANGER = "A tensor that neither the model nor the optimizer has gets a gradient"
+_FOREIGN_GRADIENT = "A tensor that neither the model nor the optimizer has gets a gradient"
 _NOT_THE_MODELS = tuple(
     f"{Path(each).parent}{os.sep}" for each in (torch.__file__, Path(__file__).parent)
 )
@@ -46,23 +46,26 @@ class SideEffectError(CaptureError):
 
 @dataclass(frozen=True)
 class Captured:
-    """The program's results are the step's, then the tensors that it assigns, then its checks."""
+    """This is a program, with all that is needed to run it in the step's place.
+
+    The program's results are the step's own, then the tensors that it assigns, and then its checks.
+    """
 
     program: Program
-    #: The real tensors behind the inputs whose role is CONSTANT.
+    #: These are the real tensors behind the inputs whose role is CONSTANT.
     constants: dict[str, Tensor]
-    #: Puts the program's results back into the structure that the step returned.
+    #: This puts the program's results back into the structure that the step returned.
     structure: Callable[[Sequence[Tensor], Sizes], Any]
-    #: What the step assigns: a plain value, or as a `_Result` one of the program's.
+    #: The step makes these assignments, each of a plain value or of a result of the program's.
     writes: Sequence[Assignment]
-    #: The truth value that the step took each check to have.
+    #: The step took each of its checks to have this truth value.
     assumed: Sequence[bool]
-    #: Whether the model's Python would take the same path at other sizes.
+    #: This tells whether the model's Python would take the same path at other sizes.
     holds_at: Callable[[Sizes], bool]
     reachable: Reachable
-    #: What the step does that the program does not. The program can then be planned, but not run.
+    #: The step does this, and the program does not. The program can then be planned, but not run.
     side_effect: str | None
-    #: The keys that it pops from the mappings among its arguments, each with that mapping's number.
+    #: The step pops these keys from the mappings among its arguments, each given by its number.
     removals: Sequence[tuple[int, Any]] = ()
 
     def passes_checks(self, results: Sequence[Tensor]) -> bool:
@@ -71,11 +74,11 @@ class Captured:
 
     def assign(self, results: Sequence[Tensor]) -> None:
         for binding, value in self.writes:
-            binding.set(results[value.index] if isinstance(value, _Result) else value)
+            binding.set(results[value.index] if isinstance(value, _ResultIndex) else value)
 
 
 @dataclass(frozen=True)
-class _Result:
+class _ResultIndex:
     index: int
 
 
@@ -92,7 +95,7 @@ def capture(
     device: torch.device,
     roots: Iterable[Any] = (),
 ) -> Captured:
-    """Records `step(batch, recorder)`, which returns the loss to differentiate and its results.
+    """Record `step(batch, recorder)`, which returns the loss to differentiate and its results.
 
     Args:
         state: The modules' parameters and buffers, and any other tensor that is trained.
@@ -135,21 +138,21 @@ def _record(
         Recorder(shapes.symints if shapes else {}),
         Watch(roots, state.values(), has_symbols=shapes is not None),
     )
-    stand_ins = FakeState(recorder)
+    fake_state = FakeState(recorder)
     fake_mode = _torch.fake_mode(shapes.env if shapes else None)
     with (
         torch.random.fork_rng([]),
         torch.inference_mode(False),
         _torch.portable_operators(),
-        # Or a GPU's backward would run in a thread of its own, without this one's context.
+        # A GPU's backward would otherwise run in a thread of its own, without this context.
         torch.autograd.set_multithreading_enabled(False),
         contextlib.ExitStack() as stack,
     ):
-        stack.callback(torch.clear_autocast_cache)  # an outer autocast would keep the fakes
+        stack.callback(torch.clear_autocast_cache)  # An outer autocast would keep the fakes.
         torch.default_generator.manual_seed(0)
         with fake_mode:
             for key, real in state.items():
-                stand_ins.add(key, real, key in trained, device)
+                fake_state.add(key, real, key in trained, device)
             inputs = [
                 recorder.add_input(batch_key(i), InputRole.BATCH, x, device)
                 for i, x in enumerate(batch)
@@ -157,15 +160,15 @@ def _record(
             weight = recorder.add_input(
                 LOSS_WEIGHT, InputRole.RUNTIME, TensorType((), torch.float32), device
             )
-        stack.enter_context(replacing_tensors(modules, stand_ins.fakes))
+        stack.enter_context(replacing_tensors(modules, fake_state.fakes))
         hooks = stack.enter_context(_following_layers(modules[0], recorder))
-        # Causal masks in backward too, where checkpointing must repeat what forward did.
+        # Causal masks are detected in backward too, where checkpointing must repeat forward.
         with (
             watch.watching(hooks),
             fake_mode,
             recorder,
             _torch.symbolic_matmuls(shapes is not None),
-            stand_ins,
+            fake_state,
             CausalMasks(recorder),
             ComparedItems(),
         ):
@@ -179,7 +182,7 @@ def _record(
             updates = recorder.changed_inputs()
         with fake_mode:
             writes = _as_results(watch.writes, recorder, results)
-            aliased = _kept_view(watch.writes, [*stand_ins.fakes.values()], recorder)
+            aliased = _kept_view(watch.writes, [*fake_state.fakes.values()], recorder)
     program = recorder.program
     kept = {
         k: x for k, x in updates.items() if meta_of(program.inputs[k]).role is not InputRole.BATCH
@@ -199,10 +202,10 @@ def _record(
         lambda sizes: all(each(sizes) for each in assumptions),
         watch.reachable,
         watch.side_effect
-        or stand_ins.side_effect()
+        or fake_state.side_effect()
         or aliased
         or ("It writes into a NumPy array" if recorder.has_written_to_array() else None)
-        or (_STRANGER if with_gradients - {*state.values()} else None)
+        or (_FOREIGN_GRADIENT if with_gradients - {*state.values()} else None)
         or _left_out(leaves, watch.writes, len(kept) < len(updates)),
     )
 
@@ -210,12 +213,12 @@ def _record(
 def _as_results(
     writes: Sequence[Assignment], recorder: Recorder, results: list[fx.Node]
 ) -> list[Assignment]:
-    """Appends the tensors to the results, sorted because the order of `writes` follows hashes."""
+    """Append the assigned tensors to the results, sorted because `writes` is in hash order."""
     plain = [each for each in writes if not isinstance(each.value, Tensor)]
     nodes = [(recorder.node(x), binding) for binding, x in writes if isinstance(x, Tensor)]
     nodes.sort(key=lambda pair: (str(pair[1].key), pair[0]))
     tensors = [
-        Assignment(binding, _Result(i)) for i, (_, binding) in enumerate(nodes, len(results))
+        Assignment(binding, _ResultIndex(i)) for i, (_, binding) in enumerate(nodes, len(results))
     ]
     results += [node for node, _ in nodes]
     return plain + tensors
@@ -233,7 +236,7 @@ def _kept_view(
 def _left_out(
     leaves: Sequence[Any], writes: Sequence[Assignment], writes_batch: bool
 ) -> str | None:
-    """What no program can do for the step."""
+    """Name something that the step does and no program can, if there is any."""
     if odd := [each for each in leaves if not (isinstance(each, Tensor) or is_plain(each))]:
         return f"It returns a {type(odd[0]).__name__}, which is not a container that can be rebuilt"
     for binding, value in writes:

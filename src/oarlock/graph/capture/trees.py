@@ -1,6 +1,6 @@
-"""Flattens arguments and results.
+"""This module flattens a step's arguments and results into lists of leaves.
 
-PyTorch's takes a dataclass or a tokenizer's batch for one value.
+PyTorch's own function would take a dataclass or a tokenizer's batch for a single leaf.
 """
 
 import contextlib
@@ -18,14 +18,14 @@ class _Opened:
 
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:
-    """The leaves, and the spec from which `pytree.tree_unflatten` makes the same types again."""
+    """Return the leaves, and a spec from which `pytree.tree_unflatten` rebuilds the types."""
     leaves, spec = pytree.tree_flatten(tree)
     return pytree.tree_flatten(_opened(tree)) if any(map(_is_record, leaves)) else (leaves, spec)
 
 
 def _is_record(value: Any) -> bool:
     if isinstance(value, MutableMapping):
-        with contextlib.suppress(Exception):  # or it cannot be made again from its items
+        with contextlib.suppress(Exception):  # It cannot be rebuilt from its items then.
             return bool(type(value)(dict(value)).keys() == value.keys())  # type: ignore[call-arg]
     return dataclasses.is_dataclass(value) and not isinstance(value, type | MutableMapping)
 
@@ -48,7 +48,7 @@ def _closed(values: Iterable[Any], context: Any) -> Any:
         return kind(dict(zip(names, values, strict=True)))
     record = object.__new__(kind)
     for name, value in zip(names, values, strict=True):
-        object.__setattr__(record, name, value)  # it may be frozen
+        object.__setattr__(record, name, value)  # It may be frozen.
     return record
 
 

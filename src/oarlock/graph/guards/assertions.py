@@ -1,4 +1,4 @@
-"""Recognises a test of a tensor that only decides whether to raise, as an `assert` does.
+"""This module recognises a test of a tensor that only decides whether to raise, like `assert`.
 
 A capture takes the other branch, and has the program check that at every step.
 """
@@ -22,7 +22,7 @@ _LONGEST_PATH = 400
 
 
 class Position:
-    """The instruction that a frame is running, and what follows it."""
+    """A position is the instruction that a frame is running, with those that follow it."""
 
     def __init__(self, frame: types.FrameType) -> None:
         self._code = _instructions(frame.f_code)
@@ -31,11 +31,11 @@ class Position:
 
     @property
     def is_call(self) -> bool:
-        """As `bool(x)`, `x.item()` and `math.isnan(x)` are. Otherwise it takes a truth value."""
+        """`bool(x)` and `x.item()` are calls. Any other instruction takes a truth value."""
         return self._code[self._index].opname.startswith("CALL")
 
     def value_that_does_not_raise(self) -> bool | None:
-        """For the truth value that it is taking now. None unless just one branch raises."""
+        """Return the truth value that avoids raising, or None unless exactly one branch raises."""
         now = self._code[self._index]
         if now.opname == "CONTAINS_OP":
             return self._passing(self._index + 1, is_negated=bool(now.arg))
@@ -43,8 +43,8 @@ class Position:
         return self._passing(self._index + (self.is_call or now.opname == "COMPARE_OP"))
 
     def is_only_compared(self) -> bool:
-        """Whether the call's result goes into a comparison that decides whether to raise."""
-        depth = 1  # of the stack, from the result up
+        """Tell whether the call's result goes into a comparison that decides whether to raise."""
+        depth = 1  # This is the stack's depth from the result up.
         for index in range(self._index + 1, len(self._code) if self.is_call else 0):
             each = self._code[index]
             if each.opname == "SWAP" and depth <= 2:  # `low <= x < high`: SWAP, COPY, COMPARE_OP
@@ -71,7 +71,7 @@ class Position:
         return None if raising[0] == raising[1] else jumps_if != raising[0]
 
     def _raises(self, start: int) -> bool:
-        """Whether every path from there soon comes to a `raise`."""
+        """Tell whether every path from there soon comes to a `raise`."""
         frontier, met = [start], set[int]()
         while frontier:
             each = self._code[index := frontier.pop()]
@@ -81,7 +81,7 @@ class Position:
                 continue
             met.add(index)
             if each.opcode in _JUMPS:
-                if each.argval <= each.offset:  # a loop
+                if each.argval <= each.offset:  # This is a loop.
                     return False
                 frontier.append(self._index_at(each.argval))
             if each.opname not in _GOTOS:

@@ -1,4 +1,4 @@
-"""Tells, before each step, whether the Python values that a capture read are still the same."""
+"""Before each step, guards check that the Python values which a capture read are unchanged."""
 
 import itertools
 import operator
@@ -18,14 +18,14 @@ def is_plain(value: Any) -> bool:
 
 
 def is_same(first: Any, second: Any) -> bool:
-    """Whether no step could tell them apart."""
+    """Tell whether two values are so alike that no step could tell them apart."""
     if first is second:
         return True
     return type(first) is type(second) and is_plain(first) and repr(first) == repr(second)
 
 
 class Guards:
-    """The values are those at its creation. It is asked at every step, so it loops in C."""
+    """Guards compare values with those at their creation. They run each step, so they loop in C."""
 
     def __init__(self, reachable: Reachable) -> None:
         bindings = [binding for binding, _ in reachable.bindings]
@@ -51,8 +51,11 @@ class Guards:
         self._kinds = _kinds(self._tensors)
 
     def replacements(self) -> dict[int, Tensor] | None:
-        """None if a value has changed. A tensor may have given way to one of its kind, which a
-        program reads just as well: those are returned, by the id of the one that was captured."""
+        """Return None if a value has changed, and otherwise the tensors that have been replaced.
+
+        A program reads another tensor of the same kind just as well. The replacements are returned
+        by the id of the tensor that was captured.
+        """
         values = self._current_values()
         is_intact = all(map(operator.is_, values, self._values))
         replaced = {} if is_intact else self._replaced_among(values)
@@ -62,7 +65,7 @@ class Guards:
         return replaced if _kinds(tensors) == self._kinds else None
 
     def observed(self) -> list[Any]:
-        """For `have_settled`. A tensor counts as its kind, so that it is not kept alive."""
+        """Return a snapshot for `have_settled`. It holds a tensor's kind, and not the tensor."""
         cached = (x for each, *_ in self._cached for x in cached_by(each))
         found = (*self._current_values(), *self._current_items(), *cached)
         return [
@@ -72,7 +75,7 @@ class Guards:
         ]
 
     def changed(self) -> Any:
-        """The name or the key of a plain value that has changed, if one has."""
+        """Return the name or the key of a plain value that has changed, if one has."""
         triples = zip(self._keys, self._values, self._current_values(), strict=True)
         return next(
             (key for key, old, new in triples if is_plain(new) and not is_same(old, new)), None
@@ -125,7 +128,7 @@ class Guards:
 
 
 def have_settled(before: Sequence[Any], now: Sequence[Any]) -> bool:
-    """Whether nothing has changed between two calls of `Guards.observed`."""
+    """Tell whether nothing has changed between two calls of `Guards.observed`."""
     return len(before) == len(now) and all(map(is_same, before, now))
 
 

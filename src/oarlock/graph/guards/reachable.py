@@ -1,4 +1,4 @@
-"""The Python state that a step can have read: what it can reach by the names in the code it ran.
+"""This module finds the Python state that a step can reach by the names in the code it ran.
 
 State outlives a step only if the model, the loss, an argument or a global leads to it. Containers
 are followed whole. Of an object, only the attributes are followed that some code has named, so a
@@ -51,7 +51,7 @@ _NEVER_READ = frozenset(
     _forward_hooks_always_called
     """.split()  # noqa: SIM905
 )
-#: The attributes through which these built-in types lead on.
+#: These built-in types lead to other objects through these attributes.
 _LINKS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
     types.BuiltinMethodType: ("__self__",),
@@ -64,13 +64,13 @@ _LINKS: dict[type, tuple[str, ...]] = {
 
 
 class UnwatchableError(BaseException):
-    """Ends a capture before it does what cannot be undone. No `except Exception` may stop it."""
+    """This ends a capture before it does what cannot be undone. `except Exception` misses it."""
 
 
 class Binding(NamedTuple):
-    """A place that holds one value: an attribute, a global, a closure's variable or an item."""
+    """A binding holds one value. It is an attribute, a global, a closure's variable or an item."""
 
-    #: It has a dict's `get`, and can be assigned to.
+    #: The table has a dict's `get`, and can be assigned to.
     table: Any
     key: Any
 
@@ -94,11 +94,12 @@ class Binding(NamedTuple):
 
 
 class _Attributes:
-    """As a table, those that no `__dict__` holds, or that cannot be assigned there."""
+    """This table holds the attributes that are in no `__dict__`, or cannot be assigned there."""
 
     def __init__(self, owner: Any) -> None:
         self._owner = owner
-        #: Like a dict's. Guards call it at every step, so it is one of C's where it can be.
+        #: This works like a dict's. Guards call it at every step, so it is a C function where
+        #: possible.
         self.get: Callable[[Any, Any], Any] = functools.partial(getattr, owner)
         if isinstance(owner, type):
             self.get = vars(owner).get
@@ -110,7 +111,7 @@ class _Attributes:
             return self._owner.get(default)
         try:
             return self._owner.cell_contents
-        except ValueError:  # it is empty
+        except ValueError:  # The cell is empty.
             return default
 
     def keys(self) -> Collection[str]:
@@ -139,42 +140,42 @@ _LOGGING = _Attributes(logging.Logger.manager)
 
 @functools.lru_cache(maxsize=4096)
 def is_library(module: str | None) -> bool:
-    """Whether it is one whose globals are not the user's to change."""
+    """Tell whether a module belongs to a library, whose globals are not the user's to change."""
     package = str(module).partition(".")[0]
     if package not in sys.stdlib_module_names:
         return package in _LIBRARIES
-    file = getattr(sys.modules.get(package), "__file__", None)  # a script's may have such a name
+    file = getattr(sys.modules.get(package), "__file__", None)  # A script may have such a name.
     return file is None or file.startswith((sys.base_prefix, sys.base_exec_prefix))
 
 
 class Reachable:
-    """It grows as names come, and keeps each value as it was when it was first reached."""
+    """The reachable state grows as code runs, and keeps each value as it was when first reached."""
 
     def __init__(self, unwatched: Iterable[object]) -> None:
         self.names: set[str] = set()
         self.bindings: list[tuple[Binding, Any]] = []
-        #: The dicts that may gain keys, with those that they had, and whether any new one counts.
+        #: These dicts may gain keys. Each comes with its old keys, and whether any new one counts.
         self.tables: dict[int, tuple[dict[Any, Any], Collection[Any], bool]] = {}
         self.sequences: list[tuple[Any, tuple[Any, ...]]] = []
         self.buffers: list[tuple[Any, bytes]] = []
         self.generators: list[tuple[Any, Any]] = []
-        #: The tensors that are held where no other can take their place, as in a tuple.
+        #: These tensors are held where no other can take their place, as in a tuple.
         self.fixed_tensors: list[Tensor] = []
-        #: The functions under `functools.cache`, by their code.
+        #: These functions are under `functools.cache`, and are held by their code.
         self.memoized: dict[types.CodeType, Any] = {}
-        #: Those under a `functools.partial`, whose calls no profiler sees.
+        #: These built-ins are under a `functools.partial`, so no profiler sees their calls.
         self.wrapped_builtins: list[Any] = []
-        #: Held, so that their ids stay their own.
+        #: The objects are held so that no other can get their ids.
         self._seen: dict[int, Any] = {id(each): each for each in unwatched}
         self._watched: set[tuple[int, Any]] = set()
         self._unnamed: dict[str, list[Any]] = collections.defaultdict(list)
         self._namespaces: dict[int, tuple[Any, list[str]]] = {}
-        #: The ids of the tables of modules and classes.
+        #: These are the ids of the tables of modules and classes.
         self._definitions: set[int] = set()
-        #: The objects whose attributes are followed, and whose class may be changed.
+        #: The attributes of these objects are followed, and their class may be changed.
         self.objects: list[Any] = []
         self._late_names: list[str] = []
-        #: By the id of their code.
+        #: This holds the code that has run, by its id.
         self._run_code: dict[int, types.CodeType] = {}
         self._not_run = collections.defaultdict[int, list[types.FunctionType]](list)
         self._frontier: list[Any] = []
@@ -185,7 +186,7 @@ class Reachable:
         self._explore()
 
     def add_attributes_of(self, tensor: Tensor) -> None:
-        """Those that someone has set on it. The tensor is not held, for it may be large."""
+        """Follow the attributes that were set on a tensor. The tensor, maybe large, is not held."""
         if id(table := vars(tensor)) not in self.tables:
             self.tables[id(table)] = table, set(table), False
             self._add_namespace(table, table, table)
@@ -198,7 +199,7 @@ class Reachable:
         self._explore()
 
     def add_code(self, code: types.CodeType) -> None:
-        """It is about to run."""
+        """Note that this code is about to run."""
         self._run_code[id(code)] = code
         for function in self._not_run.pop(id(code), ()):
             self._visit_function(function)
@@ -212,7 +213,7 @@ class Reachable:
         self._explore()
 
     def add_all_attributes(self, owners: Iterable[Any], names: Collection[str]) -> None:
-        """For code that computes names: of these objects, and of what `names` lead to from them."""
+        """For code that computes names, follow all attributes of these and what `names` reach."""
         frontier, met = list(owners), set()
         while frontier:
             owner = frontier.pop()
@@ -229,7 +230,7 @@ class Reachable:
             self._explore()
 
     def is_loaded_lazily(self, table: Any, key: Any) -> bool:
-        """Whether a new key is one that a module or a class gains on first use, in any process."""
+        """Tell whether a new key is one that a module or a class gains on first use anyway."""
         if id(table) not in self._definitions:
             return False
         value = table.get(key, None)
@@ -265,11 +266,12 @@ class Reachable:
         elif issubclass(kind, _GENERATORS):
             self.generators.append((value, state_of(value)))
         elif issubclass(kind, types.ModuleType):
-            if not is_library(value.__name__) or value is torch.nn.functional:  # which is patched
+            # Users patch `torch.nn.functional`.
+            if not is_library(value.__name__) or value is torch.nn.functional:
                 self._add_definitions(value, vars(value))
         elif issubclass(kind, type):
             self._visit_class(value)
-        elif issubclass(kind, logging.Logger):  # the rest of it changes with every question
+        elif issubclass(kind, logging.Logger):  # The rest of it changes with every query.
             for name in ("level", "parent", "disabled"):
                 self._watch(vars(value), name)
             self._watch(_LOGGING, "disable")
@@ -280,7 +282,7 @@ class Reachable:
             raise UnwatchableError(f"It reaches a {kind.__name__}, which changes as it is read")
         else:
             self._visit_contents(value)
-            if kind is not collections.OrderedDict:  # modules have thousands
+            if kind is not collections.OrderedDict:  # Modules have thousands of these.
                 self._visit_attributes(value)
 
     def _visit_function(self, function: types.FunctionType) -> None:
@@ -376,14 +378,15 @@ def _is_plain_name(name: str) -> bool:
 
 
 def cached_by(memoized: Any) -> list[Any]:
-    """The arguments and the results that a function under `functools.cache` holds."""
-    _, *held = gc.get_referents(memoized)  # a bounded one's entries, the table, the function
+    """Return the arguments and the results that a function under `functools.cache` holds."""
+    # The cache refers to its entries if it is bounded, then its table, and then the function.
+    _, *held = gc.get_referents(memoized)
     last = next(i for i, each in enumerate(held) if each is memoized.__wrapped__) - 1
     return held[:last] if memoized.cache_parameters()["maxsize"] else [*held[last].values()]
 
 
 def bytes_of(value: Any) -> bytes | None:
-    """The contents of an array, or of anything else that has a buffer."""
+    """Return the contents of an array, or of anything else that has a buffer."""
     try:
         view = memoryview(value)
     except (TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""Finds code that can tell a symbolic size from an `int`, and so would take another path."""
+"""This module finds code that can tell a symbolic size from an `int`, and so take another path."""
 
 import dis
 import functools
@@ -11,7 +11,7 @@ import torch
 _TESTS, _INTEGERS = {"isinstance", "type"}, {"int", "Integral", "Real", "Number"}
 _SIZES = {"shape", "size", "numel", "len"}
 
-#: By id, the code that turns one into text, which is its symbol's name.
+#: These are the ids of the code that turns a size into text, which gives its symbol's name.
 SPELLING = frozenset(id(each.__code__) for each in (torch.SymInt.__repr__, torch.SymFloat.__repr__))
 
 
@@ -21,7 +21,7 @@ class _TypeTests(NamedTuple):
 
 
 def has_tested_a_size(frame: types.FrameType) -> bool:
-    """For a frame that is about to return. It may say so of a line that has not run."""
+    """Inspect a frame that is about to return. A line that has not run may count too."""
     of_sizes, variables = _tests_for_int(frame.f_code)
     values = map(frame.f_locals.get, variables) if variables else ()
     return of_sizes or any(isinstance(each, torch.SymInt) for each in values)
@@ -29,7 +29,7 @@ def has_tested_a_size(frame: types.FrameType) -> bool:
 
 @functools.lru_cache(maxsize=2**14)
 def _tests_for_int(code: types.CodeType) -> _TypeTests:
-    """What the lines name that ask whether something is an integer."""
+    """Collect the names on the lines that ask whether something is an integer."""
     by_line = defaultdict[int | None, set[str]](set)
     for each in dis.get_instructions(code) if _TESTS.intersection(code.co_names) else ():
         names = each.argval if isinstance(each.argval, tuple) else (each.argval,)

@@ -1,4 +1,4 @@
-"""Follows the Python that runs during a capture: what it can read, and what else it does.
+"""A watch follows the Python that runs during a capture: what it can read, and what it changes.
 
 A program repeats a step's tensor operators and its assignments of tensors and plain values. Any
 other side effect is undone, or stopped before it happens, so that the eager step has it just once.
@@ -35,7 +35,7 @@ from oarlock.graph.guards.reachable import (
     state_of,
 )
 
-#: The modules whose built-in functions touch nothing but their arguments.
+#: The built-in functions of these modules touch nothing but their arguments.
 _PURE = frozenset(
     """
     builtins sys gc torch numpy math cmath operator itertools functools collections re sre abc ast
@@ -43,13 +43,13 @@ _PURE = frozenset(
     unicodedata hashlib decimal statistics optree fspath getpid
     """.split()  # noqa: SIM905
 )
-#: The exceptions in those modules.
+#: These functions are the exceptions in those modules.
 _IMPURE = {
     "builtins": ("print", "input", "breakpoint"),
     "thread": ("start_new_thread", "start_joinable_thread"),
     "numpy": ("tofile", "fromfile"),
 }
-#: The modules and functions that answer differently each time, but leave nothing behind.
+#: These modules and functions answer differently each time, but leave nothing behind.
 _VOLATILE = frozenset(["time", "datetime", "random", "urandom", "manual_seed", "seed"])
 #: On a real tensor these reach its memory without the dispatcher, where the recorder would see it.
 _RAW_READS = ("tolist", "numpy", "__dlpack__")
@@ -77,13 +77,15 @@ class _Names(NamedTuple):
 
 
 class Watch:
+    """A watch is a profile hook that sees every Python call which a step makes."""
+
     def __init__(
         self, roots: Iterable[Any], replaced: Iterable[Tensor] = (), has_symbols: bool = False
     ) -> None:
-        """`replaced` are the tensors that the roots will hold again once the watch is over."""
-        #: Why a program cannot stand for the step, if it cannot.
+        """The roots will hold the tensors in `replaced` again once the watch is over."""
+        #: This says why a program cannot replace the step, if it cannot.
         self.side_effect: str | None = None
-        #: The assignments that a program must repeat.
+        #: A program must repeat these assignments.
         self.writes: list[Assignment] = []
         self._roots = [
             *roots,
@@ -94,13 +96,14 @@ class Watch:
             torch.nn.functional,
         ]
         self._replaced, self._has_symbols = [*replaced], has_symbols
-        #: The `id`s of the user's code that has run.
+        #: These are the `id`s of the user's code that has run.
         self._users: set[int] = set()
-        #: The code that has run, by its `id` and that of its globals. Hashing code is slow.
+        #: This holds the code that has run, by its `id` and that of its globals, since hashing code
+        #: is slow.
         self._ran: dict[tuple[int, int], types.CodeType] = {}
-        #: Of those, the ones whose further calls can show nothing new.
-        self._settled: set[tuple[int, int]] = set()
-        #: The built-ins that have been let through, with their owners, to keep those `id`s.
+        #: Further calls of these can show nothing new.
+        self._exhausted: set[tuple[int, int]] = set()
+        #: These built-ins have been allowed. Their owners are held so that the `id`s stay theirs.
         self._allowed: dict[tuple[int, str | None, str], Any] = {}
         self._muted_by: types.FrameType | None = None
         self._imports: set[str] = set()
@@ -109,7 +112,7 @@ class Watch:
 
     @contextlib.contextmanager
     def watching(self, unwatched: Iterable[object]) -> Iterator[None]:
-        """Afterwards all that the step has changed is as it was before."""
+        """Watch the code inside this context, and afterwards undo all that it has changed."""
         self.reachable, profiler = Reachable(unwatched), sys.getprofile()
         try:
             for each in self._replaced:
@@ -121,7 +124,7 @@ class Watch:
             finally:
                 sys.setprofile(None)
                 getattr(profiler, "enable", lambda: sys.setprofile(profiler))()
-            if self._stopped:  # and the model has swallowed that
+            if self._stopped:  # The model has swallowed the error.
                 raise self._stopped
         finally:
             self._undo()
@@ -132,7 +135,7 @@ class Watch:
                 if event == "return" and frame is self._muted_by:
                     self._unmute(frame, argument)
             elif event == "call":
-                if (key := (id(frame.f_code), id(frame.f_globals))) not in self._settled:
+                if (key := (id(frame.f_code), id(frame.f_globals))) not in self._exhausted:
                     self._on_call(frame, key)
             elif event == "c_call":
                 self._on_builtin(argument)
@@ -181,7 +184,7 @@ class Watch:
             in_scope = [*frame.f_locals.values(), *map(frame.f_globals.get, names.globals)]
             reachable.add_all_attributes(in_scope, names.attributes)
         else:
-            self._settled.add(key)
+            self._exhausted.add(key)
         while reachable.wrapped_builtins:
             self._on_builtin(reachable.wrapped_builtins.pop())
 
@@ -243,7 +246,7 @@ class Watch:
                 view = np.asarray(array)
                 view[...] = np.frombuffer(data, view.dtype).reshape(view.shape)
         for generator, state in reachable.generators:
-            is_default = generator is torch.default_generator  # whose draws the recorder follows
+            is_default = generator is torch.default_generator  # The recorder follows its draws.
             if not is_default and _differ(state_of(generator), state):
                 self._found("It draws from a random generator of Python's or NumPy's")
                 restore_state(generator, state)
@@ -261,7 +264,7 @@ class Watch:
 
 @contextlib.contextmanager
 def unwatched() -> Iterator[None]:
-    """For our own work within a capture, which would be several times slower under a watch."""
+    """This context is for our own work in a capture, which a watch would slow severalfold."""
     if not isinstance(getattr(callback := sys.getprofile(), "__self__", None), Watch):
         yield
         return
@@ -289,7 +292,7 @@ def _names_in(code: types.CodeType) -> _Names:
 
 
 def _imported_by(imports: Iterable[str], package: str | None) -> set[str]:
-    """The modules that those names may stand for, in absolute and in relative imports."""
+    """Return the modules that those names may stand for, in absolute and in relative imports."""
     parts = package.split(".") if package else []
     prefixes = [parts[:depth] for depth in range(len(parts) + 1)]
     whole = {".".join([*prefix, name]).strip(".") for name in imports for prefix in prefixes}
@@ -297,9 +300,9 @@ def _imported_by(imports: Iterable[str], package: str | None) -> set[str]:
 
 
 def _module_of(function: Any) -> str:
-    """That which defines a built-in function, or the class that defines a built-in method."""
+    """Name the module that defines a built-in function, or a built-in method's class."""
     owner = getattr(function, "__self__", None)
-    is_pybind = type(owner).__name__.startswith("pybind11_")  # which binds each to a record
+    is_pybind = type(owner).__name__.startswith("pybind11_")  # It binds each to a record.
     if owner is None or isinstance(owner, types.ModuleType) or is_pybind:
         return function.__module__ or "builtins"
     classes = (

@@ -1,7 +1,7 @@
-"""A GPU's memory-efficient attention, given the strides that its kernels take for granted.
+"""These wrappers give a GPU's memory-efficient attention the strides that its kernels assume.
 
 PyTorch arranges them before the call, but a program knows no strides: a mask or an output that has
-been cut, gathered or sent between stages comes back contiguous.
+been sharded, gathered or sent between stages comes back contiguous.
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ _ALIGNMENT = 8
 
 
 def aligned(mask: Tensor | None) -> Tensor | None:
-    """The same values, with each row starting at a multiple of eight elements.
+    """Return the same values, with each row starting at a multiple of eight elements.
 
     >>> aligned(torch.ones(2, 1, 3, 5)).stride()
     (24, 24, 8, 1)
@@ -31,7 +31,7 @@ def aligned(mask: Tensor | None) -> Tensor | None:
 
 
 def heads_inside(output: Tensor) -> Tensor:
-    """The same values, lying in memory as `[batch, steps, heads, width]`.
+    """Return the same values, laid out in memory as `[batch, steps, heads, width]`.
 
     >>> heads_inside(torch.ones(2, 3, 5, 4)).stride()
     (60, 4, 12, 1)

@@ -1,4 +1,4 @@
-"""`grouped_mm`, which mixtures of experts call, in any dtype and with any strides.
+"""This `grouped_mm`, which mixtures of experts call, takes any dtype and any strides.
 
 PyTorch's shape function takes only bfloat16, and its kernels only rows that start at multiples of
 16 bytes. A program knows no strides: what has been sharded or gathered comes back contiguous.

@@ -1,4 +1,4 @@
-"""Matrix products through oneDNN, on the CPUs where that is twice as fast as `torch.mm`.
+"""Matmuls go through oneDNN on the CPUs where that is twice as fast as `torch.mm`.
 
 PyTorch multiplies with MKL, which uses AVX-512 on Intel's processors alone. The choice follows from
 the processor and the sizes, and never from a timing, so that replicas and reruns round alike.
@@ -26,7 +26,7 @@ def is_onednn_faster() -> bool:
 
 
 def faster_on(device: torch.device) -> dict[Any, Callable[..., Tensor]]:
-    """What to call there instead of ATen's operators."""
+    """Map ATen's operators to the functions that are faster on that device."""
     if device.type != "cpu" or not is_onednn_faster():
         return {}
     return {torch.ops.aten.mm.default: mm, torch.ops.aten.addmm.default: addmm}
@@ -45,7 +45,7 @@ def addmm(bias: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Tensor:
 
 
 class Affine(torch.autograd.Function):
-    """`left @ right`, plus a bias for each column, under autograd."""
+    """This computes `left @ right`, plus a bias for each column, under autograd."""
 
     @staticmethod
     def forward(ctx: Any, left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
@@ -65,7 +65,7 @@ class Affine(torch.autograd.Function):
 
 
 def suits(left: Tensor, right: Tensor) -> bool:
-    """With gaps in the right operand, oneDNN would fall back on plain loops."""
+    """Tell whether oneDNN pays. With gaps in the right operand, it would use plain loops."""
     return (
         _is_worthwhile(left, right)
         and left.is_cpu
@@ -74,7 +74,7 @@ def suits(left: Tensor, right: Tensor) -> bool:
 
 
 def workspace(left: TensorType, right: TensorType) -> int:
-    """The bytes of the copies that `mm` makes, given `out` or a left operand that is strided."""
+    """Count the bytes that `mm` copies when it is given `out`, or a strided left operand."""
     rows = min(left.shape[0], _ROWS_AT_A_TIME)
     return rows * sum(right.shape) * left.dtype.itemsize if _is_worthwhile(left, right) else 0
 

@@ -1,4 +1,4 @@
-"""Operators of our own, for where ATen's cannot be cut across ranks, or waste memory."""
+"""These operators replace ATen's where those cannot be sharded, or waste memory."""
 
 import hashlib
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from torch import Tensor
 
 aten = torch.ops.aten
 
-MEAN, SUM = 1, 2  # ATen's codes for a loss's reduction
+MEAN, SUM = 1, 2  # These are ATen's codes for a loss's reduction.
 _DRAWS_AT_A_TIME = 2**16
 _BITS = np.random.SFC64(0)
 
@@ -18,7 +18,7 @@ _BITS = np.random.SFC64(0)
 def dropout_mask(
     size: Sequence[int], keep: float, value: float, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    """`value` with chance `keep`, and otherwise zero. The generator must have just been seeded."""
+    """Each element is `value` with chance `keep`, or zero. Seed the generator just before."""
     if device.type != "cpu" or not 0 < keep < 1:
         return torch.empty(size, dtype=dtype, device=device).bernoulli_(keep).mul_(value)
     # PyTorch's CPU generator takes several times as long, as would seeding a new one of NumPy's.
@@ -34,7 +34,7 @@ def dropout_mask(
 
 
 def channel_moments(input: Tensor) -> Tensor:
-    """Each channel's sum and sum of squares, in float64, so that shares of a batch add up."""
+    """Return each channel's sum and sum of squares in float64, so that shards add up."""
     wide = input.to(torch.promote_types(input.dtype, torch.float32))
     mean, variance = torch.stack(torch.batch_norm_update_stats(wide, None, None, 0)).double()
     return torch.stack([mean, variance.addcmul_(mean, mean)]).mul_(input.numel() // input.shape[1])
@@ -60,7 +60,7 @@ def normalize(
 def channel_gradients(
     gradient: Tensor, input: Tensor, mean: Tensor, variance: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
-    """Those of `normalize`'s weight and bias."""
+    """Return the gradients of `normalize`'s weight and bias."""
     # A CPU's kernel reads the first pair, and a GPU's the second.
     saved = (mean, variance, mean, (variance + eps).rsqrt_())
     ones, wanted = torch.ones_like(mean), [False, True, True]
@@ -78,7 +78,7 @@ def normalize_backward(
     eps: float,
     count: int,
 ) -> Tensor:
-    """The input's gradient. Given `channel_gradients`, also through the statistics."""
+    """Return the input's gradient. Given `channel_gradients`, it includes the statistics' part."""
     slope = (variance + eps).rsqrt_()
     slope = slope if weight is None else slope.mul_(weight)
     by_channel = slope.view(-1, *[1] * (input.dim() - 2))
@@ -96,7 +96,7 @@ def cross_entropy_backward(
     ignore_index: int,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The backward of `nll_loss` and of `log_softmax` together, without the one-hot in between."""
+    """This fuses the backward of `nll_loss` and of `log_softmax`, without a one-hot in between."""
     counted = target != ignore_index
     by_row = torch.where(counted, gradient, 0).unsqueeze(1)
     result = torch.exp(log_probabilities, out=out).mul_(by_row)
@@ -106,13 +106,13 @@ def cross_entropy_backward(
 def total_weight(
     target: Tensor, weight: Tensor | None, ignore_index: int, dtype: torch.dtype
 ) -> Tensor:
-    """What `nll_loss` divides by. Apart from the scores, it is known before they are."""
+    """Return what `nll_loss` divides by. It does not depend on the scores, so it is known early."""
     counted = target != ignore_index
     return (counted if weight is None else weight[target * counted] * counted).sum().to(dtype)
 
 
 def look_up(weight: Tensor, indices: Tensor, first_row: int, rows: int) -> Tensor:
-    """`embedding`, where `weight` is part of a table of `rows`. Other ranks' rows come as zeros."""
+    """This is `embedding` on part of a table of `rows`. Other ranks' rows come back as zeros."""
     if indices.is_cpu and indices.numel() and not 0 <= indices.min() <= indices.max() < rows:
         raise IndexError(f"An index is out of range for an embedding of {rows} rows.")
     own = indices - first_row
@@ -128,7 +128,7 @@ def add_rows(
     first_row: int | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`table` plus an embedding's gradient. With `first_row`, it is part of a larger table."""
+    """Add an embedding's gradient to `table`. With `first_row`, that is part of a larger table."""
     result = table.clone(memory_format=torch.contiguous_format) if out is None else out
     rows, indices = rows.reshape(indices.numel(), table.shape[1]), indices.reshape(-1)
     if padding_idx >= 0 or first_row is not None:
@@ -157,7 +157,7 @@ def strided(
     stride: Sequence[int],
     offset: int,
 ) -> Tensor:
-    """`as_strided` of a tensor that had `base_stride` when it was captured."""
+    """This is `as_strided` of a tensor that had `base_stride` when it was captured."""
     return _restrided(base, base_stride).as_strided(size, stride, offset).clone()
 
 

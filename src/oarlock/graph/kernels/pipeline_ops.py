@@ -1,4 +1,4 @@
-"""The operators of a step that runs in micro-batches, each of which takes turns with the others."""
+"""These are the operators of a step that runs in interleaved micro-batches."""
 
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -8,12 +8,12 @@ from torch import Tensor
 
 from oarlock.graph.sizes import symbolic
 
-#: The symbols for the number of micro-batches, and for that of the one that is running.
+#: These symbols stand for the number of micro-batches, and for the index of the running one.
 COUNT, INDEX = "micro_batches", "micro_batch"
 
 
 class StageChannel(Protocol):
-    """Carries tensors between a rank and its counterparts in the other stages."""
+    """A channel carries tensors between a rank and its counterparts in the other stages."""
 
     def send(self, tensor: Tensor, stage: int) -> None: ...
 
@@ -22,9 +22,11 @@ class StageChannel(Protocol):
 
 @dataclass(frozen=True)
 class MicroBatch:
+    """This is what a run of a stage's function knows about its micro-batch."""
+
     index: int
     count: int
-    #: By node: what the first has computed for all, and what all have added up so far.
+    #: This holds, by node, what the first has computed for all, and the running sums.
     shared: dict[str, Any]
     channel: StageChannel
 
@@ -49,11 +51,11 @@ def samples_in(samples: int, count: int, index: int) -> int:
 
 
 def pause() -> None:
-    """The schedule decides which micro-batch goes on."""
+    """The function yields here, and the schedule decides which micro-batch goes on."""
 
 
 def share(tensor: Tensor, dim: int, groups: int, units: int, batch: MicroBatch, key: str) -> Tensor:
-    """This micro-batch's rows."""
+    """Return this micro-batch's samples of a tensor that holds the whole batch."""
     rows = _own_units(tensor.unflatten(dim, (groups, units, -1)), dim + 1, batch)
     return rows.clone(memory_format=torch.contiguous_format).flatten(dim, dim + 2)
 
@@ -61,7 +63,7 @@ def share(tensor: Tensor, dim: int, groups: int, units: int, batch: MicroBatch, 
 def accumulate(
     tensor: Tensor, dtype: torch.dtype, batch: MicroBatch, key: str, in_place: bool = False
 ) -> Tensor | None:
-    """The sum over the micro-batches, which the last gets. `in_place`, it grows in the first's."""
+    """Add to a running sum, which the last micro-batch gets. `in_place` reuses the first term."""
     if batch.is_first:
         wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
         kept = wide if batch.count > 1 and not tensor.dim() else dtype
@@ -76,7 +78,7 @@ def accumulate(
 def concatenate(
     tensor: Tensor, dim: int, groups: int, units: int, batch: MicroBatch, key: str
 ) -> Tensor | None:
-    """The reverse of `share`. The last micro-batch gets it."""
+    """This is the reverse of `share`. The last micro-batch gets the result."""
     rows = tensor.unflatten(dim, (groups, samples_in(units, batch.count, batch.index), -1))
     if batch.is_first:
         shape = [*rows.shape[: dim + 1], units, *rows.shape[dim + 2 :]]

@@ -1,4 +1,4 @@
-"""Passes that have the backward pass compute a value again, so that it need not be kept."""
+"""These passes have backward compute a value again, so that forward need not keep it."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -25,7 +25,7 @@ _COSTLY = ("mm", "addmm", "convolution")
 
 
 def weights_in(program: Program) -> set[fx.Node]:
-    """The parameters, and their views and casts."""
+    """Return the parameters, with their views and casts."""
     found = {node for node in program.inputs.values() if meta_of(node).role is InputRole.PARAMETER}
     for node in program.calls():
         if node.target in _CHEAP and node.kwargs["self"] in found:
@@ -34,14 +34,14 @@ def weights_in(program: Program) -> set[fx.Node]:
 
 
 def rederive_weights(program: Program) -> None:
-    """A view or a cast of a gathered weight would keep it whole until backward."""
+    """Take views and casts of weights again in backward, or a gathered weight would stay alive."""
     _repeat(program, weights_in(program).__contains__)
 
 
 def recompute(program: Program, layers: Collection[str], is_selective: bool = False) -> None:
-    """Of what these layers compute, only what leaves them is kept.
+    """Recompute these layers in backward, keeping only the values that leave them.
 
-    If it `is_selective`, so are the results of linear layers, convolutions and fused attention.
+    Selective recomputation also keeps the results of matmuls, convolutions and fused attention.
     """
     layers, forward = set(layers), filter(_is_forward, program.graph.nodes)
     blocks = {node: enclosing(meta_of(origin_of(node)[0]).layer or "", layers) for node in forward}
@@ -65,7 +65,7 @@ def _is_costly(node: fx.Node) -> bool:
 
 
 def is_costly(target: Any) -> bool:
-    """Whether selective recomputation keeps this operator's results."""
+    """Tell whether selective recomputation keeps this operator's results."""
     name = name_of(target)
     return name in _COSTLY or name.startswith("_scaled_dot_product")
 
@@ -75,6 +75,7 @@ def _is_forward(node: fx.Node) -> bool:
 
 
 def _repeat(program: Program, should: Callable[[fx.Node], bool]) -> None:
+    """Copy the chosen forward nodes to just before the first backward node that needs them."""
     copies: dict[fx.Node, fx.Node] = {}
     order = {node: index for index, node in enumerate(program.graph.nodes)}
     for user in [node for node in program.calls() if meta_of(node).backward]:

@@ -1,4 +1,7 @@
-"""Pipeline schedules: who runs what, in which order. Executor and cost model both follow these."""
+"""A pipeline schedule lists each stage's actions in order.
+
+The runner executes the same schedule that the cost model simulates.
+"""
 
 import functools
 import itertools
@@ -11,7 +14,7 @@ ScheduleName: TypeAlias = Literal["FThenB", "1F1B"]
 
 
 class ScheduleAction(NamedTuple):
-    """One pass of one micro-batch through one chunk of the model."""
+    """An action is the forward or the backward of one micro-batch through one chunk."""
 
     micro_batch: int
     chunk: int
@@ -39,10 +42,12 @@ class PipelineSchedule:
         return self.stages * self.virtual_stages
 
     def actions(self, stage: int) -> list[ScheduleAction]:
-        """
-        >>> " ".join("FB"[x.is_backward] + str(x.micro_batch) for x in PipelineSchedule("1F1B", 2, 1, 3).actions(0))
+        """Return a stage's actions: a warm-up of forwards, then pairs, then the backwards left.
+
+        >>> actions = PipelineSchedule("1F1B", 2, 1, 3).actions(stage=0)
+        >>> " ".join("FB"[each.is_backward] + str(each.micro_batch) for each in actions)
         'F0 F1 B0 F2 B1 B2'
-        """  # noqa: E501
+        """
         own, rounds = range(stage, self.chunks, self.stages), self._rounds
         forwards = [
             ScheduleAction(each, chunk, False) for x in rounds for chunk in own for each in x
@@ -52,15 +57,13 @@ class PipelineSchedule:
         backwards = [
             ScheduleAction(each, chunk, True) for x in rounds for chunk in own[::-1] for each in x
         ]
-        ahead = self._ahead(stage)
-        steady = [
-            action for pair in zip(forwards[ahead:], backwards, strict=False) for action in pair
-        ]
-        return forwards[:ahead] + steady + backwards[len(steady) // 2 :]
+        warmup = self._warmup(stage)
+        steady = [x for pair in zip(forwards[warmup:], backwards, strict=False) for x in pair]
+        return forwards[:warmup] + steady + backwards[len(steady) // 2 :]
 
     def in_flight(self, stage: int) -> list[int]:
-        """For each of a stage's chunks, the micro-batches that it holds when backward begins."""
-        counts, left = [0] * self.virtual_stages, self._ahead(stage) + 1 if self.trains else 1
+        """Count the micro-batches that each of a stage's chunks holds when backward begins."""
+        counts, left = [0] * self.virtual_stages, self._warmup(stage) + 1 if self.trains else 1
         for each, own in itertools.product(self._rounds, range(self.virtual_stages)):
             counts[own] += min(len(each), left)
             if (left := left - len(each)) <= 0:
@@ -70,7 +73,7 @@ class PipelineSchedule:
     def simulate(
         self, seconds: Callable[[ScheduleAction], float], delays: Sequence[float] | None = None
     ) -> list[list[TimedAction]]:
-        """Each stage's timeline. `delays` are those of the messages into each chunk, and back."""
+        """Return each stage's timeline. `delays` are for the messages into each chunk, and back."""
         delays, last = delays or [0.0] * self.chunks, self.chunks - 1
         queues = [deque(self.actions(stage)) for stage in range(self.stages)]
         timelines: list[list[TimedAction]] = [[] for _ in queues]
@@ -93,15 +96,12 @@ class PipelineSchedule:
         return timelines
 
     def in_one_order(self) -> list[ScheduleAction]:
-        """All stages' turns. Ranks that post messages in one order cannot block each other."""
+        """Return all stages' actions in an order in which posting messages cannot deadlock."""
         timelines = self.simulate(lambda action: 1 + action.is_backward)
-        return [
-            each.action
-            for each in sorted((x for timeline in timelines for x in timeline), key=_by_end)
-        ]
+        return [each.action for each in sorted(itertools.chain(*timelines), key=_by_end)]
 
-    def _ahead(self, stage: int) -> int:
-        """The forward turns that a stage takes before it alternates."""
+    def _warmup(self, stage: int) -> int:
+        """Count the forward actions with which a stage warms up, before it alternates."""
         later_stages = self.stages - 1 - stage
         if self.name == "FThenB":
             return self.virtual_stages * self.micro_batches

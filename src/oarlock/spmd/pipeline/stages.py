@@ -1,8 +1,9 @@
-"""Cuts a micro-batch's program into one for each stage of a pipeline, with sends and receives.
+"""Stage splitting gives each stage of a pipeline its part of a program, with sends and receives.
 
-A stage's program has sections with pauses between them: an opening, the forward of each of its
-chunks, their backward in reverse, and a closing. A value goes straight from the stage that makes it
-to each that reads it, so skip connections, tied weights and results need nothing special.
+A stage's program consists of sections with pauses between them: an opening, the forward of each of
+its chunks, their backward in reverse order, and a closing. A value goes straight from the stage
+that makes it to each stage that reads it, so skip connections, tied weights and results need
+nothing special.
 """
 
 import bisect
@@ -43,7 +44,7 @@ _NEVER = 2**62
 
 @dataclass(frozen=True)
 class Chunks:
-    """Chunk `c` is on stage `c % stages`, and may be empty."""
+    """Chunks are consecutive parts of forward, maybe empty. Chunk `c` is on stage `c % stages`."""
 
     stages: int
     first_spans: list[int]
@@ -84,7 +85,7 @@ class Chunks:
 
 
 def free_nodes(program: Program, owned: Collection[str]) -> set[fx.Node]:
-    """Any stage can compute these for itself: masks and the like, and views of weights."""
+    """Return what any stage can compute for itself: masks and the like, and views of weights."""
     free = {node for key, node in program.inputs.items() if key not in owned}
     for node in program.graph.nodes:
         if node.op == "call_function" and free.issuperset(node.all_input_nodes):
@@ -99,19 +100,22 @@ def stage_of_program(
     owners: Mapping[str, int],
     stage: int,
 ) -> tuple[UseDefGraph, ProgramSharding]:
-    """`owners` has the stage of each parameter. All stages hold the inputs that it lacks."""
+    """Return one stage's program, and its sharding.
+
+    `owners` has the stage of each parameter. Every stage holds the inputs that are not in it.
+    """
     return _StageSplitter(
         use_def.program, sharding, _Routing(use_def.program, chunks, owners), stage
     ).run()
 
 
 class _Routing:
-    """Where each node runs, and which values must travel. It is the same on all ranks."""
+    """The routing says where each node runs and which values are sent. All ranks have the same."""
 
     def __init__(self, program: Program, chunks: Chunks, owners: Mapping[str, int]) -> None:
         self.chunks, self.free = chunks, free_nodes(program, owners)
         self.order = {node: index for index, node in enumerate(program.graph.nodes)}
-        #: Each node's section and stage, unless it is free.
+        #: This holds the section and the stage of each node that is not free.
         self.locations = {program.inputs[key]: (OPENING, stage) for key, stage in owners.items()}
         section = 0
         for node in program.graph.nodes:
@@ -121,7 +125,7 @@ class _Routing:
                 own = chunks.section_of(chunks.index_of(node), meta_of(node).backward)
                 section = max(section, own)
                 self.locations[node] = section, chunks.stage_of(section)
-        #: For a value and another stage, the first section there that reads it.
+        #: For a value and another stage, this holds the first section there that reads the value.
         self.transfers: dict[tuple[fx.Node, int], int] = {}
         self._seen: set[tuple[fx.Node, int]] = set()
         for node, (section, stage) in self.locations.items():
@@ -133,7 +137,7 @@ class _Routing:
             )
 
     def outputs_of(self, program: Program, stage: int) -> Outputs:
-        """Every stage has the results and the buffers."""
+        """Return a stage's outputs: its own gradients, and all the results and buffers."""
         results, *tables = program.outputs
         own = (
             {key: node for key, node in each.items() if self.has(program.inputs[key], stage)}

@@ -1,4 +1,4 @@
-"""The sharding rules: how each kind of operator can be cut."""
+"""A sharding rule says how one kind of operator can run on shards. `rule` defines the terms."""
 
 import torch
 
@@ -9,7 +9,7 @@ __all__ = ["elementwise", "images", "layers", "linalg", "rule_of", "shapes"]
 
 
 def rule_of(op: Op) -> ShardingRule | None:
-    """None for an operator without one, which runs replicated."""
+    """Return an operator's rule, or None if it has none and so runs replicated."""
     tags = getattr(op.target, "tags", ())
     # `equal` is tagged pointwise, but gives one answer for all elements.
     is_pointwise = torch.Tag.pointwise in tags and torch.Tag.data_dependent_output not in tags

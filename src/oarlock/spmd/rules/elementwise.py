@@ -1,4 +1,4 @@
-"""Operators that work on each element, along some dims, or that reduce some dims."""
+"""These are the rules of operators that work on each element, along dims, or reduce dims."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -54,7 +54,7 @@ def _factory(op: Op) -> ShardingRule:
 
 
 def _dims(op: Op, name: str) -> list[int]:
-    """The dims that it works along: all of them if it names none."""
+    """Return the dims that an operator works along, which are all of them if it names none."""
     dims = op["dims"] if "dims" in op.arguments else op["dim"]
     ndim = len(op.shape(name))
     return [dim % (ndim or 1) for dim in ([dims] if isinstance(dims, int) else dims or range(ndim))]

@@ -1,4 +1,4 @@
-"""Pooling, padding and resampling, which treat each image of a batch apart."""
+"""These are the rules of pooling, padding and resampling, which treat each image separately."""
 
 from oarlock.spmd.rules.rule import Op, ShardingRule, aten, rule
 

@@ -1,4 +1,4 @@
-"""Matrix products, convolutions, norms, attention, embeddings and losses."""
+"""These are the rules of matmuls, convolutions, norms, attention, embeddings and losses."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ def _matrix_by_vector(_: Op) -> ShardingRule:
 
 
 def _convolution_labels(op: Op) -> tuple[str, str, str, str]:
-    """Those of the input, the weight, the bias and the output."""
+    """Return the labels of the input, the weight, the bias and the output."""
     space = "_" * (len(op.shape("weight")) - 2)
     into, out = "io" if op["groups"] == 1 else "__"
     weight = into + out if op["transposed"] else out + into
@@ -54,7 +54,7 @@ def _convolution_backward(op: Op) -> ShardingRule:
 
 
 @rule(*aten("native_layer_norm native_layer_norm_backward"))
-@rule(*aten("_fused_rms_norm _fused_rms_norm_backward"))  # a GPU's; a CPU spells it out
+@rule(*aten("_fused_rms_norm _fused_rms_norm_backward"))  # Only a GPU fuses this one.
 def _layer_norm(op: Op) -> ShardingRule:
     rows = op.labels("input", whole=range(-len(op["normalized_shape"]), 0))
     inputs = dict.fromkeys(["input", "grad_out", "mean", "rstd"], rows)
@@ -98,7 +98,7 @@ _ATTENTION.append("_scaled_dot_product_flash_attention_for_cpu")
 
 @rule(*aten(" ".join(f"{name} {name}_backward" for name in _ATTENTION)))
 def _attention(op: Op) -> ShardingRule:
-    """Queries can be cut too, unless a causal mask counts them, or a GPU's kernel pads them."""
+    """Queries can be sharded too, unless a causal mask counts them or a GPU's kernel pads them."""
     s = "s" if "cpu" in op.target.__name__ and not op["is_causal"] else "_"
     queries, keys = f"bh{s}_", "bh__"
     inputs = dict.fromkeys(

@@ -1,11 +1,11 @@
-"""Linear algebra on batches of matrices, and distances between sets of points."""
+"""These are the rules of linear algebra on batches of matrices, and of pairwise distances."""
 
 from typing import Any
 
 from oarlock.graph.kernels import ops
 from oarlock.spmd.rules.rule import Labels, Op, ShardingRule, aten, rule
 
-#: How many dims follow the batch's, in each operand and then in each result.
+#: So many dims follow the batch's, in each operand and then in each result.
 _MATRIX_DIMS: dict[Any, tuple[int, ...]] = {
     **dict.fromkeys(aten("linalg_inv_ex linalg_cholesky_ex"), (2, 2, 0)),
     **dict.fromkeys(aten("linalg_matrix_exp cholesky_inverse"), (2, 2)),
@@ -20,7 +20,7 @@ _MATRIX_DIMS: dict[Any, tuple[int, ...]] = {
 
 
 def _batch_labels(op: Op, slot: int, matrix_dims: int) -> Labels:
-    """Counted from the last of the batch's dims, as broadcasting aligns them."""
+    """The labels count back from the last of the batch's dims, as broadcasting aligns them."""
     return [*range(matrix_dims - len(op.shapes[slot]), 0), *[None] * matrix_dims]
 
 

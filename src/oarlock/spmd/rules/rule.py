@@ -1,4 +1,7 @@
-"""What a sharding rule is. Most label their operator's dims, as an einsum does.
+"""This module says what a sharding rule is. Most rules label dims, as an einsum does.
+
+A matmul is `ShardingRule({"self": "mk", "mat2": "kn"}, ["mn"], summed="k")`. Sharding `m` shards
+the first operand and the result, and sharding `k` shards both operands and leaves partial sums.
 
 Sizes may be symbolic, so a rule only adds, multiplies and divides them, and asks if they are equal.
 """
@@ -23,13 +26,13 @@ from oarlock.spmd.placement import (
 from oarlock.spmd.rules.strides import STRIDE_SAFE
 
 Labels: TypeAlias = Sequence[Hashable]
-"""One for each dim. None or "_" is a dim that stays whole."""
+"""There is one label for each dim. None or "_" marks a dim that cannot be sharded."""
 
 _SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.int64)
 
 
 class OperatorStrategy(NamedTuple):
-    """One way to run an operator along one axis, with no communication."""
+    """A strategy is one way to run an operator along one mesh axis, with no communication."""
 
     inputs: tuple[Placement, ...]
     outputs: tuple[Placement, ...]
@@ -43,7 +46,7 @@ class OperatorStrategy(NamedTuple):
 
 
 class Op:
-    """A call as a rule sees it. Its slots are its tensor operands and then its results."""
+    """This is a call as a rule sees it. Its slots are its tensor operands and then its results."""
 
     def __init__(self, node: fx.Node) -> None:
         self.target: Any = node.target
@@ -56,14 +59,14 @@ class Op:
         return self.arguments.get(name)
 
     def shape(self, slot: str | int = 0) -> tuple[int, ...]:
-        """That of the operand with this name, or of the result with this number."""
+        """Return the shape of the operand with this name, or of the result with this number."""
         return self.type(slot).shape
 
     def type(self, slot: str | int = 0) -> TensorType:
         return self.types[self.index(slot)]  # type: ignore[return-value]
 
     def labels(self, slot: str | int = 0, whole: Collection[int] = ()) -> list[int | None]:
-        """Each dim's number as its label, except the dims in `whole`."""
+        """Label each dim of a slot with its number, except the dims in `whole`."""
         dims = range(len(self.shape(slot)))
         return [None if dim in whole or dim - len(dims) in whole else dim for dim in dims]
 
@@ -80,7 +83,7 @@ class Op:
 
 @dataclass(frozen=True)
 class LocalCall:
-    """A call as one rank makes it. `arguments` are that rank's values."""
+    """This is a call as one rank makes it. `arguments` holds that rank's values."""
 
     op: Op
     coordinate: MeshCoordinate
@@ -93,42 +96,46 @@ class LocalCall:
         )
 
     def start(self, slot: str | int, dim: int) -> int | None:
-        """Where this rank's part of a dim begins; None if it has all of it."""
+        """Return where this rank's part of a dim begins, or None if it has all of it."""
         if self.shape(slot)[dim] == self.op.shape(slot)[dim]:
             return None
         return self.coordinate.start(self.op.shape(slot), self.placements[self.op.index(slot)], dim)
 
     def call(self, **changes: Any) -> tuple[Any, dict[str, Any]]:
+        """Return the target and the arguments of the call, with some arguments changed."""
         return STRIDE_SAFE.get(self.op.target, self.op.target), self.arguments | changes
 
 
 @dataclass(frozen=True)
 class ShardingRule:
-    """Cutting a label cuts every dim that has it. A tensor that lacks the label is replicated."""
+    """Sharding a label shards every dim that has it. A tensor without the label is replicated."""
 
-    #: By argument, aligned at the last dim. The tensors of a list share theirs.
+    #: These labels are by argument, aligned at the last dim. The tensors of a list share theirs.
     inputs: Mapping[str, Labels]
     outputs: Sequence[Labels]
-    #: Labels that are summed over, for all results or for each: one that lacks them is partial.
+    #: These labels are summed over, for all results or for each by its index. When one is sharded,
+    #: a result that lacks it is partial.
     summed: Collection[Hashable] | Mapping[int, Collection[Hashable]] = ()
-    #: Arguments that are added to such a sum, and so must be partial too.
+    #: These arguments are added to such a sum, and so must be partial too.
     addends: Collection[str] = ()
-    #: Sets of arguments in which it is linear: if they are partial, so are the results.
+    #: The operator is linear in each of these sets of arguments: if they are partial, so are the
+    #: results.
     linear: Sequence[Collection[str]] = ()
-    #: Whether an operand's dim of one stands for the whole label.
+    #: If true, an operand's dim of size one is broadcast along its label.
     broadcasts: bool = False
-    #: A label whose dims may differ in size, as the heads of queries and of keys do.
+    #: The dims with this label may differ in size, as the heads of queries and of keys do.
     proportional: Hashable = None
-    #: A label whose part must be one run of indices.
+    #: A rank's part of this label must be one contiguous range of indices.
     ungrouped: Hashable = None
-    #: For a label, the slot in which it is so many groups side by side.
+    #: This gives, for a label, the slot in which that dim is so many groups side by side.
     joined: Mapping[Hashable, tuple[str | int, int]] = field(default_factory=dict)
-    #: The argument that is the result's shape, or else how to make the call on a rank.
+    #: This argument is the result's shape, and is replaced by the local shape on each rank.
     sized: str | None = None
+    #: If other arguments must change on a rank, this function returns the call to make there.
     local: Callable[[LocalCall], tuple[Any, dict[str, Any]]] | None = None
 
     def strategy_for(self, op: Op, slot: int, shard: GroupedShard) -> OperatorStrategy | None:
-        """The option in which that slot is cut so, if there is one."""
+        """Return the strategy in which that slot has that shard, if there is one."""
         if (label := self._labels(op, slot)[shard.dim]) in (None, "_"):
             return None
         joined, parts = self.joined.get(label, (None, 1))
@@ -191,7 +198,7 @@ class ShardingRule:
 
 @dataclass(frozen=True)
 class ReshapeRule(ShardingRule):
-    """A cut survives if its units stay within one dim. What lies before them becomes its groups."""
+    """A shard survives a reshape if its units stay within one dim. What precedes them is groups."""
 
     def strategy_for(self, op: Op, slot: int, shard: GroupedShard) -> OperatorStrategy | None:
         shapes = op.shape("self"), op.shape()
@@ -207,7 +214,7 @@ class ReshapeRule(ShardingRule):
 
 
 def _holds(result: torch.dtype, term: torch.dtype) -> bool:
-    """Whether terms can be cast before they are added. Narrowed, each would round or overflow."""
+    """Tell whether terms can be cast before they are added. Narrowed, they would each round."""
     is_same_kind = result.is_floating_point == term.is_floating_point
     return result is term or (is_same_kind and result.itemsize > term.itemsize)
 
@@ -222,7 +229,7 @@ _Describe = TypeVar("_Describe", bound=Callable[[Op], ShardingRule | None])
 
 
 def rule(*targets: Any) -> Callable[[_Describe], _Describe]:
-    """Registers the rule of these operators. It may return None for a call that it cannot cut."""
+    """Register a function that returns these operators' rule, or None for a call that has none."""
 
     def register(describe: _Describe) -> _Describe:
         variants = (STRIDE_SAFE[each] for each in targets if each in STRIDE_SAFE)
@@ -233,7 +240,7 @@ def rule(*targets: Any) -> Callable[[_Describe], _Describe]:
 
 
 def aten(names: str) -> list[Any]:
-    """The operators with these names, each `name` or `name.overload`."""
+    """Return the ATen operators with these names, each of which is `name` or `name.overload`."""
     parts = (each.partition(".") for each in names.split())
     return [
         getattr(getattr(torch.ops.aten, name), overload or "default") for name, _, overload in parts

@@ -1,4 +1,4 @@
-"""Operators that only rearrange or pick elements."""
+"""These are the rules of operators that only rearrange or pick elements."""
 
 from typing import Any
 
@@ -88,7 +88,7 @@ def _unfold_backward(op: Op) -> ShardingRule:
 
 
 def _diagonal_labels(op: Op, matrices: str | int) -> tuple[Labels, Labels]:
-    """Those of the matrices, and of their diagonals."""
+    """Return the labels of the matrices, and of their diagonals."""
     labels = op.labels(matrices, whole=[op["dim1"], op["dim2"]])
     return labels, [*(each for each in labels if each is not None), None]
 
@@ -116,7 +116,7 @@ def _cat(op: Op) -> ShardingRule:
 
 @rule(*aten("split_with_sizes"))
 def _split(op: Op) -> ShardingRule:
-    """Equal parts can be cut along the dim that is split: this is what cuts a fused QKV."""
+    """Equal parts can be sharded along the dim that is split. This is what shards a fused QKV."""
     dim, count = op["dim"] % len(op.shape("self")), len(op["split_sizes"])
 
     def local(call: LocalCall) -> tuple[Any, dict[str, Any]]:
@@ -164,7 +164,7 @@ def _is_mask(index: Any) -> bool:
 
 
 def _indexing(op: Op) -> tuple[Labels, Labels, Labels] | None:
-    """The labels of the tensor, of its indices, and of what they pick.
+    """Return the labels of the tensor, of its indices, and of what they pick.
 
     Where the indexed dims are neighbours, the indices' dims take their place. Otherwise they lead.
     """
@@ -180,7 +180,7 @@ def _indexing(op: Op) -> tuple[Labels, Labels, Labels] | None:
 
 
 def _masked_put(op: Op) -> ShardingRule | None:
-    """`x[mask] = values`, where every element that the mask picks gets the same values."""
+    """This is `x[mask] = values`, where every element that the mask picks gets the same values."""
     *skipped, mask = op["indices"]
     if mask is None or any(each is not None for each in skipped):
         return None
@@ -201,7 +201,7 @@ def _index(op: Op) -> ShardingRule | None:
 
 @rule(*aten("index_put"))
 def _index_put(op: Op) -> ShardingRule | None:
-    """Only additions can be shared out by their indices: of two writes, the last must win."""
+    """Only additions can be sharded by their indices: of two writes, the last must win."""
     if (labels := _indexing(op)) is None:
         return _masked_put(op)
     tensor, indices, picked = labels

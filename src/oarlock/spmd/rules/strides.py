@@ -1,8 +1,8 @@
-"""Twins of the operators whose kernels take their operands' strides for granted.
+"""These are stride-safe variants of operators whose kernels assume their operands' strides.
 
-PyTorch arranges the strides before it calls one, but resharding does not keep them, and most of
-these kernels would misread an operand in silence. The twins are composite operators, so Inductor
-sees through them.
+PyTorch arranges the strides before it calls such a kernel, but resharding does not keep them, and
+most of these kernels would silently misread an operand. The variants are composite operators, so
+Inductor sees through them.
 """
 
 from collections.abc import Callable
@@ -13,9 +13,9 @@ from torch import Tensor
 
 aten = torch.ops.aten
 
-#: By ATen's operator, the one of the same name that takes any strides.
+#: This maps each of ATen's operators to the variant of the same name that takes any strides.
 STRIDE_SAFE: dict[Any, Any] = {}
-#: By twin, its function, for callers that can spare themselves the dispatcher.
+#: This maps each variant to its function, which a caller may use without the dispatcher.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 _LIBRARY = torch.library.Library("oarlock", "FRAGMENT")
 
@@ -34,7 +34,7 @@ def _stride_safe(schema: str) -> Callable[[Callable[..., Any]], Callable[..., An
 
 
 def _memory_format(image: Tensor) -> torch.memory_format:
-    """Its own, where a kernel has a path for that."""
+    """Return the image's own memory format if a kernel has a path for it, or else contiguous."""
     last = torch.channels_last if image.dim() == 4 else torch.channels_last_3d
     return (
         last

@@ -1,4 +1,4 @@
-"""Every schedule runs every turn, ends, and holds what it says it holds."""
+"""Every schedule runs every action, ends, and holds what it says it holds."""
 
 import itertools
 
@@ -11,7 +11,7 @@ SHAPES = list(itertools.product(range(1, 6), range(1, 4), range(1, 14)))
 
 @pytest.mark.parametrize("name", ["FThenB", "1F1B"])
 @pytest.mark.parametrize("trains", [True, False])
-def test_each_turn_runs_once_and_after_the_one_that_feeds_it(name, trains):
+def test_each_action_runs_once_and_after_the_one_that_feeds_it(name, trains):
     for shape in SHAPES:
         schedule = PipelineSchedule(name, *shape, trains)
         order, chunks = schedule.in_one_order(), range(schedule.chunks)
