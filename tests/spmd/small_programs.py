@@ -6,9 +6,12 @@ import operator
 import torch
 from torch import nn
 
+import oarlock.distributed as dist
+from oarlock.comm import world
 from oarlock.graph.capture.step import LOSS_WEIGHT, batch_key, capture
 from oarlock.graph.codegen import to_function
 from oarlock.graph.program import TensorType, meta_of, name_of
+from oarlock.spmd.graph_resharder import axis_group_key
 from oarlock.spmd.partition import partition
 from oarlock.spmd.passes.recompute import rederive_weights
 from oarlock.spmd.pipeline.micro_batches import in_micro_batches
@@ -26,7 +29,7 @@ def mlp(*widths):
 
 
 def batch_for(model):
-    return torch.linspace(-1, 2, SAMPLES * model[0].in_features).view(SAMPLES, -1)
+    return torch.linspace(-1, 2, SAMPLES * next(model.parameters()).shape[1]).view(SAMPLES, -1)
 
 
 def program_of(model, loss=torch.sum, amp=False):
@@ -49,10 +52,11 @@ def data_parallel(use_def, ranks, zero=0):
         rows = finest_shard(0, meta_of(node := use_def.program.inputs[key]).type.shape[0], ranks)
         chosen[node.name] = input_strategy(rows if zero == 3 else REPLICATED, rows)
     batch, samples = use_def.program.inputs[batch_key(0)], finest_shard(0, SAMPLES, ranks)
+    chosen[batch.name] = input_strategy(samples or REPLICATED, samples or REPLICATED)
     sharded = use_def.propagate([((batch, 0), samples)] if samples else [])
     for node in use_def.ops:
         held = [chosen[source.name].outputs[index] for source, index in use_def.reads[node]]
-        offered = [*sharded[node], use_def.replicated(node), *use_def.partials(node)]
+        offered = sharded[node] or [use_def.replicated(node), *use_def.partials(node)]
         chosen[node.name] = max(offered, key=lambda x: sum(map(operator.eq, x.inputs, held)))
     return chosen
 
@@ -78,6 +82,24 @@ def calls(program, *wanted):
 def inputs_for(model):
     tensors = {key: each.detach() for key, each in model.named_parameters()}
     return tensors | {batch_key(0): batch_for(model), LOSS_WEIGHT: torch.ones(())}
+
+
+def run_on_rank(program, model, zero=0):
+    """Run this rank's program in a job, and compare its shards with what autograd computes."""
+    coordinate = MeshCoordinate((dist.get_world_size(),), (dist.get_rank(),))
+
+    def own(tensor, is_sharded=True):
+        rows = finest_shard(0, len(tensor), *coordinate.mesh) if is_sharded else REPLICATED
+        return coordinate.take(tensor.detach(), (rows,))
+
+    inputs = {key: own(each, zero == 3) for key, each in model.named_parameters()}
+    inputs |= {batch_key(0): own(batch_for(model)), axis_group_key(0): world.member_transport(None)}
+    (loss,), gradients, _ = to_function(program)(inputs_for(model) | inputs)
+    (expected := model(batch_for(model)).sum()).backward()
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(
+        gradients, {k: own(x.grad, zero) for k, x in model.named_parameters()}
+    )
 
 
 def assert_is_autograds(outputs, model, loss=torch.sum):

@@ -426,8 +426,9 @@ def _line(node: fx.Node) -> str:
         names, defaults, *_ = signature_of(node.target)
         unsaid = {name for name, x in zip(names, defaults, strict=True) if shown.get(name, x) == x}
         shown = {name: value for name, value in shown.items() if name not in unsaid}
+    outs = ("out", "grad_input") if meta_of(node).overwrites else ()
     arguments = ", ".join(
-        str(value) if isinstance(value, fx.Node) else f"{name}={value}"
+        str(value) if isinstance(value, fx.Node) and name not in outs else f"{name}={value}"
         for name, value in shown.items()
         if value is not None and name != "device"
     )

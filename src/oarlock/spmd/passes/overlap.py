@@ -2,7 +2,7 @@
 
 It splits each collective into a start and a `wait`. An all-gather of weights then starts one bucket
 ahead, and every wait moves down to the first node that needs its result. At most two collectives
-are in flight at a time, which bounds the memory that they hold.
+are in flight besides the one that has started ahead, which bounds the memory that they hold.
 """
 
 import torch
