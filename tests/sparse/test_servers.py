@@ -216,7 +216,7 @@ def test_bad_input_is_named(mistake, words):
 
 @pytest.mark.parametrize("source", ["loader", "dataset"])
 def test_shares_that_were_dealt_are_weighted_unasked(job, tmp_path, source):
-    def shares(ids, clicks):
+    def places_by_server(ids, clicks):
         if source == "loader":  # of 4, 3 and 3 samples, and then of 1 and none
             data = torch.utils.data.TensorDataset(ids, clicks)
             return dist.shard_dataloader(torch.utils.data.DataLoader(data, 10))
@@ -233,7 +233,7 @@ def test_shares_that_were_dealt_are_weighted_unasked(job, tmp_path, source):
     def train():
         model, optimizer = started(make=lambda x: optim.SGD(x, 0.01))
         gradients = []
-        for ids, clicks in shares(*batch(0)):
+        for ids, clicks in places_by_server(*batch(0)):
             model(ids, clicks).backward()
             gradients.append([each.grad.clone() for each in model.parameters()])
             optimizer.step()

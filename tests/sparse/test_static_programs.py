@@ -261,18 +261,20 @@ def test_an_inference_model_has_its_table(file, tmp_path):
 
 def dealt(tmp_path, sizes):
     """A file for each trainer, and one whose batches of 6 are their batches together."""
-    some, shares = list(examples(sum(sizes))), [[] for _ in sizes]
+    some, places_by_server = list(examples(sum(sizes))), [[] for _ in sizes]
     whole, left = [], iter(some)
-    while len(whole) < len(sizes) or any(len(x) < n for x, n in zip(shares, sizes, strict=True)):
+    while len(whole) < len(sizes) or any(
+        len(x) < n for x, n in zip(places_by_server, sizes, strict=True)
+    ):
         step = [
             [next(left) for _ in range(min(2, n - len(x)))]
-            for x, n in zip(shares, sizes, strict=True)
+            for x, n in zip(places_by_server, sizes, strict=True)
         ]
-        for share, own in zip(shares, step, strict=True):
+        for share, own in zip(places_by_server, step, strict=True):
             share += own
         whole.append([x for own in step for x in own])
     steps = [written(tmp_path / f"step-{i}", each) for i, each in enumerate(whole) if each]
-    return [written(tmp_path / f"own-{i}", each) for i, each in enumerate(shares)], steps
+    return [written(tmp_path / f"own-{i}", each) for i, each in enumerate(places_by_server)], steps
 
 
 def by_steps(steps, **settings):

@@ -13,7 +13,7 @@ import oarlock.distributed as dist
 import oarlock.fluid as fluid
 from oarlock import OarlockError
 from oarlock._native import ids as native
-from oarlock.sparse.ids import IdIndex, add_rows, shares
+from oarlock.sparse.ids import IdIndex, add_rows, places_by_server
 from oarlock.sparse.rows import Matrix
 
 IDS = torch.tensor([0, -1, 2**63 - 1, -(2**63), 2**32, 7, 2**40 + 7])
@@ -75,8 +75,8 @@ def test_rows_are_added_as_index_add_does():
 
 
 def test_ids_are_shared_out_evenly_and_as_in_every_release():
-    assert [each.tolist() for each in shares(IDS, 3)] == [[0, 1, 3], [2, 4, 5], [6]]
-    sizes = [len(each) for each in shares(torch.arange(30_000) * 3, 3)]
+    assert [each.tolist() for each in places_by_server(IDS, 3)] == [[0, 1, 3], [2, 4, 5], [6]]
+    sizes = [len(each) for each in places_by_server(torch.arange(30_000) * 3, 3)]
     assert max(sizes) < 1.05 * min(sizes)
 
 

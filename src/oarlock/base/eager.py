@@ -1,4 +1,4 @@
-"""Paddle's eager-mode helpers, over PyTorch's tensors and autograd."""
+"""These are Paddle's eager-mode helpers, built on PyTorch's tensors and autograd."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -20,7 +20,7 @@ def to_variable(
     zero_copy: bool | None = None,
     dtype: DTypeLike | None = None,
 ) -> Tensor:
-    """Makes a tensor of an array, a list or a number. A tensor is returned as it is.
+    """Make a tensor of an array, a list or a number. A tensor is returned as it is.
 
     An array is copied unless `zero_copy` is true. `name` is unused: PyTorch's tensors have none.
 
@@ -57,7 +57,7 @@ def grad(
     allow_unused: bool = False,
     no_grad_vars: Tensor | Iterable[Tensor] | None = None,
 ) -> list[Tensor | None]:
-    """The gradient of the sum of `outputs` with respect to each input. No `.grad` changes.
+    """Return the gradient of the sum of `outputs` with respect to each input. No `.grad` changes.
 
     A missing entry of `grad_outputs` stands for ones, so outputs need not be scalars. No gradient
     flows through `no_grad_vars`.
@@ -81,7 +81,10 @@ def grad(
 
 
 def as_list(given: Any) -> list[Any]:
-    """Of an argument that takes one or several. A name, a tensor or a variable is one."""
+    """Return an argument that takes one or several items as a list.
+
+    A name, a tensor or a variable counts as one item.
+    """
     is_one = isinstance(given, str) or hasattr(given, "shape") or not isinstance(given, Iterable)
     return [given] if is_one else list(given)
 

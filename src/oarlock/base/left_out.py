@@ -1,4 +1,4 @@
-"""What a script is told when it asks for a name of Paddle's that is not here."""
+"""This module writes the error for a name of Paddle's that oarlock does not offer."""
 
 import difflib
 from collections.abc import Callable, Sequence
@@ -22,7 +22,10 @@ _IN_ITS_PLACE = {
 
 
 def left_out(module: str, name: str, names: Sequence[str], instead: str = "") -> AttributeError:
-    """`instead` is the advice for a name that is neither known nor close to one of `names`."""
+    """Make the error.
+
+    `instead` is the advice for a name that is neither known nor close to one of `names`.
+    """
     if f"{module}.{name}" in _IN_ITS_PLACE:
         instead = _IN_ITS_PLACE[f"{module}.{name}"]
     elif close := difflib.get_close_matches(name, names, n=1, cutoff=0.85):
@@ -32,7 +35,7 @@ def left_out(module: str, name: str, names: Sequence[str], instead: str = "") ->
 
 
 def explaining(module: str, names: Sequence[str], instead: str = "") -> Callable[[str], NoReturn]:
-    """A module's `__getattr__`."""
+    """Return a `__getattr__` for a module, which explains every missing name."""
 
     def refuse(name: str) -> NoReturn:
         raise left_out(module, name, names, instead)

@@ -1,4 +1,4 @@
-"""Paddle's places. Each stands for a `torch.device`."""
+"""Each of Paddle's places stands for a `torch.device`."""
 
 import os
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from oarlock.base.flags import flag
 
 @dataclass(frozen=True, repr=False)
 class Place:
-    """Where a tensor lives. `place.device` is what PyTorch's functions take."""
+    """A place says where a tensor lives. Pass `place.device` to PyTorch's functions."""
 
     device: torch.device
 
@@ -20,26 +20,28 @@ class Place:
         return f"Place({str(self.device).replace('cuda', 'gpu')})"
 
     def get_device_id(self) -> int:
-        """The device's number; 0 for the CPU."""
+        """Return the device's number, which is 0 for the CPU."""
         return self.device.index or 0
 
 
 class CPUPlace(Place):
-    """The host's memory."""
+    """This place is the host's memory."""
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"))
 
 
 class CUDAPlace(Place):
-    """The GPU with this number, counted among the visible ones."""
+    """This place is the GPU with this number, counted among the visible ones."""
 
     def __init__(self, id: int) -> None:
         super().__init__(_present_device("cuda", id))
 
 
 class CUDAPinnedPlace(Place):
-    """The host's memory, on a machine with a GPU. To lock a tensor's pages, call `pin_memory`."""
+    """This place is the host's memory, on a machine with a GPU. To lock a tensor's pages, call
+    `pin_memory`.
+    """
 
     def __init__(self) -> None:
         _present_device("cuda", 0)
@@ -50,18 +52,18 @@ class CUDAPinnedPlace(Place):
 
 
 class CustomPlace(Place):
-    """A device of any type that PyTorch knows, such as `mps` or a plug-in's."""
+    """This place is a device of any type that PyTorch knows, such as `mps` or a plug-in's."""
 
     def __init__(self, device_type: str, device_id: int = 0) -> None:
         super().__init__(_present_device(device_type, device_id))
 
     def get_device_type(self) -> str:
-        """The type, as PyTorch spells it."""
+        """Return the type, as PyTorch spells it."""
         return self.device.type
 
 
 class XPUPlace(Place):
-    """Kunlun's accelerator. Always an error: PyTorch's `xpu` is Intel's, and a different device."""
+    """Asking for a Kunlun accelerator is always an error: PyTorch's `xpu` is Intel's device."""
 
     def __init__(self, id: int = 0) -> None:
         raise UnavailableError(
@@ -71,28 +73,28 @@ class XPUPlace(Place):
 
 
 class IPUPlace(Place):
-    """Graphcore's accelerator, where a plug-in adds it to PyTorch."""
+    """This place is Graphcore's accelerator, where a plug-in adds it to PyTorch."""
 
     def __init__(self) -> None:
         super().__init__(_present_device("ipu", 0))
 
 
 class NPUPlace(Place):
-    """Huawei's accelerator, where a plug-in adds it to PyTorch."""
+    """This place is Huawei's accelerator, where a plug-in adds it to PyTorch."""
 
     def __init__(self, id: int = 0) -> None:
         super().__init__(_present_device("npu", id))
 
 
 class MLUPlace(Place):
-    """Cambricon's accelerator, where a plug-in adds it to PyTorch."""
+    """This place is Cambricon's accelerator, where a plug-in adds it to PyTorch."""
 
     def __init__(self, id: int = 0) -> None:
         super().__init__(_present_device("mlu", id))
 
 
 def cpu_places(device_count: int | None = None) -> list[Place]:
-    """So many: by default `CPU_NUM`, or 1."""
+    """Return `device_count` CPU places. The default is the variable `CPU_NUM`, or 1."""
     by_default = os.environ.get("CPU_NUM", "").strip() or "1"
     count = by_default if device_count is None else str(device_count)
     if not count.isdecimal() or int(count) < 1:
@@ -101,28 +103,28 @@ def cpu_places(device_count: int | None = None) -> list[Place]:
 
 
 def cuda_places(device_ids: Iterable[int] | None = None) -> list[Place]:
-    """Those GPUs: by default the ones of `FLAGS_selected_gpus`, or all."""
+    """Return the places of those GPUs: by default those in `FLAGS_selected_gpus`, or all."""
     selected = [*map(int, flag("FLAGS_selected_gpus").replace(",", " ").split())]
     return [*map(CUDAPlace, device_ids or selected or range(max(get_cuda_device_count(), 1)))]
 
 
 def cuda_pinned_places(device_count: int | None = None) -> list[Place]:
-    """A list of `CUDAPinnedPlace`s, as long as that of `cpu_places`."""
+    """Return a list of `CUDAPinnedPlace`s, as long as that of `cpu_places`."""
     return [CUDAPinnedPlace() for _ in cpu_places(device_count)]
 
 
 def get_cuda_device_count() -> int:
-    """How many GPUs are visible."""
+    """Return how many GPUs are visible."""
     return torch.cuda.device_count()
 
 
 def is_compiled_with_cuda() -> bool:
-    """Whether this build of PyTorch supports CUDA. It does not say that a GPU is present."""
+    """Return whether this build of PyTorch supports CUDA. It does not say that a GPU is present."""
     return bool(torch.backends.cuda.is_built())
 
 
 def to_device(place: Place | torch.device | str) -> torch.device:
-    """Takes Paddle's strings, such as `"gpu:1"`, as well as PyTorch's."""
+    """Return a place's device. Paddle's strings, such as `"gpu:1"`, work as well as PyTorch's."""
     if isinstance(place, Place):
         return place.device
     try:

@@ -1,4 +1,4 @@
-"""What Slurm and MPI tell a process of its job, in the variables that `torchrun` would set."""
+"""This module translates the variables of Slurm and MPI into those that `torchrun` would set."""
 
 import os
 import re
@@ -6,9 +6,9 @@ import zlib
 
 from oarlock.base.network import LOOPBACK
 
-#: Below the ports that Linux hands out by itself.
+#: These ports lie below those that Linux hands out by itself.
 _PORTS = range(15_000, 30_000)
-#: From here on, a step is a batch script or an interactive shell, and is no job of ranks.
+#: A Slurm step from this number on is a batch script or an interactive shell, not a job of ranks.
 _FIRST_SPECIAL_STEP = 2**31
 _NAMES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 _OPEN_MPI = [f"OMPI_COMM_WORLD_{each}" for each in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
@@ -16,7 +16,10 @@ _MPICH = ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"]
 
 
 def translated() -> dict[str, str]:
-    """Empty under neither. `mpirun` may run inside Slurm's allocation, so it comes first."""
+    """Return `torchrun`'s variables, or none if neither Slurm nor MPI has started this process.
+
+    `mpirun` may run inside a Slurm allocation, so MPI comes first.
+    """
     for names in (_OPEN_MPI, _MPICH):
         if names[2] in os.environ or (names is _OPEN_MPI and names[0] in os.environ):
             return _from_mpi(names)

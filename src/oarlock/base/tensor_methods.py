@@ -1,8 +1,8 @@
-"""What a subclass's `__torch_function__` can tell from the function that it is given."""
+"""These helpers classify the functions that a tensor subclass's `__torch_function__` is given."""
 
 from typing import Any
 
-#: They give other views of the values, unlike all other attributes.
+#: These attributes, unlike all others, are views of the tensor's values.
 _VIEW_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 _QUERIES = {
     *("attribute", "__len__", "__hash__", "size", "dim", "ndimension", "stride", "numel"),
@@ -26,12 +26,12 @@ def name_of(function: Any) -> str:
 
 
 def is_query(name: str) -> bool:
-    """Whether it has nothing to do with the tensor's values."""
+    """Return whether a call of that name has nothing to do with the tensor's values."""
     return name in _QUERIES
 
 
 def is_in_place(name: str) -> bool:
-    """Whether it writes to its first argument."""
+    """Return whether a call of that name writes to its first argument."""
     if name.startswith("__"):
         return name in ("__setitem__", "__iand__", "__ior__", "__ixor__")
     return name.endswith("_")

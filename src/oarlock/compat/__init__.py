@@ -1,1 +1,4 @@
-"""Paddle's static world: programs that users build call by call, and what runs them."""
+"""This package implements Paddle's static mode, `fluid` and `fleet`.
+
+The compiler never needs it.
+"""

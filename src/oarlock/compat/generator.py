@@ -6,7 +6,7 @@ from oarlock.base.places import Place, to_device
 
 
 class Generator(torch.Generator):
-    """PyTorch's, for a place, with Paddle's `random`."""
+    """This is PyTorch's generator for a place, with Paddle's `random` method."""
 
     def __new__(cls, place: Place | str = "cpu") -> "Generator":
         return super().__new__(cls, to_device(place))  # type: ignore[call-arg]
@@ -15,5 +15,5 @@ class Generator(torch.Generator):
         pass
 
     def random(self) -> int:
-        """Draws an integer of up to 63 bits, such as for a seed."""
+        """Draw an integer of up to 63 bits, such as for a seed."""
         return int(torch.randint(2**63 - 1, (), generator=self, device=self.device))

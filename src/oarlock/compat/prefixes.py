@@ -9,7 +9,7 @@ PARAMETERS, OPTIMIZER, MODEL = ".pdparams", ".pdopt", ".pdmodel"
 
 
 def checked_prefix(model_path: str | os.PathLike[str]) -> str:
-    """The path of any one of the files stands for the prefix too."""
+    """Return the prefix. The path of any one of the files stands for the prefix too."""
     if os.fspath(model_path).endswith(os.sep):
         raise ArgumentError(
             f"{model_path} is a folder, but the files need a name, as in {model_path}model."

@@ -1,4 +1,7 @@
-"""A reader is a function that returns a fresh iterator of samples. These make one from others."""
+"""A reader is a function that returns a fresh iterator of samples.
+
+These functions combine readers.
+"""
 
 import functools
 import itertools
@@ -20,7 +23,7 @@ Reader = Callable[[], Iterable[Any]]
 
 
 def batch(reader: Reader, batch_size: int, drop_last: bool = False) -> Reader:
-    """Lists of so many samples.
+    """Return a reader of lists of `batch_size` samples.
 
     >>> list(batch(lambda: range(5), 2)())
     [[0, 1], [2, 3], [4]]
@@ -42,7 +45,7 @@ def batch(reader: Reader, batch_size: int, drop_last: bool = False) -> Reader:
 
 
 def shuffle(reader: Reader, buf_size: int) -> Reader:
-    """Shuffles each run of so many samples, with Python's `random`."""
+    """Return a reader that shuffles each run of `buf_size` samples, with Python's `random`."""
     runs = batch(reader, buf_size)
 
     def shuffled() -> Iterator[Any]:
@@ -54,17 +57,20 @@ def shuffle(reader: Reader, buf_size: int) -> Reader:
 
 
 def firstn(reader: Reader, n: int) -> Reader:
-    """A reader of only the first `n` samples."""
+    """Return a reader of only the first `n` samples."""
     return lambda: itertools.islice(reader(), n)
 
 
 def chain(*readers: Reader) -> Reader:
-    """A reader of all samples of the first reader, then of the second, and so on."""
+    """Return a reader of all samples of the first reader, then of the second, and so on."""
     return lambda: itertools.chain.from_iterable(each() for each in readers)
 
 
 def compose(*readers: Reader, check_alignment: bool = True) -> Reader:
-    """Side by side, as flat tuples. By default they must be equally long."""
+    """Return a reader of all readers' samples side by side, as flat tuples.
+
+    By default they must be equally long.
+    """
     return lambda: (
         tuple(field for each in samples for field in (each if isinstance(each, tuple) else (each,)))
         for samples in zip(*(each() for each in readers), strict=check_alignment)
@@ -72,18 +78,21 @@ def compose(*readers: Reader, check_alignment: bool = True) -> Reader:
 
 
 def map_readers(func: Callable[..., Any], *readers: Reader) -> Reader:
-    """A reader of `func` applied to one sample from each reader."""
+    """Return a reader of `func` applied to one sample from each reader."""
     return lambda: map(func, *(each() for each in readers))
 
 
 def cache(reader: Reader) -> Reader:
-    """Reads it once, and then from memory."""
+    """Return a reader that reads the samples once, and afterwards from memory."""
     samples = functools.cache(lambda: tuple(reader()))
     return lambda: iter(samples())
 
 
 def buffered(reader: Reader, size: int) -> Reader:
-    """A thread reads up to so many samples ahead. Its error is raised here."""
+    """Return a reader whose thread reads up to `size` samples ahead.
+
+    The consumer gets the thread's error.
+    """
 
     def ahead() -> Iterator[Any]:
         waiting = queue.Queue[tuple[Any, Exception | None]](max(size, 1))
@@ -124,7 +133,10 @@ def xmap_readers(
     buffer_size: int,
     order: bool = False,
 ) -> Reader:
-    """`mapper` of each sample, on so many threads. The order is always kept."""
+    """Return a reader that maps the samples on `process_num` threads.
+
+    Their order is always kept.
+    """
 
     def mapped() -> Iterator[Any]:
         with ThreadPoolExecutor(process_num) as threads:

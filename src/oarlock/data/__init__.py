@@ -1,1 +1,1 @@
-"""Slot files, and the datasets that read them."""
+"""This package has the datasets that read slot files."""

@@ -1,4 +1,4 @@
-"""Cuts examples into batches of tensors."""
+"""This module splits examples into batches of tensors."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,7 +18,7 @@ Batch: TypeAlias = dict[str, Tensor | LoDTensor]
 
 
 def batches_of(examples: Examples, slots: Sequence[Slot], sizes: Sequence[int]) -> Iterator[Batch]:
-    """Each is a copy, which its user may change."""
+    """Yield batches of those sizes. Each is a copy, which its user may change."""
     columns = [(slot.name, slot.is_sparse, examples[slot.name].split(sizes)) for slot in slots]
     for size in sizes:
         batch: Batch = {}
@@ -33,7 +33,9 @@ def batches_of(examples: Examples, slots: Sequence[Slot], sizes: Sequence[int]) 
 
 
 def with_origins(batches: Iterator[Batch], slots: Sequence[Slot]) -> Iterator[Batch]:
-    """The same batches, each as this rank's share of a step, by whose size it is weighted."""
+    """Yield the same batches, marked with their sizes, by which the ranks' gradients are
+    weighted.
+    """
     epoch = UnevenBatches()
     with contextlib.closing(batches):  # type: ignore[type-var]
         for batch in batches:
@@ -52,7 +54,10 @@ def batch_sizes(count: int, batch_size: int) -> list[int]:
 
 
 def in_whole_batches(blocks: Iterable[Examples], batch_size: int) -> Iterator[Examples]:
-    """The same examples, in blocks that divide into batches. Only the last may not."""
+    """Yield the same examples in blocks that divide into whole batches.
+
+    Only the last block may not.
+    """
     waiting: list[Examples] = []
     count = 0
     for block in blocks:

@@ -1,4 +1,4 @@
-"""The dataset that knows its passes and its page views."""
+"""This module has the dataset that supports passes and page views."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,7 +19,7 @@ _UPDATE, _JOIN = 0, 1
 
 
 class BoxPSDataset(InMemoryDataset):
-    """An `InMemoryDataset` that brings a pass's rows to the worker, and can batch page views."""
+    """This `InMemoryDataset` caches a pass's rows on the worker, and can batch page views."""
 
     _FEED = "PaddleBoxDataFeed"
     _settings: BoxSettings = BoxSettings()
@@ -33,7 +33,7 @@ class BoxPSDataset(InMemoryDataset):
         return self._page_view_batches(dict(self._loaded()), self._page_view_sizes())
 
     def begin_pass(self) -> None:
-        """Brings the rows of the loaded examples' ids from the job's tables to this device."""
+        """Bring the rows of the loaded examples' ids from the job's tables to this device."""
         if self._is_in_pass:
             raise UsageError("A pass has begun already. Call end_pass first.")
         examples = self._loaded()
@@ -42,14 +42,17 @@ class BoxPSDataset(InMemoryDataset):
         self._is_in_pass = True
 
     def end_pass(self, need_save_delta: bool = False) -> None:
-        """Writes the rows back. A checkpoint holds whole tables, so no delta is kept."""
+        """Write the rows back. A checkpoint holds whole tables, so no delta is kept."""
         if not self._is_in_pass:
             raise UsageError("No pass has begun. Call begin_pass first.")
         self._is_in_pass = False
         passes.end()
 
     def preprocess_instance(self) -> None:
-        """Shuffles. With `enable_pv_merge`, batches are then made of whole page views."""
+        """Shuffle the examples.
+
+        With `enable_pv_merge`, batches are then made of whole page views.
+        """
         settings, _ = self._settings, self._loaded()
         if settings.enable_pv_merge and not settings.parse_logkey:
             raise UsageError("enable_pv_merge needs parse_logkey=True, set before loading.")
@@ -57,38 +60,41 @@ class BoxPSDataset(InMemoryDataset):
         self.local_shuffle()
 
     def postprocess_instance(self) -> None:
-        """Breaks the page views up, and shuffles their examples."""
+        """Break the page views up, and shuffle their examples."""
         self._is_grouped = False
         self.local_shuffle()
 
     def get_pv_data_size(self) -> int:
-        """The number of page views that `preprocess_instance` has made."""
+        """Return the number of page views that `preprocess_instance` has made."""
         return len(self._page_view_sizes()) if self._is_grouped else 0
 
     def set_current_phase(self, current_phase: int) -> None:
-        """Phase 1 batches page views, if there are any. Phase 0 batches examples."""
+        """Set the phase.
+
+        Phase 1 batches page views, if there are any, and phase 0 batches examples.
+        """
         if current_phase not in (_UPDATE, _JOIN):
             raise ArgumentError(f"The phase is 1 (join) or 0 (update), not {current_phase!r}.")
         self._phase = current_phase
 
     def set_rank_offset(self, rank_offset: str) -> None:
-        """Names the int32 `[examples, 7]` of ranks that each batch of page views gets."""
+        """Name the int32 `[examples, 7]` of ranks that each batch of page views gets."""
         self._change(rank_offset=rank_offset)
 
     def set_pv_batch_size(self, pv_batch_size: int) -> None:
-        """Sets how many page views a batch has in phase 1."""
+        """Set how many page views a batch has in phase 1."""
         self._change(pv_batch_size=pv_batch_size)
 
     def set_parse_logkey(self, parse_logkey: bool) -> None:
-        """Whether a line has `1 <key>` before its slots, with its channel, rank and search."""
+        """Set whether a line has `1 <key>` before its slots, with its channel, rank and search."""
         self._change(parse_logkey=parse_logkey)
 
     def set_merge_by_sid(self, merge_by_sid: bool) -> None:
-        """Whether a page view has all examples of its search, or just one."""
+        """Set whether a page view has all examples of its search, or just one."""
         self._change(merge_by_sid=merge_by_sid)
 
     def set_enable_pv_merge(self, enable_pv_merge: bool) -> None:
-        """Whether `preprocess_instance` groups the examples into page views."""
+        """Set whether `preprocess_instance` groups the examples into page views."""
         self._change(enable_pv_merge=enable_pv_merge)
 
     def release_memory(self) -> None:
@@ -102,7 +108,7 @@ class BoxPSDataset(InMemoryDataset):
 
     @property
     def _by_search(self) -> bool:
-        """Otherwise each example is a page view of its own."""
+        """Return whether a page view is a whole search. Otherwise it is a single example."""
         return self._settings.merge_by_sid
 
     def _leading_words(self) -> tuple[str, ...]:

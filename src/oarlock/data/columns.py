@@ -1,4 +1,4 @@
-"""Examples, stored column by column."""
+"""Examples are stored column by column."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -7,15 +7,15 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 LENGTH = np.dtype(np.uint16)
-#: Examples that are moved at once, which bounds the memory for the indices of their rows.
+#: This many examples are moved at once, which bounds the memory for the indices of their rows.
 _STRIDE = 2**14
 
 
 class SlotColumn(NamedTuple):
-    """One field of many examples."""
+    """A column holds one field of many examples."""
 
     rows: np.ndarray
-    #: How many rows each example has, which is never 0. None if each has one, as is common.
+    #: Each example has this many rows, and never 0. It is None if each has one, as is common.
     lengths: np.ndarray | None = None
 
     @classmethod
@@ -24,14 +24,14 @@ class SlotColumn(NamedTuple):
 
     @property
     def size(self) -> int:
-        """The number of examples."""
+        """Return the number of examples."""
         return len(self.rows if self.lengths is None else self.lengths)
 
     def all_lengths(self) -> np.ndarray:
         return np.ones(len(self.rows), LENGTH) if self.lengths is None else self.lengths
 
     def offsets(self) -> np.ndarray:
-        """Where each example's rows begin, and where the last one's end."""
+        """Return where each example's rows begin, and where the last one's end."""
         if self.lengths is None:
             return np.arange(len(self.rows) + 1)
         offsets = np.zeros(len(self.lengths) + 1, np.int64)
@@ -53,7 +53,7 @@ class SlotColumn(NamedTuple):
         return SlotColumn.of(taken.rows, lengths)
 
     def split(self, sizes: Iterable[int]) -> Iterator["SlotColumn"]:
-        """Views of so many examples each, or of as many as are left."""
+        """Yield views of that many examples each, or of as many as are left."""
         example = row = 0
         for size in sizes:
             lengths = None if self.lengths is None else self.lengths[example : example + size]
@@ -67,7 +67,7 @@ def words_in(column: SlotColumn) -> list[bytes]:
     return [text[start:stop] for start, stop in itertools.pairwise(offsets)]
 
 
-#: Equally long columns, by name. Names that begin with @ are not slots.
+#: Examples are equally long columns, by name. Names that begin with @ are not slots.
 Examples: TypeAlias = dict[str, SlotColumn]
 
 
@@ -76,13 +76,15 @@ def count_of(examples: Examples) -> int:
 
 
 def rearrange(examples: Examples, order: np.ndarray) -> None:
-    """In place, so that only one column at a time is held twice."""
+    """Reorder the examples in place, so that only one column at a time is held twice."""
     for name in examples:
         examples[name] = examples[name].take(order)
 
 
 class _GrowingColumn:
-    """A large bytearray grows by remapping its pages, so nothing is held twice."""
+    """This column is built in a bytearray, which grows by remapping its pages, so nothing is held
+    twice.
+    """
 
     def __init__(self, like: SlotColumn) -> None:
         self._dtype, self._shape = like.rows.dtype, like.rows.shape[1:]
@@ -102,7 +104,7 @@ class _GrowingColumn:
 
 
 def joined(blocks: Iterable[Examples]) -> Examples:
-    """Each block is let go once it has been copied."""
+    """Concatenate the blocks, releasing each as soon as it has been copied."""
     growing: dict[str, _GrowingColumn] = {}
     for block in blocks:
         growing = growing or {name: _GrowingColumn(column) for name, column in block.items()}

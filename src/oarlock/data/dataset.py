@@ -1,4 +1,4 @@
-"""What all datasets share, and the one that streams."""
+"""This module has the base of all datasets, and the dataset that streams."""
 
 import abc
 import contextlib
@@ -21,7 +21,9 @@ from oarlock.sparse.servers.connection import is_asynchronous
 
 
 class Dataset(abc.ABC):
-    """Batches of the examples in slot files. Each maps a slot's name to its tensor."""
+    """A dataset yields the examples of slot files in batches, which map each slot's name to its
+    tensor.
+    """
 
     _FEED: ClassVar[str]
     _settings = DatasetSettings()
@@ -37,31 +39,34 @@ class Dataset(abc.ABC):
 
     @property
     def slots(self) -> tuple[Slot, ...]:
-        """The slots of a line, in order."""
+        """Return the slots of a line, in order."""
         return self._settings.use_var
 
     @property
     def batch_size(self) -> int:
-        """How many examples a batch has. The last may have fewer."""
+        """Return how many examples a batch has. The last may have fewer."""
         return self._settings.batch_size
 
     @property
     def thread_num(self) -> int:
-        """How many threads parse the files."""
+        """Return how many threads parse the files."""
         return self._settings.thread_num
 
     @property
     def filelist(self) -> list[str]:
-        """A copy of the list of files that this rank reads."""
+        """Return a copy of the list of files that this rank reads."""
         return list(self._files or ())
 
     def init(self, **settings: Any) -> None:
-        """Takes `batch_size`, `thread_num`, `use_var`, `pipe_command`, `download_cmd`, `fs_name`
-        and `fs_ugi`, which have their defaults unless given, and a subclass's own settings."""
+        """Set `batch_size`, `thread_num`, `use_var`, `pipe_command`, `download_cmd`, `fs_name`,
+        `fs_ugi` and a subclass's own settings.
+
+        Those that are not given get their defaults.
+        """
         self._change(**dict(DatasetSettings()) | settings)
 
     def set_filelist(self, filelist: Iterable[str | os.PathLike[str]]) -> None:
-        """Sets the files that this rank reads, in order. Give each rank its own."""
+        """Set the files that this rank reads, in order. Give each rank its own."""
         if isinstance(filelist, str | bytes) or not isinstance(filelist, Iterable):
             raise ArgumentTypeError(f"set_filelist takes a list of files: try [{filelist!r}].")
         try:
@@ -70,31 +75,31 @@ class Dataset(abc.ABC):
             raise ArgumentTypeError(f"set_filelist takes the names of files: {error}.") from None
 
     def set_batch_size(self, batch_size: int) -> None:
-        """Sets how many examples a batch has."""
+        """Set how many examples a batch has."""
         self._change(batch_size=batch_size)
 
     def set_thread(self, thread_num: int) -> None:
-        """Sets how many threads parse the files. The batches are the same for any number."""
+        """Set how many threads parse the files. The batches are the same for any number."""
         self._change(thread_num=thread_num)
 
     def set_use_var(self, var_list: Sequence[SlotLike]) -> None:
-        """Sets the slots of a line, in order: `Slot`s, or a program's data variables."""
+        """Set the slots of a line, in order: `Slot`s, or a program's data variables."""
         self._change(use_var=var_list)
 
     def set_pipe_command(self, pipe_command: str) -> None:
-        """Sets the shell command that reads a file from its input, and prints slot lines."""
+        """Set the shell command that reads a file from its input, and prints slot lines."""
         self._change(pipe_command=pipe_command)
 
     def set_download_cmd(self, download_cmd: str) -> None:
-        """Sets the shell command that prints a remote file, given its name as an argument."""
+        """Set the shell command that prints a remote file, given its name as an argument."""
         self._change(download_cmd=download_cmd)
 
     def set_hdfs_config(self, fs_name: str, fs_ugi: str) -> None:
-        """Sets the file system and the user with which `hdfs:` and `afs:` files are read."""
+        """Set the file system and the user with which `hdfs:` and `afs:` files are read."""
         self._change(fs_name=fs_name, fs_ugi=fs_ugi)
 
     def desc(self) -> str:
-        """The settings, as the text of a `DataFeedDesc`."""
+        """Return the settings, as the text of a `DataFeedDesc`."""
         return describe(self._FEED, self._settings)
 
     _desc = desc
@@ -111,7 +116,7 @@ class Dataset(abc.ABC):
 
 
 class QueueDataset(Dataset):
-    """Reads its files anew in each pass, in constant memory."""
+    """This dataset reads its files anew in each pass, in constant memory."""
 
     _FEED = "MultiSlotDataFeed"
 
@@ -123,12 +128,18 @@ class QueueDataset(Dataset):
                 yield from batches_of(block, slots, batch_sizes(count_of(block), batch_size))
 
     def local_shuffle(self) -> NoReturn:
-        """Refused: a stream holds no examples to shuffle. Use an `InMemoryDataset`."""
+        """Raise an error, because a stream holds no examples to shuffle.
+
+        Use an `InMemoryDataset`.
+        """
         raise UnsupportedError(
             "A QueueDataset holds no examples to shuffle. Use an InMemoryDataset, or shuffle the "
             "list of files."
         )
 
     def global_shuffle(self, fleet: object = None) -> NoReturn:
-        """Refused: a stream holds no examples to shuffle. Use an `InMemoryDataset`."""
+        """Raise an error, because a stream holds no examples to shuffle.
+
+        Use an `InMemoryDataset`.
+        """
         self.local_shuffle()

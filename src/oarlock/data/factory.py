@@ -1,4 +1,4 @@
-"""Datasets by name."""
+"""This module makes datasets by name."""
 
 from oarlock.base.errors import unknown_name
 from oarlock.data.box import BoxPSDataset
@@ -13,10 +13,10 @@ _DATASETS: dict[str, type[Dataset]] = {
 
 
 class DatasetFactory:
-    """fluid's way to make a dataset."""
+    """Scripts for fluid make their datasets with this factory."""
 
     def create_dataset(self, datafeed_class: str = "QueueDataset") -> Dataset:
-        """A new "QueueDataset", "InMemoryDataset" or "BoxPSDataset"."""
+        """Return a new "QueueDataset", "InMemoryDataset" or "BoxPSDataset"."""
         if datafeed_class not in _DATASETS:
             raise unknown_name("dataset", str(datafeed_class), _DATASETS)
         return _DATASETS[datafeed_class]()

@@ -1,4 +1,4 @@
-"""Paddle's description of a dataset's slots, in the text format of Protocol Buffers."""
+"""Paddle describes a dataset's slots in the text format of Protocol Buffers."""
 
 import io
 import os
@@ -30,7 +30,9 @@ _FEED = {
 
 
 class DataFeedDesc:
-    """A description that is read from a file, changed, and printed by `desc`."""
+    """This description of a dataset is read from a file, can be changed, and is printed
+    by `desc`.
+    """
 
     def __init__(self, proto_file: str | os.PathLike[str]) -> None:
         self._source = os.fspath(proto_file)
@@ -58,19 +60,19 @@ class DataFeedDesc:
                 raise ArgumentError(f"{self._source} has two slots named {slot['name']!r:.200}.")
 
     def set_batch_size(self, batch_size: int) -> None:
-        """Sets how many examples a batch has."""
+        """Set how many examples a batch has."""
         self._feed["batch_size"] = DatasetSettings().changed(batch_size=batch_size).batch_size
 
     def set_dense_slots(self, dense_slots_name: Iterable[str]) -> None:
-        """Marks the slots of those names as dense."""
+        """Mark the slots of those names as dense."""
         self._mark(dense_slots_name, "is_dense")
 
     def set_use_slots(self, use_slots_name: Iterable[str]) -> None:
-        """Marks the slots of those names as used."""
+        """Mark the slots of those names as used."""
         self._mark(use_slots_name, "is_used")
 
     def desc(self) -> str:
-        """The description as text, in the format of the file that it was read from."""
+        """Return the description as text, in the format of the file that it was read from."""
         return prototext.dumps(self._feed, _FEED)
 
     def _mark(self, names: Iterable[str], flag: str) -> None:

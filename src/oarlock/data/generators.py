@@ -1,4 +1,7 @@
-"""Turns raw lines into slot lines. It starts anew for each file, so it imports no torch."""
+"""Generators turn raw lines into slot lines.
+
+One starts for each file, so this module avoids torch.
+"""
 
 import itertools
 import sys
@@ -10,14 +13,16 @@ from oarlock.base.errors import ArgumentError, ArgumentTypeError, UnsupportedErr
 
 __all__ = ["MultiSlotDataGenerator", "MultiSlotStringDataGenerator"]
 
-#: Each slot's name and values, in the order of `use_var`.
+#: A sample lists each slot's name and values, in the order of `use_var`.
 Sample: TypeAlias = Iterable[tuple[str, Any]]
 #: Paddle's scripts return a generator function, and a plain generator does as well.
 Samples: TypeAlias = Iterable[Sample | None] | Callable[[], Iterable[Sample | None]]
 
 
 class MultiSlotDataGenerator:
-    """Subclass it with a `generate_sample`, and call `run_from_stdin` in a `pipe_command`.
+    """A generator prints slot lines.
+
+    Subclass it with a `generate_sample`, and call `run_from_stdin` in a `pipe_command`.
 
     >>> class Squares(MultiSlotDataGenerator):
     ...     def generate_sample(self, line):
@@ -32,25 +37,31 @@ class MultiSlotDataGenerator:
     batch_size_ = 32
 
     def generate_sample(self, line: Any) -> Samples:
-        """The samples of one raw line, each `[(slot name, [values]), ...]`. A None is skipped."""
+        """Return the samples of one raw line, each `[(slot name, [values]), ...]`.
+
+        A None is skipped.
+        """
         raise UnsupportedError(f"{type(self).__name__} must define generate_sample(self, line).")
 
     def generate_batch(self, samples: list[Sample]) -> Samples:
-        """What to print for as many samples as `set_batch` has set. Override it to pad, say."""
+        """Return the samples to print for a batch of `set_batch` samples.
+
+        Override this to pad them, for example.
+        """
         return samples
 
     def set_batch(self, batch_size: int) -> None:
-        """Sets how many samples `generate_batch` is given at a time."""
+        """Set how many samples `generate_batch` is given at a time."""
         if not isinstance(batch_size, Integral) or batch_size < 1:
             raise ArgumentError(f"set_batch takes a positive whole number, not {batch_size!r}.")
         self.batch_size_ = batch_size
 
     def run_from_stdin(self) -> None:
-        """Prints the slot lines for each line of standard input."""
+        """Print the slot lines for each line of standard input."""
         self._print(self._samples_of(sys.stdin))
 
     def run_from_memory(self) -> None:
-        """Prints the slot lines of `generate_sample(None)`."""
+        """Print the slot lines of `generate_sample(None)`."""
         self._print(_each(self.generate_sample(None), "generate_sample"))
 
     def _samples_of(self, lines: Iterable[str]) -> Iterator[Sample]:
@@ -112,7 +123,7 @@ class MultiSlotDataGenerator:
 
 
 class MultiSlotStringDataGenerator(MultiSlotDataGenerator):
-    """A `MultiSlotDataGenerator` whose values may be text, which is printed as it is."""
+    """This generator's values may be text, which is printed as it is."""
 
     def _word(self, slot: str, value: Any) -> str:
         words = str(value).split()

@@ -1,4 +1,4 @@
-"""The dataset that holds its examples, and so can shuffle them."""
+"""This module has the dataset that holds its examples, and so can shuffle them."""
 
 import contextlib
 import datetime
@@ -20,17 +20,22 @@ from oarlock.data.dataset import Dataset
 from oarlock.data.layout import CONTENT, INS_ID, LineFormat
 from oarlock.data.settings import MemorySettings
 
-#: Before a slot's name, for its column as it was before `slots_shuffle`.
+#: This prefix on a slot's name keeps its column as it was before `slots_shuffle`.
 _UNSCRAMBLED = "@unscrambled "
 
 
 def random_generator() -> np.random.Generator:
-    """It follows from PyTorch's seed, and differs between ranks that have the same."""
+    """Return a generator that follows from PyTorch's seed, and differs between ranks with the same
+    seed.
+    """
     return np.random.default_rng([int(torch.randint(2**62, (), device="cpu")), get_rank()])
 
 
 class InMemoryDataset(Dataset):
-    """Reads its files once, in `load_into_memory`. Zeros are dropped from sparse slots."""
+    """This dataset reads its files once, in `load_into_memory`.
+
+    Zeros are dropped from sparse slots.
+    """
 
     _FEED = "MultiSlotInMemoryDataFeed"
     _settings: MemorySettings = MemorySettings()
@@ -43,55 +48,55 @@ class InMemoryDataset(Dataset):
         return batches_of(dict(examples), self.slots, sizes)
 
     def update_settings(self, **settings: Any) -> None:
-        """Changes those settings alone."""
+        """Change only the settings that are given."""
         self._change(**settings)
 
     _init_distributed_settings = update_settings
 
     def set_queue_num(self, queue_num: int) -> None:
-        """Accepted for Paddle's scripts. It cannot change a result."""
+        """Accept this setting of Paddle's, which cannot change a result."""
         self._change(queue_num=queue_num)
 
     def set_parse_ins_id(self, parse_ins_id: bool) -> None:
-        """Whether a line begins with `1 <id>`, by which lines can be merged."""
+        """Set whether a line begins with `1 <id>`, by which lines can be merged."""
         self._change(parse_ins_id=parse_ins_id)
 
     def set_parse_content(self, parse_content: bool) -> None:
-        """Whether a line has `1 <word>` before its slots, which is skipped."""
+        """Set whether a line has `1 <word>` before its slots, which is skipped."""
         self._change(parse_content=parse_content)
 
     def set_merge_by_lineid(self, merge_size: int = 2) -> None:
-        """Has `global_shuffle` join the `merge_size` lines of each id into one example."""
+        """Make `global_shuffle` join the `merge_size` lines of each id into one example."""
         self._change(merge_size=merge_size)
 
     def set_fea_eval(self, record_candidate_size: int, fea_eval: bool = True) -> None:
-        """Allows `slots_shuffle`. `record_candidate_size` cannot change a result."""
+        """Allow `slots_shuffle`. `record_candidate_size` cannot change a result."""
         self._change(candidate_size=record_candidate_size, fea_eval=fea_eval)
 
     def set_fleet_send_batch_size(self, fleet_send_batch_size: int = 1024) -> None:
-        """Accepted for Paddle's scripts. It cannot change a result."""
+        """Accept this setting of Paddle's, which cannot change a result."""
         self._change(fleet_send_batch_size=fleet_send_batch_size)
 
     def set_fleet_send_sleep_seconds(self, fleet_send_sleep_seconds: float = 0) -> None:
-        """Accepted for Paddle's scripts. It cannot change a result."""
+        """Accept this setting of Paddle's, which cannot change a result."""
         self._change(fleet_send_sleep_seconds=fleet_send_sleep_seconds)
 
     def set_date(self, date: str) -> None:
-        """Only checks it: no table here goes by the calendar."""
+        """Check the date, and do nothing else: no table here depends on the calendar."""
         with contextlib.suppress(TypeError, ValueError):
             if re.fullmatch(r"\d{8}", date) and datetime.date.fromisoformat(date):
                 return
         raise ArgumentError(f"A date is written YYYYMMDD, such as '20240131', not {date!r}.")
 
     def load_into_memory(self, is_shuffle: bool = False) -> None:
-        """Adds the files' examples to those that it holds."""
+        """Add the files' examples to those that it holds."""
         self._refuse_while_preloading()
         self._add(reading.load(self._sources(), self._layout(), self.thread_num))
         if is_shuffle:
             self.local_shuffle()
 
     def preload_into_memory(self, thread_num: int | None = None) -> None:
-        """Loads in the background, until `wait_preload_done`."""
+        """Load in the background, until `wait_preload_done`."""
         self._refuse_while_preloading()
         threads = self._settings.changed(thread_num=thread_num or self.thread_num).thread_num
         background = ThreadPoolExecutor(1, "oarlock preloads")
@@ -99,37 +104,39 @@ class InMemoryDataset(Dataset):
         background.shutdown(wait=False)
 
     def wait_preload_done(self) -> None:
-        """Waits for `preload_into_memory`, and adds its examples or raises its error."""
+        """Wait for `preload_into_memory`, and add its examples or raises its error."""
         if self._preloading is None:
             raise UsageError("Nothing is being preloaded. Call preload_into_memory first.")
         preloading, self._preloading = self._preloading, None
         self._add(preloading.result())
 
     def release_memory(self) -> None:
-        """Lets go of the examples that it holds. Those being preloaded are still to come."""
+        """Release the examples that it holds. Those that are being preloaded are not affected."""
         self._examples = None
 
     def get_memory_data_size(self, fleet: object = None) -> int:
-        """The number of examples here or, with `fleet`, on all ranks, which must all ask."""
+        """Return the number of examples here or, with `fleet`, on all ranks, which must all ask."""
         count = count_of(self._examples) if self._examples else 0
         return count if fleet is None else sum(shuffling.from_every_rank(count))
 
     get_shuffle_data_size = get_memory_data_size
 
     def local_shuffle(self) -> None:
-        """Shuffles this rank's examples, in an order that follows from PyTorch's seed."""
+        """Shuffle this rank's examples, in an order that follows from PyTorch's seed."""
         with self._rearranging() as examples:
             self._shuffle(examples)
 
     def global_shuffle(self, fleet: object = None, thread_num: int = 12) -> None:
-        """With `fleet`, all ranks call it and trade examples. Then lines are merged, if they are
-        to be, and each rank shuffles its own."""
+        """Shuffle the examples, after merging lines if that is set.
+
+        With `fleet`, all ranks must call this, and they exchange examples first.
+        """
         with self._rearranging() as examples:
             self._exchange_and_merge(examples, is_alone=fleet is None or get_world_size() == 1)
             self._shuffle(examples)
 
     def slots_shuffle(self, slots: Iterable[str]) -> None:
-        """Gives each example another's values in these slots, to show what they are worth.
+        """Give each example another's values in these slots, to measure how much the slots matter.
 
         The slots of the call before are put back first.
         """
@@ -185,7 +192,10 @@ class InMemoryDataset(Dataset):
 
     @contextlib.contextmanager
     def _rearranging(self) -> Iterator[Examples]:
-        """An interruption would leave the columns out of step, so it releases them."""
+        """Lend out the columns.
+
+        An interruption would leave them inconsistent, so it releases them.
+        """
         examples, self._examples = self._loaded(), None
         yield examples
         self._examples = examples

@@ -1,4 +1,4 @@
-"""What a line of a slot file holds, and what to say about one that does not."""
+"""This module describes a line of a slot file, and explains what is wrong with a malformed one."""
 
 import functools
 import math
@@ -13,7 +13,7 @@ from oarlock.data import page_views
 from oarlock.data.columns import LENGTH, Examples, SlotColumn, words_in
 from oarlock.data.slot import Slot
 
-#: The words that may lead a line, in their order.
+#: These words may come before a line's slots, in this order.
 INS_ID, CONTENT, LOG_KEY = "@ins_id", "@content", "@logkey"
 
 _DTYPES = {"i": np.int64, "f": np.float32, "w": np.uint8}
@@ -41,7 +41,7 @@ _LONGEST_QUOTE = 40
 
 
 class MalformedLineError(ValueError):
-    """Its `text` is to follow the file's name and the line's number."""
+    """This error's `text` follows the file's name and the line's number in the final message."""
 
     def __init__(self, lines_before: int, text: str) -> None:
         self.lines_before, self.text = lines_before, text
@@ -52,7 +52,7 @@ class _Field:
     name: str
     kind: str
     row_shape: tuple[int, ...] = (1,)
-    #: The count that every line has, or 0 if it varies.
+    #: Every line has this count. It is 0 if the count varies.
     width: int = 0
 
     @classmethod
@@ -85,7 +85,7 @@ class LineFormat:
         return [*(_Field(name, "w") for name in self.leading_words), *map(_Field.of, self.slots)]
 
     def parse(self, text: bytes) -> tuple[int, Examples]:
-        """The number of lines, blank ones included, and their examples."""
+        """Return the number of lines, blank ones included, and their examples."""
         kinds = [(each.kind, each.width) for each in self._fields]
         try:
             lines, columns = native.parse(text, kinds, self.drops_zeros)

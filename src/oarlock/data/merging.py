@@ -1,4 +1,4 @@
-"""Joins the lines that share an id into one example."""
+"""This module joins the lines that share an id into one example."""
 
 import warnings
 
@@ -12,12 +12,14 @@ from oarlock.data.slot import Slot
 
 
 def id_hashes(examples: Examples) -> np.ndarray:
-    """They are the same in every process."""
+    """Return a hash of each line's id, which is the same in every process."""
     return np.fromiter(map(xxhash.xxh3_64_intdigest, words_in(examples[INS_ID])), np.uint64)
 
 
 def merge(examples: Examples, slots: tuple[Slot, ...], size: int) -> None:
-    """In place. Each slot comes from the last of an id's lines in which it is not all zeros.
+    """Merge the lines in place.
+
+    Each slot comes from the last of an id's lines in which it is not all zeros.
 
     An id is dropped unless it has `size` lines, of which no two fill the same sparse slot.
     """

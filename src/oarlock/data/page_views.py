@@ -1,4 +1,4 @@
-"""Page views: the adverts that one search has shown, known by their log keys."""
+"""A page view is the adverts that one search has shown, which their log keys identify."""
 
 import re
 from collections.abc import Iterable
@@ -15,7 +15,9 @@ _TOP_RANKS = 3
 
 
 def decoded(log_keys: Iterable[re.Match[bytes]]) -> SlotColumn:
-    """Each search's id, and each advert's rank: from 1, or 0 if it is not among the top ones."""
+    """Return each search's id, and each advert's rank: from 1, or 0 if it is not among the top
+    ones.
+    """
     numbers: list[int] = []
     for key in log_keys:
         rank = int(key[2], 16)
@@ -25,27 +27,31 @@ def decoded(log_keys: Iterable[re.Match[bytes]]) -> SlotColumn:
 
 
 def search_hashes(keys: SlotColumn) -> np.ndarray:
-    """Ids themselves often share their low bits, and would all go to one rank."""
+    """Hash the searches' ids, which often share their low bits and would otherwise all go to one
+    rank.
+    """
     hashes = (xxhash.xxh3_64_intdigest(each.tobytes()) for each in keys.rows[:, 0])
     return np.fromiter(hashes, np.uint64)
 
 
 def shuffled_together(keys: SlotColumn, random: np.random.Generator) -> np.ndarray:
-    """A random order of the searches, in which each one's examples are neighbours."""
+    """Return a random order of the searches, in which each one's examples are neighbours."""
     searches, owners = np.unique(keys.rows[:, 0], return_inverse=True)
     return random.permutation(len(searches))[owners].argsort(kind="stable")
 
 
 def sizes(keys: SlotColumn) -> np.ndarray:
-    """How many examples each run of one search has."""
+    """Return how many examples each run of one search has."""
     ids = keys.rows[:, 0]
     ends = np.flatnonzero(np.append(ids[1:] != ids[:-1], len(ids) > 0)) + 1
     return np.diff(ends, prepend=0)
 
 
 def rank_offsets(keys: SlotColumn, sizes: np.ndarray) -> np.ndarray:
-    """For each example of a batch: its rank, and then the rank and the row of each top advert of
-    its page view. What is absent is -1, and so is all of an unranked example's row.
+    """Return, for each example of a batch, its rank, and then the rank and the row of each top
+    advert of its page view.
+
+    What is absent is -1, and so is all of an unranked example's row.
 
     >>> rank_offsets(SlotColumn(np.array([[7, 2], [7, 0], [7, 1]])), np.array([3])).tolist()
     [[2, 1, 2, 2, 0, -1, -1], [-1, -1, -1, -1, -1, -1, -1], [1, 1, 2, 2, 0, -1, -1]]

@@ -1,4 +1,6 @@
-"""Protocol Buffers' text format, as far as a `DataFeedDesc` uses it."""
+"""This module reads and writes as much of Protocol Buffers' text format as a
+`DataFeedDesc` uses.
+"""
 
 import codecs
 import re
@@ -8,7 +10,8 @@ from typing import Any, NoReturn, TypeAlias
 from oarlock.base.errors import ArgumentError, unknown_name
 from oarlock.base.words import excerpt
 
-#: Each field's type, in the order of printing: a scalar's, a message's, or a list of one of those.
+#: A schema gives each field's type, in the order of printing: a scalar, a message, or a list of
+#: either.
 Schema: TypeAlias = Mapping[str, Any]
 Message: TypeAlias = dict[str, Any]
 
@@ -101,7 +104,7 @@ class _Parser:
         return self._string()
 
     def _string(self) -> str:
-        """Neighbours are joined, and escapes stand for bytes of UTF-8."""
+        """Read a string. Adjacent strings are joined, and escapes stand for bytes of UTF-8."""
         escaped = ""
         while _STRING.fullmatch(self._token):
             escaped += self._advance()[1:-1]
@@ -111,7 +114,7 @@ class _Parser:
             self._fail(f"The escapes in {escaped!r} do not spell UTF-8.")
 
     def _advance(self) -> str:
-        """Returns the token that it leaves. The one after the last is empty."""
+        """Move to the next token, and return the present one. The token after the last is empty."""
         token, match = self._token, next(self._matches, None)
         self._token, self._position = (match[0], match.start()) if match else ("", self._position)
         return token

@@ -1,4 +1,4 @@
-"""Reads files on several threads: one for each open file, and a pool that parses their chunks."""
+"""This module reads files with a thread for each open file, and a pool that parses their chunks."""
 
 import atexit
 import collections
@@ -16,13 +16,13 @@ from oarlock.data.columns import Examples, count_of, joined, rearrange
 from oarlock.data.layout import LineFormat, MalformedLineError
 from oarlock.data.sources import FileSource
 
-#: A chunk that is being parsed, or why there is none, or None at the end of the file.
+#: An event is a chunk that is being parsed, an error, or None at the end of the file.
 _ReadEvent: TypeAlias = Future[tuple[int, Examples]] | Exception | None
 _Inbox: TypeAlias = SimpleQueue[tuple["_FileReader", _ReadEvent]]
 
 
 class _FileReader(threading.Thread):
-    """Keeps a few chunks of one file ahead of their user."""
+    """This thread reads a few chunks of one file ahead of their consumer."""
 
     def __init__(
         self, index: int, source: FileSource, work: "_ParallelReader", inbox: _Inbox
@@ -70,7 +70,10 @@ class _ParallelReader:
         self._readers: list[_FileReader] = []
 
     def blocks(self, in_order: bool) -> Generator[tuple[int, Examples], None, None]:
-        """With their files' indices. Out of order, no file has to wait for those before it."""
+        """Yield blocks with their files' indices.
+
+        Without `in_order`, no file waits for those before it.
+        """
         shared: _Inbox = SimpleQueue()
         atexit.register(self._stop)  # later, its threads could no longer be joined
         try:
@@ -102,7 +105,10 @@ class _ParallelReader:
 def stream(
     sources: Sequence[FileSource], layout: LineFormat, threads: int
 ) -> Generator[Examples, None, None]:
-    """Blocks of examples, in order and in constant memory. Closing it stops threads and pipes."""
+    """Yield blocks of examples, in order and in constant memory.
+
+    Closing it stops threads and pipes.
+    """
     with contextlib.closing(
         _ParallelReader(sources, layout, threads).blocks(in_order=True)
     ) as blocks:
@@ -111,7 +117,7 @@ def stream(
 
 
 def load(sources: Sequence[FileSource], layout: LineFormat, threads: int) -> Examples:
-    """All examples, in order."""
+    """Return all examples, in order."""
     files: list[int] = []
     counts: list[int] = []
 

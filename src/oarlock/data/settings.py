@@ -1,4 +1,4 @@
-"""The datasets' settings, under Paddle's names."""
+"""These are the datasets' settings, under Paddle's names."""
 
 from typing import Annotated, Any, Self
 
@@ -48,7 +48,7 @@ class DatasetSettings(BaseModel):
 
 
 class MemorySettings(DatasetSettings):
-    #: How many lines have each id, and are to become one example. Below 1, none are joined.
+    #: Each id has this many lines, which become one example. Below 1, no lines are merged.
     merge_size: int = -1
     parse_ins_id: bool = False
     parse_content: bool = False

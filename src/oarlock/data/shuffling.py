@@ -1,4 +1,4 @@
-"""Trades examples between the ranks of the default group."""
+"""This module exchanges examples between the ranks of the default group."""
 
 import numpy as np
 import torch
@@ -17,18 +17,18 @@ def from_every_rank(count: int) -> list[int]:
 
 
 def balanced(count: int, random: np.random.Generator) -> np.ndarray:
-    """A random rank for each example, such that the ranks' shares differ by one at most."""
+    """Return a random rank for each example, such that the ranks' counts differ by at most one."""
     before = sum(from_every_rank(count)[: get_rank()])
     return (random.permutation(count) + before) % get_world_size()
 
 
 def by_key(keys: np.ndarray) -> np.ndarray:
-    """A rank for each example, which is the same for equal keys."""
+    """Return a rank for each example, which is the same for equal keys."""
     return np.asarray(keys % np.uint64(get_world_size()), np.int64)
 
 
 def exchange(examples: Examples, destinations: np.ndarray) -> None:
-    """Sends each example to its rank. In place, and column by column, to spare memory."""
+    """Send each example to its rank. This works in place, column by column, to save memory."""
     ragged = _ragged_anywhere(examples)
     order = destinations.argsort(kind="stable")
     counts = np.bincount(destinations, minlength=get_world_size()).tolist()
@@ -42,7 +42,7 @@ def exchange(examples: Examples, destinations: np.ndarray) -> None:
 
 
 def _ragged_anywhere(examples: Examples) -> set[str]:
-    """The columns that have lengths on some rank. All ranks must have the same columns."""
+    """Return the columns that have lengths on some rank. All ranks must have the same columns."""
     types = [f"{name}: {x.rows.dtype}{list(x.rows.shape[1:])}" for name, x in examples.items()]
     ragged = {name for name, column in examples.items() if column.lengths is not None}
     answers: list[tuple[list[str], set[str]]] = []
@@ -58,7 +58,7 @@ def _ragged_anywhere(examples: Examples) -> set[str]:
 
 
 def _all_to_all(rows: np.ndarray, counts: list[int]) -> np.ndarray:
-    """Rank i gets the next `counts[i]` rows."""
+    """Send the next `counts[i]` rows to rank i, and return the rows that arrive."""
     arriving = torch.empty(len(counts), dtype=torch.int64, device="cpu")
     alltoall_single(arriving, torch.tensor(counts, device="cpu"))
     received = np.empty((int(arriving.sum()), *rows.shape[1:]), rows.dtype)

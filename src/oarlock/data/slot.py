@@ -1,4 +1,4 @@
-"""What a slot holds."""
+"""This module describes what a slot holds."""
 
 import math
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ class SlotLike(Protocol):
 
 @dataclass(frozen=True, init=False)
 class Slot:
-    """One field of a dataset's examples, described without static mode.
+    """A slot is one field of a dataset's examples, described without static mode.
 
     A dense slot has the same `shape` in every example, and is float32 unless told otherwise. A
     sparse one (`lod_level=1`) has any number of values, and is int64 unless told otherwise.
@@ -43,7 +43,7 @@ class Slot:
     """
 
     name: str
-    #: A batch's. It may be given without its leading -1.
+    #: This is the shape of a batch. It may be given without its leading -1.
     shape: tuple[int, ...]
     dtype: torch.dtype
     lod_level: int
@@ -77,7 +77,7 @@ class Slot:
 
     @property
     def is_sparse(self) -> bool:
-        """Whether the number of its values may differ from one example to the next."""
+        """Return whether the number of its values may differ from one example to the next."""
         return self.lod_level > 0
 
 

@@ -1,4 +1,4 @@
-"""A file's text, through the commands that download, decompress and convert it."""
+"""This module reads a file's text through the commands that download, decompress and convert it."""
 
 import codecs
 import contextlib
@@ -19,7 +19,7 @@ from oarlock.data.settings import DatasetSettings
 
 CHUNK_BYTES = 2**20
 _QUOTED_BYTES = 2000
-#: The statuses of a command whose reader had read enough, as `head` does.
+#: A command ends with these statuses if its reader has read enough, as `head` does.
 _BROKEN_PIPE = (-signal.SIGPIPE, 128 + signal.SIGPIPE)
 
 
@@ -29,13 +29,18 @@ class Command(NamedTuple):
 
 
 def _shell(script: str, *arguments: str) -> list[str]:
-    """Without `pipefail`, a pipeline's failure shows only if it is the last command's."""
+    """Return a shell command with `pipefail`, without which only a pipeline's last command can fail
+    it.
+    """
     shell = ["bash", "-o", "pipefail"] if shutil.which("bash") else ["sh"]
     return [*shell, "-c", script, shell[0], *arguments]
 
 
 def _outliving_sigterm(words: list[str]) -> list[str]:
-    """Slurm sends it to every process, and one that handles it needs its data until it saves."""
+    """Make a command ignore SIGTERM, which Slurm sends to every process.
+
+    A trainer that handles the signal needs its data until it has saved.
+    """
     is_handled = callable(signal.getsignal(signal.SIGTERM))
     return ["sh", "-c", 'trap "" TERM; exec "$@"', "sh", *words] if is_handled else words
 
@@ -58,7 +63,7 @@ def _download(name: str, settings: DatasetSettings) -> Command:
 
 
 class FileSource:
-    """One thread reads it, once. Any other may stop it."""
+    """A source gives one file's text. One thread reads it, once, and any other may stop it."""
 
     def __init__(self, name: str, settings: DatasetSettings) -> None:
         self.name, self._is_local = name, os.path.exists(name)  # noqa: PTH110  it never raises
@@ -75,7 +80,10 @@ class FileSource:
         return f"{self.name}, line {number}" + " of pipe_command's output" * self._is_converted
 
     def chunks(self) -> Generator[bytes, None, None]:
-        """Each has whole lines, or ends in enough of one to show that it is too long."""
+        """Yield chunks of whole lines.
+
+        The last may end in enough of a line to show that it is too long.
+        """
         try:
             with contextlib.ExitStack() as resources:
                 stream, logs = self._open(resources)
@@ -102,7 +110,7 @@ class FileSource:
                     os.killpg(process.pid, signal.SIGKILL)
 
     def _open(self, resources: contextlib.ExitStack) -> tuple[IO[bytes], list[IO[bytes]]]:
-        """The last command's output, and each one's stderr."""
+        """Start the commands, and return the last one's output and each one's stderr."""
         first = Path(self.name if self._is_local else os.devnull)
         stream: IO[bytes] = resources.enter_context(first.open("rb"))
         logs: list[IO[bytes]] = []

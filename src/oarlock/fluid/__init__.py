@@ -1,4 +1,4 @@
-"""`paddle.fluid`: programs written for it run here, on PyTorch."""
+"""Programs that were written for `paddle.fluid` run on this package, on top of PyTorch."""
 
 from oarlock.base.flags import get_flags, set_flags
 from oarlock.base.mode import in_dynamic_mode as in_dygraph_mode

@@ -1,4 +1,4 @@
-"""`paddle.fluid.average`."""
+"""This module stands in for `paddle.fluid.average`."""
 
 from oarlock.compat.layers.metrics.accumulators import WeightedAverage
 

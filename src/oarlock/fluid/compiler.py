@@ -1,4 +1,4 @@
-"""What old programs import from `paddle.fluid.compiler`."""
+"""This module has what Paddle's scripts import from `paddle.fluid.compiler`."""
 
 from oarlock.compat.executor.compiled import BuildStrategy, CompiledProgram, ExecutionStrategy
 

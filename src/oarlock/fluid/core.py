@@ -1,4 +1,4 @@
-"""What old programs import from `paddle.fluid.core`."""
+"""This module has what Paddle's scripts import from `paddle.fluid.core`."""
 
 from oarlock.base.places import (
     CPUPlace,

@@ -1,4 +1,4 @@
-"""`paddle.fluid.dataset`."""
+"""This module stands in for `paddle.fluid.dataset`."""
 
 from oarlock.data.box import BoxPSDataset
 from oarlock.data.dataset import QueueDataset

@@ -1,4 +1,4 @@
-"""What old programs import from `paddle.fluid.executor`."""
+"""This module has what Paddle's scripts import from `paddle.fluid.executor`."""
 
 from oarlock.compat.executor.executor import Executor
 from oarlock.compat.executor.trainers.progress import FetchHandler

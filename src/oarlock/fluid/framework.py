@@ -1,4 +1,4 @@
-"""What old programs import from `paddle.fluid.framework`."""
+"""This module has what Paddle's scripts import from `paddle.fluid.framework`."""
 
 from oarlock.base.flags import get_flags, set_flags
 from oarlock.base.mode import in_dynamic_mode as in_dygraph_mode

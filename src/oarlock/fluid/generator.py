@@ -1,4 +1,4 @@
-"""`paddle.fluid.generator`."""
+"""This module stands in for `paddle.fluid.generator`."""
 
 from oarlock.compat.generator import Generator
 

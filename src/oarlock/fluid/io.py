@@ -1,4 +1,4 @@
-"""`paddle.fluid.io`."""
+"""This module stands in for `paddle.fluid.io`."""
 
 from oarlock.compat.executor.feeder import DataLoader, PyReader
 from oarlock.compat.executor.files.inference import (

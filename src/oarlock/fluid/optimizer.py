@@ -1,4 +1,4 @@
-"""`paddle.fluid.optimizer`."""
+"""This module stands in for `paddle.fluid.optimizer`."""
 
 from oarlock.base.left_out import explaining as _explaining
 from oarlock.compat.layers.training.optimizers import *

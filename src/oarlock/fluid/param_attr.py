@@ -1,4 +1,4 @@
-"""`paddle.fluid.param_attr`."""
+"""This module stands in for `paddle.fluid.param_attr`."""
 
 from oarlock.compat.layers.parameters import ParamAttr, WeightNormParamAttr
 

@@ -1,4 +1,4 @@
-"""`paddle.fluid.regularizer`."""
+"""This module stands in for `paddle.fluid.regularizer`."""
 
 from oarlock.compat.layers.training.regularizer import *
 from oarlock.compat.layers.training.regularizer import __all__ as __all__

@@ -1,4 +1,4 @@
-"""`paddle.fluid.transpiler`."""
+"""This module stands in for `paddle.fluid.transpiler`."""
 
 from oarlock.compat.executor.distributed.transpiler import (
     DistributeTranspiler,

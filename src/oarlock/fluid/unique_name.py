@@ -1,4 +1,4 @@
-"""`paddle.fluid.unique_name`."""
+"""This module stands in for `paddle.fluid.unique_name`."""
 
 from oarlock.compat.graph.names import *
 from oarlock.compat.graph.names import __all__ as __all__

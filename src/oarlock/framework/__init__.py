@@ -1,4 +1,4 @@
-"""Places, flags, seeds and eager-mode helpers, as in `paddle.framework`."""
+"""This package has places, flags, seeds and eager-mode helpers, as `paddle.framework` does."""
 
 from oarlock.base.dtypes import get_default_dtype, set_default_dtype
 from oarlock.base.eager import grad, no_grad

@@ -1,4 +1,4 @@
-"""Seeds, as in `paddle.framework.random`."""
+"""This module stands in for `paddle.framework.random`."""
 
 from oarlock.base.random import seed
 

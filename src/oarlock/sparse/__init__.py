@@ -1,1 +1,3 @@
-"""Tables with a row for any id, in this process or on parameter servers."""
+"""This package has embedding tables with a row for any id, in this process or on
+parameter servers.
+"""

@@ -1,4 +1,4 @@
-"""Ids as a batch has them, in a run for each example, and pooling their rows."""
+"""A bag is the run of ids that one example has. This module pools the rows of each bag."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,10 @@ MODES = ("sum", "mean", "max")
 
 
 class _Sum(torch.autograd.Function):
-    """`embedding_bag`'s backward sorts the ids, which here are in order already."""
+    """This sums each bag.
+
+    `embedding_bag`'s backward would sort the ids, which here are in order.
+    """
 
     @staticmethod
     def forward(context: Any, rows: Tensor, owners: Tensor, count: int) -> Tensor:
@@ -29,7 +32,7 @@ class _Sum(torch.autograd.Function):
 
 
 def pooled(rows: Tensor, lengths: np.ndarray, mode: str) -> Tensor:
-    """A row for each run of rows. An empty run gives zeros."""
+    """Return one row for each bag. An empty bag gives zeros."""
     if len(rows) == len(lengths) and lengths.all():
         return rows
     if mode == "max":
@@ -40,12 +43,12 @@ def pooled(rows: Tensor, lengths: np.ndarray, mode: str) -> Tensor:
 
 
 def owners_of(lengths: np.ndarray) -> Tensor:
-    """For each item of the runs, the number of its run."""
+    """Return the number of the bag that each item belongs to."""
     return torch.from_numpy(np.arange(len(lengths)).repeat(lengths))
 
 
 def events_by_id(counts: Sequence[Tensor], lengths: np.ndarray) -> Tensor:
-    """From each example's show and click, those of each of its ids."""
+    """Repeat each example's show and click for each of its ids."""
     if any(each.numel() != len(lengths) for each in counts):
         raise ArgumentError(
             f"Each of the {len(lengths)} examples needs one show and one click, but there are "
@@ -56,7 +59,7 @@ def events_by_id(counts: Sequence[Tensor], lengths: np.ndarray) -> Tensor:
 
 
 def shaped(rows: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    """Cuts one lookup's rows into those of each of the tensors that it was made for."""
+    """Split one lookup's rows into those of each tensor that it was made for."""
     pieces = rows.split([*map(math.prod, shapes)]) if shapes[1:] else [rows]
     return [
         piece if len(shape) == 1 else piece.reshape(*shape, rows.shape[1])

@@ -1,4 +1,6 @@
-"""A process's way to a table: in its own memory or on the servers, and perhaps through a loan."""
+"""A client reaches a table in this process's memory or on the servers, perhaps through a
+row cache.
+"""
 
 import threading
 import weakref
@@ -22,7 +24,7 @@ from oarlock.sparse.servers.remote import RemoteTable
 from oarlock.sparse.spec import TableSpec
 from oarlock.sparse.table import Store, Table
 
-#: Those that belong to the job, and not to this process alone.
+#: These tables belong to the job, and not to this process alone.
 SHARED_TABLES = weakref.WeakSet["TableClient"]()
 
 
@@ -36,7 +38,10 @@ class TableClient:
 
     @property
     def store(self) -> Store:
-        """It is chosen on first use: a model is built before its job's servers are up."""
+        """Return the store.
+
+        It is chosen on first use, because a model is built before the servers are up.
+        """
         with self._lock:
             if self._store is None:
                 servers = None if self._is_private else connection.current()
@@ -44,7 +49,7 @@ class TableClient:
             return self._store
 
     def opened_name(self) -> str:
-        """By which the servers, if any, now know it."""
+        """Open the table on the servers, if there are any, and return its name."""
         return self.store.spec.name
 
     def lookup(
@@ -55,7 +60,10 @@ class TableClient:
         anchor: Tensor,
         gradient: TableGradient | None,
     ) -> Tensor:
-        """A row for each id. With a `gradient` it trains; `events` are each id's show and click."""
+        """Return a row for each id.
+
+        With a `gradient` it trains, and `events` are each id's show and click.
+        """
         if padding_idx is not None:
             real = (ids != padding_idx).nonzero()[:, 0]
             events = None if events is None else events[real]
@@ -70,7 +78,7 @@ class TableClient:
         return _GatherRows.apply(anchor, found, places, gradient)  # type: ignore[no-any-return]
 
     def step(self, gradient: TableGradient, anchors: Tensor, rule: RowUpdateRule) -> None:
-        """`anchors` is the anchor's gradient."""
+        """Update the rows that have a gradient. `anchors` is the gradient of the table's anchor."""
         (rows, averaged), store = terms_of(anchors, gradient), self.store
         if not (store.is_shared or self._is_private or environment.world_size() == 1):
             raise UsageError(
@@ -83,7 +91,7 @@ class TableClient:
             self._nearest(trains=True).update(rows, rule)
 
     def cache_on(self, device: torch.device) -> RowCache:
-        """From now on, rows are trained in this process."""
+        """Train the rows in a cache on that device from now on."""
         with self._lock:
             if self.cache is None or self.cache.device != device:
                 self.drop_cache()
@@ -133,7 +141,7 @@ class _GatherRows(Function):
 
 
 def _seen(places: Tensor, count: int, events: Tensor | None) -> Tensor:
-    """Each distinct id's shows and clicks."""
+    """Return each distinct id's shows and clicks."""
     if events is not None:
         return add_rows(events.new_zeros(count, 2), places, events)
     seen = np.zeros((count, 2), np.float32)

@@ -1,4 +1,4 @@
-"""A table as it is saved: a header, and parts of a bounded size. See docs/formats.md."""
+"""A table is saved as a header and parts of a bounded size. See docs/formats.md."""
 
 import functools
 from collections import OrderedDict
@@ -20,14 +20,17 @@ Saved = Mapping[str, Any]
 
 
 class TableContents:
-    """In a `state_dict` it stands for the rows, and is `Streamed`. Pickled, it is plain data."""
+    """This `Streamed` object stands for a table's rows in a `state_dict`.
+
+    It pickles as plain data.
+    """
 
     def __init__(self, access: TableClient) -> None:
         self._access = access
 
     @staticmethod
     def private(saved: Saved) -> TableClient:
-        """A copy in this process."""
+        """Return a client of a copy of the saved table, which lives in this process."""
         if why := mismatch(saved):
             raise CheckpointError(f"What is loaded {why}")
         TableContents(access := TableClient(spec_in(saved), is_private=True)).load(saved)
@@ -38,7 +41,7 @@ class TableContents:
         return torch.cat([torch.empty(0, dtype=torch.int64), *(x["ids"].fetch() for x in parts)])
 
     def load(self, saved: "Saved | TableContents") -> None:
-        """In place of all that it has."""
+        """Replace all of the table's rows by the saved ones."""
         if isinstance(saved, TableContents):
             if saved._access is self._access:
                 return

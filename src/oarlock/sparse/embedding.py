@@ -1,4 +1,4 @@
-"""`SparseEmbedding`."""
+"""This module has `SparseEmbedding`, and steps its rows after an optimizer's step."""
 
 import functools
 import itertools
@@ -31,14 +31,14 @@ _numbers = itertools.count()
 
 class _SlotIds(NamedTuple):
     ids: Tensor
-    #: How many of them each example has.
+    #: Each example has this many of the ids.
     lengths: np.ndarray
-    #: Of the result, without its last axis.
+    #: This is the shape of the result, without its last axis.
     shape: Sequence[int]
 
 
 class SparseEmbedding(nn.Module):
-    """An embedding with a row for any 64-bit id. A row is made when training first meets its id.
+    """This embedding has a row for any 64-bit id, which is made when training first meets the id.
 
     Give its `parameters()` to an SGD, Adagrad, Adam or AdamW: a step then updates the rows that
     were looked up. In `eval()` nothing changes, and an unknown id reads as zeros. In a job with
@@ -79,23 +79,24 @@ class SparseEmbedding(nn.Module):
         name = name or f"SparseEmbedding_{next(_numbers)}"
         self.embedding_dim, self.mode = embedding_dim, mode
         self.padding_idx = None if padding_idx is None else as_id(padding_idx)
-        #: It stands for the rows, to optimizers and to clipping. Its value means nothing.
+        #: This parameter stands for the rows, to optimizers and to clipping. Its value means
+        #: nothing.
         self.anchor = nn.Parameter(torch.zeros(1))
         self._attach(TableClient(TableSpec(name, embedding_dim, init, seed, entry)))
 
     @property
     def num_rows(self) -> int:
-        """How many ids have a row."""
+        """Return how many ids have a row."""
         self._access.flush()
         return sum(each.rows for each in self._access.store.shard_stats())
 
     def ids(self) -> Tensor:
-        """Those that have a row, in no particular order."""
+        """Return the ids that have a row, in no particular order."""
         self._access.flush()
         return TableContents(self._access).ids()
 
     def shrink(self, threshold: float = 0.0, max_age: int = 30, decay: float = 1.0) -> int:
-        """Drops rows, and returns how many. With servers, every trainer calls it.
+        """Drop rows, and return how many. With servers, every trainer must call this.
 
         Shows and clicks are first multiplied by `decay`. A row then goes if its score,
         `0.1 * (show - click) + click`, is under `threshold`, or if training has not looked it up
@@ -110,7 +111,7 @@ class SparseEmbedding(nn.Module):
     def forward(
         self, ids: Ids | Sequence[Ids], offsets: Tensor | None = None, **counts: Tensor
     ) -> Tensor | list[Tensor]:
-        """The rows, as a new last axis, or with a `mode` one row for each example.
+        """Return the rows, as a new last axis, or with a `mode` one row for each example.
 
         Args:
             ids: A tensor with the examples along axis 0, or a dataset's `LoDTensor`. A list of
@@ -183,7 +184,9 @@ class SparseEmbedding(nn.Module):
         return torch.cat([bags.events_by_id(pair, each.lengths) for each in slots])
 
     def _hooked_gradient(self) -> TableGradient:
-        """A parameter loses its hooks when it is copied or replaced."""
+        """Return the gradient, and hook the anchor if need be: a copied or replaced parameter has
+        no hooks.
+        """
         if (gradient := self._gradient).anchor() is not self.anchor:
             gradient.anchor = weakref.ref(self.anchor)
 
@@ -217,7 +220,7 @@ class SparseEmbedding(nn.Module):
         return state | {"_access": TableContents(self._access)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy has rows of its own, in this process."""
+        """Restore a copy, which has rows of its own in this process."""
         super().__setstate__(state)
         self._attach(TableContents.private(state["_access"]))
 
@@ -231,7 +234,7 @@ def gradient_of(table: SparseEmbedding) -> TableGradient:
 
 
 def private_table(saved: Saved) -> SparseEmbedding:
-    """With the saved rows, in this process."""
+    """Return a table with the saved rows, which lives in this process."""
     access = TableContents.private(saved)
     table = SparseEmbedding(access.spec.width, name=access.spec.name)
     table._attach(access)
@@ -248,7 +251,9 @@ def step(table: SparseEmbedding, anchors: Tensor, rule: RowUpdateRule) -> None:
 
 
 def tables_of(optimizer: optim.Optimizer) -> list[tuple[SparseEmbedding, dict[str, Any]]]:
-    """Those that it trains, in the order of its parameters, each with its group."""
+    """Return the tables that the optimizer trains, in the order of its parameters, each with its
+    group.
+    """
     if not (by_anchor := {id(each.anchor): each for each in list(_TABLES)}):
         return []
     pairs = ((id(x), group) for group in optimizer.param_groups for x in group["params"])
@@ -269,5 +274,8 @@ def _step_tables(optimizer: optim.Optimizer) -> None:
 
 @functools.cache
 def _watch_optimizers() -> None:
-    """Not before there is a table, since a hook slows the step of a sharded model."""
+    """Hook all optimizers.
+
+    This waits for the first table, since a hook slows a sharded model's step.
+    """
     register_optimizer_step_post_hook(_after_step)

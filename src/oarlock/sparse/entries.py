@@ -1,4 +1,7 @@
-"""Which ids get a row. Until it is admitted an id reads as zeros, and its gradients are dropped."""
+"""An entry decides which ids get a row.
+
+Until then an id reads as zeros, and its gradient is dropped.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import astuple, dataclass
@@ -9,12 +12,12 @@ from torch import Tensor
 
 from oarlock.base.errors import ArgumentError, unknown_name
 
-#: Counts are float32.
+#: Counts are float32, which is exact up to this number.
 _MOST_COUNT = 2**24
 
 
 def score_of(counts: Tensor) -> Tensor:
-    """Paddle's, of rows that begin with shows and clicks."""
+    """Return Paddle's score, for rows that begin with shows and clicks."""
     return 0.1 * (counts[:, 0] - counts[:, 1]) + counts[:, 1]
 
 
@@ -24,7 +27,7 @@ class AdmissionPolicy(ABC):
 
     @abstractmethod
     def chance(self, counts: Tensor) -> Tensor:
-        """That each id is admitted, given its shows and clicks."""
+        """Return the chance that each id is admitted, given its shows and clicks."""
 
     def _to_attr(self) -> str:
         return ":".join([self._word, *map(str, astuple(self))])
@@ -32,7 +35,7 @@ class AdmissionPolicy(ABC):
 
 @dataclass(frozen=True)
 class CountFilterEntry(AdmissionPolicy):
-    """Admits an id in the training lookup that brings its count to `count_filter`."""
+    """This entry admits an id in the training lookup that brings its count to `count_filter`."""
 
     count_filter: int
     _word = "count_filter_entry"
@@ -47,7 +50,7 @@ class CountFilterEntry(AdmissionPolicy):
 
 @dataclass(frozen=True)
 class ProbabilityEntry(AdmissionPolicy):
-    """Admits an id with this chance, each time that it occurs in training.
+    """This entry admits an id with this chance, each time that it occurs in training.
 
     Paddle's tables admit with the opposite chance, `1 - probability`.
     """
@@ -65,7 +68,8 @@ class ProbabilityEntry(AdmissionPolicy):
 
 @dataclass(frozen=True)
 class ShowClickEntry(AdmissionPolicy):
-    """Sums shows and clicks by id, and admits with the chance `0.1 * (show - click) + click`.
+    """This entry sums shows and clicks by id, and admits with the chance `0.1 * (show - click) +
+    click`.
 
     The names are those of a program's variables, or of keywords of the module's `forward`.
     """

@@ -1,4 +1,6 @@
-"""Batches of ids, which are 1-d int64 tensors on the CPU, and the rows that go with them."""
+"""These functions work on batches of ids, which are 1-d int64 tensors on the CPU, and on their
+rows.
+"""
 
 from collections.abc import Sequence
 from numbers import Integral
@@ -15,7 +17,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 class IdIndex:
-    """Numbers ids 0, 1, 2... as they are added. One thread at a time may use it."""
+    """An index numbers ids 0, 1, 2... as they are added. Only one thread at a time may use it."""
 
     def __init__(self) -> None:
         self._native = native.Index()
@@ -24,7 +26,10 @@ class IdIndex:
         return len(self._native)
 
     def find(self, ids: Tensor, adds: bool = False) -> Tensor:
-        """Their positions. One that is absent gets -1, or with `adds` the next."""
+        """Return the ids' positions.
+
+        An absent id gets -1, or with `adds` the next free position.
+        """
         positions = np.empty(len(ids), np.int64)
         self._native.find(ids.contiguous().numpy(), positions, adds)
         return torch.from_numpy(positions)
@@ -36,13 +41,13 @@ class IdIndex:
 
 
 class ByIds(NamedTuple):
-    """A row for each of some distinct ids."""
+    """This holds a row for each of some distinct ids."""
 
     ids: Tensor
     rows: Tensor
 
     def at(self, places: Tensor) -> "ByIds":
-        """On the CPU, as they are to be sent."""
+        """Return the rows at those places, on the CPU, ready to be sent."""
         return ByIds(self.ids[places], self.rows.cpu().index_select(0, places))
 
 
@@ -71,7 +76,7 @@ def as_id(number: object) -> int:
 
 
 def distinct(ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Each id once, and where each of those given is among them. Nothing is sorted.
+    """Return each id once, and the position of each given id among those. Nothing is sorted.
 
     >>> distinct(torch.tensor([7, -1, 7]))
     (tensor([ 7, -1]), tensor([0, 1, 0]))
@@ -81,7 +86,7 @@ def distinct(ids: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def add_rows(target: Tensor, positions: Tensor, source: Tensor, scale: float = 1.0) -> Tensor:
-    """`index_add_`, which for narrow rows on a CPU takes several times as long."""
+    """Do what `index_add_` does, which for narrow rows on a CPU takes several times as long."""
     has_plain_rows = target.is_cpu and target.stride()[1:] == (1,)
     if not (has_plain_rows and target.dtype is source.dtype is torch.float32):
         return target.index_add_(0, positions.to(target.device), source.to(target), alpha=scale)
@@ -99,21 +104,26 @@ def summed(parts: Sequence[ByIds]) -> ByIds:
 
 
 def uniforms(ids: Tensor, seed: int, width: int) -> Tensor:
-    """For each id, so many numbers between 0 and 1 that depend on it and the seed alone."""
+    """Return `width` numbers between 0 and 1 for each id, which depend only on the id and
+    the seed.
+    """
     streams = _mixed(_mixed(ids.numpy().view(np.uint64) + _GOLDEN) ^ np.uint64(seed % 2**64))
     bits = _mixed(streams[:, None] + np.arange(1, width + 1, dtype=np.uint64) * _GOLDEN)
     return torch.from_numpy((bits >> np.uint64(41)).astype(np.float32)).add_(0.5).mul_(2**-23)
 
 
-def shares(ids: Tensor, servers: int) -> list[Tensor]:
-    """For each server, the places of its ids. They are the same in every process and release."""
+def places_by_server(ids: Tensor, servers: int) -> list[Tensor]:
+    """Return the places of each server's ids.
+
+    An id's server is the same in every process and release.
+    """
     owners = _mixed(ids.numpy().view(np.uint64)) % np.uint64(servers)
     order = torch.from_numpy(owners.astype(np.uint16).argsort(kind="stable"))
     return list(order.split(np.bincount(owners.astype(np.intp), minlength=servers).tolist()))
 
 
 def _mixed(x: np.ndarray) -> np.ndarray:
-    """SplitMix64's finaliser."""
+    """Apply SplitMix64's finaliser."""
     x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return x ^ x >> np.uint64(31)  # type: ignore[no-any-return]

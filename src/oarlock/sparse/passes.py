@@ -1,4 +1,4 @@
-"""A `BoxPSDataset`'s pass, during which the rows that it needs are on this worker's device."""
+"""During a `BoxPSDataset`'s pass, the rows that it needs are cached on this worker's device."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,10 @@ from oarlock.sparse.ids import distinct
 
 
 def begin(ids_by_slot: Mapping[str, Tensor]) -> None:
-    """A dataset cannot know which table reads which slot, so each lends those ids that it has."""
+    """Fill the caches.
+
+    A dataset cannot know which table reads which slot, so each table is asked for all ids.
+    """
     caches = [each.cache_on(ParallelEnv().device) for each in list(SHARED_TABLES)]
     for ids in ids_by_slot.values():
         ids, _ = distinct(ids)

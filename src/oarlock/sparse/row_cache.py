@@ -1,4 +1,4 @@
-"""Rows that a worker borrows, trains by itself, and gives back as differences."""
+"""A worker trains cached rows by itself, and writes them back as differences."""
 
 import threading
 
@@ -12,12 +12,15 @@ from oarlock.sparse.table import Store, Table
 
 
 class RowCache:
-    """Of the values' changes, each of `workers` adds its share. Counts are added whole."""
+    """A cache holds copies of a store's rows.
+
+    Changes of values are written back divided by `workers`, and counts are added whole.
+    """
 
     def __init__(self, origin: Store, device: torch.device, workers: int) -> None:
         self._origin, self._workers, self._lock = origin, workers, threading.RLock()
         self.device = device
-        #: As they are now, and as they came.
+        #: These hold the rows as they are now, and as they were fetched.
         self._own, self._before = Table(origin.spec, device), Table(origin.spec)
         self._own.lookups = origin.shard_stats()[0].lookups
         self._asked = IdIndex()
@@ -42,7 +45,9 @@ class RowCache:
             self._own.update(gradient, rule)
 
     def write_back(self) -> None:
-        """Leaves it empty, so that its next rows have the other workers' changes."""
+        """Write the changes back and empty the cache, so that its next rows have the other workers'
+        changes.
+        """
         with self._lock:
             own, before = self._own, self._before
             for now, then in ((own.rows, before.rows), (own.waiting, before.waiting)):

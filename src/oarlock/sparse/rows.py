@@ -1,4 +1,4 @@
-"""Rows by id, in memory that grows without being copied."""
+"""This module stores rows by id, in memory that grows without being copied."""
 
 from typing import NamedTuple
 
@@ -17,10 +17,12 @@ _ROWS_MOVED_AT_ONCE = 2**16
 
 
 class RowBatch(NamedTuple):
-    """Some of a table, on the CPU. Ids that wait to be admitted have counts and no values."""
+    """This holds some rows of a table, on the CPU. Ids that wait to be admitted have counts but no
+    values.
+    """
 
     ids: Tensor
-    #: The counts, and then the values.
+    #: Each row has the counts, and then the values.
     rows: Tensor
     state: Tensor
 
@@ -29,7 +31,7 @@ class RowBatch(NamedTuple):
 
 
 class Matrix:
-    """No view of `tensor` may outlive a `resize`, which can move its memory."""
+    """A matrix can grow. No view of `tensor` may outlive a `resize`, which can move its memory."""
 
     @torch.inference_mode(False)  # or nothing could change it outside that mode
     def __init__(self, width: int, device: torch.device, rows: int = 0) -> None:
@@ -44,7 +46,7 @@ class Matrix:
 
     @torch.inference_mode(False)
     def resize(self, rows: int) -> None:
-        """New rows are zeros."""
+        """Change the number of rows. New rows are zeros."""
         if self.tensor.is_cpu:
             block, used = self._block, rows * self.width
             # This is realloc, which remaps the pages of a large block instead of copying them.
@@ -74,13 +76,16 @@ class Rows:
         return len(self.index)
 
     def add(self, ids: Tensor) -> Tensor:
-        """Their positions. A new id's row is zeros."""
+        """Add the ids, and return their positions. A new id's row is zeros."""
         for each in (self.matrix, self.state):  # first, so that no id is ever without a row
             each.reserve(len(self) + len(ids))
         return self.index.find(ids, adds=True)
 
     def visit(self, positions: Tensor, seen: Tensor | None) -> Tensor:
-        """Their values. With `seen`, it adds to their shows and clicks, and makes them young."""
+        """Return the rows' values.
+
+        With `seen`, also add to their shows and clicks, and reset their age.
+        """
         if seen is None:
             return self.matrix.gather(positions)[:, COUNTS:]
         if (table := self.matrix.tensor).is_cpu:
@@ -92,12 +97,15 @@ class Rows:
         return self.visit(positions, None)
 
     def keep_state(self, width: int) -> None:
-        """Another kind of optimizer starts afresh. One without state leaves it alone."""
+        """Make room for optimizer state.
+
+        Another kind of optimizer starts afresh, and one without state changes nothing.
+        """
         if width not in (0, self.state.width):
             self.state = Matrix(width, self.device, len(self))
 
     def part_with(self, ids: Tensor) -> RowBatch:
-        """Those of the ids that are here."""
+        """Return the rows of those ids that are here."""
         is_here = (positions := self.index.find(ids)) >= 0
         columns = (each.gather(positions[is_here]).cpu() for each in (self.matrix, self.state))
         return RowBatch(ids[is_here], *columns)
@@ -115,7 +123,10 @@ class Rows:
             self.state.scatter(positions, state)
 
     def keep(self, is_kept: Tensor) -> None:
-        """Closes the gaps in place, and gives the rest of the memory back."""
+        """Keep only the marked rows.
+
+        This closes the gaps in place, and frees the rest of the memory.
+        """
         kept = is_kept.cpu().nonzero()[:, 0]
         (index := IdIndex()).find(self.index.ids()[kept], adds=True)
         for matrix in (self.matrix, self.state):

@@ -1,4 +1,4 @@
-"""How rows change: by SGD, Adagrad or Adam when a step has touched them, and by shrinks."""
+"""Rows change by SGD, Adagrad or Adam when a step has touched them, and by shrinks."""
 
 import math
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ class Shrink:
 
 @dataclass(frozen=True)
 class RowUpdateRule:
-    """Each row counts its own steps."""
+    """A rule holds an optimizer's settings for a table. Each row counts its own steps."""
 
     kind: Literal["sgd", "adagrad", "adam"]
     rate: float
@@ -76,7 +76,10 @@ class RowUpdateRule:
         return {"sgd": 0, "adagrad": width, "adam": 2 * width + 1}[self.kind]
 
     def descent(self, values: Tensor, gradient: Tensor, state: Tensor) -> Tensor:
-        """The rows lose `rate` times this. It updates the state, which starts at 0."""
+        """Update the state, which starts at 0, and return the step.
+
+        The rows lose `rate` times this.
+        """
         gradient = gradient * self.scale if self.scale != 1 else gradient
         gradient = gradient.clamp(*self.bounds) if self.bounds else gradient
         gradient = gradient.add(values, alpha=self.l2) if self.l2 else gradient

@@ -1,4 +1,4 @@
-"""What a table is: all that a server needs to make one."""
+"""A table's spec is all that a server needs to make the table."""
 
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
@@ -13,10 +13,10 @@ from oarlock.base.errors import ArgumentError, ArgumentTypeError
 from oarlock.sparse.entries import AdmissionPolicy, entry_called
 from oarlock.sparse.ids import uniforms
 
-#: `("uniform", low, high)`, or `"normal"` or `"truncated"` with a mean and a deviation.
+#: This is `("uniform", low, high)`, or `"normal"` or `"truncated"` with a mean and a deviation.
 Init = tuple[str, float, float]
 DEFAULT_INIT: Init = ("uniform", -0.01, 0.01)
-#: The share of a normal law that lies more than two deviations below its mean.
+#: This fraction of a normal distribution lies more than two deviations below its mean.
 _TAIL = NormalDist().cdf(-2)
 
 
@@ -55,7 +55,7 @@ class TableSpec:
         return torch.special.ndtri(draws).mul_(second).add_(first)  # type: ignore[no-any-return]
 
     def as_plain(self) -> dict[str, Any]:
-        """For a program's operators, which may be saved."""
+        """Return the spec as plain data, for a program's operators, which may be saved."""
         entry = self.entry and (type(self.entry).__name__, *astuple(self.entry))
         return vars(self) | {"entry": entry}
 

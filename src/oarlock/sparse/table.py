@@ -1,4 +1,6 @@
-"""A table in this process's memory: the whole of it, a server's shard, or a worker's loan."""
+"""A table in this process's memory may be the whole table, a server's shard, or a
+worker's cache.
+"""
 
 import threading
 from collections.abc import Sequence
@@ -19,7 +21,7 @@ _NOTHING_FOUND = (torch.empty(0, dtype=torch.int64, device=CPU),) * 2
 
 
 class ShardStats(NamedTuple):
-    """Of one shard."""
+    """These are the sizes and the lookup count of one shard."""
 
     rows: int
     waiting: int
@@ -28,41 +30,43 @@ class ShardStats(NamedTuple):
 
 
 class Store(Protocol):
-    """A table, wherever it is. The ids of one call are distinct."""
+    """A store is a table, wherever it lives. The ids of one call are distinct."""
 
     spec: TableSpec
-    #: Whether other processes use the same rows.
+    #: This says whether other processes use the same rows.
     is_shared: bool
 
     def pull(self, ids: Tensor, seen: Tensor | None) -> Tensor:
-        """Their values, or zeros. In training, `seen` has each id's shows and clicks."""
+        """Return the ids' values, or zeros. In training, `seen` has each id's shows and clicks."""
 
     def update(self, gradient: ByIds, rule: RowUpdateRule) -> None: ...
 
     def shrink(self, by: Shrink) -> int:
-        """Returns how many rows it has dropped."""
+        """Drop rows, and return how many."""
 
     def shard_stats(self) -> list[ShardStats]: ...
 
     def read(self, shard: int, is_waiting: bool, run: range, field: str) -> Tensor:
-        """The `ids`, `counts`, `values` or `state` of a run of positions."""
+        """Return the `ids`, `counts`, `values` or `state` of a run of positions."""
 
     def loading(self) -> AbstractContextManager[bool]:
-        """Around a load that other processes may make too. It says whether this one is to."""
+        """Enclose a load that other processes may make too, and yield whether this one is to make
+        it.
+        """
 
     def clear(self, lookups: int) -> None: ...
 
     def put(self, part: RowBatch) -> None: ...
 
     def parts_with(self, ids: Tensor) -> Sequence[RowBatch]:
-        """What it has of those ids."""
+        """Return the rows that it has for those ids."""
 
     def merge(self, changes: RowBatch, lookups: int) -> None:
-        """Adds to counts and values, and replaces optimizer state."""
+        """Add to counts and values, and replaces optimizer state."""
 
 
 class Table:
-    """A `Store`. Any thread may call it."""
+    """This `Store` keeps its rows in this process. Any thread may call it."""
 
     is_shared = False
 
@@ -75,10 +79,12 @@ class Table:
 
     def clear(self, lookups: int) -> None:
         with self._lock:
-            #: In training. A draw for admission depends on it, so that each lookup draws anew.
+            #: This counts lookups in training. Draws for admission depend on it, so each lookup
+            #: draws anew.
             self.lookups = lookups
             self.rows, self.waiting = Rows(self.spec.width, self._device), Rows(0)
-            #: Ids and their positions. A step most often updates what has just been looked up.
+            #: These are the last ids and their positions. A step usually updates what was just
+            #: looked up.
             self._last_found = _NOTHING_FOUND
 
     def pull(self, ids: Tensor, seen: Tensor | None) -> Tensor:
@@ -157,7 +163,7 @@ class Table:
             rows.put_state(positions, changes.state)
 
     def positions_for(self, ids: Tensor, rows: Rows) -> Tensor:
-        """Those that are absent are made, whatever the entry says."""
+        """Return the ids' positions. Absent ids get rows, whatever the entry says."""
         if (unknown := _unknown(positions := rows.index.find(ids))) is not None:
             make = self._make_rows if rows is self.rows else rows.add
             positions[unknown] = make(ids[unknown])
@@ -187,5 +193,5 @@ class Table:
 
 
 def _unknown(positions: Tensor) -> Tensor | None:
-    """The places of those that were not found, if there are any."""
+    """Return the places of those that were not found, if there are any."""
     return (positions < 0).nonzero()[:, 0] if positions.numpy().min(initial=0) < 0 else None

@@ -1,4 +1,4 @@
-"""Starting a server from a checkpoint."""
+"""This module starts a server from a checkpoint."""
 
 from pathlib import Path
 
@@ -7,13 +7,16 @@ from oarlock.checkpoint.manifest import TensorEntry
 from oarlock.checkpoint.readers import open_reader
 from oarlock.checkpoint.state.saved import SavedState
 from oarlock.sparse import contents
-from oarlock.sparse.ids import shares
+from oarlock.sparse.ids import places_by_server
 from oarlock.sparse.servers.service import Service
 from oarlock.sparse.table import Table
 
 
 def load(service: Service, folder: Path) -> None:
-    """It reads every part, and keeps its own ids. So any number of servers may have saved."""
+    """Read every part, and keep this server's ids.
+
+    The checkpoint may come from any number of servers.
+    """
     saved, own = SavedState(reader := open_reader(folder), 0, 1), service.role
     for path in saved.parents_of("header"):
         if not contents.is_table(stored := saved.deferred(path)):
@@ -23,6 +26,6 @@ def load(service: Service, folder: Path) -> None:
         table = service.tables[stored["header"]["name"]] = Table(contents.spec_in(stored))
         table.clear(stored["header"]["lookups"])
         for part in contents.parts_in(stored):
-            table.put(part.at(shares(part.ids, len(own.servers))[own.index]))
+            table.put(part.at(places_by_server(part.ids, len(own.servers))[own.index]))
     tensors = (each.path for each in reader.entries.values() if isinstance(each, TensorEntry))
     service.loaded = {str(path[-1]): saved.deferred(path) for path in tensors}

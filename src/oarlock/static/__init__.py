@@ -1,4 +1,4 @@
-"""`paddle.static`: programs that are built first, and then run."""
+"""This package stands in for `paddle.static`, whose programs are built first and then run."""
 
 import oarlock.distributed  # noqa: F401  which puts the flags into effect, and registers shm
 from oarlock.base.places import cpu_places, cuda_places

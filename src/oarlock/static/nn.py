@@ -1,4 +1,4 @@
-"""`paddle.static.nn`."""
+"""This module stands in for `paddle.static.nn`."""
 
 from oarlock.compat.layers.control import case, cond, switch_case, while_loop
 from oarlock.compat.layers.neural import (

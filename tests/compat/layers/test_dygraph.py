@@ -87,7 +87,7 @@ def test_a_misspelt_argument_and_missing_parameters_are_explained():
 
 
 def test_what_paddle_saved_of_a_layer_loads_as_it_is(paddle_twin):
-    file = Path(__file__).parents[1] / "checkpoint/written-by-paddle/2.6.2/model.pdparams"
+    file = Path(__file__).parents[2] / "checkpoint/written-by-paddle/2.6.2/model.pdparams"
     oarlock.load_paddle_weights(twin := paddle_twin().eval(), file)
     (saved, optimizers), x = fluid.load_dygraph(file), torch.randn(2, 3, 4)
     for prefix, layer in {

@@ -1,1 +1,1 @@
-"""Runs, distributes and saves the programs that users build."""
+"""This package runs, distributes and saves the programs that users build."""

@@ -1,4 +1,4 @@
-"""`CompiledProgram`, and its settings."""
+"""This module has `CompiledProgram` and its settings."""
 
 import copy
 import enum
@@ -16,7 +16,7 @@ from oarlock.compat.graph.program import StaticProgram
 
 @dataclass(slots=True)
 class BuildStrategy:
-    """`gradient_scale_strategy` counts, and `sync_batch_norm` is refused.
+    """Of these settings `gradient_scale_strategy` takes effect, and `sync_batch_norm` is refused.
 
     The rest change no result.
     """
@@ -47,7 +47,7 @@ class BuildStrategy:
 
 @dataclass(slots=True)
 class ExecutionStrategy:
-    """None of its settings can change a result."""
+    """These settings are accepted for Paddle's scripts. None of them can change a result."""
 
     allow_op_delay: bool = False
     num_iteration_per_drop_scope: int = 100
@@ -59,7 +59,10 @@ class ExecutionStrategy:
 
 
 class CompiledProgram:
-    """It goes where a program goes, which an executor prepares once in any case."""
+    """This wrapper is accepted wherever a program is.
+
+    An executor prepares any program only once.
+    """
 
     def __init__(
         self, program_or_graph: StaticProgram, build_strategy: BuildStrategy | None = None
@@ -76,7 +79,8 @@ class CompiledProgram:
         share_vars_from: Any = None,
         places: Sequence[Place | str] | Place | None = None,
     ) -> Self:
-        """A replica for each place, in this process: by default all GPUs, or `CPU_NUM` CPUs.
+        """Run a replica on each place, in this process: by default on all GPUs, or on `CPU_NUM`
+        CPUs.
 
         A dict is split along the batch, and a list has a feed for each place. Gradients are
         averaged by rows. Fetches are joined along axis 0, so a loss has an entry for each place.
@@ -99,18 +103,18 @@ class CompiledProgram:
         return self
 
     def over(self, program: StaticProgram) -> Self:
-        """Another program, with these settings."""
+        """Return a wrapper of another program, with the same settings."""
         twin = copy.copy(self)
         twin.program = program
         return twin
 
     @property
     def averages(self) -> bool:
-        """Whether the replicas' gradients are averaged, and not summed."""
+        """Return whether the replicas' gradients are averaged, and not summed."""
         return bool(self._strategy.gradient_scale_strategy.name != "One")
 
     def devices(self, executors: torch.device) -> list[torch.device]:
-        """The device of each replica, given the executor's own."""
+        """Return the device of each replica, given the executor's own."""
         if not self.is_data_parallel:
             return [executors]
         places = self._places or (cuda_places() if executors.type == "cuda" else cpu_places())

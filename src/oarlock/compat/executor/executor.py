@@ -1,4 +1,4 @@
-"""`Executor`."""
+"""The executor prepares a program for each kind of run, and runs it."""
 
 import contextlib
 import weakref
@@ -36,13 +36,13 @@ from oarlock.parallel.rng.streams import RankStream
 from oarlock.sparse.lod import LoDTensor, to_array
 from oarlock.sparse.servers import connection
 
-#: From a feed and a scope to the results, and the new state by name.
+#: A runner takes a feed and a scope, and returns the results and the new state by name.
 Runner = Callable[[Any, Scope], tuple[list[Any], Mapping[str, Tensor]]]
 _MOST_PREPARED = 64
 
 
 class Scalar(np.ndarray):
-    """An array of shape `()` that also answers `[0]`, as a loss did up to Paddle 2.4."""
+    """This array of shape `()` also answers `[0]`, as a loss did up to Paddle 2.4."""
 
     def __getitem__(self, index: Any) -> Any:
         is_old_style = self.ndim == 0 and isinstance(index, int) and index == 0
@@ -53,7 +53,7 @@ class Scalar(np.ndarray):
 
 
 class Executor:
-    """Runs programs on one place: by default this rank's GPU, if there is one."""
+    """An executor runs programs on one place: by default this rank's GPU, if there is one."""
 
     def __init__(self, place: Place | str | None = None) -> None:
         self.place = place
@@ -75,7 +75,7 @@ class Executor:
         use_program_cache: bool = False,
         use_prune: bool = False,
     ) -> list[Any]:
-        """Runs the program once, by default the main one, and returns copies of what is fetched.
+        """Run the program once, by default the main one, and return copies of what is fetched.
 
         It trains whatever is fetched, unless `use_prune` is set and none of the optimizer's
         operators is. A parameter is fetched after its update.
@@ -109,7 +109,7 @@ class Executor:
         *,
         trainer: TrainerDesc | type[TrainerDesc] | None = None,
     ) -> None:
-        """Runs the program on each of the dataset's batches.
+        """Run the program on each of the dataset's batches.
 
         Args:
             thread: How many batches may run at once. 0 takes the dataset's `thread_num`.
@@ -144,9 +144,9 @@ class Executor:
     def infer_from_dataset(
         self, program: StaticProgram | CompiledProgram | None = None, *args: Any, **kwargs: Any
     ) -> None:
-        """`train_from_dataset`, with its arguments, on the program's clone for tests.
+        """Call `train_from_dataset`, with the same arguments, on the program's clone for tests.
 
-        So it never trains, whatever the program has. Metrics count on.
+        It therefore never trains, whatever the program has. Metrics still accumulate.
         """
         given, source = self._program(program)
         test = source.clone(for_test=True)
@@ -154,9 +154,9 @@ class Executor:
         self.train_from_dataset(tested, *args, **kwargs)
 
     def close(self) -> None:
-        """Frees what it has prepared, and takes a transpiled trainer's leave of its servers.
+        """Free the prepared programs, and disconnect a transpiled trainer from its servers.
 
-        It cannot run again.
+        The executor cannot run anything afterwards.
         """
         if self._has_taken_role and not self._is_closed and (servers := connection.current()):
             servers.stop()
@@ -201,7 +201,10 @@ class Executor:
 
     @contextlib.contextmanager
     def _seeded(self, program: StaticProgram, places: Sequence[torch.device]) -> Iterator[None]:
-        """A startup program draws the same again. Any other goes on in each run."""
+        """Seed a run.
+
+        A startup program draws the same numbers each time, and any other draws new ones.
+        """
         with contextlib.ExitStack() as stack:
             if program.random_seed:
                 if program not in self._generators or program.is_startup:

@@ -1,4 +1,4 @@
-"""From a reader's samples to feeds."""
+"""These classes turn a reader's samples into feeds."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
@@ -20,7 +20,7 @@ Feed = dict[str, Any]
 
 
 class DataFeeder:
-    """Turns a list of samples, each with a field for each variable, into a feed."""
+    """A feeder turns a list of samples, each with a field for each variable, into a feed."""
 
     def __init__(
         self,
@@ -33,9 +33,9 @@ class DataFeeder:
         self._device = to_device(place)
 
     def feed(self, iterable: Iterable[Sequence[Any]]) -> dict[str, LoDTensor]:
-        """Each field is cast and reshaped to its variable.
+        """Return the feed for those samples. Each field is cast and reshaped to fit its variable.
 
-        That of a sequence is a list of steps.
+        The field of a sequence is a list of steps.
         """
         samples, names = list(iterable), [each.name for each in self._variables]
         for number, sample in enumerate(samples):
@@ -65,7 +65,7 @@ class DataFeeder:
 
 
 class PyReader:
-    """Iterates over feeds, which a thread makes up to `capacity` ahead."""
+    """This loader iterates over feeds, which a thread makes up to `capacity` ahead."""
 
     def __init__(
         self,
@@ -87,17 +87,17 @@ class PyReader:
 
     @classmethod
     def from_generator(cls, *args: Any, **kwargs: Any) -> Self:
-        """Makes a loader from the constructor's arguments. Give it a generator afterwards."""
+        """Make a loader from the constructor's arguments. Give it a generator afterwards."""
         return cls(*args, **kwargs)
 
     def set_sample_generator(
         self, reader: Reader, batch_size: int, drop_last: bool = True, places: Any = None
     ) -> Self:
-        """The reader gives samples."""
+        """Read from a reader that yields single samples."""
         return self.set_sample_list_generator(readers.batch(reader, batch_size, drop_last), places)
 
     def set_sample_list_generator(self, reader: Reader, places: Any = None) -> Self:
-        """The reader gives lists of samples."""
+        """Read from a reader that yields lists of samples."""
 
         def fields(samples: Sequence[Any]) -> Iterable[Any]:
             if self._variables:
@@ -107,7 +107,7 @@ class PyReader:
         return self.set_batch_generator(lambda: map(fields, reader()), places)
 
     def set_batch_generator(self, reader: Reader, places: Any = None) -> Self:
-        """The reader gives an array for each variable.
+        """Read from a reader that yields an array for each variable.
 
         With several places, a feed is a list of so many.
         """

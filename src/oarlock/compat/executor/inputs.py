@@ -1,4 +1,4 @@
-"""A run's inputs: its feed, checked, and its state."""
+"""This module gathers a run's inputs: its checked feed, and its state from the scope."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,7 +24,7 @@ Inputs = dict[str, Any]
 
 
 class Feeds:
-    """Those that a selection reads."""
+    """This class checks and converts the feeds that a selection reads."""
 
     def __init__(self, selection: Selection) -> None:
         block, read = selection.block, {meta_of(x).key: x for x in selection.nodes}
@@ -59,7 +59,7 @@ class Feeds:
         return inputs
 
     def of_batch(self, batch: Mapping[str, Any], device: torch.device) -> Inputs:
-        """`inputs` without its checks, for a dataset whose first batch has passed them."""
+        """Return `inputs` without its checks, for a dataset whose first batch has passed them."""
         inputs: Inputs = {DEVICE: device, ROWS: 1}
         lods: dict[int, Sequences] = {}  # slots with one value for each example share theirs
         for name, key, is_flat in self._keys:
@@ -129,7 +129,7 @@ def state_names(selection: Selection) -> list[str]:
 
 
 def state_in(scope: Scope, names: Sequence[str], device: torch.device) -> Inputs:
-    """It moves to that device, and stays there."""
+    """Return those variables' values. They move to that device, and stay there."""
     inputs = {}
     for name in names:
         held = held_in(scope, name)

@@ -1,4 +1,4 @@
-"""`ParallelExecutor`."""
+"""This module has `ParallelExecutor`, Paddle's older interface to data parallelism."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from oarlock.compat.graph.scope import Scope, global_scope
 
 
 class ParallelExecutor:
-    """An `Executor` of one program `with_data_parallel`, on all GPUs or on `CPU_NUM` CPUs."""
+    """This executor runs one program `with_data_parallel`, on all GPUs or on `CPU_NUM` CPUs."""
 
     def __init__(
         self,
@@ -36,10 +36,13 @@ class ParallelExecutor:
     def run(
         self, fetch_list: Any, feed: Any = None, feed_dict: Any = None, return_numpy: bool = True
     ) -> list[Any]:
-        """Runs the program once, and returns the fetches. `feed_dict` is `feed`'s old name."""
+        """Run the program once, and return the fetches. `feed_dict` is `feed`'s old name."""
         feed = feed_dict if feed is None else feed
         options = {"scope": self._scope, "return_numpy": return_numpy}
         return self._executor.run(self._program, feed, fetch_list, **options)  # type: ignore[arg-type]
 
     def drop_local_exe_scopes(self) -> None:
-        """There are none: a run frees each value after its last use."""
+        """Do nothing.
+
+        There are no local scopes, since a run frees each value after its last use.
+        """

@@ -1,4 +1,4 @@
-"""Each operator's time, from PyTorch's profiler."""
+"""These functions measure each operator's time with PyTorch's profiler."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ _running: list[tuple[str, torch.profiler.profile]] = []
 
 
 def start_profiler(state: str, tracer_option: str = "Default") -> None:
-    """For `"CPU"`, `"GPU"` or `"All"`. It does nothing if one is running."""
+    """Start profiling `"CPU"`, `"GPU"` or `"All"`, unless a profiler is running already."""
     if state not in _STATES:
         raise unknown_name("state", str(state), _STATES)
     if not _running:
@@ -32,7 +32,9 @@ def start_profiler(state: str, tracer_option: str = "Default") -> None:
 
 
 def stop_profiler(sorted_key: str | None = None, profile_path: Path = None) -> None:
-    """Prints a table in milliseconds, by that column. The path gets a trace that Perfetto opens."""
+    """Print the times in milliseconds, sorted by that column, and write a trace for Perfetto to
+    `profile_path`.
+    """
     _check_key(sorted_key)
     if not _running:
         return
@@ -55,7 +57,7 @@ def stop_profiler(sorted_key: str | None = None, profile_path: Path = None) -> N
 
 
 def reset_profiler() -> None:
-    """Forgets what has been measured so far."""
+    """Forget what has been measured so far."""
     if _running:
         state, profile = _running.pop()
         profile.stop()
@@ -69,7 +71,7 @@ def profiler(
     profile_path: Path = None,
     tracer_option: str = "Default",
 ) -> Iterator[None]:
-    """`start_profiler` and `stop_profiler`, around a `with`."""
+    """Profile the body of a `with`, by calling `start_profiler` and `stop_profiler`."""
     _check_key(sorted_key)
     start_profiler(state)
     try:
@@ -81,7 +83,7 @@ def profiler(
 def cuda_profiler(
     output_file: Path, output_mode: str | None = None, config: object = None
 ) -> contextlib.AbstractContextManager[None]:
-    """`profiler`, for the GPU. The file is a trace, whatever the mode and the config."""
+    """Profile the GPU inside a `with`. The file is a trace, whatever the mode and the config."""
     return profiler("GPU", "total", output_file)
 
 

@@ -1,4 +1,4 @@
-"""Cheaper ways to the same numbers, for what fluid's programs habitually write."""
+"""These rewrites compute common patterns of fluid's programs faster, with the same results."""
 
 import inspect
 import itertools
@@ -18,9 +18,9 @@ from oarlock.sparse import bags
 
 _FC = inspect.unwrap(kernels.fc)
 _LOOKUPS = (inspect.unwrap(kernels.lookup_table), tables.sparse_lookup)
-#: A lookup's arguments that have an item for each id.
+#: These arguments of a lookup have an item for each id.
 _BY_ID = ("ids", "events")
-#: They only rearrange a feed, so they may run at any time.
+#: These operators only rearrange a feed, so they may run at any time.
 _ARRANGING = ("squeeze", "unsqueeze", "reshape", "view", "cast", "events_by_id")
 
 
@@ -34,7 +34,7 @@ def rewritten(program: Program) -> Program:
 
 
 def lookups_of_feeds(nodes: Iterable[fx.Node]) -> list[fx.Node]:
-    """Those that come before any gradient, and so before any update."""
+    """Return the lookups of fed ids that come before any gradient, and so before any update."""
     forward = itertools.takewhile(lambda each: each.target is not backward, nodes)
     return [x for x in forward if x.target in _LOOKUPS and all(map(_is_fed, _operands(x)))]
 
@@ -60,7 +60,7 @@ def _multiply_with_onednn(program: Program) -> None:
 
 
 def _pool_before_relu(program: Program) -> None:
-    """A maximum and a ReLU commute, and after the pool there are fewer elements."""
+    """Swap a ReLU with the max pool after it. They commute, and the pool leaves fewer elements."""
     for pool in [each for each in program.calls() if each.kwargs.get("pool_type") == "max"]:
         relu: Any = pool.kwargs["input"]
         is_pair = (static_meta(relu).op, static_meta(pool).op) == ("relu", "pool2d")
@@ -72,7 +72,9 @@ def _pool_before_relu(program: Program) -> None:
 
 
 def _join_lookups(program: Program) -> None:
-    """Many slots share one table. Together they need one lookup, and make one gradient."""
+    """Join the lookups of slots that share a table, so that they make one lookup and one
+    gradient.
+    """
     groups = defaultdict(list)
     for node in lookups_of_feeds(program.graph.nodes):
         shared = tuple((k, x is None if k in _BY_ID else x) for k, x in node.kwargs.items())

@@ -1,4 +1,4 @@
-"""What of a program one kind of run needs: its fetches, its effects and its new state."""
+"""A selection is the part of a program that a run needs: its fetches, effects and new state."""
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ from oarlock.compat.graph.program import StaticProgram
 from oarlock.compat.graph.subgraphs import (
     effects_in,
     needed_for,
-    part,
     reached_from,
+    subgraph,
     with_assumptions,
 )
 from oarlock.compat.graph.variable import Variable
@@ -33,7 +33,7 @@ from oarlock.graph.program import InputRole, Program, is_item, meta_of
 class Selection:
     block: Block
     nodes: list[fx.Node]
-    #: Each fetch's value, and then the LoD of each that has one.
+    #: These are the fetches' values, followed by the LoD of each fetch that has one.
     results: list[fx.Node]
     updates: dict[str, fx.Node]
     fetched: list[Variable]
@@ -70,7 +70,7 @@ class Selection:
         return [self.block.var(meta_of(x).key) for x in self.nodes if meta_of(x).role in roles]
 
     def whole(self) -> Program:
-        program = part(self.nodes, self.results, self.updates)
+        program = subgraph(self.nodes, self.results, self.updates)
         fed = reached_from(
             (x for x in program.inputs.values() if meta_of(x).role is InputRole.BATCH),
             program.graph.nodes,
@@ -85,7 +85,7 @@ class Selection:
         return program
 
     def head_for(self, roots: Iterable[fx.Node]) -> list[fx.Node]:
-        """The operators that those need, each with all its results."""
+        """Return the operators that `roots` need, each with all its results."""
         head = set(needed_for(roots, self.nodes))
         return [
             x
@@ -98,7 +98,7 @@ class Selection:
         return [each for each in self.nodes if each not in taken]
 
     def carried(self, earlier: Iterable[fx.Node], later: Iterable[fx.Node]) -> list[fx.Node]:
-        """Those of the earlier values that are read later, or returned."""
+        """Return those of the earlier values that are read later, or that the run returns."""
         wanted = {
             *self.results,
             *self.updates.values(),
@@ -108,7 +108,7 @@ class Selection:
 
 
 def fetches_in(fetch_list: Any) -> Iterator[str | None]:
-    """Their names, and None for an operator: it is run, and gives nothing."""
+    """Yield the name of each fetch, or None for an operator, which is run but gives no value."""
     # Paddle's book writes `fetch_list={loss}`. A larger set would have no order.
     if isinstance(fetch_list, list | tuple) or (
         isinstance(fetch_list, set) and len(fetch_list) == 1

@@ -1,1 +1,1 @@
-"""`fleet`: roles, and training against parameter servers."""
+"""This package implements `fleet`: roles, and training against parameter servers."""

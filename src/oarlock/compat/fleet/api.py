@@ -1,4 +1,4 @@
-"""The functions of `fleet`."""
+"""These are the functions of `fleet`."""
 
 import math
 import os
@@ -38,7 +38,7 @@ def init(
     is_collective: bool = False,
     strategy: DistributedStrategy | None = None,
 ) -> None:
-    """Takes this process's role from the launcher. A script run by itself is the only trainer.
+    """Take this process's role from the launcher. A script run by itself is the only trainer.
 
     Args:
         strategy: For optimizers that are distributed without one.
@@ -57,42 +57,42 @@ def init(
 
 
 def is_server() -> bool:
-    """Whether this process is a parameter server."""
+    """Return whether this process is a parameter server."""
     return role().is_server
 
 
 def is_worker() -> bool:
-    """Whether this process is a trainer."""
+    """Return whether this process is a trainer."""
     return not is_server()
 
 
 def is_first_worker() -> bool:
-    """Whether this is trainer 0."""
+    """Return whether this is trainer 0."""
     return is_worker() and worker_index() == 0
 
 
 def worker_index() -> int:
-    """This trainer's number, which is its rank. On a server it is 0."""
+    """Return this trainer's number, which is its rank. On a server it is 0."""
     return role().index if is_worker() else 0
 
 
 def worker_num() -> int:
-    """How many trainers the job has."""
+    """Return how many trainers the job has."""
     return role().trainers
 
 
 def server_index() -> int:
-    """This server's number. On a trainer it is 0."""
+    """Return this server's number. On a trainer it is 0."""
     return role().index if is_server() else 0
 
 
 def server_num() -> int:
-    """How many servers the job has."""
+    """Return how many servers the job has."""
     return len(role().servers)
 
 
 def distributed_optimizer(optimizer: _O, strategy: DistributedStrategy | None = None) -> _O:
-    """Makes the trainers train one model. They start from trainer 0's parameters.
+    """Make the trainers train one model. They start from trainer 0's parameters.
 
     A PyTorch optimizer is returned itself. In a synchronous job `backward()` then leaves the
     trainers' mean gradient, as with `DataParallel`. For one of `fluid`'s, call `minimize`.
@@ -129,7 +129,7 @@ class _ForPrograms:
 
 
 def weigh_batch(weight: float) -> None:
-    """Until the next call, this trainer's gradients count so much in a synchronous mean.
+    """Set the weight of this trainer's gradients in a synchronous mean, until the next call.
 
     Pass the batch's size before `backward()`, and batches of different sizes give the gradient of
     one process. Programs need no call, nor do batches from a dataset or the sharded loader.
@@ -140,7 +140,7 @@ def weigh_batch(weight: float) -> None:
 
 
 def init_server(dirname: str | os.PathLike[str] | None = None) -> None:
-    """Prepares this server, and loads its share of the tables in that checkpoint."""
+    """Prepare this server, and load its share of the tables in that checkpoint."""
     global _service
     _service = _new_service()
     if dirname is not None:
@@ -150,12 +150,12 @@ def init_server(dirname: str | os.PathLike[str] | None = None) -> None:
 
 
 def run_server() -> None:
-    """Serves until every trainer has called `stop_worker`."""
+    """Serve until every trainer has called `stop_worker`."""
     (_service or _new_service()).serve()
 
 
 def init_worker() -> None:
-    """Connects to the servers. With a program, call it after the startup program has run."""
+    """Connect to the servers. With a program, call it after the startup program has run."""
     _require_worker("init_worker")
     connection.current()
     for each in _deployments:
@@ -164,7 +164,10 @@ def init_worker() -> None:
 
 
 def stop_worker() -> None:
-    """Hands in what this trainer has learnt, and leaves. Save first: the servers end after it."""
+    """Send this trainer's last changes, and disconnect.
+
+    Save first, because the servers then end.
+    """
     UNDISTRIBUTED.stop()
     _require_worker("stop_worker")
     if servers := connection.current():
@@ -172,7 +175,7 @@ def stop_worker() -> None:
 
 
 def barrier_worker() -> None:
-    """Waits for the other trainers, and leaves all with the same parameters.
+    """Wait for the other trainers, and leave all with the same parameters.
 
     Call it after each pass: while a trainer waits here, those with more batches go on without it.
     """
@@ -183,7 +186,7 @@ def barrier_worker() -> None:
 
 
 def shrink(threshold: float | None = None, max_age: int = 30, decay: float = 1.0) -> int:
-    """`SparseEmbedding.shrink`, for all tables. Every trainer calls it."""
+    """Shrink all tables, as `SparseEmbedding.shrink` does one. Every trainer must call this."""
     _require_worker("shrink")
     settings = Shrink(threshold or 0.0, max_age, decay)
     if servers := connection.current():
@@ -194,7 +197,7 @@ def shrink(threshold: float | None = None, max_age: int = 30, decay: float = 1.0
 def save_persistables(
     executor: Any, dirname: str | os.PathLike[str], main_program: AnyProgram = None
 ) -> None:
-    """Saves a program's variables and tables as one checkpoint. Only trainer 0 does anything."""
+    """Save a program's variables and tables as one checkpoint. Only trainer 0 does anything."""
     from oarlock.checkpoint.barrier import CheckpointBarrier
     from oarlock.checkpoint.save import save  # late: it loads DTensor
 
@@ -211,7 +214,10 @@ def save_persistables(
 def load_persistables(
     executor: Any, dirname: str | os.PathLike[str], main_program: AnyProgram = None
 ) -> None:
-    """Loads that, with any number of servers. Every trainer calls it, after the startup program."""
+    """Load what `save_persistables` has written, with any number of servers.
+
+    Every trainer must call this, after the startup program.
+    """
     from oarlock.checkpoint.load import load_state_dict  # late: it loads DTensor
 
     _require_worker("load_persistables")

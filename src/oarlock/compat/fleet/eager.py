@@ -1,4 +1,4 @@
-"""Keeps a PyTorch optimizer's parameters in step with the other trainers'."""
+"""This module keeps a PyTorch optimizer's parameters in step with the other trainers'."""
 
 import weakref
 from typing import Any
@@ -19,11 +19,13 @@ from oarlock.sparse.servers.replica import TrainerReplica
 
 
 class _GradientAverager:
-    """At its end all optimizers' gradients are averaged, in the same order on every trainer."""
+    """At the end of a backward pass, this averages all optimizers' gradients, in the same order on
+    every trainer.
+    """
 
     def __init__(self) -> None:
         self.replicas: list[OptimizerReplica] = []
-        #: What `weigh_batch` has asked for.
+        #: This is the weight that `weigh_batch` has set.
         self.weight: float | None = None
         self._queued_in = -1
 
@@ -39,7 +41,7 @@ class _GradientAverager:
 
 
 class _UndistributedOptimizerCheck:
-    """Refuses the optimizers that would train a copy on every trainer."""
+    """This check refuses the optimizers that would train a copy on every trainer."""
 
     def __init__(self) -> None:
         self._seen, self._shared = weakref.WeakSet[optim.Optimizer](), set[Tensor]()

@@ -1,4 +1,4 @@
-"""`DistributedStrategy`."""
+"""This module has `DistributedStrategy`, which chooses how trainers work with their servers."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from oarlock.sparse.servers.connection import SyncMode
 
 _SETTINGS = ("a_sync", "a_sync_configs")
 _TO_STATIC = "to_static, with a Strategy"
-#: Paddle's settings for jobs without servers, and what does their work here.
+#: These are Paddle's settings for jobs without servers, each with what does its work here.
 _COLLECTIVE = {
     "amp": _TO_STATIC,
     "find_unused_parameters": "DataParallel(model, find_unused_parameters=True)",
@@ -19,7 +19,7 @@ _COLLECTIVE = {
     "sharding": _TO_STATIC,
     "tensor_parallel": _TO_STATIC,
 }
-#: They tune Paddle's queues and threads.
+#: These settings tune Paddle's queues and threads.
 _WITHOUT_EFFECT = (
     "independent_recv_thread",
     "launch_barrier",
@@ -33,10 +33,12 @@ _WITHOUT_EFFECT = (
 
 
 class DistributedStrategy:
-    """How trainers work with their servers. By default they step together, like one process.
+    """A strategy says how trainers work with their servers.
+
+    By default they step together, like one process.
 
     With `a_sync = True` each steps when it is ready. With `a_sync_configs = {"k_steps": k}` as
-    well, each trains alone for k steps, and then trades differences (geo).
+    well, each trains alone for k steps, and then exchanges differences (geo).
     """
 
     def __init__(self) -> None:

@@ -18,14 +18,14 @@ from oarlock.compat.graph.tracer import TRACER
 from oarlock.compat.graph.variable import Variable
 from oarlock.graph.program import TensorType, type_of
 
-#: The type of one result, or those of several. A result that is not a tensor has None.
+#: This is the type of one result, or a list for several. A result that is not a tensor has None.
 Types: TypeAlias = TensorType | list[TensorType | None] | None
 #: Saved programs call the kernels by these names, so no name may change or disappear.
 KERNELS: dict[str, Callable[..., Any]] = {}
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets saved programs call it."""
+    """Register a function, so that saved programs may call it."""
     name = function.__name__.strip("_")
     assert KERNELS.setdefault(name, function) is function, name
     function.op_type = name  # type: ignore[attr-defined]
@@ -63,7 +63,7 @@ def constant(value: Tensor, device: Any) -> Tensor:
 
 
 def own(variable: Variable, block: Block | None = None) -> Variable:
-    """The variable of that name in the program that is being built."""
+    """Return the variable of that name in the program that is being built."""
     block = block or current_block()
     if (found := block.find(variable.name)) is not None:
         return found
@@ -76,7 +76,7 @@ def own(variable: Variable, block: Block | None = None) -> Variable:
 
 
 def overwrite(target: Variable, fresh: Variable) -> Variable:
-    """Gives a variable the result of the latest operator, as its new value."""
+    """Give a variable the result of the latest operator, as its new value."""
     block, target = current_block(), own(target)
     if not block.has_value(target.name) or not target.shape:
         target.tensor_type = fresh.tensor_type

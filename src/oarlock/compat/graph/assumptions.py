@@ -20,7 +20,7 @@ _RELATIONS = {
     ">": operator.gt,
     ">=": operator.ge,
 }
-#: Above the 1 of `max(n, 1)`, and under the limit of `assert n <= longest`.
+#: A size is assumed to be this: above the 1 of `max(n, 1)`, and within `assert n <= longest`.
 _SMALL = 2
 
 

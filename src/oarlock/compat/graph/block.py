@@ -1,4 +1,4 @@
-"""`Block`: names for the values of a graph. A name may be given a new value, as Paddle allows."""
+"""A block gives names to the values of a graph. A name may get a new value, as Paddle allows."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -38,31 +38,31 @@ def stopped(x: Tensor) -> Tensor:
 
 
 class Operator:
-    """A view of a node."""
+    """An operator shows a node of the graph through Paddle's interface."""
 
     def __init__(self, node: fx.Node) -> None:
         self.node, self.type = node, static_meta(node).op
 
     @property
     def input_arg_names(self) -> list[str]:
-        """The names of the variables that it reads."""
+        """Return the names of the variables that it reads."""
         return _tensor_names(self.node.all_input_nodes)
 
     @property
     def output_arg_names(self) -> list[str]:
-        """The names of the variables that it makes."""
+        """Return the names of the variables that it makes."""
         return _tensor_names([self.node, *filter(is_item, self.node.users)])
 
     def all_attrs(self) -> dict[str, Any]:
-        """Its named arguments that are not variables."""
+        """Return its named arguments that are not variables."""
         return {name: x for name, x in self.node.kwargs.items() if not nodes_in(x)}
 
     def has_attr(self, name: str) -> bool:
-        """Whether it has a setting of that name."""
+        """Return whether it has a setting of that name."""
         return name in self.all_attrs()
 
     def attr(self, name: str) -> Any:
-        """The setting of that name. A missing one is an error, with a suggestion."""
+        """Return the setting of that name. A missing one is an error, with a suggestion."""
         if name not in (attributes := self.all_attrs()):
             raise unknown_name(f"attribute of {self.type}:", name, attributes)
         return attributes[name]
@@ -81,57 +81,62 @@ class _Bare(str):
 
 
 class Block:
-    """A program's own operators, or those of a branch or a loop's body."""
+    """A block holds a program's own operators, or those of a branch or a loop's body."""
 
     def __init__(self, program: Any, parent: "Block | None") -> None:
-        #: The `StaticProgram` that it belongs to.
+        #: This is the `StaticProgram` that it belongs to.
         self.program = program
         self.parent, self.idx = parent, len(program.blocks)
         self.body: Program = Program() if parent else program
         self.variables: dict[str, Variable] = {}
-        #: The latest value of each name that this block has read or written.
+        #: This holds the latest value of each name that this block has read or written.
         self.values: dict[str, fx.Node] = {}
-        #: The names of what a branch or a body takes and returns.
+        #: These are the names of what a branch or a body takes and returns.
         self.arguments: list[str] = []
         self.results: list[str] = []
         self.function: Any = None
-        #: For each view whose memory has been written since: what takes it again.
+        #: For each view whose base has been written since, this holds the function that takes it
+        #: again.
         self.outdated: dict[str, Callable[[], None]] = {}
-        #: For each variable that gradients have reached: its `stop_gradient` at those times.
+        #: For each variable that gradients have reached, this holds its `stop_gradient` at those
+        #: times.
         self.flags_at_backward: dict[str, frozenset[bool]] = {}
         program.blocks.append(self)
 
     @property
     def parent_idx(self) -> int:
-        """The index of the enclosing block, or -1 for the global one."""
+        """Return the index of the enclosing block, or -1 for the global one."""
         return self.parent.idx if self.parent else -1
 
     @property
     def vars(self) -> dict[str, Variable]:
-        """This block's own tensor variables, by name."""
+        """Return this block's own tensor variables, by name."""
         return {name: each for name, each in self.variables.items() if each.tensor_type}
 
     @property
     def ops(self) -> list[Operator]:
-        """This block's operators, in the order in which they run."""
+        """Return this block's operators, in the order in which they run."""
         return [Operator(node) for node in self.body.graph.nodes if static_meta(node).op]
 
     def has_var(self, name: str) -> bool:
-        """Whether this block itself has a variable of that name."""
+        """Return whether this block itself has a variable of that name."""
         return name in self.variables
 
     def var(self, name: str) -> Variable:
-        """This block's variable of that name. A missing one is an error, with a suggestion."""
+        """Return this block's variable of that name.
+
+        A missing one is an error, with a suggestion.
+        """
         if name not in self.variables:
             raise unknown_name("variable", name, self.vars)
         return self.variables[name]
 
     def all_parameters(self) -> list[Parameter]:
-        """The parameters among this block's variables."""
+        """Return the parameters among this block's variables."""
         return [each for each in self.variables.values() if isinstance(each, Parameter)]
 
     def iter_parameters(self) -> Iterator[Parameter]:
-        """Iterates over `all_parameters()`."""
+        """Iterate over `all_parameters()`."""
         return iter(self.all_parameters())
 
     def create_var(
@@ -150,7 +155,7 @@ class Block:
     def append_op(
         self, type: str, inputs: Any = None, outputs: Any = None, attrs: Any = None
     ) -> None:
-        """Always an error: the kernels are PyTorch's."""
+        """Raise an error, because Paddle's kernels cannot be appended by name."""
         raise ArgumentError(
             f"Paddle's kernels, such as {type!r}, cannot be appended by name. Call a layer, or any "
             "function of PyTorch, on the variables."
@@ -160,13 +165,13 @@ class Block:
         return f"<block {self.idx}>"
 
     def find(self, name: str) -> Variable | None:
-        """Here, or in an enclosing block."""
+        """Return the variable of that name in this block or an enclosing one, or None."""
         if (found := self.variables.get(name)) is None and self.parent:
             return self.parent.find(name)
         return found
 
     def has_value(self, name: str) -> bool:
-        """False for a variable that has yet to be assigned."""
+        """Return False for a variable that has yet to be assigned."""
         if name in self.values:
             return True
         if (own := self.variables.get(name)) is None:
@@ -174,14 +179,14 @@ class Block:
         return own.persistable or own.is_data or own.tensor_type is None or name in self.arguments
 
     def declare(self, variable: _V) -> _V:
-        """Its twin in this block."""
+        """Declare a copy of the variable in this block, and return the copy."""
         twin = self.variables[variable.name] = copy.copy(variable)
         twin.block, twin.derivation, twin.derived = self, None, []
         self.program.version += 1
         return twin
 
     def read(self, name: str) -> fx.Node:
-        """What this block has not computed is an input."""
+        """Return the node with that name's latest value. A value from outside becomes an input."""
         if take_again := self.outdated.pop(name, None):
             take_again()
         if name not in self.values:
@@ -201,7 +206,7 @@ class Block:
         type: ValueType = None,
         meta: StaticMeta = PLUMBING,
     ) -> fx.Node:
-        """Appends a bare node to the graph. To add an operator, call PyTorch on variables."""
+        """Append a bare node to the graph. To add an operator, call PyTorch on variables."""
         name = "".join(filter(str.isalnum, getattr(target, "__name__", ""))) or "call"
         node = self.body.graph.create_node("call_function", target, tuple(args), dict(kwargs), name)
         set_meta(node, NodeMeta(type))
@@ -210,14 +215,17 @@ class Block:
         return node
 
     def put_after(self, node: fx.Node, target: Callable[..., Any], **kwargs: Any) -> fx.Node:
-        """`target(node)`, as plumbing. The caller decides who reads it."""
+        """Insert `target(node)` as a node that users do not see.
+
+        The caller decides who reads it.
+        """
         inherited = StaticMeta(name=static_meta(node).name, phase=static_meta(node).phase)
         last_item = max(filter(is_item, node.users), default=node)
         with self.body.graph.inserting_after(last_item):
             return self.add(target, [node], kwargs, meta_of(node).type, inherited)
 
     def overwrite(self, name: str, fresh: Variable) -> None:
-        """The name now stands for the result of the latest operator, which loses its own."""
+        """Make the name stand for the result of the latest operator, which loses its own name."""
         node = self.values[name] = self.values.pop(fresh.name)
         update_static_meta(node, name=name)
         del self.variables[fresh.name]
@@ -225,7 +233,7 @@ class Block:
         fresh.derivation = None
 
     def renew(self, variable: Variable, fresh: Variable) -> None:
-        """`overwrite`, for a variable that may stop gradients."""
+        """Call `overwrite`, and keep the variable's `stop_gradient` in force."""
         self.overwrite(variable.name, fresh)
         if variable.persistable or variable.is_data or not variable.stop_gradient:
             return
@@ -235,7 +243,9 @@ class Block:
             variable.stop_gradient = False
 
     def stop_gradient_at(self, name: str, stops: bool) -> None:
-        """Also for the operators that have read it already, but not for gradients already taken.
+        """Stop or pass gradients, also for operators that have read the variable already.
+
+        Gradients that have been appended do not change.
 
         The program's inputs need no more than their flag.
         """
@@ -260,7 +270,7 @@ class Block:
         self.values[name] = new
 
     def written(self) -> Iterator[str]:
-        """The names that outlive this block, and to which it gives new values."""
+        """Yield the names that outlive this block, and to which it gives new values."""
         for name, node in self.values.items():
             own = self.variables.get(name)
             if node is not self.body.inputs.get(name) and (own is None or own.persistable):

@@ -1,4 +1,4 @@
-"""Where calls go: the mode, the default programs, and the guards."""
+"""This module decides where calls are recorded: it has the default programs and their guards."""
 
 import contextlib
 import re
@@ -17,9 +17,9 @@ from oarlock.compat.graph.tracer import TRACER, marking
 
 @dataclass
 class _Defaults:
-    #: Of the tensors that layers make in eager mode.
+    #: Layers make their tensors on this device in eager mode.
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    #: Whether `dropout` trains in eager mode. The latest `Layer.train` or `eval` decides.
+    #: This says whether `dropout` trains in eager mode. The latest `Layer.train` or `eval` decides.
     trains: bool = True
     main: StaticProgram = field(default_factory=StaticProgram)
     startup: StaticProgram = field(default_factory=StaticProgram)
@@ -41,28 +41,34 @@ def current_block() -> Block:
 
 
 def device() -> Any:
-    """For a kernel that makes a tensor. In static mode it is a variable: the executor's."""
+    """Return the device for a kernel that makes a tensor.
+
+    In static mode it is a variable, which the executor sets.
+    """
     return CURRENT.main.global_block().variables[DEVICE] if MODE.is_static else CURRENT.device
 
 
 def default_main_program() -> StaticProgram:
-    """The program to which layers append their operators."""
+    """Return the program to which layers append their operators."""
     return CURRENT.main
 
 
 def default_startup_program() -> StaticProgram:
-    """The one to which layers append their initialisers. Run it once, first."""
+    """Return the program to which layers append their initialisers.
+
+    Run it once, before the main one.
+    """
     return CURRENT.startup
 
 
 def switch_main_program(program: StaticProgram) -> StaticProgram:
-    """Makes that the default, and returns the old one."""
+    """Make that the default main program, and return the old one."""
     old, CURRENT.main = CURRENT.main, checked_program(program)
     return old
 
 
 def switch_startup_program(program: StaticProgram) -> StaticProgram:
-    """Makes that the default, and returns the old one."""
+    """Make that the default startup program, and return the old one."""
     old, CURRENT.startup = CURRENT.startup, checked_program(program)
     return old
 
@@ -77,7 +83,7 @@ def checked_program(program: object) -> StaticProgram:
 def program_guard(
     main_program: StaticProgram, startup_program: StaticProgram | None = None
 ) -> Iterator[None]:
-    """Makes those the defaults, inside a `with`."""
+    """Make those the default programs inside a `with`."""
     with contextlib.ExitStack() as undo:
         undo.callback(switch_main_program, switch_main_program(main_program))
         if startup_program is not None:
@@ -87,7 +93,7 @@ def program_guard(
 
 @contextlib.contextmanager
 def building_in(block: Block) -> Iterator[None]:
-    """Calls are appended to that block, whatever the mode and the default program."""
+    """Append calls to that block inside a `with`, whatever the mode and the default program."""
     program = block.program
     before = MODE.is_static, CURRENT.main, program.current
     MODE.is_static, CURRENT.main, program.current = True, program, block
@@ -108,16 +114,17 @@ def eagerly() -> Iterator[None]:
 
 @contextlib.contextmanager
 def name_scope(prefix: str | None = None) -> Iterator[None]:
-    """Labels the operators inside a `with`. Errors show the label."""
+    """Label the operators inside a `with`. Errors show the label."""
     with marking(layer=".".join(filter(None, [TRACER.meta.layer, prefix]))):
         yield
 
 
 @contextlib.contextmanager
 def device_guard(device: str | None = None) -> Iterator[None]:
-    """Under a device with a number, such as `"gpu:1"`, operators are that stage of a pipeline.
+    """Assign the operators inside a `with` to the pipeline stage that a device such as `"gpu:1"`
+    numbers.
 
-    A job of several ranks shares the stages out. One process runs them all, on its own place.
+    A job of several ranks spreads the stages over its ranks. One process runs them all, on its own place.
     """
     if not (match := re.fullmatch(r"(?:[cgxn]pu|cuda)(?::(\d+)|:all)?|", device or "")):
         raise ArgumentError(f"A device is such as 'cpu', 'gpu' or 'gpu:1', not {device!r}.")

@@ -13,7 +13,8 @@ from oarlock.compat.graph.subgraphs import reached_from
 from oarlock.compat.graph.variable import Parameter
 from oarlock.graph.program import meta_of, role_of, set_meta, type_of
 
-#: The arguments that tell an operator to train or not, in Paddle's spelling and in PyTorch's.
+#: These arguments, Paddle's and PyTorch's, tell an operator whether to train. A test gives them
+#: these values.
 _FOR_TEST = {
     "is_test": True,
     "training": False,
@@ -104,7 +105,9 @@ def copy_block(block: Block, twin: Block, for_test: bool) -> None:
 
 
 def _training_writes(block: Block) -> set[fx.Node]:
-    """The writes of the forward phase that train: steps by hand, and batch norm's count."""
+    """Return the writes of the forward phase that train: hand-written updates, and batch norm's
+    count.
+    """
     nodes = block.body.graph.nodes
     from_gradients = reached_from(
         (x for x in nodes if static_meta(x).of_parameters is not None), nodes

@@ -28,7 +28,8 @@ from oarlock.compat.graph.variable import Variable
 from oarlock.graph._torch import pytree
 from oarlock.graph.program import result_types, update_meta
 
-#: Their layers hand `training` on to a function, whose argument the clone switches.
+#: The layers of these packages only pass `training` to a function, whose argument the clone
+#: switches.
 _PLAIN_PACKAGES = re.compile(r"oarlock\.|torch\.(?!nn\.utils\.|ao\.)")
 
 
@@ -69,7 +70,7 @@ class ModuleCall:
             sys.setprofile(None)
 
     def finished(self, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Any:
-        """What the caller is to get."""
+        """Mark the call's results and writes, and return what its caller is to get."""
         if not self._reads_training:
             return result
         block, graph = self._block, self._block.body.graph
@@ -84,7 +85,7 @@ class ModuleCall:
         return result
 
     def switch(self, block: Block, mark: fx.Node) -> None:
-        """In a copy of its block."""
+        """Record the call again in eval mode, in a copy of its block."""
         graph, latest = block.body.graph, block.values
         if not (ends := [x for x in graph.nodes if static_meta(x).module_call is self]):
             return
@@ -143,7 +144,7 @@ def _passed(x: Any) -> Any:
 
 
 def _written_since(block: Block, values: Mapping[str, fx.Node], declared: set[str]) -> list[str]:
-    """Of the variables that outlive the call."""
+    """Return the names of the variables that the call has written, and that outlive it."""
     changed = (
         k for k, x in block.values.items() if x is not values.get(k) and x.op != "placeholder"
     )

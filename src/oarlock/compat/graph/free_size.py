@@ -1,4 +1,4 @@
-"""The size of a free axis, which is known only when its program runs."""
+"""A free axis has a size that is known only when its program runs."""
 
 import math
 import numbers
@@ -20,7 +20,7 @@ ROUNDINGS: list[Any] = [math.ceil, math.floor, math.trunc, round]
 
 
 class FreeSize(torch.SymInt):
-    """It shows as -1, and equals -1. An operator that is given it gets the real size.
+    """A free size prints as -1 and equals -1, but an operator that is given it gets the real size.
 
     It is no `int`, since Python reads the value of one without asking it, as in `range(n)`. As a
     `SymInt` it passes PyTorch's checks of arguments, and so reaches the recorder.
@@ -34,7 +34,9 @@ class FreeSize(torch.SymInt):
 
     @property
     def __torch_function__(self) -> Callable[..., Any]:
-        """In a module all calls are recorded anyway, and with it `zeros(n, 3)` would not parse."""
+        """Hide this hook in a module: there all calls are recorded anyway, and with it `zeros(n,
+        3)` would not parse.
+        """
         if TRACER.is_in_module:
             raise AttributeError("__torch_function__")
         return lambda func, types, args=(), kwargs=None: TRACER.record_call(
@@ -75,7 +77,7 @@ class FreeSize(torch.SymInt):
         )
 
     __int__ = __float__ = __index__
-    #: PyTorch asks for it in a call that is not being recorded.
+    #: PyTorch asks for this attribute in a call that is not being recorded.
     node = property(__index__)
 
     def __round__(self, *digits: int) -> "FreeSize":
@@ -102,7 +104,7 @@ class FreeSize(torch.SymInt):
 
 
 def declared(shape: Sequence[Any]) -> tuple[Any, ...]:
-    """With a plain -1 for each free size."""
+    """Return the shape with a plain -1 for each free size."""
     return tuple(FREE if isinstance(each, FreeSize) else each for each in shape)
 
 
@@ -116,7 +118,7 @@ def type_with(shape: Sequence[int | None], dtype: DTypeLike | None) -> TensorTyp
 
 
 def operator_method(apply: Callable[..., Any], function: Any, operands: Any, step: int) -> Any:
-    """With a `step` of -1 it is the reflected one."""
+    """Make the method for a Python operator. With a `step` of -1 it is the reflected one."""
 
     def method(self: Any, *others: Any) -> Any:
         if not all(isinstance(each, operands) for each in others):

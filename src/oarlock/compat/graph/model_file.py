@@ -1,4 +1,4 @@
-"""An inference model as one safetensors file, with its graph as JSON. See docs/formats.md.
+"""An inference model is one safetensors file, with its graph as JSON. See docs/formats.md.
 
 Loading calls nothing. The graph can name only oarlock's kernels and PyTorch's tensor functions.
 """
@@ -51,7 +51,7 @@ _UNLISTED: list[Any] = [
     *(getattr(Tensor, each) for each in ("new_zeros", "new_ones", "new_full", "unflatten")),
     *(F.hardsigmoid, F.hardswish, torch.normal, torch.rand_like, torch.randn_like),
 ]
-#: They reach outside their tensors.
+#: Functions with these words in their names reach outside their tensors.
 _REFUSED = ("share_memory", "storage", "hook", "backward", "from_file", "dlpack", "sparse")
 
 
@@ -245,7 +245,9 @@ def _restore(block: Block, described: Mapping[str, Any], tensors: Mapping[str, T
 
 
 def _call(block: Block, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> fx.Node:
-    """Keywords and an item's index become part of the source of the function that runs it."""
+    """Append a stored call, after checking its keywords and index, which become part of generated
+    source.
+    """
     if (function := _functions().get(name)) is None:
         raise ValueError(f"it calls {name!r}, which is no operator that this release may run")
     is_item = function is operator.getitem

@@ -1,4 +1,4 @@
-"""Switching between static and eager mode."""
+"""These functions switch between static and eager mode."""
 
 import contextlib
 from collections.abc import Iterator
@@ -17,21 +17,23 @@ _following = contextlib.ExitStack()
 
 
 def enable_static() -> None:
-    """From now on, layers append to programs and compute nothing."""
+    """Switch to static mode, in which layers append to programs and compute nothing."""
     if not MODE.is_static:
         _following.enter_context(follow_modules())
     MODE.is_static = True
 
 
 def disable_static(place: Place | str | None = None) -> None:
-    """From now on, layers compute at once, and make their tensors on that place."""
+    """Switch to eager mode, in which layers compute at once, and make their tensors on
+    that place.
+    """
     _following.close()
     MODE.is_static, CURRENT.device = False, CURRENT.device if place is None else to_device(place)
 
 
 @contextlib.contextmanager
 def guard(place: Place | str | None = None) -> Iterator[None]:
-    """Switches to eager mode for the length of a `with` block."""
+    """Switch to eager mode for the length of a `with` block."""
     was_static, device = MODE.is_static, CURRENT.device
     disable_static(place)
     try:
@@ -50,7 +52,7 @@ def to_variable(
     zero_copy: bool | None = None,
     dtype: DTypeLike | None = None,
 ) -> Tensor:
-    """Makes a tensor of an array, a list or a number, on the place of eager mode.
+    """Make a tensor of an array, a list or a number, on the place of eager mode.
 
     A tensor stays where it is. An array is copied unless `zero_copy` is true and that place is the
     CPU. `name` is unused: PyTorch's tensors have none.

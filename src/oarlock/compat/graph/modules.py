@@ -51,7 +51,9 @@ class _RecordAllCalls(TorchFunctionMode):
 
 
 def _refuse_drawing_once(func: Any, leaves: Sequence[Any]) -> None:
-    """A module that is built during the call may initialise its weights."""
+    """Refuse a random fill, except of a parameter: a module built during the call may initialise
+    it.
+    """
     if not any(isinstance(each, nn.Parameter) for each in leaves):
         raise ArgumentError(
             f"{func.__name__} would fill a plain tensor once, and every run would get the same "
@@ -61,7 +63,10 @@ def _refuse_drawing_once(func: Any, leaves: Sequence[Any]) -> None:
 
 @contextlib.contextmanager
 def _recording_call(module: nn.Module) -> Iterator[None]:
-    """What it assigns to a buffer is written into that buffer, for the next run to find."""
+    """Record a module's call.
+
+    What it assigns to a buffer is written into that buffer, for the next run to find.
+    """
     slots = [
         (owner, name, buffer)
         for owner in module.modules()
@@ -77,7 +82,7 @@ def _recording_call(module: nn.Module) -> Iterator[None]:
 
 
 def _assigned(owner: nn.Module, name: str, buffer: Tensor) -> Any:
-    """A copy of the buffer's new value, if it has one. The module gets the buffer back."""
+    """Return a copy of the buffer's new value, if it has one. The module gets the buffer back."""
     value = getattr(owner, name, None)
     if value is buffer or not isinstance(value, Tensor | Variable):
         return None
@@ -118,7 +123,7 @@ def follow_modules() -> Iterator[None]:
             recording.enter_context(call.watching())
 
     def leave(module: nn.Module, args: Any, *rest: Any) -> Any:
-        """After an error it is not given the keywords."""
+        """End the recording. After an error, PyTorch does not pass the keywords to this hook."""
         if not outermost or outermost[0].module is not module:
             return None
         call = outermost.pop()

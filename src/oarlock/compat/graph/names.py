@@ -1,4 +1,4 @@
-"""Paddle's `unique_name`."""
+"""This module implements Paddle's `unique_name`."""
 
 import contextlib
 from collections import Counter
@@ -8,7 +8,7 @@ __all__ = ["UniqueNameGenerator", "generate", "guard", "switch"]
 
 
 class UniqueNameGenerator:
-    """Counts each key's names from 0."""
+    """A generator counts each key's names from 0."""
 
     def __init__(self, prefix: str | None = None) -> None:
         self.prefix, self._counts = prefix or "", Counter[str]()
@@ -22,12 +22,12 @@ _generator: Callable[[str], str] = UniqueNameGenerator()
 
 
 def generate(key: str) -> str:
-    """`key_0`, then `key_1`, and so on."""
+    """Return `key_0`, then `key_1`, and so on."""
     return _generator(key)
 
 
 def switch(new_generator: Callable[[str], str] | str | None = None) -> Callable[[str], str]:
-    """Starts the counts afresh, with that prefix if it is text. Returns the old generator."""
+    """Restart the counts, with that prefix if it is text, and return the old generator."""
     global _generator
     old = _generator
     _generator = new_generator if callable(new_generator) else UniqueNameGenerator(new_generator)
@@ -36,7 +36,7 @@ def switch(new_generator: Callable[[str], str] | str | None = None) -> Callable[
 
 @contextlib.contextmanager
 def guard(new_generator: Callable[[str], str] | str | None = None) -> Iterator[None]:
-    """`switch`, inside a `with`. Programs that are to share weights are each built in one."""
+    """Call `switch` for the length of a `with`. To share weights, build each program inside one."""
     old = switch(new_generator)
     try:
         yield

@@ -1,4 +1,4 @@
-"""The `Program` that users build: the one of `to_static`, with names, blocks and free axes."""
+"""A static program is the `Program` of `to_static`, with names, blocks and free axes added."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -18,27 +18,31 @@ from oarlock.compat.graph.variable import Parameter, Variable
 from oarlock.graph.program import NodeMeta, Program, TensorType, meta_of
 from oarlock.sparse.lod import LoDTensor
 
-#: What an executor provides: its device, how many examples the feed has, and the run's scope.
+#: An executor provides these: its device, the feed's number of samples, and the run's scope.
 DEVICE, ROWS, SCOPE = "@DEVICE", "@ROWS", "@SCOPE"
 
 
 class StaticProgram(Program):
-    """Operators and their variables. In static mode, layers are appended to the default one."""
+    """A program holds operators and their variables.
+
+    In static mode, layers append to the default one.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         #: Unless it is 0, an executor seeds this program's random operators with it.
         self.random_seed = 0
-        #: It changes whenever the program does.
+        #: This number changes whenever the program does.
         self.version = 0
-        #: Whether it has the initialisers of persistable variables.
+        #: This says whether it has the initialisers of persistable variables.
         self.is_startup = False
-        #: Whether its gradients pass through other processes.
+        #: This says whether its gradients pass through other processes.
         self.is_transpiled = False
-        #: The class of a module whose Python looked at `training` in a call that no hook saw.
+        #: This names the class of a module whose Python looked at `training` in a call that no hook
+        #: saw.
         self.unfollowed_module: str | None = None
         self.micro_batches: int | None = None
-        #: This rank's share, once the program has run with `split` or stages.
+        #: This is this rank's partitioned program, once it has run with `split` or stages.
         self.partitioned: Program | None = None
         self.blocks: list[Block] = []
         self.current = root = Block(self, None)
@@ -47,39 +51,47 @@ class StaticProgram(Program):
 
     @property
     def num_blocks(self) -> int:
-        """How many blocks it has: the global one, and those of branches and loops."""
+        """Return how many blocks it has: the global one, and those of branches and loops."""
         return len(self.blocks)
 
     def global_block(self) -> Block:
-        """The outermost block, which holds the parameters."""
+        """Return the outermost block, which holds the parameters."""
         return self.blocks[0]
 
     def block(self, index: int) -> Block:
-        """The block whose `idx` is `index`."""
+        """Return the block whose `idx` is `index`."""
         return self.blocks[index]
 
     def current_block(self) -> Block:
-        """The block to which layers are being appended."""
+        """Return the block to which layers are being appended."""
         return self.current
 
     def list_vars(self) -> Iterator[Variable]:
-        """Iterates over the variables of all blocks."""
+        """Iterate over the variables of all blocks."""
         return (each for block in self.blocks for each in block.vars.values())
 
     def all_parameters(self) -> list[Parameter]:
-        """The program's parameters, trainable or not."""
+        """Return the program's parameters, trainable or not."""
         return self.global_block().all_parameters()
 
     def _optimized_guard(self, param_and_grads: Any) -> AbstractContextManager[None]:
-        """BERT's and ERNIE's scripts decay their weights under it. A test's clone drops that."""
+        """Mark operators that a test's clone drops.
+
+        BERT's and ERNIE's scripts decay their weights under it.
+        """
         return marking(phase=Phase.OPTIMIZE)
 
     def calls(self) -> Iterator[fx.Node]:
-        """The operators' nodes; once it has been partitioned, those of this rank's part."""
+        """Iterate over the operators' nodes, or over this rank's once the program has been
+        partitioned.
+        """
         return self.partitioned.calls() if self.partitioned else super().calls()
 
     def clone(self, for_test: bool = False) -> "StaticProgram":
-        """It shares this one's values, by name. For a test, nothing in it trains or drops out."""
+        """Return a copy, which shares this program's values by name.
+
+        With `for_test`, nothing in it trains or drops out.
+        """
         if for_test and self.unfollowed_module:
             why = "was called through forward, or with no variable by position"
             raise cloning.no_test_clone(self.unfollowed_module, why)
@@ -105,7 +117,9 @@ class StaticProgram(Program):
         return twin
 
     def state_dict(self, mode: str = "all", scope: Scope | None = None) -> dict[str, Any]:
-        """The scope's tensors and tables: of parameters (`"param"`), the rest (`"opt"`), or all."""
+        """Return the scope's tensors and tables: of parameters (`"param"`), the rest (`"opt"`), or
+        all.
+        """
         if mode not in ("all", "param", "opt"):
             raise unknown_name("mode", str(mode), ("all", "param", "opt"))
         return {
@@ -115,14 +129,16 @@ class StaticProgram(Program):
         }
 
     def live_state(self) -> dict[str, Any]:
-        """What a checkpoint saves, and loads into: the global scope's own tensors and rows."""
+        """Return the global scope's own tensors and tables, which a checkpoint saves and loads
+        into.
+        """
         return {
             name: each.in_place() if isinstance(each, LoDTensor) else each.state_dict()["rows"]
             for name, each in self.state_dict().items()
         }
 
     def set_state_dict(self, state_dict: Mapping[str, Any], scope: Scope | None = None) -> None:
-        """Copies values into the scope. If any has another shape or dtype, none is copied."""
+        """Copy values into the scope. If any has another shape or dtype, none is copied."""
         tensors, tables = {}, {k: x for k, x in state_dict.items() if isinstance(x, nn.Module)}
         for name, value in (each for each in state_dict.items() if each[0] not in tables):
             wanted = self.global_block().var(name).tensor_type
@@ -142,7 +158,7 @@ class StaticProgram(Program):
             own.load_state_dict(table.state_dict())
 
     def to_string(self, throw_on_error: bool = True, with_details: bool = False) -> str:
-        """With details, each operator has the line that made it."""
+        """Return the program as text. With details, each operator shows the line that made it."""
         lines = []
         for block in self.blocks:
             lines += [f"block {block.idx}:"]
@@ -159,7 +175,7 @@ class StaticProgram(Program):
         return self.clone()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Only what the mapper needs travels."""
+        """Pickle only the messages, which are all that the rank mapper needs."""
         if self.partitioned:
             return self.partitioned.__reduce__()
         messages = Program()
@@ -175,7 +191,9 @@ def fits(found: TensorType, wanted: TensorType) -> bool:
 
 
 def store(scope: Scope, name: str, tensor: Tensor) -> None:
-    """Into the memory that it has, if that fits: a module may share it."""
+    """Store a value, in the variable's present memory if that fits, because a module may
+    share it.
+    """
     held = (scope.find_var(name) or scope.var(name)).tensor
     if isinstance(held.value, Tensor) and TensorType.of(held.value) == TensorType.of(tensor):
         held.value.copy_(tensor)

@@ -1,4 +1,4 @@
-"""Appends calls to the current block."""
+"""This module records calls: it infers the types of their results, and appends them."""
 
 import functools
 import inspect
@@ -32,7 +32,9 @@ _INFERRED: Any = object()
 
 
 def op(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A layer from a function on tensors. Given any variable it is recorded, and otherwise called.
+    """Make a layer from a function on tensors.
+
+    It is recorded if it is given a variable, and otherwise called.
 
     It also takes a last argument `name`, for its results.
     """
@@ -68,7 +70,9 @@ def is_symbolic(tree: Any) -> bool:
 
 
 def apply(function: Callable[..., Any], types: Types, /, **kwargs: Any) -> Any:
-    """`op`, for a kernel that cannot be tried on stand-ins."""
+    """Record or call a kernel as `op` does, if its result types cannot be inferred and
+    are given.
+    """
     if not is_symbolic(kwargs):
         return function(**kwargs)
     return record(function, (), kwargs, types)
@@ -84,7 +88,7 @@ def record(
     effect: bool = False,
     op_type: str | None = None,
 ) -> Any:
-    """The call's results, as variables."""
+    """Record a call, and return its results as variables."""
     if not TRACER.is_in_module:
         note_unfollowed_module()
     op_type = op_type or getattr(function, "op_type", function.__name__.strip("_"))
@@ -137,7 +141,7 @@ def _tried(function: Any, op_type: str, args: Any, kwargs: Any) -> tuple[Any, An
 
 
 def _plain_result(function: Any, args: Sequence[Any], small: Any, large: Any) -> Any:
-    """Such as of `dim()` or `size()`."""
+    """Return a result that is not a tensor, such as that of `dim()` or `size()`."""
     if function is Tensor.size and isinstance(small, tuple):
         return args[0].shape
     if function in (Tensor.size, Tensor.numel) and small != large:

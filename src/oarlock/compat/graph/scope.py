@@ -1,4 +1,4 @@
-"""Where persistable variables keep their values between runs."""
+"""A scope keeps the values of persistable variables between runs."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -9,11 +9,11 @@ from oarlock.sparse.lod import LoDTensor
 
 
 class ScopeVariable:
-    """A scope's variable."""
+    """This holds the value of one variable in a scope."""
 
     def __init__(self) -> None:
         self.tensor = LoDTensor()
-        #: For a parameter of `sparse_embedding`, the `SparseEmbedding` with its rows.
+        #: For a parameter of `sparse_embedding`, this is the `SparseEmbedding` with its rows.
         self.table: Any = None
 
     def get_tensor(self) -> LoDTensor:
@@ -21,7 +21,7 @@ class ScopeVariable:
 
 
 class Scope:
-    """Values by name. A scope also sees those of its parents."""
+    """A scope holds values by name, and also sees those of its parents."""
 
     def __init__(self) -> None:
         self._slots: dict[str, ScopeVariable] = {}
@@ -29,30 +29,33 @@ class Scope:
         self._kids: list[Scope] = []
 
     def var(self, name: str) -> ScopeVariable:
-        """This scope's own, which is made if need be."""
+        """Return this scope's own variable of that name, and make it if it is missing."""
         return self._slots.setdefault(name, ScopeVariable())
 
     def find_var(self, name: str) -> ScopeVariable | None:
-        """The variable of that name, here or in a parent, or None. See its `get_tensor()`."""
+        """Return the variable of that name, here or in a parent, or None.
+
+        See its `get_tensor()`.
+        """
         return self._slots.get(name) or (self._parent.find_var(name) if self._parent else None)
 
     def local_var_names(self) -> list[str]:
-        """The names in this scope itself, without its parents'."""
+        """Return the names in this scope itself, without its parents'."""
         return list(self._slots)
 
     def erase(self, names: Iterable[str]) -> None:
-        """Removes those of the names that this scope itself has."""
+        """Remove those of the names that this scope itself has."""
         for name in names:
             self._slots.pop(name, None)
 
     def new_scope(self) -> "Scope":
-        """A child scope, which sees this one's variables."""
+        """Return a child scope, which sees this one's variables."""
         self._kids.append(kid := Scope())
         kid._parent = self
         return kid
 
     def drop_kids(self) -> None:
-        """Lets go of the child scopes."""
+        """Release the child scopes."""
         self._kids.clear()
 
 
@@ -60,13 +63,13 @@ _scopes = [Scope()]
 
 
 def global_scope() -> Scope:
-    """The scope that runs use, unless they are given another."""
+    """Return the scope that runs use, unless they are given another."""
     return _scopes[-1]
 
 
 @contextlib.contextmanager
 def scope_guard(scope: Scope) -> Iterator[None]:
-    """Makes that the global scope, inside a `with`."""
+    """Make that the global scope, inside a `with`."""
     if not isinstance(scope, Scope):
         raise ArgumentTypeError(f"Expected a Scope, not a {type(scope).__name__}.")
     _scopes.append(scope)

@@ -1,4 +1,6 @@
-"""A LoD while a program runs, with the indices that let a kernel treat all sequences at once."""
+"""This module holds a LoD during a run, with indices that let a kernel treat all
+sequences at once.
+"""
 
 import functools
 from typing import NamedTuple
@@ -11,14 +13,14 @@ from oarlock.sparse.lod import Offsets
 
 
 class Packing(NamedTuple):
-    """The rows step by step, each step's with the longest sequence first."""
+    """A packing orders the rows step by step, and within a step puts the longest sequence first."""
 
     rows: Tensor
-    #: Where each row is among those.
+    #: This gives each row's position in that order.
     places: Tensor
-    #: How many sequences reach each step.
+    #: This says how many sequences reach each step.
     sizes: list[int]
-    #: The sequences that are not empty, the longest first.
+    #: These are the sequences that are not empty, the longest first.
     sequences: Tensor
 
 
@@ -49,17 +51,17 @@ class Sequences:
 
     @functools.cached_property
     def owners(self) -> Tensor:
-        """Each row's sequence."""
+        """Return each row's sequence."""
         return torch.repeat_interleave(self.lengths, output_size=self.rows)
 
     @functools.cached_property
     def steps(self) -> Tensor:
-        """Each row's position in its sequence."""
+        """Return each row's position in its sequence."""
         return torch.arange(self.rows, device=self.device) - self.starts[self.owners]
 
     @functools.cached_property
     def steps_left(self) -> Tensor:
-        """The same, counted from the end."""
+        """Return each row's position, counted from the end of its sequence."""
         return self.lengths[self.owners] - 1 - self.steps
 
     @functools.cached_property

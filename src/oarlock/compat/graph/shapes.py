@@ -1,4 +1,7 @@
-"""A call's result types, from trying it on stand-ins of two sizes. What differs is a free axis."""
+"""This module infers a call's result types, by trying it on dummy tensors of two sizes.
+
+A size that differs between the trials is a free axis.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +17,7 @@ from oarlock.compat.graph.variable import Variable
 from oarlock.graph import _torch
 from oarlock.graph.program import TensorType
 
-#: All numbers up to 10 divide it. A meta tensor costs nothing, however large.
+#: All numbers up to 10 divide this size. A meta tensor costs nothing, however large it is.
 _TRIAL = 2520
 TRIAL_SIZES = _TRIAL, 2 * _TRIAL
 _MOST_REAL_ELEMENTS = 10**7
@@ -29,7 +32,7 @@ def leaves_of(tree: Any) -> list[Any]:
 def trial_results(
     function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Any, Any]:
-    """Raises the first attempt's error, if none works."""
+    """Return the call's results at both sizes. If no attempt works, raise the first one's error."""
     errors = []
     for device, sizes in _attempts(leaves_of((args, kwargs))):
         try:
@@ -37,7 +40,7 @@ def trial_results(
                 small, large = (
                     function(*given[0], **given[1])
                     for fill, size in enumerate(sizes)
-                    for given in [stand_ins((args, kwargs), torch.device(device), size, fill)]
+                    for given in [dummy_values((args, kwargs), torch.device(device), size, fill)]
                 )
             return small, large
         except Exception as error:
@@ -54,10 +57,13 @@ def type_from(small: Tensor, large: Tensor) -> TensorType:
 def unclamped(
     type: TensorType, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> TensorType:
-    """Of a slice. `x[:10]` and `table[:n]` have one size in both trials, but less if n is small."""
+    """Correct a slice's type.
+
+    `x[:10]` and `table[:n]` have one size in both trials, but are shorter if n is small.
+    """
     try:
         with _torch.without_overrides():
-            given = stand_ins((args, kwargs), torch.device("meta"), 1, 0)
+            given = dummy_values((args, kwargs), torch.device("meta"), 1, 0)
             least = function(*given[0], **given[1]).shape
     except (IndexError, RuntimeError):  # another axis is indexed by a number
         return type
@@ -66,9 +72,9 @@ def unclamped(
 
 
 def value_at(size: FreeSize, length: int) -> Any:
-    """If all free axes have that length."""
+    """Return the size's value if all free axes have that length."""
     with _torch.without_overrides():
-        return stand_ins(size, torch.device("meta"), length, 0)
+        return dummy_values(size, torch.device("meta"), length, 0)
 
 
 def _attempts(leaves: list[Any]) -> Iterator[tuple[str, tuple[int, int]]]:
@@ -91,7 +97,7 @@ def _attempts(leaves: list[Any]) -> Iterator[tuple[str, tuple[int, int]]]:
         yield "cpu", (2, 4)
 
 
-def stand_ins(tree: Any, device: torch.device, size: int, fill: int) -> Any:
+def dummy_values(tree: Any, device: torch.device, size: int, fill: int) -> Any:
     def one(leaf: Any) -> Any:
         if isinstance(leaf, FreeSize):
             return leaf.function(*map_aggregate(tuple(leaf.args), one))

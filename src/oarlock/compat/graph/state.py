@@ -1,4 +1,6 @@
-"""The variables that no operator computes: feeds, persistables, and PyTorch's own tensors."""
+"""This module declares the variables that no operator computes: feeds, persistables, and PyTorch's
+own tensors.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -22,14 +24,14 @@ from oarlock.graph.program import TensorType
 
 _V = TypeVar("_V", bound=Variable)
 
-#: The names of the parameters and buffers that programs have met.
+#: These are the names of the parameters and buffers that programs have met.
 TENSOR_NAMES: Any = WeakTensorKeyDictionary()
 
 
 def data(
     name: str, shape: Sequence[int | None], dtype: DTypeLike | None = None, lod_level: int = 0
 ) -> Variable:
-    """A variable that each run is fed.
+    """Declare a variable whose value each run is fed.
 
     None or -1 is a free axis. The dtype is float32 by default.
     """
@@ -50,7 +52,7 @@ def lod_key(name: str) -> str:
 
 
 def lod_of(x: Variable) -> Variable:
-    """The variable that holds its sequences' offsets."""
+    """Return the variable that holds its sequences' offsets."""
     if not isinstance(x, Variable) or x.lod is None:
         raise ArgumentError(
             f"{x if isinstance(x, Variable) else 'A tensor'} has no LoD, so it is no batch of "
@@ -75,7 +77,10 @@ def type_of(x: Value) -> TensorType:
 
 
 def persistable(kind: type[_V], name: str, type: TensorType, initial: Callable[[], Variable]) -> _V:
-    """Declared in both default programs. The same name twice is one variable."""
+    """Declare a persistable variable in both default programs.
+
+    The same name twice is one variable.
+    """
     main, startup = CURRENT.main.global_block(), CURRENT.startup.global_block()
     for block in (main, startup):
         earlier = block.find(name)
@@ -91,7 +96,7 @@ def persistable(kind: type[_V], name: str, type: TensorType, initial: Callable[[
 
 
 def adopted(value: Any) -> Any:
-    """A variable for a tensor or an array. A module's own memory is what the program trains."""
+    """Return a variable for a tensor or an array. The program trains a module's own memory."""
     if isinstance(value, np.generic):
         return value.item()
     if not isinstance(value, Tensor | np.ndarray):

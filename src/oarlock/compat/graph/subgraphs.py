@@ -1,4 +1,4 @@
-"""Cuts out of a block the operators that a run needs, and makes them a function."""
+"""This module extracts the operators that a run needs from a block, and makes them a function."""
 
 import functools
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -14,7 +14,7 @@ from oarlock.graph import _torch
 from oarlock.graph.codegen import to_function
 from oarlock.graph.program import InputRole, Outputs, Program, meta_of, type_of
 
-#: From the inputs by key to the results, and the new values by name.
+#: It takes the inputs by key, and returns the results and the new values by name.
 Function = Callable[[Mapping[str, Any]], tuple[list[Any], dict[str, Any]]]
 PROFILE_PREFIX = "op: "
 
@@ -51,9 +51,9 @@ def with_assumptions(
         if check in unfed and not are_equal and last is not None and check < last:
             name = next(meta_of(x).key for x in needed_for([check], nodes) if x in absent)
             raise UsageError(
-                f"At {static_meta(check).site}, Python compared a free size that comes from {name}, "
-                f"and operators that this run needs were built after it. Feed {name} too, so that "
-                "the answer can be checked, or compare after building them."
+                f"At {static_meta(check).site}, Python compared a free size that comes from "
+                f"{name}, and operators that this run needs were built after it. Feed {name} too, "
+                "so that the answer can be checked, or compare after building them."
             )
     return needed_for([*needed, *(x for x in checks if x not in unfed)], nodes)
 
@@ -65,11 +65,11 @@ def reached_from(sources: Iterable[fx.Node], nodes: Iterable[fx.Node]) -> set[fx
 
 
 def key_of(node: fx.Node) -> str:
-    """Under which a part takes a value that it does not compute."""
+    """Return the key under which a subgraph takes a value that it does not compute."""
     return meta_of(node).key if node.op == "placeholder" else f"@carried {node.name}"
 
 
-def part(
+def subgraph(
     nodes: Iterable[fx.Node], results: Sequence[fx.Node], updates: Mapping[str, fx.Node]
 ) -> Program:
     program, copies = Program(), dict[fx.Node, fx.Node]()
@@ -92,7 +92,9 @@ def part(
 def function_of(
     program: Program, instead: Mapping[Any, Callable[..., Any]] | None = None
 ) -> Function:
-    """Its errors name the operator at fault, and the user's line."""
+    """Return the program as a function, whose errors name the operator at fault and the user's
+    line.
+    """
     nodes, instead = list(program.graph.nodes), instead or {}
     plain = to_function(program, instead)
 
@@ -121,13 +123,16 @@ def function_of(
 
 
 def run_block(block: Block, inputs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """Of a branch or a loop's body, which does not change once it is built."""
+    """Run a branch or a loop's body.
+
+    It does not change once it is built, so it is prepared once.
+    """
     if block.function is None:
         results = [*map(block.read, block.results)]
         updates = {x: block.values[x] for x in block.written()}
         roots = [*results, *updates.values(), *effects_in(block)]
         nodes = with_assumptions(roots, block.body.graph.nodes, fed=block.body.inputs)
-        block.function = function_of(part(nodes, results, updates))
+        block.function = function_of(subgraph(nodes, results, updates))
     return block.function(inputs)  # type: ignore[no-any-return]
 
 

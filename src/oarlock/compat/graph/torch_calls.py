@@ -1,4 +1,4 @@
-"""Records PyTorch's own functions and methods. What would write in place gives a new value."""
+"""This module records PyTorch's functions and methods. A write in place becomes a new value."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -28,7 +28,8 @@ _CHANGE_NO_VALUES = (
 )
 _OF_NORMS = "weight", "bias", "running_mean", "running_var"
 _OF_RNNS = 6, ("train", "bidirectional", "batch_first")
-#: `clone` must find by name whether a call trains. These take such arguments from that position on.
+#: `clone` finds by keyword whether a call trains, so these functions' arguments are named, from
+#: that position on.
 _TO_NAME: dict[Any, tuple[int, tuple[str, ...]]] = {
     **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), _OF_RNNS),
     **dict.fromkeys((torch.dropout, torch.feature_dropout, torch.alpha_dropout), (2, ("train",))),

@@ -1,4 +1,4 @@
-"""`Variable`: stands for a tensor while a program is built. Calls on it are recorded."""
+"""A variable stands for a tensor while a program is built, and calls on it are recorded."""
 
 import functools
 import numbers
@@ -43,72 +43,80 @@ def _record(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 class Variable:
-    """It has a `name`, a `shape` with -1 for free axes, a `dtype`, and the methods of a tensor."""
+    """A variable has a `name`, a `shape` with -1 for free axes, a `dtype`, and a tensor's
+    methods.
+    """
 
     __array_ufunc__ = None  # so that `array + variable` comes here
     __hash__ = object.__hash__
     device, is_nested, is_cuda = torch.device("cpu"), False, False  # modules ask
 
     def __init__(self, block: Any, name: str, type: TensorType | None) -> None:
-        """Without a type it is no tensor, but such as a LoD or the device."""
-        #: The `Block` that declares it.
+        """A variable without a type stands for something other than a tensor, such as a LoD or the
+        device.
+        """
+        #: This is the `Block` that declares it.
         self.block = block
         self.name, self.tensor_type = name, type
         self.persistable, self.is_data, self._stops = False, False, False
-        #: Whether an operator has made it.
+        #: This says whether an operator has made it.
         self.is_result = False
-        #: The name of the variable that holds its offsets, and their levels.
+        #: These are the name of the variable that holds its offsets, and their number of levels.
         self.lod: str | None = None
         self.lod_level = 0
-        #: For an optimizer's state: the parameter whose shape, and so whose cut, it has.
+        #: For an optimizer's state, this names the parameter whose shape and sharding it has.
         self.follows: str | None = None
         self.error_clip: Any = None
-        #: Whether `stop_gradient` was set, and so also holds for the values that it is given later.
+        #: This says whether `stop_gradient` was set, and so also holds for values that it is given
+        #: later.
         self.keeps_stopping = False
-        #: How PyTorch made it, and what it has made of it. Some of those are views.
+        #: These say how PyTorch made it, and what PyTorch has made of it. Some of those are views.
         self.derivation: Any = None
         self.derived: list[Variable] = []
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """The sizes, with -1 for each free axis."""
+        """Return the sizes, with -1 for each free axis."""
         sizes = enumerate(self.tensor_type.shape if self.tensor_type else ())
         return tuple(FreeSize(Tensor.size, self, dim) if x == FREE else x for dim, x in sizes)
 
     @property
     def dtype(self) -> torch.dtype:
-        """The elements' type, as a `torch.dtype`."""
+        """Return the elements' type, as a `torch.dtype`."""
         assert self.tensor_type is not None
         return self.tensor_type.dtype
 
     @property
     def is_state(self) -> bool:
-        """Whether files hold it. Scripts make results persistable too, only to fetch them."""
+        """Return whether files hold it.
+
+        Scripts make results persistable too, but only to fetch them.
+        """
         return self.persistable and not self.is_result
 
     @property
     def ndim(self) -> int:
-        """The number of axes."""
+        """Return the number of axes."""
         return len(self.shape)
 
     @property
     def T(self) -> "Variable":  # noqa: N802
-        """A variable with the axes in reverse order."""
+        """Return a variable with the axes in reverse order."""
         return self.permute(*reversed(range(self.ndim)))  # type: ignore[no-any-return]
 
     @property
     def mT(self) -> "Variable":  # noqa: N802
-        """A variable with the last two axes swapped."""
+        """Return a variable with the last two axes swapped."""
         return self.transpose(-2, -1)  # type: ignore[no-any-return]
 
     @property
     def data(self) -> "Variable":
-        """The same value, through which no gradient flows."""
+        """Return the same value, through which no gradient flows."""
         return self.detach()  # type: ignore[no-any-return]
 
     @property
     def stop_gradient(self) -> bool:
-        """No gradient flows to it, or through it."""
+        """If this is true, no gradient flows to the variable or through it."""
         return self._stops
 
     @stop_gradient.setter
@@ -118,11 +126,11 @@ class Variable:
 
     @property
     def requires_grad(self) -> bool:
-        """The opposite of `stop_gradient`."""
+        """Return the opposite of `stop_gradient`."""
         return not self.stop_gradient
 
     def astype(self, dtype: DTypeLike) -> "Variable":
-        """A variable cast to `dtype`, which may be a name such as "int64"."""
+        """Return a variable cast to `dtype`, which may be a name such as "int64"."""
         return self.to(to_torch_dtype(dtype))  # type: ignore[no-any-return]
 
     @classmethod
@@ -178,7 +186,7 @@ class Variable:
 
 
 class Parameter(Variable):
-    """A persistable `Variable` with the fields of its `ParamAttr`."""
+    """A parameter is a persistable `Variable` with the fields of its `ParamAttr`."""
 
     def __init__(self, block: Any, name: str, type: TensorType) -> None:
         super().__init__(block, name, type)
@@ -186,14 +194,14 @@ class Parameter(Variable):
         self.optimize_attr = {"learning_rate": 1.0}
         self.regularizer: Any = None
         self.gradient_clip_attr: Any = None
-        #: The dim along which `split` has cut it, and into how many parts.
+        #: These are the dim along which `split` shards it, and the number of shards.
         self.sharding: tuple[int, int] | None = None
-        #: The module's own parameter, which may be frozen or thawed at any time.
+        #: This is the module's own parameter, which may be frozen or unfrozen at any time.
         self.tensor: Tensor | None = None
 
     @property
     def stop_gradient(self) -> bool:
-        """No gradient is found for it."""
+        """If this is true, no gradient is computed for the parameter."""
         return self._stops if self.tensor is None else not self.tensor.requires_grad
 
     @stop_gradient.setter
@@ -203,7 +211,7 @@ class Parameter(Variable):
 
     @property
     def trainable(self) -> bool:
-        """Whether optimizers update it: the opposite of `stop_gradient`. It can be set."""
+        """Return whether optimizers update it: the opposite of `stop_gradient`. It can be set."""
         return not self.stop_gradient
 
     @trainable.setter
@@ -212,7 +220,10 @@ class Parameter(Variable):
 
 
 def _augmented(method: Any) -> Callable[[Variable, Any], Any]:
-    """In a module `+=` writes in place, as in PyTorch. Elsewhere it does not, as in Paddle."""
+    """Make an operator such as `+=`.
+
+    It writes in place in a module, as in PyTorch, and not elsewhere, as in Paddle.
+    """
 
     def assignment(self: Variable, other: Any) -> Any:
         return _record(method, self, other) if TRACER.is_in_module else NotImplemented

@@ -30,19 +30,22 @@ class _Sharing(Enum):
     #: The call returns its operand, as `to` may.
     ITSELF = auto()
     VIEW = auto()
-    #: Its elements repeat, or are of another type.
+    #: The view's elements repeat, or are of another type.
     UNWRITABLE = auto()
 
 
 @dataclass(eq=False)
 class Derivation:
-    """How PyTorch made a variable of another. Whether it is a view is found out only on a write."""
+    """A derivation records how PyTorch made one variable from another.
+
+    Only a write needs to find out whether it is a view.
+    """
 
     base: Variable
     function: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
-    #: Among several results.
+    #: This is its position, if the call has several results.
     index: int | None
     meta: StaticMeta = field(default_factory=lambda: TRACER.meta)
 
@@ -52,7 +55,10 @@ class Derivation:
 
     @functools.cached_property
     def sharing(self) -> _Sharing:
-        """That of `reshape` and `contiguous` depends on the strides that earlier views left."""
+        """Return what it shares with its base.
+
+        For `reshape` and `contiguous`, that depends on the strides of earlier views.
+        """
         sharing = _tried([self])
         if sharing and sharing is not _Sharing.NOTHING and (earlier := _path_to(self.base)):
             return _tried([*earlier, self]) or sharing
@@ -72,7 +78,9 @@ def shares_memory(variable: Variable) -> bool:
 
 
 def write(target: Variable, fresh: Variable) -> None:
-    """`fresh` has the values that a call in place has left in `target`."""
+    """Give `target` the values in `fresh`, as a write in place would, and update its base and
+    views.
+    """
     block, path = current_block(), _path_to(target)
     owner = path[0].base if path else target
     others = [x for x in _views_of(owner) if x is not target and block.find(x.name) is x]
@@ -133,7 +141,7 @@ def _take_again(view: Variable) -> None:
 
 
 def _path_to(variable: Variable) -> list[Derivation]:
-    """From the owner of its memory."""
+    """Return the derivations that lead to the variable from the owner of its memory."""
     derivation = variable.derivation
     if derivation is None or derivation.sharing is _Sharing.NOTHING:
         return []
@@ -148,7 +156,9 @@ def _views_of(variable: Variable) -> Iterator[Variable]:
 
 
 def _tried(path: Sequence[Derivation]) -> _Sharing | None:
-    """What the last call shares with its operand; None if no stand-in suits all calls."""
+    """Return what the last call shares with its operand, or None if no dummy tensor suits all
+    calls.
+    """
 
     def sharing(result: Any, operands: Sequence[Any]) -> _Sharing:
         for each, (args, kwargs) in zip(path, operands, strict=True):

@@ -1,1 +1,1 @@
-"""Paddle's vocabulary for building a program. Given tensors, most of it computes at once."""
+"""This package has Paddle's layers and optimizers. Given tensors, most of them compute at once."""

@@ -1,4 +1,4 @@
-"""Activations, elementwise operators and reductions."""
+"""These layers are activations, elementwise operators and reductions."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -36,17 +36,17 @@ ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "softsign": lambda x: F.softsign(x),
     "swish": lambda x, beta=1.0: x * torch.sigmoid(beta * x),
 }
-#: What the activations compute that are not simply PyTorch's.
+#: These describe the activations that are not simply PyTorch's.
 _FORMULAS = {
     "brelu": "`x`, brought between `t_min` and `t_max`.",
     "elu": "`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.",
-    "gelu": "`x` times the normal law's distribution function, or its approximation by tanh.",
+    "gelu": "`x` times the normal distribution function, or its approximation by tanh.",
     "hard_sigmoid": "`slope * x + offset`, brought between 0 and 1.",
     "hard_swish": "`x * clip(x + offset, 0, threshold) / scale`.",
     "leaky_relu": "`x` where it is positive, and `alpha * x` elsewhere.",
     "logsigmoid": "`log(sigmoid(x))`, element by element.",
     "relu6": "`x`, brought between 0 and `threshold`.",
-    "round": "The nearest whole numbers. Halves go away from zero, unlike PyTorch's.",
+    "round": "the nearest whole numbers. Halves go away from zero, unlike PyTorch's.",
     "softmax": "`exp(input)`, scaled to add up to 1 along `axis`.",
     "softplus": "`log(1 + exp(x))`, element by element.",
     "softsign": "`x / (1 + abs(x))`, element by element.",
@@ -107,7 +107,7 @@ def _layers(table: dict[str, Any], pattern: str, about: str, body: Any = None) -
     for key, function in table.items():
         computes: Any = functools.partial(body, function) if body else function
         computes.__name__ = computes.__qualname__ = name = pattern.format(key)
-        computes.__doc__ = _FORMULAS.get(name) or about.format(key)
+        computes.__doc__ = "Return " + (_FORMULAS.get(name) or about.format(key))
         layers[name] = op(computes)
     return layers
 
@@ -128,13 +128,13 @@ def _with_out(layer: Callable[..., Value]) -> Callable[..., Value]:
     return compare
 
 
-#: The layers that differ only in a function.
+#: These layers differ only in the function that they apply.
 TABLED = {
     **_layers(ACTIVATIONS, "{}", "`torch.{}(x)`, element by element."),
     **_layers(
         _ELEMENTWISE,
         "elementwise_{}",
-        "The {} of `x` and `y`, whose axes start at `axis` of `x`, followed by `act`.",
+        "the {} of `x` and `y`, whose axes start at `axis` of `x`, followed by `act`.",
         _aligned,
     ),
     **{
@@ -143,7 +143,7 @@ TABLED = {
             _PREDICATES, "{}", "`x` {} `y`, element by element, as booleans.", _predicate
         ).items()
     },
-    **_layers(_REDUCTIONS, "reduce_{}", "The {} over the axes `dim`, or over all.", _reduced),
+    **_layers(_REDUCTIONS, "reduce_{}", "the {} over the axes `dim`, or over all.", _reduced),
 }
 
 
@@ -159,7 +159,7 @@ def activated(x: Value, act: str | None, name: str | None = None) -> Value:
 
 @op
 def mean(x: Tensor) -> Tensor:
-    """The mean of all elements, with the shape `()`."""
+    """Return the mean of all elements, with the shape `()`."""
     return x.mean()
 
 
@@ -169,13 +169,13 @@ def _logical_not(x: Tensor) -> Tensor:
 
 
 def logical_not(x: Value, out: Value = None, name: str | None = None) -> Value:
-    """`not x`, element by element."""
+    """Return `not x`, element by element."""
     return into(out, _logical_not(x, name=name))
 
 
 @op
 def pow(x: Tensor, factor: float = 1.0) -> Tensor:
-    """`x ** factor`."""
+    """Return `x ** factor`."""
     return x.pow(factor)
 
 
@@ -183,26 +183,26 @@ def pow(x: Tensor, factor: float = 1.0) -> Tensor:
 def scale(
     x: Tensor, scale: Any = 1.0, bias: float = 0.0, bias_after_scale: bool = True, act: Any = None
 ) -> Tensor:
-    """`x * scale + bias`, or `(x + bias) * scale`, in the dtype of `x`."""
+    """Return `x * scale + bias`, or `(x + bias) * scale`, in the dtype of `x`."""
     result = (x * scale + bias if bias_after_scale else (x + bias) * scale) if bias else x * scale
     return activation(act)(result.to(x.dtype)) if act else result.to(x.dtype)
 
 
 @op
 def clip(x: Tensor, min: float, max: float) -> Tensor:
-    """Each element, brought within the bounds."""
+    """Return `x` with each element brought within the bounds."""
     return x.clamp(min, max)
 
 
 @op
 def clip_by_norm(x: Tensor, max_norm: float) -> Tensor:
-    """`x`, scaled down to the norm `max_norm` if its own is larger."""
+    """Return `x`, scaled down to the norm `max_norm` if its own is larger."""
     return x * (max_norm / x.square().sum().sqrt().clamp(min=max_norm))
 
 
 @op
 def l2_normalize(x: Tensor, axis: int, epsilon: float = 1e-12) -> Tensor:
-    """`x` divided by its Euclidean norm along `axis`."""
+    """Return `x` divided by its Euclidean norm along `axis`."""
     return x * (x.square().sum(axis, keepdim=True) + epsilon).rsqrt()
 
 
@@ -210,7 +210,10 @@ def l2_normalize(x: Tensor, axis: int, epsilon: float = 1e-12) -> Tensor:
 def cumsum(
     x: Tensor, axis: int | None = None, exclusive: bool = False, reverse: bool = False
 ) -> Tensor:
-    """Running sums, by default along the last axis: perhaps exclusive ones, or from the end."""
+    """Return running sums, by default along the last axis.
+
+    They may be exclusive, or start from the end.
+    """
     axis = -1 if axis is None else axis
     if reverse:
         sums = x.flip(axis).cumsum(axis, dtype=x.dtype).flip(axis)
@@ -223,7 +226,7 @@ def cumsum(
 def matmul(
     x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False, alpha: float = 1.0
 ) -> Tensor:
-    """A product of matrices, or of batches of them, times `alpha`."""
+    """Return a product of matrices, or of batches of them, times `alpha`."""
     left = x.mT if transpose_x and x.dim() > 1 else x
     right = y.mT if transpose_y and y.dim() > 1 else y
     product = left @ right
@@ -232,7 +235,7 @@ def matmul(
 
 @op
 def mul(x: Tensor, y: Tensor, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> Tensor:
-    """A product, with each side flattened into a matrix after so many axes."""
+    """Return a matrix product, with each side flattened into a matrix after that many axes."""
     product = x.flatten(x_num_col_dims) @ y.flatten(y_num_col_dims).flatten(0, -2)
     return product.unflatten(-1, y.shape[y_num_col_dims:])  # type: ignore[no-any-return]
 
@@ -243,12 +246,12 @@ def _sum(inputs: Sequence[Tensor]) -> Tensor:
 
 
 def sums(input: Sequence[Value], out: Value = None) -> Value:
-    """Adds up a list of tensors, element by element, perhaps into `out`."""
+    """Add up a list of tensors, element by element, perhaps into `out`."""
     return into(out, _sum(as_list(input)))
 
 
 def sum(x: Sequence[Value]) -> Value:
-    """Adds up a list of tensors, element by element. For one tensor's sum, see `reduce_sum`."""
+    """Add up a list of tensors, element by element. For one tensor's sum, see `reduce_sum`."""
     return sums(x)
 
 

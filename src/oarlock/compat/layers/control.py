@@ -1,4 +1,7 @@
-"""Branches and loops. Their functions are traced once, and gradients follow what really ran."""
+"""These layers are branches and loops.
+
+Their functions are traced once, and gradients follow what really ran.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -50,7 +53,7 @@ def _while(
 
 
 def cond(pred: Value, true_fn: Branch = None, false_fn: Branch = None, name: Any = None) -> Any:
-    """What `true_fn()` or `false_fn()` returns. Both must return the same structure."""
+    """Return what `true_fn()` or `false_fn()` returns. Both must return the same structure."""
     if not all(each is None or callable(each) for each in (true_fn, false_fn)):
         raise ArgumentTypeError("A branch is a function, such as `lambda: x`, and not its result.")
     true_fn, false_fn = true_fn or type(None), false_fn or type(None)
@@ -80,7 +83,9 @@ def while_loop(
     is_test: bool = False,
     name: str | None = None,
 ) -> list[Any]:
-    """While `cond(*loop_vars)` holds, they become `body(*loop_vars)`. Returns their last values."""
+    """Replace `loop_vars` by `body(*loop_vars)` while `cond(*loop_vars)` holds, and return their
+    last values.
+    """
     if not isinstance(loop_vars, list | tuple) or not loop_vars:
         raise ArgumentTypeError("loop_vars must be a list, and not an empty one.")
 
@@ -110,7 +115,10 @@ def while_loop(
 def case(
     pred_fn_pairs: Sequence[tuple[Value, Branch]], default: Branch = None, name: Any = None
 ) -> Any:
-    """The first branch whose condition holds; else `default`, or without one the last."""
+    """Run the first branch whose condition holds.
+
+    If none does, run `default`, or else the last branch.
+    """
     pairs = list(pred_fn_pairs)
     if not (pairs or default):
         raise ArgumentError("case needs at least one branch.")
@@ -123,7 +131,9 @@ def case(
 def switch_case(
     branch_index: Value, branch_fns: Any, default: Branch = None, name: Any = None
 ) -> Any:
-    """The branch with that index; else `default`, or without one that of the largest index.
+    """Run the branch with that index.
+
+    If there is none, run `default`, or else the branch with the largest index.
 
     `branch_fns` is a dict, a list of pairs, or a list of functions.
     """
@@ -137,7 +147,10 @@ def switch_case(
 def _traced(
     function: Callable[..., Any], like: Sequence[tuple[Variable, TensorType]] = (), spec: Any = None
 ) -> tuple[Block, list[Any], Any]:
-    """Its block, and the leaves and the structure of what it has returned."""
+    """Trace a function into a new block.
+
+    Return the block, and the leaves and structure of the result.
+    """
     outer = current_block()
     block = outer.program.current = Block(outer.program, outer)
     try:
@@ -159,7 +172,9 @@ def _argument(block: Block, type: TensorType) -> Variable:
 
 
 def _call(function: Any, arguments: dict[str, Any], blocks: list[Block], types: list[Any]) -> Any:
-    """Blocks are given the outer variables that they use, and hand back those that they write."""
+    """Record a call of blocks, which get the outer variables that they read, and return those that
+    they write.
+    """
     outer = current_block()
     written = list(dict.fromkeys(name for each in blocks for name in each.written()))
     for block in blocks:

@@ -1,4 +1,4 @@
-"""Layers that make a tensor, or give a variable a new value."""
+"""These layers make a tensor, or give a variable a new value."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -49,7 +49,9 @@ def data(
     type: Any = None,
     stop_gradient: bool = True,
 ) -> Variable:
-    """`fluid.data`, with a batch axis put in front unless the shape has a free one."""
+    """Declare a feed as `fluid.data` does, with a batch axis in front unless the shape has a free
+    one.
+    """
     sizes = type_with(shape, dtype).shape
     has_batch = not append_batch_size or FREE in sizes
     variable = state.data(name, sizes if has_batch else [FREE, *sizes], dtype, lod_level)
@@ -58,7 +60,7 @@ def data(
 
 
 def made(function: Any, shape: Shape, dtype: DTypeLike, **arguments: Any) -> Value:
-    """The result of a kernel that takes a shape, whose sizes may be variables."""
+    """Return the result of a kernel that takes a shape, whose sizes may be variables."""
     if isinstance(shape, Variable | Tensor):
         shape = list(shape)
     shape = [each.item() if isinstance(each, np.generic) else each for each in shape]
@@ -95,7 +97,7 @@ def fill_constant(
     out: Value = None,
     name: str | None = None,
 ) -> Value:
-    """A tensor full of one value."""
+    """Return a tensor full of one value."""
     return into(out, made(_fill_constant, shape, dtype, value=value))
 
 
@@ -108,28 +110,28 @@ def fill_constant_batch_size_like(
     output_dim_idx: int = 0,
     force_cpu: bool = False,
 ) -> Value:
-    """`fill_constant`, with one size taken from `input`."""
+    """Call `fill_constant`, with one size taken from `input`."""
     (shape := list(shape))[output_dim_idx] = input.shape[input_dim_idx]
     return fill_constant(shape, dtype, value)
 
 
 def zeros(shape: Shape, dtype: DTypeLike, force_cpu: bool = False, name: Any = None) -> Value:
-    """A tensor of zeros."""
+    """Return a tensor of zeros."""
     return fill_constant(shape, dtype, 0)
 
 
 def ones(shape: Shape, dtype: DTypeLike, force_cpu: bool = False, name: Any = None) -> Value:
-    """A tensor of ones."""
+    """Return a tensor of ones."""
     return fill_constant(shape, dtype, 1)
 
 
 def zeros_like(x: Value, out: Value = None) -> Value:
-    """Zeros of that shape and dtype."""
+    """Return zeros of the shape and dtype of `x`."""
     return into(out, torch.zeros_like(x))
 
 
 def ones_like(x: Value, out: Value = None) -> Value:
-    """Ones of that shape and dtype."""
+    """Return ones of the shape and dtype of `x`."""
     return into(out, torch.ones_like(x))
 
 
@@ -141,7 +143,7 @@ def uniform_random(
     seed: int = 0,
     name: Any = None,
 ) -> Value:
-    """New values in each run, unless there is a seed."""
+    """Draw uniform random values. They are new in each run, unless there is a seed."""
     return random("uniform", shape, dtype, min, max, seed)
 
 
@@ -153,7 +155,7 @@ def gaussian_random(
     dtype: DTypeLike = "float32",
     name: Any = None,
 ) -> Value:
-    """New values in each run, unless there is a seed."""
+    """Draw normal random values. They are new in each run, unless there is a seed."""
     return random("normal", shape, dtype, mean, std, seed)
 
 
@@ -164,7 +166,7 @@ def _range(bounds: Sequence[Any], dtype: torch.dtype, device: Any) -> Tensor:
 
 
 def range(start: Value, end: Value, step: Value, dtype: DTypeLike, name: Any = None) -> Value:
-    """The numbers from `start` up to, but without, `end`, `step` apart."""
+    """Return the numbers from `start` up to, but without, `end`, `step` apart."""
     bounds, kind = [start, end, step], to_torch_dtype(dtype)
     size = len(np.arange(*bounds)) if all(type(x) in (int, float) for x in bounds) else FREE
     return apply(_range, TensorType((size,), kind), bounds=bounds, dtype=kind, device=device())
@@ -172,7 +174,7 @@ def range(start: Value, end: Value, step: Value, dtype: DTypeLike, name: Any = N
 
 @op
 def shape(input: Tensor) -> Tensor:
-    """The sizes of `input` when the program runs, as an int32 tensor."""
+    """Return the sizes of `input` when the program runs, as an int32 tensor."""
     return torch.tensor(input.shape, dtype=torch.int32, device=input.device)
 
 
@@ -182,7 +184,7 @@ def _assign(input: Tensor) -> Tensor:
 
 
 def assign(input: Any, output: Value = None) -> Value:
-    """A copy of a variable or an array. It becomes the new value of `output`."""
+    """Return a copy of a variable or an array, which also becomes the new value of `output`."""
     if not isinstance(input, Variable):
         tensor = to_variable(input)
         input = (
@@ -194,7 +196,7 @@ def assign(input: Any, output: Value = None) -> Value:
 
 
 def increment(x: Value, value: float = 1.0, in_place: bool = True) -> Value:
-    """`x + value`, in the dtype of `x`, which by default gets it as its new value."""
+    """Return `x + value`, in the dtype of `x`. By default it also becomes the new value of `x`."""
     return into(x if in_place else None, x + (value if x.dtype.is_floating_point else int(value)))
 
 
@@ -206,7 +208,7 @@ def into(out: Value, fresh: Value) -> Value:
 
 
 def create_tensor(dtype: DTypeLike, name: str | None = None, persistable: bool = False) -> Variable:
-    """A variable for `assign` to give a value and a shape."""
+    """Declare a variable that gets its value and its shape from `assign`."""
     require_static("create_tensor")
     return CURRENT.main.global_block().create_var(name, None, dtype, persistable)
 
@@ -219,7 +221,9 @@ def create_global_var(
     force_cpu: bool = False,
     name: str | None = None,
 ) -> Variable:
-    """A variable that the startup program fills. Unless it is persistable, each run does."""
+    """Declare a variable filled with `value`: by the startup program if it is persistable, and
+    otherwise by each run.
+    """
     require_static("create_global_var")
     name, type = name or names.generate("global_var"), type_with(shape, dtype)
     if persistable:
@@ -248,7 +252,9 @@ def Print(  # noqa: N802
     print_tensor_lod: bool = True,
     print_phase: str = "both",
 ) -> Value:
-    """Prints the message, the name, the type and the first values in each run, and passes it on.
+    """Print the message, and the input's name, type and first values, in each run.
+
+    Return the input.
 
     The `print_` settings have no effect, and no gradient is printed: fetch `<name>@GRAD`.
     """

@@ -1,4 +1,4 @@
-"""All of `fluid.layers`."""
+"""This module gathers everything that `fluid.layers` exports."""
 
 from oarlock.compat.layers import (
     arithmetic,

@@ -1,4 +1,7 @@
-"""How a parameter gets its first value. A seed of 0 means PyTorch's global generator."""
+"""An initialiser gives a parameter its first value.
+
+A seed of 0 means PyTorch's global generator.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -34,21 +37,21 @@ __all__ = [
     "set_global_initializer",
 ]
 
-#: For weights and for biases, in place of the layers' own defaults.
+#: These replace the layers' own defaults, for weights and for biases.
 GLOBAL: list["Initializer | None"] = [None, None]
 
 
 class Initializer(ABC):
-    """The base of the initialisers, which give a parameter its first value."""
+    """This is the base of the initialisers, which give a parameter its first value."""
 
     @abstractmethod
     def value_for(self, type: TensorType) -> Value:
-        """The first value of a parameter of that shape and dtype."""
+        """Return the first value of a parameter of that shape and dtype."""
 
 
 @dataclass
 class Constant(Initializer):
-    """Sets every element to `value`."""
+    """This initialiser sets every element to `value`."""
 
     value: float = 0.0
     force_cpu: bool = False
@@ -59,7 +62,7 @@ class Constant(Initializer):
 
 @dataclass
 class Uniform(Initializer):
-    """Draws each element uniformly between `low` and `high`."""
+    """This initialiser draws each element uniformly between `low` and `high`."""
 
     low: float = -1.0
     high: float = 1.0
@@ -71,7 +74,7 @@ class Uniform(Initializer):
 
 @dataclass
 class Normal(Initializer):
-    """Draws each element from a normal law of mean `loc` and deviation `scale`."""
+    """This initialiser draws from a normal distribution with mean `loc` and deviation `scale`."""
 
     loc: float = 0.0
     scale: float = 1.0
@@ -83,14 +86,14 @@ class Normal(Initializer):
 
 
 class TruncatedNormal(Normal):
-    """Draws as `Normal` does, but within two deviations of the mean."""
+    """This initialiser draws as `Normal` does, but within two deviations of the mean."""
 
     _law = "truncated"
 
 
 @dataclass
 class Xavier(Initializer):
-    """Draws with the variance `2 / (fan_in + fan_out)`, uniformly or normally."""
+    """This initialiser draws with the variance `2 / (fan_in + fan_out)`, uniformly or normally."""
 
     uniform: bool = True
     fan_in: float | None = None
@@ -105,7 +108,7 @@ class Xavier(Initializer):
 
 @dataclass
 class MSRA(Initializer):
-    """Kaiming's: draws with the variance `2 / fan_in`, uniformly or normally."""
+    """Kaiming's initialiser draws with the variance `2 / fan_in`, uniformly or normally."""
 
     uniform: bool = True
     fan_in: float | None = None
@@ -118,7 +121,7 @@ class MSRA(Initializer):
 
 @dataclass
 class NumpyArrayInitializer(Initializer):
-    """Copies an array, which must be flat or have the parameter's shape."""
+    """This initialiser copies an array, which must be flat or have the parameter's shape."""
 
     value: Any
 
@@ -132,7 +135,7 @@ class NumpyArrayInitializer(Initializer):
 
 
 class Bilinear(Initializer):
-    """The kernel with which a transposed convolution interpolates."""
+    """This initialiser makes the kernel with which a transposed convolution interpolates."""
 
     def value_for(self, type: TensorType) -> Value:
         if len(type.shape) != 4 or type.shape[2] != type.shape[3]:
@@ -151,7 +154,7 @@ MSRAInitializer, BilinearInitializer = MSRA, Bilinear
 def set_global_initializer(
     weight_init: Initializer | None, bias_init: Initializer | None = None
 ) -> None:
-    """Replaces the layers' defaults, but not what a `ParamAttr` gives. None undoes it."""
+    """Replace the layers' defaults, but not what a `ParamAttr` gives. None undoes it."""
     GLOBAL[:] = map(checked_initializer, (weight_init, bias_init))
 
 

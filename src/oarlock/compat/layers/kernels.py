@@ -1,4 +1,4 @@
-"""What the layers with parameters compute, in static and in eager mode, with Paddle's layouts."""
+"""These kernels compute the layers that have parameters, in either mode, with Paddle's layouts."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from oarlock.compat.graph.appending import kernel
 from oarlock.compat.graph.record import op
 
 Size = int | Sequence[int]
-#: A size for all sides, or one or two for each axis; or "SAME" or "VALID".
+#: Padding is one size for all sides, one or two sizes for each axis, "SAME" or "VALID".
 Padding = Size | str
 
 
@@ -48,7 +48,7 @@ def lookup_table(ids: Tensor, table: Tensor, padding_idx: int | None, is_sparse:
 def _sides(
     x: Tensor, padding: Padding, window: Sequence[int], stride: Sequence[int]
 ) -> tuple[list[int], list[int]]:
-    """How much goes before each axis, and after."""
+    """Return how much padding goes before each axis, and how much after."""
     if not isinstance(padding, str):
         if isinstance(padding, Sequence) and isinstance(padding[0], Sequence):
             raise ArgumentError("Give the padding as a flat list: [top, bottom, left, right].")
@@ -81,7 +81,10 @@ def conv(
     channels_last: bool = False,
     any_strides: bool = False,
 ) -> Tensor:
-    """With `any_strides`, a CPU keeps channels last in memory, where pooling is vectorised."""
+    """Convolve.
+
+    With `any_strides`, a CPU keeps channels last in memory, where pooling is vectorised.
+    """
     if input.dim() != weight.dim():
         raise ArgumentError(
             f"This convolution needs {weight.dim()} axes, the batch and the channels among them, "
@@ -132,7 +135,7 @@ def pool2d(
     exclusive: bool = True,
     data_format: str = "NCHW",
 ) -> Tensor:
-    """The `"max"` or `"avg"` of each window. The stride is 1 unless it is given."""
+    """Return the `"max"` or `"avg"` of each window. The stride is 1 unless it is given."""
     if pool_type not in ("max", "avg"):
         raise unknown_name("pool_type", str(pool_type), ("max", "avg"))
     x = input.movedim(-1, 1) if (channels_last := is_channels_last(data_format)) else input
@@ -170,7 +173,7 @@ def batch_norm(
     epsilon: float,
     channels_last: bool,
 ) -> Tensor:
-    """Unlike PyTorch's, its running variance is the biased one."""
+    """Normalise a batch. The running variance is the biased one, unlike PyTorch's."""
     x = input.movedim(-1, 1) if channels_last else input
     if is_test:
         y = F.batch_norm(x, mean, variance, weight, bias, False, 0.0, epsilon)

@@ -1,4 +1,4 @@
-"""Losses. None is reduced."""
+"""These layers are losses. Except for `mse_loss`, none reduces over the batch."""
 
 from typing import Any
 
@@ -13,12 +13,12 @@ __all__ = ["continuous_value_model", "cos_sim", "cross_entropy", "huber_loss", "
 __all__ += ["log_loss", "mse_loss", "sigmoid_cross_entropy_with_logits", "smooth_l1"]
 __all__ += ["softmax_with_cross_entropy", "square_error_cost"]
 
-#: Paddle's loss for a probability of 0.
+#: This is Paddle's loss for a probability of 0.
 _HUGE = 1e20
 
 
 def _negated_at(label: Tensor, scores: Tensor, ignore_index: int) -> Tensor:
-    """Minus each row's score for its label; 0 where that is ignored."""
+    """Return minus each row's score for its label, or 0 where the label is ignored."""
     if label.is_floating_point() or (label.shape == scores.shape and scores.shape[-1] > 1):
         raise ArgumentError(
             "A label is one integer for each row: its class. For probabilities or one-hot rows, "
@@ -33,7 +33,7 @@ def _negated_at(label: Tensor, scores: Tensor, ignore_index: int) -> Tensor:
 def cross_entropy(
     input: Tensor, label: Tensor, soft_label: bool = False, ignore_index: int = -100
 ) -> Tensor:
-    """`-log(p[label])` of **probabilities**, as `[N, 1]`."""
+    """Return `-log(p[label])` of **probabilities**, as `[N, 1]`."""
     if soft_label:
         return -(label * input.log().clamp(min=-_HUGE)).sum(-1, keepdim=True)
     negated = _negated_at(label, input, ignore_index)
@@ -51,7 +51,7 @@ def softmax_with_cross_entropy(
     return_softmax: bool = False,
     axis: int = -1,
 ) -> Any:
-    """`cross_entropy` of the softmax along `axis`, and on request that softmax too."""
+    """Return `cross_entropy` of the softmax along `axis`, and on request that softmax too."""
     logs = logits.log_softmax(axis)
     if soft_label:
         loss = -(label * logs).sum(axis, keepdim=True)
@@ -61,7 +61,9 @@ def softmax_with_cross_entropy(
 
 
 def _difference(input: Tensor, label: Tensor) -> Tensor:
-    """`[N, 1]` against `[N]` would compare every row with every label."""
+    """Subtract, but refuse `[N, 1]` against `[N]`, which would compare every row with
+    every label.
+    """
     if (difference := input - label).numel() > max(input.numel(), label.numel()):
         raise ArgumentError(
             f"The input has {input.dim()} axes and the label {label.dim()}, and each would be "
@@ -72,7 +74,7 @@ def _difference(input: Tensor, label: Tensor) -> Tensor:
 
 @op
 def square_error_cost(input: Tensor, label: Tensor) -> Tensor:
-    """`(input - label) ** 2`."""
+    """Return `(input - label) ** 2`."""
     if input.shape == label.shape and input.dtype is label.dtype:
         return torch.ops.aten.mse_loss.default(input, label, 0)  # type: ignore[no-any-return]
     return _difference(input, label).square()
@@ -80,7 +82,7 @@ def square_error_cost(input: Tensor, label: Tensor) -> Tensor:
 
 @op
 def mse_loss(input: Tensor, label: Tensor) -> Tensor:
-    """The mean of `square_error_cost`."""
+    """Return the mean of `square_error_cost`."""
     return _difference(input, label).square().mean()
 
 
@@ -92,7 +94,10 @@ def sigmoid_cross_entropy_with_logits(
     name: str | None = None,
     normalize: bool = False,
 ) -> Tensor:
-    """For each element. `normalize` divides by the number of those that are not ignored."""
+    """Return each element's binary cross-entropy.
+
+    `normalize` divides by the number that are not ignored.
+    """
     counts = label != ignore_index
     loss = F.binary_cross_entropy_with_logits(x, label.to(x.dtype), reduction="none") * counts
     return loss / counts.sum().clamp(min=1) if normalize else loss
@@ -100,13 +105,13 @@ def sigmoid_cross_entropy_with_logits(
 
 @op
 def log_loss(input: Tensor, label: Tensor, epsilon: float = 1e-4) -> Tensor:
-    """Binary cross-entropy of probabilities, with `epsilon` inside both logarithms."""
+    """Return the binary cross-entropy of probabilities, with `epsilon` inside both logarithms."""
     return -label * (input + epsilon).log() - (1 - label) * (1 - input + epsilon).log()
 
 
 @op
 def huber_loss(input: Tensor, label: Tensor, delta: float) -> Tensor:
-    """Quadratic up to `delta`, and then linear."""
+    """Return a loss that is quadratic up to `delta`, and linear beyond."""
     return F.huber_loss(input, label, reduction="none", delta=delta)
 
 
@@ -114,7 +119,7 @@ def huber_loss(input: Tensor, label: Tensor, delta: float) -> Tensor:
 def smooth_l1(
     x: Tensor, y: Tensor, inside_weight: Any = None, outside_weight: Any = None, sigma: Any = None
 ) -> Tensor:
-    """The smooth L1 loss of `x - y`, summed over each row, as `[N, 1]`."""
+    """Return the smooth L1 loss of `x - y`, summed over each row, as `[N, 1]`."""
     error = (x - y) if inside_weight is None else (x - y) * inside_weight
     loss = F.smooth_l1_loss(
         error, torch.zeros_like(error), reduction="none", beta=(sigma or 1) ** -2
@@ -126,20 +131,20 @@ def smooth_l1(
 def label_smooth(
     label: Tensor, prior_dist: Any = None, epsilon: float = 0.1, dtype: Any = None
 ) -> Tensor:
-    """Moves `epsilon` of each one-hot label to the prior, which is uniform by default."""
+    """Move `epsilon` of each one-hot label to the prior, which is uniform by default."""
     prior = 1 / label.shape[-1] if prior_dist is None else prior_dist
     return (1 - epsilon) * label + epsilon * prior
 
 
 @op
 def cos_sim(X: Tensor, Y: Tensor) -> Tensor:  # noqa: N803
-    """The cosine similarity of each pair of rows, as `[N, 1]`. `Y` may have one row."""
+    """Return the cosine similarity of each pair of rows, as `[N, 1]`. `Y` may have one row."""
     return F.cosine_similarity(X.flatten(1), Y.flatten(1))[:, None]
 
 
 @op
 def continuous_value_model(input: Tensor, cvm: Tensor, use_cvm: bool = True) -> Tensor:
-    """Turns columns 0 and 1, shows and clicks, into their logarithm and log rate, or drops them."""
+    """Turn columns 0 and 1, shows and clicks, into log shows and log click rate, or drop them."""
     if not use_cvm:
         return input[:, 2:]
     shows, clicks = input[:, :2].detach().log1p().split(1, 1)

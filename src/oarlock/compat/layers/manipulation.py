@@ -1,4 +1,4 @@
-"""Layers that rearrange, select or convert."""
+"""These layers rearrange, select or convert."""
 
 import builtins
 import functools
@@ -39,7 +39,10 @@ def reshape(
     inplace: bool = False,
     name: str | None = None,
 ) -> Value:
-    """In the shape, 0 copies that axis and -1 takes what is left. A size may be a variable."""
+    """Reshape `x`.
+
+    A size of 0 copies that axis, -1 takes what is left, and a size may be a variable.
+    """
     sizes = list(shape if actual_shape is None else actual_shape)
     if any(isinstance(each, Variable) for each in sizes):
         known = [FREE if is_symbolic(n) else int(n) or x.shape[i] for i, n in enumerate(sizes)]
@@ -51,31 +54,31 @@ def reshape(
 
 
 def cast(x: Value, dtype: DTypeLike) -> Value:
-    """`x` converted to `dtype`, which may be a name such as "int64"."""
+    """Return `x` converted to `dtype`, which may be a name such as "int64"."""
     return x.to(to_torch_dtype(dtype))
 
 
 @op
 def concat(input: Sequence[Tensor], axis: int = 0) -> Tensor:
-    """Joins tensors along an axis that they have."""
+    """Join tensors along an axis that they have."""
     return torch.cat(list(input), axis)
 
 
 @op
 def stack(x: Sequence[Tensor], axis: int = 0) -> Tensor:
-    """Joins tensors of one shape along a new axis."""
+    """Join tensors of one shape along a new axis."""
     return torch.stack(list(x), axis)
 
 
 @op
 def unstack(x: Tensor, axis: int = 0, num: int | None = None) -> list[Tensor]:
-    """The slices along an axis."""
+    """Return the slices along an axis."""
     return list(x.unbind(axis))
 
 
 @op
 def split(input: Tensor, num_or_sections: int | Sequence[int], dim: int = -1) -> list[Tensor]:
-    """Into so many equal parts, or into parts of those sizes, of which one may be -1."""
+    """Split into that many equal parts, or into parts of those sizes, of which one may be -1."""
     size = input.shape[dim]
     if isinstance(num_or_sections, int):
         return list(input.split([size // num_or_sections] * num_or_sections, dim))
@@ -85,50 +88,50 @@ def split(input: Tensor, num_or_sections: int | Sequence[int], dim: int = -1) ->
 
 @op
 def transpose(x: Tensor, perm: Sequence[int]) -> Tensor:
-    """`x` with its axes in the order `perm`."""
+    """Return `x` with its axes in the order `perm`."""
     return x.permute(*perm)
 
 
 @op
 def squeeze(input: Tensor, axes: Sequence[int]) -> Tensor:
-    """Drops those axes of size 1, or all such if none is given."""
+    """Drop those axes of size 1, or all such if none is given."""
     return input.squeeze(_listed(axes)) if _listed(axes) else input.squeeze()
 
 
 @op
 def unsqueeze(input: Tensor, axes: int | Sequence[int]) -> Tensor:
-    """Inserts axes of size 1, one after another."""
+    """Insert axes of size 1, one after another."""
     return functools.reduce(torch.unsqueeze, _listed(axes), input)
 
 
 @op
 def flatten(x: Tensor, axis: int = 1) -> Tensor:
-    """Into a matrix, whose rows are the axes before `axis`."""
+    """Flatten `x` into a matrix, whose rows are the axes before `axis`."""
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
 @op
 def expand(x: Tensor, expand_times: Sequence[int]) -> Tensor:
-    """Repeats it so often along each axis."""
+    """Repeat `x` that many times along each axis."""
     return x.repeat(*expand_times)
 
 
 @op
 def reverse(x: Tensor, axis: int | Sequence[int]) -> Tensor:
-    """`x` in reverse order along one axis or several."""
+    """Return `x` in reverse order along one axis or several."""
     return x.flip(_listed(axis))
 
 
 @op
 def pad(x: Tensor, paddings: Sequence[int], pad_value: float = 0.0) -> Tensor:
-    """`paddings` has, for each axis in turn, how much goes before and after."""
+    """Pad `x`. For each axis in turn, `paddings` says how much goes before and after."""
     pairs = list(zip(paddings[::2], paddings[1::2], strict=True))
     return F.pad(x, [each for pair in reversed(pairs) for each in pair], value=pad_value)
 
 
 @op
 def slice(input: Tensor, axes: Sequence[int], starts: Sequence[Any], ends: Sequence[Any]) -> Tensor:
-    """From `starts` up to `ends` along those axes, as Python slices."""
+    """Slice from `starts` up to `ends` along those axes, as Python does."""
     index = [builtins.slice(None)] * input.dim()
     for axis, start, end in zip(axes, starts, ends, strict=True):
         index[axis] = builtins.slice(int(start), int(end))
@@ -137,44 +140,44 @@ def slice(input: Tensor, axes: Sequence[int], starts: Sequence[Any], ends: Seque
 
 @op
 def gather(input: Tensor, index: Tensor, overwrite: bool = True) -> Tensor:
-    """The rows of `input` that `index` numbers."""
+    """Return the rows of `input` that `index` numbers."""
     return input.index_select(0, index.reshape(-1))
 
 
 @op
 def topk(input: Tensor, k: int) -> tuple[Tensor, ...]:
-    """The `k` largest elements along the last axis, and their indices."""
+    """Return the `k` largest elements along the last axis, and their indices."""
     return tuple(input.topk(k))
 
 
 @op
 def argsort(input: Tensor, axis: int = -1, descending: bool = False) -> tuple[Tensor, ...]:
-    """The sorted values, and their indices."""
+    """Return the sorted values, and their indices."""
     return tuple(input.sort(dim=axis, descending=descending, stable=True))
 
 
 @op
 def argmax(x: Tensor, axis: int = 0) -> Tensor:
-    """The index of the largest element along `axis`, which is the first by default."""
+    """Return the index of the largest element along `axis`, which is the first by default."""
     return x.argmax(axis)
 
 
 @op
 def argmin(x: Tensor, axis: int = 0) -> Tensor:
-    """The index of the smallest element along `axis`, which is the first by default."""
+    """Return the index of the smallest element along `axis`, which is the first by default."""
     return x.argmin(axis)
 
 
 @op
 def one_hot_v2(input: Tensor, depth: int, allow_out_of_range: bool = False) -> Tensor:
-    """Adds an axis of `depth` floats. An id outside it is an error, or else gives zeros."""
+    """Add an axis of `depth` floats. An id outside it is an error, or else gives zeros."""
     if allow_out_of_range:
         return (input[..., None] == torch.arange(depth, device=input.device)).float()
     return F.one_hot(input.long(), depth).float()
 
 
 def one_hot(input: Value, depth: int, allow_out_of_range: bool = False) -> Value:
-    """`fluid.one_hot`, but the new axis replaces the ids' last, of size 1."""
+    """Call `fluid.one_hot`, but let the new axis replace the ids' last axis, of size 1."""
     return one_hot_v2(without_last_axis(input), depth, allow_out_of_range)
 
 

@@ -1,4 +1,4 @@
-"""Layers that often go together."""
+"""These functions combine layers that often go together."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -34,7 +34,7 @@ def simple_img_conv_pool(
     act: str | None = None,
     use_cudnn: bool = True,
 ) -> Value:
-    """A convolution, its activation, and a pool."""
+    """Apply a convolution, its activation, and a pool."""
     settings = conv_stride, conv_padding, conv_dilation, conv_groups, param_attr, bias_attr
     features = conv2d(input, num_filters, filter_size, *settings, act=act)
     return pool2d(features, pool_size, pool_type, pool_stride, pool_padding, global_pooling)
@@ -54,9 +54,9 @@ def img_conv_group(
     pool_type: str = "max",
     use_cudnn: bool = True,
 ) -> Value:
-    """Convolutions, each perhaps with batch norm and dropout, and a pool.
+    """Apply convolutions, each perhaps with batch norm and dropout, and a pool.
 
-    A list has one for each.
+    A setting may be a list, with an entry for each convolution.
     """
     given = (
         conv_padding,
@@ -88,7 +88,7 @@ def sequence_conv_pool(
     pool_type: str = "max",
     bias_attr: Attr = None,
 ) -> Value:
-    """`sequence_conv`, and then `sequence_pool`."""
+    """Apply `sequence_conv`, and then `sequence_pool`."""
     attrs = {"param_attr": param_attr, "bias_attr": bias_attr}
     return sequence_pool(
         sequence_conv(input, num_filters, filter_size, act=act, **attrs), pool_type
@@ -96,14 +96,14 @@ def sequence_conv_pool(
 
 
 def glu(input: Value, dim: int = -1) -> Value:
-    """The first half along `dim`, times the sigmoid of the second."""
+    """Return the first half along `dim`, times the sigmoid of the second."""
     return F.glu(input, dim)
 
 
 def scaled_dot_product_attention(
     queries: Value, keys: Value, values: Value, num_heads: int = 1, dropout_rate: float = 0.0
 ) -> Value:
-    """Over `[batch, steps, width]`.
+    """Compute attention over inputs of shape `[batch, steps, width]`.
 
     With several heads, each input is first projected by an `fc`.
     """

@@ -1,4 +1,4 @@
-"""The layers that have parameters, and dropout."""
+"""This module has the layers with parameters, and dropout."""
 
 import math
 from collections.abc import Sequence, Sized
@@ -45,7 +45,7 @@ def fc(
     act: str | None = None,
     name: str | None = None,
 ) -> Value:
-    """`act(x @ W + b)`, with the axes from `num_flatten_dims` on flattened.
+    """Return `act(x @ W + b)`, with the axes from `num_flatten_dims` on flattened.
 
     Each of a list of inputs has a weight of its own, and their products are added.
     """
@@ -72,7 +72,7 @@ def static_fc(
     activation: str | None = None,
     name: str | None = None,
 ) -> Value:
-    """`fluid.layers.fc`, with Paddle 2's names for the arguments."""
+    """Call `fluid.layers.fc`, with Paddle 2's names for the arguments."""
     return fc(x, size, num_flatten_dims, weight_attr, bias_attr, activation, name)
 
 
@@ -85,7 +85,10 @@ def embedding_v2(
     param_attr: Attr = None,
     dtype: DTypeLike = "float32",
 ) -> Value:
-    """The rows of a `[vocabulary, dim]` table, as a new last axis. `padding_idx` gives zeros."""
+    """Return the rows of a `[vocabulary, dim]` table, as a new last axis.
+
+    `padding_idx` gives zeros.
+    """
     if not isinstance(size, Sized) or len(size) != 2:
         raise ArgumentError(f"An embedding's size is [vocabulary, dim], not {size}.")
     layer = ParameterFactory("embedding", None, dtype)
@@ -94,7 +97,7 @@ def embedding_v2(
 
 
 def embedding(input: Value, size: Sequence[int], *args: Any, **kwargs: Any) -> Value:
-    """`fluid.embedding`, but the new axis replaces the ids' last, of size 1."""
+    """Call `fluid.embedding`, but let the new axis replace the ids' last axis, of size 1."""
     return embedding_v2(without_last_axis(input), size, *args, **kwargs)
 
 
@@ -125,7 +128,7 @@ def conv2d(
     name: str | None = None,
     data_format: str = "NCHW",
 ) -> Value:
-    """A convolution. `padding` may also be four sides, `"SAME"` or `"VALID"`."""
+    """Apply a convolution. `padding` may also be four sides, `"SAME"` or `"VALID"`."""
     layer = ParameterFactory("conv2d", name, input.dtype)
     last = is_channels_last(data_format)
     groups = groups or 1
@@ -153,7 +156,7 @@ def conv2d_transpose(
     name: str | None = None,
     data_format: str = "NCHW",
 ) -> Value:
-    """A transposed convolution. Without `filter_size`, that follows from `output_size`."""
+    """Apply a transposed convolution. Without `filter_size`, that follows from `output_size`."""
     require_channels_first("conv2d_transpose", data_format)
     if filter_size is None:
         if output_size is None:
@@ -189,7 +192,10 @@ def batch_norm(
     do_model_average_for_mean_and_var: bool = True,
     use_global_stats: bool = False,
 ) -> Value:
-    """Each run keeps `momentum` of the running mean and of the running, biased, variance."""
+    """Normalise a batch.
+
+    Each run keeps `momentum` of the running mean and of the running, biased variance.
+    """
     layer, last = ParameterFactory("batch_norm", name, input.dtype), is_channels_last(data_layout)
     size = input.shape[-1 if last else 1]
     arguments = {
@@ -218,7 +224,7 @@ def layer_norm(
     act: str | None = None,
     name: str | None = None,
 ) -> Value:
-    """Over the axes from `begin_norm_axis` on. Its parameters are flat."""
+    """Normalise over the axes from `begin_norm_axis` on. Its parameters are flat."""
     layer = ParameterFactory("layer_norm", name, input.dtype)
     shape = [size_of(input.shape[begin_norm_axis:])]
     weight = layer.weight(scale and param_attr, shape, Constant(1.0))
@@ -237,7 +243,7 @@ def group_norm(
     data_layout: str = "NCHW",
     name: str | None = None,
 ) -> Value:
-    """Over each group of channels.
+    """Normalise each group of channels.
 
     As in Paddle, it has only the parameters that are given attrs.
     """
@@ -256,7 +262,10 @@ def dropout(
     name: str | None = None,
     dropout_implementation: str = "downgrade_in_infer",
 ) -> Value:
-    """By default it does not rescale in training, and multiplies by `1 - p` in a test."""
+    """Zero elements at random.
+
+    By default it does not rescale in training, and multiplies by `1 - p` in a test.
+    """
     if dropout_implementation not in _DROPOUTS:
         raise unknown_name("dropout_implementation", str(dropout_implementation), _DROPOUTS)
     if not 0 <= dropout_prob <= 1:

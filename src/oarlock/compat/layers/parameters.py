@@ -1,4 +1,4 @@
-"""`ParamAttr`, and how a layer makes its parameters."""
+"""This module has `ParamAttr`, and makes the parameters of layers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -23,13 +23,14 @@ from oarlock.compat.layers.initializer import (
 )
 from oarlock.graph.program import TensorType
 
-#: A `ParamAttr`, or its name or initialiser alone. For a bias, False means none.
+#: This is a `ParamAttr`, or only its name or initialiser. For a bias, False means that there is
+#: none.
 Attr = Any
 
 
 @dataclass
 class ParamAttr:
-    """A parameter's settings. The same name twice is one shared parameter.
+    """These are a parameter's settings. Two layers that use the same name share one parameter.
 
     `learning_rate` multiplies the optimizer's, and `regularizer` wins over the optimizer's.
     """
@@ -47,14 +48,17 @@ class ParamAttr:
         checked_initializer(self.initializer)
 
     def apply_to(self, parameter: Any) -> None:
-        """Gives `parameter` the rate, regularizer and clipping that optimizers read from it."""
+        """Give `parameter` the rate, regularizer and clipping that optimizers read from it."""
         parameter.optimize_attr = {"learning_rate": self.learning_rate}
         parameter.regularizer, parameter.need_clip = self.regularizer, self.need_clip
         parameter.gradient_clip_attr = self.gradient_clip
 
 
 class WeightNormParamAttr(ParamAttr):
-    """Trains `<name>_g` and `<name>_v`, for the weight `g * v / norm(v)`. The norm keeps `dim`."""
+    """These settings train `<name>_g` and `<name>_v`, for the weight `g * v / norm(v)`.
+
+    The norm keeps `dim`.
+    """
 
     def __init__(self, dim: int | None = None, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -68,7 +72,7 @@ def _norm_except(v: Tensor, dim: int | None) -> Tensor:
 
 
 class ParameterFactory:
-    """One layer's: `fc_0.w_0`, `fc_0.b_0` and so on."""
+    """A factory makes and names one layer's parameters: `fc_0.w_0`, `fc_0.b_0` and so on."""
 
     def __init__(self, kind: str, name: str | None, dtype: DTypeLike | None) -> None:
         self._begin(kind)
@@ -116,7 +120,7 @@ class ParameterFactory:
 
 
 class EagerParameterFactory(ParameterFactory):
-    """They are PyTorch's parameters, in either mode."""
+    """This factory makes PyTorch's parameters, in either mode."""
 
     def _begin(self, kind: str) -> None:
         pass
@@ -141,7 +145,7 @@ def create_parameter(
     is_bias: bool = False,
     default_initializer: Initializer | None = None,
 ) -> Value:
-    """A parameter that belongs to no layer."""
+    """Make a parameter that belongs to no layer."""
     weights = ParameterFactory("create_parameter", name, dtype)
     make = weights.bias if is_bias else weights.weight
     return make(name if attr is None else attr, shape, checked_initializer(default_initializer))

@@ -1,4 +1,4 @@
-"""`dynamic_lstm` and `dynamic_gru`. One step treats every sequence that is still running."""
+"""These are the recurrent layers. Each time step treats all sequences that are still running."""
 
 from typing import Any
 
@@ -25,7 +25,10 @@ aten = torch.ops.aten
 
 
 class _Permuted(torch.autograd.Function):
-    """Its gradient is a gather too, where that of `index_select` is a slower sum."""
+    """This permutes rows.
+
+    Its gradient is a gather too, whereas that of `index_select` is a slower sum.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
@@ -38,7 +41,7 @@ class _Permuted(torch.autograd.Function):
 
 
 class _Lstm(torch.autograd.Function):
-    """Over packed rows, whose gates are g, i, f and o.
+    """This runs an LSTM over packed rows, whose gates are g, i, f and o.
 
     Backward is written out so that the weight's gradient is one product, and not one a step.
     """
@@ -134,7 +137,7 @@ def dynamic_lstm(
     dtype: DTypeLike = "float32",
     name: str | None = None,
 ) -> tuple[Value, Value]:
-    """The hidden and cell states at every step.
+    """Return the hidden and cell states at every step.
 
     `input` is already projected to `size`, 4 x hidden.
     """
@@ -164,7 +167,7 @@ def _unusual_lstm(
     is_reverse: bool,
     activations: list[str],
 ) -> list[Tensor]:
-    """With other activations, autograd finds the gradients."""
+    """Run an LSTM with other activations than the usual ones. Autograd finds its gradients."""
     (gates, packing), size = _packed(x, lod, is_reverse), len(weight)
     gate, cell, candidate = map(_activation, activations)
     of_i, of_f, of_o = bias[0, 4 * size :].view(3, size) if bias.numel() > 4 * size else [0, 0, 0]
@@ -191,7 +194,7 @@ def _checked(activations: list[str]) -> list[str]:
 def gru_step(
     x: Tensor, h: Tensor, weight: Tensor, activations: list[str], origin_mode: bool
 ) -> Any:
-    """The new state, the reset one, and the gates.
+    """Return the new state, the reset one, and the gates.
 
     The weight's memory is `[H, 2H]`, then `[H, H]`.
     """
@@ -231,7 +234,7 @@ def dynamic_gru(
     h_0: Value = None,
     origin_mode: bool = False,
 ) -> Value:
-    """The hidden state at every step. `input` is already projected to `3 * size`."""
+    """Return the hidden state at every step. `input` is already projected to `3 * size`."""
     if input.shape[1:] != (3 * size,):
         raise ArgumentError(f"dynamic_gru of size {size} needs {3 * size} columns, not {input}.")
     layer = ParameterFactory("gru", None, input.dtype)

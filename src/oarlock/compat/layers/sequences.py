@@ -1,4 +1,4 @@
-"""Layers over batches of sequences. None loops over the sequences."""
+"""These layers work on batches of sequences, without looping over the sequences."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -70,7 +70,7 @@ def _outer_levels(lod: Sequences) -> Sequences:
 def sequence_pool(
     input: Variable, pool_type: str, is_test: bool = False, pad_value: float = 0.0
 ) -> Value:
-    """Each sequence's sum, average, sqrt (sum over root of length), max, first or last."""
+    """Return each sequence's sum, average, sqrt (sum over root of length), max, first or last."""
     if (pool_type := str(pool_type).lower()) not in _POOLS:
         raise unknown_name("pool_type", pool_type, _POOLS)
     arguments = {
@@ -86,12 +86,12 @@ def sequence_pool(
 
 
 def sequence_first_step(input: Variable) -> Value:
-    """Each sequence's first row."""
+    """Return each sequence's first row."""
     return sequence_pool(input, "first")
 
 
 def sequence_last_step(input: Variable) -> Value:
-    """Each sequence's last row."""
+    """Return each sequence's last row."""
     return sequence_pool(input, "last")
 
 
@@ -106,7 +106,7 @@ def _sequence_softmax(x: Tensor, lod: Sequences) -> Tensor:
 
 
 def sequence_softmax(input: Variable, use_cudnn: bool = False, name: str | None = None) -> Value:
-    """The softmax over the steps of each sequence."""
+    """Return the softmax over the steps of each sequence."""
     return _row_by_row(_sequence_softmax, input)
 
 
@@ -116,7 +116,7 @@ def _sequence_reverse(x: Tensor, lod: Sequences) -> Tensor:
 
 
 def sequence_reverse(x: Variable, name: str | None = None) -> Value:
-    """Each sequence, backwards."""
+    """Reverse each sequence."""
     return _row_by_row(_sequence_reverse, x)
 
 
@@ -172,14 +172,14 @@ def _sequence_expand(
 
 
 def sequence_expand(x: Variable, y: Variable, ref_level: int = -1, name: Any = None) -> Value:
-    """Repeats each row or sequence of `x`, as often as that level of `y` has steps."""
+    """Repeat each row or sequence of `x`, as often as that level of `y` has steps."""
     arguments = {"x": x, "lod": lod_of(x) if x.lod else None, "by": lod_of(y), "level": ref_level}
     result, lod = apply(_sequence_expand, [_rows_like(x), None], **arguments)
     return with_lod(result, lod, 1) if x.lod else result
 
 
 def sequence_expand_as(x: Variable, y: Variable, name: str | None = None) -> Value:
-    """Repeats each row of `x` for every step of that sequence of `y`, whose LoD it gets."""
+    """Repeat each row of `x` for every step of that sequence of `y`, whose LoD it gets."""
     result, _ = apply(
         _sequence_expand, [_rows_like(x), None], x=x, lod=None, by=lod_of(y), level=-1
     )
@@ -198,7 +198,7 @@ def _sequence_pad(x: Tensor, lod: Sequences, value: Tensor, maxlen: int | None) 
 def sequence_pad(
     x: Variable, pad_value: Value, maxlen: int | None = None, name: Any = None
 ) -> Value:
-    """The sequences as `[count, maxlen, ...]`, and their lengths."""
+    """Return the sequences as `[count, maxlen, ...]`, and their lengths."""
     padded = TensorType((FREE, declared([maxlen])[0] or FREE, *type_of(x).shape[1:]), x.dtype)
     value = torch.tensor(pad_value) if isinstance(pad_value, int | float) else pad_value
     types: Any = [padded, TensorType((FREE,), torch.int64)]
@@ -213,7 +213,7 @@ def _sequence_unpad(x: Tensor, length: Tensor) -> tuple[Any, ...]:
 
 
 def sequence_unpad(x: Variable, length: Variable, name: str | None = None) -> Value:
-    """The reverse of `sequence_pad`."""
+    """Remove the padding that `sequence_pad` has added."""
     rows = TensorType((FREE, *(type_of(x).shape[2:] or [1])), x.dtype)
     return _as_sequences(apply(_sequence_unpad, [rows, None], x=x, length=length))
 
@@ -226,7 +226,7 @@ def _sequence_concat(inputs: Sequence[Tensor], lods: Sequence[Sequences]) -> tup
 
 
 def sequence_concat(input: Sequence[Variable], name: str | None = None) -> Value:
-    """Joins the first sequences of all inputs, then the second, and so on."""
+    """Join the first sequences of all inputs, then the second, and so on."""
     arguments = {"inputs": list(input), "lods": [*map(lod_of, input)]}
     return _as_sequences(apply(_sequence_concat, [_rows_like(input[0]), None], **arguments))
 
@@ -243,7 +243,9 @@ def _lod_reset(x: Tensor, offsets: Any) -> tuple[Any, ...]:
 
 
 def lod_reset(x: Variable, y: Variable | None = None, target_lod: Any = None) -> Value:
-    """The same rows, with the LoD of `y`, or with the offsets that `y` or `target_lod` lists."""
+    """Return the same rows, with the LoD of `y`, or with the offsets that `y` or `target_lod`
+    lists.
+    """
     if y is not None and y.lod:
         return with_lod_of(y, x.clone())
     if y is None and target_lod is None:
@@ -261,5 +263,5 @@ def _sequence_mask(x: Tensor, maxlen: Any, dtype: torch.dtype) -> Tensor:
 def sequence_mask(
     x: Value, maxlen: Any = None, dtype: DTypeLike = "int64", name: Any = None
 ) -> Value:
-    """For each length, a row that is 1 at so many steps."""
+    """Return a row for each length, which begins with that many ones and goes on with zeros."""
     return _sequence_mask(x, maxlen, to_torch_dtype(dtype), name=name)

@@ -1,4 +1,4 @@
-"""`split`: a layer whose weight is marked to be cut across ranks. The partitioner does the rest."""
+"""`split` marks a layer's weight to be sharded across ranks. The partitioner does the rest."""
 
 from collections.abc import Sequence
 
@@ -19,10 +19,11 @@ def split(
     bias_attr: Attr = None,
     name: str | None = None,
 ) -> Variable:
-    """An `"embedding"` or a `"linear"` layer whose weight, of shape `size`, is cut along `axis`.
+    """Apply an `"embedding"` or `"linear"` layer whose weight, of shape `size`, is sharded along
+    `axis`.
 
-    Each of `num_partitions` ranks holds one part, and all are fed the same batch. Variables stand
-    for whole tensors, so `gather_out=False` only drops the bias of a layer that is cut by rows.
+    Each of `num_partitions` ranks holds one shard, and all are fed the same batch. Variables stand
+    for whole tensors, so `gather_out=False` only drops the bias of a layer that is sharded by rows.
     """
     if not isinstance(x, Variable):
         raise ArgumentError("split belongs to static mode. In eager mode, use shard_tensor.")
@@ -39,7 +40,7 @@ def split(
     layer = ParameterFactory("embedding" if is_table else "fc", name, None if is_table else x.dtype)
     weight = layer.weight(weight_attr, size)
     if not isinstance(weight, Parameter):
-        raise ArgumentError("split cannot cut a weight that is computed, as under weight norm.")
+        raise ArgumentError("split cannot shard a weight that is computed, as under weight norm.")
     weight.sharding = axis, num_partitions
     if is_table:
         return kernels.lookup_table(x, weight, None, False, name=layer.name)  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""`sparse_embedding`: a `SparseEmbedding` as a layer of a program.
+"""`sparse_embedding` makes a `SparseEmbedding` a layer of a program.
 
 The scope holds the module. To the program it is a parameter of one element, the anchor, whose
 gradient is the norm of the rows'. Each run keeps that gradient apart, so that runs may overlap.
@@ -42,7 +42,7 @@ _TABLE_CLASSES = ("MemorySparseTable", "CommonSparseTable")
 
 
 class OpenTable(NamedTuple):
-    """For one run."""
+    """This holds a table and its gradient for the length of one run."""
 
     access: TableClient
     gradient: TableGradient
@@ -59,7 +59,9 @@ def sparse_embedding(
     dtype: DTypeLike = "float32",
     slot: int | None = None,
 ) -> Value:
-    """Rows of width `size[1]` for any int64 ids, in place of their last axis if that has size 1.
+    """Look up rows of width `size[1]` for any int64 ids.
+
+    They replace the ids' last axis if its size is 1.
 
     The same name in `param_attr` is the same table. `size[0]` and `slot` have no effect.
     """
@@ -84,7 +86,7 @@ def sparse_embedding(
 
 
 def table_of(parameter: Value) -> Variable | None:
-    """The variable of its `OpenTable`, if it is a table's anchor."""
+    """Return the variable of the parameter's `OpenTable`, or None if it is not a table's anchor."""
     if not isinstance(parameter, Variable):
         return None
     block: Block = parameter.block.program.global_block()
@@ -134,7 +136,7 @@ def events_by_id(ids: Tensor, lod: Sequences | None, counts: list[Tensor]) -> Te
 def update_table(
     table: OpenTable, anchors: Tensor, learning_rate: Tensor, rule: RowUpdateRule
 ) -> None:
-    """The rule's own rate is the parameter's factor."""
+    """Step the table. The rule's own rate is the parameter's factor on the learning rate."""
     table.access.step(table.gradient, anchors, rule.times(float(learning_rate)))
 
 
@@ -150,7 +152,10 @@ def _check(ids: Variable, size: Sequence[int], table_class: str, dtype: DTypeLik
 
 
 def _first_values(given: initializer.Initializer | None) -> tuple[Init, int]:
-    """Without a seed of its own it takes the program's, as all trainers must agree."""
+    """Return the distribution and the seed.
+
+    The default seed is the program's, since all trainers must agree.
+    """
     seed = getattr(given, "seed", 0) or CURRENT.startup.random_seed
     match given:
         case None:

@@ -1,4 +1,4 @@
-"""The first home of `sparse_embedding`."""
+"""Paddle first offered `sparse_embedding` in this module."""
 
 from oarlock.compat.layers.tables import sparse_embedding
 

@@ -1,4 +1,4 @@
-"""PyTorch's eager mode, with the layers of `paddle.fluid.dygraph`."""
+"""This package offers the layers of `paddle.fluid.dygraph`, in PyTorch's eager mode."""
 
 from oarlock.base.eager import grad, no_grad
 from oarlock.base.left_out import explaining as _explaining

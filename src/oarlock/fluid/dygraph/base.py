@@ -1,4 +1,4 @@
-"""`paddle.fluid.dygraph.base`."""
+"""This module stands in for `paddle.fluid.dygraph.base`."""
 
 from oarlock.base.eager import grad, no_grad
 from oarlock.base.mode import in_dynamic_mode as enabled

@@ -1,4 +1,4 @@
-"""What old programs import from `paddle.fluid.incubate`."""
+"""This module has what Paddle's scripts import from `paddle.fluid.incubate`."""
 
 from oarlock.distributed import fleet
 from oarlock.fluid.incubate import data_generator

@@ -1,4 +1,4 @@
-"""The first home of the data generators."""
+"""Paddle first offered the data generators in this module."""
 
 from oarlock.data.generators import MultiSlotDataGenerator, MultiSlotStringDataGenerator
 

@@ -1,4 +1,4 @@
-"""`paddle.fluid.layers`."""
+"""This module stands in for `paddle.fluid.layers`."""
 
 from oarlock.base.left_out import explaining as _explaining
 from oarlock.compat.layers.exports import *

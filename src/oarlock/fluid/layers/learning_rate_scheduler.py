@@ -1,4 +1,4 @@
-"""`paddle.fluid.layers.learning_rate_scheduler`."""
+"""This module stands in for `paddle.fluid.layers.learning_rate_scheduler`."""
 
 from oarlock.compat.layers.training.decays import *
 from oarlock.compat.layers.training.decays import __all__ as __all__

@@ -1,1 +1,1 @@
-"""Parameter servers: they hold the tables, and add up what the trainers send."""
+"""Parameter servers hold the tables, and add up what the trainers send."""

@@ -1,4 +1,6 @@
-"""Cutting dense parameters into blocks, and dealing those out to the servers, as Paddle does."""
+"""This module splits dense parameters into blocks, and assigns those to the servers, as Paddle
+does.
+"""
 
 import itertools
 import math
@@ -13,7 +15,7 @@ MIN_BLOCK_SIZE = 8192
 class ParameterBlock(NamedTuple):
     name: str
     parameter: str
-    #: Along axis 0. None is the whole.
+    #: These are its rows along axis 0. None means the whole parameter.
     rows: range | None
     server: int = -1
 
@@ -25,27 +27,31 @@ class Dispatcher:
 
     @property
     def eps(self) -> Sequence[Any]:
-        """The endpoints."""
+        """Return the endpoints."""
         return self._endpoints
 
     def reset(self) -> None:
-        """Begins again with the first endpoint."""
+        """Begin again with the first endpoint."""
         self._turns = itertools.cycle(self._endpoints)
 
 
 class RoundRobin(Dispatcher):
-    """Deals variables out in turn, and goes on in the next call where it stopped."""
+    """This dispatcher assigns variables in rotation, and goes on in the next call where
+    it stopped.
+    """
 
     def dispatch(self, varlist: Iterable[Any]) -> list[Any]:
-        """An endpoint for each."""
+        """Return an endpoint for each variable."""
         return [next(self._turns) for _ in varlist]
 
 
 class HashName(Dispatcher):
-    """Deals variables out by a hash of their names, which is the same in every process."""
+    """This dispatcher assigns variables by a hash of their names, which is the same in every
+    process.
+    """
 
     def dispatch(self, varlist: Iterable[Any]) -> list[Any]:
-        """An endpoint for each."""
+        """Return an endpoint for each variable."""
         names = (each.name() if callable(each.name) else each.name for each in varlist)
         hashes = (xxhash.xxh3_64_intdigest(name.encode()) for name in names)
         return [self.eps[each % len(self.eps)] for each in hashes]

@@ -1,4 +1,4 @@
-"""A trainer's connection to its job's servers."""
+"""This module connects a trainer to its job's servers."""
 
 import contextlib
 import socket
@@ -32,7 +32,7 @@ _SECONDS_BETWEEN_TRIES = 0.05
 @dataclass(frozen=True)
 class SyncMode:
     is_async: bool = False
-    #: In geo mode, the steps that a trainer takes alone.
+    #: In geo mode, a trainer takes this many steps alone.
     local_steps: int = 0
 
     def __str__(self) -> str:
@@ -41,7 +41,9 @@ class SyncMode:
 
 
 class DenseReplica(Protocol):
-    """A copy of dense parameters, which a barrier must leave equal on all trainers."""
+    """This is a trainer's copy of dense parameters, which a barrier must leave equal on all
+    trainers.
+    """
 
     def flush(self) -> None: ...
     def progress(self) -> Any: ...
@@ -51,7 +53,7 @@ class DenseReplica(Protocol):
 class Servers:
     def __init__(self, role: ProcessRole) -> None:
         self.role, self.count = role, len(role.servers)
-        #: Known once an optimizer has been distributed.
+        #: The mode is known once an optimizer has been distributed.
         self.mode: SyncMode | None = None
         self.members: list[DenseReplica] = []
         self.caches = weakref.WeakSet[RowCache]()
@@ -67,7 +69,7 @@ class Servers:
 
     @property
     def is_in_step(self) -> bool:
-        """Whether each step waits for other trainers."""
+        """Return whether each step waits for other trainers."""
         return self.role.trainers > 1 and not (self.mode and self.mode.is_async)
 
     @property
@@ -75,7 +77,10 @@ class Servers:
         return bool(self.mode and self.mode.local_steps)
 
     def each(self, method: str, arguments: Sequence[Sequence[Any] | None]) -> list[Any]:
-        """Calls each server with its own arguments. Those with None are left out."""
+        """Call each server with its own arguments.
+
+        A server whose arguments are None is left out.
+        """
         return self._ask(self._client, method, arguments)
 
     def all(self, method: str, *arguments: Any) -> list[Any]:
@@ -94,7 +99,9 @@ class Servers:
 
     @contextlib.contextmanager
     def once(self, what: str) -> Iterator[bool]:
-        """Whether this trainer is the first to load `what`. If not, the first has finished.
+        """Yield whether this trainer is the first to load `what`.
+
+        If it is not, the first has finished.
 
         All may make the same load, and a late one would undo what the others have learnt since.
         """
@@ -107,7 +114,9 @@ class Servers:
                 self.one(0, "release", what)
 
     def note_barrier(self) -> None:
-        """Loads that only some trainers have made no longer set their counts apart."""
+        """Restart the counts of loads, so that loads which only some trainers have made no longer
+        skew them.
+        """
         self._barriers += 1
         self._loads.clear()
 
@@ -116,7 +125,7 @@ class Servers:
             each.write_back()
 
     def flush(self) -> None:
-        """All that this trainer has learnt alone."""
+        """Send the servers everything that this trainer has learnt alone."""
         self.write_back()
         for each in self.members:
             each.flush()
@@ -144,7 +153,7 @@ class Servers:
             raise UsageError("This trainer has stopped, and the servers may be gone with its rows.")
         pairs = zip(self._workers, arguments, strict=False)
         calls = [(x, packed((answer, (method, *own), {}))) for x, own in pairs if own is not None]
-        # A meeting has the server's own limit, which can say who is missing.
+        # A rendezvous has the server's own time limit, which can say who is missing.
         patience = environment.group_timeout().total_seconds() + wire.SECONDS_TO_GREET
         deadline = None if method in ("gather", "shrink", "claim") else time.monotonic() + patience
         try:
@@ -163,7 +172,7 @@ def role() -> ProcessRole:
 
 
 def assume(new: ProcessRole) -> None:
-    """In place of what the environment says."""
+    """Take that role, in place of the one that the environment gives."""
     global _role
     if _servers and _servers.role != new:
         raise UsageError(f"This process has joined as {_servers.role}, so it cannot be {new}.")
@@ -171,12 +180,14 @@ def assume(new: ProcessRole) -> None:
 
 
 def is_asynchronous() -> bool:
-    """Whether this trainer is connected to servers, and steps without waiting for the others."""
+    """Return whether this trainer is connected to servers, and steps without waiting for the
+    others.
+    """
     return _servers is not None and not _servers.is_in_step
 
 
 def current() -> Servers | None:
-    """A trainer's servers, if the job has any. The first call waits until they are up."""
+    """Return a trainer's servers, if the job has any. The first call waits until they are up."""
     global _servers
     with _connecting:
         if _servers is None and (own := role()).servers and not own.is_server:

@@ -1,4 +1,4 @@
-"""A table whose ids are shared out between the servers, by a hash."""
+"""A remote table shards its ids over the servers, by a hash."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from oarlock.base.errors import UsageError
-from oarlock.sparse.ids import ByIds, shares
+from oarlock.sparse.ids import ByIds, places_by_server
 from oarlock.sparse.row_cache import RowCache
 from oarlock.sparse.rows import RowBatch
 from oarlock.sparse.rules import RowUpdateRule, Shrink
@@ -18,7 +18,7 @@ from oarlock.sparse.table import ShardStats
 
 
 class RemoteTable:
-    """A `Store`."""
+    """This `Store` forwards each call to the servers that hold the ids."""
 
     is_shared = True
 
@@ -40,7 +40,7 @@ class RemoteTable:
         return cache
 
     def pull(self, ids: Tensor, seen: Tensor | None) -> Tensor:
-        name, places = self.spec.name, shares(ids, self._servers.count)
+        name, places = self.spec.name, places_by_server(ids, self._servers.count)
         asked = [(ids[each], None if seen is None else seen[each]) for each in places]
         if seen is not None and self.spec.entry and self._servers.is_in_step:
             call = self._servers.call(f"a training lookup in {name}")
@@ -59,7 +59,7 @@ class RemoteTable:
         self._by_ids("update", gradient.ids, lambda places: (gradient.at(places), rule))
 
     def apply(self, rule: RowUpdateRule) -> None:
-        """To the gradient that the servers have averaged."""
+        """Apply the rule to the gradient that the servers have averaged."""
         self._servers.all("apply", self._servers.role.index, self.spec.name, rule)
 
     def shrink(self, by: Shrink) -> int:
@@ -90,14 +90,14 @@ class RemoteTable:
     def _by_ids(
         self, method: str, ids: Tensor, arguments: Callable[[Tensor], Sequence[Any]]
     ) -> list[Any]:
-        places = shares(ids, self._servers.count)
+        places = places_by_server(ids, self._servers.count)
         return self._servers.each(
             "on_table", [(self.spec.name, method, *arguments(each)) for each in places]
         )
 
 
 def shrink_on(servers: Servers, name: str | None, by: Shrink) -> int:
-    """One table, or all. It is a barrier, so that it happens once, and between steps."""
+    """Shrink one table, or all. This is a barrier, so that it happens once, and between steps."""
     servers.write_back()
     call = servers.call(f"{by} of {name or 'all tables'}")
     return sum(servers.all("shrink", call, name, by))

@@ -1,4 +1,4 @@
-"""The calls that trainers make together, as one server sees them.
+"""A server matches up the calls that trainers make together.
 
 A trainer that has run out of data waits at a barrier, or leaves. Steps then go on without it.
 """
@@ -21,13 +21,13 @@ from oarlock.base.jobdir import JobDir
 from oarlock.base.words import name_ranks
 from oarlock.checkpoint import preemption
 
-_SECONDS_BETWEEN_LOOKS = 0.1
+_POLL_SECONDS = 0.1
 _USUAL_CAUSE = (
     "A trainer with fewer batches than the others must call fleet.barrier_worker() after its last."
 )
-#: From the offers, by trainer and in order, to what each of them gets.
+#: It takes the trainers' offers, in order, and returns what all of them get.
 Combine = Callable[[dict[int, Any]], Any]
-#: How often all trainers have met, and how often one has loaded something since.
+#: A load's version counts the barriers so far, and the loads of the same thing since the last one.
 LoadVersion = tuple[int, int]
 
 
@@ -44,7 +44,7 @@ class _Round:
 
 class Rendezvous:
     def __init__(self, trainers: int) -> None:
-        #: Those that have not said goodbye, and of these the ones that have ended.
+        #: These are the trainers that have not left, and those among them that have died.
         self._members, self._lost = set(range(trainers)), set[int]()
         self._joined: set[int] = set()
         self._step, self._barrier = _Round(), _Round()
@@ -80,11 +80,11 @@ class Rendezvous:
             self._advance()
             while not pending.is_over:
                 self._check(pending, deadline)
-                self._changed.wait(_SECONDS_BETWEEN_LOOKS)
+                self._changed.wait(_POLL_SECONDS)
             return pending.result
 
     def stall(self, seconds: float) -> str | None:
-        """Describes, once, a step that has waited so long."""
+        """Describe a step that has waited that long, but only once."""
         with self._changed:
             step = self._step
             if step.is_reported or not step.calls or time.monotonic() < step.began + seconds:
@@ -96,11 +96,14 @@ class Rendezvous:
             )
 
     def claim(self, what: str, version: LoadVersion) -> bool:
-        """True for the first to reach this turn. The others wait until it has released `what`."""
+        """Return True to the first trainer that claims this version.
+
+        The others wait until it has released `what`.
+        """
         with self._changed:
             while what in self._loading:
                 self._check_health()
-                self._changed.wait(_SECONDS_BETWEEN_LOOKS)
+                self._changed.wait(_POLL_SECONDS)
             if is_first := version > self._claimed.get(what, (0, 0)):
                 self._claimed[what] = version
                 self._loading.add(what)
@@ -112,14 +115,17 @@ class Rendezvous:
             self._changed.notify_all()
 
     def await_the_end(self) -> None:
-        """Under a launcher, that tells who has died, and why."""
+        """Wait until all trainers have gone.
+
+        A launcher, if there is one, reports who has died and why.
+        """
         with self._changed:
             while self._members - self._lost:
                 if preemption.was_signalled() and not self._joined & self._members - self._lost:
                     break
                 if self._job and self._job.release_marker.exists():
                     return
-                self._changed.wait(_SECONDS_BETWEEN_LOOKS)
+                self._changed.wait(_POLL_SECONDS)
             if preemption.was_signalled():  # it has outlived the trainers, who read from it to save
                 preemption.exit_preempted()
             if self._lost and not self._job:

@@ -1,4 +1,4 @@
-"""A trainer's dense parameters, which the servers keep in step with the other trainers'.
+"""The servers keep each trainer's replica of the dense parameters in step with the others.
 
 Servers only add: gradients in a synchronous job, and otherwise the parameters' changes. The dense
 optimizer runs on each trainer, so any optimizer will do, and its state is saved as usual.
@@ -19,17 +19,17 @@ from oarlock.base._torch import version_of
 from oarlock.base.errors import CollectiveMismatchError, UsageError
 from oarlock.sparse.anchor_gradient import assign, terms_of
 from oarlock.sparse.gradient import GradientTerms, TableGradient
-from oarlock.sparse.ids import ByIds, shares
+from oarlock.sparse.ids import ByIds, places_by_server
 from oarlock.sparse.servers.blocks import ParameterBlock
 from oarlock.sparse.servers.connection import Servers, SyncMode
 
-#: For each table by name: its gradient, and its anchor's.
+#: This maps each table's name to its gradient and its anchor's gradient.
 Tables = Mapping[str, tuple[TableGradient, Tensor]]
 
 
 class TrainerProgress(NamedTuple):
     steps: int
-    #: Of each parameter. They show whether two trainers have the same.
+    #: The norms of the parameters show whether two trainers have the same values.
     norms: list[float]
 
 
@@ -38,7 +38,7 @@ class TrainerReplica(ABC):
         self.mode, self._servers, self._blocks = mode, servers, blocks
         self._steps = self._steps_at_barrier = 0
         self._lock = threading.RLock()
-        #: Of an asynchronous job: the parameters as the servers last had them.
+        #: In an asynchronous job, these are the parameters as the servers last had them.
         self._base: dict[str, Tensor] = {}
         self._versions: dict[str, tuple[int, int]] = {}
         servers.set_mode(mode)
@@ -52,13 +52,13 @@ class TrainerReplica(ABC):
 
     @abstractmethod
     def state(self) -> Any:
-        """All that steps change: the parameters, and the optimizer's state."""
+        """Return everything that steps change: the parameters and the optimizer's state."""
 
     @abstractmethod
     def adopt(self, state: Any) -> None: ...
 
     def begin(self) -> None:
-        """All start from the first trainer's values."""
+        """Start every trainer from the first trainer's values."""
         if self.mode.is_async and self._servers.role.index == 0:
             self._replace(self.parameters())
         shapes = [list(each.shape) for each in self.parameters().values()]
@@ -71,12 +71,19 @@ class TrainerReplica(ABC):
     def averaged(
         self, gradients: Mapping[str, Tensor], tables: Tables, weight: float, step: str = "a step"
     ) -> dict[str, Tensor]:
-        """The trainers' weighted mean. The servers keep the tables', and return their norms."""
+        """Return the trainers' weighted mean gradients.
+
+        Those of tables stay on the servers, which return their norms.
+        """
         servers, self._steps = self._servers, self._steps + 1
         rows: list[dict[str, Any]] = [{} for _ in range(servers.count)]
         for name, (gradient, anchors) in tables.items():
             own, averaged = terms_of(anchors, gradient)
-            cut = [own.at(x) for x in shares(own.ids, len(rows))] if own else [None] * len(rows)
+            cut = (
+                [own.at(x) for x in places_by_server(own.ids, len(rows))]
+                if own
+                else [None] * len(rows)
+            )
             for share, piece in zip(rows, cut, strict=True):
                 share[name] = GradientTerms(piece, averaged)
         call, by_server = servers.call(step), zip(self._by_server(gradients), rows, strict=True)
@@ -93,7 +100,10 @@ class TrainerReplica(ABC):
         return [each for each in self._servers.all("mean_gradient", table) if each]
 
     def notice_loads(self) -> None:
-        """What has changed outside a step, as by a checkpoint, is no difference to add up."""
+        """Send the servers what has changed outside a step, as by a checkpoint.
+
+        It replaces their values, and is not added.
+        """
         with self._lock:
             if not self.mode.is_async or self._versions == (now := self._versions_now()):
                 return
@@ -104,7 +114,7 @@ class TrainerReplica(ABC):
             self._remember(loaded)
 
     def stepped(self) -> None:
-        """After each step of an asynchronous job."""
+        """Count a step of an asynchronous job, and exchange changes when that is due."""
         with self._lock:
             self._steps += 1
             if self._steps % (self.mode.local_steps or 1) == 0:
@@ -189,7 +199,9 @@ class TrainerReplica(ABC):
 
 
 def _refuse_drift(progress: Mapping[int, TrainerProgress], leader: int) -> None:
-    """Machines may round differently, which is no reason."""
+    """Raise if trainers differ after the same steps, by more than their machines' rounding
+    explains.
+    """
     steps, norms = progress[leader]
     for trainer, own in progress.items():
         if own.steps == steps and not np.allclose(own.norms, norms, rtol=1e-3, equal_nan=True):

@@ -1,4 +1,4 @@
-"""What a process is in a job with parameter servers."""
+"""A role says what a process is in a job with parameter servers."""
 
 import os
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ class ProcessRole:
     servers: tuple[Endpoint, ...]
     trainers: int
     is_server: bool
-    #: Among those of its kind.
+    #: This is its number among the servers, or among the trainers.
     index: int
 
     @staticmethod

@@ -1,4 +1,4 @@
-"""A parameter server. Its public methods are what trainers call."""
+"""This module is a parameter server. Trainers call the public methods of `Service`."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ from oarlock.sparse.servers.role import ProcessRole
 from oarlock.sparse.spec import TableSpec
 from oarlock.sparse.table import Table
 
-#: The trainer that is calling, and how it describes the call.
+#: A call names the trainer that is calling, and how it describes the call.
 TrainerCall = tuple[int, str]
 _connection = threading.local()
 
@@ -36,19 +36,19 @@ def answer(method: str, *arguments: Any) -> Any:
 class Service:
     def __init__(self, role: ProcessRole) -> None:
         self.role = role
-        #: Its shard of each.
+        #: These are this server's shards of the tables, by name.
         self.tables: dict[str, Table] = {}
-        #: The dense tensors that it was started with, by name.
+        #: These are the dense tensors that it was started with, by name.
         self.loaded: dict[str, Deferred] = {}
         self._opened: dict[str, TableSpec] = {}
         self._blocks: dict[str, Tensor] = {}
         self._averaged: dict[str, ByIds] = {}
-        #: For each table: how often each trainer has stepped since the latest mean.
+        #: For each table, this counts each trainer's steps since the latest mean.
         self._steps_asked = defaultdict[str, Counter[int]](Counter)
         self._rendezvous, self._lock = Rendezvous(role.trainers), threading.Lock()
 
     def serve(self) -> None:
-        """Until every trainer has stopped."""
+        """Serve until every trainer has stopped."""
         own, secret = self.role.servers[self.role.index], self.role.secret
         try:
             listener = network.listener(*own)
@@ -61,7 +61,10 @@ class Service:
             self._rendezvous.await_the_end()
 
     def join(self, trainer: ProcessRole, server: int) -> None:
-        """The connection stays open, and its end tells that the trainer is gone."""
+        """Register a trainer.
+
+        The connection stays open, and its end shows that the trainer is gone.
+        """
         own = self.role
         if (trainer.trainers, len(trainer.servers), server) != (
             (own.trainers, len(own.servers), own.index)
@@ -90,7 +93,9 @@ class Service:
         return getattr(self.tables[name], method)(*arguments)
 
     def pull_together(self, call: TrainerCall, name: str, ids: Tensor, seen: Tensor) -> Tensor:
-        """As one lookup, so that an id is admitted when one process would admit it."""
+        """Join all trainers' lookups into one, so that an id is admitted when one process would
+        admit it.
+        """
 
         def combine(offers: dict[int, ByIds]) -> dict[int, Tensor]:
             ids, places = distinct(torch.cat([each.ids for each in offers.values()]))
@@ -108,7 +113,9 @@ class Service:
         blocks: Mapping[str, Tensor],
         tables: Mapping[str, GradientTerms],
     ) -> tuple[dict[str, Tensor], dict[str, float]]:
-        """The blocks' mean gradients. Of the tables', which stay here, the squared norms."""
+        """Return the blocks' mean gradients, and the squared norms of the tables', which
+        stay here.
+        """
 
         def combine(offers: dict[int, Any]) -> Any:
             weights, blocks, tables = zip(*offers.values(), strict=True)
@@ -134,7 +141,9 @@ class Service:
         return self._averaged.get(name)
 
     def exchange_blocks(self, values: Mapping[str, Tensor], are_changes: bool) -> dict[str, Tensor]:
-        """Adds to those blocks, and returns them; or replaces them."""
+        """Add the changes to those blocks and return the sums, or replace the blocks by
+        the values.
+        """
         with self._lock:
             if are_changes:  # not in place: earlier values may still be on their way
                 values = {name: self._blocks[name] + change for name, change in values.items()}
@@ -154,7 +163,7 @@ class Service:
         self._rendezvous.release(what)
 
     def shrink(self, call: TrainerCall, name: str | None, by: Shrink) -> int:
-        """One table, or all."""
+        """Shrink one table, or all."""
 
         def combine(_: object) -> int:
             chosen = list(self.tables) if name is None else [name]
@@ -166,7 +175,9 @@ class Service:
         return {name: self.loaded[name].fetch() for name in names if name in self.loaded}
 
     def _keep_mean(self, name: str, terms: Sequence[tuple[float, GradientTerms]]) -> float:
-        """It is added to what is left of the last mean, as gradients accumulate."""
+        """Add a mean to what is left of the last one, as gradients accumulate, and return its
+        squared norm.
+        """
         self._steps_asked[name].clear()
         earlier = terms[0][1].averaged, self._averaged.pop(name, None)
         weighted = [earlier, *((share, each.rows) for share, each in terms)]
@@ -190,7 +201,7 @@ def _describe_server(role: ProcessRole, index: int) -> str:
 
 
 def _by_name(shares: Sequence[float], offers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """What the trainers have under each name, with their shares."""
+    """Group the trainers' values by name, each with its trainer's weight."""
     found = defaultdict(list)
     for share, own in zip(shares, offers, strict=True):
         for name, value in own.items():
@@ -199,6 +210,9 @@ def _by_name(shares: Sequence[float], offers: Sequence[Mapping[str, Any]]) -> di
 
 
 def _mean(terms: Sequence[tuple[float, Tensor]]) -> Tensor:
-    """A sparse tensor can be added to a dense one, but not the other way round."""
+    """Return the weighted sum.
+
+    Dense tensors come first, since a dense one cannot be added to a sparse one.
+    """
     scaled = (x * share if share else torch.zeros_like(x) for share, x in terms)  # it may be NaN
     return functools.reduce(torch.add, sorted(scaled, key=lambda each: each.is_sparse))

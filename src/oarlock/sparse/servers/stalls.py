@@ -1,4 +1,6 @@
-"""Tells the user whom a step waits for, which the trainers inside that call cannot."""
+"""A thread tells the user which trainer a step is waiting for, since the blocked trainers
+cannot.
+"""
 
 import contextlib
 import threading
@@ -13,7 +15,10 @@ _LEAST_SECONDS = 0.1
 
 
 def report_stalls(ask: Callable[[float], str | None], stopped: threading.Event) -> None:
-    """`ask` describes a step that has waited for so many seconds, if there is one."""
+    """Start the thread.
+
+    `ask` describes a step that has waited that many seconds, if there is one.
+    """
 
     def watch() -> None:
         with contextlib.suppress(OarlockError):  # the main thread meets the same, and raises it

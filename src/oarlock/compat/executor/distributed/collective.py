@@ -1,4 +1,4 @@
-"""Has a program's gradients pass through other ranks on their way to its optimizer."""
+"""This module rewrites a program so that its gradients are averaged over the ranks."""
 
 import operator
 from collections.abc import Callable
@@ -22,7 +22,7 @@ from oarlock.sparse.anchor_gradient import AnchorGradient
 
 
 def checked_gradients(block: Block) -> list[fx.Node]:
-    """The operators that find them."""
+    """Mark the program as transpiled, and return the operators that compute its gradients."""
     if block.program.is_transpiled:
         raise UsageError("This program has been transpiled already.")
     if not (nodes := parameter_gradients(block)):
@@ -49,7 +49,7 @@ def average_over_ranks(
 def exchange_after(
     block: Block, node: fx.Node, exchange: Callable[..., list[Tensor]], **more: Any
 ) -> fx.Node:
-    """What read that operator's gradients now reads `exchange(gradients, rows, **more)`."""
+    """Make every reader of that operator's gradients read `exchange(gradients, rows, **more)`."""
     gradients = sorted(filter(is_item, node.users), key=lambda each: each.args[1])  # type: ignore[arg-type, return-value]
     node.prepend(rows := block.read(ROWS))
     like, types = static_meta(node), [*map(type_of, gradients)]
@@ -83,7 +83,10 @@ def c_broadcast(tensors: list[Tensor], rank: int, size: int) -> None:
 def c_allreduce_mean(
     gradients: list[Tensor], rows: int, parameters: dict[str, Tensor], check: ReplicaCheck
 ) -> list[Tensor]:
-    """One collective for all dense ones, whose last element counts the rows."""
+    """Average the gradients.
+
+    All dense ones share one all-reduce, whose last element counts the samples.
+    """
     group = world.init_parallel_env()
     if check.is_due():
         check.run(parameters, world.member_transport(group))

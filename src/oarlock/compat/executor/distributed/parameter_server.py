@@ -1,4 +1,4 @@
-"""Makes a program one of the trainers of a job with parameter servers."""
+"""This module makes a program one of the trainers of a job with parameter servers."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -27,7 +27,7 @@ from oarlock.sparse.servers.service import Service
 
 
 class Deployment:
-    """What a program's trainers and servers have agreed on. Its operators share it."""
+    """A deployment holds what a program's trainers and servers agree on. Its operators share it."""
 
     def __init__(
         self, program: StaticProgram, mode: SyncMode, servers: Sequence[Any], **slicing: Any
@@ -50,7 +50,7 @@ class Deployment:
         return next(found, None)
 
     def replica_in(self, scope: Scope) -> "ProgramReplica":
-        """The first call meets the other trainers."""
+        """Return this trainer's replica. The first call waits for the other trainers."""
         if self._replica is None:
             if (servers := connection.current()) is None:
                 raise UsageError("This is a server. Only trainers run the main program.")
@@ -135,7 +135,7 @@ def _sources(backward: fx.Node) -> list[str]:
 
 
 def _stepped_in(block: Block) -> list[str]:
-    """The parameters and the optimizer's state. A metric's counts are each trainer's own."""
+    """Return the names of the parameters and the optimizer's state, without any metric's counts."""
     late = (Phase.OPTIMIZE, Phase.SCHEDULE)
     return [
         name

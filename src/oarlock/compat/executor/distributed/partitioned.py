@@ -1,4 +1,4 @@
-"""Hands a program's forward and backward to the partitioner, and updates this rank's pieces."""
+"""This runner gives forward and backward to the partitioner, and updates this rank's shards."""
 
 import functools
 import inspect
@@ -20,7 +20,7 @@ from oarlock.compat.executor.selection import Selection
 from oarlock.compat.graph.metadata import Phase, static_meta
 from oarlock.compat.graph.program import DEVICE, StaticProgram, held_in
 from oarlock.compat.graph.scope import Scope
-from oarlock.compat.graph.subgraphs import function_of, key_of, needed_for, part, reached_from
+from oarlock.compat.graph.subgraphs import function_of, key_of, needed_for, reached_from, subgraph
 from oarlock.compat.graph.variable import Parameter
 from oarlock.compat.layers import kernels
 from oarlock.compat.layers.training.backward import backward, tap
@@ -39,7 +39,8 @@ from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.placements import Replicate, Shard
 
 _LOOKUP, _CONV = map(inspect.unwrap, (kernels.lookup_table, kernels.conv))
-#: Capture finds the gradients itself, has only dense ones, and knows no strides.
+#: These replace three kernels, because capture computes the gradients itself, has only dense ones,
+#: and ignores strides.
 _FOR_CAPTURE: dict[Any, Any] = {
     tap: lambda x, bounds: x,
     _LOOKUP: lambda **given: _LOOKUP(**given | {"is_sparse": False}),
@@ -49,7 +50,7 @@ _FOR_CAPTURE: dict[Any, Any] = {
 
 @dataclass(frozen=True, eq=False)
 class _ShardedValue:
-    """How a scope holds a distributed tensor."""
+    """A scope holds a distributed tensor in this wrapper."""
 
     tensor: DTensor
 
@@ -62,11 +63,11 @@ class _ShardedValue:
 
 
 class _StageModule(nn.Module):
-    """Operators of one stage. Pipelines are cut between modules."""
+    """This module runs the operators of one stage, because pipelines are split between modules."""
 
     def __init__(self, nodes: Sequence[fx.Node], carried: Sequence[fx.Node]) -> None:
         super().__init__()
-        self._function = function_of(part(nodes, carried, {}), _FOR_CAPTURE)
+        self._function = function_of(subgraph(nodes, carried, {}), _FOR_CAPTURE)
         self._keys = [*map(key_of, carried)]
 
     def forward(self, values: Inputs) -> Inputs:
@@ -123,7 +124,7 @@ class Partitioned:
         roots = (x for x in nodes if meta_of(x).role in (InputRole.BATCH, InputRole.PARAMETER))
         early = reached_from(roots, nodes) - late
         self._head = selection.head_for(x for x in early if static_meta(x).phase is Phase.FORWARD)
-        #: The name of the parameter of each gradient.
+        #: This maps each gradient to the name of its parameter.
         self._gradients: dict[fx.Node, str] = {}
         self._loss: str | None = None
         returned: list[fx.Node] = []
@@ -141,7 +142,8 @@ class Partitioned:
             self._stage_modules(returned), [*map(key_of, returned)], device
         )
         self._tail = function_of(
-            part(tail, selection.results, selection.updates), {squared_norms: self._squared_norms}
+            subgraph(tail, selection.results, selection.updates),
+            {squared_norms: self._squared_norms},
         )
 
     def __call__(self, feed: Any, scope: Scope) -> tuple[list[Any], Mapping[str, Tensor]]:
@@ -177,7 +179,7 @@ class Partitioned:
 
     @functools.cached_property
     def _stages(self) -> dict[fx.Node, int]:
-        """An operator outside any guard goes with the one before it."""
+        """Map each operator to its stage. One outside any guard joins the operator before it."""
         stages, stage = {}, 0
         for node in self._head:
             if (number := static_meta(node).stage) is not None:
@@ -223,29 +225,31 @@ class Partitioned:
         return shard_tensor(parameter, mesh, [placements[axis] for axis in axes])
 
     def _layout_owner(self, name: str | None) -> str:
-        """The parameter whose layout it has."""
+        """Return the name of the parameter whose sharding that variable has."""
         variable = self._selection.block.find(name or "")
         return "" if variable is None else variable.follows or variable.name
 
     def _shards_in(self, scope: Scope) -> Inputs:
-        """What a startup program, a load or another program has left there is first laid out."""
+        """Return this rank's shards of the state, after sharding whatever a startup program, a load
+        or another program has left in the scope.
+        """
         held = self._model.held()
         shared = [name for name in self._names if self._layout_owner(name) in held]
         for name in shared:
             if (slot := held_in(scope, name)).value is not self._published.get(name):
                 like = held[self._layout_owner(name)]
-                piece = self._shard_of(slot.value, like)
+                shard = self._shard_of(slot.value, like)
                 if name in held:
-                    set_local(like, piece)
+                    set_local(like, shard)
                 is_sharded = isinstance(like, DTensor)
                 slot.value = self._published[name] = (
-                    _ShardedValue(_laid_out_like(like, piece)) if is_sharded else piece
+                    _ShardedValue(_laid_out_like(like, shard)) if is_sharded else shard
                 )
         values = {name: self._published[name] for name in shared}
-        pieces = {
+        shards = {
             k: local_of(x.tensor) if isinstance(x, _ShardedValue) else x for k, x in values.items()
         }
-        return pieces | state_in(scope, [x for x in self._names if x not in pieces], self._device)
+        return shards | state_in(scope, [x for x in self._names if x not in shards], self._device)
 
     def _shard_of(self, value: Any, like: Tensor) -> Tensor:
         layout = dtensors.layout_of(like) if isinstance(like, DTensor) else None
@@ -268,8 +272,8 @@ class Partitioned:
         return squares
 
 
-def _laid_out_like(like: Tensor, piece: Tensor) -> DTensor:
-    return dtensors.wrap(piece, dtensors.layout_of(like), like.shape)
+def _laid_out_like(like: Tensor, shard: Tensor) -> DTensor:
+    return dtensors.wrap(shard, dtensors.layout_of(like), like.shape)
 
 
 def _check(selection: Selection, differentiated: Sequence[fx.Node], late: set[fx.Node]) -> None:

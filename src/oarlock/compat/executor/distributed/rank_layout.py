@@ -1,4 +1,4 @@
-"""What `split` and `device_guard` ask of a job's ranks."""
+"""This module arranges a job's ranks as `split` and `device_guard` require."""
 
 from dataclasses import dataclass
 
@@ -15,14 +15,16 @@ from oarlock.graph.program import InputRole, meta_of
 
 @dataclass(frozen=True)
 class RankLayout:
-    #: The ranks by stage, replica and part.
+    #: The ranks are indexed by stage, replica and shard.
     ranks: np.ndarray
-    #: For each number in `device_guard`, its stage.
+    #: This maps each number in `device_guard` to its stage.
     stages: dict[int, int]
 
     @staticmethod
     def of(selection: Selection, places: int) -> "RankLayout | None":
-        """None if this rank runs it all: in a job of one, or for a program that reads no weight."""
+        """Return None if this rank runs the whole program: in a job of one rank, or if no weight is
+        read.
+        """
         parameters, size = selection.inputs(InputRole.PARAMETER), world.get_world_size()
         numbers = stage_numbers(selection.block)
         counts = {
@@ -40,7 +42,7 @@ class RankLayout:
         parts = max(counts, default=1)
         if size % (len(numbers) * parts):
             raise ArgumentError(
-                f"The program has {counted(len(numbers), 'stage')} of {counted(parts, 'part')}, so "
+                f"The program has {counted(len(numbers), 'stage')} of {counted(parts, 'subgraph')}, so "
                 f"it needs a multiple of {len(numbers) * parts} ranks, not {size}."
             )
         ranks = np.arange(size).reshape(len(numbers), -1, parts)

@@ -1,4 +1,6 @@
-"""Data parallelism in one process: forward and backward on each place, and then one update."""
+"""This runner is data parallelism in one process: each place runs a replica, and one update
+follows.
+"""
 
 import functools
 import itertools
@@ -16,7 +18,7 @@ from oarlock.compat.graph.program import DEVICE, ROWS
 from oarlock.compat.graph.scope import Scope
 from oarlock.compat.graph.sequences import Sequences
 from oarlock.compat.graph.state import lod_key
-from oarlock.compat.graph.subgraphs import function_of, key_of, part, reached_from
+from oarlock.compat.graph.subgraphs import function_of, key_of, reached_from, subgraph
 from oarlock.graph.program import InputRole, meta_of, nodes_in, origin_of
 
 
@@ -35,8 +37,8 @@ class InProcessReplicas:
             raise UsageError("Replicas need all gradients before the first update.")
         tail = selection.without(head)
         self._carried = selection.carried(head, tail)
-        self._head = function_of(part(head, self._carried, {}))
-        self._tail = function_of(rest := part(tail, selection.results, selection.updates))
+        self._head = function_of(subgraph(head, self._carried, {}))
+        self._tail = function_of(rest := subgraph(tail, selection.results, selection.updates))
         self._read_later = rest.inputs.keys()
         #: A running metric passes from replica to replica. Batch norm keeps the first's statistics.
         self._passed_on = {
@@ -50,37 +52,39 @@ class InProcessReplicas:
         }
 
     def __call__(self, feed: Any, scope: Scope) -> tuple[list[Any], Mapping[str, Tensor]]:
-        home = self._devices[0]
-        state, shares = state_in(scope, self._names, home), self._shares(feed)
+        first_device = self._devices[0]
+        state, shards = state_in(scope, self._names, first_device), self._shards(feed)
         outcomes, running = list[dict[fx.Node, Any]](), dict(state)
-        for share in shares:
+        for shard in shards:
             own = {
-                name: each.to(share[DEVICE], copy=bool(outcomes) and name in self._statistics)
+                name: each.to(shard[DEVICE], copy=bool(outcomes) and name in self._statistics)
                 for name, each in running.items()
             }
-            outcomes.append(dict(zip(self._carried, self._head(own | share)[0], strict=True)))
+            outcomes.append(dict(zip(self._carried, self._head(own | shard)[0], strict=True)))
             running |= {name: outcomes[-1][node] for name, node in self._passed_on.items()}
-        rows = [each[ROWS] for each in shares]
+        rows = [each[ROWS] for each in shards]
         weights = [each / max(sum(rows), 1) if self._averages else 1 for each in rows]
-        inputs = dict(shares[0])
+        inputs = dict(shards[0])
         for variable in filter(is_batched, self._feeds.variables):
             for key in inputs.keys() & self._read_later & {variable.name, lod_key(variable.name)}:
-                inputs[key] = _joined([each[key] for each in shares], home)
+                inputs[key] = _joined([each[key] for each in shards], first_device)
         for node in self._carried:
             inputs[key_of(node)] = self._merged(node, [each[node] for each in outcomes], weights)
-        return self._tail(inputs | state | {DEVICE: home, ROWS: sum(rows)})
+        return self._tail(inputs | state | {DEVICE: first_device, ROWS: sum(rows)})
 
     def _merged(self, node: fx.Node, values: list[Any], weights: list[float]) -> Any:
-        home = self._devices[0]
+        first_device = self._devices[0]
         if static_meta((origin := origin_of(node))[0]).of_parameters:
-            terms = [x.to(home) * weight for x, weight in zip(values, weights, strict=True)]
+            terms = [x.to(first_device) * weight for x, weight in zip(values, weights, strict=True)]
             is_by_rows = nodes_in(origin[0].kwargs["sources"])[origin[1]] in self._fed
-            return _joined(terms, home) if is_by_rows else functools.reduce(torch.add, terms)
+            return (
+                _joined(terms, first_device) if is_by_rows else functools.reduce(torch.add, terms)
+            )
         if node in self._passed_on.values():
-            return values[-1].to(home)
-        return _joined(values, home) if node in self._fed else values[0]
+            return values[-1].to(first_device)
+        return _joined(values, first_device) if node in self._fed else values[0]
 
-    def _shares(self, feed: Any) -> list[Inputs]:
+    def _shards(self, feed: Any) -> list[Inputs]:
         devices = self._devices
         if isinstance(feed, list | tuple):
             if not 0 < len(feed) <= len(devices):
@@ -90,11 +94,11 @@ class InProcessReplicas:
         count = max(min(len(devices), whole[ROWS]), 1)
         bounds = [-(-whole[ROWS] * each // count) for each in range(count + 1)]
         return [
-            dict(self._share(whole, *x, device))
+            dict(self._shard(whole, *x, device))
             for x, device in zip(itertools.pairwise(bounds), devices, strict=False)
         ]
 
-    def _share(
+    def _shard(
         self, whole: Inputs, start: int, end: int, device: torch.device
     ) -> Iterator[tuple[str, Any]]:
         yield from ((DEVICE, device), (ROWS, end - start))

@@ -1,4 +1,6 @@
-"""`DistributeTranspiler`: makes a program one of a job's trainers, and writes its servers'."""
+"""`DistributeTranspiler` makes a program one of a job's trainers, and writes the servers'
+programs.
+"""
 
 import math
 import warnings
@@ -28,10 +30,10 @@ _MODES = ("pserver", "nccl2", "collective")
 
 @dataclass(slots=True)
 class DistributeTranspilerConfig:
-    """`mode` is `"pserver"`, or without servers `"nccl2"` or `"collective"`.
+    """These are a transpiler's settings. `mode` is `"pserver"`, `"nccl2"` or `"collective"`.
 
-    With servers, a parameter is cut into blocks of at least `min_block_size` elements, which
-    `split_method` deals out. `sync_mode` and the two `geo_sgd` fields choose how trainers step.
+    With servers, a parameter is split into blocks of at least `min_block_size` elements, which
+    `split_method` assigns. `sync_mode` and the two `geo_sgd` fields choose how trainers step.
     `wait_port` and the last three fields change nothing.
     """
 
@@ -53,7 +55,10 @@ class DistributeTranspilerConfig:
 
 
 class DistributeTranspiler:
-    """Each trainer feeds its own batches. In step, their gradients are averaged by rows."""
+    """A transpiler makes a program train with other processes, each of which feeds its own batches.
+
+    Synchronous trainers average their gradients, weighted by batch size.
+    """
 
     def __init__(self, config: DistributeTranspilerConfig | None = None) -> None:
         self.config = config or DistributeTranspilerConfig()
@@ -70,7 +75,7 @@ class DistributeTranspiler:
         startup_program: StaticProgram | None = None,
         current_endpoint: str = "127.0.0.1:6174",
     ) -> None:
-        """Call it after `minimize`, in every process.
+        """Rewrite the program. Call this after `minimize`, in every process.
 
         It changes both programs. `trainers` is their endpoints, or a count.
         """
@@ -93,13 +98,19 @@ class DistributeTranspiler:
         self._program = main
 
     def get_trainer_program(self, wait_port: bool = True) -> StaticProgram:
-        """The program that `transpile` has changed. With servers, end with `Executor.close`."""
+        """Return the program that `transpile` has changed.
+
+        With servers, end with `Executor.close`.
+        """
         if self._program is None:
             raise UsageError("Call transpile first.")
         return self._program
 
     def get_pserver_program(self, endpoint: str) -> StaticProgram:
-        """Running it serves, until all trainers have ended. Its variables are its blocks."""
+        """Return a program that serves until all trainers have ended.
+
+        Its variables are its blocks.
+        """
         if self._served is None:
             raise UsageError('Call transpile first, with config.mode = "pserver".')
         (trainer, deployment), program = self._served, StaticProgram()
@@ -116,12 +127,12 @@ class DistributeTranspiler:
     def get_startup_program(
         self, endpoint: str, pserver_program: Any = None, startup_program: Any = None
     ) -> StaticProgram:
-        """It is empty: the first values come from trainer 0."""
+        """Return an empty program, because a server gets its first values from trainer 0."""
         self.get_pserver_program(endpoint)
         return StaticProgram()
 
     def get_pserver_programs(self, endpoint: str) -> tuple[StaticProgram, StaticProgram]:
-        """That server's main program, and its startup program."""
+        """Return that server's main program and its startup program."""
         return self.get_pserver_program(endpoint), self.get_startup_program(endpoint)
 
     def _deploy(
@@ -155,7 +166,7 @@ def _mode_of(config: DistributeTranspilerConfig, is_sync: bool) -> SyncMode:
 
 
 def memory_optimize(input_program: StaticProgram, *args: Any, **kwargs: Any) -> None:
-    """Does nothing but warn that it is deprecated, as in Paddle."""
+    """Warn that this function is deprecated, and do nothing else, as in Paddle."""
     warnings.warn("A run frees each value after its last use anyway.", DeprecationWarning, 2)
 
 

@@ -1,4 +1,4 @@
-"""Saves a pruned program with its weights, for a process that lacks its code."""
+"""These functions save a pruned program with its weights, for a process that lacks its code."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,12 +25,15 @@ def save_inference_model(
     executor: Any,
     program: AnyProgram = None,
 ) -> None:
-    """Writes the pruned graph and its weights, as one file: `<path_prefix>.pdmodel`."""
+    """Write the pruned graph and its weights, as one file: `<path_prefix>.pdmodel`."""
     _save(Path(checked_prefix(path_prefix) + MODEL), feed_vars, fetch_vars, program)
 
 
 def load_inference_model(path_prefix: Where, executor: Any) -> list[Any]:
-    """`[program, feed names, fetch variables]`. The weights go into the scope. No code is run."""
+    """Return `[program, feed names, fetch variables]`, and put the weights into the scope.
+
+    No code from the file is run.
+    """
     return _load(Path(checked_prefix(path_prefix) + MODEL))
 
 
@@ -44,7 +47,7 @@ def fluid_save_inference_model(
     params_filename: str | None = None,
     export_for_deployment: bool = True,
 ) -> list[str]:
-    """`static.save_inference_model`, into `<dirname>/__model__`. Returns the targets' names."""
+    """Save an inference model as `<dirname>/__model__`, and return the targets' names."""
     path = durable.checked_path(dirname) / (model_filename or _MODEL_FILE)
     return _save(path, feeded_var_names, target_vars, main_program)
 
@@ -56,7 +59,7 @@ def fluid_load_inference_model(
     params_filename: str | None = None,
     pserver_endpoints: Any = None,
 ) -> list[Any]:
-    """`static.load_inference_model`, from `<dirname>/__model__`."""
+    """Load an inference model from `<dirname>/__model__`, as `static.load_inference_model` does."""
     return _load(durable.checked_path(dirname) / (model_filename or _MODEL_FILE))
 
 

@@ -1,4 +1,6 @@
-"""A program's tables, beside the files of its other variables. Each is a checkpoint of its own."""
+"""Each table of a program is saved as a checkpoint of its own, beside the other
+variables' files.
+"""
 
 import glob
 from collections.abc import Iterable
@@ -27,19 +29,19 @@ def save_tables(variables: Iterable[Variable], prefix: str) -> None:
 
 
 def read_tables(variables: Iterable[Variable], prefix: str) -> dict[str, Saved]:
-    """It checks that they are there, and reads no rows yet."""
+    """Open the saved tables of those variables, without reading any rows yet."""
     return {name: _saved(prefix, name) for name in _names(variables)}
 
 
 def tables_at(prefix: str) -> dict[str, SparseEmbedding]:
-    """Copies of all that were saved there."""
+    """Return a copy of every table that was saved under that prefix."""
     folders = glob.glob(f"{glob.escape(prefix)}@*{_SUFFIX}")
     names = (unquote(each[len(prefix) + 1 : -len(_SUFFIX)]) for each in folders)
     return {name: private_table(_saved(prefix, name)) for name in names}
 
 
 def set_tables(tables: dict[str, Saved]) -> None:
-    """One that the scope lacks is made in this process."""
+    """Load the tables into the scope. One that the scope lacks is made in this process."""
     for name, saved in tables.items():
         if (slot := global_scope().find_var(name) or global_scope().var(name)).table is None:
             slot.table = private_table(saved)

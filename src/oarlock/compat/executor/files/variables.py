@@ -1,4 +1,4 @@
-"""A program's persistable variables, in Paddle's files."""
+"""These functions save and load a program's persistable variables, in Paddle's formats."""
 
 import os
 import warnings
@@ -26,22 +26,22 @@ AnyProgram: TypeAlias = StaticProgram | CompiledProgram | None
 
 
 def is_parameter(var: Variable) -> bool:
-    """Whether it is a `Parameter`."""
+    """Return whether the variable is a `Parameter`."""
     return isinstance(var, Parameter)
 
 
 def is_persistable(var: Variable) -> bool:
-    """Whether its value outlives a run, and is no operator's result."""
+    """Return whether the variable's value outlives a run, and is not an operator's result."""
     return var.is_state
 
 
 def is_belong_to_optimizer(var: Variable) -> bool:
-    """Whether it is persistable, but no parameter."""
+    """Return whether the variable is persistable, but not a parameter."""
     return var.is_state and not is_parameter(var)
 
 
 _SUFFIXES = {PARAMETERS: is_parameter, OPTIMIZER: is_belong_to_optimizer}
-#: How the tables' names begin among a file for each variable.
+#: In a folder with a file for each variable, the tables' names begin with this.
 _IN_A_FOLDER = "_"
 
 
@@ -58,7 +58,7 @@ def values_of(variables: Iterable[Variable]) -> dict[str, Tensor]:
 
 
 def save(program: AnyProgram, model_path: Where, protocol: int = 4) -> None:
-    """Writes the parameters to `<model_path>.pdparams`, and the other state to `.pdopt`."""
+    """Write the parameters to `<model_path>.pdparams`, and the other state to `.pdopt`."""
     prefix, variables = checked_prefix(model_path), list(program_of(program).list_vars())
     contents = {
         suffix: objects.to_content(values_of(filter(belongs, variables)), protocol)
@@ -76,7 +76,7 @@ def load(
     executor: Any = None,
     var_list: Iterable[Variable] | None = None,
 ) -> None:
-    """Sets all persistables, or those listed, from what `save` or `io.save_*` has written."""
+    """Set all persistables, or those listed, from what `save` or `io.save_*` has written."""
     wanted = list(
         filter(is_persistable, program_of(program).list_vars()) if var_list is None else var_list
     )
@@ -87,7 +87,10 @@ def load(
 def load_program_state(
     model_path: Where, var_list: Iterable[Variable] | None = None
 ) -> dict[str, Any]:
-    """The arrays and tables in those files, by name. One file of `io.save_*` needs `var_list`."""
+    """Return the arrays and tables in those files, by name.
+
+    One file of `io.save_*` needs `var_list`.
+    """
     names = None if var_list is None else [each.name for each in var_list]
     arrays = {name: to_array(each) for name, each in _state_at(model_path, names).items()}
     tables = table_files.tables_at(_tables_prefix(model_path))
@@ -95,7 +98,7 @@ def load_program_state(
 
 
 def set_program_state(program: AnyProgram, state_dict: Mapping[str, Any]) -> None:
-    """Sets the variables that it names. It warns of names that the program lacks."""
+    """Set the variables that it names. It warns of names that the program lacks."""
     known = {each.name for each in program_of(program).list_vars() if each.persistable}
     if unused := [name for name in state_dict if name not in known and name != objects.NAME_TABLE]:
         warnings.warn(f"The program has no variables called {unused}.", stacklevel=2)
@@ -110,7 +113,7 @@ def save_vars(
     predicate: Predicate | None = None,
     filename: str | None = None,
 ) -> None:
-    """Writes those variables: each to a file of its name, or all to `filename`."""
+    """Write those variables: each to a file of its name, or all to `filename`."""
     chosen, folder = _chosen(main_program, vars, predicate), durable.checked_path(dirname)
     values = values_of(chosen)
     table_files.save_tables(chosen, str(folder / (filename or _IN_A_FOLDER)))
@@ -128,9 +131,9 @@ def load_vars(
     predicate: Predicate | None = None,
     filename: str | None = None,
 ) -> None:
-    """The reverse of `save_vars`.
+    """Load the variables that `save_vars` has written.
 
-    One file has no names in it, so the variables must be the same.
+    A single file holds no names, so it must be loaded into the variables that it was saved from.
     """
     wanted = _chosen(main_program, vars, predicate)
     path = durable.checked_path(dirname) / (filename or "")
@@ -146,7 +149,7 @@ def _for_all(function: Callable[..., None], predicate: Predicate, name: str, abo
         function(executor, dirname, main_program, None, predicate, filename)
 
     for_all.__name__ = for_all.__qualname__ = name
-    for_all.__doc__ = f"`{function.__name__}`, for {about}."
+    for_all.__doc__ = f"Call `{function.__name__}`, for {about}."
     return for_all
 
 
@@ -173,7 +176,7 @@ def _file_for(folder: Path, name: str) -> Path:
 
 
 def _is_raw(path: Path) -> bool:
-    """Whether `io.save_*` has written there, and not `save`."""
+    """Return whether `io.save_*` has written there, and not `save`."""
     return path.exists() and not Path(checked_prefix(path) + PARAMETERS).exists()
 
 

@@ -1,1 +1,1 @@
-"""Passes of a program over a dataset."""
+"""These modules run a program over a whole dataset."""

@@ -1,4 +1,4 @@
-"""`TrainerDesc` and its kinds, each of which runs a pass in its own way."""
+"""Each kind of `TrainerDesc` runs a pass over a dataset in its own way."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -30,7 +30,7 @@ class DatasetPass:
     device: torch.device
     threads: int
     progress: ProgressReporter
-    #: Runs a batch as `Executor.run` would.
+    #: This function runs a batch as `Executor.run` would.
     run: Callable[[Batch], None]
     has_replicas: bool
 
@@ -52,14 +52,14 @@ class DatasetPass:
 
     @property
     def is_in_step(self) -> bool:
-        """Whether each step waits for other processes, so that two cannot overlap."""
+        """Return whether each step waits for other processes, so that two steps cannot overlap."""
         if deployment := self.deployment:
             return deployment.replica_in(self.scope).is_in_step
         return self.is_collective or self.is_sharded
 
     @contextlib.contextmanager
     def batches(self) -> Iterator[Iterator[Batch]]:
-        if deployment := self.deployment:  # a trainer without batches must meet the others too
+        if deployment := self.deployment:  # a trainer without batches must join the others too
             deployment.replica_in(self.scope)
         with contextlib.closing(iter(self.dataset)) as own:  # type: ignore[type-var]
             batches = self.progress.timed(own)
@@ -71,7 +71,10 @@ class DatasetPass:
 
 
 class TrainerDesc:
-    """Says how a pass runs. This one leaves the choice to the program: its stages, its servers."""
+    """A trainer decides how a pass runs.
+
+    This base class chooses by the program's stages and servers.
+    """
 
     def _run(self, work: DatasetPass) -> None:
         plain = DistMultiTrainer if work.deployment else MultiTrainer
@@ -83,7 +86,9 @@ class TrainerDesc:
 
 
 class MultiTrainer(TrainerDesc):
-    """Threads that each run a batch on the shared parameters, and take turns to update them.
+    """This trainer runs a batch on each thread.
+
+    The threads update the shared parameters one at a time.
 
     A program that steps together with other ranks, or has replicas, takes one batch at a time.
     """
@@ -98,7 +103,7 @@ class MultiTrainer(TrainerDesc):
 
 
 class DistMultiTrainer(TrainerDesc):
-    """Threads against parameter servers, or one thread where trainers step together.
+    """This trainer runs threads against parameter servers, or one thread in a synchronous job.
 
     The trainers may have different numbers of batches. All leave with the same parameters.
     """
@@ -109,7 +114,10 @@ class DistMultiTrainer(TrainerDesc):
 
 
 class PipelineTrainer(TrainerDesc):
-    """The stages of `device_guard`, each on its ranks. All ranks read the same batches."""
+    """This trainer runs each stage of `device_guard` on its ranks.
+
+    All ranks read the same batches.
+    """
 
     def _run(self, work: DatasetPass) -> None:
         self._refuse_if(not work.has_stages, "the program has no stages. Mark some by device_guard")
@@ -117,7 +125,9 @@ class PipelineTrainer(TrainerDesc):
 
 
 class HeterXpuTrainer(TrainerDesc):
-    """Threads that look ids up on the CPU, and run the rest on the job's accelerator, if any."""
+    """This trainer's threads look ids up on the CPU, and run the rest on the job's accelerator, if
+    any.
+    """
 
     def _run(self, work: DatasetPass) -> None:
         _threaded(work, self._step(work))
@@ -129,7 +139,7 @@ class HeterXpuTrainer(TrainerDesc):
 
 
 class HeterPipelineTrainer(HeterXpuTrainer):
-    """Looks the next batch's ids up on the CPU while the accelerator runs this batch.
+    """This trainer looks the next batch's ids up on the CPU while the accelerator runs this batch.
 
     So the rows that a batch reads may lack the update of the one before.
     """

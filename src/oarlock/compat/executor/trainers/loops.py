@@ -1,4 +1,6 @@
-"""The ways to take a pass's batches: by several threads, in a pipeline, or with other ranks."""
+"""These loops take a pass's batches on several threads, in a pipeline, or in step with
+other ranks.
+"""
 
 import contextlib
 import threading
@@ -17,7 +19,10 @@ from oarlock.sparse.lod import LoDTensor
 
 
 def in_threads(step: Callable[[Batch], None], batches: Iterator[Batch], threads: int) -> None:
-    """Each takes the next batch when it is free. The first error stops them all."""
+    """Run the batches on threads, each taking the next when it is free.
+
+    The first error stops them all.
+    """
     reading, has_ended = threading.Lock(), threading.Event()
 
     def work() -> None:
@@ -40,7 +45,7 @@ def in_threads(step: Callable[[Batch], None], batches: Iterator[Batch], threads:
 
 
 def one_ahead(step: BatchStep, batches: Iterator[Batch]) -> None:
-    """The next batch is read and looked up while this one runs."""
+    """Run the batches, while a thread reads the next one and looks its ids up."""
     begun = map(step.begin, batches)
     with ThreadPoolExecutor(1, "oarlock-lookups") as pool:
         coming = pool.submit(next, begun, None)
@@ -50,7 +55,10 @@ def one_ahead(step: BatchStep, batches: Iterator[Batch]) -> None:
 
 
 def in_lockstep(batches: Iterator[Batch], slots: Sequence[Slot], pads: bool) -> Iterator[Batch]:
-    """As many on every rank. With `pads`, a rank that has run out goes on with empty ones."""
+    """Yield as many batches on every rank.
+
+    With `pads`, a rank that has run out yields empty ones.
+    """
     size = world.init_parallel_env().nranks
     while True:
         batch = next(batches, None)

@@ -1,4 +1,4 @@
-"""What a pass tells while it runs: printed lines, and calls of a `FetchHandler`."""
+"""This module reports on a pass while it runs, by printing and by calling a `FetchHandler`."""
 
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ _MOST_PRINTED = 12
 
 
 class FetchHandler:
-    """Override `handler`. A pass calls it between batches, every `period_secs`, and at its end.
+    """A pass calls this object's `handler` between batches, every `period_secs`, and at its end.
 
     Args:
         var_dict: The variables that it is to get, under any keys.
@@ -34,12 +34,15 @@ class FetchHandler:
         self.var_dict, self.period_secs = var_dict, period_secs
 
     def handler(self, res_dict: dict[str, np.ndarray]) -> None:
-        """Gets their values in the latest batch. By default it prints them."""
+        """Receive the variables' values in the latest batch.
+
+        Override this method, which prints them.
+        """
         print(_listed(res_dict.items()), flush=True)
 
 
 class ProgressReporter:
-    """One thread at a time calls it."""
+    """A reporter counts batches, and prints the fetches. Only one thread at a time may call it."""
 
     def __init__(
         self,
@@ -74,7 +77,7 @@ class ProgressReporter:
             asked = time.monotonic()
 
     def note(self, examples: int, results: Sequence[Tensor]) -> None:
-        if not examples:  # it has only kept other ranks company
+        if not examples:  # an empty batch, run only to stay in step with other ranks
             return
         self._batches, self._examples = self._batches + 1, self._examples + examples
         self._latest = results

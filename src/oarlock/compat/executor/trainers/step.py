@@ -1,4 +1,4 @@
-"""A program's run for one batch, in three parts, so that several runs can overlap."""
+"""This module splits a program's run for one batch into three parts, so that runs can overlap."""
 
 import itertools
 import threading
@@ -15,7 +15,7 @@ from oarlock.compat.executor.trainers.progress import ProgressReporter
 from oarlock.compat.graph.metadata import Phase, static_meta
 from oarlock.compat.graph.program import ROWS, SCOPE, store
 from oarlock.compat.graph.scope import Scope
-from oarlock.compat.graph.subgraphs import function_of, key_of, part, reached_from
+from oarlock.compat.graph.subgraphs import function_of, key_of, reached_from, subgraph
 from oarlock.compat.layers.tables import sparse_lookup
 from oarlock.data.batches import Batch
 from oarlock.graph.program import meta_of
@@ -23,9 +23,10 @@ from oarlock.sparse.rows import CPU
 
 
 class BatchStep:
-    """Lookups on the CPU, if they are split off; forward and backward; and then the updates.
+    """A step runs the lookups on the CPU if they are split off, then forward and backward, then the
+    updates.
 
-    Only the last part takes turns. So a gradient may be stale, but no update or count is lost.
+    Only the last part holds a lock. So a gradient may be stale, but no update or count is lost.
     """
 
     def __init__(
@@ -46,7 +47,9 @@ class BatchStep:
         middle = [x for x in selection.without([*front, *late]) if x.op != "placeholder"]
         self._front = _Subgraph(selection, front, selection.without(front))
         self._middle = _Subgraph(selection, middle, late)
-        tail = part((x for x in selection.nodes if x in late), selection.results, selection.updates)
+        tail = subgraph(
+            (x for x in selection.nodes if x in late), selection.results, selection.updates
+        )
         self._tail = function_of(tail)
         state_in(scope, self._names, device)  # it is moved once, and not by threads that race
 
@@ -77,14 +80,16 @@ class _Subgraph:
     def __init__(self, selection: Selection, nodes: Sequence[fx.Node], later: Any) -> None:
         carried = selection.carried(nodes, later)
         self.keys = [*map(key_of, carried)]
-        self._function = function_of(rewritten(part(nodes, carried, {})))
+        self._function = function_of(rewritten(subgraph(nodes, carried, {})))
 
     def __call__(self, inputs: Inputs) -> Inputs:
         return dict(zip(self.keys, self._function(inputs)[0], strict=True))
 
 
 def _serialized(selection: Selection) -> set[fx.Node]:
-    """The first update and all after it, and whatever depends on a variable that is assigned."""
+    """Return the nodes that must hold the lock: all from the first update on, and whatever depends
+    on an assigned variable.
+    """
     nodes = selection.nodes
     assigned = (x for x in nodes if x.op == "placeholder" and meta_of(x).key in selection.updates)
     calls = (each for each in nodes if each.op != "placeholder")

@@ -1,1 +1,1 @@
-"""Paddle's `dygraph`, which is PyTorch's eager mode."""
+"""This package implements Paddle's `dygraph` on PyTorch's eager mode."""

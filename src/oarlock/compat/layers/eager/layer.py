@@ -1,4 +1,4 @@
-"""`Layer`, and its files."""
+"""This module has `Layer`, and the functions that save and load its state."""
 
 import os
 import re
@@ -22,7 +22,7 @@ from oarlock.compat.prefixes import OPTIMIZER, PARAMETERS, checked_prefix
 
 
 class Layer(nn.Module):
-    """A `torch.nn.Module` with Paddle's methods too."""
+    """A layer is a `torch.nn.Module` with Paddle's methods too."""
 
     def __init__(self, name_scope: str | None = None, dtype: DTypeLike | None = None) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class Layer(nn.Module):
         )
 
     def full_name(self) -> str:
-        """The layer's unique name, such as `linear_0`."""
+        """Return the layer's unique name, such as `linear_0`."""
         return self._weights.name
 
     def create_parameter(
@@ -42,28 +42,31 @@ class Layer(nn.Module):
         is_bias: bool = False,
         default_initializer: Initializer | None = None,
     ) -> Any:
-        """None if `attr` is False. Assign it to an attribute, for the layer to keep it."""
+        """Make a parameter, or return None if `attr` is False.
+
+        Assign it to an attribute, so that the layer keeps it.
+        """
         weights = (
             self._weights if dtype is None else EagerParameterFactory("", self.full_name(), dtype)
         )
         return (weights.bias if is_bias else weights.weight)(attr, shape, default_initializer)
 
     def add_parameter(self, name: str, parameter: nn.Parameter) -> nn.Parameter:
-        """Registers `parameter` under that name, and returns it."""
+        """Register `parameter` under that name, and return it."""
         self.register_parameter(name, parameter)
         return parameter
 
     def add_sublayer(self, name: str, sublayer: nn.Module) -> nn.Module:
-        """Registers `sublayer` under that name, and returns it."""
+        """Register `sublayer` under that name, and return it."""
         self.add_module(name, sublayer)
         return sublayer
 
     def parameters(self, recurse: bool = True, include_sublayers: bool = True) -> Any:
-        """A list, so that those of two layers can be added."""
+        """Return the parameters as a list, so that those of two layers can be added."""
         return _Parameters(super().parameters(recurse and include_sublayers))
 
     def named_sublayers(self, prefix: str = "", include_self: bool = False) -> Iterator[Any]:
-        """Iterates over the names and layers inside it, at any depth."""
+        """Iterate over the names and layers inside it, at any depth."""
         return (
             each
             for each in self.named_modules(prefix=prefix)
@@ -71,11 +74,11 @@ class Layer(nn.Module):
         )
 
     def sublayers(self, include_self: bool = False) -> list[nn.Module]:
-        """The layers inside it, at any depth."""
+        """Return the layers inside it, at any depth."""
         return [layer for _, layer in self.named_sublayers(include_self=include_self)]
 
     def clear_gradients(self) -> None:
-        """Clears the gradients of all its parameters, as `zero_grad` does."""
+        """Clear the gradients of all its parameters, as `zero_grad` does."""
         self.zero_grad()
 
     def train(self, mode: bool = True) -> Self:
@@ -86,7 +89,7 @@ class Layer(nn.Module):
     def set_state_dict(
         self, state_dict: Mapping[str, Any], use_structured_name: bool = True
     ) -> None:
-        """Takes arrays too. A key that is missing, or left over, is an error."""
+        """Load tensors or arrays. A key that is missing, or left over, is an error."""
         tensors = {k: to_variable(x) for k, x in state_dict.items() if k != objects.NAME_TABLE}
         check_casts(tensors, self.state_dict())
         self.load_state_dict(tensors)
@@ -105,7 +108,7 @@ def _snake_case(name: str) -> str:
 
 
 def save_dygraph(state_dict: Mapping[str, Any], model_path: str | os.PathLike[str]) -> None:
-    """Writes a layer's state to `<model_path>.pdparams`, or an optimizer's to `.pdopt`."""
+    """Write a layer's state to `<model_path>.pdparams`, or an optimizer's to `.pdopt`."""
     suffix = OPTIMIZER if isinstance(state_dict, OptimizerState) else PARAMETERS
     objects.save(dict(state_dict), checked_prefix(model_path) + suffix, protocol=2)
 
@@ -113,7 +116,9 @@ def save_dygraph(state_dict: Mapping[str, Any], model_path: str | os.PathLike[st
 def load_dygraph(
     model_path: str | os.PathLike[str], keep_name_table: bool = False
 ) -> tuple[dict[str, np.ndarray] | None, ...]:
-    """The arrays of `<path>.pdparams` and of `<path>.pdopt`; None for a file that is absent."""
+    """Return the arrays of `<path>.pdparams` and of `<path>.pdopt`, or None for a file that is
+    absent.
+    """
     files = [Path(checked_prefix(model_path) + suffix) for suffix in (PARAMETERS, OPTIMIZER)]
     if not any(each.exists() for each in files):
         raise MissingCheckpointError(f"There is neither {files[0]} nor {files[1]}.")

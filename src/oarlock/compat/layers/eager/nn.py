@@ -1,4 +1,6 @@
-"""The common layers of `fluid.dygraph`, with Paddle's names and layouts for their weights."""
+"""These are the common layers of `fluid.dygraph`, with Paddle's names and layouts for their
+weights.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,7 +29,7 @@ __all__ += ["Sequential"]
 
 
 class Linear(Layer):
-    """`act(x @ weight + bias)`, with the weight as `[in, out]`."""
+    """This layer computes `act(x @ weight + bias)`, with the weight as `[in, out]`."""
 
     def __init__(
         self,
@@ -47,7 +49,7 @@ class Linear(Layer):
 
 
 class Conv2D(Layer):
-    """A convolution over images: `layers.conv2d`, holding its own weight and bias."""
+    """This layer convolves images as `layers.conv2d` does, and holds its own weight and bias."""
 
     _axes = 2
 
@@ -77,13 +79,13 @@ class Conv2D(Layer):
 
 
 class Conv3D(Conv2D):
-    """`Conv2D`, over volumes."""
+    """This layer is `Conv2D` for volumes."""
 
     _axes = 3
 
 
 class Conv2DTranspose(Layer):
-    """A transposed convolution: `layers.conv2d_transpose`, holding its own weight and bias."""
+    """This layer computes `layers.conv2d_transpose`, and holds its own weight and bias."""
 
     _axes = 2
 
@@ -116,7 +118,7 @@ class Conv2DTranspose(Layer):
 
 
 class Conv3DTranspose(Conv2DTranspose):
-    """`Conv2DTranspose`, over volumes. It has no `output_size`."""
+    """This layer is `Conv2DTranspose` for volumes. It has no `output_size`."""
 
     _axes = 3
 
@@ -127,7 +129,7 @@ class Conv3DTranspose(Conv2DTranspose):
 
 
 class Pool2D(Layer):
-    """Pools over windows of an image. It takes the settings of `layers.pool2d`."""
+    """This layer pools over windows of an image. It takes the settings of `layers.pool2d`."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
@@ -139,7 +141,7 @@ class Pool2D(Layer):
 
 
 class BatchNorm(Layer):
-    """`layers.batch_norm`, with its statistics in `_mean` and `_variance`."""
+    """This layer computes `layers.batch_norm`, with its statistics in `_mean` and `_variance`."""
 
     def __init__(
         self,
@@ -188,7 +190,7 @@ class BatchNorm(Layer):
 
 
 class LayerNorm(Layer):
-    """Normalises over the last axes, of `normalized_shape`. Its parameters are flat."""
+    """This layer normalises over the last axes, of `normalized_shape`. Its parameters are flat."""
 
     def __init__(
         self,
@@ -214,7 +216,7 @@ class LayerNorm(Layer):
 
 
 class GroupNorm(Layer):
-    """Normalises groups of channels: `layers.group_norm`, holding its own scale and bias."""
+    """This layer normalises groups of channels, and holds its own scale and bias."""
 
     def __init__(
         self,
@@ -240,7 +242,7 @@ class GroupNorm(Layer):
 
 
 class InstanceNorm(Layer):
-    """Over each channel of each sample. Its weight is called `scale`."""
+    """This layer normalises each channel of each sample. Its weight is called `scale`."""
 
     def __init__(
         self,
@@ -259,7 +261,7 @@ class InstanceNorm(Layer):
 
 
 class Dropout(Layer):
-    """Zeroes elements at random while training, as `layers.dropout` does."""
+    """This layer zeroes elements at random while training, as `layers.dropout` does."""
 
     def __init__(
         self,
@@ -278,7 +280,7 @@ class Dropout(Layer):
 
 
 class Embedding(Layer):
-    """A table with a row for each id: `fluid.embedding`, holding its own weight."""
+    """This layer looks ids up as `fluid.embedding` does, and holds its own table."""
 
     def __init__(
         self,
@@ -298,7 +300,7 @@ class Embedding(Layer):
 
 
 class Flatten(Layer):
-    """Joins the axes from `start_axis` to `stop_axis` into one."""
+    """This layer joins the axes from `start_axis` to `stop_axis` into one."""
 
     def __init__(self, start_axis: int = 1, stop_axis: int = -1) -> None:
         super().__init__()
@@ -309,7 +311,9 @@ class Flatten(Layer):
 
 
 class PRelu(Layer):
-    """With a learnt slope: one for `"all"`, or for each `"channel"` or `"element"`."""
+    """This is a ReLU with a learnt slope: one for `"all"`, or one for each `"channel"` or
+    `"element"`.
+    """
 
     def __init__(
         self,
@@ -334,7 +338,7 @@ class PRelu(Layer):
 
 
 class GRUUnit(Layer):
-    """One step of `layers.dynamic_gru`. `size` is three times the state's."""
+    """This layer computes one step of `layers.dynamic_gru`. `size` is three times the state's."""
 
     def __init__(
         self,
@@ -352,14 +356,14 @@ class GRUUnit(Layer):
         self._settings = [gate_activation, activation], origin_mode
 
     def forward(self, input: Value, hidden: Value) -> tuple[Value, ...]:
-        """The new state, the reset old one, and the gates."""
+        """Return the new state, the reset old one, and the gates."""
         x = input if self.bias is None else input + self.bias
         new, reset, gates = gru_step(x, hidden, self.weight, *self._settings)
         return new, reset, torch.cat(gates, 1)
 
 
 class BilinearTensorProduct(Layer):
-    """`x @ weight[i] @ y` for each output `i`."""
+    """This layer computes `x @ weight[i] @ y` for each output `i`."""
 
     def __init__(
         self,
@@ -382,7 +386,7 @@ class BilinearTensorProduct(Layer):
 
 
 class Sequential(Layer):
-    """Layers, or pairs of a name and a layer, one after another."""
+    """This layer runs others in order. It takes layers, or pairs of a name and a layer."""
 
     def __init__(self, *layers: Any) -> None:
         super().__init__()

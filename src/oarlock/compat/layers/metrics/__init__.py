@@ -1,1 +1,1 @@
-"""How good a model is: as operators, and as NumPy accumulators."""
+"""This package measures how good a model is, with operators and with NumPy accumulators."""

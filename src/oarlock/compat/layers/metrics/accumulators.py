@@ -1,4 +1,4 @@
-"""Accumulators for what runs have fetched, each with `update`, `eval` and `reset`."""
+"""These metrics accumulate what runs have fetched. Each has `update`, `eval` and `reset`."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -19,7 +19,10 @@ def _array(value: Any) -> np.ndarray:
 
 
 class MetricBase(ABC):
-    """The base of the metrics: `update` with each batch, read with `eval`, then `reset`."""
+    """This is the base of the metrics.
+
+    Call `update` with each batch, `eval` to read, and then `reset`.
+    """
 
     def __init__(self, name: str | None = None) -> None:
         self._name, self._totals = name or type(self).__name__, np.zeros(())
@@ -29,10 +32,13 @@ class MetricBase(ABC):
 
     @abstractmethod
     def eval(self) -> Any:
-        """The metric over all batches since the last `reset`."""
+        """Return the metric over all batches since the last `reset`."""
 
     def reset(self) -> None:
-        """Also zeroes the public numbers and arrays of a subclass, as in Paddle."""
+        """Forget all batches.
+
+        This also zeroes a subclass's public numbers and arrays, as in Paddle.
+        """
         self._totals = np.zeros(())
         for name, value in vars(self).items():
             if not name.startswith("_") and isinstance(value, int | float | np.ndarray):
@@ -50,10 +56,10 @@ class MetricBase(ABC):
 
 
 class WeightedAverage(MetricBase):
-    """A running weighted mean of numbers or arrays."""
+    """This metric is a running weighted mean of numbers or arrays."""
 
     def add(self, value: Any, weight: float) -> None:
-        """Counts `value` with that weight, which may not be negative."""
+        """Count `value` with that weight, which may not be negative."""
         if np.any((weights := _array(weight)) < 0):
             raise ArgumentError(f"A weight cannot be negative, as {weight} is.")
         self._add(*np.broadcast_arrays(_array(value) * weights, weights))
@@ -64,18 +70,18 @@ class WeightedAverage(MetricBase):
 
 
 class Accuracy(WeightedAverage):
-    """The mean of batches' accuracies, weighted by their sizes."""
+    """This metric is the mean of batches' accuracies, weighted by their sizes."""
 
     def update(self, value: Any, weight: float) -> None:
-        """Counts a batch's accuracy. `weight` is usually its size."""
+        """Count a batch's accuracy. `weight` is usually its size."""
         self.add(_array(value).mean(), _array(weight).sum())
 
 
 class Precision(MetricBase):
-    """The share of predicted positives that are right. Probabilities are rounded."""
+    """Precision is the share of predicted positives that are right. Probabilities are rounded."""
 
     def update(self, preds: Any, labels: Any) -> None:
-        """Counts a batch: the probabilities that the label is 1, and the labels."""
+        """Count a batch: the probabilities that the label is 1, and the labels."""
         said, true = np.rint(_array(preds)).ravel() == 1, _array(labels).ravel() == 1
         self._add((said & true).sum(), said.sum(), true.sum())
 
@@ -84,14 +90,14 @@ class Precision(MetricBase):
 
 
 class Recall(Precision):
-    """The share of true positives that were found. Probabilities are rounded."""
+    """Recall is the share of true positives that were found. Probabilities are rounded."""
 
     def eval(self) -> float:
         return float(chunk_scores(*self._sums(3)[[1, 2, 0]])[1])
 
 
 class Auc(MetricBase):
-    """The area under the ROC curve, of probabilities `[N, 2]`."""
+    """This metric is the area under the ROC curve, of probabilities `[N, 2]`."""
 
     def __init__(
         self, name: str | None = None, curve: str = "ROC", num_thresholds: int = 4095
@@ -102,7 +108,7 @@ class Auc(MetricBase):
         self._thresholds = num_thresholds
 
     def update(self, preds: Any, labels: Any) -> None:
-        """Counts a batch: probabilities whose last column is the positive's, and labels."""
+        """Count a batch: probabilities whose last column is the positive's, and labels."""
         scores, is_positive = _array(preds)[:, -1], _array(labels).ravel() > 0
         buckets = (scores * self._thresholds).astype(int).clip(0, self._thresholds)
         self._add(
@@ -114,14 +120,14 @@ class Auc(MetricBase):
 
 
 class CompositeMetric(MetricBase):
-    """Several that take the same `update(preds, labels)`."""
+    """This metric holds several others, which take the same `update(preds, labels)`."""
 
     def __init__(self, name: str | None = None) -> None:
         super().__init__(name)
         self._metrics: list[Any] = []
 
     def add_metric(self, metric: MetricBase) -> None:
-        """Adds a metric, whose result comes last in `eval`."""
+        """Add a metric, whose result comes last in `eval`."""
         if not isinstance(metric, MetricBase):
             raise ArgumentTypeError(
                 f"Expected one of fluid.metrics, not a {type(metric).__name__}."
@@ -129,12 +135,12 @@ class CompositeMetric(MetricBase):
         self._metrics.append(metric)
 
     def update(self, preds: Any, labels: Any) -> None:
-        """Hands the batch to each metric."""
+        """Pass the batch to each metric."""
         for each in self._metrics:
             each.update(preds, labels)
 
     def eval(self) -> list[Any]:
-        """Each metric's result, in the order in which they were added."""
+        """Return each metric's result, in the order in which they were added."""
         return [each.eval() for each in self._metrics]
 
     def reset(self) -> None:
@@ -143,10 +149,10 @@ class CompositeMetric(MetricBase):
 
 
 class ChunkEvaluator(MetricBase):
-    """Precision, recall and F1, from the counts of `layers.chunk_eval`."""
+    """This metric gives precision, recall and F1, from the counts of `layers.chunk_eval`."""
 
     def update(self, num_infer_chunks: Any, num_label_chunks: Any, num_correct_chunks: Any) -> None:
-        """Counts a batch's predicted, labelled and correct chunks."""
+        """Count a batch's predicted, labelled and correct chunks."""
         self._add(
             *(_array(x).sum() for x in (num_infer_chunks, num_label_chunks, num_correct_chunks))
         )
@@ -156,10 +162,12 @@ class ChunkEvaluator(MetricBase):
 
 
 class EditDistance(MetricBase):
-    """The mean distance and the share of wrong sequences, from `layers.edit_distance`."""
+    """This metric gives the mean distance and the share of wrong sequences, from
+    `layers.edit_distance`.
+    """
 
     def update(self, distances: Any, seq_num: Any) -> None:
-        """Counts a batch's distances, and its number of sequences."""
+        """Count a batch's distances, and its number of sequences."""
         distances, count = _array(distances), _array(seq_num).sum()
         self._add(distances.sum(), count - (distances == 0).sum(), count)
 

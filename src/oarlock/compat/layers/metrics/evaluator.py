@@ -1,4 +1,4 @@
-"""Metrics that add up inside a program, in variables of the scope."""
+"""These metrics accumulate inside a program, in variables of the scope."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,11 +28,11 @@ _MISS, _HIT, _TRUTH = range(3)
 
 
 class _Evaluator:
-    #: The batch's own results, to fetch.
+    #: These are the results for the current batch, which a run can fetch.
     metrics: list[Variable]
 
     def reset(self, executor: Any, reset_program: Any = None) -> None:
-        """Forgets all runs so far."""
+        """Forget all runs so far."""
         self._held().value = torch.zeros(self._empty, dtype=torch.float64)
 
     def _keep(self, shape: tuple[int, ...]) -> Variable:
@@ -53,7 +53,7 @@ class _Evaluator:
 
 
 class ChunkEvaluator(_Evaluator):
-    """`layers.chunk_eval`, over all runs since `reset`."""
+    """This evaluator accumulates `layers.chunk_eval` over all runs since `reset`."""
 
     def __init__(self, input: Variable, label: Variable, *args: Any, **kwargs: Any) -> None:
         results = chunk_eval(input, label, *args, **kwargs)
@@ -61,12 +61,12 @@ class ChunkEvaluator(_Evaluator):
         self._add_up(results[3:])
 
     def eval(self, executor: Any, eval_program: Any = None) -> tuple[np.ndarray, ...]:
-        """Precision, recall and F1."""
+        """Return precision, recall and F1."""
         return tuple(np.array([x], "float32") for x in chunk_scores(*self._held().whole().tolist()))
 
 
 class EditDistance(_Evaluator):
-    """`layers.edit_distance`, over all runs since `reset`."""
+    """This evaluator accumulates `layers.edit_distance` over all runs since `reset`."""
 
     def __init__(self, input: Variable, label: Variable, ignored_tokens: Any = None) -> None:
         distances, count = edit_distance(input, label, ignored_tokens=ignored_tokens)
@@ -74,13 +74,13 @@ class EditDistance(_Evaluator):
         self._add_up([*self.metrics, count])
 
     def eval(self, executor: Any, eval_program: Any = None) -> tuple[np.ndarray, ...]:
-        """The mean distance, and the share of wrong sequences."""
+        """Return the mean distance, and the share of wrong sequences."""
         *totals, count = self._held().whole().tolist()
         return tuple(np.array([each / max(count, 1)], "float32") for each in totals)
 
 
 class DetectionMAP(_Evaluator):
-    """Mean average precision, of the batch and of all runs since `reset`.
+    """This evaluator gives the mean average precision, of the batch and of all runs since `reset`.
 
     Each image is a sequence. A row of `input` is a class, a score and a box's corners.
     """
@@ -114,7 +114,7 @@ class DetectionMAP(_Evaluator):
         ]
 
     def get_map_var(self) -> tuple[Variable, ...]:
-        """The variables to fetch: the batch's precision, and the running one."""
+        """Return the variables to fetch: the batch's precision, and the running one."""
         return tuple(self.metrics)
 
 
@@ -122,7 +122,10 @@ class DetectionMAP(_Evaluator):
 def _match_detections(
     found: Tensor, truths: Tensor, lods: Sequence[Sequences], least_overlap: float
 ) -> Tensor:
-    """The best detection of a true box is a hit. Those of a skipped box do not count."""
+    """Match detections to true boxes.
+
+    The best one of a box is a hit, and those of a skipped box do not count.
+    """
     records: list[Any] = [
         (kind, 0, _TRUTH) for kind, is_skipped in truths[:, :2].tolist() if not is_skipped
     ]

@@ -1,4 +1,4 @@
-"""Metrics as layers."""
+"""These layers compute metrics."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -35,7 +35,7 @@ def _accuracy(input: Tensor, label: Tensor, k: int) -> tuple[Tensor, ...]:
 def accuracy(
     input: Value, label: Value, k: int = 1, correct: Value = None, total: Value = None
 ) -> Value:
-    """The share of the batch whose label is among the `k` best."""
+    """Return the share of the batch whose label is among the `k` best."""
     share, *counts = _accuracy(input, label, k)
     if isinstance(share, Variable):
         share.stop_gradient = True
@@ -46,14 +46,18 @@ def accuracy(
 
 
 def area_under_roc(positives: Any, negatives: Any) -> Any:
-    """From how many of each fall into each bucket of scores, as arrays or as tensors."""
+    """Compute the AUC from the counts of positives and negatives by bucket of scores, as arrays or
+    tensors.
+    """
     wins = (positives * (negatives.cumsum(0) - negatives / 2)).sum()
     return wins / (positives.sum() * negatives.sum()).clip(min=1)
 
 
 @op
 def _auc(input: Tensor, label: Tensor, counts: Sequence[Tensor], slides: bool) -> list[Tensor]:
-    """The counts are of positives and negatives: in a row for each recent batch, and so far."""
+    """Update the counts of positives and negatives, which have a row for each recent batch, and the
+    totals.
+    """
     size = counts[0].shape[1]
     buckets = (input.detach().flatten(1)[:, -1] * (size - 1)).long().clamp(0, size - 1)
     is_positive = (label.reshape(-1) > 0).long()
@@ -78,7 +82,8 @@ def auc(
     topk: int = 1,
     slide_steps: int = 1,
 ) -> tuple[Value, Value, list[Variable]]:
-    """Of probabilities `[N, 2]`: so far, over the last `slide_steps` batches, and their counts.
+    """Return the AUC of probabilities `[N, 2]` so far, that of the last `slide_steps` batches, and
+    the counts.
 
     To start afresh, set the counts to zeros.
     """
@@ -93,7 +98,7 @@ def auc(
 
 
 def _listed(x: Tensor, extent: Sequences | Tensor) -> list[list[int]]:
-    """The sequences in rows with a LoD, or in padded rows with their lengths."""
+    """Return the sequences in rows with a LoD, or in padded rows with their lengths."""
     if isinstance(extent, Sequences):
         return [each.tolist() for each in x.reshape(-1).split(extent.lengths.tolist())]
     return [
@@ -134,7 +139,9 @@ def edit_distance(
     input_length: Variable | None = None,
     label_length: Variable | None = None,
 ) -> Any:
-    """Levenshtein's for each pair, by default over the label's length; and the count of pairs."""
+    """Return each pair's Levenshtein distance, by default over the label's length, and the number
+    of pairs.
+    """
     sides = [[input, _extent(input, input_length)], [label, _extent(label, label_length)]]
     types: Any = [TensorType((FREE, 1), torch.float32), _COUNT]
     return tuple(
@@ -149,7 +156,7 @@ def edit_distance(
 
 
 def _chunks(labels: Sequence[int], tags: str, types: int) -> list[tuple[int, int, int]]:
-    """Each one's start, end and type."""
+    """Return the start, end and type of each chunk."""
     chunks, is_open = list[tuple[int, int, int]](), False
     for position, label in enumerate(labels):
         type, tag = label // len(tags), tags[label % len(tags)]
@@ -161,7 +168,7 @@ def _chunks(labels: Sequence[int], tags: str, types: int) -> list[tuple[int, int
 
 
 def chunk_scores(inferred: float, labelled: float, correct: float) -> tuple[float, float, float]:
-    """Precision, recall and F1."""
+    """Return precision, recall and F1."""
     return (
         correct / max(inferred, 1),
         correct / max(labelled, 1),
@@ -195,7 +202,9 @@ def chunk_eval(
     excluded_chunk_types: Sequence[int] | None = None,
     seq_length: Variable | None = None,
 ) -> Any:
-    """Precision, recall and F1 of tagged chunks; and the inferred, labelled and correct counts."""
+    """Return precision, recall and F1 of tagged chunks, and the inferred, labelled and correct
+    counts.
+    """
     if chunk_scheme not in _TAGS:
         raise unknown_name("chunk_scheme", str(chunk_scheme), _TAGS)
     arguments = {

@@ -1,1 +1,1 @@
-"""Gradients, and all that turns them into updates."""
+"""This package computes gradients, and turns them into updates."""

@@ -1,4 +1,4 @@
-"""A program's gradients. One operator asks PyTorch's autograd for them all."""
+"""This module appends a program's gradients. One operator asks PyTorch's autograd for them all."""
 
 import operator
 from collections.abc import Iterable, Sequence
@@ -28,7 +28,7 @@ Names = Iterable[Variable | str] | None
 
 
 def tap(x: Tensor, bounds: Sequence[float] | None) -> Tensor:
-    """The same value, as a tensor whose own gradient can be asked for."""
+    """Return the same value, as a tensor whose own gradient can be asked for."""
     tapped = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
     if bounds:
         tapped.register_hook(lambda gradient: gradient.clamp(*bounds))
@@ -62,7 +62,9 @@ def append_backward(
     callbacks: None = None,
     checkpoints: Any = None,
 ) -> list[tuple[Variable, Variable]]:
-    """Each trainable parameter on which the loss depends, with its gradient, `<name>@GRAD`."""
+    """Append the loss's gradients, and return each trainable parameter that it depends on with its
+    `<name>@GRAD`.
+    """
     if callbacks:
         raise ArgumentError("There are no callbacks, as all gradients come from one operator.")
     block = _block_of(loss)
@@ -79,7 +81,7 @@ def gradients(
     target_gradients: Any = None,
     no_grad_set: Names = None,
 ) -> list[Variable | None]:
-    """Of the targets' sum, for each input; None where none flows.
+    """Return the gradient of the targets' sum for each input, or None where no gradient flows.
 
     Data needs `stop_gradient = False`.
     """
@@ -95,7 +97,7 @@ def check_flags_unchanged(block: Block) -> None:
     for name, flags in block.flags_at_backward.items():
         if (stops := block.var(name).stop_gradient) not in flags:
             raise UsageError(
-                f"{name} was {'frozen' if stops else 'thawed'} after its gradients had been "
+                f"{name} was {'frozen' if stops else 'unfrozen'} after its gradients had been "
                 "appended, which changes nothing. Set stop_gradient, trainable or requires_grad "
                 "before minimize."
             )
@@ -106,7 +108,7 @@ def parameter_gradients(block: Block) -> list[fx.Node]:
 
 
 def with_gradient_of(program: StaticProgram, name: str) -> StaticProgram:
-    """A clone in which the loss's gradient for any variable can be fetched, as in Paddle."""
+    """Return a clone in which the loss's gradient for any variable can be fetched, as in Paddle."""
     block = (program := program.clone()).global_block()
     node, variable = parameter_gradients(block)[-1], block.var(name)
     if (value := block.read(name)) not in _flowing_into(node.kwargs["targets"], []):  # type: ignore[arg-type]
@@ -171,7 +173,7 @@ def _differentiate(
 
 
 def _flowing_into(targets: Sequence[fx.Node], blocked: Sequence[fx.Node]) -> set[fx.Node]:
-    """The values that the targets' gradient reaches."""
+    """Return the values that the targets' gradient reaches."""
     flowing = set(targets)
     for node in reversed(targets[0].graph.nodes):
         is_float = any(

@@ -1,4 +1,4 @@
-"""Gradient clipping. It comes before weight decay is added."""
+"""These classes clip gradients. Clipping comes before weight decay is added."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -21,7 +21,10 @@ __all__ += ["GradientClipByValue", "set_gradient_clip"]
 
 
 def squared_norms(gradients: list[Tensor], names: list[str]) -> Tensor:
-    """Where the ranks share parameters out, `names` tell which gradients are only pieces."""
+    """Return each gradient's squared norm.
+
+    A partitioned run uses `names` to tell which are only shards.
+    """
     values = [each.coalesce().values() if each.is_sparse else each for each in gradients]
     return torch.stack([each.double() for each in torch._foreach_norm(values)]).square()
 
@@ -43,12 +46,12 @@ def clip_by_value(gradients: list[Tensor], min: float, max: float) -> list[Tenso
 class GradientClip(ABC):
     @abstractmethod
     def clipped(self, gradients: list[Value], names: list[str]) -> list[Value]:
-        """The gradients after clipping. `names` are those of their parameters."""
+        """Return the gradients after clipping. `names` are those of their parameters."""
 
 
 @dataclass(eq=False)
 class GradientClipByNorm(GradientClip):
-    """Scales each gradient by `clip_norm / max(clip_norm, its norm)`."""
+    """This clip scales each gradient by `clip_norm / max(clip_norm, its norm)`."""
 
     clip_norm: float
     _jointly = False
@@ -66,14 +69,16 @@ class GradientClipByNorm(GradientClip):
 
 @dataclass(eq=False)
 class GradientClipByGlobalNorm(GradientClipByNorm):
-    """Scales all gradients by `clip_norm / max(clip_norm, their joint norm)`."""
+    """This clip scales all gradients by `clip_norm / max(clip_norm, their joint norm)`."""
 
     group_name: str = "default_group"
     _jointly = True
 
 
 class ErrorClipByValue:
-    """As a variable's `error_clip`, it bounds the gradient that flows back through that."""
+    """As a variable's `error_clip`, this bounds the gradient that flows back through the
+    variable.
+    """
 
     def __init__(self, max: float, min: float | None = None) -> None:
         self.max, self.min = float(max), float(-max if min is None else min)
@@ -82,7 +87,7 @@ class ErrorClipByValue:
 
 
 class GradientClipByValue(ErrorClipByValue, GradientClip):
-    """Brings each element between `min`, by default `-max`, and `max`."""
+    """This clip brings each element between `min`, by default `-max`, and `max`."""
 
     def clipped(self, gradients: list[Value], names: list[str]) -> list[Value]:
         types: Any = [*map(type_of, gradients)]
@@ -94,7 +99,10 @@ def set_gradient_clip(
     param_list: Iterable[Any] | None = None,
     program: StaticProgram | None = None,
 ) -> None:
-    """For those parameters, or all that exist. Call it before `minimize`. `grad_clip=` wins."""
+    """Set the clip of those parameters, or of all that exist.
+
+    Call this before `minimize`. An optimizer's `grad_clip` takes precedence.
+    """
     block, clip = (program or CURRENT.main).global_block(), checked_clip(clip)
     for each in block.all_parameters() if param_list is None else param_list:
         block.var(each if isinstance(each, str) else each.name).gradient_clip_attr = clip  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""Learning rates that change with the step: with each run, or in eager mode with each update."""
+"""These learning rates change with each run, or in eager mode with each update."""
 
 import bisect
 import functools
@@ -26,7 +26,7 @@ COUNTER = "@LR_DECAY_COUNTER@"
 
 
 class Decay:
-    """A learning rate as a function of the steps taken so far."""
+    """A decay gives a learning rate as a function of the steps taken so far."""
 
     def __init__(self, at: Callable[[int], float]) -> None:
         self.at = at
@@ -37,7 +37,7 @@ def learning_rate_at(counter: Tensor, decay: Decay) -> Tensor:
 
 
 def _decay(formula: Callable[..., float]) -> Callable[..., Value]:
-    """The formula's first argument is the step. The layer takes the others."""
+    """Make a layer from a formula, whose first argument is the step. The layer takes the others."""
 
     @functools.wraps(formula)
     def layer(*args: Any, **kwargs: Any) -> Value:
@@ -70,7 +70,10 @@ def _periods(step: int, decay_steps: int, staircase: bool) -> float:
 def exponential_decay(
     step: int, learning_rate: float, decay_steps: int, decay_rate: float, staircase: bool = False
 ) -> float:
-    """`learning_rate * decay_rate ** (step / decay_steps)`; a staircase rounds that down."""
+    """Decay as `learning_rate * decay_rate ** (step / decay_steps)`.
+
+    A staircase rounds the exponent down.
+    """
     return learning_rate * math.pow(decay_rate, _periods(step, decay_steps, staircase))
 
 
@@ -78,7 +81,7 @@ def exponential_decay(
 def natural_exp_decay(
     step: int, learning_rate: float, decay_steps: int, decay_rate: float, staircase: bool = False
 ) -> float:
-    """`learning_rate * exp(-decay_rate * step / decay_steps)`."""
+    """Decay as `learning_rate * exp(-decay_rate * step / decay_steps)`."""
     return learning_rate * math.exp(-decay_rate * _periods(step, decay_steps, staircase))
 
 
@@ -86,7 +89,7 @@ def natural_exp_decay(
 def inverse_time_decay(
     step: int, learning_rate: float, decay_steps: int, decay_rate: float, staircase: bool = False
 ) -> float:
-    """`learning_rate / (1 + decay_rate * step / decay_steps)`."""
+    """Decay as `learning_rate / (1 + decay_rate * step / decay_steps)`."""
     return learning_rate / (1 + decay_rate * _periods(step, decay_steps, staircase))
 
 
@@ -99,7 +102,10 @@ def polynomial_decay(
     power: float = 1.0,
     cycle: bool = False,
 ) -> float:
-    """Down to `end_learning_rate` in `decay_steps`; with `cycle`, again in each further span."""
+    """Decay to `end_learning_rate` in `decay_steps`.
+
+    With `cycle`, do so again in each further span.
+    """
     span = decay_steps * (max(math.ceil(step / decay_steps), 1) if cycle else 1)
     left = 1 - min(step, span) / span
     return (learning_rate - end_learning_rate) * math.pow(left, power) + end_learning_rate
@@ -107,7 +113,7 @@ def polynomial_decay(
 
 @_decay
 def piecewise_decay(step: int, boundaries: Sequence[int], values: Sequence[float]) -> float:
-    """The first value before the first boundary, the second from there, and so on."""
+    """Use the first value before the first boundary, the second from there, and so on."""
     if len(values) != len(boundaries) + 1:
         raise ArgumentError(f"{len(boundaries)} boundaries need one more value, not {len(values)}.")
     return values[bisect.bisect_right(boundaries, step)]
@@ -115,27 +121,31 @@ def piecewise_decay(step: int, boundaries: Sequence[int], values: Sequence[float
 
 @_decay
 def noam_decay(step: int, d_model: int, warmup_steps: int, learning_rate: float = 1.0) -> float:
-    """The transformer's: it rises for `warmup_steps`, and then falls as the inverse root."""
+    """Follow the transformer's schedule: rise for `warmup_steps`, and then fall as the inverse
+    square root.
+    """
     shape = min(math.pow(step + 1, -0.5), (step + 1) * math.pow(warmup_steps, -1.5))
     return learning_rate * shape / math.sqrt(d_model)
 
 
 @_decay
 def cosine_decay(step: int, learning_rate: float, step_each_epoch: int, epochs: int) -> float:
-    """Down to 0 along half a cosine, an epoch at a time."""
+    """Decay to 0 along half a cosine, an epoch at a time."""
     return learning_rate * (math.cos(step // step_each_epoch * math.pi / epochs) + 1) / 2
 
 
 @_decay
 def _decay_step_counter(step: int, begin: int = 0) -> float:
-    """The step itself, from which a static program builds a schedule of its own."""
+    """Return the step itself, from which a static program builds a schedule of its own."""
     return begin + step
 
 
 def linear_lr_warmup(
     learning_rate: Any, warmup_steps: int, start_lr: float, end_lr: float
 ) -> Value:
-    """From `start_lr` toward `end_lr`, and then `learning_rate`: a number, decay or variable."""
+    """Rise from `start_lr` toward `end_lr`, and then use `learning_rate`: a number, decay or
+    variable.
+    """
     if not isinstance(_unwrapped(learning_rate), Variable):
         return _warmup(learning_rate, warmup_steps, start_lr, end_lr)
     is_warm = piecewise_decay([warmup_steps], [0, 1])

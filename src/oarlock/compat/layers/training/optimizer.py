@@ -1,4 +1,4 @@
-"""What all optimizers do, to a program or to eager tensors: clip, decay, and update."""
+"""Every optimizer clips, decays and updates, either in a program or on eager tensors."""
 
 import inspect
 from collections import defaultdict
@@ -34,17 +34,20 @@ from oarlock.sparse.rules import RowUpdateRule
 
 _K = TypeVar("_K")
 Pairs = list[tuple[Value, Value]]
-#: Paddle 2's names for fluid's arguments.
+#: These are Paddle 2's names for fluid's arguments.
 _SPELLINGS = {"parameters": "parameter_list", "weight_decay": "regularization"}
 _COMMON = ("parameter_list", "regularization", "grad_clip", "name")
 
 
 class OptimizerState(dict[str, Any]):
-    """`save_dygraph` tells it from a layer's by its type."""
+    """By this type, `save_dygraph` tells an optimizer's state from a layer's."""
 
 
 class Optimizer:
-    """The base of all. Each also takes `parameter_list`, `regularization` and `grad_clip`."""
+    """This is the base of all optimizers.
+
+    Each also takes `parameter_list`, `regularization` and `grad_clip`.
+    """
 
     _rule: ClassVar[Callable[..., None]]
 
@@ -58,7 +61,10 @@ class Optimizer:
         is_lazy: bool = False,
         **settings: Any,
     ) -> None:
-        """`states` have a parameter's shape, and `powers` one element. Both give first values."""
+        """Store the settings.
+
+        `states` have a parameter's shape, `powers` have one element, and both give first values.
+        """
         if len(common) > len(_COMMON):
             raise ArgumentTypeError(
                 f"Give {type(self).__name__}'s arguments after `name` by keyword."
@@ -79,7 +85,7 @@ class Optimizer:
         self._parameters = None if parameters is None else list(parameters)
         self._rate, self._settings, self._is_lazy = learning_rate, settings, is_lazy
         self._states, self._powers = states, powers or {}
-        #: The names of its variables, by what they are for; and in eager mode their tensors.
+        #: These hold the names of its variables by purpose, and in eager mode their tensors.
         self._names: dict[str, str] = {}
         self._tensors: dict[str, Tensor] = {}
         self._steps = 0
@@ -91,7 +97,7 @@ class Optimizer:
         parameter_list: Names = None,
         no_grad_set: Names = None,
     ) -> tuple[list[Operator], Pairs]:
-        """`backward` and `apply_gradients`. In eager mode, call `loss.backward()` first."""
+        """Call `backward` and `apply_gradients`. In eager mode, call `loss.backward()` first."""
         pairs = self.backward(loss, startup_program, parameter_list, no_grad_set)
         return self.apply_optimize(loss, startup_program, pairs), pairs
 
@@ -103,7 +109,7 @@ class Optimizer:
         no_grad_set: Names = None,
         callbacks: None = None,
     ) -> Pairs:
-        """Each parameter that is trained, with its gradient."""
+        """Return each parameter that is trained, with its gradient."""
         parameters: Any = self._parameters if parameter_list is None else parameter_list
         if isinstance(loss, Variable):
             if not (pairs := append_backward(loss, parameters, no_grad_set, callbacks)):
@@ -120,14 +126,14 @@ class Optimizer:
     def apply_optimize(
         self, loss: Value, startup_program: Any, params_grads: Pairs
     ) -> list[Operator]:
-        """`apply_gradients`, in the program of the loss."""
+        """Call `apply_gradients` in the program of the loss."""
         if not isinstance(loss, Variable):
             return self.apply_gradients(params_grads)
         with program_guard(loss.block.program, startup_program):
             return self.apply_gradients(params_grads)
 
     def apply_gradients(self, params_grads: Pairs) -> list[Operator]:
-        """Updates the parameters, or appends the operators that do."""
+        """Update the parameters, or append the operators that do."""
         pairs = [pair for pair in params_grads if pair[1] is not None]
         parameters, gradients = [x for x, _ in pairs], [x for _, x in pairs]
         is_static = any(isinstance(each, Variable) for each in parameters)
@@ -154,30 +160,30 @@ class Optimizer:
         return current_block().ops[known:] if is_static else []
 
     def step(self) -> None:
-        """In eager mode: one update, from the parameters' `.grad`."""
+        """Take one step from the parameters' `.grad`, in eager mode."""
         self.minimize(None)
 
     def clear_gradients(self) -> None:
-        """In eager mode: drops the parameters' `.grad`."""
+        """Drop the parameters' `.grad`, in eager mode."""
         for each in self._parameters or ():
             each.grad = None
 
     clear_grad = clear_gradients
 
     def current_step_lr(self) -> float:
-        """In eager mode: the rate of the next update."""
+        """Return the learning rate of the next update, in eager mode."""
         return self._rate.at(self._steps) if isinstance(self._rate, Decay) else float(self._rate)
 
     get_lr = current_step_lr
 
     def set_lr(self, value: float) -> None:
-        """In eager mode: a fixed rate from now on."""
+        """Use a fixed learning rate from now on, in eager mode."""
         if self._parameters is None or "learning_rate" in self._names:
             raise UsageError("A program's rate is a variable: make it a decay, or feed it.")
         self._rate = float(value)
 
     def state_dict(self) -> OptimizerState:
-        """In eager mode: its tensors under Paddle's names, and a decay's step."""
+        """Return the tensors under Paddle's names, and a decay's step, in eager mode."""
         steps = (
             {"LR_Scheduler": {"last_epoch": self._steps}} if isinstance(self._rate, Decay) else {}
         )
@@ -186,7 +192,10 @@ class Optimizer:
         )
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """If the parameters had other names when it was saved, they are matched in order."""
+        """Load the state.
+
+        If the parameters had other names when it was saved, they are matched in order.
+        """
         copies: list[tuple[Tensor, Tensor]] = []
         for kind, own in self._eager_state().items():
             saved = [key for key in state_dict if key.endswith(f"_{kind}_0")]
@@ -220,7 +229,10 @@ class Optimizer:
         return decay if isinstance(decay, kind) else None
 
     def _kind_of(self, parameter: Value) -> tuple[Any, ...] | None:
-        """Those of one kind are updated together. An eager one may have missed steps."""
+        """Return a key for parameters that can be updated together.
+
+        An eager one may have missed steps.
+        """
         if _is_table(parameter):
             return None
         powers = [] if isinstance(parameter, Variable) else self._powers
@@ -275,7 +287,7 @@ class Optimizer:
         record(rules.update, (), arguments, [], effect=True, op_type=type(self)._rule.__name__)
 
     def _global_learning_rate(self) -> Value:
-        """The variable. Old programs fetch it by this name, to log it."""
+        """Return the learning rate's variable. Paddle's scripts call this to log it."""
         if isinstance(rate := self._rate, Decay):
             raise UsageError("This decay was made in eager mode. Make it in the program.")
         if isinstance(rate, Variable):

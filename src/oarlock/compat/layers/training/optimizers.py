@@ -1,4 +1,4 @@
-"""Paddle's optimizers: their arguments, and their state under Paddle's names."""
+"""These are Paddle's optimizers, with Paddle's arguments and Paddle's names for their state."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ __all__ += ["Optimizer", "PipelineOptimizer"]
 
 
 class SGD(Optimizer):
-    """Plain gradient descent: `parameter -= learning_rate * gradient`."""
+    """Plain gradient descent computes `parameter -= learning_rate * gradient`."""
 
     _rule = rules.sgd
 
@@ -23,7 +23,7 @@ class SGD(Optimizer):
 
 
 class Momentum(Optimizer):
-    """`v = momentum * v + g`, and `p -= lr * v`."""
+    """This optimizer computes `v = momentum * v + g`, and `p -= lr * v`."""
 
     _rule = rules.momentum
 
@@ -41,7 +41,7 @@ class Momentum(Optimizer):
 
 
 class Adam(Optimizer):
-    """As PyTorch's. With `lazy_mode`, a sparse gradient moves only its own rows."""
+    """Adam works as in PyTorch. With `lazy_mode`, a sparse gradient moves only its own rows."""
 
     _rule = rules.adam
 
@@ -62,7 +62,7 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """`p *= 1 - lr * weight_decay`, and then Adam."""
+    """This optimizer computes `p *= 1 - lr * weight_decay`, and then takes Adam's step."""
 
     def __init__(self, *args: Any, weight_decay: float = 0.01, **named: Any) -> None:
         super().__init__(*args, **named)
@@ -70,7 +70,7 @@ class AdamW(Adam):
 
 
 class Adamax(Optimizer):
-    """Adam, with the largest recent gradient in place of the second moment."""
+    """This is Adam, with the largest recent gradient in place of the second moment."""
 
     _rule = rules.adamax
 
@@ -90,7 +90,7 @@ class Adamax(Optimizer):
 
 
 class Adagrad(Optimizer):
-    """`s += g * g`, and `p -= lr * g / (sqrt(s) + epsilon)`."""
+    """This optimizer computes `s += g * g`, and `p -= lr * g / (sqrt(s) + epsilon)`."""
 
     _rule = rules.adagrad
 
@@ -107,7 +107,7 @@ class Adagrad(Optimizer):
 
 
 class RMSProp(Optimizer):
-    """Unlike PyTorch's, it has `epsilon` inside the root."""
+    """This RMSProp has `epsilon` inside the square root, unlike PyTorch's."""
 
     _rule = rules.rmsprop
 
@@ -127,7 +127,9 @@ class RMSProp(Optimizer):
 
 
 class Adadelta(Optimizer):
-    """Scales steps by running means of squared updates and gradients, with the decay `rho`."""
+    """This optimizer scales steps by running means of squared updates and gradients, with the decay
+    `rho`.
+    """
 
     _rule = rules.adadelta
 
@@ -144,7 +146,7 @@ class Adadelta(Optimizer):
 
 
 class PipelineOptimizer:
-    """An optimizer for a program with `device_guard` stages, run in so many micro-batches."""
+    """This wrapper runs a program with `device_guard` stages in that many micro-batches."""
 
     def __init__(
         self, optimizer: Optimizer, num_microbatches: int = 1, start_cpu_core_id: int = 0
@@ -152,7 +154,7 @@ class PipelineOptimizer:
         self._optimizer, self._micro_batches = optimizer, num_microbatches
 
     def minimize(self, loss: Variable, *args: Any, **kwargs: Any) -> Any:
-        """Sets the program's micro-batches, and calls the wrapped optimizer's `minimize`."""
+        """Set the program's micro-batches, and call the wrapped optimizer's `minimize`."""
         loss.block.program.micro_batches = self._micro_batches
         return self._optimizer.minimize(loss, *args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""Weight decay, as a term that is added to the gradient."""
+"""Weight decay is a term that is added to the gradient."""
 
 from dataclasses import dataclass
 
@@ -13,19 +13,19 @@ __all__ = ["L1Decay", "L1DecayRegularizer", "L2Decay", "L2DecayRegularizer"]
 
 @dataclass(frozen=True)
 class L2Decay:
-    """`gradient += coefficient * parameter`."""
+    """This decay computes `gradient += coefficient * parameter`."""
 
     regularization_coeff: float = 0.0
 
 
 @dataclass(frozen=True)
 class L1Decay:
-    """`gradient += coefficient * sign(parameter)`."""
+    """This decay computes `gradient += coefficient * sign(parameter)`."""
 
     regularization_coeff: float = 0.0
 
     def added_to(self, gradients: list[Value], parameters: list[Value]) -> Value:
-        """The gradients, each with its parameter's penalty added."""
+        """Return the gradients, each with its parameter's penalty added."""
         arguments = {"gradients": gradients, "parameters": parameters}
         return apply(
             l1_decay, [*map(type_of, gradients)], by=self.regularization_coeff, **arguments

@@ -1,4 +1,6 @@
-"""Each optimizer's update, in place, on lists of tensors: PyTorch's wherever the formula agrees."""
+"""These functions update lists of tensors in place, with PyTorch's code wherever the formula
+agrees.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +17,7 @@ from oarlock.graph._torch import uncoalesced_rows, without_autograd
 from oarlock.sparse.ids import add_rows
 
 Tensors = list[Tensor]
-#: After so many steps PyTorch corrects no bias. Paddle's state has the corrections themselves.
+#: After this many steps PyTorch corrects no bias. Paddle's state holds the corrections themselves.
 _LATE = 1e9
 
 
@@ -31,7 +33,9 @@ def update(
     settings: Mapping[str, Any],
     is_lazy: bool,
 ) -> None:
-    """`states` have their parameters' shapes. A lazy rule sees only a sparse gradient's rows.
+    """Apply a rule.
+
+    `states` have their parameters' shapes, and a lazy rule sees only a sparse gradient's rows.
 
     `l2` is the coefficient of weight decay, which a fused kernel adds in passing.
     """
@@ -163,7 +167,7 @@ def rmsprop(
     mu: float,
     centered: bool,
 ) -> None:
-    """Unlike PyTorch's, it has epsilon inside the root, and the rate inside the velocity."""
+    """Step with epsilon inside the root and the rate inside the velocity, unlike PyTorch."""
     for parameter, gradient, velocity, square, mean in zip(
         parameters, gradients, *states, strict=True
     ):
@@ -184,7 +188,7 @@ def adamax(
     beta2: float,
     epsilon: float,
 ) -> None:
-    """Unlike PyTorch's, it adds epsilon to the old norm."""
+    """Step with epsilon added to the old norm, unlike PyTorch."""
     for parameter, gradient, mean, norm, power in zip(parameters, gradients, *states, strict=True):
         gradient = gradient.add(parameter, alpha=l2) if l2 else gradient
         torch.maximum(norm.mul_(beta2).add_(epsilon), gradient.abs(), out=norm)
