@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-pytestmark = pytest.mark.jobs
+pytestmark = [pytest.mark.jobs, pytest.mark.timeout(300)]  # three jobs start, one after another
 
 TRAIN = """
     import os, pathlib, signal, sys
