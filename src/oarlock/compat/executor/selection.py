@@ -26,7 +26,7 @@ from oarlock.compat.layers.training.backward import (
     parameter_gradients,
     with_gradient_of,
 )
-from oarlock.graph.program import InputRole, Program, is_item, meta_of
+from oarlock.graph.program import InputRole, Program, is_item, meta_of, type_of
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,9 @@ class Selection:
             x for x in program.outputs.results if x.op != "placeholder" and meta_of(x).type
         } - fed:
             with program.graph.inserting_after(node):  # it may be a view of what an update changes
-                output.replace_input_with(node, program.graph.call_function(torch.clone, (node,)))
+                output.replace_input_with(
+                    node, program.add(torch.clone, {"input": node}, type_of(node))
+                )
         program.reread_outputs()
         return program
 

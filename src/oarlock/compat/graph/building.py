@@ -124,7 +124,7 @@ def device_guard(device: str | None = None) -> Iterator[None]:
     """Assign the operators inside a `with` to the pipeline stage that a device such as `"gpu:1"`
     numbers.
 
-    A job of several ranks spreads the stages over its ranks. One process runs them all, on its own place.
+    A job spreads the stages over its ranks. One process runs them all, on its own place.
     """
     if not (match := re.fullmatch(r"(?:[cgxn]pu|cuda)(?::(\d+)|:all)?|", device or "")):
         raise ArgumentError(f"A device is such as 'cpu', 'gpu' or 'gpu:1', not {device!r}.")
