@@ -1,4 +1,4 @@
-"""LazyGuard in one process: the values, and the generator's state, are those without it."""
+"""In one process, LazyGuard leaves the values and the generator's state as without it."""
 
 import contextlib
 import copy
@@ -180,7 +180,7 @@ def test_it_is_saved_loaded_and_run_for_inference_as_a_plain_model():
     torch.optim.SGD(model.parameters()).step()
 
 
-def test_mistakes_raise_at_once_and_end_the_guard():
+def test_errors_raise_at_once_and_end_the_guard():
     with pytest.raises(RuntimeError, match="must match the size"), oarlock.LazyGuard():
         torch.ones(3) + torch.ones(4)
     with pytest.raises(oarlock.OarlockError, match="a Gain, a subclass"), oarlock.LazyGuard():

@@ -1,4 +1,4 @@
-"""Models that were built without values, on several ranks."""
+"""Models that were built without values are sharded and initialised on several ranks."""
 
 import contextlib
 import gc

@@ -1,4 +1,4 @@
-"""Transformers' architectures, each made tiny by one rule from its default config, with batches."""
+"""This module makes a tiny model and batches from each transformers architecture's config."""
 
 import copy
 import functools

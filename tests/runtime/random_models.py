@@ -1,4 +1,4 @@
-"""Writes small random models and losses as Python text, each from a seed.
+"""This module writes small random models and losses as Python text, each from a seed.
 
 A model grows by one statement at a time: a template is drawn, its blanks are filled, and it stays
 if PyTorch runs it, forward and backward, in one process. So no template says when it applies.

@@ -1,4 +1,4 @@
-"""What `random_models` builds its models and losses from: one template to a line.
+"""`random_models` builds its models and losses from these templates, one to a line.
 
 `<a|b>` is a choice, and `{name}` a blank, which `random_models._Blanks` explains. What precedes
 `::` goes into `__init__`, `;` ends a statement, and an indented line continues the one before.

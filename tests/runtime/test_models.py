@@ -76,7 +76,7 @@ def test_data_parallelism_and_zero(ranks, name, size, sharding):
         [("gpt2", (2, 2)), ("encoder", (3,)), ("convnet", (2, 2))],
     ),
 )
-def test_any_choice_of_options_is_right(ranks, name, mesh):
+def test_any_choice_of_strategies_is_right(ranks, name, mesh):
     """Plans drawn at random reach the conversions that a sensible one avoids."""
 
     def on_each_rank():
@@ -118,7 +118,7 @@ def test_a_mixture_of_experts_trains_both_ways(ranks, full_graph):
 
 
 @pytest.mark.thorough
-def test_a_fused_qkv_is_cut_in_three_groups(ranks):
+def test_a_fused_qkv_is_sharded_in_three_groups(ranks):
     def on_each_rank():
         case, mesh = zoo.build("gpt2", rows=1), dist.ProcessMesh([1, 0])
         for block in case.model.transformer.h:

@@ -1,4 +1,4 @@
-"""One script, run under `to_static` and as one process would, step by step."""
+"""These helpers run one script under `to_static` and in one process, step by step."""
 
 import torch
 import zoo

@@ -1,4 +1,4 @@
-"""Small unmodified models, each with a batch and a loss, and training them both ways."""
+"""The zoo has small unmodified models with batches and losses, and trains them both ways."""
 
 import copy
 import re

@@ -41,7 +41,7 @@ def test_indexing():
     assert facts(MESH["x"]) == ([2], [0, 3], ["x"])
 
 
-def test_q14_a_short_index_keeps_the_other_names():
+def test_a_short_index_keeps_the_other_names():
     cube = ProcessMesh(np.arange(8).reshape(2, 2, 2), ["a", "b", "c"])
     assert cube[(1, slice(None))].dim_names == ["b", "c"]
 

@@ -1,4 +1,4 @@
-"""What scripts do to parameters, done to sharded ones and compared with one process."""
+"""Scripts read and write sharded parameters with the results of one process."""
 
 import collections
 import copy
@@ -288,7 +288,7 @@ def tie_a_frozen_transpose_after_sharding(model, shard):
     yield step(), step(), step()
 
 
-HABITS = [
+SCRIPTS = [
     tie_a_frozen_transpose_after_sharding,
     *(assign_data, swap_in_an_average, through_a_vector, write_to_what_was_assigned),
     *(write_through_views, initialize_anew, average_models, keep_parameters_from_before),
@@ -298,7 +298,7 @@ HABITS = [
 ]
 
 
-def observed(habit, way):
+def observed(script, way):
     model = build()
 
     def shard(*loss):
@@ -306,16 +306,16 @@ def observed(habit, way):
         torch.manual_seed(2)
         return step
 
-    seen = list(habit(model, shard))
+    seen = list(script(model, shard))
     return seen, weights(model)
 
 
 @pytest.mark.quick_with(way="captured")
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("habit", HABITS)
-def test_a_habit_has_the_effect_that_it_has_in_one_process(ranks, habit, way):
-    expected = observed(habit, "plain")
-    for each in ranks(3, "shm").run(observed, habit, way):
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_script_has_the_effect_that_it_has_in_one_process(ranks, script, way):
+    expected = observed(script, "plain")
+    for each in ranks(3, "shm").run(observed, script, way):
         assert_close(each, expected)
 
 

@@ -1,3 +1,5 @@
+"""A tensor keeps its value and its gradient through any change of layout."""
+
 import itertools
 import math
 import random
@@ -175,7 +177,7 @@ def test_shard_tensor(ranks):
     ranks(3, "shm").run(on_each_rank)
 
 
-def test_q14_placements_dims_and_flags_are_kept(ranks):
+def test_placements_dims_and_flags_are_kept(ranks):
     def on_each_rank():
         mesh, data = ProcessMesh([[0, 1]]), torch.tensor([[1.0, 5.0]])
         tensor = dist.shard_tensor(data, mesh, [Replicate(), Shard(-1)], stop_gradient=False)
@@ -205,7 +207,7 @@ def test_errors_name_the_tensor_and_the_mesh(ranks):
     ranks(2, "shm").run(on_each_rank)
 
 
-def test_a_tensor_that_is_cut_in_groups_is_gathered_in_order(ranks):
+def test_a_tensor_that_is_sharded_in_groups_is_gathered_in_order(ranks):
     def on_each_rank():
         mesh, value = ProcessMesh([[0, 1], [2, 3]]), torch.arange(48.0)
         for groups in itertools.product([1, 2, 3], repeat=2):

@@ -1,6 +1,7 @@
-"""PyTorch's own samples of its operators, on distributed tensors in every kind of layout."""
+"""PyTorch's own samples of its operators run on distributed tensors in every kind of layout."""
 
 import functools
+import random
 import re
 import warnings
 
@@ -64,11 +65,24 @@ def on_stage(tensor):
     return dist.shard_tensor(tensor, STAGE, [Shard(0) if tensor.dim() else Replicate()])
 
 
+def mixed(tensor):
+    """Give each operand a layout of its own, which all ranks choose alike from its values."""
+    ways = [as_terms, as_maximum, *(functools.partial(by_dim, dim) for dim in range(tensor.dim()))]
+    return random.Random(repr(tensor.flatten()[:3].tolist())).choice(ways)(tensor)
+
+
+def as_maximum(tensor):
+    if tensor.dtype is not torch.float64 or not tensor.isfinite().all():
+        return dist.shard_tensor(tensor, LINE, [Replicate()])
+    return dtensors.wrap(tensor - dist.get_rank(), Layout(LINE, (Partial("max"),)), tensor.shape)
+
+
 LAYOUTS = {
     "first dim": (3, functools.partial(by_dim, 0)),
     "last dim": (3, functools.partial(by_dim, -1)),
     "grid": (4, on_grid),
     "partial": (3, as_terms),
+    "mixed": (3, mixed),
     "groups": (4, in_groups),
     "stage": (3, on_stage),
 }

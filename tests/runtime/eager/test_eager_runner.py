@@ -1,4 +1,4 @@
-"""The eager way: the user's own Python, on sharded tensors, against one process."""
+"""The eager runner runs the user's own Python on sharded tensors as one process would."""
 
 import collections
 import functools
@@ -198,7 +198,7 @@ def test_a_model_that_cannot_be_captured_runs_with_one_line_of_log(ranks):
     (line,), others = ranks(2, "shm").run(on_each_rank)
     assert not others
     assert "\n" not in line
-    assert "test_eager.py" in line
+    assert "test_eager_runner.py" in line
     assert "h if h.sum() > 0" in line
 
 

@@ -1,4 +1,4 @@
-"""Optimizers, their hooks, merged gradients and bad batches, against one process."""
+"""Optimizers, their hooks, merged gradients and bad batches behave as in one process."""
 
 import copy
 import warnings
@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 import zoo
-from optimizer_habits import HABITS, Sam
+from optimizer_setups import SETUPS, Sam
 from torch import nn, optim
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
@@ -74,23 +74,23 @@ def sharded(model, make, front):
         for x in FRONTS
     ],
 )
-@pytest.mark.parametrize("habit", HABITS)
-def test_an_optimizer_sees_what_it_would_in_one_process(ranks, front, habit):
+@pytest.mark.parametrize("setup", SETUPS)
+def test_an_optimizer_sees_what_it_would_in_one_process(ranks, front, setup):
     def on_each_rank():
         model, plain = pair()
         kept = model.first.weight
-        (optimizer, train), theirs = sharded(model, HABITS[habit], front), HABITS[habit](plain)
+        (optimizer, train), theirs = sharded(model, SETUPS[setup], front), SETUPS[setup](plain)
         try:
             for x in batches(3):
                 train(x)
                 by_hand(plain, theirs, x)
                 assert_same(model, plain)
-                for mode in ("eval", "train") if habit == "schedule-free" else ():
+                for mode in ("eval", "train") if setup == "schedule-free" else ():
                     for each in (optimizer, theirs):
                         getattr(each, mode)()
                     assert_same(model, plain)
         finally:
-            for each in (model, plain) if habit == "global hook" else ():
+            for each in (model, plain) if setup == "global hook" else ():
                 each.handle.remove()
         assert getattr(model, "calls", 3) == 3
         optimizer.load_state_dict(optimizer.state_dict())
@@ -108,7 +108,7 @@ def test_an_optimizer_sees_what_it_would_in_one_process(ranks, front, habit):
 def test_sam_in_two_steps(ranks, front):
     def on_each_rank():
         model, plain = pair()
-        optimizer, _ = sharded(model, HABITS["SAM"], front)
+        optimizer, _ = sharded(model, SETUPS["SAM"], front)
         for layers, each in ((model, optimizer), (plain, Sam(plain.parameters()))):
             for x in batches(2):
                 for half in (each.first_step, each.second_step):

@@ -1,4 +1,4 @@
-"""`DistModel`: its calls, modes, settings and state."""
+"""These tests cover `DistModel`'s calls, modes, settings and state."""
 
 import copy
 import functools

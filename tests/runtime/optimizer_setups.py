@@ -1,4 +1,4 @@
-"""Optimizers and hooks as scripts write them. Each habit makes an optimizer for a model."""
+"""Each setup makes an optimizer for a model, with its hooks, as scripts write them."""
 
 import torch
 from torch import nn, optim
@@ -133,7 +133,7 @@ def global_hook(model):
     return optimizer
 
 
-HABITS = {
+SETUPS = {
     "hooks": hooks,
     "global hook": global_hook,
     "SAM": lambda model: Sam(model.parameters()),

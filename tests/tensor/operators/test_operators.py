@@ -1,4 +1,4 @@
-"""Eager operators on distributed tensors, against the same on plain ones."""
+"""Operators give on distributed tensors what they give on plain ones."""
 
 import functools
 import random
@@ -147,7 +147,7 @@ def test_shard_layer_keeps_ties(ranks, annotated):
     ranks(3, "shm").run(on_each_rank)
 
 
-def test_shard_layer_explains_mistakes(ranks):
+def test_shard_layer_explains_bad_arguments(ranks):
     def on_each_rank():
         def cutting(dims):
             def shard_fn(name, layer, mesh):

@@ -1,4 +1,4 @@
-"""Products through oneDNN. They are tried on any processor, whether or not it would choose them."""
+"""Matmuls through oneDNN are tried on any processor, whether or not it would choose them."""
 
 import itertools
 
@@ -45,7 +45,7 @@ def test_operands_in_any_layout_give_what_pytorch_gives(rows):
         assert_close(onednn.addmm(biases[0], left, right, beta=2), 2 * biases[0] + left @ right)
 
 
-def test_only_large_products_of_float32_go_to_onednn():
+def test_only_large_matmuls_of_float32_go_to_onednn():
     def uses_onednn(rows, side, dtype=torch.float32):
         operands = torch.ones(rows, side, dtype=dtype), torch.ones(side, side, dtype=dtype)
         return "aten::mm" not in operators_of(lambda: onednn.mm(*operands))

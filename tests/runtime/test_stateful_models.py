@@ -1,4 +1,4 @@
-"""`to_static` on what models and training loops do besides the usual."""
+"""`to_static` follows state that the model, the loss or the training loop reads and changes."""
 
 import dataclasses
 from unittest import mock
