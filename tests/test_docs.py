@@ -11,9 +11,12 @@ import pytest
 from building import fresh
 
 import oarlock.fluid as fluid
+from oarlock.spmd.rules.rule import RULES
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+#: The blocks of this page form one script, and each is followed by what it prints.
+WALKTHROUGH = ROOT / "docs/architecture.md"
 
 
 def python_blocks(page):
@@ -25,6 +28,7 @@ def python_blocks(page):
 BLOCKS = {
     f"{page.name}-{number}": block
     for page in PAGES
+    if page != WALKTHROUGH
     for number, block in enumerate(python_blocks(page), 1)
 }
 
@@ -71,6 +75,19 @@ def printed_by(name):
     with contextlib.redirect_stdout(io.StringIO()) as output:
         run_example(BLOCKS[name])
     return output.getvalue()
+
+
+def test_the_walkthrough_prints_what_it_shows(monkeypatch):
+    # The page registers a sharding rule, which the other tests are not to see.
+    monkeypatch.setattr("oarlock.spmd.rules.rule.RULES", rules := dict(RULES))
+    monkeypatch.setattr("oarlock.spmd.rules.RULES", rules)
+    text, names = WALKTHROUGH.read_text(), {}
+    pairs = re.findall(r"```python\n([^`]*)```\n\n```text\n(.*?)```", text, re.S)
+    assert len(pairs) == text.count("```python") > 0
+    for block, shown in pairs:
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            exec(block, names)
+        assert output.getvalue() == shown
 
 
 def losses_in(text):

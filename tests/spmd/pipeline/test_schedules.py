@@ -1,15 +1,16 @@
 """Every schedule runs every action, ends, and holds what it says it holds."""
 
 import itertools
+from typing import get_args
 
 import pytest
 
-from oarlock.spmd.pipeline.schedules import PipelineSchedule
+from oarlock.spmd.pipeline.schedules import PipelineSchedule, ScheduleName
 
 SHAPES = list(itertools.product(range(1, 6), range(1, 4), range(1, 14)))
 
 
-@pytest.mark.parametrize("name", ["FThenB", "1F1B"])
+@pytest.mark.parametrize("name", get_args(ScheduleName))
 @pytest.mark.parametrize("trains", [True, False])
 def test_each_action_runs_once_and_after_the_one_that_feeds_it(name, trains):
     for shape in SHAPES:
@@ -24,7 +25,7 @@ def test_each_action_runs_once_and_after_the_one_that_feeds_it(name, trains):
             )
 
 
-@pytest.mark.parametrize("name", ["FThenB", "1F1B"])
+@pytest.mark.parametrize("name", get_args(ScheduleName))
 def test_the_micro_batches_in_flight(name):
     for schedule in (PipelineSchedule(name, *shape) for shape in SHAPES):
         for stage in range(schedule.stages):
