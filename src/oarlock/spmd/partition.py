@@ -30,7 +30,7 @@ from oarlock.graph.program import (
 from oarlock.graph.rewriter import GraphRewriter
 from oarlock.spmd import collectives
 from oarlock.spmd.graph_resharder import GraphResharder, Need
-from oarlock.spmd.passes.bucketing import GatherQueue, GradientBucket
+from oarlock.spmd.passes.bucketing import GatherQueue, PendingGradients
 from oarlock.spmd.placement import REPLICATED, MeshCoordinate, Placements
 from oarlock.spmd.sharding import ProgramSharding
 from oarlock.spmd.use_def import UseDefGraph
@@ -73,7 +73,7 @@ class _Partitioner(GraphRewriter):
             for node, values in use_def.reads.items()
         }
         self._gathers = GatherQueue(self._resharder, sharding)
-        self._gradients = GradientBucket(self._resharder, sharding)
+        self._gradients = PendingGradients(self._resharder, sharding)
         #: These calls of `accumulate` wait for the gradients in the bucket to be reduced.
         self._postponed: dict[fx.Node, None] = {}
 

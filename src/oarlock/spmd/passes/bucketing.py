@@ -42,8 +42,8 @@ class GatherQueue:
         )
 
 
-class GradientBucket:
-    """The bucket holds gradients that are ready, until there are enough to reduce together."""
+class PendingGradients:
+    """Gradients that are ready wait here, until there are enough to fill a bucket."""
 
     def __init__(self, resharder: GraphResharder, sharding: ProgramSharding) -> None:
         self._resharder, self._sharding = resharder, sharding
