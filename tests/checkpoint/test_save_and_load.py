@@ -171,10 +171,14 @@ def test_what_differs_between_ranks_goes_back_to_each(ranks, tmp_path):
         torch.testing.assert_close(loaded, own)
 
     ranks(3, "shm").run(save_and_load)
+    loaded = {"stats": torch.zeros(1), "n": -1}
     for strict in (True, False):
         with pytest.raises(oarlock.CheckpointError, match=r"stats, n differed .* fallback_rank"):
-            dist.load_state_dict(loaded := {"stats": None, "n": None}, tmp_path, strict=strict)
-        assert loaded == {"stats": None, "n": None}
+            dist.load_state_dict(loaded, tmp_path, strict=strict)
+        assert (loaded["stats"].item(), loaded["n"]) == (0, -1)
+    with pytest.warns(UserWarning, match="stats, n differed"):
+        dist.load_state_dict(loaded := {"stats": None, "n": None}, tmp_path)
+    torch.testing.assert_close(loaded, {"stats": weights(1), "n": 0})
     dist.load_state_dict(loaded := {"offsets": {}}, tmp_path)
     assert loaded["offsets"] == {"file0": 0, "file1": 1, "file2": 2}
     for rank in range(3):
@@ -445,7 +449,8 @@ def fixture_state():
 def test_format_1_still_loads():
     """Two ranks saved it at ZeRO level p_g_os, after a step with gradients of one."""
     state = fixture_state() | dict.fromkeys(["values", "rank", "nested"])
-    dist.load_state_dict(state, FIXTURE, fallback_rank=0)  # `rank` differed between the two
+    with pytest.warns(UserWarning, match="rank differed between the ranks"):
+        dist.load_state_dict(state, FIXTURE)
     weight = state["model"][0].weight
     torch.testing.assert_close(weight, torch.arange(15.0).view(5, 3) - 0.5)
     torch.testing.assert_close(state["optimizer"].state[weight]["exp_avg"], torch.full([5, 3], 0.1))
