@@ -1,13 +1,20 @@
 """This package's use of PyTorch's private interfaces. Tried on 2.11, 2.13 and 2.14."""
 
+import functools
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+#: `torch.distributions` draws through these.
+DISTRIBUTION_SAMPLERS = (torch._standard_gamma, torch._sample_dirichlet)
 
 
 def backward_reaches_every_leaf() -> bool:
@@ -30,6 +37,51 @@ def is_in_custom_function() -> bool:
 
 def is_compiled(module: torch.nn.Module) -> bool:
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
+def never_compiled_alone(function: _Function) -> _Function:
+    """Let `torch.compile` inline the function, but not compile it when eager code calls it."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def evaluated_at_compile_time(function: _Function) -> _Function:
+    """This is `torch.compiler.assume_constant_result`, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_static(shape: Sequence[int]) -> bool:
+    """Return whether the graph that is being compiled is specialized on this shape."""
+    return all(map(torch.fx.experimental.symbolic_shapes.has_static_value, shape))
+
+
+def break_graph(reason: str) -> None:
+    torch._dynamo.graph_break(msg=reason)
+
+
+def overload_with_generator(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Return the overload that takes a generator, if this is a random operator on the CPU."""
+    if (overload := _overload_with_generator(operator)) is None:
+        return None
+    devices = [kwargs.get("device"), *(getattr(each, "device", None) for each in args)]
+    return overload if all(each is None or each.type == "cpu" for each in devices) else None
+
+
+@functools.cache
+def _overload_with_generator(operator: Any) -> Any:
+    def others(overload: Any) -> list[str]:
+        return [f"{x.type} {x.name}" for x in overload._schema.arguments if x.name != "generator"]
+
+    if torch.Tag.nondeterministic_seeded not in operator.tags:
+        return None
+    packet = operator.overloadpacket
+    for each in (getattr(packet, name) for name in packet.overloads()):
+        if len(each._schema.arguments) > len(others(each)) and others(each) == others(operator):
+            return each
+    return None
 
 
 def output_shapes(node: Any) -> list[tuple[int, ...]]:
@@ -69,7 +121,24 @@ def keep_out_of_compiled_graphs(*kinds: type[torch.Tensor]) -> None:
 
 def gradient_hooks(tensor: torch.Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
     """The tables of those that run before its gradient is accumulated, and after."""
-    return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+    before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return {} if before is None else before, {} if after is None else after
+
+
+def replace_gradient_hooks(tensor: torch.Tensor, tables: Sequence[OrderedDict[int, Any]]) -> None:
+    """Install two tables, in the order in which `gradient_hooks` returns them."""
+    tensor._backward_hooks, tensor._post_accumulate_grad_hooks = tables
+
+
+def snapshot_of(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a copy that shares the tensor's memory until either of them is written to."""
+    return torch._lazy_clone(tensor.detach())
+
+
+def shares_memory(tensor: torch.Tensor, snapshot: torch.Tensor) -> bool:
+    """Unlike `data_ptr`, this does not count as a write."""
+    address = torch._C._data_address  # type: ignore[attr-defined]
+    return bool(address(tensor) == address(snapshot) and tensor.stride() == snapshot.stride())
 
 
 def hand_over_hooks(old: torch.Tensor, new: torch.Tensor) -> None:

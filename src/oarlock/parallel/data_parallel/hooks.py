@@ -6,18 +6,21 @@ pile up have no average of their own, so there a hook runs at once, and must com
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
-from oarlock.parallel._torch import gradient_hooks, is_accumulating
+from oarlock.parallel._torch import gradient_hooks, is_accumulating, replace_gradient_hooks
 from oarlock.parallel.data_parallel.affine import is_affine
 from oarlock.parallel.data_parallel.sync import GradientSync
 
 Hook: TypeAlias = Callable[[Tensor], Any]
+#: A handler takes the parameter, one of the script's hooks, and that hook's argument.
+_Handler: TypeAlias = Callable[[Tensor, Hook, Tensor], Any]
 
 
 class DeferredHooks:
@@ -25,8 +28,6 @@ class DeferredHooks:
         self._sync = weakref.ref(sync)
         #: For each parameter with hooks, what its `.grad` was before this backward.
         self._earlier: dict[Tensor, Tensor | None] = {}
-        #: Those whose hooks this backward is the first to see.
-        self._new: set[Tensor] = set()
         self._has_piled_up = self._holds_gradients = False
         #: A parameter whose hook has changed a local gradient as it would not change the average.
         self.misled: Tensor | None = None
@@ -36,22 +37,17 @@ class DeferredHooks:
         """The next average is of several passes, so a hook for each pass's gradient cannot wait."""
         self._has_piled_up = True
 
-    def take_over(self, parameters: Iterable[Tensor]) -> None:
-        """At the start of a backward pass."""
-        self._earlier, self._new = {}, set()
-        self._holds_gradients = not self._has_piled_up
+    def intercept(self, parameter: Tensor) -> None:
+        intercept_hooks(parameter, self._on_gradient, self._on_total)
+
+    def start_pass(self, parameters: Iterable[Tensor]) -> None:
+        self._earlier, self._holds_gradients = {}, not self._has_piled_up
         for parameter in parameters:
             before, after = gradient_hooks(parameter)
-            if before and self._wrap(parameter, before, self._on_gradient):
-                earlier = parameter.grad if self._holds_gradients else None
-                self._earlier[parameter] = None if earlier is None else earlier.detach().clone()
-            if len(after) > 1 and self._wrap(parameter, after, self._on_total):
-                self._earlier.setdefault(parameter)
-
-    def note_started_at(self, parameter: Tensor) -> None:
-        """Backward has bypassed the wrapper, so it is too late for this one's new hooks."""
-        if parameter in self._new:
-            del self._earlier[parameter]
+            if before and deferred_in(before):
+                self._note_earlier(parameter)
+            elif len(after) > 1 and deferred_in(after):
+                self._earlier[parameter] = None
 
     def run(self, averaged: Sequence[Tensor]) -> None:
         """On every rank, also one whose own backward did not reach the parameter."""
@@ -65,20 +61,20 @@ class DeferredHooks:
                 for hook in after:
                     hook(parameter)
 
-    def _wrap(self, parameter: Tensor, table: dict[int, Any], call: Callable[..., Any]) -> bool:
-        """Whether any is the script's."""
-        if defer(table, partial(call, weakref.ref(parameter))):
-            self._new.add(parameter)
-        return bool(deferred_in(table))
+    def _note_earlier(self, parameter: Tensor) -> None:
+        earlier = parameter.grad if self._holds_gradients else None
+        self._earlier[parameter] = None if earlier is None else earlier.detach().clone()
 
-    def _on_gradient(self, parameter: Callable[[], Tensor], hook: Hook, gradient: Tensor) -> Any:
+    def _on_gradient(self, parameter: Tensor, hook: Hook, gradient: Tensor) -> Any:
         if (sync := self._sync()) is None or gradient is None or not is_accumulating():
             return hook(gradient)
         if sync.will_average:
             sync.begin()  # if the wrapper was bypassed, before `.grad` changes
+            if parameter not in self._earlier:  # The hook was registered during this pass.
+                self._note_earlier(parameter)
             if self._holds_gradients and not gradient.is_sparse:
                 return None
-        return self._run_locally(parameter(), hook, partial(through, [hook]), gradient)
+        return self._run_locally(parameter, hook, partial(through, [hook]), gradient)
 
     def _on_total(self, _: object, hook: Hook, parameter: Tensor) -> None:
         def rewritten(total: Tensor) -> Tensor | None:
@@ -87,6 +83,7 @@ class DeferredHooks:
             return parameter.grad
 
         if (sync := self._sync()) is not None and sync.will_average:
+            self._earlier.setdefault(parameter)
             return
         if sync is None or parameter.grad is None:
             hook(parameter)
@@ -109,25 +106,56 @@ class DeferredHooks:
         return result
 
 
-def defer(table: dict[int, Any], call: Callable[[Hook, Tensor], Any]) -> bool:
-    """Whether any of the script's hooks is new. Each keeps its key, so its handle removes it."""
-    # This package marks its own hooks so.
-    hooks = {key: x for key, x in table.items() if not hasattr(x, "__torch_unserializable__")}
-    for key, hook in hooks.items():
-        table[key] = _Deferred(hook.hook if isinstance(hook, _Deferred) else hook, call)
-    return not all(isinstance(each, _Deferred) for each in hooks.values())
+def intercept_hooks(parameter: Tensor, before: _Handler, after: _Handler) -> None:
+    """Route the script's hooks on the parameter, present and future, through two handlers.
+
+    `before` gets those from `register_hook`, and `after` those that run after accumulation.
+    """
+    tables = []
+    for old, handler in zip(gradient_hooks(parameter), (before, after), strict=True):
+        table = old if isinstance(old, _HookTable) else _HookTable(old)
+        table.parameter, table.handler = weakref.ref(parameter), handler
+        tables.append(table)
+    replace_gradient_hooks(parameter, tables)
 
 
 def deferred_in(table: dict[int, Any]) -> list[Hook]:
-    return [each.hook for each in table.values() if isinstance(each, _Deferred)]
+    """Return the script's hooks."""
+    return [each.hook for each in table.values() if isinstance(each, _DeferredHook)]
 
 
-class _Deferred:
-    def __init__(self, hook: Hook, call: Callable[[Hook, Tensor], Any]) -> None:
-        self.hook, self._call = hook, call
+class _HookTable(OrderedDict[int, Any]):
+    """This table wraps a hook as it is registered. Backward may reach it before any of our code."""
+
+    parameter: Callable[[], Tensor | None]
+    handler: _Handler
+
+    def __init__(self, earlier: Mapping[int, Hook] = {}) -> None:
+        super().__init__()
+        for key, hook in earlier.items():
+            self[key] = hook if _is_ours(hook) else partial(_call_unless_removed, earlier, key)
+
+    def __setitem__(self, key: int, hook: Any) -> None:
+        super().__setitem__(key, hook if _is_ours(hook) else _DeferredHook(hook, self))
+
+
+class _DeferredHook:
+    def __init__(self, hook: Hook, table: _HookTable) -> None:
+        self.hook, self._table = hook, weakref.proxy(table)
 
     def __call__(self, tensor: Tensor) -> Any:
-        return self._call(self.hook, tensor)
+        if (parameter := self._table.parameter()) is None:
+            return self.hook(tensor)
+        return self._table.handler(parameter, self.hook, tensor)
+
+
+def _is_ours(hook: Hook) -> bool:
+    return hasattr(hook, "__torch_unserializable__")
+
+
+def _call_unless_removed(table: Mapping[int, Hook], key: int, tensor: Tensor) -> Any:
+    """The handle of a hook from before the wrapping removes it from the table of that time."""
+    return table[key](tensor) if key in table else None
 
 
 def through(hooks: Iterable[Hook], gradient: Tensor) -> Tensor:

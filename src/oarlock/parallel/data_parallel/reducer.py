@@ -104,13 +104,13 @@ class Reducer(GradientSync):
     def _prepare(self) -> None:
         self._reset()
         self._note_gradients()
-        self._deferred.take_over(self._names)
+        self._deferred.start_pass(self._names)
 
     def _stay_local(self, gradient: object) -> None:
         if not self._stays_local:
             self._note_gradients()
             if not self.in_progress:
-                self._deferred.take_over(self._names)
+                self._deferred.start_pass(self._names)
         super()._stay_local(gradient)
 
     def _note_gradients(self) -> None:
@@ -158,6 +158,7 @@ class Reducer(GradientSync):
 
         self._unwatch_all()
         for parameter in names:
+            self._deferred.intercept(parameter)
             before = weakly(self._before_gradient, weakref.ref(parameter))
             self._watch(
                 parameter, before if self.transport.overlaps else None, weakly(self._on_gradient)
@@ -178,7 +179,6 @@ class Reducer(GradientSync):
             self._guard.note_local(parameter)
         elif not self.in_progress:
             self.begin()
-            self._deferred.note_started_at(parameter)
         # What backward has added to, and not made, may be the script's: a view of its own buffer.
         is_new = not version_of(gradient) or parameter not in self._had_gradient
         if (slot := self._slots.get(parameter)) and is_new:

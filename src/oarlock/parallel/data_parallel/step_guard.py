@@ -9,15 +9,10 @@ from torch import Tensor, optim
 from oarlock.base._torch import in_backward
 from oarlock.base.errors import UsageError
 from oarlock.comm.transport import Transport
-from oarlock.parallel.data_parallel.sync import GradientSync, are_averaged
+from oarlock.parallel.data_parallel.sync import GradientSync
 from oarlock.parallel.replica_checks.compare import ReplicaCheck, compare, described
 from oarlock.parallel.replica_checks.step_checks import add_check
-from oarlock.parallel.update.optimizers import parameters_of
-
-_WAY_OUT = (
-    "The optimizer holds it, but DataParallel does not, so nothing averages its gradient. Make it "
-    "part of the wrapped module, or set no_sync = True on it if it is meant to differ."
-)
+from oarlock.parallel.replica_checks.unwrapped import WAY_OUT, unwrapped
 
 _guards: weakref.WeakValueDictionary[int, "StepGuard"] = weakref.WeakValueDictionary()
 
@@ -73,21 +68,12 @@ class StepGuard:
     def compare_unwrapped(self, optimizer: optim.Optimizer, parameters: Sequence[Tensor]) -> None:
         """Those that it steps beside the module's: a loss's temperature, say."""
         if optimizer not in self._checks:
-            self._checks[optimizer] = ReplicaCheck(_WAY_OUT, repeats_gradients=True)
+            self._checks[optimizer] = ReplicaCheck(WAY_OUT, repeats_gradients=True)
         check = self._checks[optimizer]
         if not check.is_due() or self._sync() is None or self._transport.closed:
             return
         if any(each in self.names for each in parameters) and (found := unwrapped(parameters)):
             check.run(found, self._transport)
-
-
-def unwrapped(parameters: Iterable[Tensor]) -> dict[str, Tensor]:
-    """The plain ones that are trained, should be alike on all ranks, and are in no wrapper."""
-    plain = (x for x in parameters if x.requires_grad and not hasattr(x, "placements"))
-    found = [x for x in plain if not (getattr(x, "no_sync", False) or are_averaged([x]))]
-    return {
-        f"a plain parameter (number {i}, of shape {list(x.shape)})": x for i, x in enumerate(found)
-    }
 
 
 def _nothing() -> None:

@@ -16,7 +16,6 @@ from torch.utils.hooks import RemovableHandle
 from oarlock.base._torch import after_backward, current_backward, in_backward, tensors_in
 from oarlock.parallel._torch import backward_reaches_every_leaf
 from oarlock.parallel.autograd_graph import leaf_of
-from oarlock.parallel.replica_checks.compare import ModuleCheck
 
 _made_among: Counter[frozenset[int]] = Counter()
 _live: weakref.WeakSet["GradientSync"] = weakref.WeakSet()
@@ -48,8 +47,8 @@ class GradientSync(ABC):
         _made_among[self.ranks] += 1
         #: The same on every rank.
         self.serial = _made_among[self.ranks]
-        #: Its wrapper's, which counts each average as a step.
-        self.replica_check: ModuleCheck | None = None
+        #: The wrapper sets this to its replica check, which counts each average as a step.
+        self.check_replicas: Callable[[], None] = lambda: None
         #: False inside `no_sync`.
         self.syncs = True
         #: The backward pass that must end in an average, if one is under way.
@@ -121,8 +120,7 @@ class GradientSync(ABC):
         """Whether it has averaged, which all ranks then have."""
 
     def _after_average(self) -> None:
-        if self.replica_check is not None:
-            self.replica_check.step()
+        self.check_replicas()
 
     @abstractmethod
     def _abandon(self) -> None: ...

@@ -20,7 +20,7 @@ from oarlock.comm.transport import Transport
 from oarlock.lazy.guard import initialize_module
 from oarlock.parallel.casts import check_module_casts
 from oarlock.parallel.data_parallel.sync import GradientSync
-from oarlock.parallel.replica_checks.compare import ModuleCheck
+from oarlock.parallel.replica_checks.modules import ModuleCheck
 from oarlock.parallel.rng.model_draws import ModelDraws, ModelStream
 from oarlock.parallel.rng.streams import DRAWS
 from oarlock.parallel.weighting import provenance, uneven
@@ -42,7 +42,8 @@ class Wrapper(nn.Module):
         sync = self._sync if torch.is_grad_enabled() else None
         if sync is not None:
             sync.before_forward()
-        with ModelStream(self._draws, (args, kwargs)) if self._draws else contextlib.nullcontext():
+        stream = self._draws and ModelStream(self._draws, (*args, *kwargs.values()))
+        with stream or contextlib.nullcontext():
             outputs, origin = provenance.run_model(self._layers, args, kwargs)
         if sync is not None:
             results = sync.after_forward(outputs)
@@ -62,7 +63,7 @@ class Wrapper(nn.Module):
             yield
 
     def _keep_in_sync(self, sync: GradientSync, transport: Transport) -> None:
-        sync.replica_check = ModuleCheck(self._layers, transport)
+        sync.check_replicas = ModuleCheck(self._layers, transport).step
         self._sync = sync
         DRAWS.count = 0
         self._draws = ModelDraws(self._layers, transport.rank) if transport.size > 1 else None

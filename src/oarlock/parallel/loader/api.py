@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import reprlib
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, CollectiveMismatchError
 from oarlock.comm import world
-from oarlock.parallel.loader import agreement
+from oarlock.parallel.loader import agreement, threads
 from oarlock.parallel.loader.collation import Collation
 from oarlock.parallel.loader.communicator import Communicator
 from oarlock.parallel.loader.epoch import Epoch, LoaderSetup, is_indexed, is_pytorchs
@@ -30,7 +31,6 @@ from oarlock.parallel.loader.randomness import (
 from oarlock.parallel.loader.sampler_epochs import SamplerEpochs
 from oarlock.parallel.loader.sequential import SplitEpoch, StreamEpoch
 from oarlock.parallel.loader.sharder import BatchSharder
-from oarlock.parallel.rng.streams import TURNS
 from oarlock.parallel.weighting import provenance
 from oarlock.parallel.weighting.origins import EVEN, Origin, UnevenBatches
 from oarlock.tensor.mesh import ProcessMesh
@@ -51,11 +51,12 @@ class ShardedLoader:
         prefetched = max(comm.gathered(loader.num_workers * (loader.prefetch_factor or 0)))
         self._setup = LoaderSetup(loader, sharder, Collation(loader), comm, is_split, prefetched)
         self._sampler_epochs = SamplerEpochs(loader)
-        self._progress = EpochProgress(0, GlobalState.now())
+        self._progress = EpochProgress(0, GlobalState.of_script())
         self._agree(self._progress)
         self._progress.generators = None
         self._resuming = self._start_is_promised = False
         self._epochs_begun = 0
+        self._loop_thread = threading.current_thread()
 
     @property
     def epoch(self) -> int:
@@ -154,10 +155,10 @@ class ShardedLoader:
     def _begin(self) -> tuple[Epoch, EpochProgress]:
         if not (self._epochs_begun or self._resuming):
             # A plain loader reads the generators only now, perhaps after the model was made.
-            with TURNS.to_read():
+            with threads.borrowed():
                 if not self._start_is_promised:
-                    self._progress.start = GlobalState.now()
-                torch.rand((), device="cpu")  # or the next loader would repeat this one's order
+                    self._progress.start = GlobalState.of_script()
+            torch.rand((), device="cpu")  # Otherwise the next loader would repeat this one's order.
         if not self._resuming and self._progress.order is not None:  # the last was broken off
             self._progress = self._progress.following()
         self._resuming, self._epochs_begun = False, self._epochs_begun + 1
@@ -197,6 +198,7 @@ class _Batches:
         if self._has_ended:
             raise StopIteration
         loader = self._loader
+        threads.before_batch(loader._loop_thread)
         epoch, progress = self._under_way = self._under_way or loader._begin()
         if (loaded := epoch.next()) is None:
             self._end()

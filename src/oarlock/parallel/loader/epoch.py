@@ -15,6 +15,7 @@ from oarlock.parallel.loader.packing import digest
 from oarlock.parallel.loader.progress import EpochProgress
 from oarlock.parallel.loader.randomness import Randomness, seed_for
 from oarlock.parallel.loader.sharder import BatchSharder, LoadedBatch
+from oarlock.parallel.loader.threads import generators_in_force
 
 
 @dataclass
@@ -54,7 +55,9 @@ class Epoch(ABC):
         loader = self._loader
         has_old_workers = loader.persistent_workers and progress.epoch > 0
         sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-        source = loader.generator or torch.default_generator
+        source = loader.generator
+        if source is None or source is torch.default_generator:
+            source = generators_in_force()[0]
         is_as_loader = progress.begun_at_version > 1 or not is_indexed(loader, setup.is_split)
         # These are a DataLoader's own draws, in its order.
         with self._randomness.in_force():

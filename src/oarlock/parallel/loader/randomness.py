@@ -14,11 +14,10 @@ from oarlock.base.errors import ArgumentError
 from oarlock.base.words import excerpt
 from oarlock.graph.guards.reachable import restore_state, state_of
 from oarlock.parallel.fingerprints import digest_of
+from oarlock.parallel.loader import threads
 from oarlock.parallel.loader.references import references
-from oarlock.parallel.rng.streams import TURNS
 
 Generator: TypeAlias = torch.Generator | random.Random | np.random.Generator | np.random.RandomState
-_GLOBAL = (torch.default_generator, random.shuffle.__self__, np.random.shuffle.__self__)  # type: ignore[attr-defined]
 
 
 class GlobalState(NamedTuple):
@@ -30,12 +29,18 @@ class GlobalState(NamedTuple):
 
     @staticmethod
     def now() -> "GlobalState":
+        of_torch, of_python, of_numpy = threads.generators_in_force()
+        return GlobalState(of_torch.get_state(), of_python.getstate(), of_numpy.get_state())
+
+    @staticmethod
+    def of_script() -> "GlobalState":
+        """Return the state of the real global generators, even on a thread that reads ahead."""
         return GlobalState(torch.get_rng_state(), random.getstate(), np.random.get_state())
 
     def restore(self) -> None:
-        torch.set_rng_state(self.torch)
-        random.setstate(self.python)
-        np.random.set_state(self.numpy)
+        with threads.assigning():
+            for generator, state in zip(threads.generators_in_force(), self, strict=True):
+                restore_state(generator, state)
 
     def stored(self) -> dict[str, Any]:
         """As tensors, lists and numbers, which any kind of checkpoint can hold."""
@@ -115,13 +120,14 @@ def seed_for(*numbers: int) -> int:
 
 def seed_all(seed: int, generators: Iterable[Generator]) -> None:
     """The global ones too. Each gets another seed, as several use the same algorithm."""
-    for number, each in enumerate([*_GLOBAL, *generators], seed):
-        if isinstance(each, torch.Generator):
-            each.manual_seed(number)
-        elif isinstance(each, np.random.Generator):
-            each.bit_generator.state = type(each.bit_generator)(number).state
-        else:
-            each.seed(number % 2**32)
+    with threads.assigning():
+        for number, each in enumerate([*threads.generators_in_force(), *generators], seed):
+            if isinstance(each, torch.Generator):
+                each.manual_seed(number)
+            elif isinstance(each, np.random.Generator):
+                each.bit_generator.state = type(each.bit_generator)(number).state
+            else:
+                each.seed(number % 2**32)
 
 
 @contextlib.contextmanager
@@ -130,7 +136,7 @@ def undisturbed(generators: Sequence[Generator], owners: Iterable[Any] = ()) -> 
     states = [state_of(each) for each in generators]
     dicts = (getattr(each, "__dict__", None) for each in owners)
     attributes = [(each, dict(each)) for each in dicts if isinstance(each, dict)]
-    with TURNS.to_read():
+    with threads.borrowed():
         outside = GlobalState.now()
         try:
             yield
@@ -145,7 +151,9 @@ def undisturbed(generators: Sequence[Generator], owners: Iterable[Any] = ()) -> 
 
 def _is_own(value: Any) -> bool:
     is_stateless = isinstance(value, random.SystemRandom)
-    return isinstance(value, Generator) and not is_stateless and value not in _GLOBAL
+    return (
+        isinstance(value, Generator) and not is_stateless and value not in threads.GLOBAL_GENERATORS
+    )
 
 
 def _stored(generator: Generator) -> list[Any]:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from oarlock.parallel.rng.functions import names_in
+
 _MOST_VALUES, _MOST_ITEMS, _DEEPEST = 2000, 32, 6
 _METHODS = ("__iter__", "__getitem__", "__getitems__", "__call__")
 
@@ -37,19 +39,13 @@ def references(roots: Mapping[str, Any]) -> Iterator[Reference]:
             pending.append((Reference(f"{found.path}.{name}", each, found.value), depth + 1))
 
 
-def _names_in(code: types.CodeType) -> list[str]:
-    """The globals and attributes that it reads, in its comprehensions too."""
-    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
-
-
 def _held_by(value: Any) -> Iterator[tuple[Any, Any]]:
     if isinstance(value, types.FunctionType):
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # it has not been assigned yet
                 yield name, cell.cell_contents
         known = value.__globals__
-        yield from ((name, known[name]) for name in _names_in(value.__code__) if name in known)
+        yield from ((name, known[name]) for name in names_in(value.__code__) if name in known)
         yield from enumerate(value.__defaults__ or ())
     elif isinstance(value, types.MethodType):
         yield from (("self", value.__self__), ("function", value.__func__))

@@ -8,11 +8,11 @@ step.
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from oarlock.base.errors import CollectiveMismatchError
 from oarlock.base.flags import flag
@@ -20,7 +20,6 @@ from oarlock.base.words import listed, name_ranks
 from oarlock.comm import world
 from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.transport import Transport
-from oarlock.parallel._torch import is_persistent
 from oarlock.parallel.fingerprints import digest_of, fingerprint
 from oarlock.parallel.replica_checks.rounding import Replica, beyond_rounding
 
@@ -83,46 +82,9 @@ class ReplicaCheck:
         return math.ceil(self._cost / _BUDGET * (self.steps - steps) / (now - then))
 
 
-class ModuleCheck:
-    """That of a module which each rank runs on its own samples."""
-
-    def __init__(self, module: nn.Module, transport: Transport) -> None:
-        self._module, self._transport = module, transport
-        self._check = ReplicaCheck(
-            "Every rank must change parameters and buffers alike: all-reduce what forward or the "
-            "loop computes from a rank's own samples before writing it, or set no_sync = True on "
-            "a tensor that is meant to differ."
-        )
-        #: By name, since a buffer that is assigned anew loses the attribute.
-        self._exempt: set[str] = set()
-        #: The shapes of the buffers that `state_dict` leaves out.
-        self._unsaved = {name: x.shape for name, x, is_saved in self._buffers() if not is_saved}
-        self._tensors()
-
-    def step(self) -> None:
-        if self._check.is_due():
-            self._forget_caches()
-            self._check.run(self._tensors(), self._transport)
-
-    def _tensors(self) -> dict[str, Tensor]:
-        buffers = {key: x for key, x, saved in self._buffers() if saved or key in self._unsaved}
-        tensors = dict(self._module.named_parameters()) | buffers
-        self._exempt.update(key for key, x in tensors.items() if getattr(x, "no_sync", False))
-        return {key: each for key, each in tensors.items() if key not in self._exempt}
-
-    def _forget_caches(self) -> None:
-        """An unsaved buffer that any rank has resized is a cache, which follows its inputs."""
-        shapes = {name: each.shape for name, each, _ in self._buffers()}
-        kept = [name for name, shape in self._unsaved.items() if shapes.get(name) == shape]
-        everywhere = set(kept).intersection(*all_gather_objects(self._transport, kept))
-        self._unsaved = {name: self._unsaved[name] for name in everywhere}
-
-    def _buffers(self) -> Iterator[tuple[str, Tensor, bool]]:
-        """Each with whether `state_dict` has it. Not BatchNorm's statistics."""
-        for prefix, layer in self._module.named_modules():
-            if not hasattr(layer, "track_running_stats"):
-                for name, buffer in layer.named_buffers(recurse=False):
-                    yield f"{prefix}.{name}".removeprefix("."), buffer, is_persistent(layer, name)
+def on_all_ranks(names: Collection[str], transport: Transport) -> set[str]:
+    """Return the names that every rank has given."""
+    return set(names).intersection(*all_gather_objects(transport, list(names)))
 
 
 def compare(tensors: Mapping[str, Tensor], transport: Transport) -> Differences:

@@ -1,14 +1,14 @@
 """Checks the replicas of distributed parameters, at the steps of whatever optimizer has them."""
 
 import weakref
-from collections import defaultdict
+from collections.abc import Iterable
 
 from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
 
 from oarlock.comm import world
-from oarlock.parallel.data_parallel.step_guard import unwrapped
-from oarlock.parallel.replica_checks.compare import ReplicaCheck
+from oarlock.parallel.replica_checks.compare import ReplicaCheck, on_all_ranks
+from oarlock.parallel.replica_checks.unwrapped import UnwrappedCheck, unwrapped
 from oarlock.parallel.update.optimizers import parameters_of
 from oarlock.tensor.dtensors import layout_of
 from oarlock.tensor.mesh import ProcessMesh
@@ -20,34 +20,50 @@ _WAY_OUT = (
     "on it."
 )
 
-#: For each optimizer, a check for each mesh: only a mesh's ranks are sure to take its steps.
-_checks = weakref.WeakKeyDictionary[optim.Optimizer, dict[ProcessMesh, ReplicaCheck]]()
+
+class _MeshCheck:
+    """This check covers one optimizer on one mesh, as only that mesh's ranks are sure to step."""
+
+    def __init__(self, mesh: ProcessMesh, is_only_mesh: bool) -> None:
+        self._mesh, self._is_only_mesh = mesh, is_only_mesh
+        self._check = ReplicaCheck(_WAY_OUT, repeats_gradients=True)
+        self._unwrapped = UnwrappedCheck()
+
+    def step(self, optimizer: optim.Optimizer) -> None:
+        if not self._check.is_due():
+            return
+        parameters, transport = [*parameters_of(optimizer)], transport_over(self._mesh)
+        plain = {name: x for name, x in unwrapped(parameters).items() if x.grad is not None}
+        others = {f"{k} of another optimizer": x for k, x in self._unwrapped.candidates().items()}
+        common = on_all_ranks([*plain, *others], transport)
+        others = {name: each for name, each in others.items() if name in common}
+        # Beside several meshes, it belongs to those on which every rank has a gradient for it.
+        plain = {name: x for name, x in plain.items() if self._is_only_mesh or name in common}
+        self._check.run(self._replicated(parameters) | plain, transport)
+        self._unwrapped.run(others, transport, self._check.steps)
+
+    def _replicated(self, parameters: Iterable[Tensor]) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
+        for each in (x for x in parameters if isinstance(x, DTensor)):
+            layout = layout_of(each)
+            if layout.mesh == self._mesh and layout.replicas_of(world.get_rank())[1:]:
+                # Its index in the optimizer would not do, as each stage may have other parameters.
+                place = f"number {len(found)} on its mesh, of shape {list(each.shape)}"
+                found[f"{getattr(each, '_name_in_layer', 'a parameter')} ({place})"] = each
+        return found
+
+
+_checks = weakref.WeakKeyDictionary[optim.Optimizer, list[_MeshCheck]]()
 
 
 def check_meshes(optimizer: optim.Optimizer) -> None:
-    """Counts one of its steps."""
+    """Count one step of the optimizer, and run the checks that are due."""
     if not world.is_initialized():
         return
     if optimizer not in _checks:
-        meshes = sorted(_replicated(optimizer), key=lambda each: (each.process_ids, each.shape))
-        _checks[optimizer] = {x: ReplicaCheck(_WAY_OUT, repeats_gradients=True) for x in meshes}
-    for mesh, check in _checks[optimizer].items():
-        if check.is_due():
-            check.run(_replicated(optimizer)[mesh], transport_over(mesh))
-
-
-def _replicated(optimizer: optim.Optimizer) -> dict[ProcessMesh, dict[str, Tensor]]:
-    """Those of its parameters of which this rank has a replica, by mesh and name."""
-    found, rank = defaultdict[ProcessMesh, dict[str, Tensor]](dict), world.get_rank()
-    parameters = parameters_of(optimizer)
-    for each in parameters:
-        if isinstance(each, DTensor) and (layout := layout_of(each)).replicas_of(rank)[1:]:
-            # Not its place in the optimizer, where each stage may have other parameters before it.
-            place = f"number {len(found[layout.mesh])} on its mesh, of shape {list(each.shape)}"
-            found[layout.mesh][f"{getattr(each, '_name_in_layer', 'a parameter')} ({place})"] = each
-    # With several meshes, nothing says which ranks share a plain one.
-    meshes = {layout_of(each).mesh for each in parameters if isinstance(each, DTensor)}
-    if len(meshes) == 1 and rank in (mesh := meshes.pop()).process_ids:
-        for name, each in unwrapped(parameters).items():
-            found[mesh] |= {} if each.grad is None else {name: each}
-    return found
+        meshes = {layout_of(x).mesh for x in parameters_of(optimizer) if isinstance(x, DTensor)}
+        own = (x for x in meshes if world.get_rank() in x and x.process_ids[1:])
+        ordered = sorted(own, key=lambda each: (each.process_ids, each.shape))
+        _checks[optimizer] = [_MeshCheck(each, len(meshes) == 1) for each in ordered]
+    for check in _checks[optimizer]:
+        check.step(optimizer)

@@ -24,7 +24,7 @@ def add_check(check: Callable[[optim.Optimizer], None]) -> None:
 
 
 def run_checks(optimizer: optim.Optimizer) -> None:
-    for check in _checks:
+    for check in tuple(_checks):  # A check may add another.
         check(optimizer)
 
 

@@ -1,167 +1,255 @@
-"""Tells a model's draws for the whole batch from those for each sample, and shares the former.
+"""This module tells a model's per-sample draws from those for the whole batch, which it shares.
 
 One process flips LayerDrop's coin, or draws a weight's noise, once for the batch, so all ranks must
-get that one value. Finding such draws slows every operator down a little. A model that has shown
-none is therefore watched only in its first calls, and then now and again.
+get that one value. A draw is shared if neither its operands nor its size depend on the batch.
+
+Finding that out slows every operator down a little. A model whose code names no random function
+but dropout, and which has made no shared draw, is therefore watched only now and then.
 """
 
-import contextlib
+import sys
+import threading
 import traceback
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from oarlock.base._torch import in_backward, uncompiled
 from oarlock.base.errors import UsageError
 from oarlock.parallel import _torch
-from oarlock.parallel.rng.streams import DRAWS, TURNS, RankStream
-from oarlock.parallel.trees import leaves
+from oarlock.parallel.rng.functions import RANDOM_FUNCTIONS, names_random_function
+from oarlock.parallel.rng.sizes import BatchSizes, ModelSizes
+from oarlock.parallel.rng.streams import RankStream
 
 _FIRST_CALLS = 3
 _INTERVAL = 50
 
-#: These draw a number for each element of their operand.
-ELEMENTWISE_DRAWS = {
-    *(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, F.feature_alpha_dropout),
-    *(torch.dropout, F.rrelu, F.gumbel_softmax, torch.normal, torch.poisson),
-    *(F.scaled_dot_product_attention, F.multi_head_attention_forward),
-    *(torch.rand_like, torch.randn_like, torch.randint_like, torch.bernoulli, torch.multinomial),
-    *(Tensor.bernoulli, Tensor.multinomial, Tensor.bernoulli_, Tensor.normal_, Tensor.uniform_),
-    *(Tensor.random_, Tensor.exponential_),
-}
-_DRAWS = ELEMENTWISE_DRAWS | {torch.rand, torch.randn, torch.randint}
 _CHOICES = {torch.multinomial, Tensor.multinomial}
+_SIZE_READS = {Tensor.size, Tensor.__len__, Tensor.numel, torch.numel}
+#: These take nothing but the dtype and the device from their first operand.
+_LIKE_FACTORIES = {Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full}
+
+_running = threading.local()
 
 
 class ModelDraws:
-    """What a wrapper has learnt of its model's draws."""
+    """This class holds what a wrapper has learnt about its model's draws."""
 
     def __init__(self, model: nn.Module, position: int) -> None:
         self.model, self.position = model, position
         self.calls = 0
-        self.for_samples = self.for_batch = False
-        #: Whether it draws a vector of one number also for a share of several samples.
-        self.has_coin = False
+        self.has_per_sample_draws = False
+        #: Each shared draw is noted by its place in the code and its shape. It then stays shared,
+        #: also for a later batch whose size happens to be that of the draw.
+        self.shared: set[tuple[object, ...]] = set()
+        #: The tensors that do not depend on the batch are kept here by id, except for parameters.
+        self.independent = weakref.WeakValueDictionary[int, Tensor]()
+        self._inspect()
+        for each in (x for layer in model.modules() for x in vars(layer).values()):
+            if isinstance(each, Tensor):
+                self.independent[id(each)] = each
 
-    def are_sought(self) -> bool:
-        """Whether to watch this call, which it counts."""
-        if self.for_batch or in_backward():
-            return self.for_batch
+    def should_watch(self, is_compiling: bool) -> bool:
+        """Count a call, and return whether to watch it."""
+        if in_backward():
+            return bool(self.shared)
         if not (self.model.training or torch.is_grad_enabled()):
-            return False
+            return bool(self.shared) or (self._may_share and not self._has_fast_path)
         is_due = self.calls < _FIRST_CALLS or self.calls % _INTERVAL == 0
         self.calls += torch.is_grad_enabled()
-        return is_due and not any(map(_torch.is_compiled, self.model.modules()))
+        if is_due:
+            self._inspect()
+        is_due &= not (is_compiling or self.is_compiled)
+        return is_due or self._may_share or bool(self.shared)
+
+    def _inspect(self) -> None:
+        layers = list(self.model.modules())
+        classes: set[type] = set(map(type, layers))
+        self.sizes = ModelSizes(self.model)
+        self.is_compiled = any(map(_torch.is_compiled, layers))
+        self._may_share = any(map(names_random_function, classes))
+        # In inference, that layer computes its padding differently if it is watched.
+        self._has_fast_path = nn.TransformerEncoder in classes
+        self.independent.update({id(each): each for each in self.model.buffers()})
 
 
 class ModelStream(RankStream):
-    """That of one call of a model, whose draws for the whole batch are the script's."""
+    """This stream serves one call of a model, and leaves shared draws to the script's generator."""
 
-    def __init__(self, known: ModelDraws, inputs: object) -> None:
+    def __init__(self, known: ModelDraws, inputs: Sequence[Any]) -> None:
         super().__init__(known.position)
         self._known, self._inputs = known, inputs
-        self._watch: _DrawClassifier | None = None
+        self._classifier: _DrawClassifier | None = None
 
     def __enter__(self) -> None:
         uncompiled(self._enter_model)(torch.compiler.is_compiling())
 
-    def _enter_model(self, is_compiled: bool) -> None:
-        known = self._known
-        is_watched = not is_compiled and known.are_sought()
-        if not (is_watched or is_compiled or known.for_samples) and TURNS.are_needed:
-            return  # the thread need not wait for a model that draws nothing
-        watch = _DrawClassifier(known, self, self._inputs) if is_watched else None
+    def _enter_model(self, is_compiling: bool) -> None:
+        known, is_watched = self._known, self._known.should_watch(is_compiling)
         self._enter()
-        if watch and self._outside:  # or it is inside another wrapper, which watches
-            self._watch = watch.__enter__()
+        if is_watched and self._outside:  # Otherwise it is inside another wrapper, which watches.
+            sizes = BatchSizes(known.sizes, self._inputs)
+            classifier = _DrawClassifier(known, self, sizes, is_compiling or known.is_compiled)
+            _running.sizes, self._classifier = sizes, classifier.__enter__()
 
     def _exit(self) -> None:
-        if self._watch:
-            self._watch.__exit__(None, None, None)
+        if self._classifier:
+            self._classifier.__exit__(None, None, None)
+            _running.sizes = None
         super()._exit()
-        if self.has_drawn and not self._known.for_samples:
-            self._known.for_samples, self._known.calls = True, 0
+        if self.has_drawn and not self._known.has_per_sample_draws:
+            self._known.has_per_sample_draws, self._known.calls = True, 0
 
 
 class _DrawClassifier(TorchFunctionMode):
-    def __init__(self, known: ModelDraws, stream: RankStream, inputs: object) -> None:
-        super().__init__()
-        self._known, self._stream = known, stream
-        lengths = (len(x) for x in leaves(inputs) if isinstance(x, Tensor) and x.ndim)
-        self._has_one_sample = next(lengths, None) == 1
-        weights = (*known.model.parameters(), *known.model.buffers())
-        #: By id, the weights and their shapes, and what was made from them alone, in their shape.
-        self._kept: dict[int, object] = {id(each): each for each in weights}
-        self._made = weakref.WeakValueDictionary[int, Tensor]()
+    """This mode follows what depends on the batch, and shares the draws that do not."""
 
+    def __init__(
+        self, known: ModelDraws, stream: RankStream, sizes: BatchSizes, is_compiled: bool
+    ) -> None:
+        super().__init__()
+        self._known, self._stream, self._sizes = known, stream, sizes
+        self._is_compiled = is_compiled
+        #: The shapes that were read from independent tensors are kept here by id.
+        self._shapes: dict[int, torch.Size] = {}
+
+    @_torch.never_compiled_alone
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        is_draw = func in RANDOM_FUNCTIONS and kwargs.get("generator") is None
         if torch.compiler.is_compiling():
-            return func(*args, **kwargs)
-        if func in _DRAWS and kwargs.get("generator") is None:
-            with self._source_for(func, args, kwargs):
-                result = func(*args, **kwargs)
-        else:
             result = func(*args, **kwargs)
-        if args and self._is_weight(args[0]) and all(map(self._is_weight, _operands(args, kwargs))):
-            if isinstance(result, torch.Size):
-                self._kept[id(result)] = result
-            elif isinstance(result, Tensor) and result.shape == getattr(args[0], "shape", args[0]):
-                self._made[id(result)] = result
+            if is_draw and isinstance(result, Tensor):
+                _break_graph_if_shared(args[0] if args else None, result.shape)
+            return result
+        if is_draw and (shape := self._shape_if_shared(func, args, kwargs)) is not None:
+            _refuse_in_checkpoint(func)
+            with self._stream.suspended(shape.numel()):
+                result = func(*args, **kwargs)
+            self._known.independent[id(result)] = result
+            return result
+        result = func(*args, **kwargs)
+        if isinstance(result, torch.Size | int):
+            if args and isinstance(args[0], Tensor):
+                self._note_read(func, args[0], result)
+        elif not is_draw:
+            for each in result if isinstance(result, tuple) else (result,):
+                if isinstance(each, Tensor) and self._is_independent_result(
+                    func, args, kwargs, each
+                ):
+                    self._known.independent[id(each)] = each
         return result
 
-    def _source_for(
-        self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> contextlib.AbstractContextManager[None]:
-        is_repeated = _is_checkpointed()
-        DRAWS.are_repeated |= is_repeated
-        if not self._is_for_batch(func, args, kwargs):
-            return contextlib.nullcontext()
-        if is_repeated:
+    def _note_read(self, func: Any, tensor: Tensor, result: torch.Size | int) -> None:
+        if not tensor.ndim:
+            if type(result) is int and func in (Tensor.item, Tensor.__int__, Tensor.__index__):
+                self._sizes.note_read([result])
+        elif self._is_independent(tensor):
+            if isinstance(result, torch.Size):
+                self._shapes[id(result)] = result
+        elif (isinstance(result, torch.Size) or func in _SIZE_READS) and not tensor.is_nested:
+            self._sizes.note_read(tensor.shape)
+
+    def _is_independent_result(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Tensor
+    ) -> bool:
+        args = args[1:] if func in _LIKE_FACTORIES else args
+        if args and isinstance(args[0], Tensor) and args[0].ndim:
+            if not self._is_independent(args[0]):  # Nearly all calls end here.
+                return False
+            args = args[:1] if func in (Tensor.to, Tensor.type_as) else args
+        operands = _tensors_with_dims(values := [*args, *kwargs.values()])
+        if result.is_nested or not all(map(self._is_independent, operands)):
+            return False
+        is_sized_by_operands = bool(operands) and not any(map(_may_hold_size, values))
+        return is_sized_by_operands or self._has_independent_size(result.shape, values)
+
+    def _shape_if_shared(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> torch.Size | None:
+        values = [*args, *kwargs.values()]
+        is_free = all(map(self._is_independent, _tensors_with_dims(values)))
+        tensors = [each for each in values if isinstance(each, Tensor)]
+        if any(each.is_nested for each in tensors):
+            return None
+        like = tensors or [func(*args, **kwargs | {"device": "meta", "pin_memory": False})]
+        shape = max((each.shape for each in like), key=lambda x: (x.numel() != 1, len(x)))
+        if func in _CHOICES:
+            shape = torch.Size([*shape[:-1], args[1] if args[1:] else kwargs["num_samples"]])
+        if not (is_free or self._is_compiled or shape == (1,)):
+            return None
+
+        caller = sys._getframe(2)
+        draw = (caller.f_code, caller.f_lasti, shape)
+        if self._is_compiled and not (is_free and tensors):
+            is_shared = self._sizes.are_of_model(shape, is_of_tensor=not is_free)
+        else:
+            is_shared = is_free and self._has_independent_size(shape, values)
+        if is_shared:
+            self._known.shared.add(draw)
+        return shape if is_shared or draw in self._known.shared else None
+
+    def _has_independent_size(self, shape: torch.Size, arguments: Sequence[Any]) -> bool:
+        given = (x.shape if isinstance(x, Tensor) else self._shapes.get(id(x)) for x in arguments)
+        return shape in given or self._sizes.are_independent(shape)
+
+    def _is_independent(self, tensor: Tensor) -> bool:
+        return (
+            id(tensor) in self._known.independent
+            or isinstance(tensor, nn.Parameter)
+            or hasattr(tensor, "_gathered_as")  # It is a parameter that ZeRO has gathered.
+        )
+
+
+def _break_graph_if_shared(operand: object, shape: torch.Size) -> None:
+    """Compiled code has only one generator, so a draw that may be shared has to run outside it."""
+    if isinstance(operand, nn.Parameter) or (
+        _torch.is_static(shape) and _is_of_model(tuple(shape), isinstance(operand, Tensor))
+    ):
+        _torch.break_graph(
+            "All ranks must share a random draw for the whole batch, which a compiled graph cannot "
+            "do. Make the draw outside the compiled code, or leave out fullgraph=True."
+        )
+
+
+@_torch.evaluated_at_compile_time
+def _is_of_model(shape: tuple[int, ...], is_of_tensor: bool) -> bool:
+    return bool(_running.sizes.are_of_model(shape, is_of_tensor))
+
+
+def _tensors_with_dims(values: Sequence[Any]) -> list[Tensor]:
+    """A tensor without dims is left out, since it acts as a number does."""
+    found = []
+    for each in values:
+        if isinstance(each, Tensor) and each.ndim:
+            found.append(each)
+        elif isinstance(each, list | tuple):
+            found += _tensors_with_dims(each)
+    return found
+
+
+def _may_hold_size(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_may_hold_size, value))
+    if isinstance(value, Tensor):
+        return not (value.ndim or value.is_floating_point())
+    return isinstance(value, slice) or (type(value) is int and value >= 0)
+
+
+def _refuse_in_checkpoint(func: Any) -> None:
+    """Backward runs a checkpointed part of the model again, but without the wrapper's stream."""
+    is_inside = False
+    for frame, _ in traceback.walk_stack(None):
+        is_inside |= frame.f_code.co_qualname in ("checkpoint", "CheckpointFunction.forward")
+        if is_inside and frame.f_code.co_qualname == "Wrapper.forward":
             raise UsageError(
                 f"The model calls {func.__name__} once for the whole batch inside an activation "
                 "checkpoint, where the ranks cannot share the draw. Draw it outside the "
                 "checkpointed function, and pass it in."
             )
-        self._known.for_batch = True
-        return self._stream.left()
-
-    def _is_for_batch(
-        self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> bool:
-        operands = _operands(args, kwargs)
-        if operands and all(map(self._is_weight, operands)):
-            # Several choices by the same odds are the samples' own, as negative samples are.
-            return func not in _CHOICES or [*args[1:], kwargs.get("num_samples")][0] == 1
-        tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
-        tensors = tensors or [func(*args, **kwargs | {"device": "meta", "pin_memory": False})]
-        shape = max((each.shape for each in tensors), key=lambda x: (x.numel() != 1, len(x)))
-        self._known.has_coin |= shape == (1,) and not self._has_one_sample
-        return not shape or (shape == (1,) and self._known.has_coin)
-
-    def _is_weight(self, value: object) -> bool:
-        is_gathered = hasattr(value, "_gathered_as")  # under ZeRO
-        return is_gathered or id(value) in self._kept or id(value) in self._made
-
-
-def _operands(args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor | torch.Size]:
-    """Without numbers, which are alike on all ranks."""
-    values = (*args, *kwargs.values())
-    return [x for x in values if isinstance(x, torch.Size) or (isinstance(x, Tensor) and x.ndim)]
-
-
-def _is_checkpointed() -> bool:
-    """Whether backward will run this part of the model again, and so without its wrapper."""
-    is_inside = False
-    for frame, _ in traceback.walk_stack(None):
-        is_inside |= frame.f_code.co_qualname in ("checkpoint", "CheckpointFunction.forward")
-        if is_inside and frame.f_code.co_qualname == "Wrapper.forward":
-            return True
-    return False

@@ -17,8 +17,8 @@ from torch import Tensor
 from oarlock.base._torch import ignoring_subclasses, in_backward, uncompiled
 from oarlock.comm import world
 from oarlock.parallel import _torch
-from oarlock.parallel.rng.model_draws import ELEMENTWISE_DRAWS
-from oarlock.parallel.rng.streams import DRAWS, TURNS, RankStream
+from oarlock.parallel.rng.functions import TENSOR_DRAWS
+from oarlock.parallel.rng.streams import RankStream
 from oarlock.parallel.trees import leaves, map_leaves
 from oarlock.parallel.weighting import origins, uneven
 from oarlock.parallel.weighting.origins import Origin, UnevenBatches
@@ -97,14 +97,12 @@ def _call(func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
         with as_plain(shares), contextlib.ExitStack() as stack:
             if origin is not None and not in_backward():
                 stack.enter_context(uneven.weighting(_roots(args[0], kwargs), origin))
-            if DRAWS.are_repeated:
-                stack.enter_context(TURNS.to_draw())
             return func(*args, **kwargs)
     # Other subclasses must get their turn, which they take only among classes that they know.
     is_with_others = any(each not in (LocalBatchTensor, Tensor) for each in types)
     has_plain_turn = shares and (is_with_others or func in _AS_PLAIN)
     with as_plain(shares) if has_plain_turn else ignoring_subclasses():
-        if func in ELEMENTWISE_DRAWS and world.get_world_size() > 1:
+        if func in TENSOR_DRAWS and world.get_world_size() > 1:
             with RankStream(world.get_rank()):
                 result = func(*args, **kwargs)
         else:

@@ -1,6 +1,5 @@
 """Parameters that are gathered together: their whole values, and the way back to their rows."""
 
-import contextlib
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from oarlock.base._torch import version_of
 from oarlock.base.errors import UsageError
 from oarlock.base.words import name_ranks
 from oarlock.comm.describe import describe_tensor
@@ -23,7 +21,7 @@ from oarlock.tensor._torch import local_of
 from oarlock.tensor.bits import bits_of
 from oarlock.tensor.layout import chunk
 
-_LARGE_BYTES = 2**14
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class ParameterBlock:
@@ -37,7 +35,8 @@ class ParameterBlock:
         self._gathering, self._merging = map(self._negotiator.add, (self._gather, self._merge))
         self._wholes: Sequence[Tensor] = ()
         self._is_tracked = False
-        self._versions: list[int] = []
+        #: These copy-on-write copies of the gathered weights show any write, also by `.data`.
+        self._snapshots: list[Tensor] = []
         #: The memory of wholes that has outlived their release, by the parameter's place.
         self._kept_storages: list[tuple[int, weakref.ref[torch.UntypedStorage]]] = []
 
@@ -62,15 +61,12 @@ class ParameterBlock:
 
     def keep_changes(self) -> None:
         """Forward may write to a weight, as `max_norm` does. `.data` keeps no count of that."""
-        if self._wholes and (
-            self._versions != _versions(self._wholes)
-            or not all(map(self._has_rows_of, self._wholes, self.parameters))
-        ):
+        if not all(map(_is_unchanged, self._wholes, self._snapshots)):
             self._negotiator.request(self._merging)
 
     def release(self) -> None:
         lent = [(i, weakref.ref(x.untyped_storage())) for i, x in enumerate(self._wholes)]
-        self._wholes, self._is_tracked = (), False
+        self._wholes, self._snapshots, self._is_tracked = (), [], False
         self._kept_storages = [
             each for each in (*self._kept_storages, *lent) if each[1]() is not None
         ]
@@ -87,13 +83,6 @@ class ParameterBlock:
         if kept:
             self.release()
 
-    def _has_rows_of(self, whole: Tensor, parameter: Tensor) -> bool:
-        ours, theirs = bits_of(self._own_rows(whole)), bits_of(local_of(parameter))
-        if ours.nbytes >= _LARGE_BYTES:  # the comparison goes element by element
-            with contextlib.suppress(RuntimeError):
-                ours, theirs = ours.view(torch.int64), theirs.view(torch.int64)
-        return torch.equal(ours, theirs)
-
     def _own_rows(self, whole: Tensor) -> Tensor:
         own = chunk(range(len(whole)), self._transport.size, self._transport.rank)
         return whole.detach()[own.start : own.stop]
@@ -107,7 +96,7 @@ class ParameterBlock:
     def _gather(self, asked: bool) -> None:
         wholes = self._gathered()
         if asked:
-            self._wholes, self._versions = wholes, _versions(wholes)
+            self._wholes, self._snapshots = wholes, list(map(_torch.snapshot_of, wholes))
 
     def _merge(self, _asked: bool) -> None:
         """Every rank gets what any has written, also one that did not run the layer."""
@@ -122,11 +111,14 @@ class ParameterBlock:
             merged = _merged(old, own.detach(), self._transport)
             local_of(parameter).copy_(self._own_rows(merged))
             own.data.copy_(merged)
-        self._versions = _versions(self._wholes)
+        self._snapshots = list(map(_torch.snapshot_of, self._wholes))
 
 
-def _versions(tensors: Sequence[Tensor]) -> list[int]:
-    return [0 if each.is_inference() else version_of(each) for each in tensors]
+def _is_unchanged(weight: Tensor, snapshot: Tensor) -> bool:
+    if (weight.shape, weight.dtype) != (snapshot.shape, snapshot.dtype):
+        return False
+    # Some kernels ask for writable memory although they only read it.
+    return _torch.shares_memory(weight, snapshot) or torch.equal(_bits(weight), _bits(snapshot))
 
 
 def _merged(old: Tensor, own: Tensor, transport: Transport) -> Tensor:

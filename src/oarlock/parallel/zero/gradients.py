@@ -20,7 +20,7 @@ from oarlock.base.errors import UsageError
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
 from oarlock.parallel import _torch
-from oarlock.parallel.data_parallel.hooks import Hook, defer, deferred_in, through
+from oarlock.parallel.data_parallel.hooks import Hook, deferred_in, intercept_hooks, through
 from oarlock.parallel.data_parallel.sync import GradientSync, weakly
 from oarlock.parallel.rng.streams import DRAWS
 from oarlock.parallel.zero import collectives
@@ -100,9 +100,6 @@ class GradientScatterer(GradientSync):
         self._hooked_anywhere: set[Tensor] = set()
         #: What earlier passes have left for those, which must not go through the hooks again.
         self._earlier: dict[Tensor, Tensor] = {}
-        #: By id, those whose hooks this pass is the first to see, and one that it saw too late.
-        self._newly_hooked: set[int] = set()
-        self._missed: set[int] = set()
         self._hooked_after: set[Tensor] = set()
         self._updated: list[Tensor] = []
         self._gathers = False
@@ -123,9 +120,9 @@ class GradientScatterer(GradientSync):
             self._bucket_of[parameter] = bucket
             self._gathers |= isinstance(parameter, DTensor)
             if parameter.is_floating_point() or parameter.is_complex():
-                before = weakly(self._before_gradient, id(parameter))
-                self._watch(parameter, before, weakly(self._on_gradient))
-                self._defer_hooks(parameter)
+                handle = partial(_run_unless_deferred, weakref.ref(self))
+                intercept_hooks(parameter, partial(handle, True), partial(handle, False))
+                self._watch(parameter, weakly(self._before_gradient), weakly(self._on_gradient))
         return bucket
 
     def receive(self, bucket: GradientBucket, gradients: Mapping[Parameter, Tensor]) -> None:
@@ -135,10 +132,9 @@ class GradientScatterer(GradientSync):
             bucket.add(parameter, gradient)
         bucket.flush()
 
-    def _before_gradient(self, parameter_id: int, _: Tensor) -> None:
+    def _before_gradient(self, _: Tensor) -> None:
         if not self.in_progress and _torch.is_accumulating():  # backward has bypassed the wrapper
             self.begin()
-            self._missed = {parameter_id} & self._newly_hooked
 
     def _on_gradient(self, parameter: Tensor) -> None:
         if (gradient := parameter.grad) is None:
@@ -151,21 +147,15 @@ class GradientScatterer(GradientSync):
         if bucket.is_full():
             bucket.flush()
 
-    def _defer_hooks(self, parameter: Tensor) -> None:
-        before, after = _torch.gradient_hooks(parameter)
-        if len(before) > 1:  # besides ours
-            if defer(before, partial(_run_unless_held, weakref.ref(self), True)):
-                self._newly_hooked.add(id(parameter))
-            self._hooked.add(parameter)
-        if len(after) > 1:
-            defer(after, partial(_run_unless_held, weakref.ref(self), False))
-            self._hooked_after.add(parameter)
-
     def _prepare(self) -> None:
-        self._newly_hooked, self._missed, self._hooked_after = set(), set(), set()
+        self._hooked_after = set()
         with ignoring_subclasses():
             for parameter in self._bucket_of:
-                self._defer_hooks(parameter)
+                before, after = _torch.gradient_hooks(parameter)
+                if len(before) > 1:  # One hook is ours.
+                    self._hooked.add(parameter)
+                if len(after) > 1:
+                    self._hooked_after.add(parameter)
         self._take_gradients(apart=self._hooked | self._hooked_anywhere)
 
     @torch.no_grad()
@@ -209,7 +199,7 @@ class GradientScatterer(GradientSync):
     def _pass_through_hooks(self, parameter: Tensor) -> None:
         gradient = whole_value(self._total_of(parameter))
         hooks = deferred_in(_torch.gradient_hooks(parameter)[0])
-        gradient = through(() if id(parameter) in self._missed else hooks, gradient)
+        gradient = through(hooks, gradient)
         self._totals[parameter].copy_(piece_of(gradient, self.sharding.layout(parameter)))
 
     def _after_average(self) -> None:
@@ -252,9 +242,15 @@ class GradientScatterer(GradientSync):
             bucket.pending.clear()
 
 
-def _run_unless_held(
-    sync: weakref.ref[GradientSync], if_accumulating: bool, hook: Hook, tensor: Tensor
+def _run_unless_deferred(
+    reference: weakref.ref[GradientScatterer],
+    is_before: bool,
+    parameter: Tensor,
+    hook: Hook,
+    tensor: Tensor,
 ) -> Any:
     """`torch.autograd.grad` hands its result to the script, and so needs the hook at once."""
-    is_held = sync() is not None and (not if_accumulating or _torch.is_accumulating())
-    return None if is_held else hook(tensor)
+    if (sync := reference()) is None or (is_before and not _torch.is_accumulating()):
+        return hook(tensor)
+    (sync._hooked if is_before else sync._hooked_after).add(parameter)  # It may be new this pass.
+    return None

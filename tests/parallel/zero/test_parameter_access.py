@@ -165,6 +165,20 @@ def test_writes_that_depend_on_a_ranks_samples_are_merged_or_refused(ranks):
     ranks(3, "shm").run(on_each_rank)
 
 
+def test_a_write_through_data_to_another_ranks_shard_is_kept(ranks):
+    def on_each_rank():
+        def mark(model, x):
+            model.teacher.weight[4 - 2 * dist.get_rank()].data.fill_(dist.get_rank())
+            return x
+
+        model = Net(mark)
+        sgd = torch.optim.SGD(model.parameters())
+        dist.group_sharded_parallel(model, sgd, "p_g_os", segment_size=0)[0](torch.ones(5))
+        return state_of(model)["teacher.weight"][::2, 0].tolist()
+
+    assert ranks(3, "shm").run(on_each_rank) == [[2, 1, 0]] * 3
+
+
 def with_squares(model, x):
     return plain_loss(model, x) + sum(each.square().sum() for each in model.parameters()) / 50
 

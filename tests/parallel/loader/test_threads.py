@@ -1,0 +1,89 @@
+"""A thread may iterate a loader while the training loop draws random numbers."""
+
+import queue
+import random
+import threading
+import time
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader
+
+import oarlock.distributed as dist
+from oarlock.base.errors import UsageError
+
+DRAWS = {
+    "torch": lambda: torch.rand(()).item() + F.dropout(torch.ones(9)).sum().item(),
+    "random": lambda: random.random(),
+    "numpy.random": lambda: np.random.rand(),
+}
+
+
+class Slow:
+    def __init__(self, augment):
+        self.augment = augment
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        time.sleep(0.002)
+        return index + self.augment()
+
+
+def from_a_thread(loader):
+    def read():
+        try:
+            for batch in loader:
+                ready.put(batch)
+            ready.put(None)
+        except UsageError as error:
+            ready.put(error)
+
+    ready = queue.Queue()
+    threading.Thread(target=read).start()
+    while isinstance(item := ready.get(), torch.Tensor):
+        yield item
+    if item:
+        raise item
+
+
+def train(augment, in_the_loop, iterate=from_a_thread):
+    torch.manual_seed(0), random.seed(0), np.random.seed(0)
+    loader = dist.shard_dataloader(DataLoader(Slow(augment), 3, shuffle=True))
+    return [(x.tolist(), [DRAWS[each]() for each in in_the_loop]) for x in iterate(loader)]
+
+
+@pytest.mark.parametrize(
+    ("loading", "in_the_loop"), [("torch", [*DRAWS]), ("numpy.random", ["torch", "random"])]
+)
+def test_the_thread_changes_neither_the_batches_nor_the_loops_draws(ranks, loading, in_the_loop):
+    def on_each_rank():
+        def augment():
+            return DRAWS[loading]()
+
+        assert train(augment, in_the_loop) == train(augment, in_the_loop, iter)
+
+    ranks(3, "shm").run(on_each_rank)
+
+
+def test_a_generator_that_both_threads_need_is_refused(ranks):
+    def on_each_rank():
+        with pytest.raises(UsageError, match=r"loop draws from random, and so .*num_workers"):
+            train(lambda: random.random(), ["random"])
+
+    ranks(1).run(on_each_rank)
+
+
+def test_a_dataset_that_seeds_pytorch_is_refused(ranks):
+    def augment():
+        torch.manual_seed(1)
+        return torch.rand(())
+
+    def on_each_rank():
+        with pytest.raises(UsageError, match=r"augment calls manual_seed.*num_workers"):
+            train(augment, [])
+
+    ranks(3, "shm").run(on_each_rank)
