@@ -40,7 +40,7 @@ class Transformer(nn.Module):
 
 
 # The dim of each layer's weight that is cut over the tensor axis. GPT-2 keeps its as [in, out].
-CUTS = {
+SHARDINGS = {
     "plain": {"q": 0, "k": 0, "v": 0, "out": 1, "up": 0, "down": 1, "head": 0},
     "llama": dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), 0)
     | {"o_proj": 1, "down_proj": 1},
@@ -67,7 +67,7 @@ def check_step(model, reference, optimizers, close):
 @pytest.mark.parametrize(
     ("architecture", "grid"),
     [
-        *((each, [[0, 1], [2, 3]]) for each in CUTS),
+        *((each, [[0, 1], [2, 3]]) for each in SHARDINGS),
         *((each, [[2, 0, 1]]) for each in ("plain", "llama")),
         *((each, [[0], [1], [2]]) for each in ("plain", "gpt2")),
     ],
@@ -77,7 +77,7 @@ def test_a_data_and_tensor_parallel_transformer(ranks, hugging_face, architectur
     mesh = ProcessMesh(grid, ["dp", "tp"])
 
     def shard_fn(name, layer, mesh):
-        if (dim := CUTS[architecture].get(name.rpartition(".")[2])) is not None:
+        if (dim := SHARDINGS[architecture].get(name.rpartition(".")[2])) is not None:
             layer.weight = dist.shard_tensor(layer.weight, mesh, [Replicate(), Shard(dim)])
 
     def loss_of(model, tokens, labels):
@@ -149,7 +149,7 @@ def test_a_model_may_cross_from_one_mesh_to_another(ranks, backend, meshes):
     ranks(4, backend).run(on_each_rank)
 
 
-LINE = ProcessMesh([1, 2, 0])
+MESH = ProcessMesh([1, 2, 0])
 
 
 def mixed_pair():
@@ -158,14 +158,14 @@ def mixed_pair():
     reference = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(4))).double()
     model = copy.deepcopy(reference)
     for layer, placement in zip(model, (Shard(0), Shard(1), Replicate()), strict=False):
-        layer.weight = dist.shard_tensor(layer.weight, LINE, [placement])
+        layer.weight = dist.shard_tensor(layer.weight, MESH, [placement])
     return model, reference
 
 
 def backward(model, reference):
     x = torch.randn(6, 4).double()
     reference(x).square().sum().backward()
-    model(dist.shard_tensor(x, LINE, [Shard(0)])).square().sum().backward()
+    model(dist.shard_tensor(x, MESH, [Shard(0)])).square().sum().backward()
 
 
 OPTIMIZERS = {
@@ -178,7 +178,7 @@ OPTIMIZERS = {
 
 @pytest.mark.quick_with(name="AdamW")
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_q15_any_optimizer_with_groups_and_a_schedule(ranks, name):
+def test_any_optimizer_with_groups_and_a_schedule(ranks, name):
     def on_each_rank():
         model, reference = mixed_pair()
         plain, inner = (
@@ -208,7 +208,7 @@ def test_q15_any_optimizer_with_groups_and_a_schedule(ranks, name):
     ranks(3, "shm").run(on_each_rank)
 
 
-def test_q15_asking_for_state_takes_no_step(ranks):
+def test_asking_for_state_takes_no_step(ranks):
     def on_each_rank():
         model, reference = mixed_pair()
         optimizer = dist.shard_optimizer(torch.optim.AdamW(model.parameters(), weight_decay=1))
@@ -220,7 +220,7 @@ def test_q15_asking_for_state_takes_no_step(ranks):
 
 def test_shard_fn_lays_out_the_state(ranks):
     def shard_fn(name, parameter, state):
-        return dist.reshard(state, LINE, [Shard(0) if name == "exp_avg" else Shard(1)])
+        return dist.reshard(state, MESH, [Shard(0) if name == "exp_avg" else Shard(1)])
 
     def on_each_rank():
         model, reference = mixed_pair()
@@ -269,7 +269,7 @@ def test_clipping_counts_each_element_once(ranks, order):
         layouts = [
             (grid, [Shard(0), Replicate()]),
             (grid, [Partial(), Shard(1)]),
-            (LINE, [Replicate()]),
+            (MESH, [Replicate()]),
             (ProcessMesh([3, 2]), [Shard(0)]),
             None,
         ]

@@ -1,1 +1,1 @@
-"""Eager training on several ranks."""
+"""This package trains on several ranks in eager mode: data parallelism, ZeRO and the loader."""

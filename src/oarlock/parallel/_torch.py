@@ -1,4 +1,4 @@
-"""This package's use of PyTorch's private interfaces. Tried on 2.11, 2.13 and 2.14."""
+"""This module holds the package's uses of private PyTorch interfaces (2.11, 2.13 and 2.14)."""
 
 import functools
 from collections import OrderedDict
@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
@@ -18,20 +19,23 @@ DISTRIBUTION_SAMPLERS = (torch._standard_gamma, torch._sample_dirichlet)
 
 
 def backward_reaches_every_leaf() -> bool:
-    """False inside `backward(inputs=...)`, and in `torch.autograd.grad` but for a leaf's hooks."""
+    """Return whether this is a plain backward pass.
+
+    It is not inside `backward(inputs=...)`, nor in `torch.autograd.grad` but for a leaf's hooks.
+    """
     return bool(torch.autograd._is_checkpoint_valid())
 
 
 def is_accumulating() -> bool:
-    """In a parameter's hook: whether this gradient goes to `.grad`, or to `autograd.grad`."""
+    """Return, in a parameter's hook, whether the gradient goes to `.grad` or `autograd.grad`."""
     try:
         return bool(torch._C._will_engine_execute_node(torch._C._current_autograd_node()))
-    except RuntimeError:  # it does not answer for a leaf in `autograd.grad`
+    except RuntimeError:  # PyTorch does not answer for a leaf in `autograd.grad`.
         return False
 
 
 def is_in_custom_function() -> bool:
-    """Whether this is the `forward` of a `torch.autograd.Function`."""
+    """Return whether the caller is in the `forward` of a `torch.autograd.Function`."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
@@ -62,6 +66,21 @@ def break_graph(reason: str) -> None:
     torch._dynamo.graph_break(msg=reason)
 
 
+def push_unscoped_mode(mode: torch.overrides.TorchFunctionMode) -> None:
+    """Activate a mode outside any `with` block, unless that of another mode would then pop it."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    if all(isinstance(each, DeviceContext) for each in modes):
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def remove_modes(is_chosen: Callable[[Any], bool]) -> None:
+    """Deactivate some of this thread's torch function modes, wherever they are on the stack."""
+    if count := torch._C._len_torch_function_stack():
+        for each in reversed([torch._C._pop_torch_function_stack() for _ in range(count)]):
+            if not is_chosen(each):
+                torch._C._push_on_torch_function_stack(each)
+
+
 def overload_with_generator(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Return the overload that takes a generator, if this is a random operator on the CPU."""
     if (overload := _overload_with_generator(operator)) is None:
@@ -85,28 +104,28 @@ def _overload_with_generator(operator: Any) -> Any:
 
 
 def output_shapes(node: Any) -> list[tuple[int, ...]]:
-    """Those of the results of the operator that this autograd node is the backward of."""
+    """Return the shapes of the results of the operator that this autograd node differentiates."""
     return [(-1,) if each.is_nested_tensor else tuple(each.shape) for each in node._input_metadata]
 
 
 def unit_gradient(node: Any) -> torch.Tensor:
-    """Ones, like the one result of this autograd node's operator."""
+    """Return ones that are like the only result of this autograd node's operator."""
     (result,) = node._input_metadata
     return torch.ones(result.shape, dtype=result.dtype, device=result.device)
 
 
 def saved(node: Any, argument: str) -> Any:
-    """What an autograd node has kept of its operator's argument; None if nothing."""
+    """Return what an autograd node has saved of its operator's argument, or None."""
     return getattr(node, f"_saved_{argument}", None)
 
 
 def pinned(batch: Any) -> Any:
-    """As a `DataLoader` with `pin_memory` would yield it."""
+    """Return the batch as a `DataLoader` with `pin_memory` would yield it."""
     return pin_memory(batch) if torch.accelerator.is_available() else batch
 
 
 def set_worker_dataset(dataset: Any) -> None:
-    """What `get_worker_info().dataset` is in this worker, whose loader has a wrapper of it."""
+    """Set `get_worker_info().dataset` in a worker whose loader holds a wrapper of the dataset."""
     object.__setattr__(get_worker_info(), "dataset", dataset)
 
 
@@ -120,7 +139,7 @@ def keep_out_of_compiled_graphs(*kinds: type[torch.Tensor]) -> None:
 
 
 def gradient_hooks(tensor: torch.Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
-    """The tables of those that run before its gradient is accumulated, and after."""
+    """Return the tables of the hooks that run before and after the gradient is accumulated."""
     before, after = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     return {} if before is None else before, {} if after is None else after
 
@@ -142,7 +161,7 @@ def shares_memory(tensor: torch.Tensor, snapshot: torch.Tensor) -> bool:
 
 
 def hand_over_hooks(old: torch.Tensor, new: torch.Tensor) -> None:
-    """The tables themselves, so that the handles that the user has still remove them."""
+    """Give `new` the hook tables themselves, so that the user's handles still remove hooks."""
     if new.requires_grad and (hooks := old._backward_hooks):
         for number in [number for number, each in hooks.items() if hasattr(each, "keeps_layout")]:
             del hooks[number]
@@ -152,7 +171,7 @@ def hand_over_hooks(old: torch.Tensor, new: torch.Tensor) -> None:
 
 
 def users_of(storage: torch.UntypedStorage) -> int:
-    """It grows with each tensor or array that lies in the storage."""
+    """Return a count that grows with each tensor or array that lies in the storage."""
     return int(torch._C._storage_Use_Count(storage._cdata))
 
 
@@ -161,7 +180,7 @@ def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
 
 
 class Interceptor(TorchDispatchMode):
-    """Sees this thread's operators between `start` and `stop`.
+    """An interceptor sees this thread's operators between `start` and `stop`.
 
     Unlike a `with` block these touch only thread-local state, which autograd restores after each
     node, so an error between the two leaves nothing behind.
@@ -183,7 +202,7 @@ class Interceptor(TorchDispatchMode):
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that this one is a view of, or itself."""
+    """Return the tensor that this one is a view of, or the tensor itself."""
     return tensor if tensor._base is None else tensor._base
 
 
@@ -203,7 +222,7 @@ def intercept_parameter_reads(
 
 
 def stop_intercepting(module: torch.nn.Module, owner: object) -> None:
-    """Undoes `intercept_parameter_reads`, and removes `owner`'s forward hooks."""
+    """Undo `intercept_parameter_reads`, and remove `owner`'s forward hooks."""
     module._parameters = dict(module._parameters.items())
     for table in (module._forward_pre_hooks, module._forward_hooks):
         for key in [key for key, x in table.items() if getattr(x, "__self__", None) is owner]:
@@ -212,7 +231,7 @@ def stop_intercepting(module: torch.nn.Module, owner: object) -> None:
 
 
 def current_saved_tensors_hooks() -> Any:
-    """The innermost pair, to pack and to unpack; None if there is none."""
+    """Return the innermost pair of pack and unpack hooks, or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
@@ -221,8 +240,10 @@ def scaler_over_pieces(
     piece_of: Callable[[torch.Tensor], torch.Tensor],
     agree: Callable[[torch.Tensor], object],
 ) -> torch.amp.GradScaler:
-    """A scaler with `scaler`'s state that unscales pieces of gradients, and has the ranks `agree`
-    on whether any overflowed."""
+    """Return a scaler that shares `scaler`'s state, and unscales the shards of gradients.
+
+    It calls `agree` so that all ranks learn whether any shard overflowed.
+    """
 
     class ShardedScaler(type(scaler)):  # type: ignore[misc]
         def _unscale_grads_(

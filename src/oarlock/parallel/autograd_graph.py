@@ -1,4 +1,4 @@
-"""Walking an autograd graph."""
+"""These functions walk an autograd graph."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def nodes_behind(tensors: Iterable[Tensor]) -> Iterator[Any]:
-    """Each node that a backward from these tensors could run, once."""
+    """Yield, once each, the nodes that a backward pass from these tensors could run."""
     return nodes_from(tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None)
 
 
@@ -24,15 +24,15 @@ def nodes_from(roots: Iterable[Any], is_last: Callable[[Any], bool] | None = Non
 
 
 def leaf_of(node: Any) -> Tensor | None:
-    """The tensor whose gradient this node accumulates, if it is of that kind."""
+    """Return the tensor whose gradient this node accumulates, or None for any other node."""
     return getattr(node, "variable", None)
 
 
 def keep_zero_gradients_zero(nodes: Iterable[Any]) -> None:
-    """A zero gradient turns to NaN on its way back through `total / 0`, and would reach all ranks.
+    """Stop a zero gradient from turning into NaN on its way back through `total / 0`.
 
-    Backward is linear, so a node that is given only zeros has nothing true to lose here. Nodes
-    that another loss also reaches are not touched.
+    The NaN would reach all ranks. Backward is linear, so a node that is given only zeros loses
+    nothing here. Nodes that another loss also reaches are not touched.
     """
 
     def clean(produced: Any, given: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Refuses a `load_state_dict` in which PyTorch would let a value overflow."""
+"""These checks refuse a `load_state_dict` in which PyTorch would let a value overflow."""
 
 import itertools
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Gradient clipping that counts each element once, however the gradients are laid out."""
+"""Gradient clipping here counts each element once, however the gradients are sharded."""
 
 import itertools
 import operator
@@ -29,7 +29,7 @@ def clip_grad_norm_(
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
 ) -> Tensor:
-    """Scales the gradients so that their joint norm is at most `max_norm`, and returns that norm.
+    """Scale the gradients so that their joint norm is at most `max_norm`, and return that norm.
 
     It takes plain parameters, distributed ones on any meshes, and those of any ZeRO level. Every
     rank of those meshes must call it, and gets the same plain number. Any other cannot read it.
@@ -48,7 +48,7 @@ def clip_grad_norm_(
     norm = _norm_of(gradients, norm_type)
     if error_if_nonfinite and not norm.isfinite():
         raise NotFiniteError(f"The gradients' norm is {norm.item()}, so they cannot be clipped.")
-    if any(map(is_accumulating, listed)):  # only the finished sum is to be clipped
+    if any(map(is_accumulating, listed)):  # Only the finished sum is to be clipped.
         return norm
     scale_([x if x.is_sparse else local_of(x) for x in gradients], clip_factor(norm, max_norm))
     return norm
@@ -59,7 +59,7 @@ def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
 
 
 def scale_(shards: Sequence[Tensor], factor: Tensor | float) -> None:
-    if isinstance(factor, Tensor) and not factor.is_cpu:  # looking at it would make a GPU wait
+    if isinstance(factor, Tensor) and not factor.is_cpu:  # Reading it would make a GPU wait.
         for device in {each.device for each in shards}:
             torch._foreach_mul_([x for x in shards if x.device == device], factor.to(device))
     elif shards and factor != 1:
@@ -69,7 +69,7 @@ def scale_(shards: Sequence[Tensor], factor: Tensor | float) -> None:
 def joint_norm(
     shards: Sequence[Tensor], order: float, transport: Transport | None, like: Tensor
 ) -> Tensor:
-    """That of the shards of all ranks, in which each element appears once.
+    """Return the norm of all ranks' shards, among which each element must appear once.
 
     It has the dtype and the device of `like`, and makes no GPU wait.
     """
@@ -82,7 +82,8 @@ def joint_norm(
     own: Tensor = torch.linalg.vector_norm(joined, order)
     if transport is None or transport.size == 1:
         return own
-    # Gathered, not summed: every rank then rounds alike, and a NaN survives an infinity norm.
+    # The norms are gathered and not summed, so that every rank rounds alike, and a NaN survives an
+    # infinity norm.
     transport.all_gather_single(everyones := own.new_empty(transport.size), own[None], sync=True)
     return torch.linalg.vector_norm(everyones, order)  # type: ignore[no-any-return]
 
@@ -93,7 +94,7 @@ def room_for_norm(gradients: Iterable[Tensor], device: torch.device) -> Tensor:
 
 
 def _reduced_gradient(parameter: Tensor) -> Tensor:
-    """Reduces a gradient that is still partial: the norm of a sum is not made of its terms'."""
+    """Reduce a gradient that is still partial, as a sum's norm does not follow from its terms'."""
     gradient = parameter.grad
     assert gradient is not None
     if isinstance(gradient, DTensor):

@@ -1,4 +1,4 @@
-"""Copying a model with other tensors in it."""
+"""This module copies a model, with other tensors in place of its own."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -10,14 +10,14 @@ from torch import Tensor, nn
 def copy_with(
     model: nn.Module, convert: Callable[[str, Tensor], Tensor], shared: Iterable[object] = ()
 ) -> nn.Module:
-    """A copy of the model, in which each parameter and buffer is what `convert` makes of it."""
+    """Return a copy of the model, with each parameter and buffer passed through `convert`."""
     memo: dict[int, Any] = {id(each): each for each in shared}
     for key, tensor in (*model.named_parameters(), *model.named_buffers()):
         new = convert(key, tensor)
         memo[id(tensor)] = (
             nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
         )
-    # deepcopy refuses a computed tensor, such as weight norm and pruning leave until the next call.
+    # deepcopy refuses non-leaf tensors, which weight norm and pruning keep between calls.
     for each in (x for module in model.modules() for x in vars(module).values()):
         if isinstance(each, Tensor) and not each.is_leaf:
             memo[id(each)] = each.detach().clone()

@@ -1,4 +1,4 @@
-"""Numbers that are equal on all ranks for equal values."""
+"""These hashes are equal on all ranks for equal values."""
 
 import ctypes
 
@@ -10,12 +10,12 @@ _PARTS = 8
 
 
 def digest_of(value: object) -> int:
-    """Unlike `hash`, it does not depend on the process."""
+    """Hash a value's `repr`. Unlike `hash`, the result does not depend on the process."""
     return xxhash.xxh3_64_intdigest(repr(value).encode()) >> 1
 
 
 def fingerprint(tensor: Tensor) -> int:
-    """Of a plain tensor's bytes, in the order of its elements.
+    """Hash a plain tensor's bytes, in the order of its elements.
 
     >>> fingerprint(torch.eye(3)[:, 0]) == fingerprint(torch.tensor([1.0, 0.0, 0.0]))
     True
@@ -26,14 +26,14 @@ def fingerprint(tensor: Tensor) -> int:
     dense = tensor.resolve_conj().contiguous()
     if not dense.is_cpu:
         return digest_of(_byte_sums(dense))
-    if not dense.data_ptr():  # it is empty, or a subclass that keeps its values elsewhere
+    if not dense.data_ptr():  # It is empty, or a subclass that keeps its values elsewhere.
         return 0
-    # Not through NumPy, after which a storage can never be resized.
+    # NumPy is avoided, because a storage that it has seen can never be resized.
     return xxhash.xxh3_64_intdigest((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
 
 
 def _byte_sums(tensor: Tensor) -> list[int]:
-    """A coarse digest, for which a GPU's tensor need not be copied to the host.
+    """Return a coarse digest, for which a GPU's tensor need not be copied to the host.
 
     >>> _byte_sums(torch.arange(40)) == _byte_sums(torch.arange(40).flip(0))
     False

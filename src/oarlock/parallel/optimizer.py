@@ -1,4 +1,4 @@
-"""`shard_optimizer`: any `torch.optim` optimizer, over distributed parameters."""
+"""`shard_optimizer` makes any `torch.optim` optimizer work on distributed parameters."""
 
 import weakref
 from collections import Counter
@@ -24,9 +24,9 @@ _accumulators: weakref.WeakSet["ShardedOptimizer"] = weakref.WeakSet()
 
 
 class ShardedOptimizer(optim.Optimizer):
-    """The optimizer that `shard_optimizer` returns. It shares the inner one's groups and state."""
+    """`shard_optimizer` returns this optimizer. It shares the inner one's groups and state."""
 
-    # It is an Optimizer because schedulers insist. All else is the inner one's, so no super().
+    # Schedulers insist on an Optimizer. All state is the inner one's, so super() is not called.
     def __init__(self, update: LayoutUpdate, accumulation_steps: int = 1) -> None:
         self._inner, self._update = update.optimizer, update
         self._accumulation_steps = accumulation_steps
@@ -37,7 +37,7 @@ class ShardedOptimizer(optim.Optimizer):
             _accumulators.add(self)
 
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
-        """Updates the parameters, unless `gradient_accumulation_steps` says that it is too soon."""
+        """Update the parameters, unless `gradient_accumulation_steps` says that it is too soon."""
         self._steps_asked += 1
         if self._is_accumulating():
             with torch.enable_grad():
@@ -49,13 +49,13 @@ class ShardedOptimizer(optim.Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clears the gradients, unless they are still being accumulated."""
+        """Clear the gradients, unless they are still being accumulated."""
         if not self._is_accumulating():
             self._inner.zero_grad(set_to_none)
             self._backward_passes.clear()
 
     def state_dict(self) -> dict[str, Any]:
-        """The inner optimizer's, with distributed tensors, and any gradients being accumulated."""
+        """Return the inner optimizer's state, and any gradients that are being accumulated."""
         if self._accumulation_steps == 1:
             return self._inner.state_dict()
         numbered = enumerate(parameters_of(self) if self._is_accumulating() else ())
@@ -67,7 +67,7 @@ class ShardedOptimizer(optim.Optimizer):
         return {**self._inner.state_dict(), "accumulated": accumulated}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes what `state_dict` gives, or a plain optimizer's state for the same model."""
+        """Load what `state_dict` returns, or a plain optimizer's state for the same model."""
         check_optimizer_casts(self._inner, state_dict)
         self._inner.load_state_dict({k: x for k, x in state_dict.items() if k != "accumulated"})
         self._update.place_state()
@@ -75,11 +75,11 @@ class ShardedOptimizer(optim.Optimizer):
             self._resume_accumulating(**state_dict.get("accumulated", {}))
 
     def empty_state(self, parameter: Tensor, name: str, dtype: torch.dtype) -> Tensor:
-        """Room for state of the parameter's shape, where it will lie. A checkpoint fills it."""
+        """Allocate state of the parameter's shape in its layout, for a checkpoint to fill."""
         return self._update.empty_state(parameter, name, dtype)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Adds a group to the inner optimizer."""
+        """Add a group to the inner optimizer."""
         self._inner.add_param_group(param_group)
 
     def __getattr__(self, name: str) -> Any:
@@ -120,7 +120,7 @@ class ShardedOptimizer(optim.Optimizer):
 
 
 def is_accumulating(parameter: Tensor) -> bool:
-    """Whether its optimizer expects more backward passes before the next update."""
+    """Return whether the parameter's optimizer expects more backward passes before it updates."""
     return any(
         parameter in each._backward_passes and each._is_accumulating() for each in _accumulators
     )
@@ -139,7 +139,7 @@ def shard_optimizer(
     shard_fn: ShardFn | None = None,
     gradient_accumulation_steps: int = 1,
 ) -> ShardedOptimizer:
-    """Makes an optimizer work on distributed parameters, with or without plain ones beside them.
+    """Make an optimizer work on distributed parameters, with or without plain ones beside them.
 
     State that has its parameter's shape takes the parameter's layout. PyTorch's elementwise
     optimizers update each rank's piece. Any other gets whole tensors for the length of a step.

@@ -1,4 +1,4 @@
-"""Taking apart and rebuilding the containers that batches and models' outputs come in."""
+"""These functions take apart and rebuild the containers that hold batches and models' outputs."""
 
 import copy
 import dataclasses
@@ -13,13 +13,13 @@ _DEEPEST = 8
 
 
 class Attribute(NamedTuple):
-    """The key of a child that is not an item."""
+    """This is the key of a child that is an attribute and not an item."""
 
     name: str
 
 
 def children(node: Any) -> dict[Any, Any] | None:
-    """What a container holds, by key; None for anything else."""
+    """Return what a container holds, by key. For anything else, return None."""
     if isinstance(node, Tensor | nn.Module | type):
         return None
     if isinstance(node, list | tuple):
@@ -37,7 +37,7 @@ def children(node: Any) -> dict[Any, Any] | None:
 
 
 def with_children(node: Any, new: Mapping[Any, Any]) -> Any:
-    """A copy of a container, of the same class, with some children replaced."""
+    """Return a copy of a container, of the same class, with some children replaced."""
     if isinstance(node, list | tuple):
         values = [new.get(index, each) for index, each in enumerate(node)]
         return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
@@ -52,12 +52,12 @@ def with_children(node: Any, new: Mapping[Any, Any]) -> Any:
 
 
 def is_flat(node: Any) -> bool:
-    """Whether it is a list of numbers or strings, which is too long to go through one by one."""
+    """Return whether it is a list of numbers or strings, which is too long to walk item by item."""
     return isinstance(node, list | tuple) and {*map(type, node)} <= {int, float, bool, str, bytes}
 
 
 def leaves(node: Any, depth: int = 0) -> Iterator[Any]:
-    """A flat list counts as one."""
+    """Yield the leaves of a container. A flat list counts as one leaf."""
     if depth > _DEEPEST or is_flat(node) or (inner := children(node)) is None:
         yield node
         return
@@ -66,7 +66,7 @@ def leaves(node: Any, depth: int = 0) -> Iterator[Any]:
 
 
 def map_leaves(function: Callable[[Any], Any], node: Any, depth: int = 0) -> Any:
-    """Containers in which nothing changes are not copied."""
+    """Apply a function to each leaf. Containers in which nothing changes are not copied."""
     if depth > _DEEPEST or is_flat(node) or (inner := children(node)) is None:
         return function(node)
     mapped = {key: map_leaves(function, each, depth + 1) for key, each in inner.items()}

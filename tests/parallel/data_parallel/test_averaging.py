@@ -73,7 +73,7 @@ def loss_of(model, tokens, labels):
     return F.cross_entropy(model(tokens)["logits"].flatten(0, 1), labels.flatten())
 
 
-def own_rows(tensor, counts):
+def own_samples(tensor, counts):
     return tensor.split(counts)[dist.get_rank()]
 
 
@@ -101,7 +101,7 @@ def test_twenty_steps_equal_one_process(run, counts):
             labels[torch.rand(labels.shape) < 0.3] = -100
             expected = loss_of(reference, tokens, labels)
             expected.backward()
-            tokens, labels = own_rows(tokens, counts), own_rows(labels, counts)
+            tokens, labels = own_samples(tokens, counts), own_samples(labels, counts)
             loss = dist.weighted_mean(loss_of(model, tokens, labels), (labels != -100).sum())
             loss.backward()
             assert_close(loss, expected)
@@ -128,7 +128,7 @@ def test_accumulation(run, skips_sync):
             with model.no_sync() if local else contextlib.nullcontext():
                 with model.no_sync():
                     pass
-                loss = loss_of(model, own_rows(tokens, 2), own_rows(labels, 2))
+                loss = loss_of(model, own_samples(tokens, 2), own_samples(labels, 2))
             loss.backward()  # outside the block: it is the forward that counts
             assert local != torch.allclose(
                 model.head.weight.grad, reference.head.weight.grad, atol=1e-4
@@ -166,7 +166,7 @@ def test_a_parameter_used_only_under_no_sync_is_averaged(run):
     run(2, on_each_rank)
 
 
-def test_q11_an_unexpected_unused_parameter_is_an_error_on_every_rank(run):
+def test_an_unexpected_unused_parameter_is_an_error_on_every_rank(run):
     def on_each_rank():
         model = wrapped(Experts())
         output = model(torch.ones(12), [0, 1, 2] if dist.get_rank() else [0, 1, 2, 3])
@@ -186,7 +186,7 @@ def test_sparse_gradients(run, kind):
             model.embed.forward = lambda ids: F.embedding(ids, model.embed.weight, sparse=True)
         for tokens, labels in torch.randint(11, (2, 2, 4, 2)):  # the second adds to the first
             loss_of(reference, tokens, labels).backward()
-            tokens, labels = own_rows(tokens, [3, 0, 1]), own_rows(labels, [3, 0, 1])
+            tokens, labels = own_samples(tokens, [3, 0, 1]), own_samples(labels, [3, 0, 1])
             loss = loss_of(model, tokens, labels) if len(tokens) else 0
             dist.weighted_mean(loss, labels.numel()).backward()
             assert_same_gradients(model, reference)
@@ -216,7 +216,7 @@ def test_a_gradient_penalty(run):
     def on_each_rank():
         reference, x = Experts(), torch.randn(2, 12, requires_grad=True)
         model = wrapped(reference)
-        for each, rows in ((reference, x), (model, own_rows(x, 1))):
+        for each, rows in ((reference, x), (model, own_samples(x, 1))):
             output = each(rows, range(4))
             (slope,) = torch.autograd.grad(output.sum(), rows, create_graph=True)
             (output.mean() + slope.square().mean()).backward()
@@ -252,7 +252,7 @@ def test_channels_last_gradients_keep_their_layout(run):
         reference = nn.Conv2d(3, 4, 2).to(memory_format=torch.channels_last)
         model, x = wrapped(reference), torch.randn(2, 3, 4, 4)
         reference(x).mean().backward()
-        model(own_rows(x, 1)).mean().backward()
+        model(own_samples(x, 1)).mean().backward()
         assert_same_gradients(model, reference)
         assert model.weight.grad.stride() == model.weight.stride()
 
@@ -274,7 +274,7 @@ def test_training_goes_on_after_a_backward_that_raised(run):
     run(2, on_each_rank)
 
 
-def test_q10_wrapping_copies_state_from_the_first_rank_of_the_group(run):
+def test_wrapping_copies_state_from_the_first_rank_of_the_group(run):
     def on_each_rank():
         rank, layer = dist.get_rank(), nn.BatchNorm1d(2)
         for tensor in layer.state_dict().values():

@@ -15,7 +15,7 @@ import oarlock.distributed as dist
 from oarlock.parallel.loader.api import first_batch
 from oarlock.parallel.trees import leaves, map_leaves
 
-# In batches of 7, 7 and 2, so three ranks' shares are uneven, and the last is empty.
+# In batches of 7, 7 and 2, so three ranks' local_batches are uneven, and the last is empty.
 TEXTS = [torch.arange(1, 2 + index * 5 % 7) + 10 * index for index in range(16)]
 
 
@@ -54,28 +54,31 @@ def end_to_end(texts):
     return torch.cat(texts), torch.tensor([0, *map(len, texts)]).cumsum(0)
 
 
-def in_rows(shares, dim=0):
-    return torch.cat(shares, dim)
+def in_rows(local_batches, dim=0):
+    return torch.cat(local_batches, dim)
 
 
-def in_lists(shares):
-    return list(itertools.chain(*shares))
+def in_lists(local_batches):
+    return list(itertools.chain(*local_batches))
 
 
-def with_counts_added(shares):
-    assert all(each["tokens"] == (each["ids"] > 0).sum() for each in shares)
-    return {"ids": in_rows([x["ids"] for x in shares]), "tokens": sum(x["tokens"] for x in shares)}
+def with_counts_added(local_batches):
+    assert all(each["tokens"] == (each["ids"] > 0).sum() for each in local_batches)
+    return {
+        "ids": in_rows([x["ids"] for x in local_batches]),
+        "tokens": sum(x["tokens"] for x in local_batches),
+    }
 
 
-def by_offsets(shares):
-    texts = [ids[a:b] for ids, offsets in shares for a, b in itertools.pairwise(offsets)]
+def by_offsets(local_batches):
+    texts = [ids[a:b] for ids, offsets in local_batches for a, b in itertools.pairwise(offsets)]
     return end_to_end(texts)
 
 
-#: Each with the way to put the ranks' plain shares together again.
+#: Each with the way to put the ranks' plain local_batches together again.
 COLLATIONS = {
     "padding": (padded, in_rows),
-    "time first": (pad_sequence, lambda shares: in_rows(shares, 1)),
+    "time first": (pad_sequence, lambda local_batches: in_rows(local_batches, 1)),
     "token count": (counted, with_counts_added),
     "dropped samples": (lambda texts: padded([x for x in texts if len(x) % 3 != 0]), in_rows),
     "sorted": (lambda texts: padded(sorted(texts, key=len)), in_rows),
@@ -85,11 +88,15 @@ COLLATIONS = {
     "dicts": (lambda texts: [{"ids": each} for each in texts], in_lists),
     "detection": (
         lambda texts: tuple(zip(*((x.expand(3, -1), {"boxes": x}) for x in texts), strict=True)),
-        lambda shares: tuple(tuple(in_lists(each)) for each in zip(*shares, strict=True)),
+        lambda local_batches: tuple(
+            tuple(in_lists(each)) for each in zip(*local_batches, strict=True)
+        ),
     ),
     "dataclass": (
         lambda texts: Padded(ids := padded(texts), ids.shape[1]),
-        lambda shares: Padded(in_rows([each.ids for each in shares]), shares[-1].width),
+        lambda local_batches: Padded(
+            in_rows([each.ids for each in local_batches]), local_batches[-1].width
+        ),
     ),
     "offsets": (end_to_end, by_offsets),
 }
@@ -112,12 +119,12 @@ def assert_same(batches, expected):
 
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("name", COLLATIONS)
-def test_plain_shares_make_up_the_batch(ranks, source, name):
+def test_plain_local_batches_make_up_the_batch(ranks, source, name):
     def on_each_rank():
         return list(dist.shard_dataloader(plain_loader(source, name)))
 
-    shares = zip(*ranks(3, "shm").run(on_each_rank), strict=True)
-    assert_same([*map(COLLATIONS[name][1], shares)], list(plain_loader(source, name)))
+    local_batches = zip(*ranks(3, "shm").run(on_each_rank), strict=True)
+    assert_same([*map(COLLATIONS[name][1], local_batches)], list(plain_loader(source, name)))
 
 
 @pytest.mark.parametrize("source", SOURCES)
@@ -154,8 +161,8 @@ def test_workers_change_nothing(ranks, source):
         loader = dist.shard_dataloader(plain_loader(source, "padding", num_workers=1))
         return list(loader)
 
-    shares = zip(*ranks(3, "shm").run(on_each_rank), strict=True)
-    assert_close([*map(in_rows, shares)], list(plain_loader(source, "padding")))
+    local_batches = zip(*ranks(3, "shm").run(on_each_rank), strict=True)
+    assert_close([*map(in_rows, local_batches)], list(plain_loader(source, "padding")))
 
 
 def test_a_split_dataset_is_collated_as_one_on_a_mesh(ranks):
@@ -181,8 +188,8 @@ def test_samples_that_cannot_be_sent_are_read_by_all(ranks):
         plain = DataLoader(calls, 7, collate_fn=lambda x: padded([each() for each in x]))
         return list(dist.shard_dataloader(plain))
 
-    shares = zip(*ranks(3, "shm").run(on_each_rank), strict=True)
-    assert_close([*map(in_rows, shares)], list(plain_loader("indexed", "padding")))
+    local_batches = zip(*ranks(3, "shm").run(on_each_rank), strict=True)
+    assert_close([*map(in_rows, local_batches)], list(plain_loader("indexed", "padding")))
 
 
 def test_batches_that_the_dataset_makes_are_sharded_or_refused(ranks):
@@ -224,8 +231,8 @@ def test_transformers_collators(ranks, masks):
         loader = dist.shard_dataloader(make())
         return [dict(batch) for _ in range(2) for batch in loader]
 
-    shares = zip(*ranks(3, "shm").run(on_each_rank), strict=True)
-    batches = [{key: in_rows([x[key] for x in each]) for key in each[0]} for each in shares]
+    local_batches = zip(*ranks(3, "shm").run(on_each_rank), strict=True)
+    batches = [{key: in_rows([x[key] for x in each]) for key in each[0]} for each in local_batches]
     plain = make()
     assert_close(batches, [dict(batch) for _ in range(2) for batch in plain])
 

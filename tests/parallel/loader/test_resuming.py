@@ -80,7 +80,7 @@ def rest_of(loader):
 
 
 def joined(by_rank):
-    return [list(itertools.chain(*shares)) for shares in zip(*by_rank, strict=True)]
+    return [list(itertools.chain(*local_batches)) for local_batches in zip(*by_rank, strict=True)]
 
 
 def unbroken(kind, **options):
@@ -103,8 +103,8 @@ def resumed(kind, state, **options):
     "kind", [pytest.param(x, marks=[pytest.mark.thorough] * ("workers" in x)) for x in LOADERS]
 )
 def test_augmentation_is_the_unbroken_runs_on_any_ranks(ranks, kind):
-    shares, states = zip(*ranks(2, "shm").run(unbroken, kind), strict=True)
-    everything = joined(shares)
+    local_batches, states = zip(*ranks(2, "shm").run(unbroken, kind), strict=True)
+    everything = joined(local_batches)
     assert sorted(int(x) for x in itertools.chain(*everything[:3])) == list(range(10))
     assert len(set(itertools.chain(*everything))) == 10 * EPOCHS
     for stop in (0, 2, 3, 4):

@@ -49,11 +49,11 @@ def ids(batches):
 
 
 def joined(by_rank):
-    return [list(itertools.chain(*shares)) for shares in zip(*by_rank, strict=True)]
+    return [list(itertools.chain(*local_batches)) for local_batches in zip(*by_rank, strict=True)]
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"drop_last": True}], ids=str)
-def test_the_shares_make_up_one_processes_batches(ranks, options):
+def test_the_local_batches_make_up_one_processes_batches(ranks, options):
     def on_each_rank():
         loader, plain = dist.shard_dataloader(shuffled(**options)), shuffled(**options)
         assert len(loader) == len(plain)
@@ -63,9 +63,9 @@ def test_the_shares_make_up_one_processes_batches(ranks, options):
             assert loader.dataset.read == list(itertools.chain(*ids(batches)))
         return ids(batches), ids([*plain, *plain])
 
-    shares, plain = zip(*ranks(3, "shm").run(on_each_rank), strict=True)
-    assert joined(shares) == plain[0]
-    assert [len(each[0]) for each in shares] == [2, 1, 1]
+    local_batches, plain = zip(*ranks(3, "shm").run(on_each_rank), strict=True)
+    assert joined(local_batches) == plain[0]
+    assert [len(each[0]) for each in local_batches] == [2, 1, 1]
 
 
 def test_breaking_off_an_epoch_starts_the_next(ranks):
@@ -113,12 +113,12 @@ def test_a_dataset_that_is_split_unevenly(ranks, mesh):
         loader = dist.shard_dataloader(own, mesh, None, mesh and 0, is_dataset_splitted=True)
         return len(loader), [whole(batch["id"]).tolist() for batch in loader]
 
-    lengths, shares = zip(*ranks(3, "shm").run(on_each_rank), strict=True)
+    lengths, local_batches = zip(*ranks(3, "shm").run(on_each_rank), strict=True)
     assert lengths == (3, 3, 3)
-    assert (shares[1] if mesh else joined(shares)) == [[0, 1, 3, 4], [2, 5, 6], [7]]
+    assert (local_batches[1] if mesh else joined(local_batches)) == [[0, 1, 3, 4], [2, 5, 6], [7]]
 
 
-def test_mistakes_are_explained(ranks):
+def test_bad_arguments_are_explained(ranks):
     class Doubling(DataLoader):
         def __iter__(self):
             return (2 * each for each in super().__iter__())
@@ -204,12 +204,12 @@ def test_draws_with_replacement_are_the_first_ranks(ranks):
     def on_each_rank():
         torch.manual_seed(dist.get_rank())
         plain = DataLoader(range(30), 8, sampler=WeightedRandomSampler(range(30), 20))
-        shares = [each.tolist() for each in dist.shard_dataloader(plain)]
+        local_batches = [each.tolist() for each in dist.shard_dataloader(plain)]
         torch.manual_seed(0)
-        return shares, [each.tolist() for each in plain]
+        return local_batches, [each.tolist() for each in plain]
 
-    shares, plain = zip(*ranks(3, "shm").run(on_each_rank), strict=True)
-    assert joined(shares) == plain[0]
+    local_batches, plain = zip(*ranks(3, "shm").run(on_each_rank), strict=True)
+    assert joined(local_batches) == plain[0]
 
 
 class ByEnvironment(Dataset):

@@ -116,7 +116,7 @@ class TestTheCheck:
             torch.manual_seed(dist.get_rank())
             torch.set_num_threads(2)
             try:
-                with pytest.raises(CollectiveMismatchError, match="parted by step 2"):  # noqa: PT012
+                with pytest.raises(CollectiveMismatchError, match="diverged by step 2"):  # noqa: PT012
                     for _ in range(2):
                         layer(torch.randn(5, 4)).square().sum().backward()
                         optimizer.step()

@@ -178,7 +178,7 @@ class TestDropout:
 
         ranks(3, "shm").run(on_each_rank)
 
-    def test_noise_for_a_share_is_the_ranks_own(self, ranks):
+    def test_noise_for_a_local_batch_is_the_ranks_own(self, ranks):
         def on_each_rank():
             torch.manual_seed(0)
             (x,) = dist.shard_dataloader(DataLoader(torch.ones(4, 64), 4))
@@ -257,6 +257,26 @@ def test_a_draw_that_depends_on_the_batch_is_each_ranks_own(ranks, size):
         assert all_differ([each for own in found for each, _ in own]), name
 
 
+def test_the_loops_draws_for_its_samples_are_each_ranks_own(ranks):
+    def on_each_rank():
+        torch.manual_seed(0)
+        model, found = dist.DataParallel(nn.Linear(6, 6)), []
+        loader = dist.shard_dataloader(DataLoader(torch.ones(13, 6), 7))
+        for x in loader:
+            times, noise, coins = torch.rand(len(x)), torch.randn(x.shape), torch.rand(5)
+            model(x + times[:, None] * noise).mean().backward()
+            found.append((times[0], noise[0], coins))
+        next(iter(loader))
+        assert not torch.overrides.has_torch_function([coins])  # No mode is left behind.
+        return found
+
+    for step in zip(*ranks(3, "shm").run(on_each_rank), strict=True):
+        times, noise, coins = zip(*step, strict=True)
+        assert all_differ(times)
+        assert all_differ(noise)
+        assert all(torch.equal(each, coins[0]) for each in coins)
+
+
 def test_a_draw_that_begins_late_is_shared_at_once(ranks):
     options = {"draw": lambda self, x: None, "size": 3, "calls": 9, "first_call": 8}
     assert_close(ranks(3, "shm").run(drawn, **options), [drawn(wrap=unwrapped, **options)] * 3)
@@ -264,7 +284,7 @@ def test_a_draw_that_begins_late_is_shared_at_once(ranks):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("outside", [False, True], ids=["inside the wrapper", "around it"])
-def test_compiled_code_shares_draws_for_the_batch(ranks, outside):
+def test_compiled_code_local_batches_draws_for_the_batch(ranks, outside):
     def wrap(model):
         torch.compiler.reset()
         if outside:

@@ -1,4 +1,4 @@
-"""Gradients of the loader's shares are one process's, without `weighted_mean`."""
+"""Gradients of the loader's local batches are one process's, without `weighted_mean`."""
 
 import contextlib
 import copy
@@ -143,7 +143,7 @@ class MeanSquare(torch.autograd.Function):
         return gradient * 2 * errors / errors.numel()
 
 
-def with_a_custom_function_on_even_shares(job):
+def with_a_custom_function_on_even_batches(job):
     for x, y in job.loader(6, drop_last=True):
         job.step(MeanSquare.apply(job.model(x) - y))
 
@@ -222,7 +222,7 @@ def gradients(script, way):
         *(plainly, reading_ahead, from_stored_batches, evaluating_in_between, accumulating),
         *(adding_losses, with_two_loaders, concatenating, with_a_penalty_and_a_scaler),
         *(making_tensors_in_the_loop, with_a_tensor_that_outlives_the_batch, checkpointing),
-        *(with_a_custom_function_on_even_shares, with_a_state_from_the_last_batch, with_a_sum),
+        *(with_a_custom_function_on_even_batches, with_a_state_from_the_last_batch, with_a_sum),
         *(with_a_batch_of_its_own, from_stored_batches_without_tensors, with_a_learned_scale),
         *(weighting_by_hand, dropping_samples),
         *(pytest.param(x, marks=pytest.mark.thorough) for x in (compiled, with_a_compiled_loss)),
@@ -365,15 +365,15 @@ def test_a_guarded_division_is_not_taken_for_a_sum(ranks):
     ranks(3, "shm").run(on_each_rank)
 
 
-def test_a_share_acts_as_a_plain_tensor(ranks):
+def test_a_local_batch_acts_as_a_plain_tensor(ranks):
     def on_each_rank():
         x, _ = next(iter(Job("replicated").loader(6)))
         torch.save(x, file := io.BytesIO())
         copies = torch.load(io.BytesIO(file.getvalue())), copy.deepcopy(x), torch.tensor(x.numpy())
         assert [repr(each) for each in copies] == [repr(x)] * 3
-        dist.all_gather(shares := [], x)
+        dist.all_gather(local_batches := [], x)
         torch.distributed.all_reduce(total := x.sum(0))
-        assert_close((torch.cat(shares), total), (X[:6], X[:6].sum(0)))
+        assert_close((torch.cat(local_batches), total), (X[:6], X[:6].sum(0)))
 
     ranks(3, "shm").run(on_each_rank)
 

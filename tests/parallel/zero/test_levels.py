@@ -225,7 +225,7 @@ def test_other_optimizers_are_right(ranks, level, name):
     ranks(3, "shm").run(on_each_rank)
 
 
-def test_each_level_shares_out_what_it_says(ranks, level):
+def test_each_level_local_batches_out_what_it_says(ranks, level):
     def on_each_rank():
         def held(tensors):
             return sum((t.to_local() if isinstance(t, DTensor) else t).numel() for t in tensors)
@@ -342,7 +342,7 @@ def test_excluded_layers_and_buffers(ranks, sync_buffers):
     assert ranks(2, "shm").run(on_each_rank) == [0, 0 if sync_buffers else 1]
 
 
-def test_mistakes_are_explained(ranks):
+def test_bad_arguments_are_explained(ranks):
     def on_each_rank():
         model = Model()
         for level, optimizer, options, words in (

@@ -74,8 +74,8 @@ def trained(
     return model, losses
 
 
-def assert_trains_alike(level, **habits):
-    (model, losses), (expected, expected_losses) = (trained(x, **habits) for x in (level, None))
+def assert_trains_alike(level, **options):
+    (model, losses), (expected, expected_losses) = (trained(x, **options) for x in (level, None))
     close(losses, expected_losses)
     close(state_of(model), expected.state_dict())
 
@@ -220,15 +220,15 @@ def inside_forward(model, x):
 
 @pytest.mark.quick_with(level="p_g_os")
 @pytest.mark.parametrize(
-    "habit",
+    "usage",
     [
         *({"loss": x} for x in (with_squares, with_norms, with_an_anchor)),
         *({"loss": with_a_weight_outside_forward}, {"body": inside_forward}),
     ],
-    ids=lambda habit: next(iter(habit.values())).__name__,
+    ids=lambda usage: next(iter(usage.values())).__name__,
 )
-def test_weights_may_be_used_anywhere(ranks, level, habit):
-    ranks(3, "shm").run(assert_trains_alike, level, **habit)
+def test_weights_may_be_used_anywhere(ranks, level, usage):
+    ranks(3, "shm").run(assert_trains_alike, level, **usage)
 
 
 @pytest.mark.quick_with(level="p_g_os")

@@ -1,4 +1,4 @@
-"""Finds out whether a gradient hook may be given each rank's gradient in place of their average."""
+"""This test shows whether a hook may be given each rank's gradient in place of their average."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 @torch.no_grad()
 def is_affine(function: Callable[[Tensor], Tensor], at: Tensor) -> bool:
-    """Whether it commutes with an average, as a mask, a factor or added noise does.
+    """Return whether the function commutes with an average, as a mask, a factor or noise does.
 
     >>> is_affine(lambda x: x.tril() + torch.randn(2, 2), torch.ones(2, 2))
     True
@@ -16,7 +16,7 @@ def is_affine(function: Callable[[Tensor], Tensor], at: Tensor) -> bool:
     False
     """
     results = []
-    for factor in (1, 2, -3):  # which add up to nothing, for a hook that keeps a total
+    for factor in (1, 2, -3):  # They add up to zero, in case a hook keeps a total.
         with torch.random.fork_rng([at.device] if at.is_cuda else []):
             result = function(at * factor).to_dense()
         results.append(result.to(torch.promote_types(result.dtype, torch.float32)))

@@ -1,4 +1,4 @@
-"""`DataParallel`: every rank holds the whole model, and trains it on its own share of the batch."""
+"""Under `DataParallel`, every rank holds the whole model and trains it on its local batch."""
 
 import warnings
 from typing import Any
@@ -20,7 +20,7 @@ _MEBIBYTE = 2**20
 
 
 class DataParallel(Wrapper):
-    """Wraps a module so that `backward()` leaves each `.grad` averaged over the group.
+    """This wrapper makes `backward()` leave each `.grad` of a module averaged over the group.
 
     Wrapping copies the parameters and buffers of the group's first rank to the others. From then on
     they are compared now and then, except for BatchNorm's statistics, and a difference is an error.
@@ -62,18 +62,18 @@ class DataParallel(Wrapper):
             self._start_syncing(transport)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Calls the module."""
+        """Call the module."""
         if self._sync is None and torch.is_grad_enabled() and (transport := self._transport()):
-            self._start_syncing(transport)  # this is a copy, being trained in its own right
+            self._start_syncing(transport)  # This is a copy that is now trained by itself.
         return super().forward(*args, **kwargs)
 
     def scale_loss(self, loss: Tensor) -> Tensor:
-        """Deprecated, and returns `loss`."""
+        """This method is deprecated, and returns `loss` unchanged."""
         warnings.warn("scale_loss is not needed, and does nothing.", FutureWarning, stacklevel=2)
         return loss
 
     def apply_collective_grads(self) -> None:
-        """Deprecated, and does nothing: `backward()` has averaged the gradients."""
+        """This method is deprecated and does nothing, as `backward()` averages the gradients."""
         warnings.warn("apply_collective_grads is not needed.", FutureWarning, stacklevel=2)
 
     def __getstate__(self) -> dict[str, Any]:

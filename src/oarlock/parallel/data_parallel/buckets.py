@@ -1,4 +1,4 @@
-"""Gradients packed into a few flat tensors, so that a few collectives reduce them all."""
+"""Gradients are packed into a few flat buckets, so that a few collectives reduce them all."""
 
 from collections.abc import Sequence
 from typing import TypeGuard
@@ -14,7 +14,7 @@ _ALIGNMENT_BYTES = 64
 
 
 class BucketSlot:
-    """One parameter's place in a bucket.
+    """A slot is one parameter's place in a bucket.
 
     Its `.grad` is usually an alias of that memory, and is reduced where it lies. If the script
     has kept an earlier alias, or has assigned a tensor of its own, the gradient is copied in and
@@ -40,13 +40,13 @@ class BucketSlot:
         return _is_dense(gradient) and gradient.is_set_to(self.memory)
 
     def adopt(self, parameter: Parameter) -> None:
-        """Moves a gradient that nobody else has here, if there is room."""
+        """Move a gradient that nothing else refers to into the slot, if the slot is free."""
         if _is_dense(gradient := parameter.grad) and self.is_free():
             self.memory.copy_(gradient.detach())
             parameter.grad = self.memory.data
 
     def fill(self, gradient: Tensor | None) -> None:
-        """Before the reduction. A missing or sparse gradient adds zeros."""
+        """Copy the gradient in before the reduction. A missing or sparse one adds zeros."""
         if self.holds(gradient):
             return
         self._kept = None if self.is_free() else self.memory.clone()
@@ -56,13 +56,13 @@ class BucketSlot:
             self.memory.zero_()
 
     def drain(self, gradient: Tensor | None) -> Tensor:
-        """After the reduction: its result, in `gradient` itself if that is dense."""
+        """Return the result of the reduction, in `gradient` itself if that is dense."""
         if _is_dense(gradient):
             return gradient if self.holds(gradient) else gradient.copy_(self.memory)
         return self.memory.data if self._kept is None else self.memory.clone()
 
     def restore(self) -> None:
-        """Puts back what the script had kept here."""
+        """Put back the values that the script's own alias of the slot had."""
         if self._kept is not None:
             self.memory.copy_(self._kept)
             self._kept = None
@@ -75,7 +75,7 @@ def _is_dense(gradient: Tensor | None) -> TypeGuard[Tensor]:
 def assign_to_buckets(
     parameters: Sequence[Parameter], cap_bytes: float, last_cap_bytes: float
 ) -> list[list[Parameter]]:
-    """Groups of one dtype and device, in the order in which backward usually completes them.
+    """Group parameters by dtype and device, in the order in which backward usually reaches them.
 
     The first parameters' gradients come last, when no computing is left to hide their reduction
     behind, so their bucket has a cap of its own.

@@ -1,4 +1,4 @@
-"""Has backward compute a large linear layer's weight gradient straight into its bucket.
+"""This module makes backward compute a large linear layer's weight gradient in its bucket.
 
 Otherwise each step has the kernel map and clear fresh pages for that gradient, only for it to be
 copied and freed, which on a CPU costs more than reducing it. Nothing but the place of the result
@@ -18,13 +18,13 @@ from oarlock.parallel.data_parallel.buckets import BucketSlot
 _SMALLEST_BYTES = 4 * 2**20
 
 
-def worth_it(weight: Tensor) -> bool:
+def is_worthwhile(weight: Tensor) -> bool:
     matrix = weight.dim() == 2 and weight.is_contiguous() and weight.is_floating_point()
     return matrix and weight.is_cpu and weight.nbytes >= _SMALLEST_BYTES
 
 
-def redirect_products(outputs: Iterable[Tensor], slots: Mapping[Any, BucketSlot]) -> None:
-    """Finds each `x @ weight` and `x @ weight.T` behind `outputs`, for the weights in `slots`."""
+def redirect_matmuls(outputs: Iterable[Tensor], slots: Mapping[Any, BucketSlot]) -> None:
+    """Redirect each `x @ weight` and `x @ weight.T` behind `outputs` whose weight has a slot."""
     for node in nodes_behind(outputs):
         if node.name() not in ("MmBackward0", "AddmmBackward0"):
             continue
@@ -38,7 +38,7 @@ def redirect_products(outputs: Iterable[Tensor], slots: Mapping[Any, BucketSlot]
 
 
 class _Redirection(_torch.Interceptor):
-    """Watches the operators of one node."""
+    """This interceptor watches the operators of one autograd node."""
 
     def __init__(self, weight: Tensor, slot: BucketSlot) -> None:
         super().__init__()

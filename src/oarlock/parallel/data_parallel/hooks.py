@@ -1,8 +1,9 @@
-"""Holds back the script's hooks on parameters until their gradients have been averaged.
+"""The script's hooks on parameters are deferred until the gradients have been averaged.
 
-In one process a hook sees the whole batch's gradient. Given only this rank's, one that clips it
-would compute something else, and one that steps an optimizer would part the replicas. Passes that
-pile up have no average of their own, so there a hook runs at once, and must commute with averaging.
+In one process a hook sees the whole batch's gradient. Given only this rank's, a hook that clips
+would compute something else, and one that steps an optimizer would make the replicas diverge.
+Passes under `no_sync` have no average of their own, so there a hook runs at once, and must commute
+with averaging.
 """
 
 import weakref
@@ -24,24 +25,26 @@ _Handler: TypeAlias = Callable[[Tensor, Hook, Tensor], Any]
 
 
 class DeferredHooks:
+    """This class runs the hooks on the parameters of one `Reducer`."""
+
     def __init__(self, sync: GradientSync) -> None:
         self._sync = weakref.ref(sync)
-        #: For each parameter with hooks, what its `.grad` was before this backward.
+        #: For each parameter with hooks, this is what its `.grad` was before this backward.
         self._earlier: dict[Tensor, Tensor | None] = {}
-        self._has_piled_up = self._holds_gradients = False
-        #: A parameter whose hook has changed a local gradient as it would not change the average.
-        self.misled: Tensor | None = None
+        self._is_accumulated = self._holds_gradients = False
+        #: This is a parameter whose local gradient a hook has changed in a nonlinear way.
+        self.nonlinear: Tensor | None = None
         self._affine: set[tuple[int, int]] = set()
 
     def note_no_sync(self) -> None:
         """The next average is of several passes, so a hook for each pass's gradient cannot wait."""
-        self._has_piled_up = True
+        self._is_accumulated = True
 
     def intercept(self, parameter: Tensor) -> None:
         intercept_hooks(parameter, self._on_gradient, self._on_total)
 
     def start_pass(self, parameters: Iterable[Tensor]) -> None:
-        self._earlier, self._holds_gradients = {}, not self._has_piled_up
+        self._earlier, self._holds_gradients = {}, not self._is_accumulated
         for parameter in parameters:
             before, after = gradient_hooks(parameter)
             if before and deferred_in(before):
@@ -50,8 +53,8 @@ class DeferredHooks:
                 self._earlier[parameter] = None
 
     def run(self, averaged: Sequence[Tensor]) -> None:
-        """On every rank, also one whose own backward did not reach the parameter."""
-        earlier, self._earlier, self._has_piled_up = self._earlier, {}, False
+        """Run the deferred hooks on every rank, even if its own backward missed the parameter."""
+        earlier, self._earlier, self._is_accumulated = self._earlier, {}, False
         for parameter in filter(earlier.__contains__, reversed(averaged)):
             before, after = map(deferred_in, gradient_hooks(parameter))
             total = parameter.grad
@@ -69,7 +72,7 @@ class DeferredHooks:
         if (sync := self._sync()) is None or gradient is None or not is_accumulating():
             return hook(gradient)
         if sync.will_average:
-            sync.begin()  # if the wrapper was bypassed, before `.grad` changes
+            sync.begin()  # If the wrapper was bypassed, this must come before `.grad` changes.
             if parameter not in self._earlier:  # The hook was registered during this pass.
                 self._note_earlier(parameter)
             if self._holds_gradients and not gradient.is_sparse:
@@ -91,18 +94,18 @@ class DeferredHooks:
             parameter.grad = self._run_locally(parameter, hook, rewritten, parameter.grad)
 
     def _run_locally(self, parameter: Tensor, hook: Hook, apply: Hook, gradient: Tensor) -> Any:
-        """The first time that the hook changes a gradient, it is tried on multiples of it."""
+        """Run the hook now. The first time that it changes a gradient, test that it is affine."""
         if (key := (id(parameter), id(hook))) in self._affine:
             return apply(gradient)
         given = gradient.detach().clone()
         result = apply(gradient)
         if result is not None and not torch.equal(result.to_dense(), dense := given.to_dense()):
-            if not (3 * dense).isfinite().all():  # an overflow, which says nothing of the hook
+            if not (3 * dense).isfinite().all():  # An overflow says nothing about the hook.
                 return result
             if is_affine(apply, given):
                 self._affine.add(key)
             else:
-                self.misled = parameter
+                self.nonlinear = parameter
         return result
 
 
@@ -165,7 +168,7 @@ def through(hooks: Iterable[Hook], gradient: Tensor) -> Tensor:
 
 
 def _replace_last_term(total: Tensor, earlier: Tensor | None, hooks: Iterable[Hook]) -> None:
-    """Passes what this backward has added to `total` through the hooks."""
+    """Pass what this backward has added to `total` through the hooks."""
     added = total if earlier is None else total - earlier
     gradient = through(hooks, added.clone())
     # A hook that only watches may be on one rank alone, and must leave every bit as it is.

@@ -1,4 +1,4 @@
-"""Averages a module's gradients over a group, during backward.
+"""The reducer averages a module's gradients over a group, during backward.
 
 Every rank makes the same collectives in the same order, whatever its own backward did: the buckets
 from first to last, then one small report of what happened to each parameter. Only what the report
@@ -32,20 +32,23 @@ _NAMES_SHOWN = 8
 
 
 class _GradientReport(NamedTuple):
-    """What became of one parameter on one rank or, after a MAX over the group, on any."""
+    """A report says what happened to one parameter on this rank or, after a MAX, on any rank."""
 
     dense: int
     sparse_dims: int
-    #: One more than the rank that should have produced a gradient and did not; else 0.
+    #: This is one more than the rank that should have produced a gradient and did not, or 0.
     missed_by: int
-    #: It gained more gradient after its bucket had left.
+    #: The parameter gained more gradient after its bucket had been sent.
     overtaken: int
     #: A hook that is not affine has changed its local gradient.
-    misled: int
+    nonlinear: int
 
 
 class Reducer(GradientSync):
-    precedence = 1  # after ZeRO, whose peers may still be in backward and need serving
+    """A reducer all-reduces gradients in buckets, for `DataParallel` and ZeRO's level `os`."""
+
+    # ZeRO concludes first, as its peers may still be in backward and need its collectives.
+    precedence = 1
 
     def __init__(
         self,
@@ -90,7 +93,7 @@ class Reducer(GradientSync):
     def after_forward(self, outputs: object) -> Sequence[Tensor]:
         results = super().after_forward(outputs)
         if self._written_directly:
-            direct_write.redirect_products(results, self._written_directly)
+            direct_write.redirect_matmuls(results, self._written_directly)
         return results
 
     def sit_out(self) -> None:
@@ -121,11 +124,11 @@ class Reducer(GradientSync):
         self._arrivals: Counter[int] = Counter()
         self._overtaken: set[Parameter] = set()
         self._tasks: list[CommTask] = []
-        # With two modules, the ranks' buckets might fill, and so leave, in different orders.
+        # With two modules, the ranks might fill and send their buckets in different orders.
         self._sends_early = self.transport.overlaps and syncs_among(self.ranks) == [self]
 
     def _follow_parameters(self) -> None:
-        """Lays the buckets out, and again if a parameter has been added, unfrozen or converted."""
+        """Lay out the buckets, and do so again if a parameter is added, unfrozen or converted."""
         names = {
             parameter: name
             for name, parameter in self._module.named_parameters()
@@ -136,7 +139,8 @@ class Reducer(GradientSync):
         if forms == self._forms:
             return
         for parameter in (each for each in names if each not in self._copied):
-            self.transport.broadcast(parameter, 0, sync=True)  # added since the wrapping
+            # It has been added since the wrapping.
+            self.transport.broadcast(parameter, 0, sync=True)
         self._copied = set(self._module.parameters())
         self._names, self._forms = names, dict(forms)
         self._guard.names = names
@@ -149,11 +153,11 @@ class Reducer(GradientSync):
         dense = [parameter for parameter in names if parameter not in sparse]
         self._groups = buckets.assign_to_buckets(dense, *self._caps)
         self._buckets, self._slots = buckets.allocate(self.transport, self._groups)
-        # Not with overlap: a bucket could then leave while a gradient in it is still on its way.
+        # With overlap, a bucket could be sent while a gradient in it is still being computed.
         self._written_directly = {
             parameter: slot
             for parameter, slot in self._slots.items()
-            if direct_write.worth_it(parameter) and not self.transport.overlaps
+            if direct_write.is_worthwhile(parameter) and not self.transport.overlaps
         }
 
         self._unwatch_all()
@@ -179,7 +183,7 @@ class Reducer(GradientSync):
             self._guard.note_local(parameter)
         elif not self.in_progress:
             self.begin()
-        # What backward has added to, and not made, may be the script's: a view of its own buffer.
+        # A gradient that backward has only added to may be a view of the script's own buffer.
         is_new = not version_of(gradient) or parameter not in self._had_gradient
         if (slot := self._slots.get(parameter)) and is_new:
             slot.adopt(parameter)
@@ -233,7 +237,7 @@ class Reducer(GradientSync):
             self._assign_average(parameter, report)
         self._averaged = [each for each, x in reports.items() if x.dense or x.sparse_dims]
         self._guard.note_averaged(self._averaged)
-        self._refuse_misled_hooks(reports)
+        self._refuse_nonlinear_hooks(reports)
         if not self._allow_unused:
             self._refuse_unused(reports)
 
@@ -248,7 +252,7 @@ class Reducer(GradientSync):
                 gradient.sparse_dim() if gradient is not None and gradient.is_sparse else 0,
                 rank + 1 if missed else 0,
                 int(parameter in self._overtaken),
-                int(parameter is self._deferred.misled),
+                int(parameter is self._deferred.nonlinear),
             )
         table = torch.tensor(
             [*own, *DRAWS.report()], dtype=torch.int32, device=self.transport.control_device
@@ -260,7 +264,7 @@ class Reducer(GradientSync):
         return dict(zip(self._names, map(_GradientReport._make, rows), strict=True))
 
     def _assign_average(self, parameter: Parameter, report: _GradientReport) -> None:
-        """Gives the parameter its average gradient, unless no rank produced one."""
+        """Give the parameter its average gradient, unless no rank produced one."""
         slot, own = self._slots.get(parameter), parameter.grad
         if report.dense and slot and not report.sparse_dims:
             if (average := slot.drain(own)) is not own:
@@ -277,9 +281,9 @@ class Reducer(GradientSync):
         if slot:
             slot.restore()
 
-    def _refuse_misled_hooks(self, reports: dict[Parameter, _GradientReport]) -> None:
-        self._deferred.misled = None
-        if names := [self._names[each] for each, report in reports.items() if report.misled]:
+    def _refuse_nonlinear_hooks(self, reports: dict[Parameter, _GradientReport]) -> None:
+        self._deferred.nonlinear = None
+        if names := [self._names[each] for each, report in reports.items() if report.nonlinear]:
             raise UsageError(
                 f"A hook on {names[0]} is not linear, so it needs the whole batch's gradient. "
                 "Under no_sync(), or if that is sparse, it gets only this rank's. Leave "

@@ -1,4 +1,4 @@
-"""Refuses an optimizer's step on gradients that differ between the ranks, or once did."""
+"""The guard refuses an optimizer's step on gradients that differ between ranks, or once did."""
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,7 +18,7 @@ _guards: weakref.WeakValueDictionary[int, "StepGuard"] = weakref.WeakValueDictio
 
 
 class StepGuard:
-    """Only a `.grad` that is not the one that the last average left is compared.
+    """A guard compares each `.grad` that is not the one that the last average left.
 
     It may be right all the same, as the script may have scaled the average, or taken one itself.
     Nor can it be averaged now, as the script may have clipped it.
@@ -66,7 +66,7 @@ class StepGuard:
             )
 
     def compare_unwrapped(self, optimizer: optim.Optimizer, parameters: Sequence[Tensor]) -> None:
-        """Those that it steps beside the module's: a loss's temperature, say."""
+        """Compare the parameters that the optimizer steps beside the module's own."""
         if optimizer not in self._checks:
             self._checks[optimizer] = ReplicaCheck(WAY_OUT, repeats_gradients=True)
         check = self._checks[optimizer]

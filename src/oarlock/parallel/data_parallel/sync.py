@@ -1,4 +1,4 @@
-"""What the ways of averaging gradients share: following backward, and being found by the loss."""
+"""This base class of gradient averaging follows backward, and lets a loss find its wrappers."""
 
 import weakref
 from abc import ABC, abstractmethod
@@ -26,32 +26,32 @@ def live_syncs() -> list["GradientSync"]:
 
 
 def syncs_among(ranks: Iterable[int]) -> list["GradientSync"]:
-    """Those that average over exactly these ranks, newest first."""
+    """Return the syncs that average over exactly these ranks, newest first."""
     wanted = frozenset(ranks)
     return sorted((each for each in _live if each.ranks == wanted), key=lambda each: -each.serial)
 
 
 def are_averaged(parameters: Iterable[Tensor]) -> bool:
-    """Whether a wrapper averages the gradient of any."""
+    """Return whether a wrapper averages the gradient of any of these parameters."""
     return bool(_live) and any(x in sync._watched for x in parameters for sync in _live)
 
 
 class GradientSync(ABC):
-    """Averages one module's gradients over some ranks, by the end of each backward."""
+    """A sync averages one module's gradients over some ranks, by the end of each backward."""
 
-    #: Those with a lower number conclude first.
+    #: Syncs with a lower number conclude first.
     precedence = 0
 
     def __init__(self, ranks: Iterable[int]) -> None:
         self.ranks = frozenset(ranks)
         _made_among[self.ranks] += 1
-        #: The same on every rank.
+        #: The serial number is the same on every rank.
         self.serial = _made_among[self.ranks]
         #: The wrapper sets this to its replica check, which counts each average as a step.
         self.check_replicas: Callable[[], None] = lambda: None
-        #: False inside `no_sync`.
+        #: This is false inside `no_sync`.
         self.syncs = True
-        #: The backward pass that must end in an average, if one is under way.
+        #: This is the backward pass that must end in an average, if one is under way.
         self._backward: int | None = None
         self._is_full_backward = self._is_excused = self._stays_local = False
         self._watched: set[Tensor] = set()
@@ -66,21 +66,21 @@ class GradientSync(ABC):
 
     @property
     def will_average(self) -> bool:
-        """Whether a backward that accumulates a gradient now ends in an average."""
+        """This is true if a backward that accumulates a gradient now will end in an average."""
         return self._backward is not None or (self.syncs and not self._stays_local)
 
     def no_sync(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def before_forward(self) -> None:
-        if not in_backward():  # so what is still set is from a backward that raised half-way
+        if not in_backward():  # Any state that is still set is from a backward that raised.
             self._stays_local = False
             if self.in_progress:
                 self._backward = None
                 self._abandon()
 
     def after_forward(self, outputs: object) -> Sequence[Tensor]:
-        """Arranges to hear of the backward through these outputs, and returns their tensors."""
+        """Register hooks for the backward through these outputs, and return their tensors."""
         # Re-entrant checkpointing runs backward passes within backward. A parameter's hook may be
         # in an inner one, which ends too early; an output's hook is in the outermost.
         results = [each for each in tensors_in(outputs) if each.grad_fn is not None]
@@ -90,13 +90,13 @@ class GradientSync(ABC):
         return results
 
     def would_sync(self, nodes: Sequence[Any]) -> bool | None:
-        """Whether a backward through these nodes would average; None if it misses the module."""
+        """Return whether a backward through the nodes would average, or None if it is not ours."""
         if marks := [node.metadata[self._mark] for node in nodes if self._mark in node.metadata]:
             return any(marks)
         return self.syncs if any(leaf_of(node) in self._watched for node in nodes) else None
 
     def begin(self, _: object = None) -> None:
-        """Notes that the backward now under way must end in an average."""
+        """Note that the backward now under way must end in an average."""
         if not self.in_progress:
             self._backward = current_backward()
             self._is_full_backward, self._is_excused = backward_reaches_every_leaf(), False
@@ -104,7 +104,7 @@ class GradientSync(ABC):
             after_backward(partial(_conclude_all, self._backward))
 
     def sit_out(self) -> None:
-        """Joins the average although this rank's backward may not reach the module."""
+        """Join the average although this rank's backward may not reach the module."""
         self.begin()
         self._is_excused = True
 
@@ -117,7 +117,7 @@ class GradientSync(ABC):
 
     @abstractmethod
     def _conclude(self) -> bool:
-        """Whether it has averaged, which all ranks then have."""
+        """Finish the pass, and return whether it averaged. All ranks return the same."""
 
     def _after_average(self) -> None:
         self.check_replicas()
@@ -131,10 +131,10 @@ class GradientSync(ABC):
         before: Callable[[Tensor], None] | None,
         after: Callable[[Tensor], None],
     ) -> None:
-        """Hooks each side of the accumulation of the parameter's gradient, frozen now or not."""
+        """Register hooks before and after the parameter's accumulation, even if it is frozen."""
         self._watched.add(parameter)
         trainable = parameter.requires_grad
-        parameter.requires_grad_(True)  # a frozen parameter refuses hooks, but keeps them
+        parameter.requires_grad_(True)  # A frozen parameter refuses new hooks, but keeps old ones.
         self._hooks.append(parameter.register_post_accumulate_grad_hook(after))
         if before is not None:
             self._hooks.append(parameter.register_hook(before))
@@ -146,7 +146,7 @@ class GradientSync(ABC):
 
 
 def _conclude_all(backward: int) -> None:
-    """In an order that all ranks agree on, whichever module their own backward reached first."""
+    """Conclude the syncs in an order that all ranks agree on, whichever each reached first."""
     begun = [each for each in _live if each._backward == backward]
     averaged = []
     for sync in sorted(begun, key=lambda each: (each.precedence, sorted(each.ranks), each.serial)):
@@ -160,7 +160,7 @@ def _conclude_all(backward: int) -> None:
 
 
 def weakly(method: Callable[..., None], *leading: object) -> Callable[..., None]:
-    """A hook that does not keep its owner alive, so that unwrapping a model ends the syncing."""
+    """Return a hook that does not keep its owner alive, so that unwrapping ends the averaging."""
     reference = weakref.WeakMethod(method)
 
     def hook(*args: Any) -> None:

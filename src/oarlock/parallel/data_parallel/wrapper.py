@@ -1,4 +1,4 @@
-"""What `DataParallel` and ZeRO's model share: standing in for the module inside."""
+"""`DataParallel` and ZeRO's model share this base class, which forwards to the module inside."""
 
 import contextlib
 import itertools
@@ -27,7 +27,9 @@ from oarlock.parallel.weighting import provenance, uneven
 
 
 class Wrapper(nn.Module):
-    #: None if this rank has the batch to itself.
+    """A wrapper runs a module on this rank's local batch, and keeps its replicas in sync."""
+
+    #: This is None if the rank has the whole batch.
     _draws: ModelDraws | None = None
 
     def __init__(self, layers: nn.Module) -> None:
@@ -38,7 +40,7 @@ class Wrapper(nn.Module):
         self.register_load_state_dict_pre_hook(_restore_prefix)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Calls the module."""
+        """Call the module."""
         sync = self._sync if torch.is_grad_enabled() else None
         if sync is not None:
             sync.before_forward()
@@ -55,9 +57,9 @@ class Wrapper(nn.Module):
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Gradients of a forward run inside pile up locally. The next one outside averages all.
+        """Inside this context, gradients accumulate locally. The next pass outside averages them.
 
-        Where gradients are shared out there is nowhere for them to pile up, and it does nothing.
+        It does nothing where gradients are sharded, since no rank then holds a whole gradient.
         """
         with self._sync.no_sync() if self._sync else contextlib.nullcontext():
             yield
@@ -77,7 +79,7 @@ class Wrapper(nn.Module):
         prefix: str = "",
         keep_vars: bool = False,
     ) -> dict[str, Any]:
-        """The module's state under the module's own keys, so that it loads without the wrapper."""
+        """Return the module's state under its own keys, so that it loads without the wrapper."""
         prefix += structured_name_prefix
         if include_sublayers:
             return self._layers.state_dict(
@@ -93,7 +95,7 @@ class Wrapper(nn.Module):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
-        """Loads state with the module's own keys, on this rank."""
+        """Load state that has the module's own keys, on this rank."""
         if not assign:
             check_module_casts(self._layers, state_dict)
         return self._layers.load_state_dict(state_dict, strict, assign)
@@ -101,7 +103,7 @@ class Wrapper(nn.Module):
     def set_state_dict(
         self, state_dict: Mapping[str, Any], use_structured_name: bool = True
     ) -> Any:
-        """Paddle's name for `load_state_dict`."""
+        """This is Paddle's name for `load_state_dict`."""
         if not use_structured_name:
             raise ArgumentError("PyTorch's parameters have only structured names.")
         return self.load_state_dict(state_dict)
@@ -109,7 +111,7 @@ class Wrapper(nn.Module):
     set_dict = load_dict = set_state_dict
 
     def __getattr__(self, name: str) -> Any:
-        """The module's own attributes, such as `config` and `generate`, show through."""
+        """The module's own attributes, such as `config` and `generate`, are forwarded."""
         try:
             return super().__getattr__(name)
         except AttributeError:
@@ -118,7 +120,7 @@ class Wrapper(nn.Module):
             return getattr(self._layers, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """What shows through is also set through, or the module would go on with the old value."""
+        """Assignments are forwarded too, or the module would go on with the old value."""
         is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
         if not is_own and hasattr(self._layers, name):
             setattr(self._layers, name, value)
@@ -127,7 +129,7 @@ class Wrapper(nn.Module):
 
 
 def _restore_prefix(_: nn.Module, state: dict[str, Any], prefix: str, *__: Any) -> None:
-    """Lets a model that has a wrapper inside it load its own `state_dict`."""
+    """Let a model that has a wrapper inside it load its own `state_dict`."""
     keys = [key for key in state if key.startswith(prefix)]
     state.update({f"{prefix}_layers.{key.removeprefix(prefix)}": state.pop(key) for key in keys})
 

@@ -1,1 +1,1 @@
-"""A `DataLoader` of which each rank reads only its share."""
+"""The sharded loader wraps a `DataLoader` so that each rank reads only its own samples."""

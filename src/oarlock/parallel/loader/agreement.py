@@ -1,4 +1,4 @@
-"""Tells ranks that have drawn the same data in other orders from ranks that have other data."""
+"""These checks tell ranks that have the same data in other orders from ranks with other data."""
 
 import copy
 import itertools
@@ -23,7 +23,7 @@ _IF_PER_RANK = "If each rank has its own data, pass is_dataset_splitted=True."
 
 
 def samplers_of(loader: DataLoader[Any]) -> list[Any]:
-    """Its batch sampler and sampler, and those that they wrap."""
+    """Return the loader's batch sampler and sampler, and the samplers that they wrap."""
     found = [each for each in (loader.batch_sampler, loader.sampler) if each is not None]
     for sampler in found:
         for inner in (getattr(sampler, name, None) for name in ("sampler", "batch_sampler")):
@@ -41,9 +41,9 @@ def refuse_distributed_sampler(loader: DataLoader[Any]) -> None:
 
 
 def check_same_indices(comm: Communicator, drawn: Sequence[Hashable]) -> None:
-    """Raises unless all ranks draw from the same samples, so that the first's order loses none.
+    """Raise unless all ranks draw from the same samples, so that rank 0's order loses none.
 
-    Data that is split among ranks overlaps only by the few samples that even out the shares. Two
+    Data that is split among ranks overlaps only by the few samples that even out the parts. Two
     draws from the same data overlap by more than half, even with replacement.
     """
     first = comm.first(drawn)
@@ -53,7 +53,7 @@ def check_same_indices(comm: Communicator, drawn: Sequence[Hashable]) -> None:
 
 
 def check_same_stream(comm: Communicator, digests: Sequence[str]) -> None:
-    """Raises unless the ranks' streams have the very same samples, in whatever order.
+    """Raise unless the ranks' streams have the very same samples, in whatever order.
 
     An overlap proves nothing here, as different data may well have equal samples.
     """
@@ -70,7 +70,7 @@ def _refuse_unless(is_same: bool, comm: Communicator, source: str) -> None:
 
 
 def check_same_samples(comm: Communicator, loader: DataLoader[Any], drawn: Sequence[Any]) -> None:
-    """Raises if some of these indices give the ranks other samples, and not by chance."""
+    """Raise if some of these indices give the ranks different samples, and not by chance."""
     places = np.linspace(0, len(drawn) - 1, min(len(drawn), _SAMPLES_COMPARED), dtype=int)
     tasks = [ReadTask([drawn[each]], [0], 0, collates=False, digests=True) for each in places]
     dataset = loader.dataset
@@ -78,13 +78,13 @@ def check_same_samples(comm: Communicator, loader: DataLoader[Any], drawn: Seque
         dataset = _scratch_copy(dataset)
 
     def read(times: int) -> list[list[list[str] | None]]:
-        """For each sample and each reading, its leaves' digests."""
+        """Return the digests of the leaves, for each sample and each time that it is read."""
         results = IndexedReader(loader, dataset).results(x for x in tasks for _ in range(times))
 
         def reading() -> list[str] | None:
             try:
                 return list(result_of(results))
-            except Exception:  # it is raised when its batch is due
+            except Exception:  # The error is raised when its batch is due.
                 return None
 
         return [[reading() for _ in range(times)] for _ in tasks]
@@ -101,17 +101,17 @@ def check_same_samples(comm: Communicator, loader: DataLoader[Any], drawn: Seque
 
 
 def _differ_steadily(by_rank: Sequence[Sequence[Any]]) -> bool:
-    """Whether a sample has a leaf that each rank always reads alike, and two ranks do not."""
+    """Return whether a sample has a leaf that is constant on each rank, but differs between two."""
     if any(None in each or len({*map(len, each)}) > 1 for each in by_rank):
         return False
-    # For each rank and each leaf, the values that it took.
+    # These are the values that each leaf took on each rank.
     values = [[set(leaf) for leaf in zip(*readings, strict=True)] for readings in by_rank]
     steady = [each for each in zip(*values, strict=False) if all(len(x) == 1 for x in each)]
     return len({*map(len, values)}) > 1 or any(len(set.union(*each)) > 1 for each in steady)
 
 
 def _holds_only_data(value: Any, depth: int = 0) -> bool:
-    """A copy would share anything else, such as an open file, and fall out of step with it."""
+    """Return whether it can be copied. A copy would share an open file, and disturb it."""
     if depth > 8 or hasattr(value, "__del__"):
         return False
     if isinstance(value, Dataset):
@@ -125,7 +125,7 @@ def _holds_only_data(value: Any, depth: int = 0) -> bool:
 
 
 def _scratch_copy(value: Any) -> Any:
-    """Reading it leaves the dataset's own caches and counters as they were."""
+    """Return a copy, which can be read without changing the dataset's caches and counters."""
     if not isinstance(value, Dataset):
         return copy.copy(value) if isinstance(value, list | set | dict) else value
     twin = object.__new__(type(value))

@@ -1,9 +1,10 @@
-"""`shard_dataloader`."""
+"""This module defines `shard_dataloader` and the loader that it returns."""
 
 import collections
 import dataclasses
 import reprlib
 import threading
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, CollectiveMismatchError
 from oarlock.comm import world
+from oarlock.parallel.data_parallel.sync import live_syncs
 from oarlock.parallel.loader import agreement, threads
 from oarlock.parallel.loader.collation import Collation
 from oarlock.parallel.loader.communicator import Communicator
@@ -31,13 +33,14 @@ from oarlock.parallel.loader.randomness import (
 from oarlock.parallel.loader.sampler_epochs import SamplerEpochs
 from oarlock.parallel.loader.sequential import SplitEpoch, StreamEpoch
 from oarlock.parallel.loader.sharder import BatchSharder
+from oarlock.parallel.rng.loop_draws import LoopDraws
 from oarlock.parallel.weighting import provenance
 from oarlock.parallel.weighting.origins import EVEN, Origin, UnevenBatches
 from oarlock.tensor.mesh import ProcessMesh
 
 
 class ShardedLoader:
-    """What `shard_dataloader` returns. Iterate over it once for each epoch."""
+    """`shard_dataloader` returns this loader. Iterate over it once for each epoch."""
 
     def __init__(self, loader: DataLoader[Any], sharder: BatchSharder, is_split: bool) -> None:
         self._loader, self._is_split = loader, is_split
@@ -60,7 +63,7 @@ class ShardedLoader:
 
     @property
     def epoch(self) -> int:
-        """The epoch under way or, between epochs, the next; counted from 0."""
+        """This is the current epoch or, between epochs, the next one. The first is 0."""
         return self._progress.epoch
 
     @epoch.setter
@@ -76,7 +79,7 @@ class ShardedLoader:
         return _Batches(self)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the loader stands. It is the same on every rank, unless the dataset is split."""
+        """Return the loader's position. It is equal on all ranks, unless the dataset is split."""
         self._start_is_promised = True
         progress = self._progress
         of_collation = progress.collation_generators
@@ -86,7 +89,10 @@ class ShardedLoader:
         return stored | self._circumstances()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """The next iteration yields the rest of that epoch, which may be nothing, on any ranks."""
+        """Restore a position, which may have been saved on another number of ranks.
+
+        The next iteration yields the rest of that epoch, which may be nothing.
+        """
         progress = EpochProgress.from_stored(state_dict, self._loader, self._roots())
         for name, value in self._circumstances().items():
             with reading_field(name):
@@ -97,28 +103,28 @@ class ShardedLoader:
                     f"has {value}, so the position would mean other samples."
                 )
         self._catch_up_samplers(progress.epoch)
-        self._setup.reader = None  # workers that have persisted are not where new ones start
+        self._setup.reader = None  # Persistent workers are not in the state that new ones start in.
         if not progress.position:
-            # Now, as other loaders may draw from them before this one's epoch begins.
+            # They are restored now, as other loaders may draw from them before this epoch begins.
             restore_generators(self._roots(), progress.generators or "{}")
             self._setup.collation.resume(progress.collation_generators)
             progress.generators, progress.collation_generators = None, "{}"
         self._progress, self._resuming, self._start_is_promised = progress, True, True
 
     def _distribute_over(self, mesh: ProcessMesh) -> None:
-        """From now on it yields the global batch, distributed or equal on all ranks."""
+        """Make the loader yield the global batch, either distributed or equal on all ranks."""
         if isinstance(self._setup.sharder, PlainSharder):
             self._setup.sharder = MeshSharder(mesh, None, 0, keeps_whole=True)
             self._setup.reader = None
 
     def __getattr__(self, name: str) -> Any:
-        """The loader's own attributes, such as `dataset` and `batch_size`, show through."""
+        """The loader's own attributes, such as `dataset` and `batch_size`, are forwarded."""
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._loader, name)
 
     def _roots(self) -> dict[str, Any]:
-        """What may keep generators of its own, on which the order depends."""
+        """Return the objects that may keep generators of their own, which decide the order."""
         loader = self._loader
         roots = {"generator": loader.generator, "sampler": loader.sampler}
         roots["batch_sampler"] = loader.batch_sampler
@@ -134,7 +140,7 @@ class ShardedLoader:
         }
 
     def _agree(self, progress: EpochProgress) -> None:
-        """Has the epoch start from the first rank's random states."""
+        """Make the epoch start from the first rank's random states."""
         start = progress.start, progress.generators or generator_states(self._roots())
         progress.start, progress.generators = (
             start if self._is_split else self._setup.comm.first(start)
@@ -142,7 +148,7 @@ class ShardedLoader:
         restore_generators(self._roots(), progress.generators)
 
     def _catch_up_samplers(self, epoch: int) -> None:
-        """A sampler without `set_epoch` may count the epochs by itself."""
+        """Replay earlier epochs for a sampler without `set_epoch`, which may count them itself."""
         loader, samplers = self._loader, agreement.samplers_of(self._loader)
         outermost = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         may_count = any(not (is_pytorchs(x) or hasattr(x, "set_epoch")) for x in samplers)
@@ -159,7 +165,8 @@ class ShardedLoader:
                 if not self._start_is_promised:
                     self._progress.start = GlobalState.of_script()
             torch.rand((), device="cpu")  # Otherwise the next loader would repeat this one's order.
-        if not self._resuming and self._progress.order is not None:  # the last was broken off
+        # The last epoch was broken off.
+        if not self._resuming and self._progress.order is not None:
             self._progress = self._progress.following()
         self._resuming, self._epochs_begun = False, self._epochs_begun + 1
         return self._epoch(self._setup, self._progress), self._progress
@@ -181,12 +188,14 @@ class ShardedLoader:
 
 
 class _Batches:
-    """Like a `DataLoader`'s iterator, and unlike a generator, it goes on after an error."""
+    """This iterator goes on after an error, as a `DataLoader`'s does and a generator would not."""
 
     def __init__(self, loader: ShardedLoader) -> None:
         self._loader = loader
         self._under_way: tuple[Epoch, EpochProgress] | None = None
         self._has_ended, self._uneven = False, UnevenBatches()
+        self._loop_draws = LoopDraws(provenance.LocalBatchTensor)
+        weakref.finalize(self, self._loop_draws.stop)
 
     def __iter__(self) -> "_Batches":
         return self
@@ -198,6 +207,7 @@ class _Batches:
         if self._has_ended:
             raise StopIteration
         loader = self._loader
+        self._loop_draws.stop()
         threads.before_batch(loader._loop_thread)
         epoch, progress = self._under_way = self._under_way or loader._begin()
         if (loaded := epoch.next()) is None:
@@ -210,7 +220,10 @@ class _Batches:
             return batch
         is_even = len(set(counts)) == 1 and counts[0] > 0
         origin = EVEN if is_even else Origin(counts[world.get_rank()])
-        return provenance.as_local_batch(batch, origin, self._uneven)
+        batch = provenance.as_local_batch(batch, origin, self._uneven)
+        if threading.current_thread() is loader._loop_thread and live_syncs():
+            self._loop_draws.start()
+        return batch
 
     def _end(self) -> None:
         self._uneven.close()
@@ -225,9 +238,9 @@ def _length(loader: DataLoader[Any]) -> int | None:
 
 
 def first_batch(loader: Iterable[Any]) -> Any:
-    """None if it has none to spare. The loader and the generators are left as they were."""
+    """Return the first batch without changing the loader or any generator, or None if it cannot."""
     inner = loader._loader if isinstance(loader, ShardedLoader) else loader
-    if not isinstance(inner, DataLoader):  # any other iterable may not start again
+    if not isinstance(inner, DataLoader):  # Any other iterable may be unable to start again.
         return next(iter(inner), None) if isinstance(inner, Sequence) else None
     samplers = agreement.samplers_of(inner)
     if isinstance(inner.dataset, IterableDataset) or any(isinstance(x, Iterator) for x in samplers):
@@ -245,19 +258,19 @@ def shard_dataloader(
     shard_dims: str | int | Sequence[str | int | None] | None = None,
     is_dataset_splitted: bool = False,
 ) -> ShardedLoader:
-    """Shards each batch of an ordinary loader. Every rank of the job calls it, and iterates.
+    """Shard each batch of an ordinary loader. Every rank of the job calls this, and iterates.
 
     The loader's batch is the global one, in the order that the first rank would draw. Each rank
-    reads only its share of the samples, and `collate_fn` sees them all. All ranks take the same
-    number of steps, and a share may be empty: nothing is repeated as padding.
+    reads only its own samples, and `collate_fn` sees them all. All ranks take the same number of
+    steps. A local batch may be empty, because no sample is repeated as padding.
 
     Args:
-        meshes: Without, it yields this rank's samples, by whose number `DataParallel` and ZeRO
-            weight its gradients. With, it yields distributed tensors: all on one mesh, or each
-            item of a batch on its own.
+        meshes: If given, the loader yields distributed tensors, all on one mesh or each item of a
+            batch on its own. Otherwise it yields this rank's samples, by whose number
+            `DataParallel` and ZeRO weight the gradients.
         input_keys: For batches that are dicts, the keys that `meshes` refer to.
         shard_dims: The mesh axis that dim 0 is sharded over, or one for each item. None replicates.
-        is_dataset_splitted: The loader yields this rank's share already.
+        is_dataset_splitted: The loader yields this rank's local batches already.
     """
     if not isinstance(dataloader, DataLoader):
         raise ArgumentTypeError(f"Expected a torch DataLoader, not a {type(dataloader).__name__}.")

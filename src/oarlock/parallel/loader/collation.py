@@ -1,4 +1,4 @@
-"""A loader's `collate_fn`, and what is known of the batches that it makes."""
+"""This module calls a loader's `collate_fn`, and learns the structure of its batches."""
 
 import contextlib
 import json
@@ -24,14 +24,14 @@ from oarlock.parallel.loader.readers import Samples
 class Collation:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._function, self._pins = loader.collate_fn, loader.pin_memory
-        #: Whether the dataset's items are batches themselves.
+        #: This is true if the dataset's items are batches themselves.
         self.is_ready_made = loader.batch_sampler is None
-        #: Whether the batch of some samples is provably their part of the batch of all.
+        #: This is true if collating some samples provably gives their slice of the global batch.
         self.is_default = self._function is default_collate and not self.is_ready_made
         self.roots = {"collate_fn": self._function}
         self._generators = [*generators_in(self.roots).values()]
         self._probed: Schema | None = None
-        #: Saved states of generators that it has yet to make.
+        #: These are the saved states of generators that `collate_fn` has yet to create.
         self._pending: str | None = None
 
     def __call__(self, samples: Samples) -> Any:
@@ -44,26 +44,26 @@ class Collation:
         return self._function(samples.take(range(samples.total)))
 
     def resume(self, states: str) -> None:
-        """With what `generator_states` gave for its roots."""
+        """Restore the generators of `collate_fn` from what `generator_states` returned."""
         if json.loads(states).keys() - generators_in(self.roots).keys():
             self._pending = states
         restore_generators(self.roots, states)
 
     def seeded(self, samples: Samples, seed: int) -> Any:
-        """As a worker would collate them: with random numbers of the batch's own."""
+        """Collate the samples as a worker would, with random numbers of the batch's own."""
         with undisturbed(self._generators):
             seed_all(seed, self._generators)
             return self(samples)
 
     def aside(self, samples: Samples, positions: Sequence[int], seed: int) -> Any:
-        """A batch that one process would not have made, and so must leave no trace of."""
+        """Collate a batch that one process would not have made, and leave no trace of doing so."""
         generators = [*generators_in(self.roots).values()]
         with undisturbed(generators, [self._function]):
             seed_all(seed, generators)
             return self._function(samples.take(positions))
 
     def finished(self, batch: Any) -> Any:
-        """What is left to do to a batch once it has been sharded."""
+        """Convert and pin a batch that has been sharded."""
         if self._function is default_convert:
             batch = default_convert(batch)
         return pinned(batch) if self._pins else batch
@@ -71,7 +71,10 @@ class Collation:
     def schema(
         self, batch: Any, samples: Samples | None, comm: Communicator | None
     ) -> "Schema | None":
-        """None if it has no samples to be found. With `comm`, they all have this batch."""
+        """Return the batch's schema, or None if it shows no samples.
+
+        Pass `comm` only if all ranks have this same batch.
+        """
         if self.is_default:
             return columns.default_schema(batch)
         if samples is None:
@@ -90,9 +93,10 @@ class Collation:
         return known
 
     def emptied(self, batch: Any, schema: "Schema | None") -> Any:
-        """A batch like this one, without samples."""
+        """Return a batch like this one, but without samples."""
         for each in (schema, columns.default_schema(batch)):
-            with contextlib.suppress(LookupError, TypeError, AttributeError):  # it does not fit
+            # The schema does not fit.
+            with contextlib.suppress(LookupError, TypeError, AttributeError):
                 if each is not None:
                     return columns.sliced(each, batch, range(0))
         raise ArgumentError(

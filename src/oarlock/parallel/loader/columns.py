@@ -1,4 +1,4 @@
-"""Where a batch has its samples. That is known, or found by trial; a shape never shows it.
+"""A schema says where a batch has its samples. It is known or probed, and never guessed.
 
 A schema mirrors a batch. It has a dict for each container, and a `SampleColumn`, a `BatchConstant`
 or a `BatchSummary` for each value.
@@ -21,21 +21,21 @@ _MOST_SAMPLES_TRIED = 8
 
 @dataclass(frozen=True)
 class SampleColumn:
-    """A tensor, array or list with an entry for each sample along `dim`."""
+    """A column is a tensor, array or list with an entry for each sample along `dim`."""
 
     dim: int = 0
 
 
 @dataclass(frozen=True)
 class BatchConstant:
-    """A value that does not grow with the number of samples, such as the padded length."""
+    """A constant does not grow with the number of samples. The padded length is one."""
 
 
 @dataclass(frozen=True)
 class BatchSummary:
-    """A value that holds for its own batch alone: a count, offsets, or sequences end to end."""
+    """A summary holds only for its own batch: a count, offsets, or concatenated sequences."""
 
-    #: Those that grow with the number of samples.
+    #: These dims grow with the number of samples.
     dims: tuple[int, ...] = ()
 
 
@@ -43,7 +43,7 @@ Schema: TypeAlias = "SampleColumn | BatchConstant | BatchSummary | dict[Any, Sch
 
 
 def default_schema(batch: Any) -> Schema:
-    """That of a batch from `default_collate`, which stacks all but strings along dim 0."""
+    """Return the schema for `default_collate`, which stacks all but strings along dim 0."""
     if is_flat(batch) and batch:
         return SampleColumn()
     if isinstance(batch, list | tuple) and batch and isinstance(batch[0], str | bytes):
@@ -54,7 +54,7 @@ def default_schema(batch: Any) -> Schema:
 
 
 def ready_made_schema(batch: Any) -> Schema:
-    """That of a dataset's item that is a batch itself, and so must have its samples along dim 0."""
+    """Return the schema of a dataset's item that is a batch, with its samples along dim 0."""
     if isinstance(batch, list) and batch:
         if len(kinds := {(type(x), getattr(x, "dtype", 0), len(_shape(x))) for x in batch}) > 1:
             return {key: ready_made_schema(each) for key, each in enumerate(batch)}
@@ -77,7 +77,7 @@ def ready_made_schema(batch: Any) -> Schema:
 
 
 def probed_schema(collate: Callable[[Sequence[int], int], Any], total: int) -> "Schema | None":
-    """That of a `collate_fn`'s batches, from what becomes of repeated samples; None if it fails.
+    """Find a `collate_fn`'s schema by collating repeated samples. Return None if that fails.
 
     `collate` takes the positions of samples among `total`, and a seed.
     """
@@ -86,10 +86,10 @@ def probed_schema(collate: Callable[[Sequence[int], int], Any], total: int) -> "
             trials = [collate([position] * count, seed) for count, seed in ((2, 0), (3, 0), (3, 1))]
             schema = _compared(*trials)
             if all(isinstance(each, BatchConstant) for each in _parts(schema)):
-                continue  # it drops this sample
+                continue  # The function drops this sample.
             once, twice = (collate([*range(total)] * count, 0) for count in (1, 2))
             return _confirmed(schema, once, twice)
-        except Exception:  # it need not take batches that no loader would give it
+        except Exception:  # It need not accept batches that no loader would give it.
             continue
     return None
 
@@ -99,13 +99,13 @@ def can_be_sliced(schema: Schema) -> bool:
 
 
 def count_samples(schema: Schema, batch: Any) -> int | None:
-    """None if the batch has no column, or does not fit the schema."""
+    """Return the batch size, or None if the batch has no column or does not fit the schema."""
     lengths = set(_lengths(schema, batch))
     return lengths.pop() if len(lengths) == 1 else None
 
 
 def sliced(schema: Schema, batch: Any, positions: range) -> Any:
-    """The batch of those samples. Only for none at all can it have a `BatchSummary`."""
+    """Return the batch of those samples. A `BatchSummary` can only be sliced to no samples."""
     if isinstance(schema, dict):
         inner = children(batch) or {}
         return with_children(batch, {k: sliced(x, inner[k], positions) for k, x in schema.items()})
@@ -127,9 +127,9 @@ def summaries(schema: Schema, batch: Any) -> list[Any]:
 
 
 def repadded(schema: Schema, own: Any, whole: Any, positions: range) -> Any:
-    """The batch `own`, with the columns and constants that its samples have in `whole`.
+    """Return the batch `own`, with the columns and constants that its samples have in `whole`.
 
-    Raises a `LookupError` unless the columns differ by padding alone, at one end or the other.
+    It raises a `LookupError` unless the columns differ by padding alone, at one end or the other.
     """
     if isinstance(schema, dict):
         mine, theirs = children(own) or {}, children(whole) or {}
@@ -150,7 +150,7 @@ def repadded(schema: Schema, own: Any, whole: Any, positions: range) -> Any:
 
 
 def joined(schema: Schema, batches: Sequence[Any]) -> Any:
-    """The batch of all their samples."""
+    """Return the batch that holds the samples of all these batches."""
     first = batches[0]
     if isinstance(schema, dict):
         inner = [children(each) or {} for each in batches]
@@ -208,7 +208,7 @@ def _lengths(schema: Schema, batch: Any) -> Iterator[int | None]:
 
 
 def _compared(two: Any, three: Any, reseeded: Any) -> Schema:
-    """From batches of one sample twice, thrice, and thrice with other random numbers."""
+    """Derive a schema from batches of one sample: twice, thrice, and thrice with another seed."""
     inner = [children(each) for each in (two, three, reseeded)]
     if all(each is not None and each.keys() == (inner[0] or {}).keys() for each in inner):
         trials = [each or {} for each in inner]

@@ -1,4 +1,4 @@
-"""What one loader's ranks tell each other."""
+"""A communicator carries the messages between the ranks of one loader."""
 
 import itertools
 import pickle
@@ -22,7 +22,7 @@ class Communicator:
         self._serial = all_gather_objects(world.member_transport(None), next(_serials))[0]
 
     def each(self, report: Callable[[], _T]) -> list[_T]:
-        """What it returns on every rank. If it raises on any, it raises on all."""
+        """Return what `report` returns on every rank. If it raises on any, this raises on all."""
         if self.size == 1:
             return [report()]
         barrier = ErrorBarrier(transport := self._transport())
@@ -36,12 +36,12 @@ class Communicator:
         return self.each(lambda: value)
 
     def first(self, value: _T) -> _T:
-        """The first rank's."""
+        """Return the first rank's value."""
         sent: Any = None if self.rank else value
         return self.gathered(sent)[0]  # type: ignore[no-any-return]
 
     def agreed(self, make: Callable[[], _T]) -> _T:
-        """What it returns on the first rank, which is sent only if another has made otherwise."""
+        """Return what `make` returns on the first rank. It is sent only if another's differs."""
         if self.size == 1:
             return make()
         made: list[_T] = []

@@ -1,4 +1,4 @@
-"""What every kind of pass over a loader does: drawing as PyTorch would, and counting batches."""
+"""Every kind of epoch draws random numbers as PyTorch's loader would, and counts its batches."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -20,23 +20,23 @@ from oarlock.parallel.loader.threads import generators_in_force
 
 @dataclass
 class LoaderSetup:
-    """What a loader's epochs share."""
+    """All epochs of a loader share this setup."""
 
     loader: DataLoader[Any]
     sharder: BatchSharder
     collation: Collation
     comm: Communicator
     is_split: bool
-    #: The most batches that any rank's workers are given ahead.
+    #: This is the largest number of batches that any rank's workers prefetch.
     prefetched: int
-    #: Whether the ranks' datasets are known to have the same samples.
+    #: This is true once the ranks' datasets are known to have the same samples.
     is_compared: bool = False
-    #: It is kept so that its workers can persist.
+    #: The reader is kept so that its workers can persist.
     reader: Any = None
 
 
 def is_indexed(loader: DataLoader[Any], is_split: bool) -> bool:
-    """Whether a rank can read its share of a batch alone."""
+    """Return whether a rank can read its own samples of a batch without reading the others."""
     has_indices = not isinstance(loader.dataset, IterableDataset)
     return has_indices and loader.batch_sampler is not None and not is_split
 
@@ -72,13 +72,16 @@ class Epoch(ABC):
 
     @abstractmethod
     def next(self) -> LoadedBatch | None:
-        """None at the end. After an error, which all ranks raise, it goes on with the next."""
+        """Return the next batch, or None at the end.
+
+        All ranks raise an error together, and the next call goes on with the following batch.
+        """
 
     def _pass(self, drawn: Any) -> None:
         self._digest = digest([self._digest, drawn])
 
     def _count(self, drawn: Any) -> int:
-        """Returns the batch's seed."""
+        """Count a batch, and return its seed."""
         self._pass(drawn)
         self._progress.position += 1
         self._progress.digest = self._digest

@@ -1,4 +1,4 @@
-"""A pass over a dataset that has indices."""
+"""This kind of epoch reads a map-style dataset."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ _INDEX_BATCHES_AT_A_TIME = 256
 
 
 class IndexedEpoch(Epoch):
-    """Each rank reads only its share of the samples."""
+    """Each rank reads only its own samples."""
 
     def __init__(self, setup: LoaderSetup, progress: EpochProgress) -> None:
         super().__init__(setup, progress)
@@ -69,12 +69,12 @@ class IndexedEpoch(Epoch):
                 raise error
             return result
 
-        def read_part() -> LocalBatch | None:
+        def read_local() -> LocalBatch | None:
             batch, size = read(), len(self._sharder.positions(len(indices)))
             return LocalBatch(batch, size, columns.default_schema(batch)) if size else None
 
         if indices and self._takes_local_batches:
-            return self._sharder.from_local(read_part, self._collation, self._comm, is_split=False)
+            return self._sharder.from_local(read_local, self._collation, self._comm, is_split=False)
         if indices and self._is_alone:
             return self._sharder.from_global(
                 GlobalBatch(read(), None, seed), self._collation, self._comm
@@ -96,9 +96,9 @@ class IndexedEpoch(Epoch):
             collates = bool(indices) and (self._takes_local_batches or self._is_alone)
             yield ReadTask(indices[positions.start : positions.stop], positions, seed, collates)
 
-    def _exchanged(self, shares: Sequence[Any], indices: Sequence[Any], seed: int) -> Samples:
-        if None not in shares:
-            return Samples.of(list(itertools.chain.from_iterable(shares)))
+    def _exchanged(self, by_rank: Sequence[Any], indices: Sequence[Any], seed: int) -> Samples:
+        if None not in by_rank:
+            return Samples.of(list(itertools.chain.from_iterable(by_rank)))
 
         # Samples that cannot be sent, or that the dataset only gives collated, are read by all.
         def take(positions: Sequence[int]) -> Any:

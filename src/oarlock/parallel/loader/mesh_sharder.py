@@ -1,4 +1,4 @@
-"""A rank's share of a batch as distributed tensors."""
+"""This sharder turns a batch into distributed tensors."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from oarlock.tensor.operators import register_dtensor_rules
 
 
 class MeshSharder:
-    """Distributed tensors: each item of a batch on its mesh, whole or sharded along dim 0.
+    """A mesh sharder puts each item of a batch on its mesh, replicated or sharded along dim 0.
 
     Args:
         keeps_whole: A batch that every rank has anyway stays in plain tensors.
@@ -57,7 +57,7 @@ class MeshSharder:
         return box[0] if box else range(0)
 
     def holders(self, digests: Sequence[Any] | None = None) -> list[int]:
-        """The ranks whose parts make up the batch. Given what each has, it checks the replicas."""
+        """Return the ranks whose samples make up the batch. Given digests, compare the replicas."""
         if len(set(self._layouts)) > 1:
             raise ArgumentError(
                 "is_dataset_splitted needs one mesh and one shard_dims for all items."
@@ -65,7 +65,7 @@ class MeshSharder:
         layout = self._layouts[0]
         if digests is not None and (pair := self._replicas_that_differ(digests)):
             raise CollectiveMismatchError(
-                f"Ranks {pair[0]} and {pair[1]} hold the same share, but their loaders "
+                f"Ranks {pair[0]} and {pair[1]} hold the same shard, but their loaders "
                 "yield different samples. Split the dataset, and seed the ranks, by their position "
                 "along shard_dims alone."
             )
@@ -114,7 +114,8 @@ class MeshSharder:
             rests = [each.rest for each in held]
             rest = columns.joined(columns.default_schema(rests[0]), rests)
             return LoadedBatch(self._assembled(rest, own, total))
-        # The ranks' samples do not lie as a distributed tensor's do: a split last batch, usually.
+        # The ranks' samples are not divided as a distributed tensor's are. That usually happens in
+        # the last batch of a split dataset.
         gathered = comm.gathered(own if comm.rank in holders else None)
         given = [x for x in (gathered[rank] for rank in holders) if x is not None]
         schema = given[0].schema or columns.ready_made_schema(given[0].batch)
@@ -131,7 +132,7 @@ class MeshSharder:
         return None
 
     def _assembled(self, rest: Any, own: LocalBatch | None, total: int) -> Any:
-        """`rest` is the whole batch, but for its tensors' samples."""
+        """Build the distributed batch. `rest` is the global batch without its tensors' samples."""
         pieces = (x for x in leaves(own.batch if own else rest) if isinstance(x, Tensor))
         is_outside = world.get_rank() not in self._layouts[0].mesh
 
@@ -183,10 +184,10 @@ class MeshSharder:
 
 
 class _Outline(NamedTuple):
-    """What the other ranks must know of a part."""
+    """An outline is what the other ranks must know about a local batch."""
 
     size: int | None
-    #: Its batch, but for the tensors' samples.
+    #: This is the batch without its tensors' samples.
     rest: Any
     digest: str
 

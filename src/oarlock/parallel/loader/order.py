@@ -1,4 +1,4 @@
-"""The batches of indices of one epoch, which are the first rank's."""
+"""All ranks follow the order in which the first rank draws an epoch's indices."""
 
 import itertools
 from collections import deque
@@ -21,11 +21,11 @@ class SampleOrder:
         self._batches, self._randomness, self._comm = batches, randomness, comm
         self._at_a_time = at_a_time
         self._follows_first = self._has_ended = False
-        #: Drawn and agreed on, and not yet taken.
+        #: These batches have been drawn and agreed on, but not yet taken.
         self.coming: deque[list[Any]] = deque()
 
     def fill(self, count: int) -> None:
-        """Draws until so many are coming, or the sampler ends. All ranks call it alike."""
+        """Draw until `count` batches are waiting or the sampler ends. All ranks call it alike."""
         while len(self.coming) < count and not self._has_ended:
             drawn = self._agreed()
             self._has_ended = len(drawn) < self._at_a_time

@@ -1,4 +1,4 @@
-"""Samples and batches as bytes: to send them, and to tell whether two ranks have the same."""
+"""Samples and batches are turned into bytes, to be sent or to be compared between ranks."""
 
 import io
 import pickle
@@ -28,13 +28,13 @@ class _ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def packed(obj: Any) -> bytes:
-    """What `pickle.loads` makes an equal object of the same class from."""
+    """Return bytes from which `pickle.loads` makes an equal object of the same class."""
     _SamplePickler(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(obj)
     return file.getvalue()
 
 
 def packed_anyhow(obj: Any) -> bytes:
-    """A class that cannot be imported travels too, and arrives as a copy."""
+    """Pack an object even if its class cannot be imported. Such a class arrives as a copy."""
     try:
         return packed(obj)
     except UNPICKLABLE:
@@ -43,7 +43,7 @@ def packed_anyhow(obj: Any) -> bytes:
 
 
 def digest(obj: Any) -> str:
-    """The same for equal values, in any process."""
+    """Return a hash that is the same for equal values, in any process."""
     _feed(hasher := xxhash.xxh3_64(), obj, 0)
     return hasher.hexdigest()
 
@@ -59,7 +59,7 @@ def _feed(hasher: xxhash.xxh3_64, obj: Any, depth: int) -> None:
         hasher.update(obj.tobytes())
     elif isinstance(obj, Tensor) and obj.is_sparse:
         _feed(hasher, [(whole := obj.coalesce()).indices(), whole.values()], depth)
-    elif isinstance(obj, set | frozenset):  # its order differs between processes
+    elif isinstance(obj, set | frozenset):  # A set's order differs between processes.
         _feed(hasher, sorted(map(digest, obj)), depth)
     elif depth < _DEEPEST and (inner := children(obj)) is not None:
         hasher.update(ascii([*inner]).encode())

@@ -1,4 +1,4 @@
-"""A rank's share of a batch as plain values, for `DataParallel` and ZeRO."""
+"""This sharder gives each rank its local batch as plain values, for `DataParallel` and ZeRO."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from oarlock.parallel.loader.sharder import GlobalBatch, LoadedBatch, LocalBatch
 
 
 class PlainSharder:
-    """Consecutive samples, as evenly as they divide."""
+    """Each rank gets consecutive samples, divided as evenly as possible."""
 
     takes_local_batches = True
 
@@ -81,7 +81,7 @@ class PlainSharder:
         collation: Collation,
         comm: Communicator,
     ) -> LoadedBatch:
-        """A count or an offset holds only for the samples that it was made from."""
+        """Collate each rank's samples separately, as a count or an offset holds only for those."""
         positions, batches = self.positions(samples.total), []
         drops_samples = total is not None and total < samples.total
 
@@ -91,7 +91,7 @@ class PlainSharder:
             except Exception:
                 if positions and not drops_samples:
                     raise
-                batch = None  # it has been left with no samples, which one process never was
+                batch = None  # The rank is left with no samples, which one process never was.
             batches.append(collation.emptied(whole.batch, schema) if batch is None else batch)
             if schema is None:
                 return 0 if batch is None else len(positions), None

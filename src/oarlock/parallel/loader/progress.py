@@ -1,4 +1,4 @@
-"""Where a loader stands, and its stored form."""
+"""This module records a loader's position, and converts it to and from its stored form."""
 
 import json
 import numbers
@@ -26,24 +26,24 @@ VERSION = 2
 
 @dataclass
 class EpochProgress:
-    """Of one epoch."""
+    """This record says how far one epoch has come, and what it needs to be repeated."""
 
     epoch: int
-    #: The global generators at its start.
+    #: This is the state of the global generators at the start of the epoch.
     start: GlobalState
-    #: The samplers' and a stream's own generators at its start; None until then.
+    #: These are the samplers' and a stream's own generators at the start, or None before it.
     generators: str | None = None
     position: int = 0
-    #: Of the indices, or a stream's samples, so far. A resumed job must come to the same.
+    #: This hashes the indices, or a stream's samples, so far. A resumed job must reproduce it.
     digest: str | None = ""
     #: A run that began at version 1 keeps its order: each epoch draws the workers' seed first.
     begun_at_version: int = VERSION
-    #: What the order is drawn from, once it has begun.
+    #: The order is drawn from this, once the epoch has begun.
     order: Randomness | None = None
-    #: What `collate_fn` draws from. It goes on from where the first batch's indices left `order`.
+    #: `collate_fn` draws from this. It starts where the first batch's indices left `order`.
     collation: Randomness | None = None
     forked_from: GlobalState | None = None
-    #: The generators of `collate_fn` itself, if they are yet to be restored.
+    #: These are the generators of `collate_fn` itself, if they are yet to be restored.
     collation_generators: str = "{}"
 
     def following(self) -> "EpochProgress":

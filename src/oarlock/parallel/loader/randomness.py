@@ -1,4 +1,4 @@
-"""The random states that loading draws from, which ranks must share and a checkpoint must hold."""
+"""Loading draws from random states, which the ranks must share and a checkpoint must hold."""
 
 import contextlib
 import json
@@ -21,7 +21,7 @@ Generator: TypeAlias = torch.Generator | random.Random | np.random.Generator | n
 
 
 class GlobalState(NamedTuple):
-    """That of the three global generators."""
+    """This is the state of the global generators of PyTorch, Python and NumPy."""
 
     torch: Tensor
     python: Any
@@ -43,7 +43,7 @@ class GlobalState(NamedTuple):
                 restore_state(generator, state)
 
     def stored(self) -> dict[str, Any]:
-        """As tensors, lists and numbers, which any kind of checkpoint can hold."""
+        """Return it as tensors, lists and numbers, which any kind of checkpoint can hold."""
         (version, words, gaussian), (name, keys, *rest) = self.python, self.numpy
         return {
             "torch": [self.torch],
@@ -62,7 +62,7 @@ class GlobalState(NamedTuple):
 
 
 class Randomness:
-    """A private copy of the global generators.
+    """This object is a private copy of the global generators.
 
     The model's own use of them, which differs between ranks, then cannot change the batches.
     """
@@ -81,12 +81,12 @@ class Randomness:
 
 
 def generators_in(roots: Mapping[str, Any]) -> dict[str, Generator]:
-    """Those that the roots keep for themselves, by path."""
+    """Return the generators that the roots keep for themselves, by path."""
     return {each.path: each.value for each in references(roots) if _is_own(each.value)}
 
 
 def generator_states(roots: Mapping[str, Any]) -> str:
-    """As JSON."""
+    """Return the states of the roots' own generators, as JSON."""
     states = {path: _stored(each) for path, each in generators_in(roots).items()}
     return json.dumps(states, default=np.ndarray.tolist)
 
@@ -107,7 +107,10 @@ def restore_generators(roots: Mapping[str, Any], states: str) -> None:
 
 @contextlib.contextmanager
 def reading_field(name: str) -> Iterator[None]:
-    """Of a stored state. Each library has its own errors for what it cannot take."""
+    """Turn any error in reading a stored field into one that names the field.
+
+    Each library has its own errors for a state that it cannot take.
+    """
     try:
         yield
     except Exception as error:
@@ -119,7 +122,10 @@ def seed_for(*numbers: int) -> int:
 
 
 def seed_all(seed: int, generators: Iterable[Generator]) -> None:
-    """The global ones too. Each gets another seed, as several use the same algorithm."""
+    """Seed these generators and the global ones.
+
+    Each gets another seed, as several use the same algorithm.
+    """
     with threads.assigning():
         for number, each in enumerate([*threads.generators_in_force(), *generators], seed):
             if isinstance(each, torch.Generator):
@@ -132,7 +138,7 @@ def seed_all(seed: int, generators: Iterable[Generator]) -> None:
 
 @contextlib.contextmanager
 def undisturbed(generators: Sequence[Generator], owners: Iterable[Any] = ()) -> Iterator[None]:
-    """Afterwards the global generators, these, and the owners' attributes are as they were."""
+    """This context restores the global generators, the given ones and the owners' attributes."""
     states = [state_of(each) for each in generators]
     dicts = (getattr(each, "__dict__", None) for each in owners)
     attributes = [(each, dict(each)) for each in dicts if isinstance(each, dict)]

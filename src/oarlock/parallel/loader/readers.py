@@ -1,4 +1,4 @@
-"""What runs in a loader's workers, or in their place: reading samples, and collating them."""
+"""Readers fetch and collate samples, in a loader's workers or in their place."""
 
 import functools
 import pickle
@@ -39,10 +39,10 @@ _KEPT_SETTINGS = (
 
 
 class Samples(NamedTuple):
-    """What `collate_fn` takes, for a whole batch."""
+    """This object provides what `collate_fn` takes, for a global batch."""
 
     total: int
-    #: Those at some positions. They are new objects, as `collate_fn` may change them.
+    #: This returns the samples at some positions, as new objects that `collate_fn` may change.
     take: Callable[[Sequence[int]], Any]
 
     @staticmethod
@@ -51,21 +51,21 @@ class Samples(NamedTuple):
 
 
 class ReadTask(NamedTuple):
-    """Some of a batch's samples, to be read."""
+    """A task names the samples of one batch that a rank must read."""
 
     indices: Sequence[Any]
-    #: Their positions in the batch, and the batch's seed. A sample's augmentation depends on these
-    #: alone, and so not on the rank or the worker that reads it.
+    #: A sample's augmentation depends only on its position in the batch and on the batch's seed,
+    #: and so not on the rank or the worker that reads it.
     positions: Sequence[int]
     seed: int
-    #: Whether to return their batch, and not each one's pickle.
+    #: If this is true, the result is their batch, and otherwise each sample's pickle.
     collates: bool
-    #: Whether to return only a digest of each of their leaves.
+    #: If this is true, the result is only a digest of each of their leaves.
     digests: bool = False
 
 
 class IndexedReader:
-    """Carries out tasks, on a dataset that has indices."""
+    """This reader carries out tasks on a map-style dataset."""
 
     def __init__(self, loader: DataLoader[Any], dataset: Any) -> None:
         self.direct = _Tasks(dataset, loader.collate_fn)
@@ -78,16 +78,18 @@ class IndexedReader:
 
 
 class Read(NamedTuple):
-    """One batch of a loader that is read from its start, as in one process."""
+    """This is one batch of a loader that is read from its start, as in one process."""
 
     batch: Any
-    #: Each sample's pickle, if they were asked for and have one.
+    #: These are the samples' pickles, if they were asked for and can be made.
     pickles: list[bytes] | None
-    #: One for each sample, or for the item that is a batch itself.
+    #: There is one for each sample, or one for an item that is a batch itself.
     digests: list[str]
 
 
 class SequentialReader:
+    """This reader goes through a stream, or a split dataset, from its start."""
+
     def __init__(self, loader: DataLoader[Any], collates: bool, packs: bool) -> None:
         self._original, self._feed = loader, _Feed()
         self._is_stream = isinstance(loader.dataset, IterableDataset)
@@ -121,7 +123,7 @@ def result_of(results: Iterator[Any]) -> Any:
 
 
 class _Feed:
-    """A sampler whose items are set anew for each epoch, so that workers can persist."""
+    """This sampler's items are set anew for each epoch, so that workers can persist."""
 
     source: Iterable[Any] = ()
 
@@ -171,7 +173,7 @@ class _Tasks(Dataset[Any]):
             return self._collate(samples)
 
     def _generators(self) -> list[Generator]:
-        if self._found is None:  # late, as `worker_init_fn` may make them
+        if self._found is None:  # They are looked for late, as `worker_init_fn` may create them.
             self._found = [*generators_in({"dataset": self.dataset}).values()]
         return self._found
 
@@ -244,7 +246,7 @@ def _fetch(dataset: Any, indices: Sequence[Any]) -> Any:
 
 
 def _are_separate(samples: Any, task: ReadTask) -> bool:
-    """`__getitems__` may return them collated."""
+    """Return whether the samples are a list. `__getitems__` may return them collated."""
     return isinstance(samples, list) and len(samples) == len(task.indices)
 
 

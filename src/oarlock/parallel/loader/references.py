@@ -1,4 +1,4 @@
-"""What a dataset, a sampler or a `collate_fn` refers to, found without running it."""
+"""This module finds what a dataset, a sampler or a `collate_fn` refers to, without running it."""
 
 import contextlib
 import functools
@@ -16,14 +16,14 @@ _METHODS = ("__iter__", "__getitem__", "__getitems__", "__call__")
 
 
 class Reference(NamedTuple):
-    #: The same in every process that runs the script.
+    #: The path is the same in every process that runs the script.
     path: str
     value: Any
     holder: Any
 
 
 def references(roots: Mapping[str, Any]) -> Iterator[Reference]:
-    """The roots, and their attributes, closures and globals, nearest first and within bounds."""
+    """Yield the roots and their attributes, closures and globals, nearest first, up to a limit."""
     pending = deque((Reference(name, each, None), 0) for name, each in roots.items())
     seen: dict[int, Any] = {}
     for _ in range(_MOST_VALUES):
@@ -42,7 +42,7 @@ def references(roots: Mapping[str, Any]) -> Iterator[Reference]:
 def _held_by(value: Any) -> Iterator[tuple[Any, Any]]:
     if isinstance(value, types.FunctionType):
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # it has not been assigned yet
+            with contextlib.suppress(ValueError):  # The cell has not been assigned yet.
                 yield name, cell.cell_contents
         known = value.__globals__
         yield from ((name, known[name]) for name in names_in(value.__code__) if name in known)

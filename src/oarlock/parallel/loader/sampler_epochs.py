@@ -1,4 +1,4 @@
-"""Calls a sampler's `set_epoch` for a script that does not call it itself."""
+"""The loader calls a sampler's `set_epoch` for a script that does not call it itself."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from oarlock.parallel.loader.agreement import samplers_of
 
 
 class _SetEpoch:
-    """One sampler's method, which notes that the script has called it.
+    """This wrapper of a sampler's `set_epoch` notes that the script has called it.
 
     The sampler's attributes would not show a call with the epoch that it has already.
     """
@@ -27,7 +27,7 @@ class SamplerEpochs:
         outermost = (loader.sampler, loader.batch_sampler)
         self._outermost: list[Any] = [x for x in samplers if any(x is y for y in outermost)]
         self._samplers = [each for each in samplers if hasattr(each, "__dict__")]
-        #: The attributes in which a call before the loader was wrapped may have left its epoch.
+        #: A call from before the loader was wrapped may have left its epoch in these attributes.
         self._earlier: list[tuple[Any, str, int]] = []
         for each in self._samplers:
             if not isinstance(each.set_epoch, _SetEpoch):
@@ -43,7 +43,7 @@ class SamplerEpochs:
         for sampler, name, old in earlier:
             if old != epoch and vars(sampler).get(name) is epoch:
                 sampler.set_epoch(old)
-                if vars(sampler)[name] == old:  # and not a counter that each epoch resets
+                if vars(sampler)[name] == old:  # So it is not a counter that each epoch resets.
                     return
                 self._set_all(epoch)
 

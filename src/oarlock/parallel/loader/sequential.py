@@ -1,4 +1,4 @@
-"""A pass over a stream, or over a dataset that is split already."""
+"""These kinds of epoch read a stream, or a dataset that is split already."""
 
 import contextlib
 from abc import abstractmethod
@@ -20,7 +20,7 @@ from oarlock.parallel.loader.readers import (
 from oarlock.parallel.loader.sharder import GlobalBatch, LoadedBatch, LocalBatch
 from oarlock.parallel.trees import leaves
 
-# How far ranks whose streams differ read ahead, to see whether they have the same samples.
+# Ranks whose streams differ read this far ahead, to see whether they have the same samples.
 _MOST_SAMPLES_AHEAD, _MOST_BYTES_AHEAD = 2**15, 2**28
 
 
@@ -48,7 +48,7 @@ class SequentialEpoch(Epoch):
         while count < position and not self._has_ended:
             self._pass(self._replayed())
             count += 1
-        for _ in range(count, max(self._comm.gathered(count))):  # while others had batches left
+        for _ in range(count, max(self._comm.gathered(count))):  # Other ranks had batches left.
             self._pass(None)
         self._check_replay("dataset")
 
@@ -63,7 +63,7 @@ class SequentialEpoch(Epoch):
 
     @abstractmethod
     def _replayed(self) -> Any:
-        """Reads a batch that was yielded before the save, and returns what `_count` got for it."""
+        """Read a batch that was yielded before the save, and return what `_count` got for it."""
 
 
 class StreamEpoch(SequentialEpoch):
@@ -84,7 +84,7 @@ class StreamEpoch(SequentialEpoch):
         return self._sharder.from_global(whole, self._collation, self._comm)
 
     def _replayed(self) -> Any:
-        with contextlib.suppress(Exception):  # as it did before the save
+        with contextlib.suppress(Exception):  # It also raised before the save.
             return (read := self._read()) and read.digests
         return None
 
@@ -118,7 +118,7 @@ class StreamEpoch(SequentialEpoch):
 
 
 class SplitEpoch(SequentialEpoch):
-    """Each rank's loader yields its share already."""
+    """Each rank's loader yields its local batches already."""
 
     def __init__(self, setup: LoaderSetup, progress: EpochProgress) -> None:
         is_custom = not (setup.collation.is_default or setup.collation.is_ready_made)
@@ -139,7 +139,7 @@ class SplitEpoch(SequentialEpoch):
         return loaded
 
     def _replayed(self) -> None:
-        with contextlib.suppress(Exception):  # as it did before the save
+        with contextlib.suppress(Exception):  # It also raised before the save.
             self._read()
 
     def _part(self) -> LocalBatch | None:
@@ -150,7 +150,7 @@ class SplitEpoch(SequentialEpoch):
         samples = None if read.pickles is None else Samples.of(read.pickles)
         schema = size = None
         if samples or self._collation.is_default or self._collation.is_ready_made:
-            with contextlib.suppress(ArgumentError):  # it need not be taken apart
+            with contextlib.suppress(ArgumentError):  # The batch need not be taken apart.
                 schema = self._collation.schema(read.batch, samples, None)
         if schema is not None:
             size = columns.count_samples(schema, read.batch)

@@ -1,4 +1,4 @@
-"""Which samples of a batch a rank needs, and what it makes of them."""
+"""A sharder decides which samples of a batch a rank needs, and what the rank makes of them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -10,31 +10,31 @@ from oarlock.parallel.loader.readers import Samples
 
 
 class GlobalBatch(NamedTuple):
-    """The batch that one process would have made. Every rank has it."""
+    """The global batch is the one that one process would have made. Every rank has it."""
 
     batch: Any
-    #: What it was collated from, unless the dataset had it ready, or its collation is the default.
+    #: These are its samples, unless the dataset had it ready or the collation is the default.
     samples: Samples | None
     seed: int
 
 
 class LocalBatch(NamedTuple):
-    """The batch of the samples that one rank has read."""
+    """A local batch holds the samples that one rank has read."""
 
     batch: Any
-    #: None if the batch does not show it.
+    #: The size is None if the batch does not show it.
     size: int | None
     schema: "columns.Schema | None"
 
 
 class LoadedBatch(NamedTuple):
     batch: Any
-    #: Of plain shares, whose gradients must be weighted: each rank's number of samples.
+    #: For plain batches, whose gradients must be weighted, these are the ranks' batch sizes.
     counts: Sequence[int] | None = None
 
 
 class BatchSharder(Protocol):
-    #: Whether a rank can do with the samples at its `positions`, if they can be collated apart.
+    #: If this is true, a rank needs only the samples at its `positions`, collated separately.
     takes_local_batches: bool
 
     def positions(self, total: int) -> range: ...
@@ -50,7 +50,7 @@ class BatchSharder(Protocol):
         comm: Communicator,
         is_split: bool,
     ) -> LoadedBatch | None:
-        """None if no rank has a part."""
+        """Combine the ranks' local batches. Return None if no rank has one."""
 
 
 def even_positions(total: int, rank: int, size: int) -> range:

@@ -1,7 +1,7 @@
-"""Checks now and then that the ranks' copies of a model are still equal, bit for bit.
+"""The ranks check now and then that their copies of a model are still equal, bit for bit.
 
-Whatever has parted them shows here: a write on one rank, a gradient that was not averaged, a fault
-of the hardware. An optimizer's state is left out, as a difference in it reaches the weights in one
+Any cause of divergence shows here: a write on one rank, a gradient that was not averaged, or a
+hardware fault. An optimizer's state is left out, as a difference in it reaches the weights in one
 step.
 """
 
@@ -23,18 +23,18 @@ from oarlock.comm.transport import Transport
 from oarlock.parallel.fingerprints import digest_of, fingerprint
 from oarlock.parallel.replica_checks.rounding import Replica, beyond_rounding
 
-#: Checks come at steps 1, 2, 4 and so on, until they are this far apart,
+#: Checks come at steps 1, 2, 4 and so on, until they are this many steps apart.
 _INTERVAL = 50
-#: or as much further as keeps them to this share of the time.
+#: The interval grows further if the checks would take more than this fraction of the time.
 _BUDGET = 0.005
 _NAMES_SHOWN = 4
 
-#: For each tensor whose copies differ, the ranks that hold each value.
+#: For each tensor whose copies differ, this lists the ranks that hold each value.
 Differences: TypeAlias = dict[str, list[list[int]]]
 
 
 class ReplicaCheck:
-    """Every rank of the transport counts the same steps.
+    """A check decides when to compare. Every rank of the transport must count the same steps.
 
     Args:
         way_out: What the error advises.
@@ -48,7 +48,7 @@ class ReplicaCheck:
         self._cost = math.inf
 
     def is_due(self) -> bool:
-        """Counts a step."""
+        """Count a step, and return whether to compare now."""
         self.steps += 1
         if self.steps < self._next:
             return False
@@ -57,11 +57,11 @@ class ReplicaCheck:
 
     @torch.no_grad()
     def run(self, tensors: Mapping[str, Tensor], transport: Transport) -> None:
-        """Raises on all ranks if any copies differ by more than their rounding can."""
+        """Raise on all ranks if any copies differ by more than rounding can explain."""
         started = time.thread_time()
         copies = _copies(tensors, transport)
         differences, intervals = _compare(copies, transport, self._affordable_interval())
-        # The least, as the time may include a wait for a peer, or for a GPU's queue.
+        # The minimum is kept, as a time may include a wait for a peer or for a GPU's queue.
         self._cost = min(self._cost, time.thread_time() - started)
         self._next = self.steps + min(self.steps, max(_INTERVAL, min(intervals)))
         if differences:
@@ -70,7 +70,7 @@ class ReplicaCheck:
             differences = {name: each for name, each in differences.items() if name in far}
         if differences:
             raise CollectiveMismatchError(
-                f"The replicas have parted by step {self.steps}: {described(differences)}. "
+                f"The replicas have diverged by step {self.steps}: {described(differences)}. "
                 f"{self._way_out} If the script does so, suspect those ranks' hardware."
             )
 
@@ -88,12 +88,13 @@ def on_all_ranks(names: Collection[str], transport: Transport) -> set[str]:
 
 
 def compare(tensors: Mapping[str, Tensor], transport: Transport) -> Differences:
-    """The same on all ranks. A plain tensor has a copy on each."""
+    """Return the differences, alike on all ranks. A plain tensor has a copy on every rank."""
     return _compare(_copies(tensors, transport), transport, None)[0]
 
 
 def described(differences: Differences) -> str:
-    """
+    """Put the differences into words.
+
     >>> described({"bias": [[0, 1, 3], [2]], "weight": [[0], [1, 2, 3]]})
     'bias differs between ranks 0, 1, 3 and rank 2 (so does weight)'
     """
@@ -115,14 +116,14 @@ def _copies(tensors: Mapping[str, Tensor], transport: Transport) -> dict[str, Re
 
 
 def _gradient_copies(tensors: Mapping[str, Tensor], transport: Transport) -> dict[str, Replica]:
-    """Not what `to_static` leaves in `.grad`: it compares its batches instead."""
+    """Return the gradients, except those of `to_static`, which compares its batches instead."""
     found = {name: each.grad for name, each in tensors.items() if each.is_leaf}
     readable = {k: x for k, x in found.items() if type(x) is Tensor or hasattr(x, "placements")}
     return _copies(readable, transport)  # type: ignore[arg-type]
 
 
 def _piece(tensor: Tensor) -> Replica:
-    # Late: these load DTensor, which DataParallel has no need of.
+    # These are imported late because they load DTensor, which DataParallel does not need.
     from oarlock.tensor._torch import local_of
     from oarlock.tensor.dtensors import layout_of
 
@@ -132,7 +133,7 @@ def _piece(tensor: Tensor) -> Replica:
 def _compare(
     copies: Mapping[str, Replica], transport: Transport, note: Any
 ) -> tuple[Differences, Iterable[Any]]:
-    """With every rank's `note`. Names travel only if a digest of them all differs."""
+    """Return the differences and every rank's `note`. Names are sent only if a digest differs."""
     digests: defaultdict[tuple[int, ...], dict[str, int]] = defaultdict(dict)
     for name, (local, ranks) in copies.items():
         digests[ranks][name] = fingerprint(local)

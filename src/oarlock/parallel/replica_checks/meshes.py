@@ -1,4 +1,4 @@
-"""Checks the replicas of distributed parameters, at the steps of whatever optimizer has them."""
+"""The replicas of distributed parameters are checked at the steps of their optimizer."""
 
 import weakref
 from collections.abc import Iterable

@@ -11,7 +11,7 @@ from oarlock.parallel.replica_checks.unwrapped import UnwrappedCheck
 
 
 class ModuleCheck:
-    """That of a module which each rank runs on its own samples."""
+    """This check covers a module that each rank runs on its own samples."""
 
     def __init__(self, module: nn.Module, transport: Transport) -> None:
         self._module, self._transport = module, transport
@@ -20,9 +20,9 @@ class ModuleCheck:
             "loop computes from a rank's own samples before writing it, or set no_sync = True on "
             "a tensor that is meant to differ."
         )
-        #: By name, since a buffer that is assigned anew loses the attribute.
+        #: Exempt tensors are kept by name, since a buffer that is reassigned loses the attribute.
         self._exempt: set[str] = set()
-        #: The shapes of the buffers that `state_dict` leaves out.
+        #: These are the shapes of the buffers that `state_dict` leaves out.
         self._unsaved = {name: x.shape for name, x, is_saved in self._buffers() if not is_saved}
         self._unwrapped = UnwrappedCheck()
         self._tensors()
@@ -47,7 +47,7 @@ class ModuleCheck:
         return {key: each for key, each in tensors.items() if key not in self._exempt}
 
     def _buffers(self) -> Iterator[tuple[str, Tensor, bool]]:
-        """Each with whether `state_dict` has it. Not BatchNorm's statistics."""
+        """Yield each buffer but BatchNorm's statistics, and whether `state_dict` has it."""
         for prefix, layer in self._module.named_modules():
             if not hasattr(layer, "track_running_stats"):
                 for name, buffer in layer.named_buffers(recurse=False):

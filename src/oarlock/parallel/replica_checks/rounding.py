@@ -1,4 +1,4 @@
-"""Tells replicas that rounding has parted from those that the script has, and rejoins the first."""
+"""Replicas that differ only by rounding are made equal again, and all others are reported."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -12,18 +12,19 @@ from oarlock.comm import world
 from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.transport import Transport
 
-#: Of the gradients' joint norm. Rounding in bfloat16 stays below it, and other data far above.
+#: This is a fraction of the gradients' joint norm. Rounding in bfloat16 stays below it, and the
+#: effect of other data is far above.
 _GRADIENT_SLACK = 0.05
 
 
 class Replica(NamedTuple):
     local: Tensor
-    #: Those that hold the same elements, this one among them.
+    #: These ranks hold the same elements. This rank is among them.
     ranks: tuple[int, ...]
 
 
 class _Processor(NamedTuple):
-    """What decides how a rank rounds."""
+    """This record holds what decides how a rank rounds."""
 
     kind: tuple[object, ...]
     is_parallel: bool
@@ -35,7 +36,9 @@ def beyond_rounding(
     gradients: Mapping[str, Replica] | None,
     transport: Transport,
 ) -> set[str]:
-    """Where ranks may round differently, copies that are close take the first one's value.
+    """Return the names of the tensors that differ by more than rounding.
+
+    Where ranks may round differently, copies that are close take the first one's value.
 
     `gradients` are None if the replicas share theirs, instead of each computing it.
     """

@@ -1,4 +1,4 @@
-"""Runs checks before the step of any optimizer, on the parameters that the script gave it."""
+"""Registered checks run before any optimizer's step, on the parameters that the script gave it."""
 
 import weakref
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from torch.utils.hooks import unserializable_hook
 from oarlock.base._torch import uncompiled
 
 _checks: list[Callable[[optim.Optimizer], None]] = []
-#: This package's own hook may see their shards, so whatever steps them runs the checks.
+#: The global hook would see the shards of these optimizers, so their stepping code runs the checks.
 SHARDED = weakref.WeakSet[optim.Optimizer]()
 
 
@@ -20,7 +20,8 @@ def add_check(check: Callable[[optim.Optimizer], None]) -> None:
         register_optimizer_step_pre_hook(_hook)
     if check not in _checks:
         _checks.append(check)
-        _checks.sort(key=lambda each: each.__module__)  # as they communicate, in one order
+        # They communicate, so all ranks need one order.
+        _checks.sort(key=lambda each: each.__module__)
 
 
 def run_checks(optimizer: optim.Optimizer) -> None:

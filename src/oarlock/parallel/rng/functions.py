@@ -2,7 +2,9 @@
 
 import functools
 import inspect
+from collections.abc import Sequence
 from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -28,6 +30,24 @@ TENSOR_DRAWS = _DROPOUTS | _ATTENTIONS | _SAMPLERS
 RANDOM_FUNCTIONS = TENSOR_DRAWS | _FACTORIES
 
 _NAMES = {each.__name__ for each in _SAMPLERS | _FACTORIES} | {"sample", "rsample"}
+_CHOICES = {torch.multinomial, Tensor.multinomial}
+_SIZE_READS = {Tensor.size, Tensor.__len__, Tensor.numel, torch.numel}
+
+
+def shape_of_draw(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Size | None:
+    """Return the shape that a random function will draw, or None if it is ragged."""
+    tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+    if any(each.is_nested for each in tensors):
+        return None
+    tensors = tensors or [func(*args, **kwargs | {"device": "meta", "pin_memory": False})]
+    shape = max((each.shape for each in tensors), key=lambda x: (x.numel() != 1, len(x)))
+    if func in _CHOICES:
+        return torch.Size([*shape[:-1], args[1] if args[1:] else kwargs["num_samples"]])
+    return shape
+
+
+def is_size_read(func: Any, result: object) -> bool:
+    return isinstance(result, torch.Size) or func in _SIZE_READS
 
 
 @functools.cache

@@ -21,15 +21,19 @@ from torch.overrides import TorchFunctionMode
 from oarlock.base._torch import in_backward, uncompiled
 from oarlock.base.errors import UsageError
 from oarlock.parallel import _torch
-from oarlock.parallel.rng.functions import RANDOM_FUNCTIONS, names_random_function
+from oarlock.parallel.rng.functions import (
+    RANDOM_FUNCTIONS,
+    is_size_read,
+    names_random_function,
+    shape_of_draw,
+)
+from oarlock.parallel.rng.loop_draws import stop_watching_loop
 from oarlock.parallel.rng.sizes import BatchSizes, ModelSizes
 from oarlock.parallel.rng.streams import RankStream
 
 _FIRST_CALLS = 3
 _INTERVAL = 50
 
-_CHOICES = {torch.multinomial, Tensor.multinomial}
-_SIZE_READS = {Tensor.size, Tensor.__len__, Tensor.numel, torch.numel}
 #: These take nothing but the dtype and the device from their first operand.
 _LIKE_FACTORIES = {Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full}
 
@@ -90,6 +94,7 @@ class ModelStream(RankStream):
 
     def _enter_model(self, is_compiling: bool) -> None:
         known, is_watched = self._known, self._known.should_watch(is_compiling)
+        stop_watching_loop()
         self._enter()
         if is_watched and self._outside:  # Otherwise it is inside another wrapper, which watches.
             sizes = BatchSizes(known.sizes, self._inputs)
@@ -153,7 +158,7 @@ class _DrawClassifier(TorchFunctionMode):
         elif self._is_independent(tensor):
             if isinstance(result, torch.Size):
                 self._shapes[id(result)] = result
-        elif (isinstance(result, torch.Size) or func in _SIZE_READS) and not tensor.is_nested:
+        elif is_size_read(func, result) and not tensor.is_nested:
             self._sizes.note_read(tensor.shape)
 
     def _is_independent_result(
@@ -175,19 +180,13 @@ class _DrawClassifier(TorchFunctionMode):
     ) -> torch.Size | None:
         values = [*args, *kwargs.values()]
         is_free = all(map(self._is_independent, _tensors_with_dims(values)))
-        tensors = [each for each in values if isinstance(each, Tensor)]
-        if any(each.is_nested for each in tensors):
-            return None
-        like = tensors or [func(*args, **kwargs | {"device": "meta", "pin_memory": False})]
-        shape = max((each.shape for each in like), key=lambda x: (x.numel() != 1, len(x)))
-        if func in _CHOICES:
-            shape = torch.Size([*shape[:-1], args[1] if args[1:] else kwargs["num_samples"]])
-        if not (is_free or self._is_compiled or shape == (1,)):
+        shape = shape_of_draw(func, args, kwargs)
+        if shape is None or not (is_free or self._is_compiled or shape == (1,)):
             return None
 
         caller = sys._getframe(2)
         draw = (caller.f_code, caller.f_lasti, shape)
-        if self._is_compiled and not (is_free and tensors):
+        if self._is_compiled and not (is_free and _tensors_with_dims(values)):
             is_shared = self._sizes.are_of_model(shape, is_of_tensor=not is_free)
         else:
             is_shared = is_free and self._has_independent_size(shape, values)

@@ -1,4 +1,4 @@
-"""What is known of the batches that a tensor was computed from: whether their shares are even."""
+"""An origin says whether the local batches that a tensor was computed from are of equal sizes."""
 
 import weakref
 from collections.abc import Iterable
@@ -9,12 +9,13 @@ from oarlock.comm.group import Group
 
 
 class Origin(NamedTuple):
-    #: A hash of this rank's batch sizes, which is the same on all ranks if the shares are even.
+    #: This is a hash of the rank's batch sizes, so it is equal on all ranks if those are. It is
     #: None if all ranks know that they are.
     sizes: int | None
-    #: False if a model's inputs did not show their batch, and `sizes` are those inputs' lengths.
+    #: This is false if a model's inputs did not show their batch. `sizes` then hashes their
+    #: lengths.
     is_traced: bool = True
-    #: False if each rank reads files of its own, and so may take another number of steps.
+    #: This is false if each rank reads files of its own, and so may take another number of steps.
     is_in_step: bool = True
 
 
@@ -30,7 +31,10 @@ def combined(origins: Iterable[Origin]) -> Origin:
 
 
 class UnevenBatches:
-    """Those of one epoch. While it is open, a tensor of unknown origin may be one of them."""
+    """This set holds one epoch's uneven batches.
+
+    While it is open, a tensor of unknown origin may come from one of them.
+    """
 
     def __init__(self) -> None:
         self.origin = EVEN
@@ -50,6 +54,6 @@ _kept = weakref.WeakKeyDictionary[Group, UnevenBatches]()
 
 
 def untraced() -> Origin:
-    """That of the shares which the script may have turned into plain tensors."""
+    """Return the origin of the batches that the script may have turned into plain tensors."""
     kept = _kept.get(world.default_group()) if _kept and world.is_initialized() else None
     return combined(each.origin for each in (*_open, kept) if each)

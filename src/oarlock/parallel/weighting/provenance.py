@@ -1,4 +1,4 @@
-"""Follows a batch from the loader to the loss, so that backward knows whose gradient it finds.
+"""A batch is followed from the loader to the loss, so that backward knows its size.
 
 A loop may read ahead, skip batches, evaluate in between or add up several batches' losses, so the
 batch that was yielded last says nothing. Its tensors carry its `Origin` instead, and pass it on to
@@ -29,7 +29,7 @@ _AS_PLAIN = {Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__, Tensor.__
 
 
 class LocalBatchTensor(Tensor):
-    """A tensor that was computed from this rank's share of a batch. It acts as any other."""
+    """This tensor was computed from the rank's local batch. It acts like any other."""
 
     _origin: Origin
 
@@ -41,13 +41,14 @@ class LocalBatchTensor(Tensor):
 
 
 def as_local_batch(batch: Any, origin: Origin, epoch: UnevenBatches) -> Any:
-    """The batch, with tensors that carry `origin`."""
+    """Return the batch with tensors that carry `origin`."""
 
     def marked(leaf: Any) -> Any:
         if type(leaf) not in (Tensor, LocalBatchTensor):
             return leaf
         with ignoring_subclasses():
-            alias = leaf if leaf.requires_grad else leaf.detach()  # it may be the dataset's own
+            # The leaf may be the dataset's own.
+            alias = leaf if leaf.requires_grad else leaf.detach()
         _mark([alias], origin)
         return alias
 
@@ -62,13 +63,13 @@ def as_local_batch(batch: Any, origin: Origin, epoch: UnevenBatches) -> Any:
 
 
 def run_model(model: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Origin | None]:
-    """Its outputs, and the origin that `pass_on` must give them."""
+    """Return the model's outputs, and the origin that `pass_on` must give them."""
     inputs = list(leaves((args, kwargs)))
-    shares = [each for each in inputs if isinstance(each, LocalBatchTensor)]
-    origin = _origin_of(shares)
+    marked_inputs = [each for each in inputs if isinstance(each, LocalBatchTensor)]
+    origin = _origin_of(marked_inputs)
     if origin is None and origins.untraced().sizes is not None:
         origin = Origin(hash((len(inputs), *map(_length, inputs))), is_traced=False)
-    with as_plain(shares):
+    with as_plain(marked_inputs):
         return model(*args, **kwargs), origin
 
 
@@ -78,7 +79,7 @@ def pass_on(origin: Origin, outputs: Any) -> None:
 
 @contextlib.contextmanager
 def as_plain(tensors: Iterable[Any]) -> Iterator[None]:
-    """Inside, they are of class `Tensor`. They stay the same objects, in the same containers."""
+    """Inside this context, the very same objects have the class `Tensor`."""
     before = {each: each._origin for each in tensors if isinstance(each, LocalBatchTensor)}
     for each in before:
         each.__class__ = Tensor  # type: ignore[assignment]
@@ -91,17 +92,17 @@ def as_plain(tensors: Iterable[Any]) -> Iterator[None]:
 
 
 def _call(func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    shares = _shares_in((*args, *kwargs.values()))
-    origin = _origin_of(shares)
+    marked_inputs = _marked_in((*args, *kwargs.values()))
+    origin = _origin_of(marked_inputs)
     if func in _BACKWARDS:
-        with as_plain(shares), contextlib.ExitStack() as stack:
+        with as_plain(marked_inputs), contextlib.ExitStack() as stack:
             if origin is not None and not in_backward():
                 stack.enter_context(uneven.weighting(_roots(args[0], kwargs), origin))
             return func(*args, **kwargs)
     # Other subclasses must get their turn, which they take only among classes that they know.
     is_with_others = any(each not in (LocalBatchTensor, Tensor) for each in types)
-    has_plain_turn = shares and (is_with_others or func in _AS_PLAIN)
-    with as_plain(shares) if has_plain_turn else ignoring_subclasses():
+    has_plain_turn = marked_inputs and (is_with_others or func in _AS_PLAIN)
+    with as_plain(marked_inputs) if has_plain_turn else ignoring_subclasses():
         if func in TENSOR_DRAWS and world.get_world_size() > 1:
             with RankStream(world.get_rank()):
                 result = func(*args, **kwargs)
@@ -117,13 +118,13 @@ def _is_kept_by_script(result: Any, args: Sequence[Any]) -> bool:
     return bool(args) and result is args[0] and type(result) is Tensor and result.grad_fn is None
 
 
-def _shares_in(arguments: Iterable[Any]) -> list[LocalBatchTensor]:
+def _marked_in(arguments: Iterable[Any]) -> list[LocalBatchTensor]:
     found = []
     for each in arguments:
         if isinstance(each, LocalBatchTensor):
             found.append(each)
         elif isinstance(each, list | tuple):
-            found += _shares_in(each)
+            found += _marked_in(each)
     return found
 
 
@@ -137,10 +138,10 @@ def _mark(values: Iterable[Any], origin: Origin) -> None:
                 each._origin, each.__class__ = origin, LocalBatchTensor
 
 
-def _origin_of(shares: Sequence[LocalBatchTensor]) -> Origin | None:
-    if all(each._origin is shares[0]._origin for each in shares):
-        return shares[0]._origin if shares else None
-    return origins.combined(each._origin for each in shares)
+def _origin_of(marked_inputs: Sequence[LocalBatchTensor]) -> Origin | None:
+    if all(each._origin is marked_inputs[0]._origin for each in marked_inputs):
+        return marked_inputs[0]._origin if marked_inputs else None
+    return origins.combined(each._origin for each in marked_inputs)
 
 
 def _length(value: Any) -> int:
@@ -149,7 +150,7 @@ def _length(value: Any) -> int:
 
 
 def _roots(losses: Any, kwargs: dict[str, Any]) -> list[tuple[Any, float]]:
-    """The nodes that a call of `backward` starts from, each with its gradient."""
+    """Return the nodes that a call of `backward` starts from, each with its gradient."""
     losses = losses if isinstance(losses, list | tuple) else [losses]
     given = kwargs.get("gradient", kwargs.get("grad_tensors"))
     gradients = given if isinstance(given, list | tuple) else [given] * len(losses)

@@ -1,4 +1,4 @@
-"""Reads from a loss's autograd graph how it was reduced to a number.
+"""A loss's autograd graph shows how the loss was reduced to a number.
 
 The graph shows this even of a loss that the model computes inside, on plain tensors.
 """
@@ -16,37 +16,38 @@ from oarlock.parallel.autograd_graph import leaf_of, nodes_from
 _COPIES = {"Clone", "ToCopy", "Alias", "View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"}
 _ADDITIONS = {"Add", "Sub", "Rsub"}
 _SELECTIONS = {"Index", "MaskedSelect"}
-#: As ATen numbers a loss function's `reduction`.
+#: These are ATen's numbers for a loss function's `reduction`.
 _MEAN, _SUM = 1, 2
 
 
 class Level(NamedTuple):
-    """One call of `sum`, `mean` or a loss function."""
+    """A level is one call of `sum`, `mean` or a loss function."""
 
-    #: Its input's number of elements.
+    #: This is the number of elements of its input.
     size: int
-    #: Those that count: fewer with `ignore_index`.
+    #: These are the elements that count. With `ignore_index` they are fewer.
     items: float
-    #: What it and the calls after it divide their sums by.
+    #: This call and those after it divide their sums by this number.
     divisor: float
     is_mean: bool
 
 
 class Reduction(NamedTuple):
-    """A tensor's way to a number, as in `errors.sum(1).mean() / 2`."""
+    """A reduction is the way from a tensor to a number, as in `errors.sum(1).mean() / 2`."""
 
-    #: The last call first. There are none if the operator is of another kind.
+    #: The last call comes first. There are none if the operator is of another kind.
     levels: tuple[Level, ...]
-    #: What else the loss multiplies it by.
+    #: The loss also multiplies it by this factor.
     factor: float
-    #: Whether it was divided by 1, as by `max(len(share), 1)`.
+    #: This is true if it was divided by 1, as by `max(len(batch), 1)`.
     is_divided_by_one: bool
-    #: The largest of the weights that it was multiplied by, if they add up to 1 or are all 0.
+    #: This is the largest weight that it was multiplied by, if the weights add up to 1 or are all
+    #: 0.
     unit_weight: float | None
 
 
 class Edge(NamedTuple):
-    """An input of a node; or, without a parent, a tensor that backward starts from."""
+    """An edge is an input of a node or, without a parent, a tensor that backward starts from."""
 
     parent: Any
     slot: int
@@ -57,18 +58,18 @@ class _Path(NamedTuple):
     edge: Edge
     factor: float
     is_divided_by_one: bool = False
-    #: The first edge after which the path is not linear.
+    #: This is the first edge after which the path is not linear.
     term: Edge | None = None
 
 
 class LossTerms:
-    """The terms that a loss is the sum of. Each can be given a weight of its own, at its edge."""
+    """A loss is the sum of these terms. Each can be given a weight of its own, at its edge."""
 
     def __init__(self, roots: Iterable[tuple[Any, float]]) -> None:
-        """Takes the nodes that backward starts from, each with its gradient."""
-        #: For each term, its reductions by their nodes.
+        """`roots` are the nodes that backward starts from, each with its gradient."""
+        #: For each term, this holds its reductions by their nodes.
         self.reductions: dict[Edge, dict[Any, Reduction]] = {}
-        #: Whether some term has been through `weighted_mean`.
+        #: This is true if some term has been through `weighted_mean`.
         self.has_weighted = False
         pending = [_Path(Edge(None, 0, node), gradient) for node, gradient in roots]
         with torch.no_grad():
@@ -128,16 +129,16 @@ class LossTerms:
 
 
 def shapes_behind(root: Any) -> int:
-    """A hash, which differs between ranks if the node depends on the size of a share.
+    """Return a hash that differs between ranks if the node depends on the local batch size.
 
-    How many elements a mask has selected says all that matters of the tensor that they were in.
+    The walk stops at a selection by a mask, where only the number of selected elements matters.
     """
     nodes = nodes_from([root], is_last=lambda node: _name(node) in _SELECTIONS)
     return hash(tuple(sorted(shape for each in nodes for shape in output_shapes(each))))
 
 
 def is_of_parameters(root: Any) -> bool:
-    """Whether all that is behind it is numbers and tensors like its parameters, as in a penalty."""
+    """Return whether only numbers and parameter-shaped tensors lead to it, as in a penalty."""
     nodes = list(nodes_from([root]))
     known = {output_shapes(each)[0] for each in nodes if leaf_of(each) is not None}
     return all(_is_number(each) or known.issuperset(output_shapes(each)) for each in nodes)
@@ -157,7 +158,7 @@ def _level(node: Any, divisor: float) -> Level | None:
 
 
 def _scaled(path: _Path) -> _Path | None:
-    """The path one node on, if that only copies its input or multiplies it by a constant."""
+    """Return the path one node further, if that node only copies or scales its input."""
     node = path.edge.node
     name, inputs = _name(node), _inputs(node)
     if len(inputs) != 1:

@@ -1,7 +1,7 @@
-"""Weights a mean by its rank's share of the items, so that the ranks' average is the batch's.
+"""Each rank's mean is weighted by its number of items, so that the average is the global mean.
 
 One rank cannot tell a sum from a mean: `total / 4` is a mean if it has four samples, and a sum if
-all ranks divide by 4. So on uneven shares the ranks compare their losses' reductions.
+all ranks divide by 4. So on uneven batches the ranks compare their losses' reductions.
 """
 
 import contextlib
@@ -37,18 +37,18 @@ _WAY_OUT = (
 )
 _WAY_OUT_ON_SERVERS = "Call fleet.weigh_batch(number_of_samples) before backward()."
 
-#: One for each rank.
+#: There is one weight for each rank.
 _Weights: TypeAlias = tuple[float, ...]
 
 
 class _BackwardState:
-    """What is known of the backward pass under way."""
+    """This object holds what is known about the backward pass under way."""
 
-    #: None if its loss has none.
+    #: This is None if the loss has no known origin.
     origin: Origin | None = None
-    #: Those that no wrapper averages, and that servers may.
+    #: These are the terms that no wrapper averages, and that parameter servers may.
     terms: LossTerms | None = None
-    #: The last pass that went through `weighted_mean`.
+    #: This is the last pass that went through `weighted_mean`.
     weighted_by_hand: int | None = None
 
 
@@ -57,7 +57,7 @@ _NOW = _BackwardState()
 
 @contextlib.contextmanager
 def weighting(roots: Sequence[tuple[Any, float]], origin: Origin) -> Iterator[None]:
-    """Around a backward pass from these nodes, each with its gradient."""
+    """This context weights a backward pass that starts from these nodes and gradients."""
     with contextlib.ExitStack() as undo:
         undo.callback(vars(_NOW).update, origin=None, terms=None)
         _NOW.origin = origin
@@ -78,7 +78,7 @@ def note_weighted_by_hand() -> None:
 
 
 def refuse_unweighted(outputs: Iterable[Tensor], origin: Origin, ranks: Iterable[int]) -> None:
-    """Has a backward through these outputs raise, if it may need a weight and has got none."""
+    """Make a backward through these outputs raise, if it may need a weight and has got none."""
 
     def check(_: Tensor) -> None:
         if _is_untraced() and backward_reaches_every_leaf():
@@ -89,9 +89,9 @@ def refuse_unweighted(outputs: Iterable[Tensor], origin: Origin, ranks: Iterable
 
 
 def weight_on_servers(asked: float | None) -> float:
-    """What the gradients of the backward under way count for, in a mean that servers take."""
+    """Return the weight of the current backward pass in a mean that parameter servers take."""
     origin, terms = _NOW.origin, _NOW.terms
-    if origin is not None and origin.sizes is not None and terms is None:  # it has been weighted
+    if origin is not None and origin.sizes is not None and terms is None:  # It has been weighted.
         return 1.0
     if asked is not None:
         return asked
@@ -158,7 +158,10 @@ def _items_of_plain_mean(terms: LossTerms) -> float | None:
 def _weights(
     terms: LossTerms, origin: Origin, transport: Transport, way_out: str
 ) -> dict[Edge, _Weights | None]:
-    """None for a term that is of as many items on every rank. All ranks return or raise alike."""
+    """Return each term's weights, or None for a term with equally many items on every rank.
+
+    All ranks return or raise alike.
+    """
     places = [(edge, node) for edge, each in terms.reductions.items() for node in each]
     own = [terms.reductions[edge][node] for edge, node in places]
     form = [len(each) for each in terms.reductions.values()]
@@ -197,7 +200,7 @@ def _weights(
 
 
 def _weights_at(depth: int, reductions: Sequence[Reduction]) -> _Weights | None:
-    """None if the ranks' reductions are not all sums, or all means."""
+    """Return the weights, or None unless the ranks' reductions are all sums or all means."""
     levels = (each.levels[depth] for each in reductions)
     _, items, divisors, are_means = map(np.array, zip(*levels, strict=True))
     factors, has_items = np.array([each.factor for each in reductions]), items > 0
@@ -207,20 +210,20 @@ def _weights_at(depth: int, reductions: Sequence[Reduction]) -> _Weights | None:
     if is_sum and is_mean and not slopes[has_items].any():
         is_mean = bool(has_items.any() and are_means.all())
     elif is_sum and is_mean and not has_items.all():
-        # The others have equal shares, so only the ranks with nothing show which it is.
+        # The others have equal batch sizes, so only the ranks with nothing show which it is.
         is_zeroed = not factors[~has_items].any()
         is_by_hand = is_zeroed and bool(are_means.all())
         is_mean = bool(np.isinf(slopes[~has_items]).all())
         is_mean |= is_zeroed and not is_by_hand and bool(are_means[has_items].all())
         may_be_guarded = any(each.is_divided_by_one for each in reductions)
         is_sum = is_by_hand or (_are_equal(slopes) and not may_be_guarded)
-    if is_mean:  # the wrapper will divide by the number of ranks
+    if is_mean:  # The wrapper will divide by the number of ranks.
         return tuple((items * len(items) / items.sum()).tolist())
     return (1.0,) * len(items) if is_sum and not _are_normalised(reductions, has_items) else None
 
 
 def _are_normalised(reductions: Sequence[Reduction], has_items: np.ndarray) -> bool:
-    """Whether each rank has scaled its weights to add up to 1. Their old total is then lost."""
+    """Return whether each rank has scaled its weights to add up to 1, which loses their total."""
     largest = {x.unit_weight for x, has in zip(reductions, has_items, strict=True) if has} - {0}
     # A single 1 may be a mask's. That comes to the same, unless a rank has no samples.
     return None not in largest and bool(largest - {1} if has_items.all() else largest)
@@ -231,7 +234,7 @@ def _are_equal(values: np.ndarray) -> bool:
 
 
 def _weight_edge(edge: Edge, weight: float) -> Any:
-    """Returns the hook's handle."""
+    """Scale the gradient that flows along the edge, and return the hook's handle."""
 
     def scale(gradients: Sequence[Tensor | None], *_: Any) -> tuple[Tensor | None, ...]:
         result = list(gradients)

@@ -1,4 +1,4 @@
-"""The mean of a loss over ranks that hold different amounts of data."""
+"""`weighted_mean` averages a loss over ranks that hold different amounts of data."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from oarlock.parallel.zero.negotiation import serve_until_the_loss
 def weighted_mean(
     loss: Tensor | float, count: Tensor | float, group: Group | None = None
 ) -> Tensor:
-    """The mean over all ranks' items, given this rank's mean `loss` over its `count` items.
+    """Return the mean over all ranks' items, given this rank's mean `loss` over `count` items.
 
     Every rank gets the same value. Its `backward()`, with `DataParallel` or ZeRO averaging over the
     same ranks, leaves the gradients that one process would get from the whole batch. A plain
@@ -75,7 +75,7 @@ def weighted_mean(
 
 
 class _Weighted(torch.autograd.Function):
-    """Forward, the global mean. Backward, this rank's share of the gradient."""
+    """Forward returns the global mean, and backward this rank's part of the gradient."""
 
     @staticmethod
     def forward(
@@ -89,12 +89,12 @@ class _Weighted(torch.autograd.Function):
         uneven.note_weighted_by_hand()
         for sync in ctx.to_join:
             sync.sit_out()
-        share = gradient * ctx.weight if ctx.weight else torch.zeros_like(gradient)
-        return share, None, None, None
+        own = gradient * ctx.weight if ctx.weight else torch.zeros_like(gradient)
+        return own, None, None, None
 
 
 def _syncs_behind(loss: Tensor, transport: Transport) -> dict[GradientSync, bool]:
-    """The modules that a backward from `loss` would reach, and whether each would average."""
+    """Return the syncs that a backward from `loss` would reach, and whether each would average."""
     nodes = list(nodes_behind([loss]))
     verdicts = {each: each.would_sync(nodes) for each in syncs_among(transport.ranks)}
     return {each: verdict for each, verdict in verdicts.items() if verdict is not None}

@@ -1,1 +1,1 @@
-"""ZeRO: data parallelism in which the ranks share out optimizer state, gradients and parameters."""
+"""ZeRO is data parallelism with sharded optimizer state, gradients and parameters."""

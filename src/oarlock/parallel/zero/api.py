@@ -1,4 +1,4 @@
-"""`group_sharded_parallel`, and the model that it returns."""
+"""This module defines `group_sharded_parallel` and the model that it returns."""
 
 import warnings
 from collections.abc import Iterable, Mapping
@@ -40,7 +40,7 @@ _LEVELS = ("os", "os_g", "p_g_os")
 
 
 class GroupSharded(Wrapper):
-    """The model that `group_sharded_parallel` returns."""
+    """`group_sharded_parallel` returns this wrapper of the model."""
 
     def __init__(
         self,
@@ -56,15 +56,16 @@ class GroupSharded(Wrapper):
         self._start(transport)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Calls the module."""
-        if not self._is_started and torch.is_grad_enabled():  # a copy, trained in its own right
+        """Call the module."""
+        # This is a copy that is now trained by itself.
+        if not self._is_started and torch.is_grad_enabled():
             self._start(world.member_transport(world.group_of(self._ranks)))
         return super().forward(*args, **kwargs)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
-        """Loads what `state_dict` gives at any level, or the plain model's. All ranks call it."""
+        """Load the state of the plain model or of any level. All ranks must call it."""
         if assign:
             raise ArgumentError(
                 "assign=True would replace the parameters that the optimizer holds."
@@ -86,12 +87,12 @@ class GroupSharded(Wrapper):
 
     @torch.no_grad()
     def get_all_parameters(self, convert2cpu: bool = False) -> list[Tensor]:
-        """Whole copies of the parameters, in their order. The model stays as it is."""
+        """Return whole copies of the parameters, in their order. The model is not changed."""
         wholes = (whole_value(each.detach()) for each in self.parameters())
         return [each.to("cpu" if convert2cpu else each.device, copy=True) for each in wholes]
 
     def gather_model(self) -> nn.Module:
-        """A whole, plain copy of the model as it is now, on every rank. All ranks call it."""
+        """Return a whole, plain copy of the model on every rank. All ranks must call it."""
         model = copy_with(self._layers, lambda _, x: _whole_copy(x), shared=[self._gatherer])
         if self._gatherer is not None:
             self._gatherer.detach(model)
@@ -127,14 +128,14 @@ def group_sharded_parallel(
     dp_group: Group | None = None,
     exclude_layer: Iterable[Any] | None = None,
 ) -> tuple[GroupSharded, ShardedOptimizer, GradScaler | None]:
-    """Data parallelism in which each rank keeps only its rows of the training state (ZeRO).
+    """Set up ZeRO: data parallelism in which each rank keeps one shard of the training state.
 
-    Returns the model, optimizer and scaler to use from now on. As with `DataParallel`, the first
-    rank's parameters are copied to the others, and gradients are averaged.
+    It returns the model, optimizer and scaler to use from now on. As with `DataParallel`, the
+    first rank's parameters are copied to the others, and gradients are averaged.
 
     Args:
-        level: What is shared out. `"os"`: optimizer state. `"os_g"`: gradients too. `"p_g_os"`:
-            parameters too. Whatever is shared out is a distributed tensor.
+        level: What is sharded. `"os"`: optimizer state. `"os_g"`: gradients too. `"p_g_os"`:
+            parameters too. Whatever is sharded is a distributed tensor.
         scaler: A `GradScaler`, which is made to notice an overflow on any rank.
         group: The ranks that share one copy; all by default.
         offload: Keep the optimizer's state, and run its step, on the CPU.
@@ -142,7 +143,7 @@ def group_sharded_parallel(
         buffer_max_size: The most elements that are gathered or reduced together.
         segment_size: At `p_g_os`, parameters of fewer elements stay whole.
         sync_comm: No effect: gathers and reductions always block.
-        dp_group: The ranks that hold this rank's rows in other copies.
+        dp_group: The ranks that hold this rank's shard in other copies.
         exclude_layer: At `p_g_os`, layers whose parameters stay whole, each given as a module, its
             `id`, a class or a class's name.
     """
@@ -160,7 +161,8 @@ def group_sharded_parallel(
     sharding = ZeroSharding.over(group, dp_group)
     everyone = sharding.transport if dp_group is None else transport_over(sharding.mesh)
     copy_from_first_rank(model, everyone, sync_buffers, but={*parameters} - {*whole})
-    device_mesh(sharding.mesh, parameters[0].device.type)  # now, while all ranks are here
+    # It is made now, while all ranks are here.
+    device_mesh(sharding.mesh, parameters[0].device.type)
     cap_bytes = buffer_max_size * parameters[0].element_size()
     replicated = buckets.assign_to_buckets(whole, cap_bytes, cap_bytes)
 
@@ -187,7 +189,7 @@ def _shard_parameters(
     sharding: ZeroSharding,
     everyone: Transport,
 ) -> None:
-    """Replaces all other parameters by distributed ones, wherever they are tied or optimized.
+    """Replace all other parameters by distributed ones, wherever they are tied or optimized.
 
     They get the first rank's values, one at a time, so that a lazy model is never whole.
     """
@@ -197,8 +199,8 @@ def _shard_parameters(
         if whole not in kept:
             initialize(whole)
             everyone.broadcast(plain(whole), 0, sync=True)
-            rows = as_zero_tensor(laid_out(whole, sharding.layout(whole)))
-            pieces[whole] = nn.Parameter(rows, whole.requires_grad)
+            shard = as_zero_tensor(laid_out(whole, sharding.layout(whole)))
+            pieces[whole] = nn.Parameter(shard, whole.requires_grad)
             _torch.hand_over_hooks(whole, pieces[whole])
             vars(pieces[whole]).update(vars(whole))
             replace(whole, pieces[whole])
@@ -224,8 +226,8 @@ def _check_model_and_optimizer(model: nn.Module, optimizer: optim.Optimizer) -> 
                 f"{name} is distributed already. Use shard_optimizer for such a model."
             )
         if getattr(parameter, "no_sync", False):
-            raise ArgumentError(f"{name} has no_sync set, but ZeRO shares out every parameter.")
-    optimized = set(parameters_of(optimizer))
+            raise ArgumentError(f"{name} has no_sync set, but ZeRO shards every parameter.")
+    optimized = {each for group in optimizer.param_groups for each in group["params"]}
     if not optimized.issubset(model.parameters()):
         raise ArgumentError("The optimizer holds a parameter that is not the model's.")
     if not is_elementwise(optimizer):

@@ -1,4 +1,4 @@
-"""Parameters that are gathered together: their whole values, and the way back to their rows."""
+"""A block is a group of parameters that are gathered together."""
 
 import weakref
 from collections.abc import Sequence
@@ -25,6 +25,8 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class ParameterBlock:
+    """A block gathers its parameters, and carries writes and gradients back to their shards."""
+
     def __init__(self, parameters: Sequence[Parameter], scatterer: GradientScatterer) -> None:
         self.parameters = parameters
         self.scatterer = scatterer
@@ -37,7 +39,7 @@ class ParameterBlock:
         self._is_tracked = False
         #: These copy-on-write copies of the gathered weights show any write, also by `.data`.
         self._snapshots: list[Tensor] = []
-        #: The memory of wholes that has outlived their release, by the parameter's place.
+        #: This is the memory of gathered weights that has outlived their release, by index.
         self._kept_storages: list[tuple[int, weakref.ref[torch.UntypedStorage]]] = []
 
     def wholes(self) -> Sequence[Tensor]:
@@ -46,7 +48,7 @@ class ParameterBlock:
         return self._wholes
 
     def weights(self) -> Sequence[Tensor]:
-        """The whole parameters, with a way back for their gradients if one is wanted."""
+        """Return the whole parameters, connected to autograd if gradients are enabled."""
         if torch.is_grad_enabled() and not self._is_tracked:
             self._wholes, self._is_tracked = _Gather.apply(self, *self.parameters), True
             for index, weight in enumerate(self._wholes):
@@ -54,25 +56,25 @@ class ParameterBlock:
         return self.wholes()
 
     def is_held(self) -> bool:
-        """Whether the script still has a weight or a view of one, through which it may write."""
+        """Return whether the script still has a weight or a view, through which it may write."""
         self._wholes, self._is_tracked = [each.detach() for each in self._wholes], False
         # One user is that alias, and one the storage's own object.
         return any(_torch.users_of(each.untyped_storage()) > 2 for each in self._wholes)
 
     def keep_changes(self) -> None:
-        """Forward may write to a weight, as `max_norm` does. `.data` keeps no count of that."""
+        """Write back what forward has written to the weights, as `max_norm` does."""
         if not all(map(_is_unchanged, self._wholes, self._snapshots)):
             self._negotiator.request(self._merging)
 
     def release(self) -> None:
-        lent = [(i, weakref.ref(x.untyped_storage())) for i, x in enumerate(self._wholes)]
+        gathered = [(i, weakref.ref(x.untyped_storage())) for i, x in enumerate(self._wholes)]
         self._wholes, self._snapshots, self._is_tracked = (), [], False
         self._kept_storages = [
-            each for each in (*self._kept_storages, *lent) if each[1]() is not None
+            each for each in (*self._kept_storages, *gathered) if each[1]() is not None
         ]
 
     def refresh_views(self) -> None:
-        """A view of a weight that the script has kept from an earlier forward shows its updates."""
+        """Update the views of weights that the script has kept from an earlier forward."""
         kept = [
             (i, memory)
             for i, reference in self._kept_storages
@@ -83,7 +85,7 @@ class ParameterBlock:
         if kept:
             self.release()
 
-    def _own_rows(self, whole: Tensor) -> Tensor:
+    def _own_shard(self, whole: Tensor) -> Tensor:
         own = chunk(range(len(whole)), self._transport.size, self._transport.rank)
         return whole.detach()[own.start : own.stop]
 
@@ -99,7 +101,7 @@ class ParameterBlock:
             self._wholes, self._snapshots = wholes, list(map(_torch.snapshot_of, wholes))
 
     def _merge(self, _asked: bool) -> None:
-        """Every rank gets what any has written, also one that did not run the layer."""
+        """Give every rank what any rank has written, even if it did not run the layer."""
         before = self._gathered()
         for parameter, old, own in zip(
             self.parameters, before, self._wholes or before, strict=True
@@ -109,7 +111,7 @@ class ParameterBlock:
                     "At level p_g_os, forward cannot change a weight's shape or dtype."
                 )
             merged = _merged(old, own.detach(), self._transport)
-            local_of(parameter).copy_(self._own_rows(merged))
+            local_of(parameter).copy_(self._own_shard(merged))
             own.data.copy_(merged)
         self._snapshots = list(map(_torch.snapshot_of, self._wholes))
 
@@ -121,11 +123,17 @@ def _is_unchanged(weight: Tensor, snapshot: Tensor) -> bool:
     return _torch.shares_memory(weight, snapshot) or torch.equal(_bits(weight), _bits(snapshot))
 
 
+def _bits(tensor: Tensor) -> Tensor:
+    """View a tensor as integers, so that a NaN equals itself."""
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return real.view(_INTEGERS[real.element_size()])
+
+
 def _merged(old: Tensor, own: Tensor, transport: Transport) -> Tensor:
-    """Each element as the ranks that have changed it have it."""
-    bits = bits_of(own)
-    is_unchanged = bits == bits_of(old)
-    bits = bits.int() if bits.element_size() == 2 else bits  # which NCCL lacks
+    """Return each element as the ranks that have changed it have it."""
+    bits = _bits(own)
+    is_unchanged = bits == _bits(old)
+    bits = bits.int() if bits.element_size() == 2 else bits  # NCCL has no int16.
     limits = torch.iinfo(bits.dtype)
     high, low = (bits.masked_fill(is_unchanged, x).contiguous() for x in (limits.min, limits.max))
     transport.all_reduce(high, ReduceOp.MAX, sync=True)
@@ -142,7 +150,7 @@ def _merged(old: Tensor, own: Tensor, transport: Transport) -> Tensor:
 
 
 class _Gather(torch.autograd.Function):
-    """Forward, a block's whole parameters. Backward, their gradients go to be reduced.
+    """Forward gathers a block's parameters, and backward hands on their gradients to be reduced.
 
     Autograd runs it once all that used this gathering is done, and gives None for what was unused.
     """

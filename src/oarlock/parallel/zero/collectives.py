@@ -1,6 +1,6 @@
-"""Gathering and reducing many tensors that are each cut by rows, in few collectives.
+"""These functions gather and reduce many tensors that are sharded along dim 0, in few calls.
 
-A tensor without dims cannot be pieces, so every rank's piece of it is all of it.
+A tensor without dims cannot be sharded, so every rank holds all of it.
 """
 
 import math
@@ -20,7 +20,7 @@ _ALONE_BYTES = 256 * 1024
 
 
 def all_gather(transport: Transport, pieces: Sequence[Tensor], wholes: Sequence[Tensor]) -> None:
-    """Fills each of `wholes` from the ranks' `pieces`, which may be views of them."""
+    """Fill each of `wholes` from the ranks' `pieces`, which may be views of them."""
     for bucket in _buckets(wholes):
         if len(bucket) == 1:
             whole = wholes[bucket[0]]
@@ -42,7 +42,7 @@ def all_gather(transport: Transport, pieces: Sequence[Tensor], wholes: Sequence[
 
 
 def reduce_scatter(transport: Transport, wholes: Sequence[Tensor]) -> list[Tensor]:
-    """This rank's piece of the average of each tensor."""
+    """Return this rank's shard of the average of each tensor."""
     size, rank, results = transport.size, transport.rank, {}
     for bucket in _buckets(wholes):
         pieces = [_flat_pieces(wholes[index], size) for index in bucket]

@@ -1,4 +1,4 @@
-"""Averages gradients during backward, leaving each rank only its rows of them.
+"""Gradients are reduce-scattered during backward, which leaves each rank only its shard.
 
 Reductions add up. So a rank that is asked for gradients which it has yet to compute gives zeros,
 and asks again when it has them; and any number of backward passes may come before a step.
@@ -31,13 +31,13 @@ from oarlock.tensor.gather import whole_value
 
 
 class GradientBucket:
-    """Parameters whose gradients are reduced together."""
+    """A bucket holds the parameters whose gradients are reduced together."""
 
     def __init__(
         self, parameters: Sequence[Parameter], transport: Transport, totals: dict[Tensor, Tensor]
     ) -> None:
         self.parameters = parameters
-        #: This rank's whole gradients that have not been reduced yet.
+        #: These are the rank's whole gradients that have not been reduced yet.
         self.pending: dict[Tensor, Tensor] = {}
         self._transport = transport
         self._totals = totals
@@ -81,13 +81,13 @@ def _accumulate(totals: dict[Tensor, Tensor], parameter: Tensor, piece: Tensor) 
 
 
 class GradientScatterer(GradientSync):
-    """Between backward passes each `.grad` is a distributed tensor, sharded by rows.
+    """Between backward passes each `.grad` is a distributed tensor, sharded along dim 0.
 
     The script's hooks on parameters run at the end, on the whole of the pass's average gradient.
     """
 
     def __init__(self, sharding: ZeroSharding, buckets: Sequence[Sequence[Parameter]]) -> None:
-        """The buckets are those of the parameters that stay whole."""
+        """`buckets` hold the parameters that stay replicated."""
         super().__init__(sharding.mesh.process_ids)
         self.sharding, self._replicated_buckets = sharding, buckets
         self._buckets: list[GradientBucket] = []
@@ -95,10 +95,11 @@ class GradientScatterer(GradientSync):
         self._totals: dict[Tensor, Tensor] = {}
         self._used: set[Tensor] = set()
         self._had_gradient: set[Tensor] = set()
-        #: The parameters with a hook for their gradient here, and on any rank in the last pass.
+        #: These parameters have a gradient hook on this rank, and had one on any rank in the last
+        #: pass.
         self._hooked: set[Tensor] = set()
         self._hooked_anywhere: set[Tensor] = set()
-        #: What earlier passes have left for those, which must not go through the hooks again.
+        #: Earlier passes left these gradients, which must not go through the hooks again.
         self._earlier: dict[Tensor, Tensor] = {}
         self._hooked_after: set[Tensor] = set()
         self._updated: list[Tensor] = []
@@ -113,7 +114,7 @@ class GradientScatterer(GradientSync):
         raise UsageError("A sharded model cannot be pickled. Pickle what its gather_model() gives.")
 
     def add_bucket(self, parameters: Sequence[Parameter]) -> GradientBucket:
-        """A gathered parameter's gradient comes through `receive`, any other's by itself."""
+        """Add a bucket. A gathered parameter's gradient must be passed to `receive`."""
         bucket = GradientBucket(parameters, self.sharding.transport, self._totals)
         self._buckets.append(bucket)
         for parameter in parameters:
@@ -133,7 +134,7 @@ class GradientScatterer(GradientSync):
         bucket.flush()
 
     def _before_gradient(self, _: Tensor) -> None:
-        if not self.in_progress and _torch.is_accumulating():  # backward has bypassed the wrapper
+        if not self.in_progress and _torch.is_accumulating():  # Backward has bypassed the wrapper.
             self.begin()
 
     def _on_gradient(self, parameter: Tensor) -> None:
@@ -141,7 +142,8 @@ class GradientScatterer(GradientSync):
             return
         self._used.add(parameter)
         if isinstance(parameter, DTensor) and isinstance(gradient, DTensor):
-            return  # that of a term on the shards, such as a penalty, is the average already
+            # The gradient of a term on the shards, such as a penalty, is the average already.
+            return
         (bucket := self._bucket_of[parameter]).add(parameter, gradient)
         parameter.grad = None
         if bucket.is_full():
@@ -160,7 +162,7 @@ class GradientScatterer(GradientSync):
 
     @torch.no_grad()
     def _take_gradients(self, apart: Container[Tensor] = ()) -> None:
-        """Takes over what `.grad` holds, or autograd would add whole gradients to pieces."""
+        """Take over what `.grad` holds, or autograd would add whole gradients to shards."""
         with ignoring_subclasses():
             for parameter in self._bucket_of:
                 if (gradient := parameter.grad) is not None:
@@ -210,7 +212,7 @@ class GradientScatterer(GradientSync):
                     hook(parameter)
 
     def _average(self) -> list[Tensor]:
-        """Averages over the replicas. Returns the parameters that any rank has a gradient for."""
+        """Average over the replicas, and return the parameters that any rank has a gradient for."""
         sharding, kinds = self.sharding, (self._had_gradient, self._used, self._hooked)
         flags = [each in kind for kind in kinds for each in self._bucket_of]
         table = torch.tensor([*flags, *DRAWS.report()], device=sharding.transport.control_device)

@@ -1,8 +1,8 @@
-"""Lets ranks that need different collectives, or the same in different orders, help each other.
+"""Collective negotiation lets ranks need different collectives, or the same in another order.
 
 A rank that routes to other experts, skips a layer or has no samples does not ask for the gathers
-and reductions that its peers do. So before each, the ranks trade one number that says what each
-wants, and then all carry out everything wanted. A rank that wants nothing more goes on serving
+and reductions that its peers do. So before each, the ranks exchange one number that says what each
+requests, and then all run everything requested. A rank that needs nothing more goes on serving
 until the others have come as far. When the ranks agree, this costs one tiny collective.
 """
 
@@ -24,15 +24,20 @@ class Milestone(IntEnum):
 
 
 class Negotiator:
+    """A negotiator runs each collective that any rank of its group requests."""
+
     def __init__(self, transport: Transport) -> None:
         self._transport = weakref.ref(transport)
         self._numbers = itertools.count(1)
         self._items: dict[int, weakref.WeakMethod[Callable[[bool], None]]] = {}
-        #: The sets of ranks whose loss may come while a peer's forward still needs serving.
+        #: On these sets of ranks, one may reach the loss while a peer's forward still needs it.
         self.losses_over: set[frozenset[int]] = set()
 
     def add(self, item: Callable[[bool], None]) -> int:
-        """All ranks add the same items in order. An item is told whether this rank asked for it."""
+        """Register a collective, and return its number.
+
+        All ranks add the same ones in the same order. Each is told whether this rank requested it.
+        """
         number = next(self._numbers)
         self._items[number] = weakref.WeakMethod(item)
         return number
@@ -41,7 +46,7 @@ class Negotiator:
         self._serve(number)
 
     def reach(self, milestone: Milestone) -> None:
-        """Serves the other ranks until they have all come this far."""
+        """Serve the other ranks until they have all come this far."""
         while max(self._serve(-milestone)) > -milestone:
             pass
 
@@ -71,14 +76,14 @@ _negotiators: weakref.WeakKeyDictionary[Transport, Negotiator] = weakref.WeakKey
 
 
 def negotiator_of(transport: Transport) -> Negotiator:
-    """One for all models of a group, whose forward and backward passes may interleave."""
+    """Return the group's negotiator. All its models share one, as their passes may interleave."""
     if transport not in _negotiators:
         _negotiators[transport] = Negotiator(transport)
     return _negotiators[transport]
 
 
 def serve_until_the_loss(ranks: Iterable[int]) -> None:
-    """A rank that skipped the model still holds pieces of it that the others' forward needs."""
+    """Serve the others' forward, which needs this rank's shards even if it skipped the model."""
     for transport, negotiator in list(_negotiators.items()):
         if frozenset(ranks) in negotiator.losses_over and not transport.closed:
             negotiator.reach(Milestone.LOSS)

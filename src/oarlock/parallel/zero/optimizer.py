@@ -1,4 +1,4 @@
-"""The optimizer that `group_sharded_parallel` returns."""
+"""This module defines the optimizer that `group_sharded_parallel` returns."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,10 +27,10 @@ class ZeroOptimizer(ShardedOptimizer):
         offload: bool,
     ) -> None:
         self._replicated_buckets = buckets
-        super().__init__(_RowUpdate(inner, sharding, buckets, offload))
+        super().__init__(_ZeroUpdate(inner, sharding, buckets, offload))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Adds a group of the model's own parameters."""
+        """Add a group of the model's own parameters."""
         super().add_param_group(param_group)
         known = {each for bucket in self._replicated_buckets for each in bucket}
         if any(not (p in known or isinstance(p, DTensor)) for p in self.param_groups[-1]["params"]):
@@ -38,8 +38,8 @@ class ZeroOptimizer(ShardedOptimizer):
             raise ArgumentError("Only parameters of the sharded model can be added.")
 
 
-class _RowUpdate(LayoutUpdate):
-    """Updates each rank's rows, and then gathers the parameters that are kept whole."""
+class _ZeroUpdate(LayoutUpdate):
+    """This update steps each rank's shards, and then gathers the replicated parameters."""
 
     def __init__(
         self,

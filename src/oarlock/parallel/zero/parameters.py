@@ -1,4 +1,4 @@
-"""Parameters that are sharded by rows, and made whole only while they are in use.
+"""At level `p_g_os`, parameters are sharded along dim 0 and gathered only while in use.
 
 While the model runs, using `layer.weight` gathers that weight's block; the last few blocks stay.
 Autograd saves a note of where a weight is in place of the weight, and gathers it again in backward.
@@ -26,14 +26,14 @@ from oarlock.parallel.zero.block import ParameterBlock
 from oarlock.parallel.zero.gradients import GradientScatterer
 from oarlock.parallel.zero.negotiation import Milestone, negotiator_of
 
-# Two, so that a module may go back and forth between its own weights and a child's.
+# Two are kept, so that a module may alternate between its own weights and a child's.
 _BLOCKS_KEPT = 2
 
 _gatherers: weakref.WeakSet["ParameterGatherer"] = weakref.WeakSet()
 
 
 def in_use(tensor: Tensor) -> Tensor:
-    """The whole weight, if this is a parameter of a model that is running. Otherwise itself."""
+    """Return the whole weight for a parameter of a running model, and any other tensor as it is."""
     for gatherer in _gatherers:
         # In backward, only a recomputation has gradients enabled.
         if tensor in gatherer.places and (gatherer.depth or torch.is_grad_enabled()):
@@ -42,6 +42,8 @@ def in_use(tensor: Tensor) -> Tensor:
 
 
 class ParameterGatherer:
+    """A gatherer keeps a model's most recently used blocks whole."""
+
     def __init__(self, groups: Sequence[Sequence[Parameter]], scatterer: GradientScatterer) -> None:
         self._groups, self._scatterer = groups, scatterer
         self._negotiator = negotiator_of(scatterer.sharding.transport)
@@ -49,7 +51,7 @@ class ParameterGatherer:
         self.places: dict[Tensor, tuple[ParameterBlock, int]] = {}
         self._recent: list[ParameterBlock] = []
         self._in_forward = False
-        #: For each module that is running, the hooks that it has set up, if any.
+        #: For each running module, this holds the saved-tensor hooks that it has set up, if any.
         self._savers: list[saved_tensors_hooks | None] = []
         self._blocks = [ParameterBlock(group, scatterer) for group in groups]
         for block, group in zip(self._blocks, groups, strict=True):
@@ -73,7 +75,7 @@ class ParameterGatherer:
             _torch.stop_intercepting(each, self)
 
     def serving(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        """The method, after which a rank that is done serves those that still run the model."""
+        """Wrap a method, so that a rank that is done serves those that still run the model."""
 
         @functools.wraps(method)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -94,7 +96,7 @@ class ParameterGatherer:
         return uncompiled(self._read)(parameter)  # type: ignore[no-any-return]
 
     def fetch(self, block: ParameterBlock, position: int) -> Tensor:
-        """For backward."""
+        """Return a whole weight for backward."""
         block.scatterer.begin()
         return self._using(block).wholes()[position].detach()
 
@@ -145,14 +147,15 @@ class ParameterGatherer:
             (saver := saved_tensors_hooks(pack, pack.unpack)).__enter__()
         self._savers.append(saver)
         if self.depth == 1 and not in_backward():
-            self._release_all()  # after a backward that raised, and perhaps a step since
+            # A backward that raised may have left blocks from before the last step.
+            self._release_all()
             self._in_forward = True
             self._scatterer.before_forward()
             for block in self._blocks:
                 block.refresh_views()
 
     def _leave(self, outputs: Any) -> None:
-        if not self._savers:  # a hook before ours has raised
+        if not self._savers:  # A hook before ours has raised.
             return
         if saver := self._savers.pop():
             saver.__exit__()
@@ -163,7 +166,7 @@ class ParameterGatherer:
         finally:
             self._in_forward = False
         self._scatterer.after_forward(outputs)
-        if sys.exception() is None or outputs is not None:  # or the forward has raised
+        if sys.exception() is None or outputs is not None:  # Otherwise the forward has raised.
             self._negotiator.reach(Milestone.FORWARD)
 
 
@@ -180,7 +183,7 @@ class _SavedTensor(NamedTuple):
 
 @dataclass
 class _Saver:
-    """Saves a note for a weight, and leaves any other tensor to the script's own hooks."""
+    """This hook saves a reference for a weight, and leaves other tensors to the script's hooks."""
 
     gatherer: ParameterGatherer
     outer: tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]] | None

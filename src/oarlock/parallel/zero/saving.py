@@ -1,4 +1,4 @@
-"""`save_group_sharded_model`."""
+"""`save_group_sharded_model` saves a ZeRO model in Paddle's format."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ _PROTOCOL = 4
 def save_group_sharded_model(
     model: GroupSharded, output: str | os.PathLike[str], optimizer: ShardedOptimizer | None = None
 ) -> None:
-    """Writes whole state for the plain model and optimizer, which `oarlock.load` reads.
+    """Write the whole state of the plain model and optimizer, which `oarlock.load` reads.
 
     Every rank of the model calls it. The first gathers the state on its CPU, and writes
     `model.pdmodel` and `model.pdopt` into the folder `output`.
@@ -54,7 +54,7 @@ def save_group_sharded_model(
 def _write(folder: Path, states: dict[str, Any]) -> None:
     if folder.is_file():
         raise ArgumentError("output must be a folder, and that is a file.")
-    with contextlib.ExitStack() as drafts:  # neither is replaced before both are written
+    with contextlib.ExitStack() as drafts:  # Neither file is replaced before both are written.
         for name, state in states.items():
             file = drafts.enter_context(durable.replacing(folder / name))
             pickles.write(objects.to_content(state, _PROTOCOL), file, _PROTOCOL)

@@ -1,4 +1,4 @@
-"""Over which ranks a model is shared out, and which of its parameters belong together."""
+"""This module decides which ranks a model is sharded over, and which parameters form a block."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,9 +20,9 @@ from oarlock.tensor.mesh import ProcessMesh
 @dataclass(frozen=True)
 class ZeroSharding:
     mesh: ProcessMesh
-    #: The ranks that share one copy of the model.
+    #: These ranks share one copy of the model.
     transport: Transport
-    #: The ranks that hold the same rows as this one, if there are others.
+    #: These ranks hold the same shards as this one, if there are any others.
     replicas: Transport | None
 
     @staticmethod
@@ -49,7 +49,7 @@ class ZeroSharding:
 
 
 def blocks(module: nn.Module, most: int) -> list[list[nn.Parameter]]:
-    """The parameters, grouped as a forward pass is likely to need them. A tied one appears once.
+    """Group the parameters as a forward pass is likely to need them. A tied one appears once.
 
     A group is one of a series of like layers, or any other part that has no such series in it. One
     of more than `most` elements is divided among its children.
@@ -82,7 +82,7 @@ def is_series(module: nn.Module) -> bool:
 
 
 def kept_whole(module: nn.Module, segment_size: int, excluded: Sequence[Any]) -> set[nn.Parameter]:
-    """The parameters that `p_g_os` does not cut. Their gradients and state are still shared out."""
+    """Return the parameters that `p_g_os` does not shard. Their gradients and state still are."""
     whole = {each for each in module.parameters() if not each.dim() or each.numel() < segment_size}
     # A recurrent layer keeps references to its weights, and expects them to lie side by side.
     layers: list[nn.Module] = [each for each in module.modules() if isinstance(each, nn.RNNBase)]

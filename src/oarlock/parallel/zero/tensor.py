@@ -1,4 +1,4 @@
-"""A distributed tensor among ranks whose plain tensors differ, since each has its own samples.
+"""ZeRO's distributed tensor lives among plain tensors that differ from rank to rank.
 
 DTensor takes a plain operand to be the same everywhere, and its gradient to be the whole batch's.
 Under ZeRO neither holds, so a weight is made whole before it meets one.
@@ -44,7 +44,7 @@ def _direct(name: str) -> property:
 
 
 class ZeroTensor(DTensor):
-    """A parameter at level `p_g_os`, or what is computed from such parameters alone."""
+    """This is a parameter at level `p_g_os`, or a result computed from such parameters alone."""
 
     __slots__ = ()
 
@@ -99,8 +99,8 @@ def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _leave_the_shards(name: str, args: Any, kwargs: Any, tensors: Sequence[Tensor]) -> bool:
-    """Whether there are plain operands, other than what is being written into shards."""
-    first = args[:1] or kwargs.get("tensor")  # which is how `nn.init` passes it
+    """Return whether there are plain operands, other than what is being written into shards."""
+    first = args[:1] or kwargs.get("tensor")  # `nn.init` passes it by that name.
     targets = tensors_in(first if is_in_place(name) or name == "data" else kwargs.get("out"))
     if any(isinstance(each, DTensor) for each in targets):
         return False
@@ -108,7 +108,7 @@ def _leave_the_shards(name: str, args: Any, kwargs: Any, tensors: Sequence[Tenso
 
 
 def _result(tensor: Tensor) -> Tensor:
-    """A number, such as a penalty, is about to join a rank's own loss."""
+    """Gather a result without dims, such as a penalty, which is about to join a rank's own loss."""
     if not isinstance(tensor, DTensor):
         return tensor
     tensor = as_zero_tensor(tensor)
@@ -123,7 +123,7 @@ def _whole(tensor: Tensor) -> Tensor:
 
 
 class _Unshard(torch.autograd.Function):
-    """Forward, the whole value. Backward, the average of the ranks' gradients, sharded."""
+    """Forward returns the whole value, and backward the sharded average of the ranks' gradients."""
 
     @staticmethod
     def forward(ctx: Any, tensor: DTensor) -> Tensor:
