@@ -15,7 +15,7 @@ import oarlock.distributed as dist
 from oarlock.parallel.loader.api import first_batch
 from oarlock.parallel.trees import leaves, map_leaves
 
-# In batches of 7, 7 and 2, so three ranks' local_batches are uneven, and the last is empty.
+# In batches of 7, 7 and 2, so three ranks' local batches are uneven, and the last is empty.
 TEXTS = [torch.arange(1, 2 + index * 5 % 7) + 10 * index for index in range(16)]
 
 
@@ -75,7 +75,7 @@ def by_offsets(local_batches):
     return end_to_end(texts)
 
 
-#: Each with the way to put the ranks' plain local_batches together again.
+#: Each with the way to put the ranks' plain local batches together again.
 COLLATIONS = {
     "padding": (padded, in_rows),
     "time first": (pad_sequence, lambda local_batches: in_rows(local_batches, 1)),

@@ -223,6 +223,8 @@ PER_SAMPLE = {
     "by shape": lambda self, x: torch.rand(x.shape[0], 1),
     "by a multiple": lambda self, x: torch.rand(7 * x.size(0)),
     "by a count": lambda self, x: torch.rand(int(x.isfinite().sum())),
+    "by a list": lambda self, x: torch.rand(x.sum(1).long().tolist()[0] + 1),
+    "in a loop": lambda self, x: torch.stack([torch.rand(6) for _ in x]),
     "by a setting": lambda self, x: torch.rand(self.batch_size, 5),
     "like the input": lambda self, x: x.new_empty(len(x), 6).uniform_(),
     "on an expanded weight": lambda self, x: torch.rand_like(self.odds.expand(len(x), -1)),

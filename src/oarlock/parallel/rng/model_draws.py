@@ -34,6 +34,8 @@ from oarlock.parallel.rng.streams import RankStream
 _FIRST_CALLS = 3
 _INTERVAL = 50
 
+_VALUE_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
+_INDEXING = {Tensor.__getitem__, Tensor.unbind}
 #: These take nothing but the dtype and the device from their first operand.
 _LIKE_FACTORIES = {Tensor.new_empty, Tensor.new_zeros, Tensor.new_ones, Tensor.new_full}
 
@@ -134,22 +136,33 @@ class _DrawClassifier(TorchFunctionMode):
                 _break_graph_if_shared(args[0] if args else None, result.shape)
             return result
         if is_draw and (shape := self._shape_if_shared(func, args, kwargs)) is not None:
-            _refuse_in_checkpoint(func)
+            before = self._stream.shared_draws
             with self._stream.suspended(shape.numel()):
                 result = func(*args, **kwargs)
+            if self._stream.shared_draws > before:  # Dropout with p=0 draws nothing.
+                _refuse_in_checkpoint(func)
             self._known.independent[id(result)] = result
             return result
         result = func(*args, **kwargs)
         if isinstance(result, torch.Size | int):
             if args and isinstance(args[0], Tensor):
                 self._note_read(func, args[0], result)
+        elif func in _VALUE_READS:
+            if not self._is_independent(args[0]):
+                self._sizes.note_values_read()
         elif not is_draw:
+            if func in _INDEXING and self._takes_samples(*args):
+                self._sizes.note_indexed(args[0])
             for each in result if isinstance(result, tuple) else (result,):
                 if isinstance(each, Tensor) and self._is_independent_result(
                     func, args, kwargs, each
                 ):
                     self._known.independent[id(each)] = each
         return result
+
+    def _takes_samples(self, tensor: Tensor, index: object = 0, *_: object) -> bool:
+        is_of_batch = tensor.ndim > 1 and not (tensor.is_nested or self._is_independent(tensor))
+        return is_of_batch and type(index) is int
 
     def _note_read(self, func: Any, tensor: Tensor, result: torch.Size | int) -> None:
         if not tensor.ndim:

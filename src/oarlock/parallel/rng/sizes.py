@@ -35,6 +35,8 @@ class BatchSizes:
         self._lengths: set[int] = set()
         #: A size may be computed from any of these numbers.
         self._factors: set[int] = set()
+        #: This is true once the model has taken single samples out of its batch.
+        self._loops_over_samples = False
         # Python reads from these inputs without calling PyTorch.
         for each in (*inputs, *leaves(inputs)):
             if isinstance(each, np.ndarray):
@@ -46,13 +48,22 @@ class BatchSizes:
         self._lengths.update(itertools.accumulate(shape, operator.mul))
         self._factors.update(each for dim, each in enumerate(shape) if each > (dim > 0))
 
+    def note_values_read(self) -> None:
+        """Note that Python has got a tensor's values, from which it may compute any size."""
+        self._factors.add(1)
+
+    def note_indexed(self, tensor: Tensor) -> None:
+        self._loops_over_samples |= any(each[0] == len(tensor) for each in self._input_shapes)
+
     def are_independent(self, shape: Sequence[int]) -> bool:
         """Return whether any other batch would have led to this shape too. In doubt, it is not."""
         if not self._lengths.isdisjoint(shape):
             return False
+        wide = [each for each in shape if each != 1]
+        if wide and self._loops_over_samples:
+            return False
         if tuple(shape) in self._model.shapes:
             return True
-        wide = [each for each in shape if each != 1]
         # The script may also know its batch size from a setting.
         lengths = {each[0] for each in self._input_shapes}
         if shape[1:] and not lengths.isdisjoint([shape[0], *wide]):

@@ -56,7 +56,7 @@ class RankStream:
 
     def __init__(self, position: int) -> None:
         self._position = position
-        self.has_drawn = False
+        self.has_drawn, self.shared_draws = False, 0
         self._outside: dict[torch.Generator, Tensor] = {}
         self._fresh: dict[torch.Generator, Tensor] = {}
 
@@ -70,13 +70,16 @@ class RankStream:
     def suspended(self, numel: int) -> Iterator[None]:
         """This context restores the script's generators, for one shared draw of `numel` numbers."""
         generators = [*filter(_is_on_a_stream, self._outside)]
+        before = [fingerprint(self._outside[each]) for each in generators]
         self._swap(generators)
         try:
             yield
         finally:
             self._swap(generators)
-        if not in_backward():
-            DRAWS.count += 1 + numel % 251  # Draws of unequal sizes also leave ranks out of step.
+        if before != [fingerprint(self._outside[each]) for each in generators]:
+            self.shared_draws += 1
+            # Draws of unequal sizes also leave the ranks out of step.
+            DRAWS.count += 0 if in_backward() else 1 + numel % 251
 
     def _enter(self) -> None:
         for generator in _generators():
