@@ -20,8 +20,8 @@ from oarlock.parallel.data_parallel.affine import is_affine
 from oarlock.parallel.data_parallel.sync import GradientSync
 
 Hook: TypeAlias = Callable[[Tensor], Any]
-#: A handler takes the parameter, one of the script's hooks, and that hook's argument.
-_Handler: TypeAlias = Callable[[Tensor, Hook, Tensor], Any]
+#: A handler takes the parameter's id, one of the script's hooks, and that hook's argument.
+_Handler: TypeAlias = Callable[[int, Hook, Tensor], Any]
 
 
 class DeferredHooks:
@@ -29,6 +29,7 @@ class DeferredHooks:
 
     def __init__(self, sync: GradientSync) -> None:
         self._sync = weakref.ref(sync)
+        self._parameters: dict[int, Tensor] = {}
         #: For each parameter with hooks, this is what its `.grad` was before this backward.
         self._earlier: dict[Tensor, Tensor | None] = {}
         self._is_accumulated = self._holds_gradients = False
@@ -41,6 +42,7 @@ class DeferredHooks:
         self._is_accumulated = True
 
     def intercept(self, parameter: Tensor) -> None:
+        self._parameters[id(parameter)] = parameter
         intercept_hooks(parameter, self._on_gradient, self._on_total)
 
     def start_pass(self, parameters: Iterable[Tensor]) -> None:
@@ -68,7 +70,8 @@ class DeferredHooks:
         earlier = parameter.grad if self._holds_gradients else None
         self._earlier[parameter] = None if earlier is None else earlier.detach().clone()
 
-    def _on_gradient(self, parameter: Tensor, hook: Hook, gradient: Tensor) -> Any:
+    def _on_gradient(self, parameter_id: int, hook: Hook, gradient: Tensor) -> Any:
+        parameter = self._parameters[parameter_id]
         if (sync := self._sync()) is None or gradient is None or not is_accumulating():
             return hook(gradient)
         if sync.will_average:
@@ -112,12 +115,13 @@ class DeferredHooks:
 def intercept_hooks(parameter: Tensor, before: _Handler, after: _Handler) -> None:
     """Route the script's hooks on the parameter, present and future, through two handlers.
 
-    `before` gets those from `register_hook`, and `after` those that run after accumulation.
+    `before` gets those from `register_hook`, and `after` those that run after accumulation. Both
+    are methods, and the hooks run as usual again once their object has died.
     """
     tables = []
     for old, handler in zip(gradient_hooks(parameter), (before, after), strict=True):
         table = old if isinstance(old, _HookTable) else _HookTable(old)
-        table.parameter, table.handler = weakref.ref(parameter), handler
+        table.parameter_id, table.handler = id(parameter), weakref.WeakMethod(handler)
         tables.append(table)
     replace_gradient_hooks(parameter, tables)
 
@@ -130,8 +134,9 @@ def deferred_in(table: dict[int, Any]) -> list[Hook]:
 class _HookTable(OrderedDict[int, Any]):
     """This table wraps a hook as it is registered. Backward may reach it before any of our code."""
 
-    parameter: Callable[[], Tensor | None]
-    handler: _Handler
+    #: A weak reference to the parameter would make `swap_tensors` refuse it.
+    parameter_id: int
+    handler: Callable[[], _Handler | None]
 
     def __init__(self, earlier: Mapping[int, Hook] = {}) -> None:
         super().__init__()
@@ -147,9 +152,9 @@ class _DeferredHook:
         self.hook, self._table = hook, weakref.proxy(table)
 
     def __call__(self, tensor: Tensor) -> Any:
-        if (parameter := self._table.parameter()) is None:
+        if (handler := self._table.handler()) is None:
             return self.hook(tensor)
-        return self._table.handler(parameter, self.hook, tensor)
+        return handler(self._table.parameter_id, self.hook, tensor)
 
 
 def _is_ours(hook: Hook) -> bool:

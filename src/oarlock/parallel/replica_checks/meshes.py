@@ -32,7 +32,7 @@ class _MeshCheck:
     def step(self, optimizer: optim.Optimizer) -> None:
         if not self._check.is_due():
             return
-        parameters, transport = [*parameters_of(optimizer)], transport_over(self._mesh)
+        parameters, transport = parameters_of(optimizer), transport_over(self._mesh)
         plain = {name: x for name, x in unwrapped(parameters).items() if x.grad is not None}
         others = {f"{k} of another optimizer": x for k, x in self._unwrapped.candidates().items()}
         common = on_all_ranks([*plain, *others], transport)

@@ -121,6 +121,8 @@ class _DrawClassifier(TorchFunctionMode):
         super().__init__()
         self._known, self._stream, self._sizes = known, stream, sizes
         self._is_compiled = is_compiled
+        if is_compiled:  # Its own reads cannot be seen, and those that can are the compiler's.
+            sizes.note_inputs_read()
         #: The shapes that were read from independent tensors are kept here by id.
         self._shapes: dict[int, torch.Size] = {}
 
@@ -141,7 +143,7 @@ class _DrawClassifier(TorchFunctionMode):
                 result = func(*args, **kwargs)
             if self._stream.shared_draws > before:  # Dropout with p=0 draws nothing.
                 _refuse_in_checkpoint(func)
-            self._known.independent[id(result)] = result
+            self._note_independent(result)
             return result
         result = func(*args, **kwargs)
         if isinstance(result, torch.Size | int):
@@ -157,8 +159,12 @@ class _DrawClassifier(TorchFunctionMode):
                 if isinstance(each, Tensor) and self._is_independent_result(
                     func, args, kwargs, each
                 ):
-                    self._known.independent[id(each)] = each
+                    self._note_independent(each)
         return result
+
+    def _note_independent(self, tensor: Tensor) -> None:
+        if not isinstance(tensor, nn.Parameter):  # `swap_tensors` refuses a weakly referenced one.
+            self._known.independent[id(tensor)] = tensor
 
     def _takes_samples(self, tensor: Tensor, index: object = 0, *_: object) -> bool:
         is_of_batch = tensor.ndim > 1 and not (tensor.is_nested or self._is_independent(tensor))
@@ -171,7 +177,7 @@ class _DrawClassifier(TorchFunctionMode):
         elif self._is_independent(tensor):
             if isinstance(result, torch.Size):
                 self._shapes[id(result)] = result
-        elif is_size_read(func, result) and not tensor.is_nested:
+        elif is_size_read(func, result) and not (tensor.is_nested or self._is_compiled):
             self._sizes.note_read(tensor.shape)
 
     def _is_independent_result(

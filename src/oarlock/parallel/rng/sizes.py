@@ -48,6 +48,10 @@ class BatchSizes:
         self._lengths.update(itertools.accumulate(shape, operator.mul))
         self._factors.update(each for dim, each in enumerate(shape) if each > (dim > 0))
 
+    def note_inputs_read(self) -> None:
+        for each in self._input_shapes:
+            self.note_read(each)
+
     def note_values_read(self) -> None:
         """Note that Python has got a tensor's values, from which it may compute any size."""
         self._factors.add(1)
@@ -76,8 +80,7 @@ class BatchSizes:
 
     def are_of_model(self, shape: Sequence[int], is_of_tensor: bool) -> bool:
         """This stricter test serves in compiled code, whose reads and tensors cannot be seen."""
-        for each in self._input_shapes:
-            self.note_read(each)
+        self.note_inputs_read()
         if is_of_tensor and shape and tuple(shape) not in self._model.shapes:
             return False
         return self._model.dims.issuperset(shape) and self.are_independent(shape)

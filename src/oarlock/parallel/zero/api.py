@@ -227,7 +227,7 @@ def _check_model_and_optimizer(model: nn.Module, optimizer: optim.Optimizer) -> 
             )
         if getattr(parameter, "no_sync", False):
             raise ArgumentError(f"{name} has no_sync set, but ZeRO shards every parameter.")
-    optimized = {each for group in optimizer.param_groups for each in group["params"]}
+    optimized = set(parameters_of(optimizer))
     if not optimized.issubset(model.parameters()):
         raise ArgumentError("The optimizer holds a parameter that is not the model's.")
     if not is_elementwise(optimizer):

@@ -21,8 +21,6 @@ from oarlock.tensor._torch import local_of
 from oarlock.tensor.bits import bits_of
 from oarlock.tensor.layout import chunk
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
 
 class ParameterBlock:
     """A block gathers its parameters, and carries writes and gradients back to their shards."""
@@ -120,19 +118,13 @@ def _is_unchanged(weight: Tensor, snapshot: Tensor) -> bool:
     if (weight.shape, weight.dtype) != (snapshot.shape, snapshot.dtype):
         return False
     # Some kernels ask for writable memory although they only read it.
-    return _torch.shares_memory(weight, snapshot) or torch.equal(_bits(weight), _bits(snapshot))
-
-
-def _bits(tensor: Tensor) -> Tensor:
-    """View a tensor as integers, so that a NaN equals itself."""
-    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    return real.view(_INTEGERS[real.element_size()])
+    return _torch.shares_memory(weight, snapshot) or torch.equal(bits_of(weight), bits_of(snapshot))
 
 
 def _merged(old: Tensor, own: Tensor, transport: Transport) -> Tensor:
     """Return each element as the ranks that have changed it have it."""
-    bits = _bits(own)
-    is_unchanged = bits == _bits(old)
+    bits = bits_of(own)
+    is_unchanged = bits == bits_of(old)
     bits = bits.int() if bits.element_size() == 2 else bits  # NCCL has no int16.
     limits = torch.iinfo(bits.dtype)
     high, low = (bits.masked_fill(is_unchanged, x).contiguous() for x in (limits.min, limits.max))

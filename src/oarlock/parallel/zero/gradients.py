@@ -5,9 +5,7 @@ and asks again when it has them; and any number of backward passes may come befo
 """
 
 import copy
-import weakref
 from collections.abc import Container, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -92,6 +90,7 @@ class GradientScatterer(GradientSync):
         self.sharding, self._replicated_buckets = sharding, buckets
         self._buckets: list[GradientBucket] = []
         self._bucket_of: dict[Tensor, GradientBucket] = {}
+        self._parameters: dict[int, Tensor] = {}
         self._totals: dict[Tensor, Tensor] = {}
         self._used: set[Tensor] = set()
         self._had_gradient: set[Tensor] = set()
@@ -121,8 +120,8 @@ class GradientScatterer(GradientSync):
             self._bucket_of[parameter] = bucket
             self._gathers |= isinstance(parameter, DTensor)
             if parameter.is_floating_point() or parameter.is_complex():
-                handle = partial(_run_unless_deferred, weakref.ref(self))
-                intercept_hooks(parameter, partial(handle, True), partial(handle, False))
+                self._parameters[id(parameter)] = parameter
+                intercept_hooks(parameter, self._on_hook, self._on_hook_after)
                 self._watch(parameter, weakly(self._before_gradient), weakly(self._on_gradient))
         return bucket
 
@@ -148,6 +147,16 @@ class GradientScatterer(GradientSync):
         parameter.grad = None
         if bucket.is_full():
             bucket.flush()
+
+    def _on_hook(self, parameter_id: int, hook: Hook, gradient: Tensor) -> Any:
+        """`torch.autograd.grad` hands its result to the script, and so needs the hook at once."""
+        if not _torch.is_accumulating():
+            return hook(gradient)
+        self._hooked.add(self._parameters[parameter_id])  # The hook may be new in this pass.
+        return None
+
+    def _on_hook_after(self, parameter_id: int, _hook: Hook, _parameter: Tensor) -> None:
+        self._hooked_after.add(self._parameters[parameter_id])
 
     def _prepare(self) -> None:
         self._hooked_after = set()
@@ -242,17 +251,3 @@ class GradientScatterer(GradientSync):
             each.clear()
         for bucket in self._buckets:
             bucket.pending.clear()
-
-
-def _run_unless_deferred(
-    reference: weakref.ref[GradientScatterer],
-    is_before: bool,
-    parameter: Tensor,
-    hook: Hook,
-    tensor: Tensor,
-) -> Any:
-    """`torch.autograd.grad` hands its result to the script, and so needs the hook at once."""
-    if (sync := reference()) is None or (is_before and not _torch.is_accumulating()):
-        return hook(tensor)
-    (sync._hooked if is_before else sync._hooked_after).add(parameter)  # It may be new this pass.
-    return None
