@@ -154,7 +154,7 @@ def copy_from_first_rank(
             transport.broadcast(plain(tensor), 0, sync=True)
 
 
-def check_same_model(tensors: dict[str, Tensor], transport: Transport) -> None:
+def check_same_model(tensors: Mapping[str, Tensor], transport: Transport) -> None:
     own = [
         f"{name}: {'trainable ' * each.requires_grad}{describe_tensor(each.dtype, each.shape)}"
         for name, each in tensors.items()
