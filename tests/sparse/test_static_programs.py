@@ -259,7 +259,7 @@ def test_an_inference_model_has_its_table(file, tmp_path):
         assert exe.run(program, batch, fetches)[0] == pytest.approx(expected)
 
 
-def dealt(tmp_path, sizes):
+def files_by_rank(tmp_path, sizes):
     """A file for each trainer, and one whose batches of 6 are their batches together."""
     some, places_by_server = list(examples(sum(sizes))), [[] for _ in sizes]
     whole, left = [], iter(some)
@@ -289,7 +289,7 @@ def by_steps(steps, **settings):
 @pytest.mark.parametrize("sizes", [(7, 10), (9, 0, 4)])
 @pytest.mark.parametrize("way", ["fleet", "transpiler"])
 def test_synchronous_trainers_compute_what_one_process_does(job, tmp_path, sizes, way):
-    files, steps = dealt(tmp_path, sizes)
+    files, steps = files_by_rank(tmp_path, sizes)
 
     def transpiled():
         config = fluid.DistributeTranspilerConfig(min_block_size=8, split_method=fluid.HashName)
@@ -359,7 +359,7 @@ def test_asynchronous_trainers_learn(job, tmp_path, long_file, k_steps, trainer,
 
 
 def test_ranks_without_servers_keep_step_when_their_files_differ(ranks, tmp_path):
-    files, steps = dealt(tmp_path, (9, 0, 4))
+    files, steps = files_by_rank(tmp_path, (9, 0, 4))
 
     def train():
         with fresh():

@@ -192,7 +192,7 @@ class InMemoryDataset(Dataset):
 
     @contextlib.contextmanager
     def _rearranging(self) -> Iterator[Examples]:
-        """Lend out the columns.
+        """Yield the columns, to be changed in place.
 
         An interruption would leave them inconsistent, so it releases them.
         """

@@ -12,7 +12,7 @@ import xxhash
 MIN_BLOCK_SIZE = 8192
 
 
-class ParameterBlock(NamedTuple):
+class DenseBlock(NamedTuple):
     name: str
     parameter: str
     #: These are its rows along axis 0. None means the whole parameter.
@@ -62,7 +62,7 @@ def blocks_of(
     servers: Sequence[Any],
     split_method: Any = RoundRobin,
     min_block_size: float = MIN_BLOCK_SIZE,
-) -> list[ParameterBlock]:
+) -> list[DenseBlock]:
     """
     >>> [(x.name, x.rows, x.server) for x in blocks_of({"w": (5, 4000), "b": (9,)}, "xyz")]
     [('w.block0', range(0, 3), 0), ('w.block1', range(3, 5), 1), ('b', None, 2)]
@@ -71,10 +71,10 @@ def blocks_of(
     for name, shape in shapes.items():
         count = min(len(servers), int(math.prod(shape) // min_block_size))
         if count < 2 or shape[0] == 1:
-            blocks.append(ParameterBlock(name, name, None))
+            blocks.append(DenseBlock(name, name, None))
             continue
         size = -(-shape[0] // count)
         runs = (range(shape[0])[start : start + size] for start in range(0, shape[0], size))
-        blocks += [ParameterBlock(f"{name}.block{i}", name, rows) for i, rows in enumerate(runs)]
+        blocks += [DenseBlock(f"{name}.block{i}", name, rows) for i, rows in enumerate(runs)]
     by_server = zip(blocks, split_method(servers).dispatch(blocks), strict=True)
     return [block._replace(server=servers.index(endpoint)) for block, endpoint in by_server]

@@ -20,7 +20,7 @@ from oarlock.base.errors import CollectiveMismatchError, UsageError
 from oarlock.sparse.anchor_gradient import assign, terms_of
 from oarlock.sparse.gradient import GradientTerms, TableGradient
 from oarlock.sparse.ids import ByIds, places_by_server
-from oarlock.sparse.servers.blocks import ParameterBlock
+from oarlock.sparse.servers.blocks import DenseBlock
 from oarlock.sparse.servers.connection import Servers, SyncMode
 
 #: This maps each table's name to its gradient and its anchor's gradient.
@@ -34,7 +34,7 @@ class TrainerProgress(NamedTuple):
 
 
 class TrainerReplica(ABC):
-    def __init__(self, servers: Servers, mode: SyncMode, blocks: Sequence[ParameterBlock]) -> None:
+    def __init__(self, servers: Servers, mode: SyncMode, blocks: Sequence[DenseBlock]) -> None:
         self.mode, self._servers, self._blocks = mode, servers, blocks
         self._steps = self._steps_at_barrier = 0
         self._lock = threading.RLock()
@@ -79,13 +79,9 @@ class TrainerReplica(ABC):
         rows: list[dict[str, Any]] = [{} for _ in range(servers.count)]
         for name, (gradient, anchors) in tables.items():
             own, averaged = terms_of(anchors, gradient)
-            cut = (
-                [own.at(x) for x in places_by_server(own.ids, len(rows))]
-                if own
-                else [None] * len(rows)
-            )
-            for share, piece in zip(rows, cut, strict=True):
-                share[name] = GradientTerms(piece, averaged)
+            places = places_by_server(own.ids, servers.count) if own else ()
+            for server, terms in enumerate(rows):
+                terms[name] = GradientTerms(own and own.at(places[server]), averaged)
         call, by_server = servers.call(step), zip(self._by_server(gradients), rows, strict=True)
         means, squares = zip(
             *servers.each("average", [(call, weight, *each) for each in by_server]), strict=True
@@ -185,8 +181,8 @@ class TrainerReplica(ABC):
         by_server: list[dict[str, Tensor]] = [{} for _ in range(self._servers.count)]
         for name, parameter, rows, server in self._blocks:
             if (tensor := tensors.get(parameter)) is not None:
-                cut = tensor.narrow_copy if tensor.is_sparse else tensor.narrow
-                piece = tensor if rows is None else cut(0, rows.start, len(rows))
+                narrow = tensor.narrow_copy if tensor.is_sparse else tensor.narrow
+                piece = tensor if rows is None else narrow(0, rows.start, len(rows))
                 by_server[server][name] = piece.detach().cpu()
         return by_server
 

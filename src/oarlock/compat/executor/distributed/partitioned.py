@@ -49,7 +49,7 @@ _FOR_CAPTURE: dict[Any, Any] = {
 
 
 @dataclass(frozen=True, eq=False)
-class _ShardedValue:
+class _DistributedValue:
     """A scope holds a distributed tensor in this wrapper."""
 
     tensor: DTensor
@@ -243,19 +243,20 @@ class Partitioned:
                     set_local(like, shard)
                 is_sharded = isinstance(like, DTensor)
                 slot.value = self._published[name] = (
-                    _ShardedValue(_laid_out_like(like, shard)) if is_sharded else shard
+                    _DistributedValue(_laid_out_like(like, shard)) if is_sharded else shard
                 )
         values = {name: self._published[name] for name in shared}
         shards = {
-            k: local_of(x.tensor) if isinstance(x, _ShardedValue) else x for k, x in values.items()
+            k: local_of(x.tensor) if isinstance(x, _DistributedValue) else x
+            for k, x in values.items()
         }
         return shards | state_in(scope, [x for x in self._names if x not in shards], self._device)
 
     def _shard_of(self, value: Any, like: Tensor) -> Tensor:
         layout = dtensors.layout_of(like) if isinstance(like, DTensor) else None
-        if isinstance(value, _ShardedValue) and dtensors.layout_of(value.tensor) == layout:
+        if isinstance(value, _DistributedValue) and dtensors.layout_of(value.tensor) == layout:
             return local_of(value.tensor)
-        whole = value.gathered() if isinstance(value, _ShardedValue) else value.to(self._device)
+        whole = value.gathered() if isinstance(value, _DistributedValue) else value.to(self._device)
         world.member_transport(None).broadcast(whole, 0, sync=True)
         return local_of(dtensors.laid_out(whole, layout)).contiguous() if layout else whole
 

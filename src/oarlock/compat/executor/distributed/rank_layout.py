@@ -42,8 +42,8 @@ class RankLayout:
         parts = max(counts, default=1)
         if size % (len(numbers) * parts):
             raise ArgumentError(
-                f"The program has {counted(len(numbers), 'stage')} of {counted(parts, 'shard')}, so "
-                f"it needs a multiple of {len(numbers) * parts} ranks, not {size}."
+                f"The program has {counted(len(numbers), 'stage')} of {counted(parts, 'shard')}, "
+                f"so it needs a multiple of {len(numbers) * parts} ranks, not {size}."
             )
         ranks = np.arange(size).reshape(len(numbers), -1, parts)
         return RankLayout(ranks, {number: stage for stage, number in enumerate(numbers)})
