@@ -1,7 +1,7 @@
 """The watchdog's cost is measured as a fraction of a step of the demo's GPT, on 2 ranks.
 
 It is below what timing with and without could show, so it is added up: the CPU time of its threads,
-and that of writing each of the step's calls into a ledger.
+and that of writing each of the step's calls into the flight recorder.
 """
 
 import os

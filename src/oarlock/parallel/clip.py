@@ -84,8 +84,10 @@ def joint_norm(
         return own
     # The norms are gathered and not summed, so that every rank rounds alike, and a NaN survives an
     # infinity norm.
-    transport.all_gather_single(everyones := own.new_empty(transport.size), own[None], sync=True)
-    return torch.linalg.vector_norm(everyones, order)  # type: ignore[no-any-return]
+    transport.all_gather_single(
+        norms_by_rank := own.new_empty(transport.size), own[None], sync=True
+    )
+    return torch.linalg.vector_norm(norms_by_rank, order)  # type: ignore[no-any-return]
 
 
 def room_for_norm(gradients: Iterable[Tensor], device: torch.device) -> Tensor:
