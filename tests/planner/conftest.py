@@ -7,7 +7,7 @@ LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_head
 
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
-    """Makes a folder with a configuration, by default that of Llama 7B."""
+    """This fixture makes a folder with a configuration, by default that of Llama 7B."""
 
     def make(name="llama", **sizes):
         (folder := tmp_path_factory.mktemp("model") / name).mkdir()

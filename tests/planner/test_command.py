@@ -1,4 +1,4 @@
-"""`oarlock plan`, and its page in a real browser."""
+"""These tests run `oarlock plan`, and open its page in a real browser."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from oarlock.cli import main
 from oarlock.cluster import Cluster
 from oarlock.planner import Plan
 
-PINS = "--dp 2 --tp 1 --pp 4 --micro-batch 1 --virtual-stages 2 --zero 1 --recompute full"
+FIXED = "--dp 2 --tp 1 --pp 4 --micro-batch 1 --virtual-stages 2 --zero 1 --recompute full"
 MARKUP = "<img src=x onerror=alert(1)>&amp;[bold]"
 SCRIPT = """
 from torch import nn
@@ -52,9 +52,9 @@ def test_json_is_all_that_it_prints():
 
 
 @pytest.mark.thorough
-def test_a_plan_that_does_not_fit_is_predicted_if_all_is_pinned(llama):
-    pinned = run(llama(), f"{PINS} --memory-limit 1GiB")
-    assert (pinned.exit_code, "It does not fit" in pinned.stdout) == (0, True)
+def test_a_plan_that_does_not_fit_is_predicted_if_all_is_fixed(llama):
+    fixed = run(llama(), f"{FIXED} --memory-limit 1GiB")
+    assert (fixed.exit_code, "It does not fit" in fixed.stdout) == (0, True)
     searched = run("mine.py:build", "--memory-limit 1KiB --json --out plan.json")
     assert (searched.exit_code, json.loads(searched.stdout)["fits"]) == (1, False)
     assert not os.path.lexists("plan.json")
@@ -93,7 +93,7 @@ def test_the_page(browser, llama, tmp_path):
     cluster = Cluster.parse("2x4xA100")
     cluster.machines[1].hostname = MARKUP
     cluster.save("cluster.json")
-    assert MARKUP in run(llama(MARKUP), f"{PINS} --html plan.html", "cluster.json").stdout
+    assert MARKUP in run(llama(MARKUP), f"{FIXED} --html plan.html", "cluster.json").stdout
     browser.get((tmp_path / "plan.html").as_uri())
 
     def shown(selector):

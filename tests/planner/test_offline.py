@@ -1,9 +1,9 @@
-"""`plan`: its predictions against arithmetic that is known, and its plans in real jobs."""
+"""`plan` predicts what known arithmetic gives, and its plans run in real jobs."""
 
 import itertools
+import math
 import statistics
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,11 +11,12 @@ import zoo
 from torch import nn
 
 from oarlock.cluster import Cluster
-from oarlock.planner import Plan, plan
-from oarlock.planner.cost.prediction import Choices
-from oarlock.planner.offline import study as offline
-from oarlock.planner.offline import tracing as rehearsal
-from oarlock.planner.survey import Pins
+from oarlock.planner import plan
+from oarlock.planner.offline import tracing
+from oarlock.planner.offline.study import study
+from oarlock.planner.search.choose import judge
+from oarlock.planner.search.estimate import Estimator
+from oarlock.planner.search.request import Constraints
 
 PLAIN = {"tp": 1, "pp": 1, "micro_batch": 1, "virtual_stages": 1, "zero": 0, "recompute": "none"}
 PARAMETERS_7B = 6_738_415_616
@@ -31,9 +32,9 @@ def test_memory_follows_zeros_formulas(llama):
 
 
 @pytest.mark.thorough
-def test_tensor_parallelism_cuts_the_sequence_too(llama):
-    pins = PLAIN | {"recompute": "selective"}
-    one, eight = (plan(llama(), f"{x}xA100", 1, 32768, **pins | {"tp": x}) for x in (1, 8))
+def test_tensor_parallelism_shards_the_sequence_too(llama):
+    fixed = PLAIN | {"recompute": "selective"}
+    one, eight = (plan(llama(), f"{x}xA100", 1, 32768, **fixed | {"tp": x}) for x in (1, 8))
     assert eight.memory["activations"] < one.memory["activations"] / 6
     layer = {
         key.split(".")[-2]: x.stored[1] for key, x in eight.parameters.items() if ".31." in key
@@ -53,24 +54,40 @@ def test_a_slow_network_leads_to_a_pipeline(llama):
 def test_a_width_that_wins_only_with_its_largest_micro_batch_is_found():
     model = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 256))
     given = model, "2x1xA100,inter=1", 256, 65536
-    pinned = [plan(*given, pp=1, tp=tp).step_seconds for tp in (1, 2)]
-    assert plan(*given, pp=1).step_seconds == pinned[1] < pinned[0]
+    forced = [plan(*given, pp=1, tp=tp).step_seconds for tp in (1, 2)]
+    assert plan(*given, pp=1).step_seconds == forced[1] < forced[0]
 
 
 def test_the_bound_that_spares_a_simulation_holds_and_is_close():
     widths = [64, 512, 128, 1024, 64, 256, 256, 2048, 64, 128, 64, 512, 64]
     model = nn.Sequential(*map(nn.Linear, widths, widths[1:]))
-    pins = Pins(tp=1, pp=2, micro_batch=1)
-    study = offline.study(model, "6x2xA100,inter=1", 120, 4096, None, None, pins)
-    shares = []
+    given = Constraints(tp=1, pp=2, micro_batch=1, virtual_stages=1, zero=0, recompute="none")
+    found = study(model, "6x2xA100,inter=1", 120, 4096, None, None, given)
+    estimator, ratios = Estimator(found.best), []
     for stages, count, virtual, zero, schedule in itertools.product(
-        (1, 2, 3, 4), (1, 2, 5, 12), (1, 2, 3), (0, 1, 3), ("1F1B", "FThenB")
+        (1, 2, 3, 4), (1, 2, 5, 10), (1, 2, 3), (0, 1, 3), ("1F1B", "FThenB")
     ):
-        choices = Choices(stages, (12 // stages, 1), 0, count, virtual, zero, "none", schedule)
-        found = replace(study.best, choices=choices).balanced(study.limit)
-        shares.append(found.least_seconds / found.seconds)
-    assert max(shares) == pytest.approx(1)
-    assert statistics.median(shares) > 0.8
+        config = replace(found.best.config, mesh=(12 // stages, 1), zero=zero, schedule=schedule)
+        config = replace(config, stages=stages, virtual_stages=virtual, micro_batches=count)
+        estimate = estimator.estimate(config).balanced(found.limit)
+        ratios.append(estimate.seconds_without_stalls / estimate.seconds)
+    assert max(ratios) == pytest.approx(1)
+    assert statistics.median(ratios) > 0.8
+
+
+@pytest.mark.parametrize("micro_batch", [1, 2])
+def test_estimates_are_close_to_the_programs_that_they_stand_for(micro_batch):
+    layers = (nn.Sequential(nn.Linear(2048, 2048), nn.GELU()) for _ in range(4))
+    given = Constraints(tp=1, pp=1, micro_batch=micro_batch, zero=0, recompute="none")
+    probe = study(nn.Sequential(*layers), "2x4xA100", 16, 2048, None, None, given)
+    request, hardware = probe.request, probe.best.hardware
+    for stages, zero in itertools.product((1, 2), range(4)):
+        config = replace(probe.best.config, mesh=(8 // stages, 1), zero=zero)
+        config = replace(config, stages=stages, micro_batches=2 * stages // micro_batch)
+        estimate = Estimator(probe.best).estimate(config).balanced(probe.limit)
+        judged = judge(request, request.lowering.lower(config, hardware, math.inf), hardware)
+        assert estimate.seconds == pytest.approx(judged.seconds, rel=0.1), config
+        assert estimate.peak_bytes == pytest.approx(judged.peak_bytes, rel=0.25), config
 
 
 def test_the_mesh_follows_the_links_and_not_the_listing(tmp_path):
@@ -86,14 +103,14 @@ def test_the_mesh_follows_the_links_and_not_the_listing(tmp_path):
 def test_the_layers_that_are_not_captured_change_nothing(llama, monkeypatch):
     given = llama(num_hidden_layers=6), "4xA100", 8, 1024
     short = plan(*given, **PLAIN | {"pp": 2, "zero": 1})
-    monkeypatch.setattr(rehearsal, "kinds_of_layers", lambda *_: {})
+    monkeypatch.setattr(tracing, "kinds_of_layers", lambda *_: {})
     whole = plan(*given, **PLAIN | {"pp": 2, "zero": 1})
     assert short.parameters == whole.parameters
     assert short.step_seconds == pytest.approx(whole.step_seconds, rel=0.01)
     assert short.peak_bytes == pytest.approx(whole.peak_bytes, rel=0.01)
 
 
-def test_like_layers_that_see_other_shapes_are_not_alike(monkeypatch):
+def test_similar_layers_that_see_other_shapes_are_not_alike(monkeypatch):
     class Growing(nn.Sequential):
         def forward(self, x):
             for layer in self:
@@ -102,7 +119,7 @@ def test_like_layers_that_see_other_shapes_are_not_alike(monkeypatch):
 
     given = Growing(*(nn.Linear(64, 64) for _ in range(6))), "1xA100", 4, 16
     short = plan(*given, **PLAIN)
-    monkeypatch.setattr(rehearsal, "kinds_of_layers", lambda *_: {})
+    monkeypatch.setattr(tracing, "kinds_of_layers", lambda *_: {})
     assert short.peak_bytes == plan(*given, **PLAIN).peak_bytes
 
 
@@ -111,26 +128,30 @@ def test_a_small_mesh_takes_the_best_part_of_the_cluster(tmp_path):
     for slow in (0, 1, 5):
         cluster.devices[slow].hp_gflops /= 4
     cluster.save(tmp_path / "mixed.json")
-    model, pins = nn.Linear(4096, 4096), {"dp": 4, "tp": 1, "pp": 1}
-    part, alone = (plan(model, x, 64, **pins) for x in (tmp_path / "mixed.json", "4xA100"))
+    model, fixed = nn.Linear(4096, 4096), {"dp": 4, "tp": 1, "pp": 1}
+    part, alone = (plan(model, x, 64, **fixed) for x in (tmp_path / "mixed.json", "4xA100"))
     assert part.step_seconds == pytest.approx(alone.step_seconds)
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(
-    ("name", "size", "pins"),
+    ("name", "size", "fixed"),
     [
         ("llama", 4, {"pp": 2, "tp": 2, "recompute": "selective"}),
         ("gpt2", 3, {"dp": 3, "zero": 3, "micro_batch": 1}),
         *(
-            pytest.param(name, 4, pins, marks=pytest.mark.slow)
+            pytest.param(name, 4, fixed, marks=pytest.mark.slow)
             for name in ("gpt2", "bert", "t5", "neox", "gemma2")
-            for pins in ({"tp": 2, "dp": 2, "zero": 1}, {"pp": 2, "tp": 2, "recompute": "full"}, {})
+            for fixed in (
+                {"tp": 2, "dp": 2, "zero": 1},
+                {"pp": 2, "tp": 2, "recompute": "full"},
+                {},
+            )
         ),
     ],
 )
-def test_a_saved_plan_runs_as_it_was_made(ranks, tmp_path, name, size, pins):
-    made = plan(zoo.build(name).model, f"{size}xCPU", 6, 6, **pins)
+def test_a_saved_plan_runs_as_it_was_made(ranks, tmp_path, name, size, fixed):
+    made = plan(zoo.build(name).model, f"{size}xCPU", 6, 6, **fixed)
     made.save(tmp_path / "plan.json")
 
     def on_each_rank():
@@ -140,17 +161,6 @@ def test_a_saved_plan_runs_as_it_was_made(ranks, tmp_path, name, size, pins):
     run = ranks(size, "shm").run(on_each_rank)[0]
     assert (run.mesh, run.ranks, run.pipeline) == (made.mesh, made.ranks, made.pipeline)
     assert run.parameters == made.parameters
-
-
-def test_a_plan_of_version_2_runs(ranks):
-    saved = Plan.load(Path(__file__).parent / "plan-2.json")
-
-    def on_each_rank():
-        case = zoo.build("mlp", rows=8)
-        return zoo.assert_trains_alike(case, lambda: case.step(plan=saved)).plan
-
-    run = ranks(4, "shm").run(on_each_rank)[0]
-    assert (run.mesh, run.pipeline.zero, run.parameters) == ([2, 2, 1], 1, saved.parameters)
 
 
 def test_a_full_search_uses_micro_batches_when_nothing_else_fits(ranks):
@@ -174,7 +184,7 @@ def test_a_full_search_uses_micro_batches_when_nothing_else_fits(ranks):
     [
         ({"tp": 3}, "must make 8 ranks"),
         ({"pp": 8}, "too few"),
-        ({"dp": 8, "micro_batch": 3}, "cannot be shared out"),
+        ({"dp": 8, "micro_batch": 3}, "cannot be divided"),
         ({"recompute": "ful"}, "full"),
         ({"memory_limit": 100}, "No plan fits .* The smallest needs"),
     ],

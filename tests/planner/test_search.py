@@ -1,30 +1,14 @@
-"""Plans: what they promise, how they are kept, and what is said when there can be none."""
-
-import json
-import os
-import random
-from pathlib import Path
+"""The search finds the best plan that fits, and never one that changes a result."""
 
 import pytest
 import torch
+import torch.nn.functional as F
 import zoo
 from torch import nn
+from wide_model import planned, wide
 
-import oarlock
-import oarlock.distributed as dist
-from oarlock.planner import Plan
-
-FIXTURE = Path(__file__).with_name("plan-1.json")
-
-
-def wide(rows=4, width=512):
-    torch.manual_seed(0)
-    layers = [each for _ in range(4) for each in (nn.Linear(width, width), nn.GELU())]
-    return zoo.Case(nn.Sequential(*layers), nn.MSELoss(), tuple(torch.randn(2, rows, width)))
-
-
-def planned(case, **settings):
-    return case.step(loader=[case.args], **settings).plan
+from oarlock.planner import plan
+from oarlock.planner.search.solver import AxisSolver
 
 
 @pytest.mark.parametrize("seconds", [60, 0])
@@ -65,140 +49,70 @@ def test_recomputing_lowers_the_peak(ranks):
     assert ranks(1, "shm").run(peak, True)[0] < ranks(1, "shm").run(peak, False)[0] / 2
 
 
-def test_plans_are_cached_saved_and_reused(ranks, tmp_path):
+def normalised(norm):
+    torch.manual_seed(0)
+    layers = (nn.Sequential(nn.Conv1d(8, 8, 1), norm(), nn.Tanh()) for _ in range(4))
+    return zoo.Case(nn.Sequential(*layers), nn.MSELoss(), tuple(torch.randn(2, 8, 8, 256)))
+
+
+def with_batch_norm():
+    return normalised(lambda: nn.BatchNorm1d(8))
+
+
+def without_batch_norm():
+    return normalised(lambda: nn.GroupNorm(2, 8))
+
+
+def test_batch_norm_gets_no_micro_batches_unless_they_are_asked_for(ranks):
     def on_each_rank():
-        from oarlock.planner import choosing
+        def count(case, **settings):
+            pipeline = zoo.assert_trains_alike(case, lambda: case.step(**settings)).plan.pipeline
+            return pipeline.micro_batches if pipeline else 1
 
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setitem(os.environ, "OARLOCK_CACHE_DIR", str(tmp_path))
-            (first := planned(wide(), auto_mode="full")).save(tmp_path / "plan.json")
-            (file,) = tmp_path.glob("plans/*.json")
-            dist.barrier()
-            file.write_text("{")
-            dist.barrier()
-            second = planned(wide(), auto_mode="full")
-            patch.delattr(choosing, "search")
-            assert planned(wide(), auto_mode="full") == second
-            assert planned(wide(), plan=tmp_path / "plan.json") == first
-        other = wide(rows=3)
-        step = zoo.assert_trains_alike(other, lambda: other.step(plan=first))
-        assert step.plan.parameters == first.parameters
-        with pytest.raises(
-            ValueError, match=r"another model: 0.bias is \[512\] there, and \[8\] here"
-        ):
-            planned(wide(width=8), plan=first)
-        with pytest.raises(ValueError, match="No plan fits"):
-            planned(wide(), plan=first, memory_limit=first.peak_bytes // 2)
+        counts, stages = [], {"enable": True}
+        for build in (with_batch_norm, without_batch_norm):
+            limit = zoo.smallest_limit(build(), auto_mode="full")
+            counts += [count(build(), auto_mode="full", memory_limit=limit)]
+            counts += [count(build(), pipeline=stages)]
+        asked = planned(with_batch_norm(), pipeline=stages | {"accumulate_steps": 4})
+        return counts, asked.pipeline.micro_batches, count(with_batch_norm(), plan=asked)
 
-    ranks(2, "shm").run(on_each_rank)
-    with pytest.raises(RuntimeError, match="the job has 3 rank"):
-        ranks(3, "shm").run(lambda: planned(wide(), plan=tmp_path / "plan.json"))
+    counts, asked, under_that_plan = ranks(2, "shm").run(on_each_rank)[0]
+    assert [each > 1 for each in counts] == [False, False, True, True]
+    assert (asked, under_that_plan) == (4, 1)
 
 
-def test_a_plan_of_format_1_runs_and_an_edited_one_cannot_change_the_result(ranks):
-    def on_each_rank(plan):
-        case = wide()
-        return zoo.assert_trains_alike(case, lambda: case.step(plan=plan)).plan
-
-    plan = Plan.load(FIXTURE)
-    assert Plan.from_json(plan.to_json()) == plan
-    assert ranks(2, "shm").run(on_each_rank, plan)[0].parameters == plan.parameters
-    edited = Plan.from_json(FIXTURE.read_text().replace("-> P", "-> R").encode("utf-8-sig"))
-    assert edited != plan
-    ranks(2, "shm").run(on_each_rank, edited)
-    for change, words in [
-        ({"version": 3}, "version 3"),
-        ({"mesh": [0]}, "mesh.0"),
-        ({"format": 0}, "lacks"),
-    ]:
-        with pytest.raises(ValueError, match=words):
-            Plan.from_json(json.dumps(json.loads(plan.to_json()) | change))
-
-
-def test_plans_and_programs_read_well(ranks):
-    def on_each_rank():
-        case = wide(width=8)
-        case.loss = lambda y, _: y.renorm(2, 0, 1.0).sum()
-        step = case.step(loader=[case.args], sharding={"enable": True, "stage": 3})
-        programs = (
-            step.serial_main_program(),
-            step.dist_main_program("eval"),
-            step.dist_startup_program(),
-        )
-        return str(step.plan), *map(str, programs)
-
-    plan, serial, evaluation, startup = ranks(2, "shm").run(on_each_rank)[0]
-    assert "{0,2,4,6}.weight  [8, 8]  Shard(0)  Shard(0)" in plan
-    assert "Replicated for want of a rule: renorm" in plan
-    assert "addmm: float32[4, 8] = addmm(_0_bias, batch_0, permute)" in serial
-    assert "# backward" in serial
-    assert "all_gather(" in evaluation
-    assert "# backward" not in evaluation
-    assert "parameter _0_weight: float32[4, 8]" in startup
-
-
-class Branching(nn.Linear):
-    def forward(self, x):
-        return self.then(super().forward(x))
+def contrastive(outputs, targets):
+    return F.cross_entropy(outputs.flatten(1) @ targets.flatten(1).T, torch.arange(len(outputs)))
 
 
 @pytest.mark.parametrize(
-    ("then", "words"),
+    ("build", "loss", "mixes_samples"),
     [
-        (lambda y: y if y.sum() > 0 else -y, r"test_planning.py:\d+:\n.*y if y.sum\(\) > 0"),
-        (lambda y: y / y.max().item(), r"y.max\(\).item\(\)"),
-        (lambda y: y[y > 0], "depends on data"),
-        (lambda y: y * random.random(), "Random.random, whose result differs"),
+        (with_batch_norm, F.mse_loss, True),
+        (without_batch_norm, contrastive, True),
+        (without_batch_norm, F.mse_loss, False),
     ],
 )
-def test_full_graph_refuses_what_cannot_be_captured_and_names_the_line(ranks, then, words):
-    def on_each_rank():
-        case = zoo.Case(Branching(2, 2), torch.sum, (torch.ones(3, 2),))
-        case.model.then, weight = then, case.model.weight
-        with pytest.raises(oarlock.CaptureError, match=f"(?s){words}"):
-            case.step(loader=[case.args], full_graph=True)
-        assert case.model.weight is weight
-
-    ranks(2, "shm").run(on_each_rank)
+def test_an_offline_search_keeps_the_batch_whole_if_samples_mix(build, loss, mixes_samples):
+    found = plan(lambda: (build().model, build().args, loss), "4xCPU", 8, pp=2, tp=1)
+    assert (found.pipeline.micro_batches == 1) == mixes_samples
 
 
-def test_a_branch_on_what_the_shapes_decide_is_captured(ranks):
-    def on_each_rank():
-        case = zoo.Case(Branching(2, 2), torch.sum, (torch.ones(3, 2),))
-        case.model.then = lambda y: (
-            0 if torch.rand([]) < 0.0 else y * torch.arange(len(y))[-1].item()
-        )
-        zoo.assert_trains_alike(case, case.step)
+def test_each_program_is_solved_once_however_many_finalists_share_it(monkeypatch):
+    solved, solve = [], AxisSolver.solve
 
-    ranks(2, "shm").run(on_each_rank)
+    def counting(solver, price, deadline):
+        config = solver._config
+        solved.append((config.mesh, config.is_pipelined, config.micro_batches, price))
+        return solve(solver, price, deadline)
 
-
-@pytest.mark.parametrize(
-    ("config", "words"),
-    [
-        ({"shardng": {}}, "Did you mean 'sharding'"),
-        ({"amp": {"dtyp": "bfloat16"}}, "Did you mean 'amp.dtype'"),
-        ({"sharding": {"stage": 4}}, "sharding.stage to 4"),
-        ({"memory_limit": "lots"}, "4GiB"),
-        ({"pipeline": {"enable": True, "schedule_mode": "1F1"}}, "Did you mean '1F1B'"),
-        ("full", "must be a dict"),
-    ],
-)
-def test_a_strategy_refuses_what_it_would_not_do(config, words):
-    with pytest.raises(ValueError, match=words):
-        dist.Strategy(config)
-
-
-def test_strategies_share_nothing_and_a_forgotten_enable_is_noticed(ranks):
-    first, second = dist.Strategy(), dist.Strategy()
-    first.sharding.stage = 3
-    first.recompute.layers.append("0")
-    assert (second.sharding.stage, second.recompute.layers) == (1, [])
-    with pytest.raises(ValueError, match="is a section"):
-        first.sharding = None
-
-    def on_each_rank():
-        with pytest.warns(UserWarning, match="sharding has settings"):
-            dist.to_static(nn.Linear(1, 1), strategy=first)
-
-    ranks(1, "shm").run(on_each_rank)
+    monkeypatch.setattr(AxisSolver, "solve", counting)
+    given = wide().model, "2x4xA100,inter=1", 16, 64
+    roomy = plan(*given, tp=2)
+    assert len(set(solved)) == len(solved) > 1
+    assert (tuple(roomy.stage_mesh), roomy.pipeline.micro_batches) in [x[::2] for x in solved]
+    solved.clear()
+    with pytest.raises(ValueError, match="No plan fits"):  # every ZeRO stage and recomputation
+        plan(*given, dp=2, tp=2, pp=2, micro_batch=2, memory_limit=1)
+    assert len(solved) == 1

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import zoo
+from drawn_plans import draw_plans
 
 import oarlock.distributed as dist
 
@@ -80,24 +81,8 @@ def test_any_choice_of_strategies_is_right(ranks, name, mesh):
     """Plans drawn at random reach the conversions that a sensible one avoids."""
 
     def on_each_rank():
-        from oarlock.planner import choosing
-        from oarlock.planner import whole_step as search
-        from oarlock.planner.cost.operators import CostModel
-        from oarlock.planner.search.solver import AxisSolver
-
-        def drawn(problems, hardware, *_):
-            chance, problem = random.Random(0), next(x for x in problems if x.mesh == mesh)
-            costs, axes = CostModel(hardware, problem), problem.replicated()
-            for axis in range(len(mesh)):
-                choices = AxisSolver(costs, axis, axes)._choices
-                axes[axis] = {node.name: chance.choice(each) for node, each in choices.items()}
-            return search.evaluate(
-                costs, search.ProgramSharding(mesh, axes, 4096, len(mesh) == 1), "drawn"
-            )
-
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(choosing, "search", drawn)
-            patch.setattr(choosing, "_talks_much", lambda _: False)
+            draw_plans(patch, random.Random(0), mesh, regather=len(mesh) == 1)
             case = zoo.build(name, rows=6 if name == "gpt2" else 7)
             zoo.assert_trains_alike(case, lambda: case.step(auto_mode="full", use_cache=False))
 

@@ -21,7 +21,7 @@ def pipeline(mode="1F1B", **fields):
 
 
 class Skips(nn.Module):
-    """A U: the first layer's output reaches the last, and two tensors pass every layer."""
+    """In this U-shaped model the first output reaches the last layer, and two tensors pass all."""
 
     def __init__(self):
         super().__init__()
@@ -82,7 +82,7 @@ def test_skip_connections_and_a_shared_layer(ranks, backend, size, mode, steps):
     assert (found.micro_batches, found.virtual_stages) == (steps, 2 if mode == "VPP" else 1)
 
 
-def test_two_weights_whose_gradients_come_from_one_product(ranks):
+def test_two_weights_whose_gradients_come_from_one_matmul(ranks):
     class Twins(nn.Module):
         def __init__(self):
             super().__init__()
@@ -116,7 +116,8 @@ def test_with_data_parallelism_and_zero(ranks, backend, stage, rows):
 
     plan = ranks(4, backend).run(on_each_rank)[0]
     assert (plan.mesh, plan.pipeline.zero) == ([2, 2], stage or 0)
-    assert (plan.parameters["layers.3.weight"].stored != ["R"]) == bool(stage)
+    assert (plan.parameters["layers.3.weight"].stored != ["R"]) == (stage == 3)
+    assert (plan.parameters["layers.3.weight"].updated != ["R"]) == bool(stage)
 
 
 def annotate(case, meshes):
@@ -208,7 +209,7 @@ def test_evaluation_prediction_metrics_and_a_short_batch(ranks):
     ranks(2, "shm").run(on_each_rank)
 
 
-def test_a_loss_that_mixes_rows_gets_one_micro_batch_or_an_error(ranks):
+def test_a_loss_that_mixes_samples_gets_one_micro_batch_or_an_error(ranks):
     def on_each_rank():
         def contrastive(outputs, targets):
             return F.cross_entropy(outputs @ targets.T, torch.arange(len(outputs)))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import pytest
 import random_models
 import torch
+from drawn_plans import draw_plans
 from torch import nn
 
 import oarlock.distributed as dist
@@ -34,23 +35,7 @@ def shard_at_random(model, mesh, chance, _patch):
 
 
 def draw_strategies(_model, mesh, chance, patch):
-    """Strategies drawn at random reach the reshard paths that a sensible plan avoids."""
-    from oarlock.planner import choosing
-    from oarlock.planner import whole_step as search
-    from oarlock.planner.cost.operators import CostModel
-    from oarlock.planner.search.solver import AxisSolver
-
-    def drawn(problems, hardware, *_):
-        problem = next((x for x in problems if [*x.mesh] == mesh.shape), problems[0])
-        costs, axes = CostModel(hardware, problem), problem.replicated()
-        for axis in range(len(problem.mesh)):
-            choices = AxisSolver(costs, axis, axes)._choices
-            axes[axis] = {node.name: chance.choice(each) for node, each in choices.items()}
-        sharding = search.ProgramSharding(problem.mesh, axes, 4096, chance.random() < 0.5)
-        return search.evaluate(costs, sharding, "drawn")
-
-    patch.setattr(choosing, "search", drawn)
-    patch.setattr(choosing, "_talks_much", lambda _: False)
+    draw_plans(patch, chance, mesh.shape, regather=chance.random() < 0.5)
 
 
 class Plan(NamedTuple):

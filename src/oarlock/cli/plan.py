@@ -1,4 +1,4 @@
-"""`oarlock plan`. What needs torch is imported in the command, to keep `--help` quick."""
+"""This is `oarlock plan`. It imports torch only inside the command, to keep `--help` quick."""
 
 import contextlib
 import gc
@@ -27,21 +27,25 @@ _FILE = click.Path(path_type=Path, dir_okay=False)
 )
 @click.option("--model", required=True, help="A Hugging Face name, a folder, or file.py:function.")
 @click.option("--cluster", required=True, help="A file, or such as 64x8xA100-80GB.")
-@click.option("--batch", required=True, type=_COUNT, help="The rows of the global batch.")
-@click.option("--seq", type=_COUNT, help="The tokens of a row.")
+@click.option("--batch", required=True, type=_COUNT, help="The size of the global batch.")
+@click.option("--seq", type=_COUNT, help="The tokens of each sample.")
 @click.option(
     "--dtype",
     type=click.Choice(["bfloat16", "float16", "float32"]),
     help="To compute in.  [default: bfloat16, if the devices have it]",
 )
 @click.option("--memory-limit", metavar="SIZE", help="For a rank.  [default: the device's]")
-@click.option("--dp", type=_COUNT, help="Pin the number of replicas.")
-@click.option("--tp", type=_COUNT, help="Pin the ranks that share each matrix.")
-@click.option("--pp", type=_COUNT, help="Pin the number of stages.")
-@click.option("--micro-batch", type=_COUNT, help="Pin the rows that a replica takes at a time.")
-@click.option("--virtual-stages", type=_COUNT, help="Pin the chunks of the model in each stage.")
-@click.option("--zero", type=click.IntRange(0, 3), help="Pin the ZeRO level.")
-@click.option("--recompute", type=click.Choice(["none", "selective", "full"]), help="Pin that.")
+@click.option("--dp", type=_COUNT, help="Fix the data-parallel degree.")
+@click.option("--tp", type=_COUNT, help="Fix the tensor-parallel degree.")
+@click.option("--pp", type=_COUNT, help="Fix the number of pipeline stages.")
+@click.option("--micro-batch", type=_COUNT, help="Fix the samples that a replica takes at a time.")
+@click.option("--virtual-stages", type=_COUNT, help="Fix the chunks of the model in each stage.")
+@click.option("--zero", type=click.IntRange(0, 3), help="Fix the ZeRO stage.")
+@click.option(
+    "--recompute",
+    type=click.Choice(["none", "selective", "full"]),
+    help="Fix what backward recomputes.",
+)
 @click.option(
     "--schedule", type=click.Choice(["1F1B", "FThenB"]), default="1F1B", show_default=True
 )
@@ -58,11 +62,11 @@ def plan(
     as_json: bool,
     out: Path | None,
     html: Path | None,
-    **pinned: Any,
+    **fixed: Any,
 ) -> None:
     """Find how to train a model on a cluster, with no GPU and no weights.
 
-    With every choice pinned it only predicts. Otherwise the exit code is 1 if no plan fits.
+    With every choice fixed it only predicts. Otherwise the exit code is 1 if no plan fits.
     """
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
@@ -73,10 +77,10 @@ def plan(
         ):
             from oarlock.planner.offline import study as offline
             from oarlock.planner.report import page, summary
-            from oarlock.planner.survey import Pins
+            from oarlock.planner.search.request import Constraints
 
-            pins = Pins(**pinned)
-            study = offline.study(model, cluster, batch, seq, dtype, memory_limit, pins, report)
+            given = batch, seq, dtype, memory_limit, Constraints(**fixed)
+            study = offline.study(model, cluster, *given, report)
             gc.freeze()  # or the exit would spend seconds on looking for garbage
         if as_json:
             click.echo(summary.as_json(study))
@@ -86,7 +90,7 @@ def plan(
         if html:
             with durable.replacing(durable.checked_path(html)) as file:
                 file.write(page.page_of(study).encode(errors="replace"))
-        offline.check_fit(study, pins)
+        study.check_fit()
         if out:
             study.plan.save(out)
             click.echo(f"Run it with {summary.strategy_for(study, str(out))}.", err=as_json)

@@ -1,12 +1,13 @@
-"""`Plan`: what the planner chose and predicts, and its JSON."""
+"""A `Plan` records what the planner has chosen and predicted, and is stored as JSON."""
 
 import dataclasses
 import json
 import math
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal, TypeAlias, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import pydantic
 from pydantic import FailFast, Field
@@ -14,18 +15,16 @@ from pydantic import FailFast, Field
 from oarlock.base import durable, limited
 from oarlock.base.errors import PlanError
 from oarlock.base.words import excerpt
-from oarlock.graph.program import InputRole, meta_of, type_of
-from oarlock.planner.report import text as plan_text
+from oarlock.planner.config import AxisKind, ParallelConfig, Recompute
+from oarlock.planner.report.text import text_of
 from oarlock.spmd.pipeline.schedules import ScheduleName
 from oarlock.spmd.placement import parse_placement
 from oarlock.spmd.rules.rule import OperatorStrategy
 from oarlock.spmd.sharding import ParameterSharding, ProgramSharding
-from oarlock.spmd.use_def import UseDefGraph
 
-VERSION = 2
-#: A plan must fit with this much to spare, for the scratch memory of kernels.
+VERSION = 3
+#: A plan must fit with this factor to spare, for the scratch memory of kernels.
 HEADROOM = 1.05
-Recompute: TypeAlias = Literal["none", "selective", "full"]
 _FORMAT = "oarlock-plan"
 _MOST_BYTES, _MOST_OBJECTS = 2**27, 2**21
 
@@ -36,27 +35,29 @@ _Count = Annotated[int, Field(ge=1, le=2**24)]
 _Size = Annotated[int, Field(ge=0, le=2**128)]
 _ONE = r"(R|P|S[0-9]{1,2}/[1-9][0-9]{0,18}x[1-9][0-9]{0,18})"
 _PlacementText = Annotated[str, Field(pattern=f"^{_ONE}$")]
-_OptionText = Annotated[str, Field(pattern=f"^({_ONE} )*->( {_ONE})*$")]
+_StrategyText = Annotated[str, Field(pattern=f"^({_ONE} )*->( {_ONE})*$")]
 
 
 @dataclass(frozen=True)
 class TensorPlan:
+    """This says where a parameter is stored and where it is updated, along each axis of a stage."""
+
     shape: _List[_Size]
-    #: For each axis of the mesh.
     stored: _List[_PlacementText]
     updated: _List[_PlacementText]
-    #: The stage of the pipeline that holds it.
+    #: This stage of the pipeline holds the parameter.
     stage: _Index = 0
 
     @property
     def parameter_sharding(self) -> ParameterSharding:
-        return ParameterSharding(
-            *(tuple(map(parse_placement, x)) for x in (self.stored, self.updated))
-        )
+        stored, updated = (tuple(map(parse_placement, x)) for x in (self.stored, self.updated))
+        return ParameterSharding(stored, updated)
 
 
 @dataclass(frozen=True)
 class Traffic:
+    """A step makes so many calls of one collective along one axis, with so many bytes in all."""
+
     collective: str
     axis: int
     count: _Size
@@ -64,81 +65,77 @@ class Traffic:
 
 
 @dataclass(frozen=True)
-class Pipeline:
-    """How a step runs in micro-batches. The plan's first axis is then that of the stages."""
+class PipelinePlan:
+    """This says how a step runs in micro-batches. The plan's first axis is that of the stages."""
 
     schedule: ScheduleName
     virtual_stages: Annotated[int, Field(ge=1, le=2**12)]
     micro_batches: _Count
-    #: The rows of one, over all ranks. Another batch is cut into no larger ones.
+    #: A micro-batch has so many samples over all replicas. Another batch gets no larger ones.
     rows: _Size
-    #: Among a stage's axes, the one along which the batch is cut, and its ZeRO level.
+    #: The batch is sharded along this axis of a stage, which has this ZeRO stage.
     data_axis: _Index | None
     zero: Literal[0, 1, 2, 3]
     recompute: Recompute
-    #: Whether its other axes cut all matrices, and never gather them.
+    #: The other axes shard all weight matrices, and never gather them.
     is_tensor_parallel: bool
 
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """How a step is sharded, and what that is predicted to cost. Print it for a summary.
+    """A plan says how a step is sharded, and what that is predicted to cost. Print it to read it.
 
-    `Strategy({"plan": plan})` runs it again, and takes a saved plan's path too.
+    `Strategy({"plan": plan})` runs it again, and also takes the path of a saved plan.
     """
 
-    #: The length of each axis, and the ranks row by row.
+    #: These are the length of each axis, and the ranks in row-major order.
     mesh: Annotated[list[_Count], Field(min_length=1, max_length=64)]
     ranks: _List[_Index]
-    #: How it was found, in a few words.
+    #: This sums the plan up in a few words.
     origin: str
     parameters: dict[str, TensorPlan]
-    #: Predicted for one step; None for one that runs eagerly.
+    #: This is the predicted time of a step, or None if the step runs eagerly.
     step_seconds: float | None
-    #: Predicted for the fullest rank at its peak, by kind, in bytes.
+    #: These are the predicted bytes of the fullest rank at its peak, by kind.
     memory: dict[str, _Size]
     memory_limit: _Size
     collectives: _List[Traffic] = field(default_factory=list)
-    #: The operators that have no sharding rule, and so run whole on every rank.
+    #: These operators have no sharding rule, and so run unsharded on every rank.
     replicated_operators: _List[str] = field(default_factory=list)
-    #: The program that `operators` are for, and each one's option on each axis.
+    #: `operators` gives each node's strategy on each axis, for the program with this fingerprint.
     fingerprint: str = ""
-    operators: dict[str, _List[_OptionText]] = field(default_factory=dict)
+    operators: dict[str, _List[_StrategyText]] = field(default_factory=dict)
     bucket_bytes: Annotated[_Size, Field(ge=1)] = 1
     regather: bool = False
+    keeps_weights: bool = False
     overlaps: bool = False
     keeps_buffers: bool = False
-    pipeline: Pipeline | None = None
-    #: What its matrix products were predicted in.
+    pipeline: PipelinePlan | None = None
+    #: The prediction is for matmuls in this dtype.
     dtype: str | None = None
 
     @property
     def stages(self) -> int:
-        """Those of its pipeline; 1 if it has none."""
+        """This is the number of pipeline stages, which is 1 without a pipeline."""
         return self.mesh[0] if self.pipeline else 1
 
     @property
     def stage_mesh(self) -> list[int]:
-        """The axes within a stage, to which placements refer."""
+        """These are the lengths of the axes within a stage, to which placements refer."""
         return self.mesh[1:] if self.pipeline else self.mesh
 
     @property
-    def parameter_shardings(self) -> dict[str, ParameterSharding]:
-        """Where each parameter is stored and updated."""
-        return {key: each.parameter_sharding for key, each in self.parameters.items()}
-
-    @property
     def fits(self) -> bool:
-        """Whether the peak is under the limit, with 5% to spare."""
+        """This tells whether the peak is under the limit, with 5% to spare."""
         return math.ceil(self.peak_bytes * HEADROOM) <= self.memory_limit
 
     @property
     def peak_bytes(self) -> int:
-        """The predicted peak of the fullest rank's tensors."""
+        """This is the predicted peak of the fullest rank's tensors."""
         return sum(self.memory.values())
 
     def to_json(self) -> str:
-        """One line for each parameter and operator."""
+        """Return the plan as JSON, with one line for each parameter and operator."""
         content = {"format": _FORMAT, "version": VERSION, **dataclasses.asdict(self)}
         lines = []
         for name, value in content.items():
@@ -151,7 +148,7 @@ class Plan:
 
     @staticmethod
     def from_json(text: str | bytes) -> "Plan":
-        """The reverse of `to_json`."""
+        """Read what `to_json` gave, in this release or an earlier one."""
         try:
             content = limited.parse_json(text, _MOST_OBJECTS)
             if not isinstance(content, dict) or content.pop("format", None) != _FORMAT:
@@ -163,6 +160,9 @@ class Plan:
             plan = _SCHEMA.validate_python(content)
             if len(plan.ranks) != math.prod(plan.mesh):
                 raise ValueError(f"it has {len(plan.ranks)} rank(s) for a mesh of {plan.mesh}")
+            if version < 3:  # only a pipeline kept gathered weights, and it did below ZeRO stage 3
+                keeps_weights = plan.pipeline is not None and plan.pipeline.zero < 3
+                plan = dataclasses.replace(plan, keeps_weights=keeps_weights)
             return plan
         except pydantic.ValidationError as error:
             fault = error.errors()[0]
@@ -172,13 +172,13 @@ class Plan:
             raise PlanError(f"This is not a valid plan: {error}.") from None
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes it as JSON. Any number of ranks may do so at once."""
+        """Write the plan as JSON. Any number of ranks may do so at once."""
         with durable.replacing(durable.checked_path(path)) as file:
             file.write(self.to_json().encode())
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Plan":
-        """Reads what `save` wrote."""
+        """Read a plan that `save` wrote."""
         try:
             return Plan.from_json(limited.read_bytes(Path(path), _MOST_BYTES))
         except (OSError, PlanError) as error:
@@ -187,40 +187,42 @@ class Plan:
             raise PlanError(f"Cannot read {path}: {error}.") from None
 
     def __repr__(self) -> str:
-        return plan_text.text_of(self)
+        return text_of(self)
 
 
 _SCHEMA = pydantic.TypeAdapter(Plan)
 
 
-def parameters_under(use_def: UseDefGraph, sharding: ProgramSharding) -> dict[str, TensorPlan]:
-    return {
-        meta_of(node).key: TensorPlan(
-            [*type_of(node).shape],
-            *([*map(str, each)] for each in sharding.parameter_sharding(node)),  # type: ignore[arg-type]
-        )
-        for node in use_def.inputs
-        if meta_of(node).role is InputRole.PARAMETER
-    }
-
-
-def operators_under(use_def: UseDefGraph, sharding: ProgramSharding) -> dict[str, list[str]]:
-    return {node.name: [str(axis[node.name]) for axis in sharding.axes] for node in use_def.nodes}
+def config_of(plan: Plan) -> ParallelConfig:
+    """Return a config that, with the plan's weights fixed, is lowered as the plan was."""
+    mesh, pipeline = tuple(plan.stage_mesh), plan.pipeline
+    if pipeline is None:
+        return ParallelConfig(mesh, (AxisKind.AUTO,) * len(mesh), None, int(plan.keeps_weights))
+    other = AxisKind.TENSOR if pipeline.is_tensor_parallel else AxisKind.AUTO
+    kinds = tuple(AxisKind.DATA if x == pipeline.data_axis else other for x in range(len(mesh)))
+    counts = plan.stages, pipeline.virtual_stages, pipeline.micro_batches
+    settings = pipeline.data_axis, pipeline.zero, pipeline.recompute
+    return ParallelConfig(mesh, kinds, *settings, *counts, pipeline.schedule)
 
 
 def sharding_of(plan: Plan) -> ProgramSharding:
-    texts = {text for options in plan.operators.values() for text in options}
-    parsed = {
-        text: OperatorStrategy(
-            *(tuple(map(parse_placement, side.split())) for side in text.split("->"))
-        )
-        for text in texts
-    }
+    def parsed(text: str) -> OperatorStrategy:
+        inputs, outputs = (tuple(map(parse_placement, x.split())) for x in text.split("->"))
+        return OperatorStrategy(inputs, outputs)
+
+    strategies = {x: parsed(x) for x in {x for texts in plan.operators.values() for x in texts}}
     axes = [
-        {name: parsed[each[axis]] for name, each in plan.operators.items() if each[axis:]}
+        {name: strategies[each[axis]] for name, each in plan.operators.items() if each[axis:]}
         for axis in range(len(plan.stage_mesh))
     ]
-    keeps_weights = plan.pipeline is not None and plan.pipeline.zero < 3
-    return ProgramSharding(
-        tuple(plan.stage_mesh), axes, plan.bucket_bytes, plan.regather, keeps_weights
-    )
+    settings = plan.bucket_bytes, plan.regather, plan.keeps_weights
+    return ProgramSharding(tuple(plan.stage_mesh), axes, *settings)
+
+
+def parameter_shardings_of(plan: Plan) -> dict[str, ParameterSharding]:
+    return {key: each.parameter_sharding for key, each in plan.parameters.items()}
+
+
+def parameter_stages_of(plan: Plan, unshardable: Collection[str]) -> dict[str, int]:
+    """Return each parameter's stage, but for scalars and unshardable ones, which all hold."""
+    return {k: x.stage for k, x in plan.parameters.items() if x.shape and k not in unshardable}

@@ -1,4 +1,4 @@
-"""`Strategy`: Paddle's settings for `to_static`, and ours."""
+"""`Strategy` holds Paddle's settings for `to_static`, and ours."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -62,7 +62,7 @@ class _Section(_Settings):
     enable: bool = False
 
 
-class _Sharding(_Section):
+class _ShardingSection(_Section):
     stage: Literal[1, 2, 3] = 1
     degree: Annotated[_Ranks, Field(gt=0)] | None = None
     enable_tuning: Annotated[bool, _only(False, 'auto_mode="full" searches')] = False
@@ -86,7 +86,7 @@ class _GradientMerge(_Section):
     avg: bool = True
 
 
-class _Pipeline(_Section):
+class _PipelineSection(_Section):
     schedule_mode: str = "1F1B"
     micro_batch_size: _Count = 1
     accumulate_steps: _Count = 1
@@ -116,7 +116,7 @@ class _Pipeline(_Section):
         return self
 
     def asked(self, name: str) -> int | None:
-        """Paddle's defaults are all 1. Here, what is not set is chosen."""
+        """Return a count only if the user has set it. Paddle takes 1 where we choose."""
         return getattr(self, name) if self.enable and name in self.model_fields_set else None
 
 
@@ -144,7 +144,7 @@ class _Amp(_Section):
 
 
 class _Recompute(_Section):
-    #: The modules' names; by default, each of a series of like layers.
+    #: These name the modules. By default they are the members of a series of similar layers.
     layers: list[str] = []
     granularity: Literal["full", "selective"] = "full"
 
@@ -154,7 +154,9 @@ def _bytes(size: Any) -> int | None:
 
 
 class Strategy(_Settings):
-    """How `to_static` shards and runs a step. docs/strategy.md lists the settings.
+    """A strategy says how `to_static` shards and runs a step.
+
+    docs/strategy.md lists the settings.
 
     >>> strategy = Strategy({"auto_mode": "full", "memory_limit": "4GiB", "recompute": True})
     >>> strategy.amp.enable = True
@@ -177,9 +179,9 @@ class Strategy(_Settings):
     all_ranks: bool = False
     gradient_scale_using_allreduce_avg: bool = False
 
-    sharding: _Sharding = _Sharding()
+    sharding: _ShardingSection = _ShardingSection()
     gradient_merge: _GradientMerge = _GradientMerge()
-    pipeline: _Pipeline = _Pipeline()
+    pipeline: _PipelineSection = _PipelineSection()
     fused_passes: _FusedPasses = _FusedPasses()
     amp: _Amp = _Amp()
     recompute: _Recompute = _Recompute()
@@ -198,7 +200,7 @@ class Strategy(_Settings):
                 section._set(field, each, f"{name}.")
 
     def unheeded(self) -> list[str]:
-        """The sections whose fields were set, although nobody has said whether to enable them."""
+        """List the sections whose fields were set, although `enable` was not."""
         sections = ((name, x) for name, x in self if isinstance(x, _Section))
         return [
             name

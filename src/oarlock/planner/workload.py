@@ -1,4 +1,4 @@
-"""`Workload`: a captured step with what planning must know of it, and its micro-batch versions."""
+"""A workload is a captured step, together with everything that planning must know about it."""
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,13 +9,13 @@ from torch import nn
 
 from oarlock.base.dtypes import dtype_name
 from oarlock.graph.analysis.layers import Layers, enclosing
-from oarlock.graph.program import InputRole, Program, meta_of, type_of
+from oarlock.graph.program import InputRole, Program, meta_of, role_of, type_of
 from oarlock.parallel.zero.sharding import is_series
+from oarlock.planner.config import ParallelConfig
 from oarlock.planner.cost.operators import flops
-from oarlock.planner.lowering.data_parallel import data_parallel
-from oarlock.planner.lowering.problem import OptimizerTraits, Problem, rows_of
-from oarlock.planner.plans import Plan, Recompute
-from oarlock.spmd.passes import recompute
+from oarlock.planner.lowering.data_parallel import shard_batch
+from oarlock.planner.lowering.problem import OptimizerTraits, ShardingProblem, batch_size_of
+from oarlock.spmd.passes import precision, recompute
 from oarlock.spmd.pipeline.micro_batches import (
     MicroBatchedStep,
     SampleMixingError,
@@ -27,7 +27,7 @@ from oarlock.spmd.use_def import UseDefGraph
 
 
 def repeated_layers(model: nn.Module) -> list[str]:
-    """The members of the outermost series of like layers."""
+    """Return the names of the members of the model's outermost series of similar layers."""
     found: dict[str, None] = {}
     for name, module in model.named_modules():
         if enclosing(name, found) is None and is_series(module):
@@ -39,42 +39,44 @@ def recomputable_layers(model: nn.Module) -> list[str]:
     return repeated_layers(model) or [name for name, _ in model.named_children()]
 
 
-def micro_batches_in(samples: int, most_samples: int) -> int:
-    """The fewest that have no more samples than that. They differ by at most one."""
-    return max(-(-samples // max(most_samples, 1)), 1)
-
-
 @dataclass(frozen=True, eq=False)
 class Workload:
+    """The workload derives each version of the step once, for all the configs that share it."""
+
     program: Program
     device: torch.device
     optimizer: OptimizerTraits
-    #: The modules that are not cut across stages, and those that may be recomputed.
+    #: A pipeline never splits one of these modules between two stages.
     kept_together: Collection[str] = ()
+    #: The search may recompute the activations of these modules.
     recomputable: Collection[str] = ()
-    kept_whole: tuple[str, ...] = ()
+    #: These parameters cannot be replaced by shards, for instance because no module holds them.
+    unshardable: tuple[str, ...] = ()
+    #: The operators between matmuls will be compiled into single kernels.
     fuses: bool = False
-    #: The user's annotations, for any version of the program on a mesh of that shape.
-    pins: Callable[[UseDefGraph, Sequence[int]], Mapping[str, Placements]] = lambda *_: {}
-    #: If only the first of a series of layers were captured: for each of those, the layers that
-    #: come in its turn, each with the captured one that is like it.
-    stand_ins: Mapping[str, Sequence[tuple[str, str]]] = field(default_factory=dict)
+    #: It gives the user's annotations by node, for a version of the step and a stage's mesh.
+    annotated: Callable[[UseDefGraph, Sequence[int]], Mapping[str, Placements]] = lambda *_: {}
+    #: Offline, only the first few of a series of layers are captured. For the last of those, this
+    #: lists it and the layers after it, each with the captured layer that represents it.
+    represented: Mapping[str, Sequence[tuple[str, str]]] = field(default_factory=dict)
     _micro_steps: dict[int, MicroBatchedStep] = field(default_factory=dict, init=False, repr=False)
-    _flows: dict[tuple[int, str], UseDefGraph] = field(default_factory=dict, init=False, repr=False)
+    _steps: dict[object, UseDefGraph] = field(default_factory=dict, init=False, repr=False)
 
     @functools.cached_property
     def use_def(self) -> UseDefGraph:
-        return UseDefGraph(self.program)
+        """This is the step on the whole batch, from which all other versions are derived."""
+        program = self.program
+        if any(map(precision.is_cast_of_parameter, program.calls())):
+            precision.make_working_copies(program := program.copy())
+        return UseDefGraph(program)
 
-    @property
-    def rows(self) -> int:
-        return int(rows_of(self.program))
+    @functools.cached_property
+    def batch_size(self) -> int:
+        return int(batch_size_of(self.program))
 
     @functools.cached_property
     def batch_elements(self) -> int:
-        inputs = (
-            each for each in self.program.inputs.values() if meta_of(each).role is InputRole.BATCH
-        )
+        inputs = (x for x in self.program.inputs.values() if role_of(x) is InputRole.BATCH)
         return int(sum(type_of(each).numel for each in inputs))
 
     @property
@@ -86,83 +88,76 @@ class Workload:
         return Layers.of(self.program, self.kept_together)
 
     def layers_for(self, chunks: int) -> Layers:
-        """If the usual layers are too few, any module with weights is one."""
-        is_enough = self.stand_ins or len(self.layers.names) >= chunks
+        """If the usual layers are too few for so many chunks, any module with weights is one."""
+        is_enough = self.represented or len(self.layers.names) >= chunks
         return self.layers if is_enough else self._finest_layers
 
-    @functools.cached_property
-    def _finest_layers(self) -> Layers:
-        return Layers.of(self.program, ())
-
     def all_layers(self, layers: Layers) -> list[tuple[str, int]]:
-        """The model's layers in order, each with the index of the captured one that is like it."""
+        """List the model's layers in order, each with the index of its captured representative."""
         index = {name: number for number, name in enumerate(layers.names)}
         return [
-            (real, number if real == name else index[like])
+            (real, number if real == name else index[representative])
             for number, name in enumerate(layers.names)
-            for real, like in self.stand_ins.get(name, [(name, name)])
+            for real, representative in self.represented.get(name, [(name, name)])
         ]
 
     @functools.cached_property
     def repeats(self) -> list[int]:
-        """How many of the model's layers each captured one stands for."""
-        likes = [like for _, like in self.all_layers(self.layers)]
-        return [likes.count(number) for number in range(len(self.layers.names))]
+        """Count how many of the model's layers each captured layer represents."""
+        captured = [index for _, index in self.all_layers(self.layers)]
+        return [captured.count(index) for index in range(len(self.layers.names))]
 
     @functools.cached_property
     def flops(self) -> float:
-        counted = (x for x in self.use_def.ops.items() if not meta_of(x[0]).recomputes)
-        return sum(flops(op) * self.repeats[self.layers.index_of(node)] for node, op in counted)
+        """Count the whole model's floating-point operations in a step, without recomputation."""
+        ops = (each for each in self.use_def.ops.items() if not meta_of(each[0]).recomputes)
+        return sum(flops(op) * self.repeats[self.layers.index_of(node)] for node, op in ops)
 
     @functools.cached_property
     def dtype(self) -> str | None:
-        """That of its largest product."""
+        """Name the dtype of the largest matmul, if there is one."""
         op = max(self.use_def.ops.values(), key=flops, default=None)
         return dtype_name(op.type().dtype) if op and flops(op) and op.types[op.index(0)] else None
 
-    def problem(self, use_def: UseDefGraph, mesh: Sequence[int]) -> Problem:
-        given = use_def, self.device, self.optimizer, tuple(mesh), self.pins(use_def, mesh)
-        return Problem(*given, kept_whole=self.kept_whole, fuses=self.fuses)
-
-    def count_for(self, most_rows: int) -> int:
-        return micro_batches_in(self.rows, most_rows)
-
     def splits_exactly(self, count: int) -> bool:
+        """Tell whether so many micro-batches give the same results as the whole batch.
+
+        They do not if an operator mixes samples, as BatchNorm and a contrastive loss do.
+        """
         try:
-            return self._micro_step(count).is_exact
+            return count == 1 or self._micro_step(count).is_exact
         except SampleMixingError:
             return False
 
-    def in_micro_batches(self, count: int, mode: Recompute = "none") -> UseDefGraph:
-        """The versions with recomputation keep the names of the one without.
+    def step_for(self, config: ParallelConfig) -> UseDefGraph:
+        """Return the program of the config's first micro-batch, which is the largest.
 
-        The program is that of the first and largest. If `count` is a symbol, it is that of any.
+        If the number of micro-batches is a symbol, the program holds for any of them.
+        Recomputation adds nodes, but keeps the names of the others.
         """
-        if (count, mode) not in self._flows:
-            program = self._micro_step(count).program
+        count, mode = config.micro_batches, config.recompute
+        if not config.is_pipelined and mode == "none":
+            return self.use_def
+        if (key := (config.is_pipelined, count, mode)) not in self._steps:
+            program = (self._micro_step(count) if config.is_pipelined else self.use_def).program
             if mode != "none":
                 program = program.copy()
                 recompute.recompute(program, self.recomputable, mode == "selective")
-            self._flows[count, mode] = UseDefGraph(program)
-        return self._flows[count, mode]
-
-    def flow_under(self, plan: Plan) -> UseDefGraph:
-        """The program that the plan's operators are for."""
-        pipeline = plan.pipeline
-        return (
-            self.in_micro_batches(pipeline.micro_batches, pipeline.recompute)
-            if pipeline
-            else self.use_def
-        )
+            self._steps[key] = UseDefGraph(program)
+        return self._steps[key]
 
     def _micro_step(self, count: int) -> MicroBatchedStep:
+        """Micro-batches shard the batch in time, just as data parallelism does among ranks."""
         if count not in self._micro_steps:
-            (options,) = data_parallel(
-                Problem(self._separable, self.device, self.optimizer, (count,))
-            )
-            self._micro_steps[count] = in_micro_batches(self._separable, options, count)
+            problem = ShardingProblem(self._separable, self.device, self.optimizer, (count,))
+            strategies = shard_batch(problem, 0, problem.replicated())
+            self._micro_steps[count] = in_micro_batches(self._separable, strategies, count)
         return self._micro_steps[count]
 
     @functools.cached_property
     def _separable(self) -> UseDefGraph:
-        return UseDefGraph(with_separable_sums(self.program))
+        return UseDefGraph(with_separable_sums(self.use_def.program))
+
+    @functools.cached_property
+    def _finest_layers(self) -> Layers:
+        return Layers.of(self.program, ())

@@ -1,4 +1,4 @@
-"""What the user's `shard_tensor`, `shard_layer` and `reshard` ask of a plan."""
+"""Annotations are what the user's `shard_tensor`, `shard_layer` and `reshard` ask of a plan."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +10,7 @@ from oarlock.base.errors import ArgumentError
 from oarlock.graph.analysis.layers import forward_calls, parameters_read
 from oarlock.graph.program import InputRole, Program, meta_of, type_of
 from oarlock.planner.lowering.problem import can_be_stored
+from oarlock.planner.search.request import AnnotatedMesh
 from oarlock.runtime import layouts
 from oarlock.spmd.placement import REPLICATED, Placements
 from oarlock.spmd.use_def import UseDefGraph
@@ -20,13 +21,17 @@ from oarlock.tensor.mesh import ProcessMesh
 
 class Annotations:
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        #: By key, as they were before any plan.
+        #: By key, these are the layouts that the model's tensors had before any plan.
         self.layouts = {
             k: dtensors.layout_of(x) for k, x in tensors.items() if isinstance(x, DTensor)
         }
 
+    @property
+    def spans_stages(self) -> bool:
+        return len({each.mesh for each in self.layouts.values()}) > 1
+
     def meshes(self, program: Program, size: int) -> list[ProcessMesh]:
-        """In the order in which forward meets them. Several are the stages of a pipeline."""
+        """List them in the order in which forward meets them. Several are a pipeline's stages."""
         met: list[Layout | None] = []
         for node in forward_calls(program):
             met += [meta_of(node).annotation, *map(self.layouts.get, parameters_read(node))]
@@ -37,37 +42,44 @@ class Annotations:
         ):
             raise ArgumentError(
                 f"to_static needs all annotations on one mesh of all {size} ranks, or on meshes of "
-                f"one shape that share them out as stages, but they are on "
+                f"one shape that divide them into stages, but they are on "
                 f"{', '.join(map(repr, meshes))}."
             )
         return meshes
 
-    def pins(self, use_def: UseDefGraph, shape: Sequence[int]) -> dict[str, Placements]:
-        """By node. Those on a mesh of another shape give way to a saved plan."""
-        pins, is_staged = {}, len({each.mesh for each in self.layouts.values()}) > 1
+    def placements(self, use_def: UseDefGraph, shape: Sequence[int]) -> dict[str, Placements]:
+        """Return them by node. Those on a mesh of another shape give way to a saved plan."""
+        found, spans_stages = {}, self.spans_stages
         for key, layout in self.layouts.items():
             node = use_def.program.inputs[key]
-            is_on_all_stages = is_staged and meta_of(node).role is not InputRole.PARAMETER
+            is_on_all_stages = spans_stages and meta_of(node).role is not InputRole.PARAMETER
             if layout.mesh.shape == list(shape) and not is_on_all_stages:
-                pins[node.name] = storable(layout, type_of(node).shape, key)
+                found[node.name] = storable(layout, type_of(node).shape, key)
         for node in use_def.ops:
-            if (pin := meta_of(node).annotation) and pin.mesh.shape == list(shape):
-                pins[node.name] = layouts.from_layout(pin, type_of(node).shape)
-        return pins
+            if (asked := meta_of(node).annotation) and asked.mesh.shape == list(shape):
+                found[node.name] = layouts.from_layout(asked, type_of(node).shape)
+        return found
 
-    def uncut_axes(self, mesh: ProcessMesh) -> list[int]:
-        """Those along which the user has cut no weight."""
+    def unsharded_axes(self, mesh: ProcessMesh) -> list[int]:
+        """List the axes along which the user has sharded no weight."""
         alike = [x.placements for x in self.layouts.values() if x.mesh.shape == mesh.shape]
         return [axis for axis in range(mesh.ndim) if all(x[axis].is_replicate() for x in alike)]
 
+    def on_stages(self, stages: Sequence[ProcessMesh]) -> AnnotatedMesh:
+        """Describe the annotations to the planner, given the mesh of each stage."""
+        owners = {k: stages.index(x.mesh) for k, x in self.layouts.items() if x.mesh in stages}
+        shape, unsharded = tuple(stages[0].shape), self.unsharded_axes(stages[0])
+        return AnnotatedMesh(shape, len(stages), unsharded, owners, annotated_stage(stages))
 
-def pinned_stage(stages: Sequence[ProcessMesh]) -> Callable[[fx.Node], int | None]:
+
+def annotated_stage(stages: Sequence[ProcessMesh]) -> Callable[[fx.Node], int | None]:
+    """Return a function that gives the stage to which `reshard` moves a node's value, if any."""
     numbers = {mesh: number for number, mesh in enumerate(stages)}
-    return lambda node: numbers.get(pin.mesh) if (pin := meta_of(node).annotation) else None
+    return lambda node: numbers.get(asked.mesh) if (asked := meta_of(node).annotation) else None
 
 
 def storable(layout: Layout, shape: Sequence[int], key: str | None = None) -> Placements:
-    """The layout as a plan has it, if a plan can; and otherwise whole, with a warning for `key`."""
+    """Convert a layout for a plan. If a plan cannot hold it, replicate, and warn about `key`."""
     placements = layouts.from_layout(layout, shape)
     pairs = zip(placements, layout.mesh.shape, layout.placements, strict=True)
     if all(
@@ -78,7 +90,7 @@ def storable(layout: Layout, shape: Sequence[int], key: str | None = None) -> Pl
     if key:
         warnings.warn(
             f"{key} of shape {list(shape)} is replicated: as {list(layout.placements)} "
-            "it would be partial, or leave a rank nothing, or be cut unevenly twice.",
+            "it would be partial, or leave a rank nothing, or be sharded unevenly twice.",
             stacklevel=1,
         )
     return (REPLICATED,) * len(placements)

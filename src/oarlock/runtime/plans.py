@@ -1,13 +1,13 @@
-"""Which plan each capture gets, and which of them says where the state lies."""
+"""Each capture gets a plan, and one of those plans says where the model's state lies."""
 
 from enum import IntEnum
 
 from oarlock.comm import world
 from oarlock.graph.program import Program
 from oarlock.graph.sizes import Sizes
-from oarlock.planner import choosing
 from oarlock.planner.planned import Planned
-from oarlock.planner.staged import owners_in
+from oarlock.planner.plans import parameter_stages_of
+from oarlock.planner.search.result import checked
 from oarlock.runtime.captured.cache import ProgramCache
 from oarlock.runtime.planning import Batch, Planner, stages_of
 from oarlock.runtime.state.initialization import DeferredValues
@@ -17,7 +17,7 @@ from oarlock.runtime.step.task import StepTask
 
 
 class _Knowledge(IntEnum):
-    """What a plan was made from. It gives way to one that knows more of what the state costs."""
+    """This says what a plan was made from. It gives way to one that knows more about the step."""
 
     NOTHING = 0
     FORWARD = 1
@@ -28,32 +28,31 @@ class _Knowledge(IntEnum):
 class Plans:
     def __init__(self, task: StepTask, state: ModelState, deferred: DeferredValues) -> None:
         self.planner = Planner(task, state)
-        #: They hold only while the state stays where it is.
+        #: The compiled programs hold only while the state stays where it is.
         self.programs = ProgramCache(state, self.planner.limit)
-        #: That under which the state lies.
+        #: The state lies as this plan says.
         self.current: Planned | None = None
         self._state, self._deferred = state, deferred
         self._knowledge = _Knowledge.NOTHING
-        #: For each mode and set of trained parameters, the plan that was solved.
+        #: This has the plan that was solved for each mode and set of trained parameters.
         self._solved: dict[tuple[Mode, tuple[str, ...]], Planned] = {}
 
     @property
     def is_final(self) -> bool:
-        """Whether the state will stay where it is."""
+        """Tell whether the state will stay where it is."""
         return self._knowledge is _Knowledge.WHOLE_STEP
 
     def is_memory_tight(self, call: StepCall) -> bool:
-        """Whether an eager step, which has no micro-batches and frees less, might not fit."""
-        if (current := self.current) is None or not (
-            planned_for := current.workload.batch_elements
-        ):
+        """Tell whether an eager step, which has no micro-batches and frees less, might not fit."""
+        if (current := self.current) is None or not current.workload.batch_elements:
             return False
+        planned_for = current.workload.batch_elements
         growth = max(sum(each.numel() for each in call.tensors) / planned_for, 1)
         needs = 2 * current.plan.peak_bytes * growth**2  # attention's scores grow as the square
         return bool(current.plan.pipeline) or needs > self.planner.limit
 
     def has_batch_norm_in_micro_batches(self, mode: Mode) -> bool:
-        """The user has then asked for other results than an eager step would give."""
+        """Tell whether the user has asked for results that an eager step would not give."""
         return any(
             (pipeline := each.plan.pipeline)
             and not each.workload.splits_exactly(pipeline.micro_batches)
@@ -64,23 +63,25 @@ class Plans:
     def for_program(
         self, program: Program, mode: Mode, batch: Batch, sizes: Sizes, runs_eagerly: bool
     ) -> Planned:
-        """Every rank calls it. `sizes` are those of the capture."""
+        """Return the plan for a capture of these `sizes`. All ranks must call this."""
         planner, workload = self.planner, self.planner.workload(program)
         knowledge = _Knowledge.WHOLE_STEP if self._is_main(mode) else _Knowledge.FORWARD
         stays = self.is_final or self._knowledge > knowledge
         kind, planned = (mode, tuple(program.outputs.gradients)), None
         basis = self._solved.get(kind)
         # A batch that was too small to be sharded says nothing of how to shard a larger one.
-        if basis and basis.workload.rows >= min(workload.rows, world.get_world_size()):
+        if basis and basis.workload.batch_size >= min(workload.batch_size, world.get_world_size()):
             planned = planner.carried_over(basis, workload, batch, sizes)
         if planned is None or planned.within(planner.limit, sizes) is None:
             fixed = planner.workload(program.with_fixed_sizes()) if sizes else workload
-            earlier = self.current.plan if self.current and stays else None
-            planned = basis = Planned.of(fixed, planner.plan(fixed, batch, earlier, runs_eagerly))
-            if sizes or (basis.plan.pipeline and fixed.rows % basis.plan.pipeline.micro_batches):
+            current = self.current.plan if self.current and stays else None
+            planned = basis = Planned.of(fixed, planner.plan(fixed, batch, current, runs_eagerly))
+            if sizes or (
+                basis.plan.pipeline and fixed.batch_size % basis.plan.pipeline.micro_batches
+            ):
                 planned = planner.carried_over(basis, workload, batch, sizes)
                 if planned.within(planner.limit, sizes) is None:
-                    choosing.checked(planned.plan, has_searched=True)
+                    checked(planned.plan, has_searched=True)
             self._move_state(basis)
             self._solved[kind] = basis
         if knowledge >= self._knowledge:
@@ -88,14 +89,14 @@ class Plans:
         return planned
 
     def for_eager_step(self, mode: Mode) -> Planned:
-        """Every rank calls it."""
+        """Return the plan under which a step runs eagerly. All ranks must call this."""
         if self.current is None or (self._is_main(mode) and self._knowledge < _Knowledge.WEIGHTS):
             self._move_state(planned := self.planner.plan_for_weights())
             self.current, self._knowledge = planned, _Knowledge.WEIGHTS
         return self.current
 
     def take_in_assignments(self) -> None:
-        """A tensor that the user has put in a sharded one's place is sharded likewise.
+        """Shard any tensor that the user has assigned just as the one that it replaces.
 
         If it has another shape, as after growing a vocabulary, planning starts again.
         """
@@ -108,7 +109,7 @@ class Plans:
                 self._state.reshard_again()
 
     def take_in_rearrangement(self) -> bool:
-        """It walks the model, so it is asked only once something is known to have changed."""
+        """Plan anew if parameters were moved. This walks the model, so call it only on a change."""
         if is_rearranged := self._state.is_rearranged():
             self._start_again()
             self.planner.follow_model()
@@ -130,7 +131,7 @@ class Plans:
         parameter_shardings = {
             key: planned.sharding.parameter_sharding(inputs[key]) for key in state.tensors()
         }
-        owners = owners_in(plan, planned.workload) if stages[1:] else {}
+        owners = parameter_stages_of(plan, planned.workload.unshardable) if stages[1:] else {}
         stage_meshes = {key: stages[stage] for key, stage in owners.items()}
         if (mesh, parameter_shardings, stage_meshes) != (
             state.mesh,

@@ -93,6 +93,8 @@ class GraphResharder:
     ) -> None:
         #: New nodes belong to the backward pass.
         self.backward = False
+        #: The program runs once for each of several micro-batches.
+        self.is_micro_batched = False
         self._program, self._sharding = program, sharding
         self._coordinate, self._device = coordinate, device
         self._first = MeshCoordinate.first(coordinate.mesh)
@@ -197,7 +199,8 @@ class GraphResharder:
     def _meta(self, path: _ReshardPath) -> NodeMeta:
         when = runs_on(path.node)
         if is_weight(path.value):
-            when = RunsOn.FIRST if self._sharding.keeps_weights else RunsOn.EVERY
+            is_shared = self._sharding.keeps_weights and self.is_micro_batched
+            when = RunsOn.FIRST if is_shared else RunsOn.EVERY
         return NodeMeta(backward=self.backward, runs_on=when)
 
 

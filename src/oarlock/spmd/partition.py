@@ -64,6 +64,8 @@ class _Partitioner(GraphRewriter):
         self._use_def, self._sharding = use_def, sharding
         self._coordinate, self._device = coordinate, device
         self._resharder = GraphResharder(self.program, sharding, coordinate, device)
+        targets = (each.target for each in use_def.ops)
+        self._resharder.is_micro_batched = any(each in pipeline_ops.STATEFUL for each in targets)
         #: Each operator needs its operands, and each input its gradient and its new value.
         self._needs: dict[fx.Node, list[Any]] = {
             node: [

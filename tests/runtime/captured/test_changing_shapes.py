@@ -180,7 +180,7 @@ def test_a_pipeline_takes_more_micro_batches_for_a_longer_batch(ranks):
     def on_each_rank():
         settings = pipeline(accumulate_steps=2)
         twins, counts = Twins(deep, memory_limit=limit_for((8, 200, 6), **settings), **settings), []
-        for length in (200, 100, 350, 700):
+        for length in (200, 100, 300, 450):
             twins.train(torch.randn(8, length, 6))
             counts.append(twins.step.plan.pipeline.micro_batches)
             assert twins.step.plan.fits

@@ -1,4 +1,4 @@
-"""Cuts a row of layers into chunks that take equally long, within the memory that there is."""
+"""Dynamic programming splits the layers into chunks that take equally long and fit in memory."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,9 @@ import numpy as np
 
 from oarlock.cluster.routes import Matrix
 
-#: Of more layers than this, and than four a chunk, only some are tried as a chunk's first.
+#: If there are more layers than this, and than four a chunk, only some may begin a chunk.
 _MOST_PLACES = 512
-#: What overflowing by all the memory costs, against a chunk that takes all the time.
+#: Overflowing by the whole memory costs so many times as much as taking the whole time.
 _OVERFLOW = 1e9
 
 
@@ -20,12 +20,12 @@ def balanced_starts(
     in_flight: Sequence[int],
     room: float,
 ) -> list[int]:
-    """Each chunk's first layer. The sum of the squares of their times and overflows is least.
+    """Return each chunk's first layer, for the least sum of squared times and overflows.
 
     Args:
-        delays: For each layer, the seconds of a cut before it.
+        delays: For each layer, the seconds of a message into it from another stage.
         lasting, kept: Each layer's bytes: held throughout, and for each micro-batch in flight.
-        in_flight: For each chunk.
+        in_flight: For each chunk, the micro-batches that its stage holds.
     """
     count, chunks = len(seconds), len(in_flight)
     if chunks == 1:

@@ -1,4 +1,4 @@
-"""A cluster with a rank on each of some of its devices: what talking along an axis then costs."""
+"""The cost of communication follows from the cluster, and from the order of the ranks on it."""
 
 import functools
 import math
@@ -10,43 +10,44 @@ import numpy as np
 
 from oarlock.cluster import rates
 from oarlock.cluster.cluster import Cluster
+from oarlock.cluster.rates import KernelRates, LinkRates
 from oarlock.cluster.volumes import ROUNDS
 
-#: The Python around a collective, and around each of its tensors, in units of an operator's.
-COLLECTIVE_OVERHEADS, _TENSOR_OVERHEADS = 15, 8
+#: The Python around a collective, and around each of its tensors, takes as long as so many
+#: of the smallest operators.
+_COLLECTIVE_OVERHEADS, _TENSOR_OVERHEADS = 15, 8
 
 
 @dataclass(frozen=True)
 class Hardware:
     cluster: Cluster
-    #: The device at each place of a mesh, row by row.
+    #: This gives the device at each coordinate of a mesh, in row-major order.
     devices: tuple[int, ...]
-    #: Whether a collective can run in the background.
+    #: A collective can run in the background.
     overlaps: bool
-    _lines: dict[tuple[int, int], rates.LinkRates] = field(
-        default_factory=dict, init=False, repr=False
-    )
+    _rates: dict[tuple[int, int], LinkRates] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def size(self) -> int:
         return len(self.devices)
 
     @functools.cached_property
-    def kernels(self) -> rates.KernelRates:
+    def kernels(self) -> KernelRates:
         return rates.kernels_of(self.cluster.devices[each] for each in self.devices)
 
-    def line(self, mesh: Sequence[int], axis: int) -> rates.LinkRates:
-        """`mesh` is the last axes. Its copies fill the devices, and all talk at once."""
-        if (key := (mesh[axis], math.prod(mesh[axis + 1 :]))) not in self._lines:
+    def along_axis(self, mesh: Sequence[int], axis: int) -> LinkRates:
+        """Return the rates of an axis of a stage's mesh, while all its groups communicate."""
+        if (key := (mesh[axis], math.prod(mesh[axis + 1 :]))) not in self._rates:
             groups = np.reshape(self.devices, (-1, *key)).swapaxes(1, 2).reshape(-1, mesh[axis])
-            self._lines[key] = rates.ring_of(self.cluster, groups.tolist())
-        return self._lines[key]
+            self._rates[key] = rates.ring_of(self.cluster, groups.tolist())
+        return self._rates[key]
 
-    def between_stages(self, stages: int) -> rates.LinkRates:
-        if (key := (stages, 0)) not in self._lines:
+    def between_stages(self, stages: int) -> LinkRates:
+        """Return the rates at which every rank sends to its counterpart in the next stage."""
+        if (key := (stages, 0)) not in self._rates:
             onward = zip(self.devices, self.devices[self.size // stages :], strict=False)
-            self._lines[key] = rates.messages_of(self.cluster, list(onward))
-        return self._lines[key]
+            self._rates[key] = rates.messages_of(self.cluster, list(onward))
+        return self._rates[key]
 
     def collective(
         self,
@@ -57,12 +58,21 @@ class Hardware:
         starts: Any = 1,
         tensors: Any = 1,
     ) -> Any:
-        """For numbers or arrays. `starts` is below one for a tensor that shares its collective."""
-        line, ranks = self.line(mesh, axis), mesh[axis]
-        sent = ROUNDS[name] * nbytes * (ranks - 1) / ranks
-        return starts * line.latency + self.python(starts, tensors) + sent / line.bandwidth
+        """Return the seconds of a collective, for numbers or for arrays of them.
 
-    def python(self, starts: float, tensors: float) -> float:
-        """An accelerator's host runs ahead of it, and costs only the launch."""
-        calls = starts * COLLECTIVE_OVERHEADS + tensors * _TENSOR_OVERHEADS
+        `starts` counts the calls, and is below one for a tensor that shares a bucket with others.
+        """
+        link, ranks = self.along_axis(mesh, axis), mesh[axis]
+        sent = ROUNDS[name] * nbytes * (ranks - 1) / ranks
+        return starts * link.latency + self.launch(starts, tensors) + sent / link.bandwidth
+
+    def launch(self, starts: float, tensors: float) -> float:
+        """Return the host's seconds. An accelerator's host runs ahead, so only the launch shows."""
+        calls = starts * _COLLECTIVE_OVERHEADS + tensors * _TENSOR_OVERHEADS
         return (calls if self.kernels.is_cpu else starts) * self.kernels.overhead
+
+    def bucket_bytes(self, mesh: Sequence[int]) -> int:
+        """A bucket holds a few times what could be copied while a collective is starting."""
+        latency = max(self.along_axis(mesh, axis).latency for axis in range(len(mesh)))
+        start = latency + _COLLECTIVE_OVERHEADS * self.kernels.overhead
+        return int(min(max(4 * start * self.kernels.bandwidth / 2, 2**20), 2**25))

@@ -1,30 +1,29 @@
-"""The cost model's seconds: for operators, collectives, updates and a whole step."""
+"""The cost model gives the seconds of a single operator, collective or optimizer update."""
 
 import functools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx
 
-from oarlock.cluster.rates import KernelRates, LinkRates
+from oarlock.cluster.rates import KernelRates
 from oarlock.graph.kernels import ops, pipeline_ops
-from oarlock.graph.program import Program, meta_of, name_of, type_of
-from oarlock.planner.cost.fusion import shares_in_memory
-from oarlock.planner.cost.hardware import COLLECTIVE_OVERHEADS, Hardware
-from oarlock.planner.lowering.problem import Problem
+from oarlock.graph.program import Value, meta_of, name_of, type_of
+from oarlock.planner.cost.fusion import fractions_in_memory
+from oarlock.planner.cost.hardware import Hardware
+from oarlock.planner.lowering.problem import ShardingProblem
 from oarlock.spmd import collectives
 from oarlock.spmd.graph_resharder import is_weight
 from oarlock.spmd.placement import Placements, largest_fraction
 from oarlock.spmd.rules.rule import Op, aten
 from oarlock.spmd.sharding import ProgramSharding
 
-_PRODUCTS = aten("mm bmm addmm baddbmm")
+_MATMULS = aten("mm bmm addmm baddbmm")
 CONVOLUTIONS = aten("convolution convolution_backward")
-#: Passes over their tensors that these are worth on a CPU, where others take one.
+#: On a CPU these cost as much as so many passes over their tensors. Others cost one pass.
 _CPU_PASSES: dict[Any, float] = {
     **dict.fromkeys(aten("tanh exp log sin cos sigmoid erf silu silu_backward"), 2),
     **dict.fromkeys(aten("gelu gelu_backward _softmax _safe_softmax _log_softmax"), 3),
@@ -32,11 +31,11 @@ _CPU_PASSES: dict[Any, float] = {
 }
 #: From this size on, glibc maps every allocation anew.
 _FRESH_BYTES = 2**25
-_UNHIDDEN = 0.1
 
 
 def flops(op: Op) -> float:
-    if op.target in _PRODUCTS:
+    """Count the floating-point operations of a matmul, a convolution or attention."""
+    if op.target in _MATMULS:
         return 2 * op.type().numel * op.shape(op.names[-1])[-2]
     if op.target in CONVOLUTIONS:
         output = "grad_output" if "grad_output" in op.names else 0
@@ -49,49 +48,94 @@ def flops(op: Op) -> float:
     return 0
 
 
-def overlapped(computing: Any, talking: Any) -> Any:
-    """Both at once, on an accelerator. Of the shorter, a share still shows."""
-    return np.maximum(computing, talking) + _UNHIDDEN * np.minimum(computing, talking)
-
-
 @dataclass(frozen=True)
 class CostModel:
     hardware: Hardware
-    problem: Problem
+    problem: ShardingProblem
 
     @functools.cached_property
     def kernels(self) -> KernelRates:
         return self.hardware.kernels
 
-    @property
+    @functools.cached_property
     def bucket_bytes(self) -> int:
-        """A few times what could be copied in the time that a collective takes to start."""
-        latency = max(self._line(axis).latency for axis in range(len(self.problem.mesh)))
-        start = latency + COLLECTIVE_OVERHEADS * self.kernels.overhead
-        return int(min(max(4 * start * self.kernels.bandwidth / 2, 2**20), 2**25))
+        return self.hardware.bucket_bytes(self.problem.mesh)
 
-    def share(self, placements: Placements) -> float:
+    def fraction(self, placements: Placements) -> float:
+        """Return the largest fraction of a value that any rank holds."""
         return math.prod(map(largest_fraction, placements, self.problem.mesh))
 
     def operator(self, node: fx.Node, slots: Sequence[Placements]) -> float:
-        """A roofline with a round corner: the times of arithmetic and of memory traffic add up."""
+        """An operator takes the time of its arithmetic plus that of its memory traffic."""
         op, kernels = self.problem.use_def.ops[node], self.kernels
         if getattr(op.target, "is_view", False):
             return kernels.overhead * kernels.is_cpu
-        computing = self._computing(op, slots)
-        moving = self._touched(node, slots) / kernels.bandwidth
+        arithmetic = self._arithmetic(op, slots)
+        traffic = self._bytes_touched(node, slots) / kernels.bandwidth
         if kernels.is_cpu:
             passes = _CPU_PASSES.get(op.target, 1)
-            return kernels.overhead + computing + passes * moving + self._faulting(op, slots)
-        return moving and max(kernels.overhead, computing + moving)
+            return kernels.overhead + arithmetic + passes * traffic + self._page_faults(op, slots)
+        return traffic and max(kernels.overhead, arithmetic + traffic)
 
-    def _faulting(self, op: Op, slots: Sequence[Placements]) -> float:
+    def copy(self, nbytes: float) -> float:
+        return 2 * nbytes / self.kernels.bandwidth
+
+    def collective(
+        self, name: str, axis: int, nbytes: float, starts: float = 1, tensors: int = 1
+    ) -> float:
+        mesh = self.problem.mesh
+        return float(self.hardware.collective(name, mesh, axis, nbytes, starts, tensors))
+
+    def update(self, key: str, nbytes: int, updated: Placements) -> float:
+        """Return the seconds of the optimizer's step for one parameter."""
+        traits = self.problem.optimizer
+        passes = (3 + 2 * traits.state[key]) * (1 if traits.is_fused else 2)
+        return passes * nbytes * self.fraction(updated) / self.kernels.bandwidth
+
+    def gathers_after_update(
+        self, nbytes: int, stored: Placements, updated: Placements
+    ) -> Iterator[tuple[int, float, float, float]]:
+        """Yield the all-gathers that bring an updated parameter to where it is stored.
+
+        Each is given by its axis, its share of a bucket, its bytes and its seconds.
+        """
+        for axis in (each for each in range(len(stored)) if stored[each] != updated[each]):
+            whole = nbytes * max(self.fraction(stored), self.fraction(updated))
+            starts = min(whole / self.bucket_bytes, 1)
+            yield axis, starts, whole, self.collective("all_gather", axis, whole, starts)
+
+    def call(self, node: fx.Node, sharding: ProgramSharding) -> float:
+        """Return the seconds of one call of a rank's partitioned program."""
+        meta, kernels = meta_of(node), self.kernels
+        if node.target is pipeline_ops.accumulate:  # a pass may have narrowed its operand
+            touched = type_of(node.all_input_nodes[0]).nbytes + 2 * type_of(node).nbytes
+            return kernels.overhead + touched / kernels.bandwidth
+        if meta.origin:
+            return self.operator(meta.origin, sharding.of_slots(meta.origin))
+        if meta.resharding:
+            axis, values, nbytes, copied = meta.resharding
+            exposed = 1 if any(map(self.is_state, values)) else 1 - kernels.hidden
+            sending = self.collective(name_of(node.target), axis, nbytes, 1, len(values))
+            return exposed * sending + self.copy(copied)
+        if node.target is collectives.take:
+            return 3 * kernels.overhead + self.copy(type_of(node).nbytes)
+        return 0
+
+    def is_state(self, value: Value) -> bool:
+        """Tell whether a value is a weight or a gradient, whose collectives can be overlapped."""
+        readers = (each.node for each in self.problem.use_def.uses.get(value, ()))
+        is_final = any(
+            x.op == "placeholder" or x.target is pipeline_ops.accumulate for x in readers
+        )
+        return is_weight(value) or (is_final and meta_of(value[0]).backward)
+
+    def _page_faults(self, op: Op, slots: Sequence[Placements]) -> float:
         """A large result gets fresh pages, which the kernel clears first."""
         results = list(zip(op.types, slots, strict=True))[len(op.names) :]
-        sizes = (type.nbytes * self.share(each) for type, each in results if type)
+        sizes = (type.nbytes * self.fraction(each) for type, each in results if type)
         return self.copy(sum(each for each in sizes if each >= _FRESH_BYTES))
 
-    def _computing(self, op: Op, slots: Sequence[Placements]) -> float:
+    def _arithmetic(self, op: Op, slots: Sequence[Placements]) -> float:
         if not (work := flops(op)):
             return 0
         for axis, ranks in enumerate(self.problem.mesh):
@@ -101,11 +145,11 @@ class CostModel:
         rate = kernels.half_flops if is_half else kernels.flops
         return work / rate / (kernels.attention if is_attention else 1)
 
-    def _touched(self, node: fx.Node, slots: Sequence[Placements]) -> float:
-        """The bytes that it reads and writes. Of a table, that is only the rows in use."""
+    def _bytes_touched(self, node: fx.Node, slots: Sequence[Placements]) -> float:
+        """Count the bytes that it reads and writes. Of an embedding table, only some rows count."""
         op = self.problem.use_def.ops[node]
         pairs = zip(op.types, slots, strict=True)
-        sizes = [type.nbytes * self.share(each) if type else 0 for type, each in pairs]
+        sizes = [type.nbytes * self.fraction(each) if type else 0 for type, each in pairs]
         if op.target is torch.ops.aten.embedding.default:
             return 2 * sizes[op.index(0)]
         if op.target is ops.add_rows:
@@ -116,83 +160,5 @@ class CostModel:
 
     @functools.cached_property
     def _fused(self) -> Mapping[fx.Node, Iterable[float]]:
-        return (
-            shares_in_memory(self.problem.use_def, lambda op: bool(flops(op)))
-            if self.problem.fuses
-            else {}
-        )
-
-    def copy(self, nbytes: float) -> float:
-        return 2 * nbytes / self.kernels.bandwidth
-
-    def collective(
-        self, name: str, axis: int, nbytes: float, starts: float = 1, tensors: int = 1
-    ) -> float:
-        return float(
-            self.hardware.collective(name, self.problem.mesh, axis, nbytes, starts, tensors)
-        )
-
-    def _line(self, axis: int) -> LinkRates:
-        return self.hardware.line(self.problem.mesh, axis)
-
-    def update(self, key: str, nbytes: int, stored: Placements, updated: Placements) -> float:
-        """The optimizer's step for one parameter, and bringing the result to where it is stored."""
-        traits = self.problem.optimizer
-        passes = (3 + 2 * traits.state[key]) * (1 if traits.is_fused else 2)
-        seconds = passes * nbytes * self.share(updated) / self.kernels.bandwidth
-        for axis, pair in enumerate(zip(stored, updated, strict=True)):
-            if pair[0] != pair[1]:
-                whole = nbytes * max(self.share(stored), self.share(updated))
-                seconds += self.collective(
-                    "all_gather", axis, whole, min(whole / self.bucket_bytes, 1)
-                )
-        return seconds
-
-    def call(self, node: fx.Node, sharding: ProgramSharding) -> float:
-        """One of the calls of a rank's program."""
-        if origin := meta_of(node).origin:
-            return self.operator(origin, sharding.of_slots(origin))
-        if resharding := meta_of(node).resharding:
-            axis, values, nbytes, copied = resharding
-            tensors = len(values)
-            shown = 1 if self.moves_state(node) else 1 - self.kernels.hidden
-            travelling = self.collective(name_of(node.target), axis, nbytes, 1, tensors)
-            return shown * travelling + self.copy(copied)
-        if node.target is collectives.take:
-            return 3 * self.kernels.overhead + self.copy(type_of(node).nbytes)
-        return 0
-
-    def moves_state(self, node: fx.Node) -> bool:
-        """Whether it is a collective on weights or gradients, for which nothing waits at once."""
-        uses, resharding = self.problem.use_def.uses, meta_of(node).resharding
-        return resharding is not None and any(
-            is_weight(value)
-            or (
-                any(
-                    x.node.op == "placeholder" or x.node.target is pipeline_ops.accumulate
-                    for x in uses.get(value, ())
-                )
-                and meta_of(value[0]).backward
-            )
-            for value in resharding.values
-        )
-
-    def step(
-        self, sharding: ProgramSharding, local: Program, overlaps: bool
-    ) -> tuple[float, float]:
-        """Its seconds, and those of them in which it computes. A CPU that talks does not."""
-        use_def, computing, blocking, beside = self.problem.use_def, 0.0, 0.0, 0.0
-        for node in local.calls():
-            seconds = self.call(node, sharding)
-            if not meta_of(node).resharding:
-                computing += seconds
-            elif overlaps and not self.kernels.is_cpu and self.moves_state(node):
-                beside += seconds
-            else:
-                blocking += seconds
-        updating = sum(
-            self.update(key, type_of(node).nbytes, *sharding.parameter_sharding(node))
-            for key, node in use_def.program.inputs.items()
-            if key in use_def.program.outputs.gradients
-        )
-        return float(overlapped(computing + blocking, beside)) + updating, computing
+        problem = self.problem
+        return fractions_in_memory(problem.use_def, flops) if problem.fuses else {}

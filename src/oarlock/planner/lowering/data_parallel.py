@@ -1,86 +1,87 @@
-"""Data parallelism and ZeRO, found without the solver: cut the batch, and follow it."""
+"""Data parallelism needs no solver: the batch is sharded, and every operator follows it."""
 
 import functools
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from torch import fx
 
-from oarlock.graph.program import InputRole, Value, is_random, meta_of, type_of
-from oarlock.planner.lowering.problem import Axes, Problem
-from oarlock.spmd.placement import PARTIAL, REPLICATED, GroupedShard, Placement, finest_shard
+from oarlock.graph.program import InputRole, Value, is_random, meta_of, role_of, type_of
+from oarlock.planner.lowering.problem import Axes, Candidates, ShardingProblem
+from oarlock.spmd.placement import PARTIAL, REPLICATED, GroupedShard, finest_shard
 from oarlock.spmd.rules.rule import OperatorStrategy
 from oarlock.spmd.use_def import UseDefGraph, type_of_value
 
 
-def data_parallel(problem: Problem, stage: int = 0) -> list[dict[str, OperatorStrategy]]:
-    """On every axis. `stage` applies on the last, unless the user has asked for another."""
-    if stage and not problem.stage:
-        problem = replace(problem, stage=stage, zero_axes=(len(problem.mesh) - 1,))
-    axes = problem.replicated()
-    for axis in range(len(problem.mesh)):
-        axes[axis] = batch_cut(problem, axis, axes)
-    return axes
+def shard_batch(problem: ShardingProblem, axis: int, axes: Axes) -> dict[str, OperatorStrategy]:
+    """Return each node's strategy along one axis. The weights stay as the problem has them."""
+    use_def, candidates = (
+        problem.use_def,
+        problem.candidates(_seeds(problem, axis, axes), axis, axes),
+    )
 
-
-def batch_cut(problem: Problem, axis: int, axes: Axes) -> dict[str, OperatorStrategy]:
-    seeds = []
-    for node, dim, groups in problem.batch():
-        arrival = axes[axis][node.name].outputs[0]
-        shards = (
-            [arrival]
-            if isinstance(arrival, GroupedShard)
-            else [*problem.shards(node, [dim], axis, axes)]
-        )
-        if groups > 1:
-            shards = [
-                *filter(
-                    None, [finest_shard(dim, type_of(node).shape[dim], problem.mesh[axis], groups)]
-                )
-            ]
-        seeds += [((node, 0), shard) for shard in shards]
-    return _follow(problem.use_def, problem.choices(seeds, axis, axes))
-
-
-def _follow(
-    use_def: UseDefGraph, choices: Mapping[fx.Node, list[OperatorStrategy]]
-) -> dict[str, OperatorStrategy]:
-    """Each operator cuts the batch if it can, and otherwise puts off summing what is partial."""
-    chosen = {node: choices[node][0] for node in use_def.inputs}
-    draws: dict[int, OperatorStrategy] = {}
-
-    def moves(
-        node: fx.Node, strategy: OperatorStrategy
-    ) -> Iterator[tuple[Value, Placement, Placement]]:
-        for value, wanted in zip(use_def.reads[node], strategy.inputs, strict=True):
-            if value and (held := chosen[value[0]].outputs[value[1]]) != wanted:
-                yield value, held, wanted
-
-    def preference(node: fx.Node, strategy: OperatorStrategy) -> tuple[bool, bool, int]:
+    def preference(_: fx.Node, strategy: OperatorStrategy, adds_terms: bool) -> tuple[bool, bool]:
+        """An operator shards the batch if it can, and otherwise defers summing partial values."""
         shards = any(isinstance(each, GroupedShard) for each in strategy.slots)
-        changes = list(moves(node, strategy))
-        invents_terms = not shards and any(wanted is PARTIAL for _, _, wanted in changes)
-        sent = sum(type_of_value(x).nbytes for x, held, _ in changes if held is not REPLICATED)
-        return not shards, invents_terms, sent
+        return not shards, not shards and adds_terms
 
-    for node in use_def.ops:
-        chosen[node] = min(choices[node], key=functools.partial(preference, node))
-        if (draw := meta_of(node).draw) is not None:
-            chosen[node] = draws.setdefault(draw, chosen[node])
+    chosen = choose_greedily(use_def, candidates, preference)
     # What follows from the batch alone, such as a mask, is cheaper to compute whole than to gather.
-    for node in reversed(_from_whole_data(use_def, chosen)):
+    for node in reversed(_derived_from_replicated_data(use_def, chosen)):
         values = ((node, index) for index in range(len(chosen[node].outputs)))
         uses = (use for value in values for use in use_def.uses.get(value, ()))
         if any(chosen[user].inputs[slot] is REPLICATED for user, slot in uses):
-            chosen[node] = choices[node][0]
+            chosen[node] = candidates[node][0]
     return {node.name: strategy for node, strategy in chosen.items()}
 
 
-def _from_whole_data(
+def choose_greedily(
+    use_def: UseDefGraph,
+    candidates: Candidates,
+    preference: Callable[[fx.Node, OperatorStrategy, bool], Any],
+) -> dict[fx.Node, OperatorStrategy]:
+    """Give each operator in turn its preferred strategy, or of equals the one that sends least.
+
+    `preference` is lowest for the best. It is told whether the strategy would have to turn an
+    operand into a partial sum.
+    """
+    chosen = {node: candidates[node][0] for node in use_def.inputs}
+    draws: dict[int, OperatorStrategy] = {}
+
+    def cost(node: fx.Node, strategy: OperatorStrategy) -> tuple[Any, int]:
+        adds_terms, sent = False, 0
+        for value, wanted in zip(use_def.reads[node], strategy.inputs, strict=True):
+            if value and (held := chosen[value[0]].outputs[value[1]]) != wanted:
+                adds_terms |= wanted is PARTIAL
+                sent += 0 if held is REPLICATED else int(type_of_value(value).nbytes)
+        return preference(node, strategy, adds_terms), sent
+
+    for node in use_def.ops:
+        first, *others = candidates[node]
+        chosen[node] = min(first, *others, key=functools.partial(cost, node)) if others else first
+        # A draw that is repeated gives the same values only if it is sharded in the same way.
+        if (draw := meta_of(node).draw) is not None:
+            chosen[node] = draws.setdefault(draw, chosen[node])
+    return chosen
+
+
+def _seeds(problem: ShardingProblem, axis: int, axes: Axes) -> Iterator[tuple[Value, GroupedShard]]:
+    for node, dim, groups in problem.batch():
+        arrival = axes[axis][node.name].outputs[0]
+        if groups > 1:
+            shards = [finest_shard(dim, type_of(node).shape[dim], problem.mesh[axis], groups)]
+        elif isinstance(arrival, GroupedShard):
+            shards = [arrival]
+        else:
+            shards = [*problem.shards(node, [dim], axis, axes)]
+        yield from (((node, 0), each) for each in shards if each)
+
+
+def _derived_from_replicated_data(
     use_def: UseDefGraph, chosen: Mapping[fx.Node, OperatorStrategy]
 ) -> list[fx.Node]:
-    """The operators that depend on no weight, no draw, and no input that arrives cut."""
-    data = (node for node in use_def.inputs if meta_of(node).role is not InputRole.PARAMETER)
+    """List the operators that depend on no weight, no random draw, and no sharded input."""
+    data = (node for node in use_def.inputs if role_of(node) is not InputRole.PARAMETER)
     found = {node for node in data if chosen[node].outputs[0] is REPLICATED}
     for node in use_def.ops:
         if not is_random(node) and all(x and x[0] in found for x in use_def.reads[node]):

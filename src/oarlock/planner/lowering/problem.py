@@ -1,15 +1,15 @@
-"""What is to be planned, and which options that leaves each operator."""
+"""A sharding problem says what is to be sharded, and which strategies that leaves each node."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import fx
 
 from oarlock.graph.kernels import pipeline_ops
-from oarlock.graph.program import InputRole, Program, Value, meta_of, type_of
+from oarlock.graph.program import InputRole, Program, Value, meta_of, role_of, type_of
 from oarlock.spmd.placement import (
     PARTIAL,
     REPLICATED,
@@ -23,172 +23,156 @@ from oarlock.spmd.placement import (
     replaced,
 )
 from oarlock.spmd.rules.rule import OperatorStrategy
-from oarlock.spmd.sharding import ParameterSharding, ProgramSharding, row_update
+from oarlock.spmd.sharding import ParameterSharding, row_update
 from oarlock.spmd.use_def import UseDefGraph, input_strategy
 
-Axes = Sequence[Mapping[str, OperatorStrategy]]
+Axes: TypeAlias = Sequence[Mapping[str, OperatorStrategy]]
+"""For each axis of the mesh, this gives each node's strategy by the node's name."""
+
+Candidates: TypeAlias = dict[fx.Node, list[OperatorStrategy]]
+"""This gives the strategies that each node may take along one axis."""
 
 
 @dataclass(frozen=True)
 class OptimizerTraits:
-    #: For each trained parameter, its state's size in multiples of its own.
+    #: This gives the size of each trained parameter's state, in multiples of the parameter's size.
     state: Mapping[str, float] = field(default_factory=dict)
-    #: Whether it can update a shard without the rest.
+    #: The optimizer can update a shard without the rest of the parameter.
     is_elementwise: bool = True
-    #: Whether it makes no temporary tensors.
+    #: Its step makes no temporary tensors.
     is_fused: bool = True
+    #: Gradients are summed over several steps before it runs.
     accumulates: bool = False
 
 
+class StorageOptions(NamedTuple):
+    """These are the ways to keep a parameter along one axis, from the most memory to the least."""
+
+    replicated: list[OperatorStrategy]
+    #: Every rank stores all of it, but updates only a run of its rows.
+    sharded_update: list[OperatorStrategy]
+    sharded: list[OperatorStrategy]
+
+
 @dataclass(frozen=True)
-class Problem:
+class ShardingProblem:
     use_def: UseDefGraph
     device: torch.device
     optimizer: OptimizerTraits
     mesh: tuple[int, ...]
-    #: By node: the layouts that the user has asked for, or in which a batch arrives.
-    pins: Mapping[str, Placements] = field(default_factory=dict)
-    #: By key: where an earlier plan has put the model's tensors.
-    settled: Mapping[str, ParameterSharding] = field(default_factory=dict)
-    #: The keys of parameters that cannot be replaced by shards, as no module holds them.
-    kept_whole: tuple[str, ...] = ()
-    #: A ZeRO stage that the user has asked for, and the axes that it applies to.
-    stage: int = 0
-    zero_axes: tuple[int, ...] = ()
-    #: The axes along which matrices are cut, and used where they lie.
-    tensor_axes: tuple[int, ...] = ()
-    #: By node, if not once: how often it runs for each run of the program.
+    #: By node, these are the layouts that the user has asked for, or in which a batch arrives.
+    annotated: Mapping[str, Placements] = field(default_factory=dict)
+    #: By key, these say where an earlier plan has put the parameters, which must stay there.
+    fixed: Mapping[str, ParameterSharding] = field(default_factory=dict)
+    #: These parameters cannot be replaced by shards.
+    unshardable: tuple[str, ...] = ()
+    #: By node, this says how often it runs for each run of the program, if that is not once.
     times: Mapping[str, float] = field(default_factory=dict)
-    #: Pairs of values that must be placed alike.
-    twins: Sequence[tuple[Value, Value]] = ()
-    #: Whether the operators between products are compiled into single kernels.
+    #: The two values of each of these pairs must have the same placements.
+    tied: Sequence[tuple[Value, Value]] = ()
+    #: The operators between matmuls will be compiled into single kernels.
     fuses: bool = False
 
     def batch(self) -> list[tuple[fx.Node, int, int]]:
-        """Where the rows of the batch come in, with their dim and its groups."""
-        inputs = [
-            x
-            for x in self.use_def.inputs
-            if meta_of(x).role is InputRole.BATCH and type_of(x).shape
-        ]
-        rows = rows_of(self.use_def.program)
-        shares: list[Any] = [node for node in self.use_def.ops if node.target is pipeline_ops.share]
+        """List the nodes at which samples enter, each with their dim and that dim's groups."""
+        use_def, size = self.use_def, batch_size_of(self.use_def.program)
+        inputs = [x for x in use_def.inputs if role_of(x) is InputRole.BATCH and type_of(x).shape]
+        shares: list[Any] = [node for node in use_def.ops if node.target is pipeline_ops.share]
         shares = [each for each in shares if each.kwargs["tensor"] in inputs] or shares
         return [(each, each.kwargs["dim"], each.kwargs["groups"]) for each in shares] or [
-            (each, 0, 1) for each in inputs if type_of(each).shape[0] == rows
+            (each, 0, 1) for each in inputs if type_of(each).shape[0] == size
         ]
 
-    def keeps_buffers(self, sharding: ProgramSharding) -> bool:
-        """Not where memory is tight, nor where one pass's gradients must outlast the next."""
-        return self.device.type == "cpu" and not (sharding.regather or self.optimizer.accumulates)
-
     def replicated(self) -> list[dict[str, OperatorStrategy]]:
-        """A start for each axis, in which only what is fixed is cut."""
-        axes = []
-        for axis in range(len(self.mesh)):
-            strategies = {node.name: self.use_def.replicated(node) for node in self.use_def.nodes}
-            for node in self.use_def.nodes:
-                strategies[node.name] = self._fixed(node, axis) or strategies[node.name]
-            axes.append(strategies)
-        return axes
+        """Return a start for each axis, in which only what is annotated or fixed is sharded."""
+        use_def = self.use_def
+        return [
+            {x.name: self._required(x, axis) or use_def.replicated(x) for x in use_def.nodes}
+            for axis in range(len(self.mesh))
+        ]
 
     def shards(
         self, node: fx.Node, dims: Iterable[int], axis: int, axes: Axes
     ) -> Iterator[GroupedShard]:
-        """Those of an input's dims: plain, or within the cut that another axis makes."""
+        """Yield the ways to shard an input's dims: plainly, or within another axis's shard."""
         shape, others = type_of(node).shape, [x for index, x in enumerate(axes) if index != axis]
         theirs = [each[node.name].inputs[0] for each in others]
         for user, slot in self.use_def.uses.get((node, 0), ()):
             theirs += [each[user.name].inputs[slot] for each in others]
+        outer = [each for each in theirs if isinstance(each, GroupedShard)]
         for dim in dims:
-            nested = {
-                x.groups * x.units for x in theirs if isinstance(x, GroupedShard) and x.dim == dim
-            }
-            for groups in sorted({1, *nested}):
+            for groups in sorted({1, *(x.groups * x.units for x in outer if x.dim == dim)}):
                 if shard := finest_shard(dim, shape[dim], self.mesh[axis], groups):
                     yield shard
 
-    def choices(
+    def candidates(
         self, seeds: Iterable[tuple[Value, GroupedShard]], axis: int, axes: Axes
-    ) -> dict[fx.Node, list[OperatorStrategy]]:
-        """Each node's options on one axis, given those of the others. Replicating comes first."""
+    ) -> Candidates:
+        """Return the strategies that the seeds lead to on one axis, given the other axes.
+
+        Replication comes first in each list. An input gets only its default strategy: see
+        `storage_options` for a parameter's others.
+        """
         use_def, others = self.use_def, [each for index, each in enumerate(axes) if index != axis]
-        spread, choices = use_def.propagate(seeds), {}
+        propagated = use_def.propagate(seeds)
+        found = {x: [self._required(x, axis) or use_def.replicated(x)] for x in use_def.inputs}
         may_be_partial: set[Value] = set()
         for node in use_def.ops:
             strategies = [use_def.replicated(node)]
-            for each in spread[node]:
-                pairs = (zip(each.slots, other[node.name].slots, strict=True) for other in others)
-                strategies += [each] * all(
-                    are_compatible(*pair) for slots in pairs for pair in slots
-                )
+            taken = [other[node.name].slots for other in others]
+            for each in propagated[node]:
+                if all(all(map(are_compatible, each.slots, slots)) for slots in taken):
+                    strategies.append(each)
             for each in use_def.partials(node):
-                pairs_ = zip(use_def.reads[node], each.inputs, strict=True)
-                strategies += [each] * any(x is PARTIAL and v in may_be_partial for v, x in pairs_)
-            choices[node] = [fixed] if (fixed := self._fixed(node, axis)) else strategies
-            for each in choices[node]:
+                reads = zip(use_def.reads[node], each.inputs, strict=True)
+                if any(wanted is PARTIAL and value in may_be_partial for value, wanted in reads):
+                    strategies.append(each)
+            found[node] = [required] if (required := self._required(node, axis)) else strategies
+            for each in found[node]:
                 may_be_partial.update((node, i) for i, x in enumerate(each.outputs) if x is PARTIAL)
-        for node in use_def.inputs:
-            choices[node] = self.parameter_shardings(node, axis, axes, choices)
-        return choices
+        return found
 
-    def _fixed(self, node: fx.Node, axis: int) -> OperatorStrategy | None:
-        if parameter_sharding := self.settled.get(meta_of(node).key):
-            return input_strategy(parameter_sharding.stored[axis], parameter_sharding.updated[axis])
-        if (pin := self.pins.get(node.name)) is None:
-            return None
-        if node.op != "placeholder":
-            return OperatorStrategy((pin[axis],), (pin[axis],))
-        return input_strategy(pin[axis], pin[axis] if self.optimizer.is_elementwise else REPLICATED)
+    def movable_parameters(self, axis: int) -> Iterator[fx.Node]:
+        """Yield the parameters whose storage along this axis is the planner's to choose."""
+        for node in self.use_def.inputs:
+            key, annotation = meta_of(node).key, self.annotated.get(node.name)
+            is_free = key not in self.fixed and key not in self.unshardable
+            is_sharded = annotation is not None and annotation[axis] is not REPLICATED
+            if role_of(node) is InputRole.PARAMETER and is_free and not is_sharded:
+                yield node
 
-    def parameter_shardings(
-        self,
-        node: fx.Node,
-        axis: int,
-        axes: Axes,
-        choices: Mapping[fx.Node, list[OperatorStrategy]],
-    ) -> list[OperatorStrategy]:
-        """An input's options, from those that hold the most to those that hold the least."""
-        fixed, key = self._fixed(node, axis), meta_of(node).key
-        if (
-            meta_of(node).role is not InputRole.PARAMETER
-            or key in self.settled
-            or key in self.kept_whole
-        ):
-            return [fixed or self.use_def.replicated(node)]
-        if fixed and fixed.outputs[0] is not REPLICATED:
-            return [fixed]
-        stage, shape = self.stage * (axis in self.zero_axes), type_of(node).shape
-        shards = list(self.shards(node, range(len(shape)), axis, axes))
+    def storage_options(
+        self, node: fx.Node, axis: int, axes: Axes, candidates: Candidates
+    ) -> StorageOptions:
+        """Return the ways to keep a parameter, which include the shards that its readers take."""
+        shape, elementwise = type_of(node).shape, self.optimizer.is_elementwise
+        found: list[Placement] = [*self.shards(node, range(len(shape)), axis, axes)]
         for user, slot in self.use_def.uses.get((node, 0), ()):
-            shards += [
-                x
-                for each in choices.get(user, ())
-                if isinstance(x := each.inputs[slot], GroupedShard)
-            ]
-        shards = [
-            each for each in dict.fromkeys(shards) if can_be_stored(each, shape, self.mesh[axis])
-        ]
-        is_trained, elementwise = key in self.optimizer.state, self.optimizer.is_elementwise
-        tiers = [
+            found += [each.inputs[slot] for each in candidates.get(user, ())]
+        storable = (x for x in dict.fromkeys(found) if can_be_stored(x, shape, self.mesh[axis]))
+        shards = [each for each in storable if each is not REPLICATED]
+        updates_shards = elementwise and meta_of(node).key in self.optimizer.state
+        options = (
             [input_strategy(REPLICATED, REPLICATED)],
-            [input_strategy(REPLICATED, each) for each in shards if is_trained and elementwise],
-            [
-                input_strategy(x, x if elementwise else REPLICATED)
-                for x in shards
-                if stage == 3 or not fixed
-            ],
-        ]
-        tiers = [[x for x in tier if self._is_workable(node, x, axis, axes)] for tier in tiers]
-        if axis in self.tensor_axes:
-            return tiers[0] * (len(shape) < 2 or not tiers[2]) + tiers[2] or [axes[axis][node.name]]
-        if stage:
-            return (stage == 3 and tiers[2]) or tiers[1] or tiers[0] or [axes[axis][node.name]]
-        return [each for tier in tiers for each in tier] or [axes[axis][node.name]]
+            [input_strategy(REPLICATED, each) for each in shards if updates_shards],
+            [input_strategy(each, each if elementwise else REPLICATED) for each in shards],
+        )
+        return StorageOptions._make(
+            [x for x in each if self._can_run(node, x, axis, axes)] for each in options
+        )
 
-    def _is_workable(
-        self, node: fx.Node, strategy: OperatorStrategy, axis: int, axes: Axes
-    ) -> bool:
+    def _required(self, node: fx.Node, axis: int) -> OperatorStrategy | None:
+        if fixed := self.fixed.get(meta_of(node).key):
+            return input_strategy(fixed.stored[axis], fixed.updated[axis])
+        if (annotation := self.annotated.get(node.name)) is None:
+            return None
+        placement = annotation[axis]
+        if node.op != "placeholder":
+            return OperatorStrategy((placement,), (placement,))
+        return input_strategy(placement, placement if self.optimizer.is_elementwise else REPLICATED)
+
+    def _can_run(self, node: fx.Node, strategy: OperatorStrategy, axis: int, axes: Axes) -> bool:
+        """Tell whether the runtime can store and update a parameter so, given the other axes."""
         updated, stored = zip(*(each[node.name].inputs for each in axes), strict=True)
         new = ParameterSharding(
             replaced(stored, axis, strategy.inputs[1]), replaced(updated, axis, strategy.inputs[0])
@@ -200,18 +184,17 @@ class Problem:
         return row_update(type_of(node), new, MeshCoordinate.first(self.mesh)) is not None
 
 
-def rows_of(program: Program) -> int:
-    """Those of the batch's largest tensor."""
-    types = (type_of(x) for x in program.inputs.values() if meta_of(x).role is InputRole.BATCH)
+def batch_size_of(program: Program) -> int:
+    """Return the length of the first dim of the batch's largest tensor."""
+    types = (type_of(x) for x in program.inputs.values() if role_of(x) is InputRole.BATCH)
     largest = max((each for each in types if each.shape), key=lambda x: x.numel, default=None)
     return largest.shape[0] if largest else 0
 
 
 def nest_plainly(placements: Placements) -> bool:
-    """Whether a dim that is cut twice is cut into plain runs. DTensor gathers no other rightly."""
-    shards = sorted(
-        (x for x in placements if isinstance(x, GroupedShard)), key=lambda x: (x.dim, x.groups)
-    )
+    """Tell whether a dim that is sharded twice falls into contiguous runs, as DTensor needs."""
+    shards = [each for each in placements if isinstance(each, GroupedShard)]
+    shards.sort(key=lambda each: (each.dim, each.groups))
     runs = ([*each] for _, each in itertools.groupby(shards, lambda x: x.dim))
     return all(
         run[0].groups == 1 and inner.groups == outer.groups * outer.units
@@ -221,7 +204,7 @@ def nest_plainly(placements: Placements) -> bool:
 
 
 def can_be_stored(placement: Placement, shape: Sequence[int], ranks: int) -> bool:
-    """Whether a DTensor can describe it."""
+    """Tell whether a DTensor can describe this placement of a tensor."""
     if not isinstance(placement, GroupedShard):
         return placement is REPLICATED
     if placement.dim >= len(shape) or not placement.fits(shape[placement.dim]):

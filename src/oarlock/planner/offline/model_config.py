@@ -1,6 +1,6 @@
-"""Hugging Face's `config.json`, with sizes that a model can be built from. A fault is a ValueError.
+"""This module reads a Hugging Face `config.json`, and raises a ValueError for an absurd size.
 
-transformers takes a negative number of layers for none, and sets out to build a billion.
+transformers itself takes a negative number of layers for none, and sets out to build a billion.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from oarlock.base import limited
 
 _MOST_BYTES, _MOST_MODULES = 2**24, 100_000
-#: The least and the most, by a field's name. The first match holds. Elsewhere -1 often means none.
+#: The first pattern that matches a field's name gives its range. Elsewhere -1 often means none.
 _RANGES = {
     re.compile(r"^(num_hidden_layers|n_layers?)$"): (1, 1024),
     re.compile(r"^(hidden_size|vocab_size|d_model|n_embd)$"): (1, 2**31),
@@ -28,7 +28,7 @@ _RANGES = {
 
 
 def read(path: Path) -> Any:
-    """Unlike `from_pretrained`, it reads the file in whichever Unicode an editor has saved it."""
+    """Read the file in whichever Unicode encoding it was saved, which `from_pretrained` cannot."""
     from transformers import CONFIG_MAPPING
 
     fields = limited.read_json(path / "config.json" if path.is_dir() else path, _MOST_BYTES)
@@ -47,7 +47,7 @@ def fetch(name: str) -> Any:
 
 @contextlib.contextmanager
 def limiting_modules() -> Iterator[None]:
-    """For counts that go by other names, or are each within their range but multiply."""
+    """Stop a model whose counts go by unknown names, or are each in range but multiply."""
     made = itertools.count(1)
 
     def count(*_: Any) -> None:

@@ -1,4 +1,4 @@
-"""The model to plan for, with a batch and a loss: from a name, a folder or a function."""
+"""The model to plan for comes from a name, a folder or a function, with a batch and a loss."""
 
 import contextlib
 import importlib.util
@@ -21,13 +21,13 @@ from oarlock.planner.offline import model_config
 
 ModelSource: TypeAlias = str | os.PathLike[str] | nn.Module | Callable[..., Any]
 
-#: Hugging Face's tasks, in the order in which a configuration that names no class is tried.
+#: A configuration that names no class is tried for these Hugging Face tasks, in this order.
 _TASKS = ("Seq2SeqLM", "CausalLM", "MaskedLM", "ImageClassification")
 
 
 @dataclass(frozen=True)
 class Example:
-    """The arguments are as for a step of `to_static`."""
+    """An example is a model, a loss, and the arguments that a step of `to_static` would get."""
 
     name: str
     model: nn.Module
@@ -37,7 +37,7 @@ class Example:
 
 
 def example_of(source: ModelSource, batch: int, seq: int | None) -> Example:
-    """Nothing is allocated, and no weight is read."""
+    """Build the model on the meta device, so that nothing is allocated and no weight is read."""
     with torch.device("meta"):
         if isinstance(source, nn.Module):
             name, built = type(source).__name__, source
@@ -137,7 +137,7 @@ def _inputs_for(model: nn.Module, batch: int, seq: int | None) -> Any:
         return torch.empty(batch, *[seq] * bool(seq), first.in_features)  # type: ignore[arg-type]
     if main != "input_ids" and not isinstance(first, nn.Embedding):
         raise ArgumentError(
-            f"It is not plain what {type(model).__name__} takes. Give a function that returns "
+            f"It is not clear what {type(model).__name__} takes. Give a function that returns "
             "(model, inputs) or (model, inputs, loss)."
         )
     if seq is None:
@@ -150,7 +150,7 @@ def _inputs_for(model: nn.Module, batch: int, seq: int | None) -> Any:
 
 
 def _usual_loss(outputs: Any) -> Tensor:
-    """The model's own, or else a cross-entropy over the last dim of its first output."""
+    """Return the model's own loss, or else a cross-entropy over its first output's last dim."""
     if isinstance(outputs, Mapping):
         outputs = outputs["loss"] if outputs.get("loss") is not None else [*outputs.values()]
     while isinstance(outputs, list | tuple):

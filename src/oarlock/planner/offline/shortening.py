@@ -1,4 +1,4 @@
-"""Cuts a deep model down to one layer of each kind, for as long as it is captured."""
+"""A deep model is shortened to one layer of each kind, for as long as it is being captured."""
 
 import contextlib
 import functools
@@ -14,8 +14,9 @@ from oarlock.planner.workload import repeated_layers
 
 _NUMBERING = re.compile("layer|block|idx|index|(^|_)id$|drop|^p$|^scaling$")
 _PLAIN = (bool, str, int, float, tuple)
-#: For a series's last captured layer: those that come in its turn, each with its like.
-StandIns: TypeAlias = dict[str, list[tuple[str, str]]]
+#: For the last captured layer of a series, this lists it and the layers after it, each with the
+#: captured layer that represents it.
+Represented: TypeAlias = dict[str, list[tuple[str, str]]]
 
 
 def kinds_of_layers(model: nn.Module, run_forward: Callable[[], object]) -> dict[str, Hashable]:
@@ -27,7 +28,7 @@ def kinds_of_layers(model: nn.Module, run_forward: Callable[[], object]) -> dict
     calls: dict[str, list[Hashable]] = {name: [] for name in layers}
     returned: dict[Hashable, Any] = {}
 
-    def skimming(name: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def run_once(name: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         leaves = _torch.pytree.tree_leaves((args, kwargs))
         shapes = tuple((each.shape, each.dtype) for each in leaves if isinstance(each, Tensor))
         calls[name].append(call := (_structure(layers[name]), shapes))
@@ -38,7 +39,7 @@ def kinds_of_layers(model: nn.Module, run_forward: Callable[[], object]) -> dict
     with contextlib.ExitStack() as undo:
         for name, layer in layers.items():
             if "forward" not in vars(layer):
-                vars(layer)["forward"] = functools.partial(skimming, name, layer.forward)
+                vars(layer)["forward"] = functools.partial(run_once, name, layer.forward)
                 undo.callback(vars(layer).pop, "forward")
         if layers:
             run_forward()
@@ -46,28 +47,35 @@ def kinds_of_layers(model: nn.Module, run_forward: Callable[[], object]) -> dict
 
 
 @contextlib.contextmanager
-def shortened(model: nn.Module, kinds: Mapping[str, Hashable]) -> Iterator[StandIns]:
+def shortened(model: nn.Module, kinds: Mapping[str, Hashable]) -> Iterator[Represented]:
     """Each series keeps its first layer, and as many more as it takes to have one of each kind."""
     series: dict[str, list[str]] = defaultdict(list)
     for name in kinds:
         series[name.rpartition(".")[0]].append(name)
-    stand_ins: StandIns = {}
+    represented: Represented = {}
     with contextlib.ExitStack() as undo:
         for path, names in series.items():
             children = _torch.children_of(model.get_submodule(path))
-            likes = _likes(dict(zip(names, children.values(), strict=False)), kinds)
-            kept = 1 + max(map(names.index, set(likes.values())))
+            representatives = _representatives(
+                dict(zip(names, children.values(), strict=False)), kinds
+            )
+            kept = 1 + max(map(names.index, set(representatives.values())))
             if kept < len(names) == len(children):
                 last = names[kept - 1]
-                stand_ins[last] = [(last, last), *((x, likes[x]) for x in names[kept:])]
+                represented[last] = [(last, last), *((x, representatives[x]) for x in names[kept:])]
                 undo.callback(children.update, dict(children))
                 for name in list(children)[kept:]:
                     del children[name]
-        yield stand_ins
+        yield represented
 
 
-def _likes(layers: Mapping[str, nn.Module], kinds: Mapping[str, Hashable]) -> dict[str, str]:
-    """For each, the earliest of its kind. The first is alone: it makes what the others share."""
+def _representatives(
+    layers: Mapping[str, nn.Module], kinds: Mapping[str, Hashable]
+) -> dict[str, str]:
+    """Map each layer to the earliest of its kind.
+
+    The very first layer represents only itself, because it computes what the others share.
+    """
     earliest: dict[Hashable, str] = {}
     owners = {id(x): name for name, layer in layers.items() for x in layer.parameters()}
     is_apart = len(owners) == sum(len([*each.parameters()]) for each in layers.values())
@@ -78,7 +86,7 @@ def _likes(layers: Mapping[str, nn.Module], kinds: Mapping[str, Hashable]) -> di
 
 
 def _structure(layer: nn.Module) -> Hashable:
-    """With its settings, but for those that number it, or scale or drop by its depth."""
+    """Describe a layer's modules and settings, but for settings that vary with its depth."""
     parts: list[Sequence[Any]] = [(x.shape, x.dtype, x.requires_grad) for x in layer.parameters()]
     for module in layer.modules():
         plain = ((k, x) for k, x in vars(module).items() if type(x) in _PLAIN)

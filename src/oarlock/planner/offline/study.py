@@ -1,4 +1,4 @@
-"""Planning for a cluster that is not at hand: `plan`, and the study behind it."""
+"""`plan` searches for a cluster that is not at hand, and `study` keeps all that it finds."""
 
 import functools
 import os
@@ -18,44 +18,71 @@ from oarlock.cluster import rates
 from oarlock.cluster.cluster import Cluster
 from oarlock.cluster.parts import Device
 from oarlock.cluster.presets import lacks_bfloat16
-from oarlock.planner import staged
+from oarlock.planner.config import Recompute
 from oarlock.planner.cost.hardware import Hardware
-from oarlock.planner.cost.prediction import Choices, Prediction
+from oarlock.planner.cost.prediction import Prediction
 from oarlock.planner.offline.models import Example, ModelSource, example_of
-from oarlock.planner.offline.tracing import rehearse
-from oarlock.planner.plans import Plan, Recompute
-from oarlock.planner.search import rank_order as ordering
-from oarlock.planner.survey import Pins, Survey
+from oarlock.planner.offline.tracing import trace
+from oarlock.planner.plans import Plan
+from oarlock.planner.search import rank_order
+from oarlock.planner.search.choose import choose
+from oarlock.planner.search.request import Constraints, PlanRequest
+from oarlock.planner.search.result import plan_of
 from oarlock.spmd.pipeline.schedules import ScheduleName
 
 _DTYPES = ("bfloat16", "float16", "float32")
-_MOST_ROWS, _MOST_TOKENS, _LONGEST = 2**20, 2**31, 2**24
+_MOST_SAMPLES, _MOST_TOKENS, _LONGEST = 2**20, 2**31, 2**24
 _SECONDS_TO_SEARCH = 90
 
 
 @dataclass(frozen=True)
 class Study:
+    """A study holds everything that an offline search has found, for the reports to present."""
+
     example: Example
-    #: In one step; None if the batch is not text.
+    request: PlanRequest
+    #: A step has so many tokens, or None if the batch is not text.
     tokens: int | None
     dtype: str
-    limit: int
-    #: The best first.
+    #: The best comes first, and then the best of each other mesh.
     ranked: list[Prediction]
-    #: The best with its ranks in the cluster's own order.
-    unplaced: Prediction
     notes: list[str]
-    survey: Survey
 
     @property
     def best(self) -> Prediction:
         return self.ranked[0]
 
+    @property
+    def limit(self) -> int:
+        return self.request.memory_limit
+
+    @functools.cached_property
+    def unplaced(self) -> Prediction:
+        """This is the best, with its ranks in the cluster's own order."""
+        hardware = self.best.hardware
+        return self.best.on(replace(hardware, devices=tuple(sorted(hardware.devices))))
+
     @functools.cached_property
     def plan(self) -> Plan:
-        return staged.of_weights_alone(
-            self.best, self.survey.sharding_of(self.best.choices), self.limit
+        """A job captures its own step, so the plan leaves out the strategies of this one."""
+        plan = plan_of(self.best, self.request)
+        return replace(plan, fingerprint="", operators={}, replicated_operators=[])
+
+    def check_fit(self) -> None:
+        """Raise if nothing fits, unless the user has made every choice and wants a prediction."""
+        given, config = self.request.constraints, self.best.config
+        is_all_given = (
+            [given.dp, given.tp, given.pp].count(None) <= 1
+            and given.micro_batch
+            and given.recompute
+            and (given.virtual_stages or config.stages == 1)
+            and (given.zero is not None or config.dp == 1)
         )
+        if self.best.required_bytes > self.limit and not is_all_given:
+            raise PlanError(
+                f"No plan fits in {format_size(self.limit)} a rank. The smallest needs "
+                f"{format_size(self.best.required_bytes)}: {self.plan.origin}."
+            )
 
 
 def plan(
@@ -75,23 +102,25 @@ def plan(
     recompute: Recompute | None = None,
     schedule: ScheduleName = "1F1B",
 ) -> Plan:
-    """The fastest way to train a model with Adam on a cluster. It needs neither GPU nor weights.
+    """Find the fastest way to train a model with Adam on a cluster, without a GPU or weights.
 
-    What is given of `dp` and the following is not searched. If nothing fits, it raises, unless
-    all of those are given: then see the plan's `fits`.
+    Whatever you give of `dp` and the following arguments is not searched. If nothing fits, this
+    raises an error, unless you gave all of them: then look at the plan's `fits`.
 
     Args:
         model: A module, a Hugging Face name, a folder with a `config.json`, `"file.py:function"`,
             or such a function itself.
         cluster: A `Cluster`, a file, or such as `"64x8xA100-80GB"`.
-        batch, seq: The rows of the global batch, and their tokens.
-        dtype: That of `Strategy.amp`. By default bfloat16, if the devices have it.
-        memory_limit: For a rank; by default the smallest device's.
-        micro_batch: The rows that one replica takes at a time.
+        batch, seq: The size of the global batch, and the tokens of each sample.
+        dtype: The dtype of `Strategy.amp`. By default it is bfloat16, if the devices have it.
+        memory_limit: The bytes that a rank may use. By default, those of the smallest device.
+        micro_batch: The samples that one replica takes at a time.
     """
-    pins = Pins(dp, tp, pp, micro_batch, None, virtual_stages, zero, recompute, schedule)
-    found = study(model, cluster, batch, seq, dtype, memory_limit, pins)
-    check_fit(found, pins)
+    constraints = Constraints(
+        dp, tp, pp, micro_batch, None, virtual_stages, zero, recompute, schedule
+    )
+    found = study(model, cluster, batch, seq, dtype, memory_limit, constraints)
+    found.check_fit()
     return found.plan
 
 
@@ -103,12 +132,12 @@ def study(
     seq: int | None,
     dtype: DTypeLike | None,
     memory_limit: int | str | None,
-    pins: Pins,
+    constraints: Constraints,
     report: Callable[[str], None] = lambda _: None,
 ) -> Study:
     cluster = cluster if isinstance(cluster, Cluster) else Cluster.parse(cluster)
-    _check_sizes(batch, seq, pins)
-    hardware = _hardware(cluster, pins)
+    _check_sizes(batch, seq, constraints)
+    hardware = _hardware(cluster, constraints)
     devices, is_cpu = [cluster.devices[each] for each in hardware.devices], hardware.kernels.is_cpu
     limit = (
         rates.memory_of(devices)
@@ -121,45 +150,26 @@ def study(
     report("Building the model")
     example = example_of(model, batch, seq)
     report("Capturing a step")
-    rehearsal = rehearse(example, getattr(torch, dtype), is_cpu)
-    if (rows := rehearsal.workload.rows) != batch:
+    workload, notes = trace(example, getattr(torch, dtype), is_cpu)
+    if (samples := workload.batch_size) != batch:
         raise ArgumentError(
-            f"The batch is {batch}, but the inputs of {example.name} have {rows} rows."
+            f"The batch is {batch}, but the inputs of {example.name} have {samples} samples."
         )
-    survey = Survey(rehearsal.workload, hardware, pins)
-    deadline = time.monotonic() + _SECONDS_TO_SEARCH
-    best, *others = survey.run(limit, deadline, report=lambda x: report(f"Trying {x}")).ranked()
-    notes = rehearsal.notes + _notes(best, limit, was_cut_short=time.monotonic() > deadline)
-    report("Placing the ranks")
-    placed = ordering.well_placed(best) if best.needs <= limit else best
-    listed = replace(best, hardware=replace(hardware, devices=tuple(sorted(hardware.devices))))
+    request, start = PlanRequest(workload, constraints, hardware.size, limit), time.monotonic()
+    best, others = choose(request, hardware, _SECONDS_TO_SEARCH, True, report)
+    notes += _notes(best, limit, timed_out=time.monotonic() > start + _SECONDS_TO_SEARCH)
     tokens = batch * seq if seq and "pixel_values" not in example.kwargs else None
-    return Study(example, tokens, dtype, limit, [placed, *others], listed, notes, survey)
+    return Study(example, request, tokens, dtype, [best, *others], notes)
 
 
-def check_fit(found: Study, pins: Pins) -> None:
-    if found.best.needs > found.limit and not is_all_pinned(pins, found.best.choices):
-        least = found.best
-        raise PlanError(
-            f"No plan fits in {format_size(found.limit)} a rank. The smallest needs "
-            f"{format_size(least.needs)}: {staged.in_words(least.choices, least.workload.rows)}."
-        )
-
-
-def is_all_pinned(pins: Pins, choices: Choices) -> bool:
-    """A choice that cannot matter need not be."""
-    shape = [pins.dp, pins.tp, pins.pp].count(None) <= 1
-    virtual = pins.virtual_stages or choices.stages == 1
-    zero = pins.zero is not None or choices.dp == 1
-    return bool(shape and pins.micro_batch and pins.recompute and virtual and zero)
-
-
-def _hardware(cluster: Cluster, pins: Pins) -> Hardware:
-    """All devices, unless the pinned mesh is smaller."""
-    if not (devices := ordering.by_nearness(cluster)):
+def _hardware(cluster: Cluster, constraints: Constraints) -> Hardware:
+    """Take all of the devices, unless the user has asked for a smaller mesh."""
+    if not (devices := rank_order.by_nearness(cluster)):
         raise ClusterError("The cluster has no device of type GPU, XPU, DCU or CPU.")
-    if pins.dp and pins.tp and pins.pp:
-        devices = ordering.best_of(cluster, devices, (pins.pp, pins.dp, pins.tp))
+    if constraints.dp and constraints.tp and constraints.pp:
+        devices = rank_order.best_of(
+            cluster, devices, (constraints.pp, constraints.dp, constraints.tp)
+        )
     overlaps = cluster.devices[devices[0]].is_accelerator or len(cluster.machines) > 1
     return Hardware(cluster, tuple(devices), overlaps)
 
@@ -170,35 +180,42 @@ def _usual_dtype(devices: Sequence[Device]) -> str:
     return "float16" if any(lacks_bfloat16(each.model) for each in devices) else "bfloat16"
 
 
-def _notes(best: Prediction, limit: int, was_cut_short: bool) -> list[str]:
+def _notes(best: Prediction, limit: int, timed_out: bool) -> list[str]:
     cluster, used = best.hardware.cluster, best.hardware.devices
-    devices, idle = [cluster.devices[each] for each in used], best.choices.dp - best.workload.rows
+    devices, idle = (
+        [cluster.devices[each] for each in used],
+        best.config.dp - best.workload.batch_size,
+    )
     is_oversold = any(0 < each.memory * 2**30 < limit for each in devices)
     notes = {
         f"It uses only the devices {in_ranges(used)}.": len(used) < len(cluster.get_all_devices()),
-        f"The batch leaves {counted(idle, 'replica')} without a row.": idle > 0,
+        f"The batch leaves {counted(idle, 'replica')} without a sample.": idle > 0,
         "The memory limit is more than the devices have.": is_oversold,
-        f"The search ended after {_SECONDS_TO_SEARCH} s. Pin a choice to narrow it.": was_cut_short,
+        f"The search ended after {_SECONDS_TO_SEARCH} s. Fix a choice to narrow it.": timed_out,
     }
     return [note for note, applies in notes.items() if applies]
 
 
-def _check_sizes(batch: int, seq: int | None, pins: Pins) -> None:
+def _check_sizes(batch: int, seq: int | None, constraints: Constraints) -> None:
     counts: dict[str, Any] = {"batch": batch, "seq": seq}
-    counts |= {x: getattr(pins, x) for x in ("dp", "tp", "pp", "micro_batch", "virtual_stages")}
+    counts |= {
+        x: getattr(constraints, x) for x in ("dp", "tp", "pp", "micro_batch", "virtual_stages")
+    }
     for name, count in counts.items():
         if (count is not None or name == "batch") and not (isinstance(count, int) and count > 0):
             raise ArgumentError(f"{name} must be a whole number from 1 up, not {count!r}.")
-    if batch > _MOST_ROWS or batch * (seq or 1) > _MOST_TOKENS:
-        raise ArgumentError(f"A batch may have up to {_MOST_ROWS} rows and {_MOST_TOKENS} tokens.")
+    if batch > _MOST_SAMPLES or batch * (seq or 1) > _MOST_TOKENS:
+        raise ArgumentError(
+            f"A batch may have up to {_MOST_SAMPLES} samples and {_MOST_TOKENS} tokens."
+        )
     if (seq or 1) > _LONGEST:  # capture works out the positions
         raise ArgumentError(f"seq may be up to {_LONGEST}, not {seq}.")
     known = {"zero": range(4), "recompute": get_args(Recompute), "schedule": get_args(ScheduleName)}
     for name, values in known.items():
-        if (value := getattr(pins, name)) not in (None, *values):
+        if (value := getattr(constraints, name)) not in (None, *values):
             raise unknown_name(name, str(value), map(str, values))
-    if batch % ((pins.dp or 1) * (pins.micro_batch or 1)):
+    if batch % ((constraints.dp or 1) * (constraints.micro_batch or 1)):
         raise ArgumentError(
-            f"A batch of {batch} cannot be shared out among {pins.dp or 'any number of'} "
-            f"replica(s) in micro-batches of {pins.micro_batch or 'any size'}."
+            f"A batch of {batch} cannot be divided among {constraints.dp or 'any number of'} "
+            f"replica(s) in micro-batches of {constraints.micro_batch or 'any size'}."
         )

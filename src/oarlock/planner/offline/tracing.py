@@ -1,7 +1,6 @@
-"""Captures a step without a job, and of a deep model only the layers that differ."""
+"""Tracing captures a step without a job. Of a deep model it captures only the distinct layers."""
 
 import contextlib
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from oarlock.graph.capture.trees import flatten
 from oarlock.graph.program import Program, TensorType
 from oarlock.planner.lowering.problem import OptimizerTraits
 from oarlock.planner.offline.models import Example
-from oarlock.planner.offline.shortening import StandIns, kinds_of_layers, shortened
+from oarlock.planner.offline.shortening import Represented, kinds_of_layers, shortened
 from oarlock.planner.workload import Workload, recomputable_layers, repeated_layers
 from oarlock.spmd.passes.recompute import rederive_weights
 
@@ -29,7 +28,7 @@ _NO_EXPERTS = (
 
 
 class _FusedAttention(TorchFunctionMode):
-    """An accelerator drops attention's weights inside its kernel, which a CPU's cannot do."""
+    """This mode leaves out attention's dropout, which an accelerator's kernel does in passing."""
 
     has_dropped = False
 
@@ -41,26 +40,19 @@ class _FusedAttention(TorchFunctionMode):
         return func(**given)
 
 
-@dataclass(frozen=True)
-class Rehearsal:
-    workload: Workload
-    #: What the user should know of the prediction.
-    notes: list[str] = field(default_factory=list)
-
-
-def rehearse(example: Example, dtype: torch.dtype, is_cpu: bool) -> Rehearsal:
-    """The optimizer is taken to be Adam."""
-    # It fails for a model that counts on its number of layers.
+def trace(example: Example, dtype: torch.dtype, is_cpu: bool) -> tuple[Workload, list[str]]:
+    """Return the workload, for Adam, with notes on what the user should know of its prediction."""
+    # A shortened model cannot be captured if its code relies on the number of layers.
     with contextlib.suppress(CaptureError):
         kinds = kinds_of_layers(
             example.model, lambda: _captured(example, dtype, is_cpu, [], "nothing")
         )
-        with shortened(example.model, kinds) as stand_ins:
-            found = _rehearse(example, dtype, is_cpu, stand_ins)
-        if stand_ins.keys() <= set(found.workload.layers.names):
+        with shortened(example.model, kinds) as represented:
+            found = _traced(example, dtype, is_cpu, represented)
+        if represented.keys() <= set(found[0].layers.names):
             return found
     try:
-        return _rehearse(example, dtype, is_cpu, {})
+        return _traced(example, dtype, is_cpu, {})
     except CaptureError as error:
         raise type(error)(f"{error}\n{_NO_EXPERTS}") from error.__cause__
 
@@ -68,7 +60,7 @@ def rehearse(example: Example, dtype: torch.dtype, is_cpu: bool) -> Rehearsal:
 def _captured(
     example: Example, dtype: torch.dtype, is_cpu: bool, trained: list[str], masks: Reading
 ) -> tuple[Program, bool]:
-    """The step, and whether its attention has dropout."""
+    """Return the step, and whether its attention has dropout."""
     model, attention = example.model, _FusedAttention()
     leaves, spec = flatten((example.args, dict(example.kwargs)))
 
@@ -92,7 +84,9 @@ def _captured(
     return captured.program, attention.has_dropped
 
 
-def _rehearse(example: Example, dtype: torch.dtype, is_cpu: bool, stand_ins: StandIns) -> Rehearsal:
+def _traced(
+    example: Example, dtype: torch.dtype, is_cpu: bool, represented: Represented
+) -> tuple[Workload, list[str]]:
     model = example.model
     trained = [key for key, each in model.named_parameters() if each.requires_grad]
     program, has_dropped = _captured(example, dtype, is_cpu, trained, "ends")
@@ -104,10 +98,10 @@ def _rehearse(example: Example, dtype: torch.dtype, is_cpu: bool, stand_ins: Sta
         repeated_layers(model),
         recomputable_layers(model),
         fuses=not is_cpu,
-        stand_ins=stand_ins,
+        represented=represented,
     )
     note = (
         "Attention's dropout is predicted as fused. to_static unfuses it, which takes more time "
         "and much more memory: set it to 0."
     )
-    return Rehearsal(workload, [note] * has_dropped)
+    return workload, [note] * has_dropped

@@ -1,4 +1,4 @@
-"""A study as one self-contained page. This works out the geometry, and page.html draws it."""
+"""A study becomes one self-contained page. This works out the geometry, and page.html draws it."""
 
 import math
 from collections import defaultdict
@@ -12,16 +12,15 @@ from oarlock.base.sizes import format_size
 from oarlock.base.words import printable
 from oarlock.planner.cost.prediction import Prediction
 from oarlock.planner.offline.study import Study
-from oarlock.planner.report import summary
-from oarlock.planner.report import text as plan_text
-from oarlock.planner.search import rank_order as ordering
+from oarlock.planner.report import summary, text
+from oarlock.planner.search import rank_order
 
 _MOST_CELLS, _SHADES = 256, 4
 _MOST_MACHINES, _MOST_ROWS = 128, 400
 
 
 class _Bar(NamedTuple):
-    """In shares of the whole width."""
+    """A bar's start and width are fractions of the timeline's width."""
 
     start: float
     width: float
@@ -48,17 +47,19 @@ def page_of(study: Study) -> str:
         before=_traffic(study.unplaced),
         after=_traffic(best),
         machines=_machines(study),
-        layers=plan_text.parameter_rows(study.plan, _MOST_ROWS),
-        stages=plan_text.layers_by_stage(study.plan),
+        layers=text.parameter_rows(study.plan, _MOST_ROWS),
+        stages=text.layers_by_stage(study.plan),
         most_machines=_MOST_MACHINES,
     )
 
 
 def _timeline(found: Prediction) -> dict[str, Any]:
-    lines, updates, stages = found.timelines, found.updates, found.choices.stages
-    seconds = max(line[-1].end + update for line, update in zip(lines, updates, strict=True))
+    timelines, updates, stages = found.timelines, found.updates, found.config.stages
+    seconds = max(
+        timeline[-1].end + update for timeline, update in zip(timelines, updates, strict=True)
+    )
     rows = []
-    for line, update in zip(lines, updates, strict=True):
+    for timeline, update in zip(timelines, updates, strict=True):
         bars = [
             _Bar(
                 start / seconds,
@@ -67,23 +68,25 @@ def _timeline(found: Prediction) -> dict[str, Any]:
                 + " odd" * (action.chunk // stages % 2),
                 str(action.micro_batch),
             )
-            for start, end, action in line
+            for start, end, action in timeline
         ]
-        rows.append([*bars, _Bar(line[-1].end / seconds, update / seconds, "update", "")])
+        rows.append([*bars, _Bar(timeline[-1].end / seconds, update / seconds, "update", "")])
     return {
         "rows": rows,
         "seconds": seconds,
-        "shown": 1 + max(x.action.micro_batch for x in lines[0]),
+        "shown": 1 + max(x.action.micro_batch for x in timelines[0]),
     }
 
 
 def _traffic(found: Prediction) -> dict[str, Any]:
-    """Between devices in the order of their ids, which is that of the ranks."""
+    """Draw the traffic between devices in the order of their ids, which is that of the ranks."""
     devices, size = found.hardware.devices, found.hardware.size
     hosts = np.array([found.hardware.cluster.devices[each].machine.id for each in devices])
-    sources, targets, nbytes = ordering.flows_of(found)
+    sources, targets, nbytes = rank_order.traffic_of(found)
     cells = np.argsort(np.argsort(devices)) // (each := math.ceil(size / _MOST_CELLS))
-    matrix = ordering.Flows(cells[sources], cells[targets], nbytes).as_matrix(cells.max() + 1)
+    matrix = rank_order.PairTraffic(cells[sources], cells[targets], nbytes).as_matrix(
+        cells.max() + 1
+    )
     shades = defaultdict(list)
     for row, column in np.argwhere(matrix):
         shade = min(int(math.log10(matrix.max() / matrix[row, column])), _SHADES - 1)
@@ -101,8 +104,8 @@ def _traffic(found: Prediction) -> dict[str, Any]:
 
 def _machines(study: Study) -> dict[Any, list[dict[str, int]]]:
     hardware, plan, machines = study.best.hardware, study.plan, defaultdict(list)
-    seats = zip(plan.ranks, hardware.devices, np.ndindex(*plan.mesh), strict=True)
-    for rank, id, (stage, replica, shard) in sorted(seats):
+    coordinates = zip(plan.ranks, hardware.devices, np.ndindex(*plan.mesh), strict=True)
+    for rank, id, (stage, replica, shard) in sorted(coordinates):
         device = hardware.cluster.devices[id]
         place = {"stage": stage, "replica": replica, "shard": shard}
         machines[device.machine].append({"rank": rank, "device": device.local_id, **place})

@@ -1,4 +1,4 @@
-"""A plan as a short table."""
+"""A plan is printed as a short table."""
 
 import re
 from collections import defaultdict
@@ -24,7 +24,7 @@ def text_of(plan: "Plan") -> str:
         axis = f" on axis {each.axis}" * (len(plan.mesh) > 1)
         lines.append(f"{each.count} x {each.collective}{axis}, {format_size(each.nbytes)} in all")
     if plan.replicated_operators:
-        lines.append(f"Replicated for want of a rule: {', '.join(plan.replicated_operators)}")
+        lines.append(f"Replicated, having no sharding rule: {', '.join(plan.replicated_operators)}")
     if plan.step_seconds is not None:
         lines.append(f"Predicted step: {plan.step_seconds * 1e3:,.1f} ms")
     kinds = ", ".join(f"{kind} {format_size(x)}" for kind, x in plan.memory.items() if x)
@@ -34,7 +34,7 @@ def text_of(plan: "Plan") -> str:
 
 
 def parameter_rows(plan: "Plan", most: int) -> list[tuple[str, ...]]:
-    """Under a heading. Layers that differ only in their number, and are placed alike, share one."""
+    """Return the heading and the rows. Numbered layers that are placed alike share a row."""
     alike = defaultdict(list)
     for key, each in plan.parameters.items():
         stored, updated = (", ".join(map(_in_words, x)) for x in each.parameter_sharding)
@@ -53,7 +53,8 @@ def layers_by_stage(plan: "Plan") -> list[str]:
 
 
 def _in_short(layers: list[str]) -> str:
-    """
+    """Abbreviate a list of layers.
+
     >>> _in_short(["wte", "h.0", "h.0", "h.1", "h.4"])
     'wte, h.{0,1,4}'
     """
@@ -64,7 +65,8 @@ def _in_short(layers: list[str]) -> str:
 
 
 def _joint_name(keys: list[str]) -> str:
-    """
+    """Write names that differ only in their numbers as one.
+
     >>> _joint_name(["h.0.w", "h.1.w", "h.2.w", "h.5.w"])
     'h.{0-2,5}.w'
     """

@@ -1,36 +1,49 @@
-"""Plans from before: the cache on disk, and checking that a plan holds for this program."""
+"""Plans from earlier runs are cached on disk, and checked before they are used again."""
 
 import contextlib
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import xxhash
 
 from oarlock.base import host
 from oarlock.base.errors import PlanError
-from oarlock.graph.program import meta_of
-from oarlock.planner.lowering.problem import Problem, can_be_stored, nest_plainly
-from oarlock.planner.plans import Plan, sharding_of
-from oarlock.spmd.placement import GroupedShard, Placements, are_compatible
-from oarlock.spmd.sharding import ParameterSharding
+from oarlock.graph.program import InputRole, meta_of, role_of, type_of
+from oarlock.planner.lowering.problem import can_be_stored, nest_plainly
+from oarlock.planner.plans import (
+    Plan,
+    config_of,
+    sharding_of,
+)
+from oarlock.planner.search.request import PlanRequest
+from oarlock.planner.workload import Workload
+from oarlock.spmd.placement import GroupedShard, are_compatible
 
 
-def cache_file(circumstances: Iterable[object]) -> Path:
-    folder = host.cache_folder()
-    return folder / "plans" / f"{xxhash.xxh3_128_hexdigest(repr([*circumstances]).encode())}.json"
+def cache_file(key: Iterable[object]) -> Path:
+    digest = xxhash.xxh3_128_hexdigest(repr([*key]).encode())
+    return host.cache_folder() / "plans" / f"{digest}.json"
 
 
-def remember(plan: Plan, file: Path) -> None:
-    with contextlib.suppress(OSError):  # a home that cannot be written to only costs time
+def store(plan: Plan, file: Path) -> None:
+    with contextlib.suppress(OSError):  # a cache that cannot be written to only costs time
         plan.save(file)
 
 
-def parameter_shardings_in(
-    plan: Plan, shapes: Mapping[str, Iterable[int]], size: int
-) -> dict[str, ParameterSharding]:
-    """Refuses a plan for another model, or for another number of ranks."""
+def lookup(file: Path, request: PlanRequest) -> Plan | None:
+    """Return the cached plan, unless it is missing, damaged or of no use for this request."""
+    try:
+        check_model(plan := Plan.load(file), request.workload, request.ranks)
+    except PlanError:
+        return None
+    return plan if is_reusable(plan, request) else None
+
+
+def check_model(plan: Plan, workload: Workload, size: int) -> None:
+    """Refuse a plan for another model, or for another number of ranks."""
     if sorted(plan.ranks) != list(range(size)) or len(plan.ranks) != math.prod(plan.mesh):
         raise PlanError(
             f"The plan is for a mesh of {plan.mesh}, but the job has {size} rank(s). Plan again "
@@ -40,6 +53,8 @@ def parameter_shardings_in(
     mesh, data_axis = plan.stage_mesh, plan.pipeline and plan.pipeline.data_axis
     if (data_axis or 0) >= len(mesh):
         raise PlanError(f"The plan's pipeline does not suit its mesh of {plan.mesh}.")
+    inputs = workload.program.inputs.items()
+    shapes = {key: type_of(x).shape for key, x in inputs if role_of(x) is InputRole.PARAMETER}
     for key in sorted(shapes.keys() | plan.parameters.keys()):
         ours = list(shapes[key]) if key in shapes else "absent"
         theirs = plan.parameters[key].shape if key in plan.parameters else "absent"
@@ -47,22 +62,32 @@ def parameter_shardings_in(
             raise PlanError(
                 f"The plan is for another model: {key} is {theirs} there, and {ours} here."
             )
-        if plan.parameters[key].stage >= plan.stages:
+        if (tensor := plan.parameters[key]).stage >= plan.stages:
             raise PlanError(f"The plan has {plan.stages} stage(s), and {key} beyond them.")
-        for placements in plan.parameters[key].parameter_sharding:
+        for placements in tensor.parameter_sharding:
             pairs = zip(placements, mesh, strict=False)
-            fits = all(can_be_stored(each, plan.parameters[key].shape, n) for each, n in pairs)
+            fits = all(can_be_stored(each, tensor.shape, ranks) for each, ranks in pairs)
             if len(placements) != len(mesh) or not fits or not nest_plainly(placements):
                 raise PlanError(
                     f"The plan has {key} as {[*map(str, placements)]}, which cannot be."
                 )
-    return plan.parameter_shardings
 
 
-def holds(plan: Plan, problem: Problem) -> bool:
-    """Whether its operators' options can be used as they are. Only the rules are trusted."""
-    use_def, sharding = problem.use_def, sharding_of(plan)
-    if plan.fingerprint != use_def.program.fingerprint() or sharding.mesh != problem.mesh:
+def is_reusable(plan: Plan, request: PlanRequest) -> bool:
+    """Tell whether the plan's strategies can be used as they are. Only the rules are trusted."""
+    previous, config = request.previous or plan, config_of(plan)
+    if not plan.operators or (plan.mesh, plan.ranks) != (previous.mesh, previous.ranks):
+        return False
+    if plan.pipeline and plan.pipeline.rows != config.micro_batch_size(request.workload.batch_size):
+        return False
+    if not request.allows(config.micro_batches):
+        return False
+    problem, sharding = (
+        replace(request, previous=previous).lowering.problem(config),
+        sharding_of(plan),
+    )
+    use_def = problem.use_def
+    if plan.fingerprint != use_def.program.fingerprint():
         return False
     if any(node.name not in axis for axis in sharding.axes for node in use_def.nodes):
         return False
@@ -71,18 +96,12 @@ def holds(plan: Plan, problem: Problem) -> bool:
             return False
         draws: dict[int, object] = {}
         for node in use_def.ops:
-            strategy = axis[node.name]
-            if not use_def.offers(node, strategy) or any(
-                isinstance(x, GroupedShard) and x.units < ranks for x in strategy.slots
-            ):
+            strategy, draw = axis[node.name], meta_of(node).draw
+            shards = (each for each in strategy.slots if isinstance(each, GroupedShard))
+            if not use_def.offers(node, strategy) or any(each.units < ranks for each in shards):
                 return False
-            draw = meta_of(node).draw
             if draw is not None and draws.setdefault(draw, strategy) != strategy:
                 return False
-    return len(problem.mesh) == 1 or all(
-        _are_apart(x) for n in use_def.ops for x in sharding.of_slots(n)
-    )
-
-
-def _are_apart(placements: Placements) -> bool:
-    return all(itertools.starmap(are_compatible, itertools.combinations(placements, 2)))
+    slots = (each for node in use_def.ops for each in sharding.of_slots(node))
+    pairs = (pair for each in slots for pair in itertools.combinations(each, 2))
+    return len(problem.mesh) == 1 or all(itertools.starmap(are_compatible, pairs))

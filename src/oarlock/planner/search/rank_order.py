@@ -1,4 +1,4 @@
-"""Which device takes which place in a mesh."""
+"""These functions decide which device takes which coordinate of a mesh."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,19 +14,18 @@ from oarlock.cluster.placement.place import MOST_PLACED_DEVICES, place_on
 from oarlock.cluster.routes import Matrix
 from oarlock.cluster.volumes import sent_by
 from oarlock.graph.program import Message
-from oarlock.planner.cost.hardware import Hardware
 from oarlock.planner.cost.prediction import Prediction
-from oarlock.planner.plans import Traffic
+from oarlock.planner.search.grid import WORTHWHILE
 
-#: Of more ranks than this, the mesh is only laid along the cluster's levels.
+#: A mesh of more ranks than this is only laid along the cluster's levels.
 MOST_PLACED_RANKS = 1024
-#: Measured devices of one kind differ by this much.
+#: A device counts as equally fast down to this ratio, for measurements vary by as much.
 _AS_FAST = 0.8
 _Part: TypeAlias = tuple[npt.ArrayLike, npt.ArrayLike, npt.ArrayLike]
 
 
 def by_nearness(cluster: Cluster) -> list[int]:
-    """The devices that run ranks. A mesh's last axis then lies on the fastest links."""
+    """Order the devices so that a mesh's last axis lies on the fastest links."""
     ids = [each.global_id for each in cluster.get_all_devices()]
     if cluster.routes.is_listed_by_nearness or not 2 < len(ids) <= MOST_PLACED_DEVICES:
         return ids
@@ -39,30 +38,31 @@ def by_nearness(cluster: Cluster) -> list[int]:
 
 
 def best_of(cluster: Cluster, ids: Sequence[int], mesh: Sequence[int]) -> list[int]:
-    """For a mesh that needs only some of these devices: the fastest, and of those the nearest."""
+    """Pick the fastest devices, and of those the nearest, for a mesh that needs only some."""
     if (size := math.prod(mesh)) >= len(ids) or cluster.routes.is_listed_by_nearness:
         return list(ids[:size])
     speeds = {id: rates.kernels_of([cluster.devices[id]]).half_flops for id in ids}
     slowest = _AS_FAST * sorted(speeds.values())[-size]
     chosen = [id for id in ids if speeds[id] >= slowest]
     if len(chosen) <= MOST_PLACED_RANKS:
-        typical = (Traffic("all_reduce", axis, 1, 1000 * 10**axis) for axis in range(len(mesh)))
-        chosen = place_on(flows_in(mesh, typical).as_matrix(size), cluster, chosen)
+        places, axes = np.arange(size).reshape(mesh), range(len(mesh))
+        typical = (x for axis in axes for x in _sent(places, "all_reduce", axis, 1000 * 10**axis))
+        chosen = place_on(PairTraffic.joined(typical).as_matrix(size), cluster, chosen)
     return chosen[:size]
 
 
-class Flows(NamedTuple):
-    """Bytes between places of a mesh, counted row by row. A pair may come up more than once."""
+class PairTraffic(NamedTuple):
+    """It lists the bytes between a mesh's coordinates, in row-major order. A pair may recur."""
 
     sources: npt.NDArray[np.intp]
     targets: npt.NDArray[np.intp]
     nbytes: Matrix
 
     @staticmethod
-    def joined(parts: Iterable[_Part]) -> "Flows":
+    def joined(parts: Iterable[_Part]) -> "PairTraffic":
         nothing = np.zeros(0, np.intp), np.zeros(0, np.intp), 0.0
         columns = zip(*(np.broadcast_arrays(*each) for each in (nothing, *parts)), strict=True)
-        return Flows(*(np.concatenate([x.ravel() for x in column]) for column in columns))
+        return PairTraffic(*(np.concatenate([x.ravel() for x in column]) for column in columns))
 
     def as_matrix(self, size: int) -> Matrix:
         matrix = np.zeros((size, size))
@@ -70,37 +70,27 @@ class Flows(NamedTuple):
         return matrix
 
 
-def flows_in(mesh: Sequence[int], collectives: Iterable[Traffic]) -> Flows:
-    places = np.arange(np.prod(mesh)).reshape(mesh)
-    return Flows.joined(
-        part for x in collectives for part in _sent(places, x.collective, x.axis, x.nbytes)
-    )
-
-
-def flows_of(prediction: Prediction) -> Flows:
-    choices, parts = prediction.choices, list[_Part]()
-    stages = np.arange(prediction.hardware.size).reshape(choices.stages, *choices.mesh)
+def traffic_of(prediction: Prediction) -> PairTraffic:
+    config, parts = prediction.config, list[_Part]()
+    stages = np.arange(prediction.hardware.size).reshape(config.stages, *config.mesh)
     for places, collectives in zip(stages, prediction.collectives(), strict=True):
         for (name, axis), (_, nbytes) in collectives.items():
             parts += _sent(places, name, axis, nbytes)
     for source, target, each in prediction.messages():
-        parts.append((stages[source], stages[target], sent := each * choices.micro_batches))
+        parts.append((stages[source], stages[target], sent := each * config.micro_batches))
         parts.append((stages[target], stages[source], sent * prediction.workload.trains))
-    return Flows.joined(parts)
+    return PairTraffic.joined(parts)
 
 
-def placed(hardware: Hardware, flows: Flows) -> Hardware:
-    devices = place_on(flows.as_matrix(hardware.size), hardware.cluster, hardware.devices)
-    return replace(hardware, devices=tuple(devices))
-
-
-def well_placed(prediction: Prediction) -> Prediction:
-    """Placement knows nothing of overlap or of shared links, so it has to prove itself."""
-    hardware = prediction.hardware
+def well_placed(finalist: Prediction) -> Prediction:
+    """Reorder the ranks if that is predicted to pay. Placement knows nothing of shared links."""
+    hardware = finalist.hardware
     if not 2 < hardware.size <= MOST_PLACED_RANKS:
-        return prediction
-    moved = replace(prediction, hardware=placed(hardware, flows_of(prediction)))
-    return moved if moved.seconds < 0.995 * prediction.seconds else prediction
+        return finalist
+    traffic = traffic_of(finalist).as_matrix(hardware.size)
+    devices = tuple(place_on(traffic, hardware.cluster, hardware.devices))
+    moved = finalist.on(replace(hardware, devices=devices))
+    return moved if moved.seconds < WORTHWHILE * finalist.seconds else finalist
 
 
 def _sent(places: npt.NDArray[np.intp], name: str, axis: int, nbytes: int) -> Iterator[_Part]:

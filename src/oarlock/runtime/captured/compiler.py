@@ -1,4 +1,4 @@
-"""From a call to this rank's program for it: capture, plan, partition, and generate code."""
+"""The compiler captures a call and, once it has a plan, turns it into this rank's function."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -22,12 +22,12 @@ from oarlock.graph.kernels import pipeline_ops
 from oarlock.graph.program import Program, TensorType, is_random, meta_of
 from oarlock.parallel.fingerprints import digest_of
 from oarlock.planner.planned import Planned
-from oarlock.planner.staged import chunks_of, owners_in
+from oarlock.planner.plans import config_of, parameter_stages_of
 from oarlock.runtime import layouts
 from oarlock.runtime._torch import has_gradient_hooks
-from oarlock.runtime.annotations import pinned_stage
-from oarlock.runtime.captured.messages import address
-from oarlock.runtime.captured.pipeline import Pipeline
+from oarlock.runtime.annotations import annotated_stage
+from oarlock.runtime.captured.messages import add_messages
+from oarlock.runtime.captured.pipeline import StageExecutor
 from oarlock.runtime.planning import mesh_of, stages_of
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.runtime.step.call import Shapes, StepCall
@@ -36,7 +36,7 @@ from oarlock.runtime.step.task import NO_COLLECTIVES, StepTask
 from oarlock.spmd.graph_resharder import axis_group_key
 from oarlock.spmd.partition import partition
 from oarlock.spmd.passes import optimize, recompute
-from oarlock.spmd.pipeline.stages import stage_of_program
+from oarlock.spmd.pipeline.stages import Chunks, stage_of_program
 from oarlock.spmd.placement import Placements
 from oarlock.tensor.api import annotations_go_to
 from oarlock.tensor.mesh import ProcessMesh
@@ -46,14 +46,14 @@ from oarlock.tensor.mesh import ProcessMesh
 class Executable:
     captured: Captured
     planned: Planned
-    #: That of this rank's stage.
+    #: This is the mesh of this rank's stage.
     mesh: ProcessMesh
     local: Program
     function: Callable[..., Any]
-    pipeline: Pipeline | None
-    #: Where each tensor of the batch is expected.
+    pipeline: StageExecutor | None
+    #: The program expects the batch's tensors in these placements.
     batch: Sequence[Placements]
-    #: This rank's group along each axis, by the key of the program's input.
+    #: These are this rank's groups along each axis, by the key of the program's input.
     groups: Mapping[str, object]
     is_random: bool
 
@@ -61,7 +61,7 @@ class Executable:
 def capture_on_all_ranks(
     task: StepTask, state: ModelState, call: StepCall, shapes: Shapes
 ) -> Captured:
-    """All ranks capture the same, or all raise the same."""
+    """Capture the step so that all ranks get the same program, or raise the same error."""
     barrier = ErrorBarrier(job := world.member_transport(None))
     with barrier.guarding():
         captured = _capture(task, state, call, shapes)
@@ -76,7 +76,7 @@ def capture_on_all_ranks(
 
 
 def gradient_hook_in(state: ModelState, call: StepCall) -> str | None:
-    """A program cannot call one."""
+    """Describe a gradient hook if the model has one, because a program cannot call it."""
     tensors = state.tensors().items() if call.mode == "train" else ()
     hooked = (key for key, each in tensors if each.requires_grad and has_gradient_hooks(each))
     return next((f"{key} has a gradient hook" for key in hooked), None)
@@ -87,29 +87,28 @@ def refusal(side_effect: str | None) -> SideEffectError:
 
 
 def compiled(task: StepTask, captured: Captured, planned: Planned, count: int) -> Executable:
-    """For a batch of `count` tensors."""
-    plan, use_def, sharding, workload = (
-        planned.plan,
-        planned.use_def,
-        planned.sharding,
-        planned.workload,
-    )
-    stages = stages_of(plan)
+    """Partition a step whose batch has `count` tensors, and generate this rank's code."""
+    plan, workload, stages = planned.plan, planned.workload, stages_of(planned.plan)
+    use_def, sharding, config = planned.use_def, planned.sharding, config_of(plan)
     mesh = next(each for each in stages if world.get_rank() in each)
     batch = [sharding.of_value((use_def.program.inputs[batch_key(i)], 0)) for i in range(count)]
-    if plan.pipeline:
-        chunks, owners = chunks_of(workload, plan, pinned_stage(stages)), owners_in(plan, workload)
+    if config.is_pipelined:
+        owners, layers = (
+            parameter_stages_of(plan, workload.unshardable),
+            workload.layers_for(config.chunks),
+        )
+        chunks = Chunks.of(workload.program, layers, config.stages, owners, annotated_stage(stages))
         use_def, sharding = stage_of_program(use_def, sharding, chunks, owners, stages.index(mesh))
     local = partition(use_def, sharding, layouts.coordinate_in(mesh), task.device)
     keeps_buffers = plan.keeps_buffers and not task.accumulates
     optimize(local, plan.overlaps, keeps_buffers, task.strategy.fused_passes.enable)
     groups = [world.member_transport(mesh.get_group(name)) for name in mesh.dim_names]
     pipeline, counterparts = None, []
-    if plan.pipeline:
+    if config.is_pipelined:
         across = world.member_transport(mesh_of(plan).get_group("d0"))
-        pipeline = Pipeline(plan, local, chunks, across, workload.trains, task.device)
+        pipeline = StageExecutor(plan, local, chunks, across, workload.trains, task.device)
         counterparts = across.ranks
-    address(local, use_def, sharding, [x.ranks for x in groups], counterparts, plan)
+    add_messages(local, use_def, sharding, [x.ranks for x in groups], counterparts, plan)
     return Executable(
         captured,
         planned,
@@ -124,7 +123,7 @@ def compiled(task: StepTask, captured: Captured, planned: Planned, count: int) -
 
 
 def may_fail(node: fx.Node) -> bool:
-    """Whether it is one of the model's operators, which may refuse one rank's data."""
+    """Tell whether a node is one of the model's operators, which may refuse one rank's data."""
     is_models = meta_of(node).origin is not None and node.target not in (
         *pipeline_ops.STATEFUL,
         pipeline_ops.pause,
@@ -155,14 +154,14 @@ def _capture(task: StepTask, state: ModelState, call: StepCall, shapes: Shapes) 
     side_effect = (
         captured.side_effect
         or gradient_hook_in(state, call)
-        or _shared_memory(captured.program, tensors | captured.constants)
+        or _shared_memory(captured.program, {**tensors, **captured.constants})
         or ("It changes a container among its arguments" if removals is None else None)
     )
     return replace(captured, side_effect=side_effect, removals=removals or ())
 
 
 def _shared_memory(program: Program, tensors: Mapping[str, Tensor]) -> str | None:
-    """A program takes its inputs to be apart, and would not see a write to one in another."""
+    """A program assumes that its inputs do not overlap, and would miss a write through an alias."""
     updates, inputs = program.outputs.updates, program.inputs
     plain = {k: x for k, x in tensors.items() if type(x) is not DTensor and not x.is_sparse}
     used = {k: id(x.untyped_storage()) for k, x in plain.items() if inputs[k].users or k in updates}

@@ -1,4 +1,4 @@
-"""Notes on a rank's program what each of its operators sends, and to whom, for the mapper."""
+"""The rank mapper needs to know what each operator of a rank's program sends, and to whom."""
 
 import math
 from collections import Counter
@@ -25,22 +25,22 @@ from oarlock.spmd.sharding import ProgramSharding, row_update
 from oarlock.spmd.use_def import UseDefGraph
 
 
-def address(
+def add_messages(
     local: Program,
     use_def: UseDefGraph,
     sharding: ProgramSharding,
-    lines: Sequence[Sequence[int]],
+    groups: Sequence[Sequence[int]],
     stages: Sequence[int],
     plan: Plan,
 ) -> None:
-    """`lines` are this rank's groups along each axis, and `stages` its counterparts in each."""
+    """Record the messages, given this rank's group on each axis and its peer in each stage."""
     rank, local.peak_bytes = world.get_rank(), plan.peak_bytes
     for node in local.calls():
         times = (
             plan.pipeline.micro_batches if plan.pipeline and runs_on(node) is RunsOn.EVERY else 1
         )
         if resharding := meta_of(node).resharding:
-            ranks, nbytes = tuple(lines[resharding.axis]), resharding.nbytes
+            ranks, nbytes = tuple(groups[resharding.axis]), resharding.nbytes
         elif node.target is pipeline_ops.send:
             ranks = rank, stages[cast(int, node.kwargs["stage"])]
             nbytes = type_of(node.all_input_nodes[0]).nbytes
@@ -51,7 +51,7 @@ def address(
         update_meta(node, message=Message(name_of(node.target), ranks, nbytes, times))
     with local.graph.inserting_before(local.graph.find_nodes(op="output")[0]):
         for axis, nbytes in _gathered_by_the_update(use_def, sharding).items():
-            message = Message("all_gather", tuple(lines[axis]), nbytes)
+            message = Message("all_gather", tuple(groups[axis]), nbytes)
             local.add(
                 collectives.gather_after_update, {}, None, NodeMeta(backward=True, message=message)
             )

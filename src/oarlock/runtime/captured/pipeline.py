@@ -1,4 +1,4 @@
-"""Runs a stage's program for each micro-batch, in the turns that the schedule gives them."""
+"""A stage's program runs once for each micro-batch, interleaved as the schedule says."""
 
 import functools
 from collections import Counter, defaultdict
@@ -19,14 +19,14 @@ from oarlock.spmd.partition import SEED
 from oarlock.spmd.pipeline.schedules import PipelineSchedule
 from oarlock.spmd.pipeline.stages import OPENING, Chunks
 
-#: Not 0, which the user's own messages have by default.
+#: The tag is not 0, which the user's own messages have by default.
 _TAG = 7007
-#: A micro-batch, with the receives to post for it, or with None to run it on.
+#: An action is a micro-batch with the receives to post for it, or with None to resume its program.
 _Action = tuple[int, list[fx.Node] | None]
 
 
-class Pipeline:
-    """A receive is posted when its message is due to be sent, so no send waits for long."""
+class StageExecutor:
+    """It posts each receive when the message is due to be sent, so no send waits for long."""
 
     def __init__(
         self,
@@ -46,33 +46,35 @@ class Pipeline:
         self._receives = defaultdict(list)
         for node in sorted((x for x in local.calls() if meta_of(x).arrival), key=_arrival):
             self._receives[_arrival(node)[:2]].append(node)
-        #: By the number of micro-batches.
+        #: These are this rank's actions, by the number of micro-batches.
         self._actions: dict[int, list[_Action]] = {}
 
     def run(
         self, function: Callable[..., Generator[None, None, Any]], inputs: Mapping[str, Any]
     ) -> Any:
         sizes, shared = inputs[SIZES], dict[str, Any]()
-        post, count = _Post(self._across, self._device, sizes), sizes[COUNT]
+        channel, count = _TransportChannel(self._across, self._device, sizes), sizes[COUNT]
         if count not in self._actions:
             self._actions[count] = [*self._in_order(count)]
         running: dict[int, Generator[None, None, Any]] = {}
-        turns_left = Counter(each for each, due in self._actions[count] if due is None)
+        actions_left = Counter(each for each, due in self._actions[count] if due is None)
         for each, due in self._actions[count]:
             if due is not None:
-                post.expect(each, due)
+                channel.expect(each, due)
                 continue
             if each not in running:
                 own = {SEED: inputs[SEED] + each, SIZES: {**sizes, INDEX: each}}
-                running[each] = function({**inputs, **own}, MicroBatch(each, count, shared, post))
-                if each:  # only the first has work to do in the opening, and a turn for it
+                running[each] = function(
+                    {**inputs, **own}, MicroBatch(each, count, shared, channel)
+                )
+                if each:  # only the first has work to do in the opening, and an action for it
                     next(running[each])
             next(running[each])
-            turns_left[each] -= 1
-            if not turns_left[each] and each < count - 1:
+            actions_left[each] -= 1
+            if not actions_left[each] and each < count - 1:
                 _finish(running.pop(each))
         outputs = _finish(running.pop(count - 1))
-        post.close()
+        channel.close()
         return outputs
 
     def _in_order(self, count: int) -> Iterator[_Action]:
@@ -88,11 +90,13 @@ class Pipeline:
                 yield each, None if stage == own_stage else due
 
 
-class _Post:
+class _TransportChannel:
+    """It carries one step's tensors between this rank and its peers in the other stages."""
+
     def __init__(self, across: Transport, device: torch.device, sizes: Sizes) -> None:
         self._across, self._device, self._sizes = across, device, sizes
         self._expected: dict[tuple[int, str], tuple[CommTask, Tensor]] = {}
-        self._under_way: list[CommTask] = []
+        self._pending_sends: list[CommTask] = []
 
     def expect(self, micro_batch: int, receives: list[fx.Node]) -> None:
         for node in receives:
@@ -107,12 +111,14 @@ class _Post:
         return tensor
 
     def send(self, tensor: Tensor, stage: int) -> None:
-        while self._under_way and self._under_way[0].is_completed():  # each holds its tensor
-            self._under_way.pop(0).wait()
-        self._under_way.append(self._across.send(tensor, stage, _TAG, sync=False))
+        while (
+            self._pending_sends and self._pending_sends[0].is_completed()
+        ):  # each holds its tensor
+            self._pending_sends.pop(0).wait()
+        self._pending_sends.append(self._across.send(tensor, stage, _TAG, sync=False))
 
     def close(self) -> None:
-        for task in self._under_way:
+        for task in self._pending_sends:
             task.wait()
 
 
@@ -125,4 +131,4 @@ def _finish(closing: Generator[None, None, Any]) -> Any:
         next(closing)
     except StopIteration as end:
         return end.value
-    raise AssertionError("A stage's program has more pauses than the schedule has turns.")
+    raise AssertionError("A stage's program has more pauses than the schedule has actions.")

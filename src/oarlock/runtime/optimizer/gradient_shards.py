@@ -169,7 +169,7 @@ class Gradients:
         """Hand the gradients to an outside update, sharded as their parameters are stored."""
         state, (shards, self.shards) = self._state, (self.shards, {})
         tensors = state.tensors()
-        for key, shard in shards.items():
+        for key, shard in sorted(shards.items()):  # all stages must gather in one order
             if (
                 parameter_sharding := state.parameter_shardings[key]
             ).stored != parameter_sharding.updated:

@@ -104,7 +104,7 @@ class PlannedUpdate(Update[_Where]):
 
     def _value(self, parameter: Tensor, where: _Where) -> Tensor:
         if where.rows is None:
-            is_stored_so = where.stored == where.updated
+            is_stored_so = where.stored == where.updated or self._state.is_foreign(where.key)
             return local_of(parameter) if is_stored_so else self._shard(parameter, where)
         axis, split = where.rows
         return split.pieces(local_of(parameter))[self._coordinate.indices[axis]][0]

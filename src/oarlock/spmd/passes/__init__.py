@@ -1,6 +1,6 @@
 """A pass changes how a program runs, and never what it computes. Each has a module here.
 
-`recompute` and `precision` run before partitioning, because the planner must see their effect.
+Recomputation and working copies come before partitioning, because the planner must see them.
 `bucketing` runs during it. `optimize` then runs the others on one rank's program.
 """
 
@@ -10,10 +10,12 @@ from oarlock.spmd.passes.gradient_buffers import keep_gradient_buffers
 from oarlock.spmd.passes.in_place import accumulate_in_place, overwrite_operands, reduce_in_place
 from oarlock.spmd.passes.kernel_selection import select_kernels
 from oarlock.spmd.passes.overlap import overlap_collectives
+from oarlock.spmd.passes.precision import fold_casts_into_sums
 
 
 def optimize(program: Program, overlaps: bool, keeps_buffers: bool, fuses: bool = False) -> Program:
     """Run the passes that follow partitioning. They change the program in place."""
+    fold_casts_into_sums(program)
     if fuses:
         fuse_operators(program)
     reduce_in_place(program)

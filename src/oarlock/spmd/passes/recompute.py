@@ -71,7 +71,8 @@ def is_costly(target: Any) -> bool:
 
 
 def _is_forward(node: fx.Node) -> bool:
-    return node.op == "call_function" and not meta_of(node).backward
+    meta = meta_of(node)
+    return node.op == "call_function" and not (meta.backward or meta.is_working_copy)
 
 
 def _repeat(program: Program, should: Callable[[fx.Node], bool]) -> None:

@@ -36,7 +36,6 @@ from oarlock.graph.program import (
 )
 from oarlock.graph.rewriter import GraphRewriter
 from oarlock.graph.sizes import Size, quotient
-from oarlock.spmd.passes.precision import is_cast_of_parameter, make_working_copies
 from oarlock.spmd.placement import PARTIAL, REPLICATED, GroupedShard, MeshCoordinate, Placement
 from oarlock.spmd.rules.rule import OperatorStrategy
 from oarlock.spmd.use_def import UseDefGraph, type_of_value
@@ -149,11 +148,11 @@ class _MicroBatcher(GraphRewriter):
                 self.copies[node, 0], self._placements[node, 0] = wholes[node], REPLICATED
         program = self.finish(self.source.outputs, wholes.__getitem__)
         program.remove_unused()
-        make_working_copies(program)
         return MicroBatchedStep(program, not self._statistics)
 
     def _emit(self, node: fx.Node) -> None:
         op, strategy = self._use_def.ops[node], self._strategies[node.name]
+        strategy = op.replicated if meta_of(node).is_working_copy else strategy
         reads: Any = self._use_def.reads[node]
         wanted = list(zip(reads, strategy.inputs, strict=True))
         if waits := any(self._must_wait(node, *each) for each in wanted):
@@ -162,22 +161,18 @@ class _MicroBatcher(GraphRewriter):
         else:
             operands = [self._placed(node, *each) for each in wanted]
         self._placements |= {(node, index): each for index, each in enumerate(strategy.outputs)}
-        cast = is_cast_of_parameter(node) and (*operands, type_of(node))
-        if cast in self._added:  # Backward repeats the cast, but will read the one working copy.
-            self.copies[node, 0] = self._added[cast]
-            return
         slots = [(each,) for each in strategy.slots]
         local = self._use_def.localize(node, self._coordinate, slots, operands)
         # Even unused results get a node, because saved plans depend on how nodes are numbered.
         results = range(len(strategy.outputs))
         call = self.replace_call(node, *local, meta_of(node), results)
         values = [self.copies[node, index] for index in results]
-        if cast and is_cast_of_parameter(call):
-            self._added[cast] = call
         if not self._with_weights.isdisjoint(operands):
             self._with_weights.update(values)
         if waits:
             update_meta(call, runs_on=RunsOn.LAST)
+        elif meta_of(node).is_working_copy:
+            update_meta(call, runs_on=RunsOn.FIRST)
         elif strategy == op.replicated:
             self._classify(call, operands, values)
 
@@ -234,8 +229,6 @@ class _MicroBatcher(GraphRewriter):
             return node
         if held is REPLICATED and self._count > 1:
             node = self._scaled(node, quotient(1, self._count), source)
-        if node.target is aten._to_copy.default and type_of(node).dtype.is_floating_point:
-            node = node.all_input_nodes[0]  # `accumulate` casts as it adds.
         terms = {"tensor": node, "dtype": type.dtype}
         return self._add_once(pipeline_ops.accumulate, terms, type, source, RunsOn.LAST)
 

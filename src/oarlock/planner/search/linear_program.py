@@ -1,4 +1,4 @@
-"""A linear program with some binary variables, solved by HiGHS."""
+"""HiGHS solves a linear program in which some of the variables are binary."""
 
 import time
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 from scipy import optimize, sparse
 
-# HiGHS's tolerances are absolute, and would swallow microseconds.
+#: Costs are scaled up to this, for HiGHS's tolerances are absolute and would swallow microseconds.
 _LARGEST_COST = 1e6
 
 
@@ -28,7 +28,7 @@ class LinearProgram:
         self._bounds.append((low, high))
 
     def solve(self, binaries: int, deadline: float) -> np.ndarray | None:
-        """The relaxation is whole, or nearly. What it leaves open is then solved exactly."""
+        """Solve the relaxation, which is nearly integral, and then exactly what it left open."""
         rows, columns, values = zip(*self._entries, strict=True)
         matrix = sparse.csr_array((values, (rows, columns)), (len(self._bounds), len(self.costs)))
         constraints = optimize.LinearConstraint(matrix, *zip(*self._bounds, strict=True))

@@ -1,0 +1,84 @@
+"""A parallel config holds the coarse choices of a plan, from which lowering derives the rest."""
+
+import math
+from dataclasses import dataclass
+from enum import Enum
+from typing import Literal, TypeAlias
+
+from oarlock.base.words import counted
+from oarlock.spmd.pipeline.schedules import ScheduleName
+
+Recompute: TypeAlias = Literal["none", "selective", "full"]
+
+
+class AxisKind(Enum):
+    """An axis's kind says how the operators are sharded along it."""
+
+    #: The batch is sharded, and every operator follows it.
+    DATA = "data"
+    #: The solver shards every weight matrix, and never gathers one.
+    TENSOR = "tensor"
+    #: The solver may choose anything, and so mixes data and tensor parallelism with ZeRO.
+    AUTO = "auto"
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    """The defaults describe a step that runs all at once: one stage, with one micro-batch."""
+
+    #: These are the length and the kind of each axis within a pipeline stage.
+    mesh: tuple[int, ...]
+    kinds: tuple[AxisKind, ...]
+    #: ZeRO shards the model's state along this axis.
+    data_axis: int | None
+    zero: int = 0
+    recompute: Recompute = "none"
+    stages: int = 1
+    virtual_stages: int = 1
+    micro_batches: int = 1
+    #: Without a schedule, the plan has no axis for stages and never gains micro-batches.
+    schedule: ScheduleName | None = None
+
+    @property
+    def dp(self) -> int:
+        return 1 if self.data_axis is None else self.mesh[self.data_axis]
+
+    @property
+    def tp(self) -> int:
+        return math.prod(self.mesh) // self.dp
+
+    @property
+    def chunks(self) -> int:
+        return self.stages * self.virtual_stages
+
+    @property
+    def is_pipelined(self) -> bool:
+        """Tell whether the step runs on a schedule, in several stages or micro-batches."""
+        return self.stages > 1 or self.micro_batches > 1
+
+    def micro_batch_size(self, batch_size: int) -> int:
+        """Return the number of samples in the largest micro-batch, over all replicas."""
+        return -(-batch_size // self.micro_batches)
+
+    def describe(self, batch_size: int) -> str:
+        """Return the few words that head a printed plan."""
+        if AxisKind.AUTO in self.kinds and not self.schedule:
+            return "found by search"
+        if not self.schedule:
+            return f"ZeRO stage {self.zero}" if self.zero else "data parallel"
+        chunks = f", {self.virtual_stages} chunks each" * (self.virtual_stages > 1)
+        samples = counted(self.micro_batch_size(batch_size), "sample")
+        parts = [
+            (f"{self.stages} stages ({self.schedule}{chunks})", self.stages > 1),
+            (f"data parallel {self.dp}", self.dp > 1),
+            (f"ZeRO {self.zero}", self.dp > 1 and self.zero),
+            (f"tensor parallel {self.tp}", self.tp > 1),
+            (f"{counted(self.micro_batches, 'micro-batch')} of {samples}", True),
+            (f"{self.recompute} recomputation", self.recompute != "none"),
+        ]
+        return ", ".join(text for text, applies in parts if applies)
+
+
+def micro_batches_in(samples: int, most_samples: int) -> int:
+    """Return the fewest micro-batches of which none has more than `most_samples`."""
+    return max(-(-samples // max(most_samples, 1)), 1)

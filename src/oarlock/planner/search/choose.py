@@ -1,0 +1,205 @@
+"""`choose` is the one way to a plan, for `to_static`, `oarlock plan` and `planner.plan` alike.
+
+It takes the configs that the request allows. If they are few, each is a finalist; a grid of them is
+first pruned by estimates. A finalist is lowered, partitioned, and judged by that program.
+"""
+
+import bisect
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from oarlock.base.errors import PlanError
+from oarlock.planner.config import AxisKind, ParallelConfig
+from oarlock.planner.cost.hardware import Hardware
+from oarlock.planner.cost.prediction import Prediction
+from oarlock.planner.lowering.lower import LoweredStep
+from oarlock.planner.plans import (
+    parameter_stages_of,
+)
+from oarlock.planner.search import rank_order
+from oarlock.planner.search.config_space import ConfigSpace
+from oarlock.planner.search.grid import WORTHWHILE, GridSearch
+from oarlock.planner.search.request import PlanRequest
+from oarlock.spmd.pipeline.stages import Chunks
+
+#: The solver may count a rank's whole memory as so many steps of the fastest plan.
+_MEMORY_PRICES = (0.03, 0.1, 0.3, 1, 3, 10, 1000)
+#: The grid takes seconds to search, and can save no more than a plan's communication. So it is
+#: skipped if that is under this fraction of the step, or under so many seconds.
+_LITTLE_COMMUNICATION, _BRIEF_COMMUNICATION = 0.2, 0.01
+_MOST_GRID_FINALISTS = 4
+#: A pipeline's tensor axis has no plan to fall back on, so the search's time limit does not hold.
+_SECONDS_TO_SOLVE = 120
+
+
+class SearchResult(NamedTuple):
+    #: This is the fastest finalist that fits or, if none does, the one that needs least memory.
+    best: Prediction
+    #: This has the best of each other mesh of the grid, in order. Most are only estimates.
+    others: list[Prediction]
+
+
+def choose(
+    request: PlanRequest,
+    hardware: Hardware,
+    seconds: float,
+    may_reorder: bool,
+    report: Callable[[str], None] = lambda _: None,
+) -> SearchResult:
+    """Search for about so many seconds at most. `may_reorder` lets it move ranks among devices."""
+    best, others = _Search(request, hardware, time.monotonic() + seconds, report).run()
+    is_worth_placing = len(hardware.cluster.machines) > 1 or best.config.schedule
+    if may_reorder and is_worth_placing and best.required_bytes <= request.memory_limit:
+        report("Placing the ranks")
+        best = rank_order.well_placed(best)
+    return SearchResult(best, others)
+
+
+def judge(request: PlanRequest, step: LoweredStep, hardware: Hardware) -> Prediction:
+    """Predict a lowered step, with its layers in the stages that are fixed for them or balanced."""
+    config, workload, annotated = step.config, request.workload, request.annotated
+    prediction, layers = Prediction.of(step, hardware), workload.layers_for(config.chunks)
+    if config.stages == 1:
+        return prediction
+    if not workload.optimizer.is_elementwise:
+        raise PlanError(
+            "A pipeline's stages need an optimizer that updates each element by itself, as SGD and "
+            "Adam do."
+        )
+    if request.previous:
+        owners = parameter_stages_of(request.previous, workload.unshardable)
+    elif annotated:
+        owners = dict(annotated.parameter_stages)
+    elif (count := len(workload.all_layers(layers))) < config.chunks:
+        raise PlanError(f"The model has {count} layer(s): too few for {config.chunks} chunks.")
+    else:
+        return prediction.balanced(request.memory_limit)
+    stage_of = annotated.stage_of if annotated else lambda _: None
+    spans = Chunks.of(workload.program, layers, config.stages, owners, stage_of).first_spans
+    starts = [bisect.bisect_left(layers.first_spans, each) for each in spans]
+    config = replace(config, virtual_stages=len(starts) // config.stages)
+    return replace(prediction, config=config, starts=starts)
+
+
+class _Search:
+    def __init__(
+        self,
+        request: PlanRequest,
+        hardware: Hardware,
+        deadline: float,
+        report: Callable[[str], None],
+    ) -> None:
+        self._request, self._hardware, self._deadline = request, hardware, deadline
+        self._space, self._limit, self._report = ConfigSpace(request), request.memory_limit, report
+        self._finalists: list[Prediction] = []
+
+    def run(self) -> SearchResult:
+        meshes, others = self._space.meshes(), list[Prediction]()
+        grid = [each for each in meshes if each.schedule and self._request.searches_mesh]
+        direct = [each for each in meshes if each not in grid]
+        # Without a solver's plan to compare with, the simplest one that fits is taken.
+        for config in (x for each in direct for x in self._configs_of(each)):
+            if not (self._finalists and self._is_optional(config) and self._is_late()):
+                self._finalists += self._tightened(config)
+            if len(direct) == 1 and self._best_seconds() < math.inf:
+                break
+        if grid and self._may_gain_from_grid():
+            others = self._search_grid(grid)
+        fitting = [each for each in self._finalists if self._fits(each)]
+        if fitting:
+            best = min(fitting, key=lambda each: each.seconds)
+        else:
+            best = min(self._finalists, key=lambda each: each.required_bytes)
+        return SearchResult(best, [x for x in others if _mesh_of(x) != _mesh_of(best)])
+
+    def _configs_of(self, mesh: ParallelConfig) -> Iterator[ParallelConfig]:
+        return (x for each in self._space.micro_batchings(mesh) for x in self._space.variants(each))
+
+    def _search_grid(self, meshes: Sequence[ParallelConfig]) -> list[Prediction]:
+        """Judge the best estimates, until the next is no faster than a finalist."""
+        configs = (x for each in meshes for x in self._configs_of(each))
+        (first, *more), (mode, *modes) = itertools.islice(configs, 2), self._space.recompute_modes()
+        if not (more or modes):  # the user has made every choice, and gets just its prediction
+            self._finalists.append(self._judge(replace(first, recompute=mode)))
+            return []
+        grid = GridSearch(self._space, meshes, self._request.workload, self._probe, self._trying)
+        budget, judged = self._limit, dict[ParallelConfig, Prediction]()
+        ranked = shown = grid.run(budget, self._deadline, self._best_seconds()).ranked()
+        for _ in range(_MOST_GRID_FINALISTS):
+            left = (x for x in ranked if x.config not in judged and x.required_bytes <= budget)
+            estimate = next(left, None)
+            if estimate is None or estimate.seconds > self._best_seconds() * WORTHWHILE:
+                break
+            finalists = [*self._tightened(estimate.config)]
+            self._finalists += finalists
+            judged[estimate.config] = finalists[-1]
+            if not self._fits(finalists[0]):  # the estimates are low by about this much
+                budget = self._limit * estimate.required_bytes // finalists[0].required_bytes
+                ranked = grid.run(budget, self._deadline, self._best_seconds()).ranked()
+        if self._best_seconds() == math.inf:
+            # This one does not depend on the limit, so the smallest limit that we name will do.
+            smallest = grid.run(0, self._deadline).ranked()[0].config
+            self._finalists += self._tightened(smallest)
+        return [judged.get(each.config, each) for each in shown]
+
+    def _tightened(self, config: ParallelConfig) -> Iterator[Prediction]:
+        """Judge a config and, if it does not fit, versions of it that trade time for memory."""
+        yield (fastest := self._judge(config))
+        if self._fits(fastest):
+            return
+        if not self._is_optional(config):
+            yield self._judge(config, is_tight=True)
+            return
+        # Memory is no constraint to the solver but has a price. Bisect for the lowest that fits.
+        low, high, index = 0, len(_MEMORY_PRICES), len(_MEMORY_PRICES) - 1
+        while low < high and not self._is_late():
+            price = _MEMORY_PRICES[index] * fastest.seconds / fastest.required_bytes
+            yield (finalist := self._judge(config, is_tight=True, price=price))
+            low, high = (low, index) if self._fits(finalist) else (index + 1, high)
+            index = (low + high) // 2
+
+    def _judge(
+        self, config: ParallelConfig, is_tight: bool = False, price: float = 0
+    ) -> Prediction:
+        return judge(self._request, self._lower(config, is_tight, price), self._hardware)
+
+    def _probe(self, config: ParallelConfig, chunks: int) -> Prediction:
+        return Prediction.of(self._lower(config), self._hardware, chunks)
+
+    def _lower(
+        self, config: ParallelConfig, is_tight: bool = False, price: float = 0
+    ) -> LoweredStep:
+        is_optional = self._is_optional(config)
+        deadline = self._deadline if is_optional else time.monotonic() + _SECONDS_TO_SOLVE
+        return self._request.lowering.lower(config, self._hardware, deadline, is_tight, price)
+
+    def _may_gain_from_grid(self) -> bool:
+        fitting = filter(self._fits, self._finalists)
+        if (best := min(fitting, key=lambda each: each.seconds, default=None)) is None:
+            return True
+        communication = best.seconds - best.breakdown["computation"]
+        return communication > max(_LITTLE_COMMUNICATION * best.seconds, _BRIEF_COMMUNICATION)
+
+    def _is_optional(self, config: ParallelConfig) -> bool:
+        """Tell whether it is all left to the solver. Data parallelism is then the fallback."""
+        return not config.schedule and AxisKind.AUTO in config.kinds
+
+    def _is_late(self) -> bool:
+        return time.monotonic() >= self._deadline
+
+    def _fits(self, prediction: Prediction) -> bool:
+        return prediction.required_bytes <= self._limit
+
+    def _best_seconds(self) -> float:
+        return min((x.seconds for x in self._finalists if self._fits(x)), default=math.inf)
+
+    def _trying(self, what: str) -> None:
+        self._report(f"Trying {what}")
+
+
+def _mesh_of(prediction: Prediction) -> tuple[int, ...]:
+    return prediction.config.stages, *prediction.config.mesh

@@ -1,0 +1,146 @@
+"""The grid search prunes thousands of configs by their estimates, and leaves a few finalists.
+
+Only the tensor axis and the size of a micro-batch need the solver. For each pair of those, one
+config is lowered as a probe, and all others are estimated from it.
+"""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from oarlock.planner.config import ParallelConfig
+from oarlock.planner.cost.prediction import Prediction
+from oarlock.planner.search.config_space import ConfigSpace
+from oarlock.planner.search.estimate import Estimator, replica_samples
+from oarlock.planner.workload import Workload
+
+#: A plan that is less simple must take at most this fraction of a simpler one's time.
+WORTHWHILE = 0.995
+#: A config that takes so many times as long as the best is of no interest.
+_HOPELESS = 1.25
+
+
+@dataclass
+class GridResults:
+    """For each mesh, it holds the fastest estimate that fits, and the one that needs least."""
+
+    limit: int
+    #: A plan from outside the grid takes so many seconds.
+    to_beat: float
+    fastest: dict[tuple[int, ...], Prediction] = field(default_factory=dict)
+    smallest: dict[tuple[int, ...], Prediction] = field(default_factory=dict)
+    #: For each width of the tensor axis, no config that may fit takes fewer seconds than this.
+    bounds: dict[int, float] = field(default_factory=dict)
+
+    def ranked(self) -> list[Prediction]:
+        """List those that fit by their time, and then the other meshes by their memory."""
+        too_large = (each for mesh, each in self.smallest.items() if mesh not in self.fastest)
+        return [
+            *sorted(self.fastest.values(), key=lambda each: each.seconds),
+            *sorted(too_large, key=lambda each: each.required_bytes),
+        ]
+
+    def best_seconds(self, tp: int | None = None) -> float:
+        found = (x.seconds for x in self.fastest.values() if tp in (None, x.config.tp))
+        return min(found, default=math.inf)
+
+    def is_hopeless(self, tp: int) -> bool:
+        seconds = self.best_seconds(tp)
+        bound = seconds if seconds < math.inf else self.bounds.get(tp, 0)
+        return bound > self.best_seconds() * _HOPELESS
+
+    def add(self, estimate: Prediction) -> bool:
+        """Keep an estimate if it is a best. Tell whether only its memory keeps it from winning."""
+        config, limit, bound = estimate.config, self.limit, estimate.seconds_if_balanced
+        mesh, best = (config.stages, *config.mesh), self.best_seconds()
+        rival, smallest = self.fastest.get(mesh), self.smallest.get(mesh)
+        if estimate.bytes_if_balanced <= limit:
+            self.bounds[config.tp] = min(self.bounds.get(config.tp, math.inf), bound)
+        bar = min(rival.seconds if rival else math.inf, best * _HOPELESS, self.to_beat)
+        if bound > bar * WORTHWHILE:
+            return False
+        if smallest and estimate.bytes_if_balanced > max(limit, smallest.required_bytes):
+            return bound < best
+        found = estimate.balanced(limit)
+        if smallest is None or found.required_bytes < smallest.required_bytes:
+            self.smallest[mesh] = found
+        if found.required_bytes > limit:
+            return bound < best
+        bar = rival.seconds * WORTHWHILE if rival else math.inf
+        if found.seconds_without_stalls < bar and found.seconds < bar:  # the first is far cheaper
+            self.fastest[mesh] = found
+        return False
+
+
+class GridSearch:
+    """`predict` lowers a config and judges its program, with layers for so many chunks."""
+
+    def __init__(
+        self,
+        space: ConfigSpace,
+        meshes: Sequence[ParallelConfig],
+        workload: Workload,
+        predict: Callable[[ParallelConfig, int], Prediction],
+        report: Callable[[str], None],
+    ) -> None:
+        self._space, self._meshes, self._workload = space, meshes, workload
+        self._predict, self._report = predict, report
+        self._estimators: dict[tuple[ParallelConfig, int], Estimator] = {}
+
+    def run(self, limit: int, deadline: float, to_beat: float = math.inf) -> GridResults:
+        """Try wider tensor axes and larger micro-batches for as long as they pay."""
+        results, widths = GridResults(limit, to_beat), sorted({x.tp for x in self._meshes})
+        for tp in widths:
+            # A width rules out only its multiples: 3 may not divide the heads, where 4 is best.
+            if any(results.is_hopeless(each) for each in widths if tp % each == 0):
+                continue
+            for samples, configs in self._by_micro_batch_size(tp):
+                if time.monotonic() > deadline and (results.smallest or to_beat < math.inf):
+                    return results
+                self._report(f"tensor parallel {tp}, micro-batch {samples}")
+                before, bound = results.best_seconds(tp), results.bounds.get(tp, math.inf)
+                if not self._add(results, configs):
+                    break
+                if (after := results.best_seconds(tp)) == math.inf:
+                    # All were ruled out by their bounds, so only those show whether size pays.
+                    if results.bounds[tp] > bound * WORTHWHILE:
+                        break
+                    continue
+                # Each doubling gains about half of what the last did, so all to come gain as much.
+                cannot_win = after - (before - after) > results.best_seconds()
+                if after > before * WORTHWHILE or cannot_win:
+                    break
+        return results
+
+    def _by_micro_batch_size(self, tp: int) -> list[tuple[int, list[ParallelConfig]]]:
+        """Group the configs by a replica's samples, rounded up to a power of two."""
+        groups = defaultdict(list)
+        for mesh in (each for each in self._meshes if each.tp == tp):
+            for config in self._space.micro_batchings(mesh):
+                samples = replica_samples(config, self._workload.batch_size)
+                groups[1 << (samples - 1).bit_length()].append(config)
+        return sorted(groups.items())
+
+    def _add(self, results: GridResults, configs: Sequence[ParallelConfig]) -> bool:
+        """Estimate a group, and tell whether any of it may fit.
+
+        More is recomputed only for as long as memory keeps a faster config out.
+        """
+        may_fit = False
+        for mode in self._space.recompute_modes():
+            probe, is_memory_bound = replace(configs[0], recompute=mode), False
+            for config in (x for each in configs for x in self._space.variants(each)):
+                estimate = self._estimator(probe, config).estimate(replace(config, recompute=mode))
+                may_fit |= estimate.bytes_if_balanced <= results.limit
+                is_memory_bound |= results.add(estimate)
+            if not is_memory_bound:
+                break
+        return may_fit
+
+    def _estimator(self, probe: ParallelConfig, config: ParallelConfig) -> Estimator:
+        key = probe, len(self._workload.layers_for(config.chunks).names)
+        if key not in self._estimators:
+            self._estimators[key] = Estimator(self._predict(probe, config.chunks))
+        return self._estimators[key]

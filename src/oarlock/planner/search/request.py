@@ -1,0 +1,133 @@
+"""A request says what is to be planned, and what the user or an earlier plan has settled."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import fx
+
+from oarlock.base.errors import ArgumentError
+from oarlock.graph.analysis.layers import forward_calls
+from oarlock.planner.config import Recompute, micro_batches_in
+from oarlock.planner.lowering.lower import Lowering
+from oarlock.planner.plans import (
+    Plan,
+    config_of,
+    parameter_shardings_of,
+)
+from oarlock.planner.strategy import Strategy
+from oarlock.planner.workload import Workload
+from oarlock.spmd.pipeline.schedules import ScheduleName
+from oarlock.spmd.placement import Placements
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """These are the choices that the user has made. The planner makes those that are None."""
+
+    dp: int | None = None
+    tp: int | None = None
+    pp: int | None = None
+    #: A replica takes so many samples at a time.
+    micro_batch: int | None = None
+    micro_batches: int | None = None
+    virtual_stages: int | None = None
+    zero: int | None = None
+    recompute: Recompute | None = None
+    schedule: ScheduleName = "1F1B"
+    #: The plan must, or must not, have an axis for stages and a schedule for micro-batches.
+    pipeline: bool | None = True
+    least_stages: int = 1
+    #: The planner looks for the fastest plan, and not just for the simplest one that fits.
+    searches: bool = True
+
+    @staticmethod
+    def of(strategy: Strategy, size: int) -> "Constraints":
+        """Return what a strategy asks of a job with so many ranks."""
+        pipeline, sharding = strategy.pipeline, strategy.sharding
+        mode, stages = pipeline.schedule_mode.lower(), pipeline.asked("pp_degree")
+        zero, degree = (sharding.stage, sharding.degree) if sharding.enable else (None, None)
+        for name, ranks in {"sharding.degree": degree, "pipeline.pp_degree": stages}.items():
+            if ranks and size % ranks:
+                raise ArgumentError(f"{name} is {ranks}, which does not divide {size} ranks.")
+        searches = strategy.auto_mode == "full"
+        if not pipeline.enable:
+            return Constraints(
+                degree, zero=zero, pipeline=False if zero else None, searches=searches
+            )
+        return Constraints(
+            dp=degree,
+            pp=stages,
+            micro_batch=pipeline.asked("micro_batch_size"),
+            micro_batches=pipeline.asked("accumulate_steps"),
+            virtual_stages=pipeline.asked("vpp_degree") or 1 + (mode in ("vpp", "interleaved")),
+            zero=zero,
+            schedule="FThenB" if mode == "fthenb" else "1F1B",
+            least_stages=1 if stages or degree else min(size, 2),
+            searches=searches,
+        )
+
+    def micro_batches_for(self, samples: int, dp: int) -> int | None:
+        """Return the number of micro-batches that was asked for. Of two, the larger holds."""
+        counts = [micro_batches_in(samples, self.micro_batch * dp)] if self.micro_batch else []
+        counts += [min(self.micro_batches, max(samples, 1))] if self.micro_batches else []
+        return max(counts, default=None)
+
+
+class AnnotatedMesh(NamedTuple):
+    """The user's annotations lie on one mesh of this shape for each stage."""
+
+    shape: tuple[int, ...]
+    stages: int
+    #: No annotation shards a weight along these axes.
+    unsharded_axes: Sequence[int]
+    #: These give the stage of each annotated parameter, and that of an annotated operator.
+    parameter_stages: Mapping[str, int]
+    stage_of: Callable[[fx.Node], int | None]
+
+
+@dataclass(frozen=True)
+class PlanRequest:
+    workload: Workload
+    constraints: Constraints
+    #: The plan is for so many ranks, each of which may use so many bytes.
+    ranks: int
+    memory_limit: int
+    annotated: AnnotatedMesh | None = None
+    #: The mesh and the weights stay as they are in this plan.
+    previous: Plan | None = None
+    #: The user has supplied a plan, whose size of micro-batch holds for other batches too.
+    follows_given_plan: bool = False
+    #: For the shape of a mesh, these are the placements in which the batch's tensors arrive.
+    arriving: Mapping[tuple[int, ...], Mapping[str, Placements]] = field(default_factory=dict)
+
+    @functools.cached_property
+    def lowering(self) -> Lowering:
+        fixed = parameter_shardings_of(self.previous) if self.previous else {}
+        return Lowering(self.workload, fixed, self.arriving)
+
+    @property
+    def searches_mesh(self) -> bool:
+        return self.constraints.searches and not (self.annotated or self.previous)
+
+    @property
+    def solves(self) -> bool:
+        """Tell whether data parallelism may not be the best way to shard the operators."""
+        is_asked = self.constraints.searches or self.annotated or self.follows_given_plan
+        return bool(is_asked) and any(forward_calls(self.workload.program))
+
+    def micro_batches_after(self, previous: Plan, samples: int) -> int:
+        """Return the number of micro-batches for another batch than a plan was made for."""
+        if previous.pipeline is None:
+            return 1
+        asked = self.constraints.micro_batches_for(samples, config_of(previous).dp)
+        if asked and not self.follows_given_plan:
+            return asked
+        is_whole = previous.pipeline.micro_batches == 1
+        return 1 if is_whole else micro_batches_in(samples, previous.pipeline.rows)
+
+    def allows(self, micro_batches: int) -> bool:
+        """Micro-batches may change a result, as with BatchNorm, only if the user asked for them."""
+        is_asked = self.constraints.micro_batch or self.constraints.micro_batches
+        return bool(is_asked) or self.workload.splits_exactly(micro_batches)

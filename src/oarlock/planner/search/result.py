@@ -1,0 +1,110 @@
+"""The winning finalist is written down as a `Plan`, or refused because it does not fit."""
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import replace
+
+from oarlock.base.errors import PlanError
+from oarlock.base.sizes import format_size
+from oarlock.graph.program import InputRole, meta_of, role_of, type_of
+from oarlock.planner.config import AxisKind
+from oarlock.planner.cost.prediction import Prediction
+from oarlock.planner.plans import (
+    HEADROOM,
+    PipelinePlan,
+    Plan,
+    TensorPlan,
+    Traffic,
+    parameter_stages_of,
+)
+from oarlock.planner.search.request import PlanRequest
+
+
+def plan_of(finalist: Prediction, request: PlanRequest) -> Plan:
+    config, step, samples = finalist.config, finalist.step, request.workload.batch_size
+    use_def, sharding, devices = step.problem.use_def, step.sharding, finalist.hardware.devices
+    rank_of = {device: rank for rank, device in enumerate(sorted(devices))}
+    origin, pipeline = config.describe(samples), None
+    if config.schedule:
+        pipeline = PipelinePlan(
+            config.schedule,
+            config.virtual_stages,
+            int(config.micro_batches),
+            int(config.micro_batch_size(samples)),
+            config.data_axis,
+            config.zero,  # type: ignore[arg-type]
+            config.recompute,
+            is_tensor_parallel=AxisKind.TENSOR in config.kinds,
+        )
+    elif request.previous and AxisKind.DATA in config.kinds:
+        origin = "data parallel, with the weights as planned before"
+    return Plan(
+        mesh=[config.stages] * bool(pipeline) + [*config.mesh],
+        ranks=[rank_of[each] for each in devices],
+        origin=origin,
+        parameters=_parameters(finalist, request),
+        step_seconds=finalist.seconds,
+        memory=finalist.fullest_stage,
+        memory_limit=request.memory_limit,
+        collectives=_traffic(finalist),
+        replicated_operators=use_def.without_rules(),
+        fingerprint=use_def.program.fingerprint(),
+        operators={x.name: [str(axis[x.name]) for axis in sharding.axes] for x in use_def.nodes},
+        bucket_bytes=sharding.bucket_bytes,
+        regather=sharding.regather,
+        keeps_weights=sharding.keeps_weights,
+        overlaps=step.overlaps,
+        keeps_buffers=step.keeps_buffers,
+        pipeline=pipeline,
+        dtype=request.workload.dtype,
+    )
+
+
+def checked(plan: Plan, has_searched: bool) -> Plan:
+    """Return the plan if it fits, and otherwise raise an error that says what would."""
+    if plan.fits:
+        return plan
+    least = math.ceil(plan.peak_bytes * HEADROOM)
+    hints = ["a smaller batch with gradient_merge", "recompute"]
+    hints += ['auto_mode="full"'] * (not has_searched)
+    raise PlanError(
+        f"No plan fits in {format_size(plan.memory_limit)} a rank. The smallest memory_limit that "
+        f"would do is {least} bytes ({format_size(least)}). To need less, try {', '.join(hints)}, "
+        "or more ranks."
+    )
+
+
+def _parameters(finalist: Prediction, request: PlanRequest) -> dict[str, TensorPlan]:
+    """List all of the model's parameters, also those of layers that were not captured."""
+    step, attribution, workload = finalist.step, finalist.attribution, request.workload
+    represented = defaultdict(list)
+    layers = workload.all_layers(attribution.layers)
+    for (name, captured), stage in zip(layers, finalist.stage_of_layers, strict=True):
+        represented[captured].append((name, stage))
+    owners = request.annotated.parameter_stages if request.annotated else {}
+    owners = parameter_stages_of(request.previous, ()) if request.previous else owners
+    parameters = {}
+    for node in (x for x in step.problem.use_def.inputs if role_of(x) is InputRole.PARAMETER):
+        key, layer = meta_of(node).key, attribution.of_parameter(meta_of(node).key)
+        stored, updated = ([*map(str, each)] for each in step.sharding.parameter_sharding(node))
+        tensor = TensorPlan([*type_of(node).shape], stored, updated)
+        is_inside = key.startswith(prefix := f"{attribution.layers.names[layer]}.")
+        for name, stage in represented[layer][: None if is_inside else 1]:
+            real = f"{name}.{key.removeprefix(prefix)}" if is_inside else key
+            parameters[real] = replace(tensor, stage=owners.get(real, stage))
+    return parameters
+
+
+def _traffic(finalist: Prediction) -> list[Traffic]:
+    """Add up the collectives and messages of one rank of each stage."""
+    counts, sizes = Counter[tuple[str, int]](), Counter[tuple[str, int]]()
+    first_axis = int(finalist.config.schedule is not None)
+    for stage in finalist.collectives():
+        for (name, axis), (count, nbytes) in stage.items():
+            counts[name, first_axis + axis] += count
+            sizes[name, first_axis + axis] += nbytes
+    times = finalist.schedule.micro_batches * (1 + finalist.workload.trains)
+    for *_, nbytes in finalist.messages():
+        counts["send", 0] += times
+        sizes["send", 0] += times * nbytes
+    return [Traffic(*kind, counts[kind], sizes[kind]) for kind in sorted(counts)]
