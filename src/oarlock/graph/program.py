@@ -271,7 +271,8 @@ class Program:
 
     def calls(self) -> Iterator[fx.Node]:
         """Iterate over the operators in order, without the nodes that only pick a result."""
-        return (n for n in self.graph.nodes if n.op == "call_function" and not is_item(n))
+        nodes = self.graph.nodes
+        return (n for n in nodes if n.op == "call_function" and n.target is not operator.getitem)
 
     def copy(self) -> "Program":
         """Return a copy whose nodes have the same names."""
@@ -352,7 +353,8 @@ def result_types(node: fx.Node) -> Sequence[TensorType | None]:
 
 def runs_on(node: fx.Node) -> RunsOn:
     """Return the micro-batches that compute a value, which may be one of a call's results."""
-    return meta_of(origin_of(node)[0]).runs_on
+    call: Any = node.args[0] if node.target is operator.getitem else node
+    return call.meta[_META].runs_on  # type: ignore[no-any-return]
 
 
 def is_item(node: fx.Node) -> bool:
@@ -375,7 +377,7 @@ def is_input_or_working_copy(node: fx.Node) -> bool:
 
 def origin_of(value: fx.Node) -> Value:
     """Return the node that computes a value, and which of its results that is."""
-    return value.args if is_item(value) else (value, 0)  # type: ignore[return-value]
+    return value.args if value.target is operator.getitem else (value, 0)  # type: ignore[return-value]
 
 
 def operands(node: fx.Node) -> list[tuple[str, fx.Node]]:

@@ -153,6 +153,8 @@ class MeshCoordinate:
         return tuple(local)
 
     def local_type(self, whole: TensorType, placements: Placements) -> TensorType:
+        if GroupedShard not in map(type, placements):
+            return whole
         return TensorType(self.shape(whole.shape, placements), whole.dtype)
 
     def split(

@@ -130,8 +130,9 @@ class Recorder(_torch.TorchDispatchMode):
             raise CaptureError("It calls a collective itself")
         context = self.builder.context
         if context.backward and (clock := _torch.running_autograd_node()) is not None:
-            span = min(context.span, bisect.bisect(self._spans, clock) - 1)
-            self.builder.update_context(span=span)
+            span = bisect.bisect(self._spans, clock) - 1
+            if span < context.span:
+                self.builder.update_context(span=span)
         if func in _LITERALS and not isinstance(args[0], FakeTensor):
             fake = self._fake(args[0])
             self._literals[meta_of(self._aliases.node(fake)).key] = args[0]

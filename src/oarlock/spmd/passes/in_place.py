@@ -72,8 +72,10 @@ def overwrite_operands(program: Program) -> None:
 
 def accumulate_in_place(program: Program) -> None:
     """Have the first micro-batch's gradient become the running sum, if a matmul has made it."""
+    if not (sums := program.graph.find_nodes(op="call_function", target=pipeline_ops.accumulate)):
+        return
     liveness = _Liveness(program)
-    for node in (each for each in program.calls() if each.target is pipeline_ops.accumulate):
+    for node in sums:
         term = node.all_input_nodes[0]
         if liveness.owner[term].target is aten.mm.default and liveness.may_overwrite(term, node):
             node.update_kwarg("in_place", True)
@@ -85,15 +87,14 @@ class _Liveness:
     def __init__(self, program: Program) -> None:
         self.owner = memory.owners(program)
         self._last_reader = memory.last_readers(program, self.owner)
-        # Other micro-batches read these later, or a message that is on its way does.
-        self._lasting = {node for node in self.owner if runs_on(node) is RunsOn.FIRST}
-        sends = (each for each in program.calls() if each.target is pipeline_ops.send)
-        self._lasting |= {self.owner[each.all_input_nodes[0]] for each in sends}
+        sends = program.graph.find_nodes(op="call_function", target=pipeline_ops.send)
+        self._sent = {self.owner[each.all_input_nodes[0]] for each in sends}
 
     def may_overwrite(self, value: fx.Node, reader: fx.Node, may_be_permuted: bool = False) -> bool:
         """Tell whether a value fills a block of memory that nothing needs after this reader."""
         root = self.owner[value]
-        if root.op == "placeholder" or root in self._lasting:
+        # A message that is on its way may read it later, or the other micro-batches.
+        if root.op == "placeholder" or root in self._sent or runs_on(root) is RunsOn.FIRST:
             return False
         if self._last_reader[root] is not reader:
             return False

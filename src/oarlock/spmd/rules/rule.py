@@ -51,8 +51,9 @@ class Op:
     def __init__(self, node: fx.Node) -> None:
         self.target: Any = node.target
         self.arguments: Mapping[str, Any] = node.kwargs
-        self.names = [name for name, _ in operands(node)]
-        self.types = [*(type_of(each) for _, each in operands(node)), *result_types(node)]
+        tensors = operands(node)
+        self.names = [name for name, _ in tensors]
+        self.types = [*(type_of(each) for _, each in tensors), *result_types(node)]
         self.shapes = [each.shape if each else () for each in self.types]
 
     def __getitem__(self, name: str) -> Any:
