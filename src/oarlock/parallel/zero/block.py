@@ -48,7 +48,7 @@ class ParameterBlock:
     def weights(self) -> Sequence[Tensor]:
         """Return the whole parameters, connected to autograd if gradients are enabled."""
         if torch.is_grad_enabled() and not self._is_tracked:
-            self._wholes, self._is_tracked = _Gather.apply(self, *self.parameters), True
+            self._wholes, self._is_tracked = _GatherBlock.apply(self, *self.parameters), True
             for index, weight in enumerate(self._wholes):
                 weight._gathered_as = (self, index)  # type: ignore[attr-defined]
         return self.wholes()
@@ -141,7 +141,7 @@ def _merged(old: Tensor, own: Tensor, transport: Transport) -> Tensor:
     return merged
 
 
-class _Gather(torch.autograd.Function):
+class _GatherBlock(torch.autograd.Function):
     """Forward gathers a block's parameters, and backward hands on their gradients to be reduced.
 
     Autograd runs it once all that used this gathering is done, and gives None for what was unused.
