@@ -364,7 +364,7 @@ def _device_of(model: nn.Module) -> torch.device:
 def _start_alike(state: ModelState) -> None:
     """Broadcast the first rank's weights, as `DataParallel` does."""
     transport, tensors = world.member_transport(None), state.tensors()
-    check_same_model(tensors, transport)
+    check_same_model(dict(tensors), transport)
     for tensor in tensors.values():
         tensor.grad = None
         if not (isinstance(tensor, DTensor) or tensor.is_meta or is_lazy(tensor)):

@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from oarlock.base._torch import after_backward, current_backward
 from oarlock.base.errors import UsageError
 from oarlock.parallel.data_parallel.sync import are_averaged
+from oarlock.parallel.update.optimizers import parameters_of
 from oarlock.parallel.weighting.uneven import weight_on_servers
 from oarlock.sparse.embedding import access_of, gradient_of, tables_of
 from oarlock.sparse.servers.blocks import blocks_of
@@ -63,7 +64,7 @@ class _UndistributedOptimizerCheck:
         if optimizer in self._seen:
             return
         anchors = {table.anchor for table, _ in tables_of(optimizer)}
-        if (own := {*_parameters_of(optimizer)} - self._shared - anchors) and not are_averaged(own):
+        if (own := {*parameters_of(optimizer)} - self._shared - anchors) and not are_averaged(own):
             raise UsageError(
                 f"Each trainer would train its own copy of this {type(optimizer).__name__}'s "
                 "parameters. To train one model, pass it through fleet.distributed_optimizer too."
@@ -79,7 +80,7 @@ class OptimizerReplica(TrainerReplica):
         if any(getattr(each, "optimizer", None) is optimizer for each in servers.members):
             raise UsageError("This optimizer has been distributed already.")
         self.optimizer, self._tables = optimizer, [table for table, _ in tables_of(optimizer)]
-        self._all, anchors = _parameters_of(optimizer), {id(each.anchor) for each in self._tables}
+        self._all, anchors = parameters_of(optimizer), {id(each.anchor) for each in self._tables}
         stem = f"optimizer_{len(servers.members)}.parameter"
         self._dense = {f"{stem}_{i}": x for i, x in enumerate(self._all) if id(x) not in anchors}
         shapes = {name: each.shape for name, each in self._dense.items()}
@@ -128,7 +129,7 @@ class OptimizerReplica(TrainerReplica):
             self._hooked.add(id(each))
 
     def _before_step(self, *_: Any) -> None:
-        if len(_parameters_of(self.optimizer)) != len(self._all):
+        if len(parameters_of(self.optimizer)) != len(self._all):
             raise UsageError("An optimizer cannot gain parameters once it has been distributed.")
         if are_averaged(self._all):
             raise UsageError(
@@ -138,7 +139,3 @@ class OptimizerReplica(TrainerReplica):
         self.notice_loads()
         if self.is_in_step:
             self._hook()  # some may have been unfrozen
-
-
-def _parameters_of(optimizer: optim.Optimizer) -> list[Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"]]

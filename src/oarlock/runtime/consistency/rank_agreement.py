@@ -75,14 +75,13 @@ class RankAgreement:
         own = torch.tensor([seed, program, *flags, *summaries], device=transport.control_device)
         gathered = own.new_empty(transport.size, len(own))
         transport.all_gather_single(gathered, own, sync=True)
-        seeds, programs, have_written, are_observed, batches, settings, values = zip(
-            *gathered.tolist(), strict=True
-        )
+        columns = zip(*gathered.tolist(), strict=True)
+        seeds, programs, have_written, are_observed, batches, settings, inputs = columns
         self._state.is_step_observed_on_some_rank = any(are_observed)
         _check_equal(batches, _BATCH)
         _check_equal(settings, _OPTIMIZER)
         if has_same_program := len(set(programs)) == 1:
-            _check_equal(values, _CONSTANTS)
+            _check_equal(inputs, _CONSTANTS)
         if any(have_written):
             self._compare_state(
                 {key for each in all_gather_objects(transport, written) for key in each}
