@@ -1,3 +1,4 @@
+import os
 import warnings
 from datetime import timedelta
 
@@ -79,6 +80,9 @@ def test_gloo_barrier_is_apart_from_the_groups(tmp_path):
             assert len(list(tmp_path.glob(f"{turn}.*"))) == 3
             dist.gloo_release()
         dist.gloo_release()
+        os.environ["OARLOCK_SECRET"] = str(env.rank == 1) * 16
+        with pytest.raises(oarlock.OarlockError, match="another secret"):
+            dist.gloo_init_parallel_env(env.rank, 3, env.trainer_endpoints[0])
 
     with oarlock.testing.Ranks(3) as pool:
         pool.run(on_each_rank)

@@ -15,7 +15,7 @@ _gloo: Any = None
 def gloo_init_parallel_env(rank_id: int, rank_num: int, server_endpoint: str) -> None:
     """Connect to the other processes through `"ip:port"`, which rank 0 serves.
 
-    The call blocks until all have arrived.
+    The call blocks until all have arrived and have proved the job's secret.
     """
     global _gloo
     if _gloo is not None:
@@ -26,6 +26,9 @@ def gloo_init_parallel_env(rank_id: int, rank_num: int, server_endpoint: str) ->
     timeout = environment.group_timeout()
     store = rendezvous.lasting_tcp_store(host, port, rank_id == 0, timeout)
     store = rendezvous.fresh_keys(c10d.PrefixStore("gloo_barrier", store), rank_id)
+    # These ranks are numbered apart from the job's, so the launcher cannot tell which have exited.
+    admission = c10d.PrefixStore("admission", store)
+    rendezvous.admit(admission, rank_id, range(rank_num), None, timeout, is_gone=lambda _: False)
     _gloo = standalone_gloo(store, rank_id, rank_num, network.address_toward(host), timeout)
     gloo_barrier()
 
