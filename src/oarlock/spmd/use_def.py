@@ -144,9 +144,9 @@ class UseDefGraph:
 
 
 def input_strategy(stored: Placement, updated: Placement) -> OperatorStrategy:
-    """Return the strategy of an input. For a parameter, this is all there is to a ZeRO stage.
+    """Return the strategy of an input that is stored and updated in these placements.
 
-    Plain data parallelism replicates both. ZeRO 1 and 2 shard `updated`, and ZeRO 3 shards both.
+    Plain data parallelism replicates both, and ZeRO 3 shards both: see `planner/lowering/zero.py`.
     """
     return OperatorStrategy((updated, stored), (stored,))
 
