@@ -105,6 +105,22 @@ def test_trainers_that_have_drifted_apart_all_raise(job):
     assert torch.equal(first, second)
 
 
+@pytest.mark.parametrize("is_seeded", [True, False])
+def test_frozen_parameters_that_differ_between_trainers_are_refused(job, is_seeded):
+    def train():
+        model, optimizer = started()
+        torch.manual_seed(0 if is_seeded else fleet.worker_index())
+        step(model.append(nn.Linear(1, 3).requires_grad_(False)), optimizer)
+        try:
+            fleet.barrier_worker()
+        except OarlockError as error:
+            return "frozen parameter Linear.bias" in str(error)
+        finally:
+            fleet.stop_worker()
+
+    assert job(1, 2, train) == [None if is_seeded else True] * 2
+
+
 def test_an_optimizer_that_was_not_distributed_is_refused(job):
     def train():
         fleet.init()

@@ -15,6 +15,7 @@ from oarlock.compat.executor.distributed.collective import average_over_ranks
 from oarlock.compat.executor.distributed.parameter_server import Deployment
 from oarlock.compat.executor.files.variables import AnyProgram, program_of
 from oarlock.compat.fleet.eager import AVERAGER, UNDISTRIBUTED, OptimizerReplica
+from oarlock.compat.fleet.frozen import FrozenParameterCheck
 from oarlock.compat.fleet.strategy import DistributedStrategy, mode_of
 from oarlock.compat.graph.building import CURRENT
 from oarlock.compat.graph.scope import global_scope
@@ -23,7 +24,7 @@ from oarlock.compat.layers.training.optimizer import Optimizer
 from oarlock.sparse.client import SHARED_TABLES
 from oarlock.sparse.rules import Shrink
 from oarlock.sparse.servers import connection
-from oarlock.sparse.servers.connection import SyncMode, role
+from oarlock.sparse.servers.connection import Servers, SyncMode, role
 from oarlock.sparse.servers.remote import shrink_on
 from oarlock.sparse.servers.service import Service
 
@@ -171,6 +172,8 @@ def stop_worker() -> None:
     UNDISTRIBUTED.stop()
     _require_worker("stop_worker")
     if servers := connection.current():
+        for check in _frozen_checks(servers):
+            check.stop_watching()
         servers.stop()
 
 
@@ -181,6 +184,8 @@ def barrier_worker() -> None:
     """
     if servers := connection.current():
         servers.barrier()
+        for check in _frozen_checks(servers):
+            check.compare(servers)
     elif is_worker() and worker_num() > 1:
         collectives.barrier(world.init_parallel_env())
 
@@ -222,6 +227,10 @@ def load_persistables(
 
     _require_worker("load_persistables")
     load_state_dict(_with_state(main_program), dirname, random_state=False)
+
+
+def _frozen_checks(servers: Servers) -> list[FrozenParameterCheck]:
+    return [x.frozen for x in servers.members if isinstance(x, OptimizerReplica) and x.frozen]
 
 
 def _with_state(program: AnyProgram) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from oarlock.base._torch import after_backward, current_backward
 from oarlock.base.errors import UsageError
+from oarlock.compat.fleet.frozen import FrozenParameterCheck
 from oarlock.parallel.data_parallel.sync import are_averaged
 from oarlock.parallel.update.optimizers import parameters_of
 from oarlock.parallel.weighting.uneven import weight_on_servers
@@ -86,6 +87,7 @@ class OptimizerReplica(TrainerReplica):
         shapes = {name: each.shape for name, each in self._dense.items()}
         super().__init__(servers, mode, blocks_of(shapes, range(servers.count)))
         self._hooked: set[int] = set()
+        self.frozen = FrozenParameterCheck() if servers.role.trainers > 1 else None
         self.begin()
         optimizer.register_step_pre_hook(self._before_step)
         if servers.role.trainers > 1:
@@ -129,6 +131,8 @@ class OptimizerReplica(TrainerReplica):
             self._hooked.add(id(each))
 
     def _before_step(self, *_: Any) -> None:
+        if self.frozen:
+            self.frozen.stop_watching()
         if len(parameters_of(self.optimizer)) != len(self._all):
             raise UsageError("An optimizer cannot gain parameters once it has been distributed.")
         if are_averaged(self._all):
