@@ -106,3 +106,18 @@ def trained(is_captured):
 
 def test_a_captured_step_obeys_it(ranks):
     assert ranks(2).run(trained, True) == [pytest.approx(trained(False))] * 2
+
+
+@pytest.mark.thorough
+def test_stop_gradient_holds_in_compiled_code():
+    def loss(x):
+        target = 2 * x
+        target.stop_gradient = True
+        return (x * target).sum() * target.stop_gradient
+
+    x = torch.tensor([1.0, 2.0], requires_grad=True)
+    torch.compile(loss, backend="aot_eager")(x).backward()
+    assert x.grad.tolist() == [2.0, 4.0]
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="stop_gradient"):
+        torch.compile(loss, backend="aot_eager", fullgraph=True)(x)

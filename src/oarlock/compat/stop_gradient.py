@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from oarlock._native import descriptors
+from oarlock.base._torch import uncompiled
 from oarlock.compat._torch import swap_tensors
 
 #: For each result that was stopped: itself with its history, and the hook that blocks its node.
@@ -19,14 +21,17 @@ _STOPPED: Any = WeakTensorKeyDictionary()
 def add_stop_gradient() -> None:
     """Add the two properties to `torch.Tensor`, unless it has such names already."""
     properties = {
-        "stop_gradient": property(lambda x: not x.requires_grad, _set_stop_gradient),
+        "stop_gradient": property(
+            lambda x: not x.requires_grad, lambda x, on: uncompiled(_set_stop_gradient)(x, on)
+        ),
         "trainable": property(
-            lambda x: x.requires_grad, lambda x, on: _set_stop_gradient(x, not on)
+            lambda x: x.requires_grad, lambda x, on: uncompiled(_set_stop_gradient)(x, not on)
         ),
     }
     for name, each in properties.items():
         if not hasattr(Tensor, name):
-            setattr(Tensor, name, each)
+            # `torch.compile` would skip the setter of a plain property.
+            setattr(Tensor, name, descriptors.getset(Tensor, name, each))
 
 
 def _set_stop_gradient(tensor: Tensor, stops: bool) -> None:

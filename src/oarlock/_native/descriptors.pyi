@@ -1,0 +1,3 @@
+from types import GetSetDescriptorType
+
+def getset(owner: type, name: str, wrapped: property, /) -> GetSetDescriptorType: ...
