@@ -20,7 +20,7 @@ def test_a_plan_is_never_worse_than_the_plain_ones(ranks, seconds):
     found, plain = ranks(2, "shm").run(on_each_rank)[0]
     assert found.step_seconds <= min(each.step_seconds for each in plain)
     assert (found.origin == "found by search") == bool(seconds)
-    if seconds:  # few rows and large weights: send the activations
+    if seconds:  # few samples and large weights: send the activations
         assert (
             sum(x.nbytes for x in found.collectives)
             < sum(x.nbytes for x in plain[0].collectives) / 20

@@ -13,7 +13,6 @@ from oarlock.graph.analysis.layers import forward_calls, parameters_read
 from oarlock.graph.program import Value, meta_of, type_of
 from oarlock.graph.sizes import is_symbolic
 from oarlock.planner.lowering.lower import LoweredStep
-from oarlock.planner.lowering.mixed_precision import GradientPaths
 
 
 class Attribution:
@@ -52,11 +51,6 @@ class Attribution:
             origin = meta_of(node).origin
             found[node] = layer = self.layers.index_of(origin) if origin else layer
         return found
-
-    @functools.cached_property
-    def gradient_operators(self) -> Mapping[fx.Node, object]:
-        """These operators only cast, arrange and add up the terms of gradients."""
-        return GradientPaths(self.step.problem.use_def).operators
 
     def array(self, by_layer: Mapping[int, Any]) -> Matrix:
         """Spread the captured layers' figures over all of the model's."""

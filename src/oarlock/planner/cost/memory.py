@@ -238,7 +238,7 @@ class _MemoryProfiler:
         layer = attribution.of_value(value) if value else attribution.of_calls[maker]
         if value and is_weight(value):
             self._sizes["parameters"][layer] += nbytes
-        elif not (value and value[0] in attribution.gradient_operators):
+        elif not (value and value[0] in self._step.gradient_paths.operators):
             self._sizes["lasting"][layer] += nbytes
         elif maker.target is pipeline_ops.accumulate:  # what follows from a sum takes its place
             self._sizes["sums"][layer] += nbytes

@@ -75,7 +75,7 @@ class _TimeProfiler:
             totals["casts"][layer] += seconds
         elif is_once:
             totals["once"][layer] += seconds
-        elif meta.origin in self._attribution.gradient_operators and _converts(node):
+        elif meta.origin in self._step.gradient_paths.operators and _converts(node):
             totals["accumulation"][layer] += seconds
         else:
             totals["passes"][int(meta.backward), layer] += seconds

@@ -45,6 +45,7 @@ class LoweredStep:
     config: ParallelConfig
     problem: ShardingProblem
     sharding: ProgramSharding
+    gradient_paths: GradientPaths
     #: Collectives run in the background, which keeps their memory in use for longer.
     overlaps: bool
 
@@ -128,11 +129,14 @@ class Lowering:
         hardware: Hardware,
     ) -> LoweredStep:
         """Apply the rules that hold for every plan, however its strategies were found."""
-        axes = [dict(each) for each in sharding.axes]
-        apply_precision(problem.use_def, GradientPaths(problem.use_def), axes)
+        axes, paths = [dict(each) for each in sharding.axes], GradientPaths(problem.use_def)
+        apply_precision(problem.use_def, paths, axes)
         zero.place_gradient_sums(config, problem, axes)
-        overlaps = hardware.overlaps and not sharding.regather
-        return LoweredStep(self._workload, config, problem, replace(sharding, axes=axes), overlaps)
+        sharding, overlaps = (
+            replace(sharding, axes=axes),
+            hardware.overlaps and not sharding.regather,
+        )
+        return LoweredStep(self._workload, config, problem, sharding, paths, overlaps)
 
     def _solve(
         self, config: ParallelConfig, hardware: Hardware, deadline: float, price: float

@@ -45,7 +45,7 @@ class OptimizerTraits:
     accumulates: bool = False
 
 
-class StorageOptions(NamedTuple):
+class StorageStrategies(NamedTuple):
     """These are the ways to keep a parameter along one axis, from the most memory to the least."""
 
     replicated: list[OperatorStrategy]
@@ -111,7 +111,7 @@ class ShardingProblem:
         """Return the strategies that the seeds lead to on one axis, given the other axes.
 
         Replication comes first in each list. An input gets only its default strategy: see
-        `storage_options` for a parameter's others.
+        `storage_strategies` for a parameter's others.
         """
         use_def, others = self.use_def, [each for index, each in enumerate(axes) if index != axis]
         propagated = use_def.propagate(seeds)
@@ -141,9 +141,9 @@ class ShardingProblem:
             if role_of(node) is InputRole.PARAMETER and is_free and not is_sharded:
                 yield node
 
-    def storage_options(
+    def storage_strategies(
         self, node: fx.Node, axis: int, axes: Axes, candidates: Candidates
-    ) -> StorageOptions:
+    ) -> StorageStrategies:
         """Return the ways to keep a parameter, which include the shards that its readers take."""
         shape, elementwise = type_of(node).shape, self.optimizer.is_elementwise
         found: list[Placement] = [*self.shards(node, range(len(shape)), axis, axes)]
@@ -152,13 +152,13 @@ class ShardingProblem:
         storable = (x for x in dict.fromkeys(found) if can_be_stored(x, shape, self.mesh[axis]))
         shards = [each for each in storable if each is not REPLICATED]
         updates_shards = elementwise and meta_of(node).key in self.optimizer.state
-        options = (
+        ways = (
             [input_strategy(REPLICATED, REPLICATED)],
             [input_strategy(REPLICATED, each) for each in shards if updates_shards],
             [input_strategy(each, each if elementwise else REPLICATED) for each in shards],
         )
-        return StorageOptions._make(
-            [x for x in each if self._can_run(node, x, axis, axes)] for each in options
+        return StorageStrategies._make(
+            [x for x in each if self._can_run(node, x, axis, axes)] for each in ways
         )
 
     def _required(self, node: fx.Node, axis: int) -> OperatorStrategy | None:

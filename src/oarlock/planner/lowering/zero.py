@@ -21,7 +21,7 @@ from torch import fx
 from oarlock.graph.kernels import pipeline_ops
 from oarlock.graph.program import meta_of, type_of
 from oarlock.planner.config import ParallelConfig
-from oarlock.planner.lowering.problem import ShardingProblem, StorageOptions
+from oarlock.planner.lowering.problem import ShardingProblem, StorageStrategies
 from oarlock.spmd.placement import PARTIAL
 from oarlock.spmd.rules.rule import OperatorStrategy
 
@@ -30,10 +30,10 @@ _LARGE_WEIGHT = 2**22
 
 
 def storage_under(
-    stage: int, problem: ShardingProblem, node: fx.Node, options: StorageOptions
+    stage: int, problem: ShardingProblem, node: fx.Node, ways: StorageStrategies
 ) -> list[OperatorStrategy]:
     """Narrow the ways to keep a parameter down to those that a ZeRO stage from 1 to 3 allows."""
-    replicated, sharded_update, sharded = options
+    replicated, sharded_update, sharded = ways
     if stage == 3:
         return sharded or sharded_update or replicated
     optimizer = problem.optimizer
@@ -65,8 +65,8 @@ def apply_zero(
     """Shard the parameters along a data axis on which they are replicated so far."""
     if config.zero and (axis := config.data_axis) is not None:
         for node in problem.movable_parameters(axis):
-            options = problem.storage_options(node, axis, axes, {})
-            for strategy in storage_under(config.zero, problem, node, options)[:1]:
+            ways = problem.storage_strategies(node, axis, axes, {})
+            for strategy in storage_under(config.zero, problem, node, ways)[:1]:
                 axes[axis][node.name] = strategy
 
 

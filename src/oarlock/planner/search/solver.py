@@ -84,14 +84,14 @@ class AxisSolver:
     def _storage(self, node: fx.Node) -> list[OperatorStrategy]:
         """Return the ways to keep a parameter that the config allows along this axis."""
         problem, config, axis = self._problem, self._config, self._axis
-        options = problem.storage_options(node, axis, self._axes, self.candidates)
+        ways = problem.storage_strategies(node, axis, self._axes, self.candidates)
         if config.zero and axis == config.data_axis:
-            return zero.storage_under(config.zero, problem, node, options)
-        sharded = [] if node.name in problem.annotated else options.sharded
+            return zero.storage_under(config.zero, problem, node, ways)
+        sharded = [] if node.name in problem.annotated else ways.sharded
         if config.kinds[axis] is AxisKind.AUTO:
-            return options.replicated + options.sharded_update + sharded
+            return ways.replicated + ways.sharded_update + sharded
         is_matrix = len(type_of(node).shape) > 1
-        return sharded if is_matrix and sharded else options.replicated + sharded
+        return sharded if is_matrix and sharded else ways.replicated + sharded
 
     def _seeds(self) -> list[tuple[Value, GroupedShard]]:
         """Every useful shard starts at the batch, at a weight, or at an annotation."""
