@@ -132,10 +132,8 @@ class Lowering:
         axes, paths = [dict(each) for each in sharding.axes], GradientPaths(problem.use_def)
         apply_precision(problem.use_def, paths, axes)
         zero.place_gradient_sums(config, problem, axes)
-        sharding, overlaps = (
-            replace(sharding, axes=axes),
-            hardware.overlaps and not sharding.regather,
-        )
+        overlaps = hardware.overlaps and not sharding.regather
+        sharding = replace(sharding, axes=axes)
         return LoweredStep(self._workload, config, problem, sharding, paths, overlaps)
 
     def _solve(

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from oarlock.graph.kernels import pipeline_ops
-from oarlock.graph.program import InputRole, Program, TensorType, meta_of, type_of, update_meta
+from oarlock.graph.program import InputRole, Program, meta_of, type_of, update_meta
 
 aten = torch.ops.aten
 
@@ -21,12 +21,11 @@ def is_cast_of_parameter(node: fx.Node) -> bool:
 
 def make_working_copies(program: Program) -> None:
     """Leave one cast of each parameter, at the start, from where its all-gather can start early."""
-    copies: dict[tuple[fx.Node, TensorType], fx.Node] = {}
+    copies: dict[tuple[object, ...], fx.Node] = {}
     for cast in [*filter(is_cast_of_parameter, program.calls())]:
-        parameter = cast.all_input_nodes[0]
-        if (copy := copies.setdefault((parameter, type_of(cast)), cast)) is cast:
+        if (copy := copies.setdefault((*cast.kwargs.items(),), cast)) is cast:
             update_meta(cast, is_working_copy=True, backward=False, recomputes=None)
-            parameter.append(cast)
+            cast.all_input_nodes[0].append(cast)
         else:
             cast.replace_all_uses_with(copy)
             program.graph.erase_node(cast)
