@@ -145,7 +145,7 @@ def test_two_by_two_by_two_from_annotations(ranks):
         plan = eight.run(on_each_rank)[0]
     assert (plan.mesh, plan.ranks) == ([2, 2, 2], [4, 6, 5, 7, 0, 1, 2, 3])
     down = plan.parameters["model.layers.1.mlp.down_proj.weight"]
-    assert (down.stage, down.stored) == (1, ["S0/1x2", "S1/1x2"])
+    assert (down.stage, down.stored, down.updated) == (1, ["R", "S1/1x2"], ["S0/1x2", "S1/1x2"])
 
 
 def dist_ranks(size):
