@@ -57,17 +57,17 @@ class _View(NamedTuple):
 
 
 @dataclass
-class _Memory:
+class _RecordedStorage:
     base: fx.Node
     stride: tuple[int, ...]
     is_contiguous: bool
 
 
 @dataclass
-class _Alias:
+class _RecordedView:
     #: The tensor is held so that no other can get its `id`.
     tensor: Tensor
-    memory: _Memory
+    memory: _RecordedStorage
     views: tuple[_View, ...]
     node: fx.Node
     #: This was the memory's base when `node` was made.
@@ -77,14 +77,19 @@ class _Alias:
 class Aliases:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
-        self._aliases: dict[int, _Alias] = {}
+        self._aliases: dict[int, _RecordedView] = {}
 
     def __contains__(self, tensor: Tensor) -> bool:
         return id(tensor) in self._aliases
 
     def add(self, tensor: Tensor, node: fx.Node) -> None:
         """Add a tensor that has memory of its own."""
-        self._put(tensor, _Memory(node, lowered(tensor.stride()), _is_contiguous(tensor)), (), node)
+        self._put(
+            tensor,
+            _RecordedStorage(node, lowered(tensor.stride()), _is_contiguous(tensor)),
+            (),
+            node,
+        )
 
     def add_view(self, view: Tensor, parent: Tensor, target: Any, arguments: Arguments) -> None:
         source, type = self.node(parent), TensorType.of(view)
@@ -129,19 +134,19 @@ class Aliases:
             value = view.written(parent, value, self._builder)
         alias.as_of = alias.memory.base = value
 
-    def _chain(self, alias: _Alias) -> list[fx.Node]:
+    def _chain(self, alias: _RecordedView) -> list[fx.Node]:
         nodes = [alias.memory.base]
         for view in alias.views:
             nodes.append(view.of(nodes[-1], self._builder))
         return nodes
 
     def _put(
-        self, tensor: Tensor, memory: _Memory, views: tuple[_View, ...], node: fx.Node
+        self, tensor: Tensor, memory: _RecordedStorage, views: tuple[_View, ...], node: fx.Node
     ) -> None:
-        self._aliases[id(tensor)] = _Alias(tensor, memory, views, node, memory.base)
+        self._aliases[id(tensor)] = _RecordedView(tensor, memory, views, node, memory.base)
 
 
-def _strided(view: Tensor, memory: _Memory) -> _View:
+def _strided(view: Tensor, memory: _RecordedStorage) -> _View:
     """Autograd takes such views of whole tensors, which then need not be held whole."""
     type, base = TensorType.of(view), type_of(memory.base)
     stride, offset = lowered(view.stride()), lowered(view.storage_offset())
