@@ -231,6 +231,7 @@ EXAMPLES = {
         *(CUBE, (6, 1, 1), (1, 1, 12)),
     ),
     "linear": (F.linear, CUBE, (9, 12), (9,)),
+    "bilinear": (F.bilinear, MATRIX, (6, 12), (9, 7, 12), (9,)),
     "bmm": (lambda x, y, z: (x @ y, torch.baddbmm(z, x, y, beta=2)), CUBE, (6, 12, 4), (6, 1, 4)),
     "convolution": (F.conv2d, IMAGE, (9, 6, 3, 3), (9,)),
     "transposed": (F.conv_transpose2d, IMAGE, (6, 9, 3, 3), (9,)),

@@ -1,5 +1,7 @@
 """Every rule, in every strategy that it offers, against the unsharded operator."""
 
+import functools
+
 import pytest
 import torch
 from rule_examples import EXAMPLES, checkable_rules, outcome, run_example
@@ -20,12 +22,22 @@ def only_call(target, function, *shapes):
     return use_def.ops[node], use_def.rules[node]
 
 
+@functools.cache
+def operators_checked_by(name):
+    (checker := StrategyChecker()).check(*run_example(*EXAMPLES[name]))
+    return checker.sharded
+
+
 @pytest.mark.thorough
-def test_every_strategy_of_every_rule_gives_the_unsharded_result():
-    checker = StrategyChecker()
-    for example in EXAMPLES.values():
-        checker.check(*run_example(*example))
-    assert sorted(map(str, checkable_rules() - checker.sharded)) == []
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_every_strategy_gives_the_unsharded_result(name):
+    assert operators_checked_by(name)
+
+
+@pytest.mark.thorough
+def test_every_rule_has_an_example():
+    unchecked = checkable_rules().difference(*map(operators_checked_by, EXAMPLES))
+    assert not unchecked, "Add a call of each of these to EXAMPLES, with dims of 6 or more."
 
 
 @pytest.mark.thorough

@@ -27,6 +27,19 @@ def _matrix_by_vector(_: Op) -> ShardingRule:
     return ShardingRule({"self": "mk", "vec": "k"}, ["m"], summed="k")
 
 
+@rule(*aten("_trilinear"))
+def _trilinear(op: Op) -> ShardingRule:
+    """`nn.Bilinear` and its gradients multiply three tensors, each of which lacks some dims."""
+    ndim = len(op.shape("i1")) + len(op["expand1"])
+
+    def without(argument: str) -> list[int]:
+        absent = [dim % ndim for dim in op[argument]]
+        return [dim for dim in range(ndim) if dim not in absent]
+
+    inputs = {f"i{each}": without(f"expand{each}") for each in "123"}
+    return ShardingRule(inputs, [without("sumdim")], summed=range(ndim))
+
+
 def _convolution_labels(op: Op) -> tuple[str, str, str, str]:
     """Return the labels of the input, the weight, the bias and the output."""
     space = "_" * (len(op.shape("weight")) - 2)
