@@ -23,7 +23,7 @@ STEPS, TARGET = 150, 0.01
 
 
 def counters():
-    own = ("oarlock watchdog", "oarlock board")
+    own = ("oarlock watchdog", "oarlock heartbeat store")
     clocks = [time.pthread_getcpuclockid(x.ident) for x in threading.enumerate() if x.name in own]
     made = sum(each.calls for each in RECORDER.logs())
     return torch.tensor(

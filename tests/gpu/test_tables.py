@@ -52,8 +52,8 @@ def a_pass(file, place, trainer=None, kind=dist.QueueDataset, wrap=lambda optimi
             dataset.begin_pass()
         exe.train_from_dataset(dataset=dataset, trainer=trainer, print_period=0)
         weight, table = map(fluid.global_scope().find_var, ("fc_0.w_0", "table"))
-        loan = access_of(table.table).loan
-        devices = weight.get_tensor().whole().device.type, loan.device.type if loan else "cpu"
+        cache = access_of(table.table).cache
+        devices = weight.get_tensor().whole().device.type, cache.device.type if cache else "cpu"
         if is_box:
             dataset.end_pass(False)
         return float(np.mean([exe.run(test, batch, [loss]) for batch in dataset])), devices
