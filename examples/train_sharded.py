@@ -46,15 +46,15 @@ def tensor(model, loader):
 def stages(model, loader):
     """The middle block lives on the last rank, and the rest of the model on the others."""
     last = dist.get_world_size() - 1
-    home, away = ProcessMesh(list(range(last)) or [0]), ProcessMesh([last])
+    outer, middle = ProcessMesh(list(range(last)) or [0]), ProcessMesh([last])
     dist.shard_layer(
         model.blocks[1],
-        away,
+        middle,
         input_fn=lambda inputs, mesh: dist.reshard(inputs[0], mesh, [Shard(0)]),
-        output_fn=lambda output, _: dist.reshard(output, home, [Shard(0)]),
+        output_fn=lambda output, _: dist.reshard(output, outer, [Shard(0)]),
     )
-    dist.shard_layer(model, home)
-    loader = dist.shard_dataloader(loader, home, shard_dims=0)
+    dist.shard_layer(model, outer)
+    loader = dist.shard_dataloader(loader, outer, shard_dims=0)
     return model, dist.shard_optimizer(adamw(model)), loader
 
 

@@ -62,7 +62,7 @@ def cluster_of(run):
     return Cluster.uniform(run["config"]["gpus"] // 8, 8, device)
 
 
-def pins_of(run):
+def constraints_of(run):
     config = run["config"]
     constraints = {name: config.get(name) for name in ("micro_batch", "virtual_stages")}
     return constraints | {
@@ -75,7 +75,7 @@ def pins_of(run):
 
 def predicted(run):
     given = model_of(run), cluster_of(run), run["config"]["global_batch"], run["model"]["seq"]
-    return plan(*given, **pins_of(run))
+    return plan(*given, **constraints_of(run))
 
 
 def table():

@@ -71,7 +71,7 @@ def test_checkpoint(gpu_ranks, tmp_path, async_save):
         device = dist.ParallelEnv().device
         mesh = dist.ProcessMesh(range(dist.get_world_size()))
         value = torch.arange(7e5, device=device).view(700, 1000)
-        saved = {"cut": dist.shard_tensor(value, mesh, [dist.Shard(1)]), "whole": value}
+        saved = {"sharded": dist.shard_tensor(value, mesh, [dist.Shard(1)]), "whole": value}
         dist.save_state_dict(saved, tmp_path, async_save=async_save)
         drawn = torch.rand(3, device=device)
         dist.load_state_dict(loaded := {k: torch.zeros_like(t) for k, t in saved.items()}, tmp_path)
@@ -98,8 +98,8 @@ def test_zero_skips_a_step_that_has_overflowed_on_any_rank(gpu_ranks):
     assert set(gpu_ranks.run(on_each_rank)) == {4}
 
 
-def test_a_layer_cut_by_hand_trains_as_a_whole_one(gpu_ranks):
-    def cut(name, layer, mesh):
+def test_a_layer_sharded_by_hand_trains_as_a_whole_one(gpu_ranks):
+    def shard(name, layer, mesh):
         if name == "0":
             layer.weight = dist.shard_tensor(layer.weight, mesh, [dist.Shard(0)])
 
@@ -107,7 +107,7 @@ def test_a_layer_cut_by_hand_trains_as_a_whole_one(gpu_ranks):
         torch.manual_seed(0)
         device, mesh = dist.ParallelEnv().device, dist.ProcessMesh(range(dist.get_world_size()))
         reference = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 2)).to(device)
-        model = dist.shard_layer(copy.deepcopy(reference), mesh, cut)
+        model = dist.shard_layer(copy.deepcopy(reference), mesh, shard)
         plain, inner = (torch.optim.SGD(x.parameters(), 0.1, 0.9) for x in (reference, model))
         sharded = dist.shard_optimizer(inner)
         for batch in torch.randn(2, 5, 5).to(device):

@@ -77,11 +77,11 @@ def test_transpiled_trainers_each_take_their_own_device(gpu_ranks, expected):
     assert all(each == expected for each in gpu_ranks.run(on_each_rank))
 
 
-@pytest.mark.parametrize("cut", [{"parts": 2}, {"stages": 2}], ids=str)
-def test_split_and_stages(sharing_ranks, expected, cut):
+@pytest.mark.parametrize("layout", [{"parts": 2}, {"stages": 2}], ids=str)
+def test_split_and_stages(sharing_ranks, expected, layout):
     def on_each_rank():
         with fresh():
-            regression(**cut)
+            regression(**layout)
             return last_bias(started())
 
     assert sharing_ranks.run(on_each_rank) == [expected] * 2

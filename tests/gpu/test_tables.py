@@ -18,7 +18,7 @@ import oarlock.fluid as fluid
 from oarlock import static
 from oarlock.distributed import fleet
 from oarlock.fluid import layers
-from oarlock.sparse.embedding import access_of
+from oarlock.sparse.embedding import client_of
 
 IDS = (torch.arange(10) - 5) * 2**58 + 1
 
@@ -52,7 +52,7 @@ def a_pass(file, place, trainer=None, kind=dist.QueueDataset, wrap=lambda optimi
             dataset.begin_pass()
         exe.train_from_dataset(dataset=dataset, trainer=trainer, print_period=0)
         weight, table = map(fluid.global_scope().find_var, ("fc_0.w_0", "table"))
-        cache = access_of(table.table).cache
+        cache = client_of(table.table).cache
         devices = weight.get_tensor().whole().device.type, cache.device.type if cache else "cpu"
         if is_box:
             dataset.end_pass(False)

@@ -39,7 +39,7 @@ class Transformer(nn.Module):
         return F.cross_entropy(self.head(x).flatten(0, 1), labels.flatten())
 
 
-# The dim of each layer's weight that is cut over the tensor axis. GPT-2 keeps its as [in, out].
+# The dim of each layer's weight that is sharded over the tensor axis. GPT-2 keeps its as [in, out].
 SHARDINGS = {
     "plain": {"q": 0, "k": 0, "v": 0, "out": 1, "up": 0, "down": 1, "head": 0},
     "llama": dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), 0)
@@ -153,7 +153,7 @@ MESH = ProcessMesh([1, 2, 0])
 
 
 def mixed_pair():
-    """Weights cut by rows, by columns, replicated, and plain."""
+    """Weights sharded by rows, by columns, replicated, and plain."""
     torch.manual_seed(0)
     reference = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(4))).double()
     model = copy.deepcopy(reference)

@@ -78,7 +78,7 @@ def test_data_parallelism_and_zero(ranks, name, size, sharding):
     ),
 )
 def test_any_choice_of_strategies_is_right(ranks, name, mesh):
-    """Plans drawn at random reach the conversions that a sensible one avoids."""
+    """Plans drawn at random reach the reshards that a sensible one avoids."""
 
     def on_each_rank():
         with pytest.MonkeyPatch.context() as patch:

@@ -21,7 +21,7 @@ class Clicks(nn.Module):
     def __init__(self, entry=None):
         super().__init__()
         self.table = dist.SparseEmbedding(4, "sum", entry=entry, init=("normal", 0, 0.3), name="t")
-        # The first weight is large enough to be cut into blocks.
+        # The first weight is large enough to be split into blocks.
         self.net = nn.Sequential(nn.Linear(4, 4200), nn.Tanh(), nn.Linear(4200, 1))
 
     def forward(self, ids, clicks):

@@ -25,16 +25,16 @@ class TableContents:
     It pickles as plain data.
     """
 
-    def __init__(self, access: TableClient) -> None:
-        self._access = access
+    def __init__(self, client: TableClient) -> None:
+        self._client = client
 
     @staticmethod
     def private(saved: Saved) -> TableClient:
         """Return a client of a copy of the saved table, which lives in this process."""
         if why := mismatch(saved):
             raise CheckpointError(f"What is loaded {why}")
-        TableContents(access := TableClient(spec_in(saved), is_private=True)).load(saved)
-        return access
+        TableContents(client := TableClient(spec_in(saved), is_private=True)).load(saved)
+        return client
 
     def ids(self) -> Tensor:
         parts = (part for _, part in self._parts(0, 1) if "values" in part)
@@ -43,46 +43,46 @@ class TableContents:
     def load(self, saved: "Saved | TableContents") -> None:
         """Replace all of the table's rows by the saved ones."""
         if isinstance(saved, TableContents):
-            if saved._access is self._access:
+            if saved._client is self._client:
                 return
             saved = whole(saved)  # first: the two may share their rows on the servers
         if why := self.mismatch(saved):
-            raise CheckpointError(f"{self._access.spec.name} {why}")
-        if self._access.cache:
-            self._access.cache.forget(saved["header"]["lookups"])
-        with self._access.store.loading() as is_mine:
+            raise CheckpointError(f"{self._client.spec.name} {why}")
+        if self._client.cache:
+            self._client.cache.forget(saved["header"]["lookups"])
+        with self._client.store.loading() as is_mine:
             if is_mine:
                 self.prepare_load(saved, 0)
                 self.load_shard(saved, 0, 1)
 
     def flush(self) -> None:
-        self._access.flush()
+        self._client.flush()
 
     def shard_to_save(self, position: int, size: int) -> Saved:
         parts: dict[str, Any] = dict(self._parts(position, size))
         if position == 0:
-            lookups = max(each.lookups for each in self._access.store.shard_stats())
-            header = self._access.spec.as_plain() | {"lookups": lookups}
+            lookups = max(each.lookups for each in self._client.store.shard_stats())
+            header = self._client.spec.as_plain() | {"lookups": lookups}
             parts["header"] = {"format": FORMAT, "version": VERSION, **header}
         return parts
 
     def mismatch(self, saved: Saved) -> str | None:
-        return mismatch(saved, self._access.spec.width)
+        return mismatch(saved, self._client.spec.width)
 
     def prepare_load(self, saved: Saved, position: int) -> None:
-        store, lookups = self._access.store, saved["header"]["lookups"]
-        if self._access.cache:
-            self._access.cache.forget(lookups)
+        store, lookups = self._client.store, saved["header"]["lookups"]
+        if self._client.cache:
+            self._client.cache.forget(lookups)
         if position == 0 or not store.is_shared:
             store.clear(lookups)
 
     def load_shard(self, saved: Saved, position: int, size: int) -> None:
-        store = self._access.store
+        store = self._client.store
         for part in parts_in(saved, *(position, size) if store.is_shared else (0, 1)):
             store.put(part)
 
     def _parts(self, position: int, size: int) -> Iterator[tuple[str, dict[str, Deferred]]]:
-        store = self._access.store
+        store = self._client.store
         for shard, shard_stats in list(enumerate(store.shard_stats()))[position::size]:
             of_rows = {
                 "counts": COUNTS,

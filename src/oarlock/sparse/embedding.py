@@ -25,6 +25,8 @@ from oarlock.sparse.rules import RowUpdateRule, Shrink
 from oarlock.sparse.spec import DEFAULT_INIT, Init, TableSpec
 
 Ids = Tensor | LoDTensor
+#: A pickled table has its rows under this key, which stored files rely on.
+_PICKLED_ROWS = "_access"
 _TABLES = weakref.WeakSet["SparseEmbedding"]()
 _numbers = itertools.count()
 
@@ -87,13 +89,13 @@ class SparseEmbedding(nn.Module):
     @property
     def num_rows(self) -> int:
         """Return how many ids have a row."""
-        self._access.flush()
-        return sum(each.rows for each in self._access.store.shard_stats())
+        self._client.flush()
+        return sum(each.rows for each in self._client.store.shard_stats())
 
     def ids(self) -> Tensor:
         """Return the ids that have a row, in no particular order."""
-        self._access.flush()
-        return TableContents(self._access).ids()
+        self._client.flush()
+        return TableContents(self._client).ids()
 
     def shrink(self, threshold: float = 0.0, max_age: int = 30, decay: float = 1.0) -> int:
         """Drop rows, and return how many. With servers, every trainer must call this.
@@ -102,7 +104,7 @@ class SparseEmbedding(nn.Module):
         `0.1 * (show - click) + click`, is under `threshold`, or if training has not looked it up
         for more than `max_age` shrinks.
         """
-        return self._access.shrink(Shrink(threshold, max_age, decay))
+        return self._client.shrink(Shrink(threshold, max_age, decay))
 
     @overload
     def forward(self, ids: Ids, offsets: Tensor | None = None, **counts: Tensor) -> Tensor: ...
@@ -131,7 +133,7 @@ class SparseEmbedding(nn.Module):
         return self._rows([self._slot(each, None) for each in ids], counts)
 
     def extra_repr(self) -> str:
-        settings = {"mode": self.mode, "entry": self._access.spec.entry}
+        settings = {"mode": self.mode, "entry": self._client.spec.entry}
         given = (f"{name}={value!r}" for name, value in settings.items() if value)
         return ", ".join([str(self.embedding_dim), *given])
 
@@ -162,7 +164,7 @@ class SparseEmbedding(nn.Module):
             lengths = np.concatenate([each.lengths for each in slots])
         gradient = self._hooked_gradient() if self.training and self.anchor.requires_grad else None
         events = self._events(slots, counts) if gradient else None
-        rows = self._access.lookup(ids, events, self.padding_idx, self.anchor, gradient)
+        rows = self._client.lookup(ids, events, self.padding_idx, self.anchor, gradient)
         if self.mode and self.padding_idx is not None:
             rows = rows[(is_real := ids != self.padding_idx).to(rows.device)]
             lengths = bags.owners_of(lengths)[is_real].bincount(minlength=len(lengths)).numpy()
@@ -170,7 +172,7 @@ class SparseEmbedding(nn.Module):
         return bags.shaped(rows, [each.shape for each in slots])
 
     def _events(self, slots: Sequence[_SlotIds], counts: Mapping[str, Tensor]) -> Tensor | None:
-        entry = self._access.spec.entry
+        entry = self._client.spec.entry
         names = (entry.show_name, entry.click_name) if isinstance(entry, ShowClickEntry) else ()
         if unknown := [each for each in counts if each not in names]:
             raise ArgumentTypeError(f"{unknown[0]} is no name of this table's ShowClickEntry.")
@@ -196,15 +198,15 @@ class SparseEmbedding(nn.Module):
             self.anchor.register_post_accumulate_grad_hook(sum_rows)
         return gradient
 
-    def _attach(self, access: TableClient) -> None:
-        self._access, self._gradient = access, TableGradient()
+    def _attach(self, client: TableClient) -> None:
+        self._client, self._gradient = client, TableGradient()
         self.anchor.no_sync = True  # type: ignore[attr-defined]  # a mean of norms is no norm
         _TABLES.add(self)
         _watch_optimizers()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}rows"] = TableContents(self._access)
+        destination[f"{prefix}rows"] = TableContents(self._client)
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, metadata: Any, strict: bool, missing: Any, *rest: Any
@@ -212,21 +214,21 @@ class SparseEmbedding(nn.Module):
         if (saved := state_dict.pop(f"{prefix}rows", None)) is None:
             missing.append(f"{prefix}rows")
         else:
-            TableContents(self._access).load(saved)
+            TableContents(self._client).load(saved)
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {k: x for k, x in vars(self).items() if k != "_gradient"}
-        return state | {"_access": TableContents(self._access)}
+        state = {k: x for k, x in vars(self).items() if k not in ("_client", "_gradient")}
+        return state | {_PICKLED_ROWS: TableContents(self._client)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Restore a copy, which has rows of its own in this process."""
-        super().__setstate__(state)
-        self._attach(TableContents.private(state["_access"]))
+        super().__setstate__({k: x for k, x in state.items() if k != _PICKLED_ROWS})
+        self._attach(TableContents.private(state[_PICKLED_ROWS]))
 
 
-def access_of(table: SparseEmbedding) -> TableClient:
-    return table._access
+def client_of(table: SparseEmbedding) -> TableClient:
+    return table._client
 
 
 def gradient_of(table: SparseEmbedding) -> TableGradient:
@@ -235,9 +237,9 @@ def gradient_of(table: SparseEmbedding) -> TableGradient:
 
 def private_table(saved: Saved) -> SparseEmbedding:
     """Return a table with the saved rows, which lives in this process."""
-    access = TableContents.private(saved)
-    table = SparseEmbedding(access.spec.width, name=access.spec.name)
-    table._attach(access)
+    client = TableContents.private(saved)
+    table = SparseEmbedding(client.spec.width, name=client.spec.name)
+    table._attach(client)
     return table
 
 
@@ -247,7 +249,7 @@ def table_with(anchor: object) -> SparseEmbedding | None:
 
 def step(table: SparseEmbedding, anchors: Tensor, rule: RowUpdateRule) -> None:
     table.anchor.detach().zero_()  # so that a penalty on all parameters adds no gradient
-    table._access.step(table._gradient, anchors, rule)
+    table._client.step(table._gradient, anchors, rule)
 
 
 def tables_of(optimizer: optim.Optimizer) -> list[tuple[SparseEmbedding, dict[str, Any]]]:

@@ -67,7 +67,7 @@ def test_replicas_in_one_process(places, monkeypatch):
         torch.testing.assert_close(exe.run(compiled, feed, [loss])[0], losses)
 
 
-def test_replicas_keep_the_firsts_statistics_and_everyones_metrics():
+def test_replicas_keep_the_firsts_statistics_and_the_metrics_of_all():
     x, label = fluid.data("x", [None, 2]), fluid.data("label", [None, 1], "int64")
     counts = layers.auc(layers.softmax(layers.batch_norm(x)), label)[2]
     compiled = fluid.CompiledProgram(fluid.default_main_program())
@@ -120,7 +120,7 @@ def test_transpiled_trainers_draw_their_own_masks_and_compare_their_weights(rank
     assert not np.array_equal(*ranks(2).run(on_each_rank))
 
 
-def cut_model(stages, parts):
+def split_model(stages, parts):
     """The sizes do not divide."""
     with fluid.device_guard("gpu:0"):
         ids = fluid.data("ids", [None, 2], "int64")
@@ -134,22 +134,22 @@ def cut_model(stages, parts):
         return scores, *minimized(scores)
 
 
-def cut_feed(step):
+def split_feed(step):
     random, rows = np.random.default_rng(step), 5 if step == 2 else 8
     return {"ids": random.integers(11, size=(rows, 2)), "label": random.integers(3, size=(rows, 1))}
 
 
-def cut_outcome(stages, parts, folder):
+def split_outcome(stages, parts, folder):
     with fresh():
         oarlock.seed(dist.get_rank())
-        scores, loss, gradients, test = cut_model(stages, parts)
+        scores, loss, gradients, test = split_model(stages, parts)
         exe, main = started(), fluid.default_main_program()
-        outcome = [trained(lambda *x: exe.run(main, *x), cut_feed, [loss, scores, *gradients])]
+        outcome = [trained(lambda *x: exe.run(main, *x), split_feed, [loss, scores, *gradients])]
         fluid.save(main, folder / "model")
-        exe.run(main, cut_feed(0))
-        outcome += exe.run(test, cut_feed(0), [loss])
+        exe.run(main, split_feed(0))
+        outcome += exe.run(test, split_feed(0), [loss])
         fluid.load(main, folder / "model")
-        outcome += exe.run(main, cut_feed(1), ["fc_0.w_0"])
+        outcome += exe.run(main, split_feed(1), ["fc_0.w_0"])
         held = fluid.global_scope().find_var("embedding_0.w_0").get_tensor().value
         return (
             outcome,
@@ -170,9 +170,9 @@ def cut_outcome(stages, parts, folder):
     ],
 )
 def test_split_and_stages(ranks, tmp_path, size, stages, parts):
-    expected, *_ = cut_outcome(stages, parts, tmp_path / "alone")
+    expected, *_ = split_outcome(stages, parts, tmp_path / "alone")
     outcomes, programs, held = zip(
-        *ranks(size).run(cut_outcome, stages, parts, tmp_path), strict=True
+        *ranks(size).run(split_outcome, stages, parts, tmp_path), strict=True
     )
     torch.testing.assert_close(outcomes, [expected] * size, rtol=1e-4, atol=1e-5)
     assert sum(held) == 55 * size // (stages * parts)
@@ -184,14 +184,14 @@ def test_split_and_stages(ranks, tmp_path, size, stages, parts):
 def test_what_the_ranks_cannot_do_is_refused(ranks):
     def on_each_rank():
         with fresh():
-            cut_model(1, 2)
+            split_model(1, 2)
             with pytest.raises(ValueError, match="a multiple of 2 ranks, not 3"):
-                started().run(feed=cut_feed(0))
+                started().run(feed=split_feed(0))
         with fresh():
-            cut_model(1, 3)
+            split_model(1, 3)
             layers.assign((weight := fluid.default_main_program().all_parameters()[0]) / 2, weight)
             with pytest.raises(RuntimeError, match="operators of its own on weights"):
-                started().run(feed=cut_feed(0))
+                started().run(feed=split_feed(0))
         with fresh():
             text_model()
             transpiled(0, 2)

@@ -335,8 +335,8 @@ def test_excluded_layers_and_buffers(ranks, sync_buffers):
         dist.group_sharded_parallel(
             model, adamw(model.parameters()), "p_g_os", sync_buffers=sync_buffers, **options
         )
-        cut = [name for name, each in model.named_parameters() if isinstance(each, DTensor)]
-        assert cut == ["0.weight", "0.bias", "3.weight"]
+        sharded = [name for name, each in model.named_parameters() if isinstance(each, DTensor)]
+        assert sharded == ["0.weight", "0.bias", "3.weight"]
         return model[1].running_mean[0].item()
 
     assert ranks(2, "shm").run(on_each_rank) == [0, 0 if sync_buffers else 1]

@@ -149,7 +149,7 @@ def test_shard_layer_keeps_ties(ranks, annotated):
 
 def test_shard_layer_explains_bad_arguments(ranks):
     def on_each_rank():
-        def cutting(dims):
+        def sharding(dims):
             def shard_fn(name, layer, mesh):
                 if name in dims:
                     layer.weight = dist.shard_tensor(layer.weight, mesh, [Shard(dims[name])])
@@ -157,9 +157,9 @@ def test_shard_layer_explains_bad_arguments(ranks):
             return shard_fn
 
         with pytest.raises(ValueError, match=r"Tied weights.*0\.weight.*2\.weight"):
-            dist.shard_layer(tied_model(), LINE, cutting({"0": 0, "2": 1}))
+            dist.shard_layer(tied_model(), LINE, sharding({"0": 0, "2": 1}))
         with pytest.raises(ValueError, match=r"In layer 1: .*has no dim 1"):
-            dist.shard_layer(tied_model(), LINE, cutting({"1": 1}))
+            dist.shard_layer(tied_model(), LINE, sharding({"1": 1}))
         with pytest.raises(ValueError, match="Expected a ProcessMesh"):
             dist.shard_layer(tied_model(), None)
 

@@ -14,7 +14,7 @@ from oarlock.compat.fleet.frozen import FrozenParameterCheck
 from oarlock.parallel.data_parallel.sync import are_averaged
 from oarlock.parallel.update.optimizers import parameters_of
 from oarlock.parallel.weighting.uneven import weight_on_servers
-from oarlock.sparse.embedding import access_of, gradient_of, tables_of
+from oarlock.sparse.embedding import client_of, gradient_of, tables_of
 from oarlock.sparse.servers.blocks import blocks_of
 from oarlock.sparse.servers.connection import Servers, SyncMode
 from oarlock.sparse.servers.replica import TrainerReplica
@@ -115,7 +115,7 @@ class OptimizerReplica(TrainerReplica):
             if (anchor := table.anchor).requires_grad and anchor.grad is None:
                 anchor.grad = torch.zeros_like(anchor)
         tables = {
-            access_of(each).opened_name(): (gradient_of(each), each.anchor.grad)
+            client_of(each).opened_name(): (gradient_of(each), each.anchor.grad)
             for each in self._tables
             if each.anchor.grad is not None
         }

@@ -31,7 +31,7 @@ from oarlock.graph.program import TensorType
 from oarlock.sparse import bags
 from oarlock.sparse.anchor_gradient import accumulate
 from oarlock.sparse.client import TableClient
-from oarlock.sparse.embedding import SparseEmbedding, access_of
+from oarlock.sparse.embedding import SparseEmbedding, client_of
 from oarlock.sparse.entries import AdmissionPolicy, ShowClickEntry
 from oarlock.sparse.gradient import TableGradient
 from oarlock.sparse.ids import as_id, flat_ids
@@ -44,7 +44,7 @@ _TABLE_CLASSES = ("MemorySparseTable", "CommonSparseTable")
 class OpenTable(NamedTuple):
     """This holds a table and its gradient for the length of one run."""
 
-    access: TableClient
+    client: TableClient
     gradient: TableGradient
 
 
@@ -111,7 +111,7 @@ def open_table(scope: Scope, name: str, anchor: Tensor) -> OpenTable:
     gradient = TableGradient()
     if anchor.requires_grad:
         anchor.register_hook(lambda zero: accumulate(zero.clone(), gradient))
-    return OpenTable(access_of(table_in(scope, name)), gradient)
+    return OpenTable(client_of(table_in(scope, name)), gradient)
 
 
 @kernel
@@ -124,7 +124,7 @@ def sparse_lookup(
     is_test: bool,
 ) -> Tensor:
     gradient = None if is_test else table.gradient
-    rows = table.access.lookup(flat_ids(ids), events, padding_idx, anchor, gradient)
+    rows = table.client.lookup(flat_ids(ids), events, padding_idx, anchor, gradient)
     return bags.shaped(rows, [ids.shape])[0]
 
 
@@ -137,7 +137,7 @@ def update_table(
     table: OpenTable, anchors: Tensor, learning_rate: Tensor, rule: RowUpdateRule
 ) -> None:
     """Step the table. The rule's own rate is the parameter's factor on the learning rate."""
-    table.access.step(table.gradient, anchors, rule.times(float(learning_rate)))
+    table.client.step(table.gradient, anchors, rule.times(float(learning_rate)))
 
 
 def _check(ids: Variable, size: Sequence[int], table_class: str, dtype: DTypeLike) -> None:

@@ -91,7 +91,7 @@ class Recorder(_torch.TorchDispatchMode):
             self.builder.update_context(span=len(self._spans))
             self._spans.append(_torch.autograd_clock())
 
-    def pinned(self, tensor: Tensor, layout: object) -> Tensor:
+    def annotated(self, tensor: Tensor, layout: object) -> Tensor:
         """Return the same value, annotated with the layout that the user wants for it."""
         self.begin_span()
         result: Tensor = aten.clone.default(tensor)

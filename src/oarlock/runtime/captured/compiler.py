@@ -134,7 +134,7 @@ def may_fail(node: fx.Node) -> bool:
 
 def _capture(task: StepTask, state: ModelState, call: StepCall, shapes: Shapes) -> Captured:
     def step(tensors: list[Tensor], recorder: Recorder) -> tuple[Tensor | None, Any]:
-        with annotations_go_to(recorder.pinned), world.refusing_collectives(NO_COLLECTIVES):
+        with annotations_go_to(recorder.annotated), world.refusing_collectives(NO_COLLECTIVES):
             given.append(Arguments(call, tensors))
             return task.run(call.mode, given[-1])
 

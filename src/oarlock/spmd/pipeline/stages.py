@@ -55,7 +55,7 @@ class Chunks:
         layers: Layers,
         stages: int,
         owners: Mapping[str, int],
-        pinned_to: Callable[[fx.Node], int | None] = lambda _: None,
+        annotated_stage: Callable[[fx.Node], int | None] = lambda _: None,
     ) -> "Chunks":
         """A chunk begins where forward first reads another stage's weight, or moves to it."""
         spans, unread, begun = [0], dict(owners), set()
@@ -65,7 +65,7 @@ class Chunks:
             if wanted and layer not in begun:
                 span = max(layers.first_spans[layer], spans[-1])
             begun.update([layer] * bool(wanted))
-            if (stage := wanted[0] if wanted else pinned_to(node)) is not None:
+            if (stage := wanted[0] if wanted else annotated_stage(node)) is not None:
                 spans += [span] * ((stage - len(spans) + 1) % stages)
         return Chunks(stages, spans + [_NEVER] * (-len(spans) % stages))
 

@@ -121,7 +121,7 @@ def average_on_servers(
     if not replica.is_in_step:
         return gradients
     own = dict(zip(names, gradients, strict=True))
-    sparse = {x.access.opened_name(): (x.gradient, own[name]) for name, x in tables.items()}
+    sparse = {x.client.opened_name(): (x.gradient, own[name]) for name, x in tables.items()}
     means = replica.averaged(own, sparse, rows) | {name: own[name] for name in tables}
     return [means[k].to(x.device) if k in means else torch.zeros_like(x) for k, x in own.items()]
 

@@ -12,7 +12,7 @@ from oarlock.compat.graph.scope import global_scope
 from oarlock.compat.graph.variable import Variable
 from oarlock.compat.layers.tables import table_in, table_of
 from oarlock.sparse.contents import Saved, TableContents
-from oarlock.sparse.embedding import SparseEmbedding, access_of, private_table
+from oarlock.sparse.embedding import SparseEmbedding, client_of, private_table
 
 _KEY, _SUFFIX = "table", ".table"
 
@@ -22,7 +22,7 @@ def save_tables(variables: Iterable[Variable], prefix: str) -> None:
         from oarlock.checkpoint.barrier import CheckpointBarrier
         from oarlock.checkpoint.save import save  # late: it loads DTensor
 
-        contents = TableContents(access_of(table_in(global_scope(), name)))
+        contents = TableContents(client_of(table_in(global_scope(), name)))
         save(
             {_KEY: contents}, _folder(prefix, name), CheckpointBarrier.alone(), in_background=False
         )
@@ -46,7 +46,7 @@ def set_tables(tables: dict[str, Saved]) -> None:
         if (slot := global_scope().find_var(name) or global_scope().var(name)).table is None:
             slot.table = private_table(saved)
         else:
-            TableContents(access_of(slot.table)).load(saved)
+            TableContents(client_of(slot.table)).load(saved)
 
 
 def _names(variables: Iterable[Variable]) -> list[str]:
