@@ -35,7 +35,7 @@ REFUSALS = [
     (lambda: dist.gather(ones(1), None, dist.get_rank()), ValueError, "but is None"),
     (lambda: dist.scatter(ones(1), [], dist.get_rank()), ValueError, "but has 0"),
     (lambda: dist.alltoall([ones(1)] * 2, []), ValueError, "Paddle 2.6 took the input first"),
-    (lambda: dist.alltoall_single(ones(3), ones(3)), ValueError, "cannot share equally"),
+    (lambda: dist.alltoall_single(ones(3), ones(3)), ValueError, "cannot split equally"),
     (lambda: dist.alltoall_single(ones(3), ones(4), [1, 2], [2, 2]), ValueError, "Paddle 2.6"),
     (lambda: dist.alltoall_single(ones(2, 2), ones(2, 3)), ValueError, "other dims"),
     (lambda: dist.all_gather_object([], lambda: 0), TypeError, "pickle"),
