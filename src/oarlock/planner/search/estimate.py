@@ -32,6 +32,9 @@ class Estimator:
 
     def __init__(self, probe: Prediction) -> None:
         self._probe, step, attribution = probe, probe.step, probe.attribution
+        #: A replica of the probe takes so many samples at a time, and so many seconds for each.
+        self.samples = replica_samples(probe.config, probe.workload.batch_size)
+        self.sample_seconds = float(probe.times.passes.sum()) / self.samples or math.ulp(0)
         sizes: dict[str, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         for node in (x for x in step.problem.use_def.inputs if role_of(x) is InputRole.PARAMETER):
             key, stored = meta_of(node).key, step.sharding.parameter_sharding(node).stored
@@ -64,8 +67,8 @@ class Estimator:
 
     def estimate(self, config: ParallelConfig) -> Prediction:
         """Return the estimate, with its layers not yet split into chunks."""
-        probe, samples = self._probe, self._probe.workload.batch_size
-        scale = replica_samples(config, samples) / replica_samples(probe.config, samples)
+        probe = self._probe
+        scale = replica_samples(config, probe.workload.batch_size) / self.samples
         times, sizes = self._times(config, scale), self._sizes(config, scale)
         return Prediction(config, probe.hardware, probe.attribution, times, sizes)
 

@@ -130,14 +130,40 @@ class GridSearch:
         """
         may_fit = False
         for mode in self._space.recompute_modes():
-            probe, is_memory_bound = replace(configs[0], recompute=mode), False
-            for config in (x for each in configs for x in self._space.variants(each)):
-                estimate = self._estimator(probe, config).estimate(replace(config, recompute=mode))
-                may_fit |= estimate.bytes_if_balanced <= results.limit
-                is_memory_bound |= results.add(estimate)
+            group = [replace(each, recompute=mode) for each in configs]
+            variants = [x for each in group for x in self._space.variants(each)]
+            promising = self._extrapolated(results, group[0], variants)
+            if promising is None or any(x.bytes_if_balanced <= results.limit for x in promising):
+                estimates = [self._estimator(group[0], each).estimate(each) for each in variants]
+                may_fit |= any(each.bytes_if_balanced <= results.limit for each in estimates)
+                is_memory_bound = any([*map(results.add, estimates)])
+            else:
+                is_memory_bound = bool(promising)
             if not is_memory_bound:
                 break
         return may_fit
+
+    def _extrapolated(
+        self, results: GridResults, probe: ParallelConfig, configs: Sequence[ParallelConfig]
+    ) -> list[Prediction] | None:
+        """Scale up a smaller micro-batch's probe, which may show that this one is not worth making.
+
+        Return the estimates that may be fast enough to win, or None if there is no such probe.
+        """
+        samples = replica_samples(probe, self._workload.batch_size)
+        smaller = {
+            x.samples: x
+            for (other, _), x in self._estimators.items()
+            if (other.tp, other.recompute) == (probe.tp, probe.recompute) and x.samples < samples
+        }
+        if not smaller:
+            return None
+        *others, nearest = (smaller[each] for each in sorted(smaller))
+        # All doublings to come gain about as much as the last did, and surely less than twice that.
+        gain = min(nearest.sample_seconds / others[-1].sample_seconds, 1) ** 2 if others else 0
+        bar = min(results.best_seconds(), results.to_beat)
+        estimates = map(nearest.estimate, configs)
+        return [each for each in estimates if each.seconds_if_balanced * gain < bar]
 
     def _estimator(self, probe: ParallelConfig, config: ParallelConfig) -> Estimator:
         key = probe, len(self._workload.layers_for(config.chunks).names)
