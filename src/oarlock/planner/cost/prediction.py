@@ -216,7 +216,7 @@ class Prediction:
         times, stages = self.times, self.config.stages
         once = times.once + times.casts + times.update
         if stages == 1:
-            return np.array(once)
+            return once
         lent = self.sizes.borrowed.astype(float)
         return np.array(once + lent / self.hardware.between_stages(stages).bandwidth)
 
@@ -233,7 +233,7 @@ class Prediction:
         if self.config.stages == 1:
             return np.zeros_like(crossing)
         link = self.hardware.between_stages(self.config.stages)
-        return link.latency + self.hardware.launch(2, 2) + crossing / link.bandwidth
+        return np.array(link.latency + self.hardware.launch(2, 2) + crossing / link.bandwidth)
 
     @property
     def _chunk_delays(self) -> Matrix:
