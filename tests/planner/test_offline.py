@@ -110,6 +110,17 @@ def test_the_layers_that_are_not_captured_change_nothing(llama, monkeypatch):
     assert short.peak_bytes == pytest.approx(whole.peak_bytes, rel=0.01)
 
 
+def test_only_two_of_many_similar_layers_are_captured_unless_the_loss_follows_them():
+    def studied(model):
+        return study(model, "3xA100", 6, None, None, None, Constraints(pp=3, virtual_stages=1))
+
+    series = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(9)))
+    found = studied(nn.Sequential(series, nn.Linear(8, 8)))
+    assert found.request.workload.layers.names == ["0.0", "0.1", "1"]
+    assert [found.plan.parameters[f"0.{x}.0.weight"].stage for x in (0, 5, 8)] == [0, 1, 2]
+    assert len(studied(series).request.workload.layers.names) == 9
+
+
 def test_similar_layers_that_see_other_shapes_are_not_alike(monkeypatch):
     class Growing(nn.Sequential):
         def forward(self, x):

@@ -19,10 +19,13 @@ _PLAIN = (bool, str, int, float, tuple)
 Represented: TypeAlias = dict[str, list[tuple[str, str]]]
 
 
-def kinds_of_layers(model: nn.Module, run_forward: Callable[[], object]) -> dict[str, Hashable]:
+def kinds_of_layers(
+    model: nn.Module, run_forward: Callable[[Callable[[], None]], object]
+) -> dict[str, Hashable]:
     """Layers of one kind have the same structure and settings, and are given the same shapes.
 
     Only the first of each kind runs. The others repeat what it returned, so depth costs little.
+    `run_forward` is given a function to call when forward has ended, before its capture has.
     """
     layers = {name: model.get_submodule(name) for name in repeated_layers(model)}
     calls: dict[str, list[Hashable]] = {name: [] for name in layers}
@@ -36,14 +39,20 @@ def kinds_of_layers(model: nn.Module, run_forward: Callable[[], object]) -> dict
             returned[call] = forward(*args, **kwargs)
         return returned[call]
 
+    kinds: dict[str, Hashable] = {}
+
+    def keep_kinds() -> None:
+        """Capture will undo the changes to `calls`, because the model can reach it."""
+        kinds.update({name: tuple(each) or name for name, each in calls.items()})
+
     with contextlib.ExitStack() as undo:
         for name, layer in layers.items():
             if "forward" not in vars(layer):
                 vars(layer)["forward"] = functools.partial(run_once, name, layer.forward)
                 undo.callback(vars(layer).pop, "forward")
         if layers:
-            run_forward()
-    return {name: tuple(each) or name for name, each in calls.items()}
+            run_forward(keep_kinds)
+    return kinds
 
 
 @contextlib.contextmanager

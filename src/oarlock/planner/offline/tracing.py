@@ -1,6 +1,7 @@
 """Tracing captures a step without a job. Of a deep model it captures only the distinct layers."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,11 +46,12 @@ def trace(example: Example, dtype: torch.dtype, is_cpu: bool) -> tuple[Workload,
     # A shortened model cannot be captured if its code relies on the number of layers.
     with contextlib.suppress(CaptureError):
         kinds = kinds_of_layers(
-            example.model, lambda: _captured(example, dtype, is_cpu, [], "nothing")
+            example.model, lambda then: _captured(example, dtype, is_cpu, [], "nothing", then)
         )
         with shortened(example.model, kinds) as represented:
             found = _traced(example, dtype, is_cpu, represented)
-        if represented.keys() <= set(found[0].layers.names):
+        # The last layer also holds the loss, so it cannot represent others.
+        if represented.keys() <= set(found[0].layers.names[:-1]):
             return found
     try:
         return _traced(example, dtype, is_cpu, {})
@@ -58,7 +60,12 @@ def trace(example: Example, dtype: torch.dtype, is_cpu: bool) -> tuple[Workload,
 
 
 def _captured(
-    example: Example, dtype: torch.dtype, is_cpu: bool, trained: list[str], masks: Reading
+    example: Example,
+    dtype: torch.dtype,
+    is_cpu: bool,
+    trained: list[str],
+    masks: Reading,
+    then: Callable[[], None] = lambda: None,
 ) -> tuple[Program, bool]:
     """Return the step, and whether its attention has dropout."""
     model, attention = example.model, _FusedAttention()
@@ -75,6 +82,7 @@ def _captured(
             CausalMasks(recorder, masks),
         ):
             returned = example.loss(model(*inputs, **kwargs), *label)
+        then()
         loss = returned[0] if isinstance(returned, tuple) else returned
         return loss, loss
 
