@@ -239,7 +239,8 @@ class AxisSolver:
     ) -> float:
         costs, axis, type = self._costs, self._axis, type_of_value(value)
         held = tuple(each[value[0].name].outputs[value[1]] for each in self._axes)
-        whole = type.nbytes * costs.fraction(replaced(held, axis, REPLICATED))
+        others = replaced(held, axis, REPLICATED)
+        whole = type.nbytes * costs.fraction(others)
         is_bucketed = is_input_or_working_copy(value[0]) or user.op == "placeholder"
         starts = min(whole / costs.bucket_bytes, 1) if is_bucketed else 1
         seconds = 0.0
@@ -248,7 +249,7 @@ class AxisSolver:
             nbytes = whole / self._problem.mesh[axis] if is_of_shard else whole
             shards = [x for x in move[1:] if isinstance(x, GroupedShard)]
             if move.collective:
-                strided = (x.groups * math.prod(type.shape[: x.dim]) > 1 for x in shards)
+                strided = (self._is_strided(each, type.shape, others) for each in shards)
                 copies = len(shards) if starts < UNBUCKETED_FRACTION else sum(strided)
                 seconds += costs.collective(move.collective, axis, nbytes, starts)
                 seconds += copies * costs.copy(nbytes)
@@ -258,3 +259,13 @@ class AxisSolver:
         moves_weight = value[0] in self._immovable and source is not REPLICATED
         reduces_narrow = value in self._irreducible and source is PARTIAL
         return float(seconds) * (_PENALTY if moves_weight or reduces_narrow else 1)
+
+    def _is_strided(self, shard: GroupedShard, shape: Sequence[int], others: Placements) -> bool:
+        """Tell whether a peer's piece is scattered in what the other axes leave to this rank."""
+        outer = tuple(
+            x
+            if isinstance(x, GroupedShard) and (x.dim < shard.dim or x.encloses(shard))
+            else REPLICATED
+            for x in others
+        )
+        return round(shard.groups * math.prod(shape[: shard.dim]) * self._costs.fraction(outer)) > 1
