@@ -7,11 +7,7 @@ from typing import Any
 
 import torch
 
-from oarlock.base.errors import (
-    CollectiveMismatchError,
-    CollectiveTimeoutError,
-    RankLostError,
-)
+from oarlock.base.errors import CollectiveMismatchError, CollectiveTimeoutError, RankLostError
 from oarlock.base.words import name_ranks
 from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.transport import Transport

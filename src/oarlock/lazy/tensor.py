@@ -10,12 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oarlock.base._torch import (
-    ignoring_subclasses,
-    tensors_in,
-    uncompiled,
-    written_by,
-)
+from oarlock.base._torch import ignoring_subclasses, tensors_in, uncompiled, written_by
 from oarlock.base.errors import UsageError
 from oarlock.base.random import default_generator_of
 from oarlock.base.tensor_methods import is_in_place, is_query, name_of

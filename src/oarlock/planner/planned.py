@@ -1,7 +1,6 @@
 """A planned step joins a plan to the program that it is for, and carries it over to other sizes."""
 
 import functools
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
@@ -10,12 +9,7 @@ from oarlock.graph.sizes import Largest, Size, Sizes, evaluated, is_symbolic
 from oarlock.planner.cost.hardware import Hardware
 from oarlock.planner.lowering.problem import batch_size_of
 from oarlock.planner.lowering.transfer import transferred
-from oarlock.planner.plans import (
-    HEADROOM,
-    Plan,
-    config_of,
-    sharding_of,
-)
+from oarlock.planner.plans import Plan, config_of, sharding_of, with_headroom
 from oarlock.planner.search.choose import judge
 from oarlock.planner.search.request import PlanRequest
 from oarlock.planner.search.result import plan_of
@@ -86,7 +80,7 @@ class Planned:
             samples = evaluated(self._samples, sizes)
             counts = self.counts_for(samples) if self.counts_for else [pipeline.micro_batches]
             tried = ({**sizes, COUNT: each, INDEX: 0} for each in counts)
-        fitting = (x for x in tried if math.ceil(self.peak_bytes_at(x) * HEADROOM) <= limit)
+        fitting = (x for x in tried if with_headroom(self.peak_bytes_at(x)) <= limit)
         return next(fitting, None)
 
     def plan_at(self, sizes: Sizes) -> Plan:

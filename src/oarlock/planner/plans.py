@@ -127,7 +127,7 @@ class Plan:
     @property
     def fits(self) -> bool:
         """This tells whether the peak is under the limit, with 5% to spare."""
-        return math.ceil(self.peak_bytes * HEADROOM) <= self.memory_limit
+        return with_headroom(self.peak_bytes) <= self.memory_limit
 
     @property
     def peak_bytes(self) -> int:
@@ -191,6 +191,11 @@ class Plan:
 
 
 _SCHEMA = pydantic.TypeAdapter(Plan)
+
+
+def with_headroom(peak_bytes: int) -> int:
+    """Return the smallest memory limit under which a plan with this peak fits."""
+    return math.ceil(peak_bytes * HEADROOM)
 
 
 def config_of(plan: Plan) -> ParallelConfig:

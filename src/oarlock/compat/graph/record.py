@@ -12,12 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
-from oarlock.base.errors import (
-    ArgumentTypeError,
-    NoValueError,
-    OarlockError,
-    OperatorError,
-)
+from oarlock.base.errors import ArgumentTypeError, NoValueError, OarlockError, OperatorError
 from oarlock.base.sites import LIBRARIES
 from oarlock.compat.graph import shapes
 from oarlock.compat.graph.appending import Types, append_operator, constant, kernel

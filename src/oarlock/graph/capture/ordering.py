@@ -10,15 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from torch import Tensor, fx
 
-from oarlock.graph.program import (
-    InputRole,
-    Outputs,
-    Program,
-    is_random,
-    meta_of,
-    nodes_in,
-    type_of,
-)
+from oarlock.graph.program import InputRole, Outputs, Program, is_random, meta_of, nodes_in, type_of
 from oarlock.graph.rewriter import GraphRewriter
 
 

@@ -6,10 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oarlock.base.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-)
+from oarlock.base.errors import ArgumentError, ArgumentTypeError
 from oarlock.comm import world
 from oarlock.comm.group import Group
 from oarlock.comm.transport import Transport

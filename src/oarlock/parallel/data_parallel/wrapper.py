@@ -8,11 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from oarlock.base.errors import (
-    ArgumentError,
-    CollectiveMismatchError,
-    UsageError,
-)
+from oarlock.base.errors import ArgumentError, CollectiveMismatchError, UsageError
 from oarlock.comm.describe import describe_tensor
 from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.staging import plain

@@ -9,12 +9,7 @@ from oarlock.parallel.loader.epoch import Epoch, LoaderSetup, is_pytorchs
 from oarlock.parallel.loader.order import SampleOrder
 from oarlock.parallel.loader.progress import EpochProgress
 from oarlock.parallel.loader.randomness import Randomness, seed_for
-from oarlock.parallel.loader.readers import (
-    IndexedReader,
-    ReadTask,
-    Samples,
-    result_of,
-)
+from oarlock.parallel.loader.readers import IndexedReader, ReadTask, Samples, result_of
 from oarlock.parallel.loader.sharder import GlobalBatch, LoadedBatch, LocalBatch, even_positions
 
 # Swapping random states and comparing orders cost as much as drawing many batches of indices.

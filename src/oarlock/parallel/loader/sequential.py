@@ -12,11 +12,7 @@ from oarlock.parallel.loader.mesh_sharder import MeshSharder
 from oarlock.parallel.loader.packing import digest
 from oarlock.parallel.loader.progress import EpochProgress
 from oarlock.parallel.loader.randomness import seed_for
-from oarlock.parallel.loader.readers import (
-    Read,
-    Samples,
-    SequentialReader,
-)
+from oarlock.parallel.loader.readers import Read, Samples, SequentialReader
 from oarlock.parallel.loader.sharder import GlobalBatch, LoadedBatch, LocalBatch
 from oarlock.parallel.trees import leaves
 

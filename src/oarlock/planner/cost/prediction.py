@@ -18,7 +18,7 @@ from oarlock.planner.cost.hardware import Hardware
 from oarlock.planner.cost.memory import MemoryProfile, StageMemory, memory_profile
 from oarlock.planner.cost.profile import TimeProfile, time_profile
 from oarlock.planner.lowering.lower import LoweredStep
-from oarlock.planner.plans import HEADROOM
+from oarlock.planner.plans import HEADROOM, with_headroom
 from oarlock.planner.workload import Workload
 from oarlock.spmd.pipeline.schedules import PipelineSchedule, ScheduleAction, TimedAction
 
@@ -163,7 +163,7 @@ class Prediction:
     @functools.cached_property
     def required_bytes(self) -> int:
         """This is the smallest memory limit under which it fits."""
-        return math.ceil(self.peak_bytes * HEADROOM)
+        return with_headroom(self.peak_bytes)
 
     @property
     def bytes_if_balanced(self) -> float:

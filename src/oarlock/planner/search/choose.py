@@ -17,9 +17,7 @@ from oarlock.planner.config import AxisKind, ParallelConfig
 from oarlock.planner.cost.hardware import Hardware
 from oarlock.planner.cost.prediction import Prediction
 from oarlock.planner.lowering.lower import LoweredStep
-from oarlock.planner.plans import (
-    parameter_stages_of,
-)
+from oarlock.planner.plans import parameter_stages_of
 from oarlock.planner.search import rank_order
 from oarlock.planner.search.config_space import ConfigSpace
 from oarlock.planner.search.grid import WORTHWHILE, GridSearch

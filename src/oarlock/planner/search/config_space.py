@@ -11,9 +11,7 @@ from typing import get_args
 
 from oarlock.base.errors import ArgumentError, PlanError
 from oarlock.planner.config import AxisKind, ParallelConfig, Recompute, micro_batches_in
-from oarlock.planner.plans import (
-    config_of,
-)
+from oarlock.planner.plans import config_of
 from oarlock.planner.search.request import PlanRequest
 
 DATA, TENSOR, AUTO = AxisKind.DATA, AxisKind.TENSOR, AxisKind.AUTO

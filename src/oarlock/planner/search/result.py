@@ -1,6 +1,5 @@
 """The winning finalist is written down as a `Plan`, or refused because it does not fit."""
 
-import math
 from collections import Counter, defaultdict
 from dataclasses import replace
 
@@ -10,12 +9,12 @@ from oarlock.graph.program import InputRole, meta_of, role_of, type_of
 from oarlock.planner.config import AxisKind
 from oarlock.planner.cost.prediction import Prediction
 from oarlock.planner.plans import (
-    HEADROOM,
     PipelinePlan,
     Plan,
     TensorPlan,
     Traffic,
     parameter_stages_of,
+    with_headroom,
 )
 from oarlock.planner.search.request import PlanRequest
 
@@ -64,7 +63,7 @@ def checked(plan: Plan, has_searched: bool) -> Plan:
     """Return the plan if it fits, and otherwise raise an error that says what would."""
     if plan.fits:
         return plan
-    least = math.ceil(plan.peak_bytes * HEADROOM)
+    least = with_headroom(plan.peak_bytes)
     hints = ["a smaller batch with gradient_merge", "recompute"]
     hints += ['auto_mode="full"'] * (not has_searched)
     raise PlanError(

@@ -11,12 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from oarlock.base import environment, network
-from oarlock.base.errors import (
-    CollectiveTimeoutError,
-    RankLostError,
-    RpcError,
-    UsageError,
-)
+from oarlock.base.errors import CollectiveTimeoutError, RankLostError, RpcError, UsageError
 from oarlock.base.jobdir import JobDir
 from oarlock.rpc import wire
 from oarlock.rpc.client import Client, WorkerInfo
