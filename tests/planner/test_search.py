@@ -75,11 +75,63 @@ def test_batch_norm_gets_no_micro_batches_unless_they_are_asked_for(ranks):
             counts += [count(build(), auto_mode="full", memory_limit=limit)]
             counts += [count(build(), pipeline=stages)]
         asked = planned(with_batch_norm(), pipeline=stages | {"accumulate_steps": 4})
-        return counts, asked.pipeline.micro_batches, count(with_batch_norm(), plan=asked)
+        owns = {}, stages | {"accumulate_steps": 1}
+        under_that_plan = [count(with_batch_norm(), plan=asked, pipeline=each) for each in owns]
+        return counts, asked.pipeline.micro_batches, under_that_plan
 
     counts, asked, under_that_plan = ranks(2, "shm").run(on_each_rank)[0]
     assert [each > 1 for each in counts] == [False, False, True, True]
-    assert (asked, under_that_plan) == (4, 1)
+    assert (asked, under_that_plan) == (4, [1, 1])
+
+
+@pytest.mark.thorough
+def test_the_search_does_not_change_which_samples_batch_norm_sees(ranks):
+    def on_each_rank():
+        def loss(**settings):
+            case = with_batch_norm()
+            return case.run(case.step(pipeline=pipeline, **settings))
+
+        pipeline = {"enable": True, "pp_degree": 1, "micro_batch_size": 1}
+        least = zoo.smallest_limit(with_batch_norm(), auto_mode="full", pipeline=pipeline)
+        torch.testing.assert_close(loss(auto_mode="full", memory_limit=least), loss())
+
+    ranks(2, "shm").run(on_each_rank)
+
+
+def of_samples(count):
+    case = without_batch_norm()
+    return zoo.Case(case.model, case.loss, tuple(torch.randn(2, count, 8, 256)))
+
+
+def test_the_planner_leaves_no_replica_without_a_sample_of_a_micro_batch(ranks):
+    def on_each_rank():
+        case, pipeline = of_samples(7), {"enable": True, "pp_degree": 1}
+        step = zoo.assert_trains_alike(case, lambda: case.step(pipeline=pipeline), steps=1)
+        return step.plan.pipeline.micro_batches
+
+    assert ranks(2, "shm").run(on_each_rank) == [3, 3]
+
+
+@pytest.mark.thorough
+def test_a_smaller_batch_fits_although_the_replicas_cannot_share_it_evenly(ranks):
+    def on_each_rank():
+        pipeline = {"enable": True, "pp_degree": 1}
+        roomy = planned(case := of_samples(8), pipeline=pipeline)
+        case.run(step := case.step(pipeline=pipeline, memory_limit=int(roomy.peak_bytes * 1.2)))
+        expected = (last := of_samples(7)).eager_loss(step.gather_model())
+        torch.testing.assert_close(last.run(step), expected)
+
+    ranks(2, "shm").run(on_each_rank)
+
+
+@pytest.mark.thorough
+def test_a_search_that_runs_out_of_time_still_finds_the_smallest_plan(ranks):
+    def on_each_rank():
+        settings = {"auto_mode": "full", "pipeline": {"enable": True, "pp_degree": 1}}
+        return [zoo.smallest_limit(wide(), search_seconds=each, **settings) for each in (0, 60)]
+
+    hurried, least = ranks(2, "shm").run(on_each_rank)[0]
+    assert hurried == least
 
 
 def contrastive(outputs, targets):

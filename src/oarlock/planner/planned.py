@@ -40,7 +40,7 @@ class Planned:
         """Return the same plan for the request's capture, which has these sizes. It may not fit."""
         workload, request = request.workload, replace(request, previous=self.plan)
         count = request.micro_batches_after(self.plan, workload.batch_size)
-        count = count if request.allows(count) else 1
+        count = count if request.allows(count, config_of(self.plan).dp) else 1
         symbol = Size.opaque(COUNT, count) if count > 1 else 1
         config = replace(config_of(self.plan), micro_batches=symbol)
         problem, smallest = (

@@ -114,6 +114,8 @@ class Planner:
         request, ranks = self._request(workload, batch, current or given)
         if runs_eagerly and not self._constraints.pipeline:  # an eager step has no micro-batches
             request = replace(request, constraints=replace(self._constraints, pipeline=False))
+        if request.searches_mesh:
+            request = replace(request, constraints=self._keeping_results(request))
         fits = given and replace(given, memory_limit=self.limit).fits
         if given and fits and cache.is_reusable(given, request):
             return given
@@ -191,6 +193,17 @@ class Planner:
             arriving=dict(arriving),
         )
         return request, ranks
+
+    def _keeping_results(self, request: PlanRequest) -> Constraints:
+        """Fix the number of replicas as it is without a search, if a result depends on it.
+
+        BatchNorm sees a micro-batch of all replicas, and `micro_batch_size` is that of one.
+        """
+        asked, workload = request.constraints, request.workload
+        count = asked.micro_batch and asked.micro_batches_for(workload.batch_size, dp=1)
+        if asked.dp or not count or workload.splits_exactly(count):
+            return asked
+        return replace(asked, dp=self._size // (asked.pp or self._size))
 
     def _hardware(self, ranks: Sequence[int]) -> Hardware:
         cluster, overlaps = probe.measure(self._state.device)

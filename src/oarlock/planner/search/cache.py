@@ -76,7 +76,7 @@ def is_reusable(plan: Plan, request: PlanRequest) -> bool:
         return False
     if plan.pipeline and plan.pipeline.rows != config.micro_batch_size(request.workload.batch_size):
         return False
-    if not request.allows(config.micro_batches):
+    if not request.allows(config.micro_batches, config.dp):
         return False
     problem, sharding = (
         replace(request, previous=previous).lowering.problem(config),

@@ -139,8 +139,8 @@ class _Search:
                 budget = self._limit * estimate.required_bytes // finalists[0].required_bytes
                 ranked = grid.run(budget, self._deadline, self._best_seconds()).ranked()
         if self._best_seconds() == math.inf:
-            # This one does not depend on the limit, so the smallest limit that we name will do.
-            smallest = grid.run(0, self._deadline).ranked()[0].config
+            # This depends on neither memory nor time, so the smallest limit that we name will do.
+            smallest = grid.run(0, math.inf).ranked()[0].config
             self._finalists += self._tightened(smallest)
         return [judged.get(each.config, each) for each in shown]
 

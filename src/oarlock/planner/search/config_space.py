@@ -131,19 +131,31 @@ class ConfigSpace:
     def _micro_batch_counts(self, config: ParallelConfig) -> Iterator[int]:
         request, samples = self._request, self._workload.batch_size
         is_exact = self._workload.splits_exactly
+
+        def are_alike(count: int) -> bool:
+            """Tell whether the first micro-batch, by which a plan is judged, is sharded like all.
+
+            They share one program, which shards none of them if the last is too small for that.
+            """
+            return not samples // count < config.dp <= -(-samples // count)
+
         if request.previous:  # twice as many each time, until the step fits
             count = request.micro_batches_after(request.previous, samples)
-            yield (count := count if request.allows(count) else 1)
-            while count < samples and is_exact(count := min(2 * count, samples)):
-                yield count
+            count = count if request.allows(count, config.dp) else 1
+            while count < samples and is_exact(more := min(2 * count, samples)):
+                if are_alike(count):
+                    yield count
+                count = more
+            yield count
         elif asked := self._constraints.micro_batches_for(samples, config.dp):
             yield asked
         elif not request.searches_mesh:
             size = max(samples // (_MICRO_BATCHES_A_STAGE * config.stages), config.dp)
-            yield count if is_exact(count := micro_batches_in(samples, size)) else 1
+            count = min(micro_batches_in(samples, size), max(samples // config.dp, 1))
+            yield count if is_exact(count) else 1
         elif samples > 1 and is_exact(samples):
             sizes = (config.dp * 2**power for power in range(samples.bit_length() + 1))
-            yield from sorted({micro_batches_in(samples, each) for each in sizes})
+            yield from filter(are_alike, sorted({micro_batches_in(samples, x) for x in sizes}))
         else:
             yield 1
 

@@ -93,7 +93,7 @@ class PlanRequest:
     annotated: AnnotatedMesh | None = None
     #: The mesh and the weights stay as they are in this plan.
     previous: Plan | None = None
-    #: The user has supplied a plan, whose size of micro-batch holds for other batches too.
+    #: The user has supplied a plan, in which the solver may have sharded the operators.
     follows_given_plan: bool = False
     #: For the shape of a mesh, these are the placements in which the batch's tensors arrive.
     arriving: Mapping[tuple[int, ...], Mapping[str, Placements]] = field(default_factory=dict)
@@ -117,13 +117,12 @@ class PlanRequest:
         """Return the number of micro-batches for another batch than a plan was made for."""
         if previous.pipeline is None:
             return 1
-        asked = self.constraints.micro_batches_for(samples, config_of(previous).dp)
-        if asked and not self.follows_given_plan:
+        if asked := self.constraints.micro_batches_for(samples, config_of(previous).dp):
             return asked
         is_whole = previous.pipeline.micro_batches == 1
         return 1 if is_whole else micro_batches_in(samples, previous.pipeline.rows)
 
-    def allows(self, micro_batches: int) -> bool:
-        """Micro-batches may change a result, as with BatchNorm, only if the user asked for them."""
-        is_asked = self.constraints.micro_batch or self.constraints.micro_batches
-        return bool(is_asked) or self.workload.splits_exactly(micro_batches)
+    def allows(self, micro_batches: int, dp: int) -> bool:
+        """Micro-batches may change a result, as with BatchNorm, only in the number asked for."""
+        asked = self.constraints.micro_batches_for(self.workload.batch_size, dp)
+        return micro_batches == asked or self.workload.splits_exactly(micro_batches)
