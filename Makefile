@@ -19,6 +19,7 @@ jobs: .venv/built ## Whole jobs: launching, several hosts, restarts and the exam
 
 slow: .venv/built ## More models and meshes, Inductor, and a real fine-tune
 	$(BIN)/pytest $(ON_TWO_CORES) -m slow $(ARGS)
+	GPU_TESTS_ON_CPU=1 $(BIN)/pytest $(ON_TWO_CORES) -m "" tests/gpu
 
 chaos: .venv/built ## Fifty faults in one job. CHAOS_SEED chooses them.
 	$(BIN)/pytest -m chaos -s $(ARGS)
