@@ -24,7 +24,7 @@ def test_plans_are_cached_saved_and_reused(ranks, tmp_path):
             file.write_text("{")
             dist.barrier()
             second = planned(wide(), auto_mode="full")
-            patch.delattr("oarlock.runtime.planning.choose")
+            patch.delattr("oarlock.runtime.job_planner.choose")
             assert planned(wide(), auto_mode="full") == second
             assert planned(wide(), plan=tmp_path / "plan.json") == first
         other = wide(rows=3)

@@ -13,6 +13,7 @@ from oarlock.base.errors import ArgumentError
 from oarlock.base.random import draw_seed
 from oarlock.comm import world
 from oarlock.planner.plans import Plan
+from oarlock.runtime.active_plans import ActivePlans
 from oarlock.runtime.captured.cache import Ready
 from oarlock.runtime.captured.capturer import Capturer
 from oarlock.runtime.captured.runner import CapturedRunner
@@ -20,7 +21,6 @@ from oarlock.runtime.consistency.rank_agreement import RankAgreement
 from oarlock.runtime.consistency.value_digests import ValueDigests
 from oarlock.runtime.eager.runner import EagerRunner, as_eager
 from oarlock.runtime.optimizer.gradient_shards import Gradients
-from oarlock.runtime.plans import Plans
 from oarlock.runtime.state.initialization import DeferredValues, shard_lazy_tensors
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.runtime.step.call import Mode, StepCall
@@ -40,7 +40,7 @@ class Runner:
         self.deferred, self.gradients = DeferredValues(state), Gradients(state)
         self._task, self._state, self._digests = task, state, ValueDigests()
         self._agreement = RankAgreement(state, self._digests)
-        self._plans = Plans(task, state, self.deferred)
+        self._plans = ActivePlans(task, state, self.deferred)
         shard_lazy_tensors(state)  # now that what the user has sharded is noted
         self.programs = self._plans.programs
         self.capturer = Capturer(task, state, self._plans, self.programs, stated)
@@ -139,7 +139,7 @@ def _identity(ready: Ready | None) -> tuple[int, list[Tensor]]:
     return (ready.number, [*ready.constants.values()]) if ready else (0, [])
 
 
-def _refuse_what_needs_capture(task: StepTask, plans: Plans) -> None:
+def _refuse_what_needs_capture(task: StepTask, plans: ActivePlans) -> None:
     if plans.planner.wants_pipeline or task.strategy.fused_passes.enable:
         what = "a pipeline" if plans.planner.wants_pipeline else "fused_passes"
         raise ArgumentError(f"full_graph=False cannot be combined with {what}.")

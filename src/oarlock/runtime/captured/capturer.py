@@ -13,6 +13,7 @@ from oarlock.comm.pickles import all_gather_objects
 from oarlock.graph.capture.step import SideEffectError
 from oarlock.graph.guards.check import Guards
 from oarlock.graph.sizes import is_symbolic, symbolic_in
+from oarlock.runtime.active_plans import ActivePlans
 from oarlock.runtime.captured.cache import ProgramCache, Ready
 from oarlock.runtime.captured.compiler import (
     capture_on_all_ranks,
@@ -22,7 +23,6 @@ from oarlock.runtime.captured.compiler import (
 )
 from oarlock.runtime.captured.policy import CapturePolicy, Miss
 from oarlock.runtime.captured.shapes import ShapeHistory
-from oarlock.runtime.plans import Plans
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.runtime.step.call import Mode, Shapes, StepCall
 from oarlock.runtime.step.input_spec import StatedSizes
@@ -52,7 +52,7 @@ class Capturer:
         self,
         task: StepTask,
         state: ModelState,
-        plans: Plans,
+        plans: ActivePlans,
         cache: ProgramCache,
         stated: StatedSizes | None,
     ) -> None:

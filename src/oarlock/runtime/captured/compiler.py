@@ -21,14 +21,14 @@ from oarlock.graph.codegen import to_function
 from oarlock.graph.kernels import pipeline_ops
 from oarlock.graph.program import Program, TensorType, is_random, meta_of
 from oarlock.parallel.fingerprints import digest_of
-from oarlock.planner.planned import Planned
+from oarlock.planner.planned_step import PlannedStep
 from oarlock.planner.plans import config_of, parameter_stages_of
 from oarlock.runtime import layouts
 from oarlock.runtime._torch import has_gradient_hooks
 from oarlock.runtime.annotations import annotated_stage
 from oarlock.runtime.captured.messages import add_messages
 from oarlock.runtime.captured.pipeline import StageExecutor
-from oarlock.runtime.planning import mesh_of, stages_of
+from oarlock.runtime.job_planner import mesh_of, stages_of
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.runtime.step.call import Shapes, StepCall
 from oarlock.runtime.step.substitution import Arguments
@@ -45,7 +45,7 @@ from oarlock.tensor.mesh import ProcessMesh
 @dataclass(eq=False)
 class Executable:
     captured: Captured
-    planned: Planned
+    planned: PlannedStep
     #: This is the mesh of this rank's stage.
     mesh: ProcessMesh
     local: Program
@@ -86,7 +86,7 @@ def refusal(side_effect: str | None) -> SideEffectError:
     return SideEffectError(f"The step cannot be captured. {side_effect}.")
 
 
-def compiled(task: StepTask, captured: Captured, planned: Planned, count: int) -> Executable:
+def compiled(task: StepTask, captured: Captured, planned: PlannedStep, count: int) -> Executable:
     """Partition a step whose batch has `count` tensors, and generate this rank's code."""
     plan, workload, stages = planned.plan, planned.workload, stages_of(planned.plan)
     use_def, sharding, config = planned.use_def, planned.sharding, config_of(plan)

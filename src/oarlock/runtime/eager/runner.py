@@ -16,7 +16,7 @@ from oarlock.graph._torch import pytree
 from oarlock.graph.capture.module_tensors import replacing_tensors
 from oarlock.graph.capture.trees import flatten
 from oarlock.graph.kernels import onednn
-from oarlock.planner.planned import Planned
+from oarlock.planner.planned_step import PlannedStep
 from oarlock.planner.plans import Plan, Traffic
 from oarlock.runtime import _torch, layouts
 from oarlock.runtime.consistency.value_digests import ValueDigests
@@ -32,7 +32,7 @@ from oarlock.runtime.eager.recompute import recomputing
 from oarlock.runtime.eager.state_changes import StateChanges
 from oarlock.runtime.eager.values import Activation
 from oarlock.runtime.eager.weights import WeightPlacements
-from oarlock.runtime.planning import Planner
+from oarlock.runtime.job_planner import JobPlanner
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.runtime.step.call import StepCall
 from oarlock.runtime.step.outcome import Check, Outcome
@@ -59,8 +59,8 @@ class EagerRunner:
         self,
         task: StepTask,
         state: ModelState,
-        planned: Planned,
-        planner: Planner,
+        planned: PlannedStep,
+        planner: JobPlanner,
         digests: ValueDigests,
     ) -> None:
         self.task, self.state, self.planned, self.digests = task, state, planned, digests

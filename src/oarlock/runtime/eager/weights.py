@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, fx
 
 from oarlock.graph.program import meta_of
-from oarlock.planner.planned import Planned
+from oarlock.planner.planned_step import PlannedStep
 from oarlock.runtime import layouts
 from oarlock.runtime.eager.values import GradientShards, Weight, WeightUse
-from oarlock.runtime.planning import mesh_of
+from oarlock.runtime.job_planner import mesh_of
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.spmd.passes.recompute import weights_in
 from oarlock.spmd.placement import PARTIAL, REPLICATED, GroupedShard, Placements
@@ -23,7 +23,9 @@ class WeightPlacements:
     the stages, to which all but its own contribute zeros.
     """
 
-    def __init__(self, state: ModelState, planned: Planned, tensor_axes: Collection[int]) -> None:
+    def __init__(
+        self, state: ModelState, planned: PlannedStep, tensor_axes: Collection[int]
+    ) -> None:
         """`tensor_axes` are those along which the user has sharded a weight."""
         self.mesh = mesh_of(planned.plan)
         self._state, self._planned = state, planned

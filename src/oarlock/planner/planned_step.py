@@ -20,7 +20,7 @@ from oarlock.spmd.use_def import UseDefGraph
 
 
 @dataclass(frozen=True, eq=False)
-class Planned:
+class PlannedStep:
     """The plan's figures are for the sizes of the capture, and everything else holds for any."""
 
     workload: Workload
@@ -32,11 +32,11 @@ class Planned:
     counts_for: Callable[[int], Iterable[int]] | None = None
 
     @staticmethod
-    def of(workload: Workload, plan: Plan) -> "Planned":
+    def of(workload: Workload, plan: Plan) -> "PlannedStep":
         use_def = workload.step_for(config_of(plan))
-        return Planned(workload, plan, use_def, sharding_of(plan), lambda _: plan.peak_bytes)
+        return PlannedStep(workload, plan, use_def, sharding_of(plan), lambda _: plan.peak_bytes)
 
-    def carried_over(self, request: PlanRequest, hardware: Hardware, sizes: Sizes) -> "Planned":
+    def carried_over(self, request: PlanRequest, hardware: Hardware, sizes: Sizes) -> "PlannedStep":
         """Return the same plan for the request's capture, which has these sizes. It may not fit."""
         workload, request = request.workload, replace(request, previous=self.plan)
         count = request.micro_batches_after(self.plan, workload.batch_size)
@@ -71,7 +71,9 @@ class Planned:
         def peak_bytes_at(sizes: Sizes) -> int:
             return peaks(sizes.get(COUNT, 1)).at(sizes)
 
-        return Planned(workload, plan, problem.use_def, step.sharding, peak_bytes_at, counts_for)
+        return PlannedStep(
+            workload, plan, problem.use_def, step.sharding, peak_bytes_at, counts_for
+        )
 
     def within(self, limit: int, sizes: Sizes) -> Sizes | None:
         """Return the sizes with as many micro-batches as it takes to fit, or None if none do."""

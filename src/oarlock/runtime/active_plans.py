@@ -5,11 +5,11 @@ from enum import IntEnum
 from oarlock.comm import world
 from oarlock.graph.program import Program
 from oarlock.graph.sizes import Sizes
-from oarlock.planner.planned import Planned
+from oarlock.planner.planned_step import PlannedStep
 from oarlock.planner.plans import parameter_stages_of
 from oarlock.planner.search.result import checked
 from oarlock.runtime.captured.cache import ProgramCache
-from oarlock.runtime.planning import Batch, Planner, stages_of
+from oarlock.runtime.job_planner import Batch, JobPlanner, stages_of
 from oarlock.runtime.state.initialization import DeferredValues
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.runtime.step.call import Mode, StepCall
@@ -25,17 +25,17 @@ class _Knowledge(IntEnum):
     WHOLE_STEP = 3
 
 
-class Plans:
+class ActivePlans:
     def __init__(self, task: StepTask, state: ModelState, deferred: DeferredValues) -> None:
-        self.planner = Planner(task, state)
+        self.planner = JobPlanner(task, state)
         #: The compiled programs hold only while the state stays where it is.
         self.programs = ProgramCache(state, self.planner.limit)
         #: The state lies as this plan says.
-        self.current: Planned | None = None
+        self.current: PlannedStep | None = None
         self._state, self._deferred = state, deferred
         self._knowledge = _Knowledge.NOTHING
         #: This has the plan that was solved for each mode and set of trained parameters.
-        self._solved: dict[tuple[Mode, tuple[str, ...]], Planned] = {}
+        self._solved: dict[tuple[Mode, tuple[str, ...]], PlannedStep] = {}
 
     @property
     def is_final(self) -> bool:
@@ -62,7 +62,7 @@ class Plans:
 
     def for_program(
         self, program: Program, mode: Mode, batch: Batch, sizes: Sizes, runs_eagerly: bool
-    ) -> Planned:
+    ) -> PlannedStep:
         """Return the plan for a capture of these `sizes`. All ranks must call this."""
         planner, workload = self.planner, self.planner.workload(program)
         knowledge = _Knowledge.WHOLE_STEP if self._is_main(mode) else _Knowledge.FORWARD
@@ -75,7 +75,9 @@ class Plans:
         if planned is None or planned.within(planner.limit, sizes) is None:
             fixed = planner.workload(program.with_fixed_sizes()) if sizes else workload
             current = self.current.plan if self.current and stays else None
-            planned = basis = Planned.of(fixed, planner.plan(fixed, batch, current, runs_eagerly))
+            planned = basis = PlannedStep.of(
+                fixed, planner.plan(fixed, batch, current, runs_eagerly)
+            )
             if sizes or (
                 basis.plan.pipeline and fixed.batch_size % basis.plan.pipeline.micro_batches
             ):
@@ -88,7 +90,7 @@ class Plans:
             self.current, self._knowledge = planned, knowledge
         return planned
 
-    def for_eager_step(self, mode: Mode) -> Planned:
+    def for_eager_step(self, mode: Mode) -> PlannedStep:
         """Return the plan under which a step runs eagerly. All ranks must call this."""
         if self.current is None or (self._is_main(mode) and self._knowledge < _Knowledge.WEIGHTS):
             self._move_state(planned := self.planner.plan_for_weights())
@@ -124,7 +126,7 @@ class Plans:
     def _is_main(self, mode: Mode) -> bool:
         return mode == "train" or self._state.optimizer is None
 
-    def _move_state(self, planned: Planned) -> None:
+    def _move_state(self, planned: PlannedStep) -> None:
         state, plan, inputs = self._state, planned.plan, planned.use_def.program.inputs
         stages = stages_of(plan)
         mesh = next(each for each in stages if world.get_rank() in each)

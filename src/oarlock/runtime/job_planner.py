@@ -27,7 +27,7 @@ from oarlock.graph.program import (
 )
 from oarlock.graph.sizes import Sizes
 from oarlock.planner.cost.hardware import Hardware
-from oarlock.planner.planned import Planned
+from oarlock.planner.planned_step import PlannedStep
 from oarlock.planner.plans import Plan, config_of, sharding_of
 from oarlock.planner.search import cache, rank_order
 from oarlock.planner.search.choose import choose
@@ -56,7 +56,7 @@ def stages_of(plan: Plan) -> list[ProcessMesh]:
     return [ProcessMesh(each) for each in mesh.mesh] if plan.pipeline else [mesh]
 
 
-class Planner:
+class JobPlanner:
     """All ranks must call its constructor, and each of its methods that returns a plan."""
 
     def __init__(self, task: StepTask, state: ModelState) -> None:
@@ -135,7 +135,7 @@ class Planner:
 
         return _on_first_rank(search)
 
-    def plan_for_weights(self) -> Planned:
+    def plan_for_weights(self) -> PlannedStep:
         """Plan for a step that cannot be captured. Its activations get half of the memory."""
         workload, given = self.workload(_of_weights_alone(self._state)), self._given
         if given:
@@ -143,7 +143,9 @@ class Planner:
             config = replace(config_of(given), stages=1, micro_batches=1, recompute="none")
             problem = self._request(workload, (), given)[0].lowering.problem(config)
             sharding = replace(sharding_of(given), axes=problem.replicated())
-            return Planned(workload, given, problem.use_def, sharding, lambda _: given.peak_bytes)
+            return PlannedStep(
+                workload, given, problem.use_def, sharding, lambda _: given.peak_bytes
+            )
         constraints = replace(self._constraints, pipeline=False, searches=False)
         if self.wants_pipeline:  # only a captured step can be split into its stages
             workload, ranks = replace(workload, annotated=lambda *_: {}), list[int]()
@@ -157,11 +159,11 @@ class Planner:
             best = choose(half, hardware, seconds=0, may_reorder=False).best
             return checked(plan_of(best, request), has_searched=True)
 
-        return Planned.of(workload, _on_first_rank(search))
+        return PlannedStep.of(workload, _on_first_rank(search))
 
     def carried_over(
-        self, basis: Planned, workload: Workload, batch: Batch, sizes: Sizes
-    ) -> Planned:
+        self, basis: PlannedStep, workload: Workload, batch: Batch, sizes: Sizes
+    ) -> PlannedStep:
         """Return the same plan for another capture, which has these sizes. It may not fit."""
         request, ranks = self._request(workload, batch, basis.plan)
         return basis.carried_over(request, self._hardware(ranks), sizes)
