@@ -1,5 +1,7 @@
 """The search finds the best plan that fits, and never one that changes a result."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ import zoo
 from torch import nn
 from wide_model import planned, wide
 
+from oarlock.cluster import Cluster, probe
 from oarlock.planner import plan
 from oarlock.planner.search.solver import AxisSolver
 
@@ -14,8 +17,11 @@ from oarlock.planner.search.solver import AxisSolver
 @pytest.mark.parametrize("seconds", [60, 0])
 def test_a_plan_is_never_worse_than_the_plain_ones(ranks, seconds):
     def on_each_rank():
-        plain = [planned(wide()), planned(wide(), sharding={"enable": True, "stage": 3})]
-        return planned(wide(), auto_mode="full", search_seconds=seconds, use_cache=False), plain
+        # On a busy machine, the probe finds latencies at which other plans are rightly faster.
+        quiet_machine = probe.Measurement(Cluster.parse("2xCPU"), overlaps=False)
+        with mock.patch.object(probe, "measure", return_value=quiet_machine):
+            plain = [planned(wide()), planned(wide(), sharding={"enable": True, "stage": 3})]
+            return planned(wide(), auto_mode="full", search_seconds=seconds, use_cache=False), plain
 
     found, plain = ranks(2, "shm").run(on_each_rank)[0]
     assert found.step_seconds <= min(each.step_seconds for each in plain)
