@@ -19,7 +19,7 @@ from oarlock.planner.search.estimate import Estimator
 from oarlock.planner.search.request import Constraints
 
 PLAIN = {"tp": 1, "pp": 1, "micro_batch": 1, "virtual_stages": 1, "zero": 0, "recompute": "none"}
-PARAMETERS_7B = 6_738_415_616
+PARAMETERS_7B, LAYER_7B, EMBEDDING_7B = 6_738_415_616, 202_383_360, 131_072_000
 
 
 @pytest.mark.thorough
@@ -27,7 +27,11 @@ def test_memory_follows_zeros_formulas(llama):
     plans = [plan(llama(), "8xA100", 8, 128, **PLAIN | {"zero": zero}) for zero in (0, 3)]
     for each, shards in zip(plans, (1, 8), strict=True):
         assert each.memory["optimizer"] == pytest.approx(8 * PARAMETERS_7B / shards, rel=1e-3)
-        assert each.memory["gradients"] == pytest.approx(4 * PARAMETERS_7B / shards, rel=1e-3)
+        # The figures are those of the peak, which may come before backward has reached the
+        # first layer and the embedding.
+        gradients, last = 4 * PARAMETERS_7B // shards, 4 * (LAYER_7B + EMBEDDING_7B) // shards
+        assert gradients - last <= each.memory["gradients"] <= gradients * 1.001
+        assert each.peak_bytes >= each.memory["parameters"] + each.memory["optimizer"] + gradients
     assert [each.fits for each in plans] == [False, True]
 
 
