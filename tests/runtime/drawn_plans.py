@@ -1,7 +1,7 @@
 """Strategies that are drawn at random reach the reshard paths that a sensible plan avoids."""
 
 from oarlock.planner.config import AxisKind
-from oarlock.planner.cost.hardware import Hardware
+from oarlock.planner.hardware import Hardware
 from oarlock.planner.lowering.lower import Lowering
 from oarlock.planner.search.config_space import ConfigSpace
 from oarlock.planner.search.solver import AxisSolver
@@ -21,4 +21,4 @@ def draw_plans(patch, chance, mesh, regather):
     patch.setattr(ConfigSpace, "meshes", meshes)
     patch.setattr(AxisSolver, "solve", solve)
     patch.setattr(Hardware, "bucket_bytes", lambda *_: 4096)
-    patch.setattr(Lowering, "lower", lambda *given: lower(*given[:4], is_tight=regather))
+    patch.setattr(Lowering, "lower", lambda *given: lower(*given[:4], regather=regather))

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 
 from oarlock.graph.kernels.pipeline_ops import COUNT, INDEX
 from oarlock.graph.sizes import Largest, Size, Sizes, evaluated, is_symbolic
-from oarlock.planner.cost.hardware import Hardware
+from oarlock.planner.hardware import Hardware
 from oarlock.planner.lowering.problem import batch_size_of
 from oarlock.planner.lowering.transfer import transferred
+from oarlock.planner.lowering.workload import Workload
 from oarlock.planner.plans import Plan, config_of, sharding_of, with_headroom
 from oarlock.planner.search.choose import judge
 from oarlock.planner.search.request import PlanRequest
 from oarlock.planner.search.result import plan_of
-from oarlock.planner.workload import Workload
 from oarlock.spmd.placement import GroupedShard
 from oarlock.spmd.sharding import ProgramSharding
 from oarlock.spmd.use_def import UseDefGraph

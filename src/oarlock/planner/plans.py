@@ -14,9 +14,10 @@ from pydantic import FailFast, Field
 
 from oarlock.base import durable, limited
 from oarlock.base.errors import PlanError
-from oarlock.base.words import excerpt
+from oarlock.base.sizes import format_size
+from oarlock.base.words import excerpt, printable
 from oarlock.planner.config import AxisKind, ParallelConfig, Recompute
-from oarlock.planner.report.text import text_of
+from oarlock.planner.parameter_table import aligned, layers_by_stage, parameter_rows
 from oarlock.spmd.pipeline.schedules import ScheduleName
 from oarlock.spmd.placement import parse_placement
 from oarlock.spmd.rules.rule import OperatorStrategy
@@ -27,6 +28,7 @@ VERSION = 3
 HEADROOM = 1.05
 _FORMAT = "oarlock-plan"
 _MOST_BYTES, _MOST_OBJECTS = 2**27, 2**21
+_MOST_ROWS = 40
 
 _T = TypeVar("_T")
 _List = Annotated[list[_T], FailFast()]
@@ -187,7 +189,22 @@ class Plan:
             raise PlanError(f"Cannot read {path}: {error}.") from None
 
     def __repr__(self) -> str:
-        return text_of(self)
+        mesh, rows = "x".join(map(str, self.mesh)), parameter_rows(self.parameters, _MOST_ROWS)
+        lines = [f"Mesh {mesh}: {self.origin}.", "", *aligned(rows), ""]
+        if self.stages > 1:
+            stages = enumerate(layers_by_stage(self.parameters, self.stages)[:_MOST_ROWS])
+            lines += [*(f"Stage {number}: {layers}" for number, layers in stages), ""]
+        for each in self.collectives:
+            axis, size = f" on axis {each.axis}" * (len(self.mesh) > 1), format_size(each.nbytes)
+            lines.append(f"{each.count} x {each.collective}{axis}, {size} in all")
+        if names := ", ".join(self.replicated_operators):
+            lines.append(f"Replicated, having no sharding rule: {names}")
+        if self.step_seconds is not None:
+            lines.append(f"Predicted step: {self.step_seconds * 1e3:,.1f} ms")
+        kinds = ", ".join(f"{kind} {format_size(x)}" for kind, x in self.memory.items() if x)
+        peak, limit = format_size(self.peak_bytes), format_size(self.memory_limit)
+        lines.append(f"Predicted memory: {peak} of {limit} a rank ({kinds})")
+        return "\n".join(map(printable, lines))
 
 
 _SCHEMA = pydantic.TypeAdapter(Plan)

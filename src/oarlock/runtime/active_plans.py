@@ -1,5 +1,6 @@
 """Each capture gets a plan, and one of those plans says where the model's state lies."""
 
+from collections.abc import Callable
 from enum import IntEnum
 
 from oarlock.comm import world
@@ -8,12 +9,10 @@ from oarlock.graph.sizes import Sizes
 from oarlock.planner.planned_step import PlannedStep
 from oarlock.planner.plans import parameter_stages_of
 from oarlock.planner.search.result import checked
-from oarlock.runtime.captured.cache import ProgramCache
 from oarlock.runtime.job_planner import Batch, JobPlanner, stages_of
 from oarlock.runtime.state.initialization import DeferredValues
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.runtime.step.call import Mode, StepCall
-from oarlock.runtime.step.task import StepTask
 
 
 class _Knowledge(IntEnum):
@@ -26,10 +25,15 @@ class _Knowledge(IntEnum):
 
 
 class ActivePlans:
-    def __init__(self, task: StepTask, state: ModelState, deferred: DeferredValues) -> None:
-        self.planner = JobPlanner(task, state)
-        #: The compiled programs hold only while the state stays where it is.
-        self.programs = ProgramCache(state, self.planner.limit)
+    def __init__(
+        self,
+        planner: JobPlanner,
+        state: ModelState,
+        deferred: DeferredValues,
+        on_move: Callable[[], None],
+    ) -> None:
+        """`on_move` is called when the state moves, which makes all compiled programs invalid."""
+        self.planner, self._on_move = planner, on_move
         #: The state lies as this plan says.
         self.current: PlannedStep | None = None
         self._state, self._deferred = state, deferred
@@ -121,7 +125,7 @@ class ActivePlans:
         self.current, self._knowledge = None, _Knowledge.NOTHING
         self._state.forget_plan()
         self._solved.clear()
-        self.programs.clear()
+        self._on_move()
 
     def _is_main(self, mode: Mode) -> bool:
         return mode == "train" or self._state.optimizer is None
@@ -143,4 +147,4 @@ class ActivePlans:
             with self._deferred.moving():
                 state.reshard(mesh, parameter_shardings, stage_meshes)
             self._solved.clear()
-            self.programs.clear()
+            self._on_move()

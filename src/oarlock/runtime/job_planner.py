@@ -26,14 +26,14 @@ from oarlock.graph.program import (
     type_of,
 )
 from oarlock.graph.sizes import Sizes
-from oarlock.planner.cost.hardware import Hardware
+from oarlock.planner.hardware import Hardware
+from oarlock.planner.lowering.workload import Workload, recomputable_layers
 from oarlock.planner.planned_step import PlannedStep
 from oarlock.planner.plans import Plan, config_of, sharding_of
 from oarlock.planner.search import cache, rank_order
 from oarlock.planner.search.choose import choose
 from oarlock.planner.search.request import Constraints, PlanRequest
 from oarlock.planner.search.result import checked, plan_of
-from oarlock.planner.workload import Workload, recomputable_layers
 from oarlock.runtime.annotations import Annotations, storable
 from oarlock.runtime.optimizer.traits import traits_of
 from oarlock.runtime.state.model_state import ModelState

@@ -14,12 +14,13 @@ from oarlock.base.random import draw_seed
 from oarlock.comm import world
 from oarlock.planner.plans import Plan
 from oarlock.runtime.active_plans import ActivePlans
-from oarlock.runtime.captured.cache import Ready
+from oarlock.runtime.captured.cache import ProgramCache, Ready
 from oarlock.runtime.captured.capturer import Capturer
 from oarlock.runtime.captured.runner import CapturedRunner
 from oarlock.runtime.consistency.rank_agreement import RankAgreement
 from oarlock.runtime.consistency.value_digests import ValueDigests
 from oarlock.runtime.eager.runner import EagerRunner, as_eager
+from oarlock.runtime.job_planner import JobPlanner
 from oarlock.runtime.optimizer.gradient_shards import Gradients
 from oarlock.runtime.state.initialization import DeferredValues, shard_lazy_tensors
 from oarlock.runtime.state.model_state import ModelState
@@ -40,9 +41,10 @@ class Runner:
         self.deferred, self.gradients = DeferredValues(state), Gradients(state)
         self._task, self._state, self._digests = task, state, ValueDigests()
         self._agreement = RankAgreement(state, self._digests)
-        self._plans = ActivePlans(task, state, self.deferred)
+        planner = JobPlanner(task, state)
+        self.programs = ProgramCache(state, planner.limit)
+        self._plans = ActivePlans(planner, state, self.deferred, on_move=self.programs.clear)
         shard_lazy_tensors(state)  # now that what the user has sharded is noted
-        self.programs = self._plans.programs
         self.capturer = Capturer(task, state, self._plans, self.programs, stated)
         self._captured = CapturedRunner(state)
         self._eager: EagerRunner | None = None

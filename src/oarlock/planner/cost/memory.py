@@ -35,7 +35,7 @@ from oarlock.graph.program import (
     type_of,
 )
 from oarlock.planner.cost.attribution import Attribution
-from oarlock.planner.cost.operators import CONVOLUTIONS
+from oarlock.planner.flops import CONVOLUTIONS
 from oarlock.planner.lowering.lower import LoweredStep
 from oarlock.spmd import collectives
 from oarlock.spmd.graph_resharder import is_weight

@@ -13,7 +13,8 @@ from oarlock.cluster.rates import KernelRates
 from oarlock.graph.kernels import ops, pipeline_ops
 from oarlock.graph.program import Value, meta_of, name_of, type_of
 from oarlock.planner.cost.fusion import fractions_in_memory
-from oarlock.planner.cost.hardware import Hardware
+from oarlock.planner.flops import flops
+from oarlock.planner.hardware import Hardware
 from oarlock.planner.lowering.problem import ShardingProblem
 from oarlock.spmd import collectives
 from oarlock.spmd.graph_resharder import is_weight
@@ -21,8 +22,6 @@ from oarlock.spmd.placement import Placements, largest_fraction
 from oarlock.spmd.rules.rule import Op, aten
 from oarlock.spmd.sharding import ProgramSharding
 
-_MATMULS = aten("mm bmm addmm baddbmm")
-CONVOLUTIONS = aten("convolution convolution_backward")
 #: On a CPU these cost as much as so many passes over their tensors. Others cost one pass.
 _CPU_PASSES: dict[Any, float] = {
     **dict.fromkeys(aten("tanh exp log sin cos sigmoid erf silu silu_backward"), 2),
@@ -31,21 +30,6 @@ _CPU_PASSES: dict[Any, float] = {
 }
 #: From this size on, glibc maps every allocation anew.
 _FRESH_BYTES = 2**25
-
-
-def flops(op: Op) -> float:
-    """Count the floating-point operations of a matmul, a convolution or attention."""
-    if op.target in _MATMULS:
-        return 2 * op.type().numel * op.shape(op.names[-1])[-2]
-    if op.target in CONVOLUTIONS:
-        output = "grad_output" if "grad_output" in op.names else 0
-        positions = op.type("input" if op["transposed"] else output)
-        passes = sum(op["output_mask"][:2]) if output else 1
-        return 2 * passes * positions.numel * math.prod(op.shape("weight")[1:])
-    if "query" in op.names and "key" in op.names:
-        pairs = op.type("query").numel * op.shape("key")[-2] / (2 if op["is_causal"] else 1)
-        return pairs * (10 if "out" in op.names else 4)
-    return 0
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,12 @@ from oarlock.cluster.routes import Matrix
 from oarlock.planner.config import ParallelConfig
 from oarlock.planner.cost.attribution import Attribution
 from oarlock.planner.cost.balance import balanced_starts
-from oarlock.planner.cost.hardware import Hardware
 from oarlock.planner.cost.memory import MemoryProfile, StageMemory, memory_profile
 from oarlock.planner.cost.profile import TimeProfile, time_profile
+from oarlock.planner.hardware import Hardware
 from oarlock.planner.lowering.lower import LoweredStep
+from oarlock.planner.lowering.workload import Workload
 from oarlock.planner.plans import HEADROOM, with_headroom
-from oarlock.planner.workload import Workload
 from oarlock.spmd.pipeline.schedules import PipelineSchedule, ScheduleAction, TimedAction
 
 #: Beyond so many simulated actions, further micro-batches pass at the busiest stage's pace.

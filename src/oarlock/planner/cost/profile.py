@@ -10,8 +10,8 @@ from oarlock.cluster.routes import Matrix
 from oarlock.graph.kernels import pipeline_ops
 from oarlock.graph.program import Resharding, RunsOn, meta_of, name_of, runs_on, type_of
 from oarlock.planner.cost.attribution import Attribution
-from oarlock.planner.cost.hardware import Hardware
 from oarlock.planner.cost.operators import CostModel
+from oarlock.planner.hardware import Hardware
 from oarlock.spmd.use_def import type_of_value
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from torch import Tensor, nn
 
 from oarlock.graph import _torch
-from oarlock.planner.workload import repeated_layers
+from oarlock.planner.lowering.workload import repeated_layers
 
 _NUMBERING = re.compile("layer|block|idx|index|(^|_)id$|drop|^p$|^scaling$")
 _PLAIN = (bool, str, int, float, tuple)

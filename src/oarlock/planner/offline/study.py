@@ -19,8 +19,8 @@ from oarlock.cluster.cluster import Cluster
 from oarlock.cluster.parts import Device
 from oarlock.cluster.presets import lacks_bfloat16
 from oarlock.planner.config import Recompute
-from oarlock.planner.cost.hardware import Hardware
 from oarlock.planner.cost.prediction import Prediction
+from oarlock.planner.hardware import Hardware
 from oarlock.planner.offline.models import Example, ModelSource, example_of
 from oarlock.planner.offline.tracing import trace
 from oarlock.planner.plans import Plan

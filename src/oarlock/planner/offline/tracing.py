@@ -17,9 +17,9 @@ from oarlock.graph.capture.step import capture
 from oarlock.graph.capture.trees import flatten
 from oarlock.graph.program import Program, TensorType
 from oarlock.planner.lowering.problem import OptimizerTraits
+from oarlock.planner.lowering.workload import Workload, recomputable_layers, repeated_layers
 from oarlock.planner.offline.models import Example
 from oarlock.planner.offline.shortening import Represented, kinds_of_layers, shortened
-from oarlock.planner.workload import Workload, recomputable_layers, repeated_layers
 from oarlock.spmd.passes.recompute import rederive_weights
 
 _ADAMS_STATE = 2

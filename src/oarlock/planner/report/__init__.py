@@ -1,1 +1,1 @@
-"""These modules present a plan as text, as JSON and as an HTML page."""
+"""These modules present an offline study as text, as JSON and as an HTML page."""

@@ -12,7 +12,8 @@ from oarlock.base.sizes import format_size
 from oarlock.base.words import printable
 from oarlock.planner.cost.prediction import Prediction
 from oarlock.planner.offline.study import Study
-from oarlock.planner.report import summary, text
+from oarlock.planner.parameter_table import layers_by_stage, parameter_rows
+from oarlock.planner.report import summary
 from oarlock.planner.search import rank_order
 
 _MOST_CELLS, _SHADES = 256, 4
@@ -47,8 +48,8 @@ def page_of(study: Study) -> str:
         before=_traffic(study.unplaced),
         after=_traffic(best),
         machines=_machines(study),
-        layers=text.parameter_rows(study.plan, _MOST_ROWS),
-        stages=text.layers_by_stage(study.plan),
+        layers=parameter_rows(study.plan.parameters, _MOST_ROWS),
+        stages=layers_by_stage(study.plan.parameters, study.plan.stages),
         most_machines=_MOST_MACHINES,
     )
 

@@ -13,9 +13,9 @@ from oarlock.base import host
 from oarlock.base.errors import PlanError
 from oarlock.graph.program import InputRole, meta_of, role_of, type_of
 from oarlock.planner.lowering.problem import can_be_stored, nest_plainly
+from oarlock.planner.lowering.workload import Workload
 from oarlock.planner.plans import Plan, config_of, sharding_of
 from oarlock.planner.search.request import PlanRequest
-from oarlock.planner.workload import Workload
 from oarlock.spmd.placement import GroupedShard, are_compatible
 
 

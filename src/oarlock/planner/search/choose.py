@@ -14,14 +14,15 @@ from typing import NamedTuple
 
 from oarlock.base.errors import PlanError
 from oarlock.planner.config import AxisKind, ParallelConfig
-from oarlock.planner.cost.hardware import Hardware
 from oarlock.planner.cost.prediction import Prediction
+from oarlock.planner.hardware import Hardware
 from oarlock.planner.lowering.lower import LoweredStep
 from oarlock.planner.plans import parameter_stages_of
 from oarlock.planner.search import rank_order
 from oarlock.planner.search.config_space import ConfigSpace
 from oarlock.planner.search.grid import WORTHWHILE, GridSearch
 from oarlock.planner.search.request import PlanRequest
+from oarlock.planner.search.solutions import Solutions
 from oarlock.spmd.pipeline.stages import Chunks
 
 #: The solver may count a rank's whole memory as so many steps of the fastest plan.
@@ -93,7 +94,7 @@ class _Search:
     ) -> None:
         self._request, self._hardware, self._deadline = request, hardware, deadline
         self._space, self._limit, self._report = ConfigSpace(request), request.memory_limit, report
-        self._finalists: list[Prediction] = []
+        self._solutions, self._finalists = Solutions(request, hardware), list[Prediction]()
 
     def run(self) -> SearchResult:
         meshes, others = self._space.meshes(), list[Prediction]()
@@ -150,30 +151,31 @@ class _Search:
         if self._fits(fastest):
             return
         if not self._is_optional(config):
-            yield self._judge(config, is_tight=True)
+            yield self._judge(config, regather=True)
             return
         # Memory is no constraint to the solver but has a price. Bisect for the lowest that fits.
         low, high, index = 0, len(_MEMORY_PRICES), len(_MEMORY_PRICES) - 1
         while low < high and not self._is_late():
             price = _MEMORY_PRICES[index] * fastest.seconds / fastest.required_bytes
-            yield (finalist := self._judge(config, is_tight=True, price=price))
+            yield (finalist := self._judge(config, regather=True, price=price))
             low, high = (low, index) if self._fits(finalist) else (index + 1, high)
             index = (low + high) // 2
 
     def _judge(
-        self, config: ParallelConfig, is_tight: bool = False, price: float = 0
+        self, config: ParallelConfig, regather: bool = False, price: float = 0
     ) -> Prediction:
-        return judge(self._request, self._lower(config, is_tight, price), self._hardware)
+        return judge(self._request, self._lower(config, regather, price), self._hardware)
 
     def _probe(self, config: ParallelConfig, chunks: int) -> Prediction:
         return Prediction.of(self._lower(config), self._hardware, chunks)
 
     def _lower(
-        self, config: ParallelConfig, is_tight: bool = False, price: float = 0
+        self, config: ParallelConfig, regather: bool = False, price: float = 0
     ) -> LoweredStep:
         is_optional = self._is_optional(config)
         deadline = self._deadline if is_optional else time.monotonic() + _SECONDS_TO_SOLVE
-        return self._request.lowering.lower(config, self._hardware, deadline, is_tight, price)
+        solved = self._solutions.of(config, deadline, price)
+        return self._request.lowering.lower(config, solved, self._hardware, regather)
 
     def _may_gain_from_grid(self) -> bool:
         fitting = filter(self._fits, self._finalists)

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field, replace
 
 from oarlock.planner.config import ParallelConfig
 from oarlock.planner.cost.prediction import Prediction
+from oarlock.planner.lowering.workload import Workload
 from oarlock.planner.search.config_space import ConfigSpace
 from oarlock.planner.search.estimate import Estimator, replica_samples
-from oarlock.planner.workload import Workload
 
 #: A plan that is less simple must take at most this fraction of a simpler one's time.
 WORTHWHILE = 0.995

@@ -11,9 +11,9 @@ from oarlock.base.errors import ArgumentError
 from oarlock.graph.analysis.layers import forward_calls
 from oarlock.planner.config import Recompute, micro_batches_in
 from oarlock.planner.lowering.lower import Lowering
+from oarlock.planner.lowering.workload import Workload
 from oarlock.planner.plans import Plan, config_of, parameter_shardings_of
 from oarlock.planner.strategy import Strategy
-from oarlock.planner.workload import Workload
 from oarlock.spmd.pipeline.schedules import ScheduleName
 from oarlock.spmd.placement import Placements
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from oarlock.base.errors import UnfitCallError, unknown_name
+from oarlock.planner.lowering.workload import recomputable_layers, repeated_layers
 from oarlock.planner.strategy import Strategy
-from oarlock.planner.workload import recomputable_layers, repeated_layers
 from oarlock.runtime.step.call import Mode, StepCall
 from oarlock.runtime.step.substitution import Arguments
 

@@ -1,42 +1,28 @@
-"""A plan is printed as a short table."""
+"""A plan's parameters are shown as a short table, in which numbered layers share a row."""
 
 import re
 from collections import defaultdict
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import Protocol
 
-from oarlock.base.sizes import format_size
 from oarlock.base.words import in_ranges, printable
 from oarlock.spmd.placement import GroupedShard, Placement
-
-if TYPE_CHECKING:
-    from oarlock.planner.plans import Plan
-
-_MOST_ROWS = 40
+from oarlock.spmd.sharding import ParameterSharding
 
 
-def text_of(plan: "Plan") -> str:
-    mesh = "x".join(map(str, plan.mesh))
-    lines = [f"Mesh {mesh}: {plan.origin}.", "", *_aligned(parameter_rows(plan, _MOST_ROWS)), ""]
-    if plan.stages > 1:
-        stages = enumerate(layers_by_stage(plan)[:_MOST_ROWS])
-        lines += [*(f"Stage {number}: {layers}" for number, layers in stages), ""]
-    for each in plan.collectives:
-        axis = f" on axis {each.axis}" * (len(plan.mesh) > 1)
-        lines.append(f"{each.count} x {each.collective}{axis}, {format_size(each.nbytes)} in all")
-    if plan.replicated_operators:
-        lines.append(f"Replicated, having no sharding rule: {', '.join(plan.replicated_operators)}")
-    if plan.step_seconds is not None:
-        lines.append(f"Predicted step: {plan.step_seconds * 1e3:,.1f} ms")
-    kinds = ", ".join(f"{kind} {format_size(x)}" for kind, x in plan.memory.items() if x)
-    peak, limit = format_size(plan.peak_bytes), format_size(plan.memory_limit)
-    lines.append(f"Predicted memory: {peak} of {limit} a rank ({kinds})")
-    return "\n".join(map(printable, lines))
+class PlannedParameter(Protocol):
+    @property
+    def shape(self) -> list[int]: ...
+    @property
+    def stage(self) -> int: ...
+    @property
+    def parameter_sharding(self) -> ParameterSharding: ...
 
 
-def parameter_rows(plan: "Plan", most: int) -> list[tuple[str, ...]]:
+def parameter_rows(parameters: Mapping[str, PlannedParameter], most: int) -> list[tuple[str, ...]]:
     """Return the heading and the rows. Numbered layers that are placed alike share a row."""
     alike = defaultdict(list)
-    for key, each in plan.parameters.items():
+    for key, each in parameters.items():
         stored, updated = (", ".join(map(_in_words, x)) for x in each.parameter_sharding)
         pattern = re.sub(r"(?<![^.])\d{1,9}(?![^.])", "\n", printable(key))
         alike[pattern, str(each.shape), stored, updated].append(key)
@@ -45,11 +31,11 @@ def parameter_rows(plan: "Plan", most: int) -> list[tuple[str, ...]]:
     return [("Parameter", "Shape", "Stored", "Updated"), *rows[:most], *more]
 
 
-def layers_by_stage(plan: "Plan") -> list[str]:
+def layers_by_stage(parameters: Mapping[str, PlannedParameter], stages: int) -> list[str]:
     held = defaultdict(list)
-    for key, each in plan.parameters.items():
+    for key, each in parameters.items():
         held[each.stage].append(re.sub(r"((?<![^.])\d+)\..*|\.[^.]*$", r"\1", key))
-    return [_in_short(held[stage]) for stage in range(plan.stages)]
+    return [_in_short(held[stage]) for stage in range(stages)]
 
 
 def _in_short(layers: list[str]) -> str:
@@ -82,6 +68,6 @@ def _in_words(placement: Placement) -> str:
     return f"Shard({placement.dim})" + f" in {placement.groups} groups" * (placement.groups > 1)
 
 
-def _aligned(rows: list[tuple[str, ...]]) -> list[str]:
+def aligned(rows: list[tuple[str, ...]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

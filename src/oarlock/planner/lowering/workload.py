@@ -12,7 +12,7 @@ from oarlock.graph.analysis.layers import Layers, enclosing
 from oarlock.graph.program import InputRole, Program, meta_of, role_of, type_of
 from oarlock.parallel.zero.sharding import is_series
 from oarlock.planner.config import ParallelConfig
-from oarlock.planner.cost.operators import flops
+from oarlock.planner.flops import flops
 from oarlock.planner.lowering.data_parallel import shard_batch
 from oarlock.planner.lowering.problem import OptimizerTraits, ShardingProblem, batch_size_of
 from oarlock.spmd.passes import precision, recompute

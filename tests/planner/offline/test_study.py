@@ -17,6 +17,7 @@ from oarlock.planner.offline.study import study
 from oarlock.planner.search.choose import judge
 from oarlock.planner.search.estimate import Estimator
 from oarlock.planner.search.request import Constraints
+from oarlock.planner.search.solutions import Solutions
 
 PLAIN = {"tp": 1, "pp": 1, "micro_batch": 1, "virtual_stages": 1, "zero": 0, "recompute": "none"}
 PARAMETERS_7B, LAYER_7B, EMBEDDING_7B = 6_738_415_616, 202_383_360, 131_072_000
@@ -89,7 +90,8 @@ def test_estimates_are_close_to_the_programs_that_they_stand_for(micro_batch):
         config = replace(probe.best.config, mesh=(8 // stages, 1), zero=zero)
         config = replace(config, stages=stages, micro_batches=2 * stages // micro_batch)
         estimate = Estimator(probe.best).estimate(config).balanced(probe.limit)
-        judged = judge(request, request.lowering.lower(config, hardware, math.inf), hardware)
+        solved = Solutions(request, hardware).of(config, math.inf)
+        judged = judge(request, request.lowering.lower(config, solved, hardware), hardware)
         assert estimate.seconds == pytest.approx(judged.seconds, rel=0.1), config
         assert estimate.peak_bytes == pytest.approx(judged.peak_bytes, rel=0.25), config
 

@@ -1,0 +1,89 @@
+"""A solution gives each operator of a step its strategy on each axis of a mesh."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from oarlock.graph.analysis.layers import parameters_read
+from oarlock.graph.program import RunsOn, Value, meta_of, runs_on
+from oarlock.planner.config import AxisKind, ParallelConfig
+from oarlock.planner.cost.operators import CostModel
+from oarlock.planner.hardware import Hardware
+from oarlock.planner.lowering.data_parallel import shard_batch
+from oarlock.planner.lowering.problem import Axes, ShardingProblem
+from oarlock.planner.lowering.workload import Workload
+from oarlock.planner.search.request import PlanRequest
+from oarlock.spmd.use_def import UseDefGraph, type_of_value
+
+if TYPE_CHECKING:
+    from oarlock.planner.search.solver import AxisSolver
+
+
+class Solutions:
+    """Configs that differ only in stages, schedule, ZeRO or recomputation share one solution."""
+
+    def __init__(self, request: PlanRequest, hardware: Hardware) -> None:
+        self._workload, self._lowering = request.workload, request.lowering
+        self._hardware = hardware
+        self._solutions: dict[Hashable, Axes] = {}
+        self._latest_solver: tuple[Hashable, AxisSolver] | None = None
+
+    def of(self, config: ParallelConfig, deadline: float, price: float = 0) -> Axes:
+        """Shard the batch along the data axes, and then solve the other axes, the last first."""
+        kinds = {axis: x for axis, x in enumerate(config.kinds) if config.mesh[axis] > 1}
+        solved = [axis for axis, kind in reversed(kinds.items()) if kind is not AxisKind.DATA]
+        step = config.is_pipelined, config.micro_batches
+        key = step, config.mesh, config.kinds, config.zero * (config.data_axis in solved)
+        if (key, price) in self._solutions:
+            return self._solutions[key, price]
+        problem = self._lowering.problem(replace(config, recompute="none"))
+        axes = problem.replicated()
+        for axis, kind in kinds.items():
+            # Of several solved axes, each is solved beside data parallelism on those still to come.
+            if kind is AxisKind.DATA or len(solved) > 1:
+                axes[axis] = shard_batch(problem, axis, axes)
+        for axis in solved:
+            from oarlock.planner.search import solver  # late: SciPy takes half a second to load
+
+            is_first = axis == solved[0]  # its integer program is the same at every price
+            if is_first and self._latest_solver and self._latest_solver[0] == key:
+                current = self._latest_solver[1]
+            else:
+                costs = CostModel(self._hardware, self._weighted(problem, config.micro_batches))
+                current = solver.AxisSolver(costs, config, axis, [*axes])
+                self._latest_solver = (key, current) if is_first else self._latest_solver
+            axes[axis] = current.solve(price, deadline) or axes[axis]
+        self._solutions[key, price] = axes
+        return axes
+
+    def _weighted(self, problem: ShardingProblem, micro_batches: int) -> ShardingProblem:
+        """Tell the solver how often each node runs, and which layers represent many."""
+        workload, use_def, times = self._workload, problem.use_def, dict[str, float]()
+        for node in use_def.ops:
+            repeats = workload.repeats[workload.layers.index_of(node)]
+            times[node.name] = repeats / (1 if runs_on(node) is RunsOn.EVERY else micro_batches)
+            for key in parameters_read(node):
+                times.setdefault(use_def.program.inputs[key].name, repeats / micro_batches)
+        tied = _layer_boundaries(workload, use_def) if workload.represented else ()
+        return replace(problem, times=times, tied=tied)
+
+
+def _layer_boundaries(workload: Workload, use_def: UseDefGraph) -> list[tuple[Value, Value]]:
+    """Pair a layer's inputs with its outputs, if it represents many that follow each other."""
+    layer_of = {node: workload.layers.index_of(node) for node in use_def.ops}
+    inputs: dict[Any, list[Value]] = defaultdict(list)
+    outputs: dict[Any, list[Value]] = defaultdict(list)
+    for value, uses in use_def.uses.items():
+        if (producer := layer_of.get(value[0])) is not None:
+            backward = meta_of(value[0]).backward
+            readers = {layer_of.get(x.node) for x in uses if meta_of(x.node).backward == backward}
+            if (following := producer + (-1 if backward else 1)) in readers:
+                inputs[following, backward, type_of_value(value)].append(value)
+                outputs[producer, backward, type_of_value(value)].append(value)
+    return [
+        pair
+        for boundary, values in inputs.items()
+        if workload.repeats[boundary[0]] > 1
+        for pair in zip(values, outputs[boundary], strict=False)
+    ]
