@@ -25,6 +25,9 @@ reduce_scatter_single: Callable[..., Any] = (
 #: Its `_default_pg` is `c10d.group.WORLD`, without the two Python calls that the latter costs.
 c10d_world: Any = c10d.distributed_c10d._world
 
+#: This is `torch.autograd.graph.increment_version`, without its Python call.
+increment_versions = torch._C._increment_version
+
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor that holds the data of a tensor subclass."""

@@ -1,13 +1,11 @@
 """Transports move contiguous bytes. Staging converts any tensor to that form, and back."""
 
-import contextlib
-
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 
 from oarlock.base.errors import ArgumentTypeError
-from oarlock.comm._torch import unwrapped
+from oarlock.comm._torch import increment_versions, unwrapped
 
 
 def plain(tensor: object) -> Tensor:
@@ -28,16 +26,11 @@ def plain(tensor: object) -> Tensor:
 
 
 def overwritten(tensor: object) -> Tensor:
-    """Check an output like `plain`, and tell autograd if it is about to lose an activation.
+    """Check an output like `plain`, and tell autograd that it is about to change.
 
     A backward pass that has saved the tensor then raises, instead of using the peers' values.
     """
-    checked = plain(tensor)
-    # An `autograd.Function` runs without gradients enabled, and knows what it overwrites.
-    if checked.requires_grad and torch.is_grad_enabled():
-        with contextlib.suppress(RuntimeError):  # autograd already refuses such a stale view
-            if not checked.is_leaf:
-                torch.autograd.graph.increment_version(checked)
+    increment_versions((checked := plain(tensor),))
     return checked
 
 

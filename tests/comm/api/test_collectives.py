@@ -427,9 +427,14 @@ def test_max_and_min_keep_a_nan_from_any_rank(ranks, backend):
 def test_backward_refuses_an_activation_that_a_collective_overwrote(ranks, backend):
     def on_each_rank():
         weight = torch.ones(2, requires_grad=True)
-        dist.all_reduce(saved := weight.exp())
-        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-            saved.sum().backward()
+        activation, quiet, detached = (weight.exp() for _ in range(3))
+        product = weight * (batch := torch.ones(2))
+        dist.all_reduce(activation), dist.all_reduce(detached.detach()), dist.all_reduce(batch)
+        with torch.no_grad():
+            dist.all_reduce(quiet)
+        for saved in (activation, quiet, detached, product):
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                saved.sum().backward()
 
         dist.all_reduce(loss := weight.exp().sum())
         with torch.no_grad():
