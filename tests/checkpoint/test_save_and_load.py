@@ -176,9 +176,9 @@ def test_what_differs_between_ranks_goes_back_to_each(ranks, tmp_path):
         with pytest.raises(oarlock.CheckpointError, match=r"stats, n differed .* fallback_rank"):
             dist.load_state_dict(loaded, tmp_path, strict=strict)
         assert (loaded["stats"].item(), loaded["n"]) == (0, -1)
-    with pytest.warns(UserWarning, match="stats, n differed"):
-        dist.load_state_dict(loaded := {"stats": None, "n": None}, tmp_path)
-    torch.testing.assert_close(loaded, {"stats": weights(1), "n": 0})
+    for placeholders in ({"stats": None, "n": None}, {}):
+        with pytest.raises(oarlock.CheckpointError, match=r"differed .* fallback_rank"):
+            dist.load_state_dict(placeholders, tmp_path)
     dist.load_state_dict(loaded := {"offsets": {}}, tmp_path)
     assert loaded["offsets"] == {"file0": 0, "file1": 1, "file2": 2}
     for rank in range(3):
@@ -449,8 +449,7 @@ def fixture_state():
 def test_format_1_still_loads():
     """Two ranks saved it at ZeRO level p_g_os, after a step with gradients of one."""
     state = fixture_state() | dict.fromkeys(["values", "rank", "nested"])
-    with pytest.warns(UserWarning, match="rank differed between the ranks"):
-        dist.load_state_dict(state, FIXTURE)
+    dist.load_state_dict(state, FIXTURE, fallback_rank=0)
     weight = state["model"][0].weight
     torch.testing.assert_close(weight, torch.arange(15.0).view(5, 3) - 0.5)
     torch.testing.assert_close(state["optimizer"].state[weight]["exp_avg"], torch.full([5, 3], 0.1))

@@ -55,8 +55,7 @@ def load_state_dict(
             module lacks. Otherwise such keys are skipped, the missing ones with a warning.
         random_state: Also put the random generators back as they were.
         fallback_rank: If another number of ranks saved the checkpoint, and a value differed between
-            them, give every rank the value of this one. Without it, only a placeholder takes
-            such a value, and gets the first rank's.
+            them, give every rank the value of this one. Without it, such a value is an error.
         offload, mw_name_compatibility, safetensors, worker_groups, comm_method: No effect: each
             rank reads what it needs straight from the files.
     """
@@ -117,12 +116,6 @@ def load(
         compared = barrier.run(doing, generators.capture) if len(reader.random) == 1 else None
         saved = reader.random
         barrier.run(doing, lambda: generators.restore(saved, barrier.position, compared or saved))
-    if ambiguous := plan.ambiguous(in_placeholders=True):
-        warnings.warn(
-            f"{listed(ambiguous, _MOST_KEYS_LISTED)} differed between the ranks that saved "
-            f"{folder}. These are the first rank's; fallback_rank chooses another's.",
-            stacklevel=3,
-        )
     if lacking := [*plan.missing, *plan.skipped]:
         keys = listed(lacking, _MOST_KEYS_LISTED)
         warnings.warn(f"{folder} lacks {keys}: left unchanged.", stacklevel=3)

@@ -56,7 +56,6 @@ class LoadPlan:
         self._absent: list[tuple[str, Tensor | None]] = []
         self._mismatches: list[str] = []
         self._refilled: set[int] = set()
-        self._placeholders: set[KeyPath] = set()
         self._optimizers: list[OptimizerLoad] = []
         # `{"model": model}` finds its weights in a folder that has no word for the model.
         self._has_one_model = not isinstance(state, Mapping) or (
@@ -76,22 +75,6 @@ class LoadPlan:
         loaded = {x.pieces for x in self.saved.used.values() if isinstance(x, TensorEntry)}
         return [key for key, entry in self._extra.items() if entry.pieces not in loaded]
 
-    def ambiguous(self, in_placeholders: bool) -> list[str]:
-        """Return the keys to load that differed between ranks other than this job's.
-
-        A placeholder asks for whatever was saved, so that any checkpoint can be opened. A value of
-        the script's own is state that it goes on with, for which no rank's version is right.
-        """
-
-        def is_in_placeholder(path: KeyPath) -> bool:
-            return any(path[:depth] in self._placeholders for depth in range(len(path) + 1))
-
-        return [
-            key
-            for key, entry in self.saved.used.items()
-            if key in self.saved.ambiguous and is_in_placeholder(entry.path) == in_placeholders
-        ]
-
     def check(self, strict: bool) -> None:
         problems = list(self._mismatches[:_MOST_KEYS_LISTED])
         if self._mismatches[_MOST_KEYS_LISTED:]:
@@ -104,7 +87,7 @@ class LoadPlan:
                 + (f"Nearest to {missing[0]}, it has {excerpt(close[0])}. " if close else "")
                 + (_RENAMED_ADVICE if renamed else "strict=False skips missing keys.")
             )
-        if ambiguous := self.ambiguous(in_placeholders=False):
+        if ambiguous := [key for key in self.saved.used if key in self.saved.ambiguous]:
             problems.append(
                 f"{listed(ambiguous, _MOST_KEYS_LISTED)} differed between the ranks that saved the "
                 "checkpoint, and this job has another number of ranks. Load it on as many, leave "
@@ -155,8 +138,6 @@ class LoadPlan:
             return self._match_stream(path, value)
         if live.is_stateful(value):
             return self._match_object(path, value)
-        if value is None or (isinstance(value, Mapping) and not value):
-            self._placeholders.add(path)
         if id(value) in self._refilled:  # one placeholder under several keys
             return self.saved.rebuild(path)
         self._refilled.add(id(value))
