@@ -23,7 +23,7 @@ from oarlock.checkpoint.save_plan import SavePlan
 from oarlock.checkpoint.snapshot import snapshot_of
 from oarlock.checkpoint.state import generators
 from oarlock.checkpoint.state.flatten import FlatState
-from oarlock.checkpoint.state.streamed import fetched
+from oarlock.checkpoint.streamed import fetched
 from oarlock.checkpoint.tensor_file import ShapeAndDtype, TensorFile, TensorWriter
 from oarlock.comm.group import Group
 from oarlock.tensor.layout import part

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from oarlock.checkpoint.blocks import bytes_in_place
-from oarlock.checkpoint.state.streamed import fetched
+from oarlock.checkpoint.streamed import fetched
 
 _ALIGNMENT = 64
 

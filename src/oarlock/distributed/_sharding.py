@@ -7,7 +7,7 @@ from oarlock.parallel.clip import clip_grad_norm_
 from oarlock.parallel.loader.api import shard_dataloader
 from oarlock.parallel.optimizer import shard_optimizer
 from oarlock.parallel.replica_checks.meshes import check_meshes
-from oarlock.parallel.replica_checks.step_checks import add_check
+from oarlock.parallel.step_checks import add_check
 from oarlock.parallel.zero.api import group_sharded_parallel
 from oarlock.parallel.zero.saving import save_group_sharded_model
 from oarlock.planner.strategy import Strategy

@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, UsageError
 from oarlock.parallel.casts import check_optimizer_casts
-from oarlock.parallel.data_parallel.sync import weakly
-from oarlock.parallel.replica_checks.step_checks import run_checks
+from oarlock.parallel.step_checks import run_checks
+from oarlock.parallel.sync import weakly
 from oarlock.parallel.update.by_layout import LayoutUpdate, ShardFn
 from oarlock.parallel.update.optimizers import parameters_of
 from oarlock.parallel.update.replacement import follow_replaced

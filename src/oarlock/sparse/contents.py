@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from oarlock.base.errors import CheckpointError
-from oarlock.checkpoint.state.streamed import Deferred, fetched, whole
+from oarlock.checkpoint.streamed import Deferred, fetched, whole
 from oarlock.sparse.client import TableClient
 from oarlock.sparse.rows import COUNTS, RowBatch
 from oarlock.sparse.spec import TableSpec

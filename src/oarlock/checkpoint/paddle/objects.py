@@ -24,7 +24,7 @@ from oarlock.base.errors import (
 from oarlock.checkpoint import background
 from oarlock.checkpoint.paddle import pickles
 from oarlock.checkpoint.paddle.pickles import mapped
-from oarlock.checkpoint.state.streamed import Streamed, whole
+from oarlock.checkpoint.streamed import Streamed, whole
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 

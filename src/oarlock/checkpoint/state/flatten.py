@@ -15,7 +15,7 @@ from oarlock.base.errors import ArgumentError, ArgumentTypeError
 from oarlock.checkpoint.blocks import Scratch, whole_box
 from oarlock.checkpoint.manifest import MOST_DEPTH, KeyPath, key_of
 from oarlock.checkpoint.state import live, values
-from oarlock.checkpoint.state.streamed import Deferred, Streamed
+from oarlock.checkpoint.streamed import Deferred, Streamed
 from oarlock.comm import world
 from oarlock.lazy.tensor import initialize
 from oarlock.tensor import dtensors

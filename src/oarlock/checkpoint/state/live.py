@@ -14,7 +14,7 @@ from torch import Tensor, nn, optim
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
 from oarlock.checkpoint.manifest import KeyPath, key_of
-from oarlock.checkpoint.state.streamed import Deferred, Streamed
+from oarlock.checkpoint.streamed import Deferred, Streamed
 from oarlock.tensor._torch import local_of
 
 # What `torch.compile` and activation checkpointing put between a module and its name.

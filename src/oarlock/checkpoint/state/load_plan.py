@@ -19,7 +19,7 @@ from oarlock.checkpoint.state import live, unexpected
 from oarlock.checkpoint.state.flatten import check_has_memory
 from oarlock.checkpoint.state.optimizers import OptimizerLoad
 from oarlock.checkpoint.state.saved import Destination, Pending, SavedState, marker_of
-from oarlock.checkpoint.state.streamed import Streamed
+from oarlock.checkpoint.streamed import Streamed
 from oarlock.comm.describe import describe_tensor
 
 _MOST_KEYS_LISTED = 100

@@ -11,8 +11,8 @@ from oarlock.checkpoint.blocks import whole_box
 from oarlock.checkpoint.manifest import Entry, KeyPath, TensorEntry, ValueEntry, key_of
 from oarlock.checkpoint.readers.reader import CheckpointReader, ReadRequest
 from oarlock.checkpoint.state import values
-from oarlock.checkpoint.state.streamed import Deferred
 from oarlock.checkpoint.state.tensor_loader import TensorLoader
+from oarlock.checkpoint.streamed import Deferred
 
 Pending: TypeAlias = Callable[[], Any]
 """Such a function gives a loaded value. It is called once the tensors have been filled."""

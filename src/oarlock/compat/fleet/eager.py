@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from oarlock.base._torch import after_backward, current_backward
 from oarlock.base.errors import UsageError
 from oarlock.compat.fleet.frozen import FrozenParameterCheck
-from oarlock.parallel.data_parallel.sync import are_averaged
+from oarlock.parallel.sync import are_averaged
 from oarlock.parallel.update.optimizers import parameters_of
 from oarlock.parallel.weighting.uneven import weight_on_servers
 from oarlock.sparse.embedding import client_of, gradient_of, tables_of

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from oarlock.parallel._torch import gradient_hooks, is_accumulating, replace_gradient_hooks
 from oarlock.parallel.data_parallel.affine import is_affine
-from oarlock.parallel.data_parallel.sync import GradientSync
+from oarlock.parallel.sync import GradientSync
 
 Hook: TypeAlias = Callable[[Tensor], Any]
 #: A handler takes the parameter's id, one of the script's hooks, and that hook's argument.

@@ -25,8 +25,8 @@ from oarlock.comm.transport import Bucket, Transport
 from oarlock.parallel.data_parallel import buckets, direct_write
 from oarlock.parallel.data_parallel.hooks import DeferredHooks
 from oarlock.parallel.data_parallel.step_guard import StepGuard
-from oarlock.parallel.data_parallel.sync import GradientSync, syncs_among, weakly
 from oarlock.parallel.rng.streams import DRAWS
+from oarlock.parallel.sync import GradientSync, syncs_among, weakly
 
 _NAMES_SHOWN = 8
 

@@ -9,10 +9,10 @@ from torch import Tensor, optim
 from oarlock.base._torch import in_backward
 from oarlock.base.errors import UsageError
 from oarlock.comm.transport import Transport
-from oarlock.parallel.data_parallel.sync import GradientSync
 from oarlock.parallel.replica_checks.compare import ReplicaCheck, compare, described
-from oarlock.parallel.replica_checks.step_checks import add_check
 from oarlock.parallel.replica_checks.unwrapped import WAY_OUT, unwrapped
+from oarlock.parallel.step_checks import add_check
+from oarlock.parallel.sync import GradientSync
 from oarlock.parallel.update.optimizers import parameters_of
 
 _guards: weakref.WeakValueDictionary[int, "StepGuard"] = weakref.WeakValueDictionary()

@@ -15,10 +15,10 @@ from oarlock.comm.staging import plain
 from oarlock.comm.transport import Transport
 from oarlock.lazy.guard import initialize_module
 from oarlock.parallel.casts import check_module_casts
-from oarlock.parallel.data_parallel.sync import GradientSync
 from oarlock.parallel.replica_checks.modules import ModuleCheck
 from oarlock.parallel.rng.model_draws import ModelDraws, ModelStream
 from oarlock.parallel.rng.streams import DRAWS
+from oarlock.parallel.sync import GradientSync
 from oarlock.parallel.weighting import provenance, uneven
 
 

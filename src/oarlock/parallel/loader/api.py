@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, CollectiveMismatchError
 from oarlock.comm import world
-from oarlock.parallel.data_parallel.sync import live_syncs
 from oarlock.parallel.loader import agreement, threads
 from oarlock.parallel.loader.collation import Collation
 from oarlock.parallel.loader.communicator import Communicator
@@ -34,6 +33,7 @@ from oarlock.parallel.loader.sampler_epochs import SamplerEpochs
 from oarlock.parallel.loader.sequential import SplitEpoch, StreamEpoch
 from oarlock.parallel.loader.sharder import BatchSharder
 from oarlock.parallel.rng.loop_draws import LoopDraws
+from oarlock.parallel.sync import live_syncs
 from oarlock.parallel.weighting import provenance
 from oarlock.parallel.weighting.origins import EVEN, Origin, UnevenBatches
 from oarlock.tensor.mesh import ProcessMesh

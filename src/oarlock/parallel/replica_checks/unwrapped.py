@@ -11,9 +11,9 @@ from collections.abc import Iterable, Mapping
 from torch import Tensor, optim
 
 from oarlock.comm.transport import Transport
-from oarlock.parallel.data_parallel.sync import are_averaged
 from oarlock.parallel.replica_checks.compare import ReplicaCheck
-from oarlock.parallel.replica_checks.step_checks import add_check
+from oarlock.parallel.step_checks import add_check
+from oarlock.parallel.sync import are_averaged
 from oarlock.parallel.update.optimizers import parameters_of
 
 WAY_OUT = (

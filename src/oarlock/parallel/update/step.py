@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
 
-from oarlock.parallel.replica_checks.step_checks import SHARDED
+from oarlock.parallel.step_checks import SHARDED
 from oarlock.parallel.update import _torch
 from oarlock.parallel.update.gathered import Gathered, with_aliases_in_step
 from oarlock.parallel.update.optimizers import is_elementwise, parameters_of

@@ -19,7 +19,8 @@ from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.transport import Transport
 from oarlock.parallel._torch import backward_reaches_every_leaf
 from oarlock.parallel.autograd_graph import keep_zero_gradients_zero, nodes_from
-from oarlock.parallel.data_parallel.sync import live_syncs
+from oarlock.parallel.negotiation import serve_until_the_loss
+from oarlock.parallel.sync import live_syncs
 from oarlock.parallel.weighting import origins
 from oarlock.parallel.weighting.origins import Origin
 from oarlock.parallel.weighting.reductions import (
@@ -29,7 +30,6 @@ from oarlock.parallel.weighting.reductions import (
     is_of_parameters,
     shapes_behind,
 )
-from oarlock.parallel.zero.negotiation import serve_until_the_loss
 
 _WAY_OUT = (
     "Call backward() on dist.weighted_mean(loss, count), where count is the number of items that "

@@ -14,9 +14,9 @@ from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
 from oarlock.parallel.autograd_graph import keep_zero_gradients_zero, nodes_behind
-from oarlock.parallel.data_parallel.sync import GradientSync, syncs_among
+from oarlock.parallel.negotiation import serve_until_the_loss
+from oarlock.parallel.sync import GradientSync, syncs_among
 from oarlock.parallel.weighting import provenance, uneven
-from oarlock.parallel.zero.negotiation import serve_until_the_loss
 
 
 def weighted_mean(

@@ -14,9 +14,9 @@ from oarlock.comm.describe import describe_tensor
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
 from oarlock.parallel import _torch
+from oarlock.parallel.negotiation import negotiator_of
 from oarlock.parallel.zero import collectives
 from oarlock.parallel.zero.gradients import GradientScatterer
-from oarlock.parallel.zero.negotiation import negotiator_of
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.bits import bits_of
 from oarlock.tensor.layout import chunk

@@ -19,10 +19,10 @@ from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
 from oarlock.parallel import _torch
 from oarlock.parallel.data_parallel.hooks import Hook, deferred_in, intercept_hooks, through
-from oarlock.parallel.data_parallel.sync import GradientSync, weakly
+from oarlock.parallel.negotiation import Milestone, negotiator_of
 from oarlock.parallel.rng.streams import DRAWS
+from oarlock.parallel.sync import GradientSync, weakly
 from oarlock.parallel.zero import collectives
-from oarlock.parallel.zero.negotiation import Milestone, negotiator_of
 from oarlock.parallel.zero.sharding import ZeroSharding
 from oarlock.tensor.dtensors import piece_of, wrap
 from oarlock.tensor.gather import whole_value

@@ -22,9 +22,9 @@ from torch.nn import Parameter
 from oarlock.base._torch import after_backward, in_backward, uncompiled, version_of
 from oarlock.base.errors import UsageError
 from oarlock.parallel import _torch
+from oarlock.parallel.negotiation import Milestone, negotiator_of
 from oarlock.parallel.zero.block import ParameterBlock
 from oarlock.parallel.zero.gradients import GradientScatterer
-from oarlock.parallel.zero.negotiation import Milestone, negotiator_of
 
 # Two are kept, so that a module may alternate between its own weights and a child's.
 _BLOCKS_KEPT = 2

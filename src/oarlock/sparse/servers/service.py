@@ -14,7 +14,7 @@ from oarlock.base import network
 from oarlock.base.errors import ArgumentError, UnavailableError
 from oarlock.base.words import counted
 from oarlock.checkpoint import preemption
-from oarlock.checkpoint.state.streamed import Deferred
+from oarlock.checkpoint.streamed import Deferred
 from oarlock.rpc.server import Server
 from oarlock.sparse.gradient import GradientTerms
 from oarlock.sparse.ids import ByIds, add_rows, distinct, summed
