@@ -1,5 +1,7 @@
 """Transports move contiguous bytes. Staging converts any tensor to that form, and back."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import Parameter
@@ -38,6 +40,18 @@ def share_storage(first: Tensor, second: Tensor) -> bool:
     return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
+def joined(pieces: Sequence[Tensor]) -> Tensor | None:
+    """View flat, contiguous pieces as one tensor, if they follow each other in one storage."""
+    filled = [each for each in pieces if len(each)] or pieces[:1]
+    storage = filled[0].untyped_storage()
+    start = end = filled[0].storage_offset()
+    for piece in filled:
+        if piece.untyped_storage() is not storage or piece.storage_offset() != end:
+            return None
+        end += len(piece)
+    return filled[0].as_strided((end - start,), (1,))
+
+
 class Staging:
     """Staging holds contiguous buffers for one call's tensors.
 
@@ -67,6 +81,15 @@ class Staging:
             buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device_for(tensor))
             self.deliver(buffer, tensor)
         self._held.append(buffer)
+        return buffer
+
+    def write_joined(self, targets: Sequence[Tensor], sizes: list[int]) -> Tensor:
+        """Return one buffer for flat results of `write`, with room of the given size for each."""
+        if list(map(len, targets)) == sizes and (whole := joined(targets)) is not None:
+            return whole
+        buffer = targets[0].new_empty(sum(sizes))
+        for room, target in zip(buffer.split_with_sizes(sizes), targets, strict=True):
+            self.deliver(room[: len(target)], target)
         return buffer
 
     def update(self, tensor: Tensor) -> Tensor:

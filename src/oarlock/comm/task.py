@@ -37,6 +37,24 @@ DONE = CommTask()
 """Every blocking call returns this task."""
 
 
+class ChainedTask(CommTask):
+    """This task runs `finish` once, in the thread that first waits for the call."""
+
+    def __init__(self, task: CommTask, finish: Callable[[], None]) -> None:
+        self._task = task
+        self._finish: Callable[[], None] | None = finish
+
+    def wait(self) -> bool:
+        if finish := self._finish:
+            self._task.wait()
+            self._task, self._finish = DONE, None
+            finish()
+        return True
+
+    def is_completed(self) -> bool:
+        return self._task.is_completed()
+
+
 class PendingTask(CommTask):
     """A background thread finishes this task, unless a waiting thread gets to it first.
 

@@ -4,7 +4,6 @@ A collective takes either one tensor, which it sends without a copy, or a bucket
 """
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from oarlock.base.random import seed_only
+from oarlock.comm import packing
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
 from oarlock.spmd.placement import GroupedShard, MeshCoordinate, Placements, Split
@@ -51,8 +51,10 @@ def all_reduce(
         yield group.all_reduce(total, ReduceOp.SUM, sync)
         yield [total]
     else:
-        yield group.all_reduce(bucket := _packed(tensors), ReduceOp.SUM, sync)
-        yield _unpacked(bucket, [each.shape for each in tensors])
+        bucket = torch.cat([each.reshape(-1) for each in tensors])
+        yield group.all_reduce(bucket, ReduceOp.SUM, sync)
+        runs = bucket.split_with_sizes([each.numel() for each in tensors])
+        yield [run.view(each.shape) for run, each in zip(runs, tensors, strict=True)]
 
 
 @_collective
@@ -66,14 +68,7 @@ def all_gather(
     wholes = into or [
         x.new_empty(split.shape(x.shape, None)) for x, split in zip(tensors, splits, strict=True)
     ]
-    by_peer = _pieces_by_peer(wholes, splits)
-    if len(tensors) == 1:
-        outputs = [piece for (piece,) in by_peer]
-        yield group.all_gather(outputs, tensors[0].reshape(outputs[group.rank].shape), sync)
-    else:
-        buckets = [_buffer_for(pieces) for pieces in by_peer]
-        yield group.all_gather(buckets, _packed(tensors), sync)
-        _scatter_into(buckets, by_peer)
+    yield packing.all_gather(group, tensors, _divided(wholes, splits), sync)
     yield wholes
 
 
@@ -81,12 +76,10 @@ def all_gather(
 def reduce_scatter(
     group: Transport, tensors: Sequence[Tensor], splits: Sequence[Split], sync: bool
 ) -> Steps:
-    buckets = [_packed(pieces) for pieces in _pieces_by_peer(tensors, splits)]
-    own = torch.empty_like(buckets[group.rank])
-    yield group.reduce_scatter(own, buckets, ReduceOp.SUM, sync)
-    yield _unpacked(
-        own, [s.shape(x.shape, group.rank) for x, s in zip(tensors, splits, strict=True)]
-    )
+    task, runs = packing.reduce_scatter(group, _divided(tensors, splits), ReduceOp.SUM, sync)
+    yield task
+    shapes = (split.shape(x.shape, group.rank) for x, split in zip(tensors, splits, strict=True))
+    yield [run.view(shape) for run, shape in zip(runs, shapes, strict=True)]
 
 
 @_collective
@@ -101,13 +94,7 @@ def all_to_all(
     results = []
     for tensor, split, join in zip(tensors, splits, joins, strict=True):
         results.append(tensor.new_empty(join.shape(split.shape(tensor.shape, group.rank), None)))
-    outgoing = [_packed(pieces) for pieces in _pieces_by_peer(tensors, splits)]
-    by_peer = _pieces_by_peer(results, joins)
-    is_direct = len(tensors) == 1 and all(piece.is_contiguous() for (piece,) in by_peer)
-    buckets = [pieces[0].view(-1) if is_direct else _buffer_for(pieces) for pieces in by_peer]
-    yield group.alltoall(buckets, outgoing, sync)
-    if not is_direct:
-        _scatter_into(buckets, by_peer)
+    yield packing.all_to_all(group, _divided(results, joins), _divided(tensors, splits), sync)
     yield results
 
 
@@ -139,25 +126,8 @@ def reseed(seed: int, salt: int, device: torch.device) -> None:
     seed_only([device], hash((seed, salt)) % 2**63)
 
 
-def _pieces_by_peer(wholes: Sequence[Tensor], splits: Sequence[Split]) -> list[tuple[Tensor, ...]]:
-    return list(zip(*(s.pieces(x) for x, s in zip(wholes, splits, strict=True)), strict=True))
-
-
-def _packed(tensors: Sequence[Tensor]) -> Tensor:
-    flat = [each.reshape(-1) for each in tensors]
-    return torch.cat(flat) if flat[1:] else flat[0]
-
-
-def _unpacked(bucket: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    runs = bucket.split_with_sizes([math.prod(each) for each in shapes])
-    return [run.view(shape) for run, shape in zip(runs, shapes, strict=True)]
-
-
-def _buffer_for(pieces: Sequence[Tensor]) -> Tensor:
-    return pieces[0].new_empty(sum(each.numel() for each in pieces))
-
-
-def _scatter_into(buckets: Sequence[Tensor], by_peer: Sequence[Sequence[Tensor]]) -> None:
-    for bucket, pieces in zip(buckets, by_peer, strict=True):
-        for piece, values in zip(pieces, _unpacked(bucket, [x.shape for x in pieces]), strict=True):
-            piece.copy_(values)
+def _divided(wholes: Sequence[Tensor], splits: Sequence[Split]) -> list[packing.DividedTensor]:
+    return [
+        packing.DividedTensor(split.grouped(whole), split.dim + 1, split.lengths)
+        for whole, split in zip(wholes, splits, strict=True)
+    ]

@@ -177,7 +177,9 @@ class GraphResharder:
         nbytes = sum(each.nbytes for each in wholes)
         copied = nbytes * _copies(arguments, wholes)
         resharding = Resharding(move.axis, [each.value for each in bucket], nbytes, copied)
-        meta = self._meta(bucket[0])._replace(resharding=resharding, workspace=copied)
+        pads = move.collective in ("all_gather", "reduce_scatter")
+        workspace = copied + (_padded_bytes(arguments["splits"], wholes) if pads else 0)
+        meta = self._meta(bucket[0])._replace(resharding=resharding, workspace=workspace)
         node = self._program.add(collectives.COLLECTIVES[move.collective], arguments, types, meta)
         return [self._program.item(node, index) for index in range(len(bucket))]
 
@@ -206,6 +208,17 @@ class GraphResharder:
 
 def _has_contiguous_pieces(split: Split, type: TensorType) -> bool:
     return split.groups * math.prod(type.shape[: split.dim]) == 1
+
+
+def _padded_bytes(splits: Sequence[Split], wholes: Sequence[TensorType]) -> int:
+    """Gloo and NCCL take uneven pieces padded to the first rank's, and this rank's once more."""
+    if all(len(set(each.lengths)) == 1 for each in splits):
+        return 0
+    firsts = (
+        TensorType(tuple(split.shape(whole.shape, 0)), whole.dtype)
+        for split, whole in zip(splits, wholes, strict=True)
+    )
+    return (len(splits[0].lengths) + 1) * sum(each.nbytes for each in firsts)
 
 
 def _copies(arguments: dict[str, Any], types: Sequence[TensorType]) -> int:

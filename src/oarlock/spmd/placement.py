@@ -123,8 +123,10 @@ class Split(NamedTuple):
 
     def pieces(self, whole: Tensor) -> Sequence[Tensor]:
         """Return a view for each peer, in which the groups are a dim of their own."""
-        grouped = whole.unflatten(self.dim, (self.groups, sum(self.lengths)))
-        return torch.split_with_sizes(grouped, self.lengths, self.dim + 1)
+        return torch.split_with_sizes(self.grouped(whole), self.lengths, self.dim + 1)
+
+    def grouped(self, whole: Tensor) -> Tensor:
+        return torch.unflatten(whole, self.dim, (self.groups, sum(self.lengths)))
 
     def shape(self, like: Sequence[int], peer: int | None) -> list[int]:
         """Return the shape of a peer's piece or, for None, that of the whole."""

@@ -69,6 +69,7 @@ class HierarchicalTransport(C10dTransport):
         self._hosts, self._inside, self._between, self._queue = hosts, inside, between, WorkQueue()
         self._host_of = {x: number for number, each in enumerate(hosts) for x in each}
         self._own = hosts[self._host_of[self.rank]]
+        self._order = list(itertools.chain(*hosts))
 
     def close(self) -> None:
         super().close()
@@ -123,7 +124,7 @@ class HierarchicalTransport(C10dTransport):
         self, output: Tensor, inputs: Sequence[Tensor], op: ReduceOp, sync: bool
     ) -> CommTask:
         def job() -> None:
-            stage, order = Staging(), list(itertools.chain(*self._hosts))
+            stage, order = Staging(), self._order
             whole = _widened(torch.cat([stage.read(inputs[x]).detach().reshape(-1) for x in order]))
             shards = whole.split([sum(inputs[x].numel() for x in each) for each in self._hosts])
             shard, summing = shards[self._host_of[self.rank]], _without_average(op)
@@ -147,17 +148,17 @@ class HierarchicalTransport(C10dTransport):
         return self.reduce_scatter(output, inputs, op, sync)
 
     def _all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
-        stage, order = Staging(), [x for each in self._hosts for x in each]
-        whole = torch.empty(sum(x.numel() for x in outputs), dtype=tensor.dtype, device="cpu")
-        pieces = dict(zip(order, whole.split([outputs[x].numel() for x in order]), strict=True))
+        stage, order = Staging(), self._order
+        targets = [stage.write(outputs[x]).detach().view(-1) for x in order]
+        sizes = list(map(len, targets))
+        whole = stage.write_joined(targets, sizes)
+        pieces = dict(zip(order, whole.split(sizes), strict=True))
         own = [pieces[x] for x in self._own] if self._own[0] == self.rank else []
         self._inside.gather(own, stage.read(tensor).detach().reshape(-1), 0, True)
         if self._between:
             shards = whole.split([sum(len(pieces[x]) for x in each) for each in self._hosts])
             self._between.all_gather(shards, shards[self._between.rank], True)
         self._inside.broadcast(whole, 0, True)
-        for position, output in enumerate(outputs):
-            stage.deliver(pieces[position].view(output.shape), output)
         stage.finish()
 
     def _all_reduce(self, tensor: Tensor, op: ReduceOp) -> None:

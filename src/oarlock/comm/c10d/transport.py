@@ -1,7 +1,8 @@
 """This transport makes Gloo and NCCL behave like `shm`.
 
 Neither takes every dtype, uneven sizes or strided tensors. So data travels as bytes, uneven pieces
-are padded or sent through all-to-all, and a reduction runs in a type that the backend has.
+are padded or sent through all-to-all, and a reduction runs in a type that the backend has. Even
+pieces that lie side by side are handed to the backend as they are.
 """
 
 import contextlib
@@ -26,7 +27,7 @@ from oarlock.base.errors import (
 from oarlock.base.words import name_ranks
 from oarlock.comm._torch import all_gather_single, reduce_scatter_single
 from oarlock.comm.reduce_op import REDUCTIONS, TORCH_OPS, ReduceOp
-from oarlock.comm.staging import Staging
+from oarlock.comm.staging import Staging, joined
 from oarlock.comm.task import DONE, CommTask
 from oarlock.comm.transport import Transfer, Transport
 from oarlock.comm.work_queue import WorkQueue
@@ -117,11 +118,20 @@ def _bytes(tensor: Tensor) -> Tensor:
     return _flat(tensor).view(torch.uint8)
 
 
-def _padded(pieces: Sequence[Tensor], width: int) -> Tensor:
-    rows = pieces[0].new_zeros(len(pieces), width)
+def _in_rows(pieces: Sequence[Tensor], width: int) -> Tensor:
+    """Return the flat pieces as one tensor, in which each is padded to `width`."""
+    if all(len(piece) == width for piece in pieces):
+        return _concatenated(pieces)
+    rows = pieces[0].new_empty(len(pieces), width)
     for row, piece in zip(rows, pieces, strict=True):
         row[: len(piece)] = piece
+        if len(piece) < width:
+            row[len(piece) :].zero_()
     return rows.view(-1)
+
+
+def _concatenated(pieces: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(pieces)) if (whole := joined(pieces)) is None else whole
 
 
 def _needs_sort_keys(dtype: torch.dtype, op: ReduceOp) -> bool:
@@ -146,6 +156,11 @@ def _flip_negatives(bits: Tensor) -> Tensor:
 def _overlap(first: Tensor, second: Tensor) -> bool:
     a, b = first.data_ptr(), second.data_ptr()
     return a < b + second.nbytes and b < a + first.nbytes
+
+
+def _clashes(whole: Tensor, piece: Tensor, rank: int) -> bool:
+    """A collective may work in place only if `piece` is exactly this rank's part of `whole`."""
+    return _overlap(whole, piece) and piece.data_ptr() != whole.data_ptr() + rank * piece.nbytes
 
 
 class C10dTransport(Transport):
@@ -218,16 +233,19 @@ class C10dTransport(Transport):
     def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor, sync: bool) -> CommTask:
         stage = self._stage(tensor)
         width = max(output.nbytes for output in outputs)
-        mine = _padded([_bytes(stage.read(tensor))], width)
-        gathered = mine.new_empty(self.size, width)
-        for row, output in zip(gathered, outputs, strict=True):
-            stage.deliver(row[: output.nbytes], _bytes(stage.write(output)))
-        return self._start(sync, stage.finish, all_gather_single, gathered.view(-1), mine)
+        mine = _in_rows([_bytes(stage.read(tensor))], width)
+        targets = [_bytes(stage.write(output)) for output in outputs]
+        return self._gather_rows(
+            stage, stage.write_joined(targets, [width] * self.size), mine, sync
+        )
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, sync: bool) -> CommTask:
         stage = self._stage(tensor)
         gathered, mine = _bytes(stage.write(output)), _bytes(stage.read(tensor))
-        if _overlap(gathered, mine):
+        return self._gather_rows(stage, gathered, mine, sync)
+
+    def _gather_rows(self, stage: Staging, gathered: Tensor, mine: Tensor, sync: bool) -> CommTask:
+        if _clashes(gathered, mine, self.rank):
             mine = mine.clone()
         return self._start(sync, stage.finish, all_gather_single, gathered, mine)
 
@@ -246,7 +264,7 @@ class C10dTransport(Transport):
         pieces = [self._operand(stage.read(tensor), op) for tensor in inputs]
         width = max(map(len, pieces))
         return self._reduce_rows(
-            stage, output, _padded(pieces, width), len(pieces[self.rank]), op, sync
+            stage, output, _in_rows(pieces, width), len(pieces[self.rank]), op, sync
         )
 
     def reduce_scatter_single(
@@ -263,8 +281,12 @@ class C10dTransport(Transport):
 
         `length` is this rank's size without padding.
         """
-        reduced = values.new_empty(len(values) // self.size)
-        deliver = self._reduction_finisher(stage, reduced[:length], stage.write(output), op)
+        target, width = stage.write(output), len(values) // self.size
+        reduced = _flat(target)
+        is_alike = (reduced.dtype, length) == (values.dtype, width)
+        if not is_alike or _clashes(values, reduced, self.rank):
+            reduced = values.new_empty(width)
+        deliver = self._reduction_finisher(stage, reduced[:length], target, op)
         if values.is_cuda:
             given = reduced, values, self._op(output, op)
             return self._start(sync, deliver, reduce_scatter_single, *given)
@@ -282,13 +304,11 @@ class C10dTransport(Transport):
     def alltoall(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], sync: bool) -> CommTask:
         stage = self._stage(inputs[0])
         in_sizes, out_sizes = ([each.nbytes for each in side] for side in (inputs, outputs))
-        sent = torch.cat([_bytes(stage.read(tensor)) for tensor in inputs])
-        received = sent.new_empty(sum(out_sizes))
-        for piece, output in zip(received.split(out_sizes), outputs, strict=True):
-            stage.deliver(piece, _bytes(stage.write(output)))
-        return self._start(
-            sync, stage.finish, c10d.all_to_all_single, received, sent, out_sizes, in_sizes
+        sent = _concatenated([_bytes(stage.read(tensor)) for tensor in inputs])
+        received = stage.write_joined(
+            [_bytes(stage.write(output)) for output in outputs], out_sizes
         )
+        return self._exchange(stage, received, sent, out_sizes, in_sizes, sync)
 
     def alltoall_single(
         self,
@@ -300,11 +320,21 @@ class C10dTransport(Transport):
     ) -> CommTask:
         stage = self._stage(tensor)
         received, sent = _bytes(stage.write(output)), _bytes(stage.read(tensor))
-        if _overlap(received, sent):
-            sent = sent.clone()
         row = math.prod(tensor.shape[1:]) * tensor.element_size()
-        sizes = ([rows * row for rows in side] for side in (out_rows, in_rows))
-        return self._start(sync, stage.finish, c10d.all_to_all_single, received, sent, *sizes)
+        out_sizes, in_sizes = ([rows * row for rows in side] for side in (out_rows, in_rows))
+        return self._exchange(stage, received, sent, out_sizes, in_sizes, sync)
+
+    def _exchange(
+        self,
+        stage: Staging,
+        received: Tensor,
+        sent: Tensor,
+        out_sizes: list[int],
+        in_sizes: list[int],
+        sync: bool,
+    ) -> CommTask:
+        given = received, sent.clone() if _overlap(received, sent) else sent, out_sizes, in_sizes
+        return self._start(sync, stage.finish, c10d.all_to_all_single, *given)
 
     def _send(self, tensor: Tensor, peer: int, tag: int, sync: bool) -> CommTask:
         stage = self._stage(tensor)
