@@ -23,6 +23,8 @@ def extension(name):
             "-fvisibility=hidden",
             "-fno-strict-aliasing",  # the kernels view byte buffers as numbers
             "-ffp-contract=off",  # every CPU must round alike
+            "-fno-math-errno",  # these two let loops with roots and selections vectorise
+            "-fno-trapping-math",
         ],
         py_limited_api=True,
     )

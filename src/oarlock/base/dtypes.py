@@ -10,7 +10,8 @@ from oarlock.base.errors import ArgumentTypeError
 
 DTypeLike: TypeAlias = torch.dtype | npt.DTypeLike
 
-_DEFAULT_CANDIDATES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+HALVES = (torch.float16, torch.bfloat16)
+_DEFAULT_CANDIDATES = (*HALVES, torch.float32, torch.float64)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

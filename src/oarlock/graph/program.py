@@ -159,6 +159,8 @@ class NodeMeta(NamedTuple):
     keeps_alive: Sequence[fx.Node] = ()
     #: The input is only memory to write into, which the runner keeps from step to step.
     is_kept_buffer: bool = False
+    #: The input is the working copy of the parameter with this key, which outlives the step.
+    copy_of: str = ""
     #: The generated code calls this function, which computes what the target does, but faster.
     kernel: Callable[..., Any] | None = None
     #: The call runs several operators that Inductor has compiled together.

@@ -168,6 +168,8 @@ class Strategy(_Settings):
     full_graph: bool | None = None
     memory_limit: Annotated[int | None, BeforeValidator(_bytes)] = None
     clip_norm: PositiveFloat | None = None
+    reduce_dtype: Literal["float32", "bfloat16"] = "float32"
+    master_weights: bool = True
     plan: Annotated[Plan | Path | None, Field(union_mode="left_to_right")] = None
     search_seconds: Annotated[float, Field(ge=0)] = 60.0
     use_cache: bool = True

@@ -79,10 +79,27 @@ def backward(loss: Tensor, gradient: Tensor) -> None:
     run((loss,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
-def is_sole_owner(tensor: Tensor) -> bool:
-    """Return whether no other tensor lies in its memory. The storage object counts as a user."""
+def tensors_in_memory(tensor: Tensor) -> int:
+    """Count the tensors that lie in its memory, itself included."""
     memory = tensor.untyped_storage()
-    return bool(torch._C._storage_Use_Count(memory._cdata) == 2)
+    return int(torch._C._storage_Use_Count(memory._cdata) - 1)  # the storage object is a user too
+
+
+def is_sole_owner(tensor: Tensor) -> bool:
+    return tensors_in_memory(tensor) == 1
+
+
+def mark_copy_on_write(tensor: Tensor) -> bool:
+    """Mark its storage, unless that has an allocator of its own, as shared memory does."""
+    try:
+        torch._lazy_clone(tensor)
+    except RuntimeError:
+        return False
+    return True
+
+
+def is_copy_on_write(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and not tensor.is_sparse and torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -26,6 +26,7 @@ from oarlock.parallel.copies import copy_with
 from oarlock.parallel.data_parallel.wrapper import Wrapper, check_same_model
 from oarlock.parallel.loader.api import ShardedLoader, first_batch
 from oarlock.parallel.optimizer import ShardedOptimizer, check_optimizer
+from oarlock.parallel.update.master_weights import load_exactly
 from oarlock.parallel.update.optimizers import with_inner
 from oarlock.parallel.update.replacement import follow_replaced
 from oarlock.planner.plans import Plan
@@ -37,6 +38,7 @@ from oarlock.runtime.optimizer.merge_state import MergeState
 from oarlock.runtime.optimizer.train_step import TrainStep
 from oarlock.runtime.runner import Runner
 from oarlock.runtime.state.model_state import ModelState
+from oarlock.runtime.state.update_policy import UpdatePolicy
 from oarlock.runtime.step.call import Mode, StepCall
 from oarlock.runtime.step.input_spec import StatedSizes
 from oarlock.runtime.step.task import StepTask
@@ -99,12 +101,14 @@ class DistModel:
         if strategy.seed is not None:
             torch.manual_seed(strategy.seed)
         self._task = StepTask(model, loss, strategy, _device_of(model))
-        self._state = ModelState(model, self._optimizer, self._task.device)
+        policy = UpdatePolicy.of(strategy, self._optimizer)
+        self._state = ModelState(model, self._optimizer, self._task.device, policy)
         _start_alike(self._state)
         self._runner = Runner(self._task, self._state, stated)
         self._train_step = TrainStep(strategy, self._state, self._runner.gradients)
         if self._optimizer is not None:
             self._optimizer.empty_state = self._state.empty_state  # type: ignore[attr-defined]
+            load_exactly(self._optimizer, policy.host or self._task.device)
         self._mode: Mode = "train"
         self._training_flags: dict[nn.Module, bool] = {}
         if loss is None or optimizer is None:

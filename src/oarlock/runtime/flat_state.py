@@ -9,9 +9,12 @@ from torch import Tensor, optim
 
 from oarlock.base.casts import check_cast, may_overflow
 from oarlock.base.errors import ArgumentError, unknown_name
+from oarlock.checkpoint.master_weights import MASTER
+from oarlock.parallel.update.master_weights import cast_state
 from oarlock.parallel.update.optimizers import is_elementwise
 from oarlock.runtime.optimizer.traits import sample_state
 from oarlock.runtime.state.model_state import ModelState
+from oarlock.runtime.state.update_policy import UpdatePolicy
 from oarlock.tensor import aliases
 from oarlock.tensor.gather import on_every_rank
 from oarlock.tensor.patches import fill_from
@@ -32,20 +35,26 @@ def _entries(state: ModelState, optimizer: Any) -> Iterator[tuple[str, Tensor, s
         for parameter in (each for each in group["params"] if id(each) in keys):
             own = dict(optimizer.state.get(parameter, {}))
             shape = _SAMPLE_SHAPE if is_elementwise(state.optimizer) else parameter.shape  # type: ignore[arg-type]
+            room = functools.partial(_zeros_for, optimizer, parameter, state.policy)
             for name, like in () if own else sample(shape).items():
                 if not isinstance(like, Tensor) or like.shape != shape:
                     own[name] = torch.zeros_like(torch.as_tensor(like))
                 else:
-                    own[name] = _room_for(optimizer, parameter, name).detach().zero_()
+                    own[name] = room(name)
+            if state.policy.has_master(parameter) and MASTER not in own:
+                cast_state(own, parameter, state.policy.dtype_of_update(parameter))
+                own[MASTER] = room(MASTER)  # where it stays zero, the parameter takes its place
             for name, value in own.items():
                 if isinstance(value, Tensor | int | float):
                     key = f"optimizer.{keys[id(parameter)]}.{name}"
                     yield key, parameter, name, torch.as_tensor(value)
 
 
-def _room_for(optimizer: Any, parameter: Tensor, name: str) -> Tensor:
+def _zeros_for(optimizer: Any, parameter: Tensor, policy: UpdatePolicy, name: str) -> Tensor:
     place: Callable[..., Tensor] | None = getattr(optimizer, "empty_state", None)
-    return place(parameter, name, parameter.dtype) if place else torch.empty_like(parameter)
+    dtype = policy.dtype_of_update(parameter)
+    room = place(parameter, name, dtype) if place else torch.empty_like(parameter, dtype=dtype)
+    return room.detach().zero_()
 
 
 def load(state: ModelState, optimizer: optim.Optimizer | None, given: Mapping[str, Any]) -> None:

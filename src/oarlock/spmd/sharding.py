@@ -33,6 +33,11 @@ class ProgramSharding:
     #: If true, weights are gathered once for all micro-batches, and not for each pass.
     keeps_weights: bool = False
 
+    @property
+    def keeps_copies(self) -> bool:
+        """Tell whether working copies outlive the step. They do not where memory is tight."""
+        return not self.regather
+
     def of_value(self, value: Value) -> Placements:
         """Return the placements in which a value is computed."""
         return tuple(axis[value[0].name].outputs[value[1]] for axis in self.axes)

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from oarlock.base.errors import ArgumentTypeError, CheckpointError
 from oarlock.base.words import excerpt, listed
 from oarlock.checkpoint.manifest import KeyPath, TensorEntry, key_of
+from oarlock.checkpoint.master_weights import MASTER
 from oarlock.checkpoint.readers.reader import CheckpointReader
 from oarlock.checkpoint.state import live, unexpected
 from oarlock.checkpoint.state.flatten import check_has_memory
@@ -178,7 +179,8 @@ class LoadPlan:
         self._names.add(tensor, path)
         found = next((k for k in self._spellings(path, prefix) if self.saved.entry(k)), None)
         if found is None:
-            self._absent.append((key, tensor))
+            is_derived = key.endswith(f".{MASTER}") and "optimizer." in key  # from its parameter
+            self._absent += [(key, tensor)] * (not is_derived)
         elif not isinstance(entry := self.saved.entry(found), TensorEntry):
             self._mismatches.append(f"{key} is a tensor here, but not in the checkpoint.")
         elif self._fits(key, entry, tensor):

@@ -8,6 +8,7 @@ from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
 
 from oarlock.checkpoint.manifest import KeyPath, TensorEntry, key_of
+from oarlock.checkpoint.master_weights import MASTER
 from oarlock.checkpoint.state import live
 from oarlock.checkpoint.state.saved import Destination, Pending, SavedState
 from oarlock.comm.describe import describe_tensor
@@ -59,7 +60,10 @@ class OptimizerLoad:
                 settings[name] = saved.value((*path, "settings", name))
                 self._states.pop(index, None)
                 if saved.has(place := (*path, "state", name)):
-                    destination_for = functools.partial(self._destination_for, parameter)
+                    is_exact = saved.has((*place, MASTER)) and isinstance(
+                        optimizer, live.PlacesState
+                    )
+                    destination_for = functools.partial(self._destination_for, parameter, is_exact)
                     self._states[index] = saved.rebuild(place, destination_for)
             self._groups.append(self._group(packed, settings))
 
@@ -83,9 +87,11 @@ class OptimizerLoad:
         loaded = {k: _like(packed.get(k), v) for k, v in settings.items() if k not in _OWN_SETTINGS}
         return packed | loaded
 
-    def _destination_for(self, parameter: Tensor, path: KeyPath, entry: TensorEntry) -> Destination:
+    def _destination_for(
+        self, parameter: Tensor, is_exact: bool, path: KeyPath, entry: TensorEntry
+    ) -> Destination:
         # PyTorch's `load_state_dict` casts all but the count of steps to the parameter's dtype.
-        is_cast = path[-1] != "step" and parameter.is_floating_point()
+        is_cast = path[-1] != "step" and parameter.is_floating_point() and not is_exact
         is_cast &= isinstance(self._optimizer, live.PlacesState) or (
             type(self._optimizer).load_state_dict is optim.Optimizer.load_state_dict
         )

@@ -38,10 +38,16 @@ def register_first_post_hook(optimizer: Any, hook: Callable[..., None]) -> Remov
     return handle
 
 
+def takes_load_hooks(optimizer: Any) -> bool:
+    """A wrapper may have no table for them."""
+    return "_optimizer_load_state_dict_post_hooks" in vars(optimizer)
+
+
 def call_after_loads(optimizer: Any, hook: Callable[[optim.Optimizer], None]) -> None:
-    """Register the hook, once however often it is asked. A wrapper may have no table for it."""
-    hooks = vars(optimizer).get("_optimizer_load_state_dict_post_hooks")
-    if hooks is not None and hook not in hooks.values():
+    """Register the hook, once however often it is asked."""
+    if takes_load_hooks(optimizer) and (
+        hook not in optimizer._optimizer_load_state_dict_post_hooks.values()
+    ):
         optimizer.register_load_state_dict_post_hook(hook)
 
 

@@ -5,6 +5,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Mapping
 
+import torch
 from torch import Tensor, optim
 
 _ELEMENTWISE = (
@@ -12,6 +13,8 @@ _ELEMENTWISE = (
     *(optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
 )
 _ELEMENTWISE_STEPS = {inspect.unwrap(each.step) for each in _ELEMENTWISE}
+#: For a parameter without dims, only the name tells these from state that has its shape.
+_COUNTERS = ("step", "mu", "mu_product", "eta")
 
 
 def is_elementwise(optimizer: optim.Optimizer) -> bool:
@@ -38,6 +41,12 @@ def with_inner(optimizer: optim.Optimizer) -> list[optim.Optimizer]:
 
 def parameters_of(optimizer: optim.Optimizer) -> list[Tensor]:
     return [*itertools.chain.from_iterable(group["params"] for group in optimizer.param_groups)]
+
+
+def is_accumulator(name: str, state: object, shape: torch.Size) -> bool:
+    """Return whether the state has an element for each of a parameter of that shape."""
+    is_dense = isinstance(state, Tensor) and not state.is_sparse
+    return is_dense and state.shape == shape and name not in _COUNTERS  # type: ignore[attr-defined]
 
 
 def is_shaped_like(value: object, tensor: Tensor) -> bool:

@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor
 from oarlock.parallel.step_checks import SHARDED
 from oarlock.parallel.update import _torch
 from oarlock.parallel.update.gathered import Gathered, with_aliases_in_step
-from oarlock.parallel.update.optimizers import is_elementwise, parameters_of
+from oarlock.parallel.update.optimizers import is_accumulator, is_elementwise, parameters_of
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.gather import readers_of, whole_value
 from oarlock.tensor.overlap import overlapping, tied_by_data
@@ -29,9 +29,6 @@ from oarlock.tensor.overlap import overlapping, tied_by_data
 Closure: TypeAlias = Callable[[], Any]
 Where = TypeVar("Where")
 """A subclass uses this type to say which shard of a parameter this rank updates."""
-
-#: For a parameter without dims, only the name tells these from state that has its shape.
-_COUNTERS = ("step", "mu", "mu_product", "eta")
 
 
 @dataclass
@@ -110,11 +107,6 @@ class Update(ABC, Generic[Where]):
             return self._step_between_hooks(*args, **kwargs)
         return self._step_gathered(*args, **kwargs)
 
-    def step_on(self, shards: Mapping[int, Tensor]) -> None:
-        """Step on gradient shards, given by their parameters' ids. It must not be `is_observed`."""
-        with self._standing_in(shards):
-            self.optimizer.step()
-
     @abstractmethod
     def placed(self, parameter: Tensor, name: str, state: Tensor) -> Tensor:
         """Return state of the parameter's shape as it is kept between steps, if need be a copy."""
@@ -141,6 +133,10 @@ class Update(ABC, Generic[Where]):
         """Return settings that the group has for the length of a step on shards."""
         return {}
 
+    def _whole_parameters(self, gathered: Gathered) -> contextlib.AbstractContextManager[None]:
+        """Return the context in which the optimizer finds its parameters whole."""
+        return gathered.parameters()
+
     def _spans_meshes(self) -> bool:
         """Return whether parameters lie on several meshes. No hook could then take their norm."""
         distributed = (x for x in parameters_of(self.optimizer) if isinstance(x, DTensor))
@@ -154,7 +150,7 @@ class Update(ABC, Generic[Where]):
             def evaluate() -> Any:
                 whole.close()
                 loss = closure()
-                whole.enter_context(gathered.parameters())
+                whole.enter_context(self._whole_parameters(gathered))
                 return whole_value(loss.detach()) if isinstance(loss, DTensor) else loss
 
             return evaluate
@@ -164,7 +160,7 @@ class Update(ABC, Generic[Where]):
         elif kwargs.get("closure"):
             kwargs["closure"] = on_shards(kwargs["closure"])
         with gathered.state(self.placed), contextlib.ExitStack() as whole:
-            whole.enter_context(gathered.parameters())
+            whole.enter_context(self._whole_parameters(gathered))
             return self.optimizer.step(*args, **kwargs)
 
     def _step_between_hooks(self, *args: Any, **kwargs: Any) -> Any:
@@ -186,7 +182,10 @@ class Update(ABC, Generic[Where]):
             return self.optimizer.step(*args, **kwargs)
 
     @contextlib.contextmanager
-    def _standing_in(self, shards: Mapping[int, Tensor] | None) -> Iterator[None]:
+    def _standing_in(
+        self, shards: Mapping[int, Tensor] | None
+    ) -> Iterator[list[list[StandIn[Where]]]]:
+        """Yield each group's stand-ins. `shards` has gradients by their parameters' ids."""
         optimizer, groups = self.optimizer, self.optimizer.param_groups
         if not (self._snapshot and self._snapshot.holds(optimizer.state)):
             self._stand_ins, self._snapshot = {}, None
@@ -203,7 +202,7 @@ class Update(ABC, Generic[Where]):
             group.update(kernel, params=[each.value for each in stand_ins])
         optimizer.state = defaultdict(dict, {each.value: each.state for each in stepped})
         try:
-            yield
+            yield by_group
         finally:
             optimizer.state = state
             for group, original in replaced:
@@ -231,13 +230,13 @@ class Update(ABC, Generic[Where]):
                 each = self._stand_ins[id(parameter)] = self._stand_in(parameter, group)
             if shards is None:
                 gradient = self._shard(gradient, each.where)
-            each.value.grad = _with_strides_of(each.value, gradient)
+            each.value.grad = _with_strides_of(each.value, gradient.to(each.value))
             found.append(each)
         return found
 
     def _stand_in(self, parameter: Tensor, group: Mapping[str, Any]) -> StandIn[Where]:
         state = self.optimizer.state.get(parameter, {})
-        sharded = [x for x, each in state.items() if _is_accumulator(x, each, parameter.shape)]
+        sharded = [x for x, each in state.items() if is_accumulator(x, each, parameter.shape)]
         for name in sharded:
             state[name] = self.placed(parameter, name, state[name])
         where = self._where(parameter)
@@ -257,7 +256,7 @@ class Update(ABC, Generic[Where]):
         self._stand_ins.pop(id(parameter), None)
         self._snapshot = None
         for name, value in stand_in.state.items():
-            if _is_accumulator(name, value, stand_in.value.shape):
+            if is_accumulator(name, value, stand_in.value.shape):
                 new = self._assembled(value, stand_in.where, parameter.shape)
                 value = self.placed(parameter, name, new)
             self.optimizer.state[parameter][name] = value
@@ -274,11 +273,6 @@ def _check_apart(stepped: list[StandIn[Where]]) -> None:
     for each in overlapping({each: each for each in plain}):
         if plain[each].value.numel() != each.numel():
             raise tied_by_data(each)
-
-
-def _is_accumulator(name: str, state: object, shape: torch.Size) -> bool:
-    is_dense = isinstance(state, Tensor) and not state.is_sparse
-    return is_dense and state.shape == shape and name not in _COUNTERS  # type: ignore[attr-defined]
 
 
 def _with_strides_of(model: Tensor, tensor: Tensor) -> Tensor:

@@ -39,6 +39,7 @@ from oarlock.planner.flops import CONVOLUTIONS
 from oarlock.planner.lowering.lower import LoweredStep
 from oarlock.spmd import collectives
 from oarlock.spmd.graph_resharder import is_weight
+from oarlock.spmd.passes.precision import kept_copies
 from oarlock.spmd.pipeline.schedules import PipelineSchedule
 from oarlock.spmd.pipeline.stages import free_nodes
 from oarlock.spmd.placement import MeshCoordinate, Placements
@@ -107,7 +108,8 @@ class MemoryProfile:
     #: The optimizer updates so many bytes, and at most so many in one tensor.
     updated: Matrix
     largest: Matrix
-    #: An optimizer that is not elementwise needs so many bytes of the weights gathered.
+    #: The update needs so many bytes for gradients in another dtype and, if the optimizer is not
+    #: elementwise, for the weights that it gathers.
     gathered: Matrix
 
     def stages(
@@ -192,6 +194,8 @@ class _MemoryProfiler:
 
     def _add_inputs(self) -> None:
         step, sizes, traits = self._step, self._sizes, self._step.workload.optimizer
+        for key, copy in kept_copies(step.program).items():
+            sizes["parameters"][self._attribution.of_parameter(key)] += type_of(copy).nbytes
         for node in step.problem.use_def.inputs:
             shardings, key = step.sharding.parameter_sharding(node), meta_of(node).key
             stored, updated = (local_bytes(step, type_of(node), each) for each in shardings)
@@ -203,13 +207,16 @@ class _MemoryProfiler:
             cast = sum(local_bytes(step, type_of(each), shardings.stored) for each in copies)
             for reader in self._attribution.readers.get(key, [])[1:]:
                 sizes["borrowed"][reader] += stored + cast
+            taken = updated * (1 + (key in traits.with_masters))  # the gradient, for the update
             if key in traits.state:
                 sizes["optimizer"][layer] += int(updated * traits.state[key])
-                sizes["sums"][layer] += updated * traits.accumulates
-            if key in step.program.outputs.gradients:
-                sizes["updated"][layer] += updated
-                sizes["largest"][layer] = max(sizes["largest"][layer], updated)
+                sizes["sums"][layer] += taken * traits.accumulates
+            if gradient := step.program.outputs.gradients.get(key):
+                sizes["updated"][layer] += taken
+                sizes["largest"][layer] = max(sizes["largest"][layer], taken)
                 sizes["gathered"][layer] += updated * (updated > stored)
+                width = type_of(node).dtype.itemsize * taken // max(updated, 1)
+                sizes["gathered"][layer] += taken * (type_of(gradient).dtype.itemsize != width)
 
     def _add_values(self) -> None:
         layer_of, owner = self._attribution.of_calls, self._owner

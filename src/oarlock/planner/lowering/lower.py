@@ -49,7 +49,9 @@ class LoweredStep:
         """Partition the step for the rank that holds the most, with the layers of all stages."""
         problem, first = self.problem, MeshCoordinate.first(self.problem.mesh)
         program = partition(problem.use_def, self.sharding, first, problem.device)
-        return optimize(program, self.overlaps, self.keeps_buffers)
+        return optimize(
+            program, self.overlaps, self.keeps_buffers, keeps_copies=self.sharding.keeps_copies
+        )
 
 
 class Lowering:

@@ -1,7 +1,7 @@
 """Every plan follows one precision policy, so that the planner's choice cannot change a sum.
 
 Under autocast, a weight is cast where it is stored, so only its 16-bit working copy travels. A
-gradient is summed in its parameter's dtype, both over ranks and over micro-batches.
+gradient is summed in the dtype of the program's output, both over ranks and over micro-batches.
 """
 
 from collections.abc import Iterator

@@ -43,6 +43,10 @@ class OptimizerTraits:
     is_fused: bool = True
     #: Gradients are summed over several steps before it runs.
     accumulates: bool = False
+    #: Gradients of at most 32 bits are summed in this dtype.
+    reduce_dtype: torch.dtype = torch.float32
+    #: The update of each of these 16-bit parameters takes its gradient in float32.
+    with_masters: tuple[str, ...] = ()
 
 
 class StorageStrategies(NamedTuple):

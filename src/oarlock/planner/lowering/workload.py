@@ -65,9 +65,11 @@ class Workload:
     @functools.cached_property
     def use_def(self) -> UseDefGraph:
         """This is the step on the whole batch, from which all other versions are derived."""
-        program = self.program
-        if any(map(precision.is_cast_of_parameter, program.calls())):
+        program, dtype = self.program, self.optimizer.reduce_dtype
+        has_casts = any(map(precision.is_cast_of_parameter, program.calls()))
+        if has_casts or precision.gradients_to_cast(program, dtype):
             precision.make_working_copies(program := program.copy())
+            precision.cast_gradients(program, dtype)
         return UseDefGraph(program)
 
     @functools.cached_property

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from oarlock.base.random import forked
 from oarlock.comm import world
@@ -13,11 +13,12 @@ from oarlock.comm.error_barrier import ErrorBarrier
 from oarlock.graph import _torch
 from oarlock.graph.capture.step import LOSS_WEIGHT, batch_key
 from oarlock.graph.codegen import ON_ERROR, SIZES, to_function
-from oarlock.graph.program import TensorType, type_of
+from oarlock.graph.program import TensorType, meta_of, type_of
 from oarlock.graph.sizes import evaluated
 from oarlock.runtime import layouts
 from oarlock.runtime.captured.cache import Ready
 from oarlock.runtime.captured.compiler import Executable, may_fail
+from oarlock.runtime.state import seals
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.runtime.step import substitution
 from oarlock.runtime.step.call import StepCall
@@ -25,6 +26,7 @@ from oarlock.runtime.step.outcome import Check, Outcome
 from oarlock.runtime.without_randomness import WITHOUT_RANDOMNESS, WithoutRandomness
 from oarlock.spmd.partition import SEED
 from oarlock.spmd.passes.gradient_buffers import kept_buffers
+from oarlock.spmd.passes.precision import kept_copies
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.gather import on_every_rank
 
@@ -34,6 +36,8 @@ class CapturedRunner:
         self._state, self._device = state, state.device
         self._buffers: dict[str, Tensor] = {}
         self._buffers_for: Executable | None = None
+        #: These are the program's inputs that hold working copies, by their weights' keys.
+        self._copies: dict[str, fx.Node] = {}
 
     def run(
         self,
@@ -55,7 +59,7 @@ class CapturedRunner:
             function = to_function(executable.local, WITHOUT_RANDOMNESS, may_fail)
         inputs = self._inputs(ready, call, loss_weight, seed)
         inputs[ON_ERROR] = failure = _Failure(self._device)
-        with WithoutRandomness() if is_dry else contextlib.nullcontext():
+        with seals.only_read(state), WithoutRandomness() if is_dry else contextlib.nullcontext():
             results, gradients, updates = self._execute(executable, function, inputs)
         if error := ErrorBarrier(world.member_transport(None)).first_error(failure.error):
             # The model's own check may catch it, or an assignment may precede it: run eagerly.
@@ -79,24 +83,28 @@ class CapturedRunner:
     def release(self) -> None:
         """Free the memory that is kept from one captured step to the next."""
         self._buffers_for, self._buffers = None, {}
+        self._state.working_copies.keep({}, {})
 
     def _inputs(
         self, ready: Ready, call: StepCall, loss_weight: float, seed: int
     ) -> dict[str, Any]:
         executable, device = ready.executable, self._device
-        # The program runs below autograd, so a plain parameter need not be detached.
+        tensors, copies = self._state.tensors(), self._state.working_copies
+        if executable is not self._buffers_for:
+            self._copies = kept_copies(executable.local)
+            self._buffers_for, self._buffers = executable, self._buffers_of(executable)
+        copies.keep({key: type_of(node).dtype for key, node in self._copies.items()}, tensors)
         inputs: dict[str, Any] = {
-            key: each if type(each) is nn.Parameter else local_of(each)
-            for key, each in self._state.tensors().items()
+            meta_of(self._copies[key]).key: each for key, each in copies.current(tensors).items()
         }
+        # The program runs below autograd, so a plain parameter need not be detached.
+        inputs |= {k: x if type(x) is nn.Parameter else local_of(x) for k, x in tensors.items()}
         inputs |= {**ready.constants, **executable.groups, SEED: seed, SIZES: ready.sizes}
         inputs[LOSS_WEIGHT] = torch.full((), loss_weight, dtype=torch.float32, device=device)
         for index, (tensor, wanted) in enumerate(zip(call.tensors, executable.batch, strict=True)):
             tensor = on_every_rank(tensor) if executable.pipeline else tensor
             wanted = evaluated(wanted, ready.sizes)
             inputs[batch_key(index)] = layouts.piece(tensor, executable.mesh, wanted).to(device)
-        if executable is not self._buffers_for:
-            self._buffers_for, self._buffers = executable, self._buffers_of(executable)
         return inputs | self._buffers
 
     def _execute(

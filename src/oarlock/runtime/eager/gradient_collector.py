@@ -18,6 +18,7 @@ from oarlock.runtime.eager.interpreter import Interpreter
 from oarlock.runtime.eager.kernels import KernelCache
 from oarlock.runtime.state.gradient_placeholder import gradient_of
 from oarlock.spmd import collectives
+from oarlock.spmd.passes.precision import sum_dtype
 from oarlock.spmd.placement import Placements
 from oarlock.spmd.resharder import Resharder, ReshardStep
 
@@ -55,10 +56,12 @@ class GradientCollector:
         updated: Mapping[str, Placements],
         is_foreign: Callable[[str], bool],
         bucket_bytes: int,
+        reduce_dtype: torch.dtype,
     ) -> None:
         """`updated` has the placements of the parameters that are trained."""
         self._interpreter, self._kernels, self._resharder = interpreter, kernels, resharder
         self._updated, self._is_foreign, self._bucket_bytes = updated, is_foreign, bucket_bytes
+        self._reduce_dtype = reduce_dtype
         self._bucket: list[_Pending] = []
         self._large: list[_Pending] = []
         self._open_bytes = 0
@@ -100,11 +103,12 @@ class GradientCollector:
                 gradient = gradient.to_dense()
             value = self._interpreter.value_of(gradient)
             path = self._kernels.path(value.spec, self._updated[key])
-            pending = _Pending(key, value.local.detach(), path, value.digest)
+            dtype = sum_dtype(gradient.dtype, self._reduce_dtype)
+            pending = _Pending(key, value.local.detach().to(dtype), path, value.digest)
             # Only now has autograd let go of the large one before, which can be summed in place.
             self._reduce(self._large)
             # Ranks must close buckets alike, so this is the size of the whole.
-            nbytes = gradient.numel() * gradient.itemsize
+            nbytes = gradient.numel() * dtype.itemsize
             if nbytes >= collectives.UNBUCKETED_FRACTION * self._bucket_bytes:
                 self._large.append(pending)
                 return

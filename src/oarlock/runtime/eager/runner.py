@@ -201,6 +201,7 @@ class _Step:
             updated,
             state.is_foreign,
             self._plan.bucket_bytes,
+            state.policy.reduce_dtype,
         )
 
     def _made_whole(self, returned: Any) -> tuple[Any, int]:

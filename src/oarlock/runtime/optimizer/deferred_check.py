@@ -8,6 +8,19 @@ import torch
 from torch import Tensor
 
 
+@contextlib.contextmanager
+def handing_over(optimizer: Any, name: str, value: Tensor | None) -> Iterator[None]:
+    """Give a fused optimizer its `found_inf` or its `grad_scale`, as a `GradScaler` does."""
+    if value is None:
+        yield
+        return
+    setattr(optimizer, name, value)
+    try:
+        yield
+    finally:
+        delattr(optimizer, name)
+
+
 class DeferredFiniteCheck:
     def __init__(self) -> None:
         #: The flag is 1 if the gradients are not finite. `_copied` has it in pinned memory.
@@ -19,17 +32,10 @@ class DeferredFiniteCheck:
         self._copied = self._flag.to("cpu", non_blocking=True), torch.Event(norm.device)
         self._copied[1].record(torch.accelerator.current_stream(norm.device))
 
-    @contextlib.contextmanager
-    def skipping(self, optimizer: Any) -> Iterator[None]:
-        """Hand the flag to a fused optimizer as `found_inf`, as a `GradScaler` does."""
-        if self._flag is None:
-            yield
-            return
-        optimizer.found_inf, self._flag = self._flag, None
-        try:
-            yield
-        finally:
-            del optimizer.found_inf
+    def skipping(self, optimizer: Any) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which a fused optimizer's step heeds the flag."""
+        flag, self._flag = self._flag, None
+        return handing_over(optimizer, "found_inf", flag)
 
     def was_skipped(self) -> bool:
         """Return True once for each update that was skipped."""

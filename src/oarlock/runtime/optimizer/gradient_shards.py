@@ -7,17 +7,20 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from oarlock.base.dtypes import HALVES
 from oarlock.comm import world
 from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.parallel.clip import joint_norm, room_for_norm, scale_
 from oarlock.parallel.update.optimizers import parameters_of
 from oarlock.runtime import _torch, layouts
+from oarlock.runtime.optimizer.deferred_check import handing_over
 from oarlock.runtime.optimizer.planned_update import PlannedUpdate
 from oarlock.runtime.state.gradient_placeholder import GradientPlaceholder, gradient_of
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.spmd.placement import REPLICATED
 from oarlock.tensor.gather import on_every_rank
+from oarlock.tensor.replaced import current
 
 #: The replicas of a gradient of this many elements each read a part of it for the norm.
 _SPLIT_FROM = 2**16
@@ -49,6 +52,8 @@ class Gradients:
         #: The replicas are cached with the parameter shardings that they were computed for.
         self._replicas: tuple[object, dict[str, _Replicas]] = None, {}
         self._bucket_bytes = 1
+        #: If there is one, the optimizer's step is to divide the shards by this.
+        self._divisor: Tensor | None = None
 
     @property
     def update(self) -> PlannedUpdate:
@@ -63,47 +68,64 @@ class Gradients:
 
     def set(self, shards: Mapping[str, Tensor], bucket_bytes: int) -> None:
         """Take over the shards' memory. `bucket_bytes` comes from the plan that produced them."""
-        self._bucket_bytes = bucket_bytes
+        self._bucket_bytes, self._divisor = bucket_bytes, None
         # They will be written to, but the gradient of a plain sum is one number, expanded.
         self.shards = {key: x if x.is_sparse else x.contiguous() for key, x in shards.items()}
+        if narrow := [key for key, each in shards.items() if each.dtype in HALVES]:
+            tensors, dtype_of = self._state.tensors(), self._state.policy.dtype_of_update
+            self.shards |= {key: self.shards[key].to(dtype_of(tensors[key])) for key in narrow}
 
     def add_earlier(self) -> None:
-        """Add the gradients of the steps that are merged with this one, which lie in `.grad`."""
-        tensors = self._state.tensors()
-        for key in self._state.optimized(tensors):
-            parameter, new = tensors[key], self.shards.get(key)
-            earlier, parameter.grad = gradient_of(parameter), None
+        """Add the gradients of the steps that are merged with this one."""
+        tensors, sums = self._state.tensors(), self._take_merged()
+        while sums:
+            key = next(iter(sums))
+            earlier, new = sums.pop(key), self.shards.get(key)
             # If a hook had to see the sum, backward has added the earlier gradient already.
-            if earlier is None or (new is not None and _torch.has_post_accumulate_hooks(parameter)):
+            if new is not None and _torch.has_post_accumulate_hooks(tensors[key]):
                 continue
-            old = self.update.shard_of(parameter, earlier)
+            old = self.update.shard_of(tensors[key], earlier)
+            old = old if new is None else old.to(new.dtype)
             self.shards[key] = old if new is None else new + old if old.is_sparse else old.add_(new)
 
-    def show(self, as_stored: bool = False) -> None:
-        """Move the shards into `.grad`. With `as_stored`, a plain parameter gets a plain one."""
+    def show(self) -> None:
+        """Move the shards into `.grad`, as their parameters are stored."""
         tensors = self._state.tensors()
         self.clear()
         for key in [*self.shards]:
-            parameter, gradient = tensors[key], self.distributed(key, self.shards.pop(key), tensors)
-            is_plain = as_stored and not isinstance(parameter, DTensor)
-            parameter.grad = on_every_rank(gradient) if is_plain else gradient
+            parameter = tensors[key]
+            gradient = self.distributed(key, self.shards.pop(key).to(parameter.dtype), tensors)
+            parameter.grad = gradient if isinstance(parameter, DTensor) else on_every_rank(gradient)
+
+    def merge(self) -> None:
+        """Keep the shards as the sums of the merged steps so far."""
+        tensors = self._merged_for = self._state.tensors()
+        keys = [*self.shards]
+        self.merged = {key: self.distributed(key, self.shards.pop(key), tensors) for key in keys}
 
     def show_merged(self) -> None:
-        """Move the merged sums into `.grad`.
+        """Move the merged sums into `.grad`, but for those that a 16-bit one would round.
 
         The script may since have moved or cast a parameter.
         """
-        tensors, self._merged_for = {**self._merged_for, **self._state.tensors()}, {}
+        self._merged_for = tensors = {**self._merged_for, **self._state.tensors()}
         self.clear()
         for key in [*self.merged]:
-            tensors[key].grad = self.merged.pop(key).to(tensors[key].dtype)
+            each = tensors[key]
+            if each.dtype not in HALVES or _torch.has_post_accumulate_hooks(each):
+                each.grad = self.merged.pop(key).to(each.dtype)
 
     def hide_merged(self) -> None:
-        tensors = self._state.tensors()
-        found = {key: gradient_of(tensors[key]) for key in self._state.optimized(tensors)}
-        self.merged = {key: each for key, each in found.items() if each is not None}
-        self._merged_for = tensors
+        self.merged, self._merged_for = self._take_merged(), self._state.tensors()
+
+    def _take_merged(self) -> dict[str, Tensor]:
+        """Take the merged sums, by their parameters' present keys, from wherever they lie."""
+        tensors, merged, self.merged = self._state.tensors(), self.merged, {}
+        aside = {id(current(self._merged_for[key])): each for key, each in merged.items()}
+        keys = self._state.optimized(tensors)
+        found = {key: aside.get(id(tensors[key]), gradient_of(tensors[key])) for key in keys}
         self.clear()
+        return {key: each for key, each in found.items() if each is not None}
 
     def clear(self, keeps_placeholders: bool = False) -> None:
         """Empty the `.grad` of the optimizer's parameters."""
@@ -157,12 +179,20 @@ class Gradients:
         return next((key for key in self._state.parameter_shardings if key in found), None)
 
     def scale(self, factor: Tensor | float) -> None:
-        scale_([*self.shards.values()], factor)
+        """Scale the shards, or leave that to a step that reads them anyway."""
+        is_deferred = isinstance(factor, Tensor) and factor.dtype is torch.float32
+        if is_deferred and self.update.is_fused_adam:
+            self._divisor = None if factor.is_cpu and factor == 1 else 1 / factor  # type: ignore[union-attr, assignment]
+        else:
+            scale_([*self.shards.values()], factor)
 
     def apply(self) -> None:
         """Step an optimizer that has no hooks to observe it, and drop the gradients."""
         tensors, (shards, self.shards) = self._state.tensors(), (self.shards, {})
-        with torch.autocast(self._state.device.type, enabled=False):
+        with (
+            torch.autocast(self._state.device.type, enabled=False),
+            handing_over(self.update.optimizer, "grad_scale", self._divisor),
+        ):
             self.update.step_on({id(tensors[key]): each for key, each in shards.items()})
 
     def take(self) -> dict[str, Tensor]:
@@ -178,7 +208,7 @@ class Gradients:
                 shards[key] = layouts.piece(
                     self.distributed(key, shard, tensors), mesh, parameter_sharding.stored
                 )
-        return shards
+        return {key: each.to(tensors[key].dtype) for key, each in shards.items()}
 
     def distributed(self, key: str, shard: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
         """Return the gradient of which this rank has that shard. `tensors` are the state's."""

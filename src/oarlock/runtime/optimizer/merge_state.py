@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oarlock.parallel.update.master_weights import master_dtype
 from oarlock.runtime.optimizer.gradient_shards import Gradients
 from oarlock.runtime.optimizer.train_step import TrainStep
 from oarlock.runtime.state.model_state import ModelState
@@ -29,7 +30,9 @@ class MergeState:
         """
         passes, trained = self._train_step.passes, self._trained.items()
         if not self._is_saving:
-            rooms = {key: self._state.empty_state(x, "grad", x.dtype) for key, x in trained}
+            rooms = {
+                key: self._state.empty_state(x, "grad", master_dtype(x.dtype)) for key, x in trained
+            }
             return {"passes": passes, "gradients": rooms}
         return {"passes": passes, "gradients": dict(self._gradients.merged)}
 
@@ -59,4 +62,4 @@ class MergeState:
     def _own(gradient: Any, parameter: Tensor) -> Tensor:
         """Return a copy, since the next pass is added to it in place."""
         gradient = torch.as_tensor(gradient)
-        return gradient.detach().to(parameter.device, parameter.dtype, copy=True)  # type: ignore[no-any-return]
+        return gradient.detach().to(parameter.device, master_dtype(parameter.dtype), copy=True)  # type: ignore[no-any-return]

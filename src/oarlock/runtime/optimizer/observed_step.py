@@ -30,7 +30,7 @@ class ObservedStep:
 
     def step(self, returned: Any, run_again: Closure) -> None:
         """Step the optimizer. `returned` is the result of the pass that has just run."""
-        self._gradients.show(as_stored=True)
+        self._gradients.show()
         try:
             if not self._needs_closure:
                 self._needs_closure = not self._step_alone()

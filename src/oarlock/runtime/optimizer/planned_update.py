@@ -1,24 +1,34 @@
 """This module steps the optimizer where a plan says that each parameter is stored and updated."""
 
-from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, optim
 
+from oarlock.checkpoint.master_weights import MASTER
 from oarlock.comm import world
 from oarlock.graph.program import TensorType
+from oarlock.parallel.update import master_weights
+from oarlock.parallel.update.gathered import Gathered
 from oarlock.parallel.update.optimizers import with_inner
 from oarlock.parallel.update.step import StandIn, Update
 from oarlock.runtime import layouts
+from oarlock.runtime.optimizer import native_adam
 from oarlock.runtime.optimizer.traits import is_fused
+from oarlock.runtime.optimizer.update_gathers import Rows, UpdateGathers
 from oarlock.runtime.state.model_state import ModelState
-from oarlock.spmd import collectives
+from oarlock.runtime.state.seals import Seal, seal
 from oarlock.spmd.placement import Placements, Split
 from oarlock.spmd.sharding import row_update
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.mesh import ProcessMesh
+
+#: The optimizer steps in at most so many waves, each of at least so many buckets. The weights of
+#: one wave are gathered while it updates the next.
+_MOST_WAVES, _BUCKETS_IN_A_WAVE = 8, 8
 
 
 class _Where(NamedTuple):
@@ -28,6 +38,9 @@ class _Where(NamedTuple):
     updated: Placements
     #: If this rank updates only some of its stored rows, this is their mesh axis and split.
     rows: tuple[int, Split] | None
+
+
+_StandIn: TypeAlias = StandIn[_Where]
 
 
 class PlannedUpdate(Update[_Where]):
@@ -44,7 +57,14 @@ class PlannedUpdate(Update[_Where]):
         self._axis_groups = [
             world.member_transport(mesh.get_group(name)) for name in mesh.dim_names
         ]
+        self.device = state.policy.host
         self._keys: dict[Tensor, str] = {}
+        #: A master weight needs no comparison with its parameter while its seal on that holds.
+        self._seals: dict[str, Seal | None] = {}
+        #: During a step: the masters' keys whose seals held when it began, the keys whose 16-bit
+        #: copies have been written, and those that have been published.
+        self._unwritten, self._cast, self._published = set[str](), set[str](), set[str]()
+        self._gathers = UpdateGathers(self._axis_groups, bucket_bytes)
         for each in with_inner(optimizer):
             if isinstance(each, optim.Adagrad):
                 self._start_sums(each)
@@ -54,18 +74,29 @@ class PlannedUpdate(Update[_Where]):
         return self._state.is_step_observed_on_some_rank or super().is_observed
 
     @property
-    def can_skip_on_device(self) -> bool:
-        """Only fused Adam can. Fused SGD would be left with a momentum that it has not set."""
+    def is_fused_adam(self) -> bool:
+        """Such a step can scale the gradients as it reads them, and skip itself on the device.
+
+        Fused SGD would be left with a momentum that it has not set.
+        """
         optimizer = self.optimizer
-        is_adam = isinstance(optimizer, optim.Adam) and not self.is_observed
+        is_adam = isinstance(optimizer, optim.Adam) and not (self.is_observed or self.device)
         return is_adam and all(is_fused(optimizer, each) for each in optimizer.param_groups)
 
+    def step_on(self, shards: Mapping[int, Tensor]) -> None:
+        """Step on gradient shards, given by their parameters' ids. It must not be `is_observed`."""
+        with self._standing_in(shards) as by_group:
+            for wave in self._waves(by_group):
+                for group, stand_ins in zip(self.optimizer.param_groups, wave, strict=True):
+                    group["params"] = [x.value for x in self._step_natively(group, stand_ins)]
+                self.optimizer.step()
+                self._start_publishing(itertools.chain(*wave))
+
     def placed(self, parameter: Tensor, name: str, state: Tensor) -> Tensor:
-        where = self._where(parameter)
-        if layouts.lies_so(state, where.mesh, where.updated) and state.device == parameter.device:
+        where, device = self._where(parameter), self.device or parameter.device
+        if layouts.lies_so(state, where.mesh, where.updated) and state.device == device:
             return state
-        shard = self._shard(state, where).to(parameter.device)
-        return self._assembled(shard, where, parameter.shape)
+        return self._assembled(self._shard(state, where).to(device), where, parameter.shape)
 
     def shard_of(self, parameter: Tensor, gradient: Tensor) -> Tensor:
         return self._shard(gradient, self._where(parameter))
@@ -103,6 +134,13 @@ class PlannedUpdate(Update[_Where]):
         return self._state.assembled(where.key, shard, where.updated, shape, self._mesh)
 
     def _value(self, parameter: Tensor, where: _Where) -> Tensor:
+        if self._state.policy.has_master(parameter):
+            return self._shard(self.optimizer.state[parameter][MASTER], where)
+        self._state.working_copies.viewed.add(where.key)
+        return self._own_part(parameter, where).detach()
+
+    def _own_part(self, parameter: Tensor, where: _Where) -> Tensor:
+        """Return the part of the stored parameter that this rank updates, if it can as a view."""
         if where.rows is None:
             is_stored_so = where.stored == where.updated or self._state.is_foreign(where.key)
             return local_of(parameter) if is_stored_so else self._shard(parameter, where)
@@ -112,35 +150,122 @@ class PlannedUpdate(Update[_Where]):
     def _kernel(self, group: Mapping[str, Any]) -> Mapping[str, Any]:
         return {"fused": True} if is_fused(self.optimizer, group) else {}
 
-    def _stand_in(self, parameter: Tensor, group: Mapping[str, Any]) -> StandIn[_Where]:
-        state = self.optimizer.state.get(parameter, {})
+    @contextlib.contextmanager
+    def _whole_parameters(self, gathered: Gathered) -> Iterator[None]:
+        with gathered.parameters(), contextlib.ExitStack() as stack:
+            if self._state.policy.keeps_masters:
+                stack.enter_context(master_weights.as_masters(self.optimizer))
+            yield
+
+    @contextlib.contextmanager
+    def _standing_in(self, shards: Mapping[int, Tensor] | None) -> Iterator[list[list[_StandIn]]]:
+        tensors, seals = self._state.tensors(), self._seals.items()
+        self._unwritten = {k for k, x in seals if x and k in tensors and x.holds(tensors[k])}
+        self._cast, self._published = set(), set()
+        self._gathers = UpdateGathers(self._axis_groups, self._bucket_bytes)
+        with super()._standing_in(shards) as by_group:
+            yield by_group
+        copies, has_master = self._state.working_copies, self._state.policy.has_master
+        for each in itertools.chain(*by_group):
+            if has_master(each.parameter):
+                is_view = self._is_own_part_a_view(each.where)  # or all ranks must compare
+                self._seals[each.where.key] = seal(each.parameter, 0) if is_view else None
+            elif each.where.key in self._cast:
+                copies.note_written(each.where.key, each.parameter)
+        copies.current(tensors)
+
+    def _with_gradients(
+        self, group: Mapping[str, Any], shards: Mapping[int, Tensor] | None
+    ) -> list[_StandIn]:
+        found, has_master = super()._with_gradients(group, shards), self._state.policy.has_master
+        for each in found:
+            if has_master(each.parameter) and each.where.key not in self._unwritten:
+                stored = self._own_part(each.parameter, each.where)
+                master_weights.take_in_writes(each.value, stored)
+        return found
+
+    def _stand_in(self, parameter: Tensor, group: Mapping[str, Any]) -> _StandIn:
+        policy, state = self._state.policy, self.optimizer.state.get(parameter, {})
+        device, dtype = self.device or parameter.device, policy.dtype_of_update(parameter)
         if "step" in state and is_fused(self.optimizer, group):
-            state["step"] = torch.as_tensor(state["step"]).to(parameter.device, torch.float32)
-        return super()._stand_in(parameter, group)
+            state["step"] = torch.as_tensor(state["step"]).to(device, torch.float32)
+        if not policy.has_master(parameter):
+            if state.pop(MASTER, None) is not None:
+                master_weights.cast_state(state, parameter, dtype)
+            return super()._stand_in(parameter, group)
+        state, where = self.optimizer.state[parameter], self._where(parameter)
+        if MASTER not in state:
+            master = self._own_part(parameter, where).to(device, dtype, copy=True).contiguous()
+            state[MASTER] = self._assembled(master, where, parameter.shape)
+        master_weights.cast_state(state, parameter, dtype)
+        self._unwritten.discard(where.key)  # the master may have been loaded
+        stand_in = super()._stand_in(parameter, group)
+        del stand_in.state[MASTER]  # an optimizer tells its first step by an empty state
+        stand_in.entry_count -= 1
+        stand_in.is_view = not any(each is None for each in stand_in.state.values())
+        return stand_in
 
-    def _publish(self, stepped: list[StandIn[_Where]]) -> None:
-        buckets: dict[tuple[int, torch.dtype], list[StandIn[_Where]]] = defaultdict(list)
-        sizes: dict[tuple[int, torch.dtype], int] = defaultdict(int)
+    def _waves(self, by_group: list[list[_StandIn]]) -> list[list[list[_StandIn]]]:
+        """Divide each group's stand-ins among waves that have equally much to gather."""
+        sizes = {
+            each.where.key: local_of(each.parameter).nbytes
+            for each in itertools.chain(*by_group)
+            if each.where.rows and self._axis_groups[each.where.rows[0]].overlaps
+        }
+        total, before = sum(sizes.values()), 0
+        count = min(total // (_BUCKETS_IN_A_WAVE * self._bucket_bytes), _MOST_WAVES)
+        if count < 2:
+            return [by_group]
+        waves: list[list[list[_StandIn]]] = [[[] for _ in by_group] for _ in range(count)]
+        for number, stand_ins in enumerate(by_group):
+            for each in stand_ins:
+                waves[min(before * count // total, count - 1)][number].append(each)
+                before += sizes.get(each.where.key, 0)
+        return waves
+
+    def _step_natively(self, group: Mapping[str, Any], stand_ins: list[_StandIn]) -> list[_StandIn]:
+        """Step those whose 16-bit copies the C core can write meanwhile, and return the others."""
+        is_adam = isinstance(self.optimizer, optim.Adam) and group["fused"]
+        if not (is_adam and self._state.device.type == "cpu"):
+            return stand_ins
+        scale = 1 / float(getattr(self.optimizer, "grad_scale", 1))
+        for each in stand_ins:
+            copy = self._narrow_copy(each)
+            if copy is not None and native_adam.try_step(
+                each.value, each.state, group, copy, scale
+            ):
+                self._cast.add(each.where.key)
+        return [each for each in stand_ins if each.where.key not in self._cast]
+
+    def _narrow_copy(self, stand_in: _StandIn) -> Tensor | None:
+        """Return any memory that is to hold the stand-in's new value in 16 bits."""
+        state, parameter, where = self._state, stand_in.parameter, stand_in.where
+        if state.policy.has_master(parameter):
+            return self._own_part(parameter, where) if self._is_own_part_a_view(where) else None
+        # All stages update a weight that none owns, and must round alike with or without a copy.
+        is_owned = not state.stage_meshes or where.key in state.stage_meshes
+        is_direct = is_owned and where.stored == where.updated
+        return state.working_copies.get(where.key) if is_direct else None
+
+    def _is_own_part_a_view(self, where: _Where) -> bool:
+        return bool(where.rows) or where.stored == where.updated
+
+    def _start_publishing(self, stepped: Iterable[_StandIn]) -> None:
+        has_master = self._state.policy.has_master
         for each in stepped:
-            if rows := each.where.rows:
-                kind, nbytes = (rows[0], each.value.dtype), local_of(each.parameter).nbytes
-                if nbytes >= self._bucket_bytes * collectives.UNBUCKETED_FRACTION:
-                    self._gather([each], kind[0])
-                    continue
-                buckets[kind].append(each)
-                sizes[kind] += nbytes
-                if sizes[kind] >= self._bucket_bytes:
-                    self._gather(buckets.pop(kind), kind[0])
-                    del sizes[kind]
-            elif each.where.stored != each.where.updated and each.value.numel():
-                local_of(each.parameter).copy_(self._coordinate.take(each.value, each.where.stored))
-        for (axis, _), bucket in buckets.items():
-            self._gather(bucket, axis)
+            parameter, where, own = each.parameter, each.where, each.value
+            self._published.add(where.key)
+            if not self._is_own_part_a_view(where):
+                if own.numel():
+                    local_of(parameter).copy_(self._coordinate.take(own, where.stored))
+                continue
+            if has_master(parameter):
+                own = self._own_part(parameter, where)
+                if where.key not in self._cast:
+                    own.copy_(each.value)
+            if where.rows:
+                self._gathers.add(Rows(own, local_of(parameter), *where.rows))
 
-    def _gather(self, bucket: list[StandIn[_Where]], axis: int) -> None:
-        collectives.all_gather(
-            group=self._axis_groups[axis],
-            tensors=[each.value for each in bucket],
-            splits=[each.where.rows[1] for each in bucket if each.where.rows],
-            into=[local_of(each.parameter) for each in bucket],
-        )
+    def _publish(self, stepped: list[_StandIn]) -> None:
+        self._start_publishing([x for x in stepped if x.where.key not in self._published])
+        self._gathers.finish()

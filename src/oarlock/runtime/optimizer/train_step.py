@@ -81,7 +81,7 @@ class TrainStep:
                 gradients.add_earlier()
             self.passes = (self.passes + 1) % self.merged
             if self.passes:
-                gradients.show()
+                gradients.merge()
             elif self._unscale_and_clip():
                 self._update(run, returned)
             return returned
@@ -110,7 +110,7 @@ class TrainStep:
             return
         self._norm = self._gradients.norm(shards)
         can_wait = not (self._is_on_cpu or has_other_effects) and self.merged == 1
-        if can_wait and self._gradients.update.can_skip_on_device:
+        if can_wait and self._gradients.update.is_fused_adam:
             self._late.expect(self._norm)
         else:
             self._check_finite(self._norm, shards, "The gradient of {} is")
@@ -148,7 +148,7 @@ class TrainStep:
                 )
             returned = run(self._check)
             self._unscale_and_clip()
-            gradients.show(as_stored=True)
+            gradients.show()
             return returned
 
         if gradients.update.is_observed:

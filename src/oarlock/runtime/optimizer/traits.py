@@ -68,7 +68,14 @@ def traits_of(state: ModelState, accumulates: bool) -> OptimizerTraits:
             for key in (keys[id(x)] for x in group["params"] if id(x) in keys):
                 multiples[key] += multiple
     fused = all(is_fused(optimizer, group) for group in optimizer.param_groups)
-    return OptimizerTraits(multiples, is_elementwise(optimizer), fused, accumulates)
+    policy = state.policy
+    masters = tuple(key for key in multiples if policy.has_master(tensors[key]))
+    for key in masters:
+        width = policy.dtype_of_update(tensors[key]).itemsize / tensors[key].itemsize
+        multiples[key] = (multiples[key] + 1) * width
+    return OptimizerTraits(
+        multiples, is_elementwise(optimizer), fused, accumulates, policy.reduce_dtype, masters
+    )
 
 
 def _state_multiple(optimizer: optim.Optimizer, group: Mapping[str, Any]) -> int:

@@ -16,6 +16,8 @@ from oarlock.parallel.update.replacement import replace_parameters
 from oarlock.planner.lowering.problem import can_be_stored
 from oarlock.runtime import layouts
 from oarlock.runtime.state.gradient_placeholder import gradient_of
+from oarlock.runtime.state.update_policy import UpdatePolicy
+from oarlock.runtime.state.working_copies import WorkingCopies
 from oarlock.spmd.placement import REPLICATED, Placements, finest_shard
 from oarlock.spmd.sharding import ParameterSharding
 from oarlock.tensor import dtensors
@@ -33,11 +35,17 @@ class ModelState:
     """The state names the model's tensors by key, and keeps each where the plan stores it."""
 
     def __init__(
-        self, model: nn.Module, optimizer: optim.Optimizer | None, device: torch.device
+        self,
+        model: nn.Module,
+        optimizer: optim.Optimizer | None,
+        device: torch.device,
+        policy: UpdatePolicy | None = None,
     ) -> None:
         self.model = model
         self.optimizer = optimizer
         self.device = device
+        self.policy = policy or UpdatePolicy()
+        self.working_copies = WorkingCopies()
         #: Under each tensor's first name, this lists the modules that hold it and their attributes.
         self.holders: dict[str, list[tuple[nn.Module, str]]] = {}
         #: The mesh and the shardings are empty until a plan has been made.
@@ -140,6 +148,7 @@ class ModelState:
         stage_meshes: Mapping[str, ProcessMesh],
     ) -> None:
         """Move each tensor to where the plan has it, one at a time."""
+        self.working_copies = WorkingCopies()
         register_dtensor_rules()
         guard_state_dict(self.model)
         declare_stage_meshes(stage_meshes.values())
@@ -252,7 +261,7 @@ class ModelState:
         shape = layouts.shape_of_piece(
             parameter.shape, self.stage_meshes.get(key, mesh), placements
         )
-        local = local_of(parameter).new_empty(shape, dtype=dtype)
+        local = local_of(parameter).new_empty(shape, dtype=dtype, device=self.policy.host)
         return self.assembled(key, local, placements, parameter.shape, mesh)
 
     def is_foreign(self, key: str) -> bool:

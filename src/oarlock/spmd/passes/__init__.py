@@ -10,11 +10,19 @@ from oarlock.spmd.passes.gradient_buffers import keep_gradient_buffers
 from oarlock.spmd.passes.in_place import accumulate_in_place, overwrite_operands, reduce_in_place
 from oarlock.spmd.passes.kernel_selection import select_kernels
 from oarlock.spmd.passes.overlap import overlap_collectives
-from oarlock.spmd.passes.precision import fold_casts_into_sums
+from oarlock.spmd.passes.precision import fold_casts_into_sums, keep_working_copies
 
 
-def optimize(program: Program, overlaps: bool, keeps_buffers: bool, fuses: bool = False) -> Program:
+def optimize(
+    program: Program,
+    overlaps: bool,
+    keeps_buffers: bool,
+    fuses: bool = False,
+    keeps_copies: bool = False,
+) -> Program:
     """Run the passes that follow partitioning. They change the program in place."""
+    if keeps_copies:
+        keep_working_copies(program)
     fold_casts_into_sums(program)
     if fuses:
         fuse_operators(program)

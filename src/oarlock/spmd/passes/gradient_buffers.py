@@ -4,29 +4,44 @@ A CPU's allocator gives large blocks back to the kernel, and every step would ot
 faults to get them again.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import fx
 
 from oarlock.graph.analysis import memory
-from oarlock.graph.program import InputRole, Program, meta_of, type_of, update_meta
+from oarlock.graph.program import InputRole, Program, is_zeros, meta_of, type_of, update_meta
+
+aten = torch.ops.aten
 
 _SMALLEST_KEPT_BYTES = 2**20
 
 
 def keep_gradient_buffers(program: Program) -> None:
-    """Add an input for each large gradient that a matmul computes, and make it that one's `out`."""
+    """Add an input for each large gradient that can be computed into given memory."""
     owner = memory.owners(program)
     for key, gradient in program.outputs.gradients.items():
         node = owner[gradient]
-        if (
-            node.target is torch.ops.aten.mm.default
-            and type_of(node).nbytes >= _SMALLEST_KEPT_BYTES
-        ):
+        if (writer := _writer_for(node)) and type_of(node).nbytes >= _SMALLEST_KEPT_BYTES:
             with program.graph.inserting_before(next(iter(program.graph.nodes))):
                 buffer = program.add_input(f"gradient of {key}", InputRole.RUNTIME, type_of(node))
             update_meta(buffer, is_kept_buffer=True)
             update_meta(node, overwrites=[buffer])
-            node.update_kwarg("out", buffer)
+            node.target, arguments, name = writer
+            node.kwargs = {**arguments, name: buffer}
+
+
+def _writer_for(node: fx.Node) -> tuple[Any, Mapping[str, Any], str] | None:
+    """Return a call that does the same into one more argument, and that argument's name.
+
+    A gradient is made by a matmul, by the cast of one, or as the zeros that an embedding adds to.
+    """
+    if node.target is aten.mm.default:
+        return node.target, node.kwargs, "out"
+    if node.target is aten._to_copy.default and node.all_input_nodes[0].target is aten.mm.default:
+        return aten.copy_.default, {"src": node.all_input_nodes[0]}, "self"
+    return (aten.zero_.default, {}, "self") if is_zeros(node) else None
 
 
 def kept_buffers(program: Program) -> dict[str, fx.Node]:

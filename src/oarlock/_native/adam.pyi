@@ -1,0 +1,5 @@
+from collections.abc import Sequence
+
+def update(
+    addresses: Sequence[int], count: int, is_bfloat16: bool, settings: Sequence[float], /
+) -> None: ...
