@@ -77,7 +77,6 @@ def main():
     config = AutoConfig.from_pretrained(options.model, use_cache=False)
     with oarlock.LazyGuard():
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    model.to(dist.ParallelEnv().device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
 
     strategy = dist.Strategy({"auto_mode": "full", "memory_limit": options.memory_limit})

@@ -133,6 +133,18 @@ def to_device(place: Place | torch.device | str) -> torch.device:
         raise ArgumentError(f"A place is such as CPUPlace() or 'gpu:0', not {place!r}.") from None
 
 
+def uploaded(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Return `tensor.to(device)`, without waiting for a GPU to finish its earlier work.
+
+    The copy starts from pinned memory of its own, so the caller may overwrite the tensor at once.
+    """
+    if device.type != "cuda" or not tensor.is_cpu or tensor.requires_grad:
+        return tensor.to(device)
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested
+    staged = torch.empty_like(tensor, pin_memory=True).copy_(tensor) if is_dense else tensor
+    return staged.to(device, non_blocking=is_dense)
+
+
 def _present_device(kind: str, index: int) -> torch.device:
     if not isinstance(kind, str) or not isinstance(index, int) or isinstance(index, bool):
         raise ArgumentTypeError(f"A device is a type's name and an int, not {kind!r}, {index!r}.")

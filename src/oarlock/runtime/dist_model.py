@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn, optim
 from torch.distributed.tensor import DTensor
 
-from oarlock.base import environment
 from oarlock.base.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -21,9 +20,8 @@ from oarlock.checkpoint.state import live
 from oarlock.comm import world
 from oarlock.graph._torch import pytree
 from oarlock.graph.program import InputRole, Program, meta_of, role_of, type_of
-from oarlock.lazy.tensor import is_lazy
 from oarlock.parallel.copies import copy_with
-from oarlock.parallel.data_parallel.wrapper import Wrapper, check_same_model
+from oarlock.parallel.data_parallel.wrapper import Wrapper
 from oarlock.parallel.loader.api import ShardedLoader, first_batch
 from oarlock.parallel.optimizer import ShardedOptimizer, check_optimizer
 from oarlock.parallel.update.master_weights import load_exactly
@@ -37,6 +35,7 @@ from oarlock.runtime.optimizer.combined import CombinedOptimizer
 from oarlock.runtime.optimizer.merge_state import MergeState
 from oarlock.runtime.optimizer.train_step import TrainStep
 from oarlock.runtime.runner import Runner
+from oarlock.runtime.state.device import device_for, move_together
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.runtime.state.update_policy import UpdatePolicy
 from oarlock.runtime.step.call import Mode, StepCall
@@ -60,7 +59,8 @@ def to_static(
     The model keeps its weights. Those that the plan shards become distributed tensors.
 
     Args:
-        layer: The model: on this rank's device, from `LazyGuard`, or on the meta device.
+        layer: The model, which may also be from `LazyGuard` or on the meta device. It is moved to
+            this rank's GPU, if there is one.
         loader: Its first batch gives the shapes to plan for. Without one, the first call does.
         loss: `loss(outputs, label)` or `loss(outputs)`. It returns the loss, or that and a dict of
             metrics.
@@ -100,11 +100,12 @@ class DistModel:
         size = world.init_parallel_env().nranks
         if strategy.seed is not None:
             torch.manual_seed(strategy.seed)
-        self._task = StepTask(model, loss, strategy, _device_of(model))
+        self._task = StepTask(model, loss, strategy, device_for(model))
         policy = UpdatePolicy.of(strategy, self._optimizer)
         self._state = ModelState(model, self._optimizer, self._task.device, policy)
-        _start_alike(self._state)
         self._runner = Runner(self._task, self._state, stated)
+        if isinstance(loss, nn.Module):
+            move_together([*loss.parameters(), *loss.buffers()], self._task.device)
         self._train_step = TrainStep(strategy, self._state, self._runner.gradients)
         if self._optimizer is not None:
             self._optimizer.empty_state = self._state.empty_state  # type: ignore[attr-defined]
@@ -356,23 +357,6 @@ def _checked_optimizer(optimizer: optim.Optimizer) -> optim.Optimizer:
         optimizer = optimizer._inner
     check_optimizer(optimizer)
     return optimizer
-
-
-def _device_of(model: nn.Module) -> torch.device:
-    devices = {each.device for each in (*model.parameters(), *model.buffers()) if not each.is_meta}
-    if len(devices) > 1:
-        raise ArgumentError(f"The model must be on one device, not on {sorted(map(str, devices))}.")
-    return next(iter(devices), environment.ParallelEnv().device)
-
-
-def _start_alike(state: ModelState) -> None:
-    """Broadcast the first rank's weights, as `DataParallel` does."""
-    transport, tensors = world.member_transport(None), state.tensors()
-    check_same_model(dict(tensors), transport)
-    for tensor in tensors.values():
-        tensor.grad = None
-        if not (isinstance(tensor, DTensor) or tensor.is_meta or is_lazy(tensor)):
-            transport.broadcast(tensor.detach(), 0, sync=True)
 
 
 def _state_of(program: Program) -> Program:

@@ -22,7 +22,7 @@ from oarlock.runtime.consistency.value_digests import ValueDigests
 from oarlock.runtime.eager.runner import EagerRunner, as_eager
 from oarlock.runtime.job_planner import JobPlanner
 from oarlock.runtime.optimizer.gradient_shards import Gradients
-from oarlock.runtime.state.initialization import DeferredValues, shard_lazy_tensors
+from oarlock.runtime.state.initialization import DeferredValues, start_alike
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.runtime.step.call import Mode, StepCall
 from oarlock.runtime.step.input_spec import StatedSizes
@@ -44,7 +44,7 @@ class Runner:
         planner = JobPlanner(task, state)
         self.programs = ProgramCache(state, planner.limit)
         self._plans = ActivePlans(planner, state, self.deferred, on_move=self.programs.clear)
-        shard_lazy_tensors(state)  # now that what the user has sharded is noted
+        start_alike(state)  # now that what the user has sharded is noted
         self.capturer = Capturer(task, state, self._plans, self.programs, stated)
         self._captured = CapturedRunner(state)
         self._eager: EagerRunner | None = None

@@ -10,6 +10,7 @@ from torch.distributed.tensor import Replicate, Shard
 
 from oarlock.base import environment
 from oarlock.base.errors import ArgumentError, CollectiveMismatchError
+from oarlock.base.places import uploaded
 from oarlock.comm import world
 from oarlock.parallel.loader import columns
 from oarlock.parallel.loader.collation import Collation
@@ -140,7 +141,7 @@ class MeshSharder:
             if not isinstance(leaf, Tensor):
                 return leaf
             piece = leaf.new_empty(0) if is_outside else next(pieces)
-            return dtensors.wrap(piece.to(self._device), layout, (total, *leaf.shape[1:]))
+            return dtensors.wrap(uploaded(piece, self._device), layout, (total, *leaf.shape[1:]))
 
         return self._by_item(rest, assemble)
 
@@ -151,10 +152,10 @@ class MeshSharder:
             return self._on_device(leaf)
         box = layout.box(leaf.shape, world.get_rank())
         piece = leaf.new_empty(0) if box is None else part(leaf, box)
-        return dtensors.wrap(piece.to(self._device).contiguous(), layout, leaf.shape)
+        return dtensors.wrap(uploaded(piece, self._device).contiguous(), layout, leaf.shape)
 
     def _on_device(self, leaf: Any) -> Any:
-        return leaf.to(self._device) if isinstance(leaf, Tensor) else leaf
+        return uploaded(leaf, self._device) if isinstance(leaf, Tensor) else leaf
 
     def _by_item(self, batch: Any, function: Callable[[Any, Layout], Any]) -> Any:
         def distribute(item: Any, layout: Layout) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from oarlock.base.places import uploaded
 from oarlock.base.random import forked
 from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
@@ -104,7 +105,8 @@ class CapturedRunner:
         for index, (tensor, wanted) in enumerate(zip(call.tensors, executable.batch, strict=True)):
             tensor = on_every_rank(tensor) if executable.pipeline else tensor
             wanted = evaluated(wanted, ready.sizes)
-            inputs[batch_key(index)] = layouts.piece(tensor, executable.mesh, wanted).to(device)
+            piece = layouts.piece(tensor, executable.mesh, wanted)
+            inputs[batch_key(index)] = uploaded(piece, device)
         return inputs | self._buffers
 
     def _execute(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from oarlock.base.places import uploaded
 from oarlock.base.random import forked, seed_only
 from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
@@ -148,7 +149,9 @@ class _Step:
         largest = max(self._call.tensors, key=Tensor.numel, default=None)
         from_batch = Activation(len(largest) if largest is not None and largest.dim() else 0)
         with torch.enable_grad():
-            batch = [x if isinstance(x, DTensor) else x.to(device) for x in self._call.tensors]
+            batch = [
+                x if isinstance(x, DTensor) else uploaded(x, device) for x in self._call.tensors
+            ]
         for digest, (key, each) in enumerate(self._tensors.items()):
             source = self._weights.source(key) if isinstance(each, nn.Parameter) else None
             if type(each) is DTensor:

@@ -1,4 +1,4 @@
-"""This module gives values to a model from `LazyGuard` or from the meta device."""
+"""This module gives a model its first values: the first rank's, `LazyGuard`'s or a checkpoint's."""
 
 import contextlib
 import math
@@ -11,28 +11,51 @@ from oarlock.base._torch import version_of
 from oarlock.base.errors import UsageError
 from oarlock.base.random import forked
 from oarlock.base.words import listed
+from oarlock.cluster import probe
 from oarlock.comm import world
 from oarlock.graph._torch import tensor_tables
 from oarlock.lazy.guard import initialize_module
 from oarlock.lazy.tensor import initialize, is_lazy, sharing_memory
+from oarlock.parallel.data_parallel.wrapper import check_same_model
+from oarlock.runtime.state.device import is_movable, move_optimizer_state, move_together
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.mesh import ProcessMesh
+from oarlock.tensor.overlap import overlapping
 from oarlock.tensor.patches import fill_from
 
 _MOST_KEYS_LISTED = 5
 
 
-def shard_lazy_tensors(state: ModelState) -> None:
-    """Give each lazy tensor in turn the first rank's values, sharded by rows until planned."""
-    lazy = {key: each for key, each in state.tensors().items() if is_lazy(each)}
-    initialize_module(state.model, but=lazy.values())
+def start_alike(state: ModelState) -> None:
+    """Bring each tensor in turn to the rank's device, and give it the first rank's values.
+
+    A lazy model may not fit there whole, nor may a large one, so their parameters are sharded by
+    rows until they are planned.
+    """
     transport, mesh = world.member_transport(None), ProcessMesh(range(world.get_world_size()))
-    shared = set(sharing_memory(lazy.values()))
-    for key, tensor in lazy.items():
+    check_same_model(dict(state.tensors()), transport)
+    for each in state:
+        each.grad = None
+    plain = {key: each for key, each in state.tensors().items() if is_movable(each)}
+    lazy = {key: each for key, each in plain.items() if is_lazy(each)}
+    initialize_module(state.model, but=lazy.values())
+    arriving = [each for each in plain.values() if each.device != state.device]
+    is_large = sum(x.numel() * x.itemsize for x in arriving) > probe.memory_of(state.device) // 2
+    shared = overlapping({each: each for each in arriving if not is_lazy(each)})
+    shared.update(sharing_memory(lazy.values()))
+    for each in shared:
+        initialize(each)
+    move_together(shared, state.device)
+    for key, tensor in plain.items():
         initialize(tensor)
+        if tensor.device != state.device:
+            tensor.data = tensor.data.to(state.device)
+        if arriving and state.optimizer is not None:
+            move_optimizer_state(state.optimizer, tensor)
         transport.broadcast(tensor.detach(), 0, sync=True)
-        if key in state.holders and isinstance(tensor, nn.Parameter) and tensor not in shared:
+        can_be_sharded = key in state.holders and isinstance(tensor, nn.Parameter)
+        if (key in lazy or is_large) and can_be_sharded and tensor not in shared:
             state.place(key, mesh, state.by_rows(tensor, mesh))
 
 
