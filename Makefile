@@ -3,7 +3,7 @@ BIN := .venv/bin
 CORE := $(wildcard src/oarlock/_native/csrc/*/*)
 ON_TWO_CORES := -n 2 --dist loadfile
 
-.PHONY: demo test thorough jobs slow chaos lint sanitize packages matrix interop bench docs lock clean
+.PHONY: demo test thorough jobs gpu slow chaos lint sanitize packages matrix interop bench docs lock clean
 
 demo: .venv/built ## Train a small GPT on two ranks. ARGS="--text FILE" is passed on.
 	$(BIN)/oarlock run --nproc_per_node 2 examples/train_gpt.py $(ARGS)
@@ -17,9 +17,13 @@ thorough: .venv/built ## The other cases of those tests, and the tests that take
 jobs: .venv/built ## Whole jobs: launching, several hosts, restarts and the examples
 	$(BIN)/pytest $(ON_TWO_CORES) -m "jobs and not slow" $(ARGS)
 
+gpu: .venv/built ## The GPU tests, on three emulated GPUs if the machine has no real one
+	$(BIN)/python -c 'import torch; exit(not torch.cuda.is_available())' \
+		|| export PYTHONPATH=$(CURDIR)/tests/gpu/emulator EMULATED_GPUS=3; \
+		$(BIN)/pytest $(ON_TWO_CORES) -m "" tests/gpu $(ARGS)
+
 slow: .venv/built ## More models and meshes, Inductor, and a real fine-tune
 	$(BIN)/pytest $(ON_TWO_CORES) -m slow $(ARGS)
-	GPU_TESTS_ON_CPU=1 $(BIN)/pytest $(ON_TWO_CORES) -m "" tests/gpu
 
 chaos: .venv/built ## Fifty faults in one job. CHAOS_SEED chooses them.
 	$(BIN)/pytest -m chaos -s $(ARGS)

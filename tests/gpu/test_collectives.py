@@ -12,13 +12,13 @@ from oarlock.cluster import probe
 from oarlock.distributed import rpc
 
 
-def test_places(real_gpu):
+def test_places():
     assert repr(oarlock.CUDAPlace(0)) == "Place(gpu:0)"
     assert oarlock.CUDAPlace(0).device == torch.device("cuda", 0)
     assert repr(oarlock.CUDAPinnedPlace()) == "Place(gpu_pinned)"
 
 
-def test_nccl_is_chosen_unless_ranks_share_a_gpu(ranks, real_gpu):
+def test_nccl_is_chosen_unless_ranks_share_a_gpu(ranks):
     assert ranks(1).run(dist.get_backend) == ["NCCL"]
     assert set(ranks(torch.cuda.device_count() + 1).run(dist.get_backend)) == {"GLOO"}
 
@@ -69,7 +69,7 @@ def test_collectives(gpu_ranks, sync_op):
     gpu_ranks.run(on_each_rank)
 
 
-def test_a_collective_follows_the_current_stream(gpu_ranks, real_gpu):
+def test_a_collective_follows_the_current_stream(gpu_ranks):
     def on_each_rank():
         with torch.cuda.stream(torch.cuda.Stream()):
             tensor = torch.zeros(1000, device="cuda")
@@ -108,10 +108,10 @@ def test_the_probe_measures_the_device(gpu_ranks, device):
         own = cluster.get_device(dist.get_rank())
         return own.type.name, own.sp_gflops > 0
 
-    assert set(gpu_ranks.run(on_each_rank)) == {("GPU" if device.type == "cuda" else "CPU", True)}
+    assert set(gpu_ranks.run(on_each_rank)) == {("GPU", True)}
 
 
-def test_ranks_that_share_a_gpu_plan_for_a_share_of_its_memory(ranks, real_gpu):
+def test_ranks_that_share_a_gpu_plan_for_a_share_of_its_memory(ranks):
     shares = ranks(torch.cuda.device_count() + 1).run(
         lambda: probe.memory_of(dist.ParallelEnv().device)
     )

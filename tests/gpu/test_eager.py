@@ -124,7 +124,7 @@ def test_the_loader_delivers_to_the_device(gpu_ranks):
     def on_each_rank():
         device, mesh = dist.ParallelEnv().device, dist.ProcessMesh(range(dist.get_world_size()))
         rows = torch.arange(10.0).view(5, 2)
-        loader = DataLoader(rows, 3, pin_memory=device.type == "cuda")
+        loader = DataLoader(rows, 3, pin_memory=True)
         batches = dist.shard_dataloader(loader, mesh, shard_dims=0)
         assert_close(torch.cat([*map(dist.unshard_dtensor, batches)]), rows.to(device))
 

@@ -16,7 +16,7 @@ FEED = {"x": floats(7, 4), "y": floats(7, 1, seed=1)}
 
 @pytest.fixture
 def place(device):
-    return fluid.CUDAPlace(0) if device.type == "cuda" else fluid.CPUPlace()
+    return fluid.CUDAPlace(0)
 
 
 def regression(parts=1, stages=1):

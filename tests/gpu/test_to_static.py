@@ -128,7 +128,7 @@ def test_a_model_on_the_meta_device_comes_to_this_one(gpu_ranks, device):
     assert set(gpu_ranks.run(on_each_rank)) == {device.type}
 
 
-def test_a_bad_batch_is_skipped_on_the_device_and_told_of_by_the_next_call(real_gpu, gpu_ranks):
+def test_a_bad_batch_is_skipped_on_the_device_and_told_of_by_the_next_call(gpu_ranks):
     def on_each_rank():
         layer, batch = dropping_out()
         step = step_of(layer, full_graph=True)
