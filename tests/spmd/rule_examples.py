@@ -38,6 +38,12 @@ def losses(x, y):
     return *(each(x, y.detach()) for each in kinds), *binary
 
 
+def linear_loss(hidden, weight, bias):
+    logits, weights = F.linear(hidden, weight, bias).mT, torch.linspace(1, 2, len(bias)).double()
+    labels = ids(6, 7, below=11) * 100
+    return F.cross_entropy(logits, labels, weights, ignore_index=500, label_smoothing=0.1)
+
+
 def reductions(x):
     kinds = "sum amax amin max min argmax argmin logsumexp var std cumsum sort"
     results = [getattr(x, each)(1) for each in kinds.split()]
@@ -259,6 +265,7 @@ EXAMPLES = {
     ),
     "frequencies": (lambda w: F.embedding(ids(6, 4), w, scale_grad_by_freq=True), (7, 6)),
     "likelihoods": (likelihoods, MATRIX, IMAGE),
+    "linear_loss": (linear_loss, (6, 7, 4), (1026, 4), (1026,)),
     "random": (random, MATRIX),
 }
 

@@ -7,6 +7,7 @@ from torch import fx
 
 from oarlock.graph.capture.step import LOSS_WEIGHT, capture
 from oarlock.graph.codegen import call
+from oarlock.graph.kernels.linear_loss import linear_cross_entropy
 from oarlock.graph.program import (
     InputRole,
     Outputs,
@@ -165,17 +166,34 @@ def _restrided(tensor, variant):
     return dense.permute([order.index(dim) for dim in dims])
 
 
+class _Peer:
+    """A rank's group. Ranks run in turn, so what it gathers is right once all have run before."""
+
+    def __init__(self, sent, rank, size):
+        self.sent, self.rank, self.size = sent, rank, size
+
+    def all_gather_single(self, output, tensor, sync):
+        self.sent[self.rank] = tensor
+        output.copy_(torch.cat([self.sent.get(each, tensor) for each in range(self.size)]))
+        return self
+
+    def wait(self):
+        pass
+
+
 def _check(node, op, rule, strategy, ranks, values):
     coordinates, results = [MeshCoordinate((ranks,), (rank,)) for rank in range(ranks)], []
     wholes = [values[each] for _, each in operands(node)]
     what = f"{node.target}{node.kwargs} of {op.types} as {strategy} on {ranks} ranks"
-    for rank, coordinate in enumerate(coordinates):
+    sent, rounds = {}, 1 + (node.target is linear_cross_entropy)
+    for rank, coordinate in [*enumerate(coordinates)] * rounds:
         parts = [_part(*each, coordinate) for each in zip(wholes, strategy.inputs, strict=True)]
         # This one reinterprets memory, and raises unless the last dim is dense.
         variant = 0 if node.target is aten.view_as_complex.default else rank
         given = (_restrided(x, variant * (1 + slot * (ranks - 2))) for slot, x in enumerate(parts))
         arguments = dict(fx.map_arg(node.kwargs, lambda _: next(given)))  # noqa: B023
-        local = LocalCall(op, coordinate, [(each,) for each in strategy.slots], arguments)
+        slots = [(each,) for each in strategy.slots]
+        local = LocalCall(op, coordinate, slots, arguments, [_Peer(sent, rank, ranks)])
         try:
             result = call(*(rule.localize(local) if rule else local.call()))
         except Exception as error:
@@ -184,7 +202,7 @@ def _check(node, op, rule, strategy, ranks, values):
     expected = [values[node]] if isinstance(values[node], torch.Tensor) else values[node]
     for index in _used_results(node):
         placement, whole = strategy.outputs[index], expected[index]
-        got = [each[index] for each in results]
+        got = [each[index] for each in results[-ranks:]]
         if placement is PARTIAL:
             got, wanted = [_total(got, whole, wholes, strategy)], [whole]
         else:

@@ -153,8 +153,8 @@ class NodeMeta(NamedTuple):
     resharding: Resharding | None = None
     #: The call needs so many bytes of temporary memory.
     workspace: int = 0
-    #: The call writes its results into the memory of these operands, one for each result.
-    overwrites: Sequence[fx.Node] = ()
+    #: The call writes its results into the memory of these operands, one or None for each result.
+    overwrites: Sequence[fx.Node | None] = ()
     #: These must stay alive until the node has run, although it does not read them.
     keeps_alive: Sequence[fx.Node] = ()
     #: The input is only memory to write into, which the runner keeps from step to step.
@@ -390,6 +390,16 @@ def operands(node: fx.Node) -> list[tuple[str, fx.Node]]:
         for each in (value if isinstance(value, list | tuple) else (value,))
         if isinstance(each, fx.Node)
     ]
+
+
+def ancestors(*nodes: fx.Node) -> set[fx.Node]:
+    """Return these nodes, and all that they depend on."""
+    found, frontier = set(nodes), list(nodes)
+    while frontier:
+        new = set(frontier.pop().all_input_nodes) - found
+        found |= new
+        frontier += new
+    return found
 
 
 def nodes_in(value: Any) -> list[fx.Node]:

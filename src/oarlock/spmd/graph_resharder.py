@@ -100,7 +100,7 @@ class GraphResharder:
         self._first = MeshCoordinate.first(coordinate.mesh)
         self._versions: dict[Value, dict[Placements, fx.Node]] = defaultdict(dict)
         self._gathered: set[Need] = set()
-        self._groups = [
+        self.groups = [
             program.add_input(axis_group_key(axis), InputRole.RUNTIME, None)
             for axis in range(len(coordinate.mesh))
         ]
@@ -169,7 +169,7 @@ class GraphResharder:
         if move.collective is None:
             return [self._emit_locally(bucket[0], types[0])]
         tensors = [each.node for each in bucket]
-        arguments: dict[str, Any] = {"group": self._groups[move.axis], "tensors": tensors}
+        arguments: dict[str, Any] = {"group": self.groups[move.axis], "tensors": tensors}
         for each in bucket:
             for name, split in each.splits(coordinate).items():
                 arguments.setdefault(name, []).append(split)

@@ -113,7 +113,9 @@ class _Partitioner(GraphRewriter):
         outputs = slots[len(needs) :]
         if meta.draw is not None:
             self._reseed(meta.draw, outputs[0])
-        call = self._use_def.localize(node, self._coordinate, slots, operands)
+        call = self._use_def.localize(
+            node, self._coordinate, slots, operands, self._resharder.groups
+        )
         self.replace_call(node, *call, meta._replace(origin=node, annotation=None))
         for index in range(len(result_types(node))):
             if copy := self.copies.get((node, index)):

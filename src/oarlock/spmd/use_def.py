@@ -126,12 +126,12 @@ class UseDefGraph:
         coordinate: MeshCoordinate,
         slots: Sequence[Placements],
         local_operands: Iterable[fx.Node],
+        groups: Sequence[fx.Node] = (),
     ) -> tuple[Any, dict[str, Any], ValueType]:
         """Return the target, the arguments and the result's type of a call on one rank's shards."""
         op, rule, given = self.ops[node], self.rules[node], iter(local_operands)
-        call = LocalCall(
-            op, coordinate, slots, dict(fx.map_arg(node.kwargs, lambda _: next(given)))
-        )
+        arguments = dict(fx.map_arg(node.kwargs, lambda _: next(given)))
+        call = LocalCall(op, coordinate, slots, arguments, groups)
         target, arguments = rule.localize(call) if rule else call.call()
         results = zip(result_types(node), slots[len(op.names) :], strict=True)
         types = [type and coordinate.local_type(type, placements) for type, placements in results]

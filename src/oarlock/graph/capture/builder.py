@@ -57,8 +57,8 @@ def canonical(
 class Builder:
     """A builder simplifies each call as it is added, and reuses a node for a repeated call."""
 
-    def __init__(self) -> None:
-        self.program = Program()
+    def __init__(self, program: Program | None = None) -> None:
+        self.program = program or Program()
         #: Each new node gets this metadata.
         self.context = NodeMeta(layer="")
         self._known: dict[Hashable, fx.Node] = {}

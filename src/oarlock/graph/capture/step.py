@@ -20,6 +20,7 @@ from oarlock.graph.capture.backward import record_backward
 from oarlock.graph.capture.causal_masks import CausalMasks
 from oarlock.graph.capture.checks import ComparedItems
 from oarlock.graph.capture.fake_state import FakeState
+from oarlock.graph.capture.linear_losses import fuse_linear_losses
 from oarlock.graph.capture.module_tensors import replacing_tensors
 from oarlock.graph.capture.ordering import in_canonical_order
 from oarlock.graph.capture.recorder import FusedDropoutError, Recorder
@@ -189,6 +190,7 @@ def _record(
     }
     program.finish(Outputs([*results, *recorder.assumed], gradients, kept))
     program.remove_unused()
+    fuse_linear_losses(program, device)
     program, constants = in_canonical_order(program, recorder.constants)
     program.device_type = device.type
     leaves = [*map(lowered, leaves)]

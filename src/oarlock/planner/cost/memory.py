@@ -21,7 +21,7 @@ from torch import fx
 
 from oarlock.cluster.routes import Matrix
 from oarlock.graph.analysis import memory
-from oarlock.graph.kernels import onednn, pipeline_ops
+from oarlock.graph.kernels import linear_loss, onednn, pipeline_ops
 from oarlock.graph.program import (
     InputRole,
     RunsOn,
@@ -305,7 +305,11 @@ def _origin(buffer: fx.Node) -> Value | None:
 
 
 def _workspace(device: torch.device, node: fx.Node) -> int:
-    """Return the bytes that oneDNN copies. They count on any CPU, so that a plan fits on all."""
+    """Return a call's temporary bytes. oneDNN's count on any CPU, so that a plan fits on all."""
+    if node.target is linear_loss.linear_cross_entropy:
+        op = Op(node)
+        hidden, weight = op.type("hidden"), op.type("weight")
+        return linear_loss.workspace(hidden, weight, op["classes"], device.type == "cpu")
     if device.type != "cpu":
         return 0
     if node.target in (aten.mm.default, aten.addmm.default):

@@ -10,15 +10,15 @@ import torch
 from torch import fx
 
 from oarlock.cluster.rates import KernelRates
-from oarlock.graph.kernels import ops, pipeline_ops
+from oarlock.graph.kernels import linear_loss, ops, pipeline_ops
 from oarlock.graph.program import Value, meta_of, name_of, type_of
 from oarlock.planner.cost.fusion import fractions_in_memory
-from oarlock.planner.flops import flops
+from oarlock.planner.flops import flops, multiplied_dtype
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.lowering.problem import ShardingProblem
 from oarlock.spmd import collectives
 from oarlock.spmd.graph_resharder import is_weight
-from oarlock.spmd.placement import Placements, largest_fraction
+from oarlock.spmd.placement import GroupedShard, Placements, largest_fraction
 from oarlock.spmd.rules.rule import Op, aten
 from oarlock.spmd.sharding import ProgramSharding
 
@@ -28,6 +28,8 @@ _CPU_PASSES: dict[Any, float] = {
     **dict.fromkeys(aten("gelu gelu_backward _softmax _safe_softmax _log_softmax"), 3),
     ops.dropout_mask: 6,
 }
+#: A chunk of `linear_cross_entropy` calls about so many small operators.
+_CALLS_PER_CHUNK = 80
 #: From this size on, glibc maps every allocation anew.
 _FRESH_BYTES = 2**25
 
@@ -55,6 +57,8 @@ class CostModel:
         if getattr(op.target, "is_view", False):
             return kernels.overhead * kernels.is_cpu
         arithmetic = self._arithmetic(op, slots)
+        if op.target is linear_loss.linear_cross_entropy:
+            return arithmetic + self._chunks_of_logits(op, slots)
         traffic = self._bytes_touched(node, slots) / kernels.bandwidth
         if kernels.is_cpu:
             passes = _CPU_PASSES.get(op.target, 1)
@@ -111,7 +115,23 @@ class CostModel:
         is_final = any(
             x.op == "placeholder" or x.target is pipeline_ops.accumulate for x in readers
         )
-        return is_weight(value) or (is_final and meta_of(value[0]).backward)
+        is_early = value[0].target is linear_loss.linear_cross_entropy  # it differentiates at once
+        return is_weight(value) or (is_final and (meta_of(value[0]).backward or is_early))
+
+    def _chunks_of_logits(self, op: Op, slots: Sequence[Placements]) -> float:
+        """Return the seconds that `linear_cross_entropy` takes besides its matmuls."""
+        target, weight = (slots[op.index(name)] for name in ("target", "weight"))
+        rows = math.ceil(op.type("target").numel * self.fraction(target))
+        classes, width = map(int, op.shape("weight"))
+        own, itemsize = classes * self.fraction(weight), op.type("hidden").dtype.itemsize
+        size = linear_loss.rows_at_a_time(rows, classes, width, itemsize)
+        chunks, passes = math.ceil(rows / max(size, 1)), 1 + (len(op["wanted"]) > 1)
+        # Each pass has the logits in their own dtype and in float32, and each chunk the weight.
+        touched = passes * own * (rows * (3 * itemsize + 8) + chunks * width * (itemsize + 2))
+        axes = (axis for axis, each in enumerate(weight) if isinstance(each, GroupedShard))
+        exchanges = sum(self.collective("all_gather", axis, 16 * size) for axis in axes)
+        calls = _CALLS_PER_CHUNK * self.kernels.overhead
+        return touched / self.kernels.bandwidth + chunks * (calls + exchanges)
 
     def _page_faults(self, op: Op, slots: Sequence[Placements]) -> float:
         """A large result gets fresh pages, which the kernel clears first."""
@@ -125,8 +145,7 @@ class CostModel:
         for axis, ranks in enumerate(self.problem.mesh):
             work *= min(largest_fraction(each[axis], ranks) for each in slots)
         kernels, is_attention = self.kernels, "query" in op.names
-        is_half = op.type("query" if is_attention else op.names[-1]).dtype.itemsize == 2
-        rate = kernels.half_flops if is_half else kernels.flops
+        rate = kernels.half_flops if multiplied_dtype(op).itemsize == 2 else kernels.flops
         return work / rate / (kernels.attention if is_attention else 1)
 
     def _bytes_touched(self, node: fx.Node, slots: Sequence[Placements]) -> float:

@@ -12,7 +12,7 @@ from oarlock.graph.analysis.layers import Layers, enclosing
 from oarlock.graph.program import InputRole, Program, meta_of, role_of, type_of
 from oarlock.parallel.zero.sharding import is_series
 from oarlock.planner.config import ParallelConfig
-from oarlock.planner.flops import flops
+from oarlock.planner.flops import flops, multiplied_dtype
 from oarlock.planner.lowering.data_parallel import shard_batch
 from oarlock.planner.lowering.problem import OptimizerTraits, ShardingProblem, batch_size_of
 from oarlock.spmd.passes import precision, recompute
@@ -119,7 +119,7 @@ class Workload:
     def dtype(self) -> str | None:
         """Name the dtype of the largest matmul, if there is one."""
         op = max(self.use_def.ops.values(), key=flops, default=None)
-        return dtype_name(op.type().dtype) if op and flops(op) and op.types[op.index(0)] else None
+        return dtype_name(multiplied_dtype(op)) if op and flops(op) else None
 
     def splits_exactly(self, count: int) -> bool:
         """Tell whether so many micro-batches give the same results as the whole batch.

@@ -11,33 +11,46 @@ import torch
 from torch import fx
 
 from oarlock.graph.analysis import memory
-from oarlock.graph.program import InputRole, Program, is_zeros, meta_of, type_of, update_meta
+from oarlock.graph.kernels.linear_loss import OF_WEIGHT, linear_cross_entropy
+from oarlock.graph.program import (
+    InputRole,
+    Program,
+    is_zeros,
+    meta_of,
+    origin_of,
+    result_types,
+    type_of,
+    update_meta,
+)
 
 aten = torch.ops.aten
 
 _SMALLEST_KEPT_BYTES = 2**20
+#: These matmuls can write their result of this index into `out`.
+WITH_OUT = ((aten.mm.default, 0), (linear_cross_entropy, OF_WEIGHT))
 
 
 def keep_gradient_buffers(program: Program) -> None:
     """Add an input for each large gradient that can be computed into given memory."""
     owner = memory.owners(program)
     for key, gradient in program.outputs.gradients.items():
-        node = owner[gradient]
-        if (writer := _writer_for(node)) and type_of(node).nbytes >= _SMALLEST_KEPT_BYTES:
+        (node, index), type = origin_of(owner[gradient]), type_of(owner[gradient])
+        if (writer := _writer_for(node, index)) and type.nbytes >= _SMALLEST_KEPT_BYTES:
             with program.graph.inserting_before(next(iter(program.graph.nodes))):
-                buffer = program.add_input(f"gradient of {key}", InputRole.RUNTIME, type_of(node))
+                buffer = program.add_input(f"gradient of {key}", InputRole.RUNTIME, type)
             update_meta(buffer, is_kept_buffer=True)
-            update_meta(node, overwrites=[buffer])
+            results = range(len(result_types(node)))
+            update_meta(node, overwrites=[buffer if each == index else None for each in results])
             node.target, arguments, name = writer
             node.kwargs = {**arguments, name: buffer}
 
 
-def _writer_for(node: fx.Node) -> tuple[Any, Mapping[str, Any], str] | None:
+def _writer_for(node: fx.Node, index: int) -> tuple[Any, Mapping[str, Any], str] | None:
     """Return a call that does the same into one more argument, and that argument's name.
 
     A gradient is made by a matmul, by the cast of one, or as the zeros that an embedding adds to.
     """
-    if node.target is aten.mm.default:
+    if (node.target, index) in WITH_OUT:
         return node.target, node.kwargs, "out"
     if node.target is aten._to_copy.default and node.all_input_nodes[0].target is aten.mm.default:
         return aten.copy_.default, {"src": node.all_input_nodes[0]}, "self"

@@ -23,6 +23,7 @@ from oarlock.graph.program import (
     update_meta,
 )
 from oarlock.spmd import collectives
+from oarlock.spmd.passes.gradient_buffers import WITH_OUT
 
 aten = torch.ops.aten
 
@@ -77,7 +78,8 @@ def accumulate_in_place(program: Program) -> None:
     liveness = _Liveness(program)
     for node in sums:
         term = node.all_input_nodes[0]
-        if liveness.owner[term].target is aten.mm.default and liveness.may_overwrite(term, node):
+        maker, index = origin_of(liveness.owner[term])
+        if (maker.target, index) in WITH_OUT and liveness.may_overwrite(term, node):
             node.update_kwarg("in_place", True)
 
 

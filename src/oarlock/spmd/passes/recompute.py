@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from oarlock.graph.analysis.layers import enclosing
+from oarlock.graph.kernels.linear_loss import linear_cross_entropy
 from oarlock.graph.program import (
     InputRole,
     Program,
@@ -54,6 +55,8 @@ def recompute(program: Program, layers: Collection[str], is_selective: bool = Fa
     kept.update(
         x for x in blocks if runs_on(x) is not RunsOn.EVERY or (is_selective and _is_costly(x))
     )
+    # Backward reads only the gradients that this operator has already computed.
+    kept.update(x for x in blocks if origin_of(x)[0].target is linear_cross_entropy)
     _repeat(program, lambda node: blocks[node] is not None and node not in kept)
 
 

@@ -24,7 +24,7 @@ from oarlock.graph.program import (
     RunsOn,
     TensorType,
     Value,
-    is_item,
+    ancestors,
     is_random,
     is_zeros,
     meta_of,
@@ -126,7 +126,7 @@ class _MicroBatcher(GraphRewriter):
         #: These follow from the whole batch, or from a draw for all of it, and from no weight.
         self._prologue: set[fx.Node] = set()
         self._with_weights: set[fx.Node] = set()
-        self._feed_gradients = _ancestors(*self.source.outputs.gradients.values())
+        self._feed_gradients = ancestors(*self.source.outputs.gradients.values())
 
     def run(self) -> MicroBatchedStep:
         for node in self._use_def.inputs:
@@ -145,7 +145,8 @@ class _MicroBatcher(GraphRewriter):
             if node in summed or node in ending:
                 wholes[node] = self._whole(origin_of(node), is_gradient=node in summed)
             if node in terms:
-                self.copies[node, 0], self._placements[node, 0] = wholes[node], REPLICATED
+                value = origin_of(node)
+                self.copies[value], self._placements[value] = wholes[node], REPLICATED
         program = self.finish(self.source.outputs, wholes.__getitem__)
         program.remove_unused()
         return MicroBatchedStep(program, not self._statistics)
@@ -271,15 +272,6 @@ class _MicroBatcher(GraphRewriter):
         )
 
 
-def _ancestors(*nodes: fx.Node) -> set[fx.Node]:
-    found, frontier = set(nodes), list(nodes)
-    while frontier:
-        new = set(frontier.pop().all_input_nodes) - found
-        found |= new
-        frontier += new
-    return found
-
-
 def _terms_of_shared_weights(program: Program) -> set[fx.Node]:
     """Return the two terms of each tied weight's gradient.
 
@@ -290,8 +282,7 @@ def _terms_of_shared_weights(program: Program) -> set[fx.Node]:
     for gradient in program.outputs.gradients.values():
         operands = gradient.all_input_nodes if gradient.target is aten.add.Tensor else []
         if len(operands) == 2 and all(
-            len(x.users) == 1 and not is_item(x) and type_of(x) == type_of(gradient)
-            for x in operands
+            len(x.users) == 1 and type_of(x) == type_of(gradient) for x in operands
         ):
             terms.update(operands)
     return terms

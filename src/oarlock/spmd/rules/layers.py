@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from oarlock.graph.kernels import ops
-from oarlock.spmd.rules.rule import LocalCall, Op, ShardingRule, aten, rule
+from oarlock.graph.kernels import linear_loss, ops
+from oarlock.spmd.rules.rule import Labels, LocalCall, Op, ShardingRule, aten, rule
 
 
 @rule(*aten("mm bmm"))
@@ -177,3 +177,20 @@ def _total_weight(op: Op) -> ShardingRule:
 @rule(ops.cross_entropy_backward)
 def _cross_entropy_backward(_: Op) -> ShardingRule:
     return ShardingRule({"log_probabilities": "n_", "target": "n", "gradient": "n"}, ["n_"])
+
+
+@rule(linear_loss.linear_cross_entropy)
+def _linear_cross_entropy(op: Op) -> ShardingRule:
+    """Ranks that share the classes exchange four numbers for each row, within the call."""
+
+    def local(call: LocalCall) -> tuple[Any, dict[str, Any]]:
+        if (first_class := call.start("weight", 0)) is None:
+            return call.call()
+        return call.call(first_class=first_class, group=call.group("weight", 0))
+
+    rows = op.labels("target")
+    inputs: dict[str, Labels] = {"hidden": [*rows, None], "weight": "v_", "bias": "v"}
+    inputs |= dict.fromkeys(["target", "of_losses", "of_smoothing"], rows)
+    summed = {linear_loss.OF_HIDDEN: "v", linear_loss.OF_WEIGHT: rows, linear_loss.OF_BIAS: rows}
+    outputs = [rows, rows, *(inputs[name] for name in ("hidden", "weight", "bias"))]
+    return ShardingRule(inputs, outputs, summed, ungrouped="v", local=local)

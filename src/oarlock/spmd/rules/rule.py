@@ -32,7 +32,7 @@ _SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.
 
 
 class OperatorStrategy(NamedTuple):
-    """A strategy is one way to run an operator along one mesh axis, with no communication."""
+    """A strategy is one way to run an operator along one mesh axis, with no resharding."""
 
     inputs: tuple[Placement, ...]
     outputs: tuple[Placement, ...]
@@ -90,6 +90,8 @@ class LocalCall:
     coordinate: MeshCoordinate
     placements: Sequence[Placements]
     arguments: dict[str, Any]
+    #: These are the rank's process groups along the axes of the mesh.
+    groups: Sequence[Any] = ()
 
     def shape(self, slot: str | int = 0) -> list[int]:
         return list(
@@ -101,6 +103,12 @@ class LocalCall:
         if self.shape(slot)[dim] == self.op.shape(slot)[dim]:
             return None
         return self.coordinate.start(self.op.shape(slot), self.placements[self.op.index(slot)], dim)
+
+    def group(self, slot: str | int, dim: int) -> Any:
+        """Return the group among which a dim is sharded, for an operator that must communicate."""
+        placed = zip(self.placements[self.op.index(slot)], self.groups, strict=True)
+        (group,) = (x for each, x in placed if isinstance(each, GroupedShard) and each.dim == dim)
+        return group
 
     def call(self, **changes: Any) -> tuple[Any, dict[str, Any]]:
         """Return the target and the arguments of the call, with some arguments changed."""
