@@ -9,6 +9,7 @@ import zoo
 from torch import nn
 
 import oarlock.distributed as dist
+from oarlock.comm import world
 
 MODELS = (
     "mlp encoder lora gpt2 llama llama9 bert t5 vit "
@@ -47,10 +48,16 @@ def skips(rows, loss=F.mse_loss):
         ("gpt2", 2, pipeline(accumulate_steps=3)),
         ("llama9", 3, pipeline("FThenB", micro_batch_size=2)),
         ("t5", 2, pipeline("VPP", accumulate_steps=2)),
+        ("gpt2", 2, pipeline(split_backward=True, accumulate_steps=4)),
+        ("t5", 3, pipeline("ZBH1", accumulate_steps=5)),
         *(
             pytest.param(name, size, settings, marks=pytest.mark.slow)
             for name in MODELS.split()
-            for size, settings in [(3, pipeline()), (4, pipeline("VPP", pp_degree=2))]
+            for size, settings in [
+                (3, pipeline()),
+                (3, pipeline("ZBH1")),
+                (4, pipeline("VPP", pp_degree=2)),
+            ]
             if name != "mlp" or size == 3
         ),
     ],
@@ -80,6 +87,64 @@ def test_skip_connections_and_a_shared_layer(ranks, backend, size, mode, steps):
 
     found = ranks(size, backend).run(on_each_rank)[0]
     assert (found.micro_batches, found.virtual_stages) == (steps, 2 if mode == "VPP" else 1)
+
+
+@pytest.mark.quick_with(backend="shm", steps=5)
+@pytest.mark.parametrize(
+    ("size", "virtual", "steps"), [(2, 1, 5), (3, 1, 5), (3, 2, 4), (2, 2, 3), (3, 2, 2), (3, 1, 1)]
+)
+def test_a_zero_bubble_schedule_with_uneven_micro_batches(ranks, backend, size, virtual, steps):
+    def on_each_rank():
+        case = skips(13)
+        case.model.layers.extend(nn.Linear(6, 6) for _ in range(2))
+        settings = pipeline(split_backward=True, vpp_degree=virtual, accumulate_steps=steps)
+        step = zoo.assert_trains_alike(case, lambda: case.step(pipeline=settings))
+        step.verify(*case.args)
+        return step.plan.pipeline.schedule, str(step.dist_main_program()).count("pause(")
+
+    assert ranks(size, backend).run(on_each_rank) == [("ZBH1", 1 + 3 * virtual)] * size
+
+
+def blocking_calls(settings):
+    """List a step's calls, each with the ranks that must all make it before any can go on."""
+    calls, case = [], skips(14)
+    case.model.layers.extend(nn.Linear(6, 6) for _ in range(2))
+    step = zoo.assert_trains_alike(case, lambda: case.step(**settings), steps=1)
+    kind = type(world.member_transport(None))
+
+    def noting(name, call):
+        def noted(group, *args, **kwargs):
+            own, ranks, what = group.ranks[group.rank], group.ranks, name
+            if name in ("send", "recv"):  # NCCL has no tags
+                ranks = own, group.ranks[args[1]]
+                what = ranks[name == "recv"], args[0].nbytes
+            calls.append((sorted(ranks), what))
+            return call(group, *args, **kwargs)
+
+        return noted
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in dir(kind):
+            if name.startswith(("send", "recv", "all_", "reduce_scatter", "broadcast")):
+                patch.setattr(kind, name, noting(name, getattr(kind, name)))
+        case.run(step)
+    return calls
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("mode", ["1F1B", "VPP", "ZBH1", "ZBVPP"])
+@pytest.mark.parametrize("stages", [2, 4])
+def test_no_schedule_deadlocks_if_every_call_blocks_as_it_may_under_nccl(ranks, mode, stages):
+    settings = {"pipeline": pipeline(mode, pp_degree=stages, accumulate_steps=6)}
+    settings["sharding"] = {"enable": stages == 2, "stage": 3}
+    queues = ranks(4, "gloo").run(blocking_calls, settings)
+    assert all(sum(isinstance(what, tuple) for _, what in each) >= 12 for each in queues)
+    while any(queues):
+        heads = [each[0] if each else None for each in queues]
+        ready = [x for x in heads if x and all(heads[rank] == x for rank in x[0])]
+        assert ready, heads
+        for rank in ready[0][0]:
+            queues[rank].pop(0)
 
 
 def test_two_weights_whose_gradients_come_from_one_matmul(ranks):
@@ -320,6 +385,7 @@ def test_a_checkpoint_moves_between_a_pipeline_and_other_plans(ranks, tmp_path):
         ({"pipeline": pipeline(pp_degree=3)}, "does not divide 2 ranks"),
         ({"pipeline": pipeline("VPP", vpp_degree=4)}, r"6 layer\(s\): too few for 8"),
         ({"pipeline": pipeline(vpp_seg_method="Liner")}, "Did you mean 'Linear'"),
+        ({"pipeline": pipeline("FThenB", split_backward=True)}, "does not shorten"),
         ({"pipeline": pipeline(), "full_graph": False}, "a pipeline"),
         ({"pipeline": pipeline(), "memory_limit": 100}, "smallest memory_limit"),
         (

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
@@ -14,6 +14,7 @@ from oarlock.base import durable
 from oarlock.base.errors import OarlockError
 from oarlock.base.garbage import without_garbage_collection
 from oarlock.base.words import printable
+from oarlock.spmd.pipeline.schedules import ScheduleName
 
 _COUNT = click.IntRange(min=1)
 _FILE = click.Path(path_type=Path, dir_okay=False)
@@ -47,7 +48,7 @@ _FILE = click.Path(path_type=Path, dir_okay=False)
     help="Fix what backward recomputes.",
 )
 @click.option(
-    "--schedule", type=click.Choice(["1F1B", "FThenB"]), default="1F1B", show_default=True
+    "--schedule", type=click.Choice(get_args(ScheduleName)), help="Fix the pipeline's schedule."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the best plan's figures as JSON.")
 @click.option("--out", type=_FILE, help="Save the best plan, for Strategy to run.")

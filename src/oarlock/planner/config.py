@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Literal, TypeAlias
 
 from oarlock.base.words import counted
-from oarlock.spmd.pipeline.schedules import ScheduleName
+from oarlock.spmd.pipeline.schedules import ZERO_BUBBLE, ScheduleName
 
 Recompute: TypeAlias = Literal["none", "selective", "full"]
 
@@ -55,6 +55,10 @@ class ParallelConfig:
     def is_pipelined(self) -> bool:
         """Tell whether the step runs on a schedule, in several stages or micro-batches."""
         return self.stages > 1 or self.micro_batches > 1
+
+    @property
+    def splits_backward(self) -> bool:
+        return self.schedule == ZERO_BUBBLE
 
     def micro_batch_size(self, batch_size: int) -> int:
         """Return the number of samples in the largest micro-batch, over all replicas."""

@@ -11,7 +11,7 @@ from oarlock.planner.lowering.problem import batch_size_of
 from oarlock.planner.lowering.transfer import transferred
 from oarlock.planner.lowering.workload import Workload
 from oarlock.planner.plans import Plan, config_of, sharding_of, with_headroom
-from oarlock.planner.search.choose import judge
+from oarlock.planner.search.judge import judge
 from oarlock.planner.search.request import PlanRequest
 from oarlock.planner.search.result import plan_of
 from oarlock.spmd.placement import GroupedShard

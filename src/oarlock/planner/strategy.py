@@ -10,6 +10,13 @@ from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, Posi
 from oarlock.base.errors import ArgumentError, unknown_name
 from oarlock.base.sizes import parse_size
 from oarlock.planner.plans import Plan
+from oarlock.spmd.pipeline.schedules import (
+    DEFAULT_SCHEDULE,
+    SCHEDULE_MODES,
+    SEARCHED_SCHEDULES,
+    ZERO_BUBBLE,
+    ScheduleName,
+)
 
 
 def _only(allowed: object, instead: str) -> AfterValidator:
@@ -24,7 +31,6 @@ def _only(allowed: object, instead: str) -> AfterValidator:
 _NO_LISTS = _only([], "PyTorch's autocast chooses. Use torch.autocast(enabled=False) in the model")
 _NO_GUARDS = _only(False, "Use torch.autocast in the model")
 _ALWAYS_SPLIT = _only(True, "Use shard_dataloader(is_dataset_splitted=True)")
-_SCHEDULES = ("FThenB", "1F1B", "VPP", "Interleaved")
 _lower = BeforeValidator(lambda text: text.lower() if isinstance(text, str) else text)
 
 _Ranks = Annotated[int, Field(le=2**16)]
@@ -87,7 +93,7 @@ class _GradientMerge(_Section):
 
 
 class _PipelineSection(_Section):
-    schedule_mode: str = "1F1B"
+    schedule_mode: str = DEFAULT_SCHEDULE
     micro_batch_size: _Count = 1
     accumulate_steps: _Count = 1
     generation_batch_size: int = 1
@@ -107,13 +113,23 @@ class _PipelineSection(_Section):
         counts = ("micro_batch_size", "accumulate_steps", "pp_degree", "vpp_degree")
         if not self.enable:
             return self
-        if self.schedule_mode.lower() not in map(str.lower, _SCHEDULES):
-            raise unknown_name("schedule_mode", self.schedule_mode, _SCHEDULES)
         if too_low := [name for name in counts if getattr(self, name) < 1]:
             raise ValueError(f"{too_low[0]} must be at least 1")
-        if self.split_backward:
-            raise ValueError("split_backward is not supported. vpp_degree shortens the bubble")
+        if self.mode()[0] not in SEARCHED_SCHEDULES and self.split_backward:
+            raise ValueError(f"split_backward does not shorten the bubble of {self.schedule_mode}")
         return self
+
+    def mode(self) -> tuple[ScheduleName, int]:
+        """Return the schedule that `schedule_mode` names, and its usual number of chunks."""
+        modes = {name.lower(): each for name, each in SCHEDULE_MODES.items()}
+        if self.schedule_mode.lower() not in modes:
+            raise unknown_name("schedule_mode", self.schedule_mode, SCHEDULE_MODES)
+        return modes[self.schedule_mode.lower()]
+
+    def asked_schedule(self) -> ScheduleName | None:
+        """Return the schedule, if the user has set it or has said whether to split backward."""
+        is_asked = {"schedule_mode", "split_backward"} & self.model_fields_set
+        return (ZERO_BUBBLE if self.split_backward else self.mode()[0]) if is_asked else None
 
     def asked(self, name: str) -> int | None:
         """Return a count only if the user has set it. Paddle takes 1 where we choose."""

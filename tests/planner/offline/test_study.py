@@ -4,6 +4,7 @@ import itertools
 import math
 import statistics
 from dataclasses import replace
+from typing import get_args
 
 import pytest
 import torch
@@ -14,10 +15,11 @@ from oarlock.cluster import Cluster
 from oarlock.planner import plan
 from oarlock.planner.offline import tracing
 from oarlock.planner.offline.study import study
-from oarlock.planner.search.choose import judge
 from oarlock.planner.search.estimate import Estimator
+from oarlock.planner.search.judge import by_layers, judge
 from oarlock.planner.search.request import Constraints
 from oarlock.planner.search.solutions import Solutions
+from oarlock.spmd.pipeline.schedules import ScheduleName
 
 PLAIN = {"tp": 1, "pp": 1, "micro_batch": 1, "virtual_stages": 1, "zero": 0, "recompute": "none"}
 PARAMETERS_7B, LAYER_7B, EMBEDDING_7B = 6_738_415_616, 202_383_360, 131_072_000
@@ -68,9 +70,9 @@ def test_the_bound_that_spares_a_simulation_holds_and_is_close():
     model = nn.Sequential(*map(nn.Linear, widths, widths[1:]))
     given = Constraints(tp=1, pp=2, micro_batch=1, virtual_stages=1, zero=0, recompute="none")
     found = study(model, "6x2xA100,inter=1", 120, 4096, None, None, given)
-    estimator, ratios = Estimator(found.best), []
+    estimator, ratios = Estimator(by_layers(found.best.step, found.best.hardware, 12)), []
     for stages, count, virtual, zero, schedule in itertools.product(
-        (1, 2, 3, 4), (1, 2, 5, 10), (1, 2, 3), (0, 1, 3), ("1F1B", "FThenB")
+        (1, 2, 3, 4), (1, 2, 5, 10), (1, 2, 3), (0, 1, 3), get_args(ScheduleName)
     ):
         config = replace(found.best.config, mesh=(12 // stages, 1), zero=zero, schedule=schedule)
         config = replace(config, stages=stages, virtual_stages=virtual, micro_batches=count)
@@ -89,7 +91,11 @@ def test_estimates_are_close_to_the_programs_that_they_stand_for(micro_batch):
     for stages, zero in itertools.product((1, 2), range(4)):
         config = replace(probe.best.config, mesh=(8 // stages, 1), zero=zero)
         config = replace(config, stages=stages, micro_batches=2 * stages // micro_batch)
-        estimate = Estimator(probe.best).estimate(config).balanced(probe.limit)
+        estimate = (
+            Estimator(by_layers(probe.best.step, hardware, 2))
+            .estimate(config)
+            .balanced(probe.limit)
+        )
         solved = Solutions(request, hardware).of(config, math.inf)
         judged = judge(request, request.lowering.lower(config, solved, hardware), hardware)
         assert estimate.seconds == pytest.approx(judged.seconds, rel=0.1), config

@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-from torch import nn
 from torch.testing import assert_close
 from twins import ZERO, Net, energy
 

@@ -15,21 +15,16 @@ _OVERFLOW = 1e9
 def balanced_starts(
     seconds: Matrix,
     delays: Matrix,
-    lasting: Matrix,
-    kept: Matrix,
-    in_flight: Sequence[int],
+    held: Sequence[Matrix],
     room: float,
 ) -> list[int]:
     """Return each chunk's first layer, for the least sum of squared times and overflows.
 
     Args:
         delays: For each layer, the seconds of a message into it from another stage.
-        lasting, kept: Each layer's bytes: held throughout, and for each micro-batch in flight.
-        in_flight: For each chunk, the micro-batches that its stage holds.
+        held: For each chunk, the bytes that each layer would add to its stage.
     """
-    count, chunks = len(seconds), len(in_flight)
-    if chunks == 1:
-        return [0]
+    count, chunks = len(seconds), len(held)
     places = np.unique(np.linspace(0, count, max(_MOST_PLACES, 4 * chunks)).round().astype(int))
 
     def between(values: Matrix) -> Matrix:
@@ -38,12 +33,12 @@ def balanced_starts(
 
     times = between(seconds) + np.append(delays, 0)[places, None]
     times = np.where(places > places[:, None], (times / seconds.sum()) ** 2, np.inf)
-    held, each, scale = between(lasting), between(kept), lasting.sum() + kept.sum() + 1
+    scale = held[-1].sum() + 1
     totals, origins = np.where(places == 0, 0, np.inf), []
-    for waiting in in_flight:
+    for nbytes in held:
         costs = totals[:, None] + times
         if room < np.inf:
-            costs += _OVERFLOW * (np.maximum(held + waiting * each - room, 0) / scale) ** 2
+            costs += _OVERFLOW * (np.maximum(between(nbytes) - room, 0) / scale) ** 2
         origins.append(costs.argmin(axis=0))
         totals = costs.min(axis=0)
     starts = [len(places) - 1]

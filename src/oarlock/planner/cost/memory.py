@@ -1,19 +1,21 @@
 """The memory model follows the lifetime of every tensor in a rank's partitioned program.
 
-The bytes in use at each call are split into what the layers keep and what that call needs besides.
-For one stage with one micro-batch, the parts add up to exactly the program's own peak. For a
-pipeline, each stage counts its own layers, once for each micro-batch that it has in flight.
+The bytes in use at each call are split into what the model's parts keep and what that call needs
+besides. They add up to exactly the program's own figure. The schedule then says how many other
+micro-batches a stage holds meanwhile. Read off a whole step's program by layers, the same figures
+estimate a stage that has no program: one of a config to be pruned, or of layers not captured.
 
 All sizes may be symbolic, so that the peak can be worked out for any batch. NumPy would turn a bare
 symbol into a number, so one is put in an array before it is added to another.
 """
 
+import functools
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -34,13 +36,13 @@ from oarlock.graph.program import (
     runs_on,
     type_of,
 )
-from oarlock.planner.cost.attribution import Attribution
+from oarlock.planner.cost.attribution import Attribution, Place, StageAttribution
 from oarlock.planner.flops import CONVOLUTIONS
 from oarlock.planner.lowering.lower import LoweredStep
 from oarlock.spmd import collectives
 from oarlock.spmd.graph_resharder import is_weight
 from oarlock.spmd.passes.precision import kept_copies
-from oarlock.spmd.pipeline.schedules import PipelineSchedule
+from oarlock.spmd.pipeline.schedules import Phase, PipelineSchedule
 from oarlock.spmd.pipeline.stages import free_nodes
 from oarlock.spmd.placement import MeshCoordinate, Placements
 from oarlock.spmd.rules.rule import Op
@@ -49,8 +51,10 @@ from oarlock.spmd.use_def import type_of_value
 aten = torch.ops.aten
 #: The elements of these views may not lie in order.
 _STRIDED_VIEWS = (aten.permute.default, aten.select.int, aten.slice.Tensor, aten.expand.default)
-#: This stands in `excess` for a layer that has no call in some pass.
+#: This stands in `excess` for a part that has no call in some phase.
 _NEVER = -(2**62)
+#: `state_bytes` gives these arrays of a profile. The program adds to some of them.
+STATE = ("parameters", "optimizer", "sums", "borrowed", "updated", "largest", "gathered")
 
 
 class StageMemory(NamedTuple):
@@ -79,7 +83,7 @@ class StageMemory(NamedTuple):
 
 @dataclass(frozen=True)
 class MemoryProfile:
-    """It holds one rank's bytes. The last dim of each array runs over the model's layers."""
+    """It holds one rank's bytes. The last dim of each array runs over the model's parts."""
 
     #: Every stage holds the batch and the buffers throughout the step.
     inputs: int
@@ -87,7 +91,7 @@ class MemoryProfile:
     shared: int
     #: The step's results have so many bytes.
     results: int
-    #: For forward and for backward, these are what a layer's calls need besides all the rest.
+    #: For each phase, these are what a part's calls need besides what the other parts hold.
     #: There are several only if it depends on the batch's sizes which of them is the largest.
     excess: Matrix
 
@@ -97,13 +101,15 @@ class MemoryProfile:
     optimizer: Matrix
     sums: Matrix
     lasting: Matrix
-    #: A stage must also hold a copy of each tied weight that belongs to an earlier layer.
+    #: A stage must also hold a copy of each tied weight that belongs to an earlier part.
     borrowed: Matrix
     #: Forward keeps these for backward, for each micro-batch.
     kept: Matrix
+    #: If backward is split, its first phase keeps these for the second.
+    put_off: Matrix
     #: Backward allocates these gradients, which then stay until the update.
     gradients: Matrix
-    #: The values that the layer takes in from those before it have so many bytes.
+    #: The values that the part takes in from those before it have so many bytes.
     crossing: Matrix
     #: The optimizer updates so many bytes, and at most so many in one tensor.
     updated: Matrix
@@ -115,54 +121,117 @@ class MemoryProfile:
     def stages(
         self, step: LoweredStep, schedule: PipelineSchedule, starts: Sequence[int]
     ) -> list[StageMemory]:
-        """Return the memory of each stage, given the first layer of each chunk."""
-        chunks = [*itertools.starmap(slice, itertools.pairwise([*starts, len(self.kept)]))]
-        return [
-            self._stage(step, chunks[stage :: schedule.stages], schedule.in_flight(stage), schedule)
-            for stage in range(schedule.stages)
-        ]
+        """Return the memory of each stage, given the first part of each chunk."""
+        count, dtype, stages = len(self.kept), self.kept.dtype, schedule.stages
+        bounds, put_off = np.array([*starts, count]), self.put_off * schedule.splits_backward
+        put_off[: bounds[1]] = 0  # no chunk waits for the first, so its backward stays in order
+        chunk_of = np.repeat(np.arange(len(starts)), np.diff(bounds))
+        kept_before, put_off_before = (
+            np.cumsum([0, *x], dtype=dtype) for x in (self.kept, put_off)
+        )
+        #: A micro-batch leaves so much in each chunk after forward, and after backward.
+        left = np.stack([np.diff(kept_before[bounds]), np.diff(put_off_before[bounds])], 1)
+        left[:, 0] += np.array([self.shared], dtype)
+        # While a part runs, those before it in its chunk have had forward, and the others backward.
+        own = self.excess + (kept_before[:-1] - kept_before[bounds[chunk_of]])
+        own[Phase.BACKWARD] += put_off_before[bounds[chunk_of + 1]] - put_off_before[1:]
+        found = []
+        for stage in range(stages):
+            (parts,) = np.nonzero(chunk_of % stages == stage)
+            virtual, phases, waiting = map(np.array, zip(*schedule.fullest(stage), strict=True))
+            moments, at = np.nonzero(virtual[:, None] == chunk_of[parts] // stages)
+            others = (waiting.astype(dtype) @ left[stage::stages].ravel())[moments, None]
+            made = _from_the_end(self.gradients[parts])[at, None] * (phases[moments, None] > 0)
+            in_use = own[phases[moments], :, parts[at]] + others + made
+            crossing = self.crossing[bounds[stage:-1:stages].clip(max=count - 1)].max()
+            found.append(self._stage(step, parts, in_use, made, crossing, stages > 1))
+        return found
 
     def _stage(
         self,
         step: LoweredStep,
-        chunks: Sequence[slice],
-        in_flight: Sequence[int],
-        schedule: PipelineSchedule,
+        parts: Any,
+        in_use: Matrix,
+        made: Matrix,
+        crossing: Any,
+        has_peers: bool,
     ) -> StageMemory:
-        own = [(x, count) for x, count in zip(chunks, in_flight, strict=True) if x.stop > x.start]
-        layers = np.concatenate([np.arange(x.start, x.stop) for x in chunks])
-        held = sum(count * (self.kept[x].sum() + self.shared) for x, count in own)
-        if schedule.stages > 1:  # one message arrives while another is being sent
-            held += 2 * max((self.crossing[x.start] for x, _ in own), default=0)
-        # While a layer runs, those after it in its chunk hold nothing of that micro-batch.
-        later = np.concatenate([_from_the_end(self.kept[x]) - self.kept[x] for x in chunks])
-        in_use = self.excess[..., layers] - later + np.array([held], later.dtype)
-        made = np.zeros_like(in_use)
-        made[1] = _from_the_end(self.gradients[layers])
-        total = self.gradients[layers].sum()
-        updating = self.results + total + self._update_temporaries(step, layers)
-        borrowed = self.borrowed[layers].sum() if schedule.stages > 1 else 0
         resident = {
-            "parameters": self.parameters[layers].sum() + borrowed,
-            "gradients": self.sums[layers].sum(),
-            "optimizer": self.optimizer[layers].sum(),
-            "activations": self.lasting[layers].sum() + self.inputs,
+            "parameters": self.parameters[parts].sum() + self.borrowed[parts].sum() * has_peers,
+            "gradients": self.sums[parts].sum(),
+            "optimizer": self.optimizer[parts].sum(),
+            "activations": self.lasting[parts].sum() + self.inputs,
         }
-        transient = np.append(in_use + made, np.array([updating], in_use.dtype))
-        return StageMemory(resident, transient, np.append(made, total))
+        # One message arrives while another is being sent.
+        messages, total = (
+            np.array([2 * crossing * has_peers], in_use.dtype),
+            self.gradients[parts].sum(),
+        )
+        updating = np.array(
+            [self.results + total + self._update_temporaries(step, parts)], in_use.dtype
+        )
+        gradients = np.append(np.broadcast_to(made, in_use.shape), total)
+        return StageMemory(resident, np.append(in_use + messages, updating), gradients)
 
-    def _update_temporaries(self, step: LoweredStep, layers: Any) -> Any:
+    def _update_temporaries(self, step: LoweredStep, parts: Any) -> Any:
         """On a GPU, an optimizer that is not fused works on all parameters at once."""
-        workload, updated = step.workload, self.updated[layers].sum()
-        temporaries = 2 * self.largest[layers].max(initial=0)
+        workload, updated = step.workload, self.updated[parts].sum()
+        temporaries = 2 * self.largest[parts].max(initial=0)
         if workload.optimizer.is_fused or workload.device.type == "cuda":
             temporaries = 0 if workload.optimizer.is_fused else updated
         bucket = min(step.sharding.bucket_bytes, updated)
-        return self.gathered[layers].sum() + max(temporaries, bucket)
+        return self.gathered[parts].sum() + max(temporaries, bucket)
 
 
-def memory_profile(attribution: Attribution) -> MemoryProfile:
-    return _MemoryProfiler(attribution).run()
+#: By the name of one of the profile's arrays, this has the bytes of each captured part.
+_Sizes: TypeAlias = dict[str, dict[int, Any]]
+
+
+def memory_profile(attributions: Sequence[Attribution]) -> MemoryProfile:
+    """Read the programs of all stages, or the one of the whole step."""
+    profilers, first = [*map(_MemoryProfiler, attributions)], attributions[0]
+    needs = {place: each for profiler in profilers for place, each in profiler.run().items()}
+    excess = np.full(
+        (len(Phase), max([1, *map(len, needs.values())]), first.parts), _NEVER, first.dtype
+    )
+    for (part, phase), sizes in needs.items():
+        excess[phase, : len(sizes), part] = sizes
+    names = (x.name for x in fields(MemoryProfile) if x.type is Matrix and x.name != "excess")
+    merged = {k: {x: y for each in profilers for x, y in each.sizes[k].items()} for k in names}
+    return MemoryProfile(
+        max(each.inputs for each in profilers),
+        max(each.shared for each in profilers),
+        max(each.results for each in profilers),
+        excess[..., first.representatives],
+        **{name: first.array(each) for name, each in merged.items()},
+    )
+
+
+def state_bytes(attribution: Attribution, step: LoweredStep) -> _Sizes:
+    """Return what the parameters and the optimizer take, which follows from placements alone."""
+    sizes: _Sizes = defaultdict(lambda: defaultdict(int))
+    traits, use_def = step.workload.optimizer, step.problem.use_def
+    for node in (each for each in use_def.inputs if role_of(each) is InputRole.PARAMETER):
+        shardings, key = step.sharding.parameter_sharding(node), meta_of(node).key
+        stored, updated = (local_bytes(step, type_of(node), each) for each in shardings)
+        sizes["parameters"][part := attribution.of_parameter(key)] += stored
+        copies = (x for x in node.users if meta_of(x).is_working_copy)
+        cast = sum(local_bytes(step, type_of(each), shardings.stored) for each in copies)
+        gradient = use_def.program.outputs.gradients.get(key)
+        taken = updated * (1 + (key in traits.with_masters))  # the gradient, for the update
+        for reader in attribution.readers.get(key, [])[1:]:  # its gradient is sent back
+            sizes["borrowed"][reader] += cast or stored
+            sizes["borrowed"][part] += taken * bool(gradient)
+        if key in traits.state:
+            sizes["optimizer"][part] += int(updated * traits.state[key])
+            sizes["sums"][part] += taken * traits.accumulates
+        if gradient:
+            sizes["updated"][part] += taken
+            sizes["largest"][part] = max(sizes["largest"][part], taken)
+            sizes["gathered"][part] += updated * (updated > stored)
+            width = type_of(node).dtype.itemsize * taken // max(updated, 1)
+            sizes["gathered"][part] += taken * (type_of(gradient).dtype.itemsize != width)
+    return sizes
 
 
 def local_bytes(step: LoweredStep, type: TensorType, placements: Placements) -> int:
@@ -173,117 +242,116 @@ def local_bytes(step: LoweredStep, type: TensorType, placements: Placements) -> 
 
 class _MemoryProfiler:
     def __init__(self, attribution: Attribution) -> None:
-        self._attribution, self._step = attribution, attribution.step
-        self._owner = memory.owners(self._step.program)
-        self._sizes: dict[str, dict[int, Any]] = defaultdict(lambda: defaultdict(int))
-        self._inputs = self._shared = 0
+        self._attribution, self._step = attribution, (step := attribution.step)
+        self._is_stage, self._owner = (
+            isinstance(attribution, StageAttribution),
+            memory.owners(step.program),
+        )
         # What the first micro-batch makes lasts for the step, as do the sums over several.
-        lasting = (RunsOn.FIRST, RunsOn.LAST)[: 1 + (self._step.config.micro_batches > 1)]
+        lasting = (RunsOn.FIRST, RunsOn.LAST)[: 1 + (step.config.micro_batches > 1)]
         self._resident = {node for node in attribution.of_calls if runs_on(node) in lasting}
-        self._free = free_nodes(self._step.problem.use_def.program, attribution.readers)
+        self.sizes, self.shared, self.results = state_bytes(attribution, step), 0, 0
+        others = (x for x in step.problem.use_def.inputs if role_of(x) is not InputRole.PARAMETER)
+        self.inputs = sum(
+            local_bytes(step, type_of(x), step.sharding.of_value((x, 0))) for x in others
+        )
 
-    def run(self) -> MemoryProfile:
-        self._add_inputs()
+    def run(self) -> dict[Place, list[int]]:
+        """Fill in the sizes, and return what the calls of each part and phase need beyond them."""
+        for key, copy in kept_copies(self._step.program).items():
+            self.sizes["parameters"][self._attribution.of_parameter(key)] += type_of(copy).nbytes
         self._add_values()
         self._add_gradients()
-        self._add_crossings()
-        excess, results = self._excess()
-        names = (x.name for x in fields(MemoryProfile) if x.type is Matrix and x.name != "excess")
-        arrays = {name: self._attribution.array(self._sizes[name]) for name in names}
-        return MemoryProfile(self._inputs, self._shared, results, excess, **arrays)
-
-    def _add_inputs(self) -> None:
-        step, sizes, traits = self._step, self._sizes, self._step.workload.optimizer
-        for key, copy in kept_copies(step.program).items():
-            sizes["parameters"][self._attribution.of_parameter(key)] += type_of(copy).nbytes
-        for node in step.problem.use_def.inputs:
-            shardings, key = step.sharding.parameter_sharding(node), meta_of(node).key
-            stored, updated = (local_bytes(step, type_of(node), each) for each in shardings)
-            if role_of(node) is not InputRole.PARAMETER:
-                self._inputs += stored
-                continue
-            sizes["parameters"][layer := self._attribution.of_parameter(key)] += stored
-            copies = (x for x in node.users if meta_of(x).is_working_copy)
-            cast = sum(local_bytes(step, type_of(each), shardings.stored) for each in copies)
-            for reader in self._attribution.readers.get(key, [])[1:]:
-                sizes["borrowed"][reader] += stored + cast
-            taken = updated * (1 + (key in traits.with_masters))  # the gradient, for the update
-            if key in traits.state:
-                sizes["optimizer"][layer] += int(updated * traits.state[key])
-                sizes["sums"][layer] += taken * traits.accumulates
-            if gradient := step.program.outputs.gradients.get(key):
-                sizes["updated"][layer] += taken
-                sizes["largest"][layer] = max(sizes["largest"][layer], taken)
-                sizes["gathered"][layer] += updated * (updated > stored)
-                width = type_of(node).dtype.itemsize * taken // max(updated, 1)
-                sizes["gathered"][layer] += taken * (type_of(gradient).dtype.itemsize != width)
+        if self._step.config.schedule and not self._is_stage:
+            self._add_crossings()
+        return self._excess()
 
     def _add_values(self) -> None:
-        layer_of, owner = self._attribution.of_calls, self._owner
-        readers: dict[fx.Node, set[int]] = defaultdict(set)
+        place_of, owner = self._attribution.of_calls, self._owner
+        readers: dict[fx.Node, set[Place]] = defaultdict(set)
         outlasts_first: set[fx.Node] = set()
-        for node, layer in layer_of.items():
+        for node, place in place_of.items():
             for buffer in (owner[each] for each in node.all_input_nodes):
-                readers[buffer].update([layer] * meta_of(node).backward)
+                readers[buffer].add(place)
                 outlasts_first.update([buffer] * (runs_on(node) is not RunsOn.FIRST))
         for buffer in set(owner.values()):
             maker = origin_of(buffer)[0]
-            if maker not in layer_of or not isinstance(meta_of(buffer).type, TensorType):
+            if maker not in place_of or not isinstance(meta_of(buffer).type, TensorType):
                 continue
-            nbytes = type_of(buffer).nbytes
-            if maker in self._resident:
-                if runs_on(maker) is RunsOn.LAST or buffer in outlasts_first:
-                    self._add_resident(buffer, nbytes)
-            elif readers[buffer] and not meta_of(maker).backward:
-                if len(readers[buffer]) > 1 and self._is_from_data(maker):
-                    self._shared += nbytes
-                else:
-                    self._sizes["kept"][max(readers[buffer])] += nbytes
+            if maker not in self._resident:
+                self._add_activation(buffer, readers[buffer])
+            elif runs_on(maker) is RunsOn.LAST or buffer in outlasts_first:
+                self._add_resident(buffer, type_of(buffer).nbytes)
+
+    def _add_activation(self, buffer: fx.Node, readers: set[Place]) -> None:
+        attribution, maker, sizes = self._attribution, origin_of(buffer)[0], self.sizes
+        made, nbytes = attribution.of_calls[maker], type_of(buffer).nbytes
+        later = {part for part, phase in readers if phase}
+        for part in [each.part for each in readers if each.phase is Phase.WEIGHTS][:1]:
+            computed = attribution.of_operators.get((_origin(buffer) or (maker,))[0], made)
+            sizes["put_off"][part] += nbytes * (computed.phase is not Phase.WEIGHTS)
+        if made.phase:
+            return
+        if self._is_stage:
+            sizes["crossing"][made.part] += nbytes * (maker.target is pipeline_ops.recv)
+            is_kept = self._step.workload.trains and readers - {made}
+            sizes["kept"][made.part] += nbytes * bool(is_kept)
+        elif len(later) > 1 and self._is_from_data(maker):
+            self.shared += nbytes
+        elif later:  # a stage keeps its input, whatever the stage before it does
+            sizes["kept"][max(later)] += nbytes
 
     def _add_resident(self, buffer: fx.Node, nbytes: int) -> None:
         attribution, maker, value = self._attribution, origin_of(buffer)[0], _origin(buffer)
-        layer = attribution.of_value(value) if value else attribution.of_calls[maker]
-        if value and is_weight(value):
-            self._sizes["parameters"][layer] += nbytes
+        part = attribution.of_value(value) if value else attribution.of_calls[maker].part
+        if maker.target is pipeline_ops.recv:
+            self.sizes["borrowed"][part] += nbytes
+        elif value and is_weight(value):
+            self.sizes["parameters"][part] += nbytes
         elif not (value and value[0] in self._step.gradient_paths.operators):
-            self._sizes["lasting"][layer] += nbytes
+            self.sizes["lasting"][part] += nbytes
         elif maker.target is pipeline_ops.accumulate:  # what follows from a sum takes its place
-            self._sizes["sums"][layer] += nbytes
+            self.sizes["sums"][part] += nbytes
 
     def _add_gradients(self) -> None:
         for key, gradient in self._step.program.outputs.gradients.items():
-            if origin_of(buffer := self._owner[gradient])[0] not in self._resident:
+            if (maker := origin_of(buffer := self._owner[gradient])[0]) not in self._resident:
                 kind = "sums" if buffer.op == "placeholder" else "gradients"
-                self._sizes[kind][self._attribution.of_parameter(key)] += type_of(buffer).nbytes
+                place = self._attribution.of_calls.get(maker) if self._is_stage else None
+                part = place.part if place else self._attribution.of_parameter(key)
+                self.sizes[kind][part] += type_of(buffer).nbytes
 
     def _add_crossings(self) -> None:
-        step, index_of = self._step, self._attribution.layers.index_of
-        use_def = step.problem.use_def
-        for value, uses in use_def.uses.items() if step.config.schedule else ():
-            node = value[0]
-            if node in use_def.ops and node not in self._free and not meta_of(node).backward:
-                last = max((index_of(x.node) for x in uses if x.node in use_def.ops), default=0)
-                for layer in range(index_of(node) + 1, last + 1):
+        step, place_of = self._step, self._attribution.of_operators
+        for value, uses in step.problem.use_def.uses.items():
+            if (made := place_of.get(value[0])) and not made.phase and value[0] not in self._free:
+                last = max((place_of[x.node].part for x in uses if x.node in place_of), default=0)
+                for part in range(made.part + 1, last + 1):
                     sent = local_bytes(step, type_of_value(value), step.sharding.of_value(value))
-                    self._sizes["crossing"][layer] += sent
+                    self.sizes["crossing"][part] += sent
 
-    def _excess(self) -> tuple[Matrix, int]:
-        """Return what each call needs beyond the layers' shares, and the bytes of the results."""
-        attribution, count = self._attribution, len(self._attribution.layers.names)
-        kept = [*itertools.accumulate(self._sizes["kept"][each] for each in range(count))]
-        made = [*itertools.accumulate(self._sizes["gradients"][x] for x in range(count)[::-1])]
-        needs: dict[tuple[bool, int], set[int]] = defaultdict(set)
+    def _excess(self) -> dict[Place, list[int]]:
+        attribution, parts = self._attribution, range(self._attribution.parts)
+        kept = [0, *itertools.accumulate(self.sizes["kept"].get(x, 0) for x in parts)]
+        made = [*itertools.accumulate(self.sizes["gradients"].get(x, 0) for x in parts[::-1])]
+        needs: dict[Place, set[int]] = defaultdict(set)
         *calls, (_, at_the_end) = memory.bytes_in_use(self._step.program, besides=self._resident)
         for node, nbytes in calls:
-            where = meta_of(node).backward, attribution.of_calls[node]
-            needs[where].add(nbytes + _workspace(self._step.workload.device, node))
-        excess = np.full((2, max([1, *map(len, needs.values())]), count), _NEVER, attribution.dtype)
-        for (backward, layer), sizes in needs.items():
-            accounted = kept[layer] + self._shared + made[~layer] * backward
-            excess[int(backward), : len(sizes), layer] = [each - accounted for each in sizes]
-        if attribution.dtype is float:
-            excess = excess.max(1, keepdims=True)
-        return excess[..., attribution.representatives], at_the_end - made[-1]
+            part, phase = attribution.of_calls[node]
+            phase = phase if self._is_stage else min(phase, Phase.BACKWARD)  # it is not yet split
+            needs[Place(part, phase)].add(nbytes + _workspace(self._step.workload.device, node))
+        self.results = at_the_end - made[-1]
+        return {
+            place: [
+                each - kept[place.part] - made[~place.part] * bool(place.phase)
+                for each in ([max(sizes)] if attribution.dtype is float else sizes)
+            ]
+            for place, sizes in needs.items()
+        }
+
+    @functools.cached_property
+    def _free(self) -> set[fx.Node]:
+        return free_nodes(self._step.problem.use_def.program, self._attribution.readers)
 
     def _is_from_data(self, node: fx.Node) -> bool:
         origin = meta_of(node).origin

@@ -1,4 +1,4 @@
-"""A prediction splits the layers' profiles into chunks, and simulates the pipeline's schedule.
+"""A prediction simulates the pipeline's schedule on the profiles of its chunks.
 
 A step without a pipeline is the case of one chunk and one micro-batch.
 """
@@ -12,7 +12,7 @@ import numpy as np
 
 from oarlock.cluster.routes import Matrix
 from oarlock.planner.config import ParallelConfig
-from oarlock.planner.cost.attribution import Attribution
+from oarlock.planner.cost.attribution import Attribution, StageAttribution
 from oarlock.planner.cost.balance import balanced_starts
 from oarlock.planner.cost.memory import MemoryProfile, StageMemory, memory_profile
 from oarlock.planner.cost.profile import TimeProfile, time_profile
@@ -20,7 +20,13 @@ from oarlock.planner.hardware import Hardware
 from oarlock.planner.lowering.lower import LoweredStep
 from oarlock.planner.lowering.workload import Workload
 from oarlock.planner.plans import HEADROOM, with_headroom
-from oarlock.spmd.pipeline.schedules import PipelineSchedule, ScheduleAction, TimedAction
+from oarlock.spmd.pipeline.schedules import (
+    DEFAULT_SCHEDULE,
+    Phase,
+    PipelineSchedule,
+    ScheduleAction,
+    TimedAction,
+)
 
 #: Beyond so many simulated actions, further micro-batches pass at the busiest stage's pace.
 _MOST_ACTIONS = 10_000
@@ -28,39 +34,39 @@ _MOST_ACTIONS = 10_000
 _SHORTEST_FILL = 0.8
 #: When an accelerator computes and communicates at once, this fraction of the shorter still shows.
 _EXPOSED = 0.1
+#: This adds the phase of the weights' gradients to backward.
+_UNSPLIT = np.array([[1, 0, 0], [0, 1, 1], [0, 0, 0]])
 
 
 @dataclass(frozen=True, eq=False)
 class Prediction:
-    """Its arrays have an entry for each of the model's layers, unless they say otherwise."""
+    """Its arrays have an entry for each part of the model, unless they say otherwise."""
 
     config: ParallelConfig
     hardware: Hardware
-    #: The profiles were read off this step. In an estimate, that is the step of a similar config.
-    attribution: Attribution
+    #: In an estimate, these are the step and the attribution of a similar config.
+    step: LoweredStep
+    #: The profiles were read off one program for each stage, or off the whole step's, by layers.
+    attributions: Sequence[Attribution]
     times: TimeProfile
     sizes: MemoryProfile
     #: This is the first layer of each chunk. Only the bounds and `balanced` work without it.
     starts: Sequence[int] = (0,)
 
     @staticmethod
-    def of(step: LoweredStep, hardware: Hardware, chunks: int | None = None) -> "Prediction":
-        """Judge a step by its partitioned program, with layers fine enough for so many chunks."""
-        attribution = Attribution(step, chunks or step.config.chunks)
-        profiles = time_profile(attribution, hardware), memory_profile(attribution)
-        return Prediction(step.config, hardware, attribution, *profiles)
-
-    @property
-    def step(self) -> LoweredStep:
-        return self.attribution.step
+    def of(
+        step: LoweredStep, hardware: Hardware, attributions: Sequence[Attribution]
+    ) -> "Prediction":
+        profiles = time_profile(attributions, hardware), memory_profile(attributions)
+        return Prediction(step.config, hardware, step, attributions, *profiles)
 
     @property
     def workload(self) -> Workload:
         return self.step.workload
 
     def on(self, hardware: Hardware) -> "Prediction":
-        """Predict the same partitioned program with its ranks in another order."""
-        return replace(self, hardware=hardware, times=time_profile(self.attribution, hardware))
+        """Predict the same partitioned programs with their ranks in another order."""
+        return replace(self, hardware=hardware, times=time_profile(self.attributions, hardware))
 
     def balanced(self, limit: int) -> "Prediction":
         """Split the layers for time; failing that, for time within the limit; or for memory."""
@@ -69,9 +75,16 @@ class Prediction:
             return self
         seconds = self._usual.sum(0) + self._once / config.micro_batches
         resident = self._resident * config.virtual_stages
-        in_flight = [sum(schedule.in_flight(x % config.stages)) for x in range(config.chunks)]
-        for room in (math.inf, limit / HEADROOM - sizes.excess.max(), 0):
-            starts = balanced_starts(seconds, self._delays, resident, sizes.kept, in_flight, room)
+        held = []
+        for stage in range(config.stages):
+            waiting = max((each.waiting for each in schedule.fullest(stage)), key=sum)
+            kept, put_off = (
+                1 + sum(waiting[::2]),
+                sum(waiting[1::2]) + schedule.splits_backward * bool(stage),
+            )
+            held.append(resident + kept * sizes.kept + put_off * sizes.put_off)
+        for room in (math.inf, limit / HEADROOM - (sizes.excess - sizes.kept).max(), 0):
+            starts = balanced_starts(seconds, self._delays, held * config.virtual_stages, room)
             if (split := replace(self, starts=starts)).required_bytes <= limit:
                 break
         return split
@@ -80,7 +93,7 @@ class Prediction:
     def schedule(self) -> PipelineSchedule:
         config = self.config
         counts = config.stages, config.virtual_stages, int(config.micro_batches)
-        return PipelineSchedule(config.schedule or "1F1B", *counts, self.workload.trains)
+        return PipelineSchedule(config.schedule or DEFAULT_SCHEDULE, *counts, self.workload.trains)
 
     @functools.cached_property
     def timelines(self) -> list[list[TimedAction]]:
@@ -91,8 +104,8 @@ class Prediction:
         usual, ends = ([self._by_chunk(x).tolist() for x in y] for y in (self._usual, self._ends))
 
         def seconds(action: ScheduleAction) -> float:
-            is_at_an_end = action.micro_batch == (schedule.micro_batches - 1) * action.is_backward
-            return float((ends if is_at_an_end else usual)[action.is_backward][action.chunk])
+            is_at_an_end = action.micro_batch == (schedule.micro_batches - 1) * bool(action.phase)
+            return float((ends if is_at_an_end else usual)[action.phase][action.chunk])
 
         return schedule.simulate(seconds, self._chunk_delays.tolist())
 
@@ -112,7 +125,9 @@ class Prediction:
     def seconds_if_balanced(self) -> float:
         """This is a lower bound on `seconds`, however the layers are split."""
         schedule, each = self.schedule, self._usual.sum()
-        filling = (schedule.stages - 1) / schedule.chunks * each * _SHORTEST_FILL
+        forward, backward, weights = self._usual.sum(1)
+        bubble = forward + max(backward - weights, 0)
+        filling = (schedule.stages - 1) / schedule.chunks * bubble * _SHORTEST_FILL
         return float((schedule.micro_batches * each + self._once.sum()) / schedule.stages + filling)
 
     @property
@@ -120,12 +135,13 @@ class Prediction:
         """This is a closer lower bound, for which each stage waits only at its start and end."""
         stages, trains = self.config.stages, self.workload.trains
         passes = (self.schedule.micro_batches - 1) * self._usual + self._ends
-        busy = self._by_stage(passes[: 1 + trains].sum(0))
+        busy = self._by_stage(passes[: len(Phase) if trains else 1].sum(0))
         filling, draining = (
             np.cumsum([0, *self._by_chunk(x)[: stages - 1] + self._chunk_delays[1:stages]])
-            for x in self._ends
+            for x in self._ends[:2]
         )
-        afterwards = np.maximum(self.updates, (draining + self.updates[0]) * trains)
+        drains = trains and not self.schedule.splits_backward
+        afterwards = np.maximum(self.updates, (draining + self.updates[0]) * drains)
         return float((filling + busy + afterwards).max())
 
     @functools.cached_property
@@ -145,7 +161,7 @@ class Prediction:
     def memory_of_stages(self, micro_batches: int | None = None) -> list[StageMemory]:
         count = micro_batches or self.schedule.micro_batches
         schedule = replace(self.schedule, micro_batches=count) if micro_batches else self.schedule
-        return self.sizes.stages(self.step, schedule, self.starts)
+        return self.sizes.stages(self.step, schedule, self._first_parts)
 
     @functools.cached_property
     def memory(self) -> list[dict[str, int]]:
@@ -173,11 +189,6 @@ class Prediction:
         passing = max(sizes.kept.sum(), sizes.gradients.sum())
         return float((resident + passing) / self.config.stages * HEADROOM)
 
-    @property
-    def stage_of_layers(self) -> list[int]:
-        chunks = np.searchsorted(self.starts, np.arange(len(self.sizes.kept)), "right") - 1
-        return [int(each) % self.config.stages for each in chunks]
-
     def collectives(self) -> list[dict[tuple[str, int], tuple[int, int]]]:
         """For each stage, count a step's calls and bytes, by collective and axis."""
         stages: list[dict[tuple[str, int], tuple[int, int]]] = [{} for _ in self.timelines]
@@ -189,12 +200,17 @@ class Prediction:
     def messages(self) -> list[tuple[int, int, int]]:
         """For each boundary between chunks, give the two stages and the bytes of one message."""
         stages, crossing = self.config.stages, self.sizes.crossing
-        boundaries = enumerate(x for x in self.starts[1:] if x < len(crossing) and stages > 1)
+        boundaries = enumerate(x for x in self._first_parts[1:] if x < len(crossing) and stages > 1)
         return [(i % stages, (i + 1) % stages, int(crossing[x])) for i, x in boundaries]
+
+    @property
+    def _first_parts(self) -> Sequence[int]:
+        is_by_chunks = isinstance(self.attributions[0], StageAttribution)
+        return range(self.config.chunks) if is_by_chunks else self.starts
 
     @functools.cached_property
     def _usual(self) -> Matrix:
-        """These are a micro-batch's forward and backward."""
+        """These are the phases of a micro-batch."""
         return self._passes_with(self.times.state_traffic)
 
     @functools.cached_property
@@ -203,7 +219,9 @@ class Prediction:
         return self._passes_with(self.times.state_traffic + self.times.state_traffic_once)
 
     def _passes_with(self, traffic: Matrix) -> Matrix:
-        own = self.times.passes + np.outer([0, 1], self.times.accumulation)
+        own = self.times.passes + np.outer([0, 0, 1], self.times.accumulation)
+        if not self.schedule.splits_backward:
+            own, traffic = _UNSPLIT @ own, _UNSPLIT @ traffic
         if self.hardware.kernels.is_cpu or not self.step.overlaps:
             return np.array(own + traffic)
         # A layer's collectives run beside its neighbours, so a heavy one is spread over them all.
@@ -228,7 +246,7 @@ class Prediction:
 
     @functools.cached_property
     def _delays(self) -> Matrix:
-        """A message into each layer from another stage takes so many seconds."""
+        """A message into each part from another stage takes so many seconds."""
         crossing = self.sizes.crossing.astype(float)
         if self.config.stages == 1:
             return np.zeros_like(crossing)
@@ -237,11 +255,11 @@ class Prediction:
 
     @property
     def _chunk_delays(self) -> Matrix:
-        return self._delays.take(self.starts, mode="clip")
+        return self._delays.take(self._first_parts, mode="clip")
 
     def _by_chunk(self, values: Matrix) -> Matrix:
         sums = np.concatenate([[0], np.cumsum(values)])
-        return np.diff(sums[[*self.starts, len(values)]])
+        return np.diff(sums[[*self._first_parts, len(values)]])
 
     def _by_stage(self, values: Matrix) -> Matrix:
         return np.array(self._by_chunk(values).reshape(-1, self.config.stages).sum(axis=0))

@@ -1,6 +1,7 @@
-"""A profile says what each layer costs the fullest rank, as read off its partitioned program."""
+"""A profile says what each part of the model costs the fullest rank, as read off its program."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,21 +13,25 @@ from oarlock.graph.program import Resharding, RunsOn, meta_of, name_of, runs_on,
 from oarlock.planner.cost.attribution import Attribution
 from oarlock.planner.cost.operators import CostModel
 from oarlock.planner.hardware import Hardware
+from oarlock.spmd.pipeline.schedules import Phase
 from oarlock.spmd.use_def import type_of_value
+
+#: The simulation of the schedule accounts for these.
+_BETWEEN_STAGES = (pipeline_ops.send, pipeline_ops.recv, pipeline_ops.pause)
 
 
 @dataclass(frozen=True)
 class TimeProfile:
-    """It holds one rank's seconds. The last dim of each array runs over the model's layers."""
+    """It holds one rank's seconds. The last dim of each array runs over the model's parts."""
 
-    #: A micro-batch takes so long in forward and in backward, apart from the work on state below.
+    #: A micro-batch takes so long in each phase, apart from the work on state below.
     passes: Matrix
     #: These are the parts of that which go to collectives, and to recomputation.
     communication: Matrix
     recomputation: Matrix
     #: Casting a micro-batch's gradients and adding them to the sums takes so long.
     accumulation: Matrix
-    #: In forward and in backward, weights and gradients travel for so long: in each micro-batch,
+    #: In each phase, weights and gradients travel for so long: in each micro-batch,
     #: and besides that in the first's forward and the last's backward.
     state_traffic: Matrix
     state_traffic_once: Matrix
@@ -38,31 +43,41 @@ class TimeProfile:
     collectives: dict[tuple[str, int], Matrix]
 
 
-def time_profile(attribution: Attribution, hardware: Hardware) -> TimeProfile:
-    return _TimeProfiler(attribution, hardware).run()
+def time_profile(attributions: Sequence[Attribution], hardware: Hardware) -> TimeProfile:
+    """Read the programs of all stages, or the one of the whole step."""
+    count, parts = attributions[0].parts, attributions[0].representatives
+    by_phase = ("passes", "state_traffic", "state_traffic_once")
+    others = ("communication", "recomputation", "accumulation", "casts", "update", "once")
+    seconds = {
+        x: np.zeros((len(Phase), count) if x in by_phase else count) for x in by_phase + others
+    }
+    collectives = defaultdict[tuple[str, int], Matrix](lambda: np.zeros((2, count)))
+    for each in attributions:
+        _TimeProfiler(each, CostModel(hardware, each.step.problem), seconds, collectives).run()
+    return TimeProfile(
+        **{name: each[..., parts] for name, each in seconds.items()},
+        collectives={kind: each[..., parts] for kind, each in collectives.items()},
+    )
 
 
 class _TimeProfiler:
-    def __init__(self, attribution: Attribution, hardware: Hardware) -> None:
-        self._attribution, self._step = attribution, attribution.step
-        self._costs, count = CostModel(hardware, self._step.problem), len(attribution.layers.names)
-        by_pass = ("passes", "state_traffic", "state_traffic_once")
-        others = ("communication", "recomputation", "accumulation", "casts", "update", "once")
-        self._seconds = {
-            x: np.zeros((2, count) if x in by_pass else count) for x in by_pass + others
-        }
-        self._collectives = defaultdict[tuple[str, int], Matrix](lambda: np.zeros((2, count)))
+    def __init__(
+        self,
+        attribution: Attribution,
+        costs: CostModel,
+        seconds: dict[str, Matrix],
+        collectives: dict[tuple[str, int], Matrix],
+    ) -> None:
+        self._attribution, self._step, self._costs = attribution, attribution.step, costs
+        self._seconds, self._collectives = seconds, collectives
 
-    def run(self) -> TimeProfile:
-        for node, layer in self._attribution.of_calls.items():
-            self._add_call(node, layer)
+    def run(self) -> None:
+        for node, place in self._attribution.of_calls.items():
+            if node.target not in _BETWEEN_STAGES:
+                self._add_call(node, *place)
         self._add_update()
-        layers = self._attribution.representatives
-        collectives = {kind: each[..., layers] for kind, each in self._collectives.items()}
-        seconds = {name: each[..., layers] for name, each in self._seconds.items()}
-        return TimeProfile(**seconds, collectives=collectives)
 
-    def _add_call(self, node: fx.Node, layer: int) -> None:
+    def _add_call(self, node: fx.Node, part: int, phase: Phase) -> None:
         meta, totals = meta_of(node), self._seconds
         seconds = self._costs.call(node, self._step.sharding)
         is_once = runs_on(node) is not RunsOn.EVERY and node.target not in pipeline_ops.COLLECTING
@@ -70,51 +85,50 @@ class _TimeProfiler:
             self._add_state_traffic(node, meta.resharding, seconds, is_once)
             return
         if meta.resharding:
-            self._count(node, meta.resharding, layer, 1, is_once)
+            self._count(node, meta.resharding, part, 1, is_once)
         if meta.is_working_copy:
-            totals["casts"][layer] += seconds
+            totals["casts"][part] += seconds
         elif is_once:
-            totals["once"][layer] += seconds
+            totals["once"][part] += seconds
         elif meta.origin in self._step.gradient_paths.operators and _converts(node):
-            totals["accumulation"][layer] += seconds
+            totals["accumulation"][part] += seconds
         else:
-            totals["passes"][int(meta.backward), layer] += seconds
+            totals["passes"][phase, part] += seconds
             if meta.resharding:
-                totals["communication"][layer] += seconds
+                totals["communication"][part] += seconds
             elif meta.origin and meta_of(meta.origin).recomputes:
-                totals["recomputation"][layer] += seconds
+                totals["recomputation"][part] += seconds
 
     def _add_state_traffic(
         self, node: fx.Node, resharding: Resharding, seconds: float, is_once: bool
     ) -> None:
-        """A bucket may hold the tensors of several layers, which share its cost by their sizes."""
+        """A bucket may hold the tensors of several parts, which share its cost by their sizes."""
         sizes = [type_of_value(each).nbytes + 1 for each in resharding.values]
         totals = self._seconds["state_traffic_once" if is_once else "state_traffic"]
-        is_backward = runs_on(node) is not RunsOn.FIRST and meta_of(node).backward
         for value, share in zip(resharding.values, np.divide(sizes, sum(sizes)), strict=True):
-            layer = self._attribution.of_value(value)
-            totals[int(is_backward), layer] += share * seconds
-            self._count(node, resharding, layer, share, is_once)
+            part, phase = self._attribution.of_transfer(node, value)
+            totals[phase, part] += share * seconds
+            self._count(node, resharding, part, share, is_once)
 
     def _count(
-        self, node: fx.Node, resharding: Resharding, layer: int, share: float, is_once: bool
+        self, node: fx.Node, resharding: Resharding, part: int, share: float, is_once: bool
     ) -> None:
         calls = share * (1 if is_once else int(self._step.config.micro_batches))
         kind = name_of(node.target), resharding.axis
-        self._collectives[kind][:, layer] += calls, calls * int(resharding.nbytes)
+        self._collectives[kind][:, part] += calls, calls * int(resharding.nbytes)
 
     def _add_update(self) -> None:
         costs, program = self._costs, self._step.problem.use_def.program
         for key in program.outputs.gradients:
-            node, layer = program.inputs[key], self._attribution.of_parameter(key)
+            node, part = program.inputs[key], self._attribution.of_parameter(key)
             nbytes, (stored, updated) = (
                 type_of(node).nbytes,
                 self._step.sharding.parameter_sharding(node),
             )
-            self._seconds["update"][layer] += costs.update(key, nbytes, updated)
+            self._seconds["update"][part] += costs.update(key, nbytes, updated)
             for axis, calls, sent, seconds in costs.gathers_after_update(nbytes, stored, updated):
-                self._seconds["update"][layer] += seconds
-                self._collectives["all_gather", axis][:, layer] += calls, sent
+                self._seconds["update"][part] += seconds
+                self._collectives["all_gather", axis][:, part] += calls, sent
 
 
 def _converts(node: fx.Node) -> bool:

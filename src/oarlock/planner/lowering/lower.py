@@ -19,6 +19,7 @@ from oarlock.planner.lowering.problem import Axes, ShardingProblem
 from oarlock.planner.lowering.workload import Workload
 from oarlock.spmd.partition import partition
 from oarlock.spmd.passes import optimize
+from oarlock.spmd.pipeline.stages import Chunks, stage_of_program
 from oarlock.spmd.placement import MeshCoordinate, Placements
 from oarlock.spmd.sharding import ParameterSharding, ProgramSharding
 
@@ -46,12 +47,19 @@ class LoweredStep:
 
     @functools.cached_property
     def program(self) -> Program:
-        """Partition the step for the rank that holds the most, with the layers of all stages."""
+        """Partition the step for the rank that holds the most."""
         problem, first = self.problem, MeshCoordinate.first(self.problem.mesh)
         program = partition(problem.use_def, self.sharding, first, problem.device)
         return optimize(
             program, self.overlaps, self.keeps_buffers, keeps_copies=self.sharding.keeps_copies
         )
+
+    def of_stage(self, chunks: Chunks, owners: Mapping[str, int], stage: int) -> "LoweredStep":
+        """Return one stage's part of the step, given the stage of each parameter."""
+        whole = self.problem.use_def, self.sharding
+        use_def, sharding = stage_of_program(*whole, chunks, owners, stage)
+        problem, paths = replace(self.problem, use_def=use_def), GradientPaths(use_def)
+        return replace(self, problem=problem, sharding=sharding, gradient_paths=paths)
 
 
 class Lowering:

@@ -1,14 +1,15 @@
 """A workload is a captured step, together with everything that planning must know about it."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from oarlock.base.dtypes import dtype_name
-from oarlock.graph.analysis.layers import Layers, enclosing
+from oarlock.graph.analysis.layers import Layers, enclosing, forward_calls, parameters_read
 from oarlock.graph.program import InputRole, Program, meta_of, role_of, type_of
 from oarlock.parallel.zero.sharding import is_series
 from oarlock.planner.config import ParallelConfig
@@ -22,6 +23,7 @@ from oarlock.spmd.pipeline.micro_batches import (
     in_micro_batches,
     with_separable_sums,
 )
+from oarlock.spmd.pipeline.stages import Chunks
 from oarlock.spmd.placement import Placements
 from oarlock.spmd.use_def import UseDefGraph
 
@@ -93,6 +95,24 @@ class Workload:
         """If the usual layers are too few for so many chunks, any module with weights is one."""
         is_enough = self.represented or len(self.layers.names) >= chunks
         return self.layers if is_enough else self._finest_layers
+
+    def chunks_for(
+        self,
+        config: ParallelConfig,
+        owners: Mapping[str, int],
+        annotated_stage: Callable[[fx.Node], int | None],
+    ) -> Chunks:
+        """Split the step as the parameters' stages say, and those of annotated operators."""
+        given = self.layers_for(config.chunks), config.stages, owners, annotated_stage
+        return Chunks.of(self.program, *given, config.splits_backward)
+
+    def readers(self, layers: Layers) -> dict[str, list[int]]:
+        """For each parameter that forward reads, list the layers that read it, in order."""
+        found = defaultdict[str, dict[int, None]](dict)
+        for node in forward_calls(self.program):
+            for key in parameters_read(node):
+                found[key][layers.index_of(node)] = None
+        return {key: [*each] for key, each in found.items()}
 
     def all_layers(self, layers: Layers) -> list[tuple[str, int]]:
         """List the model's layers in order, each with the index of its captured representative."""

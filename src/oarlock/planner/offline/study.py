@@ -28,7 +28,7 @@ from oarlock.planner.search import rank_order
 from oarlock.planner.search.choose import choose
 from oarlock.planner.search.request import Constraints, PlanRequest
 from oarlock.planner.search.result import plan_of
-from oarlock.spmd.pipeline.schedules import ScheduleName
+from oarlock.spmd.pipeline.schedules import DEFAULT_SCHEDULE, ScheduleName
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _MOST_SAMPLES, _MOST_TOKENS, _LONGEST = 2**20, 2**31, 2**24
@@ -100,7 +100,7 @@ def plan(
     virtual_stages: int | None = None,
     zero: int | None = None,
     recompute: Recompute | None = None,
-    schedule: ScheduleName = "1F1B",
+    schedule: ScheduleName | None = None,
 ) -> Plan:
     """Find the fastest way to train a model with Adam on a cluster, without a GPU or weights.
 
@@ -115,6 +115,8 @@ def plan(
         dtype: The dtype of `Strategy.amp`. By default it is bfloat16, if the devices have it.
         memory_limit: The bytes that a rank may use. By default, those of the smallest device.
         micro_batch: The samples that one replica takes at a time.
+        schedule: If you give `micro_batch`, `virtual_stages` and `recompute`, it is not searched
+            either, and is 1F1B by default.
     """
     constraints = Constraints(
         dp, tp, pp, micro_batch, None, virtual_stages, zero, recompute, schedule
@@ -137,6 +139,8 @@ def study(
 ) -> Study:
     cluster = cluster if isinstance(cluster, Cluster) else Cluster.parse(cluster)
     _check_sizes(batch, seq, constraints)
+    if constraints.micro_batch and constraints.virtual_stages and constraints.recompute:
+        constraints = replace(constraints, schedule=constraints.schedule or DEFAULT_SCHEDULE)
     hardware = _hardware(cluster, constraints)
     devices, is_cpu = [cluster.devices[each] for each in hardware.devices], hardware.kernels.is_cpu
     limit = (

@@ -65,8 +65,7 @@ def _timeline(found: Prediction) -> dict[str, Any]:
             _Bar(
                 start / seconds,
                 (end - start) / seconds,
-                ("backward" if action.is_backward else "forward")
-                + " odd" * (action.chunk // stages % 2),
+                action.phase.name.lower() + " odd" * (action.chunk // stages % 2),
                 str(action.micro_batch),
             )
             for start, end, action in timeline

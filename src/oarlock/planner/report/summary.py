@@ -12,6 +12,7 @@ _CONFIG_COLUMNS = {
     "dp": "dp",
     "tp": "tp",
     "pp": "pp",
+    "schedule": "Schedule",
     "virtual_stages": "Virtual",
     "micro_batch": "Micro-batch",
     "zero": "ZeRO",

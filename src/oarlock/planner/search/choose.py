@@ -4,7 +4,6 @@ It takes the configs that the request allows. If they are few, each is a finalis
 first pruned by estimates. A finalist is lowered, partitioned, and judged by that program.
 """
 
-import bisect
 import itertools
 import math
 import time
@@ -12,18 +11,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from oarlock.base.errors import PlanError
 from oarlock.planner.config import AxisKind, ParallelConfig
 from oarlock.planner.cost.prediction import Prediction
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.lowering.lower import LoweredStep
-from oarlock.planner.plans import parameter_stages_of
 from oarlock.planner.search import rank_order
 from oarlock.planner.search.config_space import ConfigSpace
 from oarlock.planner.search.grid import WORTHWHILE, GridSearch
+from oarlock.planner.search.judge import by_layers, judge
 from oarlock.planner.search.request import PlanRequest
 from oarlock.planner.search.solutions import Solutions
-from oarlock.spmd.pipeline.stages import Chunks
 
 #: The solver may count a rank's whole memory as so many steps of the fastest plan.
 _MEMORY_PRICES = (0.03, 0.1, 0.3, 1, 3, 10, 1000)
@@ -56,32 +53,6 @@ def choose(
         report("Placing the ranks")
         best = rank_order.well_placed(best)
     return SearchResult(best, others)
-
-
-def judge(request: PlanRequest, step: LoweredStep, hardware: Hardware) -> Prediction:
-    """Predict a lowered step, with its layers in the stages that are fixed for them or balanced."""
-    config, workload, annotated = step.config, request.workload, request.annotated
-    prediction, layers = Prediction.of(step, hardware), workload.layers_for(config.chunks)
-    if config.stages == 1:
-        return prediction
-    if not workload.optimizer.is_elementwise:
-        raise PlanError(
-            "A pipeline's stages need an optimizer that updates each element by itself, as SGD and "
-            "Adam do."
-        )
-    if request.previous:
-        owners = parameter_stages_of(request.previous, workload.unshardable)
-    elif annotated:
-        owners = dict(annotated.parameter_stages)
-    elif (count := len(workload.all_layers(layers))) < config.chunks:
-        raise PlanError(f"The model has {count} layer(s): too few for {config.chunks} chunks.")
-    else:
-        return prediction.balanced(request.memory_limit)
-    stage_of = annotated.stage_of if annotated else lambda _: None
-    spans = Chunks.of(workload.program, layers, config.stages, owners, stage_of).first_spans
-    starts = [bisect.bisect_left(layers.first_spans, each) for each in spans]
-    config = replace(config, virtual_stages=len(starts) // config.stages)
-    return replace(prediction, config=config, starts=starts)
 
 
 class _Search:
@@ -167,7 +138,7 @@ class _Search:
         return judge(self._request, self._lower(config, regather, price), self._hardware)
 
     def _probe(self, config: ParallelConfig, chunks: int) -> Prediction:
-        return Prediction.of(self._lower(config), self._hardware, chunks)
+        return by_layers(self._lower(config), self._hardware, chunks)
 
     def _lower(
         self, config: ParallelConfig, regather: bool = False, price: float = 0

@@ -13,6 +13,7 @@ from oarlock.base.errors import ArgumentError, PlanError
 from oarlock.planner.config import AxisKind, ParallelConfig, Recompute, micro_batches_in
 from oarlock.planner.plans import config_of
 from oarlock.planner.search.request import PlanRequest
+from oarlock.spmd.pipeline.schedules import DEFAULT_SCHEDULE, SEARCHED_SCHEDULES, ScheduleName
 
 DATA, TENSOR, AUTO = AxisKind.DATA, AxisKind.TENSOR, AxisKind.AUTO
 
@@ -27,6 +28,7 @@ class ConfigSpace:
     def __init__(self, request: PlanRequest) -> None:
         self._request, self._workload = request, request.workload
         self._constraints, self._annotated = request.constraints, request.annotated
+        self._schedule = request.constraints.schedule or DEFAULT_SCHEDULE
 
     def meshes(self) -> list[ParallelConfig]:
         """List a config with one micro-batch for each mesh, and each use of its axes."""
@@ -51,12 +53,13 @@ class ConfigSpace:
         return get_args(Recompute) if can_recompute else ["none"]
 
     def variants(self, config: ParallelConfig) -> Iterator[ParallelConfig]:
-        """Yield the config with each number of virtual stages and each ZeRO stage."""
+        """Yield the config with each schedule, number of virtual stages and ZeRO stage."""
         if self._request.previous:
             yield config
             return
-        for virtual, zero in itertools.product(self._virtual_stages(config), self._zeros(config)):
-            yield replace(config, virtual_stages=virtual, zero=zero)
+        choices = self._schedules(config), self._virtual_stages(config), self._zeros(config)
+        for schedule, virtual, zero in itertools.product(*choices):
+            yield replace(config, schedule=schedule, virtual_stages=virtual, zero=zero)
 
     def _without_pipeline(self) -> list[ParallelConfig]:
         """List plain data parallelism, and then the meshes that are left to the solver."""
@@ -94,9 +97,7 @@ class ConfigSpace:
             stages, mesh = annotated.stages, annotated.shape  # type: ignore[assignment]
             data_axis = max(annotated.unsharded_axes, key=mesh.__getitem__, default=None)  # type: ignore[assignment]
         kinds = tuple(DATA if axis == data_axis else AUTO for axis in range(len(mesh)))
-        config = ParallelConfig(
-            mesh, kinds, data_axis, stages=stages, schedule=constraints.schedule
-        )
+        config = ParallelConfig(mesh, kinds, data_axis, stages=stages, schedule=self._schedule)
         if constraints.dp not in (None, config.dp):
             raise ArgumentError(
                 f"sharding.degree is {constraints.dp}, but each stage has {config.dp} replica(s)."
@@ -107,7 +108,7 @@ class ConfigSpace:
         """List every way to divide the ranks into stages, replicas and a tensor axis."""
         size, given, workload = self._request.ranks, self._constraints, self._workload
         grid = [
-            ParallelConfig((dp, tp), (DATA, TENSOR), 0, stages=pp, schedule=given.schedule)
+            ParallelConfig((dp, tp), (DATA, TENSOR), 0, stages=pp, schedule=self._schedule)
             for tp in _divisors(size)
             for pp in _divisors(size // tp)
             if given.dp in (None, dp := size // (pp * tp))
@@ -158,6 +159,11 @@ class ConfigSpace:
             yield from filter(are_alike, sorted({micro_batches_in(samples, x) for x in sizes}))
         else:
             yield 1
+
+    def _schedules(self, config: ParallelConfig) -> Sequence[ScheduleName | None]:
+        is_open = self._request.searches_mesh and not self._constraints.schedule
+        has_bubble = config.stages > 1 and config.micro_batches > 1 and self._workload.trains
+        return SEARCHED_SCHEDULES if is_open and has_bubble else [config.schedule]
 
     def _virtual_stages(self, config: ParallelConfig) -> Sequence[int]:
         asked = self._constraints.virtual_stages

@@ -31,7 +31,7 @@ class Constraints:
     virtual_stages: int | None = None
     zero: int | None = None
     recompute: Recompute | None = None
-    schedule: ScheduleName = "1F1B"
+    schedule: ScheduleName | None = None
     #: The plan must, or must not, have an axis for stages and a schedule for micro-batches.
     pipeline: bool | None = True
     least_stages: int = 1
@@ -42,7 +42,7 @@ class Constraints:
     def of(strategy: Strategy, size: int) -> "Constraints":
         """Return what a strategy asks of a job with so many ranks."""
         pipeline, sharding = strategy.pipeline, strategy.sharding
-        mode, stages = pipeline.schedule_mode.lower(), pipeline.asked("pp_degree")
+        stages = pipeline.asked("pp_degree")
         zero, degree = (sharding.stage, sharding.degree) if sharding.enable else (None, None)
         for name, ranks in {"sharding.degree": degree, "pipeline.pp_degree": stages}.items():
             if ranks and size % ranks:
@@ -57,9 +57,9 @@ class Constraints:
             pp=stages,
             micro_batch=pipeline.asked("micro_batch_size"),
             micro_batches=pipeline.asked("accumulate_steps"),
-            virtual_stages=pipeline.asked("vpp_degree") or 1 + (mode in ("vpp", "interleaved")),
+            virtual_stages=pipeline.asked("vpp_degree") or pipeline.mode()[1],
             zero=zero,
-            schedule="FThenB" if mode == "fthenb" else "1F1B",
+            schedule=pipeline.asked_schedule(),
             least_stages=1 if stages or degree else min(size, 2),
             searches=searches,
         )

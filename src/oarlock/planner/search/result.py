@@ -1,11 +1,10 @@
 """The winning finalist is written down as a `Plan`, or refused because it does not fit."""
 
-from collections import Counter, defaultdict
-from dataclasses import replace
+from collections import Counter
 
 from oarlock.base.errors import PlanError
 from oarlock.base.sizes import format_size
-from oarlock.graph.program import InputRole, meta_of, role_of, type_of
+from oarlock.graph.program import meta_of, type_of
 from oarlock.planner.config import AxisKind
 from oarlock.planner.cost.prediction import Prediction
 from oarlock.planner.plans import (
@@ -13,9 +12,9 @@ from oarlock.planner.plans import (
     Plan,
     TensorPlan,
     Traffic,
-    parameter_stages_of,
     with_headroom,
 )
+from oarlock.planner.search.judge import parameter_stages
 from oarlock.planner.search.request import PlanRequest
 
 
@@ -75,22 +74,11 @@ def checked(plan: Plan, has_searched: bool) -> Plan:
 
 def _parameters(finalist: Prediction, request: PlanRequest) -> dict[str, TensorPlan]:
     """List all of the model's parameters, also those of layers that were not captured."""
-    step, attribution, workload = finalist.step, finalist.attribution, request.workload
-    represented = defaultdict(list)
-    layers = workload.all_layers(attribution.layers)
-    for (name, captured), stage in zip(layers, finalist.stage_of_layers, strict=True):
-        represented[captured].append((name, stage))
-    owners = request.annotated.parameter_stages if request.annotated else {}
-    owners = parameter_stages_of(request.previous, ()) if request.previous else owners
-    parameters = {}
-    for node in (x for x in step.problem.use_def.inputs if role_of(x) is InputRole.PARAMETER):
-        key, layer = meta_of(node).key, attribution.of_parameter(meta_of(node).key)
-        stored, updated = ([*map(str, each)] for each in step.sharding.parameter_sharding(node))
-        tensor = TensorPlan([*type_of(node).shape], stored, updated)
-        is_inside = key.startswith(prefix := f"{attribution.layers.names[layer]}.")
-        for name, stage in represented[layer][: None if is_inside else 1]:
-            real = f"{name}.{key.removeprefix(prefix)}" if is_inside else key
-            parameters[real] = replace(tensor, stage=owners.get(real, stage))
+    step, parameters = finalist.step, {}
+    for key, node, stage in parameter_stages(request, step.config, finalist.starts):
+        own = step.problem.use_def.program.inputs[meta_of(node).key]
+        stored, updated = ([*map(str, each)] for each in step.sharding.parameter_sharding(own))
+        parameters[key] = TensorPlan([*type_of(node).shape], stored, updated, stage)
     return parameters
 
 

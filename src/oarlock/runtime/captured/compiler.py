@@ -36,7 +36,7 @@ from oarlock.runtime.step.task import NO_COLLECTIVES, StepTask
 from oarlock.spmd.graph_resharder import axis_group_key
 from oarlock.spmd.partition import partition
 from oarlock.spmd.passes import optimize, recompute
-from oarlock.spmd.pipeline.stages import Chunks, stage_of_program
+from oarlock.spmd.pipeline.stages import stage_of_program
 from oarlock.spmd.placement import Placements
 from oarlock.tensor.api import annotations_go_to
 from oarlock.tensor.mesh import ProcessMesh
@@ -93,11 +93,8 @@ def compiled(task: StepTask, captured: Captured, planned: PlannedStep, count: in
     mesh = next(each for each in stages if world.get_rank() in each)
     batch = [sharding.of_value((use_def.program.inputs[batch_key(i)], 0)) for i in range(count)]
     if config.is_pipelined:
-        owners, layers = (
-            parameter_stages_of(plan, workload.unshardable),
-            workload.layers_for(config.chunks),
-        )
-        chunks = Chunks.of(workload.program, layers, config.stages, owners, annotated_stage(stages))
+        owners = parameter_stages_of(plan, workload.unshardable)
+        chunks = workload.chunks_for(config, owners, annotated_stage(stages))
         use_def, sharding = stage_of_program(use_def, sharding, chunks, owners, stages.index(mesh))
     local = partition(use_def, sharding, layouts.coordinate_in(mesh), task.device)
     keeps_buffers = plan.keeps_buffers and not task.accumulates

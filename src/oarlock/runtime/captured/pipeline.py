@@ -80,8 +80,8 @@ class StageExecutor:
     def _in_order(self, count: int) -> Iterator[_Action]:
         chunks, own_stage = self._chunks, self._across.rank
         sections = [(0, OPENING, stage) for stage in range(chunks.stages)] + [
-            (each, chunks.section_of(chunk, is_backward), chunk % chunks.stages)
-            for each, chunk, is_backward in self._schedule(count).in_one_order()
+            (each, chunks.section_of(chunk, phase), chunk % chunks.stages)
+            for each, chunk, phase in self._schedule(count).in_one_order()
         ]
         for each, section, stage in sections:
             receivers = {RunsOn.FIRST: 0, RunsOn.EVERY: each, RunsOn.LAST: count - 1}

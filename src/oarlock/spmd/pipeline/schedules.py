@@ -1,24 +1,49 @@
-"""A pipeline schedule lists each stage's actions in order.
+"""A pipeline schedule lists each stage's actions in order. Every schedule is named here alone.
 
 The runner executes the same schedule that the cost model simulates.
 """
 
 import functools
 import itertools
-from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Literal, NamedTuple, TypeAlias
 
-ScheduleName: TypeAlias = Literal["FThenB", "1F1B"]
+ScheduleName: TypeAlias = Literal["FThenB", "1F1B", "ZBH1"]
+DEFAULT_SCHEDULE: ScheduleName = "1F1B"
+#: This schedule splits backward, and fills the pipeline's bubble with the weights' gradients.
+ZERO_BUBBLE: ScheduleName = "ZBH1"
+#: A search tries these. `FThenB` is never faster than the first, and needs more memory.
+SEARCHED_SCHEDULES = (DEFAULT_SCHEDULE, ZERO_BUBBLE)
+#: Each of Paddle's `schedule_mode`s names a schedule, and a usual number of chunks for a stage.
+SCHEDULE_MODES: Mapping[str, tuple[ScheduleName, int]] = {
+    "FThenB": ("FThenB", 1),
+    "1F1B": ("1F1B", 1),
+    "VPP": ("1F1B", 2),
+    "Interleaved": ("1F1B", 2),
+    "ZBH1": ("ZBH1", 1),
+    "ZBVPP": ("ZBH1", 2),
+}
+
+
+class Phase(IntEnum):
+    FORWARD = 0
+    BACKWARD = 1
+    #: If backward is split, this is the part that no other chunk waits for: the weights' gradients.
+    WEIGHTS = 2
 
 
 class ScheduleAction(NamedTuple):
-    """An action is the forward or the backward of one micro-batch through one chunk."""
+    """An action is one phase of one micro-batch in one chunk."""
 
     micro_batch: int
     chunk: int
-    is_backward: bool
+    phase: Phase
+
+    def __str__(self) -> str:
+        return f"{self.phase.name[0]}{self.micro_batch}"
 
 
 class TimedAction(NamedTuple):
@@ -27,9 +52,20 @@ class TimedAction(NamedTuple):
     action: ScheduleAction
 
 
+class Occupancy(NamedTuple):
+    """This says what else a stage holds while it runs a phase of one of its chunks."""
+
+    #: The stage's chunks are numbered from 0 here.
+    virtual_stage: int
+    phase: Phase
+    #: For each of its chunks in turn, so many micro-batches wait for backward, and then so many
+    #: for the weights' gradients.
+    waiting: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class PipelineSchedule:
-    """Chunk `c` is on stage `c % stages`. With several chunks a stage, 1F1B is interleaved."""
+    """Chunk `c` is on stage `c % stages`. With several chunks a stage, they are interleaved."""
 
     name: ScheduleName
     stages: int
@@ -41,34 +77,42 @@ class PipelineSchedule:
     def chunks(self) -> int:
         return self.stages * self.virtual_stages
 
+    @property
+    def splits_backward(self) -> bool:
+        return self.trains and self.name == ZERO_BUBBLE
+
     def actions(self, stage: int) -> list[ScheduleAction]:
         """Return a stage's actions: a warm-up of forwards, then pairs, then the backwards left.
 
-        >>> actions = PipelineSchedule("1F1B", 2, 1, 3).actions(stage=0)
-        >>> " ".join("FB"[each.is_backward] + str(each.micro_batch) for each in actions)
-        'F0 F1 B0 F2 B1 B2'
+        >>> print(*PipelineSchedule("1F1B", 2, 1, 3).actions(stage=0))
+        F0 F1 B0 F2 B1 B2
+        >>> print(*PipelineSchedule("ZBH1", 2, 1, 3).actions(stage=1))
+        F0 B0 F1 B1 W0 F2 B2 W1 W2
         """
-        own, rounds = range(stage, self.chunks, self.stages), self._rounds
-        forwards = [
-            ScheduleAction(each, chunk, False) for x in rounds for chunk in own for each in x
-        ]
+        own = range(stage, self.chunks, self.stages)
+
+        def through(chunks: range, phase: Phase) -> list[ScheduleAction]:
+            return [ScheduleAction(m, c, phase) for x in self._rounds for c in chunks for m in x]
+
+        forwards = through(own, Phase.FORWARD)
         if not self.trains:
             return forwards
-        backwards = [
-            ScheduleAction(each, chunk, True) for x in rounds for chunk in own[::-1] for each in x
-        ]
-        warmup = self._warmup(stage)
-        steady = [x for pair in zip(forwards[warmup:], backwards, strict=False) for x in pair]
-        return forwards[:warmup] + steady + backwards[len(steady) // 2 :]
+        # Each phase begins so many turns after the first forward, and then acts once in each turn.
+        lanes = [(0, forwards), (warmup := self._warmup(stage), through(own[::-1], Phase.BACKWARD))]
+        if self.splits_backward:
+            # A later stage ends its backwards earlier, and saves up work for that time. But a
+            # micro-batch must be done with one chunk before a round brings it to the next.
+            lag = min(stage, len(self._rounds[-1]) - 1)
+            lanes.append((warmup + lag, through(own[::-1], Phase.WEIGHTS)))
+        turns = ((turn, x.phase, x) for start, lane in lanes for turn, x in enumerate(lane, start))
+        return [action for *_, action in sorted(turns)]
 
-    def in_flight(self, stage: int) -> list[int]:
-        """Count the micro-batches that each of a stage's chunks holds when backward begins."""
-        counts, left = [0] * self.virtual_stages, self._warmup(stage) + 1 if self.trains else 1
-        for each, own in itertools.product(self._rounds, range(self.virtual_stages)):
-            counts[own] += min(len(each), left)
-            if (left := left - len(each)) <= 0:
-                break
-        return counts
+    def fullest(self, stage: int) -> Sequence[Occupancy]:
+        """For each phase of each of a stage's chunks, list the moments when most else is held."""
+        stages, count = self.stages, self.micro_batches
+        if self.name != "FThenB" and (self.virtual_stages == 1 or count % stages == 0):
+            count = min(count, (2 if self.virtual_stages == 1 else 4) * stages)  # the rest repeats
+        return _fullest(replace(self, micro_batches=count), stage)
 
     def simulate(
         self, seconds: Callable[[ScheduleAction], float], delays: Sequence[float] | None = None
@@ -77,37 +121,38 @@ class PipelineSchedule:
         delays, last = delays or [0.0] * self.chunks, self.chunks - 1
         queues = [deque(self.actions(stage)) for stage in range(self.stages)]
         timelines: list[list[TimedAction]] = [[] for _ in queues]
-        arrivals: dict[tuple[int, int, bool], float] = {
-            (each, 0, False): 0.0 for each in range(self.micro_batches)
+        arrivals: dict[tuple[int, int, Phase], float] = {
+            (each, 0, Phase.FORWARD): 0.0 for each in range(self.micro_batches)
         }
         awake = deque([0])
         while awake:
             queue, timeline = queues[stage := awake.popleft()], timelines[stage]
             while queue and queue[0] in arrivals:
-                each, chunk, is_backward = action = queue.popleft()
+                each, chunk, phase = action = queue.popleft()
                 start = max(arrivals.pop(action), timeline[-1].end if timeline else 0.0)
                 timeline.append(TimedAction(start, end := start + seconds(action), action))
-                if not is_backward and chunk == last:
-                    arrivals[each, chunk, True] = end
-                elif (onward := chunk - 1 if is_backward else chunk + 1) >= 0:
-                    arrivals[each, onward, is_backward] = end + delays[max(chunk, onward)]
+                onward = chunk - 1 if phase else chunk + 1
+                if phase is Phase.BACKWARD or onward > last:
+                    arrivals[each, chunk, Phase.WEIGHTS if phase else Phase.BACKWARD] = end
+                if phase is not Phase.WEIGHTS and 0 <= onward <= last:
+                    arrivals[each, onward, phase] = end + delays[max(chunk, onward)]
                     awake.append(onward % self.stages)
         assert not any(queues), self
         return timelines
 
     def in_one_order(self) -> list[ScheduleAction]:
         """Return all stages' actions in an order in which posting messages cannot deadlock."""
-        timelines = self.simulate(lambda action: 1 + action.is_backward)
+        timelines = self.simulate(lambda x: 2 if x.phase and not self.splits_backward else 1)
         return [each.action for each in sorted(itertools.chain(*timelines), key=_by_end)]
 
     def _warmup(self, stage: int) -> int:
         """Count the forward actions with which a stage warms up, before it alternates."""
-        later_stages = self.stages - 1 - stage
+        later_stages, forwards = self.stages - 1 - stage, self.virtual_stages * self.micro_batches
         if self.name == "FThenB":
-            return self.virtual_stages * self.micro_batches
+            return forwards
         if self.virtual_stages == 1:
-            return later_stages
-        return 2 * later_stages + (self.virtual_stages - 1) * len(self._rounds[0])
+            return min(later_stages, forwards)
+        return min(2 * later_stages + (self.virtual_stages - 1) * len(self._rounds[0]), forwards)
 
     @functools.cached_property
     def _rounds(self) -> list[range]:
@@ -116,6 +161,20 @@ class PipelineSchedule:
         size, larger = divmod(self.micro_batches, count)
         starts = [index * size + min(index, larger) for index in range(count + 1)]
         return list(map(range, starts, starts[1:]))
+
+
+@functools.lru_cache(maxsize=2**12)
+def _fullest(schedule: PipelineSchedule, stage: int) -> list[Occupancy]:
+    waiting, moments = [0] * 2 * schedule.virtual_stages, defaultdict(list)
+    for _, chunk, phase in schedule.actions(stage):
+        own = chunk // schedule.stages
+        if phase:
+            waiting[2 * own + phase - 1] -= 1
+        moments[own, phase].append(tuple(waiting))
+        if phase < schedule.trains + schedule.splits_backward:
+            waiting[2 * own + phase] += 1
+    most = {kind: max(map(sum, each)) for kind, each in moments.items()}
+    return [Occupancy(*k, x) for k in most for x in sorted({*moments[k]}) if sum(x) == most[k]]
 
 
 def _by_end(timed: TimedAction) -> tuple[float, ScheduleAction]:

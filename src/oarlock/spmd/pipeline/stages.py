@@ -1,12 +1,14 @@
 """Stage splitting gives each stage of a pipeline its part of a program, with sends and receives.
 
 A stage's program consists of sections with pauses between them: an opening, the forward of each of
-its chunks, their backward in reverse order, and a closing. A value goes straight from the stage
-that makes it to each stage that reads it, so skip connections, tied weights and results need
-nothing special.
+its chunks, their backward in reverse order, and a closing. A zero-bubble schedule splits each
+backward in two, and leaves the weights' gradients to the second section. A value goes straight
+from the stage that makes it to each stage that reads it, so skip connections, tied weights and
+results need nothing special.
 """
 
 import bisect
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -33,6 +35,7 @@ from oarlock.graph.program import (
 )
 from oarlock.graph.rewriter import GraphRewriter
 from oarlock.spmd.passes.recompute import weights_in
+from oarlock.spmd.pipeline.schedules import Phase
 from oarlock.spmd.placement import REPLICATED, Placements
 from oarlock.spmd.rules.rule import OperatorStrategy
 from oarlock.spmd.sharding import ProgramSharding
@@ -48,6 +51,7 @@ class Chunks:
 
     stages: int
     first_spans: list[int]
+    splits_backward: bool = False
 
     @staticmethod
     def of(
@@ -56,6 +60,7 @@ class Chunks:
         stages: int,
         owners: Mapping[str, int],
         annotated_stage: Callable[[fx.Node], int | None] = lambda _: None,
+        splits_backward: bool = False,
     ) -> "Chunks":
         """A chunk begins where forward first reads another stage's weight, or moves to it."""
         spans, unread, begun = [0], dict(owners), set()
@@ -67,21 +72,42 @@ class Chunks:
             begun.update([layer] * bool(wanted))
             if (stage := wanted[0] if wanted else annotated_stage(node)) is not None:
                 spans += [span] * ((stage - len(spans) + 1) % stages)
-        return Chunks(stages, spans + [_NEVER] * (-len(spans) % stages))
+        return Chunks(stages, spans + [_NEVER] * (-len(spans) % stages), splits_backward)
 
     @property
     def closing(self) -> int:
-        return 2 * len(self.first_spans)
+        return 3 * len(self.first_spans)
 
     def index_of(self, node: fx.Node) -> int:
         return bisect.bisect(self.first_spans, meta_of(node).span) - 1
 
-    def section_of(self, chunk: int, is_backward: bool) -> int:
+    def section_of(self, chunk: int, phase: Phase) -> int:
         """Sections are numbered in the order in which a micro-batch meets them."""
-        return self.closing - 1 - chunk if is_backward else chunk
+        return self.closing - 2 * chunk - 3 + phase if phase else chunk
 
     def stage_of(self, section: int) -> int:
-        return min(section, self.closing - 1 - section) % self.stages
+        return min(section, (self.closing - 1 - section) // 2) % self.stages
+
+    def work_of(self, stage: int, trains: bool) -> list[tuple[int, Phase]]:
+        """List the chunk and the phase of each section between a stage's opening and closing."""
+        own = range(stage, len(self.first_spans), self.stages)
+        backward = (Phase.BACKWARD, Phase.WEIGHTS)[: trains * (1 + self.splits_backward)]
+        return [(x, Phase.FORWARD) for x in own] + [(x, y) for x in own[::-1] for y in backward]
+
+
+def weight_gradient_calls(program: Program, part_of: Callable[[fx.Node], object]) -> set[fx.Node]:
+    """Return the calls of backward that lead only to gradients of weights, within their own part.
+
+    Nothing waits for them before the step ends, so they can be put off.
+    """
+    results, _, updates = program.outputs
+    returned, found = {*results, *updates.values()}, set[fx.Node]()
+    for node in reversed(program.graph.nodes):
+        if node.op == "call_function" and meta_of(node).backward and node not in returned:
+            own, users = part_of(origin_of(node)[0]), (x for x in node.users if x.op != "output")
+            if all(x in found and part_of(origin_of(x)[0]) == own for x in users):
+                found.add(node)
+    return {node for node in found if not is_item(node)}
 
 
 def free_nodes(program: Program, owned: Collection[str]) -> set[fx.Node]:
@@ -117,13 +143,14 @@ class _Routing:
         self.order = {node: index for index, node in enumerate(program.graph.nodes)}
         #: This holds the section and the stage of each node that is not free.
         self.locations = {program.inputs[key]: (OPENING, stage) for key, stage in owners.items()}
-        section = 0
+        sections, latest = dict[fx.Node, int](), 0
+        for node in (each for each in program.calls() if each not in self.free):
+            own = chunks.section_of(chunks.index_of(node), Phase(meta_of(node).backward))
+            sections[node] = latest = max(latest, own)
+        put_off = weight_gradient_calls(program, sections.get) if chunks.splits_backward else ()
         for node in program.graph.nodes:
-            if is_item(node) and node not in self.free:
-                self.locations[node] = self.locations[origin_of(node)[0]]
-            elif node.op == "call_function" and node not in self.free:
-                own = chunks.section_of(chunks.index_of(node), meta_of(node).backward)
-                section = max(section, own)
+            if (call := origin_of(node)[0]) in sections:
+                section = sections[call] + (call in put_off)
                 self.locations[node] = section, chunks.stage_of(section)
         #: For a value and another stage, this holds the first section there that reads the value.
         self.transfers: dict[tuple[fx.Node, int], int] = {}
@@ -190,10 +217,9 @@ class _StageSplitter(GraphRewriter):
         for value, target in sorted(routing.transfers, key=lambda each: routing.order[each[0]]):
             if routing.has(value, stage):
                 sends[routing.locations[value][0]].append((value, target))
-        forward, chunks = routing.chunks.closing // 2, routing.chunks
-        sections = range(chunks.closing if source.outputs.gradients else forward)
-        for section in (OPENING, *(each for each in sections if chunks.stage_of(each) == stage)):
-            self._is_backward = section >= forward
+        own = routing.chunks.work_of(stage, trains=bool(source.outputs.gradients))
+        for section in (OPENING, *itertools.starmap(routing.chunks.section_of, own)):
+            self._is_backward = section >= len(routing.chunks.first_spans)
             for node in work[section]:
                 for operand in node.all_input_nodes:
                     self._obtain(operand)
