@@ -32,7 +32,7 @@ def test_capture_fills_in_the_metadata(program):
     calls = {node.name: meta_of(node) for node in program.calls()}
     assert (calls["addmm"].layer, calls["addmm"].backward) == ("layer", False)
     assert (calls["mm"].span, calls["mm"].backward) == (calls["addmm"].span, True)
-    assert (calls["rand"].draw, calls["addmm"].draw) == (0, None)
+    assert (calls["uniform"].draw, calls["addmm"].draw) == (0, None)
 
 
 def test_a_change_to_a_copy_leaves_the_original_alone(program):

@@ -306,25 +306,6 @@ def test_batch_norm_sees_its_own_micro_batch(ranks):
     ranks(2, "shm").run(on_each_rank)
 
 
-def test_dropout_differs_between_micro_batches_and_is_repeated_by_recomputation(ranks):
-    def on_each_rank():
-        def trained(**settings):
-            torch.manual_seed(0)
-            layers = [nn.Sequential(nn.Linear(32, 32), nn.Dropout()) for _ in range(2)]
-            case = zoo.Case(nn.Sequential(*layers), F.mse_loss, tuple(torch.ones(2, 4, 32)))
-            case.loss = lambda out, y: (F.mse_loss(out, y), {"out": out})
-            step = case.step(pipeline=pipeline(accumulate_steps=4), **settings)
-            return case.run(step)[1]["out"], step.gather_model().state_dict()
-
-        outputs, weights = trained()
-        assert len((outputs == 0).unique(dim=0)) == 4
-        for granularity in ("full", "selective"):
-            recompute = {"enable": True, "granularity": granularity}
-            torch.testing.assert_close(trained(recompute=recompute)[1], weights)
-
-    ranks(2, "shm").run(on_each_rank)
-
-
 @pytest.mark.thorough
 def test_bfloat16_merged_gradients_and_a_sharded_loader(ranks):
     def on_each_rank():

@@ -165,7 +165,13 @@ def random(x):
     mean, spread = x.detach(), x.detach().abs()
     draws += torch.normal(mean, spread), torch.normal(mean, 1), torch.normal(0, spread)
     fills += torch.empty(6).exponential_(), torch.empty_like(x).bernoulli_(mean.sigmoid())
-    return draws, fills, F.dropout(x), torch.native_dropout(x, 0.5, True)[0]
+    return (
+        draws,
+        fills,
+        F.rrelu(x, training=True),
+        F.dropout(x),
+        torch.native_dropout(x, 0.5, True)[0],
+    )
 
 
 def likelihoods(x, image):

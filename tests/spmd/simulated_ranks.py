@@ -7,6 +7,7 @@ from torch import fx
 
 from oarlock.graph.capture.step import LOSS_WEIGHT, capture
 from oarlock.graph.codegen import call
+from oarlock.graph.kernels import philox
 from oarlock.graph.kernels.linear_loss import linear_cross_entropy
 from oarlock.graph.program import (
     InputRole,
@@ -43,8 +44,14 @@ def evaluated(program, inputs):
         elif is_item(node):
             values[node] = values[node.args[0]][node.args[1]]
         elif node.op == "call_function":
-            values[node] = call(node.target, fx.map_arg(node.kwargs, values.get))
+            values[node] = _called(node, node.target, fx.map_arg(node.kwargs, values.get))
     return values
+
+
+def _called(node, target, arguments):
+    """The partitioner would give a draw its key."""
+    key = {"seed": 0, "draw": meta_of(node).draw} if target in philox.BY_ELEMENT else {}
+    return call(target, {**arguments, **key})
 
 
 def tolerances(tensors):
@@ -195,7 +202,7 @@ def _check(node, op, rule, strategy, ranks, values):
         slots = [(each,) for each in strategy.slots]
         local = LocalCall(op, coordinate, slots, arguments, [_Peer(sent, rank, ranks)])
         try:
-            result = call(*(rule.localize(local) if rule else local.call()))
+            result = _called(node, *(rule.localize(local) if rule else local.call()))
         except Exception as error:
             raise AssertionError(f"{what}: {error!r}") from error
         results.append([result] if isinstance(result, torch.Tensor) else result)
@@ -207,7 +214,7 @@ def _check(node, op, rule, strategy, ranks, values):
             got, wanted = [_total(got, whole, wholes, strategy)], [whole]
         else:
             wanted = [_part(whole, placement, coordinate) for coordinate in coordinates]
-        if is_random(node):
+        if is_random(node) and node.target not in philox.BY_ELEMENT:
             got, wanted = ([torch.zeros_like(x) for x in side] for side in (got, wanted))
         if not all(map(_is_same, got, wanted)):
             close = tolerances([*wholes, whole])

@@ -57,7 +57,9 @@ def trainer(way, model, loss=F.mse_loss):
             if name in ("0", "2", "6"):
                 layer.weight = dist.shard_tensor(layer.weight, mesh, [Shard(int(name == "2"))])
 
-        dist.shard_layer(model, ProcessMesh([2, 0, 1]), shard_fn)
+        dist.shard_layer(
+            model, ProcessMesh([2, 0, 1] if dist.get_world_size() > 1 else [0]), shard_fn
+        )
 
     def by_hand():
         (value := loss(model(x), y)).backward()
@@ -315,6 +317,8 @@ def observed(script, way):
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_a_script_has_the_effect_that_it_has_in_one_process(ranks, script, way):
     expected = observed(script, "plain")
+    if (script, way) == (initialize_anew, "shard_layer"):  # Its tensors draw by element.
+        (expected,) = ranks(1).run(observed, script, way)
     for each in ranks(3, "shm").run(observed, script, way):
         assert_close(each, expected)
 

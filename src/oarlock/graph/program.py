@@ -132,7 +132,7 @@ class NodeMeta(NamedTuple):
     #: Forward is divided into numbered spans at each module's entry and exit. A node of the
     #: backward pass has the span of the node that it differentiates.
     span: int = 0
-    #: A random node has the number of its draw. Nodes with the same number give the same values.
+    #: A random node has the number of its draw. With the seed, that is the key of its values.
     draw: int | None = None
     #: This is the layout that the user asked for with `shard_tensor` or `reshard`.
     annotation: Any = None

@@ -186,7 +186,7 @@ class DistModel:
     def verify(self, *args: Any, **kwargs: Any) -> Verification:
         """Run this batch sharded and unsharded, and raise unless results and gradients agree.
 
-        Nothing changes. Each rank needs room for the whole model. Dropout keeps every element.
+        Nothing changes. Each rank needs room for the whole model.
         """
         call = StepCall(self._mode_now(), args, kwargs)
         with torch.inference_mode(False):

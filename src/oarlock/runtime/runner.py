@@ -65,7 +65,7 @@ class Runner:
         """Run the step and return its result. In training, it also sets the gradients."""
         if self.deferred.is_done:
             self._agreement.check_replicas()
-        outcome = self._run(call, loss_weight, is_dry=False, check=check)
+        outcome, _ = self._run(call, loss_weight, is_dry=False, check=check)
         self.gradients.set(outcome.gradients, outcome.plan.bucket_bytes)
         if outcome.has_used_seed:
             draw_seed()
@@ -82,15 +82,15 @@ class Runner:
         if self.deferred.is_done:
             self._agreement.note_state()
 
-    def dry_run(self, call: StepCall, loss_weight: float) -> tuple[Any, Mapping[str, Tensor]]:
-        """Run the step with no randomness and no effect, and return its result and gradients."""
-        returned, shards, *_ = self._run(call, loss_weight, is_dry=True, check=None)
+    def dry_run(self, call: StepCall, loss_weight: float) -> tuple[Any, Mapping[str, Tensor], int]:
+        """Run the step with no effect, and return its result, its gradients and its seed."""
+        (returned, shards, *_), seed = self._run(call, loss_weight, is_dry=True, check=None)
         tensors, distributed = self._state.tensors(), self.gradients.distributed
-        return returned, {key: distributed(key, x, tensors) for key, x in shards.items()}
+        return returned, {key: distributed(key, x, tensors) for key, x in shards.items()}, seed
 
     def _run(
         self, call: StepCall, loss_weight: float, is_dry: bool, check: Check | None
-    ) -> Outcome:
+    ) -> tuple[Outcome, int]:
         ready, seed = self._agree_on_way(call, compares_batches=True)
         outcome = None
         if ready:
@@ -103,7 +103,7 @@ class Runner:
             outcome = runner.run(call, loss_weight, seed, is_dry, check)
             self._log_obstacle(call.mode)  # a step that fails eagerly too must not log one
         self.plan = outcome.plan
-        return outcome
+        return outcome, seed
 
     def _agree_on_way(self, call: StepCall, compares_batches: bool) -> tuple[Ready | None, int]:
         """Return the program that all ranks will run, if any, and the step's seed."""

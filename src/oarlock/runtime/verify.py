@@ -13,12 +13,12 @@ from oarlock.base.random import forked
 from oarlock.graph._torch import pytree, tensor_tables
 from oarlock.graph.capture.module_tensors import modules_in, replacing_tensors
 from oarlock.graph.capture.trees import flatten
+from oarlock.runtime.plain_draws import drawing_as_a_step
 from oarlock.runtime.runner import Runner
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.runtime.step.call import StepCall
 from oarlock.runtime.step.substitution import Arguments
 from oarlock.runtime.step.task import StepTask
-from oarlock.runtime.without_randomness import WithoutRandomness, unfused_attention
 from oarlock.tensor.api import annotations_go_to
 from oarlock.tensor.gather import on_every_rank
 
@@ -52,10 +52,10 @@ def verify(
     task: StepTask, runner: Runner, state: ModelState, call: StepCall, loss_weight: float
 ) -> Verification:
     with forked([task.device]):
-        returned, gradients = runner.dry_run(call, loss_weight)
+        returned, gradients, seed = runner.dry_run(call, loss_weight)
         tensors = state.tensors()
         trained = state.trained(tensors) if call.mode == "train" else ()
-        with _holding_copies(task.modules) as stand_ins:
+        with _holding_copies(task.modules) as stand_ins, drawing_as_a_step(seed, task.device):
             # Whoever has kept a reference to a parameter reaches it as itself.
             wanted = {key: (stand_ins.get(id(tensors[key])), tensors[key]) for key in trained}
             expected, references = _unsharded(task, call, wanted, loss_weight)
@@ -103,10 +103,8 @@ def _unsharded(
 ) -> tuple[Any, dict[str, Tensor]]:
     batch = [on_every_rank(each.detach()).to(task.device, copy=True) for each in call.tensors]
     with contextlib.ExitStack() as stack:
-        stack.enter_context(WithoutRandomness())
         stack.enter_context(annotations_go_to(lambda tensor, _: tensor))
         stack.enter_context(torch.set_grad_enabled(bool(wanted)))
-        stack.enter_context(unfused_attention(task.device))
         # A GPU's backward would run in a thread that has not been told where annotations go.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         loss, returned = task.run(call.mode, Arguments(call, batch))

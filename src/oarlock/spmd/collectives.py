@@ -10,11 +10,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from oarlock.base.random import seed_only
 from oarlock.comm import packing
 from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.transport import Transport
-from oarlock.spmd.placement import GroupedShard, MeshCoordinate, Placements, Split
+from oarlock.spmd.placement import Split
 
 #: A tensor above this fraction of a bucket is sent alone, since packing it would cost more than it
 #: saves.
@@ -109,21 +108,6 @@ def take(whole: Tensor, split: Split, peer: int) -> Tensor:
     """Return a copy of that peer's piece, so that the whole can be freed."""
     piece = split.pieces(whole)[peer].clone(memory_format=torch.contiguous_format)
     return piece.flatten(split.dim, split.dim + 1)
-
-
-def salt_of(draw: int, coordinate: MeshCoordinate, placements: Placements) -> int:
-    """Return a number that is the same on the ranks that hold the same part of a random value."""
-    shard = (
-        i
-        for i, each in zip(coordinate.indices, placements, strict=True)
-        if isinstance(each, GroupedShard)
-    )
-    return hash((draw, *shard)) % 2**32
-
-
-def reseed(seed: int, salt: int, device: torch.device) -> None:
-    """The next random operator then gives the same values on all ranks that have this salt."""
-    seed_only([device], hash((seed, salt)) % 2**63)
 
 
 def _divided(wholes: Sequence[Tensor], splits: Sequence[Split]) -> list[packing.DividedTensor]:

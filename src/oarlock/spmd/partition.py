@@ -7,13 +7,15 @@ ZeRO has no code of its own here. A parameter that is stored sharded and read wh
 like any other value, and a partial gradient that is wanted sharded is reduce-scattered.
 """
 
+import math
 from typing import Any
 
 import torch
 from torch import fx
 
 from oarlock.graph.analysis import memory
-from oarlock.graph.kernels import pipeline_ops
+from oarlock.graph.codegen import split_arguments
+from oarlock.graph.kernels import philox, pipeline_ops
 from oarlock.graph.program import (
     InputRole,
     NodeMeta,
@@ -28,7 +30,7 @@ from oarlock.graph.program import (
     type_of,
 )
 from oarlock.graph.rewriter import GraphRewriter
-from oarlock.spmd import collectives
+from oarlock.graph.sizes import Size
 from oarlock.spmd.graph_resharder import GraphResharder, Need
 from oarlock.spmd.passes.bucketing import GatherQueue, PendingGradients
 from oarlock.spmd.placement import REPLICATED, MeshCoordinate, Placements
@@ -111,12 +113,13 @@ class _Partitioner(GraphRewriter):
         needs, slots, meta = self._needs[node], self._sharding.of_slots(node), meta_of(node)
         operands = self._resharder.fetch([*needs, *self._gathers.bucket_with(needs)])
         outputs = slots[len(needs) :]
-        if meta.draw is not None:
-            self._reseed(meta.draw, outputs[0])
-        call = self._use_def.localize(
+        target, arguments, type = self._use_def.localize(
             node, self._coordinate, slots, operands, self._resharder.groups
         )
-        self.replace_call(node, *call, meta._replace(origin=node, annotation=None))
+        if is_random(node):
+            target, arguments = self._keyed(target, arguments, meta, outputs[0])
+        meta = meta._replace(origin=node, annotation=None)
+        self.replace_call(node, target, arguments, type, meta)
         for index in range(len(result_types(node))):
             if copy := self.copies.get((node, index)):
                 self._resharder.record((node, index), outputs[index], copy)
@@ -130,11 +133,19 @@ class _Partitioner(GraphRewriter):
         for node in postponed:
             self._emit(node)
 
-    def _reseed(self, draw: int, placements: Placements) -> None:
-        salt = collectives.salt_of(draw, self._coordinate, placements)
-        arguments = {"seed": self.program.inputs[SEED], "salt": salt, "device": self._device}
-        meta = NodeMeta(backward=self._resharder.backward)
-        self.program.add(collectives.reseed, arguments, None, meta)
+    def _keyed(
+        self, target: Any, arguments: dict[str, Any], meta: NodeMeta, placements: Placements
+    ) -> tuple[Any, dict[str, Any]]:
+        """Return a random call with its key, on which alone its values then depend."""
+        seed = self.program.inputs[SEED]
+        if target in philox.BY_ELEMENT:
+            return target, arguments | {"seed": seed, "draw": meta.draw}
+        part = self._coordinate.part(placements)
+        if self._resharder.is_micro_batched and meta.runs_on is RunsOn.EVERY:
+            part += Size.opaque(pipeline_ops.INDEX, 0) * math.prod(self._coordinate.mesh)
+        args, kwargs = split_arguments(target, arguments)
+        call = {"name": str(target), "args": args, "key": [seed, meta.draw, part]}
+        return philox.call_seeded, {**call, "on": self._device, **kwargs}
 
     def _finish(self) -> Program:
         """Every rank returns the results whole, and gradients where the optimizer wants them."""

@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from oarlock.graph.kernels.philox import Window
 from oarlock.graph.program import TensorType
 from oarlock.graph.sizes import symbolic
 
@@ -187,6 +188,29 @@ class MeshCoordinate:
             if isinstance(each, GroupedShard) and each.dim == dim:
                 return whole[dim] // each.units * self._unit_range(each, axis)[0]
         return 0
+
+    def windows(self, whole: Sequence[int], placements: Placements) -> list[Window]:
+        """Return where this rank's part lies among the elements of the flattened value."""
+        shards = {axis: x for axis, x in enumerate(placements) if isinstance(x, GroupedShard)}
+
+        def depth(axis: int) -> tuple[int, int]:
+            others = (each for at, each in shards.items() if at != axis)
+            return shards[axis].dim, sum(each.encloses(shards[axis]) for each in others)
+
+        windows = []
+        for axis in sorted(shards, key=depth):  # An outer one leaves the inner periods whole.
+            dim, groups, units = shards[axis]
+            unit = whole[dim] // (groups * units) * math.prod(whole[dim + 1 :])
+            first, own = self._unit_range(shards[axis], axis)
+            windows.append(Window(unit * units, unit * first, unit * own))
+        return windows
+
+    def part(self, placements: Placements) -> int:
+        """Number this rank's part of a value. Replicas have the same number, and a whole has 0."""
+        number = 0
+        for ranks, index, each in zip(self.mesh, self.indices, placements, strict=True):
+            number = number * ranks + (index if isinstance(each, GroupedShard) else 0)
+        return number
 
     def copies(self, placements: Placements) -> int:
         """Count the ranks that hold the same part of a value."""

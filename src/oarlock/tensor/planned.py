@@ -16,9 +16,14 @@ def mark_planned(tensor: Tensor) -> None:
         tensor._is_planned = True  # type: ignore[attr-defined]
 
 
+def is_marked(tensor: DTensor) -> bool:
+    """Return whether it would be a plain tensor under some other plan."""
+    return hasattr(tensor, "_is_planned")
+
+
 def is_planned(tensor: DTensor) -> bool:
     """Return whether the planner laid it out.
 
     Only it makes stages and groups, which DTensor lacks.
     """
-    return hasattr(tensor, "_is_planned") or is_staged(tensor) or layout_of(tensor).is_grouped
+    return is_marked(tensor) or is_staged(tensor) or layout_of(tensor).is_grouped

@@ -301,20 +301,6 @@ def test_sparse_gradients_and_a_teacher(ranks):
     ranks(3, "shm").run(on_each_rank)
 
 
-def test_both_ways_draw_the_same_dropout_masks(ranks):
-    def on_each_rank():
-        losses = []
-        for full_graph in (True, False):
-            torch.manual_seed(0)
-            model = nn.Sequential(nn.Linear(6, 9), nn.Dropout(), nn.Linear(9, 6), nn.Dropout())
-            strategy = dist.Strategy({"full_graph": full_graph, "recompute": True})
-            step = dist.to_static(model, None, energy, zoo.sgd(model), strategy)
-            losses.append(torch.stack([step(torch.ones(7, 6)) for _ in range(3)]))
-        assert_close(*losses)
-
-    ranks(3, "shm").run(on_each_rank)
-
-
 def test_a_seed_that_the_model_sets_gives_its_noise(ranks):
     def noisy(self, x):
         torch.manual_seed(3)

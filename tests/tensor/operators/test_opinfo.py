@@ -19,14 +19,15 @@ from oarlock.tensor.gather import declare_stage_meshes
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.operators import register_dtensor_rules
 from oarlock.tensor.patches import fill_from
+from oarlock.tensor.planned import mark_planned
 
 LINE, GRID = dist.ProcessMesh([2, 0, 1]), dist.ProcessMesh([[0, 1], [2, 3]])
 STAGE = dist.ProcessMesh([1, 2])
 
 #: Their results depend on where the tensor lies in memory.
 UNLIKE = {"as_strided", "as_strided_copy", "as_strided_scatter", "resize_", "resize_as_", "stft"}
-#: Dropout draws for each shard apart, and the others take what cannot be distributed.
-SKIPPED = re.compile("dropout|attention|sparse|linear_cross_entropy")
+#: These take what cannot be distributed.
+SKIPPED = re.compile("attention|sparse|linear_cross_entropy")
 #: DTensor's own rules get these wrong.
 MENDED = {"argmin", "cov", "gather", "imag", "nn.functional.group_norm", "norm.inf", "polar"}
 MENDED |= {"nn.functional.soft_margin_loss", "quantile", "scatter_reduce.amin", "select", "t"}
@@ -50,19 +51,28 @@ def as_terms(tensor):
     return dtensors.wrap(term.contiguous().clone(), Layout(LINE, (Partial(),)), tensor.shape)
 
 
+def planned(tensor):
+    mark_planned(tensor)
+    return tensor
+
+
+def replicated(tensor):
+    return dist.shard_tensor(tensor, dist.ProcessMesh(range(dist.get_world_size())), [Replicate()])
+
+
 def in_groups(tensor):
     dims = [dim for dim, size in enumerate(tensor.shape) if size and size % 4 == 0]
     if not dims:
-        return dist.shard_tensor(tensor, GRID, [Replicate()] * 2)
+        return planned(dist.shard_tensor(tensor, GRID, [Replicate()] * 2))
     shape = [size // (1 + (dim == dims[0])) for dim, size in enumerate(tensor.shape)]
     layout = Layout(GRID, (Replicate(), grouped_shard(dims[0], 2)))
     fill_from(result := dtensors.wrap(tensor.new_empty(shape), layout, tensor.shape), tensor, "")
-    return result
+    return planned(result)
 
 
 def on_stage(tensor):
     declare_stage_meshes([STAGE])
-    return dist.shard_tensor(tensor, STAGE, [Shard(0) if tensor.dim() else Replicate()])
+    return planned(dist.shard_tensor(tensor, STAGE, [Shard(0) if tensor.dim() else Replicate()]))
 
 
 def mixed(tensor):
@@ -128,7 +138,10 @@ def differences(count, layout, names=None):
                 expected = outcome(function, sample, lambda x: x, trains)
             except (RuntimeError, TypeError, ValueError, IndexError, AttributeError):
                 continue  # it has no such variant, or the sample does not fit that
+            has_drawn = not torch.get_rng_state().equal(torch.manual_seed(0).get_state())
             try:
+                if has_drawn and layout not in ("groups", "stage"):
+                    expected = outcome(function, sample, replicated, trains)
                 actual = outcome(function, sample, LAYOUTS[layout][1], trains)
                 assert_close(actual, expected, equal_nan=True, rtol=1e-4, atol=1e-5)
             except Exception as error:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from oarlock.graph.kernels import ops
+from oarlock.graph.kernels import ops, philox
 from oarlock.graph.program import NodeMeta, Program, TensorType, is_zeros, meta_of, type_of
 
 aten = torch.ops.aten
@@ -146,12 +146,12 @@ def _add(builder: Builder, arguments: Arguments, type: TensorType) -> fx.Node | 
 def _div(builder: Builder, arguments: Arguments, type: TensorType) -> fx.Node | None:
     """Dropout scales its mask, which is cheaper while the mask is being made."""
     mask, divisor = arguments["self"], arguments["other"]
-    if getattr(mask, "target", None) is not ops.dropout_mask or isinstance(divisor, fx.Node):
+    if getattr(mask, "target", None) is not philox.dropout_mask or isinstance(divisor, fx.Node):
         return None
     if mask.users or type_of(mask) != type or not divisor:
         return None
     scaled = {**mask.kwargs, "value": mask.kwargs["value"] / divisor}
-    return builder.add(ops.dropout_mask, scaled, type, meta_of(mask).draw)
+    return builder.add(philox.dropout_mask, scaled, type, meta_of(mask).draw)
 
 
 def _log_softmax_backward(

@@ -5,7 +5,7 @@
 
 import bisect
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor, fx
 from oarlock.base.errors import CaptureError
 from oarlock.graph import _torch
 from oarlock.graph._torch import FakeTensor, lowered
-from oarlock.graph.capture import checks
+from oarlock.graph.capture import checks, draws
 from oarlock.graph.capture.aliases import Aliases
 from oarlock.graph.capture.builder import Arguments, Builder
 from oarlock.graph.capture.constants import Constants, Evaluation
@@ -23,12 +23,13 @@ from oarlock.graph.capture.ordering import constant_key
 from oarlock.graph.capture.shape_cache import ShapeCache
 from oarlock.graph.codegen import call
 from oarlock.graph.guards.watch import unwatched
-from oarlock.graph.kernels import ops
 from oarlock.graph.program import InputRole, TensorType, meta_of, name_of
 from oarlock.graph.sizes import evaluated
 
 aten = torch.ops.aten
 
+#: The default generator must have this seed at the start. No script is likely to use it.
+SEED_AT_CAPTURE = 0x5EED_CA97
 _LITERALS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
 _ASSERTS = (aten._assert_async.default, aten._assert_async.msg)
@@ -61,7 +62,9 @@ class Recorder(_torch.TorchDispatchMode):
         self._fakes: dict[int, Tensor] = {}
         self._literals: dict[str, Tensor] = {}
         self.known = Constants(self._literals)
-        self._draws: dict[int, int] = {}
+        self.draws = draws.StepDraws(SEED_AT_CAPTURE)
+        #: The step has drawn from a state of the generator that it set itself.
+        self.has_reseeded = False
         #: These are autograd's sequence numbers at the start of each span.
         self._spans = [0]
 
@@ -139,6 +142,8 @@ class Recorder(_torch.TorchDispatchMode):
             return fake
         given = _torch.by_name(func, args, kwargs or {})
         arguments = {name: _map_tensors(self._fake, value) for name, value in given.items()}
+        if func in draws.DISTRIBUTIONS:
+            return self._compute(func, arguments)
         if written := _torch.signature_of(func).written:
             self._write(func, arguments, written)
             return given[written[0]]
@@ -160,6 +165,13 @@ class Recorder(_torch.TorchDispatchMode):
             raise CaptureError("It raises whether a condition holds or not")
 
     def _compute(self, func: Any, arguments: Arguments) -> Any:
+        if func in draws.DISTRIBUTIONS:
+            with self:
+                result = draws.by_element(func, arguments, self._record_draw)
+            if result is not NotImplemented:
+                return result
+            if _torch.signature_of(func).written:
+                raise CaptureError(f"It calls {name_of(func)}, which writes into its arguments")
         if decomposition := CAPTURE_DECOMPOSITIONS.get(func):
             with self:
                 result = decomposition(self._record_own, **arguments)
@@ -182,11 +194,6 @@ class Recorder(_torch.TorchDispatchMode):
         if func in FILLS:
             self._record(
                 aten.full.default, _filling(result, arguments.get(FILLS[func], FILLS[func])), result
-            )
-        elif func is aten.bernoulli.p and arguments["generator"] is None:
-            mask = {"size": [*result.shape], "keep": arguments["p"], "value": 1}
-            self._record(
-                ops.dropout_mask, mask | {"dtype": result.dtype, "device": result.device}, result
             )
         elif func in _SPLITS:
             node = self.builder.add(func, self._nodes(arguments), [*map(TensorType.of, result)])
@@ -218,7 +225,7 @@ class Recorder(_torch.TorchDispatchMode):
         self._aliases.write(target, self.node(value))
 
     def _record(self, target: Any, arguments: Arguments, result: Any) -> None:
-        draw = self._draw(arguments) if _is_random(target, arguments) else None
+        draw = self._draw(arguments) if draws.is_draw(target, arguments) else None
         if isinstance(result, Tensor):
             node = self.builder.add(target, self._nodes(arguments), TensorType.of(result), draw)
             self._aliases.add(result, node)
@@ -241,16 +248,17 @@ class Recorder(_torch.TorchDispatchMode):
         self._record(target, arguments, result)
         return result
 
+    def _record_draw(self, kernel: Any, like: Tensor, /, **parameters: Any) -> Any:
+        return self._record_own(kernel, like, like.device, **parameters, **draws.described(like))
+
     def _draw(self, arguments: Arguments) -> int:
-        """Number a draw by the real generator, which checkpointing rewinds to repeat one."""
         if arguments.get("dropout_p"):
             raise FusedDropoutError
         if arguments.get("generator") is not None:
             raise CaptureError("It draws from a generator of its own")
         with _torch.with_real_tensors():
-            return self._draws.setdefault(
-                int(torch.randint(2**62, (), device="cpu")), len(self._draws)
-            )
+            self.has_reseeded |= self.draws.is_reseeded
+            return self.draws.next_key()[1]
 
     def _known_value(self, func: Any, arguments: Arguments) -> Any:
         """Answer `.item()` and the like, for a value that follows from the shapes alone."""
@@ -308,9 +316,3 @@ def _filling(tensor: Tensor, value: Any) -> Arguments:
         "dtype": tensor.dtype,
         "device": tensor.device,
     }
-
-
-def _is_random(target: Any, arguments: Arguments) -> bool:
-    tags: Iterable[Any] = getattr(target, "tags", ())
-    is_seeded = target is ops.dropout_mask or torch.Tag.nondeterministic_seeded in tags
-    return is_seeded and arguments.get("dropout_p") != 0 and "backward" not in name_of(target)

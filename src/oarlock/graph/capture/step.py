@@ -23,7 +23,7 @@ from oarlock.graph.capture.fake_state import FakeState
 from oarlock.graph.capture.linear_losses import fuse_linear_losses
 from oarlock.graph.capture.module_tensors import replacing_tensors
 from oarlock.graph.capture.ordering import in_canonical_order
-from oarlock.graph.capture.recorder import FusedDropoutError, Recorder
+from oarlock.graph.capture.recorder import SEED_AT_CAPTURE, FusedDropoutError, Recorder
 from oarlock.graph.capture.trees import flatten
 from oarlock.graph.guards.check import is_plain
 from oarlock.graph.guards.reachable import Reachable, UnwatchableError
@@ -66,6 +66,8 @@ class Captured:
     reachable: Reachable
     #: The step does this, and the program does not. The program can then be planned, but not run.
     side_effect: str | None
+    #: The step makes a draw, even if nothing reads it, and so uses up its seed.
+    is_random: bool
     #: The step pops these keys from the mappings among its arguments, each given by its number.
     removals: Sequence[tuple[int, Any]] = ()
 
@@ -150,7 +152,7 @@ def _record(
         contextlib.ExitStack() as stack,
     ):
         stack.callback(torch.clear_autocast_cache)  # An outer autocast would keep the fakes.
-        torch.default_generator.manual_seed(0)
+        torch.default_generator.manual_seed(SEED_AT_CAPTURE)
         with fake_mode:
             for key, real in state.items():
                 fake_state.add(key, real, key in trained, device)
@@ -207,8 +209,10 @@ def _record(
         or fake_state.side_effect()
         or aliased
         or ("It writes into a NumPy array" if recorder.has_written_to_array() else None)
+        or ("It sets the state of PyTorch's generator" if recorder.has_reseeded else None)
         or (_FOREIGN_GRADIENT if with_gradients - {*state.values()} else None)
         or _left_out(leaves, watch.writes, len(kept) < len(updates)),
+        is_random=bool(recorder.draws),
     )
 
 

@@ -1,36 +1,14 @@
 """These operators replace ATen's where those cannot be sharded, or waste memory."""
 
-import hashlib
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 aten = torch.ops.aten
 
 MEAN, SUM = 1, 2  # These are ATen's codes for a loss's reduction.
-_DRAWS_AT_A_TIME = 2**16
-_BITS = np.random.SFC64(0)
-
-
-def dropout_mask(
-    size: Sequence[int], keep: float, value: float, dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    """Each element is `value` with chance `keep`, or zero. Seed the generator just before."""
-    if device.type != "cpu" or not 0 < keep < 1:
-        return torch.empty(size, dtype=dtype, device=device).bernoulli_(keep).mul_(value)
-    # PyTorch's CPU generator takes several times as long, as would seeding a new one of NumPy's.
-    seed = hashlib.blake2b(torch.initial_seed().to_bytes(8), digest_size=32).digest()
-    _BITS.state = _BITS.state | {"state": {"state": np.frombuffer(seed, np.uint64)}}
-    mask = torch.empty(size, dtype=torch.promote_types(dtype, torch.float32), device=device)
-    flat, below = mask.numpy().reshape(-1), np.uint32(keep * 2**32)
-    for start in range(0, len(flat), _DRAWS_AT_A_TIME):
-        run = flat[start : start + _DRAWS_AT_A_TIME]
-        np.less(_BITS.random_raw((len(run) + 1) // 2).view(np.uint32)[: len(run)], below, out=run)
-        run *= value
-    return mask.to(dtype)
 
 
 def channel_moments(input: Tensor) -> Tensor:

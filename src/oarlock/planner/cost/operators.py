@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from oarlock.cluster.rates import KernelRates
-from oarlock.graph.kernels import linear_loss, ops, pipeline_ops
+from oarlock.graph.kernels import linear_loss, ops, philox, pipeline_ops
 from oarlock.graph.program import Value, meta_of, name_of, type_of
 from oarlock.planner.cost.fusion import fractions_in_memory
 from oarlock.planner.flops import flops, multiplied_dtype
@@ -24,9 +24,9 @@ from oarlock.spmd.sharding import ProgramSharding
 
 #: On a CPU these cost as much as so many passes over their tensors. Others cost one pass.
 _CPU_PASSES: dict[Any, float] = {
-    **dict.fromkeys(aten("tanh exp log sin cos sigmoid erf silu silu_backward"), 2),
+    **dict.fromkeys(aten("tanh exp log sin cos sigmoid erf erfinv silu silu_backward"), 2),
     **dict.fromkeys(aten("gelu gelu_backward _softmax _safe_softmax _log_softmax"), 3),
-    ops.dropout_mask: 6,
+    **dict.fromkeys(philox.BY_ELEMENT, 2),
 }
 #: A chunk of `linear_cross_entropy` calls about so many small operators.
 _CALLS_PER_CHUNK = 80

@@ -19,7 +19,7 @@ from oarlock.graph.capture.recorder import Recorder
 from oarlock.graph.capture.step import Captured, SideEffectError, batch_key, capture
 from oarlock.graph.codegen import to_function
 from oarlock.graph.kernels import pipeline_ops
-from oarlock.graph.program import Program, TensorType, is_random, meta_of
+from oarlock.graph.program import Program, TensorType, meta_of
 from oarlock.parallel.fingerprints import digest_of
 from oarlock.planner.planned_step import PlannedStep
 from oarlock.planner.plans import config_of, parameter_stages_of
@@ -55,7 +55,6 @@ class Executable:
     batch: Sequence[Placements]
     #: These are this rank's groups along each axis, by the key of the program's input.
     groups: Mapping[str, object]
-    is_random: bool
 
 
 def capture_on_all_ranks(
@@ -121,7 +120,6 @@ def compiled(task: StepTask, captured: Captured, planned: PlannedStep, count: in
         pipeline,
         batch,
         {axis_group_key(axis): each for axis, each in enumerate(groups)},
-        is_random=any(map(is_random, workload.use_def.ops)),
     )
 
 

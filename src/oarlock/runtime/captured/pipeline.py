@@ -15,7 +15,6 @@ from oarlock.graph.kernels.pipeline_ops import COUNT, INDEX, MicroBatch
 from oarlock.graph.program import Arrival, Program, RunsOn, meta_of, runs_on, type_of
 from oarlock.graph.sizes import Sizes, evaluated
 from oarlock.planner.plans import Plan
-from oarlock.spmd.partition import SEED
 from oarlock.spmd.pipeline.schedules import PipelineSchedule
 from oarlock.spmd.pipeline.stages import OPENING, Chunks
 
@@ -63,7 +62,7 @@ class StageExecutor:
                 channel.expect(each, due)
                 continue
             if each not in running:
-                own = {SEED: inputs[SEED] + each, SIZES: {**sizes, INDEX: each}}
+                own = {SIZES: {**sizes, INDEX: each}}
                 running[each] = function(
                     {**inputs, **own}, MicroBatch(each, count, shared, channel)
                 )

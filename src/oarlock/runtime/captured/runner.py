@@ -1,30 +1,27 @@
 """The captured runner runs a step as this rank's partitioned program."""
 
-import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from oarlock.base.places import uploaded
-from oarlock.base.random import forked
 from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
 from oarlock.graph import _torch
 from oarlock.graph.capture.step import LOSS_WEIGHT, batch_key
-from oarlock.graph.codegen import ON_ERROR, SIZES, to_function
+from oarlock.graph.codegen import ON_ERROR, SIZES
 from oarlock.graph.program import TensorType, meta_of, type_of
 from oarlock.graph.sizes import evaluated
 from oarlock.runtime import layouts
 from oarlock.runtime.captured.cache import Ready
-from oarlock.runtime.captured.compiler import Executable, may_fail
+from oarlock.runtime.captured.compiler import Executable
 from oarlock.runtime.state import seals
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.runtime.step import substitution
 from oarlock.runtime.step.call import StepCall
 from oarlock.runtime.step.outcome import Check, Outcome
-from oarlock.runtime.without_randomness import WITHOUT_RANDOMNESS, WithoutRandomness
 from oarlock.spmd.partition import SEED
 from oarlock.spmd.passes.gradient_buffers import kept_buffers
 from oarlock.spmd.passes.precision import kept_copies
@@ -49,19 +46,17 @@ class CapturedRunner:
         is_dry: bool,
         check: Check | None,
     ) -> Outcome | None:
-        """Run the program. A dry run draws constants and changes nothing.
+        """Run the program. A dry run changes nothing.
 
         It returns None if one of the model's own checks has failed. Nothing has changed then
         either, and the eager runner raises the error as the model words it.
         """
         executable, state = ready.executable, self._state
-        captured, function = executable.captured, executable.function
-        if is_dry:
-            function = to_function(executable.local, WITHOUT_RANDOMNESS, may_fail)
+        captured = executable.captured
         inputs = self._inputs(ready, call, loss_weight, seed)
         inputs[ON_ERROR] = failure = _Failure(self._device)
-        with seals.only_read(state), WithoutRandomness() if is_dry else contextlib.nullcontext():
-            results, gradients, updates = self._execute(executable, function, inputs)
+        with seals.only_read(state):
+            results, gradients, updates = self._execute(executable, inputs)
         if error := ErrorBarrier(world.member_transport(None)).first_error(failure.error):
             # The model's own check may catch it, or an assignment may precede it: run eagerly.
             if captured.assumed or captured.writes:
@@ -79,7 +74,7 @@ class CapturedRunner:
             substitution.remove(call, captured.removals)
         returned = captured.structure(results, ready.sizes)
         plan = executable.planned.plan_at(ready.sizes)
-        return Outcome(returned, gradients, executable.is_random, plan)
+        return Outcome(returned, gradients, captured.is_random, plan)
 
     def release(self) -> None:
         """Free the memory that is kept from one captured step to the next."""
@@ -109,12 +104,9 @@ class CapturedRunner:
             inputs[batch_key(index)] = uploaded(piece, device)
         return inputs | self._buffers
 
-    def _execute(
-        self, executable: Executable, function: Callable[..., Any], inputs: Mapping[str, Any]
-    ) -> Any:
-        device = self._device
-        generators = forked([device], enabled=executable.is_random)
-        with generators, torch.autocast(device.type, enabled=False), _torch.without_autograd():
+    def _execute(self, executable: Executable, inputs: Mapping[str, Any]) -> Any:
+        function = executable.function
+        with torch.autocast(self._device.type, enabled=False), _torch.without_autograd():
             if executable.pipeline is None:
                 return function(inputs)
             results, gradients, updates = executable.pipeline.run(function, inputs)

@@ -12,11 +12,17 @@ from torch import Tensor
 from oarlock.base.errors import UsageError
 from oarlock.graph import _torch
 from oarlock.graph.capture.decompositions import DECOMPOSITIONS, FILLS
-from oarlock.graph.kernels import ops
+from oarlock.graph.capture.draws import (
+    DISTRIBUTIONS,
+    StepDraws,
+    by_element,
+    described,
+    drawn_whole,
+    is_composite,
+)
 from oarlock.runtime._torch import UncompiledDispatchMode, below_dispatch, heeding_conjugates
 from oarlock.runtime.eager.kernels import Kernel, KernelCache, Result
 from oarlock.runtime.eager.operands import Operands
-from oarlock.runtime.eager.randomness import StepRandomness
 from oarlock.runtime.eager.values import Alias, GlobalTensor, Spec, Value
 from oarlock.runtime.eager.views import Views
 from oarlock.runtime.eager.writes import Writes
@@ -30,6 +36,7 @@ aten = torch.ops.aten
 class _OperatorKind(Enum):
     COMPUTES = auto()
     DECOMPOSED = auto()
+    DRAWS = auto()
     FILLS = auto()
     IDENTITY = auto()
     VIEW = auto()
@@ -47,12 +54,14 @@ def _kind_of(func: Any) -> _OperatorKind:
         return _OperatorKind.COLLECTIVE
     if func in (aten.detach.default, aten.alias.default, aten.lift_fresh.default):
         return _OperatorKind.IDENTITY
+    if func in DISTRIBUTIONS or is_composite(func):
+        return _OperatorKind.DRAWS
     signature = _torch.signature_of(func)
     if signature.written:
         return _OperatorKind.WRITES
     if signature.is_view:
         return _OperatorKind.VIEW
-    if (func in FILLS and "self" in signature.names) or func is aten.bernoulli.p:
+    if func in FILLS and "self" in signature.names:
         return _OperatorKind.FILLS
     return _OperatorKind.DECOMPOSED if func in DECOMPOSITIONS else _OperatorKind.COMPUTES
 
@@ -64,14 +73,15 @@ class Interpreter(UncompiledDispatchMode):
         self,
         kernels: KernelCache,
         operands: Operands,
-        draws: StepRandomness,
+        draws: StepDraws,
+        device: torch.device,
         before_write: Callable[[Tensor], None],
     ) -> None:
         """`before_write` is told of each plain tensor that is about to be written to."""
         super().__init__()
         self._kernels, self._operands, self._views = kernels, operands, Views(kernels, operands)
-        self._writes = Writes(kernels, operands, self._views, draws, before_write)
-        self._draws, self._on_allocation = draws, operands.on_allocation
+        self._writes = Writes(kernels, operands, self._views, draws, device, before_write)
+        self._draws, self._device, self._on_allocation = draws, device, operands.on_allocation
         self.value_of = self._views.value_of
         #: These operators ran on whole operands, because they have no sharding rule.
         self.without_rules: set[str] = set()
@@ -134,6 +144,8 @@ class Interpreter(UncompiledDispatchMode):
                     self._compute_own, **_torch.by_name(func, args, kwargs)
                 )
             return self._compute(func, args, kwargs) if result is NotImplemented else result
+        if kind is _OperatorKind.DRAWS:
+            return self._random(func, args, kwargs)
         if kind is _OperatorKind.COLLECTIVE:
             raise UsageError(NO_COLLECTIVES)
         return func(*args, **kwargs)
@@ -152,7 +164,8 @@ class Interpreter(UncompiledDispatchMode):
             return made
         tensors = [*map(self._operands.local, values, kernel.inputs)]
         if kernel.draws:
-            with self._draws.seeded(kernel.outputs[0]):
+            part = self._kernels.coordinate.part(kernel.outputs[0])
+            with self._draws.seeding(self._device, part):
                 made = kernel.function(tensors)
         else:
             made = kernel.function(tensors)
@@ -184,7 +197,7 @@ class Interpreter(UncompiledDispatchMode):
             args, kwargs = with_tensors(args, kwargs, wholes)
         function = self._kernels.as_it_came(target)
         function = heeding_conjugates(function) if kernel.is_complex else function
-        with self._draws.seeded(self._kernels.whole) if kernel.draws else contextlib.nullcontext():
+        with self._draws.seeding(self._device) if kernel.draws else contextlib.nullcontext():
             return function(*args, **kwargs)
 
     def _spec(
@@ -212,16 +225,6 @@ class Interpreter(UncompiledDispatchMode):
     def _fill(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run an operator that takes only a tensor's shape, dtype or device, gathering nothing."""
         like, named = self.value_of(args[0]), _torch.by_name(func, args, kwargs)
-        if named.get("generator") is not None:
-            return self._compute(func, args, kwargs)
-        if like.spec.is_plain and func is aten.bernoulli.p:
-            mask = {"size": [*like.spec.shape], "keep": named["p"], "value": 1}
-            return self._compute(
-                ops.dropout_mask,
-                (),
-                mask | {"dtype": like.spec.dtype, "device": like.spec.device},
-                (),
-            )
         if like.spec.is_plain:
             return self._compute(func, args, kwargs)
         kernel, _ = self._kernels.for_call(func, args, kwargs, self.value_of)
@@ -231,20 +234,40 @@ class Interpreter(UncompiledDispatchMode):
         if "size" not in named:
             placements = tuple(REPLICATED if x is PARTIAL else x for x in like.spec.placements)
         shape = self._kernels.coordinate.shape(result.shape, placements)
-        if func is aten.bernoulli.p:
-            with self._draws.seeded(placements):
-                draw = self._kernels.as_it_came(ops.dropout_mask)
-                local = draw(
-                    size=shape, keep=named["p"], value=1, dtype=result.dtype, device=device
-                )
-        else:
-            number = named.get(FILLS[func], FILLS[func])
-            local = torch.full((), number, dtype=result.dtype, device=device).expand(shape)
+        number = named.get(FILLS[func], FILLS[func])
+        local = torch.full((), number, dtype=result.dtype, device=device).expand(shape)
         spec = self._operands.spec(result, local.device, placements, like.spec.source)
         # It is wrapped even if it is replicated, so that what is written into it may stay sharded.
-        return self._operands.wrap(
-            Alias(Value(local, spec, hash((kernel.digest, len(self._draws)))))
-        )
+        return self._operands.wrap(Alias(Value(local, spec, kernel.digest)))
+
+    def _random(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if is_composite(func) or not self._draws.is_reseeded:
+            with self:
+                result = by_element(func, _torch.by_name(func, args, kwargs), self._draw)
+            if result is not NotImplemented:
+                return result
+        if _torch.signature_of(func).written:
+            return self._writes.run(func, args, kwargs, self)
+        return self._compute(func, args, kwargs)
+
+    def _draw(self, function: Any, like: Tensor, /, **parameters: Any) -> Tensor:
+        """Draw the elements that this rank would hold of `like`."""
+        with below_dispatch():
+            given = parameters | {"like": like}
+            kernel, (value,) = self._kernels.for_call(function, (), given, self.value_of, ())
+            seed, number = key = self._draws.next_key()
+            spec, digest = value.spec, hash((kernel.digest, number))
+            if spec.is_plain:
+                whole = drawn_whole(function, like, key, **parameters)
+                self._operands.declare_result(whole, digest, kernel)
+                return whole
+            coordinate = self._kernels.coordinate
+            arguments = parameters | described(value.local)
+            windows = coordinate.windows(spec.shape, spec.placements)
+            local = function(**arguments, seed=seed, draw=number, windows=windows)
+            if self._on_allocation:
+                self._on_allocation(local)
+            return self._operands.wrap(Alias(Value(local, spec, digest)))
 
     def _view(
         self, func: Any, kind: _OperatorKind, args: Sequence[Any], kwargs: Mapping[str, Any]

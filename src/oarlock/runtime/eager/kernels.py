@@ -11,8 +11,9 @@ from torch import Tensor, fx
 from oarlock.graph import _torch
 from oarlock.graph._torch import OpOverload
 from oarlock.graph.capture.builder import canonical
+from oarlock.graph.capture.draws import is_draw
 from oarlock.graph.codegen import call, split_arguments
-from oarlock.graph.kernels import gpu_attention, ops
+from oarlock.graph.kernels import gpu_attention
 from oarlock.graph.program import InputRole, Program, TensorType, name_of, type_of
 from oarlock.parallel.fingerprints import digest_of
 from oarlock.runtime._torch import below_dispatch, heeding_conjugates
@@ -133,7 +134,7 @@ class KernelCache:
             name_of(target),
             digest_of((name_of(target), [*map(_portable, described.values())])),
             strategies.source_of(operands),
-            _is_random(target, arguments) and not has_own_generator,
+            is_draw(target, arguments) and not has_own_generator,
             has_own_generator,
             [self.whole] * len(operands),
         )
@@ -198,11 +199,6 @@ def _key(
         else:  # 1, 1.0 and True are equal, and so are 0.0 and -0.0
             parts.append(repr(each))
     return tuple(parts)
-
-
-def _is_random(target: Any, arguments: Mapping[str, Any]) -> bool:
-    is_seeded = torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
-    return (is_seeded and arguments.get("dropout_p") != 0) or target is ops.dropout_mask
 
 
 def _may_be_sharded(operands: Sequence[Spec]) -> bool:

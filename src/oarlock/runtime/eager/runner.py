@@ -1,7 +1,7 @@
 """The eager runner runs the user's own Python, and shards each operator as it is called."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from oarlock.base.random import forked, seed_only
 from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
 from oarlock.graph._torch import pytree
+from oarlock.graph.capture.draws import StepDraws
 from oarlock.graph.capture.module_tensors import replacing_tensors
 from oarlock.graph.capture.trees import flatten
 from oarlock.graph.kernels import onednn
@@ -28,7 +29,6 @@ from oarlock.runtime.eager.interpreter import Interpreter
 from oarlock.runtime.eager.kernels import KernelCache
 from oarlock.runtime.eager.memory import MemoryMeter
 from oarlock.runtime.eager.operands import Operands
-from oarlock.runtime.eager.randomness import StepRandomness
 from oarlock.runtime.eager.recompute import recomputing
 from oarlock.runtime.eager.state_changes import StateChanges
 from oarlock.runtime.eager.values import Activation
@@ -39,11 +39,6 @@ from oarlock.runtime.step.call import StepCall
 from oarlock.runtime.step.outcome import Check, Outcome
 from oarlock.runtime.step.substitution import Arguments
 from oarlock.runtime.step.task import NO_COLLECTIVES, StepTask
-from oarlock.runtime.without_randomness import (
-    WITHOUT_RANDOMNESS,
-    WithoutRandomness,
-    unfused_attention,
-)
 from oarlock.spmd.placement import PARTIAL, Placements
 from oarlock.spmd.resharder import Resharder
 from oarlock.tensor import dtensors
@@ -69,7 +64,11 @@ class EagerRunner:
         self.memory_limit = planner.limit
         mesh = self.weights.mesh
         self.groups = [world.member_transport(mesh.get_group(name)) for name in mesh.dim_names]
-        self._kernels = self._kernels_with({})
+        self._kernels = KernelCache(
+            layouts.coordinate_in(mesh),
+            self.weights.gradient_shards(),
+            onednn.faster_on(task.device),
+        )
         names, granularity = task.recomputed_layers(), task.strategy.recompute.granularity
         if (pipeline := planned.plan.pipeline) and pipeline.recompute != "none":
             names, granularity = [*planned.workload.recomputable], pipeline.recompute
@@ -78,25 +77,15 @@ class EagerRunner:
     def run(
         self, call: StepCall, loss_weight: float, seed: int, is_dry: bool, check: Check | None
     ) -> Outcome:
-        """Run a step. A dry run draws constants, and leaves the model as it was."""
+        """Run a step. A dry run leaves the model as it was."""
         task, kernels = self.task, self._kernels
         kernels.trim()
         with contextlib.ExitStack() as stack:
             stack.enter_context(forked([task.device]))
             seed_only([task.device], seed)
             if is_dry:
-                kernels = self._kernels_with(WITHOUT_RANDOMNESS)
                 stack.enter_context(replacing_tensors(task.modules, {}))
-                stack.enter_context(WithoutRandomness())
-                stack.enter_context(unfused_attention(task.device))
             return _Step(self, kernels, call, seed).run(loss_weight, is_dry, check)
-
-    def _kernels_with(self, instead: Mapping[Any, Callable[..., Any]]) -> KernelCache:
-        coordinate, shards = (
-            layouts.coordinate_in(self.weights.mesh),
-            self.weights.gradient_shards(),
-        )
-        return KernelCache(coordinate, shards, {**onednn.faster_on(self.task.device), **instead})
 
 
 class _Step:
@@ -119,8 +108,10 @@ class _Step:
             on_allocation=self._memory_meter(),
         )
         self._changes = StateChanges(self._state, self._tensors, self._weights, operands)
-        self._draws = StepRandomness(seed, kernels.coordinate, self._task.device)
-        self._interpreter = Interpreter(kernels, operands, self._draws, self._changes.before_write)
+        self._draws = StepDraws(seed)
+        self._interpreter = Interpreter(
+            kernels, operands, self._draws, self._task.device, self._changes.before_write
+        )
 
     def run(self, loss_weight: float, is_dry: bool, check: Check | None) -> Outcome:
         """Run the step, which ends alike on all ranks. If it raises, no tensor has changed."""

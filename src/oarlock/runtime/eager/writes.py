@@ -10,12 +10,12 @@ from torch import Tensor
 from oarlock.base.errors import UnsupportedError
 from oarlock.graph import _torch
 from oarlock.graph._torch import pytree
+from oarlock.graph.capture.draws import StepDraws, is_indexed, overwrite
 from oarlock.graph.codegen import call
 from oarlock.graph.program import name_of
 from oarlock.runtime._torch import heeding_conjugates, restride
 from oarlock.runtime.eager.kernels import KernelCache
 from oarlock.runtime.eager.operands import Operands
-from oarlock.runtime.eager.randomness import StepRandomness
 from oarlock.runtime.eager.values import Alias, GlobalTensor
 from oarlock.runtime.eager.views import Views, may_overlap, taken_of
 from oarlock.tensor.operators.operands import tensors_in, with_tensors
@@ -29,12 +29,13 @@ class Writes:
         kernels: KernelCache,
         operands: Operands,
         views: Views,
-        draws: StepRandomness,
+        draws: StepDraws,
+        device: torch.device,
         before_write: Callable[[Tensor], None],
     ) -> None:
         """`before_write` is told of each plain tensor that is about to be written to."""
         self._kernels, self._operands, self._views = kernels, operands, views
-        self._draws, self._before_write = draws, before_write
+        self._draws, self._device, self._before_write = draws, device, before_write
 
     def run(
         self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], interpreter: Any
@@ -46,12 +47,12 @@ class Writes:
         if alias is not None and torch.Tag.inplace_view in func.tags:
             return self._change_view(func, functional, alias, args, kwargs)
         functional = None if alias is not None and may_overlap(alias) else functional
-        is_dropout = functional is aten.bernoulli.p
-        if (alias is not None or is_dropout) and functional is not None and len(written) == 1:
+        is_draw = is_indexed(functional, named) and not self._draws.is_reseeded
+        if (alias is not None or is_draw) and functional is not None and len(written) == 1:
             with interpreter:
                 new = call(functional, {x: named[x] for x in _torch.signature_of(functional).names})
                 if alias is None:
-                    return first.copy_(new)
+                    return overwrite(first, new)
                 fits = isinstance(new, Tensor) and new.shape == first.shape
                 fits = fits and torch.can_cast(new.dtype, first.dtype)
                 if fits and new.dtype is not first.dtype:
@@ -83,7 +84,7 @@ class Writes:
             if id(tensor) in targets:
                 self._before_write(whole)
         args, kwargs = with_tensors(args, kwargs, (wholes[id(each)] for each in given))
-        with self._draws.seeded(self._kernels.whole) if kernel.draws else contextlib.nullcontext():
+        with self._draws.seeding(self._device) if kernel.draws else contextlib.nullcontext():
             made = (heeding_conjugates(func) if kernel.is_complex else func)(*args, **kwargs)
         for key, tensor in targets.items():
             operands.declare_result(new := wholes[key], digest, kernel)

@@ -9,7 +9,7 @@ An operator that needs such a sum runs in the last micro-batch only. One that de
 but the whole batch runs in the first only.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch import fx
 
 from oarlock.base.errors import PlanError
 from oarlock.graph.kernels import ops, pipeline_ops
+from oarlock.graph.kernels.philox import Window
 from oarlock.graph.program import (
     InputRole,
     Program,
@@ -36,7 +37,14 @@ from oarlock.graph.program import (
 )
 from oarlock.graph.rewriter import GraphRewriter
 from oarlock.graph.sizes import Size, quotient
-from oarlock.spmd.placement import PARTIAL, REPLICATED, GroupedShard, MeshCoordinate, Placement
+from oarlock.spmd.placement import (
+    PARTIAL,
+    REPLICATED,
+    GroupedShard,
+    MeshCoordinate,
+    Placement,
+    Placements,
+)
 from oarlock.spmd.rules.rule import OperatorStrategy
 from oarlock.spmd.use_def import UseDefGraph, type_of_value
 
@@ -105,6 +113,11 @@ class _MicroBatchCoordinate(MeshCoordinate):
         if shard.units == where[1]:
             return where[2], 1
         return pipeline_ops.samples_before(*where), pipeline_ops.samples_in(*where)
+
+    def windows(self, whole: Sequence[int], placements: Placements) -> list[Window]:
+        """Even micro-batches of one size differ in these, so they follow the running one."""
+        running = _MicroBatchCoordinate(self.mesh, (Size.opaque(pipeline_ops.INDEX, 0),))
+        return MeshCoordinate.windows(running, whole, placements)
 
 
 class _MicroBatcher(GraphRewriter):

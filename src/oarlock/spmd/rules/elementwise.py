@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from oarlock.graph.capture.decompositions import ELEMENTWISE_LOSSES
-from oarlock.graph.kernels import ops, pipeline_ops
-from oarlock.spmd.rules.rule import Op, ShardingRule, aten, rule
+from oarlock.graph.kernels import philox, pipeline_ops
+from oarlock.spmd.rules.rule import LocalCall, Op, ShardingRule, aten, rule
 
 _LINEAR: dict[Any, Sequence[Sequence[str]]] = {
     **dict.fromkeys(aten("add.Tensor sub.Tensor"), (("self", "other"),)),
@@ -19,9 +19,7 @@ _UNTAGGED = aten("""
     masked_fill.Scalar masked_fill.Tensor floor_divide rsub.Tensor lerp.Scalar
     leaky_relu leaky_relu_backward elu elu_backward softplus softplus_backward mish mish_backward
     hardtanh hardtanh_backward hardswish hardswish_backward hardsigmoid hardsigmoid_backward
-    _prelu_kernel _prelu_kernel_backward native_dropout native_dropout_backward
-    rand_like randn_like uniform normal_functional bernoulli bernoulli.Tensor exponential
-    normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor
+    _prelu_kernel _prelu_kernel_backward native_dropout_backward rrelu_with_noise_backward
     log_sigmoid_forward log_sigmoid_backward hardshrink_backward softshrink_backward
     complex polar _conj
 """)
@@ -48,9 +46,19 @@ def _search(op: Op) -> ShardingRule:
     )
 
 
-@rule(*aten("full rand randn"), ops.dropout_mask)
+@rule(*aten("full"))
 def _factory(op: Op) -> ShardingRule:
     return ShardingRule({}, [op.labels()], sized="size")
+
+
+@rule(*philox.BY_ELEMENT)
+def _draw(op: Op) -> ShardingRule:
+    def own_elements(local: LocalCall) -> tuple[Any, dict[str, Any]]:
+        """A micro-batch has its windows already, and a rank's are taken of those."""
+        windows = local.coordinate.windows(op.shape(), local.placements[0])
+        return local.call(size=local.shape(), windows=[*(op["windows"] or ()), *windows])
+
+    return ShardingRule({}, [op.labels()], local=own_elements)
 
 
 def _dims(op: Op, name: str) -> list[int]:

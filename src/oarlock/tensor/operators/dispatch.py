@@ -97,7 +97,7 @@ def _handlers(operator: Any, has_planned: bool) -> tuple[Handler, ...]:
     if operator.is_view or operator is aten._unsafe_view.default:
         return (views.in_whole_copy,) if has_planned else (views.of_shards, views.in_whole_copy)
     if randomness.draws(operator):
-        return (randomness.as_one_process,) if has_planned else randomness.HANDLERS
+        return randomness.on_shards, randomness.as_one_process
     if written_arguments(operator):
         return elementwise.on_shards, whole.on_whole_operands
     if not _torch.returns_tensors(operator):  # DTensor would answer for this rank's shard
