@@ -3,11 +3,14 @@
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
+import torch
+import torch.distributed as c10d
 from torch import nn
 
-from oarlock.cluster import Cluster, DeviceType, LinkType, nvml
+from oarlock.cluster import Cluster, DeviceType, LinkType, nvml, probe
 from oarlock.planner import plan
 
 
@@ -24,6 +27,17 @@ def test_the_probe_writes_a_file_that_the_planner_takes(tmp_path, no_gpus):
     assert all(x.memory > 0 and x.sp_gflops > 0 and x.memory_bandwidth > 0 for x in devices)
     assert all(each.latency > 0 for each in cluster.route(0, 2))
     assert sorted(plan(nn.Linear(8, 8), tmp_path / "here.json", 6).ranks) == [0, 1, 2]
+
+
+@pytest.mark.quick_with(backend="gloo")
+def test_the_probe_leaves_no_group_behind(ranks, backend):
+    def on_each_rank():
+        before = len(c10d.distributed_c10d._world.pg_map)
+        with mock.patch.object(probe, "hosts", return_value=[[0, 1], [2]]):
+            cluster = probe.measure(torch.device("cpu"), repeats=1).cluster
+        return len(cluster.machines), len(c10d.distributed_c10d._world.pg_map) - before
+
+    assert ranks(3, backend).run(on_each_rank) == [(2, 0)] * 3
 
 
 class FakeNvml:

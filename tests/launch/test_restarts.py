@@ -49,6 +49,26 @@ def test_a_frozen_rank_restarts_the_job_and_a_slow_one_does_not(shell):
     assert (done.returncode, "Rank 1 has been frozen for 2 s" in done.stderr) == (0, True)
 
 
+def test_a_hung_gpu_restarts_the_job_and_one_that_awaits_a_busy_rank_does_not(shell):
+    script = """
+        import os, threading, time, oarlock.distributed as dist
+        from oarlock.comm.watch import gpu, process
+
+        dist.init_parallel_env()
+        is_first, kernel = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0", threading.Event()
+        if dist.get_rank() == 1:
+            process.watchdog().gpu = gpu.GpuMonitor(kernel.wait)
+            kernel.wait(100 if is_first else 0)
+        elif not is_first:
+            time.sleep(6)
+        dist.barrier()
+    """
+    done = shell.job(2, "--max_restart", 1, shell.write(script), FLAGS_stall_seconds="2")
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("Rank 1 has a GPU that has finished no work for 2 s") == 1
+    assert "waiting for its GPU" in done.stderr
+
+
 def test_sigterm_saves_at_the_next_step(shell):
     script = """
         import itertools, os, pathlib, time, oarlock.distributed as dist

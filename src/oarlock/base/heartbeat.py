@@ -42,6 +42,10 @@ class Heartbeat:
     #: These are the rank's last calls and its main thread's frames. Both end with the latest.
     recent: list[str]
     stack: list[str]
+    #: For this long the rank's GPU has had work, and has not finished it.
+    gpu_seconds: float = 0.0
+    #: This is true once no rank is left for which that GPU could be waiting.
+    has_hung_gpu: bool = False
 
     def calls_in(self, key: str) -> int:
         return self.digests[key].calls if key in self.digests else 0

@@ -1,11 +1,12 @@
 """The probe measures all ranks of the running job at once, in a fraction of a second."""
 
+import contextlib
 import itertools
 import math
 import platform
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import psutil
@@ -97,6 +98,8 @@ def measure(device: torch.device, repeats: int = 9) -> Measurement:
     gpu = nvml.describe(device) if device.type == "cuda" else None
     report = _RankMeasurement(platform.node(), benchmark.device(place), job.overlaps, *hops, gpu)
     reports = all_gather_objects(job, report)
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
     _measured[key] = Measurement(_cluster(by_host, reports), all(x.overlaps for x in reports))
     return _measured[key]
 
@@ -136,14 +139,25 @@ class _Benchmark:
         size = len(ranks)
         if not any(all_gather_objects(self._job, size > 1)):
             return None
-        group = world.member_transport(world.group_of(ranks))
         tiny, message = self._ones(1), self._ones(self._scale**2 * 2**19)
-        (latency,) = self._seconds(lambda: group.all_reduce(tiny, ReduceOp.MAX, sync=True))
-        (bulk,) = self._seconds(lambda: group.all_reduce(message, ReduceOp.MAX, sync=True))
+        with self._group_of(ranks) as group:
+            (latency,) = self._seconds(lambda: group.all_reduce(tiny, ReduceOp.MAX, sync=True))
+            (bulk,) = self._seconds(lambda: group.all_reduce(message, ReduceOp.MAX, sync=True))
         if size == 1:
             return None
         sent = 2 * message.nbytes * (size - 1) / size
         return _Hop(sent / max(bulk - latency, bulk / 2) / 1e9, 1e3 * latency / math.log2(size))
+
+    @contextlib.contextmanager
+    def _group_of(self, ranks: Sequence[int]) -> Iterator[Transport]:
+        """Yield a group that is then destroyed, as each of NCCL's keeps memory on the GPU."""
+        if list(ranks) == self._job.ranks:
+            yield self._job
+            return
+        group = world.group_of(ranks, "probe")
+        yield world.member_transport(group)
+        self._job.barrier(sync=True)
+        world.destroy_process_group(group)
 
     def _ones(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.ones(shape, dtype=dtype, device=self._device)

@@ -4,8 +4,9 @@ They are tested on 2.11, 2.13 and 2.14. shm/backend.py imports nothing private, 
 it overrides have private names.
 """
 
+import contextlib
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -54,13 +55,31 @@ def new_group_among(ranks: list[int], timeout: timedelta, purpose: str = "") -> 
     2.11 it sorts the ranks.
     """
     internals: Any = c10d.distributed_c10d
-    backend, store = c10d_world.pg_map[c10d.group.WORLD]
+    default = c10d_world.default_pg
+    backend, store = c10d_world.pg_map[default]
     name = "oarlock-" + hashlib.blake2b(f"{ranks}{purpose}".encode(), digest_size=8).hexdigest()
-    group: c10d.ProcessGroup = internals._new_process_group_helper(
-        len(ranks), ranks.index(c10d.get_rank()), ranks, backend, store, name, timeout=timeout
-    )[0]
+    with _unbound(default):
+        group: c10d.ProcessGroup = internals._new_process_group_helper(
+            len(ranks), ranks.index(c10d.get_rank()), ranks, backend, store, name, timeout=timeout
+        )[0]
     c10d_world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
     return group
+
+
+@contextlib.contextmanager
+def _unbound(default: c10d.ProcessGroup) -> Iterator[None]:
+    """Hide the `device_id` that the script may have given `init_process_group`.
+
+    With one, PyTorch makes a group by `ncclCommSplit`, which waits for every rank of the job.
+    """
+    if (device := default.bound_device_id) is None:
+        yield
+        return
+    default.bound_device_id = None
+    try:
+        yield
+    finally:
+        default.bound_device_id = device
 
 
 def standalone_gloo(

@@ -8,6 +8,7 @@ import os
 import socket
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from datetime import timedelta
@@ -16,7 +17,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as c10d
 
-from oarlock.base import environment, host, network
+from oarlock.base import environment, host, network, numa
 from oarlock.base.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -41,6 +42,7 @@ _FIRST_SUBGROUP_ID = 10
 _groups: dict[int, Group] = {}
 _subgroup_ids = itertools.count(_FIRST_SUBGROUP_ID)
 _by_ranks: dict[tuple[tuple[int, ...], str], Group] = {}
+_generations = Counter[tuple[tuple[int, ...], str]]()
 # Ranks make different numbers of these, so they must not use up the ids that all ranks agree on.
 _own_group_ids = itertools.count(-1, -1)
 _owner = os.getpid()
@@ -106,15 +108,20 @@ def _start_torch_default_group() -> Sequence[str]:
     requested = os.environ.get("PADDLE_DISTRI_BACKEND", "").strip().lower() or "auto"
     if requested != "auto":
         _check_backend(requested)
-    device, gpu = environment.ParallelEnv().device, None
+    device, gpu, cpus = environment.ParallelEnv().device, None, []
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        gpu = str(torch.cuda.get_device_properties(device).uuid)
+        card = torch.cuda.get_device_properties(device)
+        address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+        gpu, cpus = str(card.uuid), numa.cpus_near(address)
 
     timeout = environment.group_timeout()
     store = rendezvous.fresh_keys(rendezvous.job_store(rank, size, timeout), rank)
-    hosts, answers, key = rendezvous.admit(store, rank, range(size), [gpu, requested], timeout)
-    gpus, requests = zip(*answers, strict=True)
+    answer = [gpu, requested, cpus]
+    hosts, answers, key = rendezvous.admit(store, rank, range(size), answer, timeout)
+    gpus, requests, nodes = zip(*answers, strict=True)
+    nodes_here = [node for each, node in zip(hosts, nodes, strict=True) if each == hosts[rank]]
+    numa.bind(cpus, nodes_here.count(cpus), len(nodes_here))
     if len(set(requests)) > 1:
         raise ArgumentError(f"PADDLE_DISTRI_BACKEND differs between the ranks: {list(requests)}.")
     if len(set(hosts)) == 1:
@@ -262,7 +269,10 @@ def group_of(ranks: Sequence[int], purpose: str = "") -> Group:
     if members == default._ranks and not purpose:
         return default
     if (key := (members, purpose)) not in _by_ranks or _by_ranks[key]._destroyed:
-        made = new_group_among(list(members), environment.group_timeout(), purpose)
+        # A destroyed group leaves its members' addresses in the store, under its name.
+        _generations[key] += 1
+        name = f"{purpose} {_generations[key]}"
+        made = new_group_among(list(members), environment.group_timeout(), name)
         _await_connections(made)
         _by_ranks[key] = _add_group(next(_own_group_ids), members, default.backend, made)
     return _by_ranks[key]
@@ -329,6 +339,7 @@ def _forget_all() -> None:
     if 0 in _groups and _groups[0].backend != "SHM":  # the shm transport stops the watchdog itself
         process.stop("destroyed its groups")
     _by_ranks.clear()
+    _generations.clear()
     while _groups:
         _groups.popitem()[1]._forget()
     RECORDER.forget()

@@ -1,4 +1,4 @@
-"""This module detects a rank or a server that has frozen, as opposed to one that is slow."""
+"""This module detects a rank, GPU or server that has frozen, as opposed to one that is slow."""
 
 import contextlib
 import math
@@ -11,6 +11,7 @@ from oarlock.launch.job import Job, ProcessFailure
 _POLL_SECONDS = 0.5
 #: However short the flag is, a heartbeat may be this late.
 _LEAST_SECONDS = 2.0
+_HUNG_GPU = "hung GPU"
 
 
 class FreezeDetector:
@@ -28,13 +29,18 @@ class FreezeDetector:
             return None
         self._polled_at = time.monotonic()
         for rank, status in enumerate(self._job.statuses()):
-            sign = self._sign_of_life(rank) if status is None else None
+            heartbeat = self._heartbeat(rank)
+            sign = self._sign_of_life(rank, heartbeat) if status is None else None
             last, polls = self._signs.get(rank, (None, 0))
             self._signs[rank] = sign, (polls := polls + 1 if sign and sign == last else 0)
-            if polls == math.ceil(self._seconds / _POLL_SECONDS):
-                stack = "\n".join(heartbeat.stack if (heartbeat := self._heartbeat(rank)) else ())
+            if sign == _HUNG_GPU != last:
+                condition = f"has a GPU that has finished no work for {self._seconds:g} s"
+            elif polls == math.ceil(self._seconds / _POLL_SECONDS) and sign != _HUNG_GPU:
                 condition = f"has been frozen for {self._seconds:g} s"
-                return ProcessFailure(self._job.topology.process_ids[rank], None, stack, condition)
+            else:
+                continue
+            stack = "\n".join(heartbeat.stack if heartbeat else ())
+            return ProcessFailure(self._job.topology.process_ids[rank], None, stack, condition)
         return None
 
     def _heartbeat(self, rank: int) -> Heartbeat | None:
@@ -45,16 +51,17 @@ class FreezeDetector:
         process_id = self._job.topology.process_ids[rank]
         return None if process_id.is_server else self._job.dir.heartbeat(process_id.number)
 
-    def _sign_of_life(self, rank: int) -> object:
+    def _sign_of_life(self, rank: int, heartbeat: Heartbeat | None) -> object:
         """Return a value that changes while the process lives, or a false one if none is expected.
 
         It includes CPU time, because a call that holds the GIL stops the heartbeat.
         """
         import psutil  # psutil is slow to load and seldom needed
 
-        heartbeat = self._heartbeat(rank)
         if heartbeat is None or heartbeat.exit_reason:
             return is_stopped(self._job.supervisor_pid(rank))
+        if heartbeat.has_hung_gpu:
+            return _HUNG_GPU
         with contextlib.suppress(psutil.Error):
             return heartbeat.time, round(sum(psutil.Process(heartbeat.pid).cpu_times()[:2]))
         return None

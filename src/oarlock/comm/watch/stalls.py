@@ -97,6 +97,8 @@ def _state_of(
         return "frozen. It is stopped, cut off, or in a call that holds the GIL. Last seen at:"
     if heartbeat.pending:
         return f"waiting in another call, of {heartbeat.pending[0].title}. It stands at:"
+    if heartbeat.gpu_seconds:
+        return "waiting for its GPU, which finishes no work. It stands at:"
     return "busy. It stands at:"
 
 

@@ -1,6 +1,7 @@
 """The watchdog thread sends heartbeats, compares calls with peers, and reports stalls."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import os
@@ -25,6 +26,7 @@ from oarlock.base.words import name_ranks
 from oarlock.comm.rendezvous import has_exited
 from oarlock.comm.watch import audit, mismatches, stalls
 from oarlock.comm.watch.flight_recorder import RECORDER, CallLog
+from oarlock.comm.watch.gpu import GpuMonitor, is_deadlocked
 from oarlock.comm.watch.heartbeat import current_heartbeat
 from oarlock.comm.watch.heartbeat_store import HeartbeatStore, TcpHeartbeatStore, UnreachableError
 from oarlock.comm.watch.timeline import Timeline
@@ -52,6 +54,9 @@ class Watchdog:
         #: This counts the audit requests that have been read.
         self._audits = 0
         self._stall_snapshot: tuple[float, dict[int, Heartbeat]] | None = None
+        self.gpu = GpuMonitor.of_this_rank()
+        #: These say when the ranks were last found to be deadlocked or not, and which it was.
+        self._judged_at, self._is_deadlocked = 0.0, False
         self._timeline: Timeline | None = None
         self._lock, self._stopping = threading.RLock(), threading.Event()
         if path := flag("FLAGS_timeline"):
@@ -158,7 +163,7 @@ class Watchdog:
             with self._lock:
                 heartbeat = current_heartbeat(self._rank, None)
                 try:
-                    self._send_heartbeat(heartbeat=heartbeat)
+                    self._send_heartbeat(heartbeat=self._with_gpu(heartbeat))
                     self._compare()
                     self._check_pending(heartbeat.pending)
                     self._answer_audits()
@@ -170,6 +175,21 @@ class Watchdog:
             with contextlib.suppress(OSError):
                 if self._timeline:
                     self._timeline.flush(is_last=False)
+
+    def _with_gpu(self, heartbeat: Heartbeat) -> Heartbeat:
+        if self.gpu is None:
+            return heartbeat
+        patience = flag("FLAGS_stall_seconds")
+        seconds = self.gpu.stuck_seconds(heartbeat, patience / 4)
+        if seconds <= patience:
+            self._is_deadlocked = False
+        elif time.monotonic() > self._judged_at + patience / 4:  # it reads every rank's heartbeat
+            self._judged_at, heartbeats = (
+                time.monotonic(),
+                self._store.heartbeats(range(self._size)),
+            )
+            self._is_deadlocked = is_deadlocked(heartbeats, self._size, patience)
+        return dataclasses.replace(heartbeat, gpu_seconds=seconds, has_hung_gpu=self._is_deadlocked)
 
     def _send_heartbeat(
         self, exit_reason: str | None = None, heartbeat: Heartbeat | None = None
