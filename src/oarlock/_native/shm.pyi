@@ -1,6 +1,6 @@
 from collections.abc import Callable
 from mmap import mmap
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 Span: TypeAlias = tuple[int, int]
 """A span is an address and a length in bytes."""
@@ -81,3 +81,22 @@ class Channel:
 
     def wake(self) -> None:
         """Interrupt `await_mail` in this rank's other threads."""
+
+class Repeater:
+    """A repeater runs the recipes of blocking calls; see comm/shm/repeats.py."""
+
+    #: This counts the group's collectives, whether or not they were repeated.
+    calls: int
+    #: This is the `CallSpec` of the collective under way. It reads None once it is deleted.
+    current: Any
+
+    def set_parts(self, parts: tuple[Any, ...] | None, /) -> None:
+        """Take the `RepeaterParts`, or drop them. The garbage collector cannot see them."""
+
+    def call(
+        self, function: Callable[..., Any], sync: bool, output: Any, input: Any, /, *settings: Any
+    ) -> Any:
+        """Do what `Transport.call` does."""
+
+    def recent(self) -> list[tuple[int, Any, float, bool]]:
+        """Return each of the last repeated calls: its number, spec, start, and whether it runs."""

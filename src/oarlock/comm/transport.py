@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,6 +62,17 @@ class Transport(ABC):
         self.ranks = list(ranks)
         self.closed = False
         self._self_messages = SelfMessages(ranks[rank])
+
+    def call(
+        self, function: Callable[..., CommTask], sync: bool, output: Any, input: Any, *settings: Any
+    ) -> CommTask:
+        """Return `function(self, sync, output, input, *settings)`, which checks and makes one call.
+
+        `output` and `input` are each a tensor, a list of tensors or None. The function lives as
+        long as the process, and what it does depends on neither values nor addresses. So a
+        transport may repeat its call without running it.
+        """
+        return function(self, sync, output, input, *settings)
 
     def unraised_failure(self) -> BaseException | None:
         """Return the failure that has ended the group, if no call has raised it yet."""

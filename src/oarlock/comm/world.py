@@ -111,7 +111,7 @@ def _start_torch_default_group() -> Sequence[str]:
     device, gpu, cpus = environment.ParallelEnv().device, None, []
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        card = torch.cuda.get_device_properties(device)
+        card: Any = torch.cuda.get_device_properties(device)  # its stub lacks the PCI address
         address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
         gpu, cpus = str(card.uuid), numa.cpus_near(address)
 

@@ -25,9 +25,9 @@ STOCKS, STOCK_SIZE = {}, 16 * SLOT_BYTES
 class Case:
     """One random call: its group, dtype and mode, and a source of tensors."""
 
-    def __init__(self, seed, group):
+    def __init__(self, seed, group, repeat=0):
         self.random = random.Random(seed)
-        self.starts = random.Random(seed)
+        self.starts = random.Random(seed + 1000 * repeat)
         self.group, self.size, self.me = group, group.nranks, group.rank
         self.dtype = DTYPES[seed % len(DTYPES)]
         self.root = self.random.randrange(self.size)
@@ -227,7 +227,9 @@ def run_cases(check, members, count):
         return
     for seed in range(count):
         try:
-            check(Case(seed, group))
+            # On shm, the C core makes the second call by itself, where a rank's tensors allow it.
+            for repeat in range(2 if group.backend == "SHM" else 1):
+                check(Case(seed, group, repeat))
         except AssertionError as error:
             error.add_note(f"in {check.__name__}, with seed {seed}")
             raise

@@ -3,6 +3,9 @@
 Results are written into the tensors and lists passed in. `src` and `dst` are ranks in the whole
 job, and lists follow the order of the group. With `sync_op=False` a call returns at once, and its
 outputs are valid after the task's `wait()`. A rank outside the group gets a warning and None.
+
+Each hands its checks to `Transport.call` as a function, which a transport may skip when it has seen
+the same call pass them.
 """
 
 from collections.abc import Sequence
@@ -29,6 +32,12 @@ def all_reduce(
     """Every member's `tensor` becomes the reduction of all. It may be a sparse COO tensor."""
     if (transport := transport_of(group)) is None:
         return None
+    return transport.call(_all_reduce, sync_op, tensor, tensor, op)
+
+
+def _all_reduce(
+    transport: Transport, sync_op: bool, tensor: Tensor, _: Tensor, op: ReduceOpLike
+) -> CommTask:
     if isinstance(tensor, Tensor) and tensor.is_sparse:
         all_reduce_sparse(transport, tensor, checked_op(op, tensor.dtype))
         return DONE if sync_op else CommTask()
@@ -45,6 +54,12 @@ def reduce(
     """`tensor` on `dst` becomes the reduction of all. The other members' stay as they are."""
     if (transport := transport_of(group)) is None:
         return None
+    return transport.call(_reduce, sync_op, tensor, tensor, dst, op)
+
+
+def _reduce(
+    transport: Transport, sync_op: bool, tensor: Tensor, _: Tensor, dst: int, op: ReduceOpLike
+) -> CommTask:
     root = arguments.position_of(transport, "dst", dst)
     tensor = overwritten(tensor) if transport.rank == root else plain(tensor)
     return transport.reduce(tensor, root, checked_op(op, tensor.dtype), sync_op)
@@ -56,6 +71,12 @@ def broadcast(
     """Every member's `tensor` takes the values that it has on `src`."""
     if (transport := transport_of(group)) is None:
         return None
+    return transport.call(_broadcast, sync_op, tensor, tensor, src)
+
+
+def _broadcast(
+    transport: Transport, sync_op: bool, tensor: Tensor, _: Tensor, src: int
+) -> CommTask:
     root = arguments.position_of(transport, "src", src)
     tensor = plain(tensor) if transport.rank == root else overwritten(tensor)
     return transport.broadcast(tensor, root, sync_op)
@@ -74,6 +95,12 @@ def all_gather(
     """
     if (transport := transport_of(group)) is None:
         return None
+    return transport.call(_all_gather, sync_op, tensor_list, tensor)
+
+
+def _all_gather(
+    transport: Transport, sync_op: bool, tensor_list: list[Tensor] | Tensor, tensor: Tensor
+) -> CommTask:
     tensor = plain(tensor)
     if isinstance(tensor_list, Tensor):
         whole = overwritten(tensor_list)
@@ -96,6 +123,12 @@ def gather(
     """
     if (transport := transport_of(group)) is None:
         return None
+    return transport.call(_gather, sync_op, gather_list, tensor, dst)
+
+
+def _gather(
+    transport: Transport, sync_op: bool, gather_list: list[Tensor] | None, tensor: Tensor, dst: int
+) -> CommTask:
     tensor, root, outputs = plain(tensor), arguments.position_of(transport, "dst", dst), []
     if transport.rank == root:
         outputs = _outputs_like(transport, "gather_list", gather_list, tensor)
@@ -115,6 +148,16 @@ def scatter(
     """
     if (transport := transport_of(group)) is None:
         return None
+    return transport.call(_scatter, sync_op, tensor, tensor_list, src)
+
+
+def _scatter(
+    transport: Transport,
+    sync_op: bool,
+    tensor: Tensor,
+    tensor_list: Sequence[Tensor] | Tensor | None,
+    src: int,
+) -> CommTask:
     tensor, root, inputs = overwritten(tensor), arguments.position_of(transport, "src", src), []
     if transport.rank == root:
         if isinstance(tensor_list, Tensor):
@@ -137,6 +180,16 @@ def reduce_scatter(
     """
     if (transport := transport_of(group)) is None:
         return None
+    return transport.call(_reduce_scatter, sync_op, tensor, tensor_list, op)
+
+
+def _reduce_scatter(
+    transport: Transport,
+    sync_op: bool,
+    tensor: Tensor,
+    tensor_list: Sequence[Tensor] | Tensor,
+    op: ReduceOpLike,
+) -> CommTask:
     tensor = overwritten(tensor)
     op = checked_op(op, tensor.dtype)
     if isinstance(tensor_list, Tensor):
@@ -160,6 +213,15 @@ def alltoall(
     """
     if (transport := transport_of(group)) is None:
         return None
+    return transport.call(_alltoall, sync_op, out_tensor_list, in_tensor_list)
+
+
+def _alltoall(
+    transport: Transport,
+    sync_op: bool,
+    out_tensor_list: list[Tensor],
+    in_tensor_list: Sequence[Tensor],
+) -> CommTask:
     outputs, inputs = arguments.alltoall_lists(transport, out_tensor_list, in_tensor_list)
     return transport.alltoall(outputs, inputs, sync_op)
 
@@ -178,6 +240,19 @@ def alltoall_single(
     """
     if (transport := transport_of(group)) is None:
         return None
+    return transport.call(
+        _alltoall_single, sync_op, out_tensor, in_tensor, out_split_sizes, in_split_sizes
+    )
+
+
+def _alltoall_single(
+    transport: Transport,
+    sync_op: bool,
+    out_tensor: Tensor,
+    in_tensor: Tensor,
+    out_split_sizes: Sequence[int] | None,
+    in_split_sizes: Sequence[int] | None,
+) -> CommTask:
     output, tensor = overwritten(out_tensor), plain(in_tensor)
     rows = arguments.split_rows(transport, output, tensor, out_split_sizes, in_split_sizes)
     return transport.alltoall_single(output, tensor, *rows, sync_op)
@@ -188,7 +263,11 @@ def barrier(group: Group | None = None) -> None:
     if isinstance(group, Group) and not group.is_member():
         return
     if (transport := transport_of(group)) is not None:
-        transport.barrier(sync=True)
+        transport.call(_barrier, True, None, None)
+
+
+def _barrier(transport: Transport, sync_op: bool, *_: None) -> CommTask:
+    return transport.barrier(sync_op)
 
 
 def wait(tensor: Tensor, group: Group | None = None, use_calc_stream: bool = True) -> None:

@@ -5,28 +5,37 @@ import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from oarlock._native import shm
 from oarlock.base.errors import UsageError
 from oarlock.base.sites import call_site
 from oarlock.comm import calls
+from oarlock.comm._torch import increment_versions
 from oarlock.comm.calls import CallSpec
 from oarlock.comm.reduce_op import REDUCTIONS, ReduceOp
 from oarlock.comm.shm.mailbox import IN_SIGNAL_HANDLER, Mailbox
 from oarlock.comm.shm.membership import Membership
+from oarlock.comm.shm.repeats import (
+    ChannelCall,
+    Recipe,
+    RepeatedCallLog,
+    RepeaterParts,
+    Span,
+    recipe_for,
+    tensors_of,
+)
 from oarlock.comm.shm.shared_file import SharedFile
 from oarlock.comm.staging import Staging
 from oarlock.comm.task import DONE, CommTask, PendingTask
 from oarlock.comm.transport import SECONDS_TO_FINISH, Bucket, BucketSpec, Transport
 from oarlock.comm.watch import process
-from oarlock.comm.watch.flight_recorder import CallRecord, GroupLog
+from oarlock.comm.watch.flight_recorder import RECORDER, CallRecord, GroupLog
 from oarlock.comm.work_queue import WorkQueue
-
-Span = tuple[int, int]
 
 # The order is that of `element_type` in reduce.h.
 _ELEMENT_TYPES = (
@@ -36,6 +45,7 @@ _ELEMENT_TYPES = (
 _KERNELS = {key: (_ELEMENT_TYPES.index(dtype), op.value) for key, (dtype, op) in REDUCTIONS.items()}
 _NOTHING: Span = (0, 0)
 _BUCKET_ALIGNMENT = 4096
+_MOST_RECIPES = 1024
 
 _barrier = shm.Channel.barrier
 _all_gather = shm.Channel.all_gather
@@ -72,11 +82,15 @@ class ShmTransport(Transport):
         self._queue = WorkQueue(shm.mark_background_thread)
         self._mailbox = Mailbox(membership)
         self._each = (1,) * self.size
-        self._group_log = GroupLog(self.ranks, is_listed=is_listed)
+        self._group_log = GroupLog(self.ranks, is_listed=is_listed, log_type=RepeatedCallLog)
         self._buckets_made = 0
         self._has_raised = False
-        self._current = ""
         self._stalled_since = 0.0
+        self._repeater = cast(RepeatedCallLog, self._group_log.collectives).repeater
+        self._recipes: dict[bytes, Recipe | None] = {}
+        self._last: ChannelCall | None = None
+        self._repeater.set_parts(self._repeater_parts())
+        self.call = self._repeater.call  # type: ignore[method-assign, assignment]
         atexit.register(self._close_at_exit)
         if is_listed:
             process.OPEN_TRANSPORTS.add(self)
@@ -97,6 +111,8 @@ class ShmTransport(Transport):
         self._membership.leave(how)
         for thread in threads:
             thread.stop(SECONDS_TO_FINISH)  # a stuck thread now notices, and ends
+        del self.call
+        self._repeater.set_parts(None)
         self._membership.release()
         if failure:
             process.note_unobserved(failure)
@@ -158,9 +174,9 @@ class ShmTransport(Transport):
         stage = Staging()
         source = ("src", self.ranks[root])
         call = calls.uniform("broadcast", tensor.dtype, (tensor.shape,), None, source)
-        data = _span(stage.read(tensor) if self.rank == root else stage.write(tensor))
-        outputs = self._only(data, root, _NOTHING)
-        return self._issue(sync, stage, call, _all_gather, outputs[self.rank], outputs)
+        mine = _span(stage.read(tensor)) if self.rank == root else _NOTHING
+        theirs = _NOTHING if self.rank == root else _span(stage.write(tensor))
+        return self._issue(sync, stage, call, _all_gather, mine, self._only(theirs, root, _NOTHING))
 
     def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor, sync: bool) -> CommTask:
         stage = Staging()
@@ -347,23 +363,69 @@ class ShmTransport(Transport):
         membership = self._membership
         if membership.failure:
             membership.check_usable()
-        if self._current:
+        if self._repeater.current:
             raise UsageError(IN_SIGNAL_HANDLER.format(call.text))
         record = self._group_log.collectives.begin(call, site)
-        self._current, signature, balance = call
+        self._repeater.current, self._last = call, ChannelCall(call, collective, args)
         try:
-            if not collective(membership.channel, self._on_stall, signature, balance, *args):
-                # A blocking call is still on the stack, so its call site is looked up only now.
-                raise membership.disagreement(record.number, call.text, site or call_site())
+            if not collective(membership.channel, self._on_stall, *call[1:], *args):
+                self._on_mismatch(site)
         except BaseException as error:
             membership.fail(error)
             raise
         finally:
-            self._current, record.end = "", time.monotonic()
+            del self._repeater.current
+            record.end = time.monotonic()
         stage.finish()
 
     def _on_stall(self, naps: int) -> None:
         if naps == 0:
             self._stalled_since = time.monotonic()
         waited = time.monotonic() - self._stalled_since
-        self._membership.check_awaited(self._membership.late, self._current, waited)
+        self._membership.check_awaited(self._membership.late, self._repeater.current.text, waited)
+
+    def _on_mismatch(self, site: str | None = None) -> NoReturn:
+        # A blocking call is still on the stack, so its call site is looked up only now.
+        number, text = self._repeater.calls, self._repeater.current.text
+        raise self._membership.disagreement(number, text, site or call_site())
+
+    def _on_failed_repeat(self, error: BaseException) -> None:
+        self._membership.fail(error)
+        self._has_raised = True
+
+    def _learn(
+        self, key: bytes, function: Callable[..., CommTask], sync: bool, *arguments: Any
+    ) -> CommTask:
+        """Make a blocking call, and keep its recipe."""
+        outputs, inputs = map(tensors_of, arguments[:2])
+        with self._queue.lock:
+            number = self._repeater.calls + 1
+            result = function(self, sync, *arguments)
+            made = self._last
+            # A timeline needs the record of every call, and the core keeps only the last few.
+            if made and self._repeater.calls == number and RECORDER.trace is None:
+                if len(self._recipes) == _MOST_RECIPES:
+                    self._recipes.clear()
+                has_filled_a_list = len(tensors_of(arguments[0])) > len(outputs)
+                recipe = None if has_filled_a_list else recipe_for(made, outputs, inputs, result)
+                self._recipes[key] = recipe
+        return result
+
+    def _repeater_parts(self) -> RepeaterParts:
+        return RepeaterParts(
+            self._membership.channel,
+            self,
+            self._recipes,
+            self._learn,
+            Tensor,
+            Parameter,
+            ReduceOp,
+            increment_versions,
+            self._queue.lock.acquire,
+            self._queue.lock.release,
+            self._queue.queued,
+            self._membership,
+            self._on_stall,
+            self._on_mismatch,
+            self._on_failed_repeat,
+        )

@@ -112,12 +112,13 @@ class GroupLog:
         ranks: Sequence[int],
         fail: Callable[[OarlockError], None] | None = None,
         is_listed: bool = True,
+        log_type: type[CallLog] = CallLog,
     ) -> None:
         """The calls are compared if `fail` is given. It must end the group from any thread."""
         self.fail, self.is_listed, self.is_closed, self._ranks = fail, is_listed, False, ranks
         number = RECORDER.number_for(ranks) if is_listed else 0
         title = f"the group of {name_ranks(ranks)}" + f" (number {number})" * (number > 1)
-        self.collectives = CallLog(f"{hash(tuple(ranks)):x}.{number}", title, ranks, self)
+        self.collectives = log_type(f"{hash(tuple(ranks)):x}.{number}", title, ranks, self)
         self.routes: dict[tuple[int | None, int, int], CallLog] = {}
         if is_listed:
             RECORDER.add(self)

@@ -1,18 +1,9 @@
 /* This is the Python binding of the shared-memory core; shm.pyi documents it. It takes raw
  * addresses and trusts them, so it needs no libtorch. Every wait and long copy releases the GIL. */
-#include <Python.h>
-
-#include "collectives.h"
+#include "binding.h"
 #include "ring.h"
 
 enum { ENVELOPE_BYTES = 256 };
-
-typedef struct {
-    PyObject_HEAD
-    Py_buffer segment; /* held until deallocation, so no thread ever sees it unmapped */
-    channel channel;
-    wait_style style;
-} Channel;
 
 static _Thread_local bool in_background;
 
@@ -70,12 +61,6 @@ static bool read_spans(const Channel *self, PyObject *list, span *out) {
 
 /* Each collective takes (on_stall, signature, balance) and then its own arguments. */
 
-typedef struct {
-    call call;
-    PyObject *on_stall;
-    PyThreadState *thread;
-} python_call;
-
 static bool ask_python(call *c, int naps) {
     python_call *self = (python_call *)c;
     PyEval_RestoreThread(self->thread);
@@ -86,15 +71,19 @@ static bool ask_python(call *c, int naps) {
     return carry_on;
 }
 
+python_call start_call(Channel *self, claim mine, PyObject *on_stall) {
+    call c = {&self->channel, mine, style_for_thread(self), ask_python};
+    return (python_call){c, on_stall, PyEval_SaveThread()};
+}
+
 static bool begin(Channel *self, PyObject *const *args, python_call *out) {
     claim mine = {PyLong_AsUnsignedLongLongMask(args[1]), PyLong_AsUnsignedLongLongMask(args[2]), 0};
     if (PyErr_Occurred()) return false;
-    *out = (python_call){{&self->channel, mine, style_for_thread(self), ask_python}, args[0],
-                         PyEval_SaveThread()};
+    *out = start_call(self, mine, args[0]);
     return true;
 }
 
-static PyObject *finish(python_call *c, outcome result) {
+PyObject *finish_call(python_call *c, outcome result) {
     PyEval_RestoreThread(c->thread);
     if (result == OUT_OF_MEMORY) return PyErr_NoMemory();
     return result == ABANDONED ? NULL : PyBool_FromLong(result == DONE);
@@ -106,7 +95,7 @@ static PyObject *finish(python_call *c, outcome result) {
 METHOD(barrier) {
     python_call c;
     if (!expect_count(count, 3) || !begin(self, args, &c)) return NULL;
-    return finish(&c, barrier(&c.call));
+    return finish_call(&c, barrier(&c.call));
 }
 
 METHOD(all_gather) {
@@ -115,7 +104,7 @@ METHOD(all_gather) {
     if (!expect_count(count, 5) || !read_span(args[3], &mine) || !read_spans(self, args[4], theirs) ||
         !begin(self, args, &c))
         return NULL;
-    return finish(&c, all_gather(&c.call, mine, theirs));
+    return finish_call(&c, all_gather(&c.call, mine, theirs));
 }
 
 METHOD(exchange) {
@@ -124,7 +113,7 @@ METHOD(exchange) {
     if (!expect_count(count, 5) || !read_spans(self, args[3], sends) ||
         !read_spans(self, args[4], receives) || !begin(self, args, &c))
         return NULL;
-    return finish(&c, exchange(&c.call, sends, receives));
+    return finish_call(&c, exchange(&c.call, sends, receives));
 }
 
 METHOD(reduce_scatter) {
@@ -134,7 +123,7 @@ METHOD(reduce_scatter) {
     if (!expect_count(count, 7) || !read_reduction(args[3], args[4], &how) ||
         !read_spans(self, args[5], inputs) || !read_span(args[6], &output) || !begin(self, args, &c))
         return NULL;
-    return finish(&c, reduce_scatter(&c.call, how, inputs, output));
+    return finish_call(&c, reduce_scatter(&c.call, how, inputs, output));
 }
 
 METHOD(all_reduce) {
@@ -144,7 +133,7 @@ METHOD(all_reduce) {
     if (!expect_count(count, 6) || !read_reduction(args[3], args[4], &how) ||
         !read_span(args[5], &data) || !begin(self, args, &c))
         return NULL;
-    return finish(&c, all_reduce(&c.call, how, data));
+    return finish_call(&c, all_reduce(&c.call, how, data));
 }
 
 METHOD(all_reduce_mapped) {
@@ -154,7 +143,7 @@ METHOD(all_reduce_mapped) {
     if (!expect_count(count, 6) || !read_reduction(args[3], args[4], &how) ||
         !read_spans(self, args[5], copies) || !begin(self, args, &c))
         return NULL;
-    return finish(&c, all_reduce_mapped(&c.call, how, copies));
+    return finish_call(&c, all_reduce_mapped(&c.call, how, copies));
 }
 
 METHOD(is_late) {
@@ -308,14 +297,19 @@ static PyModuleDef definition = {
     },
 };
 
+static bool add_type(PyObject *module, const char *name, PyType_Spec *spec) {
+    PyObject *type = PyType_FromSpec(spec);
+    bool is_added = type && !PyModule_AddObjectRef(module, name, type);
+    Py_XDECREF(type);
+    return is_added;
+}
+
 PyMODINIT_FUNC PyInit_shm(void) {
     reduce_select_kernels(false);
     PyObject *module = PyModule_Create(&definition);
-    PyObject *type = module ? PyType_FromSpec(&channel_spec) : NULL;
-    if (!type || PyModule_AddObjectRef(module, "Channel", type) ||
-        PyModule_AddIntMacro(module, MAX_RANKS) || PyModule_AddIntMacro(module, SLOT_BYTES) ||
-        PyModule_AddIntMacro(module, ENVELOPE_BYTES))
+    if (!module || !add_type(module, "Channel", &channel_spec) ||
+        !add_type(module, "Repeater", &repeater_spec) || PyModule_AddIntMacro(module, MAX_RANKS) ||
+        PyModule_AddIntMacro(module, SLOT_BYTES) || PyModule_AddIntMacro(module, ENVELOPE_BYTES))
         Py_CLEAR(module);
-    Py_XDECREF(type);
     return module;
 }
