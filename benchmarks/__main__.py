@@ -7,13 +7,11 @@ The folders mirror the source. Each module in one is a suite, which has either `
 import argparse
 import compileall
 import importlib
-import os
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
 from benchmarks.harness.jobs import ROOT
+from benchmarks.harness.rotation import table_of
 
 SUITES = (
     "comm.collectives",
@@ -30,7 +28,10 @@ SUITES = (
     "runtime.changing_shapes_memory",
     "runtime.memory",
     "runtime.startup",
+    "runtime.logits_memory",
     "runtime.gpu_steps",
+    "runtime.emulated_gpus",
+    "planner.chosen_plans",
     "planner.predicted_steps",
     "planner.published_runs",
     "planner.search",
@@ -46,28 +47,6 @@ SUITES = (
     "launch.restarts",
     "rpc.round_trip",
 )
-
-
-def duration(seconds):
-    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
-    return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
-
-
-def table_of(results):
-    columns = ("Work", "oarlock", "Peer", "Peer's time", "Speed-up", "Quartiles", "Target")
-    table = Table(*columns, box=box.MARKDOWN)
-    for each in results:
-        verdict = "met" if each.target and each.speedup >= each.target else "MISSED"
-        table.add_row(
-            each.work,
-            duration(each.ours_seconds),
-            each.peer,
-            duration(each.peer_seconds),
-            f"{each.speedup:.3g}x",
-            "{:.3g}-{:.3g}".format(*each.quartiles),
-            f"{each.target:.3g}x: {verdict}" if each.target else "",
-        )
-    return table
 
 
 def plot(results, path):
@@ -106,8 +85,6 @@ def main():
     parser.add_argument("--plot", metavar="PNG", help="where to draw all_reduce against its size")
     options = parser.parse_args()
     chosen = [x for x in SUITES if x in options.only or x.partition(".")[0] in options.only]
-    # Workers import this package too, and some run in a peer's environment.
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
     # As pip has done for the peers. Where bytecode may not be written, each start would compile.
     compileall.compile_dir(ROOT / "src", quiet=1)
     console, everything = Console(width=140), []

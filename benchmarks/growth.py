@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from unittest import mock
 
 import torch
 from rich import box
@@ -18,6 +19,7 @@ import oarlock
 import oarlock.distributed as dist
 from benchmarks.harness.memory import MIB, rise_during
 from benchmarks.workloads import click_logs, models
+from oarlock.comm import pickles
 
 #: Growth of ten times counts as no faster than the work up to this much noise.
 MOST = 12
@@ -30,6 +32,7 @@ def stepping(layers, ranks):
     """One rank runs on PyTorch's fake group, where a collective costs only its Python."""
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     dist.init_parallel_env()
+    mock.patch.object(pickles, "_signs", return_value=False).start()  # All answers are its own.
     models.hf.logging.set_verbosity_error()
     work = models.gpt2(2 * ranks, 32, vocab_size=512, n_embd=128, n_head=4, n_layer=layers)
     optimizer = torch.optim.AdamW(work.model.parameters(), fused=True)

@@ -25,6 +25,8 @@ class Job:
         folder = self._resources.enter_context(tempfile.TemporaryDirectory())
         listener = self._resources.enter_context(Listener(f"{folder}/socket"))
         variables = variables | {
+            # Workers import this package too, and some run in a peer's environment.
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")])),
             "PADDLE_LOG_DIR": folder,
             "PADDLE_LOG_LEVEL": "WARNING",
             "OMP_NUM_THREADS": "1",

@@ -1,6 +1,7 @@
 """These functions measure the memory of the process that calls them."""
 
 import gc
+import itertools
 import re
 from pathlib import Path
 
@@ -28,3 +29,11 @@ def bytes_alive():
     local = (each.detach().to_local() if isinstance(each, DTensor) else each for each in tensors)
     storages = (each.untyped_storage() for each in local)
     return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
+
+
+def allocated_during(call):
+    """Return the most that PyTorch's allocator held above the start, with kernels' workspace."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = (x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]")
+    return max(itertools.accumulate(x.nbytes() for x in sorted(events, key=lambda x: x.start_ns())))

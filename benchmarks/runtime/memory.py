@@ -8,16 +8,8 @@ from rich import box
 from rich.table import Table
 
 import oarlock.distributed as dist
-from benchmarks.harness.memory import MIB, bytes_alive
+from benchmarks.harness.memory import MIB, allocated_during, bytes_alive
 from benchmarks.workloads import models
-
-
-def rise_during(call):
-    """Return the most that PyTorch's allocator held above the start, with kernels' workspace."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        call()
-    events = (x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]")
-    return max(itertools.accumulate(x.nbytes() for x in sorted(events, key=lambda x: x.start_ns())))
 
 
 def measure(name, is_tight):
@@ -34,7 +26,7 @@ def measure(name, is_tight):
         limit = int(re.search(r"would do is (\d+)", str(error))[1])
     step = planned(limit) if limit else step
     step(**work.batch)
-    return step.plan.peak_bytes, bytes_alive() + rise_during(lambda: step(**work.batch)), limit
+    return step.plan.peak_bytes, bytes_alive() + allocated_during(lambda: step(**work.batch)), limit
 
 
 def table():

@@ -1,49 +1,62 @@
-"""A step of the chosen plan is timed on 2 ranks, against PyTorch's plans and our forced ones."""
+"""A step on 2 ranks is timed against the best of PyTorch's plans on Gloo, and against its limit.
 
+The limit is the step's matmul FLOPs at the rate of large matmuls. "MKL" leaves out oneDNN's gain.
+"""
+
+import argparse
 import statistics
+from collections import defaultdict
 from functools import partial
 
+from rich.console import Console
+
 from benchmarks.harness.jobs import torch_job
-from benchmarks.harness.rotation import Result, compare, take_turns
+from benchmarks.harness.rotation import compare, geometric_mean, table_of, take_turns
 from benchmarks.workloads.models import NAMES
 
-PEERS = ("DDP", "FSDP2", "TP")
-FORCED = ("data parallel", "ZeRO 2", "ZeRO 3", "tensor parallel")
-#: Each rank trains the whole model on its own rows, eagerly.
-LIMIT = "no communication"
-REPEATS = {"tiny GPT-2": 8}
+PLANS = ("DDP", "FSDP2", "TP")
 ROTATIONS = 5
-# "Never slower beyond the noise".
-NOISE = 0.95
+#: These are our ways to run in each dtype, with the targets for their means.
+TARGETS = {
+    "bfloat16": {each: {"the best": 1.4, "the limit": 0.55} for each in ("default", "chosen")},
+    "float32": {"default": {}, "default, MKL": {"the best": 1.15}},
+}
 
 
-def against(name, methods, backend):
-    """Each comparison has its own job, or GPT-2's contestants would not fit in memory together."""
-    methods = [each for each in methods if name != "ResNet-18" or each not in ("TP", FORCED[-1])]
+def timed(name, dtype, methods, rotations=ROTATIONS):
     with torch_job("runtime/workers/steps.py", 2) as job:
-        turn = partial(job.time, REPEATS.get(name, 1), name)
-        turns = {each: partial(turn, each, backend) for each in methods}
-        times = take_turns({"chosen": partial(turn, "chosen", None), **turns}, ROTATIONS)
-    ours = times.pop("chosen")
-    rivals = times.keys() - {LIMIT}
-    return ours, times, min(rivals, key=lambda each: statistics.median(times[each]))
+        turns = {each: partial(job.time, 1, name, each, dtype, "gloo") for each in methods}
+        return take_turns(turns, rotations)
 
 
-def results():
-    on_gloo = []
-    for name in NAMES:
-        ours, times, best = against(name, PEERS, "gloo")
-        on_gloo.append(compare(name, ours, f"{best} on Gloo", [times[best]], NOISE))
-        yield on_gloo[-1]
-        if name == "wide MLP":
-            yield compare(name, ours, "DDP on Gloo", [times["DDP"]], 2)
-        ours, times, best = against(name, (*PEERS, LIMIT), "shm")
-        yield compare(name, ours, f"{best} on shm", [times[best]])
-        yield compare(name, ours, LIMIT, [times[LIMIT]])
-        ours, times, best = against(name, FORCED, None)
-        yield compare(name, ours, f"our {best}", [times[best]], 1 / 1.1)
-    columns = zip(
-        *((x.ours_seconds, x.peer_seconds, x.speedup, *x.quartiles) for x in on_gloo), strict=True
-    )
-    ours, theirs, speedup, *quartiles = map(statistics.geometric_mean, columns)
-    yield Result("geometric mean", "the best on Gloo", ours, theirs, speedup, tuple(quartiles), 1.3)
+def best_peer(name, dtype):
+    """Find it in a job of its own, as all contestants would not fit in memory together."""
+    plans = [each for each in PLANS if (name, each) != ("ResNet-18", "TP")]
+    times = timed(name, dtype, [x + way for x in plans for way in ("", ", compiled")], 3)
+    return min(times, key=lambda each: statistics.median(times[each]))
+
+
+def results(names=NAMES, dtypes=TARGETS):
+    for dtype in dtypes:
+        ours, found = TARGETS[dtype], defaultdict(list)
+        limits = {each: "limit" + "".join(each.partition(",")[1:]) for each in ours}
+        for name in names:
+            peer = best_peer(name, dtype)
+            times = timed(name, dtype, [*ours, peer, *dict.fromkeys(limits.values())])
+            for method in ours:
+                work = f"{name}, {dtype}, {method}"
+                yield (over_peer := compare(work, times[method], peer, [times[peer]]))
+                yield (share := compare(work, times[method], "the limit", [times[limits[method]]]))
+                found[method, "the best"].append(over_peer)
+                found[method, "the limit"].append(share)
+        for (method, peer), each in found.items():
+            target = ours[method].get(peer)
+            yield geometric_mean(f"geometric mean, {dtype}, {method}", peer, each, target)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--dtypes", nargs="+", choices=TARGETS, default=TARGETS)
+    options = parser.parse_args()
+    Console(width=140).print(table_of(results(options.models, options.dtypes)))
