@@ -17,8 +17,8 @@ thorough: .venv/built ## The other cases of those tests, and the tests that take
 jobs: .venv/built ## Whole jobs: launching, several hosts, restarts and the examples
 	$(BIN)/pytest $(ON_TWO_CORES) -m "jobs and not slow" $(ARGS)
 
-gpu: .venv/built ## The GPU tests, on three emulated GPUs if the machine has no real one
-	$(BIN)/python -c 'import torch; exit(not torch.cuda.is_available())' \
+gpu: .venv/built ## The GPU tests, on three emulated GPUs if PyTorch is a CPU build
+	$(BIN)/python -c 'import torch; exit(not torch.version.cuda)' \
 		|| export PYTHONPATH=$(CURDIR)/tests/gpu/emulator EMULATED_GPUS=3; \
 		$(BIN)/pytest $(ON_TWO_CORES) -m "" tests/gpu $(ARGS)
 

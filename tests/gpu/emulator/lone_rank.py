@@ -1,9 +1,15 @@
 """This script trains a Llama as rank 0 of a large job, and reports what its last step did.
 
-It takes a list of cases as JSON, and prints a report for each. Run it on the emulator.
+It takes a list of cases as JSON, and prints a report for each.
 """
 
+# ruff: noqa: E402
+import emulated_cuda
+
+emulated_cuda.install()
+
 import gc
+import itertools
 import json
 import sys
 from unittest import mock
@@ -29,7 +35,7 @@ LLAMA_3_8B = {
 }
 
 
-def our_step(model, strategy, ranks):
+def our_step(model, strategy, _):
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     return dist.to_static(model, None, lambda out: out.loss, optimizer, dist.Strategy(strategy))
 
@@ -48,7 +54,7 @@ def fsdp_step(model, _, ranks):
     return step
 
 
-def report(ranks, tokens, strategy, sizes=None, is_padded=False):
+def report(ranks, tokens, strategy, sizes=None, is_padded=False, uses_loader=False):
     """`tokens` is the shape of the global batch. A `strategy` of "FSDP2" runs that instead."""
     nccl.join_alone(ranks)
     config = transformers.LlamaConfig(**LLAMA_3_8B | (sizes or {}), use_cache=False)
@@ -59,15 +65,23 @@ def report(ranks, tokens, strategy, sizes=None, is_padded=False):
     if is_padded:
         batch["attention_mask"] = (torch.arange(tokens[1]) < tokens[1] - 9).long().expand(tokens)
     step = (fsdp_step if strategy == "FSDP2" else our_step)(model, strategy, ranks)
+    batches = itertools.repeat(batch)
+    if uses_loader:
+        samples = [{key: x[row] for key, x in batch.items()} for row in range(tokens[0])]
+        loader = torch.utils.data.DataLoader(samples * 3, tokens[0])
+        batches = iter(dist.shard_dataloader(loader, dist.ProcessMesh(range(ranks)), shard_dims=0))
     for _ in range(2):
-        step(**batch)
+        step(**next(batches))
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     with trace.tracing() as events:
-        step(**batch)
+        step(**next(batches))
     plan = getattr(step, "plan", None)
     return {
-        "events": [[type(each).__name__, each._asdict()] for each in events],
+        **{
+            kind.__name__: [each._asdict() for each in events if type(each) is kind]
+            for kind in (trace.Kernel, trace.Collective, trace.Synchronization)
+        },
         "parameters": model.num_parameters(),
         "devices": sorted({str(each.device) for each in model.parameters()}),
         "peak": torch.cuda.max_memory_allocated(),

@@ -5,17 +5,18 @@ and the CPU's kernels compute it. The emulator refuses what a GPU refuses, such 
 devices, and records each kernel, collective and host synchronisation. It cannot show speed, a race
 between streams, or a fault in a real kernel.
 
-`EMULATED_GPUS` is the number of GPUs, by default 1. Work on a tensor that has at least
-`EMULATED_DRY_FROM` elements only allocates its results, so that a model may be of any size.
+`EMULATED_GPUS` is the number of GPUs, by default 1.
 """
 
 import ctypes
+import functools
 import os
 import warnings
 
 from emulated_cuda.build import library
 
 
+@functools.cache
 def install():
     """Add the GPUs. This must come before `import torch`, which looks for them only once."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
@@ -24,6 +25,9 @@ def install():
     device.set_device_count(count)
     from emulated_cuda import cuda_kernels, host_kernels, nccl, torch_cuda
 
+    # This code stands for PyTorch's own, so a capture must not guard it as it does a script's.
+    for module in (cuda_kernels, host_kernels, nccl, torch_cuda):
+        module.__name__ = f"torch.{module.__name__}"
     cuda_kernels.register()
     host_kernels.register()
     with warnings.catch_warnings(action="ignore"):  # PyTorch warns when a kernel is replaced.

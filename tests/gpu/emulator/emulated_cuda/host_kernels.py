@@ -1,7 +1,6 @@
 """This module runs an operator on CUDA tensors by calling the CPU's kernel on their memory."""
 
 import functools
-import os
 import sys
 
 import torch
@@ -13,7 +12,8 @@ from emulated_cuda import trace
 
 aten = torch.ops.aten
 LIBRARY = torch.library.Library("aten", "IMPL")
-DRY_FROM = int(os.environ.get("EMULATED_DRY_FROM", 2**24))
+#: Work on a tensor of this many elements only allocates its results, as the probe's would be slow.
+dry_from = 2**24
 
 #: PyTorch picks these operators' kernels by the device, inside a kernel that all devices share.
 _PICK_BY_DEVICE = ("copy_", "convolution", "convolution_backward")
@@ -47,7 +47,7 @@ def tensors_in(values):
 
 
 def is_dry(tensors):
-    return any(each.numel() >= DRY_FROM for each in tensors)
+    return any(each.numel() >= dry_from for each in tensors)
 
 
 def run(op, kernel, *args, **kwargs):

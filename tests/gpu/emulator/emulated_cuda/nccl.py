@@ -12,7 +12,7 @@ import torch.distributed as c10d
 from torch._C._distributed_c10d import FakeProcessGroup, FakeWork
 from torch.utils._pytree import tree_map_only
 
-from emulated_cuda import trace
+from emulated_cuda import host_kernels, trace
 from emulated_cuda.host_kernels import is_dry, on_host, tensors_in
 
 _LIBRARY = torch.library.Library("c10d", "IMPL")
@@ -35,10 +35,13 @@ class ProcessGroupNCCL(metaclass=_AnyBackend):
 
 
 def join_alone(size):
-    """Make this process rank 0 of a job of that size, whose other ranks do not exist."""
+    """Make this process rank 0 of a job of that size, whose other ranks do not exist.
+
+    Only small tensors get values from then on, so that a model may be of any size.
+    """
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    _alone.is_set = True
+    _alone.is_set, host_kernels.dry_from = True, 2**18
     FakeProcessGroup._set_sequence_number_for_group = lambda _: None
     c10d.init_process_group("cpu:fake,cuda:nccl", store=FakeStore(), rank=0, world_size=size)
 
