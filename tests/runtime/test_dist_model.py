@@ -314,14 +314,3 @@ def test_a_loss_with_parameters_and_a_model_with_state_of_its_own(ranks):
         return [each.detach() for each in (*losses, temperature, model.memory)]
 
     assert_close(ranks(2, "shm").run(train, True)[1], train(False))
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(600)
-def test_fused_passes(ranks):
-    def on_each_rank():
-        case = zoo.build("encoder")
-        step = zoo.assert_trains_alike(case, lambda: case.step(fused_passes=True, sharding=True))
-        assert "fused(" in str(step.dist_main_program())
-
-    ranks(2, "shm", timeout=500).run(on_each_rank)

@@ -15,6 +15,7 @@ _DEFAULTS: dict[str, FlagValue] = {
     "FLAGS_check_replicas": True,
     "FLAGS_cpu_deterministic": False,
     "FLAGS_cudnn_deterministic": False,
+    "FLAGS_fuse_operators": True,
     "FLAGS_paddle_num_threads": 1,
     "FLAGS_preemption_seconds": 30.0,
     "FLAGS_selected_gpus": "",

@@ -1,6 +1,7 @@
 """This module holds the package's uses of PyTorch's private interfaces, tried on 2.11 to 2.14."""
 
 import contextlib
+import ctypes
 import functools
 import logging
 import math
@@ -323,3 +324,10 @@ def is_fake(value: Any) -> bool:
 
 def holds_fakes(value: Any) -> bool:
     return any(map(is_fake, torch.utils._pytree.tree_leaves(value)))
+
+
+@functools.cache
+def parallel_function() -> ctypes.c_void_p | None:
+    """Return the function that runs work on PyTorch's OpenMP threads, if it has any."""
+    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return None if function is None else ctypes.cast(function, ctypes.c_void_p)

@@ -163,8 +163,6 @@ class NodeMeta(NamedTuple):
     copy_of: str = ""
     #: The generated code calls this function, which computes what the target does, but faster.
     kernel: Callable[..., Any] | None = None
-    #: The call runs several operators that Inductor has compiled together.
-    is_fused: bool = False
     #: It is set once the ranks of the mesh are known.
     message: Message | None = None
 

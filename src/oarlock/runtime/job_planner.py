@@ -15,6 +15,7 @@ from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
 from oarlock.comm.pickles import all_gather_objects
 from oarlock.graph.capture.step import batch_key
+from oarlock.graph.fusion.selection import Fusion
 from oarlock.graph.program import (
     InputRole,
     NodeMeta,
@@ -100,7 +101,7 @@ class JobPlanner:
             self._kept_together,
             recomputable=() if strategy.recompute.enable else recomputable_layers(state.model),
             unshardable=tuple(x for x in parameters if x not in state.holders or x in shared),
-            fuses=strategy.fused_passes.enable and state.device.type != "cpu",
+            fusion=Fusion.chosen(strategy.fused_passes.enable),
             annotated=self._annotations.placements,
         )
 
@@ -227,7 +228,7 @@ class JobPlanner:
         return [
             *(oarlock.__version__, workload.program.fingerprint(), self.limit, settings),
             *(device.type, torch.get_num_threads(), world.get_backend(), probe.name_of(device)),
-            *(probe.hosts(), workload.optimizer, workload.unshardable),
+            *(probe.hosts(), workload.optimizer, workload.unshardable, workload.fusion),
             *(self._annotations.layouts, batch, request.constraints),
             previous and (previous.mesh, previous.ranks, previous.parameters, config_of(previous)),
         ]

@@ -1,31 +1,33 @@
-"""Once the operators between matmuls are compiled together, some values never reach memory."""
+"""The values inside a fused region never reach memory, and so cost no traffic."""
 
 from collections import Counter
-from collections.abc import Callable
 
+import torch
 from torch import fx
 
-from oarlock.graph.kernels import pipeline_ops
-from oarlock.graph.program import Value, meta_of
-from oarlock.spmd.rules.rule import Op
+from oarlock.graph.fusion.selection import Fusion, fusable_calls
+from oarlock.graph.program import Value, result_types, type_of
+from oarlock.spmd.passes.fusion.grouping import groups_in
 from oarlock.spmd.use_def import UseDefGraph
 
 
-def fractions_in_memory(
-    use_def: UseDefGraph, flops: Callable[[Op], float]
-) -> dict[fx.Node, list[float]]:
+def bytes_in_memory(call: fx.Node) -> int:
+    """Count the bytes that a call of a fused region reads and writes."""
+    expand = torch.ops.aten.expand.default
+    read = (x.all_input_nodes[0] if x.target is expand else x for x in call.all_input_nodes)
+    return sum(int(each.nbytes) for each in (*map(type_of, read), *result_types(call)) if each)
+
+
+def fractions_in_memory(use_def: UseDefGraph, fusion: Fusion) -> dict[fx.Node, list[float]]:
     """For each fused operator, return the fraction of each slot's bytes that it is charged for.
 
     A value is written if anything outside its kernel reads it, and a kernel reads it only once.
+    The solver needs this estimate, because it prices operators before any rank has a program.
     """
+    if not (formulas := fusable_calls(use_def.program, fusion)):
+        return {}
+    kernel = {node: group for group in groups_in(use_def.program, formulas) for node in group.calls}
     views = {node for node, op in use_def.ops.items() if getattr(op.target, "is_view", False)}
-    #: For each fused operator, this says whether its kernel belongs to the backward pass.
-    kernel = {
-        node: meta_of(node).backward
-        for node, op in use_def.ops.items()
-        if not (node in views or flops(op) or op.target in pipeline_ops.STATEFUL)
-        if not meta_of(node).is_working_copy
-    }
 
     def under_views(value: Value | None) -> Value | None:
         while value and value[0] in views:

@@ -10,9 +10,10 @@ import torch
 from torch import fx
 
 from oarlock.cluster.rates import KernelRates
+from oarlock.graph.fusion.region import fused
 from oarlock.graph.kernels import linear_loss, ops, philox, pipeline_ops
-from oarlock.graph.program import Value, meta_of, name_of, type_of
-from oarlock.planner.cost.fusion import fractions_in_memory
+from oarlock.graph.program import Value, meta_of, name_of, result_types, type_of
+from oarlock.planner.cost.fusion import bytes_in_memory, fractions_in_memory
 from oarlock.planner.flops import flops, multiplied_dtype
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.lowering.problem import ShardingProblem
@@ -32,6 +33,8 @@ _CPU_PASSES: dict[Any, float] = {
 _CALLS_PER_CHUNK = 80
 #: From this size on, glibc maps every allocation anew.
 _FRESH_BYTES = 2**25
+#: On a CPU, launching a fused kernel takes as long as so many of the smallest operators.
+_OVERHEADS_OF_A_REGION = 4
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class CostModel:
         """Return the largest fraction of a value that any rank holds."""
         return math.prod(map(largest_fraction, placements, self.problem.mesh))
 
-    def operator(self, node: fx.Node, slots: Sequence[Placements]) -> float:
+    def operator(self, node: fx.Node, slots: Sequence[Placements], may_fuse: bool = True) -> float:
         """An operator takes the time of its arithmetic plus that of its memory traffic."""
         op, kernels = self.problem.use_def.ops[node], self.kernels
         if getattr(op.target, "is_view", False):
@@ -59,7 +62,7 @@ class CostModel:
         arithmetic = self._arithmetic(op, slots)
         if op.target is linear_loss.linear_cross_entropy:
             return arithmetic + self._chunks_of_logits(op, slots)
-        traffic = self._bytes_touched(node, slots) / kernels.bandwidth
+        traffic = self._bytes_touched(node, slots, may_fuse) / kernels.bandwidth
         if kernels.is_cpu:
             passes = _CPU_PASSES.get(op.target, 1)
             return kernels.overhead + arithmetic + passes * traffic + self._page_faults(op, slots)
@@ -98,8 +101,10 @@ class CostModel:
         if node.target is pipeline_ops.accumulate:  # a pass may have narrowed its operand
             touched = type_of(node.all_input_nodes[0]).nbytes + 2 * type_of(node).nbytes
             return kernels.overhead + touched / kernels.bandwidth
+        if node.target is fused:
+            return self._region(node)
         if meta.origin:
-            return self.operator(meta.origin, sharding.of_slots(meta.origin))
+            return self.operator(meta.origin, sharding.of_slots(meta.origin), may_fuse=False)
         if meta.resharding:
             axis, values, nbytes, copied = meta.resharding
             exposed = 1 if any(map(self.is_state, values)) else 1 - kernels.hidden
@@ -133,6 +138,17 @@ class CostModel:
         calls = _CALLS_PER_CHUNK * self.kernels.overhead
         return touched / self.kernels.bandwidth + chunks * (calls + exchanges)
 
+    def _region(self, node: fx.Node) -> float:
+        """A fused region takes the time of its memory traffic, or of its slowest operator's."""
+        kernels, traffic = self.kernels, bytes_in_memory(node) / self.kernels.bandwidth
+        if not kernels.is_cpu:
+            return max(kernels.overhead, traffic)
+        region: Any = node.kwargs["region"]
+        passes = max(_CPU_PASSES.get(each.target, 1) for each in region.body.calls())
+        sizes = (int(each.nbytes) for each in result_types(node) if each)
+        faults = self.copy(sum(each for each in sizes if each >= _FRESH_BYTES))
+        return _OVERHEADS_OF_A_REGION * kernels.overhead + passes * traffic + faults
+
     def _page_faults(self, op: Op, slots: Sequence[Placements]) -> float:
         """A large result gets fresh pages, which the kernel clears first."""
         results = list(zip(op.types, slots, strict=True))[len(op.names) :]
@@ -148,7 +164,7 @@ class CostModel:
         rate = kernels.half_flops if multiplied_dtype(op).itemsize == 2 else kernels.flops
         return work / rate / (kernels.attention if is_attention else 1)
 
-    def _bytes_touched(self, node: fx.Node, slots: Sequence[Placements]) -> float:
+    def _bytes_touched(self, node: fx.Node, slots: Sequence[Placements], may_fuse: bool) -> float:
         """Count the bytes that it reads and writes. Of an embedding table, only some rows count."""
         op = self.problem.use_def.ops[node]
         pairs = zip(op.types, slots, strict=True)
@@ -159,9 +175,10 @@ class CostModel:
             return 3 * sizes[op.index("rows")]
         if op.target is pipeline_ops.accumulate:
             return sizes[0] + 2 * sizes[1]
-        return sum(map(math.prod, zip(sizes, self._fused.get(node, [1] * len(sizes)), strict=True)))
+        if may_fuse and node in self._fused:
+            return sum(map(math.prod, zip(sizes, self._fused[node], strict=True)))
+        return sum(sizes)
 
     @functools.cached_property
     def _fused(self) -> Mapping[fx.Node, Iterable[float]]:
-        problem = self.problem
-        return fractions_in_memory(problem.use_def, flops) if problem.fuses else {}
+        return fractions_in_memory(self.problem.use_def, self.problem.fusion)

@@ -8,6 +8,7 @@ import numpy as np
 from torch import fx
 
 from oarlock.cluster.routes import Matrix
+from oarlock.graph.fusion.region import fused
 from oarlock.graph.kernels import pipeline_ops
 from oarlock.graph.program import Resharding, RunsOn, meta_of, name_of, runs_on, type_of
 from oarlock.planner.cost.attribution import Attribution
@@ -133,5 +134,7 @@ class _TimeProfiler:
 
 def _converts(node: fx.Node) -> bool:
     """Tell whether an operator on a gradient's path is a cast or a sum over micro-batches."""
+    if node.target is fused:
+        return False
     is_cast = type_of(node).dtype != type_of(node.all_input_nodes[0]).dtype
     return is_cast or node.target is pipeline_ops.accumulate

@@ -51,7 +51,7 @@ class LoweredStep:
         problem, first = self.problem, MeshCoordinate.first(self.problem.mesh)
         program = partition(problem.use_def, self.sharding, first, problem.device)
         return optimize(
-            program, self.overlaps, self.keeps_buffers, keeps_copies=self.sharding.keeps_copies
+            program, self.overlaps, self.keeps_buffers, problem.fusion, self.sharding.keeps_copies
         )
 
     def of_stage(self, chunks: Chunks, owners: Mapping[str, int], stage: int) -> "LoweredStep":
@@ -84,7 +84,7 @@ class Lowering:
         annotated = {use_def.program.inputs[key].name: each for key, each in arriving.items()}
         annotated |= workload.annotated(use_def, config.mesh)
         given = use_def, workload.device, workload.optimizer, config.mesh, annotated, self._fixed
-        return ShardingProblem(*given, workload.unshardable, fuses=workload.fuses)
+        return ShardingProblem(*given, workload.unshardable, fusion=workload.fusion)
 
     def lower(
         self, config: ParallelConfig, solved: Axes, hardware: Hardware, regather: bool = False

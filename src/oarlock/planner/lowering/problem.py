@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import fx
 
+from oarlock.graph.fusion.selection import Fusion
 from oarlock.graph.kernels import pipeline_ops
 from oarlock.graph.program import InputRole, Program, Value, meta_of, role_of, type_of
 from oarlock.spmd.placement import (
@@ -74,8 +75,8 @@ class ShardingProblem:
     times: Mapping[str, float] = field(default_factory=dict)
     #: The two values of each of these pairs must have the same placements.
     tied: Sequence[tuple[Value, Value]] = ()
-    #: The operators between matmuls will be compiled into single kernels.
-    fuses: bool = False
+    #: These pointwise operators and reductions will run in fused kernels.
+    fusion: Fusion = Fusion.NONE
 
     def batch(self) -> list[tuple[fx.Node, int, int]]:
         """List the nodes at which samples enter, each with their dim and that dim's groups."""

@@ -10,6 +10,7 @@ from torch import fx, nn
 
 from oarlock.base.dtypes import dtype_name
 from oarlock.graph.analysis.layers import Layers, enclosing, forward_calls, parameters_read
+from oarlock.graph.fusion.selection import Fusion
 from oarlock.graph.program import InputRole, Program, meta_of, role_of, type_of
 from oarlock.parallel.zero.sharding import is_series
 from oarlock.planner.config import ParallelConfig
@@ -54,8 +55,8 @@ class Workload:
     recomputable: Collection[str] = ()
     #: These parameters cannot be replaced by shards, for instance because no module holds them.
     unshardable: tuple[str, ...] = ()
-    #: The operators between matmuls will be compiled into single kernels.
-    fuses: bool = False
+    #: These pointwise operators and reductions will run in fused kernels.
+    fusion: Fusion = Fusion.NONE
     #: It gives the user's annotations by node, for a version of the step and a stage's mesh.
     annotated: Callable[[UseDefGraph, Sequence[int]], Mapping[str, Placements]] = lambda *_: {}
     #: Offline, only the first few of a series of layers are captured. For the last of those, this

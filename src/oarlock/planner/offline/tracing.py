@@ -15,6 +15,7 @@ from oarlock.graph.capture.causal_masks import CausalMasks, Reading, attention_a
 from oarlock.graph.capture.recorder import Recorder
 from oarlock.graph.capture.step import capture
 from oarlock.graph.capture.trees import flatten
+from oarlock.graph.fusion.selection import Fusion
 from oarlock.graph.program import Program, TensorType
 from oarlock.planner.lowering.problem import OptimizerTraits
 from oarlock.planner.lowering.workload import Workload, recomputable_layers, repeated_layers
@@ -105,7 +106,7 @@ def _traced(
         OptimizerTraits(dict.fromkeys(trained, _ADAMS_STATE)),
         repeated_layers(model),
         recomputable_layers(model),
-        fuses=not is_cpu,
+        fusion=Fusion.chosen(fused_passes=False),
         represented=represented,
     )
     note = (

@@ -94,8 +94,6 @@ def strategy_for(study: Study, file: str) -> str:
     settings: dict[str, Any] = {"plan": file}
     if study.dtype != "float32":
         settings["amp"] = {"enable": True, "dtype": study.dtype}
-    if study.best.workload.fuses:
-        settings["fused_passes"] = True
     return f"Strategy({settings!r})"
 
 

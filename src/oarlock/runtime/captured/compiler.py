@@ -26,6 +26,7 @@ from oarlock.planner.plans import config_of, parameter_stages_of
 from oarlock.runtime import layouts
 from oarlock.runtime._torch import has_gradient_hooks
 from oarlock.runtime.annotations import annotated_stage
+from oarlock.runtime.captured.kernels import load_kernels
 from oarlock.runtime.captured.messages import add_messages
 from oarlock.runtime.captured.pipeline import StageExecutor
 from oarlock.runtime.job_planner import mesh_of, stages_of
@@ -97,13 +98,8 @@ def compiled(task: StepTask, captured: Captured, planned: PlannedStep, count: in
         use_def, sharding = stage_of_program(use_def, sharding, chunks, owners, stages.index(mesh))
     local = partition(use_def, sharding, layouts.coordinate_in(mesh), task.device)
     keeps_buffers = plan.keeps_buffers and not task.accumulates
-    optimize(
-        local,
-        plan.overlaps,
-        keeps_buffers,
-        task.strategy.fused_passes.enable,
-        sharding.keeps_copies,
-    )
+    optimize(local, plan.overlaps, keeps_buffers, workload.fusion, sharding.keeps_copies)
+    load_kernels(local, workload.fusion)
     groups = [world.member_transport(mesh.get_group(name)) for name in mesh.dim_names]
     pipeline, counterparts = None, []
     if config.is_pipelined:
@@ -130,7 +126,7 @@ def may_fail(node: fx.Node) -> bool:
         pipeline_ops.pause,
     )
     is_view = isinstance(node.target, OpOverload) and node.target.is_view
-    return (is_models and not is_view) or meta_of(node).is_fused
+    return is_models and not is_view
 
 
 def _capture(task: StepTask, state: ModelState, call: StepCall, shapes: Shapes) -> Captured:

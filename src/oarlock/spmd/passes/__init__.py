@@ -4,6 +4,7 @@ Recomputation and working copies come before partitioning, because the planner m
 `bucketing` runs during it. `optimize` then runs the others on one rank's program.
 """
 
+from oarlock.graph.fusion.selection import Fusion
 from oarlock.graph.program import Program
 from oarlock.spmd.passes.fusion import fuse_operators
 from oarlock.spmd.passes.gradient_buffers import keep_gradient_buffers
@@ -17,15 +18,14 @@ def optimize(
     program: Program,
     overlaps: bool,
     keeps_buffers: bool,
-    fuses: bool = False,
+    fusion: Fusion = Fusion.NONE,
     keeps_copies: bool = False,
 ) -> Program:
     """Run the passes that follow partitioning. They change the program in place."""
     if keeps_copies:
         keep_working_copies(program)
     fold_casts_into_sums(program)
-    if fuses:
-        fuse_operators(program)
+    fuse_operators(program, fusion)
     reduce_in_place(program)
     if overlaps:  # The next pass must know for how long a collective reads its operands.
         overlap_collectives(program)

@@ -36,7 +36,8 @@ def weights_in(program: Program) -> set[fx.Node]:
 
 def rederive_weights(program: Program) -> None:
     """Take views and casts of weights again in backward, or a gathered weight would stay alive."""
-    _repeat(program, weights_in(program).__contains__)
+    repeat_in_backward(program, weights_in(program).__contains__)
+    program.remove_unused()
 
 
 def recompute(program: Program, layers: Collection[str], is_selective: bool = False) -> None:
@@ -57,7 +58,8 @@ def recompute(program: Program, layers: Collection[str], is_selective: bool = Fa
     )
     # Backward reads only the gradients that this operator has already computed.
     kept.update(x for x in blocks if origin_of(x)[0].target is linear_cross_entropy)
-    _repeat(program, lambda node: blocks[node] is not None and node not in kept)
+    repeat_in_backward(program, lambda node: blocks[node] is not None and node not in kept)
+    program.remove_unused()
 
 
 def _is_costly(node: fx.Node) -> bool:
@@ -78,7 +80,7 @@ def _is_forward(node: fx.Node) -> bool:
     return node.op == "call_function" and not (meta.backward or meta.is_working_copy)
 
 
-def _repeat(program: Program, should: Callable[[fx.Node], bool]) -> None:
+def repeat_in_backward(program: Program, should: Callable[[fx.Node], bool]) -> None:
     """Copy the chosen forward nodes to just before the first backward node that needs them."""
     copies: dict[fx.Node, fx.Node] = {}
     order = {node: index for index, node in enumerate(program.graph.nodes)}
@@ -98,4 +100,3 @@ def _repeat(program: Program, should: Callable[[fx.Node], bool]) -> None:
                 )
         for source in user.all_input_nodes:
             user.replace_input_with(source, copies.get(source, source))
-    program.remove_unused()
