@@ -17,7 +17,7 @@ def attention(x):
 
 def rewound(x):
     with torch.random.fork_rng([]):
-        first = F.dropout(x)
+        first = F.dropout(x) * torch.rand(6)
     return first + F.dropout(x.cos()) + F.dropout(x)
 
 

@@ -85,6 +85,7 @@ PLANS = {
     "zero": ZERO[3],
     "tensor parallel": {"annotate": all_tensor_parallel},
     "recomputed": {"recompute": True, **ZERO[2]},
+    "searched": {"auto_mode": "full"},
     "selective": {"recompute": {"enable": True, "granularity": "selective"}},
 }
 
@@ -105,7 +106,7 @@ def test_any_plan_with_changing_shapes(ranks, plan, size, full_graph):
 
 @pytest.mark.quick_with(schedule="1F1B", size=2)
 @pytest.mark.parametrize("size", [1, 2, 4])
-@pytest.mark.parametrize("schedule", ["FThenB", "1F1B", "VPP"])
+@pytest.mark.parametrize("schedule", ["FThenB", "1F1B", "VPP", "ZBH1"])
 def test_micro_batches_and_pipelines(ranks, schedule, size):
     def on_each_rank():
         settings = {"schedule_mode": schedule, "vpp_degree": 1 + (schedule == "VPP")}
@@ -173,7 +174,7 @@ def dropping(**settings):
 
 def test_a_job_may_switch_ways_and_its_ranks_may_have_other_seeds(ranks):
     def losses(switches):
-        (model, step), found, ways = dropping(), [], []
+        (model, step), found, ways = dropping(auto_mode="full", use_cache=False), [], []
         torch.manual_seed(dist.get_rank())
         for index in range(4):
             hook = switches and index % 2 and model[0].register_forward_hook(lambda *_: print())

@@ -163,15 +163,12 @@ class _MatmulsInPython(TorchFunctionMode):
     _MATMULS = (
         *(torch.matmul, torch.linalg.matmul, torch.nn.functional.linear),
         *(torch.Tensor.matmul, torch.Tensor.__matmul__, torch.Tensor.__rmatmul__),
+        torch.nn.functional.scaled_dot_product_attention,
     )
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, multiplies = kwargs or {}, func in self._MATMULS
-        if func is torch.nn.functional.scaled_dot_product_attention:
-            # Dropout in Python is another operator, which would draw another mask.
-            multiplies = not (args[4] if args[4:] else kwargs.get("dropout_p"))
-        with symbolic_shape_functions(multiplies):
-            return func(*args, **kwargs)
+        with symbolic_shape_functions(func in self._MATMULS):
+            return func(*args, **(kwargs or {}))
 
 
 def symbolic_matmuls(enabled: bool) -> contextlib.AbstractContextManager[Any]:

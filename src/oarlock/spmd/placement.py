@@ -212,10 +212,6 @@ class MeshCoordinate:
             number = number * ranks + (index if isinstance(each, GroupedShard) else 0)
         return number
 
-    def copies(self, placements: Placements) -> int:
-        """Count the ranks that hold the same part of a value."""
-        return math.prod(n for n, x in zip(self.mesh, placements, strict=True) if x is REPLICATED)
-
     def _own_units(self, placements: Placements) -> Iterator[tuple[GroupedShard, int]]:
         for axis, each in enumerate(placements):
             if isinstance(each, GroupedShard):

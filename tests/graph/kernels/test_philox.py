@@ -86,7 +86,7 @@ def test_the_c_core_and_the_operators_give_the_same_bits(name, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["mask of torch.bfloat16", "uniform torch.float32"])
-def test_inductor_makes_one_kernel_of_the_operators(name, monkeypatch):
+def test_inductor_compiles_the_operators_to_the_same_bits(name, monkeypatch):
     shards = [(60, [Window(24, 4, 12)]), (90, [Window(50, 7, 30)]), (4096, [Window(64, 32, 32)])]
     expected = [drawn(KERNELS[name], [n], SEED + n, windows=each) for n, each in shards]
     monkeypatch.setattr(philox, "_native_memory", lambda *_: None)

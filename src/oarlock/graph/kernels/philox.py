@@ -7,6 +7,7 @@ Philox4x32-10. A CPU runs the C core's `philox.h`, and any other device the same
 
 import contextlib
 import functools
+import importlib.util
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -196,7 +197,7 @@ class _Compiled:
 
     def __call__(self, *args: Any) -> Tensor:
         try:
-            self._function = self._function or torch.compile(elements, dynamic=True)
+            self._function = self._function or self._made()
             with torch.compiler.set_stance("default"):  # an eager step turns compiling off
                 return self._function(*args)
         except torch.OutOfMemoryError:
@@ -207,6 +208,12 @@ class _Compiled:
             log.warning("Random values take longer, since their kernel did not compile: %s", error)
             self._function = elements
             return elements(*args)
+
+    @staticmethod
+    def _made() -> Callable[..., Tensor]:
+        if importlib.util.find_spec("triton") is None:  # Inductor takes seconds to find that out.
+            raise ModuleNotFoundError("Triton is not installed.")
+        return torch.compile(elements, dynamic=True)
 
 
 _compiled = _Compiled()

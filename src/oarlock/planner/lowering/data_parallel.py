@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import fx
 
-from oarlock.graph.program import InputRole, Value, is_random, meta_of, role_of, type_of
+from oarlock.graph.program import InputRole, Value, is_random, role_of, type_of
 from oarlock.planner.lowering.problem import Axes, Candidates, ShardingProblem
 from oarlock.spmd.placement import PARTIAL, REPLICATED, GroupedShard, finest_shard
 from oarlock.spmd.rules.rule import OperatorStrategy
@@ -46,7 +46,6 @@ def choose_greedily(
     operand into a partial sum.
     """
     chosen = {node: candidates[node][0] for node in use_def.inputs}
-    draws: dict[int, OperatorStrategy] = {}
 
     def cost(node: fx.Node, strategy: OperatorStrategy) -> tuple[Any, int]:
         adds_terms, sent = False, 0
@@ -59,9 +58,6 @@ def choose_greedily(
     for node in use_def.ops:
         first, *others = candidates[node]
         chosen[node] = min(first, *others, key=functools.partial(cost, node)) if others else first
-        # A draw that is repeated gives the same values only if it is sharded in the same way.
-        if (draw := meta_of(node).draw) is not None:
-            chosen[node] = draws.setdefault(draw, chosen[node])
     return chosen
 
 

@@ -11,7 +11,7 @@ import xxhash
 
 from oarlock.base import host
 from oarlock.base.errors import PlanError
-from oarlock.graph.program import InputRole, meta_of, role_of, type_of
+from oarlock.graph.program import InputRole, role_of, type_of
 from oarlock.planner.lowering.problem import can_be_stored, nest_plainly
 from oarlock.planner.lowering.workload import Workload
 from oarlock.planner.plans import Plan, config_of, sharding_of
@@ -90,13 +90,10 @@ def is_reusable(plan: Plan, request: PlanRequest) -> bool:
     for axis, fixed, ranks in zip(sharding.axes, problem.replicated(), problem.mesh, strict=True):
         if any(axis[node.name] != fixed[node.name] for node in use_def.inputs):
             return False
-        draws: dict[int, object] = {}
         for node in use_def.ops:
-            strategy, draw = axis[node.name], meta_of(node).draw
+            strategy = axis[node.name]
             shards = (each for each in strategy.slots if isinstance(each, GroupedShard))
             if not use_def.offers(node, strategy) or any(each.units < ranks for each in shards):
-                return False
-            if draw is not None and draws.setdefault(draw, strategy) != strategy:
                 return False
     slots = (each for node in use_def.ops for each in sharding.of_slots(node))
     pairs = (pair for each in slots for pair in itertools.combinations(each, 2))

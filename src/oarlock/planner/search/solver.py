@@ -7,7 +7,7 @@ want. Consumers that want the same placement pay for resharding once.
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 from torch import fx
@@ -200,18 +200,11 @@ class AxisSolver:
                 cost = self._reshard_cost(value, value[0], placement, REPLICATED, price)
                 for variable in variables:
                     model.costs[variable] += cost
-        for tied in (*self._problem.tied, *self._repeated_draws()):
+        for tied in self._problem.tied:
             if len({(classes[node], index) for node, index in tied}) > 1:
                 ours, theirs = map(produced, tied)
                 for placement in ours.keys() | theirs.keys():
                     model.require(ours[placement], theirs[placement], 0, 0)
-
-    def _repeated_draws(self) -> Iterator[tuple[Value, Value]]:
-        """A draw that is repeated gives the same values only if it is sharded in the same way."""
-        draws: dict[int, fx.Node] = {}
-        for node in self._use_def.ops:
-            if (draw := meta_of(node).draw) is not None:
-                yield (draws.setdefault(draw, node), 0), (node, 0)
 
     def _distinct_fan_outs(self, regather: bool) -> list[tuple[Value, list[ValueUse], float]]:
         """List one value of each kind, with the uses that share its reshards, and its count."""

@@ -1,5 +1,6 @@
 """This mode handles the functions that the interpreter cannot see from below the dispatcher."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -28,12 +29,15 @@ _WITH_VENDOR_KERNELS = frozenset(
         torch.rnn_relu,
     ]
 )
+#: The second calls the first where this mode does not see it.
+_ATTENTIONS = (F.scaled_dot_product_attention, F.multi_head_attention_forward)
+_MULTI_HEAD_SIGNATURE = inspect.signature(F.multi_head_attention_forward)
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _READ_MEMORY = (Tensor.tolist, Tensor.numpy)
 _READ_INDICES_MEMORY = (torch.tensor_split, Tensor.tensor_split)
-_SPECIAL = frozenset(
-    [*_WITH_VENDOR_KERNELS, F.scaled_dot_product_attention, _SET_DATA, *_READ_MEMORY]
-).union(_READ_INDICES_MEMORY)
+_SPECIAL = frozenset([*_WITH_VENDOR_KERNELS, *_ATTENTIONS, _SET_DATA, *_READ_MEMORY]).union(
+    _READ_INDICES_MEMORY
+)
 
 
 class Functions(TorchFunctionMode):
@@ -60,7 +64,7 @@ class Functions(TorchFunctionMode):
         if func in _WITH_VENDOR_KERNELS:
             with portable_operators():
                 return func(*args, **kwargs)
-        if not attention_arguments(args, kwargs).get("dropout_p"):
+        if not _drops_attention(func, args, kwargs):
             return func(*args, **kwargs)
         # A fused kernel hands its backward a seed, which holds only if both are sharded alike.
         with sdpa_kernel(SDPBackend.MATH):
@@ -74,6 +78,13 @@ class Functions(TorchFunctionMode):
             self._interpreter.assign_data(tensor, new.detach())
         else:
             raise UnsupportedError("A sharded tensor's .data cannot take another shape or dtype.")
+
+
+def _drops_attention(func: Any, args: Any, kwargs: Any) -> bool:
+    if func is F.scaled_dot_product_attention:
+        return bool(attention_arguments(args, kwargs).get("dropout_p"))
+    named = _MULTI_HEAD_SIGNATURE.bind(*args, **kwargs).arguments
+    return bool(named["dropout_p"] and named.get("training", True))
 
 
 class Reshard(torch.autograd.Function):
