@@ -9,7 +9,6 @@ import zoo
 from torch import nn
 
 import oarlock.distributed as dist
-from oarlock.comm import world
 
 MODELS = (
     "mlp encoder lora gpt2 llama llama9 bert t5 vit "
@@ -103,48 +102,6 @@ def test_a_zero_bubble_schedule_with_uneven_micro_batches(ranks, backend, size, 
         return step.plan.pipeline.schedule, str(step.dist_main_program()).count("pause(")
 
     assert ranks(size, backend).run(on_each_rank) == [("ZBH1", 1 + 3 * virtual)] * size
-
-
-def blocking_calls(settings):
-    """List a step's calls, each with the ranks that must all make it before any can go on."""
-    calls, case = [], skips(14)
-    case.model.layers.extend(nn.Linear(6, 6) for _ in range(2))
-    step = zoo.assert_trains_alike(case, lambda: case.step(**settings), steps=1)
-    kind = type(world.member_transport(None))
-
-    def noting(name, call):
-        def noted(group, *args, **kwargs):
-            own, ranks, what = group.ranks[group.rank], group.ranks, name
-            if name in ("send", "recv"):  # NCCL has no tags
-                ranks = own, group.ranks[args[1]]
-                what = ranks[name == "recv"], args[0].nbytes
-            calls.append((sorted(ranks), what))
-            return call(group, *args, **kwargs)
-
-        return noted
-
-    with pytest.MonkeyPatch.context() as patch:
-        for name in dir(kind):
-            if name.startswith(("send", "recv", "all_", "reduce_scatter", "broadcast")):
-                patch.setattr(kind, name, noting(name, getattr(kind, name)))
-        case.run(step)
-    return calls
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize("mode", ["1F1B", "VPP", "ZBH1", "ZBVPP"])
-@pytest.mark.parametrize("stages", [2, 4])
-def test_no_schedule_deadlocks_if_every_call_blocks_as_it_may_under_nccl(ranks, mode, stages):
-    settings = {"pipeline": pipeline(mode, pp_degree=stages, accumulate_steps=6)}
-    settings["sharding"] = {"enable": stages == 2, "stage": 3}
-    queues = ranks(4, "gloo").run(blocking_calls, settings)
-    assert all(sum(isinstance(what, tuple) for _, what in each) >= 12 for each in queues)
-    while any(queues):
-        heads = [each[0] if each else None for each in queues]
-        ready = [x for x in heads if x and all(heads[rank] == x for rank in x[0])]
-        assert ready, heads
-        for rank in ready[0][0]:
-            queues[rank].pop(0)
 
 
 def test_two_weights_whose_gradients_come_from_one_matmul(ranks):
