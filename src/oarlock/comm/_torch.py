@@ -48,7 +48,9 @@ def default_store() -> c10d.Store:
     return c10d.distributed_c10d._get_default_store()
 
 
-def new_group_among(ranks: list[int], timeout: timedelta, purpose: str = "") -> c10d.ProcessGroup:
+def new_group_among(
+    ranks: list[int], timeout: timedelta, purpose: str = "", backend: str | None = None
+) -> c10d.ProcessGroup:
     """Create a group with the ranks in the given order. Only its members call this.
 
     `new_group` names groups by counting them, so it needs every rank of the job, and in PyTorch
@@ -56,7 +58,8 @@ def new_group_among(ranks: list[int], timeout: timedelta, purpose: str = "") -> 
     """
     internals: Any = c10d.distributed_c10d
     default = c10d_world.default_pg
-    backend, store = c10d_world.pg_map[default]
+    default_backend, store = c10d_world.pg_map[default]
+    backend = c10d.Backend(backend) if backend else default_backend
     name = "oarlock-" + hashlib.blake2b(f"{ranks}{purpose}".encode(), digest_size=8).hexdigest()
     with _unbound(default):
         group: c10d.ProcessGroup = internals._new_process_group_helper(

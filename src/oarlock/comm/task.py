@@ -1,6 +1,6 @@
 """A collective returns a task, with which the caller waits for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -53,6 +53,19 @@ class ChainedTask(CommTask):
 
     def is_completed(self) -> bool:
         return self._task.is_completed()
+
+
+class JointTask(CommTask):
+    """This task is done when all of several are."""
+
+    def __init__(self, tasks: Sequence[CommTask]) -> None:
+        self._tasks = tasks
+
+    def wait(self) -> bool:
+        return all(each.wait() for each in self._tasks)
+
+    def is_completed(self) -> bool:
+        return all(each.is_completed() for each in self._tasks)
 
 
 class PendingTask(CommTask):

@@ -260,10 +260,11 @@ def new_group(
     return _add_group(id, members, name, own, timeout, is_flat=bool(backend))
 
 
-def group_of(ranks: Sequence[int], purpose: str = "") -> Group:
+def group_of(ranks: Sequence[int], purpose: str = "", backend: str | None = None) -> Group:
     """Return the cached group of these ranks in this order. Only its members call this.
 
     A `purpose` selects a separate group, whose calls cannot get mixed up with any other group's.
+    It may then have a backend other than the job's.
     """
     default, members = default_group(), tuple(ranks)
     if members == default._ranks and not purpose:
@@ -272,10 +273,22 @@ def group_of(ranks: Sequence[int], purpose: str = "") -> Group:
         # A destroyed group leaves its members' addresses in the store, under its name.
         _generations[key] += 1
         name = f"{purpose} {_generations[key]}"
-        made = new_group_among(list(members), environment.group_timeout(), name)
+        made = new_group_among(list(members), environment.group_timeout(), name, backend)
         _await_connections(made)
-        _by_ranks[key] = _add_group(next(_own_group_ids), members, default.backend, made)
+        _by_ranks[key] = _add_group(next(_own_group_ids), members, backend or default.backend, made)
     return _by_ranks[key]
+
+
+def on_the_host(transport: Transport) -> Transport:
+    """Return a transport of the same ranks that takes CPU tensors. All of them call this.
+
+    In a group that has only NCCL, reading an exchanged number would wait for all the GPU's work.
+    """
+    if transport.control_device.type == "cpu":
+        return transport
+    if (tuple(transport.ranks), "host") not in _by_ranks and (name := _interface_toward_master()):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+    return member_transport(group_of(transport.ranks, "host", "gloo"))
 
 
 def _checked_ranks(ranks: Iterable[int], world_size: int) -> list[int]:

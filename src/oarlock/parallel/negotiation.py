@@ -1,9 +1,10 @@
 """Collective negotiation lets ranks need different collectives, or the same in another order.
 
 A rank that routes to other experts, skips a layer or has no samples does not ask for the gathers
-and reductions that its peers do. So before each, the ranks exchange one number that says what each
-requests, and then all run everything requested. A rank that needs nothing more goes on serving
-until the others have come as far. When the ranks agree, this costs one tiny collective.
+and reductions that its peers do. So before each, the ranks exchange a few numbers that say what
+each requests, and then all run everything requested. A rank that needs nothing more goes on serving
+until the others have come as far. When the ranks agree, this costs one tiny collective between the
+hosts' CPUs, for which no GPU waits.
 """
 
 import itertools
@@ -14,7 +15,10 @@ from enum import IntEnum
 import torch
 
 from oarlock.base.errors import CollectiveMismatchError
+from oarlock.comm import world
 from oarlock.comm.transport import Transport
+
+MOST_REQUESTS = 3
 
 
 class Milestone(IntEnum):
@@ -42,8 +46,9 @@ class Negotiator:
         self._items[number] = weakref.WeakMethod(item)
         return number
 
-    def request(self, number: int) -> None:
-        self._serve(number)
+    def request(self, *numbers: int) -> None:
+        """Have these collectives run, the most urgent first."""
+        self._serve(*numbers)
 
     def reach(self, milestone: Milestone) -> None:
         """Serve the other ranks until they have all come this far."""
@@ -51,25 +56,27 @@ class Negotiator:
             pass
 
     @torch.no_grad()
-    def _serve(self, request: int) -> list[int]:
+    def _serve(self, *own: int) -> list[int]:
+        """Return each rank's first request."""
         transport = self._transport()
         assert transport is not None
-        table = torch.empty(transport.size, dtype=torch.int64, device=transport.control_device)
+        row = torch.tensor([*own, *[0] * (MOST_REQUESTS - len(own))], device="cpu")
+        table = row.new_empty(transport.size, MOST_REQUESTS)
         try:
-            transport.all_gather_single(table, table.new_tensor([request]), sync=True)
+            world.on_the_host(transport).all_gather_single(table, row, sync=True)
         except CollectiveMismatchError as error:
             raise CollectiveMismatchError(
                 f"{error}\nAll ranks run a sharded model together. For one to run it alone, call "
                 "gather_model() on all, and use the copy."
             ) from None
-        requests = table.tolist()
-        for number in sorted({each for each in requests if each > 0}):
+        columns = list(zip(*table.tolist(), strict=True))
+        for number in dict.fromkeys(x for column in columns for x in sorted(column) if x > 0):
             if (item := self._items[number]() if number in self._items else None) is None:
                 raise CollectiveMismatchError(
                     "Another rank runs a sharded model that this one lacks."
                 )
-            item(number == request)
-        return requests
+            item(number in own)
+        return list(columns[0])
 
 
 _negotiators: weakref.WeakKeyDictionary[Transport, Negotiator] = weakref.WeakKeyDictionary()

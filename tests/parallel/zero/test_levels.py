@@ -124,11 +124,12 @@ def test_training_with_accumulation_equals_one_process(ranks, backend, level, co
     assert all(other == first for other in others)
 
 
-@pytest.mark.quick_with(backend="shm")
 def test_ranks_may_take_different_paths(ranks, backend, level):
     def on_each_rank():
         pair = Pair(level, buffer_max_size=300)
-        for routes in ([[0, 1, 2], [2, 1, 0], []], [[3, 3], [0], [1, 3]]):
+        first, second = [[0, 1, 2], [2, 1, 0], []], [[3, 3], [0], [1, 3]]
+        # On Gloo, each step prefetches by the last one's routes.
+        for routes in (first, first, second, first[::-1], [[0, 1, 0, 2, 0]] * 3, second):
             tokens = torch.randint(11, (3, 1, 5))
             (sum(map(pair.reference, tokens, routes)) / 3).backward()
             pair.model(tokens[dist.get_rank()], routes[dist.get_rank()]).backward()

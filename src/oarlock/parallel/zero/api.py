@@ -27,7 +27,7 @@ from oarlock.parallel.update.replacement import replace_parameters
 from oarlock.parallel.zero.gradients import GradientScatterer
 from oarlock.parallel.zero.optimizer import ZeroOptimizer
 from oarlock.parallel.zero.parameters import ParameterGatherer
-from oarlock.parallel.zero.sharding import ZeroSharding, blocks, kept_whole
+from oarlock.parallel.zero.sharding import ZeroSharding, blocks, in_linear_layers, kept_whole
 from oarlock.parallel.zero.tensor import ZeroTensor, as_zero_tensor
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.dtensors import device_mesh, laid_out, layout_of
@@ -127,6 +127,8 @@ def group_sharded_parallel(
     sync_comm: bool = False,
     dp_group: Group | None = None,
     exclude_layer: Iterable[Any] | None = None,
+    *,
+    overlap_bytes: int = 2**32,
 ) -> tuple[GroupSharded, ShardedOptimizer, GradScaler | None]:
     """Set up ZeRO: data parallelism in which each rank keeps one shard of the training state.
 
@@ -142,10 +144,12 @@ def group_sharded_parallel(
         sync_buffers: Copy the first rank's buffers too.
         buffer_max_size: The most elements that are gathered or reduced together.
         segment_size: At `p_g_os`, parameters of fewer elements stay whole.
-        sync_comm: No effect: gathers and reductions always block.
+        sync_comm: Make gathers and reductions block, as `overlap_bytes=0` does.
         dp_group: The ranks that hold this rank's shard in other copies.
         exclude_layer: At `p_g_os`, layers whose parameters stay whole, each given as a module, its
             `id`, a class or a class's name.
+        overlap_bytes: The most memory that gathers and reductions may hold while they run behind
+            computation.
     """
     if level not in _LEVELS:
         raise unknown_name("level", str(level), _LEVELS)
@@ -154,11 +158,13 @@ def group_sharded_parallel(
         raise ArgumentTypeError(f"scaler must be a torch.amp.GradScaler, not {scaler!r}.")
     if buffer_max_size < 1 or segment_size < 0:
         raise ArgumentError("buffer_max_size must be positive, and segment_size not negative.")
+    if not isinstance(overlap_bytes, int) or overlap_bytes < 0:
+        raise ArgumentError(f"overlap_bytes must be an int of at least 0, not {overlap_bytes!r}.")
     parameters = list(model.parameters())
     stay_whole = kept_whole(model, segment_size, list(exclude_layer or ()))
     whole = [each for each in parameters if level != "p_g_os" or each in stay_whole]
 
-    sharding = ZeroSharding.over(group, dp_group)
+    sharding = ZeroSharding.over(group, dp_group, 0 if sync_comm else overlap_bytes)
     everyone = sharding.transport if dp_group is None else transport_over(sharding.mesh)
     copy_from_first_rank(model, everyone, sync_buffers, but={*parameters} - {*whole})
     # It is made now, while all ranks are here.
@@ -172,7 +178,7 @@ def group_sharded_parallel(
     if scatterer and level == "p_g_os":
         _shard_parameters(model, optimizer, stay_whole, sharding, everyone)
         sharded = ([p for p in x if p not in stay_whole] for x in blocks(model, buffer_max_size))
-        gatherer = ParameterGatherer([block for block in sharded if block], scatterer)
+        gatherer = ParameterGatherer([x for x in sharded if x], scatterer, in_linear_layers(model))
         gatherer.attach(model)
     if scaler is not None:
         scaler = _torch.scaler_over_pieces(

@@ -12,46 +12,114 @@ from oarlock.base.errors import UsageError
 from oarlock.base.words import name_ranks
 from oarlock.comm.describe import describe_tensor
 from oarlock.comm.reduce_op import ReduceOp
+from oarlock.comm.task import CommTask
 from oarlock.comm.transport import Transport
 from oarlock.parallel import _torch
 from oarlock.parallel.negotiation import negotiator_of
 from oarlock.parallel.zero import collectives
-from oarlock.parallel.zero.gradients import GradientScatterer
+from oarlock.parallel.zero.gradients import GradientBucket, GradientScatterer
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.bits import bits_of
 from oarlock.tensor.layout import chunk
 
+_AUTOCAST_DTYPES = torch.bfloat16, torch.float16
 
-class ParameterBlock:
-    """A block gathers its parameters, and carries writes and gradients back to their shards."""
 
-    def __init__(self, parameters: Sequence[Parameter], scatterer: GradientScatterer) -> None:
-        self.parameters = parameters
-        self.scatterer = scatterer
-        self._shapes = [each.shape for each in parameters]
-        self.bucket = scatterer.add_bucket(parameters)
+class WeightBlock:
+    """A block gathers its parameters, and carries gradients back to their shards."""
+
+    def __init__(
+        self,
+        bucket: GradientBucket,
+        scatterer: GradientScatterer,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        """With a `dtype`, float32 shards are cast before they travel, and gradients cast back."""
+        self.parameters, self.bucket, self.scatterer = bucket.parameters, bucket, scatterer
+        self._shapes, self.dtype = [each.shape for each in self.parameters], dtype
         self._transport = scatterer.sharding.transport
         self._negotiator = negotiator_of(self._transport)
-        self._gathering, self._merging = map(self._negotiator.add, (self._gather, self._merge))
+        self.gathering, self.charge = self._negotiator.add(self._gather), bucket.charge
+        self._arriving: tuple[CommTask, list[Tensor]] | None = None
         self._wholes: Sequence[Tensor] = ()
         self._is_tracked = False
-        #: These copy-on-write copies of the gathered weights show any write, also by `.data`.
-        self._snapshots: list[Tensor] = []
-        #: This is the memory of gathered weights that has outlived their release, by index.
-        self._kept_storages: list[tuple[int, weakref.ref[torch.UntypedStorage]]] = []
+
+    @property
+    def is_gathered(self) -> bool:
+        return bool(self._wholes)
+
+    def is_wanted(self) -> bool:
+        return not (self._wholes or self._arriving)
 
     def wholes(self) -> Sequence[Tensor]:
         if not self._wholes:
-            self._negotiator.request(self._gathering)
+            self.scatterer.prefetcher.start(self)
+            while not (wholes := self._arrived()):  # Another rank's write has outdated them.
+                self._negotiator.request(self.gathering)
+            self._keep(wholes)
         return self._wholes
 
     def weights(self) -> Sequence[Tensor]:
         """Return the whole parameters, connected to autograd if gradients are enabled."""
         if torch.is_grad_enabled() and not self._is_tracked:
-            self._wholes, self._is_tracked = _GatherBlock.apply(self, *self.parameters), True
-            for index, weight in enumerate(self._wholes):
-                weight._gathered_as = (self, index)  # type: ignore[attr-defined]
+            self._track()
         return self.wholes()
+
+    def drop_prefetched(self) -> None:
+        self._arrived()
+
+    def is_held(self) -> bool:
+        """Return whether the script may still write to the weights."""
+        return False
+
+    def keep_changes(self) -> None:
+        """Write back what forward has written to the weights, as `max_norm` does."""
+
+    def release(self) -> None:
+        self._wholes, self._is_tracked = (), False
+
+    def _keep(self, wholes: list[Tensor]) -> None:
+        self._wholes = wholes
+
+    def _track(self) -> None:
+        self._wholes, self._is_tracked = _GatherBlock.apply(self, *self.parameters), True
+
+    def _arrived(self) -> list[Tensor]:
+        if self._arriving is None:
+            return []
+        (task, wholes), self._arriving = self._arriving, None
+        task.wait()
+        return wholes
+
+    def _start_gather(self, sync: bool) -> tuple[CommTask, list[Tensor]]:
+        pieces = [local_of(each) for each in self.parameters]
+        if self.dtype:
+            pieces = [each.to(self.dtype) for each in pieces]
+        wholes = list(map(Tensor.new_empty, pieces, self._shapes))
+        return collectives.all_gather(self._transport, pieces, wholes, sync), wholes
+
+    def _gather(self, asked: bool) -> None:
+        started = self._start_gather(sync=not (asked and self.scatterer.sharding.overlap_bytes))
+        if asked:
+            self._arriving = started
+
+
+class ParameterBlock(WeightBlock):
+    """These weights are whole in their own dtype, so the script may use or change them at will."""
+
+    def __init__(
+        self, parameters: Sequence[Parameter], scatterer: GradientScatterer, is_linear: bool
+    ) -> None:
+        """`is_linear` says that all the parameters belong to `nn.Linear` layers."""
+        super().__init__(scatterer.add_bucket(parameters), scatterer)
+        self._merging = self._negotiator.add(self._merge)
+        dtypes = _AUTOCAST_DTYPES if is_linear else ()
+        #: These hold what autocast would make of the weights. Nothing but `F.linear` sees them.
+        self.casts = {each: WeightBlock(self.bucket, scatterer, each) for each in dtypes}
+        #: These copy-on-write copies of the gathered weights show any write, also by `.data`.
+        self._snapshots: list[Tensor] = []
+        #: This is the memory of gathered weights that has outlived their release, by index.
+        self._kept_storages: list[tuple[int, weakref.ref[torch.UntypedStorage]]] = []
 
     def is_held(self) -> bool:
         """Return whether the script still has a weight or a view, through which it may write."""
@@ -60,13 +128,13 @@ class ParameterBlock:
         return any(_torch.users_of(each.untyped_storage()) > 2 for each in self._wholes)
 
     def keep_changes(self) -> None:
-        """Write back what forward has written to the weights, as `max_norm` does."""
         if not all(map(_is_unchanged, self._wholes, self._snapshots)):
             self._negotiator.request(self._merging)
 
     def release(self) -> None:
         gathered = [(i, weakref.ref(x.untyped_storage())) for i, x in enumerate(self._wholes)]
-        self._wholes, self._snapshots, self._is_tracked = (), [], False
+        super().release()
+        self._snapshots = []
         self._kept_storages = [
             each for each in (*self._kept_storages, *gathered) if each[1]() is not None
         ]
@@ -87,20 +155,21 @@ class ParameterBlock:
         own = chunk(range(len(whole)), self._transport.size, self._transport.rank)
         return whole.detach()[own.start : own.stop]
 
-    def _gathered(self) -> list[Tensor]:
-        pieces = [local_of(each) for each in self.parameters]
-        wholes = list(map(Tensor.new_empty, pieces, self._shapes))
-        collectives.all_gather(self._transport, pieces, wholes)
-        return wholes
+    def _keep(self, wholes: list[Tensor]) -> None:
+        self._wholes, self._snapshots = wholes, list(map(_torch.snapshot_of, wholes))
 
-    def _gather(self, asked: bool) -> None:
-        wholes = self._gathered()
-        if asked:
-            self._wholes, self._snapshots = wholes, list(map(_torch.snapshot_of, wholes))
+    def _track(self) -> None:
+        super()._track()
+        for index, weight in enumerate(self._wholes):
+            weight._gathered_as = (self, index)  # type: ignore[attr-defined]
 
     def _merge(self, _asked: bool) -> None:
         """Give every rank what any rank has written, even if it did not run the layer."""
-        before = self._gathered()
+        self.drop_prefetched()
+        for each in self.casts.values():
+            each.drop_prefetched()
+            each.release()
+        _, before = self._start_gather(sync=True)
         for parameter, old, own in zip(
             self.parameters, before, self._wholes or before, strict=True
         ):
@@ -148,7 +217,7 @@ class _GatherBlock(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, block: ParameterBlock, *parameters: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, block: WeightBlock, *parameters: Tensor) -> tuple[Tensor, ...]:
         ctx.block = block
         ctx.set_materialize_grads(False)
         weights = tuple(whole.detach() for whole in block.wholes())
@@ -165,5 +234,6 @@ class _GatherBlock(torch.autograd.Function):
             )
         block.release()
         pairs = zip(block.parameters, gradients, strict=True)
-        block.scatterer.receive(block.bucket, {p: g for p, g in pairs if g is not None})
+        used = {p: g.float() if block.dtype else g for p, g in pairs if g is not None}
+        block.scatterer.receive(block.bucket, used)
         return (None,) * (1 + len(gradients))

@@ -3,15 +3,15 @@
 A tensor without dims cannot be sharded, so every rank holds all of it.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-import torch
 from torch import Tensor
 
+from oarlock.comm import packing
 from oarlock.comm.reduce_op import ReduceOp
+from oarlock.comm.task import CommTask, JointTask
 from oarlock.comm.transport import Transport
 from oarlock.tensor.layout import chunk
 
@@ -19,46 +19,31 @@ from oarlock.tensor.layout import chunk
 _ALONE_BYTES = 256 * 1024
 
 
-def all_gather(transport: Transport, pieces: Sequence[Tensor], wholes: Sequence[Tensor]) -> None:
+def all_gather(
+    transport: Transport, pieces: Sequence[Tensor], wholes: Sequence[Tensor], sync: bool
+) -> CommTask:
     """Fill each of `wholes` from the ranks' `pieces`, which may be views of them."""
+    tasks = []
     for bucket in _buckets(wholes):
-        if len(bucket) == 1:
-            whole = wholes[bucket[0]]
-            if whole.dim():
-                rows = whole.split(_rows(len(whole), transport.size))
-                transport.all_gather(rows, pieces[bucket[0]], sync=True)
-            continue
-        sizes = list(zip(*(_numels(wholes[i].shape, transport.size) for i in bucket), strict=True))
-        own = torch.cat([pieces[i].reshape(-1) for i in bucket])
-        packs = [own.new_empty(sum(numels)) for numels in sizes]
-        transport.all_gather(packs, own, sync=True)
-        by_rank = [pack.split(numels) for pack, numels in zip(packs, sizes, strict=True)]
-        for index, parts in zip(bucket, zip(*by_rank, strict=True), strict=True):
-            whole = wholes[index]
-            if whole.dim() and whole.is_contiguous():
-                torch.cat(parts, out=whole.view(-1))
-            elif whole.dim():
-                whole.copy_(torch.cat(parts).view(whole.shape))
+        if sharded := [index for index in bucket if wholes[index].dim()]:
+            divided = [_by_rows(wholes[index], transport.size) for index in sharded]
+            tasks.append(packing.all_gather(transport, [pieces[i] for i in sharded], divided, sync))
+    return JointTask(tasks)
 
 
-def reduce_scatter(transport: Transport, wholes: Sequence[Tensor]) -> list[Tensor]:
-    """Return this rank's shard of the average of each tensor."""
-    size, rank, results = transport.size, transport.rank, {}
+def reduce_scatter(
+    transport: Transport, wholes: Sequence[Tensor], sync: bool
+) -> tuple[CommTask, list[Tensor]]:
+    """Return the task, and this rank's shard of the average of each tensor, which it fills."""
+    tasks, shards = [], {}
     for bucket in _buckets(wholes):
-        pieces = [_flat_pieces(wholes[index], size) for index in bucket]
-        inputs = (
-            pieces[0]
-            if len(bucket) == 1
-            else [torch.cat(each) for each in zip(*pieces, strict=True)]
-        )
-        own = torch.empty_like(inputs[rank])
-        transport.reduce_scatter(own, inputs, ReduceOp.AVG, sync=True)
-        for index, flat in zip(
-            bucket, own.split([len(each[rank]) for each in pieces]), strict=True
-        ):
+        divided = [_by_rows(wholes[index], transport.size) for index in bucket]
+        task, runs = packing.reduce_scatter(transport, divided, ReduceOp.AVG, sync)
+        tasks.append(task)
+        for index, each, run in zip(bucket, divided, runs, strict=True):
             shape = wholes[index].shape
-            results[index] = flat.view((_rows(shape[0], size)[rank], *shape[1:]) if shape else ())
-    return [results[index] for index in range(len(wholes))]
+            shards[index] = run.view((each.lengths[transport.rank], *shape[1:]) if shape else ())
+    return JointTask(tasks), [shards[index] for index in range(len(wholes))]
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
@@ -71,18 +56,11 @@ def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
     yield from small.values()
 
 
+def _by_rows(whole: Tensor, ranks: int) -> packing.DividedTensor:
+    rows = whole if whole.dim() else whole.expand(ranks)
+    return packing.DividedTensor(rows, 0, _rows(len(rows), ranks))
+
+
 @lru_cache(maxsize=4096)
 def _rows(total: int, ranks: int) -> list[int]:
     return [len(chunk(range(total), ranks, rank)) for rank in range(ranks)]
-
-
-@lru_cache(maxsize=4096)
-def _numels(shape: tuple[int, ...], ranks: int) -> list[int]:
-    if not shape:
-        return [1] * ranks
-    return [rows * math.prod(shape[1:]) for rows in _rows(shape[0], ranks)]
-
-
-def _flat_pieces(whole: Tensor, ranks: int) -> Sequence[Tensor]:
-    flat = whole.reshape(-1)
-    return flat.split(_numels(whole.shape, ranks)) if whole.dim() else [flat] * ranks

@@ -5,6 +5,7 @@ and asks again when it has them; and any number of backward passes may come befo
 """
 
 import copy
+import functools
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,9 @@ from torch.nn import Parameter
 
 from oarlock.base._torch import ignoring_subclasses
 from oarlock.base.errors import UsageError
+from oarlock.comm import world
 from oarlock.comm.reduce_op import ReduceOp
+from oarlock.comm.task import ChainedTask, CommTask
 from oarlock.comm.transport import Transport
 from oarlock.parallel import _torch
 from oarlock.parallel.data_parallel.hooks import Hook, deferred_in, intercept_hooks, through
@@ -23,6 +26,7 @@ from oarlock.parallel.negotiation import Milestone, negotiator_of
 from oarlock.parallel.rng.streams import DRAWS
 from oarlock.parallel.sync import GradientSync, weakly
 from oarlock.parallel.zero import collectives
+from oarlock.parallel.zero.overlap import LateWaits, Prefetcher, charge_for
 from oarlock.parallel.zero.sharding import ZeroSharding
 from oarlock.tensor.dtensors import piece_of, wrap
 from oarlock.tensor.gather import whole_value
@@ -32,13 +36,18 @@ class GradientBucket:
     """A bucket holds the parameters whose gradients are reduced together."""
 
     def __init__(
-        self, parameters: Sequence[Parameter], transport: Transport, totals: dict[Tensor, Tensor]
+        self,
+        parameters: Sequence[Parameter],
+        transport: Transport,
+        totals: dict[Tensor, Tensor],
+        reductions: LateWaits,
     ) -> None:
         self.parameters = parameters
         #: These are the rank's whole gradients that have not been reduced yet.
         self.pending: dict[Tensor, Tensor] = {}
         self._transport = transport
-        self._totals = totals
+        self.charge = charge_for(parameters)
+        self._totals, self._reductions = totals, reductions
         self._negotiator = negotiator_of(transport)
         self._number = self._negotiator.add(self._reduce)
 
@@ -55,11 +64,14 @@ class GradientBucket:
     def is_full(self) -> bool:
         return len(self.pending) >= sum(each.requires_grad for each in self.parameters)
 
-    def flush(self) -> None:
-        if self.pending:
-            self._negotiator.request(self._number)
+    def flush(self, *prefetches: int) -> None:
+        if requests := [self._number] * bool(self.pending) + [*prefetches]:
+            self._negotiator.request(*requests)
 
     def _reduce(self, _asked: bool) -> None:
+        self._reductions.run(self.charge, self._start)
+
+    def _start(self, sync: bool) -> CommTask:
         trainable = [each for each in self.parameters if each.requires_grad]
         wholes = [
             self.pending[each]
@@ -68,9 +80,11 @@ class GradientBucket:
             for each in trainable
         ]
         self.pending.clear()
-        for parameter, piece in zip(
-            trainable, collectives.reduce_scatter(self._transport, wholes), strict=True
-        ):
+        task, pieces = collectives.reduce_scatter(self._transport, wholes, sync)
+        return ChainedTask(task, functools.partial(self._add_to_totals, trainable, pieces))
+
+    def _add_to_totals(self, parameters: Sequence[Tensor], pieces: Sequence[Tensor]) -> None:
+        for parameter, piece in zip(parameters, pieces, strict=True):
             _accumulate(self._totals, parameter, piece)
 
 
@@ -88,6 +102,8 @@ class GradientScatterer(GradientSync):
         """`buckets` hold the parameters that stay replicated."""
         super().__init__(sharding.mesh.process_ids)
         self.sharding, self._replicated_buckets = sharding, buckets
+        self.prefetcher = Prefetcher(negotiator_of(sharding.transport), sharding.overlap_bytes)
+        self._reductions = LateWaits(sharding.overlap_bytes)
         self._buckets: list[GradientBucket] = []
         self._bucket_of: dict[Tensor, GradientBucket] = {}
         self._parameters: dict[int, Tensor] = {}
@@ -114,7 +130,7 @@ class GradientScatterer(GradientSync):
 
     def add_bucket(self, parameters: Sequence[Parameter]) -> GradientBucket:
         """Add a bucket. A gathered parameter's gradient must be passed to `receive`."""
-        bucket = GradientBucket(parameters, self.sharding.transport, self._totals)
+        bucket = GradientBucket(parameters, self.sharding.transport, self._totals, self._reductions)
         self._buckets.append(bucket)
         for parameter in parameters:
             self._bucket_of[parameter] = bucket
@@ -130,7 +146,7 @@ class GradientScatterer(GradientSync):
         for parameter, gradient in gradients.items():
             self._used.add(parameter)
             bucket.add(parameter, gradient)
-        bucket.flush()
+        bucket.flush(*self.prefetcher.next_requests())
 
     def _before_gradient(self, _: Tensor) -> None:
         if not self.in_progress and _torch.is_accumulating():  # Backward has bypassed the wrapper.
@@ -190,6 +206,7 @@ class GradientScatterer(GradientSync):
                 bucket.flush()
             if averages or self._gathers:
                 negotiator_of(self.sharding.transport).reach(Milestone.BACKWARD)
+            self._reductions.wait()
             self._take_gradients()
             with_gradients = self._average() if averages else self._had_gradient
             for parameter in self._updated if averages else ():
@@ -224,8 +241,8 @@ class GradientScatterer(GradientSync):
         """Average over the replicas, and return the parameters that any rank has a gradient for."""
         sharding, kinds = self.sharding, (self._had_gradient, self._used, self._hooked)
         flags = [each in kind for kind in kinds for each in self._bucket_of]
-        table = torch.tensor([*flags, *DRAWS.report()], device=sharding.transport.control_device)
-        transports = [*filter(None, (sharding.transport, sharding.replicas))]
+        table = torch.tensor([*flags, *DRAWS.report()], device="cpu")
+        transports = [world.on_the_host(x) for x in (sharding.transport, sharding.replicas) if x]
         for transport in transports:
             transport.all_reduce(table, ReduceOp.MAX, sync=True)
         cells = table.tolist()
@@ -247,6 +264,7 @@ class GradientScatterer(GradientSync):
         return parameters
 
     def _abandon(self) -> None:
+        self._reductions.abandon()
         for each in (self._totals, self._earlier, self._used, self._had_gradient, self._hooked):
             each.clear()
         for bucket in self._buckets:

@@ -1,5 +1,6 @@
 """This module defines the optimizer that `group_sharded_parallel` returns."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from oarlock.parallel.optimizer import ShardedOptimizer
 from oarlock.parallel.update.by_layout import LayoutUpdate
 from oarlock.parallel.update.step import StandIn
 from oarlock.parallel.zero import collectives
+from oarlock.parallel.zero.overlap import LateWaits, charge_for
 from oarlock.parallel.zero.sharding import ZeroSharding
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.dtensors import piece_of
@@ -62,9 +64,11 @@ class _ZeroUpdate(LayoutUpdate):
             if not each.is_view:
                 own = piece_of(each.parameter, self._state_layout(each.parameter)).copy_(own)
             pieces[each.parameter] = own
+        transport, gathers = self._sharding.transport, LateWaits(self._sharding.overlap_bytes)
         for bucket in self._replicated_buckets:
             changed = [each for each in bucket if each in pieces]
-            wholes = [local_of(each) for each in changed]
-            collectives.all_gather(
-                self._sharding.transport, [pieces[each] for each in changed], wholes
-            )
+            shards, wholes = [pieces[each] for each in changed], list(map(local_of, changed))
+            start = functools.partial(collectives.all_gather, transport, shards, wholes)
+            gathers.run(charge_for(wholes), start)
+        # These are plain tensors, which the script may read as soon as the step returns.
+        gathers.wait()

@@ -3,14 +3,14 @@
 While the model runs, using `layer.weight` gathers that weight's block; the last few blocks stay.
 Autograd saves a note of where a weight is in place of the weight, and gathers it again in backward.
 So nothing depends on which module uses a weight, or in which order, and memory is only ever freed
-by dropping references to it.
+by dropping references to it. The blocks that the last pass used next are gathered ahead.
 """
 
 import copy
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,15 +19,23 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import Parameter
 
-from oarlock.base._torch import after_backward, in_backward, uncompiled, version_of
+from oarlock.base._torch import (
+    after_backward,
+    ignoring_subclasses,
+    in_backward,
+    uncompiled,
+    version_of,
+)
 from oarlock.base.errors import UsageError
 from oarlock.parallel import _torch
 from oarlock.parallel.negotiation import Milestone, negotiator_of
-from oarlock.parallel.zero.block import ParameterBlock
+from oarlock.parallel.zero.block import ParameterBlock, WeightBlock
 from oarlock.parallel.zero.gradients import GradientScatterer
 
 # Two are kept, so that a module may alternate between its own weights and a child's.
 _BLOCKS_KEPT = 2
+# Between lie `_read`, `read`, and the `__getitem__` and `__getattr__` that find a parameter.
+_FRAMES_TO_THE_READER = 5
 
 _gatherers: weakref.WeakSet["ParameterGatherer"] = weakref.WeakSet()
 
@@ -41,19 +49,51 @@ def in_use(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def before_using_shards() -> None:
+    """The script may be about to write to shards, which weights on their way would not show."""
+    for gatherer in _gatherers:
+        gatherer.prefetcher.drop()
+
+
+def _autocast_dtype_of_linear(parameter: Tensor) -> torch.dtype | None:
+    """Return the dtype to which autocast will cast a parameter that `nn.Linear.forward` reads.
+
+    Without its cache, autocast would sum the gradients of a weight's several uses in float32.
+    """
+    with ignoring_subclasses():
+        device, dtype = parameter.device.type, parameter.dtype
+    if not (torch.is_autocast_enabled(device) and torch.is_autocast_cache_enabled()):
+        return None
+    reader = sys._getframe(_FRAMES_TO_THE_READER)
+    is_linear = reader.f_code is nn.Linear.forward.__code__
+    if is_linear and type(reader.f_locals["input"]) is Tensor and dtype is torch.float32:
+        return torch.get_autocast_dtype(device)
+    return None
+
+
 class ParameterGatherer:
     """A gatherer keeps a model's most recently used blocks whole."""
 
-    def __init__(self, groups: Sequence[Sequence[Parameter]], scatterer: GradientScatterer) -> None:
-        self._groups, self._scatterer = groups, scatterer
+    def __init__(
+        self,
+        groups: Sequence[Sequence[Parameter]],
+        scatterer: GradientScatterer,
+        linear: Collection[Parameter],
+    ) -> None:
+        """`linear` holds the parameters of `nn.Linear` layers."""
+        self._groups, self._scatterer, self._linear = groups, scatterer, linear
+        self.prefetcher = scatterer.prefetcher
         self._negotiator = negotiator_of(scatterer.sharding.transport)
         self._negotiator.losses_over.add(scatterer.ranks)
         self.places: dict[Tensor, tuple[ParameterBlock, int]] = {}
-        self._recent: list[ParameterBlock] = []
+        self._recent: list[WeightBlock] = []
         self._in_forward = False
         #: For each running module, this holds the saved-tensor hooks that it has set up, if any.
         self._savers: list[saved_tensors_hooks | None] = []
-        self._blocks = [ParameterBlock(group, scatterer) for group in groups]
+        self._blocks = [
+            ParameterBlock(group, scatterer, all(each in linear for each in group))
+            for group in groups
+        ]
         for block, group in zip(self._blocks, groups, strict=True):
             self.places.update({each: (block, index) for index, each in enumerate(group)})
         _gatherers.add(self)
@@ -87,7 +127,9 @@ class ParameterGatherer:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ParameterGatherer":
         """A copy of the model takes the hooks along, and they are then this one's."""
-        return ParameterGatherer(*copy.deepcopy((self._groups, self._scatterer), memo))
+        return ParameterGatherer(
+            *copy.deepcopy((self._groups, self._scatterer, self._linear), memo)
+        )
 
     def __reduce__(self) -> Any:
         raise UsageError("A sharded model cannot be pickled. Pickle what its gather_model() gives.")
@@ -105,13 +147,20 @@ class ParameterGatherer:
         if not running or parameter not in self.places:
             return parameter
         block, index = self.places[parameter]
+        if (
+            block.casts
+            and not block.is_gathered
+            and (dtype := _autocast_dtype_of_linear(parameter))
+        ):
+            return self._using(block.casts.get(dtype, block)).weights()[index]
         return self._using(block).weights()[index]
 
-    def _using(self, block: ParameterBlock) -> ParameterBlock:
+    def _using(self, block: WeightBlock) -> WeightBlock:
         if self._recent and self._recent[-1] is block:
             return block
         if not self._recent and in_backward():
             after_backward(self._release_all)
+            self.prefetcher.begin_pass(is_backward=True)
         if block in self._recent:
             self._recent.remove(block)
         self._recent.append(block)
@@ -121,10 +170,11 @@ class ParameterGatherer:
         return block
 
     def _release_all(self) -> None:
+        self.prefetcher.end_pass()
         while self._recent:
             self._release(self._recent[-1])
 
-    def _release(self, block: ParameterBlock) -> None:
+    def _release(self, block: WeightBlock) -> None:
         self._recent.remove(block)
         try:
             if self._in_forward:
@@ -153,6 +203,7 @@ class ParameterGatherer:
             self._scatterer.before_forward()
             for block in self._blocks:
                 block.refresh_views()
+            self.prefetcher.begin_pass(is_backward=False)
 
     def _leave(self, outputs: Any) -> None:
         if not self._savers:  # A hook before ours has raised.

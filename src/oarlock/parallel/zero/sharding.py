@@ -24,12 +24,16 @@ class ZeroSharding:
     transport: Transport
     #: These ranks hold the same shards as this one, if there are any others.
     replicas: Transport | None
+    #: Collectives that run behind computation may hold this many bytes.
+    overlap_bytes: int
 
     @staticmethod
-    def over(group: Group | None, dp_group: Group | None) -> "ZeroSharding":
+    def over(group: Group | None, dp_group: Group | None, overlap_bytes: int) -> "ZeroSharding":
         transport = world.member_transport(group)
+        # Ranks that prefetched differently would each serve the others' gathers as well.
+        budget = min(all_gather_objects(transport, overlap_bytes * transport.overlaps))
         if dp_group is None:
-            return ZeroSharding(ProcessMesh(transport.ranks, ["shard"]), transport, None)
+            return ZeroSharding(ProcessMesh(transport.ranks, ["shard"]), transport, None, budget)
         replicas = world.member_transport(dp_group)
         grid = all_gather_objects(replicas, transport.ranks)
         column = [row[transport.rank] if len(row) == transport.size else None for row in grid]
@@ -41,7 +45,7 @@ class ZeroSharding:
                 f"dp_group ({name_ranks(replicas.ranks)}) must join the ranks at one position in "
                 f"separate groups of one size, but their groups are {grid}."
             )
-        return ZeroSharding(ProcessMesh(grid, ["replica", "shard"]), transport, replicas)
+        return ZeroSharding(ProcessMesh(grid, ["replica", "shard"]), transport, replicas, budget)
 
     def layout(self, parameter: Tensor) -> Layout:
         rows = Shard(0) if parameter.dim() else Replicate()
@@ -79,6 +83,11 @@ def is_series(module: nn.Module) -> bool:
         return False
     kinds = [type(child) for child in module.children() if list(child.parameters())]
     return len(set(kinds)) < len(kinds)
+
+
+def in_linear_layers(module: nn.Module) -> set[nn.Parameter]:
+    layers = (each for each in module.modules() if type(each) is nn.Linear)
+    return {each for layer in layers for each in layer.parameters(recurse=False)}
 
 
 def kept_whole(module: nn.Module, segment_size: int, excluded: Sequence[Any]) -> set[nn.Parameter]:

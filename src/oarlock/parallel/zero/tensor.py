@@ -17,7 +17,7 @@ from oarlock.base._torch import ignoring_subclasses, tensors_in, uncompiled
 from oarlock.base.errors import UsageError
 from oarlock.base.tensor_methods import is_in_place, is_query, name_of
 from oarlock.parallel import _torch
-from oarlock.parallel.zero.parameters import in_use
+from oarlock.parallel.zero.parameters import before_using_shards, in_use
 from oarlock.tensor.api import unshard_dtensor
 from oarlock.tensor.dtensors import laid_out, layout_of, simplified, wrap
 from oarlock.tensor.gather import whole_value
@@ -91,6 +91,7 @@ def _call(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         tensors = []
     if not any(type(each) is ZeroTensor for each in tensors):
         return func(*args, **kwargs)
+    before_using_shards()
     with ignoring_subclasses():
         results = func(*args, **kwargs)
         given = set(map(id, tensors))
