@@ -29,8 +29,8 @@ PUBLIC = {
         gloo_release init_parallel_env irecv is_available is_initialized isend launch new_group recv
         reduce reduce_scatter scatter scatter_object_list send spawn stream wait weighted_mean
         DistAttr Partial Placement ProcessMesh ReduceType Replicate Shard clip_grad_norm_
-        dtensor_from_fn group_sharded_parallel reshard shard_dataloader shard_layer shard_op
-        shard_optimizer shard_tensor unshard_dtensor
+        dtensor_from_fn group_sharded_parallel reshard rng_state shard_dataloader shard_layer
+        shard_op shard_optimizer shard_tensor unshard_dtensor
         Checkpointer load_state_dict save_group_sharded_model save_state_dict
         DistModel Strategy to_static cloud_utils rpc io split
         BoxPSDataset InMemoryDataset QueueDataset Slot

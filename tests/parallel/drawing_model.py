@@ -25,4 +25,5 @@ def drop_path(model, x):
 def five_draws(model, x):
     """The first three are for the whole batch."""
     noise = F.dropout(model.layers[0].weight.exp()) + torch.randn(model.layers[0].weight.shape)
+    noise = noise + torch.randn_like(model.layers[1].weight)
     return torch.rand(()), torch.rand(2), noise, drop_path(model, x), F.dropout(x.exp())

@@ -47,6 +47,7 @@ from oarlock.distributed import cloud_utils, stream
 from oarlock.distributed.launch import launch
 from oarlock.launch.spawn import spawn
 from oarlock.parallel.data_parallel.api import DataParallel
+from oarlock.parallel.rng.explicit import rng_state
 from oarlock.parallel.weighting.weighted_mean import weighted_mean
 
 if TYPE_CHECKING:
@@ -149,6 +150,7 @@ __all__ = [
     "reduce",
     "reduce_scatter",
     "reshard",
+    "rng_state",
     "rpc",
     "save_group_sharded_model",
     "save_state_dict",

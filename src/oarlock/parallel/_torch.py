@@ -1,6 +1,7 @@
 """This module holds the package's uses of private PyTorch interfaces (2.11, 2.13 and 2.14)."""
 
 import functools
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -41,6 +42,29 @@ def is_in_custom_function() -> bool:
 
 def is_compiled(module: torch.nn.Module) -> bool:
     return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    everyones = torch.nn.modules.module
+    tables = (module._forward_pre_hooks, module._forward_hooks)
+    shared = (everyones._global_forward_pre_hooks, everyones._global_forward_hooks)
+    return [hook for table in (*tables, *shared) for hook in table.values()]
+
+
+#: Inside this context, no mode and no subclass sees a call.
+ignoring_overrides = torch._C.DisableTorchFunction
+
+
+def is_intercepted() -> bool:
+    """Return whether a dispatch mode is active, as it is while a step is traced."""
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
+def show_compiled_draws_to_modes() -> None:
+    """Eager code shows these calls to a mode, but the compiler's table of such calls lacks them."""
+    variables = sys.modules.get("torch._dynamo.variables.torch")
+    if table := getattr(variables, "get_overridable_functions", None):
+        table().update((torch.rand_like, torch.randn_like, torch.randint_like))
 
 
 def never_compiled_alone(function: _Function) -> _Function:

@@ -225,6 +225,8 @@ PER_SAMPLE = {
     "by a count": lambda self, x: torch.rand(int(x.isfinite().sum())),
     "by a list": lambda self, x: torch.rand(x.sum(1).long().tolist()[0] + 1),
     "in a loop": lambda self, x: torch.stack([torch.rand(6) for _ in x]),
+    "a number in a loop": lambda self, x: torch.stack([torch.rand(()) for _ in range(len(x))]),
+    "by the batch size alone": lambda self, x: torch.rand(self.batch_size),
     "by a setting": lambda self, x: torch.rand(self.batch_size, 5),
     "like the input": lambda self, x: x.new_empty(len(x), 6).uniform_(),
     "on an expanded weight": lambda self, x: torch.rand_like(self.odds.expand(len(x), -1)),
@@ -247,9 +249,8 @@ def unwrapped(model):
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_a_draw_that_does_not_depend_on_the_batch_is_that_of_one_process(ranks, size):
     for name, draw in SHARED.items():
-        if (name, size) != ("an order of the channels", 1):  # It may be the flattened batch's.
-            expected = drawn(draw, 3 * size, unwrapped)
-            assert_close(ranks(3, "shm").run(drawn, draw, size), [expected] * 3, msg=name)
+        expected = drawn(draw, 3 * size, unwrapped)
+        assert_close(ranks(3, "shm").run(drawn, draw, size), [expected] * 3, msg=name)
 
 
 @pytest.mark.parametrize("size", [1, 2, 6])
@@ -257,26 +258,6 @@ def test_a_draw_that_depends_on_the_batch_is_each_ranks_own(ranks, size):
     for name, draw in PER_SAMPLE.items():
         found = ranks(3, "shm").run(drawn, draw, size)
         assert all_differ([each for own in found for each, _ in own]), name
-
-
-def test_the_loops_draws_for_its_samples_are_each_ranks_own(ranks):
-    def on_each_rank():
-        torch.manual_seed(0)
-        model, found = dist.DataParallel(nn.Linear(6, 6)), []
-        loader = dist.shard_dataloader(DataLoader(torch.ones(13, 6), 7))
-        for x in loader:
-            times, noise, coins = torch.rand(len(x)), torch.randn(x.shape), torch.rand(5)
-            model(x + times[:, None] * noise).mean().backward()
-            found.append((times[0], noise[0], coins))
-        next(iter(loader))
-        assert not torch.overrides.has_torch_function([coins])  # No mode is left behind.
-        return found
-
-    for step in zip(*ranks(3, "shm").run(on_each_rank), strict=True):
-        times, noise, coins = zip(*step, strict=True)
-        assert all_differ(times)
-        assert all_differ(noise)
-        assert all(torch.equal(each, coins[0]) for each in coins)
 
 
 def test_a_draw_that_begins_late_is_shared_at_once(ranks):

@@ -63,7 +63,7 @@ class Wrapper(nn.Module):
     def _keep_in_sync(self, sync: GradientSync, transport: Transport) -> None:
         sync.check_replicas = ModuleCheck(self._layers, transport).step
         self._sync = sync
-        DRAWS.count = 0
+        DRAWS.reset()
         self._draws = ModelDraws(self._layers, transport.rank) if transport.size > 1 else None
 
     def state_dict(  # type: ignore[override]

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import reprlib
 import threading
-import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
@@ -32,8 +31,7 @@ from oarlock.parallel.loader.randomness import (
 from oarlock.parallel.loader.sampler_epochs import SamplerEpochs
 from oarlock.parallel.loader.sequential import SplitEpoch, StreamEpoch
 from oarlock.parallel.loader.sharder import BatchSharder
-from oarlock.parallel.rng.loop_draws import LoopDraws
-from oarlock.parallel.sync import live_syncs
+from oarlock.parallel.rng.loop_draws import LOOP
 from oarlock.parallel.weighting import provenance
 from oarlock.parallel.weighting.origins import EVEN, Origin, UnevenBatches
 from oarlock.tensor.mesh import ProcessMesh
@@ -194,8 +192,7 @@ class _Batches:
         self._loader = loader
         self._under_way: tuple[Epoch, EpochProgress] | None = None
         self._has_ended, self._uneven = False, UnevenBatches()
-        self._loop_draws = LoopDraws(provenance.LocalBatchTensor)
-        weakref.finalize(self, self._loop_draws.stop)
+        self._count: int | None = None
 
     def __iter__(self) -> "_Batches":
         return self
@@ -206,8 +203,15 @@ class _Batches:
     def __next__(self) -> Any:
         if self._has_ended:
             raise StopIteration
+        LOOP.stop()
+        self._count = None
+        try:
+            return self._next()
+        finally:
+            LOOP.after_batch(self._count)
+
+    def _next(self) -> Any:
         loader = self._loader
-        self._loop_draws.stop()
         threads.before_batch(loader._loop_thread)
         epoch, progress = self._under_way = self._under_way or loader._begin()
         if (loaded := epoch.next()) is None:
@@ -220,10 +224,8 @@ class _Batches:
             return batch
         is_even = len(set(counts)) == 1 and counts[0] > 0
         origin = EVEN if is_even else Origin(counts[world.get_rank()])
-        batch = provenance.as_local_batch(batch, origin, self._uneven)
-        if threading.current_thread() is loader._loop_thread and live_syncs():
-            self._loop_draws.start()
-        return batch
+        self._count = counts[world.get_rank()]
+        return provenance.as_local_batch(batch, origin, self._uneven)
 
     def _end(self) -> None:
         self._uneven.close()

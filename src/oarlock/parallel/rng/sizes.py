@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from oarlock.parallel.rng.samples import Samples
 from oarlock.parallel.trees import leaves
 
 
@@ -22,21 +23,22 @@ class ModelSizes:
     def __init__(self, model: nn.Module) -> None:
         weights = (*model.parameters(), *model.buffers())
         self.shapes = {tuple(x.shape) for x in weights if not nn.parameter.is_lazy(x)}
-        layer_counts = (len(list(each.children())) for each in model.modules())
-        self.dims = {1, *itertools.chain(*self.shapes), *filter(None, layer_counts)}
+        layers = list(model.modules())
+        self.layer_counts = {len(list(each.children())) for each in layers} - {0}
+        self.dims = {1, *itertools.chain(*self.shapes), *self.layer_counts}
+        #: The samples lie along one of this many leading dims of the inputs.
+        self.sample_dims = 1 + any(vars(each).get("batch_first") is False for each in layers)
 
 
 class BatchSizes:
     """These are the sizes that one call of a model has learnt from its batch."""
 
-    def __init__(self, model: ModelSizes, inputs: Sequence[Any]) -> None:
-        self._model, self._inputs = model, inputs
+    def __init__(self, model: ModelSizes, inputs: Sequence[Any], loaded: int | None) -> None:
+        self._model, self._inputs, self._loaded = model, inputs, loaded
         #: These hold the leading dims of each shape that was read, alone and flattened together.
         self._lengths: set[int] = set()
         #: A size may be computed from any of these numbers.
         self._factors: set[int] = set()
-        #: This is true once the model has taken single samples out of its batch.
-        self._loops_over_samples = False
         # Python reads from these inputs without calling PyTorch.
         for each in (*inputs, *leaves(inputs)):
             if isinstance(each, np.ndarray):
@@ -56,27 +58,37 @@ class BatchSizes:
         """Note that Python has got a tensor's values, from which it may compute any size."""
         self._factors.add(1)
 
-    def note_indexed(self, tensor: Tensor) -> None:
-        self._loops_over_samples |= any(each[0] == len(tensor) for each in self._input_shapes)
+    @cached_property
+    def samples(self) -> Samples:
+        found = Samples.of(self._input_shapes, self._model.sample_dims, self._loaded)
+        lengths = {len(each) for each in self._inputs if type(each) is list}
+        return found._replace(counts=lengths.union(found.counts))
 
-    def are_independent(self, shape: Sequence[int]) -> bool:
+    def are_independent(self, shape: Sequence[int], may_be_read: bool = True) -> bool:
         """Return whether any other batch would have led to this shape too. In doubt, it is not."""
-        if not self._lengths.isdisjoint(shape):
-            return False
-        wide = [each for each in shape if each != 1]
-        if wide and self._loops_over_samples:
+        if may_be_read and not self._lengths.isdisjoint(shape):
             return False
         if tuple(shape) in self._model.shapes:
             return True
         # The script may also know its batch size from a setting.
-        lengths = {each[0] for each in self._input_shapes}
+        wide, lengths = [each for each in shape if each != 1], set(self.samples.counts)
         if shape[1:] and not lengths.isdisjoint([shape[0], *wide]):
             return False
         unexplained = wide if wide[1:] else set(wide) - self._model.dims
-        return not any(
-            size in lengths or any(size % each == 0 for each in self._factors)
-            for size in unexplained
-        )
+        factors = self._factors if may_be_read else ()
+        return not any(x in lengths or any(x % each == 0 for each in factors) for x in unexplained)
+
+    @property
+    def is_count_read(self) -> bool:
+        return not self._lengths.isdisjoint(self.samples.counts)
+
+    def counts_layers(self, shape: Sequence[int]) -> bool:
+        return len(shape) == 1 and shape[0] > 1 and shape[0] in self._model.layer_counts
+
+    def can_be_fixed(self, shape: Sequence[int], batch: Tensor | None = None) -> bool:
+        """Return whether the model or the samples themselves have each of these sizes."""
+        others = set(batch.shape[1:] if batch is not None else ()).difference(self.samples.counts)
+        return others.union(self._model.dims, self.samples.widths).issuperset(shape)
 
     def are_of_model(self, shape: Sequence[int], is_of_tensor: bool) -> bool:
         """This stricter test serves in compiled code, whose reads and tensors cannot be seen."""

@@ -6,18 +6,38 @@ repeats a run, a checkpoint resumes it, and activation checkpointing rewinds it.
 """
 
 import contextlib
+import itertools
+import threading
+import traceback
 from collections.abc import Iterator, Sequence
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
 
 from oarlock.base._torch import in_backward, uncompiled
+from oarlock.base.errors import UsageError
 from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.transport import Transport
+from oarlock.parallel._torch import ignoring_overrides
 from oarlock.parallel.fingerprints import fingerprint
+from oarlock.parallel.rng.functions import undecidable
 
 #: A generator is on a rank's stream if the upper half of its seed has this value.
 _MARK = 0x6F61726C
+_MOST_NOTED = 256
+
+States: TypeAlias = list[Tensor]
+
+
+class _ThreadState(threading.local):
+    #: This is the stream that the default generators are on.
+    stream: "RankStream | None" = None
+    #: Inside `rng_state`, this is whether the script has said that its draws are per sample.
+    told: bool | None = None
+
+
+NOW = _ThreadState()
 
 
 class _DrawCounter:
@@ -29,6 +49,16 @@ class _DrawCounter:
     def __init__(self) -> None:
         #: This grows whenever a model advances that generator, and is reset by each average.
         self.count = 0
+        #: These are the lines and sizes of the shared draws since then.
+        self._shared: list[tuple[str, int]] = []
+
+    def reset(self) -> None:
+        self.count, self._shared = 0, []
+
+    def note_shared(self, line: str, numel: int) -> None:
+        self.count += 1 + numel % 251  # Draws of unequal sizes also leave the ranks out of step.
+        if len(self._shared) < _MOST_NOTED:
+            self._shared.append((line, numel))
 
     def report(self) -> list[int]:
         """Return two numbers, whose maxima over the ranks `catch_up` takes."""
@@ -36,16 +66,28 @@ class _DrawCounter:
 
     def catch_up(self, report: Sequence[int], *transports: Transport) -> None:
         """If the counts differ, ranks that were seeded alike adopt the most advanced state."""
-        count, self.count = self.count, 0
+        count, shared = self.count, self._shared
+        self.reset()
         if not sum(report):
             return
         seeds = [each.initial_seed() for each in _generators()]
-        states = [each.get_state().numpy() for each in _generators()]
+        latest = [each.numpy() for each in states()]
         for transport in transports:
-            ranks = all_gather_objects(transport, (seeds, count, states))
-            _, count, states = max((x for x in ranks if x[0] == seeds), key=lambda x: x[1])
-        for generator, state in zip(_generators(), states, strict=True):
-            generator.set_state(torch.tensor(state, device="cpu"))
+            gathered = all_gather_objects(transport, (seeds, count, latest, shared))
+            alike = [each for each in gathered if each[0] == seeds]
+            _refuse_unequal_sizes([each[3] for each in alike])
+            _, count, latest, shared = max(alike, key=lambda each: each[1])
+        restore([torch.tensor(each, device="cpu") for each in latest])
+
+
+def _refuse_unequal_sizes(by_rank: Sequence[list[tuple[str, int]]]) -> None:
+    """After a draw whose size differs between ranks, their later draws differ too."""
+    for first, second in itertools.combinations({tuple(each[:-1]) for each in by_rank}, 2):
+        for (line, size), (other_line, other_size) in zip(first, second, strict=False):
+            if line != other_line:
+                break
+            if size != other_size:
+                raise undecidable(line, "has another size on each rank, and shared draws follow it")
 
 
 DRAWS = _DrawCounter()
@@ -58,7 +100,9 @@ class RankStream:
         self._position = position
         self.has_drawn, self.shared_draws = False, 0
         self._outside: dict[torch.Generator, Tensor] = {}
-        self._fresh: dict[torch.Generator, Tensor] = {}
+        #: While the stream's state has this digest, the rank has drawn nothing of its own.
+        self._unused = 0
+        self._enclosing: RankStream | None = None
 
     def __enter__(self) -> None:
         uncompiled(self._enter)()
@@ -67,7 +111,7 @@ class RankStream:
         uncompiled(self._exit)()
 
     @contextlib.contextmanager
-    def suspended(self, numel: int) -> Iterator[None]:
+    def suspended(self, line: str, numel: int) -> Iterator[None]:
         """This context restores the script's generators, for one shared draw of `numel` numbers."""
         generators = [*filter(_is_on_a_stream, self._outside)]
         before = [fingerprint(self._outside[each]) for each in generators]
@@ -78,8 +122,12 @@ class RankStream:
             self._swap(generators)
         if before != [fingerprint(self._outside[each]) for each in generators]:
             self.shared_draws += 1
-            # Draws of unequal sizes also leave the ranks out of step.
-            DRAWS.count += 0 if in_backward() else 1 + numel % 251
+            if not in_backward():
+                DRAWS.note_shared(line, numel)
+
+    def take_back(self, before: int, after: int) -> None:
+        """Do not count the draw between these two digests as one that the rank has made."""
+        self._unused = after if self._unused == before else self._unused
 
     def _enter(self) -> None:
         for generator in _generators():
@@ -88,23 +136,61 @@ class RankStream:
                 # The CPU's generator uses only the lower half of a seed.
                 seed = (fingerprint(outside) + self._position) % 2**32
                 generator.manual_seed(_MARK << 32 | seed)
-                self._fresh[generator] = generator.get_state()
+        if self._outside:
+            self._enclosing, NOW.stream, self._unused = NOW.stream, self, digest()
 
     def _exit(self) -> None:
-        for generator, outside in self._outside.items():
-            if _is_on_a_stream(generator):  # Otherwise the model has seeded it, which must last.
-                state = generator.get_state()
-                self.has_drawn |= fingerprint(state) != fingerprint(self._fresh[generator])
-                generator.set_state(outside)
+        if not self._outside:
+            return
+        NOW.stream = self._enclosing
+        # A generator that is off the stream has been seeded by the model, which must last.
+        on_stream = [*filter(_is_on_a_stream, self._outside)]
+        self.has_drawn = len(on_stream) == len(self._outside) and digest() != self._unused
+        for generator in on_stream:
+            generator.set_state(self._outside[generator])
         if self.has_drawn:
-            for each in self._outside:
-                torch.rand((), generator=each, device=each.device, dtype=torch.float32)
+            with ignoring_overrides():
+                for each in self._outside:
+                    torch.rand((), generator=each, device=each.device, dtype=torch.float32)
             DRAWS.count += not in_backward()
 
     def _swap(self, generators: Sequence[torch.Generator]) -> None:
         for generator in generators:
             other, self._outside[generator] = self._outside[generator], generator.get_state()
             generator.set_state(other)
+
+
+def states() -> States:
+    return [each.get_state() for each in _generators()]
+
+
+def restore(saved: States) -> None:
+    for generator, state in zip(_generators(), saved, strict=False):
+        generator.set_state(state)
+
+
+def digest(saved: States | None = None) -> int:
+    """Hash these states of the default generators, or their present ones."""
+    with ignoring_overrides():
+        return sum(map(fingerprint, states() if saved is None else saved))
+
+
+def is_in_checkpoint(of_model: bool) -> bool:
+    """Return whether backward will run the caller again, but without the wrapper around it."""
+    is_inside = False
+    for frame, _ in traceback.walk_stack(None):
+        is_inside |= frame.f_code.co_qualname in ("checkpoint", "CheckpointFunction.forward")
+        if frame.f_code.co_qualname == "Wrapper.forward":
+            return is_inside
+    return is_inside and not of_model
+
+
+def shared_in_checkpoint(function: str) -> UsageError:
+    return UsageError(
+        f"The model calls {function} once for the whole batch inside an activation checkpoint, "
+        "where the ranks cannot share the draw. Draw it outside the checkpointed function, and "
+        "pass it in."
+    )
 
 
 def _generators() -> list[torch.Generator]:

@@ -18,7 +18,7 @@ from oarlock.base._torch import ignoring_subclasses, in_backward, uncompiled
 from oarlock.comm import world
 from oarlock.parallel import _torch
 from oarlock.parallel.rng.functions import TENSOR_DRAWS
-from oarlock.parallel.rng.streams import RankStream
+from oarlock.parallel.rng.streams import NOW, RankStream
 from oarlock.parallel.trees import leaves, map_leaves
 from oarlock.parallel.weighting import origins, uneven
 from oarlock.parallel.weighting.origins import Origin, UnevenBatches
@@ -103,7 +103,7 @@ def _call(func: Any, types: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
     is_with_others = any(each not in (LocalBatchTensor, Tensor) for each in types)
     has_plain_turn = marked_inputs and (is_with_others or func in _AS_PLAIN)
     with as_plain(marked_inputs) if has_plain_turn else ignoring_subclasses():
-        if func in TENSOR_DRAWS and world.get_world_size() > 1:
+        if func in TENSOR_DRAWS and NOW.told is None and world.get_world_size() > 1:
             with RankStream(world.get_rank()):
                 result = func(*args, **kwargs)
         else:
