@@ -265,6 +265,8 @@ EXAMPLES = {
     "attention": (lambda *qkv: (attention(*qkv), attention(*qkv, is_causal=True)), *[HEADS] * 3),
     "masked": (lambda *qkv: attention(*qkv, ids(3, 1, 7, 7) > 1), *[HEADS] * 3),
     "grouped": (lambda q, k: attention(q, k, k, enable_gqa=True), HEADS, (3, 3, 7, 4)),
+    "one_key": (lambda q, k: attention(q, k, k, enable_gqa=True), HEADS, (3, 1, 7, 4)),
+    "documents": (lambda *qkv: attention(*qkv, ids(3, 1, 7, 1) <= ids(3, 1, 1, 7)), *[HEADS] * 3),
     "embedding": (
         lambda w: (F.embedding(ids(6, 4), w, padding_idx=4), F.embedding(ids(4), w)),
         (7, 6),

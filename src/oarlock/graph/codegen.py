@@ -11,7 +11,7 @@ from torch import fx
 
 from oarlock.graph import _torch
 from oarlock.graph._torch import OpOverload
-from oarlock.graph.kernels import gpu_attention, pipeline_ops
+from oarlock.graph.kernels import pipeline_ops
 from oarlock.graph.program import Program, RunsOn, is_item, meta_of, name_of, nodes_in, runs_on
 from oarlock.graph.sizes import FUNCTIONS, Ratio, Size, is_symbolic
 
@@ -37,7 +37,6 @@ _BINDINGS = BINDINGS_WITH_OUT | {
     aten.mm.default: torch.mm,
     aten.bmm.default: torch.bmm,
     aten.addmm.default: torch.addmm,
-    **gpu_attention.RESTRIDING,
 }
 
 

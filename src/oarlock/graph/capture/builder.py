@@ -89,6 +89,16 @@ class Builder:
             self._known[key] = self.program.add(target, arguments, type, self.context)
         return self._known[key]
 
+    def reshaped(self, value: fx.Node, shape: tuple[int, ...]) -> fx.Node:
+        arguments, type = {"self": value, "shape": [*shape]}, type_of(value)._replace(shape=shape)
+        return self.add(aten.reshape.default, arguments, type)
+
+    def converted(self, value: fx.Node, type: TensorType) -> fx.Node:
+        """Reshape and cast a value to that type."""
+        if type_of(value := self.reshaped(value, type.shape)) == type:
+            return value
+        return self.add(aten._to_copy.default, {"self": value, "dtype": type.dtype}, type)
+
     def item(self, node: fx.Node, index: int) -> fx.Node:
         if (key := (node, index)) not in self._known:
             self._known[key] = self.program.item(node, index)

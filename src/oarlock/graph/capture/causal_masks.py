@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from oarlock.base.errors import CaptureError
 from oarlock.graph._torch import lowered
-from oarlock.graph.capture.constants import Evaluation
+from oarlock.graph.capture.constants import Constants, Evaluation, Question
 from oarlock.graph.capture.recorder import Recorder
 from oarlock.graph.guards.watch import unwatched
 from oarlock.graph.program import is_random, type_of
@@ -40,6 +40,9 @@ class CausalMasks(TorchFunctionMode):
         with unwatched():
             if self._has_causal_mask(given):
                 given |= {"attn_mask": None, "is_causal": True}
+        is_masked = given.get("attn_mask") is not None
+        if given["query"].is_cuda and (is_masked or given["query"].dtype.itemsize > 2):
+            return _without_flash(**given)
         return F.scaled_dot_product_attention(**given)
 
     def _has_causal_mask(self, given: Mapping[str, Any]) -> bool:
@@ -49,10 +52,7 @@ class CausalMasks(TorchFunctionMode):
         if lowered((*mask.shape[-2:], given["key"].shape[-2])) != (length,) * 3 or not length:
             return False
         if (node := self._recorder.node(mask)) not in self._is_causal:
-            question, known = functools.partial(_is_causal, self._reading), self._recorder.known
-            self._is_causal[node] = known.ask(question, node)
-            if self._is_causal[node]:
-                known.rely_on(question, node, True)
+            self._is_causal[node] = is_causal(self._recorder.known, node, self._reading)
         return self._is_causal[node]
 
 
@@ -60,7 +60,51 @@ def attention_arguments(args: Any, kwargs: Any) -> dict[str, Any]:
     return dict(zip(_ATTENTIONS_ARGUMENTS, args, strict=False)) | dict(kwargs or {})
 
 
-def _is_causal(reading: Reading, evaluation: Evaluation, mask: fx.Node) -> bool:
+def _without_flash(
+    query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool = False, **others: Any
+) -> Tensor:
+    """Lead a GPU to its memory-efficient kernel, which takes a mask beside the causal flag.
+
+    That has no grouped keys, for which PyTorch would compute all the scores at once.
+    """
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    uses_cudnn = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(uses_cudnn and others.get("attn_mask") is None)
+    try:
+        return F.scaled_dot_product_attention(query, key, value, **others)
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(uses_cudnn)
+
+
+def is_causal(known: Constants, mask: fx.Node, reading: Reading = "all") -> bool:
+    return _is_relied_on(known, functools.partial(_compares, torch.eq, reading), mask)
+
+
+def shows_the_past(known: Constants, mask: fx.Node) -> bool:
+    """Tell whether a square mask is known to hide nothing that a causal one shows."""
+    return _is_relied_on(known, functools.partial(_compares, torch.ge, "all"), mask)
+
+
+def is_all_true(known: Constants, mask: fx.Node) -> bool:
+    return _is_relied_on(known, _is_all_true, mask)
+
+
+def _is_relied_on(known: Constants, question: Question, mask: fx.Node) -> bool:
+    if holds := bool(known.ask(question, mask)):
+        known.rely_on(question, mask, True)
+    return holds
+
+
+def _is_all_true(evaluation: Evaluation, mask: fx.Node) -> bool:
+    try:
+        return bool(evaluation.value(mask).all())
+    except CaptureError:
+        return False
+
+
+def _compares(compare: Any, reading: Reading, evaluation: Evaluation, mask: fx.Node) -> bool:
+    """Tell whether each element of a mask is known to compare so with a causal mask's."""
     length = evaluation.sized(type_of(mask)).shape[-1]
     height = max(_BAND // length, 1)
     starts = range(0, length, height)[::-1]
@@ -85,7 +129,7 @@ def _is_causal(reading: Reading, evaluation: Evaluation, mask: fx.Node) -> bool:
     try:
         for start in {"all": starts, "ends": (starts[0], 0), "nothing": ()}[reading]:
             causal = torch.ones(min(height, length - start), length, dtype=torch.bool, device="cpu")
-            if (band(slice(start, start + height), mask) != causal.tril_(start)).any():
+            if not compare(band(slice(start, start + height), mask), causal.tril_(start)).all():
                 return False
     except CaptureError:
         return False

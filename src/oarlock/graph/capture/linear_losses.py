@@ -81,8 +81,8 @@ class _Fusion:
         return {
             "hidden": hidden,
             "weight": self._permuted(found.transposed_weight, [1, 0]),
-            "bias": found.bias and self._reshaped(found.bias, (self._classes,)),
-            "target": self._reshaped(found.target, self._rows),
+            "bias": found.bias and self._builder.reshaped(found.bias, (self._classes,)),
+            "target": self._builder.reshaped(found.target, self._rows),
             "class_weights": found.loss.kwargs.get("weight"),
             "of_losses": None,
             "of_smoothing": None,
@@ -142,7 +142,8 @@ class _Fusion:
             quotient = {"self": value, "other": -divisor}
             of_smoothing = self._builder.add(aten.div.Tensor, quotient, type_of(value))
         return {
-            name: each and (self._reshaped(each, self._rows) if type_of(each).shape else each)
+            name: each
+            and (self._builder.reshaped(each, self._rows) if type_of(each).shape else each)
             for name, each in {"of_losses": gradient, "of_smoothing": of_smoothing}.items()
         }
 
@@ -182,18 +183,11 @@ class _Fusion:
         return value
 
     def _replace(self, old: fx.Node, new: fx.Node) -> None:
-        new = self._reshaped(new, (type := type_of(old)).shape)
-        if type_of(new) != type:
-            new = self._builder.add(aten._to_copy.default, {"self": new, "dtype": type.dtype}, type)
-        self._program.replace(old, new)
+        self._program.replace(old, self._builder.converted(new, type_of(old)))
 
     def _item(self, call: fx.Node, index: int) -> fx.Node:
         with self._program.graph.inserting_before(call.next):
             return self._program.item(call, index)
-
-    def _reshaped(self, value: fx.Node, shape: tuple[int, ...]) -> fx.Node:
-        arguments, type = {"self": value, "shape": [*shape]}, type_of(value)._replace(shape=shape)
-        return self._builder.add(aten.reshape.default, arguments, type)
 
     def _permuted(self, value: fx.Node, dims: list[int]) -> fx.Node:
         shape, dtype = type_of(value)

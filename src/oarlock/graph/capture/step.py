@@ -16,10 +16,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from oarlock.base.errors import CaptureError, OarlockError, UnfitCallError
 from oarlock.graph import _torch
 from oarlock.graph._torch import ShapeEnvironment, lowered, pytree
+from oarlock.graph.capture.attention_masks import simplify_masks
 from oarlock.graph.capture.backward import record_backward
 from oarlock.graph.capture.causal_masks import CausalMasks
 from oarlock.graph.capture.checks import ComparedItems
 from oarlock.graph.capture.fake_state import FakeState
+from oarlock.graph.capture.grouped_keys import share_grouped_keys
 from oarlock.graph.capture.linear_losses import fuse_linear_losses
 from oarlock.graph.capture.module_tensors import replacing_tensors
 from oarlock.graph.capture.ordering import in_canonical_order
@@ -193,6 +195,8 @@ def _record(
     program.finish(Outputs([*results, *recorder.assumed], gradients, kept))
     program.remove_unused()
     fuse_linear_losses(program, device)
+    share_grouped_keys(program)
+    simplify_masks(program, recorder.known)
     program, constants = in_canonical_order(program, recorder.constants)
     program.device_type = device.type
     leaves = [*map(lowered, leaves)]

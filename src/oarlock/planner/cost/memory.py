@@ -23,7 +23,7 @@ from torch import fx
 
 from oarlock.cluster.routes import Matrix
 from oarlock.graph.analysis import memory
-from oarlock.graph.kernels import linear_loss, onednn, pipeline_ops
+from oarlock.graph.kernels import attention, banded_attention, linear_loss, onednn, pipeline_ops
 from oarlock.graph.program import (
     InputRole,
     RunsOn,
@@ -378,8 +378,13 @@ def _workspace(device: torch.device, node: fx.Node) -> int:
         op = Op(node)
         hidden, weight = op.type("hidden"), op.type("weight")
         return linear_loss.workspace(hidden, weight, op["classes"], device.type == "cpu")
+    if "vectors" in node.kwargs:
+        op = Op(node)
+        return banded_attention.workspace(op.type("query"), op.type("key"), "out" in op.names)
     if device.type != "cpu":
         return 0
+    if "logsumexp" in node.kwargs and attention.is_backward_widened((op := Op(node)).type("query")):
+        return 4 * sum(each.numel for each in op.types if each)
     if node.target in (aten.mm.default, aten.addmm.default):
         named = dict(operands(node))
         left, right = named.get("mat1") or named["self"], named["mat2"]

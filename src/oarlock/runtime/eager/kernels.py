@@ -13,7 +13,6 @@ from oarlock.graph._torch import OpOverload
 from oarlock.graph.capture.builder import canonical
 from oarlock.graph.capture.draws import is_draw
 from oarlock.graph.codegen import call, split_arguments
-from oarlock.graph.kernels import gpu_attention
 from oarlock.graph.program import InputRole, Program, TensorType, name_of, type_of
 from oarlock.parallel.fingerprints import digest_of
 from oarlock.runtime._torch import below_dispatch, heeding_conjugates
@@ -84,7 +83,7 @@ class KernelCache:
         self.coordinate, self._gradient_shards = coordinate, gradient_shards
         self.whole: Placements = (REPLICATED,) * len(coordinate.mesh)
         self._by_call: dict[Hashable, Kernel] = {}
-        self._instead: dict[Any, Any] = {**gpu_attention.RESTRIDING, **instead}
+        self._instead: dict[Any, Any] = {**instead}
         self._specs: dict[tuple[Any, ...], Spec] = {}
         self._paths: dict[tuple[Spec, Placements], Sequence[ReshardStep]] = {}
 

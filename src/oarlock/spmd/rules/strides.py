@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from oarlock.graph.kernels import attention
+
 aten = torch.ops.aten
 
 #: This maps each of ATen's operators to the variant of the same name that takes any strides.
@@ -50,10 +52,6 @@ def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
 def _dense_unless_batched(*volumes: Tensor) -> list[Tensor]:
     """The kernel may take a single volume for channels-last images, even by a dim of one."""
     return [x if x.dim() == 5 else x.clone(memory_format=torch.contiguous_format) for x in volumes]
-
-
-def _dense_rows(*tensors: Tensor) -> list[Tensor]:
-    return [each if each.stride(-1) == 1 else each.contiguous() for each in tensors]
 
 
 @_stride_safe(
@@ -141,21 +139,24 @@ def _lu_solve(factors: Tensor, pivots: Tensor, right: Tensor, **named: Any) -> A
     return aten.linalg_lu_solve.default(columns.mT, pivots, right, **named)
 
 
-@_stride_safe(
+_stride_safe(
     "_scaled_dot_product_flash_attention_for_cpu(Tensor query, Tensor key, Tensor value,"
     " float dropout_p=0., bool is_causal=False, *, Tensor? attn_mask=None, float? scale=None)"
     " -> (Tensor, Tensor)"
-)
-def _attention(*given: Any, **named: Any) -> Any:
-    forward = aten._scaled_dot_product_flash_attention_for_cpu.default
-    return forward(*_dense_rows(*given[:3]), *given[3:], **named)
-
-
-@_stride_safe(
+)(attention.on_cpu)
+_stride_safe(
     "_scaled_dot_product_flash_attention_for_cpu_backward(Tensor grad_out, Tensor query,"
     " Tensor key, Tensor value, Tensor out, Tensor logsumexp, float dropout_p, bool is_causal, *,"
     " Tensor? attn_mask=None, float? scale=None) -> (Tensor, Tensor, Tensor)"
-)
-def _attention_backward(*given: Any, **named: Any) -> Any:
-    backward = aten._scaled_dot_product_flash_attention_for_cpu_backward.default
-    return backward(*_dense_rows(*given[:5]), *given[5:], **named)
+)(attention.on_cpu_backward)
+_stride_safe(
+    "_scaled_dot_product_efficient_attention(Tensor query, Tensor key, Tensor value,"
+    " Tensor? attn_bias, bool compute_log_sumexp, float dropout_p=0., bool is_causal=False, *,"
+    " float? scale=None) -> (Tensor, Tensor, Tensor, Tensor)"
+)(attention.efficient)
+_stride_safe(
+    "_scaled_dot_product_efficient_attention_backward(Tensor grad_out_, Tensor query, Tensor key,"
+    " Tensor value, Tensor? attn_bias, Tensor out, Tensor logsumexp, Tensor philox_seed,"
+    " Tensor philox_offset, float dropout_p, bool[4] grad_input_mask, bool is_causal=False, *,"
+    " float? scale=None) -> (Tensor, Tensor, Tensor, Tensor)"
+)(attention.efficient_backward)
