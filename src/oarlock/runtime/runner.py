@@ -12,6 +12,7 @@ from torch import Tensor
 from oarlock.base.errors import ArgumentError
 from oarlock.base.random import draw_seed
 from oarlock.comm import world
+from oarlock.graph.kernels.attention import has_fused_dropout
 from oarlock.planner.plans import Plan
 from oarlock.runtime.active_plans import ActivePlans
 from oarlock.runtime.captured.cache import ProgramCache, Ready
@@ -92,6 +93,12 @@ class Runner:
         self, call: StepCall, loss_weight: float, is_dry: bool, check: Check | None
     ) -> tuple[Outcome, int]:
         ready, seed = self._agree_on_way(call, compares_batches=True)
+        if (
+            is_dry
+            and ready
+            and any(map(has_fused_dropout, ready.executable.captured.program.calls()))
+        ):
+            ready = None  # No other run could draw that mask again, but an eager step's can be.
         outcome = None
         if ready:
             self.deferred.initialize()

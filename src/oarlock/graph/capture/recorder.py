@@ -36,10 +36,6 @@ _ASSERTS = (aten._assert_async.default, aten._assert_async.msg)
 _READS_DATA = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 
-class FusedDropoutError(CaptureError):
-    """A GPU's attention hands its backward a seed, which holds only if both are sharded alike."""
-
-
 class Recorder(_torch.TorchDispatchMode):
     """This dispatch mode adds each operator to a program, turning writes into pure calls."""
 
@@ -252,8 +248,6 @@ class Recorder(_torch.TorchDispatchMode):
         return self._record_own(kernel, like, like.device, **parameters, **draws.described(like))
 
     def _draw(self, arguments: Arguments) -> int:
-        if arguments.get("dropout_p"):
-            raise FusedDropoutError
         if arguments.get("generator") is not None:
             raise CaptureError("It draws from a generator of its own")
         with _torch.with_real_tensors():

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from oarlock.base.errors import CaptureError, OarlockError, UnfitCallError
 from oarlock.graph import _torch
@@ -25,7 +24,7 @@ from oarlock.graph.capture.grouped_keys import share_grouped_keys
 from oarlock.graph.capture.linear_losses import fuse_linear_losses
 from oarlock.graph.capture.module_tensors import replacing_tensors
 from oarlock.graph.capture.ordering import in_canonical_order
-from oarlock.graph.capture.recorder import SEED_AT_CAPTURE, FusedDropoutError, Recorder
+from oarlock.graph.capture.recorder import SEED_AT_CAPTURE, Recorder
 from oarlock.graph.capture.trees import flatten
 from oarlock.graph.guards.check import is_plain
 from oarlock.graph.guards.reachable import Reachable, UnwatchableError
@@ -111,22 +110,15 @@ def capture(
     roots = [*roots]
     given = step, modules, state, trained, batch, device, [*modules, *roots]
     symbols = [x for x in dict.fromkeys(symbolic_in([*batch])) if isinstance(x, Size)]
+    shapes = ShapeEnvironment(symbols) if symbols else None
     with _explaining_failures():
-        try:
-            captured = _record(*given, shapes := _environment_for(symbols))
-        except FusedDropoutError:
-            with sdpa_kernel(SDPBackend.MATH):
-                captured = _record(*given, shapes := _environment_for(symbols))
+        captured = _record(*given, shapes)
     if not shapes or captured.side_effect or [*map(shapes.simplified, symbols)] == symbols:
         return captured
     # The program has one size under two names, which the sharding rules could not match.
     batch = [each._replace(shape=(*map(shapes.simplified, each.shape),)) for each in batch]
     again, held = capture(step, modules, state, trained, batch, device, roots), captured.holds_at
     return replace(again, holds_at=lambda sizes: held(sizes) and again.holds_at(sizes))
-
-
-def _environment_for(symbols: Sequence[Size]) -> ShapeEnvironment | None:
-    return ShapeEnvironment(symbols) if symbols else None
 
 
 def _record(

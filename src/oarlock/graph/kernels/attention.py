@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, fx
 
 from oarlock.graph.program import TensorType
 
@@ -25,6 +25,11 @@ EFFICIENT_BACKWARD = aten._scaled_dot_product_efficient_attention_backward.defau
 _ALIGNMENT = 8
 #: With fewer queries, the CPU's kernel takes blocks that are too small for bfloat16 to pay.
 _FEWEST_NARROW_QUERIES = 768
+
+
+def has_fused_dropout(node: fx.Node) -> bool:
+    """Tell whether a call is a GPU's attention, or its backward, with a mask of its own drawing."""
+    return bool(node.kwargs.get("dropout_p"))
 
 
 def on_cpu(*given: Any, **named: Any) -> Any:

@@ -14,6 +14,7 @@ from oarlock.graph.program import (
 from oarlock.planner.config import AxisKind, ParallelConfig
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.lowering import zero
+from oarlock.planner.lowering.fused_dropout import shard_dropout_alike
 from oarlock.planner.lowering.mixed_precision import GradientPaths, apply_precision
 from oarlock.planner.lowering.problem import Axes, ShardingProblem
 from oarlock.planner.lowering.workload import Workload
@@ -115,6 +116,7 @@ class Lowering:
         """Apply the rules that hold for every plan, however its strategies were found."""
         axes, paths = [dict(each) for each in sharding.axes], GradientPaths(problem.use_def)
         apply_precision(problem.use_def, paths, axes)
+        shard_dropout_alike(problem.use_def, axes)
         zero.place_gradient_sums(config, problem, axes)
         overlaps = hardware.overlaps and not sharding.regather
         sharding = replace(sharding, axes=axes)

@@ -154,14 +154,14 @@ def study(
     report("Building the model")
     example = example_of(model, batch, seq)
     report("Capturing a step")
-    workload, notes = trace(example, getattr(torch, dtype), is_cpu)
+    workload = trace(example, getattr(torch, dtype), is_cpu)
     if (samples := workload.batch_size) != batch:
         raise ArgumentError(
             f"The batch is {batch}, but the inputs of {example.name} have {samples} samples."
         )
     request, start = PlanRequest(workload, constraints, hardware.size, limit), time.monotonic()
     best, others = choose(request, hardware, _SECONDS_TO_SEARCH, True, report)
-    notes += _notes(best, limit, timed_out=time.monotonic() > start + _SECONDS_TO_SEARCH)
+    notes = _notes(best, limit, timed_out=time.monotonic() > start + _SECONDS_TO_SEARCH)
     tokens = batch * seq if seq and "pixel_values" not in example.kwargs else None
     return Study(example, request, tokens, dtype, [best, *others], notes)
 

@@ -32,18 +32,15 @@ _NO_EXPERTS = (
 class _FusedAttention(TorchFunctionMode):
     """This mode leaves out attention's dropout, which an accelerator's kernel does in passing."""
 
-    has_dropped = False
-
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.scaled_dot_product_attention:
             return func(*args, **(kwargs or {}))
         given = attention_arguments(args, kwargs)
-        self.has_dropped |= bool(given.pop("dropout_p", 0))
-        return func(**given)
+        return func(**given | {"dropout_p": 0.0})
 
 
-def trace(example: Example, dtype: torch.dtype, is_cpu: bool) -> tuple[Workload, list[str]]:
-    """Return the workload, for Adam, with notes on what the user should know of its prediction."""
+def trace(example: Example, dtype: torch.dtype, is_cpu: bool) -> Workload:
+    """Return the workload, for Adam."""
     # A shortened model cannot be captured if its code relies on the number of layers.
     with contextlib.suppress(CaptureError):
         kinds = kinds_of_layers(
@@ -52,7 +49,7 @@ def trace(example: Example, dtype: torch.dtype, is_cpu: bool) -> tuple[Workload,
         with shortened(example.model, kinds) as represented:
             found = _traced(example, dtype, is_cpu, represented)
         # The last layer also holds the loss, so it cannot represent others.
-        if represented.keys() <= set(found[0].layers.names[:-1]):
+        if represented.keys() <= set(found.layers.names[:-1]):
             return found
     try:
         return _traced(example, dtype, is_cpu, {})
@@ -67,8 +64,7 @@ def _captured(
     trained: list[str],
     masks: Reading,
     then: Callable[[], None] = lambda: None,
-) -> tuple[Program, bool]:
-    """Return the step, and whether its attention has dropout."""
+) -> Program:
     model, attention = example.model, _FusedAttention()
     leaves, spec = flatten((example.args, dict(example.kwargs)))
 
@@ -89,18 +85,17 @@ def _captured(
 
     state: dict[str, Tensor] = dict([*model.named_parameters(), *model.named_buffers()])
     batch = [TensorType.of(each) for each in leaves if isinstance(each, Tensor)]
-    captured = capture(step, [model], state, trained, batch, torch.device("cpu"))
-    return captured.program, attention.has_dropped
+    return capture(step, [model], state, trained, batch, torch.device("cpu")).program
 
 
 def _traced(
     example: Example, dtype: torch.dtype, is_cpu: bool, represented: Represented
-) -> tuple[Workload, list[str]]:
+) -> Workload:
     model = example.model
     trained = [key for key, each in model.named_parameters() if each.requires_grad]
-    program, has_dropped = _captured(example, dtype, is_cpu, trained, "ends")
+    program = _captured(example, dtype, is_cpu, trained, "ends")
     rederive_weights(program)
-    workload = Workload(
+    return Workload(
         program,
         torch.device("cpu" if is_cpu else "cuda"),
         OptimizerTraits(dict.fromkeys(trained, _ADAMS_STATE)),
@@ -109,8 +104,3 @@ def _traced(
         fusion=Fusion.chosen(fused_passes=False),
         represented=represented,
     )
-    note = (
-        "Attention's dropout is predicted as fused. to_static unfuses it, which takes more time "
-        "and much more memory: set it to 0."
-    )
-    return workload, [note] * has_dropped

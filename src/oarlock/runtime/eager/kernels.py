@@ -83,7 +83,7 @@ class KernelCache:
         self.coordinate, self._gradient_shards = coordinate, gradient_shards
         self.whole: Placements = (REPLICATED,) * len(coordinate.mesh)
         self._by_call: dict[Hashable, Kernel] = {}
-        self._instead: dict[Any, Any] = {**instead}
+        self._instead = instead
         self._specs: dict[tuple[Any, ...], Spec] = {}
         self._paths: dict[tuple[Spec, Placements], Sequence[ReshardStep]] = {}
 
