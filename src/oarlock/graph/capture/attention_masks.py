@@ -38,7 +38,7 @@ from oarlock.graph.program import (
 aten = torch.ops.aten
 
 #: These kernels take a mask, under this name.
-_MASKED = {
+_MASKED: dict[object, str] = {
     **dict.fromkeys([attention.ON_CPU, attention.ON_CPU_BACKWARD], "attn_mask"),
     **dict.fromkeys([attention.EFFICIENT, attention.EFFICIENT_BACKWARD], "attn_bias"),
 }

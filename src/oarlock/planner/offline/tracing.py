@@ -35,8 +35,8 @@ class _FusedAttention(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not F.scaled_dot_product_attention:
             return func(*args, **(kwargs or {}))
-        given = attention_arguments(args, kwargs)
-        return func(**given | {"dropout_p": 0.0})
+        given: dict[str, Any] = attention_arguments(args, kwargs) | {"dropout_p": 0.0}
+        return func(**given)
 
 
 def trace(example: Example, dtype: torch.dtype, is_cpu: bool) -> Workload:
