@@ -94,6 +94,10 @@ def test_a_plan_of_format_2_runs_with_its_weights_stored_sharded(ranks):
     run = ranks(4, "shm").run(on_each_rank)[0]
     assert (run.mesh, run.pipeline.zero, run.parameters) == ([2, 2, 1], 1, saved.parameters)
     assert (saved.keeps_weights, Plan.load(FIXTURE).keeps_weights) == (True, False)
+    assert saved.pipeline.kinds == ["data", "tensor"]
+    older = json.loads(saved.to_json())
+    older["pipeline"]["is_tensor_parallel"] = bool(older["pipeline"].pop("kinds"))
+    assert Plan.from_json(json.dumps(older)) == saved
 
 
 def test_a_plan_of_format_3_runs_and_gathers_its_weights_once(ranks):

@@ -1,6 +1,6 @@
 """Strategies that are drawn at random reach the reshard paths that a sensible plan avoids."""
 
-from oarlock.planner.config import AxisKind
+from oarlock.planner.config import AUTO
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.lowering.lower import Lowering
 from oarlock.planner.search.config_space import ConfigSpace
@@ -12,7 +12,7 @@ def draw_plans(patch, chance, mesh, regather):
     list_meshes, lower = ConfigSpace.meshes, Lowering.lower
 
     def meshes(space):
-        solved = [x for x in list_meshes(space) if AxisKind.AUTO in x.kinds]
+        solved = [x for x in list_meshes(space) if AUTO in x.kinds]
         return [next((x for x in solved if x.mesh == tuple(mesh)), solved[0])]
 
     def solve(solver, *_):

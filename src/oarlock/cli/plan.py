@@ -80,7 +80,7 @@ def plan(
             from oarlock.planner.report import page, summary
             from oarlock.planner.search.request import Constraints
 
-            given = batch, seq, dtype, memory_limit, Constraints(**fixed)
+            given = batch, seq, dtype, memory_limit, Constraints.given(**fixed)
             study = offline.study(model, cluster, *given, report)
             gc.freeze()  # or the exit would spend seconds on looking for garbage
         if as_json:

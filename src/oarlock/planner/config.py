@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from enum import Enum
 from typing import Literal, TypeAlias
 
 from oarlock.base.words import counted
@@ -10,16 +9,12 @@ from oarlock.spmd.pipeline.schedules import ZERO_BUBBLE, ScheduleName
 
 Recompute: TypeAlias = Literal["none", "selective", "full"]
 
+AxisKind: TypeAlias = str
+"""An axis's kind names its parallelism. `search/axes.py` says what each kind does."""
 
-class AxisKind(Enum):
-    """An axis's kind says how the operators are sharded along it."""
-
-    #: The batch is sharded, and every operator follows it.
-    DATA = "data"
-    #: The solver shards every weight matrix, and never gathers one.
-    TENSOR = "tensor"
-    #: The solver may choose anything, and so mixes data and tensor parallelism with ZeRO.
-    AUTO = "auto"
+DATA, TENSOR = "data", "tensor"
+#: The solver may choose anything along such an axis, and so mixes the others with ZeRO.
+AUTO = "auto"
 
 
 @dataclass(frozen=True)
@@ -44,8 +39,12 @@ class ParallelConfig:
         return 1 if self.data_axis is None else self.mesh[self.data_axis]
 
     @property
-    def tp(self) -> int:
-        return math.prod(self.mesh) // self.dp
+    def replica_mesh(self) -> tuple[int, ...]:
+        """These are the lengths of the axes among whose ranks one replica is spread."""
+        return tuple(x for axis, x in enumerate(self.mesh) if axis != self.data_axis)
+
+    def degree(self, kind: AxisKind) -> int:
+        return math.prod(x for x, own in zip(self.mesh, self.kinds, strict=True) if own == kind)
 
     @property
     def chunks(self) -> int:
@@ -66,17 +65,18 @@ class ParallelConfig:
 
     def describe(self, batch_size: int) -> str:
         """Return the few words that head a printed plan."""
-        if AxisKind.AUTO in self.kinds and not self.schedule:
+        if AUTO in self.kinds and not self.schedule:
             return "found by search"
         if not self.schedule:
             return f"ZeRO stage {self.zero}" if self.zero else "data parallel"
         chunks = f", {self.virtual_stages} chunks each" * (self.virtual_stages > 1)
         samples = counted(self.micro_batch_size(batch_size), "sample")
+        others = {kind: self.degree(kind) for kind in self.kinds if kind != DATA}
         parts = [
             (f"{self.stages} stages ({self.schedule}{chunks})", self.stages > 1),
             (f"data parallel {self.dp}", self.dp > 1),
             (f"ZeRO {self.zero}", self.dp > 1 and self.zero),
-            (f"tensor parallel {self.tp}", self.tp > 1),
+            *((f"{TENSOR if x == AUTO else x} parallel {n}", n > 1) for x, n in others.items()),
             (f"{counted(self.micro_batches, 'micro-batch')} of {samples}", True),
             (f"{self.recompute} recomputation", self.recompute != "none"),
         ]

@@ -7,7 +7,7 @@ import os
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
 from pydantic import FailFast, Field
@@ -16,7 +16,7 @@ from oarlock.base import durable, limited
 from oarlock.base.errors import PlanError
 from oarlock.base.sizes import format_size
 from oarlock.base.words import excerpt, printable
-from oarlock.planner.config import AxisKind, ParallelConfig, Recompute
+from oarlock.planner.config import AUTO, DATA, TENSOR, AxisKind, ParallelConfig, Recompute
 from oarlock.planner.parameter_table import aligned, layers_by_stage, parameter_rows
 from oarlock.spmd.pipeline.schedules import ScheduleName
 from oarlock.spmd.placement import parse_placement
@@ -79,8 +79,8 @@ class PipelinePlan:
     data_axis: _Index | None
     zero: Literal[0, 1, 2, 3]
     recompute: Recompute
-    #: The other axes shard all weight matrices, and never gather them.
-    is_tensor_parallel: bool
+    #: This names the parallelism along each axis of a stage.
+    kinds: _List[AxisKind]
 
 
 @dataclass(frozen=True, repr=False)
@@ -159,12 +159,9 @@ class Plan:
                 raise ValueError(
                     f"it has version {version!r:.40}, and this release reads up to {VERSION}"
                 )
-            plan = _SCHEMA.validate_python(content)
+            plan = _upgraded(content, version)
             if len(plan.ranks) != math.prod(plan.mesh):
                 raise ValueError(f"it has {len(plan.ranks)} rank(s) for a mesh of {plan.mesh}")
-            if version < 3:  # only a pipeline kept gathered weights, and it did below ZeRO stage 3
-                keeps_weights = plan.pipeline is not None and plan.pipeline.zero < 3
-                plan = dataclasses.replace(plan, keeps_weights=keeps_weights)
             return plan
         except pydantic.ValidationError as error:
             fault = error.errors()[0]
@@ -210,6 +207,20 @@ class Plan:
 _SCHEMA = pydantic.TypeAdapter(Plan)
 
 
+def _upgraded(content: dict[str, Any], version: int) -> Plan:
+    """Validate a plan, and fill in what earlier releases left out."""
+    if isinstance(content.get("pipeline"), dict):
+        content["pipeline"].setdefault("kinds", [])
+    plan = _SCHEMA.validate_python(content)
+    if (pipeline := plan.pipeline) and not pipeline.kinds:
+        other = TENSOR if content["pipeline"].get("is_tensor_parallel") else AUTO
+        kinds = [DATA if x == pipeline.data_axis else other for x in range(len(plan.stage_mesh))]
+        plan = dataclasses.replace(plan, pipeline=dataclasses.replace(pipeline, kinds=kinds))
+    if version < 3:  # only a pipeline kept gathered weights, and it did below ZeRO stage 3
+        plan = dataclasses.replace(plan, keeps_weights=pipeline is not None and pipeline.zero < 3)
+    return plan
+
+
 def with_headroom(peak_bytes: int) -> int:
     """Return the smallest memory limit under which a plan with this peak fits."""
     return math.ceil(peak_bytes * HEADROOM)
@@ -219,12 +230,10 @@ def config_of(plan: Plan) -> ParallelConfig:
     """Return a config that, with the plan's weights fixed, is lowered as the plan was."""
     mesh, pipeline = tuple(plan.stage_mesh), plan.pipeline
     if pipeline is None:
-        return ParallelConfig(mesh, (AxisKind.AUTO,) * len(mesh), None, int(plan.keeps_weights))
-    other = AxisKind.TENSOR if pipeline.is_tensor_parallel else AxisKind.AUTO
-    kinds = tuple(AxisKind.DATA if x == pipeline.data_axis else other for x in range(len(mesh)))
+        return ParallelConfig(mesh, (AUTO,) * len(mesh), None, int(plan.keeps_weights))
     counts = plan.stages, pipeline.virtual_stages, pipeline.micro_batches
     settings = pipeline.data_axis, pipeline.zero, pipeline.recompute
-    return ParallelConfig(mesh, kinds, *settings, *counts, pipeline.schedule)
+    return ParallelConfig(mesh, tuple(pipeline.kinds), *settings, *counts, pipeline.schedule)
 
 
 def sharding_of(plan: Plan) -> ProgramSharding:

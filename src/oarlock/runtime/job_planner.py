@@ -206,7 +206,9 @@ class JobPlanner:
         count = asked.micro_batch and asked.micro_batches_for(workload.batch_size, dp=1)
         if asked.dp or not count or workload.splits_exactly(count):
             return asked
-        return replace(asked, dp=self._size // (asked.pp or self._size))
+        return replace(
+            asked, degrees={**asked.degrees, "dp": self._size // (asked.pp or self._size)}
+        )
 
     def _hardware(self, ranks: Sequence[int]) -> Hardware:
         cluster, overlaps = probe.measure(self._state.device)

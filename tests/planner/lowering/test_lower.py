@@ -74,7 +74,7 @@ def test_no_strategy_makes_ranks_sum_a_gradient_in_bfloat16(ranks):
 
 @pytest.mark.parametrize("zero", [0, 3])
 def test_the_peak_of_one_stage_and_one_micro_batch_is_that_of_its_program(zero):
-    given = Constraints(tp=1, pp=1, micro_batch=4, zero=zero, recompute="none")
+    given = Constraints.given(tp=1, pp=1, micro_batch=4, zero=zero, recompute="none")
     model = nn.Sequential(nn.Embedding(53, 24), nn.GELU(), nn.Linear(24, 53))
     best = study(model, "2xA100", 8, 64, None, None, given).best
     program, kinds = best.step.program, best.fullest_stage

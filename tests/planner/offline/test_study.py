@@ -68,7 +68,7 @@ def test_the_search_is_as_good_as_the_best_width_that_can_be_forced():
 def test_the_bound_that_spares_a_simulation_holds_and_is_close():
     widths = [64, 512, 128, 1024, 64, 256, 256, 2048, 64, 128, 64, 512, 64]
     model = nn.Sequential(*map(nn.Linear, widths, widths[1:]))
-    given = Constraints(tp=1, pp=2, micro_batch=1, virtual_stages=1, zero=0, recompute="none")
+    given = Constraints.given(tp=1, pp=2, micro_batch=1, virtual_stages=1, zero=0, recompute="none")
     found = study(model, "6x2xA100,inter=1", 120, 4096, None, None, given)
     estimator, ratios = Estimator(by_layers(found.best.step, found.best.hardware, 12)), []
     for stages, count, virtual, zero, schedule in itertools.product(
@@ -85,7 +85,7 @@ def test_the_bound_that_spares_a_simulation_holds_and_is_close():
 @pytest.mark.parametrize("micro_batch", [1, 2])
 def test_estimates_are_close_to_the_programs_that_they_stand_for(micro_batch):
     layers = (nn.Sequential(nn.Linear(2048, 2048), nn.GELU()) for _ in range(4))
-    given = Constraints(tp=1, pp=1, micro_batch=micro_batch, zero=0, recompute="none")
+    given = Constraints.given(tp=1, pp=1, micro_batch=micro_batch, zero=0, recompute="none")
     probe = study(nn.Sequential(*layers), "2x4xA100", 16, 2048, None, None, given)
     request, hardware = probe.request, probe.best.hardware
     for stages, zero in itertools.product((1, 2), range(4)):
@@ -124,7 +124,9 @@ def test_the_layers_that_are_not_captured_change_nothing(llama, monkeypatch):
 
 def test_only_two_of_many_similar_layers_are_captured_unless_the_loss_follows_them():
     def studied(model):
-        return study(model, "3xA100", 6, None, None, None, Constraints(pp=3, virtual_stages=1))
+        return study(
+            model, "3xA100", 6, None, None, None, Constraints.given(pp=3, virtual_stages=1)
+        )
 
     series = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(9)))
     found = studied(nn.Sequential(series, nn.Linear(8, 8)))
@@ -186,6 +188,22 @@ def test_a_saved_plan_runs_as_it_was_made(ranks, tmp_path, name, size, fixed):
     assert run.parameters == made.parameters
 
 
+def test_micro_batches_may_be_unequal_as_in_a_job():
+    found = plan(nn.Linear(8, 8), "2xA100", 17, dp=2, micro_batch=3).pipeline
+    assert (found.micro_batches, found.rows) == (3, 6)
+
+
+def test_the_search_splits_backward_if_memory_allows_and_no_schedule_is_asked_for():
+    layers = (nn.Linear(8192, 8192, device="meta") for _ in range(8))
+    given = nn.Sequential(*layers), "4xA100", 8, 16384
+    fixed = {"pp": 4, "virtual_stages": 1, "micro_batch": 1}
+    split, whole = plan(*given, **fixed), plan(*given, **fixed, recompute="none")
+    assert (split.pipeline.schedule, whole.pipeline.schedule) == ("ZBH1", "1F1B")
+    assert split.step_seconds < 0.9 * whole.step_seconds
+    assert split.peak_bytes > whole.peak_bytes
+    assert plan(*given, **fixed, memory_limit=split.peak_bytes).pipeline.schedule == "1F1B"
+
+
 def test_a_full_search_uses_micro_batches_when_nothing_else_fits(ranks):
     def on_each_rank():
         torch.manual_seed(0)
@@ -207,7 +225,6 @@ def test_a_full_search_uses_micro_batches_when_nothing_else_fits(ranks):
     [
         ({"tp": 3}, "must make 8 ranks"),
         ({"pp": 8}, "too few"),
-        ({"dp": 8, "micro_batch": 3}, "cannot be divided"),
         ({"recompute": "ful"}, "full"),
         ({"memory_limit": 100}, "No plan fits .* The smallest needs"),
     ],

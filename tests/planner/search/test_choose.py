@@ -10,7 +10,16 @@ from torch import nn
 from wide_model import planned, wide
 
 from oarlock.cluster import Cluster, probe
+from oarlock.graph.analysis import memory
+from oarlock.graph.kernels import pipeline_ops
+from oarlock.graph.program import RunsOn, runs_on
 from oarlock.planner import plan
+from oarlock.planner.hardware import Hardware
+from oarlock.planner.offline.models import example_of
+from oarlock.planner.offline.study import study
+from oarlock.planner.offline.tracing import trace
+from oarlock.planner.search.choose import choose
+from oarlock.planner.search.request import Constraints, PlanRequest
 from oarlock.planner.search.solver import AxisSolver
 
 
@@ -162,7 +171,7 @@ def test_each_program_is_solved_once_however_many_finalists_share_it(monkeypatch
 
     def counting(solver, price, deadline):
         config = solver._config
-        solved.append((config.mesh, config.is_pipelined, config.micro_batches, price))
+        solved.append((config.mesh, config.is_pipelined, config.micro_batches))
         return solve(solver, price, deadline)
 
     monkeypatch.setattr(AxisSolver, "solve", counting)
@@ -174,3 +183,30 @@ def test_each_program_is_solved_once_however_many_finalists_share_it(monkeypatch
     with pytest.raises(ValueError, match="No plan fits"):  # every ZeRO stage and recomputation
         plan(*given, dp=2, tp=2, pp=2, micro_batch=2, memory_limit=1)
     assert len(solved) == 1
+
+
+def test_a_plan_that_is_left_to_the_solver_is_solved_once_under_any_limit(monkeypatch):
+    prices, solve = [], AxisSolver.solve
+    monkeypatch.setattr(AxisSolver, "solve", lambda *x: prices.append(x[1]) or solve(*x))
+    workload, _ = trace(example_of(wide().model, 4, None), torch.float32, is_cpu=True)
+
+    def best(limit):
+        request = PlanRequest(workload, Constraints(pipeline=False), 2, limit)
+        return choose(request, Hardware(Cluster.parse("2xCPU"), (0, 1), False), 60, False).best
+
+    roomy, least = best(2**40), best(1)
+    assert best(least.required_bytes).required_bytes == least.required_bytes <= roomy.required_bytes
+    assert [each > 0 for each in prices] == [False, True, True]
+
+
+def test_a_pipelines_memory_is_that_of_its_stages_programs():
+    model = nn.Sequential(nn.Embedding(53, 24), nn.Linear(24, 99), nn.GELU(), nn.Linear(99, 53))
+    given = Constraints.given(pp=2, micro_batch=1, virtual_stages=1, recompute="none")
+    best = study(model, "2xA100", 6, 64, "float32", None, given).best
+    for stage, in_flight in enumerate((2, 1)):
+        program = best.attributions[stage].step.program
+        sums = [x for x in program.calls() if runs_on(x) is not RunsOn.EVERY]
+        in_use = dict(memory.bytes_in_use(program, besides=sums))
+        _, kept, _ = (nbytes for x, nbytes in in_use.items() if x.target is pipeline_ops.pause)
+        expected = max(in_use.values()) + (in_flight - 1) * kept + 2 * best.sizes.crossing[stage]
+        assert best.memory_of_stages()[stage].transient[:-1].max() == expected

@@ -136,9 +136,8 @@ class MemoryProfile:
         own = self.excess + (kept_before[:-1] - kept_before[bounds[chunk_of]])
         own[Phase.BACKWARD] += put_off_before[bounds[chunk_of + 1]] - put_off_before[1:]
         found = []
-        for stage in range(stages):
+        for stage, (virtual, phases, waiting) in enumerate(_fullest_moments(schedule)):
             (parts,) = np.nonzero(chunk_of % stages == stage)
-            virtual, phases, waiting = map(np.array, zip(*schedule.fullest(stage), strict=True))
             moments, at = np.nonzero(virtual[:, None] == chunk_of[parts] // stages)
             others = (waiting.astype(dtype) @ left[stage::stages].ravel())[moments, None]
             made = _from_the_end(self.gradients[parts])[at, None] * (phases[moments, None] > 0)
@@ -356,6 +355,13 @@ class _MemoryProfiler:
     def _is_from_data(self, node: fx.Node) -> bool:
         origin = meta_of(node).origin
         return origin in self._free and not meta_of(origin).is_working_copy
+
+
+@functools.lru_cache(maxsize=2**10)
+def _fullest_moments(schedule: PipelineSchedule) -> list[list[Any]]:
+    """For each stage, give the fields of its fullest moments as arrays."""
+    stages = map(schedule.fullest, range(schedule.stages))
+    return [[*map(np.array, zip(*each, strict=True))] for each in stages]
 
 
 def _from_the_end(values: Matrix) -> Matrix:

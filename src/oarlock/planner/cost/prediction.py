@@ -83,11 +83,17 @@ class Prediction:
                 sum(waiting[1::2]) + schedule.splits_backward * bool(stage),
             )
             held.append(resident + kept * sizes.kept + put_off * sizes.put_off)
-        for room in (math.inf, limit / HEADROOM - (sizes.excess - sizes.kept).max(), 0):
-            starts = balanced_starts(seconds, self._delays, held * config.virtual_stages, room)
-            if (split := replace(self, starts=starts)).required_bytes <= limit:
-                break
-        return split
+
+        def split(room: float) -> Prediction:
+            chunks = held * config.virtual_stages
+            return replace(self, starts=balanced_starts(seconds, self._delays, chunks, room))
+
+        if (fastest := split(math.inf)).required_bytes <= limit:
+            return fastest
+        if (smallest := split(0)).required_bytes > limit:
+            return min(fastest, smallest, key=lambda each: each.required_bytes)
+        fitting = split(limit / HEADROOM - (sizes.excess - sizes.kept).max())
+        return fitting if fitting.required_bytes <= limit else smallest
 
     @functools.cached_property
     def schedule(self) -> PipelineSchedule:

@@ -11,7 +11,7 @@ from oarlock.graph.program import (
     role_of,
     type_of,
 )
-from oarlock.planner.config import AxisKind, ParallelConfig
+from oarlock.planner.config import DATA, ParallelConfig
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.lowering import zero
 from oarlock.planner.lowering.fused_dropout import shard_dropout_alike
@@ -98,7 +98,7 @@ class Lowering:
         # An operator that is computed again is sharded as it was the first time.
         names = {x.name: meta_of(x).recomputes or "" for x in problem.use_def.nodes}
         axes = [{x: each.get(x) or each[first] for x, first in names.items()} for each in solved]
-        if config.data_axis is not None and config.kinds[config.data_axis] is AxisKind.DATA:
+        if config.data_axis is not None and config.kinds[config.data_axis] == DATA:
             zero.apply_zero(config, problem, axes)
         # Under a tight limit no measurement counts, so a limit that was enough once is again.
         bucket_bytes = _tight_bucket(problem) if regather else hardware.bucket_bytes(config.mesh)

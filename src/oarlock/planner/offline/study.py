@@ -72,7 +72,7 @@ class Study:
         """Raise if nothing fits, unless the user has made every choice and wants a prediction."""
         given, config = self.request.constraints, self.best.config
         is_all_given = (
-            [given.dp, given.tp, given.pp].count(None) <= 1
+            [*given.grid.values()].count(None) <= 1
             and given.micro_batch
             and given.recompute
             and (given.virtual_stages or config.stages == 1)
@@ -119,7 +119,7 @@ def plan(
             either, and is 1F1B by default.
     """
     constraints = Constraints(
-        dp, tp, pp, micro_batch, None, virtual_stages, zero, recompute, schedule
+        {"dp": dp, "tp": tp, "pp": pp}, micro_batch, None, virtual_stages, zero, recompute, schedule
     )
     found = study(model, cluster, batch, seq, dtype, memory_limit, constraints)
     found.check_fit()
@@ -170,10 +170,8 @@ def _hardware(cluster: Cluster, constraints: Constraints) -> Hardware:
     """Take all of the devices, unless the user has asked for a smaller mesh."""
     if not (devices := rank_order.by_nearness(cluster)):
         raise ClusterError("The cluster has no device of type GPU, XPU, DCU or CPU.")
-    if constraints.dp and constraints.tp and constraints.pp:
-        devices = rank_order.best_of(
-            cluster, devices, (constraints.pp, constraints.dp, constraints.tp)
-        )
+    if all(mesh := [each or 0 for each in constraints.grid.values()]):
+        devices = rank_order.best_of(cluster, devices, mesh)
     overlaps = cluster.devices[devices[0]].is_accelerator or len(cluster.machines) > 1
     return Hardware(cluster, tuple(devices), overlaps)
 
@@ -201,10 +199,8 @@ def _notes(best: Prediction, limit: int, timed_out: bool) -> list[str]:
 
 
 def _check_sizes(batch: int, seq: int | None, constraints: Constraints) -> None:
-    counts: dict[str, Any] = {"batch": batch, "seq": seq}
-    counts |= {
-        x: getattr(constraints, x) for x in ("dp", "tp", "pp", "micro_batch", "virtual_stages")
-    }
+    counts: dict[str, Any] = {"batch": batch, "seq": seq, **constraints.degrees}
+    counts |= {x: getattr(constraints, x) for x in ("micro_batch", "virtual_stages")}
     for name, count in counts.items():
         if (count is not None or name == "batch") and not (isinstance(count, int) and count > 0):
             raise ArgumentError(f"{name} must be a whole number from 1 up, not {count!r}.")
@@ -218,8 +214,3 @@ def _check_sizes(batch: int, seq: int | None, constraints: Constraints) -> None:
     for name, values in known.items():
         if (value := getattr(constraints, name)) not in (None, *values):
             raise unknown_name(name, str(value), map(str, values))
-    if batch % ((constraints.dp or 1) * (constraints.micro_batch or 1)):
-        raise ArgumentError(
-            f"A batch of {batch} cannot be divided among {constraints.dp or 'any number of'} "
-            f"replica(s) in micro-batches of {constraints.micro_batch or 'any size'}."
-        )

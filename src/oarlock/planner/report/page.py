@@ -102,11 +102,11 @@ def _traffic(found: Prediction) -> dict[str, Any]:
     }
 
 
-def _machines(study: Study) -> dict[Any, list[dict[str, int]]]:
+def _machines(study: Study) -> dict[Any, list[dict[str, Any]]]:
     hardware, plan, machines = study.best.hardware, study.plan, defaultdict(list)
     coordinates = zip(plan.ranks, hardware.devices, np.ndindex(*plan.mesh), strict=True)
-    for rank, id, (stage, replica, shard) in sorted(coordinates):
+    for rank, id, (stage, *indices) in sorted(coordinates):
         device = hardware.cluster.devices[id]
-        place = {"stage": stage, "replica": replica, "shard": shard}
+        place = {"stage": stage, "along": zip(study.best.config.kinds, indices, strict=True)}
         machines[device.machine].append({"rank": rank, "device": device.local_id, **place})
     return machines

@@ -6,11 +6,11 @@ from typing import Any
 from oarlock.base.sizes import format_size
 from oarlock.planner.cost.prediction import Prediction
 from oarlock.planner.offline.study import Study
+from oarlock.planner.search.axes import GRID_AXES
 
 _MOST_SHOWN = 6
 _CONFIG_COLUMNS = {
-    "dp": "dp",
-    "tp": "tp",
+    **{each.degree: each.degree for each in GRID_AXES.values()},
     "pp": "pp",
     "schedule": "Schedule",
     "virtual_stages": "Virtual",
@@ -33,8 +33,7 @@ def figures(study: Study, found: Prediction) -> dict[str, Any]:
         "memory_limit": study.limit,
         "fits": found.required_bytes <= study.limit,
         "ranks": found.hardware.size,
-        "dp": config.dp,
-        "tp": config.tp,
+        **{each.degree: config.degree(kind) for kind, each in GRID_AXES.items()},
         "pp": config.stages,
         "micro_batch": -(-samples // (config.micro_batches * config.dp)),
         "micro_batches": config.micro_batches,

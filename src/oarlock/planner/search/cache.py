@@ -12,9 +12,11 @@ import xxhash
 from oarlock.base import host
 from oarlock.base.errors import PlanError
 from oarlock.graph.program import InputRole, role_of, type_of
+from oarlock.planner.config import AUTO
 from oarlock.planner.lowering.problem import can_be_stored, nest_plainly
 from oarlock.planner.lowering.workload import Workload
 from oarlock.planner.plans import Plan, config_of, sharding_of
+from oarlock.planner.search.axes import GRID_AXES
 from oarlock.planner.search.request import PlanRequest
 from oarlock.spmd.placement import GroupedShard, are_compatible
 
@@ -46,8 +48,9 @@ def check_model(plan: Plan, workload: Workload, size: int) -> None:
             'for those, or leave the plan out and set auto_mode="full". Checkpoints load under '
             "any plan."
         )
-    mesh, data_axis = plan.stage_mesh, plan.pipeline and plan.pipeline.data_axis
-    if (data_axis or 0) >= len(mesh):
+    mesh, config = plan.stage_mesh, config_of(plan)
+    is_known = len(config.kinds) == len(mesh) and {*config.kinds} <= {*GRID_AXES, AUTO}
+    if not is_known or (config.data_axis or 0) >= len(mesh):
         raise PlanError(f"The plan's pipeline does not suit its mesh of {plan.mesh}.")
     inputs = workload.program.inputs.items()
     shapes = {key: type_of(x).shape for key, x in inputs if role_of(x) is InputRole.PARAMETER}

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from oarlock.planner.config import AxisKind, ParallelConfig
+from oarlock.planner.config import AUTO, ParallelConfig
 from oarlock.planner.cost.prediction import Prediction
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.lowering.lower import LoweredStep
@@ -22,13 +22,14 @@ from oarlock.planner.search.judge import by_layers, judge
 from oarlock.planner.search.request import PlanRequest
 from oarlock.planner.search.solutions import Solutions
 
-#: The solver may count a rank's whole memory as so many steps of the fastest plan.
-_MEMORY_PRICES = (0.03, 0.1, 0.3, 1, 3, 10, 1000)
+#: If data parallelism needs ZeRO to fit, the solver counts a rank's memory as at least so many
+#: steps. If not even that fits, it counts it as so many.
+_LOWEST_PRICE, _HIGHEST_PRICE = 0.03, 1000
 #: The grid takes seconds to search, and can save no more than a plan's communication. So it is
 #: skipped if that is under this fraction of the step, or under so many seconds.
 _LITTLE_COMMUNICATION, _BRIEF_COMMUNICATION = 0.2, 0.01
 _MOST_GRID_FINALISTS = 4
-#: A pipeline's tensor axis has no plan to fall back on, so the search's time limit does not hold.
+#: Until there is a plan to fall back on, the search's time limit does not hold for the solver.
 _SECONDS_TO_SOLVE = 120
 
 
@@ -66,6 +67,8 @@ class _Search:
         self._request, self._hardware, self._deadline = request, hardware, deadline
         self._space, self._limit, self._report = ConfigSpace(request), request.memory_limit, report
         self._solutions, self._finalists = Solutions(request, hardware), list[Prediction]()
+        #: Judging a program has taken at most so many seconds, which are kept for the last one.
+        self._judging = 0.0
 
     def run(self) -> SearchResult:
         meshes, others = self._space.meshes(), list[Prediction]()
@@ -98,55 +101,61 @@ class _Search:
             return []
         grid = GridSearch(self._space, meshes, self._request.workload, self._probe, self._trying)
         budget, judged = self._limit, dict[ParallelConfig, Prediction]()
-        ranked = shown = grid.run(budget, self._deadline, self._best_seconds()).ranked()
+        ranked = shown = grid.run(budget, self._is_late, self._best_seconds()).ranked()
         for _ in range(_MOST_GRID_FINALISTS):
             left = (x for x in ranked if x.config not in judged and x.required_bytes <= budget)
             estimate = next(left, None)
             if estimate is None or estimate.seconds > self._best_seconds() * WORTHWHILE:
+                break
+            if self._best_seconds() < math.inf and self._is_late():
                 break
             finalists = [*self._tightened(estimate.config)]
             self._finalists += finalists
             judged[estimate.config] = finalists[-1]
             if not self._fits(finalists[0]):  # the estimates are low by about this much
                 budget = self._limit * estimate.required_bytes // finalists[0].required_bytes
-                ranked = grid.run(budget, self._deadline, self._best_seconds()).ranked()
+                ranked = grid.run(budget, self._is_late, self._best_seconds()).ranked()
         if self._best_seconds() == math.inf:
             # This depends on neither memory nor time, so the smallest limit that we name will do.
-            smallest = grid.run(0, math.inf).ranked()[0].config
+            smallest = grid.run(0, lambda: False).ranked()[0].config
             self._finalists += self._tightened(smallest)
         return [judged.get(each.config, each) for each in shown]
 
     def _tightened(self, config: ParallelConfig) -> Iterator[Prediction]:
-        """Judge a config and, if it does not fit, versions of it that trade time for memory."""
+        """Judge a config and, if it does not fit, the version that trades time for memory."""
         yield (fastest := self._judge(config))
-        if self._fits(fastest):
-            return
-        if not self._is_optional(config):
+        if not self._fits(fastest):
             yield self._judge(config, regather=True)
-            return
-        # Memory is no constraint to the solver but has a price. Bisect for the lowest that fits.
-        low, high, index = 0, len(_MEMORY_PRICES), len(_MEMORY_PRICES) - 1
-        while low < high and not self._is_late():
-            price = _MEMORY_PRICES[index] * fastest.seconds / fastest.required_bytes
-            yield (finalist := self._judge(config, regather=True, price=price))
-            low, high = (low, index) if self._fits(finalist) else (index + 1, high)
-            index = (low + high) // 2
 
-    def _judge(
-        self, config: ParallelConfig, regather: bool = False, price: float = 0
-    ) -> Prediction:
-        return judge(self._request, self._lower(config, regather, price), self._hardware)
+    def _judge(self, config: ParallelConfig, regather: bool = False) -> Prediction:
+        return self._timed(config, regather, lambda x: judge(self._request, x, self._hardware))
 
     def _probe(self, config: ParallelConfig, chunks: int) -> Prediction:
-        return by_layers(self._lower(config), self._hardware, chunks)
+        return self._timed(config, False, lambda x: by_layers(x, self._hardware, chunks))
 
-    def _lower(
-        self, config: ParallelConfig, regather: bool = False, price: float = 0
-    ) -> LoweredStep:
-        is_optional = self._is_optional(config)
-        deadline = self._deadline if is_optional else time.monotonic() + _SECONDS_TO_SOLVE
-        solved = self._solutions.of(config, deadline, price)
-        return self._request.lowering.lower(config, solved, self._hardware, regather)
+    def _timed(
+        self, config: ParallelConfig, regather: bool, predict: Callable[[LoweredStep], Prediction]
+    ) -> Prediction:
+        is_optional, deadline = self._is_optional(config), self._deadline - self._judging
+        if not is_optional and self._best_seconds() == math.inf:
+            deadline = time.monotonic() + _SECONDS_TO_SOLVE
+        solved = self._solutions.of(config, deadline, self._memory_price() if is_optional else 0)
+        start = time.monotonic()
+        found = predict(self._request.lowering.lower(config, solved, self._hardware, regather))
+        self._judging = max(self._judging, time.monotonic() - start)
+        return found
+
+    def _memory_price(self) -> float:
+        """To the solver a byte is worth the seconds that data parallelism pays for it, to fit."""
+        plain = [each for each in self._finalists if not self._is_optional(each.config)]
+        if not plain or self._fits(first := plain[0]):
+            return 0
+        usual = first.seconds / first.required_bytes
+        rates = (
+            (each.seconds - first.seconds) / (first.required_bytes - each.required_bytes)
+            for each in filter(self._fits, plain)
+        )
+        return max(min(rates, default=_HIGHEST_PRICE * usual), _LOWEST_PRICE * usual)
 
     def _may_gain_from_grid(self) -> bool:
         fitting = filter(self._fits, self._finalists)
@@ -157,10 +166,11 @@ class _Search:
 
     def _is_optional(self, config: ParallelConfig) -> bool:
         """Tell whether it is all left to the solver. Data parallelism is then the fallback."""
-        return not config.schedule and AxisKind.AUTO in config.kinds
+        return not config.schedule and AUTO in config.kinds
 
     def _is_late(self) -> bool:
-        return time.monotonic() >= self._deadline
+        """Tell whether there is no time left for one more probe and a finalist."""
+        return time.monotonic() + 2 * self._judging >= self._deadline
 
     def _fits(self, prediction: Prediction) -> bool:
         return prediction.required_bytes <= self._limit

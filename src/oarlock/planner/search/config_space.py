@@ -1,4 +1,4 @@
-"""This is the one enumerator of parallel configs. A new kind of parallelism is added here.
+"""This is the one enumerator of parallel configs. It takes a stage's axes from `axes.py`.
 
 A config is built up in three steps, so that the search can stop after any of them: its mesh, then
 its number of micro-batches, then the rest. Each step lists the simplest configs first.
@@ -10,14 +10,15 @@ from dataclasses import replace
 from typing import get_args
 
 from oarlock.base.errors import ArgumentError, PlanError
-from oarlock.planner.config import AxisKind, ParallelConfig, Recompute, micro_batches_in
+from oarlock.planner.config import AUTO, DATA, ParallelConfig, Recompute, micro_batches_in
 from oarlock.planner.plans import config_of
+from oarlock.planner.search.axes import GRID_AXES
 from oarlock.planner.search.request import PlanRequest
 from oarlock.spmd.pipeline.schedules import DEFAULT_SCHEDULE, SEARCHED_SCHEDULES, ScheduleName
 
-DATA, TENSOR, AUTO = AxisKind.DATA, AxisKind.TENSOR, AxisKind.AUTO
-
-_WIDEST_TENSOR_AXIS, _MOST_VIRTUAL_STAGES = 16, 8
+_MOST_VIRTUAL_STAGES = 8
+#: In a pattern of meshes, this length is left to the search.
+_ANY = 0
 #: With so many micro-batches for each stage, the pipeline's bubble is under a fifth of the step.
 _MICRO_BATCHES_A_STAGE = 4
 
@@ -32,13 +33,16 @@ class ConfigSpace:
 
     def meshes(self) -> list[ParallelConfig]:
         """List a config with one micro-batch for each mesh, and each use of its axes."""
-        request, constraints, previous = self._request, self._constraints, self._request.previous
-        if previous:
-            return [config_of(previous)] if previous.pipeline else self._without_pipeline()
-        if not (constraints.pipeline or (self._annotated and self._annotated.stages > 1)):
-            may_have_one = request.searches_mesh and constraints.pipeline is None
-            return self._without_pipeline() + (self._grid() if may_have_one else [])
-        return self._grid() if request.searches_mesh else [self._default_pipeline()]
+        ranks, found = self._request.ranks, list[ParallelConfig]()
+        for pattern in self._patterns():
+            # The innermost axis is the last to grow, and the data axis takes the ranks left.
+            lengths = _divisions(ranks, (*pattern.mesh[:0:-1], pattern.stages, pattern.mesh[0]))
+            configs = [replace(pattern, stages=x, mesh=(y, *rest[::-1])) for *rest, x, y in lengths]
+            is_grid = pattern.schedule and self._request.searches_mesh
+            is_open = not pattern.schedule and _ANY in pattern.mesh
+            useful = [each for each in configs if not (is_open and 1 in each.mesh)]
+            found += self._viable(configs) if is_grid else useful
+        return found
 
     def micro_batchings(self, config: ParallelConfig) -> Iterator[ParallelConfig]:
         """Yield the config with each number of micro-batches that it may have."""
@@ -61,73 +65,84 @@ class ConfigSpace:
         for schedule, virtual, zero in itertools.product(*choices):
             yield replace(config, schedule=schedule, virtual_stages=virtual, zero=zero)
 
-    def _without_pipeline(self) -> list[ParallelConfig]:
-        """List plain data parallelism, and then the meshes that are left to the solver."""
+    def _patterns(self) -> Iterator[ParallelConfig]:
+        """Yield the kinds of mesh that the request allows, with the lengths that it fixes."""
+        request, given, annotated = self._request, self._constraints, self._annotated
+        if request.previous and request.previous.pipeline:
+            yield config_of(request.previous)
+            return
+        needs_stages = not request.previous and (
+            given.pipeline or (annotated and annotated.stages > 1)
+        )
+        if not needs_stages:
+            yield from self._whole_steps()
+        if request.searches_mesh and given.pipeline is not False:
+            stages, *mesh = (each or _ANY for each in given.grid.values())
+            kinds = tuple(GRID_AXES)
+            yield ParallelConfig(
+                tuple(mesh), kinds, kinds.index(DATA), stages=stages, schedule=self._schedule
+            )
+        elif needs_stages:
+            yield self._asked_pipeline()
+
+    def _whole_steps(self) -> Iterator[ParallelConfig]:
+        """Yield plain data parallelism, and then what is left to the solver."""
         request, size, annotated = self._request, self._request.ranks, self._annotated
         zero, degree = self._constraints.zero or 0, self._constraints.dp or size
         if request.previous:
-            meshes, zero = [config_of(request.previous).mesh], config_of(request.previous).zero
+            mesh, zero = config_of(request.previous).mesh, config_of(request.previous).zero
         elif annotated:
-            meshes = [annotated.shape]
-        elif zero:
-            meshes = [(size // degree, degree) if degree < size else (size,)]
-        elif request.searches_mesh:
-            meshes = [(size,), *((size // inner, inner) for inner in _divisors(size)[1:-1])]
+            mesh = annotated.shape
+        elif zero or request.searches_mesh:
+            mesh = (size // degree, degree) if degree < size else (size,)
         else:
-            meshes = [next(iter(request.arriving), (size,))]
+            mesh = next(iter(request.arriving), (size,))
+        axes = annotated.unsharded_axes if annotated and zero else range(len(mesh))
+        yield (plain := ParallelConfig(mesh, (DATA,) * len(mesh), max(axes, default=None), zero))
+        if request.solves and size > 1:
+            yield replace(plain, kinds=(AUTO,) * len(mesh))
+            if request.searches_mesh and not zero:
+                yield ParallelConfig((_ANY, _ANY), (AUTO, AUTO), 1)
 
-        def config(mesh: tuple[int, ...], kind: AxisKind) -> ParallelConfig:
-            axes = annotated.unsharded_axes if annotated and zero else range(len(mesh))
-            return ParallelConfig(mesh, (kind,) * len(mesh), max(axes, default=None), zero)
-
-        solved = meshes if request.solves and size > 1 else []
-        return [config(meshes[0], DATA), *(config(each, AUTO) for each in solved)]
-
-    def _default_pipeline(self) -> ParallelConfig:
+    def _asked_pipeline(self) -> ParallelConfig:
         """Without annotations, each stage is data parallel, and by default it is one rank."""
-        constraints, size, annotated = self._constraints, self._request.ranks, self._annotated
-        stages = constraints.pp or size // (constraints.dp or 1)
-        mesh, data_axis = (size // stages,), 0
-        if annotated:
-            if constraints.pp not in (None, annotated.stages):
-                raise ArgumentError(
-                    f"pipeline.pp_degree is {constraints.pp}, but the annotations are on "
-                    f"{annotated.stages} mesh(es). Put each stage's layers on a mesh of their own."
-                )
-            stages, mesh = annotated.stages, annotated.shape  # type: ignore[assignment]
-            data_axis = max(annotated.unsharded_axes, key=mesh.__getitem__, default=None)  # type: ignore[assignment]
+        given, size, annotated = self._constraints, self._request.ranks, self._annotated
+        stages = annotated.stages if annotated else given.pp or size // (given.dp or 1)
+        if given.pp not in (None, stages):
+            raise ArgumentError(
+                f"pipeline.pp_degree is {given.pp}, but the annotations are on {stages} mesh(es). "
+                "Put each stage's layers on a mesh of their own."
+            )
+        mesh, axes = (
+            (annotated.shape, annotated.unsharded_axes) if annotated else ((size // stages,), [0])
+        )
+        data_axis = max(axes, key=mesh.__getitem__, default=None)
         kinds = tuple(DATA if axis == data_axis else AUTO for axis in range(len(mesh)))
         config = ParallelConfig(mesh, kinds, data_axis, stages=stages, schedule=self._schedule)
-        if constraints.dp not in (None, config.dp):
+        if given.dp not in (None, config.dp):
             raise ArgumentError(
-                f"sharding.degree is {constraints.dp}, but each stage has {config.dp} replica(s)."
+                f"sharding.degree is {given.dp}, but each stage has {config.dp} replica(s)."
             )
         return config
 
-    def _grid(self) -> list[ParallelConfig]:
-        """List every way to divide the ranks into stages, replicas and a tensor axis."""
+    def _viable(self, grid: Sequence[ParallelConfig]) -> list[ParallelConfig]:
+        """Keep the meshes of the grid that suit the model, or say why none does."""
         size, given, workload = self._request.ranks, self._constraints, self._workload
-        grid = [
-            ParallelConfig((dp, tp), (DATA, TENSOR), 0, stages=pp, schedule=self._schedule)
-            for tp in _divisors(size)
-            for pp in _divisors(size // tp)
-            if given.dp in (None, dp := size // (pp * tp))
-            if given.pp in (None, pp) and given.tp in (None, tp)
-            if pp >= given.least_stages and (pp == 1 or workload.optimizer.is_elementwise)
-        ]
-        if not grid:
-            degrees = {"dp": given.dp, "tp": given.tp, "pp": given.pp}
-            named = ", ".join(f"{name} {each}" for name, each in degrees.items() if each)
+        most = size if workload.optimizer.is_elementwise else 1
+        if not (grid := [each for each in grid if given.least_stages <= each.stages <= most]):
+            named = ", ".join(f"{name} {each}" for name, each in given.grid.items() if each)
             raise PlanError(
-                f"dp x tp x pp must make {size} ranks, and with {named} it cannot. To use only "
-                "part of a cluster, give all three."
+                f"{' x '.join(given.grid)} must make {size} ranks, and with {named} it cannot. To "
+                "use only part of a cluster, give them all."
             )
         layers = len(workload.all_layers(workload.layers_for(size)))
         if not (grid := [x for x in grid if x.stages * (given.virtual_stages or 1) <= layers]):
             raise PlanError(f"The model has {layers} layer(s): too few for so many stages.")
-        samples = max(workload.batch_size, 1)
-        usual = [each for each in grid if each.tp <= _WIDEST_TENSOR_AXIS and each.dp <= samples]
-        return usual or [min(grid, key=lambda each: (each.dp > samples, each.tp))]
+
+        def too_long(config: ParallelConfig) -> list[bool]:
+            return [config.degree(kind) > x.longest(workload) for kind, x in GRID_AXES.items()]
+
+        return [each for each in grid if not any(too_long(each))] or [min(grid, key=too_long)]
 
     def _micro_batch_counts(self, config: ParallelConfig) -> Iterator[int]:
         request, samples = self._request, self._workload.batch_size
@@ -177,7 +192,7 @@ class ConfigSpace:
     def _zeros(self, config: ParallelConfig) -> Sequence[int]:
         if self._constraints.zero is not None:
             return [self._constraints.zero]
-        if config.dp == 1 or config.kinds[config.data_axis or 0] is AUTO:
+        if config.dp == 1 or config.kinds[config.data_axis or 0] == AUTO:
             return [0]
         if not self._workload.trains:
             return [0, 3]
@@ -185,5 +200,13 @@ class ConfigSpace:
         return [0, 1, 2, 3] if config.micro_batches > 1 else [0, 2, 3]
 
 
-def _divisors(number: int) -> list[int]:
-    return [each for each in range(1, number + 1) if number % each == 0]
+def _divisions(ranks: int, lengths: Sequence[int]) -> list[tuple[int, ...]]:
+    """List the ways to fill in the open lengths, so that all of them multiply to `ranks`.
+
+    >>> _divisions(12, (_ANY, 3, _ANY))
+    [(1, 3, 4), (2, 3, 2), (4, 3, 1)]
+    """
+    if not lengths:
+        return [()] * (ranks == 1)
+    firsts = (x for x in ([lengths[0]] if lengths[0] else range(1, ranks + 1)) if ranks % x == 0)
+    return [(x, *rest) for x in firsts for rest in _divisions(ranks // x, lengths[1:])]

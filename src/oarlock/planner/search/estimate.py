@@ -1,6 +1,6 @@
 """Closed forms estimate a config from the partitioned program of a similar one, to prune the grid.
 
-The two configs have the same tensor axis, recomputation and, nearly, samples for each replica, so
+The two configs have the same mesh for a replica, recomputation and, nearly, its samples, so
 their layers do the same work. What differs is the work on weights and gradients along the data
 axis, which follows from where `zero.py` places them. No estimate is ever the figure of a plan.
 """
@@ -29,7 +29,7 @@ def replica_samples(config: ParallelConfig, batch_size: int) -> int:
 
 
 class _Weights(NamedTuple):
-    """These are each layer's bytes, for one length of the data axis and one ZeRO stage."""
+    """These are each layer's bytes, for one ZeRO stage."""
 
     #: The memory model has worked these out from the placements.
     state: dict[str, Matrix]
@@ -51,11 +51,11 @@ class Estimator:
     """It extrapolates from the prediction of one config without ZeRO, which is called the probe."""
 
     def __init__(self, probe: Prediction) -> None:
-        self._probe, self._known = probe, dict[tuple[int, int], _Weights]()
+        self._probe, self._known = probe, dict[int, _Weights]()
         #: A replica of the probe takes so many samples at a time, and so many seconds for each.
         self.samples = replica_samples(probe.config, probe.workload.batch_size)
         self.sample_seconds = float(probe.times.passes.sum()) / self.samples or math.ulp(0)
-        self._whole = self._weights(probe.config)
+        self._whole = self._on_two_ranks(probe.config)
 
     def estimate(self, config: ParallelConfig) -> Prediction:
         """Return the estimate, with its layers not yet split into chunks."""
@@ -65,11 +65,23 @@ class Estimator:
         return replace(probe, config=config, times=times, sizes=sizes, starts=(0,))
 
     def _weights(self, config: ParallelConfig) -> _Weights:
-        """Place the probe's parameters as the config would. Without ZeRO, any mesh is alike."""
-        if (known := (config.dp if config.zero else 1, config.zero)) in self._known:
+        """What two ranks save by sharding is half of what could be saved, so any number follows."""
+        whole, halved = self._whole, self._on_two_ranks(config)
+        if config.dp == 1 or not config.zero:
+            return whole
+        saved = 2 - 2 / config.dp
+        state = {k: x + (halved.state[k] - x) * saved for k, x in whole.state.items()}
+        return halved._replace(
+            state=state, copies=whole.copies + (halved.copies - whole.copies) * saved
+        )
+
+    def _on_two_ranks(self, config: ParallelConfig) -> _Weights:
+        """Place the probe's parameters as the config's ZeRO stage would, on a data axis of two."""
+        if (known := config.zero) in self._known:
             return self._known[known]
         (attribution,), whole = self._probe.attributions, self._probe.step
-        problem, axes = replace(whole.problem, mesh=config.mesh), [*map(dict, whole.sharding.axes)]
+        mesh = tuple(2 if axis == config.data_axis else x for axis, x in enumerate(config.mesh))
+        problem, axes = replace(whole.problem, mesh=mesh), [*map(dict, whole.sharding.axes)]
         zero.apply_zero(config, problem, axes)
         step = replace(whole, problem=problem, sharding=replace(whole.sharding, axes=axes))
         use_def, figures = problem.use_def, np.zeros((len(_Weights._fields) - 1, attribution.parts))
@@ -84,7 +96,7 @@ class Estimator:
             summed = local_bytes(whole, type_of(gradient), before.stored) if gradient else 0
             share = (cast or nbytes) / whole.sharding.bucket_bytes
             figures[:, attribution.of_parameter(key)] += (
-                cast / config.dp if is_stored_sharded else cast,
+                cast / 2 if is_stored_sharded else cast,
                 read * is_stored_sharded,
                 nbytes * (is_trained and is_updated_sharded and not is_stored_sharded),
                 summed * is_updated_sharded,

@@ -1,25 +1,28 @@
 """The grid search prunes thousands of configs by their estimates, and leaves a few finalists.
 
-Only the tensor axis and the size of a micro-batch need the solver. For each pair of those, one
-config is lowered as a probe, and all others are estimated from it.
+Only the mesh of one replica and the size of a micro-batch need the solver. For each pair of those,
+one config is lowered as a probe, and all others are estimated from it.
 """
 
 import math
-import time
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
-from oarlock.planner.config import ParallelConfig
+from oarlock.planner.config import DATA, ParallelConfig
 from oarlock.planner.cost.prediction import Prediction
 from oarlock.planner.lowering.workload import Workload
 from oarlock.planner.search.config_space import ConfigSpace
 from oarlock.planner.search.estimate import Estimator, replica_samples
+from oarlock.spmd.pipeline.schedules import DEFAULT_SCHEDULE
 
 #: A plan that is less simple must take at most this fraction of a simpler one's time.
 WORTHWHILE = 0.995
 #: A config that takes so many times as long as the best is of no interest.
 _HOPELESS = 1.25
+_Mesh: TypeAlias = tuple[int, ...]
 
 
 @dataclass
@@ -29,10 +32,15 @@ class GridResults:
     limit: int
     #: A plan from outside the grid takes so many seconds.
     to_beat: float
-    fastest: dict[tuple[int, ...], Prediction] = field(default_factory=dict)
-    smallest: dict[tuple[int, ...], Prediction] = field(default_factory=dict)
-    #: For each width of the tensor axis, no config that may fit takes fewer seconds than this.
-    bounds: dict[int, float] = field(default_factory=dict)
+    fastest: dict[_Mesh, Prediction] = field(default_factory=dict)
+    smallest: dict[_Mesh, Prediction] = field(default_factory=dict)
+    #: For each mesh of a replica, no config that may fit takes fewer seconds than this.
+    bounds: dict[_Mesh, float] = field(default_factory=dict)
+    too_large: set[ParallelConfig] = field(default_factory=set)
+
+    @property
+    def has_any(self) -> bool:
+        return bool(self.smallest) or self.to_beat < math.inf
 
     def ranked(self) -> list[Prediction]:
         """List those that fit by their time, and then the other meshes by their memory."""
@@ -42,13 +50,15 @@ class GridResults:
             *sorted(too_large, key=lambda each: each.required_bytes),
         ]
 
-    def best_seconds(self, tp: int | None = None) -> float:
-        found = (x.seconds for x in self.fastest.values() if tp in (None, x.config.tp))
+    def best_seconds(self, replica: _Mesh | None = None) -> float:
+        found = (
+            x.seconds for x in self.fastest.values() if replica in (None, x.config.replica_mesh)
+        )
         return min(found, default=math.inf)
 
-    def is_hopeless(self, tp: int) -> bool:
-        seconds = self.best_seconds(tp)
-        bound = seconds if seconds < math.inf else self.bounds.get(tp, 0)
+    def is_hopeless(self, replica: _Mesh) -> bool:
+        seconds = self.best_seconds(replica)
+        bound = seconds if seconds < math.inf else self.bounds.get(replica, 0)
         return bound > self.best_seconds() * _HOPELESS
 
     def add(self, estimate: Prediction) -> bool:
@@ -57,16 +67,22 @@ class GridResults:
         mesh, best = (config.stages, *config.mesh), self.best_seconds()
         rival, smallest = self.fastest.get(mesh), self.smallest.get(mesh)
         if estimate.bytes_if_balanced <= limit:
-            self.bounds[config.tp] = min(self.bounds.get(config.tp, math.inf), bound)
+            replica = config.replica_mesh
+            self.bounds[replica] = min(self.bounds.get(replica, math.inf), bound)
         bar = min(rival.seconds if rival else math.inf, best * _HOPELESS, self.to_beat)
         if bound > bar * WORTHWHILE:
             return False
         if smallest and estimate.bytes_if_balanced > max(limit, smallest.required_bytes):
             return bound < best
+        # Neither interleaving nor a split backward saves memory.
+        plain = replace(config, schedule=DEFAULT_SCHEDULE)
+        if not self.too_large.isdisjoint({plain, replace(plain, virtual_stages=1)}):
+            return bound < best
         found = estimate.balanced(limit)
         if smallest is None or found.required_bytes < smallest.required_bytes:
             self.smallest[mesh] = found
         if found.required_bytes > limit:
+            self.too_large.add(config)
             return bound < best
         bar = rival.seconds * WORTHWHILE if rival else math.inf
         if found.seconds_without_stalls < bar and found.seconds < bar:  # the first is far cheaper
@@ -89,23 +105,27 @@ class GridSearch:
         self._predict, self._report = predict, report
         self._estimators: dict[tuple[ParallelConfig, int], Estimator] = {}
 
-    def run(self, limit: int, deadline: float, to_beat: float = math.inf) -> GridResults:
-        """Try wider tensor axes and larger micro-batches for as long as they pay."""
-        results, widths = GridResults(limit, to_beat), sorted({x.tp for x in self._meshes})
-        for tp in widths:
-            # A width rules out only its multiples: 3 may not divide the heads, where 4 is best.
-            if any(results.is_hopeless(each) for each in widths if tp % each == 0):
+    def run(
+        self, limit: int, is_late: Callable[[], bool], to_beat: float = math.inf
+    ) -> GridResults:
+        """Try larger replicas and larger micro-batches for as long as they pay."""
+        results = GridResults(limit, to_beat)
+        replicas = sorted({each.replica_mesh for each in self._meshes})
+        for replica in replicas:
+            # A length rules out only its multiples: 3 may not divide the heads, where 4 is best.
+            divisors = (each for each in replicas if not any(map(operator.mod, replica, each)))
+            if any(map(results.is_hopeless, divisors)):
                 continue
-            for samples, configs in self._by_micro_batch_size(tp):
-                if time.monotonic() > deadline and (results.smallest or to_beat < math.inf):
+            for samples, configs in self._by_micro_batch_size(replica):
+                if results.has_any and is_late():
                     return results
-                self._report(f"tensor parallel {tp}, micro-batch {samples}")
-                before, bound = results.best_seconds(tp), results.bounds.get(tp, math.inf)
-                if not self._add(results, configs):
+                self._report(f"{_in_words(configs[0])}, micro-batch {samples}")
+                before, bound = results.best_seconds(replica), results.bounds.get(replica, math.inf)
+                if not self._add(results, configs, is_late):
                     break
-                if (after := results.best_seconds(tp)) == math.inf:
+                if (after := results.best_seconds(replica)) == math.inf:
                     # All were ruled out by their bounds, so only those show whether size pays.
-                    if results.bounds[tp] > bound * WORTHWHILE:
+                    if results.bounds[replica] > bound * WORTHWHILE:
                         break
                     continue
                 # Each doubling gains about half of what the last did, so all to come gain as much.
@@ -114,16 +134,18 @@ class GridSearch:
                     break
         return results
 
-    def _by_micro_batch_size(self, tp: int) -> list[tuple[int, list[ParallelConfig]]]:
+    def _by_micro_batch_size(self, replica: _Mesh) -> list[tuple[int, list[ParallelConfig]]]:
         """Group the configs by a replica's samples, rounded up to a power of two."""
         groups = defaultdict(list)
-        for mesh in (each for each in self._meshes if each.tp == tp):
+        for mesh in (each for each in self._meshes if each.replica_mesh == replica):
             for config in self._space.micro_batchings(mesh):
                 samples = replica_samples(config, self._workload.batch_size)
                 groups[1 << (samples - 1).bit_length()].append(config)
         return sorted(groups.items())
 
-    def _add(self, results: GridResults, configs: Sequence[ParallelConfig]) -> bool:
+    def _add(
+        self, results: GridResults, configs: Sequence[ParallelConfig], is_late: Callable[[], bool]
+    ) -> bool:
         """Estimate a group, and tell whether any of it may fit.
 
         More is recomputed only for as long as memory keeps a faster config out.
@@ -139,7 +161,7 @@ class GridSearch:
                 is_memory_bound = any([*map(results.add, estimates)])
             else:
                 is_memory_bound = bool(promising)
-            if not is_memory_bound:
+            if not is_memory_bound or (results.has_any and is_late()):
                 break
         return may_fit
 
@@ -154,7 +176,8 @@ class GridSearch:
         smaller = {
             x.samples: x
             for (other, _), x in self._estimators.items()
-            if (other.tp, other.recompute) == (probe.tp, probe.recompute) and x.samples < samples
+            if (other.replica_mesh, other.recompute) == (probe.replica_mesh, probe.recompute)
+            and x.samples < samples
         }
         if not smaller:
             return None
@@ -170,3 +193,7 @@ class GridSearch:
         if key not in self._estimators:
             self._estimators[key] = Estimator(self._predict(probe, config.chunks))
         return self._estimators[key]
+
+
+def _in_words(config: ParallelConfig) -> str:
+    return ", ".join(f"{x} parallel {config.degree(x)}" for x in config.kinds if x != DATA)

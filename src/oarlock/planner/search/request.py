@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -13,6 +13,7 @@ from oarlock.planner.config import Recompute, micro_batches_in
 from oarlock.planner.lowering.lower import Lowering
 from oarlock.planner.lowering.workload import Workload
 from oarlock.planner.plans import Plan, config_of, parameter_shardings_of
+from oarlock.planner.search.axes import GRID_AXES
 from oarlock.planner.strategy import Strategy
 from oarlock.spmd.pipeline.schedules import ScheduleName
 from oarlock.spmd.placement import Placements
@@ -22,9 +23,8 @@ from oarlock.spmd.placement import Placements
 class Constraints:
     """These are the choices that the user has made. The planner makes those that are None."""
 
-    dp: int | None = None
-    tp: int | None = None
-    pp: int | None = None
+    #: This has the number of stages as "pp", and the length of each axis of the grid by its name.
+    degrees: Mapping[str, int | None] = field(default_factory=dict)
     #: A replica takes so many samples at a time.
     micro_batch: int | None = None
     micro_batches: int | None = None
@@ -38,6 +38,24 @@ class Constraints:
     #: The planner looks for the fastest plan, and not just for the simplest one that fits.
     searches: bool = True
 
+    @property
+    def dp(self) -> int | None:
+        return self.degrees.get("dp")
+
+    @property
+    def pp(self) -> int | None:
+        return self.degrees.get("pp")
+
+    @property
+    def grid(self) -> dict[str, int | None]:
+        """This has every degree, in the order of a plan's mesh."""
+        return {x: self.degrees.get(x) for x in ("pp", *(x.degree for x in GRID_AXES.values()))}
+
+    @staticmethod
+    def given(**options: Any) -> "Constraints":
+        """Take each degree as an option of its own, as `oarlock plan` does."""
+        return Constraints({x: options.pop(x, None) for x in Constraints().grid}, **options)
+
     @staticmethod
     def of(strategy: Strategy, size: int) -> "Constraints":
         """Return what a strategy asks of a job with so many ranks."""
@@ -50,11 +68,10 @@ class Constraints:
         searches = strategy.auto_mode == "full"
         if not pipeline.enable:
             return Constraints(
-                degree, zero=zero, pipeline=False if zero else None, searches=searches
+                {"dp": degree}, zero=zero, pipeline=False if zero else None, searches=searches
             )
         return Constraints(
-            dp=degree,
-            pp=stages,
+            {"dp": degree, "pp": stages},
             micro_batch=pipeline.asked("micro_batch_size"),
             micro_batches=pipeline.asked("accumulate_steps"),
             virtual_stages=pipeline.asked("vpp_degree") or pipeline.mode()[1],

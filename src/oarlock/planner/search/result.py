@@ -5,7 +5,7 @@ from collections import Counter
 from oarlock.base.errors import PlanError
 from oarlock.base.sizes import format_size
 from oarlock.graph.program import meta_of, type_of
-from oarlock.planner.config import AxisKind
+from oarlock.planner.config import DATA
 from oarlock.planner.cost.prediction import Prediction
 from oarlock.planner.plans import (
     PipelinePlan,
@@ -32,9 +32,9 @@ def plan_of(finalist: Prediction, request: PlanRequest) -> Plan:
             config.data_axis,
             config.zero,  # type: ignore[arg-type]
             config.recompute,
-            is_tensor_parallel=AxisKind.TENSOR in config.kinds,
+            [*config.kinds],
         )
-    elif request.previous and AxisKind.DATA in config.kinds:
+    elif request.previous and DATA in config.kinds:
         origin = "data parallel, with the weights as planned before"
     return Plan(
         mesh=[config.stages] * bool(pipeline) + [*config.mesh],

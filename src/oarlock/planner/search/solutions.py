@@ -3,21 +3,19 @@
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from oarlock.graph.analysis.layers import parameters_read
 from oarlock.graph.program import RunsOn, Value, meta_of, runs_on
-from oarlock.planner.config import AxisKind, ParallelConfig
+from oarlock.planner.config import AUTO, ParallelConfig
 from oarlock.planner.cost.operators import CostModel
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.lowering.data_parallel import shard_batch
 from oarlock.planner.lowering.problem import Axes, ShardingProblem
 from oarlock.planner.lowering.workload import Workload
+from oarlock.planner.search.axes import GRID_AXES
 from oarlock.planner.search.request import PlanRequest
 from oarlock.spmd.use_def import UseDefGraph, type_of_value
-
-if TYPE_CHECKING:
-    from oarlock.planner.search.solver import AxisSolver
 
 
 class Solutions:
@@ -27,35 +25,33 @@ class Solutions:
         self._workload, self._lowering = request.workload, request.lowering
         self._hardware = hardware
         self._solutions: dict[Hashable, Axes] = {}
-        self._latest_solver: tuple[Hashable, AxisSolver] | None = None
 
     def of(self, config: ParallelConfig, deadline: float, price: float = 0) -> Axes:
-        """Shard the batch along the data axes, and then solve the other axes, the last first."""
+        """Shard the axes that need no solver, and then solve the others, the last first.
+
+        Args:
+            deadline: The solver gives up at this time, and its axis stays as it started.
+            price: The solver counts each byte as so many seconds.
+        """
         kinds = {axis: x for axis, x in enumerate(config.kinds) if config.mesh[axis] > 1}
-        solved = [axis for axis, kind in reversed(kinds.items()) if kind is not AxisKind.DATA]
+        ways = {axis: GRID_AXES[x].shard if x != AUTO else None for axis, x in kinds.items()}
+        solved = [axis for axis in reversed(ways) if not ways[axis]]
         step = config.is_pipelined, config.micro_batches
         key = step, config.mesh, config.kinds, config.zero * (config.data_axis in solved)
-        if (key, price) in self._solutions:
-            return self._solutions[key, price]
-        problem = self._lowering.problem(replace(config, recompute="none"))
-        axes = problem.replicated()
-        for axis, kind in kinds.items():
-            # Of several solved axes, each is solved beside data parallelism on those still to come.
-            if kind is AxisKind.DATA or len(solved) > 1:
-                axes[axis] = shard_batch(problem, axis, axes)
-        for axis in solved:
-            from oarlock.planner.search import solver  # late: SciPy takes half a second to load
+        if key not in self._solutions:
+            problem = self._lowering.problem(replace(config, recompute="none"))
+            self._solutions[key] = axes = problem.replicated()
+            for axis, shard in ways.items():
+                # Of several solved axes, each is solved beside data parallelism on those to come.
+                if shard or len(solved) > 1:
+                    axes[axis] = (shard or shard_batch)(problem, axis, axes)
+            for axis in solved:
+                from oarlock.planner.search import solver  # late: SciPy takes half a second to load
 
-            is_first = axis == solved[0]  # its integer program is the same at every price
-            if is_first and self._latest_solver and self._latest_solver[0] == key:
-                current = self._latest_solver[1]
-            else:
                 costs = CostModel(self._hardware, self._weighted(problem, config.micro_batches))
-                current = solver.AxisSolver(costs, config, axis, [*axes])
-                self._latest_solver = (key, current) if is_first else self._latest_solver
-            axes[axis] = current.solve(price, deadline) or axes[axis]
-        self._solutions[key, price] = axes
-        return axes
+                found = solver.AxisSolver(costs, config, axis, [*axes]).solve(price, deadline)
+                axes[axis] = found or axes[axis]
+        return self._solutions[key]
 
     def _weighted(self, problem: ShardingProblem, micro_batches: int) -> ShardingProblem:
         """Tell the solver how often each node runs, and which layers represent many."""

@@ -23,7 +23,7 @@ from oarlock.graph.program import (
     role_of,
     type_of,
 )
-from oarlock.planner.config import AxisKind, ParallelConfig
+from oarlock.planner.config import AUTO, ParallelConfig
 from oarlock.planner.cost.operators import CostModel
 from oarlock.planner.lowering import zero
 from oarlock.planner.lowering.mixed_precision import GradientPaths
@@ -59,8 +59,7 @@ class AxisSolver:
             self.candidates[node] = self._storage(node) or [axes[axis][node.name]]
         self._kept = self._kept_for_backward()
         self._class = classes_of(self._use_def, self._signature)
-        is_tensor_axis = config.kinds[axis] is AxisKind.TENSOR
-        self._immovable = weights_in(self._use_def.program) if is_tensor_axis else set()
+        self._immovable = set() if config.kinds[axis] == AUTO else weights_in(self._use_def.program)
         self._irreducible = GradientPaths(self._use_def).narrow
 
     def solve(self, price: float, deadline: float) -> dict[str, OperatorStrategy] | None:
@@ -88,7 +87,7 @@ class AxisSolver:
         if config.zero and axis == config.data_axis:
             return zero.storage_under(config.zero, problem, node, ways)
         sharded = [] if node.name in problem.annotated else ways.sharded
-        if config.kinds[axis] is AxisKind.AUTO:
+        if config.kinds[axis] == AUTO:
             return ways.replicated + ways.sharded_update + sharded
         is_matrix = len(type_of(node).shape) > 1
         return sharded if is_matrix and sharded else ways.replicated + sharded

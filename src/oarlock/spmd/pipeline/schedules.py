@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 ScheduleName: TypeAlias = Literal["FThenB", "1F1B", "ZBH1"]
 DEFAULT_SCHEDULE: ScheduleName = "1F1B"
@@ -19,12 +19,10 @@ ZERO_BUBBLE: ScheduleName = "ZBH1"
 SEARCHED_SCHEDULES = (DEFAULT_SCHEDULE, ZERO_BUBBLE)
 #: Each of Paddle's `schedule_mode`s names a schedule, and a usual number of chunks for a stage.
 SCHEDULE_MODES: Mapping[str, tuple[ScheduleName, int]] = {
-    "FThenB": ("FThenB", 1),
-    "1F1B": ("1F1B", 1),
-    "VPP": ("1F1B", 2),
-    "Interleaved": ("1F1B", 2),
-    "ZBH1": ("ZBH1", 1),
-    "ZBVPP": ("ZBH1", 2),
+    **{name: (name, 1) for name in get_args(ScheduleName)},
+    "VPP": (DEFAULT_SCHEDULE, 2),
+    "Interleaved": (DEFAULT_SCHEDULE, 2),
+    "ZBVPP": (ZERO_BUBBLE, 2),
 }
 
 
