@@ -1,6 +1,7 @@
 """Places, backends, collectives and remote calls with a GPU's tensors."""
 
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -112,7 +113,27 @@ def test_the_probe_measures_the_device(gpu_ranks, device):
 
 
 def test_ranks_that_share_a_gpu_plan_for_a_share_of_its_memory(ranks):
-    shares = ranks(torch.cuda.device_count() + 1).run(
-        lambda: probe.memory_of(dist.ParallelEnv().device)
-    )
-    assert shares[0] == torch.cuda.get_device_properties(0).total_memory // 2
+    def on_each_rank():
+        device = dist.ParallelEnv().device
+        return probe.memory_of(device), probe.default_limit(device)
+
+    share, limit = ranks(torch.cuda.device_count() + 1).run(on_each_rank)[0]
+    assert limit < share == torch.cuda.get_device_properties(0).total_memory // 2
+
+
+def test_the_default_limit_leaves_out_what_is_not_free_but_not_our_own_tensors(gpu_ranks):
+    def on_each_rank():
+        def limit(taken):
+            model, (free, total) = torch.nn.Linear(4, 4), torch.cuda.mem_get_info()
+            with mock.patch.object(torch.cuda, "mem_get_info", return_value=(free - taken, total)):
+                step = dist.to_static(model, None, torch.sum, torch.optim.SGD(model.parameters()))
+            step(torch.ones(6, 4))
+            return step.plan.memory_limit, free + torch.cuda.memory_reserved()
+
+        usual, room = limit(0)
+        assert 0.9 * room < usual <= 0.95 * room
+        assert 0.75 * 2**31 < usual - limit(2**31 * (dist.get_rank() == 0))[0] <= 2**31
+        _held = torch.empty(2**29, dtype=torch.uint8, device=dist.ParallelEnv().device)
+        assert limit(0)[0] == usual
+
+    gpu_ranks.run(on_each_rank)

@@ -35,7 +35,7 @@ _FILE = click.Path(path_type=Path, dir_okay=False)
     type=click.Choice(["bfloat16", "float16", "float32"]),
     help="To compute in.  [default: bfloat16, if the devices have it]",
 )
-@click.option("--memory-limit", metavar="SIZE", help="For a rank.  [default: the device's]")
+@click.option("--memory-limit", metavar="SIZE", help="For a rank.  [default: as in a job]")
 @click.option("--dp", type=_COUNT, help="Fix the data-parallel degree.")
 @click.option("--tp", type=_COUNT, help="Fix the tensor-parallel degree.")
 @click.option("--pp", type=_COUNT, help="Fix the number of pipeline stages.")

@@ -13,7 +13,7 @@ import psutil
 import torch
 
 from oarlock.base import environment, host
-from oarlock.cluster import nvml
+from oarlock.cluster import nvml, rates
 from oarlock.cluster.cluster import Cluster
 from oarlock.cluster.file import connect
 from oarlock.cluster.parts import Device, DeviceType, LinkType, Machine
@@ -24,6 +24,8 @@ from oarlock.comm.transport import Transport
 from oarlock.graph.kernels import onednn
 
 _WARM_UPS, _CALLS = 2, 100
+#: Free memory varies a little between runs. A limit is rounded, so that they share a cached plan.
+_LIMIT_GRAIN = 2**28
 
 
 class Measurement(NamedTuple):
@@ -56,13 +58,26 @@ _measured: dict[tuple[object, ...], Measurement] = {}
 
 
 def memory_of(device: torch.device) -> int:
-    """Return the bytes of its device that one rank may use."""
-    ranks = environment.local_size(world.get_world_size())
+    """Return one rank's share of its device's bytes."""
     if device.type != "cuda":
-        return psutil.virtual_memory().total // ranks
-    # Under NCCL each rank has a GPU to itself, though a scheduler may hide the others from it.
-    sharing = 1 if world.get_backend() == "NCCL" else math.ceil(ranks / torch.cuda.device_count())
-    return int(torch.cuda.get_device_properties(device).total_memory) // sharing
+        return psutil.virtual_memory().total // environment.local_size(world.get_world_size())
+    return int(torch.cuda.get_device_properties(device).total_memory) // _ranks_on_a_gpu()
+
+
+def default_limit(device: torch.device) -> int:
+    """Return the bytes that this rank's tensors may take. Every rank calls it."""
+    if device.type != "cuda":
+        return memory_of(device)
+    world.member_transport(None).barrier(sync=True)  # NCCL allocates at a group's first call
+    free = torch.cuda.mem_get_info(device)[0] // _ranks_on_a_gpu()
+    room = rates.room_for_tensors(free + torch.cuda.memory_reserved(device))
+    return room // _LIMIT_GRAIN * _LIMIT_GRAIN or room
+
+
+def _ranks_on_a_gpu() -> int:
+    """Under NCCL each rank has a GPU to itself, though a scheduler may hide the others from it."""
+    ranks = environment.local_size(world.get_world_size())
+    return 1 if world.get_backend() == "NCCL" else math.ceil(ranks / torch.cuda.device_count())
 
 
 def name_of(device: torch.device) -> str:

@@ -17,6 +17,10 @@ _INSIDE, _BETWEEN = 0.70, 0.85
 _HOP_INSIDE, _HOP_BETWEEN = 2e-6, 10e-6
 #: The smallest operator takes this many seconds, on a CPU and on an accelerator.
 _OVERHEADS = 2e-6, 6e-6
+#: This share of a GPU's free memory is left for fragmentation, and for the plan's communicators.
+_SPARE = 0.05
+#: The driver, the context and the first communicator take so much, or this share of a small GPU.
+_CONTEXT_BYTES, _MOST_FOR_CONTEXT = 2 * 2**30, 0.1
 #: A step reaches these shares of the probe's rates: its operands are cold, and its ranks wait.
 _MEASURED = Efficiency(matmuls=0.9, attention=0.5, memory=0.8, hidden=0)
 
@@ -60,9 +64,20 @@ def kernels_of(devices: Iterable[Device]) -> KernelRates:
     return KernelRates(is_cpu, *rates, overhead=overhead)  # type: ignore[misc]
 
 
-def memory_of(devices: Iterable[Device]) -> int:
-    """Return the bytes of memory that the smallest of the devices has."""
-    return int(min(_figure(each, "memory") for each in devices) * 2**30)
+def room_for_tensors(free: float) -> int:
+    """Return the bytes that a rank may plan for, on a GPU that has so many free."""
+    return int(free * (1 - _SPARE))
+
+
+def default_limit(devices: Iterable[Device]) -> int:
+    """Foresee the memory limit that a job on these devices would have by default."""
+
+    def limit(device: Device) -> int:
+        nbytes = _figure(device, "memory") * 2**30
+        free = max(nbytes - _CONTEXT_BYTES, nbytes * (1 - _MOST_FOR_CONTEXT))
+        return room_for_tensors(free) if device.is_accelerator else int(nbytes)
+
+    return min(map(limit, devices))
 
 
 def _kernels(device: Device) -> KernelRates:

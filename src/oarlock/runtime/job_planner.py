@@ -14,6 +14,7 @@ from oarlock.cluster import probe
 from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
 from oarlock.comm.pickles import all_gather_objects
+from oarlock.comm.watch.flight_recorder import RECORDER
 from oarlock.graph.capture.step import batch_key
 from oarlock.graph.fusion.selection import Fusion
 from oarlock.graph.program import (
@@ -32,7 +33,7 @@ from oarlock.planner.lowering.workload import Workload, recomputable_layers
 from oarlock.planner.planned_step import PlannedStep
 from oarlock.planner.plans import Plan, config_of, sharding_of
 from oarlock.planner.search import cache, rank_order
-from oarlock.planner.search.choose import choose
+from oarlock.planner.search.choose import SECONDS_TO_SOLVE, choose
 from oarlock.planner.search.request import Constraints, PlanRequest
 from oarlock.planner.search.result import checked, plan_of
 from oarlock.runtime.annotations import Annotations, storable
@@ -62,7 +63,8 @@ class JobPlanner:
 
     def __init__(self, task: StepTask, state: ModelState) -> None:
         self._task, self._state, self._strategy = task, state, task.strategy
-        own_limit = task.strategy.memory_limit or probe.memory_of(state.device)
+        default = probe.default_limit(state.device)
+        own_limit = task.strategy.memory_limit or default
         self.limit = int(min(all_gather_objects(world.member_transport(None), own_limit)))
         self._size, self._annotations = world.get_world_size(), Annotations(state.tensors())
         self._constraints = Constraints.of(task.strategy, self._size)
@@ -134,7 +136,8 @@ class JobPlanner:
                 cache.store(plan, file)
             return plan
 
-        return _on_first_rank(search)
+        with RECORDER.expecting_wait(seconds + SECONDS_TO_SOLVE):
+            return _on_first_rank(search)
 
     def plan_for_weights(self) -> PlannedStep:
         """Plan for a step that cannot be captured. Its activations get half of the memory."""
@@ -206,9 +209,8 @@ class JobPlanner:
         count = asked.micro_batch and asked.micro_batches_for(workload.batch_size, dp=1)
         if asked.dp or not count or workload.splits_exactly(count):
             return asked
-        return replace(
-            asked, degrees={**asked.degrees, "dp": self._size // (asked.pp or self._size)}
-        )
+        replicas = self._size // (asked.pp or self._size)
+        return replace(asked, degrees={**asked.degrees, "dp": replicas})
 
     def _hardware(self, ranks: Sequence[int]) -> Hardware:
         cluster, overlaps = probe.measure(self._state.device)

@@ -1,8 +1,9 @@
 """The flight recorder logs this rank's calls. Transports write to it, and the watchdog reads."""
 
 import collections
+import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from oarlock.base.errors import OarlockError, UsageError
 from oarlock.base.heartbeat import CallDigest, PendingCall
@@ -155,6 +156,17 @@ class FlightRecorder:
         self.trace: collections.deque[tuple[CallLog, CallRecord]] | None = None
         self._group_logs: list[GroupLog] = []
         self._counts = collections.Counter[tuple[int, ...]]()
+        #: A call may wait for so many more seconds than usual before it counts as a stall.
+        self.expected_wait = 0.0
+
+    @contextlib.contextmanager
+    def expecting_wait(self, seconds: float) -> Iterator[None]:
+        """Declare that a peer has work which may take so long. Its death is still noticed."""
+        before, self.expected_wait = self.expected_wait, seconds
+        try:
+            yield
+        finally:
+            self.expected_wait = before
 
     def number_for(self, ranks: Sequence[int]) -> int:
         """Number a new group among those with the same ranks.

@@ -250,7 +250,7 @@ class Watchdog:
                 and (loss := self._loss(wait, mismatches.peers_in(log, self._rank)))
             ):
                 fail(loss)
-        patience = flag("FLAGS_stall_seconds")
+        patience = flag("FLAGS_stall_seconds") + RECORDER.expected_wait
         # Telling frozen from busy takes two snapshots, so the first is taken ahead of time.
         overdue = self._unreported(pending, patience - _SECONDS_TO_TELL)
         if self._stall_snapshot is None:

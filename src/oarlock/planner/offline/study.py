@@ -113,7 +113,7 @@ def plan(
         cluster: A `Cluster`, a file, or such as `"64x8xA100-80GB"`.
         batch, seq: The size of the global batch, and the tokens of each sample.
         dtype: The dtype of `Strategy.amp`. By default it is bfloat16, if the devices have it.
-        memory_limit: The bytes that a rank may use. By default, those of the smallest device.
+        memory_limit: The bytes that a rank may use. By default, those that a job would have.
         micro_batch: The samples that one replica takes at a time.
         schedule: If you give `micro_batch`, `virtual_stages` and `recompute`, it is not searched
             either, and is 1F1B by default.
@@ -144,7 +144,7 @@ def study(
     hardware = _hardware(cluster, constraints)
     devices, is_cpu = [cluster.devices[each] for each in hardware.devices], hardware.kernels.is_cpu
     limit = (
-        rates.memory_of(devices)
+        rates.default_limit(devices)
         if memory_limit is None
         else parse_size(memory_limit, "memory_limit")
     )

@@ -30,7 +30,7 @@ _LOWEST_PRICE, _HIGHEST_PRICE = 0.03, 1000
 _LITTLE_COMMUNICATION, _BRIEF_COMMUNICATION = 0.2, 0.01
 _MOST_GRID_FINALISTS = 4
 #: Until there is a plan to fall back on, the search's time limit does not hold for the solver.
-_SECONDS_TO_SOLVE = 120
+SECONDS_TO_SOLVE = 120
 
 
 class SearchResult(NamedTuple):
@@ -138,7 +138,7 @@ class _Search:
     ) -> Prediction:
         is_optional, deadline = self._is_optional(config), self._deadline - self._judging
         if not is_optional and self._best_seconds() == math.inf:
-            deadline = time.monotonic() + _SECONDS_TO_SOLVE
+            deadline = time.monotonic() + SECONDS_TO_SOLVE
         solved = self._solutions.of(config, deadline, self._memory_price() if is_optional else 0)
         start = time.monotonic()
         found = predict(self._request.lowering.lower(config, solved, self._hardware, regather))
