@@ -1,5 +1,8 @@
 """The search finds the best plan that fits, and never one that changes a result."""
 
+import contextlib
+import io
+import time
 from unittest import mock
 
 import pytest
@@ -9,6 +12,8 @@ import zoo
 from torch import nn
 from wide_model import planned, wide
 
+import oarlock
+import oarlock.distributed as dist
 from oarlock.cluster import Cluster, probe
 from oarlock.graph.analysis import memory
 from oarlock.graph.kernels import pipeline_ops
@@ -21,6 +26,7 @@ from oarlock.planner.offline.tracing import trace
 from oarlock.planner.search.choose import choose
 from oarlock.planner.search.request import Constraints, PlanRequest
 from oarlock.planner.search.solver import AxisSolver
+from oarlock.runtime.job_planner import JobPlanner
 
 
 @pytest.mark.parametrize("seconds", [60, 0])
@@ -40,6 +46,33 @@ def test_a_plan_is_never_worse_than_the_plain_ones(ranks, seconds):
             sum(x.nbytes for x in found.collectives)
             < sum(x.nbytes for x in plain[0].collectives) / 20
         )
+
+
+def test_ranks_that_wait_for_the_search_report_no_stall(ranks):
+    def slowly(*args, **kwargs):
+        time.sleep(3.5)
+        return choose(*args, **kwargs)
+
+    def on_each_rank():
+        def impatiently(*args):
+            dist.barrier()
+            usual = oarlock.get_flags("FLAGS_stall_seconds")
+            oarlock.set_flags({"FLAGS_stall_seconds": 1.0})
+            found = plan_job(*args)
+            oarlock.set_flags(usual)
+            return found
+
+        plan_job, machine = JobPlanner.plan, probe.Measurement(Cluster.parse("2xCPU"), False)
+        with (
+            mock.patch.object(probe, "measure", return_value=machine),
+            mock.patch("oarlock.runtime.job_planner.choose", slowly),
+            mock.patch.object(JobPlanner, "plan", impatiently),
+            contextlib.redirect_stderr(said := io.StringIO()),
+        ):
+            planned(wide())
+        return said.getvalue()
+
+    assert ranks(2, "shm").run(on_each_rank) == ["", ""]
 
 
 def test_the_limit_raises_the_zero_stage_and_the_smallest_limit_is_exact(ranks):
@@ -109,6 +142,19 @@ def test_the_search_does_not_change_which_samples_batch_norm_sees(ranks):
         pipeline = {"enable": True, "pp_degree": 1, "micro_batch_size": 1}
         least = zoo.smallest_limit(with_batch_norm(), auto_mode="full", pipeline=pipeline)
         torch.testing.assert_close(loss(auto_mode="full", memory_limit=least), loss())
+
+    ranks(2, "shm").run(on_each_rank)
+
+
+def test_batch_norm_without_a_momentum_is_refused_micro_batches_by_name(ranks):
+    def on_each_rank():
+        case, pipeline = with_batch_norm(), {"enable": True, "accumulate_steps": 2}
+        case.run(step := case.step(pipeline=pipeline))
+        case.model[1][1].momentum = None  # as `swa_utils.update_bn` sets it
+        from_the_start = normalised(lambda: nn.BatchNorm1d(8, momentum=None))
+        for each in (step, from_the_start.step(pipeline=pipeline)):
+            with pytest.raises(oarlock.CaptureError, match=r"\.1 has momentum=None"):
+                case.run(each)
 
     ranks(2, "shm").run(on_each_rank)
 
@@ -188,7 +234,7 @@ def test_each_program_is_solved_once_however_many_finalists_share_it(monkeypatch
 def test_a_plan_that_is_left_to_the_solver_is_solved_once_under_any_limit(monkeypatch):
     prices, solve = [], AxisSolver.solve
     monkeypatch.setattr(AxisSolver, "solve", lambda *x: prices.append(x[1]) or solve(*x))
-    workload, _ = trace(example_of(wide().model, 4, None), torch.float32, is_cpu=True)
+    workload = trace(example_of(wide().model, 4, None), torch.float32, is_cpu=True)
 
     def best(limit):
         request = PlanRequest(workload, Constraints(pipeline=False), 2, limit)

@@ -6,6 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from torch import nn
+
 from oarlock.base.errors import CaptureError, UnfitCallError
 from oarlock.base.garbage import without_garbage_collection
 from oarlock.comm import world
@@ -147,6 +149,11 @@ class Capturer:
         self.obstacles.pop(mode, None)
 
     def _give_up(self, mode: Mode, error: CaptureError) -> None:
+        if mode == "train" and (name := _cumulative_norm_in(self._state.model)):
+            error.add_note(
+                f"{name} has momentum=None, with which it reads its count of batches in Python. "
+                "Give it a momentum, and it can be captured."
+            )
         if self._full_graph:
             raise error
         if self._must_capture(mode):
@@ -173,3 +180,10 @@ class Capturer:
     def _miss(self, call: StepCall) -> Miss:
         guards = self._records[call.mode].guards
         return Miss(self._cache.kind_of(call), call.shapes, guards.observed() if guards else ())
+
+
+def _cumulative_norm_in(model: nn.Module) -> str | None:
+    """Name a BatchNorm that keeps a plain average of its statistics, if the model trains one."""
+    norms = (x for x in model.named_modules() if getattr(x[1], "track_running_stats", False))
+    cumulative = (x for x in norms if x[1].training and getattr(x[1], "momentum", 0) is None)
+    return next((f"{type(module).__name__} {name}" for name, module in cumulative), None)
