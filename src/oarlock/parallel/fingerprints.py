@@ -25,18 +25,20 @@ def fingerprint(tensor: Tensor) -> int:
         return digest_of([fingerprint(entries.indices()), fingerprint(entries.values())])
     dense = tensor.resolve_conj().contiguous()
     if not dense.is_cpu:
-        return digest_of(_byte_sums(dense))
+        return digest_of(byte_sums(dense).tolist())
     if not dense.data_ptr():  # It is empty, or a subclass that keeps its values elsewhere.
         return 0
     # NumPy is avoided, because a storage that it has seen can never be resized.
     return xxhash.xxh3_64_intdigest((ctypes.c_char * dense.nbytes).from_address(dense.data_ptr()))
 
 
-def _byte_sums(tensor: Tensor) -> list[int]:
+def byte_sums(tensor: Tensor) -> Tensor:
     """Return a coarse digest, for which a GPU's tensor need not be copied to the host.
 
-    >>> _byte_sums(torch.arange(40)) == _byte_sums(torch.arange(40).flip(0))
+    >>> byte_sums(torch.arange(40)).equal(byte_sums(torch.arange(40).flip(0)))
     False
     """
-    parts = tensor.detach().view(-1).view(torch.uint8).tensor_split(_PARTS)
-    return torch.stack([each.sum() for each in parts]).tolist()
+    parts = (
+        tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8).tensor_split(_PARTS)
+    )
+    return torch.stack([each.sum() for each in parts])

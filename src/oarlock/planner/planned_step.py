@@ -53,6 +53,7 @@ class PlannedStep:
 
         axes = transferred(problem, self.use_def, self.sharding.axes, is_viable)
         step = request.lowering.finish(config, problem, replace(self.sharding, axes=axes), hardware)
+        step = replace(step, overlaps=step.overlaps and self.plan.overlaps)
         prediction = judge(request, step, hardware)
         plan = plan_of(prediction, request)
         plan = plan if plan.pipeline else replace(plan, origin=self.plan.origin)

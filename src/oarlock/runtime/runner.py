@@ -3,8 +3,9 @@
 Both ways have the same state, sharding rules and gradients, so a job may take either at any step.
 """
 
+import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -18,7 +19,8 @@ from oarlock.runtime.active_plans import ActivePlans
 from oarlock.runtime.captured.cache import ProgramCache, Ready
 from oarlock.runtime.captured.capturer import Capturer
 from oarlock.runtime.captured.runner import CapturedRunner
-from oarlock.runtime.consistency.rank_agreement import RankAgreement
+from oarlock.runtime.consistency.rank_agreement import Exchange, RankAgreement
+from oarlock.runtime.consistency.running_ahead import Guess, WrongGuessError
 from oarlock.runtime.consistency.value_digests import ValueDigests
 from oarlock.runtime.eager.runner import EagerRunner, as_eager
 from oarlock.runtime.job_planner import JobPlanner
@@ -58,7 +60,7 @@ class Runner:
 
     def prepare(self, call: StepCall) -> None:
         """Plan for such a call, without making it."""
-        ready, _ = self._agree_on_way(call, compares_batches=False)
+        ready = self._agree_on_way(call, *self._find_program(call, batch=[]))
         planned = ready.executable.planned if ready else self._plans.for_eager_step(call.mode)
         self.plan = planned.plan if ready else as_eager(planned.plan)
 
@@ -92,19 +94,30 @@ class Runner:
     def _run(
         self, call: StepCall, loss_weight: float, is_dry: bool, check: Check | None
     ) -> tuple[Outcome, int]:
-        ready, seed = self._agree_on_way(call, compares_batches=True)
-        if (
-            is_dry
-            and ready
-            and any(map(has_fused_dropout, ready.executable.captured.program.calls()))
-        ):
-            ready = None  # No other run could draw that mask again, but an eager step's can be.
-        outcome = None
-        if ready:
+        ready, exchange = self._find_program(call, call.tensors)
+
+        def check_all(gradients: Mapping[str, Tensor], has_other_effects: bool) -> None:
+            exchange.check_batch_on_gpu()
+            if check:
+                check(gradients, has_other_effects)
+
+        def run_program(ready: Ready, seed: int, guess: Guess | None = None) -> Outcome | None:
             self.deferred.initialize()
-            outcome = self._captured.run(ready, call, loss_weight, seed, is_dry, check)
+            return self._captured.run(ready, call, loss_weight, seed, is_dry, check_all, guess)
+
+        outcome, guess = None, self._guess(ready, exchange) if ready and not is_dry else None
+        if ready and guess:
+            with contextlib.suppress(WrongGuessError):
+                outcome = run_program(ready, exchange.own_seed, guess)
+        seed = exchange.result().seed
+        if not (guess and guess.is_right()):
+            ready = self._agree_on_way(call, ready, exchange)
+            # No other run could draw a fused dropout's mask again, but an eager step's can be.
+            if ready and not (is_dry and _has_fused_dropout(ready)):
+                outcome = run_program(ready, seed)
         self.is_captured = outcome is not None
         if outcome is None:
+            exchange.check_batch_on_gpu()
             runner = self._eager_runner(call.mode)
             self.deferred.initialize()
             outcome = runner.run(call, loss_weight, seed, is_dry, check)
@@ -112,22 +125,38 @@ class Runner:
         self.plan = outcome.plan
         return outcome, seed
 
-    def _agree_on_way(self, call: StepCall, compares_batches: bool) -> tuple[Ready | None, int]:
-        """Return the program that all ranks will run, if any, and the step's seed."""
+    def _find_program(
+        self, call: StepCall, batch: Sequence[Tensor]
+    ) -> tuple[Ready | None, Exchange]:
+        """Return this rank's program for the call, if any, and start to compare the ranks."""
         restore_swapped()
         aliases.before_step(self._state)
         aliases.check_apart(self._state.updated())
         self._plans.take_in_assignments()
         self.capturer.count_step(call.mode)
-        batch, ready = call.tensors if compares_batches else [], self.programs.find(call)
-        if not ready:
+        if not (ready := self.programs.find(call)):
             self._plans.take_in_rearrangement()
-        seed, has_same_program = self._agreement.reach(batch, *_identity(ready))
-        if not (ready and has_same_program):
-            ready = self.capturer.after_miss(call)
-            if ready:
-                self._agreement.reach([], *_identity(ready))
-        return ready, seed
+        return ready, self._agreement.start(batch, *_identity(ready))
+
+    def _guess(self, ready: Ready, exchange: Exchange) -> Guess | None:
+        """Return a guess on which to start the program, if the exchange is still under way.
+
+        A pipeline communicates at once, and so has nothing to gain.
+        """
+        executable, is_random = ready.executable, ready.executable.captured.is_random
+        is_likely = self._agreement.are_seeded_alike or not is_random
+        may_start = self.deferred.is_done and not (exchange.is_done or executable.pipeline)
+        return Guess(exchange, is_random) if is_likely and may_start else None
+
+    def _agree_on_way(
+        self, call: StepCall, ready: Ready | None, exchange: Exchange
+    ) -> Ready | None:
+        """Return the program that all ranks will run, if any."""
+        if exchange.result().has_same_program and ready:
+            return ready
+        if ready := self.capturer.after_miss(call):
+            self._agreement.start([], *_identity(ready)).result()
+        return ready
 
     def _eager_runner(self, mode: Mode) -> EagerRunner:
         planned = self._plans.for_eager_step(mode)
@@ -146,6 +175,10 @@ class Runner:
 
 def _identity(ready: Ready | None) -> tuple[int, list[Tensor]]:
     return (ready.number, [*ready.constants.values()]) if ready else (0, [])
+
+
+def _has_fused_dropout(ready: Ready) -> bool:
+    return any(map(has_fused_dropout, ready.executable.captured.program.calls()))
 
 
 def _refuse_what_needs_capture(task: StepTask, plans: ActivePlans) -> None:

@@ -28,15 +28,11 @@ class ProgramSharding:
     axes: Sequence[Mapping[str, OperatorStrategy]]
     #: Small tensors share a collective, in buckets of about this size.
     bucket_bytes: int
-    #: If true, an activation that forward has gathered is not kept, and backward gathers it again.
+    #: If true, memory is tight: backward gathers again an activation that forward has gathered,
+    #: no working copy outlives the step, and fewer collectives overlap.
     regather: bool = False
     #: If true, weights are gathered once for all micro-batches, and not for each pass.
     keeps_weights: bool = False
-
-    @property
-    def keeps_copies(self) -> bool:
-        """Tell whether working copies outlive the step. They do not where memory is tight."""
-        return not self.regather
 
     def of_value(self, value: Value) -> Placements:
         """Return the placements in which a value is computed."""

@@ -51,9 +51,8 @@ class LoweredStep:
         """Partition the step for the rank that holds the most."""
         problem, first = self.problem, MeshCoordinate.first(self.problem.mesh)
         program = partition(problem.use_def, self.sharding, first, problem.device)
-        return optimize(
-            program, self.overlaps, self.keeps_buffers, problem.fusion, self.sharding.keeps_copies
-        )
+        is_tight = self.sharding.regather
+        return optimize(program, self.overlaps, self.keeps_buffers, problem.fusion, is_tight)
 
     def of_stage(self, chunks: Chunks, owners: Mapping[str, int], stage: int) -> "LoweredStep":
         """Return one stage's part of the step, given the stage of each parameter."""
@@ -92,7 +91,7 @@ class Lowering:
     ) -> LoweredStep:
         """Shard the step as the config says, given its strategies without ZeRO and recomputation.
 
-        `regather` saves memory at the expense of time, with small buckets and no overlap.
+        `regather` saves memory at the expense of time, with small buckets and little overlap.
         """
         problem = self.problem(config)
         # An operator that is computed again is sharded as it was the first time.
@@ -118,9 +117,8 @@ class Lowering:
         apply_precision(problem.use_def, paths, axes)
         shard_dropout_alike(problem.use_def, axes)
         zero.place_gradient_sums(config, problem, axes)
-        overlaps = hardware.overlaps and not sharding.regather
         sharding = replace(sharding, axes=axes)
-        return LoweredStep(self._workload, config, problem, sharding, paths, overlaps)
+        return LoweredStep(self._workload, config, problem, sharding, paths, hardware.overlaps)
 
 
 def _tight_bucket(problem: ShardingProblem) -> int:

@@ -128,7 +128,15 @@ class _Search:
             yield self._judge(config, regather=True)
 
     def _judge(self, config: ParallelConfig, regather: bool = False) -> Prediction:
-        return self._timed(config, regather, lambda x: judge(self._request, x, self._hardware))
+        """Where memory is tight, collectives overlap only if that fits."""
+
+        def predict(step: LoweredStep) -> Prediction:
+            prediction = judge(self._request, step, self._hardware)
+            if regather and step.overlaps and not self._fits(prediction):
+                return judge(self._request, replace(step, overlaps=False), self._hardware)
+            return prediction
+
+        return self._timed(config, regather, predict)
 
     def _probe(self, config: ParallelConfig, chunks: int) -> Prediction:
         return self._timed(config, False, lambda x: by_layers(x, self._hardware, chunks))

@@ -98,7 +98,7 @@ def compiled(task: StepTask, captured: Captured, planned: PlannedStep, count: in
         use_def, sharding = stage_of_program(use_def, sharding, chunks, owners, stages.index(mesh))
     local = partition(use_def, sharding, layouts.coordinate_in(mesh), task.device)
     keeps_buffers = plan.keeps_buffers and not task.accumulates
-    optimize(local, plan.overlaps, keeps_buffers, workload.fusion, sharding.keeps_copies)
+    optimize(local, plan.overlaps, keeps_buffers, workload.fusion, sharding.regather)
     load_kernels(local, workload.fusion)
     groups = [world.member_transport(mesh.get_group(name)) for name in mesh.dim_names]
     pipeline, counterparts = None, []

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.distributed.tensor import DTensor
 
 from oarlock.base.places import uploaded
 from oarlock.comm import world
@@ -17,6 +18,7 @@ from oarlock.graph.sizes import evaluated
 from oarlock.runtime import layouts
 from oarlock.runtime.captured.cache import Ready
 from oarlock.runtime.captured.compiler import Executable
+from oarlock.runtime.consistency.running_ahead import GuardedGroup, Guess
 from oarlock.runtime.state import seals
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.runtime.step import substitution
@@ -44,19 +46,23 @@ class CapturedRunner:
         loss_weight: float,
         seed: int,
         is_dry: bool,
-        check: Check | None,
+        check: Check,
+        guess: Guess | None = None,
     ) -> Outcome | None:
         """Run the program. A dry run changes nothing.
 
         It returns None if one of the model's own checks has failed. Nothing has changed then
         either, and the eager runner raises the error as the model words it.
+        With a `guess`, the ranks have not agreed yet, and it is confirmed before any collective.
         """
         executable, state = ready.executable, self._state
         captured = executable.captured
-        inputs = self._inputs(ready, call, loss_weight, seed)
+        inputs = self._inputs(ready, call, loss_weight, seed, guess)
         inputs[ON_ERROR] = failure = _Failure(self._device)
         with seals.only_read(state):
             results, gradients, updates = self._execute(executable, inputs)
+        if guess:
+            guess.confirm()
         if error := ErrorBarrier(world.member_transport(None)).first_error(failure.error):
             # The model's own check may catch it, or an assignment may precede it: run eagerly.
             if captured.assumed or captured.writes:
@@ -64,8 +70,7 @@ class CapturedRunner:
             raise error
         if not captured.passes_checks(results):
             return None
-        if check:
-            check(gradients, bool(captured.program.outputs.updates or captured.writes))
+        check(gradients, bool(captured.program.outputs.updates or captured.writes))
         if updates and not is_dry:
             tensors = {**state.tensors(), **ready.constants}
             torch._foreach_copy_([local_of(tensors[key]) for key in updates], [*updates.values()])
@@ -82,7 +87,7 @@ class CapturedRunner:
         self._state.working_copies.keep({}, {})
 
     def _inputs(
-        self, ready: Ready, call: StepCall, loss_weight: float, seed: int
+        self, ready: Ready, call: StepCall, loss_weight: float, seed: int, guess: Guess | None
     ) -> dict[str, Any]:
         executable, device = ready.executable, self._device
         tensors, copies = self._state.tensors(), self._state.working_copies
@@ -96,10 +101,15 @@ class CapturedRunner:
         # The program runs below autograd, so a plain parameter need not be detached.
         inputs |= {k: x if type(x) is nn.Parameter else local_of(x) for k, x in tensors.items()}
         inputs |= {**ready.constants, **executable.groups, SEED: seed, SIZES: ready.sizes}
+        if guess:
+            inputs |= {key: GuardedGroup(each, guess) for key, each in executable.groups.items()}
         inputs[LOSS_WEIGHT] = torch.full((), loss_weight, dtype=torch.float32, device=device)
         for index, (tensor, wanted) in enumerate(zip(call.tensors, executable.batch, strict=True)):
             tensor = on_every_rank(tensor) if executable.pipeline else tensor
             wanted = evaluated(wanted, ready.sizes)
+            is_distributed = isinstance(tensor, DTensor)
+            if guess and is_distributed and not layouts.lies_so(tensor, executable.mesh, wanted):
+                guess.confirm()
             piece = layouts.piece(tensor, executable.mesh, wanted)
             inputs[batch_key(index)] = uploaded(piece, device)
         return inputs | self._buffers

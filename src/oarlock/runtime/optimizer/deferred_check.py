@@ -4,8 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from oarlock.runtime.host_copy import HostCopy
 
 
 @contextlib.contextmanager
@@ -25,12 +26,11 @@ class DeferredFiniteCheck:
     def __init__(self) -> None:
         #: The flag is 1 if the gradients are not finite. `_copied` has it in pinned memory.
         self._flag: Tensor | None = None
-        self._copied: tuple[Tensor, torch.Event] | None = None
+        self._copied: HostCopy | None = None
 
     def expect(self, norm: Tensor) -> None:
         self._flag = norm.isfinite().logical_not().float()
-        self._copied = self._flag.to("cpu", non_blocking=True), torch.Event(norm.device)
-        self._copied[1].record(torch.accelerator.current_stream(norm.device))
+        self._copied = HostCopy(self._flag)
 
     def skipping(self, optimizer: Any) -> contextlib.AbstractContextManager[None]:
         """Return a context in which a fused optimizer's step heeds the flag."""
@@ -39,8 +39,5 @@ class DeferredFiniteCheck:
 
     def was_skipped(self) -> bool:
         """Return True once for each update that was skipped."""
-        if self._copied is None:
-            return False
-        (flag, event), self._copied = self._copied, None
-        event.synchronize()
-        return bool(flag)
+        copied, self._copied = self._copied, None
+        return bool(copied and copied.read())

@@ -19,16 +19,16 @@ def optimize(
     overlaps: bool,
     keeps_buffers: bool,
     fusion: Fusion = Fusion.NONE,
-    keeps_copies: bool = False,
+    is_tight: bool = False,
 ) -> Program:
     """Run the passes that follow partitioning. They change the program in place."""
-    if keeps_copies:
+    if not is_tight:
         keep_working_copies(program)
     fold_casts_into_sums(program)
     fuse_operators(program, fusion)
     reduce_in_place(program)
     if overlaps:  # The next pass must know for how long a collective reads its operands.
-        overlap_collectives(program)
+        overlap_collectives(program, is_tight)
     overwrite_operands(program)
     accumulate_in_place(program)
     if keeps_buffers:
