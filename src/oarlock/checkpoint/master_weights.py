@@ -1,5 +1,6 @@
 """A 16-bit parameter may have a float32 master weight, which is part of its optimizer's state."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,8 +16,8 @@ class ExactLoads:
     They leave alone the state of a parameter that has no master weight.
     """
 
-    def __init__(self, optimizer: optim.Optimizer, device: torch.device) -> None:
-        """The optimizer's state is kept on `device`."""
+    def __init__(self, optimizer: optim.Optimizer, device: Callable[[], torch.device]) -> None:
+        """`device` tells where the optimizer's state is kept."""
         self._device = device
         self._loaded: dict[Tensor, dict[str, Any]] = {}
         optimizer.register_load_state_dict_pre_hook(self._set_aside)
@@ -40,6 +41,6 @@ class ExactLoads:
             state = optimizer.state[parameter]
             for name, value in saved.items():
                 if isinstance(value, Tensor) and name != "step":
-                    state[name] = value.detach().to(self._device)
+                    state[name] = value.detach().to(self._device())
                 else:
                     state.setdefault(name, value)

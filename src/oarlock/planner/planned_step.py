@@ -38,7 +38,9 @@ class PlannedStep:
 
     def carried_over(self, request: PlanRequest, hardware: Hardware, sizes: Sizes) -> "PlannedStep":
         """Return the same plan for the request's capture, which has these sizes. It may not fit."""
-        workload, request = request.workload, replace(request, previous=self.plan)
+        request = replace(request, previous=self.plan)
+        request = request.offloaded() if self.plan.offloads else request
+        workload = request.workload
         count = request.micro_batches_after(self.plan, workload.batch_size)
         count = count if request.allows(count, config_of(self.plan).dp) else 1
         symbol = Size.opaque(COUNT, count) if count > 1 else 1

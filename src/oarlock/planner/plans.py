@@ -115,6 +115,8 @@ class Plan:
     pipeline: PipelinePlan | None = None
     #: The prediction is for matmuls in this dtype.
     dtype: str | None = None
+    #: The optimizer keeps its state, and runs its step, on the host.
+    offloads: bool = False
 
     @property
     def stages(self) -> int:

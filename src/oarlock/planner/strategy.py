@@ -71,6 +71,7 @@ class _Section(_Settings):
 class _ShardingSection(_Section):
     stage: Literal[1, 2, 3] = 1
     degree: Annotated[_Ranks, Field(gt=0)] | None = None
+    offload: bool = False
     enable_tuning: Annotated[bool, _only(False, 'auto_mode="full" searches')] = False
     # The rest tune Paddle's buckets and streams.
     enable_overlap: bool = False

@@ -132,6 +132,8 @@ class ActivePlans:
 
     def _move_state(self, planned: PlannedStep) -> None:
         state, plan, inputs = self._state, planned.plan, planned.use_def.program.inputs
+        if plan.offloads:
+            state.offload()
         stages = stages_of(plan)
         mesh = next(each for each in stages if world.get_rank() in each)
         parameter_shardings = {

@@ -109,7 +109,7 @@ class DistModel:
         self._train_step = TrainStep(strategy, self._state, self._runner.gradients)
         if self._optimizer is not None:
             self._optimizer.empty_state = self._state.empty_state  # type: ignore[attr-defined]
-            load_exactly(self._optimizer, policy.host or self._task.device)
+            load_exactly(self._optimizer, self._state.device_of_update)
         self._mode: Mode = "train"
         self._training_flags: dict[nn.Module, bool] = {}
         if loss is None or optimizer is None:

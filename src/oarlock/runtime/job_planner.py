@@ -70,6 +70,9 @@ class JobPlanner:
         self._constraints = Constraints.of(task.strategy, self._size)
         self._kept_together, given = task.layers_kept_together(), task.strategy.plan
         self._given = given if isinstance(given, Plan | None) else Plan.load(given)
+        sharding = task.strategy.sharding
+        if (sharding.enable and sharding.offload) or (self._given and self._given.offloads):
+            state.offload()
 
     @property
     def solves(self) -> bool:
@@ -197,6 +200,7 @@ class JobPlanner:
             previous,
             follows_given_plan=self._given is not None,
             arriving=dict(arriving),
+            host_memory=probe.memory_of(torch.device("cpu")) // 2,
         )
         return request, ranks
 

@@ -1,4 +1,4 @@
-"""Under ZeRO 1, the updated rows are gathered while the optimizer goes on."""
+"""The rows that a rank updates under ZeRO 1 are gathered while the optimizer goes on."""
 
 import dataclasses
 
@@ -23,3 +23,13 @@ def test_the_optimizer_steps_in_waves_to_the_same_weights(ranks):
         return sum(x.count for x in profile.key_averages() if x.key.startswith("Optimizer.step"))
 
     assert ranks(3, "gloo").run(on_each_rank) == [3 + 1] * 3  # the plain twin's step counts too
+
+
+def test_offloading_changes_nothing_on_cpus(ranks):
+    def on_each_rank():
+        twins = Twins(sharding={"enable": True, "offload": True})
+        twins.train(torch.randn(5, 6))
+        assert not twins.step.plan.offloads
+        assert all("master_weight" not in each for each in twins.optimizer.state.values())
+
+    ranks(2, "shm").run(on_each_rank)

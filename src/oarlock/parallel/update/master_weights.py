@@ -4,7 +4,7 @@ The parameter is then its master weight, rounded. Wherever it is not, the script
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ def can_have_masters(optimizer: optim.Optimizer) -> bool:
     return not any(callable(getattr(each, "eval", None)) for each in with_inner(optimizer))
 
 
-def load_exactly(optimizer: optim.Optimizer, device: torch.device) -> None:
+def load_exactly(optimizer: optim.Optimizer, device: Callable[[], torch.device]) -> None:
     """Have it, and those that it wraps, load master weights and their state without rounding."""
     for each in filter(_torch.takes_load_hooks, with_inner(optimizer)):
         ExactLoads(each, device)

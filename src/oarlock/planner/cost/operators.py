@@ -35,6 +35,8 @@ _CALLS_PER_CHUNK = 80
 _FRESH_BYTES = 2**25
 #: On a CPU, launching a fused kernel takes as long as so many of the smallest operators.
 _OVERHEADS_OF_A_REGION = 4
+#: This is a rough rate at which a host updates a GPU's weights, with the copies both ways.
+_OFFLOADED_BYTES_A_SECOND = 2e9
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ class CostModel:
     def update(self, key: str, nbytes: int, updated: Placements) -> float:
         """Return the seconds of the optimizer's step for one parameter."""
         traits = self.problem.optimizer
+        if traits.offloads:
+            return nbytes * self.fraction(updated) / _OFFLOADED_BYTES_A_SECOND
         passes = (3 + 2 * traits.state[key]) * (1 if traits.is_fused else 2)
         return passes * nbytes * self.fraction(updated) / self.kernels.bandwidth
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -48,6 +48,11 @@ class OptimizerTraits:
     reduce_dtype: torch.dtype = torch.float32
     #: The update of each of these 16-bit parameters takes its gradient in float32.
     with_masters: tuple[str, ...] = ()
+    #: The state lies on the host, where the step runs, and `state` has zeros.
+    offloads: bool = False
+
+    def offloaded(self) -> "OptimizerTraits":
+        return replace(self, state=dict.fromkeys(self.state, 0), is_fused=True, offloads=True)
 
 
 class StorageStrategies(NamedTuple):

@@ -49,6 +49,10 @@ def choose(
 ) -> SearchResult:
     """Search for about so many seconds at most. `may_reorder` lets it move ranks among devices."""
     best, others = _Search(request, hardware, time.monotonic() + seconds, report).run()
+    if best.required_bytes > request.memory_limit and request.may_offload:
+        report("Offloading the optimizer")
+        last = _Search(request.offloaded(), hardware, time.monotonic() + seconds, report).run()
+        best, others = min((best, others), last, key=lambda each: each[0].required_bytes)
     is_worth_placing = len(hardware.cluster.machines) > 1 or best.config.schedule
     if may_reorder and is_worth_placing and best.required_bytes <= request.memory_limit:
         report("Placing the ranks")

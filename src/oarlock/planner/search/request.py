@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from torch import fx
 
 from oarlock.base.errors import ArgumentError
 from oarlock.graph.analysis.layers import forward_calls
+from oarlock.graph.program import type_of
 from oarlock.planner.config import Recompute, micro_batches_in
 from oarlock.planner.lowering.lower import Lowering
 from oarlock.planner.lowering.workload import Workload
@@ -114,6 +115,8 @@ class PlanRequest:
     follows_given_plan: bool = False
     #: For the shape of a mesh, these are the placements in which the batch's tensors arrive.
     arriving: Mapping[tuple[int, ...], Mapping[str, Placements]] = field(default_factory=dict)
+    #: If nothing else fits, a rank may keep so many bytes on its host.
+    host_memory: int = 0
 
     @functools.cached_property
     def lowering(self) -> Lowering:
@@ -129,6 +132,23 @@ class PlanRequest:
         """Tell whether data parallelism may not be the best way to shard the operators."""
         is_asked = self.constraints.searches or self.annotated or self.follows_given_plan
         return bool(is_asked) and any(forward_calls(self.workload.program))
+
+    @property
+    def may_offload(self) -> bool:
+        """Tell whether a search may move the optimizer to hosts, which must have room for it."""
+        workload, optimizer = self.workload, self.workload.optimizer
+        if workload.device.type == "cpu" or optimizer.offloads or not optimizer.is_elementwise:
+            return False
+        # Besides the state, a host holds each weight and its gradient.
+        inputs = workload.program.inputs
+        needed = sum(type_of(inputs[k]).nbytes * (x + 2) for k, x in optimizer.state.items())
+        return self.searches_mesh and 0 < needed <= self.host_memory * self.ranks
+
+    def offloaded(self) -> "PlanRequest":
+        """Return the request with the optimizer on the host. A search then shards all of it."""
+        workload = replace(self.workload, optimizer=self.workload.optimizer.offloaded())
+        zero = self.constraints.zero or (3 if self.searches_mesh else None)
+        return replace(self, workload=workload, constraints=replace(self.constraints, zero=zero))
 
     def micro_batches_after(self, previous: Plan, samples: int) -> int:
         """Return the number of micro-batches for another batch than a plan was made for."""

@@ -36,6 +36,8 @@ def plan_of(finalist: Prediction, request: PlanRequest) -> Plan:
         )
     elif request.previous and DATA in config.kinds:
         origin = "data parallel, with the weights as planned before"
+    if offloads := finalist.workload.optimizer.offloads:
+        origin += ", with the optimizer on the host"
     return Plan(
         mesh=[config.stages] * bool(pipeline) + [*config.mesh],
         ranks=[rank_of[each] for each in devices],
@@ -55,6 +57,7 @@ def plan_of(finalist: Prediction, request: PlanRequest) -> Plan:
         keeps_buffers=step.keeps_buffers,
         pipeline=pipeline,
         dtype=request.workload.dtype,
+        offloads=offloads,
     )
 
 

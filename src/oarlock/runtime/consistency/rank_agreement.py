@@ -22,8 +22,8 @@ from oarlock.parallel.replica_checks.compare import ReplicaCheck
 from oarlock.parallel.update.step import is_observed
 from oarlock.runtime._torch import versions_of
 from oarlock.runtime.consistency.value_digests import ValueDigests
-from oarlock.runtime.state.model_state import ModelState
 from oarlock.runtime.host_copy import HostCopy
+from oarlock.runtime.state.model_state import ModelState
 
 _BATCH = (
     "The batch on {} differs from rank 0's. A plain tensor is the global batch, the same on every "

@@ -62,6 +62,7 @@ class Gradients:
         if (
             self._update is None
             or self._update.parameter_shardings is not state.parameter_shardings
+            or self._update.device is not state.policy.host
         ):
             self._update = PlannedUpdate(state, state.optimizer, state.mesh, self._bucket_bytes)
         return self._update

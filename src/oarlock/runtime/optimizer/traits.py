@@ -69,13 +69,13 @@ def traits_of(state: ModelState, accumulates: bool) -> OptimizerTraits:
                 multiples[key] += multiple
     fused = all(is_fused(optimizer, group) for group in optimizer.param_groups)
     policy = state.policy
-    masters = tuple(key for key in multiples if policy.has_master(tensors[key]))
+    masters = tuple(k for k in multiples if policy.dtype_of_update(tensors[k]) != tensors[k].dtype)
     for key in masters:
-        width = policy.dtype_of_update(tensors[key]).itemsize / tensors[key].itemsize
-        multiples[key] = (multiples[key] + 1) * width
-    return OptimizerTraits(
+        multiples[key] = 2 * (multiples[key] + 1)
+    traits = OptimizerTraits(
         multiples, is_elementwise(optimizer), fused, accumulates, policy.reduce_dtype, masters
     )
+    return traits.offloaded() if policy.host else traits
 
 
 def _state_multiple(optimizer: optim.Optimizer, group: Mapping[str, Any]) -> int:

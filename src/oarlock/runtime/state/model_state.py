@@ -1,5 +1,6 @@
 """The model's tensors stay in the model: unchanged if whole, and as DTensors if sharded."""
 
+import dataclasses
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -164,6 +165,14 @@ class ModelState:
         self._distributed = _distributed_among(placed := self.tensors())
         self._specs = specs_of(self._distributed.values())
         self._shapes = {key: x.shape for key, x in placed.items() if isinstance(x, nn.Parameter)}
+
+    def offload(self) -> None:
+        """From the next update on, keep the optimizer's state on the host. A CPU job's is there."""
+        if self.device.type != "cpu" and not self.policy.host:
+            self.policy = dataclasses.replace(self.policy, host=torch.device("cpu"))
+
+    def device_of_update(self) -> torch.device:
+        return self.policy.host or self.device
 
     def is_resized(self, tensors: Mapping[str, Tensor]) -> bool:
         """Return whether a parameter has another shape than it was placed with."""
