@@ -22,8 +22,8 @@ CASES = {
     "pipeline": {"ranks": 16, "strategy": BFLOAT16 | {"pipeline": PIPELINE}},
 }
 OURS = [name for name in CASES if name != "FSDP2"]
-#: Autocast looks tokens up in float32, so that table travels with two more bytes for each element.
-WIDER_EMBEDDING = 2 * 128256 * 4096
+#: Autocast leaves this table in float32. ZeRO 3 sends neither the whole of it nor its gradient.
+EMBEDDING = 128256 * 4096
 
 
 @pytest.fixture(scope="module")
@@ -73,15 +73,17 @@ def test_each_gradient_is_summed_once_and_in_float32(reports, case):
     report, sums = reports[case], ("reduce_scatter", "allreduce")
     dtypes = {each["dtype"] for each in report["Collective"] if each["name"].startswith(sums)}
     assert dtypes - {"torch.int64"} == {"torch.float32"}
-    assert sent(report, *sums) == pytest.approx(4 * report["parameters"], rel=0.001)
+    summed = report["parameters"] - EMBEDDING * (case == "ZeRO 3")
+    assert sent(report, *sums) == pytest.approx(4 * summed, rel=0.001)
 
 
 def test_the_updated_weights_are_gathered_once_and_in_bfloat16(reports):
     report = reports["ZeRO 1"]
-    expected = 2 * report["parameters"] + WIDER_EMBEDDING
+    expected = 2 * report["parameters"] + 2 * EMBEDDING
     assert sent(report, "allgather") == pytest.approx(expected, rel=0.001)
 
 
 def test_zero_3_gathers_no_more_than_fsdp2(reports):
     ours, theirs = (sent(reports[each], "allgather") for each in ("ZeRO 3", "FSDP2"))
-    assert 2 * reports["ZeRO 3"]["parameters"] <= ours - WIDER_EMBEDDING <= 1.001 * theirs
+    assert 2 * (reports["ZeRO 3"]["parameters"] - EMBEDDING) <= ours
+    assert ours + sent(reports["ZeRO 3"], "alltoall") <= theirs

@@ -14,6 +14,7 @@ from oarlock.graph.program import (
 from oarlock.planner.config import DATA, ParallelConfig
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.lowering import zero
+from oarlock.planner.lowering.embeddings import look_up_by_columns
 from oarlock.planner.lowering.fused_dropout import shard_dropout_alike
 from oarlock.planner.lowering.mixed_precision import GradientPaths, apply_precision
 from oarlock.planner.lowering.problem import Axes, ShardingProblem
@@ -99,6 +100,8 @@ class Lowering:
         axes = [{x: each.get(x) or each[first] for x, first in names.items()} for each in solved]
         if config.data_axis is not None and config.kinds[config.data_axis] == DATA:
             zero.apply_zero(config, problem, axes)
+            if config.zero == 3:
+                look_up_by_columns(problem, config.data_axis, axes)
         # Under a tight limit no measurement counts, so a limit that was enough once is again.
         bucket_bytes = _tight_bucket(problem) if regather else hardware.bucket_bytes(config.mesh)
         keeps_weights = zero.keeps_gathered_weights(config)
