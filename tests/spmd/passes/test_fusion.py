@@ -112,6 +112,24 @@ def test_collectives_still_overlap_with_the_same_matmuls():
     assert order(Fusion.ALL) == order(Fusion.NONE)
 
 
+def test_collectives_on_weights_and_gradients_divide_no_region():
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.up = nn.Linear(4, 6, bias=False), nn.Linear(4, 6, bias=False)
+            self.down = nn.Linear(6, 4, bias=False)
+
+        def forward(self, x):
+            return self.down(F.silu(self.gate(x)) * self.up(x))
+
+    def regions(ranks):
+        local = rank_program(program_of(Gated()), ranks, zero=3 * (ranks > 1))
+        fuse_operators(local, Fusion.ALL)
+        return [*map(repr, regions_in(local))]
+
+    assert regions(2) == regions(1)
+
+
 def test_a_program_without_kernels_computes_the_same_even_after_pickling():
     fuse_operators(program := program_of(model := mlp(4, 6, 8)), Fusion.ALL)
     assert regions_in(program)

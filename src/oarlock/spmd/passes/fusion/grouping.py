@@ -16,6 +16,7 @@ from oarlock.graph.fusion.rows import keeps_rows, rows_in
 from oarlock.graph.fusion.selection import under_views
 from oarlock.graph.kernels import pipeline_ops
 from oarlock.graph.program import Program, meta_of, origin_of, type_of
+from oarlock.spmd.graph_resharder import is_weight
 
 #: A call that moves keeps tensors alive for longer, so it passes at most so many unfused ones.
 _MOST_PASSED = 8
@@ -39,6 +40,15 @@ def groups_in(program: Program, formulas: Mapping[fx.Node, Formula]) -> list[Cal
     return _Grouper(program, formulas).run()
 
 
+def _moves_weights_or_gradients(node: fx.Node) -> bool:
+    """Such a collective starts early or ends late, and so does not need the calls beside it."""
+    if not (resharding := meta_of(node).resharding):
+        return False
+    readers = (reader for item in node.users for reader in item.users)
+    is_last = all(x.op == "output" or x.target is pipeline_ops.accumulate for x in readers)
+    return is_last or all(map(is_weight, resharding.values))
+
+
 class _Grouper:
     def __init__(self, program: Program, formulas: Mapping[fx.Node, Formula]) -> None:
         self._program, self._formulas = program, formulas
@@ -47,7 +57,7 @@ class _Grouper:
         #: For a value in memory, this is the last fused call that has read all of it.
         self._last_reader: dict[fx.Node, fx.Node] = {}
         self._passed = 0
-        #: No call moves across the fence. None moves above a collective, which it could hide.
+        #: No call moves across the fence. None moves above a collective that it could hide.
         self._fence = self._last_collective = -1
 
     def run(self) -> list[CallGroup]:
@@ -60,6 +70,8 @@ class _Grouper:
                 self._place(node)
                 continue
             self._close(map(self._maker, node.all_input_nodes))
+            if _moves_weights_or_gradients(node):
+                continue
             self._passed += 1
             if meta.resharding:
                 self._last_collective = self._position[node]
