@@ -264,7 +264,11 @@ class _Chunk:
         share = pull / self._total
         for tile in head.tiles():
             scores = head.scores(logits[tile])
-            gradient = _exp_(scores - self._largest).mul_(share)
+            gradient = _exp_(scores - self._largest)
+            if head.class_weights is None and head.cap is None:
+                torch.mul(gradient, share, out=logits[tile])
+                continue
+            gradient.mul_(share)
             if head.class_weights is not None:
                 gradient.addcmul_(head.class_weights[tile], self._of_smoothing, value=-1)
             logits[tile] = head.through_cap(gradient, scores)
@@ -277,7 +281,7 @@ class _Chunk:
 
 
 def _exp_(exponents: Tensor) -> Tensor:
-    return exponents.mul_(_LOG2_E).exp2_()
+    return exponents.mul_(_LOG2_E).exp2_() if exponents.is_cpu else exponents.exp_()
 
 
 def _combined(parts: Tensor) -> Tensor:
