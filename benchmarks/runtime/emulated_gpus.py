@@ -1,6 +1,7 @@
 """A step of Llama 3 8B on 8 emulated H100s is traced beside FSDP2's, both in bfloat16.
 
-Bytes are exact. Times come from a roofline, and leave out communication.
+The collectives' bytes are exact. Times come from a roofline, and leave out communication. A fused
+region is taken to read its inputs and write its results once. FSDP2 runs without `torch.compile`.
 """
 
 import json
@@ -38,8 +39,8 @@ def table():
     cases = [{"ranks": 8, "tokens": [8, 8192], "strategy": each} for each in STRATEGIES.values()]
     command = [sys.executable, ROOT / "tests/gpu/emulator/lone_rank.py", json.dumps(cases)]
     reports = map(json.loads, subprocess.check_output(command, text=True).splitlines())
-    columns = "Computing", "Memory-bound", "Gathered", "Summed", "Peak", "Planned peak"
-    shown = Table("Plan", *columns, f"Target of {MOST_SHARE:.0%}", box=box.MARKDOWN)
+    columns = "Plan", "Computing", "Memory-bound", "Gathered", "All-to-all", "Summed", "Peak"
+    shown = Table(*columns, "Planned peak", f"Target of {MOST_SHARE:.0%}", box=box.MARKDOWN)
     for name, report in zip(STRATEGIES, reports, strict=True):
         seconds = sum(map(seconds_of, report["Kernel"]))
         share = sum(seconds_of(each) for each in report["Kernel"] if not each["flops"]) / seconds
@@ -49,6 +50,7 @@ def table():
             f"{seconds * 1e3:.0f} ms",
             f"{share:.1%}",
             f"{gigabytes(report, 'allgather'):.1f} GB",
+            f"{gigabytes(report, 'alltoall'):.1f} GB",
             f"{gigabytes(report, ('reduce_scatter', 'allreduce')):.1f} GB",
             *(f"{each / 2**30:.1f} GiB" if each else "" for each in peaks),
             "" if name == "FSDP2" else "met" if share <= MOST_SHARE else "MISSED",

@@ -117,6 +117,14 @@ def test_each_pipeline_schedule(ranks, mode, stages):
     assert_keeps_the_rules(ranks(4, "gloo"), captured, settings, makes="send recv")
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("size", [8, 16])
+def test_a_large_job_of_stages_with_zero_3(ranks, size):
+    settings = {"pipeline": {"enable": True, "pp_degree": 4, "accumulate_steps": 4}} | ZERO_3
+    makes = "send recv all_gather reduce_scatter"
+    assert_keeps_the_rules(ranks(size, "gloo", timeout=100), captured, settings, makes=makes)
+
+
 def sends_before_receives(group):
     peer = group.rank ^ 1
     return group.send(torch.ones(1), peer, 0, False), group.recv(torch.ones(1), peer, 0, False)

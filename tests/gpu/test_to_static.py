@@ -1,5 +1,6 @@
 """`to_static` on a GPU, whose attention, dropout and batch norm are other kernels than a CPU's."""
 
+import contextlib
 import copy
 import importlib
 
@@ -9,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import oarlock.distributed as dist
+from oarlock.graph.fusion.region import regions_in
 
 SETTINGS = {
     "data parallel": {},
@@ -58,6 +60,23 @@ def test_it_trains_as_one_process_does(gpu_ranks, name, way):
         zoo().assert_trains_alike(case, lambda: case.step(**SETTINGS[way]))
 
     gpu_ranks.run(on_each_rank)
+
+
+def test_fused_regions_have_kernels_and_train_as_one_process_does(gpu_ranks):
+    def on_each_rank():
+        case, steps = on_device("llama"), []
+
+        def fused_step():
+            steps.append(case.step(fused_passes={"enable": True}))
+            return steps[-1]
+
+        with contextlib.ExitStack() as stack:
+            if not torch.version.cuda:
+                stack.enter_context(importlib.import_module("emulated_cuda.inductor").emulated())
+            zoo().assert_trains_alike(case, fused_step)
+        return {bool(each.launcher) for each in regions_in(steps[-1].dist_main_program())}
+
+    assert all(each == {True} for each in gpu_ranks.run(on_each_rank))
 
 
 def test_the_devices_own_kernels_have_rules(sharing_ranks):

@@ -16,7 +16,7 @@ from unittest import mock
 
 import torch
 import transformers
-from emulated_cuda import nccl, trace
+from emulated_cuda import inductor, nccl, trace
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import oarlock.distributed as dist
@@ -98,6 +98,7 @@ def main():
             # The probe would time the host, and every peer's answer has rank 0's signature.
             mock.patch.object(probe, "measure", return_value=probe.Measurement(cluster, True)),
             mock.patch.object(pickles, "_signs", return_value=False),
+            inductor.emulated(),
         ):
             print(json.dumps(report(**case), default=str), flush=True)
         dist.destroy_process_group()

@@ -151,10 +151,11 @@ def _makes_host_wait(op, args):
     return not _DEPEND_ON_DATA.isdisjoint(op.tags)
 
 
-def _described(op, args, kwargs, result, operands, results):
-    def nbytes(tensors):
-        return sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in tensors)
+def nbytes(tensors):
+    return sum(min(each.nbytes, each.untyped_storage().nbytes()) for each in tensors)
 
+
+def _described(op, args, kwargs, result, operands, results):
     packet, outs = op.overloadpacket, set(map(id, tensors_in(kwargs)))
     read = [each for each in operands[packet in _OVERWRITE :] if id(each) not in outs]
     moved = nbytes(results) + nbytes(results if packet in _READ_PART else read)

@@ -46,6 +46,15 @@ def tracing():
         _traces.pop()
 
 
+@contextlib.contextmanager
+def paused():
+    outer, _traces[:] = [*_traces], []
+    try:
+        yield
+    finally:
+        _traces[:] = outer
+
+
 def is_tracing():
     return bool(_traces)
 
