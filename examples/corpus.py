@@ -1,4 +1,4 @@
-"""The text that the examples train on, and the progress line that they print."""
+"""The text and the dtype that the examples train with, and the progress line that they print."""
 
 import sysconfig
 import time
@@ -12,6 +12,26 @@ import oarlock.distributed as dist
 def add_text_options(parser):
     parser.add_argument("--text", type=Path, help="a text file (default: Python's own sources)")
     parser.add_argument("--encoding", default="utf-8-sig", help="that file's (default: UTF-8)")
+
+
+def add_dtype_option(parser):
+    parser.add_argument(
+        "--dtype",
+        choices=["bfloat16", "float32"],
+        help="of the matmuls (default: bfloat16 if every rank's device has it)",
+    )
+
+
+def uses_bfloat16(options):
+    """A device without bfloat16 instructions would emulate them, which is slower than float32."""
+    if options.dtype:
+        return options.dtype == "bfloat16"
+    if dist.ParallelEnv().device.type == "cuda":
+        has_it = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        has_it = any(map(torch.cpu.get_capabilities().get, ["avx512_bf16", "amx_bf16"]))
+    dist.all_gather_object(on_each_rank := [], has_it)
+    return all(on_each_rank)
 
 
 def read_text(options):

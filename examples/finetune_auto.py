@@ -9,7 +9,15 @@ import re
 from pathlib import Path
 
 import torch
-from corpus import Progress, add_text_options, positive, read_text, say
+from corpus import (
+    Progress,
+    add_dtype_option,
+    add_text_options,
+    positive,
+    read_text,
+    say,
+    uses_bfloat16,
+)
 from huggingface_hub import snapshot_download
 from torch.utils.data import DataLoader
 from transformers import (
@@ -63,6 +71,7 @@ def folder_of(model):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add_text_options(parser)
+    add_dtype_option(parser)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--memory_limit", help="for each rank, such as 1.5GiB")
     parser.add_argument("--plan", help="a file from `oarlock plan --out`, for as many ranks")
@@ -73,13 +82,17 @@ def main():
     parser.add_argument("--save_every", type=positive, default=10)
     options = parser.parse_args()
 
+    dist.init_parallel_env()
     loader = dist.shard_dataloader(loader_for(options))
     config = AutoConfig.from_pretrained(options.model, use_cache=False)
     with oarlock.LazyGuard():
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
 
-    strategy = dist.Strategy({"auto_mode": "full", "memory_limit": options.memory_limit})
+    amp = {"enable": uses_bfloat16(options), "dtype": "bfloat16"}
+    strategy = dist.Strategy(
+        {"auto_mode": "full", "amp": amp, "memory_limit": options.memory_limit}
+    )
     strategy.plan = options.plan
     largest = {"input_ids": [options.batch, options.length]}
     step = dist.to_static(model, loader, lambda out: out.loss, optimizer, strategy, largest)

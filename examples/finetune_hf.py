@@ -6,7 +6,16 @@ oarlock run --nproc_per_node 2 examples/finetune_hf.py --model distilbert/distil
 import argparse
 
 import torch
-from corpus import Progress, add_text_options, own_share_of_batches, positive, read_text, say
+from corpus import (
+    Progress,
+    add_dtype_option,
+    add_text_options,
+    own_share_of_batches,
+    positive,
+    read_text,
+    say,
+    uses_bfloat16,
+)
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import oarlock
@@ -16,6 +25,7 @@ import oarlock.distributed as dist
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add_text_options(parser)
+    add_dtype_option(parser)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
     parser.add_argument("--steps", type=positive, default=20)
     parser.add_argument(
@@ -36,11 +46,12 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     oarlock.seed(dist.get_rank())  # or every rank would drop out the same units
 
+    autocast = torch.autocast(device.type, torch.bfloat16, enabled=uses_bfloat16(options))
     progress = Progress(options.steps)
     for samples in own_share_of_batches(tokens, options.batch, options.length, options.steps):
         samples = samples.to(device)
-        # These models cannot run on no samples at all, and need not.
-        loss = model(input_ids=samples, labels=samples).loss if len(samples) else 0.0
+        with autocast:  # These models cannot run on no samples at all, and need not.
+            loss = model(input_ids=samples, labels=samples).loss if len(samples) else 0.0
         loss = dist.weighted_mean(loss, samples[:, 1:].numel())
         loss.backward()
         optimizer.step()

@@ -13,12 +13,14 @@ import torch
 import torch.nn.functional as F
 from corpus import (
     Progress,
+    add_dtype_option,
     add_text_options,
     encode,
     global_batches,
     positive,
     read_text,
     say,
+    uses_bfloat16,
 )
 from gpt import GPT
 
@@ -33,6 +35,7 @@ def next_character_loss(logits, labels):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add_text_options(parser)
+    add_dtype_option(parser)
     parser.add_argument("--steps", type=positive, default=800)
     parser.add_argument(
         "--batch", type=positive, default=16, help="sequences a step, over all ranks"
@@ -51,7 +54,8 @@ def main():
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda done: min((done + 1) / 50, 1, 3 * (1 - done / options.steps))
     )
-    strategy = dist.Strategy({"auto_mode": "full", "clip_norm": 1.0})
+    amp = {"enable": uses_bfloat16(options), "dtype": "bfloat16"}
+    strategy = dist.Strategy({"auto_mode": "full", "amp": amp, "clip_norm": 1.0})
     step = dist.to_static(model, None, next_character_loss, optimizer, strategy)
     say(
         f"Training {sum(p.numel() for p in model.parameters()):,} parameters on {len(tokens):,} "

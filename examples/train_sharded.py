@@ -1,5 +1,7 @@
 """Trains the demo's GPT in each way of sharding. Every way prints the losses of one process.
 
+It computes in float32, so that those can be compared to their last digits.
+
 oarlock run --nproc_per_node 2 examples/train_sharded.py p_g_os
 oarlock run --nproc_per_node 4 examples/train_sharded.py tensor
 """

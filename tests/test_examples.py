@@ -7,13 +7,19 @@ import runpy
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
+
+import oarlock.distributed as dist
 
 pytestmark = pytest.mark.jobs
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TEXT = "Row, row, row your boat,\ngently down the stream. Café?\n" * 20
+#: In bfloat16, losses on different numbers of ranks would differ in their third digit.
+FLOAT32 = ("--dtype", "float32")
 
 
 def run_example(name, *arguments):
@@ -36,7 +42,7 @@ def text(tmp_path):
 
 def test_the_demo_learns_the_same_on_one_rank_and_when_resumed_on_three(ranks, text, tmp_path):
     options = ("train_gpt.py", "--steps", 12, "--batch", 2, "--text", text)
-    options += ("--checkpoints", tmp_path, "--save_every", 6)
+    options += ("--checkpoints", tmp_path, "--save_every", 6, *FLOAT32)
     alone = losses(output := ranks(1, "shm").run(run_example, *options))
     assert "A sample:" in output[0]
     assert alone[-1] < 0.9 * alone[0]
@@ -92,7 +98,7 @@ def test_automatic_fine_tuning_is_the_same_on_one_rank_and_resumed_on_three(
 
     def run(size, folder, steps):
         options = ("--model", tmp_path / "model", "--text", text, "--steps", steps)
-        options += ("--checkpoints", tmp_path / folder)
+        options += ("--checkpoints", tmp_path / folder, *FLOAT32)
         return losses(ranks(size, "shm").run(run_example, "finetune_auto.py", *options))
 
     alone = run(1, "alone", 6)
@@ -103,7 +109,31 @@ def test_automatic_fine_tuning_is_the_same_on_one_rank_and_resumed_on_three(
 def test_fine_tuning_is_the_same_on_one_rank_and_on_two_of_which_one_is_idle(ranks, text, tmp_path):
     ranks(1, "shm").run(save_tiny_gpt2, tmp_path / "model")
     options = ("finetune_hf.py", "--model", tmp_path / "model", "--text", text, "--batch", 1)
+    options += FLOAT32
     alone = losses(ranks(1, "shm").run(run_example, *options))
     together = losses(ranks(2, "shm").run(run_example, *options, "--output", tmp_path / "tuned"))
     assert together == pytest.approx(alone, abs=2e-4)
     assert (tmp_path / "tuned" / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("name", ["train_gpt.py", "finetune_auto.py", "finetune_hf.py"])
+def test_bfloat16_is_the_default_where_the_device_has_it(
+    ranks, text, tmp_path, save_tiny_llama, name
+):
+    save_tiny_llama(tmp_path / "model")
+
+    def run(folder, capabilities, *options):
+        options += ("--text", text, "--steps", 4)
+        options += ("--model", tmp_path / "model") * (name != "train_gpt.py")
+        options += ("--checkpoints", tmp_path / folder) * (name != "finetune_hf.py")
+        found = {**torch.cpu.get_capabilities(), "amx_bf16": False}
+        found["avx512_bf16"] = capabilities[dist.get_rank()]
+        with mock.patch.object(torch.cpu, "get_capabilities", return_value=found):
+            return run_example(name, *options)
+
+    pool = ranks(2, "shm")
+    mixed = losses(pool.run(run, "mixed", [True, True]))
+    plain = losses(pool.run(run, "plain", [True, False]))
+    assert plain == losses(pool.run(run, "asked", [True, True], *FLOAT32))
+    assert mixed == pytest.approx(plain, abs=0.02)
+    assert mixed != plain
