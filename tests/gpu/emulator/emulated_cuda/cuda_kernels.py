@@ -69,6 +69,9 @@ def _attention(query, key, value, mask=None, p=0.0, is_causal=False, **named):
 def _attend(query, key, value, mask, p, is_causal, scale, seed):
     if mask is not None and (mask.stride(-1) != 1 or any(x % 8 for x in mask.stride()[:-1])):
         raise RuntimeError("attn_bias is not correctly aligned")
+    if mask is not None and is_causal:  # The efficient kernel takes both, unlike the math one.
+        is_later = torch.ones(mask.shape[-2:], dtype=torch.bool, device="cpu").triu_(1)
+        mask, is_causal = mask.masked_fill(is_later, -torch.inf), False
     before = torch.get_rng_state()
     torch.default_generator.manual_seed(seed)
     result = _MATH(query, key, value, mask, p, is_causal, scale=scale, enable_gqa=True)[0]
