@@ -102,6 +102,25 @@ def test_draws_for_the_global_batch_are_those_of_one_process(ranks):
     assert_close(ranks(3, "shm").run(train, True), [train(False)] * 3)
 
 
+def test_a_draw_is_per_sample_only_if_all_its_rows_reach_the_model(ranks):
+    def on_each_rank():
+        model, rank = dist.DataParallel(nn.Linear(5, 5)), dist.get_rank()
+        torch.manual_seed(0)
+        # There are as many steps as a rank has samples, and then as many ranks.
+        for x in (by_step := torch.randn(2, 6, 5)):
+            model(x[rank::3]).mean().backward()
+        model((by_rank := torch.randn(3, 3, 5))[rank]).mean().backward()
+        x = DATA[rank::3]
+        noise = torch.randn(len(x), 5)
+        model(torch.stack([a + b for a, b in zip(x, noise, strict=True)])).mean().backward()
+        return (by_step, by_rank), noise[0, 0].item()
+
+    shared, own = zip(*ranks(3, "shm").run(on_each_rank), strict=True)
+    torch.manual_seed(0)
+    assert_close(shared, [(torch.randn(2, 6, 5), torch.randn(3, 3, 5))] * 3)
+    assert len(set(own)) == 3
+
+
 def test_a_draw_that_was_read_too_early_is_refused_unless_the_script_says_whose_it_is(ranks):
     def on_each_rank():
         model, x = dist.DataParallel(Denoiser(5, 5)), DATA[dist.get_rank() :: 3]

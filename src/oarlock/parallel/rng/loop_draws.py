@@ -54,6 +54,7 @@ _QUIET_CALLS = 3
 _BACKWARDS = {Tensor.backward, torch.autograd.backward}
 #: A script makes its batches with these.
 _BATCHING = {torch.stack, Tensor.__getitem__, Tensor.to, Tensor.cuda}
+_JOINS = {torch.stack, torch.cat, torch.concat}
 
 
 @dataclass(eq=False)
@@ -63,6 +64,8 @@ class _LoopDraw(Draw):
     after: int = 0
     #: These are the loops around it that go through the rows of a tensor, with their lengths.
     loops: Sequence[tuple[source.Loop, int]] = ()
+    #: The script has taken rows of it and not joined them again, so its length counts no samples.
+    is_cut: bool = False
 
 
 class LoopDraws(TorchFunctionMode):
@@ -211,6 +214,7 @@ class LoopDraws(TorchFunctionMode):
                 elif not (data or (draws and is_own)) and self._stays_made_up(func, operands, each):
                     self._made_up[id(each)] = each
                 else:
+                    self._follow_rows(func, operands, each, target is not None)
                     self._made_up.pop(id(each), None)
                     if func in _BATCHING and self._is_data(each):
                         self._note_length(each, is_read=False)
@@ -223,6 +227,19 @@ class LoopDraws(TorchFunctionMode):
         if not operands:
             return func in SAMPLERS or func is torch.empty
         return operands[0].shape[:1] == result.shape[:1] or is_elementwise(func)
+
+    def _follow_rows(
+        self, func: Any, operands: Sequence[Tensor], result: Tensor, is_write: bool
+    ) -> None:
+        """Note whether a call takes some rows of open draws, or puts all their rows together."""
+        draws: set[Any] = self._tape.sources_of(operands)
+        whole = _torch.base_of(result)
+        if func in _JOINS or (is_write and id(whole) not in self._made_up):
+            for each in draws:
+                each.is_cut &= each.shape[:1] != whole.shape[:1]
+        elif draws and id(operands[0]) in self._made_up and result.numel() < operands[0].numel():
+            for each in draws & self._tape.sources_of(operands[:1]):
+                each.is_cut = True
 
     def _is_weight(self, tensor: Tensor) -> bool:
         # A distributed tensor has a generator of its own, and a fake one has no values.
@@ -298,7 +315,8 @@ class LoopDraws(TorchFunctionMode):
             if not (draws and self._is_data(data)):
                 continue
             length, spans = data.shape[0], spans_samples(func, args, kwargs, drawn, data, 0)
-            alike = [x for x in tape.open if x in draws and x.shape[:1] == (length,)]
+            opened: list[Any] = [x for x in tape.open if x in draws]
+            alike = [x for x in opened if not x.is_cut and x.shape[:1] == (length,)]
             if spans is False:
                 tape.close(alike)
             elif alike and (spans or is_elementwise(func)):
@@ -319,8 +337,8 @@ class LoopDraws(TorchFunctionMode):
         own = {each for each in draws if any(runs[x] >= x[1] > 1 for x in each.loops)}
         for tensor in inputs:
             lengths = known.intersection(counts, tensor.shape[:sample_dims])
-            for each in tape.sources_of([tensor]):
-                if lengths.intersection(each.shape[:sample_dims]):
+            for each in filter(tape.sources_of([tensor]).__contains__, draws):
+                if not each.is_cut and lengths.intersection(each.shape[:sample_dims]):
                     own.add(each)
         if own:
             self._redo(own)
