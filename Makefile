@@ -44,7 +44,8 @@ sanitize: .venv/built ## The tests of the C core, under AddressSanitizer and UBS
 	PYTHONPATH=$(CURDIR)/build/sanitize/lib PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 		$(BIN)/pytest -m "not (jobs or slow)" -k "not gloo" \
-		tests/comm tests/data tests/graph/kernels/test_philox.py tests/sparse/test_table.py $(ARGS)
+		tests/comm tests/data tests/graph/kernels/test_philox.py tests/sparse/test_table.py \
+		tests/graph/kernels/test_column_softmax.py $(ARGS)
 
 packages: .venv/built ## Install the last commit as a wheel, as an sdist and from git, and train with each
 	$(BIN)/pytest -m packages $(ARGS)

@@ -15,6 +15,7 @@ def extension(name):
         sources=sorted(glob(f"{SOURCES}/{name}/*.c")),
         depends=sorted(glob(f"{SOURCES}/{name}/*.h")),
         define_macros=[("Py_LIMITED_API", "0x030B0000"), ("_GNU_SOURCE", None)],
+        libraries=["m"],
         extra_compile_args=[
             "-std=c11",
             "-O3",

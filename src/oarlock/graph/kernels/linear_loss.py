@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from oarlock.graph.kernels import onednn
+from oarlock.graph.kernels import column_softmax, onednn
 from oarlock.graph.program import TensorType
 from oarlock.graph.sizes import symbolic
 
@@ -26,8 +26,6 @@ _FEWEST_ROWS, _FEWEST_BYTES = 128, 2**23
 _ROW_MULTIPLE = 16
 #: A tile has so many classes: on a CPU to fit the cache, and on a GPU to outlast its launches.
 _CPU_TILE, _GPU_TILE = 2**11, 2**14
-#: `exp2` is four times as fast as `exp` on AMD's processors, and no slower on others.
-_LOG2_E = math.log2(math.e)
 
 
 class Group(Protocol):
@@ -228,17 +226,20 @@ class _Chunk:
     def add_gradients(self, results: dict[int, Tensor], rows: Tensor, is_first: bool) -> None:
         head, hidden = self._head, self._hidden
         self._differentiate()
-        of_hidden = torch.empty_like(hidden, dtype=head.dtype)
+        # A CPU transposes a left operand slowly, so that is the smaller of the two.
+        is_narrow = hidden.is_cpu and hidden.shape[1] < len(hidden)
+        of_hidden = hidden.new_empty((hidden.T if is_narrow else hidden).shape, dtype=head.dtype)
         for tile in head.tiles():
-            gradient = self._logits[tile]
+            gradient, weight = self._logits[tile], head.weight[tile]
             if OF_HIDDEN in results:
-                _multiply(gradient.T, head.weight[tile], of_hidden, adds=tile.start > 0)
+                left, right = (weight, gradient) if is_narrow else (gradient, weight)
+                _multiply(left.T, right, of_hidden, adds=tile.start > 0)
             if OF_WEIGHT in results:
                 _multiply(gradient, hidden, results[OF_WEIGHT][tile], adds=not is_first)
             if OF_BIAS in results:
                 results[OF_BIAS][tile].add_(gradient.sum(1, dtype=head.dtype))
         if OF_HIDDEN in results:
-            results[OF_HIDDEN][rows] = of_hidden.to(hidden.dtype)
+            results[OF_HIDDEN][rows] = (of_hidden.T if is_narrow else of_hidden).to(hidden.dtype)
 
     def _project(self, tile: slice) -> Tensor:
         """Compute a tile's logits, and return what `_combined` takes."""
@@ -247,12 +248,11 @@ class _Chunk:
         if head.bias is not None:
             logits.add_(head.bias[tile, None])
         scores = head.scores(logits)
-        # A bias may be minus infinity for a whole tile.
-        largest = scores.amax(0).to(head.dtype).clamp_(min=torch.finfo(head.dtype).min)
+        largest, total = column_softmax.sums(scores, head.dtype)
         weighted = torch.zeros_like(largest)
         if head.class_weights is not None:
             weighted = (scores * head.class_weights[tile]).sum(0)
-        return torch.stack([largest, _exp_(scores - largest).sum(0), weighted])
+        return torch.stack([largest, total, weighted])
 
     def _differentiate(self) -> None:
         """Overwrite the logits with their gradient."""
@@ -264,24 +264,18 @@ class _Chunk:
         share = pull / self._total
         for tile in head.tiles():
             scores = head.scores(logits[tile])
-            gradient = _exp_(scores - self._largest)
             if head.class_weights is None and head.cap is None:
-                torch.mul(gradient, share, out=logits[tile])
+                column_softmax.normalize(scores, self._largest, share, out=logits[tile])
                 continue
-            gradient.mul_(share)
+            gradient = column_softmax.normalized(scores, self._largest, share)
             if head.class_weights is not None:
                 gradient.addcmul_(head.class_weights[tile], self._of_smoothing, value=-1)
             logits[tile] = head.through_cap(gradient, scores)
         # A confident target's two terms nearly cancel, so they are added before they are rounded.
-        exact = head.through_cap(
-            _exp_(self._picked - self._largest) * share - of_target, self._picked
-        )
+        exact = column_softmax.normalized(self._picked, self._largest, share) - of_target
+        exact = head.through_cap(exact, self._picked)
         kept = logits.gather(0, self._at)
         logits.scatter_(0, self._at, torch.where(self._is_own, exact.to(logits.dtype), kept))
-
-
-def _exp_(exponents: Tensor) -> Tensor:
-    return exponents.mul_(_LOG2_E).exp2_() if exponents.is_cpu else exponents.exp_()
 
 
 def _combined(parts: Tensor) -> Tensor:
@@ -290,7 +284,7 @@ def _combined(parts: Tensor) -> Tensor:
     Each has the largest score, the sum of exponentials relative to that, and then any plain sums.
     """
     largest = parts[:, 0].amax(0)
-    total = (_exp_(parts[:, 0] - largest) * parts[:, 1]).sum(0)
+    total = column_softmax.normalized(parts[:, 0], largest, parts[:, 1]).sum(0)
     return torch.cat([torch.stack([largest, total]), parts[:, 2:].sum(0)])
 
 
