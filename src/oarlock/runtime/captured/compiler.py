@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.distributed.tensor import DTensor
 
+from oarlock.base import heap
 from oarlock.base.errors import CaptureError
 from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
@@ -99,6 +100,8 @@ def compiled(task: StepTask, captured: Captured, planned: PlannedStep, count: in
     local = partition(use_def, sharding, layouts.coordinate_in(mesh), task.device)
     keeps_buffers = plan.keeps_buffers and not task.accumulates
     optimize(local, plan.overlaps, keeps_buffers, workload.fusion, sharding.regather)
+    if plan.keeps_buffers:
+        heap.keep_freed(plan.peak_bytes)
     load_kernels(local, workload.fusion)
     groups = [world.member_transport(mesh.get_group(name)) for name in mesh.dim_names]
     pipeline, counterparts = None, []
