@@ -42,6 +42,11 @@ class Job:
             rank.send(case)
         return max(rank.recv() for rank in self._ranks)
 
+    def drop(self, *case):
+        """Have the ranks free what they hold for a case."""
+        for rank in self._ranks:
+            rank.send((0, *case))
+
     def __enter__(self):
         return self
 

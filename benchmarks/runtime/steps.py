@@ -4,14 +4,15 @@ The limit is the step's matmul FLOPs at the rate of large matmuls. "MKL" leaves 
 """
 
 import argparse
-import statistics
+import json
 from collections import defaultdict
 from functools import partial
+from pathlib import Path
 
 from rich.console import Console
 
 from benchmarks.harness.jobs import torch_job
-from benchmarks.harness.rotation import compare, geometric_mean, table_of, take_turns
+from benchmarks.harness.rotation import compare, duration, geometric_mean, table_of, take_turns
 from benchmarks.workloads.models import NAMES
 
 PLANS = ("DDP", "FSDP2", "TP")
@@ -23,26 +24,35 @@ TARGETS = {
 }
 
 
-def timed(name, dtype, methods, rotations=ROTATIONS):
-    with torch_job("runtime/workers/steps.py", 2) as job:
-        turns = {each: partial(job.time, 1, name, each, dtype, "gloo") for each in methods}
-        return take_turns(turns, rotations)
+def timed(job, name, dtype, methods, rotations=ROTATIONS):
+    turns = {each: partial(job.time, 1, name, each, dtype, "gloo") for each in methods}
+    return take_turns(turns, rotations)
 
 
-def best_peer(name, dtype):
-    """Find it in a job of its own, as all contestants would not fit in memory together."""
+def peers_of(name):
     plans = [each for each in PLANS if (name, each) != ("ResNet-18", "TP")]
-    times = timed(name, dtype, [x + way for x in plans for way in ("", ", compiled")], 3)
-    return min(times, key=lambda each: statistics.median(times[each]))
+    return [plan + way for way in ("", ", compiled") for plan in plans]
 
 
-def results(names=NAMES, dtypes=TARGETS):
+def best_peer(job, name, dtype, peers):
+    """Each peer meets the best so far, as all of them would not fit in memory together."""
+    best, *others = peers
+    for other in others:
+        times = timed(job, name, dtype, [best, other], 2)
+        best, loser = sorted(times, key=lambda each: min(times[each]))
+        job.drop(name, loser, dtype, "gloo")
+    return best
+
+
+def results(names=NAMES, dtypes=TARGETS, shortlists=None):
     for dtype in dtypes:
         ours, found = TARGETS[dtype], defaultdict(list)
         limits = {each: "limit" + "".join(each.partition(",")[1:]) for each in ours}
         for name in names:
-            peer = best_peer(name, dtype)
-            times = timed(name, dtype, [*ours, peer, *dict.fromkeys(limits.values())])
+            peers = (shortlists or {}).get(f"{name}, {dtype}") or peers_of(name)
+            with torch_job("runtime/workers/steps.py", 2) as job:
+                peer = best_peer(job, name, dtype, peers)
+                times = timed(job, name, dtype, [*ours, peer, *dict.fromkeys(limits.values())])
             for method in ours:
                 work = f"{name}, {dtype}, {method}"
                 yield (over_peer := compare(work, times[method], peer, [times[peer]]))
@@ -58,5 +68,15 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--dtypes", nargs="+", choices=TARGETS, default=TARGETS)
-    options = parser.parse_args()
-    Console(width=140).print(table_of(results(options.models, options.dtypes)))
+    parser.add_argument(
+        "--shortlists",
+        type=lambda path: json.loads(Path(path).read_text()),
+        metavar="JSON",
+        help='a file of the only peers to try, such as {"Llama, float32": ["DDP, compiled"]}',
+    )
+    options, console, found = parser.parse_args(), Console(width=140), []
+    for each in results(options.models, options.dtypes, options.shortlists):
+        times = " against ".join(map(duration, (each.ours_seconds, each.peer_seconds)))
+        console.print(f"{each.work}: {each.speedup:.3g}x {each.peer} ({times})", highlight=False)
+        found.append(each)
+    console.print(table_of(found))

@@ -20,9 +20,14 @@ from transformers.pytorch_utils import Conv1D
 import oarlock.distributed as dist
 from benchmarks.harness.worker import serve
 from benchmarks.workloads import models
+from oarlock.base import heap
 from oarlock.graph.kernels import onednn
 
 warnings.simplefilter("ignore")  # the peers' advice, at every start
+# Peers share a process, and past Dynamo's limit a later one would run uncompiled in silence.
+torch.compiler.config.recompile_limit = 64
+torch.compiler.config.fail_on_recompile_limit_hit = True
+heap.keep_freed(2**40)  # `to_static` does this, so the peers get it too.
 GROUPS = {"shm": dist.init_parallel_env().process_group}
 GROUPS["gloo"] = torch.distributed.new_group(backend="gloo")
 ADAMW = {"lr": 1e-5, "fused": True}
@@ -81,7 +86,7 @@ def peer_step(work, wrap, group, dtype, compiles):
     if compiles:
         # FSDP2's hooks would otherwise leave its blocks out of the graph.
         for module in (*(work.blocks if wrap is fsdp else ()), work.model):
-            module.compile()
+            module.compile(dynamic=False)
     kinds = {}  # fused AdamW refuses plain and distributed tensors in one group
     for each in model.parameters():
         kinds.setdefault(type(each), []).append(each)
@@ -142,7 +147,9 @@ def make_step(name, method, dtype, backend):
         with setting:
             inner()
 
-    for _ in range(2):  # DDP lays its buckets out anew after the first
+    # DDP lays its buckets out anew after the first step. A classifier changes its own config in the
+    # first, so `to_static` captures it in the third.
+    for _ in range(3 if method in STRATEGIES else 2):
         step()
     step.warm_ups = 0
     return step
