@@ -54,6 +54,13 @@ def test_the_weights_are_on_the_gpu_and_its_matmuls_take_bfloat16(reports, case)
 
 
 @pytest.mark.parametrize("case", OURS)
+def test_norms_and_activations_run_in_fused_kernels(reports, case):
+    names = {each["name"] for each in reports[case]["Kernel"]}
+    assert "fused" in names
+    assert not names & {"silu", "silu_", "silu_backward", "rsqrt", "rsqrt_"}
+
+
+@pytest.mark.parametrize("case", OURS)
 def test_the_host_never_waits_for_the_gpu(reports, case):
     assert reports[case]["Synchronization"] == []
 
