@@ -30,12 +30,30 @@ def register():
     for name in {*on_cpu, *_PICK_BY_DEVICE} - {x.removeprefix("aten::") for x in have("CUDA")}:
         LIBRARY.impl(name, functools.partial(_run_by_name, name), "CUDA")
     LIBRARY.impl("record_stream", lambda *_: None, "CUDA")
+    for name in {*have("SparseCPU")} - {*have("SparseCUDA")}:
+        if name.startswith("aten::"):
+            name = name.removeprefix("aten::")
+            LIBRARY.impl(name, functools.partial(_run_sparse, name), "SparseCUDA")
+
+
+def _named(name):
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(aten, packet), overload or "default")
 
 
 def _run_by_name(name, *args, **kwargs):
-    packet, _, overload = name.partition(".")
-    op = getattr(getattr(aten, packet), overload or "default")
-    return run(op, op, *args, **kwargs)
+    return run(op := _named(name), op, *args, **kwargs)
+
+
+def _run_sparse(name, *args, **kwargs):
+    """The CPU's sparse kernels are made of dense operators, or read memory that is the host's."""
+    if name == "mul.out" and args[0].is_sparse and not args[1].dim():  # That one refuses a GPU.
+        out = kwargs["out"]
+        if out is not args[0]:
+            out.resize_as_(args[0]).copy_(args[0])
+        out._values().mul_(args[1])
+        return out
+    return _named(name)._op_dk(torch.DispatchKey.SparseCPU, *args, **kwargs)
 
 
 def on_host(tensor):
