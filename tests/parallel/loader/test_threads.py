@@ -1,5 +1,6 @@
 """A thread may iterate a loader while the training loop draws random numbers."""
 
+import itertools
 import queue
 import random
 import threading
@@ -16,7 +17,7 @@ from oarlock.base.errors import UsageError
 
 DRAWS = {
     "torch": lambda: torch.rand(()).item() + F.dropout(torch.ones(9)).sum().item(),
-    "random": lambda: random.random(),
+    "random": lambda: random.gauss() + random.randrange(2**40) % 7 + random.getrandbits(70) % 5,
     "numpy.random": lambda: np.random.rand(),
 }
 
@@ -57,7 +58,8 @@ def train(augment, in_the_loop, iterate=from_a_thread):
 
 
 @pytest.mark.parametrize(
-    ("loading", "in_the_loop"), [("torch", [*DRAWS]), ("numpy.random", ["torch", "random"])]
+    ("loading", "in_the_loop"),
+    [("torch", [*DRAWS]), ("numpy.random", [*DRAWS]), ("random", ["torch", "numpy.random"])],
 )
 def test_the_thread_changes_neither_the_batches_nor_the_loops_draws(ranks, loading, in_the_loop):
     def on_each_rank():
@@ -67,6 +69,36 @@ def test_the_thread_changes_neither_the_batches_nor_the_loops_draws(ranks, loadi
         assert train(augment, in_the_loop) == train(augment, in_the_loop, iter)
 
     ranks(3, "shm").run(on_each_rank)
+
+
+def draw_once_while_loading(augment):
+    """Return the loop's one draw, which it makes in the middle of a sample of the last batch."""
+    samples, is_loading, has_drawn = itertools.count(), threading.Event(), threading.Event()
+
+    def waiting():
+        value = augment()
+        if next(samples) == 22:
+            is_loading.set()
+            has_drawn.wait()
+        return value
+
+    random.seed(0)
+    batches = from_a_thread(dist.shard_dataloader(DataLoader(Slow(waiting), 3)))
+    next(batches)
+    is_loading.wait()
+    drawn = random.random()
+    has_drawn.set()
+    list(batches)
+    return drawn
+
+
+def test_one_draw_in_the_middle_of_a_sample_is_right_or_refused(ranks):
+    def on_each_rank():
+        assert draw_once_while_loading(lambda: 0) == random.Random(0).random()
+        with pytest.raises(UsageError, match="loop draws from random"):
+            draw_once_while_loading(lambda: random.random())
+
+    ranks(1).run(on_each_rank)
 
 
 def test_a_generator_that_both_threads_need_is_refused(ranks):

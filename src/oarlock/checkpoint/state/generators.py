@@ -11,7 +11,9 @@ import torch
 
 def capture() -> dict[str, Any]:
     _, words, gaussian = random.getstate()
-    _, keys, *rest = np.random.get_state()
+    # A loader's thread holds the lock while it has seeded the generator.
+    with np.random.get_bit_generator().lock:  # type: ignore[attr-defined]
+        _, keys, *rest = np.random.get_state()
     states = {
         "torch": _text(torch.get_rng_state().numpy()),
         "python": [_text(np.array(words, "<u4")), gaussian],

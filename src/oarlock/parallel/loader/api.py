@@ -159,7 +159,7 @@ class ShardedLoader:
     def _begin(self) -> tuple[Epoch, EpochProgress]:
         if not (self._epochs_begun or self._resuming):
             # A plain loader reads the generators only now, perhaps after the model was made.
-            with threads.borrowed():
+            with threads.exclusively():
                 if not self._start_is_promised:
                     self._progress.start = GlobalState.of_script()
             torch.rand((), device="cpu")  # Otherwise the next loader would repeat this one's order.

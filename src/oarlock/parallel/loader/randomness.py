@@ -38,9 +38,8 @@ class GlobalState(NamedTuple):
         return GlobalState(torch.get_rng_state(), random.getstate(), np.random.get_state())
 
     def restore(self) -> None:
-        with threads.assigning():
-            for generator, state in zip(threads.generators_in_force(), self, strict=True):
-                restore_state(generator, state)
+        for generator, state in zip(threads.generators_in_force(), self, strict=True):
+            restore_state(generator, state)
 
     def stored(self) -> dict[str, Any]:
         """Return it as tensors, lists and numbers, which any kind of checkpoint can hold."""
@@ -126,14 +125,13 @@ def seed_all(seed: int, generators: Iterable[Generator]) -> None:
 
     Each gets another seed, as several use the same algorithm.
     """
-    with threads.assigning():
-        for number, each in enumerate([*threads.generators_in_force(), *generators], seed):
-            if isinstance(each, torch.Generator):
-                each.manual_seed(number)
-            elif isinstance(each, np.random.Generator):
-                each.bit_generator.state = type(each.bit_generator)(number).state
-            else:
-                each.seed(number % 2**32)
+    for number, each in enumerate([*threads.generators_in_force(), *generators], seed):
+        if isinstance(each, torch.Generator):
+            each.manual_seed(number)
+        elif isinstance(each, np.random.Generator):
+            each.bit_generator.state = type(each.bit_generator)(number).state
+        else:
+            each.seed(number % 2**32)
 
 
 @contextlib.contextmanager

@@ -4,15 +4,14 @@ The loader seeds the global generators for each sample, and restores them afterw
 thread that drew in between would get the sample's numbers, which differ from rank to rank.
 
 PyTorch's draws can be redirected per thread, so a reading thread has a generator of its own.
-Python's and NumPy's cannot. The thread borrows those two until the loop is seen to use one. It then
-leaves that one alone, or raises an error if the loading needs it too.
+NumPy's generator has a lock, which the thread holds while it loads. Python's has none: the thread
+borrows it only if the loading draws from it, and then raises an error if the loop does too.
 """
 
 import contextlib
 import os
-import random
+import sys
 import threading
-import time
 import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -23,40 +22,22 @@ import torch
 from oarlock.base.errors import UsageError
 from oarlock.graph.guards.reachable import state_of
 from oarlock.parallel import _torch
+from oarlock.parallel.loader.borrowed_random import GLOBAL_RANDOM, BorrowedRandom
 from oarlock.parallel.loader.packing import digest
 
-GLOBAL_GENERATORS = (torch.default_generator, random.shuffle.__self__, np.random.shuffle.__self__)  # type: ignore[attr-defined]
-_PYTHON, _NUMPY = 1, 2
-_PAUSE_SECONDS = 0.05
+_GLOBAL_NUMPY = np.random.shuffle.__self__  # type: ignore[attr-defined]
+GLOBAL_GENERATORS = (torch.default_generator, GLOBAL_RANDOM, _GLOBAL_NUMPY)
+#: With the plain lock of an older NumPy, a thread that held it could not draw.
+_CAN_LOCK_NUMPY = isinstance(np.random.MT19937(0).lock, type(threading.RLock()))
+_WAY_OUT = "Read ahead with num_workers, or give the loop or the dataset a generator of its own."
 _RESEEDING = {"manual_seed", "set_rng_state", "fork_rng", "set_seed", "seed_everything"}
 
 
 class _ReadingThread(threading.local):
     def __init__(self) -> None:
-        self.generators: list[Any] = [torch.Generator(), *GLOBAL_GENERATORS[1:]]
-        self.is_reading_ahead = False
-        #: This counts the batches, and the nested calls of `borrowed`.
-        self.batches = self.depth = 0
-        #: For each borrowed generator, this is a digest of the state that it was last seen in.
-        self.expected: dict[int, str] = dict.fromkeys([_PYTHON, _NUMPY], "")
-        self.used_by_loading: set[int] = set()
-
-    def changed(self) -> set[int]:
-        """Return the borrowed generators that have been used since the last call."""
-        before = self.expected
-        self.expected = {each: digest(state_of(self.generators[each])) for each in before}
-        return {each for each, state in before.items() if state not in ("", self.expected[each])}
-
-    def give_up(self, index: int) -> None:
-        if index in self.used_by_loading:
-            name = "random" if index == _PYTHON else "numpy.random"
-            raise UsageError(
-                f"The training loop draws from {name}, and so does the loader, in a thread that "
-                "reads ahead. The ranks' loops would get different numbers. Read ahead with "
-                "num_workers instead, or give the loop or the dataset a generator of its own."
-            )
-        self.generators[index] = random.Random() if index == _PYTHON else np.random.RandomState()
-        del self.expected[index]
+        self.torch, self.python = torch.Generator(), BorrowedRandom()
+        self.numpy = _GLOBAL_NUMPY if _CAN_LOCK_NUMPY else np.random.RandomState()
+        self.is_reading_ahead = self.is_loading = False
 
 
 class _PrivateDraws(_torch.Interceptor):
@@ -68,7 +49,7 @@ class _PrivateDraws(_torch.Interceptor):
             return operator(*args, **kwargs)
         if seeded := _torch.overload_with_generator(operator, args, kwargs):
             _refuse_reseeding()
-            return seeded(*args, **kwargs | {"generator": _THREAD.generators[0]})
+            return seeded(*args, **kwargs | {"generator": _THREAD.torch})
         return operator(*args, **kwargs)
 
 
@@ -77,44 +58,65 @@ _THREAD, _lock = _ReadingThread(), threading.RLock()
 
 def generators_in_force() -> Sequence[Any]:
     """Return what serves this thread as the global generator of PyTorch, Python and NumPy."""
-    return GLOBAL_GENERATORS if _is_main_thread() else _THREAD.generators
+    if _is_main_thread():
+        return GLOBAL_GENERATORS
+    if not _THREAD.is_reading_ahead:
+        return _THREAD.torch, *GLOBAL_GENERATORS[1:]
+    return _THREAD.torch, _THREAD.python.own(), _THREAD.numpy
 
 
 def before_batch(loop: threading.Thread) -> None:
     """Note that this thread is about to read a batch for a training loop that runs in `loop`."""
-    if threading.current_thread() is loop or _is_main_thread():
-        return
-    _THREAD.is_reading_ahead = True
-    # A thread that is always reading would never see the loop's draws, so it pauses now and then.
-    if _THREAD.batches.bit_count() == 1 and _THREAD.expected:
-        time.sleep(_PAUSE_SECONDS)
-    _THREAD.batches += 1
+    if threading.current_thread() is not loop and not _is_main_thread():
+        _THREAD.is_reading_ahead = True
+
+
+def exclusively() -> contextlib.AbstractContextManager[Any]:
+    """Inside this context, no other thread's loader has the global generators."""
+    return _lock
 
 
 @contextlib.contextmanager
 def borrowed() -> Iterator[None]:
     """Inside this context, the loader may seed the generators, and its code may draw."""
     with _lock, contextlib.ExitStack() as stack:
-        if not _is_main_thread() and not _THREAD.depth:
-            for index in _THREAD.changed() if _THREAD.is_reading_ahead else ():
-                _THREAD.give_up(index)
+        if not (_is_main_thread() or _THREAD.is_loading):
+            _THREAD.is_loading = True
+            stack.callback(setattr, _THREAD, "is_loading", False)
             (mode := _PrivateDraws()).start()
             stack.callback(mode.stop)
-        _THREAD.depth += 1
-        try:
-            yield
-        finally:
-            _THREAD.depth -= 1
+            if _THREAD.is_reading_ahead:
+                stack.enter_context(_apart_in_numpy())
+                stack.enter_context(_apart_in_python())
+        yield
 
 
 @contextlib.contextmanager
-def assigning() -> Iterator[None]:
-    """Inside this context the generators are seeded or restored, which does not count as a draw."""
-    if is_observed := _THREAD.is_reading_ahead and not _is_main_thread():
-        _THREAD.used_by_loading |= _THREAD.changed()
+def _apart_in_python() -> Iterator[None]:
+    python = _THREAD.python
+    with python.watching():
+        yield
+    if python.has_collided or python.is_wanted:
+        python.has_collided = python.is_wanted = False
+        raise UsageError(
+            "The training loop draws from random, and so does the loader, in a thread that "
+            f"reads ahead. The ranks' loops would get different numbers. {_WAY_OUT}"
+        )
+
+
+@contextlib.contextmanager
+def _apart_in_numpy() -> Iterator[None]:
+    if _CAN_LOCK_NUMPY:
+        with np.random.get_bit_generator().lock:  # type: ignore[attr-defined]
+            yield
+        return
+    before = digest(state_of(_GLOBAL_NUMPY))
     yield
-    if is_observed:
-        _THREAD.changed()
+    if digest(state_of(_GLOBAL_NUMPY)) != before:
+        raise UsageError(
+            f"Something drew from numpy.random while a thread was loading a batch, and NumPy "
+            f"{np.__version__} cannot keep two threads apart. {_WAY_OUT} Or upgrade NumPy."
+        )
 
 
 def _refuse_reseeding() -> None:
@@ -135,10 +137,15 @@ def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-def _reset_lock() -> None:
+def _after_fork() -> None:
+    """A worker has the generators to itself, whatever the threads of its parent were doing."""
     global _lock
     _lock = threading.RLock()
+    if _CAN_LOCK_NUMPY:
+        np.random.get_bit_generator().lock._at_fork_reinit()  # type: ignore[attr-defined]
+    if sys.getprofile() == _THREAD.python.on_event:
+        sys.setprofile(None)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_lock)
+    os.register_at_fork(after_in_child=_after_fork)
