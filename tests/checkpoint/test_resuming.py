@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import oarlock
 import oarlock.distributed as dist
+from oarlock.checkpoint import preemption
 
 
 def build(way, dropout=0.0, seed=0):
@@ -186,3 +188,23 @@ def test_a_run_that_branches_off_leaves_the_other_whole(tmp_path):
     new.path(10).symlink_to(old.path(10))
     new.save(new.resume() + 10)
     assert old.resume() == 10
+
+
+@pytest.mark.parametrize("level", ["os", "p_g_os"])
+def test_a_save_on_sigterm_waits_for_the_loops_own_accumulation(ranks, tmp_path, level):
+    def on_each_rank():
+        model = nn.Linear(3, 4)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model, optimizer, _ = dist.group_sharded_parallel(model, optimizer, level, segment_size=0)
+        checkpointer = dist.Checkpointer(tmp_path, model=model, optimizer=optimizer)
+        with pytest.raises(SystemExit):  # noqa: PT012
+            for step in range(1, 9):
+                model(torch.ones(2, 3)).sum().backward()
+                if step % 3 == 0:
+                    optimizer.step()
+                    optimizer.zero_grad(set_to_none=False)
+                with mock.patch.object(preemption, "was_signalled", return_value=step >= 4):
+                    checkpointer.maybe_save(step, every=30)
+        return checkpointer.steps()
+
+    assert ranks(3, "shm").run(on_each_rank) == [[6]] * 3

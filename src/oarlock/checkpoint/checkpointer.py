@@ -13,6 +13,7 @@ from typing import Any
 from oarlock.base import durable
 from oarlock.base.errors import ArgumentError, CheckpointError, DamagedCheckpointError
 from oarlock.checkpoint import background, preemption
+from oarlock.checkpoint.accumulation import Accumulation, has_gradients
 from oarlock.checkpoint.barrier import CheckpointBarrier
 from oarlock.checkpoint.commit import Commit, reading
 from oarlock.checkpoint.divergence import describe_divergence, fallbacks
@@ -40,7 +41,7 @@ class Checkpointer:
 
     Args:
         keep: How many checkpoints to keep. None keeps all.
-        async_save: WriteItem in the background.
+        async_save: Write in the background.
     """
 
     def __init__(
@@ -72,6 +73,7 @@ class Checkpointer:
         self._skipped: set[int] = set()
         self._has_claimed = False
         self._ownership: Ownership | None = None
+        self._accumulation = Accumulation()
         preemption.defer_sigterm()
 
     def path(self, step: int) -> Path:
@@ -89,7 +91,8 @@ class Checkpointer:
     def maybe_save(self, step: int, every: int) -> bool:
         """Save if `step` is a multiple of `every`, or if any rank has received SIGTERM.
 
-        Call it after every step. It returns whether it saved.
+        Call it after every step. It returns whether it saved. After SIGTERM it waits for the next
+        update, if the loop is in the middle of accumulating gradients.
         """
         if not hasattr(step, "__index__") or (step := operator.index(step)) < 0:
             raise ArgumentError(f"A step is an int from 0 up, not {step!r}.")
@@ -101,6 +104,10 @@ class Checkpointer:
             barrier.run_on_coordinator(f"save to {self.folder}", lambda: self._claim(step))
             self._has_claimed = True
         is_preempted = any(barrier.all_gather_object(preemption.was_signalled()))
+        has_stepped = self._accumulation.has_stepped()
+        if is_preempted and step % every:
+            is_halfway = not has_stepped and has_gradients(self.state)
+            is_preempted = not any(barrier.all_gather_object(is_halfway))
         if is_due := is_preempted or step % every == 0:
             self._save(step, barrier)
         if is_preempted:
