@@ -290,3 +290,15 @@ def test_clipping_counts_each_element_once(ranks, order):
         return norm.item()
 
     assert len(set(ranks(4, "shm").run(on_each_rank))) == 1
+
+
+def test_clipping_covers_the_stages_that_a_rank_has_not_run(ranks):
+    def on_each_rank():
+        meshes, own = [ProcessMesh([0, 1]), ProcessMesh([2])], dist.get_rank() // 2
+        weights = [dist.shard_tensor(nn.Parameter(torch.ones(3)), x, [Shard(0)]) for x in meshes]
+        scale = nn.Parameter(torch.ones(3))
+        (whole(weights[own]) * (scale if own else 1)).sum().backward()
+        assert_close(dist.clip_grad_norm_([*weights, scale], 1.5), torch.tensor(3.0))
+        assert_close(whole(weights[own].grad), torch.full([3], 0.5))
+
+    ranks(3, "shm").run(on_each_rank)

@@ -83,6 +83,10 @@ def assign_data(model, shard):
     for each in model.parameters():
         each.data = torch.randn(each.shape, dtype=each.dtype)
     yield weights(copy.deepcopy(model)), step(), step()
+    with torch.no_grad():
+        model[0].weight.set_(torch.randn(13, 7).double())
+        kept = torch.empty(0).double().set_(model[2].weight)
+    yield step(), step(), kept
 
 
 def swap_in_an_average(model, shard):
@@ -570,5 +574,55 @@ def test_tying_two_trained_weights_by_data_after_sharding_is_refused(ranks, stag
         model[4].weight.data = model[2].weight.data.t()
         with pytest.raises(oarlock.OarlockError, match="assign the parameter itself"):
             step(x)
+
+    ranks(3, "shm").run(on_each_rank)
+
+
+def shard_weight(dim):
+    def shard_fn(_, layer, mesh):
+        layer.weight = dist.shard_tensor(layer.weight, mesh, [Shard(dim)])
+
+    return shard_fn
+
+
+def test_ties_hooks_and_gradients_outlast_sharding_one_layer_at_a_time(ranks):
+    def train(dims=(), ties_late=False):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7))
+        model[1].weight = model[0].weight
+        model[0].weight.register_hook(lambda gradient: gradient.clamp(-0.2, 0.2))
+        model[1].bias.register_post_accumulate_grad_hook(lambda x: x.grad.neg_() is None or None)
+        model(torch.arange(3)).sum().backward()
+        for layer, dim in zip(model, dims, strict=False):
+            if ties_late:
+                model[1].weight = model[0].weight
+            dist.shard_layer(
+                layer, ProcessMesh([0, 1, 2]), None if dim is None else shard_weight(dim)
+            )
+        optimizer = torch.optim.SGD(model.parameters(), 0.3)
+        for ids in torch.arange(10).view(2, 5) % 7:
+            model(ids).square().mean().backward()
+            optimizer.step()
+        return weights(model), [whole(each.grad) for each in model.parameters()]
+
+    def on_each_rank():
+        for dims in (None, None), (0, 0), (1, None):
+            assert_close(train(dims), train())
+        assert_close(train((0, 1), ties_late=True), train())
+        with pytest.raises(oarlock.OarlockError, match="Tied weights are one tensor"):
+            train((0, 1))
+
+    ranks(3, "shm").run(on_each_rank)
+
+
+@pytest.mark.quick_with(way="shard_layer")
+@pytest.mark.parametrize("way", ["captured", "shard_layer"])
+def test_a_parameter_keeps_the_scripts_attributes(ranks, way):
+    def on_each_rank():
+        model = build()
+        model[0].weight._no_weight_decay = True
+        trainer(way, model)()
+        assert hasattr(model[0].weight, "placements")
+        assert model[0].weight._no_weight_decay
 
     ranks(3, "shm").run(on_each_rank)

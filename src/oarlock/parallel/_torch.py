@@ -184,16 +184,6 @@ def shares_memory(tensor: torch.Tensor, snapshot: torch.Tensor) -> bool:
     return bool(address(tensor) == address(snapshot) and tensor.stride() == snapshot.stride())
 
 
-def hand_over_hooks(old: torch.Tensor, new: torch.Tensor) -> None:
-    """Give `new` the hook tables themselves, so that the user's handles still remove hooks."""
-    if new.requires_grad and (hooks := old._backward_hooks):
-        for number in [number for number, each in hooks.items() if hasattr(each, "keeps_layout")]:
-            del hooks[number]
-        new._backward_hooks = hooks
-    if new.requires_grad and old._post_accumulate_grad_hooks:
-        new._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
-
-
 def users_of(storage: torch.UntypedStorage) -> int:
     """Return a count that grows with each tensor or array that lies in the storage."""
     return int(torch._C._storage_Use_Count(storage._cdata))
@@ -223,6 +213,11 @@ class Interceptor(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         return self.intercept(func, args, kwargs or {})
+
+
+def is_transformed() -> bool:
+    """Return whether `vmap` or another of `torch.func`'s transforms is running."""
+    return torch._C._are_functorch_transforms_active()
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from oarlock.base.errors import ArgumentError, NotFiniteError, UsageError
 from oarlock.comm import world
+from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.transport import Transport
 from oarlock.parallel.optimizer import is_accumulating
 from oarlock.tensor._torch import local_of
@@ -40,12 +41,18 @@ def clip_grad_norm_(
     listed = [parameters] if isinstance(parameters, Tensor) else parameters
     listed = dict.fromkeys(map(current, listed))
     gradients = [_reduced_gradient(each) for each in listed if each.grad is not None]
-    if not gradients:
+    trained = [each for each in listed if each.requires_grad]
+    meshes = {layout_of(each).mesh for each in trained if isinstance(each, DTensor)}
+    has_several = len({frozenset(each.process_ids) for each in meshes}) > 1
+    if has_several and any(world.get_rank() in each for each in meshes):
+        norm = _norm_across(transport_over(*meshes), [*listed], norm_type)
+    elif not gradients:
         return torch.tensor(0.0)
-    distributed = [each for each in gradients if isinstance(each, DTensor)]
-    if distributed and not any(world.get_rank() in layout_of(x).mesh for x in distributed):
-        return _absent_norm(distributed[0], has_plain=len(distributed) < len(gradients))
-    norm = _norm_of(gradients, norm_type)
+    else:
+        distributed = [each for each in gradients if isinstance(each, DTensor)]
+        if distributed and not any(world.get_rank() in layout_of(x).mesh for x in distributed):
+            return _absent_norm(distributed[0], has_plain=len(distributed) < len(gradients))
+        norm = _norm_of(gradients, norm_type)
     if error_if_nonfinite and not norm.isfinite():
         raise NotFiniteError(f"The gradients' norm is {norm.item()}, so they cannot be clipped.")
     if any(map(is_accumulating, listed)):  # Only the finished sum is to be clipped.
@@ -118,6 +125,23 @@ def _absent_norm(gradient: DTensor, has_plain: bool) -> Tensor:
             "clip its plain parameters. Put those on a mesh too."
         )
     return wrap(local_of(gradient).new_empty(0), Layout.replicated(mesh), ())
+
+
+def _norm_across(transport: Transport, parameters: list[Tensor], order: float) -> Tensor:
+    """A rank that ran only its own mesh's layers lacks the other gradients, plain ones too."""
+    rank, like = world.get_rank(), room_for_norm(parameters, parameters[0].device)
+    plain = [each for each in parameters if not isinstance(each, DTensor)]
+    has_gradient = [each.grad is not None and type(each.grad) is not DTensor for each in plain]
+    by_rank = all_gather_objects(transport, has_gradient)
+    own = []
+    for gradient in (each.grad for each in parameters if isinstance(each.grad, DTensor)):
+        if layout_of(gradient).is_first_copy(rank):
+            own.append(local_of(gradient))
+    for index, parameter in enumerate(plain):
+        is_earlier = any(any(each[index : index + 1]) for each in by_rank[: transport.rank])
+        if parameter.grad is not None and has_gradient[index] and not is_earlier:
+            own.append(parameter.grad)
+    return joint_norm(own, order, transport, like)
 
 
 def _norm_of(gradients: list[Tensor], order: float) -> Tensor:

@@ -146,6 +146,21 @@ def rebind(tensor: DTensor, other: DTensor) -> None:
     guard_if_absent(tensor)
 
 
+def drop_layout_hooks(leaf: Tensor) -> None:
+    hooks = leaf._backward_hooks or {}
+    for number in [number for number, each in hooks.items() if hasattr(each, "keeps_layout")]:
+        del hooks[number]
+
+
+def hand_over_hooks(old: Tensor, new: Tensor) -> None:
+    """Give `new` the hook tables themselves, so that the user's handles still remove hooks."""
+    if new.requires_grad and old._backward_hooks:
+        drop_layout_hooks(old)
+        new._backward_hooks = old._backward_hooks
+    if new.requires_grad and old._post_accumulate_grad_hooks:
+        new._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
+
+
 def set_data(tensor: Tensor, data: Tensor) -> None:
     """Do `tensor.data = data`, unseen by DTensor and by `intercept_data_assignment`."""
     with torch._C._DisableTorchDispatch():

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from oarlock.comm.describe import describe_tensor
 from oarlock.graph._torch import tensor_tables
 from oarlock.lazy.guard import unguarded
 from oarlock.lazy.tensor import initialize, sharing_memory
+from oarlock.tensor import _torch
 from oarlock.tensor.api import (
     checked_layout,
     keep_gradient_layout,
@@ -21,10 +22,10 @@ from oarlock.tensor.api import (
     resharded,
     shard_tensor,
 )
-from oarlock.tensor.dtensors import layout_of
+from oarlock.tensor.dtensors import laid_out, layout_of
 from oarlock.tensor.mesh import ProcessMesh, checked_mesh, current_mesh
 from oarlock.tensor.placements import DistAttr, Replicate
-from oarlock.tensor.replaced import replace
+from oarlock.tensor.replaced import current, is_replaced, replace
 from oarlock.tensor.saving import guard_state_dict
 
 Spec: TypeAlias = list[str | None] | None
@@ -51,6 +52,7 @@ def shard_layer(
         output_fn: `output_fn(outputs, process_mesh)` replaces the outputs.
     """
     mesh = checked_mesh(process_mesh)
+    tied_outside = _follow_replaced(layer)
     ties = _names_by_tensor(layer)
     for shared in sharing_memory(ties):
         initialize(shared)
@@ -60,21 +62,22 @@ def shard_layer(
         except OarlockError as error:
             error.args = (f"In layer {name or '(root)'}: {error}",)
             raise
-    current = _tensors_by_name(layer)
-    for names in ties.values():
-        chosen = {n: each for n in names if isinstance(each := current.get(n), DTensor)}
-        if len({layout_of(each) for each in chosen.values()}) > 1:
-            found = "; ".join(f"{n} as {_describe_layout(each)}" for n, each in chosen.items())
-            raise ArgumentError(f"Tied weights are one tensor, with one layout, but got {found}.")
+    assigned = _tensors_by_name(layer)
+    for old, names in ties.items():
+        chosen = {n: each for n in names if isinstance(each := assigned.get(n), DTensor)}
+        earlier = {"another layer's": old} if old in tied_outside else {}
+        _check_one_layout(chosen | earlier)
         if chosen:
-            _assign(layer, [name for name in names if name in current], next(iter(chosen.values())))
+            _assign(
+                layer, [name for name in names if name in assigned], next(iter(chosen.values()))
+            )
     for tensor, names in _names_by_tensor(layer).items():
         if not isinstance(tensor, DTensor):
             _assign(layer, names, shard_tensor(tensor, mesh, [Replicate()] * mesh.ndim))
     laid_out = _tensors_by_name(layer)
     for old, names in ties.items():
         if (new := laid_out.get(names[0], old)) is not old and new.shape == old.shape:
-            replace(old, new)
+            _assign(layer, [x for x in names if laid_out.get(x) is new], _successor(old, new))
     for sublayer in layer.modules():
         if next(sublayer.parameters(recurse=False), None) is not None:
             sublayer._gradient_layouts = _GradientLayouts(sublayer)  # type: ignore[assignment]
@@ -87,6 +90,45 @@ def shard_layer(
     if output_fn is not None:
         layer.register_forward_hook(lambda _, __, outputs: output_fn(outputs, mesh))
     return layer
+
+
+def _follow_replaced(layer: nn.Module) -> set[Tensor]:
+    """Tie the layer again to weights that were sharded with another layer, and return those."""
+    held, outside = _names_by_tensor(layer), set[Tensor]()
+    for tensor in filter(is_replaced, held):
+        _assign(layer, held[tensor], latest := current(tensor))
+        if isinstance(latest, DTensor) and latest not in held:
+            outside.add(latest)
+    return outside
+
+
+def _check_one_layout(tied: Mapping[str, Any]) -> None:
+    if len({layout_of(each) for each in tied.values()}) > 1:
+        found = "; ".join(f"{name} as {_describe_layout(each)}" for name, each in tied.items())
+        raise ArgumentError(
+            f"Tied weights are one tensor, with one layout, but got {found}. Lay it out once, and "
+            "reshard it in the forward of a layer that needs it elsewhere."
+        )
+
+
+def _successor(old: Tensor, new: Tensor) -> Tensor:
+    """Return the one tensor for both. Another layer may hold `old`, and must stay tied to it."""
+    gradient = old.grad if old.is_leaf else None
+    if isinstance(old, DTensor) and isinstance(new, DTensor) and old.is_leaf:
+        old.grad = None
+        _torch.rebind(old, new)
+        _torch.sync_wrapper(old)
+        old, new = new, old.requires_grad_(new.requires_grad)
+    else:
+        _torch.hand_over_hooks(old, new)
+    replace(old, new)
+    if isinstance(new, DTensor) and new.is_leaf:
+        keep_gradient_layout(new)
+        if gradient is not None:
+            new.grad = laid_out(
+                gradient.to_dense() if gradient.is_sparse else gradient, layout_of(new).reduced()
+            ).to(new.dtype)
+    return new
 
 
 class _GradientLayouts:

@@ -19,7 +19,7 @@ from oarlock.base.places import Place, to_device
 from oarlock.comm.describe import describe_tensor
 from oarlock.lazy.guard import unguarded
 from oarlock.lazy.tensor import for_one_use
-from oarlock.tensor import aliases, dtensors
+from oarlock.tensor import _torch, aliases, dtensors
 from oarlock.tensor.first_rank import check_same_as_first_rank, from_first_rank
 from oarlock.tensor.gather import can_read, is_staged, on_every_rank, readers_of, whole_value
 from oarlock.tensor.layout import Layout
@@ -110,6 +110,7 @@ def keep_gradient_layout(leaf: DTensor) -> None:
         return gradient if gradient is None or in_place else resharded(gradient, layout)
 
     reshard_gradient.keeps_layout = True
+    _torch.drop_layout_hooks(leaf)
     leaf.requires_grad_(True).register_hook(reshard_gradient)
     leaf.requires_grad_(trainable)
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -38,11 +39,25 @@ def before_assignment(tensor: Tensor, value: Tensor) -> None:
             _swapped.append((tensor, dict(vars(tensor))))
         _note_borrower(tensor)
     elif isinstance(value, DTensor):
-        whole = read(value)
-        if not _is_whole(value):
-            aliases.link(value, whole)
-        _torch.set_data(value, whole)
+        _torch.set_data(value, _linked_whole(value))
         _note_borrower(value)
+
+
+def assign(_operator: Any, args: Sequence[Any], _kwargs: dict[str, Any]) -> Tensor:
+    """Handle `tensor.set_(value)`, which is an assignment too."""
+    tensor: Tensor = args[0]
+    if isinstance(tensor, DTensor):
+        _torch.rebind(tensor, _in_layout_of(tensor, args[1]))
+        _torch.sync_wrapper(tensor)
+        return tensor
+    return tensor.set_(_linked_whole(args[1]))  # type: ignore[call-overload, no-any-return]
+
+
+def _linked_whole(value: DTensor) -> Tensor:
+    whole = read(value)
+    if not _is_whole(value):
+        aliases.link(value, whole)
+    return whole
 
 
 def return_borrowed_memory() -> None:

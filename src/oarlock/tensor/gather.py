@@ -81,5 +81,6 @@ def _check_inside(mesh: ProcessMesh) -> None:
     if world.get_rank() not in mesh:
         raise UsageError(
             f"Rank {world.get_rank()} is outside {mesh!r}, and has no value to read. First "
-            "reshard the tensor to a mesh of the ranks that read it."
+            "reshard the tensor to a mesh of the ranks that read it. If it is the gradient of a "
+            "plain parameter, put that on one mesh, and reshard it to any other that uses it."
         )

@@ -18,6 +18,9 @@ from oarlock.tensor.gather import readers_of
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.operators.operands import mapped
 
+#: These attributes describe the object itself, and not the weight that it holds.
+_OWN_ATTRIBUTES = {*dir(DTensor), "_is_param", "_is_planned", "_replacement"}
+
 
 class Replaced(Tensor):
     """A replaced tensor forwards every function, method and attribute to its replacement."""
@@ -70,6 +73,8 @@ def replaced_among(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def replace(old: Tensor, new: Tensor) -> None:
     """Free `old`, and make it stand for `new`. All ranks that hold `new` must call it."""
+    for name in vars(old).keys() - _OWN_ATTRIBUTES:  # a script's marks, such as `no_weight_decay`
+        vars(new).setdefault(name, vars(old)[name])
     if isinstance(old, DTensor):  # its class cannot change, but what it holds can
         vars(old)["_replacement"] = new
         if not isinstance(new, DTensor):

@@ -248,3 +248,46 @@ def test_a_plain_parameter_beside_several_meshes_is_compared(ranks, has_own_opti
                     each.step()
 
     ranks(3, "shm").run(on_each_rank)
+
+
+@pytest.mark.parametrize("has_own_optimizer", [False, True])
+def test_a_plain_parameter_that_two_stages_train_is_refused(ranks, has_own_optimizer):
+    def train(users):
+        meshes = dist.ProcessMesh([0, 1]), dist.ProcessMesh([2])
+        stages = [dist.shard_layer(nn.Linear(2, 2), each) for each in meshes]
+        scale, own = nn.Parameter(torch.ones(2)), dist.get_rank() // 2
+        weights = [each for stage in stages for each in stage.parameters()]
+        groups = [weights, [scale]] if has_own_optimizer else [[*weights, scale]]
+        optimizers = [torch.optim.SGD(each, 0.1) for each in groups]
+        for _ in range(4):
+            output = dist.unshard_dtensor(stages[own](torch.ones(2)))
+            (output * (scale if own in users else 1)).sum().backward()
+            for each in optimizers:
+                each.step()
+
+    def on_each_rank():
+        train(users=[1])
+        with pytest.raises(CollectiveMismatchError, match=r"shape \[2\]\).*several meshes"):
+            train(users=[0, 1])
+
+    ranks(3, "shm").run(on_each_rank)
+
+
+def test_different_plain_batches_for_sharded_weights_are_refused(ranks):
+    def train(seed):
+        model = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 5, bias=False))
+        for layer in model:
+            layer.weight = dist.shard_tensor(
+                layer.weight, dist.ProcessMesh([0, 1, 2]), [dist.Shard(0)]
+            )
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for ids in torch.randint(7, (2, 6), generator=torch.Generator().manual_seed(seed)):
+            model(ids).square().mean().backward()
+            optimizer.step()
+
+    def on_each_rank():
+        train(seed=0)
+        with pytest.raises(CollectiveMismatchError, match=r"int64\[6\].* on rank 2 than on rank 0"):
+            train(seed=dist.get_rank() // 2)
+
+    ranks(3, "shm").run(on_each_rank)

@@ -1,28 +1,35 @@
 """The replicas of distributed parameters are checked at the steps of their optimizer."""
 
 import weakref
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 
 from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
 
 from oarlock.comm import world
+from oarlock.comm.pickles import all_gather_objects
 from oarlock.parallel.replica_checks.compare import ReplicaCheck, on_all_ranks
-from oarlock.parallel.replica_checks.unwrapped import UnwrappedCheck, unwrapped
+from oarlock.parallel.replica_checks.unwrapped import UnwrappedCheck, unwrapped, was_updated
 from oarlock.parallel.update.optimizers import parameters_of
 from oarlock.tensor.dtensors import layout_of
 from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.move import transport_over
+from oarlock.tensor.operators.plain_operands import check_plain_operands
 
 _WAY_OUT = (
     "A replicated tensor must be given the same values on all its ranks, also through to_local or "
     "from_local. So must a plain parameter beside distributed ones, unless you set no_sync = True "
     "on it."
 )
+_ACROSS_MESHES = (
+    "Ranks of several meshes train this plain parameter, and nothing adds up their gradients. Put "
+    "it on one mesh with shard_tensor, and reshard it in forward to each other mesh that uses it."
+)
 
 
 class _MeshCheck:
-    """This check covers one optimizer on one mesh, as only that mesh's ranks are sure to step."""
+    """This check covers one optimizer on one mesh."""
 
     def __init__(self, mesh: ProcessMesh, is_only_mesh: bool) -> None:
         self._mesh, self._is_only_mesh = mesh, is_only_mesh
@@ -41,6 +48,7 @@ class _MeshCheck:
         plain = {name: x for name, x in plain.items() if self._is_only_mesh or name in common}
         self._check.run(self._replicated(parameters) | plain, transport)
         self._unwrapped.run(others, transport, self._check.steps)
+        check_plain_operands(self._mesh)
 
     def _replicated(self, parameters: Iterable[Tensor]) -> dict[str, Tensor]:
         found: dict[str, Tensor] = {}
@@ -53,7 +61,38 @@ class _MeshCheck:
         return found
 
 
-_checks = weakref.WeakKeyDictionary[optim.Optimizer, list[_MeshCheck]]()
+class _CrossMeshCheck:
+    """This check covers the plain parameters that ranks of different meshes have gradients for.
+
+    If each rank runs only its own mesh's layers, each has only a part of such a gradient.
+    """
+
+    def __init__(self, meshes: Collection[ProcessMesh]) -> None:
+        self._meshes, self._schedule = meshes, ReplicaCheck(_ACROSS_MESHES)
+        self._unwrapped = UnwrappedCheck()
+
+    def step(self, optimizer: optim.Optimizer) -> None:
+        if not self._schedule.is_due():
+            return
+        plain = {k: x for k, x in unwrapped(parameters_of(optimizer)).items() if x.grad is not None}
+        others = self._unwrapped.candidates().items()
+        plain |= {f"{name} of another optimizer": x for name, x in others if was_updated(x)}
+        transport, trainers = transport_over(*self._meshes), defaultdict(list)
+        self._schedule.run({}, transport)
+        for rank, names in zip(
+            transport.ranks, all_gather_objects(transport, [*plain]), strict=True
+        ):
+            for name in names:
+                trainers[name].append(rank)
+        for ranks in sorted({tuple(trainers[name]) for name in plain}):
+            if not any(all(rank in mesh for rank in ranks) for mesh in self._meshes):
+                check = ReplicaCheck(_ACROSS_MESHES, repeats_gradients=True)
+                check.steps = self._schedule.steps
+                shared = {name: x for name, x in plain.items() if tuple(trainers[name]) == ranks}
+                check.run(shared, transport_over(ProcessMesh(ranks)))
+
+
+_checks = weakref.WeakKeyDictionary[optim.Optimizer, list[_MeshCheck | _CrossMeshCheck]]()
 
 
 def check_meshes(optimizer: optim.Optimizer) -> None:
@@ -65,5 +104,8 @@ def check_meshes(optimizer: optim.Optimizer) -> None:
         own = (x for x in meshes if world.get_rank() in x and x.process_ids[1:])
         ordered = sorted(own, key=lambda each: (each.process_ids, each.shape))
         _checks[optimizer] = [_MeshCheck(each, len(meshes) == 1) for each in ordered]
+        has_several = len({frozenset(each.process_ids) for each in meshes}) > 1
+        if has_several and any(world.get_rank() in each for each in meshes):
+            _checks[optimizer].append(_CrossMeshCheck(meshes))
     for check in _checks[optimizer]:
         check.step(optimizer)

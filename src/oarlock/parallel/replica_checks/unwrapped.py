@@ -25,6 +25,8 @@ WAY_OUT = (
 _model_steps = 0
 #: For every other optimizer, these are that count at its first step and at its last.
 _spans = weakref.WeakKeyDictionary[optim.Optimizer, tuple[int, int]]()
+#: These are the ids of the parameters that had a gradient at its last step.
+_updated = weakref.WeakKeyDictionary[optim.Optimizer, set[int]]()
 
 
 class UnwrappedCheck:
@@ -64,6 +66,11 @@ def unwrapped(parameters: Iterable[Tensor]) -> dict[str, Tensor]:
     return found
 
 
+def was_updated(parameter: Tensor) -> bool:
+    """Return whether an optimizer of its own had a gradient for it at its last step."""
+    return any(id(parameter) in each for each in _updated.values())
+
+
 def _note_step(optimizer: optim.Optimizer) -> None:
     global _model_steps
     parameters = (each for group in optimizer.param_groups for each in group["params"])
@@ -72,3 +79,4 @@ def _note_step(optimizer: optim.Optimizer) -> None:
     else:
         first, _ = _spans.get(optimizer, (_model_steps, 0))
         _spans[optimizer] = first, _model_steps
+        _updated[optimizer] = {id(x) for x in parameters_of(optimizer) if x.grad is not None}

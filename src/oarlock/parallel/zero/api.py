@@ -29,7 +29,7 @@ from oarlock.parallel.zero.optimizer import ZeroOptimizer
 from oarlock.parallel.zero.parameters import ParameterGatherer
 from oarlock.parallel.zero.sharding import ZeroSharding, blocks, in_linear_layers, kept_whole
 from oarlock.parallel.zero.tensor import ZeroTensor, as_zero_tensor
-from oarlock.tensor._torch import local_of
+from oarlock.tensor._torch import hand_over_hooks, local_of
 from oarlock.tensor.dtensors import device_mesh, laid_out, layout_of
 from oarlock.tensor.gather import whole_value
 from oarlock.tensor.move import transport_over
@@ -207,7 +207,9 @@ def _shard_parameters(
             everyone.broadcast(plain(whole), 0, sync=True)
             shard = as_zero_tensor(laid_out(whole, sharding.layout(whole)))
             pieces[whole] = nn.Parameter(shard, whole.requires_grad)
-            _torch.hand_over_hooks(whole, pieces[whole])
+            hand_over_hooks(whole, pieces[whole])
+            if (gradient := whole.grad) is not None:
+                pieces[whole].grad = laid_out(gradient.to_dense(), sharding.layout(whole))
             vars(pieces[whole]).update(vars(whole))
             replace(whole, pieces[whole])
     for layer in module.modules():

@@ -11,7 +11,6 @@ from torch.distributed.tensor import DTensor
 
 from oarlock.comm import world
 from oarlock.graph._torch import tensor_tables
-from oarlock.parallel._torch import hand_over_hooks
 from oarlock.parallel.update.optimizers import parameters_of
 from oarlock.parallel.update.replacement import replace_parameters
 from oarlock.planner.lowering.problem import can_be_stored
@@ -22,7 +21,7 @@ from oarlock.runtime.state.working_copies import WorkingCopies
 from oarlock.spmd.placement import REPLICATED, Placements, finest_shard
 from oarlock.spmd.sharding import ParameterSharding
 from oarlock.tensor import dtensors
-from oarlock.tensor._torch import local_of, rebind, specs_of
+from oarlock.tensor._torch import hand_over_hooks, local_of, rebind, specs_of
 from oarlock.tensor.gather import declare_stage_meshes, on_every_rank
 from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.operators import register_dtensor_rules

@@ -8,7 +8,7 @@ import torch
 
 from oarlock.base._torch import ignoring_subclasses, written_arguments, written_by
 from oarlock.tensor import _torch, aliases
-from oarlock.tensor.assignment import restore_swapped, return_borrowed_memory
+from oarlock.tensor.assignment import assign, restore_swapped, return_borrowed_memory
 from oarlock.tensor.operators import (
     dtensor_rules,
     elementwise,
@@ -20,6 +20,7 @@ from oarlock.tensor.operators import (
     whole,
 )
 from oarlock.tensor.operators.operands import distributed_in, mapped
+from oarlock.tensor.operators.plain_operands import sample_plain_operands
 from oarlock.tensor.planned import is_planned, mark_planned
 
 aten = torch.ops.aten
@@ -33,6 +34,7 @@ _OUR_RULES: dict[Any, Handler] = {
     **losses.HANDLERS,
     **dtensor_rules.HANDLERS,
 }
+_REBINDING = {**dict.fromkeys(views.TWINS, views.become_view), aten.set_.source_Tensor: assign}
 _ABOUT_MEMORY = {
     *(aten.is_pinned, aten.is_same_size, aten.is_set_to, aten.record_stream),
     *(aten._assert_tensor_metadata, aten._has_same_storage_numel, aten._fused_sdp_choice),
@@ -42,7 +44,7 @@ _ABOUT_MEMORY = {
 def is_left_to_dtensor(operator: Any) -> bool:
     return (
         operator.overloadpacket in _ABOUT_MEMORY
-        or (torch.Tag.inplace_view in operator.tags and operator not in views.TWINS)
+        or (torch.Tag.inplace_view in operator.tags and operator not in _REBINDING)
         or operator is aten._amp_foreach_non_finite_check_and_unscale_.default
     )
 
@@ -74,6 +76,8 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
         if has_planned and _torch.is_traced(operands[0]):
             raise _torch.untraceable(operator)
     aliases.before_read(operands)
+    if not has_planned:
+        sample_plain_operands(operator, args, operands)
     for handler in _handlers(operator, has_planned):
         if (result := handler(operator, args, kwargs)) is not NotImplemented:
             break
@@ -90,8 +94,8 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 def _handlers(operator: Any, has_planned: bool) -> tuple[Handler, ...]:
     if operator is aten.detach.default:
         return (views.detach,)
-    if operator in views.TWINS:
-        return (views.become_view,)
+    if operator in _REBINDING:
+        return (_REBINDING[operator],)
     if operator is aten.as_strided.default:
         return (views.strided,)
     if operator.is_view or operator is aten._unsafe_view.default:
