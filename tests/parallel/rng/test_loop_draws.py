@@ -85,6 +85,24 @@ def test_a_generators_noise_and_an_augmentation(ranks):
     assert all(len(set(each)) == 3 for each in zip(*ranks(3, "shm").run(on_each_rank), strict=True))
 
 
+def test_noise_from_nn_init_or_for_an_expanded_weight(ranks):
+    def on_each_rank():
+        torch.manual_seed(0)
+        model, found = dist.DataParallel(nn.Linear(5, 5)), []
+        for x in dist.shard_dataloader(DataLoader(DATA, 6)):
+            own = (
+                nn.init.normal_(torch.empty_like(x)),
+                torch.randn_like(model.bias.expand(len(x), 5)),
+            )
+            shared = torch.randn_like(model.bias.expand(4, 5))
+            model(x + sum(own) + shared.sum(0)).mean().backward()
+            found += [each[0, 0].item() for each in (*own, shared)]
+        return found
+
+    found = zip(*ranks(3, "shm").run(on_each_rank), strict=True)
+    assert [len(set(each)) for each in found] == [3, 3, 1] * 6
+
+
 def test_draws_for_the_global_batch_are_those_of_one_process(ranks):
     def train(is_sharded):
         torch.manual_seed(0)

@@ -24,6 +24,8 @@ _TENSOR_SAMPLERS = {
     *(torch.normal, torch.poisson, torch.binomial, F.gumbel_softmax, *DISTRIBUTION_SAMPLERS),
     *(Tensor.bernoulli, Tensor.multinomial, Tensor.bernoulli_, Tensor.normal_, Tensor.uniform_),
     *(Tensor.random_, Tensor.exponential_, Tensor.geometric_, Tensor.cauchy_, Tensor.log_normal_),
+    # These can be overridden themselves, which hides the draws inside them.
+    *(nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_),
 }
 FACTORIES = {torch.rand, torch.randn, torch.randint, torch.randperm}
 SAMPLERS = _TENSOR_SAMPLERS | FACTORIES

@@ -55,6 +55,7 @@ _BACKWARDS = {Tensor.backward, torch.autograd.backward}
 #: A script makes its batches with these.
 _BATCHING = {torch.stack, Tensor.__getitem__, Tensor.to, Tensor.cuda}
 _JOINS = {torch.stack, torch.cat, torch.concat}
+_EXPANSIONS = {Tensor.expand, Tensor.repeat, Tensor.tile, torch.tile, torch.broadcast_to}
 
 
 @dataclass(eq=False)
@@ -208,7 +209,7 @@ class LoopDraws(TorchFunctionMode):
                 self._note_length(data[0])
             target = None if draws else target_of(func, args, kwargs)
             for each in tensors_among([result if target is None else target]):
-                if is_of_weights:
+                if is_of_weights and not self._is_for_each_sample(func, operands[0], each):
                     if not self._is_weight(each):
                         self._weights[id(each)] = each
                 elif not (data or (draws and is_own)) and self._stays_made_up(func, operands, each):
@@ -219,6 +220,12 @@ class LoopDraws(TorchFunctionMode):
                     if func in _BATCHING and self._is_data(each):
                         self._note_length(each, is_read=False)
         return result
+
+    def _is_for_each_sample(self, func: Any, weight: Tensor, result: Tensor) -> bool:
+        """Return whether the call has repeated a weight as often as the batch has samples."""
+        is_repeated = func in _EXPANSIONS and result.ndim > 0 and result.shape != weight.shape
+        is_along_rows = result.ndim > weight.ndim or weight.shape[:1] == (1,)
+        return is_repeated and is_along_rows and result.shape[0] in self._data_lengths
 
     def _stays_made_up(self, func: Any, operands: Sequence[Tensor], result: Tensor) -> bool:
         """Some rows of a tensor that was drawn are data, since each rank may take other rows."""

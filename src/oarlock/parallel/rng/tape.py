@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from oarlock.parallel._torch import base_of
+from oarlock.parallel._torch import base_of, is_transformed
 from oarlock.parallel.rng.functions import VALUE_READS, target_of, tensors_among, undecidable
 
 #: The tape keeps its tensors alive, so it gives up beyond these limits.
@@ -71,7 +71,9 @@ class Tape:
     ) -> Any:
         """Make a call, and record it if it is a new draw or has operands from open ones."""
         operands = tensors_among([*args, *kwargs.values()])
-        self.open += [draw] if draw else []
+        if draw:
+            self.open.append(draw)
+            draw.can_be_redone &= not is_transformed()
         if not (sources := self.sources_of(operands) | ({draw} if draw else set())):
             return func(*args, **kwargs)
         is_kept = any(each.can_be_redone for each in sources)
