@@ -65,10 +65,13 @@ def test_many_may_compile_at_once(compilations, tmp_path):
     assert len([*(tmp_path / "cache/kernels").iterdir()]) == 1
 
 
-def test_the_oldest_libraries_are_dropped(compilations, tmp_path, monkeypatch):
+def test_the_oldest_libraries_are_dropped_and_nothing_else(compilations, tmp_path, monkeypatch):
+    (folder := tmp_path / "cache/kernels").mkdir(parents=True)
+    (folder / "mine.cu").touch()
     monkeypatch.setattr(library, "_MOST_CACHED", 2)
     assert [*map(answer, [1, 2, 3, 3, 2]), compilations()] == [1, 2, 3, 3, 2, 3]
-    assert len([*(tmp_path / "cache/kernels").iterdir()]) == 2
+    (folder / "mine.cu").unlink()
+    assert len([*folder.iterdir()]) == 2
 
 
 @pytest.mark.parametrize(

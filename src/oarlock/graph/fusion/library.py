@@ -97,8 +97,10 @@ def _read(path: Path) -> bytes | None:
 
 def _write(path: Path, code: bytes) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+    with tempfile.NamedTemporaryFile(prefix=path.name, dir=path.parent, delete=False) as draft:
         draft.write(_checksum(path, code) + code)
     Path(draft.name).replace(path)
-    for oldest in sorted(path.parent.iterdir(), key=os.path.getmtime)[:-_MOST_CACHED]:
+    # The user chooses the cache's place, where a folder of this name may hold other files.
+    ours = path.parent.glob("[0-9a-f]" * len(path.name) + "*")
+    for oldest in sorted(ours, key=os.path.getmtime)[:-_MOST_CACHED]:
         oldest.unlink()
