@@ -17,7 +17,7 @@ from oarlock.graph.capture.builder import Builder
 from oarlock.graph.capture.constants import Constants
 from oarlock.graph.kernels import attention
 from oarlock.graph.kernels.banded_attention import (
-    Formula,
+    MaskFormula,
     Vector,
     banded_attention,
     banded_attention_backward,
@@ -46,7 +46,7 @@ _CONJUNCTIONS = (aten.bitwise_and.Tensor, aten.logical_and.default, aten.mul.Ten
 _UNTAGGED_POINTWISE = (aten._to_copy.default, aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 
 
-class _Term(NamedTuple):
+class _MaskTerm(NamedTuple):
     """This is a value from which a mask is computed."""
 
     node: Any
@@ -57,19 +57,19 @@ class _Term(NamedTuple):
     def is_vector(self) -> bool:
         return 1 in self.shape[2:]
 
-    def of_operand(self, operand: fx.Node) -> "_Term":
+    def of_operand(self, operand: fx.Node) -> "_MaskTerm":
         """Return the term for what the node broadcasts."""
         own, theirs = type_of(self.node).shape, type_of(operand).shape
         theirs = (*[1] * (len(own) - len(theirs)), *theirs)
         sizes = (their for size, their in zip(own, theirs, strict=True) if size != 1)
-        return _Term(operand, tuple(1 if size == 1 else next(sizes) for size in self.shape))
+        return _MaskTerm(operand, tuple(1 if size == 1 else next(sizes) for size in self.shape))
 
 
 class _Mask(NamedTuple):
     is_causal: bool
     #: The rest of the mask is this value, which the kernel broadcasts, or else these formulas.
     by_key: fx.Node | None = None
-    formulas: tuple[Formula | Vector, ...] = ()
+    formulas: tuple[MaskFormula | Vector, ...] = ()
     vectors: tuple[fx.Node, ...] = ()
 
 
@@ -105,11 +105,11 @@ class _Simplifier:
     def __init__(self, program: Program, known: Constants, mask: fx.Node) -> None:
         self._builder, self._known, self._mask = Builder(program), known, mask
         self._builder.context = meta_of(mask).position()
-        self._vectors: dict[_Term, Vector] = {}
+        self._vectors: dict[_MaskTerm, Vector] = {}
 
     def run(self) -> _Mask | None:
         shape = type_of(self._mask).shape
-        whole = _unwrapped(_Term(self._mask, (*[1] * (4 - len(shape)), *shape)))
+        whole = _unwrapped(_MaskTerm(self._mask, (*[1] * (4 - len(shape)), *shape)))
         # A mask that is learned needs its gradient, which is as large.
         if any(meta_of(each).role is InputRole.PARAMETER for each in ancestors(self._mask)):
             return None
@@ -129,8 +129,8 @@ class _Simplifier:
         return _Mask(is_causal, self._builder.add(aten.where.self, arguments, type))
 
     def _without_known(
-        self, terms: list[_Term], scores: tuple[int, ...]
-    ) -> tuple[bool, list[_Term]]:
+        self, terms: list[_MaskTerm], scores: tuple[int, ...]
+    ) -> tuple[bool, list[_MaskTerm]]:
         """Tell whether a term is causal, and leave out those that then hide nothing more."""
         known = self._known
         terms = [x for x in terms if not (x.is_vector and causal_masks.is_all_true(known, x.node))]
@@ -140,7 +140,7 @@ class _Simplifier:
         implied = [each for each in squares if causal_masks.shows_the_past(known, each.node)]
         return True, [each for each in terms if each not in implied]
 
-    def _as_formulas(self, is_causal: bool, terms: list[_Term]) -> _Mask | None:
+    def _as_formulas(self, is_causal: bool, terms: list[_MaskTerm]) -> _Mask | None:
         formulas = tuple(map(self._formula, terms))
         if not all(each.is_vector for each in self._vectors):
             return None
@@ -150,7 +150,7 @@ class _Simplifier:
         )
         return _Mask(is_causal, None, formulas, tuple(vectors))
 
-    def _formula(self, term: _Term) -> Formula | Vector:
+    def _formula(self, term: _MaskTerm) -> MaskFormula | Vector:
         node = (term := _unwrapped(term)).node
         is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
         is_on_device = node.kwargs.get("device") is None and not is_random(node)
@@ -162,9 +162,9 @@ class _Simplifier:
             (name, self._formula(term.of_operand(each)) if isinstance(each, fx.Node) else each)
             for name, each in node.kwargs.items()
         )
-        return Formula(str(node.target), tuple(arguments))
+        return MaskFormula(str(node.target), tuple(arguments))
 
-    def _in_four_dims(self, term: _Term) -> fx.Node:
+    def _in_four_dims(self, term: _MaskTerm) -> fx.Node:
         return self._builder.reshaped(term.node, term.shape)
 
     def _both(self, first: fx.Node, second: fx.Node) -> fx.Node:
@@ -182,7 +182,7 @@ def _is_from_truth(mask: Any) -> bool:
     return is_full and not (type_of(hidden).shape or type_of(mask.kwargs["self"]).shape)
 
 
-def _conjuncts(term: _Term) -> Iterator[_Term]:
+def _conjuncts(term: _MaskTerm) -> Iterator[_MaskTerm]:
     term = _unwrapped(term)
     operands = [*term.node.kwargs.values()] if term.node.target in _CONJUNCTIONS else []
     if operands and all(
@@ -194,7 +194,7 @@ def _conjuncts(term: _Term) -> Iterator[_Term]:
         yield term
 
 
-def _unwrapped(term: _Term) -> _Term:
+def _unwrapped(term: _MaskTerm) -> _MaskTerm:
     """Look through what only broadcasts, adds dims of one, or aligns a GPU's mask."""
     node, source = term.node, term.node.kwargs.get("self")
     if node.target in (aten.expand.default, aten.clone.default):

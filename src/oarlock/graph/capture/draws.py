@@ -26,7 +26,7 @@ _Distribution = Callable[..., Any]
 _BY_ROWS = torch.contiguous_format
 
 
-class Draw(Protocol):
+class DrawFunction(Protocol):
     def __call__(self, kernel: Any, like: Tensor, /, **parameters: Any) -> Tensor:
         """Make the next draw, with the type, the strides and the placements of `like`."""
 
@@ -90,7 +90,7 @@ def is_composite(operator: Any) -> bool:
     return is_seeded and operator.has_kernel_for_dispatch_key("CompositeImplicitAutograd")
 
 
-def by_element(operator: Any, arguments: Mapping[str, Any], draw: Draw) -> Any:
+def by_element(operator: Any, arguments: Mapping[str, Any], draw: DrawFunction) -> Any:
     """Return the call's result, made of `draw` and elementwise operators, or else NotImplemented.
 
     Parameters that ATen would refuse are left to it.
@@ -113,7 +113,7 @@ def overwrite(target: Tensor, new: Tensor) -> Tensor:
 
 
 def drawn_whole(kernel: Any, like: Tensor, key: tuple[int, int], **parameters: Any) -> Tensor:
-    """Do what a `Draw` does, for a plain tensor."""
+    """Do what a `DrawFunction` does, for a plain tensor."""
     seed, number = key
     new: Tensor = kernel(**described(like), **parameters, seed=seed, draw=number)
     return new if new.stride() == like.stride() else like.copy_(new)
@@ -124,7 +124,7 @@ def described(like: Tensor) -> dict[str, Any]:
 
 
 DISTRIBUTIONS: dict[Any, _Distribution] = {}
-"""Each takes a `Draw` and the operator's arguments by name, and may return NotImplemented."""
+"""Each takes a `DrawFunction` and the operator's named arguments. It may return NotImplemented."""
 
 
 def _distribution(names: str) -> Callable[[_Distribution], _Distribution]:
@@ -149,7 +149,7 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Any:
     return tensor if tensor.dtype is dtype else aten._to_copy.default(tensor, dtype=dtype)
 
 
-def _fractions(draw: Draw, like: Tensor) -> Tensor:
+def _fractions(draw: DrawFunction, like: Tensor) -> Tensor:
     """They lie strictly between 0 and 1, and have at least the precision of float32."""
     wide = torch.float64 if like.dtype is torch.float64 else torch.float32
     return draw(philox.uniform, like if like.dtype is wide else _blank(like, dtype=wide))
@@ -161,7 +161,7 @@ def _affine(values: Tensor, scale: Any, shift: Any) -> Tensor:
     return values if not isinstance(shift, Tensor) and shift == 0 else values + shift
 
 
-def _quantiles(draw: Draw, like: Tensor, quantile: Callable[[Tensor], Tensor]) -> Any:
+def _quantiles(draw: DrawFunction, like: Tensor, quantile: Callable[[Tensor], Tensor]) -> Any:
     """Return a distribution's values at uniform quantiles, which takes one draw an element."""
     if not like.is_floating_point():
         return NotImplemented
@@ -179,14 +179,14 @@ def _gaussian(fractions: Tensor, mean: Any, std: Any) -> Tensor:
 
 
 @_distribution("bernoulli.p")
-def _mask(draw: Draw, self: Tensor, p: float, **_: Any) -> Any:
+def _mask(draw: DrawFunction, self: Tensor, p: float, **_: Any) -> Any:
     if not 0 <= p <= 1:
         return NotImplemented
     return draw(philox.dropout_mask, _blank(self, memory_format=_BY_ROWS), keep=p, value=1)
 
 
 @_distribution("native_dropout")
-def _dropout(draw: Draw, input: Tensor, p: float, train: bool | None) -> Any:
+def _dropout(draw: DrawFunction, input: Tensor, p: float, train: bool | None) -> Any:
     if not (0 <= p <= 1 and input.is_floating_point()):
         return NotImplemented
     if train is False:
@@ -197,7 +197,7 @@ def _dropout(draw: Draw, input: Tensor, p: float, train: bool | None) -> Any:
 
 
 @_distribution("bernoulli bernoulli.Tensor")
-def _bernoulli(draw: Draw, self: Tensor, p: Tensor | None = None, **_: Any) -> Any:
+def _bernoulli(draw: DrawFunction, self: Tensor, p: Tensor | None = None, **_: Any) -> Any:
     if not (chances := self if p is None else p).is_floating_point():
         return NotImplemented
     _require(chances.clamp(0, 1) == chances, "bernoulli needs probabilities between 0 and 1.")
@@ -208,7 +208,7 @@ def _bernoulli(draw: Draw, self: Tensor, p: Tensor | None = None, **_: Any) -> A
 
 
 @_distribution("rand rand.generator rand_like rand_like.generator uniform")
-def _uniform(draw: Draw, **arguments: Any) -> Any:
+def _uniform(draw: DrawFunction, **arguments: Any) -> Any:
     low, high, like = arguments.get("from", 0), arguments.get("to", 1), _blank(**arguments)
 
     def quantile(fractions: Tensor) -> Tensor:
@@ -223,14 +223,14 @@ def _uniform(draw: Draw, **arguments: Any) -> Any:
 @_distribution("""
     randn randn.generator randn_like randn_like.generator normal_functional normal.float_float
 """)  # fmt: skip
-def _normal(draw: Draw, mean: float = 0, std: float = 1, **arguments: Any) -> Any:
+def _normal(draw: DrawFunction, mean: float = 0, std: float = 1, **arguments: Any) -> Any:
     if not std >= 0:
         return NotImplemented
     return _quantiles(draw, _blank(**arguments), lambda x: _gaussian(x, mean, std))
 
 
 @_distribution("normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor")
-def _normal_of_tensors(draw: Draw, mean: Any, std: Any, **_: Any) -> Any:
+def _normal_of_tensors(draw: DrawFunction, mean: Any, std: Any, **_: Any) -> Any:
     if isinstance(std, Tensor):
         _require(std >= 0, "normal needs standard deviations of at least 0.")
     elif not std >= 0:
@@ -242,21 +242,21 @@ def _normal_of_tensors(draw: Draw, mean: Any, std: Any, **_: Any) -> Any:
 
 
 @_distribution("log_normal")
-def _log_normal(draw: Draw, self: Tensor, mean: float, std: float, **_: Any) -> Any:
+def _log_normal(draw: DrawFunction, self: Tensor, mean: float, std: float, **_: Any) -> Any:
     if not std > 0:
         return NotImplemented
     return _quantiles(draw, _blank(self), lambda x: _gaussian(x, mean, std).exp())
 
 
 @_distribution("exponential")
-def _exponential(draw: Draw, self: Tensor, lambd: float, **_: Any) -> Any:
+def _exponential(draw: DrawFunction, self: Tensor, lambd: float, **_: Any) -> Any:
     if not lambd > 0:
         return NotImplemented
     return _quantiles(draw, _blank(self), lambda x: x.log() / -lambd)
 
 
 @_distribution("cauchy")
-def _cauchy(draw: Draw, self: Tensor, median: float, sigma: float, **_: Any) -> Any:
+def _cauchy(draw: DrawFunction, self: Tensor, median: float, sigma: float, **_: Any) -> Any:
     if not sigma > 0:
         return NotImplemented
     return _quantiles(
@@ -265,7 +265,7 @@ def _cauchy(draw: Draw, self: Tensor, median: float, sigma: float, **_: Any) -> 
 
 
 @_distribution("geometric")
-def _geometric(draw: Draw, self: Tensor, p: float, **_: Any) -> Any:
+def _geometric(draw: DrawFunction, self: Tensor, p: float, **_: Any) -> Any:
     if not 0 < p < 1:
         return NotImplemented
     return _cast((_fractions(draw, _blank(self)).log() / math.log1p(-p)).ceil(), self.dtype)
@@ -275,7 +275,7 @@ def _geometric(draw: Draw, self: Tensor, p: float, **_: Any) -> Any:
     randint randint.generator randint.low randint.low_generator randint_like randint_like.generator
     randint_like.low_dtype randint_like.low_generator_dtype random random.to random.from
 """)  # fmt: skip
-def _integers(draw: Draw, **arguments: Any) -> Any:
+def _integers(draw: DrawFunction, **arguments: Any) -> Any:
     like = _blank(**arguments)
     exact = _exact_integers(like.dtype)
     low, high = arguments.get("low", arguments.get("from", 0)), arguments.get("high")
@@ -298,7 +298,13 @@ def _exact_integers(dtype: torch.dtype) -> range:
 
 @_distribution("rrelu_with_noise")
 def _rrelu(
-    draw: Draw, self: Tensor, noise: Tensor, lower: float, upper: float, training: bool, **_: Any
+    draw: DrawFunction,
+    self: Tensor,
+    noise: Tensor,
+    lower: float,
+    upper: float,
+    training: bool,
+    **_: Any,
 ) -> Any:
     self = self if self.is_contiguous() else self.clone(memory_format=_BY_ROWS)
     if not training:
@@ -312,6 +318,6 @@ def _rrelu(
 
 
 @_distribution("rrelu_with_noise_")
-def _rrelu_in_place(draw: Draw, self: Tensor, **arguments: Any) -> Any:
+def _rrelu_in_place(draw: DrawFunction, self: Tensor, **arguments: Any) -> Any:
     new = _rrelu(draw, self, **arguments)
     return new if new is NotImplemented else self.copy_(new)

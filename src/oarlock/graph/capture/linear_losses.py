@@ -32,11 +32,11 @@ _RETYPING = (aten.reshape.default, aten._to_copy.default)
 def fuse_linear_losses(program: Program, device: torch.device) -> None:
     for node in list(program.calls()):
         if found := linear_loss_at(node, device):
-            _Fusion(program, found).run()
+            _LossRewrite(program, found).run()
             program.remove_unused()
 
 
-class _Fusion:
+class _LossRewrite:
     def __init__(self, program: Program, found: LinearLoss) -> None:
         self._program, self._found, self._builder = program, found, Builder(program)
         self._where = meta_of(found.loss).position()

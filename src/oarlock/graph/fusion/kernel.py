@@ -138,7 +138,7 @@ class _KernelWriter:
 
     def _write(self, node: fx.Node, formula: Formula) -> None:
         self._leaders[node] = self._leaders_of(node, formula)
-        results = formula.write(_Call(self, node, formula))
+        results = formula.write(_WrittenCall(self, node, formula))
         dtypes = {type_of(each).dtype for each in node.all_input_nodes if _is_tensor(each)}
         for index, (result, type) in enumerate(zip(results, result_types(node), strict=True)):
             if type and isinstance(result, Term):
@@ -189,7 +189,7 @@ class _KernelWriter:
         return (*found,)
 
 
-class _Call:
+class _WrittenCall:
     """This implements `RowCall`."""
 
     def __init__(self, kernel: _KernelWriter, node: fx.Node, formula: Formula) -> None:

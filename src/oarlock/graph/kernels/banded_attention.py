@@ -25,7 +25,7 @@ class Vector(NamedTuple):
     position: int
 
 
-class Formula(NamedTuple):
+class MaskFormula(NamedTuple):
     """A formula is a call of a pointwise operator of ATen's, on vectors and other formulas."""
 
     operator: str
@@ -40,7 +40,7 @@ def banded_attention(
     key: Tensor,
     value: Tensor,
     vectors: Sequence[Tensor],
-    masks: Sequence[Formula | Vector],
+    masks: Sequence[MaskFormula | Vector],
     is_causal: bool,
     scale: float | None,
 ) -> tuple[Tensor, Tensor]:
@@ -69,7 +69,7 @@ def banded_attention_backward(
     out: Tensor,
     logsumexp: Tensor,
     vectors: Sequence[Tensor],
-    masks: Sequence[Formula | Vector],
+    masks: Sequence[MaskFormula | Vector],
     is_causal: bool,
     scale: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -113,7 +113,7 @@ def _bands(
     query: Tensor,
     key: Tensor,
     vectors: Sequence[Tensor],
-    masks: Sequence[Formula | Vector],
+    masks: Sequence[MaskFormula | Vector],
     is_causal: bool,
 ) -> Iterator[tuple[slice, slice, Tensor]]:
     """Yield some queries, the keys that they may see, and the mask to add to their scores."""
@@ -143,7 +143,7 @@ def _part(vector: Tensor, rows: slice, keys: slice) -> Tensor:
 def _evaluated(term: Any, vectors: Sequence[Tensor]) -> Any:
     if isinstance(term, Vector):
         return vectors[term.position]
-    if not isinstance(term, Formula):
+    if not isinstance(term, MaskFormula):
         return term
     operator: Any = functools.reduce(getattr, term.operator.split("."), torch.ops)
     return operator(**{name: _evaluated(each, vectors) for name, each in term.arguments})

@@ -28,7 +28,7 @@ _ROW_MULTIPLE = 16
 _CPU_TILE, _GPU_TILE = 2**11, 2**14
 
 
-class Group(Protocol):
+class VocabularyGroup(Protocol):
     """The ranks of a group have the same rows, and each has some of the classes."""
 
     @property
@@ -52,7 +52,7 @@ def linear_cross_entropy(
     dtype: torch.dtype,
     wanted: Sequence[int],
     first_class: int = 0,
-    group: Group | None = None,
+    group: VocabularyGroup | None = None,
     out: Tensor | None = None,
 ) -> list[Tensor | None]:
     """Return those of the five results that are `wanted`, and None for the others.
@@ -165,7 +165,7 @@ class _Head:
     #: With smoothing, these are the weights of this rank's classes, and the sum of all classes'.
     class_weights: Tensor | None
     total_weight: Tensor | None
-    group: Group | None
+    group: VocabularyGroup | None
 
     def tiles(self) -> Iterator[slice]:
         size = _CPU_TILE if self.weight.is_cpu else _GPU_TILE

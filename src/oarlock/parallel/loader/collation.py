@@ -18,7 +18,7 @@ from oarlock.parallel.loader.randomness import (
     seed_all,
     undisturbed,
 )
-from oarlock.parallel.loader.readers import Samples
+from oarlock.parallel.loader.readers import GlobalSamples
 
 
 class Collation:
@@ -34,7 +34,7 @@ class Collation:
         #: These are the saved states of generators that `collate_fn` has yet to create.
         self._pending: str | None = None
 
-    def __call__(self, samples: Samples) -> Any:
+    def __call__(self, samples: GlobalSamples) -> Any:
         if states := self._pending:
             # Its first call would make them anew, as transformers' collators do.
             with undisturbed([]):
@@ -49,13 +49,13 @@ class Collation:
             self._pending = states
         restore_generators(self.roots, states)
 
-    def seeded(self, samples: Samples, seed: int) -> Any:
+    def seeded(self, samples: GlobalSamples, seed: int) -> Any:
         """Collate the samples as a worker would, with random numbers of the batch's own."""
         with undisturbed(self._generators):
             seed_all(seed, self._generators)
             return self(samples)
 
-    def aside(self, samples: Samples, positions: Sequence[int], seed: int) -> Any:
+    def aside(self, samples: GlobalSamples, positions: Sequence[int], seed: int) -> Any:
         """Collate a batch that one process would not have made, and leave no trace of doing so."""
         generators = [*generators_in(self.roots).values()]
         with undisturbed(generators, [self._function]):
@@ -69,7 +69,7 @@ class Collation:
         return pinned(batch) if self._pins else batch
 
     def schema(
-        self, batch: Any, samples: Samples | None, comm: Communicator | None
+        self, batch: Any, samples: GlobalSamples | None, comm: Communicator | None
     ) -> "Schema | None":
         """Return the batch's schema, or None if it shows no samples.
 

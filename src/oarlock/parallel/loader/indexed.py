@@ -9,7 +9,7 @@ from oarlock.parallel.loader.epoch import Epoch, LoaderSetup, is_pytorchs
 from oarlock.parallel.loader.order import SampleOrder
 from oarlock.parallel.loader.progress import EpochProgress
 from oarlock.parallel.loader.randomness import Randomness, seed_for
-from oarlock.parallel.loader.readers import IndexedReader, ReadTask, Samples, result_of
+from oarlock.parallel.loader.readers import GlobalSamples, IndexedReader, ReadTask, result_of
 from oarlock.parallel.loader.sharder import GlobalBatch, LoadedBatch, LocalBatch, even_positions
 
 # Swapping random states and comparing orders cost as much as drawing many batches of indices.
@@ -91,18 +91,20 @@ class IndexedEpoch(Epoch):
             collates = bool(indices) and (self._takes_local_batches or self._is_alone)
             yield ReadTask(indices[positions.start : positions.stop], positions, seed, collates)
 
-    def _exchanged(self, by_rank: Sequence[Any], indices: Sequence[Any], seed: int) -> Samples:
+    def _exchanged(
+        self, by_rank: Sequence[Any], indices: Sequence[Any], seed: int
+    ) -> GlobalSamples:
         if None not in by_rank:
-            return Samples.of(list(itertools.chain.from_iterable(by_rank)))
+            return GlobalSamples.of(list(itertools.chain.from_iterable(by_rank)))
 
         # Samples that cannot be sent, or that the dataset only gives collated, are read by all.
         def take(positions: Sequence[int]) -> Any:
             task = ReadTask([indices[each] for each in positions], positions, seed, collates=False)
             return self._reader.direct.samples(task)
 
-        return Samples(len(indices), take)
+        return GlobalSamples(len(indices), take)
 
-    def _collated(self, samples: Samples, seed: int) -> Any:
+    def _collated(self, samples: GlobalSamples, seed: int) -> Any:
         if self._loader.num_workers or self._progress.collation is None:
             return self._collation.seeded(samples, seed)
         with self._progress.collation.in_force():

@@ -13,7 +13,7 @@ from oarlock.parallel.loader import columns
 from oarlock.parallel.loader.collation import Collation
 from oarlock.parallel.loader.communicator import Communicator
 from oarlock.parallel.loader.randomness import seed_for
-from oarlock.parallel.loader.readers import Samples
+from oarlock.parallel.loader.readers import GlobalSamples
 from oarlock.parallel.loader.sharder import GlobalBatch, LoadedBatch, LocalBatch, even_positions
 
 
@@ -75,7 +75,7 @@ class PlainSharder:
     def _collated_apart(
         self,
         whole: GlobalBatch,
-        samples: Samples,
+        samples: GlobalSamples,
         schema: "columns.Schema | None",
         total: int | None,
         collation: Collation,

@@ -38,7 +38,7 @@ _KEPT_SETTINGS = (
 )
 
 
-class Samples(NamedTuple):
+class GlobalSamples(NamedTuple):
     """This object provides what `collate_fn` takes, for a global batch."""
 
     total: int
@@ -46,8 +46,8 @@ class Samples(NamedTuple):
     take: Callable[[Sequence[int]], Any]
 
     @staticmethod
-    def of(pickles: Sequence[bytes]) -> "Samples":
-        return Samples(len(pickles), lambda at: [pickle.loads(pickles[each]) for each in at])
+    def of(pickles: Sequence[bytes]) -> "GlobalSamples":
+        return GlobalSamples(len(pickles), lambda at: [pickle.loads(pickles[each]) for each in at])
 
 
 class ReadTask(NamedTuple):

@@ -12,7 +12,7 @@ from oarlock.parallel.loader.mesh_sharder import MeshSharder
 from oarlock.parallel.loader.packing import digest
 from oarlock.parallel.loader.progress import EpochProgress
 from oarlock.parallel.loader.randomness import seed_for
-from oarlock.parallel.loader.readers import Read, Samples, SequentialReader
+from oarlock.parallel.loader.readers import GlobalSamples, Read, SequentialReader
 from oarlock.parallel.loader.sharder import GlobalBatch, LoadedBatch, LocalBatch
 from oarlock.parallel.trees import leaves
 
@@ -75,7 +75,7 @@ class StreamEpoch(SequentialEpoch):
             raise
         if read is None:
             return None
-        samples = None if read.pickles is None else Samples.of(read.pickles)
+        samples = None if read.pickles is None else GlobalSamples.of(read.pickles)
         whole = GlobalBatch(read.batch, samples, self._count(read.digests))
         return self._sharder.from_global(whole, self._collation, self._comm)
 
@@ -143,7 +143,7 @@ class SplitEpoch(SequentialEpoch):
             return None
         if self._comm.size == 1:
             return LocalBatch(read.batch, len(read.digests), columns.default_schema(read.batch))
-        samples = None if read.pickles is None else Samples.of(read.pickles)
+        samples = None if read.pickles is None else GlobalSamples.of(read.pickles)
         schema = size = None
         if samples or self._collation.is_default or self._collation.is_ready_made:
             with contextlib.suppress(ArgumentError):  # The batch need not be taken apart.
@@ -169,7 +169,7 @@ class SplitEpoch(SequentialEpoch):
         held = [reports[rank] for rank in sharder.holders([x and x[1] for x in reports])]
         if not any(held):
             return None
-        samples = Samples.of([sample for each in held if each for sample in each[0]])
+        samples = GlobalSamples.of([sample for each in held if each for sample in each[0]])
         seed = seed_for(self._seed, self._progress.position)
         batch = self._comm.agreed(lambda: self._collation.seeded(samples, seed))
         return sharder.from_global(GlobalBatch(batch, samples, seed), self._collation, self._comm)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from oarlock.parallel.loader import columns
 from oarlock.parallel.loader.collation import Collation
 from oarlock.parallel.loader.communicator import Communicator
-from oarlock.parallel.loader.readers import Samples
+from oarlock.parallel.loader.readers import GlobalSamples
 
 
 class GlobalBatch(NamedTuple):
@@ -14,7 +14,7 @@ class GlobalBatch(NamedTuple):
 
     batch: Any
     #: These are its samples, unless the dataset had it ready or the collation is the default.
-    samples: Samples | None
+    samples: GlobalSamples | None
     seed: int
 
 

@@ -33,7 +33,7 @@ from oarlock.parallel.rng.functions import (
 )
 from oarlock.parallel.rng.samples import is_elementwise, spans_samples
 from oarlock.parallel.rng.sizes import BatchSizes
-from oarlock.parallel.rng.source import Place, SizeOrigin
+from oarlock.parallel.rng.source import SizeOrigin, SourcePlace
 from oarlock.parallel.rng.streams import NOW, RankStream
 from oarlock.parallel.rng.tape import Draw, Tape
 
@@ -181,20 +181,20 @@ class DrawClassifier(TorchFunctionMode):
 
     def _is_in_loop_over_samples(self, frames: Sequence[FrameType], line: str) -> bool:
         places = [self._place(each) for each in frames]
-        origins = {at.origin_of_turns(loop) for at in places for loop in at.loops}
+        origins = {at.origin_of_iterations(loop) for at in places for loop in at.loops}
         if SizeOrigin.BATCH in origins:
             return True
         if SizeOrigin.UNKNOWN in origins and self._sizes.is_count_read:
             return True
         if origins - {SizeOrigin.FIXED}:
-            raise undecidable(line, "is in a loop with as many turns as the rank has samples")
+            raise undecidable(line, "is in a loop with as many iterations as the rank has samples")
         self._runs[line] += 1
         if not origins and self._runs[line] > 1 and self._samples_taken > 1:
             raise undecidable(line, "is repeated while the model takes its samples one by one")
         return False
 
-    def _place(self, frame: FrameType) -> Place:
-        return Place(frame, self._dim_of, self._sizes.samples.counts.__contains__)
+    def _place(self, frame: FrameType) -> SourcePlace:
+        return SourcePlace(frame, self._dim_of, self._sizes.samples.counts.__contains__)
 
     def _dim_of(self, tensor: Tensor) -> int | None:
         if self._is_independent(tensor):
@@ -236,7 +236,9 @@ class DrawClassifier(TorchFunctionMode):
         sizes, shape = self._sizes, draw.shape
         if func in NUMBER_READS and (shape[:1] and shape.numel() == shape[0]):
             frames = [*source.script_frames()]
-            origins = (at.origin_of_turns(x) for at in map(self._place, frames) for x in at.loops)
+            origins = (
+                at.origin_of_iterations(x) for at in map(self._place, frames) for x in at.loops
+            )
             if SizeOrigin.BATCH in origins:
                 return False if shape[0] in sizes.samples.counts and shape[0] > 1 else None
             return sizes.can_be_fixed(shape) or None

@@ -44,7 +44,7 @@ from oarlock.parallel.rng.functions import (
     undecidable,
 )
 from oarlock.parallel.rng.samples import Samples, is_elementwise, spans_samples
-from oarlock.parallel.rng.source import Place, SizeOrigin
+from oarlock.parallel.rng.source import SizeOrigin, SourcePlace
 from oarlock.parallel.rng.streams import DRAWS, NOW, RankStream
 from oarlock.parallel.rng.tape import Draw, Tape
 from oarlock.parallel.trees import leaves
@@ -66,7 +66,7 @@ class _LoopDraw(Draw):
     #: These are the loops around it that go through the rows of a tensor, with their lengths.
     loops: Sequence[tuple[source.Loop, int]] = ()
     #: The script has taken rows of it and not joined them again, so its length counts no samples.
-    is_cut: bool = False
+    is_sliced: bool = False
 
 
 class LoopDraws(TorchFunctionMode):
@@ -243,10 +243,10 @@ class LoopDraws(TorchFunctionMode):
         whole = _torch.base_of(result)
         if func in _JOINS or (is_write and id(whole) not in self._made_up):
             for each in draws:
-                each.is_cut &= each.shape[:1] != whole.shape[:1]
+                each.is_sliced &= each.shape[:1] != whole.shape[:1]
         elif draws and id(operands[0]) in self._made_up and result.numel() < operands[0].numel():
             for each in draws & self._tape.sources_of(operands[:1]):
-                each.is_cut = True
+                each.is_sliced = True
 
     def _is_weight(self, tensor: Tensor) -> bool:
         # A distributed tensor has a generator of its own, and a fake one has no values.
@@ -299,10 +299,10 @@ class LoopDraws(TorchFunctionMode):
         with RankStream(position):
             return self._tape.run(func, args, kwargs), True
 
-    def _place(self, frame: Any) -> Place:
-        return Place(frame, self._dim_of, self._loaded_lengths.__contains__)
+    def _place(self, frame: Any) -> SourcePlace:
+        return SourcePlace(frame, self._dim_of, self._loaded_lengths.__contains__)
 
-    def _is_for_loaded(self, func: Any, shape: torch.Size, places: Sequence[Place]) -> bool:
+    def _is_for_loaded(self, func: Any, shape: torch.Size, places: Sequence[SourcePlace]) -> bool:
         """Return whether the size or a loop is that of a batch from the sharded loader."""
         if not self._loaded_lengths.isdisjoint(shape):
             is_factory = func in FACTORIES and places
@@ -323,7 +323,7 @@ class LoopDraws(TorchFunctionMode):
                 continue
             length, spans = data.shape[0], spans_samples(func, args, kwargs, drawn, data, 0)
             opened: list[Any] = [x for x in tape.open if x in draws]
-            alike = [x for x in opened if not x.is_cut and x.shape[:1] == (length,)]
+            alike = [x for x in opened if not x.is_sliced and x.shape[:1] == (length,)]
             if spans is False:
                 tape.close(alike)
             elif alike and (spans or is_elementwise(func)):
@@ -345,7 +345,7 @@ class LoopDraws(TorchFunctionMode):
         for tensor in inputs:
             lengths = known.intersection(counts, tensor.shape[:sample_dims])
             for each in filter(tape.sources_of([tensor]).__contains__, draws):
-                if not each.is_cut and lengths.intersection(each.shape[:sample_dims]):
+                if not each.is_sliced and lengths.intersection(each.shape[:sample_dims]):
                     own.add(each)
         if own:
             self._redo(own)

@@ -46,7 +46,7 @@ class Loop(NamedTuple):
     iterable: ast.expr
 
 
-class Place:
+class SourcePlace:
     """A place is the expression that a frame is evaluating, with the values of its names.
 
     Args:
@@ -83,23 +83,23 @@ class Place:
         ):
             return None
         lengths = (self._length_if_of_batch(each) for each in sources)
-        if (length := next(filter(None, lengths), None)) or not (turns := self._turns(loop)):
+        if (length := next(filter(None, lengths), None)) or not (count := self._iterations(loop)):
             return length
         is_by_sample = (
-            isinstance(x, Tensor) and self._dim_of(x) == dim and x.shape[dim] == turns
+            isinstance(x, Tensor) and self._dim_of(x) == dim and x.shape[dim] == count
             for x, dim in indexed
         )
-        return turns if any(is_by_sample) else None
+        return count if any(is_by_sample) else None
 
-    def origin_of_turns(self, loop: Loop) -> SizeOrigin:
-        """Return the origin of the number of a loop's turns."""
+    def origin_of_iterations(self, loop: Loop) -> SizeOrigin:
+        """Return the origin of the number of a loop's iterations."""
         if self.rows_of(loop):
             return SizeOrigin.BATCH
-        if turns := self._turns(loop):
+        if count := self._iterations(loop):
             origin = self._origin(_stop_of(loop))
-            if origin == SizeOrigin.BATCH and self._is_count(turns):
+            if origin == SizeOrigin.BATCH and self._is_count(count):
                 return origin
-            return origin if self._is_count(turns) and not self._works(loop) else SizeOrigin.FIXED
+            return origin if self._is_count(count) and not self._works(loop) else SizeOrigin.FIXED
         sources = [(each, self._value(each)) for each in _iterated(loop.iterable)]
         if any(isinstance(value, nn.Module) for _, value in sources):
             return SizeOrigin.FIXED
@@ -121,13 +121,13 @@ class Place:
         is_of_batch = isinstance(value, Tensor) and value.ndim and self._dim_of(value) == 0
         return len(value) if is_of_batch else None
 
-    def _turns(self, loop: Loop) -> int | None:
-        """Return the number of turns of a loop over a `range`."""
-        turns = self._value(_stop_of(loop))
-        return turns if type(turns) is int else None
+    def _iterations(self, loop: Loop) -> int | None:
+        """Return the number of iterations of a loop over a `range`."""
+        count = self._value(_stop_of(loop))
+        return count if type(count) is int else None
 
     def _works(self, loop: Loop) -> bool:
-        """Return whether each turn picks a layer or another dim, or computes on the whole batch."""
+        """Return whether its body picks a layer or another dim, or computes on the whole batch."""
         if any(dim or isinstance(self._value(x.value), nn.Module) for x, dim in _indexed_by(loop)):
             return True
         operands: list[ast.expr] = []

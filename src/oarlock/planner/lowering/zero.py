@@ -1,6 +1,6 @@
 """ZeRO is lowered here, in the same way for every plan.
 
-A ZeRO stage settles three things along the data axis:
+A ZeRO stage decides three things along the data axis:
 
     Stage  A weight is stored     It is gathered           A gradient is reduced
     0      replicated             never                    once a step, by all-reduce

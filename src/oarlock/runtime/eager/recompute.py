@@ -31,7 +31,7 @@ def recomputing(
         nonlocal depth
         depth += 1
         if depth == 1 and torch.is_grad_enabled():
-            recording.enter_context(_Tape(is_selective, device).recording())
+            recording.enter_context(_LayerTape(is_selective, device).recording())
 
     def leave(*_: Any) -> None:
         nonlocal depth
@@ -61,7 +61,7 @@ class _Saved:
         self.made, self.version = made, version_of(tensor)
 
 
-class _Tape(_torch.TorchDispatchMode):
+class _LayerTape(_torch.TorchDispatchMode):
     def __init__(self, is_selective: bool, device: torch.device) -> None:
         super().__init__()
         self._is_selective, self._device = is_selective, device

@@ -85,10 +85,10 @@ class EagerRunner:
             seed_only([task.device], seed)
             if is_dry:
                 stack.enter_context(replacing_tensors(task.modules, {}))
-            return _Step(self, kernels, call, seed).run(loss_weight, is_dry, check)
+            return _EagerStep(self, kernels, call, seed).run(loss_weight, is_dry, check)
 
 
-class _Step:
+class _EagerStep:
     def __init__(
         self, runner: EagerRunner, kernels: KernelCache, call: StepCall, seed: int
     ) -> None:

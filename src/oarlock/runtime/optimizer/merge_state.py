@@ -30,10 +30,10 @@ class MergeState:
         """
         passes, trained = self._train_step.passes, self._trained.items()
         if not self._is_saving:
-            rooms = {
+            empty = {
                 key: self._state.empty_state(x, "grad", master_dtype(x.dtype)) for key, x in trained
             }
-            return {"passes": passes, "gradients": rooms}
+            return {"passes": passes, "gradients": empty}
         return {"passes": passes, "gradients": dict(self._gradients.merged)}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:

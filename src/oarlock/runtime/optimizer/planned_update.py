@@ -18,7 +18,7 @@ from oarlock.parallel.update.step import StandIn, Update
 from oarlock.runtime import layouts
 from oarlock.runtime.optimizer import native_adam
 from oarlock.runtime.optimizer.traits import is_fused
-from oarlock.runtime.optimizer.update_gathers import Rows, UpdateGathers
+from oarlock.runtime.optimizer.update_gathers import UpdatedRows, UpdateGathers
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.runtime.state.seals import Seal, seal
 from oarlock.spmd.placement import Placements, Split
@@ -264,7 +264,7 @@ class PlannedUpdate(Update[_Where]):
                 if where.key not in self._cast:
                     own.copy_(each.value)
             if where.rows:
-                self._gathers.add(Rows(own, local_of(parameter), *where.rows))
+                self._gathers.add(UpdatedRows(own, local_of(parameter), *where.rows))
 
     def _publish(self, stepped: list[_StandIn]) -> None:
         self._start_publishing([x for x in stepped if x.where.key not in self._published])

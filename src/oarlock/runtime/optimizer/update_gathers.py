@@ -12,7 +12,7 @@ from oarlock.spmd import collectives
 from oarlock.spmd.placement import Split
 
 
-class Rows(NamedTuple):
+class UpdatedRows(NamedTuple):
     """This rank has updated `own`, which is its piece of `stored` along that mesh axis."""
 
     own: Tensor
@@ -26,11 +26,11 @@ class UpdateGathers:
 
     def __init__(self, groups: Sequence[Transport], bucket_bytes: int) -> None:
         self._groups, self._bucket_bytes = groups, bucket_bytes
-        self._buckets: dict[tuple[int, torch.dtype], list[Rows]] = defaultdict(list)
+        self._buckets: dict[tuple[int, torch.dtype], list[UpdatedRows]] = defaultdict(list)
         self._sizes: dict[tuple[int, torch.dtype], int] = defaultdict(int)
         self._started: list[Any] = []
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: UpdatedRows) -> None:
         kind, nbytes = (rows.axis, rows.stored.dtype), rows.stored.nbytes
         if nbytes >= self._bucket_bytes * collectives.UNBUCKETED_FRACTION:
             self._start([rows])
@@ -46,7 +46,7 @@ class UpdateGathers:
             self._start(self._buckets.pop(kind))
         self._wait()
 
-    def _start(self, bucket: Sequence[Rows]) -> None:
+    def _start(self, bucket: Sequence[UpdatedRows]) -> None:
         if bucket[1:]:  # it is packed into memory of its own, of which the plan allows for one
             self._wait()
         own, stored, axes, splits = zip(*bucket, strict=True)

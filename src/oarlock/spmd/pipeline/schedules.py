@@ -95,15 +95,15 @@ class PipelineSchedule:
         forwards = through(own, Phase.FORWARD)
         if not self.trains:
             return forwards
-        # Each phase begins so many turns after the first forward, and then acts once in each turn.
+        # Each phase begins so many ticks after the first forward, and then acts once in each tick.
         lanes = [(0, forwards), (warmup := self._warmup(stage), through(own[::-1], Phase.BACKWARD))]
         if self.splits_backward:
             # A later stage ends its backwards earlier, and saves up work for that time. But a
             # micro-batch must be done with one chunk before a round brings it to the next.
             lag = min(stage, len(self._rounds[-1]) - 1)
             lanes.append((warmup + lag, through(own[::-1], Phase.WEIGHTS)))
-        turns = ((turn, x.phase, x) for start, lane in lanes for turn, x in enumerate(lane, start))
-        return [action for *_, action in sorted(turns)]
+        ticks = ((tick, x.phase, x) for start, lane in lanes for tick, x in enumerate(lane, start))
+        return [action for *_, action in sorted(ticks)]
 
     def fullest(self, stage: int) -> Sequence[Occupancy]:
         """For each phase of each of a stage's chunks, list the moments when most else is held."""
