@@ -154,6 +154,7 @@ def test_a_constant_mask_is_dropped_only_if_it_is_causal(ranks, hole):
         case = zoo.Case(Attention(4, 4), F.mse_loss, tuple(torch.randn(2, 3, 2, 6, 4)))
         with mock.patch("oarlock.graph.capture.causal_masks._BAND", 24):
             program = zoo.assert_trains_alike(case, case.step).serial_main_program()
-        return any(each.kwargs.get("is_causal") for each in program.calls())
+        causal = [each.kwargs for each in program.calls() if each.kwargs.get("is_causal")]
+        return any(not (each.get("masks") or each.get("attn_mask")) for each in causal)
 
     assert ranks(2, "shm").run(on_each_rank) == [hole is None] * 2

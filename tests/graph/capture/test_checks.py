@@ -13,6 +13,12 @@ from torch import distributions
 from oarlock.base.errors import CaptureError
 
 
+@pytest.fixture(autouse=True)
+def distributions_check_their_arguments():
+    """An earlier test's `torch.compile` turns these checks off for the whole process."""
+    distributions.Distribution.set_default_validate_args(True)
+
+
 def asserts(_, x):
     assert (x > 0).all()
 

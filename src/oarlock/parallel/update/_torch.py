@@ -21,13 +21,12 @@ def has_step_hooks(optimizer: Any) -> bool:
     is_counted = getattr(replaced, "__wrapped__", None) is type(optimizer).step and hasattr(
         replaced, "_wrapped_by_lr_sched"
     )
+    # oarlock's own global hooks are marked, and read no parameters.
+    global_hooks = [*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()]
     return bool(
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
-        or any(
-            not hasattr(x, "__torch_unserializable__") for x in _global_optimizer_pre_hooks.values()
-        )
-        or _global_optimizer_post_hooks
+        or not all(hasattr(each, "__torch_unserializable__") for each in global_hooks)
         or (replaced and not is_counted)
     )
 
