@@ -79,6 +79,16 @@ def test_backward_computes_again_what_follows_from_kept_values():
     assert "<silu mul mul silu_backward>" in function.regions()
 
 
+def test_calls_that_this_rank_does_not_read_become_no_kernel():
+    """A batch that is too small to shard leaves such calls on all ranks but the first."""
+    program = program_for(lambda x, y: ((x + 1).exp(), y.square().sum()), random((4, 4), (3, 5)))
+    program.graph.erase_node(program.graph.find_nodes(op="output")[0])
+    program.finish(program.outputs._replace(results=program.outputs.results[:1]))
+    fuse_operators(program, Fusion.ALL)
+    assert [*map(repr, regions_in(program))] == ["<add exp>"]
+    assert calls(program) == "fused"
+
+
 def test_like_layers_share_a_region():
     program = program_of(mlp(4, 4, 4, 4, 4))
     fuse_operators(program, Fusion.ALL)

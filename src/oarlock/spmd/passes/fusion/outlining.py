@@ -42,6 +42,9 @@ class _Outliner:
         ]
         values = [x for x in nodes if memory.viewed(x) is None and not _has_several_results(x)]
         outputs = [each for each in values if _is_needed_outside(each, nodes)]
+        if not outputs:  # Only the first rank reads a replicated term of a partial sum.
+            self._erase_unused(nodes)
+            return
         if (key := _signature(nodes, inputs, outputs)) not in self._regions:
             self._regions[key] = _region(nodes, inputs, outputs)
         region = self._regions[key]
@@ -54,13 +57,16 @@ class _Outliner:
         self._position |= dict.fromkeys((call, *items), slot)
         for old, new in zip(outputs, items, strict=True):
             old.replace_all_uses_with(new)
-        for node in reversed(nodes):
-            if not node.users:
-                program.graph.erase_node(node)
+        self._erase_unused(nodes)
         for each in inputs:
             self._move_up(each, call)
         for each in items:
             self._move_users_down(each)
+
+    def _erase_unused(self, nodes: dict[fx.Node, None]) -> None:
+        for node in reversed(nodes):
+            if not node.users:
+                self._program.graph.erase_node(node)
 
     def _move_up(self, view: fx.Node, reader: fx.Node) -> None:
         """A call that has moved up may need a view that was taken later."""
