@@ -15,7 +15,7 @@ _steps = 0
 
 
 class Accumulation:
-    """This tells whether a loop is between two updates, if it is asked at each of its turns."""
+    """This tells whether a loop is between two updates, if it is asked in each iteration."""
 
     def __init__(self) -> None:
         _count_steps()
