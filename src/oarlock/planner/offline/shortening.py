@@ -29,12 +29,13 @@ def kinds_of_layers(
     """
     layers = {name: model.get_submodule(name) for name in repeated_layers(model)}
     calls: dict[str, list[Hashable]] = {name: [] for name in layers}
+    twins = _twins(layers)
     returned: dict[Hashable, Any] = {}
 
     def run_once(name: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         leaves = _torch.pytree.tree_leaves((args, kwargs))
         shapes = tuple((each.shape, each.dtype) for each in leaves if isinstance(each, Tensor))
-        calls[name].append(call := (_structure(layers[name]), shapes))
+        calls[name].append(call := (twins[name], shapes))
         if call not in returned:
             returned[call] = forward(*args, **kwargs)
         return returned[call]
@@ -47,6 +48,10 @@ def kinds_of_layers(
 
     with contextlib.ExitStack() as undo:
         for name, layer in layers.items():
+            # Capture takes time for each module and weight, so similar layers share the first's.
+            children = _torch.children_of(layer)
+            undo.callback(children.update, dict(children))
+            children.update(_torch.children_of(layers[twins[name]]))
             if "forward" not in vars(layer):
                 vars(layer)["forward"] = functools.partial(run_once, name, layer.forward)
                 undo.callback(vars(layer).pop, "forward")
@@ -94,15 +99,21 @@ def _representatives(
     }
 
 
+def _twins(layers: Mapping[str, nn.Module]) -> dict[str, str]:
+    """Map each layer to the first that has its structure."""
+    first: dict[Hashable, str] = {}
+    return {name: first.setdefault(_structure(layer), name) for name, layer in layers.items()}
+
+
 def _structure(layer: nn.Module) -> Hashable:
     """Describe a layer's modules and settings, but for settings that vary with its depth."""
     parts: list[Sequence[Any]] = [(x.shape, x.dtype, x.requires_grad) for x in layer.parameters()]
-    for module in layer.modules():
+    for name, module in layer.named_modules():
         plain = ((k, x) for k, x in vars(module).items() if type(x) in _PLAIN)
         settings = (
             (k, repr(x))
             for k, x in plain
             if type(x) in (bool, str, tuple) or not _NUMBERING.search(k)
         )
-        parts.append((type(module), *settings))
+        parts.append((name, type(module), *settings))
     return tuple(parts)
