@@ -76,12 +76,16 @@ class LayerAttribution(Attribution):
             for x in use_def.ops
         }
         self.of_calls, place = {}, Place(0, Phase.BACKWARD)
-        for node in reversed(
-            [*step.program.calls()]
-        ):  # a reshard goes to the operator that needs it
+        awaited: set[fx.Node] = set()
+        for node in reversed([*step.program.calls()]):
             meta = meta_of(node)
+            # A reshard goes to the operator that needs it.
             place = self.of_operators[meta.origin] if meta.origin else place
             phase = max(place.phase, Phase.BACKWARD) if meta.backward else Phase.FORWARD
+            # A fused kernel may give a weight's gradient, and also what backward waits for.
+            if not awaited.isdisjoint(node.users) or (meta.origin and phase is Phase.BACKWARD):
+                awaited.add(node)
+                phase = min(phase, Phase.BACKWARD)
             self.of_calls[node] = Place(place.part, phase)
 
     def of_transfer(self, call: fx.Node, value: Value) -> Place:

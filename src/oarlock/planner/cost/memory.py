@@ -23,6 +23,7 @@ from torch import fx
 
 from oarlock.cluster.routes import Matrix
 from oarlock.graph.analysis import memory
+from oarlock.graph.fusion.region import fused
 from oarlock.graph.kernels import attention, banded_attention, linear_loss, onednn, pipeline_ops
 from oarlock.graph.program import (
     InputRole,
@@ -263,6 +264,7 @@ class _MemoryProfiler:
         self._add_gradients()
         if self._step.config.schedule and not self._is_stage:
             self._add_crossings()
+            self._add_fused_away()
         return self._excess()
 
     def _add_values(self) -> None:
@@ -328,6 +330,35 @@ class _MemoryProfiler:
                 for part in range(made.part + 1, last + 1):
                     sent = local_bytes(step, type_of_value(value), step.sharding.of_value(value))
                     self.sizes["crossing"][part] += sent
+
+    def _add_fused_away(self) -> None:
+        """Add what a weight's gradient must keep, if a split backward tears its kernel apart.
+
+        Before the split, one kernel gives a norm's gradients for both its input and its weight.
+        """
+        step, use_def, attribution = self._step, self._step.problem.use_def, self._attribution
+        late, late_calls = (
+            {node for node, place in places.items() if place.phase is Phase.WEIGHTS}
+            for places in (attribution.of_operators, attribution.of_calls)
+        )
+        frontier = [
+            value[0]
+            for call in late_calls
+            if (origin := meta_of(call).origin) and call.target is not fused
+            if late_calls.isdisjoint(origin_of(each)[0] for each in call.all_input_nodes)
+            for value in use_def.reads[origin]
+            if value and value[0] in late
+        ]
+        operands: dict[Value, int] = {}
+        for node in frontier:
+            for value in filter(None, use_def.reads[node]):
+                if value[0] in late:
+                    frontier.append(value[0])
+                elif value[0] in attribution.of_operators and not is_weight(value):
+                    operands[value] = attribution.of_operators[node].part
+        for value, part in operands.items():
+            placements = step.sharding.of_value(value)
+            self.sizes["put_off"][part] += local_bytes(step, type_of_value(value), placements)
 
     def _excess(self) -> dict[Place, list[int]]:
         attribution, parts = self._attribution, range(self._attribution.parts)
