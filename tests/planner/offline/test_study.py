@@ -15,6 +15,7 @@ from oarlock.cluster import Cluster
 from oarlock.planner import plan
 from oarlock.planner.offline import tracing
 from oarlock.planner.offline.study import study
+from oarlock.planner.plans import with_headroom
 from oarlock.planner.search.estimate import Estimator
 from oarlock.planner.search.judge import by_layers, judge
 from oarlock.planner.search.request import Constraints
@@ -100,6 +101,20 @@ def test_estimates_are_close_to_the_programs_that_they_stand_for(micro_batch):
         judged = judge(request, request.lowering.lower(config, solved, hardware), hardware)
         assert estimate.seconds == pytest.approx(judged.seconds, rel=0.1), config
         assert estimate.peak_bytes == pytest.approx(judged.peak_bytes, rel=0.25), config
+
+
+def test_estimates_that_are_a_little_high_do_not_prune_the_best_plan(monkeypatch):
+    def wrongly(*args):
+        found = sizes(*args)
+        return replace(found, inputs=found.inputs + best.peak_bytes // 40)
+
+    model = nn.Sequential(*(nn.Linear(2048, 2048, device="meta") for _ in range(4)))
+    given, sizes = (model, "4xA100", 16, 2048), Estimator._sizes
+    best = plan(*given, tp=1, recompute="none")
+    monkeypatch.setattr(Estimator, "_sizes", wrongly)
+    limit = with_headroom(best.peak_bytes)
+    found = plan(*given, tp=1, recompute="none", memory_limit=limit)
+    assert found.step_seconds == best.step_seconds
 
 
 def test_the_mesh_follows_the_links_and_not_the_listing(tmp_path):

@@ -6,7 +6,7 @@ A step without a pipeline is the case of one chunk and one micro-batch.
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -52,6 +52,7 @@ class Prediction:
     sizes: MemoryProfile
     #: This is the first layer of each chunk. Only the bounds and `balanced` work without it.
     starts: Sequence[int] = (0,)
+    _splits: dict[float, "Prediction"] = field(default_factory=dict, init=False, repr=False)
 
     @staticmethod
     def of(
@@ -70,30 +71,29 @@ class Prediction:
 
     def balanced(self, limit: int) -> "Prediction":
         """Split the layers for time; failing that, for time within the limit; or for memory."""
-        config, sizes, schedule = self.config, self.sizes, self.schedule
-        if config.chunks == 1:
+        if self.config.chunks == 1:
             return self
-        seconds = self._usual.sum(0) + self._once / config.micro_batches
-        resident = self._resident * config.virtual_stages
-        held = []
-        for stage in range(config.stages):
-            waiting = max((each.waiting for each in schedule.fullest(stage)), key=sum)
-            kept, put_off = (
-                1 + sum(waiting[::2]),
-                sum(waiting[1::2]) + schedule.splits_backward * bool(stage),
-            )
-            held.append(resident + kept * sizes.kept + put_off * sizes.put_off)
-
-        def split(room: float) -> Prediction:
-            chunks = held * config.virtual_stages
-            return replace(self, starts=balanced_starts(seconds, self._delays, chunks, room))
-
-        if (fastest := split(math.inf)).required_bytes <= limit:
+        if (fastest := self._split(math.inf)).required_bytes <= limit:
             return fastest
-        if (smallest := split(0)).required_bytes > limit:
+        if (smallest := self._split(0)).required_bytes > limit:
             return min(fastest, smallest, key=lambda each: each.required_bytes)
-        fitting = split(limit / HEADROOM - (sizes.excess - sizes.kept).max())
+        fitting = self._split(limit / HEADROOM - (self.sizes.excess - self.sizes.kept).max())
         return fitting if fitting.required_bytes <= limit else smallest
+
+    def _split(self, room: float) -> "Prediction":
+        """Split the layers for time, as far as that leaves each stage within so many bytes."""
+        if room not in self._splits:
+            config, sizes, schedule = self.config, self.sizes, self.schedule
+            seconds = self._usual.sum(0) + self._once / config.micro_batches
+            resident, held = self._resident * config.virtual_stages, []
+            for stage in range(config.stages):
+                waiting = max((each.waiting for each in schedule.fullest(stage)), key=sum)
+                kept = 1 + sum(waiting[::2])
+                put_off = sum(waiting[1::2]) + schedule.splits_backward * bool(stage)
+                held.append(resident + kept * sizes.kept + put_off * sizes.put_off)
+            starts = balanced_starts(seconds, self._delays, held * config.virtual_stages, room)
+            self._splits[room] = replace(self, starts=starts)
+        return self._splits[room]
 
     @functools.cached_property
     def schedule(self) -> PipelineSchedule:
@@ -136,7 +136,7 @@ class Prediction:
         filling = (schedule.stages - 1) / schedule.chunks * bubble * _SHORTEST_FILL
         return float((schedule.micro_batches * each + self._once.sum()) / schedule.stages + filling)
 
-    @property
+    @functools.cached_property
     def seconds_without_stalls(self) -> float:
         """This is a closer lower bound, for which each stage waits only at its start and end."""
         stages, trains = self.config.stages, self.workload.trains
@@ -187,7 +187,7 @@ class Prediction:
         """This is the smallest memory limit under which it fits."""
         return with_headroom(self.peak_bytes)
 
-    @property
+    @functools.cached_property
     def bytes_if_balanced(self) -> float:
         """This is a lower bound on `required_bytes`, however the layers are split."""
         sizes = self.sizes

@@ -16,6 +16,7 @@ from oarlock.planner.cost.prediction import Prediction
 from oarlock.planner.hardware import Hardware
 from oarlock.planner.lowering.lower import LoweredStep
 from oarlock.planner.search import rank_order
+from oarlock.planner.search.budget import MemoryBudget
 from oarlock.planner.search.config_space import ConfigSpace
 from oarlock.planner.search.grid import WORTHWHILE, GridSearch
 from oarlock.planner.search.judge import by_layers, judge
@@ -28,7 +29,7 @@ _LOWEST_PRICE, _HIGHEST_PRICE = 0.03, 1000
 #: The grid takes seconds to search, and can save no more than a plan's communication. So it is
 #: skipped if that is under this fraction of the step, or under so many seconds.
 _LITTLE_COMMUNICATION, _BRIEF_COMMUNICATION = 0.2, 0.01
-_MOST_GRID_FINALISTS = 4
+_MOST_GRID_FINALISTS = 8
 #: Until there is a plan to fall back on, the search's time limit does not hold for the solver.
 SECONDS_TO_SOLVE = 120
 
@@ -48,10 +49,11 @@ def choose(
     report: Callable[[str], None] = lambda _: None,
 ) -> SearchResult:
     """Search for about so many seconds at most. `may_reorder` lets it move ranks among devices."""
-    best, others = _Search(request, hardware, time.monotonic() + seconds, report).run()
+    deadline = time.monotonic() + seconds
+    best, others = _Search(request, hardware, deadline, report).run()
     if best.required_bytes > request.memory_limit and request.may_offload:
         report("Offloading the optimizer")
-        last = _Search(request.offloaded(), hardware, time.monotonic() + seconds, report).run()
+        last = _Search(request.offloaded(), hardware, deadline, report).run()
         best, others = min((best, others), last, key=lambda each: each[0].required_bytes)
     is_worth_placing = len(hardware.cluster.machines) > 1 or best.config.schedule
     if may_reorder and is_worth_placing and best.required_bytes <= request.memory_limit:
@@ -73,6 +75,8 @@ class _Search:
         self._solutions, self._finalists = Solutions(request, hardware), list[Prediction]()
         #: Judging a program has taken at most so many seconds, which are kept for the last one.
         self._judging = 0.0
+        #: No version of these can fit. They matter only to say what limit would have done.
+        self._hopeless: list[ParallelConfig] = []
 
     def run(self) -> SearchResult:
         meshes, others = self._space.meshes(), list[Prediction]()
@@ -90,6 +94,7 @@ class _Search:
         if fitting:
             best = min(fitting, key=lambda each: each.seconds)
         else:
+            self._finalists += (self._judge(each, regather=True) for each in self._hopeless)
             best = min(self._finalists, key=lambda each: each.required_bytes)
         return SearchResult(best, [x for x in others if _mesh_of(x) != _mesh_of(best)])
 
@@ -104,11 +109,11 @@ class _Search:
             self._finalists.append(self._judge(replace(first, recompute=mode)))
             return []
         grid = GridSearch(self._space, meshes, self._request.workload, self._probe, self._trying)
-        budget, judged = self._limit, dict[ParallelConfig, Prediction]()
-        ranked = shown = grid.run(budget, self._is_late, self._best_seconds()).ranked()
+        budget, judged = MemoryBudget(self._limit), dict[ParallelConfig, Prediction]()
+        ranked = grid.run(budget, self._is_late, self._best_seconds()).ranked()
         for _ in range(_MOST_GRID_FINALISTS):
-            left = (x for x in ranked if x.config not in judged and x.required_bytes <= budget)
-            estimate = next(left, None)
+            left = (x for x in ranked if x.required_bytes <= budget(x.config))
+            estimate = next((each for each in left if each.config not in judged), None)
             if estimate is None or estimate.seconds > self._best_seconds() * WORTHWHILE:
                 break
             if self._best_seconds() < math.inf and self._is_late():
@@ -116,19 +121,22 @@ class _Search:
             finalists = [*self._tightened(estimate.config)]
             self._finalists += finalists
             judged[estimate.config] = finalists[-1]
-            if not self._fits(finalists[0]):  # the estimates are low by about this much
-                budget = self._limit * estimate.required_bytes // finalists[0].required_bytes
+            if not self._fits(finalists[0]):
+                budget.note_miss(estimate, finalists[0])
                 ranked = grid.run(budget, self._is_late, self._best_seconds()).ranked()
         if self._best_seconds() == math.inf:
             # This depends on neither memory nor time, so the smallest limit that we name will do.
-            smallest = grid.run(0, lambda: False).ranked()[0].config
+            smallest = grid.run(lambda _: 0, lambda: False).ranked()[0].config
             self._finalists += self._tightened(smallest)
-        return [judged.get(each.config, each) for each in shown]
+        return [judged.get(each.config, each) for each in ranked]
 
     def _tightened(self, config: ParallelConfig) -> Iterator[Prediction]:
         """Judge a config and, if it does not fit, the version that trades time for memory."""
         yield (fastest := self._judge(config))
-        if not self._fits(fastest):
+        state = (fastest.sizes.optimizer + fastest.sizes.updated).sum()
+        if state > self._limit * config.stages:
+            self._hopeless.append(config)
+        elif not self._fits(fastest):
             yield self._judge(config, regather=True)
 
     def _judge(self, config: ParallelConfig, regather: bool = False) -> Prediction:

@@ -52,6 +52,7 @@ class Estimator:
 
     def __init__(self, probe: Prediction) -> None:
         self._probe, self._known = probe, dict[int, _Weights]()
+        self._estimates: dict[ParallelConfig, Prediction] = {}
         #: A replica of the probe takes so many samples at a time, and so many seconds for each.
         self.samples = replica_samples(probe.config, probe.workload.batch_size)
         self.sample_seconds = float(probe.times.passes.sum()) / self.samples or math.ulp(0)
@@ -59,10 +60,13 @@ class Estimator:
 
     def estimate(self, config: ParallelConfig) -> Prediction:
         """Return the estimate, with its layers not yet split into chunks."""
-        probe, weights = self._probe, self._weights(config)
-        scale = replica_samples(config, probe.workload.batch_size) / self.samples
-        times, sizes = self._times(config, weights, scale), self._sizes(config, weights, scale)
-        return replace(probe, config=config, times=times, sizes=sizes, starts=(0,))
+        if config not in self._estimates:
+            probe, weights = self._probe, self._weights(config)
+            scale = replica_samples(config, probe.workload.batch_size) / self.samples
+            times, sizes = self._times(config, weights, scale), self._sizes(config, weights, scale)
+            found = replace(probe, config=config, times=times, sizes=sizes, starts=(0,))
+            self._estimates[config] = found
+        return self._estimates[config]
 
     def _weights(self, config: ParallelConfig) -> _Weights:
         """What two ranks save by sharding is half of what could be saved, so any number follows."""

@@ -23,16 +23,20 @@ WORTHWHILE = 0.995
 #: A config that takes so many times as long as the best is of no interest.
 _HOPELESS = 1.25
 _Mesh: TypeAlias = tuple[int, ...]
+#: A config is kept if its estimate needs no more bytes than this gives for it.
+Budget: TypeAlias = Callable[[ParallelConfig], int]
 
 
 @dataclass
 class GridResults:
     """For each mesh, it holds the fastest estimate that fits, and the one that needs least."""
 
-    limit: int
+    budget: Budget
     #: A plan from outside the grid takes so many seconds.
     to_beat: float
     fastest: dict[_Mesh, Prediction] = field(default_factory=dict)
+    #: These are the seconds of the fastest. Of one that cannot win, a close lower bound will do.
+    seconds: dict[_Mesh, float] = field(default_factory=dict)
     smallest: dict[_Mesh, Prediction] = field(default_factory=dict)
     #: For each mesh of a replica, no config that may fit takes fewer seconds than this.
     bounds: dict[_Mesh, float] = field(default_factory=dict)
@@ -51,10 +55,13 @@ class GridResults:
         ]
 
     def best_seconds(self, replica: _Mesh | None = None) -> float:
-        found = (
-            x.seconds for x in self.fastest.values() if replica in (None, x.config.replica_mesh)
-        )
-        return min(found, default=math.inf)
+        if replica is None:
+            return min(self.seconds.values(), default=math.inf)
+        meshes = (k for k, x in self.fastest.items() if x.config.replica_mesh == replica)
+        return min((self.seconds[each] for each in meshes), default=math.inf)
+
+    def may_fit(self, estimate: Prediction) -> bool:
+        return estimate.bytes_if_balanced <= self.budget(estimate.config)
 
     def is_hopeless(self, replica: _Mesh) -> bool:
         seconds = self.best_seconds(replica)
@@ -63,14 +70,13 @@ class GridResults:
 
     def add(self, estimate: Prediction) -> bool:
         """Keep an estimate if it is a best. Tell whether only its memory keeps it from winning."""
-        config, limit, bound = estimate.config, self.limit, estimate.seconds_if_balanced
-        mesh, best = (config.stages, *config.mesh), self.best_seconds()
-        rival, smallest = self.fastest.get(mesh), self.smallest.get(mesh)
-        if estimate.bytes_if_balanced <= limit:
+        config, bound = estimate.config, estimate.seconds_if_balanced
+        mesh, best, limit = (config.stages, *config.mesh), self.best_seconds(), self.budget(config)
+        rival, smallest = self.seconds.get(mesh, math.inf), self.smallest.get(mesh)
+        if self.may_fit(estimate):
             replica = config.replica_mesh
             self.bounds[replica] = min(self.bounds.get(replica, math.inf), bound)
-        bar = min(rival.seconds if rival else math.inf, best * _HOPELESS, self.to_beat)
-        if bound > bar * WORTHWHILE:
+        if bound > min(rival, best * _HOPELESS, self.to_beat) * WORTHWHILE:
             return False
         if smallest and estimate.bytes_if_balanced > max(limit, smallest.required_bytes):
             return bound < best
@@ -84,9 +90,10 @@ class GridResults:
         if found.required_bytes > limit:
             self.too_large.add(config)
             return bound < best
-        bar = rival.seconds * WORTHWHILE if rival else math.inf
-        if found.seconds_without_stalls < bar and found.seconds < bar:  # the first is far cheaper
-            self.fastest[mesh] = found
+        if (seconds := found.seconds_without_stalls) < min(rival * WORTHWHILE, best):
+            seconds = found.seconds  # this takes a simulation, and far longer
+        if seconds < rival * WORTHWHILE:
+            self.fastest[mesh], self.seconds[mesh] = found, seconds
         return False
 
 
@@ -106,10 +113,10 @@ class GridSearch:
         self._estimators: dict[tuple[ParallelConfig, int], Estimator] = {}
 
     def run(
-        self, limit: int, is_late: Callable[[], bool], to_beat: float = math.inf
+        self, budget: Budget, is_late: Callable[[], bool], to_beat: float = math.inf
     ) -> GridResults:
         """Try larger replicas and larger micro-batches for as long as they pay."""
-        results = GridResults(limit, to_beat)
+        results = GridResults(budget, to_beat)
         replicas = sorted({each.replica_mesh for each in self._meshes})
         for replica in replicas:
             # A length rules out only its multiples: 3 may not divide the heads, where 4 is best.
@@ -155,9 +162,9 @@ class GridSearch:
             group = [replace(each, recompute=mode) for each in configs]
             variants = [x for each in group for x in self._space.variants(each)]
             promising = self._extrapolated(results, group[0], variants)
-            if promising is None or any(x.bytes_if_balanced <= results.limit for x in promising):
+            if promising is None or any(map(results.may_fit, promising)):
                 estimates = [self._estimator(group[0], each).estimate(each) for each in variants]
-                may_fit |= any(each.bytes_if_balanced <= results.limit for each in estimates)
+                may_fit |= any(map(results.may_fit, estimates))
                 is_memory_bound = any([*map(results.add, estimates)])
             else:
                 is_memory_bound = bool(promising)
