@@ -1,9 +1,11 @@
 """A tensor keeps its value and its gradient through any change of layout."""
 
+import gc
 import itertools
 import math
 import random
 
+import psutil
 import pytest
 import torch
 from torch.distributed.tensor import DTensor
@@ -220,3 +222,14 @@ def test_a_tensor_that_is_sharded_in_groups_is_gathered_in_order(ranks):
             assert dist.unshard_dtensor(tensor.detach()).tolist() == value.tolist(), groups
 
     ranks(4, "shm").run(on_each_rank)
+
+
+def test_a_mesh_does_not_keep_a_destroyed_groups_threads(ranks):
+    def on_each_rank():
+        x = dist.shard_tensor(torch.ones(4, 4), dist.ProcessMesh([0, 1]), [dist.Shard(0)])
+        dist.unshard_dtensor(x @ x)
+        gc.collect()
+        return psutil.Process().num_threads()
+
+    before, *_, after = (ranks(2, "gloo").run(on_each_rank)[0] for _ in range(5))
+    assert after < before + 4  # A Gloo group has three.

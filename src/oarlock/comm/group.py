@@ -1,7 +1,7 @@
 """A group is a set of ranks that communicate."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import torch.distributed as c10d
@@ -31,6 +31,7 @@ class Group:
         self._process_group = process_group
         self._transport: Transport | None = None
         self._destroyed = False
+        self._on_destroy: set[Callable[[], None]] = set()
         if isinstance(process_group, ShmProcessGroup):
             self._transport = process_group.transport
         elif process_group is not None:
@@ -112,3 +113,5 @@ class Group:
             self._transport.close()
         self._transport = self._process_group = None
         self._destroyed = True
+        while self._on_destroy:
+            self._on_destroy.pop()()

@@ -24,6 +24,9 @@ _IN_LOSS_PARALLEL = (
     torch.ops.aten.nll_loss_forward.default,
     torch.ops.aten.nll_loss2d_forward.default,
 )
+#: All meshes share this table. DTensor's caches keep a mesh for good, and it must not keep a
+#: destroyed group's threads and sockets.
+GROUPS_OF_MESHES: dict[str, ProcessGroup] = {}
 
 
 def device_mesh(
@@ -36,7 +39,8 @@ def device_mesh(
     """
     mesh = DeviceMesh(device_type, ranks, mesh_dim_names=tuple(names), _init_backend=False)
     mesh._dim_group_names = [group.group_name for group in groups]
-    getattr(mesh, "_pg_registry", {}).update({group.group_name: group for group in groups})
+    GROUPS_OF_MESHES.update({group.group_name: group for group in groups})
+    mesh._pg_registry = GROUPS_OF_MESHES
     mesh._is_ours = True  # type: ignore[attr-defined]
     return mesh
 

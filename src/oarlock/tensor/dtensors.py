@@ -36,7 +36,8 @@ def device_mesh(mesh: ProcessMesh, device_type: str) -> DeviceMesh:
 
 
 @lru_cache(maxsize=1024)
-def _device_mesh(mesh: ProcessMesh, device_type: str, _job: Group) -> DeviceMesh:
+def _device_mesh(mesh: ProcessMesh, device_type: str, job: Group) -> DeviceMesh:
+    job._on_destroy.add(_torch.GROUPS_OF_MESHES.clear)
     # Equal meshes share one, under the names of the first: DTensor would hold them to be different.
     axes = mesh.dim_names if world.get_rank() in mesh else []
     groups = [group for name in axes if (group := mesh.get_group(name).process_group)]
