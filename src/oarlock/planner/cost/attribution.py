@@ -20,7 +20,9 @@ from oarlock.spmd.pipeline.schedules import Phase
 from oarlock.spmd.pipeline.stages import Chunks, weight_gradient_calls
 
 
-class Place(NamedTuple):
+class PartPhase(NamedTuple):
+    """Work belongs to one phase of one part of the model, which is a layer or a chunk."""
+
     part: int
     phase: Phase
 
@@ -29,8 +31,8 @@ class Attribution:
     """It tells where each call, value and parameter of a lowered step belongs."""
 
     #: This has each call of the partitioned program, and each operator before partitioning.
-    of_calls: dict[fx.Node, Place]
-    of_operators: Mapping[fx.Node, Place]
+    of_calls: dict[fx.Node, PartPhase]
+    of_operators: Mapping[fx.Node, PartPhase]
     #: For each parameter, these parts read it, in order. It belongs to the first, or to this one.
     readers: Mapping[str, Sequence[int]]
     first_part = 0
@@ -51,7 +53,7 @@ class Attribution:
         place = self.of_operators.get(value[0])
         return place.part if place else self.of_parameter(meta_of(value[0]).key)
 
-    def of_transfer(self, call: fx.Node, value: Value) -> Place:
+    def of_transfer(self, call: fx.Node, value: Value) -> PartPhase:
         """Return the place of a collective on a weight or a gradient."""
         return self.of_calls[call]
 
@@ -72,10 +74,10 @@ class LayerAttribution(Attribution):
             weight_gradient_calls(use_def.program, layers.index_of) if step.config.schedule else ()
         )
         self.of_operators = {
-            x: Place(layers.index_of(x), Phase(meta_of(x).backward + (x in late)))
+            x: PartPhase(layers.index_of(x), Phase(meta_of(x).backward + (x in late)))
             for x in use_def.ops
         }
-        self.of_calls, place = {}, Place(0, Phase.BACKWARD)
+        self.of_calls, place = {}, PartPhase(0, Phase.BACKWARD)
         awaited: set[fx.Node] = set()
         for node in reversed([*step.program.calls()]):
             meta = meta_of(node)
@@ -86,13 +88,13 @@ class LayerAttribution(Attribution):
             if not awaited.isdisjoint(node.users) or (meta.origin and phase is Phase.BACKWARD):
                 awaited.add(node)
                 phase = min(phase, Phase.BACKWARD)
-            self.of_calls[node] = Place(place.part, phase)
+            self.of_calls[node] = PartPhase(place.part, phase)
 
-    def of_transfer(self, call: fx.Node, value: Value) -> Place:
+    def of_transfer(self, call: fx.Node, value: Value) -> PartPhase:
         """A bucket holds several layers' tensors. In a stage, each would travel for its own."""
         phase = Phase.BACKWARD if is_weight(value) else Phase.WEIGHTS
         is_backward = runs_on(call) is not RunsOn.FIRST and meta_of(call).backward
-        return Place(self.of_value(value), phase if is_backward else Phase.FORWARD)
+        return PartPhase(self.of_value(value), phase if is_backward else Phase.FORWARD)
 
 
 class StageAttribution(Attribution):
@@ -100,12 +102,12 @@ class StageAttribution(Attribution):
 
     def __init__(self, step: LoweredStep, chunks: Chunks, stage: int) -> None:
         super().__init__(step, range(len(chunks.first_spans)))
-        self._sections = [Place(*each) for each in chunks.work_of(stage, step.workload.trains)]
+        self._sections = [PartPhase(*each) for each in chunks.work_of(stage, step.workload.trains)]
         self.first_part, self.readers = stage, {}
         self.of_calls = self._by_section([*step.program.calls()])
         self.of_operators = self._by_section([*step.problem.use_def.ops])
 
-    def _by_section(self, calls: Sequence[fx.Node]) -> dict[fx.Node, Place]:
+    def _by_section(self, calls: Sequence[fx.Node]) -> dict[fx.Node, PartPhase]:
         """The opening counts as part of the first section, and the closing of the last."""
         found, index = {}, -1
         for node in calls:

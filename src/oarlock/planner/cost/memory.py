@@ -37,7 +37,7 @@ from oarlock.graph.program import (
     runs_on,
     type_of,
 )
-from oarlock.planner.cost.attribution import Attribution, Place, StageAttribution
+from oarlock.planner.cost.attribution import Attribution, PartPhase, StageAttribution
 from oarlock.planner.flops import CONVOLUTIONS
 from oarlock.planner.lowering.lower import LoweredStep
 from oarlock.spmd import collectives
@@ -256,7 +256,7 @@ class _MemoryProfiler:
             local_bytes(step, type_of(x), step.sharding.of_value((x, 0))) for x in others
         )
 
-    def run(self) -> dict[Place, list[int]]:
+    def run(self) -> dict[PartPhase, list[int]]:
         """Fill in the sizes, and return what the calls of each part and phase need beyond them."""
         for key, copy in kept_copies(self._step.program).items():
             self.sizes["parameters"][self._attribution.of_parameter(key)] += type_of(copy).nbytes
@@ -269,7 +269,7 @@ class _MemoryProfiler:
 
     def _add_values(self) -> None:
         place_of, owner = self._attribution.of_calls, self._owner
-        readers: dict[fx.Node, set[Place]] = defaultdict(set)
+        readers: dict[fx.Node, set[PartPhase]] = defaultdict(set)
         outlasts_first: set[fx.Node] = set()
         for node, place in place_of.items():
             for buffer in (owner[each] for each in node.all_input_nodes):
@@ -284,7 +284,7 @@ class _MemoryProfiler:
             elif runs_on(maker) is RunsOn.LAST or buffer in outlasts_first:
                 self._add_resident(buffer, type_of(buffer).nbytes)
 
-    def _add_activation(self, buffer: fx.Node, readers: set[Place]) -> None:
+    def _add_activation(self, buffer: fx.Node, readers: set[PartPhase]) -> None:
         attribution, maker, sizes = self._attribution, origin_of(buffer)[0], self.sizes
         made, nbytes = attribution.of_calls[maker], type_of(buffer).nbytes
         later = {part for part, phase in readers if phase}
@@ -360,16 +360,16 @@ class _MemoryProfiler:
             placements = step.sharding.of_value(value)
             self.sizes["put_off"][part] += local_bytes(step, type_of_value(value), placements)
 
-    def _excess(self) -> dict[Place, list[int]]:
+    def _excess(self) -> dict[PartPhase, list[int]]:
         attribution, parts = self._attribution, range(self._attribution.parts)
         kept = [0, *itertools.accumulate(self.sizes["kept"].get(x, 0) for x in parts)]
         made = [*itertools.accumulate(self.sizes["gradients"].get(x, 0) for x in parts[::-1])]
-        needs: dict[Place, set[int]] = defaultdict(set)
+        needs: dict[PartPhase, set[int]] = defaultdict(set)
         *calls, (_, at_the_end) = memory.bytes_in_use(self._step.program, besides=self._resident)
         for node, nbytes in calls:
             part, phase = attribution.of_calls[node]
             phase = phase if self._is_stage else min(phase, Phase.BACKWARD)  # it is not yet split
-            needs[Place(part, phase)].add(nbytes + _workspace(self._step.workload.device, node))
+            needs[PartPhase(part, phase)].add(nbytes + _workspace(self._step.workload.device, node))
         self.results = at_the_end - made[-1]
         return {
             place: [

@@ -29,18 +29,18 @@ _TOLERANCE = 0.05
 _SAMPLED = {*HALVES, torch.float32, torch.float64, torch.int32, torch.int64, torch.bool}
 
 
-class _Samples(NamedTuple):
+class _OperandSamples(NamedTuple):
     backward: int
     taken: list[tuple[str, Tensor]]
 
 
-_samples: dict[ProcessMesh, _Samples] = {}
+_samples: dict[ProcessMesh, _OperandSamples] = {}
 
 
 def sample_plain_operands(operator: Any, args: Sequence[Any], operands: list[DTensor]) -> None:
     if (backward := current_backward()) == -1:
         return
-    samples = _samples.setdefault(layout_of(operands[0]).mesh, _Samples(backward, []))
+    samples = _samples.setdefault(layout_of(operands[0]).mesh, _OperandSamples(backward, []))
     if samples.backward != backward or written_arguments(operator):
         return
     is_sharded = not all(x.is_replicate() for each in operands for x in each.placements)
