@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from oarlock.base.dtypes import HALVES
 from oarlock.base.errors import VerificationError
 from oarlock.base.random import forked
-from oarlock.graph._torch import pytree, tensor_tables
+from oarlock.graph._torch import TorchDispatchMode, pytree, tensor_tables
 from oarlock.graph.capture.module_tensors import modules_in, replacing_tensors
 from oarlock.graph.capture.trees import flatten
 from oarlock.runtime.plain_draws import drawing_as_a_step
@@ -58,7 +59,8 @@ def verify(
         with _holding_copies(task.modules) as stand_ins, drawing_as_a_step(seed, task.device):
             # Whoever has kept a reference to a parameter reaches it as itself.
             wanted = {key: (stand_ins.get(id(tensors[key])), tensors[key]) for key in trained}
-            expected, references = _unsharded(task, call, wanted, loss_weight)
+            with _DtypesInUse() as seen:
+                expected, references = _unsharded(task, call, wanted, loss_weight)
     ours, theirs = (_tensors_in(each) for each in (returned, expected))
     errors = {name: _error(ours[name], theirs[name], 0) for name in ours}
     floor = _FLOOR * max((float(each.norm()) for each in references.values()), default=0)
@@ -69,9 +71,9 @@ def verify(
             else torch.zeros_like(reference)
         )
         errors[f"the gradient of {key}"] = _error(own, reference, floor)
-    widths = [
-        x.itemsize for x in (*task.model.parameters(), *ours.values()) if x.is_floating_point()
-    ]
+    dtypes = seen.dtypes | {x.dtype for x in gradients.values()}
+    dtypes = (dtypes & {*HALVES}) | {x.dtype for x in (*task.model.parameters(), *ours.values())}
+    widths = [each.itemsize for each in dtypes if each.is_floating_point]
     tolerance = _TOLERANCES[2 if task.strategy.amp.enable else max(min(widths, default=4), 2)]
     if faults := [f"{name} is off by {x:.1e}" for name, x in errors.items() if not x <= tolerance]:
         raise VerificationError(
@@ -79,6 +81,21 @@ def verify(
             f"{tolerance:g} of their norm:\n  " + "\n  ".join(faults[:_MOST_FAULTS_LISTED])
         )
     return Verification(errors, tolerance)
+
+
+class _DtypesInUse(TorchDispatchMode):
+    """A model with float32 weights and results may still compute in 16 bits, under autocast."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtypes: set[torch.dtype] = set()
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if isinstance(result := func(*args, **(kwargs or {})), Tensor):
+            self.dtypes.add(result.dtype)
+        return result
 
 
 @contextlib.contextmanager

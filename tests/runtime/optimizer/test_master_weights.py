@@ -195,3 +195,20 @@ def test_ranks_sum_gradients_in_the_reduce_dtype(ranks, reduce_dtype, total, ful
         return totals
 
     assert ranks(2, "shm").run(on_each_rank)[0] == {(torch.float32, total)}
+
+
+def test_verify_allows_for_each_way_of_computing_in_16_bits(ranks):
+    def on_each_rank():
+        def tolerance(dtype=torch.float32, autocasts=False, **settings):
+            torch.manual_seed(0)
+            model = nn.Sequential(nn.Linear(5, 9), nn.Tanh(), nn.Linear(9, 5)).to(dtype)
+            optimizer, x = torch.optim.SGD(model.parameters()), torch.randn(7, 5).to(dtype)
+            step = dist.to_static(model, None, nn.MSELoss(), optimizer, dist.Strategy(settings))
+            with torch.autocast("cpu", enabled=autocasts):
+                return step.verify(x, x).tolerance
+
+        narrow = tolerance(torch.bfloat16, pipeline=True)
+        assert narrow == tolerance(reduce_dtype="bfloat16", pipeline=True)
+        assert narrow == tolerance(autocasts=True) > tolerance()
+
+    ranks(2).run(on_each_rank)

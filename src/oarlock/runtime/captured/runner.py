@@ -26,7 +26,7 @@ from oarlock.runtime.step.call import StepCall
 from oarlock.runtime.step.outcome import Check, Outcome
 from oarlock.spmd.partition import SEED
 from oarlock.spmd.passes.gradient_buffers import kept_buffers
-from oarlock.spmd.passes.precision import kept_copies
+from oarlock.spmd.passes.precision import kept_copies, sum_dtype
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.gather import on_every_rank
 
@@ -121,7 +121,10 @@ class CapturedRunner:
                 return function(inputs)
             results, gradients, updates = executable.pipeline.run(function, inputs)
         foreign = filter(self._state.is_foreign, executable.captured.program.outputs.gradients)
-        return results, gradients | {key: inputs[key].new_empty(0) for key in foreign}, updates
+        for key in foreign:
+            dtype = sum_dtype(inputs[key].dtype, self._state.policy.reduce_dtype)
+            gradients[key] = inputs[key].new_empty(0, dtype=dtype)
+        return results, gradients, updates
 
     def _buffers_of(self, executable: Executable) -> dict[str, Tensor]:
         """Return its buffers. Programs for other shapes mostly need the same, and reuse them."""
