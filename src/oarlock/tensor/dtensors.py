@@ -66,7 +66,10 @@ def wrap(local: Tensor, layout: Layout, shape: Sequence[int]) -> DTensor:
         stride.append(step)
         step *= max(size, 1)
     mesh = device_mesh(layout.mesh, local.device.type)
-    return _torch.assemble(local, mesh, layout.placements, shape, stride[::-1])
+    tensor = _torch.assemble(local, mesh, layout.placements, shape, stride[::-1])
+    if not _torch.is_traced(tensor) and tensor.storage_offset():  # It may be a part of a bucket.
+        _torch.sync_wrapper(tensor)
+    return tensor
 
 
 def simplified(tensor: DTensor) -> DTensor:

@@ -212,3 +212,17 @@ def test_verify_allows_for_each_way_of_computing_in_16_bits(ranks):
         assert narrow == tolerance(autocasts=True) > tolerance()
 
     ranks(2).run(on_each_rank)
+
+
+def test_a_deep_copy_of_the_state_between_merged_steps_restores_them(ranks):
+    def on_each_rank():
+        _, _, step, _ = started(**PLANS["merged"])
+        step(BATCH)
+        saved = copy.deepcopy(step.state_dict())
+        step(BATCH)
+        expected = {key: on_every_rank(x).clone() for key, x in step.state_dict().items()}
+        step.set_state_dict(saved)
+        step(BATCH)
+        assert_close({key: on_every_rank(x) for key, x in step.state_dict().items()}, expected)
+
+    ranks(2).run(on_each_rank)
