@@ -65,6 +65,9 @@ def load(state: ModelState, optimizer: optim.Optimizer | None, given: Mapping[st
         **state.model.state_dict(keep_vars=True),
         **{key: value for key, _, _, value in entries},
     }
+    # A step without master weights drops them. Under another plan, offloading may have made some.
+    spare = {f"optimizer.{key}.{MASTER}" for key in state.trained(state.tensors())} - {*targets}
+    given = {key: value for key, value in given.items() if key not in spare}
     for key, value in given.items():
         if key not in targets:
             raise unknown_name("key", key, targets)

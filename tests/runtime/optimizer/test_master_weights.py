@@ -226,3 +226,15 @@ def test_a_deep_copy_of_the_state_between_merged_steps_restores_them(ranks):
         assert_close({key: on_every_rank(x) for key, x in step.state_dict().items()}, expected)
 
     ranks(2).run(on_each_rank)
+
+
+def test_a_step_without_them_loads_a_flat_state_that_has_them(ranks):
+    def on_each_rank():
+        (*_, saving, _), (*_, loading, _) = started(), started(torch.float32, **ZERO[3])
+        saving(BATCH.bfloat16())
+        loading.set_state_dict(saved := whole_state(saving))
+        expected = {key: x for key, x in saved.items() if not key.endswith("master_weight")}
+        assert len(expected) < len(saved)
+        assert_close(whole_state(loading), expected, rtol=0, atol=0, check_dtype=False)
+
+    ranks(2).run(on_each_rank)
