@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import oarlock
 import oarlock.distributed as dist
+from oarlock.base.errors import UsageError
 from oarlock.comm import world
 from oarlock.distributed import unshard_dtensor as whole
 
@@ -209,5 +210,47 @@ def test_negotiation_stays_off_a_group_that_has_no_cpu_backend(run):
         sharded[0](torch.linspace(-1, 2, 2 * WIDTH).view(2, WIDTH)).backward()
         world.member_transport(None).control_device = torch.device("cpu")
         assert_close([whole(each.grad) for each in sharded[0].parameters()], expected)
+
+    run(on_each_rank)
+
+
+@pytest.mark.quick_with(backend="gloo")
+def test_with_autocast_turned_off_a_linear_layer_gets_its_float32_weight(run):
+    def in_both_dtypes(model, index, x):
+        with torch.autocast("cpu"):
+            if index % 2:
+                x = model.layers[index](x).float()
+            with torch.autocast("cpu", enabled=False):
+                x = model.layers[index](x)
+            return x if index % 2 else model.layers[index](x).float()
+
+    def on_each_rank():
+        plain, sharded = twins()
+        for _ in range(2):  # The second step gathers ahead.
+            assert_close(step(*sharded, in_both_dtypes), step(*plain, in_both_dtypes))
+
+    run(on_each_rank)
+
+
+@pytest.mark.quick_with(backend="gloo")
+def test_a_write_that_the_cache_of_autocast_would_hide_is_refused(run):
+    def write_first(model, index, x):
+        model.layers[index].weight.data.neg_()
+        return model.layers[index](model.layers[index](x))
+
+    def write_between(model, index, x):
+        with torch.no_grad():
+            x = model.layers[index](x)
+            model.layers[index].weight.neg_()
+        return model.layers[index](x)
+
+    def on_each_rank():
+        plain, sharded = twins()
+        x = torch.ones(2, WIDTH)
+        for call, caches in ((write_first, True), (write_between, False)):
+            with torch.autocast("cpu", cache_enabled=caches):
+                assert_close(sharded[0](x, call), plain[0](x, call))
+        with torch.autocast("cpu"), pytest.raises(UsageError, match="cache_enabled=False"):
+            sharded[0](x, write_between)
 
     run(on_each_rank)

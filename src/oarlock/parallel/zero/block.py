@@ -120,6 +120,13 @@ class ParameterBlock(WeightBlock):
         self._snapshots: list[Tensor] = []
         #: This is the memory of gathered weights that has outlived their release, by index.
         self._kept_storages: list[tuple[int, weakref.ref[torch.UntypedStorage]]] = []
+        self._writes = [0] * len(parameters)
+
+    def writes_to(self, index: int) -> int:
+        """Return a count that grows whenever forward has changed this weight."""
+        if self._wholes and not _is_unchanged(self._wholes[index], self._snapshots[index]):
+            self.keep_changes()
+        return self._writes[index]
 
     def is_held(self) -> bool:
         """Return whether the script still has a weight or a view, through which it may write."""
@@ -170,15 +177,14 @@ class ParameterBlock(WeightBlock):
             each.drop_prefetched()
             each.release()
         _, before = self._start_gather(sync=True)
-        for parameter, old, own in zip(
-            self.parameters, before, self._wholes or before, strict=True
-        ):
+        for index, (old, own) in enumerate(zip(before, self._wholes or before, strict=True)):
             if (own.shape, own.dtype) != (old.shape, old.dtype):
                 raise UsageError(
                     "At level p_g_os, forward cannot change a weight's shape or dtype."
                 )
             merged = _merged(old, own.detach(), self._transport)
-            local_of(parameter).copy_(self._own_shard(merged))
+            self._writes[index] += not torch.equal(bits_of(merged), bits_of(old))
+            local_of(self.parameters[index]).copy_(self._own_shard(merged))
             own.data.copy_(merged)
         self._snapshots = list(map(_torch.snapshot_of, self._wholes))
 

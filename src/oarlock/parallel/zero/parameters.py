@@ -36,6 +36,11 @@ from oarlock.parallel.zero.gradients import GradientScatterer
 _BLOCKS_KEPT = 2
 # Between lie `_read`, `read`, and the `__getitem__` and `__getattr__` that find a parameter.
 _FRAMES_TO_THE_READER = 5
+_STALE_CAST = (
+    "Forward has changed a linear layer's weight between two of its uses under autocast. One "
+    "process would go on with the old values, which autocast has cached, and level p_g_os keeps no "
+    "such cache. Give torch.autocast cache_enabled=False, so that the second use sees the change."
+)
 
 _gatherers: weakref.WeakSet["ParameterGatherer"] = weakref.WeakSet()
 
@@ -88,6 +93,8 @@ class ParameterGatherer:
         self.places: dict[Tensor, tuple[ParameterBlock, int]] = {}
         self._recent: list[WeightBlock] = []
         self._in_forward = False
+        #: If autocast is on around this forward, these weights' casts are cached, at these writes.
+        self._cached: dict[tuple[ParameterBlock, int], int] | None = None
         #: For each running module, this holds the saved-tensor hooks that it has set up, if any.
         self._savers: list[saved_tensors_hooks | None] = []
         self._blocks = [
@@ -147,12 +154,13 @@ class ParameterGatherer:
         if not running or parameter not in self.places:
             return parameter
         block, index = self.places[parameter]
-        if (
-            block.casts
-            and not block.is_gathered
-            and (dtype := _autocast_dtype_of_linear(parameter))
-        ):
-            return self._using(block.casts.get(dtype, block)).weights()[index]
+        if dtype := _autocast_dtype_of_linear(parameter):
+            if self._in_forward and self._cached is not None and parameter.requires_grad:
+                writes = block.writes_to(index)
+                if self._cached.setdefault((block, index), writes) != writes:
+                    raise UsageError(_STALE_CAST)
+            if not block.is_gathered:
+                return self._using(block.casts.get(dtype, block)).weights()[index]
         return self._using(block).weights()[index]
 
     def _using(self, block: WeightBlock) -> WeightBlock:
@@ -200,6 +208,7 @@ class ParameterGatherer:
             # A backward that raised may have left blocks from before the last step.
             self._release_all()
             self._in_forward = True
+            self._cached = {} if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))) else None
             self._scatterer.before_forward()
             for block in self._blocks:
                 block.refresh_views()
