@@ -302,3 +302,30 @@ def test_clipping_covers_the_stages_that_a_rank_has_not_run(ranks):
         assert_close(whole(weights[own].grad), torch.full([3], 0.5))
 
     ranks(3, "shm").run(on_each_rank)
+
+
+def test_an_overflow_in_one_stage_makes_every_stage_skip(ranks):
+    def train(is_sharded):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+        if is_sharded:
+            dist.shard_layer(model[0], ProcessMesh([0, 1]))
+            dist.shard_layer(
+                model[1],
+                ProcessMesh([2]),
+                input_fn=lambda inputs, mesh: [dist.reshard(inputs[0], mesh, [Replicate()])],
+            )
+        optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu")
+        for overflowing in (None, model[0], model[1], None):
+            scaler.scale(model(torch.randn(6, 4)).square().mean()).backward()
+            if overflowing:
+                overflowing.bias.grad.mul_(torch.inf)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        weights = [each.detach() for each in model.parameters()]
+        if is_sharded:
+            weights = [dist.reshard(x, ProcessMesh([0, 1, 2]), [Replicate()]) for x in weights]
+        return [*map(whole, weights)], scaler.get_scale()
+
+    ranks(3, "shm").run(lambda: near(train(is_sharded=True), train(is_sharded=False)))

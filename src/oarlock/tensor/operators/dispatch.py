@@ -14,6 +14,7 @@ from oarlock.tensor.operators import (
     elementwise,
     joins,
     layers,
+    loss_scaling,
     losses,
     randomness,
     views,
@@ -42,10 +43,8 @@ _ABOUT_MEMORY = {
 
 
 def is_left_to_dtensor(operator: Any) -> bool:
-    return (
-        operator.overloadpacket in _ABOUT_MEMORY
-        or (torch.Tag.inplace_view in operator.tags and operator not in _REBINDING)
-        or operator is aten._amp_foreach_non_finite_check_and_unscale_.default
+    return operator.overloadpacket in _ABOUT_MEMORY or (
+        torch.Tag.inplace_view in operator.tags and operator not in _REBINDING
     )
 
 
@@ -94,6 +93,8 @@ def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 def _handlers(operator: Any, has_planned: bool) -> tuple[Handler, ...]:
     if operator is aten.detach.default:
         return (views.detach,)
+    if operator is loss_scaling.UNSCALE:
+        return (loss_scaling.unscale,)
     if operator in _REBINDING:
         return (_REBINDING[operator],)
     if operator is aten.as_strided.default:
