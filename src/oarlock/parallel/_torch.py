@@ -220,6 +220,16 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_drawing_for_each_row() -> bool:
+    """Return whether a `vmap` with `randomness="different"` is running."""
+    functorch = torch._C._functorch
+    return any(
+        each.key() == functorch.TransformType.Vmap
+        and functorch.CVmapInterpreterPtr(each).randomness() == functorch.RandomnessType.Different
+        for each in functorch.get_interpreter_stack() or ()
+    )
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor that this one is a view of, or the tensor itself."""
     return tensor if tensor._base is None else tensor._base

@@ -205,3 +205,19 @@ def test_a_compiled_step(ranks):
         return found
 
     assert all(len(set(each)) == 3 for each in zip(*ranks(3, "shm").run(on_each_rank), strict=True))
+
+
+def test_noise_under_vmap_must_say_whom_it_is_for(ranks):
+    def on_each_rank():
+        torch.manual_seed(0)
+        model = dist.DataParallel(nn.Linear(5, 5))
+        noise = torch.vmap(lambda _: torch.randn(5), randomness="different")
+        x = next(iter(dist.shard_dataloader(DataLoader(DATA, 6))))
+        with pytest.raises(UsageError, match=r"under vmap.*local_seed"):
+            noise(x)
+        with dist.rng_state("local_seed"):
+            own = noise(x)
+        model(x + own).mean().backward()
+        return own[:, 0].tolist()
+
+    assert len({x for each in ranks(3, "shm").run(on_each_rank) for x in each}) == 6

@@ -200,6 +200,8 @@ class LoopDraws(TorchFunctionMode):
             data = [each for each in operands if self._is_data(each)]
             is_of_weights = not data and any(map(self._is_weight, operands))
         draws, is_own = is_draw(func, args, kwargs), bool(NOW.told)
+        if draws and NOW.told is None and _torch.is_drawing_for_each_row():
+            _refuse_under_vmap()
         if draws and NOW.told is None and not is_of_weights:
             result, is_own = self._draw(func, args, kwargs, data)
         else:
@@ -274,8 +276,8 @@ class LoopDraws(TorchFunctionMode):
     ) -> tuple[Any, bool]:
         """Make a draw, and return it and whether it is the rank's own."""
         frames, shape = [*source.script_frames()], shape_of_draw(func, args, kwargs)
-        is_loading = any("torch.utils.data" in x.f_globals.get("__name__", "") for x in frames)
-        if shape is None or is_loading or any(map(_is_loaded, data)):  # Those see to their own.
+        # Loaders and their tensors see to their own.
+        if shape is None or _is_loading(frames) or any(map(_is_loaded, data)):
             return self._tape.run(func, args, kwargs), False
         line, places = source.line_of(frames), [self._place(each) for each in frames]
         loops = [(x, n) for at in places for x in at.loops if (n := at.rows_of(x))]
@@ -370,6 +372,17 @@ class LoopDraws(TorchFunctionMode):
             raise undecidable(line, "is for each sample, but began when the loop was not watched")
         self._has_redone = True
         return self.position or 0
+
+
+def _refuse_under_vmap() -> None:
+    """A mode sees one row of what `vmap` maps over, and so cannot tell whether it is a sample."""
+    frames = [*source.script_frames()]
+    if world.get_world_size() > 1 and not _is_loading(frames):
+        raise undecidable(source.line_of(frames), "is under vmap, whose rows may be samples")
+
+
+def _is_loading(frames: Sequence[Any]) -> bool:
+    return any("torch.utils.data" in each.f_globals.get("__name__", "") for each in frames)
 
 
 def _is_loaded(tensor: Tensor) -> bool:
