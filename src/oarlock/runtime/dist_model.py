@@ -26,7 +26,6 @@ from oarlock.parallel.loader.api import ShardedLoader, first_batch
 from oarlock.parallel.optimizer import ShardedOptimizer, check_optimizer
 from oarlock.parallel.update.master_weights import load_exactly
 from oarlock.parallel.update.optimizers import with_inner
-from oarlock.parallel.update.replacement import follow_replaced
 from oarlock.planner.plans import Plan
 from oarlock.planner.strategy import Strategy
 from oarlock.runtime import flat_state
@@ -103,6 +102,7 @@ class DistModel:
         self._task = StepTask(model, loss, strategy, device_for(model))
         policy = UpdatePolicy.of(strategy, self._optimizer)
         self._state = ModelState(model, self._optimizer, self._task.device, policy)
+        self._state.follow_replaced()
         self._runner = Runner(self._task, self._state, stated)
         if isinstance(loss, nn.Module):
             move_together([*loss.parameters(), *loss.buffers()], self._task.device)
@@ -132,8 +132,7 @@ class DistModel:
                 Nothing has changed then. On a GPU it may be the next call that raises.
         """
         call = StepCall(self._mode_now(), args, kwargs)
-        if self._optimizer is not None:
-            follow_replaced(self._optimizer)
+        self._state.follow_replaced()
         with torch.inference_mode(False), torch.no_grad():
             run = functools.partial(self._runner.run, call, self._train_step.loss_weight)
             if call.mode == "train":

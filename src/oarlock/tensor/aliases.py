@@ -20,7 +20,7 @@ from oarlock.comm.reduce_op import ReduceOp
 from oarlock.tensor._torch import is_traced, local_of
 from oarlock.tensor.bits import bits_of
 from oarlock.tensor.dtensors import laid_out, layout_of, wrap
-from oarlock.tensor.gather import can_read, readers_of
+from oarlock.tensor.gather import can_read, is_staged, readers_of
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.move import transport_over
 from oarlock.tensor.overlap import overlapping, tied_by_data
@@ -128,7 +128,8 @@ def _link_to_sibling(new: DTensor, old: Tensor) -> None:
     """Link `new` to any tensor that was sharded out of the same memory, which will not last."""
     for each in (each for links in _links.values() for each in links):
         if each.copy.storage() is old.untyped_storage() and each.base.storage() is not None:
-            if each.copy.geometry != _WeakTensor(old).geometry:
+            # A stage keeps its weight in that memory, so its ranks would see other links.
+            if is_staged(new) or each.copy.geometry != _WeakTensor(old).geometry:
                 raise tied_by_data(old)
             link(each.base.get(), new)  # type: ignore[arg-type]
             return

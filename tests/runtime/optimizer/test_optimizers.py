@@ -14,6 +14,7 @@ from twins import ZERO, Net, energy, tensor_parallel
 
 import oarlock
 import oarlock.distributed as dist
+from oarlock.base.errors import UsageError
 
 STAGES = {"pipeline": {"enable": True, "pp_degree": 3, "accumulate_steps": 2}}
 MERGED = {"gradient_merge": {"enable": True, "k_steps": 3}}
@@ -357,3 +358,44 @@ def test_a_hook_may_log_on_one_rank_alone(ranks):
         return len(rates)
 
     assert ranks(3, "shm").run(on_each_rank) == [2, 0, 0]
+
+
+def test_a_gradient_from_before_to_static_is_refused(ranks):
+    def on_each_rank():
+        model, plain = pair()
+        optimizer, (x,) = optim.SGD(model.parameters(), 0.1), batches(1)
+        energy(model(x)).backward()
+        with pytest.raises(UsageError, match=r"gradient from before.*zero_grad"):
+            step_of(model, optimizer, ZERO[3])
+        optimizer.zero_grad(set_to_none=False)
+        step_of(model, optimizer, ZERO[3])(x)
+        by_hand(plain, optim.SGD(plain.parameters(), 0.1), x)
+        assert_same(model, plain)
+
+    ranks(3, "shm").run(on_each_rank)
+
+
+@pytest.mark.thorough
+def test_the_pipelines_of_two_models_may_share_a_weight(ranks):
+    def build():
+        return nn.ModuleList(nn.Sequential(*(nn.Linear(6, 6) for _ in range(3))) for _ in range(2))
+
+    def on_each_rank():
+        models, plain = pair(build)
+        for first, second in (models, plain):
+            second[2].weight = first[0].weight
+        steps = [step_of(each, optim.SGD(each.parameters(), 0.1), STAGES) for each in models]
+        for x in batches(2):
+            for step, each in zip(steps, plain, strict=True):
+                step(x)
+                each.zero_grad()
+                by_hand(each, optim.SGD(each.parameters(), 0.1), x)
+        assert_same(models, plain)
+        (first, second), _ = pair(build)
+        second[0].weight.data = first[0].weight.data
+        steps = [step_of(x, optim.SGD(x.parameters(), 0.1), STAGES) for x in (first, second)]
+        steps[0](x)
+        with pytest.raises(UsageError, match="assign the parameter itself"):
+            steps[1](x)
+
+    ranks(3, "shm").run(on_each_rank)

@@ -13,11 +13,14 @@ from oarlock.base.random import forked
 from oarlock.base.words import listed
 from oarlock.cluster import probe
 from oarlock.comm import world
+from oarlock.comm.pickles import all_gather_objects
+from oarlock.comm.transport import Transport
 from oarlock.graph._torch import tensor_tables
 from oarlock.lazy.guard import initialize_module
 from oarlock.lazy.tensor import initialize, is_lazy, sharing_memory
 from oarlock.parallel.data_parallel.wrapper import check_same_model
 from oarlock.runtime.state.device import is_movable, move_optimizer_state, move_together
+from oarlock.runtime.state.gradient_placeholder import gradient_of
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.mesh import ProcessMesh
@@ -35,6 +38,7 @@ def start_alike(state: ModelState) -> None:
     """
     transport, mesh = world.member_transport(None), ProcessMesh(range(world.get_world_size()))
     check_same_model(dict(state.tensors()), transport)
+    _check_no_gradients(state, transport)
     for each in state:
         each.grad = None
     plain = {key: each for key, each in state.tensors().items() if is_movable(each)}
@@ -57,6 +61,18 @@ def start_alike(state: ModelState) -> None:
         can_be_sharded = key in state.holders and isinstance(tensor, nn.Parameter)
         if (key in lazy or is_large) and can_be_sharded and tensor not in shared:
             state.place(key, mesh, state.by_rows(tensor, mesh))
+
+
+def _check_no_gradients(state: ModelState, transport: Transport) -> None:
+    """A loop would add to an earlier gradient or drop it, by where it calls `zero_grad`."""
+    tensors = state.tensors()
+    gradients = {key: gradient_of(tensors[key]) for key in state.trained(tensors)}
+    own = [key for key, each in gradients.items() if each is not None and local_of(each).any()]
+    for keys in filter(None, all_gather_objects(transport, own)):
+        raise UsageError(
+            f"{keys[0]} has a gradient from before to_static, and each step starts without one. "
+            "First call optimizer.step() if it is to count, and then optimizer.zero_grad()."
+        )
 
 
 class DeferredValues:

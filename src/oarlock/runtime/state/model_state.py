@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from oarlock.comm import world
 from oarlock.graph._torch import tensor_tables
 from oarlock.parallel.update.optimizers import parameters_of
-from oarlock.parallel.update.replacement import replace_parameters
+from oarlock.parallel.update.replacement import follow_replaced, replace_parameters
 from oarlock.planner.lowering.problem import can_be_stored
 from oarlock.runtime import layouts
 from oarlock.runtime.state.gradient_placeholder import gradient_of
@@ -27,7 +27,7 @@ from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.operators import register_dtensor_rules
 from oarlock.tensor.overlap import overlapping
 from oarlock.tensor.planned import is_planned, mark_planned
-from oarlock.tensor.replaced import replace
+from oarlock.tensor.replaced import current, replace, replaced_among
 from oarlock.tensor.saving import guard_state_dict
 
 
@@ -80,6 +80,16 @@ class ModelState:
                         self.holders.setdefault(key, []).append((module, name))
                         self._tables.setdefault(key, (table, name))
         return {old: keys[id(x)] for old, x in self._distributed.items() if id(x) in keys}
+
+    def follow_replaced(self) -> None:
+        """Catch up with tensors that the step of another model, which shares them, has sharded."""
+        if self.optimizer is not None:
+            follow_replaced(self.optimizer)
+        if replaced := set(map(id, replaced_among([*self.tensors().values()]))):
+            for key, each in self.tensors().items():
+                for module, name in self.holders.get(key, ()) if id(each) in replaced else ():
+                    if getattr(module, name, None) is each:
+                        setattr(module, name, current(each))
 
     def is_rearranged(self) -> bool:
         """Return whether the script has added, moved, tied or untied a parameter, as pruning does.
