@@ -8,6 +8,7 @@ import zoo
 from torch import nn
 
 import oarlock
+import oarlock.distributed as dist
 
 
 class Branching(nn.Linear):
@@ -44,3 +45,22 @@ def test_a_branch_on_what_the_shapes_decide_is_captured(ranks):
         zoo.assert_trains_alike(case, case.step)
 
     ranks(2, "shm").run(on_each_rank)
+
+
+def test_the_check_for_nans_lets_a_step_be_captured_and_names_its_operator(ranks):
+    def on_each_rank():
+        model, x = Branching(3, 3), torch.ones(4, 3)
+        nn.init.ones_(model.weight)
+        model.then, optimizer = torch.sqrt, torch.optim.SGD(model.parameters())
+        strategy = dist.Strategy({"full_graph": True})
+        step = dist.to_static(model, None, torch.sum, optimizer, strategy)
+        oarlock.set_flags({"FLAGS_check_nan_inf": True})
+        try:
+            step(x)
+            x[-1] = -1
+            with pytest.raises(oarlock.NotFiniteError, match=r"aten.sqrt.* produced a NaN"):
+                step(x)
+        finally:
+            oarlock.set_flags({"FLAGS_check_nan_inf": False})
+
+    ranks(2).run(on_each_rank)

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.data._utils.worker import _worker_loop
@@ -145,7 +146,7 @@ class NanCheck(TorchDispatchMode):
 
 
 def _holds_floats(tensor: torch.Tensor) -> bool:
-    readable = tensor.layout is torch.strided and not tensor.is_meta
+    readable = tensor.layout is torch.strided and not (tensor.is_meta or is_fake(tensor))
     return readable and tensor.is_floating_point() and tensor.element_size() > 1
 
 
