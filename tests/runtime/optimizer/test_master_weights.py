@@ -216,7 +216,9 @@ def test_verify_allows_for_each_way_of_computing_in_16_bits(ranks):
 
 def test_a_deep_copy_of_the_state_between_merged_steps_restores_them(ranks):
     def on_each_rank():
-        _, _, step, _ = started(**PLANS["merged"])
+        model = nn.Sequential(*(nn.Linear(5, 5) for _ in range(8)))  # Gradients share buckets.
+        optimizer, strategy = OPTIMIZERS["adam"](model), dist.Strategy(PLANS["merged"])
+        step = dist.to_static(model, None, torch.sum, optimizer, strategy)
         step(BATCH)
         saved = copy.deepcopy(step.state_dict())
         step(BATCH)
