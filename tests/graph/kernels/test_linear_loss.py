@@ -56,6 +56,13 @@ def test_ignored_rows_are_not_multiplied():
     assert 0 < counter.get_total_flops() <= 3 * 2 * 32 * CLASSES * WIDTH
 
 
+def test_a_nan_in_an_ignored_row_reaches_the_gradients_as_in_pytorch():
+    hidden, weight, bias, target = operands(40)
+    hidden[-1], target[16:] = torch.nan, -100
+    given = hidden, weight, bias, target
+    assert_close(fused(*given), plain(*given), rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
 def test_a_confident_targets_gradient_survives_bfloat16():
     hidden, weight, bias, target = operands(16)
     hidden, weight, target = hidden.bfloat16() / 8, weight.bfloat16(), target * 0

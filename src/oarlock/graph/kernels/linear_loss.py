@@ -94,7 +94,7 @@ def linear_cross_entropy(
     own = weights[first_class : first_class + len(weight), None] if smooths else None
     head = _Head(weight, bias, scale, cap, dtype, own, weights.sum() if smooths else None, group)
     size = rows_at_a_time(len(hidden), classes, weight.shape[1], hidden.dtype.itemsize)
-    chunks = _chunks(counted, size)
+    chunks = _chunks(counted, hidden, size)
     memory = hidden.new_empty(len(weight) * max(map(len, chunks), default=0))
     for index, rows in enumerate(chunks):
         logits = memory[: len(weight) * len(rows)].view(len(weight), len(rows))
@@ -141,13 +141,15 @@ def _checked(target: Tensor, classes: int) -> Tensor:
     return target
 
 
-def _chunks(counted: Tensor, size: int) -> Sequence[Tensor]:
+def _chunks(counted: Tensor, hidden: Tensor, size: int) -> Sequence[Tensor]:
     """Return the rows of each chunk. To count the ignored ones, a GPU would have to be awaited."""
     if not size:
         return ()
     if counted.is_cpu:
-        count = max(int(counted.sum()), 1)
-        rows = counted.argsort(descending=True, stable=True)[: count + -count % _ROW_MULTIPLE]
+        # As in PyTorch, a NaN reaches the gradients even from a row that is ignored.
+        needed = counted | ~hidden.sum(1).isfinite()
+        count = max(int(needed.sum()), 1)
+        rows = needed.argsort(descending=True, stable=True)[: count + -count % _ROW_MULTIPLE]
     else:
         rows = torch.arange(len(counted), device=counted.device)
     return torch.split(rows, _evenly(len(rows), size))
