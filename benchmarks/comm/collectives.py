@@ -10,7 +10,7 @@ ROTATIONS = 21
 
 # Size: how many times as fast as Gloo, and as Open MPI, we mean to be.
 ALL_REDUCE_TARGETS = {
-    4 * KIB: (20, 1 / 3),
+    4 * KIB: (20, 1),
     32 * KIB: (None, None),
     256 * KIB: (None, 1),
     MIB: (None, 1),

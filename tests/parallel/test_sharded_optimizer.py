@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import oarlock.distributed as dist
+from oarlock.base.errors import UsageError
 from oarlock.distributed import Partial, ProcessMesh, Replicate, Shard
 from oarlock.distributed import unshard_dtensor as whole
 
@@ -329,3 +330,26 @@ def test_an_overflow_in_one_stage_makes_every_stage_skip(ranks):
         return [*map(whole, weights)], scaler.get_scale()
 
     ranks(3, "shm").run(lambda: near(train(is_sharded=True), train(is_sharded=False)))
+
+
+@pytest.mark.parametrize("habit", ["scaler", "plain parameter", "one stage's parameter"])
+def test_what_stages_with_their_own_optimizers_cannot_agree_on_is_refused(ranks, habit):
+    def on_each_rank():
+        torch.manual_seed(0)
+        meshes, own = [ProcessMesh([0, 1]), ProcessMesh([2])], dist.get_rank() // 2
+        stages = [dist.shard_layer(nn.Linear(4, 4), each) for each in meshes]
+        gain = nn.Parameter(torch.ones(4), requires_grad=habit != "scaler")
+        gain.no_sync = habit == "one stage's parameter"
+        optimizer = torch.optim.SGD([*stages[own].parameters(), gain], 0.1)
+        scaler = torch.amp.GradScaler("cpu", enabled=habit == "scaler")
+        first, last = (gain if own == each else 1 for each in range(2))
+        hidden = dist.reshard(stages[0](torch.ones(3, 4)) * first, meshes[1], [Replicate()])
+        scaler.scale((stages[1](hidden) * last).sum()).backward()
+        if gain.no_sync:
+            scaler.step(optimizer)
+            assert not gain.eq(1).all()
+        else:
+            with pytest.raises(UsageError, match=r"GradScaler cannot|A stage trains"):
+                scaler.step(optimizer)
+
+    ranks(3, "shm").run(on_each_rank)

@@ -20,6 +20,7 @@ from oarlock.comm.describe import describe_tensor
 from oarlock.lazy.guard import unguarded
 from oarlock.lazy.tensor import for_one_use
 from oarlock.tensor import _torch, aliases, dtensors
+from oarlock.tensor.crossings import note_crossing
 from oarlock.tensor.first_rank import check_same_as_first_rank, from_first_rank
 from oarlock.tensor.gather import can_read, is_staged, on_every_rank, readers_of, whole_value
 from oarlock.tensor.layout import Layout
@@ -200,4 +201,6 @@ class _Convert(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         source = ctx.source
+        if source is not None and isinstance(gradient, DTensor):
+            note_crossing(dtensors.layout_of(gradient).mesh, source.mesh)
         return unshard_dtensor(gradient) if source is None else resharded(gradient, source), None

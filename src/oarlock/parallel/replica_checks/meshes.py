@@ -7,11 +7,13 @@ from collections.abc import Collection, Iterable
 from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
 
+from oarlock.base.errors import UsageError
 from oarlock.comm import world
 from oarlock.comm.pickles import all_gather_objects
 from oarlock.parallel.replica_checks.compare import ReplicaCheck, on_all_ranks
 from oarlock.parallel.replica_checks.unwrapped import UnwrappedCheck, unwrapped, was_updated
 from oarlock.parallel.update.optimizers import parameters_of
+from oarlock.tensor.crossings import partners_beyond
 from oarlock.tensor.dtensors import layout_of
 from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.move import transport_over
@@ -74,9 +76,7 @@ class _CrossMeshCheck:
     def step(self, optimizer: optim.Optimizer) -> None:
         if not self._schedule.is_due():
             return
-        plain = {k: x for k, x in unwrapped(parameters_of(optimizer)).items() if x.grad is not None}
-        others = self._unwrapped.candidates().items()
-        plain |= {f"{name} of another optimizer": x for name, x in others if was_updated(x)}
+        plain = _trained_plain(optimizer, self._unwrapped)
         transport, trainers = transport_over(*self._meshes), defaultdict(list)
         self._schedule.run({}, transport)
         for rank, names in zip(
@@ -92,7 +92,34 @@ class _CrossMeshCheck:
                 check.run(shared, transport_over(ProcessMesh(ranks)))
 
 
-_checks = weakref.WeakKeyDictionary[optim.Optimizer, list[_MeshCheck | _CrossMeshCheck]]()
+class _LoneStageCheck:
+    """This check refuses plain parameters beside an optimizer that lacks a neighbouring stage.
+
+    That stage's ranks may never step it, so nothing can ask whether they train the same ones.
+    """
+
+    def __init__(self, meshes: Collection[ProcessMesh]) -> None:
+        self._meshes, self._unwrapped = meshes, UnwrappedCheck()
+        self._ranks = {rank for mesh in meshes for rank in mesh.process_ids}
+
+    def step(self, optimizer: optim.Optimizer) -> None:
+        if any(map(self._ranks.isdisjoint, partners_beyond(self._meshes))):
+            for name in _trained_plain(optimizer, self._unwrapped):
+                raise UsageError(
+                    f"A stage trains {name}. If another stage uses it too, nothing adds up their "
+                    "gradients. Put it on a mesh with shard_tensor or, if it is this stage's "
+                    "alone, set no_sync = True on it."
+                )
+
+
+def _trained_plain(optimizer: optim.Optimizer, check: UnwrappedCheck) -> dict[str, Tensor]:
+    own = {k: x for k, x in unwrapped(parameters_of(optimizer)).items() if x.grad is not None}
+    others = check.candidates().items()
+    return own | {f"{name} of another optimizer": x for name, x in others if was_updated(x)}
+
+
+_Check = _MeshCheck | _CrossMeshCheck | _LoneStageCheck
+_checks = weakref.WeakKeyDictionary[optim.Optimizer, list[_Check]]()
 
 
 def check_meshes(optimizer: optim.Optimizer) -> None:
@@ -107,5 +134,7 @@ def check_meshes(optimizer: optim.Optimizer) -> None:
         has_several = len({frozenset(each.process_ids) for each in meshes}) > 1
         if has_several and any(world.get_rank() in each for each in meshes):
             _checks[optimizer].append(_CrossMeshCheck(meshes))
+        if meshes:
+            _checks[optimizer].append(_LoneStageCheck(meshes))
     for check in _checks[optimizer]:
         check.step(optimizer)
