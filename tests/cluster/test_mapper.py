@@ -1,5 +1,6 @@
 """The mapper reads the traffic off real programs, and places their ranks."""
 
+import gc
 import json
 import socket
 import struct
@@ -33,6 +34,7 @@ def make_step(annotates=False, **settings):
 
 def bytes_received():
     """By this process's TCP sockets, as the kernel has counted them."""
+    gc.collect()  # An earlier test's sockets must not close while they are counted.
     total = 0
     for each in psutil.Process().net_connections("tcp"):
         with socket.fromfd(each.fd, each.family, each.type) as copy:

@@ -345,6 +345,16 @@ def test_a_kept_view_of_a_weight_follows_it_or_is_refused(ranks):
     ranks(2, "shm").run(on_each_rank)
 
 
+def test_a_check_is_captured_beside_a_data_parallel_model(ranks):
+    def on_each_rank():
+        other, model = dist.DataParallel(nn.Linear(6, 6)), classifier()[0]
+        step = dist.to_static(model, None, energy, torch.optim.SGD(model.parameters()))
+        step(other(torch.ones(8, 6)).detach() + torch.arange(8)[:, None])
+        assert step.is_captured
+
+    ranks(2, "shm").run(on_each_rank)
+
+
 def test_batch_norm_keeps_its_micro_batches_when_a_value_changes(ranks):
     def on_each_rank():
         read, change = in_closure()

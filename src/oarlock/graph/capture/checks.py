@@ -24,7 +24,7 @@ aten = torch.ops.aten
 #: The frames between the model's and ours are in these modules.
 _PLUMBING = (
     *("oarlock.graph", "torch._compile", "torch._dynamo", "torch._ops", "torch._tensor"),
-    *("torch.overrides", "torch.utils._"),
+    *("torch.overrides", "torch.utils._", "oarlock.parallel.rng"),
 )
 _TRUTH_VALUES = (aten.equal.default, aten.allclose.default)
 

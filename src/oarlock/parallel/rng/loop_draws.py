@@ -103,6 +103,7 @@ class LoopDraws(TorchFunctionMode):
         self.loaded, self._in_flight = None, Samples(())
         self._positions[model], self._thread = position, threading.current_thread()
         weakref.finalize(model, self._stop_if_unused)
+        world.default_group()._on_destroy.add(self._end_with_job)
         self._quiet_calls, self._state = 0, streams.digest()
         self._start()
 
@@ -156,6 +157,11 @@ class LoopDraws(TorchFunctionMode):
     def _stop_if_unused(self) -> None:
         if not [*self._positions]:
             self.stop()
+
+    def _end_with_job(self) -> None:
+        self._positions.clear()
+        self._forget()
+        self.stop()
 
     def _is_in_its_thread(self) -> bool:
         return threading.current_thread() is self._thread and bool(self._positions)
