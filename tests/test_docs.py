@@ -39,11 +39,8 @@ def run_example(code):
         exec(code, {})
 
 
-def marks_of(name):
-    return pytest.mark.jobs if "__main__" in BLOCKS[name] else pytest.mark.thorough
-
-
-@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in BLOCKS])
+@pytest.mark.jobs
+@pytest.mark.parametrize("name", BLOCKS)
 def test_example(name, ranks, tmp_path, monkeypatch, save_tiny_llama):
     source = BLOCKS[name]
     if "__main__" in source:

@@ -28,6 +28,7 @@ jobs:
           - target: test
           - target: thorough
           - target: jobs
+          - target: gpu
           - target: slow
           - target: sanitize
           - target: packages
