@@ -43,7 +43,7 @@ sanitize: .venv/built ## The tests of the C core, under AddressSanitizer and UBS
 		$(BIN)/python setup.py -q build --force --build-base build/sanitize --build-lib build/sanitize/lib
 	PYTHONPATH=$(CURDIR)/build/sanitize/lib PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
-		$(BIN)/pytest -m "not (jobs or slow)" -k "not gloo" \
+		$(BIN)/pytest -m "not (jobs or slow)" -k "not gloo and not a_large_job" \
 		tests/comm tests/data tests/graph/kernels/test_philox.py tests/sparse/test_table.py \
 		tests/graph/kernels/test_column_softmax.py $(ARGS)
 

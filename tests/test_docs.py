@@ -91,7 +91,7 @@ def losses_in(text):
     return [float(each) for each in re.findall(r"^epoch \d: loss (\S+)", text, re.M)]
 
 
-@pytest.mark.thorough
+@pytest.mark.jobs
 def test_the_tutorials_scripts_print_the_losses_that_it_shows(ranks, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     plain, sharded, resumable = (
