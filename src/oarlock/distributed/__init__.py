@@ -24,7 +24,8 @@ from oarlock.comm.api.collectives import (
     wait,
 )
 from oarlock.comm.api.gloo_barrier import gloo_barrier, gloo_init_parallel_env, gloo_release
-from oarlock.comm.api.interface import Collective, GroupCollective, SingleDeviceCollective
+from oarlock.comm.api.group_collective import GroupCollective
+from oarlock.comm.api.interface import Collective, SingleDeviceCollective
 from oarlock.comm.api.objects import all_gather_object, broadcast_object_list, scatter_object_list
 from oarlock.comm.api.point_to_point import P2POp, batch_isend_irecv, irecv, isend, recv, send
 from oarlock.comm.group import Group

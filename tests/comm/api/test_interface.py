@@ -16,8 +16,12 @@ def test_single_device_returns_its_inputs_and_writes_nothing():
         collective.reduce_scatter(outputs[0], [tensor]),
         *collective.all_to_all(outputs, [tensor]),
         collective.recv(tensor),
+        *collective.all_gather_object(outputs, tensor),
+        *collective.broadcast_object_list([tensor], 0),
+        *collective.gather_object(tensor, outputs),
+        *collective.scatter_object_list(outputs, [tensor]),
     ]
-    assert [each is tensor for each in returned] == [True] * 9
+    assert [each is tensor for each in returned] == [True] * 13
     assert (collective.send(tensor), collective.barrier(), outputs) == (None, None, [0])
     assert (collective.rank, collective.world_size) == (0, 1)
 
@@ -36,28 +40,3 @@ def test_a_collective_owns_one_group(ranks, kind):
         assert collective.teardown().create_group().group is not None
 
     ranks(2, "shm").run(on_each_rank)
-
-
-def test_group_collective_communicates_in_its_group(ranks, backend):
-    def on_each_rank():
-        collective = dist.GroupCollective().create_group(ranks=[1, 2])
-        if (me := collective.rank) < 0:
-            return
-
-        def mine(count=None):
-            tensors = [torch.tensor(10.0 * me + index + 1) for index in range(count or 1)]
-            return tensors if count else tensors[0]
-
-        assert collective.world_size == 2
-        assert collective.broadcast(mine(), 2) == 11
-        assert collective.all_reduce(mine(), "mean") == 6
-        assert collective.reduce(mine(), 1, "sum") == [12, 11][me]
-        assert collective.all_gather(mine(2), mine()) == [1, 11]
-        assert collective.gather(mine(), [], 2) == [[], [1, 11]][me]
-        assert collective.scatter(mine(), mine(2), 2) == 11 + me
-        assert collective.reduce_scatter(mine(), mine(2), "min") == 1 + me
-        assert collective.all_to_all([], mine(2)) == [1 + me, 11 + me]
-        assert collective.send(mine(), 1) is None if me else collective.recv(mine(), 2) == 11
-        collective.barrier()
-
-    ranks(3, backend).run(on_each_rank)

@@ -6,11 +6,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from oarlock.base.errors import UsageError
-from oarlock.comm import arguments, world
-from oarlock.comm.api import collectives
-from oarlock.comm.group import Group
-from oarlock.comm.reduce_op import ReduceOp, ReduceOpLike, parse_op
-from oarlock.comm.staging import overwritten, plain
+from oarlock.comm.reduce_op import ReduceOpLike
 
 
 class Collective(ABC):
@@ -176,6 +172,28 @@ class SingleDeviceCollective(Collective):
     def recv(self, tensor: Tensor, *_: Any, **__: Any) -> Tensor:
         return tensor
 
+    def all_gather_object(self, object_list: list[Any], obj: Any) -> list[Any]:
+        """Return a new list of the object."""
+        return [obj]
+
+    def broadcast_object_list(self, object_list: list[Any], *_: Any, **__: Any) -> list[Any]:
+        """Return the list."""
+        return object_list
+
+    def gather_object(self, obj: Any, *_: Any, **__: Any) -> list[Any]:
+        """Return a new list of the object."""
+        return [obj]
+
+    def scatter_object_list(
+        self,
+        scatter_object_output_list: list[Any],
+        scatter_object_input_list: list[Any],
+        *_: Any,
+        **__: Any,
+    ) -> list[Any]:
+        """Return a new list of the first input."""
+        return scatter_object_input_list[:1]
+
     def barrier(self, *_: Any, **__: Any) -> None:
         pass
 
@@ -202,92 +220,3 @@ class SingleDeviceCollective(Collective):
     @classmethod
     def _convert_to_native_op(cls, op: Any) -> Any:
         return op
-
-
-class GroupCollective(Collective):
-    """This class communicates in an oarlock `Group`, which has all ranks until `create_group`.
-
-    Results are written in place as well as returned. `src` and `dst` are global ranks.
-    """
-
-    @property
-    def rank(self) -> int:
-        return world.get_rank(self._group)
-
-    @property
-    def world_size(self) -> int:
-        return world.get_world_size(self._group)
-
-    def broadcast(self, tensor: Tensor, src: int) -> Tensor:
-        collectives.broadcast(tensor, src, self._group)
-        return tensor
-
-    def all_reduce(self, tensor: Tensor, op: ReduceOpLike = ReduceOp.SUM) -> Tensor:
-        collectives.all_reduce(tensor, op, self._group)
-        return tensor
-
-    def reduce(self, tensor: Tensor, dst: int, op: ReduceOpLike = ReduceOp.SUM) -> Tensor:
-        collectives.reduce(tensor, dst, op, self._group)
-        return tensor
-
-    def all_gather(self, tensor_list: list[Tensor], tensor: Tensor) -> list[Tensor]:
-        collectives.all_gather(tensor_list, tensor, self._group)
-        return tensor_list
-
-    def gather(self, tensor: Tensor, gather_list: list[Tensor], dst: int = 0) -> list[Tensor]:
-        collectives.gather(tensor, gather_list, dst, self._group)
-        return gather_list
-
-    def scatter(self, tensor: Tensor, scatter_list: list[Tensor], src: int = 0) -> Tensor:
-        collectives.scatter(tensor, scatter_list, src, self._group)
-        return tensor
-
-    def reduce_scatter(
-        self, output: Tensor, input_list: list[Tensor], op: ReduceOpLike = ReduceOp.SUM
-    ) -> Tensor:
-        collectives.reduce_scatter(output, input_list, op, self._group)
-        return output
-
-    def all_to_all(
-        self, output_tensor_list: list[Tensor], input_tensor_list: list[Tensor]
-    ) -> list[Tensor]:
-        collectives.alltoall(output_tensor_list, input_tensor_list, self._group)
-        return output_tensor_list
-
-    def send(self, tensor: Tensor, dst: int, tag: int = 0) -> None:
-        if (transport := world.transport_of(self._group)) is not None:
-            transport.send(plain(tensor), arguments.position_of(transport, "dst", dst), tag, True)
-
-    def recv(self, tensor: Tensor, src: int | None = None, tag: int = 0) -> Tensor:
-        if (transport := world.transport_of(self._group)) is not None:
-            peer = None if src is None else arguments.position_of(transport, "src", src)
-            transport.recv(overwritten(tensor), peer, tag, True)
-        return tensor
-
-    def barrier(self, device_ids: list[int] | None = None) -> None:
-        """Wait for all members. `device_ids` is not needed, as each rank has chosen its device."""
-        collectives.barrier(self._group)
-
-    @classmethod
-    def is_available(cls) -> bool:
-        return world.is_available()
-
-    @classmethod
-    def is_initialized(cls) -> bool:
-        return world.is_initialized()
-
-    @classmethod
-    def init_group(cls, **kwargs: Any) -> None:
-        world.init_parallel_env(**kwargs)
-
-    @classmethod
-    def new_group(cls, **kwargs: Any) -> Group:
-        return world.new_group(**kwargs)
-
-    @classmethod
-    def destroy_group(cls, group: Group) -> None:
-        world.destroy_process_group(group)
-
-    @classmethod
-    def _convert_to_native_op(cls, op: ReduceOpLike) -> ReduceOp:
-        return parse_op(op)

@@ -23,6 +23,20 @@ def all_gather_object(object_list: list[Any], obj: Any, group: Group | None = No
         object_list.extend(gathered)
 
 
+def gather_object(obj: Any, object_list: list[Any], dst: int, group: Group | None = None) -> None:
+    """Set the `object_list` of `dst` to every member's `obj`. Other ranks ignore the list."""
+    if (transport := transport_of(group)) is None:
+        return
+    root, data = arguments.position_of(transport, "dst", dst), pickled(obj, transport)
+    is_root, size = transport.rank == root, size_of(data)
+    transport.all_gather_single(sizes := size.new_empty(transport.size), size, sync=True)
+    pieces = [buffer_of(transport, each) for each in sizes.tolist()] if is_root else []
+    transport.gather(pieces, data, root, sync=True)
+    if is_root:
+        _check_list("object_gather_list", object_list)
+        object_list[:] = [unpickled(x, transport, sender) for sender, x in enumerate(pieces)]
+
+
 def broadcast_object_list(object_list: list[Any], src: int, group: Group | None = None) -> None:
     """Replace each element with a copy of that of `src`. The lists must be equally long."""
     if (transport := transport_of(group)) is None:
