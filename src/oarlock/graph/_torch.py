@@ -103,10 +103,10 @@ def unchecked_grad(
     return run(tuple(targets), *given, allow_unreachable=True, accumulate_grad=False)
 
 
-def backward_under_modes(loss: torch.Tensor, seed: torch.Tensor) -> None:
+def backward_under_modes(outputs: Sequence[Tensor], seeds: Sequence[Tensor]) -> None:
     """Run `backward` under the caller's `TorchFunctionMode`s, which it would otherwise leave."""
     run = torch.autograd.graph._engine_run_backward
-    run((loss,), (seed,), True, False, (), allow_unreachable=True, accumulate_grad=True)
+    run((*outputs,), (*seeds,), True, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def uncoalesced_rows(sparse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -312,7 +312,10 @@ def have_hooks(tensors: Sequence[Tensor]) -> bool:
 
 
 def count_hooks(tensor: Tensor) -> int:
-    return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
+    """Count the script's gradient hooks. Ours only change a gradient's layout, and are marked."""
+    before = tensor._backward_hooks.values() if tensor._backward_hooks else ()
+    after = tensor._post_accumulate_grad_hooks or ()
+    return sum([not hasattr(each, "keeps_layout") for each in before]) + len(after)
 
 
 def is_fake(value: Any) -> bool:

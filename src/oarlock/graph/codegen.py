@@ -74,7 +74,8 @@ def to_function(
     `instead` maps targets to functions that are to be called in their place.
 
     The function of a pipeline's stage also takes a `MicroBatch`. It is a generator that yields at
-    each pause, and returns its outputs if that micro-batch is the last.
+    each pause, and returns its outputs if that micro-batch is the last. A program that pauses for
+    its caller's gradients is a generator too.
 
     The function goes on after an error in a node that `may_fail`, because other ranks are waiting
     for its collectives.
@@ -127,7 +128,10 @@ def to_function(
             listed = [*map(text, positional), *(f"{name}={text(x)}" for name, x in named.items())]
             listed += ["batch=batch", f"key={node.name!r}"] * (node.target in pipeline_ops.STATEFUL)
             expression = f"{text(function)}({', '.join(listed)})"
-        expression = _for_micro_batches(node, expression)
+        if node.target is pipeline_ops.pause:
+            expression = f"yield {text(node.kwargs.get('tensors'))}"
+        else:
+            expression = _for_micro_batches(node, expression)
         dropped = f"; del {', '.join(map(text, ending[node]))}" if node in ending else ""
         where = f"  # {name_of(node.target)} {meta_of(node).layer or ''!r}" if node.kwargs else ""
         if not (node.op == "call_function" and may_fail(node)):
@@ -158,8 +162,6 @@ def _display(container: Any, text: Callable[[Any], str]) -> str:
 
 
 def _for_micro_batches(node: fx.Node, expression: str) -> str:
-    if node.target is pipeline_ops.pause:
-        return "yield"
     if (when := runs_on(node)) is RunsOn.EVERY or node.target in pipeline_ops.COLLECTING:
         return expression
     if when is RunsOn.FIRST and any(runs_on(x) is not when or x.op == "output" for x in node.users):

@@ -136,6 +136,8 @@ class NodeMeta(NamedTuple):
     draw: int | None = None
     #: This is the layout that the user asked for with `shard_tensor` or `reshard`.
     annotation: Any = None
+    #: The node is a result that the caller takes in shards. Any other result is made whole.
+    stays_sharded: bool = False
 
     # Recomputation, micro-batching and stage splitting set these.
     #: The node computes again, in backward, the value of the forward node of this name.

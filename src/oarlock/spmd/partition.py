@@ -14,8 +14,10 @@ import torch
 from torch import fx
 
 from oarlock.graph.analysis import memory
+from oarlock.graph.capture.handover import cotangents_in
 from oarlock.graph.codegen import split_arguments
 from oarlock.graph.kernels import philox, pipeline_ops
+from oarlock.graph.kernels.cotangent import cotangent
 from oarlock.graph.program import (
     InputRole,
     NodeMeta,
@@ -24,7 +26,6 @@ from oarlock.graph.program import (
     RunsOn,
     is_random,
     meta_of,
-    origin_of,
     result_types,
     runs_on,
     type_of,
@@ -33,7 +34,7 @@ from oarlock.graph.rewriter import GraphRewriter
 from oarlock.graph.sizes import Size
 from oarlock.spmd.graph_resharder import GraphResharder, Need
 from oarlock.spmd.passes.bucketing import GatherQueue, PendingGradients
-from oarlock.spmd.placement import REPLICATED, MeshCoordinate, Placements
+from oarlock.spmd.placement import REPLICATED, MeshCoordinate, Placements, summed
 from oarlock.spmd.sharding import ProgramSharding
 from oarlock.spmd.use_def import UseDefGraph
 
@@ -51,6 +52,16 @@ def partition(
 ) -> Program:
     """Return the program of the rank at `coordinate`."""
     return _Partitioner(use_def, sharding, coordinate, device).run()
+
+
+def result_placements(use_def: UseDefGraph, sharding: ProgramSharding) -> list[Placements]:
+    """Return the placements of the program's results. A pipeline's are all whole."""
+    whole = (REPLICATED,) * len(sharding.mesh)
+    is_pipelined = any(each.target is pipeline_ops.pause for each in use_def.ops)
+    return [
+        summed(sharding.of_value(x)) if meta_of(x[0]).stays_sharded and not is_pipelined else whole
+        for x in use_def.results
+    ]
 
 
 class _Partitioner(GraphRewriter):
@@ -80,6 +91,10 @@ class _Partitioner(GraphRewriter):
         self._gradients = PendingGradients(self._resharder, sharding)
         #: These calls of `accumulate` wait for the gradients in the bucket to be reduced.
         self._postponed: dict[fx.Node, None] = {}
+        self._results = [*map(Need, use_def.results, result_placements(use_def, sharding))]
+        #: If the program pauses for its caller's gradients, this node gives them.
+        self._pause: fx.Node | None = None
+        self._pauses = bool(cotangents_in(use_def.program))
 
     def run(self) -> Program:
         for node in self._use_def.inputs:
@@ -89,6 +104,8 @@ class _Partitioner(GraphRewriter):
         if any(map(is_random, self._use_def.ops)):
             self.program.add_input(SEED, InputRole.RUNTIME, None)
         for nodes in _passes_in(self._use_def):
+            if self._pauses and meta_of(nodes[0]).backward and self._pause is None:
+                self._pause = self._hand_over()
             self._resharder.begin_pass(meta_of(nodes[0]).backward)
             self._gathers.begin_pass(need for node in nodes for need in self._needs[node])
             for node in nodes:
@@ -118,6 +135,8 @@ class _Partitioner(GraphRewriter):
         )
         if is_random(node):
             target, arguments = self._keyed(target, arguments, meta, outputs[0])
+        if target is cotangent:
+            arguments |= {"given": self._pause}
         meta = meta._replace(origin=node, annotation=None)
         self.replace_call(node, target, arguments, type, meta)
         for index in range(len(result_types(node))):
@@ -147,19 +166,41 @@ class _Partitioner(GraphRewriter):
         call = {"name": str(target), "args": args, "key": [seed, meta.draw, part]}
         return philox.call_seeded, {**call, "on": self._device, **kwargs}
 
+    def _hand_over(self) -> fx.Node:
+        """Yield the results, with None for those of backward, and then the updates."""
+        early = [each for each in self._results if not meta_of(each.value[0]).backward]
+        fetched = iter(self._outputs([*early, *self._fed_back(1).values()]))
+        results = [next(fetched) if each in early else None for each in self._results]
+        tensors = {"tensors": [*results, *fetched]}
+        return self.program.add(pipeline_ops.pause, tensors, None, NodeMeta())
+
     def _finish(self) -> Program:
-        """Every rank returns the results whole, and gradients where the optimizer wants them."""
-        whole = (REPLICATED,) * len(self._coordinate.mesh)
-        gradients, updates = (
-            {meta_of(x).key: need for x in self._use_def.inputs if (need := self._needs[x][slot])}
-            for slot in range(2)
-        )
-        results = [Need(origin_of(each), whole) for each in self.source.outputs.results]
-        fetched = iter(self._resharder.fetch([*results, *gradients.values(), *updates.values()]))
+        """Return the results, and each gradient where the optimizer wants it."""
+        gradients, updates = map(self._fed_back, range(2))
+        if self._pause is None:
+            fetched = self._outputs([*self._results, *gradients.values(), *updates.values()])
+        else:  # What has been handed over is returned again, so that nothing overwrites it.
+            given: Any = self._pause.kwargs["tensors"]
+            handed, updated = given[: len(self._results)], given[len(self._results) :]
+            late = [need for need, node in zip(self._results, handed, strict=True) if node is None]
+            rest = iter(self._outputs([*late, *gradients.values()]))
+            fetched = [*[each or next(rest) for each in handed], *rest, *updated]
+        nodes = iter(fetched)
+        return self.finish(Outputs(self._results, gradients, updates), lambda _: next(nodes))
+
+    def _fed_back(self, slot: int) -> dict[str, Need]:
+        """Return the inputs' gradients (0) or their new values (1), by key."""
+        inputs = self._use_def.inputs
+        return {meta_of(x).key: need for x in inputs if (need := self._needs[x][slot])}
+
+    def _outputs(self, needs: list[Need]) -> list[fx.Node]:
+        """Fetch each into memory of its own: the runner keeps an output, or scales it in place."""
+        fetched = self._resharder.fetch(needs)
         owner, taken = memory.owners(self.program), set(self.program.inputs.values())
+        handed = self._pause.all_input_nodes if self._pause else ()
+        taken.update(map(owner.__getitem__, handed), cotangents_in(self.program))
 
         def in_own_memory(node: fx.Node) -> fx.Node:
-            """The runner keeps an output, or scales it in place."""
             if owner[node] not in taken:
                 taken.add(owner[node])
                 return node
@@ -168,9 +209,7 @@ class _Partitioner(GraphRewriter):
             arguments = {"self": node, "memory_format": torch.contiguous_format}
             return self.program.add(aten.clone.default, arguments, type_of(node), meta)
 
-        return self.finish(
-            Outputs(results, gradients, updates), lambda _: in_own_memory(next(fetched))
-        )
+        return [*map(in_own_memory, fetched)]
 
 
 def _passes_in(use_def: UseDefGraph) -> list[list[fx.Node]]:

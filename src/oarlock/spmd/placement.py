@@ -291,3 +291,8 @@ def _is_direct(move: Move, held: Placements) -> bool:
     if move.target is PARTIAL:
         return move.source is REPLICATED
     return all(are_compatible(move.target, each) for each in held)
+
+
+def summed(placements: Placements) -> Placements:
+    """Return the placements that a value has once its partial sums have been added."""
+    return tuple(REPLICATED if each is PARTIAL else each for each in placements)

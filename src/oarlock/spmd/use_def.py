@@ -56,7 +56,8 @@ class UseDefGraph:
             self.reads[node] = [None if each is None else origin_of(each) for each in fed_back]
         for node in self.ops:
             self.reads[node] = [origin_of(each) for _, each in operands(node)]
-        #: The step returns these values, and every rank gets them whole.
+        #: The step returns these values, and every rank gets whole those that do not
+        #: stay sharded.
         self.results = [origin_of(each) for each in results]
         self.uses: dict[Value, list[ValueUse]] = defaultdict(list)
         for node, values in self.reads.items():

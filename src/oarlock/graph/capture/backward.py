@@ -6,43 +6,46 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.autograd.graph import get_gradient_edge
 
-from oarlock.base.errors import CaptureError
 from oarlock.graph import _torch
 from oarlock.graph.capture.recorder import Recorder
 from oarlock.graph.guards.watch import unwatched
 
 
 def record_backward(
-    loss: Tensor | None, weight: Tensor, trained: Mapping[str, Tensor], recorder: Recorder
+    outputs: Sequence[Tensor],
+    seeds: Callable[[], Sequence[Tensor]],
+    trained: Mapping[str, Tensor],
+    recorder: Recorder,
 ) -> tuple[dict[str, fx.Node], set[Tensor]]:
-    """Return the gradients of `weight * loss`, by the keys of the real tensors in `trained`.
+    """Return the gradients of the tensors in `trained`, by their inputs' keys.
 
-    The second result holds all the real tensors that a gradient would have reached.
+    `seeds` records the outputs' gradients. The second result holds all the real tensors that a
+    gradient would have reached.
     """
-    if not trained:
+    if not outputs:
         return {}, set()
-    if loss is None or not loss.requires_grad:
-        raise CaptureError("The loss does not depend on any of the optimizer's parameters")
     recorder.builder.begin_backward()
     # What a checkpoint reads is not in the loss's graph until it runs again.
-    roots = [loss, *recorder.inputs.values(), *recorder.reached.values()]
+    roots = [*outputs, *recorder.inputs.values(), *recorder.reached.values()]
     with (
         _intercepting_gradients(roots) as found,
         torch.enable_grad(),
-        torch.autocast(weight.device.type, enabled=False),
+        torch.autocast(outputs[0].device.type, enabled=False),
     ):
-        _torch.backward_under_modes(loss, weight.to(loss.dtype).view(loss.shape))
+        _torch.backward_under_modes(outputs, seeds())
     gradients = {}
     for key, real in trained.items():
         # A tensor that no module holds, or that someone has kept, is reached as itself.
-        if terms := found[recorder.inputs[key]] + found[real]:
+        if terms := [
+            x for each in dict.fromkeys([recorder.inputs[key], real]) for x in found[each]
+        ]:
             gradients[key] = recorder.node(sum(terms[1:], terms[0]))
     return gradients, {
         x for x, terms in found.items() if terms and type(x) is not _torch.FakeTensor

@@ -101,6 +101,12 @@ class Recorder(_torch.TorchDispatchMode):
         self._aliases.add(result, node)
         return result
 
+    def result_of(self, target: Any, arguments: Arguments, like: Tensor) -> Tensor:
+        """Record a call on nodes. Return a fake for its result, which has the type of `like`."""
+        result = torch.empty(like.shape, dtype=like.dtype, device=like.device)
+        self._aliases.add(result, self.builder.add(target, arguments, TensorType.of(like)))
+        return result
+
     def has_written_to_array(self) -> bool:
         """Such a write goes through `from_numpy`, whose tensor PyTorch cannot resize."""
         borrowed = (k for k, x in self._literals.items() if not x.untyped_storage().resizable())

@@ -1,6 +1,7 @@
 """`capture` records a step of an unmodified module, without touching any data or weights."""
 
 import contextlib
+import functools
 import os
 import sysconfig
 import traceback
@@ -21,11 +22,12 @@ from oarlock.graph.capture.causal_masks import CausalMasks
 from oarlock.graph.capture.checks import ComparedItems
 from oarlock.graph.capture.fake_state import FakeState
 from oarlock.graph.capture.grouped_keys import share_grouped_keys
+from oarlock.graph.capture.handover import Handover, Usage, handed_over
 from oarlock.graph.capture.linear_losses import fuse_linear_losses
 from oarlock.graph.capture.module_tensors import replacing_tensors
 from oarlock.graph.capture.ordering import in_canonical_order
 from oarlock.graph.capture.recorder import SEED_AT_CAPTURE, Recorder
-from oarlock.graph.capture.trees import flatten
+from oarlock.graph.capture.trees import flatten, flatten_objects
 from oarlock.graph.guards.check import is_plain
 from oarlock.graph.guards.reachable import Reachable, UnwatchableError
 from oarlock.graph.guards.watch import Assignment, Watch
@@ -50,7 +52,8 @@ class SideEffectError(CaptureError):
 class Captured:
     """This is a program, with all that is needed to run it in the step's place.
 
-    The program's results are the step's own, then the tensors that it assigns, and then its checks.
+    The program's results are the step's own, then the tensors that it assigns, then any gradients
+    of its batch, and then its checks.
     """
 
     program: Program
@@ -69,6 +72,8 @@ class Captured:
     side_effect: str | None
     #: The step makes a draw, even if nothing reads it, and so uses up its seed.
     is_random: bool
+    #: It is None unless the caller differentiates the results by itself.
+    handover: Handover | None = None
     #: The step pops these keys from the mappings among its arguments, each given by its number.
     removals: Sequence[tuple[int, Any]] = ()
 
@@ -98,6 +103,7 @@ def capture(
     batch: Sequence[TensorType],
     device: torch.device,
     roots: Iterable[Any] = (),
+    usage: Usage | None = None,
 ) -> Captured:
     """Record `step(batch, recorder)`, which returns the loss to differentiate and its results.
 
@@ -106,9 +112,10 @@ def capture(
         trained: The keys of those that get gradients.
         batch: A size may be a symbol, and the program then holds for its other values.
         roots: What else leads to Python values that the step may read, such as its loss.
+        usage: With one, the step has no loss, and its caller differentiates the results.
     """
     roots = [*roots]
-    given = step, modules, state, trained, batch, device, [*modules, *roots]
+    given = step, modules, state, trained, batch, device, [*modules, *roots], usage
     symbols = [x for x in dict.fromkeys(symbolic_in([*batch])) if isinstance(x, Size)]
     shapes = ShapeEnvironment(symbols) if symbols else None
     with _explaining_failures():
@@ -117,7 +124,8 @@ def capture(
         return captured
     # The program has one size under two names, which the sharding rules could not match.
     batch = [each._replace(shape=(*map(shapes.simplified, each.shape),)) for each in batch]
-    again, held = capture(step, modules, state, trained, batch, device, roots), captured.holds_at
+    again = capture(step, modules, state, trained, batch, device, roots, usage)
+    held = captured.holds_at
     return replace(again, holds_at=lambda sizes: held(sizes) and again.holds_at(sizes))
 
 
@@ -129,6 +137,7 @@ def _record(
     batch: Sequence[TensorType],
     device: torch.device,
     roots: Sequence[Any],
+    usage: Usage | None,
     shapes: ShapeEnvironment | None,
 ) -> Captured:
     recorder, watch = (
@@ -154,6 +163,7 @@ def _record(
                 recorder.add_input(batch_key(i), InputRole.BATCH, x, device)
                 for i, x in enumerate(batch)
             ]
+            wanted = {i: inputs[i].requires_grad_() for i in (usage.inputs if usage else ())}
             weight = recorder.add_input(
                 LOSS_WEIGHT, InputRole.RUNTIME, TensorType((), torch.float32), device
             )
@@ -169,17 +179,35 @@ def _record(
             CausalMasks(recorder),
             ComparedItems(),
         ):
-            with torch.set_grad_enabled(bool(trained)):
+            with torch.set_grad_enabled(bool(trained or wanted)):
                 loss, returned = step(inputs, recorder)
-            leaves, spec = flatten(returned)
-            results = [recorder.node(each) for each in leaves if isinstance(each, Tensor)]
+            leaves, spec = (
+                flatten_objects(returned, watch.reachable.has) if usage else flatten(returned)
+            )
+            outputs = [each for each in leaves if isinstance(each, Tensor)]
+            if handover := usage and Handover.of(usage, outputs, returned):
+                results = handover.record_results(outputs, recorder)
+                started = [outputs[each] for each in handover.differentiated]
+            else:
+                results = [*map(recorder.node, outputs)]
+                started = [_checked_loss(loss)] if trained else []
             gradients, with_gradients = record_backward(
-                loss, weight, {key: state[key] for key in trained}, recorder
+                started,
+                functools.partial(handover.record_cotangents, outputs, results, recorder)
+                if handover and handover.pauses
+                else lambda: [weight.to(each.dtype).view(each.shape) for each in started],
+                {key: state[key] for key in trained} | {batch_key(i): x for i, x in wanted.items()},
+                recorder,
             )
             updates = recorder.changed_inputs()
         with fake_mode:
             writes = _as_results(watch.writes, recorder, results)
             aliased = _kept_view(watch.writes, [*fake_state.fakes.values()], recorder)
+    if handover:
+        reached = {i: gradients.pop(batch_key(i)) for i in wanted if batch_key(i) in gradients}
+        places = {index: place for place, index in enumerate(reached, len(results))}
+        handover = handover._replace(input_gradients=places)
+        results += [handed_over(each, recorder) for each in reached.values()]
     program = recorder.program
     kept = {
         k: x for k, x in updates.items() if meta_of(program.inputs[k]).role is not InputRole.BATCH
@@ -207,9 +235,17 @@ def _record(
         or ("It writes into a NumPy array" if recorder.has_written_to_array() else None)
         or ("It sets the state of PyTorch's generator" if recorder.has_reseeded else None)
         or (_FOREIGN_GRADIENT if with_gradients - {*state.values()} else None)
-        or _left_out(leaves, watch.writes, len(kept) < len(updates)),
+        or _left_out(leaves, watch.writes, len(kept) < len(updates))
+        or (handover.obstacle(program, watch.writes) if handover else None),
         is_random=bool(recorder.draws),
+        handover=handover,
     )
+
+
+def _checked_loss(loss: Tensor | None) -> Tensor:
+    if loss is None or not loss.requires_grad:
+        raise CaptureError("The loss does not depend on any of the optimizer's parameters")
+    return loss
 
 
 def _as_results(
@@ -239,7 +275,7 @@ def _left_out(
     leaves: Sequence[Any], writes: Sequence[Assignment], writes_batch: bool
 ) -> str | None:
     """Name something that the step does and no program can, if there is any."""
-    if odd := [each for each in leaves if not (isinstance(each, Tensor) or is_plain(each))]:
+    if odd := [each for each in leaves if not (isinstance(each, Tensor) or _is_static(each))]:
         return f"It returns a {type(odd[0]).__name__}, which is not a container that can be rebuilt"
     for binding, value in writes:
         if isinstance(value, Tensor) and value.requires_grad and value.is_leaf:
@@ -297,9 +333,13 @@ def _is_standard(file: str) -> bool:
     return file.startswith(sysconfig.get_path("stdlib")) and "site-packages" not in file
 
 
+def _is_static(leaf: Any) -> bool:
+    return is_plain(leaf) or isinstance(leaf, type)
+
+
 def _restructuring(leaves: list[Any], spec: Any) -> Callable[[Sequence[Tensor], Sizes], Any]:
     is_tensor = [isinstance(each, Tensor) for each in leaves]
-    plain = [each if is_plain(each) else None for each in leaves]
+    plain = [each if _is_static(each) else None for each in leaves]
 
     def structure(results: Sequence[Tensor], sizes: Sizes) -> Any:
         tensors, values = iter(results), evaluated(plain, sizes)

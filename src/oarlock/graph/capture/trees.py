@@ -5,8 +5,10 @@ PyTorch's own function would take a dataclass or a tokenizer's batch for a singl
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
+
+from torch.types import py_sym_types
 
 from oarlock.graph._torch import pytree
 
@@ -23,6 +25,28 @@ def flatten(tree: Any) -> tuple[list[Any], Any]:
     return pytree.tree_flatten(_opened(tree)) if any(map(_is_record, leaves)) else (leaves, spec)
 
 
+def flatten_objects(tree: Any, is_old: Callable[[Any], bool]) -> tuple[list[Any], Any]:
+    """Flatten new objects of Python's classes too, such as a cache of keys and values.
+
+    One that is met again stays a leaf, since a rebuilt tree would have two of it.
+    """
+    met: set[int] = set()
+
+    def opens(value: Any) -> bool:
+        is_new = not (id(value) in met or is_old(value))
+        met.add(id(value))
+        return (is_new and _has_only_attributes(value)) or _is_record(value)
+
+    return pytree.tree_flatten(_opened(tree, opens))
+
+
+def _has_only_attributes(value: Any) -> bool:
+    has_slots = any(vars(each).get("__slots__") for each in type(value).__mro__)
+    is_pythons = type(value).__new__ is object.__new__ and hasattr(value, "__dict__")
+    is_special = callable(value) or isinstance(value, (MutableMapping, *py_sym_types))
+    return is_pythons and not (has_slots or is_special)
+
+
 def _is_record(value: Any) -> bool:
     if isinstance(value, MutableMapping):
         with contextlib.suppress(Exception):  # It cannot be rebuilt from its items then.
@@ -30,14 +54,15 @@ def _is_record(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type | MutableMapping)
 
 
-def _opened(tree: Any) -> Any:
+def _opened(tree: Any, opens: Callable[[Any], bool] = _is_record) -> Any:
     def one(leaf: Any) -> Any:
-        if not _is_record(leaf):
+        if not opens(leaf):
             return leaf
         if isinstance(leaf, MutableMapping):
-            return _Opened(type(leaf), _opened(dict(leaf)))
-        slots = {each.name: getattr(leaf, each.name, None) for each in dataclasses.fields(leaf)}
-        return _Opened(type(leaf), _opened(slots | getattr(leaf, "__dict__", {})))
+            return _Opened(type(leaf), _opened(dict(leaf), opens))
+        fields = dataclasses.fields(leaf) if dataclasses.is_dataclass(leaf) else ()
+        slots = {each.name: getattr(leaf, each.name, None) for each in fields}
+        return _Opened(type(leaf), _opened(slots | getattr(leaf, "__dict__", {}), opens))
 
     return pytree.tree_map(one, tree)
 

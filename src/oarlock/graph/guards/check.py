@@ -133,7 +133,8 @@ def have_settled(before: Sequence[Any], now: Sequence[Any]) -> bool:
 
 
 def _kinds(tensors: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
-    return [*map(_FORM, tensors)], [*map(count_hooks, tensors)] if have_hooks(tensors) else []
+    hooks = [*map(count_hooks, tensors)] if have_hooks(tensors) else []
+    return [*map(_FORM, tensors)], hooks if any(hooks) else []
 
 
 def _kind(tensor: Tensor) -> tuple[Any, ...]:

@@ -185,6 +185,9 @@ class Reachable:
         self._hold(roots)
         self._explore()
 
+    def has(self, value: object) -> bool:
+        return id(value) in self._seen
+
     def add_attributes_of(self, tensor: Tensor) -> None:
         """Follow the attributes that were set on a tensor. The tensor, maybe large, is not held."""
         if id(table := vars(tensor)) not in self.tables:

@@ -1,5 +1,6 @@
 """These are the operators of a step that runs in interleaved micro-batches."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -50,8 +51,8 @@ def samples_in(samples: int, count: int, index: int) -> int:
     return samples // count + (index < samples % count)
 
 
-def pause() -> None:
-    """The function yields here, and the schedule decides which micro-batch goes on."""
+def pause(tensors: Sequence[Tensor] = ()) -> None:
+    """The function yields these here. A schedule, or the script's backward, makes it go on."""
 
 
 def share(tensor: Tensor, dim: int, groups: int, units: int, batch: MicroBatch, key: str) -> Tensor:

@@ -194,7 +194,7 @@ class AxisSolver:
                 shared = model.variable(cost)
                 for user in users:
                     model.require([shared], [user], 0, np.inf)
-        for value in use_def.results:
+        for value in (x for x in use_def.results if not meta_of(x[0]).stays_sharded):
             for placement, variables in produced(value).items():
                 cost = self._reshard_cost(value, value[0], placement, REPLICATED, price)
                 for variable in variables:

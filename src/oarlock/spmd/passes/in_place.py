@@ -12,6 +12,7 @@ from oarlock.graph._torch import OpOverload
 from oarlock.graph.analysis import memory
 from oarlock.graph.codegen import BINDINGS_WITH_OUT
 from oarlock.graph.kernels import ops, pipeline_ops
+from oarlock.graph.kernels.cotangent import cotangent
 from oarlock.graph.program import (
     Program,
     RunsOn,
@@ -98,7 +99,7 @@ class _Liveness:
         # A message that is on its way may read it later, or the other micro-batches.
         if root.op == "placeholder" or root in self._sent or runs_on(root) is RunsOn.FIRST:
             return False
-        if self._last_reader[root] is not reader:
+        if root.target is cotangent or self._last_reader[root] is not reader:
             return False
         if any(self.owner[each] is root and each is not value for each in reader.all_input_nodes):
             return False

@@ -6,6 +6,7 @@ from typing import Any
 
 from oarlock.graph.capture.decompositions import ELEMENTWISE_LOSSES
 from oarlock.graph.kernels import philox, pipeline_ops
+from oarlock.graph.kernels.cotangent import cotangent
 from oarlock.spmd.rules.rule import LocalCall, Op, ShardingRule, aten, rule
 
 _LINEAR: dict[Any, Sequence[Sequence[str]]] = {
@@ -25,7 +26,7 @@ _UNTAGGED = aten("""
 """)
 
 
-@rule(*_LINEAR, *_UNTAGGED, *ELEMENTWISE_LOSSES)
+@rule(*_LINEAR, *_UNTAGGED, *ELEMENTWISE_LOSSES, cotangent)
 def pointwise(op: Op) -> ShardingRule:
     labels = op.labels()
     outputs = [labels] * (len(op.types) - len(op.names))
