@@ -12,6 +12,7 @@ from oarlock.parallel.zero.api import group_sharded_parallel
 from oarlock.parallel.zero.saving import save_group_sharded_model
 from oarlock.planner.strategy import Strategy
 from oarlock.runtime.dist_model import DistModel, to_static
+from oarlock.runtime.prepared.api import gather_model, plan_of, prepare
 from oarlock.tensor.annotate import shard_layer, shard_op
 from oarlock.tensor.api import dtensor_from_fn, reshard, shard_tensor, unshard_dtensor
 from oarlock.tensor.mesh import ProcessMesh
@@ -30,8 +31,11 @@ __all__ = [
     "Strategy",
     "clip_grad_norm_",
     "dtensor_from_fn",
+    "gather_model",
     "group_sharded_parallel",
     "load_state_dict",
+    "plan_of",
+    "prepare",
     "reshard",
     "save_group_sharded_model",
     "save_state_dict",

@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from oarlock.tensor.gather import on_every_rank
 
 
 def copy_with(
@@ -22,3 +25,13 @@ def copy_with(
         if isinstance(each, Tensor) and not each.is_leaf:
             memo[id(each)] = each.detach().clone()
     return copy.deepcopy(model, memo)
+
+
+def whole_copy(model: nn.Module) -> nn.Module:
+    """Return a copy of the model with plain tensors. All ranks must call it."""
+
+    def whole(_: str, tensor: Tensor) -> Tensor:
+        value = tensor.detach()
+        return on_every_rank(value) if isinstance(value, DTensor) else value.clone()
+
+    return copy_with(model, whole)

@@ -107,14 +107,37 @@ def is_dense(tensor: Tensor) -> bool:
     return bool(torch._prims_common.is_non_overlapping_and_dense_or_false(tensor))
 
 
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    """Return whether it has any hook besides the one that `shard_tensor` adds."""
-    hooks = (tensor._backward_hooks or {}).values()
-    return bool(tensor._post_accumulate_grad_hooks) or not all(map(_keeps_layout, hooks))
+def gradient_hooks_of(tensor: Tensor) -> Iterable[Any]:
+    return tensor._backward_hooks.values() if tensor._backward_hooks else ()
 
 
-def _keeps_layout(hook: Any) -> bool:
-    return hasattr(hook, "keeps_layout")
+def keeps_graph() -> bool:
+    """Return whether the running backward pass was asked to retain its graph."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def push_for_this_node(function_mode: Any, dispatch_mode: Any) -> None:
+    """Enter modes from a hook of an autograd node. The engine leaves them when the node is done."""
+    torch._C._push_on_torch_function_stack(function_mode)
+    torch._C._push_on_torch_dispatch_stack(dispatch_mode)
+
+
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def dispatch_modes() -> list[Any]:
+    return list(torch.utils._python_dispatch._get_current_dispatch_mode_stack())
+
+
+def intercept_calls(module: torch.nn.Module, call: Callable[..., Any]) -> None:
+    """Route `module(...)` to `call`, as `Module.compile` does. A copy of it is an ordinary one."""
+    vars(module)["_compiled_call_impl"] = call
+
+
+def call_as_it_is(module: torch.nn.Module) -> Callable[..., Any]:
+    """Return what `module(...)` does, with its hooks, when it is not intercepted."""
+    return module._call_impl
 
 
 def attention_backends() -> tuple[bool, ...]:

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from enum import IntEnum
 
+from oarlock.base.errors import CaptureError
 from oarlock.comm import world
+from oarlock.graph.capture.handover import cotangents_in
 from oarlock.graph.program import Program
 from oarlock.graph.sizes import Sizes
 from oarlock.planner.planned_step import PlannedStep
@@ -39,12 +41,16 @@ class ActivePlans:
         self._state, self._deferred = state, deferred
         self._knowledge = _Knowledge.NOTHING
         #: This has the plan that was solved for each mode and set of trained parameters.
-        self._solved: dict[tuple[Mode, tuple[str, ...]], PlannedStep] = {}
+        self._solved: dict[tuple[Mode, tuple[object, ...]], PlannedStep] = {}
 
     @property
     def is_final(self) -> bool:
         """Tell whether the state will stay where it is."""
         return self._knowledge is _Knowledge.WHOLE_STEP
+
+    def settle(self) -> None:
+        """Leave the state where it is, whatever a later capture may show."""
+        self._knowledge = _Knowledge.WHOLE_STEP
 
     def is_memory_tight(self, call: StepCall) -> bool:
         """Tell whether an eager step, which has no micro-batches and frees less, might not fit."""
@@ -71,7 +77,9 @@ class ActivePlans:
         planner, workload = self.planner, self.planner.workload(program)
         knowledge = _Knowledge.WHOLE_STEP if self._is_main(mode) else _Knowledge.FORWARD
         stays = self.is_final or self._knowledge > knowledge
-        kind, planned = (mode, tuple(program.outputs.gradients)), None
+        if pauses := bool(cotangents_in(program)):
+            self._check_can_pause()
+        kind, planned = (mode, (pauses, *program.outputs.gradients)), None
         basis = self._solved.get(kind)
         # A batch that was too small to be sharded says nothing of how to shard a larger one.
         if basis and basis.workload.batch_size >= min(workload.batch_size, world.get_world_size()):
@@ -80,7 +88,7 @@ class ActivePlans:
             fixed = planner.workload(program.with_fixed_sizes()) if sizes else workload
             current = self.current.plan if self.current and stays else None
             planned = basis = PlannedStep.of(
-                fixed, planner.plan(fixed, batch, current, runs_eagerly)
+                fixed, planner.plan(fixed, batch, current, runs_eagerly or pauses)
             )
             if sizes or (
                 basis.plan.pipeline and fixed.batch_size % basis.plan.pipeline.micro_batches
@@ -121,6 +129,14 @@ class ActivePlans:
             self.planner.follow_model()
         return is_rearranged
 
+    def _check_can_pause(self) -> None:
+        """Micro-batches run their backward before the script has seen all of their outputs."""
+        if self.planner.wants_pipeline or (self.current and self.current.plan.pipeline):
+            raise CaptureError(
+                "The step cannot be captured. In a pipeline, backward must start from a loss that "
+                "the model itself returns, and that no GradScaler scales."
+            )
+
     def _start_again(self) -> None:
         self.current, self._knowledge = None, _Knowledge.NOTHING
         self._state.forget_plan()
@@ -128,7 +144,7 @@ class ActivePlans:
         self._on_move()
 
     def _is_main(self, mode: Mode) -> bool:
-        return mode == "train" or self._state.optimizer is None
+        return mode == "train" or not self._state.may_train
 
     def _move_state(self, planned: PlannedStep) -> None:
         state, plan, inputs = self._state, planned.plan, planned.use_def.program.inputs

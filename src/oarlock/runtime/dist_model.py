@@ -1,13 +1,11 @@
 """This module has `to_static`, and the `DistModel` that it returns."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn, optim
-from torch.distributed.tensor import DTensor
 
 from oarlock.base.errors import (
     ArgumentError,
@@ -16,19 +14,18 @@ from oarlock.base.errors import (
     UsageError,
     unknown_name,
 )
-from oarlock.checkpoint.state import live
 from oarlock.comm import world
 from oarlock.graph._torch import pytree
 from oarlock.graph.program import InputRole, Program, meta_of, role_of, type_of
-from oarlock.parallel.copies import copy_with
-from oarlock.parallel.data_parallel.wrapper import Wrapper
+from oarlock.parallel.copies import whole_copy
 from oarlock.parallel.loader.api import ShardedLoader, first_batch
 from oarlock.parallel.optimizer import ShardedOptimizer, check_optimizer
 from oarlock.parallel.update.master_weights import load_exactly
-from oarlock.parallel.update.optimizers import with_inner
+from oarlock.parallel.update.optimizers import parameters_of, with_inner
 from oarlock.planner.plans import Plan
 from oarlock.planner.strategy import Strategy
 from oarlock.runtime import flat_state
+from oarlock.runtime.arguments import checked_model, checked_strategy
 from oarlock.runtime.captured.compiler import Executable
 from oarlock.runtime.optimizer.combined import CombinedOptimizer
 from oarlock.runtime.optimizer.merge_state import MergeState
@@ -41,7 +38,6 @@ from oarlock.runtime.step.call import Mode, StepCall
 from oarlock.runtime.step.input_spec import StatedSizes
 from oarlock.runtime.step.task import StepTask
 from oarlock.runtime.verify import Verification, verify
-from oarlock.tensor.gather import on_every_rank
 from oarlock.tensor.mesh import ProcessMesh
 
 
@@ -86,14 +82,14 @@ class DistModel:
         strategy: Strategy | None = None,
         input_spec: Sequence[Any] | Mapping[str, Any] | None = None,
     ) -> None:
-        model, strategy = _checked_model(layer), _checked_strategy(strategy)
+        model, strategy = checked_model(layer), checked_strategy(strategy)
         if loss is not None and not callable(loss):
             raise ArgumentTypeError(
                 f"loss must be a function or a module, not a {type(loss).__name__}."
             )
         stated = None if input_spec is None else StatedSizes(input_spec)
         if isinstance(optimizer, Sequence):
-            optimizer = CombinedOptimizer([*map(_checked_optimizer, optimizer)])
+            optimizer = _combined([*map(_checked_optimizer, optimizer)])
         self._optimizer = None if optimizer is None else _checked_optimizer(optimizer)
         self._scheduled = [] if optimizer is None else with_inner(optimizer)
         size = world.init_parallel_env().nranks
@@ -194,7 +190,7 @@ class DistModel:
     def gather_model(self) -> nn.Module:
         """Return a whole copy of the model as it is now, on every rank."""
         self._runner.deferred.initialize()
-        return copy_with(self._task.model, lambda _, each: _whole_copy(each.detach()))
+        return whole_copy(self._task.model)
 
     def state_dict(self, mode: str = "all", split_fusion: bool = True) -> dict[str, Any]:
         """Return the model's state (`"param"`), the optimizer's (`"opt"`), or both (`"all"`).
@@ -324,28 +320,6 @@ def _as_arguments(batch: Any) -> tuple[list[Any], Mapping[str, Any]]:
     return list(batch) if isinstance(batch, list | tuple) else [batch], {}
 
 
-def _checked_model(layer: nn.Module) -> nn.Module:
-    is_wrapped = isinstance(layer, Wrapper | nn.parallel.DistributedDataParallel)
-    if is_wrapped or not isinstance(layer, nn.Module):
-        raise ArgumentTypeError(
-            f"Expected an unwrapped torch.nn.Module, not a {type(layer).__name__}."
-        )
-    if lazy := [name for name, each in layer.named_parameters() if nn.parameter.is_lazy(each)]:
-        raise ArgumentError(f"{lazy[0]} has no shape yet. Run the model once before to_static.")
-    return live.unwrapped(layer)
-
-
-def _checked_strategy(strategy: Strategy | None) -> Strategy:
-    if not isinstance(strategy, Strategy | None):
-        raise ArgumentTypeError(f"strategy must be a Strategy, not a {type(strategy).__name__}.")
-    strategy = Strategy() if strategy is None else strategy.model_copy(deep=True)
-    for name in strategy.unheeded():
-        warnings.warn(
-            f'Strategy.{name} has settings, but does nothing without "enable".', stacklevel=4
-        )
-    return strategy
-
-
 def _checked_optimizer(optimizer: optim.Optimizer) -> optim.Optimizer:
     if isinstance(optimizer, ShardedOptimizer):
         if optimizer._update.shard_fn or optimizer._accumulation_steps > 1:
@@ -358,16 +332,19 @@ def _checked_optimizer(optimizer: optim.Optimizer) -> optim.Optimizer:
     return optimizer
 
 
+def _combined(optimizers: Sequence[optim.Optimizer]) -> CombinedOptimizer:
+    parameters = [x for each in optimizers for x in parameters_of(each)]
+    if not optimizers or len(set(parameters)) < len(parameters):
+        raise ArgumentError("A list of optimizers needs one or more, and no parameter twice.")
+    return CombinedOptimizer(optimizers)
+
+
 def _state_of(program: Program) -> Program:
     startup = Program()
     for key, node in program.inputs.items():
         if meta_of(node).role in (InputRole.PARAMETER, InputRole.BUFFER):
             startup.add_input(key, role_of(node), type_of(node))
     return startup
-
-
-def _whole_copy(tensor: Tensor) -> Tensor:
-    return on_every_rank(tensor) if isinstance(tensor, DTensor) else tensor.clone()
 
 
 def _to_numpy(tensor: Tensor) -> Any:

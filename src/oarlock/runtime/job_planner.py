@@ -65,7 +65,7 @@ class JobPlanner:
         self._task, self._state, self._strategy = task, state, task.strategy
         default = probe.default_limit(state.device)
         own_limit = task.strategy.memory_limit or default
-        self.limit = int(min(all_gather_objects(world.member_transport(None), own_limit)))
+        self._limit = int(min(all_gather_objects(world.member_transport(None), own_limit)))
         self._size, self._annotations = world.get_world_size(), Annotations(state.tensors())
         self._constraints = Constraints.of(task.strategy, self._size)
         self._kept_together, given = task.layers_kept_together(), task.strategy.plan
@@ -73,6 +73,10 @@ class JobPlanner:
         sharding = task.strategy.sharding
         if (sharding.enable and sharding.offload) or (self._given and self._given.offloads):
             state.offload()
+
+    @property
+    def limit(self) -> int:
+        return self._task.own_memory(self._limit)
 
     @property
     def solves(self) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from oarlock.comm import world
+from oarlock.runtime.values import is_live
 from oarlock.spmd.placement import (
     PARTIAL,
     REPLICATED,
@@ -32,6 +33,19 @@ def coordinate_in(mesh: ProcessMesh) -> MeshCoordinate:
 
 def is_whole(placements: Placements) -> bool:
     return all(each is REPLICATED for each in placements)
+
+
+def whole_on(mesh: ProcessMesh) -> Placements:
+    return (REPLICATED,) * mesh.ndim
+
+
+def layout_of(tensor: Tensor) -> Layout | None:
+    """Return how a tensor of a batch arrives, if it is in shards that a plan could keep."""
+    if not is_live(tensor):
+        return dtensors.layout_of(tensor) if isinstance(tensor, DTensor) else None
+    placements = tensor.home.placements_of(tensor)
+    is_by_samples = all(x is REPLICATED or getattr(x, "groups", 0) == 1 for x in placements)
+    return to_layout(tensor.home.mesh, placements) if is_by_samples else None
 
 
 def to_layout(mesh: ProcessMesh, placements: Placements) -> Layout:
@@ -73,6 +87,8 @@ def lies_so(tensor: Tensor, mesh: ProcessMesh, placements: Placements) -> bool:
 
     Where DTensor's chunks leave a rank empty, ours differ.
     """
+    if is_live(tensor):
+        return tensor.home.mesh == mesh and tensor.home.placements_of(tensor) == placements
     pairs = zip(placements, mesh.shape, strict=True)
     return (
         isinstance(tensor, DTensor)
@@ -83,6 +99,10 @@ def lies_so(tensor: Tensor, mesh: ProcessMesh, placements: Placements) -> bool:
 
 def piece(tensor: Tensor, mesh: ProcessMesh, placements: Placements) -> Tensor:
     """Return this rank's contiguous shard of a tensor: all of its local memory, or a copy."""
+    if is_live(tensor):
+        if tensor.home.mesh == mesh:
+            return tensor.home.local(tensor, placements).contiguous()
+        tensor = tensor.home.whole(tensor)
     if lies_so(tensor, mesh, placements):
         return local_of(tensor).contiguous()
     whole = on_every_rank(tensor.detach())

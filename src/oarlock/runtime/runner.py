@@ -22,7 +22,8 @@ from oarlock.runtime.captured.runner import CapturedRunner
 from oarlock.runtime.consistency.rank_agreement import Exchange, RankAgreement
 from oarlock.runtime.consistency.running_ahead import Guess, WrongGuessError
 from oarlock.runtime.consistency.value_digests import ValueDigests
-from oarlock.runtime.eager.runner import EagerRunner, as_eager
+from oarlock.runtime.eager.runner import EagerRunner
+from oarlock.runtime.eager.step import as_eager
 from oarlock.runtime.job_planner import JobPlanner
 from oarlock.runtime.optimizer.gradient_shards import Gradients
 from oarlock.runtime.state.initialization import DeferredValues, start_alike
@@ -45,7 +46,7 @@ class Runner:
         self._task, self._state, self._digests = task, state, ValueDigests()
         self._agreement = RankAgreement(state, self._digests)
         planner = JobPlanner(task, state)
-        self.programs = ProgramCache(state, planner.limit)
+        self.programs = ProgramCache(state, lambda: planner.limit)
         self._plans = ActivePlans(planner, state, self.deferred, on_move=self.programs.clear)
         start_alike(state)  # now that what the user has sharded is noted
         self.capturer = Capturer(task, state, self._plans, self.programs, stated)
@@ -58,6 +59,11 @@ class Runner:
         if task.strategy.full_graph is False:
             _refuse_what_needs_capture(task, self._plans)
 
+    @property
+    def is_planned(self) -> bool:
+        """It is true once the state will stay where it is."""
+        return self._plans.is_final
+
     def prepare(self, call: StepCall) -> None:
         """Plan for such a call, without making it."""
         ready = self._agree_on_way(call, *self._find_program(call, batch=[]))
@@ -66,13 +72,20 @@ class Runner:
 
     def run(self, call: StepCall, loss_weight: float, check: Check | None = None) -> Any:
         """Run the step and return its result. In training, it also sets the gradients."""
-        if self.deferred.is_done:
-            self._agreement.check_replicas()
-        outcome, _ = self._run(call, loss_weight, is_dry=False, check=check)
+        outcome = self._run_once(call, loss_weight, check)
         self.gradients.set(outcome.gradients, outcome.plan.bucket_bytes)
-        if outcome.has_used_seed:
-            draw_seed()
         return outcome.returned
+
+    def forward(self, call: StepCall) -> Any:
+        """Run a call for `prepare`. Return a program's `HandedRun`, or else the model's outputs."""
+        outcome = self._run_once(call, 1.0, None)
+        if call.mode == "train":
+            self._plans.settle()  # The script's graph leads to the parameters as they are now.
+        return outcome.returned
+
+    def replay(self, call: StepCall, seed: int) -> Any:
+        """Repeat such a call eagerly, and return the model's outputs."""
+        return self._eager_runner(call.mode).run(call, 1.0, seed, False, None).returned
 
     def note_state(self) -> None:
         """Note that the state is equal on all ranks now.
@@ -90,6 +103,14 @@ class Runner:
         (returned, shards, *_), seed = self._run(call, loss_weight, is_dry=True, check=None)
         tensors, distributed = self._state.tensors(), self.gradients.distributed
         return returned, {key: distributed(key, x, tensors) for key, x in shards.items()}, seed
+
+    def _run_once(self, call: StepCall, loss_weight: float, check: Check | None) -> Outcome:
+        if self.deferred.is_done:
+            self._agreement.check_replicas()
+        outcome, _ = self._run(call, loss_weight, is_dry=False, check=check)
+        if outcome.has_used_seed:
+            draw_seed()
+        return outcome
 
     def _run(
         self, call: StepCall, loss_weight: float, is_dry: bool, check: Check | None
@@ -121,7 +142,7 @@ class Runner:
             runner = self._eager_runner(call.mode)
             self.deferred.initialize()
             outcome = runner.run(call, loss_weight, seed, is_dry, check)
-            self._log_obstacle(call.mode)  # a step that fails eagerly too must not log one
+            self._log_obstacle(call)  # a step that fails eagerly too must not log one
         self.plan = outcome.plan
         return outcome, seed
 
@@ -166,11 +187,14 @@ class Runner:
         self._captured.release()
         return self._eager
 
-    def _log_obstacle(self, mode: Mode) -> None:
-        obstacle = self.capturer.obstacles.get(mode)
+    def _log_obstacle(self, call: StepCall) -> None:
+        """Under `prepare`, a call without gradients is mostly `generate`'s, and has a cache."""
+        is_expected = call.usage and call.mode == "predict"
+        obstacle = None if is_expected else self.capturer.obstacles.get(call.mode)
         if obstacle and obstacle not in self._logged and world.get_rank() == 0:
             self._logged.add(obstacle)
-            log.warning("to_static runs the step eagerly. %s", " ".join(obstacle.split()))
+            why = " ".join(obstacle.split())
+            log.warning("%s runs the step eagerly. %s", self._task.front, why)
 
 
 def _identity(ready: Ready | None) -> tuple[int, list[Tensor]]:

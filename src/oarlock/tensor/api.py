@@ -27,6 +27,7 @@ from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh, checked_mesh
 from oarlock.tensor.operators import register_dtensor_rules
 from oarlock.tensor.placements import checked_placements
+from oarlock.tensor.sharded_value import ShardedValue
 
 _annotate: ContextVar[Callable[[Tensor, Layout], Tensor] | None] = ContextVar(
     "annotate", default=None
@@ -155,6 +156,8 @@ def unshard_dtensor(dist_tensor: Tensor) -> Tensor:
     """
     if not isinstance(dist_tensor, Tensor):
         raise ArgumentTypeError(f"Expected a tensor, not a {type(dist_tensor).__name__}.")
+    if isinstance(dist_tensor, ShardedValue) and not _annotate.get():
+        return dist_tensor.unsharded()
     if not isinstance(dist_tensor, DTensor) or _annotate.get():
         return dist_tensor
     if has_torch_function_unary(dist_tensor):

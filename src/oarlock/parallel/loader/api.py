@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import reprlib
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ from oarlock.parallel.loader.sampler_epochs import SamplerEpochs
 from oarlock.parallel.loader.sequential import SplitEpoch, StreamEpoch
 from oarlock.parallel.loader.sharder import BatchSharder
 from oarlock.parallel.rng.loop_draws import LOOP
+from oarlock.parallel.trees import map_leaves
 from oarlock.parallel.weighting import provenance
 from oarlock.parallel.weighting.origins import EVEN, Origin, UnevenBatches
 from oarlock.tensor.mesh import ProcessMesh
@@ -57,6 +58,7 @@ class ShardedLoader:
         self._progress.generators = None
         self._resuming = self._start_is_promised = False
         self._epochs_begun = 0
+        self._finish: Callable[[Any], Any] | None = None
         self._loop_thread = threading.current_thread()
 
     @property
@@ -109,8 +111,14 @@ class ShardedLoader:
             progress.generators, progress.collation_generators = None, "{}"
         self._progress, self._resuming, self._start_is_promised = progress, True, True
 
-    def _distribute_over(self, mesh: ProcessMesh) -> None:
-        """Make the loader yield the global batch, either distributed or equal on all ranks."""
+    def _distribute_over(
+        self, mesh: ProcessMesh, finish: Callable[[Any], Any] | None = None
+    ) -> None:
+        """Make the loader yield the global batch, either distributed or equal on all ranks.
+
+        Each of a batch's leaves then goes through `finish`.
+        """
+        self._finish = finish or self._finish
         if isinstance(self._setup.sharder, PlainSharder):
             self._setup.sharder = MeshSharder(mesh, None, 0, keeps_whole=True)
             self._setup.reader = None
@@ -221,7 +229,7 @@ class _Batches:
             raise StopIteration
         batch, counts = loaded
         if counts is None:
-            return batch
+            return map_leaves(loader._finish, batch) if loader._finish else batch
         is_even = len(set(counts)) == 1 and counts[0] > 0
         origin = EVEN if is_even else Origin(counts[world.get_rank()])
         self._count = counts[world.get_rank()]

@@ -88,3 +88,12 @@ def swap(first: Tensor, second: Tensor) -> None:
     """
     torch._C._swap_tensor_impl(first, second)
     first.__class__, second.__class__ = type(second), type(first)
+
+
+def without_hooks(optimizer: optim.Optimizer) -> optim.Optimizer:
+    """Return a shallow copy that has no hooks, and the step of its class."""
+    twin = object.__new__(type(optimizer))
+    for name, value in vars(optimizer).items():
+        if name != "step":
+            vars(twin)[name] = type(value)() if name.endswith("hooks") else value
+    return twin

@@ -1,7 +1,7 @@
 """The cache keeps the captured programs, and finds one that is valid for a call."""
 
 import itertools
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,6 +27,14 @@ class Ready(NamedTuple):
     executable: Executable
     sizes: Sizes
     constants: Mapping[str, Tensor]
+    guards: Guards
+
+    def still_holds(self) -> bool:
+        """Tell whether the Python values and the constants are still those of the call."""
+        if (replaced := self.guards.replacements()) is None:
+            return False
+        captured = self.executable.captured.constants.items()
+        return all(replaced.get(id(x), x) is self.constants[key] for key, x in captured)
 
 
 @dataclass(eq=False)
@@ -41,7 +49,7 @@ class _CachedProgram:
 class ProgramCache:
     """Each rank consults its own cache. Nothing here communicates."""
 
-    def __init__(self, state: ModelState, memory_limit: int) -> None:
+    def __init__(self, state: ModelState, memory_limit: Callable[[], int]) -> None:
         #: For each mode, this is the program that was last valid.
         self.latest: dict[Mode, Executable] = {}
         self._state, self._limit, self._numbers = state, memory_limit, itertools.count(1)
@@ -60,7 +68,7 @@ class ProgramCache:
     def find(self, call: StepCall) -> Ready | None:
         for entry, symbols, replaced in self._holding(call):
             executable, planned = entry.executable, entry.executable.planned
-            sizes = planned.within(self._limit, symbols)
+            sizes = planned.within(self._limit(), symbols)
             if sizes is not None and planned.leaves_no_rank_empty(sizes):
                 self._entries.remove(entry)
                 self._entries.insert(0, entry)
@@ -71,13 +79,14 @@ class ProgramCache:
                     executable,
                     sizes,
                     {k: replaced.get(id(x), x) for k, x in constants},
+                    entry.guards,
                 )
         return None
 
     def is_too_large(self, call: StepCall) -> bool:
         """Return whether programs would be valid for the call, but exceed the memory limit."""
         fits = [
-            x.executable.planned.within(self._limit, sizes) for x, sizes, _ in self._holding(call)
+            x.executable.planned.within(self._limit(), sizes) for x, sizes, _ in self._holding(call)
         ]
         return bool(fits) and all(each is None for each in fits)
 

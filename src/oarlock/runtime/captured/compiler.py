@@ -1,5 +1,6 @@
 """The compiler captures a call and, once it has a plan, turns it into this rank's function."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,18 +15,19 @@ from oarlock.base.errors import CaptureError
 from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
 from oarlock.comm.pickles import all_gather_objects
-from oarlock.graph._torch import OpOverload
+from oarlock.graph._torch import OpOverload, count_hooks
+from oarlock.graph.analysis import memory
+from oarlock.graph.capture.handover import cotangents_in
 from oarlock.graph.capture.module_tensors import modules_in
 from oarlock.graph.capture.recorder import Recorder
 from oarlock.graph.capture.step import Captured, SideEffectError, batch_key, capture
 from oarlock.graph.codegen import to_function
 from oarlock.graph.kernels import pipeline_ops
-from oarlock.graph.program import Program, TensorType, meta_of
+from oarlock.graph.program import Program, TensorType, meta_of, result_types
 from oarlock.parallel.fingerprints import digest_of
 from oarlock.planner.planned_step import PlannedStep
 from oarlock.planner.plans import config_of, parameter_stages_of
 from oarlock.runtime import layouts
-from oarlock.runtime._torch import has_gradient_hooks
 from oarlock.runtime.annotations import annotated_stage
 from oarlock.runtime.captured.kernels import load_kernels
 from oarlock.runtime.captured.messages import add_messages
@@ -36,7 +38,7 @@ from oarlock.runtime.step.call import Shapes, StepCall
 from oarlock.runtime.step.substitution import Arguments
 from oarlock.runtime.step.task import NO_COLLECTIVES, StepTask
 from oarlock.spmd.graph_resharder import axis_group_key
-from oarlock.spmd.partition import partition
+from oarlock.spmd.partition import partition, result_placements
 from oarlock.spmd.passes import optimize, recompute
 from oarlock.spmd.pipeline.stages import stage_of_program
 from oarlock.spmd.placement import Placements
@@ -57,6 +59,21 @@ class Executable:
     batch: Sequence[Placements]
     #: These are this rank's groups along each axis, by the key of the program's input.
     groups: Mapping[str, object]
+    #: It returns its results in these placements and, if it pauses, takes its cotangents in those.
+    results: Sequence[Placements]
+    cotangents: Sequence[Placements]
+
+    @functools.cached_property
+    def read_in_backward(self) -> list[str]:
+        """These are the keys of the inputs whose memory backward reads."""
+        owner, calls = memory.owners(self.local), self.local.calls()
+        read = {owner[x] for each in calls if meta_of(each).backward for x in each.all_input_nodes}
+        return [meta_of(x).copy_of or key for key, x in self.local.inputs.items() if x in read]
+
+    @functools.cached_property
+    def uses_float16(self) -> bool:
+        types = (x for each in self.captured.program.calls() for x in result_types(each))
+        return any(each and each.dtype is torch.float16 for each in types)
 
 
 def capture_on_all_ranks(
@@ -79,7 +96,7 @@ def capture_on_all_ranks(
 def gradient_hook_in(state: ModelState, call: StepCall) -> str | None:
     """Describe a gradient hook if the model has one, because a program cannot call it."""
     tensors = state.tensors().items() if call.mode == "train" else ()
-    hooked = (key for key, each in tensors if each.requires_grad and has_gradient_hooks(each))
+    hooked = (key for key, each in tensors if each.requires_grad and count_hooks(each))
     return next((f"{key} has a gradient hook" for key in hooked), None)
 
 
@@ -119,6 +136,8 @@ def compiled(task: StepTask, captured: Captured, planned: PlannedStep, count: in
         pipeline,
         batch,
         {axis_group_key(axis): each for axis, each in enumerate(groups)},
+        result_placements(use_def, sharding),
+        [sharding.of_value((each, 0)) for each in cotangents_in(use_def.program)],
     )
 
 
@@ -143,9 +162,8 @@ def _capture(task: StepTask, state: ModelState, call: StepCall, shapes: Shapes) 
     tensors, given = state.tensors(), list[Arguments]()
     trained = state.trained(tensors) if call.mode == "train" else ()
     batch = [TensorType(shape, x.dtype) for shape, x in zip(shapes, call.tensors, strict=True)]
-    captured = capture(
-        step, task.modules, tensors, trained, batch, task.device, [task.loss, *call.others]
-    )
+    roots = [task.loss, *call.others]
+    captured = capture(step, task.modules, tensors, trained, batch, task.device, roots, call.usage)
     if layers := task.recomputed_layers():
         is_selective = task.strategy.recompute.granularity == "selective"
         recompute.recompute(captured.program, layers, is_selective)

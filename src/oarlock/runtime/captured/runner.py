@@ -1,6 +1,7 @@
 """The captured runner runs a step as this rank's partitioned program."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,12 +19,14 @@ from oarlock.graph.sizes import evaluated
 from oarlock.runtime import layouts
 from oarlock.runtime.captured.cache import Ready
 from oarlock.runtime.captured.compiler import Executable
+from oarlock.runtime.captured.handed_run import HandedRun, Resume
 from oarlock.runtime.consistency.running_ahead import GuardedGroup, Guess
 from oarlock.runtime.state import seals
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.runtime.step import substitution
 from oarlock.runtime.step.call import StepCall
 from oarlock.runtime.step.outcome import Check, Outcome
+from oarlock.runtime.values import is_live
 from oarlock.spmd.partition import SEED
 from oarlock.spmd.passes.gradient_buffers import kept_buffers
 from oarlock.spmd.passes.precision import kept_copies, sum_dtype
@@ -59,8 +62,13 @@ class CapturedRunner:
         captured = executable.captured
         inputs = self._inputs(ready, call, loss_weight, seed, guess)
         inputs[ON_ERROR] = failure = _Failure(self._device)
-        with seals.only_read(state):
-            results, gradients, updates = self._execute(executable, inputs)
+        resume = None
+        with _running(state):
+            if executable.cotangents:
+                results, updates, resume = self._pause(executable, inputs, failure)
+                gradients: dict[str, Tensor] = {}
+            else:
+                results, gradients, updates = self._execute(executable, inputs)
         if guess:
             guess.confirm()
         if error := ErrorBarrier(world.member_transport(None)).first_error(failure.error):
@@ -71,13 +79,19 @@ class CapturedRunner:
         if not captured.passes_checks(results):
             return None
         check(gradients, bool(captured.program.outputs.updates or captured.writes))
+        overwritten = {}
         if updates and not is_dry:
             tensors = {**state.tensors(), **ready.constants}
+            if call.usage and call.mode == "train":
+                overwritten = {key: tensors[key].clone() for key in updates}
             torch._foreach_copy_([local_of(tensors[key]) for key in updates], [*updates.values()])
         if not is_dry:
             captured.assign(results)
             substitution.remove(call, captured.removals)
-        returned = captured.structure(results, ready.sizes)
+        if call.usage:
+            returned = HandedRun(ready, seed, results, gradients, resume, overwritten)
+        else:
+            returned = captured.structure(results, ready.sizes)
         plan = executable.planned.plan_at(ready.sizes)
         return Outcome(returned, gradients, captured.is_random, plan)
 
@@ -107,7 +121,7 @@ class CapturedRunner:
         for index, (tensor, wanted) in enumerate(zip(call.tensors, executable.batch, strict=True)):
             tensor = on_every_rank(tensor) if executable.pipeline else tensor
             wanted = evaluated(wanted, ready.sizes)
-            is_distributed = isinstance(tensor, DTensor)
+            is_distributed = isinstance(tensor, DTensor) or is_live(tensor)
             if guess and is_distributed and not layouts.lies_so(tensor, executable.mesh, wanted):
                 guess.confirm()
             piece = layouts.piece(tensor, executable.mesh, wanted)
@@ -116,15 +130,41 @@ class CapturedRunner:
 
     def _execute(self, executable: Executable, inputs: Mapping[str, Any]) -> Any:
         function = executable.function
-        with torch.autocast(self._device.type, enabled=False), _torch.without_autograd():
-            if executable.pipeline is None:
-                return function(inputs)
-            results, gradients, updates = executable.pipeline.run(function, inputs)
+        if executable.pipeline is None:
+            return function(inputs)
+        results, gradients, updates = executable.pipeline.run(function, inputs)
         foreign = filter(self._state.is_foreign, executable.captured.program.outputs.gradients)
         for key in foreign:
             dtype = sum_dtype(inputs[key].dtype, self._state.policy.reduce_dtype)
             gradients[key] = inputs[key].new_empty(0, dtype=dtype)
         return results, gradients, updates
+
+    def _pause(
+        self, executable: Executable, inputs: dict[str, Any], failure: "_Failure"
+    ) -> tuple[list[Tensor], dict[str, Tensor], Resume]:
+        """Run forward. Return its results and its updates, and the function that runs the rest."""
+        state, (results, _, updates) = self._state, executable.local.outputs
+        # The buffers will have been updated by the time of backward.
+        inputs |= {
+            key: inputs[key].clone() for key in executable.read_in_backward if key in updates
+        }
+        running = executable.function(inputs)
+        handed = next(running)
+
+        def resume(cotangents: Sequence[Tensor]) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
+            try:
+                with _running(state):
+                    running.send(cotangents)
+            except StopIteration as end:
+                results, gradients, _ = end.value
+            ErrorBarrier(world.member_transport(None)).check(error=failure.error)
+            return results, gradients
+
+        return (
+            handed[: len(results)],
+            dict(zip(updates, handed[len(results) :], strict=True)),
+            resume,
+        )
 
     def _buffers_of(self, executable: Executable) -> dict[str, Tensor]:
         """Return its buffers. Programs for other shapes mostly need the same, and reuse them."""
@@ -136,6 +176,16 @@ class CapturedRunner:
             key: torch.empty(wanted[key].shape, dtype=wanted[key].dtype, device=self._device)
             for key in new
         }
+
+
+@contextlib.contextmanager
+def _running(state: ModelState) -> Iterator[None]:
+    with (
+        seals.only_read(state),
+        torch.autocast(state.device.type, enabled=False),
+        _torch.without_autograd(),
+    ):
+        yield
 
 
 class _Failure:

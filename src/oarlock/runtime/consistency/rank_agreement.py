@@ -24,6 +24,7 @@ from oarlock.runtime._torch import versions_of
 from oarlock.runtime.consistency.value_digests import ValueDigests
 from oarlock.runtime.host_copy import HostCopy
 from oarlock.runtime.state.model_state import ModelState
+from oarlock.runtime.values import is_live
 
 _BATCH = (
     "The batch on {} differs from rank 0's. A plain tensor is the global batch, the same on every "
@@ -180,13 +181,15 @@ def _gathered(own: Sequence[int], sync: bool) -> Callable[[], list[list[int]]]:
 
 def _is_read_later(tensor: Tensor) -> bool:
     """Reading a GPU's tensor at the start of a step would leave the GPU without work."""
-    return not (
-        tensor.is_cpu or tensor.is_nested or tensor.is_sparse or isinstance(tensor, DTensor)
-    )
+    return not (tensor.is_cpu or tensor.is_nested or tensor.is_sparse or _is_sharded(tensor))
+
+
+def _is_sharded(tensor: Tensor) -> bool:
+    return isinstance(tensor, DTensor) or is_live(tensor)
 
 
 def _summary(tensor: Tensor) -> Any:
-    if tensor.is_nested or isinstance(tensor, DTensor) or _is_read_later(tensor):
+    if tensor.is_nested or _is_sharded(tensor) or _is_read_later(tensor):
         return tensor.is_nested or tensor.shape
     dense = tensor.detach().to_dense()
     return dense.shape, fingerprint(dense)

@@ -9,7 +9,7 @@ from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.transport import Transport
 from oarlock.runtime.eager.interpreter import Interpreter
 from oarlock.runtime.eager.operands import Operands
-from oarlock.runtime.eager.values import GlobalTensor
+from oarlock.runtime.values import GlobalTensor
 
 
 def gather_escaped(operands: Operands, interpreter: Interpreter, job: Transport) -> None:

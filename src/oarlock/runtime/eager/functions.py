@@ -14,7 +14,7 @@ from oarlock.base.errors import UnsupportedError
 from oarlock.graph._torch import portable_operators, pytree
 from oarlock.graph.capture.causal_masks import attention_arguments
 from oarlock.runtime.eager.interpreter import Interpreter
-from oarlock.runtime.eager.values import GlobalTensor
+from oarlock.runtime.values import GlobalTensor
 from oarlock.spmd.placement import Placements
 
 #: Left to themselves, these choose a vendor's kernel that has no sharding rule.

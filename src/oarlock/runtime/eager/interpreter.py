@@ -20,14 +20,15 @@ from oarlock.graph.capture.draws import (
     drawn_whole,
     is_composite,
 )
+from oarlock.graph.capture.handover import is_small
 from oarlock.runtime._torch import UncompiledDispatchMode, below_dispatch, heeding_conjugates
 from oarlock.runtime.eager.kernels import Kernel, KernelCache, Result
 from oarlock.runtime.eager.operands import Operands
-from oarlock.runtime.eager.values import Alias, GlobalTensor, Spec, Value
 from oarlock.runtime.eager.views import Views
 from oarlock.runtime.eager.writes import Writes
 from oarlock.runtime.step.task import NO_COLLECTIVES
-from oarlock.spmd.placement import PARTIAL, REPLICATED, Placements
+from oarlock.runtime.values import Alias, GlobalTensor, Spec, Value
+from oarlock.spmd.placement import Placements, summed
 from oarlock.tensor.operators.operands import with_tensors
 
 aten = torch.ops.aten
@@ -213,10 +214,8 @@ class Interpreter(UncompiledDispatchMode):
             return local
         if self._on_allocation:
             self._on_allocation(local)
-        value, shape = Value(local, spec, digest), spec.shape
-        # One rank alone may want to print a number, and C++ reads lengths straight from memory.
-        is_small = not shape or (len(shape) == 1 and spec.dtype in (torch.int64, torch.int32))
-        if not (is_small or spec.placements == self._kernels.whole):
+        value = Value(local, spec, digest)
+        if not (is_small(spec.shape, spec.dtype) or spec.placements == self._kernels.whole):
             return self._operands.wrap(Alias(value))
         whole = self._operands.local(value, self._kernels.whole)
         self._operands.declare_result(whole, digest, kernel)
@@ -232,7 +231,7 @@ class Interpreter(UncompiledDispatchMode):
         assert result is not None
         device = named.get("device") or like.local.device
         if "size" not in named:
-            placements = tuple(REPLICATED if x is PARTIAL else x for x in like.spec.placements)
+            placements = summed(like.spec.placements)
         shape = self._kernels.coordinate.shape(result.shape, placements)
         number = named.get(FILLS[func], FILLS[func])
         local = torch.full((), number, dtype=result.dtype, device=device).expand(shape)

@@ -17,7 +17,7 @@ from oarlock.graph.program import InputRole, Program, TensorType, name_of, type_
 from oarlock.parallel.fingerprints import digest_of
 from oarlock.runtime._torch import below_dispatch, heeding_conjugates
 from oarlock.runtime.eager import strategies
-from oarlock.runtime.eager.values import (
+from oarlock.runtime.values import (
     Activation,
     GradientShards,
     Source,

@@ -11,18 +11,20 @@ from torch.distributed.tensor import DTensor
 from oarlock.runtime import _torch
 from oarlock.runtime.consistency.value_digests import ValueDigests
 from oarlock.runtime.eager.kernels import Kernel, KernelCache, Result, meta_like
-from oarlock.runtime.eager.values import Alias, GlobalTensor, Source, Spec, Value, Weight
+from oarlock.runtime.values import Alias, GlobalTensor, Home, Source, Spec, Value, Weight, is_live
 from oarlock.spmd.placement import PARTIAL, Placements
 from oarlock.spmd.resharder import Resharder
+from oarlock.tensor.mesh import ProcessMesh
 
 
 class Operands:
     def __init__(
         self,
+        mesh: ProcessMesh,
         kernels: KernelCache,
         resharder: Resharder,
         digests: ValueDigests,
-        adopt: Callable[[DTensor], tuple[Tensor, Placements]],
+        adopt: Callable[[Tensor], tuple[Tensor, Placements]],
         other_weights: Weight,
         keeps_gathered: bool,
         on_allocation: Callable[[Tensor], None] | None,
@@ -37,7 +39,9 @@ class Operands:
             other_weights,
             keeps_gathered,
         )
-        self.on_allocation = on_allocation
+        self._mesh, self.on_allocation = mesh, on_allocation
+        #: If there is one, the global tensors that are made here outlive the step.
+        self.home: Home | None = None
         #: A plain tensor's digest and source are kept by its memory, so that all views share them.
         self._lineage = weakref.WeakKeyDictionary[Any, tuple[int, Source]]()
         #: This is the memory of the plain tensors that existed before the step.
@@ -84,9 +88,10 @@ class Operands:
 
     def alias_of(self, tensor: Tensor) -> Alias | None:
         """Return the tensor's alias, or None for a plain tensor."""
-        if type(tensor) is GlobalTensor:
-            return tensor.alias
-        if not isinstance(tensor, DTensor):
+        if isinstance(tensor, GlobalTensor):
+            if not is_live(tensor) or tensor.home is self.home or tensor.home.mesh == self._mesh:
+                return tensor.alias
+        elif not isinstance(tensor, DTensor):
             return None
         if id(tensor) in self.distributed:
             return self.distributed[id(tensor)][1]
@@ -107,7 +112,7 @@ class Operands:
         return Value(tensor, spec(*geometry, whole, found[1], True), digest)
 
     def wrap(self, alias: Alias) -> GlobalTensor:
-        self.made.append(weakref.ref(tensor := GlobalTensor.of(alias)))
+        self.made.append(weakref.ref(tensor := GlobalTensor.of(alias, self.home)))
         return tensor
 
     def local(self, value: Value, placements: Placements, purpose: str = "") -> Tensor:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from oarlock.runtime.eager.operands import Operands
-from oarlock.runtime.eager.values import Value
 from oarlock.runtime.eager.weights import WeightPlacements
 from oarlock.runtime.state.model_state import ModelState
+from oarlock.runtime.values import Value
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.patches import fill_from
 

@@ -7,7 +7,7 @@ plan only how each weight is used, and otherwise moves as little as it can.
 import math
 from collections.abc import Iterator, Sequence
 
-from oarlock.runtime.eager.values import Activation, GradientShards, Source, Spec, Weight, WeightUse
+from oarlock.runtime.values import Activation, GradientShards, Source, Spec, Weight, WeightUse
 from oarlock.spmd.placement import (
     PARTIAL,
     REPLICATED,

@@ -10,8 +10,8 @@ from oarlock.graph import _torch
 from oarlock.runtime._torch import returns_list
 from oarlock.runtime.eager.kernels import Kernel, KernelCache, Result
 from oarlock.runtime.eager.operands import Operands
-from oarlock.runtime.eager.values import Alias, Spec, Value
-from oarlock.spmd.placement import PARTIAL, REPLICATED, Placements
+from oarlock.runtime.values import Alias, Spec, Value
+from oarlock.spmd.placement import PARTIAL, Placements, summed
 
 aten = torch.ops.aten
 
@@ -73,7 +73,7 @@ class Views:
             parent, view = self.current(alias.parent), alias.taken_by
             held, wanted = self._placements(view)
             if PARTIAL in held:  # the parent was partial when the view was taken
-                held, wanted = _summed(held), _summed(wanted)
+                held, wanted = summed(held), summed(wanted)
             local = self._own_copy(parent, view, held)
             parts = self._applied(view, local)
             parts[view.result or 0].copy_(self._operands.local(new, wanted))
@@ -157,7 +157,3 @@ def may_overlap(alias: Alias) -> bool:
                 return True
             reach += stride * (size - 1)
     return may_overlap(alias.parent)
-
-
-def _summed(placements: Placements) -> Placements:
-    return tuple(REPLICATED if each is PARTIAL else each for each in placements)

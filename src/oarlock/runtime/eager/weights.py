@@ -8,9 +8,9 @@ from torch import Tensor, fx
 from oarlock.graph.program import meta_of
 from oarlock.planner.planned_step import PlannedStep
 from oarlock.runtime import layouts
-from oarlock.runtime.eager.values import GradientShards, Weight, WeightUse
 from oarlock.runtime.job_planner import mesh_of
 from oarlock.runtime.state.model_state import ModelState
+from oarlock.runtime.values import GradientShards, Weight, WeightUse
 from oarlock.spmd.passes.recompute import weights_in
 from oarlock.spmd.placement import PARTIAL, REPLICATED, GroupedShard, Placements
 from oarlock.tensor._torch import local_of

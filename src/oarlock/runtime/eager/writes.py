@@ -16,8 +16,8 @@ from oarlock.graph.program import name_of
 from oarlock.runtime._torch import heeding_conjugates, restride
 from oarlock.runtime.eager.kernels import KernelCache
 from oarlock.runtime.eager.operands import Operands
-from oarlock.runtime.eager.values import Alias, GlobalTensor
 from oarlock.runtime.eager.views import Views, may_overlap, taken_of
+from oarlock.runtime.values import Alias, GlobalTensor
 from oarlock.tensor.operators.operands import tensors_in, with_tensors
 
 aten = torch.ops.aten

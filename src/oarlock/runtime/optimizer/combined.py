@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor, optim
 
-from oarlock.base.errors import ArgumentError
 from oarlock.parallel.update.optimizers import parameters_of
 
 
@@ -15,9 +14,6 @@ class CombinedOptimizer(optim.Optimizer):
     """It keeps no state of its own, so each optimizer can still be scheduled, saved and loaded."""
 
     def __init__(self, optimizers: Sequence[optim.Optimizer]) -> None:
-        parameters = [x for each in optimizers for x in parameters_of(each)]
-        if not optimizers or len(set(parameters)) < len(parameters):
-            raise ArgumentError("A list of optimizers needs one or more, and no parameter twice.")
         self.optimizers = optimizers
         self.defaults = dict(ChainMap(*(each.defaults for each in optimizers)))
 

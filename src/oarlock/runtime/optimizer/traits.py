@@ -58,7 +58,7 @@ def _own_copy(value: Any) -> Any:
 
 def traits_of(state: ModelState, accumulates: bool) -> OptimizerTraits:
     if (optimizer := state.optimizer) is None:
-        return OptimizerTraits()
+        return OptimizerTraits(dict.fromkeys(state.trained(state.tensors()), 0))
     tensors = state.tensors()
     keys = {id(tensors[key]): key for key in state.trained(tensors)}
     multiples: dict[str, float] = dict.fromkeys(keys.values(), 0)

@@ -65,6 +65,10 @@ class ModelState:
         self._by_key: dict[str, Tensor] = {}
         self.find_tensors()
 
+    @property
+    def may_train(self) -> bool:
+        return self.optimizer is not None
+
     def find_tensors(self) -> dict[str, str]:
         """Name the model's tensors anew.
 

@@ -22,7 +22,7 @@ class Arguments:
         self._is_shared = may_share and all(map(operator.is_, tensors, call.given_tensors))
         tree: Any = call.given if self._is_shared else call.with_tensors(tensors)
         args, self.keywords = tree
-        count = len(args) - (call.mode != "predict" and len(args) > 1)
+        count = len(args) - (call.mode != "predict" and not call.usage and len(args) > 1)
         #: The model takes the inputs, and the loss takes the label after the model's outputs.
         self.inputs, self.label = args[:count], args[count:]
         self._containers = [] if self._is_shared else [*_containers_in(tree)]

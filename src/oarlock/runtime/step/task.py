@@ -4,7 +4,7 @@ import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,8 @@ NO_COLLECTIVES = (
 class StepTask:
     """A task runs the forward pass and the loss. Both runners and `verify` go through it."""
 
+    #: Messages name this function.
+    front: ClassVar[str] = "to_static"
     model: nn.Module
     loss: Callable[..., Any] | None
     strategy: Strategy
@@ -37,6 +39,10 @@ class StepTask:
     @property
     def modules(self) -> list[nn.Module]:
         return [self.model, self.loss] if isinstance(self.loss, nn.Module) else [self.model]
+
+    def own_memory(self, limit: int) -> int:
+        """Return how much of a rank's memory limit is this model's."""
+        return limit
 
     def check(self, call: StepCall) -> None:
         given = Arguments(call, call.tensors, may_share=True)

@@ -16,13 +16,15 @@ from oarlock.tensor.operators import (
     layers,
     loss_scaling,
     losses,
+    norms,
     randomness,
     views,
     whole,
 )
-from oarlock.tensor.operators.operands import distributed_in, mapped
+from oarlock.tensor.operators.operands import distributed_in, mapped, tensors_in
 from oarlock.tensor.operators.plain_operands import sample_plain_operands
 from oarlock.tensor.planned import is_planned, mark_planned
+from oarlock.tensor.sharded_value import ShardedValue
 
 aten = torch.ops.aten
 
@@ -66,6 +68,9 @@ def broken_up(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 
 
 def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    for each in tensors_in((*args, *kwargs.values())):
+        if isinstance(each, ShardedValue):
+            return each.__torch_dispatch__(operator, (), args, kwargs)
     operands = distributed_in(args, kwargs)
     return_borrowed_memory()
     has_planned = any(map(is_planned, operands))
@@ -108,5 +113,5 @@ def _handlers(operator: Any, has_planned: bool) -> tuple[Handler, ...]:
     if not _torch.returns_tensors(operator):  # DTensor would answer for this rank's shard
         return (whole.on_whole_operands,)
     if has_planned:
-        return elementwise.on_shards, whole.on_whole_operands
+        return norms.HANDLERS.get(operator, elementwise.on_shards), whole.on_whole_operands
     return _OUR_RULES.get(operator, dtensor_rules.by_dtensor_rule), whole.on_whole_operands

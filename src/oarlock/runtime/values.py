@@ -1,9 +1,9 @@
 """In an eager step a replicated tensor is plain, and any other is a `GlobalTensor`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeGuard
 
 import numpy as np
 import torch
@@ -13,6 +13,9 @@ from oarlock.base.errors import UnsupportedError, UsageError
 from oarlock.graph._torch import pytree
 from oarlock.runtime import _torch
 from oarlock.spmd.placement import GroupedShard, Placements
+from oarlock.tensor.mesh import ProcessMesh
+from oarlock.tensor.operators.operands import tensors_in
+from oarlock.tensor.sharded_value import ShardedValue
 
 
 class WeightUse(StrEnum):
@@ -91,10 +94,27 @@ class Alias:
         return self.parent.base if self.parent else self
 
 
-class GlobalTensor(Tensor):
+class Home(Protocol):
+    """A global tensor's home computes with it outside any step: see `eager/ambient.py`."""
+
+    mesh: ProcessMesh
+
+    def dispatch(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any: ...
+
+    def placements_of(self, tensor: Tensor) -> Placements: ...
+
+    def whole(self, tensor: Tensor) -> Tensor: ...
+
+    def local(
+        self, tensor: Tensor, placements: Placements, reduce_dtype: torch.dtype | None = None
+    ) -> Tensor: ...
+
+
+class GlobalTensor(ShardedValue):
     """A global tensor has the shape that it has in one process, and only a shard of its values.
 
-    One that the model keeps beyond its step is given all its values then, and acts as a plain one.
+    Under `prepare` it has a home, and lives on as it is. Under `to_static`, one that the model
+    keeps beyond its step is given all its values then, and acts as a plain one.
     """
 
     __torch_function__ = _torch.NO_TORCH_FUNCTION
@@ -102,17 +122,24 @@ class GlobalTensor(Tensor):
     alias: Alias | None
     #: After the step this is its value, or None if some rank has not kept its shard.
     whole: Tensor | None = None
+    #: Only one that `is_live` has this.
+    home: Home
 
     @staticmethod
-    def of(alias: Alias) -> "GlobalTensor":
+    def of(alias: Alias, home: Home | None) -> "GlobalTensor":
         spec = alias.value.spec
         geometry = spec.shape, spec.stride, spec.offset
         tensor: GlobalTensor = _torch.wrapper(GlobalTensor, *geometry, spec.dtype, spec.device)
         tensor.alias = alias
+        if home:
+            tensor.home = home
         return tensor
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        for each in tensors_in((*args, *(kwargs or {}).values())):
+            if is_live(each):
+                return each.home.dispatch(func, args, kwargs or {})
         plain_args, plain_kwargs = pytree.tree_map_only(cls, cls.kept, (args, kwargs or {}))
         return func(*plain_args, **plain_kwargs)
 
@@ -131,7 +158,8 @@ class GlobalTensor(Tensor):
 
     def plain(self) -> Tensor:
         """Return a copy of its whole value, outside autograd. During a step all ranks must ask."""
-        return torch.empty(self.shape, dtype=self.dtype, device=self.device).copy_(self.detach())
+        with torch.no_grad():
+            return self.unsharded()
 
     def data_ptr(self) -> int:
         if self.alias is not None:
@@ -163,3 +191,8 @@ class GlobalTensor(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.plain().requires_grad_(self.requires_grad)
+
+
+def is_live(tensor: object) -> TypeGuard[GlobalTensor]:
+    """Tell whether it is a global tensor that can be computed with outside a step."""
+    return isinstance(tensor, GlobalTensor) and hasattr(tensor, "home")

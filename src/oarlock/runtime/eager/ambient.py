@@ -1,0 +1,192 @@
+"""Under `prepare`, global tensors live on between calls, where the script computes with them.
+
+No mode is active there, so only an operator that is given a global tensor reaches an interpreter:
+the ambient one of that tensor's mesh.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from oarlock.base._torch import intercept_data_assignment, written_by
+from oarlock.base.errors import UnsupportedError
+from oarlock.comm import world
+from oarlock.comm.error_barrier import ErrorBarrier
+from oarlock.comm.group import Group
+from oarlock.graph import _torch
+from oarlock.graph.capture.draws import StepDraws, is_draw
+from oarlock.graph.capture.handover import is_small
+from oarlock.graph.kernels import onednn
+from oarlock.runtime import layouts
+from oarlock.runtime._torch import below_dispatch
+from oarlock.runtime.consistency.value_digests import ValueDigests
+from oarlock.runtime.eager.interpreter import Interpreter
+from oarlock.runtime.eager.kernels import KernelCache, Result
+from oarlock.runtime.eager.operands import Operands
+from oarlock.runtime.values import (
+    Activation,
+    Alias,
+    GlobalTensor,
+    Value,
+    Weight,
+    WeightUse,
+    is_live,
+)
+from oarlock.spmd.passes.precision import sum_dtype
+from oarlock.spmd.placement import PARTIAL, Placements
+from oarlock.spmd.resharder import Resharder
+from oarlock.tensor import aliases
+from oarlock.tensor._torch import local_of, making_normal_tensors, set_data
+from oarlock.tensor.dtensors import layout_of
+from oarlock.tensor.gather import on_every_rank
+from oarlock.tensor.mesh import ProcessMesh
+from oarlock.tensor.operators import register_dtensor_rules
+from oarlock.tensor.operators.operands import mapped, tensors_in
+
+#: No generator has this seed, so every draw counts as the script's own, and is PyTorch's.
+_NO_SEED = -1
+
+
+def ambient_for(mesh: ProcessMesh, device: torch.device) -> "Ambient":
+    """Return the ambient interpreter of a mesh of all ranks. All ranks must call it."""
+    return _ambient_for(mesh, device, world.default_group())
+
+
+@functools.lru_cache(maxsize=64)
+def _ambient_for(mesh: ProcessMesh, device: torch.device, _: Group) -> "Ambient":
+    register_dtensor_rules()
+    intercept_data_assignment(_before_assignment)
+    return Ambient(mesh, device)
+
+
+class Ambient:
+    def __init__(self, mesh: ProcessMesh, device: torch.device) -> None:
+        self.mesh, job = mesh, world.member_transport(None)
+        coordinate = layouts.coordinate_in(mesh)
+        groups = [world.member_transport(mesh.get_group(name)) for name in mesh.dim_names]
+
+        def check(digest: int = 0) -> None:
+            ErrorBarrier(job).check(digest)
+
+        self._kernels = KernelCache(coordinate, {}, onednn.faster_on(device))
+        self._operands = Operands(
+            mesh,
+            self._kernels,
+            Resharder(coordinate, groups, check),
+            ValueDigests(),
+            functools.partial(adopted, mesh, check),
+            Weight((WeightUse.BY_SAMPLES,) * mesh.ndim),
+            keeps_gathered=False,
+            on_allocation=None,
+        )
+        self._operands.home = self
+        self._interpreter = Interpreter(
+            self._kernels, self._operands, StepDraws(_NO_SEED), device, lambda _: None
+        )
+
+    def tensor(self, local: Tensor, shape: Sequence[int], placements: Placements) -> Tensor:
+        """Return the tensor of which this rank has that shard. All ranks must call it."""
+        alias = self.alias(local, shape, placements)
+        if is_small(shape, local.dtype) or placements == self._kernels.whole:
+            return self._operands.whole(alias.value)
+        return GlobalTensor.of(alias, self)
+
+    def alias(self, local: Tensor, shape: Sequence[int], placements: Placements) -> Alias:
+        like = Result.of(torch.empty(shape, dtype=local.dtype, device="meta"))
+        source = Activation(shape[0] if shape else 0)
+        spec = self._operands.spec(like, local.device, placements, source)
+        return Alias(Value(local, spec, hash(like.shape)))
+
+    def from_distributed(self, tensor: DTensor) -> Tensor:
+        local, placements = adopted(self.mesh, lambda: None, tensor)
+        return self.tensor(local, tensor.shape, placements)
+
+    def placements_of(self, tensor: Tensor) -> Placements:
+        with below_dispatch():
+            return self._interpreter.value_of(tensor).spec.placements
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        return self._interpreter.whole(tensor)
+
+    def local(
+        self, tensor: Tensor, placements: Placements, reduce_dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """Return this rank's shard under those placements, which must not be written to."""
+        with below_dispatch():
+            value = self._interpreter.value_of(tensor)
+            if reduce_dtype and PARTIAL in value.spec.placements:
+                terms = value.local.to(sum_dtype(tensor.dtype, reduce_dtype))
+                value = Value(terms, value.spec, value.digest)
+            return self._operands.local(value, placements).detach().to(tensor.dtype)
+
+    def dispatch(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Run an operator. Its home is that of a tensor that it writes to, or of the largest."""
+        if torch.is_inference_mode_enabled():
+            return _without_inference_mode(self.dispatch, func, args, kwargs)
+        operands, written = tensors_in((*args, *kwargs.values())), written_by(func, args, kwargs)
+        if _needs_plain_operands(func, args, kwargs, written):
+            return func(*mapped(_plain, args), **mapped(_plain, dict(kwargs)))
+        leaders = [*filter(is_live, written)] or [*filter(is_live, operands)]
+        if (home := max(leaders, key=Tensor.numel).home) is not self:
+            return home.dispatch(func, args, kwargs)
+        aliases.before_read(each for each in operands if isinstance(each, DTensor))
+        for each in (x for x in written if not is_live(x)):
+            self._operands.declare_given(each, 0, None)  # It may hold anything, as from `empty`.
+        self._kernels.trim()
+        try:
+            return self._interpreter.__torch_dispatch__(func, (), args, kwargs)
+        finally:
+            self._operands.made.clear()
+            self._operands.distributed.clear()
+
+
+def adopted(
+    mesh: ProcessMesh, before_collective: Callable[[], None], tensor: Tensor
+) -> tuple[Tensor, Placements]:
+    """Return this rank's shard on that mesh of a distributed tensor, or of another mesh's."""
+    whole = layouts.whole_on(mesh)
+    with world.refusing_collectives(""), below_dispatch():
+        if isinstance(tensor, DTensor) and (layout := layout_of(tensor)).mesh == mesh:
+            placements = layouts.from_layout(layout, tensor.shape)
+            if PARTIAL not in placements and layouts.lies_so(tensor, mesh, placements):
+                return local_of(tensor).detach(), placements
+        before_collective()
+        return _plain(tensor) if is_live(tensor) else on_every_rank(tensor.detach()), whole
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.home.whole(tensor) if is_live(tensor) else tensor
+
+
+def _needs_plain_operands(
+    func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], written: Sequence[Tensor]
+) -> bool:
+    """A distributed tensor takes its own writes, and a fused dropout cannot be sharded here."""
+    if written:
+        return any(isinstance(each, DTensor) for each in written)
+    named = _torch.by_name(func, args, kwargs)
+    return bool(named.get("dropout_p")) or is_draw(func, named)
+
+
+def _without_inference_mode(
+    dispatch: Callable[..., Any], func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """In that mode composite operators arrive in one piece, and a view must be like its base."""
+    if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+        return result
+    with making_normal_tensors():
+        return dispatch(func, args, kwargs)
+
+
+def _before_assignment(tensor: Tensor, value: Tensor) -> None:
+    """Prepare `tensor.data = value`, which hands over only the memory of the outer tensor."""
+    if is_live(tensor):
+        if (value.shape, value.dtype) != (tensor.shape, tensor.dtype):
+            raise UnsupportedError("A sharded tensor's .data cannot take another shape or dtype.")
+        tensor.alias = torch.empty_like(tensor).copy_(value).alias  # type: ignore[attr-defined]
+    elif is_live(value) and not isinstance(tensor, DTensor):
+        set_data(value, _plain(value).clone())

@@ -1,0 +1,242 @@
+"""A captured call joins the script's autograd graph as a single node.
+
+Its program has the backward of one guess. If the script asks for anything else, such as another
+output's gradient or a second derivative, the call is *replayed* eagerly, with the same seed.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from oarlock.base._torch import tensors_in, version_of
+from oarlock.base.errors import CollectiveMismatchError, UsageError
+from oarlock.comm import world
+from oarlock.comm.pickles import all_gather_objects
+from oarlock.graph.capture.module_tensors import replacing_tensors
+from oarlock.graph.capture.step import batch_key
+from oarlock.graph.capture.trees import flatten_objects
+from oarlock.graph.program import TensorType
+from oarlock.graph.sizes import evaluated
+from oarlock.parallel.clip import scale_
+from oarlock.parallel.fingerprints import digest_of, fingerprint
+from oarlock.runtime import _torch, layouts
+from oarlock.runtime.captured.handed_run import HandedRun
+from oarlock.runtime.eager.ambient import ambient_for
+from oarlock.runtime.job_planner import mesh_of
+from oarlock.runtime.prepared.expectation import Expectation
+from oarlock.runtime.prepared.omitted import OmittedTensor
+from oarlock.runtime.prepared.state import PreparedState
+from oarlock.runtime.runner import Runner
+from oarlock.runtime.step.call import Mode, StepCall
+from oarlock.runtime.values import is_live
+
+_CHANGED = (
+    "{} was modified in place after the model's forward, whose {} needs the old value. Call "
+    "backward before the optimizer's step, or detach the outputs that you use after it."
+)
+_NOT_REPEATABLE = (
+    "The model's forward must be repeated for this, but a Python value that it reads has changed "
+    'since, as after eval(). Change it later, or prepare the model with {"full_graph": False}.'
+)
+
+
+class CapturedCall:
+    def __init__(
+        self,
+        runner: Runner,
+        state: PreparedState,
+        call: StepCall,
+        run: HandedRun,
+        expectation: Expectation,
+    ) -> None:
+        self._runner, self._state, self._call, self._run = runner, state, call, run
+        self._expectation, self._executable = expectation, run.ready.executable
+        assert self._executable.captured.handover is not None
+        self._handover = self._executable.captured.handover
+        self._home = ambient_for(mesh_of(self._executable.planned.plan), state.device)
+        device, tensors = state.device.type, state.tensors()
+        self._autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        self._trained = {key: tensors[key] for key in state.trained(tensors)}
+        batch = {batch_key(index): each for index, each in enumerate(call.tensors)}
+        given = {**tensors, **run.ready.constants, **batch} if self._handover.differentiable else {}
+        #: Forward has read these tensors, at these versions.
+        self._read = {
+            key: (each, version_of(each))
+            for key, each in given.items()
+            if not (key in run.overwritten or each.is_inference())
+        }
+        self._omitted = weakref.WeakValueDictionary[int, OmittedTensor]()
+        self._is_freed = False
+
+    def returned(self) -> Any:
+        """Return what the model has, with this call as the `grad_fn` of its tensors."""
+        run, handover = self._run, self._handover
+        outputs = [*map(self._output, range(len(handover.types)))]
+        if handover.differentiable:
+            inputs = [self._call.tensors[each] for each in self._expectation.usage.inputs]
+            own = [outputs[each] for each in handover.differentiable]
+            joined = _CallNode.apply(self, own, *inputs, *self._trained.values())
+            for index, each in zip(handover.differentiable, joined, strict=True):
+                outputs[index] = each
+        run.results = ()
+        return self._executable.captured.structure(outputs, run.ready.sizes)
+
+    def backward(self, cotangents: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        """Return the gradients of the inputs that need one, and then of the parameters."""
+        if self._is_freed:
+            raise UsageError(
+                "Trying to backward through the model's call a second time. Pass retain_graph=True "
+                "to the first backward, or detach the outputs."
+            )
+        pairs = zip(self._handover.differentiable, cotangents, strict=True)
+        given = {index: each for index, each in pairs if each is not None}
+        if _agree_on(given, bool(self._omitted)) and self._handover.omitted:
+            self._compute_omitted()  # It is the last moment before the weights change.
+        try:
+            return self._by_program(given) if self._is_foreseen(given) else self._by_replay(given)
+        finally:
+            self._run.resume, self._run.gradients = None, {}
+            if not _torch.keeps_graph():
+                self._is_freed, self._read = True, {}
+                del self._call
+
+    def _output(self, index: int) -> Tensor:
+        handover, run = self._handover, self._run
+        type: TensorType = evaluated(handover.types[index], run.ready.sizes)
+        if index in handover.omitted:
+            self._omitted[index] = omitted = OmittedTensor.like(
+                type, self._state.device, self._compute_omitted
+            )
+            return omitted
+        output = self._result(run.results, index, type.shape)
+        # The script may write into a plain one, which a paused program may yet read.
+        return output.clone() if handover.pauses and not is_live(output) else output
+
+    def _result(self, results: Sequence[Tensor], index: int, shape: Sequence[int]) -> Tensor:
+        if self._executable.pipeline:
+            return results[index]
+        placements = evaluated(self._executable.results[index], self._run.ready.sizes)
+        return self._home.tensor(results[index], shape, placements)
+
+    def _is_foreseen(self, given: Mapping[int, Tensor]) -> bool:
+        """Return whether the program has this backward. If not, the next call's will."""
+        run, handover, expectation = self._run, self._handover, self._expectation
+        if torch.is_grad_enabled() or not (run.resume or run.gradients):
+            expectation.obstacle = "Its outputs are differentiated more than once"
+        elif tuple(given) != handover.differentiated:
+            expectation.correct(differentiated=tuple(given))
+        elif handover.runs_ahead and self._executable.uses_float16:
+            if all(each == 1 for each in given.values()):
+                return True
+            expectation.correct(may_run_ahead=False)  # Without the loss's scale it underflows.
+        else:
+            return True
+        return False
+
+    def _by_program(self, given: Mapping[int, Tensor]) -> list[Tensor | None]:
+        run, executable, inputs = self._run, self._executable, self._expectation.usage.inputs
+        results: Sequence[Tensor] = ()
+        if run.resume:
+            self._check_unchanged(executable.read_in_backward, "backward")
+            wanted = evaluated(executable.cotangents, run.ready.sizes)
+            pairs = zip(given.values(), wanted, strict=True)
+            results, shards = run.resume([layouts.piece(x, executable.mesh, y) for x, y in pairs])
+        else:
+            (factor,), shards = given.values(), run.gradients
+            shards = {key: each.contiguous() for key, each in shards.items()}
+            scale_([*shards.values()], factor.item() if factor.is_cpu else factor)
+        run.gradients, places = {}, self._handover.input_gradients
+        return [
+            *(
+                self._result(results, places[x], self._call.tensors[x].shape)
+                if x in places
+                else None
+                for x in inputs
+            ),
+            *(
+                self._state.gradient(key, each, shards.pop(key)) if key in shards else None
+                for key, each in self._trained.items()
+            ),
+        ]
+
+    def _by_replay(self, given: Mapping[int, Tensor]) -> Sequence[Tensor | None]:
+        self._run.resume, self._run.gradients = None, {}
+        creates_graph, tensors = torch.is_grad_enabled(), [*self._call.tensors]
+        with torch.enable_grad():  # These views are where the inner backward stops.
+            for index in (inputs := self._expectation.usage.inputs):
+                tensors[index] = tensors[index].view_as(tensors[index])
+        with self._replayed("train", tensors, "backward") as outputs:
+            return torch.autograd.grad(
+                [outputs[each] for each in given],
+                [*(tensors[each] for each in inputs), *self._trained.values()],
+                [*given.values()],
+                create_graph=creates_graph,
+                allow_unused=True,
+            )
+
+    def _compute_omitted(self) -> None:
+        self._expectation.correct(may_omit=False)
+        self._handover, home = self._handover._replace(omitted=frozenset()), self._home
+        with self._replayed("predict", self._call.tensors, "output") as outputs:
+            for index, omitted in [*self._omitted.items()]:
+                placements = home.placements_of(value := outputs[index])
+                omitted.fill(
+                    home.alias(home.local(value, placements), value.shape, placements), home
+                )
+        self._omitted.clear()
+
+    @contextlib.contextmanager
+    def _replayed(self, mode: Mode, tensors: Sequence[Tensor], why: str) -> Iterator[list[Tensor]]:
+        """Run forward again, on copies of the buffers as they were, and yield its outputs."""
+        run, state = self._run, self._state
+        self._check_unchanged([*self._read], why)
+        if not run.ready.still_holds():
+            raise UsageError(_NOT_REPEATABLE)
+        call = StepCall(mode, *self._call.with_tensors(tensors), self._call.usage)
+        before = {id(state.tensors()[key]): each.clone() for key, each in run.overwritten.items()}
+        with replacing_tensors([state.model], before):
+            with torch.inference_mode(False), torch.autocast(state.device.type, *self._autocast):
+                returned = self._runner.replay(call, run.seed)
+            yield tensors_in(flatten_objects(returned, lambda _: False)[0])
+
+    def _check_unchanged(self, keys: Sequence[str], why: str) -> None:
+        for key in filter(self._read.__contains__, keys):
+            tensor, version = self._read[key]
+            if version_of(tensor) != version:
+                raise UsageError(_CHANGED.format(key, why))
+
+
+class _CallNode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: CapturedCall, outputs: list[Tensor], *_: Tensor) -> Any:
+        ctx.call = call
+        ctx.set_materialize_grads(False)
+        return (*outputs,)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        if all(each is None for each in cotangents):
+            return (None,) * len(ctx.needs_input_grad)
+        return None, None, *ctx.call.backward(cotangents)
+
+
+def _agree_on(cotangents: Mapping[int, Tensor], holds_omitted: bool) -> bool:
+    """Compare the ranks' cotangents, and return whether any rank holds an omitted output."""
+    readable = (x for x in cotangents.values() if x.is_cpu and not isinstance(x, DTensor))
+    digest = digest_of(
+        [[*cotangents], [fingerprint(x.detach()) for x in readable if not is_live(x)]]
+    )
+    digests, hold = zip(
+        *all_gather_objects(world.member_transport(None), (digest, holds_omitted)), strict=True
+    )
+    if len(set(digests)) > 1:
+        raise CollectiveMismatchError(
+            "The ranks have computed different losses from the model's outputs. Those are the "
+            "whole batch's, so every rank must compute the same from them."
+        )
+    return any(hold)

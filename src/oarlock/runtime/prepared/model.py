@@ -1,0 +1,120 @@
+"""A prepared model stays the script's own object, whose calls go to the runner."""
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import nn, optim
+
+from oarlock.base._torch import uncompiled
+from oarlock.graph.capture.handover import Usage
+from oarlock.graph.capture.recorder import Recorder
+from oarlock.parallel.update.optimizers import parameters_of
+from oarlock.planner.plans import with_headroom
+from oarlock.planner.strategy import Strategy
+from oarlock.runtime import _torch
+from oarlock.runtime.captured.handed_run import HandedRun
+from oarlock.runtime.eager.interpreter import Interpreter
+from oarlock.runtime.optimizer.combined import CombinedOptimizer
+from oarlock.runtime.prepared.captured_call import CapturedCall
+from oarlock.runtime.prepared.expectation import Expectation
+from oarlock.runtime.prepared.state import PreparedState
+from oarlock.runtime.prepared.task import ForwardTask
+from oarlock.runtime.runner import Runner
+from oarlock.runtime.state.device import device_for
+from oarlock.runtime.state.update_policy import UpdatePolicy
+from oarlock.runtime.step.call import StepCall
+
+#: These are the job's prepared models, by their modules' ids, in the order of their preparation.
+MODELS = weakref.WeakValueDictionary[int, "PreparedModel"]()
+#: A trained parameter takes about so many times its size, with its gradient and its state.
+_TRAINED = 4
+#: However small a model is, its activations get this fraction of an equal share of the memory.
+_LEAST_SHARE = 0.25
+
+
+class PreparedModel:
+    def __init__(
+        self, model: nn.Module, optimizers: Sequence[optim.Optimizer], strategy: Strategy
+    ) -> None:
+        self._task = ForwardTask(model, None, strategy, device_for(model), self._taken_by_others)
+        self.state = PreparedState(model, None, self._task.device)
+        self.follow(optimizers)
+        self.runner = Runner(self._task, self.state)
+        self.runner.deferred.allocate()
+        self.runner.note_state()
+        self.state.hook_gradients()
+        self._expectations: dict[Hashable, Expectation] = {}
+        #: This is the highest peak that a call's plan has had.
+        self._peak_bytes = 0
+        MODELS[id(model)] = self
+
+    @property
+    def is_placed(self) -> bool:
+        """It is true once a plan says where each parameter is stored and updated."""
+        return bool(self.state.parameter_shardings and self.runner.plan)
+
+    def intercept(self, module: nn.Module) -> None:
+        """Take over the calls of the model, or of `torch.compile`'s wrapper around it."""
+        _torch.intercept_calls(module, _interception(self._task.model, lambda *x: self._call(*x)))
+
+    def follow(self, optimizers: Sequence[optim.Optimizer]) -> None:
+        """Plan for, and tell of replaced parameters, those optimizers that have any of its own."""
+        state, ids = self.state, set(map(id, self.state.tensors().values()))
+        own = [x for x in optimizers if not ids.isdisjoint(map(id, parameters_of(x)))]
+        state.optimizer = CombinedOptimizer(own) if own[1:] else next(iter(own), None)
+        policy = UpdatePolicy.of(self._task.strategy, state.optimizer)
+        state.policy = UpdatePolicy(policy.reduce_dtype, policy.keeps_masters, state.policy.host)
+        optimized = {id(x) for each in own for x in parameters_of(each) if x.requires_grad}
+        self._state_bytes = 1 + sum(
+            x.numel() * x.itemsize * (_TRAINED if id(x) in optimized else 1) for x in state
+        )
+
+    def _call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        state, runner = self.state, self.runner
+        state.follow_replaced()
+        call = StepCall("train", args, kwargs, Usage())
+        inputs = tuple(index for index, each in enumerate(call.tensors) if each.requires_grad)
+        if not (torch.is_grad_enabled() and (inputs or state.trained(state.tensors()))):
+            call.mode, inputs = "predict", ()
+        switches = (x if isinstance(x, bool | None) else ... for x in call.others)
+        form = None if call.obstacle else (call.containers, *switches)
+        kind = inputs, self._task.model.training, form
+        expectation = self._expectations.setdefault(kind, Expectation(Usage(inputs)))
+        if call.mode == "train":
+            call.usage, call.refusal = expectation.usage, expectation.obstacle
+        with torch.inference_mode(False):
+            with torch.no_grad():
+                returned = runner.forward(call)
+            state.hook_gradients()
+            if isinstance(returned, HandedRun):
+                returned = CapturedCall(runner, state, call, returned, expectation).returned()
+        runner.note_state()
+        assert runner.plan is not None
+        self._peak_bytes = max(self._peak_bytes, with_headroom(runner.plan.peak_bytes))
+        return returned
+
+    def _taken_by_others(self, limit: int) -> int:
+        """A model takes what its plan needs or, until that is known, its share by its size."""
+        models = [*MODELS.values()]
+        mean = sum(each._state_bytes for each in models) / max(len(models), 1)
+        weights = {each: max(each._state_bytes, _LEAST_SHARE * mean) for each in models}
+        return sum(
+            each._peak_bytes
+            if each.runner.is_planned and each.runner.is_captured
+            else max(each._peak_bytes, int(limit * weight / sum(weights.values())))
+            for each, weight in weights.items()
+            if each is not self
+        )
+
+
+def _interception(model: nn.Module, run: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a closure, so that a capture's guards do not follow it into the runner."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(each, Recorder | Interpreter) for each in _torch.dispatch_modes()):
+            return _torch.call_as_it_is(model)(*args, **kwargs)
+        return run(args, kwargs)
+
+    return lambda *args, **kwargs: uncompiled(call)(*args, **kwargs)

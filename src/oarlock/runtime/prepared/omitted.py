@@ -1,0 +1,53 @@
+"""An output that the program has left out is computed if the script turns out to want it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from oarlock.base._torch import ignoring_subclasses, tensors_in
+from oarlock.graph.program import TensorType
+from oarlock.runtime import _torch
+from oarlock.runtime.values import Alias, GlobalTensor, Home
+
+_PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad_fn", "is_cuda")
+_NEED_NO_VALUE = {
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point),
+}
+
+
+class OmittedTensor(GlobalTensor):
+    """It has no value until a function is called on it, and is a `GlobalTensor` from then on."""
+
+    #: This fills all the omitted outputs of its call. All ranks must call it.
+    compute: Callable[[], None]
+
+    @staticmethod
+    def like(
+        type: TensorType, device: torch.device, compute: Callable[[], None]
+    ) -> "OmittedTensor":
+        stride = torch.empty(type.shape, device="meta").stride()
+        tensor = _torch.wrapper(OmittedTensor, type.shape, stride, 0, type.dtype, device)
+        tensor.compute = compute
+        return tensor  # type: ignore[no-any-return]
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("alias", "home"):
+            raise AttributeError(name)
+        self.compute()
+        return getattr(self, name)
+
+    def fill(self, alias: Alias, home: Home) -> None:
+        del self.compute
+        self.alias, self.home = alias, home
+        self.__class__ = GlobalTensor  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for each in () if func in _NEED_NO_VALUE else tensors_in((args, kwargs)):
+            if isinstance(each, cls):
+                each.compute()
+        with ignoring_subclasses():
+            return func(*args, **(kwargs or {}))

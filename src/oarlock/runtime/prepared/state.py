@@ -1,0 +1,86 @@
+"""A prepared model's state leaves each gradient in `.grad`, sharded as its update is."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from oarlock.runtime import _torch, layouts
+from oarlock.runtime.state.model_state import ModelState
+from oarlock.runtime.values import is_live
+from oarlock.tensor._torch import drop_layout_hooks
+from oarlock.tensor.planned import mark_planned
+
+
+class PreparedState(ModelState):
+    """Every parameter that requires a gradient gets one, whichever optimizer has it, if any."""
+
+    @property
+    def may_train(self) -> bool:
+        return bool(self.trained(self.tensors()))
+
+    def gradient(self, key: str, parameter: Tensor, shard: Tensor) -> Tensor:
+        """Return the parameter's gradient of which this rank has that shard."""
+        assert self.mesh is not None
+        updated, shard = self.parameter_shardings[key].updated, shard.to(parameter.dtype)
+        gradient = self.assembled(key, shard.contiguous(), updated, parameter.shape, self.mesh)
+        mark_planned(gradient)
+        return gradient
+
+    def hook_gradients(self) -> None:
+        """Make sure of that layout also for a gradient from an eager call, or from the script."""
+        for key in self.trained(tensors := self.tensors()):
+            hooks = _torch.gradient_hooks_of(tensors[key])
+            if not any(type(x) is GradientHook and x.key == key for x in hooks):
+                GradientHook(self, key).register(tensors[key])
+
+    def _optimized(self) -> list[Tensor]:
+        tables: list[tuple[Mapping[str, Tensor], str]] = [*self._tables.values()]
+        held = (table[name] for table, name in tables if name in table)
+        return [each for each in held if isinstance(each, nn.Parameter)]
+
+
+class GradientHook:
+    """This hook reduces a gradient to its update's placements. Without a plan it makes it whole."""
+
+    keeps_layout = __torch_unserializable__ = True
+
+    def __init__(self, state: PreparedState | None = None, key: str = "") -> None:
+        self._state, self.key = state, key
+
+    def register(self, parameter: Tensor) -> None:
+        drop_layout_hooks(parameter)
+        parameter.register_hook(self)
+
+    def __call__(self, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or gradient.requires_grad:  # A second derivative needs its graph.
+            return None
+        state, key = self._state, self.key
+        with _torch.below_dispatch():
+            if not (state and state.mesh and key in state.parameter_shardings):
+                return _whole(gradient, torch.float32) if is_live(gradient) else None
+            mesh = state.stage_meshes.get(key, state.mesh)
+            updated, dtype = state.parameter_shardings[key].updated, state.policy.reduce_dtype
+            if is_live(gradient) and gradient.home.mesh == mesh:
+                # Another parameter may have the same gradient, and clipping writes to both.
+                return state.gradient(
+                    key, gradient, gradient.home.local(gradient, updated, dtype).clone()
+                )
+            gradient = _whole(gradient, dtype) if is_live(gradient) else gradient
+            if layouts.is_whole(updated) and mesh == state.mesh and key not in state.stage_meshes:
+                return (
+                    layouts.piece(gradient, mesh, updated)
+                    if isinstance(gradient, DTensor)
+                    else gradient
+                )
+            if layouts.lies_so(gradient, mesh, updated):
+                return None
+            dense = gradient.to_dense() if gradient.is_sparse else gradient
+            return state.gradient(key, gradient, layouts.piece(dense, mesh, updated))
+
+
+def _whole(gradient: Tensor, reduce_dtype: torch.dtype) -> Tensor:
+    assert is_live(gradient)
+    local = gradient.home.local(gradient, layouts.whole_on(gradient.home.mesh), reduce_dtype)
+    return local.clone(memory_format=torch.contiguous_format)

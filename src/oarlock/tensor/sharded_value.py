@@ -1,0 +1,12 @@
+"""This module lets distributed tensors meet the runtime's own kind of sharded tensor."""
+
+import torch
+from torch import Tensor
+
+
+class ShardedValue(Tensor):
+    """Such a tensor has its global shape, and its dispatch takes distributed operands too."""
+
+    def unsharded(self) -> Tensor:
+        """Return a plain copy, through which gradients flow back. All ranks must call it."""
+        return torch.empty(self.shape, dtype=self.dtype, device=self.device).copy_(self)

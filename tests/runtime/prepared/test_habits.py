@@ -1,0 +1,292 @@
+"""Each loop here has one habit of real scripts, and must end as it does in one process."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from loops import adamw, compare, language_model, mlp, samples, sgd, texts, unchanged
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import oarlock.distributed as dist
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.first, self.second = mlp(5, 9, norm=True), mlp(9, 3), mlp(9, 3)
+
+    def forward(self, inputs):
+        hidden = self.trunk(inputs).tanh()
+        return {"first": self.first(hidden), "second": self.second(hidden)}
+
+
+class WithLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp(5, 9, 3)
+
+    def forward(self, inputs, wanted):
+        outputs = self.layers(inputs)
+        return F.mse_loss(outputs, wanted), outputs
+
+
+def step(optimizer, loss):
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def using_now_one_output_and_now_another(prepare):
+    model = TwoHeads()
+    model, optimizer, loader = prepare(model, adamw(model.parameters()), samples([5], count=49))
+    for name, (inputs,) in zip(
+        ["first", "first", "first", "second", "second", "first", "both"], loader, strict=True
+    ):
+        outputs = model(inputs)
+        step(optimizer, outputs.get(name, outputs["first"] * outputs["second"]).square().mean())
+    return model
+
+
+def reading_outputs_after_the_update(prepare):
+    model = WithLoss()
+    model, optimizer, loader = prepare(model, sgd(model), samples([5], [3], count=42))
+    seen = []
+    for number, batch in enumerate(loader):
+        if number < 3:
+            step(optimizer, model(*batch)[0])
+        else:
+            loss, outputs = model(*batch)
+            step(optimizer, loss)
+            seen.append(outputs)
+    return model, seen
+
+
+def adding_to_the_model_s_own_loss(prepare):
+    model = WithLoss()
+    model, optimizer, loader = prepare(model, sgd(model), samples([5], [3]))
+    for batch in loader:
+        loss, outputs = model(*batch)
+        loss += outputs.abs().mean() + 0.1 * sum(x.square().sum() for x in model.parameters())
+        step(optimizer, loss)
+    return model
+
+
+def retaining_the_graph(prepare):
+    model = mlp(5, 9, 3, norm=True)
+    model, optimizer, loader = prepare(model, sgd(model), samples([5]))
+    for (inputs,) in loader:
+        outputs = model(inputs)
+        outputs.square().mean().backward(retain_graph=True)
+        step(optimizer, outputs[:, 0].sin().sum())
+    return model
+
+
+def writing_into_the_outputs(prepare):
+    model = nn.Sequential(mlp(5, 9, 3), nn.Flatten())
+    model, optimizer, loader = prepare(model, sgd(model), samples([5]))
+    for (inputs,) in loader:
+        outputs = model(inputs)
+        outputs[:, 1] *= 2
+        gathered = torch.empty(len(inputs), 3)
+        gathered[:] = outputs.relu_()
+        step(optimizer, (gathered * outputs).mean())
+    return model
+
+
+def attacking_the_inputs(prepare):
+    model = mlp(5, 9, 3)
+    model, optimizer, loader = prepare(model, sgd(model), samples([5], [3]))
+    for number, (inputs, wanted) in enumerate(loader):
+        attack = (torch.zeros(inputs.shape) if number % 2 else 0 * inputs).requires_grad_()
+        F.mse_loss(model(inputs + attack), wanted).backward()
+        attack.data = attack.data + attack.grad
+        optimizer.zero_grad()
+        step(optimizer, F.mse_loss(model(inputs + attack.detach()), wanted))
+    return model, attack
+
+
+def updating_by_hand(prepare):
+    model, loader = prepare(WithLoss(), samples([5], [3]))
+    for batch in loader:
+        gradients = torch.autograd.grad(model(*batch)[0], [*model.parameters()])
+        with torch.no_grad():
+            for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+                parameter -= 0.1 * gradient
+    return model
+
+
+def sharing_an_optimizer(prepare):
+    encoder, decoder, scale = mlp(5, 9, 3), mlp(3, 9, 5), nn.Parameter(torch.ones(5))
+    groups = [
+        {"params": [*encoder.parameters(), scale]},
+        {"params": decoder.parameters(), "lr": 0.1},
+    ]
+    optimizer, norms = adamw(groups), []
+    optimizer.register_step_pre_hook(lambda *_: norms.append(encoder[0].weight.grad.norm()))
+    encoder, decoder = prepare(encoder, decoder)
+    optimizer, loader = prepare(optimizer, samples([5]))
+    for (inputs,) in loader:
+        step(optimizer, F.mse_loss(decoder(encoder(inputs)) * scale, inputs))
+    return encoder, decoder, scale, norms
+
+
+def calling_submodules(prepare):
+    model = TwoHeads()
+    model, optimizer, loader = prepare(model, sgd(model), samples([5]))
+    for (inputs,) in loader:
+        loss = model.first(model.trunk(inputs)).square().mean()
+        step(optimizer, loss + model(inputs)["second"].mean() + model.trunk(inputs).mean())
+    return model
+
+
+def stepping_with_a_closure(prepare, kind="Adam"):
+    model = mlp(5, 9, 3)
+    settings = {"max_iter": 3, "lr": 0.1} if kind == "LBFGS" else {"eps": 1e-3}
+    optimizer = getattr(torch.optim, kind)(model.parameters(), **settings)
+    model, optimizer, loader = prepare(model, optimizer, samples([5], [3], count=14))
+    seen = []
+    for inputs, wanted in loader:
+
+        def closure(inputs=inputs, wanted=wanted):
+            loss = F.mse_loss(model(inputs), wanted)
+            optimizer.zero_grad()
+            loss.backward()
+            return loss
+
+        seen.append(optimizer.step(closure))
+    return model, seen
+
+
+def stepping_with_lbfgs(prepare):
+    return stepping_with_a_closure(prepare, "LBFGS")
+
+
+def scaling_the_loss(prepare):
+    model, scaler = WithLoss(), torch.amp.GradScaler("cpu")
+    model, optimizer, loader = prepare(model, adamw(model.parameters()), samples([5], [3]))
+    for number, (inputs, wanted) in enumerate(loader):
+        if number == 2:
+            wanted[-1] = torch.inf
+        scaler.scale(model(inputs, wanted)[0]).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    return model, scaler.get_scale()
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.first, self.block = nn.Linear(5, 9), nn.Sequential(mlp(9, 9), nn.Dropout(dropout))
+
+    def forward(self, inputs, is_reentrant):
+        hidden = self.first(inputs)
+        for _ in range(2):
+            hidden = checkpoint(self.block, hidden, use_reentrant=is_reentrant)
+        return hidden
+
+
+def checkpointing(prepare, dropout=0.0):
+    model = Checkpointed(dropout)
+    model, optimizer, loader = prepare(model, sgd(model), samples([5], count=42))
+    for number, (inputs,) in enumerate(loader):
+        step(optimizer, model(inputs, number < 3).square().mean())
+    return model
+
+
+def keeping_a_copy(prepare):
+    model = mlp(5, 9, 3)
+    model, optimizer, loader = prepare(model, sgd(model), samples([5], [3]))
+    target = None
+    for inputs, wanted in loader:
+        wanted = wanted if target is None else wanted + target(inputs).detach()
+        step(optimizer, F.mse_loss(model(inputs), wanted))
+        target = copy.deepcopy(model)
+    return model, target
+
+
+HABITS = [
+    using_now_one_output_and_now_another,
+    reading_outputs_after_the_update,
+    adding_to_the_model_s_own_loss,
+    retaining_the_graph,
+    writing_into_the_outputs,
+    attacking_the_inputs,
+    updating_by_hand,
+    sharing_an_optimizer,
+    calling_submodules,
+    stepping_with_a_closure,
+    stepping_with_lbfgs,
+    scaling_the_loss,
+    checkpointing,
+    keeping_a_copy,
+]
+
+
+@pytest.mark.quick_with(strategy="zero3")
+@pytest.mark.parametrize("strategy", ["default", "zero1", "zero3", "eager"])
+@pytest.mark.parametrize("habit", HABITS)
+def test_a_habit_gives_one_process_s_results(ranks, habit, strategy):
+    ranks(3).run(lambda: compare(habit, strategy) and None)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "habit", [reading_outputs_after_the_update, scaling_the_loss, updating_by_hand]
+)
+def test_a_habit_works_in_a_pipeline(ranks, habit):
+    ranks(2).run(lambda: compare(habit, "pipeline") and None)
+
+
+def test_dropout_is_the_same_on_any_ranks_and_either_way(ranks):
+    def run(settings):
+        torch.manual_seed(0)
+        strategy = dist.Strategy(settings)
+        model = checkpointing(lambda *x: dist.prepare(*x, strategy=strategy), dropout=0.4)
+        return dist.gather_model(model).state_dict()
+
+    (alone,) = ranks(1).run(run, {})
+    for settings in ({"sharding": {"enable": True, "stage": 3}}, {"full_graph": False}):
+        torch.testing.assert_close(ranks(3).run(run, settings)[0], alone)
+
+
+@pytest.mark.thorough
+def test_a_two_dimensional_mesh_takes_the_loader_s_batches(ranks):
+    def loop(prepare):
+        model = mlp(5, 12, 8)
+        if prepare is not unchanged:
+            mesh, placements = dist.ProcessMesh([[0, 1], [2, 3]]), [dist.Replicate(), dist.Shard(0)]
+            model[0].weight = dist.shard_tensor(model[0].weight, mesh, placements)
+        model, optimizer, loader = prepare(model, sgd(model), samples([5], [8]))
+        for inputs, wanted in loader:
+            outputs = model(inputs)
+            step(optimizer, (outputs - wanted).square().mean() + outputs.mean())
+        return model
+
+    for strategy in ({}, {"full_graph": False}):
+        ranks(4).run(lambda strategy=strategy: compare(loop, strategy) and None)
+
+
+@pytest.mark.thorough
+def test_a_checkpoint_goes_on_with_other_ranks_and_another_plan(ranks, tmp_path):
+    def run(settings, steps, loads=False):
+        torch.manual_seed(0)
+        model, batches = language_model(), [*texts(28)]
+        strategy = dist.Strategy(settings)
+        model, optimizer = dist.prepare(model, adamw(model.parameters()), strategy=strategy)
+        state = {"model": model, "optimizer": optimizer}
+        if loads:
+            dist.load_state_dict(state, tmp_path / "2")
+        for number in steps:
+            step(optimizer, model(**batches[number]).loss)
+        dist.save_state_dict(state, tmp_path / str(steps.stop))
+        return dist.gather_model(model).state_dict()
+
+    (unbroken,) = ranks(1).run(run, {}, range(4))
+    ranks(3).run(run, {"sharding": {"enable": True, "stage": 3}}, range(2))
+    resumed = ranks(2).run(run, {"sharding": {"enable": True, "stage": 1}}, range(2, 4), True)
+    torch.testing.assert_close(resumed[1], unbroken)
