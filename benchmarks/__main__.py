@@ -24,6 +24,7 @@ SUITES = (
     "checkpoint.speed",
     "checkpoint.memory",
     "runtime.steps",
+    "runtime.own_loop",
     "runtime.changing_shapes",
     "runtime.changing_shapes_memory",
     "runtime.memory",
