@@ -111,6 +111,11 @@ def gradient_hooks_of(tensor: Tensor) -> Iterable[Any]:
     return tensor._backward_hooks.values() if tensor._backward_hooks else ()
 
 
+def has_other_owners(tensor: Tensor) -> bool:
+    """Return whether anything but its Python object refers to it, as a graph or a view does."""
+    return bool(tensor._use_count() > 1)
+
+
 def keeps_graph() -> bool:
     """Return whether the running backward pass was asked to retain its graph."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())

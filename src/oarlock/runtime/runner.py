@@ -64,6 +64,9 @@ class Runner:
         """It is true once the state will stay where it is."""
         return self._plans.is_final
 
+    def settle(self) -> None:
+        self._plans.settle()
+
     def prepare(self, call: StepCall) -> None:
         """Plan for such a call, without making it."""
         ready = self._agree_on_way(call, *self._find_program(call, batch=[]))
@@ -80,7 +83,7 @@ class Runner:
         """Run a call for `prepare`. Return a program's `HandedRun`, or else the model's outputs."""
         outcome = self._run_once(call, 1.0, None)
         if call.mode == "train":
-            self._plans.settle()  # The script's graph leads to the parameters as they are now.
+            self.settle()  # The script's graph leads to the parameters as they are now.
         return outcome.returned
 
     def replay(self, call: StepCall, seed: int) -> Any:

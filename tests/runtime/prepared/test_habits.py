@@ -141,6 +141,16 @@ def calling_submodules(prepare):
     return model
 
 
+def embedding_before_the_call(prepare):
+    model = WithLoss()
+    model.embedding = nn.Linear(4, 5)
+    model, optimizer, loader = prepare(model, adamw(model.parameters()), samples([4], [3]))
+    for inputs, wanted in loader:
+        step(optimizer, model(model.embedding(inputs), wanted)[0])
+    assert prepare is unchanged or dist.plan_of(model)
+    return model
+
+
 def stepping_with_a_closure(prepare, kind="Adam"):
     model = mlp(5, 9, 3)
     settings = {"max_iter": 3, "lr": 0.1} if kind == "LBFGS" else {"eps": 1e-3}
@@ -219,6 +229,7 @@ HABITS = [
     updating_by_hand,
     sharing_an_optimizer,
     calling_submodules,
+    embedding_before_the_call,
     stepping_with_a_closure,
     stepping_with_lbfgs,
     scaling_the_loss,

@@ -31,6 +31,7 @@ from oarlock.runtime.job_planner import mesh_of
 from oarlock.runtime.prepared.expectation import Expectation
 from oarlock.runtime.prepared.omitted import OmittedTensor
 from oarlock.runtime.prepared.state import PreparedState
+from oarlock.runtime.prepared.task import autocast_as_it_is
 from oarlock.runtime.runner import Runner
 from oarlock.runtime.step.call import Mode, StepCall
 from oarlock.runtime.values import is_live
@@ -59,8 +60,7 @@ class CapturedCall:
         assert self._executable.captured.handover is not None
         self._handover = self._executable.captured.handover
         self._home = ambient_for(mesh_of(self._executable.planned.plan), state.device)
-        device, tensors = state.device.type, state.tensors()
-        self._autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        self._autocast, tensors = autocast_as_it_is(state.device), state.tensors()
         self._trained = {key: tensors[key] for key in state.trained(tensors)}
         batch = {batch_key(index): each for index, each in enumerate(call.tensors)}
         given = {**tensors, **run.ready.constants, **batch} if self._handover.differentiable else {}
@@ -200,7 +200,7 @@ class CapturedCall:
         call = StepCall(mode, *self._call.with_tensors(tensors), self._call.usage)
         before = {id(state.tensors()[key]): each.clone() for key, each in run.overwritten.items()}
         with replacing_tensors([state.model], before):
-            with torch.inference_mode(False), torch.autocast(state.device.type, *self._autocast):
+            with torch.inference_mode(False), self._autocast:
                 returned = self._runner.replay(call, run.seed)
             yield tensors_in(flatten_objects(returned, lambda _: False)[0])
 

@@ -8,6 +8,9 @@ import torch
 from torch import nn, optim
 
 from oarlock.base._torch import uncompiled
+from oarlock.base.places import uploaded
+from oarlock.comm import world
+from oarlock.comm.pickles import all_gather_objects
 from oarlock.graph.capture.handover import Usage
 from oarlock.graph.capture.recorder import Recorder
 from oarlock.parallel.update.optimizers import parameters_of
@@ -20,11 +23,13 @@ from oarlock.runtime.optimizer.combined import CombinedOptimizer
 from oarlock.runtime.prepared.captured_call import CapturedCall
 from oarlock.runtime.prepared.expectation import Expectation
 from oarlock.runtime.prepared.state import PreparedState
-from oarlock.runtime.prepared.task import ForwardTask
+from oarlock.runtime.prepared.task import ForwardTask, autocast_as_it_is
 from oarlock.runtime.runner import Runner
 from oarlock.runtime.state.device import device_for
 from oarlock.runtime.state.update_policy import UpdatePolicy
 from oarlock.runtime.step.call import StepCall
+from oarlock.runtime.step.substitution import Arguments
+from oarlock.runtime.values import is_live
 
 #: These are the job's prepared models, by their modules' ids, in the order of their preparation.
 MODELS = weakref.WeakValueDictionary[int, "PreparedModel"]()
@@ -48,6 +53,9 @@ class PreparedModel:
         self._expectations: dict[Hashable, Expectation] = {}
         #: This is the highest peak that a call's plan has had.
         self._peak_bytes = 0
+        #: This call has run without a plan, under that autocast.
+        self._postponed: tuple[StepCall, torch.autocast] | None = None
+        self._is_bypassed = False
         MODELS[id(model)] = self
 
     @property
@@ -71,8 +79,20 @@ class PreparedModel:
             x.numel() * x.itemsize * (_TRAINED if id(x) in optimized else 1) for x in state
         )
 
+    def before_update(self) -> None:
+        """Make any plan that has had to wait. No graph will lead to the old weights after this."""
+        if self._postponed and not self.runner.is_planned:
+            call, autocast = self._postponed
+            with autocast, torch.no_grad():
+                self.runner.prepare(call)
+            self.runner.settle()
+            self.state.hook_gradients()
+        self._postponed = None
+
     def _call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         state, runner = self.state, self.runner
+        if self._is_bypassed:
+            return _torch.call_as_it_is(state.model)(*args, **kwargs)
         state.follow_replaced()
         call = StepCall("train", args, kwargs, Usage())
         inputs = tuple(index for index, each in enumerate(call.tensors) if each.requires_grad)
@@ -84,6 +104,8 @@ class PreparedModel:
         expectation = self._expectations.setdefault(kind, Expectation(Usage(inputs)))
         if call.mode == "train":
             call.usage, call.refusal = expectation.usage, expectation.obstacle
+        if not runner.is_planned and self._is_in_a_graph():
+            return self._call_unplanned(call)
         with torch.inference_mode(False):
             with torch.no_grad():
                 returned = runner.forward(call)
@@ -94,6 +116,23 @@ class PreparedModel:
         assert runner.plan is not None
         self._peak_bytes = max(self._peak_bytes, with_headroom(runner.plan.peak_bytes))
         return returned
+
+    def _is_in_a_graph(self) -> bool:
+        """The script may have used a weight by itself, as to embed the inputs of this call."""
+        own = any(each.requires_grad and _torch.has_other_owners(each) for each in self.state)
+        return any(all_gather_objects(world.member_transport(None), own))
+
+    def _call_unplanned(self, call: StepCall) -> Any:
+        """A plan would replace that weight and lose its gradient, so it waits for the update."""
+        device, self._is_bypassed = self.state.device, True
+        if call.mode == "train":
+            self._postponed = call, autocast_as_it_is(device)
+        self.runner.deferred.initialize()
+        batch = [x if is_live(x) else uploaded(x, device) for x in call.tensors]
+        try:
+            return self._task.run(call.mode, Arguments(call, batch, may_share=True))[1]
+        finally:
+            self._is_bypassed = False
 
     def _taken_by_others(self, limit: int) -> int:
         """A model takes what its plan needs or, until that is known, its share by its size."""

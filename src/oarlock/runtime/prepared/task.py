@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from oarlock.base.dtypes import HALVES
@@ -36,6 +37,12 @@ class ForwardTask(StepTask):
         if self.strategy.amp.enable:
             outputs = pytree.tree_map_only(Tensor, _widened, outputs)
         return None, outputs
+
+
+def autocast_as_it_is(device: torch.device) -> torch.autocast:
+    """Return a context that brings back the present autocast, or its absence."""
+    kind = device.type
+    return torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
 
 
 def _widened(tensor: Tensor) -> Tensor:

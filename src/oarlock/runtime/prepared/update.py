@@ -28,6 +28,8 @@ class JointUpdate(LayoutUpdate):
         self._updates: dict[PreparedModel, PlannedUpdate] = {}
 
     def step(self, closure: Closure | None = None, **options: Any) -> Any:
+        for model in self._parts():
+            model.before_update()
         if is_elementwise(self.optimizer):
             loss = self._step_by_parts(closure)
         else:
