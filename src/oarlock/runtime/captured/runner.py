@@ -84,7 +84,10 @@ class CapturedRunner:
             tensors = {**state.tensors(), **ready.constants}
             if call.usage and call.mode == "train":
                 overwritten = {key: tensors[key].clone() for key in updates}
-            torch._foreach_copy_([local_of(tensors[key]) for key in updates], [*updates.values()])
+            targets = [local_of(tensors[key]) for key in updates]
+            # An earlier call's graph may have BatchNorm's statistics, whose writes do not count.
+            targets = [each.data for each in targets] if overwritten else targets
+            torch._foreach_copy_(targets, [*updates.values()])
         if not is_dry:
             captured.assign(results)
             substitution.remove(call, captured.removals)
