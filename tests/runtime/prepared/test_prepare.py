@@ -14,7 +14,7 @@ from oarlock.base.errors import (
     CaptureError,
     CollectiveMismatchError,
 )
-from oarlock.runtime.prepared.model import MODELS
+from oarlock.runtime.prepared import model as prepared
 
 
 def test_it_returns_each_object_in_its_place(ranks):
@@ -99,15 +99,15 @@ def test_one_rank_alone_may_read_the_loss(ranks):
 def test_logits_that_nobody_keeps_are_never_computed(ranks):
     def run():
         model, batch = dist.prepare(language_model()), next(iter(texts()))
-        runner, operators = MODELS[id(model)].runner, []
+        runner, omits = prepared.MODELS[id(model)].runner, []
         for keeps in (False, False, True, True, True):
             outputs = model(**batch)
             loss, outputs = outputs.loss, outputs if keeps else None
             loss.backward()
-            operators.append(str(runner.programs.latest["train"].local))
+            omits.append(bool(runner.programs.latest["train"].captured.handover.omitted))
         assert is_captured(model)
         assert outputs.past_key_values.get_seq_length() == batch["input_ids"].shape[1]
-        return ["linear_cross_entropy" in each for each in operators]
+        return omits
 
     found = ranks(2).run(run)[0]
     assert (found[0], found[-1]) == (True, False)
