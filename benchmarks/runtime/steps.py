@@ -9,6 +9,7 @@ from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
+import torch
 from rich.console import Console
 
 from benchmarks.harness.jobs import torch_job
@@ -20,8 +21,11 @@ ROTATIONS = 5
 #: These are our ways to run in each dtype, with the targets for their means.
 TARGETS = {
     "bfloat16": {each: {"the best": 1.4, "the limit": 0.55} for each in ("default", "chosen")},
-    "float32": {"default": {}, "default, MKL": {"the best": 1.15}},
+    "float32": {"default": {}} | {f"{x}, MKL": {"the best": 1.15} for x in ("default", "chosen")},
 }
+#: Without bfloat16 instructions a matmul is dozens of times slower, and a step is nothing else.
+HAS_BFLOAT16 = any(map(torch.cpu.get_capabilities().get, ["avx512_bf16", "amx_bf16", "bf16"]))
+DTYPES = [*TARGETS] if HAS_BFLOAT16 else ["float32"]
 
 
 def timed(job, name, dtype, methods, rotations=ROTATIONS):
@@ -44,7 +48,7 @@ def best_peer(job, name, dtype, peers):
     return best
 
 
-def results(names=NAMES, dtypes=TARGETS, shortlists=None):
+def results(names=NAMES, dtypes=DTYPES, shortlists=None):
     for dtype in dtypes:
         ours, found = TARGETS[dtype], defaultdict(list)
         limits = {each: "limit" + "".join(each.partition(",")[1:]) for each in ours}
@@ -67,7 +71,7 @@ def results(names=NAMES, dtypes=TARGETS, shortlists=None):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=NAMES, default=NAMES)
-    parser.add_argument("--dtypes", nargs="+", choices=TARGETS, default=TARGETS)
+    parser.add_argument("--dtypes", nargs="+", choices=TARGETS, default=DTYPES)
     parser.add_argument(
         "--shortlists",
         type=lambda path: json.loads(Path(path).read_text()),
