@@ -113,7 +113,7 @@ def gradient_hooks_of(tensor: Tensor) -> Iterable[Any]:
 
 def has_other_owners(tensor: Tensor) -> bool:
     """Return whether anything but its Python object refers to it, as a graph or a view does."""
-    return bool(tensor._use_count() > 1)
+    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
 
 
 def keeps_graph() -> bool:

@@ -137,11 +137,15 @@ class GlobalTensor(ShardedValue):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        for each in tensors_in((*args, *(kwargs or {}).values())):
+        return cls.dispatch(func, args, kwargs or {})
+
+    @classmethod
+    def dispatch(cls, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        for each in tensors_in((*args, *kwargs.values())):
             if is_live(each):
-                return each.home.dispatch(func, args, kwargs or {})
-        plain_args, plain_kwargs = pytree.tree_map_only(cls, cls.kept, (args, kwargs or {}))
-        return func(*plain_args, **plain_kwargs)
+                return each.home.dispatch(operator, args, kwargs)
+        plain_args, plain_kwargs = pytree.tree_map_only(cls, cls.kept, (args, kwargs))
+        return operator(*plain_args, **plain_kwargs)
 
     def kept(self) -> Tensor:
         if self.whole is not None:

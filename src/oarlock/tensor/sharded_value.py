@@ -1,11 +1,18 @@
 """This module lets distributed tensors meet the runtime's own kind of sharded tensor."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 
 class ShardedValue(Tensor):
     """Such a tensor has its global shape, and its dispatch takes distributed operands too."""
+
+    @classmethod
+    def dispatch(cls, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        raise NotImplementedError
 
     def unsharded(self) -> Tensor:
         """Return a plain copy, through which gradients flow back. All ranks must call it."""

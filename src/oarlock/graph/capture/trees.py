@@ -42,7 +42,8 @@ def flatten_objects(tree: Any, is_old: Callable[[Any], bool]) -> tuple[list[Any]
 
 def _has_only_attributes(value: Any) -> bool:
     has_slots = any(vars(each).get("__slots__") for each in type(value).__mro__)
-    is_pythons = type(value).__new__ is object.__new__ and hasattr(value, "__dict__")
+    kind: Any = type(value)
+    is_pythons = kind.__new__ is object.__new__ and hasattr(value, "__dict__")
     is_special = callable(value) or isinstance(value, (MutableMapping, *py_sym_types))
     return is_pythons and not (has_slots or is_special)
 

@@ -36,7 +36,7 @@ from oarlock.tensor.mesh import ProcessMesh
 
 #: These are the script's own optimizers that have been prepared, by id.
 _OPTIMIZERS = weakref.WeakValueDictionary[int, optim.Optimizer]()
-_TAKEN = nn.Module | optim.Optimizer | DataLoader | ShardedLoader | LRScheduler | None
+_TAKEN = nn.Module, optim.Optimizer, DataLoader, ShardedLoader, LRScheduler, type(None)
 
 
 def prepare(*objects: Any, strategy: Strategy | None = None) -> Any:
@@ -69,8 +69,8 @@ def prepare(*objects: Any, strategy: Strategy | None = None) -> Any:
     _seed_alike(strategy.seed)
     new = [each for each in dict.fromkeys(optimizers) if id(each) not in _OPTIMIZERS]
     _OPTIMIZERS.update({id(each): each for each in new})
-    for each in MODELS.values():
-        each.follow([*_OPTIMIZERS.values()])
+    for earlier in MODELS.values():
+        earlier.follow([*_OPTIMIZERS.values()])
     for model in models:
         PreparedModel(model, [*_OPTIMIZERS.values()], strategy).intercept(model)
     for module in modules:

@@ -197,7 +197,8 @@ class CapturedCall:
         self._check_unchanged([*self._read], why)
         if not run.ready.still_holds():
             raise UsageError(_NOT_REPEATABLE)
-        call = StepCall(mode, *self._call.with_tensors(tensors), self._call.usage)
+        args, kwargs = self._call.with_tensors(tensors)
+        call = StepCall(mode, args, kwargs, self._call.usage)
         before = {id(state.tensors()[key]): each.clone() for key, each in run.overwritten.items()}
         with replacing_tensors([state.model], before):
             with torch.inference_mode(False), self._autocast:

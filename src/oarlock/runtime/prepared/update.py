@@ -72,7 +72,7 @@ class JointUpdate(LayoutUpdate):
             self.optimizer.register_step_pre_hook(step_twins),
             _torch.register_first_post_hook(self.optimizer, lambda *_: restoring.close()),
         ):
-            return self.optimizer.step(*[closure] * bool(closure))
+            return self.optimizer.step(closure) if closure else self.optimizer.step()
 
     @torch.no_grad()
     def _step_twin(self, model: PreparedModel, ids: set[int]) -> None:

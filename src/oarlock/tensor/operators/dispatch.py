@@ -70,7 +70,7 @@ def broken_up(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     for each in tensors_in((*args, *kwargs.values())):
         if isinstance(each, ShardedValue):
-            return each.__torch_dispatch__(operator, (), args, kwargs)
+            return each.dispatch(operator, args, kwargs)
     operands = distributed_in(args, kwargs)
     return_borrowed_memory()
     has_planned = any(map(is_planned, operands))
