@@ -47,6 +47,11 @@ def compare(loop, strategy, **options):
     return found
 
 
+def check(loop, strategy, **options):
+    """Compare them, and return nothing that would have to be sent to the test's process."""
+    compare(loop, strategy, **options)
+
+
 def is_captured(model):
     return not dist.plan_of(model).origin.startswith("eager")
 

@@ -364,6 +364,14 @@ def is_item(node: fx.Node) -> bool:
     return node.target is operator.getitem
 
 
+def is_small(shape: Sequence[int], dtype: torch.dtype) -> bool:
+    """Tell whether a script always gets such a tensor whole.
+
+    One rank alone may want to print a number, and C++ reads lengths straight from memory.
+    """
+    return not shape or (len(shape) == 1 and dtype in (torch.int64, torch.int32))
+
+
 def is_zeros(node: fx.Node) -> bool:
     return node.target is torch.ops.aten.full.default and bool(node.kwargs["fill_value"] == 0)
 

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -107,13 +107,18 @@ def is_dense(tensor: Tensor) -> bool:
     return bool(torch._prims_common.is_non_overlapping_and_dense_or_false(tensor))
 
 
-def gradient_hooks_of(tensor: Tensor) -> Iterable[Any]:
+def gradient_hooks_of(tensor: Tensor) -> Collection[Any]:
     return tensor._backward_hooks.values() if tensor._backward_hooks else ()
 
 
 def has_other_owners(tensor: Tensor) -> bool:
     """Return whether anything but its Python object refers to it, as a graph or a view does."""
     return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
+
+
+def is_for_chosen_inputs() -> bool:
+    """Return whether the running backward pass is `autograd.grad`'s, or has been given `inputs`."""
+    return not torch.autograd._is_checkpoint_valid()
 
 
 def keeps_graph() -> bool:

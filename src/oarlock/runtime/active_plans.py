@@ -48,7 +48,7 @@ class ActivePlans:
         """Tell whether the state will stay where it is."""
         return self._knowledge is _Knowledge.WHOLE_STEP
 
-    def settle(self) -> None:
+    def fix_sharding(self) -> None:
         """Leave the state where it is, whatever a later capture may show."""
         self._knowledge = _Knowledge.WHOLE_STEP
 
@@ -134,7 +134,7 @@ class ActivePlans:
         if self.planner.wants_pipeline or (self.current and self.current.plan.pipeline):
             raise CaptureError(
                 "The step cannot be captured. In a pipeline, backward must start from a loss that "
-                "the model itself returns, and that no GradScaler scales."
+                "the model itself returns, and not be scaled for float16."
             )
 
     def _start_again(self) -> None:

@@ -287,7 +287,7 @@ class DistModel:
         call = StepCall(mode, args, kwargs)
         try:
             if is_needed or not call.obstacle:
-                self._runner.prepare(call)
+                self._runner.plan_for(call)
         except UnfitCallError:
             if is_needed:
                 raise

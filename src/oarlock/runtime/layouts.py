@@ -43,9 +43,9 @@ def layout_of(tensor: Tensor) -> Layout | None:
     """Return how a tensor of a batch arrives, if it is in shards that a plan could keep."""
     if not is_live(tensor):
         return dtensors.layout_of(tensor) if isinstance(tensor, DTensor) else None
-    placements = tensor.home.placements_of(tensor)
+    placements = tensor.ambient.placements_of(tensor)
     is_by_samples = all(x is REPLICATED or getattr(x, "groups", 0) == 1 for x in placements)
-    return to_layout(tensor.home.mesh, placements) if is_by_samples else None
+    return to_layout(tensor.ambient.mesh, placements) if is_by_samples else None
 
 
 def to_layout(mesh: ProcessMesh, placements: Placements) -> Layout:
@@ -88,7 +88,7 @@ def lies_so(tensor: Tensor, mesh: ProcessMesh, placements: Placements) -> bool:
     Where DTensor's chunks leave a rank empty, ours differ.
     """
     if is_live(tensor):
-        return tensor.home.mesh == mesh and tensor.home.placements_of(tensor) == placements
+        return tensor.ambient.mesh == mesh and tensor.ambient.placements_of(tensor) == placements
     pairs = zip(placements, mesh.shape, strict=True)
     return (
         isinstance(tensor, DTensor)
@@ -100,9 +100,9 @@ def lies_so(tensor: Tensor, mesh: ProcessMesh, placements: Placements) -> bool:
 def piece(tensor: Tensor, mesh: ProcessMesh, placements: Placements) -> Tensor:
     """Return this rank's contiguous shard of a tensor: all of its local memory, or a copy."""
     if is_live(tensor):
-        if tensor.home.mesh == mesh:
-            return tensor.home.local(tensor, placements).contiguous()
-        tensor = tensor.home.whole(tensor)
+        if tensor.ambient.mesh == mesh:
+            return tensor.ambient.local(tensor, placements).contiguous()
+        tensor = tensor.ambient.whole(tensor)
     if lies_so(tensor, mesh, placements):
         return local_of(tensor).contiguous()
     whole = on_every_rank(tensor.detach())

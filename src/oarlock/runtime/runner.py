@@ -10,10 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from oarlock.base.errors import ArgumentError
+from oarlock.base.errors import ArgumentError, UsageError
 from oarlock.base.random import draw_seed
 from oarlock.comm import world
-from oarlock.graph.kernels.attention import has_fused_dropout
 from oarlock.planner.plans import Plan
 from oarlock.runtime.active_plans import ActivePlans
 from oarlock.runtime.captured.cache import ProgramCache, Ready
@@ -60,14 +59,14 @@ class Runner:
             _refuse_what_needs_capture(task, self._plans)
 
     @property
-    def is_planned(self) -> bool:
+    def is_sharding_fixed(self) -> bool:
         """It is true once the state will stay where it is."""
         return self._plans.is_final
 
-    def settle(self) -> None:
-        self._plans.settle()
+    def fix_sharding(self) -> None:
+        self._plans.fix_sharding()
 
-    def prepare(self, call: StepCall) -> None:
+    def plan_for(self, call: StepCall) -> None:
         """Plan for such a call, without making it."""
         ready = self._agree_on_way(call, *self._find_program(call, batch=[]))
         planned = ready.executable.planned if ready else self._plans.for_eager_step(call.mode)
@@ -83,11 +82,16 @@ class Runner:
         """Run a call for `prepare`. Return a program's `HandedRun`, or else the model's outputs."""
         outcome = self._run_once(call, 1.0, None)
         if call.mode == "train":
-            self.settle()  # The script's graph leads to the parameters as they are now.
+            self.fix_sharding()  # The script's graph leads to the parameters as they are now.
         return outcome.returned
 
     def replay(self, call: StepCall, seed: int) -> Any:
         """Repeat such a call eagerly, and return the model's outputs."""
+        if self._plans.has_batch_norm_in_micro_batches("train"):
+            raise UsageError(
+                "The model's forward must be repeated for this, and BatchNorm would not see the "
+                "same micro-batches. Call backward once, on the model's own loss alone."
+            )
         return self._eager_runner(call.mode).run(call, 1.0, seed, False, None).returned
 
     def note_state(self) -> None:
@@ -137,7 +141,7 @@ class Runner:
         if not (guess and guess.is_right()):
             ready = self._agree_on_way(call, ready, exchange)
             # No other run could draw a fused dropout's mask again, but an eager step's can be.
-            if ready and not (is_dry and _has_fused_dropout(ready)):
+            if ready and not (is_dry and ready.executable.has_fused_dropout):
                 outcome = run_program(ready, seed)
         self.is_captured = outcome is not None
         if outcome is None:
@@ -202,10 +206,6 @@ class Runner:
 
 def _identity(ready: Ready | None) -> tuple[int, list[Tensor]]:
     return (ready.number, [*ready.constants.values()]) if ready else (0, [])
-
-
-def _has_fused_dropout(ready: Ready) -> bool:
-    return any(map(has_fused_dropout, ready.executable.captured.program.calls()))
 
 
 def _refuse_what_needs_capture(task: StepTask, plans: ActivePlans) -> None:

@@ -13,9 +13,9 @@ from oarlock.base.errors import UnsupportedError, UsageError
 from oarlock.graph._torch import pytree
 from oarlock.runtime import _torch
 from oarlock.spmd.placement import GroupedShard, Placements
+from oarlock.tensor.global_value import GlobalValue
 from oarlock.tensor.mesh import ProcessMesh
 from oarlock.tensor.operators.operands import tensors_in
-from oarlock.tensor.sharded_value import ShardedValue
 
 
 class WeightUse(StrEnum):
@@ -94,8 +94,8 @@ class Alias:
         return self.parent.base if self.parent else self
 
 
-class Home(Protocol):
-    """A global tensor's home computes with it outside any step: see `eager/ambient.py`."""
+class GlobalDispatcher(Protocol):
+    """This computes with global tensors outside any step: see `eager/ambient.py`."""
 
     mesh: ProcessMesh
 
@@ -110,10 +110,10 @@ class Home(Protocol):
     ) -> Tensor: ...
 
 
-class GlobalTensor(ShardedValue):
+class GlobalTensor(GlobalValue):
     """A global tensor has the shape that it has in one process, and only a shard of its values.
 
-    Under `prepare` it has a home, and lives on as it is. Under `to_static`, one that the model
+    Under `prepare` it lives on, with an ambient interpreter. Under `to_static`, one that the model
     keeps beyond its step is given all its values then, and acts as a plain one.
     """
 
@@ -123,16 +123,16 @@ class GlobalTensor(ShardedValue):
     #: After the step this is its value, or None if some rank has not kept its shard.
     whole: Tensor | None = None
     #: Only one that `is_live` has this.
-    home: Home
+    ambient: GlobalDispatcher
 
     @staticmethod
-    def of(alias: Alias, home: Home | None) -> "GlobalTensor":
+    def of(alias: Alias, ambient: GlobalDispatcher | None) -> "GlobalTensor":
         spec = alias.value.spec
         geometry = spec.shape, spec.stride, spec.offset
         tensor: GlobalTensor = _torch.wrapper(GlobalTensor, *geometry, spec.dtype, spec.device)
         tensor.alias = alias
-        if home:
-            tensor.home = home
+        if ambient:
+            tensor.ambient = ambient
         return tensor
 
     @classmethod
@@ -143,9 +143,12 @@ class GlobalTensor(ShardedValue):
     def dispatch(cls, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         for each in tensors_in((*args, *kwargs.values())):
             if is_live(each):
-                return each.home.dispatch(operator, args, kwargs)
+                return each.ambient.dispatch(operator, args, kwargs)
         plain_args, plain_kwargs = pytree.tree_map_only(cls, cls.kept, (args, kwargs))
         return operator(*plain_args, **plain_kwargs)
+
+    def compute(self) -> None:
+        """Make sure that it has a value. Only an omitted output may have none yet."""
 
     def kept(self) -> Tensor:
         if self.whole is not None:
@@ -199,4 +202,4 @@ class GlobalTensor(ShardedValue):
 
 def is_live(tensor: object) -> TypeGuard[GlobalTensor]:
     """Tell whether it is a global tensor that can be computed with outside a step."""
-    return isinstance(tensor, GlobalTensor) and hasattr(tensor, "home")
+    return isinstance(tensor, GlobalTensor) and hasattr(tensor, "ambient")

@@ -1,5 +1,6 @@
 """This module holds the package's uses of PyTorch's private interfaces (2.11 to 2.13)."""
 
+import collections
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
@@ -163,6 +164,12 @@ def hand_over_hooks(old: Tensor, new: Tensor) -> None:
         new._backward_hooks = old._backward_hooks
     if new.requires_grad and old._post_accumulate_grad_hooks:
         new._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
+
+
+def replace_gradient_hooks(leaf: Tensor, hook: Callable[[Tensor], None]) -> None:
+    """Give it a table of its own, since `hand_over_hooks` may have shared the one that it has."""
+    if leaf.requires_grad:
+        leaf._backward_hooks = collections.OrderedDict({-1: hook})
 
 
 def set_data(tensor: Tensor, data: Tensor) -> None:

@@ -23,11 +23,11 @@ from oarlock.tensor import _torch, aliases, dtensors
 from oarlock.tensor.crossings import note_crossing
 from oarlock.tensor.first_rank import check_same_as_first_rank, from_first_rank
 from oarlock.tensor.gather import can_read, is_staged, on_every_rank, readers_of, whole_value
+from oarlock.tensor.global_value import GlobalValue
 from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh, checked_mesh
 from oarlock.tensor.operators import register_dtensor_rules
 from oarlock.tensor.placements import checked_placements
-from oarlock.tensor.sharded_value import ShardedValue
 
 _annotate: ContextVar[Callable[[Tensor, Layout], Tensor] | None] = ContextVar(
     "annotate", default=None
@@ -156,7 +156,7 @@ def unshard_dtensor(dist_tensor: Tensor) -> Tensor:
     """
     if not isinstance(dist_tensor, Tensor):
         raise ArgumentTypeError(f"Expected a tensor, not a {type(dist_tensor).__name__}.")
-    if isinstance(dist_tensor, ShardedValue) and not _annotate.get():
+    if isinstance(dist_tensor, GlobalValue) and not _annotate.get():
         return dist_tensor.unsharded()
     if not isinstance(dist_tensor, DTensor) or _annotate.get():
         return dist_tensor

@@ -14,9 +14,9 @@ from oarlock.comm import world
 from oarlock.tensor import _torch, aliases
 from oarlock.tensor.dtensors import layout_of, wrap
 from oarlock.tensor.gather import is_staged, read
+from oarlock.tensor.global_value import GlobalValue
 from oarlock.tensor.layout import Layout, box_shape
 from oarlock.tensor.scatter import shard_like
-from oarlock.tensor.sharded_value import ShardedValue
 
 #: PyTorch ends an assignment by handing over the outer tensor's memory, after our last chance to
 #: act. These distributed tensors have such memory, which they must not keep.
@@ -35,7 +35,7 @@ def before_assignment(tensor: Tensor, value: Tensor) -> None:
     restore_swapped()
     aliases.before_read([value])
     if isinstance(tensor, DTensor):
-        value = value.unsharded() if isinstance(value, ShardedValue) else value
+        value = value.unsharded() if isinstance(value, GlobalValue) else value
         _torch.rebind(tensor, _in_layout_of(tensor, value))
         if isinstance(tensor, nn.Parameter):
             _swapped.append((tensor, dict(vars(tensor))))

@@ -7,10 +7,12 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from oarlock.base._torch import uncompiled
+from oarlock.base.errors import UsageError
 from oarlock.lazy.tensor import LazyTensor, discard
 from oarlock.tensor import _torch, aliases
 from oarlock.tensor.dtensors import wrap
@@ -86,5 +88,14 @@ def replace(old: Tensor, new: Tensor) -> None:
         else:  # an earlier `state_dict()` has the memory too
             with aliases.kept_equal_if_shared(new, old):
                 old.grad, old.data = None, old.new_empty(0)
+        _torch.replace_gradient_hooks(old, _refuse_gradient)
         vars(old).update(_replacement=new, _is_param=isinstance(old, nn.Parameter))
         old.__class__ = Replaced
+
+
+@torch.utils.hooks.unserializable_hook  # type: ignore[untyped-decorator]
+def _refuse_gradient(_: Tensor) -> None:
+    raise UsageError(
+        "This backward leads to a parameter as it was before it was sharded, where its gradient "
+        "would be lost. Run forward again."
+    )

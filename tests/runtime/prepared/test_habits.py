@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from loops import adamw, compare, language_model, mlp, samples, sgd, texts, unchanged
+from loops import adamw, check, language_model, mlp, samples, sgd, texts, unchanged
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -151,6 +151,32 @@ def embedding_before_the_call(prepare):
     return model
 
 
+def feeding_the_model_its_own_weights(prepare):
+    model = TwoHeads()
+    model.position = nn.Parameter(torch.randn(5))
+    model, optimizer, loader = prepare(model, sgd(model), samples([5], count=42))
+    for number, (inputs,) in enumerate(loader):
+        shifted = inputs + model.position
+        outputs = model(shifted)
+        loss = outputs["first"].square().mean() + (number < 4) * outputs["second"].mean()
+        if number == 4:
+            (slope,) = torch.autograd.grad(
+                outputs["first"].sum(), model.position, create_graph=True
+            )
+            loss = loss + slope.square().sum()
+        step(optimizer, loss if number < 5 else outputs["second"].mean())
+    return model
+
+
+def steering_a_frozen_model(prepare):
+    model, vector = mlp(5, 9, 3).requires_grad_(False), nn.Parameter(torch.zeros(9))
+    model[1].register_forward_hook(lambda *x: x[2] + vector)
+    model, optimizer, loader = prepare(model, adamw([vector]), samples([5], [3]))
+    for inputs, wanted in loader:
+        step(optimizer, F.mse_loss(model(inputs), wanted) + vector.square().sum())
+    return vector
+
+
 def stepping_with_a_closure(prepare, kind="Adam"):
     model = mlp(5, 9, 3)
     settings = {"max_iter": 3, "lr": 0.1} if kind == "LBFGS" else {"eps": 1e-3}
@@ -230,6 +256,8 @@ HABITS = [
     sharing_an_optimizer,
     calling_submodules,
     embedding_before_the_call,
+    feeding_the_model_its_own_weights,
+    steering_a_frozen_model,
     stepping_with_a_closure,
     stepping_with_lbfgs,
     scaling_the_loss,
@@ -242,7 +270,7 @@ HABITS = [
 @pytest.mark.parametrize("strategy", ["default", "zero1", "zero3", "eager"])
 @pytest.mark.parametrize("habit", HABITS)
 def test_a_habit_gives_one_process_s_results(ranks, habit, strategy):
-    ranks(3).run(lambda: compare(habit, strategy) and None)
+    ranks(3).run(lambda: check(habit, strategy))
 
 
 @pytest.mark.thorough
@@ -250,7 +278,7 @@ def test_a_habit_gives_one_process_s_results(ranks, habit, strategy):
     "habit", [reading_outputs_after_the_update, scaling_the_loss, updating_by_hand]
 )
 def test_a_habit_works_in_a_pipeline(ranks, habit):
-    ranks(2).run(lambda: compare(habit, "pipeline") and None)
+    ranks(2).run(lambda: check(habit, "pipeline"))
 
 
 def test_dropout_is_the_same_on_any_ranks_and_either_way(ranks):
@@ -279,7 +307,7 @@ def test_a_two_dimensional_mesh_takes_the_loader_s_batches(ranks):
         return model
 
     for strategy in ({}, {"full_graph": False}):
-        ranks(4).run(lambda strategy=strategy: compare(loop, strategy) and None)
+        ranks(4).run(lambda strategy=strategy: check(loop, strategy))
 
 
 @pytest.mark.thorough

@@ -1,6 +1,6 @@
 import loops
 import pytest
-from loops import STRATEGIES, compare, is_captured
+from loops import STRATEGIES, check, compare, is_captured
 from torch.distributed.tensor import DTensor
 
 UNPIPELINED = [each for each in STRATEGIES if each != "pipeline"]
@@ -37,16 +37,16 @@ def test_a_loss_outside_the_model_is_one_process_s(ranks, loop, strategy):
 @pytest.mark.parametrize(("size", "strategy"), [(3, "zero3"), (2, "searched"), (3, "eager")])
 @pytest.mark.parametrize("loop", ["preference_tuning", "sampling_then_training"])
 def test_a_language_model_trains_on_its_logits(ranks, loop, size, strategy):
-    ranks(size).run(lambda: compare(getattr(loops, loop), strategy) and None)
+    ranks(size).run(lambda: check(getattr(loops, loop), strategy))
 
 
 @pytest.mark.quick_with(strategy="zero3")
 @pytest.mark.parametrize("strategy", ["default", "zero3"])
 def test_what_a_hook_has_kept_can_be_differentiated(ranks, strategy):
-    ranks(3).run(lambda: compare(loops.distillation, strategy) and None)
+    ranks(3).run(lambda: check(loops.distillation, strategy))
 
 
 @pytest.mark.quick_with(strategy="zero3")
 @pytest.mark.parametrize("strategy", ["default", "zero3", "eager"])
 def test_a_gradient_penalty_takes_a_second_derivative(ranks, strategy):
-    ranks(3).run(lambda: compare(loops.adversarial_training, strategy, penalty=True) and None)
+    ranks(3).run(lambda: check(loops.adversarial_training, strategy, penalty=True))

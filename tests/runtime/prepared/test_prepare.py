@@ -52,6 +52,8 @@ def test_what_it_cannot_honour_is_refused(ranks):
         for settings in ({"clip_norm": 1.0}, {"gradient_merge": True}, {"amp": True}):
             with pytest.raises(ArgumentError, match=f"Strategy.{next(iter(settings))}"):
                 dist.prepare(mlp(2, 2), strategy=dist.Strategy(settings))
+        with pytest.raises(ArgumentError, match="another strategy"):
+            dist.prepare(dist.prepare(mlp(2, 2)), strategy=dist.Strategy({"auto_mode": "full"}))
         shared = nn.Linear(2, 2)
         with pytest.raises(ArgumentError, match=r"0\.weight .* also a parameter"):
             dist.prepare(nn.Sequential(shared), nn.Sequential(shared))
@@ -73,6 +75,45 @@ def test_mistakes_raise_as_they_do_in_one_process(ranks):
         optimizer.step()
         with pytest.raises(RuntimeError, match=r"2\.weight was modified in place"):
             second.backward()
+
+    ranks(2).run(run)
+
+
+@pytest.mark.parametrize("way", ["retain_grad", "register_hook", "grad"])
+def test_the_gradient_between_two_outputs_is_never_wrong(ranks, way):
+    class Model(nn.Linear):
+        def forward(self, inputs):
+            return (hidden := super().forward(inputs)), hidden.sin()
+
+    def gradient_of_hidden(model):
+        (hidden, outputs), seen = model(torch.ones(4, 5)), []
+        loss = outputs.sum() + hidden.sum()
+        if way == "grad":
+            return torch.autograd.grad(loss, hidden)[0]
+        hidden.retain_grad() if way == "retain_grad" else hidden.register_hook(seen.append)
+        loss.backward()
+        return seen[0] if seen else hidden.grad
+
+    def run():
+        torch.manual_seed(0)
+        plain, eager = Model(5, 3), dist.Strategy({"full_graph": False})
+        found = gradient_of_hidden(dist.prepare(copy.deepcopy(plain), strategy=eager))
+        torch.testing.assert_close(dist.unshard_dtensor(found), gradient_of_hidden(plain))
+        with pytest.raises(RuntimeError, match="gradient between them"):
+            gradient_of_hidden(dist.prepare(Model(5, 3)))
+
+    ranks(2).run(run)
+
+
+def test_a_gradient_for_a_replaced_weight_is_not_lost_in_silence(ranks):
+    def run():
+        model, strategy = mlp(8, 8), dist.Strategy({"sharding": {"enable": True, "stage": 3}})
+        model, optimizer = dist.prepare(model, sgd(model), strategy=strategy)
+        late = model[0].bias.sum()
+        model(torch.ones(4, 8)).sum().backward()
+        optimizer.step()
+        with pytest.raises(RuntimeError, match="before it was sharded"):
+            late.backward()
 
     ranks(2).run(run)
 

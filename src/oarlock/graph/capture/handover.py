@@ -1,10 +1,11 @@
 """A call under `prepare` hands its outputs to the script, which computes the loss by itself.
 
 Backward is captured with forward, and so for a guess of which outputs will get gradients. If that
-is one scalar, the model's own loss, backward *runs ahead*: its gradients need only be scaled when
+is one scalar, the model's own loss, backward runs at once, and its gradients are only scaled when
 the script asks for them. Otherwise the program pauses after forward, and resumes with cotangents.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,8 +15,17 @@ from torch import Tensor, fx
 from oarlock.graph._torch import pytree
 from oarlock.graph.capture.recorder import Recorder
 from oarlock.graph.guards.watch import Assignment
+from oarlock.graph.kernels.attention import has_fused_dropout
 from oarlock.graph.kernels.cotangent import cotangent
-from oarlock.graph.program import InputRole, Program, TensorType, meta_of, role_of
+from oarlock.graph.program import (
+    InputRole,
+    Program,
+    TensorType,
+    ancestors,
+    is_small,
+    meta_of,
+    role_of,
+)
 
 aten = torch.ops.aten
 
@@ -23,11 +33,12 @@ aten = torch.ops.aten
 class Usage(NamedTuple):
     """This says what the script is expected to do with a call. Tensors are given by index."""
 
-    #: These tensors of the batch need gradients.
+    #: Autograd is on, and these tensors of the batch need gradients.
+    has_gradients: bool = False
     inputs: tuple[int, ...] = ()
     #: Backward will start from these outputs. With None, the capture guesses.
     differentiated: tuple[int, ...] | None = None
-    may_run_ahead: bool = True
+    may_run_backward: bool = True
     #: Beside the model's own loss, large outputs such as the logits need not be computed.
     may_omit: bool = True
 
@@ -39,28 +50,38 @@ class Handover(NamedTuple):
     #: These outputs require gradients, and the program's backward starts from those.
     differentiable: tuple[int, ...]
     differentiated: tuple[int, ...]
-    runs_ahead: bool
+    runs_backward: bool
     #: The program returns a scalar in the place of each of these.
     omitted: frozenset[int]
+    #: Other outputs are computed from these.
+    inner: frozenset[int]
     #: For each tensor of the batch that gets a gradient, this is that gradient's place in the
     #: program's results.
     input_gradients: Mapping[int, int] = {}
 
     @staticmethod
-    def of(usage: Usage, outputs: Sequence[Tensor], returned: Any) -> "Handover":
+    def of(
+        usage: Usage, outputs: Sequence[Tensor], returned: Any, recorder: Recorder
+    ) -> "Handover":
         differentiable = tuple(i for i, each in enumerate(outputs) if each.requires_grad)
         started = tuple(each for each in usage.differentiated or () if each in differentiable)
         started = started or _guess(outputs, differentiable, returned)
         is_own_loss = len(started) == 1 and not outputs[started[0]].dim()
-        runs_ahead = is_own_loss and usage.may_run_ahead and not usage.inputs
+        runs_backward = is_own_loss and usage.may_run_backward and not usage.inputs
         types = [*map(TensorType.of, outputs)]
-        omits = runs_ahead and usage.may_omit
+        # An omitted output would be computed eagerly, where no fused dropout has the same mask.
+        can_repeat = not any(map(has_fused_dropout, recorder.program.calls()))
+        omits = runs_backward and usage.may_omit and can_repeat
         omitted = frozenset(i for i, x in enumerate(types) if omits and not is_small(*x))
-        return Handover(types, differentiable, started, runs_ahead, omitted)
+        nodes = {index: recorder.node(outputs[index]) for index in differentiable}
+        read = ancestors(*(x for each in nodes.values() for x in each.all_input_nodes))
+        counts = Counter(nodes.values())
+        inner = frozenset(index for index, x in nodes.items() if x in read or counts[x] > 1)
+        return Handover(types, differentiable, started, runs_backward, omitted, inner)
 
     @property
     def pauses(self) -> bool:
-        return bool(self.differentiated) and not self.runs_ahead
+        return bool(self.differentiated) and not self.runs_backward
 
     def record_results(self, outputs: Sequence[Tensor], recorder: Recorder) -> list[fx.Node]:
         zero, context = TensorType((), torch.float32), recorder.builder.context
@@ -92,11 +113,6 @@ class Handover(NamedTuple):
         early = [*(x for i, x in enumerate(results) if i not in gradients), *updates.values()]
         is_late = any(meta_of(each).backward for each in early)
         return "Its backward checks or changes a tensor" if is_late else None
-
-
-def is_small(shape: Sequence[int], dtype: torch.dtype) -> bool:
-    """One rank alone may want to print a number, and C++ reads lengths straight from memory."""
-    return not shape or (len(shape) == 1 and dtype in (torch.int64, torch.int32))
 
 
 def handed_over(value: fx.Node, recorder: Recorder) -> fx.Node:

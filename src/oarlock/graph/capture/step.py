@@ -179,13 +179,13 @@ def _record(
             CausalMasks(recorder),
             ComparedItems(),
         ):
-            with torch.set_grad_enabled(bool(trained or wanted)):
+            with torch.set_grad_enabled(usage.has_gradients if usage else bool(trained)):
                 loss, returned = step(inputs, recorder)
             leaves, spec = (
                 flatten_objects(returned, watch.reachable.has) if usage else flatten(returned)
             )
             outputs = [each for each in leaves if isinstance(each, Tensor)]
-            if handover := usage and Handover.of(usage, outputs, returned):
+            if handover := usage and Handover.of(usage, outputs, returned, recorder):
                 results = handover.record_results(outputs, recorder)
                 started = [outputs[each] for each in handover.differentiated]
             else:

@@ -23,6 +23,7 @@ from oarlock.graph.capture.recorder import Recorder
 from oarlock.graph.capture.step import Captured, SideEffectError, batch_key, capture
 from oarlock.graph.codegen import to_function
 from oarlock.graph.kernels import pipeline_ops
+from oarlock.graph.kernels.attention import has_fused_dropout
 from oarlock.graph.program import Program, TensorType, meta_of, result_types
 from oarlock.parallel.fingerprints import digest_of
 from oarlock.planner.planned_step import PlannedStep
@@ -69,6 +70,11 @@ class Executable:
         owner, calls = memory.owners(self.local), self.local.calls()
         read = {owner[x] for each in calls if meta_of(each).backward for x in each.all_input_nodes}
         return [meta_of(x).copy_of or key for key, x in self.local.inputs.items() if x in read]
+
+    @functools.cached_property
+    def has_fused_dropout(self) -> bool:
+        """No other run could draw such a mask again."""
+        return any(map(has_fused_dropout, self.captured.program.calls()))
 
     @functools.cached_property
     def uses_float16(self) -> bool:

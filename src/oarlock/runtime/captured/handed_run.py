@@ -18,7 +18,7 @@ class HandedRun:
     seed: int
     #: These are this rank's shards of the program's results.
     results: Sequence[Tensor]
-    #: If backward has run ahead, these are the gradients of the model's own loss.
+    #: If backward has run already, these are the gradients of the model's own loss.
     gradients: dict[str, Tensor]
     #: If the program has paused instead, this runs its backward.
     resume: Resume | None

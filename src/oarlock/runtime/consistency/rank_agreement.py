@@ -28,8 +28,8 @@ from oarlock.runtime.values import is_live
 
 _BATCH = (
     "The batch on {} differs from rank 0's. A plain tensor is the global batch, the same on every "
-    "rank: seed the ranks alike, or give to_static a loader from shard_dataloader, with which each "
-    "reads only its share."
+    "rank: seed the ranks alike, or read it from a loader that was given to prepare, or to "
+    "shard_dataloader and to_static. Each rank then reads only its share."
 )
 _OPTIMIZER = (
     "The optimizer's settings on {}, such as the learning rate, differ from rank 0's. Every rank "

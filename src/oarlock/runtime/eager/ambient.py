@@ -19,8 +19,8 @@ from oarlock.comm.error_barrier import ErrorBarrier
 from oarlock.comm.group import Group
 from oarlock.graph import _torch
 from oarlock.graph.capture.draws import StepDraws, is_draw
-from oarlock.graph.capture.handover import is_small
 from oarlock.graph.kernels import onednn
+from oarlock.graph.program import is_small
 from oarlock.runtime import layouts
 from oarlock.runtime._torch import below_dispatch
 from oarlock.runtime.consistency.value_digests import ValueDigests
@@ -83,7 +83,7 @@ class Ambient:
             keeps_gathered=False,
             on_allocation=None,
         )
-        self._operands.home = self
+        self._operands.ambient = self
         self._interpreter = Interpreter(
             self._kernels, self._operands, StepDraws(_NO_SEED), device, lambda _: None
         )
@@ -124,15 +124,15 @@ class Ambient:
             return self._operands.local(value, placements).detach().to(tensor.dtype)
 
     def dispatch(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        """Run an operator. Its home is that of a tensor that it writes to, or of the largest."""
+        """Run an operator. Its mesh is that of a tensor that it writes to, or of the largest."""
         if torch.is_inference_mode_enabled():
             return _without_inference_mode(self.dispatch, func, args, kwargs)
         operands, written = tensors_in((*args, *kwargs.values())), written_by(func, args, kwargs)
         if _needs_plain_operands(func, args, kwargs, written):
             return func(*mapped(_plain, args), **mapped(_plain, dict(kwargs)))
         leaders = [*filter(is_live, written)] or [*filter(is_live, operands)]
-        if (home := max(leaders, key=Tensor.numel).home) is not self:
-            return home.dispatch(func, args, kwargs)
+        if (ambient := max(leaders, key=Tensor.numel).ambient) is not self:
+            return ambient.dispatch(func, args, kwargs)
         aliases.before_read(each for each in operands if isinstance(each, DTensor))
         for each in (x for x in written if not is_live(x)):
             self._operands.declare_given(each, 0, None)  # It may hold anything, as from `empty`.
@@ -140,8 +140,7 @@ class Ambient:
         try:
             return self._interpreter.__torch_dispatch__(func, (), args, kwargs)
         finally:
-            self._operands.made.clear()
-            self._operands.distributed.clear()
+            self._operands.forget_all_but(())
 
 
 def adopted(
@@ -159,7 +158,7 @@ def adopted(
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    return tensor.home.whole(tensor) if is_live(tensor) else tensor
+    return tensor.ambient.whole(tensor) if is_live(tensor) else tensor
 
 
 def _needs_plain_operands(

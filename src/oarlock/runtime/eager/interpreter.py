@@ -20,7 +20,7 @@ from oarlock.graph.capture.draws import (
     drawn_whole,
     is_composite,
 )
-from oarlock.graph.capture.handover import is_small
+from oarlock.graph.program import is_small
 from oarlock.runtime._torch import UncompiledDispatchMode, below_dispatch, heeding_conjugates
 from oarlock.runtime.eager.kernels import Kernel, KernelCache, Result
 from oarlock.runtime.eager.operands import Operands

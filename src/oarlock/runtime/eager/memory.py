@@ -34,7 +34,7 @@ class MemoryMeter:
             raise PlanError(
                 f"The step needs more than the memory_limit of {format_size(self._limit)} a rank, "
                 "and was stopped before it changed anything. To need less, try a smaller batch "
-                "with gradient_merge, recompute, a higher sharding.stage, or more ranks."
+                "with accumulation, recompute, a higher sharding.stage, or more ranks."
             )
 
     def _add(self, memory: torch.UntypedStorage, nbytes: int) -> None:

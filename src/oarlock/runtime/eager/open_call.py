@@ -48,7 +48,7 @@ class OpenCall(EagerStep):
     def run(self, loss_weight: float, is_dry: bool, check: Check | None) -> Outcome:
         """Run forward, which ends alike on all ranks. If it raises, no tensor has changed."""
         task, interpreter, start = self._task, self._interpreter, autograd_clock()
-        self._operands.home = ambient_for(self._weights.mesh, task.device)
+        self._operands.ambient = ambient_for(self._weights.mesh, task.device)
         interpreter.results = []
         try:
             with self._barrier.guarding():
@@ -68,7 +68,7 @@ class OpenCall(EagerStep):
         given.write_back()
         alive = [tensor for each in interpreter.results if (tensor := each()) is not None]
         interpreter.results = None
-        self._operands.made.clear()
+        self._operands.forget_all_but(self._tensors.values())  # The script may keep the graph.
         _hook_nodes(alive, start, _entering(interpreter))
         return Outcome(returned, {}, bool(self._draws), self._as_it_ran())
 

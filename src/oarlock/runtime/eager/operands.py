@@ -1,7 +1,7 @@
 """This module finds the `Value` behind each tensor of a step, and reshards it when needed."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,7 +11,16 @@ from torch.distributed.tensor import DTensor
 from oarlock.runtime import _torch
 from oarlock.runtime.consistency.value_digests import ValueDigests
 from oarlock.runtime.eager.kernels import Kernel, KernelCache, Result, meta_like
-from oarlock.runtime.values import Alias, GlobalTensor, Home, Source, Spec, Value, Weight, is_live
+from oarlock.runtime.values import (
+    Alias,
+    GlobalDispatcher,
+    GlobalTensor,
+    Source,
+    Spec,
+    Value,
+    Weight,
+    is_live,
+)
 from oarlock.spmd.placement import PARTIAL, Placements
 from oarlock.spmd.resharder import Resharder
 from oarlock.tensor.mesh import ProcessMesh
@@ -41,7 +50,7 @@ class Operands:
         )
         self._mesh, self.on_allocation = mesh, on_allocation
         #: If there is one, the global tensors that are made here outlive the step.
-        self.home: Home | None = None
+        self.ambient: GlobalDispatcher | None = None
         #: A plain tensor's digest and source are kept by its memory, so that all views share them.
         self._lineage = weakref.WeakKeyDictionary[Any, tuple[int, Source]]()
         #: This is the memory of the plain tensors that existed before the step.
@@ -81,6 +90,13 @@ class Operands:
         self.distributed[id(tensor)] = tensor, (alias := Alias(Value(local, spec, digest)))
         return alias
 
+    def forget_all_but(self, tensors: Iterable[Tensor]) -> None:
+        """Let go of what has been made, and of the other distributed tensors that were met."""
+        self.made.clear()
+        self.distributed = {
+            x: self.distributed[x] for x in map(id, tensors) if x in self.distributed
+        }
+
     def spec(
         self, like: Result, device: torch.device, placements: Placements, source: Source
     ) -> Spec:
@@ -89,7 +105,11 @@ class Operands:
     def alias_of(self, tensor: Tensor) -> Alias | None:
         """Return the tensor's alias, or None for a plain tensor."""
         if isinstance(tensor, GlobalTensor):
-            if not is_live(tensor) or tensor.home is self.home or tensor.home.mesh == self._mesh:
+            if (
+                not is_live(tensor)
+                or tensor.ambient is self.ambient
+                or tensor.ambient.mesh == self._mesh
+            ):
                 return tensor.alias
         elif not isinstance(tensor, DTensor):
             return None
@@ -112,7 +132,7 @@ class Operands:
         return Value(tensor, spec(*geometry, whole, found[1], True), digest)
 
     def wrap(self, alias: Alias) -> GlobalTensor:
-        self.made.append(weakref.ref(tensor := GlobalTensor.of(alias, self.home)))
+        self.made.append(weakref.ref(tensor := GlobalTensor.of(alias, self.ambient)))
         return tensor
 
     def local(self, value: Value, placements: Placements, purpose: str = "") -> Tensor:

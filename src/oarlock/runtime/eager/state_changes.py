@@ -61,3 +61,4 @@ class StateChanges:
                 copies.append((local_of(tensor), new.clone()))  # two may have been swapped
         for target, new in copies:
             target.copy_(new)
+        self._overwritten.clear()

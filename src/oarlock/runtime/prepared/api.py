@@ -1,7 +1,6 @@
 """This module defines `prepare`."""
 
 import gc
-import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -52,7 +51,7 @@ def prepare(*objects: Any, strategy: Strategy | None = None) -> Any:
         The objects in the same order, or a single one by itself. A model is the same object as
         before. A loader's batch is the global one.
     """
-    strategy = _checked(checked_strategy(strategy))
+    has_strategy, strategy = strategy is not None, _checked(checked_strategy(strategy))
     if odd := [each for each in objects if not isinstance(each, _TAKEN)]:
         raise ArgumentTypeError(
             f"prepare takes models, optimizers and DataLoaders, not a {type(odd[0]).__name__}."
@@ -62,11 +61,12 @@ def prepare(*objects: Any, strategy: Strategy | None = None) -> Any:
     modules = [each for each in objects if isinstance(each, nn.Module)]
     models = [x for x in dict.fromkeys(map(checked_model, modules)) if id(x) not in MODELS]
     _check_apart(models)
+    _check_same_strategy(modules if has_strategy else (), strategy)
     optimizers = [x for x in objects if isinstance(x, optim.Optimizer) and not _is_prepared(x)]
     for each in optimizers:
         check_optimizer(each)
     world.init_parallel_env()
-    _seed_alike(strategy.seed)
+    _seed_alike(strategy.seed if models else None)
     new = [each for each in dict.fromkeys(optimizers) if id(each) not in _OPTIMIZERS]
     _OPTIMIZERS.update({id(each): each for each in new})
     for earlier in MODELS.values():
@@ -100,22 +100,26 @@ def plan_of(model: nn.Module) -> Plan | None:
 
 
 def _checked(strategy: Strategy) -> Strategy:
-    amp, instead = (
-        strategy.amp,
-        {
-            "gradient_merge": "call backward several times before the optimizer's step",
-            "clip_norm": "call torch.nn.utils.clip_grad_norm_",
-            "return_numpy": "call numpy()",
-            "amp": 'set its dtype to "bfloat16", or use torch.autocast and a GradScaler',
-        },
-    )
-    asked = strategy.gradient_merge.enable, strategy.clip_norm, strategy.return_numpy
-    for name in itertools.compress(instead, (*asked, amp.enable and amp.dtype == "float16")):
-        raise ArgumentError(
-            f"This Strategy.{name} is for to_static, which runs the whole step. Under prepare your "
-            f"loop does, so {instead[name]}."
-        )
+    scales_loss = strategy.amp.enable and strategy.amp.dtype == "float16"
+    for name, is_asked, instead in (
+        ("gradient_merge", strategy.gradient_merge.enable, "call backward several times a step"),
+        ("clip_norm", strategy.clip_norm, "call torch.nn.utils.clip_grad_norm_"),
+        ("return_numpy", strategy.return_numpy, "call numpy()"),
+        ("amp", scales_loss, 'set its dtype to "bfloat16", or use autocast and a GradScaler'),
+    ):
+        if is_asked:
+            raise ArgumentError(
+                f"This Strategy.{name} is for to_static, which runs the whole step. Under prepare "
+                f"your loop does, so {instead}."
+            )
     return strategy
+
+
+def _check_same_strategy(modules: Sequence[nn.Module], strategy: Strategy) -> None:
+    for each in filter(None, (MODELS.get(id(live.unwrapped(x))) for x in modules)):
+        if each.strategy.model_dump() != strategy.model_dump():
+            name = type(each.state.model).__name__
+            raise ArgumentError(f"This {name} has been prepared with another strategy already.")
 
 
 def _forget_garbage() -> None:

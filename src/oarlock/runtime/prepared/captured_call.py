@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from oarlock.base._torch import tensors_in, version_of
+from oarlock.base._torch import tensors_in
 from oarlock.base.errors import CollectiveMismatchError, UsageError
 from oarlock.comm import world
 from oarlock.comm.pickles import all_gather_objects
@@ -29,6 +29,7 @@ from oarlock.runtime.captured.handed_run import HandedRun
 from oarlock.runtime.eager.ambient import ambient_for
 from oarlock.runtime.job_planner import mesh_of
 from oarlock.runtime.prepared.expectation import Expectation
+from oarlock.runtime.prepared.inner_outputs import InnerOutputGuard
 from oarlock.runtime.prepared.omitted import OmittedTensor
 from oarlock.runtime.prepared.state import PreparedState
 from oarlock.runtime.prepared.task import autocast_as_it_is
@@ -41,8 +42,8 @@ _CHANGED = (
     "backward before the optimizer's step, or detach the outputs that you use after it."
 )
 _NOT_REPEATABLE = (
-    "The model's forward must be repeated for this, but a Python value that it reads has changed "
-    'since, as after eval(). Change it later, or prepare the model with {"full_graph": False}.'
+    "The model's forward would have to be repeated for this use of its outputs, but {}. Prepare "
+    'the model with Strategy({{"full_graph": False}}).'
 )
 
 
@@ -59,19 +60,20 @@ class CapturedCall:
         self._expectation, self._executable = expectation, run.ready.executable
         assert self._executable.captured.handover is not None
         self._handover = self._executable.captured.handover
-        self._home = ambient_for(mesh_of(self._executable.planned.plan), state.device)
+        self._ambient = ambient_for(mesh_of(self._executable.planned.plan), state.device)
         self._autocast, tensors = autocast_as_it_is(state.device), state.tensors()
         self._trained = {key: tensors[key] for key in state.trained(tensors)}
         batch = {batch_key(index): each for index, each in enumerate(call.tensors)}
         given = {**tensors, **run.ready.constants, **batch} if self._handover.differentiable else {}
         #: Forward has read these tensors, at these versions.
         self._read = {
-            key: (each, version_of(each))
+            key: (each, state.version_of(key, each))
             for key, each in given.items()
             if not (key in run.overwritten or each.is_inference())
         }
         self._omitted = weakref.WeakValueDictionary[int, OmittedTensor]()
         self._is_freed = False
+        state.count_updates(run.overwritten.keys())
 
     def returned(self) -> Any:
         """Return what the model has, with this call as the `grad_fn` of its tensors."""
@@ -83,6 +85,8 @@ class CapturedCall:
             joined = _CallNode.apply(self, own, *inputs, *self._trained.values())
             for index, each in zip(handover.differentiable, joined, strict=True):
                 outputs[index] = each
+            if handover.inner:
+                InnerOutputGuard({x: outputs[x] for x in handover.differentiable}, handover.inner)
         run.results = ()
         return self._executable.captured.structure(outputs, run.ready.sizes)
 
@@ -102,7 +106,7 @@ class CapturedCall:
         finally:
             self._run.resume, self._run.gradients = None, {}
             if not _torch.keeps_graph():
-                self._is_freed, self._read = True, {}
+                self._is_freed, self._read, self._run.overwritten = True, {}, {}
                 del self._call
 
     def _output(self, index: int) -> Tensor:
@@ -121,7 +125,7 @@ class CapturedCall:
         if self._executable.pipeline:
             return results[index]
         placements = evaluated(self._executable.results[index], self._run.ready.sizes)
-        return self._home.tensor(results[index], shape, placements)
+        return self._ambient.tensor(results[index], shape, placements)
 
     def _is_foreseen(self, given: Mapping[int, Tensor]) -> bool:
         """Return whether the program has this backward. If not, the next call's will."""
@@ -130,10 +134,10 @@ class CapturedCall:
             expectation.obstacle = "Its outputs are differentiated more than once"
         elif tuple(given) != handover.differentiated:
             expectation.correct(differentiated=tuple(given))
-        elif handover.runs_ahead and self._executable.uses_float16:
+        elif handover.runs_backward and self._executable.uses_float16:
             if all(each == 1 for each in given.values()):
                 return True
-            expectation.correct(may_run_ahead=False)  # Without the loss's scale it underflows.
+            expectation.correct(may_run_backward=False)  # Without the loss's scale it underflows.
         else:
             return True
         return False
@@ -167,10 +171,10 @@ class CapturedCall:
     def _by_replay(self, given: Mapping[int, Tensor]) -> Sequence[Tensor | None]:
         self._run.resume, self._run.gradients = None, {}
         creates_graph, tensors = torch.is_grad_enabled(), [*self._call.tensors]
-        with torch.enable_grad():  # These views are where the inner backward stops.
+        with contextlib.ExitStack() as stack:
             for index in (inputs := self._expectation.usage.inputs):
-                tensors[index] = tensors[index].view_as(tensors[index])
-        with self._replayed("train", tensors, "backward") as outputs:
+                tensors[index] = stack.enter_context(_cut_off(tensors[index], creates_graph))
+            outputs = stack.enter_context(self._replayed("train", tensors, "backward"))
             return torch.autograd.grad(
                 [outputs[each] for each in given],
                 [*(tensors[each] for each in inputs), *self._trained.values()],
@@ -181,12 +185,13 @@ class CapturedCall:
 
     def _compute_omitted(self) -> None:
         self._expectation.correct(may_omit=False)
-        self._handover, home = self._handover._replace(omitted=frozenset()), self._home
+        self._handover, ambient = self._handover._replace(omitted=frozenset()), self._ambient
         with self._replayed("predict", self._call.tensors, "output") as outputs:
             for index, omitted in [*self._omitted.items()]:
-                placements = home.placements_of(value := outputs[index])
+                placements = ambient.placements_of(value := outputs[index])
                 omitted.fill(
-                    home.alias(home.local(value, placements), value.shape, placements), home
+                    ambient.alias(ambient.local(value, placements), value.shape, placements),
+                    ambient,
                 )
         self._omitted.clear()
 
@@ -195,8 +200,10 @@ class CapturedCall:
         """Run forward again, on copies of the buffers as they were, and yield its outputs."""
         run, state = self._run, self._state
         self._check_unchanged([*self._read], why)
+        if self._executable.has_fused_dropout:
+            raise UsageError(_NOT_REPEATABLE.format("its attention's dropout would differ"))
         if not run.ready.still_holds():
-            raise UsageError(_NOT_REPEATABLE)
+            raise UsageError(_NOT_REPEATABLE.format("a Python value that it reads has changed"))
         args, kwargs = self._call.with_tensors(tensors)
         call = StepCall(mode, args, kwargs, self._call.usage)
         before = {id(state.tensors()[key]): each.clone() for key, each in run.overwritten.items()}
@@ -208,8 +215,23 @@ class CapturedCall:
     def _check_unchanged(self, keys: Sequence[str], why: str) -> None:
         for key in filter(self._read.__contains__, keys):
             tensor, version = self._read[key]
-            if version_of(tensor) != version:
+            if self._state.version_of(key, tensor) != version:
                 raise UsageError(_CHANGED.format(key, why))
+
+
+@contextlib.contextmanager
+def _cut_off(tensor: Tensor, creates_graph: bool) -> Iterator[Tensor]:
+    """Yield the same value, behind which no gradient passes until the block ends.
+
+    The tensor may itself follow from the model's weights, and that path is the outer backward's.
+    """
+    if not creates_graph:
+        yield tensor.detach().requires_grad_()
+        return
+    view = tensor.view_as(tensor)
+    assert view.grad_fn is not None
+    with view.grad_fn.register_hook(lambda *_: (None,)):
+        yield view
 
 
 class _CallNode(torch.autograd.Function):
@@ -228,9 +250,9 @@ class _CallNode(torch.autograd.Function):
 
 def _agree_on(cotangents: Mapping[int, Tensor], holds_omitted: bool) -> bool:
     """Compare the ranks' cotangents, and return whether any rank holds an omitted output."""
-    readable = (x for x in cotangents.values() if x.is_cpu and not isinstance(x, DTensor))
+    readable = (x for x in cotangents.values() if not isinstance(x, DTensor))
     digest = digest_of(
-        [[*cotangents], [fingerprint(x.detach()) for x in readable if not is_live(x)]]
+        [[*cotangents], [fingerprint(x.detach().cpu()) for x in readable if not is_live(x)]]
     )
     digests, hold = zip(
         *all_gather_objects(world.member_transport(None), (digest, holds_omitted)), strict=True

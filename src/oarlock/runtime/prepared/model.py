@@ -59,6 +59,10 @@ class PreparedModel:
         MODELS[id(model)] = self
 
     @property
+    def strategy(self) -> Strategy:
+        return self._task.strategy
+
+    @property
     def is_placed(self) -> bool:
         """It is true once a plan says where each parameter is stored and updated."""
         return bool(self.state.parameter_shardings and self.runner.plan)
@@ -80,12 +84,12 @@ class PreparedModel:
         )
 
     def before_update(self) -> None:
-        """Make any plan that has had to wait. No graph will lead to the old weights after this."""
-        if self._postponed and not self.runner.is_planned:
+        """Make any plan that has had to wait for the script's backward."""
+        if self._postponed and not self.runner.is_sharding_fixed:
             call, autocast = self._postponed
             with autocast, torch.no_grad():
-                self.runner.prepare(call)
-            self.runner.settle()
+                self.runner.plan_for(call)
+            self.runner.fix_sharding()
             self.state.hook_gradients()
         self._postponed = None
 
@@ -94,17 +98,13 @@ class PreparedModel:
         if self._is_bypassed:
             return _torch.call_as_it_is(state.model)(*args, **kwargs)
         state.follow_replaced()
-        call = StepCall("train", args, kwargs, Usage())
-        inputs = tuple(index for index, each in enumerate(call.tensors) if each.requires_grad)
-        if not (torch.is_grad_enabled() and (inputs or state.trained(state.tensors()))):
-            call.mode, inputs = "predict", ()
-        switches = (x if isinstance(x, bool | None) else ... for x in call.others)
-        form = None if call.obstacle else (call.containers, *switches)
-        kind = inputs, self._task.model.training, form
-        expectation = self._expectations.setdefault(kind, Expectation(Usage(inputs)))
+        call = StepCall("train" if torch.is_grad_enabled() else "predict", args, kwargs, Usage())
+        expectation = Expectation(Usage())
         if call.mode == "train":
+            expectation = self._expectation_for(call)
             call.usage, call.refusal = expectation.usage, expectation.obstacle
-        if not runner.is_planned and self._is_in_a_graph():
+        is_generating = call.mode == "predict" and call.obstacle and self.is_placed
+        if not (runner.is_sharding_fixed or is_generating) and self._is_in_a_graph():
             return self._call_unplanned(call)
         with torch.inference_mode(False):
             with torch.no_grad():
@@ -116,6 +116,16 @@ class PreparedModel:
         assert runner.plan is not None
         self._peak_bytes = max(self._peak_bytes, with_headroom(runner.plan.peak_bytes))
         return returned
+
+    def _expectation_for(self, call: StepCall) -> Expectation:
+        inputs = tuple(index for index, each in enumerate(call.tensors) if each.requires_grad)
+        switches = (x if isinstance(x, bool | None) else ... for x in call.others)
+        form = None if call.obstacle else (call.containers, *switches)
+        if (kind := (inputs, self.state.model.training, form)) not in self._expectations:
+            # An omitted output is computed without micro-batches, which BatchNorm would notice.
+            has_statistics = any(hasattr(x, "running_mean") for x in self.state.model.modules())
+            self._expectations[kind] = Expectation(Usage(True, inputs, may_omit=not has_statistics))
+        return self._expectations[kind]
 
     def _is_in_a_graph(self) -> bool:
         """The script may have used a weight by itself, as to embed the inputs of this call."""
@@ -141,7 +151,7 @@ class PreparedModel:
         weights = {each: max(each._state_bytes, _LEAST_SHARE * mean) for each in models}
         return sum(
             each._peak_bytes
-            if each.runner.is_planned and each.runner.is_captured
+            if each.runner.is_sharding_fixed and each.runner.is_captured
             else max(each._peak_bytes, int(limit * weight / sum(weights.values())))
             for each, weight in weights.items()
             if each is not self

@@ -9,7 +9,7 @@ from torch import Tensor
 from oarlock.base._torch import ignoring_subclasses, tensors_in
 from oarlock.graph.program import TensorType
 from oarlock.runtime import _torch
-from oarlock.runtime.values import Alias, GlobalTensor, Home
+from oarlock.runtime.values import Alias, GlobalDispatcher, GlobalTensor
 
 _PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "grad_fn", "is_cuda")
 _NEED_NO_VALUE = {
@@ -22,7 +22,7 @@ class OmittedTensor(GlobalTensor):
     """It has no value until a function is called on it, and is a `GlobalTensor` from then on."""
 
     #: This fills all the omitted outputs of its call. All ranks must call it.
-    compute: Callable[[], None]
+    _compute_all: Callable[[], None]
 
     @staticmethod
     def like(
@@ -30,18 +30,15 @@ class OmittedTensor(GlobalTensor):
     ) -> "OmittedTensor":
         stride = torch.empty(type.shape, device="meta").stride()
         tensor = _torch.wrapper(OmittedTensor, type.shape, stride, 0, type.dtype, device)
-        tensor.compute = compute
+        tensor.alias, tensor._compute_all = None, compute
         return tensor  # type: ignore[no-any-return]
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("alias", "home"):
-            raise AttributeError(name)
-        self.compute()
-        return getattr(self, name)
+    def compute(self) -> None:
+        self._compute_all()
 
-    def fill(self, alias: Alias, home: Home) -> None:
-        del self.compute
-        self.alias, self.home = alias, home
+    def fill(self, alias: Alias, ambient: GlobalDispatcher) -> None:
+        del self._compute_all
+        self.alias, self.ambient = alias, ambient
         self.__class__ = GlobalTensor  # type: ignore[assignment]
 
     @classmethod

@@ -1,11 +1,14 @@
 """A prepared model's state leaves each gradient in `.grad`, sharded as its update is."""
 
-from collections.abc import Mapping
+import functools
+from collections import Counter
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from oarlock.base._torch import version_of
 from oarlock.runtime import _torch, layouts
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.runtime.values import is_live
@@ -15,6 +18,17 @@ from oarlock.tensor.planned import mark_planned
 
 class PreparedState(ModelState):
     """Every parameter that requires a gradient gets one, whichever optimizer has it, if any."""
+
+    @functools.cached_property
+    def _updates(self) -> Counter[str]:
+        return Counter()
+
+    def count_updates(self, keys: Iterable[str]) -> None:
+        """Count a program's writes to buffers, which PyTorch's versions leave out."""
+        self._updates.update(keys)
+
+    def version_of(self, key: str, tensor: Tensor) -> int:
+        return version_of(tensor) + self._updates[key]
 
     @property
     def may_train(self) -> bool:
@@ -62,10 +76,10 @@ class GradientHook:
                 return _whole(gradient, torch.float32) if is_live(gradient) else None
             mesh = state.stage_meshes.get(key, state.mesh)
             updated, dtype = state.parameter_shardings[key].updated, state.policy.reduce_dtype
-            if is_live(gradient) and gradient.home.mesh == mesh:
+            if is_live(gradient) and gradient.ambient.mesh == mesh:
                 # Another parameter may have the same gradient, and clipping writes to both.
                 return state.gradient(
-                    key, gradient, gradient.home.local(gradient, updated, dtype).clone()
+                    key, gradient, gradient.ambient.local(gradient, updated, dtype).clone()
                 )
             gradient = _whole(gradient, dtype) if is_live(gradient) else gradient
             if layouts.is_whole(updated) and mesh == state.mesh and key not in state.stage_meshes:
@@ -82,5 +96,5 @@ class GradientHook:
 
 def _whole(gradient: Tensor, reduce_dtype: torch.dtype) -> Tensor:
     assert is_live(gradient)
-    local = gradient.home.local(gradient, layouts.whole_on(gradient.home.mesh), reduce_dtype)
+    local = gradient.ambient.local(gradient, layouts.whole_on(gradient.ambient.mesh), reduce_dtype)
     return local.clone(memory_format=torch.contiguous_format)

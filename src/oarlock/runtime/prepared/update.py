@@ -88,7 +88,7 @@ class JointUpdate(LayoutUpdate):
             update.step_on({id(x): update.shard_of(x, y) for x, y in gradients if y is not None})
 
     def _step_as_one(self, closure: Closure | None, **options: Any) -> Any:
-        if closure and not all(model.runner.is_planned for model in self._parts()):
+        if closure and not all(model.runner.is_sharding_fixed for model in self._parts()):
             closure = _evaluated_now(closure)  # Its first call may replace the parameters.
         parts, args = self._parts(), [closure] * bool(closure)
         for model, ids in parts.items():

@@ -12,6 +12,7 @@ from oarlock.graph._torch import pytree
 from oarlock.graph.capture.handover import Usage
 from oarlock.graph.capture.trees import flatten
 from oarlock.runtime import layouts
+from oarlock.runtime.values import GlobalTensor
 from oarlock.tensor.layout import Layout
 
 Mode: TypeAlias = Literal["train", "eval", "predict"]
@@ -33,6 +34,9 @@ class StepCall:
         leaves, self.containers = flatten(self.given)
         self.given_tensors = [each for each in leaves if isinstance(each, Tensor | np.ndarray)]
         self.tensors = [*map(torch.as_tensor, self.given_tensors)]
+        for each in self.tensors:
+            if isinstance(each, GlobalTensor):
+                each.compute()
         self.others = tuple(Tensor if isinstance(x, Tensor | np.ndarray) else x for x in leaves)
 
     @property

@@ -9,6 +9,7 @@ import torch
 from oarlock.base._torch import ignoring_subclasses, written_arguments, written_by
 from oarlock.tensor import _torch, aliases
 from oarlock.tensor.assignment import assign, restore_swapped, return_borrowed_memory
+from oarlock.tensor.global_value import GlobalValue
 from oarlock.tensor.operators import (
     dtensor_rules,
     elementwise,
@@ -24,7 +25,6 @@ from oarlock.tensor.operators import (
 from oarlock.tensor.operators.operands import distributed_in, mapped, tensors_in
 from oarlock.tensor.operators.plain_operands import sample_plain_operands
 from oarlock.tensor.planned import is_planned, mark_planned
-from oarlock.tensor.sharded_value import ShardedValue
 
 aten = torch.ops.aten
 
@@ -69,7 +69,7 @@ def broken_up(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any
 
 def _dispatch(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     for each in tensors_in((*args, *kwargs.values())):
-        if isinstance(each, ShardedValue):
+        if isinstance(each, GlobalValue):
             return each.dispatch(operator, args, kwargs)
     operands = distributed_in(args, kwargs)
     return_borrowed_memory()

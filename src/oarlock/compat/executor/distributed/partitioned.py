@@ -151,7 +151,7 @@ class Partitioned:
         tensors = {each.name: fed[each.name] for each in self._feeds.variables}
         call = StepCall("train" if self._loss else "predict", (), {"feeds": tensors})
         runner = self._started(scope)
-        runner.prepare(call)
+        runner.plan_for(call)
         self._program.partitioned = runner.programs.latest[call.mode].local
         state, held = self._shards_in(scope), self._model.held()
         carried = runner.run(call, 1.0)

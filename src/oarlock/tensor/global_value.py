@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-class ShardedValue(Tensor):
+class GlobalValue(Tensor):
     """Such a tensor has its global shape, and its dispatch takes distributed operands too."""
 
     @classmethod
