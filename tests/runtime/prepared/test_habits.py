@@ -177,6 +177,19 @@ def steering_a_frozen_model(prepare):
     return vector
 
 
+def keeping_tables_of_parameters(prepare):
+    model, head = mlp(5, 9, 3), nn.Linear(9, 3)
+    head.weight = model[2].weight
+    model, optimizer, loader = prepare(model, sgd(model), samples([5], [3]))
+    listed = [*model.parameters()]
+    decayed, anchors = {x for x in listed if x.dim() > 1}, {x: x.detach().clone() for x in listed}
+    for inputs, wanted in loader:
+        loss = F.mse_loss(model(inputs), wanted)
+        loss = loss + sum(x.square().sum() for x in model.parameters() if x in decayed)
+        step(optimizer, loss + sum((x - anchors[x]).square().sum() for x in listed))
+    return model, len([*nn.ModuleList([model, head]).parameters()])
+
+
 def stepping_with_a_closure(prepare, kind="Adam"):
     model = mlp(5, 9, 3)
     settings = {"max_iter": 3, "lr": 0.1} if kind == "LBFGS" else {"eps": 1e-3}
@@ -256,6 +269,7 @@ HABITS = [
     sharing_an_optimizer,
     calling_submodules,
     embedding_before_the_call,
+    keeping_tables_of_parameters,
     feeding_the_model_its_own_weights,
     steering_a_frozen_model,
     stepping_with_a_closure,

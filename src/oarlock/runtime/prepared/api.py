@@ -56,7 +56,7 @@ def prepare(*objects: Any, strategy: Strategy | None = None) -> Any:
         raise ArgumentTypeError(
             f"prepare takes models, optimizers and DataLoaders, not a {type(odd[0]).__name__}."
         )
-    if MODELS:
+    if MODELS and any(isinstance(each, nn.Module | optim.Optimizer) for each in objects):
         _forget_garbage()
     modules = [each for each in objects if isinstance(each, nn.Module)]
     models = [x for x in dict.fromkeys(map(checked_model, modules)) if id(x) not in MODELS]

@@ -44,12 +44,13 @@ class PreparedModel:
         self, model: nn.Module, optimizers: Sequence[optim.Optimizer], strategy: Strategy
     ) -> None:
         self._task = ForwardTask(model, None, strategy, device_for(model), self._taken_by_others)
-        self.state = PreparedState(model, None, self._task.device)
+        self.state = PreparedState(model, self._task.device)
         self.follow(optimizers)
         self.runner = Runner(self._task, self.state)
         self.runner.deferred.allocate()
         self.runner.note_state()
         self.state.hook_gradients()
+        self.state.redirect_references()
         self._expectations: dict[Hashable, Expectation] = {}
         #: This is the highest peak that a call's plan has had.
         self._peak_bytes = 0
@@ -91,6 +92,7 @@ class PreparedModel:
                 self.runner.plan_for(call)
             self.runner.fix_sharding()
             self.state.hook_gradients()
+            self.state.redirect_references()
         self._postponed = None
 
     def _call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -113,6 +115,7 @@ class PreparedModel:
             if isinstance(returned, HandedRun):
                 returned = CapturedCall(runner, state, call, returned, expectation).returned()
         runner.note_state()
+        state.redirect_references()
         assert runner.plan is not None
         self._peak_bytes = max(self._peak_bytes, with_headroom(runner.plan.peak_bytes))
         return returned

@@ -1,6 +1,6 @@
 """A prepared model's state leaves each gradient in `.grad`, sharded as its update is."""
 
-import functools
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from oarlock.base._torch import version_of
 from oarlock.runtime import _torch, layouts
+from oarlock.runtime.prepared.references import redirect_references
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.runtime.values import is_live
 from oarlock.tensor._torch import drop_layout_hooks
@@ -19,9 +20,10 @@ from oarlock.tensor.planned import mark_planned
 class PreparedState(ModelState):
     """Every parameter that requires a gradient gets one, whichever optimizer has it, if any."""
 
-    @functools.cached_property
-    def _updates(self) -> Counter[str]:
-        return Counter()
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        super().__init__(model, None, device)
+        self._updates = Counter[str]()
+        self._replaced: list[weakref.ref[Tensor]] = []
 
     def count_updates(self, keys: Iterable[str]) -> None:
         """Count a program's writes to buffers, which PyTorch's versions leave out."""
@@ -48,6 +50,16 @@ class PreparedState(ModelState):
             hooks = _torch.gradient_hooks_of(tensors[key])
             if not any(type(x) is GradientHook and x.key == key for x in hooks):
                 GradientHook(self, key).register(tensors[key])
+
+    def redirect_references(self) -> None:
+        """Update the script's tables, if it has kept a weight that has since been replaced."""
+        references, self._replaced = self._replaced, []
+        if kept := tuple(tensor for each in references if (tensor := each()) is not None):
+            redirect_references(kept)
+
+    def _replace(self, key: str, old: Tensor, new: Tensor) -> None:
+        super()._replace(key, old, new)
+        self._replaced.append(weakref.ref(old))
 
     def _optimized(self) -> list[Tensor]:
         tables: list[tuple[Mapping[str, Tensor], str]] = [*self._tables.values()]
