@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -105,6 +105,25 @@ def initialize(tensor: Tensor) -> None:
             _torch.make_plain(tensor)
 
 
+def computed_by(compute: Callable[[], Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Return a lazy CPU tensor. Each replay calls `compute`, and may write to what that returns."""
+    with _torch.undisturbed():
+        if not shape or 0 in shape:
+            return compute()
+        tensor = _new(torch.empty(shape, dtype=dtype, device="meta"), torch.device("cpu"))
+        view = _view_of(tensor)
+    view.memory.last_write = RecordedCall(compute, ((), {}), [view], [], None)
+    return tensor
+
+
+def allocate(tensor: Tensor) -> None:
+    """Give a lazy tensor its memory. The caller overwrites it, so its history need not run."""
+    if is_lazy(tensor) and _is_all_of_its_memory(tensor) and (promise := _promise_of(tensor)):
+        with _torch.undisturbed():
+            promise.kept = promise.memory.allocate()
+    initialize(tensor)
+
+
 def sharing_memory(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Return the lazy tensors that share a memory. Replaying each by itself would untie them."""
     by_memory = defaultdict(list)
@@ -129,6 +148,19 @@ def value_of(tensor: Tensor) -> Tensor:
     storage = replay(promise.memory) if promise.kept is None else promise.kept
     with _torch.undisturbed():
         return LazyView.of(tensor, promise.memory).on(storage)
+
+
+def values_of(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Yield each one's `value_of`. Neighbours that are views of one memory share one replay."""
+    replayed: dict[Memory, torch.UntypedStorage] = {}
+    for tensor in tensors:
+        if not is_lazy(tensor):
+            yield value_of(tensor).detach()
+            continue
+        if (view := _view_of(tensor)).memory not in replayed:
+            replayed.clear()
+            replayed[view.memory] = replay(view.memory)
+        yield view.on(replayed[view.memory])
 
 
 def for_one_use(data: Any) -> Any:

@@ -17,7 +17,7 @@ from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.transport import Transport
 from oarlock.graph._torch import tensor_tables
 from oarlock.lazy.guard import initialize_module
-from oarlock.lazy.tensor import initialize, is_lazy, sharing_memory
+from oarlock.lazy.tensor import allocate, initialize, is_lazy, sharing_memory
 from oarlock.parallel.data_parallel.wrapper import check_same_model
 from oarlock.runtime.state.device import is_movable, move_optimizer_state, move_together
 from oarlock.runtime.state.gradient_placeholder import gradient_of
@@ -52,7 +52,8 @@ def start_alike(state: ModelState) -> None:
         initialize(each)
     move_together(shared, state.device)
     for key, tensor in plain.items():
-        initialize(tensor)
+        # Only the first rank's values count, so the others read no file and make no draw.
+        (allocate if transport.rank else initialize)(tensor)
         if tensor.device != state.device:
             tensor.data = tensor.data.to(state.device)
         if arriving and state.optimizer is not None:
