@@ -18,16 +18,9 @@ from corpus import (
     say,
     uses_bfloat16,
 )
-from huggingface_hub import snapshot_download
 from torch.utils.data import DataLoader
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    DataCollatorForLanguageModeling,
-)
+from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling
 
-import oarlock
 import oarlock.distributed as dist
 
 
@@ -62,12 +55,6 @@ def loader_for(options):
     )
 
 
-def folder_of(model):
-    if Path(model).is_dir():
-        return model
-    return snapshot_download(model, allow_patterns="model*.safetensors*")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add_text_options(parser)
@@ -84,9 +71,9 @@ def main():
 
     dist.init_parallel_env()
     loader = dist.shard_dataloader(loader_for(options))
-    config = AutoConfig.from_pretrained(options.model, use_cache=False)
-    with oarlock.LazyGuard():
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = dist.from_pretrained(
+        options.model, AutoModelForCausalLM, dtype=torch.float32, use_cache=False
+    ).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
 
     amp = {"enable": uses_bfloat16(options), "dtype": "bfloat16"}
@@ -98,8 +85,7 @@ def main():
     step = dist.to_static(model, loader, lambda out: out.loss, optimizer, strategy, largest)
     say(step.plan)
     checkpointer = dist.Checkpointer(options.checkpoints, model=step, loader=loader, keep=1)
-    if not (done := checkpointer.resume()):
-        dist.load_state_dict(step, folder_of(options.model))
+    done = checkpointer.resume()
 
     progress = Progress(options.steps, done)
     while done < options.steps:

@@ -462,8 +462,8 @@ def test_format_1_still_loads():
 def test_a_newer_format_is_not_taken_for_damage(tmp_path):
     import xxhash
 
-    body = json.dumps({"version": 2})[1:].encode()
+    body = json.dumps({"version": 3})[1:].encode()
     first_line = f'{{"checksum":"{xxhash.xxh3_64_hexdigest(body)}",\n'.encode()
     (tmp_path / "oarlock-manifest.json").write_bytes(first_line + body)
-    with pytest.raises(oarlock.CheckpointError, match=r"version 2.*Upgrade"):
+    with pytest.raises(oarlock.CheckpointError, match=r"version 3.*Upgrade"):
         dist.load_state_dict({}, tmp_path)

@@ -20,8 +20,8 @@ from oarlock.checkpoint.manifest import MANIFEST, OWN_FILE, Manifest
 _SECONDS_TO_APPEAR = 3.0
 
 
-def piece_file(save_id: str, position: int) -> str:
-    return f"oarlock-{save_id}-{position}.safetensors"
+def piece_file(save_id: str, number: int) -> str:
+    return f"oarlock-{save_id}-{number}.safetensors"
 
 
 def _draft(folder: Path, save_id: str) -> Path:

@@ -1,28 +1,24 @@
-"""An export writes a checkpoint's model as the safetensors files that `from_pretrained` loads."""
+"""An export writes a checkpoint's model as a folder that `from_pretrained` loads."""
 
-import contextlib
 import json
-import math
-import re
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from oarlock.base import durable
-from oarlock.base.dtypes import dtype_name
 from oarlock.base.errors import ArgumentError, CheckpointError, unknown_name
 from oarlock.base.words import listed
-from oarlock.checkpoint.manifest import TensorEntry, key_of
-from oarlock.checkpoint.pretrained_files import CONFIG, PretrainedFiles
-from oarlock.checkpoint.readers.hugging_face import INDEX, WEIGHTS
+from oarlock.checkpoint.barrier import CheckpointBarrier
+from oarlock.checkpoint.manifest import ModelConfigs, TensorEntry, key_of
+from oarlock.checkpoint.pretrained.configs import adapted_model, empty_model
+from oarlock.checkpoint.pretrained.contents import FolderContents, contents_of
+from oarlock.checkpoint.pretrained.files import CONFIG, GENERATION_CONFIG, PretrainedFiles
+from oarlock.checkpoint.pretrained.writer import write_folder
 from oarlock.checkpoint.readers.reader import CheckpointReader
-from oarlock.checkpoint.tensor_file import ShapeAndDtype, TensorFile, TensorWriter
 
 _MOST_NAMES_LISTED = 20
-_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_TIES = "tie_word_embeddings"
 
 
 def export(
@@ -32,45 +28,64 @@ def export(
     config_of: str | None,
     dtype: torch.dtype | None,
     shard_bytes: int,
+    merge: bool,
     overwrite: bool,
-) -> dict[str, ShapeAndDtype]:
-    """Write the model one tensor at a time. No file appears until all have been written."""
-    tensors = _model_tensors(reader, key)
-    if differing := sorted(reader.per_rank_keys() & {each for each, _ in tensors.values()}):
+) -> FolderContents:
+    """Write the model one tensor at a time, and return what has been written."""
+    key, entries = _model_entries(reader, key)
+    if differing := sorted(reader.per_rank_keys() & {each for each, _ in entries.values()}):
         raise CheckpointError(
             f"{listed(differing, _MOST_NAMES_LISTED)} differed between the ranks that saved "
             f"{reader.folder}, so it holds no single model. To export one rank's, load it in one "
             "process with load_state_dict(..., fallback_rank=...), and save that."
         )
-    earlier = [each for each in output.glob("model*") if _WEIGHT_FILE.fullmatch(each.name)]
-    if earlier and not overwrite:
-        raise ArgumentError(f"{earlier[0]} exists. Pass --overwrite to replace it.")
     base = None if config_of is None else PretrainedFiles.find(config_of)
-    specs = {name: _exported_spec(reader, *each, dtype) for name, each in tensors.items()}
-    files = _files(specs, shard_bytes)
-    texts = {} if base is None else base.companions_missing_from(output)
-    if len(files) > 1:
-        weight_map = {name: file for file, names in files.items() for name in names}
-        size = sum(each.nbytes for each in specs.values())
-        texts[INDEX] = _json({"metadata": {"total_size": size}, "weight_map": weight_map})
+    configs, tensors = reader.configs.get(key, ModelConfigs()), _lazy_tensors(reader, entries)
+    if merge:
+        model = None
+    elif configs.adapters:
+        model = adapted_model(configs, tensors)
+        tensors = model.state_dict(keep_vars=True)
+    else:
+        model = None if reader.is_bare_model else _model_for(tensors, configs, base)
+    contents = contents_of(model, tensors, configs, dtype, merge, shard_bytes)
+    if (output / GENERATION_CONFIG).exists():
+        contents.texts.pop(GENERATION_CONFIG, None)
     if base is not None:
-        texts[CONFIG] = _json(_with_dtype(base.config, specs))
-    with contextlib.ExitStack() as drafts:
-        for name, content in texts.items():  # entered first, so that they appear last
-            drafts.enter_context(durable.replacing(output / name)).write(content)
-        for file, names in files.items():
-            layout = TensorFile({name: specs[name] for name in names})
-            writer = TensorWriter(drafts.enter_context(durable.replacing(output / file)), layout)
-            for name in layout.starts:
-                writer.append(reader.whole(*tensors[name], specs[name].dtype))
-    for path in earlier:
-        if path.name not in (*files, *texts):
-            path.unlink()
-    return specs
+        contents.texts |= base.companions_missing_from(output)
+    if base is not None and not contents.is_adapter:
+        own = json.loads(contents.texts.get(CONFIG, "{}"))  # merging may have untied the head
+        contents.add_config(base.config | ({_TIES: own[_TIES]} if _TIES in own else {}))
+    write_folder(contents, output, CheckpointBarrier.alone(), overwrite)
+    return contents
 
 
-def _model_tensors(reader: CheckpointReader, key: str | None) -> dict[str, tuple[str, TensorEntry]]:
-    """Map each of the model's own names to its key in the checkpoint and its entry."""
+def _model_for(
+    tensors: Mapping[str, Tensor], configs: ModelConfigs, base: PretrainedFiles | None
+) -> nn.Module | None:
+    """Return the model whose conversions apply. `from_pretrained` also reads unconverted names."""
+    if configs.config is not None:
+        return empty_model(configs.config)
+    if base is None or not base.config.get("architectures"):
+        return None
+    model = empty_model(json.dumps(base.config))
+    return model if model is not None and tensors.keys() <= model.state_dict().keys() else None
+
+
+def _lazy_tensors(
+    reader: CheckpointReader, entries: Mapping[str, tuple[str, TensorEntry]]
+) -> dict[str, Tensor]:
+    """Tied tensors, which have the same pieces, become one object."""
+    identities = {name: entry.pieces or key for name, (key, entry) in entries.items()}
+    distinct = {identities[name]: key for name, (key, _) in entries.items()}
+    lazy = {identity: reader.lazy(key) for identity, key in distinct.items()}
+    return {name: lazy[identity] for name, identity in identities.items()}
+
+
+def _model_entries(
+    reader: CheckpointReader, key: str | None
+) -> tuple[str, dict[str, tuple[str, TensorEntry]]]:
+    """Return the model's key, and for each of its own names the checkpoint's key and entry."""
     tensors = {name: e for name, e in reader.entries.items() if isinstance(e, TensorEntry)}
     if key is None:
         key, *others = _models(reader.models, tensors) or [""]
@@ -85,7 +100,7 @@ def _model_tensors(reader: CheckpointReader, key: str | None) -> dict[str, tuple
         raise CheckpointError(f"{reader.folder} holds no tensors.")
     if not chosen:
         raise unknown_name("key", key, {str(each.path[0]) for each in tensors.values()})
-    return chosen
+    return key, chosen
 
 
 def _models(modules: Sequence[str], tensors: dict[str, TensorEntry]) -> list[str]:
@@ -97,40 +112,3 @@ def _models(modules: Sequence[str], tensors: dict[str, TensorEntry]) -> list[str
         elif entry.path[0] == "model" and entry.path[1:]:
             models["model"] = True
     return list(models)
-
-
-def _exported_spec(
-    reader: CheckpointReader, key: str, entry: TensorEntry, dtype: torch.dtype | None
-) -> ShapeAndDtype:
-    own = reader.dtype_of(key, entry)
-    return ShapeAndDtype(entry.shape, dtype if dtype and own.is_floating_point else own)
-
-
-def _files(specs: dict[str, ShapeAndDtype], shard_bytes: int) -> dict[str, list[str]]:
-    shards: list[list[str]] = []
-    remaining = -1
-    for name, spec in specs.items():
-        if spec.nbytes > remaining:
-            shards.append([])
-            remaining = shard_bytes
-        shards[-1].append(name)
-        remaining -= spec.nbytes
-    if len(shards) == 1:
-        return {WEIGHTS: shards[0]}
-    return {
-        f"model-{number:05d}-of-{len(shards):05d}.safetensors": names
-        for number, names in enumerate(shards, 1)
-    }
-
-
-def _json(content: object) -> bytes:
-    return (json.dumps(content, indent=2) + "\n").encode()
-
-
-def _with_dtype(config: dict[str, Any], specs: dict[str, ShapeAndDtype]) -> dict[str, Any]:
-    """Set the config's dtype to that of the weights, because `from_pretrained` casts to it."""
-    sizes: Counter[torch.dtype] = Counter()
-    for spec in specs.values():
-        sizes[spec.dtype] += math.prod(spec.shape) * spec.dtype.is_floating_point
-    name = dtype_name(sizes.most_common(1)[0][0])
-    return config | {key: name for key in ("dtype", "torch_dtype") if key in config}

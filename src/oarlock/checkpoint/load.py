@@ -11,7 +11,7 @@ from torch import optim
 from oarlock.base import durable
 from oarlock.base.errors import ArgumentError, CheckpointError
 from oarlock.base.words import listed, name_ranks
-from oarlock.checkpoint import background
+from oarlock.checkpoint import background, frozen
 from oarlock.checkpoint.barrier import CheckpointBarrier
 from oarlock.checkpoint.commit import reading
 from oarlock.checkpoint.readers import open_reader
@@ -49,7 +49,8 @@ def load_state_dict(
     ignored, unless it is a tensor of a module that is being loaded.
 
     Args:
-        path: A folder that `save_state_dict`, Paddle or Hugging Face's `save_pretrained` wrote.
+        path: A folder that `save_state_dict`, Paddle or Hugging Face's `save_pretrained` wrote. The
+            last is converted as transformers would. A PEFT model takes its base's or an adapter's.
         unique_id: Which of the saves in a Paddle folder to load. The default is the last.
         strict: Refuse a checkpoint that lacks a key, or that has a tensor for a module which the
             module lacks. Otherwise such keys are skipped, the missing ones with a warning.
@@ -111,6 +112,7 @@ def load(
     barrier.run(doing, plan.fill)
     barrier.run(doing, lambda: plan.apply() and None)
     aliases.after_write(plan.tensors)
+    frozen.remember(folder)
     if random_state:
         # One saving rank cannot show which generators the script keeps equal, but these ranks can.
         compared = barrier.run(doing, generators.capture) if len(reader.random) == 1 else None

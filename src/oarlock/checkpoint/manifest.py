@@ -21,9 +21,10 @@ from oarlock.base.words import excerpt
 from oarlock.checkpoint.blocks import BLOCK_BYTES, LARGEST_BLOCK_BYTES, box_at
 from oarlock.tensor.layout import Box
 
-VERSION = 1
+#: Version 1 lacks only `configs`.
+VERSION = 2
 MANIFEST = "oarlock-manifest.json"
-#: This matches a save's other files: one for each rank, and the manifest while it is a draft.
+#: This matches a save's other files: those of the ranks, and the manifest while it is a draft.
 OWN_FILE = re.compile(r"oarlock-(?P<id>[0-9a-f]{16})(-\d+\.safetensors|\.draft)")
 
 _MOST_BYTES = 2**30
@@ -119,6 +120,18 @@ class FileEntry:
 
 
 @dataclass(frozen=True)
+class ModelConfigs:
+    """These are a Hugging Face model's JSON files, as text."""
+
+    config: str | None = None
+    generation: str | None = None
+    #: This has the config of each PEFT adapter, by its name.
+    adapters: dict[str, str] = field(default_factory=dict)
+    #: These adapters are active. There are none if any has been merged into the weights.
+    to_merge: _Many[str] = ()
+
+
+@dataclass(frozen=True)
 class Manifest:
     id: str
     ranks: Annotated[int, pydantic.Field(ge=1, le=2**20)]
@@ -133,6 +146,8 @@ class Manifest:
     #: These tensors have a NaN or an infinity that may be a fault. None means the save did not
     #: look.
     not_finite: Annotated[list[str], _FAIL_FAST] | None = None
+    #: This describes those of the `models` that are of transformers or PEFT.
+    configs: dict[str, ModelConfigs] = field(default_factory=dict)
 
     def to_bytes(self) -> bytes:
         content = {"format": "oarlock-checkpoint", "version": VERSION, **_without_defaults(self)}
@@ -150,7 +165,7 @@ class Manifest:
         path = folder / MANIFEST
         try:
             content = limited.parse_json(_verified(path))
-            if (version := content.get("version")) == VERSION:
+            if (version := content.get("version")) in range(1, VERSION + 1):
                 (manifest := _SCHEMA.validate_python(content))._check_pieces()
                 return manifest
             if type(version) is not int or version < 1:

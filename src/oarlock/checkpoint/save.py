@@ -1,4 +1,4 @@
-"""A save plans who writes what, writes one file on each rank, and commits a manifest."""
+"""A save plans who writes what, writes each rank's files, and commits a manifest."""
 
 import contextlib
 import functools
@@ -6,13 +6,13 @@ import math
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 from torch import Tensor
 
 from oarlock.base import durable
 from oarlock.base.errors import ArgumentError, CheckpointError
-from oarlock.checkpoint import background
+from oarlock.checkpoint import background, frozen
 from oarlock.checkpoint.background import PendingSave
 from oarlock.checkpoint.barrier import CheckpointBarrier
 from oarlock.checkpoint.blocks import checksum, is_finite
@@ -95,8 +95,8 @@ class _Save:
         self._commit = self.held.enter_context(contextlib.closing(Commit(folder)))
         self._after_commit = after_commit
         self._doing = f"save to {folder}"
-        #: This maps each piece's name to its data and the key of its tensor.
-        self._pieces: dict[str, tuple[Tensor, str]] = {}
+        #: For each file's number, this maps each piece's name to its data and its tensor's key.
+        self._files: dict[int, dict[str, tuple[Tensor, str]]] = {}
         self._not_finite: set[str] = set()
 
     def prepare(self, state: Any, barrier: CheckpointBarrier, snapshot: bool) -> None:
@@ -114,21 +114,24 @@ class _Save:
             if snapshot:
                 views = self.held.enter_context(snapshot_of(views))
             for write, view in zip(writes, views, strict=True):
+                pieces = self._files.setdefault(write.file, {})
                 for name, box in write.strips().items():
-                    self._pieces[name] = part(view, box, write.box), write.key
+                    pieces[name] = part(view, box, write.box), write.key
 
         barrier.run(self._doing, lambda: flat.append(FlatState(state, barrier.ranks)))
         items, models, random = zip(*barrier.run(self._doing, describe), strict=True)
         barrier.confirm_calls(self._doing)
         self._buffers, self._numbers = flat[0].buffers, flat[0].numbers
         self._models = list(dict.fromkeys(key for own in models for key in own))
-        self._random = list(random)
+        self._random, self._configs = list(random), flat[0].configs
+        frozen.remember(self._folder)
+        self._earlier = frozen.recent_folders()
         self._plan = SavePlan(items, barrier.ranks)
         self.id = barrier.run_on_coordinator(self._doing, self._commit.begin)
         barrier.run(self._doing, take_share)
 
     def finish(self, barrier: CheckpointBarrier) -> None:
-        """Write this rank's file, and commit once all ranks have."""
+        """Write this rank's files, and commit once all ranks have."""
 
         def begin() -> bool:
             self._commit.clear_leftovers()
@@ -141,24 +144,36 @@ class _Save:
         barrier.run_on_coordinator(self._doing, lambda: self._publish(results, may_replace))
 
     def _write(self, position: int, looks: bool) -> dict[str, Any]:
-        if not self._pieces:
-            return {"file": None, "pieces": {}, "not_finite": []}
-        layout = TensorFile(
-            {k: ShapeAndDtype(t.shape, t.dtype) for k, (t, _) in self._pieces.items()}
-        )
-        pieces = {}
-        with (self._folder / piece_file(self.id, position)).open("xb") as file:
-            writer = TensorWriter(file, layout)
-            for name, start in layout.starts.items():
-                piece, key = self._pieces.pop(name)
-                look = functools.partial(self._look, key) if looks else None
-                pieces[name] = start, writer.append(fetched(piece), look)
-            durable.sync_file(file)
-        return {
-            "file": (layout.size, len(layout.header), checksum(layout.header)),
-            "pieces": pieces,
-            "not_finite": list(self._not_finite),
-        }
+        files, written = {}, dict[str, tuple[int, list[str]]]()
+        for number in list(self._files):
+            pieces, path = self._files.pop(number), self._folder / piece_file(self.id, number)
+            specs = {k: ShapeAndDtype(x.shape, x.dtype) for k, (x, _) in pieces.items()}
+            layout = TensorFile(specs)
+            write = functools.partial(self._write_pieces, pieces, layout, looks)
+            earlier = [] if number == position else self._earlier  # the others are frozen
+            alike = frozen.files_like(piece_file("*", number), earlier)
+            if (found := frozen.link_if_equal(path, layout.size, alike, write)) is None:
+                with path.open("xb") as file:
+                    found = write(file)
+                    durable.sync_file(file)
+            files[path.name] = layout.size, len(layout.header), checksum(layout.header)
+            written |= found
+        return {"files": files, "pieces": written, "not_finite": list(self._not_finite)}
+
+    def _write_pieces(
+        self,
+        pieces: dict[str, tuple[Tensor, str]],
+        layout: TensorFile,
+        looks: bool,
+        file: IO[bytes],
+    ) -> dict[str, tuple[int, list[str]]]:
+        """Return where each piece starts, and the checksums of its blocks."""
+        writer, written = TensorWriter(file, layout), {}
+        for name, start in layout.starts.items():
+            piece, key = pieces[name]
+            look = functools.partial(self._look, key) if looks else None
+            written[name] = start, writer.append(fetched(piece), look)
+        return written
 
     def _look(self, key: str, block: Tensor) -> None:
         """Note a tensor that is not finite, unless it may be a best loss so far, or a mask."""
@@ -177,12 +192,9 @@ class _Save:
                 f"The state has {fault}. That checkpoint stays. To keep this state as well, save "
                 "it into another folder."
             )
-        files = {
-            piece_file(self.id, position): FileEntry(*each["file"])
-            for position, each in enumerate(results)
-            if each["file"]
-        }
+        files = {name: FileEntry(*x) for each in results for name, x in each["files"].items()}
         contents = self._models, entries, own, self._random, not_finite if has_looked else None
-        self._commit.complete(manifest := Manifest(self.id, len(results), files, *contents))
+        manifest = Manifest(self.id, len(results), files, *contents, self._configs)
+        self._commit.complete(manifest)
         if self._after_commit:
             self._after_commit(manifest)

@@ -6,6 +6,7 @@ plain tensors to be equal on all ranks without looking, and writes tied tensors 
 
 import json
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -23,6 +24,7 @@ _MOST_STRIPS = 16
 # Rows of a narrower strip are too short to copy at the speed of memory.
 _NARROWEST_STRIP_BYTES = 2048
 _SMALLEST_SHARE_BYTES = 2**20
+_SMALLEST_FROZEN_BYTES = 2**20
 
 
 @dataclass(eq=False)
@@ -35,7 +37,10 @@ class WriteItem:
     #: The holders could write it, and the writer does. Throughout this module, ranks are
     #: positions in the group that saves.
     holders: Sequence[int]
+    frozen_in: str | None
     writer: int = -1
+    #: A rank's own file has its position for a number. Files of frozen weights come after those.
+    file: int = -1
 
     @property
     def nbytes(self) -> int:
@@ -79,10 +84,12 @@ class SavePlan:
                 if isinstance(each.item, LocalTensor) and each.item.tied_to is not None:
                     tied = self._versions[each.item.tied_to]
                     each.writes = next(v.writes for v in tied if each.ranks[0] in v.ranks)
-        loads = [0] * len(ranks)
-        for write in sorted(self._writes, key=lambda each: (len(each.holders), -each.nbytes)):
-            write.writer = min(write.holders, key=loads.__getitem__)
-            loads[write.writer] += write.nbytes
+        for number, writes in enumerate(_by_files(self._writes)):
+            loads = [0] * len(ranks)
+            for write in sorted(writes, key=lambda each: (len(each.holders), -each.nbytes)):
+                write.writer = min(write.holders, key=loads.__getitem__)
+                write.file = number * len(ranks) + write.writer
+                loads[write.writer] += write.nbytes
 
     def writes_of(self, rank: int) -> list[WriteItem]:
         return [each for each in self._writes if each.writer == rank]
@@ -93,7 +100,7 @@ class SavePlan:
         """Return a manifest's `entries` and `own`, given each piece's start and checksums."""
 
         def pieces_of(write: WriteItem) -> Iterator[StoredPiece]:
-            file = piece_file(save_id, write.writer)
+            file = piece_file(save_id, write.file)
             for name, box in write.strips().items():
                 start, checksums = written[write.writer][name]
                 offset, shape = tuple(each.start for each in box), box_shape(box)
@@ -134,12 +141,24 @@ class SavePlan:
             )
         dtype = vars(torch)[item.dtype]
         writes = [
-            WriteItem(key, share, dtype, ranks)
+            WriteItem(key, share, dtype, ranks, item.frozen_in)
             for box, ranks in holders.items()
             for share in _split_among_holders(box, dtype.itemsize, len(ranks))
         ]
         self._writes += writes
         return _Version(item, list(by_rank), writes)
+
+
+def _by_files(writes: Sequence[WriteItem]) -> list[list[WriteItem]]:
+    """Set each module's frozen weights apart, so that their files are the same in every save."""
+    sizes: Counter[str | None] = Counter()
+    for each in writes:
+        sizes[each.frozen_in] += each.nbytes
+    groups: dict[str | None, list[WriteItem]] = {None: []}
+    for each in writes:
+        is_apart = sizes[each.frozen_in] >= _SMALLEST_FROZEN_BYTES
+        groups.setdefault(each.frozen_in if is_apart else None, []).append(each)
+    return list(groups.values())
 
 
 def _alike(

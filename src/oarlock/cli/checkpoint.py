@@ -64,6 +64,7 @@ def verify(path: Path) -> None:
     "--dtype", type=click.Choice(["float32", "float16", "bfloat16"]), help="Cast to this."
 )
 @click.option("--max_shard_size", default="5GB", show_default=True, help="The size of one file.")
+@click.option("--merge", is_flag=True, help="Merge a PEFT model's adapters into its base.")
 @click.option("--overwrite", is_flag=True, help="Replace the weights that OUTPUT holds.")
 def export(
     path: Path,
@@ -72,9 +73,13 @@ def export(
     key: str | None,
     dtype: str | None,
     max_shard_size: str,
+    merge: bool,
     overwrite: bool,
 ) -> None:
-    """Write the model at PATH into the folder OUTPUT, as safetensors for from_pretrained."""
+    """Write the model at PATH into the folder OUTPUT, as safetensors for from_pretrained.
+
+    Of a PEFT model it writes the adapters, for PeftModel.from_pretrained.
+    """
     from oarlock.base.dtypes import to_torch_dtype
     from oarlock.checkpoint.export import export
 
@@ -82,9 +87,12 @@ def export(
         durable.refuse_url(output)
         shard_bytes = parse_size(max_shard_size, "--max_shard_size")
         cast = None if dtype is None else to_torch_dtype(dtype)
-        specs = export(reader, output, key, config, cast, shard_bytes, overwrite)
-    size = format_size(sum(each.nbytes for each in specs.values()))
-    click.echo(f"Wrote {len(specs)} tensors ({size}) of {_folder(reader)} to {output}.")
+        written = export(reader, output, key, config, cast, shard_bytes, merge, overwrite)
+    size = format_size(sum(each.nbytes for each in written.all_specs()))
+    kind = "adapter tensors" if written.is_adapter else "tensors"
+    click.echo(
+        f"Wrote {len(written.all_specs())} {kind} ({size}) of {_folder(reader)} to {output}."
+    )
 
 
 def _folder(reader: "CheckpointReader") -> str:

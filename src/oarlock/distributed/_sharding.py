@@ -2,6 +2,8 @@
 
 from oarlock.checkpoint.checkpointer import Checkpointer
 from oarlock.checkpoint.load import load_state_dict
+from oarlock.checkpoint.pretrained.load import from_pretrained
+from oarlock.checkpoint.pretrained.save import save_pretrained
 from oarlock.checkpoint.save import save_state_dict
 from oarlock.parallel.clip import clip_grad_norm_
 from oarlock.parallel.loader.api import shard_dataloader
@@ -31,6 +33,7 @@ __all__ = [
     "Strategy",
     "clip_grad_norm_",
     "dtensor_from_fn",
+    "from_pretrained",
     "gather_model",
     "group_sharded_parallel",
     "load_state_dict",
@@ -38,6 +41,7 @@ __all__ = [
     "prepare",
     "reshard",
     "save_group_sharded_model",
+    "save_pretrained",
     "save_state_dict",
     "shard_dataloader",
     "shard_layer",

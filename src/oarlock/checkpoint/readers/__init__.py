@@ -39,7 +39,10 @@ def _hub_hint(path: Path) -> str:
     if path.parent.exists() or path.absolute().parent.parent != Path.cwd():
         return ""
     name = f"{path.parent.name}/{path.name}"
-    return f' If that names a Hugging Face model, pass huggingface_hub.snapshot_download("{name}").'
+    return (
+        " If that names a Hugging Face model, use dist.from_pretrained, or pass "
+        f'huggingface_hub.snapshot_download("{name}").'
+    )
 
 
 def _hint(folder: Path, names: list[str]) -> str:

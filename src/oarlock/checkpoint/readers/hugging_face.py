@@ -15,7 +15,7 @@ from oarlock.checkpoint.readers.reader import Blocks, CheckpointReader, Wanted
 from oarlock.checkpoint.tensor_file import DTYPE_CODES
 from oarlock.tensor.layout import part
 
-WEIGHTS = "model.safetensors"
+WEIGHTS, ADAPTER = "model.safetensors", "adapter_model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
 _MOST_INDEX_BYTES, _MOST_INDEX_OBJECTS = 2**27, 10**5
 _DTYPE_NAMES = {code: dtype_name(dtype) for dtype, code in DTYPE_CODES.items()}
@@ -32,6 +32,8 @@ class HuggingFaceReader(CheckpointReader):
             files = [WEIGHTS]
         elif INDEX in files:
             files = self._indexed_files()
+        self.names, self.is_adapter = files, files == [ADAPTER]
+        self._versions: dict[str, tuple[int, int]] = {}
         for name in files:
             with self._open(name) as file:
                 for key in file.keys():  # noqa: SIM118
@@ -66,6 +68,12 @@ class HuggingFaceReader(CheckpointReader):
     def _open(self, name: str) -> Any:
         if not (path := self.folder / name).is_file():
             raise DamagedCheckpointError(f"{path} is no regular file, or a link to nothing.")
+        version = (status := path.stat()).st_size, status.st_mtime_ns
+        if self._versions.setdefault(name, version) != version:  # a lazy tensor reads much later
+            raise CheckpointError(
+                f"{path} has changed since it was opened. Leave the folder as it is until all of "
+                "the model has been read."
+            )
         try:
             return safetensors.safe_open(path, "pt")
         except safetensors.SafetensorError as error:

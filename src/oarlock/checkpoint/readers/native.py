@@ -20,7 +20,7 @@ class NativeReader(CheckpointReader):
         super().__init__(folder, manifest.entries)
         self.description = f"an oarlock checkpoint, saved by {name_ranks(range(manifest.ranks))}"
         self.id, self.models = manifest.id, manifest.models
-        self.own, self.random = manifest.own, manifest.random
+        self.own, self.random, self.configs = manifest.own, manifest.random, manifest.configs
         self.known_not_finite = manifest.not_finite
         self._files = manifest.files
         self._sound_files: set[str] = set()

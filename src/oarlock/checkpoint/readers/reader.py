@@ -1,5 +1,6 @@
 """`CheckpointReader` is the interface that all kinds of checkpoint share."""
 
+import functools
 import math
 import os
 from abc import ABC, abstractmethod
@@ -14,8 +15,9 @@ from oarlock.base.casts import check_cast
 from oarlock.base.errors import DamagedCheckpointError
 from oarlock.base.words import excerpt, listed
 from oarlock.checkpoint.blocks import is_finite, volume, whole_box
-from oarlock.checkpoint.manifest import Entry, StoredPiece, TensorEntry
+from oarlock.checkpoint.manifest import Entry, ModelConfigs, StoredPiece, TensorEntry
 from oarlock.comm import world
+from oarlock.lazy.tensor import computed_by
 from oarlock.tensor.layout import Box, overlap, part
 
 _MOST_NAMES_LISTED = 5
@@ -48,6 +50,7 @@ class CheckpointReader(ABC):
         #: The id is equal wherever the same checkpoint is read.
         self.id = ""
         self.models: Sequence[str] = ()
+        self.configs: Mapping[str, ModelConfigs] = {}
         self.own: Mapping[int, Mapping[str, Entry]] = {}
         self.random: Sequence[dict[str, Any]] = ()
         self.known_not_finite: Sequence[str] | None = None
@@ -95,6 +98,13 @@ class CheckpointReader(ABC):
             check_cast(key, block, dtype)
             part(tensor, box).copy_(block)
         return tensor
+
+    def lazy(self, key: str) -> Tensor:
+        """Return a lazy tensor, which is read whenever its values are needed."""
+        entry = self.entries[key]
+        assert isinstance(entry, TensorEntry)
+        dtype = self.dtype_of(key, entry)
+        return computed_by(functools.partial(self.whole, key, entry, dtype), entry.shape, dtype)
 
     def verify(self, share: int = 0, shares: int = 1) -> None:
         """Read every file, or one share of the files, to find any damage."""

@@ -1,5 +1,6 @@
 """Flattening turns nested state into the items that one rank can give to a checkpoint."""
 
+import contextlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,9 @@ from torch.distributed.tensor import DTensor
 from oarlock.base.dtypes import dtype_name
 from oarlock.base.errors import ArgumentError, ArgumentTypeError
 from oarlock.checkpoint.blocks import Scratch, whole_box
-from oarlock.checkpoint.manifest import MOST_DEPTH, KeyPath, key_of
+from oarlock.checkpoint.manifest import MOST_DEPTH, KeyPath, ModelConfigs, key_of
+from oarlock.checkpoint.pretrained.configs import configs_of
+from oarlock.checkpoint.pretrained.models import model_in
 from oarlock.checkpoint.state import live, values
 from oarlock.checkpoint.streamed import Deferred, Streamed
 from oarlock.comm import world
@@ -37,6 +40,8 @@ class LocalTensor:
     #: These are this rank's boxes, each with a fingerprint if another copy may have to be compared.
     boxes: dict[Box, str | None]
     tied_to: str | None = None
+    #: For a parameter that is not trained, this is the key of its module.
+    frozen_in: str | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class FlatState:
         live.checked_state(state)
         self.items: dict[str, LocalTensor | LocalValue] = {}
         self.models: list[str] = []
+        self.configs: dict[str, ModelConfigs] = {}
         #: These are the keys of modules' buffers, and of single numbers that are not trained.
         self.buffers: set[str] = set()
         self.numbers: set[str] = set()
@@ -94,12 +100,7 @@ class FlatState:
         elif isinstance(value, optim.Optimizer):
             self._optimizers.append((path, value))
         elif isinstance(value, nn.Module):
-            self.models.append(key)
-            buffers = set(map(id, value.buffers()))
-            for name, _, item in live.module_state(live.unwrapped(value)):
-                self._add((*path, name), item)
-                if id(item) in buffers:
-                    self.buffers.add(key_of((*path, name)))
+            self._add_module(path, value)
         elif isinstance(value, live.HasParts):
             for inner, item in live.parts_of(value, path, self._state, is_saving=True).items():
                 self._add(inner, item)
@@ -112,6 +113,20 @@ class FlatState:
                 self._add((*path, branch), item)
         else:
             self._add_value(path, value)
+
+    def _add_module(self, path: KeyPath, module: nn.Module) -> None:
+        self.models.append(owner := key_of(path))
+        buffers = set(map(id, module.buffers()))
+        for name, _, value in live.module_state(live.unwrapped(module)):
+            self._add((*path, name), value)
+            item = self.items.get(key := key_of((*path, name)))
+            if id(value) in buffers:
+                self.buffers.add(key)
+            elif isinstance(item, LocalTensor) and _is_frozen(value):
+                self.items[key] = replace(item, frozen_in=owner)
+        if (model := model_in(module)) is not None:
+            with contextlib.suppress(TypeError, ValueError):  # a config that JSON cannot hold
+                self.configs[owner] = configs_of(model)
 
     def _add_value(self, path: KeyPath, value: Any) -> None:
         key = key_of(path)
@@ -180,6 +195,10 @@ class FlatState:
         }
         shape, dtype = tuple(tensor.shape), dtype_name(tensor.dtype)
         self.items[key] = LocalTensor(path, shape, dtype, is_numpy, scope, boxes)
+
+
+def _is_frozen(value: object) -> bool:
+    return isinstance(value, nn.Parameter) and not value.requires_grad
 
 
 def check_has_memory(tensor: Tensor, key: str) -> None:

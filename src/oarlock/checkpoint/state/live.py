@@ -54,6 +54,19 @@ def parts_of(whole: HasParts, path: KeyPath, state: Any, is_saving: bool) -> dic
     }
 
 
+def module_of(value: object, is_saving: bool) -> nn.Module | None:
+    """Return the value if it is a module, or its main part if that is one."""
+    if isinstance(value, HasParts):
+        value = value.checkpoint_parts(is_saving).get("")
+    return value if isinstance(value, nn.Module) else None
+
+
+def may_be_model(value: object) -> bool:
+    return isinstance(value, nn.Module | HasParts) or (
+        isinstance(value, Mapping) and not is_plain(value)
+    )
+
+
 def is_stateful(value: object) -> bool:
     methods = ("state_dict", "load_state_dict")
     return not isinstance(value, type) and all(hasattr(value, each) for each in methods)

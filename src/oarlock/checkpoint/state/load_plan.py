@@ -15,6 +15,7 @@ from oarlock.base.errors import ArgumentTypeError, CheckpointError
 from oarlock.base.words import excerpt, listed
 from oarlock.checkpoint.manifest import KeyPath, TensorEntry, key_of
 from oarlock.checkpoint.master_weights import MASTER
+from oarlock.checkpoint.pretrained.reader import ModelReader
 from oarlock.checkpoint.readers.reader import CheckpointReader
 from oarlock.checkpoint.state import live, unexpected
 from oarlock.checkpoint.state.flatten import check_has_memory
@@ -25,9 +26,13 @@ from oarlock.comm.describe import describe_tensor
 
 _MOST_KEYS_LISTED = 100
 _RENAMED_ADVICE = (
-    "The folder seems to have these under other names, so strict=False does not skip them. Load it "
-    "with from_pretrained, which renames old keys, and before you add adapters. To skip them all "
+    "The folder seems to have these under other names, so strict=False does not skip them. Pass "
+    "the transformers or PEFT model itself, of the class that the folder is for. To skip them all "
     "the same, pass the part of the model's state_dict() that the folder has."
+)
+_CONVERSION_ADVICE = (
+    "If transformers converts this folder's tensors, pass its model itself, and not a state_dict() "
+    "or a module around it. Otherwise "
 )
 # An object's smaller tensors are replaced, not overwritten, as it may share them with others.
 _SMALLEST_REUSED_BYTES = 2**20
@@ -43,6 +48,7 @@ class LoadPlan:
         fallback_rank: int | None,
     ) -> None:
         live.checked_state(state)
+        self._reader = reader = ModelReader.for_state(state, reader)
         self.saved = SavedState(reader, position, size, fallback_rank)
         self._is_bare_model = reader.is_bare_model
         self._extra: dict[str, TensorEntry] = {}
@@ -60,7 +66,7 @@ class LoadPlan:
         self._optimizers: list[OptimizerLoad] = []
         # `{"model": model}` finds its weights in a folder that has no word for the model.
         self._has_one_model = not isinstance(state, Mapping) or (
-            sum(map(_may_be_model, state.values())) == 1
+            sum(map(live.may_be_model, state.values())) == 1
         )
         self.apply = self._match((), state)
         for each in self._optimizers:  # last, when all parameters have names
@@ -86,7 +92,7 @@ class LoadPlan:
             problems.append(
                 f"The checkpoint lacks {listed(missing, _MOST_KEYS_LISTED)}. "
                 + (f"Nearest to {missing[0]}, it has {excerpt(close[0])}. " if close else "")
-                + (_RENAMED_ADVICE if renamed else "strict=False skips missing keys.")
+                + (_RENAMED_ADVICE if renamed else self._advice_for_missing())
             )
         if ambiguous := [key for key in self.saved.used if key in self.saved.ambiguous]:
             problems.append(
@@ -102,6 +108,14 @@ class LoadPlan:
         self.saved.loader.fill()
         for stream, saved in self._streams:
             stream.prepare_load(saved, self._position)
+
+    def _advice_for_missing(self) -> str:
+        is_unconverted = self._is_bare_model and not isinstance(self._reader, ModelReader)
+        has_others = any(key not in self.saved.used for key in self.saved)
+        return (
+            _CONVERSION_ADVICE * (is_unconverted and has_others)
+            + "strict=False skips missing keys."
+        )
 
     def _renamed(self) -> list[str]:
         """Return the missing keys that a Hugging Face folder seems to have under other names.
@@ -206,10 +220,13 @@ class LoadPlan:
     def _match_module(self, path: KeyPath, wrapped: nn.Module) -> Pending:
         module = live.unwrapped(wrapped)
         in_place = {*map(id, module.parameters()), *map(id, module.buffers())}
-        prefix = unexpected.base_prefix(module)
         via_hooks: dict[str, Pending] = {}
-        items = list(live.module_state(module))
-        self._find_extra(path, module, {name for name, _, _ in items}, prefix)
+        subject, items = module, list(live.module_state(module))
+        if isinstance(self._reader, ModelReader):  # a PEFT model's folder has only a part of it
+            subject, names = self._reader.subject, self._reader.names
+            items = [(names[name], key, value) for name, key, value in items if name in names]
+        prefix = unexpected.base_prefix(subject)
+        self._find_extra(path, subject, {name for name, _, _ in items}, prefix)
         for name, key, value in items:
             if id(value) in in_place and not value.is_sparse:
                 self._match_tensor((*path, name), value, prefix)
@@ -303,12 +320,6 @@ class LoadPlan:
             return stateful
 
         return apply
-
-
-def _may_be_model(value: object) -> bool:
-    return isinstance(value, nn.Module | live.HasParts) or (
-        isinstance(value, Mapping) and not live.is_plain(value)
-    )
 
 
 def _item_at(tree: Any, path: KeyPath) -> Any:

@@ -7,11 +7,12 @@ from typing import Any
 from oarlock.base import durable, limited
 from oarlock.base.errors import ArgumentError, UnavailableError
 
-CONFIG = "config.json"
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 _MOST_CONFIG_BYTES = 2**24
 #: Each group is copied whole or not at all: the files of two tokenizers would not fit together.
 _COMPANIONS = (
-    ("generation_config.json",),
+    (GENERATION_CONFIG,),
     ("preprocessor_config.json", "processor_config.json"),
     (
         "added_tokens.json",

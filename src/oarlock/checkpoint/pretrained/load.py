@@ -1,0 +1,156 @@
+"""This module has `from_pretrained`, which gives transformers a folder as lazy tensors."""
+
+import contextlib
+import copy
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from oarlock.base import durable
+from oarlock.base.errors import (
+    ArgumentError,
+    MissingCheckpointError,
+    UnavailableError,
+    UnsupportedError,
+)
+from oarlock.base.words import excerpt
+from oarlock.checkpoint.pretrained.files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG
+from oarlock.checkpoint.readers.hugging_face import INDEX, WEIGHTS, HuggingFaceReader
+from oarlock.lazy.guard import LazyGuard
+from oarlock.lazy.tensor import is_lazy, sharing_memory
+
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
+#: These would put the weights somewhere at once, or read them from other files.
+_REFUSED_OPTIONS = (
+    *("device_map", "distributed_config", "gguf_file", "quantization_config", "state_dict"),
+    *("tp_plan", "tp_size", "variant"),
+)
+_PATTERNS = (CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG, "model.safetensors*", "model-*.safetensors")
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str], model_class: Any = None, **options: Any
+) -> Any:
+    """Return the model that transformers' `from_pretrained` would, without reading its weights.
+
+    Its tensors are lazy, as under `LazyGuard`. Whatever shards the model reads them one at a time,
+    so no rank holds all of it. The folder must stay as it is until then.
+
+    Args:
+        name_or_folder: A name on the Hugging Face Hub, or a folder of safetensors files.
+        model_class: Such as `AutoModelForCausalLM`. The default is the class that the config names.
+        options: Those of transformers, such as `dtype`, `revision` or a field of the config.
+    """
+    try:
+        import transformers
+    except ImportError:
+        raise UnavailableError("from_pretrained needs transformers. Install it.") from None
+    for option in (each for each in _REFUSED_OPTIONS if options.get(each) is not None):
+        raise UnsupportedError(
+            f"{option} is not supported: oarlock reads plain weights, and places them itself."
+        )
+    name, subfolder = os.fspath(name_or_folder), options.pop("subfolder", "")
+    hub = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
+    folder = _folder(name, subfolder, _PATTERNS, hub)
+    config = _config(transformers, folder, model_class, options)
+    kind = _class(transformers, model_class, config, options.pop("trust_remote_code", False))
+    if kind.config_class is config.sub_configs.get("text_config"):  # the text model of several
+        config = config.get_text_config()
+    if extra := getattr(type(config), "extra_files", ()):
+        _folder(name, subfolder, tuple(extra), hub)
+    tensors = _lazy_tensors(folder, extra)
+    with LazyGuard():
+        loaded = kind.from_pretrained(None, config=config, state_dict=tensors, **options)
+        model = loaded[0] if isinstance(loaded, tuple) else loaded  # with output_loading_info
+        _separate(model)
+    model.name_or_path = model.config.name_or_path = name
+    if model.can_generate() and options.get("generation_config") is None:
+        model.generation_config = _generation_config(transformers, folder)
+    return loaded
+
+
+def _folder(name: str, subfolder: str, patterns: tuple[str, ...], hub: Mapping[str, Any]) -> Path:
+    if (path := durable.checked_path(name)).is_dir():
+        return path / subfolder
+    from huggingface_hub import snapshot_download
+
+    allowed = [str(Path(subfolder, each)) for each in (*patterns, "*.py")]
+    try:
+        return Path(snapshot_download(name, allow_patterns=allowed, **hub)).absolute() / subfolder
+    except Exception as error:  # they are of many classes, the HTTP client's among them
+        why = excerpt(" ".join(str(error).split()), 400)
+        raise MissingCheckpointError(
+            f"There is no folder {name}, and no model of that name can be downloaded: {why}"
+        ) from error
+
+
+def _config(transformers: Any, folder: Path, model_class: Any, options: dict[str, Any]) -> Any:
+    """Return the config, and take the options that are its fields out of `options`."""
+    if (folder / ADAPTER_CONFIG).exists():
+        raise UnsupportedError(
+            f"{folder} holds an adapter. Load its base model, and pass that and this folder to "
+            "PeftModel.from_pretrained."
+        )
+    if isinstance(given := options.pop("config", None), transformers.PreTrainedConfig):
+        config = copy.deepcopy(given)
+    elif given is None and not (folder / CONFIG).is_file():
+        raise MissingCheckpointError(f"{folder} has no {CONFIG}. Pass one as config.")
+    else:
+        reader = getattr(model_class, "config_class", None) or transformers.AutoConfig
+        kept = ("dtype", "torch_dtype", "trust_remote_code")
+        for_model = {key: options.pop(key) for key in kept if key in options}
+        trust = {"trust_remote_code": bool(for_model.get("trust_remote_code"))}
+        config, unused = reader.from_pretrained(
+            given or folder, return_unused_kwargs=True, **trust, **options
+        )
+        for key in options.keys() - unused.keys():
+            del options[key]
+        options |= for_model
+    if getattr(config, "quantization_config", None):
+        raise UnsupportedError(f"{folder} holds a quantized model. Use one that is not.")
+    return config
+
+
+def _class(transformers: Any, given: Any, config: Any, trust_remote_code: bool) -> Any:
+    if given is None:
+        named = (config.architectures or [""])[0]
+        if not hasattr(transformers, named):
+            raise ArgumentError(
+                "The config names no class that transformers has. Pass one, as in "
+                "from_pretrained(name, AutoModelForCausalLM)."
+            )
+        return getattr(transformers, named)
+    if hasattr(given, "config_class"):
+        return given
+    with torch.device("meta"):  # an auto class has no other way to choose without loading
+        return type(given.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code))
+
+
+def _lazy_tensors(folder: Path, extra_files: Any) -> dict[str, Tensor]:
+    if not (names := [name for name in (WEIGHTS, INDEX) if (folder / name).exists()]):
+        raise MissingCheckpointError(
+            f"{folder} has no {WEIGHTS}. Convert other weights once, with transformers' own "
+            "from_pretrained and save_pretrained."
+        )
+    files = [names, *([name] for name in extra_files if (folder / name).exists())]
+    readers = [HuggingFaceReader(folder, each) for each in files]
+    return {key: reader.lazy(key) for reader in readers for key in reader.entries}
+
+
+def _separate(model: nn.Module) -> None:
+    """Give the parts of a fused tensor their own memories, so that each can be sharded alone."""
+    for each in sharing_memory(filter(is_lazy, [*model.parameters(), *model.buffers()])):
+        each.data = each.data.clone()
+
+
+def _generation_config(transformers: Any, folder: Path) -> Any:
+    read = transformers.GenerationConfig.from_pretrained
+    with contextlib.suppress(OSError):
+        return read(folder)
+    return read(
+        folder, config_file_name=CONFIG, _from_model_config=True
+    )  # as older folders have it
