@@ -36,6 +36,12 @@ _FILE = click.Path(path_type=Path, dir_okay=False)
     help="To compute in.  [default: bfloat16, if the devices have it]",
 )
 @click.option("--memory-limit", metavar="SIZE", help="For a rank.  [default: as in a job]")
+@click.option("--lora", metavar="RANK", type=_COUNT, help="Train only LoRA adapters of this rank.")
+@click.option(
+    "--lora-targets",
+    metavar="NAMES",
+    help="The layers that get them: q_proj,v_proj or all-linear.  [default: PEFT's]",
+)
 @click.option("--dp", type=_COUNT, help="Fix the data-parallel degree.")
 @click.option("--tp", type=_COUNT, help="Fix the tensor-parallel degree.")
 @click.option("--pp", type=_COUNT, help="Fix the number of pipeline stages.")
@@ -60,6 +66,8 @@ def plan(
     seq: int | None,
     dtype: str | None,
     memory_limit: str | None,
+    lora: int | None,
+    lora_targets: str | None,
     as_json: bool,
     out: Path | None,
     html: Path | None,
@@ -77,11 +85,12 @@ def plan(
             without_garbage_collection(),
         ):
             from oarlock.planner.offline import study as offline
+            from oarlock.planner.offline.lora import Lora
             from oarlock.planner.report import page, summary
             from oarlock.planner.search.request import Constraints
 
             given = batch, seq, dtype, memory_limit, Constraints.given(**fixed)
-            study = offline.study(model, cluster, *given, report)
+            study = offline.study(model, cluster, *given, report, Lora.given(lora, lora_targets))
             gc.freeze()  # or the exit would spend seconds on looking for garbage
         if as_json:
             click.echo(summary.as_json(study))

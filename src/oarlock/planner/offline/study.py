@@ -21,6 +21,7 @@ from oarlock.cluster.presets import lacks_bfloat16
 from oarlock.planner.config import Recompute
 from oarlock.planner.cost.prediction import Prediction
 from oarlock.planner.hardware import Hardware
+from oarlock.planner.offline.lora import Lora
 from oarlock.planner.offline.models import Example, ModelSource, example_of
 from oarlock.planner.offline.tracing import trace
 from oarlock.planner.plans import Plan
@@ -93,6 +94,8 @@ def plan(
     *,
     dtype: DTypeLike | None = None,
     memory_limit: int | str | None = None,
+    lora: int | None = None,
+    lora_targets: str | Sequence[str] | None = None,
     dp: int | None = None,
     tp: int | None = None,
     pp: int | None = None,
@@ -114,6 +117,8 @@ def plan(
         batch, seq: The size of the global batch, and the tokens of each sample.
         dtype: The dtype of `Strategy.amp`. By default it is bfloat16, if the devices have it.
         memory_limit: The bytes that a rank may use. By default, those that a job would have.
+        lora: Train only PEFT's LoRA adapters, of this rank, on a base that is stored in `dtype`.
+        lora_targets: The names of the layers that get them, or "all-linear". By default, PEFT's.
         micro_batch: The samples that one replica takes at a time.
         schedule: If you give `micro_batch`, `virtual_stages` and `recompute`, it is not searched
             either, and is 1F1B by default.
@@ -121,7 +126,8 @@ def plan(
     constraints = Constraints(
         {"dp": dp, "tp": tp, "pp": pp}, micro_batch, None, virtual_stages, zero, recompute, schedule
     )
-    found = study(model, cluster, batch, seq, dtype, memory_limit, constraints)
+    adapters = Lora.given(lora, lora_targets)
+    found = study(model, cluster, batch, seq, dtype, memory_limit, constraints, lora=adapters)
     found.check_fit()
     return found.plan
 
@@ -136,6 +142,7 @@ def study(
     memory_limit: int | str | None,
     constraints: Constraints,
     report: Callable[[str], None] = lambda _: None,
+    lora: Lora | None = None,
 ) -> Study:
     cluster = cluster if isinstance(cluster, Cluster) else Cluster.parse(cluster)
     _check_sizes(batch, seq, constraints)
@@ -153,6 +160,8 @@ def study(
         raise unknown_name("dtype", dtype, _DTYPES)
     report("Building the model")
     example = example_of(model, batch, seq)
+    if lora is not None:
+        example = replace(example, model=lora.added_to(example.model, getattr(torch, dtype)))
     report("Capturing a step")
     workload = trace(example, getattr(torch, dtype), is_cpu)
     if (samples := workload.batch_size) != batch:

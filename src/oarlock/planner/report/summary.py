@@ -52,15 +52,23 @@ def as_json(study: Study) -> str:
 
 
 def heading(study: Study) -> str:
-    parameters = sum(each.numel() for each in study.example.model.parameters())
-    size = f"{parameters / 1e9:.3g}B" if parameters >= 1e9 else f"{parameters / 1e6:.3g}M"
+    parameters = list(study.example.model.parameters())
+    total, trained = (
+        sum(each.numel() for each in parameters if each.requires_grad or is_all)
+        for is_all in (True, False)
+    )
+    size = f"{_count(total)} parameters" + f" ({_count(trained)} trained)" * (trained < total)
     batch = (
         f"{study.tokens:,} tokens"
         if study.tokens
         else f"{study.best.workload.batch_size:,} samples"
     )
     cluster = study.best.hardware.cluster
-    return f"{study.example.name}, {size} parameters, {batch} a step in {study.dtype}, on {cluster}"
+    return f"{study.example.name}, {size}, {batch} a step in {study.dtype}, on {cluster}"
+
+
+def _count(parameters: int) -> str:
+    return f"{parameters / 1e9:.3g}B" if parameters >= 1e9 else f"{parameters / 1e6:.3g}M"
 
 
 def table(study: Study) -> list[tuple[str, ...]]:
