@@ -1,5 +1,8 @@
 import os
+import re
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -109,3 +112,83 @@ def test_nothing_outlives_a_killed_parent(shell, family, method):
 def test_bad_options_are_refused(options, words):
     with pytest.raises(ValueError, match=words):
         dist.spawn(print, **options)
+
+
+#: As a notebook does, this runs a cell in the main module, and keeps its source only in memory.
+KERNEL = """
+import linecache, sys
+cell = open("cell.txt").read()
+linecache.cache["<cell 1>"] = len(cell), None, cell.splitlines(True), "<cell 1>"
+exec(compile(cell, "<cell 1>", "exec"))
+"""
+
+
+def test_a_notebook_trains_with_its_own_classes_and_variables(shell):
+    cell = """
+        import torch, oarlock.distributed as dist
+
+        class Net(torch.nn.Linear):
+            def forward(self, x): return super().forward(x) * scale
+
+        class Rows(torch.utils.data.Dataset):
+            def __len__(self): return 5
+            def __getitem__(self, index): return torch.full((3,), index + 1.0)
+
+        def train(is_sharded, done):
+            optimizer = torch.optim.SGD(model.parameters(), 0.01)
+            (x,) = torch.utils.data.DataLoader(Rows(), 5, num_workers=1)
+            if not is_sharded:
+                model(x).square().mean().backward()
+                return optimizer.step()
+            step = dist.to_static(model, None, lambda y: y.square().mean(), optimizer)
+            step(x)
+            done[dist.get_rank()] = 1
+            return step.gather_model()
+
+        model, scale, done = Net(3, 2), 2, torch.zeros(2).share_memory_()
+        context = dist.spawn(train, (True, done), nprocs=2)
+        trained = [each.get() for each in context.return_queues]
+        train(False, None)
+        for each in trained:
+            torch.testing.assert_close(each.state_dict(), model.state_dict())
+        scale = 0
+        print(done.tolist(), type(trained[0]) is Net, trained[0](torch.ones(3)).abs().sum().item())
+    """
+    shell.write(cell, "cell.txt")
+    done = shell.python("-c", KERNEL)
+    assert done.stdout == "[1.0, 1.0] True 0.0\n", done.stderr
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork", "forkserver"])
+def test_a_notebook_shares_a_queue_and_sees_the_line_that_failed(shell, method):
+    cell = f"""
+        import multiprocessing, os
+        from oarlock.launch.spawn import spawn
+
+        queue = multiprocessing.get_context("spawn").SimpleQueue()
+        spawn(lambda: queue.put(os.environ["RANK"]), nprocs=2, start_method="{method}")
+        print(sorted([queue.get(), queue.get()]))
+
+        def work():
+            return {{}}["a missing key"]
+        spawn(work, nprocs=1, start_method="{method}")
+    """
+    shell.write(cell, "cell.txt")
+    done = shell.python("-c", KERNEL)
+    assert done.stdout == "['0', '1']\n", done.stderr
+    assert 'return {}["a missing key"]' in done.stderr
+
+
+def test_a_script_on_standard_input_is_told_what_cannot_be_sent(shell):
+    script = """if True:
+        import threading
+        from oarlock.launch.spawn import spawn
+        print(spawn(lambda: 7, nprocs=1).return_queues[0].get(), __file__)
+        lock = threading.Lock()
+        spawn(lambda: lock.acquire(), nprocs=1)
+    """
+    done = subprocess.run(
+        [sys.executable, "-"], input=script, capture_output=True, text=True, cwd=shell.folder
+    )
+    assert done.stdout == "7 <stdin>\n", done.stderr
+    assert re.search("ArgumentError: .*cannot be sent: .*lock.*inside the function", done.stderr)

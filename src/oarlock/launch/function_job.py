@@ -71,11 +71,19 @@ def _run_rank(
         # A failure of the last calls must come to light before a result is written.
         if watch := sys.modules.get("oarlock.comm.watch.process"):
             watch.finish_process()
-        job.outcome(rank).write_bytes(cloudpickle.dumps(result))
+        job.outcome(rank).write_bytes(_pickled(result))
     except Exception as error:
         sys.last_value = error  # exit handlers must not wait for calls that will never finish
         job.outcome(rank).write_bytes(pickle.dumps(traceback.format_exc()))
         sys.exit(1)
+
+
+def _pickled(result: object) -> bytes:
+    """Refer to classes by name if possible. One that came by value would overwrite the parent's."""
+    try:
+        return pickle.dumps(result)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return cloudpickle.dumps(result)  # type: ignore[no-any-return]
 
 
 class FunctionJob(Job):

@@ -17,6 +17,7 @@ from typing import Any
 from oarlock.base import host
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, RankFailedError, unknown_name
 from oarlock.base.network import LOOPBACK
+from oarlock.launch.by_value import CallByValue, is_main_importable, without_missing_main_file
 from oarlock.launch.function_job import FunctionJob
 from oarlock.launch.layout import HostLayout
 
@@ -133,6 +134,7 @@ def spawn(
 
     `nprocs=-1` means one for each GPU, or else for each core. `return_queues[i].get()` of the
     result is what rank i returned. If a rank fails the others stop, and its traceback is raised.
+    From a notebook, each rank gets a copy of `func` and of the global variables that it uses.
 
     Options: `start_method` (`"spawn"`), `gpus` (such as `"0,1"`), `backend` (`"auto"`), and
     `print_config` (False), which prints the variables that each rank is given.
@@ -147,7 +149,10 @@ def spawn(
     if options.get("print_config"):
         for rank in range(layout.size):
             print(f"rank {rank}:", *(f"{k}={v}" for k, v in job.variables(rank).items()))
-    job.start(func, [args] * layout.size, options.get("start_method", "spawn"), daemon)
+    if not is_main_importable():
+        func, args = CallByValue(func, args), ()
+    with without_missing_main_file():
+        job.start(func, [args] * layout.size, options.get("start_method", "spawn"), daemon)
     context = SpawnContext(job, daemon)
     if join:
         _join_all(context)

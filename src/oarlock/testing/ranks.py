@@ -2,9 +2,7 @@
 
 import atexit
 import contextlib
-import importlib
 import io
-import marshal
 import multiprocessing
 import multiprocessing.connection
 import pickle
@@ -13,7 +11,6 @@ import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
-from types import CodeType, ModuleType
 from typing import Any, Self, TypeVar
 
 import cloudpickle
@@ -21,6 +18,7 @@ import cloudpickle
 from oarlock.base import host
 from oarlock.base.errors import CollectiveTimeoutError
 from oarlock.base.words import name_ranks
+from oarlock.launch.by_value import FunctionPickler
 from oarlock.launch.function_job import FunctionJob
 from oarlock.launch.job import ProcessFailure
 from oarlock.launch.layout import HostLayout
@@ -131,19 +129,6 @@ class Ranks:
         return [results[rank] for rank in range(self.size)]
 
 
-class _TestPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """This pickler handles two things that test functions need and cloudpickle lacks."""
-
-    def reducer_override(self, obj: object) -> Any:
-        if isinstance(obj, ModuleType) and type(obj) is not ModuleType:
-            # cloudpickle fails on these, and `torch.backends.cudnn` is one.
-            return importlib.import_module, (obj.__name__,)
-        if isinstance(obj, CodeType):
-            # cloudpickle drops the source file's name, which tracebacks need.
-            return marshal.loads, (marshal.dumps(obj),)
-        return super().reducer_override(obj)
-
-
 def _pickled_call(function: Callable[..., Any], args: Any, kwargs: Any) -> bytes:
     # A test module may not be importable by name, and only pytest's copy has rewritten asserts.
     module = sys.modules.get(getattr(function, "__module__", ""))
@@ -152,7 +137,7 @@ def _pickled_call(function: Callable[..., Any], args: Any, kwargs: Any) -> bytes
             cloudpickle.register_pickle_by_value(module)
             registration.callback(cloudpickle.unregister_pickle_by_value, module)
         buffer = io.BytesIO()
-        _TestPickler(buffer).dump((function, args, kwargs))
+        FunctionPickler(buffer).dump((function, args, kwargs))
         return buffer.getvalue()
 
 
