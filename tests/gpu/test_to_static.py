@@ -160,3 +160,28 @@ def test_a_bad_batch_is_skipped_on_the_device_and_told_of_by_the_next_call(gpu_r
         assert step(batch).isfinite()
 
     gpu_ranks.run(on_each_rank)
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_muon_beside_adamw(gpu_ranks, offload):
+    def optimizers_of(model):
+        matrices, others = ([p for p in model.parameters() if p.dim() == n] for n in (2, 1))
+        return [torch.optim.Muon(matrices, 0.02), torch.optim.AdamW(others)]
+
+    def on_each_rank():
+        torch.manual_seed(0)
+        device = dist.ParallelEnv().device
+        model = nn.Sequential(nn.Linear(6, 11), nn.Tanh(), nn.Linear(11, 7)).to(device).double()
+        plain, x = copy.deepcopy(model), torch.randn(7, 6).to(device).double()
+        strategy = dist.Strategy({"sharding": {"enable": True, "stage": 3, "offload": offload}})
+        step = dist.to_static(model, None, torch.std, optimizers_of(model), strategy)
+        theirs = optimizers_of(plain)
+        for _ in range(2):
+            step(x)
+            plain.zero_grad()
+            plain(x).std().backward()
+            for each in theirs:
+                each.step()
+        assert_close(step.gather_model().state_dict(), plain.state_dict())
+
+    gpu_ranks.run(on_each_rank)

@@ -63,6 +63,10 @@ def in_backward() -> bool:
     return current_backward() != -1
 
 
+#: This tells whether a profiler is recording this thread.
+is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
+
+
 def ignoring_subclasses() -> AbstractContextManager[None]:
     """This context manager keeps every tensor's `__torch_function__` from being called."""
     return torch._C.DisableTorchFunctionSubclass()

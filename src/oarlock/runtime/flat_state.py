@@ -11,7 +11,8 @@ from oarlock.base.casts import check_cast, may_overflow
 from oarlock.base.errors import ArgumentError, unknown_name
 from oarlock.checkpoint.master_weights import MASTER
 from oarlock.parallel.update.master_weights import cast_state
-from oarlock.parallel.update.optimizers import is_elementwise
+from oarlock.parallel.update.optimizers import parameters_of, steps_on_shards
+from oarlock.runtime.optimizer.combined import members_of
 from oarlock.runtime.optimizer.traits import sample_state
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.runtime.state.update_policy import UpdatePolicy
@@ -30,11 +31,11 @@ def optimizer_state(state: ModelState, optimizer: Any) -> dict[str, Tensor]:
 def _entries(state: ModelState, optimizer: Any) -> Iterator[tuple[str, Tensor, str, Tensor]]:
     tensors = state.tensors()
     keys = {id(tensors[key]): key for key in state.trained(tensors)}
-    for group in optimizer.param_groups:
-        sample = functools.cache(functools.partial(sample_state, state.optimizer, group))
+    for member, group in ((x, group) for x in members_of(optimizer) for group in x.param_groups):
+        sample = functools.cache(functools.partial(sample_state, member, group))
         for parameter in (each for each in group["params"] if id(each) in keys):
-            own = dict(optimizer.state.get(parameter, {}))
-            shape = _SAMPLE_SHAPE if is_elementwise(state.optimizer) else parameter.shape  # type: ignore[arg-type]
+            own = dict(member.state.get(parameter, {}))
+            shape = _SAMPLE_SHAPE if steps_on_shards(member) else parameter.shape
             room = functools.partial(_zeros_for, optimizer, parameter, state.policy)
             for name, like in () if own else sample(shape).items():
                 if not isinstance(like, Tensor) or like.shape != shape:
@@ -90,8 +91,9 @@ def load(state: ModelState, optimizer: optim.Optimizer | None, given: Mapping[st
         if key in given:
             loaded.setdefault(parameter, {})[name] = value
     if optimizer is not None and loaded:
-        for parameter, values in loaded.items():
-            optimizer.state[parameter].update(values)
-            if values.get("step") == 0 and not isinstance(state.optimizer, optim.Adagrad):
-                del optimizer.state[parameter]  # it had taken no step, and starts as it would have
+        for member in members_of(optimizer):
+            for parameter in filter(loaded.__contains__, parameters_of(member)):
+                member.state[parameter].update(values := loaded[parameter])
+                if values.get("step") == 0 and not isinstance(member, optim.Adagrad):
+                    del member.state[parameter]  # it had taken no step, and starts as it would have
         optimizer.load_state_dict(optimizer.state_dict())

@@ -4,8 +4,8 @@ It works for DTensors that other libraries have laid out too.
 """
 
 import itertools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -14,8 +14,11 @@ from oarlock.base.errors import ArgumentError
 from oarlock.comm import world
 from oarlock.tensor._torch import groups_of, local_of
 from oarlock.tensor.dtensors import layout_of
-from oarlock.tensor.layout import Box, chunk, part
+from oarlock.tensor.layout import Box, Layout, chunk, part
 from oarlock.tensor.mesh import coordinates_of
+
+Runs: TypeAlias = tuple[tuple[range, ...], ...]
+"""For each dim, these are the runs of a whole tensor's indices that a shard holds end to end."""
 
 
 class Patch(NamedTuple):
@@ -27,18 +30,12 @@ class Patch(NamedTuple):
 
 def patches_of(tensor: Tensor, name: str) -> list[Patch]:
     """Return this rank's patches, none of them empty. A dim sharded in groups gives several."""
-    local, runs = local_of(tensor), [[range(size)] for size in tensor.shape]
+    runs: Runs = tuple((range(size),) for size in tensor.shape)
     if isinstance(tensor, DTensor):
-        layout = layout_of(tensor)
-        if (coordinates := coordinates_of(layout.mesh, world.get_rank())) is None:
+        if world.get_rank() not in (layout := layout_of(tensor)).mesh:
             return []
-        for placement, parts, index in zip(
-            layout.placements, layout.mesh.shape, coordinates, strict=True
-        ):
-            if groups := groups_of(placement):
-                dim = placement.dim  # type: ignore[attr-defined]
-                runs[dim] = list(_shard_of_runs(runs[dim], groups, parts, index))
-    shape = [sum(map(len, each)) for each in runs]
+        runs = runs_of(layout, tensor.shape, world.get_rank())
+    local, shape = local_of(tensor), shape_of(runs)
     if 0 in shape and not local.numel():
         return []
     if shape != list(local.shape):
@@ -46,6 +43,26 @@ def patches_of(tensor: Tensor, name: str) -> list[Patch]:
             f"The placements of {name} give this rank a piece of shape {shape}, but it holds "
             f"{list(local.shape)}."
         )
+    return patches_in(local, runs)
+
+
+def runs_of(layout: Layout, shape: Sequence[int], rank: int) -> Runs:
+    """Return what a rank of the layout's mesh holds of a tensor of that shape."""
+    runs: list[tuple[range, ...]] = [(range(size),) for size in shape]
+    axes = layout.placements, layout.mesh.shape, coordinates_of(layout.mesh, rank) or ()
+    for placement, parts, index in zip(*axes, strict=True):
+        if groups := groups_of(placement):
+            dim = placement.dim  # type: ignore[attr-defined]
+            runs[dim] = tuple(_shard_of_runs(runs[dim], groups, parts, index))
+    return tuple(runs)
+
+
+def shape_of(runs: Runs) -> list[int]:
+    return [sum(map(len, each)) for each in runs]
+
+
+def patches_in(local: Tensor, runs: Runs) -> list[Patch]:
+    """Return the patches of a shard that holds these runs."""
     return [
         Patch(box, part(local, within))
         for box, within in zip(
@@ -60,7 +77,7 @@ def fill_from(tensor: Tensor, whole: Tensor, name: str) -> None:
         view.copy_(part(whole, box))
 
 
-def _shard_of_runs(runs: list[range], groups: int, parts: int, index: int) -> Iterator[range]:
+def _shard_of_runs(runs: Sequence[range], groups: int, parts: int, index: int) -> Iterator[range]:
     """Yield those of the indices in `runs` that one of `parts` ranks keeps."""
     everything = range(sum(map(len, runs)))
     for group in range(groups):
@@ -70,6 +87,6 @@ def _shard_of_runs(runs: list[range], groups: int, parts: int, index: int) -> It
                 yield share
 
 
-def _end_to_end(runs: list[range]) -> list[range]:
+def _end_to_end(runs: Sequence[range]) -> list[range]:
     ends = itertools.accumulate(map(len, runs), initial=0)
     return list(itertools.starmap(range, itertools.pairwise(ends)))

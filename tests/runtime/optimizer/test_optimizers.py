@@ -194,18 +194,25 @@ def test_whatever_looks_for_the_steps_gradients_is_told_the_way_out(ranks):
     ranks(2, "shm").run(on_each_rank)
 
 
-def test_two_steps_may_each_train_a_part_of_one_model(ranks):
+def test_two_steps_may_each_train_a_part_of_one_sharded_model_as_in_a_gan(ranks):
     def on_each_rank():
         model, plain = pair()
-        steps = [step_of(model, optim.Adam(x.parameters()), ZERO[3]) for x in model.children()]
-        theirs = [optim.Adam(each.parameters()) for each in plain.children()]
-        for x in batches(3):
-            for step, optimizer in zip(steps, theirs, strict=True):
-                step(x)
-                by_hand(plain, optimizer, x)
+        losses = [lambda y, sign=sign: nn.functional.softplus(sign * y).mean() for sign in (-1, 1)]
+        ours, theirs = ([optim.Adam(x.parameters()) for x in y.children()] for y in (model, plain))
+        steps = [
+            dist.to_static(model, None, loss, optimizer, dist.Strategy(ZERO[3]))
+            for loss, optimizer in zip(losses, ours, strict=True)
+        ]
+        for x in batches(3)[:, :5]:
+            for step, loss, optimizer in zip(steps, losses, theirs, strict=True):
+                plain.zero_grad()
+                (expected := loss(plain(x))).backward()
+                optimizer.step()
+                assert_close(step(x), expected)
+        assert all(isinstance(each.weight, DTensor) for each in model.children())
         assert_same(model, plain)
 
-    ranks(2, "shm").run(on_each_rank)
+    ranks(3, "shm").run(on_each_rank)
 
 
 def test_a_list_of_optimizers_trains_and_resumes(ranks, tmp_path):

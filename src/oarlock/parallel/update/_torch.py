@@ -2,14 +2,24 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
+from torch.optim._muon import _adjust_lr, _zeropower_via_newtonschulz
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils.hooks import RemovableHandle
+
+#: Given Muon's learning rate, its `adjust_lr_fn` and a matrix's shape, this gives the rate to use.
+muon_rate = _adjust_lr
+
+
+def orthogonalized(matrix: Tensor, group: Mapping[str, Any]) -> Tensor:
+    """Run Muon's Newton-Schulz iteration, which may scale a bfloat16 matrix in place."""
+    settings = group["ns_coefficients"], group["ns_steps"], group["eps"]
+    return _zeropower_via_newtonschulz(matrix, *settings)
 
 
 def has_step_hooks(optimizer: Any) -> bool:

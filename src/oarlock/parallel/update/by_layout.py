@@ -15,6 +15,7 @@ from oarlock.tensor._torch import local_of
 from oarlock.tensor.dtensors import laid_out, layout_of, piece_of, wrap
 from oarlock.tensor.gather import whole_value
 from oarlock.tensor.layout import Layout, box_shape
+from oarlock.tensor.mesh import ProcessMesh
 
 ShardFn: TypeAlias = Callable[[str, Tensor, Tensor], Tensor]
 
@@ -72,6 +73,9 @@ class LayoutUpdate(Update[Layout | None]):
         # Updating where the state lies moves least, and is what makes a `shard_fn` into ZeRO.
         state = self.optimizer.state.get(parameter, {}).values()
         return next((layout_of(x) for x in state if isinstance(x, DTensor)), default).reduced()
+
+    def _layout(self, where: Layout | None) -> Layout:
+        return where or Layout.replicated(ProcessMesh([world.get_rank()]))
 
     def _shard(self, tensor: Tensor, where: Layout | None) -> Tensor:
         if where is None:

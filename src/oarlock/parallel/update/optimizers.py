@@ -13,18 +13,35 @@ _ELEMENTWISE = (
     *(optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam),
 )
 _ELEMENTWISE_STEPS = {inspect.unwrap(each.step) for each in _ELEMENTWISE}
+_MUON_STEP = inspect.unwrap(optim.Muon.step)
+#: A release of PyTorch that gives Muon any other setting has changed its step.
+_MUON_SETTINGS = {
+    *("lr", "weight_decay", "momentum", "nesterov", "adjust_lr_fn", "differentiable"),
+    *("ns_coefficients", "ns_steps", "eps"),
+}
 #: For a parameter without dims, only the name tells these from state that has its shape.
 _COUNTERS = ("step", "mu", "mu_product", "eta")
 
 
 def is_elementwise(optimizer: optim.Optimizer) -> bool:
     """Return whether its step is surely elementwise. A subclass's own `step` may do anything."""
-    return _is_elementwise_step(type(optimizer).step)
+    return _unwrapped(type(optimizer).step) in _ELEMENTWISE_STEPS
+
+
+def is_muon(optimizer: optim.Optimizer) -> bool:
+    """Return whether its step is surely that of `torch.optim.Muon`, which `step_muon` can take."""
+    is_same_step = _unwrapped(type(optimizer).step) is _MUON_STEP
+    return is_same_step and optimizer.defaults.keys() <= _MUON_SETTINGS
+
+
+def steps_on_shards(optimizer: optim.Optimizer) -> bool:
+    """Return whether each rank can update its own shards, with only their part of the state."""
+    return is_elementwise(optimizer) or is_muon(optimizer)
 
 
 @functools.cache
-def _is_elementwise_step(step: Callable[..., object]) -> bool:
-    return inspect.unwrap(step) in _ELEMENTWISE_STEPS
+def _unwrapped(step: Callable[..., object]) -> object:
+    return inspect.unwrap(step)
 
 
 def with_inner(optimizer: optim.Optimizer) -> list[optim.Optimizer]:

@@ -1,8 +1,8 @@
 """`shard_optimizer`, ZeRO and `to_static` all step an optimizer through `Update`.
 
-PyTorch's elementwise optimizers update each rank's shards, which stand in for the parameters only
-after the last pre-hook and before the first post-hook. Any other optimizer gets the parameters
-themselves, made whole. So no code of the user's ever sees a stand-in.
+PyTorch's elementwise optimizers and its Muon update each rank's shards, which stand in for the
+parameters only after the last pre-hook and before the first post-hook. Any other optimizer gets the
+parameters themselves, made whole. So no code of the user's ever sees a stand-in.
 """
 
 import contextlib
@@ -18,12 +18,21 @@ import torch
 from torch import Tensor, optim
 from torch.distributed.tensor import DTensor
 
+from oarlock.base.profiling import profiled
 from oarlock.parallel.step_checks import SHARDED
 from oarlock.parallel.update import _torch
 from oarlock.parallel.update.gathered import Gathered, with_aliases_in_step
-from oarlock.parallel.update.optimizers import is_accumulator, is_elementwise, parameters_of
+from oarlock.parallel.update.muon import MatrixShard, step_muon
+from oarlock.parallel.update.optimizers import (
+    is_accumulator,
+    is_muon,
+    parameters_of,
+    steps_on_shards,
+)
+from oarlock.parallel.update.owners import Distribution
 from oarlock.tensor._torch import local_of
 from oarlock.tensor.gather import readers_of, whole_value
+from oarlock.tensor.layout import Layout
 from oarlock.tensor.overlap import overlapping, tied_by_data
 
 Closure: TypeAlias = Callable[[], Any]
@@ -91,7 +100,7 @@ class Update(ABC, Generic[Where]):
         #: These say where each parameter last lay, and whether any has since been found elsewhere.
         self._addresses: dict[int, int] = {}
         self._have_moved = False
-        self._is_elementwise = is_elementwise(optimizer)
+        self._steps_on_shards, self._is_muon = steps_on_shards(optimizer), is_muon(optimizer)
         #: The key is the parameter's id, since a tensor's own hash is slow.
         self._stand_ins: dict[int, StandIn[Where]] = {}
         #: The stand-ins are valid while this holds. It is None from a change until the step ends.
@@ -103,9 +112,10 @@ class Update(ABC, Generic[Where]):
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Run the optimizer's own `step` on the parameters' `.grad`."""
-        if self._is_elementwise and not (self.is_observed and self._spans_meshes()):
-            return self._step_between_hooks(*args, **kwargs)
-        return self._step_gathered(*args, **kwargs)
+        with profiled("update"):
+            if self._steps_on_shards and not (self.is_observed and self._spans_meshes()):
+                return self._step_between_hooks(*args, **kwargs)
+            return self._step_gathered(*args, **kwargs)
 
     @abstractmethod
     def placed(self, parameter: Tensor, name: str, state: Tensor) -> Tensor:
@@ -113,6 +123,10 @@ class Update(ABC, Generic[Where]):
 
     @abstractmethod
     def _where(self, parameter: Tensor) -> Where: ...
+
+    @abstractmethod
+    def _layout(self, where: Where) -> Layout:
+        """Return the layout in which the ranks' shards make up the parameter."""
 
     @abstractmethod
     def _shard(self, tensor: Tensor, where: Where) -> Tensor:
@@ -171,7 +185,7 @@ class Update(ABC, Generic[Where]):
                     loss = closure()
                 replaced = (args[0], lambda: loss), {}
             standing_in.enter_context(with_aliases_in_step(parameters_of(self.optimizer)))
-            standing_in.enter_context(self._standing_in(None))
+            self._step_matrices(standing_in.enter_context(self._standing_in(None)))
             return replaced
 
         with (
@@ -180,6 +194,19 @@ class Update(ABC, Generic[Where]):
             _torch.register_first_post_hook(self.optimizer, lambda *_: standing_in.close()),
         ):
             return self.optimizer.step(*args, **kwargs)
+
+    def _step_matrices(self, by_group: list[list[StandIn[Where]]]) -> None:
+        """If the optimizer is Muon, do its work. Its own step then only refuses what is left."""
+        if not self._is_muon:
+            return
+        matrices = []
+        for group, stand_ins in zip(self.optimizer.param_groups, by_group, strict=True):
+            for each in filter(_suits_muon, stand_ins):
+                whole = Distribution(self._layout(each.where), each.parameter.shape)
+                matrices.append(
+                    MatrixShard(each.value, each.state, group, whole, each.parameter.device)
+                )
+        step_muon(matrices)
 
     @contextlib.contextmanager
     def _standing_in(
@@ -264,7 +291,13 @@ class Update(ABC, Generic[Where]):
 
 def is_observed(optimizer: optim.Optimizer) -> bool:
     """Return whether a step runs code that may read the parameters' `.grad`."""
-    return not is_elementwise(optimizer) or _torch.has_step_hooks(optimizer)
+    return not steps_on_shards(optimizer) or _torch.has_step_hooks(optimizer)
+
+
+def _suits_muon(stand_in: StandIn[Any]) -> bool:
+    parameter, gradient = stand_in.parameter, stand_in.value.grad
+    is_dense = gradient is not None and not gradient.is_sparse
+    return is_dense and parameter.dim() == 2 and parameter.is_floating_point()
 
 
 def _check_apart(stepped: list[StandIn[Where]]) -> None:

@@ -22,7 +22,7 @@ from oarlock.parallel.data_parallel import buckets
 from oarlock.parallel.data_parallel.reducer import Reducer
 from oarlock.parallel.data_parallel.wrapper import Wrapper, copy_from_first_rank
 from oarlock.parallel.optimizer import ShardedOptimizer, check_optimizer
-from oarlock.parallel.update.optimizers import is_elementwise, parameters_of
+from oarlock.parallel.update.optimizers import parameters_of, steps_on_shards
 from oarlock.parallel.update.replacement import replace_parameters
 from oarlock.parallel.zero.gradients import GradientScatterer
 from oarlock.parallel.zero.optimizer import ZeroOptimizer
@@ -238,7 +238,7 @@ def _check_model_and_optimizer(model: nn.Module, optimizer: optim.Optimizer) -> 
     optimized = set(parameters_of(optimizer))
     if not optimized.issubset(model.parameters()):
         raise ArgumentError("The optimizer holds a parameter that is not the model's.")
-    if not is_elementwise(optimizer):
+    if not steps_on_shards(optimizer):
         warnings.warn(
             f"{type(optimizer).__name__} is not known to be elementwise, so each rank will hold "
             "whole parameters, gradients and state during its step.",

@@ -55,7 +55,7 @@ _STRIDED_VIEWS = (aten.permute.default, aten.select.int, aten.slice.Tensor, aten
 #: This stands in `excess` for a part that has no call in some phase.
 _NEVER = -(2**62)
 #: `state_bytes` gives these arrays of a profile. The program adds to some of them.
-STATE = ("parameters", "optimizer", "sums", "borrowed", "updated", "largest", "gathered")
+STATE = ("parameters", "optimizer", "sums", "borrowed", "updated", "largest", "gathered", "muon")
 
 
 class StageMemory(NamedTuple):
@@ -115,9 +115,11 @@ class MemoryProfile:
     #: The optimizer updates so many bytes, and at most so many in one tensor.
     updated: Matrix
     largest: Matrix
-    #: The update needs so many bytes for gradients in another dtype and, if the optimizer is not
-    #: elementwise, for the weights that it gathers.
+    #: The update needs so many bytes for gradients in another dtype, and for any weights that the
+    #: optimizer needs whole.
     gathered: Matrix
+    #: Muon needs so many bytes for the round in which it orthogonalises the part's largest matrix.
+    muon: Matrix
 
     def stages(
         self, step: LoweredStep, schedule: PipelineSchedule, starts: Sequence[int]
@@ -180,7 +182,7 @@ class MemoryProfile:
         if workload.optimizer.is_fused or workload.device.type == "cuda":
             temporaries = 0 if workload.optimizer.is_fused else updated
         bucket = min(step.sharding.bucket_bytes, updated)
-        return self.gathered[parts].sum() + max(temporaries, bucket)
+        return self.gathered[parts].sum() + max(temporaries, bucket, *self.muon[parts])
 
 
 #: By the name of one of the profile's arrays, this has the bytes of each captured part.
@@ -231,7 +233,18 @@ def state_bytes(attribution: Attribution, step: LoweredStep) -> _Sizes:
             sizes["gathered"][part] += updated * (updated > stored)
             width = type_of(node).dtype.itemsize * taken // max(updated, 1)
             sizes["gathered"][part] += taken * (type_of(gradient).dtype.itemsize != width)
+        if gradient and key in traits.orthogonalized:
+            needed = _muon_bytes(step, type_of(node), shardings.updated)
+            sizes["muon"][part] = max(sizes["muon"][part], needed)
     return sizes
+
+
+def _muon_bytes(step: LoweredStep, matrix: TensorType, updated: Placements) -> int:
+    """A rank sends and receives a shard of each matrix in a round, and iterates on a whole one."""
+    count = min(math.prod(step.problem.mesh), len(step.workload.optimizer.orthogonalized))
+    shard = math.prod(MeshCoordinate.first(step.problem.mesh).shape(matrix.shape, updated))
+    in_bfloat16 = 2 * count * shard + 3 * matrix.numel + 2 * min(matrix.shape) ** 2
+    return 2 * in_bfloat16
 
 
 def local_bytes(step: LoweredStep, type: TensorType, placements: Placements) -> int:

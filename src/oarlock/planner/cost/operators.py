@@ -37,6 +37,8 @@ _FRESH_BYTES = 2**25
 _OVERHEADS_OF_A_REGION = 4
 #: This is a rough rate at which a host updates a GPU's weights, with the copies both ways.
 _OFFLOADED_BYTES_A_SECOND = 2e9
+#: This is Muon's default.
+_NEWTON_SCHULZ_STEPS = 5
 
 
 @dataclass(frozen=True)
@@ -81,11 +83,22 @@ class CostModel:
 
     def update(self, key: str, nbytes: int, updated: Placements) -> float:
         """Return the seconds of the optimizer's step for one parameter."""
-        traits = self.problem.optimizer
+        traits, own = self.problem.optimizer, nbytes * self.fraction(updated)
+        seconds = self._orthogonalization(key, updated) if key in traits.orthogonalized else 0
         if traits.offloads:
-            return nbytes * self.fraction(updated) / _OFFLOADED_BYTES_A_SECOND
+            return seconds + own / _OFFLOADED_BYTES_A_SECOND
         passes = (3 + 2 * traits.state[key]) * (1 if traits.is_fused else 2)
-        return passes * nbytes * self.fraction(updated) / self.kernels.bandwidth
+        return seconds + passes * own / self.kernels.bandwidth
+
+    def _orthogonalization(self, key: str, updated: Placements) -> float:
+        """Return a matrix's share of Muon's round, in which each rank of the stage works on one."""
+        mesh, matrix = self.problem.mesh, type_of(self.problem.use_def.program.inputs[key])
+        short, ranks = min(matrix.shape), math.prod(mesh)
+        arithmetic = _NEWTON_SCHULZ_STEPS * (4 * matrix.numel * short + 2 * short**3)
+        # Each rank's shard of the update travels in bfloat16 to the matrix's owner, and back.
+        sent, axes = 2 * matrix.numel * self.fraction(updated), range(len(mesh))
+        travel = (self.collective("all_gather", x, sent, 1 / ranks) for x in axes if mesh[x] > 1)
+        return arithmetic / self.kernels.half_flops / ranks + 2 * max(travel, default=0)
 
     def gathers_after_update(
         self, nbytes: int, stored: Placements, updated: Placements
@@ -160,7 +173,7 @@ class CostModel:
         return self.copy(sum(each for each in sizes if each >= _FRESH_BYTES))
 
     def _arithmetic(self, op: Op, slots: Sequence[Placements]) -> float:
-        if not (work := flops(op)):
+        if not (work := float(flops(op))):
             return 0
         for axis, ranks in enumerate(self.problem.mesh):
             work *= min(largest_fraction(each[axis], ranks) for each in slots)

@@ -38,8 +38,10 @@ Candidates: TypeAlias = dict[fx.Node, list[OperatorStrategy]]
 class OptimizerTraits:
     #: This gives the size of each trained parameter's state, in multiples of the parameter's size.
     state: Mapping[str, float] = field(default_factory=dict)
-    #: The optimizer can update a shard without the rest of the parameter.
-    is_elementwise: bool = True
+    #: The optimizer needs these parameters whole. Of any other, it can update a shard.
+    gathered: tuple[str, ...] = ()
+    #: Muon updates these. One rank holds a matrix's update whole, while it orthogonalises that.
+    orthogonalized: tuple[str, ...] = ()
     #: Its step makes no temporary tensors.
     is_fused: bool = True
     #: Gradients are summed over several steps before it runs.
@@ -155,21 +157,24 @@ class ShardingProblem:
         self, node: fx.Node, axis: int, axes: Axes, candidates: Candidates
     ) -> StorageStrategies:
         """Return the ways to keep a parameter, which include the shards that its readers take."""
-        shape, elementwise = type_of(node).shape, self.optimizer.is_elementwise
+        shape, in_shards = type_of(node).shape, self.may_update_shards(node)
         found: list[Placement] = [*self.shards(node, range(len(shape)), axis, axes)]
         for user, slot in self.use_def.uses.get((node, 0), ()):
             found += [each.inputs[slot] for each in candidates.get(user, ())]
         storable = (x for x in dict.fromkeys(found) if can_be_stored(x, shape, self.mesh[axis]))
         shards = [each for each in storable if each is not REPLICATED]
-        updates_shards = elementwise and meta_of(node).key in self.optimizer.state
+        updates_shards = in_shards and meta_of(node).key in self.optimizer.state
         ways = (
             [input_strategy(REPLICATED, REPLICATED)],
             [input_strategy(REPLICATED, each) for each in shards if updates_shards],
-            [input_strategy(each, each if elementwise else REPLICATED) for each in shards],
+            [input_strategy(each, each if in_shards else REPLICATED) for each in shards],
         )
         return StorageStrategies._make(
             [x for x in each if self._can_run(node, x, axis, axes)] for each in ways
         )
+
+    def may_update_shards(self, parameter: fx.Node) -> bool:
+        return meta_of(parameter).key not in self.optimizer.gathered
 
     def _required(self, node: fx.Node, axis: int) -> OperatorStrategy | None:
         if fixed := self.fixed.get(meta_of(node).key):
@@ -179,7 +184,7 @@ class ShardingProblem:
         placement = annotation[axis]
         if node.op != "placeholder":
             return OperatorStrategy((placement,), (placement,))
-        return input_strategy(placement, placement if self.optimizer.is_elementwise else REPLICATED)
+        return input_strategy(placement, placement if self.may_update_shards(node) else REPLICATED)
 
     def _can_run(self, node: fx.Node, strategy: OperatorStrategy, axis: int, axes: Axes) -> bool:
         """Tell whether the runtime can store and update a parameter so, given the other axes."""
@@ -189,7 +194,7 @@ class ShardingProblem:
         )
         if not all(map(nest_plainly, new)):
             return False
-        if new.stored == new.updated or not self.optimizer.is_elementwise:
+        if new.stored == new.updated or not self.may_update_shards(node):
             return True
         return row_update(type_of(node), new, MeshCoordinate.first(self.mesh)) is not None
 

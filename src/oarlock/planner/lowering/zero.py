@@ -36,9 +36,8 @@ def storage_under(
     replicated, sharded_update, sharded = ways
     if stage == 3:
         return sharded or sharded_update or replicated
-    optimizer = problem.optimizer
-    is_updated_in_shards = optimizer.is_elementwise and meta_of(node).key in optimizer.state
-    if not is_updated_in_shards or node.name in problem.annotated:
+    is_trained = meta_of(node).key in problem.optimizer.state
+    if not (is_trained and problem.may_update_shards(node)) or node.name in problem.annotated:
         return sharded_update or replicated
     if is_read_only_through_casts(node):
         return sharded or sharded_update or replicated

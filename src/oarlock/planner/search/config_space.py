@@ -128,7 +128,7 @@ class ConfigSpace:
     def _viable(self, grid: Sequence[ParallelConfig]) -> list[ParallelConfig]:
         """Keep the meshes of the grid that suit the model, or say why none does."""
         size, given, workload = self._request.ranks, self._constraints, self._workload
-        most = size if workload.optimizer.is_elementwise else 1
+        most = 1 if workload.optimizer.gathered else size
         if not (grid := [each for each in grid if given.least_stages <= each.stages <= most]):
             named = ", ".join(f"{name} {each}" for name, each in given.grid.items() if each)
             raise PlanError(

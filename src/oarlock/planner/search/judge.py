@@ -26,10 +26,10 @@ def by_layers(step: LoweredStep, hardware: Hardware, chunks: int) -> Prediction:
 def judge(request: PlanRequest, step: LoweredStep, hardware: Hardware) -> Prediction:
     """Predict a lowered step, with its layers in the stages that are fixed for them or balanced."""
     config, workload = step.config, request.workload
-    if config.stages > 1 and not workload.optimizer.is_elementwise:
+    if config.stages > 1 and (gathered := workload.optimizer.gathered):
         raise PlanError(
-            "A pipeline's stages need an optimizer that updates each element by itself, as SGD and "
-            "Adam do."
+            "A pipeline's stages need torch.optim.Muon, or an optimizer that updates each element "
+            f"by itself, as SGD and Adam do. That of {gathered[0]} is neither."
         )
     # Layers that were not captured are in no program, so only the layers' figures can tell.
     if not config.is_pipelined or workload.represented:

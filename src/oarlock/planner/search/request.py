@@ -137,7 +137,7 @@ class PlanRequest:
     def may_offload(self) -> bool:
         """Tell whether a search may move the optimizer to hosts, which must have room for it."""
         workload, optimizer = self.workload, self.workload.optimizer
-        if workload.device.type == "cpu" or optimizer.offloads or not optimizer.is_elementwise:
+        if workload.device.type == "cpu" or optimizer.offloads or optimizer.gathered:
             return False
         # Besides the state, a host holds each weight and its gradient.
         inputs = workload.program.inputs

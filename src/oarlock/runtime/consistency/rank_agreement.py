@@ -23,6 +23,7 @@ from oarlock.parallel.update.step import is_observed
 from oarlock.runtime._torch import versions_of
 from oarlock.runtime.consistency.value_digests import ValueDigests
 from oarlock.runtime.host_copy import HostCopy
+from oarlock.runtime.optimizer.combined import members_of
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.runtime.values import is_live
 
@@ -108,7 +109,7 @@ class RankAgreement:
         values, written = [*map(self._digests.digest, constants)], self._written()
         summaries = map(digest_of, ([*map(_summary, batch)], self._settings(), values))
         optimizer, sync = self._state.optimizer, not transport.overlaps
-        flags = bool(written), optimizer is not None and is_observed(optimizer)
+        flags = bool(written), any(map(is_observed, members_of(optimizer)))
         rows = _gathered([seed, program, *flags, *summaries], sync)
         on_gpu = [*filter(_is_read_later, batch)]
         return Exchange(seed, lambda: self._conclude(rows(), written), on_gpu, is_done=sync)

@@ -51,6 +51,13 @@ class CombinedOptimizer(optim.Optimizer):
         return [*itertools.accumulate(counts, initial=0)]
 
 
+def members_of(optimizer: optim.Optimizer | None) -> list[optim.Optimizer]:
+    """Return the optimizers that the script has made: one, none, or those of a list."""
+    if isinstance(optimizer, CombinedOptimizer):
+        return [*optimizer.optimizers]
+    return [] if optimizer is None else [optimizer]
+
+
 class _States(ChainMap[Tensor, Any]):
     """Each parameter's state lies with the optimizer that has the parameter."""
 

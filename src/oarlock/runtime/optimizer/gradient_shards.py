@@ -14,6 +14,8 @@ from oarlock.comm.reduce_op import ReduceOp
 from oarlock.parallel.clip import joint_norm, room_for_norm, scale_
 from oarlock.parallel.update.optimizers import parameters_of
 from oarlock.runtime import _torch, layouts
+from oarlock.runtime.optimizer.combined import CombinedOptimizer
+from oarlock.runtime.optimizer.combined_update import CombinedUpdate
 from oarlock.runtime.optimizer.deferred_check import handing_over
 from oarlock.runtime.optimizer.planned_update import PlannedUpdate
 from oarlock.runtime.state.gradient_placeholder import GradientPlaceholder, gradient_of
@@ -48,7 +50,7 @@ class Gradients:
         self.merged: dict[str, Tensor] = {}
         self._merged_for: Mapping[str, Tensor] = {}
         self._state = state
-        self._update: PlannedUpdate | None = None
+        self._update: PlannedUpdate | CombinedUpdate | None = None
         #: The replicas are cached with the parameter shardings that they were computed for.
         self._replicas: tuple[object, dict[str, _Replicas]] = None, {}
         self._bucket_bytes = 1
@@ -56,7 +58,7 @@ class Gradients:
         self._divisor: Tensor | None = None
 
     @property
-    def update(self) -> PlannedUpdate:
+    def update(self) -> PlannedUpdate | CombinedUpdate:
         state = self._state
         assert state.optimizer and state.mesh  # noqa: PT018
         if (
@@ -64,7 +66,11 @@ class Gradients:
             or self._update.parameter_shardings is not state.parameter_shardings
             or self._update.device is not state.policy.host
         ):
-            self._update = PlannedUpdate(state, state.optimizer, state.mesh, self._bucket_bytes)
+            where = state.mesh, self._bucket_bytes
+            if isinstance(state.optimizer, CombinedOptimizer):
+                self._update = CombinedUpdate(state, state.optimizer, *where)
+            else:
+                self._update = PlannedUpdate(state, state.optimizer, *where)
         return self._update
 
     def set(self, shards: Mapping[str, Tensor], bucket_bytes: int) -> None:

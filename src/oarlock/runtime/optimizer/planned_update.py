@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, optim
 
+from oarlock.base.profiling import profiled
 from oarlock.checkpoint.master_weights import MASTER
 from oarlock.comm import world
 from oarlock.graph.program import TensorType
@@ -24,6 +25,7 @@ from oarlock.runtime.state.seals import Seal, seal
 from oarlock.spmd.placement import Placements, Split
 from oarlock.spmd.sharding import row_update
 from oarlock.tensor._torch import local_of
+from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh
 
 #: The optimizer steps in at most so many waves, each of at least so many buckets. The weights of
@@ -85,7 +87,8 @@ class PlannedUpdate(Update[_Where]):
 
     def step_on(self, shards: Mapping[int, Tensor]) -> None:
         """Step on gradient shards, given by their parameters' ids. It must not be `is_observed`."""
-        with self._standing_in(shards) as by_group:
+        with profiled("update"), self._standing_in(shards) as by_group:
+            self._step_matrices(by_group)
             for wave in self._waves(by_group):
                 for group, stand_ins in zip(self.optimizer.param_groups, wave, strict=True):
                     group["params"] = [x.value for x in self._step_natively(group, stand_ins)]
@@ -122,6 +125,9 @@ class PlannedUpdate(Update[_Where]):
         if not state.is_foreign(key):
             rows = row_update(TensorType.of(parameter), parameter_sharding, self._coordinate)
         return _Where(key, state.stage_meshes.get(key, self._mesh), *parameter_sharding, rows)
+
+    def _layout(self, where: _Where) -> Layout:
+        return layouts.to_layout(where.mesh, where.updated)
 
     def _shard(self, tensor: Tensor, where: _Where) -> Tensor:
         if tensor.is_sparse and layouts.is_whole(where.updated) and where.mesh == self._mesh:

@@ -3,15 +3,22 @@
 import contextlib
 import copy
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, optim
 
 from oarlock.parallel.update._torch import without_global_hooks
-from oarlock.parallel.update.optimizers import is_elementwise, with_inner
+from oarlock.parallel.update.optimizers import (
+    is_elementwise,
+    is_muon,
+    parameters_of,
+    steps_on_shards,
+    with_inner,
+)
 from oarlock.planner.lowering.problem import OptimizerTraits
+from oarlock.runtime.optimizer.combined import members_of
 from oarlock.runtime.state.model_state import ModelState
 
 _SAMPLE_SHAPE = (16, 16)
@@ -57,25 +64,39 @@ def _own_copy(value: Any) -> Any:
 
 
 def traits_of(state: ModelState, accumulates: bool) -> OptimizerTraits:
-    if (optimizer := state.optimizer) is None:
+    if not (members := members_of(state.optimizer)):
         return OptimizerTraits(dict.fromkeys(state.trained(state.tensors()), 0))
     tensors = state.tensors()
     keys = {id(tensors[key]): key for key in state.trained(tensors)}
     multiples: dict[str, float] = dict.fromkeys(keys.values(), 0)
-    for each in with_inner(optimizer):
+    for each in (inner for member in members for inner in with_inner(member)):
         for group in each.param_groups:
             multiple = _state_multiple(each, group)
             for key in (keys[id(x)] for x in group["params"] if id(x) in keys):
                 multiples[key] += multiple
-    fused = all(is_fused(optimizer, group) for group in optimizer.param_groups)
+    # The planner counts Muon's temporaries by themselves.
+    fused = all(is_muon(x) or is_fused(x, group) for x in members for group in x.param_groups)
     policy = state.policy
     masters = tuple(k for k in multiples if policy.dtype_of_update(tensors[k]) != tensors[k].dtype)
     for key in masters:
         multiples[key] = 2 * (multiples[key] + 1)
     traits = OptimizerTraits(
-        multiples, is_elementwise(optimizer), fused, accumulates, policy.reduce_dtype, masters
+        multiples,
+        gathered=_keys_in((x for x in members if not steps_on_shards(x)), tensors),
+        orthogonalized=_keys_in(filter(is_muon, members), tensors),
+        is_fused=fused,
+        accumulates=accumulates,
+        reduce_dtype=policy.reduce_dtype,
+        with_masters=masters,
     )
     return traits.offloaded() if policy.host else traits
+
+
+def _keys_in(
+    optimizers: Iterable[optim.Optimizer], tensors: Mapping[str, Tensor]
+) -> tuple[str, ...]:
+    theirs = {id(parameter) for each in optimizers for parameter in parameters_of(each)}
+    return tuple(key for key, each in tensors.items() if id(each) in theirs)
 
 
 def _state_multiple(optimizer: optim.Optimizer, group: Mapping[str, Any]) -> int:

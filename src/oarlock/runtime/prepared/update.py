@@ -10,7 +10,7 @@ from torch import Tensor, optim
 from oarlock.parallel.update import _torch
 from oarlock.parallel.update.by_layout import LayoutUpdate
 from oarlock.parallel.update.gathered import with_aliases_in_step
-from oarlock.parallel.update.optimizers import is_elementwise, parameters_of
+from oarlock.parallel.update.optimizers import parameters_of, steps_on_shards
 from oarlock.parallel.update.step import Closure
 from oarlock.runtime.optimizer.planned_update import PlannedUpdate
 from oarlock.runtime.prepared.model import MODELS, PreparedModel
@@ -30,7 +30,7 @@ class JointUpdate(LayoutUpdate):
     def step(self, closure: Closure | None = None, **options: Any) -> Any:
         for model in self._parts():
             model.before_update()
-        if is_elementwise(self.optimizer):
+        if steps_on_shards(self.optimizer):
             loss = self._step_by_parts(closure)
         else:
             loss = self._step_as_one(closure, **options)
