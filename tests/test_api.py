@@ -33,7 +33,7 @@ PUBLIC = {
         shard_op shard_optimizer shard_tensor unshard_dtensor
         Checkpointer load_state_dict save_group_sharded_model save_state_dict
         from_pretrained save_pretrained
-        DistModel Strategy to_static prepare gather_model plan_of cloud_utils rpc io split
+        DistModel Strategy to_static prepare gather_model plan_of stats_of cloud_utils rpc io split
         BoxPSDataset InMemoryDataset QueueDataset Slot
         CountFilterEntry ProbabilityEntry ShowClickEntry SparseEmbedding fleet
     """,

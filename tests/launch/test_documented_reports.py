@@ -81,3 +81,31 @@ def test_a_failure(shell, start, is_on_page, heading, fault):
     done = shell.finish(start(fault, PADDLE_DISTRI_BACKEND="gloo"))
     assert done.returncode != 0
     is_on_page(heading, done.stderr)
+
+
+def test_the_speed_of_a_job_and_its_straggler(shell):
+    script = """
+        import os, time, torch
+        import oarlock.distributed as dist
+
+        model = torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Linear(4, 4))
+        step = dist.to_static(model, None, torch.mean, torch.optim.AdamW(model.parameters()))
+        while True:
+            time.sleep(0.1 * dist.get_rank())
+            step(torch.ones(6, 5, dtype=torch.long))
+            if step.stats["step"] == 15:
+                open("stepped", "w").close()
+    """
+    job = shell.start_job(2, shell.write(script, "train.py"))
+    shell.eventually((shell.folder / "stepped").exists, seconds=100)
+    status = shell.python("-m", "oarlock", "status").stdout
+    job.send_signal(signal.SIGINT)
+    shell.finish(job)
+
+    def general(text):
+        return re.sub(r"(?<!rank )\b\d[\d.,e+-]*\b( (m?s|[KMG]?i?B)\b)?", "_", text)
+
+    page = (Path(__file__).parents[2] / "docs/watching.md").read_text()
+    shown = re.findall(r"^ *(?:Straggler|Step \d+|Predicted): .*", page, re.M)
+    assert len(shown) >= 3
+    assert {*map(general, shown)} <= {*map(general, status.splitlines())}, status

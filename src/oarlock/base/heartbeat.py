@@ -1,7 +1,7 @@
 """Each rank regularly posts a heartbeat for its peers, its launcher and `oarlock status`."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -46,6 +46,8 @@ class Heartbeat:
     gpu_seconds: float = 0.0
     #: This is true once no rank is left for which that GPU could be waiting.
     has_hung_gpu: bool = False
+    #: These are the figures of `DistModel.stats`, over the rank's latest steps.
+    stats: dict[str, float] = field(default_factory=dict)
 
     def calls_in(self, key: str) -> int:
         return self.digests[key].calls if key in self.digests else 0

@@ -31,6 +31,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" + ("" if number == 1 else "es" if noun.endswith("h") else "s")
 
 
+def duration(seconds: float) -> str:
+    return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+
+
 def listed(names: Sequence[str], most: int) -> str:
     shown = ", ".join(map(excerpt, names[:most]))
     return shown + (f" and {len(names) - most} more" if names[most:] else "")

@@ -11,6 +11,7 @@ import click
 from oarlock.base.heartbeat import Heartbeat
 from oarlock.base.jobdir import JobDir
 from oarlock.base.words import counted, printable
+from oarlock.cli import speed
 from oarlock.launch.frozen import is_stopped
 from oarlock.launch.process_id import RANK, SERVER, TRAINER
 
@@ -21,9 +22,10 @@ _ELSEWHERE = "on another host"
 @click.command(context_settings={"help_option_names": ["-h", "--help"]})
 @click.option("--job_id", "--job-id", help="Show only the jobs with this id.")
 def status(job_id: str | None) -> None:
-    """Show the ranks of your jobs that run on this host, with their last calls and their stacks.
+    """Show the ranks of your jobs that run on this host, with their speed, calls and stacks.
 
-    It knows those of `oarlock run` and `spawn`. The exit code is 1 if there is none.
+    It names any rank for which the others wait. It knows the jobs of `oarlock run` and `spawn`. The
+    exit code is 1 if there is none.
     """
     found = []
     for job in JobDir.running():
@@ -47,15 +49,17 @@ def _lines(job: JobDir, description: dict[str, Any]) -> Iterator[str]:
     size = counted(len(ranks), role := TRAINER if servers else RANK)
     size += f" and {counted(len(servers), SERVER)}" * bool(servers)
     yield f"Job {description['job_id']}, {size}, launcher's pid {pid}: {description['command']}"
-    for rank in ranks:
-        heartbeat, has_ended = job.heartbeat(rank), job.exit_marker(rank).exists()
-        name = f"{role.capitalize()} {rank}"
+    heartbeats = {rank: job.heartbeat(rank) for rank in ranks}
+    yield from speed.stragglers({rank: each.stats for rank, each in heartbeats.items() if each})
+    for rank, heartbeat in heartbeats.items():
+        name, has_ended = f"{role.capitalize()} {rank}", job.exit_marker(rank).exists()
         if heartbeat is None:
             # Only a rank fetches heartbeats from other hosts, and this host may have no rank.
             unheard = "has not joined yet" if description["ranks_here"] else _ELSEWHERE
             yield f"{name}: {'has ended' if has_ended else unheard}"
             continue
         yield f"{name} (pid {heartbeat.pid} on {heartbeat.host}): {_state(heartbeat, has_ended)}"
+        yield from (f"  {line}" for line in speed.figures(heartbeat.stats))
         yield from (
             ["  Last calls:", *(f"    {x}" for x in heartbeat.recent)] if heartbeat.recent else ()
         )

@@ -1,6 +1,7 @@
 """The probe measures all ranks of the running job at once, in a fraction of a second."""
 
 import contextlib
+import functools
 import itertools
 import math
 import platform
@@ -17,6 +18,7 @@ from oarlock.cluster import nvml, rates
 from oarlock.cluster.cluster import Cluster
 from oarlock.cluster.file import connect
 from oarlock.cluster.parts import Device, DeviceType, LinkType, Machine
+from oarlock.cluster.presets import preset_for
 from oarlock.comm import world
 from oarlock.comm.pickles import all_gather_objects
 from oarlock.comm.reduce_op import ReduceOp
@@ -119,6 +121,37 @@ def measure(device: torch.device, repeats: int = 9) -> Measurement:
     return _measured[key]
 
 
+@functools.cache
+def peak_flops(device: torch.device, dtype: str) -> float:
+    """Return the FLOP/s on the device's data sheet, or else time a matmul on this rank alone."""
+    is_half = dtype in ("bfloat16", "float16")
+    preset = device.type == "cuda" and preset_for(name_of(device), memory_of(device) / 2**30)
+    if preset:
+        return 1e9 * (preset.hp_gflops if is_half else preset.sp_gflops)
+    multiply, flops = _matmul(device, is_half)
+    with torch.autocast(device.type, enabled=False):
+        return flops / min(_timed(multiply, device) for _ in range(_WARM_UPS + 3))
+
+
+def _matmul(device: torch.device, is_half: bool) -> tuple[Callable[[], object], int]:
+    """Return a matmul that is large enough to reach the device's rate, and its FLOPs."""
+    size = 4096 if device.type == "cuda" else 192 if is_half else 512
+    matrix = torch.ones(
+        size, size, dtype=torch.bfloat16 if is_half else torch.float32, device=device
+    )
+    faster = {} if is_half else onednn.faster_on(device)
+    multiply = faster.get(torch.ops.aten.mm.default, torch.mm)
+    return lambda: multiply(matrix, matrix), 2 * size**3
+
+
+def _timed(call: Callable[[], object], device: torch.device) -> float:
+    start = time.perf_counter()
+    call()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter() - start
+
+
 class _Benchmark:
     def __init__(self, device: torch.device, job: Transport, repeats: int) -> None:
         self._device, self._job, self._repeats = device, job, repeats
@@ -128,12 +161,11 @@ class _Benchmark:
         is_gpu, tiny = self._device.type == "cuda", self._ones(1)
         # These exceed a CPU's caches, and are written in place, as fresh pages would cost more.
         large, other = self._ones(2, self._scale * 2**23)
-        single = self._ones(*[self._scale * 512] * 2)
-        half = self._ones(*[4096 if is_gpu else 192] * 2, dtype=torch.bfloat16)
-        multiply = onednn.faster_on(self._device).get(torch.ops.aten.mm.default, torch.mm)
+        single, single_flops = _matmul(self._device, is_half=False)
+        half, half_flops = _matmul(self._device, is_half=True)
         seconds = self._seconds(
-            lambda: multiply(single, single),
-            lambda: half @ half,
+            single,
+            half,
             lambda: large.add_(other),
             lambda: [torch.ops.aten.mul.Tensor(tiny, tiny) for _ in range(_CALLS)],
         )
@@ -142,8 +174,8 @@ class _Benchmark:
             "type": DeviceType.GPU if is_gpu else DeviceType.CPU,
             "model": name_of(self._device) if is_gpu else platform.machine(),
             "memory": memory_of(self._device) / 2**30,
-            "sp_gflops": 2 * len(single) ** 3 / seconds[0] / 1e9,
-            "hp_gflops": 2 * len(half) ** 3 / seconds[1] / 1e9,
+            "sp_gflops": single_flops / seconds[0] / 1e9,
+            "hp_gflops": half_flops / seconds[1] / 1e9,
             "memory_bandwidth": 3 * large.nbytes / seconds[2] / 1e9,
             "overhead": 1e3 * seconds[3] / _CALLS,
             "measured": True,
@@ -174,8 +206,8 @@ class _Benchmark:
         self._job.barrier(sync=True)
         world.destroy_process_group(group)
 
-    def _ones(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        return torch.ones(shape, dtype=dtype, device=self._device)
+    def _ones(self, *shape: int) -> torch.Tensor:
+        return torch.ones(shape, dtype=torch.float32, device=self._device)
 
     def _seconds(self, *calls: Callable[[], object]) -> list[float]:
         """Return each call's median time. They alternate, so a hiccup hits one sample of each."""
@@ -183,11 +215,7 @@ class _Benchmark:
         times: list[list[float]] = [[] for _ in calls]
         for _ in range(_WARM_UPS + self._repeats):
             for call, own in zip(calls, times, strict=True):
-                start = time.perf_counter()
-                call()
-                if self._device.type == "cuda":
-                    torch.cuda.synchronize(self._device)
-                own.append(time.perf_counter() - start)
+                own.append(_timed(call, self._device))
         return [statistics.median(each[_WARM_UPS:]) for each in times]
 
 

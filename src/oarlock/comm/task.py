@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from oarlock.comm.waits import waiting_in
+
 
 class CommTask:
     """A task is a call that may still be running. Do not use its tensors until `wait` returns."""
@@ -78,13 +80,16 @@ class PendingTask(CommTask):
         self.future = future
         #: This callback runs when `wait` raises.
         self.on_raise: Callable[[], object] | None = None
+        #: This is the text of the call, under whose name the profiler shows the wait.
+        self.call = "wait"
         self._run_inline = run_inline
 
     def wait(self) -> bool:
         try:
-            if not self.future.done():
-                self._run_inline(self.future)
-            self.future.result()
+            with waiting_in(self.call):
+                if not self.future.done():
+                    self._run_inline(self.future)
+                self.future.result()
         except BaseException:
             if self.on_raise:
                 self.on_raise()

@@ -86,6 +86,7 @@ if TYPE_CHECKING:
         shard_op,
         shard_optimizer,
         shard_tensor,
+        stats_of,
         to_static,
         unshard_dtensor,
     )
@@ -175,6 +176,7 @@ __all__ = [
     "shard_tensor",
     "spawn",
     "split",
+    "stats_of",
     "stream",
     "to_static",
     "unshard_dtensor",

@@ -14,7 +14,7 @@ from oarlock.parallel.zero.api import group_sharded_parallel
 from oarlock.parallel.zero.saving import save_group_sharded_model
 from oarlock.planner.strategy import Strategy
 from oarlock.runtime.dist_model import DistModel, to_static
-from oarlock.runtime.prepared.api import gather_model, plan_of, prepare
+from oarlock.runtime.prepared.api import gather_model, plan_of, prepare, stats_of
 from oarlock.tensor.annotate import shard_layer, shard_op
 from oarlock.tensor.api import dtensor_from_fn, reshard, shard_tensor, unshard_dtensor
 from oarlock.tensor.mesh import ProcessMesh
@@ -48,6 +48,7 @@ __all__ = [
     "shard_op",
     "shard_optimizer",
     "shard_tensor",
+    "stats_of",
     "to_static",
     "unshard_dtensor",
 ]

@@ -114,10 +114,6 @@ def uncoalesced_rows(sparse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return sparse._indices()[0], sparse._values()
 
 
-def is_profiling() -> bool:
-    return torch.autograd._profiler_enabled()
-
-
 def autograd_clock() -> int:
     """Return the sequence number that autograd's next node will have."""
     return torch.autograd._get_sequence_nr()

@@ -68,10 +68,12 @@ def to_function(
     program: Program,
     instead: Mapping[Any, Callable[..., Any]] | None = None,
     may_fail: Callable[[fx.Node], bool] = lambda _: False,
+    before: Mapping[fx.Node, Callable[[], object]] | None = None,
 ) -> Callable[..., Any]:
     """Return a function from the inputs by key to the results, the gradients and the updates.
 
-    `instead` maps targets to functions that are to be called in their place.
+    `instead` maps targets to functions that are to be called in their place, and `before` maps
+    nodes to functions that are to be called first.
 
     The function of a pipeline's stage also takes a `MicroBatch`. It is a generator that yields at
     each pause, and returns its outputs if that micro-batch is the last. A program that pauses for
@@ -109,6 +111,8 @@ def to_function(
 
     lines, ending = ["def step(inputs, batch=None):"], last_uses(program)
     for node in program.graph.nodes:
+        if before and node in before:
+            lines.append(f"{constant(before[node])}()")
         if node.op == "output":
             results, *tables = node.args[0]
             pairs = (", ".join(f"{key!r}: {text(x)}" for key, x in each.items()) for each in tables)

@@ -1,6 +1,7 @@
 """Only matmuls, convolutions and attention do enough arithmetic for it to count."""
 
 import math
+from collections.abc import Container
 
 import torch
 
@@ -11,8 +12,17 @@ _MATMULS = aten("mm bmm addmm baddbmm")
 CONVOLUTIONS = aten("convolution convolution_backward")
 
 
-def flops(op: Op) -> float:
-    """Count the floating-point operations of a matmul, a convolution or attention."""
+def has_flops(target: object, names: Container[str]) -> bool:
+    """Tell by a call's target and the names of its arguments whether `flops` counts it."""
+    is_listed = target in _MATMULS or target in CONVOLUTIONS
+    return is_listed or target is linear_loss.linear_cross_entropy or _is_attention(names)
+
+
+def flops(op: Op) -> int:
+    """Count the floating-point operations of a matmul, a convolution or attention.
+
+    Where the operator's sizes are symbolic, so is the count.
+    """
     if op.target in _MATMULS:
         return 2 * op.type().numel * op.shape(op.names[-1])[-2]
     if op.target is linear_loss.linear_cross_entropy:
@@ -23,9 +33,9 @@ def flops(op: Op) -> float:
         positions = op.type("input" if op["transposed"] else output)
         passes = sum(op["output_mask"][:2]) if output else 1
         return 2 * passes * positions.numel * math.prod(op.shape("weight")[1:])
-    if "query" in op.names and "key" in op.names:
-        pairs = op.type("query").numel * op.shape("key")[-2] / (2 if op["is_causal"] else 1)
-        return pairs * (10 if "out" in op.names else 4)
+    if _is_attention(op.names):
+        pairs = op.type("query").numel * op.shape("key")[-2]
+        return pairs * (5 if "out" in op.names else 2) * (1 if op["is_causal"] else 2)
     return 0
 
 
@@ -33,3 +43,7 @@ def multiplied_dtype(op: Op) -> torch.dtype:
     """Return the dtype in which an operator that has `flops` does them."""
     named = (each for each in ("query", "hidden") if each in op.names)
     return op.type(next(named, op.names[-1])).dtype
+
+
+def _is_attention(names: Container[str]) -> bool:
+    return "query" in names and "key" in names

@@ -140,6 +140,8 @@ class DistModel:
                 self._train_step.raise_late_error()
                 returned = run()
         self._runner.note_state()
+        self._runner.meter.count_batch(call.tensors)
+        self._runner.meter.end_step()
         if self._task.strategy.return_numpy:
             return pytree.tree_map_only(Tensor, _to_numpy, returned)
         return returned
@@ -177,6 +179,16 @@ class DistModel:
     def grad_norm(self) -> Tensor | None:
         """This is the last update's gradient norm before clipping, or None without `clip_norm`."""
         return self._train_step.grad_norm
+
+    @property
+    def stats(self) -> dict[str, float]:
+        """These are this rank's figures for the latest call, with the plan's predictions.
+
+        They include `step_seconds`, `tokens_per_second`, `utilisation`, `peak_bytes` and
+        `waiting_seconds`. Any one rank may read them. On a GPU they are for the latest call that it
+        has finished, and until there is one the dict is empty.
+        """
+        return self._runner.meter.stats
 
     def verify(self, *args: Any, **kwargs: Any) -> Verification:
         """Run this batch sharded and unsharded, and raise unless results and gradients agree.

@@ -24,6 +24,7 @@ from oarlock.runtime.consistency.value_digests import ValueDigests
 from oarlock.runtime.eager.runner import EagerRunner
 from oarlock.runtime.eager.step import as_eager
 from oarlock.runtime.job_planner import JobPlanner
+from oarlock.runtime.meter import StepMeter
 from oarlock.runtime.optimizer.gradient_shards import Gradients
 from oarlock.runtime.state.initialization import DeferredValues, start_alike
 from oarlock.runtime.state.model_state import ModelState
@@ -52,6 +53,8 @@ class Runner:
         self._captured = CapturedRunner(state)
         self._eager: EagerRunner | None = None
         self._logged: set[str] = set()
+        #: Each run is counted here. Runners that take part in one step may be given one meter.
+        self.meter = StepMeter(state.device)
         #: These describe the latest call.
         self.plan: Plan | None = None
         self.is_captured = False
@@ -150,6 +153,10 @@ class Runner:
             self.deferred.initialize()
             outcome = runner.run(call, loss_weight, seed, is_dry, check)
             self._log_obstacle(call)  # a step that fails eagerly too must not log one
+            if not is_dry:
+                self.meter.count_eager(self, outcome.plan, runner.flops)
+        elif ready and not is_dry:
+            self.meter.count_program(self, outcome.plan, ready.executable.planned, ready.sizes)
         self.plan = outcome.plan
         return outcome, seed
 

@@ -1,5 +1,6 @@
 """This transport records Gloo and NCCL calls, which those backends neither compare nor log."""
 
+import contextlib
 import functools
 import time
 import weakref
@@ -26,6 +27,7 @@ from oarlock.comm.reduce_op import ReduceOp
 from oarlock.comm.staging import share_storage
 from oarlock.comm.task import DONE, CommTask
 from oarlock.comm.transport import SECONDS_TO_FINISH, Transfer, Transport
+from oarlock.comm.waits import waiting_in
 from oarlock.comm.watch import process
 from oarlock.comm.watch.flight_recorder import CallLog, CallRecord, GroupLog
 
@@ -253,11 +255,13 @@ class CheckedTransport(Transport):
         self._check_usable()
         record = log.begin(call, call_site())
         gpu = tensor.device if tensor is not None and self._inner.uses_nccl(tensor) else None
-        task = self._guarded(log, record, start)
+        with waiting_in(call.text) if sync else contextlib.nullcontext():
+            task = self._guarded(log, record, start)
 
         def finish(wait: Callable[[], object]) -> None:
             self._unwaited.pop(record, None)
-            self._guarded(log, record, wait)
+            with contextlib.nullcontext() if sync else waiting_in(call.text):
+                self._guarded(log, record, wait)
             if gpu is not None:  # only the stream has waited, not the host
                 record.is_done = torch.cuda.current_stream(gpu).record_event().query
             else:

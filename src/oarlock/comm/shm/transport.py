@@ -33,6 +33,7 @@ from oarlock.comm.shm.shared_file import SharedFile
 from oarlock.comm.staging import Staging
 from oarlock.comm.task import DONE, CommTask, PendingTask
 from oarlock.comm.transport import SECONDS_TO_FINISH, Bucket, BucketSpec, Transport
+from oarlock.comm.waits import waiting_in
 from oarlock.comm.watch import process
 from oarlock.comm.watch.flight_recorder import RECORDER, CallRecord, GroupLog
 from oarlock.comm.work_queue import WorkQueue
@@ -271,13 +272,14 @@ class ShmTransport(Transport):
     def _noted(self, record: CallRecord, start: Callable[..., CommTask], *args: Any) -> CommTask:
         task = DONE
         try:
-            return (task := start(*args))
+            with waiting_in(record.call.text):
+                return (task := start(*args))
         except BaseException:
             self._has_raised |= self._membership.failure is not None
             raise
         finally:
             if isinstance(task, PendingTask):
-                task.on_raise = self._note_raised
+                task.on_raise, task.call = self._note_raised, record.call.text
                 task.future.add_done_callback(lambda _: record.finish())
             else:
                 record.end = time.monotonic()
@@ -341,9 +343,9 @@ class ShmTransport(Transport):
             if not sync:
                 self._membership.check_usable()
                 task = queue.submit(partial(self._run, stage, call, collective, args, call_site()))
-                task.on_raise = self._note_raised
+                task.on_raise, task.call = self._note_raised, call.text
                 return task
-            with queue.lock:
+            with waiting_in(call.text), queue.lock:
                 if queue.queued:
                     queue.drain()
                 self._run(stage, call, collective, args, None)

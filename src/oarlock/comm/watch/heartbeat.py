@@ -11,6 +11,7 @@ from oarlock.base.garbage import without_garbage_collection
 from oarlock.base.heartbeat import Heartbeat
 from oarlock.comm.describe import frames_of
 from oarlock.comm.watch.flight_recorder import RECORDER
+from oarlock.comm.watch.recent_steps import RECENT_STEPS
 
 _RECENT = 4
 
@@ -28,6 +29,7 @@ def current_heartbeat(rank: int, exit_reason: str | None) -> Heartbeat:
         pending=[] if exit_reason else [wait for each in logs if (wait := each.wait())],
         recent=[words for _, words in sorted(latest)[-_RECENT:]],
         stack=_main_stack(),
+        stats=RECENT_STEPS.summary(),
     )
 
 

@@ -20,6 +20,7 @@ from oarlock.comm import rendezvous
 from oarlock.comm.transport import Transport
 from oarlock.comm.watch.flight_recorder import RECORDER
 from oarlock.comm.watch.heartbeat_store import FileHeartbeatStore, HeartbeatStore, TcpHeartbeatStore
+from oarlock.comm.watch.recent_steps import RECENT_STEPS
 from oarlock.comm.watch.watchdog import Watchdog, end_with
 
 _watchdog: Watchdog | None = None
@@ -39,6 +40,7 @@ UNAWAITED_ERRORS: dict[object, BaseException] = {}
 def start(store: c10d.Store, rank: int, size: int) -> None:
     """Start the watchdog. Every rank calls this once for each default group."""
     global _watchdog, _fatal_mismatch
+    RECENT_STEPS.clear()
     if multiprocessing.parent_process():
         _finish_when_child_ends(os.getpid())
     if _watchdog is None and (shared := _heartbeat_store(store, size)):

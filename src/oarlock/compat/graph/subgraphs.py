@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from oarlock.base._torch import is_profiling
 from oarlock.base.errors import OarlockError, OperatorError, UsageError
 from oarlock.compat.graph.block import Block, Operator
 from oarlock.compat.graph.metadata import static_meta, update_static_meta
-from oarlock.graph import _torch
 from oarlock.graph.codegen import to_function
 from oarlock.graph.program import InputRole, Outputs, Program, meta_of, type_of
 
@@ -110,7 +110,7 @@ def function_of(
 
     def run(inputs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
         try:
-            results, _, updates = (profiled() if _torch.is_profiling() else plain)(inputs)
+            results, _, updates = (profiled() if is_profiling() else plain)(inputs)
         except Exception as error:
             line = error.__traceback__.tb_next.tb_lineno  # type: ignore[union-attr]
             node = nodes[line - 2]  # the function has a line for each

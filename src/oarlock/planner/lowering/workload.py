@@ -131,7 +131,7 @@ class Workload:
         return [captured.count(index) for index in range(len(self.layers.names))]
 
     @functools.cached_property
-    def flops(self) -> float:
+    def flops(self) -> int:
         """Count the whole model's floating-point operations in a step, without recomputation."""
         ops = (each for each in self.use_def.ops.items() if not meta_of(each[0]).recomputes)
         return sum(flops(op) * self.repeats[self.layers.index_of(node)] for node, op in ops)

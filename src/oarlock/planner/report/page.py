@@ -9,7 +9,7 @@ import jinja2
 import numpy as np
 
 from oarlock.base.sizes import format_size
-from oarlock.base.words import printable
+from oarlock.base.words import duration, printable
 from oarlock.planner.cost.prediction import Prediction
 from oarlock.planner.offline.study import Study
 from oarlock.planner.parameter_table import layers_by_stage, parameter_rows
@@ -37,7 +37,7 @@ def page_of(study: Study) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"size": format_size, "duration": summary.duration}
+    environment.filters |= {"size": format_size, "duration": duration}
     template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     best = study.best
     return environment.from_string(template).render(

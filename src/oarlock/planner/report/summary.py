@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from oarlock.base.sizes import format_size
+from oarlock.base.words import duration
 from oarlock.planner.cost.prediction import Prediction
 from oarlock.planner.offline.study import Study
 from oarlock.planner.search.axes import GRID_AXES
@@ -102,10 +103,6 @@ def strategy_for(study: Study, file: str) -> str:
     if study.dtype != "float32":
         settings["amp"] = {"enable": True, "dtype": study.dtype}
     return f"Strategy({settings!r})"
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
 
 
 def _why_not(study: Study, found: Prediction) -> str:

@@ -21,7 +21,6 @@ from oarlock.graph.capture.handover import cotangents_in
 from oarlock.graph.capture.module_tensors import modules_in
 from oarlock.graph.capture.recorder import Recorder
 from oarlock.graph.capture.step import Captured, SideEffectError, batch_key, capture
-from oarlock.graph.codegen import to_function
 from oarlock.graph.kernels import pipeline_ops
 from oarlock.graph.kernels.attention import has_fused_dropout
 from oarlock.graph.program import Program, TensorType, meta_of, result_types
@@ -33,6 +32,7 @@ from oarlock.runtime.annotations import annotated_stage
 from oarlock.runtime.captured.kernels import load_kernels
 from oarlock.runtime.captured.messages import add_messages
 from oarlock.runtime.captured.pipeline import StageExecutor
+from oarlock.runtime.captured.profiling import profilable_function
 from oarlock.runtime.job_planner import mesh_of, stages_of
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.runtime.step.call import Shapes, StepCall
@@ -138,7 +138,7 @@ def compiled(task: StepTask, captured: Captured, planned: PlannedStep, count: in
         planned,
         mesh,
         local,
-        to_function(local, may_fail=may_fail),
+        profilable_function(local, may_fail),
         pipeline,
         batch,
         {axis_group_key(axis): each for axis, each in enumerate(groups)},

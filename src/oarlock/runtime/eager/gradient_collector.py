@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from oarlock.base.profiling import profiled
 from oarlock.runtime._torch import (
     backward,
     below_dispatch,
@@ -83,7 +84,7 @@ class GradientCollector:
         for key, gradient in earlier.items():
             own = trainable[key].grad
             trainable[key].grad = gradient.clone() if own is None else own + gradient
-        with contextlib.ExitStack() as hooks:
+        with profiled("backward"), contextlib.ExitStack() as hooks:
             for key, each in trainable.items():
                 take = functools.partial(self._take, key)
                 hooks.enter_context(each.register_post_accumulate_grad_hook(take))

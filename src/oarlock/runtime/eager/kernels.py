@@ -1,6 +1,7 @@
 """A kernel says how this rank takes part in one kind of call. It is worked out once."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from oarlock.base.dtypes import dtype_name
 from oarlock.graph import _torch
 from oarlock.graph._torch import OpOverload
 from oarlock.graph.capture.builder import canonical
@@ -15,6 +17,7 @@ from oarlock.graph.capture.draws import is_draw
 from oarlock.graph.codegen import call, split_arguments
 from oarlock.graph.program import InputRole, Program, TensorType, name_of, type_of
 from oarlock.parallel.fingerprints import digest_of
+from oarlock.planner.flops import flops, has_flops, multiplied_dtype
 from oarlock.runtime._torch import below_dispatch, heeding_conjugates
 from oarlock.runtime.eager import strategies
 from oarlock.runtime.values import (
@@ -67,6 +70,8 @@ class Kernel:
     results: Sequence[Result | None] = ()
     has_rule: bool = True
     is_complex: bool = False
+    #: A matmul, a convolution or attention does so many FLOPs on all ranks, in this dtype.
+    arithmetic: tuple[int, str] | None = None
     #: These are made at the first call, since a meta kernel may be wrong about a dtype.
     specs: list[Spec | None] = field(default_factory=list)
 
@@ -86,6 +91,8 @@ class KernelCache:
         self._instead = instead
         self._specs: dict[tuple[Any, ...], Spec] = {}
         self._paths: dict[tuple[Spec, Placements], Sequence[ReshardStep]] = {}
+        #: This counts the calls' FLOPs by dtype, until the step's meter takes them.
+        self.flops = Counter[str]()
 
     def trim(self) -> None:
         """Empty the cache if it has grown too large. Call it only between steps."""
@@ -122,6 +129,8 @@ class KernelCache:
             args, named = with_tensors(args, kwargs, (each.spec for each in values))
             named = _torch.by_name(target, args, named) if isinstance(target, OpOverload) else named
             kernel = self._by_call[key] = self._build(target, named, results)
+        if kernel.arithmetic:
+            self.flops[kernel.arithmetic[1]] += kernel.arithmetic[0]
         return kernel, values
 
     def _build(self, target: Any, arguments: Mapping[str, Any], results: Any = None) -> Kernel:
@@ -139,6 +148,11 @@ class KernelCache:
         )
         if kernel.draws and kernel.source is None:
             kernel.source = Activation(0)
+        if has_flops(target, arguments):
+            with below_dispatch():
+                results = _inferred(target, arguments) if results is None else results
+                if results is not None and flops(op := _as_op(target, arguments, results)[0]):
+                    kernel.arithmetic = flops(op), dtype_name(multiplied_dtype(op))
         if _may_be_sharded(operands) and not has_own_generator:
             with below_dispatch():
                 self._shard(kernel, target, arguments, operands, results)

@@ -16,6 +16,7 @@ from oarlock.runtime import _torch
 from oarlock.runtime.eager.ambient import ambient_for
 from oarlock.runtime.eager.functions import Functions
 from oarlock.runtime.eager.interpreter import Interpreter
+from oarlock.runtime.eager.profiling import profiled_forward
 from oarlock.runtime.eager.recompute import recomputing
 from oarlock.runtime.eager.step import EagerStep
 from oarlock.runtime.step.outcome import Check, Outcome
@@ -57,6 +58,7 @@ class OpenCall(EagerStep):
                     self._interpreting(),
                     torch.set_grad_enabled(self._call.mode == "train"),
                     recomputing(*self._runner.recomputed, task.device),
+                    profiled_forward(task.model, around_backward=("backward",)),
                 ):
                     _, returned = task.run(self._call.mode, given)
                 digests = map(interpreter.digest_of, tensors_in(flatten(returned)[0]))

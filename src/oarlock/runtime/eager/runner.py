@@ -41,6 +41,7 @@ class EagerRunner:
             self.weights.gradient_shards(),
             onednn.faster_on(task.device),
         )
+        self.flops = self._kernels.flops
         names, granularity = task.recomputed_layers(), task.strategy.recompute.granularity
         if (pipeline := planned.plan.pipeline) and pipeline.recompute != "none":
             names, granularity = [*planned.workload.recomputable], pipeline.recompute

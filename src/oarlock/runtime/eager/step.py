@@ -26,6 +26,7 @@ from oarlock.runtime.eager.interpreter import Interpreter
 from oarlock.runtime.eager.kernels import KernelCache
 from oarlock.runtime.eager.memory import MemoryMeter
 from oarlock.runtime.eager.operands import Operands
+from oarlock.runtime.eager.profiling import profiled_forward
 from oarlock.runtime.eager.recompute import recomputing
 from oarlock.runtime.eager.state_changes import StateChanges
 from oarlock.runtime.step.call import StepCall
@@ -134,7 +135,7 @@ class EagerStep:
             self._interpreting(),
             torch.set_grad_enabled(trains),
         ):
-            with recomputing(*self._runner.recomputed, task.device):
+            with recomputing(*self._runner.recomputed, task.device), profiled_forward(task.model):
                 loss, returned = task.run(self._call.mode, given)
             returned, digest = self._made_whole(returned)
             if loss is not None and trains:

@@ -94,9 +94,21 @@ def gather_model(model: nn.Module) -> nn.Module:
 
 def plan_of(model: nn.Module) -> Plan | None:
     """Return the plan of a prepared model's latest call, or None before the first."""
+    return _prepared(model).runner.plan
+
+
+def stats_of(model: nn.Module) -> dict[str, float]:
+    """Return this rank's figures for a prepared model's latest step, as `DistModel.stats` does.
+
+    A step lasts from one optimizer's step to the next, and has all prepared models' calls between.
+    """
+    return _prepared(model).runner.meter.stats
+
+
+def _prepared(model: nn.Module) -> PreparedModel:
     if (prepared := MODELS.get(id(live.unwrapped(model)))) is None:
         raise ArgumentError(f"This {type(model).__name__} has not been given to prepare.")
-    return prepared.runner.plan
+    return prepared
 
 
 def _checked(strategy: Strategy) -> Strategy:

@@ -47,6 +47,7 @@ class PreparedModel:
         self.state = PreparedState(model, self._task.device)
         self.follow(optimizers)
         self.runner = Runner(self._task, self.state)
+        self.runner.meter = next((x.runner.meter for x in MODELS.values()), self.runner.meter)
         self.runner.deferred.allocate()
         self.runner.note_state()
         self.state.hook_gradients()
@@ -105,6 +106,7 @@ class PreparedModel:
         if call.mode == "train":
             expectation = self._expectation_for(call)
             call.usage, call.refusal = expectation.usage, expectation.obstacle
+            runner.meter.count_batch(call.tensors if state.may_train else ())
         is_generating = call.mode == "predict" and call.obstacle and self.is_placed
         if not (runner.is_sharding_fixed or is_generating) and self._is_in_a_graph():
             return self._call_unplanned(call)

@@ -39,6 +39,8 @@ class JointUpdate(LayoutUpdate):
         torch.autograd.graph.increment_version(stepped)
         for model in self._parts():
             model.runner.note_state()
+            if model.runner.meter.has_counted:  # or another optimizer has just ended the step
+                model.runner.meter.end_step()
         return loss
 
     def place_state(self) -> None:

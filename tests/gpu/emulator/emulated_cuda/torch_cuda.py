@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import time
 import types
 
 import torch
@@ -22,6 +23,13 @@ class Stream(torch.Stream):
 class Event(torch.Event):
     def __new__(cls, *args, **kwargs):
         return super().__new__(cls, "cuda")
+
+    def record(self, stream=None):
+        self.seconds = time.perf_counter()
+        super().record(stream)
+
+    def elapsed_time(self, end):
+        return 1e3 * (end.seconds - self.seconds)
 
 
 def _device(device=None):
