@@ -123,7 +123,9 @@ def fine_tuning(prepare):
 def classification(prepare):
     model = mlp(5, 12, 4, norm=True)
     data = TensorDataset(torch.randn(33, 5), torch.randint(4, (33,)))
-    loader, optimizer, model = prepare(DataLoader(data, batch_size=7), sgd(model), model)
+    loader, optimizer, model = prepare(
+        DataLoader(data, batch_size=7, shuffle=True), sgd(model), model
+    )
     seen = []
     for inputs, labels in loader:
         logits = model(inputs)
@@ -132,10 +134,11 @@ def classification(prepare):
         loss.backward()
         optimizer.step()
         seen += [float(f"{loss:.3f}"), logits.argmax(-1).eq(labels).sum(), logits.tolist()]
+    held_out = prepare(samples([5]))
     with torch.inference_mode():
         model.eval()
-        seen += [F.softmax(model(x)[:, :2], dim=-1).cpu().numpy() for x, _ in loader]
-    return model.train(), seen
+        seen += [F.softmax(model(x)[:, :2], dim=-1).cpu().numpy() for (x,) in held_out]
+    return model.train(), seen, torch.rand(())
 
 
 def preference_tuning(prepare):
@@ -213,8 +216,7 @@ def diffusion(prepare):
     ema = torch.optim.swa_utils.get_ema_multi_avg_fn(0.7)
     average = torch.optim.swa_utils.AveragedModel(model, multi_avg_fn=ema)
     model, optimizer, loader = prepare(model, adamw(model.parameters()), samples([2, 4, 4]))
-    for number, (images,) in enumerate(loader):
-        torch.manual_seed(number)  # A sharded loader takes other numbers from the generator.
+    for (images,) in loader:
         noise, steps = torch.randn_like(images), torch.randint(10, (len(images),))
         share = kept[steps].view(-1, 1, 1, 1)
         loss = F.mse_loss(model(share.sqrt() * images + (1 - share).sqrt() * noise, steps), noise)
@@ -230,8 +232,7 @@ def sampling_then_training(prepare):
     prompts = DataLoader(torch.randint(1, VOCABULARY, (5, 3)), batch_size=2)
     model, optimizer, prompts = prepare(model, adamw(model.parameters()), prompts)
     seen = []
-    for number, prompt in enumerate(prompts):
-        torch.manual_seed(number)
+    for prompt in prompts:
         ids = model.generate(prompt.repeat_interleave(4, 0), do_sample=True, max_new_tokens=3)
         rewards = torch.tensor([float(sum(x[3:]) % 5) for x in ids.tolist()]).view(-1, 4)
         advantages = (rewards - rewards.mean(1, keepdim=True)).view(-1, 1)

@@ -307,6 +307,10 @@ def have_hooks(tensors: Sequence[Tensor]) -> bool:
     return any(any(map(operator.attrgetter(name), tensors)) for name in tables)
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
 def count_hooks(tensor: Tensor) -> int:
     """Count the script's gradient hooks. Ours only change a gradient's layout, and are marked."""
     before = tensor._backward_hooks.values() if tensor._backward_hooks else ()

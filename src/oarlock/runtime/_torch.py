@@ -121,6 +121,11 @@ def is_for_chosen_inputs() -> bool:
     return not torch.autograd._is_checkpoint_valid()
 
 
+def is_under_function_transform() -> bool:
+    """Return whether `vmap`, `grad` or another of `torch.func`'s transforms is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def keeps_graph() -> bool:
     """Return whether the running backward pass was asked to retain its graph."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())

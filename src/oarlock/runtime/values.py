@@ -1,9 +1,9 @@
 """In an eager step a replicated tensor is plain, and any other is a `GlobalTensor`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeGuard
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeAlias, TypeGuard
 
 import numpy as np
 import torch
@@ -178,6 +178,16 @@ class GlobalTensor(GlobalValue):
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self.plain().__dlpack__(*args, **kwargs)
+
+    def share_memory_(self) -> NoReturn:
+        raise UnsupportedError("A sharded tensor has no memory. Share dist.unshard_dtensor's copy.")
+
+    def apply_(self, function: Callable[..., Any]) -> Tensor:
+        return self.copy_(self.plain().apply_(function))
+
+    def map_(self, other: Tensor, function: Callable[..., Any]) -> Tensor:
+        other = other.plain() if isinstance(other, GlobalTensor) else other
+        return self.copy_(self.plain().map_(other, function))
 
     def tolist(self) -> Any:
         return self.plain().tolist()

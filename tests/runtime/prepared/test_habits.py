@@ -190,6 +190,44 @@ def keeping_tables_of_parameters(prepare):
     return model, len([*nn.ModuleList([model, head]).parameters()])
 
 
+def writing_into_an_output_that_others_share(prepare):
+    class Model(nn.Linear):
+        def forward(self, inputs, has_view):
+            outputs = super().forward(inputs)
+            return outputs, outputs[:, :2] if has_view else outputs
+
+    model = Model(5, 4)
+    model, optimizer, loader = prepare(model, sgd(model), samples([5], count=42))
+    for number, (inputs,) in enumerate(loader):
+        first, second = model(inputs, number > 2)
+        step(optimizer, first.div_(2).mean() + second.square().mean())
+    return model, inputs.apply_(abs)
+
+
+def adapting_with_fast_weights(prepare):
+    model = mlp(5, 9, 3)
+    model, optimizer, loader = prepare(model, sgd(model), samples([5], [3], count=21))
+    for inputs, wanted in loader:
+        loss = F.mse_loss(model(inputs), wanted)
+        slopes = torch.autograd.grad(loss, [*model.parameters()], create_graph=True)
+        fast = {k: x - y for (k, x), y in zip(model.named_parameters(), slopes, strict=True)}
+        step(optimizer, F.mse_loss(torch.func.functional_call(model, fast, inputs + 1), wanted))
+    return model
+
+
+def skipping_a_batch_with_a_bad_label(prepare):
+    model, skipped = mlp(5, 9, 3), []
+    model, optimizer, loader = prepare(model, sgd(model), samples([5], count=21))
+    for number, (inputs,) in enumerate(loader):
+        try:
+            step(
+                optimizer, F.cross_entropy(model(inputs), torch.tensor([1] * 6 + [number * 7 % 14]))
+            )
+        except IndexError:
+            skipped.append(number)
+    return model, skipped
+
+
 def stepping_with_a_closure(prepare, kind="Adam"):
     model = mlp(5, 9, 3)
     settings = {"max_iter": 3, "lr": 0.1} if kind == "LBFGS" else {"eps": 1e-3}
@@ -269,6 +307,9 @@ HABITS = [
     sharing_an_optimizer,
     calling_submodules,
     embedding_before_the_call,
+    writing_into_an_output_that_others_share,
+    adapting_with_fast_weights,
+    skipping_a_batch_with_a_bad_label,
     keeping_tables_of_parameters,
     feeding_the_model_its_own_weights,
     steering_a_frozen_model,
@@ -293,6 +334,29 @@ def test_a_habit_gives_one_process_s_results(ranks, habit, strategy):
 )
 def test_a_habit_works_in_a_pipeline(ranks, habit):
     ranks(2).run(lambda: check(habit, "pipeline"))
+
+
+@pytest.mark.thorough
+def test_a_compiled_loss_takes_sharded_outputs(ranks):
+    def loop(prepare):
+        model, loss_of = mlp(5, 3), torch.compile(lambda x, y: (x - y).sin().sum(), backend="eager")
+        model, optimizer, loader = prepare(model, sgd(model), samples([5], [3], count=14))
+        for inputs, wanted in loader:
+            step(optimizer, loss_of(model(inputs), wanted))
+        return model
+
+    ranks(2).run(lambda: check(loop, "zero3"))
+
+
+def test_an_omitted_output_is_never_computed_from_later_weights(ranks):
+    def run():
+        model = dist.prepare(WithLoss())
+        _, outputs = model(torch.ones(4, 5), torch.ones(4, 3))
+        model.layers[0].weight.data.mul_(2)
+        with pytest.raises(RuntimeError, match="A weight was modified"):
+            outputs.sum()
+
+    ranks(2).run(run)
 
 
 def test_dropout_is_the_same_on_any_ranks_and_either_way(ranks):

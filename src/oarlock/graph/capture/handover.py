@@ -5,6 +5,7 @@ is one scalar, the model's own loss, backward runs at once, and its gradients ar
 the script asks for them. Otherwise the program pauses after forward, and resumes with cotangents.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from oarlock.graph._torch import pytree
+from oarlock.graph._torch import is_view, pytree
 from oarlock.graph.capture.recorder import Recorder
 from oarlock.graph.guards.watch import Assignment
 from oarlock.graph.kernels.attention import has_fused_dropout
@@ -55,6 +56,8 @@ class Handover(NamedTuple):
     omitted: frozenset[int]
     #: Other outputs are computed from these.
     inner: frozenset[int]
+    #: One output is a view of another, and a program's results would not see each other's writes.
+    has_views: bool
     #: For each tensor of the batch that gets a gradient, this is that gradient's place in the
     #: program's results.
     input_gradients: Mapping[int, int] = {}
@@ -77,7 +80,12 @@ class Handover(NamedTuple):
         read = ancestors(*(x for each in nodes.values() for x in each.all_input_nodes))
         counts = Counter(nodes.values())
         inner = frozenset(index for index, x in nodes.items() if x in read or counts[x] > 1)
-        return Handover(types, differentiable, started, runs_backward, omitted, inner)
+        made = [each for index, each in enumerate(outputs) if index not in omitted]
+        has_views = any(
+            recorder.share_memory(*pair) and not all(map(is_view, pair))
+            for pair in itertools.combinations(made, 2)
+        )
+        return Handover(types, differentiable, started, runs_backward, omitted, inner, has_views)
 
     @property
     def pauses(self) -> bool:
@@ -101,8 +109,10 @@ class Handover(NamedTuple):
         ]
 
     def obstacle(self, program: Program, writes: Sequence[Assignment]) -> str | None:
-        """Name what the call does that would be wrong after a wrong guess, or before a pause."""
+        """Name what the call does that a program could not hand over, or could not replay."""
         results, _, updates = program.outputs
+        if self.has_views:
+            return "It returns a tensor and also a view of it"
         if not self.differentiable:
             return None
         if writes:

@@ -27,7 +27,7 @@ from oarlock.graph.capture.linear_losses import fuse_linear_losses
 from oarlock.graph.capture.module_tensors import replacing_tensors
 from oarlock.graph.capture.ordering import in_canonical_order
 from oarlock.graph.capture.recorder import SEED_AT_CAPTURE, Recorder
-from oarlock.graph.capture.trees import flatten, flatten_objects
+from oarlock.graph.capture.trees import distinct_tensors, flatten, flatten_objects
 from oarlock.graph.guards.check import is_plain
 from oarlock.graph.guards.reachable import Reachable, UnwatchableError
 from oarlock.graph.guards.watch import Assignment, Watch
@@ -184,7 +184,7 @@ def _record(
             leaves, spec = (
                 flatten_objects(returned, watch.reachable.has) if usage else flatten(returned)
             )
-            outputs = [each for each in leaves if isinstance(each, Tensor)]
+            outputs = distinct_tensors(leaves)
             if handover := usage and Handover.of(usage, outputs, returned, recorder):
                 results = handover.record_results(outputs, recorder)
                 started = [outputs[each] for each in handover.differentiated]
@@ -338,12 +338,12 @@ def _is_static(leaf: Any) -> bool:
 
 
 def _restructuring(leaves: list[Any], spec: Any) -> Callable[[Sequence[Tensor], Sizes], Any]:
-    is_tensor = [isinstance(each, Tensor) for each in leaves]
+    numbers = {id(each): number for number, each in enumerate(distinct_tensors(leaves))}
+    places = [numbers.get(id(each)) for each in leaves]
     plain = [each if _is_static(each) else None for each in leaves]
 
     def structure(results: Sequence[Tensor], sizes: Sizes) -> Any:
-        tensors, values = iter(results), evaluated(plain, sizes)
-        filled = (next(tensors) if flag else x for flag, x in zip(is_tensor, values, strict=True))
-        return pytree.tree_unflatten(filled, spec)
+        pairs = zip(places, evaluated(plain, sizes), strict=True)
+        return pytree.tree_unflatten([x if at is None else results[at] for at, x in pairs], spec)
 
     return structure

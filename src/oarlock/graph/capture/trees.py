@@ -8,6 +8,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
+from torch import Tensor
 from torch.types import py_sym_types
 
 from oarlock.graph._torch import pytree
@@ -38,6 +39,11 @@ def flatten_objects(tree: Any, is_old: Callable[[Any], bool]) -> tuple[list[Any]
         return (is_new and _has_only_attributes(value)) or _is_record(value)
 
     return pytree.tree_flatten(_opened(tree, opens))
+
+
+def distinct_tensors(leaves: Iterable[Any]) -> list[Tensor]:
+    """Return the tensors in order. One that is returned twice is one result."""
+    return [*{id(each): each for each in leaves if isinstance(each, Tensor)}.values()]
 
 
 def _has_only_attributes(value: Any) -> bool:

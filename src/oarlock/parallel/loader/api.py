@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Siz
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, CollectiveMismatchError
 from oarlock.comm import world
@@ -170,7 +170,10 @@ class ShardedLoader:
             with threads.exclusively():
                 if not self._start_is_promised:
                     self._progress.start = GlobalState.of_script()
-            torch.rand((), device="cpu")  # Otherwise the next loader would repeat this one's order.
+            if not self._finish:  # Otherwise the next loader would repeat this one's order.
+                torch.rand((), device="cpu")
+        if self._finish and not (self._resuming and self._progress.position):
+            _draw_as_a_plain_epoch(self._loader)
         # The last epoch was broken off.
         if not self._resuming and self._progress.order is not None:
             self._progress = self._progress.following()
@@ -238,6 +241,14 @@ class _Batches:
     def _end(self) -> None:
         self._uneven.close()
         self._under_way, self._has_ended = None, True
+
+
+def _draw_as_a_plain_epoch(loader: DataLoader[Any]) -> None:
+    """Take the seeds of its workers and its shuffle, so that the loop's noise is unchanged."""
+    shuffling = [each for each in agreement.samplers_of(loader) if isinstance(each, RandomSampler)]
+    for each in (loader, *dict.fromkeys(shuffling)):
+        if each.generator is None:
+            torch.empty((), dtype=torch.int64, device="cpu").random_()
 
 
 def _length(loader: DataLoader[Any]) -> int | None:

@@ -77,9 +77,9 @@ class Executable:
         return any(map(has_fused_dropout, self.captured.program.calls()))
 
     @functools.cached_property
-    def uses_float16(self) -> bool:
+    def float_dtypes(self) -> set[torch.dtype]:
         types = (x for each in self.captured.program.calls() for x in result_types(each))
-        return any(each and each.dtype is torch.float16 for each in types)
+        return {each.dtype for each in types if each and each.dtype.is_floating_point}
 
 
 def capture_on_all_ranks(

@@ -5,7 +5,8 @@ the ambient one of that tensor's mesh.
 """
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from oarlock.base._torch import intercept_data_assignment, written_by
-from oarlock.base.errors import UnsupportedError
+from oarlock.base.errors import CollectiveMismatchError, UnsupportedError
 from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
 from oarlock.comm.group import Group
@@ -40,7 +41,7 @@ from oarlock.spmd.passes.precision import sum_dtype
 from oarlock.spmd.placement import PARTIAL, Placements
 from oarlock.spmd.resharder import Resharder
 from oarlock.tensor import aliases
-from oarlock.tensor._torch import local_of, making_normal_tensors, set_data
+from oarlock.tensor._torch import local_of, making_normal_tensors, never_compiled, set_data
 from oarlock.tensor.dtensors import layout_of
 from oarlock.tensor.gather import on_every_rank
 from oarlock.tensor.mesh import ProcessMesh
@@ -49,6 +50,18 @@ from oarlock.tensor.operators.operands import mapped, tensors_in
 
 #: No generator has this seed, so every draw counts as the script's own, and is PyTorch's.
 _NO_SEED = -1
+#: These refuse some values, such as a label out of range, which only one rank may hold.
+_CHECKING = {
+    getattr(torch.ops.aten, name)
+    for name in (
+        *("nll_loss_forward", "nll_loss2d_forward", "binary_cross_entropy", "embedding"),
+        *("gather", "index", "index_select", "scatter", "scatter_", "scatter_add", "scatter_add_"),
+    )
+}
+_READ_APART = (
+    "A dataset reads other samples on each rank, so it cannot hold a prepared model's outputs or a "
+    "prepared loader's batches. Give it what dist.unshard_dtensor makes of them."
+)
 
 
 def ambient_for(mesh: ProcessMesh, device: torch.device) -> "Ambient":
@@ -69,9 +82,7 @@ class Ambient:
         coordinate = layouts.coordinate_in(mesh)
         groups = [world.member_transport(mesh.get_group(name)) for name in mesh.dim_names]
 
-        def check(digest: int = 0) -> None:
-            ErrorBarrier(job).check(digest)
-
+        self._job, self._barrier, check = job, ErrorBarrier(job), self._check
         self._kernels = KernelCache(coordinate, {}, onednn.faster_on(device))
         self._operands = Operands(
             mesh,
@@ -123,6 +134,7 @@ class Ambient:
                 value = Value(terms, value.spec, value.digest)
             return self._operands.local(value, placements).detach().to(tensor.dtype)
 
+    @never_compiled
     def dispatch(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run an operator. Its mesh is that of a tensor that it writes to, or of the largest."""
         if torch.is_inference_mode_enabled():
@@ -138,9 +150,27 @@ class Ambient:
             self._operands.declare_given(each, 0, None)  # It may hold anything, as from `empty`.
         self._kernels.trim()
         try:
-            return self._interpreter.__torch_dispatch__(func, (), args, kwargs)
+            with self._sharing_errors() if func.overloadpacket in _CHECKING else nullcontext():
+                return self._interpreter.__torch_dispatch__(func, (), args, kwargs)
         finally:
             self._operands.forget_all_but(())
+
+    @contextmanager
+    def _sharing_errors(self) -> Iterator[None]:
+        barrier = self._barrier = ErrorBarrier(self._job)
+        try:
+            with barrier.guarding():
+                yield
+                barrier.check()
+        finally:
+            self._barrier = ErrorBarrier(self._job)
+
+    def _check(self, digest: int = 0) -> None:
+        try:
+            self._barrier.check(digest)
+        except CollectiveMismatchError as error:
+            error.add_note(_READ_APART)
+            raise
 
 
 def adopted(

@@ -13,13 +13,12 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from oarlock.base._torch import tensors_in
 from oarlock.base.errors import CollectiveMismatchError, UsageError
 from oarlock.comm import world
 from oarlock.comm.pickles import all_gather_objects
 from oarlock.graph.capture.module_tensors import replacing_tensors
 from oarlock.graph.capture.step import batch_key
-from oarlock.graph.capture.trees import flatten_objects
+from oarlock.graph.capture.trees import distinct_tensors, flatten_objects
 from oarlock.graph.program import TensorType
 from oarlock.graph.sizes import evaluated
 from oarlock.parallel.clip import scale_
@@ -39,7 +38,7 @@ from oarlock.runtime.values import is_live
 
 _CHANGED = (
     "{} was modified in place after the model's forward, whose {} needs the old value. Call "
-    "backward before the optimizer's step, or detach the outputs that you use after it."
+    "backward and read the outputs before you change it, or detach what you use after that."
 )
 _NOT_REPEATABLE = (
     "The model's forward would have to be repeated for this use of its outputs, but {}. Prepare "
@@ -72,6 +71,8 @@ class CapturedCall:
             if not (key in run.overwritten or each.is_inference())
         }
         self._omitted = weakref.WeakValueDictionary[int, OmittedTensor]()
+        own = self._handover.differentiated if self._handover.runs_backward else ()
+        self._own_loss = run.results[own[0]].clone() if own else None
         self._is_freed = False
         state.count_updates(run.overwritten.keys())
 
@@ -134,7 +135,7 @@ class CapturedCall:
             expectation.obstacle = "Its outputs are differentiated more than once"
         elif tuple(given) != handover.differentiated:
             expectation.correct(differentiated=tuple(given))
-        elif handover.runs_backward and self._executable.uses_float16:
+        elif handover.runs_backward and torch.float16 in self._executable.float_dtypes:
             if all(each == 1 for each in given.values()):
                 return True
             expectation.correct(may_run_backward=False)  # Without the loss's scale it underflows.
@@ -210,13 +211,24 @@ class CapturedCall:
         with replacing_tensors([state.model], before):
             with torch.inference_mode(False), self._autocast:
                 returned = self._runner.replay(call, run.seed)
-            yield tensors_in(flatten_objects(returned, lambda _: False)[0])
+            outputs = distinct_tensors(flatten_objects(returned, lambda _: False)[0])
+            self._check_same_loss(outputs, why)
+            yield outputs
+
+    def _check_same_loss(self, outputs: Sequence[Tensor], why: str) -> None:
+        """No version counts a write through `.data`, but the model's own loss shows it."""
+        if (loss := self._own_loss) is None:
+            return
+        narrowest = max(torch.finfo(each).eps for each in self._executable.float_dtypes)
+        again, tolerance = outputs[self._handover.differentiated[0]].detach(), narrowest**0.5
+        if not torch.isclose(again, loss, tolerance, tolerance, equal_nan=True):
+            raise UsageError(_CHANGED.format("A weight", why))
 
     def _check_unchanged(self, keys: Sequence[str], why: str) -> None:
         for key in filter(self._read.__contains__, keys):
             tensor, version = self._read[key]
             if self._state.version_of(key, tensor) != version:
-                raise UsageError(_CHANGED.format(key, why))
+                raise UsageError(_CHANGED.format(key.replace("batch ", "Input tensor "), why))
 
 
 @contextlib.contextmanager

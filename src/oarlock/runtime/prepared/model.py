@@ -98,7 +98,7 @@ class PreparedModel:
 
     def _call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         state, runner = self.state, self.runner
-        if self._is_bypassed:
+        if self._is_bypassed or state.has_stand_ins or _torch.is_under_function_transform():
             return _torch.call_as_it_is(state.model)(*args, **kwargs)
         state.follow_replaced()
         call = StepCall("train" if torch.is_grad_enabled() else "predict", args, kwargs, Usage())

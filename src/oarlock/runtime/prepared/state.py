@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from oarlock.base._torch import version_of
+from oarlock.graph._torch import tensor_tables
 from oarlock.runtime import _torch, layouts
 from oarlock.runtime.prepared.references import redirect_references
 from oarlock.runtime.state.model_state import ModelState
@@ -24,6 +25,18 @@ class PreparedState(ModelState):
         super().__init__(model, None, device)
         self._updates = Counter[str]()
         self._replaced: list[weakref.ref[Tensor]] = []
+
+    @property
+    def has_stand_ins(self) -> bool:
+        """It is true while `torch.func.functional_call` has put other tensors into the model."""
+        held = (x for table in self._parameter_tables for x in table.values() if x is not None)
+        return not all(isinstance(each, nn.Parameter) for each in held)
+
+    def find_tensors(self) -> dict[str, str]:
+        self._parameter_tables = [
+            x for each in self.model.modules() if (x := tensor_tables(each)[0])
+        ]
+        return super().find_tensors()
 
     def count_updates(self, keys: Iterable[str]) -> None:
         """Count a program's writes to buffers, which PyTorch's versions leave out."""
