@@ -156,7 +156,7 @@ def test_a_notebook_trains_with_its_own_classes_and_variables(shell):
     """
     shell.write(cell, "cell.txt")
     done = shell.python("-c", KERNEL)
-    assert done.stdout == "[1.0, 1.0] True 0.0\n", done.stderr
+    assert (done.stdout, done.stderr) == ("[1.0, 1.0] True 0.0\n", "")
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork", "forkserver"])

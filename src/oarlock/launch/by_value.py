@@ -9,6 +9,7 @@ import marshal
 import multiprocessing
 import pickle
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -102,7 +103,8 @@ def _is_private(obj: Any) -> bool:
 
     PyTorch would move it into shared memory, and all ranks would then update one model.
     """
-    return hasattr(obj, "is_shared") and not (obj.device.type == "cpu" and obj.is_shared())
+    with warnings.catch_warnings(action="ignore"):  # of a typed storage, which a tensor pickles as
+        return hasattr(obj, "is_shared") and not (obj.device.type == "cpu" and obj.is_shared())
 
 
 def _load_and_call(pickled: bytes) -> Any:
