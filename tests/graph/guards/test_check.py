@@ -88,6 +88,23 @@ def test_guards_let_pass_what_cannot_change_the_step():
     assert guards.replacements()[id(old)] is model.gain
 
 
+def test_guards_take_a_dict_whose_keys_are_not_a_view():
+    class Lazy(dict):  # as transformers' table of configs is
+        def __iter__(self):
+            return iter(["scale"])
+
+        def keys(self):
+            return ["scale"]
+
+        def __missing__(self, key):
+            return 2.0
+
+    model = Net(lambda self, x: self.layer(x) * self.table["scale"], table=Lazy())
+    guards = Guards(captured(model).reachable)
+    model.never_named = 1
+    assert guards.replacements() == {}
+
+
 def test_guards_notice_that_one_tensor_has_become_two():
     model = Net(lambda self, x: self.layer(x) * self.first + self.second)
     model.first = model.second = torch.ones(4)

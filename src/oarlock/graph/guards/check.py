@@ -100,7 +100,7 @@ class Guards:
             if [*map(len, self._sequences)] != self._lengths[len(self._tables) :]:
                 return False
             for table, keys, is_whole in self._tables:
-                added = table.keys() - keys if len(table) != len(keys) else ()
+                added = set(table) - keys if len(table) != len(keys) else ()
                 if added and (is_whole or not self._names.isdisjoint(added)):
                     return False
         items = self._current_items()
