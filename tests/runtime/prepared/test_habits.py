@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from loops import adamw, check, language_model, mlp, samples, sgd, texts, unchanged
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 import oarlock.distributed as dist
@@ -296,6 +297,20 @@ def keeping_a_copy(prepare):
     return model, target
 
 
+class AllowingForFsdp(nn.Linear):
+    def forward(self, inputs):
+        is_sharded = isinstance(self.weight, DTensor)
+        return F.linear(inputs, self.weight.full_tensor() if is_sharded else self.weight, self.bias)
+
+
+def gathering_a_weight_in_forward(prepare):
+    model = AllowingForFsdp(5, 7)
+    model, optimizer, loader = prepare(model, sgd(model), samples([5]))
+    for (inputs,) in loader:
+        step(optimizer, model(inputs).square().mean())
+    return model
+
+
 HABITS = [
     using_now_one_output_and_now_another,
     reading_outputs_after_the_update,
@@ -318,6 +333,7 @@ HABITS = [
     scaling_the_loss,
     checkpointing,
     keeping_a_copy,
+    gathering_a_weight_in_forward,
 ]
 
 

@@ -1,6 +1,8 @@
 """This mode handles the functions that the interpreter cannot see from below the dispatcher."""
 
+import contextlib
 import inspect
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -85,6 +87,23 @@ def _drops_attention(func: Any, args: Any, kwargs: Any) -> bool:
         return bool(attention_arguments(args, kwargs).get("dropout_p"))
     named = _MULTI_HEAD_SIGNATURE.bind(*args, **kwargs).arguments
     return bool(named["dropout_p"] and named.get("training", True))
+
+
+@contextlib.contextmanager
+def whole_already(weights: Iterable[Tensor]) -> Iterator[None]:
+    """Make `full_tensor()` return the weight itself, which stands for the whole in a step.
+
+    Code that allows for FSDP calls it on any weight that is a DTensor. No mode sees that method,
+    but an attribute of the instance hides it.
+    """
+    distributed = [each for each in weights if isinstance(each, DTensor)]
+    for each in distributed:
+        vars(each)["full_tensor"] = lambda weight=each, **_: weight
+    try:
+        yield
+    finally:
+        for each in distributed:
+            vars(each).pop("full_tensor", None)
 
 
 class Reshard(torch.autograd.Function):

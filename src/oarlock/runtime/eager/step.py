@@ -20,7 +20,7 @@ from oarlock.planner.plans import Plan, Traffic
 from oarlock.runtime import _torch, layouts
 from oarlock.runtime.eager import escaped
 from oarlock.runtime.eager.ambient import adopted
-from oarlock.runtime.eager.functions import Functions, Reshard
+from oarlock.runtime.eager.functions import Functions, Reshard, whole_already
 from oarlock.runtime.eager.gradient_collector import GradientCollector, without_gradients
 from oarlock.runtime.eager.interpreter import Interpreter
 from oarlock.runtime.eager.kernels import KernelCache
@@ -177,6 +177,7 @@ class EagerStep:
             world.refusing_collectives(NO_COLLECTIVES),
             _torch.without_compiling(),
             torch.jit.optimized_execution(False),  # a fused kernel would read a tensor's memory
+            whole_already(self._tensors.values()),
             Functions(self._interpreter),
             self._interpreter,
         ):
