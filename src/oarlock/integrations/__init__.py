@@ -1,0 +1,1 @@
+"""These packages put oarlock under other libraries' training loops."""
