@@ -32,6 +32,7 @@ SUITES = (
     "runtime.logits_memory",
     "runtime.gpu_steps",
     "runtime.emulated_gpus",
+    "integrations.trainer",
     "planner.chosen_plans",
     "planner.predicted_steps",
     "planner.published_runs",
