@@ -367,7 +367,8 @@ def test_a_lora_model_saves_and_resumes_only_its_adapter(ranks, tmp_path):
     assert [name for name in stored if "embed_tokens" in name or "mlp" in name] == []
 
 
-@pytest.mark.parametrize("size", SIZES)
+@pytest.mark.thorough
+@pytest.mark.parametrize("size", [2, 3])
 def test_trls_sft_trainer_takes_it_as_a_mixin(ranks, tmp_path, size, save_tiny_llama, monkeypatch):
     def run(is_ours):
         os.environ["CI"] = "1"  # TRL would otherwise send telemetry.
