@@ -192,3 +192,25 @@ def test_a_script_on_standard_input_is_told_what_cannot_be_sent(shell):
     )
     assert done.stdout == "7 <stdin>\n", done.stderr
     assert re.search("ArgumentError: .*cannot be sent: .*lock.*inside the function", done.stderr)
+
+
+def test_each_rank_gets_its_own_copy_of_a_model(shell):
+    script = """
+        import torch, oarlock.distributed as dist
+
+        def work(model, shared):
+            dist.init_parallel_env()
+            model.bias.data += 1
+            shared[dist.get_rank()] = 1
+            dist.barrier()
+            return model.bias.item()
+
+        if __name__ == "__main__":
+            model, shared = torch.nn.Linear(1, 1), torch.zeros(2).share_memory_()
+            torch.nn.init.zeros_(model.bias)
+            context = dist.spawn(work, (model, shared), nprocs=2)
+            found = [each.get() for each in context.return_queues]
+            print(found, model.bias.item(), shared.tolist())
+    """
+    shell.write(script, "copies.py")
+    assert shell.python("copies.py").stdout == "[1.0, 1.0] 0.0 [1.0, 1.0]\n"

@@ -1,4 +1,4 @@
-"""A rank cannot import what a notebook defines, so such functions and classes travel by value."""
+"""A rank gets its own copy of a call's tensors, and of whatever a notebook has defined."""
 
 import contextlib
 import functools
@@ -96,6 +96,26 @@ class _MainPickler(FunctionPickler):
         elif kind in self._sharing and kind not in self.dispatch_table and not _is_private(obj):
             return self._sharing[kind](obj)
         return super().reducer_override(obj)
+
+
+class CallByName:
+    """A new process imports this call's function, and gets its own copies of the tensors."""
+
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any]) -> None:
+        self._call = functools.partial(function, *args)
+
+    def __call__(self) -> Any:
+        return self._call()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        _CopyingPickler(buffer := io.BytesIO()).dump(self._call)
+        return pickle.loads, (buffer.getvalue(),)
+
+
+class _CopyingPickler(ForkingPickler):
+    def reducer_override(self, obj: Any) -> Any:
+        is_copied = type(obj) in self.dispatch_table and _is_private(obj)
+        return obj.__reduce_ex__(pickle.DEFAULT_PROTOCOL) if is_copied else NotImplemented
 
 
 def _is_private(obj: Any) -> bool:

@@ -17,7 +17,12 @@ from typing import Any
 from oarlock.base import host
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, RankFailedError, unknown_name
 from oarlock.base.network import LOOPBACK
-from oarlock.launch.by_value import CallByValue, is_main_importable, without_missing_main_file
+from oarlock.launch.by_value import (
+    CallByName,
+    CallByValue,
+    is_main_importable,
+    without_missing_main_file,
+)
 from oarlock.launch.function_job import FunctionJob
 from oarlock.launch.layout import HostLayout
 
@@ -149,10 +154,9 @@ def spawn(
     if options.get("print_config"):
         for rank in range(layout.size):
             print(f"rank {rank}:", *(f"{k}={v}" for k, v in job.variables(rank).items()))
-    if not is_main_importable():
-        func, args = CallByValue(func, args), ()
+    call = (CallByName if is_main_importable() else CallByValue)(func, args)
     with without_missing_main_file():
-        job.start(func, [args] * layout.size, options.get("start_method", "spawn"), daemon)
+        job.start(call, [()] * layout.size, options.get("start_method", "spawn"), daemon)
     context = SpawnContext(job, daemon)
     if join:
         _join_all(context)
