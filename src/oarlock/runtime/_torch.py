@@ -44,6 +44,11 @@ def wrapper(
     return Tensor._make_wrapper_subclass(kind, shape, stride, offset, dtype=dtype, device=device)
 
 
+def refuse_pointers(tensor: Tensor) -> None:
+    """Make C++ raise where it would take the null pointer of a tensor without memory."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+
+
 def restride(tensor: Tensor, shape: Sequence[int], stride: Sequence[int], offset: int) -> None:
     """Change the shape, the strides and the offset that such a tensor reports."""
     with torch._C._DisableTorchDispatch():

@@ -133,6 +133,7 @@ class GlobalTensor(GlobalValue):
         tensor.alias = alias
         if ambient:
             tensor.ambient = ambient
+            _torch.refuse_pointers(tensor)
         return tensor
 
     @classmethod

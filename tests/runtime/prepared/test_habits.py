@@ -229,6 +229,17 @@ def skipping_a_batch_with_a_bad_label(prepare):
     return model, skipped
 
 
+def validating_without_no_grad(prepare):
+    model, held = WithLoss(), []
+    model, optimizer, loader = prepare(model, sgd(model), samples([5], [3], count=21))
+    for inputs, wanted in loader:
+        model(inputs, wanted)[0].backward()
+        held.append(model.eval()(inputs + 1, wanted))
+        held.append(model.train()(inputs + 2, wanted))
+        optimizer.step()
+    return model, held
+
+
 def stepping_with_a_closure(prepare, kind="Adam"):
     model = mlp(5, 9, 3)
     settings = {"max_iter": 3, "lr": 0.1} if kind == "LBFGS" else {"eps": 1e-3}
@@ -322,6 +333,7 @@ HABITS = [
     sharing_an_optimizer,
     calling_submodules,
     embedding_before_the_call,
+    validating_without_no_grad,
     writing_into_an_output_that_others_share,
     adapting_with_fast_weights,
     skipping_a_batch_with_a_bad_label,

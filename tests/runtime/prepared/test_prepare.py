@@ -1,5 +1,6 @@
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -125,6 +126,21 @@ def test_a_loss_that_depends_on_the_rank_raises(ranks):
             (model(torch.ones(4, 5)).sum() * (1 + dist.get_rank())).backward()
 
     ranks(2).run(run)
+
+
+def test_a_thread_may_read_the_loader_ahead_but_not_a_whole_batch(ranks):
+    def run():
+        data = torch.utils.data.TensorDataset(torch.arange(20.0).view(10, 2), torch.arange(10))
+        loader = dist.prepare(torch.utils.data.DataLoader(data, batch_size=6))
+        with ThreadPoolExecutor(1) as thread:
+            (inputs, labels), (last, _) = thread.submit(list, loader).result()
+            with pytest.raises(RuntimeError, match="that loop's thread"):
+                thread.submit(inputs.sum).result()
+        with pytest.raises(RuntimeError, match="data pointer"):
+            torch.utils.dlpack.to_dlpack(inputs)
+        return inputs.sum().item(), labels.tolist(), last.sum().item()
+
+    assert ranks(3).run(run) == [(66, [*range(6)], 124)] * 3
 
 
 def test_one_rank_alone_may_read_the_loss(ranks):

@@ -5,12 +5,14 @@ import dataclasses
 import reprlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 from oarlock.base.errors import ArgumentError, ArgumentTypeError, CollectiveMismatchError
+from oarlock.base.places import uploaded
 from oarlock.comm import world
 from oarlock.parallel.loader import agreement, threads
 from oarlock.parallel.loader.collation import Collation
@@ -37,6 +39,9 @@ from oarlock.parallel.weighting import provenance
 from oarlock.parallel.weighting.origins import EVEN, Origin, UnevenBatches
 from oarlock.tensor.mesh import ProcessMesh
 
+#: It converts a batch's leaf, given a function that joins the ranks' samples of a tensor.
+_Finish: TypeAlias = Callable[[Any, Callable[[Tensor], Tensor]], Any]
+
 
 class ShardedLoader:
     """`shard_dataloader` returns this loader. Iterate over it once for each epoch."""
@@ -58,7 +63,7 @@ class ShardedLoader:
         self._progress.generators = None
         self._resuming = self._start_is_promised = False
         self._epochs_begun = 0
-        self._finish: Callable[[Any], Any] | None = None
+        self._finish: _Finish | None = None
         self._loop_thread = threading.current_thread()
 
     @property
@@ -111,9 +116,7 @@ class ShardedLoader:
             progress.generators, progress.collation_generators = None, "{}"
         self._progress, self._resuming, self._start_is_promised = progress, True, True
 
-    def _distribute_over(
-        self, mesh: ProcessMesh, finish: Callable[[Any], Any] | None = None
-    ) -> None:
+    def _distribute_over(self, mesh: ProcessMesh, finish: _Finish | None = None) -> None:
         """Make the loader yield the global batch, either distributed or equal on all ranks.
 
         Each of a batch's leaves then goes through `finish`.
@@ -122,6 +125,13 @@ class ShardedLoader:
         if isinstance(self._setup.sharder, PlainSharder):
             self._setup.sharder = MeshSharder(mesh, None, 0, keeps_whole=True)
             self._setup.reader = None
+
+    def _finished(self, batch: Any) -> Any:
+        def gather(own: Tensor) -> Tensor:
+            return uploaded(torch.cat(self._setup.comm.gathered(own.cpu().clone())), own.device)
+
+        finish = self._finish
+        return map_leaves(lambda leaf: finish(leaf, gather), batch) if finish else batch
 
     def __getattr__(self, name: str) -> Any:
         """The loader's own attributes, such as `dataset` and `batch_size`, are forwarded."""
@@ -232,7 +242,7 @@ class _Batches:
             raise StopIteration
         batch, counts = loaded
         if counts is None:
-            return map_leaves(loader._finish, batch) if loader._finish else batch
+            return loader._finished(batch)
         is_even = len(set(counts)) == 1 and counts[0] > 0
         origin = EVEN if is_even else Origin(counts[world.get_rank()])
         self._count = counts[world.get_rank()]

@@ -5,6 +5,7 @@ the ambient one of that tensor's mesh.
 """
 
 import functools
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -13,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from oarlock.base._torch import intercept_data_assignment, written_by
-from oarlock.base.errors import CollectiveMismatchError, UnsupportedError
+from oarlock.base._torch import in_backward, intercept_data_assignment, written_by
+from oarlock.base.errors import CollectiveMismatchError, UnsupportedError, UsageError
 from oarlock.comm import world
 from oarlock.comm.error_barrier import ErrorBarrier
 from oarlock.comm.group import Group
@@ -59,14 +60,16 @@ _CHECKING = {
     )
 }
 _READ_APART = (
-    "A dataset reads other samples on each rank, so it cannot hold a prepared model's outputs or a "
-    "prepared loader's batches. Give it what dist.unshard_dtensor makes of them."
+    "Or some ranks have read a prepared model's output, or a prepared loader's batch, without the "
+    "others: to print it, or as part of a dataset. First call dist.unshard_dtensor on all ranks."
 )
 
 
 def ambient_for(mesh: ProcessMesh, device: torch.device) -> "Ambient":
     """Return the ambient interpreter of a mesh of all ranks. All ranks must call it."""
-    return _ambient_for(mesh, device, world.default_group())
+    ambient = _ambient_for(mesh, device, world.default_group())
+    ambient.thread = threading.get_ident()
+    return ambient
 
 
 @functools.lru_cache(maxsize=64)
@@ -77,6 +80,9 @@ def _ambient_for(mesh: ProcessMesh, device: torch.device, _: Group) -> "Ambient"
 
 
 class Ambient:
+    #: Only this thread, the training loop's, may communicate outside backward.
+    thread: int
+
     def __init__(self, mesh: ProcessMesh, device: torch.device) -> None:
         self.mesh, job = mesh, world.member_transport(None)
         coordinate = layouts.coordinate_in(mesh)
@@ -112,9 +118,16 @@ class Ambient:
         spec = self._operands.spec(like, local.device, placements, source)
         return Alias(Value(local, spec, hash(like.shape)))
 
-    def from_distributed(self, tensor: DTensor) -> Tensor:
-        local, placements = adopted(self.mesh, lambda: None, tensor)
-        return self.tensor(local, tensor.shape, placements)
+    def from_batch(self, tensor: DTensor, gather: Callable[[Tensor], Tensor]) -> Tensor:
+        """Convert a tensor that is sharded by samples. Only `gather` communicates."""
+        placements, local = layouts.from_layout(layout_of(tensor), tensor.shape), local_of(tensor)
+        if self.mesh.size == 1:
+            return local
+        if is_small(tensor.shape, tensor.dtype) or not layouts.lies_so(
+            tensor, self.mesh, placements
+        ):
+            return gather(local)
+        return GlobalTensor.of(self.alias(local, tensor.shape, placements), self)
 
     def placements_of(self, tensor: Tensor) -> Placements:
         with below_dispatch():
@@ -157,6 +170,7 @@ class Ambient:
 
     @contextmanager
     def _sharing_errors(self) -> Iterator[None]:
+        self._check_thread()
         barrier = self._barrier = ErrorBarrier(self._job)
         try:
             with barrier.guarding():
@@ -166,11 +180,19 @@ class Ambient:
             self._barrier = ErrorBarrier(self._job)
 
     def _check(self, digest: int = 0) -> None:
+        self._check_thread()
         try:
             self._barrier.check(digest)
         except CollectiveMismatchError as error:
             error.add_note(_READ_APART)
             raise
+
+    def _check_thread(self) -> None:
+        if threading.get_ident() != self.thread and not in_backward():
+            raise UsageError(
+                "This needs the other ranks' parts of a sharded tensor, and would mix with the "
+                "collectives of the training loop. Do it in that loop's thread."
+            )
 
 
 def adopted(

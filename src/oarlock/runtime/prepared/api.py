@@ -2,12 +2,12 @@
 
 import gc
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn, optim
-from torch.distributed.tensor import DTensor
+from torch import Tensor, nn, optim
+from torch.distributed.tensor import DTensor, Shard
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
@@ -31,6 +31,8 @@ from oarlock.runtime.prepared.model import MODELS, PreparedModel
 from oarlock.runtime.prepared.state import GradientHook
 from oarlock.runtime.prepared.update import JointUpdate
 from oarlock.runtime.state.device import is_movable, move_optimizer_state, move_together
+from oarlock.tensor.dtensors import layout_of
+from oarlock.tensor.layout import Layout
 from oarlock.tensor.mesh import ProcessMesh
 
 #: These are the script's own optimizers that have been prepared, by id.
@@ -189,10 +191,11 @@ def _prepared_optimizer(optimizer: optim.Optimizer, is_new: bool) -> ShardedOpti
 def _prepared_loader(loader: DataLoader[Any] | ShardedLoader) -> ShardedLoader:
     mesh = ProcessMesh(range(world.get_world_size()))
     ambient = ambient_for(mesh, environment.ParallelEnv().device)
-
-    def finish(leaf: Any) -> Any:
-        return ambient.from_distributed(leaf) if isinstance(leaf, DTensor) else leaf
-
     sharded = loader if isinstance(loader, ShardedLoader) else shard_dataloader(loader)
+
+    def finish(leaf: Any, gather: Callable[[Tensor], Tensor]) -> Any:
+        is_by_samples = isinstance(leaf, DTensor) and layout_of(leaf) == Layout(mesh, (Shard(0),))
+        return ambient.from_batch(leaf, gather) if is_by_samples else leaf
+
     sharded._distribute_over(mesh, finish)
     return sharded

@@ -76,6 +76,10 @@ class CapturedCall:
         self._is_freed = False
         state.count_updates(run.overwritten.keys())
 
+    @property
+    def omits(self) -> bool:
+        return bool(self._handover.omitted)
+
     def returned(self) -> Any:
         """Return what the model has, with this call as the `grad_fn` of its tensors."""
         run, handover = self._run, self._handover
@@ -100,8 +104,7 @@ class CapturedCall:
             )
         pairs = zip(self._handover.differentiable, cotangents, strict=True)
         given = {index: each for index, each in pairs if each is not None}
-        if _agree_on(given, bool(self._omitted)) and self._handover.omitted:
-            self._compute_omitted()  # It is the last moment before the weights change.
+        self._compute_held(given)
         try:
             return self._by_program(given) if self._is_foreseen(given) else self._by_replay(given)
         finally:
@@ -109,6 +112,15 @@ class CapturedCall:
             if not _torch.keeps_graph():
                 self._is_freed, self._read, self._run.overwritten = True, {}, {}
                 del self._call
+
+    def compute_held(self) -> None:
+        """Compute any omitted outputs that the script still holds, before the weights change."""
+        if self._handover.omitted and not self._is_freed:
+            self._compute_held({})
+
+    def _compute_held(self, cotangents: Mapping[int, Tensor]) -> None:
+        if _agree_on(cotangents, bool(self._omitted)) and self._handover.omitted:
+            self._compute_omitted()
 
     def _output(self, index: int) -> Tensor:
         handover, run = self._handover, self._run

@@ -57,6 +57,8 @@ class PreparedModel:
         self._peak_bytes = 0
         #: This call has run without a plan, under that autocast.
         self._postponed: tuple[StepCall, torch.autocast] | None = None
+        #: This is the latest call, if it has omitted outputs.
+        self._omitting: CapturedCall | None = None
         self._is_bypassed = False
         MODELS[id(model)] = self
 
@@ -86,7 +88,8 @@ class PreparedModel:
         )
 
     def before_update(self) -> None:
-        """Make any plan that has had to wait for the script's backward."""
+        """Do what must come before the weights change, such as a plan that has had to wait."""
+        self._compute_held_outputs()
         if self._postponed and not self.runner.is_sharding_fixed:
             call, autocast = self._postponed
             with autocast, torch.no_grad():
@@ -100,6 +103,7 @@ class PreparedModel:
         state, runner = self.state, self.runner
         if self._is_bypassed or state.has_stand_ins or _torch.is_under_function_transform():
             return _torch.call_as_it_is(state.model)(*args, **kwargs)
+        self._compute_held_outputs()
         state.follow_replaced()
         call = StepCall("train" if torch.is_grad_enabled() else "predict", args, kwargs, Usage())
         expectation = Expectation(Usage())
@@ -115,12 +119,19 @@ class PreparedModel:
                 returned = runner.forward(call)
             state.hook_gradients()
             if isinstance(returned, HandedRun):
-                returned = CapturedCall(runner, state, call, returned, expectation).returned()
+                captured = CapturedCall(runner, state, call, returned, expectation)
+                returned, self._omitting = captured.returned(), captured if captured.omits else None
         runner.note_state()
         state.redirect_references()
         assert runner.plan is not None
         self._peak_bytes = max(self._peak_bytes, with_headroom(runner.plan.peak_bytes))
         return returned
+
+    def _compute_held_outputs(self) -> None:
+        """Backward does this for a call that gets one."""
+        call, self._omitting = self._omitting, None
+        if call:
+            call.compute_held()
 
     def _expectation_for(self, call: StepCall) -> Expectation:
         inputs = tuple(index for index, each in enumerate(call.tensors) if each.requires_grad)
@@ -129,7 +140,8 @@ class PreparedModel:
         if (kind := (inputs, self.state.model.training, form)) not in self._expectations:
             # An omitted output is computed without micro-batches, which BatchNorm would notice.
             has_statistics = any(hasattr(x, "running_mean") for x in self.state.model.modules())
-            self._expectations[kind] = Expectation(Usage(True, inputs, may_omit=not has_statistics))
+            may_omit = self.state.model.training and not has_statistics
+            self._expectations[kind] = Expectation(Usage(True, inputs, may_omit=may_omit))
         return self._expectations[kind]
 
     def _is_in_a_graph(self) -> bool:
