@@ -19,6 +19,7 @@ from oarlock.lazy.tensor import is_lazy
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 assert_equal = functools.partial(torch.testing.assert_close, rtol=0, atol=0)
 IDS = torch.arange(20).view(4, 5)
+ZERO_3 = {"sharding": {"enable": True, "stage": 3}}
 ADAPTER = "adapter_model.safetensors"
 
 
@@ -53,7 +54,7 @@ def test_lora_ends_with_one_processes_adapter(ranks, saved, export, tmp_path, wa
         model = adapted((dist.from_pretrained if is_loaded else without_weights)(folder), config())
         assert is_lazy(model.get_input_embeddings().weight)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-        strategy = dist.Strategy({"sharding": {"enable": True, "stage": 3}})
+        strategy = dist.Strategy(ZERO_3)
         step = dist.to_static(model, None, lambda out: out.loss, optimizer, strategy)
         if not is_loaded:
             dist.load_state_dict(step, folder)
@@ -218,3 +219,24 @@ def test_format_2_still_exports(export, tmp_path):
     for name, each in merged.named_parameters():
         assert each.unique().tolist() == [3 if name.endswith("c_attn.weight") else 1]
     assert merged.generation_config.max_new_tokens == 3
+
+
+@pytest.mark.thorough
+def test_a_prompt_is_exported_but_not_merged(ranks, saved, export, tmp_path):
+    def build():
+        config = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        return adapted(dist.from_pretrained(folder), config)
+
+    def on_each_rank():
+        step = dist.to_static(build(), strategy=dist.Strategy(ZERO_3))
+        step(input_ids=IDS, use_cache=False)
+        dist.save_pretrained(step, tmp_path / "live")
+        dist.save_state_dict({"model": step}, tmp_path / "run")
+
+    folder = saved("llama")
+    ranks(3).run(on_each_rank)
+    assert export(tmp_path / "run", tmp_path / "exported").exit_code == 0
+    assert "cannot merge" in export(tmp_path / "run", tmp_path / "merged", "--merge").output
+    for name in ("live", "exported"):
+        again = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / name)
+        torch.testing.assert_close(logits(again), logits(build()))

@@ -2,6 +2,9 @@
 
 import functools
 import json
+import os
+import subprocess
+import sys
 import weakref
 
 import pytest
@@ -224,3 +227,53 @@ def test_save_pretrained_fails_on_all_ranks_and_keeps_the_last_folder(ranks, tmp
     ranks(3).run(on_each_rank)
     assert [each.name for each in tmp_path.iterdir()] == ["model.safetensors"]
     assert_equal(tensors_in(tmp_path), {"weight": torch.full([2, 2], 1e5)})
+
+
+@pytest.mark.thorough
+def test_the_parts_of_a_fused_tensor_are_sharded_one_by_one(ranks, tmp_path):
+    def on_each_rank():
+        step = dist.to_static(model := dist.from_pretrained(tmp_path))
+        assert all(isinstance(each, DTensor) for each in model.parameters() if each.dim() > 1)
+        return step.gather_model().state_dict()
+
+    sizes = {"hidden_size": 12, "intermediate_size": 8, "num_attention_heads": 2, "head_dim": 6}
+    config = transformers.NomicBertConfig(vocab_size=9, num_hidden_layers=1, **sizes)
+    (model := transformers.NomicBertModel(config)).save_pretrained(tmp_path)
+    assert any("Wqkv" in key for key in tensors_in(tmp_path))
+    assert_equal(ranks(2).run(on_each_rank), [model.state_dict()] * 2)
+
+
+OWN_CODE = """
+import torch, transformers
+
+class OwnConfig(transformers.PreTrainedConfig):
+    model_type = "own"
+
+class Own(transformers.PreTrainedModel):
+    config_class = OwnConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.layer = torch.nn.Linear(2, 1, bias=False)
+        self.post_init()
+"""
+
+
+@pytest.mark.jobs
+def test_a_folders_own_code_runs_only_if_it_is_trusted(tmp_path):
+    (folder := tmp_path / "own").mkdir()
+    (folder / "own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModel": "own.Own"}
+    (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": classes}))
+    safetensors.torch.save_file({"layer.weight": torch.ones(1, 2)}, folder / "model.safetensors")
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        dist.from_pretrained(folder, transformers.AutoModel)
+
+    script = """
+import oarlock.distributed as dist
+from transformers import AutoModel
+dist.save_pretrained(dist.from_pretrained("own", AutoModel, trust_remote_code=True), "out")
+assert AutoModel.from_pretrained("out", trust_remote_code=True).layer.weight.tolist() == [[1, 1]]
+"""
+    variables = os.environ | {"HF_MODULES_CACHE": str(tmp_path / "modules")}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=variables, check=True)
