@@ -661,3 +661,38 @@ def test_the_private_methods_that_it_overrides_are_as_they_were():
     names = overridden(_transformers.PrivateOverrides)
     assert names == sorted(_transformers.REPLACED + _transformers.EXTENDED)
     assert {name: described(name) for name in names} == PINNED
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_trls_dpo_trainer_prepares_its_reference_too(
+    ranks, tmp_path, checkpoints, save_tiny_llama, monkeypatch
+):
+    def run(is_ours):
+        os.environ["CI"] = "1"  # TRL would otherwise send telemetry.
+        import datasets
+        import trl
+
+        class ShardedDPOTrainer(Trainer, trl.DPOTrainer):
+            strategy = dist.Strategy(sharding)
+
+        pairs = [
+            {"prompt": "row " * (1 + x % 4), "chosen": f"a{x}", "rejected": "bb" * (1 + x % 3)}
+            for x in range(13)
+        ]
+        settings = {"bf16": False, "activation_checkpointing": checkpoints}
+        trainer = (ShardedDPOTrainer if is_ours else trl.DPOTrainer)(
+            llama(vocab_size=257),
+            llama(vocab_size=257),
+            arguments(tmp_path, kind=trl.DPOConfig, **settings),
+            train_dataset=datasets.Dataset.from_list(pairs),
+            processing_class=hf.AutoTokenizer.from_pretrained(tmp_path / "base"),
+        )
+        trainer.train()
+        assert is_sharded(trainer.ref_model) == is_ours
+        return outcome(trainer)["weights"], [each.get("loss") for each in trainer.state.log_history]
+
+    sharding = ZERO_3 | ({"full_graph": False} if checkpoints else {})
+    monkeypatch.setenv("CI", "1")
+    save_tiny_llama(tmp_path / "base")
+    assert_same(ranks(2).run(run, True), run(False))
