@@ -673,8 +673,10 @@ def test_trls_dpo_trainer_prepares_its_reference_too(
         import datasets
         import trl
 
+        sharding = dist.Strategy(ZERO_3)
+
         class ShardedDPOTrainer(Trainer, trl.DPOTrainer):
-            strategy = dist.Strategy(sharding)
+            strategy = sharding
 
         pairs = [
             {"prompt": "row " * (1 + x % 4), "chosen": f"a{x}", "rejected": "bb" * (1 + x % 3)}
@@ -692,7 +694,6 @@ def test_trls_dpo_trainer_prepares_its_reference_too(
         assert is_sharded(trainer.ref_model) == is_ours
         return outcome(trainer)["weights"], [each.get("loss") for each in trainer.state.log_history]
 
-    sharding = ZERO_3 | ({"full_graph": False} if checkpoints else {})
     monkeypatch.setenv("CI", "1")
     save_tiny_llama(tmp_path / "base")
     assert_same(ranks(2).run(run, True), run(False))

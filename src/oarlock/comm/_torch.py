@@ -39,7 +39,8 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise ArgumentTypeError(
             f"A {type(tensor).__name__} has no memory of its own to communicate. "
-            "Pass the plain tensor inside it; for a DTensor, that is to_local()."
+            "Pass the plain tensor inside it; for a DTensor, that is to_local(). A prepared "
+            "model's output is the whole batch's already, and dist.unshard_dtensor makes it plain."
         )
     return tensor
 

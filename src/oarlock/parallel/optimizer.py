@@ -94,6 +94,13 @@ class ShardedOptimizer(optim.Optimizer):
             raise AttributeError(name)
         return getattr(self._inner, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A script may reset the momentum by assigning a new `state`."""
+        if name in ("state", "param_groups", "defaults"):
+            setattr(self._inner, name, value)
+        else:
+            super().__setattr__(name, value)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._inner!r})"
 

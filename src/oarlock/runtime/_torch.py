@@ -46,7 +46,7 @@ def wrapper(
 
 def refuse_pointers(tensor: Tensor) -> None:
     """Make C++ raise where it would take the null pointer of a tensor without memory."""
-    torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
 
 
 def restride(tensor: Tensor, shape: Sequence[int], stride: Sequence[int], offset: int) -> None:

@@ -134,7 +134,8 @@ class ActivePlans:
         if self.planner.wants_pipeline or (self.current and self.current.plan.pipeline):
             raise CaptureError(
                 "The step cannot be captured. In a pipeline, backward must start from a loss that "
-                "the model itself returns, and not be scaled for float16."
+                "the model itself returns, so return it from forward. That loss cannot be scaled "
+                "for float16, and the model's inputs cannot get gradients."
             )
 
     def _start_again(self) -> None:

@@ -1,5 +1,6 @@
 """Each loop here has one habit of real scripts, and must end as it does in one process."""
 
+import collections
 import copy
 
 import pytest
@@ -240,6 +241,35 @@ def validating_without_no_grad(prepare):
     return model, held
 
 
+def changing_the_model_before_backward(prepare):
+    model = TwoHeads()
+    model.first.append(nn.LeakyReLU(0.5))
+    model, optimizer, loader = prepare(model, sgd(model), samples([5], count=21))
+    for (inputs,) in loader:
+        loss = model.train()(inputs)["first"].square().mean()
+        model.eval().first[1].negative_slope /= 2
+        with model.trunk.register_forward_hook(lambda *x: -x[2]):
+            step(optimizer, loss)
+    return model
+
+
+def carrying_state_and_resetting_the_momentum(prepare):
+    class Model(nn.Linear):
+        def forward(self, inputs):
+            outputs = super().forward(inputs) + self.carried
+            self.carried = outputs.detach()
+            return outputs
+
+    model = Model(5, 4)
+    model.register_buffer("carried", torch.zeros(6, 4))
+    model, optimizer = prepare(model, sgd(model))
+    for inputs in torch.randn(3, 6, 5):
+        step(optimizer, model(inputs).square().mean())
+        optimizer.state = collections.defaultdict(dict)
+        optimizer.param_groups = [{**x, "lr": x["lr"] / 2} for x in optimizer.param_groups]
+    return model
+
+
 def stepping_with_a_closure(prepare, kind="Adam"):
     model = mlp(5, 9, 3)
     settings = {"max_iter": 3, "lr": 0.1} if kind == "LBFGS" else {"eps": 1e-3}
@@ -333,6 +363,8 @@ HABITS = [
     sharing_an_optimizer,
     calling_submodules,
     embedding_before_the_call,
+    carrying_state_and_resetting_the_momentum,
+    changing_the_model_before_backward,
     validating_without_no_grad,
     writing_into_an_output_that_others_share,
     adapting_with_fast_weights,

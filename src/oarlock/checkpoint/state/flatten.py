@@ -209,7 +209,8 @@ def check_has_memory(tensor: Tensor, key: str) -> None:
     is_wrapper = type(local).__torch_dispatch__ is not Tensor.__torch_dispatch__
     if is_wrapper or local.is_quantized or local.is_nested or local.layout is not torch.strided:
         raise ArgumentTypeError(
-            f"{key} is not a dense tensor. Keep the tensors that it is made of."
+            f"{key} is not a dense tensor. Keep the tensors that it is made of or, for a prepared "
+            "model's output, what dist.unshard_dtensor makes of it."
         )
 
 

@@ -1,14 +1,16 @@
 """Before each step, guards check that the Python values which a capture read are unchanged."""
 
+import contextlib
 import itertools
 import operator
-from collections.abc import Sequence
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from oarlock.graph._torch import count_hooks, have_hooks
-from oarlock.graph.guards.reachable import MISSING, PLAIN, Reachable, bytes_of, cached_by
+from oarlock.graph.guards.reachable import MISSING, PLAIN, Binding, Reachable, bytes_of, cached_by
 
 _FORM = operator.attrgetter("shape", "dtype", "requires_grad")
 
@@ -35,7 +37,8 @@ class Guards:
         others = [x for x in bindings if not isinstance(x.table, dict) and x.cell is None]
         self._in_cells, self._cells = in_cells, [x.cell for x in in_cells if x.cell is not None]
         self._dicts, self._getters = [x.table for x in in_dicts], [x.table.get for x in others]
-        self._keys = [each.key for each in (*in_dicts, *others, *in_cells)]
+        self._bindings = [*in_dicts, *others, *in_cells]
+        self._keys = [each.key for each in self._bindings]
         self._values = self._current_values()
         self._tables = [(x, set(x), is_whole) for x, _, is_whole in reachable.tables.values()]
         self._sequences = [each for each, _ in reachable.sequences]
@@ -63,6 +66,27 @@ class Guards:
             return None
         tensors = [replaced.get(id(x), x) for x in self._tensors] if replaced else self._tensors
         return replaced if _kinds(tensors) == self._kinds else None
+
+    @contextlib.contextmanager
+    def as_captured(self) -> Iterator[None]:
+        """Inside this block, what has been assigned or added since is as it was, tensors apart."""
+        added = [
+            (Binding(table, key), MISSING)
+            for table, keys, is_whole in self._tables
+            for key in set(table) - keys
+            if is_whole or key in self._names
+        ]
+        with contextlib.ExitStack() as stack:
+            for binding, then in (*zip(self._bindings, self._values, strict=True), *added):
+                now = binding.get()
+                # A table of hooks would get a deleted one back in another order.
+                is_reordered = (
+                    now is MISSING and isinstance(binding.table, OrderedDict) and binding.table
+                )
+                if not (isinstance(then, Tensor) or is_same(then, now) or is_reordered):
+                    binding.set(then)
+                    stack.callback(binding.set, now)
+            yield
 
     def observed(self) -> list[Any]:
         """Return a snapshot for `have_settled`. It holds a tensor's kind, and not the tensor."""

@@ -256,8 +256,8 @@ class _Batches:
 def _draw_as_a_plain_epoch(loader: DataLoader[Any]) -> None:
     """Take the seeds of its workers and its shuffle, so that the loop's noise is unchanged."""
     shuffling = [each for each in agreement.samplers_of(loader) if isinstance(each, RandomSampler)]
-    for each in (loader, *dict.fromkeys(shuffling)):
-        if each.generator is None:
+    for generator in (loader.generator, *(each.generator for each in dict.fromkeys(shuffling))):
+        if generator is None:
             torch.empty((), dtype=torch.int64, device="cpu").random_()
 
 

@@ -162,7 +162,9 @@ class Capturer:
         # A side effect need not keep the step from being planned, but a branch on data does.
         can_be_planned = self._plans.is_final or isinstance(error, SideEffectError)
         if self._plans.planner.wants_pipeline and not can_be_planned:
-            error.add_note("A pipeline needs a captured step. Without one, the step runs eagerly.")
+            error.add_note(
+                "A pipeline needs a captured step. Without a pipeline, it would run eagerly."
+            )
             raise error
         if self._full_graph is None:
             self.obstacles[mode] = str(error)

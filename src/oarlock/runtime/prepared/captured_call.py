@@ -210,17 +210,18 @@ class CapturedCall:
 
     @contextlib.contextmanager
     def _replayed(self, mode: Mode, tensors: Sequence[Tensor], why: str) -> Iterator[list[Tensor]]:
-        """Run forward again, on copies of the buffers as they were, and yield its outputs."""
+        """Run forward again, on the buffers and Python values that it had. Yield its outputs."""
         run, state = self._run, self._state
         self._check_unchanged([*self._read], why)
         if self._executable.has_fused_dropout:
             raise UsageError(_NOT_REPEATABLE.format("its attention's dropout would differ"))
-        if not run.ready.still_holds():
-            raise UsageError(_NOT_REPEATABLE.format("a Python value that it reads has changed"))
         args, kwargs = self._call.with_tensors(tensors)
         call = StepCall(mode, args, kwargs, self._call.usage)
         before = {id(state.tensors()[key]): each.clone() for key, each in run.overwritten.items()}
-        with replacing_tensors([state.model], before):
+        with run.ready.guards.as_captured(), contextlib.ExitStack() as stack:
+            if not run.ready.still_holds():
+                raise UsageError(_NOT_REPEATABLE.format("something that it reads has changed"))
+            stack.enter_context(replacing_tensors([state.model], before))
             with torch.inference_mode(False), self._autocast:
                 returned = self._runner.replay(call, run.seed)
             outputs = distinct_tensors(flatten_objects(returned, lambda _: False)[0])

@@ -105,6 +105,7 @@ class PreparedModel:
             return _torch.call_as_it_is(state.model)(*args, **kwargs)
         self._compute_held_outputs()
         state.follow_replaced()
+        state.unshard_buffers()
         call = StepCall("train" if torch.is_grad_enabled() else "predict", args, kwargs, Usage())
         expectation = Expectation(Usage())
         if call.mode == "train":
@@ -121,6 +122,7 @@ class PreparedModel:
             if isinstance(returned, HandedRun):
                 captured = CapturedCall(runner, state, call, returned, expectation)
                 returned, self._omitting = captured.returned(), captured if captured.omits else None
+        state.unshard_buffers()
         runner.note_state()
         state.redirect_references()
         assert runner.plan is not None

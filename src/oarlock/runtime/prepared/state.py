@@ -64,6 +64,14 @@ class PreparedState(ModelState):
             if not any(type(x) is GradientHook and x.key == key for x in hooks):
                 GradientHook(self, key).register(tensors[key])
 
+    def unshard_buffers(self) -> None:
+        """A buffer is replicated, but the model or the script may assign a sharded tensor to it."""
+        for key, each in self.tensors().items():
+            if is_live(each):
+                whole = each.unsharded()
+                for module, name in self.holders[key]:
+                    setattr(module, name, whole)
+
     def redirect_references(self) -> None:
         """Update the script's tables, if it has kept a weight that has since been replaced."""
         references, self._replaced = self._replaced, []

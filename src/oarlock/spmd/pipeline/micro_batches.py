@@ -280,7 +280,7 @@ class _MicroBatcher(GraphRewriter):
         return (
             f"The step cannot run in {int(self._count)} micro-batches: {name_of(first.target)} in "
             f"{meta_of(first).layer or 'forward or the loss'} needs all samples of the batch, "
-            "and the gradients depend on it. Use one micro-batch, with gradient_merge if each part "
+            "and the gradients depend on it. Use one micro-batch, and accumulate if each part "
             "of the batch may have a loss of its own."
         )
 
