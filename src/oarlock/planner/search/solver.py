@@ -7,12 +7,14 @@ want. Consumers that want the same placement pay for resharding once.
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 from torch import fx
 
 from oarlock.graph.analysis import memory
+from oarlock.graph.capture.handover import cotangents_in
+from oarlock.graph.kernels.cotangent import cotangent
 from oarlock.graph.program import (
     InputRole,
     Value,
@@ -194,12 +196,15 @@ class AxisSolver:
                 shared = model.variable(cost)
                 for user in users:
                     model.require([shared], [user], 0, np.inf)
-        for value in (x for x in use_def.results if not meta_of(x[0]).stays_sharded):
-            for placement, variables in produced(value).items():
-                cost = self._reshard_cost(value, value[0], placement, REPLICATED, price)
+        for value in use_def.results:
+            wanted, times = _wanted_by_caller(value[0], offered := produced(value))
+            for placement, variables in offered.items():
+                cost = times * self._reshard_cost(value, value[0], placement, wanted, price)
                 for variable in variables:
                     model.costs[variable] += cost
-        for tied in self._problem.tied:
+        # A cotangent arrives as its result has left, which it would otherwise reshard in vain.
+        arrivals = [((x.all_input_nodes[0], 0), (x, 0)) for x in cotangents_in(use_def.program)]
+        for tied in (*self._problem.tied, *arrivals):
             if len({(classes[node], index) for node, index in tied}) > 1:
                 ours, theirs = map(produced, tied)
                 for placement in ours.keys() | theirs.keys():
@@ -261,3 +266,14 @@ class AxisSolver:
             for x in others
         )
         return round(shard.groups * math.prod(shape[: shard.dim]) * self._costs.fraction(outer)) > 1
+
+
+def _wanted_by_caller(result: fx.Node, offered: Iterable[Placement]) -> tuple[Placement, int]:
+    """Return a result's placement outside the program, and how often it is moved there or back.
+
+    A script's loss mostly works on each sample. A result that gets no gradient may not be read.
+    """
+    if not meta_of(result).stays_sharded:
+        return REPLICATED, 1
+    by_samples = (x for x in offered if isinstance(x, GroupedShard) and x.dim == 0)
+    return next(by_samples, REPLICATED), 2 * any(x.target is cotangent for x in result.users)

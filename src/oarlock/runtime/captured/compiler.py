@@ -123,7 +123,7 @@ def compiled(task: StepTask, captured: Captured, planned: PlannedStep, count: in
     local = partition(use_def, sharding, layouts.coordinate_in(mesh), task.device)
     keeps_buffers = plan.keeps_buffers and not task.accumulates
     optimize(local, plan.overlaps, keeps_buffers, workload.fusion, sharding.regather)
-    if plan.keeps_buffers:
+    if task.device.type == "cpu" and not sharding.regather:
         heap.keep_freed(plan.peak_bytes)
     load_kernels(local, workload.fusion)
     groups = [world.member_transport(mesh.get_group(name)) for name in mesh.dim_names]
