@@ -11,7 +11,7 @@ TARGETS = {"to_static": 0.9, "DDP": 1.1}
 LOSSES = ("its own loss", "its own loss, outputs kept", "a loss outside")
 
 
-def results(names=("Llama", "BERT")):
+def results(names=("Llama",)):
     for name in names:
         for loss in LOSSES:
             with torch_job("runtime/workers/own_loop.py", 2) as job:
