@@ -369,3 +369,19 @@ def test_a_thread_may_read_ahead_while_the_ranks_communicate(ranks, backend):
         return totals
 
     assert ranks(3, backend).run(on_each_rank) == [list(range(6, 400, 16))] * 3
+
+
+def test_a_sampler_that_is_its_own_iterator_is_not_rewound(ranks):
+    class Rewinding:
+        def __iter__(self):
+            self.rest = iter([[0, 1, 2], [3, 4]])
+            return self
+
+        def __next__(self):
+            return next(self.rest)
+
+    def on_each_rank():
+        loader = dist.shard_dataloader(DataLoader(range(5), batch_sampler=Rewinding()))
+        return [each.tolist() for each in itertools.islice(loader, 3)]
+
+    assert joined(ranks(3, "shm").run(on_each_rank)) == [[0, 1, 2], [3, 4]]

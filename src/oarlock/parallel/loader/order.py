@@ -18,7 +18,9 @@ class SampleOrder:
     def __init__(
         self, batches: Iterator[Any], randomness: Randomness, comm: Communicator, at_a_time: int
     ) -> None:
-        self._batches, self._randomness, self._comm = batches, randomness, comm
+        # A sampler that is its own iterator would start again whenever `islice` calls `iter` on it.
+        self._batches: Iterator[Any] = map(next, itertools.repeat(batches))
+        self._randomness, self._comm = randomness, comm
         self._at_a_time = at_a_time
         self._follows_first = self._has_ended = False
         #: These batches have been drawn and agreed on, but not yet taken.
