@@ -20,6 +20,7 @@ ROOTS = (
     "oarlock.distributed",
     "oarlock.fluid",
     "oarlock.framework",
+    "oarlock.integrations.lightning",
     "oarlock.integrations.transformers",
     "oarlock.planner",
     "oarlock.static",

@@ -159,6 +159,7 @@ PUBLIC = {
         Pool2D Sequential base disable_dygraph enable_dygraph enabled grad guard load_dygraph nn
         no_grad save_dygraph to_variable
     """,
+    "oarlock.integrations.lightning": "OarlockStrategy",
     "oarlock.integrations.transformers": "Trainer",
     "oarlock.planner": "Plan plan",
     "oarlock.testing": "Ranks",
