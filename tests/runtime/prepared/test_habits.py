@@ -408,6 +408,22 @@ def test_a_compiled_loss_takes_sharded_outputs(ranks):
     ranks(2).run(lambda: check(loop, "zero3"))
 
 
+@pytest.mark.thorough
+def test_a_metric_counts_each_sample_once(ranks):
+    def loop(prepare):
+        model, loader = prepare(mlp(5, 3), samples([5], count=12))
+        import torchmetrics
+
+        outputs = [model(inputs).detach() for (inputs,) in loader]
+        total, everything = torchmetrics.SumMetric(), torchmetrics.CatMetric()
+        for each in outputs:
+            total.update(each)
+            everything.update(each)
+        return total.compute(), everything.compute()
+
+    ranks(2).run(lambda: check(loop, "default"))
+
+
 def test_an_omitted_output_is_never_computed_from_later_weights(ranks):
     def run():
         model = dist.prepare(WithLoss())

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from lightning.fabric.plugins import Precision
 from lightning.fabric.strategies import ParallelStrategy
 from torch import nn
 from torch.optim import Optimizer
@@ -11,21 +10,10 @@ from torch.optim import Optimizer
 import oarlock.distributed as dist
 from oarlock.comm.reduce_op import parse_op
 from oarlock.integrations.lightning.job import JobStrategy
-from oarlock.integrations.lightning.metrics import adopt_metrics
 from oarlock.integrations.lightning.values import whole_on_first_rank
 
 
 class FabricStrategy(JobStrategy, ParallelStrategy):
-    @property
-    def precision(self) -> Precision:
-        """This is Fabric's precision plugin."""
-        adopt_metrics()  # Fabric has no hook for a step, but reads this at each call of a model.
-        return super().precision
-
-    @precision.setter
-    def precision(self, precision: Precision | None) -> None:
-        self._precision = precision
-
     def module_to_device(self, module: nn.Module) -> None:
         """Move the module to this rank's device."""
         module.to(self.root_device)

@@ -18,7 +18,6 @@ import oarlock.distributed as dist
 from oarlock.base.errors import ArgumentError
 from oarlock.integrations.lightning import overrides, position
 from oarlock.integrations.lightning.job import JobStrategy
-from oarlock.integrations.lightning.metrics import adopt_metrics
 from oarlock.integrations.lightning.values import whole, whole_on_first_rank
 
 
@@ -35,7 +34,6 @@ class TrainerStrategy(JobStrategy, ParallelStrategy):
     def setup(self, trainer: Trainer) -> None:
         """Prepare the module's models and optimizers."""
         self._check_arguments(trainer)
-        adopt_metrics()
         super().setup(trainer)
 
     def model_to_device(self) -> None:
@@ -63,19 +61,19 @@ class TrainerStrategy(JobStrategy, ParallelStrategy):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         """Run the module's step, and make what it returns whole."""
-        return _run(super().training_step, args, kwargs)
+        return whole(super().training_step(*args, **kwargs))
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         """Run the module's step, and make what it returns whole."""
-        return _run(super().validation_step, args, kwargs)
+        return whole(super().validation_step(*args, **kwargs))
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
         """Run the module's step, and make what it returns whole."""
-        return _run(super().test_step, args, kwargs)
+        return whole(super().test_step(*args, **kwargs))
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
         """Run the module's step, and make what it returns whole."""
-        return _run(super().predict_step, args, kwargs)
+        return whole(super().predict_step(*args, **kwargs))
 
     def optimizer_step(
         self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any
@@ -133,10 +131,3 @@ class TrainerStrategy(JobStrategy, ParallelStrategy):
                 "val_check_interval is a time, which each rank would measure for itself. Give a "
                 "number of batches, or a fraction of an epoch."
             )
-
-
-def _run(step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    adopt_metrics()
-    outputs = step(*args, **kwargs)
-    adopt_metrics()
-    return whole(outputs)

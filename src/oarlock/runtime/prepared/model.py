@@ -22,6 +22,7 @@ from oarlock.runtime.eager.interpreter import Interpreter
 from oarlock.runtime.optimizer.combined import CombinedOptimizer
 from oarlock.runtime.prepared.captured_call import CapturedCall
 from oarlock.runtime.prepared.expectation import Expectation
+from oarlock.runtime.prepared.metrics import keep_metrics_local
 from oarlock.runtime.prepared.state import PreparedState
 from oarlock.runtime.prepared.task import ForwardTask, autocast_as_it_is
 from oarlock.runtime.runner import Runner
@@ -61,6 +62,7 @@ class PreparedModel:
         self._omitting: CapturedCall | None = None
         self._is_bypassed = False
         MODELS[id(model)] = self
+        keep_metrics_local(MODELS)
 
     @property
     def strategy(self) -> Strategy:
@@ -103,6 +105,7 @@ class PreparedModel:
         state, runner = self.state, self.runner
         if self._is_bypassed or state.has_stand_ins or _torch.is_under_function_transform():
             return _torch.call_as_it_is(state.model)(*args, **kwargs)
+        keep_metrics_local(MODELS)  # The script may have imported torchmetrics only now.
         self._compute_held_outputs()
         state.follow_replaced()
         state.unshard_buffers()
