@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from oarlock.base._torch import version_of
 from oarlock.graph._torch import tensor_tables
@@ -15,6 +14,7 @@ from oarlock.runtime.prepared.references import redirect_references
 from oarlock.runtime.state.model_state import ModelState
 from oarlock.runtime.values import is_live
 from oarlock.tensor._torch import drop_layout_hooks
+from oarlock.tensor.gather import on_every_rank
 from oarlock.tensor.planned import mark_planned
 
 
@@ -56,6 +56,23 @@ class PreparedState(ModelState):
         gradient = self.assembled(key, shard.contiguous(), updated, parameter.shape, self.mesh)
         mark_planned(gradient)
         return gradient
+
+    def placed_gradient(self, key: str, gradient: Tensor) -> Tensor:
+        """Return a gradient of any kind in that form."""
+        assert self.mesh is not None
+        mesh, updated = self.stage_meshes.get(key, self.mesh), self.parameter_shardings[key].updated
+        if is_live(gradient) and gradient.ambient.mesh == mesh:
+            shard = gradient.ambient.local(gradient, updated, self.policy.reduce_dtype)
+            # Another parameter may have the same gradient, and clipping writes to both.
+            return self.gradient(key, gradient, shard.clone())
+        if is_live(gradient):
+            gradient = _whole(gradient, self.policy.reduce_dtype)
+        if layouts.is_whole(updated) and key not in self.stage_meshes:
+            return on_every_rank(gradient)
+        if layouts.lies_so(gradient, mesh, updated):
+            return gradient
+        dense = gradient.to_dense() if gradient.is_sparse else gradient
+        return self.gradient(key, gradient, layouts.piece(dense, mesh, updated))
 
     def hook_gradients(self) -> None:
         """Make sure of that layout also for a gradient from an eager call, or from the script."""
@@ -103,28 +120,10 @@ class GradientHook:
     def __call__(self, gradient: Tensor | None) -> Tensor | None:
         if gradient is None or gradient.requires_grad:  # A second derivative needs its graph.
             return None
-        state, key = self._state, self.key
         with _torch.below_dispatch():
-            if not (state and state.mesh and key in state.parameter_shardings):
-                return _whole(gradient, torch.float32) if is_live(gradient) else None
-            mesh = state.stage_meshes.get(key, state.mesh)
-            updated, dtype = state.parameter_shardings[key].updated, state.policy.reduce_dtype
-            if is_live(gradient) and gradient.ambient.mesh == mesh:
-                # Another parameter may have the same gradient, and clipping writes to both.
-                return state.gradient(
-                    key, gradient, gradient.ambient.local(gradient, updated, dtype).clone()
-                )
-            gradient = _whole(gradient, dtype) if is_live(gradient) else gradient
-            if layouts.is_whole(updated) and mesh == state.mesh and key not in state.stage_meshes:
-                return (
-                    layouts.piece(gradient, mesh, updated)
-                    if isinstance(gradient, DTensor)
-                    else gradient
-                )
-            if layouts.lies_so(gradient, mesh, updated):
-                return None
-            dense = gradient.to_dense() if gradient.is_sparse else gradient
-            return state.gradient(key, gradient, layouts.piece(dense, mesh, updated))
+            if self._state and self.key in self._state.parameter_shardings:
+                return self._state.placed_gradient(self.key, gradient)
+            return _whole(gradient, torch.float32) if is_live(gradient) else None
 
 
 def _whole(gradient: Tensor, reduce_dtype: torch.dtype) -> Tensor:
