@@ -6,6 +6,7 @@ from simulated_ranks import captured, evaluated
 from torch.utils import _pytree as pytree
 
 from oarlock.graph.kernels import pipeline_ops
+from oarlock.graph.kernels.cotangent import cotangent
 from oarlock.spmd.pipeline.micro_batches import with_separable_sums
 from oarlock.spmd.rules.rule import RULES
 from oarlock.spmd.rules.strides import STRIDE_SAFE
@@ -297,5 +298,5 @@ def checkable_rules():
     """The operators in `RULES` that a CPU can run. A variant is checked as its original."""
     on_gpus = {each for each in RULES if "_scaled_dot" in str(each) and "cpu" not in str(each)}
     on_gpus |= {aten._fused_rms_norm.default, aten._fused_rms_norm_backward.default}
-    marks = {aten.alias.default, pipeline_ops.accumulate}
+    marks = {aten.alias.default, pipeline_ops.accumulate, cotangent}
     return RULES.keys() - on_gpus - marks - {*STRIDE_SAFE.values()}
