@@ -1,13 +1,14 @@
 """The mapper reads the traffic off real programs, and places their ranks."""
 
-import gc
 import json
+import os
 import socket
 import struct
 import subprocess
 import sys
+from collections import Counter
+from contextlib import suppress
 
-import psutil
 import pytest
 import torch
 from torch import nn
@@ -33,14 +34,20 @@ def make_step(annotates=False, **settings):
 
 
 def bytes_received():
-    """By this process's TCP sockets, as the kernel has counted them."""
-    gc.collect()  # An earlier test's sockets must not close while they are counted.
-    total = 0
-    for each in psutil.Process().net_connections("tcp"):
-        with socket.fromfd(each.fd, each.family, each.type) as copy:
+    """By each of this process's TCP connections, as the kernel has counted them."""
+    found = Counter()
+    # An earlier test's connections may close at any moment, and /proc/net/tcp then skips others.
+    for name in os.listdir("/proc/self/fd"):
+        if not os.path.realpath(f"/proc/self/fd/{name}").rpartition("/")[2].startswith("socket:"):
+            continue
+        with (
+            suppress(OSError),
+            socket.fromfd(int(name), socket.AF_INET6, socket.SOCK_STREAM) as copy,
+        ):
             info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
-        total += struct.unpack_from("Q", info, BYTES_RECEIVED)[0]
-    return total
+            ends = copy.getsockname(), copy.getpeername()
+            (found[ends],) = struct.unpack_from("Q", info, BYTES_RECEIVED)
+    return found
 
 
 @pytest.mark.thorough
@@ -64,7 +71,7 @@ def test_predicted_bytes_are_those_that_the_kernel_counts(ranks, settings):
         dist.barrier()
         step(*batch)
         dist.barrier()
-        return step.dist_main_program(), bytes_received() - before
+        return step.dist_main_program(), (bytes_received() - before).total()
 
     programs, counted = zip(*ranks(3, "gloo").run(on_each_rank), strict=True)
     predicted = [

@@ -1,5 +1,6 @@
 """A job with fused kernels computes what one process does, and its replicas stay alike."""
 
+import gc
 import itertools
 import os
 from unittest import mock
@@ -110,6 +111,7 @@ def test_the_peak_is_within_the_plans_and_below_the_unfused(ranks, compiler):
         ids = torch.randint(64, (16, 96))
         model, batch = hf.LlamaForCausalLM(config), {"input_ids": ids, "labels": ids}
         step = zoo.Case(model, lambda outputs: outputs.loss).step()
+        gc.collect()  # What an earlier step has left must not be freed during the count.
         with torch.profiler.profile(profile_memory=True) as profile:
             step(**batch), step(**batch)
         events = (x for x in profile.profiler.kineto_results.events() if x.name() == "[memory]")

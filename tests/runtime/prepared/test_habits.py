@@ -415,7 +415,8 @@ def test_a_metric_counts_each_sample_once(ranks):
         import torchmetrics
 
         outputs = [model(inputs).detach() for (inputs,) in loader]
-        total, everything = torchmetrics.SumMetric(), torchmetrics.CatMetric()
+        alone = {"sync_on_compute": False} if prepare is unchanged else {}  # It has a job too.
+        total, everything = torchmetrics.SumMetric(**alone), torchmetrics.CatMetric(**alone)
         for each in outputs:
             total.update(each)
             everything.update(each)
