@@ -13,7 +13,7 @@ ROTATIONS = 5
 def results(names=NAMES):
     found = {peer: [] for peer in TARGETS}
     for name in names:
-        with torch_job("runtime/workers/lightning_steps.py", 2) as job:
+        with torch_job("integrations/workers/lightning_steps.py", 2) as job:
             turns = {each: partial(job.time, 3, name, each) for each in ("ours", *TARGETS)}
             times = take_turns(turns, ROTATIONS)
         for peer, compared in found.items():
