@@ -1,5 +1,6 @@
 """This module lets distributed tensors meet the runtime's own kind of sharded tensor."""
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ class GlobalValue(Tensor):
     """Such a tensor has its global shape, and its dispatch takes distributed operands too."""
 
     @classmethod
+    @abstractmethod
     def dispatch(cls, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        raise NotImplementedError
+        """Run an operator that has such a tensor among its operands."""
 
     def unsharded(self) -> Tensor:
         """Return a plain copy, through which gradients flow back. All ranks must call it."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
-from oarlock.parallel.update._torch import without_global_hooks
+from oarlock.parallel.update._torch import without_global_hooks, without_hooks
 from oarlock.parallel.update.optimizers import (
     is_elementwise,
     is_muon,
@@ -38,13 +38,11 @@ def sample_state(optimizer: Any, group: Mapping[str, Any], shape: Sequence[int])
     if inner := with_inner(optimizer)[1:]:  # its twin would step the real ones
         sharing = (x for x in inner if x.state is optimizer.state and not with_inner(x)[1:])
         return next((sample_state(each, group, shape) for each in sharing), {})
-    parameter, twin = torch.zeros(shape, device="cpu"), object.__new__(type(optimizer))
+    parameter, twin = torch.zeros(shape, device="cpu"), without_hooks(optimizer)
     parameter.grad = torch.ones_like(parameter)
     if isinstance(optimizer, optim.Adagrad):  # the one that makes its state when it is made
         return {"step": torch.zeros(()), "sum": parameter}
-    for name, value in vars(optimizer).items():
-        if name != "step":
-            vars(twin)[name] = type(value)() if name.endswith("hooks") else _own_copy(value)
+    vars(twin).update({name: _own_copy(value) for name, value in vars(twin).items()})
     settings = {name: _own_copy(value) for name, value in group.items()}
     settings |= {name: None for name in ("fused", "foreach", "capturable") if name in group}
     twin.param_groups, twin.state = [{**settings, "params": [parameter]}], defaultdict(dict)
